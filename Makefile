@@ -1,0 +1,38 @@
+# Every target sets up .venv/ first if it has to. Needs make, git and any Python 3.
+PYTHON ?= python3
+BIN := .venv/bin
+UV = $$($(PYTHON) .ci/get_uv.py)
+
+ifneq ($(shell uname -sm),Linux x86_64)
+$(error fedweave needs Linux on x86-64, the only platform TensorFlow Federated 0.87 is built for. \
+This is $(shell uname -sm). Use WSL 2 on Windows, or elsewhere a linux/amd64 container or machine)
+endif
+
+.PHONY: install demo test lint lock
+
+install: .venv/installed
+
+.venv/installed: requirements.lock pyproject.toml
+	@uv=$(UV) && set -x && \
+	$$uv venv --quiet --allow-existing --python 3.11 .venv && \
+	$$uv pip sync --quiet --python .venv --compile-bytecode requirements.lock && \
+	$$uv pip install --quiet --python .venv --no-deps --editable .
+	@touch $@
+
+demo: install
+	@$(BIN)/fedweave demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# TFF is appended by hand because its own pins cannot be resolved: see pyproject.toml.
+lock:
+	$(UV) pip compile --quiet pyproject.toml --group dev --python-version 3.11 \
+		--no-annotate --no-header --output-file requirements.lock
+	echo tensorflow-federated==0.87.0 >> requirements.lock

@@ -1,0 +1,7 @@
+"""Architectures, encoders and inference models, built from a JSON spec and weights."""
+
+import os
+
+# TensorFlow reads both at import, and every fedweave package imports this one before it.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # no CUDA warnings on machines without a GPU
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # off by default on AMD; convolutions need it

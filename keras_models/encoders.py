@@ -1,0 +1,48 @@
+"""The fixed `encode` step: from raw inputs to the numeric rows that a model takes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+_LARGEST_DEVIATION = 10.0  # one wild cell should not swamp a row
+
+
+class Encoder:
+    """Built from a dataset's `features`, whose JSON form docs/formats.md describes."""
+
+    def __init__(self, features: list[dict[str, Any]]) -> None:
+        self._features = features
+        self.input_spec = {feature["input"]: _input_spec(feature) for feature in features}
+        self.encode = tf.function(self._encode, input_signature=[self.input_spec], autograph=False)
+        encoded = self.encode.get_concrete_function().structured_outputs
+        self.shape: tuple[int, ...] = tuple(encoded.shape[1:])
+
+    def _encode(self, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        if self._features[0]["type"] == "image":
+            return tf.cast(inputs["inputs"], tf.float32) / 255.0 - 0.5
+        numbers = [feature for feature in self._features if feature["type"] == "number"]
+        blocks = [_numbers(numbers, inputs)] if numbers else []
+        for feature in self._features:
+            if feature["type"] == "category":
+                # One-hot, and all zeros for a category that training never saw.
+                cells = tf.strings.strip(inputs[feature["input"]])[:, None]
+                vocabulary = tf.constant(feature["vocabulary"], tf.string)
+                blocks.append(tf.cast(tf.equal(cells, vocabulary[None, :]), tf.float32))
+        return tf.concat(blocks, axis=1)
+
+
+def _numbers(features: list[dict[str, Any]], inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    """Standardised, with the mean for a missing cell, and a flag where training saw such cells."""
+    cells = tf.stack([inputs[feature["input"]] for feature in features], axis=1)
+    mean, scale = ([feature[key] for feature in features] for key in ("mean", "scale"))
+    missing = tf.math.is_nan(cells)
+    standard = tf.clip_by_value((cells - mean) / scale, -_LARGEST_DEVIATION, _LARGEST_DEVIATION)
+    flagged = tf.constant([at for at, f in enumerate(features) if f["flag_missing"]], tf.int32)
+    flags = tf.cast(tf.gather(missing, flagged, axis=1), tf.float32)
+    return tf.concat([tf.where(missing, 0.0, standard), flags], axis=1)
+
+
+def _input_spec(feature: dict[str, Any]) -> tf.TensorSpec:
+    dtype = {"image": tf.uint8, "number": tf.float32, "category": tf.string}[feature["type"]]
+    return tf.TensorSpec([None, *feature.get("shape", [])], dtype, name=feature["input"])

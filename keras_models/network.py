@@ -1,0 +1,190 @@
+"""A Keras model as a pure function of its weights.
+
+Graphs built on a `Network` hold no variable. So one model serves any number of experts, one
+graph serves every thread at once, and gradients flow through any arithmetic on the weights.
+"""
+
+import contextlib
+import importlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+from keras_models.options import InputError
+
+Tensors = tuple[Any, ...]
+_INFERENCE_BATCH = 1024
+ModelFn = Callable[[], Any]  # returns a built `keras` or `tf_keras` model
+
+
+class Weights(NamedTuple):
+    """A model's weights, by what federated training does with them."""
+
+    trainable: Tensors  # optimised
+    statistics: Tensors  # plainly averaged, as batch norm's moving mean and variance
+    frozen: Tensors  # never changed, so never uploaded
+
+
+class Output(NamedTuple):
+    logits: tf.Tensor  # [rows, classes]
+    features: tf.Tensor  # [rows, width]: what the extractor hands to the head
+    statistics: Tensors  # after this batch
+    penalty: tf.Tensor  # the sum of the model's regularisers
+
+
+class Network:
+    """Wraps a classifier with one input. Its last layer with weights is the head."""
+
+    def __init__(self, model: Any) -> None:
+        if len(getattr(model, "inputs", None) or ()) != 1 or len(model.outputs) != 1:
+            raise InputError(
+                "The model must be a Keras Sequential or functional model with one input and one "
+                "output. Start it with keras.Input(shape)."
+            )
+        keras = importlib.import_module("tf_keras" if _is_tf_keras(model) else "keras")
+        head = [layer for layer in model.layers if layer.weights][-1]
+        features = keras.layers.Flatten()(head.get_input_at(-1))
+        self.model = model
+        self.input_spec = tf.TensorSpec([None, *model.inputs[0].shape[1:]], model.inputs[0].dtype)
+        self.classes = int(model.outputs[0].shape[-1])
+        self.width = int(features.shape[-1])
+        self._tapped = keras.Model(model.inputs[0], [model.outputs[0], features])
+        self._variables = _sort_variables(model)
+
+    @property
+    def weight_spec(self) -> Weights:
+        return tf.nest.map_structure(lambda v: tf.TensorSpec(v.shape, v.dtype), self._variables)
+
+    def get_weights(self) -> Weights:
+        return tf.nest.map_structure(lambda variable: variable.numpy(), self._variables)
+
+    def set_weights(self, weights: Weights) -> None:
+        """Writes `weights` into the wrapped Keras model."""
+        for variable, value in self._paired_with(weights):
+            variable.assign(value)
+
+    def __call__(self, weights: Weights, x: tf.Tensor, seed: tf.Tensor | None = None) -> Output:
+        """Runs the model on `x`. With a `seed` (int64[2]) it runs in training mode."""
+        if tf.executing_eagerly():  # eager ops read variables directly, past `_Borrowed`
+            return tf.function(self.__call__, autograph=False)(weights, x, seed)
+        with contextlib.ExitStack() as stack:
+            for variable, value in self._paired_with(weights):
+                stack.enter_context(_borrowed(variable, tf.convert_to_tensor(value)))
+            if seed is not None:
+                stack.enter_context(_seeded(self.model, seed))
+            outputs, features = self._tapped(x, training=seed is not None)
+            return Output(
+                logits=getattr(outputs, "_keras_logits", outputs),  # a final softmax is undone
+                features=features,
+                statistics=tuple(variable.value() for variable in self._variables.statistics),
+                penalty=tf.add_n(self._tapped.losses or [tf.zeros([])]),
+            )
+
+    def infer(self, weights: Weights, x: tf.Tensor, part: str = "logits") -> tf.Tensor:
+        """The `logits` or `features` of any number of rows, a batch at a time."""
+
+        def batch(index: tf.Tensor, done: tf.TensorArray) -> Any:
+            rows = x[index * _INFERENCE_BATCH : (index + 1) * _INFERENCE_BATCH]
+            return index + 1, done.write(index, getattr(self(weights, rows), part))
+
+        width = self.classes if part == "logits" else self.width
+        count = (tf.shape(x)[0] + _INFERENCE_BATCH - 1) // _INFERENCE_BATCH
+        done = tf.TensorArray(tf.float32, count, infer_shape=False, element_shape=[None, width])
+        _, done = tf.while_loop(lambda i, _: i < count, batch, (0, done), parallel_iterations=1)
+        return tf.reshape(done.concat(), [-1, width])
+
+    def _paired_with(self, weights: Weights) -> Iterator[tuple[tf.Variable, Any]]:
+        return zip(tf.nest.flatten(self._variables), tf.nest.flatten(weights), strict=True)
+
+
+def size_in_bytes(specs: Any) -> int:
+    """Of any structure of fully shaped tensors or `tf.TensorSpec`s."""
+    return sum(
+        tf.TensorShape(spec.shape).num_elements() * tf.as_dtype(spec.dtype).size
+        for spec in tf.nest.flatten(specs)
+    )
+
+
+def _is_tf_keras(model: Any) -> bool:
+    return any(base.__module__.startswith("tf_keras.") for base in type(model).__mro__)
+
+
+def _layers(model: Any) -> Sequence[Any]:
+    return list(model._flatten_layers())
+
+
+def _sort_variables(model: Any) -> Weights:
+    frozen = {id(v) for layer in _layers(model) if not layer.trainable for v in layer.weights}
+    fixed = model.non_trainable_weights
+    return Weights(
+        trainable=tuple(model.trainable_weights),
+        statistics=tuple(v for v in fixed if id(v) not in frozen),
+        frozen=tuple(v for v in fixed if id(v) in frozen),
+    )
+
+
+class _Borrowed(ResourceVariable):
+    """A variable that stands for a tensor. Keras 2 has no stateless call of its own."""
+
+    tensor: tf.Tensor
+
+    @property
+    def handle(self) -> tf.Tensor:  # asked for only to place other ops beside the variable
+        return self.tensor
+
+    def value(self) -> tf.Tensor:
+        return self.tensor
+
+    read_value = value
+
+    def sparse_read(self, indices: tf.Tensor, name: str | None = None) -> tf.Tensor:
+        return tf.gather(self.tensor, indices, name=name)
+
+    def assign(self, value: tf.Tensor, *_: Any, **__: Any) -> tf.Tensor:
+        self.tensor = tf.ensure_shape(value, self.shape)
+        return self.tensor
+
+    def assign_add(self, delta: tf.Tensor, *_: Any, **__: Any) -> tf.Tensor:
+        return self.assign(self.tensor + delta)
+
+    def assign_sub(self, delta: tf.Tensor, *_: Any, **__: Any) -> tf.Tensor:
+        return self.assign(self.tensor - delta)
+
+
+@contextlib.contextmanager
+def _borrowed(variable: Any, tensor: tf.Tensor) -> Iterator[None]:
+    own_class = variable.__class__
+    variable.__class__, variable.tensor = _Borrowed, tensor
+    try:
+        yield
+    finally:
+        variable.__class__ = own_class
+        del variable.tensor
+
+
+@contextlib.contextmanager
+def _seeded(model: Any, seed: tf.Tensor) -> Iterator[None]:
+    """Derives every draw from `seed`. Keras's own stateless mode would repeat one mask."""
+    draws = itertools.count()
+    stateless = {
+        "_rng_type": "stateless",
+        "_built": True,
+        "make_seed_for_stateless_op": lambda: derive_seed(seed, next(draws)),
+    }
+    with contextlib.ExitStack() as stack:
+        for layer in _layers(model):
+            if hasattr(layer, "_random_generator"):
+                stack.enter_context(mock.patch.dict(vars(layer._random_generator), stateless))
+        yield
+
+
+def derive_seed(seed: Any, *path: Any) -> tf.Tensor:
+    """The int64[2] seed that lies along `path` (such as round, client, step) from `seed`."""
+    derived = tf.constant([seed, 0], tf.int64) if isinstance(seed, int) else seed
+    for step in path:
+        derived = tf.random.experimental.stateless_fold_in(derived, tf.cast(step, tf.int64))
+    return derived

@@ -1,0 +1,90 @@
+"""Options as frozen dataclasses that check themselves, and the error that bad input raises.
+
+Both live here because this is the one package that all the others may import.
+"""
+
+import dataclasses
+import difflib
+import math
+import numbers
+import types
+import typing
+from collections.abc import Iterable
+from typing import Any, Literal
+
+_SWITCHES = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_EXPECTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_LARGEST_INTEGER = 2**31 - 1  # graphs count in int32
+
+
+class InputError(ValueError):
+    """A mistake that the user can mend. The message says what, where and how."""
+
+
+def option(default: Any, help: str, *, least: float = -math.inf, below: float = math.inf) -> Any:
+    """A dataclass field whose value must satisfy `least <= value < below`."""
+    return dataclasses.field(default=default, metadata={"help": help, "range": (least, below)})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """Converts each field to its annotated type (from text too), and checks its range."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is None and field.default is None:
+                continue
+            value = _convert(field.name, value, value_type(field))
+            least, below = field.metadata["range"]
+            if isinstance(value, int) and value > _LARGEST_INTEGER:
+                raise InputError(f"{field.name} must be at most {_LARGEST_INTEGER}, not {value}.")
+            if isinstance(value, int | float) and not least <= value < below:
+                limit = f" and below {below}" if below < math.inf else ""
+                raise InputError(f"{field.name} must be at least {least}{limit}, not {value}.")
+            object.__setattr__(self, field.name, value)
+
+
+def value_type(field: dataclasses.Field[Any]) -> Any:
+    """The field's type, without `| None`."""
+    optional = typing.get_origin(field.type) in (types.UnionType, typing.Union)
+    return typing.get_args(field.type)[0] if optional else field.type
+
+
+def _convert(name: str, value: Any, kind: Any) -> Any:
+    if typing.get_origin(kind) is Literal:
+        return choose(name, value, typing.get_args(kind))
+    if typing.get_origin(kind) is tuple:
+        items = value if isinstance(value, list | tuple) else str(value).split(",")
+        return tuple(text for item in items if (text := str(item).strip()))
+    try:
+        if isinstance(value, str):
+            return _SWITCHES[value.lower()] if kind is bool else kind(value)
+        accepted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
+        if isinstance(value, accepted) and isinstance(value, bool) == (kind is bool):
+            return kind(value)
+    except (KeyError, ValueError):
+        pass
+    raise InputError(f"{name} must be {_EXPECTED[kind]}, not {value!r}.")
+
+
+def choose(what: str, name: Any, known: Iterable[str]) -> str:
+    """Returns `name` if it is known. Otherwise the error suggests the nearest."""
+    known = list(known)
+    if name in known:
+        return str(name)
+    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    listed = ", ".join(known[:30]) + (", …" if len(known) > 30 else "")
+    raise InputError(f"Unknown {what} {name!r}. {hint}Choose from: {listed}.")
+
+
+def deal_options(values: dict[str, Any], *classes: type[Options]) -> list[Any]:
+    """One instance of each class, from one flat namespace of `values`."""
+    names = [[field.name for field in dataclasses.fields(cls)] for cls in classes]
+    for name in values:
+        choose("option", name, [known for group in names for known in group])
+    return [
+        cls(**{name: values[name] for name in group if name in values})
+        for cls, group in zip(classes, names, strict=True)
+    ]

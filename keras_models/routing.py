@@ -1,0 +1,73 @@
+"""The parts of a routed mixture that training and inference share."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_models.architectures import ModelSpec
+from keras_models.network import Network, Tensors, Weights
+
+
+class Mixture(NamedTuple):
+    gate: Tensors
+    experts: Weights  # `trainable` and `statistics` are stacked, [M, ...]; `frozen` is shared
+
+
+class CommonExpert(NamedTuple):
+    """A frozen encoder's weights, and what standardises its features. Unstandardised
+    embeddings starve some experts."""
+
+    weights: Weights
+    mean: Any
+    scale: Any
+
+    @classmethod
+    def fit(cls, network: Network, x: Any) -> "CommonExpert":
+        weights = network.get_weights()
+        features = tf.function(network.infer, autograph=False)(weights, x, "features")
+        mean, variance = tf.nn.moments(features, axes=[0])
+        # The floor keeps units that were silent on `x` from being magnified without bound.
+        scale = tf.sqrt(variance + 0.01 * tf.reduce_mean(variance) + 1e-12)
+        return cls(weights, mean.numpy(), scale.numpy())
+
+    @classmethod
+    def spec(cls, network: Network) -> "CommonExpert":
+        return cls(network.weight_spec, *[tf.TensorSpec([network.width])] * 2)
+
+    def embed(self, network: Network, x: tf.Tensor) -> tf.Tensor:
+        return (network.infer(self.weights, x, "features") - self.mean) / self.scale
+
+
+class Gate:
+    """Two layers, from an embedding to logits over the experts."""
+
+    def __init__(self, width: int, experts: int, seed: int = 0) -> None:
+        self._network = Network(ModelSpec("gate", (width,), experts).build(seed))
+        self.weight_spec = self._network.weight_spec.trainable
+        self.initial_weights = self._network.get_weights().trainable
+
+    def __call__(self, weights: Tensors, embeddings: tf.Tensor) -> tf.Tensor:
+        return self._network(Weights(weights, (), ()), embeddings).logits
+
+
+def top_experts(gate_logits: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """A client's k experts, best first, and their mean probabilities. Ties go to the lower index."""
+    rows = tf.cast(tf.maximum(tf.shape(gate_logits)[0], 1), tf.float32)
+    scores, experts = tf.math.top_k(tf.reduce_sum(tf.nn.softmax(gate_logits), axis=0) / rows, k)
+    return experts, scores
+
+
+def stacked_spec(spec: Weights, count: int) -> Weights:
+    def stack(specs: Tensors) -> Tensors:
+        return tuple(tf.TensorSpec([count, *one.shape], one.dtype) for one in specs)
+
+    return Weights(stack(spec.trainable), stack(spec.statistics), spec.frozen)
+
+
+def take(stacked: Any, index: Any) -> Any:
+    """One row of every tensor in a structure."""
+    return tf.nest.map_structure(lambda tensor: tf.gather(tensor, index), stacked)
+
+
+def stack(structures: list[Any]) -> Any:
+    return tf.nest.map_structure(lambda *tensors: tf.stack(tensors), *structures)

@@ -1,0 +1,24 @@
+"""Federated methods as TFF computations. This package touches no files and parses no flags."""
+
+import importlib
+from typing import Any
+
+import keras_models  # noqa: F401  (sets TensorFlow's environment before anything imports it)
+
+# Imported on first use, so that reading the options does not load TensorFlow.
+_PUBLIC = {
+    "DdomeOptions": "tff_algos.methods.ddome.options",
+    "ExpertUpdates": "tff_algos.aggregators.top_k",
+    "LocalOptions": "tff_algos.options",
+    "TopKMeanFactory": "tff_algos.aggregators.top_k",
+    "build_ddome": "tff_algos.methods.ddome.process",
+    "build_fedavg": "tff_algos.baselines.fedavg",
+    "use_local_runtime": "tff_algos.runtime",
+}
+__all__ = sorted(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'tff_algos' has no attribute {name!r}")
+    return getattr(importlib.import_module(_PUBLIC[name]), name)

@@ -1,0 +1,144 @@
+"""The top-k aggregator: each of M experts is averaged over the clients that held it."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+SumFactory = tff.aggregators.UnweightedAggregationFactory
+PADDING = -1
+
+
+class ExpertUpdates(NamedTuple):
+    keys: Any  # int32[k]: which experts. A negative key marks padding, which is ignored.
+    values: Any  # any structure of float32[k, ...]
+
+
+class _Sums(NamedTuple):
+    keys: Any
+    values: Any
+    weights: Any
+
+
+class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
+    """For every expert m, `sum_i(w_i * value_i[m]) / sum_i(w_i)` over the clients i that hold m.
+
+    Clients give `ExpertUpdates` and a float32 weight. The result is `ExpertUpdates` with a row
+    for each expert held with positive weight, in key order.
+
+    By default a client sends its K rows and its keys, and the server's work does not grow with M.
+    With a sum factory (for clipping, differential privacy or secure sum) each client first
+    scatters its rows to M, which hides its choice and costs M rows of traffic.
+    """
+
+    def __init__(
+        self,
+        experts: int,
+        value_sum_factory: SumFactory | None = None,
+        weight_sum_factory: SumFactory | None = None,
+    ) -> None:
+        self._experts = experts
+        self._dense = value_sum_factory is not None or weight_sum_factory is not None
+        self._value_sum = value_sum_factory or tff.aggregators.SumFactory()
+        self._weight_sum = weight_sum_factory or tff.aggregators.SumFactory()
+
+    def create(self, value_type: tff.Type, weight_type: tff.Type) -> tff.templates.AggregationProcess:
+        """`next: (S@SERVER, {<keys[k], values[k, ...]>}@CLIENTS, {float32}@CLIENTS ->
+        <state=S@SERVER, result=<keys[?], values[?, ...]>@SERVER, measurements@SERVER>)`"""
+        if not isinstance(value_type, tff.StructType) or dir(value_type) != ["keys", "values"]:
+            raise TypeError(f"The values to aggregate must be ExpertUpdates, not {value_type}.")
+        inputs = [tff.FederatedType(one, tff.CLIENTS) for one in (value_type, weight_type)]
+        build = self._build_dense if self._dense else self._build_sparse
+        return build(value_type, weight_type, inputs)
+
+    def _build_sparse(self, value_type: tff.Type, weight_type: tff.Type, inputs: list[Any]) -> Any:
+        weigh = tff.tensorflow.computation(_weigh, value_type, weight_type)
+        specs = tff.types.type_to_tf_tensor_specs(weigh.type_signature.result)
+        specs = tf.nest.map_structure(lambda s: tf.TensorSpec([None, *s.shape[1:]], s.dtype), specs)
+        merge = tff.tensorflow.computation(_merge, specs, specs)
+
+        nothing = tff.tensorflow.computation(lambda: no_rows(specs))
+
+        @tff.tensorflow.computation(specs, (value_type, weight_type))
+        def accumulate(sums: _Sums, client: Any) -> _Sums:
+            return _merge(sums, _weigh(*client))
+
+        @tff.federated_computation
+        def initialize() -> Any:
+            return tff.federated_value((), tff.SERVER)
+
+        @tff.federated_computation(initialize.type_signature.result, *inputs)
+        def next_fn(state: Any, updates: Any, weight: Any) -> Any:
+            divide = tff.tensorflow.computation(_divide, specs)
+            clients = tff.federated_zip((updates, weight))
+            means = tff.federated_aggregate(clients, nothing(), accumulate, merge, divide)
+            return tff.templates.MeasuredProcessOutput(state, means, tff.federated_value((), tff.SERVER))
+
+        return tff.templates.AggregationProcess(initialize, next_fn)
+
+    def _build_dense(self, value_type: tff.Type, weight_type: tff.Type, inputs: list[Any]) -> Any:
+        @tff.tensorflow.computation(value_type, weight_type)
+        def scatter(updates: ExpertUpdates, weight: tf.Tensor) -> Any:
+            keys, *rows = _weigh(updates, weight)
+            return tuple(_sum_by_key(rows, keys, self._experts))
+
+        @tff.tensorflow.computation
+        def divide(values: Any, weights: tf.Tensor) -> ExpertUpdates:
+            return _divide(_Sums(tf.range(self._experts), values, weights))
+
+        value_sum = self._value_sum.create(scatter.type_signature.result[0])
+        weight_sum = self._weight_sum.create(scatter.type_signature.result[1])
+
+        @tff.federated_computation
+        def initialize() -> Any:
+            return tff.federated_zip((value_sum.initialize(), weight_sum.initialize()))
+
+        @tff.federated_computation(initialize.type_signature.result, *inputs)
+        def next_fn(state: Any, updates: Any, weight: Any) -> Any:
+            values, weights = tff.federated_map(scatter, (updates, weight))
+            values, weights = value_sum.next(state[0], values), weight_sum.next(state[1], weights)
+            return tff.templates.MeasuredProcessOutput(
+                tff.federated_zip((values.state, weights.state)),
+                tff.federated_map(divide, (values.result, weights.result)),
+                tff.federated_zip({"values": values.measurements, "weights": weights.measurements}),
+            )
+
+        return tff.templates.AggregationProcess(initialize, next_fn)
+
+
+def no_rows(specs: Any) -> Any:
+    """Empty tensors of shape [?, ...]. A reduction's zero must have the type of its total."""
+
+    def empty(spec: tf.TensorSpec) -> tf.Tensor:
+        zeros = tf.zeros([0, *spec.shape[1:]], spec.dtype)
+        return tf.compat.v1.placeholder_with_default(zeros, spec.shape)
+
+    return tf.nest.map_structure(empty, specs)
+
+
+def _weigh(updates: ExpertUpdates, weight: tf.Tensor) -> _Sums:
+    keys, values = updates.values() if isinstance(updates, dict) else updates
+    weighted = tf.nest.map_structure(lambda rows: rows * weight, values)
+    return _Sums(keys, weighted, tf.fill(tf.shape(keys), weight))
+
+
+def _sum_by_key(rows: Any, slots: tf.Tensor, count: Any) -> Any:
+    """Rows whose slot is negative are dropped."""
+    return tf.nest.map_structure(lambda t: tf.math.unsorted_segment_sum(t, slots, count), rows)
+
+
+def _merge(left: _Sums, right: _Sums) -> _Sums:
+    keys, values, weights = tf.nest.map_structure(lambda *pair: tf.concat(pair, 0), left, right)
+    held = tf.sort(tf.unique(tf.boolean_mask(keys, keys >= 0)).y)
+    slots = tf.where(keys >= 0, tf.searchsorted(held, keys), PADDING)
+    return _Sums(held, *_sum_by_key((values, weights), slots, tf.size(held)))
+
+
+def _divide(sums: _Sums) -> ExpertUpdates:
+    held = tf.where(sums.weights > 0)[:, 0]
+    weights = tf.gather(sums.weights, held)
+
+    def mean(rows: tf.Tensor) -> tf.Tensor:
+        return tf.gather(rows, held) / tf.reshape(weights, [-1] + [1] * (rows.shape.rank - 1))
+
+    return ExpertUpdates(tf.gather(sums.keys, held), tf.nest.map_structure(mean, sums.values))

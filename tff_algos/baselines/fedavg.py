@@ -1,0 +1,43 @@
+"""FedAvg: McMahan et al. 2017, "Communication-Efficient Learning of Deep Networks from
+Decentralized Data", arXiv:1602.05629."""
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models.network import ModelFn, Network
+from tff_algos.averaging import build_averaging, supervised_work
+from tff_algos.local_training import Optimizer
+from tff_algos.method import Method
+from tff_algos.options import LocalOptions
+from tff_algos.rounds import Process
+
+
+def build_fedavg(
+    model_fn: ModelFn,
+    *,
+    local: LocalOptions | None = None,
+    seed: int = 0,
+    aggregator: tff.aggregators.WeightedAggregationFactory | None = None,
+    server_optimizer: Optimizer | None = None,
+    strategy: tf.distribute.Strategy | None = None,
+) -> Process:
+    """Clients train the server's model, and their updates are averaged by example count.
+
+    `next: (S@SERVER, {<id, x[?, ...], y[?]>}@CLIENTS -> <state=S@SERVER, metrics@SERVER>)`
+
+    `get_model_weights` gives `Weights(trainable, statistics, frozen)`, and
+    `process.network.set_weights` writes them into `process.network.model`.
+    """
+    network = Network(model_fn())
+    work = supervised_work(network, local or LocalOptions(), strategy)
+    return build_averaging(
+        network, work, seed=seed, aggregator=aggregator, server_optimizer=server_optimizer
+    )
+
+
+class FedAvg(Method):
+    def build(self) -> Process:
+        setting = self.setting
+        return build_fedavg(
+            setting.start_model, local=setting.local, seed=setting.seed, strategy=setting.strategy
+        )

@@ -1,0 +1,127 @@
+"""The one local training loop: all of a client's epochs as one in-graph loop over slices."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models.network import derive_seed
+
+Groups = Mapping[str, Any]  # trainable weights, in groups that each have an optimizer
+Optimizer = tff.learning.optimizers.Optimizer
+# (groups, statistics, batch, seed) -> (the batch's mean loss, the statistics after it)
+Loss = Callable[[Groups, Any, Any, tf.Tensor], tuple[tf.Tensor, Any]]
+
+
+class Trained(NamedTuple):
+    groups: Groups
+    statistics: Any
+    loss: tf.Tensor  # mean over the examples seen; 0 if there were none
+
+
+class _Progress(NamedTuple):
+    groups: Groups
+    optimizer_states: Groups
+    statistics: Any
+    loss_sum: tf.Tensor
+
+
+def train(
+    loss: Loss,
+    groups: Groups,
+    statistics: Any,
+    data: Any,
+    *,
+    optimizers: Mapping[str, Optimizer],
+    epochs: int | tf.Tensor,
+    batch_size: int,
+    seed: tf.Tensor,
+    strategy: tf.distribute.Strategy | None = None,
+    adjust_gradients: Callable[[Groups], Groups] = lambda gradients: gradients,
+) -> Trained:
+    """Minimises `loss` over `data`, with fresh optimizers and a new order in each epoch.
+
+    `data` is any structure of tensors that share their first dimension; the last batch of an
+    epoch may be short. `loss` is a pure function, so it may evaluate the model anywhere it likes,
+    such as between the weights and others. Under a `strategy` each device keeps a copy of the
+    weights and takes a part of every batch, and gradients are summed across devices.
+    """
+    replicas = strategy.num_replicas_in_sync if strategy else 1
+
+    def gradients_at(at: _Progress, rows: tf.Tensor, step_seed: tf.Tensor) -> Any:
+        batch = tf.nest.map_structure(lambda tensor: tf.gather(tensor, rows), data)
+        with tf.GradientTape() as tape:
+            tape.watch(at.groups)
+            value, new_statistics = loss(at.groups, at.statistics, batch, step_seed)
+        gradients = tape.gradient(value, at.groups, unconnected_gradients="zero")
+        return tf.nest.map_structure(tf.convert_to_tensor, gradients), new_statistics, value
+
+    def descend(at: _Progress, rows: tf.Tensor, outcome: Any) -> _Progress:
+        gradients, new_statistics, value = outcome
+        gradients = adjust_gradients(gradients)
+        states, weights = {}, {}
+        for name, group in at.groups.items():
+            state = at.optimizer_states[name]
+            states[name], weights[name] = optimizers[name].next(state, group, gradients[name])
+        loss_sum = at.loss_sum + value * tf.cast(tf.size(rows), tf.float32)
+        return _Progress(weights, states, new_statistics, loss_sum)
+
+    def step(copies: list[_Progress], rows: tf.Tensor, step_seed: tf.Tensor) -> list[_Progress]:
+        if strategy is None:
+            return [descend(copies[0], rows, gradients_at(copies[0], rows, step_seed))]
+
+        def on_device() -> _Progress:
+            context = tf.distribute.get_replica_context()
+            replica = int(tf.get_static_value(context.replica_id_in_sync_group))
+            own_rows, share = _part_of(rows, replica, replicas)
+            outcome = gradients_at(copies[replica], own_rows, derive_seed(step_seed, replica))
+            weighted = tf.nest.map_structure(lambda tensor: tensor * share, outcome)
+            return descend(copies[replica], rows, context.all_reduce("SUM", weighted))
+
+        return list(strategy.experimental_local_results(strategy.run(on_device)))
+
+    @tf.function(autograph=False)
+    def run() -> Trained:
+        count = tf.shape(tf.nest.flatten(data)[0])[0]
+
+        def epoch(number: tf.Tensor, copies: list[_Progress]) -> Any:
+            epoch_seed = derive_seed(seed, number)
+            order = tf.argsort(tf.random.stateless_uniform([count], epoch_seed), stable=True)
+
+            def batch(start: tf.Tensor, copies: list[_Progress]) -> Any:
+                rows = order[start : start + batch_size]
+                return start + batch_size, step(copies, rows, derive_seed(epoch_seed, start))
+
+            return number + 1, _loop(count, batch, copies)
+
+        states = {
+            name: optimizers[name].initialize(tf.nest.map_structure(_spec, group))
+            for name, group in groups.items()
+        }
+        first = _Progress(dict(groups), states, statistics, tf.zeros([]))
+        last = _loop(epochs, epoch, [first] * replicas)[0]
+        mean_loss = tf.math.divide_no_nan(last.loss_sum, tf.cast(count * epochs, tf.float32))
+        return Trained(last.groups, last.statistics, mean_loss)
+
+    return run()
+
+
+def _loop(end: int | tf.Tensor, body: Callable[..., Any], carried: Any) -> Any:
+    return tf.while_loop(lambda at, _: at < end, body, (0, carried), parallel_iterations=1)[1]
+
+
+def _part_of(rows: tf.Tensor, replica: int, replicas: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """A device's rows of a batch, and their weight in it."""
+    count = tf.size(rows)
+    start, end = count * replica // replicas, count * (replica + 1) // replicas
+    # A device left without a row gets one at weight 0: the mean over no rows would be NaN.
+    return rows[start : tf.maximum(end, start + 1)], tf.cast((end - start) / count, tf.float32)
+
+
+def _spec(tensor: tf.Tensor) -> tf.TensorSpec:
+    return tf.TensorSpec(tensor.shape, tensor.dtype)
+
+
+def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))

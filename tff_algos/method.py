@@ -1,0 +1,101 @@
+"""All that a training driver knows of a method. Each method declares a subclass in its own file."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from keras_models.architectures import ModelSpec
+from keras_models.network import Network, Weights, size_in_bytes
+from keras_models.options import Options
+from tff_algos.options import LocalOptions
+from tff_algos.rounds import Client, Process
+
+
+@dataclasses.dataclass(frozen=True)
+class Population:
+    """The clients that train, by number."""
+
+    anchors: Sequence[int]
+    ordinary: Sequence[int]
+    label_mix: np.ndarray
+    server_has_data: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """What every method is given alike."""
+
+    population: Population
+    model: ModelSpec
+    start: Weights
+    server_inputs: Callable[[], tf.Tensor]  # loads the encoded rows that the start was trained on
+    local: LocalOptions
+    clients_per_round: int
+    seed: int
+    strategy: tf.distribute.Strategy | None
+
+    def start_model(self) -> Any:
+        model = self.model.build(self.seed)
+        Network(model).set_weights(self.start)
+        return model
+
+    def random(self, round_number: int) -> np.random.Generator:
+        """Cohorts are a function of seed and round, so sampling needs no checkpoint."""
+        return np.random.default_rng([self.seed, round_number])
+
+
+class Method(abc.ABC):
+    """The defaults suit a method with one shared model and a uniformly sampled cohort."""
+
+    options_class: ClassVar[type[Options]] = Options
+    protocol: ClassVar[str] = "unseen_clients"
+
+    def __init__(self, setting: Setting, options: Any) -> None:
+        self.setting = setting
+        self.options = options
+        self.process = self.build()
+        self._everyone = np.array([*setting.population.anchors, *setting.population.ordinary])
+
+    @classmethod
+    def settle(cls, options: Any, population: Population, local: LocalOptions) -> Any:
+        """Fills in options that depend on the data, or raises `InputError`, before any training."""
+        return options
+
+    @abc.abstractmethod
+    def build(self) -> Process: ...
+
+    def initialize(self) -> Any:
+        """The first state. Its field `model` is what the predictor takes."""
+        return self.process.start(self.process.initial_model)
+
+    def cohort(self, round_number: int) -> list[int]:
+        return sample(self.setting.random(round_number), self._everyone, self.setting.clients_per_round)
+
+    def client(self, number: int, x: tf.Tensor, y: tf.Tensor) -> Client:
+        """What a round takes for this client. The driver caches it."""
+        return self.process.client((x, y), id=number)
+
+    def round(self, state: Any, cohort: list[Callable[[], Client]]) -> tuple[Any, dict[str, Any]]:
+        output = self.process.next(state, cohort)
+        return output.state, output.metrics
+
+    def first_visit_bytes(self) -> int:
+        """What a client downloads only once."""
+        return size_in_bytes(self.setting.start.frozen)
+
+    def predictor_spec(self) -> dict[str, Any]:
+        """JSON for `keras_models.inference.build_predictor`."""
+        model = dataclasses.asdict(self.setting.model)
+        return {"kind": "single", "model": model, "adapt": self.setting.local.adapt}
+
+    def fixed_parameters(self) -> dict[str, Any]:
+        return {"label_mix": self.setting.population.label_mix}
+
+
+def sample(random: np.random.Generator, clients: Sequence[int] | np.ndarray, count: int) -> list[int]:
+    picks = random.choice(len(clients), min(count, len(clients)), replace=False)
+    return sorted(int(clients[pick]) for pick in picks)

@@ -1,0 +1,1 @@
+"""The methods at the heart of fedweave, one a file."""

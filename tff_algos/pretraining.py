@@ -1,0 +1,45 @@
+"""Central training on the server's own data, which gives every method its start."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models.network import Network, Weights, derive_seed
+from tff_algos.averaging import supervised_work
+from tff_algos.options import LocalOptions
+
+_STAGES = 10
+_BATCH_SIZE = 32
+_ADAM_RATE = 1e-3
+
+
+def pretrain(
+    network: Network,
+    x: Any,
+    y: Any,
+    *,
+    steps: int,
+    seed: int,
+    strategy: tf.distribute.Strategy | None = None,
+) -> Iterator[Weights]:
+    """Yields the weights after each of up to ten stages, for the caller to choose among.
+
+    It runs whole epochs, about `steps` steps in all. Its settings are its own, so that methods
+    with different options still start from the same model.
+    """
+    epochs = math.ceil(steps / math.ceil(len(y) / _BATCH_SIZE))
+    stages = min(_STAGES, epochs)
+    local = LocalOptions(local_epochs=round(epochs / stages), batch_size=_BATCH_SIZE)
+    work = supervised_work(network, local, strategy, tff.learning.optimizers.build_adam(_ADAM_RATE))
+
+    @tff.tensorflow.computation(network.weight_spec, network.input_spec, (tf.int32, [None]), tf.int32)
+    def stage(weights: Weights, x: tf.Tensor, y: tf.Tensor, number: tf.Tensor) -> Weights:
+        return work(weights, {"x": x, "y": y}, derive_seed(seed, -1, number))[0]
+
+    weights = network.get_weights()
+    for number in range(stages):
+        weights = stage(weights, x, y, number)
+        yield weights

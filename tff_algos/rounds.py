@@ -1,0 +1,182 @@
+"""What the rounds of all methods are made of: clients, server state, reports and updates."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models import label_shift
+from keras_models.network import Network, Tensors, Weights, size_in_bytes
+from tff_algos.local_training import Optimizer
+from tff_algos.options import LocalOptions
+
+Client = dict[str, Any]  # at least `id`, and whole tensors `x` and `y`
+
+
+def client_spec(network: Network) -> Client:
+    return {
+        "id": tf.TensorSpec([], tf.int64),
+        "x": network.input_spec,
+        "y": tf.TensorSpec([None], tf.int32),
+    }
+
+
+def as_arrays(data: Any, spec: tf.TensorSpec) -> tuple[Any, Any]:
+    """(x, y) from such a pair, or from a `tf.data.Dataset` of such pairs, batched or not."""
+    if isinstance(data, tf.data.Dataset):
+        if isinstance(data.element_spec, dict):  # TFF's own convention
+            data = data.map(lambda element: (element["x"], element["y"]))
+        elements = list(data.as_numpy_iterator())
+        xs = [np.reshape(x, [-1, *spec.shape[1:]]) for x, _ in elements]
+        ys = [np.ravel(y) for _, y in elements]
+        data = (np.concatenate(xs), np.concatenate(ys)) if xs else (np.zeros([0, *spec.shape[1:]]), [])
+    x, y = data
+    return tf.cast(x, spec.dtype), tf.reshape(tf.cast(y, tf.int32), [-1])
+
+
+def at_server(spec: Any) -> tff.FederatedType:
+    return tff.FederatedType(tff.types.tensorflow_to_type(spec), tff.SERVER)
+
+
+def at_clients(spec: Any) -> tff.FederatedType:
+    return tff.FederatedType(tff.types.tensorflow_to_type(spec), tff.CLIENTS)
+
+
+def local_optimizer(local: LocalOptions) -> Optimizer:
+    return tff.learning.optimizers.build_sgdm(local.learning_rate, local.momentum or None)
+
+
+def logit_offset(client: Client, network: Network, local: LocalOptions) -> tf.Tensor | float:
+    return label_shift.training_offset(client["y"], network.classes) if local.adapt else 0.0
+
+
+class Update(NamedTuple):
+    """How training changed a model."""
+
+    trainable: Tensors
+    statistics: Tensors
+
+    @classmethod
+    def between(cls, before: Any, after: Any) -> "Update":
+        """Of two `Weights`, or any two that start with the same two fields."""
+        return cls(*tf.nest.map_structure(tf.subtract, tuple(after[:2]), tuple(before[:2])))
+
+
+def travelling_bytes(weights: Weights) -> int:
+    """A model's size on the way down or up. Frozen weights go to a client only once."""
+    return size_in_bytes(weights[:2])
+
+
+def apply_update(optimizer: Optimizer, state: Any, weights: Any, update: Update) -> tuple[Any, Update]:
+    """A server step. Statistics bypass the optimizer, which could make a variance negative."""
+    gradient = tuple(-delta for delta in update.trainable)
+    state, trainable = optimizer.next(state, tuple(weights.trainable), gradient)
+    statistics = tuple(map(tf.add, weights.statistics, update.statistics))
+    return state, Update(trainable, statistics)
+
+
+def when(condition: tf.Tensor, new: Any, old: Any) -> Any:
+    return tf.cond(condition, lambda: new, lambda: old)
+
+
+class Report(NamedTuple):
+    """What a client tells of its round. Summed over the cohort."""
+
+    clients: tf.Tensor
+    empty_clients: tf.Tensor
+    examples: tf.Tensor
+    loss_sum: tf.Tensor
+    bytes_down: tf.Tensor
+    bytes_up: tf.Tensor
+
+    @classmethod
+    def of(cls, client: Client, loss: tf.Tensor, bytes_down: Any, bytes_up: Any) -> "Report":
+        examples = tf.size(client["y"], tf.int64)
+        return cls(
+            clients=tf.ones([], tf.int64),
+            empty_clients=tf.cast(tf.equal(examples, 0), tf.int64),
+            examples=examples,
+            loss_sum=loss * tf.cast(examples, tf.float32),
+            bytes_down=tf.convert_to_tensor(bytes_down, tf.int64),
+            bytes_up=tf.convert_to_tensor(bytes_up, tf.int64),
+        )
+
+
+@tff.tensorflow.computation
+def round_metrics(total: Report) -> dict[str, tf.Tensor]:
+    counts = total._asdict()
+    loss = tf.math.divide_no_nan(counts.pop("loss_sum"), tf.cast(total.examples, tf.float32))
+    return {"loss": loss, **counts}
+
+
+class ServerState(NamedTuple):
+    round: Any
+    model: Any
+    optimizer: Any
+    aggregator: Any
+
+
+class Process(tff.learning.templates.LearningProcess):
+    """A `LearningProcess` whose clients are whole tensors, made by `client`.
+
+    `start(model)` gives a first state from any weights, and `initialize()` from those of the
+    Keras models that the process was built with.
+    """
+
+    def __init__(
+        self, start: tff.Computation, next_fn: tff.Computation, network: Network, model: Any
+    ) -> None:
+        self.start = start
+        self.network = network
+        self.initial_model = model
+        state_type = start.type_signature.result.member
+
+        @tff.tensorflow.computation(state_type)
+        def get_model(state: ServerState) -> Any:
+            return state.model
+
+        @tff.tensorflow.computation(state_type, get_model.type_signature.result)
+        def set_model(state: ServerState, model: Any) -> ServerState:
+            return state._replace(model=model)
+
+        # TFF wants the type now. The real thing holds the weights, so it waits until it is used.
+        zeros = self._initializer(lambda array: tf.zeros(array.shape, array.dtype))
+        super().__init__(zeros, next_fn, get_model, set_model)
+
+    @functools.cached_property
+    def initialize(self) -> tff.Computation:
+        """`( -> S@SERVER)`"""
+        return self._initializer(tf.constant)
+
+    def client(self, data: Any, *, id: int) -> Client:
+        """A cohort member, from arrays `(x, y)` or a `tf.data.Dataset` of them.
+
+        A client's shuffling and dropout derive from its `id`. Make it once, and keep it.
+        """
+        x, y = as_arrays(data, self.network.input_spec)
+        return {"id": np.int64(id), "x": x, "y": y}
+
+    def _initializer(self, make: Callable[[Any], tf.Tensor]) -> tff.Computation:
+        model = tff.tensorflow.computation(lambda: tf.nest.map_structure(make, self.initial_model))
+        return tff.federated_computation(lambda: self.start(tff.federated_eval(model, tff.SERVER)))
+
+
+def build_start(
+    model_spec: Any, initial_optimizer_state: Callable[[], Any], aggregators: dict[str, Any]
+) -> tff.Computation:
+    """`(W@SERVER -> S@SERVER)`"""
+
+    @tff.federated_computation(at_server(model_spec))
+    def start(model: Any) -> Any:
+        state = ServerState(
+            round=tff.federated_value(np.int32(0), tff.SERVER),
+            model=model,
+            optimizer=tff.federated_eval(tff.tensorflow.computation(initial_optimizer_state), tff.SERVER),
+            aggregator={name: process.initialize() for name, process in aggregators.items()},
+        )
+        return tff.federated_zip(state)
+
+    return start

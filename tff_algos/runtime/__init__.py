@@ -1,0 +1,15 @@
+"""Executes TFF computations. It knows no method, and is the only user of `tff.framework`."""
+
+from tff_algos.runtime.contexts import stream, using
+from tff_algos.runtime.intrinsics import UnsupportedComputationError
+from tff_algos.runtime.local import LocalRuntime, use_local_runtime
+from tff_algos.runtime.reference import ReferenceRuntime
+
+__all__ = [
+    "LocalRuntime",
+    "ReferenceRuntime",
+    "UnsupportedComputationError",
+    "stream",
+    "use_local_runtime",
+    "using",
+]

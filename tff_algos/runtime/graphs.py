@@ -1,0 +1,157 @@
+"""Runs the TensorFlow graphs inside a computation as eager functions."""
+
+import hashlib
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_algos.runtime import values
+
+_loaded: weakref.WeakValueDictionary[bytes, "Graph"] = weakref.WeakValueDictionary()
+_importing = threading.Lock()
+
+
+def load(block: tff.framework.CompiledComputation) -> "Graph":
+    """The same object for the same graph, in whichever computation it occurs."""
+    key = hashlib.sha256(block.proto.SerializeToString(deterministic=True)).digest()
+    return _loaded.setdefault(key, Graph(block.proto.tensorflow, block.type_signature))
+
+
+class Graph:
+    """A callable on the runtime's values, imported at its first call.
+
+    All threads share a graph that has no variable or table. Otherwise each has its own copy.
+    """
+
+    def __init__(self, proto: Any, signature: tff.FunctionType) -> None:
+        self._proto = proto
+        self._parameter = signature.parameter
+        self._result = signature.result
+        self._input_types = _leaves(signature.parameter)
+        self._takes_sequences = any(isinstance(t, tff.SequenceType) for t in self._input_types)
+        self._copies: dict[int, list[Callable[..., Any]]] = {}
+
+    def __call__(self, argument: Any) -> Any:
+        inputs = [] if self._parameter is None else list(_flatten(argument))
+        if self._takes_sequences:
+            inputs = [_to_tensor(*pair) for pair in zip(inputs, self._input_types, strict=True)]
+        # The initialiser runs on every call, or one client's variables would leak into the next.
+        for function in self._functions():
+            outputs = iter(function(*inputs))
+        return values.build(self._result, lambda spec: _from_tensor(next(outputs), spec))
+
+    def _functions(self) -> list[Callable[..., Any]]:
+        owner = threading.get_ident() if self._proto.initialize_op else 0
+        if owner not in self._copies:
+            with _importing:
+                if owner not in self._copies:
+                    self._copies[owner] = self._import()
+        return self._copies[owner]
+
+    def _import(self) -> list[Callable[..., Any]]:
+        proto = self._proto
+        graph_def = tf.compat.v1.GraphDef()
+        proto.graph_def.Unpack(graph_def)
+        _make_private(graph_def)
+        specs = [_tensor_spec(spec) for spec in self._input_types]
+
+        def wrap(fetches: list[str]) -> Callable[..., Any]:
+            def run(*inputs: tf.Tensor) -> list[tf.Tensor]:
+                feeds = dict(zip(_tensor_names(proto.parameter), inputs, strict=True))
+                if proto.session_token_tensor_name:
+                    feeds[proto.session_token_tensor_name] = tf.constant(uuid.uuid4().hex)
+                return tf.graph_util.import_graph_def(graph_def, feeds, fetches) or []
+
+            whole = tf.compat.v1.wrap_function(run, specs)
+            return whole.prune(whole.inputs, whole.structured_outputs)
+
+        def after(op: str) -> str:
+            graph_def.node.append(tf.compat.v1.NodeDef(name="ready", op="Const", input=[f"^{op}"]))
+            graph_def.node[-1].attr["dtype"].type = tf.bool.as_datatype_enum
+            graph_def.node[-1].attr["value"].tensor.CopyFrom(tf.make_tensor_proto(True))
+            return "ready:0"
+
+        initializer = [wrap([after(proto.initialize_op)])] if proto.initialize_op else []
+        return [*initializer, wrap(_tensor_names(proto.result))]
+
+
+def _make_private(graph_def: tf.compat.v1.GraphDef) -> None:
+    """Renames the graph's resources and functions, which TensorFlow looks up by name."""
+    suffix = f"_{uuid.uuid4().hex[:12]}"
+    library = graph_def.library
+    functions = {function.signature.name for function in library.function}
+    for node in [*graph_def.node, *(n for function in library.function for n in function.node_def)]:
+        if node.op in functions:
+            node.op += suffix
+        if "shared_name" in node.attr and node.op.startswith(("VarHandle", "HashTable", "Mutable")):
+            node.attr["shared_name"].s = (node.attr["shared_name"].s or node.name.encode()) + (
+                suffix.encode()
+            )
+        for attribute in node.attr.values():
+            for reference in [attribute.func, *attribute.list.func]:
+                if reference.name in functions:
+                    reference.name += suffix
+    for function in library.function:
+        function.signature.name += suffix
+    # Nothing differentiates an imported graph, and these entries hold the old names.
+    library.ClearField("gradient")
+    library.ClearField("registered_gradients")
+
+
+def _tensor_names(binding: Any) -> list[str]:
+    if binding.HasField("tensor"):
+        return [binding.tensor.tensor_name]
+    if binding.HasField("sequence"):
+        return [binding.sequence.variant_tensor_name]
+    return [name for element in binding.struct.element for name in _tensor_names(element)]
+
+
+def _flatten(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple):
+        for element in value:
+            yield from _flatten(element)
+    else:
+        yield value
+
+
+def _leaves(spec: tff.Type | None) -> list[tff.Type]:
+    return [] if spec is None else list(_flatten(values.build(spec, lambda leaf: leaf)))
+
+
+def _tensor_spec(spec: tff.Type) -> tf.TensorSpec:
+    if isinstance(spec, tff.SequenceType):
+        return tf.TensorSpec([], tf.variant)
+    return tf.TensorSpec(spec.shape, values.dtype_of(spec))
+
+
+def _to_tensor(value: Any, spec: tff.Type) -> tf.Tensor:
+    if not isinstance(spec, tff.SequenceType):
+        return value
+    if isinstance(value, list):
+        value = _as_dataset(value, _leaves(spec.element))
+    return tf.data.experimental.to_variant(value)
+
+
+def _from_tensor(tensor: tf.Tensor, spec: tff.Type) -> Any:
+    if not isinstance(spec, tff.SequenceType):
+        return tensor
+    return tf.data.experimental.from_variant(tensor, tff.types.type_to_tf_tensor_specs(spec.element))
+
+
+def _as_dataset(elements: list[Any], leaves: list[tff.Type]) -> tf.data.Dataset:
+    # Serialised, because elements may differ in shape, as a short last batch does.
+    rows = [[tf.io.serialize_tensor(t).numpy() for t in _flatten(element)] for element in elements]
+    table = tf.constant(rows, tf.string, shape=[len(rows), len(leaves)])
+
+    def parse(row: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        return tuple(
+            tf.ensure_shape(tf.io.parse_tensor(row[column], values.dtype_of(leaf)), leaf.shape)
+            for column, leaf in enumerate(leaves)
+        )
+
+    return tf.data.Dataset.from_tensor_slices(table).map(tf.autograph.experimental.do_not_convert(parse))

@@ -1,0 +1,144 @@
+"""TFF's intrinsics. Those on placed values add nodes to a lazy graph, and compute nothing."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_algos.runtime import values
+from tff_algos.runtime.placed import PerClient, Placed, Reduction, Single
+
+
+class UnsupportedComputationError(NotImplementedError):
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"fedweave's local runtime can't run {what}. Run this computation on TFF's own "
+            "runtime: leave out use_local_runtime(), or pass --runtime tff."
+        )
+
+
+def implement(uri: str, signature: tff.FunctionType) -> Callable[[Any], Any]:
+    if uri not in _INTRINSICS:
+        raise UnsupportedComputationError(f"the intrinsic {uri}")
+    return functools.partial(_INTRINSICS[uri], signature)
+
+
+def _apply(function: Callable[..., Any], *inputs: Placed) -> Placed:
+    """Computed once if every input is the same for all clients."""
+    shared = all(isinstance(source, Single) for source in inputs)
+    return (Single if shared else PerClient)(function, *inputs)
+
+
+def _zip(_: tff.FunctionType, struct: Any) -> Placed:
+    def assemble(*members: Any) -> Any:
+        remaining = iter(members)
+        return values.map_tensors(lambda _: next(remaining), struct)
+
+    return _apply(assemble, *values.placed_in(struct))
+
+
+def _aggregate(_: tff.FunctionType, arguments: Any) -> Placed:
+    source, zero, accumulate, merge, report = arguments
+    total = Reduction(
+        lambda value: accumulate((zero, value)),
+        source,
+        merge=lambda left, right: merge((left, right)),
+        empty=lambda: zero,
+    )
+    return Single(report, total)
+
+
+def _reduce(
+    operation: Callable[..., tf.Tensor],
+    identity: Callable[[tf.DType], Any],
+    signature: tff.FunctionType,
+    source: Placed,
+) -> Placed:
+    return Reduction(
+        lambda value: value,
+        source,
+        merge=functools.partial(values.map_tensors, operation),
+        empty=lambda: _filled(signature.result.member, identity),
+    )
+
+
+def _filled(spec: tff.Type, fill: Callable[[tf.DType], Any]) -> Any:
+    def tensor(leaf: tff.TensorType) -> tf.Tensor:
+        dtype = values.dtype_of(leaf)
+        return tf.constant(fill(dtype), dtype, [size or 0 for size in leaf.shape])
+
+    return values.build(spec, tensor)
+
+
+_sum = functools.partial(_reduce, tf.add, lambda _: 0)
+
+
+def _weighted_mean(signature: tff.FunctionType, arguments: tuple[Placed, Placed]) -> Placed:
+    def scale(operation: Callable[..., tf.Tensor], value: Any, weight: tf.Tensor) -> Any:
+        return values.map_tensors(lambda t: operation(t, tf.cast(weight, t.dtype)), value)
+
+    source, weight = arguments
+    total = _sum(signature, _apply(functools.partial(scale, tf.multiply), source, weight))
+    total_weight = Reduction(lambda w: w, weight, merge=tf.add, empty=lambda: tf.zeros([]))
+    return Single(functools.partial(scale, tf.divide), total, total_weight)
+
+
+def _mean(signature: tff.FunctionType, source: Placed) -> Placed:
+    return _weighted_mean(signature, (source, Single(lambda: tf.ones([]))))
+
+
+def _select(_: tff.FunctionType, arguments: Any) -> Placed:
+    client_keys, max_key, server_value, select = arguments
+
+    def fetch(keys: tf.Tensor, limit: tf.Tensor, whole: Any) -> list[Any]:
+        wanted = keys.numpy()
+        if wanted.size and not 0 <= wanted.min() <= wanted.max() <= int(limit):
+            raise ValueError(f"federated_select got the keys {wanted}, outside 0 to {int(limit)}.")
+        return [select((whole, tf.constant(key))) for key in wanted]
+
+    return PerClient(fetch, client_keys, max_key, server_value)
+
+
+def _sequence_reduce(signature: tff.FunctionType, arguments: Any) -> Any:
+    sequence, total, operation = arguments
+    for element in values.elements(sequence, signature.parameter[0].element):
+        total = operation((total, element))
+    return total
+
+
+def _sequence_map(signature: tff.FunctionType, arguments: Any) -> list[Any]:
+    function, sequence = arguments
+    return list(map(function, values.elements(sequence, signature.parameter[1].element)))
+
+
+def _sequence_sum(signature: tff.FunctionType, sequence: Any) -> Any:
+    add = functools.partial(values.map_tensors, tf.add)
+    zero = _filled(signature.result, lambda _: 0)
+    return functools.reduce(add, values.elements(sequence, signature.result), zero)
+
+
+_INTRINSICS: dict[str, Callable[[tff.FunctionType, Any], Any]] = {
+    "federated_aggregate": _aggregate,
+    "federated_apply": lambda _, arguments: Single(*arguments),
+    "federated_broadcast": lambda _, source: source,
+    "federated_eval_at_clients": lambda _, function: PerClient(lambda: function(None)),
+    "federated_eval_at_server": lambda _, function: Single(lambda: function(None)),
+    # Once a client even on a broadcast value: the function may draw random numbers.
+    "federated_map": lambda _, arguments: PerClient(*arguments),
+    "federated_map_all_equal": lambda _, arguments: Single(*arguments),
+    "federated_max": functools.partial(_reduce, tf.maximum, lambda dtype: dtype.min),
+    "federated_mean": _mean,
+    "federated_min": functools.partial(_reduce, tf.minimum, lambda dtype: dtype.max),
+    "federated_select": _select,
+    "federated_sum": _sum,
+    "federated_value_at_clients": lambda _, value: Single(lambda: value),
+    "federated_value_at_server": lambda _, value: Single(lambda: value),
+    "federated_weighted_mean": _weighted_mean,
+    "federated_zip_at_clients": _zip,
+    "federated_zip_at_server": _zip,
+    "sequence_map": _sequence_map,
+    "sequence_reduce": _sequence_reduce,
+    "sequence_sum": _sequence_sum,
+}
