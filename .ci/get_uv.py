@@ -15,7 +15,9 @@ UV = TOOLS / "bin" / "uv"
 
 
 def _python(*arguments: str) -> bool:
-    return subprocess.call(list(arguments), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) == 0
+    return (
+        subprocess.call(list(arguments), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) == 0
+    )
 
 
 def _with_pip(python: str = sys.executable) -> None:

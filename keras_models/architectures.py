@@ -25,7 +25,9 @@ class ModelSpec:
         return cls(json["name"], tuple(json["input_shape"]), json["classes"])
 
     def build(self, seed: int = 0) -> keras.Model:
-        initializers = (keras.initializers.GlorotUniform((seed * 1009 + n) % 2**31) for n in itertools.count())
+        initializers = (
+            keras.initializers.GlorotUniform((seed * 1009 + n) % 2**31) for n in itertools.count()
+        )
         extractor = _EXTRACTORS[self.name](self.input_shape, initializers)
         head = keras.layers.Dense(self.classes, kernel_initializer=next(initializers))
         return keras.Sequential([keras.Input(self.input_shape), *extractor, head], name=self.name)
@@ -52,7 +54,11 @@ def _cnn(shape: tuple[int, ...], initializers: Initializers) -> list[keras.layer
     for filters in (16, 32):
         layers += [
             keras.layers.Conv2D(
-                filters, 5, padding=padding, activation="relu", kernel_initializer=next(initializers)
+                filters,
+                5,
+                padding=padding,
+                activation="relu",
+                kernel_initializer=next(initializers),
             ),
             keras.layers.MaxPooling2D(),
         ]

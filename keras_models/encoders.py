@@ -26,8 +26,10 @@ class Encoder:
         for feature in self._features:
             if feature["type"] == "category":
                 # One-hot, and all zeros for a category that training never saw.
-                cells = tf.strings.strip(inputs[feature["input"]])[:, None]
-                vocabulary = tf.constant(feature["vocabulary"], tf.string)
+                cells = tf.strings.lower(tf.strings.strip(inputs[feature["input"]]))[:, None]
+                vocabulary = tf.constant(
+                    feature["vocabulary"], tf.string, [len(feature["vocabulary"])]
+                )
                 blocks.append(tf.cast(tf.equal(cells, vocabulary[None, :]), tf.float32))
         return tf.concat(blocks, axis=1)
 
@@ -37,7 +39,8 @@ def _numbers(features: list[dict[str, Any]], inputs: Mapping[str, tf.Tensor]) ->
     cells = tf.stack([inputs[feature["input"]] for feature in features], axis=1)
     mean, scale = ([feature[key] for feature in features] for key in ("mean", "scale"))
     missing = tf.math.is_nan(cells)
-    standard = tf.clip_by_value((cells - mean) / scale, -_LARGEST_DEVIATION, _LARGEST_DEVIATION)
+    standard = tf.math.divide_no_nan(cells - mean, scale)  # scale 0: a column that never varied
+    standard = tf.clip_by_value(standard, -_LARGEST_DEVIATION, _LARGEST_DEVIATION)
     flagged = tf.constant([at for at, f in enumerate(features) if f["flag_missing"]], tf.int32)
     flags = tf.cast(tf.gather(missing, flagged, axis=1), tf.float32)
     return tf.concat([tf.where(missing, 0.0, standard), flags], axis=1)

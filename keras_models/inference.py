@@ -75,8 +75,13 @@ class RoutedExperts(Predictor):
         self.gate = routing.Gate(common.width, experts)
         self.experts, self.top_k, self.mix = experts, top_k, mix
         self.parameter_spec = Parameters(
-            routing.Mixture(self.gate.weight_spec, routing.stacked_spec(network.weight_spec, experts)),
-            {"common": routing.CommonExpert.spec(common), "label_mix": tf.TensorSpec([network.classes])},
+            routing.Mixture(
+                self.gate.weight_spec, routing.stacked_spec(network.weight_spec, experts)
+            ),
+            {
+                "common": routing.CommonExpert.spec(common),
+                "label_mix": tf.TensorSpec([network.classes]),
+            },
         )
 
     def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:

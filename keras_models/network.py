@@ -14,7 +14,10 @@ from unittest import mock
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
+from keras_models.eager import repair_eager_mode
 from keras_models.options import InputError
+
+repair_eager_mode()
 
 Tensors = tuple[Any, ...]
 _INFERENCE_BATCH = 1024

@@ -1,0 +1,24 @@
+"""The stages of the pipeline. Each is a command, and a function of the same name here."""
+
+import importlib
+from typing import Any
+
+from keras_models.options import InputError
+
+# Imported on first use: partitioning needs no TFF, and predicting needs no Beam.
+_STAGES = {
+    "demo": "pipelines.workflow.demo",
+    "evaluate": "pipelines.training.stages",
+    "export": "pipelines.workflow.export",
+    "inspect": "pipelines.reports.inspect",
+    "partition": "pipelines.data.partition",
+    "predict": "pipelines.workflow.predict",
+    "train": "pipelines.training.stages",
+}
+__all__ = ["InputError", "demo", "evaluate", "export", "inspect", "partition", "predict", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _STAGES:
+        raise AttributeError(f"module 'pipelines' has no attribute {name!r}")
+    return getattr(importlib.import_module(_STAGES[name]), name)

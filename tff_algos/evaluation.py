@@ -50,9 +50,13 @@ def build_evaluation(predictor: Predictor, *, zero_shot: bool) -> tff.Computatio
         )
         return tally, confusion
 
-    @tff.federated_computation(rounds.at_server(predictor.parameter_spec), rounds.at_clients(data_spec))
+    @tff.federated_computation(
+        rounds.at_server(predictor.parameter_spec), rounds.at_clients(data_spec)
+    )
     def evaluate(parameters: Any, clients: Any) -> Any:
-        tallies, confusion = tff.federated_map(score, (tff.federated_broadcast(parameters), clients))
+        tallies, confusion = tff.federated_map(
+            score, (tff.federated_broadcast(parameters), clients)
+        )
         return tallies, tff.federated_sum(confusion)
 
     return evaluate

@@ -73,7 +73,9 @@ class Method(abc.ABC):
         return self.process.start(self.process.initial_model)
 
     def cohort(self, round_number: int) -> list[int]:
-        return sample(self.setting.random(round_number), self._everyone, self.setting.clients_per_round)
+        return sample(
+            self.setting.random(round_number), self._everyone, self.setting.clients_per_round
+        )
 
     def client(self, number: int, x: tf.Tensor, y: tf.Tensor) -> Client:
         """What a round takes for this client. The driver caches it."""
@@ -96,6 +98,8 @@ class Method(abc.ABC):
         return {"label_mix": self.setting.population.label_mix}
 
 
-def sample(random: np.random.Generator, clients: Sequence[int] | np.ndarray, count: int) -> list[int]:
+def sample(
+    random: np.random.Generator, clients: Sequence[int] | np.ndarray, count: int
+) -> list[int]:
     picks = random.choice(len(clients), min(count, len(clients)), replace=False)
     return sorted(int(clients[pick]) for pick in picks)

@@ -35,7 +35,9 @@ def pretrain(
     local = LocalOptions(local_epochs=round(epochs / stages), batch_size=_BATCH_SIZE)
     work = supervised_work(network, local, strategy, tff.learning.optimizers.build_adam(_ADAM_RATE))
 
-    @tff.tensorflow.computation(network.weight_spec, network.input_spec, (tf.int32, [None]), tf.int32)
+    @tff.tensorflow.computation(
+        network.weight_spec, network.input_spec, (tf.int32, [None]), tf.int32
+    )
     def stage(weights: Weights, x: tf.Tensor, y: tf.Tensor, number: tf.Tensor) -> Weights:
         return work(weights, {"x": x, "y": y}, derive_seed(seed, -1, number))[0]
 

@@ -32,7 +32,9 @@ def as_arrays(data: Any, spec: tf.TensorSpec) -> tuple[Any, Any]:
         elements = list(data.as_numpy_iterator())
         xs = [np.reshape(x, [-1, *spec.shape[1:]]) for x, _ in elements]
         ys = [np.ravel(y) for _, y in elements]
-        data = (np.concatenate(xs), np.concatenate(ys)) if xs else (np.zeros([0, *spec.shape[1:]]), [])
+        data = (
+            (np.concatenate(xs), np.concatenate(ys)) if xs else (np.zeros([0, *spec.shape[1:]]), [])
+        )
     x, y = data
     return tf.cast(x, spec.dtype), tf.reshape(tf.cast(y, tf.int32), [-1])
 
@@ -70,7 +72,9 @@ def travelling_bytes(weights: Weights) -> int:
     return size_in_bytes(weights[:2])
 
 
-def apply_update(optimizer: Optimizer, state: Any, weights: Any, update: Update) -> tuple[Any, Update]:
+def apply_update(
+    optimizer: Optimizer, state: Any, weights: Any, update: Update
+) -> tuple[Any, Update]:
     """A server step. Statistics bypass the optimizer, which could make a variance negative."""
     gradient = tuple(-delta for delta in update.trainable)
     state, trainable = optimizer.next(state, tuple(weights.trainable), gradient)
@@ -174,7 +178,9 @@ def build_start(
         state = ServerState(
             round=tff.federated_value(np.int32(0), tff.SERVER),
             model=model,
-            optimizer=tff.federated_eval(tff.tensorflow.computation(initial_optimizer_state), tff.SERVER),
+            optimizer=tff.federated_eval(
+                tff.tensorflow.computation(initial_optimizer_state), tff.SERVER
+            ),
             aggregator={name: process.initialize() for name, process in aggregators.items()},
         )
         return tff.federated_zip(state)

@@ -42,7 +42,9 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         self._value_sum = value_sum_factory or tff.aggregators.SumFactory()
         self._weight_sum = weight_sum_factory or tff.aggregators.SumFactory()
 
-    def create(self, value_type: tff.Type, weight_type: tff.Type) -> tff.templates.AggregationProcess:
+    def create(
+        self, value_type: tff.Type, weight_type: tff.Type
+    ) -> tff.templates.AggregationProcess:
         """`next: (S@SERVER, {<keys[k], values[k, ...]>}@CLIENTS, {float32}@CLIENTS ->
         <state=S@SERVER, result=<keys[?], values[?, ...]>@SERVER, measurements@SERVER>)`"""
         if not isinstance(value_type, tff.StructType) or dir(value_type) != ["keys", "values"]:
@@ -72,7 +74,9 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
             divide = tff.tensorflow.computation(_divide, specs)
             clients = tff.federated_zip((updates, weight))
             means = tff.federated_aggregate(clients, nothing(), accumulate, merge, divide)
-            return tff.templates.MeasuredProcessOutput(state, means, tff.federated_value((), tff.SERVER))
+            return tff.templates.MeasuredProcessOutput(
+                state, means, tff.federated_value((), tff.SERVER)
+            )
 
         return tff.templates.AggregationProcess(initialize, next_fn)
 

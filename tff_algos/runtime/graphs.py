@@ -42,7 +42,7 @@ class Graph:
             inputs = [_to_tensor(*pair) for pair in zip(inputs, self._input_types, strict=True)]
         # The initialiser runs on every call, or one client's variables would leak into the next.
         for function in self._functions():
-            outputs = iter(function(*inputs))
+            outputs = iter(function(inputs))
         return values.build(self._result, lambda spec: _from_tensor(next(outputs), spec))
 
     def _functions(self) -> list[Callable[..., Any]]:
@@ -68,7 +68,9 @@ class Graph:
                 return tf.graph_util.import_graph_def(graph_def, feeds, fetches) or []
 
             whole = tf.compat.v1.wrap_function(run, specs)
-            return whole.prune(whole.inputs, whole.structured_outputs)
+            pruned = whole.prune(whole.inputs, whole.structured_outputs)
+            # The public call checks its arguments at a cost above that of most graphs here.
+            return lambda inputs: pruned._call_flat(inputs, pruned.captured_inputs)
 
         def after(op: str) -> str:
             graph_def.node.append(tf.compat.v1.NodeDef(name="ready", op="Const", input=[f"^{op}"]))
@@ -140,7 +142,9 @@ def _to_tensor(value: Any, spec: tff.Type) -> tf.Tensor:
 def _from_tensor(tensor: tf.Tensor, spec: tff.Type) -> Any:
     if not isinstance(spec, tff.SequenceType):
         return tensor
-    return tf.data.experimental.from_variant(tensor, tff.types.type_to_tf_tensor_specs(spec.element))
+    return tf.data.experimental.from_variant(
+        tensor, tff.types.type_to_tf_tensor_specs(spec.element)
+    )
 
 
 def _as_dataset(elements: list[Any], leaves: list[tff.Type]) -> tf.data.Dataset:
@@ -154,4 +158,6 @@ def _as_dataset(elements: list[Any], leaves: list[tff.Type]) -> tf.data.Dataset:
             for column, leaf in enumerate(leaves)
         )
 
-    return tf.data.Dataset.from_tensor_slices(table).map(tf.autograph.experimental.do_not_convert(parse))
+    return tf.data.Dataset.from_tensor_slices(table).map(
+        tf.autograph.experimental.do_not_convert(parse)
+    )

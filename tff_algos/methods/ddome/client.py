@@ -99,7 +99,9 @@ class ClientWork:
             Update.between((gate, ()), (trained.groups["gate"], ())),
             ExpertUpdates(
                 tf.pad(keys, [[0, padding]], constant_values=PADDING),
-                routing.stack(updates + [tf.nest.map_structure(tf.zeros_like, updates[0])] * padding),
+                routing.stack(
+                    updates + [tf.nest.map_structure(tf.zeros_like, updates[0])] * padding
+                ),
             ),
             trained.loss,
         )

@@ -24,7 +24,12 @@ class DdomeProcess(rounds.Process):
     """Its model weights are `Mixture(gate, experts)`, with the experts stacked."""
 
     def __init__(
-        self, start: Any, next_fn: Any, predictor: RoutedExperts, common: CommonExpert, model: Mixture
+        self,
+        start: Any,
+        next_fn: Any,
+        predictor: RoutedExperts,
+        common: CommonExpert,
+        model: Mixture,
     ) -> None:
         super().__init__(start, next_fn, predictor.network, model)
         self.common = tf.nest.map_structure(tf.constant, common)
@@ -94,7 +99,9 @@ def build_ddome(
         routing.Gate(predictor.common.width, settled.experts, seed).initial_weights,
         Weights(*routing.stack([one[:2] for one in weights]), weights[0].frozen),
     )
-    common = CommonExpert.fit(predictor.common, tf.cast(server_inputs, predictor.common.input_spec.dtype))
+    common = CommonExpert.fit(
+        predictor.common, tf.cast(server_inputs, predictor.common.input_spec.dtype)
+    )
     work = ClientWork(predictor, local, settled.gate_learning_rate, strategy)
     optimizer = server_optimizer or tff.learning.optimizers.build_sgdm(1.0)
     return DdomeProcess(*_build_round(work, optimizer, sum_factory, seed), predictor, common, model)
@@ -148,7 +155,9 @@ def _build_round(
     @tff.tensorflow.computation
     def finalize(state: ServerState, gate: Update, held: ExpertUpdates, aggregator: Any) -> Any:
         model, moments = state.model, state.optimizer
-        gate_moments, new = rounds.apply_update(optimizer, moments.gate, Update(model.gate, ()), gate)
+        gate_moments, new = rounds.apply_update(
+            optimizer, moments.gate, Update(model.gate, ()), gate
+        )
         gate_moments, gate_weights = rounds.when(
             tf.size(held.keys) > 0, (gate_moments, new.trainable), (moments.gate, model.gate)
         )
@@ -159,7 +168,9 @@ def _build_round(
     @tff.federated_computation(start.type_signature.result, rounds.at_clients(client_spec))
     def next_round(state: Any, cohort: Any) -> Any:
         model = state.model
-        shared = tff.federated_broadcast(tff.federated_zip((model.gate, model.experts.frozen, state.round)))
+        shared = tff.federated_broadcast(
+            tff.federated_zip((model.gate, model.experts.frozen, state.round))
+        )
         keys = tff.federated_map(choose, (shared[0], cohort))
         held = select(model.experts, keys)
         gate, experts, examples, report = tff.federated_map(train, (shared, keys, held, cohort))
@@ -190,7 +201,9 @@ def _build_select(spec: Weights, experts: int) -> Any:
     # As a sequence operation, since handing the selection to a graph would mean `tf.data`.
     @tff.federated_computation(tff.SequenceType(pick.type_signature.result))
     def stack(selected: Any) -> Any:
-        return tff.sequence_reduce(selected, tff.tensorflow.computation(lambda: no_rows(some))(), append)
+        return tff.sequence_reduce(
+            selected, tff.tensorflow.computation(lambda: no_rows(some))(), append
+        )
 
     def select(stacked: Any, keys: Any) -> Any:
         last_key = tff.federated_value(np.int32(experts - 1), tff.SERVER)
@@ -212,6 +225,8 @@ def _update_held(
         ),
     )
     moments, new = tf.nest.map_structure(
-        lambda rows, own: tf.tensor_scatter_nd_update(rows, held.keys[:, None], own), everyone, stepped
+        lambda rows, own: tf.tensor_scatter_nd_update(rows, held.keys[:, None], own),
+        everyone,
+        stepped,
     )
     return moments, Weights(*new, experts.frozen)

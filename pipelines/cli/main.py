@@ -1,0 +1,82 @@
+"""The program's entry: runs one stage, prints its result, and turns bad input into status 2."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import warnings
+from typing import Any
+
+from absl import app
+
+import pipelines
+from keras_models.options import InputError
+from pipelines.cli.parser import parse
+
+_INSTALL_TFF = "pip install --no-deps tensorflow-federated==0.87.0"
+
+
+def run() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so drafts are removed
+    app.run(lambda _: main(sys.argv[1:]), argv=sys.argv[:1])
+
+
+def main(words: list[str]) -> int:
+    _configure_logging()
+    try:
+        _execute(*parse(words))
+        sys.stdout.flush()
+    except InputError as error:
+        return _fail(str(error))
+    except BrokenPipeError:  # as in `fedweave inspect data --json | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        return _fail(
+            f"{where}{error.strerror or error}. Check the path, its permissions and free space."
+        )
+    except ModuleNotFoundError as error:
+        if error.name != "tensorflow_federated":
+            raise
+        return _fail(f"This command needs TensorFlow Federated. Install it with:\n  {_INSTALL_TFF}")
+    except KeyboardInterrupt:
+        print("Interrupted." + " Continue with --resume." * (words[0] == "train"), file=sys.stderr)
+        return 130
+    return 0
+
+
+def _execute(command: str, arguments: dict[str, Any]) -> None:
+    from pipelines.reports import text
+
+    as_json = arguments.pop("json", False)
+    result = getattr(pipelines, command)(**arguments)
+    if as_json:
+        print(json.dumps(result))
+    elif command in ("train", "evaluate"):
+        text.show_summary(result)
+    elif command == "inspect":
+        text.show(result)
+    elif command == "partition":
+        text.show(pipelines.inspect(result))
+    if command in ("partition", "train", "export", "predict"):
+        text.say(f"Wrote {arguments['out'] if command == 'train' else result}")
+
+
+def _fail(message: str) -> int:
+    from pipelines.reports.text import printable
+
+    print(f"fedweave: {printable(message)}", file=sys.stderr)
+    return 2
+
+
+def _configure_logging() -> None:
+    """Ours is shown. Libraries' notices are not, as a user can do nothing about them."""
+    logging.getLogger().setLevel(logging.ERROR)
+    for noisy in ("absl", "tensorflow"):
+        logging.getLogger(noisy).addFilter(lambda record: record.levelno >= logging.ERROR)
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+    ours = logging.getLogger("fedweave")
+    ours.handlers, ours.propagate = [logging.StreamHandler()], False
+    ours.setLevel(logging.INFO)

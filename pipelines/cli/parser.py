@@ -1,0 +1,181 @@
+"""The command line, made from the option classes. Imports no TensorFlow unless a method's own
+options are asked for."""
+
+import argparse
+import dataclasses
+import tomllib
+import typing
+from pathlib import Path
+from typing import Any, NoReturn
+
+from keras_models.options import InputError, Options, choose, value_type
+from pipelines.data.options import PartitionOptions
+from pipelines.training.options import RuntimeOptions, TrainOptions
+from pipelines.training.registry import load_method
+from pipelines.workflow.options import PredictOptions
+from tff_algos.options import LocalOptions
+
+
+@dataclasses.dataclass(frozen=True)
+class _Command:
+    help: str
+    positionals: dict[str, str]
+    out: str | None = None
+    options: tuple[type[Options], ...] = ()
+
+
+_RUN = {"run": "A folder that train wrote."}
+COMMANDS = {
+    "demo": _Command("Run every stage on a small dataset that needs no download.", {}),
+    "partition": _Command(
+        "Deal a file out to clients, with Beam. Beam's own options follow a --.",
+        {"input": "A CSV or .npz file."},
+        "The dataset folder to write.",
+        (PartitionOptions,),
+    ),
+    "inspect": _Command(
+        "Describe a dataset, run or export.", {"folder": "A folder that fedweave wrote."}
+    ),
+    "train": _Command(
+        "Train a method, then evaluate it. --method NAME --help adds that method's options.",
+        {"data": "A folder that partition wrote."},
+        "The run folder to write.",
+        (TrainOptions, LocalOptions),
+    ),
+    "evaluate": _Command(
+        "Score a run's last checkpoint under each protocol.", _RUN, None, (RuntimeOptions,)
+    ),
+    "export": _Command(
+        "Write a run as a SavedModel.", _RUN, "The folder to write the next version in."
+    ),
+    "predict": _Command(
+        "Predict each row of a file with an export.",
+        {"model": "A folder that export wrote.", "input": "A CSV or .npz file."},
+        "The CSV file to write.",
+        (PredictOptions,),
+    ),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def parse(words: list[str]) -> tuple[str, dict[str, Any]]:
+    """The command, and the arguments of the function of that name."""
+    split = words.index("--") if "--" in words else len(words)
+    words, beam_options = [_with_underscores(word) for word in words[:split]], words[split + 1 :]
+    if not words or words[0].startswith("-"):
+        _top_level(words)
+    name, words = choose("command", words[0], COMMANDS), words[1:]
+    parser = _parser_of(name)
+    if name == "train":
+        _add_method_options(parser, words)
+    for word in words:
+        if word.startswith("--"):
+            choose("option", word.partition("=")[0], _flags(parser))
+    arguments = vars(parser.parse_args(words))
+    if beam_options and name != "partition":
+        parser.error("only partition takes options after --")
+    if beam_options:
+        arguments["beam_options"] = beam_options
+    settings = {
+        **_read_config(arguments.pop("config", None)),
+        **_assignments(arguments.pop("set", [])),
+    }
+    if reserved := settings.keys() & {"data", "out", "resume"}:
+        raise InputError(f"{reserved.pop()} is no option to set. Give it on the command line.")
+    return name, {**settings, **arguments}
+
+
+def _top_level(words: list[str]) -> NoReturn:
+    if words == ["--version"]:
+        from importlib.metadata import version
+
+        print("fedweave", version("fedweave"))
+    elif words in ([], ["-h"], ["--help"]):
+        parser = _Parser(prog="fedweave", description="Federated learning for clients that differ.")
+        parser.add_argument("--version", action="store_true", help="Print the version.")
+        commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+        for name, command in COMMANDS.items():
+            commands.add_parser(name, help=command.help.split(". ")[0].rstrip(".") + ".")
+        parser.print_help()
+    else:
+        raise InputError(f"Start with a command: {', '.join(COMMANDS)}.")
+    raise SystemExit(0)
+
+
+def _parser_of(name: str) -> _Parser:
+    command = COMMANDS[name]
+    parser = _Parser(prog=f"fedweave {name}", description=command.help)
+    for positional, help in command.positionals.items():
+        parser.add_argument(positional, metavar=positional.upper(), help=help)
+    if command.out:
+        parser.add_argument("--out", required=True, help=command.out)
+    if name == "demo":
+        parser.add_argument("--out", help="The folder to write. Default: fedweave-demo.")
+    if name == "inspect":
+        parser.add_argument("--json", action="store_true", help="Print everything, as JSON.")
+    if name == "train":
+        parser.add_argument("--resume", action="store_true", help="Continue the run, or start it.")
+        parser.add_argument(
+            "--config", metavar="FILE", help="Options in TOML. Flags override them."
+        )
+        parser.add_argument("--set", action="append", metavar="NAME=VALUE", help="Any option.")
+    for options in command.options:
+        _add_options(parser, options)
+    return parser
+
+
+def _add_options(parser: Any, options: type[Options]) -> None:
+    for field in dataclasses.fields(options):
+        kind, help = value_type(field), field.metadata["help"].replace("%", "%%")
+        if kind is bool:
+            parser.add_argument(f"--{field.name}", action="store_true", help=help)
+            continue
+        choices = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
+        metavar = "|".join(choices) or {int: "N", float: "X"}.get(kind, "TEXT")
+        default = "" if field.default in (None, ()) else f" Default: {field.default}."
+        parser.add_argument(f"--{field.name}", metavar=metavar, help=help + default)
+
+
+def _add_method_options(parser: _Parser, words: list[str]) -> None:
+    scout = _Parser(prog=parser.prog, add_help=False)
+    scout.add_argument("--method", default=None)
+    method = scout.parse_known_args(words)[0].method
+    if method:
+        _add_options(
+            parser.add_argument_group(f"options of {method}"), load_method(method).options_class
+        )
+
+
+def _flags(parser: _Parser) -> list[str]:
+    return [flag for flag in parser._option_string_actions if flag.startswith("--")]
+
+
+def _with_underscores(word: str) -> str:
+    flag, equals, value = word.partition("=")
+    return f"--{flag[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") else word
+
+
+def _assignments(pairs: list[str]) -> dict[str, str]:
+    for pair in pairs:
+        if "=" not in pair:
+            raise InputError(f"--set takes NAME=VALUE, such as --set top_k=2, not {pair!r}.")
+    split = (pair.partition("=") for pair in pairs)
+    return {name.strip().replace("-", "_"): value.strip() for name, _, value in split}
+
+
+def _read_config(path: str | None) -> dict[str, Any]:
+    try:
+        found = tomllib.loads(Path(path).read_text("utf-8-sig")) if path else {}
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise InputError(
+            f"Can't read {path}: {reason}. It should hold lines like `rounds = 50`."
+        ) from None
+    return {name.replace("-", "_"): value for name, value in found.items()}

@@ -1,0 +1,1 @@
+"""From users' files to a federated dataset, through Beam. Never imports TFF."""

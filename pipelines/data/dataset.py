@@ -1,0 +1,76 @@
+"""A federated dataset on disk, read a client at a time. docs/formats.md describes it."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from pipelines.data.readers.source import LABEL, images_of
+from tfx_artifacts import folders
+
+SHARE, ROW = "_share", "_row"
+SHARES = ("main", "test", "validation")  # a held-out client has only the first
+CLIENTS_FILE = "clients.json"
+
+
+class Examples(NamedTuple):
+    inputs: dict[str, np.ndarray]  # raw, as an export takes them
+    labels: np.ndarray
+    rows: np.ndarray  # each example's number among all that were read
+
+
+def part_path(dataset: Path, part: int) -> Path:
+    return dataset / "parts" / f"{part // 1000:04}" / f"{part:07}.parquet"
+
+
+def raw_inputs(table: pa.Table, features: Sequence[dict[str, Any]]) -> dict[str, np.ndarray]:
+    return {
+        feature["input"]: images_of(table[feature["input"]], feature["shape"])
+        if feature["type"] == "image"
+        else table[feature["input"]].to_numpy()
+        for feature in features
+    }
+
+
+class Dataset:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = folders.read_manifest(path, "dataset")
+        self.classes: list[str] = self.manifest["classes"]
+        self.features: list[dict[str, Any]] = self.manifest["features"]
+        self.pools: dict[str, dict[str, Any]] = self.manifest["pools"]
+
+    @functools.cached_property
+    def clients(self) -> list[dict[str, Any]]:
+        return folders.read_json(self.path / CLIENTS_FILE)
+
+    def numbers(self, *roles: str) -> list[int]:
+        """The clients with any of these roles. A client's number is also its part's."""
+        return [number for number, client in enumerate(self.clients) if client["role"] in roles]
+
+    def label_counts(self) -> np.ndarray:
+        """Over the clients that train, without their test shares."""
+        counts = [
+            self.clients[number]["label_counts"] for number in self.numbers("anchor", "train")
+        ]
+        return np.sum(counts, axis=0)
+
+    def read(self, *parts: int, share: str = "main") -> Examples:
+        table = pa.concat_tables(map(self._read_part, parts))
+        table = table.filter(pc.equal(table[SHARE], SHARES.index(share)))
+        return Examples(
+            raw_inputs(table, self.features), table[LABEL].to_numpy(), table[ROW].to_numpy()
+        )
+
+    def _read_part(self, part: int) -> pa.Table:
+        path = part_path(self.path, part)
+        try:
+            with pq.ParquetFile(path, page_checksum_verification=True) as file:
+                return file.read(use_threads=False)
+        except (OSError, pa.ArrowException):
+            raise folders.damaged(path) from None

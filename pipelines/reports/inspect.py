@@ -1,0 +1,27 @@
+"""`inspect`: what a dataset, run or export holds."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from keras_models.options import InputError
+from pipelines.data.dataset import Dataset
+from pipelines.training.run import Run
+from tfx_artifacts import exports, folders
+
+
+def inspect(folder: str | PathLike[str]) -> dict[str, Any]:
+    """The folder's manifest, with a dataset's `clients`, or a run's progress and `summary`."""
+    path = Path(folder)
+    kind = folders.kind_of(path)
+    if kind == "run":
+        run = Run(path)
+        summary = folders.read_json(run.summary_file) if run.summary_file.exists() else None
+        return {**run.manifest, "rounds_done": run.last_checkpoint().round, "summary": summary}
+    if exports.is_export(path) or exports.versions(path):
+        export = exports.Export(path)
+        return {**export.manifest, "path": str(export.path)}
+    if kind is None and path.exists() and not (path / folders.MANIFEST).exists():
+        raise InputError(f"{path} is no dataset, run or export. Pass a folder that fedweave wrote.")
+    dataset = Dataset(path)
+    return {**dataset.manifest, "clients": dataset.clients}

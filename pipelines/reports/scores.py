@@ -1,0 +1,64 @@
+"""Scores from the counts that federated evaluation returns."""
+
+import typing
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipelines.training.options import Metric
+
+METRICS: tuple[str, ...] = typing.get_args(Metric)
+Scores = dict[str, Any]
+
+
+def of_tally(tally: Any, classes: Sequence[str], commonest: int) -> Scores:
+    """As scikit-learn defines them. A class without rows has no recall."""
+    actual, predicted, correct = tally.actual, tally.predicted, tally.correct
+    recall = [
+        int(hits) / int(rows) if rows else None for hits, rows in zip(correct, actual, strict=True)
+    ]
+    mentions = actual + predicted
+    scores = {
+        "accuracy": float(correct.sum() / actual.sum()),
+        "balanced_accuracy": _mean(recall),
+        "macro_f1": float(np.mean(2 * correct[mentions > 0] / mentions[mentions > 0])),
+        "majority_accuracy": float(actual[commonest] / actual.sum()),
+        "recall_by_class": dict(zip(classes, recall, strict=True)),
+    }
+    if len(classes) == 2:
+        scores["auc"] = _auc(np.sort(tally.negatives), tally.positives)
+    return scores
+
+
+def pool(tallies: Sequence[Any]) -> Any:
+    def merged(name: str) -> np.ndarray:
+        parts = [getattr(tally, name) for tally in tallies]
+        return (
+            np.concatenate(parts) if name in ("negatives", "positives") else np.sum(parts, axis=0)
+        )
+
+    return tallies[0]._make(map(merged, tallies[0]._fields))
+
+
+def mean(clients: Sequence[Scores]) -> Scores:
+    """Unweighted, each score over the clients for which it exists."""
+    return {
+        name: mean([client[name] for client in clients])
+        if isinstance(first, dict)
+        else _mean(client[name] for client in clients)
+        for name, first in clients[0].items()
+    }
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return float(np.mean(known)) if known else None
+
+
+def _auc(sorted_negatives: np.ndarray, positives: np.ndarray) -> float | None:
+    if not sorted_negatives.size or not positives.size:
+        return None
+    below = sorted_negatives.searchsorted(positives, "left")
+    not_above = sorted_negatives.searchsorted(positives, "right")
+    return float((below + not_above).mean() / 2 / sorted_negatives.size)

@@ -1,0 +1,1 @@
+"""The training driver, and the run folder that it writes."""

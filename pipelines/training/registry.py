@@ -1,0 +1,18 @@
+"""Methods by name. Import strings, so that listing them does not load TensorFlow."""
+
+import pkgutil
+from typing import TYPE_CHECKING
+
+from keras_models.options import choose
+
+if TYPE_CHECKING:
+    from tff_algos.method import Method
+
+METHODS = {
+    "ddome": "tff_algos.methods.ddome.method:Ddome",
+    "fedavg": "tff_algos.baselines.fedavg:FedAvg",
+}
+
+
+def load_method(name: str) -> type["Method"]:
+    return pkgutil.resolve_name(METHODS[choose("method", name, METHODS)])

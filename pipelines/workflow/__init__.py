@@ -1,0 +1,1 @@
+"""The stages after training, and the demo that chains them all."""

@@ -1,0 +1,142 @@
+"""Folders and files that appear whole or not at all, and their versioned manifests."""
+
+import contextlib
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from keras_models.options import InputError
+
+MANIFEST = "manifest.json"
+VERSIONS = {"dataset": 1, "run": 1, "checkpoint": 1, "export": 1, "demo": 1}
+_MADE_BY = {"dataset": "partition", "run": "train", "export": "export"}
+
+
+def require_vacant(path: Path, advice: str = "Choose another --out, or remove it.") -> None:
+    if path.is_dir() and not any(path.iterdir()):
+        return
+    if path.exists() or path.is_symlink():
+        kind = kind_of(path)
+        what = f"already holds a fedweave {kind}" if kind else "exists and holds something else"
+        raise InputError(f"{path} {what}. {advice}")
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which is renamed to `path` if the block ends well."""
+    require_vacant(path)
+    with _draft_of(path) as draft:
+        draft.mkdir()
+        yield draft
+
+
+@contextlib.contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yields a path to write, which replaces `path` if the block ends well."""
+    with _draft_of(path) as draft:
+        yield draft
+
+
+@contextlib.contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    path = path.resolve()
+    missing_parents = [parent for parent in path.parents if not parent.exists()]
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Can't create {path}: {error.strerror}. Choose another --out.") from None
+    try:
+        yield draft
+        for written in [draft, *draft.rglob("*")]:
+            _flush(written)
+        draft.rename(path)
+        _flush(path.parent)
+    except BaseException:
+        _remove(draft)
+        for parent in missing_parents:
+            with contextlib.suppress(OSError):
+                parent.rmdir()
+        raise
+
+
+def remove_drafts(folder: Path) -> None:
+    """Clears what a killed process left in `folder`. The caller must be its only writer."""
+    for draft in folder.glob(".*.partial"):
+        _remove(draft)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_json(path: Path, content: Any) -> None:
+    path.write_text(
+        json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n", "utf-8"
+    )
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        raise damaged(path) from None
+
+
+def damaged(path: Path) -> InputError:
+    return InputError(f"{path} is missing or damaged. Restore it from a copy, or make it again.")
+
+
+def write_manifest(folder: Path, kind: str, content: dict[str, Any]) -> None:
+    write_json(
+        folder / MANIFEST, {"format": f"fedweave.{kind}", "version": VERSIONS[kind], **content}
+    )
+
+
+def kind_of(folder: Path) -> str | None:
+    """Which kind of artifact `folder` is, if any."""
+    try:
+        prefix, kind = json.loads((folder / MANIFEST).read_bytes())["format"].split(".")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+    return kind if prefix == "fedweave" else None
+
+
+def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
+    found = kind_of(folder)
+    if found is None and (folder / MANIFEST).exists():
+        raise damaged(folder / MANIFEST)
+    if found != kind:
+        what = f"is a fedweave {found}, not a {kind}" if found else f"is not a fedweave {kind}"
+        advice = (
+            f" Pass a folder that `fedweave {_MADE_BY[kind]}` wrote." if kind in _MADE_BY else ""
+        )
+        raise InputError(f"{folder} {what if folder.exists() else 'does not exist'}.{advice}")
+    manifest: dict[str, Any] = read_json(folder / MANIFEST)
+    if manifest.get("version") not in range(1, VERSIONS[kind] + 1):
+        raise InputError(
+            f"{folder} has {kind} format {manifest.get('version')}, and this fedweave reads up to "
+            f"{VERSIONS[kind]}. Upgrade fedweave."
+        )
+    return manifest
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
