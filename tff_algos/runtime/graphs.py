@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 import tensorflow_federated as tff
+from tensorflow.python.eager import context
 
 from tff_algos.runtime import values
 
@@ -68,9 +69,7 @@ class Graph:
                 return tf.graph_util.import_graph_def(graph_def, feeds, fetches) or []
 
             whole = tf.compat.v1.wrap_function(run, specs)
-            pruned = whole.prune(whole.inputs, whole.structured_outputs)
-            # The public call checks its arguments at a cost above that of most graphs here.
-            return lambda inputs: pruned._call_flat(inputs, pruned.captured_inputs)
+            return _unchecked(whole.prune(whole.inputs, whole.structured_outputs))
 
         def after(op: str) -> str:
             graph_def.node.append(tf.compat.v1.NodeDef(name="ready", op="Const", input=[f"^{op}"]))
@@ -80,6 +79,13 @@ class Graph:
 
         initializer = [wrap([after(proto.initialize_op)])] if proto.initialize_op else []
         return [*initializer, wrap(_tensor_names(proto.result))]
+
+
+def _unchecked(function: tf.types.experimental.ConcreteFunction) -> Callable[..., Any]:
+    """The public call checks its arguments, at a cost above that of running most graphs here."""
+    function.add_to_graph()
+    outputs = len(function.outputs)
+    return lambda inputs: context.context().call_function(function.name, inputs, outputs) or ()
 
 
 def _make_private(graph_def: tf.compat.v1.GraphDef) -> None:

@@ -72,7 +72,11 @@ def _filled(spec: tff.Type, fill: Callable[[tf.DType], Any]) -> Any:
     return values.build(spec, tensor)
 
 
-_sum = functools.partial(_reduce, tf.add, lambda _: 0)
+def _add(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+    return tf.raw_ops.AddV2(x=left, y=right)  # a third of `tf.add`'s cost on small tensors
+
+
+_sum = functools.partial(_reduce, _add, lambda _: 0)
 
 
 def _weighted_mean(signature: tff.FunctionType, arguments: tuple[Placed, Placed]) -> Placed:
@@ -81,7 +85,7 @@ def _weighted_mean(signature: tff.FunctionType, arguments: tuple[Placed, Placed]
 
     source, weight = arguments
     total = _sum(signature, _apply(functools.partial(scale, tf.multiply), source, weight))
-    total_weight = Reduction(lambda w: w, weight, merge=tf.add, empty=lambda: tf.zeros([]))
+    total_weight = Reduction(lambda w: w, weight, merge=_add, empty=lambda: tf.zeros([]))
     return Single(functools.partial(scale, tf.divide), total, total_weight)
 
 
@@ -114,7 +118,7 @@ def _sequence_map(signature: tff.FunctionType, arguments: Any) -> list[Any]:
 
 
 def _sequence_sum(signature: tff.FunctionType, sequence: Any) -> Any:
-    add = functools.partial(values.map_tensors, tf.add)
+    add = functools.partial(values.map_tensors, _add)
     zero = _filled(signature.result, lambda _: 0)
     return functools.reduce(add, values.elements(sequence, signature.result), zero)
 
