@@ -24,7 +24,8 @@ class CommonExpert(NamedTuple):
     @classmethod
     def fit(cls, network: Network, x: Any) -> "CommonExpert":
         weights = network.get_weights()
-        features = tf.function(network.infer, autograph=False)(weights, x, "features")
+        features = tf.function(lambda *given: network.infer(*given, "features"), autograph=False)
+        features = features.get_concrete_function(network.weight_spec, network.input_spec)(weights, x)
         mean, variance = tf.nn.moments(features, axes=[0])
         # The floor keeps units that were silent on `x` from being magnified without bound.
         scale = tf.sqrt(variance + 0.01 * tf.reduce_mean(variance) + 1e-12)

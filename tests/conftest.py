@@ -1,0 +1,57 @@
+import hypothesis
+import numpy as np
+import pytest
+
+import pipelines
+import tff_algos
+from support import files
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure():
+    import tensorflow as tf
+
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    tff_algos.use_local_runtime()
+
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def digits_file(tmp_path_factory):
+    return files.write_digits(tmp_path_factory.mktemp("digits") / "digits.npz")
+
+
+@pytest.fixture(scope="session")
+def digits(digits_file):
+    out = digits_file.parent / "data"
+    return pipelines.partition(digits_file, out, scheme="labels:4", domains=5, clients=15)
+
+
+@pytest.fixture(scope="session")
+def clinics_file(tmp_path_factory):
+    return files.write_csv(tmp_path_factory.mktemp("clinics") / "clinics.csv", files.clinic_rows())
+
+
+@pytest.fixture(scope="session")
+def clinics(clinics_file):
+    out = clinics_file.parent / "data"
+    return pipelines.partition(clinics_file, out, label="outcome", client_column="clinic", anchors=3)
+
+
+@pytest.fixture(scope="session")
+def routed_run(clinics):
+    out = clinics.parent / "routed"
+    pipelines.train(clinics, out, method="ddome", adapt=True, rounds=12, pretrain_steps=50)
+    return out
+
+
+@pytest.fixture(scope="session")
+def routed_model(routed_run):
+    return pipelines.export(routed_run, routed_run.parent / "routed-model").parent

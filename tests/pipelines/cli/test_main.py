@@ -1,0 +1,133 @@
+import json
+import sys
+
+import numpy as np
+import pytest
+
+from pipelines.cli.main import main
+from pipelines.cli.parser import parse
+from support import files, processes
+
+BAD = {
+    "partition nowhere.csv --out new": "does not exist",
+    "partition empty.csv --out new": "is empty",
+    "partition header.csv --out new": "has no rows",
+    "partition one.csv --out new": "only one class",
+    "partition objects.npz --out new": "never unpickled",
+    "partition floats.npz --out new": "uint8",
+    "partition {csv} --out new": "with --label",
+    "partition {csv} --out new --label outcom": "Did you mean 'outcome'",
+    "partition {csv} --out new --label outcome --client_column site": "Unknown column",
+    "partition {csv} --out new --label outcome --client_column clinic --unseen_ids 07": "Did you mean '007'",
+    "partition {csv} --out new --label outcome --client_column clinic --clients 3": "don't go together",
+    "partition {csv} --out new/deep --label outcome --clients 9999": "more clients",
+    "partition {csv} --out new --label outcome --scheme labels:4": "more classes",
+    "partition {csv} --out new --label outcome --scheme dirichlet:0": "Unknown scheme",
+    "partition {csv} --out new --label outcome --domains 5": "square images",
+    "partition {csv} --out new --label outcome -- --wrokers=2": "Beam has no option",
+    "partition {csv} --out new --label outcome -- --runner=Walker": "no runner",
+    "partition {csv} --out taken --label outcome": "holds something else",
+    "partition {csv} --out {data} --label outcome": "already holds a fedweave dataset",
+    "partition {csv} --out one.csv/new --label outcome": "Can't create",
+    "partition {csv}": "--out",
+    "inspect taken": "no dataset, run or export",
+    "trian {data}": "Did you mean 'train'",
+    "train taken --out new --method fedavg": "not a fedweave dataset",
+    "train {data} --out new": "Choose a method",
+    "train {data} --out new --method ddom": "Did you mean 'ddome'",
+    "train {data} --out new --method ddome --set top_k=4": "K = 4",
+    "train {data} --out new --method ddome --rouds 3": "Did you mean '--rounds'",
+    "train {data} --out new --method fedavg --set top_k=1": "Unknown option 'top_k'",
+    "train {data} --out new --method fedavg --rounds many": "whole number",
+    "train {data} --out new --method fedavg --learning_rate nan": "at least 0",
+    "train {data} --out new --method fedavg --model cnn": "needs images",
+    "train {data} --out new --method fedavg --config one.csv": "Can't read",
+    "train {data} --out taken --method fedavg --resume": "holds something else",
+    "train {data} --out {run} --method ddome": "Pass --resume",
+    "train {data} --out {run} --resume --seed 3": "seed is 0 there and 3 here",
+    "train {data} --out {run} --resume --method fedavg": "method is ddome there",
+    "train {data} --out {run} --resume --rounds 2": "12 rounds already",
+    "train {digits} --out {run} --resume": "other data",
+    "train {digits} --out new --method fedavg --metric auc": "two classes",
+    "evaluate {data}": "is a fedweave dataset, not a run",
+    "export {run} --out taken": "holds something else",
+    "predict taken {csv} --out new": "holds no export",
+    "predict {model} one.csv --out new": "Unknown column",
+    "predict {model} {csv} --out one.csv": "holds something else",
+    "demo --out taken": "holds something else",
+}
+
+
+@pytest.mark.parametrize("line", BAD)
+def test_bad_input_gets_one_message_and_changes_nothing(
+    line, clinics_file, clinics, digits, routed_run, routed_model, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "taken").mkdir()
+    for name, text in {"taken/mine": "!", "empty.csv": "", "header.csv": "a,label\n", "one.csv": "a,label\n1,x\n2,x\n"}.items():
+        (tmp_path / name).write_text(text)
+    np.savez("objects.npz", x=np.array([{}]), y=[0])
+    np.savez("floats.npz", x=np.ones((2, 4, 4)), y=[0, 1])
+
+    def everything():
+        return sorted(tmp_path.rglob("*")), files.snapshot(tmp_path), files.snapshot(clinics.parent)
+
+    before = everything()
+    words = line.format(csv=clinics_file, data=clinics, digits=digits, run=routed_run, model=routed_model)
+    assert main(words.split()) == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert BAD[line] in message
+    assert everything() == before
+
+
+def test_flags_override_set_which_overrides_the_config_and_hyphens_work(tmp_path):
+    (tmp_path / "c.toml").write_text("rounds = 1\nseed = 1\nbatch-size = 1\n")
+    line = f"train d --out r --config {tmp_path}/c.toml --set seed=2 --set rounds=2 --rounds=3 --local-epochs 4"
+    expected = {"data": "d", "out": "r", "batch_size": 1, "seed": "2", "rounds": "3", "local_epochs": "4"}
+    assert parse(line.split()) == ("train", expected)
+
+
+def test_inspect_describes_every_kind_of_folder(clinics, routed_run, routed_model, capsys):
+    for folder, expected in ((clinics, "Categories (1): ward"), (routed_run, "12 of 12"), (routed_model, "age_years")):
+        assert main(["inspect", str(folder)]) == 0
+        assert expected in capsys.readouterr().out
+        assert main(["inspect", str(folder), "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)["classes"] == ["ill", "well"]
+
+
+def without(modules, *words):
+    program = f"import sys; sys.modules.update(dict.fromkeys({modules})); from pipelines.cli.main import run; run()"
+    return processes.run(sys.executable, "-c", program, *words)
+
+
+def test_help_needs_no_tensorflow():
+    assert "partition" in without(["tensorflow"], "--help").stdout
+    assert "--learning_rate" in without(["tensorflow"], "train", "--help").stdout
+
+
+def test_only_training_needs_tff_and_says_how_to_install_it(clinics, clinics_file, routed_run, tmp_path):
+    blocked = ["tensorflow_federated"]
+    done = without(blocked, "train", clinics, "--out", tmp_path / "run", "--method", "ddome")
+    assert done.returncode == 2
+    assert done.stderr.splitlines()[1].strip() in (processes.ROOT / "README.md").read_text()
+    for words in (
+        ("partition", clinics_file, "--label", "outcome", "--out", tmp_path / "data"),
+        ("export", routed_run, "--out", tmp_path / "model"),
+        ("predict", tmp_path / "model", clinics_file, "--out", tmp_path / "out.csv"),
+    ):
+        done = without(blocked, *words)
+        assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_every_runtime_and_strategy_trains_the_same_model_without_warnings(clinics, tmp_path):
+    weights = []
+    for at, flags in enumerate([(), ("--runtime", "tff"), ("--strategy", "mirrored")]):
+        words = ("train", clinics, "--out", tmp_path / str(at), "--method", "ddome", "--anchor_rounds", 1)
+        done = processes.run(processes.FEDWEAVE, *words, "--rounds", 2, "--pretrain_steps", 5, *flags, isolated=True)
+        assert done.returncode == 0, done.stderr
+        assert all(line.startswith(("Training", "Pretraining", "Round", "TFF's worker")) for line in done.stderr.splitlines())
+        weights.append(np.load(tmp_path / str(at) / "checkpoints" / "0000002" / "state.npz"))
+    assert "CPU:0 and CPU:1" in done.stderr
+    for other in weights[1:]:
+        for name in weights[0]:
+            np.testing.assert_allclose(other[name], weights[0][name], atol=1e-4)

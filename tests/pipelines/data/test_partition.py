@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+
+import pipelines
+from pipelines.data import partition
+from pipelines.data.dataset import SHARES, Dataset, part_path
+from pipelines.data.readers import delimited
+from support import files
+
+BY_CLINIC = {"label": "outcome", "client_column": "clinic", "anchors": 3}
+
+
+def everything(dataset):
+    parts = len(dataset.clients) + sum(len(pool["parts"]) for pool in dataset.pools.values())
+    return {(part, share): dataset.read(part, share=share) for part in range(parts) for share in SHARES}
+
+
+def test_every_image_is_in_one_place_as_its_domain_shows_it(digits, digits_file):
+    dataset, file = Dataset(digits), np.load(digits_file)
+    x, y = (np.concatenate([file[f"{key}_train"], file[f"{key}_test"]]) for key in "xy")
+    found = everything(dataset)
+    assert sorted(np.concatenate([own.rows for own in found.values()])) == list(range(1797))
+    for (part, _), own in found.items():
+        assert (own.labels == y[own.rows]).all()
+        if part < len(dataset.clients):
+            domain = dataset.clients[part]["domain"]
+            seen = 255 - x[own.rows] if domain == 4 else np.rot90(x[own.rows], domain, (1, 2))
+            np.testing.assert_array_equal(own.inputs["inputs"], seen)
+    assert dataset.read(*dataset.pools["global_test"]["parts"]).rows.tolist() == list(range(1500, 1797))
+
+
+def test_inspect_counts_clients_without_their_test_share(digits):
+    found, dataset = pipelines.inspect(digits), Dataset(digits)
+    assert (found["examples"], found["classes"][:2]) == (1797, ["zero", "one"])
+    for number, client in enumerate(found["clients"]):
+        assert client["label_counts"] == np.bincount(dataset.read(number).labels, minlength=10).tolist()
+        assert client["examples"] == sum(client["label_counts"])
+
+
+def test_client_ids_are_kept_as_typed(clinics):
+    assert [client["id"] for client in Dataset(clinics).clients] == sorted(files.CLINICS)
+
+
+def test_the_same_seed_gives_the_same_bytes_with_two_workers(digits, digits_file, tmp_path):
+    options = {"scheme": "labels:4", "domains": 5, "clients": 15}
+    workers = ["--direct_num_workers=2", "--direct_running_mode=multi_threading"]
+    again = pipelines.partition(digits_file, tmp_path / "again", beam_options=workers, **options)
+    other = pipelines.partition(digits_file, tmp_path / "other", seed=1, **options)
+    assert files.snapshot(again) == files.snapshot(digits)
+    assert Dataset(other).manifest["fingerprint"] != Dataset(digits).manifest["fingerprint"]
+
+
+def test_statistics_come_from_training_rows_alone(clinics, tmp_path, monkeypatch):
+    dataset, rows = Dataset(clinics), files.clinic_rows()
+    fit = dataset.read(*dataset.numbers("anchor", "train"), *dataset.pools["pretrain"]["parts"])
+    for at in set(range(600)) - set(fit.rows):
+        rows[at + 1][1:4] = ["", "999", "leaked"]
+    monkeypatch.setattr(delimited, "_BLOCK_CELLS", 1)  # and through many blocks and buckets
+    monkeypatch.setattr(partition, "_BUCKET_VALUES", 2000)
+    out = pipelines.partition(files.write_csv(tmp_path / "in.csv", rows), tmp_path / "out", **BY_CLINIC)
+
+    age, dose, ward = Dataset(out).features
+    assert (age["flag_missing"], dose["flag_missing"]) == (False, True)
+    assert dose["mean"] == pytest.approx(np.nanmean(fit.inputs["dose"]))
+    assert dose["scale"] == pytest.approx(np.nanstd(fit.inputs["dose"]))
+    assert sorted(ward["vocabulary"]) == ["", "day, care", "east", "west"]
+
+
+def test_the_server_can_have_a_file_of_its_own_or_nothing(clinics_file, tmp_path):
+    rows = [row[:0:-1] for row in files.clinic_rows(50, seed=1)]  # reordered, without clinics
+    server = files.write_csv(tmp_path / "server.csv", rows)
+    own = Dataset(pipelines.partition(clinics_file, tmp_path / "own", server_data=server, **BY_CLINIC))
+    parts = [part for pool in own.pools.values() for part in pool["parts"]]
+    assert sorted(own.read(*parts).rows) == list(range(600, 650))
+    none = Dataset(pipelines.partition(clinics_file, tmp_path / "none", server_share=0, **BY_CLINIC))
+    assert not any(pool["examples"] for pool in none.pools.values())
+
+
+def test_a_table_in_an_npz_with_a_client_array(tmp_path, random):
+    x = np.asfortranarray(random.normal(size=(60, 3)))
+    np.savez(tmp_path / "in.npz", x=x, y=np.arange(60.0)[:, None] % 2, site=np.repeat([b"a", b"b"], 30))
+    dataset = Dataset(pipelines.partition(tmp_path / "in.npz", tmp_path / "out", client_column="site"))
+    own = dataset.read(1)
+    assert (dataset.classes, dataset.clients[1]["id"], own.rows.min() >= 30) == (["0", "1"], "b", True)
+    np.testing.assert_array_equal(own.inputs["x2"], np.float32(x[own.rows, 2]))
+
+
+def test_a_damaged_part_is_reported(clinics_file, tmp_path):
+    dataset = Dataset(pipelines.partition(clinics_file, tmp_path / "out", **BY_CLINIC))
+    content = bytearray(part_path(dataset.path, 0).read_bytes())
+    content[100] ^= 1
+    part_path(dataset.path, 0).write_bytes(content)
+    with pytest.raises(pipelines.InputError, match=r"0000000\.parquet is missing or damaged"):
+        dataset.read(0)

@@ -1,0 +1,116 @@
+import threading
+import time
+import weakref
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from support.conformance import FLOATS, VALUES, add
+from tff_algos import runtime
+from tff_algos.runtime import graphs
+
+VECTORS = tff.FederatedType(tff.TensorType(np.float32, [3]), tff.CLIENTS)
+total = tff.federated_computation(tff.federated_sum, VECTORS)
+
+
+def test_neither_workers_nor_finishing_order_change_a_bit(random):
+    values = (random.normal(size=(37, 3)) * 10.0 ** random.integers(-6, 6, (37, 1))).astype(np.float32)
+
+    def slow(value):
+        time.sleep(np.random.default_rng().random() / 300)
+        return value
+
+    sums = set()
+    for workers in (1, 2, 5):
+        with runtime.using(runtime.LocalRuntime(workers)):
+            sums.add(total([lambda value=value: slow(value) for value in values]).tobytes())
+    assert len(sums) == 1
+    np.testing.assert_allclose(np.frombuffer(sums.pop(), np.float32), values.sum(0, np.float64), rtol=1e-5)
+
+
+def test_clients_run_side_by_side():
+    both = threading.Barrier(2, timeout=60)
+    with runtime.using(runtime.LocalRuntime(2)):
+        assert total([lambda: np.float32([both.wait(), 0, 0])] * 2)[0] == 1
+
+
+def test_each_client_is_loaded_once_for_all_aggregates_and_then_freed():
+    loaded, most_alive = [], 0
+
+    def load():
+        nonlocal most_alive
+        value = tf.ones([3])
+        loaded.append(weakref.ref(value))
+        most_alive = max(most_alive, sum(ref() is not None for ref in loaded))
+        return value
+
+    @tff.federated_computation(VECTORS)
+    def three(values):
+        doubled = tff.federated_map(add, (values, values))
+        return tff.federated_sum(doubled), tff.federated_mean(values), tff.federated_max(doubled)
+
+    with runtime.using(runtime.LocalRuntime(2)):
+        assert three([load] * 200)[0][0] == 400
+    assert len(loaded) == 200
+    assert most_alive <= 4
+
+
+def test_a_value_used_in_two_passes_is_computed_once():
+    draw = tff.tensorflow.computation(lambda _: tf.random.uniform([]), np.float32)
+    subtract = tff.tensorflow.computation(lambda a, b: a - b)
+
+    @tff.federated_computation(FLOATS)
+    def centred(values):
+        drawn = tff.federated_map(draw, values)
+        mean = tff.federated_broadcast(tff.federated_mean(drawn))
+        return tff.federated_map(subtract, (drawn, mean))
+
+    found = centred(VALUES)
+    assert abs(sum(found)) < 1e-5 < np.std(found)
+
+
+def test_a_sink_gets_each_result_before_the_next_client_is_loaded():
+    events = []
+    double = tff.federated_computation(lambda values: tff.federated_map(add, (values, values)), FLOATS)
+    loaders = [lambda v=v: events.append("load") or v for v in (1.0, 2.0)]
+    with runtime.using(runtime.LocalRuntime(1)):
+        kept = runtime.stream(lambda at, value: events.append(value) or at, double, loaders)
+        assert double([1.0]) == [2.0]
+    assert (events, kept) == (["load", 2.0, "load", 4.0], [0, 1])
+
+
+def test_a_graph_is_imported_once_whatever_the_cohort(monkeypatch):
+    imports, original = [], graphs.Graph._import
+    monkeypatch.setattr(graphs.Graph, "_import", lambda self: imports.append(self) or original(self))
+    triple = tff.tensorflow.computation(lambda value: value * 3.125, np.float32)
+    once = tff.federated_computation(lambda values: tff.federated_map(triple, values), FLOATS)
+    twice = tff.federated_computation(lambda values: once(once(values)), FLOATS)
+    for size in (1, 5, 2):
+        once(VALUES[:size]), twice(VALUES[:size])
+    assert len(imports) == 1
+
+
+def test_sequence_sum_adds_the_elements():
+    assert tff.federated_computation(tff.sequence_sum, tff.SequenceType(np.int32))([1, 2, 4]) == 7
+
+
+def test_a_missing_intrinsic_is_named_before_any_client_runs():
+    integers = tff.FederatedType(np.int32, tff.CLIENTS)
+    secure = tff.federated_computation(lambda values: tff.federated_secure_sum(values, 9), integers)
+    with pytest.raises(runtime.UnsupportedComputationError, match=r"federated_secure_sum.*--runtime tff"):
+        secure([pytest.fail])
+
+
+def test_a_failing_client_stops_the_round_and_leaves_the_runtime_usable():
+    with pytest.raises(ZeroDivisionError):
+        total([np.ones(3), lambda: 1 / 0, np.ones(3)])
+    assert total([np.ones(3)] * 3)[0] == 3
+
+
+def test_arguments_that_do_not_fit_are_refused():
+    with pytest.raises(TypeError, match=r"float32\[3\].*\(2,\)"):
+        total([np.ones(2)])
+    with pytest.raises(ValueError, match="differ in length"):
+        tff.federated_computation(lambda a, b: tff.federated_mean(a, b), FLOATS, FLOATS)([1.0], [1.0, 2.0])

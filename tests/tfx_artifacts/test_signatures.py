@@ -1,0 +1,71 @@
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from support import models, processes
+
+ROWS = {
+    "age_years": np.float32([30, 70, np.nan, 66]),
+    "dose": np.float32([1.5, np.nan, 3, 2]),
+    "ward": np.array(["east", "", "never seen", "west"]),
+}
+
+
+@pytest.fixture(scope="module")
+def loaded(routed_model):
+    return tf.saved_model.load(str(routed_model / "1"))
+
+
+def test_serving_default_answers_each_row_as_if_it_came_alone(loaded):
+    serve = loaded.signatures["serving_default"]
+    together = serve(**ROWS)
+    assert set(together) == {"probabilities", "class_id", "label", "expert"}
+    assert together["label"].numpy().tolist()[:2] == [b"well", b"ill"]
+    for at in range(4):
+        alone = serve(**{name: cells[at : at + 1] for name, cells in ROWS.items()})
+        models.assert_close(alone["probabilities"][0].numpy(), together["probabilities"][at].numpy())
+
+
+def test_a_route_can_be_kept_and_used_again(loaded):
+    route = loaded.signatures["route"](**ROWS)
+    shapes = {name: tuple(tensor.shape) for name, tensor in route.items()}
+    assert shapes == {"experts": (1, 2), "scores": (1, 2), "label_mix": (1, 2), "model_id": (1,)}
+    expected = loaded.signatures["zero_shot"](**ROWS)
+    for copies in (1, 4):
+        given = {name: tf.repeat(tensor, copies, 0) for name, tensor in route.items()}
+        models.assert_same(loaded.signatures["with_experts"](**ROWS, **given), expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"model_id": ["other"]}, "another model"),
+        ({"experts": [[0, 3]]}, "from 0 to 2"),
+        ({"experts": [[0, 1], [1, 2]]}, "one client"),
+        ({"label_mix": [[-1.0, 2.0]]}, "positive"),
+    ],
+)
+def test_a_bad_route_is_refused(loaded, change, reason):
+    route = {**loaded.signatures["route"](**ROWS), **{k: tf.constant(v) for k, v in change.items()}}
+    with pytest.raises(tf.errors.InvalidArgumentError, match=reason):
+        loaded.signatures["with_experts"](**ROWS, **route)
+
+
+@pytest.mark.parametrize("name", ["serving_default", "zero_shot"])
+def test_no_rows_give_no_rows(loaded, name):
+    found = loaded.signatures[name](**{key: tf.constant(cells)[:0] for key, cells in ROWS.items()})
+    assert found["probabilities"].shape == (0, 2)
+
+
+def test_an_export_needs_only_tensorflow(routed_model):
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys(["keras_models", "tff_algos", "tfx_artifacts", "tensorflow_federated"]))
+import tensorflow as tf
+model = tf.saved_model.load({str(routed_model / "1")!r})
+row = dict(age_years=tf.constant([80.0]), dose=tf.constant([4.0]), ward=tf.constant([""]))
+print(model.signatures["zero_shot"](**row)["label"].numpy(), model.classes.numpy())
+"""
+    assert processes.run(sys.executable, "-c", program).stdout == "[b'ill'] [b'ill' b'well']\n"
