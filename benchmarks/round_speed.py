@@ -79,10 +79,16 @@ def bare_functions(model_fn: Callable[[], Any], data: Data) -> Contender:
             for at in tf.range(0, EXAMPLES, BATCH):
                 with tf.GradientTape() as tape:
                     logits = model(x[at : at + BATCH])
-                    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(y[at : at + BATCH], logits)
+                    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
+                        y[at : at + BATCH], logits
+                    )
                     loss = tf.reduce_mean(losses)
-                for variable, gradient in zip(model.weights, tape.gradient(loss, model.weights), strict=True):
-                    tf.raw_ops.ResourceApplyGradientDescent(var=variable.handle, alpha=RATE, delta=gradient)
+                for variable, gradient in zip(
+                    model.weights, tape.gradient(loss, model.weights), strict=True
+                ):
+                    tf.raw_ops.ResourceApplyGradientDescent(
+                        var=variable.handle, alpha=RATE, delta=gradient
+                    )
             return [variable.read_value() for variable in model.weights]
 
         return train.get_concrete_function(weights, *cohort[0])
@@ -101,7 +107,9 @@ def bare_functions(model_fn: Callable[[], Any], data: Data) -> Contender:
         return trained
 
     def run() -> None:
-        weights[:] = [tf.add_n(own) / CLIENTS for own in zip(*pool.map(client, cohort), strict=True)]
+        weights[:] = [
+            tf.add_n(own) / CLIENTS for own in zip(*pool.map(client, cohort), strict=True)
+        ]
 
     return run, lambda: weights
 
@@ -114,7 +122,9 @@ def serve(contender: Callable[..., Contender], model: str, path: str, pipe: Any)
     x = file["x_train"][: CLIENTS * EXAMPLES].astype(np.float32) / 255 - 0.5
     y = file["y_train"][: len(x)].astype(np.int32)
     model_fn = ModelSpec(model, x.shape[1:], 10).build
-    run, weights = contender(model_fn, list(zip(np.split(x, CLIENTS), np.split(y, CLIENTS), strict=True)))
+    run, weights = contender(
+        model_fn, list(zip(np.split(x, CLIENTS), np.split(y, CLIENTS), strict=True))
+    )
     while pipe.recv():
         started = time.perf_counter()
         run()
@@ -148,7 +158,9 @@ def compare(model: str, path: str, rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("npz", help="Fashion-MNIST or MNIST: x_train, y_train, x_test, y_test")
     parser.add_argument("--rounds", type=int, default=20, help="timed, after two to warm up")
     arguments = parser.parse_args()

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_models import label_shift, routing
 from keras_models.architectures import ModelSpec
-from keras_models.network import Network, Weights
+from keras_models.network import Network
 
 
 class Parameters(NamedTuple):
@@ -79,8 +79,8 @@ class RoutedExperts(Predictor):
                 self.gate.weight_spec, routing.stacked_spec(network.weight_spec, experts)
             ),
             {
-                "common": routing.CommonExpert.spec(common),
                 "label_mix": tf.TensorSpec([network.classes]),
+                "common": routing.CommonExpert.spec(common),
             },
         )
 
@@ -127,11 +127,10 @@ class RoutedExperts(Predictor):
         if not self.mix:
             offered, shares = best[:, None], tf.ones_like(shares[:, :1])
         used = tf.sort(tf.unique(tf.reshape(offered, [-1])).y)
-        stacked = parameters.model.experts
 
         def add_expert(index: tf.Tensor, logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             cells = tf.where(tf.equal(offered, used[index]))
-            weights = Weights(*routing.take(stacked[:2], used[index]), stacked.frozen)
+            weights = routing.take_experts(parameters.model.experts, used[index])
             own = self.network.infer(weights, tf.gather(x, cells[:, 0]))
             weighted = own * tf.gather_nd(shares, cells)[:, None]
             return index + 1, tf.tensor_scatter_nd_add(logits, cells[:, :1], weighted)

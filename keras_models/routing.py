@@ -24,8 +24,9 @@ class CommonExpert(NamedTuple):
     @classmethod
     def fit(cls, network: Network, x: Any) -> "CommonExpert":
         weights = network.get_weights()
-        features = tf.function(lambda *given: network.infer(*given, "features"), autograph=False)
-        features = features.get_concrete_function(network.weight_spec, network.input_spec)(weights, x)
+        infer = tf.function(network.infer, autograph=False)
+        graph = infer.get_concrete_function(network.weight_spec, network.input_spec, "features")
+        features = graph(weights, x, "features")
         mean, variance = tf.nn.moments(features, axes=[0])
         # The floor keeps units that were silent on `x` from being magnified without bound.
         scale = tf.sqrt(variance + 0.01 * tf.reduce_mean(variance) + 1e-12)
@@ -52,7 +53,7 @@ class Gate:
 
 
 def top_experts(gate_logits: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """A client's k experts, best first, and their mean probabilities. Ties go to the lower index."""
+    """A client's k experts and their mean probabilities, best first. Of equals, the lower."""
     rows = tf.cast(tf.maximum(tf.shape(gate_logits)[0], 1), tf.float32)
     scores, experts = tf.math.top_k(tf.reduce_sum(tf.nn.softmax(gate_logits), axis=0) / rows, k)
     return experts, scores
@@ -63,6 +64,10 @@ def stacked_spec(spec: Weights, count: int) -> Weights:
         return tuple(tf.TensorSpec([count, *one.shape], one.dtype) for one in specs)
 
     return Weights(stack(spec.trainable), stack(spec.statistics), spec.frozen)
+
+
+def take_experts(stacked: Weights, index: Any) -> Weights:
+    return Weights(take(stacked.trainable, index), take(stacked.statistics, index), stacked.frozen)
 
 
 def take(stacked: Any, index: Any) -> Any:

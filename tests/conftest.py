@@ -6,7 +6,9 @@ import pipelines
 import tff_algos
 from support import files
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None
+)
 hypothesis.settings.load_profile("seeded")
 
 
@@ -42,13 +44,15 @@ def clinics_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def clinics(clinics_file):
     out = clinics_file.parent / "data"
-    return pipelines.partition(clinics_file, out, label="outcome", client_column="clinic", anchors=3)
+    return pipelines.partition(
+        clinics_file, out, label="outcome", client_column="clinic", anchors=3
+    )
 
 
 @pytest.fixture(scope="session")
 def routed_run(clinics):
     out = clinics.parent / "routed"
-    pipelines.train(clinics, out, method="ddome", adapt=True, rounds=12, pretrain_steps=50)
+    pipelines.train(clinics, out, method="ddome", top_k=2, adapt=True, rounds=12, pretrain_steps=50)
     return out
 
 

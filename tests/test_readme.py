@@ -22,7 +22,9 @@ def test_the_script_is_the_example_and_routes_a_new_client():
 def test_the_demo_runs_offline_and_ends_with_a_table_a_picture_and_a_prediction(tmp_path):
     done = processes.run(processes.FEDWEAVE, "demo", isolated=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert all(line.startswith(("Training", "Pretraining", "Round")) for line in done.stderr.splitlines())
+    assert all(
+        line.startswith(("Training", "Pretraining", "Round")) for line in done.stderr.splitlines()
+    )
     common, fedavg, ddome = np.reshape([*map(float, re.findall(r"([\d.]+)%", done.stdout))], (3, 2))
     assert (common < fedavg).all() and (fedavg < ddome).all()
     assert (tmp_path / "fedweave-demo" / "routing.png").read_bytes().startswith(b"\x89PNG")

@@ -75,7 +75,7 @@ def build_averaging(
     @tff.tensorflow.computation
     def finalize(state: ServerState, update: Update, aggregator: Any, total: Report) -> ServerState:
         moments, new = rounds.apply_update(optimizer, state.optimizer, state.model, update)
-        stepped = (Weights(*new, state.model.frozen), moments)
+        stepped = (Weights(new.trainable, new.statistics, state.model.frozen), moments)
         model, moments = rounds.when(total.examples > 0, stepped, (state.model, state.optimizer))
         return ServerState(state.round + 1, model, moments, {"model": aggregator})
 

@@ -1,7 +1,7 @@
 """The one local training loop: all of a client's epochs as one in-graph loop over slices."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 import tensorflow_federated as tff
@@ -9,7 +9,7 @@ import tensorflow_federated as tff
 from keras_models.network import derive_seed
 
 Groups = Mapping[str, Any]  # trainable weights, in groups that each have an optimizer
-Optimizer = tff.learning.optimizers.Optimizer
+Optimizer: TypeAlias = tff.learning.optimizers.Optimizer
 # (groups, statistics, batch, seed) -> (the batch's mean loss, the statistics after it)
 Loss = Callable[[Groups, Any, Any, tf.Tensor], tuple[tf.Tensor, Any]]
 

@@ -22,6 +22,7 @@ class Population:
     anchors: Sequence[int]
     ordinary: Sequence[int]
     label_mix: np.ndarray
+    anchors_hold_every_label: bool
     server_has_data: bool
 
 

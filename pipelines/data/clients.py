@@ -62,8 +62,8 @@ def generate(labels: np.ndarray, options: PartitionOptions, random: Random) -> C
     total = training + validation + unseen
     if total > rows:
         raise InputError(
-            f"There are more clients ({training:,} to train and {total - training:,} held out) than "
-            f"examples to deal to them ({rows:,}). Lower --clients."
+            f"There are more clients ({training:,} to train and {total - training:,} held out) "
+            f"than examples to deal to them ({rows:,}). Lower --clients."
         )
     present, labels = np.unique(labels, return_inverse=True)
     scheme = Scheme.parse(options.scheme or _DEFAULT_SCHEME)

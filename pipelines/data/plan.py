@@ -47,7 +47,7 @@ class Plan:
 def make_plan(census: Census, options: PartitionOptions) -> Plan:
     random = np.random.default_rng(options.seed)
     labels = census.labels
-    rows = np.zeros(len(labels), PLACEMENT)
+    rows: np.ndarray = np.zeros(len(labels), PLACEMENT)
     rows["part"], rows["label"] = -1, labels
     main = np.flatnonzero(census.origins == MAIN)
 

@@ -55,8 +55,8 @@ def survey(
         )
     if len(pc.unique(labels.filter(row_origins == MAIN))) < 2:
         raise InputError(
-            f"{sources[0].path} has only one class, {labels[0].as_py()!r}, in {sources[0].label!r}. "
-            "A classifier needs two or more: check --label."
+            f"{sources[0].path} has only one class, {labels[0].as_py()!r}, in "
+            f"{sources[0].label!r}. A classifier needs two or more: check --label."
         )
     ids, owners = _clients([b for b in blocks if b.source == 0 and options.client_column])
     notes = [*sources[0].notes, *_lookalikes("labels", classes), *_lookalikes("clients", ids)]
@@ -130,5 +130,6 @@ def _lookalikes(what: str, names: list[str]) -> list[str]:
     if alike is None:
         return []
     return [
-        f"The {what} {alike[0]!r} and {alike[1]!r} differ only in case or spacing, and are kept apart."
+        f"The {what} {alike[0]!r} and {alike[1]!r} differ only in case or spacing. "
+        "They are kept apart."
     ]

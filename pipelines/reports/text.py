@@ -62,8 +62,9 @@ def show_summary(summary: dict[str, Any]) -> None:
     ]
     table(["protocol", *(_COLUMNS[name] for name in shown)], rows)
     say(
-        f"{summary['method']}{' with --adapt' * summary['adapt']}: {percent(summary['accuracy'])} on "
-        f"{summary['protocol']} after {summary['rounds']} rounds, from {percent(summary['initial_accuracy'])}.",
+        f"{summary['method']}{' with --adapt' * summary['adapt']}: {percent(summary['accuracy'])} "
+        f"on {summary['protocol']} after {summary['rounds']} rounds, "
+        f"from {percent(summary['initial_accuracy'])}.",
         f"Traffic: {decimal(summary['bytes_down'])} down, {decimal(summary['bytes_up'])} up. "
         f"A round took {summary['seconds_per_round']:.3f} s.",
     )
@@ -105,8 +106,10 @@ def _dataset(found: dict[str, Any]) -> None:
     pools = {name: f"{pool['examples']:,}" for name, pool in found["pools"].items()}
     own_test = sum(client["shares"]["test"] for client in found["clients"])
     say(
-        f"Server: {pools['pretrain']} to pretrain, {pools['validation']} to validate, {pools['public']} public.",
-        f"Test: {own_test:,} in the training clients' own shares, {pools['global_test']} in the input's test split.",
+        f"Server: {pools['pretrain']} to pretrain, {pools['validation']} to validate, "
+        f"{pools['public']} public.",
+        f"Test: {own_test:,} in the training clients' own shares, "
+        f"{pools['global_test']} in the input's test split.",
         *found["notes"],
     )
 

@@ -93,19 +93,25 @@ class _Job:
             raise InputError(
                 f"--metric auc needs two classes, not {len(dataset.classes)}. Try macro_f1."
             )
-        smoothed = dataset.label_counts() + 1.0
-        population = Population(
-            anchors=dataset.numbers("anchor"),
-            ordinary=dataset.numbers("train"),
-            label_mix=(smoothed / smoothed.sum()).astype(np.float32),
-            server_has_data=dataset.pools["pretrain"]["examples"] > 0,
-        )
+        population = _population(dataset)
         return cls(
             method_class, population, train, local, method_class.settle(own, population, local)
         )
 
     def flat(self) -> dict[str, Any]:
         return {**vars(self.train), **vars(self.local), **vars(self.own)}
+
+
+def _population(dataset: Dataset) -> Population:
+    counts, anchors = dataset.label_counts(), dataset.numbers("anchor")
+    held = [np.array(dataset.clients[anchor]["label_counts"])[counts > 0] for anchor in anchors]
+    return Population(
+        anchors=anchors,
+        ordinary=dataset.numbers("train"),
+        label_mix=((counts + 1) / (counts + 1).sum()).astype(np.float32),
+        anchors_hold_every_label=bool(anchors and np.all(held)),
+        server_has_data=dataset.pools["pretrain"]["examples"] > 0,
+    )
 
 
 def _existing_run(path: Path, resume: bool) -> Run | None:
@@ -134,8 +140,8 @@ def _require_same(run: Run, options: dict[str, Any]) -> None:
 def _require_resumable(run: Run, dataset: Dataset, job: _Job) -> None:
     if dataset.manifest["fingerprint"] != run.manifest["dataset"]["fingerprint"]:
         raise InputError(
-            f"Can't resume {run.path}: it was trained on other data, {run.manifest['dataset']['path']}. "
-            "Pass that dataset, or choose another --out."
+            f"Can't resume {run.path}: it was trained on other data, "
+            f"{run.manifest['dataset']['path']}. Pass that dataset, or choose another --out."
         )
     _require_same(run, job.flat())
     if (done := run.last_checkpoint().round) > job.train.rounds:

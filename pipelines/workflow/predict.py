@@ -72,9 +72,7 @@ def _read(path: Path, features: list[dict[str, Any]], options: PredictOptions) -
         takes = (
             f"images of {'×'.join(map(str, shape))}, in an .npz" if shape else "the rows of a table"
         )
-        raise InputError(
-            f"{source.where(0) if source.image_shape else path} is {source.row_shape}. Pass {takes}."
-        )
+        raise InputError(f"A row of {path} is {source.row_shape}. Pass {takes}.")
     blocks = list(source.blocks())
     if not blocks:
         raise InputError(f"{path} has no rows. Pass a file with examples in it.")

@@ -30,7 +30,9 @@ def busy_model(library):
 def test_it_computes_what_keras_does_with_the_weights_given(library, random):
     network, twin = Network(busy_model(library)), Network(busy_model(library))
     own = network.get_weights()
-    weights = tf.nest.map_structure(lambda a: random.uniform(0.1, 0.5, a.shape).astype(a.dtype), own)
+    weights = tf.nest.map_structure(
+        lambda a: random.uniform(0.1, 0.5, a.shape).astype(a.dtype), own
+    )
     twin.set_weights(weights)
     models.assert_same(twin.get_weights(), weights)
     assert [len(kind) for kind in weights] == [7, 2, 6]
@@ -48,7 +50,9 @@ def test_features_are_the_input_of_the_head_for_any_number_of_rows():
     infer = tf.function(network.infer)
     for count in (0, 3, 2500):
         x, weights = models.rows(count, 0)[0], network.get_weights()
-        models.assert_close(infer(weights, x, "features").numpy(), models.hidden(weights.trainable, x))
+        models.assert_close(
+            infer(weights, x, "features").numpy(), models.hidden(weights.trainable, x)
+        )
         models.assert_close(infer(weights, x).numpy(), models.logits(weights.trainable, x))
 
 

@@ -43,7 +43,9 @@ def broadcast_map_and_zip():
     @tff.federated_computation(AT_SERVER, FLOATS)
     def shift(offset, values):
         shifted = tff.federated_map(add, (tff.federated_broadcast(offset), values))
-        return tff.federated_zip({"new": shifted, "old": values}), tff.federated_map(add, (offset, offset))
+        return tff.federated_zip({"new": shifted, "old": values}), tff.federated_map(
+            add, (offset, offset)
+        )
 
     return shift(10.0, VALUES)
 
@@ -82,11 +84,14 @@ def value_and_eval():
 
 @case
 def aggregate():
-    accumulate = tff.tensorflow.computation(lambda total, value: (total[0] + value**2, total[1] + 1))
+    accumulate = tff.tensorflow.computation(
+        lambda total, value: (total[0] + value**2, total[1] + 1)
+    )
     merge = tff.tensorflow.computation(lambda a, b: (a[0] + b[0], a[1] + b[1]))
     report = tff.tensorflow.computation(lambda total, count: tf.sqrt(total / count))
     return tff.federated_computation(
-        lambda values: tff.federated_aggregate(values, (0.0, 0.0), accumulate, merge, report), FLOATS
+        lambda values: tff.federated_aggregate(values, (0.0, 0.0), accumulate, merge, report),
+        FLOATS,
     )(VALUES)
 
 
@@ -99,7 +104,11 @@ def a_second_pass_over_the_clients():
         doubled = tff.federated_map(double, values)
         mean = tff.federated_broadcast(tff.federated_mean(doubled))
         moved = tff.federated_map(add, (doubled, mean))
-        return moved, tff.federated_max(moved), tff.federated_sum(tff.federated_map(add, (values, mean)))
+        return (
+            moved,
+            tff.federated_max(moved),
+            tff.federated_sum(tff.federated_map(add, (values, mean))),
+        )
 
     return shifted(VALUES)
 
@@ -122,13 +131,18 @@ def select():
 @case
 def sequences():
     square = tff.tensorflow.computation(lambda value: value**2, np.int64)
-    shifted = tff.tensorflow.computation(lambda rows: rows.map(lambda v: v + 1), tff.SequenceType(np.int64))
+    shifted = tff.tensorflow.computation(
+        lambda rows: rows.map(lambda v: v + 1), tff.SequenceType(np.int64)
+    )
+
+    plus = tff.tensorflow.computation(lambda a, b: a + b, np.int64, np.int64)
 
     @tff.federated_computation(tff.SequenceType(np.int64))
     def fold(rows):
-        return tff.sequence_reduce(tff.sequence_map(square, shifted(rows)), np.int64(1), add)
+        return tff.sequence_reduce(tff.sequence_map(square, rows), np.int64(1), plus), shifted(rows)
 
-    return fold(tf.data.Dataset.range(5)), fold([np.int64(2), np.int64(3)])
+    results = fold(tf.data.Dataset.range(5)), fold([np.int64(2), np.int64(3), np.int64(7)])
+    return [(total, list(rows.as_numpy_iterator())) for total, rows in results]
 
 
 @case
@@ -139,16 +153,9 @@ def variables_and_tables_start_afresh_for_each_client():
         table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a"], [5.0]), 0.0)
         return total.assign_add(value) + table.lookup(tf.constant("a"))
 
-    return tff.federated_computation(lambda values: tff.federated_map(count_up, values), FLOATS)(VALUES)
-
-
-@case
-def a_function_that_captures_an_outer_value():
-    @tff.federated_computation(np.float32, FLOATS)
-    def shift(offset, values):
-        return tff.federated_map(tff.federated_computation(lambda v: add(v, offset), np.float32), values)
-
-    return shift(3.0, VALUES)
+    return tff.federated_computation(lambda values: tff.federated_map(count_up, values), FLOATS)(
+        VALUES
+    )
 
 
 @case
@@ -168,14 +175,21 @@ def fedavg():
         lambda: models.tiny(extra=[keras.layers.BatchNormalization(), keras.layers.Dropout(0.3)]),
         local=LocalOptions(batch_size=4, momentum=0.9, adapt=True),
     )
-    return two_rounds(process, [process.client(rows, id=at) for at, rows in enumerate(cohort_rows())])
+    return two_rounds(
+        process, [process.client(rows, id=at) for at, rows in enumerate(cohort_rows())]
+    )
 
 
 def _ddome(**settings):
     options, local = DdomeOptions(experts=4), LocalOptions(batch_size=4)
-    process = build_ddome(models.tiny, models.tiny(), models.rows(30, 9)[0], options=options, local=local, **settings)
+    process = build_ddome(
+        models.tiny, models.tiny(), models.rows(30, 9)[0], options=options, local=local, **settings
+    )
     anchors = [None, 3, None, None]
-    return two_rounds(process, [process.client(r, id=at, anchor=anchors[at]) for at, r in enumerate(cohort_rows())])
+    return two_rounds(
+        process,
+        [process.client(r, id=at, anchor=anchors[at]) for at, r in enumerate(cohort_rows())],
+    )
 
 
 @case

@@ -17,7 +17,9 @@ def clinic_rows(count=600, seed=0):
         ill = random.random() < 0.15 + 0.06 * clinic
         age, dose = int(random.normal(45 + 20 * ill, 8)), f"{random.normal(2 + ill, 1):.2f}"
         ward = random.choice(["east", "west", "day, care", ""])
-        rows.append([CLINICS[clinic], str(age), dose if at % 7 else "", ward, "ill" if ill else "well"])
+        rows.append(
+            [CLINICS[clinic], str(age), dose if at % 7 else "", ward, "ill" if ill else "well"]
+        )
     return rows
 
 
@@ -35,12 +37,19 @@ def read_csv(path):
 def write_digits(path):
     x, y = load_digits(return_X_y=True)
     x = (x.reshape(-1, 8, 8, 1) * 15).astype(np.uint8)
-    names = "zero one two three four five six seven eight nine".split()
+    names = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
     np.savez_compressed(
-        path, x_train=x[:1500], y_train=y[:1500], x_test=x[1500:], y_test=y[1500:], class_names=names
+        path,
+        x_train=x[:1500],
+        y_train=y[:1500],
+        x_test=x[1500:],
+        y_test=y[1500:],
+        class_names=names,
     )
     return path
 
 
 def snapshot(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {
+        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }

@@ -13,7 +13,9 @@ def tiny(seed=0, extra=()):
         start = keras.initializers.GlorotUniform(10 * seed + offset)
         return keras.layers.Dense(units, activation, kernel_initializer=start)
 
-    return keras.Sequential([keras.Input([WIDTH]), dense(HIDDEN, "relu", 1), *extra, dense(CLASSES, None, 2)])
+    return keras.Sequential(
+        [keras.Input([WIDTH]), dense(HIDDEN, "relu", 1), *extra, dense(CLASSES, None, 2)]
+    )
 
 
 def rows(count, seed):

@@ -22,7 +22,12 @@ def run(*command, isolated=False, **settings):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
     environment["PYTHONPATH"] = str(ROOT / "tests")
     return subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, timeout=600, env=environment, **settings
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        timeout=600,
+        env=environment,
+        **settings,
     )
 
 

@@ -13,7 +13,9 @@ sgd = tff.learning.optimizers.build_sgdm
 
 def fit_means(data, seed=0, **settings):
     def loss(groups, statistics, batch, _):
-        return tf.reduce_mean((groups["a"] - batch["u"]) ** 2 + (groups["b"] - batch["v"]) ** 2), statistics
+        return tf.reduce_mean(
+            (groups["a"] - batch["u"]) ** 2 + (groups["b"] - batch["v"]) ** 2
+        ), statistics
 
     groups = {"a": tf.constant(0.0), "b": tf.constant(0.0)}
     return local_training.train(loss, groups, (), data, seed=derive_seed(seed), **settings)
@@ -40,8 +42,15 @@ def test_an_epoch_shows_every_row_once_in_a_new_order():
         return groups["w"] * 0.0, seen
 
     def orders(seed):
-        settings = {"optimizers": {"w": sgd(0.0)}, "epochs": 2, "batch_size": 4, "seed": derive_seed(seed)}
-        trained = local_training.train(loss, {"w": tf.zeros([])}, -tf.ones([22]), tf.range(11.0), **settings)
+        settings = {
+            "optimizers": {"w": sgd(0.0)},
+            "epochs": 2,
+            "batch_size": 4,
+            "seed": derive_seed(seed),
+        }
+        trained = local_training.train(
+            loss, {"w": tf.zeros([])}, -tf.ones([22]), tf.range(11.0), **settings
+        )
         return trained.statistics.numpy().reshape(2, 11).tolist()
 
     first, second = orders(0)
@@ -58,13 +67,19 @@ def test_no_rows_change_nothing():
 
 @pytest.mark.parametrize("name", ["mlp", "cnn"])
 def test_two_devices_give_the_one_device_result_with_uneven_last_batches(name, random):
-    mirrored = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
+    mirrored = tf.distribute.MirroredStrategy(
+        ["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()
+    )
     data = [(random.random((n, 16, 16, 1)), random.integers(3, size=n)) for n in (19, 17, 1, 0)]
     results = []
     for strategy in (None, mirrored):
         local = LocalOptions(batch_size=8, local_epochs=2, learning_rate=0.02, momentum=0.9)
-        process = build_fedavg(ModelSpec(name, (16, 16, 1), 3).build, local=local, strategy=strategy)
-        output = process.next(process.initialize(), [process.client(d, id=at) for at, d in enumerate(data)])
+        process = build_fedavg(
+            ModelSpec(name, (16, 16, 1), 3).build, local=local, strategy=strategy
+        )
+        output = process.next(
+            process.initialize(), [process.client(d, id=at) for at, d in enumerate(data)]
+        )
         results.append((output.state.model, output.metrics["loss"]))
     assert b"/device:CPU:1" in process.next.to_building_block().proto.SerializeToString()
     assert not np.allclose(results[0][0].trainable[0], process.initial_model.trainable[0])

@@ -13,7 +13,10 @@ def test_a_folder_appears_only_when_whole(tmp_path):
 
 
 def test_an_interrupted_write_leaves_nothing_not_even_its_parents(tmp_path):
-    with pytest.raises(KeyboardInterrupt), folders.new_folder(tmp_path / "a" / "b" / "out") as draft:
+    with (
+        pytest.raises(KeyboardInterrupt),
+        folders.new_folder(tmp_path / "a" / "b" / "out") as draft,
+    ):
         (draft / "file").write_text("half")
         raise KeyboardInterrupt
     assert not list(tmp_path.iterdir())

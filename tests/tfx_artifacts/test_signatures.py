@@ -25,7 +25,9 @@ def test_serving_default_answers_each_row_as_if_it_came_alone(loaded):
     assert together["label"].numpy().tolist()[:2] == [b"well", b"ill"]
     for at in range(4):
         alone = serve(**{name: cells[at : at + 1] for name, cells in ROWS.items()})
-        models.assert_close(alone["probabilities"][0].numpy(), together["probabilities"][at].numpy())
+        models.assert_close(
+            alone["probabilities"][0].numpy(), together["probabilities"][at].numpy()
+        )
 
 
 def test_a_route_can_be_kept_and_used_again(loaded):

@@ -1,11 +1,11 @@
 """The top-k aggregator: each of M experts is averaged over the clients that held it."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 import tensorflow_federated as tff
 
-SumFactory = tff.aggregators.UnweightedAggregationFactory
+SumFactory: TypeAlias = tff.aggregators.UnweightedAggregationFactory
 PADDING = -1
 
 
@@ -59,7 +59,7 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         specs = tf.nest.map_structure(lambda s: tf.TensorSpec([None, *s.shape[1:]], s.dtype), specs)
         merge = tff.tensorflow.computation(_merge, specs, specs)
 
-        nothing = tff.tensorflow.computation(lambda: no_rows(specs))
+        nothing = tff.tensorflow.computation(lambda: _no_rows(specs))
 
         @tff.tensorflow.computation(specs, (value_type, weight_type))
         def accumulate(sums: _Sums, client: Any) -> _Sums:
@@ -110,7 +110,7 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         return tff.templates.AggregationProcess(initialize, next_fn)
 
 
-def no_rows(specs: Any) -> Any:
+def _no_rows(specs: Any) -> Any:
     """Empty tensors of shape [?, ...]. A reduction's zero must have the type of its total."""
 
     def empty(spec: tf.TensorSpec) -> tf.Tensor:

@@ -4,14 +4,14 @@ import hashlib
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 import tensorflow_federated as tff
 from tensorflow.python.eager import context
 
-from tff_algos.runtime import values
+from tff_algos.runtime import tensors
 
 _loaded: weakref.WeakValueDictionary[bytes, "Graph"] = weakref.WeakValueDictionary()
 _importing = threading.Lock()
@@ -33,18 +33,20 @@ class Graph:
         self._proto = proto
         self._parameter = signature.parameter
         self._result = signature.result
-        self._input_types = _leaves(signature.parameter)
+        self._input_types = tensors.leaves(signature.parameter)
         self._takes_sequences = any(isinstance(t, tff.SequenceType) for t in self._input_types)
         self._copies: dict[int, list[Callable[..., Any]]] = {}
 
     def __call__(self, argument: Any) -> Any:
-        inputs = [] if self._parameter is None else list(_flatten(argument))
+        inputs = [] if self._parameter is None else list(tensors.flatten(argument))
         if self._takes_sequences:
-            inputs = [_to_tensor(*pair) for pair in zip(inputs, self._input_types, strict=True)]
+            inputs = [
+                tensors.to_tensor(*pair) for pair in zip(inputs, self._input_types, strict=True)
+            ]
         # The initialiser runs on every call, or one client's variables would leak into the next.
         for function in self._functions():
             outputs = iter(function(inputs))
-        return values.build(self._result, lambda spec: _from_tensor(next(outputs), spec))
+        return tensors.build(self._result, lambda spec: tensors.from_tensor(next(outputs), spec))
 
     def _functions(self) -> list[Callable[..., Any]]:
         owner = threading.get_ident() if self._proto.initialize_op else 0
@@ -59,7 +61,7 @@ class Graph:
         graph_def = tf.compat.v1.GraphDef()
         proto.graph_def.Unpack(graph_def)
         _make_private(graph_def)
-        specs = [_tensor_spec(spec) for spec in self._input_types]
+        specs = [tensors.spec_of(spec) for spec in self._input_types]
 
         def wrap(fetches: list[str]) -> Callable[..., Any]:
             def run(*inputs: tf.Tensor) -> list[tf.Tensor]:
@@ -117,53 +119,3 @@ def _tensor_names(binding: Any) -> list[str]:
     if binding.HasField("sequence"):
         return [binding.sequence.variant_tensor_name]
     return [name for element in binding.struct.element for name in _tensor_names(element)]
-
-
-def _flatten(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple):
-        for element in value:
-            yield from _flatten(element)
-    else:
-        yield value
-
-
-def _leaves(spec: tff.Type | None) -> list[tff.Type]:
-    return [] if spec is None else list(_flatten(values.build(spec, lambda leaf: leaf)))
-
-
-def _tensor_spec(spec: tff.Type) -> tf.TensorSpec:
-    if isinstance(spec, tff.SequenceType):
-        return tf.TensorSpec([], tf.variant)
-    return tf.TensorSpec(spec.shape, values.dtype_of(spec))
-
-
-def _to_tensor(value: Any, spec: tff.Type) -> tf.Tensor:
-    if not isinstance(spec, tff.SequenceType):
-        return value
-    if isinstance(value, list):
-        value = _as_dataset(value, _leaves(spec.element))
-    return tf.data.experimental.to_variant(value)
-
-
-def _from_tensor(tensor: tf.Tensor, spec: tff.Type) -> Any:
-    if not isinstance(spec, tff.SequenceType):
-        return tensor
-    return tf.data.experimental.from_variant(
-        tensor, tff.types.type_to_tf_tensor_specs(spec.element)
-    )
-
-
-def _as_dataset(elements: list[Any], leaves: list[tff.Type]) -> tf.data.Dataset:
-    # Serialised, because elements may differ in shape, as a short last batch does.
-    rows = [[tf.io.serialize_tensor(t).numpy() for t in _flatten(element)] for element in elements]
-    table = tf.constant(rows, tf.string, shape=[len(rows), len(leaves)])
-
-    def parse(row: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        return tuple(
-            tf.ensure_shape(tf.io.parse_tensor(row[column], values.dtype_of(leaf)), leaf.shape)
-            for column, leaf in enumerate(leaves)
-        )
-
-    return tf.data.Dataset.from_tensor_slices(table).map(
-        tf.autograph.experimental.do_not_convert(parse)
-    )

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_algos.runtime import graphs, intrinsics, values
+from tff_algos.runtime import graphs, intrinsics, tensors
 
 Scope = dict[str, Any]
 Expression = Callable[[Scope], Any]
@@ -34,7 +34,7 @@ def compile_tree(tree: tff.framework.ComputationBuildingBlock) -> Expression:
         case _blocks.Block():
             return _block(tree)
         case _blocks.Literal():
-            return _constant(tf.constant(tree.value, values.dtype_of(tree.type_signature)))
+            return _constant(tf.constant(tree.value, tensors.dtype_of(tree.type_signature)))
         case _blocks.Intrinsic():
             return _constant(intrinsics.implement(tree.uri, tree.type_signature))
         case _blocks.CompiledComputation() if tree.proto.HasField("tensorflow"):

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_algos.runtime import values
+from tff_algos.runtime import tensors, values
 from tff_algos.runtime.placed import PerClient, Placed, Reduction, Single
 
 
@@ -34,7 +34,7 @@ def _apply(function: Callable[..., Any], *inputs: Placed) -> Placed:
 def _zip(_: tff.FunctionType, struct: Any) -> Placed:
     def assemble(*members: Any) -> Any:
         remaining = iter(members)
-        return values.map_tensors(lambda _: next(remaining), struct)
+        return tensors.map_tensors(lambda _: next(remaining), struct)
 
     return _apply(assemble, *values.placed_in(struct))
 
@@ -59,17 +59,17 @@ def _reduce(
     return Reduction(
         lambda value: value,
         source,
-        merge=functools.partial(values.map_tensors, operation),
+        merge=functools.partial(tensors.map_tensors, operation),
         empty=lambda: _filled(signature.result.member, identity),
     )
 
 
 def _filled(spec: tff.Type, fill: Callable[[tf.DType], Any]) -> Any:
     def tensor(leaf: tff.TensorType) -> tf.Tensor:
-        dtype = values.dtype_of(leaf)
+        dtype = tensors.dtype_of(leaf)
         return tf.constant(fill(dtype), dtype, [size or 0 for size in leaf.shape])
 
-    return values.build(spec, tensor)
+    return tensors.build(spec, tensor)
 
 
 def _add(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
@@ -81,7 +81,7 @@ _sum = functools.partial(_reduce, _add, lambda _: 0)
 
 def _weighted_mean(signature: tff.FunctionType, arguments: tuple[Placed, Placed]) -> Placed:
     def scale(operation: Callable[..., tf.Tensor], value: Any, weight: tf.Tensor) -> Any:
-        return values.map_tensors(lambda t: operation(t, tf.cast(weight, t.dtype)), value)
+        return tensors.map_tensors(lambda t: operation(t, tf.cast(weight, t.dtype)), value)
 
     source, weight = arguments
     total = _sum(signature, _apply(functools.partial(scale, tf.multiply), source, weight))
@@ -118,7 +118,7 @@ def _sequence_map(signature: tff.FunctionType, arguments: Any) -> list[Any]:
 
 
 def _sequence_sum(signature: tff.FunctionType, sequence: Any) -> Any:
-    add = functools.partial(values.map_tensors, _add)
+    add = functools.partial(tensors.map_tensors, _add)
     zero = _filled(signature.result, lambda _: 0)
     return functools.reduce(add, values.elements(sequence, signature.result), zero)
 
@@ -131,7 +131,7 @@ _INTRINSICS: dict[str, Callable[[tff.FunctionType, Any], Any]] = {
     "federated_eval_at_server": lambda _, function: Single(lambda: function(None)),
     # Once a client even on a broadcast value: the function may draw random numbers.
     "federated_map": lambda _, arguments: PerClient(*arguments),
-    "federated_map_all_equal": lambda _, arguments: Single(*arguments),
+    "federated_map_all_equal": lambda _, arguments: _apply(*arguments),
     "federated_max": functools.partial(_reduce, tf.maximum, lambda dtype: dtype.min),
     "federated_mean": _mean,
     "federated_min": functools.partial(_reduce, tf.minimum, lambda dtype: dtype.max),

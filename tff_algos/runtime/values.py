@@ -5,7 +5,7 @@ Inside the runtime a tensor is an eager tensor, a struct is a tuple, a sequence 
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -13,29 +13,13 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_algos.runtime import tensors
 from tff_algos.runtime.contexts import Sink
 from tff_algos.runtime.placed import PerClient, Placed, Position, Reduction, Single
 
 
-def dtype_of(tensor_type: tff.TensorType) -> tf.DType:
-    return tf.string if tensor_type.dtype.kind in "US" else tf.as_dtype(tensor_type.dtype)
-
-
 def is_per_client(spec: tff.Type) -> bool:
     return isinstance(spec, tff.FederatedType) and not spec.all_equal
-
-
-def map_tensors(function: Callable[..., Any], *structs: Any) -> Any:
-    if isinstance(structs[0], tuple):
-        return tuple(map_tensors(function, *group) for group in zip(*structs, strict=True))
-    return function(*structs)
-
-
-def build(spec: tff.Type, leaf: Callable[[tff.Type], Any]) -> Any:
-    """Tuples in the shape of `spec`, with `leaf(type)` for everything that is not a struct."""
-    if isinstance(spec, tff.StructType):
-        return tuple(build(element, leaf) for element in spec)
-    return leaf(spec)
 
 
 def fields(value: Any, spec: tff.StructType) -> list[Any]:
@@ -81,7 +65,7 @@ def load(client: Any) -> Any:
 
 
 def _tensor(value: Any, spec: tff.TensorType) -> tf.Tensor:
-    dtype = dtype_of(spec)
+    dtype = tensors.dtype_of(spec)
     if isinstance(value, np.ndarray | np.generic) and dtype != tf.string:
         if not np.can_cast(value.dtype, spec.dtype, "same_kind"):
             raise TypeError(f"Expected {spec}, but got an array of {value.dtype}.")
@@ -126,7 +110,7 @@ def to_python(value: Any, spec: tff.Type) -> Any:
     if isinstance(spec, tff.FederatedType):
         return to_python(value.value, spec.member) if spec.all_equal else value.value
     if isinstance(spec, tff.SequenceType):
-        return [to_python(element, spec.element) for element in elements(value, spec.element)]
+        return tensors.from_tensor(tensors.to_tensor(value, spec), spec)
     if isinstance(spec, tff.StructType):
         return contain([to_python(*pair) for pair in zip(value, spec, strict=True)], spec)
     if not isinstance(spec, tff.TensorType):

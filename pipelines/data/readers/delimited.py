@@ -54,8 +54,8 @@ class DelimitedSource(Source):
         width = len(self._header)
         if len(cells) < width or any(cells[width:]):
             raise InputError(
-                f"{self.where(line)} has {len(cells)} cells, and the header has {width}. Remove the "
-                f"line or complete it, and quote any cell that holds {self.separator!r}."
+                f"{self.where(line)} has {len(cells)} cells, and the header has {width}. Remove "
+                f"the line or complete it, and quote any cell that holds {self.separator!r}."
             )
         for role, what in ((LABEL, "label"), (CLIENT, "client")):
             if role in self._positions and not cells[self._positions[role]]:

@@ -117,8 +117,8 @@ class NpzSource(Source):
         values = self._whole(key)
         if values.shape not in ((self._rows,), (self._rows, 1)):
             raise InputError(
-                f"{key} in {self.path} has shape {values.shape}. It needs one value for each of the "
-                f"{self._rows} rows of {self._x} (and no one-hot rows)."
+                f"{key} in {self.path} has shape {values.shape}. It needs one value for each of "
+                f"the {self._rows} rows of {self._x} (and no one-hot rows)."
             )
         values = values.ravel()
         if values.dtype.kind == "f":

@@ -64,7 +64,12 @@ def test_bad_input_gets_one_message_and_changes_nothing(
 ):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "taken").mkdir()
-    for name, text in {"taken/mine": "!", "empty.csv": "", "header.csv": "a,label\n", "one.csv": "a,label\n1,x\n2,x\n"}.items():
+    for name, text in {
+        "taken/mine": "!",
+        "empty.csv": "",
+        "header.csv": "a,label\n",
+        "one.csv": "a,label\n1,x\n2,x\n",
+    }.items():
         (tmp_path / name).write_text(text)
     np.savez("objects.npz", x=np.array([{}]), y=[0])
     np.savez("floats.npz", x=np.ones((2, 4, 4)), y=[0, 1])
@@ -73,7 +78,9 @@ def test_bad_input_gets_one_message_and_changes_nothing(
         return sorted(tmp_path.rglob("*")), files.snapshot(tmp_path), files.snapshot(clinics.parent)
 
     before = everything()
-    words = line.format(csv=clinics_file, data=clinics, digits=digits, run=routed_run, model=routed_model)
+    words = line.format(
+        csv=clinics_file, data=clinics, digits=digits, run=routed_run, model=routed_model
+    )
     assert main(words.split()) == 2
     (message,) = capsys.readouterr().err.splitlines()
     assert BAD[line] in message
@@ -83,12 +90,23 @@ def test_bad_input_gets_one_message_and_changes_nothing(
 def test_flags_override_set_which_overrides_the_config_and_hyphens_work(tmp_path):
     (tmp_path / "c.toml").write_text("rounds = 1\nseed = 1\nbatch-size = 1\n")
     line = f"train d --out r --config {tmp_path}/c.toml --set seed=2 --set rounds=2 --rounds=3 --local-epochs 4"
-    expected = {"data": "d", "out": "r", "batch_size": 1, "seed": "2", "rounds": "3", "local_epochs": "4"}
+    expected = {
+        "data": "d",
+        "out": "r",
+        "batch_size": 1,
+        "seed": "2",
+        "rounds": "3",
+        "local_epochs": "4",
+    }
     assert parse(line.split()) == ("train", expected)
 
 
 def test_inspect_describes_every_kind_of_folder(clinics, routed_run, routed_model, capsys):
-    for folder, expected in ((clinics, "Categories (1): ward"), (routed_run, "12 of 12"), (routed_model, "age_years")):
+    for folder, expected in (
+        (clinics, "Categories (1): ward"),
+        (routed_run, "12 of 12"),
+        (routed_model, "age_years"),
+    ):
         assert main(["inspect", str(folder)]) == 0
         assert expected in capsys.readouterr().out
         assert main(["inspect", str(folder), "--json"]) == 0
@@ -105,7 +123,9 @@ def test_help_needs_no_tensorflow():
     assert "--learning_rate" in without(["tensorflow"], "train", "--help").stdout
 
 
-def test_only_training_needs_tff_and_says_how_to_install_it(clinics, clinics_file, routed_run, tmp_path):
+def test_only_training_needs_tff_and_says_how_to_install_it(
+    clinics, clinics_file, routed_run, tmp_path
+):
     blocked = ["tensorflow_federated"]
     done = without(blocked, "train", clinics, "--out", tmp_path / "run", "--method", "ddome")
     assert done.returncode == 2
@@ -122,10 +142,24 @@ def test_only_training_needs_tff_and_says_how_to_install_it(clinics, clinics_fil
 def test_every_runtime_and_strategy_trains_the_same_model_without_warnings(clinics, tmp_path):
     weights = []
     for at, flags in enumerate([(), ("--runtime", "tff"), ("--strategy", "mirrored")]):
-        words = ("train", clinics, "--out", tmp_path / str(at), "--method", "ddome", "--anchor_rounds", 1)
-        done = processes.run(processes.FEDWEAVE, *words, "--rounds", 2, "--pretrain_steps", 5, *flags, isolated=True)
+        words = (
+            "train",
+            clinics,
+            "--out",
+            tmp_path / str(at),
+            "--method",
+            "ddome",
+            "--anchor_rounds",
+            1,
+        )
+        done = processes.run(
+            processes.FEDWEAVE, *words, "--rounds", 2, "--pretrain_steps", 5, *flags, isolated=True
+        )
         assert done.returncode == 0, done.stderr
-        assert all(line.startswith(("Training", "Pretraining", "Round", "TFF's worker")) for line in done.stderr.splitlines())
+        assert all(
+            line.startswith(("Training", "Pretraining", "Round", "TFF's worker"))
+            for line in done.stderr.splitlines()
+        )
         weights.append(np.load(tmp_path / str(at) / "checkpoints" / "0000002" / "state.npz"))
     assert "CPU:0 and CPU:1" in done.stderr
     for other in weights[1:]:

@@ -12,7 +12,9 @@ BY_CLINIC = {"label": "outcome", "client_column": "clinic", "anchors": 3}
 
 def everything(dataset):
     parts = len(dataset.clients) + sum(len(pool["parts"]) for pool in dataset.pools.values())
-    return {(part, share): dataset.read(part, share=share) for part in range(parts) for share in SHARES}
+    return {
+        (part, share): dataset.read(part, share=share) for part in range(parts) for share in SHARES
+    }
 
 
 def test_every_image_is_in_one_place_as_its_domain_shows_it(digits, digits_file):
@@ -26,14 +28,19 @@ def test_every_image_is_in_one_place_as_its_domain_shows_it(digits, digits_file)
             domain = dataset.clients[part]["domain"]
             seen = 255 - x[own.rows] if domain == 4 else np.rot90(x[own.rows], domain, (1, 2))
             np.testing.assert_array_equal(own.inputs["inputs"], seen)
-    assert dataset.read(*dataset.pools["global_test"]["parts"]).rows.tolist() == list(range(1500, 1797))
+    assert dataset.read(*dataset.pools["global_test"]["parts"]).rows.tolist() == list(
+        range(1500, 1797)
+    )
 
 
 def test_inspect_counts_clients_without_their_test_share(digits):
     found, dataset = pipelines.inspect(digits), Dataset(digits)
     assert (found["examples"], found["classes"][:2]) == (1797, ["zero", "one"])
     for number, client in enumerate(found["clients"]):
-        assert client["label_counts"] == np.bincount(dataset.read(number).labels, minlength=10).tolist()
+        assert (
+            client["label_counts"]
+            == np.bincount(dataset.read(number).labels, minlength=10).tolist()
+        )
         assert client["examples"] == sum(client["label_counts"])
 
 
@@ -57,7 +64,9 @@ def test_statistics_come_from_training_rows_alone(clinics, tmp_path, monkeypatch
         rows[at + 1][1:4] = ["", "999", "leaked"]
     monkeypatch.setattr(delimited, "_BLOCK_CELLS", 1)  # and through many blocks and buckets
     monkeypatch.setattr(partition, "_BUCKET_VALUES", 2000)
-    out = pipelines.partition(files.write_csv(tmp_path / "in.csv", rows), tmp_path / "out", **BY_CLINIC)
+    out = pipelines.partition(
+        files.write_csv(tmp_path / "in.csv", rows), tmp_path / "out", **BY_CLINIC
+    )
 
     age, dose, ward = Dataset(out).features
     assert (age["flag_missing"], dose["flag_missing"]) == (False, True)
@@ -69,19 +78,31 @@ def test_statistics_come_from_training_rows_alone(clinics, tmp_path, monkeypatch
 def test_the_server_can_have_a_file_of_its_own_or_nothing(clinics_file, tmp_path):
     rows = [row[:0:-1] for row in files.clinic_rows(50, seed=1)]  # reordered, without clinics
     server = files.write_csv(tmp_path / "server.csv", rows)
-    own = Dataset(pipelines.partition(clinics_file, tmp_path / "own", server_data=server, **BY_CLINIC))
+    own = Dataset(
+        pipelines.partition(clinics_file, tmp_path / "own", server_data=server, **BY_CLINIC)
+    )
     parts = [part for pool in own.pools.values() for part in pool["parts"]]
     assert sorted(own.read(*parts).rows) == list(range(600, 650))
-    none = Dataset(pipelines.partition(clinics_file, tmp_path / "none", server_share=0, **BY_CLINIC))
+    none = Dataset(
+        pipelines.partition(clinics_file, tmp_path / "none", server_share=0, **BY_CLINIC)
+    )
     assert not any(pool["examples"] for pool in none.pools.values())
 
 
 def test_a_table_in_an_npz_with_a_client_array(tmp_path, random):
     x = np.asfortranarray(random.normal(size=(60, 3)))
-    np.savez(tmp_path / "in.npz", x=x, y=np.arange(60.0)[:, None] % 2, site=np.repeat([b"a", b"b"], 30))
-    dataset = Dataset(pipelines.partition(tmp_path / "in.npz", tmp_path / "out", client_column="site"))
+    np.savez(
+        tmp_path / "in.npz", x=x, y=np.arange(60.0)[:, None] % 2, site=np.repeat([b"a", b"b"], 30)
+    )
+    dataset = Dataset(
+        pipelines.partition(tmp_path / "in.npz", tmp_path / "out", client_column="site")
+    )
     own = dataset.read(1)
-    assert (dataset.classes, dataset.clients[1]["id"], own.rows.min() >= 30) == (["0", "1"], "b", True)
+    assert (dataset.classes, dataset.clients[1]["id"], own.rows.min() >= 30) == (
+        ["0", "1"],
+        "b",
+        True,
+    )
     np.testing.assert_array_equal(own.inputs["x2"], np.float32(x[own.rows, 2]))
 
 

@@ -11,7 +11,9 @@ from pipelines.data.plan import Census, make_plan
 def plan_of(labels, owners=None, **options):
     labels = np.asarray(labels)
     ids = [] if owners is None else [f"c{at}" for at in range(max(owners) + 1)]
-    census = Census([*map(str, range(labels.max() + 1))], labels, np.zeros(len(labels)), ids, owners)
+    census = Census(
+        [*map(str, range(labels.max() + 1))], labels, np.zeros(len(labels)), ids, owners
+    )
     return make_plan(census, PartitionOptions(**options, client_column="c" if ids else None))
 
 
@@ -54,7 +56,13 @@ def test_label_skew_has_disjoint_anchors_and_novel_unseen_clients():
 
 def test_with_domains_each_anchor_has_one_and_all_labels_and_the_server_has_every_one():
     plan = plan_of(SORTED, scheme="labels:4", domains=5)
-    assert [client["domain"] for client in plan.clients if client["role"] == "anchor"] == [0, 1, 2, 3, 4]
+    assert [client["domain"] for client in plan.clients if client["role"] == "anchor"] == [
+        0,
+        1,
+        2,
+        3,
+        4,
+    ]
     assert counts_of(plan, "anchor").all()
     pretrain = plan.placements[np.isin(plan.placements["part"], plan.pools["pretrain"]["parts"])]
     assert len(set(zip(pretrain["domain"], pretrain["label"], strict=True))) == 50
@@ -67,7 +75,9 @@ def test_iid_on_a_sorted_file_is_iid():
 
 def test_dirichlet_is_as_skewed_as_its_parameter_says():
     for alpha in (0.3, 3):
-        counts = counts_of(plan_of(SORTED, scheme=f"dirichlet:{alpha}", clients=100, anchors=0), "train")
+        counts = counts_of(
+            plan_of(SORTED, scheme=f"dirichlet:{alpha}", clients=100, anchors=0), "train"
+        )
         assert counts.var() / counts.mean() ** 2 == pytest.approx(1 / alpha, rel=0.25)
 
 
@@ -93,7 +103,9 @@ def test_a_clients_test_share_has_its_label_mix():
 def test_held_out_clients_of_a_column_keep_all_their_rows(random):
     owners = np.arange(2000) % 20
     plan = plan_of(random.integers(3, size=2000), owners, unseen_ids="c3,c4")
-    held_out = {at: c["role"] for at, c in enumerate(plan.clients) if c["role"] in ("unseen", "validation")}
+    held_out = {
+        at: c["role"] for at, c in enumerate(plan.clients) if c["role"] in ("unseen", "validation")
+    }
     assert [at for at, role in held_out.items() if role == "unseen"] == [3, 4]
     theirs = np.isin(owners, list(held_out))
     assert (plan.placements["part"][theirs] == owners[theirs]).all()
@@ -102,5 +114,10 @@ def test_held_out_clients_of_a_column_keep_all_their_rows(random):
 
 def test_under_ten_clients_all_train_and_each_gives_a_validation_share(random):
     plan = plan_of(random.integers(2, size=400), np.arange(400) % 4)
-    assert sorted(client["role"] for client in plan.clients) == ["anchor", "anchor", "train", "train"]
+    assert sorted(client["role"] for client in plan.clients) == [
+        "anchor",
+        "anchor",
+        "train",
+        "train",
+    ]
     assert all(all(client["shares"].values()) for client in plan.clients)

@@ -18,9 +18,14 @@ REQUEST = Request(label="outcome", client="clinic")
 def read(path, request=REQUEST, decimal=None):
     (source,) = open_sources(path, request)
     table = pa.concat_tables(source.blocks())
-    numeric = {name: own for name, own in columns.profile_block(table, source).items() if own.is_numeric}
+    numeric = {
+        name: own for name, own in columns.profile_block(table, source).items() if own.is_numeric
+    }
     typed = columns.typed(table, columns.number_styles(source, numeric, decimal))
-    return {name: [str(cell) for cell in cells] for name, cells in typed.drop_columns(LINE).to_pydict().items()}
+    return {
+        name: [str(cell) for cell in cells]
+        for name, cells in typed.drop_columns(LINE).to_pydict().items()
+    }
 
 
 def each_cell(change):
@@ -47,7 +52,10 @@ SAVED = {
 def test_a_file_as_people_save_it_reads_as_the_clean_one(name, tmp_path):
     rows, dialect = SAVED[name]
     clean = read(files.write_csv(tmp_path / "clean.csv", ROWS))
-    assert clean["dose"][:2] == ["nan", str(float(pa.scalar(float(ROWS[2][2]), pa.float32()).as_py()))]
+    assert clean["dose"][:2] == [
+        "nan",
+        str(float(pa.scalar(float(ROWS[2][2]), pa.float32()).as_py())),
+    ]
     assert read(files.write_csv(tmp_path / "saved.csv", rows, **dialect)) == clean
 
 
@@ -82,10 +90,21 @@ def test_a_bad_row_is_named_by_its_line(row, message, tmp_path):
 
 def test_input_names_are_distinct_identifiers():
     names = input_names(["Größe", "a b", "a.b", "class", "2nd", "年龄", "experts"])
-    assert list(names.values()) == ["groe", "a_b", "a_b_", "class_", "column_2nd", "column_6", "experts_"]
+    assert list(names.values()) == [
+        "groe",
+        "a_b",
+        "a_b_",
+        "class_",
+        "column_2nd",
+        "column_6",
+        "experts_",
+    ]
 
 
-@given(st.binary(max_size=60) | st.text('ab,;"\n1. \0', max_size=40).map(str.encode), st.sampled_from(["csv", "npz"]))
+@given(
+    st.binary(max_size=60) | st.text('ab,;"\n1. \0', max_size=40).map(str.encode),
+    st.sampled_from(["csv", "npz"]),
+)
 def test_arbitrary_bytes_give_whole_rows_or_a_message(tmp_path_factory, content, suffix):
     path = tmp_path_factory.getbasetemp() / f"arbitrary.{suffix}"
     path.write_bytes(b"a,label\n" * (len(content) % 2) + content)

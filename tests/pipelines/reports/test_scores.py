@@ -24,14 +24,18 @@ def test_federated_scores_agree_with_scikit_learn(classes, random):
     probabilities = softmax(models.logits(parameters.model.trainable, x.astype(float)), axis=1)
     guesses, names = probabilities.argmax(1), "abcd"[:classes]
     found = scores.of_tally(scores.pool(tallies), names, commonest=1)
-    np.testing.assert_array_equal(confusion, metrics.confusion_matrix(y, guesses, labels=range(classes)))
+    np.testing.assert_array_equal(
+        confusion, metrics.confusion_matrix(y, guesses, labels=range(classes))
+    )
     assert found["accuracy"] == pytest.approx(metrics.accuracy_score(y, guesses))
     assert found["balanced_accuracy"] == pytest.approx(metrics.balanced_accuracy_score(y, guesses))
     assert found["macro_f1"] == pytest.approx(metrics.f1_score(y, guesses, average="macro"))
     assert found["majority_accuracy"] == np.mean(y == 1)
     assert found["recall_by_class"]["b"] == pytest.approx(np.mean(guesses[y == 1] == 1))
     if classes == 2:
-        assert found["auc"] == pytest.approx(metrics.roc_auc_score(y, probabilities[:, 1]), abs=1e-3)
+        assert found["auc"] == pytest.approx(
+            metrics.roc_auc_score(y, probabilities[:, 1]), abs=1e-3
+        )
     else:
         assert "auc" not in found and found["recall_by_class"]["d"] is None
 

@@ -36,12 +36,18 @@ def test_a_resumed_run_equals_an_uninterrupted_one(method, own, digits, tmp_path
         pipelines.train(digits, tmp_path / "cut", resume=True, **{**options, "rounds": 6})
     assert pipelines.inspect(tmp_path / "cut")["rounds_done"] == 4
     (tmp_path / "cut" / "checkpoints" / "0000004" / "state.npz").write_bytes(b"torn")
-    resumed = pipelines.train(digits, tmp_path / "cut", resume=True, rounds=8, workers=1, cache_megabytes=0)
+    resumed = pipelines.train(
+        digits, tmp_path / "cut", resume=True, rounds=8, workers=1, cache_megabytes=0
+    )
 
     assert {**resumed, "seconds_per_round": 0} == {**whole, "seconds_per_round": 0}
     assert metrics_of(tmp_path / "cut") == metrics_of(tmp_path / "whole")
     assert [row["round"] for row in metrics_of(tmp_path / "cut")] == [*map(str, range(9))]
-    assert sorted(int(path.name) for path in (tmp_path / "cut" / "checkpoints").iterdir()) == [0, 6, 8]
+    assert sorted(int(path.name) for path in (tmp_path / "cut" / "checkpoints").iterdir()) == [
+        0,
+        6,
+        8,
+    ]
 
 
 def test_methods_share_a_start_and_routing_and_adapting_pay_on_domains(digits, tmp_path):
@@ -49,19 +55,32 @@ def test_methods_share_a_start_and_routing_and_adapting_pay_on_domains(digits, t
         return pipelines.train(digits, tmp_path / name, rounds=60, batch_size=8, **options)
 
     plain, routed = trained("a", method="fedavg"), trained("b", method="ddome", adapt=True)
-    assert (tmp_path / "a" / "start.npz").read_bytes() == (tmp_path / "b" / "start.npz").read_bytes()
+    assert (tmp_path / "a" / "start.npz").read_bytes() == (
+        tmp_path / "b" / "start.npz"
+    ).read_bytes()
     assert 0.3 < plain["initial_accuracy"] < plain["accuracy"] - 0.1
     assert routed["accuracy"] > plain["accuracy"]
     clients = {client["id"]: client for client in Dataset(digits).clients}
-    assert all(np.argmax(rows) == clients[name]["domain"] for name, rows in routed["rows_by_expert"].items())
+    assert all(
+        np.argmax(rows) == clients[name]["domain"]
+        for name, rows in routed["rows_by_expert"].items()
+    )
 
 
 def test_the_summary_holds_each_protocol_and_the_traffic(routed_run, clinics):
     summary, dataset = json.loads((routed_run / "summary.json").read_text()), Dataset(clinics)
-    assert (summary["method"], summary["rounds"], summary["protocol"]) == ("ddome", 12, "unseen_clients")
+    assert (summary["method"], summary["rounds"], summary["protocol"]) == (
+        "ddome",
+        12,
+        "unseen_clients",
+    )
     assert list(summary["accuracy_by_protocol"]) == ["unseen_clients", "own_test", "global_test"]
-    assert list(summary["accuracy_by_client"]) == [dataset.clients[n]["id"] for n in dataset.numbers("unseen")]
-    assert summary["accuracy"] == pytest.approx(np.mean(list(summary["accuracy_by_client"].values())))
+    assert list(summary["accuracy_by_client"]) == [
+        dataset.clients[n]["id"] for n in dataset.numbers("unseen")
+    ]
+    assert summary["accuracy"] == pytest.approx(
+        np.mean(list(summary["accuracy_by_client"].values()))
+    )
     assert summary["auc"] > 0.8
     assert summary["server_examples"] == sum(pool["examples"] for pool in dataset.pools.values())
 
@@ -78,7 +97,9 @@ def test_unseen_labels_change_no_prediction_and_folders_can_move_together(routed
     for path in (part_path(dataset.path, number) for number in dataset.numbers("unseen")):
         table = pq.read_table(path)
         flipped = pa.array(1 - table["_label"].to_numpy())
-        pq.write_table(table.set_column(table.column_names.index("_label"), "_label", flipped), path)
+        pq.write_table(
+            table.set_column(table.column_names.index("_label"), "_label", flipped), path
+        )
     after = pipelines.evaluate(moved / "routed")
     confusions = [found["protocols"]["unseen_clients"]["confusion"] for found in (before, after)]
     assert confusions[0] == confusions[1][::-1] != confusions[1]
@@ -86,7 +107,9 @@ def test_unseen_labels_change_no_prediction_and_folders_can_move_together(routed
 
 
 def test_without_server_data_fedavg_starts_untrained_and_ddome_says_why_not(clinics_file, tmp_path):
-    data = pipelines.partition(clinics_file, tmp_path / "data", label="outcome", clients=3, server_share=0)
+    data = pipelines.partition(
+        clinics_file, tmp_path / "data", label="outcome", clients=3, server_share=0
+    )
     summary = pipelines.train(data, tmp_path / "run", method="fedavg", rounds=1)
     assert (summary["protocol"], summary["server_examples"]) == ("own_test", 0)
     with pytest.raises(pipelines.InputError, match="--server_share"):

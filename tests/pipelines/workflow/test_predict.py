@@ -8,22 +8,36 @@ from pipelines.data.dataset import Dataset
 from support import files
 
 
-def test_the_exports_predictions_are_those_of_evaluation(routed_run, routed_model, clinics_file, tmp_path):
+def test_the_exports_predictions_are_those_of_evaluation(
+    routed_run, routed_model, clinics_file, tmp_path
+):
     summary = json.loads((routed_run / "summary.json").read_text())
-    found = files.read_csv(pipelines.predict(routed_model, clinics_file, tmp_path / "out.csv", client_column="clinic"))
+    found = files.read_csv(
+        pipelines.predict(routed_model, clinics_file, tmp_path / "out.csv", client_column="clinic")
+    )
     truth = files.read_csv(clinics_file)
     assert [row["client"] for row in found] == [row["clinic"] for row in truth]
     for name, accuracy in summary["accuracy_by_client"].items():
         own = [(a, b) for a, b in zip(found, truth, strict=True) if b["clinic"] == name]
         assert np.mean([a["label"] == b["outcome"] for a, b in own]) == pytest.approx(accuracy)
-        assert np.bincount([int(a["expert"]) for a, _ in own], minlength=3).tolist() == summary["rows_by_expert"][name]
+        assert (
+            np.bincount([int(a["expert"]) for a, _ in own], minlength=3).tolist()
+            == summary["rows_by_expert"][name]
+        )
 
 
 def test_images_are_predicted_from_x_test_and_versions_count_up(digits_file, tmp_path):
     data = pipelines.partition(digits_file, tmp_path / "data")
-    summary = pipelines.train(data, tmp_path / "run", method="ddome", model="cnn", rounds=3, pretrain_steps=100)
-    assert [pipelines.export(tmp_path / "run", tmp_path / "model").name for _ in range(2)] == ["1", "2"]
-    found = files.read_csv(pipelines.predict(tmp_path / "model", digits_file, tmp_path / "out.csv", each_row=True))
+    summary = pipelines.train(
+        data, tmp_path / "run", method="ddome", model="cnn", rounds=3, pretrain_steps=100
+    )
+    assert [pipelines.export(tmp_path / "run", tmp_path / "model").name for _ in range(2)] == [
+        "1",
+        "2",
+    ]
+    found = files.read_csv(
+        pipelines.predict(tmp_path / "model", digits_file, tmp_path / "out.csv", each_row=True)
+    )
     truth = np.array(Dataset(data).classes)[np.load(digits_file)["y_test"]]
     accuracy = np.mean([row["label"] for row in found] == truth)
     assert accuracy == pytest.approx(summary["accuracy_by_protocol"]["global_test"])
@@ -31,7 +45,9 @@ def test_images_are_predicted_from_x_test_and_versions_count_up(digits_file, tmp
 
 def test_a_label_that_looks_like_a_formula_stays_text(tmp_path):
     rows = [["x", "label"], *([str(at % 2), ["=1+1", "-1"][at % 2]] for at in range(80))]
-    data = pipelines.partition(files.write_csv(tmp_path / "in.csv", rows), tmp_path / "data", scheme="iid")
+    data = pipelines.partition(
+        files.write_csv(tmp_path / "in.csv", rows), tmp_path / "data", scheme="iid"
+    )
     pipelines.train(data, tmp_path / "run", method="fedavg", rounds=5, pretrain_steps=20)
     model = pipelines.export(tmp_path / "run", tmp_path / "model")
     assert pipelines.inspect(model)["signatures"] == ["serving_default", "zero_shot"]

@@ -16,20 +16,28 @@ def one_round(process, data, state=None):
 @pytest.mark.parametrize("adapt", [False, True])
 def test_a_round_agrees_with_numpy(adapt):
     data = [models.rows(7, 0), models.rows(3, 1)]
-    process = build_fedavg(models.tiny, local=LocalOptions(learning_rate=0.3, local_epochs=2, adapt=adapt))
+    process = build_fedavg(
+        models.tiny, local=LocalOptions(learning_rate=0.3, local_epochs=2, adapt=adapt)
+    )
     output = one_round(process, data)
 
     def trained(x, y):
         offset = np.log((np.bincount(y, minlength=3) + 1) / (len(y) + 3)) * adapt
         weights = models.tiny().get_weights()
         for _ in range(2):
-            slopes = models.gradient(lambda w: models.cross_entropy(y, models.logits(w, x) + offset), weights)
+            slopes = models.gradient(
+                lambda w: models.cross_entropy(y, models.logits(w, x) + offset), weights
+            )
             weights = [w - 0.3 * slope for w, slope in zip(weights, slopes, strict=True)]
         return weights
 
     expected = [0.7 * a + 0.3 * b for a, b in zip(*(trained(*rows) for rows in data), strict=True)]
     models.assert_close(output.state.model.trainable, expected)
-    assert output.metrics["bytes_up"] == output.metrics["bytes_down"] == 2 * 4 * models.tiny().count_params()
+    assert (
+        output.metrics["bytes_up"]
+        == output.metrics["bytes_down"]
+        == 2 * 4 * models.tiny().count_params()
+    )
 
 
 def test_it_is_a_learning_process_that_takes_tf_data():
@@ -44,7 +52,9 @@ def test_it_is_a_learning_process_that_takes_tf_data():
 
 
 def test_a_round_of_empty_clients_changes_nothing_even_under_server_momentum():
-    process = build_fedavg(models.tiny, server_optimizer=tff.learning.optimizers.build_sgdm(1.0, 0.9))
+    process = build_fedavg(
+        models.tiny, server_optimizer=tff.learning.optimizers.build_sgdm(1.0, 0.9)
+    )
     before = one_round(process, [models.rows(5, 0)]).state
     after = one_round(process, [models.rows(0, 0)] * 2, before)
     models.assert_same((after.state.model, after.state.optimizer), (before.model, before.optimizer))

@@ -23,7 +23,14 @@ def build(experts=M, top_k=K, adapt=False, **settings):
     seeds = itertools.count(1)
     options = DdomeOptions(experts=experts, top_k=top_k, gate_learning_rate=GATE_RATE)
     local = LocalOptions(learning_rate=RATE, adapt=adapt)
-    return build_ddome(lambda: models.tiny(next(seeds)), models.tiny(), SERVER_X, options=options, local=local, **settings)
+    return build_ddome(
+        lambda: models.tiny(next(seeds)),
+        models.tiny(),
+        SERVER_X,
+        options=options,
+        local=local,
+        **settings,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +40,9 @@ def process():
 
 def cohort_of(process, sizes=(6, 9, 4), anchors=(5, None, None)):
     pairs = enumerate(zip(sizes, anchors, strict=True))
-    return [process.client(models.rows(size, at), id=at, anchor=anchor) for at, (size, anchor) in pairs]
+    return [
+        process.client(models.rows(size, at), id=at, anchor=anchor) for at, (size, anchor) in pairs
+    ]
 
 
 def expert(model, index):
@@ -60,7 +69,9 @@ def test_a_round_agrees_with_numpy(adapt):
         def loss(weights, x=x, y=y, embedding=embedding, keys=keys, anchor=anchor, offset=offset):
             scores = models.logits(weights[0], embedding)
             shares = softmax(scores[:, keys], axis=1)
-            mixed = sum(shares[:, [slot]] * models.logits(own, x) for slot, own in enumerate(weights[1:]))
+            mixed = sum(
+                shares[:, [slot]] * models.logits(own, x) for slot, own in enumerate(weights[1:])
+            )
             tie = models.cross_entropy(np.full(len(y), anchor), scores) if anchor else 0
             return models.cross_entropy(y, mixed + offset) + tie
 
@@ -71,12 +82,17 @@ def test_a_round_agrees_with_numpy(adapt):
 
     def stepped(weights, slopes, rate):
         total = sum(size for _, size in slopes)
-        return [w - rate * sum(own[at] * size / total for own, size in slopes) for at, w in enumerate(weights)]
+        return [
+            w - rate * sum(own[at] * size / total for own, size in slopes)
+            for at, w in enumerate(weights)
+        ]
 
     models.assert_close(after.gate, stepped(gate, gate_slopes, GATE_RATE))
     assert 3 <= len(expert_slopes) < M
     for key in range(M):
-        models.assert_close(expert(after, key), stepped(expert(before.model, key), expert_slopes.get(key, []), RATE))
+        models.assert_close(
+            expert(after, key), stepped(expert(before.model, key), expert_slopes.get(key, []), RATE)
+        )
 
 
 def test_one_expert_without_anchors_is_fedavg():
@@ -84,17 +100,26 @@ def test_one_expert_without_anchors_is_fedavg():
         return models.tiny(extra=[keras.layers.BatchNormalization()])
 
     local = LocalOptions(batch_size=4, local_epochs=2, momentum=0.9)
-    routed = build_ddome(model_fn, models.tiny(), SERVER_X, options=DdomeOptions(experts=1), local=local)
+    routed = build_ddome(
+        model_fn, models.tiny(), SERVER_X, options=DdomeOptions(experts=1), local=local
+    )
     results = []
     for process in (routed, build_fedavg(model_fn, local=local)):
         state = process.initialize()
         for _ in range(3):
-            state = process.next(state, [process.client(models.rows(n, n), id=n) for n in (11, 6)]).state
+            state = process.next(
+                state, [process.client(models.rows(n, n), id=n) for n in (11, 6)]
+            ).state
         results.append(state.model)
-    models.assert_close(tree.map_structure(lambda stacked: stacked[0], results[0].experts), results[1])
+    models.assert_close(
+        tree.map_structure(lambda stacked: stacked[0], results[0].experts), results[1]
+    )
 
 
-@pytest.mark.parametrize("optimizer", [tff.learning.optimizers.build_sgdm(1.0, 0.9), tff.learning.optimizers.build_adam(0.1)])
+@pytest.mark.parametrize(
+    "optimizer",
+    [tff.learning.optimizers.build_sgdm(1.0, 0.9), tff.learning.optimizers.build_adam(0.1)],
+)
 def test_an_expert_that_nobody_held_keeps_every_bit_under_server_momentum(optimizer):
     process = build(server_optimizer=optimizer)
     first = process.next(process.initialize(), cohort_of(process, (5, 5), (0, 1))).state
@@ -124,20 +149,25 @@ def test_no_value_with_all_experts_travels(process):
     assert size(aggregate.parameter[0].member) == K * EXPERT_SIZE + K + 1  # with keys and weight
     assert [size(one.parameter.member) for one in found["federated_broadcast"]] == [GATE_SIZE + 1]
     assert sorted(size(one.parameter.member) for one in found["federated_sum"]) == [1, 6, GATE_SIZE]
-    moving = {uri for uri in found if not uri.startswith(("federated_zip", "federated_value", "sequence"))}
-    assert moving == {f"federated_{n}" for n in ("select", "aggregate", "broadcast", "sum", "map", "apply")}
+    local = ("federated_zip", "federated_value", "federated_map", "federated_apply", "sequence")
+    moving = {uri.removeprefix("federated_") for uri in found if not uri.startswith(local)}
+    assert moving == {"select", "aggregate", "broadcast", "sum"}
 
 
 def test_counted_traffic_is_the_formula_and_the_bytes_that_pass(monkeypatch):
     passed = {"down": 0, "up": 0}
 
     def count(way, value):
-        passed[way] += sum(t.numpy().nbytes for t in tree.flatten(value) if t.dtype == tf.float32 and t.shape.rank)
+        passed[way] += sum(
+            t.numpy().nbytes for t in tree.flatten(value) if t.dtype == tf.float32 and t.shape.rank
+        )
         return value
 
     def tap(uri, wrap):
         original = intrinsics._INTRINSICS[uri]
-        monkeypatch.setitem(intrinsics._INTRINSICS, uri, lambda signature, value: wrap(original, signature, value))
+        monkeypatch.setitem(
+            intrinsics._INTRINSICS, uri, lambda signature, value: wrap(original, signature, value)
+        )
 
     def counted(way, node):
         return placed.PerClient(lambda value: count(way, value), node)
@@ -160,22 +190,35 @@ def test_counted_traffic_is_the_formula_and_the_bytes_that_pass(monkeypatch):
 def test_an_inner_sum_gives_the_same_model_and_is_counted_m_wide(process):
     dense = build(sum_factory=tff.aggregators.SumFactory())
     output = dense.next(dense.initialize(), cohort_of(dense))
-    models.assert_close(output.state.model, process.next(process.initialize(), cohort_of(process)).state.model)
+    models.assert_close(
+        output.state.model, process.next(process.initialize(), cohort_of(process)).state.model
+    )
     assert output.metrics["bytes_up"] == 4 * 3 * (GATE_SIZE + M * EXPERT_SIZE)
 
 
 def test_ties_go_to_the_lower_experts_in_training_and_in_prediction(process):
     state = process.initialize()
-    state = state._replace(model=state.model._replace(gate=tree.map_structure(np.zeros_like, state.model.gate)))
+    state = state._replace(
+        model=state.model._replace(gate=tree.map_structure(np.zeros_like, state.model.gate))
+    )
     after = process.next(state, cohort_of(process, [8], [None])).state
-    changed = [key for key in range(M) if (expert(after.model, key)[0] != expert(state.model, key)[0]).any()]
+    changed = [
+        key
+        for key in range(M)
+        if (expert(after.model, key)[0] != expert(state.model, key)[0]).any()
+    ]
     assert changed == [0, 1]
     assert set(process.zero_shot(state, SERVER_X)["expert"]) == {0}
 
 
 def test_two_devices_give_the_one_device_result(process):
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
-    states = [one.next(one.initialize(), cohort_of(one)).state for one in (process, build(strategy=strategy))]
+    strategy = tf.distribute.MirroredStrategy(
+        ["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()
+    )
+    states = [
+        one.next(one.initialize(), cohort_of(one)).state
+        for one in (process, build(strategy=strategy))
+    ]
     models.assert_close(*states)
 
 

@@ -12,7 +12,7 @@ from support import conformance, processes
 def on_tffs_runtime(tmp_path_factory):
     results = tmp_path_factory.mktemp("conformance") / "results.pickle"
     done = processes.run(sys.executable, "-m", "support.conformance", results, isolated=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stderr[-3000:]
     return pickle.loads(results.read_bytes())
 
 

@@ -16,7 +16,9 @@ total = tff.federated_computation(tff.federated_sum, VECTORS)
 
 
 def test_neither_workers_nor_finishing_order_change_a_bit(random):
-    values = (random.normal(size=(37, 3)) * 10.0 ** random.integers(-6, 6, (37, 1))).astype(np.float32)
+    values = (random.normal(size=(37, 3)) * 10.0 ** random.integers(-6, 6, (37, 1))).astype(
+        np.float32
+    )
 
     def slow(value):
         time.sleep(np.random.default_rng().random() / 300)
@@ -27,7 +29,9 @@ def test_neither_workers_nor_finishing_order_change_a_bit(random):
         with runtime.using(runtime.LocalRuntime(workers)):
             sums.add(total([lambda value=value: slow(value) for value in values]).tobytes())
     assert len(sums) == 1
-    np.testing.assert_allclose(np.frombuffer(sums.pop(), np.float32), values.sum(0, np.float64), rtol=1e-5)
+    np.testing.assert_allclose(
+        np.frombuffer(sums.pop(), np.float32), values.sum(0, np.float64), rtol=1e-5
+    )
 
 
 def test_clients_run_side_by_side():
@@ -73,7 +77,9 @@ def test_a_value_used_in_two_passes_is_computed_once():
 
 def test_a_sink_gets_each_result_before_the_next_client_is_loaded():
     events = []
-    double = tff.federated_computation(lambda values: tff.federated_map(add, (values, values)), FLOATS)
+    double = tff.federated_computation(
+        lambda values: tff.federated_map(add, (values, values)), FLOATS
+    )
     loaders = [lambda v=v: events.append("load") or v for v in (1.0, 2.0)]
     with runtime.using(runtime.LocalRuntime(1)):
         kept = runtime.stream(lambda at, value: events.append(value) or at, double, loaders)
@@ -83,13 +89,33 @@ def test_a_sink_gets_each_result_before_the_next_client_is_loaded():
 
 def test_a_graph_is_imported_once_whatever_the_cohort(monkeypatch):
     imports, original = [], graphs.Graph._import
-    monkeypatch.setattr(graphs.Graph, "_import", lambda self: imports.append(self) or original(self))
+    monkeypatch.setattr(
+        graphs.Graph, "_import", lambda self: imports.append(self) or original(self)
+    )
     triple = tff.tensorflow.computation(lambda value: value * 3.125, np.float32)
     once = tff.federated_computation(lambda values: tff.federated_map(triple, values), FLOATS)
     twice = tff.federated_computation(lambda values: once(once(values)), FLOATS)
     for size in (1, 5, 2):
         once(VALUES[:size]), twice(VALUES[:size])
     assert len(imports) == 1
+
+
+def test_a_mapped_function_may_capture_an_outer_value():
+    @tff.federated_computation(np.float32, FLOATS)
+    def shift(offset, values):
+        return tff.federated_map(
+            tff.federated_computation(lambda v: add(v, offset), np.float32), values
+        )
+
+    assert shift(3.0, [1.0, 2.0]) == [4.0, 5.0]
+
+
+def test_a_list_of_batches_of_any_length_is_a_dataset():
+    @tff.tensorflow.computation(tff.SequenceType(tff.TensorType(np.int32, [None])))
+    def digits(batches):
+        return batches.unbatch().reduce(0, lambda number, digit: 10 * number + digit)
+
+    assert (digits([[1, 2], [3, 4], [5]]), digits([])) == (12345, 0)
 
 
 def test_sequence_sum_adds_the_elements():
@@ -99,7 +125,9 @@ def test_sequence_sum_adds_the_elements():
 def test_a_missing_intrinsic_is_named_before_any_client_runs():
     integers = tff.FederatedType(np.int32, tff.CLIENTS)
     secure = tff.federated_computation(lambda values: tff.federated_secure_sum(values, 9), integers)
-    with pytest.raises(runtime.UnsupportedComputationError, match=r"federated_secure_sum.*--runtime tff"):
+    with pytest.raises(
+        runtime.UnsupportedComputationError, match=r"federated_secure_sum.*--runtime tff"
+    ):
         secure([pytest.fail])
 
 
@@ -113,4 +141,6 @@ def test_arguments_that_do_not_fit_are_refused():
     with pytest.raises(TypeError, match=r"float32\[3\].*\(2,\)"):
         total([np.ones(2)])
     with pytest.raises(ValueError, match="differ in length"):
-        tff.federated_computation(lambda a, b: tff.federated_mean(a, b), FLOATS, FLOATS)([1.0], [1.0, 2.0])
+        tff.federated_computation(lambda a, b: tff.federated_mean(a, b), FLOATS, FLOATS)(
+            [1.0], [1.0, 2.0]
+        )

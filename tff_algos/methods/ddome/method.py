@@ -27,7 +27,10 @@ class Ddome(Method):
                 "has none. Partition again with --server_share 0.1 or --server_data FILE."
             )
         experts = len(population.anchors) or min(5, len(population.ordinary))
-        return options.settled(adapt=local.adapt, experts=experts)
+        # A second expert is there to supply labels that the first one lacks. If none lacks any,
+        # it only draws rows away from the expert of the client's own kind.
+        top_k = 1 if population.anchors_hold_every_label else 2
+        return options.settled(adapt=local.adapt, experts=experts, top_k=top_k)
 
     def build(self) -> DdomeProcess:
         setting = self.setting

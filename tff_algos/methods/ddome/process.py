@@ -12,7 +12,7 @@ from keras_models.network import ModelFn, Network, Tensors, Weights, derive_seed
 from keras_models.options import InputError
 from keras_models.routing import CommonExpert, Mixture
 from tff_algos import rounds
-from tff_algos.aggregators.top_k import ExpertUpdates, SumFactory, TopKMeanFactory, no_rows
+from tff_algos.aggregators.top_k import ExpertUpdates, SumFactory, TopKMeanFactory
 from tff_algos.local_training import Optimizer
 from tff_algos.methods.ddome.client import NOT_AN_ANCHOR, ClientWork
 from tff_algos.methods.ddome.options import DdomeOptions
@@ -40,7 +40,7 @@ class DdomeProcess(rounds.Process):
         ).get_concrete_function(CommonExpert.spec(predictor.common), self.network.input_spec)
 
     def client(self, data: Any, *, id: int, anchor: int | None = None) -> Client:
-        """A cohort member with its embeddings, which never change. `anchor` ties it to an expert."""
+        """A cohort member with its embeddings, made once. `anchor` ties it to an expert."""
         experts = self._predictor.experts
         if anchor is not None and not 0 <= anchor < experts:
             raise InputError(f"anchor must be an expert's index, 0 to {experts - 1}, not {anchor}.")
@@ -97,7 +97,9 @@ def build_ddome(
     weights = [expert.get_weights() for expert in experts]
     model = Mixture(
         routing.Gate(predictor.common.width, settled.experts, seed).initial_weights,
-        Weights(*routing.stack([one[:2] for one in weights]), weights[0].frozen),
+        routing.stack([one._replace(frozen=()) for one in weights])._replace(
+            frozen=weights[0].frozen
+        ),
     )
     common = CommonExpert.fit(
         predictor.common, tf.cast(server_inputs, predictor.common.input_spec.dtype)
@@ -119,17 +121,23 @@ def _build_round(
         "anchor": tf.TensorSpec([], tf.int32),
         "embedding": tf.TensorSpec([None, predictor.common.width]),
     }
-    select = _build_select(expert_spec, m)
 
     @tff.tensorflow.computation(gate_spec, client_spec)
     def choose(gate: Tensors, client: Client) -> tf.Tensor:
         return tf.ensure_shape(work.choose(gate, client), [k])
 
     @tff.tensorflow.computation
-    def train(shared: Any, keys: tf.Tensor, held: Update, client: Client) -> Any:
+    def pick(experts: Weights, key: tf.Tensor) -> Update:
+        return routing.take(Update(experts.trainable, experts.statistics), key)
+
+    @tff.tensorflow.computation
+    def train(shared: Any, keys: tf.Tensor, selected: tf.data.Dataset, client: Client) -> Any:
         gate, frozen, round_number = shared
+        held = selected.batch(k, drop_remainder=True).get_single_element()
         client_seed = derive_seed(seed, round_number, client["id"])
-        result = work.train(gate, keys, Weights(*held, frozen), client, client_seed)
+        result = work.train(
+            gate, keys, Weights(held.trainable, held.statistics, frozen), client, client_seed
+        )
         used = tf.math.count_nonzero(result.experts.keys >= 0)  # padding is not counted
         sent = m if sum_factory else used
         down, up = gate_bytes + used * expert_bytes, gate_bytes + sent * expert_bytes
@@ -172,7 +180,8 @@ def _build_round(
             tff.federated_zip((model.gate, model.experts.frozen, state.round))
         )
         keys = tff.federated_map(choose, (shared[0], cohort))
-        held = select(model.experts, keys)
+        last_key = tff.federated_value(np.int32(m - 1), tff.SERVER)
+        held = tff.federated_select(keys, last_key, model.experts, pick)
         gate, experts, examples, report = tff.federated_map(train, (shared, keys, held, cohort))
 
         gate = gate_mean.next(state.aggregator["gate"], gate, examples)
@@ -183,33 +192,6 @@ def _build_round(
         return tff.learning.templates.LearningProcessOutput(state, metrics)
 
     return start, next_round
-
-
-def _build_select(spec: Weights, experts: int) -> Any:
-    """Returns a function from (all experts@SERVER, {keys}@CLIENTS) to {those, stacked}@CLIENTS."""
-    one = Update(*spec[:2])
-    some = tf.nest.map_structure(lambda s: tf.TensorSpec([None, *s.shape], s.dtype), one)
-
-    @tff.tensorflow.computation(routing.stacked_spec(spec, experts), tf.int32)
-    def pick(stacked: Weights, key: tf.Tensor) -> Update:
-        return routing.take(Update(*stacked[:2]), key)
-
-    @tff.tensorflow.computation(some, one)
-    def append(stacked: Update, expert: Update) -> Update:
-        return tf.nest.map_structure(lambda rows, row: tf.concat([rows, [row]], 0), stacked, expert)
-
-    # As a sequence operation, since handing the selection to a graph would mean `tf.data`.
-    @tff.federated_computation(tff.SequenceType(pick.type_signature.result))
-    def stack(selected: Any) -> Any:
-        return tff.sequence_reduce(
-            selected, tff.tensorflow.computation(lambda: no_rows(some))(), append
-        )
-
-    def select(stacked: Any, keys: Any) -> Any:
-        last_key = tff.federated_value(np.int32(experts - 1), tff.SERVER)
-        return tff.federated_map(stack, tff.federated_select(keys, last_key, stacked, pick))
-
-    return select
 
 
 def _update_held(
@@ -229,4 +211,4 @@ def _update_held(
         everyone,
         stepped,
     )
-    return moments, Weights(*new, experts.frozen)
+    return moments, Weights(new.trainable, new.statistics, experts.frozen)

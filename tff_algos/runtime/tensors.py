@@ -1,0 +1,76 @@
+"""Between the runtime's nested values and the flat tensors that a graph takes."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+
+def dtype_of(tensor_type: tff.TensorType) -> tf.DType:
+    return tf.string if tensor_type.dtype.kind in "US" else tf.as_dtype(tensor_type.dtype)
+
+
+def map_tensors(function: Callable[..., Any], *structs: Any) -> Any:
+    if isinstance(structs[0], tuple):
+        return tuple(map_tensors(function, *group) for group in zip(*structs, strict=True))
+    return function(*structs)
+
+
+def build(spec: tff.Type, leaf: Callable[[tff.Type], Any]) -> Any:
+    """Tuples in the shape of `spec`, with `leaf(type)` for everything that is not a struct."""
+    if isinstance(spec, tff.StructType):
+        return tuple(build(element, leaf) for element in spec)
+    return leaf(spec)
+
+
+def flatten(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple):
+        for element in value:
+            yield from flatten(element)
+    else:
+        yield value
+
+
+def leaves(spec: tff.Type | None) -> list[tff.Type]:
+    return [] if spec is None else list(flatten(build(spec, lambda leaf: leaf)))
+
+
+def spec_of(spec: tff.Type) -> tf.TensorSpec:
+    if isinstance(spec, tff.SequenceType):
+        return tf.TensorSpec([], tf.variant)
+    return tf.TensorSpec(spec.shape, dtype_of(spec))
+
+
+def to_tensor(value: Any, spec: tff.Type) -> tf.Tensor:
+    if not isinstance(spec, tff.SequenceType):
+        return value
+    if isinstance(value, list):
+        return _as_variant(value, leaves(spec.element))
+    return tf.data.experimental.to_variant(value)
+
+
+def from_tensor(tensor: tf.Tensor, spec: tff.Type) -> Any:
+    if not isinstance(spec, tff.SequenceType):
+        return tensor
+    return tf.data.experimental.from_variant(
+        tensor, tff.types.type_to_tf_tensor_specs(spec.element)
+    )
+
+
+def _as_variant(elements: list[Any], parts: list[tff.Type]) -> tf.Tensor:
+    """A dataset of `elements`. Raw ops, since `tf.data`'s Python layer costs a millisecond."""
+    specs = [spec_of(leaf) for leaf in parts]
+    shapes, types = [spec.shape for spec in specs], [spec.dtype for spec in specs]
+    if not elements:
+        nothing = tuple(tf.zeros([0, *(n or 0 for n in one.shape)], one.dtype) for one in specs)
+        return tf.raw_ops.TensorSliceDataset(components=nothing, output_shapes=shapes)
+    if len(elements) == 1:
+        return tf.raw_ops.TensorDataset(components=[*flatten(elements[0])], output_shapes=shapes)
+    middle = len(elements) // 2
+    return tf.raw_ops.ConcatenateDataset(
+        input_dataset=_as_variant(elements[:middle], parts),
+        another_dataset=_as_variant(elements[middle:], parts),
+        output_types=types,
+        output_shapes=shapes,
+    )
