@@ -1,5 +1,6 @@
 """The program's entry: runs one stage, prints its result, and turns bad input into status 2."""
 
+import io
 import json
 import logging
 import os
@@ -19,6 +20,8 @@ _INSTALL_TFF = "pip install --no-deps tensorflow-federated==0.87.0"
 
 def run() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so drafts are removed
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that know only ASCII
     app.run(lambda _: main(sys.argv[1:]), argv=sys.argv[:1])
 
 

@@ -119,6 +119,8 @@ def _describe(
     notes = [*found.notes, *decided.notes]
     if idle:
         notes.append(f"The model ignores {', '.join(idle[:10])}{', …' * (len(idle) > 10)}: {why}.")
+    if dated := [feature["column"] for feature in features if statistics.holds_dates(feature)]:
+        notes.append(f"Dates are read as categories, as spelled, in: {', '.join(dated[:10])}.")
 
     (folder / CLIENTS_FILE).write_text(json.dumps(decided.clients))
     content = [found.census.classes, features, decided.clients, [r["checksums"] for r in reports]]

@@ -1,6 +1,7 @@
 """The statistics that a table's encoder needs, gathered in pieces and merged in a fixed order."""
 
 import collections
+import re
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 _MOST_CATEGORIES = 200
+_DATE = re.compile(r"\d{1,4}[-/. ](\d\d?|[a-z]{3,9})[-/. ]\d{1,4}\b")
 Feature = dict[str, Any]
 
 
@@ -46,6 +48,10 @@ def fitted(feature: Feature, pieces: list[Any]) -> Feature:
 
 def is_informative(feature: Feature) -> bool:
     return any(feature.get(key) for key in ("shape", "vocabulary", "scale", "flag_missing"))
+
+
+def holds_dates(feature: Feature) -> bool:
+    return any(_DATE.match(value) for value in feature.get("vocabulary", ())[:3])
 
 
 def _commonest(counts: dict[str, int], limit: int) -> list[tuple[str, int]]:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,8 @@ def survey(
         )
     ids, owners = _clients([b for b in blocks if b.source == 0 and options.client_column])
     notes = [*sources[0].notes, *_lookalikes("labels", classes), *_lookalikes("clients", ids)]
+    if rare := [classes[at] for at in np.flatnonzero(np.bincount(codes.to_numpy()) == 1)]:
+        notes.append(f"Classes with only one example: {', '.join(rare[:10])}. Check the labels.")
     census = Census(classes, codes.to_numpy(), row_origins, ids, owners)
     return Survey(census, block_rows, features, styles, notes)
 
@@ -125,11 +128,13 @@ def _clients(blocks: list[Block]) -> tuple[list[str], np.ndarray]:
 def _lookalikes(what: str, names: list[str]) -> list[str]:
     groups = collections.defaultdict(list)
     for name in names:
-        groups["".join(name.casefold().split())].append(name)
+        groups["".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")].append(
+            name
+        )
     alike = next((group for group in groups.values() if len(group) > 1), None)
     if alike is None:
         return []
     return [
-        f"The {what} {alike[0]!r} and {alike[1]!r} differ only in case or spacing. "
+        f"The {what} {alike[0]!r} and {alike[1]!r} differ only in case, spacing or the like. "
         "They are kept apart."
     ]

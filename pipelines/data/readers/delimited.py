@@ -23,6 +23,7 @@ from pipelines.data.readers.source import (
 
 _SEPARATORS = ",;\t|"
 _USUAL_LABELS = ("label", "target", "class", "y")
+_TOTALS = ("total", "totals", "grand total", "sum")
 _SAMPLE_ROWS = 100
 _BLOCK_CELLS = 250_000
 _LONGEST_LINE = 2**22
@@ -42,12 +43,16 @@ class DelimitedSource(Source):
 
     def blocks(self) -> Iterator[pa.Table]:
         records = (row for row in self._records(self.separator) if row[0] > self._header_line)
+        last: Record = (0, [""])
         while block := list(itertools.islice(records, max(64, _BLOCK_CELLS // len(self._header)))):
             columns = list(zip(*map(self._checked, block), strict=False))
             cells = {
                 name: pa.array(columns[at], pa.string()) for name, at in self._positions.items()
             }
             yield pa.table({**cells, LINE: pa.array([line for line, _ in block], pa.int64())})
+            last = block[-1]
+        if next(filter(None, last[1]), "").casefold().rstrip(":") in _TOTALS:
+            raise InputError(f"{self.where(last[0])} looks like a row of totals. Remove it.")
 
     def _checked(self, record: Record) -> list[str]:
         line, cells = record
@@ -141,10 +146,10 @@ def _encoding_of(path: Path) -> str:
         if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             return "utf-16"
         if b"\0" in start:
-            for encoding, low_bytes in (("utf-16-le", start[::2]), ("utf-16-be", start[1::2])):
-                if b"\0" not in low_bytes:
+            for encoding, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
+                if 2 * high_bytes.count(0) > len(high_bytes):
                     return encoding
-            raise InputError(f"{path} is not a text file. Pass a CSV, or a file that ends in .npz.")
+            raise InputError(f"{path} has NUL bytes. Pass a text CSV, or a file that ends in .npz.")
         file.seek(0)
         try:
             collections.deque(codecs.iterdecode(iter(lambda: file.read(2**20), b""), "utf-8"), 0)

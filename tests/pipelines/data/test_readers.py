@@ -88,6 +88,11 @@ def test_a_bad_row_is_named_by_its_line(row, message, tmp_path):
         read(files.write_csv(tmp_path / "in.csv", [*ROWS[:8], row, *ROWS[8:]]))
 
 
+def test_a_last_row_of_totals_is_refused(tmp_path):
+    with pytest.raises(InputError, match="line 32 looks like a row of totals"):
+        read(files.write_csv(tmp_path / "in.csv", [*ROWS, ["Total", "9", "9", "", "9"]]))
+
+
 def test_input_names_are_distinct_identifiers():
     names = input_names(["Größe", "a b", "a.b", "class", "2nd", "年龄", "experts"])
     assert list(names.values()) == [
