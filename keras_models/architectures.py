@@ -1,15 +1,22 @@
-"""Architectures by name. Each maps encoded rows to logits, and starts from a seed."""
+"""Architectures by name. Each maps encoded rows to logits, and starts from a seed.
+
+A name is a family, with its usual widths or with others: `mlp`, `mlp-64-32`, `cnn-8-16-64`.
+"""
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 
-from keras_models.options import InputError
+from keras_models.options import InputError, choose
 
 Initializers = Iterator[keras.initializers.Initializer]
+Layers = list[keras.layers.Layer]
+_USUAL_WIDTHS = {"mlp": (200,), "cnn": (16, 32, 128)}
+_WIDEST = 8192
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,46 +35,51 @@ class ModelSpec:
         initializers = (
             keras.initializers.GlorotUniform((seed * 1009 + n) % 2**31) for n in itertools.count()
         )
-        extractor = _EXTRACTORS[self.name](self.input_shape, initializers)
+        family, widths = _parse(self.name)
+        extractor = {"mlp": _mlp, "cnn": _cnn}[family](self.input_shape, widths, initializers)
         head = keras.layers.Dense(self.classes, kernel_initializer=next(initializers))
         return keras.Sequential([keras.Input(self.input_shape), *extractor, head], name=self.name)
 
 
-def _hidden(width: int, initializers: Initializers) -> list[keras.layers.Layer]:
-    dense = keras.layers.Dense(width, "relu", kernel_initializer=next(initializers))
-    return [keras.layers.Flatten(), dense]
+def check_name(name: str) -> str:
+    _parse(name)
+    return name
 
 
-def _mlp(_: tuple[int, ...], initializers: Initializers) -> list[keras.layers.Layer]:
-    return _hidden(200, initializers)
+def smaller_models(name: str) -> list[str]:
+    """Three sizes of a model, ending with itself."""
+    family, widths = _parse(name)
+    divisors = (12, 3) if family == "mlp" else (4, 2)
+    shrunk = ([str(max(width // divisor, 2)) for width in widths] for divisor in divisors)
+    return [*("-".join([family, *own]) for own in shrunk), name]
 
 
-def _gate(_: tuple[int, ...], initializers: Initializers) -> list[keras.layers.Layer]:
-    return _hidden(64, initializers)
+def _parse(name: str) -> tuple[str, tuple[int, ...]]:
+    family, *given = name.split("-")
+    usual = _USUAL_WIDTHS[choose("model", family, _USUAL_WIDTHS)]
+    fitting = all(re.fullmatch("[1-9][0-9]*", width) and int(width) <= _WIDEST for width in given)
+    if not fitting or (family == "cnn" and len(given) not in (0, 3)):
+        raise InputError(
+            f"Can't read the model {name!r}. Give widths up to {_WIDEST}, as in mlp-64-32 for two "
+            "hidden layers, or cnn-8-16-64 for two convolutions and a dense layer."
+        )
+    return family, tuple(map(int, given)) or usual
 
 
-def _cnn(shape: tuple[int, ...], initializers: Initializers) -> list[keras.layers.Layer]:
+def _mlp(_: tuple[int, ...], widths: tuple[int, ...], initializers: Initializers) -> Layers:
+    hidden = [keras.layers.Dense(n, "relu", kernel_initializer=next(initializers)) for n in widths]
+    return [keras.layers.Flatten(), *hidden]
+
+
+def _cnn(shape: tuple[int, ...], widths: tuple[int, ...], initializers: Initializers) -> Layers:
     if len(shape) != 3 or min(shape[:2]) < 4:
         raise InputError("The model cnn needs images of at least 4×4 pixels. Use --model mlp.")
     padding = "valid" if min(shape[:2]) >= 16 else "same"  # or nothing of a small image is left
     layers = []
-    for filters in (16, 32):
-        layers += [
-            keras.layers.Conv2D(
-                filters,
-                5,
-                padding=padding,
-                activation="relu",
-                kernel_initializer=next(initializers),
-            ),
-            keras.layers.MaxPooling2D(),
-        ]
-    return layers + _hidden(128, initializers)
-
-
-_EXTRACTORS: dict[str, Callable[[tuple[int, ...], Initializers], list[keras.layers.Layer]]] = {
-    "mlp": _mlp,
-    "cnn": _cnn,
-    "gate": _gate,
-}
-MODEL_NAMES = ("mlp", "cnn")  # those that users may ask for
+    for filters in widths[:2]:
+        start = next(initializers)
+        convolution = keras.layers.Conv2D(
+            filters, 5, 1, padding, activation="relu", kernel_initializer=start
+        )
+        layers += [convolution, keras.layers.MaxPooling2D()]
+    return layers + _mlp(shape, widths[2:], initializers)

@@ -1,6 +1,6 @@
 """The fixed `encode` step: from raw inputs to the numeric rows that a model takes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -32,6 +32,18 @@ class Encoder:
                 )
                 blocks.append(tf.cast(tf.equal(cells, vocabulary[None, :]), tf.float32))
         return tf.concat(blocks, axis=1)
+
+
+def fit_images(images: Any, shape: Sequence[int]) -> Any:
+    """uint8 images at another size, and in grey or colour, as `shape` says."""
+    pixels = tf.cast(images, tf.float32)
+    if pixels.shape[-1] != shape[-1]:
+        grey = (
+            tf.image.rgb_to_grayscale(pixels[..., :3]) if pixels.shape[-1] >= 3 else pixels[..., :1]
+        )
+        pixels = tf.repeat(grey, shape[-1], axis=-1)
+    pixels = tf.image.resize(pixels, shape[:2], antialias=True)
+    return tf.saturate_cast(tf.round(pixels), tf.uint8).numpy()
 
 
 def _numbers(features: list[dict[str, Any]], inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:

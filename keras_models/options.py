@@ -9,7 +9,7 @@ import math
 import numbers
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 _SWITCHES = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -56,6 +56,7 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
         return choose(name, value, typing.get_args(kind))
     if typing.get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else str(value).split(",")
+        items = [one for item in items for one in (item if isinstance(item, list) else [item])]
         return tuple(text for item in items if (text := str(item).strip()))
     try:
         if isinstance(value, str):
@@ -68,6 +69,10 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
     raise InputError(f"{name} must be {_EXPECTED[kind]}, not {value!r}.")
 
 
+def option_value(value: Any) -> str:
+    return ",".join(value) if isinstance(value, list | tuple) else str(value)
+
+
 def choose(what: str, name: Any, known: Iterable[str]) -> str:
     """Returns `name` if it is known. Otherwise the error suggests the nearest."""
     known = list(known)
@@ -77,6 +82,14 @@ def choose(what: str, name: Any, known: Iterable[str]) -> str:
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
     listed = ", ".join(known[:30]) + (", …" if len(known) > 30 else "")
     raise InputError(f"Unknown {what} {name!r}. {hint}Choose from: {listed}.")
+
+
+def apportion(shares: Sequence[float], total: int) -> list[int]:
+    """Whole parts of `total`. Every positive share gets one first, if there are enough."""
+    counts = [int(share > 0 and total >= len(shares)) for share in shares]
+    for _ in range(total - sum(counts)):
+        counts[max(range(len(shares)), key=lambda at: shares[at] / (counts[at] + 0.5))] += 1
+    return counts
 
 
 def deal_options(values: dict[str, Any], *classes: type[Options]) -> list[Any]:

@@ -44,7 +44,7 @@ class Gate:
     """Two layers, from an embedding to logits over the experts."""
 
     def __init__(self, width: int, experts: int, seed: int = 0) -> None:
-        self._network = Network(ModelSpec("gate", (width,), experts).build(seed))
+        self._network = Network(ModelSpec("mlp-64", (width,), experts).build(seed))
         self.weight_spec = self._network.weight_spec.trainable
         self.initial_weights = self._network.get_weights().trainable
 

@@ -11,11 +11,22 @@ _STAGES = {
     "evaluate": "pipelines.training.stages",
     "export": "pipelines.workflow.export",
     "inspect": "pipelines.reports.inspect",
+    "merge": "pipelines.workflow.merge",
     "partition": "pipelines.data.partition",
     "predict": "pipelines.workflow.predict",
     "train": "pipelines.training.stages",
 }
-__all__ = ["InputError", "demo", "evaluate", "export", "inspect", "partition", "predict", "train"]
+__all__ = [
+    "InputError",
+    "demo",
+    "evaluate",
+    "export",
+    "inspect",
+    "merge",
+    "partition",
+    "predict",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

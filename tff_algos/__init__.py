@@ -10,9 +10,13 @@ _PUBLIC = {
     "DdomeOptions": "tff_algos.methods.ddome.options",
     "ExpertUpdates": "tff_algos.aggregators.top_k",
     "LocalOptions": "tff_algos.options",
+    "MergeRule": "keras_models.merging",
+    "TakflOptions": "tff_algos.methods.takfl.options",
+    "TaskVectorFactory": "tff_algos.aggregators.task_vector",
     "TopKMeanFactory": "tff_algos.aggregators.top_k",
     "build_ddome": "tff_algos.methods.ddome.process",
     "build_fedavg": "tff_algos.baselines.fedavg",
+    "build_takfl": "tff_algos.methods.takfl.process",
     "use_local_runtime": "tff_algos.runtime",
 }
 __all__ = sorted(_PUBLIC)

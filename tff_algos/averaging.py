@@ -49,15 +49,33 @@ def supervised_work(
     return work
 
 
-def build_averaging(
+def build_averaging(network: Network, work: ClientWork, **settings: Any) -> Process:
+    """`next: (S@SERVER, {<id, x, y>}@CLIENTS -> <state=S@SERVER, metrics@SERVER>)`"""
+    start, run_round = build_round(network, work, **settings)
+
+    @tff.federated_computation(
+        start.type_signature.result, rounds.at_clients(rounds.client_spec(network))
+    )
+    def next_round(state: Any, cohort: Any) -> Any:
+        state, total, _, _ = run_round(state, cohort)
+        metrics = tff.federated_map(rounds.round_metrics, total)
+        return tff.learning.templates.LearningProcessOutput(state, metrics)
+
+    return Process(start, next_round, network, network.get_weights())
+
+
+def build_round(
     network: Network,
     work: ClientWork,
     *,
     seed: int,
     aggregator: tff.aggregators.WeightedAggregationFactory | None = None,
     server_optimizer: Optimizer | None = None,
-) -> Process:
-    """`next: (S@SERVER, {<id, x, y>}@CLIENTS -> <state=S@SERVER, metrics@SERVER>)`"""
+) -> tuple[tff.Computation, Callable[[Any, Any], Any]]:
+    """The first state, and a round to call inside a federated computation.
+
+    The round gives the new state, the summed reports, and each client's update and examples.
+    """
     spec = network.weight_spec
     optimizer = server_optimizer or tff.learning.optimizers.build_sgdm(1.0)
     model_bytes = rounds.travelling_bytes(spec)
@@ -79,17 +97,13 @@ def build_averaging(
         model, moments = rounds.when(total.examples > 0, stepped, (state.model, state.optimizer))
         return ServerState(state.round + 1, model, moments, {"model": aggregator})
 
-    @tff.federated_computation(
-        start.type_signature.result, rounds.at_clients(rounds.client_spec(network))
-    )
-    def next_round(state: Any, cohort: Any) -> Any:
+    def run_round(state: Any, cohort: Any) -> Any:
         weights = tff.federated_broadcast(state.model)
         round_number = tff.federated_broadcast(state.round)
         update, examples, report = tff.federated_map(train, (weights, round_number, cohort))
         averaged = mean.next(state.aggregator["model"], update, examples)
         total = tff.federated_sum(report)
         state = tff.federated_map(finalize, (state, averaged.result, averaged.state, total))
-        metrics = tff.federated_map(rounds.round_metrics, total)
-        return tff.learning.templates.LearningProcessOutput(state, metrics)
+        return state, total, update, examples
 
-    return Process(start, next_round, network, network.get_weights())
+    return start, run_round

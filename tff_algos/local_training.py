@@ -1,5 +1,6 @@
 """The one local training loop: all of a client's epochs as one in-graph loop over slices."""
 
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -119,8 +120,10 @@ def _part_of(rows: tf.Tensor, replica: int, replicas: int) -> tuple[tf.Tensor, t
     return rows[start : tf.maximum(end, start + 1)], tf.cast((end - start) / count, tf.float32)
 
 
-def _spec(tensor: tf.Tensor) -> tf.TensorSpec:
-    return tf.TensorSpec(tensor.shape, tensor.dtype)
+def _spec(tensor: tf.Tensor) -> Any:
+    """All that TFF's optimizers read of a spec. A shape may be known only when the graph runs."""
+    shape = tensor.shape if tensor.shape.is_fully_defined() else tf.shape(tensor)
+    return types.SimpleNamespace(shape=shape, dtype=tensor.dtype)
 
 
 def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from keras_models.architectures import ModelSpec
 from keras_models.network import Network, Weights, size_in_bytes
 from keras_models.options import Options
 from tff_algos.options import LocalOptions
-from tff_algos.rounds import Client, Process
+from tff_algos.rounds import Client
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +23,9 @@ class Population:
     ordinary: Sequence[int]
     label_mix: np.ndarray
     anchors_hold_every_label: bool
-    server_has_data: bool
+    sizes: Mapping[int, int]
+    tiers: Mapping[int, int]  # empty unless the data was dealt out in unequal shares
+    pools: Collection[str]  # which of `pretrain`, `validation` and `public` the server has rows of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,16 +34,20 @@ class Setting:
 
     population: Population
     model: ModelSpec
-    start: Weights
-    server_inputs: Callable[[], tf.Tensor]  # loads the encoded rows that the start was trained on
+    starts: Mapping[str, Weights]  # for each of the method's `models`
+    server_rows: Callable[[str], tuple[tf.Tensor, Any]]  # loads a pool; public rows have no labels
+    metric: str
     local: LocalOptions
     clients_per_round: int
     seed: int
     strategy: tf.distribute.Strategy | None
 
-    def start_model(self) -> Any:
-        model = self.model.build(self.seed)
-        Network(model).set_weights(self.start)
+    def model_spec(self, name: str | None = None) -> ModelSpec:
+        return dataclasses.replace(self.model, name=name or self.model.name)
+
+    def start_model(self, name: str | None = None) -> Any:
+        model = self.model_spec(name).build(self.seed)
+        Network(model).set_weights(self.starts[name or self.model.name])
         return model
 
     def random(self, round_number: int) -> np.random.Generator:
@@ -54,6 +60,8 @@ class Method(abc.ABC):
 
     options_class: ClassVar[type[Options]] = Options
     protocol: ClassVar[str] = "unseen_clients"
+    defaults: ClassVar[dict[str, Any]] = {}  # of shared options, where the method needs others
+    process: Any
 
     def __init__(self, setting: Setting, options: Any) -> None:
         self.setting = setting
@@ -62,12 +70,18 @@ class Method(abc.ABC):
         self._everyone = np.array([*setting.population.anchors, *setting.population.ordinary])
 
     @classmethod
-    def settle(cls, options: Any, population: Population, local: LocalOptions) -> Any:
+    def settle(cls, options: Any, population: Population, local: LocalOptions, model: str) -> Any:
         """Fills in options that depend on the data, or raises `InputError`, before any training."""
         return options
 
+    @classmethod
+    def models(cls, options: Any, model: str) -> list[str]:
+        """The architectures that need a start."""
+        return [model]
+
     @abc.abstractmethod
-    def build(self) -> Process: ...
+    def build(self) -> Any:
+        """The process."""
 
     def initialize(self) -> Any:
         """The first state. Its field `model` is what the predictor takes."""
@@ -88,11 +102,14 @@ class Method(abc.ABC):
 
     def first_visit_bytes(self) -> int:
         """What a client downloads only once."""
-        return size_in_bytes(self.setting.start.frozen)
+        return max(size_in_bytes(start.frozen) for start in self.setting.starts.values())
 
     def predictor_spec(self) -> dict[str, Any]:
         """JSON for `keras_models.inference.build_predictor`."""
-        model = dataclasses.asdict(self.setting.model)
+        return self.single_model_spec()
+
+    def single_model_spec(self, name: str | None = None) -> dict[str, Any]:
+        model = dataclasses.asdict(self.setting.model_spec(name))
         return {"kind": "single", "model": model, "adapt": self.setting.local.adapt}
 
     def fixed_parameters(self) -> dict[str, Any]:

@@ -39,6 +39,11 @@ def as_arrays(data: Any, spec: tf.TensorSpec) -> tuple[Any, Any]:
     return tf.cast(x, spec.dtype), tf.reshape(tf.cast(y, tf.int32), [-1])
 
 
+def make_client(data: Any, id: int, spec: tf.TensorSpec) -> Client:
+    x, y = as_arrays(data, spec)
+    return {"id": np.int64(id), "x": x, "y": y}
+
+
 def at_server(spec: Any) -> tff.FederatedType:
     return tff.FederatedType(tff.types.tensorflow_to_type(spec), tff.SERVER)
 
@@ -65,6 +70,11 @@ class Update(NamedTuple):
     def between(cls, before: Any, after: Any) -> "Update":
         """Of two `Weights`, or any two that start with the same two fields."""
         return cls(*tf.nest.map_structure(tf.subtract, tuple(after[:2]), tuple(before[:2])))
+
+    def added_to(self, weights: Weights) -> Weights:
+        trainable = tuple(map(tf.add, weights.trainable, self.trainable))
+        statistics = tuple(map(tf.add, weights.statistics, self.statistics))
+        return Weights(trainable, statistics, weights.frozen)
 
 
 def travelling_bytes(weights: Weights) -> int:
@@ -160,8 +170,7 @@ class Process(tff.learning.templates.LearningProcess):
 
         A client's shuffling and dropout derive from its `id`. Make it once, and keep it.
         """
-        x, y = as_arrays(data, self.network.input_spec)
-        return {"id": np.int64(id), "x": x, "y": y}
+        return make_client(data, id, self.network.input_spec)
 
     def _initializer(self, make: Callable[[Any], tf.Tensor]) -> tff.Computation:
         model = tff.tensorflow.computation(lambda: tf.nest.map_structure(make, self.initial_model))

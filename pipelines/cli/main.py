@@ -62,7 +62,7 @@ def _execute(command: str, arguments: dict[str, Any]) -> None:
         text.show(result)
     elif command == "partition":
         text.show(pipelines.inspect(result))
-    if command in ("partition", "train", "export", "predict"):
+    if command in ("partition", "train", "export", "predict", "merge"):
         text.say(f"Wrote {arguments['out'] if command == 'train' else result}")
 
 

@@ -8,11 +8,11 @@ import typing
 from pathlib import Path
 from typing import Any, NoReturn
 
-from keras_models.options import InputError, Options, choose, value_type
+from keras_models.options import InputError, Options, choose, option_value, value_type
 from pipelines.data.options import PartitionOptions
 from pipelines.training.options import RuntimeOptions, TrainOptions
 from pipelines.training.registry import load_method
-from pipelines.workflow.options import PredictOptions
+from pipelines.workflow.options import MergeOptions, PredictOptions
 from tff_algos.options import LocalOptions
 
 
@@ -53,6 +53,12 @@ COMMANDS = {
         {"model": "A folder that export wrote.", "input": "A CSV or .npz file."},
         "The CSV file to write.",
         (PredictOptions,),
+    ),
+    "merge": _Command(
+        "Merge Keras models that were fine-tuned from one base.",
+        {},
+        "The .keras file to write.",
+        (MergeOptions,),
     ),
 }
 
@@ -118,6 +124,11 @@ def _parser_of(name: str) -> _Parser:
         parser.add_argument("--out", required=True, help=command.out)
     if name == "demo":
         parser.add_argument("--out", help="The folder to write. Default: fedweave-demo.")
+    if name == "export":
+        parser.add_argument("--prototype", metavar="NAME", help="By default the largest.")
+    if name == "merge":
+        parser.add_argument("tuned", nargs="+", metavar="TUNED", help="Models fine-tuned from it.")
+        parser.add_argument("--base", required=True, metavar="FILE", help="A .keras model.")
     if name == "inspect":
         parser.add_argument("--json", action="store_true", help="Print everything, as JSON.")
     if name == "train":
@@ -139,7 +150,7 @@ def _add_options(parser: Any, options: type[Options]) -> None:
             continue
         choices = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
         metavar = "|".join(choices) or {int: "N", float: "X"}.get(kind, "TEXT")
-        default = "" if field.default in (None, ()) else f" Default: {field.default}."
+        default = "" if field.default in (None, ()) else f" Default: {option_value(field.default)}."
         parser.add_argument(f"--{field.name}", metavar=metavar, help=help + default)
 
 
@@ -148,9 +159,10 @@ def _add_method_options(parser: _Parser, words: list[str]) -> None:
     scout.add_argument("--method", default=None)
     method = scout.parse_known_args(words)[0].method
     if method:
-        _add_options(
-            parser.add_argument_group(f"options of {method}"), load_method(method).options_class
-        )
+        found = load_method(method)
+        others = ", ".join(f"--{name} {value}" for name, value in found.defaults.items())
+        note = f"It changes these defaults: {others}." if others else None
+        _add_options(parser.add_argument_group(f"options of {method}", note), found.options_class)
 
 
 def _flags(parser: _Parser) -> list[str]:
@@ -178,4 +190,16 @@ def _read_config(path: str | None) -> dict[str, Any]:
         raise InputError(
             f"Can't read {path}: {reason}. It should hold lines like `rounds = 50`."
         ) from None
+    if isinstance(found.get("prototypes"), list):
+        found["prototypes"] = [_prototype_text(one) for one in found["prototypes"]]
     return {name.replace("-", "_"): value for name, value in found.items()}
+
+
+def _prototype_text(table: Any) -> Any:
+    """A `[[prototypes]]` table, in the form that the flag takes."""
+    if not isinstance(table, dict):
+        return table
+    for key in table:
+        choose("key of [[prototypes]]:", key, ("name", "model", "share", "participation"))
+    text = f"{table.get('name', '')}={table.get('model', '')}:{table.get('share', 1)}"
+    return f"{text}:{table['participation']}" if "participation" in table else text

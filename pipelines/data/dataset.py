@@ -15,6 +15,7 @@ from tfx_artifacts import folders
 
 SHARE, ROW = "_share", "_row"
 SHARES = ("main", "test", "validation")  # a held-out client has only the first
+SERVER_POOLS = ("pretrain", "validation", "public")
 CLIENTS_FILE = "clients.json"
 
 

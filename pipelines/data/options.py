@@ -47,6 +47,12 @@ class PartitionOptions(Options):
     unseen_clients: int | None = option(None, "Clients held out for the final figure.", least=0)
     unseen_ids: tuple[str, ...] = option((), "Those clients by name, with commas between.")
     validation_clients: int | None = option(None, "Clients held out to choose settings.", least=0)
+    data_shares: str | None = option(
+        None, "Tiers of generated clients with unequal data, such as 1:3:6."
+    )
+    client_shares: str | None = option(
+        None, "The clients in those tiers, such as 25:5:1. By default alike."
+    )
     test_share: float = option(0.2, "Of each training client's rows.", least=0.01, below=1)
     server_data: str | None = option(None, "A second file, with the server's own rows.")
     server_share: float | None = option(
@@ -63,11 +69,24 @@ class PartitionOptions(Options):
         for first, second in _EXCLUSIVE:
             if getattr(self, first) not in (None, ()) and getattr(self, second) not in (None, ()):
                 raise InputError(f"--{first} and --{second} don't go together. Pass only one.")
+        if len(ratios(self.client_shares)) not in (0, len(ratios(self.data_shares))):
+            raise InputError("--client_shares needs --data_shares, with as many parts.")
         if self.unseen_ids and not self.client_column:
             raise InputError("--unseen_ids names clients of a column. Pass --client_column too.")
 
 
+def ratios(text: str | None) -> list[float]:
+    try:
+        parts = [float(part) for part in text.replace(",", ":").split(":")] if text else []
+    except ValueError:
+        parts = [0]
+    if not all(0 < part < math.inf for part in parts):
+        raise InputError(f"Can't read the shares {text!r}. Give numbers above 0, such as 1:3:6.")
+    return parts
+
+
 _EXCLUSIVE = [
+    ("client_column", "data_shares"),
     ("client_column", "scheme"),
     ("client_column", "clients"),
     ("unseen_clients", "unseen_ids"),

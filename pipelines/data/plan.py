@@ -154,6 +154,7 @@ def _roster(
             "id": clients.ids[number],
             "role": clients.roles[number],
             "domain": None if domains is None else int(domains[number]),
+            **({"tier": clients.tiers[number]} if number < len(clients.tiers) else {}),
             "examples": int(labels[number].sum()),
             "label_counts": labels[number].tolist(),
             "shares": dict(zip(SHARES, shares[number].tolist(), strict=True)),

@@ -51,6 +51,36 @@ def mean(clients: Sequence[Scores]) -> Scores:
     }
 
 
+def over_prototypes(each: dict[str, Scores], *, by_client: bool) -> Scores:
+    """Their mean. `by_client` is for prototypes that were scored on different clients."""
+    apart = ("confusion", "examples", "accuracy_by_client")
+    first = next(iter(each.values()))
+    repeats = {
+        name: len(own["accuracy_by_client"]) if by_client else 1 for name, own in each.items()
+    }
+    figures = [
+        {k: v for k, v in own.items() if k not in apart}
+        for name, own in each.items()
+        for _ in range(repeats[name])
+    ]
+    total = {
+        **mean(figures),
+        "examples": sum(own["examples"] for own in each.values())
+        if by_client
+        else first["examples"],
+    }
+    if "accuracy_by_client" in first:
+        accuracies = [own["accuracy_by_client"] for own in each.values()]
+        total["accuracy_by_client"] = (
+            {k: v for own in accuracies for k, v in own.items()} if by_client else mean(accuracies)
+        )
+    return {
+        **total,
+        "accuracy_by_prototype": {name: own["accuracy"] for name, own in each.items()},
+        "prototypes": each,
+    }
+
+
 def _mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return float(np.mean(known)) if known else None

@@ -11,6 +11,8 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from keras_models.options import option_value
+
 _ROLES = {
     "anchor": "train, each tied to one expert",
     "train": "train",
@@ -60,6 +62,8 @@ def show_summary(summary: dict[str, Any]) -> None:
     rows = [
         [name, *(percent(own[key]) for key in shown)] for name, own in summary["protocols"].items()
     ]
+    for name, own in summary["protocols"][summary["protocol"]].get("prototypes", {}).items():
+        rows.append([f"  {name}", *(percent(own[key]) for key in shown)])
     table(["protocol", *(_COLUMNS[name] for name in shown)], rows)
     say(
         f"{summary['method']}{' with --adapt' * summary['adapt']}: {percent(summary['accuracy'])} "
@@ -103,6 +107,11 @@ def _dataset(found: dict[str, Any]) -> None:
         map(row, filter(by_role.get, _ROLES)),
         left=2,
     )
+    tiers = collections.defaultdict(list)
+    for client in found["clients"]:
+        tiers[client.get("tier")].append(client["examples"])
+    for tier in sorted(tiers.keys() - {None}):
+        say(f"Tier {tier}: {len(tiers[tier]):,} clients with {sum(tiers[tier]):,} examples.")
     pools = {name: f"{pool['examples']:,}" for name, pool in found["pools"].items()}
     own_test = sum(client["shares"]["test"] for client in found["clients"])
     say(
@@ -120,15 +129,18 @@ def _run(found: dict[str, Any]) -> None:
         f"A run of {options['method']} on {found['dataset']['path']}: "
         f"{found['rounds_done']} of {options['rounds']} rounds done.",
         "Options: "
-        + ", ".join(f"{name}={value}" for name, value in options.items() if value is not None),
+        + ", ".join(
+            f"{name}={option_value(value)}" for name, value in options.items() if value is not None
+        ),
     )
     if found["summary"]:
         show_summary(found["summary"])
 
 
 def _export(found: dict[str, Any]) -> None:
+    which = f" ({found['prototype']})" if found["prototype"] else ""
     say(
-        f"An export of {found['method']} after {found['rounds']} rounds, at {found['path']}",
+        f"An export of {found['method']}{which} after {found['rounds']} rounds, at {found['path']}",
         f"Signatures: {', '.join(found['signatures'])}",
         f"Inputs: {_some([feature['input'] for feature in found['features']])}",
         *_features(found),

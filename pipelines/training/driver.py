@@ -10,7 +10,7 @@ from keras_models.inference import Parameters
 from keras_models.options import InputError
 from pipelines.reports.progress import progress
 from pipelines.reports.scores import METRICS
-from pipelines.training.evaluator import Evaluator
+from pipelines.training.evaluator import AnyEvaluator
 from pipelines.training.feed import Feed
 from pipelines.training.options import TrainOptions
 from pipelines.training.run import Row, Run
@@ -22,7 +22,7 @@ _MOST_UNSAVED_SECONDS = 60
 
 class Driver:
     def __init__(
-        self, method: Method, feed: Feed, evaluator: Evaluator, options: TrainOptions
+        self, method: Method, feed: Feed, evaluator: AnyEvaluator, options: TrainOptions
     ) -> None:
         self._method = method
         self._feed = feed

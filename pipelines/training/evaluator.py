@@ -3,15 +3,17 @@
 import functools
 from typing import Any
 
-from keras_models.inference import Parameters, Predictor
+from keras_models.inference import Parameters, Predictor, build_predictor
 from pipelines.reports import scores
 from pipelines.training.feed import Feed, Loader
 from tff_algos.evaluation import build_evaluation
 
 
 class Evaluator:
-    def __init__(self, feed: Feed, predictor: Predictor) -> None:
-        self.predictor = predictor
+    def __init__(self, feed: Feed, predictor: Predictor, owners: list[int] | None = None) -> None:
+        """`owners` are the training clients that use this model; by default all."""
+        self.parameter_spec = predictor.parameter_spec
+        self._owners = owners or feed.dataset.numbers("anchor", "train")
         self._feed = feed
         self._dataset = feed.dataset
         self._commonest = int(feed.dataset.label_counts().argmax())
@@ -31,8 +33,11 @@ class Evaluator:
         if protocol == "global_test":
             parts = [*map(self._feed.rows, self._dataset.pools["global_test"]["parts"])]
             return self.pooled(parameters, parts or list(self._shares("test").values()))
-        clients = self._held_out("unseen") if protocol == "unseen_clients" else self._shares("test")
+        clients = self._held_out("unseen") if protocol == "unseen_clients" else self.own_tests()
         return self._by_client(parameters, clients)
+
+    def own_tests(self) -> dict[str, Loader]:
+        return self._loaders(self._owners, "test", cache=False)
 
     def validate(self, parameters: Parameters) -> dict[str, Any] | None:
         clients = self._validation_clients
@@ -77,3 +82,42 @@ class Evaluator:
             for number in numbers
             if clients[number]["shares"][share]
         }
+
+
+class PrototypeEvaluator:
+    """The mean over prototypes, with each one's figures under `prototypes`. Under `own_test` each
+    client uses the model of its own prototype, and the mean is over clients."""
+
+    def __init__(self, feed: Feed, members: dict[str, Any]) -> None:
+        self._each = {
+            name: Evaluator(feed, build_predictor(spec), spec["clients"])
+            for name, spec in members.items()
+        }
+        first = next(iter(self._each.values()))
+        models = {name: own.parameter_spec.model for name, own in self._each.items()}
+        self.parameter_spec = first.parameter_spec._replace(model=models)
+        self.protocols = first.protocols
+
+    def score(self, protocol: str, parameters: Parameters) -> dict[str, Any]:
+        found = {
+            name: own.score(protocol, parameters._replace(model=parameters.model[name]))
+            for name, own in self._each.items()
+            if protocol != "own_test" or own.own_tests()
+        }
+        return scores.over_prototypes(found, by_client=protocol == "own_test")
+
+    def validate(self, parameters: Parameters) -> dict[str, Any] | None:
+        found: dict[str, Any] = {
+            name: own.validate(parameters._replace(model=parameters.model[name]))
+            for name, own in self._each.items()
+        }
+        return scores.over_prototypes(found, by_client=False) if all(found.values()) else None
+
+
+AnyEvaluator = Evaluator | PrototypeEvaluator
+
+
+def evaluator_for(feed: Feed, spec: dict[str, Any]) -> AnyEvaluator:
+    if spec["kind"] == "prototypes":
+        return PrototypeEvaluator(feed, spec["members"])
+    return Evaluator(feed, build_predictor(spec))

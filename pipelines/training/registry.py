@@ -10,7 +10,10 @@ if TYPE_CHECKING:
 
 METHODS = {
     "ddome": "tff_algos.methods.ddome.method:Ddome",
+    "takfl": "tff_algos.methods.takfl.method:Takfl",
     "fedavg": "tff_algos.baselines.fedavg:FedAvg",
+    "feddf": "tff_algos.baselines.feddf:FedDf",
+    "fedet": "tff_algos.baselines.feddf:FedEt",
 }
 
 

@@ -23,9 +23,9 @@ def starting_weights(
     network = Network(model.build(options.seed))
     rows, validation = (feed.dataset.pools[name] for name in ("pretrain", "validation"))
     if not rows["examples"] or not options.pretrain_steps:
-        _log.info("The model starts untrained.")
+        _log.info("%s starts untrained.", model.name)
         return network.get_weights()
-    _log.info("Pretraining on the server's %s examples.", f"{rows['examples']:,}")
+    _log.info("Pretraining %s on the server's %s examples.", model.name, f"{rows['examples']:,}")
     evaluator = Evaluator(feed, SingleModel(network, adapt=False))
     parts = [feed.rows(part, cache=True) for part in validation["parts"]]
     fixed = {"label_mix": np.full(model.classes, 1 / model.classes, np.float32)}

@@ -3,15 +3,15 @@
 import statistics
 from typing import Any
 
-from pipelines.training.evaluator import Evaluator
+from pipelines.training.evaluator import AnyEvaluator
 from pipelines.training.run import Run
 from tfx_artifacts import arrays, folders
 
 
-def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
+def summarize(run: Run, evaluator: AnyEvaluator) -> dict[str, Any]:
     """Evaluates the last checkpoint under every protocol, and writes the summary."""
     manifest, checkpoint = run.manifest, run.last_checkpoint()
-    spec, protocol = evaluator.predictor.parameter_spec, manifest["protocol"]
+    spec, protocol = evaluator.parameter_spec, manifest["protocol"]
     parameters = run.parameters(checkpoint, spec)
     by_protocol = {name: evaluator.score(name, parameters) for name in evaluator.protocols()}
     initial = evaluator.score(protocol, run.parameters(run.first_checkpoint(), spec))
@@ -30,7 +30,11 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         "initial_accuracy": initial["accuracy"],
         "accuracy_by_protocol": {name: found["accuracy"] for name, found in by_protocol.items()},
         "accuracy_by_client": {},
-        **{name: value for name, value in by_protocol[protocol].items() if name != "confusion"},
+        **{
+            name: value
+            for name, value in by_protocol[protocol].items()
+            if name not in ("confusion", "prototypes")
+        },
         "metric": metric,
         "best_round": max(validated, key=lambda row: row[column])["round"] if validated else None,
         "bytes_down": sum(row["bytes_down"] for row in history),

@@ -1,6 +1,7 @@
 import dataclasses
+from typing import Literal
 
-from keras_models.options import Options, option
+from keras_models.options import InputError, Options, option
 from pipelines.data.options import Decimal
 
 
@@ -9,3 +10,34 @@ class PredictOptions(Options):
     client_column: str | None = option(None, "Names each row's client. Without it the file is one.")
     each_row: bool = option(False, "Treat the rows as strangers, as serving_default does.")
     decimal: Decimal | None = option(None, "The decimal mark, if the file leaves it open.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MergeOptions(Options):
+    rule: Literal["sum", "ties", "dare", "adamerging"] = option(
+        "sum", "How task vectors are merged."
+    )
+    lambdas: tuple[str, ...] = option((), "A weight for each tuned model, with commas between.")
+    scale: float = option(1.0, "Multiplies the merged task vector.", least=0)
+    trim_rate: float | None = option(
+        None, "Share of smallest entries to zero; 0.8 for ties.", least=0, below=1
+    )
+    drop_rate: float | None = option(
+        None, "Chance to drop an entry; 0.5 for dare.", least=0, below=1
+    )
+    data: str | None = option(
+        None, "For adamerging: an .npz with unlabelled rows, as the model takes them."
+    )
+    per_layer: bool = option(False, "For adamerging: learn a weight for each layer of each model.")
+    seed: int = option(0, "Decides what dare drops, and adamerging's batches.", least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rule == "adamerging" and (not self.data or self.lambdas):
+            raise InputError(
+                "adamerging learns the weights from rows. Pass --data, and no --lambdas."
+            )
+        if self.rule != "adamerging" and (self.data or self.per_layer):
+            raise InputError(
+                "--data and --per_layer are for --rule adamerging. Pass it, or leave them out."
+            )

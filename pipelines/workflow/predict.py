@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from keras_models.options import InputError, deal_options
-from pipelines.data import columns
 from pipelines.data.dataset import raw_inputs
-from pipelines.data.readers import open_sources
-from pipelines.data.readers.source import CLIENT, Request
+from pipelines.data.readers.source import CLIENT
 from pipelines.data.schemes import grouped
+from pipelines.data.unlabelled import read_unlabelled
 from pipelines.workflow.options import PredictOptions
 from tfx_artifacts import folders
 from tfx_artifacts.exports import Export
@@ -31,7 +29,10 @@ def predict(
     export, path = Export(Path(model)), Path(out)
     _require_replaceable(path, Path(input))
     features = export.manifest["features"]
-    table = _read(Path(input), features, settings)
+    table, shape = read_unlabelled(Path(input), features, settings.client_column, settings.decimal)
+    if shape and list(shape) != features[0]["shape"]:
+        sizes = ("×".join(map(str, own)) for own in (shape, features[0]["shape"]))
+        raise InputError("{} has images of {}. Resize them to {}.".format(input, *sizes))
     inputs = raw_inputs(table, features)
     if settings.client_column:
         groups = table[CLIENT].combine_chunks().dictionary_encode().indices.to_numpy()
@@ -60,31 +61,6 @@ def predict(
         csv.writer(file).writerows([list(answers)])
         csv.writer(file).writerows(zip(*answers.values(), strict=True))
     return path
-
-
-def _read(path: Path, features: list[dict[str, Any]], options: PredictOptions) -> pa.Table:
-    shape = features[0].get("shape")
-    wanted = None if shape else {feature["column"]: feature["input"] for feature in features}
-    (source,) = open_sources(
-        path, Request(labelled=False, client=options.client_column, inputs=wanted)
-    )
-    if source.image_shape != (tuple(shape) if shape else None):
-        takes = (
-            f"images of {'×'.join(map(str, shape))}, in an .npz" if shape else "the rows of a table"
-        )
-        raise InputError(f"A row of {path} is {source.row_shape}. Pass {takes}.")
-    blocks = list(source.blocks())
-    if not blocks:
-        raise InputError(f"{path} has no rows. Pass a file with examples in it.")
-    table = pa.concat_tables(blocks)
-    numeric = [feature["input"] for feature in features if feature["type"] == "number"]
-    if pa.types.is_floating(table[features[0]["input"]].type) and len(numeric) < len(features):
-        raise InputError(f"{path} holds only numbers, and the model has categories. Pass a CSV.")
-    profiles = columns.profile_block(table, source)
-    styles = columns.number_styles(
-        source, {name: profiles[name] for name in numeric}, options.decimal
-    )
-    return columns.typed(table, styles)
 
 
 def _require_replaceable(out: Path, input: Path) -> None:

@@ -34,10 +34,10 @@ class _Header(NamedTuple):
 
 
 def open_npz(path: Path, request: Request) -> list[Source]:
-    """To predict, only `x_test`, or else `x`, or else `x_train`."""
+    """With `test_split`, only `x_test`, or else `x`, or else `x_train`."""
     with _archive(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
-    order = ("_train", "") if request.labelled else ("_test", "", "_train")
+    order = ("_test", "", "_train") if request.test_split else ("_train", "")
     found = [suffix for suffix in order if f"x{suffix}" in keys][:1]
     if not found:
         raise InputError(

@@ -23,6 +23,7 @@ class Request:
     """Which columns to read, by the names that the user gave."""
 
     labelled: bool = True
+    test_split: bool = False  # of an unlabelled file with splits, read that one
     label: str | None = None  # None looks for a usual name
     client: str | None = None
     inputs: dict[str, str] | None = None  # column -> input name; None takes all other columns

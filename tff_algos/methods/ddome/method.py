@@ -20,8 +20,10 @@ class Ddome(Method):
     process: DdomeProcess
 
     @classmethod
-    def settle(cls, options: Any, population: Population, local: LocalOptions) -> DdomeOptions:
-        if not population.server_has_data:
+    def settle(
+        cls, options: Any, population: Population, local: LocalOptions, model: str
+    ) -> DdomeOptions:
+        if "pretrain" not in population.pools:
             raise InputError(
                 "ddome needs data at the server to pretrain its common expert, and this dataset "
                 "has none. Partition again with --server_share 0.1 or --server_data FILE."
@@ -38,7 +40,7 @@ class Ddome(Method):
         return build_ddome(
             lambda: start,
             start,
-            setting.server_inputs(),
+            setting.server_rows("pretrain")[0],
             options=self.options,
             local=setting.local,
             seed=setting.seed,

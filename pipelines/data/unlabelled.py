@@ -1,0 +1,39 @@
+"""Reading a file of unlabelled rows for a model whose features are known."""
+
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from keras_models.options import InputError
+from pipelines.data import columns
+from pipelines.data.readers import open_sources
+from pipelines.data.readers.source import Request
+
+
+def read_unlabelled(
+    path: Path,
+    features: list[dict[str, Any]],
+    client: str | None = None,
+    decimal: str | None = None,
+    *,
+    test_split: bool = True,
+) -> tuple[pa.Table, tuple[int, ...] | None]:
+    """The rows, and the shape of their images, which may not be the model's."""
+    images = features[0]["type"] == "image"
+    wanted = None if images else {feature["column"]: feature["input"] for feature in features}
+    request = Request(labelled=False, test_split=test_split, client=client, inputs=wanted)
+    (source,) = open_sources(path, request)
+    if images != bool(source.image_shape):
+        takes = "images, in an .npz" if images else "the rows of a table"
+        raise InputError(f"A row of {path} is {source.row_shape}. Pass {takes}.")
+    blocks = list(source.blocks())
+    if not blocks:
+        raise InputError(f"{path} has no rows. Pass a file with examples in it.")
+    table = pa.concat_tables(blocks)
+    numeric = [feature["input"] for feature in features if feature["type"] == "number"]
+    if pa.types.is_floating(table[features[0]["input"]].type) and len(numeric) < len(features):
+        raise InputError(f"{path} holds only numbers, and the model has categories. Pass a CSV.")
+    profiles = columns.profile_block(table, source)
+    styles = columns.number_styles(source, {name: profiles[name] for name in numeric}, decimal)
+    return columns.typed(table, styles), source.image_shape

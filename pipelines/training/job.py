@@ -1,0 +1,71 @@
+"""A training job: its options, settled against the dataset."""
+
+import dataclasses
+import json
+from typing import Any
+
+import numpy as np
+
+from keras_models.architectures import check_name
+from keras_models.options import InputError, deal_options
+from pipelines.data.dataset import SERVER_POOLS, Dataset
+from pipelines.training.options import TrainOptions
+from pipelines.training.registry import METHODS, load_method
+from tff_algos.method import Method, Population
+from tff_algos.options import LocalOptions
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """Options that are checked against each other and the data, with every default filled in."""
+
+    method_class: type[Method]
+    population: Population
+    train: TrainOptions
+    local: LocalOptions
+    own: Any
+
+    @classmethod
+    def of(cls, dataset: Dataset, options: dict[str, Any]) -> "Job":
+        if not options.get("method"):
+            raise InputError(f"Choose a method with --method: {', '.join(METHODS)}.")
+        method_class = load_method(options["method"])
+        train, local, own = deal_options(
+            {**method_class.defaults, **options},
+            TrainOptions,
+            LocalOptions,
+            method_class.options_class,
+        )
+        check_name(train.model)
+        if train.metric == "auc" and len(dataset.classes) != 2:
+            raise InputError(
+                f"--metric auc needs two classes, not {len(dataset.classes)}. Try macro_f1."
+            )
+        population = _population(dataset, train)
+        return cls(
+            method_class,
+            population,
+            train,
+            local,
+            method_class.settle(own, population, local, train.model),
+        )
+
+    def flat(self) -> dict[str, Any]:
+        """As a run stores them."""
+        return json.loads(json.dumps({**vars(self.train), **vars(self.local), **vars(self.own)}))
+
+
+def _population(dataset: Dataset, options: TrainOptions) -> Population:
+    counts, anchors = dataset.label_counts(), dataset.numbers("anchor")
+    held = [np.array(dataset.clients[anchor]["label_counts"])[counts > 0] for anchor in anchors]
+    clients = {number: dataset.clients[number] for number in dataset.numbers("anchor", "train")}
+    pools = {name for name in SERVER_POOLS if dataset.pools[name]["examples"]}
+    return Population(
+        anchors=anchors,
+        ordinary=dataset.numbers("train"),
+        label_mix=((counts + 1) / (counts + 1).sum()).astype(np.float32),
+        anchors_hold_every_label=bool(anchors and np.all(held)),
+        sizes={number: client["examples"] for number, client in clients.items()},
+        tiers={number: client["tier"] for number, client in clients.items() if "tier" in client},
+        pools=pools | {"public"} if options.public_data else pools,
+    )

@@ -1,0 +1,79 @@
+"""The task-vector aggregator: weighted task arithmetic, TIES and DARE."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models.merging import MergeRule, content_seed
+from keras_models.network import derive_seed
+from tff_algos.aggregators.top_k import SumFactory
+
+
+class TaskVectorFactory(tff.aggregators.WeightedAggregationFactory):
+    """`scale * sum_i(w_i * v_i) / sum_i(w_i)`, where v_i is client i's sparsified value.
+
+    1. Each client drops and trims entries of its value, as `rule` says.
+    2. Inner factories sum the weighted values and the weights.
+    3. The server divides. When signs are elected, both sums run, for each entry, only over the
+       clients that agree with the sign of the weighted sum. That takes four sums, not one.
+
+    Aggregate trainable weights alone: a trimmed or rescaled variance can be negative. DARE's mask
+    derives from `seed`, the round and the value itself.
+    """
+
+    def __init__(
+        self,
+        rule: MergeRule | None = None,
+        *,
+        seed: int = 0,
+        value_sum_factory: SumFactory | None = None,
+        weight_sum_factory: SumFactory | None = None,
+    ) -> None:
+        self._rule = rule or MergeRule()
+        self._seed = seed
+        self._value_sum = value_sum_factory or tff.aggregators.SumFactory()
+        self._weight_sum = weight_sum_factory or tff.aggregators.SumFactory()
+
+    def create(
+        self, value_type: tff.Type, weight_type: tff.Type
+    ) -> tff.templates.AggregationProcess:
+        """`next: (S@SERVER, {V}@CLIENTS, {float32}@CLIENTS -> <state=S, result=V, measurements>@SERVER)`"""
+        if not tff.types.is_structure_of_floats(value_type):
+            raise TypeError(f"Task vectors must be floats, not {value_type}.")
+        rule = self._rule
+
+        @tff.tensorflow.computation(value_type, weight_type, tf.int32)
+        def contribute(value: Any, weight: tf.Tensor, round_number: tf.Tensor) -> Any:
+            weight = tf.cast(weight, tf.float32)
+            seed = content_seed(derive_seed(self._seed, round_number), value)
+            return rule.terms(rule.sparsify(value, seed), weight), weight
+
+        value_sum = self._value_sum.create(contribute.type_signature.result[0])
+        weight_sum = self._weight_sum.create(contribute.type_signature.result[1])
+
+        @tff.federated_computation
+        def initialize() -> Any:
+            first = tff.federated_value(np.int32(0), tff.SERVER)
+            return tff.federated_zip((first, value_sum.initialize(), weight_sum.initialize()))
+
+        @tff.federated_computation(
+            initialize.type_signature.result,
+            tff.FederatedType(value_type, tff.CLIENTS),
+            tff.FederatedType(weight_type, tff.CLIENTS),
+        )
+        def next_fn(state: Any, value: Any, weight: Any) -> Any:
+            terms, weight = tff.federated_map(
+                contribute, (value, weight, tff.federated_broadcast(state[0]))
+            )
+            sums, total = value_sum.next(state[1], terms), weight_sum.next(state[2], weight)
+            combine = tff.tensorflow.computation(lambda sums, total: rule.combine(sums, total))
+            following = tff.federated_map(tff.tensorflow.computation(lambda n: n + 1), state[0])
+            return tff.templates.MeasuredProcessOutput(
+                tff.federated_zip((following, sums.state, total.state)),
+                tff.federated_map(combine, (sums.result, total.result)),
+                tff.federated_zip({"values": sums.measurements, "weights": total.measurements}),
+            )
+
+        return tff.templates.AggregationProcess(initialize, next_fn)

@@ -1,0 +1,87 @@
+"""FedDF (Lin et al. 2020, arXiv:2006.07242) and FedET (Cho et al. 2022, arXiv:2204.12703): each
+prototype is distilled once, from the client models of all prototypes together."""
+
+import dataclasses
+from typing import Any, Literal
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models import merging
+from keras_models.network import Network, Weights
+from keras_models.options import InputError, option
+from tff_algos.prototypes import teachers
+from tff_algos.prototypes.method import PrototypeMethod, RosterOptions
+from tff_algos.prototypes.options import DistillationOptions
+from tff_algos.prototypes.process import Averaged, PrototypeProcess, Settings
+from tff_algos.rounds import Update
+
+
+class EnsembleDistillation(PrototypeProcess):
+    def __init__(
+        self, settings: Settings, options: DistillationOptions, loss: teachers.Loss
+    ) -> None:
+        super().__init__(settings, options, loss)
+        self._lambdas = options.given_lambdas(len(self.networks))
+        self._steps = [_build_step(network) for network in self.networks.values()]
+
+    def transfer(self, averaged: list[Averaged], round_number: Any) -> tuple[list[Weights], Any]:
+        everyone = np.concatenate([own.teachers for own in averaged], axis=1)
+        counts = np.array([own.teachers.shape[1] for own in averaged])
+
+        def priors(student: int) -> np.ndarray | None:
+            return (
+                None
+                if self._lambdas is None
+                else np.repeat(self._lambdas[student] / counts, counts)
+            )
+
+        jobs = [(student, 0, everyone, priors(student)) for student in range(len(averaged))]
+        results = zip(
+            self._steps, averaged, self.distill(averaged, jobs, round_number), strict=True
+        )
+        return [step(own.weights, vector) for step, own, vector in results], {}
+
+
+def _build_step(network: Network) -> tff.Computation:
+    @tff.tensorflow.computation(network.weight_spec, tf.TensorSpec([None]))
+    def step(weights: Weights, flat: tf.Tensor) -> Weights:
+        return merging.unflatten(flat, Update(weights.trainable, weights.statistics)).added_to(
+            weights
+        )
+
+    return step
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FedDfOptions(DistillationOptions, RosterOptions):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.lambdas and self.teachers == "aekd":
+            raise InputError("aekd finds the teachers' weights itself. Leave out lambdas.")
+
+
+class FedDf(PrototypeMethod):
+    options_class = FedDfOptions
+
+    def build_from(self, settings: Settings) -> PrototypeProcess:
+        return EnsembleDistillation(
+            settings, self.options, teachers.distillation_loss(self.options)
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FedEtOptions(FedDfOptions):
+    teachers: Literal["confidence"] = option("confidence", "FedET weighs teachers by confidence.")
+    temperature: float = option(1.0, "FedET does not soften.", least=1, below=1.000001)
+    dissent_weight: float = option(0.05, "Of the KL towards the teachers that disagree.", least=0)
+
+
+class FedEt(PrototypeMethod):
+    options_class = FedEtOptions
+
+    def build_from(self, settings: Settings) -> PrototypeProcess:
+        return EnsembleDistillation(
+            settings, self.options, teachers.consensus_loss(self.options.dissent_weight)
+        )

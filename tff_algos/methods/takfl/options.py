@@ -1,0 +1,29 @@
+import dataclasses
+from typing import ClassVar, Literal
+
+from keras_models.options import InputError, option
+from tff_algos.prototypes.options import DistillationOptions
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TakflOptions(DistillationOptions):
+    lambda_words: ClassVar[tuple[str, ...]] = ("search", "adamerging", "adamerging_layers")
+
+    lambdas: tuple[str, ...] = option(
+        ("search",),
+        "search, adamerging, adamerging_layers, or numbers: one a teacher, or one a student and teacher.",
+    )
+    self_weight: float = option(0.1, "γ, the pull towards the student's own predictions.", least=0)
+    self_temperature: float = option(20.0, "That pull's temperature.", least=0.01)
+    rule: Literal["sum", "ties", "dare"] = option("sum", "How task vectors are merged.")
+    trim_rate: float | None = option(
+        None, "Share of smallest entries to zero; 0.8 for ties.", least=0, below=1
+    )
+    drop_rate: float | None = option(
+        None, "Chance to drop an entry; 0.5 for dare.", least=0, below=1
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.lambdas == ("adamerging_layers",) and self.rule == "ties":
+            raise InputError("ties weighs whole vectors. Set lambdas=adamerging, or another rule.")

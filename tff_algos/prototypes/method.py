@@ -1,0 +1,163 @@
+"""Which clients belong to which prototype, and what a training driver needs to know of them."""
+
+import abc
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import tensorflow_federated as tff
+
+from keras_models.architectures import check_name, smaller_models
+from keras_models.options import InputError, Options, apportion, option
+from tff_algos.method import Method, Population, sample
+from tff_algos.options import LocalOptions
+from tff_algos.prototypes.process import PrototypeProcess, Settings
+from tff_algos.rounds import Client
+
+_USUAL = {"small": 0.5, "medium": 0.3, "large": 0.2}  # and their shares of the clients
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RosterOptions(Options):
+    prototypes: tuple[str, ...] = option(
+        (),
+        "Each as [NAME=]MODEL[:SHARE_OF_CLIENTS[:PARTICIPATION]], smallest first, with commas "
+        "between. By default three sizes of --model.",
+    )
+    server_learning_rate: float = option(1.0, "Rate of each prototype's server step.", least=0)
+    server_momentum: float = option(0.0, "Its momentum. Above 0 makes it FedOpt.", least=0, below=1)
+
+
+class Prototype(NamedTuple):
+    name: str
+    model: str
+    share: float
+    participation: float | None  # None divides --clients_per_round among the prototypes
+
+    @classmethod
+    def parse(cls, text: str) -> "Prototype":
+        name, _, rest = text.rpartition("=")
+        model, *numbers = (part.strip() for part in rest.split(":"))
+        try:
+            share, participation = [*map(float, numbers), *[1.0, None][len(numbers) :]]
+            if (
+                share is not None
+                and 0 <= share < math.inf
+                and (participation is None or 0 < participation <= 1)
+            ):
+                return cls(name.strip() or model, check_name(model), share, participation)
+        except InputError:
+            raise
+        except ValueError:
+            pass
+        raise InputError(
+            f"Can't read the prototype {text!r}. Write it like phone=mlp-64:0.3:0.2, with its share "
+            "of the clients, then the share of those (above 0, up to 1) that train in a round."
+        )
+
+
+class PrototypeMethod(Method):
+    protocol = "global_test"
+    defaults: ClassVar[dict[str, Any]] = {"rounds": 30, "local_epochs": 5}
+    process: PrototypeProcess
+
+    @classmethod
+    def settle(cls, options: Any, population: Population, local: LocalOptions, model: str) -> Any:
+        if not options.prototypes:
+            sizes = zip(_USUAL.items(), smaller_models(model), strict=True)
+            usual = [f"{name}={own}:{share}" for (name, share), own in sizes]
+            count = len(set(population.tiers.values())) or len(population.sizes)
+            options = dataclasses.replace(options, prototypes=usual[-count:])
+        options.given_lambdas(len(_roster(options, population)))
+        if options.distill_epochs and "public" not in population.pools:
+            raise InputError(
+                "Distillation needs unlabelled public data, and this dataset has none. Pass "
+                "--public_data FILE, or partition again with a larger --server_share."
+            )
+        return options
+
+    @classmethod
+    def models(cls, options: Any, model: str) -> list[str]:
+        return [Prototype.parse(text).model for text in options.prototypes]
+
+    @abc.abstractmethod
+    def build_from(self, settings: Settings) -> PrototypeProcess: ...
+
+    def build(self) -> PrototypeProcess:
+        setting, options = self.setting, self.options
+        self._roster = _roster(options, setting.population)
+        usual = math.ceil(setting.clients_per_round / len(self._roster))
+        self._cohort_sizes = [
+            min(
+                max(round(own.participation * len(clients)), 1) if own.participation else usual,
+                len(clients),
+            )
+            for own, clients in self._roster.items()
+        ]
+        return self.build_from(
+            Settings(
+                {
+                    own.name: functools.partial(setting.start_model, own.model)
+                    for own in self._roster
+                },
+                setting.server_rows("public")[0] if options.distill_epochs else None,
+                setting.local,
+                setting.seed,
+                tff.learning.optimizers.build_sgdm(
+                    options.server_learning_rate, options.server_momentum or None
+                ),
+                setting.strategy,
+            )
+        )
+
+    def initialize(self) -> Any:
+        return self.process.initialize()
+
+    def cohort(self, round_number: int) -> list[int]:
+        random = self.setting.random(round_number)
+        groups = zip(self._roster.values(), self._cohort_sizes, strict=True)
+        return [client for clients, size in groups for client in sample(random, clients, size)]
+
+    def round(self, state: Any, cohort: list[Callable[[], Client]]) -> tuple[Any, dict[str, Any]]:
+        members, groups = iter(cohort), zip(self._roster, self._cohort_sizes, strict=True)
+        return self.process.next(
+            state, {own.name: [*itertools.islice(members, n)] for own, n in groups}
+        )
+
+    def predictor_spec(self) -> dict[str, Any]:
+        members = {
+            own.name: {**self.single_model_spec(own.model), "clients": clients}
+            for own, clients in self._roster.items()
+        }
+        return {"kind": "prototypes", "members": members}
+
+
+def _roster(options: Any, population: Population) -> dict[Prototype, list[int]]:
+    """By the dataset's tiers if it has them. Otherwise by share, the smallest clients first."""
+    prototypes = [Prototype.parse(text) for text in options.prototypes]
+    if len({own.name for own in prototypes}) < len(prototypes):
+        raise InputError(
+            "Two prototypes have one name. Name them apart, as in phone=mlp,tablet=mlp."
+        )
+    if tiers := population.tiers:
+        count = max(tiers.values()) + 1
+        if count != len(prototypes):
+            raise InputError(
+                f"The dataset was partitioned with {count} --data_shares. Give {count} prototypes, not {len(prototypes)}."
+            )
+        groups = [[client for client, tier in tiers.items() if tier == at] for at in range(count)]
+    else:
+        order = sorted(population.sizes, key=population.sizes.__getitem__)
+        ends = np.cumsum(apportion([own.share for own in prototypes], len(order))).tolist()
+        groups = [sorted(order[start:end]) for start, end in itertools.pairwise([0, *ends])]
+    for own, clients in zip(prototypes, groups, strict=True):
+        if not clients:
+            raise InputError(
+                f"The prototype {own.name!r} gets none of the {len(population.sizes)} clients that "
+                "train. Raise its share, or use fewer prototypes."
+            )
+    return dict(zip(prototypes, groups, strict=True))

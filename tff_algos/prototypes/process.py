@@ -1,0 +1,251 @@
+"""A round over prototypes: a fixed sequence of federated computations.
+
+Each prototype first averages among its own clients. A subclass then says how knowledge crosses
+between prototypes. Server-side jobs run as `CLIENTS`, so that they run side by side.
+"""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models import merging
+from keras_models.network import ModelFn, Network, Weights, derive_seed
+from keras_models.options import InputError
+from tff_algos import averaging, local_training, rounds
+from tff_algos.local_training import Optimizer
+from tff_algos.options import LocalOptions
+from tff_algos.prototypes import teachers
+from tff_algos.prototypes.options import DistillationOptions
+from tff_algos.rounds import Client, ServerState, Update
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    model_fns: Mapping[str, ModelFn]
+    public_inputs: Any
+    local: LocalOptions
+    seed: int
+    server_optimizer: Optimizer | None
+    strategy: tf.distribute.Strategy | None
+
+
+class Averaged(NamedTuple):
+    """A prototype after its clients' work."""
+
+    weights: Weights
+    own: np.ndarray  # its logits on the public data, [rows, classes]
+    teachers: np.ndarray  # those of its clients' models, [rows, clients, classes]
+
+
+# Student, the job's number for that student, teachers' logits, and their weights (None: alike).
+Job = tuple[int, int, np.ndarray, np.ndarray | None]
+
+
+class PrototypeProcess(abc.ABC):
+    """Its state's `model` holds each prototype's `Weights`, by name."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        options: DistillationOptions,
+        loss: teachers.Loss,
+        sparsify: Callable[[Any, tf.Tensor], Any] = lambda vector, _: vector,
+    ) -> None:
+        self.networks = {name: Network(model_fn()) for name, model_fn in settings.model_fns.items()}
+        self.options, self.seed = options, settings.seed
+        shapes = {
+            name: (tuple(n.input_spec.shape[1:]), n.classes) for name, n in self.networks.items()
+        }
+        if len(set(shapes.values())) != 1:
+            raise InputError(f"Prototypes need the same input shape and classes, not {shapes}.")
+        self.input_spec = next(iter(self.networks.values())).input_spec
+        self.public = self._public_rows(settings.public_inputs)
+        self._initial = {name: network.get_weights() for name, network in self.networks.items()}
+        self._averaging = {name: _build_averaging(n, settings) for name, n in self.networks.items()}
+        if options.distill_epochs:
+            self._distill = self._build_distill(loss, sparsify, settings.strategy)
+
+    @abc.abstractmethod
+    def transfer(self, averaged: list[Averaged], round_number: Any) -> tuple[list[Weights], Any]:
+        """Each prototype's new weights, and metrics."""
+
+    def client(self, data: Any, *, id: int) -> Client:
+        """A member of any prototype's cohort, from arrays `(x, y)` or a `tf.data.Dataset`."""
+        return rounds.make_client(data, id, self.input_spec)
+
+    def initialize(self) -> ServerState:
+        return _joined(
+            {name: start(self._initial[name]) for name, (start, _) in self._averaging.items()}
+        )
+
+    def next(self, state: ServerState, cohorts: Mapping[str, Sequence[Any]]) -> Any:
+        if lacking := [name for name in self.networks if not cohorts.get(name)]:
+            raise InputError(
+                f"The prototype {lacking[0]!r} has no client in `cohorts`. Give it one."
+            )
+        states, averaged, reports = {}, [], []
+        for name, (_, average) in self._averaging.items():
+            own = ServerState(state.round, *(field[name] for field in state[1:]))
+            states[name], report, logits, clients = average(own, list(cohorts[name]), self.public)
+            # A client without rows has nothing to teach.
+            taught = [each for each, examples in clients if examples] or [logits]
+            averaged.append(Averaged(states[name].model, logits, np.stack(taught, axis=1)))
+            reports.append(report)
+        state, metrics = _joined(states), _total_metrics(reports)
+        if self.options.distill_epochs:
+            weights, more = self.transfer(averaged, state.round)
+            state, metrics = (
+                state._replace(model=dict(zip(states, weights, strict=True))),
+                {**metrics, **more},
+            )
+        return tff.learning.templates.LearningProcessOutput(state, metrics)
+
+    def distill(
+        self, averaged: list[Averaged], jobs: list[Job], round_number: Any
+    ) -> list[np.ndarray]:
+        """Each job's task vector, flat, since the students' shapes differ."""
+        tasks = []
+        for student, number, logits, priors in jobs:
+            priors = np.ones(logits.shape[1], np.float32) if priors is None else priors
+            tasks.append(
+                (np.int32(student), (np.int32(number), logits, priors, averaged[student].own))
+            )
+        return self._distill(([own.weights for own in averaged], self.public, round_number), tasks)
+
+    def map_students(
+        self, work: Callable[..., tf.Tensor], shared_spec: Any, task_spec: Any
+    ) -> tff.Computation:
+        """`(<students, shared, round>@SERVER, {<student's index, task>}@CLIENTS -> {result}@CLIENTS)`
+
+        Each result is `work(index, network, weights, (shared, round), task)`.
+        """
+        networks, index_spec = list(self.networks.values()), tf.TensorSpec([], tf.int32)
+        server_spec = ([network.weight_spec for network in networks], shared_spec, index_spec)
+
+        @tff.tensorflow.computation(server_spec, (index_spec, task_spec))
+        def run(server: Any, indexed: Any) -> tf.Tensor:
+            (students, *shared), (index, task) = server, indexed
+            branches = [
+                functools.partial(work, at, network, students[at], shared, task)
+                for at, network in enumerate(networks)
+            ]
+            return tf.switch_case(index, branches)
+
+        @tff.federated_computation(
+            rounds.at_server(server_spec), rounds.at_clients((index_spec, task_spec))
+        )
+        def for_each(server: Any, tasks: Any) -> Any:
+            return tff.federated_map(run, (tff.federated_broadcast(server), tasks))
+
+        return for_each
+
+    def _public_rows(self, inputs: Any) -> tf.Tensor:
+        spec = self.input_spec
+        if not self.options.distill_epochs:
+            return tf.zeros([0, *spec.shape[1:]], spec.dtype)
+        if inputs is None or not len(inputs) or not spec.shape.is_compatible_with(np.shape(inputs)):
+            raise InputError(
+                f"Distillation needs public rows of shape {spec.shape}, not {np.shape(inputs)}."
+            )
+        return tf.cast(inputs, spec.dtype)
+
+    def _build_distill(
+        self, loss: teachers.Loss, sparsify: Any, strategy: tf.distribute.Strategy | None
+    ) -> tff.Computation:
+        options = self.options
+        adam = tff.learning.optimizers.build_adam(options.distill_learning_rate)
+
+        def distill(
+            index: int, network: Network, start: Weights, shared: Any, task: Any
+        ) -> tf.Tensor:
+            (public, round_number), (number, logits, priors, own) = shared, task
+            seed, priors = (
+                derive_seed(self.seed, round_number, -2, index, number),
+                priors / tf.reduce_sum(priors),
+            )
+
+            def objective(groups: Any, statistics: Any, batch: Any, step_seed: tf.Tensor) -> Any:
+                output = network(
+                    Weights(groups["model"], statistics, start.frozen), batch[0], step_seed
+                )
+                lesson = teachers.Lesson(batch[1], priors, batch[2], groups.get("adapter"))
+                return loss(output, lesson) + output.penalty, output.statistics
+
+            adapter = teachers.new_adapter(options.teachers, tf.size(priors), network.width)
+            trained = local_training.train(
+                objective,
+                {"model": start.trainable, **({"adapter": adapter} if adapter else {})},
+                start.statistics,
+                (public, logits, own),
+                optimizers={"model": adam, "adapter": adam},
+                epochs=options.distill_epochs,
+                batch_size=options.distill_batch_size,
+                seed=seed,
+                strategy=strategy,
+            )
+            vector = Update.between(start, (trained.groups["model"], trained.statistics))
+            return merging.flatten(
+                vector._replace(trainable=sparsify(vector.trainable, derive_seed(seed, -1)))
+            )
+
+        classes = next(iter(self.networks.values())).classes
+        shapes = ([None, None, classes], [None], [None, classes])
+        return self.map_students(
+            distill, self.input_spec, (tf.TensorSpec([], tf.int32), *map(tf.TensorSpec, shapes))
+        )
+
+
+def _build_averaging(
+    network: Network, settings: Settings
+) -> tuple[tff.Computation, tff.Computation]:
+    """The first state, and `(S@SERVER, {client}@CLIENTS, public@SERVER ->
+    <S@SERVER, report@SERVER, the average's logits@SERVER, {<logits, examples>}@CLIENTS>)`."""
+    work = averaging.supervised_work(network, settings.local, settings.strategy)
+    start, run_round = averaging.build_round(
+        network, work, seed=settings.seed, server_optimizer=settings.server_optimizer
+    )
+    infer = tf.function(network.infer, autograph=False)
+
+    # This stands for the server running each uploaded model, so it is not counted as traffic.
+    @tff.tensorflow.computation
+    def teach(weights: Weights, update: Update, public: tf.Tensor) -> tf.Tensor:
+        return infer(update.added_to(weights), public)
+
+    @tff.federated_computation(
+        start.type_signature.result,
+        rounds.at_clients(rounds.client_spec(network)),
+        rounds.at_server(network.input_spec),
+    )
+    def average(state: Any, cohort: Any, public: Any) -> Any:
+        new, total, update, examples = run_round(state, cohort)
+        shared = tff.federated_broadcast(tff.federated_zip((state.model, public)))
+        logits = tff.federated_map(teach, (shared[0], update, shared[1]))
+        own = tff.federated_map(
+            tff.tensorflow.computation(lambda w, x: infer(w, x)), (new.model, public)
+        )
+        return new, total, own, tff.federated_zip((logits, examples))
+
+    return start, average
+
+
+def _joined(states: Mapping[str, ServerState]) -> ServerState:
+    model, optimizer, aggregator = (
+        dict(zip(states, own, strict=True)) for own in [*zip(*states.values(), strict=True)][1:]
+    )
+    return ServerState(next(iter(states.values())).round, model, optimizer, aggregator)
+
+
+_REPORT = rounds.Report(
+    *(tf.TensorSpec([], tf.float32 if "loss" in f else tf.int64) for f in rounds.Report._fields)
+)
+
+
+@tff.federated_computation(rounds.at_clients(_REPORT))
+def _total_metrics(reports: Any) -> Any:
+    return tff.federated_map(rounds.round_metrics, tff.federated_sum(reports))
