@@ -54,7 +54,7 @@ class MergeRule(Options):
         return unflatten(flat, vector)
 
     def terms(self, vector: Vector, weight: tf.Tensor) -> tuple[Vector, ...]:
-        """One vector's part of the sums that `combine` needs. Electing signs needs only sums too."""
+        """One vector's part of the sums that `combine` needs, also to elect signs."""
         parts = [lambda v: v]
         if self.signs == "elect":
             parts += [tf.abs, tf.sign, lambda v: tf.abs(tf.sign(v))]

@@ -28,8 +28,12 @@ class CommonExpert(NamedTuple):
         graph = infer.get_concrete_function(network.weight_spec, network.input_spec, "features")
         features = graph(weights, x, "features")
         mean, variance = tf.nn.moments(features, axes=[0])
-        # The floor keeps units that were silent on `x` from being magnified without bound.
-        scale = tf.sqrt(variance + 0.01 * tf.reduce_mean(variance) + 1e-12)
+        # The floor keeps units that were silent on `x` from being magnified without bound. A
+        # handful of rows says little of the variance, so there the features' size stands in.
+        floor = tf.maximum(
+            0.01 * tf.reduce_mean(variance), tf.reduce_mean(features**2) / len(x) ** 2
+        )
+        scale = tf.sqrt(variance + floor + 1e-12)
         return cls(weights, mean.numpy(), scale.numpy())
 
     @classmethod

@@ -21,7 +21,7 @@ _ADAMERGING = {"rate": 0.1, "steps": 40, "batch_size": 128}
 class Merge:
     """A base model and its sparsified task vectors.
 
-    λ is [vectors, 1], or [vectors, trainable tensors] to weigh each layer apart. Its columns sum to 1.
+    λ is [vectors, 1], or [vectors, trainable tensors] to weigh layers apart. Columns sum to 1.
     """
 
     network: Network

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ _MADE_BY = {"dataset": "partition", "run": "train", "export": "export"}
 
 
 def require_vacant(path: Path, advice: str = "Choose another --out, or remove it.") -> None:
-    if path.is_dir() and not any(path.iterdir()):
+    if path.is_dir() and all(one.match(".*.partial") for one in path.iterdir()):
         return
     if path.exists() or path.is_symlink():
         kind = kind_of(path)
@@ -26,10 +27,18 @@ def require_vacant(path: Path, advice: str = "Choose another --out, or remove it
         raise InputError(f"{path} {what}. {advice}")
 
 
+def require_new_folder(path: Path) -> None:
+    require_vacant(path)
+    if path.is_dir() and (path.samefile(".") or path.is_mount() or any(path.iterdir())):
+        raise InputError(
+            f"{path} can't be replaced in one step. Choose a new folder in it for --out."
+        )
+
+
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yields a folder to fill, which is renamed to `path` if the block ends well."""
-    require_vacant(path)
+    require_new_folder(path)
     with _draft_of(path) as draft:
         draft.mkdir()
         yield draft
@@ -87,9 +96,10 @@ def _flush(path: Path) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
-    path.write_text(
-        json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n", "utf-8"
-    )
+    """Indented, but with each list of whole numbers on one line."""
+    text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False)
+    text = re.sub(r"\[\n[\d,\s]+\]", lambda found: "".join(found[0].split()), text)
+    path.write_text(text + "\n", "utf-8")
 
 
 def read_json(path: Path) -> Any:

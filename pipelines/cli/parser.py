@@ -14,6 +14,7 @@ from pipelines.training.options import RuntimeOptions, TrainOptions
 from pipelines.training.registry import load_method
 from pipelines.workflow.options import MergeOptions, PredictOptions
 from tff_algos.options import LocalOptions
+from tfx_artifacts import folders
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,8 +157,13 @@ def _add_options(parser: Any, options: type[Options]) -> None:
 
 def _add_method_options(parser: _Parser, words: list[str]) -> None:
     scout = _Parser(prog=parser.prog, add_help=False)
-    scout.add_argument("--method", default=None)
-    method = scout.parse_known_args(words)[0].method
+    for flag in ("--method", "--config", "--out"):
+        scout.add_argument(flag, default=None)
+    scout.add_argument("--set", action="append", default=[])
+    known = scout.parse_known_args(words)[0]
+    method = known.method or {**_read_config(known.config), **_assignments(known.set)}.get("method")
+    if not method and known.out and folders.kind_of(Path(known.out)) == "run":
+        method = folders.read_manifest(Path(known.out), "run")["options"]["method"]
     if method:
         found = load_method(method)
         others = ", ".join(f"--{name} {value}" for name, value in found.defaults.items())

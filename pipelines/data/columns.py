@@ -11,11 +11,14 @@ import pyarrow.compute as pc
 from keras_models.options import InputError
 from pipelines.data.readers.source import LINE, Source
 
-_MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "–", "."])
+_MISSING = pa.array(
+    ["", "na", "n/a", "#n/a", "nan", "null", "none", "missing", "unknown", "?", "-", "–", "."]
+)
 _MARKS = {"point": (".", ","), "comma": (",", ".")}  # decimal, thousands
 _SPACERS = " '’\u00a0\u202f"
 _UNITS = "$€£¥% \u00a0"
 _MOSTLY = 0.9  # a column with this share of numbers is meant to be numeric
+_MANY = 20  # and so is one that is half numbers, with more different ones than this
 
 
 def parse_numbers(cells: pa.ChunkedArray, style: str) -> tuple[np.ndarray, np.ndarray]:
@@ -40,9 +43,16 @@ def parse_numbers(cells: pa.ChunkedArray, style: str) -> tuple[np.ndarray, np.nd
 class Reading(NamedTuple):
     """How a column fares when read in one style."""
 
-    numbers: int = 0
     failures: int = 0
     first_failure: tuple[int, str] | None = None  # line and cell
+
+
+class Evidence(NamedTuple):
+    """What decides a column's type. It comes only from rows that preprocessing may learn from."""
+
+    numbers: int = 0
+    texts: int = 0
+    variety: int = 0  # different numbers, in the block that has most
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,35 +60,40 @@ class Profile:
     point: Reading = Reading()
     comma: Reading = Reading()
     first_doubt: tuple[int, str] | None = None  # a cell such as 1,234, a number either way
+    evidence: Evidence = Evidence()
 
     @classmethod
-    def of(cls, cells: pa.ChunkedArray, lines: pa.ChunkedArray) -> "Profile":
+    def of(cls, cells: pa.ChunkedArray, lines: pa.ChunkedArray, fit: np.ndarray) -> "Profile":
         def first(mask: np.ndarray) -> tuple[int, str] | None:
             at = int(mask.argmax())
             return (lines[at].as_py(), str(cells[at].as_py())[:60]) if mask[at] else None
 
-        parsed = [parse_numbers(cells, style) for style in _MARKS]
-        point, comma = (
-            Reading(int(np.isfinite(values).sum()), int(bad.sum()), first(bad))
-            for values, bad in parsed
-        )
-        a, b = parsed[0][0], parsed[1][0]
-        return cls(point, comma, first(np.isfinite(a) & np.isfinite(b) & (a != b)))
+        (a, not_point), (b, not_comma) = (parse_numbers(cells, style) for style in _MARKS)
+        point, comma = (Reading(int(bad.sum()), first(bad)) for bad in (not_point, not_comma))
+        numbers = np.where(np.isfinite(a), a, b)[fit]
+        numbers = numbers[np.isfinite(numbers)]
+        texts = int((not_point & not_comma)[fit].sum())
+        doubt = first(np.isfinite(a) & np.isfinite(b) & (a != b))
+        return cls(point, comma, doubt, Evidence(len(numbers), texts, len(np.unique(numbers))))
 
     def then(self, later: "Profile") -> "Profile":
         def both(a: Reading, b: Reading) -> Reading:
-            first = a.first_failure or b.first_failure
-            return Reading(a.numbers + b.numbers, a.failures + b.failures, first)
+            return Reading(a.failures + b.failures, a.first_failure or b.first_failure)
 
-        doubt = self.first_doubt or later.first_doubt
-        return Profile(both(self.point, later.point), both(self.comma, later.comma), doubt)
+        a, b = self.evidence, later.evidence
+        return Profile(
+            both(self.point, later.point),
+            both(self.comma, later.comma),
+            self.first_doubt or later.first_doubt,
+            Evidence(a.numbers + b.numbers, a.texts + b.texts, max(a.variety, b.variety)),
+        )
 
     def as_json(self) -> list[Any]:
-        return [self.point, self.comma, self.first_doubt]
+        return [self.point, self.comma, self.first_doubt, self.evidence]
 
     @classmethod
     def from_json(cls, json: list[Any]) -> "Profile":
-        return cls(Reading(*json[0]), Reading(*json[1]), json[2])
+        return cls(Reading(*json[0]), Reading(*json[1]), json[2], Evidence(*json[3]))
 
     @property
     def best_style(self) -> str:
@@ -86,18 +101,20 @@ class Profile:
 
     @property
     def is_numeric(self) -> bool:
-        best: Reading = getattr(self, self.best_style)
-        # A single stray cell in a short file does not make a column categorical either.
-        stray = best.failures == 1 and best.numbers >= 4
-        return stray or best.numbers >= _MOSTLY * (best.numbers + best.failures)
+        numbers, texts, variety = self.evidence
+        if not numbers + texts:  # training ignores it, so take whichever type can hold its cells
+            return not getattr(self, self.best_style).failures
+        stray = texts == 1 and numbers >= 4
+        return stray or numbers >= (0.5 if variety > _MANY else _MOSTLY) * (numbers + texts)
 
 
 Profiles = dict[str, Profile]  # by input name
 
 
-def profile_block(block: pa.Table, source: Source) -> Profiles:
-    names = () if source.image_shape else source.inputs.values()
-    return {name: Profile.of(block[name], block[LINE]) for name in names}
+def profile_block(block: pa.Table, fit: np.ndarray | None = None) -> Profiles:
+    fit = np.ones(len(block), bool) if fit is None else fit
+    names = [name for name in block.column_names if not name.startswith("_")]
+    return {name: Profile.of(block[name], block[LINE], fit) for name in names}
 
 
 def merge_profiles(in_order: Iterable[Profiles]) -> Profiles:
@@ -109,9 +126,16 @@ def merge_profiles(in_order: Iterable[Profiles]) -> Profiles:
 
 
 def number_styles(
-    source: Source, numeric: Mapping[str, Profile], decimal: str | None
+    source: Source,
+    numeric: Mapping[str, Profile],
+    decimal: str | None,
+    *,
+    commas_seen: bool = False,
 ) -> dict[str, str]:
-    """`point` or `comma` for each numeric input, or an error that names the cell in the way."""
+    """`point` or `comma` for each numeric input, or an error that names the cell in the way.
+
+    `commas_seen` says that the training data had decimal commas, so that no guess is safe.
+    """
     evidence = {p.best_style for p in numeric.values() if p.point.failures != p.comma.failures}
     columns = {name: column for column, name in source.inputs.items()}
     styles = {}
@@ -121,7 +145,7 @@ def number_styles(
             line, cell = profile.first_doubt
             if len(evidence) == 1:
                 (style,) = evidence
-            elif "," in cell or source.separator == ";":
+            elif commas_seen or "," in cell or source.separator == ";":
                 raise InputError(
                     f"{source.where(line)}: {cell!r} in the column {columns[name]!r} may have a "
                     "decimal mark or a thousands mark. Pass --decimal point or --decimal comma."

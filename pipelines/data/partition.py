@@ -17,8 +17,8 @@ from pipelines.data.dataset import CLIENTS_FILE
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers import open_sources
 from pipelines.data.readers.source import Request, Source
-from pipelines.data.survey import Survey, survey
-from pipelines.data.transforms import Block, Deal, Layout, Stage
+from pipelines.data.survey import Survey, column_types, require_no_held_out_rows, survey
+from pipelines.data.transforms import Block, Deal, Layout, Profile, Stage
 from tfx_artifacts import folders
 
 _BUCKET_VALUES = 2**23
@@ -44,18 +44,22 @@ def partition(
         blocks = Block.all_in(scratch)
         found = survey(sources, origins, blocks, settings)
         decided = plan.make_plan(found.census, settings)
-
-        layout = Layout(
-            draft, scratch, found.features, found.styles, _bucket_starts(decided, found)
-        )
+        if settings.server_data and sources[-1].has_clients:
+            own = [block for block in blocks if block.source == len(sources) - 1]
+            require_no_held_out_rows(own, decided.clients, settings.server_data)
         starts = np.cumsum([0, *found.block_rows]).tolist()
         for block, start, end in zip(blocks, starts, starts[1:], strict=False):
             np.save(block.file("npy"), decided.placements[start:end])
+
+        if not sources[0].image_shape:
+            runners.run(Profile(), blocks, runner)
+        features, styles = column_types(sources, blocks, settings)
+        layout = Layout(draft, scratch, features, styles, _bucket_starts(decided, features))
         runners.run(Deal(layout), list(zip(blocks, starts, strict=False)), runner)
 
         reports = [folders.read_json(layout.report(at)) for at in range(len(layout.bucket_starts))]
         shutil.rmtree(scratch)
-        _describe(draft, sources[0], settings, found, decided, reports)
+        _describe(layout, sources[0], settings, found, decided, reports)
     return Path(out)
 
 
@@ -67,7 +71,12 @@ def _open(path: Path, options: PartitionOptions) -> tuple[list[Source], list[int
         server_path = Path(options.server_data).absolute()
         if server_path.exists() and server_path.samefile(path):
             raise InputError("--server_data is the input itself. Use --server_share instead.")
-        request = Request(label=options.label, inputs=main.inputs)
+        request = Request(
+            label=options.label,
+            client=options.client_column,
+            client_optional=True,
+            inputs=main.inputs,
+        )
         sources.append(open_sources(server_path, request)[0])
         origins.append(plan.SERVER_FILE)
     for other in sources[1:]:
@@ -86,15 +95,15 @@ def _open(path: Path, options: PartitionOptions) -> tuple[list[Source], list[int
     return sources, origins
 
 
-def _bucket_starts(decided: plan.Plan, found: Survey) -> np.ndarray:
+def _bucket_starts(decided: plan.Plan, features: list[dict[str, Any]]) -> np.ndarray:
     parts = decided.placements["part"]
     sizes = np.bincount(parts[parts >= 0])
-    width = sum(int(np.prod(feature.get("shape", 8))) for feature in found.features)
+    width = sum(int(np.prod(feature.get("shape", 8))) for feature in features)
     return np.unique((np.cumsum(sizes) - sizes) * width // _BUCKET_VALUES, return_index=True)[1]
 
 
 def _describe(
-    folder: Path,
+    layout: Layout,
     source: Source,
     options: PartitionOptions,
     found: Survey,
@@ -104,14 +113,14 @@ def _describe(
     placed = int((decided.placements["part"] >= 0).sum())
     if (written := sum(report["rows"] for report in reports)) != placed:
         raise RuntimeError(f"The Beam runner wrote {written} of {placed} rows.")
-    features = found.features
+    folder, features = layout.dataset, layout.features
     if not source.image_shape:
         pieces = zip(*(report["statistics"] for report in reports), strict=True)
         features = [
             statistics.fitted(f, list(own)) for f, own in zip(features, pieces, strict=True)
         ]
     idle = [feature["column"] for feature in features if not statistics.is_informative(feature)]
-    why = "each is constant, or text that never repeats, in the training rows"
+    why = "each is constant, or text that hardly ever repeats, in the training rows"
     if len(idle) == len(features):
         raise InputError(
             f"{source.path} has no column to learn from: {why}. Add numbers or categories."
@@ -119,6 +128,12 @@ def _describe(
     notes = [*found.notes, *decided.notes]
     if idle:
         notes.append(f"The model ignores {', '.join(idle[:10])}{', …' * (len(idle) > 10)}: {why}.")
+    if ids := [
+        f["column"]
+        for f in features
+        if f["input"] in ("id", "index", "unnamed_0") and f["column"] not in idle
+    ]:
+        notes.append(f"{ids[0]!r} looks like a row number. If it is one, pass it to --drop.")
     if dated := [feature["column"] for feature in features if statistics.holds_dates(feature)]:
         notes.append(f"Dates are read as categories, as spelled, in: {', '.join(dated[:10])}.")
 
@@ -131,6 +146,7 @@ def _describe(
         "label": source.label,
         "classes": found.census.classes,
         "features": features,
+        "decimal_commas": "comma" in layout.styles[0].values(),
         "pools": decided.pools,
         "options": dataclasses.asdict(options),
         "notes": notes,

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 _MOST_CATEGORIES = 200
+_LEAST_COVERED = 0.05
 _DATE = re.compile(r"\d{1,4}[-/. ](\d\d?|[a-z]{3,9})[-/. ]\d{1,4}\b")
 Feature = dict[str, Any]
 
@@ -18,7 +19,8 @@ def measure(rows: pa.Table, feature: Feature) -> Any:
     cells = rows[feature["input"]]
     if feature["type"] == "category":
         counts = pc.value_counts(pc.ascii_lower(cells)).to_pylist()
-        return dict(_commonest({c["values"]: c["counts"] for c in counts}, 10 * _MOST_CATEGORIES))
+        by_value = {c["values"]: c["counts"] for c in counts}
+        return [len(cells) - by_value.get("", 0), dict(_commonest(by_value, 10 * _MOST_CATEGORIES))]
     values = cells.to_numpy().astype(np.float64)
     present = values[~np.isnan(values)]
     moments = [present.mean(), present.var()] if present.size else [0.0, 0.0]
@@ -28,11 +30,13 @@ def measure(rows: pa.Table, feature: Feature) -> Any:
 def fitted(feature: Feature, pieces: list[Any]) -> Feature:
     if feature["type"] == "category":
         counts: collections.Counter[str] = collections.Counter()
-        for piece in pieces:
+        for _, piece in pieces:
             counts.update(piece)
         # A value seen once teaches nothing, and may identify a person.
         repeated = [value for value, count in _commonest(counts, _MOST_CATEGORIES) if count > 1]
-        return {**feature, "vocabulary": repeated}
+        covered = sum(counts[value] for value in repeated if value)
+        free_text = covered < _LEAST_COVERED * sum(filled for filled, _ in pieces)
+        return {**feature, "vocabulary": [] if free_text else repeated}
     sizes, means, variances, missing = np.array(pieces).T
     shares = sizes / max(sizes.sum(), 1)
     mean = shares @ means

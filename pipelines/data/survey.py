@@ -24,24 +24,15 @@ MOST_CLASSES = 2000
 class Survey:
     census: Census
     block_rows: list[int]
-    features: list[dict[str, Any]]  # without their statistics
-    styles: list[dict[str, str]]  # by source
     notes: list[str]
 
 
 def survey(
     sources: list[Source], origins: list[int], blocks: list[Block], options: PartitionOptions
 ) -> Survey:
-    profiles = [_profiles([b for b in blocks if b.source == at]) for at in range(len(sources))]
     for at, source in enumerate(sources):
         if origins[at] in (MAIN, SERVER_FILE) and not any(block.source == at for block in blocks):
             raise InputError(f"{source.path} has no rows. Pass a file with examples in it.")
-    features = _features(sources[0], profiles[0], options)
-    numeric = [feature["input"] for feature in features if feature["type"] == "number"]
-    styles = [
-        columns.number_styles(source, {n: own[n] for n in numeric if n in own}, options.decimal)
-        for source, own in zip(sources, profiles, strict=True)
-    ]
 
     by_block = [block.read([LABEL])[LABEL].combine_chunks() for block in blocks]
     block_rows = [len(labels) for labels in by_block]
@@ -63,25 +54,43 @@ def survey(
     notes = [*sources[0].notes, *_lookalikes("labels", classes), *_lookalikes("clients", ids)]
     if rare := [classes[at] for at in np.flatnonzero(np.bincount(codes.to_numpy()) == 1)]:
         notes.append(f"Classes with only one example: {', '.join(rare[:10])}. Check the labels.")
+    if odd := [name for name in classes if name.casefold() in ("na", "n/a", "nan", "null", "?")]:
+        notes.append(
+            f"The label {odd[0]!r} is taken as a class. Remove its rows if it means missing."
+        )
     census = Census(classes, codes.to_numpy(), row_origins, ids, owners)
-    return Survey(census, block_rows, features, styles, notes)
+    return Survey(census, block_rows, notes)
 
 
-def _profiles(blocks: list[Block]) -> columns.Profiles:
+def column_types(
+    sources: list[Source], blocks: list[Block], options: PartitionOptions
+) -> tuple[list[dict[str, Any]], list[dict[str, str]]]:
+    """The features, without their statistics, and how each source spells its numbers."""
+    main = sources[0]
+    if main.image_shape:
+        image = {"column": "x", "input": IMAGE, "type": "image", "shape": list(main.image_shape)}
+        return [image], [{} for _ in sources]
+
     def read(block: Block) -> columns.Profiles:
         found = folders.read_json(block.file("json"))
-        if "fault" in found:
-            raise InputError(found["fault"])
-        return {name: columns.Profile.from_json(json) for name, json in found["profiles"].items()}
+        return {name: columns.Profile.from_json(json) for name, json in found.items()}
 
-    return columns.merge_profiles(map(read, blocks))
+    profiles = [
+        columns.merge_profiles(read(b) for b in blocks if b.source == at)
+        for at in range(len(sources))
+    ]
+    features = _features(main, profiles[0], options)
+    numeric = [feature["input"] for feature in features if feature["type"] == "number"]
+    styles = [
+        columns.number_styles(source, {n: own[n] for n in numeric if n in own}, options.decimal)
+        for source, own in zip(sources, profiles, strict=True)
+    ]
+    return features, styles
 
 
 def _features(
     source: Source, profiles: columns.Profiles, options: PartitionOptions
 ) -> list[dict[str, Any]]:
-    if source.image_shape:
-        return [{"column": "x", "input": IMAGE, "type": "image", "shape": list(source.image_shape)}]
     known = {canonical(column) for column in source.inputs}
     for column in options.categorical:
         if canonical(column) not in known:
@@ -117,6 +126,15 @@ def _classes(source: Source, labels: pa.ChunkedArray) -> list[str]:
         return sorted(found)
 
 
+def require_no_held_out_rows(blocks: list[Block], roster: list[dict[str, Any]], path: str) -> None:
+    """`blocks` are those of the server's own file, with a client column."""
+    held_out = {client["id"] for client in roster if client["role"] in ("unseen", "validation")}
+    if leaked := sorted(held_out & set(_clients(blocks)[0])):
+        raise InputError(
+            f"{path} has rows of {leaked[0]!r}, a held-out client. Remove them from it."
+        )
+
+
 def _clients(blocks: list[Block]) -> tuple[list[str], np.ndarray]:
     cells = pa.chunked_array(
         [b.read([CLIENT])[CLIENT].combine_chunks() for b in blocks], pa.string()
@@ -128,9 +146,11 @@ def _clients(blocks: list[Block]) -> tuple[list[str], np.ndarray]:
 def _lookalikes(what: str, names: list[str]) -> list[str]:
     groups = collections.defaultdict(list)
     for name in names:
-        groups["".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")].append(
-            name
-        )
+        groups[
+            "".join(unicodedata.normalize("NFKC", name).casefold().split())
+            .removesuffix(".0")
+            .rstrip(".")
+        ].append(name)
     alike = next((group for group in groups.values() if len(group) > 1), None)
     if alike is None:
         return []

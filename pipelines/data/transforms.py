@@ -1,4 +1,4 @@
-"""The two Beam transforms of `partition`: one stages the input, one deals it out.
+"""The Beam transforms of `partition`: they stage the input, profile it and deal it out.
 
 Elements are blocks of rows, not rows. Each transform is a single chain that writes its files
 from a `Map`, and a fault in the input travels as data, since some runners lose anything else.
@@ -43,41 +43,46 @@ class Block:
 
     @classmethod
     def all_in(cls, scratch: Path) -> list["Block"]:
-        names = sorted(path.stem for path in scratch.glob("block-*.json"))
+        """Raises the first fault that staging met."""
+        for fault in sorted(scratch.glob("*.fault")):
+            raise InputError(folders.read_json(fault))
+        names = sorted(path.stem for path in scratch.glob("block-*.arrow"))
         return [cls(scratch, *map(int, name.split("-")[1:])) for name in names]
 
 
 class Stage(beam.PTransform):
-    """(number, source) -> nothing. Writes each block, and its columns' profile or its fault."""
+    """(number, source) -> nothing. Writes each block, and the fault that ends a source early."""
 
     def __init__(self, scratch: Path) -> None:
         super().__init__()
         self._scratch = scratch
 
     def expand(self, sources: beam.PCollection) -> beam.PCollection:
-        return (
-            sources
-            | "Read" >> beam.FlatMapTuple(functools.partial(_read, self._scratch))
-            | "Spread" >> beam.Reshuffle()
-            | "Profile" >> beam.MapTuple(_profile)
-        )
+        return sources | "Read" >> beam.MapTuple(functools.partial(_read, self._scratch))
 
 
-def _read(scratch: Path, index: int, source: Source) -> Iterator[tuple[Block, Source]]:
-    block = Block(scratch, index, 0)
+def _read(scratch: Path, index: int, source: Source) -> None:
     try:
-        for table in source.blocks():
-            feather.write_feather(table, block.file("arrow"), "uncompressed")
-            yield block, source
-            block = Block(scratch, index, block.number + 1)
+        for number, table in enumerate(source.blocks()):
+            feather.write_feather(
+                table, Block(scratch, index, number).file("arrow"), "uncompressed"
+            )
     except InputError as fault:
-        block.file("json").write_text(json.dumps({"fault": str(fault)}))
+        (scratch / f"source-{index}.fault").write_text(json.dumps(str(fault)))
 
 
-def _profile(block: Block, source: Source) -> None:
-    profiles = columns.profile_block(block.read(), source)
-    found = {"profiles": {name: profile.as_json() for name, profile in profiles.items()}}
-    block.file("json").write_text(json.dumps(found))
+class Profile(beam.PTransform):
+    """Block of a table -> nothing. Writes the profiles of its columns."""
+
+    def expand(self, blocks: beam.PCollection) -> beam.PCollection:
+        return blocks | "Profile" >> beam.Map(_profile)
+
+
+def _profile(block: Block) -> None:
+    profiles = columns.profile_block(block.read(), np.load(block.file("npy"))["fit"])
+    block.file("json").write_text(
+        json.dumps({name: own.as_json() for name, own in profiles.items()})
+    )
 
 
 @dataclasses.dataclass(frozen=True)

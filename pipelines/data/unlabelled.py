@@ -1,5 +1,6 @@
 """Reading a file of unlabelled rows for a model whose features are known."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,19 @@ from pipelines.data import columns
 from pipelines.data.readers import open_sources
 from pipelines.data.readers.source import Request
 
+_log = logging.getLogger("fedweave")
+
 
 def read_unlabelled(
     path: Path,
-    features: list[dict[str, Any]],
+    manifest: dict[str, Any],
     client: str | None = None,
     decimal: str | None = None,
     *,
     test_split: bool = True,
 ) -> tuple[pa.Table, tuple[int, ...] | None]:
     """The rows, and the shape of their images, which may not be the model's."""
+    features = manifest["features"]
     images = features[0]["type"] == "image"
     wanted = None if images else {feature["column"]: feature["input"] for feature in features}
     request = Request(labelled=False, test_split=test_split, client=client, inputs=wanted)
@@ -30,10 +34,19 @@ def read_unlabelled(
     blocks = list(source.blocks())
     if not blocks:
         raise InputError(f"{path} has no rows. Pass a file with examples in it.")
+    if source.empty_rows:
+        _log.warning(
+            "%s has %d rows with every cell empty. They are skipped.", path, source.empty_rows
+        )
     table = pa.concat_tables(blocks)
     numeric = [feature["input"] for feature in features if feature["type"] == "number"]
     if pa.types.is_floating(table[features[0]["input"]].type) and len(numeric) < len(features):
         raise InputError(f"{path} holds only numbers, and the model has categories. Pass a CSV.")
-    profiles = columns.profile_block(table, source)
-    styles = columns.number_styles(source, {name: profiles[name] for name in numeric}, decimal)
+    profiles = {} if images else columns.profile_block(table)
+    styles = columns.number_styles(
+        source,
+        {name: profiles[name] for name in numeric},
+        decimal,
+        commas_seen=manifest["decimal_commas"],
+    )
     return columns.typed(table, styles), source.image_shape

@@ -39,6 +39,11 @@ class Driver:
         if checkpoint.round < options.rounds:
             run.summary_file.unlink(missing_ok=True)
         history = checkpoint.history
+        if checkpoint.round < options.rounds and checkpoint.round % options.validate_every:
+            # It was validated only for being the last, which it no longer is.
+            history[-1] = {
+                k: None if k.startswith("validation_") else v for k, v in history[-1].items()
+            }
         run.write_metrics(history)
         state = arrays.load(checkpoint.state_file, method.initialize())
         visited = {client for past in range(1, len(history)) for client in method.cohort(past)}
@@ -79,6 +84,7 @@ class Driver:
 def _require_finite(values: Any, number: int) -> None:
     if not all(np.isfinite(array).all() for array in tree.flatten(values)):
         raise InputError(
-            f"Training diverged by round {number}. Start a new run with a lower --learning_rate. "
+            f"Training diverged by round {number}. Start a new run with a lower --learning_rate, or "
+            "a lower rate of the method's own. "
             "This one keeps its last good checkpoint."
         )

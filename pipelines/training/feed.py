@@ -39,7 +39,7 @@ class Feed:
     def read_file(self, path: Path) -> tf.Tensor:
         """Encoded rows of another file, with its images resized to fit."""
         features = self.dataset.features
-        table, shape = read_unlabelled(path, features, test_split=False)
+        table, shape = read_unlabelled(path, self.dataset.manifest, test_split=False)
         if not shape:
             return self.encoder.encode(raw_inputs(table, features))
         blocks = (images_of(pa.chunked_array([block]), shape) for block in table[IMAGE].chunks)

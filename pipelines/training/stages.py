@@ -74,7 +74,7 @@ def _existing_run(path: Path, resume: bool) -> Run | None:
         return Run(path)
     if is_run:
         folders.require_vacant(path, "Pass --resume to continue it, or choose another --out.")
-    folders.require_vacant(path)
+    folders.require_new_folder(path)
     return None
 
 
@@ -167,7 +167,9 @@ def _create_run(
         "protocol": method.protocol if method.protocol in protocols else protocols[0],
         "predictor": method.predictor_spec(),
         # So that exporting needs no dataset.
-        **{key: dataset.manifest[key] for key in ("label", "classes", "features")},
+        **{
+            key: dataset.manifest[key] for key in ("label", "classes", "features", "decimal_commas")
+        },
         "server_examples": sum(dataset.pools[name]["examples"] for name in SERVER_POOLS),
         "public_data_sha256": _public_checksum(job),
         "environment": devices.describe(method.setting.strategy),

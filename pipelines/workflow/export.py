@@ -54,6 +54,7 @@ def export(
         "rounds": checkpoint.round,
         "weights_sha256": arrays.sha256(parameters.model),
         "label": manifest["label"],
+        "decimal_commas": manifest["decimal_commas"],
         "classes": manifest["classes"],
         "features": [
             {key: one[key] for key in _LISTED if key in one} for one in manifest["features"]

@@ -18,7 +18,7 @@ from tfx_artifacts import folders
 from tfx_artifacts.exports import Export
 
 _ROWS_AT_ONCE = 4096
-_FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.]*$)")
+_FORMULA = re.compile(r"[=@\t\r]|[+-](?![\w.]*$)")
 
 
 def predict(
@@ -29,7 +29,9 @@ def predict(
     export, path = Export(Path(model)), Path(out)
     _require_replaceable(path, Path(input))
     features = export.manifest["features"]
-    table, shape = read_unlabelled(Path(input), features, settings.client_column, settings.decimal)
+    table, shape = read_unlabelled(
+        Path(input), export.manifest, settings.client_column, settings.decimal
+    )
     if shape and list(shape) != features[0]["shape"]:
         sizes = ("×".join(map(str, own)) for own in (shape, features[0]["shape"]))
         raise InputError("{} has images of {}. Resize them to {}.".format(input, *sizes))
@@ -67,8 +69,8 @@ def _require_replaceable(out: Path, input: Path) -> None:
     """Only earlier predictions are ever overwritten."""
     if out.is_file() and not (input.exists() and out.samefile(input)):
         with out.open("rb") as file:
-            start = file.read(17)
-        if start in (b"", b"label,probability"):
+            header = file.readline(100)
+        if re.fullmatch(rb"(label,probability(,expert)?(,client)?\r\n)?", header):
             return
     if out.exists():
         raise InputError(f"{out} exists and holds something else. Choose another file for --out.")

@@ -39,7 +39,8 @@ class TaskVectorFactory(tff.aggregators.WeightedAggregationFactory):
     def create(
         self, value_type: tff.Type, weight_type: tff.Type
     ) -> tff.templates.AggregationProcess:
-        """`next: (S@SERVER, {V}@CLIENTS, {float32}@CLIENTS -> <state=S, result=V, measurements>@SERVER)`"""
+        """`next: (S@SERVER, {V}@CLIENTS, {float32}@CLIENTS ->
+        <state=S, result=V, measurements>@SERVER)`"""
         if not tff.types.is_structure_of_floats(value_type):
             raise TypeError(f"Task vectors must be floats, not {value_type}.")
         rule = self._rule

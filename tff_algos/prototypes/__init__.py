@@ -1,1 +1,1 @@
-"""What TAKFL and its baselines share: devices in prototypes of different sizes, and distillation."""
+"""What TAKFL and its baselines share: prototypes of different sizes, and distillation."""

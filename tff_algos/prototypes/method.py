@@ -55,8 +55,8 @@ class Prototype(NamedTuple):
         except ValueError:
             pass
         raise InputError(
-            f"Can't read the prototype {text!r}. Write it like phone=mlp-64:0.3:0.2, with its share "
-            "of the clients, then the share of those (above 0, up to 1) that train in a round."
+            f"Can't read the prototype {text!r}. Write it like phone=mlp-64:0.3:0.2, with its "
+            "share of the clients, then the share of those (above 0, up to 1) that train in a round."
         )
 
 
@@ -147,7 +147,8 @@ def _roster(options: Any, population: Population) -> dict[Prototype, list[int]]:
         count = max(tiers.values()) + 1
         if count != len(prototypes):
             raise InputError(
-                f"The dataset was partitioned with {count} --data_shares. Give {count} prototypes, not {len(prototypes)}."
+                f"The dataset was partitioned with {count} --data_shares. Give {count} "
+                f"prototypes, not {len(prototypes)}."
             )
         groups = [[client for client, tier in tiers.items() if tier == at] for at in range(count)]
     else:

@@ -13,7 +13,7 @@ class DistillationOptions(Options):
 
     lambdas: tuple[str, ...] = option(
         (),
-        "Prototypes' weights: one a teacher, or one a student and teacher. By default clients weigh alike.",
+        "Prototypes' weights: one a teacher, or a row a student. By default clients weigh alike.",
     )
     teachers: Literal["mean", "confidence", "aekd", "amtml"] = option(
         "mean", "How client models are weighted as teachers."

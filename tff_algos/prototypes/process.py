@@ -121,7 +121,7 @@ class PrototypeProcess(abc.ABC):
     def map_students(
         self, work: Callable[..., tf.Tensor], shared_spec: Any, task_spec: Any
     ) -> tff.Computation:
-        """`(<students, shared, round>@SERVER, {<student's index, task>}@CLIENTS -> {result}@CLIENTS)`
+        """`(<students, shared, round>@SERVER, {<student, task>}@CLIENTS -> {result}@CLIENTS)`
 
         Each result is `work(index, network, weights, (shared, round), task)`.
         """

@@ -43,16 +43,17 @@ class DelimitedSource(Source):
 
     def blocks(self) -> Iterator[pa.Table]:
         records = (row for row in self._records(self.separator) if row[0] > self._header_line)
-        last: Record = (0, [""])
+        self.empty_rows, totals, last = 0, [], 0
         while block := list(itertools.islice(records, max(64, _BLOCK_CELLS // len(self._header)))):
             columns = list(zip(*map(self._checked, block), strict=False))
             cells = {
                 name: pa.array(columns[at], pa.string()) for name, at in self._positions.items()
             }
             yield pa.table({**cells, LINE: pa.array([line for line, _ in block], pa.int64())})
-            last = block[-1]
-        if next(filter(None, last[1]), "").casefold().rstrip(":") in _TOTALS:
-            raise InputError(f"{self.where(last[0])} looks like a row of totals. Remove it.")
+            totals += [line for line, row in block if _is_total(row)][:2]
+            last = block[-1][0]
+        if totals == [last]:  # more than one, and "total" is an ordinary value
+            raise InputError(f"{self.where(last)} looks like a row of totals. Remove it.")
 
     def _checked(self, record: Record) -> list[str]:
         line, cells = record
@@ -90,7 +91,9 @@ class DelimitedSource(Source):
                 choose(f"column of {self.path}:", name, named)
             return index[canonical(name)]
 
-        positions = {CLIENT: find(request.client)} if request.client else {}
+        positions = {}
+        if request.client and (not request.client_optional or canonical(request.client) in index):
+            positions[CLIENT], self.has_clients = find(request.client), True
         if request.labelled:
             label = request.label or next((name for name in _USUAL_LABELS if name in index), None)
             if label is None:
@@ -130,12 +133,18 @@ class DelimitedSource(Source):
                     cells = [cell.strip() for cell in row]
                     if any(cells):
                         yield line, cells
+                    elif cells:
+                        self.empty_rows += 1
                     line = reader.line_num + 1
             except (csv.Error, UnicodeError) as error:
                 raise InputError(
                     f"{self.where(line)} can't be read as CSV ({error}). Look for an unclosed "
                     "quote there, and save the file as UTF-8."
                 ) from None
+
+
+def _is_total(cells: list[str]) -> bool:
+    return next(filter(None, cells)).casefold().rstrip(":") in _TOTALS
 
 
 def _encoding_of(path: Path) -> str:

@@ -44,9 +44,13 @@ def open_npz(path: Path, request: Request) -> list[Source]:
             f"{path} has no array x{order[0]} or x. It holds: {', '.join(keys) or 'nothing'}. "
             "Save it with numpy.savez(path, x=..., y=...)."
         )
+    sources: list[Source] = [NpzSource(path, request, keys, found[0])]
     if request.labelled and "x_test" in keys:
-        found.append("_test")
-    return [NpzSource(path, request, keys, suffix) for suffix in found]
+        if f"{sources[0].label}_test" in keys:
+            sources.append(NpzSource(path, request, keys, "_test"))
+        else:
+            sources[0].notes = [f"x_test is left out, as there is no {sources[0].label}_test."]
+    return sources
 
 
 class NpzSource(Source):
@@ -59,8 +63,8 @@ class NpzSource(Source):
         self._keys: dict[str, str] = {}
 
         def find(name: str) -> str:
-            key = name + suffix if name + suffix in keys or name not in keys else name
-            return choose(f"array of {path}:", key, keys)
+            bare = suffix == "_train" and name in keys and name + suffix not in keys
+            return choose(f"array of {path}:", name if bare else name + suffix, keys)
 
         if request.labelled:
             self.label = (request.label or "y").removesuffix("_train")
@@ -68,7 +72,9 @@ class NpzSource(Source):
             if "class_names" in keys:
                 self.class_names = list(_as_text(self._whole("class_names")))
         if request.client and not (request.labelled and suffix == "_test"):
-            self._keys[CLIENT] = find(request.client.removesuffix("_train"))
+            client = request.client.removesuffix("_train").removesuffix("_test")
+            if not request.client_optional or {client, client + suffix} & set(keys):
+                self._keys[CLIENT], self.has_clients = find(client), True
 
     def where(self, line: int) -> str:
         return f"{self.path}, {self._x}[{line}]"

@@ -26,6 +26,7 @@ class Request:
     test_split: bool = False  # of an unlabelled file with splits, read that one
     label: str | None = None  # None looks for a usual name
     client: str | None = None
+    client_optional: bool = False
     inputs: dict[str, str] | None = None  # column -> input name; None takes all other columns
     drop: tuple[str, ...] = ()
 
@@ -39,6 +40,8 @@ class Source(abc.ABC):
     image_shape: tuple[int, ...] | None = None
     class_names: list[str] | None = None
     separator: str = ","
+    has_clients: bool = False
+    empty_rows: int = 0  # with a separator for each column, and skipped; known after `blocks`
     notes: Sequence[str] = ()
 
     @abc.abstractmethod

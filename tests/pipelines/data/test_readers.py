@@ -18,9 +18,7 @@ REQUEST = Request(label="outcome", client="clinic")
 def read(path, request=REQUEST, decimal=None):
     (source,) = open_sources(path, request)
     table = pa.concat_tables(source.blocks())
-    numeric = {
-        name: own for name, own in columns.profile_block(table, source).items() if own.is_numeric
-    }
+    numeric = {name: own for name, own in columns.profile_block(table).items() if own.is_numeric}
     typed = columns.typed(table, columns.number_styles(source, numeric, decimal))
     return {
         name: [str(cell) for cell in cells]

@@ -26,7 +26,7 @@ class Ddome(Method):
         if "pretrain" not in population.pools:
             raise InputError(
                 "ddome needs data at the server to pretrain its common expert, and this dataset "
-                "has none. Partition again with --server_share 0.1 or --server_data FILE."
+                "has none. Partition again with --server_data FILE, or a larger --server_share."
             )
         experts = len(population.anchors) or min(5, len(population.ordinary))
         # A second expert is there to supply labels that the first one lacks. If none lacks any,

@@ -11,7 +11,7 @@ class TakflOptions(DistillationOptions):
 
     lambdas: tuple[str, ...] = option(
         ("search",),
-        "search, adamerging, adamerging_layers, or numbers: one a teacher, or one a student and teacher.",
+        "search, adamerging, adamerging_layers, or numbers: one a teacher, or a row a student.",
     )
     self_weight: float = option(0.1, "γ, the pull towards the student's own predictions.", least=0)
     self_temperature: float = option(20.0, "That pull's temperature.", least=0.01)

@@ -68,7 +68,7 @@ class TakflProcess(PrototypeProcess):
         return merged, chosen
 
     def _build_choice(self, metric: str | None, per_layer: bool) -> tff.Computation:
-        """`(<students, <x, y>, round>@SERVER, {<student, its vectors[P, ?]>}@CLIENTS -> {λ}@CLIENTS)`"""
+        """Maps each student and its task vectors, [P, ?], to its λ."""
         sizes = [size_in_bytes(network.weight_spec) for network in self.networks.values()]
 
         def choose(
