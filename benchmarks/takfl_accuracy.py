@@ -1,6 +1,6 @@
 """TAKFL and its baselines: three prototypes at Dirichlet 0.3, with data shares of 1:3:6.
 
-`tune` tries the same three rates for each method, on a partition of its own, and scores them on
+`tune` tries six settings for each method, on a partition of its own, and scores them on
 validation clients. `test` runs the best on three other partitions. Finished runs are kept, and
 several processes may share --out.
 
@@ -27,11 +27,26 @@ SPLIT = {
     "validation_clients": 20,
 }
 PROTOTYPES = ["small=mlp-16:1:0.1", "medium=mlp-64-32:1:0.2", "large=mlp-128-64:1:0.5"]
-SHARED = {"prototypes": PROTOTYPES, "rounds": 15, "validate_every": 15, "checkpoint_every": 15, "workers": 1}
+SHARED = {
+    "prototypes": PROTOTYPES,
+    "rounds": 15,
+    "validate_every": 15,
+    "checkpoint_every": 15,
+    "workers": 1,
+}
 TUNING_SEED = 100
-DISTILLATION = ("distill_learning_rate", (0.0003, 0.001, 0.003))
-METHODS: dict[str, tuple[dict[str, Any], tuple[str, tuple[float, ...]]]] = {
-    "fedavg": ({"method": "takfl", "distill_epochs": 0}, ("learning_rate", (0.02, 0.05, 0.1))),
+DISTILLATION = [
+    {"distill_learning_rate": rate, "distill_epochs": epochs}
+    for epochs in (2, 6)
+    for rate in (0.0003, 0.001, 0.003)
+]
+AVERAGING = [
+    {"learning_rate": rate, "local_epochs": epochs}
+    for epochs in (5, 2)
+    for rate in (0.05, 0.1, 0.2)
+]
+METHODS: dict[str, tuple[dict[str, Any], list[Any]]] = {
+    "fedavg": ({"method": "takfl", "distill_epochs": 0}, AVERAGING),
     "feddf": ({"method": "feddf"}, DISTILLATION),
     "fedet": ({"method": "fedet"}, DISTILLATION),
     "takfl": ({"method": "takfl"}, DISTILLATION),
@@ -47,15 +62,14 @@ def train(arguments: Any, name: str, seed: int, options: dict[str, Any]) -> dict
     return pipelines.train(data, run, resume=True, seed=seed, **SHARED, **options)
 
 
-def tuned(arguments: Any, method: str) -> tuple[dict[str, Any], dict[float, float]]:
-    options, (rate, values) = METHODS[method]
-    scores = {
-        value: train(arguments, f"{method}-{value}", TUNING_SEED, {**options, rate: value, "pretrain_steps": 0})[
-            "validation"
-        ]["accuracy"]
-        for value in values
-    }
-    return {**options, rate: max(scores, key=scores.__getitem__)}, scores
+def tuned(arguments: Any, method: str) -> tuple[dict[str, Any], dict[str, float]]:
+    options, grid = METHODS[method]
+    trials = {"-".join(map(str, trial.values())): {**options, **trial} for trial in grid}
+    scores = {}
+    for name, trial in trials.items():
+        summary = train(arguments, f"{method}-{name}", TUNING_SEED, {**trial, "pretrain_steps": 0})
+        scores[name] = summary["validation"]["accuracy"]
+    return trials[max(scores, key=scores.__getitem__)], scores
 
 
 def mean_lambdas(run: Path) -> list[float]:
@@ -75,18 +89,30 @@ def test(arguments: Any) -> None:
         for method in arguments.methods:
             summaries = []
             for seed in range(3):
-                options = {**tuned(arguments, method.removesuffix("-lambda"))[0], **conditions[condition]}
+                options = {
+                    **tuned(arguments, method.removesuffix("-lambda"))[0],
+                    **conditions[condition],
+                }
                 if method == "feddf-lambda":  # needs TAKFL's run of the same seed
                     options["lambdas"] = mean_lambdas(arguments.out / f"takfl-{condition}-{seed}")
                 summaries.append(train(arguments, f"{method}-{condition}", seed, options))
-            sizes = 100 * np.mean([[*one["accuracy_by_prototype"].values()] for one in summaries], 0)
+            sizes = 100 * np.mean(
+                [[*one["accuracy_by_prototype"].values()] for one in summaries], 0
+            )
             each = ", ".join(f"{100 * one['accuracy']:.1f}" for one in summaries)
-            cells = [condition, method, *(f"{one:.1f}" for one in sizes), f"{sizes.mean():.1f} ({each})"]
+            cells = [
+                condition,
+                method,
+                *(f"{one:.1f}" for one in sizes),
+                f"{sizes.mean():.1f} ({each})",
+            ]
             print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("stage", choices=["tune", "test"])
     parser.add_argument("npz", type=Path)
     parser.add_argument("--out", type=Path, required=True)
@@ -98,4 +124,8 @@ if __name__ == "__main__":
         test(given)
     else:
         for name in filter(METHODS.get, given.methods):
-            print(name, {rate: f"{score:.1%}" for rate, score in tuned(given, name)[1].items()}, flush=True)
+            print(
+                name,
+                {rate: f"{score:.1%}" for rate, score in tuned(given, name)[1].items()},
+                flush=True,
+            )

@@ -61,6 +61,7 @@ class Method(abc.ABC):
     options_class: ClassVar[type[Options]] = Options
     protocol: ClassVar[str] = "unseen_clients"
     defaults: ClassVar[dict[str, Any]] = {}  # of shared options, where the method needs others
+    takes_public_data: ClassVar[bool] = False
     process: Any
 
     def __init__(self, setting: Setting, options: Any) -> None:

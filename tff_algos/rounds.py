@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+import tff_algos.runtime  # noqa: F401  (keeps TFF quiet at exit)
 from keras_models import label_shift
 from keras_models.network import Network, Tensors, Weights, size_in_bytes
 from tff_algos.local_training import Optimizer

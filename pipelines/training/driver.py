@@ -84,7 +84,6 @@ class Driver:
 def _require_finite(values: Any, number: int) -> None:
     if not all(np.isfinite(array).all() for array in tree.flatten(values)):
         raise InputError(
-            f"Training diverged by round {number}. Start a new run with a lower --learning_rate, or "
-            "a lower rate of the method's own. "
-            "This one keeps its last good checkpoint."
+            f"Training diverged by round {number}. Start a new run with a lower --learning_rate "
+            "(or any rate of the method's own). This one keeps its last good checkpoint."
         )

@@ -41,6 +41,8 @@ class Job:
             raise InputError(
                 f"--metric auc needs two classes, not {len(dataset.classes)}. Try macro_f1."
             )
+        if train.public_data and not method_class.takes_public_data:
+            raise InputError(f"{train.method} does not distil. Leave out --public_data.")
         population = _population(dataset, train)
         return cls(
             method_class,

@@ -60,11 +60,8 @@ def merge(
         weights = merging.learn(x, derive_seed(settings.seed), per_layer=settings.per_layer)
         _log.info("Learnt λ: %s", ", ".join(f"{one:.2f}" for one in np.mean(weights, axis=1)))
     network.set_weights(merging.at(weights))
-    merged = keras_files.load(Path(base))  # with its layers frozen as they were
-    for variable, value in zip(_variables(merged), _variables(network.model), strict=True):
-        variable.assign(value)
     with folders.new_file(path) as draft:
-        keras_files.save(merged, draft)
+        keras_files.save_like(Path(base), network.model, draft)
     return path
 
 
@@ -73,14 +70,6 @@ def _thawed(path: Path) -> Network:
     model = keras_files.load(path)
     model.trainable = True
     return Network(model)
-
-
-def _variables(model: Any) -> list[Any]:
-    """In an order that freezing does not change."""
-    layers = model._flatten_layers()
-    return [
-        v for layer in layers for v in (*layer._trainable_weights, *layer._non_trainable_weights)
-    ]
 
 
 def _require_same_layers(base: Any, tuned: Any, path: Path) -> None:

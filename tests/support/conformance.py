@@ -12,7 +12,15 @@ import tensorflow_federated as tff
 
 from keras_models.inference import Parameters, SingleModel
 from support import models
-from tff_algos import DdomeOptions, LocalOptions, build_ddome, build_fedavg, runtime
+from tff_algos import (
+    DdomeOptions,
+    LocalOptions,
+    TakflOptions,
+    build_ddome,
+    build_fedavg,
+    build_takfl,
+    runtime,
+)
 from tff_algos.evaluation import build_evaluation
 from tff_algos.pretraining import pretrain
 
@@ -200,6 +208,15 @@ def ddome():
 @case
 def ddome_with_an_inner_sum():
     return _ddome(sum_factory=tff.aggregators.clipping_factory(0.5, tff.aggregators.SumFactory()))
+
+
+@case
+def takfl():
+    model_fns = {"small": lambda: models.tiny(hidden=2), "large": models.tiny}
+    options = TakflOptions(distill_batch_size=8, rule="ties")
+    process = build_takfl(model_fns, models.rows(20, 7)[0], models.rows(20, 8), options=options)
+    clients = [process.client(rows, id=at) for at, rows in enumerate(cohort_rows())]
+    return process.next(process.initialize(), {"small": clients[:2], "large": clients[2:]})
 
 
 @case

@@ -8,13 +8,13 @@ from scipy.special import log_softmax
 WIDTH, HIDDEN, CLASSES = 4, 5, 3
 
 
-def tiny(seed=0, extra=()):
+def tiny(seed=0, extra=(), hidden=HIDDEN):
     def dense(units, activation, offset):
         start = keras.initializers.GlorotUniform(10 * seed + offset)
         return keras.layers.Dense(units, activation, kernel_initializer=start)
 
     return keras.Sequential(
-        [keras.Input([WIDTH]), dense(HIDDEN, "relu", 1), *extra, dense(CLASSES, None, 2)]
+        [keras.Input([WIDTH]), dense(hidden, "relu", 1), *extra, dense(CLASSES, None, 2)]
     )
 
 

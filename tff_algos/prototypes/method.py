@@ -43,26 +43,23 @@ class Prototype(NamedTuple):
         name, _, rest = text.rpartition("=")
         model, *numbers = (part.strip() for part in rest.split(":"))
         try:
-            share, participation = [*map(float, numbers), *[1.0, None][len(numbers) :]]
-            if (
-                share is not None
-                and 0 <= share < math.inf
-                and (participation is None or 0 < participation <= 1)
-            ):
-                return cls(name.strip() or model, check_name(model), share, participation)
-        except InputError:
-            raise
+            share, participation = float((numbers or ["1"])[0]), [*map(float, numbers[1:])]
         except ValueError:
-            pass
-        raise InputError(
-            f"Can't read the prototype {text!r}. Write it like phone=mlp-64:0.3:0.2, with its "
-            "share of the clients, then the share of those (above 0, up to 1) that train in a round."
-        )
+            share, participation = math.nan, []
+        if not (
+            0 <= share < math.inf and len(numbers) < 3 and all(0 < p <= 1 for p in participation)
+        ):
+            raise InputError(
+                f"Can't read the prototype {text!r}. Write it like phone=mlp-64:0.3:0.2: its share "
+                "of the clients, then the share of those (above 0, up to 1) in a round."
+            )
+        return cls(name.strip() or model, check_name(model), share, next(iter(participation), None))
 
 
 class PrototypeMethod(Method):
     protocol = "global_test"
     defaults: ClassVar[dict[str, Any]] = {"rounds": 30, "local_epochs": 5}
+    takes_public_data = True
     process: PrototypeProcess
 
     @classmethod

@@ -107,7 +107,7 @@ class PrototypeProcess(abc.ABC):
         return tff.learning.templates.LearningProcessOutput(state, metrics)
 
     def distill(
-        self, averaged: list[Averaged], jobs: list[Job], round_number: Any
+        self, averaged: list[Averaged], jobs: Sequence[Job], round_number: Any
     ) -> list[np.ndarray]:
         """Each job's task vector, flat, since the students' shapes differ."""
         tasks = []

@@ -113,3 +113,42 @@ def test_a_damaged_part_is_reported(clinics_file, tmp_path):
     part_path(dataset.path, 0).write_bytes(content)
     with pytest.raises(pipelines.InputError, match=r"0000000\.parquet is missing or damaged"):
         dataset.read(0)
+
+
+def test_an_unseen_clients_cells_never_decide_a_columns_type(tmp_path):
+    rows = [
+        [row[0], "not taken" if row[0] in "fgh" else str(at % 3), row[4]]
+        for at, row in enumerate(files.clinic_rows())
+    ]
+    file = files.write_csv(tmp_path / "in.csv", [["clinic", "grade", "outcome"], *rows[1:]])
+    with pytest.raises(pipelines.InputError, match="line 7: 'not taken'"):
+        pipelines.partition(file, tmp_path / "out", unseen_ids="f,g,h", **BY_CLINIC)
+
+
+def test_the_servers_file_may_not_hold_a_held_out_client(clinics_file, tmp_path):
+    server = files.write_csv(tmp_path / "server.csv", files.clinic_rows(6))
+    with pytest.raises(pipelines.InputError, match="'f', a held-out client"):
+        pipelines.partition(
+            clinics_file,
+            tmp_path / "out",
+            server_data=server,
+            unseen_ids="f",
+            validation_clients=0,
+            **BY_CLINIC,
+        )
+
+
+def test_test_images_without_labels_are_left_out(tmp_path):
+    x = np.arange(40 * 16, dtype=np.uint8).reshape(40, 4, 4)
+    np.savez(tmp_path / "in.npz", x=x, y=np.arange(40) % 2, x_test=x)
+    found = pipelines.inspect(pipelines.partition(tmp_path / "in.npz", tmp_path / "out"))
+    assert (found["examples"], found["notes"][0]) == (
+        40,
+        "x_test is left out, as there is no y_test.",
+    )
+
+
+def test_free_text_is_nothing_to_learn_from(tmp_path):
+    rows = [["title", "label"], *([f"headline {min(at, 396)}", str(at % 2)] for at in range(400))]
+    with pytest.raises(pipelines.InputError, match="no column to learn from"):
+        pipelines.partition(files.write_csv(tmp_path / "in.csv", rows), tmp_path / "out")

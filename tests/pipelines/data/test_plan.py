@@ -121,3 +121,15 @@ def test_under_ten_clients_all_train_and_each_gives_a_validation_share(random):
         "train",
     ]
     assert all(all(client["shares"].values()) for client in plan.clients)
+
+
+@pytest.mark.parametrize("scheme", ["dirichlet:0.3", "iid"])
+def test_tiers_get_their_shares_of_the_data_and_of_the_clients(scheme):
+    plan = plan_of(SORTED, scheme=scheme, clients=31, data_shares="1:3:6", client_shares="25:5:1")
+    tiers = [
+        [client["examples"] for client in plan.clients if client.get("tier") == at]
+        for at in range(3)
+    ]
+    assert list(map(len, tiers)) == [25, 5, 1]
+    totals = np.array(list(map(sum, tiers)))
+    np.testing.assert_allclose(totals / totals.sum(), [0.1, 0.3, 0.6], atol=0.01)

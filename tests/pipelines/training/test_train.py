@@ -19,7 +19,14 @@ def metrics_of(run):
     return [{**row, "seconds": None} for row in files.read_csv(run / "metrics.csv")]
 
 
-@pytest.mark.parametrize(("method", "own"), [("fedavg", {}), ("ddome", {"anchor_rounds": 1})])
+@pytest.mark.parametrize(
+    ("method", "own"),
+    [
+        ("fedavg", {}),
+        ("ddome", {"anchor_rounds": 1}),
+        ("takfl", {"prototypes": "mlp-4,mlp-8", "lambdas": "1,2", "server_momentum": 0.5}),
+    ],
+)
 def test_a_resumed_run_equals_an_uninterrupted_one(method, own, digits, tmp_path, monkeypatch):
     options = {"method": method, "rounds": 8, **QUICK, **own}
     whole = pipelines.train(digits, tmp_path / "whole", workers=2, **options)
@@ -124,3 +131,11 @@ def test_a_diverging_run_stops_with_advice(clinics, tmp_path):
 def test_two_processes_cannot_write_one_run(routed_run, clinics):
     with Run(routed_run).lock(), pytest.raises(pipelines.InputError, match="Another process"):
         pipelines.train(clinics, routed_run, resume=True)
+
+
+def test_ddome_survives_a_server_with_one_row(tmp_path):
+    file = files.write_csv(tmp_path / "in.csv", files.clinic_rows(30))
+    data = pipelines.partition(file, tmp_path / "data", label="outcome", client_column="clinic")
+    assert Dataset(data).pools["pretrain"]["examples"] == 1
+    pipelines.train(data, tmp_path / "run", method="ddome", rounds=15, **QUICK)
+    assert max(float(row["loss"]) for row in metrics_of(tmp_path / "run")[1:]) < 10

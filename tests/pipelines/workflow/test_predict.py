@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -56,3 +57,12 @@ def test_a_label_that_looks_like_a_formula_stays_text(tmp_path):
         found = files.read_csv(pipelines.predict(model, tmp_path / "new.csv", tmp_path / "out.csv"))
     assert [row["label"] for row in found] == ["'=1+1", "-1"]
     assert list(found[0]) == ["label", "probability"]
+
+
+def test_after_training_on_decimal_commas_a_doubtful_number_is_not_guessed(routed_model, tmp_path):
+    model = shutil.copytree(routed_model, tmp_path / "model")
+    manifest = model / "1" / "assets.extra" / "manifest.json"
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "decimal_commas": True}))
+    (tmp_path / "new.tsv").write_text("Age (years)\tdose\tward\n40\t9.500\teast\n")
+    with pytest.raises(pipelines.InputError, match="--decimal"):
+        pipelines.predict(model, tmp_path / "new.tsv", tmp_path / "out.csv")

@@ -1,0 +1,175 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow_federated as tff
+import tree
+from scipy.special import rel_entr, softmax
+
+from keras_models.options import InputError
+from support import models
+from tff_algos import LocalOptions, TakflOptions, build_fedavg, build_takfl
+from tff_algos.baselines.feddf import EnsembleDistillation
+from tff_algos.prototypes import teachers
+from tff_algos.prototypes.options import DistillationOptions
+from tff_algos.prototypes.process import Settings
+from tff_algos.runtime import graphs
+
+MODELS = {"small": lambda: models.tiny(1, hidden=3), "large": models.tiny}
+DATA = {
+    "small": [models.rows(6, 0), models.rows(3, 1), models.rows(0, 0)],
+    "large": [models.rows(8, 2)],
+}
+PUBLIC, LOCAL, RATE = models.rows(20, 3)[0], LocalOptions(learning_rate=0.5), 0.02
+
+
+def one_round(process):
+    cohorts = {
+        name: [process.client(rows, id=at) for at, rows in enumerate(DATA[name])]
+        for name in process.networks
+    }
+    return process.next(process.initialize(), cohorts)
+
+
+def takfl(model_fns=MODELS, **options):
+    options = TakflOptions(**{"distill_learning_rate": RATE, "distill_epochs": 2, **options})
+    return build_takfl(model_fns, PUBLIC, models.rows(30, 4), options=options, local=LOCAL)
+
+
+def feddf(model_fns=MODELS, **options):
+    options = DistillationOptions(distill_learning_rate=RATE, distill_epochs=2, **options)
+    return EnsembleDistillation(
+        Settings(model_fns, PUBLIC, LOCAL, 0, None, None),
+        options,
+        teachers.distillation_loss(options),
+    )
+
+
+def client_models(name):
+    start = MODELS[name]().get_weights()
+
+    def trained(x, y):
+        slopes = models.gradient(lambda w: models.cross_entropy(y, models.logits(w, x)), start)
+        return [w - 0.5 * slope for w, slope in zip(start, slopes, strict=True)]
+
+    return [trained(x, y) for x, y in DATA[name] if len(y)]
+
+
+def distilled(name, teacher_logits, self_weight):
+    """The prototype's average, after two steps of Adam."""
+    sizes = [len(y) for _, y in DATA[name] if len(y)]
+    start = tree.map_structure(lambda *own: np.average(own, 0, sizes), *client_models(name))
+
+    def divergence(target, logits, temperature):
+        return (
+            temperature**2
+            * rel_entr(softmax(target / temperature, 1), softmax(logits / temperature, 1))
+            .sum(1)
+            .mean()
+        )
+
+    def loss(weights):
+        logits = models.logits(weights, PUBLIC)
+        return divergence(teacher_logits, logits, 3) + self_weight * divergence(
+            models.logits(start, PUBLIC), logits, 20
+        )
+
+    weights, first, second = start, [0] * 4, [0] * 4
+    for step in (1, 2):
+        slopes = models.gradient(loss, weights)
+        first = [0.9 * m + 0.1 * g for m, g in zip(first, slopes, strict=True)]
+        second = [0.999 * v + 0.001 * g**2 for v, g in zip(second, slopes, strict=True)]
+        rate = RATE * np.sqrt(1 - 0.999**step) / (1 - 0.9**step)
+        weights = [
+            w - rate * m / (np.sqrt(v) + 1e-7)
+            for w, m, v in zip(weights, first, second, strict=True)
+        ]
+    return weights
+
+
+def teacher(*names):
+    return np.mean([models.logits(own, PUBLIC) for name in names for own in client_models(name)], 0)
+
+
+def test_a_round_agrees_with_numpy_and_a_one_hot_lambda_gives_that_distilled_model():
+    output = one_round(takfl(lambdas=[[1, 3], [1, 0]], self_weight=5))
+    from_each = [distilled("small", teacher(name), 5) for name in MODELS]
+    expected = [0.25 * a + 0.75 * b for a, b in zip(*from_each, strict=True)]
+    models.assert_close(output.state.model["small"].trainable, expected, 2e-4)
+    models.assert_close(
+        output.state.model["large"].trainable, distilled("large", teacher("small"), 5), 2e-4
+    )
+    assert output.metrics["lambda_small_large"] == 0.75
+    assert output.metrics["bytes_up"] == 4 * (
+        3 * MODELS["small"]().count_params() + MODELS["large"]().count_params()
+    )
+
+
+def test_feddf_weighs_clients_alike_or_prototypes_by_lambda():
+    expected = distilled("large", teacher("small", "large"), 0)
+    models.assert_close(one_round(feddf()).state.model["large"].trainable, expected, 2e-4)
+    expected = distilled("large", 0.2 * teacher("small") + 0.8 * teacher("large"), 0)
+    models.assert_close(
+        one_round(feddf(lambdas=[1, 4])).state.model["large"].trainable, expected, 2e-4
+    )
+
+
+@pytest.mark.parametrize("rule", ["mean", "aekd", "amtml"])
+def test_one_prototype_without_self_regularisation_is_feddf(rule):
+    only, options = {"small": MODELS["small"]}, {"distill_batch_size": 8, "teachers": rule}
+    ours = one_round(takfl(only, self_weight=0, lambdas=[1], **options)).state
+    models.assert_close(ours, one_round(feddf(only, **options)).state)
+    assert (
+        np.abs(ours.model["small"].trainable[0] - MODELS["small"]().get_weights()[0]).max() > 0.01
+    )
+
+
+def test_no_distillation_is_fedavg_per_prototype():
+    state = one_round(
+        build_takfl(MODELS, None, options=TakflOptions(distill_epochs=0), local=LOCAL)
+    ).state
+    for name, model_fn in MODELS.items():
+        alone = build_fedavg(model_fn, local=LOCAL)
+        cohort = [alone.client(rows, id=at) for at, rows in enumerate(DATA[name])]
+        models.assert_same(state.model[name], alone.next(alone.initialize(), cohort).state.model)
+
+
+@pytest.mark.parametrize("lambdas", ["search", "adamerging_layers"])
+def test_statistics_merge_only_as_a_convex_combination(lambdas):
+    normalised = {
+        name: lambda: models.tiny(extra=[keras.layers.BatchNormalization(momentum=0.01)])
+        for name in MODELS
+    }
+    process = takfl(
+        normalised, rule="dare", drop_rate=0.9, lambdas=lambdas, distill_learning_rate=0
+    )
+    output = one_round(process)
+    assert output.metrics["lambda_large_small"] + output.metrics[
+        "lambda_large_large"
+    ] == pytest.approx(1)
+    merged = output.state.model["large"]
+    features = models.hidden(merged.trainable, PUBLIC)  # every job ends with the public data's
+    models.assert_close(merged.statistics, (features.mean(0), features.var(0)), 1e-3)
+
+
+def test_each_client_model_meets_the_public_data_once_a_round(monkeypatch):
+    process, calls, call = takfl(), [], graphs.Graph.__call__
+    logits_type = tff.TensorType(np.float32, [None, models.CLASSES])
+    monkeypatch.setattr(
+        graphs.Graph,
+        "__call__",
+        lambda self, a: calls.append(self._result == logits_type) or call(self, a),
+    )
+    one_round(process)
+    assert sum(calls) == 4 + 2  # the clients, and each prototype's average
+
+
+def test_what_cannot_work_is_refused_before_training():
+    with pytest.raises(InputError, match="same input shape and classes"):
+        takfl(
+            {**MODELS, "odd": lambda: keras.Sequential([keras.Input([4]), keras.layers.Dense(9)])}
+        )
+    with pytest.raises(InputError, match="public rows"):
+        build_takfl(MODELS, None)
+    process = takfl(distill_epochs=0)
+    with pytest.raises(InputError, match="'large' has no client"):
+        process.next(process.initialize(), {"small": [process.client(DATA["small"][0], id=0)]})
