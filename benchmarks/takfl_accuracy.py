@@ -1,6 +1,6 @@
 """TAKFL and its baselines: three prototypes at Dirichlet 0.3, with data shares of 1:3:6.
 
-`tune` tries six settings for each method, on a partition of its own, and scores them on
+`tune` tries nine settings for each method, on a partition of its own, and scores them on
 validation clients. `test` runs the best on three other partitions. Finished runs are kept, and
 several processes may share --out.
 
@@ -44,6 +44,18 @@ AVERAGING = [
     {"learning_rate": rate, "local_epochs": epochs}
     for epochs in (5, 2)
     for rate in (0.05, 0.1, 0.2)
+]
+DISTILLATION += [
+    {"distill_learning_rate": 0.01, "distill_epochs": 6},
+    *(
+        {"distill_learning_rate": rate, "distill_epochs": 6, "learning_rate": 0.1}
+        for rate in (0.001, 0.003)
+    ),
+]
+AVERAGING += [
+    {"learning_rate": 0.05, "local_epochs": 5, "server_momentum": 0.5},
+    {"learning_rate": 0.1, "local_epochs": 5, "server_momentum": 0.5},
+    {"learning_rate": 0.14, "local_epochs": 5},
 ]
 METHODS: dict[str, tuple[dict[str, Any], list[Any]]] = {
     "fedavg": ({"method": "takfl", "distill_epochs": 0}, AVERAGING),
