@@ -75,6 +75,7 @@ class FedDf(PrototypeMethod):
 class FedEtOptions(FedDfOptions):
     teachers: Literal["confidence"] = option("confidence", "FedET weighs teachers by confidence.")
     temperature: float = option(1.0, "FedET does not soften.", least=1, below=1.000001)
+    distill_learning_rate: float = option(0.001, "Rate of distillation's Adam.", least=0)
     dissent_weight: float = option(0.05, "Of the KL towards the teachers that disagree.", least=0)
 
 

@@ -19,9 +19,9 @@ class DistillationOptions(Options):
         "mean", "How client models are weighted as teachers."
     )
     distill_epochs: int = option(
-        2, "Passes over the public data. 0 is FedAvg per prototype.", least=0
+        6, "Passes over the public data. 0 is FedAvg per prototype.", least=0
     )
-    distill_learning_rate: float = option(0.001, "Rate of distillation's Adam.", least=0)
+    distill_learning_rate: float = option(0.003, "Rate of distillation's Adam.", least=0)
     distill_batch_size: int = option(128, "Public examples in a step.", least=1)
     temperature: float = option(3.0, "Softens teachers and students.", least=0.01)
 
