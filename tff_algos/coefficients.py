@@ -14,7 +14,7 @@ from tff_algos import local_training
 from tff_algos.rounds import Update
 
 _DRAWS, _EXPONENTS = 10, (1.0, 5.0, 10.0)
-_ADAMERGING = {"rate": 0.1, "steps": 40, "batch_size": 128}
+_ADAM_RATE, _STEPS, _BATCH_SIZE = 0.1, 40, 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,27 +49,21 @@ class Merge:
     def learn(self, x: tf.Tensor, seed: tf.Tensor, *, per_layer: bool) -> tf.Tensor:
         """AdaMerging (Yang et al. 2024): λ that makes predictions on unlabelled rows confident."""
 
-        def entropy(groups: Any, statistics: Any, batch: tf.Tensor, _: tf.Tensor) -> Any:
-            logits = self.network(self.at(tf.nn.softmax(groups["lambdas"], axis=0)), batch).logits
+        def entropy(groups: Any, statistics: Any, rows: tf.Tensor, _: tf.Tensor) -> Any:
+            merged = self.at(tf.nn.softmax(groups["lambdas"], axis=0))
+            logits = self.network(merged, tf.gather(x, rows)).logits
             each = -tf.reduce_sum(tf.nn.softmax(logits) * tf.nn.log_softmax(logits), axis=1)
             return tf.reduce_mean(each), statistics
 
-        count = int(_ADAMERGING["steps"] * _ADAMERGING["batch_size"])
-        rows = tf.random.stateless_uniform([count], seed, 0, tf.shape(x)[0], tf.int32)
+        columns = len(self.base.trainable) if per_layer else 1
         trained = local_training.train(
-            lambda groups, statistics, batch, seed: entropy(
-                groups, statistics, tf.gather(x, batch), seed
-            ),
-            {
-                "lambdas": tf.zeros(
-                    [len(self.vectors), len(self.base.trainable) if per_layer else 1]
-                )
-            },
+            entropy,
+            {"lambdas": tf.zeros([len(self.vectors), columns])},
             (),
-            rows,
-            optimizers={"lambdas": tff.learning.optimizers.build_adam(_ADAMERGING["rate"])},
+            tf.random.stateless_uniform([_STEPS * _BATCH_SIZE], seed, 0, tf.shape(x)[0], tf.int32),
+            optimizers={"lambdas": tff.learning.optimizers.build_adam(_ADAM_RATE)},
             epochs=1,
-            batch_size=int(_ADAMERGING["batch_size"]),
+            batch_size=_BATCH_SIZE,
             seed=seed,
         )
         return tf.nn.softmax(trained.groups["lambdas"], axis=0)

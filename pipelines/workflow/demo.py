@@ -19,14 +19,15 @@ from pipelines.workflow.predict import predict
 from tfx_artifacts import folders
 
 _DOMAINS = ("upright", "turned left", "upside down", "turned right", "inverted")
-_SPLIT = {
+_SPLIT: dict[str, Any] = {
     "scheme": "labels:4",
     "domains": 5,
     "clients": 20,
     "unseen_clients": 10,
     "validation_clients": 0,
 }
-_TRAINING = {"rounds": 100, "batch_size": 16, "local_epochs": 2}  # clients here are tiny
+# Clients here are tiny, so they take more steps than by default.
+_TRAINING: dict[str, Any] = {"rounds": 100, "batch_size": 16, "local_epochs": 2}
 _METHODS = {"fedavg": "FedAvg", "ddome": "DDOME"}
 _RUNS = [
     (method, adapt, method + "-adapt" * adapt) for method in _METHODS for adapt in (False, True)
@@ -55,9 +56,9 @@ def demo(out: str | PathLike[str] = "fedweave-demo") -> None:
     text.say(
         "Partitioning 1,797 digits: each client holds four of the ten, seen in one of five ways."
     )
-    dataset = Dataset(partition(folder / "digits.npz", folder / "data", **_SPLIT))  # type: ignore[arg-type]
+    dataset = Dataset(partition(folder / "digits.npz", folder / "data", **_SPLIT))
     summaries = {
-        name: train(dataset.path, folder / name, method=method, adapt=adapt, **_TRAINING)  # type: ignore[arg-type]
+        name: train(dataset.path, folder / name, method=method, adapt=adapt, **_TRAINING)
         for method, adapt, name in _RUNS
     }
 

@@ -2,7 +2,7 @@
 prototype is distilled once, from the client models of all prototypes together."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,16 +13,16 @@ from keras_models.network import Network, Weights
 from keras_models.options import InputError, option
 from tff_algos.prototypes import teachers
 from tff_algos.prototypes.method import PrototypeMethod, RosterOptions
-from tff_algos.prototypes.options import DistillationOptions
+from tff_algos.prototypes.options import DistillationOptions, TeacherOptions
 from tff_algos.prototypes.process import Averaged, PrototypeProcess, Settings
 from tff_algos.rounds import Update
 
 
 class EnsembleDistillation(PrototypeProcess):
     def __init__(
-        self, settings: Settings, options: DistillationOptions, loss: teachers.Loss
+        self, settings: Settings, options: DistillationOptions, objective: teachers.Objective
     ) -> None:
-        super().__init__(settings, options, loss)
+        super().__init__(settings, options, objective)
         self._lambdas = options.given_lambdas(len(self.networks))
         self._steps = [_build_step(network) for network in self.networks.values()]
 
@@ -55,7 +55,7 @@ def _build_step(network: Network) -> tff.Computation:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FedDfOptions(DistillationOptions, RosterOptions):
+class FedDfOptions(TeacherOptions, RosterOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.lambdas and self.teachers == "aekd":
@@ -72,9 +72,7 @@ class FedDf(PrototypeMethod):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class FedEtOptions(FedDfOptions):
-    teachers: Literal["confidence"] = option("confidence", "FedET weighs teachers by confidence.")
-    temperature: float = option(1.0, "FedET does not soften.", least=1, below=1.000001)
+class FedEtOptions(DistillationOptions, RosterOptions):
     distill_learning_rate: float = option(0.001, "Rate of distillation's Adam.", least=0)
     dissent_weight: float = option(0.05, "Of the KL towards the teachers that disagree.", least=0)
 

@@ -15,15 +15,11 @@ class DistillationOptions(Options):
         (),
         "Prototypes' weights: one a teacher, or a row a student. By default clients weigh alike.",
     )
-    teachers: Literal["mean", "confidence", "aekd", "amtml"] = option(
-        "mean", "How client models are weighted as teachers."
-    )
     distill_epochs: int = option(
         6, "Passes over the public data. 0 is FedAvg per prototype.", least=0
     )
     distill_learning_rate: float = option(0.003, "Rate of distillation's Adam.", least=0)
     distill_batch_size: int = option(128, "Public examples in a step.", least=1)
-    temperature: float = option(3.0, "Softens teachers and students.", least=0.01)
 
     def given_lambdas(self, count: int) -> np.ndarray | None:
         """[student, teacher], each row summing to 1, or None if no numbers were given."""
@@ -35,6 +31,16 @@ class DistillationOptions(Options):
         lengths = f"{count} numbers (one a prototype) or {count**2} (a row a student){words}"
         rows = count if len(self.lambdas) == count**2 else 1
         return np.broadcast_to(convex(self.lambdas, (rows, count), lengths), (count, count))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TeacherOptions(DistillationOptions):
+    """For the methods that learn from a softened mix of teachers."""
+
+    teachers: Literal["mean", "confidence", "aekd", "amtml"] = option(
+        "mean", "How client models are weighted as teachers."
+    )
+    temperature: float = option(3.0, "Softens teachers and students.", least=0.01)
 
 
 def convex(lambdas: Sequence[str], shape: tuple[int, ...], expected: str) -> np.ndarray:

@@ -14,13 +14,13 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models import merging
-from keras_models.network import ModelFn, Network, Weights, derive_seed
+from keras_models.network import ModelFn, Network, Weights
 from keras_models.options import InputError
-from tff_algos import averaging, local_training, rounds
+from tff_algos import averaging, rounds
 from tff_algos.local_training import Optimizer
 from tff_algos.options import LocalOptions
 from tff_algos.prototypes import teachers
+from tff_algos.prototypes.distillation import Distillation, task_spec
 from tff_algos.prototypes.options import DistillationOptions
 from tff_algos.rounds import Client, ServerState, Update
 
@@ -54,7 +54,7 @@ class PrototypeProcess(abc.ABC):
         self,
         settings: Settings,
         options: DistillationOptions,
-        loss: teachers.Loss,
+        objective: teachers.Objective,
         sparsify: Callable[[Any, tf.Tensor], Any] = lambda vector, _: vector,
     ) -> None:
         self.networks = {name: Network(model_fn()) for name, model_fn in settings.model_fns.items()}
@@ -69,7 +69,9 @@ class PrototypeProcess(abc.ABC):
         self._initial = {name: network.get_weights() for name, network in self.networks.items()}
         self._averaging = {name: _build_averaging(n, settings) for name, n in self.networks.items()}
         if options.distill_epochs:
-            self._distill = self._build_distill(loss, sparsify, settings.strategy)
+            job = Distillation(options, objective, sparsify, settings.seed, settings.strategy)
+            classes = next(iter(self.networks.values())).classes
+            self._distill = self.map_students(job.run, self.input_spec, task_spec(classes))
 
     @abc.abstractmethod
     def transfer(self, averaged: list[Averaged], round_number: Any) -> tuple[list[Weights], Any]:
@@ -154,51 +156,6 @@ class PrototypeProcess(abc.ABC):
                 f"Distillation needs public rows of shape {spec.shape}, not {np.shape(inputs)}."
             )
         return tf.cast(inputs, spec.dtype)
-
-    def _build_distill(
-        self, loss: teachers.Loss, sparsify: Any, strategy: tf.distribute.Strategy | None
-    ) -> tff.Computation:
-        options = self.options
-        adam = tff.learning.optimizers.build_adam(options.distill_learning_rate)
-
-        def distill(
-            index: int, network: Network, start: Weights, shared: Any, task: Any
-        ) -> tf.Tensor:
-            (public, round_number), (number, logits, priors, own) = shared, task
-            seed, priors = (
-                derive_seed(self.seed, round_number, -2, index, number),
-                priors / tf.reduce_sum(priors),
-            )
-
-            def objective(groups: Any, statistics: Any, batch: Any, step_seed: tf.Tensor) -> Any:
-                output = network(
-                    Weights(groups["model"], statistics, start.frozen), batch[0], step_seed
-                )
-                lesson = teachers.Lesson(batch[1], priors, batch[2], groups.get("adapter"))
-                return loss(output, lesson) + output.penalty, output.statistics
-
-            adapter = teachers.new_adapter(options.teachers, tf.size(priors), network.width)
-            trained = local_training.train(
-                objective,
-                {"model": start.trainable, **({"adapter": adapter} if adapter else {})},
-                start.statistics,
-                (public, logits, own),
-                optimizers={"model": adam, "adapter": adam},
-                epochs=options.distill_epochs,
-                batch_size=options.distill_batch_size,
-                seed=seed,
-                strategy=strategy,
-            )
-            vector = Update.between(start, (trained.groups["model"], trained.statistics))
-            return merging.flatten(
-                vector._replace(trainable=sparsify(vector.trainable, derive_seed(seed, -1)))
-            )
-
-        classes = next(iter(self.networks.values())).classes
-        shapes = ([None, None, classes], [None], [None, classes])
-        return self.map_students(
-            distill, self.input_spec, (tf.TensorSpec([], tf.int32), *map(tf.TensorSpec, shapes))
-        )
 
 
 def _build_averaging(

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from keras_models.network import Output
 from tff_algos.local_training import cross_entropy
-from tff_algos.prototypes.options import DistillationOptions
+from tff_algos.prototypes.options import TeacherOptions
 
 _AEKD_TOLERANCE = 0.6  # the most that one teacher may weigh
 _AEKD_STEPS = 30
@@ -22,20 +22,18 @@ class Lesson(NamedTuple):
     adapter: Any  # AMTML-KD's weights, which train with the student
 
 
-Loss = Callable[[Output, Lesson], tf.Tensor]
+class Objective(NamedTuple):
+    loss: Callable[[Output, Lesson], tf.Tensor]
+    has_adapter: bool = False
 
 
-def new_adapter(rule: str, teachers: tf.Tensor, width: int) -> dict[str, tf.Tensor]:
-    return (
-        {"factors": tf.zeros([teachers, width]), "scale": tf.ones([width])}
-        if rule == "amtml"
-        else {}
-    )
+def new_adapter(teachers: tf.Tensor, width: int) -> dict[str, tf.Tensor]:
+    return {"factors": tf.zeros([teachers, width]), "scale": tf.ones([width])}
 
 
 def distillation_loss(
-    options: DistillationOptions, self_weight: float = 0, self_temperature: float = 1
-) -> Loss:
+    options: TeacherOptions, self_weight: float = 0, self_temperature: float = 1
+) -> Objective:
     """`T² · KL(teacher ‖ student) + γ · T_s² · KL(the student's own start ‖ student)`"""
 
     def loss(student: Output, lesson: Lesson) -> tf.Tensor:
@@ -46,10 +44,10 @@ def distillation_loss(
             total += self_weight * divergence(own, student.logits, self_temperature)
         return total
 
-    return loss
+    return Objective(loss, has_adapter=options.teachers == "amtml")
 
 
-def consensus_loss(dissent_weight: float) -> Loss:
+def consensus_loss(dissent_weight: float) -> Objective:
     """FedET's: cross-entropy on the confident consensus, and a little KL towards its dissenters."""
 
     def loss(student: Output, lesson: Lesson) -> tf.Tensor:
@@ -62,7 +60,7 @@ def consensus_loss(dissent_weight: float) -> Loss:
             dissent, student.logits, 1
         )
 
-    return loss
+    return Objective(loss)
 
 
 def divergence(target: tf.Tensor, logits: tf.Tensor, temperature: float) -> tf.Tensor:

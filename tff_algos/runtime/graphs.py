@@ -99,9 +99,8 @@ def _make_private(graph_def: tf.compat.v1.GraphDef) -> None:
         if node.op in functions:
             node.op += suffix
         if "shared_name" in node.attr and node.op.startswith(("VarHandle", "HashTable", "Mutable")):
-            node.attr["shared_name"].s = (node.attr["shared_name"].s or node.name.encode()) + (
-                suffix.encode()
-            )
+            shared = node.attr["shared_name"]
+            shared.s = (shared.s or node.name.encode()) + suffix.encode()
         for attribute in node.attr.values():
             for reference in [attribute.func, *attribute.list.func]:
                 if reference.name in functions:

@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 import tensorflow_federated as tff
 import tree
 from scipy.special import rel_entr, softmax
@@ -10,7 +11,7 @@ from support import models
 from tff_algos import LocalOptions, TakflOptions, build_fedavg, build_takfl
 from tff_algos.baselines.feddf import EnsembleDistillation
 from tff_algos.prototypes import teachers
-from tff_algos.prototypes.options import DistillationOptions
+from tff_algos.prototypes.options import TeacherOptions
 from tff_algos.prototypes.process import Settings
 from tff_algos.runtime import graphs
 
@@ -36,7 +37,7 @@ def takfl(model_fns=MODELS, **options):
 
 
 def feddf(model_fns=MODELS, **options):
-    options = DistillationOptions(distill_learning_rate=RATE, distill_epochs=2, **options)
+    options = TeacherOptions(distill_learning_rate=RATE, distill_epochs=2, **options)
     return EnsembleDistillation(
         Settings(model_fns, PUBLIC, LOCAL, 0, None, None),
         options,
@@ -161,6 +162,18 @@ def test_each_client_model_meets_the_public_data_once_a_round(monkeypatch):
     )
     one_round(process)
     assert sum(calls) == 4 + 2  # the clients, and each prototype's average
+
+
+def test_two_devices_give_the_one_device_result():
+    mirrored = tf.distribute.MirroredStrategy(
+        ["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()
+    )
+    options = TakflOptions(lambdas=[1, 2], distill_epochs=1, distill_batch_size=9)
+    processes = [
+        build_takfl(MODELS, PUBLIC, options=options, local=LOCAL, strategy=one)
+        for one in (None, mirrored)
+    ]
+    models.assert_close(*(one_round(process).state for process in processes), 1e-4)
 
 
 def test_what_cannot_work_is_refused_before_training():

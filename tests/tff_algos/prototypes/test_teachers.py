@@ -59,6 +59,6 @@ def test_fedets_loss_agrees_with_numpy_also_without_a_dissenter():
         if (dissents := soft[row].argmax(1) != label).any():
             mean = np.average(soft[row][dissents], 0, CONFIDENCE[row][dissents])
             losses[-1] += 0.1 * rel_entr(mean, softmax(student)).sum()
-    assert teachers.consensus_loss(0.1)(STUDENT, LESSON).numpy() == pytest.approx(
+    assert teachers.consensus_loss(0.1).loss(STUDENT, LESSON).numpy() == pytest.approx(
         np.mean(losses), 1e-5
     )

@@ -2,11 +2,11 @@ import dataclasses
 from typing import ClassVar, Literal
 
 from keras_models.options import InputError, option
-from tff_algos.prototypes.options import DistillationOptions
+from tff_algos.prototypes.options import TeacherOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TakflOptions(DistillationOptions):
+class TakflOptions(TeacherOptions):
     lambda_words: ClassVar[tuple[str, ...]] = ("search", "adamerging", "adamerging_layers")
 
     lambdas: tuple[str, ...] = option(
