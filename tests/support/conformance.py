@@ -216,7 +216,7 @@ def takfl():
     options = TakflOptions(distill_batch_size=8, rule="ties")
     process = build_takfl(model_fns, models.rows(20, 7)[0], models.rows(20, 8), options=options)
     clients = [process.client(rows, id=at) for at, rows in enumerate(cohort_rows())]
-    return process.next(process.initialize(), {"small": clients[:2], "large": clients[2:]})
+    return process.next(process.initialize(), {"small": clients[:2], "large": clients})
 
 
 @case

@@ -168,7 +168,8 @@ def test_two_devices_give_the_one_device_result():
     mirrored = tf.distribute.MirroredStrategy(
         ["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()
     )
-    options = TakflOptions(lambdas=[1, 2], distill_epochs=1, distill_batch_size=9)
+    # The large prototype is its own only teacher, and Adam would magnify that job's rounding.
+    options = TakflOptions(lambdas=[1, 2, 1, 0], distill_epochs=1, distill_batch_size=9)
     processes = [
         build_takfl(MODELS, PUBLIC, options=options, local=LOCAL, strategy=one)
         for one in (None, mirrored)
