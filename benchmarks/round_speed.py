@@ -145,6 +145,7 @@ def compare(model: str, path: str, rounds: int) -> None:
         theirs.close()
 
     def ask(name: str, another_round: bool) -> float:
+        time.sleep(0.3)  # or one contender would pay for the clean-up of the one before
         pipes[name].send(another_round)
         return pipes[name].recv()
 
