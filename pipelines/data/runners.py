@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import apache_beam as beam
-from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions, WorkerOptions
+from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
 
 from keras_models.options import InputError
 
@@ -25,8 +25,6 @@ def beam_options(flags: Sequence[str]) -> PipelineOptions:
     for flag in flags:
         if flag.startswith("--") and not _is_known(flag, known):
             raise InputError(f"Beam has no option {flag}. fedweave's own options go before the --.")
-    if not any(flag.startswith("--default_sdk_harness_log_level") for flag in flags):
-        options.view_as(WorkerOptions).default_sdk_harness_log_level = "ERROR"
     standard = options.view_as(StandardOptions)
     if (standard.runner or "direct").lower() in ("direct", "directrunner"):
         standard.runner = _LOCAL_RUNNER
