@@ -8,9 +8,9 @@ import pytest
 
 import pipelines
 from pipelines.data.dataset import Dataset, part_path
+from pipelines.training.driver import Driver
 from pipelines.training.run import Run
 from support import files
-from tff_algos.method import Method
 
 QUICK = {"pretrain_steps": 50, "checkpoint_every": 2, "validate_every": 2, "clients_per_round": 4}
 
@@ -31,15 +31,15 @@ def test_a_resumed_run_equals_an_uninterrupted_one(method, own, digits, tmp_path
     options = {"method": method, "rounds": 8, **QUICK, **own}
     whole = pipelines.train(digits, tmp_path / "whole", workers=2, **options)
 
-    original = Method.round
+    original = Driver._round
 
-    def interrupted(self, state, cohort):
-        if state.round == 5:
+    def interrupted(self, state, number, visited):
+        if number == 6:
             raise KeyboardInterrupt
-        return original(self, state, cohort)
+        return original(self, state, number, visited)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Method, "round", interrupted)
+        patch.setattr(Driver, "_round", interrupted)
         pipelines.train(digits, tmp_path / "cut", resume=True, **{**options, "rounds": 6})
     assert pipelines.inspect(tmp_path / "cut")["rounds_done"] == 4
     (tmp_path / "cut" / "checkpoints" / "0000004" / "state.npz").write_bytes(b"torn")
