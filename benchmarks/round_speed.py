@@ -25,19 +25,23 @@ Data = list[tuple[np.ndarray, np.ndarray]]
 Contender = tuple[Callable[[], None], Callable[[], list[Any]]]  # run a round; get the weights
 
 
-def fedweave(model_fn: Callable[[], Any], data: Data) -> Contender:
-    from tff_algos import LocalOptions, build_fedavg, use_local_runtime
-
-    use_local_runtime()
-    process = build_fedavg(model_fn, local=LocalOptions(batch_size=BATCH, learning_rate=RATE))
-    cohort = [process.client(rows, id=number) for number, rows in enumerate(data)]
+def stepping(process: Any, cohort: list[Any]) -> Contender:
     state = process.initialize()
 
     def run() -> None:
         nonlocal state
         state = process.next(state, cohort).state
 
-    return run, lambda: state.model.trainable
+    return run, lambda: process.get_model_weights(state).trainable
+
+
+def fedweave(model_fn: Callable[[], Any], data: Data) -> Contender:
+    from tff_algos import LocalOptions, build_fedavg, use_local_runtime
+
+    use_local_runtime()
+    process = build_fedavg(model_fn, local=LocalOptions(batch_size=BATCH, learning_rate=RATE))
+    cohort = [process.client(rows, id=number) for number, rows in enumerate(data)]
+    return stepping(process, cohort)
 
 
 def stock_tff(model_fn: Callable[[], Any], data: Data) -> Contender:
@@ -54,13 +58,7 @@ def stock_tff(model_fn: Callable[[], Any], data: Data) -> Contender:
         ),
         tff.learning.optimizers.build_sgdm(RATE),
     )
-    state = process.initialize()
-
-    def run() -> None:
-        nonlocal state
-        state = process.next(state, cohort).state
-
-    return run, lambda: state.global_model_weights.trainable
+    return stepping(process, cohort)
 
 
 def bare_functions(model_fn: Callable[[], Any], data: Data) -> Contender:

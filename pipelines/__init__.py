@@ -16,17 +16,8 @@ _STAGES = {
     "predict": "pipelines.workflow.predict",
     "train": "pipelines.training.stages",
 }
-__all__ = [
-    "InputError",
-    "demo",
-    "evaluate",
-    "export",
-    "inspect",
-    "merge",
-    "partition",
-    "predict",
-    "train",
-]
+__all__ = ["InputError"]
+__all__ += _STAGES
 
 
 def __getattr__(name: str) -> Any:

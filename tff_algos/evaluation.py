@@ -45,8 +45,8 @@ def build_evaluation(predictor: Predictor, *, zero_shot: bool) -> tff.Computatio
             predicted=tf.reduce_sum(confusion, axis=0),
             correct=tf.linalg.diag_part(confusion),
             experts=_count(prediction.get("expert", y[:0]), experts),
-            negatives=tf.sort(second[tf.equal(y, 0) & (classes == 2)]),
-            positives=tf.sort(second[tf.equal(y, 1) & (classes == 2)]),
+            negatives=second[tf.equal(y, 0) & (classes == 2)],
+            positives=second[tf.equal(y, 1) & (classes == 2)],
         )
         return tally, confusion
 

@@ -19,14 +19,11 @@ def label_sets(held_out: int, training: int, classes: int, size: int, random: Ra
         sets = np.zeros([count, classes], bool)
         uses = np.zeros(classes)
         for own in sets:
-            for slack in range(1, _TRIES):
+            for slack in (*range(1, _TRIES), 1):  # the last try stands, avoided or not
                 own[:] = False
                 own[np.argsort(uses + slack * random.random(classes))[:size]] = True
                 if own.tobytes() not in avoided:
                     break
-            else:
-                own[:] = False
-                own[np.argsort(uses + random.random(classes))[:size]] = True
             uses += own
         return sets
 

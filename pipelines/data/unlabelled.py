@@ -9,7 +9,7 @@ import pyarrow as pa
 from keras_models.options import InputError
 from pipelines.data import columns
 from pipelines.data.readers import open_sources
-from pipelines.data.readers.source import Request
+from pipelines.data.readers.source import LINE, Request
 
 _log = logging.getLogger("fedweave")
 
@@ -42,10 +42,10 @@ def read_unlabelled(
     numeric = [feature["input"] for feature in features if feature["type"] == "number"]
     if pa.types.is_floating(table[features[0]["input"]].type) and len(numeric) < len(features):
         raise InputError(f"{path} holds only numbers, and the model has categories. Pass a CSV.")
-    profiles = {} if images else columns.profile_block(table)
+    profiles = columns.profile_block(table.select([*numeric, LINE]))
     styles = columns.number_styles(
         source,
-        {name: profiles[name] for name in numeric},
+        profiles,
         decimal,
         commas_seen=manifest["decimal_commas"],
     )

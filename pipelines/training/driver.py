@@ -28,6 +28,7 @@ class Driver:
         self._feed = feed
         self._evaluator = evaluator
         self._options = options
+        self._first_visit_bytes = method.first_visit_bytes()
 
     def first_row(self, state: Any) -> Row:
         return {"round": 0, "loss": None, **self._validation(state), "bytes_down": 0, "bytes_up": 0}
@@ -72,7 +73,7 @@ class Driver:
         seconds = time.perf_counter() - started
         _require_finite(metrics, number)
         row = {"round": number, **{name: value.item() for name, value in metrics.items()}}
-        row["bytes_down"] += len(set(cohort) - visited) * self._method.first_visit_bytes()
+        row["bytes_down"] += len(set(cohort) - visited) * self._first_visit_bytes
         visited.update(cohort)
         return state, {**row, "seconds": round(seconds, 6)}
 

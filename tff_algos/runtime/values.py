@@ -100,9 +100,7 @@ def request(result: Any, spec: tff.Type, sink: Sink) -> Any:
 
 
 def placed_in(result: Any) -> list[Placed]:
-    if isinstance(result, tuple):
-        return [node for element in result for node in placed_in(element)]
-    return [result] if isinstance(result, Placed) else []
+    return [node for node in tensors.flatten(result) if isinstance(node, Placed)]
 
 
 def to_python(value: Any, spec: tff.Type) -> Any:

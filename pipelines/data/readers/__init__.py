@@ -8,7 +8,7 @@ from pipelines.data.readers.npz import open_npz
 from pipelines.data.readers.source import Request, Source
 
 _OTHER_FORMATS = {
-    b"PK": "a zip or Excel file",
+    b"PK\x03\x04": "a zip or Excel file",
     b"\xd0\xcf\x11\xe0": "an Excel file",
     b"\x1f\x8b": "gzip-compressed",
     b"PAR1": "a Parquet file",
@@ -28,6 +28,6 @@ def open_sources(path: Path, request: Request) -> list[Source]:
     if path.suffix.lower() == ".npz":
         return open_npz(path, request)
     for signature, name in _OTHER_FORMATS.items():
-        if start.startswith(signature + b"\x03\x04" * (signature == b"PK")):
+        if start.startswith(signature):
             raise InputError(f"{path} is {name}. Save it as plain CSV or as .npz.")
     return [DelimitedSource(path, request)]
