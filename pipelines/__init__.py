@@ -11,9 +11,11 @@ _STAGES = {
     "evaluate": "pipelines.training.stages",
     "export": "pipelines.workflow.export",
     "inspect": "pipelines.reports.inspect",
+    "join": "pipelines.workflow.join",
     "merge": "pipelines.workflow.merge",
     "partition": "pipelines.data.partition",
     "predict": "pipelines.workflow.predict",
+    "sweep": "pipelines.workflow.sweep",
     "train": "pipelines.training.stages",
 }
 __all__ = ["InputError"]

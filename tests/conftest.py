@@ -4,6 +4,7 @@ import pytest
 
 import pipelines
 import tff_algos
+from pipelines.cli.main import main
 from support import files
 
 hypothesis.settings.register_profile(
@@ -59,3 +60,22 @@ def routed_run(clinics):
 @pytest.fixture(scope="session")
 def routed_model(routed_run):
     return pipelines.export(routed_run, routed_run.parent / "routed-model").parent
+
+
+@pytest.fixture
+def refused(tmp_path, monkeypatch, capsys):
+    """Runs a command in `tmp_path`. It must fail with one line, and change nothing there or in `also`."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, *also):
+        def everything():
+            return sorted(tmp_path.rglob("*")), [*map(files.snapshot, (tmp_path, *also))]
+
+        before = everything()
+        capsys.readouterr()
+        assert main(line.split()) == 2
+        (message,) = capsys.readouterr().err.splitlines()
+        assert everything() == before
+        return message
+
+    return run

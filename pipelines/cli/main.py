@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import os
+import pkgutil
 import signal
 import sys
 import warnings
@@ -13,6 +14,7 @@ from absl import app
 
 import pipelines
 from keras_models.options import InputError
+from pipelines.cli.commands import COMMANDS
 from pipelines.cli.parser import parse
 
 _INSTALL_TFF = "pip install --no-deps tensorflow-federated==0.87.0"
@@ -56,14 +58,10 @@ def _execute(command: str, arguments: dict[str, Any]) -> None:
     result = getattr(pipelines, command)(**arguments)
     if as_json:
         print(json.dumps(result))
-    elif command in ("train", "evaluate"):
-        text.show_summary(result)
-    elif command == "inspect":
-        text.show(result)
-    elif command == "partition":
-        text.show(pipelines.inspect(result))
-    if command in ("partition", "train", "export", "predict", "merge"):
-        text.say(f"Wrote {arguments['out'] if command == 'train' else result}")
+    elif show := COMMANDS[command].show:
+        pkgutil.resolve_name(f"pipelines.reports.{show}")(result)
+    if COMMANDS[command].writes:
+        text.say(f"Wrote {result if isinstance(result, os.PathLike) else arguments['out']}")
 
 
 def _fail(message: str) -> int:

@@ -9,59 +9,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from keras_models.options import InputError, Options, choose, option_value, value_type
-from pipelines.data.options import PartitionOptions
-from pipelines.training.options import RuntimeOptions, TrainOptions
+from pipelines.cli.commands import COMMANDS
 from pipelines.training.registry import load_method
-from pipelines.workflow.options import MergeOptions, PredictOptions
-from tff_algos.options import LocalOptions
 from tfx_artifacts import folders
-
-
-@dataclasses.dataclass(frozen=True)
-class _Command:
-    help: str
-    positionals: dict[str, str]
-    out: str | None = None
-    options: tuple[type[Options], ...] = ()
-
-
-_RUN = {"run": "A folder that train wrote."}
-COMMANDS = {
-    "demo": _Command("Run every stage on a small dataset that needs no download.", {}),
-    "partition": _Command(
-        "Deal a file out to clients, with Beam. Beam's own options follow a --.",
-        {"input": "A CSV or .npz file."},
-        "The dataset folder to write.",
-        (PartitionOptions,),
-    ),
-    "inspect": _Command(
-        "Describe a dataset, run or export.", {"folder": "A folder that fedweave wrote."}
-    ),
-    "train": _Command(
-        "Train a method, then evaluate it. --method NAME --help adds that method's options.",
-        {"data": "A folder that partition wrote."},
-        "The run folder to write.",
-        (TrainOptions, LocalOptions),
-    ),
-    "evaluate": _Command(
-        "Score a run's last checkpoint under each protocol.", _RUN, None, (RuntimeOptions,)
-    ),
-    "export": _Command(
-        "Write a run as a SavedModel.", _RUN, "The folder to write the next version in."
-    ),
-    "predict": _Command(
-        "Predict each row of a file with an export.",
-        {"model": "A folder that export wrote.", "input": "A CSV or .npz file."},
-        "The CSV file to write.",
-        (PredictOptions,),
-    ),
-    "merge": _Command(
-        "Merge Keras models that were fine-tuned from one base.",
-        {},
-        "The .keras file to write.",
-        (MergeOptions,),
-    ),
-}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -119,25 +69,9 @@ def _top_level(words: list[str]) -> NoReturn:
 def _parser_of(name: str) -> _Parser:
     command = COMMANDS[name]
     parser = _Parser(prog=f"fedweave {name}", description=command.help)
-    for positional, help in command.positionals.items():
-        parser.add_argument(positional, metavar=positional.upper(), help=help)
-    if command.out:
-        parser.add_argument("--out", required=True, help=command.out)
-    if name == "demo":
-        parser.add_argument("--out", help="The folder to write. Default: fedweave-demo.")
-    if name == "export":
-        parser.add_argument("--prototype", metavar="NAME", help="By default the largest.")
-    if name == "merge":
-        parser.add_argument("tuned", nargs="+", metavar="TUNED", help="Models fine-tuned from it.")
-        parser.add_argument("--base", required=True, metavar="FILE", help="A .keras model.")
-    if name == "inspect":
-        parser.add_argument("--json", action="store_true", help="Print everything, as JSON.")
-    if name == "train":
-        parser.add_argument("--resume", action="store_true", help="Continue the run, or start it.")
-        parser.add_argument(
-            "--config", metavar="FILE", help="Options in TOML. Flags override them."
-        )
-        parser.add_argument("--set", action="append", metavar="NAME=VALUE", help="Any option.")
+    for argument, settings in command.arguments.items():
+        shown: dict[str, Any] = {} if argument.startswith("-") else {"metavar": argument.upper()}
+        parser.add_argument(argument, **shown, **settings)
     for options in command.options:
         _add_options(parser, options)
     return parser

@@ -75,6 +75,13 @@ class PartitionOptions(Options):
             raise InputError("--unseen_ids names clients of a column. Pass --client_column too.")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PredictOptions(Options):
+    client_column: str | None = option(None, "Names each row's client. Without it the file is one.")
+    each_row: bool = option(False, "Treat the rows as strangers, as serving_default does.")
+    decimal: Decimal | None = option(None, "The decimal mark, if the file leaves it open.")
+
+
 def ratios(text: str | None) -> list[float]:
     try:
         parts = [float(part) for part in text.replace(",", ":").split(":")] if text else []

@@ -21,13 +21,18 @@ def read_unlabelled(
     decimal: str | None = None,
     *,
     test_split: bool = True,
+    labelled: bool = False,
 ) -> tuple[pa.Table, tuple[int, ...] | None]:
-    """The rows, and the shape of their images, which may not be the model's."""
+    """The rows, and the shape of their images, which may not be the model's.
+
+    With `labelled`, the file must also have the label's column, which is read as text.
+    """
     features = manifest["features"]
     images = features[0]["type"] == "image"
     wanted = None if images else {feature["column"]: feature["input"] for feature in features}
-    request = Request(labelled=False, test_split=test_split, client=client, inputs=wanted)
-    (source,) = open_sources(path, request)
+    label = manifest["label"] if labelled else None
+    request = Request(labelled, test_split, label, client, inputs=wanted)
+    source = open_sources(path, request)[0]
     if images != bool(source.image_shape):
         takes = "images, in an .npz" if images else "the rows of a table"
         raise InputError(f"A row of {path} is {source.row_shape}. Pass {takes}.")

@@ -6,6 +6,9 @@ from typing import Any
 
 from keras_models.options import InputError
 from pipelines.data.dataset import Dataset
+from pipelines.reports.dataset_text import show_dataset
+from pipelines.reports.export_text import show_export
+from pipelines.reports.run_text import show_run
 from pipelines.training.run import Run
 from tfx_artifacts import exports, folders
 
@@ -25,3 +28,13 @@ def inspect(folder: str | PathLike[str]) -> dict[str, Any]:
         raise InputError(f"{path} is no dataset, run or export. Pass a folder that fedweave wrote.")
     dataset = Dataset(path)
     return {**dataset.manifest, "clients": dataset.clients}
+
+
+def show(found: dict[str, Any]) -> None:
+    """Prints what `inspect` found."""
+    kind = found["format"].removeprefix("fedweave.")
+    {"dataset": show_dataset, "run": show_run, "export": show_export}[kind](found)
+
+
+def show_folder(folder: Path) -> None:
+    show(inspect(folder))

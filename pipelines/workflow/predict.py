@@ -10,10 +10,10 @@ import numpy as np
 
 from keras_models.options import InputError, deal_options
 from pipelines.data.dataset import raw_inputs
+from pipelines.data.options import PredictOptions
 from pipelines.data.readers.source import CLIENT
 from pipelines.data.schemes import grouped
 from pipelines.data.unlabelled import read_unlabelled
-from pipelines.workflow.options import PredictOptions
 from tfx_artifacts import folders
 from tfx_artifacts.exports import Export
 

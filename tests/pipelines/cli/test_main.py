@@ -6,7 +6,7 @@ import pytest
 
 from pipelines.cli.main import main
 from pipelines.cli.parser import parse
-from support import files, processes
+from support import processes
 
 BAD = {
     "partition nowhere.csv --out new": "does not exist",
@@ -73,9 +73,8 @@ BAD = {
 
 @pytest.mark.parametrize("line", BAD)
 def test_bad_input_gets_one_message_and_changes_nothing(
-    line, clinics_file, clinics, digits, routed_run, routed_model, tmp_path, monkeypatch, capsys
+    line, clinics_file, clinics, digits, routed_run, routed_model, tmp_path, refused
 ):
-    monkeypatch.chdir(tmp_path)
     (tmp_path / "taken").mkdir()
     for name, text in {
         "taken/mine": "!",
@@ -86,18 +85,10 @@ def test_bad_input_gets_one_message_and_changes_nothing(
         (tmp_path / name).write_text(text)
     np.savez("objects.npz", x=np.array([{}]), y=[0])
     np.savez("floats.npz", x=np.ones((2, 4, 4)), y=[0, 1])
-
-    def everything():
-        return sorted(tmp_path.rglob("*")), files.snapshot(tmp_path), files.snapshot(clinics.parent)
-
-    before = everything()
     words = line.format(
         csv=clinics_file, data=clinics, digits=digits, run=routed_run, model=routed_model
     )
-    assert main(words.split()) == 2
-    (message,) = capsys.readouterr().err.splitlines()
-    assert BAD[line] in message
-    assert everything() == before
+    assert BAD[line] in refused(words, clinics.parent)
 
 
 def test_flags_override_set_which_overrides_the_config_and_hyphens_work(tmp_path):

@@ -1,0 +1,5 @@
+"""What each command takes and prints. It runs the function of its name in `pipelines`."""
+
+from pipelines.cli.commands import data, serving, training
+
+COMMANDS = {**data.COMMANDS, **training.COMMANDS, **serving.COMMANDS}

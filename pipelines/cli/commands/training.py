@@ -1,0 +1,38 @@
+"""The commands that train and judge models."""
+
+from pipelines.cli.commands.command import RUN, Command, out
+from pipelines.training.options import RuntimeOptions, TrainOptions
+from pipelines.workflow.options import MergeOptions
+from tff_algos.options import LocalOptions
+
+COMMANDS = {
+    "train": Command(
+        "Train a method, then evaluate it. --method NAME --help adds that method's options.",
+        {
+            "data": {"help": "A folder that partition wrote."},
+            "--out": out("The run folder to write."),
+            "--resume": {"action": "store_true", "help": "Continue the run, or start it."},
+            "--config": {"metavar": "FILE", "help": "Options in TOML. Flags override them."},
+            "--set": {"action": "append", "metavar": "NAME=VALUE", "help": "Any option."},
+        },
+        (TrainOptions, LocalOptions),
+        show="run_text:show_summary",
+        writes=True,
+    ),
+    "evaluate": Command(
+        "Score a run's last checkpoint under each protocol.",
+        {"run": RUN},
+        (RuntimeOptions,),
+        show="run_text:show_summary",
+    ),
+    "merge": Command(
+        "Merge Keras models that were fine-tuned from one base.",
+        {
+            "tuned": {"nargs": "+", "help": "Models fine-tuned from it."},
+            "--base": {"required": True, "metavar": "FILE", "help": "A .keras model."},
+            "--out": out("The .keras file to write."),
+        },
+        (MergeOptions,),
+        writes=True,
+    ),
+}
