@@ -1,6 +1,7 @@
 """Architectures by name. Each maps encoded rows to logits, and starts from a seed.
 
 A name is a family, with its usual widths or with others: `mlp`, `mlp-64-32`, `cnn-8-16-64`.
+A name that ends in `.keras` stands for a user's own model, whose config the spec then holds.
 """
 
 import dataclasses
@@ -11,6 +12,7 @@ from typing import Any
 
 import keras
 
+from keras_models import serialized, surgery
 from keras_models.options import InputError, choose
 
 Initializers = Iterator[keras.initializers.Initializer]
@@ -26,12 +28,23 @@ class ModelSpec:
     name: str
     input_shape: tuple[int, ...]
     classes: int
+    pixels: surgery.Pixels = "centred"  # what its first layer takes
+    config: dict[str, Any] | None = None
 
     @classmethod
     def from_json(cls, json: dict[str, Any]) -> "ModelSpec":
-        return cls(json["name"], tuple(json["input_shape"]), json["classes"])
+        return cls(**{**json, "input_shape": tuple(json["input_shape"])})
 
     def build(self, seed: int = 0) -> keras.Model:
+        own = serialized.from_config(self.config, self.name) if self.config else self._named(seed)
+        return self.fit(own, seed)
+
+    def fit(self, model: Any, seed: int) -> keras.Model:
+        """`model`, made to take these inputs and give these classes."""
+        fed = surgery.taking(model, self.input_shape, self.pixels, self.name)
+        return surgery.giving(fed, self.classes, seed)
+
+    def _named(self, seed: int) -> keras.Model:
         initializers = (
             keras.initializers.GlorotUniform((seed * 1009 + n) % 2**31) for n in itertools.count()
         )
@@ -42,26 +55,48 @@ class ModelSpec:
 
 
 def check_name(name: str) -> str:
-    _parse(name)
+    if not is_file(name):
+        _parse(name)
     return name
+
+
+def is_file(name: str) -> bool:
+    return name.lower().endswith(".keras")
 
 
 def smaller_models(name: str) -> list[str]:
     """Three sizes of a model, ending with itself."""
+    if is_file(name):
+        raise InputError(f"{name} has no smaller sizes. Name each model in --prototypes.")
     family, widths = _parse(name)
     divisors = (12, 3) if family == "mlp" else (4, 2)
     shrunk = ([str(max(width // divisor, 2)) for width in widths] for divisor in divisors)
     return [*("-".join([family, *own]) for own in shrunk), name]
 
 
+def larger_models(name: str) -> list[str]:
+    """Five variants of a model, ending with itself. As in pFedMoE's paper, the first dense layer
+    is wider, and one has fewer filters."""
+    if is_file(name):
+        return [name]
+    family, widths = _parse(name)
+    filters, (first, *rest) = (widths[:2], widths[2:]) if family == "cnn" else ((), widths)
+    fewer = ((filters[0], max(filters[1] // 2, 1)), 4) if filters else ((), 3)
+    variants = [
+        (*own, min(round(first * factor), _WIDEST), *rest)
+        for own, factor in [(filters, 4), fewer, (filters, 2), (filters, 1.6)]
+    ]
+    return [*dict.fromkeys([*("-".join(map(str, (family, *own))) for own in variants), name])]
+
+
 def _parse(name: str) -> tuple[str, tuple[int, ...]]:
     family, *given = name.split("-")
     usual = _USUAL_WIDTHS[choose("model", family, _USUAL_WIDTHS)]
     fitting = all(re.fullmatch("[1-9][0-9]*", width) and int(width) <= _WIDEST for width in given)
-    if not fitting or (family == "cnn" and len(given) not in (0, 3)):
+    if not fitting or (family == "cnn" and len(given) in (1, 2)):
         raise InputError(
             f"Can't read the model {name!r}. Give widths up to {_WIDEST}, as in mlp-64-32 for two "
-            "hidden layers, or cnn-8-16-64 for two convolutions and a dense layer."
+            "hidden layers, or cnn-8-16-64 for two convolutions and a dense layer (or more)."
         )
     return family, tuple(map(int, given)) or usual
 

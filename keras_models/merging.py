@@ -10,7 +10,6 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from keras_models.network import derive_seed
 from keras_models.options import Options, option
 
 Vector = Any  # any structure of float tensors
@@ -81,10 +80,9 @@ class MergeRule(Options):
         return self.combine(sums, tf.reduce_sum(weights))
 
 
-def content_seed(seed: tf.Tensor, vector: Vector) -> tf.Tensor:
-    """A seed of this vector's own, for clients that have no id."""
-    digest = tf.fingerprint(flatten(vector)[None])[0]
-    return derive_seed(seed, tf.bitcast(digest, tf.int64))
+def content_id(vector: Vector) -> tf.Tensor:
+    """An int64 of this vector's own, for clients that have no id."""
+    return tf.bitcast(tf.fingerprint(flatten(vector)[None])[0], tf.int64)
 
 
 def flatten(vector: Vector) -> tf.Tensor:

@@ -40,17 +40,16 @@ class Output(NamedTuple):
 
 
 class Network:
-    """Wraps a classifier with one input. Its last layer with weights is the head."""
+    """Wraps a classifier with one input. Its last layer with weights is the head.
 
-    def __init__(self, model: Any) -> None:
-        if len(getattr(model, "inputs", None) or ()) != 1 or len(model.outputs) != 1:
-            raise InputError(
-                "The model must be a Keras Sequential or functional model with one input and one "
-                "output. Start it with keras.Input(shape)."
-            )
-        keras = importlib.import_module("tf_keras" if _is_tf_keras(model) else "keras")
-        head = [layer for layer in model.layers if layer.weights][-1]
-        features = keras.layers.Flatten()(head.get_input_at(-1))
+    A `headless` model is an extractor: its features are its output.
+    """
+
+    def __init__(self, model: Any, *, headless: bool = False) -> None:
+        require_one_input(model)
+        keras = library_of(model)
+        tap = model.outputs[0] if headless else head_of(model).get_input_at(-1)
+        features = keras.layers.Flatten()(tap)
         self.model = model
         self.input_spec = tf.TensorSpec([None, *model.inputs[0].shape[1:]], model.inputs[0].dtype)
         self.classes = int(model.outputs[0].shape[-1])
@@ -62,6 +61,18 @@ class Network:
     def weight_spec(self) -> Weights:
         return tf.nest.map_structure(lambda v: tf.TensorSpec(v.shape, v.dtype), self._variables)
 
+    def split(self) -> tuple["Network", "Network"]:
+        """The extractor, and a copy of the head that takes its features."""
+        keras, head = library_of(self.model), head_of(self.model)
+        if not isinstance(head, keras.layers.Dense) or len(head.weights) == len(self.model.weights):
+            raise InputError(
+                f"{self.model.name} must end in a dense layer, with other weights before it."
+            )
+        copy = keras.Sequential([keras.Input([self.width]), head.from_config(head.get_config())])
+        copy.set_weights(head.get_weights())
+        extractor = keras.Model(self.model.inputs[0], self._tapped.outputs[1])
+        return Network(extractor, headless=True), Network(copy)
+
     def get_weights(self) -> Weights:
         return tf.nest.map_structure(lambda variable: variable.numpy(), self._variables)
 
@@ -69,6 +80,12 @@ class Network:
         """Writes `weights` into the wrapped Keras model."""
         for variable, value in self._paired_with(weights):
             variable.assign(value)
+
+    def sort_weights(self, trainable: Sequence[Any], non_trainable: Sequence[Any]) -> Weights:
+        """From the two lists that Keras and TFF keep."""
+        variables = [*self.model.trainable_weights, *self.model.non_trainable_weights]
+        given = dict(zip(map(id, variables), [*trainable, *non_trainable], strict=True))
+        return tf.nest.map_structure(lambda variable: given[id(variable)], self._variables)
 
     def __call__(self, weights: Weights, x: tf.Tensor, seed: tf.Tensor | None = None) -> Output:
         """Runs the model on `x`. With a `seed` (int64[2]) it runs in training mode."""
@@ -89,19 +106,24 @@ class Network:
 
     def infer(self, weights: Weights, x: tf.Tensor, part: str = "logits") -> tf.Tensor:
         """The `logits` or `features` of any number of rows, a batch at a time."""
-
-        def batch(index: tf.Tensor, done: tf.TensorArray) -> Any:
-            rows = x[index * _INFERENCE_BATCH : (index + 1) * _INFERENCE_BATCH]
-            return index + 1, done.write(index, getattr(self(weights, rows), part))
-
         width = self.classes if part == "logits" else self.width
-        count = (tf.shape(x)[0] + _INFERENCE_BATCH - 1) // _INFERENCE_BATCH
-        done = tf.TensorArray(tf.float32, count, infer_shape=False, element_shape=[None, width])
-        _, done = tf.while_loop(lambda i, _: i < count, batch, (0, done), parallel_iterations=1)
-        return tf.reshape(done.concat(), [-1, width])
+        return in_batches(lambda rows: getattr(self(weights, rows), part), x, width)
 
     def _paired_with(self, weights: Weights) -> Iterator[tuple[tf.Variable, Any]]:
         return zip(tf.nest.flatten(self._variables), tf.nest.flatten(weights), strict=True)
+
+
+def in_batches(function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor, width: int) -> tf.Tensor:
+    """`function(x)`, [rows, width], in bounded memory."""
+
+    def batch(index: tf.Tensor, done: tf.TensorArray) -> Any:
+        rows = x[index * _INFERENCE_BATCH : (index + 1) * _INFERENCE_BATCH]
+        return index + 1, done.write(index, function(rows))
+
+    count = (tf.shape(x)[0] + _INFERENCE_BATCH - 1) // _INFERENCE_BATCH
+    done = tf.TensorArray(tf.float32, count, infer_shape=False, element_shape=[None, width])
+    _, done = tf.while_loop(lambda i, _: i < count, batch, (0, done), parallel_iterations=1)
+    return tf.reshape(done.concat(), [-1, width])
 
 
 def size_in_bytes(specs: Any) -> int:
@@ -112,8 +134,26 @@ def size_in_bytes(specs: Any) -> int:
     )
 
 
-def _is_tf_keras(model: Any) -> bool:
-    return any(base.__module__.startswith("tf_keras.") for base in type(model).__mro__)
+def require_one_input(model: Any) -> None:
+    if (
+        len(getattr(model, "inputs", None) or ()) != 1
+        or len(model.outputs) != 1
+        or not model.weights
+    ):
+        raise InputError(
+            "The model must be a Keras Sequential or functional model with one input, one output "
+            "and some weights. Start it with keras.Input(shape)."
+        )
+
+
+def library_of(model: Any) -> Any:
+    """`keras` or `tf_keras`."""
+    legacy = any(base.__module__.startswith("tf_keras.") for base in type(model).__mro__)
+    return importlib.import_module("tf_keras" if legacy else "keras")
+
+
+def head_of(model: Any) -> Any:
+    return [layer for layer in model.layers if layer.weights][-1]
 
 
 def _layers(model: Any) -> Sequence[Any]:

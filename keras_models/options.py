@@ -7,6 +7,7 @@ import dataclasses
 import difflib
 import math
 import numbers
+import os
 import types
 import typing
 from collections.abc import Iterable, Sequence
@@ -59,6 +60,8 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
         items = [one for item in items for one in (item if isinstance(item, list) else [item])]
         return tuple(text for item in items if (text := str(item).strip()))
     try:
+        if isinstance(value, os.PathLike) and kind is str:
+            return os.fspath(value)
         if isinstance(value, str):
             return _SWITCHES[value.lower()] if kind is bool else kind(value)
         accepted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)

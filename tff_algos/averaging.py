@@ -1,57 +1,71 @@
 """The round of every method with one shared model: distribute, work, aggregate, finalize."""
 
+import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.network import Network, Weights, derive_seed
-from tff_algos import local_training, rounds
-from tff_algos.local_training import Optimizer
-from tff_algos.options import LocalOptions
+from keras_models.network import Network, Weights
+from tff_algos import rounds
+from tff_algos.local_training import Optimizer, Trained
+from tff_algos.method import Method
 from tff_algos.rounds import Client, Process, Report, ServerState, Update
-
-# (the broadcast weights, a client, its seed) -> (its own weights, its mean loss)
-ClientWork = Callable[[Weights, Client, tf.Tensor], tuple[Weights, tf.Tensor]]
+from tff_algos.visits import Training, Visit
 
 
-def supervised_work(
-    network: Network,
-    local: LocalOptions,
-    strategy: tf.distribute.Strategy | None = None,
-    optimizer: Optimizer | None = None,
-) -> ClientWork:
-    """Plain local training on cross-entropy, by default with the SGD that `local` describes."""
+class Worked(NamedTuple):
+    weights: Weights
+    loss: tf.Tensor
+    steps: tf.Tensor
 
-    def work(weights: Weights, client: Client, seed: tf.Tensor) -> tuple[Weights, tf.Tensor]:
-        offset = rounds.logit_offset(client, network, local)
+    @classmethod
+    def of(cls, trained: Trained, start: Weights) -> "Worked":
+        """From the result of `Visit.train_model`."""
+        weights = Weights(trained.groups["model"], trained.statistics, start.frozen)
+        return cls(weights, trained.loss, trained.steps)
 
-        def loss(groups: Any, statistics: Any, batch: Any, step_seed: tf.Tensor) -> Any:
-            x, y = batch
-            output = network(Weights(groups["model"], statistics, weights.frozen), x, step_seed)
-            fit = local_training.cross_entropy(y, output.logits + offset)
-            return fit + output.penalty, output.statistics
 
-        trained = local_training.train(
-            loss,
-            {"model": weights.trainable},
-            weights.statistics,
-            (client["x"], client["y"]),
-            optimizers={"model": optimizer or rounds.local_optimizer(local)},
-            epochs=local.local_epochs,
-            batch_size=local.batch_size,
-            seed=seed,
-            strategy=strategy,
+ClientWork = Callable[[Network, Weights, Visit], Worked]  # the weights are the broadcast ones
+
+
+def supervised_work(network: Network, weights: Weights, visit: Visit, **settings: Any) -> Worked:
+    return Worked.of(visit.train_model(network, weights, **settings), weights)
+
+
+class AveragingMethod(Method):
+    """A method that differs from FedAvg only in its clients' work or its server's optimizer."""
+
+    @abc.abstractmethod
+    def work(self, network: Network, weights: Weights, visit: Visit) -> Worked: ...
+
+    def server_optimizer(self) -> Optimizer | None:
+        return None
+
+    def local_models(self, state: ServerState, clients: list[Client]) -> list[Weights]:
+        """What each client would make of the server's model in the next round."""
+        network = self.process.network
+
+        @tff.tensorflow.computation(network.weight_spec, tf.int32, rounds.client_spec(network))
+        def train(weights: Weights, round_number: tf.Tensor, client: Client) -> Weights:
+            visit = self.setting.training.visit(client, round_number, network.classes)
+            return self.work(network, weights, visit).weights
+
+        return [train(state.model, state.round, client) for client in clients]
+
+    def build(self) -> Process:
+        network, optimizer = Network(self.setting.start_model()), self.server_optimizer()
+        return build_averaging(
+            network, self.work, self.setting.training, server_optimizer=optimizer
         )
-        return Weights(trained.groups["model"], trained.statistics, weights.frozen), trained.loss
-
-    return work
 
 
-def build_averaging(network: Network, work: ClientWork, **settings: Any) -> Process:
+def build_averaging(
+    network: Network, work: ClientWork, training: Training, **settings: Any
+) -> Process:
     """`next: (S@SERVER, {<id, x, y>}@CLIENTS -> <state=S@SERVER, metrics@SERVER>)`"""
-    start, run_round = build_round(network, work, **settings)
+    start, run_round = build_round(network, work, training, **settings)
 
     @tff.federated_computation(
         start.type_signature.result, rounds.at_clients(rounds.client_spec(network))
@@ -67,8 +81,8 @@ def build_averaging(network: Network, work: ClientWork, **settings: Any) -> Proc
 def build_round(
     network: Network,
     work: ClientWork,
+    training: Training,
     *,
-    seed: int,
     aggregator: tff.aggregators.WeightedAggregationFactory | None = None,
     server_optimizer: Optimizer | None = None,
 ) -> tuple[tff.Computation, Callable[[Any, Any], Any]]:
@@ -82,9 +96,9 @@ def build_round(
 
     @tff.tensorflow.computation(spec, tf.int32, rounds.client_spec(network))
     def train(weights: Weights, round_number: tf.Tensor, client: Client) -> Any:
-        trained, loss = work(weights, client, derive_seed(seed, round_number, client["id"]))
-        report = Report.of(client, loss, model_bytes, model_bytes)
-        return Update.between(weights, trained), tf.cast(report.examples, tf.float32), report
+        done = work(network, weights, training.visit(client, round_number, network.classes))
+        report = Report.of(client, done, model_bytes, model_bytes)
+        return Update.between(weights, done.weights), tf.cast(report.examples, tf.float32), report
 
     factory = aggregator or tff.aggregators.MeanFactory(no_nan_division=True)
     mean = factory.create(*list(train.type_signature.result)[:2])

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.inference import Parameters, Predictor, RoutedExperts
+from keras_models.inference import Parameters, Prediction, Predictor, RoutedExperts
+from keras_models.personal.parts import PersonalModels
 from tff_algos import rounds
 
 
@@ -19,6 +20,7 @@ class Tally(NamedTuple):
     # With two classes, the second's probability on the rows of each, for an exact AUC.
     negatives: Any
     positives: Any
+    shared_weight: Any = ()  # float32[1]: a gate's mean weight on its shared expert, or empty
 
 
 def build_evaluation(predictor: Predictor, *, zero_shot: bool) -> tff.Computation:
@@ -36,19 +38,7 @@ def build_evaluation(predictor: Predictor, *, zero_shot: bool) -> tff.Computatio
     def score(parameters: Parameters, data: Any) -> tuple[Tally, tf.Tensor]:
         x, y = data
         prediction = tf.function(predict, autograph=False)(parameters, x)
-        probabilities = prediction["probabilities"]
-        cells = y * classes + tf.argmax(probabilities, axis=1, output_type=tf.int32)
-        confusion = tf.reshape(_count(cells, classes**2), [classes, classes])
-        second = probabilities[:, 1]
-        tally = Tally(
-            actual=tf.reduce_sum(confusion, axis=1),
-            predicted=tf.reduce_sum(confusion, axis=0),
-            correct=tf.linalg.diag_part(confusion),
-            experts=_count(prediction.get("expert", y[:0]), experts),
-            negatives=second[tf.equal(y, 0) & (classes == 2)],
-            positives=second[tf.equal(y, 1) & (classes == 2)],
-        )
-        return tally, confusion
+        return _tally(prediction, y, classes, experts)
 
     @tff.federated_computation(
         rounds.at_server(predictor.parameter_spec), rounds.at_clients(data_spec)
@@ -60,6 +50,45 @@ def build_evaluation(predictor: Predictor, *, zero_shot: bool) -> tff.Computatio
         return tallies, tff.federated_sum(confusion)
 
     return evaluate
+
+
+def build_personal_evaluation(models: PersonalModels) -> tff.Computation:
+    """`(server model@SERVER, {<x, y>}@CLIENTS, {client state}@CLIENTS ->
+    <{Tally}@CLIENTS, confusion@SERVER>)`"""
+    specs = ((models.network.input_spec, tf.TensorSpec([None], tf.int32)), models.state_spec)
+
+    @tff.tensorflow.computation(models.server_spec, *specs)
+    def score(server_model: Any, data: Any, state: Any) -> tuple[Tally, tf.Tensor]:
+        x, y = data
+        prediction = models.switch(lambda own, parts: own.predict(parts, x), server_model, state)
+        return _tally(prediction, y, models.network.classes, 0)
+
+    @tff.federated_computation(rounds.at_server(models.server_spec), *map(rounds.at_clients, specs))
+    def evaluate(server_model: Any, clients: Any, states: Any) -> Any:
+        model = tff.federated_broadcast(server_model)
+        tallies, confusion = tff.federated_map(score, (model, clients, states))
+        return tallies, tff.federated_sum(confusion)
+
+    return evaluate
+
+
+def _tally(
+    prediction: Prediction, y: tf.Tensor, classes: int, experts: int
+) -> tuple[Tally, tf.Tensor]:
+    probabilities = prediction["probabilities"]
+    cells = y * classes + tf.argmax(probabilities, axis=1, output_type=tf.int32)
+    confusion = tf.reshape(_count(cells, classes**2), [classes, classes])
+    second, weights = probabilities[:, 1], prediction.get("shared_weight")
+    tally = Tally(
+        actual=tf.reduce_sum(confusion, axis=1),
+        predicted=tf.reduce_sum(confusion, axis=0),
+        correct=tf.linalg.diag_part(confusion),
+        experts=_count(prediction.get("expert", y[:0]), experts),
+        negatives=second[tf.equal(y, 0) & (classes == 2)],
+        positives=second[tf.equal(y, 1) & (classes == 2)],
+        shared_weight=tf.zeros([0]) if weights is None else tf.reduce_mean(weights)[None],
+    )
+    return tally, confusion
 
 
 def _count(values: tf.Tensor, length: int) -> tf.Tensor:

@@ -19,6 +19,8 @@ class Trained(NamedTuple):
     groups: Groups
     statistics: Any
     loss: tf.Tensor  # mean over the examples seen; 0 if there were none
+    steps: tf.Tensor
+    optimizer_states: Groups
 
 
 class _Progress(NamedTuple):
@@ -39,23 +41,33 @@ def train(
     batch_size: int,
     seed: tf.Tensor,
     strategy: tf.distribute.Strategy | None = None,
+    optimizer_states: Groups | None = None,
+    evaluate_at: Callable[[Groups, tf.Tensor], Groups] = lambda groups, _: groups,
+    penalty: Callable[[Groups], tf.Tensor] | None = None,
     adjust_gradients: Callable[[Groups], Groups] = lambda gradients: gradients,
 ) -> Trained:
-    """Minimises `loss` over `data`, with fresh optimizers and a new order in each epoch.
+    """Minimises `loss` over `data`, with a new order in each epoch.
 
     `data` is any structure of tensors that share their first dimension; the last batch of an
-    epoch may be short. `loss` is a pure function, so it may evaluate the model anywhere it likes,
-    such as between the weights and others. Under a `strategy` each device keeps a copy of the
-    weights and takes a part of every batch, and gradients are summed across devices.
+    epoch may be short. Under a `strategy` each device keeps a copy of the weights and takes a part
+    of every batch, and gradients are summed across devices.
+
+    Args:
+        optimizer_states: Those of an earlier call, to continue it. By default they start afresh.
+        evaluate_at: From the weights and a step's seed, the point at which `loss` is taken.
+        penalty: A function of the weights. It is minimised too, but not reported.
     """
     replicas = strategy.num_replicas_in_sync if strategy else 1
 
-    def gradients_at(at: _Progress, rows: tf.Tensor, step_seed: tf.Tensor) -> Any:
+    def gradients_at(at: _Progress, rows: tf.Tensor, step_seed: tf.Tensor, replica: int = 0) -> Any:
+        own_seed = derive_seed(step_seed, replica) if strategy else step_seed
         batch = tf.nest.map_structure(lambda tensor: tf.gather(tensor, rows), data)
         with tf.GradientTape() as tape:
             tape.watch(at.groups)
-            value, new_statistics = loss(at.groups, at.statistics, batch, step_seed)
-        gradients = tape.gradient(value, at.groups, unconnected_gradients="zero")
+            point = evaluate_at(at.groups, step_seed)
+            value, new_statistics = loss(point, at.statistics, batch, own_seed)
+            total = value + penalty(at.groups) if penalty else value
+        gradients = tape.gradient(total, at.groups, unconnected_gradients="zero")
         return tf.nest.map_structure(tf.convert_to_tensor, gradients), new_statistics, value
 
     def descend(at: _Progress, rows: tf.Tensor, outcome: Any) -> _Progress:
@@ -76,7 +88,7 @@ def train(
             context = tf.distribute.get_replica_context()
             replica = int(tf.get_static_value(context.replica_id_in_sync_group))
             own_rows, share = _part_of(rows, replica, replicas)
-            outcome = gradients_at(copies[replica], own_rows, derive_seed(step_seed, replica))
+            outcome = gradients_at(copies[replica], own_rows, step_seed, replica)
             weighted = tf.nest.map_structure(lambda tensor: tensor * share, outcome)
             return descend(copies[replica], rows, context.all_reduce("SUM", weighted))
 
@@ -96,14 +108,15 @@ def train(
 
             return number + 1, _loop(count, batch, copies)
 
-        states = {
+        states = optimizer_states or {
             name: optimizers[name].initialize(tf.nest.map_structure(_spec, group))
             for name, group in groups.items()
         }
         first = _Progress(dict(groups), states, statistics, tf.zeros([]))
         last = _loop(epochs, epoch, [first] * replicas)[0]
         mean_loss = tf.math.divide_no_nan(last.loss_sum, tf.cast(count * epochs, tf.float32))
-        return Trained(last.groups, last.statistics, mean_loss)
+        steps = epochs * ((count + batch_size - 1) // batch_size)
+        return Trained(last.groups, last.statistics, mean_loss, steps, last.optimizer_states)
 
     return run()
 
@@ -128,3 +141,9 @@ def _spec(tensor: tf.Tensor) -> Any:
 
 def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+
+
+def divergence(target: tf.Tensor, logits: tf.Tensor, temperature: float = 1) -> tf.Tensor:
+    """`T² · KL(target ‖ softmax(logits / T))`, the mean over rows."""
+    each = target * (tf.math.log(target + 1e-30) - tf.nn.log_softmax(logits / temperature))
+    return temperature**2 * tf.reduce_mean(tf.reduce_sum(each, axis=1))

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -11,8 +11,11 @@ import tensorflow as tf
 from keras_models.architectures import ModelSpec
 from keras_models.network import Network, Weights, size_in_bytes
 from keras_models.options import Options
+from tff_algos import runtime
 from tff_algos.options import LocalOptions
 from tff_algos.rounds import Client
+from tff_algos.runtime.contexts import Sink
+from tff_algos.visits import Training
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,10 +24,12 @@ class Population:
 
     anchors: Sequence[int]
     ordinary: Sequence[int]
+    ids: Mapping[int, str]
     label_mix: np.ndarray
     anchors_hold_every_label: bool
     sizes: Mapping[int, int]
     tiers: Mapping[int, int]  # empty unless the data was dealt out in unequal shares
+    images: bool  # of at least 4×4 pixels
     pools: Collection[str]  # which of `pretrain`, `validation` and `public` the server has rows of
 
 
@@ -33,26 +38,33 @@ class Setting:
     """What every method is given alike."""
 
     population: Population
-    model: ModelSpec
-    starts: Mapping[str, Weights]  # for each of the method's `models`
+    model: str
+    specs: Mapping[str, ModelSpec]  # for each of the method's `models`
+    starts: Mapping[str, Weights]  # likewise
     server_rows: Callable[[str], tuple[tf.Tensor, Any]]  # loads a pool; public rows have no labels
     metric: str
-    local: LocalOptions
     clients_per_round: int
-    seed: int
-    strategy: tf.distribute.Strategy | None
+    training: Training
 
     def model_spec(self, name: str | None = None) -> ModelSpec:
-        return dataclasses.replace(self.model, name=name or self.model.name)
+        return self.specs[name or self.model]
 
     def start_model(self, name: str | None = None) -> Any:
-        model = self.model_spec(name).build(self.seed)
-        Network(model).set_weights(self.starts[name or self.model.name])
+        model = self.model_spec(name).build(self.training.seed)
+        Network(model).set_weights(self.starts[name or self.model])
         return model
 
     def random(self, round_number: int) -> np.random.Generator:
         """Cohorts are a function of seed and round, so sampling needs no checkpoint."""
-        return np.random.default_rng([self.seed, round_number])
+        return np.random.default_rng([self.training.seed, round_number])
+
+
+class Cohort(NamedTuple):
+    """A round's clients, each loaded when its turn comes."""
+
+    clients: list[Callable[[], Client]]
+    states: list[Callable[[], Any]]  # for a method whose clients keep state
+    keep: Sink  # takes each one's new state
 
 
 class Method(abc.ABC):
@@ -76,6 +88,10 @@ class Method(abc.ABC):
         return options
 
     @classmethod
+    def default_model(cls, population: Population) -> str:
+        return "mlp"
+
+    @classmethod
     def models(cls, options: Any, model: str) -> list[str]:
         """The architectures that need a start."""
         return [model]
@@ -97,9 +113,16 @@ class Method(abc.ABC):
         """What a round takes for this client. The driver caches it."""
         return self.process.client((x, y), id=number)
 
-    def round(self, state: Any, cohort: list[Callable[[], Client]]) -> tuple[Any, dict[str, Any]]:
-        output = self.process.next(state, cohort)
+    def round(self, state: Any, cohort: Cohort) -> tuple[Any, dict[str, Any]]:
+        output = self.process.next(state, cohort.clients)
         return output.state, output.metrics
+
+    def new_client_state(self, number: int) -> Any:
+        """What a client keeps between rounds, when it is first seen: a dict of arrays."""
+        return {}
+
+    def before_evaluation(self, state: Any, everyone: Callable[[], Cohort]) -> None:  # noqa: B027
+        """For a method whose clients all do some last work of their own."""
 
     def first_visit_bytes(self) -> int:
         """What a client downloads only once."""
@@ -111,10 +134,20 @@ class Method(abc.ABC):
 
     def single_model_spec(self, name: str | None = None) -> dict[str, Any]:
         model = dataclasses.asdict(self.setting.model_spec(name))
-        return {"kind": "single", "model": model, "adapt": self.setting.local.adapt}
+        return {"kind": "single", "model": model, "adapt": self.setting.training.local.adapt}
 
     def fixed_parameters(self) -> dict[str, Any]:
         return {"label_mix": self.setting.population.label_mix}
+
+
+class StatefulMethod(Method):
+    """Its clients keep state, and its process's `next` gives a `StatefulOutput`."""
+
+    def round(self, state: Any, cohort: Cohort) -> tuple[Any, dict[str, Any]]:
+        output = runtime.stream(
+            cohort.keep, self.process.next, state, cohort.clients, cohort.states
+        )
+        return output.state, output.metrics
 
 
 def sample(

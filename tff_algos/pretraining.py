@@ -7,13 +7,13 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.network import Network, Weights, derive_seed
+from keras_models.network import Network, Weights
 from tff_algos.averaging import supervised_work
 from tff_algos.options import LocalOptions
+from tff_algos.visits import Training
 
 _STAGES = 10
 _BATCH_SIZE = 32
-_ADAM_RATE = 1e-3
 
 
 def pretrain(
@@ -32,14 +32,17 @@ def pretrain(
     """
     epochs = math.ceil(steps / math.ceil(len(y) / _BATCH_SIZE))
     stages = min(_STAGES, epochs)
-    local = LocalOptions(local_epochs=round(epochs / stages), batch_size=_BATCH_SIZE)
-    work = supervised_work(network, local, strategy, tff.learning.optimizers.build_adam(_ADAM_RATE))
+    local = LocalOptions(
+        local_epochs=round(epochs / stages), batch_size=_BATCH_SIZE, optimizer="adam"
+    )
+    training = Training(local, seed, strategy)
 
     @tff.tensorflow.computation(
         network.weight_spec, network.input_spec, (tf.int32, [None]), tf.int32
     )
     def stage(weights: Weights, x: tf.Tensor, y: tf.Tensor, number: tf.Tensor) -> Weights:
-        return work(weights, {"x": x, "y": y}, derive_seed(seed, -1, number))[0]
+        visit = training.visit({"id": number, "x": x, "y": y}, -1, network.classes)
+        return supervised_work(network, weights, visit).weights
 
     weights = network.get_weights()
     for number in range(stages):

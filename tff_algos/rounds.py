@@ -9,12 +9,11 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import tff_algos.runtime  # noqa: F401  (keeps TFF quiet at exit)
-from keras_models import label_shift
 from keras_models.network import Network, Tensors, Weights, size_in_bytes
 from tff_algos.local_training import Optimizer
-from tff_algos.options import LocalOptions
 
 Client = dict[str, Any]  # at least `id`, and whole tensors `x` and `y`
+_MOST_ROWS = 2**31 - 1
 
 
 def client_spec(network: Network) -> Client:
@@ -25,23 +24,23 @@ def client_spec(network: Network) -> Client:
     }
 
 
-def as_arrays(data: Any, spec: tf.TensorSpec) -> tuple[Any, Any]:
+def as_tensors(data: Any, spec: tf.TensorSpec) -> tuple[tf.Tensor, tf.Tensor]:
     """(x, y) from such a pair, or from a `tf.data.Dataset` of such pairs, batched or not."""
-    if isinstance(data, tf.data.Dataset):
-        if isinstance(data.element_spec, dict):  # TFF's own convention
-            data = data.map(lambda element: (element["x"], element["y"]))
-        elements = list(data.as_numpy_iterator())
-        xs = [np.reshape(x, [-1, *spec.shape[1:]]) for x, _ in elements]
-        ys = [np.ravel(y) for _, y in elements]
-        data = (
-            (np.concatenate(xs), np.concatenate(ys)) if xs else (np.zeros([0, *spec.shape[1:]]), [])
-        )
-    x, y = data
-    return tf.cast(x, spec.dtype), tf.reshape(tf.cast(y, tf.int32), [-1])
+    if not isinstance(data, tf.data.Dataset):
+        x, y = data
+        return tf.cast(x, spec.dtype), tf.reshape(tf.cast(y, tf.int32), [-1])
+
+    def as_batch(*element: Any) -> Any:
+        x, y = (element[0]["x"], element[0]["y"]) if len(element) == 1 else element
+        return as_tensors((tf.reshape(x, [-1, *spec.shape[1:]]), y), spec)
+
+    whole = data.map(as_batch).unbatch().batch(_MOST_ROWS)
+    nothing = tf.data.Dataset.from_tensors(as_batch(tf.zeros([0]), tf.zeros([0])))
+    return whole.concatenate(nothing).take(1).get_single_element()
 
 
 def make_client(data: Any, id: int, spec: tf.TensorSpec) -> Client:
-    x, y = as_arrays(data, spec)
+    x, y = as_tensors(data, spec)
     return {"id": np.int64(id), "x": x, "y": y}
 
 
@@ -51,14 +50,6 @@ def at_server(spec: Any) -> tff.FederatedType:
 
 def at_clients(spec: Any) -> tff.FederatedType:
     return tff.FederatedType(tff.types.tensorflow_to_type(spec), tff.CLIENTS)
-
-
-def local_optimizer(local: LocalOptions) -> Optimizer:
-    return tff.learning.optimizers.build_sgdm(local.learning_rate, local.momentum or None)
-
-
-def logit_offset(client: Client, network: Network, local: LocalOptions) -> tf.Tensor | float:
-    return label_shift.training_offset(client["y"], network.classes) if local.adapt else 0.0
 
 
 class Update(NamedTuple):
@@ -103,18 +94,21 @@ class Report(NamedTuple):
     clients: tf.Tensor
     empty_clients: tf.Tensor
     examples: tf.Tensor
+    local_steps: tf.Tensor
     loss_sum: tf.Tensor
     bytes_down: tf.Tensor
     bytes_up: tf.Tensor
 
     @classmethod
-    def of(cls, client: Client, loss: tf.Tensor, bytes_down: Any, bytes_up: Any) -> "Report":
+    def of(cls, client: Client, done: Any, bytes_down: Any, bytes_up: Any) -> "Report":
+        """`done` has the client's mean `loss` and its `steps`."""
         examples = tf.size(client["y"], tf.int64)
         return cls(
             clients=tf.ones([], tf.int64),
             empty_clients=tf.cast(tf.equal(examples, 0), tf.int64),
             examples=examples,
-            loss_sum=loss * tf.cast(examples, tf.float32),
+            local_steps=tf.cast(done.steps, tf.int64),
+            loss_sum=done.loss * tf.cast(examples, tf.float32),
             bytes_down=tf.convert_to_tensor(bytes_down, tf.int64),
             bytes_up=tf.convert_to_tensor(bytes_up, tf.int64),
         )
@@ -132,6 +126,14 @@ class ServerState(NamedTuple):
     model: Any
     optimizer: Any
     aggregator: Any
+
+
+class StatefulOutput(NamedTuple):
+    """A round's result where clients keep state, which a `LearningProcess` can't return."""
+
+    state: Any
+    client_states: Any
+    metrics: Any
 
 
 class Process(tff.learning.templates.LearningProcess):

@@ -1,6 +1,7 @@
 """Nested weights as `.npz` files, with each array under its path, such as `model/gate/0`."""
 
 import hashlib
+import io
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,12 @@ def named(structure: Any) -> dict[str, np.ndarray]:
 def save(path: Path, structure: Any) -> None:
     with path.open("wb") as file:
         np.savez(file, **named(structure))
+
+
+def to_bytes(structure: Any) -> bytes:
+    file = io.BytesIO()
+    np.savez(file, **named(structure))
+    return file.getvalue()
 
 
 def load(path: Path, like: Any) -> Any:

@@ -1,5 +1,6 @@
 """What is printed of a run."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from rich.filesize import decimal
@@ -30,7 +31,37 @@ def show_summary(summary: dict[str, Any]) -> None:
         f"from {percent(summary['initial_accuracy'])}.",
         f"Traffic: {decimal(summary['bytes_down'])} down, {decimal(summary['bytes_up'])} up. "
         f"A round took {summary['seconds_per_round']:.3f} s.",
+        *_details(summary),
     )
+
+
+def _details(summary: dict[str, Any]) -> Iterator[str]:
+    if summary.get("peak_megabytes"):
+        yield f"Work: {_work(summary)}, with {summary['peak_megabytes']:,} MB at the peak."
+    if "worst_tenth" in summary:
+        yield f"The worst tenth of those clients got {percent(summary['worst_tenth'])}."
+    if "shared_weight" in summary:
+        yield f"Their mean weight on the shared expert is {summary['shared_weight']:.2f}."
+    if count := summary.get("untrained_clients"):
+        yield f"{count:,} of them were in no cohort yet. Raise --rounds or --clients_per_round."
+    if target := summary.get("target"):
+        goal = f"{percent(target['accuracy'])} in {target['column']}"
+        if target["rounds"] is None:
+            yield f"No scored round reached {goal}."
+        else:
+            traffic = decimal(target["bytes_down"] + target["bytes_up"])
+            yield f"Reaching {goal} took {target['rounds']} rounds, {traffic}, and {_work(target)}."
+    if found := summary.get("diagnostics"):
+        top, line = found["top_eigenvalue"], found["line"]
+        doubt = "" if top["converged"] else " (not converged)"
+        yield f"The Hessian's top eigenvalue is {top['value']:.4g}{doubt}."
+        yield "The loss from the model of {} to that of {}:".format(*line["clients"])
+        yield "  " + " ".join(f"{loss:.3f}" for loss in line["losses"])
+        yield f"  It rises at most {line['barrier']:.3f} above the chord."
+
+
+def _work(spent: dict[str, Any]) -> str:
+    return f"{spent['local_steps']:,} local steps in {spent['seconds']:.1f} s"
 
 
 def show_run(found: dict[str, Any]) -> None:

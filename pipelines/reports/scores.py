@@ -31,6 +31,34 @@ def of_tally(tally: Any, classes: Sequence[str], commonest: int) -> Scores:
     return scores
 
 
+def by_client(
+    tallies: dict[str, Any], confusion: np.ndarray, classes: Sequence[str], commonest: int
+) -> Scores:
+    """The unweighted mean over clients, and what is kept of each."""
+    each = {name: of_tally(tally, classes, commonest) for name, tally in tallies.items()}
+    accuracies = {name: own["accuracy"] for name, own in each.items()}
+    found = {
+        **mean(list(each.values())),
+        "worst_tenth": worst_tenth(accuracies.values()),
+        "examples": int(confusion.sum()),
+        "confusion": confusion.tolist(),
+        "accuracy_by_client": accuracies,
+    }
+    first = next(iter(tallies.values()))
+    if len(first.experts):
+        found["rows_by_expert"] = {name: own.experts.tolist() for name, own in tallies.items()}
+    if len(first.shared_weight):
+        weights = {name: float(own.shared_weight[0]) for name, own in tallies.items()}
+        found.update(shared_weight=_mean(weights.values()), shared_weight_by_client=weights)
+    return found
+
+
+def worst_tenth(accuracies: Iterable[float]) -> float:
+    """The mean of the lowest tenth, which is at least one client."""
+    ordered = sorted(accuracies)
+    return float(np.mean(ordered[: -(-len(ordered) // 10)]))
+
+
 def pool(tallies: Sequence[Any]) -> Any:
     def merged(name: str) -> np.ndarray:
         parts = [getattr(tally, name) for tally in tallies]
@@ -74,6 +102,7 @@ def over_prototypes(each: dict[str, Scores], *, by_client: bool) -> Scores:
         total["accuracy_by_client"] = (
             {k: v for own in accuracies for k, v in own.items()} if by_client else mean(accuracies)
         )
+        total["worst_tenth"] = worst_tenth(total["accuracy_by_client"].values())
     return {
         **total,
         "accuracy_by_prototype": {name: own["accuracy"] for name, own in each.items()},

@@ -1,6 +1,9 @@
 """The loop over rounds. It knows no method by name."""
 
+import functools
 import time
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,28 +13,31 @@ from keras_models.inference import Parameters
 from keras_models.options import InputError
 from pipelines.reports.progress import progress
 from pipelines.reports.scores import METRICS
-from pipelines.training.evaluator import AnyEvaluator
+from pipelines.training.client_states import ClientStates
+from pipelines.training.evaluator import Evaluator
 from pipelines.training.feed import Feed
 from pipelines.training.options import TrainOptions
-from pipelines.training.run import Row, Run
-from tff_algos.method import Method
+from pipelines.training.run import Row, Run, Snapshot
+from tff_algos.method import Cohort, Method
 from tfx_artifacts import arrays
 
 _MOST_UNSAVED_SECONDS = 60
+_SCORED = ("validation_", "global_test_")  # columns that only some rounds fill
 
 
 class Driver:
     def __init__(
-        self, method: Method, feed: Feed, evaluator: AnyEvaluator, options: TrainOptions
+        self, method: Method, feed: Feed, evaluator: Evaluator, options: TrainOptions
     ) -> None:
         self._method = method
         self._feed = feed
         self._evaluator = evaluator
         self._options = options
         self._first_visit_bytes = method.first_visit_bytes()
+        self._states = ClientStates(Path(), {})  # none, until a run is given
 
     def first_row(self, state: Any) -> Row:
-        return {"round": 0, "loss": None, **self._validation(state), "bytes_down": 0, "bytes_up": 0}
+        return {"round": 0, "loss": None, **self._scores(state), "bytes_down": 0, "bytes_up": 0}
 
     def finish(self, run: Run) -> None:
         """Trains from the run's last checkpoint to its last round."""
@@ -39,12 +45,10 @@ class Driver:
         checkpoint = run.last_checkpoint()
         if checkpoint.round < options.rounds:
             run.summary_file.unlink(missing_ok=True)
-        history = checkpoint.history
+        history, self._states = checkpoint.history, checkpoint.client_states
         if checkpoint.round < options.rounds and checkpoint.round % options.validate_every:
-            # It was validated only for being the last, which it no longer is.
-            history[-1] = {
-                k: None if k.startswith("validation_") else v for k, v in history[-1].items()
-            }
+            # It was scored only for being the last, which it no longer is.
+            history[-1] = {k: None if k.startswith(_SCORED) else v for k, v in history[-1].items()}
         run.write_metrics(history)
         state = arrays.load(checkpoint.state_file, method.initialize())
         visited = {client for past in range(1, len(history)) for client in method.cohort(past)}
@@ -54,32 +58,58 @@ class Driver:
         ) as show:
             for number in range(len(history), options.rounds + 1):
                 state, row = self._round(state, number, visited)
-                last = number == options.rounds
-                if last or number % options.validate_every == 0:
-                    row.update(self._validation(state))
+                last, due = number == options.rounds, number % options.validate_every == 0
+                if last or (due and self._evaluator.validation_rows):
+                    everyone = list(method.setting.population.ids)
+                    method.before_evaluation(
+                        state, functools.partial(self._cohort, everyone, number)
+                    )
+                if last or due:
+                    row.update(self._scores(state))
                 history.append(row)
                 overdue = time.monotonic() - saved_at > _MOST_UNSAVED_SECONDS
                 if last or overdue or number % options.checkpoint_every == 0:
                     _require_finite(state, number)
-                    run.commit(state, history)
+                    run.commit(state, history, self._states)
                     saved_at = time.monotonic()
                 show(row)
 
     def _round(self, state: Any, number: int, visited: set[int]) -> tuple[Any, Row]:
         started = time.perf_counter()
-        cohort = self._method.cohort(number)
-        loaders = [self._feed.client(client, self._method.client) for client in cohort]
-        state, metrics = self._method.round(state, loaders)
+        members = self._method.cohort(number)
+        state, metrics = self._method.round(state, self._cohort(members, number))
         seconds = time.perf_counter() - started
         _require_finite(metrics, number)
         row = {"round": number, **{name: value.item() for name, value in metrics.items()}}
-        row["bytes_down"] += len(set(cohort) - visited) * self._first_visit_bytes
-        visited.update(cohort)
+        row["bytes_down"] += len(set(members) - visited) * self._first_visit_bytes
+        visited.update(members)
         return state, {**row, "seconds": round(seconds, 6)}
 
-    def _validation(self, state: Any) -> Row:
-        found = self._evaluator.validate(Parameters(state.model, self._method.fixed_parameters()))
-        return {f"validation_{name}": found[name] for name in METRICS if found and name in found}
+    def _cohort(self, members: Sequence[int], round_number: int) -> Cohort:
+        method, states = self._method, self._states
+
+        def state_of(number: int) -> Any:
+            return states.load(number) or method.new_client_state(number)
+
+        def keep(position: int, state: Any) -> None:
+            _require_finite(state, round_number)
+            number = members[position]
+            states.save(number, method.setting.population.ids[number], round_number, state)
+
+        return Cohort(
+            [self._feed.client(number, method.client) for number in members],
+            [functools.partial(state_of, number) for number in members],
+            keep,
+        )
+
+    def _scores(self, state: Any) -> Row:
+        parameters = Parameters(state.model, self._method.fixed_parameters())
+        snapshot = Snapshot(parameters, self._states)
+        found = self._evaluator.validate(snapshot) or {}
+        row = {f"validation_{name}": found[name] for name in METRICS if name in found}
+        if self._options.test_by_round:
+            row["global_test_accuracy"] = self._evaluator.score("global_test", snapshot)["accuracy"]
+        return row
 
 
 def _require_finite(values: Any, number: int) -> None:

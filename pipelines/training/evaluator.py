@@ -1,123 +1,163 @@
 """Which rows each protocol scores, and how they are predicted."""
 
+import abc
 import functools
 from typing import Any
 
 from keras_models.inference import Parameters, Predictor, build_predictor
+from keras_models.personal.forms import build_personal
+from keras_models.personal.parts import client_state
 from pipelines.reports import scores
+from pipelines.reports.scores import Scores
 from pipelines.training.feed import Feed, Loader
-from tff_algos.evaluation import build_evaluation
+from pipelines.training.run import Snapshot
+from tff_algos.evaluation import build_evaluation, build_personal_evaluation
+
+Rows = dict[int, Loader]  # by client
 
 
-class Evaluator:
-    def __init__(self, feed: Feed, predictor: Predictor, owners: list[int] | None = None) -> None:
-        """`owners` are the training clients that use this model; by default all."""
-        self.parameter_spec = predictor.parameter_spec
-        self._owners = owners or feed.dataset.numbers("anchor", "train")
+class Evaluator(abc.ABC):
+    parameter_spec: Parameters
+
+    def __init__(self, feed: Feed) -> None:
         self._feed = feed
         self._dataset = feed.dataset
+        self._training = feed.dataset.numbers("anchor", "train")
         self._commonest = int(feed.dataset.label_counts().argmax())
-        self._evaluation = functools.cache(functools.partial(build_evaluation, predictor))
+
+    @abc.abstractmethod
+    def score(self, protocol: str, snapshot: Snapshot) -> Scores: ...
+
+    @abc.abstractmethod
+    def validate(self, snapshot: Snapshot) -> Scores | None: ...
 
     def protocols(self) -> list[str]:
         """Those that this dataset has rows for."""
-        own = self._shares("test")
+        own = self._rows(self._training, "test")
         rows = {
-            "unseen_clients": self._held_out("unseen"),
+            "unseen_clients": self._rows(self._dataset.numbers("unseen")),
             "own_test": own,
             "global_test": own or self._dataset.pools["global_test"]["parts"],
         }
         return [protocol for protocol, found in rows.items() if found]
 
-    def score(self, protocol: str, parameters: Parameters) -> dict[str, Any]:
+    @functools.cached_property
+    def validation_rows(self) -> Rows:
+        held_out = self._rows(self._dataset.numbers("validation"), cache=True)
+        return held_out or self._rows(self._training, "validation", cache=True)
+
+    def _rows(self, numbers: list[int], share: str = "main", *, cache: bool = False) -> Rows:
+        return {
+            number: self._feed.rows(number, share, cache=cache)
+            for number in numbers
+            if self._dataset.clients[number]["shares"][share]
+        }
+
+    def _by_client(self, clients: Rows, tallies: list[Any], confusion: Any) -> Scores:
+        names = [self._dataset.clients[number]["id"] for number in clients]
+        by_name = dict(zip(names, tallies, strict=True))
+        return scores.by_client(by_name, confusion, self._dataset.classes, self._commonest)
+
+
+class SharedEvaluator(Evaluator):
+    def __init__(self, feed: Feed, predictor: Predictor, owners: list[int] | None = None) -> None:
+        """`owners` are the training clients that use this model; by default all."""
+        super().__init__(feed)
+        self.parameter_spec = predictor.parameter_spec
+        self.own_tests = self._rows(owners or self._training, "test")
+        self._evaluation = functools.cache(functools.partial(build_evaluation, predictor))
+
+    def score(self, protocol: str, snapshot: Snapshot) -> Scores:
         if protocol == "global_test":
             parts = [*map(self._feed.rows, self._dataset.pools["global_test"]["parts"])]
-            return self.pooled(parameters, parts or list(self._shares("test").values()))
-        clients = self._held_out("unseen") if protocol == "unseen_clients" else self.own_tests()
-        return self._by_client(parameters, clients)
+            shares = self._rows(self._training, "test").values()
+            return self.pooled(snapshot.parameters, parts or list(shares))
+        if protocol == "own_test":
+            return self._zero_shot(snapshot, self.own_tests)
+        return self._zero_shot(snapshot, self._rows(self._dataset.numbers("unseen")))
 
-    def own_tests(self) -> dict[str, Loader]:
-        return self._loaders(self._owners, "test", cache=False)
+    def validate(self, snapshot: Snapshot) -> Scores | None:
+        return self._zero_shot(snapshot, self.validation_rows) if self.validation_rows else None
 
-    def validate(self, parameters: Parameters) -> dict[str, Any] | None:
-        clients = self._validation_clients
-        return self._by_client(parameters, clients) if clients else None
-
-    def pooled(self, parameters: Parameters, parts: list[Loader]) -> dict[str, Any]:
+    def pooled(self, parameters: Parameters, parts: list[Loader]) -> Scores:
         """These rows are no one client's, so each is predicted alone, as by `serving_default`."""
         tallies, confusion = self._evaluation(zero_shot=False)(parameters, parts)
         found = scores.of_tally(scores.pool(tallies), self._dataset.classes, self._commonest)
         return {**found, "examples": int(confusion.sum()), "confusion": confusion.tolist()}
 
-    def _by_client(self, parameters: Parameters, clients: dict[str, Loader]) -> dict[str, Any]:
-        tallies, confusion = self._evaluation(zero_shot=True)(parameters, list(clients.values()))
-        each = [scores.of_tally(tally, self._dataset.classes, self._commonest) for tally in tallies]
-        found = {
-            **scores.mean(each),
-            "examples": int(confusion.sum()),
-            "confusion": confusion.tolist(),
-            "accuracy_by_client": {
-                name: own["accuracy"] for name, own in zip(clients, each, strict=True)
-            },
-        }
-        if tallies[0].experts.size:
-            routed = zip(clients, tallies, strict=True)
-            found["rows_by_expert"] = {name: tally.experts.tolist() for name, tally in routed}
-        return found
-
-    @functools.cached_property
-    def _validation_clients(self) -> dict[str, Loader]:
-        return self._held_out("validation", cache=True) or self._shares("validation", cache=True)
-
-    def _held_out(self, role: str, cache: bool = False) -> dict[str, Loader]:
-        return self._loaders(self._dataset.numbers(role), "main", cache)
-
-    def _shares(self, share: str, cache: bool = False) -> dict[str, Loader]:
-        return self._loaders(self._dataset.numbers("anchor", "train"), share, cache)
-
-    def _loaders(self, numbers: list[int], share: str, cache: bool) -> dict[str, Loader]:
-        clients = self._dataset.clients
-        return {
-            clients[number]["id"]: self._feed.rows(number, share, cache=cache)
-            for number in numbers
-            if clients[number]["shares"][share]
-        }
+    def _zero_shot(self, snapshot: Snapshot, clients: Rows) -> Scores:
+        evaluate = self._evaluation(zero_shot=True)
+        return self._by_client(clients, *evaluate(snapshot.parameters, list(clients.values())))
 
 
-class PrototypeEvaluator:
+class PrototypeEvaluator(Evaluator):
     """The mean over prototypes, with each one's figures under `prototypes`. Under `own_test` each
     client uses the model of its own prototype, and the mean is over clients."""
 
     def __init__(self, feed: Feed, members: dict[str, Any]) -> None:
+        super().__init__(feed)
         self._each = {
-            name: Evaluator(feed, build_predictor(spec), spec["clients"])
+            name: SharedEvaluator(feed, build_predictor(spec), spec["clients"])
             for name, spec in members.items()
         }
-        first = next(iter(self._each.values()))
         models = {name: own.parameter_spec.model for name, own in self._each.items()}
-        self.parameter_spec = first.parameter_spec._replace(model=models)
-        self.protocols = first.protocols
+        self.parameter_spec = next(iter(self._each.values())).parameter_spec._replace(model=models)
 
-    def score(self, protocol: str, parameters: Parameters) -> dict[str, Any]:
+    def score(self, protocol: str, snapshot: Snapshot) -> Scores:
         found = {
-            name: own.score(protocol, parameters._replace(model=parameters.model[name]))
+            name: own.score(protocol, _of_prototype(snapshot, name))
             for name, own in self._each.items()
-            if protocol != "own_test" or own.own_tests()
+            if protocol != "own_test" or own.own_tests
         }
         return scores.over_prototypes(found, by_client=protocol == "own_test")
 
-    def validate(self, parameters: Parameters) -> dict[str, Any] | None:
+    def validate(self, snapshot: Snapshot) -> Scores | None:
         found: dict[str, Any] = {
-            name: own.validate(parameters._replace(model=parameters.model[name]))
-            for name, own in self._each.items()
+            name: own.validate(_of_prototype(snapshot, name)) for name, own in self._each.items()
         }
-        return scores.over_prototypes(found, by_client=False) if all(found.values()) else None
+        return scores.over_prototypes(found, by_client=False) if self.validation_rows else None
 
 
-AnyEvaluator = Evaluator | PrototypeEvaluator
+def _of_prototype(snapshot: Snapshot, name: str) -> Snapshot:
+    parameters = snapshot.parameters
+    return snapshot._replace(parameters=parameters._replace(model=parameters.model[name]))
 
 
-def evaluator_for(feed: Feed, spec: dict[str, Any]) -> AnyEvaluator:
+class PersonalEvaluator(Evaluator):
+    """Each training client with its own model. A client that is held out has none."""
+
+    def __init__(self, feed: Feed, spec: dict[str, Any]) -> None:
+        super().__init__(feed)
+        models = build_personal(spec)
+        self.parameter_spec = Parameters(models.server_spec, {"starts": models.starts})
+        self.validation_rows = self._rows(self._training, "validation", cache=True)
+        self._architectures = dict(spec["clients"].values())
+        self._evaluate = build_personal_evaluation(models)
+
+    def protocols(self) -> list[str]:
+        return [protocol for protocol in super().protocols() if protocol == "own_test"]
+
+    def score(self, protocol: str, snapshot: Snapshot) -> Scores:
+        return self._own(snapshot, self._rows(self._training, "test"))
+
+    def validate(self, snapshot: Snapshot) -> Scores | None:
+        return self._own(snapshot, self.validation_rows) if self.validation_rows else None
+
+    def _own(self, snapshot: Snapshot, clients: Rows) -> Scores:
+        (model, fixed), states = snapshot
+
+        def state(number: int) -> Any:
+            index = self._architectures[number]
+            return states.load(number) or client_state(index, fixed["starts"][index])
+
+        loaders = [functools.partial(state, number) for number in clients]
+        found = self._by_client(clients, *self._evaluate(model, list(clients.values()), loaders))
+        return {**found, "untrained_clients": len(clients.keys() - states.entries.keys())}
+
+
+def evaluator_for(feed: Feed, spec: dict[str, Any]) -> Evaluator:
     if spec["kind"] == "prototypes":
         return PrototypeEvaluator(feed, spec["members"])
-    return Evaluator(feed, build_predictor(spec))
+    if spec["kind"] == "personal":
+        return PersonalEvaluator(feed, spec)
+    return SharedEvaluator(feed, build_predictor(spec))

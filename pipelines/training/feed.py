@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +18,17 @@ from pipelines.data.readers.source import IMAGE, images_of
 from pipelines.data.unlabelled import read_unlabelled
 
 Loader = Callable[[], Any]
+# In a population larger than this a client seldom comes back, and memory should not grow with it.
+_CACHED_COHORTS = 25
 
 
 class Feed:
-    def __init__(self, dataset: Dataset, cache_megabytes: int) -> None:
+    def __init__(self, dataset: Dataset, cache_megabytes: int, cohort_size: int = 1) -> None:
         self.dataset = dataset
         self.encoder = Encoder(dataset.features)
-        cache: cachetools.LRUCache[Hashable, Any] = cachetools.LRUCache(
-            cache_megabytes << 20, size_in_bytes
-        )
-        self._cached = cachetools.cached(cache, lambda key, _: key, threading.Lock())(
-            lambda _, load: load()
-        )
+        quarter = cache_megabytes << 18
+        self._cached_rows = _cache(quarter, 1)
+        self._cached_clients = _cache(3 * quarter, 3 * quarter // (_CACHED_COHORTS * cohort_size))
 
     def read(self, *parts: int, share: str = "main") -> tuple[tf.Tensor, tf.Tensor]:
         """Encoded rows and their labels."""
@@ -38,18 +37,34 @@ class Feed:
 
     def read_file(self, path: Path) -> tf.Tensor:
         """Encoded rows of another file, with its images resized to fit."""
-        features = self.dataset.features
         table, shape = read_unlabelled(path, self.dataset.manifest, test_split=False)
-        if not shape:
-            return self.encoder.encode(raw_inputs(table, features))
-        blocks = (images_of(pa.chunked_array([block]), shape) for block in table[IMAGE].chunks)
-        images = np.concatenate([fit_images(block, features[0]["shape"]) for block in blocks])
-        return self.encoder.encode({IMAGE: images})
+        return encode_table(self.encoder, self.dataset.features, table, shape)
 
     def rows(self, part: int, share: str = "main", *, cache: bool = False) -> Loader:
         load = functools.partial(self.read, part, share=share)
-        return functools.partial(self._cached, (part, share), load) if cache else load
+        return functools.partial(self._cached_rows, (part, share), load) if cache else load
 
     def client(self, number: int, prepare: Callable[..., Any]) -> Loader:
         """Loads `prepare(number, x, y)`, which runs once while the client stays cached."""
-        return functools.partial(self._cached, number, lambda: prepare(number, *self.read(number)))
+        return functools.partial(
+            self._cached_clients, number, lambda: prepare(number, *self.read(number))
+        )
+
+
+def encode_table(
+    encoder: Encoder, features: list[dict[str, Any]], table: pa.Table, shape: Sequence[int] | None
+) -> tf.Tensor:
+    """Images, whose `shape` may be another, are resized to fit."""
+    if not shape:
+        return encoder.encode(raw_inputs(table, features))
+    blocks = (images_of(pa.chunked_array([block]), shape) for block in table[IMAGE].chunks)
+    images = np.concatenate([fit_images(block, features[0]["shape"]) for block in blocks])
+    return encoder.encode({IMAGE: images})
+
+
+def _cache(budget: int, least_size: int) -> Callable[[Hashable, Loader], Any]:
+    """A function of a key and what loads its value, which counts as at least `least_size` bytes."""
+    cache: cachetools.LRUCache[Hashable, Any] = cachetools.LRUCache(
+        budget, lambda value: max(size_in_bytes(value), least_size)
+    )
+    return cachetools.cached(cache, lambda key, _: key, threading.Lock())(lambda _, load: load())

@@ -11,6 +11,7 @@ from keras_models.options import InputError, deal_options
 from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.training.options import TrainOptions
 from pipelines.training.registry import METHODS, load_method
+from pipelines.training.start import model_of
 from tff_algos.method import Method, Population
 from tff_algos.options import LocalOptions
 
@@ -21,6 +22,7 @@ class Job:
 
     method_class: type[Method]
     population: Population
+    model: str
     train: TrainOptions
     local: LocalOptions
     own: Any
@@ -30,13 +32,15 @@ class Job:
         if not options.get("method"):
             raise InputError(f"Choose a method with --method: {', '.join(METHODS)}.")
         method_class = load_method(options["method"])
+        defaults = dict(method_class.defaults)
+        if options.get("optimizer") not in (None, defaults.get("optimizer")):
+            defaults.pop("learning_rate", None)  # it was meant for the method's own optimizer
         train, local, own = deal_options(
-            {**method_class.defaults, **options},
+            {**defaults, **options},
             TrainOptions,
             LocalOptions,
             method_class.options_class,
         )
-        check_name(train.model)
         if train.metric == "auc" and len(dataset.classes) != 2:
             raise InputError(
                 f"--metric auc needs two classes, not {len(dataset.classes)}. Try macro_f1."
@@ -44,13 +48,13 @@ class Job:
         if train.public_data and not method_class.takes_public_data:
             raise InputError(f"{train.method} does not distil. Leave out --public_data.")
         population = _population(dataset, train)
-        return cls(
-            method_class,
-            population,
-            train,
-            local,
-            method_class.settle(own, population, local, train.model),
+        model = check_name(
+            train.model
+            or (model_of(train.init) if train.init else method_class.default_model(population))
         )
+        train = dataclasses.replace(train, model=model)
+        own = method_class.settle(own, population, local, model)
+        return cls(method_class, population, model, train, local, own)
 
     def flat(self) -> dict[str, Any]:
         """As a run stores them."""
@@ -65,9 +69,11 @@ def _population(dataset: Dataset, options: TrainOptions) -> Population:
     return Population(
         anchors=anchors,
         ordinary=dataset.numbers("train"),
+        ids={number: client["id"] for number, client in clients.items()},
         label_mix=((counts + 1) / (counts + 1).sum()).astype(np.float32),
         anchors_hold_every_label=bool(anchors and np.all(held)),
         sizes={number: client["examples"] for number, client in clients.items()},
         tiers={number: client["tier"] for number, client in clients.items() if "tier" in client},
+        images=min(dataset.features[0].get("shape", [0])[:2]) >= 4,
         pools=pools | {"public"} if options.public_data else pools,
     )

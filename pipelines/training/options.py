@@ -1,7 +1,7 @@
 import dataclasses
 from typing import Literal
 
-from keras_models.options import Options, option
+from keras_models.options import InputError, Options, option
 from pipelines.training.registry import METHODS
 
 Metric = Literal["accuracy", "balanced_accuracy", "macro_f1", "auc"]
@@ -17,7 +17,13 @@ class RuntimeOptions(Options):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainOptions(RuntimeOptions):
     method: str | None = option(None, f"One of: {', '.join(METHODS)}.")
-    model: str = option("mlp", "mlp, or cnn for images; or with other widths, as mlp-64-32.")
+    model: str | None = option(
+        None, "mlp (the default), cnn, either with other widths (mlp-64-32), or a .keras file."
+    )
+    init: str | None = option(None, "A run or a .keras file to start from, without pretraining.")
+    pixels: Literal["centred", "unit", "raw"] | None = option(
+        None, "What a .keras file takes: −0.5 to 0.5, 0 to 1 or 0 to 255. By default it is guessed."
+    )
     rounds: int = option(200, "Rounds in all, those before a --resume included.", least=0)
     clients_per_round: int = option(10, "The cohort's size.", least=1)
     seed: int = option(0, "Decides the start, the cohorts and every shuffle.", least=0)
@@ -30,9 +36,27 @@ class TrainOptions(RuntimeOptions):
         "auto", "mirrored splits each batch over the devices; auto does so with two GPUs or more."
     )
     validate_every: int = option(10, "Rounds between scores on validation data.", least=1)
+    test_by_round: bool = option(False, "Score global_test too in those rounds. Never tune on it.")
     checkpoint_every: int = option(
         10, "Rounds between checkpoints, or a minute if sooner.", least=1
     )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(RuntimeOptions):
+    target_accuracy: float | None = option(
+        None, "Report the rounds, steps, time and traffic that reaching this took.", least=0
+    )
+    diagnostics: bool = option(
+        False, "Add the sharpness, and the loss along the line between two clients' models."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.target_accuracy or 0) > 1:
+            raise InputError(
+                f"target_accuracy is a share, such as 0.8, not {self.target_accuracy}."
+            )
 
 
 # These change no weight, so a resumed run may change them.

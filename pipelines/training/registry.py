@@ -11,9 +11,20 @@ if TYPE_CHECKING:
 METHODS = {
     "ddome": "tff_algos.methods.ddome.method:Ddome",
     "takfl": "tff_algos.methods.takfl.method:Takfl",
+    "lss": "tff_algos.methods.lss.process:Lss",
+    "pfedmoe": "tff_algos.methods.pfedmoe.process:Pfedmoe",
     "fedavg": "tff_algos.baselines.fedavg:FedAvg",
+    "fedprox": "tff_algos.baselines.fedprox:FedProx",
+    "fedopt": "tff_algos.baselines.fedopt:FedOpt",
+    "swa": "tff_algos.baselines.swa:Swa",
+    "soups": "tff_algos.baselines.soups:Soups",
     "feddf": "tff_algos.baselines.feddf:FedDf",
     "fedet": "tff_algos.baselines.feddf:FedEt",
+    "standalone": "tff_algos.baselines.standalone:Standalone",
+    "fedapen": "tff_algos.baselines.fedapen:FedApen",
+    "fedproto": "tff_algos.baselines.fedproto:FedProto",
+    "fedkd": "tff_algos.baselines.fedkd:FedKd",
+    "finetune": "tff_algos.baselines.finetune:Finetune",
 }
 
 

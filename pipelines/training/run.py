@@ -4,18 +4,22 @@ import contextlib
 import csv
 import dataclasses
 import fcntl
+import json
 import logging
 import os
+import resource
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_models.options import InputError
 from pipelines.data.dataset import Dataset
+from pipelines.training.client_states import ClientStates, Entry
 from tfx_artifacts import arrays, folders
 
 Row = dict[str, Any]
+_CLIENTS, _CLIENT_LIST = "clients", "clients.json"
 _KEPT_CHECKPOINTS = 2  # and round 0's
 _log = logging.getLogger("fedweave")
 
@@ -24,10 +28,19 @@ _log = logging.getLogger("fedweave")
 class Checkpoint:
     state_file: Path
     history: list[Row]  # the rows of metrics.csv, from round 0
+    client_states: ClientStates
+    peak_megabytes: int | None
 
     @property
     def round(self) -> int:
         return len(self.history) - 1
+
+
+class Snapshot(NamedTuple):
+    """All that evaluation needs of a run at one round."""
+
+    parameters: Any
+    client_states: ClientStates
 
 
 class Run:
@@ -38,6 +51,7 @@ class Run:
         self.fixed_file = path / "fixed.npz"
         self.summary_file = path / "summary.json"
         self._checkpoints = path / "checkpoints"
+        self._peak = 0  # megabytes, over every process that has trained this run
 
     @classmethod
     def create(
@@ -48,7 +62,7 @@ class Run:
             run = cls(draft)
             arrays.save(run.start_file, start)
             arrays.save(run.fixed_file, fixed)
-            run.commit(state, [row])
+            run.commit(state, [row], ClientStates(draft / _CLIENTS, {}))
         return cls(path)
 
     @contextlib.contextmanager
@@ -86,17 +100,35 @@ class Run:
             f"new place with `fedweave train DATA --out {self.path} --resume`."
         )
 
-    def commit(self, state: Any, history: list[Row]) -> None:
+    def commit(self, state: Any, history: list[Row], states: ClientStates) -> None:
         folder = self._checkpoints / f"{len(history) - 1:07}"
+        peak = self._peak = max(
+            self._peak, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+        )
         shutil.rmtree(folder, ignore_errors=True)  # only a damaged one can be in the way
         with folders.new_folder(folder) as draft:
             arrays.save(draft / "state.npz", state)
             self._write_history(draft / "metrics.csv", history)
+            if states.entries:
+                written = states.seal()
+                for path in {
+                    *written,
+                    *(p.parent for p in written),
+                    self.path / _CLIENTS,
+                    self.path,
+                }:
+                    folders._flush(path)
+                (draft / _CLIENT_LIST).write_text(json.dumps(sorted(states.entries.items())))
             checksums = {file.name: folders.sha256_of(file) for file in sorted(draft.iterdir())}
-            folders.write_manifest(draft, "checkpoint", {"sha256": checksums})
+            folders.write_manifest(
+                draft, "checkpoint", {"sha256": checksums, "peak_megabytes": peak}
+            )
         earlier = [old for old in self._checkpoint_folders() if old <= folder]
         for old in earlier[1:-_KEPT_CHECKPOINTS]:
             shutil.rmtree(old)
+        with contextlib.suppress(InputError):  # a list that can't be read may yet be restored
+            lists = [_listed(kept).values() for kept in self._checkpoint_folders()]
+            states.remove_all_but(entry for own in lists for entry in own)
         self.write_metrics(history)
 
     def first_checkpoint(self) -> Checkpoint:
@@ -106,7 +138,9 @@ class Run:
         """The newest one that is whole."""
         for folder in reversed(self._checkpoint_folders()[1:]):
             try:
-                return _read_checkpoint(folder)
+                found = _read_checkpoint(folder)
+                self._peak = max(self._peak, found.peak_megabytes or 0)
+                return found
             except InputError:
                 _log.warning("%s is damaged. Using the checkpoint before it.", folder)
         return self.first_checkpoint()
@@ -115,6 +149,9 @@ class Run:
         """A predictor's `Parameters`, in the shape of its `parameter_spec`."""
         model = arrays.load(checkpoint.state_file, {"model": spec.model})["model"]
         return spec._replace(model=model, fixed=arrays.load(self.fixed_file, spec.fixed))
+
+    def snapshot(self, checkpoint: Checkpoint, spec: Any) -> Snapshot:
+        return Snapshot(self.parameters(checkpoint, spec), checkpoint.client_states)
 
     def write_metrics(self, history: list[Row]) -> None:
         with folders.new_file(self.path / "metrics.csv") as draft:
@@ -144,14 +181,24 @@ def link_to(dataset: Dataset, run: Path) -> dict[str, str]:
 
 
 def _read_checkpoint(folder: Path) -> Checkpoint:
-    for name, checksum in folders.read_manifest(folder, "checkpoint")["sha256"].items():
+    manifest = folders.read_manifest(folder, "checkpoint")
+    for name, checksum in manifest["sha256"].items():
         if not (folder / name).is_file() or folders.sha256_of(folder / name) != checksum:
             raise folders.damaged(folder / name)
     with (folder / "metrics.csv").open(newline="") as file:
         history = [
             {name: _number(cell) for name, cell in row.items()} for row in csv.DictReader(file)
         ]
-    return Checkpoint(folder / "state.npz", history)
+    states = ClientStates(folder.parents[1] / _CLIENTS, _listed(folder))
+    return Checkpoint(folder / "state.npz", history, states, manifest.get("peak_megabytes"))
+
+
+def _listed(checkpoint: Path) -> dict[int, Entry]:
+    file = checkpoint / _CLIENT_LIST
+    try:
+        return {n: Entry(*entry) for n, entry in (folders.read_json(file) if file.exists() else ())}
+    except (TypeError, ValueError):
+        raise folders.damaged(file) from None
 
 
 def _number(cell: str) -> float | None:

@@ -2,28 +2,25 @@
 
 import contextlib
 import dataclasses
-import logging
+from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from keras_models.architectures import ModelSpec
-from keras_models.network import Network
-from keras_models.options import InputError, deal_options, option_value
+from keras_models.options import InputError, deal_options
 from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.training import devices
+from pipelines.training.diagnostics import diagnose
 from pipelines.training.driver import Driver
-from pipelines.training.evaluator import AnyEvaluator, evaluator_for
+from pipelines.training.evaluator import Evaluator, evaluator_for
 from pipelines.training.feed import Feed
 from pipelines.training.job import Job
-from pipelines.training.options import FREE_ON_RESUME, RuntimeOptions
+from pipelines.training.options import FREE_ON_RESUME, EvaluateOptions
 from pipelines.training.run import Run, link_to
-from pipelines.training.start import starting_weights
-from pipelines.training.summary import summarize
-from tff_algos.method import Method, Setting
-from tfx_artifacts import arrays, folders
-
-_log = logging.getLogger("fedweave")
+from pipelines.training.setup import announce, set_up
+from pipelines.training.summary import cost_of_reaching, summarize
+from tff_algos.method import Method
+from tfx_artifacts import folders
 
 
 def train(
@@ -34,9 +31,19 @@ def train(
     `options` are the fields of `TrainOptions`, `LocalOptions` and the method's own options. With
     `resume`, those left out are the run's.
     """
-    dataset, path = Dataset(Path(data)), Path(out)
+    with trained(Dataset(Path(data)), Path(out), resume, options) as (run, evaluator):
+        summary = summarize(run, evaluator)
+        run.write_summary(summary)
+        return summary
+
+
+@contextlib.contextmanager
+def trained(
+    dataset: Dataset, path: Path, resume: bool, options: dict[str, Any]
+) -> Iterator[tuple[Run, Evaluator]]:
+    """Runs the rounds that are left. In the block the run is still locked, and its runtime open."""
     if options.get("public_data"):
-        options["public_data"] = str(Path(options["public_data"]).resolve())
+        options = {**options, "public_data": Path(options["public_data"]).resolve()}
     with contextlib.ExitStack() as stack:
         run = _existing_run(path, resume)
         if run:
@@ -47,7 +54,7 @@ def train(
         if run:
             _require_resumable(run, dataset, job)
         stack.enter_context(devices.open_runtime(job.train))
-        feed, method = _prepare(dataset, job, run)
+        feed, method = set_up(dataset, job, run)
         evaluator = evaluator_for(feed, method.predictor_spec())
         driver = Driver(method, feed, evaluator, job.train)
         if run:
@@ -55,17 +62,25 @@ def train(
         else:
             run = _create_run(path, dataset, job, method, evaluator, driver)
             stack.enter_context(run.lock())
+        announce(job, method)
         driver.finish(run)
-        return summarize(run, evaluator)
+        yield run, evaluator
 
 
 def evaluate(run: str | PathLike[str], **options: Any) -> dict[str, Any]:
-    """Evaluates a run's last checkpoint. `options` are the fields of `RuntimeOptions`."""
-    (settings,) = deal_options(options, RuntimeOptions)
+    """Evaluates a run's last checkpoint. `options` are the fields of `EvaluateOptions`."""
+    (settings,) = deal_options(options, EvaluateOptions)
     found = Run(Path(run))
     with found.lock(), devices.open_runtime(settings):
-        feed = Feed(found.dataset(), settings.cache_megabytes)
-        return summarize(found, evaluator_for(feed, found.manifest["predictor"]))
+        feed, asked = Feed(found.dataset(), settings.cache_megabytes), {}
+        if settings.target_accuracy is not None:
+            history = found.last_checkpoint().history
+            asked["target"] = cost_of_reaching(history, settings.target_accuracy)
+        if settings.diagnostics:
+            asked["diagnostics"] = diagnose(found, feed.dataset)
+        summary = {**summarize(found, evaluator_for(feed, found.manifest["predictor"])), **asked}
+        found.write_summary(summary)
+        return summary
 
 
 def _existing_run(path: Path, resume: bool) -> Run | None:
@@ -112,67 +127,27 @@ def _public_checksum(job: Job) -> str | None:
     return folders.sha256_of(Path(job.train.public_data)) if job.train.public_data else None
 
 
-def _prepare(dataset: Dataset, job: Job, run: Run | None) -> tuple[Feed, Method]:
-    strategy = devices.choose_strategy(job.train.strategy, job.train.runtime)
-    feed = Feed(dataset, job.train.cache_megabytes)
-    model = ModelSpec(job.train.model, feed.encoder.shape, len(dataset.classes))
-    names = job.method_class.models(job.own, model.name)
-    specs = {name: dataclasses.replace(model, name=name) for name in names}
-    weight_specs = {name: Network(spec.build()).weight_spec for name, spec in specs.items()}
-    public = feed.read_file(Path(job.train.public_data)) if job.train.public_data else None
-
-    def server_rows(pool: str) -> Any:
-        if pool == "public" and public is not None:
-            return public, None
-        x, y = feed.read(*dataset.pools[pool]["parts"])
-        return x, None if pool == "public" else y
-
-    used = " and ".join(devices.describe(strategy)["devices"])
-    chosen = {
-        name: value
-        for name, value in vars(job.own).items()
-        if value != getattr(type(job.own), name)
-    }
-    own = "; ".join(f"{name}={option_value(value)}" for name, value in chosen.items())
-    _log.info("Training %s%s on %s.", job.train.method, f" ({own})" if own else "", used)
-    if run:
-        starts = arrays.load(run.start_file, weight_specs)
-    else:
-        starts = {
-            name: starting_weights(feed, spec, job.train, strategy) for name, spec in specs.items()
-        }
-    setting = Setting(
-        population=job.population,
-        model=model,
-        starts=starts,
-        server_rows=server_rows,
-        metric=job.train.metric,
-        local=job.local,
-        clients_per_round=job.train.clients_per_round,
-        seed=job.train.seed,
-        strategy=strategy,
-    )
-    return feed, job.method_class(setting, job.own)
-
-
 def _create_run(
-    path: Path, dataset: Dataset, job: Job, method: Method, evaluator: AnyEvaluator, driver: Driver
+    path: Path, dataset: Dataset, job: Job, method: Method, evaluator: Evaluator, driver: Driver
 ) -> Run:
     protocols = evaluator.protocols()
     if not protocols:
         raise InputError(f"{dataset.path} has no rows to test on. Partition it into fewer clients.")
+    if job.train.test_by_round and "global_test" not in protocols:
+        raise InputError(f"{job.train.method} has no global_test. Leave out --test_by_round.")
     manifest = {
         "options": job.flat(),
         "dataset": link_to(dataset, path),
         "protocol": method.protocol if method.protocol in protocols else protocols[0],
         "predictor": method.predictor_spec(),
+        "models": {name: dataclasses.asdict(own) for name, own in method.setting.specs.items()},
         # So that exporting needs no dataset.
         **{
             key: dataset.manifest[key] for key in ("label", "classes", "features", "decimal_commas")
         },
         "server_examples": sum(dataset.pools[name]["examples"] for name in SERVER_POOLS),
         "public_data_sha256": _public_checksum(job),
-        "environment": devices.describe(method.setting.strategy),
+        "environment": devices.describe(method.setting.training.strategy),
     }
     state, fixed = method.initialize(), method.fixed_parameters()
     row = driver.first_row(state)

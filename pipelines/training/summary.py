@@ -3,24 +3,27 @@
 import statistics
 from typing import Any
 
-from pipelines.training.evaluator import AnyEvaluator
-from pipelines.training.run import Run
+from keras_models.options import InputError
+from pipelines.training.evaluator import Evaluator
+from pipelines.training.run import Row, Run, Snapshot
 from tfx_artifacts import arrays, folders
 
+_BY_ROUND = ("global_test_accuracy", "validation_accuracy")
 
-def summarize(run: Run, evaluator: AnyEvaluator) -> dict[str, Any]:
-    """Evaluates the last checkpoint under every protocol, and writes the summary."""
+
+def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
+    """Evaluates the last checkpoint under every protocol."""
     manifest, checkpoint = run.manifest, run.last_checkpoint()
     spec, protocol = evaluator.parameter_spec, manifest["protocol"]
-    parameters = run.parameters(checkpoint, spec)
-    by_protocol = {name: evaluator.score(name, parameters) for name in evaluator.protocols()}
-    initial = evaluator.score(protocol, run.parameters(run.first_checkpoint(), spec))
+    snapshot = run.snapshot(checkpoint, spec)
+    by_protocol = {name: evaluator.score(name, snapshot) for name in evaluator.protocols()}
+    initial = evaluator.score(protocol, run.snapshot(run.first_checkpoint(), spec))
 
     history, metric = checkpoint.history, manifest["options"]["metric"]
     column = f"validation_{metric}"
     validated = [row for row in history if row.get(column) is not None]
     seconds = [row["seconds"] for row in history[1:]]
-    summary = {
+    return {
         "format": "fedweave.summary",
         "version": folders.VERSIONS["run"],
         "method": manifest["options"]["method"],
@@ -37,14 +40,38 @@ def summarize(run: Run, evaluator: AnyEvaluator) -> dict[str, Any]:
         },
         "metric": metric,
         "best_round": max(validated, key=lambda row: row[column])["round"] if validated else None,
-        "bytes_down": sum(row["bytes_down"] for row in history),
-        "bytes_up": sum(row["bytes_up"] for row in history),
+        **_totals(history),
+        "peak_megabytes": checkpoint.peak_megabytes,
         "seconds_per_round": statistics.median(seconds) if seconds else 0.0,
-        "weights_sha256": arrays.sha256(parameters.model),
+        "weights_sha256": _weights_sha256(snapshot),
         "server_examples": manifest["server_examples"],
         "environment": manifest["environment"],
-        "validation": evaluator.validate(parameters),
+        "validation": evaluator.validate(snapshot),
         "protocols": by_protocol,
     }
-    run.write_summary(summary)
-    return summary
+
+
+def cost_of_reaching(history: list[Row], accuracy: float) -> dict[str, Any]:
+    """What it took until a scored round first had that accuracy. `rounds` is None if none did."""
+    columns = [name for name in _BY_ROUND if history[0].get(name) is not None]
+    if not columns:
+        raise InputError(
+            "This run has no accuracy by round. Train it again with --test_by_round, or on a "
+            "dataset with --validation_clients 0."
+        )
+    scored = (row for row in history if (row.get(columns[0]) or -1) >= accuracy)
+    rounds = next((row["round"] for row in scored), None)
+    spent = {} if rounds is None else _totals(history[: rounds + 1])
+    return {"accuracy": accuracy, "column": columns[0], "rounds": rounds, **spent}
+
+
+def _totals(history: list[Row]) -> dict[str, Any]:
+    names = ("bytes_down", "bytes_up", "local_steps", "seconds")
+    return {name: sum(row.get(name) or 0 for row in history) for name in names}
+
+
+def _weights_sha256(snapshot: Snapshot) -> str:
+    """Of the server's model and of every client's own state."""
+    model, entries = snapshot.parameters.model, snapshot.client_states.entries
+    own = {number: entry.sha256 for number, entry in entries.items()}
+    return arrays.sha256({"model": model, "clients": own} if own else model)

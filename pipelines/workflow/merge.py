@@ -1,6 +1,5 @@
 """`merge`: one Keras model from several that were fine-tuned from the same base."""
 
-import itertools
 import logging
 import zipfile
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_models import surgery
 from keras_models.merging import MergeRule
 from keras_models.network import Network, derive_seed
 from keras_models.options import InputError, deal_options
@@ -30,8 +30,6 @@ def merge(
     **options: Any,
 ) -> Path:
     """Writes the merged model. `options` are the fields of `MergeOptions`."""
-    if options.get("data"):
-        options["data"] = str(options["data"])
     (settings,) = deal_options(options, MergeOptions)
     path = Path(out)
     if path.suffix != ".keras" or path.exists():
@@ -49,7 +47,13 @@ def merge(
     start, vectors = network.get_weights(), []
     for number, own in enumerate(map(Path, tuned)):
         other = _thawed(own)
-        _require_same_layers(network.model, other.model, own)
+        surgery.require_same_layers(
+            network.model,
+            other.model,
+            own,
+            "the base",
+            "Merge only models that were fine-tuned from the base.",
+        )
         vector = Update.between(start, other.get_weights())
         sparse = rule.sparsify(vector.trainable, derive_seed(settings.seed, number))
         vectors.append(vector._replace(trainable=sparse))
@@ -70,20 +74,6 @@ def _thawed(path: Path) -> Network:
     model = keras_files.load(path)
     model.trainable = True
     return Network(model)
-
-
-def _require_same_layers(base: Any, tuned: Any, path: Path) -> None:
-    def shapes(layer: Any) -> Any:
-        return layer and [tuple(weight.shape) for weight in layer.weights]
-
-    weighted = ([layer for layer in model.layers if layer.weights] for model in (base, tuned))
-    for ours, theirs in itertools.zip_longest(*weighted):
-        if shapes(ours) != shapes(theirs):
-            raise InputError(
-                f"{path} does not match the base at the layer {(theirs or ours).name!r}: it has "
-                f"{shapes(theirs) or 'nothing'}, and the base {shapes(ours) or 'nothing'}. "
-                "Merge only models that were fine-tuned from the base."
-            )
 
 
 def _rows(path: Path, spec: tf.TensorSpec) -> tf.Tensor:

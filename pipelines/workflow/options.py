@@ -2,6 +2,15 @@ import dataclasses
 from typing import Literal
 
 from keras_models.options import InputError, Options, option
+from pipelines.data.options import Decimal
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class JoinOptions(Options):
+    model: str | None = option(None, "Which of the run's private models. By default its last.")
+    epochs: int = option(30, "Passes over the file.", least=1)
+    client: str | None = option(None, "Its name in the export. By default the file's.")
+    decimal: Decimal | None = option(None, "The decimal mark, if the file leaves it open.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

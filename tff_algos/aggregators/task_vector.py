@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.merging import MergeRule, content_seed
+from keras_models.merging import MergeRule, content_id
 from keras_models.network import derive_seed
 from tff_algos.aggregators.top_k import SumFactory
 
@@ -48,7 +48,7 @@ class TaskVectorFactory(tff.aggregators.WeightedAggregationFactory):
         @tff.tensorflow.computation(value_type, weight_type, tf.int32)
         def contribute(value: Any, weight: tf.Tensor, round_number: tf.Tensor) -> Any:
             weight = tf.cast(weight, tf.float32)
-            seed = content_seed(derive_seed(self._seed, round_number), value)
+            seed = derive_seed(self._seed, round_number, content_id(value))
             return rule.terms(rule.sparsify(value, seed), weight), weight
 
         value_sum = self._value_sum.create(contribute.type_signature.result[0])

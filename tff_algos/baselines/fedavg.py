@@ -5,11 +5,11 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.network import ModelFn, Network
-from tff_algos.averaging import build_averaging, supervised_work
+from tff_algos.averaging import AveragingMethod, build_averaging, supervised_work
 from tff_algos.local_training import Optimizer
-from tff_algos.method import Method
 from tff_algos.options import LocalOptions
 from tff_algos.rounds import Process
+from tff_algos.visits import Training
 
 
 def build_fedavg(
@@ -28,16 +28,14 @@ def build_fedavg(
     `get_model_weights` gives `Weights(trainable, statistics, frozen)`, and
     `process.network.set_weights` writes them into `process.network.model`.
     """
-    network = Network(model_fn())
-    work = supervised_work(network, local or LocalOptions(), strategy)
     return build_averaging(
-        network, work, seed=seed, aggregator=aggregator, server_optimizer=server_optimizer
+        Network(model_fn()),
+        supervised_work,
+        Training(local or LocalOptions(), seed, strategy),
+        aggregator=aggregator,
+        server_optimizer=server_optimizer,
     )
 
 
-class FedAvg(Method):
-    def build(self) -> Process:
-        setting = self.setting
-        return build_fedavg(
-            setting.start_model, local=setting.local, seed=setting.seed, strategy=setting.strategy
-        )
+class FedAvg(AveragingMethod):
+    work = staticmethod(supervised_work)

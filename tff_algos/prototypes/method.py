@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -13,10 +12,9 @@ import tensorflow_federated as tff
 
 from keras_models.architectures import check_name, smaller_models
 from keras_models.options import InputError, Options, apportion, option
-from tff_algos.method import Method, Population, sample
+from tff_algos.method import Cohort, Method, Population, sample
 from tff_algos.options import LocalOptions
 from tff_algos.prototypes.process import PrototypeProcess, Settings
-from tff_algos.rounds import Client
 
 _USUAL = {"small": 0.5, "medium": 0.3, "large": 0.2}  # and their shares of the clients
 
@@ -102,12 +100,10 @@ class PrototypeMethod(Method):
                     for own in self._roster
                 },
                 setting.server_rows("public")[0] if options.distill_epochs else None,
-                setting.local,
-                setting.seed,
+                setting.training,
                 tff.learning.optimizers.build_sgdm(
                     options.server_learning_rate, options.server_momentum or None
                 ),
-                setting.strategy,
             )
         )
 
@@ -119,8 +115,8 @@ class PrototypeMethod(Method):
         groups = zip(self._roster.values(), self._cohort_sizes, strict=True)
         return [client for clients, size in groups for client in sample(random, clients, size)]
 
-    def round(self, state: Any, cohort: list[Callable[[], Client]]) -> tuple[Any, dict[str, Any]]:
-        members, groups = iter(cohort), zip(self._roster, self._cohort_sizes, strict=True)
+    def round(self, state: Any, cohort: Cohort) -> tuple[Any, dict[str, Any]]:
+        members, groups = iter(cohort.clients), zip(self._roster, self._cohort_sizes, strict=True)
         return self.process.next(
             state, {own.name: [*itertools.islice(members, n)] for own, n in groups}
         )

@@ -18,21 +18,19 @@ from keras_models.network import ModelFn, Network, Weights
 from keras_models.options import InputError
 from tff_algos import averaging, rounds
 from tff_algos.local_training import Optimizer
-from tff_algos.options import LocalOptions
 from tff_algos.prototypes import teachers
 from tff_algos.prototypes.distillation import Distillation, task_spec
 from tff_algos.prototypes.options import DistillationOptions
 from tff_algos.rounds import Client, ServerState, Update
+from tff_algos.visits import Training
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     model_fns: Mapping[str, ModelFn]
     public_inputs: Any
-    local: LocalOptions
-    seed: int
+    training: Training
     server_optimizer: Optimizer | None
-    strategy: tf.distribute.Strategy | None
 
 
 class Averaged(NamedTuple):
@@ -58,7 +56,7 @@ class PrototypeProcess(abc.ABC):
         sparsify: Callable[[Any, tf.Tensor], Any] = lambda vector, _: vector,
     ) -> None:
         self.networks = {name: Network(model_fn()) for name, model_fn in settings.model_fns.items()}
-        self.options, self.seed = options, settings.seed
+        self.options, self.seed = options, settings.training.seed
         shapes = {
             name: (tuple(n.input_spec.shape[1:]), n.classes) for name, n in self.networks.items()
         }
@@ -69,7 +67,7 @@ class PrototypeProcess(abc.ABC):
         self._initial = {name: network.get_weights() for name, network in self.networks.items()}
         self._averaging = {name: _build_averaging(n, settings) for name, n in self.networks.items()}
         if options.distill_epochs:
-            job = Distillation(options, objective, sparsify, settings.seed, settings.strategy)
+            job = Distillation(options, objective, sparsify, self.seed, settings.training.strategy)
             classes = next(iter(self.networks.values())).classes
             self._distill = self.map_students(job.run, self.input_spec, task_spec(classes))
 
@@ -163,9 +161,11 @@ def _build_averaging(
 ) -> tuple[tff.Computation, tff.Computation]:
     """The first state, and `(S@SERVER, {client}@CLIENTS, public@SERVER ->
     <S@SERVER, report@SERVER, the average's logits@SERVER, {<logits, examples>}@CLIENTS>)`."""
-    work = averaging.supervised_work(network, settings.local, settings.strategy)
     start, run_round = averaging.build_round(
-        network, work, seed=settings.seed, server_optimizer=settings.server_optimizer
+        network,
+        averaging.supervised_work,
+        settings.training,
+        server_optimizer=settings.server_optimizer,
     )
     infer = tf.function(network.infer, autograph=False)
 

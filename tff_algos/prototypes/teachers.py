@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from keras_models.network import Output
-from tff_algos.local_training import cross_entropy
+from tff_algos.local_training import cross_entropy, divergence
 from tff_algos.prototypes.options import TeacherOptions
 
 _AEKD_TOLERANCE = 0.6  # the most that one teacher may weigh
@@ -57,15 +57,10 @@ def consensus_loss(dissent_weight: float) -> Objective:
         # All zeros on a row without a dissenter, which then adds nothing.
         dissent = _mix(_normalised(tf.where(dissents, weights, 0.0)), probabilities)
         return cross_entropy(consensus, student.logits) + dissent_weight * divergence(
-            dissent, student.logits, 1
+            dissent, student.logits
         )
 
     return Objective(loss)
-
-
-def divergence(target: tf.Tensor, logits: tf.Tensor, temperature: float) -> tf.Tensor:
-    each = target * (tf.math.log(target + 1e-30) - tf.nn.log_softmax(logits / temperature))
-    return temperature**2 * tf.reduce_mean(tf.reduce_sum(each, axis=1))
 
 
 def soft_target(rule: str, student: Output, lesson: Lesson, temperature: float) -> tf.Tensor:

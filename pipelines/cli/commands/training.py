@@ -1,8 +1,8 @@
 """The commands that train and judge models."""
 
 from pipelines.cli.commands.command import RUN, Command, out
-from pipelines.training.options import RuntimeOptions, TrainOptions
-from pipelines.workflow.options import MergeOptions
+from pipelines.training.options import EvaluateOptions, TrainOptions
+from pipelines.workflow.options import JoinOptions, MergeOptions
 from tff_algos.options import LocalOptions
 
 COMMANDS = {
@@ -22,8 +22,18 @@ COMMANDS = {
     "evaluate": Command(
         "Score a run's last checkpoint under each protocol.",
         {"run": RUN},
-        (RuntimeOptions,),
+        (EvaluateOptions,),
         show="run_text:show_summary",
+    ),
+    "join": Command(
+        "Give a new client a personal model from a finished run, as an export.",
+        {
+            "run": RUN,
+            "input": {"help": "The client's labelled rows, in any form that partition reads."},
+            "--out": out("The folder to write the next version in."),
+        },
+        (JoinOptions,),
+        writes=True,
     ),
     "merge": Command(
         "Merge Keras models that were fine-tuned from one base.",

@@ -9,10 +9,10 @@ import tensorflow_federated as tff
 from keras_models import routing
 from keras_models.inference import RoutedExperts
 from keras_models.network import Tensors, Weights, derive_seed
-from tff_algos import local_training, rounds
+from tff_algos import local_training
 from tff_algos.aggregators.top_k import PADDING, ExpertUpdates
-from tff_algos.options import LocalOptions
 from tff_algos.rounds import Client, Update
+from tff_algos.visits import Visit
 
 NOT_AN_ANCHOR = -1
 
@@ -21,28 +21,25 @@ class Result(NamedTuple):
     gate: Update
     experts: ExpertUpdates
     loss: tf.Tensor
+    steps: tf.Tensor
 
 
 @dataclasses.dataclass(frozen=True)
 class ClientWork:
     model: RoutedExperts
-    local: LocalOptions
     gate_learning_rate: float
-    strategy: tf.distribute.Strategy | None
 
     def choose(self, gate: Tensors, client: Client) -> tf.Tensor:
         """K keys. `federated_select` wants as many from everyone, so an anchor repeats its own."""
         top, _ = routing.top_experts(self.model.gate(gate, client["embedding"]), self.model.top_k)
         return tf.where(tf.equal(client["anchor"], NOT_AN_ANCHOR), top, client["anchor"])
 
-    def train(
-        self, gate: Tensors, keys: tf.Tensor, experts: Weights, client: Client, seed: tf.Tensor
-    ) -> Result:
+    def train(self, gate: Tensors, keys: tf.Tensor, experts: Weights, visit: Visit) -> Result:
         """`experts` are the K that `keys` name, stacked."""
         return tf.cond(
-            tf.equal(client["anchor"], NOT_AN_ANCHOR),
-            lambda: self._train(gate, keys, experts, client, seed, is_anchor=False),
-            lambda: self._train(gate, keys[:1], experts, client, seed, is_anchor=True),
+            tf.equal(visit.client["anchor"], NOT_AN_ANCHOR),
+            lambda: self._train(gate, keys, experts, visit, is_anchor=False),
+            lambda: self._train(gate, keys[:1], experts, visit, is_anchor=True),
         )
 
     def _train(
@@ -50,13 +47,11 @@ class ClientWork:
         gate: Tensors,
         keys: tf.Tensor,
         stacked: Weights,
-        client: Client,
-        seed: tf.Tensor,
+        visit: Visit,
         is_anchor: bool,
     ) -> Result:
         network, held = self.model.network, keys.shape[0]
         before = [routing.take(Update(*stacked[:2]), slot) for slot in range(held)]
-        offset = rounds.logit_offset(client, network, self.local)
 
         def loss(groups: Any, statistics: Any, batch: Any, step_seed: tf.Tensor) -> Any:
             x, y, embedding = batch
@@ -75,22 +70,15 @@ class ClientWork:
                 logits = tf.add_n([s * out.logits for s, out in zip(shares, outputs, strict=True)])
                 tie = 0.0
             penalty = tf.add_n([output.penalty for output in outputs])
-            fit = local_training.cross_entropy(y, logits + offset)
+            fit = visit.fit(y, logits)
             return fit + tie + penalty, [output.statistics for output in outputs]
 
-        trained = local_training.train(
+        trained = visit.train(
             loss,
             {"gate": gate, "experts": [expert.trainable for expert in before]},
             [expert.statistics for expert in before],
-            (client["x"], client["y"], client["embedding"]),
-            optimizers={
-                "gate": tff.learning.optimizers.build_sgdm(self.gate_learning_rate),
-                "experts": rounds.local_optimizer(self.local),
-            },
-            epochs=self.local.local_epochs,
-            batch_size=self.local.batch_size,
-            seed=seed,
-            strategy=self.strategy,
+            beside=(visit.client["embedding"],),
+            optimizers={"gate": tff.learning.optimizers.build_sgdm(self.gate_learning_rate)},
         )
         after = zip(trained.groups["experts"], trained.statistics, strict=True)
         updates = [Update.between(*pair) for pair in zip(before, after, strict=True)]
@@ -104,4 +92,5 @@ class ClientWork:
                 ),
             ),
             trained.loss,
+            trained.steps,
         )

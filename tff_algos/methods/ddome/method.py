@@ -42,9 +42,7 @@ class Ddome(Method):
             start,
             setting.server_rows("pretrain")[0],
             options=self.options,
-            local=setting.local,
-            seed=setting.seed,
-            strategy=setting.strategy,
+            **setting.training._asdict(),
         )
 
     def cohort(self, round_number: int) -> list[int]:

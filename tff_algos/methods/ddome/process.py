@@ -8,7 +8,7 @@ import tensorflow_federated as tff
 
 from keras_models import routing
 from keras_models.inference import Parameters, RoutedExperts
-from keras_models.network import ModelFn, Network, Tensors, Weights, derive_seed, size_in_bytes
+from keras_models.network import ModelFn, Network, Tensors, Weights, size_in_bytes
 from keras_models.options import InputError
 from keras_models.routing import CommonExpert, Mixture
 from tff_algos import rounds
@@ -18,6 +18,7 @@ from tff_algos.methods.ddome.client import NOT_AN_ANCHOR, ClientWork
 from tff_algos.methods.ddome.options import DdomeOptions
 from tff_algos.options import LocalOptions
 from tff_algos.rounds import Client, Report, ServerState, Update
+from tff_algos.visits import Training
 
 
 class DdomeProcess(rounds.Process):
@@ -104,13 +105,18 @@ def build_ddome(
     common = CommonExpert.fit(
         predictor.common, tf.cast(server_inputs, predictor.common.input_spec.dtype)
     )
-    work = ClientWork(predictor, local, settled.gate_learning_rate, strategy)
+    work = ClientWork(predictor, settled.gate_learning_rate)
     optimizer = server_optimizer or tff.learning.optimizers.build_sgdm(1.0)
-    return DdomeProcess(*_build_round(work, optimizer, sum_factory, seed), predictor, common, model)
+    return DdomeProcess(
+        *_build_round(work, optimizer, sum_factory, Training(local, seed, strategy)),
+        predictor,
+        common,
+        model,
+    )
 
 
 def _build_round(
-    work: ClientWork, optimizer: Optimizer, sum_factory: SumFactory | None, seed: int
+    work: ClientWork, optimizer: Optimizer, sum_factory: SumFactory | None, training: Training
 ) -> tuple[tff.Computation, tff.Computation]:
     predictor = work.model
     m, k = predictor.experts, predictor.top_k
@@ -134,14 +140,12 @@ def _build_round(
     def train(shared: Any, keys: tf.Tensor, selected: tf.data.Dataset, client: Client) -> Any:
         gate, frozen, round_number = shared
         held = selected.batch(k, drop_remainder=True).get_single_element()
-        client_seed = derive_seed(seed, round_number, client["id"])
-        result = work.train(
-            gate, keys, Weights(held.trainable, held.statistics, frozen), client, client_seed
-        )
+        visit = training.visit(client, round_number, predictor.network.classes)
+        result = work.train(gate, keys, Weights(held.trainable, held.statistics, frozen), visit)
         used = tf.math.count_nonzero(result.experts.keys >= 0)  # padding is not counted
         sent = m if sum_factory else used
         down, up = gate_bytes + used * expert_bytes, gate_bytes + sent * expert_bytes
-        report = Report.of(client, result.loss, down, up)
+        report = Report.of(client, result, down, up)
         return result.gate, result.experts, tf.cast(report.examples, tf.float32), report
 
     as_type, weight_type = tff.types.tensorflow_to_type, tff.TensorType(np.float32)

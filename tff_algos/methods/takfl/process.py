@@ -19,6 +19,7 @@ from tff_algos.options import LocalOptions
 from tff_algos.prototypes.process import Averaged, PrototypeProcess, Settings
 from tff_algos.prototypes.teachers import distillation_loss
 from tff_algos.rounds import Update
+from tff_algos.visits import Training
 
 
 class TakflProcess(PrototypeProcess):
@@ -38,7 +39,7 @@ class TakflProcess(PrototypeProcess):
         if options.lambdas == ("search",):
             if validation is None or not len(validation[1]):
                 raise InputError("Searching λ needs `validation` rows. Pass some, or set lambdas.")
-            self._evidence = rounds.as_arrays(validation, self.input_spec)
+            self._evidence = rounds.as_tensors(validation, self.input_spec)
             self._choose = self._build_choice(metric, per_layer)
         elif self._given is None:
             self._evidence = (self.public, tf.zeros([0], tf.int32))
@@ -138,7 +139,6 @@ def build_takfl(
         validation: Labelled rows `(x, y)` at the server, on which `metric` chooses λ.
         server_optimizer: Makes the averaging within each prototype FedOpt.
     """
-    settings = Settings(
-        model_fns, public_inputs, local or LocalOptions(), seed, server_optimizer, strategy
-    )
+    training = Training(local or LocalOptions(), seed, strategy)
+    settings = Settings(model_fns, public_inputs, training, server_optimizer)
     return TakflProcess(settings, options or TakflOptions(), validation, metric)

@@ -1,0 +1,94 @@
+"""What the accuracy benchmarks share: runs that are kept and never repeated, and table cells."""
+
+import argparse
+import csv
+import hashlib
+import json
+import statistics
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import pipelines
+
+SEEDS = (0, 1, 2)
+TUNING_SEED = 100  # its partitions choose settings, and give no final figure
+
+
+class Study:
+    def __init__(self, out: Path) -> None:
+        self.out = out
+        out.mkdir(parents=True, exist_ok=True)
+
+    def subset(self, file: Path, rows: int, seed: int) -> Path:
+        """Random training images and the test split. For tuning, other training images instead."""
+        path = self.out / f"{file.stem}-{rows}-{seed}.npz"
+        if not path.exists():
+            arrays = dict(np.load(file))
+            order = np.random.default_rng(seed).permutation(len(arrays["y_train"]))
+            for key in "xy":
+                shuffled = arrays[f"{key}_train"][order]
+                arrays[f"{key}_train"] = shuffled[:rows]
+                if seed == TUNING_SEED:
+                    arrays[f"{key}_test"] = shuffled[rows : rows + 2000]
+            np.savez(path, **arrays)
+        return path
+
+    def data(self, file: Path, **options: Any) -> Path:
+        path = self._place("data", file.name, options)
+        return path if path.exists() else pipelines.partition(file, path, **options)
+
+    def run(self, data: Path, **options: Any) -> dict[str, Any]:
+        """The summary, with the run's `path` and its `history`."""
+        path = self._place(options["method"], data.name, options)
+        if not (path / "summary.json").exists():
+            self.train(data, path, options)
+        with (path / "metrics.csv").open() as file:
+            history = list(csv.DictReader(file))
+        return {**json.loads((path / "summary.json").read_text()), "path": path, "history": history}
+
+    def train(self, data: Path, path: Path, options: dict[str, Any]) -> None:
+        pipelines.train(data, path, resume=True, **options)
+
+    def _place(self, kind: str, source: str, options: dict[str, Any]) -> Path:
+        text = json.dumps([source, options], sort_keys=True, default=str)
+        return self.out / f"{kind}-{hashlib.sha256(text.encode()).hexdigest()[:10]}"
+
+
+def command_line(description: str | None, stages: Iterable[str], *files: str) -> Any:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("stages", nargs="+", choices=list(stages))
+    for name in files:
+        parser.add_argument(f"--{name}", type=Path, required=True)
+    parser.add_argument("--out", type=Path, required=True, help="where runs are kept")
+    arguments = parser.parse_args()
+    arguments.study = Study(arguments.out)
+    return arguments
+
+
+def mean(shares: Iterable[float]) -> str:
+    return f"{100 * statistics.mean(map(float, shares)):.1f}"
+
+
+def each(shares: Iterable[float]) -> str:
+    """The mean in percent, then each."""
+    shares = list(shares)
+    return f"{mean(shares)} ({', '.join(mean([share]) for share in shares)})"
+
+
+def megabytes(summaries: Iterable[dict[str, Any]]) -> str:
+    return f"{statistics.mean(s['bytes_down'] + s['bytes_up'] for s in summaries) / 1e6:,.0f}"
+
+
+def header(*titles: str) -> None:
+    print()
+    row(*titles)
+    print("|---" * len(titles) + "|")
+
+
+def row(*cells: Any) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)

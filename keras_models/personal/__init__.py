@@ -1,0 +1,1 @@
+"""Models of which each client has its own. Start reading at `parts.py`."""

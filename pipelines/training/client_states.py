@@ -1,0 +1,73 @@
+"""What clients keep between rounds: an immutable file for each client and round that changed it.
+
+A checkpoint lists the files that belong to it, so renaming the checkpoint commits them too. A file
+that no checkpoint lists is ignored, and later removed.
+"""
+
+import hashlib
+import io
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_models.options import InputError
+from tfx_artifacts import arrays
+
+
+class Entry(NamedTuple):
+    id: str
+    file: str
+    sha256: str
+
+
+class ClientStates:
+    """The states as one checkpoint lists them, and as later rounds change them."""
+
+    def __init__(self, folder: Path, listed: Mapping[int, Entry]) -> None:
+        self._folder = folder
+        self.entries = dict(listed)
+        self._uncommitted: set[int] = set()
+
+    def load(self, number: int) -> dict[str, np.ndarray] | None:
+        """None only for a client that has never had a state."""
+        if (entry := self.entries.get(number)) is None:
+            return None
+        path = self._folder / entry.file
+        content = path.read_bytes() if path.is_file() else b""
+        if hashlib.sha256(content).hexdigest() != entry.sha256:
+            raise InputError(
+                f"The state of the client {entry.id!r}, {path}, is missing or damaged. Restore it "
+                "from a copy, or remove the run's last checkpoint to go back to the one before."
+            )
+        with np.load(io.BytesIO(content), allow_pickle=False) as file:
+            return dict(file)
+
+    def save(self, number: int, id: str, round_number: int, state: Any) -> None:
+        """Threads may save different clients at once."""
+        content = arrays.to_bytes(state)
+        digest = hashlib.sha256(content).hexdigest()
+        entry = Entry(
+            id, f"{number // 1000:04}/{number:07}-{round_number}-{digest[:8]}.npz", digest
+        )
+        if entry == (earlier := self.entries.get(number)):
+            return
+        path = self._folder / entry.file
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+        if earlier and number in self._uncommitted:
+            (self._folder / earlier.file).unlink()
+        self.entries[number] = entry
+        self._uncommitted.add(number)
+
+    def seal(self) -> list[Path]:
+        """The files written since the last call, which are never removed here again."""
+        fresh, self._uncommitted = self._uncommitted, set()
+        return [self._folder / self.entries[number].file for number in fresh]
+
+    def remove_all_but(self, kept: Iterable[Entry]) -> None:
+        names = {entry.file for entry in kept}
+        for path in self._folder.glob("*/*.npz"):
+            if f"{path.parent.name}/{path.name}" not in names:
+                path.unlink()

@@ -1,0 +1,52 @@
+"""`evaluate --diagnostics`: how sharp a run's model is, and how two clients' models average."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_models.options import InputError
+from pipelines.data.dataset import Dataset
+from pipelines.training.job import Job
+from pipelines.training.run import Run
+from pipelines.training.setup import set_up
+from tff_algos import landscape
+from tff_algos.averaging import AveragingMethod
+from tfx_artifacts import arrays
+
+_CLIENTS, _ROWS_EACH = 8, 256
+_POSITIONS = [step / 10 for step in range(11)]
+
+
+def diagnose(run: Run, dataset: Dataset) -> dict[str, Any]:
+    """On training rows of the largest clients, so that it reads no held-out row."""
+    job = Job.of(dataset, run.manifest["options"])
+    if not issubclass(job.method_class, AveragingMethod) or len(job.population.ids) < 2:
+        raise InputError(
+            "--diagnostics needs two clients or more, and a method that only averages one model, "
+            f"such as lss or fedavg. Leave it out for {run.path}."
+        )
+    feed, method = set_up(dataset, job, run)
+    assert isinstance(method, AveragingMethod)
+    state = arrays.load(run.last_checkpoint().state_file, method.initialize())
+    sizes, seed, network = job.population.sizes, job.train.seed, method.process.network
+    largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:_CLIENTS]
+
+    def sample(number: int) -> landscape.Rows:
+        x, y = feed.read(number)
+        rows = np.random.default_rng([seed, number]).permutation(len(y))[:_ROWS_EACH]
+        return tf.gather(x, rows), tf.gather(y, rows)
+
+    rows, pair = [sample(number) for number in largest], largest[:2]
+    ends = method.local_models(state, [method.client(n, *feed.read(n)) for n in pair])
+    losses = landscape.loss_along_line(network, ends, rows[:2], _POSITIONS)
+    chord = np.interp(_POSITIONS, [0, 1], [losses[0], losses[-1]])
+    return {
+        "top_eigenvalue": landscape.top_eigenvalue(network, state.model, rows, seed)._asdict(),
+        "line": {
+            "clients": [job.population.ids[number] for number in pair],
+            "positions": _POSITIONS,
+            "losses": losses,
+            "barrier": float(np.max(losses - chord)),
+        },
+    }

@@ -1,0 +1,71 @@
+"""From a job to its method, ready to run rounds."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from keras_models.architectures import ModelSpec
+from keras_models.network import Network
+from keras_models.options import option_value
+from pipelines.data.dataset import Dataset
+from pipelines.training import devices
+from pipelines.training.feed import Feed
+from pipelines.training.job import Job
+from pipelines.training.run import Run
+from pipelines.training.start import Start, make_starts
+from tff_algos.method import Method, Setting
+from tff_algos.visits import Training
+from tfx_artifacts import arrays
+
+_log = logging.getLogger("fedweave")
+
+
+def set_up(dataset: Dataset, job: Job, run: Run | None) -> tuple[Feed, Method]:
+    """With the starts that `run` has stored, or else with new ones."""
+    options = job.train
+    strategy = devices.choose_strategy(options.strategy, options.runtime)
+    feed = Feed(dataset, options.cache_megabytes, options.clients_per_round)
+    public = feed.read_file(Path(options.public_data)) if options.public_data else None
+
+    def server_rows(pool: str) -> Any:
+        if pool == "public" and public is not None:
+            return public, None
+        x, y = feed.read(*dataset.pools[pool]["parts"])
+        return x, None if pool == "public" else y
+
+    names = job.method_class.models(job.own, job.model)
+    starts = (
+        _stored_starts(run, names, feed) if run else make_starts(names, feed, options, strategy)
+    )
+    setting = Setting(
+        population=job.population,
+        model=job.model,
+        specs={name: start.spec for name, start in starts.items()},
+        starts={name: start.weights for name, start in starts.items()},
+        server_rows=server_rows,
+        metric=options.metric,
+        clients_per_round=options.clients_per_round,
+        training=Training(job.local, options.seed, strategy),
+    )
+    return feed, job.method_class(setting, job.own)
+
+
+def announce(job: Job, method: Method) -> None:
+    """Says which devices train, and with which of the method's options that aren't defaults."""
+    used = " and ".join(devices.describe(method.setting.training.strategy)["devices"])
+    own = "; ".join(
+        f"{name}={option_value(value)}"
+        for name, value in vars(job.own).items()
+        if value != getattr(type(job.own), name)
+    )
+    _log.info("Training %s%s on %s.", job.train.method, f" ({own})" if own else "", used)
+
+
+def _stored_starts(run: Run, names: list[str], feed: Feed) -> dict[str, Start]:
+    specs = {name: ModelSpec(name, feed.encoder.shape, len(feed.dataset.classes)) for name in names}
+    specs |= {
+        name: ModelSpec.from_json(own) for name, own in run.manifest.get("models", {}).items()
+    }
+    like = {name: Network(spec.build()).weight_spec for name, spec in specs.items()}
+    weights = arrays.load(run.start_file, like)
+    return {name: Start(spec, weights[name]) for name, spec in specs.items()}

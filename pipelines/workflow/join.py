@@ -1,0 +1,77 @@
+"""`join`: a personal model for a client that took no part in a run."""
+
+import dataclasses
+import logging
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from keras_models.encoders import Encoder
+from keras_models.options import InputError, choose, deal_options
+from pipelines.data.readers.source import LABEL
+from pipelines.data.unlabelled import read_unlabelled
+from pipelines.training import devices
+from pipelines.training.feed import encode_table
+from pipelines.training.options import RuntimeOptions, TrainOptions
+from pipelines.training.registry import load_method
+from pipelines.training.run import Run
+from pipelines.training.trained import PersonalRun
+from pipelines.workflow.export import write_export
+from pipelines.workflow.options import JoinOptions
+from tff_algos import rounds
+from tff_algos.options import LocalOptions
+from tff_algos.personal.method import PersonalMethod
+from tff_algos.personal.process import build_personalization
+from tff_algos.visits import Training
+from tfx_artifacts import exports
+
+_log = logging.getLogger("fedweave")
+_NEWCOMER = -1  # no client of a dataset has this number
+
+
+def join(
+    run: str | PathLike[str], input: str | PathLike[str], out: str | PathLike[str], **options: Any
+) -> Path:
+    """Trains private parts on the labelled file `input`, against the run's shared parts, and
+    exports them under `out`. The run is not changed. `options` are the fields of `JoinOptions`."""
+    (settings,) = deal_options(options, JoinOptions)
+    found, version = Run(Path(run)), exports.next_version(Path(out))
+    manifest = found.manifest
+    method = load_method(manifest["options"]["method"])
+    if not issubclass(method, PersonalMethod):
+        raise InputError(
+            f"The clients of {run} share their models, so a new one needs no training. Export the "
+            "run, and predict with that."
+        )
+    names = [spec["name"] for spec in manifest["predictor"]["architectures"]]
+    index = names.index(choose("model of this run", settings.model or names[-1], names))
+    train, local, own = deal_options(
+        manifest["options"], TrainOptions, LocalOptions, method.options_class
+    )
+    training = Training(dataclasses.replace(local, local_epochs=settings.epochs), train.seed)
+    with devices.open_runtime(RuntimeOptions()):
+        x, y = _read(Path(input), manifest, settings)
+        personal = PersonalRun(found, found.last_checkpoint())
+        client = rounds.make_client((x, y), _NEWCOMER, personal.models.network.input_spec)
+        _log.info("Training %s on %s examples.", names[index], f"{len(y):,}")
+        personalize = build_personalization(personal.models, method.work_class(own), training)
+        (state,) = personalize(personal.server_model, [client], [personal.new_state(index)])
+    if not np.isfinite(state["weights"]).all():
+        raise InputError(f"Training on {input} diverged. Try fewer --epochs, or another --model.")
+    return write_export(personal.model(settings.client or Path(input).stem, index, state), version)
+
+
+def _read(path: Path, manifest: dict[str, Any], settings: JoinOptions) -> tuple[Any, np.ndarray]:
+    table, shape = read_unlabelled(
+        path, manifest, decimal=settings.decimal, test_split=False, labelled=True
+    )
+    labels = pc.index_in(table[LABEL], pa.array(manifest["classes"]))
+    if labels.null_count:
+        unknown = table[LABEL].filter(labels.is_null())[0].as_py()
+        choose(f"label in {path}:", unknown, manifest["classes"])
+    features = manifest["features"]
+    return encode_table(Encoder(features), features, table, shape), labels.to_numpy()

@@ -1,0 +1,73 @@
+"""FedKD (Wu et al. 2022, arXiv:2108.13323): a private teacher and a shared student teach each
+other, and the student's update travels as a truncated SVD."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import tensorflow as tf
+
+from keras_models.network import derive_seed, size_in_bytes
+from keras_models.options import option
+from keras_models.personal.forms import BesideShared
+from keras_models.personal.parts import Parts, project
+from tff_algos.local_training import divergence
+from tff_algos.personal.method import PersonalMethod
+from tff_algos.personal.options import ArchitectureOptions
+from tff_algos.personal.work import Outcome, PersonalWork, Upload, train_parts
+from tff_algos.visits import Visit
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FedKdOptions(ArchitectureOptions):
+    first_energy: float = option(0.95, "Share of an update's energy to keep.", least=0, below=1)
+    last_energy: float = option(0.98, "The share that it rises to.", least=0, below=1)
+    energy_rounds: int = option(100, "Rounds over which it rises.", least=1)
+
+
+class MutualWork(PersonalWork):
+    def train(
+        self, model: BesideShared, parts: Parts, visit: Visit, held: Collection[str]
+    ) -> Outcome:
+        def loss(parts: Parts, x: tf.Tensor, y: tf.Tensor, seed: tf.Tensor) -> Any:
+            teacher = model.network(parts["private"], x, seed)
+            student = model.shared(parts["shared"], x, derive_seed(seed, -1))
+            fit = visit.fit(y, teacher.logits) + visit.fit(y, student.logits)
+            lessons = tf.reduce_mean((teacher.features - project(parts, student.features)) ** 2)
+            for own, other in ((teacher, student), (student, teacher)):
+                lessons += divergence(tf.stop_gradient(tf.nn.softmax(other.logits)), own.logits)
+            # A few rows are soon fitted exactly, and the quotient would then grow without bound.
+            total = fit + lessons / tf.stop_gradient(tf.maximum(fit, 1.0))
+            statistics = {"private": teacher.statistics, "shared": student.statistics}
+            return total + teacher.penalty + student.penalty, statistics
+
+        return train_parts(loss, parts, visit, held)
+
+    def upload(self, before: Parts, after: Parts, visit: Visit) -> Upload:
+        whole, options = super().upload(before, after, visit), self.options
+        progress = tf.minimum(tf.cast(visit.round, tf.float32) / options.energy_rounds, 1.0)
+        energy = options.first_energy + progress * (options.last_energy - options.first_energy)
+        update = whole.value["shared"]
+        tensors, counts = zip(*(truncated(one, energy) for one in update.trainable), strict=True)
+        size = 4 * tf.add_n(counts) + size_in_bytes(update.statistics)
+        return Upload({"shared": update._replace(trainable=tensors)}, whole.weight, size)
+
+
+def truncated(tensor: tf.Tensor, energy: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    """What the server rebuilds, and how many numbers travelled. A tensor goes whole if its
+    factors would be no smaller."""
+    whole = tf.constant(tensor.shape.num_elements(), tf.int64)
+    if tensor.shape.rank < 2:
+        return tensor, whole
+    matrix = tf.reshape(tensor, [-1, tensor.shape[-1]])
+    values, left, right = tf.linalg.svd(matrix)
+    kept = tf.cumsum(values**2, exclusive=True) < energy * tf.reduce_sum(values**2)
+    count = tf.math.count_nonzero(kept) * (sum(matrix.shape) + 1)
+    rebuilt = tf.matmul(left * tf.where(kept, values, 0.0), right, transpose_b=True)
+    smaller = (count < whole) & tf.reduce_all(tf.math.is_finite(values))
+    return tf.where(smaller, tf.reshape(rebuilt, tensor.shape), tensor), tf.minimum(count, whole)
+
+
+class FedKd(PersonalMethod):
+    options_class = FedKdOptions
+    form, work_class = BesideShared, MutualWork

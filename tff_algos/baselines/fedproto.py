@@ -1,0 +1,57 @@
+"""FedProto (Tan et al. 2022, arXiv:2105.00243): only each class's mean representation travels."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import tensorflow as tf
+
+from keras_models.network import Weights
+from keras_models.options import option
+from keras_models.personal.forms import NearestMean
+from keras_models.personal.parts import Parts, project
+from tff_algos.personal.method import PersonalMethod
+from tff_algos.personal.options import ArchitectureOptions
+from tff_algos.personal.work import Outcome, PersonalWork, Upload, train_parts
+from tff_algos.visits import Visit
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FedProtoOptions(ArchitectureOptions):
+    pull: float = option(1.0, "Weight of the mean squared distance to a class's mean.", least=0)
+
+
+class MeansWork(PersonalWork):
+    def train(
+        self, model: NearestMean, parts: Parts, visit: Visit, held: Collection[str]
+    ) -> Outcome:
+        means, known = parts["means"].statistics
+
+        def loss(parts: Parts, x: tf.Tensor, y: tf.Tensor, seed: tf.Tensor) -> Any:
+            output = model.network(parts["private"], x, seed)
+            gaps = (project(parts, output.features) - tf.gather(means, y)) ** 2
+            distance = tf.reduce_mean(gaps * tf.gather(known, y)[:, None])
+            total = visit.fit(y, output.logits) + self.options.pull * distance + output.penalty
+            return total, {"private": output.statistics}
+
+        done = train_parts(loss, parts, visit, held)
+        x, y, classes = visit.client["x"], visit.client["y"], model.network.classes
+        own = tf.math.unsorted_segment_mean(model.represent(done.parts, x), y, classes)
+        has = tf.sign(tf.math.unsorted_segment_sum(tf.ones_like(y, tf.float32), y, classes))
+        new = {"means": Weights((), (own, has), ()), "held": Weights((), (has,), ())}
+        return done._replace(parts={**done.parts, **new})
+
+    def upload(self, before: Parts, after: Parts, visit: Visit) -> Upload:
+        own, has = after["means"].statistics
+        return Upload((own, has), tf.ones([]), 4 * own.shape[1] * tf.math.count_nonzero(has))
+
+    def apply(self, shared: Parts, mean: Any) -> Parts:
+        """Each class over the clients that hold it. One that nobody held stays as it was."""
+        (old, known), (sums, shares) = shared["means"].statistics, mean
+        means = tf.where(shares[:, None] > 0, tf.math.divide_no_nan(sums, shares[:, None]), old)
+        return {"means": Weights((), (means, tf.maximum(known, tf.sign(shares))), ())}
+
+
+class FedProto(PersonalMethod):
+    options_class = FedProtoOptions
+    form, work_class = NearestMean, MeansWork

@@ -1,0 +1,74 @@
+"""Model soups (Wortsman et al. 2022, arXiv:2203.05482) as a client's work: it returns the mean of
+independent fine-tunings at different rates."""
+
+import dataclasses
+from typing import Any, Literal
+
+import tensorflow as tf
+
+from keras_models import merging
+from keras_models.network import Network, Weights
+from keras_models.options import Options, option
+from tff_algos.averaging import AveragingMethod, Worked, supervised_work
+from tff_algos.options import SILO_DEFAULTS
+from tff_algos.rounds import Update
+from tff_algos.visits import Visit
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SoupsOptions(Options):
+    ingredients: int = option(4, "Fine-tunings of --local_epochs each.", least=1)
+    rate_spread: float = option(3.0, "Their rates run from 1/this to this times the rate.", least=1)
+    soup: Literal["uniform", "greedy"] = option(
+        "uniform", "greedy adds one only if accuracy on a client's held-out rows does not fall."
+    )
+    holdout_share: float = option(0.1, "Those rows, for greedy.", least=0.01, below=1)
+
+
+def soup(network: Network, start: Weights, visit: Visit, options: SoupsOptions) -> Worked:
+    count = options.ingredients
+    if options.soup == "greedy":
+        visit, (x, y) = visit.hold_out(options.holdout_share)
+
+    def fine_tune(number: tf.Tensor) -> Any:
+        scale = options.rate_spread ** (
+            (2 * tf.cast(number, tf.float32) - count + 1) / max(count - 1, 1)
+        )
+        optimizers = {"model": visit.optimizer(scale)}
+        done = supervised_work(network, start, visit.along(number), optimizers=optimizers)
+        return merging.flatten(Update.between(start, done.weights)), done.loss, done.steps
+
+    def model(flat: tf.Tensor) -> Weights:
+        return merging.unflatten(flat, Update(*start[:2])).added_to(start)
+
+    def hits(flat: tf.Tensor) -> tf.Tensor:
+        guesses = tf.argmax(network.infer(model(flat), x) + visit.offset, 1, tf.int32)
+        return tf.math.count_nonzero(tf.equal(guesses, y), dtype=tf.int32)
+
+    updates, losses, steps = tf.map_fn(
+        fine_tune, tf.range(count), fn_output_signature=(tf.float32, tf.float32, tf.int32)
+    )
+    mean = greedy_mean(updates, hits) if options.soup == "greedy" else tf.reduce_mean(updates, 0)
+    return Worked(model(mean), tf.reduce_mean(losses), tf.reduce_sum(steps))
+
+
+def greedy_mean(vectors: tf.Tensor, score: Any) -> tf.Tensor:
+    """Takes the rows from the best down, and keeps each that leaves the mean no worse."""
+    scores = tf.map_fn(score, vectors, fn_output_signature=tf.int32)
+    ranked = tf.gather(vectors, tf.argsort(-scores, stable=True))
+
+    def consider(kept: Any, vector: tf.Tensor) -> Any:
+        mean, size, best = kept
+        tried = mean + (vector - mean) / (size + 1)
+        found = score(tried)
+        return tf.cond(found >= best, lambda: (tried, size + 1, found), lambda: kept)
+
+    return tf.foldl(consider, ranked[1:], (ranked[0], tf.ones([]), tf.reduce_max(scores)))[0]
+
+
+class Soups(AveragingMethod):
+    options_class = SoupsOptions
+    defaults = SILO_DEFAULTS
+
+    def work(self, network: Network, weights: Weights, visit: Visit) -> Worked:
+        return soup(network, weights, visit, self.options)

@@ -1,0 +1,97 @@
+"""What an LSS client does. Each member of its pool is a flat offset from the broadcast model g."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from keras_models.merging import flatten, unflatten
+from keras_models.network import Network, Weights, derive_seed
+from tff_algos.averaging import Worked
+from tff_algos.local_training import Groups
+from tff_algos.methods.lss.options import LssOptions
+from tff_algos.visits import Visit
+
+_SCALE_ROWS = 256
+
+
+def superior_soup(network: Network, start: Weights, visit: Visit, options: LssOptions) -> Worked:
+    """Batch-norm statistics are not pooled. They run on from member to member, so that the last
+    are measured at points whose expectation is the model returned."""
+    g = flatten(start.trainable)
+    relative = options.lambda_scale == "gradient" and (options.affinity or options.diversity)
+    scale = _gradient_norm(network, start, visit) if relative else 1.0
+
+    def add_member(pool: tf.Tensor, statistics: Any, loss: tf.Tensor, steps: tf.Tensor) -> Any:
+        size = tf.shape(pool)[0]
+        # Affinity weighs the distance to member 0, which is g, and diversity those to all.
+        pulls = options.affinity * tf.one_hot(0, size) - options.diversity / tf.cast(size, g.dtype)
+
+        def within_pool(groups: Groups, seed: tf.Tensor) -> Groups:
+            offset = groups["model"]
+            if options.interpolation == "random":
+                shares = convex_weights(size + 1, seed)
+                offset = shares[-1] * offset + _weighted_sum(shares[:-1], pool)
+            return {"model": unflatten(g + offset, start.trainable)}
+
+        def distances(groups: Groups) -> tf.Tensor:
+            # Without diversity only the distance to g is needed.
+            used = size if options.diversity else 1
+            return weighted_distances(groups["model"], pool[:used], scale * pulls[:used])
+
+        trained = visit.along(size).train_model(
+            network,
+            Weights(tf.reduce_mean(pool, axis=0), statistics, start.frozen),
+            evaluate_at=within_pool,
+            penalty=distances if options.affinity or options.diversity else None,
+        )
+        pool = tf.concat([pool, trained.groups["model"][None]], axis=0)
+        return pool, trained.statistics, loss + trained.loss, steps + trained.steps
+
+    only_g = tf.compat.v1.placeholder_with_default(tf.zeros_like(g)[None], [None, g.shape[0]])
+    pool, statistics, loss, steps = tf.while_loop(
+        lambda pool, *_: tf.shape(pool)[0] <= options.pool_size,
+        add_member,
+        (only_g, start.statistics, 0.0, 0),
+    )
+    mean = unflatten(g + tf.reduce_mean(pool, axis=0), start.trainable)
+    return Worked(Weights(mean, statistics, start.frozen), loss / options.pool_size, steps)
+
+
+def convex_weights(count: Any, seed: tf.Tensor) -> tf.Tensor:
+    """A draw from Dirichlet(1): exponentials, normalised."""
+    draws = -tf.math.log(tf.random.stateless_uniform([count], seed, 1e-12, 1.0))
+    return draws / tf.reduce_sum(draws)
+
+
+def weighted_distances(member: tf.Tensor, pool: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
+    """`sum_n weights[n] · ‖member − pool[n]‖`. At a distance of 0, where the first member starts
+    and the norm has no gradient, it takes 0 for one."""
+
+    @tf.custom_gradient
+    def total(member: tf.Tensor) -> Any:
+        gaps = member - pool
+        norms = tf.sqrt(tf.matmul(gaps[:, None], gaps[:, :, None])[:, 0, 0])
+        slopes = tf.math.divide_no_nan(weights, norms)
+        return tf.reduce_sum(weights * norms), lambda up: _weighted_sum(up * slopes, gaps)
+
+    return total(member)
+
+
+def _weighted_sum(weights: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(tf.matmul(weights[None], rows), [-1])
+
+
+def _gradient_norm(network: Network, weights: Weights, visit: Visit) -> tf.Tensor:
+    """A distance's gradient has length 1 for any model. Times this, a λ is a share of the loss's
+    own pull, and so means the same for any model."""
+    x, y, seed = visit.client["x"], visit.client["y"], derive_seed(visit.seed, -1)
+    rows = tf.argsort(tf.random.stateless_uniform(tf.shape(y), seed))[:_SCALE_ROWS]
+
+    def measure() -> tf.Tensor:
+        with tf.GradientTape() as tape:
+            tape.watch(weights.trainable)
+            logits = network(weights, tf.gather(x, rows), seed).logits
+            loss = visit.fit(tf.gather(y, rows), logits)
+        return tf.linalg.global_norm(tape.gradient(loss, weights.trainable))
+
+    return tf.cond(tf.size(y) > 0, measure, lambda: 0.0)

@@ -1,0 +1,113 @@
+"""LSS as a whole process, and as a part for TFF's own composer."""
+
+import collections
+import functools
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models.merging import content_id
+from keras_models.network import ModelFn, Network, Weights
+from tff_algos import rounds
+from tff_algos.averaging import AveragingMethod, Worked, build_averaging
+from tff_algos.local_training import Optimizer
+from tff_algos.methods.lss.client import superior_soup
+from tff_algos.methods.lss.options import LssOptions
+from tff_algos.options import SILO_DEFAULTS, SILO_TRAINING, LocalOptions
+from tff_algos.visits import Training, Visit
+
+
+def build_lss(
+    model_fn: ModelFn,
+    *,
+    options: LssOptions | None = None,
+    local: LocalOptions | None = None,
+    seed: int = 0,
+    aggregator: tff.aggregators.WeightedAggregationFactory | None = None,
+    server_optimizer: Optimizer | None = None,
+    strategy: tf.distribute.Strategy | None = None,
+) -> rounds.Process:
+    """LSS from the weights of `model_fn()`, which should be pretrained.
+
+    `next: (S@SERVER, {<id, x[?, ...], y[?]>}@CLIENTS -> <state=S@SERVER, metrics@SERVER>)`
+
+    Without `local`, each member trains as `fedweave train --method lss` does by default.
+    """
+    return build_averaging(
+        Network(model_fn()),
+        functools.partial(superior_soup, options=options or LssOptions()),
+        Training(local or LocalOptions(**SILO_TRAINING), seed, strategy),
+        aggregator=aggregator,
+        server_optimizer=server_optimizer,
+    )
+
+
+def build_lss_client_work(
+    model_fn: ModelFn,
+    element_spec: Any,
+    *,
+    options: LssOptions | None = None,
+    local: LocalOptions | None = None,
+    seed: int = 0,
+) -> tff.learning.templates.ClientWorkProcess:
+    """LSS's client work, for `tff.learning.templates.compose_learning_process`.
+
+    `next: (round@SERVER, {ModelWeights}@CLIENTS, {element*}@CLIENTS ->
+    <state=round@SERVER, result={<update, update_weight>}@CLIENTS, measurements@SERVER>)`
+
+    An element is a pair `(x, y)` or `{"x", "y"}`, batched or not. As in TFF's own client works,
+    the update is the trainable weights before less after, weighted by example count. So batch-norm
+    statistics stay as they were: `build_lss` averages them.
+    """
+    network, settings = Network(model_fn()), options or LssOptions()
+    training = Training(local or LocalOptions(**SILO_TRAINING), seed)
+    weights_spec = tff.learning.models.ModelWeights(
+        *(
+            [tf.TensorSpec(variable.shape, variable.dtype) for variable in group]
+            for group in (network.model.trainable_weights, network.model.non_trainable_weights)
+        )
+    )
+    data_type = tff.SequenceType(tff.types.tensorflow_to_type(element_spec))
+    model_bytes = rounds.travelling_bytes(network.weight_spec)
+
+    @tff.tensorflow.computation(weights_spec, data_type, tf.int32)
+    def work(model: Any, dataset: tf.data.Dataset, round_number: tf.Tensor) -> Any:
+        x, y = rounds.as_tensors(dataset, network.input_spec)
+        client = {"id": content_id(x), "x": x, "y": y}  # TFF's clients have no id
+        start = network.sort_weights(model.trainable, model.non_trainable)
+        visit = training.visit(client, round_number, network.classes)
+        done = superior_soup(network, start, visit, settings)
+        update = list(map(tf.subtract, start.trainable, done.weights.trainable))
+        report = rounds.Report.of(client, done, model_bytes, model_bytes)
+        return tff.learning.templates.ClientResult(update, visit.examples), report
+
+    @tff.federated_computation
+    def initialize() -> Any:
+        return tff.federated_value(np.int32(0), tff.SERVER)
+
+    @tff.federated_computation(
+        initialize.type_signature.result,
+        rounds.at_clients(weights_spec),
+        tff.FederatedType(data_type, tff.CLIENTS),
+    )
+    def next_fn(state: Any, weights: Any, data: Any) -> Any:
+        result, report = tff.federated_map(work, (weights, data, tff.federated_broadcast(state)))
+        metrics = tff.federated_map(rounds.round_metrics, tff.federated_sum(report))
+        return tff.templates.MeasuredProcessOutput(
+            tff.federated_map(tff.tensorflow.computation(lambda count: count + 1), state),
+            result,
+            tff.federated_zip(collections.OrderedDict(train=metrics)),
+        )
+
+    return tff.learning.templates.ClientWorkProcess(initialize, next_fn)
+
+
+class Lss(AveragingMethod):
+    options_class = LssOptions
+    protocol = "global_test"
+    defaults = SILO_DEFAULTS
+
+    def work(self, network: Network, weights: Weights, visit: Visit) -> Worked:
+        return superior_soup(network, weights, visit, self.options)

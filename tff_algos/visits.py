@@ -1,0 +1,105 @@
+"""A client's turn in a round, and the local training that it means whatever the method."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models import label_shift
+from keras_models.network import Network, Weights, derive_seed
+from tff_algos import local_training
+from tff_algos.local_training import Groups, Loss, Optimizer, Trained
+from tff_algos.options import LocalOptions
+from tff_algos.rounds import Client
+
+
+class Training(NamedTuple):
+    """How all clients train."""
+
+    local: LocalOptions
+    seed: int
+    strategy: tf.distribute.Strategy | None = None
+
+    def visit(self, client: Client, round_number: Any, classes: int) -> "Visit":
+        offset = label_shift.training_offset(client["y"], classes) if self.local.adapt else 0.0
+        seed = derive_seed(self.seed, round_number, client["id"])
+        return Visit(self, client, round_number, seed, offset)
+
+
+@dataclasses.dataclass(frozen=True)
+class Visit:
+    training: Training
+    client: Client
+    round: tf.Tensor  # how many rounds came before
+    seed: tf.Tensor
+    offset: tf.Tensor | float  # what `adapt` adds to the logits
+
+    @property
+    def examples(self) -> tf.Tensor:
+        return tf.cast(tf.size(self.client["y"]), tf.float32)
+
+    def along(self, *path: Any) -> "Visit":
+        """The same visit with other random draws, for one of several local runs."""
+        return dataclasses.replace(self, seed=derive_seed(self.seed, *path))
+
+    def hold_out(self, share: float) -> tuple["Visit", tuple[tf.Tensor, tf.Tensor]]:
+        """The visit without some rows, and those. They are the same in every round."""
+        client, count = self.client, tf.size(self.client["y"])
+        seed = derive_seed(self.training.seed, -4, client["id"])
+        order = tf.argsort(tf.random.stateless_uniform([count], seed), stable=True)
+        wanted = tf.cast(tf.math.ceil(share * tf.cast(count, tf.float32) - 1e-4), tf.int32)
+        held = tf.minimum(wanted, tf.maximum(count - 1, 0))
+        rest = {key: tf.gather(client[key], order[held:]) for key in "xy"}
+        x, y = (tf.gather(client[key], order[:held]) for key in "xy")
+        return dataclasses.replace(self, client={**client, **rest}), (x, y)
+
+    def optimizer(self, scale: Any = 1.0) -> Optimizer:
+        """The clients' optimizer, at `scale` times its rate."""
+        local = self.training.local
+        if local.optimizer == "adam":
+            return tff.learning.optimizers.build_adam(scale * local.learning_rate)
+        return tff.learning.optimizers.build_sgdm(
+            scale * local.learning_rate, local.momentum or None
+        )
+
+    def fit(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        """The supervised loss."""
+        return local_training.cross_entropy(labels, logits + self.offset)
+
+    def train(
+        self,
+        loss: Loss,
+        groups: Groups,
+        statistics: Any,
+        *,
+        beside: tuple[tf.Tensor, ...] = (),
+        optimizers: Mapping[str, Optimizer] | None = None,
+        **hooks: Any,
+    ) -> Trained:
+        """The local loop, on batches of `(x, y, *beside)`. `optimizers` are for groups that
+        don't take the usual one."""
+        local = self.training.local
+        return local_training.train(
+            loss,
+            groups,
+            statistics,
+            (self.client["x"], self.client["y"], *beside),
+            optimizers={**dict.fromkeys(groups, self.optimizer()), **(optimizers or {})},
+            epochs=local.local_epochs,
+            batch_size=local.batch_size,
+            seed=self.seed,
+            strategy=self.training.strategy,
+            **hooks,
+        )
+
+    def train_model(self, network: Network, weights: Weights, **settings: Any) -> Trained:
+        """Supervised training of one model, as the group `model`."""
+
+        def loss(groups: Groups, statistics: Any, batch: Any, seed: tf.Tensor) -> Any:
+            x, y = batch
+            output = network(Weights(groups["model"], statistics, weights.frozen), x, seed)
+            return self.fit(y, output.logits) + output.penalty, output.statistics
+
+        return self.train(loss, {"model": weights.trainable}, weights.statistics, **settings)
