@@ -19,6 +19,7 @@ Initializers = Iterator[keras.initializers.Initializer]
 Layers = list[keras.layers.Layer]
 _USUAL_WIDTHS = {"mlp": (200,), "cnn": (16, 32, 128)}
 _WIDEST = 8192
+AS_IS = "as-is:"  # before a name: a trained encoder, which gets no new head and no training
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +42,8 @@ class ModelSpec:
 
     def fit(self, model: Any, seed: int) -> keras.Model:
         """`model`, made to take these inputs and give these classes."""
-        fed = surgery.taking(model, self.input_shape, self.pixels, self.name)
-        return surgery.giving(fed, self.classes, seed)
+        fed = surgery.taking(model, self.input_shape, self.pixels, self.name.removeprefix(AS_IS))
+        return fed if self.name.startswith(AS_IS) else surgery.giving(fed, self.classes, seed)
 
     def _named(self, seed: int) -> keras.Model:
         initializers = (

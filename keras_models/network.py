@@ -42,13 +42,15 @@ class Output(NamedTuple):
 class Network:
     """Wraps a classifier with one input. Its last layer with weights is the head.
 
-    A `headless` model is an extractor: its features are its output.
+    A `headless` model is an extractor: its features are its output, pooled if it is an image.
     """
 
     def __init__(self, model: Any, *, headless: bool = False) -> None:
         require_one_input(model)
         keras = library_of(model)
         tap = model.outputs[0] if headless else head_of(model).get_input_at(-1)
+        if headless and tap.shape.rank == 4:
+            tap = keras.layers.GlobalAveragePooling2D()(tap)
         features = keras.layers.Flatten()(tap)
         self.model = model
         self.input_spec = tf.TensorSpec([None, *model.inputs[0].shape[1:]], model.inputs[0].dtype)
@@ -59,7 +61,14 @@ class Network:
 
     @property
     def weight_spec(self) -> Weights:
-        return tf.nest.map_structure(lambda v: tf.TensorSpec(v.shape, v.dtype), self._variables)
+        return specs_of(self._variables)
+
+    def tensors_in_last(self, layers: int) -> int:
+        """How many of the trainable weights belong to the last `layers` layers that have any."""
+        owners = [
+            layer for layer in _layers(self.model) if layer.trainable and layer._trainable_weights
+        ]
+        return sum(len(layer._trainable_weights) for layer in owners[-layers:])
 
     def split(self) -> tuple["Network", "Network"]:
         """The extractor, and a copy of the head that takes its features."""
@@ -124,6 +133,10 @@ def in_batches(function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor, width: 
     done = tf.TensorArray(tf.float32, count, infer_shape=False, element_shape=[None, width])
     _, done = tf.while_loop(lambda i, _: i < count, batch, (0, done), parallel_iterations=1)
     return tf.reshape(done.concat(), [-1, width])
+
+
+def specs_of(arrays: Any) -> Any:
+    return tf.nest.map_structure(lambda array: tf.TensorSpec(array.shape, array.dtype), arrays)
 
 
 def size_in_bytes(specs: Any) -> int:

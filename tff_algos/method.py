@@ -25,6 +25,7 @@ class Population:
     anchors: Sequence[int]
     ordinary: Sequence[int]
     ids: Mapping[int, str]
+    named: bool  # the clients came from a column, not from a scheme
     label_mix: np.ndarray
     anchors_hold_every_label: bool
     sizes: Mapping[int, int]
@@ -42,6 +43,7 @@ class Setting:
     specs: Mapping[str, ModelSpec]  # for each of the method's `models`
     starts: Mapping[str, Weights]  # likewise
     server_rows: Callable[[str], tuple[tf.Tensor, Any]]  # loads a pool; public rows have no labels
+    client_rows: Callable[[int], tuple[tf.Tensor, tf.Tensor]]
     metric: str
     clients_per_round: int
     training: Training
@@ -123,6 +125,10 @@ class Method(abc.ABC):
 
     def before_evaluation(self, state: Any, everyone: Callable[[], Cohort]) -> None:  # noqa: B027
         """For a method whose clients all do some last work of their own."""
+
+    def advice(self, history: Sequence[dict[str, Any]]) -> list[str]:
+        """Warnings, from each round's metrics so far. The driver shows each once."""
+        return []
 
     def first_visit_bytes(self) -> int:
         """What a client downloads only once."""

@@ -1,5 +1,6 @@
 """What the rounds of all methods are made of: clients, server state, reports and updates."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -113,12 +114,15 @@ class Report(NamedTuple):
             bytes_up=tf.convert_to_tensor(bytes_up, tf.int64),
         )
 
+    def metrics(self) -> dict[str, tf.Tensor]:
+        counts = self._asdict()
+        loss = tf.math.divide_no_nan(counts.pop("loss_sum"), tf.cast(self.examples, tf.float32))
+        return {"loss": loss, **counts}
+
 
 @tff.tensorflow.computation
 def round_metrics(total: Report) -> dict[str, tf.Tensor]:
-    counts = total._asdict()
-    loss = tf.math.divide_no_nan(counts.pop("loss_sum"), tf.cast(total.examples, tf.float32))
-    return {"loss": loss, **counts}
+    return total.metrics()
 
 
 class ServerState(NamedTuple):
@@ -134,6 +138,23 @@ class StatefulOutput(NamedTuple):
     state: Any
     client_states: Any
     metrics: Any
+
+
+@dataclasses.dataclass
+class StatefulProcess:
+    """As `Process`, but `next(state, cohort, client_states)` gives a `StatefulOutput`."""
+
+    start: tff.Computation
+    next: tff.Computation
+    network: Network
+    initial_model: Any
+
+    def initialize(self) -> ServerState:
+        return self.start(self.initial_model)
+
+    def client(self, data: Any, *, id: int) -> Client:
+        """A cohort member, from arrays `(x, y)` or a `tf.data.Dataset` of them."""
+        return make_client(data, id, self.network.input_spec)
 
 
 class Process(tff.learning.templates.LearningProcess):

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_models.inference import Parameters, Prediction, Predictor
 from keras_models.merging import flatten, unflatten
-from keras_models.network import Network, Weights
+from keras_models.network import Network, Weights, specs_of
 from keras_models.options import InputError
 
 Parts = dict[str, Weights]
@@ -25,7 +25,7 @@ class PersonalModel(Predictor):
     def __init__(self, private: Network, start: Parts) -> None:
         super().__init__(private, adapt=False)
         self.start = dict(sorted(start.items()))
-        self.parameter_spec = Parameters(_specs_of(self.start), {})
+        self.parameter_spec = Parameters(specs_of(self.start), {})
 
     @abc.abstractmethod
     def predict(self, parts: Parts, x: tf.Tensor) -> Prediction: ...
@@ -55,7 +55,7 @@ class PersonalModels:
             ),
             "shared": {name: members[0].start[name] for name in self.sharing},
         }
-        self.server_spec = _specs_of(self.server_model)
+        self.server_spec = specs_of(self.server_model)
         self.starts = tuple(self.pack(member.start).numpy() for member in members)
 
     def pack(self, parts: Parts) -> tf.Tensor:
@@ -99,7 +99,3 @@ def projection(source: int, target: int, seed: int) -> Weights:
 def project(parts: Parts, features: tf.Tensor) -> tf.Tensor:
     """Through the part `projection`, which a model has only where two widths differ."""
     return features @ parts["projection"].trainable[0] if "projection" in parts else features
-
-
-def _specs_of(arrays: Any) -> Any:
-    return tf.nest.map_structure(lambda array: tf.TensorSpec(array.shape, array.dtype), arrays)

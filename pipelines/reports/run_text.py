@@ -40,6 +40,9 @@ def _details(summary: dict[str, Any]) -> Iterator[str]:
         yield f"Work: {_work(summary)}, with {summary['peak_megabytes']:,} MB at the peak."
     if "worst_tenth" in summary:
         yield f"The worst tenth of those clients got {percent(summary['worst_tenth'])}."
+    if load := summary.get("expert_load"):
+        chosen = f"chose the experts {', '.join(map(str, load))} times in the run's second half"
+        yield f"Ordinary clients {chosen if any(load) else 'have not trained: only anchors have'}."
     if "shared_weight" in summary:
         yield f"Their mean weight on the shared expert is {summary['shared_weight']:.2f}."
     if count := summary.get("untrained_clients"):

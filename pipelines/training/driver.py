@@ -1,6 +1,7 @@
 """The loop over rounds. It knows no method by name."""
 
 import functools
+import logging
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +24,7 @@ from tfx_artifacts import arrays
 
 _MOST_UNSAVED_SECONDS = 60
 _SCORED = ("validation_", "global_test_")  # columns that only some rounds fill
+_log = logging.getLogger("fedweave")
 
 
 class Driver:
@@ -35,6 +37,7 @@ class Driver:
         self._options = options
         self._first_visit_bytes = method.first_visit_bytes()
         self._states = ClientStates(Path(), {})  # none, until a run is given
+        self._advised: set[str] = set()
 
     def first_row(self, state: Any) -> Row:
         return {"round": 0, "loss": None, **self._scores(state), "bytes_down": 0, "bytes_up": 0}
@@ -72,6 +75,7 @@ class Driver:
                     _require_finite(state, number)
                     run.commit(state, history, self._states)
                     saved_at = time.monotonic()
+                    self._advise(history)
                 show(row)
 
     def _round(self, state: Any, number: int, visited: set[int]) -> tuple[Any, Row]:
@@ -101,6 +105,12 @@ class Driver:
             [functools.partial(state_of, number) for number in members],
             keep,
         )
+
+    def _advise(self, history: list[Row]) -> None:
+        for advice in self._method.advice(history):
+            if advice not in self._advised:
+                _log.warning("Round %d: %s", len(history) - 1, advice)
+                self._advised.add(advice)
 
     def _scores(self, state: Any) -> Row:
         parameters = Parameters(state.model, self._method.fixed_parameters())

@@ -70,6 +70,7 @@ def _population(dataset: Dataset, options: TrainOptions) -> Population:
         anchors=anchors,
         ordinary=dataset.numbers("train"),
         ids={number: client["id"] for number, client in clients.items()},
+        named=bool(dataset.manifest["options"]["client_column"]),
         label_mix=((counts + 1) / (counts + 1).sum()).astype(np.float32),
         anchors_hold_every_label=bool(anchors and np.all(held)),
         sizes={number: client["examples"] for number, client in clients.items()},

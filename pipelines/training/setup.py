@@ -43,6 +43,7 @@ def set_up(dataset: Dataset, job: Job, run: Run | None) -> tuple[Feed, Method]:
         specs={name: start.spec for name, start in starts.items()},
         starts={name: start.weights for name, start in starts.items()},
         server_rows=server_rows,
+        client_rows=feed.read,
         metric=options.metric,
         clients_per_round=options.clients_per_round,
         training=Training(job.local, options.seed, strategy),

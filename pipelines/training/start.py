@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_models import surgery
-from keras_models.architectures import ModelSpec, is_file
+from keras_models.architectures import AS_IS, ModelSpec, is_file
 from keras_models.inference import Parameters, SingleModel
 from keras_models.network import Network, Weights
 from keras_models.options import InputError
@@ -43,6 +43,7 @@ def make_starts(
         )
     # All are built before any is pretrained, so that a mistake shows at once.
     given = {name: options.init if name == options.model else None for name in names}
+    given |= {name: name.removeprefix(AS_IS) for name in names if name.startswith(AS_IS)}
     built = {name: _build(name, init, feed, options) for name, init in given.items()}
     starts = {}
     for name, (spec, network) in built.items():
@@ -63,17 +64,21 @@ def _build(
     if known and known.name == name:
         spec = dataclasses.replace(spec, config=known.config)
     elif is_file(name):
-        spec = dataclasses.replace(spec, config=keras_files.read_config(Path(name)))
+        spec = dataclasses.replace(
+            spec, config=keras_files.read_config(Path(name.removeprefix(AS_IS)))
+        )
     if is_file(name) and not init:
         source, known = _load(name, feed, options)
     if source is None or known is None:
         return spec, Network(spec.build(options.seed))
 
     spec = dataclasses.replace(spec, pixels=known.pixels)
-    model, keeps_head = spec.build(options.seed), surgery.is_classifier(source, spec.classes)
-    source = surgery.giving(source, spec.classes, options.seed)
+    model = spec.build(options.seed)
+    new_head = not (name.startswith(AS_IS) or surgery.is_classifier(source, spec.classes))
+    if new_head:
+        source = surgery.giving(source, spec.classes, options.seed)
     surgery.copy_weights(source, model, init or name)
-    if not keeps_head:
+    if new_head:
         _log.info("%s does not give %d classes, so it gets a new head.", init or name, spec.classes)
     return spec, Network(model)
 

@@ -41,6 +41,7 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         "metric": metric,
         "best_round": max(validated, key=lambda row: row[column])["round"] if validated else None,
         **_totals(history),
+        **_expert_load(history),
         "peak_megabytes": checkpoint.peak_megabytes,
         "seconds_per_round": statistics.median(seconds) if seconds else 0.0,
         "weights_sha256": _weights_sha256(snapshot),
@@ -68,6 +69,13 @@ def cost_of_reaching(history: list[Row], accuracy: float) -> dict[str, Any]:
 def _totals(history: list[Row]) -> dict[str, Any]:
     names = ("bytes_down", "bytes_up", "local_steps", "seconds")
     return {name: sum(row.get(name) or 0 for row in history) for name in names}
+
+
+def _expert_load(history: list[Row]) -> dict[str, list[int]]:
+    """How often ordinary clients chose each expert in the second half of the run."""
+    names = [name for name in history[-1] if name.startswith("load_")]
+    late = history[len(history) // 2 :]
+    return {"expert_load": [sum(row.get(n) or 0 for row in late) for n in names]} if names else {}
 
 
 def _weights_sha256(snapshot: Snapshot) -> str:

@@ -54,6 +54,16 @@ def gradient(loss, weights):
     return tree.map_structure(along, weights)
 
 
+def combine(*terms):
+    """The sum of `share * structure` over such pairs."""
+    shares, structures = zip(*terms, strict=True)
+    return tree.map_structure(
+        lambda *arrays: sum(s * a for s, a in zip(shares, arrays, strict=True)),
+        *structures,
+        check_types=False,
+    )
+
+
 def assert_close(actual, expected, tolerance=1e-5):
     for a, b in zip(tree.flatten(actual), tree.flatten(expected), strict=True):
         np.testing.assert_allclose(a, b, atol=tolerance, rtol=tolerance)

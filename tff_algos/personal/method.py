@@ -67,9 +67,6 @@ class PersonalMethod(StatefulMethod):
         work = self.work_class(self.options)
         return PersonalProcess(PersonalModels(members), work, setting.training)
 
-    def initialize(self) -> Any:
-        return self.process.initialize()
-
     def new_client_state(self, number: int) -> Any:
         return self.process.new_client_state(self._architecture_of[number])
 

@@ -15,7 +15,7 @@ from tff_algos.rounds import Client, Report, ServerState, StatefulOutput
 from tff_algos.visits import Training
 
 
-class PersonalProcess:
+class PersonalProcess(rounds.StatefulProcess):
     """`next: (S@SERVER, {<id, x, y>}@CLIENTS, {C}@CLIENTS ->
     <state=S@SERVER, client_states={C}@CLIENTS, metrics@SERVER>)`
 
@@ -30,18 +30,12 @@ class PersonalProcess:
         aggregator: tff.aggregators.WeightedAggregationFactory | None = None,
     ) -> None:
         self.models = models
-        self.start, self.next = _build_round(models, work, training, aggregator)
+        start, next_round = _build_round(models, work, training, aggregator)
+        super().__init__(start, next_round, models.network, models.server_model)
         self._predict = [
             tf.function(model.predict, autograph=False, reduce_retracing=True)
             for model in models.members
         ]
-
-    def initialize(self) -> ServerState:
-        return self.start(self.models.server_model)
-
-    def client(self, data: Any, *, id: int) -> Client:
-        """A cohort member, from arrays `(x, y)` or a `tf.data.Dataset` of them."""
-        return rounds.make_client(data, id, self.models.network.input_spec)
 
     def new_client_state(self, architecture: int) -> dict[str, Any]:
         """For a client that has not trained yet, and has the private model of that index."""

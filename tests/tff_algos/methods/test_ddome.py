@@ -8,6 +8,7 @@ import tensorflow_federated as tff
 import tree
 from scipy.special import softmax
 
+from keras_models import routing
 from keras_models.options import InputError
 from support import models
 from tff_algos import DdomeOptions, LocalOptions, build_ddome, build_fedavg, runtime
@@ -19,13 +20,13 @@ EXPERT_SIZE = models.tiny().count_params()
 GATE_SIZE = (models.HIDDEN + 1) * 64 + 65 * M
 
 
-def build(experts=M, top_k=K, adapt=False, **settings):
+def build(experts=M, top_k=K, adapt=False, own=None, common=None, **settings):
     seeds = itertools.count(1)
-    options = DdomeOptions(experts=experts, top_k=top_k, gate_learning_rate=GATE_RATE)
+    options = DdomeOptions(experts=experts, top_k=top_k, gate_learning_rate=GATE_RATE, **own or {})
     local = LocalOptions(learning_rate=RATE, adapt=adapt)
     return build_ddome(
         lambda: models.tiny(next(seeds)),
-        models.tiny(),
+        common or models.tiny(),
         SERVER_X,
         options=options,
         local=local,
@@ -148,7 +149,11 @@ def test_no_value_with_all_experts_travels(process):
     assert size(select.result.member.element) == EXPERT_SIZE
     assert size(aggregate.parameter[0].member) == K * EXPERT_SIZE + K + 1  # with keys and weight
     assert [size(one.parameter.member) for one in found["federated_broadcast"]] == [GATE_SIZE + 1]
-    assert sorted(size(one.parameter.member) for one in found["federated_sum"]) == [1, 6, GATE_SIZE]
+    assert sorted(size(one.parameter.member) for one in found["federated_sum"]) == [
+        1,
+        7 + M,
+        GATE_SIZE,
+    ]
     local = ("federated_zip", "federated_value", "federated_map", "federated_apply", "sequence")
     moving = {uri.removeprefix("federated_") for uri in found if not uri.startswith(local)}
     assert moving == {"select", "aggregate", "broadcast", "sum"}
@@ -227,3 +232,94 @@ def test_impossible_settings_are_refused(process):
         build(experts=2, top_k=3)
     with pytest.raises(InputError, match="0 to 6"):
         cohort_of(process, [3], [M])
+
+
+def moved(after, before):
+    return any(
+        (a != b).any() for a, b in zip(tree.flatten(after), tree.flatten(before), strict=True)
+    )
+
+
+def test_each_experts_load_and_the_entropy_count_ordinary_clients(process):
+    state = process.initialize()
+    state = state._replace(model=state.model._replace(gate=models.combine((0, state.model.gate))))
+    metrics = process.next(state, cohort_of(process, (6, 9, 4, 0), (5, None, None, None))).metrics
+    assert [metrics[f"load_{index}"] for index in range(M)] == [2, 2, 0, 0, 0, 0, 0]
+    assert metrics["routing_entropy"] == pytest.approx(np.log(2))
+
+
+def test_balance_pushes_the_gate_from_the_experts_in_demand(process):
+    balanced = build(own={"balance": 0.5})
+    demand = np.eye(M, dtype=np.float32)[3]
+    state = balanced.initialize()
+    state = state._replace(optimizer={**state.optimizer, "demand": demand})
+    (client,) = cohort = cohort_of(process, [9], [None])
+    after, metrics = balanced.next(state, cohort)
+    plain = process.next(process.initialize(), cohort).state.model.gate
+
+    def loss(gate):
+        return (
+            0.5 * M * softmax(models.logits(gate, client["embedding"].numpy()), axis=1)[:, 3].mean()
+        )
+
+    slopes = models.gradient(loss, state.model.gate)
+    models.assert_close(after.model.gate, models.combine((1, plain), (-GATE_RATE, slopes)))
+    load = np.array([metrics[f"load_{index}"] for index in range(M)])
+    models.assert_close(after.optimizer["demand"], 0.9 * demand + 0.1 * load / K)
+
+
+def test_disjoint_training_takes_turns_and_the_gates_rate_decays(process):
+    turns = build(own={"order": "experts_first", "switch_round": 2, "gate_decay": 0.5})
+    state, cohort = turns.initialize(), cohort_of(process)
+    early, late = (
+        turns.next(state._replace(round=np.int32(n)), cohort).state.model for n in (1, 2)
+    )
+    assert moved(early.experts, state.model.experts) and not moved(early.gate, state.model.gate)
+    assert not moved(late.experts, state.model.experts)
+    joint = process.next(state, cohort).state.model.gate
+    models.assert_close(late.gate, models.combine((0.75, state.model.gate), (0.25, joint)))
+
+
+def test_a_trunk_is_averaged_over_everyone_and_travels_once():
+    process = build(own={"expert_layers": 1})
+    state = process.initialize()
+    after, metrics = process.next(state, cohort_of(process, (6, 9), (5, 2)))
+    trained = []
+    for at, (size, key) in enumerate([(6, 5), (9, 2)]):
+        x, y = models.rows(size, at)
+        start = [*state.model.trunk.trainable, *expert(state.model, key)]
+        slopes = models.gradient(
+            lambda w, x=x, y=y: models.cross_entropy(y, models.logits(w, x)), start
+        )
+        trained.append(models.combine((1, start), (-RATE, slopes)))
+        models.assert_close(expert(after.model, key), trained[-1][2:])
+    trunk = models.combine((0.4, trained[0][:2]), (0.6, trained[1][:2]))
+    models.assert_close(after.model.trunk.trainable, trunk)
+    assert metrics["bytes_up"] == 2 * 4 * (GATE_SIZE + EXPERT_SIZE)
+    answer = process.zero_shot(after, x)
+    own = [[*trunk, *expert(after.model, key)] for key in answer["expert"]]
+    expected = [softmax(models.logits(w, row)) for w, row in zip(own, x, strict=True)]
+    models.assert_close(answer["probabilities"], np.array(expected))
+
+
+def test_covering_takes_the_expert_for_the_rows_that_are_left():
+    logits = np.log(np.float32([[0.5, 0.45, 0.05]] * 3 + [[0.05, 0.05, 0.9]]))
+    assert list(routing.top_experts(logits, 2)[0]) == [0, 1]
+    experts, gains = routing.covering_experts(logits, 3)
+    assert list(experts) == [0, 2, 1]
+    models.assert_close(gains, np.array([1.55, 0.85, 0]) / 4)
+
+
+def test_a_common_expert_without_a_head_gives_its_output_as_the_embedding():
+    encoder = keras.Sequential([keras.Input([models.WIDTH]), keras.layers.Dense(6)])
+    (client,) = cohort_of(build(common=encoder), [5], [None])
+    reference = encoder(SERVER_X).numpy()
+    scale = np.sqrt(reference.var(0) + 0.01 * reference.var(0).mean())
+    models.assert_close(client["embedding"], (encoder(client["x"]) - reference.mean(0)) / scale)
+
+
+def test_from_7_to_50_experts_traffic_grows_only_by_the_gates_last_layer(process):
+    wide = build(experts=50)
+    few, many = (one.next(one.initialize(), cohort_of(one)).metrics for one in (process, wide))
+    for way in ("bytes_down", "bytes_up"):
+        assert many[way] - few[way] == 3 * 4 * 65 * (50 - M)

@@ -9,16 +9,24 @@ import tensorflow_federated as tff
 from keras_models import routing
 from keras_models.inference import RoutedExperts
 from keras_models.network import Tensors, Weights, derive_seed
-from tff_algos import local_training
 from tff_algos.aggregators.top_k import PADDING, ExpertUpdates
+from tff_algos.local_training import Optimizer, cross_entropy
+from tff_algos.methods.ddome.options import DdomeOptions
 from tff_algos.rounds import Client, Update
 from tff_algos.visits import Visit
 
 NOT_AN_ANCHOR = -1
 
 
+class Broadcast(NamedTuple):
+    gate: Tensors
+    trunk: Weights
+    frozen: Tensors
+    demand: Any  # for `balance`: each expert's recent share of the clients' choices; else empty
+
+
 class Result(NamedTuple):
-    gate: Update
+    shared: Update  # of the gate, then the trunk
     experts: ExpertUpdates
     loss: tf.Tensor
     steps: tf.Tensor
@@ -27,64 +35,70 @@ class Result(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class ClientWork:
     model: RoutedExperts
-    gate_learning_rate: float
+    options: DdomeOptions
 
     def choose(self, gate: Tensors, client: Client) -> tf.Tensor:
         """K keys. `federated_select` wants as many from everyone, so an anchor repeats its own."""
-        top, _ = routing.top_experts(self.model.gate(gate, client["embedding"]), self.model.top_k)
+        top, _ = self.model.select(self.model.gate(gate, client["embedding"]))
         return tf.where(tf.equal(client["anchor"], NOT_AN_ANCHOR), top, client["anchor"])
 
-    def train(self, gate: Tensors, keys: tf.Tensor, experts: Weights, visit: Visit) -> Result:
+    def train(self, given: Broadcast, keys: tf.Tensor, experts: Update, visit: Visit) -> Result:
         """`experts` are the K that `keys` name, stacked."""
         return tf.cond(
             tf.equal(visit.client["anchor"], NOT_AN_ANCHOR),
-            lambda: self._train(gate, keys, experts, visit, is_anchor=False),
-            lambda: self._train(gate, keys[:1], experts, visit, is_anchor=True),
+            lambda: self._train(given, keys, experts, visit, is_anchor=False),
+            lambda: self._train(given, keys[:1], experts, visit, is_anchor=True),
         )
 
     def _train(
-        self,
-        gate: Tensors,
-        keys: tf.Tensor,
-        stacked: Weights,
-        visit: Visit,
-        is_anchor: bool,
+        self, given: Broadcast, keys: tf.Tensor, stacked: Update, visit: Visit, is_anchor: bool
     ) -> Result:
-        network, held = self.model.network, keys.shape[0]
-        before = [routing.take(Update(*stacked[:2]), slot) for slot in range(held)]
+        network, held, trunk = self.model.network, keys.shape[0], given.trunk
+        before = [routing.take(stacked, slot) for slot in range(held)]
 
         def loss(groups: Any, statistics: Any, batch: Any, step_seed: tf.Tensor) -> Any:
             x, y, embedding = batch
             outputs = [
-                network(Weights(*own, stacked.frozen), x, derive_seed(step_seed, slot))
-                for slot, own in enumerate(zip(groups["experts"], statistics, strict=True))
+                network(
+                    Weights((*groups["trunk"], *own), statistics[slot], given.frozen),
+                    x,
+                    derive_seed(step_seed, slot),
+                )
+                for slot, own in enumerate(groups["experts"])
             ]
             gate_logits = self.model.gate(groups["gate"], embedding)
             if is_anchor:
                 logits = outputs[0].logits
-                tie = local_training.cross_entropy(tf.fill(tf.shape(y), keys[0]), gate_logits)
+                steering = cross_entropy(tf.fill(tf.shape(y), keys[0]), gate_logits)
             else:
                 # A product with one-hot rows: the gradient of a gather would be a slow scatter.
                 picked = tf.matmul(gate_logits, tf.one_hot(keys, self.model.experts, axis=0))
                 shares = tf.split(tf.nn.softmax(picked), held, axis=1)
                 logits = tf.add_n([s * out.logits for s, out in zip(shares, outputs, strict=True)])
-                tie = 0.0
+                steering = self._imbalance(gate_logits, given.demand)
             penalty = tf.add_n([output.penalty for output in outputs])
-            fit = visit.fit(y, logits)
-            return fit + tie + penalty, [output.statistics for output in outputs]
+            return visit.fit(y, logits) + steering + penalty, [one.statistics for one in outputs]
 
         trained = visit.train(
             loss,
-            {"gate": gate, "experts": [expert.trainable for expert in before]},
-            [expert.statistics for expert in before],
+            {
+                "gate": given.gate,
+                "trunk": trunk.trainable,
+                "experts": [expert.trainable for expert in before],
+            },
+            [(*trunk.statistics, *expert.statistics) for expert in before],
             beside=(visit.client["embedding"],),
-            optimizers={"gate": tff.learning.optimizers.build_sgdm(self.gate_learning_rate)},
+            optimizers=self._optimizers(visit),
         )
-        after = zip(trained.groups["experts"], trained.statistics, strict=True)
+        groups, shared = trained.groups, len(trunk.statistics)
+        after = zip(groups["experts"], [own[shared:] for own in trained.statistics], strict=True)
         updates = [Update.between(*pair) for pair in zip(before, after, strict=True)]
         padding = self.model.top_k - held
         return Result(
-            Update.between((gate, ()), (trained.groups["gate"], ())),
+            Update.between(
+                shared_part(given.gate, trunk),
+                ((*groups["gate"], *groups["trunk"]), trained.statistics[0][:shared]),
+            ),
             ExpertUpdates(
                 tf.pad(keys, [[0, padding]], constant_values=PADDING),
                 routing.stack(
@@ -94,3 +108,28 @@ class ClientWork:
             trained.loss,
             trained.steps,
         )
+
+    def _imbalance(self, gate_logits: tf.Tensor, demand: Any) -> Any:
+        """The Switch Transformer's loss (Fedus et al. 2022), but on the population's demand: one
+        client's rows should not be spread over the experts."""
+        if not self.options.balance:
+            return 0.0
+        chances = tf.reduce_mean(tf.nn.softmax(gate_logits), axis=0)
+        return self.options.balance * self.model.experts * tf.reduce_sum(demand * chances)
+
+    def _optimizers(self, visit: Visit) -> dict[str, Optimizer]:
+        options, done = self.options, tf.cast(visit.round, tf.float32)
+        gate_rate = options.gate_learning_rate * (1 - options.gate_decay) ** done
+        if options.order == "joint":
+            return {"gate": tff.learning.optimizers.build_sgdm(gate_rate)}
+        early = tf.cast(done < options.switch_round, tf.float32)
+        gates_turn = early if options.order == "gate_first" else 1 - early
+        return {
+            "gate": tff.learning.optimizers.build_sgdm(gate_rate * gates_turn),
+            **dict.fromkeys(("trunk", "experts"), visit.optimizer(1 - gates_turn)),
+        }
+
+
+def shared_part(gate: Tensors, trunk: Weights) -> Update:
+    """What every client trains, and the server averages over all of them."""
+    return Update((*gate, *trunk.trainable), tuple(trunk.statistics))

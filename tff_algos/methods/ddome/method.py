@@ -1,76 +1,151 @@
 """What a training driver needs to know of DDOME."""
 
+import dataclasses
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from keras_models.architectures import AS_IS, check_name, is_file
+from keras_models.inference import Routing
 from keras_models.network import size_in_bytes
 from keras_models.options import InputError
-from tff_algos.method import Method, Population, sample
-from tff_algos.methods.ddome.options import DdomeOptions
+from tff_algos.method import Method, Population, Setting, sample
+from tff_algos.methods.ddome import anchors
+from tff_algos.methods.ddome.options import DdomeRunOptions
 from tff_algos.methods.ddome.process import DdomeProcess, build_ddome
 from tff_algos.options import LocalOptions
 from tff_algos.rounds import Client
 
+_CLUSTER, _DATASET = ("cluster",), ("dataset",)
+_LEAST_PER_CLUSTER, _MOST_REPORTS = 4, 2000
+_CHOICES_PER_EXPERT = 20  # after so many, an expert that nobody chose is not just unlucky
+
 
 class Ddome(Method):
-    options_class = DdomeOptions
+    options_class = DdomeRunOptions
     process: DdomeProcess
 
+    def __init__(self, setting: Setting, options: Any) -> None:
+        super().__init__(setting, options)
+        groups = self._anchor_groups()
+        self._expert_of = {n: at % options.experts for at, own in enumerate(groups) for n in own}
+        self._anchors = list(self._expert_of)
+        self._ordinary = [n for n in setting.population.ids if n not in self._expert_of]
+
     @classmethod
-    def settle(
-        cls, options: Any, population: Population, local: LocalOptions, model: str
-    ) -> DdomeOptions:
+    def settle(cls, options: Any, population: Population, local: LocalOptions, model: str) -> Any:
         if "pretrain" not in population.pools:
             raise InputError(
                 "ddome needs data at the server to pretrain its common expert, and this dataset "
                 "has none. Partition again with --server_data FILE, or a larger --server_share."
             )
-        experts = len(population.anchors) or min(5, len(population.ordinary))
+        check_name(options.common_expert or model)
+        clients = len(population.ids)
+        experts = options.experts or len(population.anchors) or min(5, clients)
+        clusters = population.named and clients >= _LEAST_PER_CLUSTER * experts
+        source = options.anchors or (_CLUSTER if clusters and population.anchors else _DATASET)
+        if source == _CLUSTER and experts > clients:
+            raise InputError(f"{clients} clients can't make {experts} clusters. Lower --experts.")
+        if source not in (_CLUSTER, _DATASET):
+            experts = len(anchors.by_name(source, population.ids))
         # A second expert is there to supply labels that the first one lacks. If none lacks any,
         # it only draws rows away from the expert of the client's own kind.
-        top_k = 1 if population.anchors_hold_every_label else 2
-        return options.settled(adapt=local.adapt, experts=experts, top_k=top_k)
+        whole = source == _CLUSTER or (source == _DATASET and population.anchors_hold_every_label)
+        options = dataclasses.replace(options, anchors=source)
+        return options.settled(adapt=local.adapt, experts=experts, top_k=1 if whole else 2)
+
+    @classmethod
+    def models(cls, options: Any, model: str) -> list[str]:
+        common = options.common_expert or model
+        as_is = options.common_expert and is_file(common)
+        return [*dict.fromkeys([model, AS_IS + common if as_is else common])]
 
     def build(self) -> DdomeProcess:
         setting = self.setting
-        start = setting.start_model()
+        start, seeds = setting.start_model(), itertools.count(setting.training.seed + 1)
+        warm = self.options.expert_start == "warm"
         return build_ddome(
-            lambda: start,
-            start,
+            lambda: start if warm else setting.model_spec().build(next(seeds)),
+            setting.start_model(self._common),
             setting.server_rows("pretrain")[0],
             options=self.options,
             **setting.training._asdict(),
         )
 
     def cohort(self, round_number: int) -> list[int]:
-        population, size = self.setting.population, self.setting.clients_per_round
+        size, share = self.setting.clients_per_round, self.options.anchor_share
         random = self.setting.random(round_number)
-        share = self.options.anchor_share
-        if population.anchors and share and round_number <= self.options.anchor_rounds:
-            return sample(random, population.anchors, size)
+        if not share:  # then no client is tied
+            return super().cohort(round_number)
+        if self._anchors and round_number <= self.options.anchor_rounds:
+            return sample(random, self._anchors, size)
         # Rounded at random, so that a cohort of one is not always an anchor, or never.
         wanted = math.floor(size * share + random.random())
-        anchors = sample(random, population.anchors, max(wanted, size - len(population.ordinary)))
-        return anchors + sample(random, population.ordinary, size - len(anchors))
+        tied = sample(random, self._anchors, max(wanted, size - len(self._ordinary)))
+        return tied + sample(random, self._ordinary, size - len(tied))
 
     def client(self, number: int, x: tf.Tensor, y: tf.Tensor) -> Client:
-        return self.process.client((x, y), id=number, anchor=self._expert_of_anchor.get(number))
+        return self.process.client((x, y), id=number, anchor=self._expert_of.get(number))
 
-    @functools.cached_property
-    def _expert_of_anchor(self) -> dict[int, int]:
-        anchors = self.setting.population.anchors
-        return {number: rank % self.options.experts for rank, number in enumerate(anchors)}
+    def advice(self, history: Sequence[dict[str, Any]]) -> list[str]:
+        experts, loads = self.options.experts, np.zeros(self.options.experts, int)
+        for row in reversed(history):
+            loads += [row.get(f"load_{index}") or 0 for index in range(experts)]
+            if loads.sum() >= _CHOICES_PER_EXPERT * experts:
+                return [
+                    f"Expert {index} is going unused: no ordinary client chooses it. Lower "
+                    "--experts, or try --balance 0.1."
+                    for index in np.flatnonzero(loads == 0)
+                ]
+        return []
 
     def first_visit_bytes(self) -> int:
-        return size_in_bytes(self.process.common.weights)  # the experts' frozen layers are in it
+        common = size_in_bytes(self.process.common.weights)
+        frozen = size_in_bytes(self.setting.starts[self.setting.model].frozen)
+        return common + frozen * (self._common != self.setting.model)  # or else they are in it
 
     def predictor_spec(self) -> dict[str, Any]:
-        spec = super().predictor_spec()
-        routed = {name: getattr(self.options, name) for name in ("experts", "top_k", "mix")}
-        return {**spec, "kind": "routed", "common": spec["model"], **routed}
+        ids = self.setting.population.ids
+        return {
+            **super().predictor_spec(),
+            "kind": "routed",
+            "common": dataclasses.asdict(self.setting.specs[self._common]),
+            **vars(Routing.of(vars(self.options))),
+            "anchors": {ids[number]: expert for number, expert in self._expert_of.items()},
+        }
 
     def fixed_parameters(self) -> dict[str, Any]:
         return {**super().fixed_parameters(), "common": self.process.common}
+
+    @property
+    def _common(self) -> str:
+        return self.models(self.options, self.setting.model)[-1]
+
+    def _anchor_groups(self) -> list[list[int]]:
+        setting, options, process = self.setting, self.options, self.process
+        if not options.anchor_share:
+            return []
+        if options.anchors == _DATASET:
+            return [[number] for number in setting.population.anchors]
+        if options.anchors != _CLUSTER:
+            return anchors.by_name(options.anchors, setting.population.ids)
+
+        def embedded(number: int) -> Any:
+            x, y = setting.client_rows(number)
+            return process.embed(process.common, x), y
+
+        asked = sample(setting.random(0), list(setting.population.ids), _MOST_REPORTS)
+        loaders = [functools.partial(embedded, number) for number in asked]
+        width, classes = process.common.mean.shape[0], process.network.classes
+        groups = anchors.by_clustering(
+            anchors.collect_reports(loaders, width, classes),
+            options.experts,
+            options.anchors_per_expert,
+            setting.training.seed,
+        )
+        return [[asked[position] for position in group] for group in groups]

@@ -1,0 +1,69 @@
+"""Methods as the driver builds them, on tiny clients."""
+
+import numpy as np
+
+from keras_models.architectures import ModelSpec
+from keras_models.network import Network
+from pipelines.training.registry import load_method
+from support import models
+from tff_algos import LocalOptions
+from tff_algos.method import Cohort, Population, Setting
+from tff_algos.visits import Training
+
+RATE = 0.3
+DATA = [models.rows(7, 0), models.rows(12, 1), models.rows(0, 2), models.rows(1, 3)]
+
+
+def build(name, *, epochs=1, clients_per_round=10, **options):
+    numbers, method = range(len(DATA)), load_method(name)
+    population = Population(
+        anchors=[],
+        ordinary=list(numbers),
+        ids={n: f"c{n}" for n in numbers},
+        named=False,
+        label_mix=np.float32([0.5, 0.3, 0.2]),
+        anchors_hold_every_label=False,
+        sizes={n: len(DATA[n][1]) for n in numbers},
+        tiers={},
+        images=False,
+        pools=(),
+    )
+    local, model = LocalOptions(learning_rate=RATE, local_epochs=epochs), f"mlp-{models.HIDDEN}"
+    own = method.settle(method.options_class(**options), population, local, model)
+    specs = {n: ModelSpec(n, (models.WIDTH,), models.CLASSES) for n in method.models(own, model)}
+    setting = Setting(
+        population=population,
+        model=model,
+        specs=specs,
+        starts={n: Network(spec.build(len(n))).get_weights() for n, spec in specs.items()},
+        server_rows=None,
+        client_rows=DATA.__getitem__,
+        metric="accuracy",
+        clients_per_round=clients_per_round,
+        training=Training(local, 0),
+    )
+    return method(setting, own)
+
+
+def cohort(method, numbers, states):
+    """`states` is a dict by client, which a round updates."""
+    return Cohort(
+        [lambda n=n: method.client(n, *DATA[n]) for n in numbers],
+        [lambda n=n: states.get(n) or method.new_client_state(n) for n in numbers],
+        lambda at, state: states.update({numbers[at]: state}),
+    )
+
+
+def run_round(method, state, numbers, states=None):
+    return method.round(state, cohort(method, numbers, {} if states is None else states))
+
+
+def fit(weights, number):
+    x, y = DATA[number]
+    return models.cross_entropy(y, models.logits(weights, x))
+
+
+def descend(loss, weights, steps=1, rate=RATE):
+    for _ in range(steps):
+        weights = models.combine((1, weights), (-rate, models.gradient(loss, weights)))
+    return weights

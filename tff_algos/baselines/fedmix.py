@@ -1,0 +1,144 @@
+"""FedMix: Reisser et al. 2021, "Federated Mixture of Experts", arXiv:2107.06724.
+
+Every client trains all M experts and a private gate p(z | x). A shared table q(z | label) weighs
+each expert's loss, and weighs the client in each expert's average.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models import routing
+from keras_models.inference import Members
+from keras_models.network import Network, Weights, derive_seed, specs_of
+from keras_models.options import Options, option
+from tff_algos import rounds
+from tff_algos.method import StatefulMethod
+from tff_algos.rounds import Client, Report, ServerState, StatefulOutput, StatefulProcess, Update
+from tff_algos.visits import Training, Visit
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FedMixOptions(Options):
+    experts: int = option(5, "M.", least=1)
+    entropy_bonus: float = option(0.8, "β. Larger keeps the table nearer uniform.", least=1e-3)
+    damping: float = option(0.99, "γ: the share of the table that a step keeps.", least=0, below=1)
+
+
+def new_gate(network: Network, experts: int) -> dict[str, np.ndarray]:
+    """It reads a learnt mix, `blend`, of the experts' features."""
+    shapes = {"bias": [experts], "blend": [experts], "kernel": [network.width, experts]}
+    return {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+
+
+def _train(
+    network: Network, stacked: Weights, table: Any, gate: Any, visit: Visit, options: FedMixOptions
+) -> Any:
+    before = [routing.take_experts(stacked, index) for index in range(options.experts)]
+
+    def loss(groups: Any, carried: Any, batch: Any, seed: tf.Tensor) -> Any:
+        (statistics, table), (x, y), gate = carried, batch, groups["gate"]
+        outputs = [
+            network(Weights(own, statistics[at], stacked.frozen), x, derive_seed(seed, at))
+            for at, own in enumerate(groups["experts"])
+        ]
+        blend = tf.unstack(tf.nn.softmax(gate["blend"]))
+        features = tf.add_n([b * one.features for b, one in zip(blend, outputs, strict=True)])
+        labels = tf.one_hot(y, network.classes)
+        fits = [tf.nn.log_softmax(one.logits + visit.offset) * labels for one in outputs]
+        # log p(y, z | x), [rows, experts]
+        joint = tf.nn.log_softmax(features @ gate["kernel"] + gate["bias"])
+        joint += tf.stack([tf.reduce_sum(fit, axis=1) for fit in fits], axis=1)
+        by_label = tf.math.unsorted_segment_mean(joint, y, network.classes)
+        best = tf.stop_gradient(tf.nn.softmax(by_label / options.entropy_bonus))
+        table += (1 - options.damping) * tf.reduce_max(labels, axis=0)[:, None] * (best - table)
+        bound = tf.reduce_mean(tf.reduce_sum(tf.gather(table, y) * joint, axis=1))
+        penalty = tf.add_n([one.penalty for one in outputs])
+        return penalty - bound, ([one.statistics for one in outputs], table)
+
+    groups = {"experts": [one.trainable for one in before], "gate": gate}
+    trained = visit.train(loss, groups, ([one.statistics for one in before], table))
+    after = zip(trained.groups["experts"], trained.statistics[0], strict=True)
+    return routing.stack(
+        [Update.between(*pair) for pair in zip(before, after, strict=True)]
+    ), trained
+
+
+def build_fedmix(
+    network: Network, label_mix: np.ndarray, options: FedMixOptions, training: Training
+) -> StatefulProcess:
+    """The table is the state's `optimizer`, and a client's state is its gate."""
+    m, classes = options.experts, network.classes
+    # Random, since experts that start alike would otherwise stay alike.
+    first_table = (
+        np.random.default_rng(training.seed).dirichlet([5] * m, classes).astype(np.float32)
+    )
+    model = Members(routing.stack_experts([network.get_weights()] * m), label_mix @ first_table)
+    spec, client_spec = specs_of(model), rounds.client_spec(network)
+    gate_spec, size = (
+        specs_of(new_gate(network, m)),
+        m * rounds.travelling_bytes(network.weight_spec),
+    )
+
+    @tff.tensorflow.computation(
+        (spec.stacked, specs_of(first_table), tf.int32), client_spec, gate_spec
+    )
+    def train(given: Any, client: Client, gate: Any) -> Any:
+        stacked, table, round_number = given
+        visit = training.visit(client, round_number, classes)
+        updates, trained = _train(network, stacked, table, gate, visit, options)
+        # Its rows of each label that each expert takes, [classes, experts]
+        rows = tf.reduce_sum(tf.one_hot(client["y"], classes), 0)[:, None] * trained.statistics[1]
+        sums = (_by_expert(tf.multiply, updates, tf.reduce_sum(rows, axis=0)), rows)
+        return sums, trained.groups["gate"], Report.of(client, trained, size, size)
+
+    @tff.tensorflow.computation
+    def finalize(state: ServerState, sums: Any) -> ServerState:
+        updates, rows = sums
+        update = _by_expert(tf.math.divide_no_nan, updates, tf.reduce_sum(rows, axis=0))
+        of_label = tf.reduce_sum(rows, axis=1, keepdims=True)
+        table = tf.where(of_label > 0, tf.math.divide_no_nan(rows, of_label), state.optimizer)
+        shares = tf.linalg.matvec(table, label_mix, transpose_a=True)
+        model = Members(update.added_to(state.model.stacked), shares)
+        return ServerState(state.round + 1, model, table, state.aggregator)
+
+    start = rounds.build_start(spec, lambda: tf.constant(first_table), {})
+
+    @tff.federated_computation(
+        start.type_signature.result, *map(rounds.at_clients, (client_spec, gate_spec))
+    )
+    def next_round(state: Any, cohort: Any, gates: Any) -> StatefulOutput:
+        given = tff.federated_zip((state.model.stacked, state.optimizer, state.round))
+        sums, gates, report = tff.federated_map(
+            train, (tff.federated_broadcast(given), cohort, gates)
+        )
+        state = tff.federated_map(finalize, (state, tff.federated_sum(sums)))
+        metrics = tff.federated_map(rounds.round_metrics, tff.federated_sum(report))
+        return StatefulOutput(state, gates, metrics)
+
+    return StatefulProcess(start, next_round, network, model)
+
+
+def _by_expert(operation: Any, stacked: Update, numbers: tf.Tensor) -> Update:
+    return tf.nest.map_structure(
+        lambda rows: operation(rows, tf.reshape(numbers, [-1] + [1] * (rows.shape.rank - 1))),
+        stacked,
+    )
+
+
+class FedMix(StatefulMethod):
+    options_class = FedMixOptions
+
+    def build(self) -> StatefulProcess:
+        setting = self.setting
+        network = Network(setting.start_model())
+        return build_fedmix(network, setting.population.label_mix, self.options, setting.training)
+
+    def new_client_state(self, number: int) -> Any:
+        return new_gate(self.process.network, self.options.experts)
+
+    def predictor_spec(self) -> dict[str, Any]:
+        return {**super().predictor_spec(), "kind": "ensemble", "members": self.options.experts}

@@ -1,0 +1,92 @@
+"""SCAFFOLD: Karimireddy et al. 2020, arXiv:1910.06378, option II.
+
+A local step uses `g − cᵢ + c`. After S steps at rate η, `cᵢ ← cᵢ − c + (global − θ) / (S·η)`.
+"""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models.merging import flatten, unflatten
+from keras_models.network import Network, size_in_bytes
+from keras_models.options import InputError
+from tff_algos import rounds
+from tff_algos.averaging import supervised_work
+from tff_algos.method import Population, StatefulMethod
+from tff_algos.options import LocalOptions
+from tff_algos.rounds import Client, Report, ServerState, StatefulOutput, StatefulProcess, Update
+from tff_algos.visits import Training
+
+
+def build_scaffold(network: Network, population: int, training: Training) -> StatefulProcess:
+    """The server's c is its state's `optimizer`, and a client's state is `{"control": cᵢ}`."""
+    spec, client_spec = network.weight_spec, rounds.client_spec(network)
+    control_spec = {"control": tf.TensorSpec([size_in_bytes(spec.trainable) // 4])}
+    size = rounds.travelling_bytes(spec) + size_in_bytes(control_spec)
+
+    @tff.tensorflow.computation(
+        (spec, control_spec["control"], tf.int32), client_spec, control_spec
+    )
+    def train(given: Any, client: Client, own: Any) -> Any:
+        weights, control, round_number = given
+        visit = training.visit(client, round_number, network.classes)
+        drift = {"model": unflatten(control - own["control"], weights.trainable)}
+        done = supervised_work(
+            network,
+            weights,
+            visit,
+            adjust_gradients=lambda g: tf.nest.map_structure(tf.add, g, drift),
+        )
+        update = Update.between(weights, done.weights)
+        way = tf.cast(done.steps, tf.float32) * training.local.learning_rate
+        change = tf.where(way > 0, -flatten(update.trainable) / way - control, 0.0)
+        report = Report.of(client, done, size, size)
+        return update, visit.examples, change, {"control": own["control"] + change}, report
+
+    mean = tff.aggregators.MeanFactory(no_nan_division=True).create(
+        *list(train.type_signature.result)[:2]
+    )
+    start = rounds.build_start(
+        spec, lambda: tf.zeros(control_spec["control"].shape), {"model": mean}
+    )
+
+    @tff.tensorflow.computation
+    def finalize(state: ServerState, update: Update, changes: tf.Tensor) -> ServerState:
+        control = state.optimizer + changes / population
+        return ServerState(state.round + 1, update.added_to(state.model), control, state.aggregator)
+
+    @tff.federated_computation(
+        start.type_signature.result, *map(rounds.at_clients, (client_spec, control_spec))
+    )
+    def next_round(state: Any, cohort: Any, controls: Any) -> StatefulOutput:
+        given = tff.federated_broadcast(
+            tff.federated_zip((state.model, state.optimizer, state.round))
+        )
+        update, examples, change, controls, report = tff.federated_map(
+            train, (given, cohort, controls)
+        )
+        update = mean.next(state.aggregator["model"], update, examples).result
+        state = tff.federated_map(finalize, (state, update, tff.federated_sum(change)))
+        metrics = tff.federated_map(rounds.round_metrics, tff.federated_sum(report))
+        return StatefulOutput(state, controls, metrics)
+
+    return StatefulProcess(start, next_round, network, network.get_weights())
+
+
+class Scaffold(StatefulMethod):
+    @classmethod
+    def settle(cls, options: Any, population: Population, local: LocalOptions, model: str) -> Any:
+        if local.optimizer != "sgd" or local.momentum:
+            raise InputError("scaffold holds for plain SGD. Leave out --optimizer and --momentum.")
+        return options
+
+    def build(self) -> StatefulProcess:
+        setting = self.setting
+        network = Network(setting.start_model())
+        self._zeros = np.zeros(size_in_bytes(network.weight_spec.trainable) // 4, np.float32)
+        return build_scaffold(network, len(setting.population.ids), setting.training)
+
+    def new_client_state(self, number: int) -> Any:
+        return {"control": self._zeros}

@@ -1,0 +1,156 @@
+"""DDOME's round: broadcast the gate, select experts, train, aggregate, update."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models import routing
+from keras_models.network import Tensors, Weights, size_in_bytes
+from keras_models.routing import Mixture
+from tff_algos import rounds
+from tff_algos.aggregators.top_k import ExpertUpdates, SumFactory, TopKMeanFactory
+from tff_algos.local_training import Optimizer
+from tff_algos.methods.ddome.client import NOT_AN_ANCHOR, Broadcast, ClientWork, shared_part
+from tff_algos.rounds import Client, Report, ServerState, Update
+from tff_algos.visits import Training
+
+_DEMAND_MEMORY = 0.9
+
+
+def build_round(
+    work: ClientWork, optimizer: Optimizer, sum_factory: SumFactory | None, training: Training
+) -> tuple[tff.Computation, tff.Computation]:
+    """The first state from a `Mixture`, and a round."""
+    predictor, balanced = work.model, bool(work.options.balance)
+    m, k, spec = predictor.experts, predictor.top_k, predictor.parameter_spec.model
+    shared_spec, expert_spec = shared_part(spec.gate, spec.trunk), _one_row(spec.experts[:2])
+    shared_bytes, expert_bytes = size_in_bytes(shared_spec), size_in_bytes(expert_spec)
+    client_spec = {
+        **rounds.client_spec(predictor.network),
+        "anchor": tf.TensorSpec([], tf.int32),
+        "embedding": tf.TensorSpec([None, predictor.common.width]),
+    }
+
+    @tff.tensorflow.computation(spec.gate, client_spec)
+    def choose(gate: Tensors, client: Client) -> tf.Tensor:
+        return tf.ensure_shape(work.choose(gate, client), [k])
+
+    @tff.tensorflow.computation
+    def pick(experts: Weights, key: tf.Tensor) -> Update:
+        return routing.take(Update(experts.trainable, experts.statistics), key)
+
+    @tff.tensorflow.computation
+    def train(given: Any, keys: tf.Tensor, selected: tf.data.Dataset, client: Client) -> Any:
+        held = selected.batch(k, drop_remainder=True).get_single_element()
+        visit = training.visit(client, given[1], predictor.network.classes)
+        result = work.train(given[0], keys, Update(held.trainable, held.statistics), visit)
+        used = tf.math.count_nonzero(result.experts.keys >= 0)  # padding is not counted
+        down = shared_bytes + used * expert_bytes + 4 * m * balanced
+        up = shared_bytes + (m if sum_factory else used) * expert_bytes
+        chose = tf.cast(tf.equal(client["anchor"], NOT_AN_ANCHOR) & (visit.examples > 0), tf.int32)
+        load = chose * tf.reduce_sum(tf.one_hot(keys, m, dtype=tf.int32), axis=0)
+        report = Report.of(client, result, down, up)
+        return result.shared, result.experts, visit.examples, (report, load)
+
+    as_type, weight_type = tff.types.tensorflow_to_type, tff.TensorType(np.float32)
+    rows_spec = routing.stacked_spec(Weights(*expert_spec, frozen=()), k)
+    updates_spec = ExpertUpdates(tf.TensorSpec([k], tf.int32), Update(*rows_spec[:2]))
+    gate_factory = tff.aggregators.MeanFactory(sum_factory, no_nan_division=True)
+    gate_mean = gate_factory.create(as_type(shared_spec), weight_type)
+    expert_mean = TopKMeanFactory(m, sum_factory).create(as_type(updates_spec), weight_type)
+
+    def initial_moments() -> dict[str, Any]:
+        # Each expert has optimizer state of its own, which rests while nobody holds it.
+        return {
+            "demand": tf.fill([m], 1 / m) if balanced else (),
+            "experts": routing.stack([optimizer.initialize(expert_spec.trainable)] * m),
+            "gate": optimizer.initialize(shared_spec.trainable),
+        }
+
+    start = rounds.build_start(spec, initial_moments, {"gate": gate_mean, "experts": expert_mean})
+
+    @tff.tensorflow.computation
+    def finalize(
+        state: ServerState, shared: Update, held: ExpertUpdates, aggregator: Any, load: tf.Tensor
+    ) -> ServerState:
+        model, old = state.model, state.optimizer
+        before = shared_part(model.gate, model.trunk)
+        stepped = rounds.apply_update(optimizer, old["gate"], before, shared)
+        for_gate, new = rounds.when(tf.size(held.keys) > 0, stepped, (old["gate"], before))
+        for_experts, experts = _update_held(optimizer, old["experts"], model.experts, held)
+        gate, trunk = new.trainable[: len(model.gate)], new.trainable[len(model.gate) :]
+        demand = _remembered(old["demand"], load) if balanced else ()
+        return ServerState(
+            state.round + 1,
+            Mixture(gate, experts, Weights(trunk, new.statistics, ())),
+            {"demand": demand, "experts": for_experts, "gate": for_gate},
+            aggregator,
+        )
+
+    @tff.federated_computation(start.type_signature.result, rounds.at_clients(client_spec))
+    def next_round(state: Any, cohort: Any) -> Any:
+        model = state.model
+        given = Broadcast(model.gate, model.trunk, model.experts.frozen, state.optimizer["demand"])
+        given = tff.federated_broadcast(tff.federated_zip((given, state.round)))
+        keys = tff.federated_map(choose, (given[0].gate, cohort))
+        last_key = tff.federated_value(np.int32(m - 1), tff.SERVER)
+        held = tff.federated_select(keys, last_key, model.experts, pick)
+        gate, experts, examples, report = tff.federated_map(train, (given, keys, held, cohort))
+
+        gate = gate_mean.next(state.aggregator["gate"], gate, examples)
+        experts = expert_mean.next(state.aggregator["experts"], experts, examples)
+        aggregator = tff.federated_zip({"gate": gate.state, "experts": experts.state})
+        total, load = tff.federated_sum(report)
+        state = tff.federated_map(finalize, (state, gate.result, experts.result, aggregator, load))
+        return tff.learning.templates.LearningProcessOutput(
+            state, tff.federated_map(_metrics, (total, load))
+        )
+
+    return start, next_round
+
+
+@tff.tensorflow.computation
+def _metrics(total: Report, load: tf.Tensor) -> dict[str, tf.Tensor]:
+    """An expert's load is how many ordinary clients chose it. The entropy is of those loads."""
+    shares = _shares(load)
+    return {
+        **total.metrics(),
+        "routing_entropy": 0.0 - tf.reduce_sum(tf.math.xlogy(shares, shares)),
+        **{f"load_{index}": count for index, count in enumerate(tf.unstack(load))},
+    }
+
+
+def _shares(load: tf.Tensor) -> tf.Tensor:
+    counts = tf.cast(load, tf.float32)
+    return tf.math.divide_no_nan(counts, tf.reduce_sum(counts))
+
+
+def _remembered(demand: tf.Tensor, load: tf.Tensor) -> tf.Tensor:
+    moved = demand + (1 - _DEMAND_MEMORY) * (_shares(load) - demand)
+    return tf.where(tf.reduce_sum(load) > 0, moved, demand)
+
+
+def _one_row(stacked: Any) -> Update:
+    return Update(*tf.nest.map_structure(lambda s: tf.TensorSpec(s.shape[1:], s.dtype), stacked))
+
+
+def _update_held(
+    optimizer: Optimizer, moments: Any, experts: Weights, held: ExpertUpdates
+) -> tuple[Any, Weights]:
+    """A server step for each expert that somebody held. The others keep every bit."""
+    everyone = (moments, Update(*experts[:2]))
+    stepped = tf.map_fn(
+        lambda one: rounds.apply_update(optimizer, *one),
+        (*routing.take(everyone, held.keys), held.values),
+        fn_output_signature=tf.nest.map_structure(
+            lambda rows: tf.TensorSpec(rows.shape[1:], rows.dtype), everyone
+        ),
+    )
+    moments, new = tf.nest.map_structure(
+        lambda rows, own: tf.tensor_scatter_nd_update(rows, held.keys[:, None], own),
+        everyone,
+        stepped,
+    )
+    return moments, Weights(new.trainable, new.statistics, experts.frozen)
