@@ -59,7 +59,11 @@ def partition(
 
         reports = [folders.read_json(layout.report(at)) for at in range(len(layout.bucket_starts))]
         shutil.rmtree(scratch)
-        _describe(layout, sources[0], settings, found, decided, reports)
+        inputs = [
+            {"path": str(path), "bytes": path.stat().st_size, "sha256": folders.sha256_of(path)}
+            for path in dict.fromkeys(source.path for source in sources)
+        ]
+        _describe(layout, sources[0], settings, found, decided, reports, inputs)
     return Path(out)
 
 
@@ -109,6 +113,7 @@ def _describe(
     found: Survey,
     decided: plan.Plan,
     reports: list[dict[str, Any]],
+    inputs: list[dict[str, Any]],
 ) -> None:
     placed = int((decided.placements["part"] >= 0).sum())
     if (written := sum(report["rows"] for report in reports)) != placed:
@@ -143,6 +148,7 @@ def _describe(
         "fingerprint": hashlib.sha256(json.dumps(content).encode()).hexdigest(),
         "examples": len(decided.placements),
         "unused_examples": len(decided.placements) - placed,
+        "inputs": inputs,
         "label": source.label,
         "classes": found.census.classes,
         "features": features,
