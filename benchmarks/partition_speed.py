@@ -3,23 +3,28 @@
 python benchmarks/partition_speed.py fashion_mnist.npz --scheme labels:4 --clients 100
 """
 
-import resource
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-with tempfile.TemporaryDirectory() as scratch:
-    command = [
-        Path(sys.executable).with_name("fedweave"),
-        "partition",
-        "--out",
-        scratch,
-        *sys.argv[1:],
-    ]
+FEDWEAVE = Path(sys.executable).with_name("fedweave")
+
+
+def measure(title: str, *command: object) -> float:
+    """Prints the seconds, and the peak memory of the largest process."""
     started = time.perf_counter()
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
     seconds = time.perf_counter() - started
-megabytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
-print(f"{seconds:.1f} s, {megabytes:.0f} MB at the peak")
+    if status:
+        sys.exit(f"{title} failed")
+    print(f"{title}: {seconds:.1f} s, {usage.ru_maxrss / 1024:.0f} MB at the peak", flush=True)
+    return seconds
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        measure("partition", FEDWEAVE, "partition", "--out", scratch, *sys.argv[1:])

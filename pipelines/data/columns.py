@@ -1,170 +1,194 @@
-"""Table columns: which hold numbers, how those are spelled, and reading them."""
+"""Table columns: which hold numbers or dates, in which style, and reading them."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from keras_models.options import InputError
-from pipelines.data.readers.source import LINE, Source
+from pipelines.data import spellings
+from pipelines.data.readers.cells import as_text, text_of
+from pipelines.data.readers.source import FAULT, LINE, Source
+from pipelines.data.spellings import STYLES
 
-_MISSING = pa.array(
-    ["", "na", "n/a", "#n/a", "nan", "null", "none", "missing", "unknown", "?", "-", "–", "."]
-)
-_MARKS = {"point": (".", ","), "comma": (",", ".")}  # decimal, thousands
-_SPACERS = " '’\u00a0\u202f"
-_UNITS = "$€£¥% \u00a0"
+CATEGORY = "category"  # the kind, and the style, of a column that is read as text
 _MOSTLY = 0.9  # a column with this share of numbers is meant to be numeric
 _MANY = 20  # and so is one that is half numbers, with more different ones than this
-
-
-def parse_numbers(cells: pa.ChunkedArray, style: str) -> tuple[np.ndarray, np.ndarray]:
-    """float32 values with NaN for missing cells, and a mask of the cells that are neither."""
-    if pa.types.is_floating(cells.type):
-        values = cells.to_numpy()
-        missing = np.isnan(values)
-    else:
-        decimal, thousands = _MARKS[style]
-        whole = rf"(\d+|[1-9]\d{{0,2}}([{thousands}{_SPACERS}]\d{{3}})+)"
-        number = rf"^[+-]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][+-]?\d+)?$"
-        text = pc.utf8_trim(pc.replace_substring(cells, "−", "-"), _UNITS)
-        text = pc.if_else(pc.match_substring_regex(text, number), text, None)
-        text = pc.replace_substring_regex(text, f"[{thousands}{_SPACERS}]", "")
-        values = pc.cast(pc.replace_substring(text, ",", "."), pa.float64()).to_numpy()
-        missing = pc.is_in(pc.ascii_lower(cells), _MISSING).to_numpy()
-    with np.errstate(over="ignore"):
-        values = values.astype(np.float32)
-    return values, ~missing & ~np.isfinite(values)
-
-
-class Reading(NamedTuple):
-    """How a column fares when read in one style."""
-
-    failures: int = 0
-    first_failure: tuple[int, str] | None = None  # line and cell
+_LARGEST = np.finfo(np.float32).max
+_DOUBTS = {
+    "number": "may have a decimal or a thousands mark. Pass --decimal point or --decimal comma",
+    "date": "may start with the day or the month. Pass --date_order day_first or month_first",
+}
+Cell = tuple[int, str]  # its line, and its text
 
 
 class Evidence(NamedTuple):
-    """What decides a column's type. It comes only from rows that preprocessing may learn from."""
+    """What decides a column's kind. It comes only from rows that preprocessing may learn from."""
 
     numbers: int = 0
+    dates: int = 0
     texts: int = 0
-    variety: int = 0  # different numbers, in the block that has most
+    variety: int = 0  # different numbers or dates, in the block that has most
 
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
-    point: Reading = Reading()
-    comma: Reading = Reading()
-    first_doubt: tuple[int, str] | None = None  # a cell such as 1,234, a number either way
-    evidence: Evidence = Evidence()
+    failures: dict[str, int]  # by style
+    doubts: dict[str, Cell]  # by kind: the first cell, such as 1,234, that reads in two ways
+    evidence: Evidence
+    is_serial: bool  # whether it counts the rows
 
     @classmethod
     def of(cls, cells: pa.ChunkedArray, lines: pa.ChunkedArray, fit: np.ndarray) -> "Profile":
-        def first(mask: np.ndarray) -> tuple[int, str] | None:
-            at = int(mask.argmax())
-            return (lines[at].as_py(), str(cells[at].as_py())[:60]) if mask[at] else None
-
-        (a, not_point), (b, not_comma) = (parse_numbers(cells, style) for style in _MARKS)
-        point, comma = (Reading(int(bad.sum()), first(bad)) for bad in (not_point, not_comma))
-        numbers = np.where(np.isfinite(a), a, b)[fit]
-        numbers = numbers[np.isfinite(numbers)]
-        texts = int((not_point & not_comma)[fit].sum())
-        doubt = first(np.isfinite(a) & np.isfinite(b) & (a != b))
-        return cls(point, comma, doubt, Evidence(len(numbers), texts, len(np.unique(numbers))))
+        distinct = cells.combine_chunks().dictionary_encode(null_encoding="encode")
+        spelled, positions = distinct.dictionary, distinct.indices.to_numpy()
+        filled = ~spellings.is_missing(spelled)[positions]
+        failures: dict[str, int] = {}
+        doubts, values = {}, {}
+        for kind, styles in STYLES.items():
+            a, b = (_parse(spelled, style)[positions] for style in styles)
+            failures |= {
+                s: int((filled & np.isnan(v)).sum()) for s, v in zip(styles, (a, b), strict=True)
+            }
+            for at in np.flatnonzero(np.abs(a - b) > 0)[:1]:
+                doubts[kind] = (lines[at].as_py(), cells[at].as_py())
+            values[kind] = np.where(np.isnan(a), b, a)
+        numbers = ~np.isnan(values["number"])
+        either = np.where(numbers, values["number"], values["date"])
+        read = ~np.isnan(either)
+        counts = (int((mask & fit).sum()) for mask in (numbers, read & ~numbers, filled & ~read))
+        variety = len(np.unique(either[read & fit]))
+        return cls(failures, doubts, Evidence(*counts, variety), _is_serial(values["number"]))  # type: ignore[call-arg]
 
     def then(self, later: "Profile") -> "Profile":
-        def both(a: Reading, b: Reading) -> Reading:
-            return Reading(a.failures + b.failures, a.first_failure or b.first_failure)
-
         a, b = self.evidence, later.evidence
         return Profile(
-            both(self.point, later.point),
-            both(self.comma, later.comma),
-            self.first_doubt or later.first_doubt,
-            Evidence(a.numbers + b.numbers, a.texts + b.texts, max(a.variety, b.variety)),
+            {style: count + later.failures[style] for style, count in self.failures.items()},
+            later.doubts | self.doubts,
+            Evidence(a[0] + b[0], a[1] + b[1], a[2] + b[2], max(a.variety, b.variety)),
+            self.is_serial and later.is_serial,
         )
 
-    def as_json(self) -> list[Any]:
-        return [self.point, self.comma, self.first_doubt, self.evidence]
-
-    @classmethod
-    def from_json(cls, json: list[Any]) -> "Profile":
-        return cls(Reading(*json[0]), Reading(*json[1]), json[2], Evidence(*json[3]))
-
-    @property
-    def best_style(self) -> str:
-        return "comma" if self.comma.failures < self.point.failures else "point"
+    def preferred(self, kind: str) -> str | None:
+        """The style in which fewer cells fail, if they differ."""
+        a, b = STYLES[kind]
+        return (
+            None
+            if self.failures[a] == self.failures[b]
+            else min(a, b, key=self.failures.__getitem__)
+        )
 
     @property
-    def is_numeric(self) -> bool:
-        numbers, texts, variety = self.evidence
-        if not numbers + texts:  # training ignores it, so take whichever type can hold its cells
-            return not getattr(self, self.best_style).failures
-        stray = texts == 1 and numbers >= 4
-        return stray or numbers >= (0.5 if variety > _MANY else _MOSTLY) * (numbers + texts)
+    def kind(self) -> str:
+        numbers, dates, texts, variety = self.evidence
+        if not (filled := numbers + dates + texts):
+            # Training ignores it, so take whichever kind can hold its cells.
+            return "number" if 0 in map(self.failures.get, STYLES["number"]) else CATEGORY
+        kind, read = ("date", dates) if dates > numbers else ("number", numbers)
+        stray = filled - read == 1 and read >= 4
+        return kind if stray or read >= (0.5 if variety > _MANY else _MOSTLY) * filled else CATEGORY
 
 
 Profiles = dict[str, Profile]  # by input name
+Kinds = Mapping[str, str]  # "number", "date" or CATEGORY, by input name
+Styles = dict[str, str]  # one of STYLES, or CATEGORY, by input name
 
 
-def profile_block(block: pa.Table, fit: np.ndarray | None = None) -> Profiles:
+def profile_block(block: pa.Table, names: Iterable[str], fit: np.ndarray | None = None) -> Profiles:
     fit = np.ones(len(block), bool) if fit is None else fit
-    names = [name for name in block.column_names if not name.startswith("_")]
     return {name: Profile.of(block[name], block[LINE], fit) for name in names}
 
 
-def merge_profiles(in_order: Iterable[Profiles]) -> Profiles:
-    merged: Profiles = {}
-    for profiles in in_order:
-        for name, profile in profiles.items():
-            merged[name] = merged.get(name, Profile()).then(profile)
-    return merged
+def merge_profiles(in_order: Sequence[Profiles]) -> Profiles:
+    names = in_order[0] if in_order else ()
+    return {name: functools.reduce(Profile.then, (p[name] for p in in_order)) for name in names}
 
 
-def number_styles(
+def common_style(kind: str, kinds: Kinds, profiles: Iterable[Profiles]) -> str | None:
+    """The style of `kind` that the columns show, if they agree."""
+    shown = {own[n].preferred(kind) for own in profiles for n in own if kinds[n] == kind} - {None}
+    return shown.pop() if len(shown) == 1 else None
+
+
+def choose_styles(
     source: Source,
-    numeric: Mapping[str, Profile],
-    decimal: str | None,
+    kinds: Kinds,
+    profiles: Profiles,
+    asked: Mapping[str, str | None],
+    elsewhere: Mapping[str, str | None],
     *,
     commas_seen: bool = False,
-) -> dict[str, str]:
-    """`point` or `comma` for each numeric input, or an error that names the cell in the way.
+) -> Styles:
+    """Each column's style, or an error that names the cell that leaves it open.
 
+    By kind, `asked` has the user's choice, and `elsewhere` the style of related files.
     `commas_seen` says that the training data had decimal commas, so that no guess is safe.
     """
-    evidence = {p.best_style for p in numeric.values() if p.point.failures != p.comma.failures}
-    columns = {name: column for column, name in source.inputs.items()}
-    styles = {}
-    for name, profile in numeric.items():
-        style = decimal or profile.best_style
-        if not decimal and profile.first_doubt and profile.point.failures == profile.comma.failures:
-            line, cell = profile.first_doubt
-            if len(evidence) == 1:
-                (style,) = evidence
-            elif commas_seen or "," in cell or source.separator == ";":
+    shown = {kind: common_style(kind, kinds, [profiles]) for kind in STYLES}
+
+    def style_of(name: str, kind: str) -> str:
+        if style := asked.get(kind) or profiles[name].preferred(kind):
+            return style
+        if doubt := profiles[name].doubts.get(kind):
+            if style := shown[kind] or elsewhere.get(kind):
+                return style
+            line, cell = doubt
+            if kind == "date" or commas_seen or "," in cell or source.separator == ";":
                 raise InputError(
-                    f"{source.where(line)}: {cell!r} in the column {columns[name]!r} may have a "
-                    "decimal mark or a thousands mark. Pass --decimal point or --decimal comma."
+                    f"{source.where(line)}: {cell!r} in {_title(source, name)} {_DOUBTS[kind]}."
                 )
-        if failure := getattr(profile, style).first_failure:
-            raise InputError(
-                f"{source.where(failure[0])}: {failure[1]!r} is not a finite number, as the column "
-                f"{columns[name]!r} needs. Mend or empty the cell, or partition with that column "
-                "in --categorical or --drop."
-            )
-        styles[name] = style
-    return styles
+        return STYLES[kind][0]
+
+    return {name: CATEGORY if k == CATEGORY else style_of(name, k) for name, k in kinds.items()}
 
 
-def typed(block: pa.Table, styles: Mapping[str, str]) -> pa.Table:
-    """With its numeric columns as float32."""
-    return pa.table(
-        {
-            name: parse_numbers(block[name], styles[name])[0] if name in styles else block[name]
-            for name in block.column_names
-        }
-    )
+def fails(profiles: Profiles, styles: Styles) -> bool:
+    return any(own.failures.get(styles[name]) for name, own in profiles.items())
+
+
+def marked(block: pa.Table, styles: Styles, source: Source) -> pa.Table:
+    """With a fault for each row that has a cell which its style can't read."""
+    faults: list[str | None] = [None] * len(block)
+    for name, style in styles.items():
+        if style != CATEGORY:
+            cells, what = block[name], "a finite number" if style in STYLES["number"] else "a date"
+            for at in np.flatnonzero(np.isnan(_parse(cells, style)) & ~spellings.is_missing(cells)):
+                faults[at] = faults[at] or (
+                    f"{text_of(cells[at].as_py())[:60]!r} is not {what}, as {_title(source, name)} "
+                    "needs. Mend or empty the cell, or partition with that column in --categorical "
+                    "or --drop."
+                )
+    return block.append_column(FAULT, pa.array(faults, pa.string()))
+
+
+def typed(block: pa.Table, styles: Styles) -> pa.Table:
+    """With numbers and dates as float32, and categories as text."""
+
+    def column(name: str) -> pa.ChunkedArray | np.ndarray:
+        if name not in styles:
+            return block[name]
+        if styles[name] == CATEGORY:
+            return spellings.as_categories(as_text(block[name]))
+        return _parse(block[name], styles[name]).astype(np.float32)
+
+    return pa.table({name: column(name) for name in block.column_names})
+
+
+def _parse(cells: spellings.Cells, style: str) -> np.ndarray:
+    values = spellings.parse(cells, style)
+    return np.where(np.abs(values) <= _LARGEST, values, np.nan)
+
+
+def _is_serial(numbers: np.ndarray) -> bool:
+    """Whole numbers that all differ, and that only rise or lie close together."""
+    steps = np.diff(np.sort(numbers))
+    distinct = (numbers % 1 == 0).all() and (steps > 0).all()
+    return bool(distinct and ((np.diff(numbers) > 0).all() or steps.mean() < 2))
+
+
+def _title(source: Source, name: str) -> str:
+    columns = {own: f"the column {column!r}" for column, own in source.inputs.items()}
+    return columns.get(name, "--time_column")

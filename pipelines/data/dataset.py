@@ -1,7 +1,7 @@
 """A federated dataset on disk, read a client at a time. docs/formats.md describes it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,11 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from keras_models.options import choose
 from pipelines.data.readers.source import LABEL, images_of
 from tfx_artifacts import folders
 
 SHARE, ROW = "_share", "_row"
 SHARES = ("main", "test", "validation")  # a held-out client has only the first
+ROLES = ("anchor", "train", "validation", "unseen")
 SERVER_POOLS = ("pretrain", "validation", "public")
 CLIENTS_FILE = "clients.json"
 
@@ -54,6 +56,12 @@ class Dataset:
         """The clients with any of these roles. A client's number is also its part's."""
         return [number for number, client in enumerate(self.clients) if client["role"] in roles]
 
+    def ids(self, roles: Sequence[str], share: str) -> dict[str, int]:
+        """The numbers of the clients with these roles and rows in that share, by their ids."""
+        choose("share", share, SHARES)
+        numbers = self.numbers(*(choose("role", role, ROLES) for role in roles))
+        return {self.clients[n]["id"]: n for n in numbers if self.clients[n]["shares"][share]}
+
     def label_counts(self) -> np.ndarray:
         """Over the clients that train, without their test shares."""
         counts = [
@@ -62,16 +70,25 @@ class Dataset:
         return np.sum(counts, axis=0)
 
     def read(self, *parts: int, share: str = "main") -> Examples:
-        table = pa.concat_tables(map(self._read_part, parts))
+        groups = [group for part in parts for group in self._row_groups(part)]
+        return self._examples(pa.concat_tables(groups), share)
+
+    def stream(self, part: int, share: str = "main") -> Iterator[Examples]:
+        """What `read` gives, in pieces of a bounded size."""
+        return (self._examples(group, share) for group in self._row_groups(part))
+
+    def _examples(self, table: pa.Table, share: str) -> Examples:
         table = table.filter(pc.equal(table[SHARE], SHARES.index(share)))
         return Examples(
             raw_inputs(table, self.features), table[LABEL].to_numpy(), table[ROW].to_numpy()
         )
 
-    def _read_part(self, part: int) -> pa.Table:
+    def _row_groups(self, part: int) -> Iterator[pa.Table]:
         path = part_path(self.path, part)
         try:
-            with pq.ParquetFile(path, page_checksum_verification=True) as file:
-                return file.read(use_threads=False)
+            with path.open("rb") as content:
+                file = pq.ParquetFile(content, page_checksum_verification=True, pre_buffer=False)
+                for group in range(file.num_row_groups):
+                    yield file.read_row_group(group, use_threads=False)
         except (OSError, pa.ArrowException):
             raise folders.damaged(path) from None

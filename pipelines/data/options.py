@@ -1,10 +1,14 @@
 import dataclasses
+import itertools
 import math
+import re
 from typing import Literal
 
 from keras_models.options import InputError, Options, option
+from pipelines.data.limits import MOST_IMAGE_VALUES
 
 Decimal = Literal["point", "comma"]
+DateOrder = Literal["day_first", "month_first"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,24 +24,45 @@ class Scheme:
         try:
             if kind == "iid" and not colon:
                 return cls(kind)
-            if kind == "labels" and int(parameter) >= 1:
+            if kind in ("labels", "shards") and int(parameter) >= 1:
                 return cls(kind, int(parameter))
-            if kind == "dirichlet" and 0 < float(parameter) < math.inf:
+            if kind in ("dirichlet", "quantity") and 0 < float(parameter) < math.inf:
                 return cls(kind, float(parameter))
         except ValueError:
             pass
         raise InputError(
-            f"Unknown scheme {text!r}. Use iid, labels:N with N labels a client (labels:4), or "
-            "dirichlet:A with A above 0 (dirichlet:0.3)."
+            f"Unknown scheme {text!r}. Use iid, labels:N or shards:N with N a client (labels:4), "
+            "or dirichlet:A or quantity:A with A above 0 (dirichlet:0.3)."
         )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PartitionOptions(Options):
+class _FileOptions(Options):
+    sheet: str | None = option(None, "Of an Excel workbook. By default the first with cells.")
+    decimal: Decimal | None = option(None, "The decimal mark, if the file leaves it open.")
+    date_order: DateOrder | None = option(
+        None, "Of dates like 01/02/2024, if the file leaves it open."
+    )
+
+    @property
+    def styles(self) -> dict[str, str | None]:
+        return {"number": self.decimal, "date": self.date_order}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PartitionOptions(_FileOptions):
     label: str | None = option(None, "The column to predict. By default label, target, class or y.")
-    client_column: str | None = option(None, "The column that names each row's client.")
+    client_column: str | None = option(
+        None, "The column that names each row's client, or `file` for a client a file."
+    )
+    client_map: str | None = option(None, "A table that gives each example's client.")
     scheme: str | None = option(
-        None, "labels:N, dirichlet:A or iid, to generate clients. By default dirichlet:0.5."
+        None,
+        "To generate clients: labels:N, shards:N, dirichlet:A, quantity:A or iid. "
+        "By default dirichlet:0.5.",
+    )
+    min_examples: int | None = option(
+        None, "That each generated client has, beside its test share.", least=1
     )
     clients: int | None = option(None, "Clients that train, anchors included.", least=1)
     anchors: int | None = option(None, "Training clients to tie to an expert each.", least=0)
@@ -54,32 +79,57 @@ class PartitionOptions(Options):
         None, "The clients in those tiers, such as 25:5:1. By default alike."
     )
     test_share: float = option(0.2, "Of each training client's rows.", least=0.01, below=1)
+    time_column: str | None = option(None, "Makes each client's latest rows its test share.")
     server_data: str | None = option(None, "A second file, with the server's own rows.")
     server_share: float | None = option(
         None, "Of the rows, for the server. By default 0.1, up to 5,000 rows.", least=0, below=1
     )
     drop: tuple[str, ...] = option((), "Columns to leave out, with commas between.")
     categorical: tuple[str, ...] = option((), "Columns to read as categories, not numbers.")
-    decimal: Decimal | None = option(None, "The decimal mark, if the file leaves it open.")
+    numeric: tuple[str, ...] = option((), "Columns to read as numbers.")
+    dates: tuple[str, ...] = option((), "Columns to read as dates.")
+    image_size: str | None = option(
+        None, "For image files: HEIGHTxWIDTH, and x1 or x3 for grey or colour."
+    )
+    max_rejects: float = option(
+        0.0, "Bad rows to set aside in rejects.csv: a count or, below 1, a share.", least=0
+    )
     seed: int = option(0, "Decides every random choice.", least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        Scheme.parse(self.scheme or "iid")
+        if Scheme.parse(self.scheme or "iid").kind == "shards" and self.data_shares:
+            raise InputError("Shards are all of one size. Leave out --data_shares.")
+        image_size(self.image_size)
         for first, second in _EXCLUSIVE:
             if getattr(self, first) not in (None, ()) and getattr(self, second) not in (None, ()):
                 raise InputError(f"--{first} and --{second} don't go together. Pass only one.")
         if len(ratios(self.client_shares)) not in (0, len(ratios(self.data_shares))):
             raise InputError("--client_shares needs --data_shares, with as many parts.")
-        if self.unseen_ids and not self.client_column:
-            raise InputError("--unseen_ids names clients of a column. Pass --client_column too.")
+
+    @property
+    def generates_clients(self) -> bool:
+        return any(getattr(self, name) for name in _GENERATING)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PredictOptions(Options):
+class PredictOptions(_FileOptions):
     client_column: str | None = option(None, "Names each row's client. Without it the file is one.")
     each_row: bool = option(False, "Treat the rows as strangers, as serving_default does.")
-    decimal: Decimal | None = option(None, "The decimal mark, if the file leaves it open.")
+
+
+def image_size(text: str | None) -> tuple[int, ...]:
+    """Height and width, and the channels if they are given."""
+    if not text:
+        return ()
+    found = re.fullmatch(r"([1-9]\d{0,7})(?:[x×,]([1-9]\d{0,7})(?:[x×,]([13]))?)?", text.lower())
+    size = tuple(int(n) for n in (found[1], found[2] or found[1], found[3]) if n) if found else ()
+    if not size or math.prod((*size, 3)[:3]) > MOST_IMAGE_VALUES:
+        raise InputError(
+            f"Can't use --image_size {text}. Give one like 64, 48x64 or 48x64x1, within the limit "
+            "of 2^24 values an image."
+        )
+    return size
 
 
 def ratios(text: str | None) -> list[float]:
@@ -92,10 +142,10 @@ def ratios(text: str | None) -> list[float]:
     return parts
 
 
+_GENERATING = ("data_shares", "scheme", "clients", "min_examples")
 _EXCLUSIVE = [
-    ("client_column", "data_shares"),
-    ("client_column", "scheme"),
-    ("client_column", "clients"),
+    *itertools.product(("client_column", "client_map"), _GENERATING),
+    ("client_column", "client_map"),
     ("unseen_clients", "unseen_ids"),
     ("server_data", "server_share"),
 ]

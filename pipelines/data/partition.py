@@ -1,27 +1,24 @@
-"""`partition`: stage the input with Beam, plan where each row goes, and deal it out with Beam."""
+"""`partition`: users' files to a federated dataset, in one Beam pipeline."""
 
-import dataclasses
-import hashlib
+import functools
+import itertools
 import json
-import shutil
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from keras_models.options import InputError, deal_options
-from pipelines.data import plan, runners, statistics
-from pipelines.data.dataset import CLIENTS_FILE
+from pipelines.data import runners, spool, storage
+from pipelines.data.inputs import Inputs, open_inputs
+from pipelines.data.job import STEPS, Job
 from pipelines.data.options import PartitionOptions
-from pipelines.data.readers import open_sources
-from pipelines.data.readers.source import Request, Source
-from pipelines.data.survey import Survey, column_types, require_no_held_out_rows, survey
-from pipelines.data.transforms import Block, Deal, Layout, Profile, Stage
+from pipelines.data.steps import Steps
 from tfx_artifacts import folders
 
-_BUCKET_VALUES = 2**23
+_FAULT_FILE = "fault.json"
+_SPOOLED = 4096  # rows a file
 
 
 def partition(
@@ -32,129 +29,56 @@ def partition(
     **options: Any,
 ) -> Path:
     """Writes a federated dataset at `out`. `options` are the fields of `PartitionOptions`."""
-    if options.get("server_data"):
-        options["server_data"] = str(options["server_data"])
-    (settings,) = deal_options(options, PartitionOptions)
-    runner = runners.beam_options(beam_options)
-    sources, origins = _open(Path(input).absolute(), settings)
-    with folders.new_folder(Path(out)) as draft:
-        scratch = draft / "scratch"
-        scratch.mkdir()
-        runners.run(Stage(scratch), list(enumerate(sources)), runner)
-        blocks = Block.all_in(scratch)
-        found = survey(sources, origins, blocks, settings)
-        decided = plan.make_plan(found.census, settings)
-        if settings.server_data and sources[-1].has_clients:
-            own = [block for block in blocks if block.source == len(sources) - 1]
-            require_no_held_out_rows(own, decided.clients, settings.server_data)
-        starts = np.cumsum([0, *found.block_rows]).tolist()
-        for block, start, end in zip(blocks, starts, starts[1:], strict=False):
-            np.save(block.file("npy"), decided.placements[start:end])
-
-        if not sources[0].image_shape:
-            runners.run(Profile(), blocks, runner)
-        features, styles = column_types(sources, blocks, settings)
-        layout = Layout(draft, scratch, features, styles, _bucket_starts(decided, features))
-        runners.run(Deal(layout), list(zip(blocks, starts, strict=False)), runner)
-
-        reports = [folders.read_json(layout.report(at)) for at in range(len(layout.bucket_starts))]
-        shutil.rmtree(scratch)
-        inputs = [
-            {"path": str(path), "bytes": path.stat().st_size, "sha256": folders.sha256_of(path)}
-            for path in dict.fromkeys(source.path for source in sources)
-        ]
-        _describe(layout, sources[0], settings, found, decided, reports, inputs)
-    return Path(out)
+    settings = partition_options(options)
+    return _partition(lambda _: open_inputs(input, settings), out, settings, beam_options)
 
 
-def _open(path: Path, options: PartitionOptions) -> tuple[list[Source], list[int]]:
-    request = Request(label=options.label, client=options.client_column, drop=options.drop)
-    sources = open_sources(path, request)
-    main, origins = sources[0], [plan.MAIN, plan.TEST_SPLIT][: len(sources)]
-    if options.server_data:
-        server_path = Path(options.server_data).absolute()
-        if server_path.exists() and server_path.samefile(path):
-            raise InputError("--server_data is the input itself. Use --server_share instead.")
-        request = Request(
-            label=options.label,
-            client=options.client_column,
-            client_optional=True,
-            inputs=main.inputs,
-        )
-        sources.append(open_sources(server_path, request)[0])
-        origins.append(plan.SERVER_FILE)
-    for other in sources[1:]:
-        if (other.image_shape, other.inputs) != (main.image_shape, main.inputs):
+def partition_examples(
+    rows: Iterator[dict[str, Any]],
+    out: str | PathLike[str],
+    *,
+    beam_options: Sequence[str] = (),
+    **options: Any,
+) -> Path:
+    """The same, for rows of `spool.plain_cells` that this process makes."""
+    settings = partition_options(options)
+
+    def spooled(draft: Path) -> Inputs:
+        for number, batch in enumerate(iter(lambda: list(itertools.islice(rows, _SPOOLED)), [])):
+            spool.write_spool(draft, number, batch)
+        return spool.open_spool(draft, settings)
+
+    return _partition(spooled, out, settings, beam_options)
+
+
+def _partition(
+    open: Callable[[Path], Inputs],
+    out: str | PathLike[str],
+    settings: PartitionOptions,
+    beam_options: Sequence[str],
+) -> Path:
+    path, runner = storage.locate(out), runners.beam_options(beam_options)
+    with storage.new_folder(path) as draft:
+        start = functools.partial(Job, open(draft), draft, settings)
+        runners.run(Steps(start, STEPS, functools.partial(_leave_word, draft)), runner)
+        if (draft / _FAULT_FILE).exists():
+            raise InputError(folders.read_json(draft / _FAULT_FILE))
+        if not (draft / folders.MANIFEST).exists():
             raise InputError(
-                f"{other.where(0)} is {other.row_shape}, and {main.where(0)} is {main.row_shape}. "
-                "Give them the same shape."
+                f"Beam's workers wrote nothing to {path}. They must see the input and --out at the "
+                "same paths as this machine: use a shared disk or a bucket."
             )
-    shape = main.image_shape
-    if options.domains and (not shape or shape[0] != shape[1]):
-        raise InputError(
-            f"--domains turns square images, and a row of {path} is {main.row_shape}. Leave it out."
-        )
-    if options.categorical and path.suffix.lower() == ".npz":
-        raise InputError("--categorical is for CSV files. Leave it out, or save the table as CSV.")
-    return sources, origins
+    return path
 
 
-def _bucket_starts(decided: plan.Plan, features: list[dict[str, Any]]) -> np.ndarray:
-    parts = decided.placements["part"]
-    sizes = np.bincount(parts[parts >= 0])
-    width = sum(int(np.prod(feature.get("shape", 8))) for feature in features)
-    return np.unique((np.cumsum(sizes) - sizes) * width // _BUCKET_VALUES, return_index=True)[1]
+def partition_options(options: dict[str, Any]) -> PartitionOptions:
+    plain = {n: os.fspath(v) if isinstance(v, PathLike) else v for n, v in options.items()}
+    return deal_options(plain, PartitionOptions)[0]
 
 
-def _describe(
-    layout: Layout,
-    source: Source,
-    options: PartitionOptions,
-    found: Survey,
-    decided: plan.Plan,
-    reports: list[dict[str, Any]],
-    inputs: list[dict[str, Any]],
-) -> None:
-    placed = int((decided.placements["part"] >= 0).sum())
-    if (written := sum(report["rows"] for report in reports)) != placed:
-        raise RuntimeError(f"The Beam runner wrote {written} of {placed} rows.")
-    folder, features = layout.dataset, layout.features
-    if not source.image_shape:
-        pieces = zip(*(report["statistics"] for report in reports), strict=True)
-        features = [
-            statistics.fitted(f, list(own)) for f, own in zip(features, pieces, strict=True)
-        ]
-    idle = [feature["column"] for feature in features if not statistics.is_informative(feature)]
-    why = "each is constant, or text that hardly ever repeats, in the training rows"
-    if len(idle) == len(features):
-        raise InputError(
-            f"{source.path} has no column to learn from: {why}. Add numbers or categories."
-        )
-    notes = [*found.notes, *decided.notes]
-    if idle:
-        notes.append(f"The model ignores {', '.join(idle[:10])}{', …' * (len(idle) > 10)}: {why}.")
-    if ids := [
-        f["column"]
-        for f in features
-        if f["input"] in ("id", "index", "unnamed_0") and f["column"] not in idle
-    ]:
-        notes.append(f"{ids[0]!r} looks like a row number. If it is one, pass it to --drop.")
-    if dated := [feature["column"] for feature in features if statistics.holds_dates(feature)]:
-        notes.append(f"Dates are read as categories, as spelled, in: {', '.join(dated[:10])}.")
-
-    (folder / CLIENTS_FILE).write_text(json.dumps(decided.clients))
-    content = [found.census.classes, features, decided.clients, [r["checksums"] for r in reports]]
-    manifest = {
-        "fingerprint": hashlib.sha256(json.dumps(content).encode()).hexdigest(),
-        "examples": len(decided.placements),
-        "unused_examples": len(decided.placements) - placed,
-        "inputs": inputs,
-        "label": source.label,
-        "classes": found.census.classes,
-        "features": features,
-        "decimal_commas": "comma" in layout.styles[0].values(),
-        "pools": decided.pools,
-        "options": dataclasses.asdict(options),
-        "notes": notes,
-    }
-    folders.write_manifest(folder, "dataset", manifest)
+def _leave_word(draft: Path, fault: str | None) -> None:
+    """Runners hand no elements back to the program that started them."""
+    if fault:
+        storage.remove(draft)  # first, as the fault may be a full disk
+        with storage.create(draft / _FAULT_FILE) as file:
+            file.write(json.dumps(fault).encode())

@@ -16,7 +16,7 @@ from pipelines.data.dataset import SHARES
 from pipelines.data.options import PartitionOptions
 from pipelines.data.schemes import Random
 
-MAIN, TEST_SPLIT, SERVER_FILE = range(3)  # where a row came from
+MAIN, TEST_SPLIT, SERVER_FILE, UNMAPPED = range(4)  # where a row came from
 _VALIDATION_SHARE = 0.1
 _USUAL_SERVER_SHARE, _USUAL_SERVER_ROWS = 0.1, 5000
 _PART_ROWS = 2048
@@ -34,6 +34,7 @@ class Census:
     origins: np.ndarray
     client_ids: list[str]  # empty without a client column
     owners: np.ndarray  # for the MAIN rows, with a client column
+    times: np.ndarray | None = None  # with a time column
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,17 +58,18 @@ def make_plan(census: Census, options: PartitionOptions) -> Plan:
         )
         # Held-out clients give the server nothing, and no client gives its last row.
         is_first = schemes.rank_within(clients.owners, random.random(len(main))) == 0
-        server = _server_rows(
-            main[clients.trains[clients.owners] & ~is_first], census, options, random
-        )
+        free = clients.trains[clients.owners] & ~is_first
+        free &= _is_early(main, clients.owners, census, options)
+        server = _server_rows(main[free], census, options, random)
     else:
-        server = _server_rows(main, census, options, random)
+        free = _is_early(main, np.zeros(len(main), int), census, options)
+        server = _server_rows(main[free], census, options, random)
         main = np.setdiff1d(main, server)
         clients = clients_module.generate(labels[main], options, random)
     rows["part"][main] = clients.owners
     rows["part"][server] = -1
 
-    _split_clients(rows, clients, options, random)
+    _split_clients(rows, clients, census.times, options, random)
     domains = _client_domains(clients, options.domains or 1)
     owned = rows["part"] >= 0
     rows["domain"][owned] = domains[rows["part"][owned]]
@@ -94,6 +96,16 @@ def make_plan(census: Census, options: PartitionOptions) -> Plan:
     return Plan(rows, roster, pools, clients.notes)
 
 
+def _is_early(
+    rows: np.ndarray, groups: np.ndarray, census: Census, options: PartitionOptions
+) -> np.ndarray:
+    """With a time column, the server may not learn from the period that is tested."""
+    if census.times is None:
+        return np.ones(len(rows), bool)
+    late = np.ceil(np.bincount(groups) * (options.test_share + _VALIDATION_SHARE))
+    return ~schemes.latest(groups, census.times[rows], late)
+
+
 def _server_rows(
     candidates: np.ndarray, census: Census, options: PartitionOptions, random: Random
 ) -> np.ndarray:
@@ -116,7 +128,11 @@ def _draw(
 
 
 def _split_clients(
-    rows: np.ndarray, clients: Clients, options: PartitionOptions, random: Random
+    rows: np.ndarray,
+    clients: Clients,
+    times: np.ndarray | None,
+    options: PartitionOptions,
+    random: Random,
 ) -> None:
     """Gives each training client a test share, and a validation share if no client is for that."""
     fractions = {"test": options.test_share}
@@ -126,9 +142,11 @@ def _split_clients(
     left = np.flatnonzero((rows["part"] >= 0) & clients.trains[rows["part"]])
     for share, fraction in fractions.items():
         sizes = np.bincount(rows["part"][left], minlength=len(clients.ids))
-        counts = np.maximum(np.round(sizes * fraction).astype(int), share == "test")
-        counts = np.minimum(counts, np.maximum(sizes - 1, 0))
-        drawn = schemes.stratified(rows["part"][left], rows["label"][left], counts, random)
+        counts = clients_module.share_sizes(sizes, fraction, least=share == "test")
+        if times is None:
+            drawn = schemes.stratified(rows["part"][left], rows["label"][left], counts, random)
+        else:
+            drawn = schemes.latest(rows["part"][left], times[left], counts)
         rows["share"][left[drawn]] = SHARES.index(share)
         left = left[~drawn]
     rows["fit"][left] = True

@@ -39,6 +39,19 @@ def disjoint_sets(anchors: int, classes: int, random: Random) -> np.ndarray:
     return sets
 
 
+def shards(class_sizes: np.ndarray, clients: int, each: int, random: Random) -> np.ndarray:
+    """Each client's share of each class, when rows in label order are cut into equal shards."""
+    cuts = np.linspace(0, class_sizes.sum(), clients * each + 1)
+    ends = np.cumsum(class_sizes)
+    edges = np.union1d(cuts, ends)  # between two lies one shard's piece of one class
+    owners = random.permutation(clients * each) // each
+    middles = (edges[:-1] + edges[1:]) / 2
+    rows = np.zeros([clients, len(class_sizes)])
+    cells = owners[np.searchsorted(cuts, middles) - 1], np.searchsorted(ends, middles)
+    np.add.at(rows, cells, np.diff(edges))
+    return rows / class_sizes
+
+
 def deal(labels: np.ndarray, demand: np.ndarray, random: Random) -> np.ndarray:
     """Each row's client. A class is divided in proportion to its column of `demand`.
 
@@ -74,7 +87,7 @@ def grouped(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """Each key, with the positions that hold it."""
     order = np.argsort(keys, kind="stable")
     values, starts = np.unique(keys[order], return_index=True)
-    return zip(values.tolist(), np.split(order, starts[1:]), strict=True)
+    return zip(values.tolist(), np.split(order, starts)[1:], strict=True)
 
 
 def rank_within(groups: np.ndarray, *keys: np.ndarray) -> np.ndarray:
@@ -93,6 +106,12 @@ def stratified(
     positions = rank_within(groups, labels, random.random(len(groups))) * counts[groups]
     positions += random.integers(sizes)[groups]
     return (positions + counts[groups]) // sizes[groups] > positions // sizes[groups]
+
+
+def latest(groups: np.ndarray, times: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """A mask with the last `counts[g]` rows of each group g. Ties go by position."""
+    sizes = np.bincount(groups, minlength=len(counts))
+    return rank_within(groups, times) >= (sizes - counts)[groups]
 
 
 def most_different(label_counts: np.ndarray, count: int) -> list[int]:

@@ -1,7 +1,6 @@
 """The statistics that a table's encoder needs, gathered in pieces and merged in a fixed order."""
 
 import collections
-import re
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,6 @@ import pyarrow.compute as pc
 
 _MOST_CATEGORIES = 200
 _LEAST_COVERED = 0.05
-_DATE = re.compile(r"\d{1,4}[-/. ](\d\d?|[a-z]{3,9})[-/. ]\d{1,4}\b")
 Feature = dict[str, Any]
 
 
@@ -52,10 +50,6 @@ def fitted(feature: Feature, pieces: list[Any]) -> Feature:
 
 def is_informative(feature: Feature) -> bool:
     return any(feature.get(key) for key in ("shape", "vocabulary", "scale", "flag_missing"))
-
-
-def holds_dates(feature: Feature) -> bool:
-    return any(_DATE.match(value) for value in feature.get("vocabulary", ())[:3])
 
 
 def _commonest(counts: dict[str, int], limit: int) -> list[tuple[str, int]]:

@@ -1,156 +1,147 @@
-"""The Beam transforms of `partition`: they stage the input, profile it and deal it out.
+"""Transforms for Beam jobs of your own. An example is a dict from column names to values."""
 
-Elements are blocks of rows, not rows. Each transform is a single chain that writes its files
-from a `Map`, and a fault in the input travels as data, since some runners lose anything else.
-"""
-
-import dataclasses
 import functools
-import json
+import hashlib
+import secrets
 from collections.abc import Iterable, Iterator, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import apache_beam as beam
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
-from pyarrow import feather
 
-from keras_models.options import InputError
-from pipelines.data import columns, statistics
-from pipelines.data.dataset import ROW, SHARE, part_path
-from pipelines.data.readers.source import IMAGE, LABEL, Source, image_column, images_of
-from pipelines.data.schemes import grouped
-from tfx_artifacts import folders
+from keras_models.options import InputError, choose
+from pipelines.data import spool, storage
+from pipelines.data.dataset import ROLES, Dataset
+from pipelines.data.inputs import request_for
+from pipelines.data.job import STEPS, Job
+from pipelines.data.options import PartitionOptions
+from pipelines.data.partition import partition_options
+from pipelines.data.readers import open_sources
+from pipelines.data.readers.cells import as_text
+from pipelines.data.readers.source import CLIENT, IMAGE, LABEL, Source, images_of
+from pipelines.data.steps import Steps
 
-_PART, _FIT = "_part", "_fit"
-
-
-@dataclasses.dataclass(frozen=True)
-class Block:
-    """A staged block of rows. Its files lie in a scratch folder that all workers share."""
-
-    scratch: Path
-    source: int
-    number: int
-
-    def file(self, suffix: str) -> Path:
-        return self.scratch / f"block-{self.source}-{self.number:08}.{suffix}"
-
-    def read(self, names: Sequence[str] | None = None) -> pa.Table:
-        return feather.read_table(self.file("arrow"), names, memory_map=True)
-
-    @classmethod
-    def all_in(cls, scratch: Path) -> list["Block"]:
-        """Raises the first fault that staging met."""
-        for fault in sorted(scratch.glob("*.fault")):
-            raise InputError(folders.read_json(fault))
-        names = sorted(path.stem for path in scratch.glob("block-*.arrow"))
-        return [cls(scratch, *map(int, name.split("-")[1:])) for name in names]
+Example = dict[str, Any]
+_READING_OPTIONS = ("label", "client_column", "drop", "sheet", "image_size")
+_CLIENTS_A_TASK = 64
 
 
-class Stage(beam.PTransform):
-    """(number, source) -> nothing. Writes each block, and the fault that ends a source early."""
+class ReadExamples(beam.PTransform):
+    """A pipeline -> the examples of any input that `partition` takes, without its test split.
 
-    def __init__(self, scratch: Path) -> None:
+    Cells are text, as typed, and an image is a uint8 array under `x`. The first bad row fails the
+    job. `options` are `label`, `client_column`, `drop`, `sheet` and `image_size`.
+    """
+
+    def __init__(self, input: str | PathLike[str], **options: Any) -> None:
         super().__init__()
-        self._scratch = scratch
+        for name in options:
+            choose("option", name, _READING_OPTIONS)
+        settings = partition_options(options)
+        self._sources = [s for s in open_sources(input, request_for(settings)) if not s.is_test]
+        self._roles = {LABEL: self._sources[0].label}
+        if self._sources[0].has_clients:
+            self._roles[CLIENT] = settings.client_column or "client"
 
-    def expand(self, sources: beam.PCollection) -> beam.PCollection:
-        return sources | "Read" >> beam.MapTuple(functools.partial(_read, self._scratch))
-
-
-def _read(scratch: Path, index: int, source: Source) -> None:
-    try:
-        for number, table in enumerate(source.blocks()):
-            feather.write_feather(
-                table, Block(scratch, index, number).file("arrow"), "uncompressed"
-            )
-    except InputError as fault:
-        (scratch / f"source-{index}.fault").write_text(json.dumps(str(fault)))
+    def expand(self, pipeline: beam.pvalue.PBegin) -> beam.PCollection:
+        return pipeline | beam.Create(self._sources) | beam.FlatMap(_examples_of, self._roles)
 
 
-class Profile(beam.PTransform):
-    """Block of a table -> nothing. Writes the profiles of its columns."""
+class WriteDataset(beam.PTransform):
+    """Examples -> one element, the path of the dataset, once it is whole.
 
-    def expand(self, blocks: beam.PCollection) -> beam.PCollection:
-        return blocks | "Profile" >> beam.Map(_profile)
+    `options` are those of `partition`. Examples are ordered by their content, never by arrival, in
+    `shards` groups, of which a worker holds one at a time.
+    """
 
-
-def _profile(block: Block) -> None:
-    profiles = columns.profile_block(block.read(), np.load(block.file("npy"))["fit"])
-    block.file("json").write_text(
-        json.dumps({name: own.as_json() for name, own in profiles.items()})
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """How staged blocks become parts."""
-
-    dataset: Path
-    scratch: Path
-    features: list[dict[str, Any]]
-    styles: list[dict[str, str]]  # for each source, how its numeric columns are spelled
-    bucket_starts: np.ndarray  # neighbouring parts share a bucket, so that shuffles stay coarse
-
-    def report(self, bucket: int) -> Path:
-        return self.scratch / f"bucket-{bucket}.json"
-
-
-class Deal(beam.PTransform):
-    """(block, its first row's number) -> nothing. Writes the parts, and a report a bucket."""
-
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, out: str | PathLike[str], *, shards: int = 16, **options: Any) -> None:
         super().__init__()
-        self._layout = layout
+        self._out, self._shards = storage.locate(out).absolute(), shards
+        self._options = partition_options(options)
+        storage.require_vacant(self._out)
 
-    def expand(self, blocks: beam.PCollection) -> beam.PCollection:
+    def expand(self, examples: beam.PCollection) -> beam.PCollection:
+        draft = out = self._out
+        if not isinstance(out, storage.BeamPath):
+            draft = out.with_name(f".{out.name}.{secrets.token_hex(4)}.partial")
         return (
-            blocks
-            | "Place" >> beam.FlatMapTuple(functools.partial(_place, self._layout))
-            | "Gather" >> beam.GroupByKey()
-            | "Write" >> beam.MapTuple(functools.partial(_write, self._layout))
+            examples
+            | "Key" >> beam.Map(_keyed, self._shards)
+            | "Shard" >> beam.GroupByKey()
+            | "Spool" >> beam.Map(_spool, draft)
+            | Steps(
+                functools.partial(_job, draft, self._options),
+                STEPS,
+                functools.partial(_commit, draft, out),
+            )
         )
 
 
-def _place(layout: Layout, block: Block, first_row: int) -> Iterator[tuple[int, pa.Table]]:
-    placements = np.load(block.file("npy"))
-    table = columns.typed(block.read(), layout.styles[block.source])
-    inputs = {feature["input"]: table[feature["input"]] for feature in layout.features}
-    if placements["domain"].any():
-        images = images_of(table[IMAGE], layout.features[0]["shape"])
-        inputs[IMAGE] = image_column(_seen_in(placements["domain"], images))
-    fields = {LABEL: "label", SHARE: "share", _PART: "part", _FIT: "fit"}
-    placed = {name: placements[field].copy() for name, field in fields.items()}
-    table = pa.table({**inputs, **placed, ROW: first_row + np.arange(len(table))})
-    buckets = np.searchsorted(layout.bucket_starts, placements["part"], side="right") - 1
-    for bucket, rows in grouped(buckets):
-        if bucket >= 0:
-            yield bucket, table.take(rows)
+class ReadDataset(beam.PTransform):
+    """A pipeline -> (client id, example) for that share of each client with one of `roles`.
+
+    An example has the features as they are stored, and its class's name under the label's.
+    """
+
+    def __init__(
+        self, data: str | PathLike[str], *, roles: Sequence[str] = ROLES, share: str = "main"
+    ) -> None:
+        super().__init__()
+        self._path, self._share = storage.locate(data).absolute(), share
+        self._clients = list(Dataset(self._path).ids(roles, share).items())
+
+    def expand(self, pipeline: beam.pvalue.PBegin) -> beam.PCollection:
+        starts = range(0, len(self._clients), _CLIENTS_A_TASK)
+        tasks = beam.Create([self._clients[at : at + _CLIENTS_A_TASK] for at in starts])
+        return pipeline | tasks | beam.FlatMap(_stored_examples, self._path, self._share)
 
 
-def _seen_in(domains: np.ndarray, images: np.ndarray) -> np.ndarray:
-    shifted = np.empty_like(images)
-    for domain, rows in grouped(domains):
-        turned = np.rot90(images[rows], domain % 4, axes=(1, 2))
-        shifted[rows] = 255 - turned if domain >= 4 else turned
-    return shifted
+def _examples_of(source: Source, roles: dict[str, str]) -> Iterator[Example]:
+    for block in source.good_blocks():
+        if source.image_shape:
+            cells = {"x": images_of(block[IMAGE], source.image_shape)}
+        else:
+            cells = {column: as_text(block[n]).to_pylist() for column, n in source.inputs.items()}
+        yield from _rows(cells | {column: block[n].to_pylist() for n, column in roles.items()})
 
 
-def _write(layout: Layout, bucket: int, pieces: Iterable[pa.Table]) -> None:
-    table = pa.concat_tables(pieces).sort_by(ROW).combine_chunks()  # whatever the order of arrival
-    fit = table.filter(table[_FIT])
-    measured = [statistics.measure(fit, f) for f in layout.features if f["type"] != "image"]
-    checksums = []
-    for part, rows in grouped(table[_PART].to_numpy()):
-        path = part_path(layout.dataset, part)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        own = table.take(rows).drop_columns([_PART, _FIT])
-        pq.write_table(
-            own, path, use_dictionary=False, write_statistics=False, write_page_checksum=True
-        )
-        checksums.append(folders.sha256_of(path))
-    report = {"rows": len(table), "statistics": measured, "checksums": checksums}
-    layout.report(bucket).write_text(json.dumps(report))
+def _stored_examples(clients: Any, path: Path, share: str) -> Iterator[tuple[str, Example]]:
+    dataset = Dataset(path)
+    for name, number in clients:
+        for inputs, labels, _ in dataset.stream(number, share):
+            cells: dict[str, Any] = {
+                feature["column"]: inputs[feature["input"]] for feature in dataset.features
+            }
+            cells[dataset.manifest["label"]] = [dataset.classes[at] for at in labels]
+            yield from ((name, example) for example in _rows(cells))
+
+
+def _rows(cells: dict[str, Any]) -> Iterator[Example]:
+    return (dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True))
+
+
+def _keyed(example: Any, shards: int) -> tuple[int, Any]:
+    cells = spool.plain_cells(example)
+    digest = hashlib.sha256(repr(sorted(cells.items())).encode(errors="replace")).digest()
+    return int.from_bytes(digest[:8]) % shards, (digest, cells)
+
+
+def _spool(shard: tuple[int, Iterable[Any]], draft: Path) -> int:
+    number, keyed = shard
+    rows = [cells for _, cells in sorted(keyed, key=lambda one: one[0])]
+    spool.write_spool(draft, number, rows)
+    return len(rows)
+
+
+def _job(draft: Path, options: PartitionOptions) -> Job:
+    return Job(spool.open_spool(draft, options), draft, options)
+
+
+def _commit(draft: Path, out: Path, fault: str | None) -> str:
+    if fault:
+        storage.remove(draft)
+        raise InputError(fault)
+    if draft != out:
+        draft.rename(out)
+    return str(out)

@@ -1,7 +1,7 @@
 """Reading a file of unlabelled rows for a model whose features are known."""
 
 import logging
-from pathlib import Path
+from os import PathLike
 from typing import Any
 
 import pyarrow as pa
@@ -9,49 +9,65 @@ import pyarrow as pa
 from keras_models.options import InputError
 from pipelines.data import columns
 from pipelines.data.readers import open_sources
-from pipelines.data.readers.source import LINE, Request
+from pipelines.data.readers.source import Request, Source
+from pipelines.data.spellings import STYLES
 
 _log = logging.getLogger("fedweave")
 
 
 def read_unlabelled(
-    path: Path,
+    path: str | PathLike[str],
     manifest: dict[str, Any],
     client: str | None = None,
     decimal: str | None = None,
     *,
     test_split: bool = True,
     labelled: bool = False,
+    date_order: str | None = None,
+    sheet: str | None = None,
 ) -> tuple[pa.Table, tuple[int, ...] | None]:
-    """The rows, and the shape of their images, which may not be the model's.
+    """The rows, and the shape of their images, which in an `.npz` may not be the model's.
 
     With `labelled`, the file must also have the label's column, which is read as text.
     """
     features = manifest["features"]
-    images = features[0]["type"] == "image"
-    wanted = None if images else {feature["column"]: feature["input"] for feature in features}
+    shape = tuple(features[0].get("shape", ()))
+    wanted = None if shape else {feature["column"]: feature["input"] for feature in features}
     label = manifest["label"] if labelled else None
-    request = Request(labelled, test_split, label, client, inputs=wanted)
-    source = open_sources(path, request)[0]
-    if images != bool(source.image_shape):
-        takes = "images, in an .npz" if images else "the rows of a table"
-        raise InputError(f"A row of {path} is {source.row_shape}. Pass {takes}.")
-    blocks = list(source.blocks())
+    request = Request(
+        labelled, test_split, label, client, inputs=wanted, sheet=sheet, image_size=shape
+    )
+    sources = [source for source in open_sources(path, request) if not source.is_test]
+    if bool(shape) != bool(sources[0].image_shape):
+        takes = "images" if shape else "the rows of a table"
+        raise InputError(f"A row of {path} is {sources[0].row_shape}. Pass {takes}.")
+    for note in sources[0].notes:
+        _log.info("%s", note)
+    asked = {"number": decimal, "date": date_order}
+    blocks = [block for source in sources for block in _typed_blocks(source, manifest, asked)]
     if not blocks:
         raise InputError(f"{path} has no rows. Pass a file with examples in it.")
-    if source.empty_rows:
-        _log.warning(
-            "%s has %d rows with every cell empty. They are skipped.", path, source.empty_rows
-        )
-    table = pa.concat_tables(blocks)
-    numeric = [feature["input"] for feature in features if feature["type"] == "number"]
-    if pa.types.is_floating(table[features[0]["input"]].type) and len(numeric) < len(features):
-        raise InputError(f"{path} holds only numbers, and the model has categories. Pass a CSV.")
-    profiles = columns.profile_block(table.select([*numeric, LINE]))
-    styles = columns.number_styles(
-        source,
-        profiles,
-        decimal,
-        commas_seen=manifest["decimal_commas"],
+    if empty := sum(source.empty_rows for source in sources):
+        _log.warning("%s has %d rows with every cell empty. They are skipped.", path, empty)
+    return pa.concat_tables(blocks, promote_options="default"), sources[0].image_shape
+
+
+def _typed_blocks(
+    source: Source, manifest: dict[str, Any], asked: dict[str, str | None]
+) -> list[pa.Table]:
+    blocks = list(source.good_blocks())
+    if source.image_shape or not blocks:
+        return blocks
+    features = manifest["features"]
+    kinds = {f["input"]: "date" if "date_order" in f else f["type"] for f in features}
+    parsed = [name for name, kind in kinds.items() if kind != columns.CATEGORY]
+    profiles = columns.merge_profiles([columns.profile_block(block, parsed) for block in blocks])
+    trained = next(
+        (f["date_order"] for f in features if f.get("date_order") in STYLES["date"]), None
     )
-    return columns.typed(table, styles), source.image_shape
+    styles = columns.choose_styles(
+        source, kinds, profiles, asked, {"date": trained}, commas_seen=manifest["decimal_commas"]
+    )
+    for block in blocks if columns.fails(profiles, styles) else ():
+        source.require_good(columns.marked(block, styles, source))
+    return [columns.typed(block, styles) for block in blocks]

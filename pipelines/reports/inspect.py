@@ -5,18 +5,27 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.options import InputError
+from pipelines.data import storage
 from pipelines.data.dataset import Dataset
 from pipelines.reports.dataset_text import show_dataset
 from pipelines.reports.export_text import show_export
+from pipelines.reports.label_mixes import label_skew
 from pipelines.reports.run_text import show_run
 from pipelines.training.run import Run
 from tfx_artifacts import exports, folders
 
 
-def inspect(folder: str | PathLike[str]) -> dict[str, Any]:
-    """The folder's manifest, with a dataset's `clients`, or a run's progress and `summary`."""
-    path = Path(folder)
+def inspect(
+    folder: str | PathLike[str], *, picture: str | PathLike[str] | None = None
+) -> dict[str, Any]:
+    """The folder's manifest, with a dataset's `clients`, or a run's progress and `summary`.
+
+    `picture` is a file in which to draw a dataset's clients against their labels.
+    """
+    path = storage.locate(folder)
     kind = folders.kind_of(path)
+    if kind == "dataset" or picture or isinstance(path, storage.BeamPath):
+        return _inspect_dataset(path, picture)
     if kind == "run":
         run = Run(path)
         summary = folders.read_json(run.summary_file) if run.summary_file.exists() else None
@@ -26,8 +35,20 @@ def inspect(folder: str | PathLike[str]) -> dict[str, Any]:
         return {**export.manifest, "path": str(export.path)}
     if kind is None and path.exists() and not (path / folders.MANIFEST).exists():
         raise InputError(f"{path} is no dataset, run or export. Pass a folder that fedweave wrote.")
+    return _inspect_dataset(path, None)  # which says what is wrong with it
+
+
+def _inspect_dataset(path: Path, picture: str | PathLike[str] | None) -> dict[str, Any]:
     dataset = Dataset(path)
-    return {**dataset.manifest, "clients": dataset.clients}
+    if picture:
+        from pipelines.reports.label_picture import draw_labels  # matplotlib is slow to import
+
+        draw_labels(dataset.clients, dataset.classes, Path(picture))
+    return {
+        **dataset.manifest,
+        "label_skew": label_skew(dataset.clients),
+        "clients": dataset.clients,
+    }
 
 
 def show(found: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """`predict`: an export's answer for each row of a file."""
 
-import csv
 import re
 from os import PathLike
 from pathlib import Path
@@ -9,16 +8,17 @@ from typing import Any
 import numpy as np
 
 from keras_models.options import InputError, deal_options
+from pipelines.data import storage
 from pipelines.data.dataset import raw_inputs
 from pipelines.data.options import PredictOptions
-from pipelines.data.readers.source import CLIENT
+from pipelines.data.readers.source import CLIENT, KEY
 from pipelines.data.schemes import grouped
+from pipelines.data.spreadsheets import write_csv
 from pipelines.data.unlabelled import read_unlabelled
-from tfx_artifacts import folders
 from tfx_artifacts.exports import Export
 
 _ROWS_AT_ONCE = 4096
-_FORMULA = re.compile(r"[=@\t\r]|[+-](?![\w.]*$)")
+_OUTPUTS = ("expert", "shared_weight")  # written where the export has them
 
 
 def predict(
@@ -26,11 +26,16 @@ def predict(
 ) -> Path:
     """Writes a CSV row for each input row. `options` are the fields of `PredictOptions`."""
     (settings,) = deal_options(options, PredictOptions)
-    export, path = Export(Path(model)), Path(out)
-    _require_replaceable(path, Path(input))
+    export, path = Export(Path(model)), storage.locate(out)
+    _require_replaceable(path, storage.locate(input))
     features = export.manifest["features"]
     table, shape = read_unlabelled(
-        Path(input), export.manifest, settings.client_column, settings.decimal
+        input,
+        export.manifest,
+        settings.client_column,
+        settings.decimal,
+        date_order=settings.date_order,
+        sheet=settings.sheet,
     )
     if shape and list(shape) != features[0]["shape"]:
         sizes = ("×".join(map(str, own)) for own in (shape, features[0]["shape"]))
@@ -47,35 +52,34 @@ def predict(
         "label": np.empty(len(table), object),
         "probability": np.empty(len(table), np.float32),
     }
-    if "expert" in signature.structured_outputs:
-        answers["expert"] = np.empty(len(table), int)
-    classes = np.array([_as_text(name) for name in export.manifest["classes"]], object)
+    outputs = signature.structured_outputs
+    extras = [name for name in _OUTPUTS if name in outputs]
+    answers |= {name: np.empty(len(table), outputs[name].dtype.as_numpy_dtype) for name in extras}
+    classes = np.array(export.manifest["classes"], object)
     for _, rows in grouped(groups):
         output = signature(**{name: values[rows] for name, values in inputs.items()})
         answers["label"][rows] = classes[output["class_id"].numpy()]
         answers["probability"][rows] = output["probabilities"].numpy().max(axis=1)
-        if "expert" in answers:
-            answers["expert"][rows] = output["expert"].numpy()
+        for name in extras:
+            answers[name][rows] = output[name].numpy().reshape(len(rows))
     if settings.client_column:
-        answers["client"] = np.array([*map(_as_text, table[CLIENT].to_pylist())], object)
+        answers["client"] = table[CLIENT].to_numpy()
+    if KEY in table.column_names:
+        answers["file"] = table[KEY].to_numpy()
 
-    with folders.new_file(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([list(answers)])
-        csv.writer(file).writerows(zip(*answers.values(), strict=True))
+    with storage.new_file(path) as draft:
+        write_csv(draft, list(answers), zip(*answers.values(), strict=True))
     return path
 
 
 def _require_replaceable(out: Path, input: Path) -> None:
     """Only earlier predictions are ever overwritten."""
-    if out.is_file() and not (input.exists() and out.samefile(input)):
+    if out.is_file() and out.resolve() != input.resolve():
         with out.open("rb") as file:
             header = file.readline(100)
-        if re.fullmatch(rb"(label,probability(,expert)?(,client)?\r\n)?", header):
+        if re.fullmatch(
+            rb"(label,probability(,expert)?(,shared_weight)?(,client)?(,file)?\r\n)?", header
+        ):
             return
     if out.exists():
         raise InputError(f"{out} exists and holds something else. Choose another file for --out.")
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that looks like a formula, unless it starts with a quote."""
-    return f"'{cell}" if _FORMULA.match(cell) else cell

@@ -3,14 +3,17 @@
 from pipelines.cli.commands.command import JSON, Command, out
 from pipelines.data.options import PartitionOptions, PredictOptions
 
-_INPUT = {"help": "A CSV or .npz file."}
+_INPUT = {
+    "help": "A CSV, TSV, Excel, Parquet, JSON Lines, TFRecord or .npz file, gzipped or not; a "
+    "folder or a quoted glob of those or of images; or tfds:NAME."
+}
 COMMANDS = {
     "demo": Command(
         "Run every stage on a small dataset that needs no download.",
         {"--out": {"help": "The folder to write. Default: fedweave-demo."}},
     ),
     "partition": Command(
-        "Deal a file out to clients, with Beam. Beam's own options follow a --.",
+        "Deal data out to clients, with Beam. Beam's own options follow a --.",
         {"input": _INPUT, "--out": out("The dataset folder to write.")},
         (PartitionOptions,),
         show="inspect:show_folder",
@@ -18,7 +21,14 @@ COMMANDS = {
     ),
     "inspect": Command(
         "Describe a dataset, run or export.",
-        {"folder": {"help": "A folder that fedweave wrote."}, "--json": JSON},
+        {
+            "folder": {"help": "A folder that fedweave wrote."},
+            "--json": JSON,
+            "--picture": {
+                "metavar": "FILE",
+                "help": "Draw a dataset's clients as .png, .svg or .pdf.",
+            },
+        },
         show="inspect:show",
     ),
     "predict": Command(

@@ -1,33 +1,114 @@
 """Readers of users' files. `partition` and `predict` both go through `open_sources`."""
 
+import dataclasses
+import re
+import urllib.parse
+from os import PathLike
 from pathlib import Path
 
 from keras_models.options import InputError
+from pipelines.data import storage
+from pipelines.data.readers import pictures, tfds
+from pipelines.data.readers.cells import text_of
+from pipelines.data.readers.compression import open_plain
 from pipelines.data.readers.delimited import DelimitedSource
+from pipelines.data.readers.image_folder import open_images
+from pipelines.data.readers.json_lines import JsonLinesSource
 from pipelines.data.readers.npz import open_npz
-from pipelines.data.readers.source import Request, Source
+from pipelines.data.readers.parquet import ParquetSource
+from pipelines.data.readers.source import FILE, Request, Source, canonical, require_one_shape
+from pipelines.data.readers.tfrecord import TfRecordSource, starts_tfrecord
 
+_DATA_SUFFIX = re.compile(
+    r"\.(csv|tsv|tab|xls[xm]?|parquet|pq|jsonl|ndjson|npz|tfrec(ords?)?(-\d+-of-\d+)?)(\.gz)?$",
+    re.IGNORECASE,
+)
 _OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip or Excel file",
-    b"\xd0\xcf\x11\xe0": "an Excel file",
-    b"\x1f\x8b": "gzip-compressed",
-    b"PAR1": "a Parquet file",
-    b"\x93NUMPY": "a single NumPy array",
+    b"PK\x03\x04": "a zip archive. Unpack it, or save a spreadsheet as .xlsx",
+    b"\xd0\xcf\x11\xe0": "an old or encrypted Excel file. Save it as .xlsx without a password",
+    b"\x93NUMPY": "a single NumPy array. Save it with numpy.savez(path, x=..., y=...)",
+    b"BZh91AY": "packed with bzip2. Unpack it, or use gzip",
+    b"\xfd7zXZ": "packed with xz. Unpack it, or use gzip",
+    b"\x28\xb5\x2f\xfd": "packed with Zstandard. Unpack it, or use gzip",
 }
 
 
-def open_sources(path: Path, request: Request) -> list[Source]:
-    """The file's rows, followed by its test split if it has one."""
-    if not path.is_file():
-        state = "is a folder" if path.is_dir() else "does not exist"
-        raise InputError(f"{path} {state}. Pass a CSV or .npz file.")
-    with path.open("rb") as file:
-        start = file.read(8)
+def open_sources(input: str | PathLike[str], request: Request) -> list[Source]:
+    """The rows of a file, a folder, a glob or `tfds:NAME`, in order. A test split comes last."""
+    if str(input).startswith(tfds.PREFIX):
+        return tfds.open_tfds(tfds.prepare(str(input).removeprefix(tfds.PREFIX)), request)
+    path = storage.locate(input).absolute()
+    root, files = storage.find_files(path)
+    if prepared := tfds.prepared_folders(files):
+        if len(prepared) > 1:
+            raise InputError(f"{path} holds several TFDS datasets. Pass one, as {prepared[-1]}.")
+        return tfds.open_tfds(prepared[0], request)
+
+    images = [file for file in files if file.suffix.lower() in pictures.SUFFIXES]
+    tables = [file for file in files if _DATA_SUFFIX.search(file.name)]
+    if len(images) > len(tables):
+        chosen, sources = images, open_images(root, images, request)
+    else:
+        chosen = tables if root == path else files
+        if not chosen:
+            raise InputError(
+                f"{path} holds no images, and no table under a usual suffix. Name its files with a "
+                f"glob, such as '{path}/*{files[0].suffix}'."
+            )
+        sources = _open_tables(root, chosen, request)
+    if strays := sorted(set(files) - set(chosen)):
+        note = f"Files of other kinds are left out: {len(strays):,}, as {text_of(strays[0].name)}."
+        sources[0].notes = [*sources[0].notes, note]
+    return sources
+
+
+def _open_tables(root: Path, files: list[Path], request: Request) -> list[Source]:
+    names = {file: _DATA_SUFFIX.sub("", "/".join(file.parts[len(root.parts) :])) for file in files}
+    split = request.labelled and sorted(map(str.lower, names.values())) == ["test", "train"]
+    sources: list[Source] = []
+    for file in sorted(files, key=lambda one: split and names[one].lower() == "test"):
+        asked = dataclasses.replace(request, implied=_implied(names[file]))
+        asked = asked.like(sources[0]) if sources else asked
+        is_test = bool(split and sources)
+        for source in _open_file(file, asked.for_test_split() if is_test else asked):
+            source.is_test |= is_test
+            sources.append(source)
+    require_one_shape(sources)
+    first, known = sources[0], set(map(canonical, sources[0].columns))
+    for source in sources:
+        if extra := [name for name in source.columns if canonical(name) not in known]:
+            note = f"{extra[0]!r} is left out, as {source.path.name} has it and {first.path.name}"
+            first.notes = [*first.notes, f"{note} does not."]
+            break
+    return sorted(sources, key=lambda source: source.is_test)
+
+
+def _implied(name: str) -> dict[str, str]:
+    """The file's name, and the cells of folders like `site=a`, as Spark and Arrow write them."""
+    folders = (folder.partition("=") for folder in name.split("/")[:-1])
+    cells = {key: urllib.parse.unquote(value) for key, _, value in folders if value}
+    return {key: text_of(value) for key, value in {FILE: name, **cells}.items()}
+
+
+def _open_file(path: Path, request: Request) -> list[Source]:
+    with open_plain(path) as file:
+        start = file.read(64)
+    name = path.name.lower().removesuffix(".gz")
     if not start:
-        raise InputError(f"{path} is empty. Pass a file with a header line and rows, or an .npz.")
-    if path.suffix.lower() == ".npz":
+        raise InputError(f"{path} is empty. Pass a file with a header line and rows.")
+    if name.endswith(".npz"):
         return open_npz(path, request)
-    for signature, name in _OTHER_FORMATS.items():
+    if starts_tfrecord(start):
+        return [TfRecordSource(path, request)]
+    if start.startswith(b"PAR1\x15") or name.endswith(".parquet"):
+        return [ParquetSource(path, request)]
+    if start.startswith(b"PK\x03\x04") and not name.endswith((".zip", ".ods")):
+        from pipelines.data.readers.excel import ExcelSource  # slow, so only for this format
+
+        return [ExcelSource(path, request)]
+    for signature, what in _OTHER_FORMATS.items():
         if start.startswith(signature):
-            raise InputError(f"{path} is {name}. Save it as plain CSV or as .npz.")
+            raise InputError(f"{path} is {what}.")
+    if name.endswith((".json", ".jsonl", ".ndjson")) or start.lstrip().startswith(b'{"'):
+        return [JsonLinesSource(path, request)]
     return [DelimitedSource(path, request)]

@@ -2,9 +2,9 @@
 
 import contextlib
 import math
+import re
 import zipfile
-import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -12,19 +12,27 @@ import numpy as np
 import pyarrow as pa
 
 from keras_models.options import InputError, choose
+from pipelines.data.limits import MOST_CELL_CHARACTERS, MOST_COLUMNS, MOST_IMAGE_VALUES
+from pipelines.data.readers.compression import open_zip
 from pipelines.data.readers.source import (
+    BLOCK_BYTES,
     CLIENT,
+    FAULT,
+    FILE,
     IMAGE,
+    KEY,
     LABEL,
     LINE,
-    MOST_COLUMNS,
+    TIME,
     Request,
     Source,
+    fault_column,
     image_column,
 )
 
-_BLOCK_BYTES = 2**22
-_MOST_IMAGE_VALUES = 2**24
+_USUAL_INPUTS = ("x", "images", "image", "imgs", "features", "inputs", "data", "arr_0")
+_USUAL_LABELS = ("y", "labels", "label", "targets", "target", "arr_1")
+_USUAL_CLASSES = ("class_names", "classes", "target_names", "label_names")
 
 
 class _Header(NamedTuple):
@@ -37,44 +45,66 @@ def open_npz(path: Path, request: Request) -> list[Source]:
     """With `test_split`, only `x_test`, or else `x`, or else `x_train`."""
     with _archive(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
-    order = ("_test", "", "_train") if request.test_split else ("_train", "")
-    found = [suffix for suffix in order if f"x{suffix}" in keys][:1]
-    if not found:
+    order = ("test", "", "train") if request.test_split else ("train", "")
+    split = next((split for split in order if _key(keys, _USUAL_INPUTS, split)), None)
+    if split is None:
         raise InputError(
-            f"{path} has no array x{order[0]} or x. It holds: {', '.join(keys) or 'nothing'}. "
+            f"{path} has no array x_{order[0]} or x. It holds: {', '.join(keys) or 'nothing'}. "
             "Save it with numpy.savez(path, x=..., y=...)."
         )
-    sources: list[Source] = [NpzSource(path, request, keys, found[0])]
-    if request.labelled and "x_test" in keys:
-        if f"{sources[0].label}_test" in keys:
-            sources.append(NpzSource(path, request, keys, "_test"))
+    main = NpzSource(path, request, keys, split)
+    sources: list[Source] = [main]
+    if request.labelled and (test := _key(keys, _USUAL_INPUTS, "test")):
+        if _key(keys, [str(main.label)], "test"):
+            sources.append(NpzSource(path, request.for_test_split(), keys, "test"))
+            sources[1].is_test = True
         else:
-            sources[0].notes = [f"x_test is left out, as there is no {sources[0].label}_test."]
+            main.notes = [f"{test} is left out, as there is no {main.label}_test."]
+    if request.labelled and (unused := _key(keys, _USUAL_INPUTS, "val")):
+        main.notes = [*main.notes, f"{unused} is left out: clients give the validation rows."]
     return sources
 
 
+def _key(keys: list[str], names: Sequence[str], split: str = "") -> str | None:
+    """The first of `names` in that split, spelled as x_train, X_train, train_x or trainX."""
+    known = {key.lower().replace("_", ""): key for key in keys}
+    plain = (name.lower().replace("_", "") for name in names)
+    return next((known[k] for n in plain for k in (n + split, split + n) if k in known), None)
+
+
+def _without_split(key: str) -> str:
+    return re.sub(r"^(train|test)_|_(train|test)$", "", key, flags=re.IGNORECASE)
+
+
 class NpzSource(Source):
-    def __init__(self, path: Path, request: Request, keys: list[str], suffix: str) -> None:
+    def __init__(self, path: Path, request: Request, keys: list[str], split: str) -> None:
         self.path = path
-        self._x = f"x{suffix}"
+        self._x = str(_key(keys, _USUAL_INPUTS, split))
         with self._open(self._x) as (_, header):
             self._rows = header.shape[0]
             self._describe(header, request)
-        self._keys: dict[str, str] = {}
 
-        def find(name: str) -> str:
-            bare = suffix == "_train" and name in keys and name + suffix not in keys
-            return choose(f"array of {path}:", name if bare else name + suffix, keys)
+        def find(names: Sequence[str]) -> str | None:
+            names = list(map(_without_split, names))
+            return _key(keys, names, split) or (_key(keys, names) if split == "train" else None)
 
+        def require(names: Sequence[str]) -> str:
+            return find(names) or choose(
+                f"array of {path}:", f"{names[0]}_{split}".strip("_"), keys
+            )
+
+        asked = {CLIENT: request.client, TIME: request.time, KEY: request.key}
+        self._file = request.implied[FILE] if request.client == FILE and not find([FILE]) else None
+        if self._file or (request.client_optional and not find([request.client or ""])):
+            del asked[CLIENT]
+        self._keys = {role: require([name]) for role, name in asked.items() if name}
+        self.has_clients = bool(self._file) or CLIENT in self._keys
         if request.labelled:
-            self.label = (request.label or "y").removesuffix("_train")
-            self._keys[LABEL] = find(self.label)
-            if "class_names" in keys:
-                self.class_names = list(_as_text(self._whole("class_names")))
-        if request.client and not (request.labelled and suffix == "_test"):
-            client = request.client.removesuffix("_train").removesuffix("_test")
-            if not request.client_optional or {client, client + suffix} & set(keys):
-                self._keys[CLIENT], self.has_clients = find(client), True
+            usual = not request.label or request.label in ("y", "folder")
+            self._keys[LABEL] = require(_USUAL_LABELS if usual else [str(request.label)])
+            self.label = _without_split(self._keys[LABEL])
+            if names := _key(keys, _USUAL_CLASSES):
+                self.class_names = list(_as_text(self._whole(names)))
 
     def where(self, line: int) -> str:
         return f"{self.path}, {self._x}[{line}]"
@@ -85,16 +115,25 @@ class NpzSource(Source):
         for x in self._batches(self._x):
             rows = np.arange(start, start := start + len(x))
             cells = {role: pa.array(values[rows], pa.string()) for role, values in columns.items()}
-            yield pa.table({**self._inputs(x), **cells, LINE: rows})
+            if self._file:
+                cells[CLIENT] = pa.repeat(self._file, len(x))
+            faults = {
+                at: f"{self._keys[role]} has no value for this row. Fill it in, or remove the row."
+                for role, values in columns.items()
+                for at in np.flatnonzero(values[rows] == "").tolist()
+            }
+            marks = {LINE: rows, FAULT: fault_column(faults, len(x))}
+            yield pa.table({**self._inputs(x), **cells, **marks})
 
     def _describe(self, header: _Header, request: Request) -> None:
         shape, what = header.shape[1:], f"{self._x} in {self.path}"
         if len(shape) in (2, 3) and header.dtype.kind in "iu":
-            if not 0 < math.prod(shape) <= _MOST_IMAGE_VALUES:
+            if not 0 < math.prod(shape) <= MOST_IMAGE_VALUES:
                 raise InputError(
                     f"{what} has images of {shape}. The limit is 2^24 values an image."
                 )
-            self.image_shape = (*shape, 1)[:3]
+            self._channels_first = len(shape) == 3 and shape[0] in (1, 3) and shape[2] > 4
+            self.image_shape = (*shape[1:], shape[0]) if self._channels_first else (*shape, 1)[:3]
             self.inputs = {"x": IMAGE}
         elif len(shape) == 1 and header.dtype.kind in "biuf" and 0 < shape[0] <= MOST_COLUMNS:
             self._columns = {f"x{at}": at for at in range(shape[0])}
@@ -117,17 +156,16 @@ class NpzSource(Source):
             raise InputError(
                 f"{self._x} in {self.path} has pixels outside 0 to 255. Save it as uint8."
             )
-        return {IMAGE: image_column(x)}
+        return {IMAGE: image_column(np.moveaxis(x, 1, 3) if self._channels_first else x)}
 
     def _column(self, role: str, key: str) -> np.ndarray:
-        values = self._whole(key)
-        if values.shape not in ((self._rows,), (self._rows, 1)):
+        values = np.concatenate([*map(_one_value_each, self._batches(key))] or [np.zeros(0)])
+        if values.shape != (self._rows,):
             raise InputError(
                 f"{key} in {self.path} has shape {values.shape}. It needs one value for each of "
-                f"the {self._rows} rows of {self._x} (and no one-hot rows)."
+                f"the {self._rows} rows of {self._x}."
             )
-        values = values.ravel()
-        if values.dtype.kind == "f":
+        if values.dtype.kind == "f" and role != TIME:
             if not (np.isfinite(values) & (values == np.round(values))).all():
                 raise InputError(
                     f"{key} in {self.path} has fractions or NaN. Use whole numbers or text."
@@ -150,7 +188,7 @@ class NpzSource(Source):
         with self._open(key) as (file, (shape, fortran_order, dtype)):
             row_bytes = dtype.itemsize * math.prod(shape[1:])
             # In Fortran order a row is scattered over the whole file.
-            step = max(1, shape[0] if fortran_order else _BLOCK_BYTES // max(row_bytes, 1))
+            step = max(1, shape[0] if fortran_order else BLOCK_BYTES // max(row_bytes, 1))
             for start in range(0, shape[0], step):
                 rows = min(step, shape[0] - start)
                 flat = np.frombuffer(file.read(rows * row_bytes), dtype)
@@ -164,10 +202,15 @@ class NpzSource(Source):
             header = _Header(
                 *(npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
             )
-            if header.dtype.kind not in "biufSU" or not header.shape:
+            if header.dtype.kind not in "biufSUM" or not header.shape:
                 raise InputError(
                     f"{key} in {self.path} is not an array of numbers or text. Python objects are "
                     "never unpickled: save it with .astype(str) or .astype(float)."
+                )
+            if header.dtype.itemsize > 4 * MOST_CELL_CHARACTERS:
+                raise InputError(
+                    f"{key} in {self.path} has cells of over {MOST_CELL_CHARACTERS:,} characters, "
+                    "which is the limit."
                 )
             yield file, header
 
@@ -175,14 +218,24 @@ class NpzSource(Source):
 @contextlib.contextmanager
 def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with open_zip(path) as (_, archive):
             yield archive
-    except InputError:
+    except (InputError, PermissionError, MemoryError):
         raise
-    except (zipfile.BadZipFile, zlib.error, ValueError, KeyError, EOFError, RuntimeError, OSError):
+    except Exception:  # zipfile, zlib and NumPy's header parser raise errors of many kinds
         raise InputError(
             f"{path} is not a whole .npz file. Save it again with numpy.savez."
         ) from None
+
+
+def _one_value_each(rows: np.ndarray) -> np.ndarray:
+    """Takes a column, or one-hot rows, for what they stand for."""
+    if rows.shape[1:] == (1,):
+        return rows.ravel()
+    numeric = rows.ndim == 2 and rows.dtype.kind in "biuf"
+    if numeric and np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all():
+        return rows.argmax(axis=1)
+    return rows
 
 
 def _as_text(values: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import keyword
 import re
 import unicodedata
@@ -11,10 +12,15 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from keras_models.options import InputError
+from pipelines.data.rejects import Reject
+
 # Beside these, a block has a column for each input. No input's name starts with an underscore.
-LABEL, CLIENT, LINE = "_label", "_client", "_line"
+LABEL, CLIENT, TIME, KEY = "_label", "_client", "_time", "_key"  # text, where asked for
+LINE, FAULT = "_line", "_fault"  # a bad row has its reason as its fault, and any other has null
 IMAGE = "inputs"
-MOST_COLUMNS = 10_000
+FILE = "file"  # stands for the name of a row's file, unless a column is called so
+BLOCK_BYTES = 2**22
 _RESERVED = {"experts", "scores", "label_mix", "model_id", "self", *keyword.kwlist}
 
 
@@ -29,24 +35,60 @@ class Request:
     client_optional: bool = False
     inputs: dict[str, str] | None = None  # column -> input name; None takes all other columns
     drop: tuple[str, ...] = ()
+    time: str | None = None
+    key: str | None = None  # by which a client map names examples
+    sheet: str | None = None
+    image_size: tuple[int, ...] = ()  # height, width and perhaps channels, of decoded images
+    implied: dict[str, str] = dataclasses.field(default_factory=dict)  # cells that the path gives
+
+    def like(self, source: "Source") -> "Request":
+        """For more rows of the kind that `source` has."""
+        if source.image_shape:
+            return dataclasses.replace(self, image_size=source.image_shape)
+        return dataclasses.replace(self, inputs=source.inputs, drop=())
+
+    def for_test_split(self) -> "Request":
+        return dataclasses.replace(self, client=None, time=None, key=None)
 
 
 class Source(abc.ABC):
-    """Rows of one file. It is sent to Beam workers, so it holds no open file."""
+    """Rows that one worker reads. It is sent to Beam workers, so it holds no open file."""
 
     path: Path
     inputs: dict[str, str]  # column -> input name
     label: str | None = None
     image_shape: tuple[int, ...] | None = None
     class_names: list[str] | None = None
+    columns: Sequence[str] = ()  # all that a table has
     separator: str = ","
+    unit: str = "line"
     has_clients: bool = False
+    is_test: bool = False
     empty_rows: int = 0  # with a separator for each column, and skipped; known after `blocks`
     notes: Sequence[str] = ()
 
     @abc.abstractmethod
     def blocks(self) -> Iterator[pa.Table]:
-        """Raises `InputError` at the first row that can't be read."""
+        """Bad rows are marked. `InputError` says that the file can't be read any further."""
+
+    def good_blocks(self) -> Iterator[pa.Table]:
+        return map(self.require_good, self.blocks())
+
+    def require_good(self, block: pa.Table) -> pa.Table:
+        if rejects := self.rejects_in(block):
+            raise InputError(str(rejects[0]))
+        return block.drop_columns(FAULT)
+
+    def rejects_in(self, block: pa.Table) -> list[Reject]:
+        bad = block.select([LINE, FAULT]).drop_null().to_pydict()
+        return list(map(self.reject, bad[LINE], bad[FAULT]))
+
+    def reject(self, line: int, reason: str) -> Reject:
+        return Reject(str(self.path), line, reason, self.where(line))
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.path]
 
     @property
     def row_shape(self) -> str:
@@ -55,9 +97,24 @@ class Source(abc.ABC):
         return f"a table row of {len(self.inputs)} columns"
 
     def where(self, line: int) -> str:
-        return f"{self.path}, line {line}"
+        return f"{self.path}, {self.unit} {line}"
 
 
+def require_one_shape(sources: Sequence[Source]) -> None:
+    main = sources[0]
+    for other in sources:
+        if (other.image_shape, other.inputs) != (main.image_shape, main.inputs):
+            raise InputError(
+                f"A row of {other.path} is {other.row_shape}, and one of {main.path} is "
+                f"{main.row_shape}. Give them the same shape."
+            )
+
+
+def fault_column(faults: dict[int, str], rows: int) -> pa.Array:
+    return pa.array(map(faults.get, range(rows)), pa.string()) if faults else pa.nulls(rows, "str")
+
+
+@functools.lru_cache(2**15)
 def canonical(column: str) -> str:
     """Column names match whatever their letter case and spacing."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", column).strip().casefold())

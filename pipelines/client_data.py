@@ -1,0 +1,97 @@
+"""A dataset as TFF's `ClientData`, and any `ClientData` as a dataset."""
+
+import collections
+from collections.abc import Callable, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import tff_algos  # noqa: F401  # first: it quiets TensorFlow and TFF
+
+# isort: split
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models.encoders import Encoder
+from keras_models.options import choose
+from pipelines.data import spool, storage
+from pipelines.data.dataset import Dataset
+
+__all__ = ["as_client_data", "from_client_data"]
+_CLIENT = "client_id"
+
+
+def as_client_data(
+    data: str | PathLike[str], *, roles: Sequence[str] = ("anchor", "train"), share: str = "main"
+) -> tff.simulation.datasets.ClientData:
+    """That share of the clients with one of `roles`, as elements `OrderedDict(x, y)`.
+
+    `x` is a float32 row, preprocessed as in training, and `y` the int32 index of its class.
+    """
+    return _StoredClientData(Dataset(storage.locate(data)), roles, share)
+
+
+def from_client_data(
+    client_data: tff.simulation.datasets.ClientData, out: str | PathLike[str], **options: Any
+) -> Path:
+    """Writes a dataset with the same clients. `options` are those of `pipelines.partition`.
+
+    An element is one example: a dict of features with the label among them, or `(x, y)`.
+    """
+    from pipelines.data.partition import partition_examples
+
+    examples = (
+        {**spool.plain_cells(_named(element)), _CLIENT: name}
+        for name in client_data.client_ids
+        for element in client_data.create_tf_dataset_for_client(name).as_numpy_iterator()
+    )
+    return partition_examples(examples, out, client_column=_CLIENT, **options)
+
+
+def _named(element: Any) -> Mapping[str, Any]:
+    if isinstance(element, tuple) and len(element) == 2:
+        x, y = element
+        element = {**(x if isinstance(x, Mapping) else {"x": x}), "y": y}
+    return element
+
+
+class _StoredClientData(tff.simulation.datasets.ClientData):
+    def __init__(self, dataset: Dataset, roles: Sequence[str], share: str) -> None:
+        self._dataset, self._share = dataset, share
+        self._numbers = dataset.ids(roles, share)
+        self._encoder = Encoder(dataset.features)
+
+    @property
+    def client_ids(self) -> list[str]:
+        return list(self._numbers)
+
+    @property
+    def element_type_structure(self) -> Mapping[str, tf.TensorSpec]:
+        x, y = tf.TensorSpec(self._encoder.shape, tf.float32), tf.TensorSpec([], tf.int32)
+        return collections.OrderedDict(x=x, y=y)
+
+    def create_tf_dataset_for_client(self, client_id: str) -> tf.data.Dataset:
+        """Of tensors, so that any TFF runtime can take it."""
+        return self._examples(*self._load(client_id))
+
+    @property
+    def serializable_dataset_fn(self) -> Callable[[Any], tf.data.Dataset]:
+        """TensorFlow has no Parquet reader, so its graphs run only in this process."""
+
+        def examples(client_id: Any) -> tf.data.Dataset:
+            x, y = tf.py_function(
+                lambda name: self._load(name.numpy().decode()), [client_id], [tf.float32, tf.int32]
+            )
+            shape = [None, *self._encoder.shape]
+            return self._examples(tf.ensure_shape(x, shape), tf.ensure_shape(y, [None]))
+
+        return examples
+
+    def _load(self, client_id: str) -> tuple[tf.Tensor, tf.Tensor]:
+        if client_id not in self._numbers:
+            choose("client", client_id, self._numbers)
+        inputs, labels, _ = self._dataset.read(self._numbers[client_id], share=self._share)
+        return self._encoder.encode(inputs), tf.constant(labels, tf.int32)
+
+    def _examples(self, x: tf.Tensor, y: tf.Tensor) -> tf.data.Dataset:
+        return tf.data.Dataset.from_tensor_slices(collections.OrderedDict(x=x, y=y))

@@ -1,0 +1,66 @@
+"""Cells of any type as the two that blocks hold: float64, or text without outer spaces."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_EXACT = 2**53  # whole numbers below this survive as float64
+
+
+def column_of(values: Sequence[Any] | pa.Array) -> pa.Array:
+    if not isinstance(values, pa.Array):
+        if all(map(_is_number, values)):
+            return pa.array(values, pa.float64())
+        return pa.array(map(text_of, values), pa.string())
+    if pa.types.is_dictionary(values.type):
+        return column_of(values.dictionary_decode())
+    if values.type in (pa.string(), pa.large_string()):
+        return pc.utf8_trim_whitespace(values.cast(pa.string())).fill_null("")
+    if pa.types.is_floating(values.type) or pa.types.is_decimal(values.type):
+        return values.cast(pa.float64(), safe=False)
+    if pa.types.is_timestamp(values.type):
+        return column_of(values.cast(pa.timestamp("ms"), safe=False).cast(pa.string()))
+    try:
+        return values.cast(pa.float64() if pa.types.is_integer(values.type) else pa.string())
+    except pa.ArrowException:
+        return column_of(values.to_pylist())
+
+
+def as_text(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """A missing cell is empty, and a whole number has no decimal point."""
+    if not pa.types.is_floating(cells.type):
+        return cells.fill_null("")
+    values, positions = np.unique(cells.to_numpy(zero_copy_only=False), return_inverse=True)
+    return pa.array(map(text_of, values.tolist()), pa.string()).take(positions)
+
+
+def text_of(value: Any) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float) and value.is_integer() and abs(value) < _EXACT:
+        return str(int(value))
+    raw = value if isinstance(value, bytes) else str(value).encode(errors="backslashreplace")
+    return raw.decode(errors="backslashreplace").strip()
+
+
+def flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested fields as `outer.inner`, and a list's items as `name.0`, `name.1` and so on."""
+    cells = {}
+    for name, value in record.items():
+        if isinstance(value, list):
+            value = value[0] if len(value) == 1 else dict(enumerate(value))
+        if isinstance(value, dict):
+            cells.update(flattened(value, f"{prefix}{name}."))
+        else:
+            cells[f"{prefix}{name}"] = value
+    return cells
+
+
+def _is_number(value: Any) -> bool:
+    return value is None or type(value) is float or (type(value) is int and abs(value) < _EXACT)

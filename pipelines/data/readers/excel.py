@@ -1,0 +1,69 @@
+"""A sheet of an `.xlsx` workbook, streamed. Formulas give their saved values, and are never run."""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import openpyxl
+
+from keras_models.options import InputError, choose
+from pipelines.data.readers.compression import open_zip
+from pipelines.data.readers.grid import SAMPLE_ROWS, GridSource, Record
+from pipelines.data.readers.source import Request
+
+_LAST_ROW = 2**20  # of Excel's grid
+
+
+class ExcelSource(GridSource):
+    unit = "row"
+
+    def __init__(self, path: Path, request: Request) -> None:
+        self.path = path
+        with self._workbook() as book:
+            names = [sheet.title for sheet in book.worksheets]
+            shown = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            filled = [name for name in shown if any(self._rows(book[name]))] or names
+            self._sheet = choose(f"sheet of {path}:", request.sheet or filled[0], names)
+            sample = list(itertools.islice(self._rows(book[self._sheet]), SAMPLE_ROWS))
+        if len(filled) > 1 and not request.sheet:
+            self.notes = [f"The sheet {filled[0]!r} is read. --sheet chooses another."]
+        width = max((len(cells) for _, cells, _ in sample), default=0)
+        whole = [(line, cells + [None] * (width - len(cells)), 0) for line, cells, _ in sample]
+        self._find_header(whole, request)
+
+    def where(self, line: int) -> str:
+        return f"{self.path}, sheet {self._sheet!r}, row {line}"
+
+    def _fault(self, cells: list[Any]) -> None:
+        """Cells keep their columns here, so those beside the table are only remarks."""
+
+    def _records(self) -> Iterator[Record]:
+        with self._workbook() as book:
+            yield from self._rows(book[self._sheet])
+
+    def _rows(self, sheet: Any) -> Iterator[Record]:
+        sheet.reset_dimensions()  # some programs write wrong ones
+        rows = itertools.islice(sheet.iter_rows(values_only=True), _LAST_ROW)
+        for line, row in enumerate(rows, 1):
+            cells = [(cell.strip() or None) if isinstance(cell, str) else cell for cell in row]
+            if cells.count(None) < len(cells):
+                yield line, cells, sum(len(cell) for cell in cells if isinstance(cell, str))
+
+    @contextlib.contextmanager
+    def _workbook(self) -> Iterator[Any]:
+        try:
+            with open_zip(self.path) as (file, _):
+                with warnings.catch_warnings(action="ignore"):
+                    book = openpyxl.load_workbook(
+                        file, read_only=True, data_only=True, keep_links=False
+                    )
+                yield book
+        except (InputError, PermissionError, MemoryError):
+            raise
+        except Exception:  # openpyxl raises errors of many kinds
+            raise InputError(
+                f"{self.path} is not a whole Excel workbook. Save it again as .xlsx or as CSV."
+            ) from None

@@ -1,0 +1,53 @@
+"""JSON Lines: an object on each line."""
+
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from keras_models.options import InputError
+from pipelines.data.limits import MOST_LINE_CHARACTERS
+from pipelines.data.readers.cells import flattened, text_of
+from pipelines.data.readers.compression import open_plain
+from pipelines.data.readers.delimited import encoding_of
+from pipelines.data.readers.records import Record, RecordSource
+from pipelines.data.readers.source import Request, canonical
+
+_NO_OBJECT = "the line is not a whole JSON object. Write one object a line, with no list around."
+
+
+class JsonLinesSource(RecordSource):
+    def __init__(self, path: Path, request: Request) -> None:
+        self.path = path
+        self._encoding = encoding_of(path)
+        self._names: dict[str, str] = {}  # a field's first spelling, by its canonical one
+        self._find_fields(request)
+
+    def _records(self) -> Iterator[Record]:
+        with open_plain(self.path) as file:
+            text = io.TextIOWrapper(file, self._encoding, "backslashreplace")
+            for number, line in enumerate(iter(lambda: text.readline(MOST_LINE_CHARACTERS), ""), 1):
+                if len(line) == MOST_LINE_CHARACTERS:
+                    raise InputError(
+                        f"{self.where(number)} is longer than the limit of "
+                        f"{MOST_LINE_CHARACTERS:,} characters. Write one object a line."
+                    )
+                if line.strip():
+                    yield self._record(number, line)
+
+    def _record(self, number: int, line: str) -> Record:
+        try:
+            found = json.loads(line)
+            if not isinstance(found, dict):
+                return Record(number, {}, 0, _NO_OBJECT)
+            cells = flattened(found)
+        except (ValueError, RecursionError):
+            return Record(number, {}, 0, _NO_OBJECT)
+        named = {self._name(key): value for key, value in cells.items()}
+        if len(named) < len(cells):
+            return Record(number, {}, 0, "two keys differ only in case or spacing. Rename one.")
+        return Record(number, named, len(line))
+
+    def _name(self, key: str) -> str:
+        name = canonical(key)
+        return self._names.get(name) or self._names.setdefault(name, text_of(key) or "_")

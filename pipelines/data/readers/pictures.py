@@ -1,0 +1,121 @@
+"""Encoded images of any size and mode, as uint8 arrays of one shape."""
+
+import collections
+import contextlib
+import io
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from PIL import ExifTags, Image, ImageOps
+
+from pipelines.data import limits
+from pipelines.data.readers.source import image_column
+
+SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
+SUFFIXES |= {".ppm", ".pgm", ".pbm"}
+SAMPLE = 200  # images that decide the shape
+_FORMATS = ["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"]  # none runs another program
+_LONGEST_USUAL_SIDE = 128
+_TURNED = (5, 6, 7, 8)  # EXIF orientations that swap height and width
+
+
+class _UnreadableError(Exception):
+    pass
+
+
+def is_image(value: Any) -> bool:
+    return isinstance(value, bytes) and _shape_of(value) is not None
+
+
+def usual_shape(sample: Iterable[Any], asked: Sequence[int]) -> tuple[tuple[int, ...], list[str]]:
+    """What `asked` leaves open is as in most of the sample. Also gives a note on resizing."""
+    if len(asked) == 3:
+        return tuple(asked), []
+    shapes = [shape for shape in map(_shape_of, sample) if shape] or [(1, 1, 1)]
+    sizes = collections.Counter(shape[:2] for shape in shapes)
+    channels = max(shape[2] for shape in shapes)
+    if asked:
+        return (*asked, channels), []
+    ((size, _),) = sizes.most_common(1)
+    scale = min(_LONGEST_USUAL_SIDE / max(size), 1)
+    height, width = (max(round(side * scale), 1) for side in size)
+    note = f"Images are resized to {height}×{width}. --image_size chooses another size."
+    return (height, width, channels), [note] * (scale < 1 or len(sizes) > 1)
+
+
+def decoded(images: Sequence[Any], shape: Sequence[int], faults: dict[int, str]) -> pa.Array:
+    """`images` are paths or bytes. One that can't be read is black, and is added to `faults`."""
+    pixels = np.zeros([len(images), *shape], np.uint8)
+    for at, content in enumerate(images):
+        if (
+            isinstance(content, bytes)
+            and len(content) == math.prod(shape)
+            and not is_image(content)
+        ):
+            pixels[at] = np.frombuffer(content, np.uint8).reshape(shape)
+            continue
+        try:
+            with _opened(content) as image:
+                pixels[at] = np.asarray(_fitted(image, shape)).reshape(shape)
+        except _UnreadableError as error:
+            faults.setdefault(at, str(error))
+    return image_column(pixels)
+
+
+def encoded(pixels: np.ndarray) -> bytes:
+    """A PNG of H×W or H×W×C uint8 values."""
+    file = io.BytesIO()
+    plain = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+    Image.fromarray(plain).save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def _shape_of(content: Any) -> tuple[int, int, int] | None:
+    with contextlib.suppress(_UnreadableError), _opened(content) as image:
+        width, height = image.size
+        # Pillow gives a TIFF's size after turning it.
+        if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in _TURNED:
+            width, height = height, width
+        return height, width, 1 if Image.getmodebase(image.mode) == "L" else 3
+    return None
+
+
+def _fitted(image: Image.Image, shape: Sequence[int]) -> Image.Image:
+    height, width, channels = shape
+    image.draft(None, (2 * max(height, width),) * 2)  # a large JPEG decodes at a smaller size
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode == "F":
+        raise _UnreadableError("the image has floating-point pixels. Save it with 8 or 16 bits.")
+    if image.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits at 255
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("L" if channels == 1 else "RGB").resize(
+        (width, height), Image.Resampling.BILINEAR
+    )
+
+
+@contextlib.contextmanager
+def _opened(content: Any) -> Iterator[Image.Image]:
+    too_large = f"the image has over {limits.MOST_PIXELS:,} pixels, which is the limit. Shrink it."
+    try:
+        with (
+            content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file,
+            warnings.catch_warnings(action="ignore"),
+            Image.open(file, formats=_FORMATS) as image,
+        ):
+            if math.prod(image.size) > limits.MOST_PIXELS:
+                raise _UnreadableError(too_large)
+            yield image
+    except Image.DecompressionBombError:
+        raise _UnreadableError(too_large) from None
+    except (_UnreadableError, PermissionError, MemoryError):
+        raise
+    except Exception:  # Pillow's decoders raise errors of many kinds
+        raise _UnreadableError("the image is missing or damaged. Replace or remove it.") from None

@@ -1,0 +1,180 @@
+"""What all files with named columns share: which column has which role, and which rows are bad."""
+
+import abc
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from keras_models.options import InputError, choose
+from pipelines.data import limits
+from pipelines.data.readers import pictures
+from pipelines.data.readers.cells import as_text, column_of
+from pipelines.data.readers.source import (
+    BLOCK_BYTES,
+    CLIENT,
+    FAULT,
+    IMAGE,
+    KEY,
+    LABEL,
+    LINE,
+    TIME,
+    Request,
+    Source,
+    canonical,
+    fault_column,
+    input_names,
+)
+
+_USUAL_LABELS = ("label", "target", "class", "y", "labels", "image/class/label")
+_ROLES = {LABEL: "label", CLIENT: "client", TIME: "time", KEY: "key"}
+_BLOCK_CELLS = 250_000
+_MOST_BLOCK_BYTES = 2**25
+Row = TypeVar("Row")
+
+
+class Batch(NamedTuple):
+    lines: Sequence[int]
+    cells: Callable[[str], Any]  # a column's values, as a list or an Arrow array
+    faults: dict[int, str]  # by position
+
+
+class TableSource(Source):
+    """A subclass calls `_locate` once it knows its columns, and gives its rows in `_batches`."""
+
+    @abc.abstractmethod
+    def _batches(self) -> Iterator[Batch]: ...
+
+    def blocks(self) -> Iterator[pa.Table]:
+        for lines, cells, faults in self._batches():
+            block = {}
+            for name, column in self._read.items():
+                if self.image_shape and name == IMAGE:
+                    block[name] = pictures.decoded(cells(column), self.image_shape, faults)
+                else:
+                    block[name] = self._checked(name, column_of(cells(column)), lines, faults)
+            block |= {role: pa.repeat(cell, len(lines)) for role, cell in self._implied.items()}
+            block[LINE] = pa.array(lines, pa.int64())
+            yield pa.table({**block, FAULT: fault_column(faults, len(lines))})
+
+    def _checked(
+        self, name: str, cells: pa.Array, lines: Sequence[int], faults: dict[int, str]
+    ) -> pa.Array:
+        cells = as_text(cells) if name in _ROLES else cells
+        if pa.types.is_floating(cells.type):
+            return cells
+        cells = cells.fill_null("")
+        lengths = pc.utf8_length(cells).to_numpy()
+        if lengths.max() > limits.MOST_CELL_CHARACTERS:
+            raise InputError(
+                f"{self.where(lines[lengths.argmax()])} has a cell of {lengths.max():,} characters "
+                f"in {self._read[name]!r}. The limit is {limits.MOST_CELL_CHARACTERS:,}."
+            )
+        for at in np.flatnonzero(lengths == 0).tolist() if name in _ROLES else ():
+            faults.setdefault(
+                at,
+                f"the row has no {_ROLES[name]} in the column {self._read[name]!r}. "
+                "Fill it in, or remove the row.",
+            )
+        return cells
+
+    @property
+    def _block_rows(self) -> int:
+        if self.image_shape:
+            return max(min(BLOCK_BYTES // math.prod(self.image_shape), 256), 1)
+        return max(_BLOCK_CELLS // len(self.columns), 64)
+
+    def _in_blocks(self, rows: Iterable[Row], size: Callable[[Row], int]) -> Iterator[list[Row]]:
+        block, held, most = [], 0, self._block_rows
+        for row in rows:
+            block.append(row)
+            held += size(row)
+            if len(block) >= most or held > _MOST_BLOCK_BYTES:
+                yield block
+                block, held = [], 0
+        if block:
+            yield block
+
+    def _locate(
+        self,
+        columns: Sequence[str],
+        request: Request,
+        binary: Mapping[str, list[Any]] | None = None,
+    ) -> None:
+        """`binary` has the first values of each column of bytes, which may be images."""
+        self.columns = columns
+        require_few_columns(self, len(columns))
+        index = {canonical(name): name for name in columns}
+        if len(index) < len(columns):
+            keys = [canonical(name) for name in columns]
+            twice = next(name for at, name in enumerate(columns) if keys[at] in keys[at + 1 :])
+            raise InputError(
+                f"{self.path} names two columns {twice!r}. Rename one, or add a header line if it "
+                "has none."
+            )
+
+        def find(name: str) -> str:
+            return index.get(canonical(name)) or choose(f"column of {self.path}:", name, columns)
+
+        implied = {canonical(name): cell for name, cell in request.implied.items()}
+        asked = self._roles(request, {*index, *implied})
+        self._implied = {
+            role: implied[canonical(name)]
+            for role, name in asked.items()
+            if canonical(name) in implied and canonical(name) not in index
+        }
+        self._read = {role: find(name) for role, name in asked.items() if role not in self._implied}
+        self.label, self.has_clients = self._read.get(LABEL, asked.get(LABEL)), CLIENT in asked
+        if LABEL in self._read and self.label == self._read.get(CLIENT):
+            raise InputError(f"{self.label!r} can't be both --label and --client_column.")
+        taken = {*self._read.values(), *map(find, request.drop)}
+        others = [name for name in columns if name not in taken]
+        if not request.inputs and self._take_image(others, binary or {}, request):
+            return
+        self.inputs = request.inputs or input_names(others)
+        if not self.inputs:
+            raise InputError(f"{self.path} has no column to learn from. Add one beside the label.")
+        self._read |= {name: find(column) for column, name in self.inputs.items()}
+
+    def _roles(self, request: Request, known: set[str]) -> dict[str, str]:
+        asked = {CLIENT: request.client, TIME: request.time, KEY: request.key}
+        if request.client_optional and canonical(request.client or "") not in known:
+            del asked[CLIENT]
+        if request.labelled:
+            asked[LABEL] = request.label or next((n for n in _USUAL_LABELS if n in known), None)
+            if asked[LABEL] is None:
+                raise InputError(
+                    f"Say which column of {self.path} to predict, with --label. "
+                    f"Its columns are: {', '.join(self.columns[:30])}."
+                )
+        return {role: name for role, name in asked.items() if name}
+
+    def _take_image(
+        self, columns: list[str], binary: Mapping[str, list[Any]], request: Request
+    ) -> bool:
+        raw_bytes = math.prod(request.image_size) if len(request.image_size) == 3 else None
+
+        def is_image(value: Any) -> bool:
+            return pictures.is_image(value) or (
+                isinstance(value, bytes) and len(value) == raw_bytes
+            )
+
+        found = [name for name in columns if any(map(is_image, binary.get(name, ())))]
+        if not found:
+            return False
+        self.image_shape, notes = pictures.usual_shape(binary[found[0]], request.image_size)
+        self.inputs, self._read[IMAGE] = {"x": IMAGE}, found[0]
+        if unused := [name for name in columns if name != found[0]]:
+            notes.append(f"The images are {found[0]!r}. Left out: {', '.join(unused[:10])}.")
+        self.notes = [*self.notes, *notes]
+        return True
+
+
+def require_few_columns(source: Source, count: int) -> None:
+    if count > limits.MOST_COLUMNS:
+        raise InputError(
+            f"{source.path} has {count:,} columns. The limit is {limits.MOST_COLUMNS:,}."
+        )

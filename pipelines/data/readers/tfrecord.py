@@ -1,0 +1,87 @@
+"""TFRecords of `tf.train.Example`. They are unframed here, so that any file system serves."""
+
+import itertools
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+from google.protobuf.message import DecodeError
+
+from keras_models.options import InputError
+from pipelines.data import limits
+from pipelines.data.readers.cells import flattened
+from pipelines.data.readers.compression import open_plain
+from pipelines.data.readers.records import Record, RecordSource
+from pipelines.data.readers.source import Request
+from pipelines.data.readers.table import require_few_columns
+
+_HEADER = struct.Struct("<Q4s")  # the record's length, and the checksum of that
+
+
+def starts_tfrecord(start: bytes) -> bool:
+    return _checksum(start[:8]) == start[8 : _HEADER.size]
+
+
+class TfRecordSource(RecordSource):
+    unit = "record"
+
+    def __init__(
+        self,
+        path: Path,
+        request: Request,
+        names: Mapping[str, Sequence[str]] | None = None,
+        pixels: str | None = None,
+    ) -> None:
+        """`names` has the classes of features that hold indices. `pixels` holds an image's."""
+        self.path, self._names, self._pixels = path, names or {}, pixels
+        self._find_fields(request)
+        self.class_names = list(self._names.get(self.label or "", ())) or None
+
+    def _records(self) -> Iterator[Record]:
+        from tensorflow.core.example.example_pb2 import Example  # slow, so only for this format
+
+        for number, content, whole in self._frames():
+            try:
+                features = Example.FromString(content).features.feature if whole else None
+            except DecodeError:
+                features = None
+            if features:
+                values = {name: self._value(name, features[name]) for name in sorted(features)}
+                yield Record(number, flattened(values), len(content))
+            else:
+                fault = "the record is damaged, or is no tf.train.Example. Write the file again."
+                yield Record(number, {}, 0, fault)
+
+    def _value(self, name: str, feature: Any) -> Any:
+        kind = feature.WhichOneof("kind")
+        values = getattr(feature, kind).value if kind else ()
+        if name == self._pixels and kind == "int64_list":
+            return bytes(value & 255 for value in values)
+        require_few_columns(self, len(values))
+        if (names := self._names.get(name)) and kind == "int64_list":
+            return [names[at] if 0 <= at < len(names) else None for at in values]
+        return list(values) or None
+
+    def _frames(self) -> Iterator[tuple[int, bytes, bool]]:
+        with open_plain(self.path) as file:
+            for number in itertools.count(1):
+                if not (header := file.read(_HEADER.size)):
+                    return
+                length = _HEADER.unpack(header)[0] if starts_tfrecord(header) else None
+                if length and length > limits.MOST_RECORD_BYTES:
+                    raise InputError(
+                        f"{self.where(number)} has {length:,} bytes. "
+                        f"The limit is {limits.MOST_RECORD_BYTES:,}."
+                    )
+                content, checksum = file.read(length or 0), file.read(4)
+                if length is None or len(checksum) < 4:
+                    raise InputError(f"{self.where(number)} is cut off or damaged. Copy it again.")
+                yield number, content, checksum == _checksum(content)
+
+
+def _checksum(content: bytes) -> bytes:
+    """CRC-32C, masked as the format prescribes."""
+    crc = google_crc32c.value(content)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -1,0 +1,116 @@
+"""How people spell numbers, dates and missing cells. Each parser gives float64, or NaN."""
+
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+Cells: TypeAlias = pa.Array | pa.ChunkedArray
+
+# Among categories, words such as "none" and "unknown" are values.
+_NO_CATEGORY = ["", "na", "n/a", "#n/a", "nan", "null", "?"]
+_NO_NUMBER = [*_NO_CATEGORY, "none", "missing", "unknown", "nat", "-", "–", "."]
+
+_MARKS = {"point": (".", ","), "comma": (",", ".")}  # decimal, thousands
+_SPACERS = " '’\u00a0\u202f"
+_UNITS = "$€£¥% \u00a0"
+
+_MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
+_MONTH = rf"(?P<month>{'|'.join(_MONTHS)})(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\.?"
+_DAY, _YEAR = r"(?P<day>\d\d?)(?:st|nd|rd|th)?", r"(?P<year>\d{4}|\d\d)"
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+_TIME = (
+    r"(?:,?[ t]+(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d(?:\.\d+)?))?"
+    r"[ \x{202f}]?(?P<half>[ap]m)? ?(?:z|utc|gmt|(?P<zone>[+-]\d\d):?(?P<zone_minutes>\d\d)?)?)?"
+)
+_PLAIN_DATES = [
+    r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
+    r"(?P<year>\d{4})(?P<month>\d\d)(?P<day>\d\d)",
+    rf"{_DAY}\.?[-/ ]?{_MONTH},?[-/ ]?{_YEAR}",
+    rf"{_MONTH}[-/ ]{_DAY}(?:, ?|[-/ ]){_YEAR}",
+]
+_ORDERED_DATES = [
+    r"(?P<{0}>\d\d?)[-/](?P<{1}>\d\d?)[-/](?P<year>\d{{4}}|\d\d)",
+    r"(?P<{0}>\d\d?)\. ?(?P<{1}>\d\d?)\. ?(?P<year>\d{{4}})",
+    r"(?P<{0}>\d\d)\.(?P<{1}>\d\d)\.(?P<year>\d\d)",  # 1.2.10 is more likely a version
+]
+_ORDERS = {"day_first": ("day", "month"), "month_first": ("month", "day")}
+
+STYLES = {"number": tuple(_MARKS), "date": tuple(_ORDERS)}
+
+
+def parse(cells: Cells, style: str) -> np.ndarray:
+    if pa.types.is_floating(cells.type):
+        values = cells.to_numpy(zero_copy_only=False)
+        return values if style in _MARKS else np.full(len(cells), np.nan)
+    return _numbers(cells, *_MARKS[style]) if style in _MARKS else _days(cells, _ORDERS[style])
+
+
+def is_missing(cells: Cells) -> np.ndarray:
+    """Of a column of numbers or dates."""
+    if pa.types.is_floating(cells.type):
+        return np.isnan(cells.to_numpy(zero_copy_only=False))
+    return _mask(pc.is_in(pc.ascii_lower(cells), pa.array(_NO_NUMBER)))
+
+
+def as_categories(cells: Cells) -> Cells:
+    """With every missing cell empty."""
+    return pc.if_else(pc.is_in(pc.ascii_lower(cells), pa.array(_NO_CATEGORY)), "", cells)
+
+
+def _numbers(cells: Cells, decimal: str, thousands: str) -> np.ndarray:
+    whole = rf"(\d+|[1-9]\d{{0,2}}([{thousands}{_SPACERS}]\d{{3}})+)"
+    number = rf"^[+-]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][+-]?\d+)?$"
+    text = pc.utf8_trim(pc.replace_substring(cells, "−", "-"), _UNITS)
+    text = pc.if_else(pc.match_substring_regex(text, number), text, None)
+    text = pc.replace_substring_regex(text, f"[{thousands}{_SPACERS}]", "")
+    return _floats(pc.replace_substring(text, ",", "."))
+
+
+def _days(cells: Cells, order: tuple[str, str]) -> np.ndarray:
+    """Since 1970-01-01 UTC. A time without a zone is taken as it stands."""
+    days = np.full(len(cells), np.nan)
+    left = np.flatnonzero(
+        _mask(pc.match_substring_regex(cells, r"\d{8}|\w[-/ .A-z].*[-/ .A-z]\d\d"))
+    )
+    for date in [*_PLAIN_DATES, *(date.format(*order) for date in _ORDERED_DATES)]:
+        if not len(left):
+            break
+        found = pc.extract_regex(pc.ascii_lower(cells.take(left)), f"^{_WEEKDAY}{date}{_TIME}$")
+        matched = _mask(found.is_valid())
+        days[left[matched]] = _days_of(found.drop_null())
+        left = left[~matched]
+    return days
+
+
+def _days_of(fields: Cells) -> np.ndarray:
+    def text(name: str) -> Cells:
+        return pc.struct_field(fields, name)
+
+    def number(name: str) -> np.ndarray:
+        digits = pc.match_substring_regex(text(name), r"\d")
+        return _floats(pc.if_else(digits, text(name), "0"))
+
+    named = pc.index_in(text("month"), pa.array(_MONTHS)).fill_null(-1)
+    month = np.maximum(number("month"), _floats(named) + 1)
+    year, day, hour = map(number, ("year", "day", "hour"))
+    short = _mask(pc.equal(pc.utf8_length(text("year")), 2))
+    year = year + short * np.where(year < 69, 2000, 1900)  # as POSIX has it
+    months = ((year - 1970) * 12 + month - 1).astype(int).astype("datetime64[M]")
+    first, end = (one.astype("datetime64[D]").astype(int) for one in (months, months + 1))
+    valid = (month >= 1) & (month <= 12) & (day >= 1) & (day <= end - first) & (hour < 24)
+
+    am, pm = (_mask(pc.equal(text("half"), half)) for half in ("am", "pm"))
+    hour = np.where(am | pm, hour % 12 + 12 * pm, hour)
+    zone = number("zone") + np.copysign(number("zone_minutes"), number("zone")) / 60
+    hours = hour - zone + number("minute") / 60 + number("second") / 3600
+    return np.where(valid, first + day - 1 + hours / 24, np.nan)
+
+
+def _floats(cells: Cells) -> np.ndarray:
+    return pc.cast(cells, pa.float64()).to_numpy(zero_copy_only=False)
+
+
+def _mask(cells: Cells) -> np.ndarray:
+    return cells.to_numpy(zero_copy_only=False)

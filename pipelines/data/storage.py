@@ -1,0 +1,167 @@
+"""Paths on this machine, and on any file system that Beam knows, behind one interface."""
+
+import contextlib
+import errno
+import glob
+import io
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path, PosixPath
+from typing import Any, Self
+
+from keras_models.options import InputError
+from tfx_artifacts import folders
+
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:/")  # one slash, as `Path` drops the second
+_WILDCARD = re.compile(r"[*?[]")
+
+
+class BeamPath(PosixPath):
+    """A URL such as `gs://bucket/data`, with those methods of `Path` that this package uses."""
+
+    def __str__(self) -> str:
+        return f"{self.parts[0]}//{'/'.join(self.parts[1:])}"
+
+    def absolute(self) -> Self:
+        return self
+
+    def resolve(self, strict: bool = False) -> Self:
+        return self
+
+    def open(self, mode: str = "r", **text: Any) -> Any:  # type: ignore[override]
+        with self._system() as system:
+            start = system.create if "w" in mode else system.open
+            file = start(str(self), compression_type="uncompressed")
+        return file if "b" in mode else io.TextIOWrapper(file, **text)
+
+    def mkdir(self, mode: int = 0o777, parents: bool = False, exist_ok: bool = False) -> None:
+        """Beam makes a folder when a file is created in it."""
+
+    def is_file(self) -> bool:
+        with self._system() as system:
+            return system.exists(str(self)) and not self.is_dir()
+
+    def is_dir(self) -> bool:
+        return bool(self.matches("**", limit=1))
+
+    def exists(self) -> bool:
+        return self.is_file() or self.is_dir()
+
+    def matches(self, pattern: str, limit: int | None = None) -> list[Path]:
+        with self._system() as system:
+            (found,) = system.match([f"{self}/{pattern}"], [limit])
+        return [BeamPath(one.path) for one in found.metadata_list if not one.path.endswith("/")]
+
+    def remove_files(self) -> None:
+        with self._system() as system:
+            system.delete([str(file) for file in self.matches("**")])
+
+    @contextlib.contextmanager
+    def _system(self) -> Iterator[Any]:
+        from apache_beam.io.filesystems import FileSystems  # here, as local paths need no Beam
+
+        try:
+            yield FileSystems.get_filesystem(str(self))
+        except ValueError as error:
+            raise InputError(f"Beam can't reach {self}: {error}") from None
+
+
+def locate(path: str | PathLike[str]) -> Path:
+    return BeamPath(path) if _URL.match(os.fspath(path)) else Path(path)
+
+
+def find_files(path: Path) -> tuple[Path, list[Path]]:
+    """The files of a folder or a glob, in order and without hidden ones, and the folder above."""
+    if path.is_file():
+        return path.parent, [path]
+    wild = [at for at, part in enumerate(path.parts) if _WILDCARD.search(part)]
+    if path.is_dir():
+        root, files = path, _files_under(path)
+    elif wild:
+        root = type(path)(*path.parts[: wild[0]])
+        files = _matching(root, "/".join(path.parts[wild[0] :]))
+    else:
+        raise InputError(f"{path} does not exist. Pass a file, a folder or a glob.")
+    depth = len(root.parts)
+    shown = [file for file in files if not any(map(_is_hidden, file.parts[depth:]))]
+    if not shown:
+        raise InputError(f"No file is {'in' if root == path else 'matched by'} {path}. Check it.")
+    return root, sorted(shown, key=str)
+
+
+def _is_hidden(name: str) -> bool:
+    """What editors, archivers and Spark leave beside data."""
+    return name.startswith((".", "~$")) or name in ("__MACOSX", "_SUCCESS", "_temporary")
+
+
+def _matching(root: Path, pattern: str) -> list[Path]:
+    if isinstance(root, BeamPath):
+        return root.matches(pattern)
+    found = [root / name for name in glob.glob(pattern, root_dir=root, recursive=True)]  # noqa: PTH207
+    return list({file for one in found for file in (_files_under(one) if one.is_dir() else [one])})
+
+
+def _files_under(root: Path) -> list[Path]:
+    if isinstance(root, BeamPath):
+        return root.matches("**")
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    files, seen = [], set()
+    for folder, inner, names in os.walk(root, onerror=fail, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:  # links may form a loop
+            inner.clear()
+            continue
+        seen.add(real)
+        inner[:] = sorted(name for name in inner if not _is_hidden(name))
+        files += [Path(folder, name) for name in names]
+    return files
+
+
+def require_vacant(path: Path) -> None:
+    if not isinstance(path, BeamPath):
+        folders.require_new_folder(path)
+    elif path.exists():
+        raise InputError(f"{path} holds files already. Choose another --out, or remove it.")
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """An object store can't rename a folder, so there the manifest, written last, is the commit."""
+    if not isinstance(path, BeamPath):
+        with folders.new_folder(path) as draft:
+            yield draft
+        return
+    require_vacant(path)
+    try:
+        yield path
+    except BaseException:
+        remove(path)
+        raise
+
+
+def new_file(path: Path) -> contextlib.AbstractContextManager[Path]:
+    """An object appears only when it is closed, so it needs no draft."""
+    return contextlib.nullcontext(path) if isinstance(path, BeamPath) else folders.new_file(path)
+
+
+def remove(folder: Path) -> None:
+    if isinstance(folder, BeamPath):
+        folder.remove_files()
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def create(path: Path) -> Any:
+    """Opens a new file for bytes, in a folder that need not exist."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.open("wb")
+
+
+def is_lasting(error: OSError) -> bool:
+    """Whether a runner's retry would meet the error again."""
+    return error.errno in (errno.ENOENT, errno.EACCES, errno.ENOSPC, errno.EROFS, errno.EDQUOT)

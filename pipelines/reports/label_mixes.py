@@ -1,0 +1,31 @@
+"""How a dataset's clients differ in their labels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pipelines.data.dataset import ROLES
+
+Client = dict[str, Any]
+
+
+def mixes(clients: Sequence[Client]) -> np.ndarray:
+    """Each client's share of each label, [clients, classes]."""
+    counts = np.array([client["label_counts"] for client in clients])
+    return counts / counts.sum(axis=1, keepdims=True)
+
+
+def label_skew(clients: Sequence[Client]) -> float:
+    """The total variation distance from a client's label mix to that of all, on average."""
+    own = mixes(clients)
+    pooled = np.average(own, axis=0, weights=[client["examples"] for client in clients])
+    return float(np.abs(own - pooled).sum(axis=1).mean() / 2)
+
+
+def spread(clients: Sequence[Client], most: int) -> list[Client]:
+    """Up to `most` of them, evenly spaced, by role and then by their commonest label."""
+    ordered = sorted(clients, key=lambda c: (ROLES.index(c["role"]), np.argmax(c["label_counts"])))
+    return [
+        ordered[at] for at in np.linspace(0, len(ordered) - 1, min(most, len(ordered)), dtype=int)
+    ]
