@@ -83,6 +83,9 @@ def _cluster(options: PipelineOptions) -> Iterator[None]:
 
     dask = options.view_as(DaskOptions)
     with contextlib.ExitStack() as stack:
+        chatter = logging.getLogger("distributed")
+        stack.callback(chatter.setLevel, chatter.level)
+        chatter.setLevel(logging.ERROR)
         if not dask.address and not dask.scheduler_file:
             local = distributed.LocalCluster(
                 host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=logging.ERROR

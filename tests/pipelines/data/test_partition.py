@@ -1,10 +1,13 @@
+import hashlib
+
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import pipelines
-from pipelines.data import partition
+from pipelines.data import dealing, digests
 from pipelines.data.dataset import SHARES, Dataset, part_path
-from pipelines.data.readers import delimited
+from pipelines.data.readers import table
 from support import files
 
 BY_CLINIC = {"label": "outcome", "client_column": "clinic", "anchors": 3}
@@ -62,8 +65,8 @@ def test_statistics_come_from_training_rows_alone(clinics, tmp_path, monkeypatch
     fit = dataset.read(*dataset.numbers("anchor", "train"), *dataset.pools["pretrain"]["parts"])
     for at in set(range(600)) - set(fit.rows):
         rows[at + 1][1:4] = ["", "999", "leaked"]
-    monkeypatch.setattr(delimited, "_BLOCK_CELLS", 1)  # and through many blocks and buckets
-    monkeypatch.setattr(partition, "_BUCKET_VALUES", 2000)
+    monkeypatch.setattr(table, "_BLOCK_CELLS", 1)  # and through many blocks and buckets
+    monkeypatch.setattr(dealing, "_BUCKET_VALUES", 2000)
     out = pipelines.partition(
         files.write_csv(tmp_path / "in.csv", rows), tmp_path / "out", **BY_CLINIC
     )
@@ -152,3 +155,113 @@ def test_free_text_is_nothing_to_learn_from(tmp_path):
     rows = [["title", "label"], *([f"headline {min(at, 396)}", str(at % 2)] for at in range(400))]
     with pytest.raises(pipelines.InputError, match="no column to learn from"):
         pipelines.partition(files.write_csv(tmp_path / "in.csv", rows), tmp_path / "out")
+
+
+def rows_by_client(path):
+    dataset = Dataset(path)
+    return {
+        client["id"]: {share: dataset.read(number, share=share).rows.tolist() for share in SHARES}
+        for number, client in enumerate(dataset.clients)
+    }
+
+
+def test_a_large_client_is_written_in_pieces_and_reads_the_same(
+    clinics, clinics_file, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(table, "_BLOCK_CELLS", 1)
+    monkeypatch.setattr(dealing, "_BUCKET_VALUES", 24 * 10)  # ten rows
+    out = pipelines.partition(clinics_file, tmp_path / "out", **BY_CLINIC)
+    groups = pq.read_metadata(part_path(out, 0))
+    assert max(groups.row_group(at).num_rows for at in range(groups.num_row_groups)) < 20
+    assert rows_by_client(out) == rows_by_client(clinics)
+    assert Dataset(out).features[0] == pytest.approx(Dataset(clinics).features[0])
+
+
+def test_the_manifest_records_each_file_read_or_one_entry_for_many(clinics, clinics_file, tmp_path):
+    content = clinics_file.read_bytes()
+    assert Dataset(clinics).manifest["inputs"] == [
+        {
+            "path": str(clinics_file),
+            "bytes": len(content),
+            "sha256": hashlib.sha256(content).hexdigest(),
+        }
+    ]
+    many = [files.write_table(tmp_path / f"{at}.csv", [["a"]]) for at in range(101)]
+    (before,) = digests.listed(digests.digests_of(many))
+    many[50].write_bytes(b"b\r\n")
+    (after,) = digests.listed(digests.digests_of(many))
+    assert (after["path"], after["bytes"], after["files"]) == (str(tmp_path), 303, 101)
+    assert after["sha256"] != before["sha256"]
+
+
+def test_tolerated_rows_are_listed_and_the_rest_is_as_the_clean_file(clinics, tmp_path):
+    rows = files.clinic_rows()
+    rows[300:300] = [["f", "=1+1", "1", "east", "ill"], ["f", "40"], ["", "40", "1", "east", "ill"]]
+    path = files.write_csv(tmp_path / "in.csv", rows)
+    path.write_bytes(path.read_bytes() + b'f,40,1,"east"ern,ill\n')
+    out = pipelines.partition(path, tmp_path / "out", max_rejects=0.01, **BY_CLINIC)
+    found, rejects = Dataset(out).manifest, files.read_csv(out / "rejects.csv")
+    assert (found["examples"], found["rejects"]) == (600, 4)
+    assert found["fingerprint"] == Dataset(clinics).manifest["fingerprint"]
+    assert [(row["file"], int(row["line"])) for row in rejects] == [
+        (str(path), n) for n in (301, 302, 303, 605)
+    ]
+    assert rejects[0]["reason"].startswith("'=1+1' is not a finite number")
+    with pytest.raises(pipelines.InputError, match=r"--max_rejects 3 allows: at least 4.*line 301"):
+        pipelines.partition(path, tmp_path / "other", max_rejects=3, **BY_CLINIC)
+
+
+def test_a_map_gives_clients_by_row_number_counting_bad_rows_or_by_a_column(tmp_path):
+    rows = [
+        ["code", "a", "y"],
+        *([f"p{at}", at % 5, "" if at == 2 else at % 2] for at in range(40)),
+    ]
+    path = files.write_csv(tmp_path / "in.csv", rows)
+    for key, name in (("Row", "{}"), ("code", "p{}")):
+        pairs = [["client", key], *(["ab"[at < 10], name.format(at)] for at in range(30))]
+        client_map = files.write_csv(tmp_path / "map.csv", pairs)
+        out = pipelines.partition(
+            path, tmp_path / key, client_map=client_map, max_rejects=1, server_share=0
+        )
+        held = {
+            n: sorted(np.concatenate([*own.values()])) for n, own in rows_by_client(out).items()
+        }
+        assert held == {"a": list(range(9, 29)), "b": list(range(9))}
+        assert Dataset(out).manifest["unused_examples"] == 10
+
+
+def test_columns_get_types_and_warnings_and_the_time_is_no_feature(tmp_path):
+    rows = [["when", "site", "no.", "born", "zip", "seen", "y"]]
+    for at in range(60):
+        day = f"{28 - at % 28}/{3 - at // 28}/2024"  # later rows are earlier
+        rows.append(
+            [
+                day,
+                at % 2,
+                1000 + at,
+                day,
+                at % 3,
+                f"202401{at % 9 + 10}",
+                ["Ill", "ill", "well"][at % 3],
+            ]
+        )
+    out = pipelines.partition(
+        files.write_csv(tmp_path / "in.csv", rows),
+        tmp_path / "out",
+        client_column="site",
+        time_column="when",
+        categorical="ZIP",
+        dates="seen",
+        server_share=0,
+    )
+    found = pipelines.inspect(out)
+    assert [(f["column"], f["type"], f.get("date_order")) for f in found["features"]] == [
+        ("no.", "number", None),
+        ("born", "number", "day_first"),
+        ("zip", "category", None),
+        ("seen", "number", "day_first"),
+    ]
+    assert found["features"][3]["mean"] == pytest.approx(19736, abs=1)
+    assert rows_by_client(out)["0"]["test"] == [0, 2, 4, 6, 8, 10]
+    notes = " ".join(found["notes"])
+    assert "'no.' looks like a row id" in notes and "'Ill' and 'ill' differ only in case" in notes

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,11 +10,11 @@ from pipelines.data.options import PartitionOptions
 from pipelines.data.plan import Census, make_plan
 
 
-def plan_of(labels, owners=None, **options):
+def plan_of(labels, owners=None, times=None, **options):
     labels = np.asarray(labels)
     ids = [] if owners is None else [f"c{at}" for at in range(max(owners) + 1)]
     census = Census(
-        [*map(str, range(labels.max() + 1))], labels, np.zeros(len(labels)), ids, owners
+        [*map(str, range(labels.max() + 1))], labels, np.zeros(len(labels)), ids, owners, times
     )
     return make_plan(census, PartitionOptions(**options, client_column="c" if ids else None))
 
@@ -26,23 +28,35 @@ SORTED = np.repeat(np.arange(10), 2000)
 
 @given(
     labels=st.lists(st.integers(0, 5), min_size=2, max_size=300),
-    scheme=st.sampled_from(["iid", "labels:1", "labels:2", "dirichlet:0.001", "dirichlet:5"]),
+    scheme=st.sampled_from(
+        [
+            "iid",
+            "labels:1",
+            "labels:2",
+            "dirichlet:0.001",
+            "dirichlet:5",
+            "shards:2",
+            "quantity:0.01",
+        ]
+    ),
     clients=st.none() | st.integers(1, 40),
     domains=st.none() | st.integers(1, 8),
     server_share=st.sampled_from([None, 0, 0.5]),
+    min_examples=st.none() | st.integers(1, 6),
     seed=st.integers(0, 9),
 )
 def test_every_row_has_one_place_and_every_client_can_train(labels, **options):
     try:
         plan = plan_of(labels, **options)
     except InputError as error:
-        assert "more clients" in str(error) or "more classes" in str(error)
+        assert re.search("more (clients|classes|shards)|--min_examples", str(error))
         return
     unused = (plan.placements["part"] < 0).sum()
     held = sum(sum(client["shares"].values()) for client in plan.clients)
     assert held + sum(pool["examples"] for pool in plan.pools.values()) + unused == len(labels)
     assert bool(unused) == any("unused" in note for note in plan.notes)
     assert all(client["shares"]["main"] > 0 for client in plan.clients)
+    assert all(client["examples"] >= (options["min_examples"] or 1) for client in plan.clients)
 
 
 def test_label_skew_has_disjoint_anchors_and_novel_unseen_clients():
@@ -133,3 +147,36 @@ def test_tiers_get_their_shares_of_the_data_and_of_the_clients(scheme):
     assert list(map(len, tiers)) == [25, 5, 1]
     totals = np.array(list(map(sum, tiers)))
     np.testing.assert_allclose(totals / totals.sum(), [0.1, 0.3, 0.6], atol=0.01)
+
+
+def test_a_minimum_size_holds_without_the_test_share_or_is_refused_at_once():
+    plan = plan_of(SORTED, scheme="dirichlet:0.05", clients=200, min_examples=40)
+    assert min(client["examples"] for client in plan.clients) == 40
+    with pytest.raises(InputError, match="--min_examples 90 takes 29,120 examples"):
+        plan_of(SORTED, scheme="dirichlet:0.05", clients=200, min_examples=90)
+
+
+def test_shards_give_equal_clients_of_at_most_that_many_labels():
+    held_out = {"unseen_clients": 0, "validation_clients": 0, "server_share": 0, "anchors": 0}
+    counts = counts_of(plan_of(SORTED, scheme="shards:2", clients=50, **held_out), "train")
+    assert set(counts.sum(1)) == {320}
+    assert set((counts > 0).sum(1)) == {1, 2}
+
+
+def test_quantity_skew_varies_the_sizes_and_not_the_label_mix():
+    counts = counts_of(plan_of(SORTED, scheme="quantity:2", clients=100, anchors=0), "train")
+    sizes = counts.sum(1)
+    assert sizes.var() / sizes.mean() ** 2 == pytest.approx(1 / 2, rel=0.3)
+    assert np.abs(counts - sizes[:, None] / 10).max() < 2.5
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 30)), max_size=200), st.integers(0, 9))
+def test_by_time_a_client_is_tested_on_rows_no_earlier_than_any_it_gave_for_learning(more, seed):
+    owners, times = np.array([(0, 0), (1, 0), (2, 0), *more]).T
+    plan = plan_of(np.arange(len(owners)) % 2, owners, times, seed=seed, server_share=0.3)
+    for client in range(3):
+        own = owners == client
+        in_order = plan.placements["share"][own][np.argsort(times[own], kind="stable")]
+        turns = np.array([0, 2, 1])[in_order]  # main and the server's, validation, test
+        assert (np.diff(turns) >= 0).all()
+        assert (turns[-1] == 2) == (sum(plan.clients[client]["shares"].values()) > 1)

@@ -6,6 +6,7 @@ import pytest
 
 import pipelines
 from pipelines.data.dataset import Dataset
+from pipelines.data.unlabelled import read_unlabelled
 from support import files
 
 
@@ -43,6 +44,15 @@ def test_images_are_predicted_from_x_test_and_versions_count_up(digits_file, tmp
     accuracy = np.mean([row["label"] for row in found] == truth)
     assert accuracy == pytest.approx(summary["accuracy_by_protocol"]["global_test"])
 
+    for at, image in enumerate(np.load(digits_file)["x_test"][:3]):
+        files.write_image(tmp_path / "photos" / f"{at}.png", np.repeat(image, 3, axis=2))
+    out = pipelines.predict(
+        tmp_path / "model", tmp_path / "photos", tmp_path / "out.csv", each_row=True
+    )
+    assert [(row["file"], row["label"]) for row in files.read_csv(out)] == [
+        (f"{at}.png", found[at]["label"]) for at in range(3)
+    ]
+
 
 def test_a_label_that_looks_like_a_formula_stays_text(tmp_path):
     rows = [["x", "label"], *([str(at % 2), ["=1+1", "-1"][at % 2]] for at in range(80))]
@@ -66,3 +76,21 @@ def test_after_training_on_decimal_commas_a_doubtful_number_is_not_guessed(route
     (tmp_path / "new.tsv").write_text("Age (years)\tdose\tward\n40\t9.500\teast\n")
     with pytest.raises(pipelines.InputError, match="--decimal"):
         pipelines.predict(model, tmp_path / "new.tsv", tmp_path / "out.csv")
+
+
+def test_every_format_gets_the_same_predictions(routed_model, tmp_path):
+    rows, found = files.typed_clinic_rows(20), []
+    for name in ("in.csv", "in.xlsx", "in.parquet", "in.jsonl.gz"):
+        path = files.write_table(tmp_path / name, rows)
+        found.append(files.read_csv(pipelines.predict(routed_model, path, tmp_path / "out.csv")))
+    assert len(found[0]) == 20 and found == [found[0]] * 4
+
+
+def test_a_date_is_read_as_in_training_and_a_doubtful_one_in_its_order(tmp_path):
+    rows = [["day", "y"], *([f"3/{at % 28 + 1}/2024", at % 2] for at in range(40))]
+    data = pipelines.partition(files.write_csv(tmp_path / "in.csv", rows), tmp_path / "data")
+    (tmp_path / "new.csv").write_text("Day\n3/1/2024\n2024-03-02\n")
+    table, _ = read_unlabelled(tmp_path / "new.csv", Dataset(data).manifest)
+    own = Dataset(data).read(0)
+    assert table["day"].to_pylist() == [19783, 19784]
+    assert (own.inputs["day"] == 19783 + own.rows % 28).all()
