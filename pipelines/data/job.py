@@ -26,7 +26,7 @@ Tasks = list[Callable[[], Any]]
 Step = Callable[[Any, list[Any]], Tasks]
 SCRATCH = "scratch"
 _FILES_A_TASK = 1024
-_RUNS, _LONGEST_RUN = 32, 16  # longer runs of blocks make fewer pieces, and take more memory
+_RUNS, _LONGEST_RUN = 32, 8  # longer runs of blocks make fewer pieces, and take more memory
 
 
 class Job:

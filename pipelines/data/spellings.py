@@ -1,5 +1,6 @@
 """How people spell numbers, dates and missing cells. Each parser gives float64, or NaN."""
 
+import contextlib
 from typing import TypeAlias
 
 import numpy as np
@@ -60,6 +61,9 @@ def as_categories(cells: Cells) -> Cells:
 
 
 def _numbers(cells: Cells, decimal: str, thousands: str) -> np.ndarray:
+    if decimal == ".":
+        with contextlib.suppress(pa.ArrowInvalid):  # most columns are plain, and this is quicker
+            return _floats(pc.if_else(pc.equal(cells, ""), None, cells))
     whole = rf"(\d+|[1-9]\d{{0,2}}([{thousands}{_SPACERS}]\d{{3}})+)"
     number = rf"^[+-]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][+-]?\d+)?$"
     text = pc.utf8_trim(pc.replace_substring(cells, "−", "-"), _UNITS)

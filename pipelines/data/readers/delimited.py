@@ -36,7 +36,7 @@ class DelimitedSource(GridSource):
     def _column(self, cells: Sequence[Any]) -> pa.Array:
         return pa.array(cells, pa.string())
 
-    def _fault(self, cells: list[str]) -> str | None:
+    def _fault(self, cells: Sequence[str]) -> str | None:
         width = len(self._header)
         if not cells:
             return "the row has text after a closing quote. Double each quote inside a cell."
@@ -69,13 +69,13 @@ class DelimitedSource(GridSource):
             while True:
                 line, start = reader.line_num + 1, self._characters
                 try:
-                    cells = [cell.strip() for cell in next(reader)]
+                    cells = tuple(map(str.strip, next(reader)))
                 except StopIteration:
                     return
                 except (csv.Error, UnicodeError) as error:
                     if reader.line_num != line or "expected after" not in str(error):
                         raise self._unreadable(line, error) from None
-                    yield line, [], 0
+                    yield line, (), 0
                     continue
                 if any(cells):
                     yield line, cells, self._characters - start

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import openpyxl
 
 from keras_models.options import InputError, choose
 from pipelines.data.readers.compression import open_zip
-from pipelines.data.readers.grid import SAMPLE_ROWS, GridSource, Record
+from pipelines.data.readers.grid import SAMPLE_ROWS, GridSource, Record, padded
 from pipelines.data.readers.source import Request
 
 _LAST_ROW = 2**20  # of Excel's grid
@@ -31,13 +31,13 @@ class ExcelSource(GridSource):
         if len(filled) > 1 and not request.sheet:
             self.notes = [f"The sheet {filled[0]!r} is read. --sheet chooses another."]
         width = max((len(cells) for _, cells, _ in sample), default=0)
-        whole = [(line, cells + [None] * (width - len(cells)), 0) for line, cells, _ in sample]
+        whole = [(line, padded(cells, width), 0) for line, cells, _ in sample]
         self._find_header(whole, request)
 
     def where(self, line: int) -> str:
         return f"{self.path}, sheet {self._sheet!r}, row {line}"
 
-    def _fault(self, cells: list[Any]) -> None:
+    def _fault(self, cells: Sequence[Any]) -> None:
         """Cells keep their columns here, so those beside the table are only remarks."""
 
     def _records(self) -> Iterator[Record]:

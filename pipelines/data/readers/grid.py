@@ -12,7 +12,9 @@ from pipelines.data.readers.table import Batch, TableSource
 
 SAMPLE_ROWS = 100
 _TOTALS = ("total", "totals", "grand total", "sum")
-Record = tuple[int, list[Any], int]  # the line that it starts on, its cells, and about its bytes
+Record = tuple[
+    int, Sequence[Any], int
+]  # the line that it starts on, its cells, and about its bytes
 
 
 class GridSource(TableSource):
@@ -21,7 +23,7 @@ class GridSource(TableSource):
         """Those that are not empty. One that can't be split into cells has none."""
 
     @abc.abstractmethod
-    def _fault(self, cells: list[Any]) -> str | None: ...
+    def _fault(self, cells: Sequence[Any]) -> str | None: ...
 
     def _column(self, cells: Sequence[Any]) -> Any:
         return cells
@@ -52,23 +54,27 @@ class GridSource(TableSource):
         lines, rows, _ = zip(*block, strict=True)
         faults = {at: fault for at, fault in enumerate(map(self._fault, rows)) if fault}
         width = len(self._header)
-        whole = (row if len(row) >= width else row + [None] * (width - len(row)) for row in rows)
+        whole = (padded(row, width) for row in rows)
         columns = dict(zip(self._header, zip(*whole, strict=False), strict=False))
         return Batch(lines, lambda name: self._column(columns[name]), faults)
 
 
-def usual_width(sample: list[Record]) -> tuple[int, int]:
+def padded(cells: Sequence[Any], width: int) -> Sequence[Any]:
+    return cells if len(cells) >= width else [*cells, *[None] * (width - len(cells))]
+
+
+def usual_width(sample: Sequence[Record]) -> tuple[int, int]:
     """The commonest number of cells, and how many records have it."""
     widths = collections.Counter(len(cells) for _, cells, _ in sample if cells)
     return max(widths.items(), key=lambda item: (item[1], item[0]), default=(0, 0))
 
 
-def _is_total(cells: list[Any]) -> bool:
+def _is_total(cells: Sequence[Any]) -> bool:
     first = next(filter(None, cells), None)
     return isinstance(first, str) and first.casefold().rstrip(":") in _TOTALS
 
 
-def _header(sample: list[Record], request: Request) -> tuple[int, list[str]]:
+def _header(sample: Sequence[Record], request: Request) -> tuple[int, Sequence[str]]:
     """The first record that is as wide as the table and mostly filled, and so not a title."""
     # Empty columns around the table are no part of it.
     filled = {at for _, cells, _ in sample for at, cell in enumerate(cells) if cell}

@@ -10,7 +10,9 @@ import pytest
 from pipelines.data.readers import tfrecord
 from support import files, processes
 
+TERABYTE = struct.pack("<Q", 2**40)
 TEXTS = {
+    "large.tfrecord": TERABYTE + tfrecord._checksum(TERABYTE),
     "in.csv": "code,a,y\n" + "".join(f"p{at},{at % 3},{at % 2}\n" for at in range(30)),
     "short.csv": "a,y\n1,0\n2\n",
     "list.json": '[\n{"a": 1,\n"y": 0}]',
@@ -27,6 +29,7 @@ TEXTS = {
     "loose/1.png": "!",
 }
 BAD = {
+    "large.tfrecord": "The limit is 67,108,864",
     "short.csv": "short.csv, line 3: the row has 1 cells",
     "list.json": "one object a line",
     "cut.csv.gz": "not a whole gzip file",
@@ -87,8 +90,6 @@ def test_input_past_a_limit_is_refused_within_a_gigabyte(tmp_path):
         "a,y\n" + "".join(f"1,{at % 2001}\n" for at in range(9000))
     )
     (tmp_path / "bomb.csv.gz").write_bytes(gzip.compress(b"a,y\n" * 2**22) * 256)  # 4 GB
-    length = struct.pack("<Q", 2**40)
-    (tmp_path / "record.tfrecord").write_bytes(length + tfrecord._checksum(length))
     for name in ("bomb.xlsx", "bomb.npz"):
         with zipfile.ZipFile(tmp_path / name, "w") as archive:
             archive.writestr("x.npy", "!")
