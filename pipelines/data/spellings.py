@@ -61,7 +61,7 @@ def as_categories(cells: Cells) -> Cells:
 
 
 def _numbers(cells: Cells, decimal: str, thousands: str) -> np.ndarray:
-    if decimal == ".":
+    if decimal == "." or not pc.any(pc.match_substring(cells, ".")).as_py():
         with contextlib.suppress(pa.ArrowInvalid):  # most columns are plain, and this is quicker
             return _floats(pc.if_else(pc.equal(cells, ""), None, cells))
     whole = rf"(\d+|[1-9]\d{{0,2}}([{thousands}{_SPACERS}]\d{{3}})+)"
@@ -75,6 +75,8 @@ def _numbers(cells: Cells, decimal: str, thousands: str) -> np.ndarray:
 def _days(cells: Cells, order: tuple[str, str]) -> np.ndarray:
     """Since 1970-01-01 UTC. A time without a zone is taken as it stands."""
     days = np.full(len(cells), np.nan)
+    if (pc.max(pc.binary_length(cells)).as_py() or 0) < len("1/2/24"):
+        return days
     left = np.flatnonzero(
         _mask(pc.match_substring_regex(cells, r"\d{8}|\w[-/ .A-z].*[-/ .A-z]\d\d"))
     )

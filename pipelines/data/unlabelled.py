@@ -12,6 +12,7 @@ from pipelines.data.readers import open_sources
 from pipelines.data.readers.source import Request, Source
 from pipelines.data.spellings import STYLES
 
+_USUAL = ("y", "label", "labels", "folder")
 _log = logging.getLogger("fedweave")
 
 
@@ -33,7 +34,8 @@ def read_unlabelled(
     features = manifest["features"]
     shape = tuple(features[0].get("shape", ()))
     wanted = None if shape else {feature["column"]: feature["input"] for feature in features}
-    label = manifest["label"] if labelled else None
+    # Each format of images has a usual name of its own for the label.
+    label = manifest["label"] if labelled and not (shape and manifest["label"] in _USUAL) else None
     request = Request(
         labelled, test_split, label, client, inputs=wanted, sheet=sheet, image_size=shape
     )

@@ -100,8 +100,7 @@ class NpzSource(Source):
         self._keys = {role: require([name]) for role, name in asked.items() if name}
         self.has_clients = bool(self._file) or CLIENT in self._keys
         if request.labelled:
-            usual = not request.label or request.label in ("y", "folder")
-            self._keys[LABEL] = require(_USUAL_LABELS if usual else [str(request.label)])
+            self._keys[LABEL] = require([request.label] if request.label else _USUAL_LABELS)
             self.label = _without_split(self._keys[LABEL])
             if names := _key(keys, _USUAL_CLASSES):
                 self.class_names = list(_as_text(self._whole(names)))

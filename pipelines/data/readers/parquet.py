@@ -26,11 +26,7 @@ class ParquetSource(TableSource):
         self.path = path
         with self._open() as file:
             require_few_columns(self, file.metadata.num_columns)
-            for group in map(file.metadata.row_group, range(file.num_row_groups)):
-                packed = sum(
-                    group.column(at).total_compressed_size for at in range(group.num_columns)
-                )
-                require_modest_expansion(path, packed, group.total_byte_size)
+            require_modest_expansion(path, *_sizes(file.metadata))
             first = next(file.iter_batches(pictures.SAMPLE, use_threads=False), None)
             table = pa.Table.from_batches([] if first is None else [first], file.schema_arrow)
             sample = self._flattened(table)
@@ -87,6 +83,16 @@ class ParquetSource(TableSource):
                 raise InputError(
                     f"{self.path} is not a whole Parquet file. Copy or write it again."
                 ) from None
+
+
+def _sizes(metadata: pq.FileMetaData) -> tuple[int, int]:
+    """Packed and unpacked. A cell takes at least a byte, though a run of them is stored as one."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
+    return (
+        sum(chunk.total_compressed_size for chunk in chunks),
+        sum(max(chunk.total_uncompressed_size, chunk.num_values) for chunk in chunks),
+    )
 
 
 def _is_binary(kind: pa.DataType) -> bool:

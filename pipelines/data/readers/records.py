@@ -27,7 +27,8 @@ class RecordSource(TableSource):
     def _find_fields(self, request: Request) -> None:
         fields: dict[str, list[bytes]] = {}
         held, fault = 0, None
-        for record in itertools.islice(self._records(), _SAMPLE_RECORDS):
+        shape_is_known = len(request.image_size) == 3  # as for all shards but the first
+        for record in itertools.islice(self._records(), 10 if shape_is_known else _SAMPLE_RECORDS):
             for name, value in record.cells.items():
                 binary = fields.setdefault(name, [])
                 if isinstance(value, bytes) and len(binary) < pictures.SAMPLE:

@@ -85,7 +85,8 @@ class TableSource(Source):
     def _block_rows(self) -> int:
         if self.image_shape:
             return max(min(BLOCK_BYTES // math.prod(self.image_shape), 256), 1)
-        return max(_BLOCK_CELLS // len(self.columns), 64)
+        rows = _BLOCK_CELLS // len(self.columns)
+        return max(rows, min(8 * rows, 2048), 64)  # each column of a block has a fixed cost
 
     def _in_blocks(self, rows: Iterable[Row], size: Callable[[Row], int]) -> Iterator[list[Row]]:
         block, held, most = [], 0, self._block_rows
