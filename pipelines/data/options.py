@@ -38,7 +38,7 @@ class Scheme:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _FileOptions(Options):
-    sheet: str | None = option(None, "Of an Excel workbook. By default the first with cells.")
+    sheet: str | None = option(None, "Of an Excel workbook. By default the first with the table.")
     decimal: Decimal | None = option(None, "The decimal mark, if the file leaves it open.")
     date_order: DateOrder | None = option(
         None, "Of dates like 01/02/2024, if the file leaves it open."

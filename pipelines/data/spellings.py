@@ -44,7 +44,10 @@ STYLES = {"number": tuple(_MARKS), "date": tuple(_ORDERS)}
 def parse(cells: Cells, style: str) -> np.ndarray:
     if pa.types.is_floating(cells.type):
         values = cells.to_numpy(zero_copy_only=False)
-        return values if style in _MARKS else np.full(len(cells), np.nan)
+        if style in _MARKS:
+            return values
+        compact = (values >= 1e7) & (values < 1e8) & (values == np.floor(values))  # as 20240201
+        cells = pa.array(np.where(compact, values, 0).astype(int)).cast(pa.string())
     return _numbers(cells, *_MARKS[style]) if style in _MARKS else _days(cells, _ORDERS[style])
 
 

@@ -12,7 +12,7 @@ import openpyxl
 from keras_models.options import InputError, choose
 from pipelines.data.readers.compression import open_zip
 from pipelines.data.readers.grid import SAMPLE_ROWS, GridSource, Record, padded
-from pipelines.data.readers.source import Request
+from pipelines.data.readers.source import Request, canonical
 
 _LAST_ROW = 2**20  # of Excel's grid
 
@@ -23,13 +23,15 @@ class ExcelSource(GridSource):
     def __init__(self, path: Path, request: Request) -> None:
         self.path = path
         with self._workbook() as book:
-            names = [sheet.title for sheet in book.worksheets]
-            shown = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
-            filled = [name for name in shown if any(self._rows(book[name]))] or names
-            self._sheet = choose(f"sheet of {path}:", request.sheet or filled[0], names)
-            sample = list(itertools.islice(self._rows(book[self._sheet]), SAMPLE_ROWS))
-        if len(filled) > 1 and not request.sheet:
-            self.notes = [f"The sheet {filled[0]!r} is read. --sheet chooses another."]
+            sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            if request.sheet:
+                names = [sheet.title for sheet in book.worksheets]
+                sheets = [book[choose(f"sheet of {path}:", request.sheet, names)]]
+            samples = {s.title: list(itertools.islice(self._rows(s), SAMPLE_ROWS)) for s in sheets}
+            self._sheet = max(samples, key=lambda name: _promise(samples[name], request))
+        if sum(map(bool, samples.values())) > 1:
+            self.notes = [f"The sheet {self._sheet!r} is read. --sheet chooses another."]
+        sample = samples[self._sheet]
         width = max((len(cells) for _, cells, _ in sample), default=0)
         whole = [(line, padded(cells, width), 0) for line, cells, _ in sample]
         self._find_header(whole, request)
@@ -67,3 +69,10 @@ class ExcelSource(GridSource):
             raise InputError(
                 f"{self.path} is not a whole Excel workbook. Save it again as .xlsx or as CSV."
             ) from None
+
+
+def _promise(sample: list[Record], request: Request) -> tuple[int, bool, bool]:
+    """A cover sheet neither names the columns asked for, nor looks like a table."""
+    texts = {canonical(cell) for _, cells, _ in sample for cell in cells if isinstance(cell, str)}
+    wide = sum(len(cells) - cells.count(None) > 1 for _, cells, _ in sample)
+    return len(request.columns & texts), wide > 1, bool(sample)

@@ -79,8 +79,7 @@ def _header(sample: Sequence[Record], request: Request) -> tuple[int, Sequence[s
     # Empty columns around the table are no part of it.
     filled = {at for _, cells, _ in sample for at, cell in enumerate(cells) if cell}
     width = max(len(filled & set(range(usual_width(sample)[0]))), 1)
-    wanted = {canonical(n) for n in (request.label, request.client, *(request.inputs or ())) if n}
-    wanted -= set(map(canonical, request.implied))
+    wanted = request.columns
     wide = [row for row in sample if 2 * sum(map(bool, row[1])) > width] or sample
     naming = [row for row in sample if wanted and wanted <= set(map(canonical, row[1]))]
     line, cells, _ = next((row for row in naming if row in wide), (naming or wide)[0])

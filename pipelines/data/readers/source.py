@@ -41,6 +41,12 @@ class Request:
     image_size: tuple[int, ...] = ()  # height, width and perhaps channels, of decoded images
     implied: dict[str, str] = dataclasses.field(default_factory=dict)  # cells that the path gives
 
+    @property
+    def columns(self) -> set[str]:
+        """The canonical names that a header should have."""
+        named = (self.label, self.client, *(self.inputs or ()))
+        return {canonical(name) for name in named if name} - set(map(canonical, self.implied))
+
     def like(self, source: "Source") -> "Request":
         """For more rows of the kind that `source` has."""
         if source.image_shape:

@@ -152,6 +152,7 @@ def test_a_files_name_or_its_folder_may_give_the_client(tmp_path):
 
 def test_a_workbook_with_a_title_a_margin_and_several_sheets(tmp_path):
     book = openpyxl.Workbook()
+    book.active["A1"] = "Exported on Friday"
     sheet, other = book.create_sheet("Results"), book.create_sheet("Old")
     for row in [["Results, 2026"], [], *files.typed_clinic_rows(30)]:
         sheet.append([None, *row])
@@ -209,6 +210,11 @@ def test_a_date_is_its_days_since_1970_however_it_is_spelled(spelling, tmp_path)
 def test_a_formats_own_dates_are_the_same_days(suffix, tmp_path):
     path = files.write_table(tmp_path / f"in{suffix}", [["day", "y"], *([m, 1] for m in MOMENTS)])
     assert read(path, Request())["day"] == days(MOMENTS)
+
+
+def test_eight_digits_can_be_a_date_also_when_stored_as_a_number():
+    for cells in (["19700103", "7"], [19700103.0, 7.0]):
+        np.testing.assert_array_equal(spellings.parse(pa.array(cells), "day_first"), [2, np.nan])
 
 
 @given(st.datetimes(datetime.datetime(1000, 1, 1)), st.integers(-23 * 60, 23 * 60))
