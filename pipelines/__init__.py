@@ -7,14 +7,20 @@ from keras_models.options import InputError
 
 # Imported on first use: partitioning needs no TFF, and predicting needs no Beam.
 _STAGES = {
+    "bless": "pipelines.workflow.bless",
     "demo": "pipelines.workflow.demo",
     "evaluate": "pipelines.training.stages",
     "export": "pipelines.workflow.export",
     "inspect": "pipelines.reports.inspect",
     "join": "pipelines.workflow.join",
+    "lineage": "pipelines.workflow.lineage",
     "merge": "pipelines.workflow.merge",
     "partition": "pipelines.data.partition",
     "predict": "pipelines.workflow.predict",
+    "push": "pipelines.workflow.push",
+    "rollback": "pipelines.workflow.push",
+    "run": "pipelines.workflow.pipeline",
+    "serve": "pipelines.workflow.serve",
     "sweep": "pipelines.workflow.sweep",
     "train": "pipelines.training.stages",
 }

@@ -1,40 +1,73 @@
 """Exports on disk: `MODEL/<integer version>/` holds a SavedModel, as TF Serving expects."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
 from keras_models.options import InputError
 from tfx_artifacts import folders
 
-_EXTRA = "assets.extra"  # TensorFlow leaves this folder of a SavedModel to its maker
+EXTRA = "assets.extra"  # TensorFlow leaves this folder of a SavedModel to its maker
+MODEL_CARD = f"{EXTRA}/model_card.md"
+TFLITE = f"{EXTRA}/model.tflite"
+LINEAGE = "lineage.sqlite"  # beside the versions, so that it never leaves with one
+ROLLED_BACK = "rolled_back"  # likewise
+_CONTENT = ("saved_model.pb", "variables/*", "assets/*", f"{EXTRA}/*")
+_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+
+
+def numbered(model: Path) -> list[Path]:
+    """All that a server takes for a version, whole or not, oldest first."""
+    found = [path for path in model.glob("[0-9]*") if path.name.isdecimal()]
+    return sorted(found, key=lambda path: int(path.name))
 
 
 def versions(model: Path) -> list[Path]:
     """The exports in `model`, oldest first."""
-    found = [path for path in model.glob("[0-9]*") if path.name.isdecimal() and is_export(path)]
-    return sorted(found, key=lambda path: int(path.name))
+    return [path for path in numbered(model) if is_export(path)]
 
 
 def is_export(folder: Path) -> bool:
-    return folders.kind_of(folder / _EXTRA) == "export"
+    return folders.kind_of(folder / EXTRA) == "export"
 
 
-def next_version(model: Path) -> Path:
-    existing = versions(model)
-    if not existing:
-        folders.require_vacant(model)
-    taken = [int(path.name) for path in model.glob("[0-9]*") if path.name.isdecimal()]
+def next_version(model: Path, flag: str = "--out") -> Path:
+    """A number is not used again after a rollback."""
+    if is_export(model):
+        raise InputError(f"{model} is one version. Pass the folder above it for {flag}.")
+    if not versions(model) and not (model / LINEAGE).exists():
+        folders.require_vacant(model, f"Choose another {flag}, or remove it.")
+    taken = [int(path.name) for path in (*numbered(model), *numbered(model / ROLLED_BACK))]
     return model / str(max(taken, default=0) + 1)
 
 
-def write(servable: Any, version: Path, description: dict[str, Any]) -> None:
+def content_files(version: Path) -> list[Path]:
+    """What `export` wrote, without the records that blessing and pushing add."""
+    return sorted(path for pattern in _CONTENT for path in version.glob(pattern) if path.is_file())
+
+
+def save(servable: Any, folder: Path, description: dict[str, Any]) -> None:
+    """Fills `folder` with the SavedModel, its warm-up requests and its manifest."""
     import tensorflow as tf
 
-    with folders.new_folder(version) as draft:
-        tf.saved_model.save(servable, str(draft), dict(servable.functions))
-        (draft / _EXTRA).mkdir()
-        signatures = sorted(servable.functions)
-        folders.write_manifest(draft / _EXTRA, "export", {**description, "signatures": signatures})
+    from tfx_artifacts import warmup
+
+    _require_standard_ops(servable.functions)
+    tf.saved_model.save(servable, str(folder), dict(servable.functions))
+    signatures = sorted(servable.functions)
+    folders.write_manifest(folder / EXTRA, "export", {**description, "signatures": signatures})
+    warmup.write(servable.functions, folder)
+
+
+def _require_standard_ops(functions: dict[str, Any]) -> None:
+    for function in functions.values():
+        graph = function.graph.as_graph_def()
+        nodes = [*graph.node, *(node for own in graph.library.function for node in own.node_def)]
+        if found := {node.op for node in nodes} & _PYTHON_OPS:
+            raise InputError(
+                f"The model calls Python ({found.pop()}), which a SavedModel can't hold. "
+                "Write that step in TensorFlow ops."
+            )
 
 
 class Export:
@@ -46,7 +79,17 @@ class Export:
             state = "holds no export" if path.exists() else "does not exist"
             raise InputError(f"{path} {state}. Pass a folder that `fedweave export` wrote.")
         self.path = found[-1]
-        self.manifest = folders.read_manifest(self.path / _EXTRA, "export")
+        self.manifest = folders.read_manifest(self.path / EXTRA, "export")
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Of the content. It ties a blessing, a pushed copy and their lineage to these bytes."""
+        return folders.sha256_of_json(
+            {
+                str(file.relative_to(self.path)): folders.sha256_of(file)
+                for file in content_files(self.path)
+            }
+        )
 
     def load(self) -> Any:
         import tensorflow as tf

@@ -1,6 +1,7 @@
 """Folders and files that appear whole or not at all, and their versioned manifests."""
 
 import contextlib
+import fcntl
 import hashlib
 import json
 import os
@@ -15,13 +16,18 @@ from keras_models.options import InputError
 
 MANIFEST = "manifest.json"
 VERSIONS = {"dataset": 1, "run": 1, "checkpoint": 1, "export": 1, "demo": 1}
+VERSIONS |= {"blessing": 1, "push": 1, "pipeline": 1}
 _MADE_BY = {"dataset": "partition", "run": "train", "export": "export"}
 
 
+def is_vacant(path: Path) -> bool:
+    if path.is_dir():
+        return all(one.match(".*.partial") for one in path.iterdir())
+    return not (path.exists() or path.is_symlink())
+
+
 def require_vacant(path: Path, advice: str = "Choose another --out, or remove it.") -> None:
-    if path.is_dir() and all(one.match(".*.partial") for one in path.iterdir()):
-        return
-    if path.exists() or path.is_symlink():
+    if not is_vacant(path):
         kind = kind_of(path)
         what = f"already holds a fedweave {kind}" if kind else "exists and holds something else"
         raise InputError(f"{path} {what}. {advice}")
@@ -54,23 +60,48 @@ def new_file(path: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def _draft_of(path: Path) -> Iterator[Path]:
     path = path.resolve()
-    missing_parents = [parent for parent in path.parents if not parent.exists()]
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    with _made(path.parent, path):
+        try:
+            yield draft
+            for written in [draft, *draft.rglob("*")]:
+                _flush(written)
+            draft.rename(path)
+            _flush(path.parent)
+        except BaseException:
+            _remove(draft)
+            raise
+
+
+@contextlib.contextmanager
+def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
+    """Makes this process the only writer of a folder, new or not. The kernel lets go if it dies."""
+    with _made(folder, folder), contextlib.ExitStack() as stack:
+        descriptor = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise InputError(
+                f"Another process is writing {folder}. Wait for it, or stop it."
+            ) from None
+        yield
+
+
+@contextlib.contextmanager
+def _made(folder: Path, wanted: Path) -> Iterator[None]:
+    """If the block fails, the folders made for it are removed, as far as they are empty."""
+    missing = [one for one in (folder, *folder.parents) if not one.exists()]
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"Can't create {path}: {error.strerror}. Choose another --out.") from None
+        raise InputError(f"Can't create {wanted}: {error.strerror}. Choose another path.") from None
     try:
-        yield draft
-        for written in [draft, *draft.rglob("*")]:
-            _flush(written)
-        draft.rename(path)
-        _flush(path.parent)
+        yield
     except BaseException:
-        _remove(draft)
-        for parent in missing_parents:
+        for one in missing:
             with contextlib.suppress(OSError):
-                parent.rmdir()
+                one.rmdir()
         raise
 
 
@@ -114,9 +145,8 @@ def damaged(path: Path) -> InputError:
 
 
 def write_manifest(folder: Path, kind: str, content: dict[str, Any]) -> None:
-    write_json(
-        folder / MANIFEST, {"format": f"fedweave.{kind}", "version": VERSIONS[kind], **content}
-    )
+    with new_file(folder / MANIFEST) as draft:
+        write_json(draft, {"format": f"fedweave.{kind}", "version": VERSIONS[kind], **content})
 
 
 def kind_of(folder: Path) -> str | None:
@@ -150,3 +180,7 @@ def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sha256_of_json(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -30,7 +30,9 @@ class Servable(tf.Module):
 
         def signature(function: Callable[..., Tensors], **extra: tf.TensorSpec) -> Any:
             def serve(**inputs: tf.Tensor) -> Tensors:
-                x = encoder.encode({name: inputs.pop(name) for name in encoder.input_spec})
+                raw = {name: inputs.pop(name) for name in encoder.input_spec}
+                with tf.control_dependencies([_check_shapes(raw)]):
+                    x = encoder.encode(raw)
                 values = [variable.read_value() for variable in self.weights]
                 return function(tf.nest.pack_sequence_as(parameters, values), x, **inputs)
 
@@ -64,6 +66,19 @@ class Servable(tf.Module):
     def _named(self, prediction: Prediction) -> Tensors:
         class_id = tf.argmax(prediction["probabilities"], axis=1)
         return {**prediction, "class_id": class_id, "label": tf.gather(self.classes, class_id)}
+
+
+def _check_shapes(inputs: Tensors) -> tf.Operation:
+    """TF Serving feeds a tensor of any shape, whatever the signature says."""
+    rows = tf.size(first := next(iter(inputs.values()))) // first.shape[1:].num_elements()
+    row_shapes = [tensor.shape[1:].as_list() for tensor in inputs.values()]
+    wanted = [size for shape in row_shapes for size in (-1, *shape)]
+    found = tf.concat(tf.shape_n(list(inputs.values())), axis=0)
+    expected = tf.where(tf.equal(wanted, -1), rows, wanted)
+    same = tf.raw_ops.Equal(x=found, y=expected, incompatible_shape_error=False)
+    shapes = " or ".join(sorted({str(["rows", *shape]).replace("'", "") for shape in row_shapes}))
+    message = f"Every input must have the shape {shapes}, with the same number of rows."
+    return tf.Assert(tf.reduce_all(same) & tf.equal(tf.size(found), len(wanted)), [message])
 
 
 def _checked_route(given: Tensors, predictor: RoutedExperts, model_id: str) -> Route:

@@ -29,8 +29,9 @@ def run() -> None:
 
 def main(words: list[str]) -> int:
     _configure_logging()
+    status = 0
     try:
-        _execute(*parse(words))
+        status = _execute(*parse(words))
         sys.stdout.flush()
     except InputError as error:
         return _fail(str(error))
@@ -48,10 +49,11 @@ def main(words: list[str]) -> int:
     except KeyboardInterrupt:
         print("Interrupted." + " Continue with --resume." * (words[0] == "train"), file=sys.stderr)
         return 130
-    return 0
+    return status
 
 
-def _execute(command: str, arguments: dict[str, Any]) -> None:
+def _execute(command: str, arguments: dict[str, Any]) -> int:
+    """The status is 1 if a model was judged and not blessed, so that `bless && push` works."""
     from pipelines.reports import text
 
     as_json = arguments.pop("json", False)
@@ -62,6 +64,7 @@ def _execute(command: str, arguments: dict[str, Any]) -> None:
         pkgutil.resolve_name(f"pipelines.reports.{show}")(result)
     if COMMANDS[command].writes:
         text.say(f"Wrote {result if isinstance(result, os.PathLike) else arguments['out']}")
+    return int(isinstance(result, dict) and result.get("blessed") is False)
 
 
 def _fail(message: str) -> int:

@@ -3,7 +3,6 @@ options are asked for."""
 
 import argparse
 import dataclasses
-import tomllib
 import typing
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,6 +10,7 @@ from typing import Any, NoReturn
 from keras_models.options import InputError, Options, choose, option_value, value_type
 from pipelines.cli.commands import COMMANDS
 from pipelines.training.registry import load_method
+from pipelines.workflow.config import read_config
 from tfx_artifacts import folders
 
 
@@ -41,7 +41,7 @@ def parse(words: list[str]) -> tuple[str, dict[str, Any]]:
     if beam_options:
         arguments["beam_options"] = beam_options
     settings = {
-        **_read_config(arguments.pop("config", None)),
+        **read_config(arguments.pop("config", None)),
         **_assignments(arguments.pop("set", [])),
     }
     if reserved := settings.keys() & {"data", "out", "resume"}:
@@ -95,7 +95,7 @@ def _add_method_options(parser: _Parser, words: list[str]) -> None:
         scout.add_argument(flag, default=None)
     scout.add_argument("--set", action="append", default=[])
     known = scout.parse_known_args(words)[0]
-    method = known.method or {**_read_config(known.config), **_assignments(known.set)}.get("method")
+    method = known.method or {**read_config(known.config), **_assignments(known.set)}.get("method")
     if not method and known.out and folders.kind_of(Path(known.out)) == "run":
         method = folders.read_manifest(Path(known.out), "run")["options"]["method"]
     if method:
@@ -120,26 +120,3 @@ def _assignments(pairs: list[str]) -> dict[str, str]:
             raise InputError(f"--set takes NAME=VALUE, such as --set top_k=2, not {pair!r}.")
     split = (pair.partition("=") for pair in pairs)
     return {name.strip().replace("-", "_"): value.strip() for name, _, value in split}
-
-
-def _read_config(path: str | None) -> dict[str, Any]:
-    try:
-        found = tomllib.loads(Path(path).read_text("utf-8-sig")) if path else {}
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", error)
-        raise InputError(
-            f"Can't read {path}: {reason}. It should hold lines like `rounds = 50`."
-        ) from None
-    if isinstance(found.get("prototypes"), list):
-        found["prototypes"] = [_prototype_text(one) for one in found["prototypes"]]
-    return {name.replace("-", "_"): value for name, value in found.items()}
-
-
-def _prototype_text(table: Any) -> Any:
-    """A `[[prototypes]]` table, in the form that the flag takes."""
-    if not isinstance(table, dict):
-        return table
-    for key in table:
-        choose("key of [[prototypes]]:", key, ("name", "model", "share", "participation"))
-    text = f"{table.get('name', '')}={table.get('model', '')}:{table.get('share', 1)}"
-    return f"{text}:{table['participation']}" if "participation" in table else text

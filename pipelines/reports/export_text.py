@@ -1,9 +1,11 @@
 """What is printed of an export."""
 
+from pathlib import Path
 from typing import Any
 
 from pipelines.reports.dataset_text import describe_features
 from pipelines.reports.text import say, some
+from tfx_artifacts import blessing, exports
 
 
 def show_export(found: dict[str, Any]) -> None:
@@ -14,3 +16,13 @@ def show_export(found: dict[str, Any]) -> None:
         f"Inputs: {some([feature['input'] for feature in found['features']])}",
         *describe_features(found),
     )
+    for title, name in (("Model card", exports.MODEL_CARD), ("TFLite", exports.TFLITE)):
+        if (file := Path(found["path"], name)).exists():
+            say(f"{title}: {file}")
+    if verdict := blessing.read(exports.Export(Path(found["path"]))):
+        say("Blessed." if verdict["blessed"] else f"Not blessed: {blessing.failures(verdict)}.")
+
+
+def kind_of_feature(feature: dict[str, Any]) -> str:
+    """Such as `number`, or `image 28×28×1`."""
+    return f"{feature['type']} {'×'.join(map(str, feature.get('shape', ())))}".strip()

@@ -1,14 +1,23 @@
 """`export`: a run's last checkpoint as a SavedModel. Needs neither TFF nor the dataset."""
 
+import dataclasses
 import hashlib
 import json
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
+from keras_models import slim as slimming
 from keras_models.encoders import Encoder
+from keras_models.options import InputError
+from pipelines.data.dataset import Dataset, raw_inputs
+from pipelines.data.unlabelled import read_unlabelled
+from pipelines.reports.model_card import model_card
 from pipelines.training.run import Run
 from pipelines.training.trained import TrainedModel, trained_model
-from tfx_artifacts import arrays, exports
+from pipelines.workflow.lineage import Store, record_export, store_for
+from tfx_artifacts import arrays, exports, folders, tflite
+from tfx_artifacts.lineage import open_lineage
 from tfx_artifacts.signatures import Servable
 
 _LISTED = ("column", "input", "type", "shape")
@@ -20,39 +29,88 @@ def export(
     *,
     prototype: str | None = None,
     client: str | None = None,
+    slim: str | PathLike[str] | None = None,
+    metadata: Store = None,
 ) -> Path:
     """Writes the next version under `out`, and returns its folder.
 
     Of a run with prototypes it exports the one named, or else the largest. Where each client has
-    a model of its own, `client` says whose.
+    a model of its own, `client` says whose. `slim` is a file of one device's unlabelled rows.
     """
     found, version = Run(Path(run)), exports.next_version(Path(out))
-    return write_export(trained_model(found, prototype=prototype, client=client), version)
+    model = trained_model(found, prototype=prototype, client=client)
+    return write_export(model, version, slim=Path(slim) if slim else None, metadata=metadata)
 
 
-def write_export(model: TrainedModel, version: Path) -> Path:
-    manifest, predictor, parameters = model.run.manifest, model.predictor, model.parameters
+def write_export(
+    model: TrainedModel, version: Path, *, slim: Path | None = None, metadata: Store = None
+) -> Path:
+    run = model.run
+    features, classes = run.manifest["features"], run.manifest["classes"]
+    encoder, cut = Encoder(features), None
+    if slim:
+        model, cut = _for_device(model, encoder, slim)
+    description = _describe(model, cut)
+    servable = Servable(
+        encoder, model.predictor, model.parameters, classes, description["model_id"]
+    )
+    dataset, summary = _dataset_of(run), _summary_of(model)
+    with folders.new_folder(version) as draft:
+        exports.save(servable, draft, description)
+        written = exports.Export(draft)
+        card = model_card(written.manifest, run.manifest, dataset, summary)
+        (draft / exports.MODEL_CARD).write_text(card, "utf-8")
+        if slim:
+            converted = tflite.convert(features, model.predictor, model.parameters, classes)
+            (draft / exports.TFLITE).write_bytes(converted)
+        with open_lineage(store_for(version, metadata)) as history:
+            record_export(history, written, version, run, dataset, summary)
+    return version
+
+
+def _for_device(
+    model: TrainedModel, encoder: Encoder, rows: Path
+) -> tuple[TrainedModel, dict[str, Any]]:
+    features = model.run.manifest["features"]
+    table, shape = read_unlabelled(rows, model.run.manifest)
+    if shape and list(shape) != features[0]["shape"]:
+        sizes = ("×".join(map(str, own)) for own in (shape, features[0]["shape"]))
+        raise InputError("{} has images of {}. Resize them to {}.".format(rows, *sizes))
+    x = encoder.encode(raw_inputs(table, features))
+    predictor, parameters = slimming.slim(model.predictor, model.parameters, x)
+    chosen = parameters.fixed.keys() & {"experts", "label_mix"}
+    cut = {"rows": len(table), **{key: parameters.fixed[key].tolist() for key in sorted(chosen)}}
+    return dataclasses.replace(model, predictor=predictor, parameters=parameters), cut
+
+
+def _describe(model: TrainedModel, slim: dict[str, Any] | None) -> dict[str, Any]:
+    manifest, parameters = model.run.manifest, model.parameters
     identity = json.dumps([arrays.sha256(parameters), manifest["predictor"], manifest["classes"]])
-    model_id = hashlib.sha256(identity.encode()).hexdigest()[:16]
-    encoder = Encoder(manifest["features"])
-    description = {
-        "model_id": model_id,
-        "method": manifest["options"]["method"],
-        "adapt": manifest["options"]["adapt"],
+    listed = (*_LISTED, "vocabulary") if slim else _LISTED  # TFLite's caller looks categories up
+    return {
+        "model_id": hashlib.sha256(identity.encode()).hexdigest()[:16],
+        **{key: manifest["options"][key] for key in ("method", "adapt", "metric")},
         "prototype": model.prototype,
         "client": model.client,
+        "slim": slim,
         "rounds": model.round,
         "weights_sha256": arrays.sha256(parameters.model),
-        "label": manifest["label"],
-        "decimal_commas": manifest["decimal_commas"],
-        "classes": manifest["classes"],
+        "dataset_fingerprint": manifest["dataset"]["fingerprint"],
+        **{key: manifest[key] for key in ("label", "decimal_commas", "classes")},
         "features": [
-            {key: one[key] for key in _LISTED if key in one} for one in manifest["features"]
+            {key: one[key] for key in listed if key in one} for one in manifest["features"]
         ],
     }
-    exports.write(
-        Servable(encoder, predictor, parameters, manifest["classes"], model_id),
-        version,
-        description,
-    )
-    return version
+
+
+def _dataset_of(run: Run) -> Dataset | None:
+    try:
+        return run.dataset()
+    except InputError:
+        return None
+
+
+def _summary_of(model: TrainedModel) -> dict[str, Any] | None:
+    file = model.run.summary_file
+    summary = folders.read_json(file) if file.exists() else None
+    return summary if summary and summary["rounds"] == model.round else None

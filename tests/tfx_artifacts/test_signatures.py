@@ -1,16 +1,10 @@
 import sys
 
-import numpy as np
 import pytest
 import tensorflow as tf
 
 from support import models, processes
-
-ROWS = {
-    "age_years": np.float32([30, 70, np.nan, 66]),
-    "dose": np.float32([1.5, np.nan, 3, 2]),
-    "ward": np.array(["east", "", "never seen", "west"]),
-}
+from support.serving import ROWS
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,16 @@
 """The commands that take a run to production."""
 
-from pipelines.cli.commands.command import RUN, Command, out
+from pipelines.cli.commands.command import JSON, RUN, Command, out
+from tfx_artifacts.blessing import Thresholds
+from tfx_artifacts.server.options import ServeOptions
 
+_MODEL = {"help": "A folder that export wrote, or one version in it."}
+_EITHER = {"help": "A folder that export or push wrote, or one version in it."}
+_METADATA = {
+    "metavar": "FILE",
+    "help": "The lineage store: SQLite, or a ConnectionConfig in a .pbtxt. "
+    "Default: lineage.sqlite in the folder of exports.",
+}
 COMMANDS = {
     "export": Command(
         "Write a run as a SavedModel.",
@@ -10,7 +19,59 @@ COMMANDS = {
             "--out": out("The folder to write the next version in."),
             "--prototype": {"metavar": "NAME", "help": "By default the largest."},
             "--client": {"metavar": "ID", "help": "Whose model, where each client has its own."},
+            "--slim": {
+                "metavar": "ROWS",
+                "help": "One device's unlabelled rows. Keeps only its experts and label mix, "
+                "and adds TFLite.",
+            },
+            "--metadata": _METADATA,
         },
         writes=True,
+    ),
+    "bless": Command(
+        "Judge an export on validation clients. The exit status is 1 if it is not blessed.",
+        {
+            "model": _MODEL,
+            "data": {"help": "A folder that partition wrote."},
+            "--against": {"metavar": "SERVING", "help": "It must be no worse than the model here."},
+            "--metric": {"metavar": "NAME", "help": "As for train. By default the run's."},
+            "--metadata": _METADATA,
+            "--json": JSON,
+        },
+        (Thresholds,),
+        show="release_text:show_verdict",
+    ),
+    "push": Command(
+        "Copy a blessed export to the folder that is served.",
+        {
+            "model": _MODEL,
+            "--to": {"required": True, "metavar": "SERVING", "help": "Gets the next version."},
+            "--metadata": _METADATA,
+        },
+        writes=True,
+    ),
+    "rollback": Command(
+        "Withdraw the version that was pushed last.",
+        {"serving": {"help": "A folder that push wrote."}},
+        show="release_text:show_rollback",
+    ),
+    "serve": Command(
+        "Answer TF Serving's REST and gRPC requests, always with the highest version that loads.",
+        {"model": _EITHER},
+        (ServeOptions,),
+    ),
+    "lineage": Command(
+        "Trace a version back to its run, options, dataset and input files.",
+        {"model": _EITHER, "--metadata": _METADATA, "--json": JSON},
+        show="release_text:show_lineage",
+    ),
+    "run": Command(
+        "Partition, train, evaluate, export, bless and push, skipping what is up to date.",
+        {
+            "pipeline": {"help": "A TOML file with a table for each stage."},
+            "--out": {"help": "The folder to work in, instead of the file's own."},
+            "--json": JSON,
+        },
+        show="release_text:show_pipeline",
     ),
 }

@@ -1,0 +1,125 @@
+"""An export's model card, in Markdown. It leaves with the model, so it names no client or path."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pipelines.data.dataset import Dataset
+from pipelines.reports.export_text import kind_of_feature
+from pipelines.reports.scores import METRICS
+from pipelines.reports.text import percent, printable
+from pipelines.training.options import RuntimeOptions
+
+_PROTOCOLS = {
+    "unseen_clients": "clients that never trained, each predicted from its unlabelled rows",
+    "own_test": "each training client's own test share",
+    "global_test": "the test split, or the test shares pooled, each row alone",
+}
+
+
+def model_card(
+    export: dict[str, Any],
+    run: dict[str, Any],
+    dataset: Dataset | None,
+    summary: dict[str, Any] | None,
+) -> str:
+    """From the export's and the run's manifests, and whichever of the others are at hand."""
+    sections = {
+        "Data": _data(export, run, dataset),
+        "Method": _method(export, run),
+        "Figures": _figures(export, summary),
+        "Limits": [f"- {limit}" for limit in _limits(export)],
+    }
+    lines = [f"# Model {export['model_id']}"]
+    for title, body in sections.items():
+        lines += ["", f"## {title}", "", *body]
+    return "\n".join(lines) + "\n"
+
+
+def _data(export: dict[str, Any], run: dict[str, Any], dataset: Dataset | None) -> list[str]:
+    lines = [
+        f"- It predicts {_text(export['label'])}: {', '.join(map(_text, export['classes']))}.",
+        f"- The dataset's fingerprint is {export['dataset_fingerprint']}.",
+    ]
+    if dataset:
+        training = [dataset.clients[one] for one in dataset.numbers("anchor", "train")]
+        rows = sum(client["examples"] for client in training)
+        lines.append(f"- {len(training):,} training clients held {rows:,} examples.")
+    lines.append(f"- {run['server_examples']:,} examples were centralised on the server.")
+    inputs = [
+        [*map(_text, (one["input"], one["column"])), kind_of_feature(one)]
+        for one in export["features"]
+    ]
+    return [*lines, "", *_table(["input", "column", "type"], inputs)]
+
+
+def _method(export: dict[str, Any], run: dict[str, Any]) -> list[str]:
+    lines = [f"Federated training with {export['method']}, for {export['rounds']} rounds."]
+    if export["prototype"]:
+        lines.append(f"This is the model of the prototype {_text(export['prototype'])}.")
+    if export["client"] is not None:
+        lines.append("This is one client's own model.")
+    if export["slim"]:
+        lines.append(f"It is cut down for one device, from {export['slim']['rows']:,} of its rows.")
+    options = [
+        [name, _text(value if isinstance(value, str) else json.dumps(value))]
+        for name, value in run["options"].items()
+        if value is not None and not hasattr(RuntimeOptions, name) and not _is_path(value)
+    ]
+    return [*lines, "", *_table(["option", "value"], options)]
+
+
+def _figures(export: dict[str, Any], summary: dict[str, Any] | None) -> list[str]:
+    if not summary:
+        return ["These weights had not been evaluated when they were exported."]
+    if export["client"] is not None:
+        own = summary["protocols"].get("own_test", {}).get("accuracy_by_client", {})
+        if export["client"] not in own:
+            return ["The run has no figure for this client."]
+        return [f"Accuracy on this client's own test share: {percent(own[export['client']])}."]
+    protocols = {
+        name: own["prototypes"].get(export["prototype"]) if export["prototype"] else own
+        for name, own in summary["protocols"].items()
+    }
+    shown = [name for name in (*METRICS, "majority_accuracy") if name in summary]
+    rows = [
+        [name, _PROTOCOLS.get(name, ""), *(percent(own[key]) for key in shown), _worst(own)]
+        for name, own in protocols.items()
+        if own
+    ]
+    lines = _table(["protocol", "rows", *shown, "worst client's accuracy"], rows)
+    if main := protocols[summary["protocol"]]:
+        recalls = [[_text(name), percent(own)] for name, own in main["recall_by_class"].items()]
+        lines += ["", *_table(["class", f"recall under {summary['protocol']}"], recalls)]
+    return lines
+
+
+def _worst(figures: dict[str, Any]) -> str:
+    return percent(min(figures.get("accuracy_by_client", {}).values(), default=None))
+
+
+def _limits(export: dict[str, Any]) -> Iterable[str]:
+    yield "The figures hold for data like the training clients'. Any row gets one of the classes."
+    yield "Figures of different protocols can't be compared, and probabilities are not calibrated."
+    yield "Federated training alone is no privacy guarantee: weights can reveal training data."
+    if export["slim"]:
+        yield "The figures are the whole model's. This one suits only its own device."
+    elif export["adapt"] or "route" in export["signatures"]:
+        yield "`zero_shot` takes the rows of one client. Use `serving_default` for strangers' rows."
+    if any(feature["type"] != "image" for feature in export["features"]):
+        yield "It holds the training rows' column statistics and category names."
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str) and "/" in value
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    return [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
+
+
+def _text(value: Any) -> str:
+    """Users' words, never read as Markdown or HTML."""
+    plain = printable(str(value)).replace("\n", " ")
+    return re.sub(r"[\\`*\[\]<>|&~$:@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", plain)

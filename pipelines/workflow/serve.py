@@ -1,0 +1,42 @@
+"""`serve`: the model server, until a signal stops it. Needs neither TFF nor Beam."""
+
+import asyncio
+import gc
+import logging
+import signal
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from keras_models.options import deal_options
+from tfx_artifacts.server.listening import listening
+from tfx_artifacts.server.options import ServeOptions
+from tfx_artifacts.server.versions import Versions
+
+_log = logging.getLogger("fedweave")
+
+
+def serve(model: str | PathLike[str], **options: Any) -> None:
+    """Returns after SIGTERM or SIGINT. `options` are the fields of `ServeOptions`."""
+    (settings,) = deal_options(options, ServeOptions)
+    gc.freeze()  # or each full collection would stop all requests to walk TensorFlow's modules
+    try:
+        asyncio.run(_serve(Versions(Path(model)), settings))
+    finally:
+        gc.unfreeze()
+
+
+async def _serve(versions: Versions, options: ServeOptions) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with listening(versions, options) as addresses:
+        _log.info(
+            "Serving version %d at http://%s/v1/models/%s, and gRPC at %s.",
+            versions.current.version,
+            addresses.rest,
+            options.model_name,
+            addresses.grpc,
+        )
+        await stop.wait()
+        _log.info("Finishing the requests under way.")

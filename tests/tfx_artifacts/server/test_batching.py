@@ -1,0 +1,34 @@
+import asyncio
+
+import numpy as np
+
+from tfx_artifacts.server.batching import Batcher
+
+
+def submit(requests, most_rows):
+    """Returns each call's rows, and each request's answer. A negative row fails its call."""
+    calls = []
+
+    async def run(signature, inputs):
+        calls.append(inputs["x"].tolist())
+        if (inputs["x"] < 0).any():
+            raise ValueError
+        return {"y": inputs["x"] * signature}
+
+    async def all_at_once():
+        batcher = Batcher(run, most_rows)
+        waiting = [batcher.submit(by, {"x": np.array(x)}, len(x)) for by, x in requests]
+        return await asyncio.gather(*waiting, return_exceptions=True)
+
+    answers = asyncio.run(all_at_once())
+    return calls, [one["y"].tolist() if isinstance(one, dict) else type(one) for one in answers]
+
+
+def test_waiting_requests_share_a_call_up_to_the_limit_and_within_a_version():
+    calls, answers = submit([(10, [1]), (10, [2, 3]), (10, [4, 5]), (100, [6])], most_rows=4)
+    assert calls == [[1, 2, 3], [4, 5], [6]]
+    assert answers == [[10], [20, 30], [40, 50], [600]]
+
+
+def test_a_request_that_fails_takes_no_other_with_it():
+    assert submit([(10, [1]), (10, [-1]), (10, [2])], most_rows=4)[1] == [[10], ValueError, [20]]

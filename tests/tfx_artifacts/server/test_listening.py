@@ -1,0 +1,86 @@
+import contextlib
+import http.client
+import json
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from support.serving import COLUMNS, MODEL, Client, request, serving, wait_for
+
+
+def test_versions_come_and_go_under_load_and_no_request_fails(routed_model, tmp_path):
+    for name in ("1", "good", "damaged"):
+        shutil.copytree(routed_model / "1", tmp_path / name)
+    weights = next((tmp_path / "damaged" / "variables").glob("*.data-*"))
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[:100])
+    stop, seen = threading.Event(), set()
+
+    def keep_asking(client):
+        while not stop.wait(0.01):
+            assert client.predict(inputs=COLUMNS)["outputs"]["label"][:2] == ["well", "ill"]
+            seen.add(client.stub.Predict(request()).model_spec.version.value)
+
+    with serving(tmp_path) as client, ThreadPoolExecutor(4) as pool:
+        asking = [pool.submit(keep_asking, client) for _ in range(4)]
+        try:
+            (tmp_path / "good").rename(tmp_path / "2")
+            wait_for(lambda: 2 in seen)
+            (tmp_path / "damaged").rename(tmp_path / "3")
+            wait_for(lambda: "3" in client.states())
+            states = client.states()
+            assert [states[name]["state"] for name in "123"] == ["END", "AVAILABLE", "END"]
+            assert "damaged" in states["3"]["status"]["error_message"]
+            assert client.metric("failed_versions") == 1
+
+            (tmp_path / "3" / "variables" / weights.name).write_bytes(whole)
+            wait_for(lambda: 3 in seen)
+            (tmp_path / "3").rename(tmp_path / "withdrawn")
+            wait_for(lambda: client.metric("model_version") == 2)
+        finally:
+            stop.set()
+        for one in asking:
+            one.result()
+
+
+def test_the_command_needs_no_tff_or_beam_and_sigterm_finishes_a_request(routed_model):
+    blocked = "sys.modules.update(tensorflow_federated=None, apache_beam=None)"
+    program = f"import sys; {blocked}; from pipelines.cli.main import run; run()"
+    flags = ["--model_name=clinics", "--rest_api_port=0", "--port=0"]
+    command = [sys.executable, "-c", program, "serve", routed_model, *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            client = Client(*re.findall(r"127\.0\.0\.1:\d+", process.stderr.readline()))
+            body = json.dumps({"inputs": COLUMNS}).encode()
+            with contextlib.closing(http.client.HTTPConnection(client.rest)) as slow:
+                slow.request("POST", f"{MODEL}:predict", body[:9], {"Content-Length": len(body)})
+                wait_for(lambda: client.metric("requests_under_way") == 1)
+                process.send_signal(signal.SIGTERM)
+                wait_for(lambda: not is_listening(slow.port))
+                slow.send(body[9:])
+                assert json.load(slow.getresponse())["outputs"]["label"][:2] == ["well", "ill"]
+            assert process.wait(30) == 0
+            assert process.stderr.read() == "Finishing the requests under way.\n"
+        finally:
+            process.kill()
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_a_port_in_use_and_a_folder_without_a_whole_export_are_refused(
+    routed_model, tmp_path, refused
+):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        line = f"serve {routed_model} --rest_api_port 0 --port {taken.getsockname()[1]}"
+        assert "already in use. Choose another --port" in refused(line)
+    shutil.copytree(routed_model / "1", tmp_path / "cut" / "1")
+    (tmp_path / "cut" / "1" / "saved_model.pb").write_bytes(b"cut")
+    assert "missing or damaged" in refused("serve cut")

@@ -1,0 +1,69 @@
+"""Running waiting requests as one batch. Nothing waits for company, so a lone request is as quick
+as without batching, and batches grow with the load."""
+
+import asyncio
+import collections
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from tfx_artifacts.server.loaded import Arrays, Signature
+
+Run = Callable[[Signature, Arrays], Awaitable[Arrays]]
+
+
+class _Waiting(NamedTuple):
+    signature: Signature
+    inputs: Arrays
+    rows: int
+    answer: asyncio.Future[Arrays]
+
+
+class Batcher:
+    """Only for a signature in which no row affects another."""
+
+    def __init__(self, run: Run, most_rows: int) -> None:
+        self._run, self._most_rows = run, most_rows
+        self._queue: collections.deque[_Waiting] = collections.deque()
+        self._worker: asyncio.Task[None] | None = None
+
+    async def submit(self, signature: Signature, inputs: Arrays, rows: int) -> Arrays:
+        if rows >= self._most_rows:
+            return await self._run(signature, inputs)
+        answer: asyncio.Future[Arrays] = asyncio.Future()
+        self._queue.append(_Waiting(signature, inputs, rows, answer))
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._drain())
+        return await answer
+
+    async def _drain(self) -> None:
+        while self._queue:
+            batch = [self._queue.popleft()]
+            room = self._most_rows - batch[0].rows
+            # A signature belongs to one version, so versions are never mixed.
+            while self._queue and self._queue[0].signature is batch[0].signature:
+                if (room := room - self._queue[0].rows) < 0:
+                    break
+                batch.append(self._queue.popleft())
+            await self._answer(batch)
+
+    async def _answer(self, batch: list[_Waiting]) -> None:
+        first = batch[0]
+        try:
+            joined = {
+                key: np.concatenate([one.inputs[key] for one in batch]) for key in first.inputs
+            }
+            outputs = await self._run(first.signature, joined)
+        except Exception as error:
+            if len(batch) > 1:  # one request must not fail its neighbours
+                for one in batch:
+                    await self._answer([one])
+            elif not first.answer.cancelled():
+                first.answer.set_exception(error)
+            return
+        end = 0
+        for one in batch:
+            start, end = end, end + one.rows
+            if not one.answer.cancelled():
+                one.answer.set_result({key: array[start:end] for key, array in outputs.items()})

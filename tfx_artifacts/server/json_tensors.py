@@ -1,0 +1,127 @@
+"""TF Serving's JSON, in its row (`instances`) and column (`inputs`) formats, to arrays and back."""
+
+import base64
+import itertools
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfx_artifacts.server.errors import RequestError
+from tfx_artifacts.server.loaded import Arrays, Input, LoadedModel, Signature
+
+_NULL = type(None)
+
+
+class Request(NamedTuple):
+    signature: Signature
+    inputs: Arrays
+    by_row: bool
+
+
+def decode(body: bytes | bytearray, model: LoadedModel) -> Request:
+    try:
+        request = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(request, dict) or ("instances" in request) == ("inputs" in request):
+        raise RequestError('Send a JSON object with either "instances" or "inputs", not both.')
+    name = request.get("signature_name", "")
+    if not isinstance(name, str):
+        raise RequestError('"signature_name" must be a string.')
+    signature, by_row = model.signature(name), "instances" in request
+    columns = _columns(request["instances"], signature) if by_row else request["inputs"]
+    if not _is_named(columns):
+        if len(signature.inputs) > 1:
+            raise RequestError(f"Name the inputs, in an object: {', '.join(signature.inputs)}.")
+        columns = dict.fromkeys(signature.inputs, columns)
+    signature.check_names(columns)
+    inputs = {name: _array(columns[name], spec) for name, spec in signature.inputs.items()}
+    return Request(signature, inputs, by_row)
+
+
+def encode(outputs: Arrays, by_row: bool) -> str:
+    """Every signature has several outputs, so they are always named."""
+    columns = {
+        name: [cell.decode() for cell in array] if array.dtype == object else array.tolist()
+        for name, array in outputs.items()
+    }
+    if not by_row:
+        return json.dumps({"outputs": columns})
+    rows = zip(*columns.values(), strict=True)
+    return json.dumps({"predictions": [dict(zip(columns, row, strict=True)) for row in rows]})
+
+
+def _is_named(value: Any) -> bool:
+    return isinstance(value, dict) and not _is_binary(value)
+
+
+def _is_binary(value: Any) -> bool:
+    return isinstance(value, dict) and len(value) == 1 and isinstance(value.get("b64"), str)
+
+
+def _columns(instances: Any, signature: Signature) -> Any:
+    if not isinstance(instances, list) or not instances:
+        raise RequestError('"instances" must be a list of at least one row.')
+    if not _is_named(instances[0]):
+        return instances
+    for at, row in enumerate(instances):
+        if not isinstance(row, dict):
+            raise RequestError(f"Instance {at} must be an object, as the first is.")
+        if row.keys() != signature.inputs.keys():
+            try:
+                signature.check_names(row)
+            except RequestError as error:
+                raise RequestError(f"Instance {at}: {error}") from None
+    return {name: [row[name] for row in instances] for name in signature.inputs}
+
+
+def _array(rows: Any, spec: Input) -> np.ndarray:
+    """Checks a level of nesting at a time. NumPy alone would take true or "1" for a number."""
+    shape: list[int] = []
+    cells, types = [rows], {type(rows)}
+    while types == {list} and len(shape) <= len(spec.row_shape) + 1:
+        lengths = set(map(len, cells))
+        if len(lengths) > 1:
+            raise spec.wrong_shape("but its lists differ in length")
+        shape.append(lengths.pop())
+        cells = list(itertools.chain.from_iterable(cells))
+        types = set(map(type, cells))
+    if list in types:
+        raise spec.wrong_shape("but its lists are nested unevenly or too deep")
+    spec.check_shape(shape if shape != [0] else [0, *spec.row_shape])
+    if spec.dtype == tf.string:
+        return np.array([_bytes(cell, spec) for cell in cells], object).reshape(shape)
+    return _numbers(cells, types, spec).reshape(shape)
+
+
+def _numbers(cells: list[Any], types: set[type], spec: Input) -> np.ndarray:
+    dtype, floating = spec.dtype, spec.dtype.is_floating
+    allowed = {int, float, _NULL} if floating else {int}
+    wanted = "numbers or null" if floating else f"whole numbers from {dtype.min} to {dtype.max}"
+    if not types <= allowed:
+        raise _wrong_cell(spec, wanted, next(cell for cell in cells if type(cell) not in allowed))
+    if not floating and not dtype.min <= min(cells) <= max(cells) <= dtype.max:
+        raise _wrong_cell(spec, wanted, min(cells) if min(cells) < dtype.min else max(cells))
+    try:
+        with np.errstate(over="ignore"):
+            return np.array(cells, dtype.as_numpy_dtype)  # None becomes NaN
+    except OverflowError:
+        raise RequestError(f"The input {spec.name!r} has a number that is too large.") from None
+
+
+def _bytes(cell: Any, spec: Input) -> bytes:
+    try:
+        if cell is None or isinstance(cell, str):
+            return (cell or "").encode()
+        if _is_binary(cell):
+            return base64.b64decode(cell["b64"], validate=True)
+    except ValueError:
+        pass
+    raise _wrong_cell(spec, 'strings, {"b64": base64} or null', cell)
+
+
+def _wrong_cell(spec: Input, wanted: str, cell: Any) -> RequestError:
+    shown = "such an object" if isinstance(cell, dict) else json.dumps(cell)[:60]
+    return RequestError(f"The input {spec.name!r} takes {wanted}, not {shown}.")

@@ -1,0 +1,91 @@
+"""The server's life: listening on both ports, watching for versions, and stopping gently."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from keras_models.options import InputError
+from tfx_artifacts.server.options import ServeOptions
+from tfx_artifacts.server.rest import Rest
+from tfx_artifacts.server.rpc import grpc_server
+from tfx_artifacts.server.service import Service
+from tfx_artifacts.server.versions import Versions
+
+_GRACE_SECONDS = 25  # Kubernetes waits 30
+_CLIENTS_FAULTS = (HttpProcessingError, web.RequestPayloadError)
+# aiohttp would log a traceback for each client that does not speak HTTP.
+_http_log = logging.getLogger("fedweave.http")
+_http_log.addFilter(lambda one: not (one.exc_info and isinstance(one.exc_info[1], _CLIENTS_FAULTS)))
+
+
+class Addresses(NamedTuple):
+    rest: str  # host:port
+    grpc: str
+
+
+@contextlib.asynccontextmanager
+async def listening(versions: Versions, options: ServeOptions) -> AsyncIterator[Addresses]:
+    """Serves while the block runs, and then finishes the requests under way."""
+    with _bound(options.host, options.rest_api_port, "--rest_api_port") as rest_socket:
+        with _bound(options.host, options.port, "--port") as probe:  # gRPC would not say why not
+            addresses = Addresses(_address(rest_socket), _address(probe))
+        service = Service(versions, options)
+        rpc = grpc_server(service)
+        rpc.add_insecure_port(addresses.grpc)
+        await rpc.start()
+        runner = web.AppRunner(
+            Rest(service).application(), access_log=None, logger=_http_log, shutdown_timeout=2
+        )
+        await runner.setup()
+        site = web.SockSite(runner, rest_socket, backlog=1024)
+        await site.start()
+        watcher = asyncio.create_task(_watch(versions, options.file_system_poll_wait_seconds))
+        try:
+            yield addresses
+        finally:
+            service.stopping = True
+            watcher.cancel()
+            await site.stop()
+            await asyncio.gather(rpc.stop(_GRACE_SECONDS), _drain(service))
+            await runner.cleanup()
+            service.close()
+
+
+async def _watch(versions: Versions, seconds: float) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        with contextlib.suppress(OSError):  # a version moved while it was looked at: look again
+            await asyncio.to_thread(versions.refresh)
+
+
+async def _drain(service: Service) -> None:
+    """aiohttp's own shutdown stops reading, and so would strand a body that is still arriving."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_GRACE_SECONDS):
+            await asyncio.sleep(0.1)  # for requests that are accepted, and not yet read
+            while service.under_way:
+                await asyncio.sleep(0.02)
+
+
+def _bound(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or -1
+        reason = os.strerror(number) if number > 0 else "No such host"
+        raise InputError(
+            f"Can't listen on {host}, port {port}: {reason}. Choose another {flag} or --host."
+        ) from None
+
+
+def _address(bound: socket.socket) -> str:
+    host, port, *_ = bound.getsockname()
+    return f"[{host}]:{port}" if bound.family == socket.AF_INET6 else f"{host}:{port}"

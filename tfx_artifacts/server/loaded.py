@@ -1,0 +1,117 @@
+"""One version in memory. It runs in a session, as in TF Serving, which frees it when dropped."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_models.options import InputError, choose
+from tfx_artifacts import exports, warmup
+from tfx_artifacts.server.errors import RequestError
+
+DEFAULT_SIGNATURE = "serving_default"
+Arrays = dict[str, np.ndarray]
+
+
+class Input(NamedTuple):
+    name: str
+    dtype: tf.DType
+    row_shape: tuple[int, ...]
+
+    def check_shape(self, shape: Sequence[int]) -> None:
+        if not shape or tuple(shape[1:]) != self.row_shape:
+            raise self.wrong_shape(f"not {list(shape)}")
+        if shape[0] < 1:
+            raise RequestError(f"The input {self.name!r} has no rows. Send at least one.")
+
+    def wrong_shape(self, found: str) -> RequestError:
+        shape = ", ".join(map(str, ("rows", *self.row_shape)))
+        return RequestError(f"The input {self.name!r} must have the shape [{shape}], {found}.")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Signature:
+    name: str
+    inputs: dict[str, Input]
+    outputs: list[str]
+    features: list[str]  # the inputs that have a row for each example
+    call: Callable[..., list[np.ndarray]]
+
+    def check_names(self, names: Collection[str]) -> None:
+        for name in names:
+            require_known(f"input of {self.name}:", name, self.inputs)
+        if missing := [name for name in self.inputs if name not in names]:
+            raise RequestError(
+                f"The request lacks {', '.join(map(repr, missing))}. Send every input of "
+                f"{self.name}, with null, NaN or an empty string for a missing value."
+            )
+
+    def rows(self, inputs: Arrays) -> int:
+        first, *others = self.features
+        for name in others:
+            if len(inputs[name]) != len(inputs[first]):
+                raise RequestError(
+                    f"The input {first!r} has {len(inputs[first])} rows and {name!r} has "
+                    f"{len(inputs[name])}. Give every input the same rows."
+                )
+        return len(inputs[first])
+
+    def run(self, inputs: Arrays) -> Arrays:
+        try:
+            outputs = self.call(*(inputs[name] for name in self.inputs))
+        except tf.errors.InvalidArgumentError as error:
+            asserted = re.search(r"assertion failed: \[(.*)\]", error.message)
+            raise RequestError(asserted[1] if asserted else error.message) from None
+        return dict(zip(self.outputs, outputs, strict=True))
+
+
+class LoadedModel:
+    def __init__(self, path: Path) -> None:
+        """Loads the version at `path`, and warms it up."""
+        manifest = exports.Export(path).manifest
+        self.version = int(path.name) if path.name.isdecimal() else 1
+        # Each request runs in the thread that calls, which spares small ones a hand-over an op.
+        config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1)
+        session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
+        with session.graph.as_default():
+            graph = tf.compat.v1.saved_model.load(session, [tf.saved_model.SERVING], str(path))
+        self.definitions = dict(graph.signature_def)
+        features = [feature["input"] for feature in manifest["features"]]
+        self._signatures = {
+            name: _signature(session, name, self.definitions[name], features)
+            for name in manifest["signatures"]
+        }
+        for request in warmup.read(path):
+            inputs = {name: tf.make_ndarray(tensor) for name, tensor in request.inputs.items()}
+            self.signature(request.model_spec.signature_name).run(inputs)
+
+    def signature(self, name: str) -> Signature:
+        return self._signatures[
+            require_known("signature", name or DEFAULT_SIGNATURE, self._signatures)
+        ]
+
+
+def require_known(what: str, name: str, known: Iterable[str]) -> str:
+    try:
+        return name if name in known else choose(what, name[:200], known)
+    except InputError as error:
+        raise RequestError(str(error)) from None
+
+
+def _signature(
+    session: tf.compat.v1.Session, name: str, definition: Any, features: list[str]
+) -> Signature:
+    inputs = {
+        key: Input(key, tf.as_dtype(info.dtype), tuple(tf.TensorShape(info.tensor_shape)[1:]))
+        for key, info in sorted(definition.inputs.items())
+    }
+    outputs = sorted(definition.outputs)
+    call = session.make_callable(
+        [definition.outputs[key].name for key in outputs],
+        [definition.inputs[key].name for key in inputs],
+    )
+    return Signature(name, inputs, outputs, features, call)
