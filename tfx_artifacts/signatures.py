@@ -73,7 +73,7 @@ def _check_shapes(inputs: Tensors) -> tf.Operation:
     rows = tf.size(first := next(iter(inputs.values()))) // first.shape[1:].num_elements()
     row_shapes = [tensor.shape[1:].as_list() for tensor in inputs.values()]
     wanted = [size for shape in row_shapes for size in (-1, *shape)]
-    found = tf.concat(tf.shape_n(list(inputs.values())), axis=0)
+    found = tf.concat([tf.shape(tensor) for tensor in inputs.values()], axis=0)
     expected = tf.where(tf.equal(wanted, -1), rows, wanted)
     same = tf.raw_ops.Equal(x=found, y=expected, incompatible_shape_error=False)
     shapes = " or ".join(sorted({str(["rows", *shape]).replace("'", "") for shape in row_shapes}))

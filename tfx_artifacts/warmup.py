@@ -29,5 +29,5 @@ def write(functions: Mapping[str, Any], version: Path) -> None:
 
 def read(version: Path) -> Iterator[predict_pb2.PredictRequest]:
     if (version / _FILE).exists():
-        for record in tf.compat.v1.io.tf_record_iterator(str(version / _FILE)):
+        for record in tf.data.TFRecordDataset(str(version / _FILE)).as_numpy_iterator():
             yield prediction_log_pb2.PredictionLog.FromString(record).predict_log.request

@@ -5,7 +5,6 @@ interrupted run resumes, and going back to earlier options costs nothing.
 """
 
 import contextlib
-import logging
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
@@ -17,8 +16,6 @@ from pipelines.training.run import Run
 from pipelines.workflow.pipeline_file import PipelineFile
 from tfx_artifacts import blessing, exports, folders, pushing
 from tfx_artifacts.exports import Export
-
-_log = logging.getLogger("fedweave")
 
 
 def run(pipeline: str | PathLike[str], out: str | PathLike[str] | None = None) -> dict[str, Any]:
@@ -138,7 +135,6 @@ class _Work:
         return not up_to_date
 
     def _do(self, stage: str, **arguments: Any) -> None:
-        _log.info("Running %s.", stage)
         with self._file.blaming(stage):
             getattr(pipelines, stage)(**{**self._file.tables[stage], **arguments})
 

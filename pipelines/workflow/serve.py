@@ -1,9 +1,11 @@
 """`serve`: the model server, until a signal stops it. Needs neither TFF nor Beam."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 import signal
+from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -19,10 +21,21 @@ _log = logging.getLogger("fedweave")
 def serve(model: str | PathLike[str], **options: Any) -> None:
     """Returns after SIGTERM or SIGINT. `options` are the fields of `ServeOptions`."""
     (settings,) = deal_options(options, ServeOptions)
-    gc.freeze()  # or each full collection would stop all requests to walk TensorFlow's modules
-    try:
+    with _little_collecting():
         asyncio.run(_serve(Versions(Path(model)), settings))
+
+
+@contextlib.contextmanager
+def _little_collecting() -> Iterator[None]:
+    """The collector would stop all requests to walk TensorFlow's modules, and would double the
+    time that JSON's many small lists take."""
+    usual = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(200_000)
+    try:
+        yield
     finally:
+        gc.set_threshold(*usual)
         gc.unfreeze()
 
 

@@ -102,13 +102,15 @@ def _numbers(cells: list[Any], types: set[type], spec: Input) -> np.ndarray:
     wanted = "numbers or null" if floating else f"whole numbers from {dtype.min} to {dtype.max}"
     if not types <= allowed:
         raise _wrong_cell(spec, wanted, next(cell for cell in cells if type(cell) not in allowed))
-    if not floating and not dtype.min <= min(cells) <= max(cells) <= dtype.max:
-        raise _wrong_cell(spec, wanted, min(cells) if min(cells) < dtype.min else max(cells))
     try:
-        with np.errstate(over="ignore"):
-            return np.array(cells, dtype.as_numpy_dtype)  # None becomes NaN
+        wide = np.array(cells, np.float64 if floating else np.int64)  # None becomes NaN
     except OverflowError:
         raise RequestError(f"The input {spec.name!r} has a number that is too large.") from None
+    with np.errstate(over="ignore"):
+        array = wide.astype(dtype.as_numpy_dtype)
+    if not floating and (outside := array != wide).any():
+        raise _wrong_cell(spec, wanted, cells[outside.argmax()])
+    return array
 
 
 def _bytes(cell: Any, spec: Input) -> bytes:

@@ -8,13 +8,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.protobuf import config_pb2
 
+from keras_models.eager import repair_eager_mode
 from keras_models.options import InputError, choose
 from tfx_artifacts import exports, warmup
 from tfx_artifacts.server.errors import RequestError
 
 DEFAULT_SIGNATURE = "serving_default"
 Arrays = dict[str, np.ndarray]
+# A request's ops run in turn, in the thread that calls. For one row, scheduling them would cost as
+# much as running them. A large op still uses every core.
+_CONFIG = config_pb2.ConfigProto(
+    inter_op_parallelism_threads=-1, experimental={"executor_type": "SINGLE_THREADED_EXECUTOR"}
+)
 
 
 class Input(NamedTuple):
@@ -72,11 +79,10 @@ class Signature:
 class LoadedModel:
     def __init__(self, path: Path) -> None:
         """Loads the version at `path`, and warms it up."""
+        repair_eager_mode()
         manifest = exports.Export(path).manifest
         self.version = int(path.name) if path.name.isdecimal() else 1
-        # Each request runs in the thread that calls, which spares small ones a hand-over an op.
-        config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1)
-        session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
+        session = tf.compat.v1.Session(graph=tf.Graph(), config=_CONFIG)
         with session.graph.as_default():
             graph = tf.compat.v1.saved_model.load(session, [tf.saved_model.SERVING], str(path))
         self.definitions = dict(graph.signature_def)
@@ -110,8 +116,9 @@ def _signature(
         for key, info in sorted(definition.inputs.items())
     }
     outputs = sorted(definition.outputs)
-    call = session.make_callable(
-        [definition.outputs[key].name for key in outputs],
-        [definition.inputs[key].name for key in inputs],
+    options = config_pb2.CallableOptions(
+        feed=[definition.inputs[key].name for key in inputs],
+        fetch=[definition.outputs[key].name for key in outputs],
     )
+    call = session._make_callable_from_options(options)  # `run` spends 0.4 ms a call in Python
     return Signature(name, inputs, outputs, features, call)
