@@ -75,10 +75,11 @@ def _check_shapes(inputs: Tensors) -> tf.Operation:
     wanted = [size for shape in row_shapes for size in (-1, *shape)]
     found = tf.concat([tf.shape(tensor) for tensor in inputs.values()], axis=0)
     expected = tf.where(tf.equal(wanted, -1), rows, wanted)
-    same = tf.raw_ops.Equal(x=found, y=expected, incompatible_shape_error=False)
+    # Padded, so that too low a rank reaches the assertion and its message.
+    same = tf.reduce_all(tf.equal(tf.concat([found, expected], 0)[: len(wanted)], expected))
     shapes = " or ".join(sorted({str(["rows", *shape]).replace("'", "") for shape in row_shapes}))
     message = f"Every input must have the shape {shapes}, with the same number of rows."
-    return tf.Assert(tf.reduce_all(same) & tf.equal(tf.size(found), len(wanted)), [message])
+    return tf.Assert(same & tf.equal(tf.size(found), len(wanted)), [message])
 
 
 def _checked_route(given: Tensors, predictor: RoutedExperts, model_id: str) -> Route:

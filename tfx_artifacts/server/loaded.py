@@ -72,7 +72,9 @@ class Signature:
             outputs = self.call(*(inputs[name] for name in self.inputs))
         except tf.errors.InvalidArgumentError as error:
             asserted = re.search(r"assertion failed: \[(.*)\]", error.message)
-            raise RequestError(asserted[1] if asserted else error.message) from None
+            raise RequestError(
+                asserted[1].replace("\\", "") if asserted else error.message
+            ) from None
         return dict(zip(self.outputs, outputs, strict=True))
 
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2, status_pb2
+from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2
 
 from tfx_artifacts.server import errors
 from tfx_artifacts.server.batching import Batcher
@@ -99,7 +99,7 @@ class Service:
         self._require_name(name)
         known = {number: {"state": _Status.END, "status": {}} for number in self._versions.retired}
         for number, reason in self._versions.failed.items():
-            problem = {"error_code": status_pb2.UNKNOWN, "error_message": reason}
+            problem = {"error_code": "UNKNOWN", "error_message": reason}
             known[number] = {"state": _Status.END, "status": problem}
         current = self._versions.current.version
         known[current] = {"state": _Status.AVAILABLE, "status": {}}
