@@ -15,13 +15,13 @@ def slim(
     """For the client whose unlabelled rows are `x`. On them it predicts as `zero_shot` does."""
     if isinstance(predictor, RoutedExperts):
         return _keep_experts(predictor, parameters, x)
-    label_mix = parameters.fixed["label_mix"]
     if predictor.adapt:
+        population = parameters.fixed["label_mix"]
         found = tf.function(predictor.each_row, autograph=False)(parameters, x)
-        logits = tf.math.log(found["probabilities"]) - tf.math.log(label_mix)
-        label_mix = label_shift.estimate_label_mix(logits, label_mix).numpy()
-    fixed = {**parameters.fixed, "label_mix": label_mix}
-    return _WholeModel(predictor), parameters._replace(fixed=fixed)
+        logits = tf.math.log(found["probabilities"]) - tf.math.log(population)
+        own = label_shift.estimate_label_mix(logits, population).numpy()
+        parameters = parameters._replace(fixed={**parameters.fixed, "label_mix": own})
+    return _WholeModel(predictor), parameters
 
 
 def _keep_experts(

@@ -1,15 +1,20 @@
 """A slim model as a TFLite file that uses only built-in ops."""
 
+import contextlib
+import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import tensorflow as tf
+from tensorflow.lite.python.convert_phase import ConverterError
 
+from keras_models import network
 from keras_models.encoders import Encoder
 from keras_models.inference import Parameters, Predictor
-from keras_models.network import Network, Weights
+from keras_models.options import InputError
+from keras_models.personal import mixture
 
 
 def convert(
@@ -32,13 +37,24 @@ def convert(
         class_id = tf.argmax(prediction["probabilities"], axis=1)
         return {**prediction, "class_id": class_id, "label": tf.gather(list(classes), class_id)}
 
-    with mock.patch.object(Network, "infer", _at_once), tempfile.TemporaryDirectory() as folder:
+    with _without_batches():
         traced = tf.function(serve, autograph=False)
         function = traced.get_concrete_function(**specs, **(encoder.input_spec if encoder else {}))
+    with tempfile.TemporaryDirectory() as folder:
         tf.saved_model.save(tf.Module(), folder, function)
-        return tf.lite.TFLiteConverter.from_saved_model(folder).convert()
+        try:
+            return tf.lite.TFLiteConverter.from_saved_model(folder).convert()
+        except ConverterError as error:
+            ops = ", ".join(sorted(set(re.findall(r"'tf\.(\w+)' op", str(error))))) or "its graph"
+            raise InputError(
+                f"TFLite's built-in ops can't express this model ({ops}). Export it without --slim."
+            ) from None
 
 
-def _at_once(network: Network, weights: Weights, x: tf.Tensor, part: str = "logits") -> tf.Tensor:
-    """`Network.infer` collects batches in a list of tensors, for which TFLite has no op."""
-    return getattr(network(weights, x), part)
+@contextlib.contextmanager
+def _without_batches() -> Iterator[None]:
+    """`in_batches` collects its results in a list of tensors, for which TFLite has no op."""
+    with contextlib.ExitStack() as stack:
+        for module in (network, mixture):
+            stack.enter_context(mock.patch.object(module, "in_batches", lambda run, x, _: run(x)))
+        yield

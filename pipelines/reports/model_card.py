@@ -1,10 +1,10 @@
 """An export's model card, in Markdown. It leaves with the model, so it names no client or path."""
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from keras_models.options import option_value
 from pipelines.data.dataset import Dataset
 from pipelines.reports.export_text import kind_of_feature
 from pipelines.reports.scores import METRICS
@@ -63,9 +63,9 @@ def _method(export: dict[str, Any], run: dict[str, Any]) -> list[str]:
     if export["slim"]:
         lines.append(f"It is cut down for one device, from {export['slim']['rows']:,} of its rows.")
     options = [
-        [name, _text(value if isinstance(value, str) else json.dumps(value))]
+        [name, _text(option_value(value))]
         for name, value in run["options"].items()
-        if value is not None and not hasattr(RuntimeOptions, name) and not _is_path(value)
+        if value not in (None, []) and not _is_withheld(name, value)
     ]
     return [*lines, "", *_table(["option", "value"], options)]
 
@@ -74,29 +74,24 @@ def _figures(export: dict[str, Any], summary: dict[str, Any] | None) -> list[str
     if not summary:
         return ["These weights had not been evaluated when they were exported."]
     if export["client"] is not None:
-        own = summary["protocols"].get("own_test", {}).get("accuracy_by_client", {})
-        if export["client"] not in own:
-            return ["The run has no figure for this client."]
-        return [f"Accuracy on this client's own test share: {percent(own[export['client']])}."]
+        own = summary["protocols"]["own_test"]["accuracy_by_client"].get(export["client"])
+        return [f"Accuracy on this client's own test share: {percent(own)}."]
     protocols = {
         name: own["prototypes"].get(export["prototype"]) if export["prototype"] else own
         for name, own in summary["protocols"].items()
     }
     shown = [name for name in (*METRICS, "majority_accuracy") if name in summary]
+    shown.append("worst_tenth")
     rows = [
-        [name, _PROTOCOLS.get(name, ""), *(percent(own[key]) for key in shown), _worst(own)]
+        [name, _PROTOCOLS.get(name, ""), *(percent(own.get(key)) for key in shown)]
         for name, own in protocols.items()
         if own
     ]
-    lines = _table(["protocol", "rows", *shown, "worst client's accuracy"], rows)
+    lines = _table(["protocol", "rows", *shown], rows)
     if main := protocols[summary["protocol"]]:
         recalls = [[_text(name), percent(own)] for name, own in main["recall_by_class"].items()]
         lines += ["", *_table(["class", f"recall under {summary['protocol']}"], recalls)]
     return lines
-
-
-def _worst(figures: dict[str, Any]) -> str:
-    return percent(min(figures.get("accuracy_by_client", {}).values(), default=None))
 
 
 def _limits(export: dict[str, Any]) -> Iterable[str]:
@@ -111,8 +106,10 @@ def _limits(export: dict[str, Any]) -> Iterable[str]:
         yield "It holds the training rows' column statistics and category names."
 
 
-def _is_path(value: Any) -> bool:
-    return isinstance(value, str) and "/" in value
+def _is_withheld(option: str, value: Any) -> bool:
+    """Those that change no weight, and those that name a path or may name a client."""
+    is_path = "/" in option_value(value)
+    return hasattr(RuntimeOptions, option) or is_path or option == "architectures"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:

@@ -1,8 +1,6 @@
 """`export`: a run's last checkpoint as a SavedModel. Needs neither TFF nor the dataset."""
 
 import dataclasses
-import hashlib
-import json
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,9 +8,10 @@ from typing import Any
 from keras_models import slim as slimming
 from keras_models.encoders import Encoder
 from keras_models.options import InputError
-from pipelines.data.dataset import Dataset, raw_inputs
+from pipelines.data.dataset import Dataset
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.reports.model_card import model_card
+from pipelines.training.feed import encode_table
 from pipelines.training.run import Run
 from pipelines.training.trained import TrainedModel, trained_model
 from pipelines.workflow.lineage import Store, record_export, store_for
@@ -39,12 +38,19 @@ def export(
     """
     found, version = Run(Path(run)), exports.next_version(Path(out))
     model = trained_model(found, prototype=prototype, client=client)
-    return write_export(model, version, slim=Path(slim) if slim else None, metadata=metadata)
+    rows = Path(slim) if slim else None
+    return write_export(model, version, _summary_of(model), slim=rows, metadata=metadata)
 
 
 def write_export(
-    model: TrainedModel, version: Path, *, slim: Path | None = None, metadata: Store = None
+    model: TrainedModel,
+    version: Path,
+    summary: dict[str, Any] | None = None,
+    *,
+    slim: Path | None = None,
+    metadata: Store = None,
 ) -> Path:
+    """`summary` is the run's, if its figures are this model's."""
     run = model.run
     features, classes = run.manifest["features"], run.manifest["classes"]
     encoder, cut = Encoder(features), None
@@ -54,7 +60,7 @@ def write_export(
     servable = Servable(
         encoder, model.predictor, model.parameters, classes, description["model_id"]
     )
-    dataset, summary = _dataset_of(run), _summary_of(model)
+    dataset = _dataset_of(run)
     with folders.new_folder(version) as draft:
         exports.save(servable, draft, description)
         written = exports.Export(draft)
@@ -73,10 +79,7 @@ def _for_device(
 ) -> tuple[TrainedModel, dict[str, Any]]:
     features = model.run.manifest["features"]
     table, shape = read_unlabelled(rows, model.run.manifest)
-    if shape and list(shape) != features[0]["shape"]:
-        sizes = ("×".join(map(str, own)) for own in (shape, features[0]["shape"]))
-        raise InputError("{} has images of {}. Resize them to {}.".format(rows, *sizes))
-    x = encoder.encode(raw_inputs(table, features))
+    x = encode_table(encoder, features, table, shape)
     predictor, parameters = slimming.slim(model.predictor, model.parameters, x)
     chosen = parameters.fixed.keys() & {"experts", "label_mix"}
     cut = {"rows": len(table), **{key: parameters.fixed[key].tolist() for key in sorted(chosen)}}
@@ -85,10 +88,10 @@ def _for_device(
 
 def _describe(model: TrainedModel, slim: dict[str, Any] | None) -> dict[str, Any]:
     manifest, parameters = model.run.manifest, model.parameters
-    identity = json.dumps([arrays.sha256(parameters), manifest["predictor"], manifest["classes"]])
+    identity = [arrays.sha256(parameters), model.spec, manifest["classes"], manifest["features"]]
     listed = (*_LISTED, "vocabulary") if slim else _LISTED  # TFLite's caller looks categories up
     return {
-        "model_id": hashlib.sha256(identity.encode()).hexdigest()[:16],
+        "model_id": folders.sha256_of_json(identity)[:16],
         **{key: manifest["options"][key] for key in ("method", "adapt", "metric")},
         "prototype": model.prototype,
         "client": model.client,

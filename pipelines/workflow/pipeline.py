@@ -12,6 +12,7 @@ from typing import Any
 
 import pipelines  # its stages load on first use, so that an idle pipeline needs no TensorFlow
 from pipelines.data.dataset import Dataset
+from pipelines.training.options import RuntimeOptions
 from pipelines.training.run import Run
 from pipelines.workflow.pipeline_file import PipelineFile
 from tfx_artifacts import blessing, exports, folders, pushing
@@ -47,7 +48,7 @@ class _Work:
         with folders.locked(self._out):
             if folders.kind_of(self._out) != "pipeline":
                 folders.require_vacant(self._out, "Choose another `out`, or remove it.")
-                folders.write_manifest(self._out, "pipeline", {"exports": {}})
+                folders.write_manifest(self._out, "pipeline", {"evaluations": {}, "exports": {}})
             try:
                 yield
             finally:
@@ -70,20 +71,26 @@ class _Work:
         return Run(path)
 
     def evaluate(self, run: Run) -> None:
-        if self.stages["train"]["state"] == "done":  # which ends by evaluating
-            self._note("evaluate", "done", run.summary_file)
-        elif self._is_due("evaluate", run.summary_file, run.summary_file.exists()):
+        """Training ends by evaluating, so this is for what `[evaluate]` asks beyond that."""
+        trained, table = self.stages["train"]["state"] == "done", self._file.tables["evaluate"]
+        asked = {name: value for name, value in table.items() if not hasattr(RuntimeOptions, name)}
+        given = {} if trained else self._recall("evaluations", run.path.name)
+        current = run.summary_file.exists() and asked == given
+        if self._is_due("evaluate", run.summary_file, current):
             self._do("evaluate", run=run.path)
+        elif trained:
+            self._note("evaluate", "done", run.summary_file)
+        self._remember("evaluations", run.path.name, asked)
 
     def export(self, run: Run) -> Export:
         model, key = self._out / "model", self._file.key("export", run.path.name)
-        known = folders.read_manifest(self._out, "pipeline")["exports"]
-        intact = key in known and _is_intact(model / known[key]["version"], known[key]["sha256"])
-        version = model / known[key]["version"] if intact else exports.next_version(model)
+        known = self._recall("exports", key)
+        intact = bool(known) and _is_intact(model / known["version"], known["sha256"])
+        version = model / known["version"] if intact else exports.next_version(model)
         if self._is_due("export", version, intact):
             self._do("export", run=run.path, out=model, metadata=self._file.metadata)
-            known[key] = {"version": version.name, "sha256": Export(version).digest}
-            folders.write_manifest(self._out, "pipeline", {"exports": known})
+            made = {"version": version.name, "sha256": Export(version).digest}
+            self._remember("exports", key, made)
         return Export(version)
 
     def bless(self, export: Export, dataset: Dataset) -> dict[str, Any]:
@@ -129,6 +136,15 @@ class _Work:
             or (served and served.digest) in (verdict["against"]["export_sha256"], export.digest)
             or pushing.was_rolled_back(export, self._serving)
         )
+
+    def _recall(self, section: str, key: str) -> dict[str, Any]:
+        return folders.read_manifest(self._out, "pipeline")[section].get(key, {})
+
+    def _remember(self, section: str, key: str, value: dict[str, Any]) -> None:
+        if self._recall(section, key) != value:
+            manifest = folders.read_manifest(self._out, "pipeline")
+            manifest[section][key] = value
+            folders.write_manifest(self._out, "pipeline", manifest)
 
     def _is_due(self, stage: str, path: Path, up_to_date: bool) -> bool:
         self._note(stage, "up to date" if up_to_date else "done", path)

@@ -4,7 +4,7 @@ import contextlib
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,17 @@ from typing import Any
 from keras_models.options import InputError, choose, deal_options
 from pipelines.data.options import PartitionOptions
 from pipelines.reports.scores import METRICS
-from pipelines.training.options import FREE_ON_RESUME, RuntimeOptions
-from pipelines.training.registry import METHODS
+from pipelines.training.options import FREE_ON_RESUME, EvaluateOptions, TrainOptions
+from pipelines.training.registry import METHODS, load_method
 from pipelines.workflow.config import as_options, read_toml
+from tff_algos.options import LocalOptions
 from tfx_artifacts import folders
 from tfx_artifacts.blessing import Thresholds
 
 STAGES = ("partition", "train", "evaluate", "export", "bless", "push")
 _VERSION = 1
-_FILES = ("input", "server_data", "public_data", "slim")  # options whose content counts
+_FILES = ("input", "server_data", "public_data", "init", "slim")  # their content counts
+_MODEL_FILE = re.compile(r"[^=,\s][^=,]*\.keras\b", re.IGNORECASE)  # in a model or a list of them
 _NOT_LOCAL = re.compile(r"tfds:|\w[\w+.-]+://")
 _NO_EFFECT = FREE_ON_RESUME - {"rounds"}
 
@@ -36,13 +38,15 @@ class PipelineFile:
                 choose("table or key", key, (*STAGES, "out", "metadata", "version"))
             if content.get("version", _VERSION) != _VERSION:
                 raise InputError(f"This fedweave reads version {_VERSION} only. Upgrade fedweave.")
-            self.out = path.parent / (_text(content, "out") or f"{path.stem}-out")
+            self.out = self._path(content, "out") or path.with_name(f"{path.stem}-out")
             self.metadata = self._path(content, "metadata")
         self.tables: dict[str, dict[str, Any]] = {}
-        self._checksums: dict[str, Any] = {}
+        self._contents: dict[str, dict[str, Any]] = {}  # the tables, with checksums for paths
         for stage in STAGES:
             with self.blaming(stage):
-                self.tables[stage] = self._read_table(stage, content.get(stage, {}))
+                table = _checked(stage, content.get(stage, {}))
+                self.tables[stage] = _with_paths(table, lambda path: str(self._file(path)))
+                self._contents[stage] = _with_paths(table, self._checksum)
         self.serving = self._path(self.tables["push"], "to")
 
     @contextlib.contextmanager
@@ -54,49 +58,59 @@ class PipelineFile:
 
     def key(self, stage: str, source: str = "") -> str:
         """Changes with all that the stage's output depends on. `source` stands for its input."""
-        options = {
-            name: self._checksums.get(name, value)
-            for name, value in self.tables[stage].items()
-            if name not in _NO_EFFECT
-        }
+        options = _without(self._contents[stage], *_NO_EFFECT)
         return folders.sha256_of_json([version("fedweave"), source, options])[:12]
 
     def check_training(self) -> None:
         """Only for when there is work to do, since a method's options need TensorFlow."""
-        from pipelines.training.options import TrainOptions
-        from pipelines.training.registry import load_method
-        from tff_algos.options import LocalOptions
-
         with self.blaming("train"):
             method = load_method(self.tables["train"]["method"])
             options = {**method.defaults, **self.tables["train"]}
             deal_options(options, TrainOptions, LocalOptions, method.options_class)
 
-    def _read_table(self, stage: str, content: Any) -> dict[str, Any]:
-        if not isinstance(content, dict):
-            raise InputError(f"It must be one table. Write [{stage}] on a line above its options.")
-        table = as_options(content)
-        _check(stage, table)
-        for name in table.keys() & _FILES:
-            if not _NOT_LOCAL.match(_text(table, name)):
-                table[name] = str(self._path(table, name))
-                self._checksums[name] = _checksums(Path(table[name]))
-        return table
+    def _file(self, path: str) -> Path:
+        return self.path.parent.resolve() / Path(path).expanduser()
+
+    def _checksum(self, text: str) -> str:
+        """Of a file, a folder or a glob. Names count too, as they may be labels or clients."""
+        path = self._file(text)
+        found = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+        files = sorted(file for one in found for file in (one, *one.rglob("*")) if file.is_file())
+        if not files:
+            raise InputError(
+                f"{path} does not exist or is empty. Paths start at this file's folder."
+            )
+        root = os.path.commonpath([file.parent for file in files])
+        return folders.sha256_of_json(
+            {str(file.relative_to(root)): folders.sha256_of(file) for file in files}
+        )
 
     def _path(self, table: dict[str, Any], name: str) -> Path | None:
         return self.path.parent / Path(_text(table, name)).expanduser() if name in table else None
 
 
-def _check(stage: str, table: dict[str, Any]) -> None:
-    def without(*names: str) -> dict[str, Any]:
-        return {name: value for name, value in table.items() if name not in names}
+def _with_paths(table: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    def changed(name: str, value: Any) -> Any:
+        if name in _FILES:
+            return value if _NOT_LOCAL.match(_text(table, name)) else change(value)
+        if isinstance(value, list):
+            return [changed(name, item) for item in value]
+        is_text = isinstance(value, str) and name != "prototype"
+        return _MODEL_FILE.sub(lambda found: change(found[0]), value) if is_text else value
 
+    return {name: changed(name, value) for name, value in table.items()}
+
+
+def _checked(stage: str, content: Any) -> dict[str, Any]:
+    if not isinstance(content, dict):
+        raise InputError(f"It must be one table. Write [{stage}] on a line above its options.")
+    table = as_options(content)
     try:
         folders.sha256_of_json(table)
     except TypeError:
         raise InputError("No option takes a date or a time. Put it in quotes.") from None
     if stage == "partition":
-        deal_options(without("input", "beam_options"), PartitionOptions)
+        deal_options(_without(table, "input", "beam_options"), PartitionOptions)
         if "input" not in table:
             raise InputError('Name the data to read, as in input = "patients.csv".')
         beam = table.get("beam_options", [])
@@ -107,9 +121,9 @@ def _check(stage: str, table: dict[str, Any]) -> None:
             raise InputError(f'Choose a method, as in method = "ddome": {", ".join(METHODS)}.')
         choose("method", table["method"], METHODS)
     elif stage == "evaluate":
-        deal_options(table, RuntimeOptions)
+        deal_options(table, EvaluateOptions)
     elif stage == "bless":
-        deal_options(without("metric", "against"), Thresholds)
+        deal_options(_without(table, "metric", "against"), Thresholds)
         choose("metric", table.get("metric", METRICS[0]), METRICS)
         if not isinstance(table.get("against", True), bool):
             raise InputError("against must be true or false. The folder is [push]'s `to`.")
@@ -117,6 +131,11 @@ def _check(stage: str, table: dict[str, Any]) -> None:
         for name in table:
             choose("option", name, ("to",) if stage == "push" else ("prototype", "client", "slim"))
             _text(table, name)
+    return table
+
+
+def _without(table: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in table.items() if name not in names}
 
 
 def _text(table: dict[str, Any], name: str) -> str:
@@ -124,13 +143,3 @@ def _text(table: dict[str, Any], name: str) -> str:
     if name in table and not (isinstance(value, str) and value and "\0" not in value):
         raise InputError(f"{name} must be text in quotes, not {value!r}.")
     return value
-
-
-def _checksums(path: Path) -> list[tuple[str, str]]:
-    """Of a file, a folder or a glob. Names count too, as they may be labels or clients."""
-    matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-    files = sorted(file for one in matches for file in (one, *one.rglob("*")) if file.is_file())
-    if not files:
-        raise InputError(f"{path} does not exist, or is empty. Paths start at the file's folder.")
-    root = os.path.commonpath([file.parent for file in files])
-    return [(str(file.relative_to(root)), folders.sha256_of(file)) for file in files]

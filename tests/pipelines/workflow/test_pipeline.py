@@ -42,7 +42,9 @@ def test_a_pipeline_redoes_only_what_a_change_affects(tmp_path):
     assert files.snapshot(out) == before
 
     assert work(PIPELINE + "workers = 1\n") == []
-    assert work(PIPELINE + "[bless]\nfloor = 0.6\n") == ["bless"]
+    assert work(PIPELINE + "[evaluate]\ntarget_accuracy = 0.5\n") == ["evaluate"]
+    assert work(PIPELINE + "[evaluate]\ntarget_accuracy = 0.5\n") == []
+    assert work(PIPELINE + "[bless]\nfloor = 0.6\n") == ["evaluate", "bless"]
     table.write_text(table.read_text())  # other line ends, and so the same dataset
     assert work(PIPELINE + "[bless]\nfloor = 0.6\n") == ["partition"]
 
@@ -58,9 +60,23 @@ def test_a_pipeline_redoes_only_what_a_change_affects(tmp_path):
     pipelines.rollback(out / "serving")
     assert work(lenient) == ["rolled back"]
 
-    key = PipelineFile(file).key("partition")
-    files.write_csv(table, files.clinic_rows(seed=1))
-    assert PipelineFile(file).key("partition") != key
+
+@pytest.mark.parametrize(("stage", "name"), [("partition", "sites/b.csv"), ("train", "own.keras")])
+def test_the_content_of_every_file_that_a_stage_reads_counts(stage, name, tmp_path):
+    (tmp_path / "sites").mkdir()
+    for one in ("sites/a.csv", "sites/b.csv", "own.keras"):
+        (tmp_path / one).write_text("first")
+    file = tmp_path / "nightly.toml"
+    file.write_text(
+        PIPELINE.replace("clinics.csv", "sites/*.csv") + 'prototypes = ["a=own.keras:2"]'
+    )
+    before = PipelineFile(file)
+    assert before.tables["train"]["prototypes"] == [f"a={tmp_path}/own.keras:2"]
+    (tmp_path / name).write_text("second")
+    changed = [
+        one for one in ("partition", "train") if PipelineFile(file).key(one) != before.key(one)
+    ]
+    assert changed == [stage]
 
 
 @pytest.mark.parametrize("method", ["ddome", "takfl", "lss", "pfedmoe"])

@@ -146,3 +146,32 @@ def test_bad_input_gets_one_message_and_changes_nothing(
     (tmp_path / "taken").mkdir()
     (tmp_path / "taken" / "mine").write_text("a,b\n1,2\n" * 100)
     assert BAD[line] in refused(line.format(data=clinics, digits=digits, run=routed_run))
+
+
+def test_a_personal_export_names_no_other_client_and_is_judged_on_its_own_rows(
+    clinics, tmp_path, capsys
+):
+    run, model = tmp_path / "run", tmp_path / "model"
+    training = [one["id"] for one in Dataset(clinics).clients if one["role"] in ("anchor", "train")]
+    own, other = training[0], "Zürich"
+    assert other in training[1:]
+    architectures = ["mlp-8", f"{other}=mlp-8"]
+    summary = pipelines.train(
+        clinics,
+        run,
+        method="pfedmoe",
+        model="mlp-8",
+        architectures=architectures,
+        rounds=1,
+        pretrain_steps=0,
+    )
+    device = files.write_csv(tmp_path / "device.csv", files.clinic_rows(5))
+    version = pipelines.export(run, model, client=own, slim=device)
+    assert (version / exports.TFLITE).exists()
+    capsys.readouterr()
+    main(["bless", str(model), str(clinics), "--json"])
+    said = capsys.readouterr()
+    assert json.loads(said.out)["score_by_client"] == {own: summary["accuracy_by_client"][own]}
+    assert "no validation share" in said.err
+    assert other.encode() not in b"".join(files.snapshot(version).values())
+    assert (version / exports.MODEL_CARD).read_text().count("%") == 1
