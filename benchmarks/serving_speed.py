@@ -91,23 +91,25 @@ def latency(export: Export, rest: str, rpc: str, signature: str, count: int) -> 
 
 async def load(
     rest: str, body: bytes, requests: int, midway: Callable[[], Any] = lambda: None
-) -> tuple[float, collections.Counter[int]]:
-    """Requests a second, and how many got each status."""
+) -> tuple[float, collections.Counter[int], float]:
+    """Requests a second, how many got each status, and the slowest one's seconds."""
     statuses: collections.Counter[int] = collections.Counter()
-    numbers = iter(range(requests))
+    numbers, seconds = iter(range(requests)), []
 
     async def connection() -> None:
         async with aiohttp.ClientSession(f"http://{rest}") as session:
             for number in numbers:
                 if number == requests // 10:
                     midway()
+                sent = time.perf_counter()
                 async with session.post(PREDICT, data=body) as response:
                     await response.read()
                     statuses[response.status] += 1
+                seconds.append(time.perf_counter() - sent)
 
     started = time.perf_counter()
     await asyncio.gather(*(connection() for _ in range(CONNECTIONS)))
-    return requests / (time.perf_counter() - started), statuses
+    return requests / (time.perf_counter() - started), statuses, max(seconds)
 
 
 def direct_rate(export: Export) -> float:
@@ -161,9 +163,10 @@ def main(export: Export, serving: Path) -> None:
             f"{CONNECTIONS} connections {batched:.0f}, or {unbatched:.0f} without batching."
         )
         push = lambda: (serving / "next").rename(serving / "2")  # noqa: E731
-        statuses = asyncio.run(load(rest, body, 10_000, push))[1]
+        _, statuses, slowest = asyncio.run(load(rest, body, 10_000, push))
         version = json.loads(ask(rest, "/v1/models/default")[1])["model_version_status"][0]
         print(f"Across a change to version {version['version']}, by status: {dict(statuses)}")
+        print(f"The slowest of those took {1000 * slowest:.0f} ms.")
         bad_requests(export, rest, pid)
 
 

@@ -32,7 +32,8 @@ class Servable(tf.Module):
             def serve(**inputs: tf.Tensor) -> Tensors:
                 raw = {name: inputs.pop(name) for name in encoder.input_spec}
                 with tf.control_dependencies([_check_shapes(raw)]):
-                    x = encoder.encode(raw)
+                    checked = tf.nest.map_structure(tf.identity, raw)
+                x = encoder.encode(checked)
                 values = [variable.read_value() for variable in self.weights]
                 return function(tf.nest.pack_sequence_as(parameters, values), x, **inputs)
 

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import signal
 from collections.abc import Iterator
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,11 @@ from tfx_artifacts.server.versions import Versions
 _log = logging.getLogger("fedweave")
 
 
-def serve(model: str | PathLike[str], **options: Any) -> None:
+def serve(model: str | os.PathLike[str], **options: Any) -> None:
     """Returns after SIGTERM or SIGINT. `options` are the fields of `ServeOptions`."""
     (settings,) = deal_options(options, ServeOptions)
+    # Requests run side by side, a core each. Waking threads for each op would double a row's time.
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
     with _little_collecting():
         asyncio.run(_serve(Versions(Path(model)), settings))
 

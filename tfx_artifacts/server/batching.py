@@ -23,18 +23,19 @@ class _Waiting(NamedTuple):
 class Batcher:
     """Only for a signature in which no row affects another."""
 
-    def __init__(self, run: Run, most_rows: int) -> None:
-        self._run, self._most_rows = run, most_rows
+    def __init__(self, run: Run, most_rows: int, most_workers: int) -> None:
+        self._run, self._most_rows, self._most_workers = run, most_rows, most_workers
         self._queue: collections.deque[_Waiting] = collections.deque()
-        self._worker: asyncio.Task[None] | None = None
+        self._workers: list[asyncio.Task[None]] = []
 
     async def submit(self, signature: Signature, inputs: Arrays, rows: int) -> Arrays:
         if rows >= self._most_rows:
             return await self._run(signature, inputs)
         answer: asyncio.Future[Arrays] = asyncio.Future()
         self._queue.append(_Waiting(signature, inputs, rows, answer))
-        if self._worker is None or self._worker.done():
-            self._worker = asyncio.create_task(self._drain())
+        self._workers = [worker for worker in self._workers if not worker.done()]
+        if len(self._workers) < self._most_workers:
+            self._workers.append(asyncio.create_task(self._drain()))
         return await answer
 
     async def _drain(self) -> None:

@@ -18,7 +18,7 @@ from tfx_artifacts.server.errors import RequestError
 DEFAULT_SIGNATURE = "serving_default"
 Arrays = dict[str, np.ndarray]
 # A request's ops run in turn, in the thread that calls. For one row, scheduling them would cost as
-# much as running them. A large op still uses every core.
+# much as running them.
 _CONFIG = config_pb2.ConfigProto(
     inter_op_parallelism_threads=-1, experimental={"executor_type": "SINGLE_THREADED_EXECUTOR"}
 )

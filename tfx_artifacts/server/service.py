@@ -33,8 +33,9 @@ class Service:
         self.metrics.failed.set_function(lambda: len(versions.failed))
         self._versions = versions
         self._held_bytes = 0
-        self._threads = ThreadPoolExecutor(max(len(os.sched_getaffinity(0)), 2))
-        self._batcher = Batcher(self._run, options.max_batch_size)
+        spare_cores = max(len(os.sched_getaffinity(0)) - 1, 1)  # one reads and writes the requests
+        self._threads = ThreadPoolExecutor(spare_cores + 1)
+        self._batcher = Batcher(self._run, options.max_batch_size, spare_cores)
 
     def model(self, name: str, version: int | None) -> LoadedModel:
         self._require_name(name)

@@ -16,7 +16,7 @@ def submit(requests, most_rows):
         return {"y": inputs["x"] * signature}
 
     async def all_at_once():
-        batcher = Batcher(run, most_rows)
+        batcher = Batcher(run, most_rows, most_workers=2)
         waiting = [batcher.submit(by, {"x": np.array(x)}, len(x)) for by, x in requests]
         return await asyncio.gather(*waiting, return_exceptions=True)
 

@@ -14,7 +14,7 @@ from support.serving import COLUMNS, MODEL, Client, request, serving, wait_for
 
 
 def test_versions_come_and_go_under_load_and_no_request_fails(routed_model, tmp_path):
-    for name in ("1", "good", "damaged"):
+    for name in ("1", "damaged"):
         shutil.copytree(routed_model / "1", tmp_path / name)
     weights = next((tmp_path / "damaged" / "variables").glob("*.data-*"))
     whole = weights.read_bytes()
@@ -22,26 +22,25 @@ def test_versions_come_and_go_under_load_and_no_request_fails(routed_model, tmp_
     stop, seen = threading.Event(), set()
 
     def keep_asking(client):
-        while not stop.wait(0.01):
+        while not stop.wait(0.02):
             assert client.predict(inputs=COLUMNS)["outputs"]["label"][:2] == ["well", "ill"]
             seen.add(client.stub.Predict(request()).model_spec.version.value)
 
     with serving(tmp_path) as client, ThreadPoolExecutor(4) as pool:
         asking = [pool.submit(keep_asking, client) for _ in range(4)]
         try:
-            (tmp_path / "good").rename(tmp_path / "2")
-            wait_for(lambda: 2 in seen)
-            (tmp_path / "damaged").rename(tmp_path / "3")
-            wait_for(lambda: "3" in client.states())
+            (tmp_path / "damaged").rename(tmp_path / "2")
+            wait_for(lambda: "2" in client.states())
             states = client.states()
-            assert [states[name]["state"] for name in "123"] == ["END", "AVAILABLE", "END"]
-            assert "damaged" in states["3"]["status"]["error_message"]
+            assert [states[name]["state"] for name in "12"] == ["AVAILABLE", "END"]
+            assert "damaged" in states["2"]["status"]["error_message"]
             assert client.metric("failed_versions") == 1
 
-            (tmp_path / "3" / "variables" / weights.name).write_bytes(whole)
-            wait_for(lambda: 3 in seen)
-            (tmp_path / "3").rename(tmp_path / "withdrawn")
-            wait_for(lambda: client.metric("model_version") == 2)
+            (tmp_path / "2" / "variables" / weights.name).write_bytes(whole)
+            wait_for(lambda: 2 in seen)
+            assert [client.states()[name]["state"] for name in "12"] == ["END", "AVAILABLE"]
+            (tmp_path / "2").rename(tmp_path / "withdrawn")
+            wait_for(lambda: client.metric("model_version") == 1)
         finally:
             stop.set()
         for one in asking:
