@@ -107,7 +107,7 @@ def open_lineage(path: Path) -> Iterator[Lineage]:
     try:
         yield Lineage(mlmd.MetadataStore(_connection(path)))
     except (RuntimeError, mlmd.errors.StatusError, text_format.ParseError, UnicodeError) as error:
-        reason = str(error).splitlines()[0].partition(" query:")[0][:200]
+        reason = str(error).rpartition("executing query: ")[2].partition(" query:")[0][:200]
         raise InputError(
             f"Can't use the lineage store {path}: {reason}. Mend it, or pass another --metadata."
         ) from None

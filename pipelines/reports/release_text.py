@@ -8,10 +8,10 @@ from pipelines.reports.text import percent, say, table
 from tfx_artifacts import blessing
 
 _CHECKS = {
-    "floor": "the mean, by the floor",
-    "worst_floor": "the worst clients, by their floor",
-    "served": "the mean, by the served model's",
-    "worst_served": "the worst clients, by the served model's",
+    "floor": "mean",
+    "worst_floor": "worst clients",
+    "served": "mean, against the served",
+    "worst_served": "worst, against the served",
 }
 _ROWS = {"main": "validation clients", "validation": "validation shares", "test": "test share"}
 _MOST_FILES = 20

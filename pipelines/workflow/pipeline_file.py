@@ -21,7 +21,8 @@ from tfx_artifacts.blessing import Thresholds
 
 STAGES = ("partition", "train", "evaluate", "export", "bless", "push")
 _VERSION = 1
-_FILES = ("input", "server_data", "public_data", "init", "slim")  # their content counts
+# Options that name files, whose content counts.
+_FILES = ("input", "server_data", "client_map", "public_data", "init", "slim")
 _MODEL_FILE = re.compile(r"[^=,\s][^=,]*\.keras\b", re.IGNORECASE)  # in a model or a list of them
 _NOT_LOCAL = re.compile(r"tfds:|\w[\w+.-]+://")
 _NO_EFFECT = FREE_ON_RESUME - {"rounds"}

@@ -125,7 +125,7 @@ BAD = {
     "push model --to model": "is in model already",
     "push model --to serving/1": "is one version",
     "push model --to taken/mine/deep": "Can't create",
-    "push model --to new --metadata taken/mine": "Can't use the lineage store",
+    "push model --to new --metadata taken/mine": "taken/mine: file is not a database",
     "rollback serving": "no version before 1",
     "rollback serving/1": "is one version",
     "rollback nowhere": "does not exist",
