@@ -9,6 +9,7 @@ from keras_models.encoders import Encoder
 from keras_models.inference import Parameters, Prediction, Predictor, Route, RoutedExperts
 
 Tensors = dict[str, tf.Tensor]
+_END = -2  # no size
 
 
 class Servable(tf.Module):
@@ -32,8 +33,7 @@ class Servable(tf.Module):
             def serve(**inputs: tf.Tensor) -> Tensors:
                 raw = {name: inputs.pop(name) for name in encoder.input_spec}
                 with tf.control_dependencies([_check_shapes(raw)]):
-                    checked = tf.nest.map_structure(tf.identity, raw)
-                x = encoder.encode(checked)
+                    x = encoder.encode(raw)
                 values = [variable.read_value() for variable in self.weights]
                 return function(tf.nest.pack_sequence_as(parameters, values), x, **inputs)
 
@@ -74,13 +74,12 @@ def _check_shapes(inputs: Tensors) -> tf.Operation:
     rows = tf.size(first := next(iter(inputs.values()))) // first.shape[1:].num_elements()
     row_shapes = [tensor.shape[1:].as_list() for tensor in inputs.values()]
     wanted = [size for shape in row_shapes for size in (-1, *shape)]
-    found = tf.concat([tf.shape(tensor) for tensor in inputs.values()], axis=0)
-    expected = tf.where(tf.equal(wanted, -1), rows, wanted)
-    # Padded, so that too low a rank reaches the assertion and its message.
-    same = tf.reduce_all(tf.equal(tf.concat([found, expected], 0)[: len(wanted)], expected))
+    expected = tf.concat([tf.where(tf.equal(wanted, -1), rows, wanted), [_END]], axis=0)
+    # A comparison of ranks would be folded into a constant, so the lists of sizes end in a mark.
+    found = tf.concat([*map(tf.shape, inputs.values()), [_END] * (len(wanted) + 1)], axis=0)
     shapes = " or ".join(sorted({str(["rows", *shape]).replace("'", "") for shape in row_shapes}))
     message = f"Every input must have the shape {shapes}, with the same number of rows."
-    return tf.Assert(same & tf.equal(tf.size(found), len(wanted)), [message])
+    return tf.Assert(tf.reduce_all(tf.equal(found[: len(wanted) + 1], expected)), [message])
 
 
 def _checked_route(given: Tensors, predictor: RoutedExperts, model_id: str) -> Route:
