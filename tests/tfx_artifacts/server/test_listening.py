@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from support.serving import COLUMNS, MODEL, Client, request, serving, wait_for
@@ -61,6 +62,7 @@ def test_the_command_needs_no_tff_or_beam_and_sigterm_finishes_a_request(routed_
                 wait_for(lambda: client.metric("requests_under_way") == 1)
                 process.send_signal(signal.SIGTERM)
                 wait_for(lambda: not is_listening(slow.port))
+                time.sleep(0.5)  # a server that did not wait would have stopped reading by now
                 slow.send(body[9:])
                 assert json.load(slow.getresponse())["outputs"]["label"][:2] == ["well", "ill"]
             assert process.wait(30) == 0
