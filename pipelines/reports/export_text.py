@@ -25,4 +25,6 @@ def show_export(found: dict[str, Any]) -> None:
 
 def kind_of_feature(feature: dict[str, Any]) -> str:
     """Such as `number`, or `image 28×28×1`."""
+    if "date_order" in feature:
+        return "date, in days since 1970"
     return f"{feature['type']} {'×'.join(map(str, feature.get('shape', ())))}".strip()

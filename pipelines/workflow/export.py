@@ -19,7 +19,7 @@ from tfx_artifacts import arrays, exports, folders, tflite
 from tfx_artifacts.lineage import open_lineage
 from tfx_artifacts.signatures import Servable
 
-_LISTED = ("column", "input", "type", "shape")
+_LISTED = ("column", "input", "type", "shape", "date_order")
 
 
 def export(
