@@ -41,6 +41,7 @@ def train(
     batch_size: int,
     seed: tf.Tensor,
     strategy: tf.distribute.Strategy | None = None,
+    clip: float = 0,
     optimizer_states: Groups | None = None,
     evaluate_at: Callable[[Groups, tf.Tensor], Groups] = lambda groups, _: groups,
     penalty: Callable[[Groups], tf.Tensor] | None = None,
@@ -53,6 +54,7 @@ def train(
     of every batch, and gradients are summed across devices.
 
     Args:
+        clip: If not 0, the most that the gradient of all groups together may measure.
         optimizer_states: Those of an earlier call, to continue it. By default they start afresh.
         evaluate_at: From the weights and a step's seed, the point at which `loss` is taken.
         penalty: A function of the weights. It is minimised too, but not reported.
@@ -72,6 +74,9 @@ def train(
 
     def descend(at: _Progress, rows: tf.Tensor, outcome: Any) -> _Progress:
         gradients, new_statistics, value = outcome
+        if clip:
+            clipped, _ = tf.clip_by_global_norm(tf.nest.flatten(gradients), clip)
+            gradients = tf.nest.pack_sequence_as(gradients, clipped)
         gradients = adjust_gradients(gradients)
         states, weights = {}, {}
         for name, group in at.groups.items():

@@ -1,6 +1,7 @@
 """A client's turn in a round, and the local training that it means whatever the method."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +10,9 @@ import tensorflow_federated as tff
 
 from keras_models import label_shift
 from keras_models.network import Network, Weights, derive_seed
+from keras_models.options import InputError
 from tff_algos import local_training
+from tff_algos.augmentation import augment
 from tff_algos.local_training import Groups, Loss, Optimizer, Trained
 from tff_algos.options import LocalOptions
 from tff_algos.rounds import Client
@@ -40,6 +43,23 @@ class Visit:
     def examples(self) -> tf.Tensor:
         return tf.cast(tf.size(self.client["y"]), tf.float32)
 
+    @property
+    def rate(self) -> tf.Tensor | float:
+        """The clients' learning rate in this round."""
+        local: Any = self.training.local
+        rate, done = local.learning_rate, tf.cast(self.round, tf.float32)
+        if local.warmup_rounds:
+            rate *= tf.minimum((done + 1) / (local.warmup_rounds + 1), 1.0)
+        if local.schedule == "constant":
+            return rate
+        if not local.schedule_rounds:
+            raise InputError(f"The schedule {local.schedule} needs an end. Set schedule_rounds.")
+        # It ends above 0, and stays there, so that every round trains.
+        way = tf.minimum(done, local.schedule_rounds - 1.0) / local.schedule_rounds
+        if local.schedule == "step":
+            return rate * tf.where(way < 0.5, 1.0, tf.where(way < 0.75, 0.1, 0.01))
+        return rate * (1 - way if local.schedule == "linear" else (1 + tf.cos(math.pi * way)) / 2)
+
     def along(self, *path: Any) -> "Visit":
         """The same visit with other random draws, for one of several local runs."""
         return dataclasses.replace(self, seed=derive_seed(self.seed, *path))
@@ -59,14 +79,18 @@ class Visit:
         """The clients' optimizer, at `scale` times its rate."""
         local = self.training.local
         if local.optimizer == "adam":
-            return tff.learning.optimizers.build_adam(scale * local.learning_rate)
-        return tff.learning.optimizers.build_sgdm(
-            scale * local.learning_rate, local.momentum or None
-        )
+            return tff.learning.optimizers.build_adam(scale * self.rate)
+        return tff.learning.optimizers.build_sgdm(scale * self.rate, local.momentum or None)
 
     def fit(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         """The supervised loss."""
-        return local_training.cross_entropy(labels, logits + self.offset)
+        each = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits + self.offset)
+        return self.mean_loss(each, labels, logits.shape[-1])
+
+    def mean_loss(self, each: tf.Tensor, labels: tf.Tensor, classes: int) -> tf.Tensor:
+        """Over rows, not over their weights: those would cancel on a client with one class."""
+        weights = self.training.local.weight_of_each(classes)
+        return tf.reduce_mean(each * tf.gather(weights, labels) if weights else each)
 
     def train(
         self,
@@ -81,8 +105,20 @@ class Visit:
         """The local loop, on batches of `(x, y, *beside)`. `optimizers` are for groups that
         don't take the usual one."""
         local = self.training.local
+
+        def regularised(groups: Groups, statistics: Any, batch: Any, seed: tf.Tensor) -> Any:
+            if local.augment:
+                batch = (augment(batch[0], local.augment, derive_seed(seed, -5)), *batch[1:])
+            value, statistics = loss(groups, statistics, batch, seed)
+            if local.weight_decay:
+                # Here, not in the optimizer, whose weights may be offsets from the model's.
+                kernels = [one for one in tf.nest.flatten(groups) if one.shape.rank > 1]
+                size = local.weight_decay * sum(map(tf.nn.l2_loss, kernels))
+                value += size - tf.stop_gradient(size)  # it pulls, but is not reported
+            return value, statistics
+
         return local_training.train(
-            loss,
+            regularised,
             groups,
             statistics,
             (self.client["x"], self.client["y"], *beside),
@@ -91,6 +127,7 @@ class Visit:
             batch_size=local.batch_size,
             seed=self.seed,
             strategy=self.training.strategy,
+            clip=local.gradient_clip,
             **hooks,
         )
 

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from keras_models.encoders import Encoder
 from keras_models.inference import Parameters, Prediction, Predictor, Route, RoutedExperts
+from tfx_artifacts import arrays
 
 Tensors = dict[str, tf.Tensor]
 _END = -2  # no size
@@ -24,9 +25,11 @@ class Servable(tf.Module):
         model_id: str,
     ) -> None:
         super().__init__()
-        self.weights = [
-            tf.Variable(array, trainable=False) for array in tf.nest.flatten(parameters)
-        ]
+        # Equal arrays share a variable, so a frozen encoder is stored once however it is used.
+        keys = [arrays.sha256(array) for array in tf.nest.flatten(parameters)]
+        distinct = dict(zip(keys, tf.nest.flatten(parameters), strict=True))
+        self.weights = [tf.Variable(array, trainable=False) for array in distinct.values()]
+        places = [*map(list(distinct).index, keys)]
         self.classes = tf.Variable(list(classes), trainable=False)
 
         def signature(function: Callable[..., Tensors], **extra: tf.TensorSpec) -> Any:
@@ -34,7 +37,7 @@ class Servable(tf.Module):
                 raw = {name: inputs.pop(name) for name in encoder.input_spec}
                 with tf.control_dependencies([_check_shapes(raw)]):
                     x = encoder.encode(raw)
-                values = [variable.read_value() for variable in self.weights]
+                values = [self.weights[place].read_value() for place in places]
                 return function(tf.nest.pack_sequence_as(parameters, values), x, **inputs)
 
             traced = tf.function(serve, autograph=False)

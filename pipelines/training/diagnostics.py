@@ -12,7 +12,6 @@ from pipelines.training.run import Run
 from pipelines.training.setup import set_up
 from tff_algos import landscape
 from tff_algos.averaging import AveragingMethod
-from tfx_artifacts import arrays
 
 _CLIENTS, _ROWS_EACH = 8, 256
 _POSITIONS = [step / 10 for step in range(11)]
@@ -28,7 +27,7 @@ def diagnose(run: Run, dataset: Dataset) -> dict[str, Any]:
         )
     feed, method = set_up(dataset, job, run)
     assert isinstance(method, AveragingMethod)
-    state = arrays.load(run.last_checkpoint().state_file, method.initialize())
+    state = run.load(run.last_checkpoint().state_file, method.initialize())
     sizes, seed, network = job.population.sizes, job.train.seed, method.process.network
     largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:_CLIENTS]
 

@@ -20,7 +20,6 @@ from pipelines.training.feed import Feed
 from pipelines.training.options import TrainOptions
 from pipelines.training.run import Row, Run, Snapshot
 from tff_algos.method import Cohort, Method
-from tfx_artifacts import arrays
 
 _MOST_UNSAVED_SECONDS = 60
 _SCORED = ("validation_", "global_test_")  # columns that only some rounds fill
@@ -53,7 +52,7 @@ class Driver:
             # It was scored only for being the last, which it no longer is.
             history[-1] = {k: None if k.startswith(_SCORED) else v for k, v in history[-1].items()}
         run.write_metrics(history)
-        state = arrays.load(checkpoint.state_file, method.initialize())
+        state = run.load(checkpoint.state_file, method.initialize())
         visited = {client for past in range(1, len(history)) for client in method.cohort(past)}
         saved_at = time.monotonic()
         with progress(

@@ -12,6 +12,7 @@ from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.training.options import TrainOptions
 from pipelines.training.registry import METHODS, load_method
 from pipelines.training.start import model_of
+from tff_algos.augmentation import require_fitting
 from tff_algos.method import Method, Population
 from tff_algos.options import LocalOptions
 
@@ -53,6 +54,8 @@ class Job:
             or (model_of(train.init) if train.init else method_class.default_model(population))
         )
         train = dataclasses.replace(train, model=model)
+        local = local.settled(dataset.classes, population.label_mix.tolist(), train.rounds)
+        require_fitting(local.augment, images=population.images)
         own = method_class.settle(own, population, local, model)
         return cls(method_class, population, model, train, local, own)
 

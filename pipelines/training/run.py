@@ -49,6 +49,7 @@ class Run:
         self.manifest = folders.read_manifest(path, "run")
         self.start_file = path / "start.npz"
         self.fixed_file = path / "fixed.npz"
+        self.frozen_file = path / "frozen.npz"
         self.summary_file = path / "summary.json"
         self._checkpoints = path / "checkpoints"
         self._peak = 0  # megabytes, over every process that has trained this run
@@ -60,8 +61,10 @@ class Run:
         with folders.new_folder(path) as draft:
             folders.write_manifest(draft, "run", manifest)
             run = cls(draft)
-            arrays.save(run.start_file, start)
-            arrays.save(run.fixed_file, fixed)
+            frozen = [weights.frozen for weights in start.values()], fixed.get("common", ())
+            arrays.save_store(run.frozen_file, frozen)
+            arrays.save(run.start_file, start, run.frozen_file)
+            arrays.save(run.fixed_file, fixed, run.frozen_file)
             run.commit(state, [row], ClientStates(draft / _CLIENTS, {}))
         return cls(path)
 
@@ -107,7 +110,7 @@ class Run:
         )
         shutil.rmtree(folder, ignore_errors=True)  # only a damaged one can be in the way
         with folders.new_folder(folder) as draft:
-            arrays.save(draft / "state.npz", state)
+            arrays.save(draft / "state.npz", state, self.frozen_file)
             self._write_history(draft / "metrics.csv", history)
             if states.entries:
                 written = states.seal()
@@ -145,10 +148,14 @@ class Run:
                 _log.warning("%s is damaged. Using the checkpoint before it.", folder)
         return self.first_checkpoint()
 
+    def load(self, file: Path, like: Any) -> Any:
+        """From one of this run's `.npz` files, which keep their frozen weights in one place."""
+        return arrays.load(file, like, self.frozen_file)
+
     def parameters(self, checkpoint: Checkpoint, spec: Any) -> Any:
         """A predictor's `Parameters`, in the shape of its `parameter_spec`."""
-        model = arrays.load(checkpoint.state_file, {"model": spec.model})["model"]
-        return spec._replace(model=model, fixed=arrays.load(self.fixed_file, spec.fixed))
+        model = self.load(checkpoint.state_file, {"model": spec.model})["model"]
+        return spec._replace(model=model, fixed=self.load(self.fixed_file, spec.fixed))
 
     def snapshot(self, checkpoint: Checkpoint, spec: Any) -> Snapshot:
         return Snapshot(self.parameters(checkpoint, spec), checkpoint.client_states)

@@ -15,7 +15,6 @@ from pipelines.training.run import Run
 from pipelines.training.start import Start, make_starts
 from tff_algos.method import Method, Setting
 from tff_algos.visits import Training
-from tfx_artifacts import arrays
 
 _log = logging.getLogger("fedweave")
 
@@ -68,5 +67,5 @@ def _stored_starts(run: Run, names: list[str], feed: Feed) -> dict[str, Start]:
         name: ModelSpec.from_json(own) for name, own in run.manifest.get("models", {}).items()
     }
     like = {name: Network(spec.build()).weight_spec for name, spec in specs.items()}
-    weights = arrays.load(run.start_file, like)
+    weights = run.load(run.start_file, like)
     return {name: Start(spec, weights[name]) for name, spec in specs.items()}

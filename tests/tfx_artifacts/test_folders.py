@@ -35,3 +35,15 @@ def test_arrays_return_by_name_and_damage_is_reported(tmp_path):
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(InputError, match="damaged"):
         arrays.load(path, {"b": None})
+
+
+def test_files_that_share_a_store_hold_only_the_names_of_its_arrays(tmp_path, random):
+    big, store, path = random.normal(size=5000), tmp_path / "frozen.npz", tmp_path / "a.npz"
+    arrays.save_store(store, [big, big.copy()])
+    arrays.save(path, {"frozen": [big, big], "own": big[:3]}, store)
+    assert path.stat().st_size + store.stat().st_size < 1.1 * big.nbytes
+    found = arrays.load(path, {"frozen": [None, None], "own": None}, store)
+    assert [*map(list, [*found["frozen"], found["own"]])] == [*map(list, [big, big, big[:3]])]
+    store.write_bytes(store.read_bytes().replace(big[9].tobytes(), bytes(8)))
+    with pytest.raises(InputError, match=r"frozen\.npz"):
+        arrays.load(path, {"frozen": [None]}, store)

@@ -55,7 +55,7 @@ def _train(
         by_label = tf.math.unsorted_segment_mean(joint, y, network.classes)
         best = tf.stop_gradient(tf.nn.softmax(by_label / options.entropy_bonus))
         table += (1 - options.damping) * tf.reduce_max(labels, axis=0)[:, None] * (best - table)
-        bound = tf.reduce_mean(tf.reduce_sum(tf.gather(table, y) * joint, axis=1))
+        bound = visit.mean_loss(tf.reduce_sum(tf.gather(table, y) * joint, 1), y, network.classes)
         penalty = tf.add_n([one.penalty for one in outputs])
         return penalty - bound, ([one.statistics for one in outputs], table)
 

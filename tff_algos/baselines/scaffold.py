@@ -40,7 +40,7 @@ def build_scaffold(network: Network, population: int, training: Training) -> Sta
             adjust_gradients=lambda g: tf.nest.map_structure(tf.add, g, drift),
         )
         update = Update.between(weights, done.weights)
-        way = tf.cast(done.steps, tf.float32) * training.local.learning_rate
+        way = tf.cast(done.steps, tf.float32) * visit.rate
         change = tf.where(way > 0, -flatten(update.trainable) / way - control, 0.0)
         report = Report.of(client, done, size, size)
         return update, visit.examples, change, {"control": own["control"] + change}, report

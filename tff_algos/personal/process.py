@@ -1,5 +1,6 @@
 """The round of clients with personal models: broadcast the shared parts, train, aggregate once."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,10 +114,11 @@ def build_personalization(
     `(server model@SERVER, {<id, x, y>}@CLIENTS, {C}@CLIENTS -> {C}@CLIENTS)`
     """
     specs = (rounds.client_spec(models.network), models.state_spec)
+    steady = training._replace(local=dataclasses.replace(training.local, warmup_rounds=0))
 
     @tff.tensorflow.computation(models.server_spec, *specs)
     def train(server_model: Any, client: Client, state: Any) -> Any:
-        visit = training.visit(client, 0, models.network.classes)
+        visit = steady.visit(client, 0, models.network.classes)
 
         def train_as(model: PersonalModel, parts: Parts) -> tf.Tensor:
             return models.pack(work.train(model, parts, visit, held=models.sharing).parts)
