@@ -1,29 +1,61 @@
 """The fixed `encode` step: from raw inputs to the numeric rows that a model takes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_models.architectures import ModelSpec
+from keras_models.routing import CommonExpert, embedder
+from keras_models.tokens import Tokenizer
+
 _LARGEST_DEVIATION = 10.0  # one wild cell should not swamp a row
+USUAL_TOKENS = 128
+
+
+class Frozen(NamedTuple):
+    """A trained model whose standardised features stand for each row."""
+
+    spec: ModelSpec
+    parameters: CommonExpert
 
 
 class Encoder:
     """Built from a dataset's `features`, whose JSON form docs/formats.md describes."""
 
-    def __init__(self, features: list[dict[str, Any]]) -> None:
-        self._features = features
+    def __init__(self, features: list[dict[str, Any]], frozen: Frozen | None = None) -> None:
+        self.features, self.frozen, self._tokenizer = features, frozen, None
+        if features[0]["type"] == "text":
+            self._tokenizer = Tokenizer(**features[0].get("tokenizer", {"length": USUAL_TOKENS}))
+        self._network = frozen and embedder(frozen.spec.build(), frozen.spec.classes)
+        self.weights = tf.nest.map_structure(
+            lambda array: tf.Variable(array, trainable=False), frozen.parameters if frozen else ()
+        )
         self.input_spec = {feature["input"]: _input_spec(feature) for feature in features}
         self.encode = tf.function(self._encode, input_signature=[self.input_spec], autograph=False)
         encoded = self.encode.get_concrete_function().structured_outputs
         self.shape: tuple[int, ...] = tuple(encoded.shape[1:])
+        self.dtype: tf.DType = encoded.dtype
+
+    def spec_of(self, name: str, classes: int) -> ModelSpec:
+        """For a model that takes these rows."""
+        tokens = self._tokenizer.tokens if self._tokenizer and not self.frozen else 0
+        return ModelSpec(name, self.shape, classes, tokens=tokens)
 
     def _encode(self, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
-        if self._features[0]["type"] == "image":
+        x = self._rows(inputs)
+        if not self._network:
+            return x
+        return tf.nest.map_structure(tf.convert_to_tensor, self.weights).embed(self._network, x)
+
+    def _rows(self, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        if self._tokenizer:
+            return self._tokenizer(tf.strings.join([inputs[name] for name in self.input_spec], " "))
+        if self.features[0]["type"] == "image":
             return tf.cast(inputs["inputs"], tf.float32) / 255.0 - 0.5
-        numbers = [feature for feature in self._features if feature["type"] == "number"]
+        numbers = [feature for feature in self.features if feature["type"] == "number"]
         blocks = [_numbers(numbers, inputs)] if numbers else []
-        for feature in self._features:
+        for feature in self.features:
             if feature["type"] == "category":
                 # One-hot, and all zeros for a category that training never saw.
                 cells = tf.strings.lower(tf.strings.strip(inputs[feature["input"]]))[:, None]
@@ -59,5 +91,5 @@ def _numbers(features: list[dict[str, Any]], inputs: Mapping[str, tf.Tensor]) ->
 
 
 def _input_spec(feature: dict[str, Any]) -> tf.TensorSpec:
-    dtype = {"image": tf.uint8, "number": tf.float32, "category": tf.string}[feature["type"]]
+    dtype = {"image": tf.uint8, "number": tf.float32}.get(feature["type"], tf.string)
     return tf.TensorSpec([None, *feature.get("shape", [])], dtype, name=feature["input"])

@@ -7,6 +7,7 @@ graph serves every thread at once, and gradients flow through any arithmetic on 
 import contextlib
 import importlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -21,6 +22,7 @@ repair_eager_mode()
 
 Tensors = tuple[Any, ...]
 _INFERENCE_BATCH = 1024
+_BATCH_VALUES = 2**24  # in a batch's largest layer, which for a large model means fewer rows
 ModelFn = Callable[[], Any]  # returns a built `keras` or `tf_keras` model
 
 
@@ -49,6 +51,8 @@ class Network:
         require_one_input(model)
         keras = library_of(model)
         tap = model.outputs[0] if headless else head_of(model).get_input_at(-1)
+        if not tap.shape[1:].is_fully_defined() and not headless:  # an encoder of sequences
+            tap = model.outputs[0]
         if headless and tap.shape.rank == 4:
             tap = keras.layers.GlobalAveragePooling2D()(tap)
         features = keras.layers.Flatten()(tap)
@@ -58,6 +62,7 @@ class Network:
         self.width = int(features.shape[-1])
         self._tapped = keras.Model(model.inputs[0], [model.outputs[0], features])
         self._variables = _sort_variables(model)
+        self.batch = min(max(_BATCH_VALUES // _largest_layer(model), 1), _INFERENCE_BATCH)
 
     @property
     def weight_spec(self) -> Weights:
@@ -116,20 +121,22 @@ class Network:
     def infer(self, weights: Weights, x: tf.Tensor, part: str = "logits") -> tf.Tensor:
         """The `logits` or `features` of any number of rows, a batch at a time."""
         width = self.classes if part == "logits" else self.width
-        return in_batches(lambda rows: getattr(self(weights, rows), part), x, width)
+        return in_batches(lambda rows: getattr(self(weights, rows), part), x, width, self.batch)
 
     def _paired_with(self, weights: Weights) -> Iterator[tuple[tf.Variable, Any]]:
         return zip(tf.nest.flatten(self._variables), tf.nest.flatten(weights), strict=True)
 
 
-def in_batches(function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor, width: int) -> tf.Tensor:
+def in_batches(
+    function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor, width: int, size: int
+) -> tf.Tensor:
     """`function(x)`, [rows, width], in bounded memory."""
 
     def batch(index: tf.Tensor, done: tf.TensorArray) -> Any:
-        rows = x[index * _INFERENCE_BATCH : (index + 1) * _INFERENCE_BATCH]
+        rows = x[index * size : (index + 1) * size]
         return index + 1, done.write(index, function(rows))
 
-    count = (tf.shape(x)[0] + _INFERENCE_BATCH - 1) // _INFERENCE_BATCH
+    count = (tf.shape(x)[0] + size - 1) // size
     done = tf.TensorArray(tf.float32, count, infer_shape=False, element_shape=[None, width])
     _, done = tf.while_loop(lambda i, _: i < count, batch, (0, done), parallel_iterations=1)
     return tf.reshape(done.concat(), [-1, width])
@@ -171,6 +178,16 @@ def head_of(model: Any) -> Any:
 
 def _layers(model: Any) -> Sequence[Any]:
     return list(model._flatten_layers())
+
+
+def _largest_layer(model: Any) -> int:
+    """Its values for one row. A length that varies counts as the input's."""
+    nodes = (node for layer in _layers(model) for node in layer._inbound_nodes)
+    shapes = (
+        getattr(one, "shape", None) for node in nodes for one in tf.nest.flatten(node.outputs)
+    )
+    length = model.inputs[0].shape[1] or 1
+    return max(math.prod(size or length for size in shape[1:]) for shape in shapes if shape)
 
 
 def _sort_variables(model: Any) -> Weights:

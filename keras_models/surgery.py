@@ -12,14 +12,19 @@ PIXEL_RANGES = {"centred": "−0.5 to 0.5", "unit": "0 to 1", "raw": "0 to 255"}
 _FROM_CENTRED = {"unit": (1.0, 0.5), "raw": (255.0, 127.5)}  # scale and offset
 
 
-def taking(model: Any, shape: tuple[int, ...], pixels: Pixels, origin: object) -> Any:
+def taking(
+    model: Any, shape: tuple[int, ...], pixels: Pixels, origin: object, tokens: int = 0
+) -> Any:
     """The same layers, behind what turns encoded rows of `shape` into their input."""
     require_one_input(model)
     keras, own = library_of(model), tuple(model.inputs[0].shape[1:])
     fits = len(own) == len(shape) and all(a in (None, b) for a, b in zip(own, shape, strict=True))
-    if own == shape and pixels == "centred":
+    dtype = "int32" if tokens else "float32"
+    if tokens:
+        _require_embedding(model, tokens, origin)
+    if own == shape and pixels == "centred" and model.inputs[0].dtype == dtype:
         return model
-    x = inputs = keras.Input(shape)
+    x = inputs = keras.Input(shape, dtype=dtype)
     if pixels != "centred":
         x = keras.layers.Rescaling(*_FROM_CENTRED[pixels], name="from_centred_pixels")(x)
     if not fits:
@@ -28,10 +33,20 @@ def taking(model: Any, shape: tuple[int, ...], pixels: Pixels, origin: object) -
             raise InputError(
                 f"{origin} does not fit the data at its first layer, {_weighted(model)[0].name!r}: "
                 f"it takes rows of shape {own}, and the data's are {shape}. Use a model of that "
-                "input shape."
+                f"input shape{', or set --max_tokens' * bool(tokens)}."
             )
         x = keras.layers.Reshape(own, name="to_own_shape")(x)
     return keras.Model(inputs, model.call(x))  # `call` keeps the layers apart, not as one model
+
+
+def _require_embedding(model: Any, tokens: int, origin: object) -> None:
+    first = _weighted(model)[0]
+    rows = getattr(first, "input_dim", None)  # a layer of the user's own may do without
+    if rows < tokens if rows else type(first).__module__.startswith(("keras.", "tf_keras.")):
+        raise InputError(
+            f"{origin} does not fit the data at its first layer, {first.name!r}: text comes as "
+            f"token ids below {tokens}. Start it with Embedding({tokens}, ...)."
+        )
 
 
 def giving(model: Any, classes: int, seed: int) -> Any:

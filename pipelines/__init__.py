@@ -15,6 +15,7 @@ _STAGES = {
     "join": "pipelines.workflow.join",
     "lineage": "pipelines.workflow.lineage",
     "merge": "pipelines.workflow.merge",
+    "models": "pipelines.workflow.models",
     "partition": "pipelines.data.partition",
     "predict": "pipelines.workflow.predict",
     "push": "pipelines.workflow.push",

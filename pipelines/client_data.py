@@ -26,7 +26,8 @@ def as_client_data(
 ) -> tff.simulation.datasets.ClientData:
     """That share of the clients with one of `roles`, as elements `OrderedDict(x, y)`.
 
-    `x` is a float32 row, preprocessed as in training, and `y` the int32 index of its class.
+    `x` is a row preprocessed as in training: float32 or, of text, the int32 ids of hashed words.
+    `y` is the int32 index of its class.
     """
     return _StoredClientData(Dataset(storage.locate(data)), roles, share)
 
@@ -67,7 +68,7 @@ class _StoredClientData(tff.simulation.datasets.ClientData):
 
     @property
     def element_type_structure(self) -> Mapping[str, tf.TensorSpec]:
-        x, y = tf.TensorSpec(self._encoder.shape, tf.float32), tf.TensorSpec([], tf.int32)
+        x, y = tf.TensorSpec(self._encoder.shape, self._encoder.dtype), tf.TensorSpec([], tf.int32)
         return collections.OrderedDict(x=x, y=y)
 
     def create_tf_dataset_for_client(self, client_id: str) -> tf.data.Dataset:
@@ -80,7 +81,9 @@ class _StoredClientData(tff.simulation.datasets.ClientData):
 
         def examples(client_id: Any) -> tf.data.Dataset:
             x, y = tf.py_function(
-                lambda name: self._load(name.numpy().decode()), [client_id], [tf.float32, tf.int32]
+                lambda name: self._load(name.numpy().decode()),
+                [client_id],
+                [self._encoder.dtype, tf.int32],
             )
             shape = [None, *self._encoder.shape]
             return self._examples(tf.ensure_shape(x, shape), tf.ensure_shape(y, [None]))

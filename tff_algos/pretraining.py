@@ -23,6 +23,7 @@ def pretrain(
     *,
     steps: int,
     seed: int,
+    rate: float | None = None,
     strategy: tf.distribute.Strategy | None = None,
 ) -> Iterator[Weights]:
     """Yields the weights after each of up to ten stages, for the caller to choose among.
@@ -33,7 +34,10 @@ def pretrain(
     epochs = math.ceil(steps / math.ceil(len(y) / _BATCH_SIZE))
     stages = min(_STAGES, epochs)
     local = LocalOptions(
-        local_epochs=round(epochs / stages), batch_size=_BATCH_SIZE, optimizer="adam"
+        local_epochs=round(epochs / stages),
+        batch_size=_BATCH_SIZE,
+        optimizer="adam",
+        learning_rate=rate,
     )
     training = Training(local, seed, strategy)
 

@@ -30,6 +30,7 @@ class Servable(tf.Module):
         distinct = dict(zip(keys, tf.nest.flatten(parameters), strict=True))
         self.weights = [tf.Variable(array, trainable=False) for array in distinct.values()]
         places = [*map(list(distinct).index, keys)]
+        self.encoder_weights = tf.nest.flatten(encoder.weights)
         self.classes = tf.Variable(list(classes), trainable=False)
 
         def signature(function: Callable[..., Tensors], **extra: tf.TensorSpec) -> Any:

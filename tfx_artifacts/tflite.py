@@ -56,5 +56,5 @@ def _without_batches() -> Iterator[None]:
     """`in_batches` collects its results in a list of tensors, for which TFLite has no op."""
     with contextlib.ExitStack() as stack:
         for module in (network, mixture):
-            stack.enter_context(mock.patch.object(module, "in_batches", lambda run, x, _: run(x)))
+            stack.enter_context(mock.patch.object(module, "in_batches", lambda run, x, *_: run(x)))
         yield

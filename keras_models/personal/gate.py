@@ -12,6 +12,11 @@ import tensorflow as tf
 from keras_models.network import Tensors, Weights
 
 _MOMENTUM, _EPSILON = 0.9, 1e-5
+_TOKEN_BINS = 256  # a token's id is no quantity, so of text the gate reads counts
+
+
+def inputs_for(rows: tf.TensorSpec) -> int:
+    return _TOKEN_BINS if rows.dtype == tf.int32 else rows.shape[1:].num_elements()
 
 
 def new_gate(inputs: int, hidden: int, seed: int) -> Weights:
@@ -44,6 +49,8 @@ def shared_weight(gate: Weights, x: tf.Tensor, *, training: bool) -> tuple[tf.Te
             variance = shares[1, 0] * variance + shares[1, 1] * row_variance
         return (rows - mean) * tf.math.rsqrt(variance + _EPSILON) * affine[at] + affine[3 + at]
 
+    if x.dtype == tf.int32:
+        x = tf.reduce_sum(tf.one_hot(tf.where(x > 0, x % _TOKEN_BINS, -1), _TOKEN_BINS), axis=1)
     flat = tf.reshape(tf.cast(x, tf.float32), [-1, first.shape[0]])
     hidden = tf.sigmoid(normalise(normalise(flat, 0) @ first, 1))
     return tf.nn.softmax(normalise(hidden @ second, 2))[:, :1], tuple(statistics)

@@ -42,7 +42,7 @@ class PersonalMixture(PersonalModel):
             ours, theirs = (head.model.get_weights()[0] for head in (self._head, shared_head))
             start["projection"] = Weights((theirs @ np.linalg.pinv(ours),), (), ())
         if shared_weight is None:
-            inputs = private.input_spec.shape[1:].num_elements()
+            inputs = gate.inputs_for(private.input_spec)
             start["gate"] = gate.new_gate(inputs, gate_width, seed)
         super().__init__(private, start)
 
@@ -64,6 +64,9 @@ class PersonalMixture(PersonalModel):
 
     def predict(self, parts: Parts, x: tf.Tensor) -> Prediction:
         both = in_batches(
-            lambda rows: tf.concat(self(parts, rows)[:2], axis=1), x, self.network.classes + 1
+            lambda rows: tf.concat(self(parts, rows)[:2], axis=1),
+            x,
+            self.network.classes + 1,
+            min(self._shared.batch, self._private.batch),
         )
         return {"probabilities": tf.nn.softmax(both[:, :-1]), "shared_weight": both[:, -1]}

@@ -14,7 +14,7 @@ from pipelines.data.readers.cells import as_text, text_of
 from pipelines.data.readers.source import FAULT, LINE, Source
 from pipelines.data.spellings import STYLES
 
-CATEGORY = "category"  # the kind, and the style, of a column that is read as text
+CATEGORY, TEXT = "category", "text"  # the kinds, and the styles, of columns that are not parsed
 _MOSTLY = 0.9  # a column with this share of numbers is meant to be numeric
 _MANY = 20  # and so is one that is half numbers, with more different ones than this
 _LARGEST = np.finfo(np.float32).max
@@ -93,8 +93,8 @@ class Profile:
 
 
 Profiles = dict[str, Profile]  # by input name
-Kinds = Mapping[str, str]  # "number", "date" or CATEGORY, by input name
-Styles = dict[str, str]  # one of STYLES, or CATEGORY, by input name
+Kinds = Mapping[str, str]  # "number", "date", CATEGORY or TEXT, by input name
+Styles = dict[str, str]  # one of STYLES, CATEGORY or TEXT, by input name
 
 
 def profile_block(block: pa.Table, names: Iterable[str], fit: np.ndarray | None = None) -> Profiles:
@@ -142,7 +142,7 @@ def choose_styles(
                 )
         return STYLES[kind][0]
 
-    return {name: CATEGORY if k == CATEGORY else style_of(name, k) for name, k in kinds.items()}
+    return {name: style_of(name, k) if k in STYLES else k for name, k in kinds.items()}
 
 
 def fails(profiles: Profiles, styles: Styles) -> bool:
@@ -153,7 +153,7 @@ def marked(block: pa.Table, styles: Styles, source: Source) -> pa.Table:
     """With a fault for each row that has a cell which its style can't read."""
     faults: list[str | None] = [None] * len(block)
     for name, style in styles.items():
-        if style != CATEGORY:
+        if style not in (CATEGORY, TEXT):
             cells, what = block[name], "a finite number" if style in STYLES["number"] else "a date"
             for at in np.flatnonzero(np.isnan(_parse(cells, style)) & ~spellings.is_missing(cells)):
                 faults[at] = faults[at] or (
@@ -170,6 +170,8 @@ def typed(block: pa.Table, styles: Styles) -> pa.Table:
     def column(name: str) -> pa.ChunkedArray | np.ndarray:
         if name not in styles:
             return block[name]
+        if styles[name] == TEXT:
+            return as_text(block[name])
         if styles[name] == CATEGORY:
             return spellings.as_categories(as_text(block[name]))
         return _parse(block[name], styles[name]).astype(np.float32)

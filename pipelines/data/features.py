@@ -65,6 +65,10 @@ def notes_on(features: list[Feature], serials: list[str], input: str) -> list[st
     """`features` have their statistics. Raises `InputError` if none is of any use."""
     idle = [feature["column"] for feature in features if not statistics.is_informative(feature)]
     why = "each is constant, or text that hardly ever repeats, in the training rows"
+    if features[0]["type"] == columns.TEXT:
+        if len(idle) == len(features):
+            raise InputError(f"{idle[0]!r} is empty in the training rows of {input}. Check --text.")
+        return [f"The model reads only the text in {', '.join(f['column'] for f in features)}."]
     if len(idle) == len(features):
         raise InputError(f"{input} has no column to learn from: {why}. Add numbers or categories.")
     notes = []

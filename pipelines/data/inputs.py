@@ -6,13 +6,13 @@ from pathlib import Path
 
 from keras_models.options import InputError, choose
 from pipelines.data.client_map import ClientMap
-from pipelines.data.columns import CATEGORY
+from pipelines.data.columns import CATEGORY, TEXT
 from pipelines.data.options import PartitionOptions, image_size
 from pipelines.data.plan import MAIN, SERVER_FILE, TEST_SPLIT
 from pipelines.data.readers import open_sources
-from pipelines.data.readers.source import Request, Source, canonical, require_one_shape
+from pipelines.data.readers.source import Request, Source, canonical, input_names, require_one_shape
 
-_KIND_OPTIONS = {"categorical": CATEGORY, "numeric": "number", "dates": "date"}
+_KIND_OPTIONS = {"categorical": CATEGORY, "numeric": "number", "dates": "date", "text": TEXT}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +61,7 @@ def request_for(options: PartitionOptions, key: str | None = None) -> Request:
     return Request(
         label=options.label,
         client=options.client_column,
+        inputs=input_names([*dict.fromkeys(options.text)]) or None,
         drop=options.drop,
         time=options.time_column,
         key=key,
@@ -87,6 +88,11 @@ def _check(inputs: Inputs, options: PartitionOptions) -> None:
     main, (own, server, _) = inputs.main, inputs.files
     if server and {file.resolve() for file in own} & {file.resolve() for file in server}:
         raise InputError("--server_data is the input itself, or part of it. Use --server_share.")
+    roles = (main.label, options.client_column, *options.drop)
+    if both := [
+        own for own in options.text if canonical(own) in map(canonical, filter(None, roles))
+    ]:
+        raise InputError(f"{both[0]!r} can't be --text, and also the label, the client or dropped.")
     shape, asked = main.image_shape or (), image_size(options.image_size)
     what = f"a row of {inputs.name} is {main.row_shape}"
     if options.domains and (not shape or shape[0] != shape[1]):

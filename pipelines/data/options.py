@@ -52,6 +52,7 @@ class _FileOptions(Options):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PartitionOptions(_FileOptions):
     label: str | None = option(None, "The column to predict. By default label, target, class or y.")
+    text: tuple[str, ...] = option((), "The column of text to learn from, or several with commas.")
     client_column: str | None = option(
         None, "The column that names each row's client, or `file` for a client a file."
     )
@@ -145,6 +146,7 @@ def ratios(text: str | None) -> list[float]:
 _GENERATING = ("data_shares", "scheme", "clients", "min_examples")
 _EXCLUSIVE = [
     *itertools.product(("client_column", "client_map"), _GENERATING),
+    *itertools.product(("text",), ("categorical", "numeric", "dates")),
     ("client_column", "client_map"),
     ("unseen_clients", "unseen_ids"),
     ("server_data", "server_share"),

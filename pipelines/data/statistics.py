@@ -15,6 +15,8 @@ Feature = dict[str, Any]
 def measure(rows: pa.Table, feature: Feature) -> Any:
     """One piece's statistics, as JSON."""
     cells = rows[feature["input"]]
+    if feature["type"] == "text":
+        return int(np.count_nonzero(pc.binary_length(cells)))
     if feature["type"] == "category":
         counts = pc.value_counts(pc.ascii_lower(cells)).to_pylist()
         by_value = {c["values"]: c["counts"] for c in counts}
@@ -26,6 +28,8 @@ def measure(rows: pa.Table, feature: Feature) -> Any:
 
 
 def fitted(feature: Feature, pieces: list[Any]) -> Feature:
+    if feature["type"] == "text":
+        return {**feature, "filled": any(pieces)}
     if feature["type"] == "category":
         counts: collections.Counter[str] = collections.Counter()
         for _, piece in pieces:
@@ -49,7 +53,9 @@ def fitted(feature: Feature, pieces: list[Any]) -> Feature:
 
 
 def is_informative(feature: Feature) -> bool:
-    return any(feature.get(key) for key in ("shape", "vocabulary", "scale", "flag_missing"))
+    return any(
+        feature.get(key) for key in ("shape", "vocabulary", "scale", "flag_missing", "filled")
+    )
 
 
 def _commonest(counts: dict[str, int], limit: int) -> list[tuple[str, int]]:

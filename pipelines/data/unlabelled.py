@@ -62,7 +62,7 @@ def _typed_blocks(
         return blocks
     features = manifest["features"]
     kinds = {f["input"]: "date" if "date_order" in f else f["type"] for f in features}
-    parsed = [name for name, kind in kinds.items() if kind != columns.CATEGORY]
+    parsed = [name for name, kind in kinds.items() if kind in STYLES]
     profiles = columns.merge_profiles([columns.profile_block(block, parsed) for block in blocks])
     trained = next(
         (f["date_order"] for f in features if f.get("date_order") in STYLES["date"]), None

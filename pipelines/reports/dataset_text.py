@@ -18,7 +18,12 @@ _ROLES = {
     "validation": "held out, for settings",
     "unseen": "held out, for the result",
 }
-_KINDS = {"number": "Numbers", "date": "Dates, as days since 1970", "category": "Categories"}
+_KINDS = {
+    "number": "Numbers",
+    "date": "Dates, as days since 1970",
+    "category": "Categories",
+    "text": "Text",
+}
 _SHADES = " ░▒▓█"
 _PLAIN_SHADES = " .:+#"
 _SHADE_FROM = (0, 0.15, 0.3, 0.6)  # the share above which each shade after the first begins

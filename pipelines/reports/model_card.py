@@ -102,13 +102,13 @@ def _limits(export: dict[str, Any]) -> Iterable[str]:
         yield "The figures are the whole model's. This one suits only its own device."
     elif export["adapt"] or "route" in export["signatures"]:
         yield "`zero_shot` takes the rows of one client. Use `serving_default` for strangers' rows."
-    if any(feature["type"] != "image" for feature in export["features"]):
+    if any(feature["type"] in ("number", "category") for feature in export["features"]):
         yield "It holds the training rows' column statistics and category names."
 
 
 def _is_withheld(option: str, value: Any) -> bool:
     """Those that change no weight, and those that name a path or may name a client."""
-    is_path = "/" in option_value(value)
+    is_path = "/" in re.sub(r"\bhf:[\w.-]+/", "", option_value(value))
     return hasattr(RuntimeOptions, option) or is_path or option == "architectures"
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import tree
 
 from keras_models.inference import Parameters
+from keras_models.network import size_in_bytes
 from keras_models.options import InputError
 from pipelines.reports.progress import progress
 from pipelines.reports.scores import METRICS
@@ -34,7 +35,7 @@ class Driver:
         self._feed = feed
         self._evaluator = evaluator
         self._options = options
-        self._first_visit_bytes = method.first_visit_bytes()
+        self._first_visit_bytes = method.first_visit_bytes() + size_in_bytes(feed.encoder.weights)
         self._states = ClientStates(Path(), {})  # none, until a run is given
         self._advised: set[str] = set()
 

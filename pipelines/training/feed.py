@@ -23,15 +23,26 @@ _CACHED_COHORTS = 25
 
 
 class Feed:
-    def __init__(self, dataset: Dataset, cache_megabytes: int, cohort_size: int = 1) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        cache_megabytes: int,
+        cohort_size: int = 1,
+        encoder: Encoder | None = None,
+    ) -> None:
         self.dataset = dataset
-        self.encoder = Encoder(dataset.features)
+        self.encoder = encoder or Encoder(dataset.features)
         quarter = cache_megabytes << 18
         self._cached_rows = _cache(quarter, 1)
         self._cached_clients = _cache(3 * quarter, 3 * quarter // (_CACHED_COHORTS * cohort_size))
 
     def read(self, *parts: int, share: str = "main") -> tuple[tf.Tensor, tf.Tensor]:
-        """Encoded rows and their labels."""
+        """Encoded rows and their labels. A frozen model's features are small and costly, so they
+        are always cached."""
+        load = functools.partial(self._read, parts, share)
+        return self._cached_rows((parts, share), load) if self.encoder.frozen else load()
+
+    def _read(self, parts: Sequence[int], share: str) -> tuple[tf.Tensor, tf.Tensor]:
         examples = self.dataset.read(*parts, share=share)
         return self.encoder.encode(examples.inputs), tf.constant(examples.labels, tf.int32)
 
@@ -41,8 +52,10 @@ class Feed:
         return encode_table(self.encoder, self.dataset.features, table, shape)
 
     def rows(self, part: int, share: str = "main", *, cache: bool = False) -> Loader:
-        load = functools.partial(self.read, part, share=share)
-        return functools.partial(self._cached_rows, (part, share), load) if cache else load
+        if not cache:
+            return functools.partial(self.read, part, share=share)
+        load = functools.partial(self._read, [part], share)
+        return functools.partial(self._cached_rows, ((part,), share), load)
 
     def client(self, number: int, prepare: Callable[..., Any]) -> Loader:
         """Loads `prepare(number, x, y)`, which runs once while the client stays cached."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_models.architectures import check_name
+from keras_models.names import AS_IS, Name, check_name
 from keras_models.options import InputError, deal_options
 from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.training.options import TrainOptions
@@ -57,11 +57,46 @@ class Job:
         local = local.settled(dataset.classes, population.label_mix.tolist(), train.rounds)
         require_fitting(local.augment, images=population.images)
         own = method_class.settle(own, population, local, model)
+        names = method_class.models(own, model)
+        _require_fitting_encoder(train.encoder, names)
+        gentler = _fine_tuning(names, {**defaults, **options}, own)
+        if gentler.keys() - options.keys():
+            return cls.of(dataset, {**gentler, **options})
         return cls(method_class, population, model, train, local, own)
 
     def flat(self) -> dict[str, Any]:
         """As a run stores them."""
         return json.loads(json.dumps({**vars(self.train), **vars(self.local), **vars(self.own)}))
+
+
+def _fine_tuning(names: list[str], given: dict[str, Any], own: Any) -> dict[str, Any]:
+    """The defaults that change where a pretrained model trains."""
+    trained = [Name.parse(name) for name in names if not name.startswith(AS_IS)]
+    if not any(name.kind == "pretrained" for name in trained):
+        return {}
+    rate = min(name.adam_rate for name in trained)
+    defaults: dict[str, Any] = {"pretrain_steps": 100}
+    if given.get("optimizer") != "sgd" and not given.get("momentum"):
+        defaults |= {"optimizer": "adam", "learning_rate": rate}
+    if hasattr(own, "distill_learning_rate"):
+        defaults["distill_learning_rate"] = rate
+    return defaults
+
+
+def _require_fitting_encoder(encoder: str | None, names: list[str]) -> None:
+    if not encoder:
+        return
+    if Name.parse(encoder).kind == "built_in" or Name.parse(encoder).lora:
+        raise InputError(
+            f"--encoder is never trained, and {encoder} would have to be. Pass it to --model, or "
+            "give a pretrained model without +lora."
+        )
+    for name in names:
+        if not (own := Name.parse(name)).is_own and own.base != "mlp":
+            raise InputError(
+                f"With --encoder a row is a vector of features, which {name.removeprefix(AS_IS)} "
+                "can't read. Use an mlp, or leave out --encoder."
+            )
 
 
 def _population(dataset: Dataset, options: TrainOptions) -> Population:
@@ -78,6 +113,6 @@ def _population(dataset: Dataset, options: TrainOptions) -> Population:
         anchors_hold_every_label=bool(anchors and np.all(held)),
         sizes={number: client["examples"] for number, client in clients.items()},
         tiers={number: client["tier"] for number, client in clients.items() if "tier" in client},
-        images=min(dataset.features[0].get("shape", [0])[:2]) >= 4,
+        images=min(dataset.features[0].get("shape", [0])[:2]) >= 4 and not options.encoder,
         pools=pools | {"public"} if options.public_data else pools,
     )

@@ -18,11 +18,16 @@ class RuntimeOptions(Options):
 class TrainOptions(RuntimeOptions):
     method: str | None = option(None, f"One of: {', '.join(METHODS)}.")
     model: str | None = option(
-        None, "mlp (the default), cnn, either with other widths (mlp-64-32), or a .keras file."
+        None, "One that `fedweave models` lists (by default mlp), FILE.keras, or MODULE:FUNCTION."
     )
+    encoder: str | None = option(
+        None, "A pretrained model or your own, frozen. Its features stand for each row."
+    )
+    max_tokens: int = option(128, "Of a row of text. The rest is cut off.", least=4, below=4097)
     init: str | None = option(None, "A run or a .keras file to start from, without pretraining.")
     pixels: Literal["centred", "unit", "raw"] | None = option(
-        None, "What a .keras file takes: −0.5 to 0.5, 0 to 1 or 0 to 255. By default it is guessed."
+        None,
+        "What your own model takes: −0.5 to 0.5, 0 to 1 or 0 to 255. By default it is guessed.",
     )
     rounds: int = option(200, "Rounds in all, those before a --resume included.", least=0)
     clients_per_round: int = option(10, "The cohort's size.", least=1)

@@ -9,6 +9,7 @@ from keras_models.network import Network
 from keras_models.options import option_value
 from pipelines.data.dataset import Dataset
 from pipelines.training import devices
+from pipelines.training.encoding import new_encoder, stored_encoder
 from pipelines.training.feed import Feed
 from pipelines.training.job import Job
 from pipelines.training.run import Run
@@ -23,7 +24,9 @@ def set_up(dataset: Dataset, job: Job, run: Run | None) -> tuple[Feed, Method]:
     """With the starts that `run` has stored, or else with new ones."""
     options = job.train
     strategy = devices.choose_strategy(options.strategy, options.runtime)
-    feed = Feed(dataset, options.cache_megabytes, options.clients_per_round)
+    names = job.method_class.models(job.own, job.model)
+    encoder = stored_encoder(run) if run else new_encoder(dataset, names, options)
+    feed = Feed(dataset, options.cache_megabytes, options.clients_per_round, encoder)
     public = feed.read_file(Path(options.public_data)) if options.public_data else None
 
     def server_rows(pool: str) -> Any:
@@ -32,7 +35,6 @@ def set_up(dataset: Dataset, job: Job, run: Run | None) -> tuple[Feed, Method]:
         x, y = feed.read(*dataset.pools[pool]["parts"])
         return x, None if pool == "public" else y
 
-    names = job.method_class.models(job.own, job.model)
     starts = (
         _stored_starts(run, names, feed) if run else make_starts(names, feed, options, strategy)
     )
@@ -62,7 +64,7 @@ def announce(job: Job, method: Method) -> None:
 
 
 def _stored_starts(run: Run, names: list[str], feed: Feed) -> dict[str, Start]:
-    specs = {name: ModelSpec(name, feed.encoder.shape, len(feed.dataset.classes)) for name in names}
+    specs = {name: feed.encoder.spec_of(name, len(feed.dataset.classes)) for name in names}
     specs |= {
         name: ModelSpec.from_json(own) for name, own in run.manifest.get("models", {}).items()
     }

@@ -12,6 +12,7 @@ from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.training import devices
 from pipelines.training.diagnostics import diagnose
 from pipelines.training.driver import Driver
+from pipelines.training.encoding import stored_encoder
 from pipelines.training.evaluator import Evaluator, evaluator_for
 from pipelines.training.feed import Feed
 from pipelines.training.job import Job
@@ -60,7 +61,7 @@ def trained(
         if run:
             run.amend({"options": job.flat(), "dataset": link_to(dataset, path)})
         else:
-            run = _create_run(path, dataset, job, method, evaluator, driver)
+            run = _create_run(path, feed, job, method, evaluator, driver)
             stack.enter_context(run.lock())
         announce(job, method)
         driver.finish(run)
@@ -72,7 +73,8 @@ def evaluate(run: str | PathLike[str], **options: Any) -> dict[str, Any]:
     (settings,) = deal_options(options, EvaluateOptions)
     found = Run(Path(run))
     with found.lock(), devices.open_runtime(settings):
-        feed, asked = Feed(found.dataset(), settings.cache_megabytes), {}
+        feed = Feed(found.dataset(), settings.cache_megabytes, encoder=stored_encoder(found))
+        asked = {}
         if settings.target_accuracy is not None:
             history = found.last_checkpoint().history
             asked["target"] = cost_of_reaching(history, settings.target_accuracy)
@@ -128,9 +130,9 @@ def _public_checksum(job: Job) -> str | None:
 
 
 def _create_run(
-    path: Path, dataset: Dataset, job: Job, method: Method, evaluator: Evaluator, driver: Driver
+    path: Path, feed: Feed, job: Job, method: Method, evaluator: Evaluator, driver: Driver
 ) -> Run:
-    protocols = evaluator.protocols()
+    dataset, frozen, protocols = feed.dataset, feed.encoder.frozen, evaluator.protocols()
     if not protocols:
         raise InputError(f"{dataset.path} has no rows to test on. Partition it into fewer clients.")
     if job.train.test_by_round and "global_test" not in protocols:
@@ -142,14 +144,15 @@ def _create_run(
         "predictor": method.predictor_spec(),
         "models": {name: dataclasses.asdict(own) for name, own in method.setting.specs.items()},
         # So that exporting needs no dataset.
-        **{
-            key: dataset.manifest[key] for key in ("label", "classes", "features", "decimal_commas")
-        },
+        **{key: dataset.manifest[key] for key in ("label", "classes", "decimal_commas")},
+        "features": feed.encoder.features,
+        "encoder": frozen and dataclasses.asdict(frozen.spec),
         "server_examples": sum(dataset.pools[name]["examples"] for name in SERVER_POOLS),
         "public_data_sha256": _public_checksum(job),
         "environment": devices.describe(method.setting.training.strategy),
     }
     state, fixed = method.initialize(), method.fixed_parameters()
+    fixed = {**fixed, "encoder": frozen.parameters} if frozen else fixed
     row = driver.first_row(state)
     return Run.create(
         path, manifest, start=method.setting.starts, fixed=fixed, state=state, row=row

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_models import surgery
-from keras_models.architectures import AS_IS, ModelSpec, is_file
+from keras_models.architectures import ModelSpec
 from keras_models.inference import Parameters, SingleModel
+from keras_models.names import AS_IS, Name, is_file
 from keras_models.network import Network, Weights
 from keras_models.options import InputError
 from pipelines.training.evaluator import SharedEvaluator
 from pipelines.training.feed import Feed
+from pipelines.training.loading import load_model, own_model, with_weights_of
 from pipelines.training.options import TrainOptions
 from pipelines.training.run import Run
 from pipelines.training.trained import TrainedModel, trained_model
 from tff_algos.pretraining import pretrain
-from tfx_artifacts import keras_files
 
 _log = logging.getLogger("fedweave")
 
@@ -43,13 +43,12 @@ def make_starts(
         )
     # All are built before any is pretrained, so that a mistake shows at once.
     given = {name: options.init if name == options.model else None for name in names}
-    given |= {name: name.removeprefix(AS_IS) for name in names if name.startswith(AS_IS)}
     built = {name: _build(name, init, feed, options) for name, init in given.items()}
     starts = {}
     for name, (spec, network) in built.items():
         weights = (
             network.get_weights()
-            if given[name]
+            if given[name] or name.startswith(AS_IS)
             else _pretrained(name, network, feed, options, strategy)
         )
         starts[name] = Start(spec, weights)
@@ -59,44 +58,20 @@ def make_starts(
 def _build(
     name: str, init: str | None, feed: Feed, options: TrainOptions
 ) -> tuple[ModelSpec, Network]:
-    spec = ModelSpec(name, feed.encoder.shape, len(feed.dataset.classes))
-    source, known = _load(init, feed, options) if init else (None, None)
-    if known and known.name == name:
-        spec = dataclasses.replace(spec, config=known.config)
-    elif is_file(name):
-        spec = dataclasses.replace(
-            spec, config=keras_files.read_config(Path(name.removeprefix(AS_IS)))
-        )
-    if is_file(name) and not init:
-        source, known = _load(name, feed, options)
-    if source is None or known is None:
-        return spec, Network(spec.build(options.seed))
-
-    spec = dataclasses.replace(spec, pixels=known.pixels)
-    model = spec.build(options.seed)
-    new_head = not (name.startswith(AS_IS) or surgery.is_classifier(source, spec.classes))
-    if new_head:
-        source = surgery.giving(source, spec.classes, options.seed)
-    surgery.copy_weights(source, model, init or name)
-    if new_head:
-        _log.info("%s does not give %d classes, so it gets a new head.", init or name, spec.classes)
-    return spec, Network(model)
-
-
-def _load(path: str, feed: Feed, options: TrainOptions) -> tuple[Any, ModelSpec]:
-    """A trained Keras model, and what is known of it."""
-    if not is_file(path):
-        earlier = _earlier(path)
+    spec = feed.encoder.spec_of(name, len(feed.dataset.classes))
+    if not init:
+        spec, model = load_model(spec, options)
+        return spec, Network(model)
+    if is_file(init):
+        source, known = own_model(Name.parse(init), dataclasses.replace(spec, name=init), options)
+    else:
+        earlier = _earlier(init)
         _compare_data(earlier.run, feed)
         earlier.predictor.network.set_weights(earlier.parameters.model)
-        return earlier.predictor.network.model, ModelSpec.from_json(earlier.spec["model"])
-    model, pixels = keras_files.load(Path(path)), options.pixels
-    if feed.dataset.features[0]["type"] != "image":
-        pixels = "centred"
-    elif not pixels:
-        pixels = surgery.usual_pixels(model)
-        _log.info("%s gets pixels from %s (--pixels).", path, surgery.PIXEL_RANGES[pixels])
-    return model, ModelSpec(path, (), 0, pixels, keras_files.read_config(Path(path)))
+        source, known = earlier.predictor.network.model, ModelSpec.from_json(earlier.spec["model"])
+    config = (known if known.name == name else load_model(spec, options)[0]).config
+    spec = dataclasses.replace(spec, config=config, pixels=known.pixels)
+    return spec, Network(with_weights_of(source, spec, options.seed, init))
 
 
 def _earlier(path: str) -> TrainedModel:
@@ -129,8 +104,9 @@ def _pretrained(
 ) -> Weights:
     """The stage of pretraining that scores best on the server's validation rows."""
     rows, validation = (feed.dataset.pools[name] for name in ("pretrain", "validation"))
+    parsed = Name.parse(name)
     if not rows["examples"] or not options.pretrain_steps:
-        _log.info("%s starts %s.", name, "as it is" if is_file(name) else "untrained")
+        _log.info("%s starts %s.", name, "untrained" if parsed.kind == "built_in" else "as it is")
         return network.get_weights()
     _log.info("Pretraining %s on the server's %s examples.", name, f"{rows['examples']:,}")
     evaluator = SharedEvaluator(feed, SingleModel(network, adapt=False))
@@ -139,7 +115,13 @@ def _pretrained(
     x, y = feed.read(*rows["parts"])
     best, best_score = network.get_weights(), -1.0
     for weights in pretrain(
-        network, x, y, steps=options.pretrain_steps, seed=options.seed, strategy=strategy
+        network,
+        x,
+        y,
+        steps=options.pretrain_steps,
+        seed=options.seed,
+        strategy=strategy,
+        rate=parsed.adam_rate,
     ):
         score = (
             evaluator.pooled(Parameters(weights, fixed), parts)[options.metric] if parts else None

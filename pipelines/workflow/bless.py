@@ -20,7 +20,7 @@ from tfx_artifacts.exports import Export
 from tfx_artifacts.lineage import open_lineage
 
 _log = logging.getLogger("fedweave")
-_MISSING = {"number": np.float32("nan"), "category": ""}
+_MISSING = {"number": np.float32("nan"), "category": "", "text": ""}
 
 
 class _Answer(NamedTuple):

@@ -11,6 +11,7 @@ from keras_models.options import InputError
 from pipelines.data.dataset import Dataset
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.reports.model_card import model_card
+from pipelines.training.encoding import stored_encoder
 from pipelines.training.feed import encode_table
 from pipelines.training.run import Run
 from pipelines.training.trained import TrainedModel, trained_model
@@ -53,7 +54,7 @@ def write_export(
     """`summary` is the run's, if its figures are this model's."""
     run = model.run
     features, classes = run.manifest["features"], run.manifest["classes"]
-    encoder, cut = Encoder(features), None
+    encoder, cut = stored_encoder(run), None
     if slim:
         model, cut = _for_device(model, encoder, slim)
     description = _describe(model, cut)
@@ -78,6 +79,10 @@ def _for_device(
     model: TrainedModel, encoder: Encoder, rows: Path
 ) -> tuple[TrainedModel, dict[str, Any]]:
     features = model.run.manifest["features"]
+    if features[0]["type"] == "text" or encoder.frozen:
+        raise InputError(
+            "--slim writes TFLite, which is not done for text or with an --encoder. Leave it out."
+        )
     table, shape = read_unlabelled(rows, model.run.manifest)
     x = encode_table(encoder, features, table, shape)
     predictor, parameters = slimming.slim(model.predictor, model.parameters, x)
@@ -89,6 +94,7 @@ def _for_device(
 def _describe(model: TrainedModel, slim: dict[str, Any] | None) -> dict[str, Any]:
     manifest, parameters = model.run.manifest, model.parameters
     identity = [arrays.sha256(parameters), model.spec, manifest["classes"], manifest["features"]]
+    identity += [manifest["encoder"]] if manifest.get("encoder") else []
     listed = (*_LISTED, "vocabulary") if slim else _LISTED  # TFLite's caller looks categories up
     return {
         "model_id": folders.sha256_of_json(identity)[:16],

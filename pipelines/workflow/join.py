@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keras_models.encoders import Encoder
 from keras_models.options import InputError, choose, deal_options
 from pipelines.data.readers.source import LABEL
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.training import devices
+from pipelines.training.encoding import stored_encoder
 from pipelines.training.feed import encode_table
 from pipelines.training.options import RuntimeOptions, TrainOptions
 from pipelines.training.registry import load_method
@@ -54,7 +54,7 @@ def join(
     )
     training = Training(dataclasses.replace(local, local_epochs=settings.epochs), train.seed)
     with devices.open_runtime(RuntimeOptions()):
-        x, y = _read(Path(input), manifest, settings)
+        x, y = _read(Path(input), found, settings)
         personal = PersonalRun(found, found.last_checkpoint())
         client = rounds.make_client((x, y), _NEWCOMER, personal.models.network.input_spec)
         _log.info("Training %s on %s examples.", names[index], f"{len(y):,}")
@@ -65,7 +65,8 @@ def join(
     return write_export(personal.model(settings.client or Path(input).stem, index, state), version)
 
 
-def _read(path: Path, manifest: dict[str, Any], settings: JoinOptions) -> tuple[Any, np.ndarray]:
+def _read(path: Path, run: Run, settings: JoinOptions) -> tuple[Any, np.ndarray]:
+    manifest = run.manifest
     table, shape = read_unlabelled(
         path, manifest, decimal=settings.decimal, test_split=False, labelled=True
     )
@@ -74,4 +75,4 @@ def _read(path: Path, manifest: dict[str, Any], settings: JoinOptions) -> tuple[
         unknown = table[LABEL].filter(labels.is_null())[0].as_py()
         choose(f"label in {path}:", unknown, manifest["classes"])
     features = manifest["features"]
-    return encode_table(Encoder(features), features, table, shape), labels.to_numpy()
+    return encode_table(stored_encoder(run), features, table, shape), labels.to_numpy()

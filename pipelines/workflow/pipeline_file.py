@@ -23,7 +23,9 @@ STAGES = ("partition", "train", "evaluate", "export", "bless", "push")
 _VERSION = 1
 # Options that name files, whose content counts.
 _FILES = ("input", "server_data", "client_map", "public_data", "init", "slim")
-_MODEL_FILE = re.compile(r"[^=,\s][^=,]*\.keras\b", re.IGNORECASE)  # in a model or a list of them
+_MODELS = ("model", "encoder", "common_expert", "prototypes", "architectures")
+# A .keras file or a folder of weights, in a model's name or a list of them.
+_MODEL_PATH = re.compile(r"[^=,\s][^=,]*\.keras\b|(?<![^=,\s])[^=,:+\s]*/[^=,:+]*", re.IGNORECASE)
 _NOT_LOCAL = re.compile(r"tfds:|\w[\w+.-]+://")
 _NO_EFFECT = FREE_ON_RESUME - {"rounds"}
 
@@ -96,8 +98,8 @@ def _with_paths(table: dict[str, Any], change: Callable[[str], str]) -> dict[str
             return value if _NOT_LOCAL.match(_text(table, name)) else change(value)
         if isinstance(value, list):
             return [changed(name, item) for item in value]
-        is_text = isinstance(value, str) and name != "prototype"
-        return _MODEL_FILE.sub(lambda found: change(found[0]), value) if is_text else value
+        is_model = isinstance(value, str) and name in _MODELS
+        return _MODEL_PATH.sub(lambda found: change(found[0]), value) if is_model else value
 
     return {name: changed(name, value) for name, value in table.items()}
 

@@ -3,7 +3,7 @@
 A local step uses `g − cᵢ + c`. After S steps at rate η, `cᵢ ← cᵢ − c + (global − θ) / (S·η)`.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -76,6 +76,8 @@ def build_scaffold(network: Network, population: int, training: Training) -> Sta
 
 
 class Scaffold(StatefulMethod):
+    defaults: ClassVar[dict[str, Any]] = {"optimizer": "sgd"}  # also for pretrained models
+
     @classmethod
     def settle(cls, options: Any, population: Population, local: LocalOptions, model: str) -> Any:
         if local.optimizer != "sgd" or local.momentum:

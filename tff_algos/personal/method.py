@@ -5,7 +5,7 @@ import functools
 import itertools
 from typing import Any, ClassVar
 
-from keras_models.architectures import check_name, larger_models
+from keras_models.names import check_name, larger_models
 from keras_models.network import Network
 from keras_models.options import InputError, Options, choose
 from keras_models.personal.parts import PersonalModel, PersonalModels

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import tensorflow_federated as tff
 
-from keras_models.architectures import check_name, smaller_models
+from keras_models.names import check_name, smaller_models
 from keras_models.options import InputError, Options, apportion, option
 from tff_algos.method import Cohort, Method, Population, sample
 from tff_algos.options import LocalOptions
@@ -40,6 +40,8 @@ class Prototype(NamedTuple):
     def parse(cls, text: str) -> "Prototype":
         name, _, rest = text.rpartition("=")
         model, *numbers = (part.strip() for part in rest.split(":"))
+        if numbers and (model == "hf" or numbers[0].isidentifier()):
+            model += f":{numbers.pop(0)}"  # as in hf:org/name, or module:function
         try:
             share, participation = float((numbers or ["1"])[0]), [*map(float, numbers[1:])]
         except ValueError:

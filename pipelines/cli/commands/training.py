@@ -1,6 +1,6 @@
 """The commands that train and judge models."""
 
-from pipelines.cli.commands.command import RUN, Command, out
+from pipelines.cli.commands.command import JSON, RUN, Command, out
 from pipelines.training.options import EvaluateOptions, TrainOptions
 from pipelines.workflow.options import JoinOptions, MergeOptions
 from tff_algos.options import LocalOptions
@@ -18,6 +18,14 @@ COMMANDS = {
         (TrainOptions, LocalOptions),
         show="run_text:show_summary",
         writes=True,
+    ),
+    "models": Command(
+        "List the models that have a name, with their sizes.",
+        {
+            "data": {"nargs": "?", "help": "A dataset: only those that fit it, sized for it."},
+            "--json": JSON,
+        },
+        show="models_text:show_models",
     ),
     "evaluate": Command(
         "Score a run's last checkpoint under each protocol.",

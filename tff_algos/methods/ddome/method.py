@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_models.architectures import AS_IS, check_name, is_file
 from keras_models.inference import Routing
+from keras_models.names import AS_IS, Name, check_name
 from keras_models.network import size_in_bytes
 from keras_models.options import InputError
 from tff_algos.method import Method, Population, Setting, sample
@@ -62,7 +62,7 @@ class Ddome(Method):
     @classmethod
     def models(cls, options: Any, model: str) -> list[str]:
         common = options.common_expert or model
-        as_is = options.common_expert and is_file(common)
+        as_is = options.common_expert and Name.parse(common).kind != "built_in"
         return [*dict.fromkeys([model, AS_IS + common if as_is else common])]
 
     def build(self) -> DdomeProcess:
@@ -107,7 +107,8 @@ class Ddome(Method):
     def first_visit_bytes(self) -> int:
         common = size_in_bytes(self.process.common.weights)
         frozen = size_in_bytes(self.setting.starts[self.setting.model].frozen)
-        return common + frozen * (self._common != self.setting.model)  # or else they are in it
+        apart = Name.parse(self._common).base != Name.parse(self.setting.model).base
+        return common + frozen * apart  # or else they are in it
 
     def predictor_spec(self) -> dict[str, Any]:
         ids = self.setting.population.ids

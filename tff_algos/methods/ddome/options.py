@@ -52,6 +52,6 @@ class DdomeRunOptions(DdomeOptions):
     )
     anchors_per_expert: int = option(6, "With cluster: the most that an expert gets.", least=1)
     common_expert: str | None = option(
-        None, "A model to pretrain, or a .keras encoder to use as it is. By default --model."
+        None, "A built-in model to pretrain, or any other to use as it is. By default --model."
     )
     expert_start: Literal["warm", "random"] = option("warm", "warm is the pretrained --model.")

@@ -85,7 +85,9 @@ def _gradient_norm(network: Network, weights: Weights, visit: Visit) -> tf.Tenso
     """A distance's gradient has length 1 for any model. Times this, a λ is a share of the loss's
     own pull, and so means the same for any model."""
     x, y, seed = visit.client["x"], visit.client["y"], derive_seed(visit.seed, -1)
-    rows = tf.argsort(tf.random.stateless_uniform(tf.shape(y), seed))[:_SCALE_ROWS]
+    rows = tf.argsort(tf.random.stateless_uniform(tf.shape(y), seed))[
+        : min(_SCALE_ROWS, network.batch)
+    ]
 
     def measure() -> tf.Tensor:
         with tf.GradientTape() as tape:

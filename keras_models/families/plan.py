@@ -1,0 +1,74 @@
+"""What an architecture is told, and the layers that those for images share."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_models.names import Name, Takes
+from keras_models.options import InputError
+
+_INSTEAD = {"images": "cnn", "text": "bag", "numbers": "mlp"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    title: str  # the name as it was typed
+    name: Name
+    tokens: int
+    initializers: Iterator[keras.initializers.Initializer]
+
+    def require(self, x: Any, takes: Takes) -> None:
+        images = x.shape.rank == 4 and min(x.shape[1:3]) >= 4
+        given = "text" if self.tokens else "images" if images else "numbers"
+        if takes not in (given, "anything"):
+            raise unfit(self.title, takes, f"Use --model {_INSTEAD[given]}")
+
+    def convolution(self, x: Any, filters: int, size: int, stride: int, *names: str) -> Any:
+        """With its norm. It pads as PyTorch does, so that weights from there fit."""
+        own, norm = names or (None, None)
+        if stride > 1 and size > 1:
+            x = keras.layers.ZeroPadding2D(size // 2)(x)
+        x = keras.layers.Conv2D(
+            filters,
+            size,
+            stride,
+            "valid" if stride > 1 else "same",
+            use_bias=False,
+            kernel_initializer="he_normal",
+            name=own,
+        )(x)
+        return self.norm(x, norm)
+
+    def norm(self, x: Any, name: str | None = None) -> Any:
+        if self.name.group_norm:  # two groups, as in Hsieh et al. 2020
+            groups = math.gcd(2, x.shape[-1])
+            return keras.layers.GroupNormalization(groups, epsilon=1e-5, name=name)(x)
+        # Keras's usual momentum, 0.99, is too slow for a client's few steps.
+        return keras.layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name=name)(x)
+
+
+def unfit(title: str, takes: Takes, advice: str) -> InputError:
+    if takes == "text":
+        return InputError(f"The model {title} needs text. {advice}, or partition with --text COL.")
+    return InputError(f"The model {title} needs images of at least 4×4 pixels. {advice}.")
+
+
+class Pixels(keras.layers.Layer):
+    """Resizes centred pixels. Given a `mean` and `scale` it also makes standardised RGB of them."""
+
+    def __init__(self, side: int, mean: Sequence[float] = (), scale: Sequence[float] = ()) -> None:
+        super().__init__()
+        self._side, self._mean, self._scale = side, tuple(mean), tuple(scale)
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        if self._mean:
+            colours = x[..., :3] if x.shape[-1] >= 3 else x[..., :1]  # grey is broadcast
+            x = (colours + 0.5 - tf.constant(self._mean)) / tf.constant(self._scale)
+        size = [self._side] * 2
+        if x.shape[1:3] == size:
+            return x
+        return tf.image.resize(x, size, antialias=self._side < max(x.shape[1:3]))

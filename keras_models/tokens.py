@@ -1,0 +1,120 @@
+"""From text to token ids in TensorFlow's core ops, so that an export needs nothing else.
+
+Words are found as BERT finds them. They are then cut into a vocabulary's pieces, or else hashed.
+The id 0 pads a row.
+"""
+
+import functools
+import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]")
+_HASHED = 2**14
+_LONGEST_WORD = 100
+_SPACES = r"[\t\n\r\p{Z}]"
+_DROPPED = r"[\p{Cc}\p{Cf}\p{Co}\x{FFFD}]"
+_ALONE = (  # punctuation, and Chinese characters
+    r"[[:punct:]\p{P}\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}\x{20000}-\x{2A6DF}"
+    r"\x{2A700}-\x{2B81F}\x{2B920}-\x{2CEAF}\x{2F800}-\x{2FA1F}]"
+)
+
+
+class Tokenizer:
+    def __init__(self, length: int, wordpieces: Sequence[str] = (), cased: bool = False) -> None:
+        self._length, self._cased = length, cased
+        self.tokens = len(wordpieces) or _HASHED
+        self._folded = _Table(list(_foldings()))
+        self._pieces = _Table(wordpieces) if wordpieces else None
+        self._longest = max(map(len, wordpieces), default=0)
+        self._special = [wordpieces.index(name) for name in SPECIAL[1:] if wordpieces]
+
+    def __call__(self, texts: tf.Tensor) -> tf.Tensor:
+        """int32[rows, length]"""
+        words = self._words(texts)[:, : self._length]
+        if self._pieces is None:
+            hashed = tf.strings.to_hash_bucket_fast(words.values, _HASHED - 1)
+            ids = words.with_values(1 + tf.cast(hashed, tf.int32))
+        else:
+            distinct, places = tf.unique(words.values)
+            ids = words.with_values(tf.gather(self._cut(distinct, self._pieces), places))
+            first, last = (tf.fill([tf.shape(texts)[0], 1], id) for id in self._special[1:])
+            ids = tf.concat([first, ids.merge_dims(1, 2)[:, : self._length - 2], last], axis=1)
+        return ids.to_tensor(shape=[None, self._length])
+
+    def _words(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        letters = tf.strings.unicode_split(texts, "UTF-8")  # a bad byte becomes U+FFFD
+        if not self._cased:
+            at = self._folded.find(letters.values)
+            folded = tf.gather(list(_foldings().values()), tf.maximum(at, 0))
+            letters = letters.with_values(tf.where(at < 0, letters.values, folded))
+        texts = tf.strings.reduce_join(letters, axis=1)
+        for pattern, rewrite in ((_SPACES, " "), (_DROPPED, ""), (_ALONE, r" \0 ")):
+            texts = tf.strings.regex_replace(texts, pattern, rewrite)
+        return tf.strings.split(texts)
+
+    def _cut(self, words: tf.Tensor, pieces: "_Table") -> tf.RaggedTensor:
+        """WordPiece: the longest piece that fits, again and again. A word that can't be finished
+        is unknown as a whole."""
+        lengths, sizes = tf.strings.length(words, unit="UTF8_CHAR"), tf.range(1, self._longest + 1)
+
+        def step(at: tf.Tensor, starts: tf.Tensor, owners: tf.Tensor, ids: tf.Tensor) -> object:
+            """`at` are the unfinished words. Each adds its next piece, or -1, to `ids`."""
+            own, start = (tf.repeat(one, self._longest) for one in (tf.gather(words, at), starts))
+            heads = tf.strings.substr(own, start, tf.tile(sizes, tf.shape(at)), "UTF8_CHAR")
+            found = pieces.find(tf.where(start > 0, "##", "") + heads)
+            found = tf.reshape(found, [-1, self._longest])
+            found = tf.where(tf.gather(lengths, at)[:, None] > _LONGEST_WORD, -1, found)
+            best = tf.argmax(tf.where(found < 0, 0, sizes), axis=1, output_type=tf.int32)
+            piece, ends = tf.gather(found, best, batch_dims=1), starts + best + 1
+            going = (piece >= 0) & (ends < tf.gather(lengths, at))
+            return at[going], ends[going], tf.concat([owners, at], 0), tf.concat([ids, piece], 0)
+
+        everyone, nothing = tf.range(tf.size(words)), tf.zeros([0], tf.int32)
+        *_, owners, ids = tf.while_loop(
+            lambda at, *_: tf.size(at) > 0,
+            step,
+            (everyone, tf.zeros_like(everyone), nothing, nothing),
+            shape_invariants=(tf.TensorShape([None]),) * 4,
+        )
+        failed = tf.math.unsorted_segment_min(ids, owners, tf.size(words)) < 0
+        kept = (ids < 0) | ~tf.gather(failed, owners)
+        owners, ids = owners[kept], tf.where(ids < 0, self._special[0], ids)[kept]
+        counts = tf.math.unsorted_segment_sum(tf.ones_like(ids, tf.int64), owners, tf.size(words))
+        return tf.RaggedTensor.from_row_lengths(
+            tf.gather(ids, tf.argsort(owners, stable=True)), counts, validate=False
+        )
+
+
+class _Table:
+    """Strings' places in a list. Unlike `tf.lookup`'s tables, it needs no setting up."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        prints = _fingerprints(tf.constant(list(keys))).numpy()
+        self._places = np.argsort(prints, kind="stable").astype(np.int32)
+        self._prints = prints[self._places]
+
+    def find(self, strings: tf.Tensor) -> tf.Tensor:
+        """-1 for one that is not there. Of repeated keys, the last counts."""
+        known, asked = tf.constant(self._prints), _fingerprints(strings)
+        at = tf.maximum(tf.searchsorted(known, asked, "right") - 1, 0)
+        return tf.where(tf.equal(tf.gather(known, at), asked), tf.gather(self._places, at), -1)
+
+
+def _fingerprints(strings: tf.Tensor) -> tf.Tensor:
+    return tf.strings.to_hash_bucket_fast(strings, 2**63 - 1)
+
+
+@functools.cache
+def _foldings() -> dict[str, str]:
+    """Each letter that changes in lower case and without accents. Letter by letter, as in BERT's
+    reference, so a last Σ becomes σ."""
+
+    def folded(letter: str) -> str:
+        parts = unicodedata.normalize("NFD", letter)
+        return "".join(one.lower() for one in parts if unicodedata.category(one) != "Mn")
+
+    letters = map(chr, (*range(0x20000), *range(0x2F800, 0x2FA20), *range(0xE0100, 0xE01F0)))
+    return {letter: new for letter in letters if (new := folded(letter)) != letter}
