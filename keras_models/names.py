@@ -124,7 +124,7 @@ def _base(base: str) -> Name:
         return Name("function", base)
     family, *given = base.split("-")
     if family not in FAMILIES or (given and not given[0].isdecimal()):
-        _refuse(base if family in FAMILIES or not all(map(str.isdecimal, given)) else family)
+        _refuse(base)
     _, usual, meaning, more = FAMILIES[family]
     widths = (
         tuple(int(one) if re.fullmatch("[1-9][0-9]{0,3}", one) else 0 for one in given) or usual
@@ -140,8 +140,11 @@ def _base(base: str) -> Name:
 
 
 def _refuse(unknown: str) -> None:
+    """`mpl-64-32` is nearest to `mlp`, but `resnet-18` to `resnet18`."""
+    joined = re.sub("[-_]", "", unknown.lower())
     try:
-        choose("model", unknown, [*FAMILIES, *PUBLISHED])
+        typed = unknown if joined in FAMILIES else re.sub(r"(-\d+)+$", "", unknown)
+        choose("model", typed, [*FAMILIES, *PUBLISHED])
     except InputError as error:
         raise InputError(
             f"{error} Or give {HUB}ORG/NAME, ./FOLDER, FILE.keras or MODULE:FUNCTION."
