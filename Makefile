@@ -23,7 +23,7 @@ demo: install
 	@$(BIN)/fedweave demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

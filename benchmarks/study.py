@@ -5,7 +5,7 @@ import csv
 import hashlib
 import json
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -57,17 +57,20 @@ class Study:
         return self.out / f"{kind}-{hashlib.sha256(text.encode()).hexdigest()[:10]}"
 
 
-def command_line(description: str | None, stages: Iterable[str], *files: str) -> Any:
+def run_stages(description: str | None, stages: list[Callable[[Any], None]], *files: str) -> None:
+    """Calls those named on the command line, with the paths of `files` and a `study`."""
+    named = {stage.__name__: stage for stage in stages}
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("stages", nargs="+", choices=list(stages))
+    parser.add_argument("stages", nargs="+", choices=list(named))
     for name in files:
         parser.add_argument(f"--{name}", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True, help="where runs are kept")
-    arguments = parser.parse_args()
-    arguments.study = Study(arguments.out)
-    return arguments
+    given = parser.parse_args()
+    given.study = Study(given.out)
+    for name in given.stages:
+        named[name](given)
 
 
 def mean(shares: Iterable[float]) -> str:

@@ -30,7 +30,7 @@ def _keep_experts(
     route = tf.function(whole.route, autograph=False)(parameters, x)
     kept = route.experts.numpy()
     experts = [routing.take_experts(parameters.model.experts, one) for one in kept]
-    model: dict[str, Any] = {"experts": experts}
+    model: dict[str, Any] = {"experts": experts, "trunk": parameters.model.trunk}
     fixed = {"label_mix": route.label_mix.numpy(), "experts": kept}
     if len(kept) > 1:  # a lone expert needs no gate, and so no common expert
         *hidden, kernel, bias = parameters.model.gate
@@ -59,11 +59,12 @@ class _KeptExperts(_Slim):
     def __init__(self, whole: RoutedExperts) -> None:
         super().__init__(whole.network, whole.adapt)
         self._common, self._mix, self._count = whole.common, whole.mix, whole.top_k
-        self._gate = routing.Gate(whole.common.width, whole.top_k)
+        self._gate = routing.Gate(whole.common.width, whole.how.gate_width, whole.top_k)
 
     def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
         model, fixed = parameters
-        each = tf.stack([self.network.infer(weights, x) for weights in model["experts"]], axis=1)
+        whole = (routing.on_trunk(model["trunk"], own) for own in model["experts"])
+        each = tf.stack([self.network.infer(weights, x) for weights in whole], axis=1)
         if self._count == 1:
             shares = tf.ones_like(each[:, :, 0])
         else:

@@ -8,6 +8,7 @@ from keras_models.options import InputError
 # Imported on first use: partitioning needs no TFF, and predicting needs no Beam.
 _STAGES = {
     "bless": "pipelines.workflow.bless",
+    "compare": "pipelines.workflow.compare",
     "demo": "pipelines.workflow.demo",
     "evaluate": "pipelines.training.stages",
     "export": "pipelines.workflow.export",
@@ -18,6 +19,7 @@ _STAGES = {
     "partition": "pipelines.data.partition",
     "predict": "pipelines.workflow.predict",
     "push": "pipelines.workflow.push",
+    "report": "pipelines.reports.page.report",
     "rollback": "pipelines.workflow.push",
     "run": "pipelines.workflow.pipeline",
     "serve": "pipelines.workflow.serve",

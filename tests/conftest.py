@@ -62,6 +62,14 @@ def routed_model(routed_run):
     return pipelines.export(routed_run, routed_run.parent / "routed-model").parent
 
 
+@pytest.fixture(scope="session")
+def personal_run(clinics, tmp_path_factory):
+    out = tmp_path_factory.mktemp("personal") / "run"
+    sizes = {"model": "mlp-8", "architectures": "mlp-8,mlp-12", "clients_per_round": 4}
+    pipelines.train(clinics, out, method="pfedmoe", rounds=12, pretrain_steps=0, **sizes)
+    return out
+
+
 @pytest.fixture
 def refused(tmp_path, monkeypatch, capsys):
     """Runs a command in `tmp_path`. It must fail with one line, and change nothing there or in `also`."""

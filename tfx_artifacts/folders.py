@@ -16,7 +16,7 @@ from keras_models.options import InputError
 
 MANIFEST = "manifest.json"
 VERSIONS = {"dataset": 1, "run": 1, "checkpoint": 1, "export": 1, "demo": 1}
-VERSIONS |= {"blessing": 1, "push": 1, "pipeline": 1}
+VERSIONS |= {"blessing": 1, "push": 1, "pipeline": 1, "sweep": 1, "comparison": 1}
 _MADE_BY = {"dataset": "partition", "run": "train", "export": "export"}
 
 
@@ -144,9 +144,13 @@ def damaged(path: Path) -> InputError:
     return InputError(f"{path} is missing or damaged. Restore it from a copy, or make it again.")
 
 
+def versioned(kind: str, content: dict[str, Any]) -> dict[str, Any]:
+    return {"format": f"fedweave.{kind}", "version": VERSIONS[kind], **content}
+
+
 def write_manifest(folder: Path, kind: str, content: dict[str, Any]) -> None:
     with new_file(folder / MANIFEST) as draft:
-        write_json(draft, {"format": f"fedweave.{kind}", "version": VERSIONS[kind], **content})
+        write_json(draft, versioned(kind, content))
 
 
 def kind_of(folder: Path) -> str | None:

@@ -53,7 +53,8 @@ def main(words: list[str]) -> int:
 
 
 def _execute(command: str, arguments: dict[str, Any]) -> int:
-    """The status is 1 if a model was judged and not blessed, so that `bless && push` works."""
+    """The status is 1 if a model was not blessed, so that `bless && push` works, or if a method
+    of a comparison failed."""
     from pipelines.reports import text
 
     as_json = arguments.pop("json", False)
@@ -62,9 +63,10 @@ def _execute(command: str, arguments: dict[str, Any]) -> int:
         print(json.dumps(result))
     elif show := COMMANDS[command].show:
         pkgutil.resolve_name(f"pipelines.reports.{show}")(result)
-    if COMMANDS[command].writes:
+    if COMMANDS[command].writes and not as_json:
         text.say(f"Wrote {result if isinstance(result, os.PathLike) else arguments['out']}")
-    return int(isinstance(result, dict) and result.get("blessed") is False)
+    found = result if isinstance(result, dict) else {}
+    return int(found.get("blessed") is False or bool(found.get("failures")))
 
 
 def _fail(message: str) -> int:

@@ -3,6 +3,7 @@ options are asked for."""
 
 import argparse
 import dataclasses
+import re
 import typing
 from pathlib import Path
 from typing import Any, NoReturn
@@ -30,7 +31,7 @@ def parse(words: list[str]) -> tuple[str, dict[str, Any]]:
         _top_level(words)
     name, words = choose("command", words[0], COMMANDS), words[1:]
     parser = _parser_of(name)
-    if name == "train":
+    if "--config" in COMMANDS[name].arguments:
         _add_method_options(parser, words)
     for word in words:
         if word.startswith("--"):
@@ -59,7 +60,8 @@ def _top_level(words: list[str]) -> NoReturn:
         parser.add_argument("--version", action="store_true", help="Print the version.")
         commands = parser.add_subparsers(title="commands", metavar="COMMAND")
         for name, command in COMMANDS.items():
-            commands.add_parser(name, help=command.help.split(". ")[0].rstrip(".") + ".")
+            summary = command.help.split(". ")[0].rstrip(".") + "."
+            commands.add_parser(name, help=summary.replace("%", "%%"))
         parser.print_help()
     else:
         raise InputError(f"Start with a command: {', '.join(COMMANDS)}.")
@@ -79,6 +81,8 @@ def _parser_of(name: str) -> _Parser:
 
 def _add_options(parser: Any, options: type[Options]) -> None:
     for field in dataclasses.fields(options):
+        if f"--{field.name}" in _flags(parser):  # several methods may have it
+            continue
         kind, help = value_type(field), field.metadata["help"].replace("%", "%%")
         if kind is bool:
             parser.add_argument(f"--{field.name}", action="store_true", help=help)
@@ -91,18 +95,19 @@ def _add_options(parser: Any, options: type[Options]) -> None:
 
 def _add_method_options(parser: _Parser, words: list[str]) -> None:
     scout = _Parser(prog=parser.prog, add_help=False)
-    for flag in ("--method", "--config", "--out"):
+    for flag in ("--method", "--methods", "--config", "--out"):
         scout.add_argument(flag, default=None)
     scout.add_argument("--set", action="append", default=[])
     known = scout.parse_known_args(words)[0]
     method = known.method or {**read_config(known.config), **_assignments(known.set)}.get("method")
     if not method and known.out and folders.kind_of(Path(known.out)) == "run":
         method = folders.read_manifest(Path(known.out), "run")["options"]["method"]
-    if method:
-        found = load_method(method)
-        others = ", ".join(f"--{name} {value}" for name, value in found.defaults.items())
+    listed = re.findall(r"(?:^|,)(?:[^:+=,]+:)?\s*([^+,\s]+)", known.methods or "")
+    for name in dict.fromkeys(filter(None, [method, *listed])):
+        found = load_method(name)
+        others = ", ".join(f"--{flag} {value}" for flag, value in found.defaults.items())
         note = f"It changes these defaults: {others}." if others else None
-        _add_options(parser.add_argument_group(f"options of {method}", note), found.options_class)
+        _add_options(parser.add_argument_group(f"options of {name}", note), found.options_class)
 
 
 def _flags(parser: _Parser) -> list[str]:

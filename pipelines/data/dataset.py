@@ -47,6 +47,7 @@ class Dataset:
         self.classes: list[str] = self.manifest["classes"]
         self.features: list[dict[str, Any]] = self.manifest["features"]
         self.pools: dict[str, dict[str, Any]] = self.manifest["pools"]
+        self.named_clients: bool = self.manifest["named_clients"]  # or else a scheme made them
 
     @functools.cached_property
     def clients(self) -> list[dict[str, Any]]:

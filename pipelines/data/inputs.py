@@ -5,11 +5,12 @@ from os import PathLike
 from pathlib import Path
 
 from keras_models.options import InputError, choose
+from pipelines.data import storage
 from pipelines.data.client_map import ClientMap
 from pipelines.data.columns import CATEGORY
 from pipelines.data.options import PartitionOptions, image_size
 from pipelines.data.plan import MAIN, SERVER_FILE, TEST_SPLIT
-from pipelines.data.readers import open_sources
+from pipelines.data.readers import open_sources, tfds
 from pipelines.data.readers.source import Request, Source, canonical, require_one_shape
 
 _KIND_OPTIONS = {"categorical": CATEGORY, "numeric": "number", "dates": "date"}
@@ -22,7 +23,7 @@ class Inputs:
     origins: list[int]  # of each source
     client_map: ClientMap | None
     kinds: dict[str, str]  # that the user gave, by input name
-    is_spooled: bool = False  # then its own files are temporary
+    source: dict[str, str] | None  # what names its files from any folder; None if they're temporary
 
     @property
     def main(self) -> Source:
@@ -35,7 +36,7 @@ class Inputs:
         def of(*origins: int) -> list[Source]:
             return [s for s, own in zip(self.sources, self.origins, strict=True) if own in origins]
 
-        own = [] if self.is_spooled else of(MAIN, TEST_SPLIT)
+        own = of(MAIN, TEST_SPLIT) if self.source else []
         groups = own, of(SERVER_FILE), getattr(self.client_map, "sources", [])
         return [
             list(dict.fromkeys(f for source in group for f in source.files)) for group in groups
@@ -52,7 +53,13 @@ def open_inputs(input: str | PathLike[str], options: PartitionOptions) -> Inputs
         own = [source for source in open_sources(options.server_data, asked) if not source.is_test]
         sources, origins = [*sources, *own], [*origins, *[SERVER_FILE] * len(own)]
     require_one_shape(sources)
-    inputs = Inputs(str(input), sources, origins, client_map, _given_kinds(main, options))
+    named = {
+        "input": str(input),
+        "server_data": options.server_data,
+        "client_map": options.client_map,
+    }
+    source = {name: _from_anywhere(text) for name, text in named.items() if text}
+    inputs = Inputs(str(input), sources, origins, client_map, _given_kinds(main, options), source)
     _check(inputs, options)
     return inputs
 
@@ -67,6 +74,10 @@ def request_for(options: PartitionOptions, key: str | None = None) -> Request:
         sheet=options.sheet,
         image_size=image_size(options.image_size),
     )
+
+
+def _from_anywhere(text: str) -> str:
+    return text if text.startswith(tfds.PREFIX) else str(storage.locate(text).absolute())
 
 
 def _given_kinds(source: Source, options: PartitionOptions) -> dict[str, str]:

@@ -127,6 +127,8 @@ class Job:
             "unused_examples": examples - placed,
             "rejects": len(self._rejects),
             "inputs": self._digests,
+            "source": self._inputs.source,
+            "named_clients": self._named_clients,
             "label": main.label,
             "classes": self._classes,
             "features": fitted,
@@ -139,7 +141,8 @@ class Job:
         if self._rejects:
             write_rejects(self._folder, self._rejects)
         storage.remove(self._scratch)
-        folders.write_manifest(self._folder, "dataset", manifest)
+        # In place, since an object store can't rename.
+        folders.write_json(self._folder / folders.MANIFEST, folders.versioned("dataset", manifest))
         return []
 
     def _accept(self, staged: list[Staged]) -> None:
@@ -158,6 +161,7 @@ class Job:
         (self._scratch / CLIENTS_FILE).write_text(json.dumps(plan.clients))
         parts = plan.placements["part"]
         self._part_sizes = np.bincount(parts[parts >= 0])
+        self._named_clients = bool(census.client_ids)
         self._classes, self._pools, self._notes = census.classes, plan.pools, [*notes, *plan.notes]
 
 

@@ -42,7 +42,7 @@ def open_spool(draft: Path, options: PartitionOptions) -> Inputs:
     if not (draft / _FOLDER).exists():
         raise InputError("There are no examples to write. Check the code that makes them.")
     inputs = open_inputs(draft / _FOLDER, options)
-    return dataclasses.replace(inputs, name="The input", is_spooled=True)
+    return dataclasses.replace(inputs, name="The input", source=None)
 
 
 def _plain(name: str, value: Any) -> Any:

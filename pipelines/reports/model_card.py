@@ -1,14 +1,14 @@
 """An export's model card, in Markdown. It leaves with the model, so it names no client or path."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from keras_models.options import option_value
 from pipelines.data.dataset import Dataset
 from pipelines.reports.export_text import kind_of_feature
+from pipelines.reports.markup import markdown, markdown_table
 from pipelines.reports.scores import METRICS
-from pipelines.reports.text import percent, printable
+from pipelines.reports.text import percent
 from pipelines.training.options import RuntimeOptions
 
 _PROTOCOLS = {
@@ -38,8 +38,9 @@ def model_card(
 
 
 def _data(export: dict[str, Any], run: dict[str, Any], dataset: Dataset | None) -> list[str]:
+    classes = ", ".join(map(markdown, export["classes"]))
     lines = [
-        f"- It predicts {_text(export['label'])}: {', '.join(map(_text, export['classes']))}.",
+        f"- It predicts {markdown(export['label'])}: {classes}.",
         f"- The dataset's fingerprint is {export['dataset_fingerprint']}.",
     ]
     if dataset:
@@ -48,26 +49,26 @@ def _data(export: dict[str, Any], run: dict[str, Any], dataset: Dataset | None) 
         lines.append(f"- {len(training):,} training clients held {rows:,} examples.")
     lines.append(f"- {run['server_examples']:,} examples were centralised on the server.")
     inputs = [
-        [*map(_text, (one["input"], one["column"])), kind_of_feature(one)]
+        [*map(markdown, (one["input"], one["column"])), kind_of_feature(one)]
         for one in export["features"]
     ]
-    return [*lines, "", *_table(["input", "column", "type"], inputs)]
+    return [*lines, "", *markdown_table(["input", "column", "type"], inputs)]
 
 
 def _method(export: dict[str, Any], run: dict[str, Any]) -> list[str]:
     lines = [f"Federated training with {export['method']}, for {export['rounds']} rounds."]
     if export["prototype"]:
-        lines.append(f"This is the model of the prototype {_text(export['prototype'])}.")
+        lines.append(f"This is the model of the prototype {markdown(export['prototype'])}.")
     if export["client"] is not None:
         lines.append("This is one client's own model.")
     if export["slim"]:
         lines.append(f"It is cut down for one device, from {export['slim']['rows']:,} of its rows.")
     options = [
-        [name, _text(option_value(value))]
+        [name, markdown(option_value(value))]
         for name, value in run["options"].items()
         if value not in (None, []) and not _is_withheld(name, value)
     ]
-    return [*lines, "", *_table(["option", "value"], options)]
+    return [*lines, "", *markdown_table(["option", "value"], options)]
 
 
 def _figures(export: dict[str, Any], summary: dict[str, Any] | None) -> list[str]:
@@ -87,10 +88,10 @@ def _figures(export: dict[str, Any], summary: dict[str, Any] | None) -> list[str
         for name, own in protocols.items()
         if own
     ]
-    lines = _table(["protocol", "rows", *shown], rows)
+    lines = markdown_table(["protocol", "rows", *shown], rows)
     if main := protocols[summary["protocol"]]:
-        recalls = [[_text(name), percent(own)] for name, own in main["recall_by_class"].items()]
-        lines += ["", *_table(["class", f"recall under {summary['protocol']}"], recalls)]
+        recalls = [[markdown(name), percent(own)] for name, own in main["recall_by_class"].items()]
+        lines += ["", *markdown_table(["class", f"recall under {summary['protocol']}"], recalls)]
     return lines
 
 
@@ -109,14 +110,4 @@ def _limits(export: dict[str, Any]) -> Iterable[str]:
 def _is_withheld(option: str, value: Any) -> bool:
     """Those that change no weight, and those that name a path or may name a client."""
     is_path = "/" in option_value(value)
-    return hasattr(RuntimeOptions, option) or is_path or option == "architectures"
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
-    return [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
-
-
-def _text(value: Any) -> str:
-    """Users' words, never read as Markdown or HTML."""
-    plain = printable(str(value)).replace("\n", " ")
-    return re.sub(r"[\\`*\[\]<>|&~$:@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", plain)
+    return hasattr(RuntimeOptions, option) or is_path or option in ("anchors", "architectures")

@@ -6,7 +6,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from keras_models.options import option_value
-from pipelines.reports.text import percent, say, table
+from pipelines.reports.text import Table, percent, say, table
 
 _COLUMNS = {
     "accuracy": "accuracy",
@@ -18,24 +18,30 @@ _COLUMNS = {
 
 
 def show_summary(summary: dict[str, Any]) -> None:
+    table(*protocol_table(summary))
+    say(*sentences(summary))
+
+
+def protocol_table(summary: dict[str, Any]) -> Table:
     shown = [name for name in _COLUMNS if name in summary]
     rows = [
         [name, *(percent(own[key]) for key in shown)] for name, own in summary["protocols"].items()
     ]
     for name, own in summary["protocols"][summary["protocol"]].get("prototypes", {}).items():
         rows.append([f"  {name}", *(percent(own[key]) for key in shown)])
-    table(["protocol", *(_COLUMNS[name] for name in shown)], rows)
-    say(
+    return Table(["protocol", *(_COLUMNS[name] for name in shown)], rows)
+
+
+def sentences(summary: dict[str, Any]) -> Iterator[str]:
+    yield (
         f"{summary['method']}{' with --adapt' * summary['adapt']}: {percent(summary['accuracy'])} "
         f"on {summary['protocol']} after {summary['rounds']} rounds, "
-        f"from {percent(summary['initial_accuracy'])}.",
-        f"Traffic: {decimal(summary['bytes_down'])} down, {decimal(summary['bytes_up'])} up. "
-        f"A round took {summary['seconds_per_round']:.3f} s.",
-        *_details(summary),
+        f"from {percent(summary['initial_accuracy'])}."
     )
-
-
-def _details(summary: dict[str, Any]) -> Iterator[str]:
+    yield (
+        f"Traffic: {decimal(summary['bytes_down'])} down, {decimal(summary['bytes_up'])} up. "
+        f"A round took {summary['seconds_per_round']:.3f} s."
+    )
     if summary.get("peak_megabytes"):
         yield f"Work: {_work(summary)}, with {summary['peak_megabytes']:,} MB at the peak."
     if "worst_tenth" in summary:
@@ -67,15 +73,17 @@ def _work(spent: dict[str, Any]) -> str:
     return f"{spent['local_steps']:,} local steps in {spent['seconds']:.1f} s"
 
 
+def describe_options(options: dict[str, Any]) -> str:
+    given = {name: value for name, value in options.items() if value is not None}
+    return ", ".join(f"{name}={option_value(value)}" for name, value in given.items())
+
+
 def show_run(found: dict[str, Any]) -> None:
     options = found["options"]
     say(
         f"A run of {options['method']} on {found['dataset']['path']}: "
         f"{found['rounds_done']} of {options['rounds']} rounds done.",
-        "Options: "
-        + ", ".join(
-            f"{name}={option_value(value)}" for name, value in options.items() if value is not None
-        ),
+        f"Options: {describe_options(options)}",
     )
     if found["summary"]:
         show_summary(found["summary"])

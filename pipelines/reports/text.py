@@ -1,12 +1,18 @@
 """What the commands print. Names from users' data are never read as markup or control codes."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import rich.table
 from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+    left: int = 1  # columns of text, before the figures
 
 
 def printable(text: str) -> str:
@@ -19,7 +25,7 @@ def say(*lines: str) -> None:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], left: int = 1) -> None:
     """The first `left` columns hold text, and the others figures."""
-    drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    drawn = rich.table.Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for at, title in enumerate(header):
         drawn.add_column(title, justify="left" if at < left else "right")
     for row in rows:

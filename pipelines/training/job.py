@@ -29,18 +29,7 @@ class Job:
 
     @classmethod
     def of(cls, dataset: Dataset, options: dict[str, Any]) -> "Job":
-        if not options.get("method"):
-            raise InputError(f"Choose a method with --method: {', '.join(METHODS)}.")
-        method_class = load_method(options["method"])
-        defaults = dict(method_class.defaults)
-        if options.get("optimizer") not in (None, defaults.get("optimizer")):
-            defaults.pop("learning_rate", None)  # it was meant for the method's own optimizer
-        train, local, own = deal_options(
-            {**defaults, **options},
-            TrainOptions,
-            LocalOptions,
-            method_class.options_class,
-        )
+        method_class, train, local, own = deal_training_options(options)
         if train.metric == "auc" and len(dataset.classes) != 2:
             raise InputError(
                 f"--metric auc needs two classes, not {len(dataset.classes)}. Try macro_f1."
@@ -61,6 +50,30 @@ class Job:
         return json.loads(json.dumps({**vars(self.train), **vars(self.local), **vars(self.own)}))
 
 
+def deal_training_options(
+    options: dict[str, Any],
+) -> tuple[type[Method], TrainOptions, LocalOptions, Any]:
+    """Checks them as far as that needs no data."""
+    method = _method_named(options.get("method"))
+    defaults = dict(method.defaults)
+    if options.get("optimizer") not in (None, defaults.get("optimizer")):
+        defaults.pop("learning_rate", None)  # it was meant for the method's own optimizer
+    classes = TrainOptions, LocalOptions, method.options_class
+    train, local, own = deal_options({**defaults, **options}, *classes)
+    return method, train, local, own
+
+
+def option_names(method: str | None) -> list[str]:
+    classes = TrainOptions, LocalOptions, _method_named(method).options_class
+    return [field.name for own in classes for field in dataclasses.fields(own)]
+
+
+def _method_named(name: str | None) -> type[Method]:
+    if not name:
+        raise InputError(f"Choose a method with --method: {', '.join(METHODS)}.")
+    return load_method(name)
+
+
 def _population(dataset: Dataset, options: TrainOptions) -> Population:
     counts, anchors = dataset.label_counts(), dataset.numbers("anchor")
     held = [np.array(dataset.clients[anchor]["label_counts"])[counts > 0] for anchor in anchors]
@@ -70,7 +83,7 @@ def _population(dataset: Dataset, options: TrainOptions) -> Population:
         anchors=anchors,
         ordinary=dataset.numbers("train"),
         ids={number: client["id"] for number, client in clients.items()},
-        named=bool(dataset.manifest["options"]["client_column"]),
+        named=dataset.named_clients,
         label_mix=((counts + 1) / (counts + 1).sum()).astype(np.float32),
         anchors_hold_every_label=bool(anchors and np.all(held)),
         sizes={number: client["examples"] for number, client in clients.items()},

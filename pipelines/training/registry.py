@@ -28,6 +28,7 @@ METHODS = {
     "fedproto": "tff_algos.baselines.fedproto:FedProto",
     "fedkd": "tff_algos.baselines.fedkd:FedKd",
     "finetune": "tff_algos.baselines.finetune:Finetune",
+    "centralized": "tff_algos.baselines.centralized:Centralized",
 }
 
 

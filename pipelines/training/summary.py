@@ -40,7 +40,7 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         },
         "metric": metric,
         "best_round": max(validated, key=lambda row: row[column])["round"] if validated else None,
-        **_totals(history),
+        **totals(history),
         **_expert_load(history),
         "peak_megabytes": checkpoint.peak_megabytes,
         "seconds_per_round": statistics.median(seconds) if seconds else 0.0,
@@ -62,11 +62,11 @@ def cost_of_reaching(history: list[Row], accuracy: float) -> dict[str, Any]:
         )
     scored = (row for row in history if (row.get(columns[0]) or -1) >= accuracy)
     rounds = next((row["round"] for row in scored), None)
-    spent = {} if rounds is None else _totals(history[: rounds + 1])
+    spent = {} if rounds is None else totals(history[: rounds + 1])
     return {"accuracy": accuracy, "column": columns[0], "rounds": rounds, **spent}
 
 
-def _totals(history: list[Row]) -> dict[str, Any]:
+def totals(history: list[Row]) -> dict[str, Any]:
     names = ("bytes_down", "bytes_up", "local_steps", "seconds")
     return {name: sum(row.get(name) or 0 for row in history) for name in names}
 

@@ -6,6 +6,19 @@ from pipelines.data.options import Decimal
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class CompareOptions(Options):
+    methods: tuple[str, ...] = option(
+        (), "With commas between. ddome+adapt+top_k=1 is a variant, and NAME: before it names it."
+    )
+    seeds: int | None = option(None, "By default 3, or 1 with --vary client.", least=1, below=1001)
+    vary: Literal["training", "partition", "client"] = option(
+        "training",
+        "partition deals the input out anew for each seed; client leaves each out in turn.",
+    )
+    budget: int | None = option(None, "The most settings of --over that a method tries.", least=1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class JoinOptions(Options):
     model: str | None = option(None, "Which of the run's private models. By default its last.")
     epochs: int = option(30, "Passes over the file.", least=1)

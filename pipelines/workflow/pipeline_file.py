@@ -1,8 +1,6 @@
 """A pipeline's TOML file: a table of options for each stage, with paths relative to the file."""
 
 import contextlib
-import glob
-import os
 import re
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
@@ -10,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.options import InputError, choose, deal_options
+from pipelines.data import storage
 from pipelines.data.options import PartitionOptions
 from pipelines.reports.scores import METRICS
-from pipelines.training.options import FREE_ON_RESUME, EvaluateOptions, TrainOptions
-from pipelines.training.registry import METHODS, load_method
+from pipelines.training.options import FREE_ON_RESUME, EvaluateOptions
+from pipelines.training.registry import METHODS
 from pipelines.workflow.config import as_options, read_toml
-from tff_algos.options import LocalOptions
 from tfx_artifacts import folders
 from tfx_artifacts.blessing import Thresholds
 
@@ -64,10 +62,10 @@ class PipelineFile:
 
     def check_training(self) -> None:
         """Only for when there is work to do, since a method's options need TensorFlow."""
+        from pipelines.training.job import deal_training_options
+
         with self.blaming("train"):
-            method = load_method(self.tables["train"]["method"])
-            options = {**method.defaults, **self.tables["train"]}
-            deal_options(options, TrainOptions, LocalOptions, method.options_class)
+            deal_training_options(self.tables["train"])
 
     def _file(self, path: str) -> Path:
         return self.path.parent.resolve() / Path(path).expanduser()
@@ -75,13 +73,7 @@ class PipelineFile:
     def _checksum(self, text: str) -> str:
         """Of a file, a folder or a glob. Names count too, as they may be labels or clients."""
         path = self._file(text)
-        found = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
-        files = sorted(file for one in found for file in (one, *one.rglob("*")) if file.is_file())
-        if not files:
-            raise InputError(
-                f"{path} does not exist or is empty. Paths start at this file's folder."
-            )
-        root = os.path.commonpath([file.parent for file in files])
+        root, files = storage.find_files(path)
         return folders.sha256_of_json(
             {str(file.relative_to(root)): folders.sha256_of(file) for file in files}
         )

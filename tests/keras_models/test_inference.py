@@ -4,17 +4,16 @@ import tensorflow as tf
 from scipy.special import softmax
 
 from keras_models import label_shift
-from keras_models.inference import RoutedExperts
+from keras_models.inference import RoutedExperts, Routing
 from keras_models.network import Network
 from support import models
 
 POPULATION = np.float32([0.6, 0.3, 0.1])
 
 
-def routed(random, **settings):
-    predictor = RoutedExperts(
-        Network(models.tiny()), Network(models.tiny()), experts=5, top_k=2, **settings
-    )
+def routed(random, mix, adapt):
+    networks = Network(models.tiny()), Network(models.tiny())
+    predictor = RoutedExperts(*networks, Routing(experts=5, top_k=2, mix=mix), adapt=adapt)
     parameters = tf.nest.map_structure(
         lambda s: np.float32(random.normal(0, 0.5, s.shape)), predictor.parameter_spec
     )

@@ -18,6 +18,8 @@ from tff_algos import (
     TakflOptions,
     build_ddome,
     build_fedavg,
+    build_lss,
+    build_pfedmoe,
     build_takfl,
     runtime,
 )
@@ -208,6 +210,22 @@ def ddome():
 @case
 def ddome_with_an_inner_sum():
     return _ddome(sum_factory=tff.aggregators.clipping_factory(0.5, tff.aggregators.SumFactory()))
+
+
+@case
+def lss():
+    process = build_lss(models.tiny, local=LocalOptions(batch_size=4))
+    return two_rounds(
+        process, [process.client(rows, id=at) for at, rows in enumerate(cohort_rows())]
+    )
+
+
+@case
+def pfedmoe():
+    process = build_pfedmoe(models.tiny, [lambda: models.tiny(hidden=2), models.tiny])
+    cohort = [process.client(rows, id=at) for at, rows in enumerate(cohort_rows())]
+    states = [process.new_client_state(at % 2) for at in range(len(cohort))]
+    return process.next(process.initialize(), cohort, states)
 
 
 @case

@@ -6,7 +6,7 @@ import tree
 import pipelines
 from keras_models.architectures import ModelSpec
 from keras_models.encoders import Encoder
-from keras_models.inference import RoutedExperts, SingleModel
+from keras_models.inference import RoutedExperts, Routing, SingleModel
 from keras_models.network import Network, size_in_bytes
 from keras_models.slim import slim
 from pipelines.data.dataset import raw_inputs
@@ -56,7 +56,8 @@ def test_slim_image_models_agree_with_zero_shot_in_tflite(top_k, random):
     network = Network(ModelSpec("cnn-2-2-8", (8, 8, 1), 3).build())
     whole = SingleModel(network, adapt=True)
     if top_k:
-        whole = RoutedExperts(network, network, experts=5, top_k=top_k, mix=False, adapt=True)
+        how = Routing(5, top_k, mix=False, gate_width=8, expert_layers=2 if top_k > 1 else None)
+        whole = RoutedExperts(network, network, how, adapt=True)
     parameters = tree.map_structure(
         lambda spec: random.normal(0, 0.4, spec.shape).astype(np.float32), whole.parameter_spec
     )

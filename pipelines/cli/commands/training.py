@@ -1,19 +1,34 @@
 """The commands that train and judge models."""
 
-from pipelines.cli.commands.command import RUN, Command, out
+from pipelines.cli.commands.command import JSON, RUN, Command, out
 from pipelines.training.options import EvaluateOptions, TrainOptions
-from pipelines.workflow.options import JoinOptions, MergeOptions
+from pipelines.workflow.options import CompareOptions, JoinOptions, MergeOptions
 from tff_algos.options import LocalOptions
 
+_DATA = {"help": "A folder that partition wrote."}
+_SETTINGS = {
+    "--config": {"metavar": "FILE", "help": "Options in TOML. Flags override them."},
+    "--set": {"action": "append", "metavar": "NAME=VALUE", "help": "Any option."},
+}
+_TRIALS = {
+    "data": _DATA,
+    "--out": out("The folder to write, or to continue."),
+    "--over": {
+        "action": "append",
+        "metavar": "NAME=A,B",
+        "help": "Values of an option, to choose from on validation data. Repeat it for a grid.",
+    },
+    "--json": JSON,
+    **_SETTINGS,
+}
 COMMANDS = {
     "train": Command(
         "Train a method, then evaluate it. --method NAME --help adds that method's options.",
         {
-            "data": {"help": "A folder that partition wrote."},
+            "data": _DATA,
             "--out": out("The run folder to write."),
             "--resume": {"action": "store_true", "help": "Continue the run, or start it."},
-            "--config": {"metavar": "FILE", "help": "Options in TOML. Flags override them."},
-            "--set": {"action": "append", "metavar": "NAME=VALUE", "help": "Any option."},
+            **_SETTINGS,
         },
         (TrainOptions, LocalOptions),
         show="run_text:show_summary",
@@ -24,6 +39,25 @@ COMMANDS = {
         {"run": RUN},
         (EvaluateOptions,),
         show="run_text:show_summary",
+    ),
+    "sweep": Command(
+        "Try one method's settings on validation data, and set each against its traffic.",
+        _TRIALS,
+        (TrainOptions, LocalOptions),
+        show="comparison_text:show_sweep",
+        writes=True,
+    ),
+    "compare": Command(
+        "Rank methods over several seeds, with 95% intervals.",
+        _TRIALS,
+        (CompareOptions, TrainOptions, LocalOptions),
+        show="comparison_text:show_comparison",
+        writes=True,
+    ),
+    "report": Command(
+        "Draw a run or a comparison as one web page, report.html in its folder.",
+        {"folder": {"help": "A folder that train or compare wrote."}},
+        writes=True,
     ),
     "join": Command(
         "Give a new client a personal model from a finished run, as an export.",

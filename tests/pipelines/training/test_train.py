@@ -47,7 +47,8 @@ def test_a_resumed_run_equals_an_uninterrupted_one(method, own, digits, tmp_path
         digits, tmp_path / "cut", resume=True, rounds=8, workers=1, cache_megabytes=0
     )
 
-    assert {**resumed, "seconds_per_round": 0} == {**whole, "seconds_per_round": 0}
+    costs = dict.fromkeys(("seconds", "seconds_per_round", "peak_megabytes"))
+    assert resumed | costs == whole | costs
     assert metrics_of(tmp_path / "cut") == metrics_of(tmp_path / "whole")
     assert [row["round"] for row in metrics_of(tmp_path / "cut")] == [*map(str, range(9))]
     assert sorted(int(path.name) for path in (tmp_path / "cut" / "checkpoints").iterdir()) == [

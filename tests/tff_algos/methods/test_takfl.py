@@ -14,6 +14,7 @@ from tff_algos.prototypes import teachers
 from tff_algos.prototypes.options import TeacherOptions
 from tff_algos.prototypes.process import Settings
 from tff_algos.runtime import graphs
+from tff_algos.visits import Training
 
 MODELS = {"small": lambda: models.tiny(1, hidden=3), "large": models.tiny}
 DATA = {
@@ -39,7 +40,7 @@ def takfl(model_fns=MODELS, **options):
 def feddf(model_fns=MODELS, **options):
     options = TeacherOptions(distill_learning_rate=RATE, distill_epochs=2, **options)
     return EnsembleDistillation(
-        Settings(model_fns, PUBLIC, LOCAL, 0, None, None),
+        Settings(model_fns, PUBLIC, Training(LOCAL, 0), None),
         options,
         teachers.distillation_loss(options),
     )

@@ -23,7 +23,7 @@ from tff_algos.rounds import Client
 
 _CLUSTER, _DATASET = ("cluster",), ("dataset",)
 _LEAST_PER_CLUSTER, _MOST_REPORTS = 4, 2000
-_CHOICES_PER_EXPERT = 20  # after so many, an expert that nobody chose is not just unlucky
+_CHOICES_PER_EXPERT = 60  # after so many, an expert that nobody chose is not just unlucky
 
 
 class Ddome(Method):

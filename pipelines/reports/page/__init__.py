@@ -1,0 +1,1 @@
+"""`report`: one web page, with no script and nothing to fetch."""

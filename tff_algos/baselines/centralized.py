@@ -1,0 +1,30 @@
+"""The ceiling for federated methods: one model trained on the training clients' rows, pooled."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tff_algos.baselines.fedavg import FedAvg
+from tff_algos.method import Cohort
+
+
+class Centralized(FedAvg):
+    """A round trains on as many rows as its cohort holds, drawn from all. No model travels."""
+
+    def round(self, state: Any, cohort: Cohort) -> tuple[Any, dict[str, Any]]:
+        (x, y), number = self._pooled, int(state.round) + 1
+        count = sum(self.setting.population.sizes[client] for client in self.cohort(number))
+        rows = self.setting.random(number).choice(len(y), count, replace=False)
+        drawn = self.client(0, tf.gather(x, rows), tf.gather(y, rows))
+        state, metrics = self.process.next(state, [drawn])
+        return state, {**metrics, "bytes_down": np.int64(0), "bytes_up": np.int64(0)}
+
+    def first_visit_bytes(self) -> int:
+        return 0
+
+    @functools.cached_property
+    def _pooled(self) -> list[tf.Tensor]:
+        each = map(self.setting.client_rows, self.setting.population.ids)
+        return [tf.concat(part, 0) for part in zip(*each, strict=True)]
