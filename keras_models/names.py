@@ -47,13 +47,13 @@ class Published(NamedTuple):
 
 
 PUBLISHED = {
-    "resnet18-imagenet": Published("timm/resnet18.a1_in1k", "images", 0),
-    "resnet50-imagenet": Published("microsoft/resnet-50", "images", 0),
-    "vit-base": Published("google/vit-base-patch16-224", "images", 0),
-    "dinov2-small": Published("facebook/dinov2-small", "images", 0),
-    "bert-tiny": Published("google/bert_uncased_L-2_H-128_A-2", "text", 0),
-    "minilm": Published("sentence-transformers/all-MiniLM-L6-v2", "text", 0),
-    "bert-base": Published("google-bert/bert-base-uncased", "text", 0),
+    "resnet18-imagenet": Published("timm/resnet18.a1_in1k", "images", 11_186_112),
+    "resnet50-imagenet": Published("microsoft/resnet-50", "images", 23_561_152),
+    "vit-base": Published("google/vit-base-patch16-224", "images", 85_797_888),
+    "dinov2-small": Published("facebook/dinov2-small", "images", 21_628_416),
+    "bert-tiny": Published("google/bert_uncased_L-2_H-128_A-2", "text", 4_320_000),
+    "minilm": Published("sentence-transformers/all-MiniLM-L6-v2", "text", 22_417_152),
+    "bert-base": Published("google-bert/bert-base-uncased", "text", 108_595_200),
 }
 
 

@@ -22,6 +22,7 @@ _ROWS_TO_STANDARDISE = 512
 
 
 def new_encoder(dataset: Dataset, models: list[str], options: TrainOptions) -> Encoder:
+    _require_fitting_encoder(options.encoder, models)
     features = dataset.features
     if features[0]["type"] == "text":
         readers = [options.encoder] if options.encoder else models
@@ -48,6 +49,22 @@ def stored_encoder(run: Run) -> Encoder:
     like = {"encoder": CommonExpert.spec(Network(spec.build(), headless=True))}
     parameters = run.load(run.fixed_file, like)["encoder"]
     return Encoder(run.manifest["features"], Frozen(spec, parameters))
+
+
+def _require_fitting_encoder(encoder: str | None, names: list[str]) -> None:
+    if not encoder:
+        return
+    if Name.parse(encoder).kind == "built_in" or Name.parse(encoder).lora:
+        raise InputError(
+            f"--encoder is never trained, and {encoder} would have to be. Pass it to --model, or "
+            "give a pretrained model without +lora."
+        )
+    for name in names:
+        if not (own := Name.parse(name)).is_own and own.base != "mlp":
+            raise InputError(
+                f"With --encoder a row is a vector of features, which {name.removeprefix(AS_IS)} "
+                "can't read. Use an mlp, or leave out --encoder."
+            )
 
 
 def _tokenizer(models: list[str], options: TrainOptions) -> dict[str, Any]:

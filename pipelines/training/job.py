@@ -30,18 +30,7 @@ class Job:
 
     @classmethod
     def of(cls, dataset: Dataset, options: dict[str, Any]) -> "Job":
-        if not options.get("method"):
-            raise InputError(f"Choose a method with --method: {', '.join(METHODS)}.")
-        method_class = load_method(options["method"])
-        defaults = dict(method_class.defaults)
-        if options.get("optimizer") not in (None, defaults.get("optimizer")):
-            defaults.pop("learning_rate", None)  # it was meant for the method's own optimizer
-        train, local, own = deal_options(
-            {**defaults, **options},
-            TrainOptions,
-            LocalOptions,
-            method_class.options_class,
-        )
+        method_class, train, local, own = deal_training_options(options)
         if train.metric == "auc" and len(dataset.classes) != 2:
             raise InputError(
                 f"--metric auc needs two classes, not {len(dataset.classes)}. Try macro_f1."
@@ -58,8 +47,7 @@ class Job:
         require_fitting(local.augment, images=population.images)
         own = method_class.settle(own, population, local, model)
         names = method_class.models(own, model)
-        _require_fitting_encoder(train.encoder, names)
-        gentler = _fine_tuning(names, {**defaults, **options}, own)
+        gentler = _fine_tuning(names, {**method_class.defaults, **options}, own)
         if gentler.keys() - options.keys():
             return cls.of(dataset, {**gentler, **options})
         return cls(method_class, population, model, train, local, own)
@@ -67,6 +55,30 @@ class Job:
     def flat(self) -> dict[str, Any]:
         """As a run stores them."""
         return json.loads(json.dumps({**vars(self.train), **vars(self.local), **vars(self.own)}))
+
+
+def deal_training_options(
+    options: dict[str, Any],
+) -> tuple[type[Method], TrainOptions, LocalOptions, Any]:
+    """Checks them as far as that needs no data."""
+    method = _method_named(options.get("method"))
+    defaults = dict(method.defaults)
+    if options.get("optimizer") not in (None, defaults.get("optimizer")):
+        defaults.pop("learning_rate", None)  # it was meant for the method's own optimizer
+    classes = TrainOptions, LocalOptions, method.options_class
+    train, local, own = deal_options({**defaults, **options}, *classes)
+    return method, train, local, own
+
+
+def option_names(method: str | None) -> list[str]:
+    classes = TrainOptions, LocalOptions, _method_named(method).options_class
+    return [field.name for own in classes for field in dataclasses.fields(own)]
+
+
+def _method_named(name: str | None) -> type[Method]:
+    if not name:
+        raise InputError(f"Choose a method with --method: {', '.join(METHODS)}.")
+    return load_method(name)
 
 
 def _fine_tuning(names: list[str], given: dict[str, Any], own: Any) -> dict[str, Any]:
@@ -83,22 +95,6 @@ def _fine_tuning(names: list[str], given: dict[str, Any], own: Any) -> dict[str,
     return defaults
 
 
-def _require_fitting_encoder(encoder: str | None, names: list[str]) -> None:
-    if not encoder:
-        return
-    if Name.parse(encoder).kind == "built_in" or Name.parse(encoder).lora:
-        raise InputError(
-            f"--encoder is never trained, and {encoder} would have to be. Pass it to --model, or "
-            "give a pretrained model without +lora."
-        )
-    for name in names:
-        if not (own := Name.parse(name)).is_own and own.base != "mlp":
-            raise InputError(
-                f"With --encoder a row is a vector of features, which {name.removeprefix(AS_IS)} "
-                "can't read. Use an mlp, or leave out --encoder."
-            )
-
-
 def _population(dataset: Dataset, options: TrainOptions) -> Population:
     counts, anchors = dataset.label_counts(), dataset.numbers("anchor")
     held = [np.array(dataset.clients[anchor]["label_counts"])[counts > 0] for anchor in anchors]
@@ -108,7 +104,7 @@ def _population(dataset: Dataset, options: TrainOptions) -> Population:
         anchors=anchors,
         ordinary=dataset.numbers("train"),
         ids={number: client["id"] for number, client in clients.items()},
-        named=bool(dataset.manifest["options"]["client_column"]),
+        named=dataset.named_clients,
         label_mix=((counts + 1) / (counts + 1).sum()).astype(np.float32),
         anchors_hold_every_label=bool(anchors and np.all(held)),
         sizes={number: client["examples"] for number, client in clients.items()},
