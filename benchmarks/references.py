@@ -3,8 +3,8 @@
 Those are no dependency of fedweave, so the first stage runs in an environment of its own, which
 has torch, timm and transformers:
 
-    OTHER/bin/python benchmarks/references.py record --images cifar10.npz --text ag_news.csv --out DIR
-    .venv/bin/python benchmarks/references.py compare --images cifar10.npz --text ag_news.csv --out DIR
+    OTHER/bin/python benchmarks/references.py record --images FILE --text FILE --out DIR
+    .venv/bin/python benchmarks/references.py compare --images FILE --text FILE --out DIR
 """
 
 import argparse

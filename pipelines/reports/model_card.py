@@ -1,5 +1,6 @@
 """An export's model card, in Markdown. It leaves with the model, so it names no client or path."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
