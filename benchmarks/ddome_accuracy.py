@@ -14,6 +14,7 @@ import pipelines
 from pipelines.data.dataset import Dataset
 
 CLIENTS, DOMAINS, LABELS = 130, 5, 4  # 100 train, 10 validate and 20 stay unseen
+GENERATED = {"clients": 100, "unseen_clients": 20}
 FEDAVG, DDOME, ADAPT = {"method": "fedavg"}, {"method": "ddome"}, {"adapt": True}
 PAIR = {**DDOME, "top_k": 2}
 CURES = {
@@ -39,12 +40,22 @@ ABLATIONS = {
 }
 
 
+def halved(study: Study, fashion: Path) -> Path:
+    """The training images at 14×14, which makes a hundred runs affordable."""
+    path = study.out / "halved.npz"
+    if not path.exists():
+        arrays = np.load(fashion)
+        x = arrays["x_train"].reshape(-1, 14, 2, 14, 2).mean(axis=(2, 4)).round()
+        np.savez(path, x=x.astype(np.uint8), y=arrays["y_train"].ravel())
+    return path
+
+
 def by_column(study: Study, fashion: Path, seed: int) -> Path:
     """Each client has four labels and one of five views. Only its name is given."""
     path = study.out / f"sites-{seed}.npz"
     if not path.exists():
-        random, arrays = np.random.default_rng(seed), np.load(fashion)
-        x, y = arrays["x_train"], arrays["y_train"].ravel()
+        random, arrays = np.random.default_rng(seed), np.load(halved(study, fashion))
+        x, y = arrays["x"], arrays["y"]
         holds = np.array([random.permutation(10) < LABELS for _ in range(CLIENTS)])
         site = np.zeros(len(y), int)
         for label in range(10):
@@ -60,11 +71,12 @@ def by_column(study: Study, fashion: Path, seed: int) -> Path:
 
 
 def by_labels(study: Study, fashion: Path, seed: int, scheme: str = f"labels:{LABELS}") -> Path:
-    return study.data(fashion, scheme=scheme, clients=100, unseen_clients=20, seed=seed)
+    return study.data(halved(study, fashion), scheme=scheme, seed=seed, **GENERATED)
 
 
 def runs(given: Any, split: Any, options: dict[str, Any], seeds: Any = SEEDS) -> list[Any]:
     study = given.study
+    options = {"checkpoint_every": 200, **options}
     return [study.run(split(study, given.fashion, n), seed=n, **options) for n in seeds]
 
 
@@ -182,13 +194,13 @@ def rare(given: Any) -> None:
     """Five of the ten classes keep a twentieth of their images."""
     path = given.study.out / "rare.npz"
     if not path.exists():
-        arrays = np.load(given.fashion)
-        x, y = arrays["x_train"], arrays["y_train"].ravel()
+        arrays = np.load(halved(given.study, given.fashion))
+        x, y = arrays["x"], arrays["y"]
         kept = (y % 2 == 1) | (np.random.default_rng(0).random(len(y)) < 0.05)
         np.savez(path, x=x[kept], y=y[kept])
     header("FedAvg", "accuracy", "balanced accuracy", "recall of the rare classes")
     for name, options in (("plain", FEDAVG), ("`--adapt`", FEDAVG | ADAPT)):
-        found = runs(given, lambda study, _, n: by_labels(study, path, n, "dirichlet:0.5"), options)
+        found = runs(given, lambda study, _, n: study.data(path, seed=n, **GENERATED), options)
         pooled = [np.array(one["protocols"]["unseen_clients"]["confusion"]) for one in found]
         recall = [np.diag(one) / one.sum(axis=1) for one in pooled]
         row(

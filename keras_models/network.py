@@ -49,9 +49,10 @@ class Network:
         require_one_input(model)
         keras = library_of(model)
         tap = model.outputs[0] if headless else head_of(model).get_input_at(-1)
+        unused = f"after_{len(model.layers)}_layers"  # Keras' own names may be a loaded model's
         if headless and tap.shape.rank == 4:
-            tap = keras.layers.GlobalAveragePooling2D(name="pool_for_features")(tap)
-        features = keras.layers.Flatten(name="flatten_for_features")(tap)
+            tap = keras.layers.GlobalAveragePooling2D(name=f"pool_{unused}")(tap)
+        features = keras.layers.Flatten(name=f"flatten_{unused}")(tap)
         self.model = model
         self.input_spec = tf.TensorSpec([None, *model.inputs[0].shape[1:]], model.inputs[0].dtype)
         self.classes = int(model.outputs[0].shape[-1])

@@ -14,13 +14,16 @@ from keras_models.network import Tensors, Weights
 _MOMENTUM, _EPSILON = 0.9, 1e-5
 
 
-def new_gate(inputs: int, hidden: int, seed: int) -> Weights:
+def new_gate(inputs: int, hidden: int, start: float, seed: int) -> Weights:
+    """`start` is the shared expert's weight for a median row."""
     random, widths = np.random.default_rng([seed, inputs]), (inputs, hidden, 2)
     kernels = [
         random.uniform(-1, 1, (a, b)) * np.sqrt(6 / (a + b)) for a, b in (widths[:2], widths[1:])
     ]
     scales, shifts = [*map(np.ones, widths)], [*map(np.zeros, widths)]
-    groups: Any = ([np.zeros([2, 2]), *kernels, *scales, *shifts], [*shifts, *scales], [])
+    lean = np.array([np.log(start / (1 - start)), 0])
+    trainable = [np.zeros([2, 2]), *kernels, *scales, *shifts[:2], lean]
+    groups: Any = (trainable, [*shifts, *scales], [])
     return Weights(*(tuple(array.astype(np.float32) for array in group) for group in groups))
 
 

@@ -28,6 +28,7 @@ class PersonalMixture(PersonalModel):
         seed: int,
         *,
         gate_width: int,
+        gate_start: float,
         shared_weight: float | None,
         averaged: bool,
     ) -> None:
@@ -43,7 +44,7 @@ class PersonalMixture(PersonalModel):
             start["projection"] = Weights((theirs @ np.linalg.pinv(ours),), (), ())
         if shared_weight is None:
             inputs = private.input_spec.shape[1:].num_elements()
-            start["gate"] = gate.new_gate(inputs, gate_width, seed)
+            start["gate"] = gate.new_gate(inputs, gate_width, gate_start, seed)
         super().__init__(private, start)
 
     def __call__(self, parts: Parts, x: tf.Tensor, seed: tf.Tensor | None = None) -> Mixed:
