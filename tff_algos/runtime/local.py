@@ -3,43 +3,48 @@
 import contextlib
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_algos.runtime import interpreter, values
+from tff_algos.runtime import interpreter, passes, values
 from tff_algos.runtime.contexts import Runtime
-from tff_algos.runtime.scheduler import Scheduler
+from tff_algos.runtime.passes import ClientValues, Pass, Totals
+from tff_algos.runtime.placed import Placed
+from tff_algos.runtime.threads import Threads
 
 
 class LocalRuntime(Runtime):
     """Runs federated computations in this process. `workers` changes no bit of any result."""
 
     def __init__(self, workers: int | None = None) -> None:
-        cores = len(os.sched_getaffinity(0))
-        # Clients are the unit of parallel work, so each op gets one thread. Once TensorFlow has
-        # run an op this can't be set: rounds are then correct, but slower.
-        with contextlib.suppress(RuntimeError):
-            tf.config.threading.set_intra_op_parallelism_threads(1)
-        self.workers = workers or cores
-        self._scheduler = Scheduler(self.workers)
+        one_thread_for_each_op()
+        self.threads = Threads(workers or len(os.sched_getaffinity(0)))
         self._compiled: dict[int, interpreter.Expression] = {}
 
     def invoke(self, comp: tff.Computation, arg: Any) -> Any:
-        function = self._compile(comp)({})
-        signature = comp.type_signature
-        cohort_sizes: set[int] = set()
-        if signature.parameter is not None:
-            arg = values.from_python(arg, signature.parameter, cohort_sizes)
-        if len(cohort_sizes) > 1:
-            raise ValueError(f"CLIENTS arguments differ in length: {sorted(cohort_sizes)}.")
-        result = values.request(function(arg), signature.result, self.sink)
-        self._scheduler.run(values.placed_in(result), max(cohort_sizes, default=0))
+        function, signature = self._compile(comp)({}), comp.type_signature
+        sizes: set[int] = set()
+        given = signature.parameter is not None
+        argument = values.from_python(arg, signature.parameter, sizes) if given else None
+        if len(sizes) > 1:
+            raise ValueError(f"CLIENTS arguments differ in length: {sorted(sizes)}.")
+        result = values.request(function(argument), signature.result, self.sink)
+        nodes = passes.upstream(values.placed_in(result))
+        passes.compute(nodes, self._runner(comp, arg, nodes, max(sizes, default=0)))
         return values.to_python(result, signature.result)
 
     def close(self) -> None:
-        self._scheduler.close()
+        self.threads.close()
+
+    def _runner(
+        self, comp: tff.Computation, arg: Any, nodes: list[Placed], cohort_size: int
+    ) -> Callable[[Pass], Totals | None]:
+        """What runs this call's passes."""
+        carried: dict[int, ClientValues] = {}
+        return lambda work: self.threads.run(work, cohort_size, carried)
 
     def _compile(self, comp: tff.Computation) -> interpreter.Expression:
         key = id(comp)  # hashing a computation would serialise it on every call
@@ -47,6 +52,13 @@ class LocalRuntime(Runtime):
             self._compiled[key] = interpreter.compile_tree(comp.to_building_block())
             weakref.finalize(comp, self._compiled.pop, key, None)
         return self._compiled[key]
+
+
+def one_thread_for_each_op() -> None:
+    """Clients are the unit of parallel work. Once TensorFlow has run an op this can't be set:
+    rounds are then correct, but slower."""
+    with contextlib.suppress(RuntimeError):
+        tf.config.threading.set_intra_op_parallelism_threads(1)
 
 
 def use_local_runtime(workers: int | None = None) -> None:

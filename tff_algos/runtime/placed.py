@@ -1,7 +1,7 @@
 """Placed values as a lazy dataflow graph.
 
-Evaluating a federated computation only builds this graph. The scheduler then sees every use of a
-client's value before it computes one, and so can free it as soon as the client is done.
+Evaluating a federated computation only builds this graph. Every use of a client's value is then
+known before it is computed, so it can be freed as soon as the client is done.
 """
 
 import itertools
@@ -52,3 +52,11 @@ class Reduction(Single):
         self.merge = merge
         self.empty = empty
         self.depth += 1
+
+
+class Gathering(Reduction):
+    """The list of `deliver(position, value)` over the cohort."""
+
+    def __init__(self, source: Placed, deliver: Callable[[int, Any], Any]) -> None:
+        super().__init__(lambda value: [value], source, merge=list.__add__, empty=list)
+        self.deliver = deliver

@@ -15,7 +15,7 @@ import tensorflow_federated as tff
 
 from tff_algos.runtime import tensors
 from tff_algos.runtime.contexts import Sink
-from tff_algos.runtime.placed import PerClient, Placed, Position, Reduction, Single
+from tff_algos.runtime.placed import Gathering, PerClient, Placed, Position, Single
 
 
 def is_per_client(spec: tff.Type) -> bool:
@@ -57,7 +57,12 @@ def from_python(value: Any, spec: tff.Type, cohort_sizes: set[int]) -> Any:
     if not isinstance(value, list | tuple):
         raise TypeError(f"Expected a list with an entry a client, for {spec}.")
     cohort_sizes.add(len(value))
-    return PerClient(lambda at: from_python(load(value[at]), spec.member, set()), Position())
+    return per_client(value, spec)
+
+
+def per_client(members: Any, spec: tff.FederatedType) -> PerClient:
+    """`members[position]` is a client's value, or a function that loads it."""
+    return PerClient(lambda at: from_python(load(members[at]), spec.member, set()), Position())
 
 
 def load(client: Any) -> Any:
@@ -95,8 +100,7 @@ def request(result: Any, spec: tff.Type, sink: Sink) -> Any:
         return tuple(request(*pair, sink) for pair in zip(result, spec, strict=True))
     if not is_per_client(spec):
         return result
-    kept = PerClient(lambda at, value: sink(at, to_python(value, spec.member)), Position(), result)
-    return Reduction(lambda value: [value], kept, merge=list.__add__, empty=list)
+    return Gathering(result, lambda at, value: sink(at, to_python(value, spec.member)))
 
 
 def placed_in(result: Any) -> list[Placed]:

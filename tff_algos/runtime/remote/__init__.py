@@ -1,0 +1,1 @@
+"""The same computations on Ray. The server's work stays in the process that calls them."""
