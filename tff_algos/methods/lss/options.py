@@ -10,8 +10,8 @@ class LssOptions(Options):
     interpolation: Literal["random", "off"] = option(
         "random", "Take each step's loss at a random point within the pool."
     )
-    affinity: float = option(0.01, "λ_a, the pull towards the broadcast model. 0 is off.", least=0)
-    diversity: float = option(0.01, "λ_d, the push from earlier members. 0 is off.", least=0)
+    affinity: float = option(0.002, "λ_a, the pull towards the broadcast model. 0 is off.", least=0)
+    diversity: float = option(0.002, "λ_d, the push from earlier members. 0 is off.", least=0)
     lambda_scale: Literal["gradient", "none"] = option(
         "gradient", "gradient multiplies both λ by the length of the loss's gradient at the start."
     )
