@@ -1,0 +1,153 @@
+"""What the methods cost in time and memory. Contenders take turns in one run.
+
+    python benchmarks/method_cost.py STAGE... --fashion fashion_mnist.npz --out runs
+"""
+
+import collections
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from partition_speed import FEDWEAVE
+from study import header, row, run_stages
+
+import pipelines
+import tff_algos
+from keras_models.architectures import ModelSpec
+from tff_algos.runtime import graphs
+
+SHAPE = (28, 28, 1)
+
+
+def images(given: Any, clients: int, each: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    arrays, count = np.load(given.fashion), clients * each
+    x = arrays["x_train"][:count].reshape(-1, *SHAPE).astype(np.float32) / 255 - 0.5
+    return list(zip(np.split(x, clients), np.split(arrays["y_train"][:count], clients), strict=True))
+
+
+def take_turns(rounds: dict[Any, Callable[[], Any]], turns: int) -> dict[Any, float]:
+    """The median seconds of each, after a turn to warm up."""
+    seconds = collections.defaultdict(list)
+    for _ in range(turns + 1):
+        for name, run in rounds.items():
+            started = time.perf_counter()
+            run()
+            seconds[name].append(time.perf_counter() - started)
+    return {name: statistics.median(own[1:]) for name, own in seconds.items()}
+
+
+def one_round(process: Any, cohort: list[Any]) -> Callable[[], Any]:
+    state = process.initialize()
+    return lambda: process.next(state, cohort)
+
+
+def lss(given: Any) -> None:
+    """One client of 640 images, in batches of 64: 40 steps of Adam on the `cnn`."""
+    tff_algos.use_local_runtime(1)
+    model_fn, (rows,) = ModelSpec("cnn", SHAPE, 10).build, images(given, 1, 640)
+
+    def local(epochs: int) -> Any:
+        return tff_algos.LocalOptions(local_epochs=epochs, batch_size=64, optimizer="adam")
+
+    processes = {"plain": tff_algos.build_fedavg(model_fn, local=local(4))}
+    for name, options in (("LSS without diversity", {"diversity": 0}), ("LSS", {})):
+        own = tff_algos.LssOptions(**options)
+        processes[name] = tff_algos.build_lss(model_fn, options=own, local=local(1))
+    found = take_turns({n: one_round(p, [p.client(rows, id=0)]) for n, p in processes.items()}, 15)
+    header("step", "ms", "of a plain step")
+    for name, seconds in found.items():
+        row(name, f"{seconds * 25:.1f}", f"{seconds / found['plain']:.2f}×")
+
+
+def experts(given: Any) -> None:
+    """DDOME with K = 2 and the `mlp`: five anchors and five ordinary clients of 512 images."""
+    tff_algos.use_local_runtime()
+    model, data, rounds = ModelSpec("mlp", SHAPE, 10).build(), images(given, 10, 512), {}
+    for count in (5, 50):
+        options = tff_algos.DdomeOptions(experts=count, top_k=2)
+        process = tff_algos.build_ddome(lambda: model, model, data[0][0], options=options)
+        cohort = [process.client(r, id=n, anchor=n if n < 5 else None) for n, r in enumerate(data)]
+        rounds[count] = one_round(process, cohort)
+    found = take_turns(rounds, 20)
+    header("M", "seconds a round", "bytes down")
+    for count, seconds in found.items():
+        row(count, f"{seconds:.3f}", f"{rounds[count]().metrics['bytes_down']:,}")
+
+
+def cohorts(given: Any) -> None:
+    """FedAvg with the `mlp`, on clients of 40 images that are loaded as their turn comes."""
+    tff_algos.use_local_runtime()
+    process, data = tff_algos.build_fedavg(ModelSpec("mlp", SHAPE, 10).build), images(given, 10, 40)
+    header("cohort", "ms a client", "peak MB")
+    for size in (10, 100, 1000):
+        cohort = [lambda n=n: process.client(data[n % 10], id=n) for n in range(size)]
+        seconds = take_turns({size: one_round(process, cohort)}, max(3, 300 // size))[size]
+        row(f"{size:,}", f"{1000 * seconds / size:.2f}", _peak_megabytes())
+
+
+def overhead(given: Any) -> None:
+    """On one worker, a round against the time inside the graphs that hold a training loop."""
+    inside, call = [0.0], graphs.Graph.__call__
+
+    def timed(graph: Any, argument: Any) -> Any:
+        if not hasattr(graph, "trains"):  # only training shuffles
+            graph.trains = b"StatelessRandomUniform" in graph._proto.graph_def.value
+        started, result = time.perf_counter(), call(graph, argument)
+        inside[0] += graph.trains * (time.perf_counter() - started)
+        return result
+
+    graphs.Graph.__call__ = timed
+    from pipelines.training.driver import Driver
+
+    run_round, shares = Driver._round, []
+
+    def measured(*arguments: Any) -> Any:
+        inside[0] = 0
+        state, metrics = run_round(*arguments)
+        shares.append(metrics["seconds"] / inside[0])
+        return state, metrics
+
+    Driver._round = measured
+    data = given.study.data(given.study.subset(given.fashion, 8000, 0), clients=10)
+    header("method", "a round, over its training steps")
+    for method, rounds in {"fedavg": 20, "ddome": 30, "takfl": 4, "lss": 3, "pfedmoe": 6}.items():
+        shares.clear()
+        options = {"rounds": rounds, "workers": 1, "pretrain_steps": 0, "model": "mlp"}
+        pipelines.train(data, given.out / f"overhead-{time.time_ns()}", method=method, **options)
+        row(method, f"{statistics.median(shares[rounds // 2 :]):.2f}×")
+
+
+def _populations(given: Any, method: str, counts: tuple[int, ...], *flags: str) -> None:
+    """Each run is a process of its own. A client has 20 rows of 16 numbers."""
+    header("clients", "seconds a round", "peak MB")
+    for count in counts:
+        file, random = given.out / f"numbers-{count}.npz", np.random.default_rng(0)
+        np.savez(file, x=random.normal(size=(20 * count, 16)), y=random.integers(4, size=20 * count))
+        held_out = {"unseen_clients": 10, "validation_clients": 10, "server_share": 0}
+        data = given.study.data(file, scheme="iid", clients=count, **held_out)
+        out = given.out / f"population-{time.time_ns()}"
+        command = [FEDWEAVE, "train", data, "--out", out, "--method", method, *flags]
+        subprocess.run(command, check=True, capture_output=True)
+        found = pipelines.inspect(out)["summary"]
+        row(f"{count:,}", f"{found['seconds_per_round']:.4f}", found["peak_megabytes"])
+
+
+def personal(given: Any) -> None:
+    _populations(given, "pfedmoe", (200, 2000))
+
+
+def population(given: Any) -> None:
+    _populations(given, "fedavg", (100, 10_000, 100_000), "--rounds", "100")
+
+
+def _peak_megabytes() -> int:
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+
+
+if __name__ == "__main__":
+    run_stages(__doc__, [lss, experts, cohorts, overhead, personal, population], "fashion")

@@ -1,0 +1,133 @@
+"""One FedAvg workload on fedweave and its peers, side by side in one run.
+
+Each contender is a process of its own, and they take turns round by round, so that a noisy machine
+slows them alike. pfl and Flower each need an environment: `pip install torch pfl`, and
+`pip install torch 'flwr[simulation]'`. Stock TFF and Flower's Ray listen on every interface, so
+keep them off the network:
+
+    unshare -rn sh -c 'ip link set lo up && python benchmarks/speed/race.py mlp cnn resnet8 many \\
+        --fashion F.npz --cifar C.npz --pfl ENV/bin/python --flower ENV/bin/python'
+"""
+
+import argparse
+import contextlib
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from workloads import WORKLOADS
+
+HERE = Path(__file__).parent
+
+
+class Contender:
+    def __init__(self, command: list[str], home: str) -> None:
+        reading, writing = os.pipe()
+        started = time.perf_counter()
+        quiet = {"HOME": home, "FLWR_TELEMETRY_ENABLED": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self._process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            text=True,
+            pass_fds=[writing],
+            env={**os.environ, **quiet, "RACE_ANSWERS": str(writing)},
+            start_new_session=True,
+        )
+        os.close(writing)
+        self._answers, self.megabytes = os.fdopen(reading), 0.0
+        self._answer()
+        self.ask("round")
+        self.first_round = time.perf_counter() - started
+        self._pause()
+
+    def turn(self, word: str) -> float:
+        """It is stopped between turns, so that its idle threads take nothing from the others."""
+        for process in self._family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+        time.sleep(0.2)
+        answer = self.ask(word)
+        if word == "round":
+            self._pause()
+        return answer
+
+    def ask(self, word: str) -> float:
+        print(word, file=self._process.stdin, flush=True)
+        return self._answer()
+
+    def close(self) -> None:
+        for process in self._family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGKILL)
+        self._process.wait()
+
+    def _answer(self) -> float:
+        if not (line := self._answers.readline()):
+            self._log.seek(0)
+            sys.exit(f"{self._process.args} failed:\n{self._log.read()[-4000:]}")
+        return float(line)
+
+    def _pause(self) -> None:
+        """Also notes the memory: of all its processes now, or the most that one ever had."""
+        parent = psutil.Process(self._process.pid)
+        self._family, now, peaks = [parent, *parent.children(recursive=True)], 0, [0]
+        for process in self._family:
+            with contextlib.suppress(psutil.NoSuchProcess, OSError, IndexError):
+                process.suspend()
+                now += process.memory_full_info().pss
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                peaks.append(1024 * int(status.partition("VmHWM:")[2].split()[0]))
+        self.megabytes = max(self.megabytes, now / 2**20, max(peaks) / 2**20)
+
+
+def commands(given: argparse.Namespace) -> dict[str, list[object]]:
+    ours = ("fedweave", "bare_functions", "stock_tff")
+    found = {name: [sys.executable, HERE / "on_tensorflow.py", name] for name in ours}
+    if given.pfl:
+        found["pfl, one process"] = [given.pfl, HERE / "on_pfl.py", "threads"]
+        found["pfl, a process a core"] = [given.pfl, HERE / "on_pfl.py", "processes"]
+    if given.flower:
+        found["Flower"] = [given.flower, HERE / "on_flower.py"]
+    return {name: words for name, words in found.items() if name not in given.without}
+
+
+def race(name: str, given: argparse.Namespace) -> None:
+    work, contenders = WORKLOADS[name], {}
+    with contextlib.ExitStack() as stack:
+        home = stack.enter_context(tempfile.TemporaryDirectory())
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray probes for clouds
+        for title, words in commands(given).items():
+            command = [*map(str, words), name, vars(given)[work.images]]
+            contenders[title] = stack.enter_context(contextlib.closing(Contender(command, home)))
+        turns = [{n: one.turn("round") for n, one in contenders.items()} for _ in range(work.rounds)]
+        for title, one in contenders.items():
+            median = statistics.median(turn[title] for turn in turns[1:])
+            ratio = statistics.median(turn[title] / turn["fedweave"] for turn in turns[1:])
+            figures = f"{median:.3f} | {ratio:.2f}× | {one.first_round:.1f} | {one.megabytes:,.0f}"
+            print(f"| {name} | {title} | {figures} | {one.turn('stop'):.1%} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    for flag in ("--fashion", "--cifar"):
+        parser.add_argument(flag, help="an .npz with x_train, y_train, x_test and y_test")
+    for flag in ("--pfl", "--flower"):
+        parser.add_argument(flag, help="the Python of its environment")
+    parser.add_argument("--without", nargs="+", default=(), help="contenders to leave out")
+    arguments = parser.parse_args()
+    print("| workload | contender | round, s | of fedweave's | first round, s | MB | accuracy |")
+    print("|---" * 7 + "|")
+    for workload in arguments.workloads:
+        race(workload, arguments)

@@ -1,0 +1,61 @@
+"""The work that every contender does, and how it answers `race.py`. It needs only NumPy."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+BATCH, RATE, TEST_ROWS = 32, 0.05, 2000
+CORES = len(os.sched_getaffinity(0))
+Rows = tuple[np.ndarray, np.ndarray]
+
+
+class Workload(NamedTuple):
+    """FedAvg with every client in every round: one epoch of plain SGD, in batches of 32."""
+
+    model: str
+    images: str
+    clients: int
+    examples: int  # of each
+    rounds: int
+
+
+WORKLOADS = {
+    "mlp": Workload("mlp", "fashion", 10, 512, 20),
+    "cnn": Workload("cnn", "fashion", 10, 512, 12),
+    "resnet8": Workload("resnet8", "cifar", 10, 64, 4),
+    "many": Workload("mlp", "fashion", 200, 20, 6),
+}
+
+
+def load(name: str, path: str) -> tuple[list[Rows], Rows]:
+    """Each client's rows and the test rows, as NHWC floats."""
+    work, file = WORKLOADS[name], np.load(path)
+
+    def rows(split: str, count: int) -> Rows:
+        x = file[f"x_{split}"][:count].astype(np.float32) / 255 - 0.5
+        return x.reshape(*x.shape[:3], -1), file[f"y_{split}"][:count].ravel().astype(np.int32)
+
+    parts = (np.split(part, work.clients) for part in rows("train", work.clients * work.examples))
+    return list(zip(*parts, strict=True)), rows("test", TEST_ROWS)
+
+
+class Turns:
+    """A contender calls `between_rounds` before its first round and after each. It waits there
+    while the others have their turns."""
+
+    def __init__(self) -> None:
+        self._answers = os.fdopen(int(os.environ["RACE_ANSWERS"]), "w", buffering=1)
+        self._started = time.perf_counter()
+
+    def between_rounds(self, accuracy: Callable[[], float]) -> bool:
+        """Whether to go on."""
+        print(time.perf_counter() - self._started, file=self._answers)
+        go_on = sys.stdin.readline().strip() == "round"
+        if not go_on:
+            print(float(accuracy()), file=self._answers)
+        self._started = time.perf_counter()
+        return go_on
