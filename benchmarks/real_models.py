@@ -69,7 +69,4 @@ def _table(given: Any, data: Path, runs: dict[str, dict[str, Any]]) -> None:
 
 
 if __name__ == "__main__":
-    stages = {stage.__name__: stage for stage in (cifar, news, lora)}
-    arguments = study.command_line(__doc__, stages, "cifar", "news")
-    for name in arguments.stages:
-        stages[name](arguments)
+    study.run_stages(__doc__, [cifar, news, lora], "cifar", "news")

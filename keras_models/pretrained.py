@@ -12,6 +12,7 @@ from keras_models.families.transformers import Transformer
 from keras_models.options import InputError
 
 Json = dict[str, Any]
+_WIDEST, _DEEPEST = 8192, 48
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 _TIMM = {
     "resnet18": (resnet.BLOCKS["resnet18"], False),
@@ -73,11 +74,14 @@ def architecture(config: Json, processor: Json, origin: str) -> Json:
         if config.get(key, value) != value:
             raise InputError(f"{origin} has {key} = {config[key]!r}. Only {value!r} is supported.")
     if kind == "bert":
-        counts = {"tokens": config["vocab_size"], "positions": config["max_position_embeddings"]}
+        counts = {
+            "tokens": _count(config["vocab_size"], 2**20),
+            "positions": _count(config["max_position_embeddings"], 2**20),
+        }
         return {
             "family": "bert",
             "blocks": _blocks(config),
-            **{k: int(n) for k, n in counts.items()},
+            **counts,
         }
 
     usual = {"mean": [0.5] * 3, "std": [0.5] * 3} if kind == "vit" else _IMAGENET
@@ -87,24 +91,34 @@ def architecture(config: Json, processor: Json, origin: str) -> Json:
         for key in usual
     }
     if kind in ("vit", "dinov2"):
-        side = int(config["image_size"]) if kind == "vit" else 224
-        sizes = {"patch": int(config["patch_size"]), "side": side}
+        side = _count(config["image_size"]) if kind == "vit" else 224
+        sizes = {"patch": _count(config["patch_size"]), "side": side}
         return {"family": "vit", "blocks": _blocks(config), **sizes, **pixels}
     stages, bottleneck = _TIMM.get(kind) or (config["depths"], config["layer_type"] == "bottleneck")
-    width = int(config.get("embedding_size", 64))
-    blocks = {"blocks": [*map(int, stages)], "bottleneck": bottleneck, "width": width}
+    width = _count(config.get("embedding_size", 64))
+    blocks = {
+        "blocks": [_count(n, _DEEPEST) for n in stages],
+        "bottleneck": bottleneck,
+        "width": width,
+    }
     return {"family": "resnet", "blocks": blocks, "side": 224, **pixels}
 
 
+def _count(value: Any, most: int = _WIDEST) -> int:
+    if not 1 <= value <= most:
+        raise ValueError(f"a size of {value} is not from 1 to {most}")
+    return int(value)
+
+
 def _blocks(config: Json) -> Json:
-    width, heads = int(config["hidden_size"]), int(config["num_attention_heads"])
-    if heads < 1 or width % heads:
+    width, heads = _count(config["hidden_size"]), _count(config["num_attention_heads"])
+    if width % heads:
         raise ValueError("the heads don't divide the width")
     return {
-        "layers": int(config["num_hidden_layers"]),
+        "layers": _count(config["num_hidden_layers"], _DEEPEST),
         "width": width,
         "heads": heads,
-        "hidden": int(config.get("intermediate_size") or width * config["mlp_ratio"]),
+        "hidden": _count(config.get("intermediate_size") or width * config["mlp_ratio"]),
         "epsilon": float(config.get("layer_norm_eps", 1e-12)),
         "dropout": float(config.get("hidden_dropout_prob", 0)),
         "scaled": config["model_type"] == "dinov2",

@@ -99,9 +99,9 @@ class Published:
             return path
         if self._source.startswith(HUB):
             raise InputError(
-                f"Can't download {name} for {self._source}. Check the name, the network, and "
-                "HF_TOKEN if the model is private. Without a network, copy the model's files into "
-                "a folder, and pass its path instead."
+                f"Can't download {name} for {self._source}. Check that the model has that file, "
+                "the network, and HF_TOKEN if it is private. Without a network, copy the model's "
+                "files into a folder, and pass its path instead."
             )
         if not Path(self._source).is_dir():
             raise InputError(

@@ -53,7 +53,8 @@ def shared_weight(gate: Weights, x: tf.Tensor, *, training: bool) -> tuple[tf.Te
         return (rows - mean) * tf.math.rsqrt(variance + _EPSILON) * affine[at] + affine[3 + at]
 
     if x.dtype == tf.int32:
-        x = tf.reduce_sum(tf.one_hot(tf.where(x > 0, x % _TOKEN_BINS, -1), _TOKEN_BINS), axis=1)
+        present = tf.cast(x > 0, tf.float32)
+        x = tf.raw_ops.DenseBincount(input=x % _TOKEN_BINS, size=_TOKEN_BINS, weights=present)
     flat = tf.reshape(tf.cast(x, tf.float32), [-1, first.shape[0]])
     hidden = tf.sigmoid(normalise(normalise(flat, 0) @ first, 1))
     return tf.nn.softmax(normalise(hidden @ second, 2))[:, :1], tuple(statistics)

@@ -9,7 +9,6 @@ import numpy as np
 from keras_models.architectures import ModelSpec
 from keras_models.encoders import Encoder, Frozen
 from keras_models.names import AS_IS, Name, is_file
-from keras_models.network import Network
 from keras_models.options import InputError
 from keras_models.routing import CommonExpert, embedder
 from pipelines.data.dataset import Dataset
@@ -46,7 +45,7 @@ def stored_encoder(run: Run) -> Encoder:
     if not run.manifest.get("encoder"):
         return Encoder(run.manifest["features"])
     spec = ModelSpec.from_json(run.manifest["encoder"])
-    like = {"encoder": CommonExpert.spec(Network(spec.build(), headless=True))}
+    like = {"encoder": CommonExpert.spec(embedder(spec.build(), spec.classes))}
     parameters = run.load(run.fixed_file, like)["encoder"]
     return Encoder(run.manifest["features"], Frozen(spec, parameters))
 

@@ -56,6 +56,7 @@ def test_positions_are_resized_with_pytorchs_bicubic_kernel():
         ("model.safetensors", lambda content: content[:-4] + b"\xff" * 4, "not finite"),
         ("config.json", lambda content: content[:-9], "config.json is damaged"),
         ("config.json", lambda content: content.replace(b": 16", b": 12"), "needs 0.up.weight"),
+        ("config.json", lambda content: content.replace(b": 16", b": -1"), "not from 1 to"),
         ("config.json", lambda content: content.replace(b"vit", b"swin"), "is a swin model"),
         ("config.json", lambda content: content.replace(b"patch", b"p"), "patch_size"),
         ("config.json", lambda content: b'{"hidden_act": "relu",' + content[1:], "Only 'gelu'"),

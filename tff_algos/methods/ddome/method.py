@@ -45,6 +45,10 @@ class Ddome(Method):
                 "has none. Partition again with --server_data FILE, or a larger --server_share."
             )
         check_name(options.common_expert or model)
+        if options.expert_start == "random" and Name.parse(model).frozen:
+            raise InputError(
+                f"The frozen layers of {model} would stay random. Leave out --expert_start."
+            )
         clients = len(population.ids)
         experts = options.experts or len(population.anchors) or min(5, clients)
         clusters = population.named and clients >= _LEAST_PER_CLUSTER * experts
