@@ -33,7 +33,7 @@ class Published:
         own = "architecture" in config or config.get("model_type") == "bert"  # they have none
         processor = {} if own else self._json("preprocessor_config.json")
         try:
-            return pretrained.architecture(config, processor, self._source)
+            found = pretrained.architecture(config, processor, self._source)
         except InputError:
             raise
         except (KeyError, TypeError, ValueError) as error:
@@ -41,6 +41,10 @@ class Published:
                 f"Can't read the config.json of {self._source} ({type(error).__name__}: {error}). "
                 "Use the one that was published with the weights."
             ) from None
+        if not (own or processor):
+            usual = f"the mean {found['mean']} and deviation {found['std']}"
+            _log.info("%s has no preprocessor_config.json. Pixels get %s.", self._source, usual)
+        return found
 
     def tokenizer(self) -> dict[str, Any]:
         """The arguments of a `Tokenizer`, but for its length."""
@@ -95,7 +99,7 @@ class Published:
         return InputError(f"{path} is damaged. Copy it again.")
 
     def _required(self, name: str) -> Path:
-        if path := self._find(name):
+        if path := self._find(name, required=True):
             return path
         if self._source.startswith(HUB):
             raise InputError(
@@ -112,13 +116,13 @@ class Published:
             "vocab.txt. Weights in a pickle are never read."
         )
 
-    def _find(self, name: str) -> Path | None:
+    def _find(self, name: str, *, required: bool = False) -> Path | None:
         if self._source.startswith(HUB):
-            return _download(self._source.removeprefix(HUB), name)
+            return _download(self._source.removeprefix(HUB), name, required)
         return path if (path := Path(self._source, name)).is_file() else None
 
 
-def _download(source: str, name: str) -> Path | None:
+def _download(source: str, name: str, required: bool) -> Path | None:
     """The cache comes first, so that a model which has been used once needs no network."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     import huggingface_hub
@@ -129,9 +133,12 @@ def _download(source: str, name: str) -> Path | None:
     )
     with contextlib.suppress(OSError, ValueError):
         return Path(fetch(local_files_only=True))
-    if name == _WEIGHTS:
-        _log.info("Downloading the weights of %s.", source)
     try:
+        if required:
+            _log.info("Downloading %s of %s.", name, source)
+        else:  # One question: without a network, a download would retry for half a minute.
+            address = huggingface_hub.hf_hub_url(repository, name, revision=revision or None)
+            huggingface_hub.get_hf_file_metadata(address)
         return Path(fetch())
     except Exception as error:  # each version of the client has another library for HTTP
         if isinstance(error, OSError) and error.errno and error.filename:

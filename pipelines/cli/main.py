@@ -81,6 +81,7 @@ def _configure_logging() -> None:
     logging.getLogger().setLevel(logging.ERROR)
     for noisy in ("absl", "tensorflow"):
         logging.getLogger(noisy).addFilter(lambda record: record.levelno >= logging.ERROR)
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
     ours = logging.getLogger("fedweave")
