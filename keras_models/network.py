@@ -53,7 +53,8 @@ class Network:
         tap = model.outputs[0] if headless else head_of(model).get_input_at(-1)
         if not tap.shape[1:].is_fully_defined() and not headless:  # an encoder of sequences
             tap = model.outputs[0]
-        unused = f"after_{len(model.layers)}_layers"  # Keras' own names may be a loaded model's
+        # Keras' own names may be a loaded model's. A name longer than all others is new.
+        unused = "x" * max(len(layer.name) for layer in model.layers)
         if headless and tap.shape.rank == 4:
             tap = keras.layers.GlobalAveragePooling2D(name=f"pool_{unused}")(tap)
         features = keras.layers.Flatten(name=f"flatten_{unused}")(tap)
