@@ -13,6 +13,7 @@ CLIENTS = 20
 TRAINING = {"model": "mlp-64-64", "rounds": 40, "validate_every": 40, "checkpoint_every": 40}
 MAIN = {"Standalone": {"method": "standalone"}, "pFedMoE": {"method": "pfedmoe"}}
 OTHERS = {
+    "pFedMoE, `--gate_start 0.5`": {"method": "pfedmoe", "gate_start": 0.5},
     "pFedMoE, never averaged": {"method": "pfedmoe", "sharing": "none"},
     "FedAPEN": {"method": "fedapen"},
     "FedProto": {"method": "fedproto"},

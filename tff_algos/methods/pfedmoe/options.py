@@ -9,7 +9,7 @@ class PfedmoeOptions(Options):
     gate_rate_share: float = option(0.01, "The gate's rate, as a share of the others'.", least=0)
     gate_width: int = option(32, "The gate's hidden units.", least=1, below=8193)
     gate_start: float = option(
-        0.85, "Its first weight on the shared expert. The paper's is 0.5.", least=0.01, below=1
+        0.9, "Its first weight on the shared expert. The paper's is 0.5.", least=0.01, below=1
     )
     shared_weight: float | None = option(
         None, "A fixed weight on the shared expert, from 0 to 1, in place of the gate.", least=0
