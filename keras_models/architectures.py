@@ -60,7 +60,9 @@ class ModelSpec:
             plan.require(x, FAMILIES[name.base].takes)
             outputs = families.extractor(x, plan)
         if not self.name.startswith(AS_IS):
-            start = next(initializers)
+            # On pretrained features a usual start gives large, wrong logits, slow to unlearn.
+            quiet = keras.initializers.RandomNormal(stddev=0.002)
+            start = quiet if self.config else next(initializers)
             outputs = keras.layers.Dense(self.classes, kernel_initializer=start, name="head")(
                 outputs
             )

@@ -11,14 +11,15 @@ from pipelines.data.dataset import Dataset
 from support import files, published
 
 _TAKFL = {"distill_epochs": 1, "lambdas": "1,1"}
+_LSS = {"pool_size": 1, "lambda_scale": "none", "optimizer": "sgd"}  # these trace soonest
 RUNS = {
     ("ddome", "images"): {"model": "mlp-8", "common_expert": "./resnet+8px", "top_k": 1},
     ("takfl", "images"): {"prototypes": "mlp-8,./resnet+frozen+8px", **_TAKFL},
-    ("lss", "images"): {"model": "./vit+lora2", "pool_size": 1, "augment": "flip", "optimizer": "sgd"},
+    ("lss", "images"): {"model": "./vit+lora2", "augment": "flip", **_LSS},
     ("pfedmoe", "images"): {"model": "mlp-8", "architectures": "support.own_models:legacy"},
     ("ddome", "text"): {"model": "mlp-8", "encoder": "./bert", "top_k": 1},
     ("takfl", "text"): {"prototypes": "bag-4", **_TAKFL, "lambdas": "1"},
-    ("lss", "text"): {"model": "./bert+lora2", "pool_size": 1, "optimizer": "sgd"},
+    ("lss", "text"): {"model": "./bert+lora2", **_LSS},
     ("pfedmoe", "text"): {"model": "bag-4"},
     ("ddome", "table"): {"model": "support.own_models:Subclassed", "top_k": 1},
     ("takfl", "table"): {"prototypes": "support.own_models:legacy", **_TAKFL, "lambdas": "1"},
@@ -108,6 +109,7 @@ def test_mistakes_are_refused_before_training(refused, reviews, reviews_file, tm
         f"{train} takfl --prototypes ./bert,./other": "different vocabularies",
         f"{train} lss --encoder ./bert --model bag": "Use an mlp",
         f"{train} lss --encoder bert": "never trained",
+        f"{train} ddome --model ./bert+lora --expert_start random": "would stay random",
         f"{train} lss --augment flip": "reads images",
         f"{train} lss --class_weights god=2": "Did you mean 'good'",
     }.items():

@@ -79,6 +79,18 @@ def test_the_content_of_every_file_that_a_stage_reads_counts(stage, name, tmp_pa
     assert changed == [stage]
 
 
+def test_a_folder_of_weights_counts_too_and_a_name_on_the_hub_is_no_path(tmp_path):
+    (tmp_path / "bert").mkdir()
+    (tmp_path / "bert" / "config.json").write_text("first")
+    file = tmp_path / "nightly.toml"
+    (tmp_path / "clinics.csv").write_text("rows")
+    file.write_text(PIPELINE + 'prototypes = "a=./bert+lora:2,hf:org/name"')
+    before = PipelineFile(file)
+    assert before.tables["train"]["prototypes"] == f"a={tmp_path}/bert+lora:2,hf:org/name"
+    (tmp_path / "bert" / "config.json").write_text("second")
+    assert PipelineFile(file).key("train") != before.key("train")
+
+
 @pytest.mark.parametrize("method", ["ddome", "takfl", "lss", "pfedmoe"])
 def test_the_shipped_pipelines_hold_only_known_options(method):
     file = PipelineFile(processes.ROOT / "examples" / "pipelines" / f"{method}.toml")
