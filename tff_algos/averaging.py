@@ -9,6 +9,7 @@ import tensorflow_federated as tff
 
 from keras_models.network import Network, Weights
 from tff_algos import rounds
+from tff_algos.delivery import deliver
 from tff_algos.local_training import Optimizer, Trained
 from tff_algos.method import Method
 from tff_algos.rounds import Client, Process, Report, ServerState, Update
@@ -39,6 +40,10 @@ class AveragingMethod(Method):
 
     @abc.abstractmethod
     def work(self, network: Network, weights: Weights, visit: Visit) -> Worked: ...
+
+    @classmethod
+    def refusal(cls, wish: str, options: Any) -> str | None:
+        return None
 
     def server_optimizer(self) -> Optimizer | None:
         return None
@@ -90,18 +95,20 @@ def build_round(
 
     The round gives the new state, the summed reports, and each client's update and examples.
     """
-    spec = network.weight_spec
+    spec, aggregation = network.weight_spec, training.aggregation
+    aggregation.check_statistics(spec.statistics)
     optimizer = server_optimizer or tff.learning.optimizers.build_sgdm(1.0)
-    model_bytes = rounds.travelling_bytes(spec)
+    traffic = rounds.travelling_bytes(spec), aggregation.upload_bytes(spec[:2])
 
     @tff.tensorflow.computation(spec, tf.int32, rounds.client_spec(network))
     def train(weights: Weights, round_number: tf.Tensor, client: Client) -> Any:
-        done = work(network, weights, training.visit(client, round_number, network.classes))
-        report = Report.of(client, done, model_bytes, model_bytes)
-        return Update.between(weights, done.weights), tf.cast(report.examples, tf.float32), report
+        visit = training.visit(client, round_number, network.classes)
+        done = work(network, weights, visit)
+        update = Update.between(weights, done.weights)
+        sent = deliver(visit, update, Report.of(client, done, *traffic))
+        return sent.value, sent.weight(visit.examples), sent.report
 
-    factory = aggregator or tff.aggregators.MeanFactory(no_nan_division=True)
-    mean = factory.create(*list(train.type_signature.result)[:2])
+    mean = (aggregator or aggregation.mean()).create(*list(train.type_signature.result)[:2])
     start = rounds.build_start(spec, lambda: optimizer.initialize(spec.trainable), {"model": mean})
 
     @tff.tensorflow.computation
@@ -116,7 +123,7 @@ def build_round(
         round_number = tff.federated_broadcast(state.round)
         update, examples, report = tff.federated_map(train, (weights, round_number, cohort))
         averaged = mean.next(state.aggregator["model"], update, examples)
-        total = tff.federated_sum(report)
+        total = aggregation.total(report, *traffic)
         state = tff.federated_map(finalize, (state, averaged.result, averaged.state, total))
         return state, total, update, examples
 

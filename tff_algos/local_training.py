@@ -41,6 +41,7 @@ def train(
     batch_size: int,
     seed: tf.Tensor,
     strategy: tf.distribute.Strategy | None = None,
+    pace: tf.Tensor | None = None,
     optimizer_states: Groups | None = None,
     evaluate_at: Callable[[Groups, tf.Tensor], Groups] = lambda groups, _: groups,
     penalty: Callable[[Groups], tf.Tensor] | None = None,
@@ -53,6 +54,7 @@ def train(
     of every batch, and gradients are summed across devices.
 
     Args:
+        pace: The share of the rows at which each epoch ends. By default all.
         optimizer_states: Those of an earlier call, to continue it. By default they start afresh.
         evaluate_at: From the weights and a step's seed, the point at which `loss` is taken.
         penalty: A function of the weights. It is minimised too, but not reported.
@@ -96,11 +98,14 @@ def train(
 
     @tf.function(autograph=False)
     def run() -> Trained:
-        count = tf.shape(tf.nest.flatten(data)[0])[0]
+        count = rows_held = tf.shape(tf.nest.flatten(data)[0])[0]
+        if pace is not None:
+            count = tf.cast(tf.math.ceil(pace * tf.cast(rows_held, tf.float32)), tf.int32)
 
         def epoch(number: tf.Tensor, copies: list[_Progress]) -> Any:
             epoch_seed = derive_seed(seed, number)
-            order = tf.argsort(tf.random.stateless_uniform([count], epoch_seed), stable=True)
+            draws = tf.random.stateless_uniform([rows_held], epoch_seed)
+            order = tf.argsort(draws, stable=True)[:count]
 
             def batch(start: tf.Tensor, copies: list[_Progress]) -> Any:
                 rows = order[start : start + batch_size]

@@ -90,6 +90,16 @@ class Method(abc.ABC):
         return options
 
     @classmethod
+    def refusal(cls, wish: str, options: Any) -> str | None:
+        """Why the method can't grant this one of `AggregationOptions.asked`, or None if it can."""
+        return "its round has only the plain mean"
+
+    @classmethod
+    def settle_private(cls, options: Any, population: Population) -> Any:
+        """Runs before `settle` in a private run, where no option may depend on clients' rows."""
+        return options
+
+    @classmethod
     def default_model(cls, population: Population) -> str:
         return "mlp"
 

@@ -94,7 +94,10 @@ class Report(NamedTuple):
 
     clients: tf.Tensor
     empty_clients: tf.Tensor
-    examples: tf.Tensor
+    dropped_clients: tf.Tensor
+    stragglers: tf.Tensor
+    rejected_updates: tf.Tensor  # for a NaN or an infinity
+    examples: tf.Tensor  # behind the updates that count
     local_steps: tf.Tensor
     loss_sum: tf.Tensor
     bytes_down: tf.Tensor
@@ -103,10 +106,13 @@ class Report(NamedTuple):
     @classmethod
     def of(cls, client: Client, done: Any, bytes_down: Any, bytes_up: Any) -> "Report":
         """`done` has the client's mean `loss` and its `steps`."""
-        examples = tf.size(client["y"], tf.int64)
+        examples, none = tf.size(client["y"], tf.int64), tf.zeros([], tf.int64)
         return cls(
             clients=tf.ones([], tf.int64),
             empty_clients=tf.cast(tf.equal(examples, 0), tf.int64),
+            dropped_clients=none,
+            stragglers=none,
+            rejected_updates=none,
             examples=examples,
             local_steps=tf.cast(done.steps, tf.int64),
             loss_sum=done.loss * tf.cast(examples, tf.float32),
@@ -118,6 +124,11 @@ class Report(NamedTuple):
         counts = self._asdict()
         loss = tf.math.divide_no_nan(counts.pop("loss_sum"), tf.cast(self.examples, tf.float32))
         return {"loss": loss, **counts}
+
+
+REPORT_SPEC = Report._make(
+    tf.TensorSpec([], tf.float32 if name == "loss_sum" else tf.int64) for name in Report._fields
+)
 
 
 @tff.tensorflow.computation

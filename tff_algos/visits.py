@@ -10,22 +10,28 @@ import tensorflow_federated as tff
 from keras_models import label_shift
 from keras_models.network import Network, Weights, derive_seed
 from tff_algos import local_training
+from tff_algos.aggregation import Aggregation
+from tff_algos.faults import Fate, draw_fate
 from tff_algos.local_training import Groups, Loss, Optimizer, Trained
 from tff_algos.options import LocalOptions
+from tff_algos.round_options import FaultOptions
 from tff_algos.rounds import Client
 
 
 class Training(NamedTuple):
-    """How all clients train."""
+    """How all clients train and fail, and how their updates are combined."""
 
     local: LocalOptions
     seed: int
     strategy: tf.distribute.Strategy | None = None
+    faults: FaultOptions = FaultOptions()
+    aggregation: Aggregation = Aggregation()
 
     def visit(self, client: Client, round_number: Any, classes: int) -> "Visit":
         offset = label_shift.training_offset(client["y"], classes) if self.local.adapt else 0.0
         seed = derive_seed(self.seed, round_number, client["id"])
-        return Visit(self, client, round_number, seed, offset)
+        fate = draw_fate(self.faults, self.seed, round_number, client["id"])
+        return Visit(self, client, round_number, seed, offset, fate)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Visit:
     round: tf.Tensor  # how many rounds came before
     seed: tf.Tensor
     offset: tf.Tensor | float  # what `adapt` adds to the logits
+    fate: Fate
 
     @property
     def examples(self) -> tf.Tensor:
@@ -91,6 +98,7 @@ class Visit:
             batch_size=local.batch_size,
             seed=self.seed,
             strategy=self.training.strategy,
+            pace=self.fate.pace,
             **hooks,
         )
 

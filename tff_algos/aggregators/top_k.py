@@ -59,7 +59,7 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         specs = tf.nest.map_structure(lambda s: tf.TensorSpec([None, *s.shape[1:]], s.dtype), specs)
         merge = tff.tensorflow.computation(_merge, specs, specs)
 
-        nothing = tff.tensorflow.computation(lambda: _no_rows(specs))
+        nothing = tff.tensorflow.computation(lambda: no_rows(specs))
 
         @tff.tensorflow.computation(specs, (value_type, weight_type))
         def accumulate(sums: _Sums, client: Any) -> _Sums:
@@ -84,7 +84,7 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         @tff.tensorflow.computation(value_type, weight_type)
         def scatter(updates: ExpertUpdates, weight: tf.Tensor) -> Any:
             keys, *rows = _weigh(updates, weight)
-            return tuple(_sum_by_key(rows, keys, self._experts))
+            return tuple(sum_by_key(rows, keys, self._experts))
 
         @tff.tensorflow.computation
         def divide(values: Any, weights: tf.Tensor) -> ExpertUpdates:
@@ -110,7 +110,7 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         return tff.templates.AggregationProcess(initialize, next_fn)
 
 
-def _no_rows(specs: Any) -> Any:
+def no_rows(specs: Any) -> Any:
     """Empty tensors of shape [?, ...]. A reduction's zero must have the type of its total."""
 
     def empty(spec: tf.TensorSpec) -> tf.Tensor:
@@ -126,7 +126,7 @@ def _weigh(updates: ExpertUpdates, weight: tf.Tensor) -> _Sums:
     return _Sums(keys, weighted, tf.fill(tf.shape(keys), weight))
 
 
-def _sum_by_key(rows: Any, slots: tf.Tensor, count: Any) -> Any:
+def sum_by_key(rows: Any, slots: tf.Tensor, count: Any) -> Any:
     """Rows whose slot is negative are dropped."""
     return tf.nest.map_structure(lambda t: tf.math.unsorted_segment_sum(t, slots, count), rows)
 
@@ -135,7 +135,7 @@ def _merge(left: _Sums, right: _Sums) -> _Sums:
     keys, values, weights = tf.nest.map_structure(lambda *pair: tf.concat(pair, 0), left, right)
     held = tf.sort(tf.unique(tf.boolean_mask(keys, keys >= 0)).y)
     slots = tf.where(keys >= 0, tf.searchsorted(held, keys), PADDING)
-    return _Sums(held, *_sum_by_key((values, weights), slots, tf.size(held)))
+    return _Sums(held, *sum_by_key((values, weights), slots, tf.size(held)))
 
 
 def _divide(sums: _Sums) -> ExpertUpdates:

@@ -24,6 +24,10 @@ class EnsembleOptions(Options):
 class Ensemble(Method):
     options_class = EnsembleOptions
 
+    @classmethod
+    def refusal(cls, wish: str, options: Any) -> str | None:
+        return "a round has several cohorts, and ε counts one" if wish == "privacy" else None
+
     def build(self) -> Any:
         return FedAvg(self.setting, Options()).process
 

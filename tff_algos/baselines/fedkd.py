@@ -71,3 +71,7 @@ def truncated(tensor: tf.Tensor, energy: Any) -> tuple[tf.Tensor, tf.Tensor]:
 class FedKd(PersonalMethod):
     options_class = FedKdOptions
     form, work_class = BesideShared, MutualWork
+
+    @classmethod
+    def refusal(cls, wish: str, options: Any) -> str | None:
+        return "its clients send low-rank factors" if wish in ("compress", "secure") else None

@@ -16,6 +16,7 @@ from keras_models.inference import Members
 from keras_models.network import Network, Weights, derive_seed, specs_of
 from keras_models.options import Options, option
 from tff_algos import rounds
+from tff_algos.delivery import deliver
 from tff_algos.method import StatefulMethod
 from tff_algos.rounds import Client, Report, ServerState, StatefulOutput, StatefulProcess, Update
 from tff_algos.visits import Training, Visit
@@ -93,7 +94,9 @@ def build_fedmix(
         # Its rows of each label that each expert takes, [classes, experts]
         rows = tf.reduce_sum(tf.one_hot(client["y"], classes), 0)[:, None] * trained.statistics[1]
         sums = (_by_expert(tf.multiply, updates, tf.reduce_sum(rows, axis=0)), rows)
-        return sums, trained.groups["gate"], Report.of(client, trained, size, size)
+        new_gate = trained.groups["gate"]
+        sent = deliver(visit, sums, Report.of(client, trained, size, size), kept=new_gate)
+        return sent.value, rounds.when(sent.counts, new_gate, dict(gate)), sent.report
 
     @tff.tensorflow.computation
     def finalize(state: ServerState, sums: Any) -> ServerState:
@@ -131,6 +134,10 @@ def _by_expert(operation: Any, stacked: Update, numbers: tf.Tensor) -> Update:
 
 class FedMix(StatefulMethod):
     options_class = FedMixOptions
+
+    @classmethod
+    def refusal(cls, wish: str, options: Any) -> str | None:
+        return "its clients also send their label counts, which weigh their updates"
 
     def build(self) -> StatefulProcess:
         setting = self.setting

@@ -55,3 +55,7 @@ class MeansWork(PersonalWork):
 class FedProto(PersonalMethod):
     options_class = FedProtoOptions
     form, work_class = NearestMean, MeansWork
+
+    @classmethod
+    def refusal(cls, wish: str, options: Any) -> str | None:
+        return "its clients send class means, not updates"

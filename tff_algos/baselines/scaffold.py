@@ -14,6 +14,7 @@ from keras_models.network import Network, size_in_bytes
 from keras_models.options import InputError
 from tff_algos import rounds
 from tff_algos.averaging import supervised_work
+from tff_algos.delivery import deliver
 from tff_algos.method import Population, StatefulMethod
 from tff_algos.options import LocalOptions
 from tff_algos.rounds import Client, Report, ServerState, StatefulOutput, StatefulProcess, Update
@@ -42,8 +43,9 @@ def build_scaffold(network: Network, population: int, training: Training) -> Sta
         update = Update.between(weights, done.weights)
         way = tf.cast(done.steps, tf.float32) * training.local.learning_rate
         change = tf.where(way > 0, -flatten(update.trainable) / way - control, 0.0)
-        report = Report.of(client, done, size, size)
-        return update, visit.examples, change, {"control": own["control"] + change}, report
+        sent = deliver(visit, (update, change), Report.of(client, done, size, size))
+        kept = {"control": own["control"] + sent.weight(change)}
+        return sent.value[0], sent.weight(visit.examples), sent.value[1], kept, sent.report
 
     mean = tff.aggregators.MeanFactory(no_nan_division=True).create(
         *list(train.type_signature.result)[:2]
@@ -81,6 +83,10 @@ class Scaffold(StatefulMethod):
         if local.optimizer != "sgd" or local.momentum:
             raise InputError("scaffold holds for plain SGD. Leave out --optimizer and --momentum.")
         return options
+
+    @classmethod
+    def refusal(cls, wish: str, options: Any) -> str | None:
+        return "its clients also send their controls, which the server must sum as they are"
 
     def build(self) -> StatefulProcess:
         setting = self.setting

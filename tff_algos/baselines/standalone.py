@@ -1,6 +1,7 @@
 """Standalone: each client trains its own model, and nothing travels."""
 
 from collections.abc import Collection
+from typing import Any
 
 from keras_models.personal.forms import Alone
 from keras_models.personal.parts import Parts
@@ -18,3 +19,7 @@ class LoneWork(PersonalWork):
 
 class Standalone(PersonalMethod):
     form, work_class = Alone, LoneWork
+
+    @classmethod
+    def refusal(cls, wish: str, options: Any) -> str | None:
+        return "its clients send nothing"

@@ -42,6 +42,10 @@ class PersonalMethod(StatefulMethod):
         return options
 
     @classmethod
+    def refusal(cls, wish: str, options: Any) -> str | None:
+        return None
+
+    @classmethod
     def models(cls, options: Any, model: str) -> list[str]:
         return [*dict.fromkeys([*_names(cls._listed(options, model)), model])]
 

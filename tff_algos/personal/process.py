@@ -10,7 +10,9 @@ from keras_models.network import size_in_bytes
 from keras_models.options import InputError
 from keras_models.personal.parts import Parts, PersonalModel, PersonalModels, client_state
 from tff_algos import rounds
+from tff_algos.delivery import deliver
 from tff_algos.personal.work import PersonalWork
+from tff_algos.round_options import FaultOptions
 from tff_algos.rounds import Client, Report, ServerState, StatefulOutput
 from tff_algos.visits import Training
 
@@ -65,7 +67,9 @@ def _build_round(
     aggregator: tff.aggregators.WeightedAggregationFactory | None,
 ) -> tuple[tff.Computation, tff.Computation]:
     client_spec = rounds.client_spec(models.network)
-    bytes_down = size_in_bytes([part[:2] for part in models.server_spec["shared"].values()])
+    aggregation, parts = training.aggregation, models.server_spec["shared"].values()
+    aggregation.check_statistics([part.statistics for part in parts])
+    bytes_down = size_in_bytes([part[:2] for part in parts])
 
     @tff.tensorflow.computation(models.server_spec, tf.int32, client_spec, models.state_spec)
     def train(server_model: Any, round_number: tf.Tensor, client: Client, state: Any) -> _Result:
@@ -77,13 +81,14 @@ def _build_round(
             return models.pack(done.parts), done._replace(parts=shared)
 
         weights, done = models.switch(train_as, server_model, state)
-        sent = work.upload(dict(server_model["shared"]), done.parts, visit)
-        report = Report.of(client, done, bytes_down, sent.bytes)
-        return _Result(_with_weights(state, weights), sent.value, sent.weight, report)
+        upload = work.upload(dict(server_model["shared"]), done.parts, visit)
+        report = Report.of(client, done, bytes_down, upload.bytes)
+        sent = deliver(visit, upload.value, report, kept=weights)
+        state = _with_weights(state, rounds.when(sent.counts, weights, state["weights"]))
+        return _Result(state, sent.value, sent.weight(upload.weight), sent.report)
 
     result_type = train.type_signature.result
-    factory = aggregator or tff.aggregators.MeanFactory(no_nan_division=True)
-    mean = factory.create(result_type.update, result_type.weight)
+    mean = (aggregator or aggregation.mean()).create(result_type.update, result_type.weight)
     start = rounds.build_start(models.server_spec, lambda: (), {"shared": mean})
 
     @tff.tensorflow.computation
@@ -99,8 +104,8 @@ def _build_round(
         done = tff.federated_map(train, (model, number, cohort, client_states))
         averaged = mean.next(state.aggregator["shared"], done.update, done.weight)
         state = tff.federated_map(finalize, (state, averaged.result, averaged.state))
-        metrics = tff.federated_map(rounds.round_metrics, tff.federated_sum(done.report))
-        return StatefulOutput(state, done.state, metrics)
+        total = aggregation.total(done.report, bytes_down, bytes_down)
+        return StatefulOutput(state, done.state, tff.federated_map(rounds.round_metrics, total))
 
     return start, next_round
 
@@ -113,6 +118,7 @@ def build_personalization(
     `(server model@SERVER, {<id, x, y>}@CLIENTS, {C}@CLIENTS -> {C}@CLIENTS)`
     """
     specs = (rounds.client_spec(models.network), models.state_spec)
+    training = training._replace(faults=FaultOptions())  # no server waits for this work
 
     @tff.tensorflow.computation(models.server_spec, *specs)
     def train(server_model: Any, client: Client, state: Any) -> Any:

@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from keras_models.network import Weights
 from keras_models.personal.parts import Parts
-from tff_algos import rounds
 from tff_algos.local_training import Groups
 from tff_algos.rounds import Update
 from tff_algos.visits import Visit
@@ -43,8 +42,7 @@ class PersonalWork(abc.ABC):
     def upload(self, before: Parts, after: Parts, visit: Visit) -> Upload:
         """Both hold only the shared parts."""
         updates = {name: Update.between(before[name], after[name]) for name in before}
-        size = sum(map(rounds.travelling_bytes, before.values()))
-        return Upload(updates, visit.examples, size)
+        return Upload(updates, visit.examples, visit.training.aggregation.upload_bytes(updates))
 
     def apply(self, shared: Parts, mean: Any) -> Parts:
         return {name: Update(*mean[name]).added_to(part) for name, part in shared.items()}

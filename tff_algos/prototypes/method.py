@@ -76,6 +76,10 @@ class PrototypeMethod(Method):
         return options
 
     @classmethod
+    def refusal(cls, wish: str, options: Any) -> str | None:
+        return None if wish == "clip" else "its server distils from each client's own model"
+
+    @classmethod
     def models(cls, options: Any, model: str) -> list[str]:
         return [Prototype.parse(text).model for text in options.prototypes]
 

@@ -93,7 +93,7 @@ class PrototypeProcess(abc.ABC):
         for name, (_, average) in self._averaging.items():
             own = ServerState(state.round, *(field[name] for field in state[1:]))
             states[name], report, logits, clients = average(own, list(cohorts[name]), self.public)
-            # A client without rows has nothing to teach.
+            # A client without rows, or whose update was left out, has nothing to teach.
             taught = [each for each, examples in clients if examples] or [logits]
             averaged.append(Averaged(states[name].model, logits, np.stack(taught, axis=1)))
             reports.append(report)
@@ -198,11 +198,6 @@ def _joined(states: Mapping[str, ServerState]) -> ServerState:
     return ServerState(next(iter(states.values())).round, model, optimizer, aggregator)
 
 
-_REPORT = rounds.Report(
-    *(tf.TensorSpec([], tf.float32 if "loss" in f else tf.int64) for f in rounds.Report._fields)
-)
-
-
-@tff.federated_computation(rounds.at_clients(_REPORT))
+@tff.federated_computation(rounds.at_clients(rounds.REPORT_SPEC))
 def _total_metrics(reports: Any) -> Any:
     return tff.federated_map(rounds.round_metrics, tff.federated_sum(reports))

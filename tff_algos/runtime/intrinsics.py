@@ -1,6 +1,7 @@
 """TFF's intrinsics. Those on placed values add nodes to a lazy graph, and compute nothing."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +15,8 @@ from tff_algos.runtime.placed import PerClient, Placed, Reduction, Single
 class UnsupportedComputationError(NotImplementedError):
     def __init__(self, what: str) -> None:
         super().__init__(
-            f"fedweave's local runtime can't run {what}. Run this computation on TFF's own "
-            "runtime: leave out use_local_runtime(), or pass --runtime tff."
+            f"fedweave's local runtime can't run {what}. Try TFF's own runtime: leave out "
+            "use_local_runtime(), or pass --runtime tff."
         )
 
 
@@ -79,6 +80,23 @@ def _add(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
 _sum = functools.partial(_reduce, _add, lambda _: 0)
 
 
+def _secure_sum(
+    largest: Callable[[int], int], signature: tff.FunctionType, arguments: Any
+) -> Placed:
+    """A secure sum's arithmetic and its limits. Nothing is encrypted: this is one process."""
+    source, limits = arguments
+
+    def checked(value: Any) -> Any:
+        each = tensors.flatten(limits) if isinstance(limits, tuple) else itertools.repeat(limits)
+        for tensor, limit in zip(tensors.flatten(value), each, strict=False):
+            found, most = tensor.numpy(), largest(int(limit))
+            if found.size and not 0 <= found.min() <= found.max() <= most:
+                raise ValueError(f"A secure sum got a value outside 0 to {most}.")
+        return value
+
+    return _sum(signature, _apply(checked, source))
+
+
 def _weighted_mean(signature: tff.FunctionType, arguments: tuple[Placed, Placed]) -> Placed:
     def scale(operation: Callable[..., tf.Tensor], value: Any, weight: tf.Tensor) -> Any:
         return tensors.map_tensors(lambda t: operation(t, tf.cast(weight, t.dtype)), value)
@@ -135,6 +153,8 @@ _INTRINSICS: dict[str, Callable[[tff.FunctionType, Any], Any]] = {
     "federated_max": functools.partial(_reduce, tf.maximum, lambda dtype: dtype.min),
     "federated_mean": _mean,
     "federated_min": functools.partial(_reduce, tf.minimum, lambda dtype: dtype.max),
+    "federated_secure_sum": functools.partial(_secure_sum, lambda most: most),
+    "federated_secure_sum_bitwidth": functools.partial(_secure_sum, lambda bits: 2**bits - 1),
     "federated_select": _select,
     "federated_sum": _sum,
     "federated_value_at_clients": lambda _, value: Single(lambda: value),

@@ -17,7 +17,7 @@ from keras_models.options import InputError
 from tff_algos.method import Method, Population, Setting, sample
 from tff_algos.methods.ddome import anchors
 from tff_algos.methods.ddome.options import DdomeRunOptions
-from tff_algos.methods.ddome.process import DdomeProcess, build_ddome
+from tff_algos.methods.ddome.process import DdomeProcess, build_process
 from tff_algos.options import LocalOptions
 from tff_algos.rounds import Client
 
@@ -60,6 +60,23 @@ class Ddome(Method):
         return options.settled(adapt=local.adapt, experts=experts, top_k=1 if whole else 2)
 
     @classmethod
+    def refusal(cls, wish: str, options: Any) -> str | None:
+        return None
+
+    @classmethod
+    def settle_private(cls, options: Any, population: Population) -> Any:
+        from_rows = options.anchors == _CLUSTER or (
+            options.anchors in ((), _DATASET) and not population.anchors
+        )
+        if options.anchor_share and from_rows:
+            raise InputError(
+                "A private run can't use anchors that were picked by looking at clients' rows. "
+                "Name them with --anchors, or train without any: --anchor_share 0."
+            )
+        # Anchors are sampled like everyone else, or ε would not hold for them.
+        return dataclasses.replace(options, anchors=options.anchors or _DATASET, anchor_rounds=0)
+
+    @classmethod
     def models(cls, options: Any, model: str) -> list[str]:
         common = options.common_expert or model
         as_is = options.common_expert and is_file(common)
@@ -69,12 +86,12 @@ class Ddome(Method):
         setting = self.setting
         start, seeds = setting.start_model(), itertools.count(setting.training.seed + 1)
         warm = self.options.expert_start == "warm"
-        return build_ddome(
+        return build_process(
             lambda: start if warm else setting.model_spec().build(next(seeds)),
             setting.start_model(self._common),
             setting.server_rows("pretrain")[0],
-            options=self.options,
-            **setting.training._asdict(),
+            self.options,
+            setting.training,
         )
 
     def cohort(self, round_number: int) -> list[int]:

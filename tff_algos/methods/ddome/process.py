@@ -86,8 +86,24 @@ def build_ddome(
         server_inputs: Unlabelled rows, [n, ...], on which those embeddings are standardised.
         sum_factory: Sums gate and expert updates. Clients then upload M experts, not K.
     """
-    local = local or LocalOptions()
-    settled: Any = (options or DdomeOptions()).settled(adapt=local.adapt)
+    training = Training(local or LocalOptions(), seed, strategy)
+    options = options or DdomeOptions()
+    return build_process(
+        model_fn, common_expert, server_inputs, options, training, sum_factory, server_optimizer
+    )
+
+
+def build_process(
+    model_fn: ModelFn,
+    common_expert: Any,
+    server_inputs: Any,
+    options: DdomeOptions,
+    training: Training,
+    sum_factory: SumFactory | None = None,
+    server_optimizer: Optimizer | None = None,
+) -> DdomeProcess:
+    local, seed = training.local, training.seed
+    settled: Any = options.settled(adapt=local.adapt)
     experts = [Network(model_fn()) for _ in range(settled.experts)]
     embedder = routing.embedder(common_expert, experts[0].classes)
     predictor = RoutedExperts(experts[0], embedder, Routing.of(vars(settled)), adapt=local.adapt)
@@ -101,6 +117,6 @@ def build_ddome(
         ClientWork(predictor, settled),
         server_optimizer or tff.learning.optimizers.build_sgdm(1.0),
         sum_factory,
-        Training(local, seed, strategy),
+        training,
     )
     return DdomeProcess(start, next_round, predictor, common, model)

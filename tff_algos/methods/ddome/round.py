@@ -10,9 +10,11 @@ from keras_models import routing
 from keras_models.network import Tensors, Weights, size_in_bytes
 from keras_models.routing import Mixture
 from tff_algos import rounds
-from tff_algos.aggregators.top_k import ExpertUpdates, SumFactory, TopKMeanFactory
+from tff_algos.aggregators.top_k import ExpertUpdates, SumFactory
+from tff_algos.delivery import deliver
 from tff_algos.local_training import Optimizer
 from tff_algos.methods.ddome.client import NOT_AN_ANCHOR, Broadcast, ClientWork, shared_part
+from tff_algos.methods.ddome.means import Means
 from tff_algos.rounds import Client, Report, ServerState, Update
 from tff_algos.visits import Training
 
@@ -26,7 +28,13 @@ def build_round(
     predictor, balanced = work.model, bool(work.options.balance)
     m, k, spec = predictor.experts, predictor.top_k, predictor.parameter_spec.model
     shared_spec, expert_spec = shared_part(spec.gate, spec.trunk), _one_row(spec.experts[:2])
-    shared_bytes, expert_bytes = size_in_bytes(shared_spec), size_in_bytes(expert_spec)
+    aggregation, expert_bytes = training.aggregation, size_in_bytes(expert_spec)
+    aggregation.check_statistics((shared_spec.statistics, expert_spec.statistics))
+    means = Means(aggregation, sum_factory, shared_spec, spec.experts, k)
+    hidden, wide = aggregation.hides_clients, means.wide
+    most_down = size_in_bytes(shared_spec) + m * expert_bytes + 4 * m * balanced
+    most_up = aggregation.upload_bytes(shared_spec)
+    most_up += aggregation.upload_bytes(spec.experts[:2], stacked=True)
     client_spec = {
         **rounds.client_spec(predictor.network),
         "anchor": tf.TensorSpec([], tf.int32),
@@ -42,24 +50,22 @@ def build_round(
         return routing.take(Update(experts.trainable, experts.statistics), key)
 
     @tff.tensorflow.computation
-    def train(given: Any, keys: tf.Tensor, selected: tf.data.Dataset, client: Client) -> Any:
-        held = selected.batch(k, drop_remainder=True).get_single_element()
+    def train(given: Any, keys: tf.Tensor, held: Any, client: Client) -> Any:
+        if hidden:
+            held = routing.take(held, keys)
+        else:
+            held = held.batch(k, drop_remainder=True).get_single_element()
         visit = training.visit(client, given[1], predictor.network.classes)
         result = work.train(given[0], keys, Update(held.trainable, held.statistics), visit)
         used = tf.math.count_nonzero(result.experts.keys >= 0)  # padding is not counted
-        down = shared_bytes + used * expert_bytes + 4 * m * balanced
-        up = shared_bytes + (m if sum_factory else used) * expert_bytes
-        chose = tf.cast(tf.equal(client["anchor"], NOT_AN_ANCHOR) & (visit.examples > 0), tf.int32)
-        load = chose * tf.reduce_sum(tf.one_hot(keys, m, dtype=tf.int32), axis=0)
+        down = most_down if hidden else most_down - (m - used) * expert_bytes
+        up = most_up if wide else most_up - (m - used) * expert_bytes
         report = Report.of(client, result, down, up)
-        return result.shared, result.experts, visit.examples, (report, load)
-
-    as_type, weight_type = tff.types.tensorflow_to_type, tff.TensorType(np.float32)
-    rows_spec = routing.stacked_spec(Weights(*expert_spec, frozen=()), k)
-    updates_spec = ExpertUpdates(tf.TensorSpec([k], tf.int32), Update(*rows_spec[:2]))
-    gate_factory = tff.aggregators.MeanFactory(sum_factory, no_nan_division=True)
-    gate_mean = gate_factory.create(as_type(shared_spec), weight_type)
-    expert_mean = TopKMeanFactory(m, sum_factory).create(as_type(updates_spec), weight_type)
+        sent = deliver(visit, (result.shared, result.experts.values), report)
+        (shared, rows), examples = sent.value, sent.weight(visit.examples)
+        chose = tf.cast(tf.equal(client["anchor"], NOT_AN_ANCHOR) & (examples > 0), tf.int32)
+        load = chose * tf.reduce_sum(tf.one_hot(keys, m, dtype=tf.int32), axis=0)
+        return (shared, result.experts._replace(values=rows), examples), sent.report, load
 
     def initial_moments() -> dict[str, Any]:
         # Each expert has optimizer state of its own, which rests while nobody holds it.
@@ -69,7 +75,7 @@ def build_round(
             "gate": optimizer.initialize(shared_spec.trainable),
         }
 
-    start = rounds.build_start(spec, initial_moments, {"gate": gate_mean, "experts": expert_mean})
+    start = rounds.build_start(spec, initial_moments, means.processes)
 
     @tff.tensorflow.computation
     def finalize(
@@ -95,15 +101,16 @@ def build_round(
         given = Broadcast(model.gate, model.trunk, model.experts.frozen, state.optimizer["demand"])
         given = tff.federated_broadcast(tff.federated_zip((given, state.round)))
         keys = tff.federated_map(choose, (given[0].gate, cohort))
-        last_key = tff.federated_value(np.int32(m - 1), tff.SERVER)
-        held = tff.federated_select(keys, last_key, model.experts, pick)
-        gate, experts, examples, report = tff.federated_map(train, (given, keys, held, cohort))
+        if hidden:  # asking for K experts would tell the server which
+            held = tff.federated_broadcast(tff.federated_map(_without_frozen, model.experts))
+        else:
+            last_key = tff.federated_value(np.int32(m - 1), tff.SERVER)
+            held = tff.federated_select(keys, last_key, model.experts, pick)
+        sent, report, load = tff.federated_map(train, (given, keys, held, cohort))
 
-        gate = gate_mean.next(state.aggregator["gate"], gate, examples)
-        experts = expert_mean.next(state.aggregator["experts"], experts, examples)
-        aggregator = tff.federated_zip({"gate": gate.state, "experts": experts.state})
-        total, load = tff.federated_sum(report)
-        state = tff.federated_map(finalize, (state, gate.result, experts.result, aggregator, load))
+        aggregator, gate, experts, load = means.next(state.aggregator, sent, load)
+        total = aggregation.total(report, most_down, most_up)
+        state = tff.federated_map(finalize, (state, gate, experts, aggregator, load))
         return tff.learning.templates.LearningProcessOutput(
             state, tff.federated_map(_metrics, (total, load))
         )
@@ -112,8 +119,14 @@ def build_round(
 
 
 @tff.tensorflow.computation
+def _without_frozen(experts: Weights) -> Update:
+    return Update(experts.trainable, experts.statistics)
+
+
+@tff.tensorflow.computation
 def _metrics(total: Report, load: tf.Tensor) -> dict[str, tf.Tensor]:
-    """An expert's load is how many ordinary clients chose it. The entropy is of those loads."""
+    """An expert's load is how many ordinary clients chose it, or in a private run how many clients
+    of any kind did, with noise. The entropy is of those loads."""
     shares = _shares(load)
     return {
         **total.metrics(),

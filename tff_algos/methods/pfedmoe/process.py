@@ -71,3 +71,7 @@ class Pfedmoe(PersonalMethod):
 
     def form_settings(self) -> dict[str, Any]:
         return self.options.form_settings()
+
+    @classmethod
+    def refusal(cls, wish: str, options: Any) -> str | None:
+        return "with --sharing none its clients send nothing" if options.sharing == "none" else None

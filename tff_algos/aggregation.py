@@ -1,0 +1,147 @@
+"""From a run's options to the `tff.aggregators` factories that its rounds use."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+import tensorflow_privacy
+from tensorflow_model_optimization.python.core.internal import tensor_encoding
+
+from keras_models.network import size_in_bytes
+from keras_models.options import InputError
+from tff_algos.aggregators.top_k import SumFactory, TopKMeanFactory
+from tff_algos.aggregators.trimmed import TrimmedMeanFactory
+from tff_algos.round_options import AggregationOptions
+from tff_algos.rounds import REPORT_SPEC, Report
+
+_USUAL_TRIM = 0.25
+_LARGEST_ENTRY = 32.0  # of an update that is summed securely without a clip
+_LARGEST_LOSS_SUM = 2.0**22
+_PACKED_BITS = 28  # of an int32, by the library's bit packing
+_LEAST_COMPRESSED = 256  # numbers in a tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Aggregation:
+    """By default the plain mean. A private one needs a settled `noise_multiplier` and clip."""
+
+    options: AggregationOptions = dataclasses.field(default_factory=AggregationOptions)
+    cohort: float = 1.0  # its expected size
+    most_examples: int = 1  # of any client: a secure sum needs a bound
+
+    @property
+    def private(self) -> bool:
+        return self.options.private
+
+    @property
+    def plain_clip(self) -> float | None:
+        """A private aggregator clips by itself."""
+        return None if self.private else self.options.update_clip
+
+    @property
+    def hides_clients(self) -> bool:
+        return self.private or self.options.secure_sum
+
+    def mean(self) -> tff.aggregators.WeightedAggregationFactory:
+        """A private one weighs clients alike, and divides by the expected cohort."""
+        if self.private:
+            return tff.aggregators.as_weighted_aggregator(self.noisy_mean())
+        if self.options.aggregation != "mean":
+            return TrimmedMeanFactory(self._trimmed_share)
+        return tff.aggregators.MeanFactory(*self._sums(stacked=False), no_nan_division=True)
+
+    def expert_mean(self, experts: int) -> tff.aggregators.WeightedAggregationFactory:
+        if self.options.aggregation != "mean":
+            return TrimmedMeanFactory(self._trimmed_share, by_expert=True)
+        return TopKMeanFactory(experts, *self._sums(stacked=True))
+
+    def noisy_mean(self) -> SumFactory:
+        """TFF's `gaussian_fixed`, which by that name can't take a secure sum."""
+        clip, multiplier = self.options.update_clip, self.options.noise_multiplier
+        assert clip and multiplier
+        noisy_sum = tensorflow_privacy.GaussianSumQuery(clip, clip * multiplier)
+        return tff.aggregators.DifferentiallyPrivateFactory(
+            tensorflow_privacy.NormalizedQuery(noisy_sum, float(self.cohort)),
+            tff.aggregators.SecureSumFactory(clip) if self.options.secure_sum else None,
+        )
+
+    def check_statistics(self, statistics: Any) -> None:
+        """`statistics` are those of the weights that travel."""
+        if self.private and tf.nest.flatten(statistics):
+            raise InputError(
+                "A private run can't train batch norm: its statistics describe the clients' rows, "
+                "and noise on them breaks the model. Use group or layer norm, or freeze it."
+            )
+
+    def upload_bytes(self, spec: Any, *, stacked: bool = False) -> int:
+        def size(one: tf.TensorSpec) -> int:
+            if not self._compresses(one, stacked):
+                return size_in_bytes(one)
+            bits = one.shape.num_elements() * self.options.compress_bits
+            return 4 * math.ceil(bits / _PACKED_BITS) + 8  # with its least and greatest number
+
+        return sum(map(size, tf.nest.flatten(spec)))
+
+    def total(self, reports: Any, bytes_down: int, bytes_up: int) -> Any:
+        """The cohort's `Report`. In a private round no client gives one: it is then that of the
+        expected cohort, from these bytes for each client."""
+        if not self.private:
+            return self.sum(reports)
+        expected = {"examples": 1, "bytes_down": bytes_down, "bytes_up": bytes_up}
+
+        @tff.tensorflow.computation
+        def nominal() -> Report:
+            return Report._make(
+                tf.constant(math.ceil(self.cohort * expected.get(name, 0)), spec.dtype)
+                for name, spec in REPORT_SPEC._asdict().items()
+            )
+
+        return tff.federated_eval(nominal, tff.SERVER)
+
+    def sum(self, values: Any) -> Any:
+        """Of a structure of counts and losses at the clients."""
+        if not self.options.secure_sum:
+            return tff.federated_sum(values)
+        specs = tff.types.type_to_tf_tensor_specs(values.type_signature.member)
+        bounds = tff.tensorflow.computation(
+            lambda: [tf.nest.map_structure(lambda s, e=e: _bounds(s)[e], specs) for e in (0, 1)]
+        )
+        lower, upper = tff.federated_eval(bounds, tff.SERVER)
+        return tff.aggregators.secure_quantized_sum(values, lower, upper)
+
+    @property
+    def _trimmed_share(self) -> float:
+        share = self.options.trimmed_share
+        return 0.5 if self.options.aggregation == "median" else _USUAL_TRIM if share is None else share
+
+    def _sums(self, *, stacked: bool) -> tuple[SumFactory | None, SumFactory | None]:
+        """The inner factories, of weighted values and of weights."""
+        if self.options.secure_sum:
+            heaviest, entry = float(self.most_examples), self.options.update_clip or _LARGEST_ENTRY
+            secure = tff.aggregators.SecureSumFactory
+            return secure(heaviest * entry), secure(heaviest, 0.0)
+        if not self.options.compress_bits:
+            return None, None
+        encoders = tensor_encoding.encoders
+
+        def encoder(spec: tf.TensorSpec) -> Any:
+            rounding = encoders.uniform_quantization(self.options.compress_bits)
+            chosen = rounding if self._compresses(spec, stacked) else encoders.identity()
+            return encoders.as_gather_encoder(chosen, spec)
+
+        return tff.aggregators.EncodedSumFactory(encoder), None
+
+    def _compresses(self, spec: tf.TensorSpec, stacked: bool) -> bool:
+        """Only kernels. Rounding a vector saves little, and could make a variance negative."""
+        is_kernel = spec.shape.rank - stacked >= 2 and spec.shape.num_elements() >= _LEAST_COMPRESSED
+        return bool(self.options.compress_bits and is_kernel)
+
+
+def _bounds(spec: tf.TensorSpec) -> tuple[tf.Tensor, tf.Tensor]:
+    """Within these, counts are summed exactly."""
+    if spec.dtype.is_floating:
+        return tf.constant(-_LARGEST_LOSS_SUM), tf.constant(_LARGEST_LOSS_SUM)
+    return tf.zeros([], spec.dtype), tf.constant(np.iinfo(np.int32).max, spec.dtype)

@@ -1,0 +1,79 @@
+"""The trimmed mean and the median, entry by entry (Yin et al. 2018, arXiv:1803.01498)."""
+
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models.merging import flatten, unflatten
+from keras_models.routing import take
+from tff_algos.aggregators.top_k import ExpertUpdates, no_rows
+
+
+class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
+    """For each entry, the mean of the clients' values without the `share` lowest and the `share`
+    highest, rounded down to whole clients. A `share` of 0.5 gives the median.
+
+    A client could lie about its weight, so all with a positive one count alike. The server holds
+    every value at once. With `by_expert` the values are `ExpertUpdates`, and each expert is
+    combined over the clients that held it, as by `TopKMeanFactory`.
+    """
+
+    def __init__(self, share: float, *, by_expert: bool = False) -> None:
+        self._share = share
+        self._by_expert = by_expert
+
+    def create(
+        self, value_type: tff.Type, weight_type: tff.Type
+    ) -> tff.templates.AggregationProcess:
+        like = tff.types.type_to_tf_tensor_specs(value_type)
+
+        @tff.tensorflow.computation(value_type, weight_type)
+        def as_rows(value: Any, weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            keys, each = tf.zeros([1], tf.int32), [value]
+            if self._by_expert:
+                keys, each = value.keys, [take(value.values, at) for at in range(len(value.keys))]
+            counted = (keys >= 0) & (weight > 0)
+            return keys[counted], tf.stack([*map(flatten, each)])[counted]
+
+        specs = tuple(tff.types.type_to_tf_tensor_specs(as_rows.type_signature.result))
+        nothing = tff.tensorflow.computation(lambda: no_rows(specs))
+
+        @tff.tensorflow.computation(specs, specs)
+        def gather(left: Any, right: Any) -> Any:
+            return tuple(tf.concat(pair, 0) for pair in zip(left, right, strict=True))
+
+        @tff.tensorflow.computation(*specs)
+        def combine(keys: tf.Tensor, rows: tf.Tensor) -> Any:
+            if not self._by_expert:
+                return unflatten(self._middle(rows), like)
+            one = tf.nest.map_structure(lambda s: tf.TensorSpec(s.shape[1:]), like.values)
+            held = tf.sort(tf.unique(keys).y)
+            values = tf.map_fn(
+                lambda key: unflatten(self._middle(rows[tf.equal(keys, key)]), one),
+                held,
+                fn_output_signature=one,
+            )
+            return ExpertUpdates(held, values)
+
+        @tff.federated_computation
+        def initialize() -> Any:
+            return tff.federated_value((), tff.SERVER)
+
+        inputs = [tff.FederatedType(one, tff.CLIENTS) for one in (value_type, weight_type)]
+
+        @tff.federated_computation(initialize.type_signature.result, *inputs)
+        def next_fn(state: Any, value: Any, weight: Any) -> Any:
+            rows = tff.federated_map(as_rows, (value, weight))
+            result = tff.federated_aggregate(rows, nothing(), gather, gather, combine)
+            return tff.templates.MeasuredProcessOutput(state, result, initialize())
+
+        return tff.templates.AggregationProcess(initialize, next_fn)
+
+    def _middle(self, rows: tf.Tensor) -> tf.Tensor:
+        """Zeros if there is no row."""
+        count = tf.shape(rows)[0]
+        cut = tf.cast(self._share * tf.cast(count, tf.float64) + 1e-9, tf.int32)
+        cut = tf.minimum(cut, tf.maximum(count - 1, 0) // 2)
+        kept = tf.math.top_k(tf.transpose(rows), count - cut).values[:, cut:]
+        return tf.math.divide_no_nan(tf.reduce_sum(kept, 1), tf.cast(count - 2 * cut, tf.float32))
