@@ -55,7 +55,9 @@ def save(servable: Any, folder: Path, description: dict[str, Any]) -> None:
     _require_standard_ops(servable.functions)
     tf.saved_model.save(servable, str(folder), dict(servable.functions))
     signatures = sorted(servable.functions)
-    folders.write_manifest(folder / EXTRA, "export", {**description, "signatures": signatures})
+    graph = folders.checksums(folder, [folder / "saved_model.pb"])  # its variables have their own
+    manifest = {**description, "signatures": signatures, "sha256": graph}
+    folders.write_manifest(folder / EXTRA, "export", manifest)
     warmup.write(servable.functions, folder)
 
 
@@ -74,7 +76,8 @@ class Export:
     """One version: the one named, or else the highest in the folder."""
 
     def __init__(self, path: Path) -> None:
-        found = [path] if is_export(path) else versions(path)
+        # One whose manifest is damaged must not be passed over for an older one.
+        found = [one for one in (*numbered(path), path) if (one / EXTRA / folders.MANIFEST).exists()]
         if not found:
             state = "holds no export" if path.exists() else "does not exist"
             raise InputError(f"{path} {state}. Pass a folder that `fedweave export` wrote.")
@@ -84,12 +87,7 @@ class Export:
     @functools.cached_property
     def digest(self) -> str:
         """Of the content. It ties a blessing, a pushed copy and their lineage to these bytes."""
-        return folders.sha256_of_json(
-            {
-                str(file.relative_to(self.path)): folders.sha256_of(file)
-                for file in content_files(self.path)
-            }
-        )
+        return folders.sha256_of_json(folders.checksums(self.path, content_files(self.path)))
 
     def load(self) -> Any:
         import tensorflow as tf
@@ -98,6 +96,7 @@ class Export:
         from keras_models.eager import repair_eager_mode
 
         repair_eager_mode()
+        folders.require_intact(self.path, self.manifest.get("sha256", {}))
         try:
             return tf.saved_model.load(str(self.path))
         except (OSError, RuntimeError, IndexError, DecodeError, tf.errors.OpError):

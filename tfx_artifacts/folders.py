@@ -2,13 +2,14 @@
 
 import contextlib
 import fcntl
+import glob
 import hashlib
 import json
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,12 @@ from keras_models.options import InputError
 MANIFEST = "manifest.json"
 VERSIONS = {"dataset": 1, "run": 1, "checkpoint": 1, "export": 1, "demo": 1}
 VERSIONS |= {"blessing": 1, "push": 1, "pipeline": 1}
+VERSIONS |= {"ledger": 1}
 _MADE_BY = {"dataset": "partition", "run": "train", "export": "export"}
+
+
+class NewerFormatError(InputError):
+    """Unlike damage, it is nothing to fall back from or to write over."""
 
 
 def is_vacant(path: Path) -> bool:
@@ -64,10 +70,9 @@ def _draft_of(path: Path) -> Iterator[Path]:
     with _made(path.parent, path):
         try:
             yield draft
-            for written in [draft, *draft.rglob("*")]:
-                _flush(written)
+            flush(draft, *draft.rglob("*"))
             draft.rename(path)
-            _flush(path.parent)
+            flush(path.parent)
         except BaseException:
             _remove(draft)
             raise
@@ -105,9 +110,10 @@ def _made(folder: Path, wanted: Path) -> Iterator[None]:
         raise
 
 
-def remove_drafts(folder: Path) -> None:
-    """Clears what a killed process left in `folder`. The caller must be its only writer."""
-    for draft in folder.glob(".*.partial"):
+def remove_drafts(folder: Path, of: str | None = None) -> None:
+    """Clears what a killed process left in `folder`, or only its drafts `of` one name. The caller
+    must be their only writer."""
+    for draft in folder.glob(f".{glob.escape(of)}.{'?' * 8}.partial" if of else ".*.partial"):
         _remove(draft)
 
 
@@ -118,12 +124,14 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def flush(*paths: Path) -> None:
+    """Waits until these files and folders are on the disk."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -145,8 +153,13 @@ def damaged(path: Path) -> InputError:
 
 
 def write_manifest(folder: Path, kind: str, content: dict[str, Any]) -> None:
+    manifest = {"format": f"fedweave.{kind}", "version": VERSIONS[kind], **content}
     with new_file(folder / MANIFEST) as draft:
-        write_json(draft, {"format": f"fedweave.{kind}", "version": VERSIONS[kind], **content})
+        write_json(draft, {**manifest, "checksum": _checksum(manifest)})
+
+
+def _checksum(manifest: dict[str, Any]) -> str:
+    return sha256_of_json(json.loads(json.dumps(manifest)))
 
 
 def kind_of(folder: Path) -> str | None:
@@ -160,7 +173,7 @@ def kind_of(folder: Path) -> str | None:
 
 def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
     found = kind_of(folder)
-    if found is None and (folder / MANIFEST).exists():
+    if found not in VERSIONS and (folder / MANIFEST).exists():
         raise damaged(folder / MANIFEST)
     if found != kind:
         what = f"is a fedweave {found}, not a {kind}" if found else f"is not a fedweave {kind}"
@@ -169,12 +182,26 @@ def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
         )
         raise InputError(f"{folder} {what if folder.exists() else 'does not exist'}.{advice}")
     manifest: dict[str, Any] = read_json(folder / MANIFEST)
-    if manifest.get("version") not in range(1, VERSIONS[kind] + 1):
-        raise InputError(
-            f"{folder} has {kind} format {manifest.get('version')}, and this fedweave reads up to "
+    version, checksum = manifest.get("version"), manifest.pop("checksum", None)
+    if isinstance(version, int) and version > VERSIONS[kind]:
+        raise NewerFormatError(
+            f"{folder} has {kind} format {version}, and this fedweave reads up to "
             f"{VERSIONS[kind]}. Upgrade fedweave."
         )
+    if version not in range(1, VERSIONS[kind] + 1) or checksum not in (None, _checksum(manifest)):
+        raise damaged(folder / MANIFEST)
     return manifest
+
+
+def checksums(folder: Path, files: Iterable[Path]) -> dict[str, str]:
+    return {str(file.relative_to(folder)): sha256_of(file) for file in sorted(files)}
+
+
+def require_intact(folder: Path, listed: dict[str, str]) -> None:
+    """`listed` is what `checksums` gave."""
+    for name, checksum in listed.items():
+        if not (folder / name).is_file() or sha256_of(folder / name) != checksum:
+            raise damaged(folder / name)
 
 
 def sha256_of(path: Path) -> str:

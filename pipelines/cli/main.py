@@ -1,5 +1,6 @@
 """The program's entry: runs one stage, prints its result, and turns bad input into status 2."""
 
+import errno
 import io
 import json
 import logging
@@ -39,6 +40,9 @@ def main(words: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            then = "continue with --resume" if words[0] == "train" else "try again"
+            return _fail(f"{where}{error.strerror}. Free some space, and {then}.")
         return _fail(
             f"{where}{error.strerror or error}. Check the path, its permissions and free space."
         )

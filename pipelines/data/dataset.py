@@ -50,6 +50,7 @@ class Dataset:
 
     @functools.cached_property
     def clients(self) -> list[dict[str, Any]]:
+        folders.require_intact(self.path, self.manifest.get("sha256", {}))
         return folders.read_json(self.path / CLIENTS_FILE)
 
     def numbers(self, *roles: str) -> list[int]:

@@ -123,6 +123,7 @@ class Job:
         content = [self._classes, fitted, json.loads(roster), [own.checksums for own in written]]
         manifest = {
             "fingerprint": hashlib.sha256(json.dumps(content).encode()).hexdigest(),
+            "sha256": {CLIENTS_FILE: hashlib.sha256(roster).hexdigest()},
             "examples": examples,
             "unused_examples": examples - placed,
             "rejects": len(self._rejects),

@@ -32,10 +32,11 @@ def progress(
             nonlocal validation
             if (score := row.get(f"validation_{metric}")) is not None:
                 validation = f", validation {metric} {score:.1%}"
-            figures = f"loss {row['loss']:.3f}{validation}"
+            loss = f", loss {row['loss']:.3f}" if "loss" in row else ""  # a private run has none
+            figures = f"{loss}{validation}".removeprefix(", ")
             bar.update(task, advance=1, description=figures)
             tenth = row["round"] * 10 // rounds > (row["round"] - 1) * 10 // rounds
             if tenth and not console.is_terminal:
-                _log.info("Round %d of %d: %s", row["round"], rounds, figures)
+                _log.info("Round %d of %d%s", row["round"], rounds, figures and f": {figures}")
 
         yield show

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_models.options import InputError
-from tfx_artifacts import arrays
+from tfx_artifacts import arrays, folders
 
 
 class Entry(NamedTuple):
@@ -34,15 +34,12 @@ class ClientStates:
         """None only for a client that has never had a state."""
         if (entry := self.entries.get(number)) is None:
             return None
-        path = self._folder / entry.file
-        content = path.read_bytes() if path.is_file() else b""
-        if hashlib.sha256(content).hexdigest() != entry.sha256:
-            raise InputError(
-                f"The state of the client {entry.id!r}, {path}, is missing or damaged. Restore it "
-                "from a copy, or remove the run's last checkpoint to go back to the one before."
-            )
-        with np.load(io.BytesIO(content), allow_pickle=False) as file:
+        with np.load(io.BytesIO(self._content(entry)), allow_pickle=False) as file:
             return dict(file)
+
+    def require_intact(self) -> None:
+        for entry in self.entries.values():
+            self._content(entry)
 
     def save(self, number: int, id: str, round_number: int, state: Any) -> None:
         """Threads may save different clients at once."""
@@ -61,13 +58,25 @@ class ClientStates:
         self.entries[number] = entry
         self._uncommitted.add(number)
 
-    def seal(self) -> list[Path]:
-        """The files written since the last call, which are never removed here again."""
-        fresh, self._uncommitted = self._uncommitted, set()
-        return [self._folder / self.entries[number].file for number in fresh]
+    def seal(self) -> None:
+        """Flushes the files written since the last call, which `save` never removes again."""
+        files = [self._folder / self.entries[number].file for number in self._uncommitted]
+        self._uncommitted = set()
+        folders.flush(*files, *{above for file in files for above in file.parents[:3]})
 
     def remove_all_but(self, kept: Iterable[Entry]) -> None:
         names = {entry.file for entry in kept}
         for path in self._folder.glob("*/*.npz"):
             if f"{path.parent.name}/{path.name}" not in names:
                 path.unlink()
+
+    def _content(self, entry: Entry) -> bytes:
+        path = self._folder / entry.file
+        content = path.read_bytes() if path.is_file() else b""
+        if hashlib.sha256(content).hexdigest() != entry.sha256:
+            raise InputError(
+                f"The state of the client {entry.id!r}, {path}, is missing or damaged. Restore it "
+                "from a copy, or go back to before it was written: remove the checkpoints that "
+                "list it, and train with --resume."
+            )
+        return content

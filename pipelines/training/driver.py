@@ -7,23 +7,23 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import tree
-
 from keras_models.inference import Parameters
-from keras_models.options import InputError
 from pipelines.reports.progress import progress
 from pipelines.reports.scores import METRICS
+from pipelines.training import health
 from pipelines.training.client_states import ClientStates
 from pipelines.training.evaluator import Evaluator
 from pipelines.training.feed import Feed
 from pipelines.training.options import TrainOptions
-from pipelines.training.run import Row, Run, Snapshot
+from pipelines.training.privacy.ledger import Ledger
+from pipelines.training.run import Checkpoint, Row, Run, Snapshot
 from tff_algos.method import Cohort, Method
+from tff_algos.rounds import Report
 from tfx_artifacts import arrays
 
 _MOST_UNSAVED_SECONDS = 60
 _SCORED = ("validation_", "global_test_")  # columns that only some rounds fill
+_UNREPORTED = {"loss", *Report._fields} - {"bytes_down", "bytes_up"}  # by a private run's clients
 _log = logging.getLogger("fedweave")
 
 
@@ -37,19 +37,21 @@ class Driver:
         self._options = options
         self._first_visit_bytes = method.first_visit_bytes()
         self._states = ClientStates(Path(), {})  # none, until a run is given
+        self._ledger: Ledger | None = None
         self._advised: set[str] = set()
 
     def first_row(self, state: Any) -> Row:
         return {"round": 0, "loss": None, **self._scores(state), "bytes_down": 0, "bytes_up": 0}
 
-    def finish(self, run: Run) -> None:
-        """Trains from the run's last checkpoint to its last round."""
-        options, method = self._options, self._method
-        checkpoint = run.last_checkpoint()
-        if checkpoint.round < options.rounds:
+    def finish(self, run: Run, checkpoint: Checkpoint, ledger: Ledger | None) -> None:
+        """Trains from that checkpoint to the run's last round. A private run has a `ledger`."""
+        options, method, self._ledger = self._options, self._method, ledger
+        rounds = run.manifest["options"]["rounds"]
+        run.discard_after(checkpoint)
+        if checkpoint.round < rounds:
             run.summary_file.unlink(missing_ok=True)
         history, self._states = checkpoint.history, checkpoint.client_states
-        if checkpoint.round < options.rounds and checkpoint.round % options.validate_every:
+        if checkpoint.round < rounds and checkpoint.round % options.validate_every:
             # It was scored only for being the last, which it no longer is.
             history[-1] = {k: None if k.startswith(_SCORED) else v for k, v in history[-1].items()}
         run.write_metrics(history)
@@ -57,11 +59,11 @@ class Driver:
         visited = {client for past in range(1, len(history)) for client in method.cohort(past)}
         saved_at = time.monotonic()
         with progress(
-            str(options.method), checkpoint.round, options.rounds, options.metric
+            str(options.method), checkpoint.round, rounds, options.metric
         ) as show:
-            for number in range(len(history), options.rounds + 1):
+            for number in range(len(history), rounds + 1):
                 state, row = self._round(state, number, visited)
-                last, due = number == options.rounds, number % options.validate_every == 0
+                last, due = number == rounds, number % options.validate_every == 0
                 if last or (due and self._evaluator.validation_rows):
                     everyone = list(method.setting.population.ids)
                     method.before_evaluation(
@@ -70,23 +72,30 @@ class Driver:
                 if last or due:
                     row.update(self._scores(state))
                 history.append(row)
+                health.require_progress(history, last=last)
                 overdue = time.monotonic() - saved_at > _MOST_UNSAVED_SECONDS
-                if last or overdue or number % options.checkpoint_every == 0:
-                    _require_finite(state, number)
+                best = due and run.best_round(history) == number
+                if last or overdue or best or number % options.checkpoint_every == 0:
+                    health.require_finite(state, number)
                     run.commit(state, history, self._states)
                     saved_at = time.monotonic()
                     self._advise(history)
                 show(row)
 
     def _round(self, state: Any, number: int, visited: set[int]) -> tuple[Any, Row]:
-        started = time.perf_counter()
-        members = self._method.cohort(number)
+        started, ledger = time.perf_counter(), self._ledger
+        everyone = self._method.setting.population.ids
+        members = ledger.cohort([*everyone]) if ledger else self._method.cohort(number)
         state, metrics = self._method.round(state, self._cohort(members, number))
         seconds = time.perf_counter() - started
-        _require_finite(metrics, number)
+        health.require_finite(metrics, number)
         row = {"round": number, **{name: value.item() for name, value in metrics.items()}}
-        row["bytes_down"] += len(set(members) - visited) * self._first_visit_bytes
+        newcomers: float = len(set(members) - visited)
         visited.update(members)
+        if ledger:  # what the round gave is noisy or expected, and nothing here may be more exact
+            row = {name: value for name, value in row.items() if name not in _UNREPORTED}
+            newcomers = len(everyone) * ledger.rate * (1 - ledger.rate) ** (number - 1)
+        row["bytes_down"] += round(newcomers * self._first_visit_bytes)
         return state, {**row, "seconds": round(seconds, 6)}
 
     def _cohort(self, members: Sequence[int], round_number: int) -> Cohort:
@@ -96,7 +105,7 @@ class Driver:
             return states.load(number) or method.new_client_state(number)
 
         def keep(position: int, state: Any) -> None:
-            _require_finite(state, round_number)
+            health.require_finite(state, round_number)
             number = members[position]
             states.save(number, method.setting.population.ids[number], round_number, state)
 
@@ -107,7 +116,7 @@ class Driver:
         )
 
     def _advise(self, history: list[Row]) -> None:
-        for advice in self._method.advice(history):
+        for advice in (*health.advice(history), *self._method.advice(history)):
             if advice not in self._advised:
                 _log.warning("Round %d: %s", len(history) - 1, advice)
                 self._advised.add(advice)
@@ -120,11 +129,3 @@ class Driver:
         if self._options.test_by_round:
             row["global_test_accuracy"] = self._evaluator.score("global_test", snapshot)["accuracy"]
         return row
-
-
-def _require_finite(values: Any, number: int) -> None:
-    if not all(np.isfinite(array).all() for array in tree.flatten(values)):
-        raise InputError(
-            f"Training diverged by round {number}. Start a new run with a lower --learning_rate "
-            "(or any rate of the method's own). This one keeps its last good checkpoint."
-        )

@@ -10,6 +10,8 @@ from keras_models.architectures import check_name
 from keras_models.options import InputError, deal_options
 from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.training.options import TrainOptions
+from pipelines.training.privacy.blinded import BlindedDataset
+from pipelines.training.privacy.settling import settled
 from pipelines.training.registry import METHODS, load_method
 from pipelines.training.start import model_of
 from tff_algos.method import Method, Population
@@ -21,6 +23,7 @@ class Job:
     """Options that are checked against each other and the data, with every default filled in."""
 
     method_class: type[Method]
+    dataset: Dataset  # as this job may know it
     population: Population
     model: str
     train: TrainOptions
@@ -47,14 +50,22 @@ class Job:
             )
         if train.public_data and not method_class.takes_public_data:
             raise InputError(f"{train.method} does not distil. Leave out --public_data.")
+        for wish, flag in train.asked().items():
+            if reason := method_class.refusal(wish, own):
+                raise InputError(f"{train.method} can't take {flag}: {reason}. Leave it out.")
+        if train.private:
+            dataset = BlindedDataset(dataset)
+            train = settled(train, len(dataset.numbers("anchor", "train")))
         population = _population(dataset, train)
+        if train.private:
+            own = method_class.settle_private(own, population)
         model = check_name(
             train.model
             or (model_of(train.init) if train.init else method_class.default_model(population))
         )
         train = dataclasses.replace(train, model=model)
         own = method_class.settle(own, population, local, model)
-        return cls(method_class, population, model, train, local, own)
+        return cls(method_class, dataset, population, model, train, local, own)
 
     def flat(self) -> dict[str, Any]:
         """As a run stores them."""
@@ -64,6 +75,8 @@ class Job:
 def _population(dataset: Dataset, options: TrainOptions) -> Population:
     counts, anchors = dataset.label_counts(), dataset.numbers("anchor")
     held = [np.array(dataset.clients[anchor]["label_counts"])[counts > 0] for anchor in anchors]
+    if options.private:  # then the scheme must tell, not the anchors' rows
+        held = [np.array(bool(dataset.manifest["options"]["domains"]))]
     clients = {number: dataset.clients[number] for number in dataset.numbers("anchor", "train")}
     pools = {name for name in SERVER_POOLS if dataset.pools[name]["examples"]}
     return Population(

@@ -3,6 +3,7 @@ from typing import Literal
 
 from keras_models.options import InputError, Options, option
 from pipelines.training.registry import METHODS
+from tff_algos.round_options import AggregationOptions, FaultOptions
 
 Metric = Literal["accuracy", "balanced_accuracy", "macro_f1", "auc"]
 
@@ -15,7 +16,7 @@ class RuntimeOptions(Options):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainOptions(RuntimeOptions):
+class _RunOptions(RuntimeOptions):
     method: str | None = option(None, f"One of: {', '.join(METHODS)}.")
     model: str | None = option(
         None, "mlp (the default), cnn, either with other widths (mlp-64-32), or a .keras file."
@@ -43,12 +44,23 @@ class TrainOptions(RuntimeOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainOptions(AggregationOptions, FaultOptions, _RunOptions):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.secure_sum and self.runtime == "tff":
+            raise InputError("TFF's own runtime has no secure sum. Leave out --runtime.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class EvaluateOptions(RuntimeOptions):
     target_accuracy: float | None = option(
         None, "Report the rounds, steps, time and traffic that reaching this took.", least=0
     )
     diagnostics: bool = option(
         False, "Add the sharpness, and the loss along the line between two clients' models."
+    )
+    exact: bool = option(
+        False, "Of a private run: score clients without noise. ε does not cover it. Saves nothing."
     )
 
     def __post_init__(self) -> None:

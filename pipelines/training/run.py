@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import dataclasses
-import fcntl
 import json
 import logging
 import os
@@ -16,11 +15,12 @@ from typing import Any, NamedTuple
 from keras_models.options import InputError
 from pipelines.data.dataset import Dataset
 from pipelines.training.client_states import ClientStates, Entry
+from pipelines.training.privacy.ledger import Ledger, is_private
 from tfx_artifacts import arrays, folders
 
 Row = dict[str, Any]
 _CLIENTS, _CLIENT_LIST = "clients", "clients.json"
-_KEPT_CHECKPOINTS = 2  # and round 0's
+_KEPT_CHECKPOINTS = 2  # beside round 0's and the best
 _log = logging.getLogger("fedweave")
 
 
@@ -51,41 +51,41 @@ class Run:
         self.fixed_file = path / "fixed.npz"
         self.summary_file = path / "summary.json"
         self._checkpoints = path / "checkpoints"
+        self._damaged: set[Path] = set()  # the checkpoints that the user has been told of
         self._peak = 0  # megabytes, over every process that has trained this run
 
     @classmethod
     def create(
-        cls, path: Path, manifest: dict[str, Any], *, start: Any, fixed: Any, state: Any, row: Row
+        cls, path: Path, manifest: dict[str, Any], *, start: Any, fixed: Any, state: Any, row: Row, clients: int
     ) -> "Run":
         with folders.new_folder(path) as draft:
             folders.write_manifest(draft, "run", manifest)
             run = cls(draft)
             arrays.save(run.start_file, start)
             arrays.save(run.fixed_file, fixed)
+            run.amend({"sha256": folders.checksums(draft, draft.glob("*.npz"))})
+            if is_private(manifest["options"]):
+                Ledger.create(draft, clients)
             run.commit(state, [row], ClientStates(draft / _CLIENTS, {}))
         return cls(path)
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
-        """Makes this process the only writer. The kernel lets go when it dies."""
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"Another process is writing {self.path}. Wait for it, or stop it."
-                ) from None
+        """Makes this process the only writer."""
+        with folders.locked(self.path):
+            self.manifest = folders.read_manifest(self.path, "run")  # as the last writer left it
             folders.remove_drafts(self.path)
             folders.remove_drafts(self._checkpoints)
             yield
-        finally:
-            os.close(descriptor)
 
     def amend(self, changes: dict[str, Any]) -> None:
         self.manifest = {**self.manifest, **changes}
-        with folders.new_file(self.path / folders.MANIFEST) as draft:
-            folders.write_json(draft, self.manifest)
+        folders.write_manifest(self.path, "run", self.manifest)
+
+    def ledger(self) -> Ledger | None:
+        """A private run's."""
+        options = self.manifest["options"]
+        return Ledger(self.path, options) if is_private(options) else None
 
     def dataset(self) -> Dataset:
         """Looks beside the run first, so that the two can be moved together."""
@@ -105,48 +105,76 @@ class Run:
         peak = self._peak = max(
             self._peak, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
         )
-        shutil.rmtree(folder, ignore_errors=True)  # only a damaged one can be in the way
         with folders.new_folder(folder) as draft:
             arrays.save(draft / "state.npz", state)
             self._write_history(draft / "metrics.csv", history)
             if states.entries:
-                written = states.seal()
-                for path in {
-                    *written,
-                    *(p.parent for p in written),
-                    self.path / _CLIENTS,
-                    self.path,
-                }:
-                    folders._flush(path)
+                states.seal()
                 (draft / _CLIENT_LIST).write_text(json.dumps(sorted(states.entries.items())))
-            checksums = {file.name: folders.sha256_of(file) for file in sorted(draft.iterdir())}
+            checksums = folders.checksums(draft, draft.iterdir())
             folders.write_manifest(
                 draft, "checkpoint", {"sha256": checksums, "peak_megabytes": peak}
             )
-        earlier = [old for old in self._checkpoint_folders() if old <= folder]
-        for old in earlier[1:-_KEPT_CHECKPOINTS]:
-            shutil.rmtree(old)
+        # The last row's figures go if more rounds are asked for, so the best before it stays too.
+        best = {self.best_round(history), self.best_round(history[:-1])}
+        for old in self._checkpoint_folders()[1:-_KEPT_CHECKPOINTS]:
+            if int(old.name) not in best:
+                shutil.rmtree(old)
         with contextlib.suppress(InputError):  # a list that can't be read may yet be restored
             lists = [_listed(kept).values() for kept in self._checkpoint_folders()]
             states.remove_all_but(entry for own in lists for entry in own)
         self.write_metrics(history)
 
+    def best_round(self, history: list[Row]) -> int | None:
+        """On validation data. Of equals, the first."""
+        column = f"validation_{self.manifest['options']['metric']}"
+        validated = [row for row in history if row.get(column) is not None]
+        return max(validated, key=lambda row: row[column])["round"] if validated else None
+
     def first_checkpoint(self) -> Checkpoint:
-        return _read_checkpoint(self._checkpoints / f"{0:07}")
+        return self._checkpoint(0)
 
     def last_checkpoint(self) -> Checkpoint:
         """The newest one that is whole."""
-        for folder in reversed(self._checkpoint_folders()[1:]):
-            try:
-                found = _read_checkpoint(folder)
-                self._peak = max(self._peak, found.peak_megabytes or 0)
-                return found
-            except InputError:
-                _log.warning("%s is damaged. Using the checkpoint before it.", folder)
-        return self.first_checkpoint()
+        return next(self._whole_checkpoints(), None) or self.first_checkpoint()
+
+    def best_checkpoint(self) -> Checkpoint:
+        best = self.best_round(self.last_checkpoint().history)
+        if best is None:
+            raise InputError(f"{self.path} has no figure on validation data. Leave out --best.")
+        return self._checkpoint(best)
+
+    def checkpoint_to_resume(self) -> Checkpoint:
+        """As `last_checkpoint`, but with every client's file checked too.
+
+        Such a file may belong to all checkpoints, and going back so far is the user's choice.
+        """
+        self.require_intact()
+        self.first_checkpoint()  # which the summary will need
+        whole = self._whole_checkpoints()
+        last = next(whole)
+        try:
+            last.client_states.require_intact()
+            return last
+        except InputError:
+            before = next(whole)  # there is one, since round 0 has no client's state
+        before.client_states.require_intact()
+        _log.warning("A client's state of round %d is damaged. Using round %d.", last.round, before.round)
+        return before
+
+    def discard_after(self, checkpoint: Checkpoint) -> None:
+        """Later ones are damaged, and would pass for the newest or count among those kept."""
+        for folder in reversed(self._checkpoint_folders()):
+            if int(folder.name) > checkpoint.round:
+                shutil.rmtree(folder)
+
+    def require_intact(self) -> None:
+        """Of the files that no round changes."""
+        folders.require_intact(self.path, self.manifest.get("sha256", {}))
 
     def parameters(self, checkpoint: Checkpoint, spec: Any) -> Any:
         """A predictor's `Parameters`, in the shape of its `parameter_spec`."""
+        self.require_intact()
         model = arrays.load(checkpoint.state_file, {"model": spec.model})["model"]
         return spec._replace(model=model, fixed=arrays.load(self.fixed_file, spec.fixed))
 
@@ -154,6 +182,8 @@ class Run:
         return Snapshot(self.parameters(checkpoint, spec), checkpoint.client_states)
 
     def write_metrics(self, history: list[Row]) -> None:
+        if is_private(self.manifest["options"]):  # a round's time tells how many clients it had
+            history = [{k: v for k, v in row.items() if k != "seconds"} for row in history]
         with folders.new_file(self.path / "metrics.csv") as draft:
             self._write_history(draft, history)
 
@@ -161,8 +191,27 @@ class Run:
         with folders.new_file(self.summary_file) as draft:
             folders.write_json(draft, summary)
 
+    def _checkpoint(self, number: int) -> Checkpoint:
+        return _read_checkpoint(self._checkpoints / f"{number:07}")
+
+    def _whole_checkpoints(self) -> Iterator[Checkpoint]:
+        """Newest first."""
+        for folder in reversed(self._checkpoint_folders()):
+            try:
+                found = _read_checkpoint(folder)
+            except folders.NewerFormatError:
+                raise
+            except InputError:
+                if folder not in self._damaged:
+                    _log.warning("%s is damaged. Passing over it.", folder)
+                self._damaged.add(folder)
+            else:
+                self._peak = max(self._peak, found.peak_megabytes or 0)
+                yield found
+
     def _checkpoint_folders(self) -> list[Path]:
-        return sorted(self._checkpoints.glob("[0-9]*"))
+        found = [path for path in self._checkpoints.glob("[0-9]*") if path.name.isdecimal()]
+        return sorted(found, key=lambda path: int(path.name))
 
     @staticmethod
     def _write_history(path: Path, history: list[Row]) -> None:
@@ -182,9 +231,7 @@ def link_to(dataset: Dataset, run: Path) -> dict[str, str]:
 
 def _read_checkpoint(folder: Path) -> Checkpoint:
     manifest = folders.read_manifest(folder, "checkpoint")
-    for name, checksum in manifest["sha256"].items():
-        if not (folder / name).is_file() or folders.sha256_of(folder / name) != checksum:
-            raise folders.damaged(folder / name)
+    folders.require_intact(folder, manifest["sha256"])
     with (folder / "metrics.csv").open(newline="") as file:
         history = [
             {name: _number(cell) for name, cell in row.items()} for row in csv.DictReader(file)

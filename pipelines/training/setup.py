@@ -13,6 +13,7 @@ from pipelines.training.feed import Feed
 from pipelines.training.job import Job
 from pipelines.training.run import Run
 from pipelines.training.start import Start, make_starts
+from tff_algos.aggregation import Aggregation
 from tff_algos.method import Method, Setting
 from tff_algos.visits import Training
 from tfx_artifacts import arrays
@@ -37,6 +38,9 @@ def set_up(dataset: Dataset, job: Job, run: Run | None) -> tuple[Feed, Method]:
     starts = (
         _stored_starts(run, names, feed) if run else make_starts(names, feed, options, strategy)
     )
+    sizes = job.population.sizes.values()
+    cohort = min(options.clients_per_round, len(sizes))
+    aggregation = Aggregation(options, cohort, max(*sizes, 1))
     setting = Setting(
         population=job.population,
         model=job.model,
@@ -46,7 +50,7 @@ def set_up(dataset: Dataset, job: Job, run: Run | None) -> tuple[Feed, Method]:
         client_rows=feed.read,
         metric=options.metric,
         clients_per_round=options.clients_per_round,
-        training=Training(job.local, options.seed, strategy),
+        training=Training(job.local, options.seed, strategy, options, aggregation),
     )
     return feed, job.method_class(setting, job.own)
 
@@ -60,6 +64,8 @@ def announce(job: Job, method: Method) -> None:
         if value != getattr(type(job.own), name)
     )
     _log.info("Training %s%s on %s.", job.train.method, f" ({own})" if own else "", used)
+    if job.train.secure_sum:
+        _log.info("In this simulation a secure sum is the right arithmetic, not cryptography.")
 
 
 def _stored_starts(run: Run, names: list[str], feed: Feed) -> dict[str, Start]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
@@ -9,18 +10,23 @@ from typing import Any
 
 from keras_models.options import InputError, deal_options
 from pipelines.data.dataset import SERVER_POOLS, Dataset
-from pipelines.training import devices
+from pipelines.training import devices, resuming
 from pipelines.training.diagnostics import diagnose
 from pipelines.training.driver import Driver
 from pipelines.training.evaluator import Evaluator, evaluator_for
 from pipelines.training.feed import Feed
 from pipelines.training.job import Job
-from pipelines.training.options import FREE_ON_RESUME, EvaluateOptions
+from pipelines.training.options import EvaluateOptions
+from pipelines.training.privacy.blinded import BlindedDataset
+from pipelines.training.privacy.evaluator import PrivateEvaluator
+from pipelines.training.privacy.ledger import Ledger
 from pipelines.training.run import Run, link_to
 from pipelines.training.setup import announce, set_up
 from pipelines.training.summary import cost_of_reaching, summarize
 from tff_algos.method import Method
 from tfx_artifacts import folders
+
+_log = logging.getLogger("fedweave")
 
 
 def train(
@@ -46,24 +52,29 @@ def trained(
         options = {**options, "public_data": Path(options["public_data"]).resolve()}
     with contextlib.ExitStack() as stack:
         run = _existing_run(path, resume)
-        if run:
-            stack.enter_context(run.lock())
-            options = {**run.manifest["options"], **options}
-            _require_same(run, {"method": options["method"]})
-        job = Job.of(dataset, options)
-        if run:
-            _require_resumable(run, dataset, job)
+        # A new run takes this empty folder's place. Until then its lock keeps a second one out.
+        stack.enter_context(run.lock() if run else folders.locked(path))
+        job = Job.of(dataset, resuming.options_of(run, options) if run else options)
+        checkpoint = resuming.resumable(run, job) if run else None
         stack.enter_context(devices.open_runtime(job.train))
-        feed, method = set_up(dataset, job, run)
+        feed, method = set_up(job.dataset, job, run)
         evaluator = evaluator_for(feed, method.predictor_spec())
+        if job.train.private:
+            evaluator = PrivateEvaluator(feed, evaluator)
         driver = Driver(method, feed, evaluator, job.train)
         if run:
             run.amend({"options": job.flat(), "dataset": link_to(dataset, path)})
+            resuming.warn_of_another_machine(run, devices.describe(method.setting.training.strategy))
         else:
-            run = _create_run(path, dataset, job, method, evaluator, driver)
+            folders.remove_drafts(path.resolve().parent, of=path.resolve().name)
+            run = _create_run(path, job, method, evaluator, driver)
             stack.enter_context(run.lock())
+        checkpoint, ledger = checkpoint or run.last_checkpoint(), run.ledger()
         announce(job, method)
-        driver.finish(run)
+        if ledger and isinstance(evaluator, PrivateEvaluator):
+            evaluator.ledger = ledger
+            _fit_to_budget(run, ledger, checkpoint.round)
+        driver.finish(run, checkpoint, ledger)
         yield run, evaluator
 
 
@@ -72,65 +83,58 @@ def evaluate(run: str | PathLike[str], **options: Any) -> dict[str, Any]:
     (settings,) = deal_options(options, EvaluateOptions)
     found = Run(Path(run))
     with found.lock(), devices.open_runtime(settings):
-        feed, asked = Feed(found.dataset(), settings.cache_megabytes), {}
+        dataset, ledger = found.dataset(), found.ledger()
+        if ledger and settings.diagnostics and not settings.exact:
+            raise InputError("--diagnostics reads clients' rows without noise. Pass --exact too.")
+        feed = Feed(BlindedDataset(dataset) if ledger else dataset, settings.cache_megabytes)
+        evaluator, asked = evaluator_for(feed, found.manifest["predictor"]), {}
+        if ledger and not settings.exact:
+            evaluator = PrivateEvaluator(feed, evaluator)
+            evaluator.ledger = ledger
         if settings.target_accuracy is not None:
             history = found.last_checkpoint().history
             asked["target"] = cost_of_reaching(history, settings.target_accuracy)
         if settings.diagnostics:
             asked["diagnostics"] = diagnose(found, feed.dataset)
-        summary = {**summarize(found, evaluator_for(feed, found.manifest["predictor"])), **asked}
-        found.write_summary(summary)
+        summary = {**summarize(found, evaluator), **asked}
+        if ledger and settings.exact:
+            summary["privacy"]["exact"] = True
+        else:
+            found.write_summary(summary)
         return summary
 
 
 def _existing_run(path: Path, resume: bool) -> Run | None:
-    is_run = folders.kind_of(path) == "run"
-    if is_run and resume:
+    if resume and (path / folders.MANIFEST).exists() and (path / "checkpoints").exists():
         return Run(path)
-    if is_run:
+    if folders.kind_of(path) == "run":
         folders.require_vacant(path, "Pass --resume to continue it, or choose another --out.")
     folders.require_new_folder(path)
     return None
 
 
-def _require_same(run: Run, options: dict[str, Any]) -> None:
-    stored = run.manifest["options"]
-    changes = [
-        f"{name} is {stored[name]} there and {value} here"
-        for name, value in options.items()
-        if name not in FREE_ON_RESUME and stored.get(name, value) != value
-    ]
-    if changes:
-        raise InputError(
-            f"Can't resume {run.path}: {'; '.join(changes)}. Match it, or choose another --out."
+def _fit_to_budget(run: Run, ledger: Ledger, done: int) -> None:
+    options = run.manifest["options"]
+    _log.info(
+        "Each client's update is clipped to %g, and the noise multiplier is %g.",
+        options["update_clip"],
+        options["noise_multiplier"],
+    )
+    if (last := done + ledger.affordable(options["rounds"] - done)) < options["rounds"]:
+        _log.warning(
+            "ε = %g lasts until round %d of %d, as repeated rounds count too. A higher --epsilon "
+            "allows more.",
+            options["epsilon"],
+            last,
+            options["rounds"],
         )
-
-
-def _require_resumable(run: Run, dataset: Dataset, job: Job) -> None:
-    if dataset.manifest["fingerprint"] != run.manifest["dataset"]["fingerprint"]:
-        raise InputError(
-            f"Can't resume {run.path}: it was trained on other data, "
-            f"{run.manifest['dataset']['path']}. Pass that dataset, or choose another --out."
-        )
-    _require_same(run, job.flat())
-    if _public_checksum(job) != run.manifest["public_data_sha256"]:
-        raise InputError(
-            f"Can't resume {run.path}: {job.train.public_data} has changed. Restore it."
-        )
-    if (done := run.last_checkpoint().round) > job.train.rounds:
-        raise InputError(
-            f"{run.path} has done {done} rounds already. Pass --rounds {done} or more."
-        )
-
-
-def _public_checksum(job: Job) -> str | None:
-    return folders.sha256_of(Path(job.train.public_data)) if job.train.public_data else None
+        run.amend({"options": {**options, "rounds": last}})
 
 
 def _create_run(
-    path: Path, dataset: Dataset, job: Job, method: Method, evaluator: Evaluator, driver: Driver
+    path: Path, job: Job, method: Method, evaluator: Evaluator, driver: Driver
 ) -> Run:
-    protocols = evaluator.protocols()
+    dataset, protocols = job.dataset, evaluator.protocols()
     if not protocols:
         raise InputError(f"{dataset.path} has no rows to test on. Partition it into fewer clients.")
     if job.train.test_by_round and "global_test" not in protocols:
@@ -146,11 +150,11 @@ def _create_run(
             key: dataset.manifest[key] for key in ("label", "classes", "features", "decimal_commas")
         },
         "server_examples": sum(dataset.pools[name]["examples"] for name in SERVER_POOLS),
-        "public_data_sha256": _public_checksum(job),
+        "public_data_sha256": resuming.public_checksum(job),
         "environment": devices.describe(method.setting.training.strategy),
     }
     state, fixed = method.initialize(), method.fixed_parameters()
     row = driver.first_row(state)
     return Run.create(
-        path, manifest, start=method.setting.starts, fixed=fixed, state=state, row=row
+        path, manifest, start=method.setting.starts, fixed=fixed, state=state, row=row, clients=len(job.population.ids)
     )

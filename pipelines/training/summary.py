@@ -20,8 +20,7 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
     initial = evaluator.score(protocol, run.snapshot(run.first_checkpoint(), spec))
 
     history, metric = checkpoint.history, manifest["options"]["metric"]
-    column = f"validation_{metric}"
-    validated = [row for row in history if row.get(column) is not None]
+    ledger = run.ledger()  # only now, since scoring is charged
     seconds = [row["seconds"] for row in history[1:]]
     return {
         "format": "fedweave.summary",
@@ -39,12 +38,14 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
             if name not in ("confusion", "prototypes")
         },
         "metric": metric,
-        "best_round": max(validated, key=lambda row: row[column])["round"] if validated else None,
+        "best_round": run.best_round(history),
         **_totals(history),
         **_expert_load(history),
+        **({} if ledger else _faults(history)),
+        "privacy": ledger.statement() if ledger else None,
         "peak_megabytes": checkpoint.peak_megabytes,
         "seconds_per_round": statistics.median(seconds) if seconds else 0.0,
-        "weights_sha256": _weights_sha256(snapshot),
+        "weights_sha256": arrays.sha256(snapshot.parameters.model) if ledger else _weights_sha256(snapshot),
         "server_examples": manifest["server_examples"],
         "environment": manifest["environment"],
         "validation": evaluator.validate(snapshot),
@@ -68,6 +69,11 @@ def cost_of_reaching(history: list[Row], accuracy: float) -> dict[str, Any]:
 
 def _totals(history: list[Row]) -> dict[str, Any]:
     names = ("bytes_down", "bytes_up", "local_steps", "seconds")
+    return {name: sum(row.get(name) or 0 for row in history) for name in names}
+
+
+def _faults(history: list[Row]) -> dict[str, int]:
+    names = ("dropped_clients", "stragglers", "rejected_updates")
     return {name: sum(row.get(name) or 0 for row in history) for name in names}
 
 

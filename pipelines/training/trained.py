@@ -47,15 +47,16 @@ class PersonalRun:
 
 
 def trained_model(
-    run: Run, *, prototype: str | None = None, client: str | None = None
+    run: Run, *, prototype: str | None = None, client: str | None = None, best: bool = False
 ) -> TrainedModel:
-    """At the last checkpoint. Of prototypes, the one named, or else the largest."""
-    checkpoint, spec = run.last_checkpoint(), run.manifest["predictor"]
+    """At the last checkpoint, or the `best`. Of prototypes, the one named, or else the largest."""
+    checkpoint = run.best_checkpoint() if best else run.last_checkpoint()
+    spec = run.manifest["predictor"]
     if prototype and spec["kind"] != "prototypes":
         raise InputError(f"{run.path} has no prototypes. Leave out --prototype.")
     if client is not None and spec["kind"] != "personal":
         raise InputError(f"The clients of {run.path} share their models. Leave out --client.")
-    if checkpoint.round < (rounds := run.manifest["options"]["rounds"]):
+    if not best and checkpoint.round < (rounds := run.manifest["options"]["rounds"]):
         _log.warning("%s is unfinished. Using round %d of %d.", run.path, checkpoint.round, rounds)
     if spec["kind"] == "personal":
         number, architecture = spec["clients"][_known_client(run, client)]

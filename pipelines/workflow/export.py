@@ -28,6 +28,7 @@ def export(
     *,
     prototype: str | None = None,
     client: str | None = None,
+    best: bool = False,
     slim: str | PathLike[str] | None = None,
     metadata: Store = None,
 ) -> Path:
@@ -35,9 +36,10 @@ def export(
 
     Of a run with prototypes it exports the one named, or else the largest. Where each client has
     a model of its own, `client` says whose. `slim` is a file of one device's unlabelled rows.
+    `best` takes the round that scored best on validation data, not the last.
     """
     found, version = Run(Path(run)), exports.next_version(Path(out))
-    model = trained_model(found, prototype=prototype, client=client)
+    model = trained_model(found, prototype=prototype, client=client, best=best)
     rows = Path(slim) if slim else None
     return write_export(model, version, _summary_of(model), slim=rows, metadata=metadata)
 
@@ -89,6 +91,7 @@ def _for_device(
 def _describe(model: TrainedModel, slim: dict[str, Any] | None) -> dict[str, Any]:
     manifest, parameters = model.run.manifest, model.parameters
     identity = [arrays.sha256(parameters), model.spec, manifest["classes"], manifest["features"]]
+    ledger = model.run.ledger()
     listed = (*_LISTED, "vocabulary") if slim else _LISTED  # TFLite's caller looks categories up
     return {
         "model_id": folders.sha256_of_json(identity)[:16],
@@ -98,7 +101,9 @@ def _describe(model: TrainedModel, slim: dict[str, Any] | None) -> dict[str, Any
         "slim": slim,
         "rounds": model.round,
         "weights_sha256": arrays.sha256(parameters.model),
-        "dataset_fingerprint": manifest["dataset"]["fingerprint"],
+        # Whoever knew all rows but one client's could test guesses of those against a hash.
+        "dataset_fingerprint": None if ledger else manifest["dataset"]["fingerprint"],
+        "privacy": ledger.statement() if ledger else None,
         **{key: manifest[key] for key in ("label", "decimal_commas", "classes")},
         "features": [
             {key: one[key] for key in listed if key in one} for one in manifest["features"]

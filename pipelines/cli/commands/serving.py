@@ -19,6 +19,7 @@ COMMANDS = {
             "--out": out("The folder to write the next version in."),
             "--prototype": {"metavar": "NAME", "help": "By default the largest."},
             "--client": {"metavar": "ID", "help": "Whose model, where each client has its own."},
+            "--best": {"action": "store_true", "help": "The best round on validation data."},
             "--slim": {
                 "metavar": "ROWS",
                 "help": "One device's unlabelled rows. Keeps only its experts and label mix, "

@@ -1,0 +1,49 @@
+"""When a run has diverged, and what to say of updates that were left out."""
+
+from typing import Any
+
+import numpy as np
+import tree
+
+from keras_models.options import InputError
+from pipelines.training.run import Row
+
+_PATIENCE = 5  # rounds, since one that fails may only have drawn bad clients
+_WILDEST_LOSS = 1e6
+
+
+def require_finite(values: Any, number: int) -> None:
+    numbers = (one for one in map(np.asarray, tree.flatten(values)) if one.dtype.kind == "f")
+    if not all(np.isfinite(array).all() for array in numbers):
+        raise _diverged(number, "it reached NaN or infinity")
+
+
+def require_progress(history: list[Row], *, last: bool) -> None:
+    """Rounds in which nobody had anything to send don't count."""
+    tried = (row for row in reversed(history) if row.get("examples") or row.get("rejected_updates"))
+    failed = 0
+    for row in tried:
+        if row["examples"] and row["loss"] < _WILDEST_LOSS:
+            return
+        if (failed := failed + 1) == _PATIENCE:
+            break
+    if failed == _PATIENCE or (failed and last):
+        why = f"the loss passed {_WILDEST_LOSS:,.0f}, or every update held NaN or infinity"
+        raise _diverged(len(history) - 1, f"in {failed} rounds in a row {why}")
+
+
+def advice(history: list[Row]) -> list[str]:
+    if not any(row.get("rejected_updates") for row in history):
+        return []
+    return [
+        "Updates with NaN or infinity are being left out: see rejected_updates in metrics.csv. "
+        "If they are many, lower --learning_rate."
+    ]
+
+
+def _diverged(number: int, sign: str) -> InputError:
+    return InputError(
+        f"Training diverged by round {number}: {sign}. Start a new run with a lower "
+        "--learning_rate (or any rate of the method's own), or with --update_clip. This one keeps "
+        "its checkpoints."
+    )

@@ -1,0 +1,1 @@
+"""Runs with differential privacy for each client. docs/privacy.md states the guarantee."""

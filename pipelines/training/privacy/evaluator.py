@@ -1,0 +1,39 @@
+"""What a private run may score: the server's rows exactly, and clients' rows only with noise."""
+
+from pipelines.reports.scores import Scores
+from pipelines.training.evaluator import Evaluator, SharedEvaluator
+from pipelines.training.feed import Feed
+from pipelines.training.privacy.ledger import Ledger
+from pipelines.training.run import Snapshot
+from tfx_artifacts import arrays
+
+
+class PrivateEvaluator(Evaluator):
+    ledger: Ledger  # set once the run exists
+
+    def __init__(self, feed: Feed, exact: Evaluator) -> None:
+        super().__init__(feed)
+        self._exact = exact
+        self.parameter_spec = exact.parameter_spec
+        # A personal model tells of its client, whoever's rows it is scored on.
+        self._shared = exact if isinstance(exact, SharedEvaluator) else None
+        parts = self._dataset.pools["validation"]["parts"] if self._shared else []
+        self.validation_rows = {part: feed.rows(part, cache=True) for part in parts}
+
+    def protocols(self) -> list[str]:
+        has_split = self._shared and self._dataset.pools["global_test"]["parts"]
+        return ["global_test", "own_test"] if has_split else ["own_test"]
+
+    def score(self, protocol: str, snapshot: Snapshot) -> Scores:
+        if protocol == "global_test":
+            return self._exact.score(protocol, snapshot)
+
+        def each() -> list[float]:
+            return [*self._exact.score(protocol, snapshot)["accuracy_by_client"].values()]
+
+        return {"accuracy": self.ledger.score(arrays.sha256(snapshot.parameters.model), each)}
+
+    def validate(self, snapshot: Snapshot) -> Scores | None:
+        if not self._shared or not self.validation_rows:
+            return None
+        return self._shared.pooled(snapshot.parameters, [*self.validation_rows.values()])

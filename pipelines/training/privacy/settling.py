@@ -1,0 +1,33 @@
+"""A private run's options, with the noise, the clip and δ filled in."""
+
+import dataclasses
+
+from keras_models.architectures import is_file
+from keras_models.options import InputError
+from pipelines.training.options import TrainOptions
+from pipelines.training.privacy import accounting
+from pipelines.training.privacy.ledger import SCORES, sampling_rate
+
+_USUAL_CLIP = 0.5
+
+
+def settled(options: TrainOptions, clients: int) -> TrainOptions:
+    if options.init and not is_file(options.init):
+        raise InputError(
+            f"A private run can't start from the run {options.init}: ε would not cover what that "
+            "learnt from clients. Leave out --init, or pass a .keras file trained on public data."
+        )
+    delta = options.delta or min(1e-5, 0.1 / clients)
+    if delta >= 1 / clients:
+        raise InputError(
+            f"delta must be below 1 / {clients:,} clients, or publishing one client's rows would "
+            "meet the guarantee. Lower it, or leave it out."
+        )
+    noise = options.noise_multiplier
+    if noise is None and options.epsilon:
+        rate = sampling_rate(options.clients_per_round, clients)
+        noise = accounting.noise_for(options.epsilon, options.rounds + SCORES, rate, delta)
+        if noise is None:
+            raise InputError(f"No noise gives ε = {options.epsilon} at δ = {delta}. Raise either.")
+    clip = options.update_clip or _USUAL_CLIP
+    return dataclasses.replace(options, noise_multiplier=noise, update_clip=clip, delta=delta)

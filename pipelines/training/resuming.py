@@ -1,0 +1,74 @@
+"""Whether a run may go on with this data and these options, and from where."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from keras_models.options import InputError
+from pipelines.training.job import Job
+from pipelines.training.options import FREE_ON_RESUME
+from pipelines.training.run import Checkpoint, Run
+from tfx_artifacts import folders
+
+_log = logging.getLogger("fedweave")
+
+
+def options_of(run: Run, given: dict[str, Any]) -> dict[str, Any]:
+    """Those left out are the run's."""
+    stored = run.manifest["options"]
+    _require_same(run, stored, {"method": given.get("method", stored["method"])})
+    return {**stored, **given}
+
+
+def resumable(run: Run, job: Job) -> Checkpoint:
+    """Changes nothing."""
+    link = run.manifest["dataset"]
+    if job.dataset.manifest["fingerprint"] != link["fingerprint"]:
+        raise InputError(
+            f"Can't resume {run.path}: it was trained on other data, {link['path']}. Pass that "
+            "dataset, or choose another --out."
+        )
+    # An option that is newer than the run had its default there.
+    fields = (field for own in (job.train, job.local, job.own) for field in dataclasses.fields(own))
+    stored = {field.name: field.default for field in fields} | run.manifest["options"]
+    asked = job.flat()
+    if stored["epsilon"] and asked["epsilon"] and asked["epsilon"] > stored["epsilon"]:
+        del asked["epsilon"]  # the noise stays, so a larger budget only allows more rounds
+    _require_same(run, stored, asked)
+    if public_checksum(job) != run.manifest["public_data_sha256"]:
+        raise InputError(
+            f"Can't resume {run.path}: {job.train.public_data} has changed. Restore it."
+        )
+    checkpoint = run.checkpoint_to_resume()
+    if (done := checkpoint.round) > job.train.rounds:
+        raise InputError(
+            f"{run.path} has done {done} rounds already. Pass --rounds {done} or more."
+        )
+    return checkpoint
+
+
+def warn_of_another_machine(run: Run, environment: dict[str, Any]) -> None:
+    if changes := _differences(run.manifest["environment"], environment):
+        _log.warning("The last bits may differ from an uninterrupted run's: %s.", changes)
+
+
+def public_checksum(job: Job) -> str | None:
+    return folders.sha256_of(Path(job.train.public_data)) if job.train.public_data else None
+
+
+def _require_same(run: Run, stored: dict[str, Any], asked: dict[str, Any]) -> None:
+    fixed = {name: value for name, value in asked.items() if name not in FREE_ON_RESUME}
+    if changes := _differences(stored, fixed):
+        raise InputError(f"Can't resume {run.path}: {changes}. Match it, or choose another --out.")
+
+
+def _differences(there: dict[str, Any], here: dict[str, Any]) -> str:
+    def plain(value: Any) -> Any:
+        return list(value) if isinstance(value, tuple) else value
+
+    return "; ".join(
+        f"{name} is {there[name]} there and {value} here"
+        for name, value in here.items()
+        if plain(there.get(name, value)) != value
+    )
