@@ -51,12 +51,12 @@ class Aggregation:
             return tff.aggregators.as_weighted_aggregator(self.noisy_mean())
         if self.options.aggregation != "mean":
             return TrimmedMeanFactory(self._trimmed_share)
-        return tff.aggregators.MeanFactory(*self._sums(stacked=False), no_nan_division=True)
+        return tff.aggregators.MeanFactory(*self.inner_sums(stacked=False), no_nan_division=True)
 
     def expert_mean(self, experts: int) -> tff.aggregators.WeightedAggregationFactory:
         if self.options.aggregation != "mean":
             return TrimmedMeanFactory(self._trimmed_share, by_expert=True)
-        return TopKMeanFactory(experts, *self._sums(stacked=True))
+        return TopKMeanFactory(experts, *self.inner_sums(stacked=True))
 
     def noisy_mean(self) -> SumFactory:
         """TFF's `gaussian_fixed`, which by that name can't take a secure sum."""
@@ -115,9 +115,11 @@ class Aggregation:
     @property
     def _trimmed_share(self) -> float:
         share = self.options.trimmed_share
-        return 0.5 if self.options.aggregation == "median" else _USUAL_TRIM if share is None else share
+        return (
+            0.5 if self.options.aggregation == "median" else _USUAL_TRIM if share is None else share
+        )
 
-    def _sums(self, *, stacked: bool) -> tuple[SumFactory | None, SumFactory | None]:
+    def inner_sums(self, *, stacked: bool) -> tuple[SumFactory | None, SumFactory | None]:
         """The inner factories, of weighted values and of weights."""
         if self.options.secure_sum:
             heaviest, entry = float(self.most_examples), self.options.update_clip or _LARGEST_ENTRY
@@ -136,7 +138,9 @@ class Aggregation:
 
     def _compresses(self, spec: tf.TensorSpec, stacked: bool) -> bool:
         """Only kernels. Rounding a vector saves little, and could make a variance negative."""
-        is_kernel = spec.shape.rank - stacked >= 2 and spec.shape.num_elements() >= _LEAST_COMPRESSED
+        is_kernel = (
+            spec.shape.rank - stacked >= 2 and spec.shape.num_elements() >= _LEAST_COMPRESSED
+        )
         return bool(self.options.compress_bits and is_kernel)
 
 

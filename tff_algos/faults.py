@@ -27,7 +27,9 @@ def draw_fate(options: FaultOptions, seed: int, round_number: Any, client: tf.Te
         draws = tf.random.stateless_uniform([3], derive_seed(seed, _FAULTS, round_number, client))
         drops_out = draws[0] < (options.client_dropout or 0.0)
         straggles = ~drops_out & (draws[1] < (options.stragglers or 0.0))
-        fate = Fate(drops_out, straggles, tf.where(drops_out, 0.0, tf.where(straggles, draws[2], 1)))
+        fate = Fate(
+            drops_out, straggles, tf.where(drops_out, 0.0, tf.where(straggles, draws[2], 1))
+        )
     if options.corrupt_clients:
         scale = _USUAL_SCALE if options.corrupt_scale is None else options.corrupt_scale
         corrupt = _place(seed, client) < options.corrupt_clients

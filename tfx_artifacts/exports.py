@@ -77,7 +77,9 @@ class Export:
 
     def __init__(self, path: Path) -> None:
         # One whose manifest is damaged must not be passed over for an older one.
-        found = [one for one in (*numbered(path), path) if (one / EXTRA / folders.MANIFEST).exists()]
+        found = [
+            one for one in (*numbered(path), path) if (one / EXTRA / folders.MANIFEST).exists()
+        ]
         if not found:
             state = "holds no export" if path.exists() else "does not exist"
             raise InputError(f"{path} {state}. Pass a folder that `fedweave export` wrote.")

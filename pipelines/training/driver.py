@@ -58,9 +58,7 @@ class Driver:
         state = arrays.load(checkpoint.state_file, method.initialize())
         visited = {client for past in range(1, len(history)) for client in method.cohort(past)}
         saved_at = time.monotonic()
-        with progress(
-            str(options.method), checkpoint.round, rounds, options.metric
-        ) as show:
+        with progress(str(options.method), checkpoint.round, rounds, options.metric) as show:
             for number in range(len(history), rounds + 1):
                 state, row = self._round(state, number, visited)
                 last, due = number == rounds, number % options.validate_every == 0

@@ -56,7 +56,15 @@ class Run:
 
     @classmethod
     def create(
-        cls, path: Path, manifest: dict[str, Any], *, start: Any, fixed: Any, state: Any, row: Row, clients: int
+        cls,
+        path: Path,
+        manifest: dict[str, Any],
+        *,
+        start: Any,
+        fixed: Any,
+        state: Any,
+        row: Row,
+        clients: int,
     ) -> "Run":
         with folders.new_folder(path) as draft:
             folders.write_manifest(draft, "run", manifest)
@@ -159,7 +167,9 @@ class Run:
         except InputError:
             before = next(whole)  # there is one, since round 0 has no client's state
         before.client_states.require_intact()
-        _log.warning("A client's state of round %d is damaged. Using round %d.", last.round, before.round)
+        _log.warning(
+            "A client's state of round %d is damaged. Using round %d.", last.round, before.round
+        )
         return before
 
     def discard_after(self, checkpoint: Checkpoint) -> None:

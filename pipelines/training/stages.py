@@ -64,7 +64,9 @@ def trained(
         driver = Driver(method, feed, evaluator, job.train)
         if run:
             run.amend({"options": job.flat(), "dataset": link_to(dataset, path)})
-            resuming.warn_of_another_machine(run, devices.describe(method.setting.training.strategy))
+            resuming.warn_of_another_machine(
+                run, devices.describe(method.setting.training.strategy)
+            )
         else:
             folders.remove_drafts(path.resolve().parent, of=path.resolve().name)
             run = _create_run(path, job, method, evaluator, driver)
@@ -131,9 +133,7 @@ def _fit_to_budget(run: Run, ledger: Ledger, done: int) -> None:
         run.amend({"options": {**options, "rounds": last}})
 
 
-def _create_run(
-    path: Path, job: Job, method: Method, evaluator: Evaluator, driver: Driver
-) -> Run:
+def _create_run(path: Path, job: Job, method: Method, evaluator: Evaluator, driver: Driver) -> Run:
     dataset, protocols = job.dataset, evaluator.protocols()
     if not protocols:
         raise InputError(f"{dataset.path} has no rows to test on. Partition it into fewer clients.")
@@ -156,5 +156,11 @@ def _create_run(
     state, fixed = method.initialize(), method.fixed_parameters()
     row = driver.first_row(state)
     return Run.create(
-        path, manifest, start=method.setting.starts, fixed=fixed, state=state, row=row, clients=len(job.population.ids)
+        path,
+        manifest,
+        start=method.setting.starts,
+        fixed=fixed,
+        state=state,
+        row=row,
+        clients=len(job.population.ids),
     )

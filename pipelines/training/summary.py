@@ -45,7 +45,9 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         "privacy": ledger.statement() if ledger else None,
         "peak_megabytes": checkpoint.peak_megabytes,
         "seconds_per_round": statistics.median(seconds) if seconds else 0.0,
-        "weights_sha256": arrays.sha256(snapshot.parameters.model) if ledger else _weights_sha256(snapshot),
+        "weights_sha256": arrays.sha256(snapshot.parameters.model)
+        if ledger
+        else _weights_sha256(snapshot),
         "server_examples": manifest["server_examples"],
         "environment": manifest["environment"],
         "validation": evaluator.validate(snapshot),

@@ -14,7 +14,7 @@ RATE = 0.3
 DATA = [models.rows(7, 0), models.rows(12, 1), models.rows(0, 2), models.rows(1, 3)]
 
 
-def build(name, *, epochs=1, clients_per_round=10, **options):
+def build(name, *, epochs=1, clients_per_round=10, training=None, **options):
     numbers, method = range(len(DATA)), load_method(name)
     population = Population(
         anchors=[],
@@ -40,7 +40,7 @@ def build(name, *, epochs=1, clients_per_round=10, **options):
         client_rows=DATA.__getitem__,
         metric="accuracy",
         clients_per_round=clients_per_round,
-        training=Training(local, 0),
+        training=Training(local, 0, **training or {}),
     )
     return method(setting, own)
 

@@ -52,4 +52,5 @@ class BlindedDataset(Dataset):
         """Some schemes decide what kind of client each anchor is, before any row is dealt."""
         options = self.manifest["options"]
         by_labels = Scheme.parse(options["scheme"] or "iid").kind == "labels"
-        return bool(by_labels or (options["domains"] and options["clients"]))
+        generated = options["scheme"] or options["clients"]
+        return bool(by_labels or (generated and options["domains"]))

@@ -71,7 +71,7 @@ class Ledger:
             # A client's (hits, misses) is at most 1 long, as an update is at most the clip.
             figures = np.array(self._sample(each()))
             noise = np.random.default_rng().normal(0, self.noise_multiplier, 2)
-            hits, misses = np.maximum([figures.sum(), (1 - figures).sum()] + noise, 1e-9)
+            hits, misses = np.maximum(np.add([figures.sum(), (1 - figures).sum()], noise), 1e-9)
             self._charge(scores={**self._account["scores"], key: float(hits / (hits + misses))})
         return float(self._account["scores"][key])
 

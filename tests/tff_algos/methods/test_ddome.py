@@ -12,6 +12,7 @@ from keras_models import routing
 from keras_models.options import InputError
 from support import models
 from tff_algos import DdomeOptions, LocalOptions, build_ddome, build_fedavg, runtime
+from tff_algos.rounds import Report
 from tff_algos.runtime import intrinsics, placed
 
 M, K, RATE, GATE_RATE = 7, 2, 0.3, 0.2
@@ -151,7 +152,8 @@ def test_no_value_with_all_experts_travels(process):
     assert [size(one.parameter.member) for one in found["federated_broadcast"]] == [GATE_SIZE + 1]
     assert sorted(size(one.parameter.member) for one in found["federated_sum"]) == [
         1,
-        7 + M,
+        M,
+        len(Report._fields),
         GATE_SIZE,
     ]
     local = ("federated_zip", "federated_value", "federated_map", "federated_apply", "sequence")

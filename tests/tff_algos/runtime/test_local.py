@@ -124,11 +124,24 @@ def test_sequence_sum_adds_the_elements():
 
 def test_a_missing_intrinsic_is_named_before_any_client_runs():
     integers = tff.FederatedType(np.int32, tff.CLIENTS)
-    secure = tff.federated_computation(lambda values: tff.federated_secure_sum(values, 9), integers)
+    modular = tff.backends.mapreduce.federated_secure_modular_sum
+    secure = tff.federated_computation(lambda values: modular(values, 9), integers)
     with pytest.raises(
-        runtime.UnsupportedComputationError, match=r"federated_secure_sum.*--runtime tff"
+        runtime.UnsupportedComputationError, match=r"federated_secure_modular_sum.*--runtime tff"
     ):
         secure([pytest.fail])
+
+
+@pytest.mark.parametrize(
+    ("intrinsic", "limit"), [(tff.federated_secure_sum, 7), (tff.federated_secure_sum_bitwidth, 3)]
+)
+def test_a_secure_sum_adds_integers_within_its_limit(intrinsic, limit):
+    pairs = tff.FederatedType((np.int32, np.int32), tff.CLIENTS)
+    secure = tff.federated_computation(lambda values: intrinsic(values, limit), pairs)
+    assert secure([(7, 0), (7, 2)]) == (14, 2)
+    for outside in (8, -1):
+        with pytest.raises(ValueError, match="outside 0 to 7"):
+            secure([(1, 1), (1, outside)])
 
 
 def test_a_failing_client_stops_the_round_and_leaves_the_runtime_usable():

@@ -27,7 +27,9 @@ class Means:
     ) -> None:
         self._aggregation = aggregation
         # Whether a client uploads all M experts, as it must for any sum but our own sparse one.
-        self.wide = bool(sum_factory or aggregation.hides_clients or aggregation.options.compress_bits)
+        self.wide = bool(
+            sum_factory or aggregation.hides_clients or aggregation.options.compress_bits
+        )
         experts = experts_spec.trainable[0].shape[0]
         rows = tf.nest.map_structure(
             lambda spec: tf.TensorSpec([top_k, *spec.shape[1:]]), Update(*experts_spec[:2])
