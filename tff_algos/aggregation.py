@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 import tensorflow_privacy
@@ -19,7 +18,7 @@ from tff_algos.rounds import REPORT_SPEC, Report
 
 _USUAL_TRIM = 0.25
 _LARGEST_ENTRY = 32.0  # of an update that is summed securely without a clip
-_LARGEST_LOSS_SUM = 2.0**22
+_RESIDUE_BITS, _FIXED_POINT = 56, 2.0**12  # for reports that are summed securely
 _PACKED_BITS = 28  # of an int32, by the library's bit packing
 _LEAST_COMPRESSED = 256  # numbers in a tensor
 
@@ -65,7 +64,7 @@ class Aggregation:
         noisy_sum = tensorflow_privacy.GaussianSumQuery(clip, clip * multiplier)
         return tff.aggregators.DifferentiallyPrivateFactory(
             tensorflow_privacy.NormalizedQuery(noisy_sum, float(self.cohort)),
-            tff.aggregators.SecureSumFactory(clip) if self.options.secure_sum else None,
+            _secure_sum(clip) if self.options.secure_sum else None,
         )
 
     def check_statistics(self, statistics: Any) -> None:
@@ -106,11 +105,14 @@ class Aggregation:
         if not self.options.secure_sum:
             return tff.federated_sum(values)
         specs = tff.types.type_to_tf_tensor_specs(values.type_signature.member)
-        bounds = tff.tensorflow.computation(
-            lambda: [tf.nest.map_structure(lambda s, e=e: _bounds(s)[e], specs) for e in (0, 1)]
-        )
-        lower, upper = tff.federated_eval(bounds, tff.SERVER)
-        return tff.aggregators.secure_quantized_sum(values, lower, upper)
+        encode = tff.tensorflow.computation(lambda own: tf.nest.map_structure(_to_residue, own), specs)
+        total = tff.federated_secure_sum_bitwidth(tff.federated_map(encode, values), _RESIDUE_BITS)
+
+        @tff.tensorflow.computation(encode.type_signature.result)
+        def decode(residues: Any) -> Any:
+            return tf.nest.map_structure(_from_residue, residues, specs)
+
+        return tff.federated_map(decode, total)
 
     @property
     def _trimmed_share(self) -> float:
@@ -123,8 +125,7 @@ class Aggregation:
         """The inner factories, of weighted values and of weights."""
         if self.options.secure_sum:
             heaviest, entry = float(self.most_examples), self.options.update_clip or _LARGEST_ENTRY
-            secure = tff.aggregators.SecureSumFactory
-            return secure(heaviest * entry), secure(heaviest, 0.0)
+            return _secure_sum(heaviest * entry), tff.aggregators.SecureSumFactory(heaviest, 0.0)
         if not self.options.compress_bits:
             return None, None
         encoders = tensor_encoding.encoders
@@ -144,8 +145,18 @@ class Aggregation:
         return bool(self.options.compress_bits and is_kernel)
 
 
-def _bounds(spec: tf.TensorSpec) -> tuple[tf.Tensor, tf.Tensor]:
-    """Within these, counts are summed exactly."""
-    if spec.dtype.is_floating:
-        return tf.constant(-_LARGEST_LOSS_SUM), tf.constant(_LARGEST_LOSS_SUM)
-    return tf.zeros([], spec.dtype), tf.constant(np.iinfo(np.int32).max, spec.dtype)
+def _secure_sum(bound: float) -> SumFactory:
+    """As one vector: TFF takes seconds to trace a secure sum of many tensors."""
+    return tff.aggregators.concat_factory(tff.aggregators.SecureSumFactory(bound))
+
+
+def _to_residue(number: tf.Tensor) -> tf.Tensor:
+    """Counts stay exact, and a loss, which may be negative, becomes fixed-point."""
+    whole = tf.round(number * _FIXED_POINT) if number.dtype.is_floating else number
+    return tf.saturate_cast(whole, tf.int64) % 2**_RESIDUE_BITS
+
+
+def _from_residue(total: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
+    half = 2 ** (_RESIDUE_BITS - 1)
+    whole = tf.cast((total + half) % (2 * half) - half, spec.dtype)
+    return whole / _FIXED_POINT if spec.dtype.is_floating else whole

@@ -32,7 +32,7 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
         def as_rows(value: Any, weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             keys, each = tf.zeros([1], tf.int32), [value]
             if self._by_expert:
-                keys, each = value.keys, [take(value.values, at) for at in range(len(value.keys))]
+                keys, each = value.keys, [take(value.values, at) for at in range(value.keys.shape[0])]
             counted = (keys >= 0) & (weight > 0)
             return keys[counted], tf.stack([*map(flatten, each)])[counted]
 

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_federated as tff
+from scipy.stats import trim_mean
+
+from support import models
+from tff_algos.aggregators.top_k import ExpertUpdates
+from tff_algos.aggregators.trimmed import TrimmedMeanFactory
+
+
+def aggregator(spec, share, **settings):
+    value_type = tff.types.tensorflow_to_type(spec)
+    process = TrimmedMeanFactory(share, **settings).create(value_type, tff.TensorType(np.float32))
+    return lambda values, weights: process.next(process.initialize(), values, weights).result
+
+
+@pytest.mark.parametrize(
+    ("share", "reference"),
+    [(0.3, lambda rows: trim_mean(rows, 0.3)), (0.5, lambda rows: np.median(rows, axis=0))],
+)
+def test_it_agrees_with_scipy_whatever_the_weights(share, reference, random):
+    combine = aggregator({"a": tf.TensorSpec([2, 3]), "b": tf.TensorSpec([])}, share)
+    for count in (1, 2, 7, 10):
+        a, b = random.normal(size=(count + 1, 2, 3)), random.normal(size=count + 1)
+        values = [{"a": np.float32(x), "b": np.float32(y)} for x, y in zip(a, b, strict=True)]
+        found = combine(values, [0.0, *random.uniform(1, 100, count).tolist()])
+        models.assert_close(found, {"a": reference(a[1:]), "b": reference(b[1:])})
+    models.assert_same(combine(values[:1], [0.0]), {"a": np.zeros([2, 3]), "b": 0})
+
+
+def test_each_expert_gets_the_median_of_its_holders(random):
+    spec = ExpertUpdates(tf.TensorSpec([2], tf.int32), (tf.TensorSpec([2, 3]),))
+    combine = aggregator(spec, 0.5, by_expert=True)
+    keys, rows = (
+        np.int32([[4, 1], [1, -1], [1, 4], [0, 2]]),
+        np.float32(random.normal(size=(4, 2, 3))),
+    )
+    values = [ExpertUpdates(own, (row,)) for own, row in zip(keys, rows, strict=True)]
+    found = combine(values, [1.0, 5.0, 2.0, 0.0])
+    assert found.keys.tolist() == [1, 4]
+    np.testing.assert_allclose(
+        found.values[0], [np.median(rows[keys == key], 0) for key in (1, 4)], 1e-6
+    )
+    assert combine(values, [0.0] * 4).keys.size == 0
