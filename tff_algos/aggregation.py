@@ -105,7 +105,9 @@ class Aggregation:
         if not self.options.secure_sum:
             return tff.federated_sum(values)
         specs = tff.types.type_to_tf_tensor_specs(values.type_signature.member)
-        encode = tff.tensorflow.computation(lambda own: tf.nest.map_structure(_to_residue, own), specs)
+        encode = tff.tensorflow.computation(
+            lambda own: tf.nest.map_structure(_to_residue, own), specs
+        )
         total = tff.federated_secure_sum_bitwidth(tff.federated_map(encode, values), _RESIDUE_BITS)
 
         @tff.tensorflow.computation(encode.type_signature.result)

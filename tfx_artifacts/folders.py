@@ -17,8 +17,7 @@ from keras_models.options import InputError
 
 MANIFEST = "manifest.json"
 VERSIONS = {"dataset": 1, "run": 1, "checkpoint": 1, "export": 1, "demo": 1}
-VERSIONS |= {"blessing": 1, "push": 1, "pipeline": 1}
-VERSIONS |= {"ledger": 1}
+VERSIONS |= {"blessing": 1, "push": 1, "pipeline": 1, "sweep": 1, "comparison": 1, "ledger": 1}
 _MADE_BY = {"dataset": "partition", "run": "train", "export": "export"}
 
 
@@ -152,8 +151,12 @@ def damaged(path: Path) -> InputError:
     return InputError(f"{path} is missing or damaged. Restore it from a copy, or make it again.")
 
 
+def versioned(kind: str, content: dict[str, Any]) -> dict[str, Any]:
+    return {"format": f"fedweave.{kind}", "version": VERSIONS[kind], **content}
+
+
 def write_manifest(folder: Path, kind: str, content: dict[str, Any]) -> None:
-    manifest = {"format": f"fedweave.{kind}", "version": VERSIONS[kind], **content}
+    manifest = versioned(kind, content)
     with new_file(folder / MANIFEST) as draft:
         write_json(draft, {**manifest, "checksum": _checksum(manifest)})
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.reports.dataset_text import describe_features
+from pipelines.reports.privacy_text import guarantee
 from pipelines.reports.text import say, some
 from tfx_artifacts import blessing, exports
 
@@ -16,6 +17,8 @@ def show_export(found: dict[str, Any]) -> None:
         f"Inputs: {some([feature['input'] for feature in found['features']])}",
         *describe_features(found),
     )
+    if found.get("privacy"):
+        say(guarantee(found["privacy"]))
     for title, name in (("Model card", exports.MODEL_CARD), ("TFLite", exports.TFLITE)):
         if (file := Path(found["path"], name)).exists():
             say(f"{title}: {file}")

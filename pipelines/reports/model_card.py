@@ -1,14 +1,15 @@
 """An export's model card, in Markdown. It leaves with the model, so it names no client or path."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from keras_models.options import option_value
 from pipelines.data.dataset import Dataset
+from pipelines.reports import privacy_text
 from pipelines.reports.export_text import kind_of_feature
+from pipelines.reports.markup import markdown, markdown_table
 from pipelines.reports.scores import METRICS
-from pipelines.reports.text import percent, printable
+from pipelines.reports.text import percent
 from pipelines.training.options import RuntimeOptions
 
 _PROTOCOLS = {
@@ -29,6 +30,7 @@ def model_card(
         "Data": _data(export, run, dataset),
         "Method": _method(export, run),
         "Figures": _figures(export, summary),
+        "Privacy": [f"- {fact}" for fact in _privacy(export)],
         "Limits": [f"- {limit}" for limit in _limits(export)],
     }
     lines = [f"# Model {export['model_id']}"]
@@ -38,42 +40,42 @@ def model_card(
 
 
 def _data(export: dict[str, Any], run: dict[str, Any], dataset: Dataset | None) -> list[str]:
-    lines = [
-        f"- It predicts {_text(export['label'])}: {', '.join(map(_text, export['classes']))}.",
-        f"- The dataset's fingerprint is {export['dataset_fingerprint']}.",
-    ]
-    if dataset:
+    classes = ", ".join(map(markdown, export["classes"]))
+    lines = [f"- It predicts {markdown(export['label'])}: {classes}."]
+    if export["dataset_fingerprint"]:
+        lines.append(f"- The dataset's fingerprint is {export['dataset_fingerprint']}.")
+    if dataset and not export["privacy"]:
         training = [dataset.clients[one] for one in dataset.numbers("anchor", "train")]
         rows = sum(client["examples"] for client in training)
         lines.append(f"- {len(training):,} training clients held {rows:,} examples.")
     lines.append(f"- {run['server_examples']:,} examples were centralised on the server.")
     inputs = [
-        [*map(_text, (one["input"], one["column"])), kind_of_feature(one)]
+        [*map(markdown, (one["input"], one["column"])), kind_of_feature(one)]
         for one in export["features"]
     ]
-    return [*lines, "", *_table(["input", "column", "type"], inputs)]
+    return [*lines, "", *markdown_table(["input", "column", "type"], inputs)]
 
 
 def _method(export: dict[str, Any], run: dict[str, Any]) -> list[str]:
     lines = [f"Federated training with {export['method']}, for {export['rounds']} rounds."]
     if export["prototype"]:
-        lines.append(f"This is the model of the prototype {_text(export['prototype'])}.")
+        lines.append(f"This is the model of the prototype {markdown(export['prototype'])}.")
     if export["client"] is not None:
         lines.append("This is one client's own model.")
     if export["slim"]:
         lines.append(f"It is cut down for one device, from {export['slim']['rows']:,} of its rows.")
     options = [
-        [name, _text(option_value(value))]
+        [name, markdown(option_value(value))]
         for name, value in run["options"].items()
         if value not in (None, []) and not _is_withheld(name, value)
     ]
-    return [*lines, "", *_table(["option", "value"], options)]
+    return [*lines, "", *markdown_table(["option", "value"], options)]
 
 
 def _figures(export: dict[str, Any], summary: dict[str, Any] | None) -> list[str]:
     if not summary:
         return ["These weights had not been evaluated when they were exported."]
-    if export["client"] is not None:
+    if export["client"] is not None and not export["privacy"]:
         own = summary["protocols"]["own_test"]["accuracy_by_client"].get(export["client"])
         return [f"Accuracy on this client's own test share: {percent(own)}."]
     protocols = {
@@ -87,36 +89,38 @@ def _figures(export: dict[str, Any], summary: dict[str, Any] | None) -> list[str
         for name, own in protocols.items()
         if own
     ]
-    lines = _table(["protocol", "rows", *shown], rows)
-    if main := protocols[summary["protocol"]]:
-        recalls = [[_text(name), percent(own)] for name, own in main["recall_by_class"].items()]
-        lines += ["", *_table(["class", f"recall under {summary['protocol']}"], recalls)]
+    lines = markdown_table(["protocol", "rows", *shown], rows)
+    if export["privacy"]:
+        lines += ["", "own_test is an estimate with noise, over a sample of the clients."]
+    if "recall_by_class" in (main := protocols[summary["protocol"]] or {}):
+        recalls = [[markdown(name), percent(own)] for name, own in main["recall_by_class"].items()]
+        lines += ["", *markdown_table(["class", f"recall under {summary['protocol']}"], recalls)]
     return lines
+
+
+def _privacy(export: dict[str, Any]) -> Iterable[str]:
+    if privacy := export["privacy"]:
+        yield f"{privacy_text.guarantee(privacy)} {privacy_text.mechanism(privacy)}"
+        yield privacy_text.NOT_COVERED
+        if export["client"] is not None or export["slim"]:
+            yield "Nor does it cover the one client or device that this model was fitted to."
+    else:
+        yield "Federated training alone is no privacy guarantee: weights can reveal training data."
+    if any(feature["type"] != "image" for feature in export["features"]):
+        rows = "server's" if privacy else "training"
+        yield f"It holds the {rows} rows' column statistics and category names."
 
 
 def _limits(export: dict[str, Any]) -> Iterable[str]:
     yield "The figures hold for data like the training clients'. Any row gets one of the classes."
     yield "Figures of different protocols can't be compared, and probabilities are not calibrated."
-    yield "Federated training alone is no privacy guarantee: weights can reveal training data."
     if export["slim"]:
         yield "The figures are the whole model's. This one suits only its own device."
     elif export["adapt"] or "route" in export["signatures"]:
         yield "`zero_shot` takes the rows of one client. Use `serving_default` for strangers' rows."
-    if any(feature["type"] != "image" for feature in export["features"]):
-        yield "It holds the training rows' column statistics and category names."
 
 
 def _is_withheld(option: str, value: Any) -> bool:
     """Those that change no weight, and those that name a path or may name a client."""
     is_path = "/" in option_value(value)
-    return hasattr(RuntimeOptions, option) or is_path or option == "architectures"
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
-    return [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
-
-
-def _text(value: Any) -> str:
-    """Users' words, never read as Markdown or HTML."""
-    plain = printable(str(value)).replace("\n", " ")
-    return re.sub(r"[\\`*\[\]<>|&~$:@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", plain)
+    return hasattr(RuntimeOptions, option) or is_path or option in ("anchors", "architectures")

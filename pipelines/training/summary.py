@@ -39,15 +39,13 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         },
         "metric": metric,
         "best_round": run.best_round(history),
-        **_totals(history),
+        **totals(history),
         **_expert_load(history),
         **({} if ledger else _faults(history)),
         "privacy": ledger.statement() if ledger else None,
         "peak_megabytes": checkpoint.peak_megabytes,
         "seconds_per_round": statistics.median(seconds) if seconds else 0.0,
-        "weights_sha256": arrays.sha256(snapshot.parameters.model)
-        if ledger
-        else _weights_sha256(snapshot),
+        "weights_sha256": _weights_sha256(snapshot, private=bool(ledger)),
         "server_examples": manifest["server_examples"],
         "environment": manifest["environment"],
         "validation": evaluator.validate(snapshot),
@@ -65,11 +63,11 @@ def cost_of_reaching(history: list[Row], accuracy: float) -> dict[str, Any]:
         )
     scored = (row for row in history if (row.get(columns[0]) or -1) >= accuracy)
     rounds = next((row["round"] for row in scored), None)
-    spent = {} if rounds is None else _totals(history[: rounds + 1])
+    spent = {} if rounds is None else totals(history[: rounds + 1])
     return {"accuracy": accuracy, "column": columns[0], "rounds": rounds, **spent}
 
 
-def _totals(history: list[Row]) -> dict[str, Any]:
+def totals(history: list[Row]) -> dict[str, Any]:
     names = ("bytes_down", "bytes_up", "local_steps", "seconds")
     return {name: sum(row.get(name) or 0 for row in history) for name in names}
 
@@ -86,8 +84,8 @@ def _expert_load(history: list[Row]) -> dict[str, list[int]]:
     return {"expert_load": [sum(row.get(n) or 0 for row in late) for n in names]} if names else {}
 
 
-def _weights_sha256(snapshot: Snapshot) -> str:
-    """Of the server's model and of every client's own state."""
+def _weights_sha256(snapshot: Snapshot, *, private: bool) -> str:
+    """Of the server's model and, unless the run is private, of every client's own state."""
     model, entries = snapshot.parameters.model, snapshot.client_states.entries
     own = {number: entry.sha256 for number, entry in entries.items()}
-    return arrays.sha256({"model": model, "clients": own} if own else model)
+    return arrays.sha256({"model": model, "clients": own} if own and not private else model)

@@ -101,7 +101,9 @@ def test_a_ddome_clients_whole_contribution_is_one_clipped_sum_that_hides_its_ch
     ]
     output = process.next(start, cohort * 20)
     lengths = sorted(float(tf.norm(flatten(value))) for value in summed)
-    assert lengths == pytest.approx([CLIP * 0.95**0.5] * 60 + [CLIP] * 20, rel=1e-4)  # anchors mark one
+    assert lengths == pytest.approx(
+        [CLIP * 0.95**0.5] * 60 + [CLIP] * 20, rel=1e-4
+    )  # anchors mark one
 
     # Expert 3 moves by its holders' mean, and every expert by noise.
     _, rows, marks = tree.map_structure(lambda *each: np.sum(each, axis=0), *summed)

@@ -2,7 +2,6 @@
 
 import bisect
 import functools
-import math
 
 import dp_accounting
 
@@ -30,11 +29,6 @@ def releases_within(
 ) -> int:
     spent = functools.partial(epsilon_of, rate=rate, noise_multiplier=noise_multiplier, delta=delta)
     return most if spent(most) <= epsilon else bisect.bisect(range(1, most), epsilon, key=spent)
-
-
-def rounded_up(epsilon: float) -> float:
-    """To a hundredth, for showing."""
-    return math.ceil(100 * epsilon) / 100
 
 
 def _event(releases: int, rate: float, noise_multiplier: float) -> dp_accounting.DpEvent:

@@ -19,7 +19,9 @@ OPTIONS = {"model": "mlp-8", "pretrain_steps": 0, "clients_per_round": 4, "check
 def direct_epsilon(found):
     accountant = dp_accounting.rdp.RdpAccountant()
     noise = dp_accounting.GaussianDpEvent(found["noise_multiplier"])
-    accountant.compose(dp_accounting.PoissonSampledDpEvent(found["sampling_rate"], noise), found["releases"])
+    accountant.compose(
+        dp_accounting.PoissonSampledDpEvent(found["sampling_rate"], noise), found["releases"]
+    )
     return accountant.get_epsilon(found["delta"])
 
 
@@ -55,7 +57,11 @@ def test_nothing_exact_of_any_client_is_published(private_run, clinics, tmp_path
     assert summary["protocols"] == {"own_test": {"accuracy": summary["accuracy"]}}
     rows = files.read_csv(private_run / "metrics.csv")
     filled = {name for row in rows for name, cell in row.items() if cell}
-    assert {name for name in filled if "validation" not in name} == {"round", "bytes_down", "bytes_up"}
+    assert {name for name in filled if "validation" not in name} == {
+        "round",
+        "bytes_down",
+        "bytes_up",
+    }
     assert len({row["bytes_up"] for row in rows[1:]}) == 1
     assert summary["validation"]["examples"] == dataset.pools["validation"]["examples"]
 
@@ -67,7 +73,9 @@ def test_nothing_exact_of_any_client_is_published(private_run, clinics, tmp_path
         else:
             assert set(feature["vocabulary"]) <= {cell.lower() for cell in cells}
     counts = np.bincount(server.labels) + 1
-    np.testing.assert_allclose(np.load(private_run / "fixed.npz")["label_mix"], counts / counts.sum(), 1e-6)
+    np.testing.assert_allclose(
+        np.load(private_run / "fixed.npz")["label_mix"], counts / counts.sum(), 1e-6
+    )
 
     version = pipelines.export(private_run, tmp_path / "model")
     card = (version / "assets.extra" / "model_card.md").read_text()
@@ -118,13 +126,17 @@ def test_a_budget_allows_exactly_the_releases_that_fit():
         ("fedavg --delta 1e-6", "for a private run"),
     ],
 )
-def test_what_has_no_guarantee_is_refused_with_the_reason(flags, reason, clinics, private_run, refused):
+def test_what_has_no_guarantee_is_refused_with_the_reason(
+    flags, reason, clinics, private_run, refused
+):
     assert reason in refused(f"train {clinics} --out run --method {flags.format(run=private_run)}")
 
 
 def test_a_run_cannot_shed_or_forget_its_account(private_run, clinics, tmp_path, refused):
     run = shutil.copytree(private_run, tmp_path / "run")
-    assert "noise_multiplier is" in refused(f"train {clinics} --out run --resume --noise_multiplier 9")
+    assert "noise_multiplier is" in refused(
+        f"train {clinics} --out run --resume --noise_multiplier 9"
+    )
     assert "epsilon is 4.0 there" in refused(f"train {clinics} --out run --resume --epsilon 1")
     ledger = run / "privacy" / "manifest.json"
     ledger.write_text(ledger.read_text().replace('"releases": 12', '"releases": 2'))

@@ -1,0 +1,25 @@
+"""How a private run's guarantee is worded, wherever it is shown."""
+
+import math
+from typing import Any
+
+NOT_COVERED = (
+    "ε does not cover the server's own rows, the column names, types and classes, or which "
+    "clients there are."
+)
+
+
+def guarantee(privacy: dict[str, Any]) -> str:
+    epsilon = math.ceil(100 * privacy["epsilon"]) / 100  # never understated
+    return (
+        f"Each training client has differential privacy with ε = {epsilon:g} and "
+        f"δ = {privacy['delta']:.3g}."
+    )
+
+
+def mechanism(privacy: dict[str, Any]) -> str:
+    return (
+        f"That is for {privacy['releases']:,} noisy sums, each over a {privacy['sampling_rate']:.3g} "
+        f"sample of {privacy['clients']:,} clients, with a clip of {privacy['update_clip']:g} and "
+        f"a noise multiplier of {privacy['noise_multiplier']:g}."
+    )
