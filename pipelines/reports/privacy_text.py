@@ -19,7 +19,7 @@ def guarantee(privacy: dict[str, Any]) -> str:
 
 def mechanism(privacy: dict[str, Any]) -> str:
     return (
-        f"That is for {privacy['releases']:,} noisy sums, each over a {privacy['sampling_rate']:.3g} "
-        f"sample of {privacy['clients']:,} clients, with a clip of {privacy['update_clip']:g} and "
+        f"That is for {privacy['releases']:,} noisy sums over {privacy['clients']:,} clients, each "
+        f"sampled at {privacy['sampling_rate']:.3g}, with a clip of {privacy['update_clip']:g} and "
         f"a noise multiplier of {privacy['noise_multiplier']:g}."
     )

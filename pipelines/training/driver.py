@@ -43,9 +43,9 @@ class Driver:
     def first_row(self, state: Any) -> Row:
         return {"round": 0, "loss": None, **self._scores(state), "bytes_down": 0, "bytes_up": 0}
 
-    def finish(self, run: Run, checkpoint: Checkpoint, ledger: Ledger | None) -> None:
-        """Trains from that checkpoint to the run's last round. A private run has a `ledger`."""
-        options, method, self._ledger = self._options, self._method, ledger
+    def finish(self, run: Run, checkpoint: Checkpoint) -> None:
+        """Trains from that checkpoint to the run's last round."""
+        options, method, self._ledger = self._options, self._method, run.ledger()
         rounds = run.manifest["options"]["rounds"]
         run.discard_after(checkpoint)
         if checkpoint.round < rounds:

@@ -40,6 +40,7 @@ def resumable(run: Run, job: Job) -> Checkpoint:
         raise InputError(
             f"Can't resume {run.path}: {job.train.public_data} has changed. Restore it."
         )
+    run.ledger()  # a private run's must be whole
     checkpoint = run.checkpoint_to_resume()
     if (done := checkpoint.round) > job.train.rounds:
         raise InputError(

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
@@ -19,14 +18,12 @@ from pipelines.training.job import Job
 from pipelines.training.options import EvaluateOptions
 from pipelines.training.privacy.blinded import BlindedDataset
 from pipelines.training.privacy.evaluator import PrivateEvaluator
-from pipelines.training.privacy.ledger import Ledger
+from pipelines.training.privacy.settling import fit_to_budget
 from pipelines.training.run import Run, link_to
 from pipelines.training.setup import announce, set_up
 from pipelines.training.summary import cost_of_reaching, summarize
 from tff_algos.method import Method
 from tfx_artifacts import folders
-
-_log = logging.getLogger("fedweave")
 
 
 def train(
@@ -60,7 +57,7 @@ def trained(
         feed, method = set_up(job.dataset, job, run)
         evaluator = evaluator_for(feed, method.predictor_spec())
         if job.train.private:
-            evaluator = PrivateEvaluator(feed, evaluator)
+            evaluator = PrivateEvaluator(feed, evaluator, path)
         driver = Driver(method, feed, evaluator, job.train)
         if run:
             run.amend({"options": job.flat(), "dataset": link_to(dataset, path)})
@@ -71,12 +68,11 @@ def trained(
             folders.remove_drafts(path.resolve().parent, of=path.resolve().name)
             run = _create_run(path, job, method, evaluator, driver)
             stack.enter_context(run.lock())
-        checkpoint, ledger = checkpoint or run.last_checkpoint(), run.ledger()
+        checkpoint = checkpoint or run.last_checkpoint()
         announce(job, method)
-        if ledger and isinstance(evaluator, PrivateEvaluator):
-            evaluator.ledger = ledger
-            _fit_to_budget(run, ledger, checkpoint.round)
-        driver.finish(run, checkpoint, ledger)
+        if ledger := run.ledger():
+            fit_to_budget(run, ledger, checkpoint.round)
+        driver.finish(run, checkpoint)
         yield run, evaluator
 
 
@@ -91,8 +87,7 @@ def evaluate(run: str | PathLike[str], **options: Any) -> dict[str, Any]:
         feed = Feed(BlindedDataset(dataset) if ledger else dataset, settings.cache_megabytes)
         evaluator, asked = evaluator_for(feed, found.manifest["predictor"]), {}
         if ledger and not settings.exact:
-            evaluator = PrivateEvaluator(feed, evaluator)
-            evaluator.ledger = ledger
+            evaluator = PrivateEvaluator(feed, evaluator, found.path)
         if settings.target_accuracy is not None:
             history = found.last_checkpoint().history
             asked["target"] = cost_of_reaching(history, settings.target_accuracy)
@@ -113,24 +108,6 @@ def _existing_run(path: Path, resume: bool) -> Run | None:
         folders.require_vacant(path, "Pass --resume to continue it, or choose another --out.")
     folders.require_new_folder(path)
     return None
-
-
-def _fit_to_budget(run: Run, ledger: Ledger, done: int) -> None:
-    options = run.manifest["options"]
-    _log.info(
-        "Each client's update is clipped to %g, and the noise multiplier is %g.",
-        options["update_clip"],
-        options["noise_multiplier"],
-    )
-    if (last := done + ledger.affordable(options["rounds"] - done)) < options["rounds"]:
-        _log.warning(
-            "ε = %g lasts until round %d of %d, as repeated rounds count too. A higher --epsilon "
-            "allows more.",
-            options["epsilon"],
-            last,
-            options["rounds"],
-        )
-        run.amend({"options": {**options, "rounds": last}})
 
 
 def _create_run(path: Path, job: Job, method: Method, evaluator: Evaluator, driver: Driver) -> Run:

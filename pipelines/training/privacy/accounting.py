@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import math
 
 import dp_accounting
 
@@ -15,13 +16,23 @@ def epsilon_of(releases: int, rate: float, noise_multiplier: float, delta: float
     return float(accountant.compose(_event(releases, rate, noise_multiplier)).get_epsilon(delta))
 
 
+@functools.lru_cache(256)
 def noise_for(epsilon: float, releases: int, rate: float, delta: float) -> float | None:
     """The least multiplier that stays within `epsilon`, rounded up to a thousandth, if any does."""
-    thousandths = range(100, 10**7)
-    at = bisect.bisect_left(
-        thousandths, True, key=lambda n: epsilon_of(releases, rate, n / 1000, delta) <= epsilon
+    least, most = 0.1, 1e5
+    if epsilon_of(releases, rate, most, delta) > epsilon:
+        return None
+    if epsilon_of(releases, rate, least, delta) <= epsilon:
+        return least
+    found = dp_accounting.calibrate_dp_mechanism(
+        dp_accounting.rdp.RdpAccountant,
+        lambda logarithm: _event(releases, rate, math.exp(logarithm)),
+        epsilon,
+        delta,
+        dp_accounting.ExplicitBracketInterval(math.log(least), math.log(most)),
+        tol=1e-4,
     )
-    return thousandths[at] / 1000 if at < len(thousandths) else None
+    return math.ceil(1000 * math.exp(found)) / 1000
 
 
 def releases_within(

@@ -1,19 +1,20 @@
 """What a private run may score: the server's rows exactly, and clients' rows only with noise."""
 
+from pathlib import Path
+
 from pipelines.reports.scores import Scores
 from pipelines.training.evaluator import Evaluator, SharedEvaluator
 from pipelines.training.feed import Feed
 from pipelines.training.privacy.ledger import Ledger
-from pipelines.training.run import Snapshot
+from pipelines.training.run import Run, Snapshot
 from tfx_artifacts import arrays
 
 
 class PrivateEvaluator(Evaluator):
-    ledger: Ledger  # set once the run exists
-
-    def __init__(self, feed: Feed, exact: Evaluator) -> None:
+    def __init__(self, feed: Feed, exact: Evaluator, run: Path) -> None:
+        """The `run`, which is charged for scores, need not exist yet."""
         super().__init__(feed)
-        self._exact = exact
+        self._exact, self._run = exact, run
         self.parameter_spec = exact.parameter_spec
         # A personal model tells of its client, whoever's rows it is scored on.
         self._shared = exact if isinstance(exact, SharedEvaluator) else None
@@ -31,7 +32,8 @@ class PrivateEvaluator(Evaluator):
         def each() -> list[float]:
             return [*self._exact.score(protocol, snapshot)["accuracy_by_client"].values()]
 
-        return {"accuracy": self.ledger.score(arrays.sha256(snapshot.parameters.model), each)}
+        ledger = Ledger(self._run, Run(self._run).manifest["options"])
+        return {"accuracy": ledger.score(arrays.sha256(snapshot.parameters.model), each)}
 
     def validate(self, snapshot: Snapshot) -> Scores | None:
         if not self._shared or not self.validation_rows:

@@ -1,14 +1,17 @@
-"""A private run's options, with the noise, the clip and δ filled in."""
+"""A private run's options, with the noise, the clip and δ filled in, and the rounds it can afford."""
 
 import dataclasses
+import logging
 
 from keras_models.architectures import is_file
 from keras_models.options import InputError
 from pipelines.training.options import TrainOptions
 from pipelines.training.privacy import accounting
-from pipelines.training.privacy.ledger import SCORES, sampling_rate
+from pipelines.training.privacy.ledger import SCORES, Ledger, sampling_rate
+from pipelines.training.run import Run
 
 _USUAL_CLIP = 0.5
+_log = logging.getLogger("fedweave")
 
 
 def settled(options: TrainOptions, clients: int) -> TrainOptions:
@@ -31,3 +34,22 @@ def settled(options: TrainOptions, clients: int) -> TrainOptions:
             raise InputError(f"No noise gives ε = {options.epsilon} at δ = {delta}. Raise either.")
     clip = options.update_clip or _USUAL_CLIP
     return dataclasses.replace(options, noise_multiplier=noise, update_clip=clip, delta=delta)
+
+
+def fit_to_budget(run: Run, ledger: Ledger, done: int) -> None:
+    """Lowers the run's rounds to those that its ε still allows."""
+    options = run.manifest["options"]
+    _log.info(
+        "Each client's update is clipped to %g, and the noise multiplier is %g.",
+        options["update_clip"],
+        options["noise_multiplier"],
+    )
+    if (last := done + ledger.affordable(options["rounds"] - done)) < options["rounds"]:
+        _log.warning(
+            "ε = %g lasts until round %d of %d, as repeated rounds count too. A higher --epsilon "
+            "allows more.",
+            options["epsilon"],
+            last,
+            options["rounds"],
+        )
+        run.amend({"options": {**options, "rounds": last}})

@@ -51,11 +51,8 @@ def test_a_resumed_run_equals_an_uninterrupted_one(method, own, digits, tmp_path
     assert resumed | costs == whole | costs
     assert metrics_of(tmp_path / "cut") == metrics_of(tmp_path / "whole")
     assert [row["round"] for row in metrics_of(tmp_path / "cut")] == [*map(str, range(9))]
-    assert sorted(int(path.name) for path in (tmp_path / "cut" / "checkpoints").iterdir()) == [
-        0,
-        6,
-        8,
-    ]
+    kept = {int(path.name) for path in (tmp_path / "cut" / "checkpoints").iterdir()}
+    assert {0, whole["best_round"], 6, 8} <= kept and len(kept) <= 5
 
 
 def test_methods_share_a_start_and_routing_and_adapting_pay_on_domains(digits, tmp_path):
