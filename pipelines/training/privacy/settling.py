@@ -1,4 +1,4 @@
-"""A private run's options, with the noise, the clip and δ filled in, and the rounds it can afford."""
+"""A private run's options: its noise, clip and δ, and the rounds that it can afford."""
 
 import dataclasses
 import logging
