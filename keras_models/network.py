@@ -51,7 +51,8 @@ class Network:
         tap = model.outputs[0] if headless else head_of(model).get_input_at(-1)
         if headless and tap.shape.rank == 4:
             tap = keras.layers.GlobalAveragePooling2D(name="pool_for_features")(tap)
-        features = keras.layers.Flatten(name="flatten_for_features")(tap)
+        # An extractor from `split` ends in the other of these layers, and names may not repeat.
+        features = keras.layers.Flatten(name=f"flatten_for_{'output' if headless else 'head'}")(tap)
         self.model = model
         self.input_spec = tf.TensorSpec([None, *model.inputs[0].shape[1:]], model.inputs[0].dtype)
         self.classes = int(model.outputs[0].shape[-1])
