@@ -22,6 +22,9 @@ _RESIDUE_BITS, _FIXED_POINT = 56, 2.0**12  # for reports that are summed securel
 _PACKED_BITS = 28  # of an int32, by the library's bit packing
 _LEAST_COMPRESSED = 256  # numbers in a tensor
 
+# TFF's secure sum leaves an assertion unused, which TensorFlow would report as an error.
+tf.get_logger().addFilter(lambda record: "Operation 'assert_less_equal" not in record.getMessage())
+
 
 @dataclasses.dataclass(frozen=True)
 class Aggregation:

@@ -91,7 +91,7 @@ def _figures(export: dict[str, Any], summary: dict[str, Any] | None) -> list[str
     ]
     lines = markdown_table(["protocol", "rows", *shown], rows)
     if export["privacy"]:
-        lines += ["", "own_test is an estimate with noise, over a sample of the clients."]
+        lines += ["", privacy_text.estimate(export["privacy"])]
     if "recall_by_class" in (main := protocols[summary["protocol"]] or {}):
         recalls = [[markdown(name), percent(own)] for name, own in main["recall_by_class"].items()]
         lines += ["", *markdown_table(["class", f"recall under {summary['protocol']}"], recalls)]

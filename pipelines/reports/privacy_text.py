@@ -17,6 +17,15 @@ def guarantee(privacy: dict[str, Any]) -> str:
     )
 
 
+def estimate(privacy: dict[str, Any]) -> str:
+    cohort = privacy["sampling_rate"] * privacy["clients"]
+    points = min(100 * privacy["noise_multiplier"] / cohort, 50)
+    return (
+        f"own_test is estimated from about {cohort:,.0f} clients, with noise of about "
+        f"{points:.2g} points."
+    )
+
+
 def mechanism(privacy: dict[str, Any]) -> str:
     return (
         f"That is for {privacy['releases']:,} noisy sums over {privacy['clients']:,} clients, each "

@@ -87,7 +87,7 @@ def _privacy(privacy: dict[str, Any]) -> Iterator[str]:
     if privacy.get("exact"):
         yield "Nor does it cover the figures above, which are exact. They were not saved."
     else:
-        yield "own_test is an estimate with noise, and traffic is that of the expected cohort."
+        yield f"{privacy_text.estimate(privacy)} Traffic is that of the expected cohort."
 
 
 def _work(spent: dict[str, Any]) -> str:

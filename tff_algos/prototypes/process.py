@@ -98,7 +98,7 @@ class PrototypeProcess(abc.ABC):
             averaged.append(Averaged(states[name].model, logits, np.stack(taught, axis=1)))
             reports.append(report)
         state, metrics = _joined(states), _total_metrics(reports)
-        if self.options.distill_epochs:
+        if self.options.distill_epochs and metrics["examples"]:
             weights, more = self.transfer(averaged, state.round)
             state, metrics = (
                 state._replace(model=dict(zip(states, weights, strict=True))),
