@@ -1,6 +1,6 @@
 """What the methods cost in time and memory. Contenders take turns in one run.
 
-    python benchmarks/method_cost.py STAGE... --fashion fashion_mnist.npz --out runs
+python benchmarks/method_cost.py STAGE... --fashion fashion_mnist.npz --out runs
 """
 
 import collections
@@ -25,7 +25,9 @@ SHAPE = (28, 28, 1)
 def images(given: Any, clients: int, each: int) -> list[tuple[np.ndarray, np.ndarray]]:
     arrays, count = np.load(given.fashion), clients * each
     x = arrays["x_train"][:count].reshape(-1, *SHAPE).astype(np.float32) / 255 - 0.5
-    return list(zip(np.split(x, clients), np.split(arrays["y_train"][:count], clients), strict=True))
+    return list(
+        zip(np.split(x, clients), np.split(arrays["y_train"][:count], clients), strict=True)
+    )
 
 
 def take_turns(rounds: dict[Any, Callable[[], Any]], turns: int) -> dict[Any, float]:
@@ -125,7 +127,9 @@ def _populations(given: Any, method: str, counts: tuple[int, ...], *flags: str) 
     header("clients", "seconds a round", "peak MB")
     for count in counts:
         file, random = given.out / f"numbers-{count}.npz", np.random.default_rng(0)
-        np.savez(file, x=random.normal(size=(20 * count, 16)), y=random.integers(4, size=20 * count))
+        np.savez(
+            file, x=random.normal(size=(20 * count, 16)), y=random.integers(4, size=20 * count)
+        )
         held_out = {"unseen_clients": 10, "validation_clients": 10, "server_share": 0}
         data = given.study.data(file, scheme="iid", clients=count, **held_out)
         out = given.out / f"population-{time.time_ns()}"

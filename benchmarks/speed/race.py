@@ -108,7 +108,9 @@ def race(name: str, given: argparse.Namespace) -> None:
         for title, words in commands(given).items():
             command = [*map(str, words), name, vars(given)[work.images]]
             contenders[title] = stack.enter_context(contextlib.closing(Contender(command, home)))
-        turns = [{n: one.turn("round") for n, one in contenders.items()} for _ in range(work.rounds)]
+        turns = [
+            {n: one.turn("round") for n, one in contenders.items()} for _ in range(work.rounds)
+        ]
         for title, one in contenders.items():
             median = statistics.median(turn[title] for turn in turns[1:])
             ratio = statistics.median(turn[title] / turn["fedweave"] for turn in turns[1:])

@@ -1,7 +1,9 @@
 """Computations that every runtime must agree on. As a script, it runs them on TFF's own."""
 
 import collections
+import os
 import pickle
+import signal
 import sys
 from pathlib import Path
 
@@ -256,4 +258,6 @@ if __name__ == "__main__":
             aggregate()
         except RuntimeError as error:
             results["dead worker"] = str(error)
+    results["orphan"] = runtime.ReferenceRuntime().worker.pid
     Path(sys.argv[1]).write_bytes(pickle.dumps(results))
+    os.kill(os.getpid(), signal.SIGKILL)  # with no chance to end that worker

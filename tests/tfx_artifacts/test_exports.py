@@ -60,7 +60,13 @@ def test_a_model_that_calls_python_is_refused(tmp_path):
 
 def test_the_model_card_has_the_figures_and_no_client_or_path_leaves(routed_model, routed_run):
     card = (routed_model / "1" / exports.MODEL_CARD).read_text()
-    assert re.findall(r"^## (\w+)", card, re.MULTILINE) == ["Data", "Method", "Figures", "Privacy", "Limits"]
+    assert re.findall(r"^## (\w+)", card, re.MULTILINE) == [
+        "Data",
+        "Method",
+        "Figures",
+        "Privacy",
+        "Limits",
+    ]
     assert re.search(
         rf"unseen_clients .* {pipelines.inspect(routed_run)['summary']['accuracy']:.1%}", card
     )

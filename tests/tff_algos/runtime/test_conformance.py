@@ -1,5 +1,7 @@
 import pickle
+import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from support import conformance, processes
 def on_tffs_runtime(tmp_path_factory):
     results = tmp_path_factory.mktemp("conformance") / "results.pickle"
     done = processes.run(sys.executable, "-m", "support.conformance", results, isolated=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.returncode == -signal.SIGKILL, done.stderr[-3000:]
     return pickle.loads(results.read_bytes())
 
 
@@ -30,3 +32,8 @@ def test_both_runtimes_give_the_same_result(name, on_tffs_runtime):
 
 def test_a_dead_worker_is_an_error_and_not_a_wait(on_tffs_runtime):
     assert "worker process ended" in on_tffs_runtime["dead worker"]
+
+
+def test_a_worker_does_not_outlive_a_driver_that_is_killed(on_tffs_runtime):
+    status = Path(f"/proc/{on_tffs_runtime['orphan']}/status")
+    assert not status.exists() or "zombie" in status.read_text()
