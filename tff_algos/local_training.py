@@ -42,6 +42,7 @@ def train(
     seed: tf.Tensor,
     strategy: tf.distribute.Strategy | None = None,
     pace: tf.Tensor | None = None,
+    clip: float = 0,
     optimizer_states: Groups | None = None,
     evaluate_at: Callable[[Groups, tf.Tensor], Groups] = lambda groups, _: groups,
     penalty: Callable[[Groups], tf.Tensor] | None = None,
@@ -55,6 +56,7 @@ def train(
 
     Args:
         pace: The share of the rows at which each epoch ends. By default all.
+        clip: If not 0, the most that the gradient of all groups together may measure.
         optimizer_states: Those of an earlier call, to continue it. By default they start afresh.
         evaluate_at: From the weights and a step's seed, the point at which `loss` is taken.
         penalty: A function of the weights. It is minimised too, but not reported.
@@ -74,6 +76,9 @@ def train(
 
     def descend(at: _Progress, rows: tf.Tensor, outcome: Any) -> _Progress:
         gradients, new_statistics, value = outcome
+        if clip:
+            clipped, _ = tf.clip_by_global_norm(tf.nest.flatten(gradients), clip)
+            gradients = tf.nest.pack_sequence_as(gradients, clipped)
         gradients = adjust_gradients(gradients)
         states, weights = {}, {}
         for name, group in at.groups.items():

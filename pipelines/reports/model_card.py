@@ -1,5 +1,6 @@
 """An export's model card, in Markdown. It leaves with the model, so it names no client or path."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -106,7 +107,7 @@ def _privacy(export: dict[str, Any]) -> Iterable[str]:
             yield "Nor does it cover the one client or device that this model was fitted to."
     else:
         yield "Federated training alone is no privacy guarantee: weights can reveal training data."
-    if any(feature["type"] != "image" for feature in export["features"]):
+    if any(feature["type"] in ("number", "category") for feature in export["features"]):
         rows = "server's" if privacy else "training"
         yield f"It holds the {rows} rows' column statistics and category names."
 
@@ -122,5 +123,5 @@ def _limits(export: dict[str, Any]) -> Iterable[str]:
 
 def _is_withheld(option: str, value: Any) -> bool:
     """Those that change no weight, and those that name a path or may name a client."""
-    is_path = "/" in option_value(value)
+    is_path = "/" in re.sub(r"\bhf:[\w.-]+/", "", option_value(value))
     return hasattr(RuntimeOptions, option) or is_path or option in ("anchors", "architectures")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.inference import Parameters
+from keras_models.network import size_in_bytes
 from pipelines.reports.progress import progress
 from pipelines.reports.scores import METRICS
 from pipelines.training import health
@@ -19,7 +20,6 @@ from pipelines.training.privacy.ledger import Ledger
 from pipelines.training.run import Checkpoint, Row, Run, Snapshot
 from tff_algos.method import Cohort, Method
 from tff_algos.rounds import Report
-from tfx_artifacts import arrays
 
 _MOST_UNSAVED_SECONDS = 60
 _SCORED = ("validation_", "global_test_")  # columns that only some rounds fill
@@ -35,7 +35,7 @@ class Driver:
         self._feed = feed
         self._evaluator = evaluator
         self._options = options
-        self._first_visit_bytes = method.first_visit_bytes()
+        self._first_visit_bytes = method.first_visit_bytes() + size_in_bytes(feed.encoder.weights)
         self._states = ClientStates(Path(), {})  # none, until a run is given
         self._ledger: Ledger | None = None
         self._advised: set[str] = set()
@@ -55,7 +55,7 @@ class Driver:
             # It was scored only for being the last, which it no longer is.
             history[-1] = {k: None if k.startswith(_SCORED) else v for k, v in history[-1].items()}
         run.write_metrics(history)
-        state = arrays.load(checkpoint.state_file, method.initialize())
+        state = run.load(checkpoint.state_file, method.initialize())
         visited = {client for past in range(1, len(history)) for client in method.cohort(past)}
         saved_at = time.monotonic()
         with progress(str(options.method), checkpoint.round, rounds, options.metric) as show:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_models.architectures import check_name
+from keras_models.names import AS_IS, Name, check_name
 from keras_models.options import InputError, deal_options
 from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.training.options import TrainOptions
@@ -14,6 +14,7 @@ from pipelines.training.privacy.blinded import BlindedDataset
 from pipelines.training.privacy.settling import settled
 from pipelines.training.registry import METHODS, load_method
 from pipelines.training.start import model_of
+from tff_algos.augmentation import require_fitting
 from tff_algos.method import Method, Population
 from tff_algos.options import LocalOptions
 
@@ -53,7 +54,13 @@ class Job:
             or (model_of(train.init) if train.init else method_class.default_model(population))
         )
         train = dataclasses.replace(train, model=model)
+        local = local.settled(dataset.classes, population.label_mix.tolist(), train.rounds)
+        require_fitting(local.augment, images=population.images)
         own = method_class.settle(own, population, local, model)
+        names = method_class.models(own, model)
+        gentler = _fine_tuning(names, {**method_class.defaults, **options}, own)
+        if gentler.keys() - options.keys():
+            return cls.of(dataset, {**gentler, **options})
         return cls(method_class, dataset, population, model, train, local, own)
 
     def flat(self) -> dict[str, Any]:
@@ -85,6 +92,20 @@ def _method_named(name: str | None) -> type[Method]:
     return load_method(name)
 
 
+def _fine_tuning(names: list[str], given: dict[str, Any], own: Any) -> dict[str, Any]:
+    """The defaults that change where a pretrained model trains."""
+    trained = [Name.parse(name) for name in names if not name.startswith(AS_IS)]
+    if not any(name.kind == "pretrained" for name in trained):
+        return {}
+    rate = min(name.adam_rate for name in trained)
+    defaults: dict[str, Any] = {"pretrain_steps": 100}
+    if given.get("optimizer") != "sgd" and not given.get("momentum"):
+        defaults |= {"optimizer": "adam", "learning_rate": rate}
+    if hasattr(own, "distill_learning_rate"):
+        defaults["distill_learning_rate"] = rate
+    return defaults
+
+
 def _population(dataset: Dataset, options: TrainOptions) -> Population:
     counts, anchors = dataset.label_counts(), dataset.numbers("anchor")
     held = [np.array(dataset.clients[anchor]["label_counts"])[counts > 0] for anchor in anchors]
@@ -101,6 +122,6 @@ def _population(dataset: Dataset, options: TrainOptions) -> Population:
         anchors_hold_every_label=bool(anchors and np.all(held)),
         sizes={number: client["examples"] for number, client in clients.items()},
         tiers={number: client["tier"] for number, client in clients.items() if "tier" in client},
-        images=min(dataset.features[0].get("shape", [0])[:2]) >= 4,
+        images=min(dataset.features[0].get("shape", [0])[:2]) >= 4 and not options.encoder,
         pools=pools | {"public"} if options.public_data else pools,
     )

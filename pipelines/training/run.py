@@ -49,9 +49,11 @@ class Run:
         self.manifest = folders.read_manifest(path, "run")
         self.start_file = path / "start.npz"
         self.fixed_file = path / "fixed.npz"
+        self.frozen_file = path / "frozen.npz"
         self.summary_file = path / "summary.json"
         self._checkpoints = path / "checkpoints"
         self._damaged: set[Path] = set()  # the checkpoints that the user has been told of
+        self._is_intact = False
         self._peak = 0  # megabytes, over every process that has trained this run
 
     @classmethod
@@ -69,8 +71,10 @@ class Run:
         with folders.new_folder(path) as draft:
             folders.write_manifest(draft, "run", manifest)
             run = cls(draft)
-            arrays.save(run.start_file, start)
-            arrays.save(run.fixed_file, fixed)
+            frozen = [weights.frozen for weights in start.values()], fixed.get("common", ())
+            arrays.save_store(run.frozen_file, frozen)
+            arrays.save(run.start_file, start, run.frozen_file)
+            arrays.save(run.fixed_file, fixed, run.frozen_file)
             run.amend({"sha256": folders.checksums(draft, draft.glob("*.npz"))})
             if is_private(manifest["options"]):
                 Ledger.create(draft, clients)
@@ -114,7 +118,7 @@ class Run:
             self._peak, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
         )
         with folders.new_folder(folder) as draft:
-            arrays.save(draft / "state.npz", state)
+            arrays.save(draft / "state.npz", state, self.frozen_file)
             self._write_history(draft / "metrics.csv", history)
             if states.entries:
                 states.seal()
@@ -179,14 +183,20 @@ class Run:
                 shutil.rmtree(folder)
 
     def require_intact(self) -> None:
-        """Of the files that no round changes."""
-        folders.require_intact(self.path, self.manifest.get("sha256", {}))
+        """Of the files that no round changes. They may be large, so they are read once."""
+        if not self._is_intact:
+            folders.require_intact(self.path, self.manifest.get("sha256", {}))
+            self._is_intact = True
+
+    def load(self, file: Path, like: Any) -> Any:
+        """From one of this run's `.npz` files, which keep their frozen weights in one place."""
+        self.require_intact()
+        return arrays.load(file, like, self.frozen_file)
 
     def parameters(self, checkpoint: Checkpoint, spec: Any) -> Any:
         """A predictor's `Parameters`, in the shape of its `parameter_spec`."""
-        self.require_intact()
-        model = arrays.load(checkpoint.state_file, {"model": spec.model})["model"]
-        return spec._replace(model=model, fixed=arrays.load(self.fixed_file, spec.fixed))
+        model = self.load(checkpoint.state_file, {"model": spec.model})["model"]
+        return spec._replace(model=model, fixed=self.load(self.fixed_file, spec.fixed))
 
     def snapshot(self, checkpoint: Checkpoint, spec: Any) -> Snapshot:
         return Snapshot(self.parameters(checkpoint, spec), checkpoint.client_states)

@@ -12,6 +12,7 @@ from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.training import devices, resuming
 from pipelines.training.diagnostics import diagnose
 from pipelines.training.driver import Driver
+from pipelines.training.encoding import stored_encoder
 from pipelines.training.evaluator import Evaluator, evaluator_for
 from pipelines.training.feed import Feed
 from pipelines.training.job import Job
@@ -66,7 +67,7 @@ def trained(
             )
         else:
             folders.remove_drafts(path.resolve().parent, of=path.resolve().name)
-            run = _create_run(path, job, method, evaluator, driver)
+            run = _create_run(path, feed, job, method, evaluator, driver)
             stack.enter_context(run.lock())
         checkpoint = checkpoint or run.last_checkpoint()
         announce(job, method)
@@ -84,7 +85,8 @@ def evaluate(run: str | PathLike[str], **options: Any) -> dict[str, Any]:
         dataset, ledger = found.dataset(), found.ledger()
         if ledger and settings.diagnostics and not settings.exact:
             raise InputError("--diagnostics reads clients' rows without noise. Pass --exact too.")
-        feed = Feed(BlindedDataset(dataset) if ledger else dataset, settings.cache_megabytes)
+        dataset = BlindedDataset(dataset) if ledger else dataset
+        feed = Feed(dataset, settings.cache_megabytes, encoder=stored_encoder(found))
         evaluator, asked = evaluator_for(feed, found.manifest["predictor"]), {}
         if ledger and not settings.exact:
             evaluator = PrivateEvaluator(feed, evaluator, found.path)
@@ -110,8 +112,10 @@ def _existing_run(path: Path, resume: bool) -> Run | None:
     return None
 
 
-def _create_run(path: Path, job: Job, method: Method, evaluator: Evaluator, driver: Driver) -> Run:
-    dataset, protocols = job.dataset, evaluator.protocols()
+def _create_run(
+    path: Path, feed: Feed, job: Job, method: Method, evaluator: Evaluator, driver: Driver
+) -> Run:
+    dataset, frozen, protocols = feed.dataset, feed.encoder.frozen, evaluator.protocols()
     if not protocols:
         raise InputError(f"{dataset.path} has no rows to test on. Partition it into fewer clients.")
     if job.train.test_by_round and "global_test" not in protocols:
@@ -123,14 +127,15 @@ def _create_run(path: Path, job: Job, method: Method, evaluator: Evaluator, driv
         "predictor": method.predictor_spec(),
         "models": {name: dataclasses.asdict(own) for name, own in method.setting.specs.items()},
         # So that exporting needs no dataset.
-        **{
-            key: dataset.manifest[key] for key in ("label", "classes", "features", "decimal_commas")
-        },
+        **{key: dataset.manifest[key] for key in ("label", "classes", "decimal_commas")},
+        "features": feed.encoder.features,
+        "encoder": frozen and dataclasses.asdict(frozen.spec),
         "server_examples": sum(dataset.pools[name]["examples"] for name in SERVER_POOLS),
         "public_data_sha256": resuming.public_checksum(job),
         "environment": devices.describe(method.setting.training.strategy),
     }
     state, fixed = method.initialize(), method.fixed_parameters()
+    fixed = {**fixed, "encoder": frozen.parameters} if frozen else fixed
     row = driver.first_row(state)
     return Run.create(
         path,

@@ -3,7 +3,7 @@
 A local step uses `g − cᵢ + c`. After S steps at rate η, `cᵢ ← cᵢ − c + (global − θ) / (S·η)`.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -41,7 +41,7 @@ def build_scaffold(network: Network, population: int, training: Training) -> Sta
             adjust_gradients=lambda g: tf.nest.map_structure(tf.add, g, drift),
         )
         update = Update.between(weights, done.weights)
-        way = tf.cast(done.steps, tf.float32) * training.local.learning_rate
+        way = tf.cast(done.steps, tf.float32) * visit.rate
         change = tf.where(way > 0, -flatten(update.trainable) / way - control, 0.0)
         sent = deliver(visit, (update, change), Report.of(client, done, size, size))
         kept = {"control": own["control"] + sent.weight(change)}
@@ -78,6 +78,8 @@ def build_scaffold(network: Network, population: int, training: Training) -> Sta
 
 
 class Scaffold(StatefulMethod):
+    defaults: ClassVar[dict[str, Any]] = {"optimizer": "sgd"}  # also for pretrained models
+
     @classmethod
     def settle(cls, options: Any, population: Population, local: LocalOptions, model: str) -> Any:
         if local.optimizer != "sgd" or local.momentum:

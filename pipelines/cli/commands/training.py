@@ -34,6 +34,14 @@ COMMANDS = {
         show="run_text:show_summary",
         writes=True,
     ),
+    "models": Command(
+        "List the models that have a name, with their sizes.",
+        {
+            "data": {"nargs": "?", "help": "A dataset: only those that fit it, sized for it."},
+            "--json": JSON,
+        },
+        show="models_text:show_models",
+    ),
     "evaluate": Command(
         "Score a run's last checkpoint under each protocol.",
         {"run": RUN},

@@ -10,6 +10,8 @@ from pipelines.data import statistics
 from pipelines.data.dataset import Dataset
 from pipelines.data.options import Scheme
 
+_FITTED = ("number", "category")  # images and text are encoded without looking at any row
+
 
 class BlindedDataset(Dataset):
     """Whatever `partition` worked out from clients' rows comes from the server's instead."""
@@ -17,7 +19,7 @@ class BlindedDataset(Dataset):
     def __init__(self, dataset: Dataset) -> None:
         super().__init__(dataset.path)
         parts = self.pools["pretrain"]["parts"]
-        if self.features[0]["type"] == "image":
+        if not any(feature["type"] in _FITTED for feature in self.features):
             return
         if not parts:
             raise InputError(
@@ -27,6 +29,8 @@ class BlindedDataset(Dataset):
         rows = pa.table(self.read(*parts).inputs)
         self.features = [
             statistics.fitted(feature, [statistics.measure(rows, feature)])
+            if feature["type"] in _FITTED
+            else feature
             for feature in self.features
         ]
         self.manifest = {**self.manifest, "features": self.features}

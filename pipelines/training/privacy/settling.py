@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 
-from keras_models.architectures import is_file
+from keras_models.names import is_file
 from keras_models.options import InputError
 from pipelines.training.options import TrainOptions
 from pipelines.training.privacy import accounting
