@@ -75,7 +75,7 @@ class Aggregation:
         if self.private and tf.nest.flatten(statistics):
             raise InputError(
                 "A private run can't train batch norm: its statistics describe the clients' rows, "
-                "and noise on them breaks the model. Use group or layer norm, or freeze it."
+                "and noise on them breaks the model. Use group norm (resnet8+gn), or freeze it."
             )
 
     def upload_bytes(self, spec: Any, *, stacked: bool = False) -> int:

@@ -1,6 +1,7 @@
 """What earlier versions wrote must open, and damage to any of it must be found."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -27,8 +28,8 @@ def cut(content):
 
 
 def flipped(content):
-    """One bit. In text, that of a digit, so that it still parses."""
-    digits = [at for at, byte in enumerate(content) if byte in b"0123456789"]
+    """One bit. In text, that of a number's first digit, so that it may still parse."""
+    digits = [found.start() for found in re.finditer(rb"(?<=[ ,[])\d", content)]
     at = digits[len(digits) // 2] if content.isascii() else len(content) // 8
     return content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
 
