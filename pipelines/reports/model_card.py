@@ -6,6 +6,7 @@ from typing import Any
 
 from keras_models.options import option_value
 from pipelines.data.dataset import Dataset
+from pipelines.reports import privacy_text
 from pipelines.reports.export_text import kind_of_feature
 from pipelines.reports.markup import markdown, markdown_table
 from pipelines.reports.scores import METRICS
@@ -30,6 +31,7 @@ def model_card(
         "Data": _data(export, run, dataset),
         "Method": _method(export, run),
         "Figures": _figures(export, summary),
+        "Privacy": [f"- {fact}" for fact in _privacy(export)],
         "Limits": [f"- {limit}" for limit in _limits(export)],
     }
     lines = [f"# Model {export['model_id']}"]
@@ -40,11 +42,10 @@ def model_card(
 
 def _data(export: dict[str, Any], run: dict[str, Any], dataset: Dataset | None) -> list[str]:
     classes = ", ".join(map(markdown, export["classes"]))
-    lines = [
-        f"- It predicts {markdown(export['label'])}: {classes}.",
-        f"- The dataset's fingerprint is {export['dataset_fingerprint']}.",
-    ]
-    if dataset:
+    lines = [f"- It predicts {markdown(export['label'])}: {classes}."]
+    if export["dataset_fingerprint"]:
+        lines.append(f"- The dataset's fingerprint is {export['dataset_fingerprint']}.")
+    if dataset and not export["privacy"]:
         training = [dataset.clients[one] for one in dataset.numbers("anchor", "train")]
         rows = sum(client["examples"] for client in training)
         lines.append(f"- {len(training):,} training clients held {rows:,} examples.")
@@ -75,7 +76,7 @@ def _method(export: dict[str, Any], run: dict[str, Any]) -> list[str]:
 def _figures(export: dict[str, Any], summary: dict[str, Any] | None) -> list[str]:
     if not summary:
         return ["These weights had not been evaluated when they were exported."]
-    if export["client"] is not None:
+    if export["client"] is not None and not export["privacy"]:
         own = summary["protocols"]["own_test"]["accuracy_by_client"].get(export["client"])
         return [f"Accuracy on this client's own test share: {percent(own)}."]
     protocols = {
@@ -90,22 +91,34 @@ def _figures(export: dict[str, Any], summary: dict[str, Any] | None) -> list[str
         if own
     ]
     lines = markdown_table(["protocol", "rows", *shown], rows)
-    if main := protocols[summary["protocol"]]:
+    if export["privacy"]:
+        lines += ["", privacy_text.estimate(export["privacy"])]
+    if "recall_by_class" in (main := protocols[summary["protocol"]] or {}):
         recalls = [[markdown(name), percent(own)] for name, own in main["recall_by_class"].items()]
         lines += ["", *markdown_table(["class", f"recall under {summary['protocol']}"], recalls)]
     return lines
 
 
+def _privacy(export: dict[str, Any]) -> Iterable[str]:
+    if privacy := export["privacy"]:
+        yield f"{privacy_text.guarantee(privacy)} {privacy_text.mechanism(privacy)}"
+        yield privacy_text.NOT_COVERED
+        if export["client"] is not None or export["slim"]:
+            yield "Nor does it cover the one client or device that this model was fitted to."
+    else:
+        yield "Federated training alone is no privacy guarantee: weights can reveal training data."
+    if any(feature["type"] in ("number", "category") for feature in export["features"]):
+        rows = "server's" if privacy else "training"
+        yield f"It holds the {rows} rows' column statistics and category names."
+
+
 def _limits(export: dict[str, Any]) -> Iterable[str]:
     yield "The figures hold for data like the training clients'. Any row gets one of the classes."
     yield "Figures of different protocols can't be compared, and probabilities are not calibrated."
-    yield "Federated training alone is no privacy guarantee: weights can reveal training data."
     if export["slim"]:
         yield "The figures are the whole model's. This one suits only its own device."
     elif export["adapt"] or "route" in export["signatures"]:
         yield "`zero_shot` takes the rows of one client. Use `serving_default` for strangers' rows."
-    if any(feature["type"] in ("number", "category") for feature in export["features"]):
-        yield "It holds the training rows' column statistics and category names."
 
 
 def _is_withheld(option: str, value: Any) -> bool:

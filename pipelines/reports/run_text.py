@@ -6,6 +6,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from keras_models.options import option_value
+from pipelines.reports import privacy_text
 from pipelines.reports.text import Table, percent, say, table
 
 _COLUMNS = {
@@ -14,6 +15,11 @@ _COLUMNS = {
     "macro_f1": "macro F1",
     "auc": "AUC",
     "majority_accuracy": "commonest class",
+}
+_FAULTS = {
+    "dropped_clients": "never came",
+    "stragglers": "were cut short",
+    "rejected_updates": "were left out for NaN or infinity",
 }
 
 
@@ -25,7 +31,8 @@ def show_summary(summary: dict[str, Any]) -> None:
 def protocol_table(summary: dict[str, Any]) -> Table:
     shown = [name for name in _COLUMNS if name in summary]
     rows = [
-        [name, *(percent(own[key]) for key in shown)] for name, own in summary["protocols"].items()
+        [name, *(percent(own.get(key)) for key in shown)]
+        for name, own in summary["protocols"].items()
     ]
     for name, own in summary["protocols"][summary["protocol"]].get("prototypes", {}).items():
         rows.append([f"  {name}", *(percent(own[key]) for key in shown)])
@@ -42,13 +49,18 @@ def sentences(summary: dict[str, Any]) -> Iterator[str]:
         f"Traffic: {decimal(summary['bytes_down'])} down, {decimal(summary['bytes_up'])} up. "
         f"A round took {summary['seconds_per_round']:.3f} s."
     )
-    if summary.get("peak_megabytes"):
+    if privacy := summary.get("privacy"):
+        yield from _privacy(privacy)
+    elif summary.get("peak_megabytes"):
         yield f"Work: {_work(summary)}, with {summary['peak_megabytes']:,} MB at the peak."
+    if faults := [f"{summary[key]:,} {what}" for key, what in _FAULTS.items() if summary.get(key)]:
+        yield f"Of the clients' updates, {', '.join(faults)}."
     if "worst_tenth" in summary:
         yield f"The worst tenth of those clients got {percent(summary['worst_tenth'])}."
     if load := summary.get("expert_load"):
         chosen = f"chose the experts {', '.join(map(str, load))} times in the run's second half"
-        yield f"Ordinary clients {chosen if any(load) else 'have not trained: only anchors have'}."
+        who = "By noisy counts, clients" if privacy else "Ordinary clients"
+        yield f"{who} {chosen if any(load) else 'have not trained: only anchors have'}."
     if "shared_weight" in summary:
         yield f"Their mean weight on the shared expert is {summary['shared_weight']:.2f}."
     if count := summary.get("untrained_clients"):
@@ -67,6 +79,15 @@ def sentences(summary: dict[str, Any]) -> Iterator[str]:
         yield "The loss from the model of {} to that of {}:".format(*line["clients"])
         yield "  " + " ".join(f"{loss:.3f}" for loss in line["losses"])
         yield f"  It rises at most {line['barrier']:.3f} above the chord."
+
+
+def _privacy(privacy: dict[str, Any]) -> Iterator[str]:
+    yield from (privacy_text.guarantee(privacy), privacy_text.mechanism(privacy))
+    yield privacy_text.NOT_COVERED
+    if privacy.get("exact"):
+        yield "Nor does it cover the figures above, which are exact. They were not saved."
+    else:
+        yield f"{privacy_text.estimate(privacy)} Traffic is that of the expected cohort."
 
 
 def _work(spent: dict[str, Any]) -> str:

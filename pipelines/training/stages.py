@@ -9,14 +9,17 @@ from typing import Any
 
 from keras_models.options import InputError, deal_options
 from pipelines.data.dataset import SERVER_POOLS, Dataset
-from pipelines.training import devices
+from pipelines.training import devices, resuming
 from pipelines.training.diagnostics import diagnose
 from pipelines.training.driver import Driver
 from pipelines.training.encoding import stored_encoder
 from pipelines.training.evaluator import Evaluator, evaluator_for
 from pipelines.training.feed import Feed
 from pipelines.training.job import Job
-from pipelines.training.options import FREE_ON_RESUME, EvaluateOptions
+from pipelines.training.options import EvaluateOptions
+from pipelines.training.privacy.blinded import BlindedDataset
+from pipelines.training.privacy.evaluator import PrivateEvaluator
+from pipelines.training.privacy.settling import fit_to_budget
 from pipelines.training.run import Run, link_to
 from pipelines.training.setup import announce, set_up
 from pipelines.training.summary import cost_of_reaching, summarize
@@ -47,24 +50,30 @@ def trained(
         options = {**options, "public_data": Path(options["public_data"]).resolve()}
     with contextlib.ExitStack() as stack:
         run = _existing_run(path, resume)
-        if run:
-            stack.enter_context(run.lock())
-            options = {**run.manifest["options"], **options}
-            _require_same(run, {"method": options["method"]})
-        job = Job.of(dataset, options)
-        if run:
-            _require_resumable(run, dataset, job)
+        # A new run takes this empty folder's place. Until then its lock keeps a second one out.
+        stack.enter_context(run.lock() if run else folders.locked(path))
+        job = Job.of(dataset, resuming.options_of(run, options) if run else options)
+        checkpoint = resuming.resumable(run, job) if run else None
         stack.enter_context(devices.open_runtime(job.train))
-        feed, method = set_up(dataset, job, run)
+        feed, method = set_up(job.dataset, job, run)
         evaluator = evaluator_for(feed, method.predictor_spec())
+        if job.train.private:
+            evaluator = PrivateEvaluator(feed, evaluator, path)
         driver = Driver(method, feed, evaluator, job.train)
         if run:
             run.amend({"options": job.flat(), "dataset": link_to(dataset, path)})
+            resuming.warn_of_another_machine(
+                run, devices.describe(method.setting.training.strategy)
+            )
         else:
+            folders.remove_drafts(path.resolve().parent, of=path.resolve().name)
             run = _create_run(path, feed, job, method, evaluator, driver)
             stack.enter_context(run.lock())
+        checkpoint = checkpoint or run.last_checkpoint()
         announce(job, method)
-        driver.finish(run)
+        if ledger := run.ledger():
+            fit_to_budget(run, ledger, checkpoint.round)
+        driver.finish(run, checkpoint)
         yield run, evaluator
 
 
@@ -73,60 +82,34 @@ def evaluate(run: str | PathLike[str], **options: Any) -> dict[str, Any]:
     (settings,) = deal_options(options, EvaluateOptions)
     found = Run(Path(run))
     with found.lock(), devices.open_runtime(settings):
-        feed = Feed(found.dataset(), settings.cache_megabytes, encoder=stored_encoder(found))
-        asked = {}
+        dataset, ledger = found.dataset(), found.ledger()
+        if ledger and settings.diagnostics and not settings.exact:
+            raise InputError("--diagnostics reads clients' rows without noise. Pass --exact too.")
+        dataset = BlindedDataset(dataset) if ledger else dataset
+        feed = Feed(dataset, settings.cache_megabytes, encoder=stored_encoder(found))
+        evaluator, asked = evaluator_for(feed, found.manifest["predictor"]), {}
+        if ledger and not settings.exact:
+            evaluator = PrivateEvaluator(feed, evaluator, found.path)
         if settings.target_accuracy is not None:
             history = found.last_checkpoint().history
             asked["target"] = cost_of_reaching(history, settings.target_accuracy)
         if settings.diagnostics:
             asked["diagnostics"] = diagnose(found, feed.dataset)
-        summary = {**summarize(found, evaluator_for(feed, found.manifest["predictor"])), **asked}
-        found.write_summary(summary)
+        summary = {**summarize(found, evaluator), **asked}
+        if ledger and settings.exact:
+            summary["privacy"]["exact"] = True
+        else:
+            found.write_summary(summary)
         return summary
 
 
 def _existing_run(path: Path, resume: bool) -> Run | None:
-    is_run = folders.kind_of(path) == "run"
-    if is_run and resume:
+    if resume and (path / folders.MANIFEST).exists() and (path / "checkpoints").exists():
         return Run(path)
-    if is_run:
+    if folders.kind_of(path) == "run":
         folders.require_vacant(path, "Pass --resume to continue it, or choose another --out.")
     folders.require_new_folder(path)
     return None
-
-
-def _require_same(run: Run, options: dict[str, Any]) -> None:
-    stored = run.manifest["options"]
-    changes = [
-        f"{name} is {stored[name]} there and {value} here"
-        for name, value in options.items()
-        if name not in FREE_ON_RESUME and stored.get(name, value) != value
-    ]
-    if changes:
-        raise InputError(
-            f"Can't resume {run.path}: {'; '.join(changes)}. Match it, or choose another --out."
-        )
-
-
-def _require_resumable(run: Run, dataset: Dataset, job: Job) -> None:
-    if dataset.manifest["fingerprint"] != run.manifest["dataset"]["fingerprint"]:
-        raise InputError(
-            f"Can't resume {run.path}: it was trained on other data, "
-            f"{run.manifest['dataset']['path']}. Pass that dataset, or choose another --out."
-        )
-    _require_same(run, job.flat())
-    if _public_checksum(job) != run.manifest["public_data_sha256"]:
-        raise InputError(
-            f"Can't resume {run.path}: {job.train.public_data} has changed. Restore it."
-        )
-    if (done := run.last_checkpoint().round) > job.train.rounds:
-        raise InputError(
-            f"{run.path} has done {done} rounds already. Pass --rounds {done} or more."
-        )
-
-
-def _public_checksum(job: Job) -> str | None:
-    return folders.sha256_of(Path(job.train.public_data)) if job.train.public_data else None
 
 
 def _create_run(
@@ -148,12 +131,18 @@ def _create_run(
         "features": feed.encoder.features,
         "encoder": frozen and dataclasses.asdict(frozen.spec),
         "server_examples": sum(dataset.pools[name]["examples"] for name in SERVER_POOLS),
-        "public_data_sha256": _public_checksum(job),
+        "public_data_sha256": resuming.public_checksum(job),
         "environment": devices.describe(method.setting.training.strategy),
     }
     state, fixed = method.initialize(), method.fixed_parameters()
     fixed = {**fixed, "encoder": frozen.parameters} if frozen else fixed
     row = driver.first_row(state)
     return Run.create(
-        path, manifest, start=method.setting.starts, fixed=fixed, state=state, row=row
+        path,
+        manifest,
+        start=method.setting.starts,
+        fixed=fixed,
+        state=state,
+        row=row,
+        clients=len(job.population.ids),
     )

@@ -19,6 +19,7 @@ from pipelines.training.loading import load_model, own_model, with_weights_of
 from pipelines.training.options import TrainOptions
 from pipelines.training.run import Run
 from pipelines.training.trained import TrainedModel, trained_model
+from tff_algos.aggregation import Aggregation
 from tff_algos.pretraining import pretrain
 
 _log = logging.getLogger("fedweave")
@@ -44,6 +45,8 @@ def make_starts(
     # All are built before any is pretrained, so that a mistake shows at once.
     given = {name: options.init if name == options.model else None for name in names}
     built = {name: _build(name, init, feed, options) for name, init in given.items()}
+    if options.model in built:
+        Aggregation(options).check_statistics(built[options.model][1].weight_spec.statistics)
     starts = {}
     for name, (spec, network) in built.items():
         weights = (

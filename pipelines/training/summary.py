@@ -20,8 +20,7 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
     initial = evaluator.score(protocol, run.snapshot(run.first_checkpoint(), spec))
 
     history, metric = checkpoint.history, manifest["options"]["metric"]
-    column = f"validation_{metric}"
-    validated = [row for row in history if row.get(column) is not None]
+    ledger = run.ledger()  # only now, since scoring is charged
     seconds = [row["seconds"] for row in history[1:]]
     return {
         "format": "fedweave.summary",
@@ -39,12 +38,14 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
             if name not in ("confusion", "prototypes")
         },
         "metric": metric,
-        "best_round": max(validated, key=lambda row: row[column])["round"] if validated else None,
+        "best_round": run.best_round(history),
         **totals(history),
         **_expert_load(history),
+        **({} if ledger else _faults(history)),
+        "privacy": ledger.statement() if ledger else None,
         "peak_megabytes": checkpoint.peak_megabytes,
         "seconds_per_round": statistics.median(seconds) if seconds else 0.0,
-        "weights_sha256": _weights_sha256(snapshot),
+        "weights_sha256": _weights_sha256(snapshot, private=bool(ledger)),
         "server_examples": manifest["server_examples"],
         "environment": manifest["environment"],
         "validation": evaluator.validate(snapshot),
@@ -71,6 +72,11 @@ def totals(history: list[Row]) -> dict[str, Any]:
     return {name: sum(row.get(name) or 0 for row in history) for name in names}
 
 
+def _faults(history: list[Row]) -> dict[str, int]:
+    names = ("dropped_clients", "stragglers", "rejected_updates")
+    return {name: sum(row.get(name) or 0 for row in history) for name in names}
+
+
 def _expert_load(history: list[Row]) -> dict[str, list[int]]:
     """How often ordinary clients chose each expert in the second half of the run."""
     names = [name for name in history[-1] if name.startswith("load_")]
@@ -78,8 +84,8 @@ def _expert_load(history: list[Row]) -> dict[str, list[int]]:
     return {"expert_load": [sum(row.get(n) or 0 for row in late) for n in names]} if names else {}
 
 
-def _weights_sha256(snapshot: Snapshot) -> str:
-    """Of the server's model and of every client's own state."""
+def _weights_sha256(snapshot: Snapshot, *, private: bool) -> str:
+    """Of the server's model and, unless the run is private, of every client's own state."""
     model, entries = snapshot.parameters.model, snapshot.client_states.entries
     own = {number: entry.sha256 for number, entry in entries.items()}
-    return arrays.sha256({"model": model, "clients": own} if own else model)
+    return arrays.sha256({"model": model, "clients": own} if own and not private else model)

@@ -6,12 +6,24 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_models.network import Network
+from tff_algos.averaging import build_averaging
 from tff_algos.baselines.fedavg import FedAvg
 from tff_algos.method import Cohort
+from tff_algos.round_options import FaultOptions
+from tff_algos.rounds import Process
 
 
 class Centralized(FedAvg):
     """A round trains on as many rows as its cohort holds, drawn from all. No model travels."""
+
+    @classmethod
+    def refusal(cls, wish: str, options: Any) -> str | None:
+        return "it pools the clients' rows"
+
+    def build(self) -> Process:
+        training = self.setting.training._replace(faults=FaultOptions())  # it has no client to fail
+        return build_averaging(Network(self.setting.start_model()), self.work, training)
 
     def round(self, state: Any, cohort: Cohort) -> tuple[Any, dict[str, Any]]:
         (x, y), number = self._pooled, int(state.round) + 1

@@ -1,0 +1,34 @@
+"""How a private run's guarantee is worded, wherever it is shown."""
+
+import math
+from typing import Any
+
+NOT_COVERED = (
+    "ε does not cover the server's own rows, the column names, types and classes, or which "
+    "clients there are."
+)
+
+
+def guarantee(privacy: dict[str, Any]) -> str:
+    epsilon = math.ceil(100 * privacy["epsilon"]) / 100  # never understated
+    return (
+        f"Each training client has differential privacy with ε = {epsilon:g} and "
+        f"δ = {privacy['delta']:.3g}."
+    )
+
+
+def estimate(privacy: dict[str, Any]) -> str:
+    cohort = privacy["sampling_rate"] * privacy["clients"]
+    points = min(100 * privacy["noise_multiplier"] / cohort, 50)
+    return (
+        f"own_test is estimated from about {cohort:,.0f} clients, with noise of about "
+        f"{points:.2g} points."
+    )
+
+
+def mechanism(privacy: dict[str, Any]) -> str:
+    return (
+        f"That is for {privacy['releases']:,} noisy sums over {privacy['clients']:,} clients, each "
+        f"sampled at {privacy['sampling_rate']:.3g}, with a clip of {privacy['update_clip']:g} and "
+        f"a noise multiplier of {privacy['noise_multiplier']:g}."
+    )
