@@ -17,6 +17,7 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from keras_models.eager import repair_eager_mode
 from keras_models.options import InputError
+from keras_models.precision import lowered
 
 repair_eager_mode()
 
@@ -58,7 +59,7 @@ class Network:
         if headless and tap.shape.rank == 4:
             tap = keras.layers.GlobalAveragePooling2D(name=f"pool_{unused}")(tap)
         features = keras.layers.Flatten(name=f"flatten_{unused}")(tap)
-        self.model = model
+        self.model, self._headless = model, headless
         self.input_spec = tf.TensorSpec([None, *model.inputs[0].shape[1:]], model.inputs[0].dtype)
         self.classes = int(model.outputs[0].shape[-1])
         self.width = int(features.shape[-1])
@@ -112,6 +113,8 @@ class Network:
                 stack.enter_context(_borrowed(variable, tf.convert_to_tensor(value)))
             if seed is not None:
                 stack.enter_context(_seeded(self.model, seed))
+                head = None if self._headless else head_of(self.model)
+                stack.enter_context(lowered(one for one in _layers(self.model) if one is not head))
             outputs, features = self._tapped(x, training=seed is not None)
             return Output(
                 logits=getattr(outputs, "_keras_logits", outputs),  # a final softmax is undone

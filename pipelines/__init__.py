@@ -10,6 +10,7 @@ _STAGES = {
     "bless": "pipelines.workflow.bless",
     "compare": "pipelines.workflow.compare",
     "demo": "pipelines.workflow.demo",
+    "doctor": "pipelines.reports.doctor",
     "evaluate": "pipelines.training.stages",
     "export": "pipelines.workflow.export",
     "inspect": "pipelines.reports.inspect",

@@ -13,6 +13,7 @@ from keras_models.network import Network, Weights, size_in_bytes
 from keras_models.options import Options
 from tff_algos import runtime
 from tff_algos.options import LocalOptions
+from tff_algos.rebuilding import Rebuilt
 from tff_algos.rounds import Client
 from tff_algos.runtime.contexts import Sink
 from tff_algos.visits import Training
@@ -69,7 +70,7 @@ class Cohort(NamedTuple):
     keep: Sink  # takes each one's new state
 
 
-class Method(abc.ABC):
+class Method(abc.ABC, Rebuilt):
     """The defaults suit a method with one shared model and a uniformly sampled cohort."""
 
     options_class: ClassVar[type[Options]] = Options
@@ -133,7 +134,7 @@ class Method(abc.ABC):
         """What a client keeps between rounds, when it is first seen: a dict of arrays."""
         return {}
 
-    def before_evaluation(self, state: Any, everyone: Callable[[], Cohort]) -> None:  # noqa: B027
+    def before_evaluation(self, state: Any, everyone: Callable[[], Cohort]) -> None:
         """For a method whose clients all do some last work of their own."""
 
     def advice(self, history: Sequence[dict[str, Any]]) -> list[str]:

@@ -47,6 +47,9 @@ class LocalOptions(Options):
     class_weights: tuple[str, ...] = option(
         (), "In the loss: balanced, a number for each class, or some as CLASS=WEIGHT."
     )
+    precision: Literal["float32", "mixed"] = option(
+        "float32", "mixed multiplies in bfloat16, which is for recent GPUs. Weights stay float32."
+    )
     adapt: bool = option(False, "Personalise to each unlabelled client's estimated label mix.")
 
     def __post_init__(self) -> None:

@@ -11,6 +11,7 @@ import tensorflow_federated as tff
 from keras_models import label_shift
 from keras_models.network import Network, Weights, derive_seed
 from keras_models.options import InputError
+from keras_models.precision import mixed_precision
 from tff_algos import local_training
 from tff_algos.aggregation import Aggregation
 from tff_algos.augmentation import augment
@@ -116,7 +117,8 @@ class Visit:
         def regularised(groups: Groups, statistics: Any, batch: Any, seed: tf.Tensor) -> Any:
             if local.augment:
                 batch = (augment(batch[0], local.augment, derive_seed(seed, -5)), *batch[1:])
-            value, statistics = loss(groups, statistics, batch, seed)
+            with mixed_precision(local.precision == "mixed"):
+                value, statistics = loss(groups, statistics, batch, seed)
             if local.weight_decay:
                 # Here, not in the optimizer, whose weights may be offsets from the model's.
                 kernels = [one for one in tf.nest.flatten(groups) if one.shape.rank > 1]

@@ -4,9 +4,10 @@ A checkpoint lists the files that belong to it, so renaming the checkpoint commi
 that no checkpoint lists is ignored, and later removed.
 """
 
+import functools
 import hashlib
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,6 +37,14 @@ class ClientStates:
             return None
         with np.load(io.BytesIO(self._content(entry)), allow_pickle=False) as file:
             return dict(file)
+
+    def loader(self, number: int, new: Callable[[], Any]) -> Callable[[], Any]:
+        """Gives that client's state, or else `new()`. It knows of no other client."""
+        if (entry := self.entries.get(number)) is None:
+            return new
+        return functools.partial(
+            ClientStates(self._folder.absolute(), {number: entry}).load, number
+        )
 
     def require_intact(self) -> None:
         for entry in self.entries.values():

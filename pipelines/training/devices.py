@@ -5,49 +5,98 @@ import logging
 import os
 import platform
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
+from keras_models.network import Weights, size_in_bytes
 from keras_models.options import InputError
-from pipelines.training.options import RuntimeOptions
+from pipelines.training.options import RuntimeOptions, TrainOptions
 from tff_algos import runtime
 
+# A guess, not a measurement: below it, exchanging gradients should cost more than it saves.
+_MIRRORED_FROM_BYTES = 40_000_000
+_WORKERS_PER_GPU = 2  # each holds a client's activations
 _log = logging.getLogger("fedweave")
 
 
-def open_runtime(options: RuntimeOptions) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def open_runtime(options: RuntimeOptions) -> Iterator[None]:
+    try:
+        with runtime.using(_new_runtime(options)):
+            yield
+    except runtime.ClusterError as error:
+        raise InputError(str(error)) from None
+
+
+def keep_local() -> contextlib.AbstractContextManager[None]:
+    """In the block, no client goes to a cluster."""
+    remote = isinstance(runtime.current(), runtime.RayRuntime)
+    return runtime.using(runtime.LocalRuntime()) if remote else contextlib.nullcontext()
+
+
+def _new_runtime(options: RuntimeOptions) -> Any:
+    if options.runtime == "ray":
+        return runtime.RayRuntime(options.ray_address, options.workers)
     if options.runtime == "local":
-        return runtime.using(runtime.LocalRuntime(options.workers))
+        return runtime.LocalRuntime(options.workers or _WORKERS_PER_GPU * len(_gpus()) or None)
     _log.warning("TFF's worker listens on every network interface, without authentication.")
-    return runtime.using(runtime.ReferenceRuntime())
+    return runtime.ReferenceRuntime()
 
 
-def choose_strategy(name: str, runtime_name: str) -> tf.distribute.Strategy | None:
-    """Without two GPUs, `mirrored` splits the CPU into two logical devices."""
-    kind = "GPU" if len(tf.config.list_physical_devices("GPU")) > 1 else "CPU"
-    if name == "mirrored" and runtime_name == "tff":
-        raise InputError("TFF's own runtime has one device. Leave out --strategy or --runtime.")
-    if name != "mirrored" and (name == "single" or kind == "CPU" or runtime_name == "tff"):
-        return None
-    if kind == "CPU":
-        with contextlib.suppress(RuntimeError):  # TensorFlow has started: take what it has
-            halves = [tf.config.LogicalDeviceConfiguration()] * 2
-            tf.config.set_logical_device_configuration(
-                tf.config.list_physical_devices("CPU")[0], halves
-            )
-    devices = [device.name for device in tf.config.list_logical_devices(kind)]
-    if len(devices) < 2:
-        raise InputError("TensorFlow has started with one device. Run mirrored in a new process.")
-    # Unlike NCCL's and the collective ops, this reduction lets clients run side by side.
-    return tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
+class Devices:
+    """Made before any model, since the CPU can be split in two only until TensorFlow starts."""
+
+    def __init__(self, options: TrainOptions) -> None:
+        self.strategy: tf.distribute.Strategy | None = None
+        self._asked, self._names = options.strategy, []
+        several = options.runtime == "local" and len(_gpus()) > 1
+        if self._asked == "single" or (self._asked == "auto" and not several):
+            return
+        if not several:
+            _split_cpu()
+        self._names = [
+            one.name for one in tf.config.list_logical_devices("GPU" if several else "CPU")
+        ]
+        if len(self._names) < 2:
+            raise InputError(f"TensorFlow has started with one device. Run {self._asked} anew.")
+
+    def assign(self, models: Iterable[Weights]) -> tf.distribute.Strategy | None:
+        """Decides for these models. Without a strategy, each device gets clients of its own."""
+        if not self._names:
+            return None
+        size, chosen = max(size_in_bytes(weights) for weights in models), self._asked
+        if chosen == "auto":
+            chosen = "mirrored" if size >= _MIRRORED_FROM_BYTES else "spread"
+            _log.info("For a model of %.1f MB, the strategy is %s.", size / 1e6, chosen)
+        if chosen == "spread":
+            runtime.current().threads.devices = self._names
+        else:
+            # Unlike NCCL's and the collective ops, this reduction lets clients run side by side.
+            reduction = tf.distribute.ReductionToOneDevice()
+            self.strategy = tf.distribute.MirroredStrategy(self._names, reduction)
+        return self.strategy
+
+
+def _gpus() -> list[Any]:
+    return tf.config.get_visible_devices("GPU")
+
+
+def _split_cpu() -> None:
+    with contextlib.suppress(RuntimeError):  # TensorFlow has started: take what it has
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(
+            tf.config.list_physical_devices("CPU")[0], halves
+        )
 
 
 def describe(strategy: tf.distribute.Strategy | None) -> dict[str, Any]:
     """What must stay the same for a run to repeat bit for bit."""
-    alone = "GPU:0" if tf.config.list_physical_devices("GPU") else "CPU:0"
-    devices = strategy.extended.worker_devices if strategy else [alone]
+    spread = runtime.current().threads.devices if hasattr(runtime.current(), "threads") else ()
+    devices = strategy.extended.worker_devices if strategy else spread
+    devices = devices or ["GPU:0" if _gpus() else "CPU:0"]
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {
         "devices": [device.rpartition("device:")[2] for device in devices],

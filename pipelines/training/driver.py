@@ -12,6 +12,7 @@ from keras_models.network import size_in_bytes
 from pipelines.reports.progress import progress
 from pipelines.reports.scores import METRICS
 from pipelines.training import health
+from pipelines.training.board import board
 from pipelines.training.client_states import ClientStates
 from pipelines.training.evaluator import Evaluator
 from pipelines.training.feed import Feed
@@ -58,7 +59,10 @@ class Driver:
         state = run.load(checkpoint.state_file, method.initialize())
         visited = {client for past in range(1, len(history)) for client in method.cohort(past)}
         saved_at = time.monotonic()
-        with progress(str(options.method), checkpoint.round, rounds, options.metric) as show:
+        with (
+            progress(str(options.method), checkpoint.round, rounds, options.metric) as show,
+            board(run.path, history) as log,
+        ):
             for number in range(len(history), rounds + 1):
                 state, row = self._round(state, number, visited)
                 last, due = number == rounds, number % options.validate_every == 0
@@ -79,6 +83,7 @@ class Driver:
                     saved_at = time.monotonic()
                     self._advise(history)
                 show(row)
+                log(row)
 
     def _round(self, state: Any, number: int, visited: set[int]) -> tuple[Any, Row]:
         started, ledger = time.perf_counter(), self._ledger
@@ -99,9 +104,6 @@ class Driver:
     def _cohort(self, members: Sequence[int], round_number: int) -> Cohort:
         method, states = self._method, self._states
 
-        def state_of(number: int) -> Any:
-            return states.load(number) or method.new_client_state(number)
-
         def keep(position: int, state: Any) -> None:
             health.require_finite(state, round_number)
             number = members[position]
@@ -109,7 +111,7 @@ class Driver:
 
         return Cohort(
             [self._feed.client(number, method.client) for number in members],
-            [functools.partial(state_of, number) for number in members],
+            [states.loader(n, functools.partial(method.new_client_state, n)) for n in members],
             keep,
         )
 

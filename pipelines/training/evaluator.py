@@ -146,11 +146,13 @@ class PersonalEvaluator(Evaluator):
     def _own(self, snapshot: Snapshot, clients: Rows) -> Scores:
         (model, fixed), states = snapshot
 
-        def state(number: int) -> Any:
+        def loader(number: int) -> Any:
             index = self._architectures[number]
-            return states.load(number) or client_state(index, fixed["starts"][index])
+            return states.loader(
+                number, functools.partial(client_state, index, fixed["starts"][index])
+            )
 
-        loaders = [functools.partial(state, number) for number in clients]
+        loaders = [*map(loader, clients)]
         found = self._by_client(clients, *self._evaluate(model, list(clients.values()), loaders))
         return {**found, "untrained_clients": len(clients.keys() - states.entries.keys())}
 

@@ -16,13 +16,16 @@ from keras_models.network import size_in_bytes
 from pipelines.data.dataset import Dataset, raw_inputs
 from pipelines.data.readers.source import IMAGE, images_of
 from pipelines.data.unlabelled import read_unlabelled
+from tff_algos.rebuilding import Rebuilt
 
 Loader = Callable[[], Any]
 # In a population larger than this a client seldom comes back, and memory should not grow with it.
 _CACHED_COHORTS = 25
 
 
-class Feed:
+class Feed(Rebuilt):
+    """Its loaders hold only methods and numbers, so that they can be pickled."""
+
     def __init__(
         self,
         dataset: Dataset,
@@ -52,16 +55,19 @@ class Feed:
         return encode_table(self.encoder, self.dataset.features, table, shape)
 
     def rows(self, part: int, share: str = "main", *, cache: bool = False) -> Loader:
+        return functools.partial(self._rows, part, share, cache)
+
+    def _rows(self, part: int, share: str, cache: bool) -> tuple[tf.Tensor, tf.Tensor]:
         if not cache:
-            return functools.partial(self.read, part, share=share)
-        load = functools.partial(self._read, [part], share)
-        return functools.partial(self._cached_rows, ((part,), share), load)
+            return self.read(part, share=share)
+        return self._cached_rows(((part,), share), lambda: self._read([part], share))
 
     def client(self, number: int, prepare: Callable[..., Any]) -> Loader:
         """Loads `prepare(number, x, y)`, which runs once while the client stays cached."""
-        return functools.partial(
-            self._cached_clients, number, lambda: prepare(number, *self.read(number))
-        )
+        return functools.partial(self._client, number, prepare)
+
+    def _client(self, number: int, prepare: Callable[..., Any]) -> Any:
+        return self._cached_clients(number, lambda: prepare(number, *self.read(number)))
 
 
 def encode_table(

@@ -10,9 +10,17 @@ Metric = Literal["accuracy", "balanced_accuracy", "macro_f1", "auc"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RuntimeOptions(Options):
-    runtime: Literal["local", "tff"] = option("local", "Ours, or TFF's own as a slow reference.")
+    runtime: Literal["local", "tff", "ray"] = option(
+        "local", "Ours, TFF's own as a slow reference, or ours on a Ray cluster."
+    )
+    ray_address: str | None = option(None, "That cluster's HOST:PORT. By default one is started.")
     workers: int | None = option(None, "Clients that run at once. By default one a core.", least=1)
     cache_megabytes: int = option(1024, "For clients' encoded rows.", least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ray_address and self.runtime != "ray":
+            raise InputError("--ray_address is for --runtime ray. Pass that too.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,8 +46,10 @@ class _RunOptions(RuntimeOptions):
         None, "Unlabelled rows to distil on, instead of the dataset's."
     )
     pretrain_steps: int = option(1000, "Steps on the server's data. 0 starts untrained.", least=0)
-    strategy: Literal["auto", "single", "mirrored"] = option(
-        "auto", "mirrored splits each batch over the devices; auto does so with two GPUs or more."
+    strategy: Literal["auto", "single", "mirrored", "spread"] = option(
+        "auto",
+        "mirrored splits each batch over the devices, and spread gives each its own clients. With "
+        "two GPUs or more, auto chooses by the model's size.",
     )
     validate_every: int = option(10, "Rounds between scores on validation data.", least=1)
     test_by_round: bool = option(False, "Score global_test too in those rounds. Never tune on it.")
@@ -52,6 +62,8 @@ class _RunOptions(RuntimeOptions):
 class TrainOptions(AggregationOptions, FaultOptions, _RunOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.strategy in ("mirrored", "spread") and self.runtime != "local":
+            raise InputError(f"--strategy {self.strategy} is for --runtime local. Leave one out.")
         if self.secure_sum and self.runtime == "tff":
             raise InputError("TFF's own runtime has no secure sum. Leave out --runtime.")
 
@@ -76,5 +88,9 @@ class EvaluateOptions(RuntimeOptions):
             )
 
 
-# These change no weight, so a resumed run may change them.
-FREE_ON_RESUME = {"rounds", "workers", "cache_megabytes", "checkpoint_every"}
+# These change no weight (TFF's own runtime only by rounding), so a resumed run may change them.
+FREE_ON_RESUME = {
+    "rounds",
+    "checkpoint_every",
+    *(f.name for f in dataclasses.fields(RuntimeOptions)),
+}

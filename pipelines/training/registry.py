@@ -3,7 +3,7 @@
 import pkgutil
 from typing import TYPE_CHECKING
 
-from keras_models.options import choose
+from keras_models.options import InputError, choose
 
 if TYPE_CHECKING:
     from tff_algos.method import Method
@@ -32,5 +32,21 @@ METHODS = {
 }
 
 
+def import_string(name: str) -> str:
+    """Of one of ours, or of one that an installed package offers as an entry point."""
+    if name in METHODS:
+        return METHODS[name]
+    from importlib.metadata import entry_points  # slow to import, and to search
+
+    known = {one.name: one.value for one in entry_points(group="fedweave.methods")} | METHODS
+    return known[choose("method", name, known)]
+
+
 def load_method(name: str) -> type["Method"]:
-    return pkgutil.resolve_name(METHODS[choose("method", name, METHODS)])
+    target = import_string(name)
+    try:
+        return pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        if name in METHODS:
+            raise
+        raise InputError(f"Can't load {name} from {target}: {error}. Mend its package.") from None

@@ -18,7 +18,8 @@ def options_of(run: Run, given: dict[str, Any]) -> dict[str, Any]:
     """Those left out are the run's."""
     stored = run.manifest["options"]
     _require_same(run, stored, {"method": given.get("method", stored["method"])})
-    return {**stored, **given}
+    # Another runtime has no use for the address.
+    return {**stored, **({"ray_address": None} if "runtime" in given else {}), **given}
 
 
 def resumable(run: Run, job: Job) -> Checkpoint:

@@ -24,7 +24,7 @@ _log = logging.getLogger("fedweave")
 def set_up(dataset: Dataset, job: Job, run: Run | None) -> tuple[Feed, Method]:
     """With the starts that `run` has stored, or else with new ones."""
     options = job.train
-    strategy = devices.choose_strategy(options.strategy, options.runtime)
+    placed = devices.Devices(options)
     names = job.method_class.models(job.own, job.model)
     encoder = stored_encoder(run) if run else new_encoder(dataset, names, options)
     feed = Feed(dataset, options.cache_megabytes, options.clients_per_round, encoder)
@@ -36,9 +36,11 @@ def set_up(dataset: Dataset, job: Job, run: Run | None) -> tuple[Feed, Method]:
         x, y = feed.read(*dataset.pools[pool]["parts"])
         return x, None if pool == "public" else y
 
-    starts = (
-        _stored_starts(run, names, feed) if run else make_starts(names, feed, options, strategy)
-    )
+    if run:
+        starts = _stored_starts(run, names, feed)
+        placed.assign(start.weights for start in starts.values())
+    else:
+        starts = make_starts(names, feed, options, placed)
     sizes = job.population.sizes.values()
     cohort = min(options.clients_per_round, len(sizes))
     aggregation = Aggregation(options, cohort, max(*sizes, 1))
@@ -51,7 +53,7 @@ def set_up(dataset: Dataset, job: Job, run: Run | None) -> tuple[Feed, Method]:
         client_rows=feed.read,
         metric=options.metric,
         clients_per_round=options.clients_per_round,
-        training=Training(job.local, options.seed, strategy, options, aggregation),
+        training=Training(job.local, options.seed, placed.strategy, options, aggregation),
     )
     return feed, job.method_class(setting, job.own)
 
@@ -59,6 +61,8 @@ def set_up(dataset: Dataset, job: Job, run: Run | None) -> tuple[Feed, Method]:
 def announce(job: Job, method: Method) -> None:
     """Says which devices train, and with which of the method's options that aren't defaults."""
     used = " and ".join(devices.describe(method.setting.training.strategy)["devices"])
+    if job.train.runtime == "ray":
+        used = f"Ray, at {job.train.ray_address or 'this machine'}"
     own = "; ".join(
         f"{name}={option_value(value)}"
         for name, value in vars(job.own).items()

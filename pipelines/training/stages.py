@@ -9,15 +9,13 @@ from typing import Any
 
 from keras_models.options import InputError, deal_options
 from pipelines.data.dataset import SERVER_POOLS, Dataset
-from pipelines.training import devices, resuming
+from pipelines.training import devices, resuming, workers
 from pipelines.training.diagnostics import diagnose
 from pipelines.training.driver import Driver
-from pipelines.training.encoding import stored_encoder
 from pipelines.training.evaluator import Evaluator, evaluator_for
 from pipelines.training.feed import Feed
 from pipelines.training.job import Job
 from pipelines.training.options import EvaluateOptions
-from pipelines.training.privacy.blinded import BlindedDataset
 from pipelines.training.privacy.evaluator import PrivateEvaluator
 from pipelines.training.privacy.settling import fit_to_budget
 from pipelines.training.run import Run, link_to
@@ -55,6 +53,8 @@ def trained(
         job = Job.of(dataset, resuming.options_of(run, options) if run else options)
         checkpoint = resuming.resumable(run, job) if run else None
         stack.enter_context(devices.open_runtime(job.train))
+        at_server = stack.enter_context(contextlib.ExitStack())  # until there is a run to share
+        at_server.enter_context(devices.keep_local())
         feed, method = set_up(job.dataset, job, run)
         evaluator = evaluator_for(feed, method.predictor_spec())
         if job.train.private:
@@ -69,6 +69,8 @@ def trained(
             folders.remove_drafts(path.resolve().parent, of=path.resolve().name)
             run = _create_run(path, feed, job, method, evaluator, driver)
             stack.enter_context(run.lock())
+        at_server.close()
+        workers.share(run, job.train.cache_megabytes, feed, method)
         checkpoint = checkpoint or run.last_checkpoint()
         announce(job, method)
         if ledger := run.ledger():
@@ -82,11 +84,10 @@ def evaluate(run: str | PathLike[str], **options: Any) -> dict[str, Any]:
     (settings,) = deal_options(options, EvaluateOptions)
     found = Run(Path(run))
     with found.lock(), devices.open_runtime(settings):
-        dataset, ledger = found.dataset(), found.ledger()
+        feed, ledger = workers.feed_of(found, settings.cache_megabytes), found.ledger()
         if ledger and settings.diagnostics and not settings.exact:
             raise InputError("--diagnostics reads clients' rows without noise. Pass --exact too.")
-        dataset = BlindedDataset(dataset) if ledger else dataset
-        feed = Feed(dataset, settings.cache_megabytes, encoder=stored_encoder(found))
+        workers.share(found, settings.cache_megabytes, feed)
         evaluator, asked = evaluator_for(feed, found.manifest["predictor"]), {}
         if ledger and not settings.exact:
             evaluator = PrivateEvaluator(feed, evaluator, found.path)
@@ -94,7 +95,8 @@ def evaluate(run: str | PathLike[str], **options: Any) -> dict[str, Any]:
             history = found.last_checkpoint().history
             asked["target"] = cost_of_reaching(history, settings.target_accuracy)
         if settings.diagnostics:
-            asked["diagnostics"] = diagnose(found, feed.dataset)
+            with devices.keep_local():
+                asked["diagnostics"] = diagnose(found, feed.dataset)
         summary = {**summarize(found, evaluator), **asked}
         if ledger and settings.exact:
             summary["privacy"]["exact"] = True

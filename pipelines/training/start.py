@@ -13,6 +13,7 @@ from keras_models.inference import Parameters, SingleModel
 from keras_models.names import AS_IS, Name, is_file
 from keras_models.network import Network, Weights
 from keras_models.options import InputError
+from pipelines.training.devices import Devices
 from pipelines.training.evaluator import SharedEvaluator
 from pipelines.training.feed import Feed
 from pipelines.training.loading import load_model, own_model, with_weights_of
@@ -36,7 +37,7 @@ def model_of(init: str) -> str:
 
 
 def make_starts(
-    names: list[str], feed: Feed, options: TrainOptions, strategy: tf.distribute.Strategy | None
+    names: list[str], feed: Feed, options: TrainOptions, devices: Devices
 ) -> dict[str, Start]:
     if options.init and options.model not in names:
         raise InputError(
@@ -47,7 +48,7 @@ def make_starts(
     built = {name: _build(name, init, feed, options) for name, init in given.items()}
     if options.model in built:
         Aggregation(options).check_statistics(built[options.model][1].weight_spec.statistics)
-    starts = {}
+    strategy, starts = devices.assign(network.weight_spec for _, network in built.values()), {}
     for name, (spec, network) in built.items():
         weights = (
             network.get_weights()

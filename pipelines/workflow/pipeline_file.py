@@ -12,7 +12,7 @@ from pipelines.data import storage
 from pipelines.data.options import PartitionOptions
 from pipelines.reports.scores import METRICS
 from pipelines.training.options import FREE_ON_RESUME, EvaluateOptions
-from pipelines.training.registry import METHODS
+from pipelines.training.registry import METHODS, import_string
 from pipelines.workflow.config import as_options, read_toml
 from tfx_artifacts import folders
 from tfx_artifacts.blessing import Thresholds
@@ -114,7 +114,7 @@ def _checked(stage: str, content: Any) -> dict[str, Any]:
     elif stage == "train":
         if "method" not in table:
             raise InputError(f'Choose a method, as in method = "ddome": {", ".join(METHODS)}.')
-        choose("method", table["method"], METHODS)
+        import_string(_text(table, "method"))
     elif stage == "evaluate":
         deal_options(table, EvaluateOptions)
     elif stage == "bless":

@@ -11,16 +11,20 @@ from pathlib import Path
 
 FEDWEAVE = str(Path(sys.executable).with_name("fedweave"))
 ROOT = Path(__file__).parents[2]
+UNSHARE = ["unshare", "--map-root-user", "--net"]
+
+
+def can_isolate():
+    return bool(shutil.which("unshare")) and not subprocess.run([*UNSHARE, "true"]).returncode
 
 
 def run(*command, isolated=False, **settings):
     """`isolated` gives it a network of its own where the kernel allows, for TFF's open worker."""
-    unshare = ["unshare", "--map-root-user", "--net"]
-    if isolated and shutil.which("unshare") and not subprocess.run([*unshare, "true"]).returncode:
-        command = (*unshare, sys.executable, __file__, *command)
+    if isolated and can_isolate():
+        command = (*UNSHARE, sys.executable, __file__, *command)
     # As in a user's shell, without what importing fedweave has set in this process.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
-    environment["PYTHONPATH"] = str(ROOT / "tests")
+    environment["PYTHONPATH"] = f"{ROOT}:{ROOT / 'tests'}"
     return subprocess.run(
         list(map(str, command)),
         capture_output=True,

@@ -11,6 +11,10 @@ import tensorflow_federated as tff
 Sink = Callable[[int, Any], Any]  # (position in the cohort, that client's result) -> what to keep
 
 
+class ClusterError(RuntimeError):
+    """The message says what is wrong with the cluster, and what to do."""
+
+
 def keep(_: int, value: Any) -> Any:
     return value
 
@@ -32,12 +36,16 @@ def using(runtime: Runtime) -> Iterator[None]:
         yield
 
 
+def current() -> Any:
+    return tff.framework.get_context_stack().current
+
+
 def stream(sink: Sink, computation: tff.Computation, *arguments: Any) -> Any:
     """Calls `computation`, and puts `sink(position, value)` in place of each client's results.
 
     The local runtime calls the sink from its worker threads, as each client finishes.
     """
-    runtime = tff.framework.get_context_stack().current
+    runtime = current()
     if not isinstance(runtime, Runtime):
         raise RuntimeError("Streaming needs a fedweave runtime: call use_local_runtime() first.")
     runtime.sink = sink

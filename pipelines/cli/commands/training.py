@@ -67,6 +67,11 @@ COMMANDS = {
         {"folder": {"help": "A folder that train or compare wrote."}},
         writes=True,
     ),
+    "doctor": Command(
+        "Say what is installed, and why a GPU is not in use.",
+        {"--json": JSON},
+        show="doctor:show_doctor",
+    ),
     "join": Command(
         "Give a new client a personal model from a finished run, as an export.",
         {

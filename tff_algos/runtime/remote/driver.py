@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow_federated as tff
 
+from tff_algos.runtime.contexts import ClusterError
 from tff_algos.runtime.local import LocalRuntime
 from tff_algos.runtime.passes import MergeTree, Pass, Totals
 from tff_algos.runtime.placed import Placed, Single
@@ -80,8 +81,9 @@ class RayRuntime(LocalRuntime):
         except self._ray.exceptions.RayTaskError as error:
             raise error.cause from error
         except self._ray.exceptions.RayError as error:
-            raise ConnectionError(
-                f"Ray lost some clients {_RETRIES + 1} times ({type(error).__name__})"
+            raise ClusterError(
+                f"Ray lost some clients {_RETRIES + 1} times ({type(error).__name__}). See whether "
+                "its workers run out of memory, and resume."
             ) from error
 
 

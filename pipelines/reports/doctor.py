@@ -1,0 +1,84 @@
+"""`doctor`: what is installed, which devices TensorFlow finds, and why a GPU is not in use."""
+
+import ctypes
+import os
+import platform
+import sysconfig
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from pipelines.reports.text import say, table
+
+_PACKAGES = ("fedweave", "tensorflow", "tensorflow-federated", "apache-beam", "dask", "ray")
+# What TensorFlow 2.14 opens before it will use a GPU.
+_CUDA = ["libcudart.so.11.0", "libcublas.so.11", "libcublasLt.so.11", "libcufft.so.10"]
+_CUDA += ["libcusolver.so.11", "libcusparse.so.11", "libcudnn.so.8"]
+
+
+def doctor() -> dict[str, Any]:
+    """`gpu_problem` is None if TensorFlow uses a GPU, and else says why it does not."""
+    import tensorflow as tf
+
+    details = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
+    gpus = [one.get("device_name", "GPU") for one in details]
+    return {
+        "versions": {"python": platform.python_version(), **{n: _version(n) for n in _PACKAGES}},
+        "cores": len(os.sched_getaffinity(0)),
+        "gpus": gpus,
+        "gpu_problem": None if gpus else why_no_gpu(tf.test.is_built_with_cuda()),
+    }
+
+
+def why_no_gpu(built_with_cuda: bool) -> str:
+    if not built_with_cuda:
+        return "This TensorFlow was built without CUDA. Install tensorflow, not tensorflow-cpu."
+    if (shown := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+        return f"CUDA_VISIBLE_DEVICES is {shown!r}, which hides every GPU. Unset it."
+    if not (driver := _open("libcuda.so.1")):
+        if _has_nvidia_card():
+            return "There is an NVIDIA card, but no driver. Install it; in Docker pass --gpus all."
+        return "This machine shows no NVIDIA GPU."
+    if status := driver.cuInit(0):
+        return f"NVIDIA's driver does not start (CUDA error {status}). See what nvidia-smi says."
+    if missing := [name for name in _CUDA if not _is_installed(name)]:
+        return (
+            f"TensorFlow needs CUDA 11.8, and {', '.join(missing)} can't be found. "
+            "Install fedweave with its extra [cuda]."
+        )
+    return "The driver and the libraries are there. Set TF_CPP_MIN_LOG_LEVEL=0 to see the reason."
+
+
+def show_doctor(found: dict[str, Any]) -> None:
+    table(["package", "version"], ((n, v or "not installed") for n, v in found["versions"].items()))
+    say(f"{found['cores']} CPU cores.")
+    if found["gpus"]:
+        say(f"GPUs in use: {', '.join(found['gpus'])}.")
+    else:
+        say(f"No GPU is in use. {found['gpu_problem']}")
+    if not found["versions"]["tensorflow-federated"]:
+        say("Training needs: pip install --no-deps tensorflow-federated==0.87.0")
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _open(library: str) -> Any:
+    try:
+        return ctypes.CDLL(library)
+    except OSError:
+        return None
+
+
+def _is_installed(library: str) -> bool:
+    from_pip = Path(sysconfig.get_path("purelib")).glob(f"nvidia/*/lib/{library}")
+    return any(from_pip) or bool(_open(library))
+
+
+def _has_nvidia_card() -> bool:
+    vendors = Path("/sys/bus/pci/devices").glob("*/vendor")
+    return any(file.read_text().strip() == "0x10de" for file in vendors)

@@ -1,0 +1,36 @@
+"""A run's metrics as TensorBoard logs. They are a copy of `metrics.csv`, and hold nothing else."""
+
+import contextlib
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from tensorboard.compat.proto import event_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from pipelines.training.run import Row
+
+
+@contextlib.contextmanager
+def board(run: Path, history: list[Row]) -> Iterator[Callable[[Row], None]]:
+    """Starts anew from `history`, so that rounds lost in a crash don't appear twice. Yields a
+    function that adds a round."""
+    folder = run / "tensorboard"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    with (folder / f"events.out.tfevents.{time.time_ns()}").open("wb") as file:
+        writer = RecordWriter(file)
+
+        def add(row: Row) -> None:
+            event = event_pb2.Event(wall_time=time.time(), step=row["round"])
+            for name, value in row.items():
+                if value is not None and name != "round":
+                    event.summary.value.add(tag=name, simple_value=value)
+            writer.write(event.SerializeToString())
+            file.flush()
+
+        writer.write(event_pb2.Event(file_version="brain.Event:2").SerializeToString())
+        for row in history:
+            add(row)
+        yield add
