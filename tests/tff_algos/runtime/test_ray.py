@@ -14,7 +14,10 @@ pytestmark = pytest.mark.skipif(
 def on_ray_and_here(how, options, data, folder):
     done = processes.run(sys.executable, on_ray.__file__, how, data, folder / "ray", isolated=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    found, local = json.loads(done.stdout.splitlines()[-1]), pipelines.train(data, folder / "local", **options)
+    found, local = (
+        json.loads(done.stdout.splitlines()[-1]),
+        pipelines.train(data, folder / "local", **options),
+    )
     for key in ("weights_sha256", "protocols", "bytes_up"):
         assert found["summary"][key] == local[key]
     assert found["left"] == []
