@@ -63,12 +63,10 @@ class ModelSpec:
             # On pretrained features a usual start gives large, wrong logits, slow to unlearn.
             quiet = keras.initializers.RandomNormal(stddev=0.002)
             start = quiet if self.config else next(initializers)
-            outputs = keras.layers.Dense(self.classes, kernel_initializer=start, name="head")(
-                outputs
-            )
-        model = keras.Model(
-            x, outputs, name=re.sub("[^A-Za-z0-9-]+", "_", self.name).strip("_-") or "model"
-        )
+            head = keras.layers.Dense(self.classes, kernel_initializer=start, name="head")
+            outputs = head(outputs)
+        title = re.sub("[^A-Za-z0-9-]+", "_", self.name).strip("_-")  # fit for a name scope
+        model = keras.Model(x, outputs, name=title or None)
         for layer in filter(pretrained.is_published, model.layers) if name.frozen else ():
             layer.trainable = False
         return model

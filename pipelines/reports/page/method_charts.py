@@ -64,10 +64,12 @@ def _features(finished: Finished) -> Iterator[Picture]:
         return
     from sklearn.manifold import TSNE
 
+    from pipelines.training.encoding import stored_encoder
     from pipelines.training.feed import Feed
     from pipelines.training.trained import trained_model
 
-    x, y = Feed(dataset, 0).read(*_enough_tests(dataset), share="test")
+    feed = Feed(dataset, 0, encoder=stored_encoder(finished.run))
+    x, y = feed.read(*_enough_tests(dataset), share="test")
     rows = np.random.default_rng(0).permutation(len(y))[:_EMBEDDED_ROWS]
     x, y = x.numpy()[rows], y.numpy()[rows]
     for name in spec["members"] if len(rows) >= 10 else ():
