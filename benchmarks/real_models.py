@@ -32,8 +32,9 @@ def news(given: Any) -> None:
     runs = {
         "ddome": {"method": "ddome", **short, **ddome},
         "takfl": {"method": "takfl", **short, **takfl, "learning_rate": 0.0003},
-        "fedavg, default model": {"method": "fedavg", **short},
     }
+    runs |= {f"{title} --adapt": {**options, "adapt": True} for title, options in runs.items()}
+    runs["fedavg, default model"] = {"method": "fedavg", **short}
     _table(given, data, runs)
 
 
