@@ -106,7 +106,7 @@ def domains(given: Any) -> None:
 
 def baselines(given: Any) -> None:
     header("method", "accuracy (each seed)", "MB")
-    for method in ("scaffold", "ensemble", "fedmix"):
+    for method in ("fedavg", "ddome", "scaffold", "ensemble", "fedmix"):
         found = runs(given, by_column, {"method": method})
         row(method, accuracy(found), megabytes(found))
 
@@ -140,12 +140,10 @@ def cures(given: Any) -> None:
 
 def skew(given: Any) -> None:
     header("method", "plain", "`--adapt`", "MB")
-    for name, options in [("FedAvg", FEDAVG), ("DDOME", DDOME), ("DDOME, cured", DDOME | CURED)]:
+    cured = {f"DDOME, {name}": DDOME | own for name, own in CURES.items() if "no anchors" in name}
+    for name, options in {"FedAvg": FEDAVG, "DDOME": DDOME, **cured}.items():
         plain, adapted = (runs(given, by_labels, options | own) for own in ({}, ADAPT))
         row(name, accuracy(plain), accuracy(adapted), megabytes(plain))
-
-
-CURED = CURES["`--expert_layers 1`, no anchors"]
 
 
 def why(given: Any) -> None:

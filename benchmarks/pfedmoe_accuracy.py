@@ -9,6 +9,7 @@ from typing import Any
 
 from study import SEEDS, each, header, mean, megabytes, row, run_stages
 
+COLUMNS = "data", "method", "accuracy (each seed)", "worst tenth", "MB", "shared weight"
 CLIENTS = 20
 TRAINING = {"model": "mlp-64-64", "rounds": 40, "validate_every": 40, "checkpoint_every": 40}
 MAIN = {"Standalone": {"method": "standalone"}, "pFedMoE": {"method": "pfedmoe"}}
@@ -22,30 +23,30 @@ OTHERS = {
 }
 
 
-def split(given: Any, file: Path, examples: int, seed: int, server: int = 0) -> Path:
+def split(given: Any, file: Path, examples: int, seed: int) -> Path:
     """Each client trains on `examples`, on average, and is tested on as many again."""
-    rows = round(CLIENTS * examples * 2 / 0.9) + server  # a tenth of its training rows validate
+    rows = round(CLIENTS * examples * 2 / 0.9)  # a tenth of its training rows validate
     return given.study.data(
         given.study.subset(file, rows, seed),
         scheme="dirichlet:0.5",
         clients=CLIENTS,
         test_share=0.5,
-        server_share=server / rows,
+        server_share=0.0,
         unseen_clients=0,
         validation_clients=0,
         seed=seed,
     )
 
 
-def table(given: Any, datasets: list[Path], methods: dict[str, Any], **shared: Any) -> None:
-    header("method", "accuracy (each seed)", "worst tenth", "MB", "weight on the shared expert")
+def rows(given: Any, title: str, data: list[Path], methods: dict[str, Any], **shared: Any) -> None:
     for name, options in methods.items():
         found = [
-            given.study.run(data, seed=seed, **TRAINING | shared | options)
-            for seed, data in zip(SEEDS, datasets, strict=True)
+            given.study.run(own, seed=seed, **TRAINING | shared | options)
+            for seed, own in zip(SEEDS, data, strict=True)
         ]
         weights = [one["shared_weight"] for one in found if "shared_weight" in one]
         row(
+            title,
             name,
             each(one["accuracy"] for one in found),
             mean(one["worst_tenth"] for one in found),
@@ -55,23 +56,18 @@ def table(given: Any, datasets: list[Path], methods: dict[str, Any], **shared: A
 
 
 def scarce(given: Any) -> None:
-    for file in (given.mnist, given.fashion):
-        table(given, [split(given, file, 100, seed) for seed in SEEDS], MAIN)
-
-
-def baselines(given: Any) -> None:
-    for file in (given.mnist, given.fashion):
-        table(given, [split(given, file, 100, seed) for seed in SEEDS], OTHERS)
+    header(*COLUMNS)
+    for title, file in (("MNIST", given.mnist), ("Fashion-MNIST", given.fashion)):
+        rows(given, title, [split(given, file, 100, seed) for seed in SEEDS], MAIN | OTHERS)
 
 
 def plentiful(given: Any) -> None:
-    table(given, [split(given, given.fashion, 1000, seed) for seed in SEEDS], MAIN, rounds=20)
-
-
-def heart(given: Any) -> None:
+    header(*COLUMNS)
+    data = [split(given, given.fashion, 1000, seed) for seed in SEEDS]
+    rows(given, "Fashion-MNIST", data, MAIN, rounds=20)
     columns = {"label": "disease", "client_column": "hospital"}
-    table(given, [given.study.data(given.heart, seed=seed, **columns) for seed in SEEDS], MAIN)
+    rows(given, "heart", [given.study.data(given.heart, seed=n, **columns) for n in SEEDS], MAIN)
 
 
 if __name__ == "__main__":
-    run_stages(__doc__, [scarce, baselines, plentiful, heart], "mnist", "fashion", "heart")
+    run_stages(__doc__, [scarce, plentiful], "mnist", "fashion", "heart")

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
@@ -73,11 +74,18 @@ def _filled(spec: tff.Type, fill: Callable[[tf.DType], Any]) -> Any:
     return tensors.build(spec, tensor)
 
 
-def _add(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
-    return tf.raw_ops.AddV2(x=left, y=right)  # a third of `tf.add`'s cost on small tensors
+def _sum(signature: tff.FunctionType, source: Placed) -> Placed:
+    def merge(left: Any, right: Any) -> Any:
+        with np.errstate(all="ignore"):  # as TensorFlow, which says nothing of an overflow
+            return tensors.map_tensors(tensors.add, left, right)
 
-
-_sum = functools.partial(_reduce, _add, lambda _: 0)
+    total = Reduction(
+        lambda value: value,
+        source,
+        merge=merge,
+        empty=lambda: _filled(signature.result.member, lambda _: 0),
+    )
+    return Single(functools.partial(tensors.map_tensors, tf.convert_to_tensor), total)
 
 
 def _secure_sum(
@@ -103,7 +111,7 @@ def _weighted_mean(signature: tff.FunctionType, arguments: tuple[Placed, Placed]
 
     source, weight = arguments
     total = _sum(signature, _apply(functools.partial(scale, tf.multiply), source, weight))
-    total_weight = Reduction(lambda w: w, weight, merge=_add, empty=lambda: tf.zeros([]))
+    total_weight = Reduction(lambda w: w, weight, merge=tf.add, empty=lambda: tf.zeros([]))
     return Single(functools.partial(scale, tf.divide), total, total_weight)
 
 
@@ -136,7 +144,7 @@ def _sequence_map(signature: tff.FunctionType, arguments: Any) -> list[Any]:
 
 
 def _sequence_sum(signature: tff.FunctionType, sequence: Any) -> Any:
-    add = functools.partial(tensors.map_tensors, _add)
+    add = functools.partial(tensors.map_tensors, tf.add)
     zero = _filled(signature.result, lambda _: 0)
     return functools.reduce(add, values.elements(sequence, signature.result), zero)
 

@@ -1,8 +1,10 @@
 """Between the runtime's nested values and the flat tensors that a graph takes."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
@@ -15,6 +17,28 @@ def map_tensors(function: Callable[..., Any], *structs: Any) -> Any:
     if isinstance(structs[0], tuple):
         return tuple(map_tensors(function, *group) for group in zip(*structs, strict=True))
     return function(*structs)
+
+
+def add(left: Any, right: Any) -> Any:
+    """Of tensors or of its own results, which it may overwrite. Without a GPU those are NumPy
+    arrays: an eager op would cost more than most sums here, and allocate each time."""
+    if _has_gpu():
+        return tf.add(left, right)
+    spare = left if _is_spare(left) else right if _is_spare(right) else None
+    return np.add(_view(left), _view(right), out=spare)
+
+
+@functools.cache
+def _has_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+def _is_spare(value: Any) -> bool:
+    return type(value) is np.ndarray and value.flags.writeable
+
+
+def _view(value: Any) -> Any:
+    return value if isinstance(value, np.ndarray | np.generic) else value._numpy()  # no copy
 
 
 def build(spec: tff.Type, leaf: Callable[[tff.Type], Any]) -> Any:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
-from sklearn.cluster import KMeans
 
 from keras_models.options import InputError, choose
 from tff_algos import rounds
+from tff_algos.methods.ddome.kinds import find_kinds
 
 
 class SelfReport(NamedTuple):
@@ -40,24 +40,16 @@ def by_clustering(
     """For each expert, the positions of its anchors among `reports`."""
     counts = np.array([one.label_counts for one in reports], np.float64)
     mixes = counts / counts.sum(axis=1, keepdims=True)
-    points = _unexplained(np.array([one.embedding for one in reports], np.float64), mixes)
-    found = KMeans(experts, n_init=30, random_state=seed).fit(points)
-    distances = found.transform(points)
+    embeddings = np.array([one.embedding for one in reports], np.float64)
+    kinds, errors = find_kinds(embeddings, mixes, experts, seed)
     groups = []
-    for cluster in range(experts):
-        members = np.flatnonzero(found.labels_ == cluster)
-        # The typical two thirds, by how much nearer each is to its own centre than to any other.
-        others = np.delete(distances[members], cluster, axis=1).min(axis=1, initial=1e30)
-        ranked = members[np.argsort(distances[members, cluster] / (others + 1e-12), kind="stable")]
+    for kind in range(experts):
+        members = np.flatnonzero(kinds == kind)
+        # The typical two thirds, by how much better their own kind explains them than any other.
+        others = np.delete(errors[members], kind, axis=1).min(axis=1, initial=1e30)
+        ranked = members[np.argsort(errors[members, kind] / (others + 1e-12), kind="stable")]
         groups.append(_covering(ranked[: (2 * len(ranked) + 2) // 3], counts, most))
     return groups
-
-
-def _unexplained(embeddings: np.ndarray, mixes: np.ndarray) -> np.ndarray:
-    """What is left of mean embeddings when label mixes have explained all they can. An embedding
-    mostly tells the class, so clients would else cluster by labels, where routing can't pay."""
-    ridge = mixes.T @ mixes + 1e-3 * len(mixes) / mixes.shape[1] ** 2 * np.eye(mixes.shape[1])
-    return embeddings - mixes @ np.linalg.solve(ridge, mixes.T @ embeddings)
 
 
 def _covering(candidates: np.ndarray, counts: np.ndarray, most: int) -> list[int]:
