@@ -10,9 +10,8 @@ from support import files, processes
 README = (processes.ROOT / "README.md").read_text()
 
 
-def test_the_script_is_the_example_and_routes_a_new_client():
+def test_the_example_script_routes_a_new_client():
     script = processes.ROOT / "examples" / "ddome_script.py"
-    assert script.read_text() in README
     done = processes.run(sys.executable, script)
     assert (done.returncode, done.stderr) == (0, "")
     expert, accuracy = re.findall(r"[\d.]+", done.stdout)

@@ -83,14 +83,25 @@ def _add_options(parser: Any, options: type[Options]) -> None:
     for field in dataclasses.fields(options):
         if f"--{field.name}" in _flags(parser):  # several methods may have it
             continue
-        kind, help = value_type(field), field.metadata["help"].replace("%", "%%")
-        if kind is bool:
+        help = field.metadata["help"].replace("%", "%%")
+        if not placeholder(field):
             parser.add_argument(f"--{field.name}", action="store_true", help=help)
             continue
-        choices = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
-        metavar = "|".join(choices) or {int: "N", float: "X"}.get(kind, "TEXT")
-        default = "" if field.default in (None, ()) else f" Default: {option_value(field.default)}."
-        parser.add_argument(f"--{field.name}", metavar=metavar, help=help + default)
+        default = f" Default: {shown_default(field)}." if shown_default(field) else ""
+        parser.add_argument(f"--{field.name}", metavar=placeholder(field), help=help + default)
+
+
+def placeholder(field: dataclasses.Field[Any]) -> str:
+    """What stands for a flag's value. A switch has none."""
+    kind = value_type(field)
+    choices = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
+    return "|".join(choices) or {bool: "", int: "N", float: "X"}.get(kind, "TEXT")
+
+
+def shown_default(field: dataclasses.Field[Any]) -> str:
+    return (
+        "" if field.default in (None, ()) or not placeholder(field) else option_value(field.default)
+    )
 
 
 def _add_method_options(parser: _Parser, words: list[str]) -> None:

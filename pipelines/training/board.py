@@ -1,22 +1,21 @@
-"""A run's metrics as TensorBoard logs. They are a copy of `metrics.csv`, and hold nothing else."""
+"""A run's metrics as TensorBoard logs. They hold what `metrics.csv` does, with the time of day."""
 
 import contextlib
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from tensorboard.compat.proto import event_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from pipelines.training.run import Row
+from pipelines.training.run import Row, Run
 
 
 @contextlib.contextmanager
-def board(run: Path, history: list[Row]) -> Iterator[Callable[[Row], None]]:
+def board(run: Run, history: list[Row]) -> Iterator[Callable[[Row], None]]:
     """Starts anew from `history`, so that rounds lost in a crash don't appear twice. Yields a
     function that adds a round."""
-    folder = run / "tensorboard"
+    folder = run.path / "tensorboard"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     with (folder / f"events.out.tfevents.{time.time_ns()}").open("wb") as file:
@@ -24,7 +23,7 @@ def board(run: Path, history: list[Row]) -> Iterator[Callable[[Row], None]]:
 
         def add(row: Row) -> None:
             event = event_pb2.Event(wall_time=time.time(), step=row["round"])
-            for name, value in row.items():
+            for name, value in run.published(row).items():
                 if value is not None and name != "round":
                     event.summary.value.add(tag=name, simple_value=value)
             writer.write(event.SerializeToString())

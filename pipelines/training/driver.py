@@ -61,7 +61,7 @@ class Driver:
         saved_at = time.monotonic()
         with (
             progress(str(options.method), checkpoint.round, rounds, options.metric) as show,
-            board(run.path, history) as log,
+            board(run, history) as log,
         ):
             for number in range(len(history), rounds + 1):
                 state, row = self._round(state, number, visited)

@@ -201,11 +201,14 @@ class Run:
     def snapshot(self, checkpoint: Checkpoint, spec: Any) -> Snapshot:
         return Snapshot(self.parameters(checkpoint, spec), checkpoint.client_states)
 
+    def published(self, row: Row) -> Row:
+        """A private round's time would tell how many clients it had."""
+        private = is_private(self.manifest["options"])
+        return {k: v for k, v in row.items() if k != "seconds"} if private else row
+
     def write_metrics(self, history: list[Row]) -> None:
-        if is_private(self.manifest["options"]):  # a round's time tells how many clients it had
-            history = [{k: v for k, v in row.items() if k != "seconds"} for row in history]
         with folders.new_file(self.path / "metrics.csv") as draft:
-            self._write_history(draft, history)
+            self._write_history(draft, [*map(self.published, history)])
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         with folders.new_file(self.summary_file) as draft:

@@ -60,9 +60,13 @@ def request(inputs=ROWS, signature="", **fields):
 
 
 @contextlib.contextmanager
-def serving(folder, **options):
+def serving(folder, model_name="clinics", **options):
     options = ServeOptions(
-        model_name="clinics", rest_api_port=0, port=0, file_system_poll_wait_seconds=0.05, **options
+        model_name=model_name,
+        rest_api_port=0,
+        port=0,
+        file_system_poll_wait_seconds=0.05,
+        **options,
     )
     loop, server = asyncio.new_event_loop(), listening(Versions(folder), options)
     client = Client(*loop.run_until_complete(server.__aenter__()))

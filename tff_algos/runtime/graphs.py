@@ -32,7 +32,9 @@ class Graph:
     def __init__(self, proto: Any, signature: tff.FunctionType) -> None:
         self._proto = proto
         self._parameter = signature.parameter
-        self._result = tensors.build(signature.result, lambda leaf: leaf)  # tuples are walked faster
+        self._result = tensors.build(
+            signature.result, lambda leaf: leaf
+        )  # tuples are walked faster
         self._gives_sequences = any(map(_is_sequence, tensors.leaves(signature.result)))
         self._input_types = tensors.leaves(signature.parameter)
         self._takes_sequences = any(map(_is_sequence, self._input_types))
@@ -48,7 +50,9 @@ class Graph:
         for function in self._functions():
             outputs = iter(function(inputs))
         if self._gives_sequences:
-            return tensors.map_tensors(lambda t: tensors.from_tensor(next(outputs), t), self._result)
+            return tensors.map_tensors(
+                lambda t: tensors.from_tensor(next(outputs), t), self._result
+            )
         return _shaped(self._result, outputs)
 
     def _functions(self) -> list[Callable[..., Any]]:

@@ -1,0 +1,64 @@
+import json
+import re
+import runpy
+import shlex
+import shutil
+
+import pytest
+
+from pipelines.cli.main import main
+from pipelines.cli.parser import parse
+from pipelines.workflow.pipeline_file import PipelineFile
+from support import processes, serving
+
+DOCS = processes.ROOT / "docs"
+PAGES = [processes.ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").replace("&& ", "\n").splitlines()
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def test_the_tutorial_ends_with_the_answer_that_it_promises(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = DOCS / "tutorial.md"
+    exec(*blocks(page, "python"), {})
+    *steps, serve, (_, _, body, address) = commands(page)
+    assert [main(words[1:]) for words in steps] == [0] * len(steps)
+    settings = parse(serve[1:])[1]
+    with serving.serving(tmp_path / settings["model"], model_name=settings["model_name"]) as client:
+        _, answer = client.ask(address.partition(":8501")[2], json.loads(body))
+    assert f"`label` is `{answer['predictions'][0]['label']}`" in page.read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_parse_and_links_lead_somewhere(page):
+    for words in commands(page):
+        if words[:1] == ["fedweave"] and not re.search(r"\[|NAME|--help", " ".join(words)):
+            parse(words[1:])
+    text = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_reference_is_up_to_date():
+    made = runpy.run_path(DOCS / "make_reference.py")
+    assert made["PAGE"].read_text() == "\n".join(made["lines"]()), "run docs/make_reference.py"
+
+
+@pytest.mark.parametrize("name", ["ddome", "takfl", "lss", "pfedmoe"])
+def test_each_papers_setting_is_a_valid_pipeline(name, tmp_path):
+    (tmp_path / "cifar100.npz").touch()
+    file = shutil.copy(processes.ROOT / "examples" / "papers" / f"{name}.toml", tmp_path)
+    pipeline = PipelineFile(tmp_path / file)
+    pipeline.check_training()
+    assert pipeline.tables["train"]["method"] == name
