@@ -97,10 +97,12 @@ def label_map(dataset: Dataset) -> Picture:
     )
 
 
-def confusion(finished: Finished) -> Picture:
+def confusion(finished: Finished) -> Iterator[Picture]:
     protocol, classes = finished.summary["protocol"], finished.run.manifest["classes"]
     found = finished.summary["protocols"][protocol]
+    if "confusion" not in found and "prototypes" not in found:  # as in a private run
+        return
     counts = sum(np.array(own["confusion"]) for own in found.get("prototypes", {0: found}).values())
     axes = heat_map(f"Confusion: {protocol}", counts, classes, classes)
     axes.set(xlabel="predicted", ylabel="true")
-    return Picture(axes.figure, "Percent of each true label's rows.")
+    yield Picture(axes.figure, "Percent of each true label's rows.")

@@ -61,4 +61,4 @@ def _pictures(groups: charts.Groups) -> Iterator[Part]:
     yield Part("Clients", [lost, [*charts.client_spread(groups), *labels]])
     for name, (first, *others) in groups.items():
         title = f"{name}, in its first run" if others else name
-        yield Part(title, [[charts.confusion(first), *own_charts(first)]])
+        yield Part(title, [[*charts.confusion(first), *own_charts(first)]])
