@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 import tensorflow_federated as tff
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, execute
 
 from tff_algos.runtime import tensors
 
@@ -101,8 +101,17 @@ def _shaped(like: Any, leaves: Iterator[tf.Tensor]) -> Any:
 def _unchecked(function: tf.types.experimental.ConcreteFunction) -> Callable[..., Any]:
     """The public call checks its arguments, at a cost above that of running most graphs here."""
     function.add_to_graph()
-    outputs = len(function.outputs)
-    return lambda inputs: context.context().call_function(function.name, inputs, outputs) or ()
+    eager, outputs = context.context(), len(function.outputs)
+    attrs = eager.function_call_options.as_attrs()
+    config = tf.compat.v1.ConfigProto.FromString(attrs["config_proto"])
+    # In a large graph Grappler would add through a temporary variable, in any order, and under a
+    # name that all threads share.
+    rewrites = config.graph_options.rewrite_options
+    rewrites.memory_optimization = rewrites.NO_MEM_OPT
+    settings = ("executor_type", attrs["executor_type"], "config_proto", config.SerializeToString())
+    return lambda inputs: (
+        execute.execute(function.name.decode(), outputs, inputs, settings, eager) or ()
+    )
 
 
 def _make_private(graph_def: tf.compat.v1.GraphDef) -> None:

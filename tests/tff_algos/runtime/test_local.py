@@ -157,3 +157,15 @@ def test_arguments_that_do_not_fit_are_refused():
         tff.federated_computation(lambda a, b: tff.federated_mean(a, b), FLOATS, FLOATS)(
             [1.0], [1.0, 2.0]
         )
+
+
+def test_threads_can_share_a_graph_that_adds_large_tensors():
+    @tff.tensorflow.computation(np.float32)
+    def large(value):
+        row = tf.fill([2**23], value)
+        parts = [tf.reverse(tf.math.cumsum(row * n), [0]) for n in range(1, 9)]
+        return tf.add_n(parts)[-1]
+
+    each = tff.federated_computation(lambda values: tff.federated_map(large, values), FLOATS)
+    with runtime.using(runtime.LocalRuntime(2)):
+        assert each([np.float32(n) for n in range(4)]) == [0, 36, 72, 108]
