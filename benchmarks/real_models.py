@@ -41,7 +41,7 @@ def news(given: Any) -> None:
 def lora(given: Any) -> None:
     split = {"scheme": "dirichlet:1", "clients": 5, "validation_clients": 0, "unseen_clients": 0}
     data = given.study.data(_images(given, 500, 200), **split)
-    lss = {"method": "lss", "rounds": 2, "pool_size": 2, "local_epochs": 1, "batch_size": 16}
+    lss = {"method": "lss", "rounds": 1, "pool_size": 2, "local_epochs": 1, "batch_size": 16}
     models = ("dinov2-small+84px+lora", "dinov2-small+84px")
     _table(given, data, {name: {**lss, "pretrain_steps": 5, "model": name} for name in models})
 
