@@ -65,7 +65,7 @@ class _Work:
     def train(self, dataset: Dataset) -> Run:
         """By the dataset's content, so a file that was only saved again trains nothing."""
         path = self._out / "runs" / self._file.key("train", dataset.manifest["fingerprint"])
-        if self._is_due("train", path, path.exists() and _is_finished(Run(path))):
+        if self._is_due("train", path, folders.kind_of(path) == "run" and _is_finished(Run(path))):
             self._file.check_training()
             self._do("train", data=dataset.path, out=path, resume=True)
         return Run(path)
