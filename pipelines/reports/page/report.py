@@ -55,6 +55,9 @@ def _of_comparison(path: Path) -> Iterator[Part]:
 
 def _pictures(groups: charts.Groups) -> Iterator[Part]:
     yield Part("Learning", [[*charts.learning_curves(groups)]])
+    if any(runs[0].summary.get("privacy") for runs in groups.values()):
+        yield Part("Clients", ["With differential privacy, nothing of any client is drawn."])
+        return
     dataset = next(iter(groups.values()))[0].dataset()
     labels = [charts.label_map(dataset)] if dataset else []
     lost = "" if dataset else "The dataset has been moved, so the charts that need it are left out."

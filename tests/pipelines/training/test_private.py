@@ -83,6 +83,9 @@ def test_nothing_exact_of_any_client_is_published(private_run, clinics, tmp_path
     leaving = card + (version / "assets.extra" / "manifest.json").read_text()
     assert dataset.manifest["fingerprint"] not in leaving and "clients held" not in leaving
 
+    page = pipelines.report(private_run).read_text()
+    assert "ε = 4" in page and "Labels by client" not in page
+
     exact = pipelines.evaluate(private_run, exact=True)
     assert exact["accuracy_by_client"] and exact["privacy"]["exact"]
     assert json.loads((private_run / "summary.json").read_text()) == summary
