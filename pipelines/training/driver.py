@@ -92,7 +92,7 @@ class Driver:
         visited.update(members)
         if ledger:  # what the round gave is noisy or expected, and nothing here may be more exact
             row = {name: value for name, value in row.items() if name not in _UNREPORTED}
-            newcomers = len(everyone) * ledger.rate * (1 - ledger.rate) ** (number - 1)
+            newcomers = ledger.expected_cohort * (1 - ledger.rate) ** (number - 1)
         row["bytes_down"] += round(newcomers * self._first_visit_bytes)
         return state, {**row, "seconds": round(seconds, 6)}
 

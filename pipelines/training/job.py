@@ -45,7 +45,7 @@ class Job:
                 raise InputError(f"{train.method} can't take {flag}: {reason}. Leave it out.")
         if train.private:
             dataset = BlindedDataset(dataset)
-            train = settled(train, len(dataset.numbers("anchor", "train")))
+            train = settled(train, dataset)
         population = _population(dataset, train)
         if train.private:
             own = method_class.settle_private(own, population)

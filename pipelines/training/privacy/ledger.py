@@ -39,6 +39,7 @@ class Ledger:
             ) from None
         self._account = {key: stored[key] for key in ("clients", "releases", "scores")}
         self.rate = sampling_rate(options["clients_per_round"], stored["clients"])
+        self.expected_cohort: float = self.rate * stored["clients"]
 
     @staticmethod
     def create(run: Path, clients: int) -> None:

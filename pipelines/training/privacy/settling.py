@@ -5,16 +5,19 @@ import logging
 
 from keras_models.names import is_file
 from keras_models.options import InputError
+from pipelines.data.dataset import Dataset
 from pipelines.training.options import TrainOptions
 from pipelines.training.privacy import accounting
 from pipelines.training.privacy.ledger import SCORES, Ledger, sampling_rate
 from pipelines.training.run import Run
 
 _USUAL_CLIP = 0.5
+_LEAST_CLIENTS_PER_NOISE = 20  # in a cohort, for each unit of the noise multiplier
 _log = logging.getLogger("fedweave")
 
 
-def settled(options: TrainOptions, clients: int) -> TrainOptions:
+def settled(options: TrainOptions, dataset: Dataset) -> TrainOptions:
+    clients = len(dataset.numbers("anchor", "train"))
     if options.init and not is_file(options.init):
         raise InputError(
             f"A private run can't start from the run {options.init}: ε would not cover what that "
@@ -32,8 +35,14 @@ def settled(options: TrainOptions, clients: int) -> TrainOptions:
         noise = accounting.noise_for(options.epsilon, options.rounds + SCORES, rate, delta)
         if noise is None:
             raise InputError(f"No noise gives ε = {options.epsilon} at δ = {delta}. Raise either.")
-    clip = options.update_clip or _USUAL_CLIP
-    return dataclasses.replace(options, noise_multiplier=noise, update_clip=clip, delta=delta)
+    return dataclasses.replace(
+        options,
+        noise_multiplier=noise,
+        update_clip=options.update_clip or _USUAL_CLIP,
+        delta=delta,
+        # Without a test split, global_test would pool the clients' rows.
+        test_by_round=options.test_by_round and bool(dataset.pools["global_test"]["parts"]),
+    )
 
 
 def fit_to_budget(run: Run, ledger: Ledger, done: int) -> None:
@@ -44,6 +53,12 @@ def fit_to_budget(run: Run, ledger: Ledger, done: int) -> None:
         options["update_clip"],
         options["noise_multiplier"],
     )
+    if ledger.expected_cohort < _LEAST_CLIENTS_PER_NOISE * ledger.noise_multiplier:
+        _log.warning(
+            "With about %.0f clients a round, that noise may drown their updates. Privacy needs "
+            "hundreds: raise --clients_per_round, or else --epsilon.",
+            ledger.expected_cohort,
+        )
     if (last := done + ledger.affordable(options["rounds"] - done)) < options["rounds"]:
         _log.warning(
             "ε = %g lasts until round %d of %d, as repeated rounds count too. A higher --epsilon "

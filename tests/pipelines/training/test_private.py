@@ -37,7 +37,8 @@ def private_run(clinics, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Driver, "_cohort", interrupted)
-        pipelines.train(clinics, out, method="fedopt", rounds=10, epsilon=4, adapt=True, **OPTIONS)
+        own = {"method": "fedopt", "adapt": True, "test_by_round": True}  # it has no test split
+        pipelines.train(clinics, out, rounds=10, epsilon=4, **own, **OPTIONS)
     pipelines.train(clinics, out, resume=True)
     return out
 
