@@ -14,7 +14,7 @@ import numpy as np
 import pipelines
 
 SEEDS = (0, 1, 2)
-TUNING_SEED = 100  # its partitions choose settings, and give no final figure
+TUNING_SEED = 100  # and above: their partitions choose settings, and give no final figure
 
 
 class Study:
@@ -31,7 +31,7 @@ class Study:
             for key in "xy":
                 shuffled = arrays[f"{key}_train"][order]
                 arrays[f"{key}_train"] = shuffled[:rows]
-                if seed == TUNING_SEED:
+                if seed >= TUNING_SEED:
                     arrays[f"{key}_test"] = shuffled[rows : rows + 2000]
             np.savez(path, **arrays)
         return path

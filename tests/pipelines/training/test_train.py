@@ -7,10 +7,12 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipelines
+from keras_models.architectures import ModelSpec
+from keras_models.network import Network
 from pipelines.data.dataset import Dataset, part_path
 from pipelines.training.driver import Driver
 from pipelines.training.run import Run
-from support import files
+from support import files, models
 
 QUICK = {"pretrain_steps": 50, "checkpoint_every": 2, "validate_every": 2, "clients_per_round": 4}
 
@@ -60,9 +62,9 @@ def test_methods_share_a_start_and_routing_and_adapting_pay_on_domains(digits, t
         return pipelines.train(digits, tmp_path / name, rounds=60, batch_size=8, **options)
 
     plain, routed = trained("a", method="fedavg"), trained("b", method="ddome", adapt=True)
-    assert (tmp_path / "a" / "start.npz").read_bytes() == (
-        tmp_path / "b" / "start.npz"
-    ).read_bytes()
+    like = {"mlp": Network(ModelSpec("mlp", (8, 8, 1), 10).build()).weight_spec}
+    runs = [Run(tmp_path / name) for name in "ab"]
+    models.assert_same(*(run.load(run.start_file, like) for run in runs))
     assert 0.3 < plain["initial_accuracy"] < plain["accuracy"] - 0.1
     assert routed["accuracy"] > plain["accuracy"]
     clients = {client["id"]: client for client in Dataset(digits).clients}

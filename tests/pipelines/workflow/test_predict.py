@@ -8,6 +8,7 @@ import pipelines
 from pipelines.data.dataset import Dataset
 from pipelines.data.unlabelled import read_unlabelled
 from support import files
+from tfx_artifacts import folders
 
 
 def test_the_exports_predictions_are_those_of_evaluation(
@@ -71,8 +72,9 @@ def test_a_label_that_looks_like_a_formula_stays_text(tmp_path):
 
 def test_after_training_on_decimal_commas_a_doubtful_number_is_not_guessed(routed_model, tmp_path):
     model = shutil.copytree(routed_model, tmp_path / "model")
-    manifest = model / "1" / "assets.extra" / "manifest.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "decimal_commas": True}))
+    assets = model / "1" / "assets.extra"
+    changed = {**folders.read_manifest(assets, "export"), "decimal_commas": True}
+    folders.write_manifest(assets, "export", changed)
     (tmp_path / "new.tsv").write_text("Age (years)\tdose\tward\n40\t9.500\teast\n")
     with pytest.raises(pipelines.InputError, match="--decimal"):
         pipelines.predict(model, tmp_path / "new.tsv", tmp_path / "out.csv")

@@ -48,7 +48,10 @@ def by_clustering(
         # The typical two thirds, by how much better their own kind explains them than any other.
         others = np.delete(errors[members], kind, axis=1).min(axis=1, initial=1e30)
         ranked = members[np.argsort(errors[members, kind] / (others + 1e-12), kind="stable")]
-        groups.append(_covering(ranked[: (2 * len(ranked) + 2) // 3], counts, most))
+        # And for each label the most typical client that has it.
+        needed = (counts[ranked] > 0).argmax(axis=0) if len(ranked) else []
+        typical = np.union1d(np.arange((2 * len(ranked) + 2) // 3), needed).astype(int)
+        groups.append(_covering(ranked[typical], counts, most))
     return groups
 
 
