@@ -79,7 +79,7 @@ with tempfile.TemporaryDirectory() as name:
             partition("100,000 clients", table(scratch, 10**6), "--clients", 10**5, *held_out)
             measure("reading ten", sys.executable, "-c", READ_TEN, scratch / "100,000 clients")
         case ["images"]:
-            for n in (50, 500, 1000):
+            for n in (50, 250):
                 partition(f"{1000 * n:,} images", images(scratch, n), "--client_column", "site")
         case _:
             sys.exit(__doc__)
