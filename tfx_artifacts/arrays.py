@@ -31,8 +31,7 @@ def save(path: Path, structure: Any, store: Path | None = None) -> None:
             stored = set(file.files)
         keys = {name: sha256(array) for name, array in arrays.items()}
         arrays |= {name: np.array(key) for name, key in keys.items() if key in stored}
-    with path.open("wb") as file:
-        np.savez(file, **arrays)
+    path.write_bytes(to_bytes(arrays))  # on a full disk, `savez` would print a traceback at exit
 
 
 def save_store(store: Path, structure: Any) -> None:
