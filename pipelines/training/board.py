@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from tensorboard.compat.proto import event_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from pipelines.training.privacy.ledger import is_private
 from pipelines.training.run import Row, Run
 
 
@@ -18,11 +19,13 @@ def board(run: Run, history: list[Row]) -> Iterator[Callable[[Row], None]]:
     folder = run.path / "tensorboard"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
+    began, private = time.time(), is_private(run.manifest["options"])
     with (folder / f"events.out.tfevents.{time.time_ns()}").open("wb") as file:
         writer = RecordWriter(file)
 
         def add(row: Row) -> None:
-            event = event_pb2.Event(wall_time=time.time(), step=row["round"])
+            # The gaps between a private run's times would tell how many clients each round had.
+            event = event_pb2.Event(wall_time=began if private else time.time(), step=row["round"])
             for name, value in run.published(row).items():
                 if value is not None and name != "round":
                     event.summary.value.add(tag=name, simple_value=value)

@@ -37,7 +37,8 @@ def private_run(clinics, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Driver, "_cohort", interrupted)
-        pipelines.train(clinics, out, method="fedopt", rounds=10, epsilon=4, adapt=True, **OPTIONS)
+        own = {"method": "fedopt", "adapt": True, "test_by_round": True}  # it has no test split
+        pipelines.train(clinics, out, rounds=10, epsilon=4, **own, **OPTIONS)
     pipelines.train(clinics, out, resume=True)
     return out
 
@@ -82,6 +83,9 @@ def test_nothing_exact_of_any_client_is_published(private_run, clinics, tmp_path
     assert "ε = 4 and δ = 1e-05" in card and "does not cover the server's" in card
     leaving = card + (version / "assets.extra" / "manifest.json").read_text()
     assert dataset.manifest["fingerprint"] not in leaving and "clients held" not in leaving
+
+    page = pipelines.report(private_run).read_text()
+    assert "ε = 4" in page and "Labels by client" not in page
 
     exact = pipelines.evaluate(private_run, exact=True)
     assert exact["accuracy_by_client"] and exact["privacy"]["exact"]
