@@ -28,6 +28,7 @@ COMMANDS = f"""
 partition digits.npz --out data --clients 10
 inspect data
 models
+doctor
 train data --out run --method fedavg --rounds 2 --noise_multiplier 1 --secure_sum {TINY}
 evaluate run
 report run
