@@ -107,7 +107,7 @@ def domains(given: Any) -> None:
 def baselines(given: Any) -> None:
     header("method", "accuracy (each seed)", "MB")
     for method in ("fedavg", "ddome", "scaffold", "ensemble", "fedmix"):
-        found = runs(given, by_column, {"method": method})
+        found = runs(given, by_column, {"method": method}, SEEDS[:2])
         row(method, accuracy(found), megabytes(found))
 
 

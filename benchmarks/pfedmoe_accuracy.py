@@ -57,8 +57,9 @@ def rows(given: Any, title: str, data: list[Path], methods: dict[str, Any], **sh
 
 def scarce(given: Any) -> None:
     header(*COLUMNS)
-    for title, file in (("MNIST", given.mnist), ("Fashion-MNIST", given.fashion)):
-        rows(given, title, [split(given, file, 100, seed) for seed in SEEDS], MAIN | OTHERS)
+    rows(given, "MNIST", [split(given, given.mnist, 100, seed) for seed in SEEDS], MAIN)
+    data = [split(given, given.fashion, 100, seed) for seed in SEEDS]
+    rows(given, "Fashion-MNIST", data, MAIN | OTHERS)
 
 
 def plentiful(given: Any) -> None:

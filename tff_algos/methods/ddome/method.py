@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tensorflow_federated as tff
 
 from keras_models.inference import Routing
 from keras_models.names import AS_IS, Name, check_name
@@ -60,7 +61,10 @@ class Ddome(Method):
         # A second expert is there to supply labels that the first one lacks. If none lacks any,
         # it only draws rows away from the expert of the client's own kind.
         whole = source == _CLUSTER or (source == _DATASET and population.anchors_hold_every_label)
-        options = dataclasses.replace(options, anchors=source)
+        # A cluster's expert meets few clients a round. Whole steps would tilt it to their labels.
+        usual, given = 0.3 if source == _CLUSTER else 1.0, options.server_learning_rate
+        rate = usual if given is None else given
+        options = dataclasses.replace(options, anchors=source, server_learning_rate=rate)
         return options.settled(adapt=local.adapt, experts=experts, top_k=1 if whole else 2)
 
     @classmethod
@@ -96,6 +100,7 @@ class Ddome(Method):
             setting.server_rows("pretrain")[0],
             self.options,
             setting.training,
+            server_optimizer=tff.learning.optimizers.build_sgdm(self.options.server_learning_rate),
         )
 
     def cohort(self, round_number: int) -> list[int]:

@@ -51,6 +51,9 @@ class DdomeRunOptions(DdomeOptions):
         (), "Clients by name, one for each expert; a+b ties two to one. Or: dataset, or cluster."
     )
     anchors_per_expert: int = option(6, "With cluster: the most that an expert gets.", least=1)
+    server_learning_rate: float | None = option(
+        None, "Multiplies the mean updates. By default 1, or 0.3 with cluster.", least=0
+    )
     common_expert: str | None = option(
         None, "A built-in model to pretrain, or any other to use as it is. By default --model."
     )
