@@ -70,7 +70,9 @@ def notes_on(features: list[Feature], serials: list[str], input: str) -> list[st
             raise InputError(f"{idle[0]!r} is empty in the training rows of {input}. Check --text.")
         return [f"The model reads only the text in {', '.join(f['column'] for f in features)}."]
     if len(idle) == len(features):
-        raise InputError(f"{input} has no column to learn from: {why}. Add numbers or categories.")
+        raise InputError(
+            f"{input} has no column to learn from: {why}. Name any text with --text COL."
+        )
     notes = []
     if idle:
         notes.append(f"The model ignores {', '.join(idle[:10])}{', …' * (len(idle) > 10)}: {why}.")

@@ -1,5 +1,6 @@
 """What the commands print. Names from users' data are never read as markup or control codes."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,12 +26,12 @@ def say(*lines: str) -> None:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], left: int = 1) -> None:
     """The first `left` columns hold text, and the others figures."""
-    drawn = rich.table.Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    drawn = rich.table.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for at, title in enumerate(header):
-        drawn.add_column(title, justify="left" if at < left else "right")
+        drawn.add_column(title, justify="left" if at < left else "right", overflow="fold")
     for row in rows:
         drawn.add_row(*(Text(printable(str(cell))) for cell in row))
-    Console().print(drawn)
+    Console(width=None if sys.stdout.isatty() else 1000).print(drawn)  # a log has no edge
 
 
 def percent(share: float | None) -> str:

@@ -38,6 +38,8 @@ def test_each_prototype_exports_what_was_evaluated(digits_file, tmp_path, random
     assert [len(one["accuracy_by_client"]) for one in own["prototypes"].values()] == [8, 2]
     assert own["accuracy"] == pytest.approx(np.mean(list(own["accuracy_by_client"].values())))
     assert files.read_csv(tmp_path / "run" / "metrics.csv")[1]["clients"] == "6"
+    page = pipelines.report(tmp_path / "run").read_text()
+    assert page.count("<figcaption>t-SNE") == 2 and "each student&#x27;s λ" in page
 
     file = np.load(digits_file)
     for asked, name in ((None, "mlp-32"), ("phone", "phone")):
