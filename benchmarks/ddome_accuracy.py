@@ -164,7 +164,7 @@ def why(given: Any) -> None:
     header("label held by a chosen expert's anchor", "rows", "FedAvg", "DDOME")
     for held in (True, False):
         rows = right["DDOME", held]
-        row(held, len(rows), mean(right["FedAvg", held]), mean(rows))
+        row("yes" if held else "no", f"{len(rows):,}", mean(right["FedAvg", held]), mean(rows))
 
 
 def small(given: Any) -> None:

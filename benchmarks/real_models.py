@@ -34,6 +34,8 @@ def news(given: Any) -> None:
         "takfl": {"method": "takfl", **short, **takfl, "learning_rate": 0.0003},
     }
     runs |= {f"{title} --adapt": {**options, "adapt": True} for title, options in runs.items()}
+    frozen = {"encoder": "bert-tiny", "anchor_share": 0, "rounds": 100}
+    runs["ddome, frozen, no anchors"] = {"method": "ddome", **short, **frozen}
     runs["fedavg, default model"] = {"method": "fedavg", **short}
     _table(given, data, runs)
 
