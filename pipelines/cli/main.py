@@ -18,8 +18,6 @@ from keras_models.options import InputError
 from pipelines.cli.commands import COMMANDS
 from pipelines.cli.parser import parse
 
-_INSTALL_TFF = "pip install --no-deps tensorflow-federated==0.87.0"
-
 
 def run() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so drafts are removed
@@ -49,7 +47,9 @@ def main(words: list[str]) -> int:
     except ModuleNotFoundError as error:
         if error.name != "tensorflow_federated":
             raise
-        return _fail(f"This command needs TensorFlow Federated. Install it with:\n  {_INSTALL_TFF}")
+        from pipelines.reports.doctor import INSTALL_TFF
+
+        return _fail(f"This command needs TensorFlow Federated. Install it with:\n  {INSTALL_TFF}")
     except KeyboardInterrupt:
         print("Interrupted." + " Continue with --resume." * (words[0] == "train"), file=sys.stderr)
         return 130

@@ -10,6 +10,7 @@ from typing import Any
 
 from pipelines.reports.text import say, table
 
+INSTALL_TFF = "pip install --no-deps tensorflow-federated==0.87.0"
 _PACKAGES = ("fedweave", "tensorflow", "tensorflow-federated", "apache-beam", "dask", "ray")
 # What TensorFlow 2.14 opens before it will use a GPU.
 _CUDA = ["libcudart.so.11.0", "libcublas.so.11", "libcublasLt.so.11", "libcufft.so.10"]
@@ -57,7 +58,7 @@ def show_doctor(found: dict[str, Any]) -> None:
     else:
         say(f"No GPU is in use. {found['gpu_problem']}")
     if not found["versions"]["tensorflow-federated"]:
-        say("Training needs: pip install --no-deps tensorflow-federated==0.87.0")
+        say(f"Training needs: {INSTALL_TFF}")
 
 
 def _version(package: str) -> str | None:

@@ -94,3 +94,4 @@ FREE_ON_RESUME = {
     "checkpoint_every",
     *(f.name for f in dataclasses.fields(RuntimeOptions)),
 }
+NO_EFFECT = FREE_ON_RESUME - {"rounds"}  # on the result

@@ -11,7 +11,7 @@ from keras_models.options import InputError, choose, deal_options
 from pipelines.data import storage
 from pipelines.data.options import PartitionOptions
 from pipelines.reports.scores import METRICS
-from pipelines.training.options import FREE_ON_RESUME, EvaluateOptions
+from pipelines.training.options import NO_EFFECT, EvaluateOptions
 from pipelines.training.registry import METHODS, import_string
 from pipelines.workflow.config import as_options, read_toml
 from tfx_artifacts import folders
@@ -25,7 +25,6 @@ _MODELS = ("model", "encoder", "common_expert", "prototypes", "architectures")
 # A .keras file or a folder of weights, in a model's name or a list of them.
 _MODEL_PATH = re.compile(r"[^=,\s][^=,]*\.keras\b|(?<![^=,\s])[^=,:+\s]*/[^=,:+]*", re.IGNORECASE)
 _NOT_LOCAL = re.compile(r"tfds:|\w[\w+.-]+://")
-_NO_EFFECT = FREE_ON_RESUME - {"rounds"}
 
 
 class PipelineFile:
@@ -59,7 +58,7 @@ class PipelineFile:
 
     def key(self, stage: str, source: str = "") -> str:
         """Changes with all that the stage's output depends on. `source` stands for its input."""
-        options = _without(self._contents[stage], *_NO_EFFECT)
+        options = _without(self._contents[stage], *NO_EFFECT)
         return folders.sha256_of_json([version("fedweave"), source, options])[:12]
 
     def check_training(self) -> None:

@@ -12,7 +12,7 @@ from keras_models.options import InputError
 from pipelines.data.dataset import Dataset
 from pipelines.training import stages
 from pipelines.training.job import Job
-from pipelines.training.options import FREE_ON_RESUME
+from pipelines.training.options import NO_EFFECT
 from pipelines.training.run import Run
 from pipelines.training.summary import totals
 from tfx_artifacts import folders
@@ -53,7 +53,7 @@ class Trials:
 
     def _place(self, dataset: Dataset, options: dict[str, Any]) -> tuple[Path, Job]:
         job = Job.of(dataset, options)
-        deciding = {n: v for n, v in job.flat().items() if n not in FREE_ON_RESUME - {"rounds"}}
+        deciding = {n: v for n, v in job.flat().items() if n not in NO_EFFECT}
         key = folders.sha256_of_json([dataset.manifest["fingerprint"], deciding])[:10]
         method = "".join(filter(str.isalnum, str(job.train.method)))
         return self.folder / "runs" / f"{method}-seed{job.train.seed}-{key}", job

@@ -4,7 +4,7 @@ import hashlib
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -32,12 +32,10 @@ class Graph:
     def __init__(self, proto: Any, signature: tff.FunctionType) -> None:
         self._proto = proto
         self._parameter = signature.parameter
-        self._result = tensors.build(
-            signature.result, lambda leaf: leaf
-        )  # tuples are walked faster
-        self._gives_sequences = any(map(_is_sequence, tensors.leaves(signature.result)))
+        # As tuples, which are walked faster than a type.
+        self._result = tensors.build(signature.result, lambda leaf: leaf)
         self._input_types = tensors.leaves(signature.parameter)
-        self._takes_sequences = any(map(_is_sequence, self._input_types))
+        self._takes_sequences = any(isinstance(t, tff.SequenceType) for t in self._input_types)
         self._copies: dict[int, list[Callable[..., Any]]] = {}
 
     def __call__(self, argument: Any) -> Any:
@@ -49,11 +47,7 @@ class Graph:
         # The initialiser runs on every call, or one client's variables would leak into the next.
         for function in self._functions():
             outputs = iter(function(inputs))
-        if self._gives_sequences:
-            return tensors.map_tensors(
-                lambda t: tensors.from_tensor(next(outputs), t), self._result
-            )
-        return _shaped(self._result, outputs)
+        return tensors.map_tensors(lambda t: tensors.from_tensor(next(outputs), t), self._result)
 
     def _functions(self) -> list[Callable[..., Any]]:
         owner = threading.get_ident() if self._proto.initialize_op else 0
@@ -88,14 +82,6 @@ class Graph:
 
         initializer = [wrap([after(proto.initialize_op)])] if proto.initialize_op else []
         return [*initializer, wrap(_tensor_names(proto.result))]
-
-
-def _is_sequence(spec: tff.Type) -> bool:
-    return isinstance(spec, tff.SequenceType)
-
-
-def _shaped(like: Any, leaves: Iterator[tf.Tensor]) -> Any:
-    return tuple([_shaped(one, leaves) for one in like]) if type(like) is tuple else next(leaves)
 
 
 def _unchecked(function: tf.types.experimental.ConcreteFunction) -> Callable[..., Any]:

@@ -58,12 +58,17 @@ def _reduce(
     signature: tff.FunctionType,
     source: Placed,
 ) -> Placed:
-    return Reduction(
+    def merge(left: Any, right: Any) -> Any:
+        with np.errstate(all="ignore"):  # as TensorFlow, which says nothing of an overflow
+            return tensors.map_tensors(operation, left, right)
+
+    total = Reduction(
         lambda value: value,
         source,
-        merge=functools.partial(tensors.map_tensors, operation),
+        merge=merge,
         empty=lambda: _filled(signature.result.member, identity),
     )
+    return Single(functools.partial(tensors.map_tensors, tf.convert_to_tensor), total)
 
 
 def _filled(spec: tff.Type, fill: Callable[[tf.DType], Any]) -> Any:
@@ -74,18 +79,7 @@ def _filled(spec: tff.Type, fill: Callable[[tf.DType], Any]) -> Any:
     return tensors.build(spec, tensor)
 
 
-def _sum(signature: tff.FunctionType, source: Placed) -> Placed:
-    def merge(left: Any, right: Any) -> Any:
-        with np.errstate(all="ignore"):  # as TensorFlow, which says nothing of an overflow
-            return tensors.map_tensors(tensors.add, left, right)
-
-    total = Reduction(
-        lambda value: value,
-        source,
-        merge=merge,
-        empty=lambda: _filled(signature.result.member, lambda _: 0),
-    )
-    return Single(functools.partial(tensors.map_tensors, tf.convert_to_tensor), total)
+_sum = functools.partial(_reduce, tensors.add, lambda _: 0)
 
 
 def _secure_sum(
