@@ -93,6 +93,23 @@ def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def workplace(folder: Path, kind: str, content: dict[str, Any]) -> Iterator[None]:
+    """Locks a folder that stages fill, and starts it if it is new. Left empty, it is removed."""
+    if kind_of(folder) == kind:
+        read_manifest(folder, kind)
+    else:
+        require_vacant(folder)
+    with locked(folder):
+        if kind_of(folder) != kind:
+            write_manifest(folder, kind, content)
+        try:
+            yield
+        finally:
+            if [*folder.iterdir()] == [folder / MANIFEST]:
+                (folder / MANIFEST).unlink()
+
+
+@contextlib.contextmanager
 def _made(folder: Path, wanted: Path) -> Iterator[None]:
     """If the block fails, the folders made for it are removed, as far as they are empty."""
     missing = [one for one in (folder, *folder.parents) if not one.exists()]
@@ -149,6 +166,12 @@ def read_json(path: Path) -> Any:
 
 def damaged(path: Path) -> InputError:
     return InputError(f"{path} is missing or damaged. Restore it from a copy, or make it again.")
+
+
+def unusable(error: OSError) -> InputError:
+    where = f"{error.filename}: " if error.filename else ""
+    reason = error.strerror or error
+    return InputError(f"{where}{reason}. Check the path, its permissions and free space.")
 
 
 def versioned(kind: str, content: dict[str, Any]) -> dict[str, Any]:

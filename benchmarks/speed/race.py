@@ -29,7 +29,7 @@ HERE = Path(__file__).parent
 class Contender:
     def __init__(self, command: list[str], home: str) -> None:
         reading, writing = os.pipe()
-        started = time.perf_counter()
+        self._started = time.perf_counter()
         quiet = {"HOME": home, "FLWR_TELEMETRY_ENABLED": "0", "RAY_USAGE_STATS_ENABLED": "0"}
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
@@ -44,9 +44,12 @@ class Contender:
         )
         os.close(writing)
         self._answers, self.megabytes = os.fdopen(reading), 0.0
+        self._family = [psutil.Process(self._process.pid)]
+
+    def warm_up(self) -> None:
         self._answer()
         self.ask("round")
-        self.first_round = time.perf_counter() - started
+        self.first_round = time.perf_counter() - self._started
         self._pause()
 
     def turn(self, word: str) -> float:
@@ -65,6 +68,8 @@ class Contender:
         return self._answer()
 
     def close(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._family += self._family[0].children(recursive=True)
         for process in self._family:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(signal.SIGKILL)
@@ -108,6 +113,7 @@ def race(name: str, given: argparse.Namespace) -> None:
         for title, words in commands(given).items():
             command = [*map(str, words), name, vars(given)[work.images]]
             contenders[title] = stack.enter_context(contextlib.closing(Contender(command, home)))
+            contenders[title].warm_up()
         turns = [
             {n: one.turn("round") for n, one in contenders.items()} for _ in range(work.rounds)
         ]
@@ -129,6 +135,7 @@ if __name__ == "__main__":
         parser.add_argument(flag, help="the Python of its environment")
     parser.add_argument("--without", nargs="+", default=(), help="contenders to leave out")
     arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or stopped contenders would stay
     print("| workload | contender | round, s | of fedweave's | first round, s | MB | accuracy |")
     print("|---" * 7 + "|")
     for workload in arguments.workloads:

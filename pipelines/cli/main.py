@@ -17,6 +17,7 @@ import pipelines
 from keras_models.options import InputError
 from pipelines.cli.commands import COMMANDS
 from pipelines.cli.parser import parse
+from tfx_artifacts import folders
 
 
 def run() -> None:
@@ -37,13 +38,11 @@ def main(words: list[str]) -> int:
     except BrokenPipeError:  # as in `fedweave inspect data --json | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            return _fail(str(folders.unusable(error)))
         where = f"{error.filename}: " if error.filename else ""
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            then = "continue with --resume" if words[0] == "train" else "try again"
-            return _fail(f"{where}{error.strerror}. Free some space, and {then}.")
-        return _fail(
-            f"{where}{error.strerror or error}. Check the path, its permissions and free space."
-        )
+        then = "continue with --resume" if words[0] == "train" else "try again"
+        return _fail(f"{where}{error.strerror}. Free some space, and {then}.")
     except ModuleNotFoundError as error:
         if error.name != "tensorflow_federated":
             raise

@@ -13,6 +13,7 @@ import apache_beam as beam
 from keras_models.options import InputError
 from pipelines.data import storage
 from pipelines.data.job import Step, Tasks
+from tfx_artifacts import folders
 
 _JOB = -1  # the position at which the job, or its fault, travels beside the tasks
 _SEEDS = 256  # Dask never makes more partitions than a pipeline has elements at its start
@@ -78,10 +79,7 @@ def _attempt(task: Callable[[], Any]) -> Any:
     except OSError as error:
         if not storage.is_lasting(error):
             raise
-        where = f"{error.filename}: " if error.filename else ""
-        return InputError(
-            f"{where}{error.strerror}. Check the path, its permissions and free space."
-        )
+        return folders.unusable(error)
 
 
 def _message(result: Any) -> str | None:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from tensorboard.compat.proto import event_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from pipelines.training.checkpoint import Row
 from pipelines.training.privacy.ledger import is_private
-from pipelines.training.run import Row, Run
+from pipelines.training.run import Run
 
 
 @contextlib.contextmanager

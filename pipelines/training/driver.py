@@ -13,12 +13,13 @@ from pipelines.reports.progress import progress
 from pipelines.reports.scores import METRICS
 from pipelines.training import health
 from pipelines.training.board import board
+from pipelines.training.checkpoint import Checkpoint, Row, Snapshot
 from pipelines.training.client_states import ClientStates
 from pipelines.training.evaluator import Evaluator
 from pipelines.training.feed import Feed
 from pipelines.training.options import TrainOptions
 from pipelines.training.privacy.ledger import Ledger
-from pipelines.training.run import Checkpoint, Row, Run, Snapshot
+from pipelines.training.run import Run
 from tff_algos.method import Cohort, Method
 from tff_algos.rounds import Report
 

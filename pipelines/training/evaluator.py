@@ -9,8 +9,8 @@ from keras_models.personal.forms import build_personal
 from keras_models.personal.parts import client_state
 from pipelines.reports import scores
 from pipelines.reports.scores import Scores
+from pipelines.training.checkpoint import Snapshot
 from pipelines.training.feed import Feed, Loader
-from pipelines.training.run import Snapshot
 from tff_algos.evaluation import build_evaluation, build_personal_evaluation
 
 Rows = dict[int, Loader]  # by client

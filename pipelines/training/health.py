@@ -6,7 +6,7 @@ import numpy as np
 import tree
 
 from keras_models.options import InputError
-from pipelines.training.run import Row
+from pipelines.training.checkpoint import Row
 
 _PATIENCE = 5  # rounds, since one that fails may only have drawn bad clients
 _WILDEST_LOSS = 1e6

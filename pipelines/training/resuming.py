@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.options import InputError
+from pipelines.training.checkpoint import Checkpoint
 from pipelines.training.job import Job
 from pipelines.training.options import FREE_ON_RESUME
-from pipelines.training.run import Checkpoint, Run
+from pipelines.training.run import Run
 from tfx_artifacts import folders
 
 _log = logging.getLogger("fedweave")

@@ -1,46 +1,31 @@
 """A run on disk. It grows in place, and renaming a checkpoint is its only commit."""
 
 import contextlib
-import csv
-import dataclasses
-import json
 import logging
 import os
 import resource
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from keras_models.options import InputError
 from pipelines.data.dataset import Dataset
-from pipelines.training.client_states import ClientStates, Entry
+from pipelines.training.checkpoint import (
+    CLIENTS,
+    Checkpoint,
+    Row,
+    Snapshot,
+    listed_clients,
+    write_checkpoint,
+    write_history,
+)
+from pipelines.training.client_states import ClientStates
 from pipelines.training.privacy.ledger import Ledger, is_private
 from tfx_artifacts import arrays, folders
 
-Row = dict[str, Any]
-_CLIENTS, _CLIENT_LIST = "clients", "clients.json"
 _KEPT_CHECKPOINTS = 2  # beside round 0's and the best
 _log = logging.getLogger("fedweave")
-
-
-@dataclasses.dataclass(frozen=True)
-class Checkpoint:
-    state_file: Path
-    history: list[Row]  # the rows of metrics.csv, from round 0
-    client_states: ClientStates
-    peak_megabytes: int | None
-
-    @property
-    def round(self) -> int:
-        return len(self.history) - 1
-
-
-class Snapshot(NamedTuple):
-    """All that evaluation needs of a run at one round."""
-
-    parameters: Any
-    client_states: ClientStates
 
 
 class Run:
@@ -78,7 +63,7 @@ class Run:
             run.amend({"sha256": folders.checksums(draft, draft.glob("*.npz"))})
             if is_private(manifest["options"]):
                 Ledger.create(draft, clients)
-            run.commit(state, [row], ClientStates(draft / _CLIENTS, {}))
+            run.commit(state, [row], ClientStates(draft / CLIENTS, {}))
         return cls(path)
 
     @contextlib.contextmanager
@@ -112,28 +97,22 @@ class Run:
             f"new place with `fedweave train DATA --out {self.path} --resume`."
         )
 
+    def dataset_if_there(self) -> Dataset | None:
+        with contextlib.suppress(InputError):
+            return self.dataset()
+        return None
+
     def commit(self, state: Any, history: list[Row], states: ClientStates) -> None:
         folder = self._checkpoints / f"{len(history) - 1:07}"
-        peak = self._peak = max(
-            self._peak, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-        )
-        with folders.new_folder(folder) as draft:
-            arrays.save(draft / "state.npz", state, self.frozen_file)
-            self._write_history(draft / "metrics.csv", history)
-            if states.entries:
-                states.seal()
-                (draft / _CLIENT_LIST).write_text(json.dumps(sorted(states.entries.items())))
-            checksums = folders.checksums(draft, draft.iterdir())
-            folders.write_manifest(
-                draft, "checkpoint", {"sha256": checksums, "peak_megabytes": peak}
-            )
+        self._peak = max(self._peak, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+        write_checkpoint(folder, state, history, states, self.frozen_file, self._peak)
         # The last row's figures go if more rounds are asked for, so the best before it stays too.
         best = {self.best_round(history), self.best_round(history[:-1])}
         for old in self._checkpoint_folders()[1:-_KEPT_CHECKPOINTS]:
             if int(old.name) not in best:
                 shutil.rmtree(old)
         with contextlib.suppress(InputError):  # a list that can't be read may yet be restored
-            lists = [_listed(kept).values() for kept in self._checkpoint_folders()]
+            lists = [listed_clients(kept).values() for kept in self._checkpoint_folders()]
             states.remove_all_but(entry for own in lists for entry in own)
         self.write_metrics(history)
 
@@ -208,20 +187,20 @@ class Run:
 
     def write_metrics(self, history: list[Row]) -> None:
         with folders.new_file(self.path / "metrics.csv") as draft:
-            self._write_history(draft, [*map(self.published, history)])
+            write_history(draft, [*map(self.published, history)])
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         with folders.new_file(self.summary_file) as draft:
             folders.write_json(draft, summary)
 
     def _checkpoint(self, number: int) -> Checkpoint:
-        return _read_checkpoint(self._checkpoints / f"{number:07}")
+        return Checkpoint.read(self._checkpoints / f"{number:07}")
 
     def _whole_checkpoints(self) -> Iterator[Checkpoint]:
         """Newest first."""
         for folder in reversed(self._checkpoint_folders()):
             try:
-                found = _read_checkpoint(folder)
+                found = Checkpoint.read(folder)
             except folders.NewerFormatError:
                 raise
             except InputError:
@@ -236,13 +215,6 @@ class Run:
         found = [path for path in self._checkpoints.glob("[0-9]*") if path.name.isdecimal()]
         return sorted(found, key=lambda path: int(path.name))
 
-    @staticmethod
-    def _write_history(path: Path, history: list[Row]) -> None:
-        with path.open("w", newline="") as file:
-            writer = csv.DictWriter(file, list({name: None for row in history for name in row}))
-            writer.writeheader()
-            writer.writerows(history)
-
 
 def link_to(dataset: Dataset, run: Path) -> dict[str, str]:
     return {
@@ -250,26 +222,3 @@ def link_to(dataset: Dataset, run: Path) -> dict[str, str]:
         "relative_path": os.path.relpath(dataset.path.resolve(), run.resolve()),
         "fingerprint": dataset.manifest["fingerprint"],
     }
-
-
-def _read_checkpoint(folder: Path) -> Checkpoint:
-    manifest = folders.read_manifest(folder, "checkpoint")
-    folders.require_intact(folder, manifest["sha256"])
-    with (folder / "metrics.csv").open(newline="") as file:
-        history = [
-            {name: _number(cell) for name, cell in row.items()} for row in csv.DictReader(file)
-        ]
-    states = ClientStates(folder.parents[1] / _CLIENTS, _listed(folder))
-    return Checkpoint(folder / "state.npz", history, states, manifest.get("peak_megabytes"))
-
-
-def _listed(checkpoint: Path) -> dict[int, Entry]:
-    file = checkpoint / _CLIENT_LIST
-    try:
-        return {n: Entry(*entry) for n, entry in (folders.read_json(file) if file.exists() else ())}
-    except (TypeError, ValueError):
-        raise folders.damaged(file) from None
-
-
-def _number(cell: str) -> float | None:
-    return None if not cell else int(cell) if cell.isdecimal() else float(cell)

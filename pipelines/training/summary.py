@@ -4,8 +4,9 @@ import statistics
 from typing import Any
 
 from keras_models.options import InputError
+from pipelines.training.checkpoint import Row, Snapshot
 from pipelines.training.evaluator import Evaluator
-from pipelines.training.run import Row, Run, Snapshot
+from pipelines.training.run import Run
 from tfx_artifacts import arrays, folders
 
 _BY_ROUND = ("global_test_accuracy", "validation_accuracy")

@@ -9,7 +9,8 @@ from keras_models.network import size_in_bytes
 from keras_models.options import InputError, choose
 from keras_models.personal.forms import build_personal
 from keras_models.personal.parts import client_state
-from pipelines.training.run import Checkpoint, Run
+from pipelines.training.checkpoint import Checkpoint
+from pipelines.training.run import Run
 
 _log = logging.getLogger("fedweave")
 

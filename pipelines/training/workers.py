@@ -7,6 +7,7 @@ from pipelines.training.encoding import stored_encoder
 from pipelines.training.feed import Feed
 from pipelines.training.job import Job
 from pipelines.training.privacy.blinded import BlindedDataset
+from pipelines.training.privacy.ledger import is_private
 from pipelines.training.run import Run
 from pipelines.training.setup import set_up
 from tff_algos import runtime
@@ -14,9 +15,9 @@ from tff_algos.method import Method
 
 
 def feed_of(run: Run, cache_megabytes: int) -> Feed:
-    dataset = BlindedDataset(run.dataset()) if run.ledger() else run.dataset()
-    cohort = run.manifest["options"]["clients_per_round"]
-    return Feed(dataset, cache_megabytes, cohort, stored_encoder(run))
+    options = run.manifest["options"]
+    dataset = BlindedDataset(run.dataset()) if is_private(options) else run.dataset()
+    return Feed(dataset, cache_megabytes, options["clients_per_round"], stored_encoder(run))
 
 
 def share(run: Run, cache_megabytes: int, feed: Feed, method: Method | None = None) -> None:

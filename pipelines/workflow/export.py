@@ -8,7 +8,6 @@ from typing import Any
 from keras_models import slim as slimming
 from keras_models.encoders import Encoder
 from keras_models.options import InputError
-from pipelines.data.dataset import Dataset
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.reports.model_card import model_card
 from pipelines.training.encoding import stored_encoder
@@ -63,7 +62,7 @@ def write_export(
     servable = Servable(
         encoder, model.predictor, model.parameters, classes, description["model_id"]
     )
-    dataset = _dataset_of(run)
+    dataset = run.dataset_if_there()
     with folders.new_folder(version) as draft:
         exports.save(servable, draft, description)
         written = exports.Export(draft)
@@ -115,13 +114,6 @@ def _describe(model: TrainedModel, slim: dict[str, Any] | None) -> dict[str, Any
             {key: one[key] for key in listed if key in one} for one in manifest["features"]
         ],
     }
-
-
-def _dataset_of(run: Run) -> Dataset | None:
-    try:
-        return run.dataset()
-    except InputError:
-        return None
 
 
 def _summary_of(model: TrainedModel) -> dict[str, Any] | None:

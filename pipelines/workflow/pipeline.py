@@ -4,8 +4,6 @@ A dataset and a run are kept under a hash of all that they depend on. So nothing
 interrupted run resumes, and going back to earlier options costs nothing.
 """
 
-import contextlib
-from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -22,8 +20,9 @@ from tfx_artifacts.exports import Export
 def run(pipeline: str | PathLike[str], out: str | PathLike[str] | None = None) -> dict[str, Any]:
     """Returns `blessed`, the `verdict`, and under `stages` each one's `state` and `path`."""
     file = PipelineFile(Path(pipeline))
-    work = _Work(file, Path(out) if out else file.out)
-    with work.folder():
+    folder = Path(out) if out else file.out
+    work = _Work(file, folder)
+    with folders.workplace(folder, "pipeline", {"evaluations": {}, "exports": {}}):
         dataset = work.partition()
         trained = work.train(dataset)
         work.evaluate(trained)
@@ -41,19 +40,6 @@ class _Work:
         self._serving = file.serving or out / "serving"
         with file.blaming("push"):
             exports.next_version(self._serving, "`to`")  # refuses a folder that holds other things
-
-    @contextlib.contextmanager
-    def folder(self) -> Iterator[None]:
-        """If the first stage of a new pipeline fails, nothing is left."""
-        with folders.locked(self._out):
-            if folders.kind_of(self._out) != "pipeline":
-                folders.require_vacant(self._out, "Choose another `out`, or remove it.")
-                folders.write_manifest(self._out, "pipeline", {"evaluations": {}, "exports": {}})
-            try:
-                yield
-            finally:
-                if [one.name for one in self._out.iterdir()] == [folders.MANIFEST]:
-                    (self._out / folders.MANIFEST).unlink()
 
     def partition(self) -> Dataset:
         path = self._out / "data" / self._file.key("partition")

@@ -65,17 +65,8 @@ class Trials:
 @contextlib.contextmanager
 def open_trials(folder: Path, kind: str) -> Iterator[Trials]:
     """Continues `folder`, or starts it. If no run came of a new one, it is removed."""
-    if folders.kind_of(folder) == kind:
-        folders.read_manifest(folder, kind)
-    else:
-        folders.require_vacant(folder)
-    with folders.locked(folder):
-        folders.write_manifest(folder, kind, {})
-        try:
-            yield Trials(folder)
-        finally:
-            if [*folder.iterdir()] == [folder / folders.MANIFEST]:
-                (folder / folders.MANIFEST).unlink()
+    with folders.workplace(folder, kind, {}):
+        yield Trials(folder)
 
 
 @contextlib.contextmanager

@@ -12,9 +12,7 @@ from pipelines.data.readers.table import Batch, TableSource
 
 SAMPLE_ROWS = 100
 _TOTALS = ("total", "totals", "grand total", "sum")
-Record = tuple[
-    int, Sequence[Any], int
-]  # the line that it starts on, its cells, and about its bytes
+Record = tuple[int, Sequence[Any], int]  # its first line, its cells, and about its bytes
 
 
 class GridSource(TableSource):

@@ -1,10 +1,8 @@
 """A run as a report reads it."""
 
-import contextlib
 from pathlib import Path
 
 from keras_models.options import InputError
-from pipelines.data.dataset import Dataset
 from pipelines.training.run import Run
 from tfx_artifacts import folders
 
@@ -16,9 +14,3 @@ class Finished:
             raise InputError(f"{path} has no summary yet. Resume it, or `fedweave evaluate` it.")
         self.summary = folders.read_json(self.run.summary_file)
         self.history = self.run.last_checkpoint().history
-
-    def dataset(self) -> Dataset | None:
-        """None if it has been moved. The page then does without what needs it."""
-        with contextlib.suppress(InputError):
-            return self.run.dataset()
-        return None

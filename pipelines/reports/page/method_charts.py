@@ -60,7 +60,7 @@ def _lambdas(finished: Finished) -> Iterator[Picture]:
 
 def _features(finished: Finished) -> Iterator[Picture]:
     spec = finished.run.manifest["predictor"]
-    if spec["kind"] != "prototypes" or not (dataset := finished.dataset()):
+    if spec["kind"] != "prototypes" or not (dataset := finished.run.dataset_if_there()):
         return
     from sklearn.manifold import TSNE
 
@@ -93,7 +93,7 @@ def _enough_tests(dataset: Dataset) -> list[int]:
 
 
 def _line(finished: Finished) -> Iterator[Picture]:
-    found, dataset = finished.summary.get("diagnostics"), finished.dataset()
+    found, dataset = finished.summary.get("diagnostics"), finished.run.dataset_if_there()
     is_lss = finished.summary["method"] == "lss"
     if not found and is_lss and dataset and len(dataset.numbers("anchor", "train")) > 1:
         from pipelines.training import devices, diagnostics, options

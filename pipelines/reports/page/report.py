@@ -58,7 +58,7 @@ def _pictures(groups: charts.Groups) -> Iterator[Part]:
     if any(runs[0].summary.get("privacy") for runs in groups.values()):
         yield Part("Clients", ["With differential privacy, nothing of any client is drawn."])
         return
-    dataset = next(iter(groups.values()))[0].dataset()
+    dataset = next(iter(groups.values()))[0].run.dataset_if_there()
     labels = [charts.label_map(dataset)] if dataset else []
     lost = "" if dataset else "The dataset has been moved, so the charts that need it are left out."
     yield Part("Clients", [lost, [*charts.client_spread(groups), *labels]])

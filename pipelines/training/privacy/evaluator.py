@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from pipelines.reports.scores import Scores
+from pipelines.training.checkpoint import Snapshot
 from pipelines.training.evaluator import Evaluator, SharedEvaluator
 from pipelines.training.feed import Feed
 from pipelines.training.privacy.ledger import Ledger
-from pipelines.training.run import Run, Snapshot
+from pipelines.training.run import Run
 from tfx_artifacts import arrays
 
 
