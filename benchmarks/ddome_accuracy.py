@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from study import SEEDS, TUNING_SEED, Study, each, header, mean, megabytes, row, run_stages
+from study import SEEDS, TUNING_SEEDS, Study, each, header, mean, megabytes, row, run_stages
 
 import pipelines
 from pipelines.data.dataset import Dataset
@@ -107,14 +107,14 @@ def domains(given: Any) -> None:
 def baselines(given: Any) -> None:
     header("method", "accuracy (each seed)", "MB")
     for method in ("fedavg", "ddome", "scaffold", "ensemble", "fedmix"):
-        found = runs(given, by_column, {"method": method}, SEEDS[:2])
+        found = runs(given, by_column, {"method": method})
         row(method, accuracy(found), megabytes(found))
 
 
 def ablations(given: Any) -> None:
     header("change", "start", "accuracy (each seed)")
     for name, options in ABLATIONS.items():
-        found = runs(given, by_column, PAIR | options, SEEDS[:2])
+        found = runs(given, by_column, PAIR | options)
         row(name, mean(one["initial_accuracy"] for one in found), accuracy(found))
 
 
@@ -125,17 +125,17 @@ def common(given: Any) -> None:
         ("weak", {"pretrain_steps": 20}),
         ("good", {}),
     ]:
-        plain, routed = (runs(given, by_column, m | options, SEEDS[:2]) for m in (FEDAVG, DDOME))
+        plain, routed = (runs(given, by_column, m | options) for m in (FEDAVG, DDOME))
         row(name, mean(one["initial_accuracy"] for one in plain), accuracy(plain), accuracy(routed))
 
 
 def cures(given: Any) -> None:
-    """On the validation clients of a partition that gives no other figure."""
-    header("with `--adapt`", "validation accuracy")
+    """On the validation clients of partitions that give no other figure."""
+    header("with `--adapt`", "validation accuracy (each seed)")
     for name, options in [("FedAvg", FEDAVG), *((n, DDOME | own) for n, own in CURES.items())]:
-        (found,) = runs(given, by_labels, options | ADAPT, [TUNING_SEED])
-        scored = [one["validation_accuracy"] for one in found["history"]]
-        row(name, mean([*filter(None, scored)][-5:]))
+        found = runs(given, by_labels, options | ADAPT, TUNING_SEEDS)
+        scored = ([row["validation_accuracy"] for row in one["history"]] for one in found)
+        row(name, each(np.mean([float(at) for at in own if at][-5:]) for own in scored))
 
 
 def skew(given: Any) -> None:
@@ -175,17 +175,18 @@ def small(given: Any) -> None:
         def split(study: Study, fashion: Path, seed: int, scheme: str = scheme) -> Path:
             return by_labels(study, fashion, seed, scheme)
 
-        clients = _unseen(Dataset(split(given.study, given.fashion, 0)))
-        models = [_served(*runs(given, split, FEDAVG | own, [0])) for own in ({}, ADAPT)]
+        plain, adapted = (runs(given, split, FEDAVG | own) for own in ({}, ADAPT))
+        clients = [_unseen(Dataset(split(given.study, given.fashion, seed))) for seed in SEEDS]
+        models = [[*map(_served, found)] for found in (plain, adapted)]
         for size in (1, 5, 20, 300):
-            pieces = [
-                (x[at:][:size], y[at:][:size]) for x, y in clients for at in range(0, 300, size)
-            ]
-            hits = [
-                [m["zero_shot"](inputs=x)["class_id"].numpy() == y for x, y in pieces if len(y)]
-                for m in models
-            ]
-            row(scheme, size, *(mean(np.concatenate(own)) for own in hits))
+            shares = (map(_in_pieces, own, clients, [size] * len(SEEDS)) for own in models)
+            row(scheme, size, *map(each, shares))
+
+
+def _in_pieces(model: Any, clients: list[Any], size: int) -> float:
+    pieces = [(x[at:][:size], y[at:][:size]) for x, y in clients for at in range(0, 300, size)]
+    hits = [model["zero_shot"](inputs=x)["class_id"].numpy() == y for x, y in pieces if len(y)]
+    return np.concatenate(hits).mean()
 
 
 def rare(given: Any) -> None:

@@ -6,7 +6,7 @@
 
 from typing import Any
 
-from study import SEEDS, TUNING_SEED, each, header, mean, row, run_stages
+from study import SEEDS, TUNING_SEEDS, each, header, mean, row, run_stages
 
 import pipelines
 
@@ -57,12 +57,13 @@ def fifty(given: Any) -> None:
 
 
 def lambdas(given: Any) -> None:
-    """On a partition that gives no other figure, scored on 2,000 other training images."""
+    """On partitions that give no other figure, scored on 2,000 other training images."""
     values = (0, 0.001, 0.003, 0.01)
     header("model", *(f"λ = {value}" for value in values))
     for model in ("mlp-32", "mlp", "mlp-512-256"):
         options = [LSS | {"model": model, "affinity": v, "diversity": v} for v in values]
-        row(model, *(mean([run(given, SILOS, own, TUNING_SEED)["accuracy"]]) for own in options))
+        found = [[run(given, SILOS, own, seed) for seed in TUNING_SEEDS] for own in options]
+        row(model, *(mean(one["accuracy"] for one in own) for own in found))
 
 
 def sharpness(given: Any) -> None:

@@ -122,6 +122,22 @@ def overhead(given: Any) -> None:
         row(method, f"{statistics.median(shares[rounds // 2 :]):.2f}×")
 
 
+def whole(given: Any) -> None:
+    """The command, 200 rounds of the `mlp` on the default partition, without pretraining."""
+    data = given.study.data(given.fashion)
+    header("method", "first round starts, s", "from then on, s", "in rounds")
+    for method in ("fedavg", "ddome", "takfl", "pfedmoe"):
+        out, started = given.out / f"whole-{time.time_ns()}", time.perf_counter()
+        flags = ["--method", method, "--model", "mlp", "--rounds", "200", "--pretrain_steps", "0"]
+        command = [FEDWEAVE, "train", data, "--out", out, *flags]
+        streams: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, **streams) as process:
+            said = {line.split()[0]: time.perf_counter() for line in process.stderr if line.strip()}
+        rest = time.perf_counter() - said["Training"]
+        share = pipelines.inspect(out)["summary"]["seconds"] / rest
+        row(method, f"{said['Training'] - started:.1f}", f"{rest:.1f}", f"{share:.0%}")
+
+
 def _populations(given: Any, method: str, counts: tuple[int, ...], *flags: str) -> None:
     """Each run is a process of its own. A client has 20 rows of 16 numbers."""
     header("clients", "seconds a round", "peak MB")
@@ -154,4 +170,4 @@ def _peak_megabytes() -> int:
 
 
 if __name__ == "__main__":
-    run_stages(__doc__, [lss, experts, cohorts, overhead, personal, population], "fashion")
+    run_stages(__doc__, [lss, experts, cohorts, overhead, whole, personal, population], "fashion")

@@ -19,7 +19,7 @@ FILES = {  # that each benchmark takes
     "ddome_accuracy.py": "--fashion {fashion}",
     "lss_accuracy.py": "--fashion {fashion} --mnist {mnist}",
     "pfedmoe_accuracy.py": "--fashion {fashion} --mnist {mnist} --heart {heart}",
-    "takfl_accuracy.py": "{fashion} --foreign {cifar100}",
+    "takfl_accuracy.py": "--fashion {fashion} --cifar100 {cifar100}",
 }
 
 

@@ -15,6 +15,7 @@ import pipelines
 
 SEEDS = (0, 1, 2)
 TUNING_SEED = 100  # and above: their partitions choose settings, and give no final figure
+TUNING_SEEDS = tuple(TUNING_SEED + seed for seed in SEEDS)
 
 
 class Study:

@@ -67,7 +67,7 @@ def private(given: Any) -> None:
     header("ε", "noise multiplier", "accuracy")
     for epsilon in (None, 8, 4, 1):
         options = {**PRIVATE, **CHOSEN, "epsilon": epsilon}
-        runs = [given.study.run(crowd(given, seed), **options, seed=seed) for seed in SEEDS[:2]]
+        runs = [given.study.run(crowd(given, seed), **options, seed=seed) for seed in SEEDS]
         noise = runs[0]["privacy"]["noise_multiplier"] if epsilon else 0
         row(epsilon or "none", noise, each(r["accuracy_by_protocol"]["global_test"] for r in runs))
 

@@ -71,6 +71,11 @@ class Network:
     def weight_spec(self) -> Weights:
         return specs_of(self._variables)
 
+    @property
+    def rows_spec(self) -> tuple[tf.TensorSpec, tf.TensorSpec]:
+        """Of inputs and their labels."""
+        return self.input_spec, tf.TensorSpec([None], tf.int32)
+
     def tensors_in_last(self, layers: int) -> int:
         """How many of the trainable weights belong to the last `layers` layers that have any."""
         owners = [
@@ -169,6 +174,12 @@ def require_one_input(model: Any) -> None:
             "The model must be a Keras Sequential or functional model with one input, one output "
             "and some weights. Start it with keras.Input(shape)."
         )
+
+
+def require_alike(*networks: Network) -> None:
+    shapes = [(tuple(one.input_spec.shape[1:]), one.classes) for one in networks]
+    if len(set(shapes)) > 1:
+        raise InputError(f"All models need the same input shape and classes, not {shapes}.")
 
 
 def library_of(model: Any) -> Any:

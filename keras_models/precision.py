@@ -36,10 +36,20 @@ def lowered(layers: Iterable[Any]) -> Iterator[None]:
 
 
 def _in_bfloat16(layer: Any) -> dict[str, Any]:
-    call = layer.call
+    """The bias is added in float32, or TensorFlow would fuse both into a kernel that CPUs without
+    AVX-512 lack."""
+    call, bias, activation = layer.call, layer.bias, layer.activation
     weights = {name: one for name, one in vars(layer).items() if isinstance(one, tf.Variable)}
+
+    def mixed(x: tf.Tensor, **_: Any) -> tf.Tensor:
+        y = tf.cast(call(tf.cast(x, tf.bfloat16)), tf.float32)
+        if getattr(layer, "data_format", None) == "channels_first" and bias is not None:
+            return activation(tf.nn.bias_add(y, bias.value(), "NCHW"))
+        return activation(y if bias is None else y + bias.value())
+
     return {
         **{name: tf.cast(one.value(), tf.bfloat16) for name, one in weights.items()},
+        **{"bias": None, "use_bias": False, "activation": None},
         "_compute_dtype_object": tf.bfloat16,
-        "call": lambda x, **_: tf.cast(call(tf.cast(x, tf.bfloat16)), tf.float32),
+        "call": mixed,
     }

@@ -74,14 +74,11 @@ def architecture(config: Json, processor: Json, origin: str) -> Json:
         if config.get(key, value) != value:
             raise InputError(f"{origin} has {key} = {config[key]!r}. Only {value!r} is supported.")
     if kind == "bert":
-        counts = {
-            "tokens": _count(config["vocab_size"], 2**20),
-            "positions": _count(config["max_position_embeddings"], 2**20),
-        }
         return {
             "family": "bert",
             "blocks": _blocks(config),
-            **counts,
+            "tokens": _count(config["vocab_size"], 2**20),
+            "positions": _count(config["max_position_embeddings"], 2**20),
         }
 
     usual = {"mean": [0.5] * 3, "std": [0.5] * 3} if kind == "vit" else _IMAGENET

@@ -129,5 +129,15 @@ def take(stacked: Any, index: Any) -> Any:
     return tf.nest.map_structure(lambda tensor: tf.gather(tensor, index), stacked)
 
 
+def view(stacked: Any, index: Any) -> Any:
+    """As `take` of one index, but as a slice, which TensorFlow need not copy."""
+    return tf.nest.map_structure(lambda tensor: tensor[index], stacked)
+
+
+def by_expert(numbers: tf.Tensor, stacked: tf.Tensor) -> tf.Tensor:
+    """One number for each expert, in the shape that multiplies its row of `stacked`."""
+    return tf.reshape(numbers, [-1] + [1] * (stacked.shape.rank - 1))
+
+
 def stack(structures: list[Any]) -> Any:
     return tf.nest.map_structure(lambda *tensors: tf.stack(tensors), *structures)

@@ -11,6 +11,7 @@ from tensorflow_model_optimization.python.core.internal import tensor_encoding
 
 from keras_models.network import size_in_bytes
 from keras_models.options import InputError
+from tff_algos.aggregators.mean import PlainMeanFactory
 from tff_algos.aggregators.top_k import SumFactory, TopKMeanFactory
 from tff_algos.aggregators.trimmed import TrimmedMeanFactory
 from tff_algos.round_options import AggregationOptions
@@ -53,7 +54,9 @@ class Aggregation:
             return tff.aggregators.as_weighted_aggregator(self.noisy_mean())
         if self.options.aggregation != "mean":
             return TrimmedMeanFactory(self._trimmed_share)
-        return tff.aggregators.MeanFactory(*self.inner_sums(stacked=False), no_nan_division=True)
+        if any(sums := self.inner_sums(stacked=False)):
+            return tff.aggregators.MeanFactory(*sums, no_nan_division=True)
+        return PlainMeanFactory()
 
     def expert_mean(self, experts: int) -> tff.aggregators.WeightedAggregationFactory:
         if self.options.aggregation != "mean":

@@ -31,7 +31,7 @@ def build_evaluation(predictor: Predictor, *, zero_shot: bool) -> tff.Computatio
     """
     classes = predictor.network.classes
     experts = predictor.experts if isinstance(predictor, RoutedExperts) else 0
-    data_spec = (predictor.network.input_spec, tf.TensorSpec([None], tf.int32))
+    data_spec = predictor.network.rows_spec
     predict = predictor.zero_shot if zero_shot else predictor.each_row
 
     @tff.tensorflow.computation(predictor.parameter_spec, data_spec)
@@ -55,7 +55,7 @@ def build_evaluation(predictor: Predictor, *, zero_shot: bool) -> tff.Computatio
 def build_personal_evaluation(models: PersonalModels) -> tff.Computation:
     """`(server model@SERVER, {<x, y>}@CLIENTS, {client state}@CLIENTS ->
     <{Tally}@CLIENTS, confusion@SERVER>)`"""
-    specs = ((models.network.input_spec, tf.TensorSpec([None], tf.int32)), models.state_spec)
+    specs = (models.network.rows_spec, models.state_spec)
 
     @tff.tensorflow.computation(models.server_spec, *specs)
     def score(server_model: Any, data: Any, state: Any) -> tuple[Tally, tf.Tensor]:

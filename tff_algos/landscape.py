@@ -74,14 +74,13 @@ def loss_along_line(
 
 def _mean_over_rows(network: Network, shared_spec: Any, function: Any) -> tff.Computation:
     """`(shared@SERVER, {<x, y>}@CLIENTS -> mean@SERVER)`, of each client's own mean."""
-    rows_spec = (network.input_spec, tf.TensorSpec([None], tf.int32))
 
-    @tff.tensorflow.computation(shared_spec, rows_spec)
+    @tff.tensorflow.computation(shared_spec, network.rows_spec)
     def own(shared: Any, rows: Rows) -> Any:
         count = tf.cast(tf.size(rows[1]), tf.float32)
         return tf.function(function, autograph=False)(shared, *rows), count
 
-    @tff.federated_computation(rounds.at_server(shared_spec), rounds.at_clients(rows_spec))
+    @tff.federated_computation(rounds.at_server(shared_spec), rounds.at_clients(network.rows_spec))
     def mean(shared: Any, clients: Any) -> Any:
         values, counts = tff.federated_map(own, (tff.federated_broadcast(shared), clients))
         return tff.federated_mean(values, counts)

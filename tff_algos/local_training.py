@@ -87,9 +87,12 @@ def train(
         loss_sum = at.loss_sum + value * tf.cast(tf.size(rows), tf.float32)
         return _Progress(weights, states, new_statistics, loss_sum)
 
+    def alone(at: _Progress, rows: tf.Tensor, step_seed: tf.Tensor) -> _Progress:
+        return descend(at, rows, gradients_at(at, rows, step_seed))
+
     def step(copies: list[_Progress], rows: tf.Tensor, step_seed: tf.Tensor) -> list[_Progress]:
         if strategy is None:
-            return [descend(copies[0], rows, gradients_at(copies[0], rows, step_seed))]
+            return [_with_fast_pooling(alone, copies[0], rows, step_seed)]
 
         def on_device() -> _Progress:
             context = tf.distribute.get_replica_context()
@@ -133,6 +136,15 @@ def train(
 
 def _loop(end: int | tf.Tensor, body: Callable[..., Any], carried: Any) -> Any:
     return tf.while_loop(lambda at, _: at < end, body, (0, carried), parallel_iterations=1)[1]
+
+
+def _with_fast_pooling(step: Callable[..., Any], *arguments: Any) -> Any:
+    """Inside a loop, max pooling's gradient often misses oneDNN's kernel, and then takes half of
+    a CNN's time. So such a step stays a function of its own."""
+    traced = tf.function(step, autograph=False).get_concrete_function(*arguments)
+    if any(op.type == "MaxPoolGrad" for op in traced.graph.get_operations()):
+        traced = tf.function(traced, autograph=False, experimental_attributes={"_noinline": True})
+    return traced(*arguments)
 
 
 def _part_of(rows: tf.Tensor, replica: int, replicas: int) -> tuple[tf.Tensor, tf.Tensor]:

@@ -10,6 +10,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import tff_algos.runtime  # noqa: F401  (keeps TFF quiet at exit)
+from keras_models.merging import unflatten
 from keras_models.network import Network, Tensors, Weights, size_in_bytes
 from tff_algos.local_training import Optimizer
 
@@ -18,11 +19,8 @@ _MOST_ROWS = 2**31 - 1
 
 
 def client_spec(network: Network) -> Client:
-    return {
-        "id": tf.TensorSpec([], tf.int64),
-        "x": network.input_spec,
-        "y": tf.TensorSpec([None], tf.int32),
-    }
+    x, y = network.rows_spec
+    return {"id": tf.TensorSpec([], tf.int64), "x": x, "y": y}
 
 
 def as_tensors(data: Any, spec: tf.TensorSpec) -> tuple[tf.Tensor, tf.Tensor]:
@@ -42,7 +40,7 @@ def as_tensors(data: Any, spec: tf.TensorSpec) -> tuple[tf.Tensor, tf.Tensor]:
 
 def make_client(data: Any, id: int, spec: tf.TensorSpec) -> Client:
     x, y = as_tensors(data, spec)
-    return {"id": np.int64(id), "x": x, "y": y}
+    return {"id": tf.constant(id, tf.int64), "x": x, "y": y}
 
 
 def at_server(spec: Any) -> tff.FederatedType:
@@ -68,6 +66,11 @@ class Update(NamedTuple):
         trainable = tuple(map(tf.add, weights.trainable, self.trainable))
         statistics = tuple(map(tf.add, weights.statistics, self.statistics))
         return Weights(trainable, statistics, weights.frozen)
+
+
+def moved(weights: Weights, flat: tf.Tensor) -> Weights:
+    """By an `Update` that was flattened."""
+    return unflatten(flat, Update(*weights[:2])).added_to(weights)
 
 
 def travelling_bytes(weights: Weights) -> int:

@@ -93,14 +93,13 @@ def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def workplace(folder: Path, kind: str, content: dict[str, Any]) -> Iterator[None]:
+def workplace(folder: Path, kind: str, content: dict[str, Any], flag: str) -> Iterator[None]:
     """Locks a folder that stages fill, and starts it if it is new. Left empty, it is removed."""
-    if kind_of(folder) == kind:
-        read_manifest(folder, kind)
-    else:
-        require_vacant(folder)
     with locked(folder):
-        if kind_of(folder) != kind:
+        if kind_of(folder) == kind:
+            read_manifest(folder, kind)
+        else:
+            require_vacant(folder, f"Choose another {flag}, or remove it.")
             write_manifest(folder, kind, content)
         try:
             yield

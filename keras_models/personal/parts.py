@@ -11,7 +11,6 @@ import tensorflow as tf
 from keras_models.inference import Parameters, Prediction, Predictor
 from keras_models.merging import flatten, unflatten
 from keras_models.network import Network, Weights, specs_of
-from keras_models.options import InputError
 
 Parts = dict[str, Weights]
 
@@ -78,12 +77,6 @@ class PersonalModels:
 
     def _private(self, parts: Parts) -> Parts:
         return {name: part for name, part in parts.items() if name not in self.sharing}
-
-
-def require_alike(*networks: Network) -> None:
-    shapes = [(tuple(one.input_spec.shape[1:]), one.classes) for one in networks]
-    if len(set(shapes)) > 1:
-        raise InputError(f"All models need the same input shape and classes, not {shapes}.")
 
 
 def client_state(architecture: int, weights: Any) -> dict[str, Any]:

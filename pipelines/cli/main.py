@@ -1,6 +1,8 @@
 """The program's entry: runs one stage, prints its result, and turns bad input into status 2."""
 
+import atexit
 import errno
+import gc
 import io
 import json
 import logging
@@ -24,6 +26,7 @@ def run() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so drafts are removed
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that know only ASCII
+    atexit.register(gc.freeze)  # or Python spends a second on collecting TensorFlow's modules
     app.run(lambda _: main(sys.argv[1:]), argv=sys.argv[:1])
 
 

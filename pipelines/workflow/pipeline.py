@@ -22,7 +22,7 @@ def run(pipeline: str | PathLike[str], out: str | PathLike[str] | None = None) -
     file = PipelineFile(Path(pipeline))
     folder = Path(out) if out else file.out
     work = _Work(file, folder)
-    with folders.workplace(folder, "pipeline", {"evaluations": {}, "exports": {}}):
+    with folders.workplace(folder, "pipeline", {"evaluations": {}, "exports": {}}, "`out`"):
         dataset = work.partition()
         trained = work.train(dataset)
         work.evaluate(trained)

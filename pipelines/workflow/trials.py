@@ -65,7 +65,7 @@ class Trials:
 @contextlib.contextmanager
 def open_trials(folder: Path, kind: str) -> Iterator[Trials]:
     """Continues `folder`, or starts it. If no run came of a new one, it is removed."""
-    with folders.workplace(folder, kind, {}):
+    with folders.workplace(folder, kind, {}, "--out"):
         yield Trials(folder)
 
 

@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 
 from keras_models.architectures import ModelSpec
+from keras_models.families.plan import GroupNorm
 from keras_models.network import Network
 from support import models
 
@@ -41,3 +42,19 @@ def test_padding_and_other_rows_change_nothing(name):
     together = model(rows)
     models.assert_close(together, np.concatenate([model(row[None]) for row in rows]))
     assert np.isfinite(together).all()
+
+
+@pytest.mark.parametrize(("groups", "offset"), [(1, 0), (2, 0), (2, 10)])
+def test_group_norm_agrees_with_keras_in_value_and_gradient(groups, offset, random):
+    x, pull = (tf.constant(random.normal(at, size=(3, 5, 4, 6)), tf.float32) for at in (offset, 0))
+    weights, found = random.normal(size=(2, 6)), []
+    for kind in (GroupNorm, keras.layers.GroupNormalization):
+        layer = kind(groups)
+        layer.build(x.shape)
+        layer.set_weights(weights)
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x)
+        found.append([y, *tape.gradient(y, [x, *layer.weights], pull)])
+    for ours, theirs in zip(*found, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=5e-4)

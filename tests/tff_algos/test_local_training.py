@@ -84,3 +84,9 @@ def test_two_devices_give_the_one_device_result_with_uneven_last_batches(name, r
     assert b"/device:CPU:1" in process.next.to_building_block().proto.SerializeToString()
     assert not np.allclose(results[0][0].trainable[0], process.initial_model.trainable[0])
     models.assert_close(*results)
+
+
+@pytest.mark.parametrize(("name", "apart"), [("mlp", False), ("cnn", True)])
+def test_only_a_step_with_max_pooling_stays_a_function_of_its_own(name, apart):
+    process = build_fedavg(ModelSpec(name, (16, 16, 1), 3).build)
+    assert (b"_noinline" in process.next.to_building_block().proto.SerializeToString()) == apart

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple, TypeAlias
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from keras_models.routing import by_expert
+from tff_algos.aggregators.mean import stateless
+
 SumFactory: TypeAlias = tff.aggregators.UnweightedAggregationFactory
 PADDING = -1
 
@@ -49,11 +52,10 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         <state=S@SERVER, result=<keys[?], values[?, ...]>@SERVER, measurements@SERVER>)`"""
         if not isinstance(value_type, tff.StructType) or dir(value_type) != ["keys", "values"]:
             raise TypeError(f"The values to aggregate must be ExpertUpdates, not {value_type}.")
-        inputs = [tff.FederatedType(one, tff.CLIENTS) for one in (value_type, weight_type)]
         build = self._build_dense if self._dense else self._build_sparse
-        return build(value_type, weight_type, inputs)
+        return build(value_type, weight_type)
 
-    def _build_sparse(self, value_type: tff.Type, weight_type: tff.Type, inputs: list[Any]) -> Any:
+    def _build_sparse(self, value_type: tff.Type, weight_type: tff.Type) -> Any:
         weigh = tff.tensorflow.computation(_weigh, value_type, weight_type)
         specs = tff.types.type_to_tf_tensor_specs(weigh.type_signature.result)
         specs = tf.nest.map_structure(lambda s: tf.TensorSpec([None, *s.shape[1:]], s.dtype), specs)
@@ -63,24 +65,17 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
 
         @tff.tensorflow.computation(specs, (value_type, weight_type))
         def accumulate(sums: _Sums, client: Any) -> _Sums:
-            return _merge(sums, _weigh(*client))
+            own = _weigh(*client)  # it needs no grouping until it meets another
+            return tf.cond(tf.size(sums.keys) > 0, lambda: _merge(sums, own), lambda: own)
 
-        @tff.federated_computation
-        def initialize() -> Any:
-            return tff.federated_value((), tff.SERVER)
-
-        @tff.federated_computation(initialize.type_signature.result, *inputs)
-        def next_fn(state: Any, updates: Any, weight: Any) -> Any:
-            divide = tff.tensorflow.computation(_divide, specs)
+        def means(updates: Any, weight: Any) -> Any:
+            divide = tff.tensorflow.computation(lambda sums: _divide(_grouped(sums)), specs)
             clients = tff.federated_zip((updates, weight))
-            means = tff.federated_aggregate(clients, nothing(), accumulate, merge, divide)
-            return tff.templates.MeasuredProcessOutput(
-                state, means, tff.federated_value((), tff.SERVER)
-            )
+            return tff.federated_aggregate(clients, nothing(), accumulate, merge, divide)
 
-        return tff.templates.AggregationProcess(initialize, next_fn)
+        return stateless(means, value_type, weight_type)
 
-    def _build_dense(self, value_type: tff.Type, weight_type: tff.Type, inputs: list[Any]) -> Any:
+    def _build_dense(self, value_type: tff.Type, weight_type: tff.Type) -> Any:
         @tff.tensorflow.computation(value_type, weight_type)
         def scatter(updates: ExpertUpdates, weight: tf.Tensor) -> Any:
             keys, *rows = _weigh(updates, weight)
@@ -96,6 +91,8 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         @tff.federated_computation
         def initialize() -> Any:
             return tff.federated_zip((value_sum.initialize(), weight_sum.initialize()))
+
+        inputs = [tff.FederatedType(one, tff.CLIENTS) for one in (value_type, weight_type)]
 
         @tff.federated_computation(initialize.type_signature.result, *inputs)
         def next_fn(state: Any, updates: Any, weight: Any) -> Any:
@@ -132,7 +129,12 @@ def sum_by_key(rows: Any, slots: tf.Tensor, count: Any) -> Any:
 
 
 def _merge(left: _Sums, right: _Sums) -> _Sums:
-    keys, values, weights = tf.nest.map_structure(lambda *pair: tf.concat(pair, 0), left, right)
+    return _grouped(tf.nest.map_structure(lambda *pair: tf.concat(pair, 0), left, right))
+
+
+def _grouped(sums: _Sums) -> _Sums:
+    """With one row for each key, in order, and no padding."""
+    keys, values, weights = sums
     held = tf.sort(tf.unique(tf.boolean_mask(keys, keys >= 0)).y)
     slots = tf.where(keys >= 0, tf.searchsorted(held, keys), PADDING)
     return _Sums(held, *sum_by_key((values, weights), slots, tf.size(held)))
@@ -143,6 +145,6 @@ def _divide(sums: _Sums) -> ExpertUpdates:
     weights = tf.gather(sums.weights, held)
 
     def mean(rows: tf.Tensor) -> tf.Tensor:
-        return tf.gather(rows, held) / tf.reshape(weights, [-1] + [1] * (rows.shape.rank - 1))
+        return tf.gather(rows, held) / by_expert(weights, rows)
 
     return ExpertUpdates(tf.gather(sums.keys, held), tf.nest.map_structure(mean, sums.values))

@@ -7,6 +7,7 @@ import tensorflow_federated as tff
 
 from keras_models.merging import flatten, unflatten
 from keras_models.routing import take
+from tff_algos.aggregators.mean import stateless
 from tff_algos.aggregators.top_k import ExpertUpdates, no_rows
 
 
@@ -59,19 +60,11 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
             )
             return ExpertUpdates(held, values)
 
-        @tff.federated_computation
-        def initialize() -> Any:
-            return tff.federated_value((), tff.SERVER)
-
-        inputs = [tff.FederatedType(one, tff.CLIENTS) for one in (value_type, weight_type)]
-
-        @tff.federated_computation(initialize.type_signature.result, *inputs)
-        def next_fn(state: Any, value: Any, weight: Any) -> Any:
+        def middle(value: Any, weight: Any) -> Any:
             rows = tff.federated_map(as_rows, (value, weight))
-            result = tff.federated_aggregate(rows, nothing(), gather, gather, combine)
-            return tff.templates.MeasuredProcessOutput(state, result, initialize())
+            return tff.federated_aggregate(rows, nothing(), gather, gather, combine)
 
-        return tff.templates.AggregationProcess(initialize, next_fn)
+        return stateless(middle, value_type, weight_type)
 
     def _middle(self, rows: tf.Tensor) -> tf.Tensor:
         """Zeros if there is no row."""

@@ -8,14 +8,13 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models import merging
 from keras_models.network import Network, Weights
 from keras_models.options import InputError, option
 from tff_algos.prototypes import teachers
 from tff_algos.prototypes.method import PrototypeMethod, RosterOptions
 from tff_algos.prototypes.options import DistillationOptions, TeacherOptions
 from tff_algos.prototypes.process import Averaged, PrototypeProcess, Settings
-from tff_algos.rounds import Update
+from tff_algos.rounds import moved
 
 
 class EnsembleDistillation(PrototypeProcess):
@@ -45,13 +44,7 @@ class EnsembleDistillation(PrototypeProcess):
 
 
 def _build_step(network: Network) -> tff.Computation:
-    @tff.tensorflow.computation(network.weight_spec, tf.TensorSpec([None]))
-    def step(weights: Weights, flat: tf.Tensor) -> Weights:
-        return merging.unflatten(flat, Update(weights.trainable, weights.statistics)).added_to(
-            weights
-        )
-
-    return step
+    return tff.tensorflow.computation(moved, network.weight_spec, tf.TensorSpec([None]))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

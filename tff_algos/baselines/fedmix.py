@@ -127,8 +127,7 @@ def build_fedmix(
 
 def _by_expert(operation: Any, stacked: Update, numbers: tf.Tensor) -> Update:
     return tf.nest.map_structure(
-        lambda rows: operation(rows, tf.reshape(numbers, [-1] + [1] * (rows.shape.rank - 1))),
-        stacked,
+        lambda rows: operation(rows, routing.by_expert(numbers, rows)), stacked
     )
 
 

@@ -13,6 +13,7 @@ from keras_models.merging import flatten, unflatten
 from keras_models.network import Network, size_in_bytes
 from keras_models.options import InputError
 from tff_algos import rounds
+from tff_algos.aggregators.mean import PlainMeanFactory
 from tff_algos.averaging import supervised_work
 from tff_algos.delivery import deliver
 from tff_algos.method import Population, StatefulMethod
@@ -47,9 +48,7 @@ def build_scaffold(network: Network, population: int, training: Training) -> Sta
         kept = {"control": own["control"] + sent.weight(change)}
         return sent.value[0], sent.weight(visit.examples), sent.value[1], kept, sent.report
 
-    mean = tff.aggregators.MeanFactory(no_nan_division=True).create(
-        *list(train.type_signature.result)[:2]
-    )
+    mean = PlainMeanFactory().create(*list(train.type_signature.result)[:2])
     start = rounds.build_start(
         spec, lambda: tf.zeros(control_spec["control"].shape), {"model": mean}
     )

@@ -11,7 +11,7 @@ from keras_models.network import Network, Weights
 from keras_models.options import Options, option
 from tff_algos.averaging import AveragingMethod, Worked, supervised_work
 from tff_algos.options import SILO_DEFAULTS
-from tff_algos.rounds import Update
+from tff_algos.rounds import Update, moved
 from tff_algos.visits import Visit
 
 
@@ -38,18 +38,15 @@ def soup(network: Network, start: Weights, visit: Visit, options: SoupsOptions) 
         done = supervised_work(network, start, visit.along(number), optimizers=optimizers)
         return merging.flatten(Update.between(start, done.weights)), done.loss, done.steps
 
-    def model(flat: tf.Tensor) -> Weights:
-        return merging.unflatten(flat, Update(*start[:2])).added_to(start)
-
     def hits(flat: tf.Tensor) -> tf.Tensor:
-        guesses = tf.argmax(network.infer(model(flat), x) + visit.offset, 1, tf.int32)
+        guesses = tf.argmax(network.infer(moved(start, flat), x) + visit.offset, 1, tf.int32)
         return tf.math.count_nonzero(tf.equal(guesses, y), dtype=tf.int32)
 
     updates, losses, steps = tf.map_fn(
         fine_tune, tf.range(count), fn_output_signature=(tf.float32, tf.float32, tf.int32)
     )
     mean = greedy_mean(updates, hits) if options.soup == "greedy" else tf.reduce_mean(updates, 0)
-    return Worked(model(mean), tf.reduce_mean(losses), tf.reduce_sum(steps))
+    return Worked(moved(start, mean), tf.reduce_mean(losses), tf.reduce_sum(steps))
 
 
 def greedy_mean(vectors: tf.Tensor, score: Any) -> tf.Tensor:

@@ -1,1 +1,1 @@
-"""The methods at the heart of fedweave, one a file."""
+"""The methods at the heart of fedweave, a package each."""

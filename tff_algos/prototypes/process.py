@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.network import ModelFn, Network, Weights
+from keras_models.network import ModelFn, Network, Weights, require_alike
 from keras_models.options import InputError
 from tff_algos import averaging, rounds
 from tff_algos.local_training import Optimizer
@@ -57,19 +57,15 @@ class PrototypeProcess(abc.ABC):
     ) -> None:
         self.networks = {name: Network(model_fn()) for name, model_fn in settings.model_fns.items()}
         self.options, self.seed = options, settings.training.seed
-        shapes = {
-            name: (tuple(n.input_spec.shape[1:]), n.classes) for name, n in self.networks.items()
-        }
-        if len(set(shapes.values())) != 1:
-            raise InputError(f"Prototypes need the same input shape and classes, not {shapes}.")
-        self.input_spec = next(iter(self.networks.values())).input_spec
+        require_alike(*self.networks.values())
+        first = next(iter(self.networks.values()))
+        self.input_spec, self.rows_spec = first.input_spec, first.rows_spec
         self.public = self._public_rows(settings.public_inputs)
         self._initial = {name: network.get_weights() for name, network in self.networks.items()}
         self._averaging = {name: _build_averaging(n, settings) for name, n in self.networks.items()}
         if options.distill_epochs:
             job = Distillation(options, objective, sparsify, self.seed, settings.training.strategy)
-            classes = next(iter(self.networks.values())).classes
-            self._distill = self.map_students(job.run, self.input_spec, task_spec(classes))
+            self._distill = self.map_students(job.run, self.input_spec, task_spec(first.classes))
 
     @abc.abstractmethod
     def transfer(self, averaged: list[Averaged], round_number: Any) -> tuple[list[Weights], Any]:

@@ -33,21 +33,23 @@ class Graph:
         self._proto = proto
         self._parameter = signature.parameter
         # As tuples, which are walked faster than a type.
-        self._result = tensors.build(signature.result, lambda leaf: leaf)
+        self._result = tensors.build(signature.result)
         self._input_types = tensors.leaves(signature.parameter)
-        self._takes_sequences = any(isinstance(t, tff.SequenceType) for t in self._input_types)
+        self._output_types = tensors.leaves(signature.result)
+        ends = (*self._input_types, *self._output_types)
+        self._has_sequences = any(isinstance(one, tff.SequenceType) for one in ends)
         self._copies: dict[int, list[Callable[..., Any]]] = {}
 
     def __call__(self, argument: Any) -> Any:
-        inputs = [] if self._parameter is None else list(tensors.flatten(argument))
-        if self._takes_sequences:
-            inputs = [
-                tensors.to_tensor(*pair) for pair in zip(inputs, self._input_types, strict=True)
-            ]
+        inputs = [] if self._parameter is None else tensors.flatten(argument)
+        if self._has_sequences:
+            inputs = [*map(tensors.to_tensor, inputs, self._input_types)]
         # The initialiser runs on every call, or one client's variables would leak into the next.
         for function in self._functions():
-            outputs = iter(function(inputs))
-        return tensors.map_tensors(lambda t: tensors.from_tensor(next(outputs), t), self._result)
+            outputs = function(inputs)
+        if self._has_sequences:
+            outputs = map(tensors.from_tensor, outputs, self._output_types)
+        return tensors.pack(self._result, iter(outputs))
 
     def _functions(self) -> list[Callable[..., Any]]:
         owner = threading.get_ident() if self._proto.initialize_op else 0
@@ -95,9 +97,7 @@ def _unchecked(function: tf.types.experimental.ConcreteFunction) -> Callable[...
     rewrites = config.graph_options.rewrite_options
     rewrites.memory_optimization = rewrites.NO_MEM_OPT
     settings = ("executor_type", attrs["executor_type"], "config_proto", config.SerializeToString())
-    return lambda inputs: (
-        execute.execute(function.name.decode(), outputs, inputs, settings, eager) or ()
-    )
+    return lambda inputs: execute.execute(function.name, outputs, inputs, settings, eager) or ()
 
 
 def _make_private(graph_def: tf.compat.v1.GraphDef) -> None:

@@ -34,11 +34,7 @@ def _apply(function: Callable[..., Any], *inputs: Placed) -> Placed:
 
 
 def _zip(_: tff.FunctionType, struct: Any) -> Placed:
-    def assemble(*members: Any) -> Any:
-        remaining = iter(members)
-        return tensors.map_tensors(lambda _: next(remaining), struct)
-
-    return _apply(assemble, *values.placed_in(struct))
+    return _apply(lambda *members: tensors.pack(struct, iter(members)), *values.placed_in(struct))
 
 
 def _aggregate(_: tff.FunctionType, arguments: Any) -> Placed:
@@ -57,18 +53,20 @@ def _reduce(
     identity: Callable[[tf.DType], Any],
     signature: tff.FunctionType,
     source: Placed,
+    terms: Callable[[Any], list[Any]] = tensors.flatten,
 ) -> Placed:
-    def merge(left: Any, right: Any) -> Any:
+    """Partial results are flat lists, which merge faster than structs."""
+    spec = signature.result.member
+
+    def merge(left: list[Any], right: list[Any]) -> list[Any]:
         with np.errstate(all="ignore"):  # as TensorFlow, which says nothing of an overflow
-            return tensors.map_tensors(operation, left, right)
+            return [*map(operation, left, right)]
 
     total = Reduction(
-        lambda value: value,
-        source,
-        merge=merge,
-        empty=lambda: _filled(signature.result.member, identity),
+        terms, source, merge=merge, empty=lambda: tensors.flatten(_filled(spec, identity))
     )
-    return Single(functools.partial(tensors.map_tensors, tf.convert_to_tensor), total)
+    like = tensors.build(spec)
+    return Single(lambda flat: tensors.pack(like, map(tf.convert_to_tensor, flat)), total)
 
 
 def _filled(spec: tff.Type, fill: Callable[[tf.DType], Any]) -> Any:
@@ -100,13 +98,16 @@ def _secure_sum(
 
 
 def _weighted_mean(signature: tff.FunctionType, arguments: tuple[Placed, Placed]) -> Placed:
-    def scale(operation: Callable[..., tf.Tensor], value: Any, weight: tf.Tensor) -> Any:
-        return tensors.map_tensors(lambda t: operation(t, tf.cast(weight, t.dtype)), value)
+    def weighted(pair: Any) -> list[Any]:
+        with np.errstate(all="ignore"):
+            return [tensors.weigh(tensor, pair[1]) for tensor in tensors.flatten(pair[0])]
 
-    source, weight = arguments
-    total = _sum(signature, _apply(functools.partial(scale, tf.multiply), source, weight))
-    total_weight = Reduction(lambda w: w, weight, merge=tf.add, empty=lambda: tf.zeros([]))
-    return Single(functools.partial(scale, tf.divide), total, total_weight)
+    def divide(total: Any, weight: Any) -> Any:
+        return tensors.map_tensors(lambda one: one / tf.cast(weight, one.dtype), total)
+
+    total = _sum(signature, _zip(signature, arguments), weighted)
+    weight = Reduction(lambda own: own, arguments[1], merge=tensors.add, empty=lambda: tf.zeros([]))
+    return Single(divide, total, weight)
 
 
 def _mean(signature: tff.FunctionType, source: Placed) -> Placed:

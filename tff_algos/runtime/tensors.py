@@ -8,6 +8,8 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+_ARRAYS = (np.ndarray, np.generic)
+
 
 def dtype_of(tensor_type: tff.TensorType) -> tf.DType:
     return tf.string if tensor_type.dtype.kind in "US" else tf.as_dtype(tensor_type.dtype)
@@ -15,7 +17,7 @@ def dtype_of(tensor_type: tff.TensorType) -> tf.DType:
 
 def map_tensors(function: Callable[..., Any], *structs: Any) -> Any:
     if isinstance(structs[0], tuple):
-        return tuple(map_tensors(function, *group) for group in zip(*structs, strict=True))
+        return tuple([map_tensors(function, *group) for group in zip(*structs, strict=True)])
     return function(*structs)
 
 
@@ -28,6 +30,14 @@ def add(left: Any, right: Any) -> Any:
     return np.add(_view(left), _view(right), out=spare)
 
 
+def weigh(tensor: tf.Tensor, weight: tf.Tensor) -> Any:
+    """The product, for `add`."""
+    if _has_gpu():
+        return tensor * tf.cast(weight, tensor.dtype)
+    values = _view(tensor)
+    return values * values.dtype.type(_view(weight))
+
+
 @functools.cache
 def _has_gpu() -> bool:
     return bool(tf.config.get_visible_devices("GPU"))
@@ -38,26 +48,39 @@ def _is_spare(value: Any) -> bool:
 
 
 def _view(value: Any) -> Any:
-    return value if isinstance(value, np.ndarray | np.generic) else value._numpy()  # no copy
+    return value if isinstance(value, _ARRAYS) else value._numpy()  # no copy
 
 
-def build(spec: tff.Type, leaf: Callable[[tff.Type], Any]) -> Any:
+def build(spec: tff.Type, leaf: Callable[[tff.Type], Any] = lambda leaf: leaf) -> Any:
     """Tuples in the shape of `spec`, with `leaf(type)` for everything that is not a struct."""
     if isinstance(spec, tff.StructType):
         return tuple(build(element, leaf) for element in spec)
     return leaf(spec)
 
 
-def flatten(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple):
-        for element in value:
-            yield from flatten(element)
-    else:
-        yield value
+def flatten(value: Any) -> list[Any]:
+    if not isinstance(value, tuple):
+        return [value]
+    found = []
+    for element in value:
+        if isinstance(element, tuple):
+            found += flatten(element)
+        else:
+            found.append(element)
+    return found
+
+
+def pack(like: Any, remaining: Iterator[Any]) -> Any:
+    """The reverse of `flatten`."""
+    if not isinstance(like, tuple):
+        return next(remaining)
+    return tuple(
+        [pack(one, remaining) if isinstance(one, tuple) else next(remaining) for one in like]
+    )
 
 
 def leaves(spec: tff.Type | None) -> list[tff.Type]:
-    return [] if spec is None else list(flatten(build(spec, lambda leaf: leaf)))
+    return [] if spec is None else flatten(build(spec))
 
 
 def spec_of(spec: tff.Type) -> tf.TensorSpec:
@@ -90,7 +113,7 @@ def _as_variant(elements: list[Any], parts: list[tff.Type]) -> tf.Tensor:
         nothing = tuple(tf.zeros([0, *(n or 0 for n in one.shape)], one.dtype) for one in specs)
         return tf.raw_ops.TensorSliceDataset(components=nothing, output_shapes=shapes)
     if len(elements) == 1:
-        return tf.raw_ops.TensorDataset(components=[*flatten(elements[0])], output_shapes=shapes)
+        return tf.raw_ops.TensorDataset(components=flatten(elements[0]), output_shapes=shapes)
     middle = len(elements) // 2
     return tf.raw_ops.ConcatenateDataset(
         input_dataset=_as_variant(elements[:middle], parts),

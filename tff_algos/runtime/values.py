@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
+from tensorflow.python.framework import ops
 
 from tff_algos.runtime import tensors
 from tff_algos.runtime.contexts import Sink
@@ -70,6 +71,8 @@ def load(client: Any) -> Any:
 
 
 def _tensor(value: Any, spec: tff.TensorType) -> tf.Tensor:
+    if _fits_as_it_is(value, spec):
+        return value
     dtype = tensors.dtype_of(spec)
     if isinstance(value, np.ndarray | np.generic) and dtype != tf.string:
         if not np.can_cast(value.dtype, spec.dtype, "same_kind"):
@@ -79,6 +82,16 @@ def _tensor(value: Any, spec: tff.TensorType) -> tf.Tensor:
     if not tensor.shape.is_compatible_with(spec.shape):
         raise TypeError(f"Expected {spec}, but got a tensor of shape {tensor.shape}.")
     return tensor
+
+
+def _fits_as_it_is(value: Any, spec: tff.TensorType) -> bool:
+    """For cached clients, whom TensorFlow's own checks would cost a tenth of a small round."""
+    if type(value) is not ops.EagerTensor or value.dtype.as_numpy_dtype != spec.dtype.type:
+        return False
+    found, wanted = value._shape_tuple(), spec.shape or ()
+    return len(found) == len(wanted) and all(
+        size in (None, own) for own, size in zip(found, wanted, strict=True)
+    )
 
 
 def _dataset(dataset: tf.data.Dataset, spec: tff.SequenceType) -> tf.data.Dataset:

@@ -154,11 +154,12 @@ def test_no_value_with_all_experts_travels(process):
         1,
         M,
         len(Report._fields),
-        GATE_SIZE,
     ]
+    (mean,) = found["federated_weighted_mean"]
+    assert [size(one.member) for one in mean.parameter] == [GATE_SIZE, 1]
     local = ("federated_zip", "federated_value", "federated_map", "federated_apply", "sequence")
     moving = {uri.removeprefix("federated_") for uri in found if not uri.startswith(local)}
-    assert moving == {"select", "aggregate", "broadcast", "sum"}
+    assert moving == {"select", "aggregate", "broadcast", "sum", "weighted_mean"}
 
 
 def test_counted_traffic_is_the_formula_and_the_bytes_that_pass(monkeypatch):
@@ -182,7 +183,8 @@ def test_counted_traffic_is_the_formula_and_the_bytes_that_pass(monkeypatch):
     tap("federated_broadcast", lambda run, s, value: counted("down", run(s, value)))
     tap("federated_select", lambda run, s, value: counted("down", run(s, value)))
     tap("federated_sum", lambda run, s, value: run(s, counted("up", value)))
-    tap("federated_aggregate", lambda run, s, value: run(s, (counted("up", value[0]), *value[1:])))
+    for uri in ("federated_aggregate", "federated_weighted_mean"):
+        tap(uri, lambda run, s, value: run(s, (counted("up", value[0]), *value[1:])))
     process = build()
     with runtime.using(runtime.LocalRuntime(1)):
         metrics = process.next(process.initialize(), cohort_of(process)).metrics

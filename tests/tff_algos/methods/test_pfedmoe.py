@@ -103,7 +103,9 @@ def test_no_private_weight_is_in_any_value_that_reaches_the_server(process):
                 str(t) for t in (block.type_signature.parameter, block.type_signature.result)
             )
             if "@CLIENTS" in parameter and "@SERVER" in result:
-                uploads.append(block.type_signature.parameter.member)
+                uploads.extend(
+                    p.member for p in tff.structure.flatten(block.type_signature.parameter)
+                )
         return block, False
 
     tff.framework.transform_postorder(process.next.to_building_block(), visit)

@@ -54,7 +54,7 @@ class ClientWork:
         self, given: Broadcast, keys: tf.Tensor, stacked: Update, visit: Visit, is_anchor: bool
     ) -> Result:
         network, held, trunk = self.model.network, keys.shape[0], given.trunk
-        before = [routing.take(stacked, slot) for slot in range(held)]
+        before = [routing.view(stacked, slot) for slot in range(held)]
 
         def loss(groups: Any, statistics: Any, batch: Any, step_seed: tf.Tensor) -> Any:
             x, y, embedding = batch

@@ -8,6 +8,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.network import Weights
+from keras_models.routing import by_expert
 from tff_algos.aggregation import Aggregation
 from tff_algos.aggregators.top_k import ExpertUpdates, SumFactory, TopKMeanFactory, sum_by_key
 from tff_algos.delivery import clipped
@@ -88,9 +89,7 @@ def _build_private_mean(
         shares = marks / mark
         # An expert in little demand counts as an average one, or its noise would be magnified.
         divisors = tf.maximum(shares, top_k / experts)
-        means = tf.nest.map_structure(
-            lambda own: own / tf.reshape(divisors, [-1] + [1] * (own.shape.rank - 1)), rows
-        )
+        means = tf.nest.map_structure(lambda own: own / by_expert(divisors, own), rows)
         holders = tf.cast(tf.round(tf.maximum(shares, 0.0) * aggregation.cohort), tf.int32)
         return shared, ExpertUpdates(tf.range(experts), means), holders
 

@@ -47,7 +47,7 @@ class DdomeProcess(rounds.Process):
         if anchor is not None and not 0 <= anchor < experts:
             raise InputError(f"anchor must be an expert's index, 0 to {experts - 1}, not {anchor}.")
         client = super().client(data, id=id)
-        tie = np.int32(NOT_AN_ANCHOR if anchor is None else anchor)
+        tie = tf.constant(NOT_AN_ANCHOR if anchor is None else anchor, tf.int32)
         return {**client, "anchor": tie, "embedding": self.embed(self.common, client["x"])}
 
     def zero_shot(self, state: Any, x: Any, *, label_mix: Any = None) -> dict[str, np.ndarray]:

@@ -47,7 +47,7 @@ def build_round(
 
     @tff.tensorflow.computation
     def pick(experts: Weights, key: tf.Tensor) -> Update:
-        return routing.take(Update(experts.trainable, experts.statistics), key)
+        return routing.view(Update(experts.trainable, experts.statistics), key)
 
     @tff.tensorflow.computation
     def train(given: Any, keys: tf.Tensor, held: Any, client: Client) -> Any:

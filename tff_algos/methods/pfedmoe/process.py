@@ -7,10 +7,10 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.network import ModelFn, Network
+from keras_models.network import ModelFn, Network, require_alike
 from keras_models.options import InputError
 from keras_models.personal.mixture import PersonalMixture
-from keras_models.personal.parts import Parts, PersonalModels, require_alike
+from keras_models.personal.parts import Parts, PersonalModels
 from tff_algos.methods.pfedmoe.options import PfedmoeOptions
 from tff_algos.options import LocalOptions
 from tff_algos.personal.method import PersonalMethod

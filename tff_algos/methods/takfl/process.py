@@ -84,8 +84,7 @@ class TakflProcess(PrototypeProcess):
                 return merge.search(x, y, coefficients.candidates(sizes, seed), metric)
             return merge.learn(x, seed, per_layer=per_layer)
 
-        evidence = (self.input_spec, tf.TensorSpec([None], tf.int32))
-        return self.map_students(choose, evidence, tf.TensorSpec([len(sizes), None]))
+        return self.map_students(choose, self.rows_spec, tf.TensorSpec([len(sizes), None]))
 
     def _build_merge(self, network: Network, per_layer: bool) -> tff.Computation:
         """`(student@SERVER, {flat task vector}@CLIENTS, {its λ}@CLIENTS -> student@SERVER)`"""
@@ -104,9 +103,7 @@ class TakflProcess(PrototypeProcess):
         trainable_type, statistics_type, weight_type = unpack.type_signature.result
         signs_only = dataclasses.replace(self._rule, trim_rate=0, drop_rate=0)  # sparsified already
         merge = TaskVectorFactory(signs_only).create(trainable_type, weight_type)
-        mean = TaskVectorFactory().create(
-            statistics_type, weight_type
-        )  # convex: no variance below 0
+        mean = TaskVectorFactory().create(statistics_type, weight_type)  # so no variance is below 0
         add = tff.tensorflow.computation(lambda base, update: Update(*update).added_to(base))
 
         @tff.federated_computation(rounds.at_server(spec), *map(rounds.at_clients, inputs))
