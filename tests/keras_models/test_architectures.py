@@ -58,3 +58,13 @@ def test_group_norm_agrees_with_keras_in_value_and_gradient(groups, offset, rand
         found.append([y, *tape.gradient(y, [x, *layer.weights], pull)])
     for ours, theirs in zip(*found, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=5e-4)
+
+
+def test_a_narrow_resnets_shortcut_has_the_right_gradient(random):
+    layers = ModelSpec("resnet8-4", (32, 32, 3), 2).build().layers
+    layer = next(one for one in layers if getattr(one, "kernel_size", None) == (1, 1))
+    x, pull = (np.float32(random.normal(size=s)) for s in ((16, 32, 32, 4), (16, 16, 16, 8)))
+    with tf.GradientTape() as tape:
+        y = layer(x)
+    expected = np.einsum("nhwi,nhwo->io", x[:, ::2, ::2], pull)
+    np.testing.assert_allclose(tape.gradient(y, layer.kernel, pull)[0, 0], expected, atol=0.01)
