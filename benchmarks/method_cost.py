@@ -126,7 +126,7 @@ def whole(given: Any) -> None:
     """The command, 200 rounds of the `mlp` on the default partition, without pretraining."""
     data = given.study.data(given.fashion)
     header("method", "first round starts, s", "from then on, s", "in rounds")
-    for method in ("fedavg", "ddome", "takfl", "pfedmoe"):
+    for method in ("fedavg", "ddome", "takfl"):
         out, started = given.out / f"whole-{time.time_ns()}", time.perf_counter()
         flags = ["--method", method, "--model", "mlp", "--rounds", "200", "--pretrain_steps", "0"]
         command = [FEDWEAVE, "train", data, "--out", out, *flags]

@@ -26,7 +26,7 @@ class Workload(NamedTuple):
 WORKLOADS = {
     "mlp": Workload("mlp", "fashion", 10, 512, 20),
     "cnn": Workload("cnn", "fashion", 10, 512, 12),
-    "resnet8": Workload("resnet8", "cifar", 10, 64, 4),
+    "resnet8": Workload("resnet8", "cifar", 10, 64, 12),
     "many": Workload("mlp", "fashion", 200, 20, 6),
 }
 
