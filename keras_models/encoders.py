@@ -33,7 +33,8 @@ class Encoder:
         )
         self.input_spec = {feature["input"]: _input_spec(feature) for feature in features}
         self.encode = tf.function(self._encode, input_signature=[self.input_spec], autograph=False)
-        encoded = self.encode.get_concrete_function().structured_outputs
+        self._graph = self.encode.get_concrete_function()
+        encoded = self._graph.structured_outputs
         self.shape: tuple[int, ...] = tuple(encoded.shape[1:])
         self.dtype: tf.DType = encoded.dtype
 
@@ -41,6 +42,11 @@ class Encoder:
         """For a model that takes these rows."""
         tokens = self._tokenizer.tokens if self._tokenizer and not self.frozen else 0
         return ModelSpec(name, self.shape, classes, tokens=tokens)
+
+    def encode_stored(self, inputs: Mapping[str, Any]) -> tf.Tensor:
+        """`encode` for a dataset's own arrays, without the checks that are most of its time."""
+        flat = [tf.constant(inputs[s.name], s.dtype) for s in tf.nest.flatten(self.input_spec)]
+        return self._graph._call_flat(flat, self._graph.captured_inputs)
 
     def _encode(self, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
         x = self._rows(inputs)

@@ -47,7 +47,7 @@ class Feed(Rebuilt):
 
     def _read(self, parts: Sequence[int], share: str) -> tuple[tf.Tensor, tf.Tensor]:
         examples = self.dataset.read(*parts, share=share)
-        return self.encoder.encode(examples.inputs), tf.constant(examples.labels, tf.int32)
+        return self.encoder.encode_stored(examples.inputs), tf.constant(examples.labels, tf.int32)
 
     def read_file(self, path: Path) -> tf.Tensor:
         """Encoded rows of another file, with its images resized to fit."""
