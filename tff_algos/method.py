@@ -29,7 +29,7 @@ class Population:
     named: bool  # the clients came from a column, not from a scheme
     label_mix: np.ndarray
     anchors_hold_every_label: bool
-    sizes: Mapping[int, int]
+    sizes: Mapping[int, int]  # the rows that each trains on
     tiers: Mapping[int, int]  # empty unless the data was dealt out in unequal shares
     images: bool  # of at least 4×4 pixels
     pools: Collection[str]  # which of `pretrain`, `validation` and `public` the server has rows of

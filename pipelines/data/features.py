@@ -68,7 +68,8 @@ def notes_on(features: list[Feature], serials: list[str], input: str) -> list[st
     if features[0]["type"] == columns.TEXT:
         if len(idle) == len(features):
             raise InputError(f"{idle[0]!r} is empty in the training rows of {input}. Check --text.")
-        return [f"The model reads only the text in {', '.join(f['column'] for f in features)}."]
+        read = ", ".join(repr(feature["column"]) for feature in features)
+        return [f"The model reads only the text in {read}. --text takes more columns, with commas."]
     if len(idle) == len(features):
         raise InputError(
             f"{input} has no column to learn from: {why}. Name any text with --text COL."

@@ -120,7 +120,7 @@ def _population(dataset: Dataset, options: TrainOptions) -> Population:
         named=dataset.named_clients,
         label_mix=((counts + 1) / (counts + 1).sum()).astype(np.float32),
         anchors_hold_every_label=bool(anchors and np.all(held)),
-        sizes={number: client["examples"] for number, client in clients.items()},
+        sizes={number: client["shares"]["main"] for number, client in clients.items()},
         tiers={number: client["tier"] for number, client in clients.items() if "tier" in client},
         images=min(dataset.features[0].get("shape", [0])[:2]) >= 4 and not options.encoder,
         pools=pools | {"public"} if options.public_data else pools,

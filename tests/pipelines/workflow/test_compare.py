@@ -102,3 +102,16 @@ def test_repeats_can_leave_each_client_out_or_partition_anew(tmp_path, monkeypat
     file.write_text(file.read_text() + "f,1,1,east,ill\n")
     with pytest.raises(pipelines.InputError, match="has changed since"):
         pipelines.compare(data, tmp_path / "out", vary="partition", **settings)
+
+
+def test_the_ceiling_trains_on_all_rows_of_a_few_silos_that_keep_some_to_validate(
+    clinics_file, tmp_path
+):
+    columns = {"label": "outcome", "client_column": "clinic"}
+    held_out = {"unseen_clients": 0, "validation_clients": 0}
+    data = pipelines.partition(clinics_file, tmp_path / "data", **columns, **held_out)
+    pipelines.train(data, tmp_path / "run", method="centralized", clients_per_round=12, **QUICK)
+    shares = [client["shares"] for client in Dataset(data).clients]
+    last = files.read_csv(tmp_path / "run" / "metrics.csv")[-1]
+    assert all(share["validation"] for share in shares)
+    assert int(last["examples"]) == sum(share["main"] for share in shares)
