@@ -147,7 +147,6 @@ def _populations(given: Any, method: str, counts: tuple[int, ...], *flags: str) 
             file, x=random.normal(size=(20 * count, 16)), y=random.integers(4, size=20 * count)
         )
         held_out = {"unseen_clients": 10, "validation_clients": 10, "server_share": 0}
-        held_out |= {} if method == "pfedmoe" else {"test_share": 0}  # scoring it reads everyone
         data = given.study.data(file, scheme="iid", clients=count, **held_out)
         out = given.out / f"population-{time.time_ns()}"
         command = [FEDWEAVE, "train", data, "--out", out, "--method", method, *flags]
