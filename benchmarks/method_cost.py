@@ -16,8 +16,8 @@ from study import header, row, run_stages
 
 import pipelines
 import tff_algos
-from keras_models.architectures import ModelSpec
-from tff_algos.runtime import graphs
+from keras_models.architectures.spec import ModelSpec
+from tff_algos.runtime.engine import graphs
 
 SHAPE = (28, 28, 1)
 

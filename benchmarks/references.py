@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 sys.path.append(str(Path(__file__).parents[1]))
-from keras_models.names import HUB, PUBLISHED, Name
+from keras_models.architectures.names import HUB, PUBLISHED, Name
 
 IMAGE_MODELS = (
     "resnet18-imagenet",
@@ -82,11 +82,11 @@ def record(images: np.ndarray, texts: list[str], out: Path) -> None:
 
 
 def compare(images: np.ndarray, texts: list[str], out: Path) -> None:
-    from keras_models.encoders import Encoder
-    from keras_models.names import AS_IS
-    from pipelines.training.loading import load_model
-    from pipelines.training.options import TrainOptions
-    from tfx_artifacts.hub import Published
+    from keras_models.architectures.names import AS_IS
+    from keras_models.preprocessing.encoders import Encoder
+    from pipelines.loading.hub import Published
+    from pipelines.loading.models import load_model
+    from pipelines.options.training import TrainOptions
 
     def reader(name: str) -> Encoder:
         tokenizer = {**Published(Name.parse(name).base).tokenizer(), "length": LENGTH}

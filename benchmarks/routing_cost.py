@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pipelines
 from pipelines.data.dataset import Dataset
-from tfx_artifacts.exports import Export
+from tfx_artifacts.export.saved_model import Export
 
 TRAINING = {"method": "ddome", "model": "cnn", "top_k": 2, "adapt": True, "pretrain_steps": 100}
 

@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tfx_artifacts.exports import Export  # isort: skip  (first: it quiets TensorFlow)
+from tfx_artifacts.export.saved_model import Export  # isort: skip  (first: it quiets TensorFlow)
 
 import aiohttp
 import grpc

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
-from keras_models.options import Options
+from keras_models.base.options import Options
 from pipelines.cli.commands import COMMANDS
 from pipelines.cli.parser import placeholder, shown_default
+from pipelines.options.registry import METHODS, load_method
 from pipelines.reports.markup import markdown_table
-from pipelines.training.registry import METHODS, load_method
 
 PAGE = Path(__file__).with_name("reference.md")
 

@@ -3,30 +3,30 @@
 import importlib
 from typing import Any
 
-from keras_models.options import InputError
+from keras_models.base.errors import InputError
 
 # Imported on first use: partitioning needs no TFF, and predicting needs no Beam.
 _STAGES = {
-    "bless": "pipelines.workflow.bless",
-    "compare": "pipelines.workflow.compare",
-    "demo": "pipelines.workflow.demo",
+    "bless": "pipelines.deployment.bless",
+    "compare": "pipelines.experiments.compare",
+    "demo": "pipelines.orchestration.demo",
     "doctor": "pipelines.reports.doctor",
-    "evaluate": "pipelines.training.stages",
-    "export": "pipelines.workflow.export",
+    "evaluate": "pipelines.training.stage",
+    "export": "pipelines.deployment.export",
     "inspect": "pipelines.reports.inspect",
-    "join": "pipelines.workflow.join",
-    "lineage": "pipelines.workflow.lineage",
-    "merge": "pipelines.workflow.merge",
-    "models": "pipelines.workflow.models",
-    "partition": "pipelines.data.partition",
-    "predict": "pipelines.workflow.predict",
-    "push": "pipelines.workflow.push",
-    "report": "pipelines.reports.page.report",
-    "rollback": "pipelines.workflow.push",
-    "run": "pipelines.workflow.pipeline",
-    "serve": "pipelines.workflow.serve",
-    "sweep": "pipelines.workflow.sweep",
-    "train": "pipelines.training.stages",
+    "join": "pipelines.deployment.join",
+    "lineage": "pipelines.deployment.lineage",
+    "merge": "pipelines.deployment.merge",
+    "models": "pipelines.loading.catalog",
+    "partition": "pipelines.data.job.stage",
+    "predict": "pipelines.deployment.predict",
+    "push": "pipelines.deployment.push",
+    "report": "pipelines.reports.report",
+    "rollback": "pipelines.deployment.push",
+    "run": "pipelines.orchestration.pipeline",
+    "serve": "pipelines.deployment.serve",
+    "sweep": "pipelines.experiments.sweep",
+    "train": "pipelines.training.stage",
 }
 __all__ = ["InputError"]
 __all__ += _STAGES

@@ -12,10 +12,11 @@ import tff_algos  # noqa: F401  # first: it quiets TensorFlow and TFF
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.encoders import Encoder
-from keras_models.options import choose
-from pipelines.data import spool, storage
+from keras_models.base.errors import check_choice
+from keras_models.preprocessing.encoders import Encoder
+from pipelines.data import storage
 from pipelines.data.dataset import Dataset
+from pipelines.data.readers import spool
 
 __all__ = ["as_client_data", "from_client_data"]
 _CLIENT = "client_id"
@@ -39,7 +40,7 @@ def from_client_data(
 
     An element is one example: a dict of features with the label among them, or `(x, y)`.
     """
-    from pipelines.data.partition import partition_examples
+    from pipelines.data.job.stage import partition_examples
 
     examples = (
         {**spool.plain_cells(_named(element)), _CLIENT: name}
@@ -92,7 +93,7 @@ class _StoredClientData(tff.simulation.datasets.ClientData):
 
     def _load(self, client_id: str) -> tuple[tf.Tensor, tf.Tensor]:
         if client_id not in self._numbers:
-            choose("client", client_id, self._numbers)
+            check_choice("client", client_id, self._numbers)
         inputs, labels, _ = self._dataset.read(self._numbers[client_id], share=self._share)
         return self._encoder.encode(inputs), tf.constant(labels, tf.int32)
 

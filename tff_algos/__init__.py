@@ -7,25 +7,25 @@ import keras_models  # noqa: F401  (sets TensorFlow's environment before anythin
 
 # Imported on first use, so that reading the options does not load TensorFlow.
 _PUBLIC = {
-    "AveragingMethod": "tff_algos.averaging",
+    "AveragingMethod": "tff_algos.templates.averaging",
+    "ClientResult": "tff_algos.core.types",
     "DdomeOptions": "tff_algos.methods.ddome.options",
     "ExpertUpdates": "tff_algos.aggregators.top_k",
-    "LocalOptions": "tff_algos.options",
+    "LocalOptions": "tff_algos.options.local",
     "LssOptions": "tff_algos.methods.lss.options",
-    "MergeRule": "keras_models.merging",
-    "Options": "keras_models.options",
+    "MergeRule": "keras_models.merging.rules",
+    "Options": "keras_models.base.options",
     "PfedmoeOptions": "tff_algos.methods.pfedmoe.options",
     "TakflOptions": "tff_algos.methods.takfl.options",
     "TaskVectorFactory": "tff_algos.aggregators.task_vector",
     "TopKMeanFactory": "tff_algos.aggregators.top_k",
-    "Worked": "tff_algos.averaging",
     "build_ddome": "tff_algos.methods.ddome.process",
     "build_fedavg": "tff_algos.baselines.fedavg",
     "build_lss": "tff_algos.methods.lss.process",
     "build_lss_client_work": "tff_algos.methods.lss.process",
     "build_pfedmoe": "tff_algos.methods.pfedmoe.process",
     "build_takfl": "tff_algos.methods.takfl.process",
-    "option": "keras_models.options",
+    "option": "keras_models.base.options",
     "use_local_runtime": "tff_algos.runtime",
 }
 __all__ = sorted(_PUBLIC)

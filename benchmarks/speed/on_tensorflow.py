@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from workloads import BATCH, CORES, RATE, WORKLOADS, Rows, Turns, load
 
-from keras_models.architectures import ModelSpec
+from keras_models.architectures.spec import ModelSpec
 
 Data = list[Rows]
 Contender = tuple[Callable[[], None], Callable[[], list[Any]]]  # run a round; get the weights

@@ -7,7 +7,7 @@ that it does not unlearn them (FedRS: Li and Zhan, KDD 2021).
 
 import dataclasses
 
-from tff_algos import AveragingMethod, Options, Worked, option
+from tff_algos import AveragingMethod, Options, ClientResult, option
 import tensorflow as tf
 
 
@@ -19,16 +19,16 @@ class FedRsOptions(Options):  # each field becomes a flag, with its help and its
 class FedRs(AveragingMethod):
     options_class = FedRsOptions
 
-    def work(self, network, weights, visit):
+    def client_update(self, network, weights, context):
         """What one client makes of the server's `weights`. It is traced once, as a graph."""
-        present = tf.reduce_sum(tf.one_hot(visit.client["y"], network.classes), axis=0) > 0
+        present = tf.reduce_sum(tf.one_hot(context.client["y"], network.classes), axis=0) > 0
         scale = tf.where(present, 1.0, self.options.damping)
 
         def loss(groups, statistics, batch, seed):
             x, y = batch
             own = weights._replace(trainable=groups["model"], statistics=statistics)
             output = network(own, x, seed)
-            return visit.fit(y, scale * output.logits) + output.penalty, output.statistics
+            return context.loss(y, scale * output.logits) + output.penalty, output.statistics
 
-        trained = visit.train(loss, {"model": weights.trainable}, weights.statistics)
-        return Worked.of(trained, weights)
+        trained = context.train(loss, {"model": weights.trainable}, weights.statistics)
+        return ClientResult.of(trained, weights)

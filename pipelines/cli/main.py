@@ -16,10 +16,10 @@ from typing import Any
 from absl import app
 
 import pipelines
-from keras_models.options import InputError
+from keras_models.base.errors import InputError
 from pipelines.cli.commands import COMMANDS
 from pipelines.cli.parser import parse
-from tfx_artifacts import folders
+from tfx_artifacts.store import folders
 
 
 def run() -> None:
@@ -61,7 +61,7 @@ def main(words: list[str]) -> int:
 def _execute(command: str, arguments: dict[str, Any]) -> int:
     """The status is 1 if a model was not blessed, so that `bless && push` works, or if a method
     of a comparison failed."""
-    from pipelines.reports import text
+    from pipelines.reports.text import terminal
 
     as_json = arguments.pop("json", False)
     result = getattr(pipelines, command)(**arguments)
@@ -70,13 +70,13 @@ def _execute(command: str, arguments: dict[str, Any]) -> int:
     elif show := COMMANDS[command].show:
         pkgutil.resolve_name(f"pipelines.reports.{show}")(result)
     if COMMANDS[command].writes and not as_json:
-        text.say(f"Wrote {result if isinstance(result, os.PathLike) else arguments['out']}")
+        terminal.say(f"Wrote {result if isinstance(result, os.PathLike) else arguments['out']}")
     found = result if isinstance(result, dict) else {}
     return int(found.get("blessed") is False or bool(found.get("failures")))
 
 
 def _fail(message: str) -> int:
-    from pipelines.reports.text import printable
+    from pipelines.reports.text.terminal import printable
 
     print(f"fedweave: {printable(message)}", file=sys.stderr)
     return 2

@@ -8,11 +8,12 @@ import typing
 from pathlib import Path
 from typing import Any, NoReturn
 
-from keras_models.options import InputError, Options, choose, option_value, value_type
+from keras_models.base.errors import InputError, check_choice
+from keras_models.base.options import Options, option_value, value_type
 from pipelines.cli.commands import COMMANDS
-from pipelines.training.registry import load_method
-from pipelines.workflow.config import read_config
-from tfx_artifacts import folders
+from pipelines.options.registry import load_method
+from pipelines.options.toml_file import read_config
+from tfx_artifacts.store import folders
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,13 +30,13 @@ def parse(words: list[str]) -> tuple[str, dict[str, Any]]:
     words, beam_options = [_with_underscores(word) for word in words[:split]], words[split + 1 :]
     if not words or words[0].startswith("-"):
         _top_level(words)
-    name, words = choose("command", words[0], COMMANDS), words[1:]
+    name, words = check_choice("command", words[0], COMMANDS), words[1:]
     parser = _parser_of(name)
     if "--config" in COMMANDS[name].arguments:
         _add_method_options(parser, words)
     for word in words:
         if word.startswith("--"):
-            choose("option", word.partition("=")[0], _flags(parser))
+            check_choice("option", word.partition("=")[0], _flags(parser))
     arguments = vars(parser.parse_args(words))
     if beam_options and name != "partition":
         parser.error("only partition takes options after --")

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from keras_models.options import choose
+from keras_models.base.errors import check_choice
 from pipelines.data.readers.source import LABEL, images_of
-from tfx_artifacts import folders
+from tfx_artifacts.store import folders
 
 SHARE, ROW = "_share", "_row"
 SHARES = ("main", "test", "validation")  # a held-out client has only the first
@@ -60,8 +60,8 @@ class Dataset:
 
     def ids(self, roles: Sequence[str], share: str) -> dict[str, int]:
         """The numbers of the clients with these roles and rows in that share, by their ids."""
-        choose("share", share, SHARES)
-        numbers = self.numbers(*(choose("role", role, ROLES) for role in roles))
+        check_choice("share", share, SHARES)
+        numbers = self.numbers(*(check_choice("role", role, ROLES) for role in roles))
         return {self.clients[n]["id"]: n for n in numbers if self.clients[n]["shares"][share]}
 
     def label_counts(self) -> np.ndarray:

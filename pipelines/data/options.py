@@ -4,8 +4,9 @@ import math
 import re
 from typing import Literal
 
-from keras_models.options import InputError, Options, option
-from pipelines.data.limits import MOST_IMAGE_VALUES
+from keras_models.base.errors import InputError
+from keras_models.base.options import Options, option
+from pipelines.data.limits import MAX_IMAGE_VALUES
 
 Decimal = Literal["point", "comma"]
 DateOrder = Literal["day_first", "month_first"]
@@ -125,7 +126,7 @@ def image_size(text: str | None) -> tuple[int, ...]:
         return ()
     found = re.fullmatch(r"([1-9]\d{0,7})(?:[x×,]([1-9]\d{0,7})(?:[x×,]([13]))?)?", text.lower())
     size = tuple(int(n) for n in (found[1], found[2] or found[1], found[3]) if n) if found else ()
-    if not size or math.prod((*size, 3)[:3]) > MOST_IMAGE_VALUES:
+    if not size or math.prod((*size, 3)[:3]) > MAX_IMAGE_VALUES:
         raise InputError(
             f"Can't use --image_size {text}. Give one like 64, 48x64 or 48x64x1, within the limit "
             "of 2^24 values an image."

@@ -12,8 +12,8 @@ from os import PathLike
 from pathlib import Path, PosixPath
 from typing import Any, Self
 
-from keras_models.options import InputError
-from tfx_artifacts import folders
+from keras_models.base.errors import InputError
+from tfx_artifacts.store import folders
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:/")  # one slash, as `Path` drops the second
 _WILDCARD = re.compile(r"[*?[]")
@@ -122,7 +122,7 @@ def _files_under(root: Path) -> list[Path]:
     return files
 
 
-def require_vacant(path: Path) -> None:
+def require_empty(path: Path) -> None:
     if not isinstance(path, BeamPath):
         folders.require_new_folder(path)
     elif path.exists():
@@ -136,7 +136,7 @@ def new_folder(path: Path) -> Iterator[Path]:
         with folders.new_folder(path) as draft:
             yield draft
         return
-    require_vacant(path)
+    require_empty(path)
     try:
         yield path
     except BaseException:

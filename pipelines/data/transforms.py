@@ -10,17 +10,17 @@ from typing import Any
 
 import apache_beam as beam
 
-from keras_models.options import InputError, choose
-from pipelines.data import spool, storage
+from keras_models.base.errors import InputError, check_choice
+from pipelines.data import storage
 from pipelines.data.dataset import ROLES, Dataset
-from pipelines.data.inputs import request_for
-from pipelines.data.job import STEPS, Job
+from pipelines.data.job.chain import STEPS, Job
+from pipelines.data.job.inputs import request_for
+from pipelines.data.job.stage import partition_options
+from pipelines.data.job.steps import Steps
 from pipelines.data.options import PartitionOptions
-from pipelines.data.partition import partition_options
-from pipelines.data.readers import open_sources
+from pipelines.data.readers import open_sources, spool
 from pipelines.data.readers.cells import as_text
 from pipelines.data.readers.source import CLIENT, IMAGE, LABEL, Source, images_of
-from pipelines.data.steps import Steps
 
 Example = dict[str, Any]
 _READING_OPTIONS = ("label", "client_column", "drop", "sheet", "image_size")
@@ -37,7 +37,7 @@ class ReadExamples(beam.PTransform):
     def __init__(self, input: str | PathLike[str], **options: Any) -> None:
         super().__init__()
         for name in options:
-            choose("option", name, _READING_OPTIONS)
+            check_choice("option", name, _READING_OPTIONS)
         settings = partition_options(options)
         self._sources = [s for s in open_sources(input, request_for(settings)) if not s.is_test]
         self._roles = {LABEL: self._sources[0].label}
@@ -59,7 +59,7 @@ class WriteDataset(beam.PTransform):
         super().__init__()
         self._out, self._shards = storage.locate(out).absolute(), shards
         self._options = partition_options(options)
-        storage.require_vacant(self._out)
+        storage.require_empty(self._out)
 
     def expand(self, examples: beam.PCollection) -> beam.PCollection:
         draft = out = self._out

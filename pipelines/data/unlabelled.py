@@ -6,11 +6,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from keras_models.options import InputError
-from pipelines.data import columns
+from keras_models.base.errors import InputError
 from pipelines.data.readers import open_sources
 from pipelines.data.readers.source import Request, Source
-from pipelines.data.spellings import STYLES
+from pipelines.data.schema import columns
+from pipelines.data.schema.parsers import STYLES
 
 _USUAL = ("y", "label", "labels", "folder")
 _log = logging.getLogger("fedweave")

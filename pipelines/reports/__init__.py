@@ -1,1 +1,1 @@
-"""Figures, tables and pictures for people."""
+"""Text, charts and web pages for people. They are made from stored files only."""

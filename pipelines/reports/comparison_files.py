@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from pipelines.data.spreadsheets import write_csv
-from pipelines.reports.comparison_text import notes, sections
 from pipelines.reports.markup import latex, latex_table, markdown, markdown_table
-from tfx_artifacts import folders
+from pipelines.reports.text.comparison import notes, sections
+from tfx_artifacts.store import folders
 
 _CSV = {
     "comparison.csv": (

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from pipelines.reports.text import say, table
+from pipelines.reports.text.terminal import say, table
 
 INSTALL_TFF = "pip install --no-deps tensorflow-federated==0.87.0"
 _PACKAGES = ("fedweave", "tensorflow", "tensorflow-federated", "apache-beam", "dask", "ray")

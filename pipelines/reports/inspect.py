@@ -4,15 +4,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from keras_models.options import InputError
+from keras_models.base.errors import InputError
 from pipelines.data import storage
 from pipelines.data.dataset import Dataset
-from pipelines.reports.dataset_text import show_dataset
-from pipelines.reports.export_text import show_export
 from pipelines.reports.label_mixes import label_skew
-from pipelines.reports.run_text import show_run
-from pipelines.training.run import Run
-from tfx_artifacts import exports, folders
+from pipelines.reports.text.dataset import show_dataset
+from pipelines.reports.text.export import show_export
+from pipelines.reports.text.run import show_run
+from pipelines.runs.run import Run
+from tfx_artifacts.export import saved_model
+from tfx_artifacts.store import folders
 
 
 def inspect(
@@ -30,8 +31,8 @@ def inspect(
         run = Run(path)
         summary = folders.read_json(run.summary_file) if run.summary_file.exists() else None
         return {**run.manifest, "rounds_done": run.last_checkpoint().round, "summary": summary}
-    if exports.is_export(path) or exports.versions(path):
-        export = exports.Export(path)
+    if saved_model.is_export(path) or saved_model.versions(path):
+        export = saved_model.Export(path)
         return {**export.manifest, "path": str(export.path)}
     if kind is None and path.exists() and not (path / folders.MANIFEST).exists():
         raise InputError(f"{path} is no dataset, run or export. Pass a folder that fedweave wrote.")
@@ -41,7 +42,7 @@ def inspect(
 def _inspect_dataset(path: Path, picture: str | PathLike[str] | None) -> dict[str, Any]:
     dataset = Dataset(path)
     if picture:
-        from pipelines.reports.label_picture import draw_labels  # matplotlib is slow to import
+        from pipelines.reports.charts.labels import draw_labels  # matplotlib is slow to import
 
         draw_labels(dataset.clients, dataset.classes, Path(picture))
     return {

@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from keras_models.options import option_value
+from keras_models.base.options import option_value
 from pipelines.data.dataset import Dataset
-from pipelines.reports import privacy_text
-from pipelines.reports.export_text import kind_of_feature
+from pipelines.evaluation.scores import METRICS
+from pipelines.options.training import RuntimeOptions
 from pipelines.reports.markup import markdown, markdown_table
-from pipelines.reports.scores import METRICS
-from pipelines.reports.text import percent
-from pipelines.training.options import RuntimeOptions
+from pipelines.reports.text import privacy as privacy_text
+from pipelines.reports.text.export import kind_of_feature
+from pipelines.reports.text.terminal import percent
 
 _PROTOCOLS = {
     "unseen_clients": "clients that never trained, each predicted from its unlabelled rows",

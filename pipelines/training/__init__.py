@@ -1,1 +1,1 @@
-"""The training driver, and the run folder that it writes."""
+"""`train` and `evaluate`: sets a method up, and drives its rounds."""

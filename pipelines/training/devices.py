@@ -11,9 +11,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_models.network import Weights, size_in_bytes
-from keras_models.options import InputError
-from pipelines.training.options import RuntimeOptions, TrainOptions
+from keras_models.base.errors import InputError
+from keras_models.core.structures import Weights, size_in_bytes
+from pipelines.options.training import RuntimeOptions, TrainOptions
 from tff_algos import runtime
 
 # A guess, not a measurement: below it, exchanging gradients should cost more than it saves.

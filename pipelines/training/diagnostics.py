@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_models.options import InputError
+from keras_models.base.errors import InputError
 from pipelines.data.dataset import Dataset
-from pipelines.training.job import Job
-from pipelines.training.run import Run
+from pipelines.runs.run import Run
+from pipelines.training.config import RunConfig
 from pipelines.training.setup import set_up
-from tff_algos import landscape
-from tff_algos.averaging import AveragingMethod
+from tff_algos.analytics import landscape
+from tff_algos.templates.averaging import AveragingMethod
 
 _CLIENTS, _ROWS_EACH = 8, 256
 _POSITIONS = [step / 10 for step in range(11)]
@@ -19,16 +19,16 @@ _POSITIONS = [step / 10 for step in range(11)]
 
 def diagnose(run: Run, dataset: Dataset) -> dict[str, Any]:
     """On training rows of the largest clients, so that it reads no held-out row."""
-    job = Job.of(dataset, run.manifest["options"])
-    if not issubclass(job.method_class, AveragingMethod) or len(job.population.ids) < 2:
+    config = RunConfig.of(dataset, run.manifest["options"])
+    if not issubclass(config.method_class, AveragingMethod) or len(config.population.ids) < 2:
         raise InputError(
             "--diagnostics needs two clients or more, and a method that only averages one model, "
             f"such as lss or fedavg. Leave it out for {run.path}."
         )
-    feed, method = set_up(dataset, job, run)
+    feed, method = set_up(dataset, config, run)
     assert isinstance(method, AveragingMethod)
     state = run.load(run.last_checkpoint().state_file, method.initialize())
-    sizes, seed, network = job.population.sizes, job.train.seed, method.process.network
+    sizes, seed, network = config.population.sizes, config.train.seed, method.process.network
     largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:_CLIENTS]
 
     def sample(number: int) -> landscape.Rows:
@@ -43,7 +43,7 @@ def diagnose(run: Run, dataset: Dataset) -> dict[str, Any]:
     return {
         "top_eigenvalue": landscape.top_eigenvalue(network, state.model, rows, seed)._asdict(),
         "line": {
-            "clients": [job.population.ids[number] for number in pair],
+            "clients": [config.population.ids[number] for number in pair],
             "positions": _POSITIONS,
             "losses": losses,
             "barrier": float(np.max(losses - chord)),

@@ -7,25 +7,28 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_models.inference import Parameters
-from keras_models.network import size_in_bytes
-from pipelines.reports.progress import progress
-from pipelines.reports.scores import METRICS
+from keras_models.core.structures import size_in_bytes
+from keras_models.predictors.base import Parameters
+from pipelines.clients.store import Feed
+from pipelines.evaluation.protocols import Evaluator
+from pipelines.evaluation.scores import METRICS
+from pipelines.options.training import TrainOptions
+from pipelines.runs.checkpoint import Checkpoint, Row, Snapshot
+from pipelines.runs.client_states import ClientStates
+from pipelines.runs.ledger import Ledger
+from pipelines.runs.run import Run
 from pipelines.training import health
-from pipelines.training.board import board
-from pipelines.training.checkpoint import Checkpoint, Row, Snapshot
-from pipelines.training.client_states import ClientStates
-from pipelines.training.evaluator import Evaluator
-from pipelines.training.feed import Feed
-from pipelines.training.options import TrainOptions
-from pipelines.training.privacy.ledger import Ledger
-from pipelines.training.run import Run
-from tff_algos.method import Cohort, Method
-from tff_algos.rounds import Report
+from pipelines.training.progress import progress
+from pipelines.training.tensorboard import board
+from tff_algos.core.types import ClientMetrics
+from tff_algos.templates.method import Cohort, Method
 
-_MOST_UNSAVED_SECONDS = 60
+_MAX_UNSAVED_SECONDS = 60
 _SCORED = ("validation_", "global_test_")  # columns that only some rounds fill
-_UNREPORTED = {"loss", *Report._fields} - {"bytes_down", "bytes_up"}  # by a private run's clients
+_UNREPORTED = {"loss", *ClientMetrics._fields} - {
+    "bytes_down",
+    "bytes_up",
+}  # by a private run's clients
 _log = logging.getLogger("fedweave")
 
 
@@ -76,7 +79,7 @@ class Driver:
                     row.update(self._scores(state))
                 history.append(row)
                 health.require_progress(history, last=last)
-                overdue = time.monotonic() - saved_at > _MOST_UNSAVED_SECONDS
+                overdue = time.monotonic() - saved_at > _MAX_UNSAVED_SECONDS
                 best = due and run.best_round(history) == number
                 if last or overdue or best or number % options.checkpoint_every == 0:
                     health.require_finite(state, number)

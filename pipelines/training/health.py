@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import tree
 
-from keras_models.options import InputError
-from pipelines.training.checkpoint import Row
+from keras_models.base.errors import InputError
+from pipelines.runs.checkpoint import Row
 
 _PATIENCE = 5  # rounds, since one that fails may only have drawn bad clients
 _WILDEST_LOSS = 1e6

@@ -5,12 +5,12 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from keras_models.options import InputError
-from pipelines.training.checkpoint import Checkpoint
-from pipelines.training.job import Job
-from pipelines.training.options import FREE_ON_RESUME
-from pipelines.training.run import Run
-from tfx_artifacts import folders
+from keras_models.base.errors import InputError
+from pipelines.options.training import FREE_ON_RESUME
+from pipelines.runs.checkpoint import Checkpoint
+from pipelines.runs.run import Run
+from pipelines.training.config import RunConfig
+from tfx_artifacts.store import folders
 
 _log = logging.getLogger("fedweave")
 
@@ -23,28 +23,32 @@ def options_of(run: Run, given: dict[str, Any]) -> dict[str, Any]:
     return {**stored, **({"ray_address": None} if "runtime" in given else {}), **given}
 
 
-def resumable(run: Run, job: Job) -> Checkpoint:
+def resumable(run: Run, config: RunConfig) -> Checkpoint:
     """Changes nothing."""
     link = run.manifest["dataset"]
-    if job.dataset.manifest["fingerprint"] != link["fingerprint"]:
+    if config.dataset.manifest["fingerprint"] != link["fingerprint"]:
         raise InputError(
             f"Can't resume {run.path}: it was trained on other data, {link['path']}. Pass that "
             "dataset, or choose another --out."
         )
     # An option that is newer than the run had its default there.
-    fields = (field for own in (job.train, job.local, job.own) for field in dataclasses.fields(own))
+    fields = (
+        field
+        for own in (config.train, config.local, config.own)
+        for field in dataclasses.fields(own)
+    )
     stored = {field.name: field.default for field in fields} | run.manifest["options"]
-    asked = job.flat()
+    asked = config.flat()
     if stored["epsilon"] and asked["epsilon"] and asked["epsilon"] > stored["epsilon"]:
         del asked["epsilon"]  # the noise stays, so a larger budget only allows more rounds
     _require_same(run, stored, asked)
-    if public_checksum(job) != run.manifest["public_data_sha256"]:
+    if public_checksum(config) != run.manifest["public_data_sha256"]:
         raise InputError(
-            f"Can't resume {run.path}: {job.train.public_data} has changed. Restore it."
+            f"Can't resume {run.path}: {config.train.public_data} has changed. Restore it."
         )
     run.ledger()  # a private run's must be whole
     checkpoint = run.checkpoint_to_resume()
-    if (done := checkpoint.round) > job.train.rounds:
+    if (done := checkpoint.round) > config.train.rounds:
         raise InputError(
             f"{run.path} has done {done} rounds already. Pass --rounds {done} or more."
         )
@@ -56,8 +60,8 @@ def warn_of_another_machine(run: Run, environment: dict[str, Any]) -> None:
         _log.warning("The last bits may differ from an uninterrupted run's: %s.", changes)
 
 
-def public_checksum(job: Job) -> str | None:
-    return folders.sha256_of(Path(job.train.public_data)) if job.train.public_data else None
+def public_checksum(config: RunConfig) -> str | None:
+    return folders.sha256_of(Path(config.train.public_data)) if config.train.public_data else None
 
 
 def _require_same(run: Run, stored: dict[str, Any], asked: dict[str, Any]) -> None:

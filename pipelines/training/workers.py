@@ -3,20 +3,20 @@
 import functools
 from pathlib import Path
 
-from pipelines.training.encoding import stored_encoder
-from pipelines.training.feed import Feed
-from pipelines.training.job import Job
-from pipelines.training.privacy.blinded import BlindedDataset
-from pipelines.training.privacy.ledger import is_private
-from pipelines.training.run import Run
+from pipelines.clients.store import Feed
+from pipelines.loading.encoder import stored_encoder
+from pipelines.privacy.public_view import PublicDatasetView
+from pipelines.runs.ledger import is_private
+from pipelines.runs.run import Run
+from pipelines.training.config import RunConfig
 from pipelines.training.setup import set_up
 from tff_algos import runtime
-from tff_algos.method import Method
+from tff_algos.templates.method import Method
 
 
 def feed_of(run: Run, cache_megabytes: int) -> Feed:
     options = run.manifest["options"]
-    dataset = BlindedDataset(run.dataset()) if is_private(options) else run.dataset()
+    dataset = PublicDatasetView(run.dataset()) if is_private(options) else run.dataset()
     return Feed(dataset, cache_megabytes, options["clients_per_round"], stored_encoder(run))
 
 
@@ -36,5 +36,5 @@ def _feed_at(path: Path, cache_megabytes: int) -> Feed:
 def _method_at(path: Path) -> Method:
     run = Run(path)
     with runtime.using(runtime.LocalRuntime(1)):
-        job = Job.of(run.dataset(), run.manifest["options"])
-        return set_up(job.dataset, job, run)[1]
+        config = RunConfig.of(run.dataset(), run.manifest["options"])
+        return set_up(config.dataset, config, run)[1]

@@ -8,10 +8,10 @@ import pytest
 
 import pipelines
 from pipelines.data.dataset import Dataset
-from pipelines.training.run import Run
+from pipelines.runs.run import Run
 from support import files, processes
-from tfx_artifacts import folders
-from tfx_artifacts.exports import Export
+from tfx_artifacts.export.saved_model import Export
+from tfx_artifacts.store import folders
 
 SETS = sorted((processes.ROOT / "tests" / "stored").iterdir())
 MANIFESTS = {

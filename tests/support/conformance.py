@@ -12,7 +12,8 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.inference import Parameters, SingleModel
+from keras_models.predictors.base import Parameters
+from keras_models.predictors.single import SingleModel
 from support import models
 from tff_algos import (
     DdomeOptions,
@@ -25,8 +26,8 @@ from tff_algos import (
     build_takfl,
     runtime,
 )
-from tff_algos.evaluation import build_evaluation
-from tff_algos.pretraining import pretrain
+from tff_algos.analytics.evaluation import build_evaluation
+from tff_algos.server.pretraining import pretrain
 
 CASES = {}
 FLOATS = tff.FederatedType(np.float32, tff.CLIENTS)

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from keras_models.architectures import ModelSpec
-from keras_models.network import Network
-from pipelines.training.registry import load_method
+from keras_models.architectures.spec import ModelSpec
+from keras_models.core.network import Network
+from pipelines.options.registry import load_method
 from support import models
 from tff_algos import LocalOptions
-from tff_algos.method import Cohort, Population, Setting
-from tff_algos.visits import Training
+from tff_algos.client.context import RoundConfig
+from tff_algos.templates.method import Cohort, MethodContext, Population
 
 RATE = 0.3
 DATA = [models.rows(7, 0), models.rows(12, 1), models.rows(0, 2), models.rows(1, 3)]
@@ -31,7 +31,7 @@ def build(name, *, epochs=1, clients_per_round=10, training=None, **options):
     local, model = LocalOptions(learning_rate=RATE, local_epochs=epochs), f"mlp-{models.HIDDEN}"
     own = method.settle(method.options_class(**options), population, local, model)
     specs = {n: ModelSpec(n, (models.WIDTH,), models.CLASSES) for n in method.models(own, model)}
-    setting = Setting(
+    setting = MethodContext(
         population=population,
         model=model,
         specs=specs,
@@ -40,7 +40,7 @@ def build(name, *, epochs=1, clients_per_round=10, training=None, **options):
         client_rows=DATA.__getitem__,
         metric="accuracy",
         clients_per_round=clients_per_round,
-        training=Training(local, 0, **training or {}),
+        training=RoundConfig(local, 0, **training or {}),
     )
     return method(setting, own)
 

@@ -40,7 +40,7 @@ def gradient(loss, weights):
     """By central differences in float64, so that it shares nothing with TensorFlow's."""
     weights = tree.map_structure(lambda array: np.array(array, np.float64), weights)
 
-    def along(array):
+    def fold_in(array):
         slopes = np.zeros_like(array)
         for at in np.ndindex(array.shape):
             middle = array[at]
@@ -51,7 +51,7 @@ def gradient(loss, weights):
             array[at] = middle
         return slopes
 
-    return tree.map_structure(along, weights)
+    return tree.map_structure(fold_in, weights)
 
 
 def combine(*terms):

@@ -92,7 +92,7 @@ def on_two_nodes(data, out, folder):
 
     run_round, seen = Driver._round, {}
 
-    def visit(at):
+    def context(at):
         """Notes the node. The first time, the worker dies."""
         import ray
 
@@ -105,7 +105,7 @@ def on_two_nodes(data, out, folder):
 
     def watched(*arguments):
         if not seen:
-            seen["two_passes"] = centred()([lambda at=at: visit(at) for at in range(9)])
+            seen["two_passes"] = centred()([lambda at=at: context(at) for at in range(9)])
         return run_round(*arguments)
 
     Driver._round = watched

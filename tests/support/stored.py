@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pipelines
 from support import files
-from tfx_artifacts import folders
+from tfx_artifacts.store import folders
 
 TINY = {"model": "mlp-3", "pretrain_steps": 10, "clients_per_round": 2, "checkpoint_every": 1}
 

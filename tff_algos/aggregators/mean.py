@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_algos.rounds import when
+from tff_algos.core.types import when
 
 
 class PlainMeanFactory(tff.aggregators.WeightedAggregationFactory):

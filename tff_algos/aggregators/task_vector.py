@@ -6,8 +6,8 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.merging import MergeRule, content_id
-from keras_models.network import derive_seed
+from keras_models.core.random import derive_seed
+from keras_models.merging.rules import MergeRule, content_id
 from tff_algos.aggregators.top_k import SumFactory
 
 

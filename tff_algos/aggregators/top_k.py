@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.routing import by_expert
+from keras_models.experts.routing import by_expert
 from tff_algos.aggregators.mean import stateless
 
 SumFactory: TypeAlias = tff.aggregators.UnweightedAggregationFactory

@@ -5,8 +5,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.merging import flatten, unflatten
-from keras_models.routing import take
+from keras_models.core.structures import flatten, take, unflatten
 from tff_algos.aggregators.mean import stateless
 from tff_algos.aggregators.top_k import ExpertUpdates, no_rows
 

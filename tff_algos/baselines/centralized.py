@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_models.network import Network
-from tff_algos.averaging import build_averaging
+from keras_models.core.network import Network
 from tff_algos.baselines.fedavg import FedAvg
-from tff_algos.method import Cohort
-from tff_algos.round_options import FaultOptions
-from tff_algos.rounds import Process
+from tff_algos.core.process import Process
+from tff_algos.options.rounds import FaultOptions
+from tff_algos.templates.averaging import build_averaging
+from tff_algos.templates.method import Cohort
 
 
 class Centralized(FedAvg):
@@ -23,7 +23,7 @@ class Centralized(FedAvg):
 
     def build(self) -> Process:
         training = self.setting.training._replace(faults=FaultOptions())  # it has no client to fail
-        return build_averaging(Network(self.setting.start_model()), self.work, training)
+        return build_averaging(Network(self.setting.start_model()), self.client_update, training)
 
     def round(self, state: Any, cohort: Cohort) -> tuple[Any, dict[str, Any]]:
         (x, y), number = self._pooled, int(state.round) + 1

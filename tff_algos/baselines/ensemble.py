@@ -8,12 +8,12 @@ import numpy as np
 import tensorflow as tf
 import tree
 
-from keras_models import routing
-from keras_models.inference import Members
-from keras_models.options import Options, option
+from keras_models.base.options import Options, option
+from keras_models.experts import routing
+from keras_models.predictors.single import Members
 from tff_algos.baselines.fedavg import FedAvg
-from tff_algos.method import Cohort, Method, sample
-from tff_algos.rounds import Client, ServerState
+from tff_algos.core.types import Client, ServerState
+from tff_algos.templates.method import Cohort, Method, sample
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

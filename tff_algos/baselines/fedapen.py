@@ -7,15 +7,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_models.network import derive_seed
-from keras_models.options import option
-from keras_models.personal.forms import LogitMix
-from keras_models.personal.parts import Parts
-from tff_algos.local_training import divergence
-from tff_algos.personal.method import PersonalMethod
-from tff_algos.personal.options import ArchitectureOptions
-from tff_algos.personal.work import Outcome, PersonalWork, train_parts
-from tff_algos.visits import Visit
+from keras_models.base.options import option
+from keras_models.core.random import derive_seed
+from keras_models.personalized.baselines import LogitMix
+from keras_models.personalized.parts import Parts
+from tff_algos.client.context import ClientContext
+from tff_algos.client.loop import divergence
+from tff_algos.templates.personalized.client import Outcome, PersonalWork, train_parts
+from tff_algos.templates.personalized.method import PersonalMethod
+from tff_algos.templates.personalized.options import ArchitectureOptions
 
 _BALANCE_STEPS = 10
 
@@ -27,8 +27,10 @@ class FedApenOptions(ArchitectureOptions):
 
 
 class EnsembleWork(PersonalWork):
-    def train(self, model: LogitMix, parts: Parts, visit: Visit, held: Collection[str]) -> Outcome:
-        visit, holdout = visit.hold_out(self.options.holdout_share)
+    def train(
+        self, model: LogitMix, parts: Parts, context: ClientContext, held: Collection[str]
+    ) -> Outcome:
+        context, holdout = context.hold_out(self.options.holdout_share)
         balance = self._refit(model, parts, *holdout)
 
         def loss(parts: Parts, x: tf.Tensor, y: tf.Tensor, seed: tf.Tensor) -> Any:
@@ -37,13 +39,13 @@ class EnsembleWork(PersonalWork):
             total = private.penalty + shared.penalty
             for own, other in ((private, shared), (shared, private)):
                 teacher = tf.stop_gradient(tf.nn.softmax(other.logits))
-                total += visit.fit(y, own.logits) + divergence(teacher, own.logits)
+                total += context.loss(y, own.logits) + divergence(teacher, own.logits)
             # One term serves both: each model's gradient of it holds the other fixed.
-            total += visit.fit(y, balance * private.logits + (1 - balance) * shared.logits)
+            total += context.loss(y, balance * private.logits + (1 - balance) * shared.logits)
             return total, {"private": private.statistics, "shared": shared.statistics}
 
         refitted = parts["balance"]._replace(statistics=(balance,))
-        return train_parts(loss, {**parts, "balance": refitted}, visit, held)
+        return train_parts(loss, {**parts, "balance": refitted}, context, held)
 
     def _refit(self, model: LogitMix, parts: Parts, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         """Projected gradient descent on the mix's cross-entropy."""

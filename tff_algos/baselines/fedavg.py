@@ -4,12 +4,12 @@ Decentralized Data", arXiv:1602.05629."""
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.network import ModelFn, Network
-from tff_algos.averaging import AveragingMethod, build_averaging, supervised_work
-from tff_algos.local_training import Optimizer
-from tff_algos.options import LocalOptions
-from tff_algos.rounds import Process
-from tff_algos.visits import Training
+from keras_models.core.network import ModelFn, Network
+from tff_algos.client.context import RoundConfig
+from tff_algos.client.loop import Optimizer
+from tff_algos.core.process import Process
+from tff_algos.options.local import LocalOptions
+from tff_algos.templates.averaging import AveragingMethod, build_averaging, supervised_update
 
 
 def build_fedavg(
@@ -30,12 +30,12 @@ def build_fedavg(
     """
     return build_averaging(
         Network(model_fn()),
-        supervised_work,
-        Training(local or LocalOptions(), seed, strategy),
+        supervised_update,
+        RoundConfig(local or LocalOptions(), seed, strategy),
         aggregator=aggregator,
         server_optimizer=server_optimizer,
     )
 
 
 class FedAvg(AveragingMethod):
-    work = staticmethod(supervised_work)
+    client_update = staticmethod(supervised_update)

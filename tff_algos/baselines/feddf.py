@@ -8,18 +8,19 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.network import Network, Weights
-from keras_models.options import InputError, option
-from tff_algos.prototypes import teachers
-from tff_algos.prototypes.method import PrototypeMethod, RosterOptions
-from tff_algos.prototypes.options import DistillationOptions, TeacherOptions
-from tff_algos.prototypes.process import Averaged, PrototypeProcess, Settings
-from tff_algos.rounds import moved
+from keras_models.base.errors import InputError
+from keras_models.base.options import option
+from keras_models.core.network import Network
+from keras_models.core.structures import Weights, apply_flat_update
+from tff_algos.templates.distillation import teachers
+from tff_algos.templates.distillation.method import PrototypeMethod, RosterOptions
+from tff_algos.templates.distillation.options import DistillationOptions, TeacherOptions
+from tff_algos.templates.distillation.process import Averaged, PrototypeConfig, PrototypeProcess
 
 
 class EnsembleDistillation(PrototypeProcess):
     def __init__(
-        self, settings: Settings, options: DistillationOptions, objective: teachers.Objective
+        self, settings: PrototypeConfig, options: DistillationOptions, objective: teachers.Objective
     ) -> None:
         super().__init__(settings, options, objective)
         self._lambdas = options.given_lambdas(len(self.networks))
@@ -44,7 +45,7 @@ class EnsembleDistillation(PrototypeProcess):
 
 
 def _build_step(network: Network) -> tff.Computation:
-    return tff.tensorflow.computation(moved, network.weight_spec, tf.TensorSpec([None]))
+    return tff.tensorflow.computation(apply_flat_update, network.weight_spec, tf.TensorSpec([None]))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,7 +59,7 @@ class FedDfOptions(TeacherOptions, RosterOptions):
 class FedDf(PrototypeMethod):
     options_class = FedDfOptions
 
-    def build_from(self, settings: Settings) -> PrototypeProcess:
+    def build_from(self, settings: PrototypeConfig) -> PrototypeProcess:
         return EnsembleDistillation(
             settings, self.options, teachers.distillation_loss(self.options)
         )
@@ -73,7 +74,7 @@ class FedEtOptions(DistillationOptions, RosterOptions):
 class FedEt(PrototypeMethod):
     options_class = FedEtOptions
 
-    def build_from(self, settings: Settings) -> PrototypeProcess:
+    def build_from(self, settings: PrototypeConfig) -> PrototypeProcess:
         return EnsembleDistillation(
             settings, self.options, teachers.consensus_loss(self.options.dissent_weight)
         )

@@ -7,15 +7,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_models.network import derive_seed, size_in_bytes
-from keras_models.options import option
-from keras_models.personal.forms import BesideShared
-from keras_models.personal.parts import Parts, project
-from tff_algos.local_training import divergence
-from tff_algos.personal.method import PersonalMethod
-from tff_algos.personal.options import ArchitectureOptions
-from tff_algos.personal.work import Outcome, PersonalWork, Upload, train_parts
-from tff_algos.visits import Visit
+from keras_models.base.options import option
+from keras_models.core.random import derive_seed
+from keras_models.core.structures import size_in_bytes
+from keras_models.personalized.baselines import BesideShared
+from keras_models.personalized.parts import Parts, project
+from tff_algos.client.context import ClientContext
+from tff_algos.client.loop import divergence
+from tff_algos.templates.personalized.client import Outcome, PersonalWork, Upload, train_parts
+from tff_algos.templates.personalized.method import PersonalMethod
+from tff_algos.templates.personalized.options import ArchitectureOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,12 +28,12 @@ class FedKdOptions(ArchitectureOptions):
 
 class MutualWork(PersonalWork):
     def train(
-        self, model: BesideShared, parts: Parts, visit: Visit, held: Collection[str]
+        self, model: BesideShared, parts: Parts, context: ClientContext, held: Collection[str]
     ) -> Outcome:
         def loss(parts: Parts, x: tf.Tensor, y: tf.Tensor, seed: tf.Tensor) -> Any:
             teacher = model.network(parts["private"], x, seed)
             student = model.shared(parts["shared"], x, derive_seed(seed, -1))
-            fit = visit.fit(y, teacher.logits) + visit.fit(y, student.logits)
+            fit = context.loss(y, teacher.logits) + context.loss(y, student.logits)
             lessons = tf.reduce_mean((teacher.features - project(parts, student.features)) ** 2)
             for own, other in ((teacher, student), (student, teacher)):
                 lessons += divergence(tf.stop_gradient(tf.nn.softmax(other.logits)), own.logits)
@@ -41,11 +42,11 @@ class MutualWork(PersonalWork):
             statistics = {"private": teacher.statistics, "shared": student.statistics}
             return total + teacher.penalty + student.penalty, statistics
 
-        return train_parts(loss, parts, visit, held)
+        return train_parts(loss, parts, context, held)
 
-    def upload(self, before: Parts, after: Parts, visit: Visit) -> Upload:
-        whole, options = super().upload(before, after, visit), self.options
-        progress = tf.minimum(tf.cast(visit.round, tf.float32) / options.energy_rounds, 1.0)
+    def upload(self, before: Parts, after: Parts, context: ClientContext) -> Upload:
+        whole, options = super().upload(before, after, context), self.options
+        progress = tf.minimum(tf.cast(context.round, tf.float32) / options.energy_rounds, 1.0)
         energy = options.first_energy + progress * (options.last_energy - options.first_energy)
         update = whole.value["shared"]
         tensors, counts = zip(*(truncated(one, energy) for one in update.trainable), strict=True)

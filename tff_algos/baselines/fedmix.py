@@ -11,15 +11,28 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models import routing
-from keras_models.inference import Members
-from keras_models.network import Network, Weights, derive_seed, specs_of
-from keras_models.options import Options, option
-from tff_algos import rounds
-from tff_algos.delivery import deliver
-from tff_algos.method import StatefulMethod
-from tff_algos.rounds import Client, Report, ServerState, StatefulOutput, StatefulProcess, Update
-from tff_algos.visits import Training, Visit
+from keras_models.base.options import Options, option
+from keras_models.core.network import Network
+from keras_models.core.random import derive_seed
+from keras_models.core.structures import Update, Weights, specs_of, stack
+from keras_models.experts import routing
+from keras_models.predictors.single import Members
+from tff_algos.client.context import ClientContext, RoundConfig
+from tff_algos.client.postprocess import postprocess_update
+from tff_algos.core import process
+from tff_algos.core.process import StatefulProcess
+from tff_algos.core.types import (
+    Client,
+    ClientMetrics,
+    ServerState,
+    StatefulOutput,
+    at_clients,
+    client_spec,
+    round_metrics,
+    travelling_bytes,
+    when,
+)
+from tff_algos.templates.method import StatefulMethod
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,7 +49,12 @@ def new_gate(network: Network, experts: int) -> dict[str, np.ndarray]:
 
 
 def _train(
-    network: Network, stacked: Weights, table: Any, gate: Any, visit: Visit, options: FedMixOptions
+    network: Network,
+    stacked: Weights,
+    table: Any,
+    gate: Any,
+    context: ClientContext,
+    options: FedMixOptions,
 ) -> Any:
     before = [routing.take_experts(stacked, index) for index in range(options.experts)]
 
@@ -49,27 +67,25 @@ def _train(
         blend = tf.unstack(tf.nn.softmax(gate["blend"]))
         features = tf.add_n([b * one.features for b, one in zip(blend, outputs, strict=True)])
         labels = tf.one_hot(y, network.classes)
-        fits = [tf.nn.log_softmax(one.logits + visit.offset) * labels for one in outputs]
+        fits = [tf.nn.log_softmax(one.logits + context.offset) * labels for one in outputs]
         # log p(y, z | x), [rows, experts]
         joint = tf.nn.log_softmax(features @ gate["kernel"] + gate["bias"])
         joint += tf.stack([tf.reduce_sum(fit, axis=1) for fit in fits], axis=1)
         by_label = tf.math.unsorted_segment_mean(joint, y, network.classes)
         best = tf.stop_gradient(tf.nn.softmax(by_label / options.entropy_bonus))
         table += (1 - options.damping) * tf.reduce_max(labels, axis=0)[:, None] * (best - table)
-        bound = visit.mean_loss(tf.reduce_sum(tf.gather(table, y) * joint, 1), y, network.classes)
+        bound = context.mean_loss(tf.reduce_sum(tf.gather(table, y) * joint, 1), y, network.classes)
         penalty = tf.add_n([one.penalty for one in outputs])
         return penalty - bound, ([one.statistics for one in outputs], table)
 
     groups = {"experts": [one.trainable for one in before], "gate": gate}
-    trained = visit.train(loss, groups, ([one.statistics for one in before], table))
+    trained = context.train(loss, groups, ([one.statistics for one in before], table))
     after = zip(trained.groups["experts"], trained.statistics[0], strict=True)
-    return routing.stack(
-        [Update.between(*pair) for pair in zip(before, after, strict=True)]
-    ), trained
+    return stack([Update.between(*pair) for pair in zip(before, after, strict=True)]), trained
 
 
 def build_fedmix(
-    network: Network, label_mix: np.ndarray, options: FedMixOptions, training: Training
+    network: Network, label_mix: np.ndarray, options: FedMixOptions, training: RoundConfig
 ) -> StatefulProcess:
     """The table is the state's `optimizer`, and a client's state is its gate."""
     m, classes = options.experts, network.classes
@@ -78,25 +94,27 @@ def build_fedmix(
         np.random.default_rng(training.seed).dirichlet([5] * m, classes).astype(np.float32)
     )
     model = Members(routing.stack_experts([network.get_weights()] * m), label_mix @ first_table)
-    spec, client_spec = specs_of(model), rounds.client_spec(network)
+    spec, member_spec = specs_of(model), client_spec(network)
     gate_spec, size = (
         specs_of(new_gate(network, m)),
-        m * rounds.travelling_bytes(network.weight_spec),
+        m * travelling_bytes(network.weight_spec),
     )
 
     @tff.tensorflow.computation(
-        (spec.stacked, specs_of(first_table), tf.int32), client_spec, gate_spec
+        (spec.stacked, specs_of(first_table), tf.int32), member_spec, gate_spec
     )
     def train(given: Any, client: Client, gate: Any) -> Any:
         stacked, table, round_number = given
-        visit = training.visit(client, round_number, classes)
-        updates, trained = _train(network, stacked, table, gate, visit, options)
+        context = training.client_context(client, round_number, classes)
+        updates, trained = _train(network, stacked, table, gate, context, options)
         # Its rows of each label that each expert takes, [classes, experts]
         rows = tf.reduce_sum(tf.one_hot(client["y"], classes), 0)[:, None] * trained.statistics[1]
         sums = (_by_expert(tf.multiply, updates, tf.reduce_sum(rows, axis=0)), rows)
         new_gate = trained.groups["gate"]
-        sent = deliver(visit, sums, Report.of(client, trained, size, size), kept=new_gate)
-        return sent.value, rounds.when(sent.counts, new_gate, dict(gate)), sent.report
+        sent = postprocess_update(
+            context, sums, ClientMetrics.of(client, trained, size, size), kept=new_gate
+        )
+        return sent.value, when(sent.is_valid, new_gate, dict(gate)), sent.report
 
     @tff.tensorflow.computation
     def finalize(state: ServerState, sums: Any) -> ServerState:
@@ -108,10 +126,10 @@ def build_fedmix(
         model = Members(update.added_to(state.model.stacked), shares)
         return ServerState(state.round + 1, model, table, state.aggregator)
 
-    start = rounds.build_start(spec, lambda: tf.constant(first_table), {})
+    start = process.build_start(spec, lambda: tf.constant(first_table), {})
 
     @tff.federated_computation(
-        start.type_signature.result, *map(rounds.at_clients, (client_spec, gate_spec))
+        start.type_signature.result, *map(at_clients, (member_spec, gate_spec))
     )
     def next_round(state: Any, cohort: Any, gates: Any) -> StatefulOutput:
         given = tff.federated_zip((state.model.stacked, state.optimizer, state.round))
@@ -119,7 +137,7 @@ def build_fedmix(
             train, (tff.federated_broadcast(given), cohort, gates)
         )
         state = tff.federated_map(finalize, (state, tff.federated_sum(sums)))
-        metrics = tff.federated_map(rounds.round_metrics, tff.federated_sum(report))
+        metrics = tff.federated_map(round_metrics, tff.federated_sum(report))
         return StatefulOutput(state, gates, metrics)
 
     return StatefulProcess(start, next_round, network, model)

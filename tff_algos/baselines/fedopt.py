@@ -5,9 +5,9 @@ from typing import Literal
 
 import tensorflow_federated as tff
 
-from keras_models.options import Options, option
+from keras_models.base.options import Options, option
 from tff_algos.baselines.fedavg import FedAvg
-from tff_algos.local_training import Optimizer
+from tff_algos.client.loop import Optimizer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,14 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_models.network import Weights
-from keras_models.options import option
-from keras_models.personal.forms import NearestMean
-from keras_models.personal.parts import Parts, project
-from tff_algos.personal.method import PersonalMethod
-from tff_algos.personal.options import ArchitectureOptions
-from tff_algos.personal.work import Outcome, PersonalWork, Upload, train_parts
-from tff_algos.visits import Visit
+from keras_models.base.options import option
+from keras_models.core.structures import Weights
+from keras_models.personalized.baselines import NearestMean
+from keras_models.personalized.parts import Parts, project
+from tff_algos.client.context import ClientContext
+from tff_algos.templates.personalized.client import Outcome, PersonalWork, Upload, train_parts
+from tff_algos.templates.personalized.method import PersonalMethod
+from tff_algos.templates.personalized.options import ArchitectureOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,7 @@ class FedProtoOptions(ArchitectureOptions):
 
 class MeansWork(PersonalWork):
     def train(
-        self, model: NearestMean, parts: Parts, visit: Visit, held: Collection[str]
+        self, model: NearestMean, parts: Parts, context: ClientContext, held: Collection[str]
     ) -> Outcome:
         means, known = parts["means"].statistics
 
@@ -31,17 +31,17 @@ class MeansWork(PersonalWork):
             output = model.network(parts["private"], x, seed)
             gaps = (project(parts, output.features) - tf.gather(means, y)) ** 2
             distance = tf.reduce_mean(gaps * tf.gather(known, y)[:, None])
-            total = visit.fit(y, output.logits) + self.options.pull * distance + output.penalty
+            total = context.loss(y, output.logits) + self.options.pull * distance + output.penalty
             return total, {"private": output.statistics}
 
-        done = train_parts(loss, parts, visit, held)
-        x, y, classes = visit.client["x"], visit.client["y"], model.network.classes
+        done = train_parts(loss, parts, context, held)
+        x, y, classes = context.client["x"], context.client["y"], model.network.classes
         own = tf.math.unsorted_segment_mean(model.represent(done.parts, x), y, classes)
         has = tf.sign(tf.math.unsorted_segment_sum(tf.ones_like(y, tf.float32), y, classes))
         new = {"means": Weights((), (own, has), ()), "held": Weights((), (has,), ())}
         return done._replace(parts={**done.parts, **new})
 
-    def upload(self, before: Parts, after: Parts, visit: Visit) -> Upload:
+    def upload(self, before: Parts, after: Parts, context: ClientContext) -> Upload:
         own, has = after["means"].statistics
         return Upload((own, has), tf.ones([]), 4 * own.shape[1] * tf.math.count_nonzero(has))
 

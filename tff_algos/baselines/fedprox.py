@@ -4,11 +4,13 @@ import dataclasses
 
 import tensorflow as tf
 
-from keras_models.network import Network, Weights
-from keras_models.options import Options, option
-from tff_algos.averaging import AveragingMethod, Worked, supervised_work
-from tff_algos.local_training import Groups
-from tff_algos.visits import Visit
+from keras_models.base.options import Options, option
+from keras_models.core.network import Network
+from keras_models.core.structures import Weights
+from tff_algos.client.context import ClientContext
+from tff_algos.client.loop import Groups
+from tff_algos.core.types import ClientResult
+from tff_algos.templates.averaging import AveragingMethod, supervised_update
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -16,16 +18,20 @@ class FedProxOptions(Options):
     mu: float = option(0.01, "The loss adds μ/2 · ‖θ − global‖².", least=0)
 
 
-def proximal_work(network: Network, weights: Weights, visit: Visit, mu: float) -> Worked:
+def proximal_update(
+    network: Network, weights: Weights, context: ClientContext, mu: float
+) -> ClientResult:
     def pull(groups: Groups) -> tf.Tensor:
         pairs = zip(groups["model"], weights.trainable, strict=True)
         return mu * tf.add_n([tf.nn.l2_loss(own - shared) for own, shared in pairs])
 
-    return supervised_work(network, weights, visit, penalty=pull)
+    return supervised_update(network, weights, context, penalty=pull)
 
 
 class FedProx(AveragingMethod):
     options_class = FedProxOptions
 
-    def work(self, network: Network, weights: Weights, visit: Visit) -> Worked:
-        return proximal_work(network, weights, visit, self.options.mu)
+    def client_update(
+        self, network: Network, weights: Weights, context: ClientContext
+    ) -> ClientResult:
+        return proximal_update(network, weights, context, self.options.mu)

@@ -5,16 +5,16 @@ import functools
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from keras_models.options import Options, option
-from keras_models.personal.forms import BesideShared
-from keras_models.personal.parts import Parts
+from keras_models.base.options import Options, option
+from keras_models.personalized.baselines import BesideShared
+from keras_models.personalized.parts import Parts
 from tff_algos import runtime
-from tff_algos.averaging import supervised_work
-from tff_algos.method import Cohort
-from tff_algos.personal.method import PersonalMethod
-from tff_algos.personal.process import build_personalization
-from tff_algos.personal.work import Outcome, PersonalWork
-from tff_algos.visits import Visit
+from tff_algos.client.context import ClientContext
+from tff_algos.templates.averaging import supervised_update
+from tff_algos.templates.method import Cohort
+from tff_algos.templates.personalized.client import Outcome, PersonalWork
+from tff_algos.templates.personalized.method import PersonalMethod
+from tff_algos.templates.personalized.process import build_personalization
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,8 +23,10 @@ class FinetuneOptions(Options):
 
 
 class FinetuneWork(PersonalWork):
-    def train(self, model: Any, parts: Parts, visit: Visit, held: Collection[str]) -> Outcome:
-        done = supervised_work(model.shared, parts["shared"], visit)
+    def train(
+        self, model: Any, parts: Parts, context: ClientContext, held: Collection[str]
+    ) -> Outcome:
+        done = supervised_update(model.shared, parts["shared"], context)
         trained = "private" if "shared" in held else "shared"
         return Outcome({**parts, trained: done.weights}, done.loss, done.steps)
 

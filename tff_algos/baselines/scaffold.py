@@ -9,47 +9,59 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.merging import flatten, unflatten
-from keras_models.network import Network, size_in_bytes
-from keras_models.options import InputError
-from tff_algos import rounds
+from keras_models.base.errors import InputError
+from keras_models.core.network import Network
+from keras_models.core.structures import Update, flatten, size_in_bytes, unflatten
 from tff_algos.aggregators.mean import PlainMeanFactory
-from tff_algos.averaging import supervised_work
-from tff_algos.delivery import deliver
-from tff_algos.method import Population, StatefulMethod
-from tff_algos.options import LocalOptions
-from tff_algos.rounds import Client, Report, ServerState, StatefulOutput, StatefulProcess, Update
-from tff_algos.visits import Training
+from tff_algos.client.context import RoundConfig
+from tff_algos.client.postprocess import postprocess_update
+from tff_algos.core import process
+from tff_algos.core.process import StatefulProcess
+from tff_algos.core.types import (
+    Client,
+    ClientMetrics,
+    ServerState,
+    StatefulOutput,
+    at_clients,
+    client_spec,
+    round_metrics,
+    travelling_bytes,
+)
+from tff_algos.options.local import LocalOptions
+from tff_algos.templates.averaging import supervised_update
+from tff_algos.templates.method import Population, StatefulMethod
 
 
-def build_scaffold(network: Network, population: int, training: Training) -> StatefulProcess:
+def build_scaffold(network: Network, population: int, training: RoundConfig) -> StatefulProcess:
     """The server's c is its state's `optimizer`, and a client's state is `{"control": cᵢ}`."""
-    spec, client_spec = network.weight_spec, rounds.client_spec(network)
+    spec, member_spec = network.weight_spec, client_spec(network)
     control_spec = {"control": tf.TensorSpec([size_in_bytes(spec.trainable) // 4])}
-    size = rounds.travelling_bytes(spec) + size_in_bytes(control_spec)
+    size = travelling_bytes(spec) + size_in_bytes(control_spec)
 
     @tff.tensorflow.computation(
-        (spec, control_spec["control"], tf.int32), client_spec, control_spec
+        (spec, control_spec["control"], tf.int32), member_spec, control_spec
     )
     def train(given: Any, client: Client, own: Any) -> Any:
         weights, control, round_number = given
-        visit = training.visit(client, round_number, network.classes)
+        context = training.client_context(client, round_number, network.classes)
         drift = {"model": unflatten(control - own["control"], weights.trainable)}
-        done = supervised_work(
+        done = supervised_update(
             network,
             weights,
-            visit,
+            context,
             adjust_gradients=lambda g: tf.nest.map_structure(tf.add, g, drift),
         )
         update = Update.between(weights, done.weights)
-        way = tf.cast(done.steps, tf.float32) * visit.rate
+        way = tf.cast(done.steps, tf.float32) * context.rate
         change = tf.where(way > 0, -flatten(update.trainable) / way - control, 0.0)
-        sent = deliver(visit, (update, change), Report.of(client, done, size, size))
+        sent = postprocess_update(
+            context, (update, change), ClientMetrics.of(client, done, size, size)
+        )
         kept = {"control": own["control"] + sent.weight(change)}
-        return sent.value[0], sent.weight(visit.examples), sent.value[1], kept, sent.report
+        return sent.value[0], sent.weight(context.examples), sent.value[1], kept, sent.report
 
     mean = PlainMeanFactory().create(*list(train.type_signature.result)[:2])
-    start = rounds.build_start(
+    start = process.build_start(
         spec, lambda: tf.zeros(control_spec["control"].shape), {"model": mean}
     )
 
@@ -59,7 +71,7 @@ def build_scaffold(network: Network, population: int, training: Training) -> Sta
         return ServerState(state.round + 1, update.added_to(state.model), control, state.aggregator)
 
     @tff.federated_computation(
-        start.type_signature.result, *map(rounds.at_clients, (client_spec, control_spec))
+        start.type_signature.result, *map(at_clients, (member_spec, control_spec))
     )
     def next_round(state: Any, cohort: Any, controls: Any) -> StatefulOutput:
         given = tff.federated_broadcast(
@@ -70,7 +82,7 @@ def build_scaffold(network: Network, population: int, training: Training) -> Sta
         )
         update = mean.next(state.aggregator["model"], update, examples).result
         state = tff.federated_map(finalize, (state, update, tff.federated_sum(change)))
-        metrics = tff.federated_map(rounds.round_metrics, tff.federated_sum(report))
+        metrics = tff.federated_map(round_metrics, tff.federated_sum(report))
         return StatefulOutput(state, controls, metrics)
 
     return StatefulProcess(start, next_round, network, network.get_weights())

@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
-from keras_models import merging
-from keras_models.network import Network, Weights
-from keras_models.options import Options, option
-from tff_algos.averaging import AveragingMethod, Worked, supervised_work
-from tff_algos.options import SILO_DEFAULTS
-from tff_algos.rounds import Update, moved
-from tff_algos.visits import Visit
+from keras_models.base.options import Options, option
+from keras_models.core.network import Network
+from keras_models.core.structures import Update, Weights, apply_flat_update, flatten
+from tff_algos.client.context import ClientContext
+from tff_algos.core.types import ClientResult
+from tff_algos.options.local import SILO_DEFAULTS
+from tff_algos.templates.averaging import AveragingMethod, supervised_update
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,28 +25,34 @@ class SoupsOptions(Options):
     holdout_share: float = option(0.1, "Those rows, for greedy.", least=0.01, below=1)
 
 
-def soup(network: Network, start: Weights, visit: Visit, options: SoupsOptions) -> Worked:
+def soup(
+    network: Network, start: Weights, context: ClientContext, options: SoupsOptions
+) -> ClientResult:
     count = options.ingredients
     if options.soup == "greedy":
-        visit, (x, y) = visit.hold_out(options.holdout_share)
+        context, (x, y) = context.hold_out(options.holdout_share)
 
     def fine_tune(number: tf.Tensor) -> Any:
         scale = options.rate_spread ** (
             (2 * tf.cast(number, tf.float32) - count + 1) / max(count - 1, 1)
         )
-        optimizers = {"model": visit.optimizer(scale)}
-        done = supervised_work(network, start, visit.along(number), optimizers=optimizers)
-        return merging.flatten(Update.between(start, done.weights)), done.loss, done.steps
+        optimizers = {"model": context.optimizer(scale)}
+        done = supervised_update(network, start, context.fold_in(number), optimizers=optimizers)
+        return flatten(Update.between(start, done.weights)), done.loss, done.steps
 
     def hits(flat: tf.Tensor) -> tf.Tensor:
-        guesses = tf.argmax(network.infer(moved(start, flat), x) + visit.offset, 1, tf.int32)
+        guesses = tf.argmax(
+            network.infer(apply_flat_update(start, flat), x) + context.offset, 1, tf.int32
+        )
         return tf.math.count_nonzero(tf.equal(guesses, y), dtype=tf.int32)
 
     updates, losses, steps = tf.map_fn(
         fine_tune, tf.range(count), fn_output_signature=(tf.float32, tf.float32, tf.int32)
     )
     mean = greedy_mean(updates, hits) if options.soup == "greedy" else tf.reduce_mean(updates, 0)
-    return Worked(moved(start, mean), tf.reduce_mean(losses), tf.reduce_sum(steps))
+    return ClientResult(
+        apply_flat_update(start, mean), tf.reduce_mean(losses), tf.reduce_sum(steps)
+    )
 
 
 def greedy_mean(vectors: tf.Tensor, score: Any) -> tf.Tensor:
@@ -67,5 +73,7 @@ class Soups(AveragingMethod):
     options_class = SoupsOptions
     defaults = SILO_DEFAULTS
 
-    def work(self, network: Network, weights: Weights, visit: Visit) -> Worked:
-        return soup(network, weights, visit, self.options)
+    def client_update(
+        self, network: Network, weights: Weights, context: ClientContext
+    ) -> ClientResult:
+        return soup(network, weights, context, self.options)

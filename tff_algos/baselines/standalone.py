@@ -3,17 +3,19 @@
 from collections.abc import Collection
 from typing import Any
 
-from keras_models.personal.forms import Alone
-from keras_models.personal.parts import Parts
-from tff_algos.averaging import supervised_work
-from tff_algos.personal.method import PersonalMethod
-from tff_algos.personal.work import Outcome, PersonalWork
-from tff_algos.visits import Visit
+from keras_models.personalized.baselines import Alone
+from keras_models.personalized.parts import Parts
+from tff_algos.client.context import ClientContext
+from tff_algos.templates.averaging import supervised_update
+from tff_algos.templates.personalized.client import Outcome, PersonalWork
+from tff_algos.templates.personalized.method import PersonalMethod
 
 
 class LoneWork(PersonalWork):
-    def train(self, model: Alone, parts: Parts, visit: Visit, held: Collection[str]) -> Outcome:
-        done = supervised_work(model.network, parts["private"], visit)
+    def train(
+        self, model: Alone, parts: Parts, context: ClientContext, held: Collection[str]
+    ) -> Outcome:
+        done = supervised_update(model.network, parts["private"], context)
         return Outcome({"private": done.weights}, done.loss, done.steps)
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_algos.runtime import interpreter, passes, values
+from tff_algos.runtime.backends.threads import Threads
 from tff_algos.runtime.contexts import Runtime
-from tff_algos.runtime.passes import ClientValues, Pass, Totals
-from tff_algos.runtime.placed import Placed
-from tff_algos.runtime.threads import Threads
+from tff_algos.runtime.engine import interpreter, passes, values
+from tff_algos.runtime.engine.passes import ClientValues, Pass, Totals
+from tff_algos.runtime.engine.placed import Placed
 
 
 class LocalRuntime(Runtime):

@@ -15,8 +15,8 @@ import grpc
 import portpicker
 import tensorflow_federated as tff
 
-from tff_algos.runtime import values
 from tff_algos.runtime.contexts import Runtime
+from tff_algos.runtime.engine import values
 
 _MESSAGE_LIMITS = [(f"grpc.max_{way}_message_length", 2_000_000_000) for way in ("send", "receive")]
 _PR_SET_PDEATHSIG = 1

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from keras_models.options import InputError
+from keras_models.base.errors import InputError
 from tfx_artifacts.server.options import ServeOptions
 from tfx_artifacts.server.rest import Rest
 from tfx_artifacts.server.rpc import grpc_server

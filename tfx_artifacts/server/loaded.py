@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 
-from keras_models.eager import repair_eager_mode
-from keras_models.options import InputError, choose
-from tfx_artifacts import exports, warmup
+from keras_models.base.errors import InputError, check_choice
+from keras_models.core.eager import repair_eager_mode
+from tfx_artifacts.export import saved_model, warmup
 from tfx_artifacts.server.errors import RequestError
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -82,7 +82,7 @@ class LoadedModel:
     def __init__(self, path: Path) -> None:
         """Loads the version at `path`, and warms it up."""
         repair_eager_mode()
-        manifest = exports.Export(path).manifest
+        manifest = saved_model.Export(path).manifest
         self.version = int(path.name) if path.name.isdecimal() else 1
         session = tf.compat.v1.Session(graph=tf.Graph(), config=_CONFIG)
         with session.graph.as_default():
@@ -105,7 +105,7 @@ class LoadedModel:
 
 def require_known(what: str, name: str, known: Iterable[str]) -> str:
     try:
-        return name if name in known else choose(what, name[:200], known)
+        return name if name in known else check_choice(what, name[:200], known)
     except InputError as error:
         raise RequestError(str(error)) from None
 

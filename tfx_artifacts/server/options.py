@@ -1,7 +1,8 @@
 import dataclasses
 import re
 
-from keras_models.options import InputError, Options, option
+from keras_models.base.errors import InputError
+from keras_models.base.options import Options, option
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,8 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
-from keras_models.options import InputError
-from tfx_artifacts import exports
+from keras_models.base.errors import InputError
+from tfx_artifacts.export import saved_model
 from tfx_artifacts.server.loaded import LoadedModel
 
 _log = logging.getLogger("fedweave")
@@ -22,13 +22,13 @@ class Versions:
     """`refresh` runs in one thread and replaces whole values, so requests read without a lock."""
 
     def __init__(self, path: Path) -> None:
-        self._folder = path.resolve() if exports.is_export(path) else path.absolute()
-        self._pinned = exports.is_export(path)
+        self._folder = path.resolve() if saved_model.is_export(path) else path.absolute()
+        self._pinned = saved_model.is_export(path)
         self._failures: dict[Path, _Failure] = {}
         self._stamp: Stamp = []
         self._dropped = False
         self.retired: tuple[int, ...] = ()
-        exports.Export(path)  # refuses a folder without exports
+        saved_model.Export(path)  # refuses a folder without exports
         loaded = self._load_best(None)
         if not loaded:
             version, failure = next(iter(self._failures.items()))
@@ -56,7 +56,9 @@ class Versions:
 
     def _load_best(self, serving: int | None) -> LoadedModel | None:
         earlier, failures, loaded = self._failures, {}, None
-        for path in [self._folder] if self._pinned else reversed(exports.numbered(self._folder)):
+        for path in (
+            [self._folder] if self._pinned else reversed(saved_model.numbered(self._folder))
+        ):
             stamp = _stamp(path)
             if stamp and stamp == self._stamp:
                 break
@@ -80,7 +82,7 @@ class Versions:
 
 
 def _stamp(version: Path) -> Stamp:
-    found = [(file, file.stat()) for file in exports.content_files(version)]
+    found = [(file, file.stat()) for file in saved_model.content_files(version)]
     return [(file, status.st_size, status.st_mtime_ns) for file, status in found]
 
 

@@ -2,7 +2,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from keras_models.options import Options
+from keras_models.base.options import Options
 
 RUN = {"help": "A folder that train wrote."}
 JSON = {"action": "store_true", "help": "Print everything, as JSON."}

@@ -1,7 +1,7 @@
 """The commands that take a run to production."""
 
 from pipelines.cli.commands.command import JSON, RUN, Command, out
-from tfx_artifacts.blessing import Thresholds
+from tfx_artifacts.release.blessing import Thresholds
 from tfx_artifacts.server.options import ServeOptions
 
 _MODEL = {"help": "A folder that export wrote, or one version in it."}
@@ -40,7 +40,7 @@ COMMANDS = {
             "--json": JSON,
         },
         (Thresholds,),
-        show="release_text:show_verdict",
+        show="text.release:show_verdict",
     ),
     "push": Command(
         "Copy a blessed export to the folder that is served.",
@@ -54,7 +54,7 @@ COMMANDS = {
     "rollback": Command(
         "Withdraw the version that was pushed last.",
         {"serving": {"help": "A folder that push wrote."}},
-        show="release_text:show_rollback",
+        show="text.release:show_rollback",
     ),
     "serve": Command(
         "Answer TF Serving's REST and gRPC requests, always with the highest version that loads.",
@@ -64,7 +64,7 @@ COMMANDS = {
     "lineage": Command(
         "Trace a version back to its run, options, dataset and input files.",
         {"model": _EITHER, "--metadata": _METADATA, "--json": JSON},
-        show="release_text:show_lineage",
+        show="text.release:show_lineage",
     ),
     "run": Command(
         "Partition, train, evaluate, export, bless and push, skipping what is up to date.",
@@ -73,6 +73,6 @@ COMMANDS = {
             "--out": {"help": "The folder to work in, instead of the file's own."},
             "--json": JSON,
         },
-        show="release_text:show_pipeline",
+        show="text.release:show_pipeline",
     ),
 }

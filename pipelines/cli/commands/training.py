@@ -1,9 +1,9 @@
 """The commands that train and judge models."""
 
 from pipelines.cli.commands.command import JSON, RUN, Command, out
-from pipelines.training.options import EvaluateOptions, TrainOptions
-from pipelines.workflow.options import CompareOptions, JoinOptions, MergeOptions
-from tff_algos.options import LocalOptions
+from pipelines.options.commands import CompareOptions, JoinOptions, MergeOptions
+from pipelines.options.training import EvaluateOptions, TrainOptions
+from tff_algos.options.local import LocalOptions
 
 _DATA = {"help": "A folder that partition wrote."}
 _SETTINGS = {
@@ -31,7 +31,7 @@ COMMANDS = {
             **_SETTINGS,
         },
         (TrainOptions, LocalOptions),
-        show="run_text:show_summary",
+        show="text.run:show_summary",
         writes=True,
     ),
     "models": Command(
@@ -40,26 +40,26 @@ COMMANDS = {
             "data": {"nargs": "?", "help": "A dataset: only those that fit it, sized for it."},
             "--json": JSON,
         },
-        show="models_text:show_models",
+        show="text.models:show_models",
     ),
     "evaluate": Command(
         "Score a run's last checkpoint under each protocol.",
         {"run": RUN},
         (EvaluateOptions,),
-        show="run_text:show_summary",
+        show="text.run:show_summary",
     ),
     "sweep": Command(
         "Try one method's settings on validation data, and set each against its traffic.",
         _TRIALS,
         (TrainOptions, LocalOptions),
-        show="comparison_text:show_sweep",
+        show="text.comparison:show_sweep",
         writes=True,
     ),
     "compare": Command(
         "Rank methods over several seeds, with 95% intervals.",
         _TRIALS,
         (CompareOptions, TrainOptions, LocalOptions),
-        show="comparison_text:show_comparison",
+        show="text.comparison:show_comparison",
         writes=True,
     ),
     "report": Command(

@@ -6,7 +6,7 @@ import urllib.parse
 from os import PathLike
 from pathlib import Path
 
-from keras_models.options import InputError
+from keras_models.base.errors import InputError
 from pipelines.data import storage
 from pipelines.data.readers import pictures, tfds
 from pipelines.data.readers.cells import text_of

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from keras_models.options import InputError
+from keras_models.base.errors import InputError
 from pipelines.data import limits
 
 
@@ -31,9 +31,9 @@ def open_zip(path: Path) -> Iterator[tuple[IO[bytes], zipfile.ZipFile]]:
 
 
 def require_modest_expansion(path: Path, packed: int, unpacked: int) -> None:
-    if unpacked > max(limits.FREE_EXPANSION_BYTES, limits.MOST_EXPANSION * packed):
+    if unpacked > max(limits.FREE_EXPANSION_BYTES, limits.MAX_EXPANSION * packed):
         raise InputError(
-            f"{path} expands to over {limits.MOST_EXPANSION} times its size, which is the limit. "
+            f"{path} expands to over {limits.MAX_EXPANSION} times its size, which is the limit. "
             "If it is real data, save it without compression."
         )
 

@@ -12,8 +12,8 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from keras_models.options import InputError
-from pipelines.data.limits import MOST_CELL_CHARACTERS, MOST_COLUMNS, MOST_LINE_CHARACTERS
+from keras_models.base.errors import InputError
+from pipelines.data.limits import MAX_CELL_CHARACTERS, MAX_COLUMNS, MAX_LINE_CHARACTERS
 from pipelines.data.readers.compression import open_plain
 from pipelines.data.readers.grid import SAMPLE_ROWS, GridSource, Record, usual_width
 from pipelines.data.readers.source import Request
@@ -49,7 +49,7 @@ class DelimitedSource(GridSource):
 
     def _sample(self, separator: str) -> list[Record]:
         sample: list[Record] = []
-        too_wide = 2 * MOST_COLUMNS  # even with a spreadsheet's empty columns
+        too_wide = 2 * MAX_COLUMNS  # even with a spreadsheet's empty columns
         # The wrong separator, or a fault that reading the rows will report.
         with contextlib.suppress(InputError):
             for record in itertools.islice(self._records(separator), SAMPLE_ROWS):
@@ -83,10 +83,10 @@ class DelimitedSource(GridSource):
                     self.empty_rows += 1
 
     def _lines(self, file: IO[str]) -> Iterator[str]:
-        while line := file.readline(MOST_LINE_CHARACTERS):
-            if len(line) == MOST_LINE_CHARACTERS:
+        while line := file.readline(MAX_LINE_CHARACTERS):
+            if len(line) == MAX_LINE_CHARACTERS:
                 raise csv.Error(
-                    f"a line is longer than the limit of {MOST_LINE_CHARACTERS:,} characters"
+                    f"a line is longer than the limit of {MAX_LINE_CHARACTERS:,} characters"
                 )
             self._characters += len(line)
             yield line
@@ -94,7 +94,7 @@ class DelimitedSource(GridSource):
     def _unreadable(self, line: int, error: Exception) -> InputError:
         if "field limit" in str(error):
             return InputError(
-                f"{self.where(line)} has a cell of over {MOST_CELL_CHARACTERS:,} "
+                f"{self.where(line)} has a cell of over {MAX_CELL_CHARACTERS:,} "
                 "characters, which is the limit. Look for an unclosed quote there, or shorten it."
             )
         return InputError(

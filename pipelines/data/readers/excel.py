@@ -9,7 +9,7 @@ from typing import Any
 
 import openpyxl
 
-from keras_models.options import InputError, choose
+from keras_models.base.errors import InputError, check_choice
 from pipelines.data.readers.compression import open_zip
 from pipelines.data.readers.grid import SAMPLE_ROWS, GridSource, Record, padded
 from pipelines.data.readers.source import Request, canonical
@@ -26,7 +26,7 @@ class ExcelSource(GridSource):
             sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
             if request.sheet:
                 names = [sheet.title for sheet in book.worksheets]
-                sheets = [book[choose(f"sheet of {path}:", request.sheet, names)]]
+                sheets = [book[check_choice(f"sheet of {path}:", request.sheet, names)]]
             samples = {s.title: list(itertools.islice(self._rows(s), SAMPLE_ROWS)) for s in sheets}
             self._sheet = max(samples, key=lambda name: _promise(samples[name], request))
         if sum(map(bool, samples.values())) > 1:

@@ -5,7 +5,7 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from keras_models.options import InputError
+from keras_models.base.errors import InputError
 from pipelines.data.readers.cells import text_of
 from pipelines.data.readers.source import Request, canonical
 from pipelines.data.readers.table import Batch, TableSource

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from keras_models.options import InputError, choose
+from keras_models.base.errors import InputError, check_choice
+from pipelines.data.job.rejects import Reject
 from pipelines.data.readers import pictures
 from pipelines.data.readers.cells import text_of
 from pipelines.data.readers.source import (
@@ -25,7 +26,6 @@ from pipelines.data.readers.source import (
     Source,
     fault_column,
 )
-from pipelines.data.rejects import Reject
 
 _HELD_BACK = ("test", "val", "valid", "validation")  # the first that exists is the test split
 _FILES_A_SOURCE = 1024
@@ -128,6 +128,6 @@ def _require_no_columns(root: Path, request: Request) -> None:
     if request.drop or request.time:
         raise InputError(f"{root} holds images, not columns. Leave out --drop and --time_column.")
     if request.client and not request.client_optional:
-        choose(f"client column of the images in {root}:", request.client, ["client"])
+        check_choice(f"client column of the images in {root}:", request.client, ["client"])
     if request.key:
-        choose(f"key of the images in {root}:", request.key.lower(), [FILE, "row"])
+        check_choice(f"key of the images in {root}:", request.key.lower(), [FILE, "row"])

@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from keras_models.options import InputError
-from pipelines.data.limits import MOST_LINE_CHARACTERS
+from keras_models.base.errors import InputError
+from pipelines.data.limits import MAX_LINE_CHARACTERS
 from pipelines.data.readers.cells import flattened, text_of
 from pipelines.data.readers.compression import open_plain
 from pipelines.data.readers.delimited import encoding_of
@@ -26,11 +26,11 @@ class JsonLinesSource(RecordSource):
     def _records(self) -> Iterator[Record]:
         with open_plain(self.path) as file:
             text = io.TextIOWrapper(file, self._encoding, "backslashreplace")
-            for number, line in enumerate(iter(lambda: text.readline(MOST_LINE_CHARACTERS), ""), 1):
-                if len(line) == MOST_LINE_CHARACTERS:
+            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), 1):
+                if len(line) == MAX_LINE_CHARACTERS:
                     raise InputError(
                         f"{self.where(number)} is longer than the limit of "
-                        f"{MOST_LINE_CHARACTERS:,} characters. Write one object a line."
+                        f"{MAX_LINE_CHARACTERS:,} characters. Write one object a line."
                     )
                 if line.strip():
                     yield self._record(number, line)

@@ -11,8 +11,8 @@ from typing import IO, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from keras_models.options import InputError, choose
-from pipelines.data.limits import MOST_CELL_CHARACTERS, MOST_COLUMNS, MOST_IMAGE_VALUES
+from keras_models.base.errors import InputError, check_choice
+from pipelines.data.limits import MAX_CELL_CHARACTERS, MAX_COLUMNS, MAX_IMAGE_VALUES
 from pipelines.data.readers.compression import open_zip
 from pipelines.data.readers.source import (
     BLOCK_BYTES,
@@ -30,9 +30,9 @@ from pipelines.data.readers.source import (
     image_column,
 )
 
-_USUAL_INPUTS = ("x", "images", "image", "imgs", "features", "inputs", "data", "arr_0")
-_USUAL_LABELS = ("y", "labels", "label", "targets", "target", "arr_1")
-_USUAL_CLASSES = ("class_names", "classes", "target_names", "label_names")
+_DEFAULT_INPUTS = ("x", "images", "image", "imgs", "features", "inputs", "data", "arr_0")
+_DEFAULT_LABELS = ("y", "labels", "label", "targets", "target", "arr_1")
+_DEFAULT_CLASSES = ("class_names", "classes", "target_names", "label_names")
 
 
 class _Header(NamedTuple):
@@ -46,7 +46,7 @@ def open_npz(path: Path, request: Request) -> list[Source]:
     with _archive(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
     order = ("test", "", "train") if request.test_split else ("train", "")
-    split = next((split for split in order if _key(keys, _USUAL_INPUTS, split)), None)
+    split = next((split for split in order if _key(keys, _DEFAULT_INPUTS, split)), None)
     if split is None:
         raise InputError(
             f"{path} has no array x_{order[0]} or x. It holds: {', '.join(keys) or 'nothing'}. "
@@ -54,13 +54,13 @@ def open_npz(path: Path, request: Request) -> list[Source]:
         )
     main = NpzSource(path, request, keys, split)
     sources: list[Source] = [main]
-    if request.labelled and (test := _key(keys, _USUAL_INPUTS, "test")):
+    if request.labelled and (test := _key(keys, _DEFAULT_INPUTS, "test")):
         if _key(keys, [str(main.label)], "test"):
             sources.append(NpzSource(path, request.for_test_split(), keys, "test"))
             sources[1].is_test = True
         else:
             main.notes = [f"{test} is left out, as there is no {main.label}_test."]
-    if request.labelled and (unused := _key(keys, _USUAL_INPUTS, "val")):
+    if request.labelled and (unused := _key(keys, _DEFAULT_INPUTS, "val")):
         main.notes = [*main.notes, f"{unused} is left out: clients give the validation rows."]
     return sources
 
@@ -79,7 +79,7 @@ def _without_split(key: str) -> str:
 class NpzSource(Source):
     def __init__(self, path: Path, request: Request, keys: list[str], split: str) -> None:
         self.path = path
-        self._x = str(_key(keys, _USUAL_INPUTS, split))
+        self._x = str(_key(keys, _DEFAULT_INPUTS, split))
         with self._open(self._x) as (_, header):
             self._rows = header.shape[0]
             self._describe(header, request)
@@ -89,7 +89,7 @@ class NpzSource(Source):
             return _key(keys, names, split) or (_key(keys, names) if split == "train" else None)
 
         def require(names: Sequence[str]) -> str:
-            return find(names) or choose(
+            return find(names) or check_choice(
                 f"array of {path}:", f"{names[0]}_{split}".strip("_"), keys
             )
 
@@ -100,9 +100,9 @@ class NpzSource(Source):
         self._keys = {role: require([name]) for role, name in asked.items() if name}
         self.has_clients = bool(self._file) or CLIENT in self._keys
         if request.labelled:
-            self._keys[LABEL] = require([request.label] if request.label else _USUAL_LABELS)
+            self._keys[LABEL] = require([request.label] if request.label else _DEFAULT_LABELS)
             self.label = _without_split(self._keys[LABEL])
-            if names := _key(keys, _USUAL_CLASSES):
+            if names := _key(keys, _DEFAULT_CLASSES):
                 self.class_names = list(_as_text(self._whole(names)))
 
     def where(self, line: int) -> str:
@@ -127,24 +127,24 @@ class NpzSource(Source):
     def _describe(self, header: _Header, request: Request) -> None:
         shape, what = header.shape[1:], f"{self._x} in {self.path}"
         if len(shape) in (2, 3) and header.dtype.kind in "iu":
-            if not 0 < math.prod(shape) <= MOST_IMAGE_VALUES:
+            if not 0 < math.prod(shape) <= MAX_IMAGE_VALUES:
                 raise InputError(
                     f"{what} has images of {shape}. The limit is 2^24 values an image."
                 )
             self._channels_first = len(shape) == 3 and shape[0] in (1, 3) and shape[2] > 4
             self.image_shape = (*shape[1:], shape[0]) if self._channels_first else (*shape, 1)[:3]
             self.inputs = {"x": IMAGE}
-        elif len(shape) == 1 and header.dtype.kind in "biuf" and 0 < shape[0] <= MOST_COLUMNS:
+        elif len(shape) == 1 and header.dtype.kind in "biuf" and 0 < shape[0] <= MAX_COLUMNS:
             self._columns = {f"x{at}": at for at in range(shape[0])}
             for name in request.drop:
-                del self._columns[choose(f"column of {what}:", name, self._columns)]
+                del self._columns[check_choice(f"column of {what}:", name, self._columns)]
             self.inputs = request.inputs or {name: name for name in self._columns}
             for name in self.inputs:
-                choose(f"column of {what}:", name, self._columns)
+                check_choice(f"column of {what}:", name, self._columns)
         else:
             raise InputError(
                 f"{what} is {header.dtype} of shape {header.shape}. Save images as uint8 from 0 to "
-                f"255, N×H×W or N×H×W×C, and a table as numbers, N×D with D up to {MOST_COLUMNS:,}."
+                f"255, N×H×W or N×H×W×C, and a table as numbers, N×D with D up to {MAX_COLUMNS:,}."
             )
 
     def _inputs(self, x: np.ndarray) -> dict[str, pa.Array]:
@@ -206,9 +206,9 @@ class NpzSource(Source):
                     f"{key} in {self.path} is not an array of numbers or text. Python objects are "
                     "never unpickled: save it with .astype(str) or .astype(float)."
                 )
-            if header.dtype.itemsize > 4 * MOST_CELL_CHARACTERS:
+            if header.dtype.itemsize > 4 * MAX_CELL_CHARACTERS:
                 raise InputError(
-                    f"{key} in {self.path} has cells of over {MOST_CELL_CHARACTERS:,} characters, "
+                    f"{key} in {self.path} has cells of over {MAX_CELL_CHARACTERS:,} characters, "
                     "which is the limit."
                 )
             yield file, header

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from keras_models.options import InputError
+from keras_models.base.errors import InputError
 from pipelines.data.readers import pictures
 from pipelines.data.readers.compression import open_plain, require_modest_expansion
 from pipelines.data.readers.source import IMAGE, Request

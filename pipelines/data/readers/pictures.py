@@ -103,14 +103,14 @@ def _fitted(image: Image.Image, shape: Sequence[int]) -> Image.Image:
 
 @contextlib.contextmanager
 def _opened(content: Any) -> Iterator[Image.Image]:
-    too_large = f"the image has over {limits.MOST_PIXELS:,} pixels, which is the limit. Shrink it."
+    too_large = f"the image has over {limits.MAX_PIXELS:,} pixels, which is the limit. Shrink it."
     try:
         with (
             content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file,
             warnings.catch_warnings(action="ignore"),
             Image.open(file, formats=_FORMATS) as image,
         ):
-            if math.prod(image.size) > limits.MOST_PIXELS:
+            if math.prod(image.size) > limits.MAX_PIXELS:
                 raise _UnreadableError(too_large)
             yield image
     except Image.DecompressionBombError:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from keras_models.options import InputError
+from keras_models.base.errors import InputError
 from pipelines.data.readers import pictures
 from pipelines.data.readers.source import Request
 from pipelines.data.readers.table import Batch, TableSource, require_few_columns

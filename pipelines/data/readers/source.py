@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from keras_models.options import InputError
-from pipelines.data.rejects import Reject
+from keras_models.base.errors import InputError
+from pipelines.data.job.rejects import Reject
 
 # Beside these, a block has a column for each input. No input's name starts with an underscore.
 LABEL, CLIENT, TIME, KEY = "_label", "_client", "_time", "_key"  # text, where asked for

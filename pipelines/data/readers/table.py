@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keras_models.options import InputError, choose
+from keras_models.base.errors import InputError, check_choice
 from pipelines.data import limits
 from pipelines.data.readers import pictures
 from pipelines.data.readers.cells import as_text, column_of
@@ -29,10 +29,10 @@ from pipelines.data.readers.source import (
     input_names,
 )
 
-_USUAL_LABELS = ("label", "target", "class", "y", "labels", "image/class/label")
+_DEFAULT_LABELS = ("label", "target", "class", "y", "labels", "image/class/label")
 _ROLES = {LABEL: "label", CLIENT: "client", TIME: "time", KEY: "key"}
 _BLOCK_CELLS = 250_000
-_MOST_BLOCK_BYTES = 2**25
+_MAX_BLOCK_BYTES = 2**25
 Row = TypeVar("Row")
 
 
@@ -68,10 +68,10 @@ class TableSource(Source):
             return cells
         cells = cells.fill_null("")
         lengths = pc.utf8_length(cells).to_numpy()
-        if lengths.max() > limits.MOST_CELL_CHARACTERS:
+        if lengths.max() > limits.MAX_CELL_CHARACTERS:
             raise InputError(
                 f"{self.where(lines[lengths.argmax()])} has a cell of {lengths.max():,} characters "
-                f"in {self._read[name]!r}. The limit is {limits.MOST_CELL_CHARACTERS:,}."
+                f"in {self._read[name]!r}. The limit is {limits.MAX_CELL_CHARACTERS:,}."
             )
         for at in np.flatnonzero(lengths == 0).tolist() if name in _ROLES else ():
             faults.setdefault(
@@ -93,7 +93,7 @@ class TableSource(Source):
         for row in rows:
             block.append(row)
             held += size(row)
-            if len(block) >= most or held > _MOST_BLOCK_BYTES:
+            if len(block) >= most or held > _MAX_BLOCK_BYTES:
                 yield block
                 block, held = [], 0
         if block:
@@ -118,7 +118,9 @@ class TableSource(Source):
             )
 
         def find(name: str) -> str:
-            return index.get(canonical(name)) or choose(f"column of {self.path}:", name, columns)
+            return index.get(canonical(name)) or check_choice(
+                f"column of {self.path}:", name, columns
+            )
 
         implied = {canonical(name): cell for name, cell in request.implied.items()}
         asked = self._roles(request, {*index, *implied})
@@ -145,7 +147,7 @@ class TableSource(Source):
         if request.client_optional and canonical(request.client or "") not in known:
             del asked[CLIENT]
         if request.labelled:
-            asked[LABEL] = request.label or next((n for n in _USUAL_LABELS if n in known), None)
+            asked[LABEL] = request.label or next((n for n in _DEFAULT_LABELS if n in known), None)
             if asked[LABEL] is None:
                 raise InputError(
                     f"Say which column of {self.path} to predict, with --label. "
@@ -175,7 +177,7 @@ class TableSource(Source):
 
 
 def require_few_columns(source: Source, count: int) -> None:
-    if count > limits.MOST_COLUMNS:
+    if count > limits.MAX_COLUMNS:
         raise InputError(
-            f"{source.path} has {count:,} columns. The limit is {limits.MOST_COLUMNS:,}."
+            f"{source.path} has {count:,} columns. The limit is {limits.MAX_COLUMNS:,}."
         )

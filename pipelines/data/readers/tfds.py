@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_models.options import InputError, choose
+from keras_models.base.errors import InputError, check_choice
 from pipelines.data import storage
 from pipelines.data.readers.source import FAULT, Request, Source
 from pipelines.data.readers.tfrecord import TfRecordSource
@@ -30,7 +30,7 @@ def prepare(name: str) -> Path:
             builder = tfds.core.read_only_builder.builder_from_files(name)
         except tfds.core.DatasetNotFoundError:
             plain = name.partition("/")[0].partition(":")[0]
-            choose("TFDS dataset", plain, tfds.list_builders(with_community_datasets=False))
+            check_choice("TFDS dataset", plain, tfds.list_builders(with_community_datasets=False))
             builder = tfds.builder(name)
             builder.download_and_prepare(
                 download_config=tfds.download.DownloadConfig(try_download_gcs=False)

@@ -9,7 +9,7 @@ from typing import Any
 import google_crc32c
 from google.protobuf.message import DecodeError
 
-from keras_models.options import InputError
+from keras_models.base.errors import InputError
 from pipelines.data import limits
 from pipelines.data.readers.cells import flattened
 from pipelines.data.readers.compression import open_plain
@@ -70,10 +70,10 @@ class TfRecordSource(RecordSource):
                 if not (header := file.read(_HEADER.size)):
                     return
                 length = _HEADER.unpack(header)[0] if starts_tfrecord(header) else None
-                if length and length > limits.MOST_RECORD_BYTES:
+                if length and length > limits.MAX_RECORD_BYTES:
                     raise InputError(
                         f"{self.where(number)} has {length:,} bytes. "
-                        f"The limit is {limits.MOST_RECORD_BYTES:,}."
+                        f"The limit is {limits.MAX_RECORD_BYTES:,}."
                     )
                 content, checksum = file.read(length or 0), file.read(4)
                 if length is None or len(checksum) < 4:

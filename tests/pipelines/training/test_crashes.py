@@ -10,10 +10,10 @@ from rich.progress import ProgressSample
 
 import pipelines
 from pipelines.cli.main import main
+from pipelines.runs.client_states import ClientStates
+from pipelines.runs.run import Run
 from pipelines.training import health
-from pipelines.training.client_states import ClientStates
 from pipelines.training.driver import Driver
-from pipelines.training.run import Run
 from support import files, processes
 
 TINY = {"model": "mlp-4", "pretrain_steps": 0, "clients_per_round": 2}

@@ -5,11 +5,11 @@ import pytest
 import tensorflow as tf
 
 import pipelines
-from keras_models.architectures import ModelSpec
+from keras_models.architectures.spec import ModelSpec
 from pipelines.cli.main import main
+from pipelines.options.training import TrainOptions
 from pipelines.reports import doctor
 from pipelines.training import devices
-from pipelines.training.options import TrainOptions
 from support import models
 from tff_algos import LocalOptions, build_fedavg, runtime
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from keras_models.options import InputError
+from keras_models.base.errors import InputError
 from pipelines.cli.main import main
-from pipelines.training.registry import load_method
+from pipelines.options.registry import load_method
 from support import files, methods, models, processes
 
 EXAMPLE = processes.ROOT / "examples" / "own_method"

@@ -6,8 +6,8 @@ import pytest
 
 import pipelines
 from pipelines.cli.main import main
-from pipelines.training.run import Run
-from pipelines.training.trained import trained_model
+from pipelines.runs.run import Run
+from pipelines.runs.trained_model import trained_model
 from support import files, models
 
 

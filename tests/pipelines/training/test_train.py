@@ -7,11 +7,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipelines
-from keras_models.architectures import ModelSpec
-from keras_models.network import Network
+from keras_models.architectures.spec import ModelSpec
+from keras_models.core.network import Network
 from pipelines.data.dataset import Dataset, part_path
+from pipelines.runs.run import Run
 from pipelines.training.driver import Driver
-from pipelines.training.run import Run
 from support import files, models
 
 QUICK = {"pretrain_steps": 50, "checkpoint_every": 2, "validate_every": 2, "clients_per_round": 4}

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from keras_models.options import InputError
+from keras_models.base.errors import InputError
 from support import models
 from tff_algos.methods.ddome import anchors
 
@@ -14,7 +14,7 @@ def test_clients_cluster_by_kind_though_their_labels_differ_more(random):
     )
     counts = np.array([20 * random.permutation([1, 1, 0, 0, 0, 0]) for _ in kinds])
     embeddings = 10 * counts / 40 @ of_label + of_kind[kinds]
-    groups = anchors.by_clustering([*map(anchors.SelfReport, embeddings, counts)], 3, 4, seed=0)
+    groups = anchors.by_clustering([*map(anchors.ClientSummary, embeddings, counts)], 3, 4, seed=0)
     assert sorted(kinds[group].tolist() for group in groups) == [[0] * 4, [1] * 4, [2] * 4]
     assert all(counts[group].sum(axis=0).all() for group in groups)
 

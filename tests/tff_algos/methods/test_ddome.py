@@ -8,12 +8,12 @@ import tensorflow_federated as tff
 import tree
 from scipy.special import softmax
 
-from keras_models import routing
-from keras_models.options import InputError
+from keras_models.base.errors import InputError
+from keras_models.experts import routing
 from support import models
 from tff_algos import DdomeOptions, LocalOptions, build_ddome, build_fedavg, runtime
-from tff_algos.rounds import Report
-from tff_algos.runtime import intrinsics, placed
+from tff_algos.core.types import ClientMetrics
+from tff_algos.runtime.engine import intrinsics, placed
 
 M, K, RATE, GATE_RATE = 7, 2, 0.3, 0.2
 SERVER_X = models.rows(50, 99)[0]
@@ -135,12 +135,12 @@ def test_an_expert_that_nobody_held_keeps_every_bit_under_server_momentum(optimi
 def test_no_value_with_all_experts_travels(process):
     found = {}
 
-    def visit(block):
+    def context(block):
         if isinstance(block, tff.framework.Intrinsic):
             found.setdefault(block.uri, []).append(block.type_signature)
         return block, False
 
-    tff.framework.transform_postorder(process.next.to_building_block(), visit)
+    tff.framework.transform_postorder(process.next.to_building_block(), context)
 
     def size(spec):
         return sum(np.prod(leaf.shape, dtype=int) for leaf in tff.structure.flatten(spec))
@@ -153,7 +153,7 @@ def test_no_value_with_all_experts_travels(process):
     assert sorted(size(one.parameter.member) for one in found["federated_sum"]) == [
         1,
         M,
-        len(Report._fields),
+        len(ClientMetrics._fields),
     ]
     (mean,) = found["federated_weighted_mean"]
     assert [size(one.member) for one in mean.parameter] == [GATE_SIZE, 1]
@@ -238,7 +238,7 @@ def test_impossible_settings_are_refused(process):
         cohort_of(process, [3], [M])
 
 
-def moved(after, before):
+def apply_flat_update(after, before):
     return any(
         (a != b).any() for a, b in zip(tree.flatten(after), tree.flatten(before), strict=True)
     )
@@ -278,8 +278,10 @@ def test_disjoint_training_takes_turns_and_the_gates_rate_decays(process):
     early, late = (
         turns.next(state._replace(round=np.int32(n)), cohort).state.model for n in (1, 2)
     )
-    assert moved(early.experts, state.model.experts) and not moved(early.gate, state.model.gate)
-    assert not moved(late.experts, state.model.experts)
+    assert apply_flat_update(early.experts, state.model.experts) and not apply_flat_update(
+        early.gate, state.model.gate
+    )
+    assert not apply_flat_update(late.experts, state.model.experts)
     joint = process.next(state, cohort).state.model.gate
     models.assert_close(late.gate, models.combine((0.75, state.model.gate), (0.25, joint)))
 

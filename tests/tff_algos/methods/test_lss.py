@@ -5,7 +5,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 import tree
 
-from keras_models.network import derive_seed
+from keras_models.core.random import derive_seed
 from support import models
 from tff_algos import LocalOptions, LssOptions, build_fedavg, build_lss, build_lss_client_work
 from tff_algos.methods.lss.client import convex_weights, weighted_distances

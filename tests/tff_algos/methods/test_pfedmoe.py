@@ -5,7 +5,7 @@ import tensorflow_federated as tff
 import tree
 from scipy.special import expit, softmax
 
-from keras_models.options import InputError
+from keras_models.base.errors import InputError
 from support import methods, models
 from support.methods import DATA, RATE
 from tff_algos import LocalOptions, PfedmoeOptions, build_pfedmoe
@@ -97,7 +97,7 @@ def test_architectures_mix_in_one_round_and_a_batch_of_one_or_none_does_no_harm(
 def test_no_private_weight_is_in_any_value_that_reaches_the_server(process):
     uploads = []
 
-    def visit(block):
+    def context(block):
         if isinstance(block, tff.framework.Intrinsic):
             parameter, result = (
                 str(t) for t in (block.type_signature.parameter, block.type_signature.result)
@@ -108,7 +108,7 @@ def test_no_private_weight_is_in_any_value_that_reaches_the_server(process):
                 )
         return block, False
 
-    tff.framework.transform_postorder(process.next.to_building_block(), visit)
+    tff.framework.transform_postorder(process.next.to_building_block(), context)
     shapes = [leaf.shape for one in uploads for leaf in tff.structure.flatten(one) if leaf.shape]
     assert shapes == [(models.WIDTH, models.HIDDEN), (models.HIDDEN,)]
 

@@ -6,15 +6,15 @@ import tensorflow_federated as tff
 import tree
 from scipy.special import rel_entr, softmax
 
-from keras_models.options import InputError
+from keras_models.base.errors import InputError
 from support import models
 from tff_algos import LocalOptions, TakflOptions, build_fedavg, build_takfl
 from tff_algos.baselines.feddf import EnsembleDistillation
-from tff_algos.prototypes import teachers
-from tff_algos.prototypes.options import TeacherOptions
-from tff_algos.prototypes.process import Settings
-from tff_algos.runtime import graphs
-from tff_algos.visits import Training
+from tff_algos.client.context import RoundConfig
+from tff_algos.runtime.engine import graphs
+from tff_algos.templates.distillation import teachers
+from tff_algos.templates.distillation.options import TeacherOptions
+from tff_algos.templates.distillation.process import PrototypeConfig
 
 MODELS = {"small": lambda: models.tiny(1, hidden=3), "large": models.tiny}
 DATA = {
@@ -40,7 +40,7 @@ def takfl(model_fns=MODELS, **options):
 def feddf(model_fns=MODELS, **options):
     options = TeacherOptions(distill_learning_rate=RATE, distill_epochs=2, **options)
     return EnsembleDistillation(
-        Settings(model_fns, PUBLIC, Training(LOCAL, 0), None),
+        PrototypeConfig(model_fns, PUBLIC, RoundConfig(LOCAL, 0), None),
         options,
         teachers.distillation_loss(options),
     )

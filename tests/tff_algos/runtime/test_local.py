@@ -9,7 +9,7 @@ import tensorflow_federated as tff
 
 from support.conformance import FLOATS, VALUES, add
 from tff_algos import runtime
-from tff_algos.runtime import graphs
+from tff_algos.runtime.engine import graphs
 
 VECTORS = tff.FederatedType(tff.TensorType(np.float32, [3]), tff.CLIENTS)
 total = tff.federated_computation(tff.federated_sum, VECTORS)

@@ -7,41 +7,41 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.options import InputError, choose
-from tff_algos import rounds
-from tff_algos.methods.ddome.kinds import find_kinds
+from keras_models.base.errors import InputError, check_choice
+from tff_algos.core.types import at_clients
+from tff_algos.methods.ddome.clustering import find_clusters
 
 
-class SelfReport(NamedTuple):
+class ClientSummary(NamedTuple):
     embedding: Any  # the mean of its rows'
     label_counts: Any
 
 
 def collect_reports(
     clients: Sequence[Callable[[], Any]], width: int, classes: int
-) -> list[SelfReport]:
+) -> list[ClientSummary]:
     """Each client loads as `(embeddings, labels)`. The server sees every report on its own."""
     spec = (tf.TensorSpec([None, width]), tf.TensorSpec([None], tf.int32))
 
     @tff.tensorflow.computation(*spec)
-    def report(embeddings: tf.Tensor, labels: tf.Tensor) -> SelfReport:
+    def report(embeddings: tf.Tensor, labels: tf.Tensor) -> ClientSummary:
         counts = tf.reduce_sum(tf.one_hot(labels, classes), axis=0)
-        return SelfReport(tf.reduce_mean(embeddings, axis=0), counts)
+        return ClientSummary(tf.reduce_mean(embeddings, axis=0), counts)
 
     gather = tff.federated_computation(
-        lambda rows: tff.federated_map(report, rows), rounds.at_clients(spec)
+        lambda rows: tff.federated_map(report, rows), at_clients(spec)
     )
     return gather(list(clients))
 
 
 def by_clustering(
-    reports: Sequence[SelfReport], experts: int, most: int, seed: int
+    reports: Sequence[ClientSummary], experts: int, most: int, seed: int
 ) -> list[list[int]]:
     """For each expert, the positions of its anchors among `reports`."""
     counts = np.array([one.label_counts for one in reports], np.float64)
     mixes = counts / counts.sum(axis=1, keepdims=True)
     embeddings = np.array([one.embedding for one in reports], np.float64)
-    kinds, errors = find_kinds(embeddings, mixes, experts, seed)
+    kinds, errors = find_clusters(embeddings, mixes, experts, seed)
     groups = []
     for kind in range(experts):
         members = np.flatnonzero(kinds == kind)
@@ -70,7 +70,10 @@ def by_name(names: Sequence[str], ids: Mapping[int, str]) -> list[list[int]]:
     numbers = {name: number for number, name in ids.items()}
     groups = [[name] if name in numbers else name.split("+") for name in names]
     found = [
-        [numbers[choose("training client in --anchors:", one.strip(), numbers)] for one in group]
+        [
+            numbers[check_choice("training client in --anchors:", one.strip(), numbers)]
+            for one in group
+        ]
         for group in groups
     ]
     if len({number for group in found for number in group}) < sum(map(len, found)):

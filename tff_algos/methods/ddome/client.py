@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models import routing
-from keras_models.inference import RoutedExperts
-from keras_models.network import Tensors, Weights, derive_seed
+from keras_models.core.random import derive_seed
+from keras_models.core.structures import Tensors, Update, Weights, stack, view
+from keras_models.predictors.routed import RoutedExperts
 from tff_algos.aggregators.top_k import PADDING, ExpertUpdates
-from tff_algos.local_training import Optimizer, cross_entropy
+from tff_algos.client.context import ClientContext
+from tff_algos.client.loop import Optimizer, cross_entropy
+from tff_algos.core.types import Client
 from tff_algos.methods.ddome.options import DdomeOptions
-from tff_algos.rounds import Client, Update
-from tff_algos.visits import Visit
 
 NOT_AN_ANCHOR = -1
 
@@ -42,19 +42,26 @@ class ClientWork:
         top, _ = self.model.select(self.model.gate(gate, client["embedding"]))
         return tf.where(tf.equal(client["anchor"], NOT_AN_ANCHOR), top, client["anchor"])
 
-    def train(self, given: Broadcast, keys: tf.Tensor, experts: Update, visit: Visit) -> Result:
+    def train(
+        self, given: Broadcast, keys: tf.Tensor, experts: Update, context: ClientContext
+    ) -> Result:
         """`experts` are the K that `keys` name, stacked."""
         return tf.cond(
-            tf.equal(visit.client["anchor"], NOT_AN_ANCHOR),
-            lambda: self._train(given, keys, experts, visit, is_anchor=False),
-            lambda: self._train(given, keys[:1], experts, visit, is_anchor=True),
+            tf.equal(context.client["anchor"], NOT_AN_ANCHOR),
+            lambda: self._train(given, keys, experts, context, is_anchor=False),
+            lambda: self._train(given, keys[:1], experts, context, is_anchor=True),
         )
 
     def _train(
-        self, given: Broadcast, keys: tf.Tensor, stacked: Update, visit: Visit, is_anchor: bool
+        self,
+        given: Broadcast,
+        keys: tf.Tensor,
+        stacked: Update,
+        context: ClientContext,
+        is_anchor: bool,
     ) -> Result:
         network, held, trunk = self.model.network, keys.shape[0], given.trunk
-        before = [routing.view(stacked, slot) for slot in range(held)]
+        before = [view(stacked, slot) for slot in range(held)]
 
         def loss(groups: Any, statistics: Any, batch: Any, step_seed: tf.Tensor) -> Any:
             x, y, embedding = batch
@@ -69,17 +76,19 @@ class ClientWork:
             gate_logits = self.model.gate(groups["gate"], embedding)
             if is_anchor:
                 logits = outputs[0].logits
-                steering = cross_entropy(tf.fill(tf.shape(y), keys[0]), gate_logits)
+                auxiliary_loss = cross_entropy(tf.fill(tf.shape(y), keys[0]), gate_logits)
             else:
                 # A product with one-hot rows: the gradient of a gather would be a slow scatter.
                 picked = tf.matmul(gate_logits, tf.one_hot(keys, self.model.experts, axis=0))
                 shares = tf.split(tf.nn.softmax(picked), held, axis=1)
                 logits = tf.add_n([s * out.logits for s, out in zip(shares, outputs, strict=True)])
-                steering = self._imbalance(gate_logits, given.demand)
+                auxiliary_loss = self._imbalance(gate_logits, given.demand)
             penalty = tf.add_n([output.penalty for output in outputs])
-            return visit.fit(y, logits) + steering + penalty, [one.statistics for one in outputs]
+            return context.loss(y, logits) + auxiliary_loss + penalty, [
+                one.statistics for one in outputs
+            ]
 
-        trained = visit.train(
+        trained = context.train(
             loss,
             {
                 "gate": given.gate,
@@ -87,8 +96,8 @@ class ClientWork:
                 "experts": [expert.trainable for expert in before],
             },
             [(*trunk.statistics, *expert.statistics) for expert in before],
-            beside=(visit.client["embedding"],),
-            optimizers=self._optimizers(visit),
+            extra_inputs=(context.client["embedding"],),
+            optimizers=self._optimizers(context),
         )
         groups, shared = trained.groups, len(trunk.statistics)
         after = zip(groups["experts"], [own[shared:] for own in trained.statistics], strict=True)
@@ -101,9 +110,7 @@ class ClientWork:
             ),
             ExpertUpdates(
                 tf.pad(keys, [[0, padding]], constant_values=PADDING),
-                routing.stack(
-                    updates + [tf.nest.map_structure(tf.zeros_like, updates[0])] * padding
-                ),
+                stack(updates + [tf.nest.map_structure(tf.zeros_like, updates[0])] * padding),
             ),
             trained.loss,
             trained.steps,
@@ -117,8 +124,8 @@ class ClientWork:
         chances = tf.reduce_mean(tf.nn.softmax(gate_logits), axis=0)
         return self.options.balance * self.model.experts * tf.reduce_sum(demand * chances)
 
-    def _optimizers(self, visit: Visit) -> dict[str, Optimizer]:
-        options, done = self.options, tf.cast(visit.round, tf.float32)
+    def _optimizers(self, context: ClientContext) -> dict[str, Optimizer]:
+        options, done = self.options, tf.cast(context.round, tf.float32)
         gate_rate = options.gate_learning_rate * (1 - options.gate_decay) ** done
         if options.order == "joint":
             return {"gate": tff.learning.optimizers.build_sgdm(gate_rate)}
@@ -126,7 +133,7 @@ class ClientWork:
         gates_turn = early if options.order == "gate_first" else 1 - early
         return {
             "gate": tff.learning.optimizers.build_sgdm(gate_rate * gates_turn),
-            **dict.fromkeys(("trunk", "experts"), visit.optimizer(1 - gates_turn)),
+            **dict.fromkeys(("trunk", "experts"), context.optimizer(1 - gates_turn)),
         }
 
 

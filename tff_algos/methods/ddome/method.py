@@ -11,19 +11,19 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.inference import Routing
-from keras_models.names import AS_IS, Name, check_name
-from keras_models.network import size_in_bytes
-from keras_models.options import InputError
-from tff_algos.method import Method, Population, Setting, sample
+from keras_models.architectures.names import AS_IS, Name, check_name
+from keras_models.base.errors import InputError
+from keras_models.core.structures import size_in_bytes
+from keras_models.predictors.routed import Routing
+from tff_algos.core.types import Client
 from tff_algos.methods.ddome import anchors
 from tff_algos.methods.ddome.options import DdomeRunOptions
 from tff_algos.methods.ddome.process import DdomeProcess, build_process
-from tff_algos.options import LocalOptions
-from tff_algos.rounds import Client
+from tff_algos.options.local import LocalOptions
+from tff_algos.templates.method import Method, MethodContext, Population, sample
 
 _CLUSTER, _DATASET = ("cluster",), ("dataset",)
-_LEAST_PER_CLUSTER, _MOST_REPORTS = 4, 2000
+_MIN_PER_CLUSTER, _MAX_REPORTS = 4, 2000
 _CHOICES_PER_EXPERT = 60  # after so many, an expert that nobody chose is not just unlucky
 
 
@@ -31,7 +31,7 @@ class Ddome(Method):
     options_class = DdomeRunOptions
     process: DdomeProcess
 
-    def __init__(self, setting: Setting, options: Any) -> None:
+    def __init__(self, setting: MethodContext, options: Any) -> None:
         super().__init__(setting, options)
         groups = self._anchor_groups()
         self._expert_of = {n: at % options.experts for at, own in enumerate(groups) for n in own}
@@ -52,7 +52,7 @@ class Ddome(Method):
             )
         clients = len(population.ids)
         experts = options.experts or len(population.anchors) or min(5, clients)
-        clusters = population.named and clients >= _LEAST_PER_CLUSTER * experts
+        clusters = population.named and clients >= _MIN_PER_CLUSTER * experts
         source = options.anchors or (_CLUSTER if clusters and population.anchors else _DATASET)
         if source == _CLUSTER and experts > clients:
             raise InputError(f"{clients} clients can't make {experts} clusters. Lower --experts.")
@@ -166,7 +166,7 @@ class Ddome(Method):
             x, y = setting.client_rows(number)
             return process.embed(process.common, x), y
 
-        asked = sample(setting.random(0), list(setting.population.ids), _MOST_REPORTS)
+        asked = sample(setting.random(0), list(setting.population.ids), _MAX_REPORTS)
         loaders = [functools.partial(embedded, number) for number in asked]
         width, classes = process.common.mean.shape[0], process.network.classes
         groups = anchors.by_clustering(

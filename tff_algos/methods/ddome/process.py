@@ -6,23 +6,24 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models import routing
-from keras_models.inference import Parameters, RoutedExperts, Routing
-from keras_models.network import ModelFn, Network
-from keras_models.options import InputError
-from keras_models.routing import CommonExpert, Mixture
-from tff_algos import rounds
+from keras_models.base.errors import InputError
+from keras_models.core.network import ModelFn, Network
+from keras_models.experts import routing
+from keras_models.experts.routing import CommonExpert, Mixture
+from keras_models.predictors.base import Parameters
+from keras_models.predictors.routed import RoutedExperts, Routing
 from tff_algos.aggregators.top_k import SumFactory
-from tff_algos.local_training import Optimizer
+from tff_algos.client.context import RoundConfig
+from tff_algos.client.loop import Optimizer
+from tff_algos.core import process
+from tff_algos.core.types import Client
 from tff_algos.methods.ddome.client import NOT_AN_ANCHOR, ClientWork
 from tff_algos.methods.ddome.options import DdomeOptions
 from tff_algos.methods.ddome.round import build_round
-from tff_algos.options import LocalOptions
-from tff_algos.rounds import Client
-from tff_algos.visits import Training
+from tff_algos.options.local import LocalOptions
 
 
-class DdomeProcess(rounds.Process):
+class DdomeProcess(process.Process):
     """Its model weights are `Mixture(gate, experts, trunk)`, with the experts stacked."""
 
     def __init__(
@@ -86,7 +87,7 @@ def build_ddome(
         server_inputs: Unlabelled rows, [n, ...], on which those embeddings are standardised.
         sum_factory: Sums gate and expert updates. Clients then upload M experts, not K.
     """
-    training = Training(local or LocalOptions(), seed, strategy)
+    training = RoundConfig(local or LocalOptions(), seed, strategy)
     options = options or DdomeOptions()
     return build_process(
         model_fn, common_expert, server_inputs, options, training, sum_factory, server_optimizer
@@ -98,7 +99,7 @@ def build_process(
     common_expert: Any,
     server_inputs: Any,
     options: DdomeOptions,
-    training: Training,
+    training: RoundConfig,
     sum_factory: SumFactory | None = None,
     server_optimizer: Optimizer | None = None,
 ) -> DdomeProcess:

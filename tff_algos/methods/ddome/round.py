@@ -6,23 +6,22 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models import routing
-from keras_models.network import Tensors, Weights, size_in_bytes
-from keras_models.routing import Mixture
-from tff_algos import rounds
+from keras_models.core.structures import Tensors, Update, Weights, size_in_bytes, stack, take, view
+from keras_models.experts.routing import Mixture
 from tff_algos.aggregators.top_k import ExpertUpdates, SumFactory
-from tff_algos.delivery import deliver
-from tff_algos.local_training import Optimizer
+from tff_algos.client.context import RoundConfig
+from tff_algos.client.loop import Optimizer
+from tff_algos.client.postprocess import postprocess_update
+from tff_algos.core import process
+from tff_algos.core.types import Client, ClientMetrics, ServerState, at_clients, client_spec, when
+from tff_algos.methods.ddome.aggregator import DdomeAggregator
 from tff_algos.methods.ddome.client import NOT_AN_ANCHOR, Broadcast, ClientWork, shared_part
-from tff_algos.methods.ddome.means import Means
-from tff_algos.rounds import Client, Report, ServerState, Update
-from tff_algos.visits import Training
 
 _DEMAND_MEMORY = 0.9
 
 
 def build_round(
-    work: ClientWork, optimizer: Optimizer, sum_factory: SumFactory | None, training: Training
+    work: ClientWork, optimizer: Optimizer, sum_factory: SumFactory | None, training: RoundConfig
 ) -> tuple[tff.Computation, tff.Computation]:
     """The first state from a `Mixture`, and a round."""
     predictor, balanced = work.model, bool(work.options.balance)
@@ -30,39 +29,39 @@ def build_round(
     shared_spec, expert_spec = shared_part(spec.gate, spec.trunk), _one_row(spec.experts[:2])
     aggregation, expert_bytes = training.aggregation, size_in_bytes(expert_spec)
     aggregation.check_statistics((shared_spec.statistics, expert_spec.statistics))
-    means = Means(aggregation, sum_factory, shared_spec, spec.experts, k)
+    means = DdomeAggregator(aggregation, sum_factory, shared_spec, spec.experts, k)
     hidden, wide = aggregation.hides_clients, means.wide
     most_down = size_in_bytes(shared_spec) + m * expert_bytes + 4 * m * balanced
     most_up = aggregation.upload_bytes(shared_spec)
     most_up += aggregation.upload_bytes(spec.experts[:2], stacked=True)
-    client_spec = {
-        **rounds.client_spec(predictor.network),
+    member_spec = {
+        **client_spec(predictor.network),
         "anchor": tf.TensorSpec([], tf.int32),
         "embedding": tf.TensorSpec([None, predictor.common.width]),
     }
 
-    @tff.tensorflow.computation(spec.gate, client_spec)
+    @tff.tensorflow.computation(spec.gate, member_spec)
     def choose(gate: Tensors, client: Client) -> tf.Tensor:
         return tf.ensure_shape(work.choose(gate, client), [k])
 
     @tff.tensorflow.computation
     def pick(experts: Weights, key: tf.Tensor) -> Update:
-        return routing.view(Update(experts.trainable, experts.statistics), key)
+        return view(Update(experts.trainable, experts.statistics), key)
 
     @tff.tensorflow.computation
     def train(given: Any, keys: tf.Tensor, held: Any, client: Client) -> Any:
         if hidden:
-            held = routing.take(held, keys)
+            held = take(held, keys)
         else:
             held = held.batch(k, drop_remainder=True).get_single_element()
-        visit = training.visit(client, given[1], predictor.network.classes)
-        result = work.train(given[0], keys, Update(held.trainable, held.statistics), visit)
+        context = training.client_context(client, given[1], predictor.network.classes)
+        result = work.train(given[0], keys, Update(held.trainable, held.statistics), context)
         used = tf.math.count_nonzero(result.experts.keys >= 0)  # padding is not counted
         down = most_down if hidden else most_down - (m - used) * expert_bytes
         up = most_up if wide else most_up - (m - used) * expert_bytes
-        report = Report.of(client, result, down, up)
-        sent = deliver(visit, (result.shared, result.experts.values), report)
-        (shared, rows), examples = sent.value, sent.weight(visit.examples)
+        report = ClientMetrics.of(client, result, down, up)
+        sent = postprocess_update(context, (result.shared, result.experts.values), report)
+        (shared, rows), examples = sent.value, sent.weight(context.examples)
         chose = tf.cast(tf.equal(client["anchor"], NOT_AN_ANCHOR) & (examples > 0), tf.int32)
         load = chose * tf.reduce_sum(tf.one_hot(keys, m, dtype=tf.int32), axis=0)
         return (shared, result.experts._replace(values=rows), examples), sent.report, load
@@ -71,11 +70,11 @@ def build_round(
         # Each expert has optimizer state of its own, which rests while nobody holds it.
         return {
             "demand": tf.fill([m], 1 / m) if balanced else (),
-            "experts": routing.stack([optimizer.initialize(expert_spec.trainable)] * m),
+            "experts": stack([optimizer.initialize(expert_spec.trainable)] * m),
             "gate": optimizer.initialize(shared_spec.trainable),
         }
 
-    start = rounds.build_start(spec, initial_moments, means.processes)
+    start = process.build_start(spec, initial_moments, means.processes)
 
     @tff.tensorflow.computation
     def finalize(
@@ -83,8 +82,8 @@ def build_round(
     ) -> ServerState:
         model, old = state.model, state.optimizer
         before = shared_part(model.gate, model.trunk)
-        stepped = rounds.apply_update(optimizer, old["gate"], before, shared)
-        for_gate, new = rounds.when(tf.size(held.keys) > 0, stepped, (old["gate"], before))
+        stepped = process.apply_update(optimizer, old["gate"], before, shared)
+        for_gate, new = when(tf.size(held.keys) > 0, stepped, (old["gate"], before))
         for_experts, experts = _update_held(optimizer, old["experts"], model.experts, held)
         gate, trunk = new.trainable[: len(model.gate)], new.trainable[len(model.gate) :]
         demand = _remembered(old["demand"], load) if balanced else ()
@@ -95,7 +94,7 @@ def build_round(
             aggregator,
         )
 
-    @tff.federated_computation(start.type_signature.result, rounds.at_clients(client_spec))
+    @tff.federated_computation(start.type_signature.result, at_clients(member_spec))
     def next_round(state: Any, cohort: Any) -> Any:
         model = state.model
         given = Broadcast(model.gate, model.trunk, model.experts.frozen, state.optimizer["demand"])
@@ -124,7 +123,7 @@ def _without_frozen(experts: Weights) -> Update:
 
 
 @tff.tensorflow.computation
-def _metrics(total: Report, load: tf.Tensor) -> dict[str, tf.Tensor]:
+def _metrics(total: ClientMetrics, load: tf.Tensor) -> dict[str, tf.Tensor]:
     """An expert's load is how many ordinary clients chose it, or in a private run how many clients
     of any kind did, with noise. The entropy is of those loads."""
     shares = _shares(load)
@@ -155,8 +154,8 @@ def _update_held(
     """A server step for each expert that somebody held. The others keep every bit."""
     everyone = (moments, Update(*experts[:2]))
     stepped = tf.map_fn(
-        lambda one: rounds.apply_update(optimizer, *one),
-        (*routing.take(everyone, held.keys), held.values),
+        lambda one: process.apply_update(optimizer, *one),
+        (*take(everyone, held.keys), held.values),
         fn_output_signature=tf.nest.map_structure(
             lambda rows: tf.TensorSpec(rows.shape[1:], rows.dtype), everyone
         ),

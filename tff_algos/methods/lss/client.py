@@ -4,22 +4,25 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_models.merging import flatten, unflatten
-from keras_models.network import Network, Weights, derive_seed
-from tff_algos.averaging import Worked
-from tff_algos.local_training import Groups
+from keras_models.core.network import Network
+from keras_models.core.random import derive_seed
+from keras_models.core.structures import Weights, flatten, unflatten
+from tff_algos.client.context import ClientContext
+from tff_algos.client.loop import Groups
+from tff_algos.core.types import ClientResult
 from tff_algos.methods.lss.options import LssOptions
-from tff_algos.visits import Visit
 
 _SCALE_ROWS = 256
 
 
-def superior_soup(network: Network, start: Weights, visit: Visit, options: LssOptions) -> Worked:
+def superior_soup(
+    network: Network, start: Weights, context: ClientContext, options: LssOptions
+) -> ClientResult:
     """Batch-norm statistics are not pooled. They run on from member to member, so that the last
     are measured at points whose expectation is the model returned."""
     g = flatten(start.trainable)
     relative = options.lambda_scale == "gradient" and (options.affinity or options.diversity)
-    scale = _gradient_norm(network, start, visit) if relative else 1.0
+    scale = _gradient_norm(network, start, context) if relative else 1.0
 
     def add_member(pool: tf.Tensor, statistics: Any, loss: tf.Tensor, steps: tf.Tensor) -> Any:
         size = tf.shape(pool)[0]
@@ -38,7 +41,7 @@ def superior_soup(network: Network, start: Weights, visit: Visit, options: LssOp
             used = size if options.diversity else 1
             return weighted_distances(groups["model"], pool[:used], scale * pulls[:used])
 
-        trained = visit.along(size).train_model(
+        trained = context.fold_in(size).train_model(
             network,
             Weights(tf.reduce_mean(pool, axis=0), statistics, start.frozen),
             evaluate_at=within_pool,
@@ -54,7 +57,7 @@ def superior_soup(network: Network, start: Weights, visit: Visit, options: LssOp
         (only_g, start.statistics, 0.0, 0),
     )
     mean = unflatten(g + tf.reduce_mean(pool, axis=0), start.trainable)
-    return Worked(Weights(mean, statistics, start.frozen), loss / options.pool_size, steps)
+    return ClientResult(Weights(mean, statistics, start.frozen), loss / options.pool_size, steps)
 
 
 def convex_weights(count: Any, seed: tf.Tensor) -> tf.Tensor:
@@ -81,10 +84,10 @@ def _weighted_sum(weights: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
     return tf.reshape(tf.matmul(weights[None], rows), [-1])
 
 
-def _gradient_norm(network: Network, weights: Weights, visit: Visit) -> tf.Tensor:
+def _gradient_norm(network: Network, weights: Weights, context: ClientContext) -> tf.Tensor:
     """A distance's gradient has length 1 for any model. Times this, a λ is a share of the loss's
     own pull, and so means the same for any model."""
-    x, y, seed = visit.client["x"], visit.client["y"], derive_seed(visit.seed, -1)
+    x, y, seed = context.client["x"], context.client["y"], derive_seed(context.seed, -1)
     rows = tf.argsort(tf.random.stateless_uniform(tf.shape(y), seed))[
         : min(_SCALE_ROWS, network.batch)
     ]
@@ -93,7 +96,7 @@ def _gradient_norm(network: Network, weights: Weights, visit: Visit) -> tf.Tenso
         with tf.GradientTape() as tape:
             tape.watch(weights.trainable)
             logits = network(weights, tf.gather(x, rows), seed).logits
-            loss = visit.fit(tf.gather(y, rows), logits)
+            loss = context.loss(tf.gather(y, rows), logits)
         return tf.linalg.global_norm(tape.gradient(loss, weights.trainable))
 
     return tf.cond(tf.size(y) > 0, measure, lambda: 0.0)

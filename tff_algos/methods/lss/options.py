@@ -1,7 +1,7 @@
 import dataclasses
 from typing import Literal
 
-from keras_models.options import Options, option
+from keras_models.base.options import Options, option
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -8,15 +8,22 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.merging import content_id
-from keras_models.network import ModelFn, Network, Weights
-from tff_algos import rounds
-from tff_algos.averaging import AveragingMethod, Worked, build_averaging
-from tff_algos.local_training import Optimizer
+from keras_models.core.network import ModelFn, Network
+from keras_models.merging.rules import content_id
+from tff_algos.client.context import RoundConfig
+from tff_algos.client.loop import Optimizer
+from tff_algos.core import process
+from tff_algos.core.types import (
+    ClientMetrics,
+    as_tensors,
+    at_clients,
+    round_metrics,
+    travelling_bytes,
+)
 from tff_algos.methods.lss.client import superior_soup
 from tff_algos.methods.lss.options import LssOptions
-from tff_algos.options import SILO_DEFAULTS, SILO_TRAINING, LocalOptions
-from tff_algos.visits import Training, Visit
+from tff_algos.options.local import SILO_TRAINING, LocalOptions
+from tff_algos.templates.averaging import build_averaging
 
 
 def build_lss(
@@ -28,7 +35,7 @@ def build_lss(
     aggregator: tff.aggregators.WeightedAggregationFactory | None = None,
     server_optimizer: Optimizer | None = None,
     strategy: tf.distribute.Strategy | None = None,
-) -> rounds.Process:
+) -> process.Process:
     """LSS from the weights of `model_fn()`, which should be pretrained.
 
     `next: (S@SERVER, {<id, x[?, ...], y[?]>}@CLIENTS -> <state=S@SERVER, metrics@SERVER>)`
@@ -38,7 +45,7 @@ def build_lss(
     return build_averaging(
         Network(model_fn()),
         functools.partial(superior_soup, options=options or LssOptions()),
-        Training(local or LocalOptions(**SILO_TRAINING), seed, strategy),
+        RoundConfig(local or LocalOptions(**SILO_TRAINING), seed, strategy),
         aggregator=aggregator,
         server_optimizer=server_optimizer,
     )
@@ -62,7 +69,7 @@ def build_lss_client_work(
     statistics stay as they were: `build_lss` averages them.
     """
     network, settings = Network(model_fn()), options or LssOptions()
-    training = Training(local or LocalOptions(**SILO_TRAINING), seed)
+    training = RoundConfig(local or LocalOptions(**SILO_TRAINING), seed)
     weights_spec = tff.learning.models.ModelWeights(
         *(
             [tf.TensorSpec(variable.shape, variable.dtype) for variable in group]
@@ -70,18 +77,18 @@ def build_lss_client_work(
         )
     )
     data_type = tff.SequenceType(tff.types.tensorflow_to_type(element_spec))
-    model_bytes = rounds.travelling_bytes(network.weight_spec)
+    model_bytes = travelling_bytes(network.weight_spec)
 
     @tff.tensorflow.computation(weights_spec, data_type, tf.int32)
     def work(model: Any, dataset: tf.data.Dataset, round_number: tf.Tensor) -> Any:
-        x, y = rounds.as_tensors(dataset, network.input_spec)
+        x, y = as_tensors(dataset, network.input_spec)
         client = {"id": content_id(x), "x": x, "y": y}  # TFF's clients have no id
         start = network.sort_weights(model.trainable, model.non_trainable)
-        visit = training.visit(client, round_number, network.classes)
-        done = superior_soup(network, start, visit, settings)
+        context = training.client_context(client, round_number, network.classes)
+        done = superior_soup(network, start, context, settings)
         update = list(map(tf.subtract, start.trainable, done.weights.trainable))
-        report = rounds.Report.of(client, done, model_bytes, model_bytes)
-        return tff.learning.templates.ClientResult(update, visit.examples), report
+        report = ClientMetrics.of(client, done, model_bytes, model_bytes)
+        return tff.learning.templates.ClientResult(update, context.examples), report
 
     @tff.federated_computation
     def initialize() -> Any:
@@ -89,12 +96,12 @@ def build_lss_client_work(
 
     @tff.federated_computation(
         initialize.type_signature.result,
-        rounds.at_clients(weights_spec),
+        at_clients(weights_spec),
         tff.FederatedType(data_type, tff.CLIENTS),
     )
     def next_fn(state: Any, weights: Any, data: Any) -> Any:
         result, report = tff.federated_map(work, (weights, data, tff.federated_broadcast(state)))
-        metrics = tff.federated_map(rounds.round_metrics, tff.federated_sum(report))
+        metrics = tff.federated_map(round_metrics, tff.federated_sum(report))
         return tff.templates.MeasuredProcessOutput(
             tff.federated_map(tff.tensorflow.computation(lambda count: count + 1), state),
             result,
@@ -102,12 +109,3 @@ def build_lss_client_work(
         )
 
     return tff.learning.templates.ClientWorkProcess(initialize, next_fn)
-
-
-class Lss(AveragingMethod):
-    options_class = LssOptions
-    protocol = "global_test"
-    defaults = SILO_DEFAULTS
-
-    def work(self, network: Network, weights: Weights, visit: Visit) -> Worked:
-        return superior_soup(network, weights, visit, self.options)

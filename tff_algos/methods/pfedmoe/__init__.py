@@ -2,5 +2,5 @@
 Model-Heterogeneous Personalized Federated Learning", arXiv:2402.01350.
 
 Each client keeps a private model of its own architecture, and all share one small extractor. The
-model is `keras_models/personal/mixture.py`, and the round `tff_algos/personal/process.py`.
+model is `keras_models/personalized/mixture.py`, and the round is in `templates/personalized/`.
 """

@@ -1,36 +1,19 @@
 """pFedMoE's client: one cross-entropy trains both extractors, the gate and the head together."""
 
-import dataclasses
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.network import ModelFn, Network, require_alike
-from keras_models.options import InputError
-from keras_models.personal.mixture import PersonalMixture
-from keras_models.personal.parts import Parts, PersonalModels
+from keras_models.base.errors import InputError
+from keras_models.core.network import ModelFn, Network, require_alike
+from keras_models.personalized.mixture import PersonalMixture
+from keras_models.personalized.parts import PersonalModels
+from tff_algos.client.context import RoundConfig
+from tff_algos.methods.pfedmoe.client import MixtureWork
 from tff_algos.methods.pfedmoe.options import PfedmoeOptions
-from tff_algos.options import LocalOptions
-from tff_algos.personal.method import PersonalMethod
-from tff_algos.personal.options import ArchitectureOptions
-from tff_algos.personal.process import PersonalProcess
-from tff_algos.personal.work import Outcome, PersonalWork, train_parts
-from tff_algos.visits import Training, Visit
-
-
-class MixtureWork(PersonalWork):
-    def train(
-        self, model: PersonalMixture, parts: Parts, visit: Visit, held: Collection[str]
-    ) -> Outcome:
-        def loss(parts: Parts, x: tf.Tensor, y: tf.Tensor, seed: tf.Tensor) -> Any:
-            mixed = model(parts, x, seed)
-            return visit.fit(y, mixed.logits) + mixed.penalty, mixed.statistics
-
-        # At the others' rate the gate collapses onto the private expert, which fits sooner.
-        slow = visit.optimizer(self.options.gate_rate_share)
-        return train_parts(loss, parts, visit, held, optimizers={"gate": slow})
+from tff_algos.options.local import LocalOptions
+from tff_algos.templates.personalized.process import PersonalProcess
 
 
 def build_pfedmoe(
@@ -56,22 +39,5 @@ def build_pfedmoe(
     shared, *privates = (Network(model_fn()) for model_fn in (shared_model_fn, *private_model_fns))
     require_alike(shared, *privates)
     members = [PersonalMixture(own, shared, seed, **options.form_settings()) for own in privates]
-    training = Training(local, seed, strategy)
+    training = RoundConfig(local, seed, strategy)
     return PersonalProcess(PersonalModels(members), MixtureWork(options), training, aggregator)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _Options(PfedmoeOptions, ArchitectureOptions):
-    pass
-
-
-class Pfedmoe(PersonalMethod):
-    options_class = _Options
-    form, work_class = PersonalMixture, MixtureWork
-
-    def form_settings(self) -> dict[str, Any]:
-        return self.options.form_settings()
-
-    @classmethod
-    def refusal(cls, wish: str, options: Any) -> str | None:
-        return "with --sharing none its clients send nothing" if options.sharing == "none" else None

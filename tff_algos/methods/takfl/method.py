@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Any
 
-from keras_models.options import InputError
-from tff_algos.method import Population
+from keras_models.base.errors import InputError
 from tff_algos.methods.takfl.options import TakflOptions
 from tff_algos.methods.takfl.process import TakflProcess
-from tff_algos.options import LocalOptions
-from tff_algos.prototypes.method import PrototypeMethod, RosterOptions
-from tff_algos.prototypes.process import Settings
+from tff_algos.options.local import LocalOptions
+from tff_algos.templates.distillation.method import PrototypeMethod, RosterOptions
+from tff_algos.templates.distillation.process import PrototypeConfig
+from tff_algos.templates.method import Population
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class Takfl(PrototypeMethod):
             )
         return options
 
-    def build_from(self, settings: Settings) -> TakflProcess:
+    def build_from(self, settings: PrototypeConfig) -> TakflProcess:
         has_rows = "validation" in self.setting.population.pools
         validation = self.setting.server_rows("validation") if has_rows else None
         return TakflProcess(settings, self.options, validation, self.setting.metric)

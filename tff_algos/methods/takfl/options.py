@@ -1,8 +1,9 @@
 import dataclasses
 from typing import ClassVar, Literal
 
-from keras_models.options import InputError, option
-from tff_algos.prototypes.options import TeacherOptions
+from keras_models.base.errors import InputError
+from keras_models.base.options import option
+from tff_algos.templates.distillation.options import TeacherOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

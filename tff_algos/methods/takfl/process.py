@@ -8,25 +8,27 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models import merging
-from keras_models.network import ModelFn, Network, Weights, derive_seed, size_in_bytes
-from keras_models.options import InputError
-from tff_algos import coefficients, rounds
+from keras_models.base.errors import InputError
+from keras_models.core.network import ModelFn, Network
+from keras_models.core.random import derive_seed
+from keras_models.core.structures import Update, Weights, size_in_bytes, unflatten
+from keras_models.merging import rules
 from tff_algos.aggregators.task_vector import TaskVectorFactory
-from tff_algos.local_training import Optimizer
+from tff_algos.client.context import RoundConfig
+from tff_algos.client.loop import Optimizer
+from tff_algos.core.types import as_tensors, at_clients, at_server
 from tff_algos.methods.takfl.options import TakflOptions
-from tff_algos.options import LocalOptions
-from tff_algos.prototypes.process import Averaged, PrototypeProcess, Settings
-from tff_algos.prototypes.teachers import distillation_loss
-from tff_algos.rounds import Update
-from tff_algos.visits import Training
+from tff_algos.options.local import LocalOptions
+from tff_algos.server import coefficients
+from tff_algos.templates.distillation.process import Averaged, PrototypeConfig, PrototypeProcess
+from tff_algos.templates.distillation.teachers import distillation_loss
 
 
 class TakflProcess(PrototypeProcess):
     def __init__(
-        self, settings: Settings, options: TakflOptions, validation: Any, metric: str
+        self, settings: PrototypeConfig, options: TakflOptions, validation: Any, metric: str
     ) -> None:
-        self._rule = merging.MergeRule.named(
+        self._rule = rules.MergeRule.named(
             options.rule, trim_rate=options.trim_rate, drop_rate=options.drop_rate
         )
         loss = distillation_loss(options, options.self_weight, options.self_temperature)
@@ -39,7 +41,7 @@ class TakflProcess(PrototypeProcess):
         if options.lambdas == ("search",):
             if validation is None or not len(validation[1]):
                 raise InputError("Searching λ needs `validation` rows. Pass some, or set lambdas.")
-            self._evidence = rounds.as_tensors(validation, self.input_spec)
+            self._evidence = as_tensors(validation, self.input_spec)
             self._choose = self._build_choice(metric, per_layer)
         elif self._given is None:
             self._evidence = (self.public, tf.zeros([0], tf.int32))
@@ -78,7 +80,7 @@ class TakflProcess(PrototypeProcess):
             (x, y), round_number = shared
             seed = derive_seed(self.seed, round_number, -3, index)
             like = Update(*network.weight_spec[:2])
-            vectors = [merging.unflatten(flat[teacher], like) for teacher in range(len(sizes))]
+            vectors = [unflatten(flat[teacher], like) for teacher in range(len(sizes))]
             merge = coefficients.Merge(network, base, vectors, self._rule)
             if metric:
                 return merge.search(x, y, coefficients.candidates(sizes, seed), metric)
@@ -93,7 +95,7 @@ class TakflProcess(PrototypeProcess):
 
         @tff.tensorflow.computation(*inputs)
         def unpack(flat: tf.Tensor, lambdas: tf.Tensor) -> Any:
-            vector = merging.unflatten(flat, Update(*spec[:2]))
+            vector = unflatten(flat, Update(*spec[:2]))
             return (
                 coefficients.by_layer(vector.trainable, lambdas),
                 vector.statistics,
@@ -106,7 +108,7 @@ class TakflProcess(PrototypeProcess):
         mean = TaskVectorFactory().create(statistics_type, weight_type)  # so no variance is below 0
         add = tff.tensorflow.computation(lambda base, update: Update(*update).added_to(base))
 
-        @tff.federated_computation(rounds.at_server(spec), *map(rounds.at_clients, inputs))
+        @tff.federated_computation(at_server(spec), *map(at_clients, inputs))
         def merge_student(student: Any, vectors: Any, lambdas: Any) -> Any:
             trainable, statistics, weight = tff.federated_map(unpack, (vectors, lambdas))
             trainable = merge.next(merge.initialize(), trainable, weight).result
@@ -136,6 +138,6 @@ def build_takfl(
         validation: Labelled rows `(x, y)` at the server, on which `metric` chooses λ.
         server_optimizer: Makes the averaging within each prototype FedOpt.
     """
-    training = Training(local or LocalOptions(), seed, strategy)
-    settings = Settings(model_fns, public_inputs, training, server_optimizer)
+    training = RoundConfig(local or LocalOptions(), seed, strategy)
+    settings = PrototypeConfig(model_fns, public_inputs, training, server_optimizer)
     return TakflProcess(settings, options or TakflOptions(), validation, metric)

@@ -1,0 +1,1 @@
+"""Adapts a shared model's predictions to one unlabelled client."""

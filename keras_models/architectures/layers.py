@@ -1,0 +1,107 @@
+"""What an architecture is told, and the layers that those for images share."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_models.architectures.names import Name, Takes
+from keras_models.base.errors import InputError
+
+_INSTEAD = {"images": "cnn", "text": "bag", "numbers": "mlp"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    title: str  # the name as it was typed
+    name: Name
+    tokens: int
+    initializers: Iterator[keras.initializers.Initializer]
+
+    def require(self, x: Any, takes: Takes) -> None:
+        images = x.shape.rank == 4 and min(x.shape[1:3]) >= 4
+        given = "text" if self.tokens else "images" if images else "numbers"
+        if takes not in (given, "anything"):
+            raise unfit(self.title, takes, f"Use --model {_INSTEAD[given]}")
+
+    def convolution(self, x: Any, filters: int, size: int, stride: int, *names: str) -> Any:
+        """With its norm. It pads as PyTorch does, so that weights from there fit."""
+        own, norm = names or (None, None)
+        if stride > 1 and size > 1:
+            x = keras.layers.ZeroPadding2D(size // 2)(x)
+        narrow = size == 1 and stride > 1 and x.shape[-1] < 16
+        x = (SkippingConv if narrow else keras.layers.Conv2D)(
+            filters,
+            size,
+            stride,
+            "valid" if stride > 1 else "same",
+            use_bias=False,
+            kernel_initializer="he_normal",
+            name=own,
+        )(x)
+        return self.norm(x, norm)
+
+    def norm(self, x: Any, name: str | None = None) -> Any:
+        if self.name.group_norm:  # two groups, as in Hsieh et al. 2020
+            groups = math.gcd(2, x.shape[-1])
+            return GroupNorm(groups, epsilon=1e-5, name=name)(x)
+        # Keras's usual momentum, 0.99, is too slow for a client's few steps.
+        return keras.layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name=name)(x)
+
+
+def unfit(title: str, takes: Takes, advice: str) -> InputError:
+    if takes == "text":
+        return InputError(f"The model {title} needs text. {advice}, or partition with --text COL.")
+    return InputError(f"The model {title} needs images of at least 4×4 pixels. {advice}.")
+
+
+class SkippingConv(keras.layers.Conv2D):
+    """A strided 1×1 convolution that skips the pixels itself. With fewer channels than a vector
+    register holds, oneDNN's gradient for it is wrong, and can corrupt memory."""
+
+    def convolution_op(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        down, across = self.strides
+        return tf.nn.conv2d(inputs[:, ::down, ::across], kernel, 1, "VALID")
+
+
+class GroupNorm(keras.layers.GroupNormalization):
+    """Keras's, for images, three times as fast on a CPU. TensorFlow sums and broadcasts slowly
+    over a few channels, so this works on whole rows of pixels."""
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        _, height, width, channels = x.shape
+        rows, size = tf.reshape(x, [-1, height, width * channels]), channels // self.groups
+
+        def mean_of(values: tf.Tensor) -> tf.Tensor:
+            columns = tf.reshape(tf.reduce_sum(values, 1), [-1, width, self.groups, size])
+            return tf.reduce_sum(columns, [1, 3], keepdims=True) / (height * width * size)
+
+        def as_row(by_channel: tf.Tensor) -> tf.Tensor:
+            return tf.reshape(tf.tile(by_channel, [1, width, 1, 1]), [-1, 1, width * channels])
+
+        gamma, beta = (tf.reshape(one, [self.groups, size]) for one in (self.gamma, self.beta))
+        mean = mean_of(rows)
+        variance = tf.maximum(mean_of(tf.square(rows)) - tf.square(mean), 0)
+        scale = gamma * tf.math.rsqrt(variance + self.epsilon)
+        normed = rows * as_row(scale) + as_row(beta - mean * scale)
+        return tf.reshape(normed, [-1, height, width, channels])
+
+
+class Pixels(keras.layers.Layer):
+    """Resizes centred pixels. Given a `mean` and `scale` it also makes standardised RGB of them."""
+
+    def __init__(self, side: int, mean: Sequence[float] = (), scale: Sequence[float] = ()) -> None:
+        super().__init__()
+        self._side, self._mean, self._scale = side, tuple(mean), tuple(scale)
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        if self._mean:
+            colours = x[..., :3] if x.shape[-1] >= 3 else x[..., :1]  # grey is broadcast
+            x = (colours + 0.5 - tf.constant(self._mean)) / tf.constant(self._scale)
+        size = [self._side] * 2
+        if x.shape[1:3] == size:
+            return x
+        return tf.image.resize(x, size, antialias=self._side < max(x.shape[1:3]))

@@ -1,0 +1,57 @@
+"""The small models: dense layers, alone or after convolutions or a bag of embeddings."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_models.architectures.layers import Plan
+from keras_models.architectures.names import FAMILIES
+
+# A word is in few rows of a batch, so its embedding would learn far more slowly than a dense
+# layer. Multiplying it by this makes up for that.
+_GAIN = 10.0
+
+
+def mlp(x: Any, plan: Plan) -> Any:
+    rows = _bag(x, FAMILIES["bag"].usual[0], plan) if plan.tokens else x
+    return _dense(rows, plan.name.widths, plan)
+
+
+def cnn(x: Any, plan: Plan) -> Any:
+    plan.require(x, "images")
+    padding = "valid" if min(x.shape[1:3]) >= 16 else "same"  # or nothing of a small image is left
+    for filters in plan.name.widths[:2]:
+        start = next(plan.initializers)
+        x = keras.layers.Conv2D(
+            filters, 5, 1, padding, activation="relu", kernel_initializer=start
+        )(x)
+        x = keras.layers.MaxPooling2D()(x)
+    return _dense(x, plan.name.widths[2:], plan)
+
+
+def bag(x: Any, plan: Plan) -> Any:
+    width, *hidden = plan.name.widths
+    return _dense(_bag(x, width, plan), hidden, plan)
+
+
+def _dense(x: Any, widths: Sequence[int], plan: Plan) -> Any:
+    x = keras.layers.Flatten()(x)
+    for width in widths:
+        x = keras.layers.Dense(width, "relu", kernel_initializer=next(plan.initializers))(x)
+    return x
+
+
+def _bag(ids: Any, width: int, plan: Plan) -> Any:
+    start = keras.initializers.RandomNormal(stddev=0.1 / _GAIN)
+    return _Bag()(keras.layers.Embedding(plan.tokens, width, start)(ids), ids)
+
+
+class _Bag(keras.layers.Layer):
+    """The tokens' sum over the root of their number, so that long and short rows weigh alike."""
+
+    def call(self, embeddings: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
+        present = tf.cast(ids > 0, tf.float32)
+        shares = present * _GAIN * tf.math.rsqrt(tf.maximum(tf.reduce_sum(present, 1), 1))[:, None]
+        return tf.reduce_sum(embeddings * shares[..., None], axis=1)

@@ -1,0 +1,73 @@
+"""A model from its spec. Each maps encoded rows to logits, and starts from a seed."""
+
+import dataclasses
+import itertools
+import re
+from typing import Any
+
+import keras
+
+from keras_models.architectures import built_in
+from keras_models.architectures.names import AS_IS, FAMILIES, Name
+from keras_models.core.random import seeded
+from keras_models.importing import keras_config, pretrained, surgery, user_function
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSpec:
+    """All that is needed to build a model again. It is stored as JSON."""
+
+    name: str  # as `keras_models.architectures.names` reads it
+    input_shape: tuple[int, ...]
+    classes: int
+    pixels: surgery.Pixels = "centred"  # what its first layer takes
+    config: dict[str, Any] | None = None  # the architecture of any model that is not built in
+    tokens: int = 0  # for text: how many different ids a row may hold
+
+    @classmethod
+    def from_json(cls, json: dict[str, Any]) -> "ModelSpec":
+        return cls(**{**json, "input_shape": tuple(json["input_shape"])})
+
+    def build(self, seed: int = 0) -> keras.Model:
+        name = Name.parse(self.name)
+        with seeded(seed):
+            if not name.is_own:
+                return self.fit(self._assembled(name, seed), seed)
+            assert self.config
+            if "class_name" in self.config:
+                return self.fit(keras_config.from_config(self.config, self.name), seed)
+            return self.fit(user_function.rebuild(name.base, self.arguments, self.config), seed)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What a user's function may ask for."""
+        return {"input_shape": self.input_shape, "classes": self.classes, "tokens": self.tokens}
+
+    def fit(self, model: Any, seed: int) -> keras.Model:
+        """`model`, made to take these inputs and give these classes."""
+        origin = self.name.removeprefix(AS_IS)
+        fed = surgery.adapt_input(model, self.input_shape, self.pixels, origin, self.tokens)
+        return fed if self.name.startswith(AS_IS) else surgery.replace_head(fed, self.classes, seed)
+
+    def _assembled(self, name: Name, seed: int) -> keras.Model:
+        initializers = (
+            keras.initializers.GlorotUniform((seed * 1009 + n) % 2**31) for n in itertools.count()
+        )
+        plan = built_in.Plan(self.name.removeprefix(AS_IS), name, self.tokens, initializers)
+        x = keras.Input(self.input_shape, dtype="int32" if self.tokens else "float32")
+        if self.config:
+            outputs = pretrained.extractor(x, plan, self.config)
+        else:
+            plan.require(x, FAMILIES[name.base].takes)
+            outputs = built_in.extractor(x, plan)
+        if not self.name.startswith(AS_IS):
+            # On pretrained features a usual start gives large, wrong logits, slow to unlearn.
+            quiet = keras.initializers.RandomNormal(stddev=0.002)
+            start = quiet if self.config else next(initializers)
+            head = keras.layers.Dense(self.classes, kernel_initializer=start, name="head")
+            outputs = head(outputs)
+        title = re.sub("[^A-Za-z0-9-]+", "_", self.name).strip("_-")  # fit for a name scope
+        model = keras.Model(x, outputs, name=title or None)
+        for layer in filter(pretrained.is_published, model.layers) if name.frozen else ():
+            layer.trainable = False
+        return model

@@ -1,0 +1,1 @@
+"""Errors and options that every package uses. Nothing here imports TensorFlow."""

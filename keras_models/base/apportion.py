@@ -1,0 +1,11 @@
+"""Divides a whole number in proportion to shares."""
+
+from collections.abc import Sequence
+
+
+def apportion(shares: Sequence[float], total: int) -> list[int]:
+    """Whole parts of `total`. Every positive share gets one first, if there are enough."""
+    counts = [int(share > 0 and total >= len(shares)) for share in shares]
+    for _ in range(total - sum(counts)):
+        counts[max(range(len(shares)), key=lambda at: shares[at] / (counts[at] + 0.5))] += 1
+    return counts

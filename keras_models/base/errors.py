@@ -1,0 +1,20 @@
+"""The error that bad input raises, in every package."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+
+class InputError(ValueError):
+    """A mistake that the user can mend. The message says what, where and how."""
+
+
+def check_choice(what: str, name: Any, known: Iterable[str]) -> str:
+    """Returns `name` if it is known. Otherwise the error suggests the nearest."""
+    known = list(known)
+    if name in known:
+        return str(name)
+    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    listed = ", ".join(known[:30]) + (", …" if len(known) > 30 else "")
+    raise InputError(f"Unknown {what} {name!r}. {hint}Choose from: {listed}.")

@@ -1,0 +1,74 @@
+"""A model's weights and updates, and functions on any nested structure of tensors."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+Tensors = tuple[Any, ...]
+
+
+class Weights(NamedTuple):
+    """A model's weights, by what federated training does with them."""
+
+    trainable: Tensors  # optimised
+    statistics: Tensors  # plainly averaged, as batch norm's moving mean and variance
+    frozen: Tensors  # never changed, so never uploaded
+
+
+def specs_of(arrays: Any) -> Any:
+    return tf.nest.map_structure(lambda array: tf.TensorSpec(array.shape, array.dtype), arrays)
+
+
+def size_in_bytes(specs: Any) -> int:
+    """Of any structure of fully shaped tensors or `tf.TensorSpec`s."""
+    return sum(
+        tf.TensorShape(spec.shape).num_elements() * tf.as_dtype(spec.dtype).size
+        for spec in tf.nest.flatten(specs)
+    )
+
+
+def flatten(vector: Any) -> tf.Tensor:
+    return tf.concat([tf.zeros([0]), *(tf.reshape(t, [-1]) for t in tf.nest.flatten(vector))], 0)
+
+
+def unflatten(flat: tf.Tensor, like: Any) -> Any:
+    """`like` may hold tensors or `tf.TensorSpec`s."""
+    shapes = [tf.TensorShape(one.shape) for one in tf.nest.flatten(like)]
+    pieces = tf.split(flat, [shape.num_elements() for shape in shapes])
+    return tf.nest.pack_sequence_as(like, list(map(tf.reshape, pieces, shapes)))
+
+
+def take(stacked: Any, index: Any) -> Any:
+    """One row of every tensor in a structure."""
+    return tf.nest.map_structure(lambda tensor: tf.gather(tensor, index), stacked)
+
+
+def view(stacked: Any, index: Any) -> Any:
+    """As `take` of one index, but as a slice, which TensorFlow need not copy."""
+    return tf.nest.map_structure(lambda tensor: tensor[index], stacked)
+
+
+def stack(structures: list[Any]) -> Any:
+    return tf.nest.map_structure(lambda *tensors: tf.stack(tensors), *structures)
+
+
+class Update(NamedTuple):
+    """How training changed a model."""
+
+    trainable: Tensors
+    statistics: Tensors
+
+    @classmethod
+    def between(cls, before: Any, after: Any) -> "Update":
+        """Of two `Weights`, or any two that start with the same two fields."""
+        return cls(*tf.nest.map_structure(tf.subtract, tuple(after[:2]), tuple(before[:2])))
+
+    def added_to(self, weights: Weights) -> Weights:
+        trainable = tuple(map(tf.add, weights.trainable, self.trainable))
+        statistics = tuple(map(tf.add, weights.statistics, self.statistics))
+        return Weights(trainable, statistics, weights.frozen)
+
+
+def apply_flat_update(weights: Weights, flat: tf.Tensor) -> Weights:
+    """By an `Update` that was flattened."""
+    return unflatten(flat, Update(*weights[:2])).added_to(weights)

@@ -1,0 +1,130 @@
+"""The parts of a routed mixture that training and inference share."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_models.architectures.spec import ModelSpec
+from keras_models.core.network import Network, require_one_input
+from keras_models.core.structures import Tensors, Weights, stack, take
+from keras_models.importing.surgery import is_classifier
+
+
+class Mixture(NamedTuple):
+    gate: Tensors
+    experts: Weights  # `trainable` and `statistics` are stacked, [M, ...]; `frozen` is shared
+    trunk: Weights = Weights((), (), ())  # the first layers, where all experts share them
+
+    @classmethod
+    def of(cls, gate: Tensors, experts: list[Weights], own_tensors: int | None) -> "Mixture":
+        """With `own_tensors`, an expert has only that many of its own: the last trainable ones."""
+        first = experts[0]
+        if own_tensors is None:
+            return cls(gate, stack_experts(experts))
+        tails = [Weights(one.trainable[-own_tensors:], (), first.frozen) for one in experts]
+        trunk = Weights(first.trainable[:-own_tensors], first.statistics, ())
+        return cls(gate, stack_experts(tails), trunk)
+
+    def expert(self, index: Any) -> Weights:
+        """One whole classifier."""
+        return on_trunk(self.trunk, take_experts(self.experts, index))
+
+
+def on_trunk(trunk: Weights, own: Weights) -> Weights:
+    return Weights(*((*shared, *rest) for shared, rest in zip(trunk, own, strict=True)))
+
+
+class CommonExpert(NamedTuple):
+    """A frozen encoder's weights, and what standardises its features. Unstandardised
+    embeddings starve some experts."""
+
+    weights: Weights
+    mean: Any
+    scale: Any
+
+    @classmethod
+    def fit(cls, network: Network, x: Any) -> "CommonExpert":
+        weights = network.get_weights()
+        infer = tf.function(network.infer, autograph=False)
+        graph = infer.get_concrete_function(network.weight_spec, network.input_spec, "features")
+        features = graph(weights, x, "features")
+        mean, variance = tf.nn.moments(features, axes=[0])
+        # The floor keeps units that were silent on `x` from being magnified without bound. A
+        # handful of rows says little of the variance, so there the features' size stands in.
+        floor = tf.maximum(
+            0.01 * tf.reduce_mean(variance), tf.reduce_mean(features**2) / len(x) ** 2
+        )
+        scale = tf.sqrt(variance + floor + 1e-12)
+        return cls(weights, mean.numpy(), scale.numpy())
+
+    @classmethod
+    def spec(cls, network: Network) -> "CommonExpert":
+        return cls(network.weight_spec, *[tf.TensorSpec([network.width])] * 2)
+
+    def embed(self, network: Network, x: tf.Tensor) -> tf.Tensor:
+        return (network.infer(self.weights, x, "features") - self.mean) / self.scale
+
+
+class Gate:
+    """Two layers, from an embedding to logits over the experts."""
+
+    def __init__(self, width: int, hidden: int, experts: int, seed: int = 0) -> None:
+        self._network = Network(ModelSpec(f"mlp-{hidden}", (width,), experts).build(seed))
+        self.weight_spec = self._network.weight_spec.trainable
+        self.initial_weights = self._network.get_weights().trainable
+
+    def __call__(self, weights: Tensors, embeddings: tf.Tensor) -> tf.Tensor:
+        return self._network(Weights(weights, (), ()), embeddings).logits
+
+
+def top_experts(gate_logits: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """A client's k experts and their mean probabilities, best first. Of equals, the lower."""
+    rows = tf.cast(tf.maximum(tf.shape(gate_logits)[0], 1), tf.float32)
+    scores, experts = tf.math.top_k(tf.reduce_sum(tf.nn.softmax(gate_logits), axis=0) / rows, k)
+    return experts, scores
+
+
+def covering_experts(gate_logits: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """As `top_experts`, but each next one is that which adds most to the rows' best probability,
+    and its score is what it adds."""
+    probabilities, (rows, count) = tf.nn.softmax(gate_logits), tf.unstack(tf.shape(gate_logits))
+    best, taken, experts, gains = tf.zeros([rows, 1]), tf.zeros([count]), [], []
+    for _ in range(k):
+        added = tf.reduce_sum(tf.nn.relu(probabilities - best), axis=0)
+        gain, expert = tf.math.top_k(added / tf.cast(tf.maximum(rows, 1), tf.float32) - 2 * taken)
+        best = tf.maximum(best, tf.gather(probabilities, expert, axis=1))
+        taken += tf.one_hot(expert[0], count)
+        experts.append(expert)
+        gains.append(gain)
+    return tf.concat(experts, 0), tf.concat(gains, 0)
+
+
+def embedder(model: Any, classes: int) -> Network:
+    """A classifier's embedding is the input of its head, and any other model's is its output."""
+    last = model.layers[-1]
+    names = (
+        type(last).__name__.lower(),
+        getattr(getattr(last, "activation", None), "__name__", ""),
+    )
+    require_one_input(model)
+    return Network(model, headless=not (is_classifier(model, classes) or "softmax" in names))
+
+
+def stack_experts(experts: list[Weights]) -> Weights:
+    return stack([one._replace(frozen=()) for one in experts])._replace(frozen=experts[0].frozen)
+
+
+def stacked_spec(spec: Weights, count: int) -> Weights:
+    def stack(specs: Tensors) -> Tensors:
+        return tuple(tf.TensorSpec([count, *one.shape], one.dtype) for one in specs)
+
+    return Weights(stack(spec.trainable), stack(spec.statistics), spec.frozen)
+
+
+def take_experts(stacked: Weights, index: Any) -> Weights:
+    return Weights(take(stacked.trainable, index), take(stacked.statistics, index), stacked.frozen)
+
+
+def by_expert(numbers: tf.Tensor, stacked: tf.Tensor) -> tf.Tensor:
+    """One number for each expert, in the shape that multiplies its row of `stacked`."""
+    return tf.reshape(numbers, [-1] + [1] * (stacked.shape.rank - 1))

@@ -1,0 +1,205 @@
+"""Published ResNets, ViTs and BERTs: from their PyTorch configs and tensors to our layers."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from keras_models.architectures import resnet
+from keras_models.architectures.layers import Pixels, Plan
+from keras_models.architectures.transformers import Transformer
+from keras_models.base.errors import InputError
+
+Json = dict[str, Any]
+_WIDEST, _DEEPEST = 8192, 48
+_IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+_TIMM = {
+    "resnet18": (resnet.BLOCKS["resnet18"], False),
+    "resnet34": (resnet.BLOCKS["resnet34"], False),
+    "resnet50": ((3, 4, 6, 3), True),
+    "resnet101": ((3, 4, 23, 3), True),
+    "resnet152": ((3, 8, 36, 3), True),
+}
+# Settings that would change the arithmetic and no shape, with the values that are implemented.
+_REQUIRED = {
+    "position_embedding_type": "absolute",
+    "is_decoder": False,
+    "downsample_in_bottleneck": False,
+    "downsample_in_first_stage": False,
+    "use_swiglu_ffn": False,
+    "qkv_bias": True,
+}
+_RENAMES: list[tuple[str, Any]] = [
+    (r"^(bert|vit|dinov2|resnet)\.", ""),
+    (r"^embeddings\.word_embeddings", "words"),
+    (r"^embeddings\.patch_embeddings\.projection", "patches"),
+    (r"^(embeddings\.LayerNorm|layernorm)", "norm"),
+    (r"^encoder\.layer\.", ""),
+    (r"attention\.output\.dense", "out"),
+    (r"attention\.output\.LayerNorm|layernorm_before", "norm1"),
+    (r"output\.LayerNorm|layernorm_after", "norm2"),
+    (r"attention\.(attention|self)\.", ""),
+    (r"intermediate\.dense|mlp\.fc1", "up"),
+    (r"output\.dense|mlp\.fc2", "down"),
+    (r"layer_scale", "scale"),
+    (r"(gamma|lambda1)$", "weight"),
+    (r"beta$", "bias"),
+    (r"^embedder\.embedder", "layer.0"),
+    (r"^encoder\.stages\.(\d)\.layers", lambda found: f"layer{int(found[1]) + 1}"),
+    (r"layer\.(\d)\.convolution", lambda found: f"conv{int(found[1]) + 1}"),
+    (r"layer\.(\d)\.normalization", lambda found: f"bn{int(found[1]) + 1}"),
+    (r"shortcut\.convolution", "downsample.0"),
+    (r"shortcut\.normalization", "downsample.1"),
+]
+_PYTORCH_NAMES = {
+    **dict.fromkeys(("kernel", "gamma", "embeddings"), "weight"),
+    **dict.fromkeys(("bias", "beta"), "bias"),
+    "moving_mean": "running_mean",
+    "moving_variance": "running_var",
+}
+
+
+def architecture(config: Json, processor: Json, origin: str) -> Json:
+    """What `extractor` needs, from a `config.json` of timm or Transformers and what its
+    `preprocessor_config.json` holds."""
+    kind = config.get("architecture") or config.get("model_type")
+    if kind not in (*_TIMM, "resnet", "vit", "dinov2", "bert"):
+        raise InputError(
+            f"{origin} is a {kind} model. Those that load are timm's {', '.join(_TIMM)}, and "
+            "Transformers' resnet, vit, dinov2 and bert."
+        )
+    required = {**_REQUIRED, "hidden_act": "relu" if "resnet" in kind else "gelu"}
+    for key, value in required.items():
+        if config.get(key, value) != value:
+            raise InputError(f"{origin} has {key} = {config[key]!r}. Only {value!r} is supported.")
+    if kind == "bert":
+        return {
+            "family": "bert",
+            "blocks": _blocks(config),
+            "tokens": _count(config["vocab_size"], 2**20),
+            "positions": _count(config["max_position_embeddings"], 2**20),
+        }
+
+    usual = {"mean": [0.5] * 3, "std": [0.5] * 3} if kind == "vit" else _IMAGENET
+    given = {**usual, **config.get("pretrained_cfg", {})}
+    pixels = {
+        key: np.broadcast_to(np.array(processor.get(f"image_{key}", given[key]), float), 3).tolist()
+        for key in usual
+    }
+    if kind in ("vit", "dinov2"):
+        side = _count(config["image_size"]) if kind == "vit" else 224
+        sizes = {"patch": _count(config["patch_size"]), "side": side}
+        return {"family": "vit", "blocks": _blocks(config), **sizes, **pixels}
+    stages, bottleneck = _TIMM.get(kind) or (config["depths"], config["layer_type"] == "bottleneck")
+    width = _count(config.get("embedding_size", 64))
+    blocks = {
+        "blocks": [_count(n, _DEEPEST) for n in stages],
+        "bottleneck": bottleneck,
+        "width": width,
+    }
+    return {"family": "resnet", "blocks": blocks, "side": 224, **pixels}
+
+
+def _count(value: Any, most: int = _WIDEST) -> int:
+    if not 1 <= value <= most:
+        raise ValueError(f"a size of {value} is not from 1 to {most}")
+    return int(value)
+
+
+def _blocks(config: Json) -> Json:
+    width, heads = _count(config["hidden_size"]), _count(config["num_attention_heads"])
+    if width % heads:
+        raise ValueError("the heads don't divide the width")
+    return {
+        "layers": _count(config["num_hidden_layers"], _DEEPEST),
+        "width": width,
+        "heads": heads,
+        "hidden": _count(config.get("intermediate_size") or width * config["mlp_ratio"]),
+        "epsilon": float(config.get("layer_norm_eps", 1e-12)),
+        "dropout": float(config.get("hidden_dropout_prob", 0)),
+        "scaled": config["model_type"] == "dinov2",
+    }
+
+
+def extractor(x: Any, plan: Plan, config: Json) -> Any:
+    family, name = config["family"], plan.name
+    plan.require(x, "text" if family == "bert" else "images")
+    if family == "bert":
+        if name.side:
+            raise InputError(f"{plan.title} reads text. Leave out +{name.side}px.")
+        if x.shape[1] > (most := config["positions"]):
+            raise InputError(f"{plan.title} reads {most} tokens at most. Pass --max_tokens {most}.")
+        return Transformer(**config["blocks"], lora=name.lora).bert(x, config["tokens"])
+    side = name.side or config["side"]
+    x = Pixels(side, config["mean"], config["std"])(x)
+    if family == "resnet":
+        if name.lora:
+            raise InputError(
+                f"LoRA is for ViT and BERT, and {plan.title} is a ResNet. Try +frozen."
+            )
+        return resnet.resnet(x, plan, **config["blocks"])
+    if side % (patch := config["patch"]):
+        raise InputError(
+            f"{plan.title} cuts images into patches of {patch} pixels. Give it a multiple of that, "
+            f"such as +{-(-side // patch) * patch}px."
+        )
+    return Transformer(**config["blocks"], lora=name.lora).vit(x, patch)
+
+
+def is_published(layer: Any) -> bool:
+    return layer.name != "head" and ".lora_" not in layer.name
+
+
+def fill(model: Any, tensors: Mapping[str, np.ndarray], origin: str) -> None:
+    """Gives a model that `extractor` made the weights of a PyTorch state dict."""
+    found = {_renamed(key): tensor for key, tensor in tensors.items()}
+    for layer in filter(is_published, model.layers):
+        for variable in layer.weights:
+            part = variable.name.rpartition("/")[2].partition(":")[0]
+            key = f"{layer.name}.{_PYTORCH_NAMES[part]}"
+            try:
+                is_table = layer.name == "positions"
+                value = _positions(found, variable.shape[0]) if is_table else found[key]
+                if part == "kernel":  # PyTorch puts the outputs first, then the inputs
+                    value = value.transpose(*range(2, value.ndim), 1, 0)
+                variable.assign(value.astype(np.float32))
+            except (KeyError, ValueError, IndexError):
+                raise InputError(
+                    f"The weights of {origin} don't match its config.json, which needs {key} of "
+                    f"shape {tuple(variable.shape)}. Fetch both again."
+                ) from None
+            if not np.isfinite(value).all():
+                raise InputError(f"{origin} is damaged: {key} is not finite. Fetch it again.")
+
+
+def _renamed(key: str) -> str:
+    for pattern, replacement in _RENAMES:
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
+def _positions(found: Mapping[str, np.ndarray], count: int) -> np.ndarray:
+    """With what is added at each position: BERT's first token type, or ViT's class token."""
+
+    def table(name: str) -> np.ndarray:
+        return found[f"embeddings.{name}"].astype(np.float64)
+
+    if "embeddings.cls_token" not in found:
+        return (
+            table("position_embeddings.weight")[:count] + table("token_type_embeddings.weight")[0]
+        )
+    first, grid = np.split(table("position_embeddings")[0], [1])
+    old, new = round(len(grid) ** 0.5), round((count - 1) ** 0.5)
+    mix = _bicubic(old, new)
+    grid = np.einsum("ay,bx,yxw->abw", mix, mix, grid.reshape(old, old, -1), optimize=True)
+    return np.concatenate([first + table("cls_token")[0], grid.reshape(count - 1, -1)])
+
+
+def _bicubic(old: int, new: int) -> np.ndarray:
+    """[new, old]. PyTorch's kernel, with a = −0.75, where TensorFlow's has −0.5."""
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    taps = np.floor(centres)[:, None] + np.arange(-1, 3)
+    d = np.abs(taps - centres[:, None])
+    weights = np.where(d <= 1, (1.25 * d - 2.25) * d**2 + 1, -0.75 * (d - 1) * (d - 2) ** 2)
+    return np.einsum("nt,nto->no", weights, np.eye(old)[np.clip(taps, 0, old - 1).astype(int)])

@@ -1,0 +1,1 @@
+"""Merges models by their task vectors, without TFF."""

@@ -1,0 +1,86 @@
+"""Merging task vectors: how models differ from the base that they were all trained from.
+
+Task arithmetic (Ilharco et al. 2023), TIES (Yadav et al. 2023) and DARE (Yu et al. 2024) are one
+mechanism with two choices: how to sparsify a vector, and how to settle signs among vectors.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import tensorflow as tf
+
+from keras_models.base.options import Options, option
+from keras_models.core.structures import flatten, unflatten
+
+Vector = Any  # any structure of float tensors
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MergeRule(Options):
+    signs: Literal["sum", "elect"] = option(
+        "sum", "elect averages only entries of the winning sign."
+    )
+    trim_rate: float = option(
+        0.0, "Share of each vector's smallest entries to zero.", least=0, below=1
+    )
+    drop_rate: float = option(
+        0.0, "Chance that an entry is dropped; the rest are rescaled.", least=0, below=1
+    )
+    scale: float = option(1.0, "Multiplies the merged vector.", least=0)
+
+    @classmethod
+    def named(cls, name: str, **changes: float | None) -> "MergeRule":
+        """`sum`, `ties` or `dare`, with those of `changes` that are not None."""
+        presets: dict[str, Any] = {
+            "sum": {},
+            "ties": {"signs": "elect", "trim_rate": 0.8},
+            "dare": {"drop_rate": 0.5},
+        }
+        return cls(**{**presets[name], **{k: v for k, v in changes.items() if v is not None}})
+
+    def sparsify(self, vector: Vector, seed: tf.Tensor) -> Vector:
+        if not self.drop_rate and not self.trim_rate:
+            return vector
+        flat = flatten(vector)
+        if self.drop_rate:
+            kept = tf.random.stateless_uniform(flat.shape, seed) >= self.drop_rate
+            flat = tf.where(kept, flat / (1 - self.drop_rate), 0.0)
+        if self.trim_rate:
+            trimmed = min(round(self.trim_rate * flat.shape[0]), flat.shape[0] - 1)
+            flat = tf.where(
+                tf.abs(flat) >= tf.raw_ops.NthElement(input=tf.abs(flat), n=trimmed), flat, 0.0
+            )
+        return unflatten(flat, vector)
+
+    def terms(self, vector: Vector, weight: tf.Tensor) -> tuple[Vector, ...]:
+        """One vector's part of the sums that `combine` needs, also to elect signs."""
+        parts = [lambda v: v]
+        if self.signs == "elect":
+            parts += [tf.abs, tf.sign, lambda v: tf.abs(tf.sign(v))]
+        return tuple(tf.nest.map_structure(lambda v, f=f: weight * f(v), vector) for f in parts)
+
+    def combine(self, sums: Sequence[Vector], total_weight: tf.Tensor) -> Vector:
+        def mean(total: tf.Tensor) -> tf.Tensor:
+            return tf.math.divide_no_nan(total, total_weight)
+
+        def agreeing_mean(
+            total: tf.Tensor, size: tf.Tensor, votes: tf.Tensor, voters: tf.Tensor
+        ) -> tf.Tensor:
+            # An entry v of the elected sign s gives v + s|v| = 2v, and any other gives 0.
+            sign = tf.sign(total)
+            return tf.math.divide_no_nan(total + sign * size, voters + sign * votes)
+
+        merged = tf.nest.map_structure(agreeing_mean if self.signs == "elect" else mean, *sums)
+        return tf.nest.map_structure(lambda tensor: self.scale * tensor, merged)
+
+    def merge(self, vectors: Sequence[Vector], weights: tf.Tensor) -> Vector:
+        """Merges sparsified vectors that are all in one place. `weights` has one for each."""
+        terms = [self.terms(vector, weights[at]) for at, vector in enumerate(vectors)]
+        sums = tf.nest.map_structure(lambda *tensors: tf.add_n(tensors), *terms)
+        return self.combine(sums, tf.reduce_sum(weights))
+
+
+def content_id(vector: Vector) -> tf.Tensor:
+    """An int64 of this vector's own, for clients that have no id."""
+    return tf.bitcast(tf.fingerprint(flatten(vector)[None])[0], tf.int64)

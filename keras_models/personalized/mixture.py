@@ -1,0 +1,75 @@
+"""pFedMoE's model: a gate mixes a shared and a private extractor's features, row by row."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_models.core.network import Network, in_batches
+from keras_models.core.random import derive_seed
+from keras_models.core.structures import Weights
+from keras_models.personalized import gate
+from keras_models.personalized.parts import Parts, PersonalModel, project
+from keras_models.predictors.base import Prediction
+
+
+class Mixed(NamedTuple):
+    logits: tf.Tensor
+    shared_weight: tf.Tensor  # [rows, 1]
+    statistics: dict[str, Any]  # by part
+    penalty: tf.Tensor
+
+
+class PersonalMixture(PersonalModel):
+    form = "mixture"
+
+    def __init__(
+        self,
+        private: Network,
+        shared: Network,
+        seed: int,
+        *,
+        gate_width: int,
+        gate_start: float,
+        shared_weight: float | None,
+        averaged: bool,
+    ) -> None:
+        self.sharing = ("shared",) if averaged else ()
+        self._fixed_weight = shared_weight
+        (self._shared, shared_head), (self._private, self._head) = shared.split(), private.split()
+        networks = {"shared": self._shared, "private": self._private, "head": self._head}
+        start = {name: network.get_weights() for name, network in networks.items()}
+        if shared.width != private.width:
+            # Through it, every client's head starts as the shared model's: were they to disagree,
+            # so would their updates of the shared extractor.
+            ours, theirs = (head.model.get_weights()[0] for head in (self._head, shared_head))
+            start["projection"] = Weights((theirs @ np.linalg.pinv(ours),), (), ())
+        if shared_weight is None:
+            inputs = gate.inputs_for(private.input_spec)
+            start["gate"] = gate.new_gate(inputs, gate_width, gate_start, seed)
+        super().__init__(private, start)
+
+    def __call__(self, parts: Parts, x: tf.Tensor, seed: tf.Tensor | None = None) -> Mixed:
+        """With a `seed`, in training mode."""
+        shared = self._shared(parts["shared"], x, None if seed is None else derive_seed(seed, -1))
+        private = self._private(parts["private"], x, seed)
+        statistics = {"shared": shared.statistics, "private": private.statistics}
+        if self._fixed_weight is None:
+            weight, statistics["gate"] = gate.shared_weight(
+                parts["gate"], x, training=seed is not None
+            )
+        else:
+            weight = tf.fill([tf.shape(x)[0], 1], self._fixed_weight)
+        mixed = weight * project(parts, shared.features) + (1 - weight) * private.features
+        head = self._head(parts["head"], mixed)
+        penalty = shared.penalty + private.penalty + head.penalty
+        return Mixed(head.logits, weight, statistics, penalty)
+
+    def predict(self, parts: Parts, x: tf.Tensor) -> Prediction:
+        both = in_batches(
+            lambda rows: tf.concat(self(parts, rows)[:2], axis=1),
+            x,
+            self.network.classes + 1,
+            min(self._shared.batch, self._private.batch),
+        )
+        return {"probabilities": tf.nn.softmax(both[:, :-1]), "shared_weight": both[:, -1]}

@@ -1,0 +1,94 @@
+"""A personal model is named parts. The server holds the shared ones, and a client the others."""
+
+import abc
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from keras_models.core.network import Network
+from keras_models.core.structures import Weights, flatten, specs_of, unflatten
+from keras_models.predictors.base import Parameters, Prediction, Predictor
+
+Parts = dict[str, Weights]
+
+
+class PersonalModel(Predictor):
+    """One architecture's. Its parameters' `model` is all its parts, and `start` their first."""
+
+    form: ClassVar[str]
+    sharing: tuple[str, ...] = ()  # the parts that the server holds
+
+    def __init__(self, private: Network, start: Parts) -> None:
+        super().__init__(private, adapt=False)
+        self.start = dict(sorted(start.items()))
+        self.parameter_spec = Parameters(specs_of(self.start), {})
+
+    @abc.abstractmethod
+    def predict(self, parts: Parts, x: tf.Tensor) -> Prediction: ...
+
+    def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
+        return self.predict(parameters.model, x)
+
+    zero_shot = each_row  # it has been fitted to its client already
+
+
+class PersonalModels:
+    """All of a run's. A client's state is its architecture's index, and its parts as one flat
+    vector, so that every client's has one type. Frozen weights stay with the server's model."""
+
+    state_spec: ClassVar = {
+        "architecture": tf.TensorSpec([], tf.int32),
+        "weights": tf.TensorSpec([None]),
+    }
+
+    def __init__(self, members: Sequence[PersonalModel]) -> None:
+        self.members = members
+        self.network, self.sharing = members[0].network, members[0].sharing
+        self.server_model = {
+            "frozen": tuple(
+                {name: part.frozen for name, part in self._private(member.start).items()}
+                for member in members
+            ),
+            "shared": {name: members[0].start[name] for name in self.sharing},
+        }
+        self.server_spec = specs_of(self.server_model)
+        self.starts = tuple(self.pack(member.start).numpy() for member in members)
+
+    def pack(self, parts: Parts) -> tf.Tensor:
+        return flatten({name: part[:2] for name, part in self._private(parts).items()})
+
+    def parts(self, index: int, server_model: Any, flat: Any) -> Parts:
+        like = {name: part[:2] for name, part in self._private(self.members[index].start).items()}
+        own, frozen = unflatten(flat, like), server_model["frozen"][index]
+        private = {name: Weights._make((*own[name], tuple(frozen[name]))) for name in own}
+        return {**server_model["shared"], **private}
+
+    def switch(self, function: Any, server_model: Any, state: Any) -> Any:
+        """`function(model, parts)` for the client whose state this is, inside a graph."""
+
+        def branch(index: int) -> Any:
+            return function(self.members[index], self.parts(index, server_model, state["weights"]))
+
+        branches = [functools.partial(branch, index) for index in range(len(self.members))]
+        return tf.switch_case(state["architecture"], branches)
+
+    def _private(self, parts: Parts) -> Parts:
+        return {name: part for name, part in parts.items() if name not in self.sharing}
+
+
+def client_state(architecture: int, weights: Any) -> dict[str, Any]:
+    return {"architecture": np.int32(architecture), "weights": weights}
+
+
+def projection(source: int, target: int, seed: int) -> Weights:
+    """A linear map between widths that keeps lengths on average."""
+    matrix = np.random.default_rng([seed, source, target]).normal(size=(source, target))
+    return Weights(((matrix / np.sqrt(max(source, target))).astype(np.float32),), (), ())
+
+
+def project(parts: Parts, features: tf.Tensor) -> tf.Tensor:
+    """Through the part `projection`, which a model has only where two widths differ."""
+    return features @ parts["projection"].trainable[0] if "projection" in parts else features

@@ -1,0 +1,1 @@
+"""The inference models that evaluation and export share."""

@@ -1,0 +1,47 @@
+"""Inference models. Evaluation and export both call these, so their predictions agree."""
+
+import abc
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_models.adaptation import label_shift
+from keras_models.core.network import Network
+
+
+class Parameters(NamedTuple):
+    model: Any  # what rounds change
+    fixed: dict[str, Any]  # what they don't: the population's `label_mix`, a `common` expert
+
+
+class Route(NamedTuple):
+    experts: tf.Tensor  # int32[k], best first
+    scores: tf.Tensor  # float32[k]
+    label_mix: tf.Tensor  # float32[classes]
+
+
+Prediction = dict[str, tf.Tensor]  # `probabilities` [rows, classes]; `expert` [rows] when routed
+
+
+class Predictor(abc.ABC):
+    parameter_spec: Parameters
+
+    def __init__(self, network: Network, adapt: bool) -> None:
+        self.network = network
+        self.adapt = adapt
+
+    @abc.abstractmethod
+    def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
+        """Treats rows as strangers: none affects another's prediction."""
+
+    @abc.abstractmethod
+    def zero_shot(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
+        """Treats the rows as those of one unlabelled client."""
+
+    def _label_mix(self, parameters: Parameters, logits: tf.Tensor) -> tf.Tensor:
+        population = tf.convert_to_tensor(parameters.fixed["label_mix"])
+        return label_shift.estimate_label_mix(logits, population) if self.adapt else population
+
+    def _probabilities(self, logits: tf.Tensor, label_mix: tf.Tensor) -> tf.Tensor:
+        # Without `adapt` the model has learnt the population's mix already.
+        return label_shift.reweight(logits, label_mix) if self.adapt else tf.nn.softmax(logits)

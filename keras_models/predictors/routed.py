@@ -1,0 +1,111 @@
+"""The predictor that routes rows to experts through a gate."""
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+
+from keras_models.core.network import Network
+from keras_models.core.structures import specs_of
+from keras_models.experts import routing
+from keras_models.predictors.base import Parameters, Prediction, Predictor, Route
+
+
+@dataclasses.dataclass(frozen=True)
+class Routing:
+    """How a routed model is made and used. Stored in its spec; the defaults are the paper's."""
+
+    experts: int
+    top_k: int
+    mix: bool
+    gate_width: int = 64
+    expert_layers: int | None = None
+    selection: str = "top"
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> "Routing":
+        names = (field.name for field in dataclasses.fields(cls))
+        return cls(**{name: values[name] for name in names if name in values})
+
+
+class RoutedExperts(Predictor):
+    """A gate picks `top_k` of the experts. A row goes to the best of them, or, with `mix`, to all
+    of them, and their logits are mixed."""
+
+    def __init__(self, network: Network, common: Network, how: Routing, *, adapt: bool) -> None:
+        super().__init__(network, adapt)
+        self.common, self.how = common, how
+        self.gate = routing.Gate(common.width, how.gate_width, how.experts)
+        self.experts, self.top_k, self.mix = how.experts, how.top_k, how.mix
+        self.own_tensors = how.expert_layers and network.tensors_in_last(how.expert_layers)
+        one = routing.Mixture.of(
+            self.gate.initial_weights, [network.get_weights()], self.own_tensors
+        )
+        row = specs_of(routing.take_experts(one.experts, 0))
+        self.parameter_spec = Parameters(
+            specs_of(one)._replace(experts=routing.stacked_spec(row, how.experts)),
+            {
+                "label_mix": tf.TensorSpec([network.classes]),
+                "common": routing.CommonExpert.spec(common),
+            },
+        )
+
+    def select(self, gate_logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """One client's experts and their scores. Training and inference both choose so."""
+        choose = routing.covering_experts if self.how.selection == "cover" else routing.top_experts
+        return choose(gate_logits, self.top_k)
+
+    def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
+        gate_logits = self._gate_logits(parameters, x)
+        offered = tf.math.top_k(gate_logits, self.top_k).indices
+        logits, best = self._run(parameters, x, gate_logits, offered)
+        return self._prediction(logits, best, parameters.fixed["label_mix"])
+
+    def zero_shot(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
+        route, logits, best = self._route(parameters, x)
+        return self._prediction(logits, best, route.label_mix)
+
+    def route(self, parameters: Parameters, x: tf.Tensor) -> Route:
+        return self._route(parameters, x)[0]
+
+    def with_experts(self, parameters: Parameters, x: tf.Tensor, route: Route) -> Prediction:
+        offered = tf.broadcast_to(route.experts, [tf.shape(x)[0], self.top_k])
+        logits, best = self._run(parameters, x, self._gate_logits(parameters, x), offered)
+        return self._prediction(logits, best, route.label_mix)
+
+    def _route(self, parameters: Parameters, x: tf.Tensor) -> tuple[Route, tf.Tensor, tf.Tensor]:
+        gate_logits = self._gate_logits(parameters, x)
+        experts, scores = self.select(gate_logits)
+        offered = tf.broadcast_to(experts, [tf.shape(x)[0], self.top_k])
+        logits, best = self._run(parameters, x, gate_logits, offered)
+        return Route(experts, scores, self._label_mix(parameters, logits)), logits, best
+
+    def _gate_logits(self, parameters: Parameters, x: tf.Tensor) -> tf.Tensor:
+        return self.gate(parameters.model.gate, parameters.fixed["common"].embed(self.common, x))
+
+    def _prediction(self, logits: tf.Tensor, best: tf.Tensor, label_mix: tf.Tensor) -> Prediction:
+        return {"probabilities": self._probabilities(logits, label_mix), "expert": best}
+
+    def _run(
+        self, parameters: Parameters, x: tf.Tensor, gate_logits: tf.Tensor, offered: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Each row's logits and best expert, of those `offered` to it ([rows, k]).
+
+        An expert runs only on its own rows, and one without rows is not even read.
+        """
+        shares = tf.nn.softmax(tf.gather(gate_logits, offered, batch_dims=1))
+        best = tf.gather(offered, tf.argmax(shares, axis=1), batch_dims=1)
+        if not self.mix:
+            offered, shares = best[:, None], tf.ones_like(shares[:, :1])
+        used = tf.sort(tf.unique(tf.reshape(offered, [-1])).y)
+
+        def add_expert(index: tf.Tensor, logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            cells = tf.where(tf.equal(offered, used[index]))
+            weights = parameters.model.expert(used[index])
+            own = self.network.infer(weights, tf.gather(x, cells[:, 0]))
+            weighted = own * tf.gather_nd(shares, cells)[:, None]
+            return index + 1, tf.tensor_scatter_nd_add(logits, cells[:, :1], weighted)
+
+        zeros = tf.zeros([tf.shape(x)[0], self.network.classes])
+        _, logits = tf.while_loop(lambda index, _: index < tf.size(used), add_expert, (0, zeros))
+        return logits, best

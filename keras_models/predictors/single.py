@@ -1,0 +1,51 @@
+"""Predictors without a gate: one model, or an ensemble."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_models.core.network import Network
+from keras_models.core.structures import Weights
+from keras_models.experts import routing
+from keras_models.predictors.base import Parameters, Prediction, Predictor
+
+
+class SingleModel(Predictor):
+    def __init__(self, network: Network, *, adapt: bool) -> None:
+        super().__init__(network, adapt)
+        fixed = {"label_mix": tf.TensorSpec([network.classes])}
+        self.parameter_spec = Parameters(network.weight_spec, fixed)
+
+    def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
+        logits = self._logits(parameters.model, x)
+        return {"probabilities": self._probabilities(logits, parameters.fixed["label_mix"])}
+
+    def zero_shot(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
+        logits = self._logits(parameters.model, x)
+        return {"probabilities": self._probabilities(logits, self._label_mix(parameters, logits))}
+
+    def _logits(self, model: Any, x: tf.Tensor) -> tf.Tensor:
+        return self.network.infer(model, x)
+
+
+class Members(NamedTuple):
+    stacked: Weights
+    shares: Any  # float32[members], summing to 1
+
+
+class Ensemble(SingleModel):
+    """The weighted mean of several models' probabilities."""
+
+    def __init__(self, network: Network, members: int, *, adapt: bool) -> None:
+        super().__init__(network, adapt=adapt)
+        stacked = routing.stacked_spec(network.weight_spec, members)
+        model = Members(stacked, tf.TensorSpec([members]))
+        self.parameter_spec = self.parameter_spec._replace(model=model)
+
+    def _logits(self, model: Members, x: tf.Tensor) -> tf.Tensor:
+        def member(index: tf.Tensor) -> tf.Tensor:
+            own = self.network.infer(routing.take_experts(model.stacked, index), x)
+            return tf.nn.log_softmax(own) + tf.math.log(tf.gather(model.shares, index))
+
+        each = tf.map_fn(member, tf.range(tf.size(model.shares)), fn_output_signature=tf.float32)
+        return tf.reduce_logsumexp(each, axis=0)

@@ -1,0 +1,82 @@
+"""A model cut down to one device, whose experts and label mix are chosen once and for all."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_models.adaptation import label_shift
+from keras_models.experts import routing
+from keras_models.predictors.base import Parameters, Prediction, Predictor
+from keras_models.predictors.routed import RoutedExperts
+
+
+def slim(
+    predictor: Predictor, parameters: Parameters, x: tf.Tensor
+) -> tuple[Predictor, Parameters]:
+    """For the client whose unlabelled rows are `x`. On them it predicts as `zero_shot` does."""
+    if isinstance(predictor, RoutedExperts):
+        return _keep_experts(predictor, parameters, x)
+    if predictor.adapt:
+        population = parameters.fixed["label_mix"]
+        found = tf.function(predictor.each_row, autograph=False)(parameters, x)
+        logits = tf.math.log(found["probabilities"]) - tf.math.log(population)
+        own = label_shift.estimate_label_mix(logits, population).numpy()
+        parameters = parameters._replace(fixed={**parameters.fixed, "label_mix": own})
+    return _WholeModel(predictor), parameters
+
+
+def _keep_experts(
+    whole: RoutedExperts, parameters: Parameters, x: tf.Tensor
+) -> tuple[Predictor, Parameters]:
+    route = tf.function(whole.route, autograph=False)(parameters, x)
+    kept = route.experts.numpy()
+    experts = [routing.take_experts(parameters.model.experts, one) for one in kept]
+    model: dict[str, Any] = {"experts": experts, "trunk": parameters.model.trunk}
+    fixed = {"label_mix": route.label_mix.numpy(), "experts": kept}
+    if len(kept) > 1:  # a lone expert needs no gate, and so no common expert
+        *hidden, kernel, bias = parameters.model.gate
+        model["gate"] = (*hidden, np.take(kernel, kept, axis=1), np.take(bias, kept))
+        fixed["common"] = parameters.fixed["common"]
+    return _KeptExperts(whole), Parameters(model, fixed)
+
+
+class _Slim(Predictor):
+    def zero_shot(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
+        return self.each_row(parameters, x)  # nothing is left to choose
+
+
+class _WholeModel(_Slim):
+    def __init__(self, whole: Predictor) -> None:
+        super().__init__(whole.network, whole.adapt)
+        self._whole = whole
+
+    def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
+        return self._whole.each_row(parameters, x)
+
+
+class _KeptExperts(_Slim):
+    """All K experts run on every row: a graph without branches suits TFLite's delegates."""
+
+    def __init__(self, whole: RoutedExperts) -> None:
+        super().__init__(whole.network, whole.adapt)
+        self._common, self._mix, self._count = whole.common, whole.mix, whole.top_k
+        self._gate = routing.Gate(whole.common.width, whole.how.gate_width, whole.top_k)
+
+    def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
+        model, fixed = parameters
+        whole = (routing.on_trunk(model["trunk"], own) for own in model["experts"])
+        each = tf.stack([self.network.infer(weights, x) for weights in whole], axis=1)
+        if self._count == 1:
+            shares = tf.ones_like(each[:, :, 0])
+        else:
+            embeddings = fixed["common"].embed(self._common, x)
+            shares = tf.nn.softmax(self._gate(tuple(model["gate"]), embeddings))
+        best = tf.argmax(shares, axis=1)
+        if not self._mix:
+            shares = tf.one_hot(best, self._count)
+        logits = tf.reduce_sum(each * shares[:, :, None], axis=1)
+        return {
+            "probabilities": self._probabilities(logits, fixed["label_mix"]),
+            "expert": tf.gather(fixed["experts"], best),
+        }

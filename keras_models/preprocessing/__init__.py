@@ -1,0 +1,1 @@
+"""Turns raw inputs into the numeric rows that a model takes."""

@@ -1,0 +1,101 @@
+"""The fixed `encode` step: from raw inputs to the numeric rows that a model takes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_models.architectures.spec import ModelSpec
+from keras_models.experts.routing import CommonExpert, embedder
+from keras_models.preprocessing.tokenizer import Tokenizer
+
+_LARGEST_DEVIATION = 10.0  # one wild cell should not swamp a row
+DEFAULT_TOKENS = 128
+
+
+class Frozen(NamedTuple):
+    """A trained model whose standardised features stand for each row."""
+
+    spec: ModelSpec
+    parameters: CommonExpert
+
+
+class Encoder:
+    """Built from a dataset's `features`, whose JSON form docs/formats.md describes."""
+
+    def __init__(self, features: list[dict[str, Any]], frozen: Frozen | None = None) -> None:
+        self.features, self.frozen, self._tokenizer = features, frozen, None
+        if features[0]["type"] == "text":
+            self._tokenizer = Tokenizer(**features[0].get("tokenizer", {"length": DEFAULT_TOKENS}))
+        self._network = frozen and embedder(frozen.spec.build(), frozen.spec.classes)
+        self.weights = tf.nest.map_structure(
+            lambda array: tf.Variable(array, trainable=False), frozen.parameters if frozen else ()
+        )
+        self.input_spec = {feature["input"]: _input_spec(feature) for feature in features}
+        self.encode = tf.function(self._encode, input_signature=[self.input_spec], autograph=False)
+        self._graph = self.encode.get_concrete_function()
+        encoded = self._graph.structured_outputs
+        self.shape: tuple[int, ...] = tuple(encoded.shape[1:])
+        self.dtype: tf.DType = encoded.dtype
+
+    def spec_of(self, name: str, classes: int) -> ModelSpec:
+        """For a model that takes these rows."""
+        tokens = self._tokenizer.tokens if self._tokenizer and not self.frozen else 0
+        return ModelSpec(name, self.shape, classes, tokens=tokens)
+
+    def encode_stored(self, inputs: Mapping[str, Any]) -> tf.Tensor:
+        """`encode` for a dataset's own arrays, without the checks that are most of its time."""
+        flat = [tf.constant(inputs[s.name], s.dtype) for s in tf.nest.flatten(self.input_spec)]
+        return self._graph._call_flat(flat, self._graph.captured_inputs)
+
+    def _encode(self, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        x = self._rows(inputs)
+        if not self._network:
+            return x
+        return tf.nest.map_structure(tf.convert_to_tensor, self.weights).embed(self._network, x)
+
+    def _rows(self, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        if self._tokenizer:
+            return self._tokenizer(tf.strings.join([inputs[name] for name in self.input_spec], " "))
+        if self.features[0]["type"] == "image":
+            return tf.cast(inputs["inputs"], tf.float32) / 255.0 - 0.5
+        numbers = [feature for feature in self.features if feature["type"] == "number"]
+        blocks = [_numbers(numbers, inputs)] if numbers else []
+        for feature in self.features:
+            if feature["type"] == "category":
+                # One-hot, and all zeros for a category that training never saw.
+                cells = tf.strings.lower(tf.strings.strip(inputs[feature["input"]]))[:, None]
+                vocabulary = tf.constant(
+                    feature["vocabulary"], tf.string, [len(feature["vocabulary"])]
+                )
+                blocks.append(tf.cast(tf.equal(cells, vocabulary[None, :]), tf.float32))
+        return tf.concat(blocks, axis=1)
+
+
+def fit_images(images: Any, shape: Sequence[int]) -> Any:
+    """uint8 images at another size, and in grey or colour, as `shape` says."""
+    pixels = tf.cast(images, tf.float32)
+    if pixels.shape[-1] != shape[-1]:
+        grey = (
+            tf.image.rgb_to_grayscale(pixels[..., :3]) if pixels.shape[-1] >= 3 else pixels[..., :1]
+        )
+        pixels = tf.repeat(grey, shape[-1], axis=-1)
+    pixels = tf.image.resize(pixels, shape[:2], antialias=True)
+    return tf.saturate_cast(tf.round(pixels), tf.uint8).numpy()
+
+
+def _numbers(features: list[dict[str, Any]], inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    """Standardised, with the mean for a missing cell, and a flag where training saw such cells."""
+    cells = tf.stack([inputs[feature["input"]] for feature in features], axis=1)
+    mean, scale = ([feature[key] for feature in features] for key in ("mean", "scale"))
+    missing = tf.math.is_nan(cells)
+    standard = tf.math.divide_no_nan(cells - mean, scale)  # scale 0: a column that never varied
+    standard = tf.clip_by_value(standard, -_LARGEST_DEVIATION, _LARGEST_DEVIATION)
+    flagged = tf.constant([at for at, f in enumerate(features) if f["flag_missing"]], tf.int32)
+    flags = tf.cast(tf.gather(missing, flagged, axis=1), tf.float32)
+    return tf.concat([tf.where(missing, 0.0, standard), flags], axis=1)
+
+
+def _input_spec(feature: dict[str, Any]) -> tf.TensorSpec:
+    dtype = {"image": tf.uint8, "number": tf.float32}.get(feature["type"], tf.string)
+    return tf.TensorSpec([None, *feature.get("shape", [])], dtype, name=feature["input"])

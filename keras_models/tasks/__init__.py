@@ -1,0 +1,1 @@
+"""What a model predicts: its target, head, loss, metrics and outputs."""

@@ -1,0 +1,1 @@
+"""The Beam job behind `partition`. Start reading at `stage.py`."""

@@ -1,0 +1,83 @@
+"""Workers' tasks on blocks of rows, which lie in a scratch folder that all workers share."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import feather
+
+from pipelines.data import storage
+from pipelines.data.job.rejects import Reject
+from pipelines.data.readers.source import FAULT, TIME, Source
+from pipelines.data.schema import columns, parsers
+from pipelines.data.splitting.plan import PLACEMENT
+
+POSITION = "_position"  # a row's in its source, counting bad rows too
+_NO_TIME = "the row's time is neither a date nor a number. Mend it, or remove the row."
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    path: Path
+    source: int
+    rows: int
+
+    @classmethod
+    def write(cls, table: pa.Table, path: Path, source: int) -> "Block":
+        """Leaves out the rows with a fault."""
+        good = table.filter(table[FAULT].is_null()).drop_columns(FAULT)
+        with storage.create(path) as file:
+            feather.write_feather(good, file, "uncompressed")
+        return cls(path, source, len(good))
+
+    def read(self, *names: str) -> pa.Table:
+        with self.path.open("rb") as file:
+            return feather.read_table(file, names or None, use_threads=False)
+
+    def write_placements(self, placements: np.ndarray) -> None:
+        with storage.create(self.path.with_suffix(".plan")) as file:
+            file.write(placements.tobytes())
+
+    def placements(self) -> np.ndarray:
+        return np.frombuffer(self.path.with_suffix(".plan").read_bytes(), PLACEMENT)
+
+
+class Staged(NamedTuple):
+    blocks: list[Block]
+    rejects: list[Reject]
+
+
+def stage(source: Source, number: int, scratch: Path, tolerance: float) -> Staged:
+    """Stops early once the bad rows of this source alone are too many."""
+    staged, start = Staged([], []), 0
+    for table in source.blocks():
+        path = scratch / f"{number}-{start}.arrow"
+        table = table.append_column(POSITION, [np.arange(start, start := start + len(table))])
+        table = _without_odd_times(table) if TIME in table.column_names else table
+        staged.rejects.extend(source.rejects_in(table))
+        staged.blocks.append(Block.write(table, path, number))
+        if len(staged.rejects) > tolerance and not 0 < tolerance < 1:
+            break
+    return staged
+
+
+def profile(block: Block, names: Sequence[str]) -> columns.Profiles:
+    return columns.profile_block(block.read(), names, block.placements()["fit"])
+
+
+def sift(block: Block, styles: columns.Styles, source: Source) -> Staged:
+    """The block without the rows whose cells don't fit their columns."""
+    table = columns.marked(block.read(), styles, source)
+    sifted = Block.write(table, block.path.with_suffix(".sifted"), block.source)
+    return Staged([sifted], source.rejects_in(table))
+
+
+def _without_odd_times(table: pa.Table) -> pa.Table:
+    styles = (style for kind in parsers.STYLES.values() for style in kind)
+    timed = np.isfinite([parsers.parse(table[TIME], style) for style in styles]).any(axis=0)
+    faults = pc.coalesce(table[FAULT], pc.if_else(timed, None, _NO_TIME))
+    return table.drop_columns(FAULT).append_column(FAULT, faults)

@@ -1,0 +1,171 @@
+"""The steps of a partition. Each takes its workers' last results, and gives their next tasks."""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipelines.data import storage
+from pipelines.data.dataset import CLIENTS_FILE
+from pipelines.data.job import blocks, digests, shuffle
+from pipelines.data.job.blocks import Block, Staged
+from pipelines.data.job.inputs import Inputs
+from pipelines.data.job.rejects import Reject, require_tolerable, write_rejects
+from pipelines.data.options import PartitionOptions
+from pipelines.data.schema import columns, features, statistics
+from pipelines.data.splitting.plan import make_plan
+from pipelines.data.splitting.scan import require_no_held_out_rows, survey
+from pipelines.data.splitting.schemes import grouped
+from tfx_artifacts.store import folders
+
+Tasks = list[Callable[[], Any]]
+Step = Callable[[Any, list[Any]], Tasks]
+SCRATCH = "scratch"
+_FILES_A_TASK = 1024
+_RUNS, _LONGEST_RUN = 32, 8  # longer runs of blocks make fewer pieces, and take more memory
+
+
+class Job:
+    """What is known so far. It travels from step to step, and never holds features' values.
+
+    A step binds attributes anew and changes none in place, as a runner may repeat it.
+    """
+
+    def __init__(self, inputs: Inputs, folder: Path, options: PartitionOptions) -> None:
+        self._inputs, self._folder, self._options = inputs, folder, options
+        self._scratch = folder / SCRATCH
+
+    def stage(self, _: list[Any]) -> Tasks:
+        """Workers read each source into blocks, and take each file's checksum."""
+        files, tolerance = list(itertools.chain(*self._inputs.files)), self._options.max_rejects
+        reading = [
+            functools.partial(blocks.stage, source, number, self._scratch, tolerance)
+            for number, source in enumerate(self._inputs.sources)
+        ]
+        batches = (files[at : at + _FILES_A_TASK] for at in range(0, len(files), _FILES_A_TASK))
+        return [*reading, *(functools.partial(digests.digests_of, batch) for batch in batches)]
+
+    def profile(self, results: list[Any]) -> Tasks:
+        """Plans each row's place. Workers then profile the columns, knowing the training rows."""
+        count = len(self._inputs.sources)
+        staged, found = results[:count], itertools.chain.from_iterable(results[count:])
+        groups = (list(itertools.islice(found, len(files))) for files in self._inputs.files)
+        self._digests = [entry for group in groups for entry in digests.listed(group)]
+        self._source_rows = [sum(b.rows for b in own) + len(bad) for own, bad in staged]
+        self._rejects: list[Reject] = []
+        self._accept(staged)
+        self._plan()
+        if self._inputs.main.image_shape:
+            return []
+        names = list(self._inputs.main.inputs.values())
+        return [functools.partial(blocks.profile, block, names) for block in self._blocks]
+
+    def sift(self, profiles: list[columns.Profiles]) -> Tasks:
+        """Gives each column a type. Workers then set aside the rows that don't fit."""
+        self._schema = features.schema_of(self._inputs, self._blocks, profiles, self._options)
+        styles, sources = self._schema.styles, self._inputs.sources
+        self._unfit = [
+            block
+            for block, own in zip(self._blocks, profiles, strict=False)
+            if columns.fails(own, styles[block.source])
+        ][: None if self._options.max_rejects else 1]
+        return [
+            functools.partial(blocks.sift, block, styles[block.source], sources[block.source])
+            for block in self._unfit
+        ]
+
+    def place(self, sifted: list[Staged]) -> Tasks:
+        """Plans again if rows have gone. Workers then sort runs of blocks into buckets."""
+        if sifted:
+            replaced = dict(zip(self._unfit, sifted, strict=True))
+            self._accept([replaced.get(block, Staged([block], [])) for block in self._blocks])
+            self._plan()
+        self._layout = shuffle.Layout(self._folder, self._scratch, self._schema.features)
+        self._bucket_starts = self._layout.bucket_starts(self._part_sizes)
+        starts = itertools.accumulate((block.rows for block in self._blocks), initial=0)
+        placings = [
+            shuffle.Placing(block, start, self._schema.styles[block.source])
+            for block, start in zip(self._blocks, starts, strict=False)
+        ]
+        length = min(len(placings) // _RUNS + 1, _LONGEST_RUN)
+        place = functools.partial(shuffle.place, self._layout, self._bucket_starts)
+        return [
+            functools.partial(place, run, placings[at : at + length])
+            for run, at in enumerate(range(0, len(placings), length))
+        ]
+
+    def write(self, by_run: list[np.ndarray]) -> Tasks:
+        """Workers write each bucket's parts."""
+        pieces = np.concatenate(by_run)
+        parts = np.diff([*self._bucket_starts, len(self._part_sizes)])
+        return [
+            functools.partial(shuffle.write, self._layout, pieces[own], parts[bucket] == 1)
+            for bucket, own in grouped(pieces["bucket"])
+        ]
+
+    def describe(self, written: list[shuffle.Written]) -> Tasks:
+        """Writes the roster, the rejects and, last, the manifest."""
+        examples, placed = sum(block.rows for block in self._blocks), int(self._part_sizes.sum())
+        if (rows := sum(bucket.rows for bucket in written)) != placed:
+            raise RuntimeError(f"The Beam runner wrote {rows} of {placed} rows.")
+        fitted, main = self._schema.features, self._inputs.main
+        if not main.image_shape:
+            pieces = zip(*(chunk for bucket in written for chunk in bucket.statistics), strict=True)
+            fitted = [
+                statistics.fitted(f, list(own)) for f, own in zip(fitted, pieces, strict=True)
+            ]
+        notes = [*self._notes, *features.notes_on(fitted, self._schema.serials, self._inputs.name)]
+        roster = (self._scratch / CLIENTS_FILE).read_bytes()
+        content = [self._classes, fitted, json.loads(roster), [own.checksums for own in written]]
+        manifest = {
+            "fingerprint": hashlib.sha256(json.dumps(content).encode()).hexdigest(),
+            "sha256": {CLIENTS_FILE: hashlib.sha256(roster).hexdigest()},
+            "examples": examples,
+            "unused_examples": examples - placed,
+            "rejects": len(self._rejects),
+            "inputs": self._digests,
+            "source": self._inputs.source,
+            "named_clients": self._named_clients,
+            "label": main.label,
+            "classes": self._classes,
+            "features": fitted,
+            "decimal_commas": any("comma" in own.values() for own in self._schema.styles.values()),
+            "pools": self._pools,
+            "options": dataclasses.asdict(self._options),
+            "notes": notes,
+        }
+        (self._folder / CLIENTS_FILE).write_bytes(roster)
+        if self._rejects:
+            write_rejects(self._folder, self._rejects)
+        storage.remove(self._scratch)
+        # In place, since an object store can't rename.
+        folders.write_json(self._folder / folders.MANIFEST, folders.versioned("dataset", manifest))
+        return []
+
+    def _accept(self, staged: list[Staged]) -> None:
+        self._blocks: list[Block] = [block for own in staged for block in own.blocks if block.rows]
+        rejects = [*self._rejects, *(reject for own in staged for reject in own.rejects)]
+        self._rejects = sorted(rejects, key=lambda reject: (reject.file, reject.line or 0))
+        require_tolerable(self._rejects, sum(self._source_rows), self._options.max_rejects)
+
+    def _plan(self) -> None:
+        census, notes = survey(self._inputs, self._blocks, self._source_rows, self._options)
+        plan = make_plan(census, self._options)
+        require_no_held_out_rows(self._inputs, self._blocks, plan.clients)
+        ends = np.cumsum([block.rows for block in self._blocks])
+        for block, own in zip(self._blocks, np.split(plan.placements, ends), strict=False):
+            block.write_placements(own)
+        (self._scratch / CLIENTS_FILE).write_text(json.dumps(plan.clients))
+        parts = plan.placements["part"]
+        self._part_sizes = np.bincount(parts[parts >= 0])
+        self._named_clients = bool(census.client_ids)
+        self._classes, self._pools, self._notes = census.classes, plan.pools, [*notes, *plan.notes]
+
+
+STEPS: list[Step] = [Job.stage, Job.profile, Job.sift, Job.place, Job.write, Job.describe]

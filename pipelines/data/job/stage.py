@@ -1,0 +1,87 @@
+"""`partition`: users' files to a federated dataset, in one Beam pipeline."""
+
+import functools
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from keras_models.base.errors import InputError
+from keras_models.base.options import parse_options
+from pipelines.data import storage
+from pipelines.data.job import runners
+from pipelines.data.job.chain import STEPS, Job
+from pipelines.data.job.inputs import Inputs, open_inputs
+from pipelines.data.job.steps import Steps
+from pipelines.data.options import PartitionOptions
+from pipelines.data.readers import spool
+from tfx_artifacts.store import folders
+
+_FAULT_FILE = "fault.json"
+_SPOOLED = 4096  # rows a file
+
+
+def partition(
+    input: str | PathLike[str],
+    out: str | PathLike[str],
+    *,
+    beam_options: Sequence[str] = (),
+    **options: Any,
+) -> Path:
+    """Writes a federated dataset at `out`. `options` are the fields of `PartitionOptions`."""
+    settings = partition_options(options)
+    return _partition(lambda _: open_inputs(input, settings), out, settings, beam_options)
+
+
+def partition_examples(
+    rows: Iterator[dict[str, Any]],
+    out: str | PathLike[str],
+    *,
+    beam_options: Sequence[str] = (),
+    **options: Any,
+) -> Path:
+    """The same, for rows of `spool.plain_cells` that this process makes."""
+    settings = partition_options(options)
+
+    def spooled(draft: Path) -> Inputs:
+        for number, batch in enumerate(iter(lambda: list(itertools.islice(rows, _SPOOLED)), [])):
+            spool.write_spool(draft, number, batch)
+        return spool.open_spool(draft, settings)
+
+    return _partition(spooled, out, settings, beam_options)
+
+
+def _partition(
+    open: Callable[[Path], Inputs],
+    out: str | PathLike[str],
+    settings: PartitionOptions,
+    beam_options: Sequence[str],
+) -> Path:
+    path, runner = storage.locate(out), runners.beam_options(beam_options)
+    with storage.new_folder(path) as draft:
+        start = functools.partial(Job, open(draft), draft, settings)
+        runners.run(Steps(start, STEPS, functools.partial(_leave_word, draft)), runner)
+        if (draft / _FAULT_FILE).exists():
+            raise InputError(folders.read_json(draft / _FAULT_FILE))
+        if not (draft / folders.MANIFEST).exists():
+            raise InputError(
+                f"Beam's workers wrote nothing to {path}. They must see the input and --out at the "
+                "same paths as this machine: use a shared disk or a bucket."
+            )
+    return path
+
+
+def partition_options(options: dict[str, Any]) -> PartitionOptions:
+    plain = {n: os.fspath(v) if isinstance(v, PathLike) else v for n, v in options.items()}
+    return parse_options(plain, PartitionOptions)[0]
+
+
+def _leave_word(draft: Path, fault: str | None) -> None:
+    """Runners hand no elements back to the program that started them."""
+    if fault:
+        storage.remove(draft)  # first, as the fault may be a full disk
+        with storage.create(draft / _FAULT_FILE) as file:
+            file.write(json.dumps(fault).encode())

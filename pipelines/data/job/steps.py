@@ -1,0 +1,86 @@
+"""A job as one Beam chain: a step gives tasks, workers run them, the next step takes the results.
+
+It needs only `Create`, `Flatten`, `ParDo` and `GroupByKey`, on a single branch, and a fault in the
+input travels as data, since some runners lose anything else.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import apache_beam as beam
+
+from keras_models.base.errors import InputError
+from pipelines.data import storage
+from pipelines.data.job.chain import Step, Tasks
+from tfx_artifacts.store import folders
+
+_JOB = -1  # the position at which the job, or its fault, travels beside the tasks
+_SEEDS = 256  # Dask never makes more partitions than a pipeline has elements at its start
+Element = tuple[int, Any]
+
+
+class Steps(beam.PTransform):
+    """Once its input is complete, runs `steps` on what `start` returns.
+
+    Its one element is what `finish` returns, given None or the first fault's message.
+    """
+
+    def __init__(
+        self, start: Callable[[], Any], steps: Sequence[Step], finish: Callable[[str | None], Any]
+    ) -> None:
+        super().__init__()
+        self._start, self._steps, self._finish = start, steps, finish
+
+    def expand(self, after: beam.PCollection) -> beam.PCollection:
+        start, finish = self._start, self._finish
+        seeds = after.pipeline | "Seed" >> beam.Create(range(_SEEDS))
+        elements = seeds
+        if not isinstance(after, beam.pvalue.PBegin):
+            elements = (seeds, after) | beam.Flatten()
+        elements = elements | "Wait" >> beam.Map(lambda _: (0, None)) | beam.GroupByKey()
+        elements = elements | "Start" >> beam.Map(lambda _: (0, [(_JOB, _attempt(start))]))
+        for step in self._steps[:-1]:
+            name = step.__name__.title()
+            elements = (
+                elements
+                | name >> beam.FlatMap(_advance, step)
+                | f"{name}/Spread" >> beam.GroupByKey()
+                | f"{name}/Work" >> beam.Map(_work)
+                | f"{name}/Gather" >> beam.GroupByKey()
+            )
+        return (
+            elements
+            | self._steps[-1].__name__.title() >> beam.FlatMap(_advance, self._steps[-1])
+            | "Finish" >> beam.MapTuple(lambda _, job: finish(_message(job)))
+        )
+
+
+def _advance(gathered: tuple[int, Iterable[Any]], step: Step) -> Iterator[Element]:
+    job, *results = (result for _, result in sorted(gathered[1], key=lambda one: one[0]))
+    job = next(filter(_message, [job, *results]), None) or copy.copy(job)
+    tasks: Tasks | InputError = job if _message(job) else _attempt(lambda: step(job, results))
+    if isinstance(tasks, InputError):
+        yield _JOB, tasks
+    else:
+        yield from [(_JOB, job), *enumerate(tasks)]
+
+
+def _work(spread: tuple[int, Iterable[Any]]) -> Element:
+    position, (task,) = spread
+    return 0, (position, task if position == _JOB else _attempt(task))
+
+
+def _attempt(task: Callable[[], Any]) -> Any:
+    try:
+        return task()
+    except InputError as fault:
+        return InputError(str(fault))
+    except OSError as error:
+        if not storage.is_lasting(error):
+            raise
+        return folders.unusable(error)
+
+
+def _message(result: Any) -> str | None:
+    return str(result) if isinstance(result, InputError) else None

@@ -1,0 +1,1 @@
+"""Decides what a table's columns hold, and parses their cells."""

@@ -1,0 +1,84 @@
+"""From the profiles of a table's columns to its features, and what users should know of them."""
+
+import collections
+import re
+from typing import NamedTuple
+
+from keras_models.base.errors import InputError
+from pipelines.data.job.blocks import Block
+from pipelines.data.job.inputs import Inputs
+from pipelines.data.options import PartitionOptions
+from pipelines.data.readers.source import IMAGE
+from pipelines.data.schema import columns, statistics
+from pipelines.data.schema.parsers import STYLES
+from pipelines.data.schema.statistics import Feature
+from pipelines.data.splitting.plan import MAIN
+
+_ID = re.compile(r"(?i:^(id|idx|index|row|rowid|unnamed: ?0)$|[\s_.-]id$)|[a-z]I[dD]$")
+_MIN_SERIAL_ROWS = 20
+
+
+class Schema(NamedTuple):
+    features: list[Feature]  # without their statistics
+    styles: dict[int, columns.Styles]  # by source
+    serials: list[str]  # the columns that count rows
+
+
+def schema_of(
+    inputs: Inputs, blocks: list[Block], profiles: list[columns.Profiles], options: PartitionOptions
+) -> Schema:
+    """`profiles` are those of `blocks`, or none for images."""
+    if shape := inputs.main.image_shape:
+        image = {"column": "x", "input": IMAGE, "type": "image", "shape": list(shape)}
+        return Schema([image], {block.source: {} for block in blocks}, [])
+    listed = collections.defaultdict(list)
+    for block, own in zip(blocks, profiles, strict=True):
+        listed[block.source].append(own)
+    by_source = {source: columns.merge_profiles(own) for source, own in listed.items()}
+    main = [own for source, own in by_source.items() if inputs.origins[source] == MAIN]
+    whole = columns.merge_profiles(main)
+    kinds = {name: inputs.kinds.get(name, own.kind) for name, own in whole.items()}
+    common = {kind: columns.common_style(kind, kinds, main) for kind in STYLES}
+    styles = {
+        at: columns.choose_styles(inputs.sources[at], kinds, own, options.styles, common)
+        for at, own in by_source.items()
+    }
+
+    dated = {"type": "number", "date_order": options.date_order or common["date"] or "unknown"}
+    features = [
+        {
+            "column": column,
+            "input": name,
+            **(dated if kinds[name] == "date" else {"type": kinds[name]}),
+        }
+        for column, name in inputs.main.inputs.items()
+    ]
+    serials = [
+        column
+        for column, name in inputs.main.inputs.items()
+        if whole[name].is_serial and whole[name].evidence.numbers >= _MIN_SERIAL_ROWS
+    ]
+    return Schema(features, styles, serials)
+
+
+def notes_on(features: list[Feature], serials: list[str], input: str) -> list[str]:
+    """`features` have their statistics. Raises `InputError` if none is of any use."""
+    idle = [feature["column"] for feature in features if not statistics.is_informative(feature)]
+    why = "each is constant, or text that hardly ever repeats, in the training rows"
+    if features[0]["type"] == columns.TEXT:
+        if len(idle) == len(features):
+            raise InputError(f"{idle[0]!r} is empty in the training rows of {input}. Check --text.")
+        read = ", ".join(repr(feature["column"]) for feature in features)
+        return [f"The model reads only the text in {read}. --text takes more columns, with commas."]
+    if len(idle) == len(features):
+        raise InputError(
+            f"{input} has no column to learn from: {why}. Name any text with --text COL."
+        )
+    notes = []
+    if idle:
+        notes.append(f"The model ignores {', '.join(idle[:10])}{', …' * (len(idle) > 10)}: {why}.")
+    used = [feature["column"] for feature in features if statistics.is_informative(feature)]
+    if ids := [column for column in used if column in serials or _ID.search(column)]:
+        named = ", ".join(map(repr, ids[:10]))
+        notes.append(f"Warning: {named} looks like a row id. If it is one, pass it to --drop.")
+    return notes

@@ -1,0 +1,1 @@
+"""Decides which client and which split gets each row."""

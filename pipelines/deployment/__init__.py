@@ -1,0 +1,1 @@
+"""The stages that take a trained run to production."""

@@ -1,0 +1,123 @@
+"""`export`: a run's last checkpoint as a SavedModel. Needs neither TFF nor the dataset."""
+
+import dataclasses
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from keras_models.base.errors import InputError
+from keras_models.predictors import slim as slimming
+from keras_models.preprocessing.encoders import Encoder
+from pipelines.clients.store import encode_table
+from pipelines.data.unlabelled import read_unlabelled
+from pipelines.deployment.lineage import Store, record_export, store_for
+from pipelines.loading.encoder import stored_encoder
+from pipelines.reports.model_card import model_card
+from pipelines.runs.run import Run
+from pipelines.runs.trained_model import TrainedModel, trained_model
+from tfx_artifacts.export import saved_model, tflite
+from tfx_artifacts.export.signatures import Servable
+from tfx_artifacts.release.lineage import open_lineage
+from tfx_artifacts.store import arrays, folders
+
+_LISTED = ("column", "input", "type", "shape", "date_order")
+
+
+def export(
+    run: str | PathLike[str],
+    out: str | PathLike[str],
+    *,
+    prototype: str | None = None,
+    client: str | None = None,
+    best: bool = False,
+    slim: str | PathLike[str] | None = None,
+    metadata: Store = None,
+) -> Path:
+    """Writes the next version under `out`, and returns its folder.
+
+    Of a run with prototypes it exports the one named, or else the largest. Where each client has
+    a model of its own, `client` says whose. `slim` is a file of one device's unlabelled rows.
+    `best` takes the round that scored best on validation data, not the last.
+    """
+    found, version = Run(Path(run)), saved_model.next_version(Path(out))
+    model = trained_model(found, prototype=prototype, client=client, best=best)
+    rows = Path(slim) if slim else None
+    return write_export(model, version, _summary_of(model), slim=rows, metadata=metadata)
+
+
+def write_export(
+    model: TrainedModel,
+    version: Path,
+    summary: dict[str, Any] | None = None,
+    *,
+    slim: Path | None = None,
+    metadata: Store = None,
+) -> Path:
+    """`summary` is the run's, if its figures are this model's."""
+    run = model.run
+    features, classes = run.manifest["features"], run.manifest["classes"]
+    encoder, cut = stored_encoder(run), None
+    if slim:
+        model, cut = _for_device(model, encoder, slim)
+    description = _describe(model, cut)
+    servable = Servable(
+        encoder, model.predictor, model.parameters, classes, description["model_id"]
+    )
+    dataset = run.dataset_if_there()
+    with folders.new_folder(version) as draft:
+        saved_model.save(servable, draft, description)
+        written = saved_model.Export(draft)
+        card = model_card(written.manifest, run.manifest, dataset, summary)
+        (draft / saved_model.MODEL_CARD).write_text(card, "utf-8")
+        if slim:
+            converted = tflite.convert(features, model.predictor, model.parameters, classes)
+            (draft / saved_model.TFLITE).write_bytes(converted)
+        with open_lineage(store_for(version, metadata)) as history:
+            record_export(history, written, version, run, dataset, summary)
+    return version
+
+
+def _for_device(
+    model: TrainedModel, encoder: Encoder, rows: Path
+) -> tuple[TrainedModel, dict[str, Any]]:
+    features = model.run.manifest["features"]
+    if features[0]["type"] == "text" or encoder.frozen:
+        raise InputError(
+            "--slim writes TFLite, which is not done for text or with an --encoder. Leave it out."
+        )
+    table, shape = read_unlabelled(rows, model.run.manifest)
+    x = encode_table(encoder, features, table, shape)
+    predictor, parameters = slimming.slim(model.predictor, model.parameters, x)
+    chosen = parameters.fixed.keys() & {"experts", "label_mix"}
+    cut = {"rows": len(table), **{key: parameters.fixed[key].tolist() for key in sorted(chosen)}}
+    return dataclasses.replace(model, predictor=predictor, parameters=parameters), cut
+
+
+def _describe(model: TrainedModel, slim: dict[str, Any] | None) -> dict[str, Any]:
+    manifest, parameters = model.run.manifest, model.parameters
+    identity = [arrays.sha256(parameters), model.spec, manifest["classes"], manifest["features"]]
+    ledger = model.run.ledger()
+    identity += [manifest["encoder"]] if manifest.get("encoder") else []
+    listed = (*_LISTED, "vocabulary") if slim else _LISTED  # TFLite's caller looks categories up
+    return {
+        "model_id": folders.sha256_of_json(identity)[:16],
+        **{key: manifest["options"][key] for key in ("method", "adapt", "metric")},
+        "prototype": model.prototype,
+        "client": model.client,
+        "slim": slim,
+        "rounds": model.round,
+        "weights_sha256": arrays.sha256(parameters.model),
+        # Whoever knew all rows but one client's could test guesses of those against a hash.
+        "dataset_fingerprint": None if ledger else manifest["dataset"]["fingerprint"],
+        "privacy": ledger.statement() if ledger else None,
+        **{key: manifest[key] for key in ("label", "decimal_commas", "classes")},
+        "features": [
+            {key: one[key] for key in listed if key in one} for one in manifest["features"]
+        ],
+    }
+
+
+def _summary_of(model: TrainedModel) -> dict[str, Any] | None:
+    file = model.run.summary_file
+    summary = folders.read_json(file) if file.exists() else None
+    return summary if summary and summary["rounds"] == model.round else None

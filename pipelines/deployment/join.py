@@ -1,0 +1,79 @@
+"""`join`: a personal model for a client that took no part in a run."""
+
+import dataclasses
+import logging
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from keras_models.base.errors import InputError, check_choice
+from keras_models.base.options import parse_options
+from pipelines.clients.store import encode_table
+from pipelines.data.readers.source import LABEL
+from pipelines.data.unlabelled import read_unlabelled
+from pipelines.deployment.export import write_export
+from pipelines.loading.encoder import stored_encoder
+from pipelines.options.commands import JoinOptions
+from pipelines.options.registry import load_method
+from pipelines.options.training import RuntimeOptions, TrainOptions
+from pipelines.runs.run import Run
+from pipelines.runs.trained_model import PersonalRun
+from pipelines.training import devices
+from tff_algos.client.context import RoundConfig
+from tff_algos.core.types import make_client
+from tff_algos.options.local import LocalOptions
+from tff_algos.templates.personalized.method import PersonalMethod
+from tff_algos.templates.personalized.process import build_personalization
+from tfx_artifacts.export import saved_model
+
+_log = logging.getLogger("fedweave")
+_NEWCOMER = -1  # no client of a dataset has this number
+
+
+def join(
+    run: str | PathLike[str], input: str | PathLike[str], out: str | PathLike[str], **options: Any
+) -> Path:
+    """Trains private parts on the labelled file `input`, against the run's shared parts, and
+    exports them under `out`. The run is not changed. `options` are the fields of `JoinOptions`."""
+    (settings,) = parse_options(options, JoinOptions)
+    found, version = Run(Path(run)), saved_model.next_version(Path(out))
+    manifest = found.manifest
+    method = load_method(manifest["options"]["method"])
+    if not issubclass(method, PersonalMethod):
+        raise InputError(
+            f"The clients of {run} share their models, so a new one needs no training. Export the "
+            "run, and predict with that."
+        )
+    names = [spec["name"] for spec in manifest["predictor"]["architectures"]]
+    index = names.index(check_choice("model of this run", settings.model or names[-1], names))
+    train, local, own = parse_options(
+        manifest["options"], TrainOptions, LocalOptions, method.options_class
+    )
+    training = RoundConfig(dataclasses.replace(local, local_epochs=settings.epochs), train.seed)
+    with devices.open_runtime(RuntimeOptions()):
+        x, y = _read(Path(input), found, settings)
+        personal = PersonalRun(found, found.last_checkpoint())
+        client = make_client((x, y), _NEWCOMER, personal.models.network.input_spec)
+        _log.info("Training %s on %s examples.", names[index], f"{len(y):,}")
+        personalize = build_personalization(personal.models, method.work_class(own), training)
+        (state,) = personalize(personal.server_model, [client], [personal.new_state(index)])
+    if not np.isfinite(state["weights"]).all():
+        raise InputError(f"Training on {input} diverged. Try fewer --epochs, or another --model.")
+    return write_export(personal.model(settings.client or Path(input).stem, index, state), version)
+
+
+def _read(path: Path, run: Run, settings: JoinOptions) -> tuple[Any, np.ndarray]:
+    manifest = run.manifest
+    table, shape = read_unlabelled(
+        path, manifest, decimal=settings.decimal, test_split=False, labelled=True
+    )
+    labels = pc.index_in(table[LABEL], pa.array(manifest["classes"]))
+    if labels.null_count:
+        unknown = table[LABEL].filter(labels.is_null())[0].as_py()
+        check_choice(f"label in {path}:", unknown, manifest["classes"])
+    features = manifest["features"]
+    return encode_table(stored_encoder(run), features, table, shape), labels.to_numpy()

@@ -1,0 +1,93 @@
+"""`merge`: one Keras model from several that were fine-tuned from the same base."""
+
+import logging
+import zipfile
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_models.base.errors import InputError
+from keras_models.base.options import parse_options
+from keras_models.core.network import Network
+from keras_models.core.random import derive_seed
+from keras_models.core.structures import Update
+from keras_models.importing import surgery
+from keras_models.merging.rules import MergeRule
+from pipelines.options.commands import MergeOptions
+from tff_algos.server.coefficients import Merge
+from tff_algos.templates.distillation.options import convex
+from tfx_artifacts.store import folders, keras_files
+
+_log = logging.getLogger("fedweave")
+
+
+def merge(
+    base: str | PathLike[str],
+    tuned: Sequence[str | PathLike[str]],
+    out: str | PathLike[str],
+    **options: Any,
+) -> Path:
+    """Writes the merged model. `options` are the fields of `MergeOptions`."""
+    (settings,) = parse_options(options, MergeOptions)
+    path = Path(out)
+    if path.suffix != ".keras" or path.exists():
+        raise InputError(f"--out must be a new file that ends in .keras, and {path} is not.")
+    lambdas = convex(
+        settings.lambdas or ["1"] * len(tuned), (len(tuned),), f"{len(tuned)} numbers, one a model"
+    )
+    rule = MergeRule.named(
+        settings.rule.replace("adamerging", "sum"),
+        trim_rate=settings.trim_rate,
+        drop_rate=settings.drop_rate,
+        scale=settings.scale,
+    )
+    network = _thawed(Path(base))
+    start, vectors = network.get_weights(), []
+    for number, own in enumerate(map(Path, tuned)):
+        other = _thawed(own)
+        surgery.require_same_layers(
+            network.model,
+            other.model,
+            own,
+            "the base",
+            "Merge only models that were fine-tuned from the base.",
+        )
+        vector = Update.between(start, other.get_weights())
+        sparse = rule.sparsify(vector.trainable, derive_seed(settings.seed, number))
+        vectors.append(vector._replace(trainable=sparse))
+
+    merging, weights = Merge(network, start, vectors, rule), tf.constant(lambdas[:, None])
+    if settings.data:
+        x = _rows(Path(settings.data), network.input_spec)
+        weights = merging.learn(x, derive_seed(settings.seed), per_layer=settings.per_layer)
+        _log.info("Learnt λ: %s", ", ".join(f"{one:.2f}" for one in np.mean(weights, axis=1)))
+    network.set_weights(merging.at(weights))
+    with folders.new_file(path) as draft:
+        keras_files.save_like(Path(base), network.model, draft)
+    return path
+
+
+def _thawed(path: Path) -> Network:
+    """A layer that is frozen in one file may have been trained in another."""
+    model = keras_files.load(path)
+    model.trainable = True
+    return Network(model)
+
+
+def _rows(path: Path, spec: tf.TensorSpec) -> tf.Tensor:
+    """As they are: a user's model has preprocessing of its own, or none."""
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            x = next(file[key] for key in ("x", "x_train", "x_test") if key in file)
+        x = x[..., None] if x.ndim + 1 == spec.shape.rank else x
+        if len(x) and spec.shape.is_compatible_with(x.shape):
+            return tf.constant(x.astype(spec.dtype.as_numpy_dtype))
+    except (OSError, ValueError, TypeError, EOFError, StopIteration, zipfile.BadZipFile):
+        pass
+    raise InputError(
+        f"--data must be an .npz whose array x has the shape {spec.shape}, and {path} is not."
+    )

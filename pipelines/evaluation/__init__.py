@@ -1,0 +1,1 @@
+"""Scores a run under each protocol, and writes its summary."""

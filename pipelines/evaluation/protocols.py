@@ -1,0 +1,166 @@
+"""Which rows each protocol scores, and how they are predicted."""
+
+import abc
+import functools
+from typing import Any
+
+from keras_models.personalized.baselines import build_personal
+from keras_models.personalized.parts import client_state
+from keras_models.predictors.base import Parameters, Predictor
+from keras_models.predictors.registry import build_predictor
+from pipelines.clients.store import Feed, Loader
+from pipelines.evaluation import scores
+from pipelines.evaluation.scores import Scores
+from pipelines.runs.checkpoint import Snapshot
+from tff_algos.analytics.evaluation import build_evaluation, build_personal_evaluation
+
+Rows = dict[int, Loader]  # by client
+
+
+class Evaluator(abc.ABC):
+    parameter_spec: Parameters
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._dataset = feed.dataset
+        self._training = feed.dataset.numbers("anchor", "train")
+        self._commonest = int(feed.dataset.label_counts().argmax())
+
+    @abc.abstractmethod
+    def score(self, protocol: str, snapshot: Snapshot) -> Scores: ...
+
+    @abc.abstractmethod
+    def validate(self, snapshot: Snapshot) -> Scores | None: ...
+
+    def protocols(self) -> list[str]:
+        """Those that this dataset has rows for."""
+        own = self._rows(self._training, "test")
+        rows = {
+            "unseen_clients": self._rows(self._dataset.numbers("unseen")),
+            "own_test": own,
+            "global_test": own or self._dataset.pools["global_test"]["parts"],
+        }
+        return [protocol for protocol, found in rows.items() if found]
+
+    @functools.cached_property
+    def validation_rows(self) -> Rows:
+        held_out = self._rows(self._dataset.numbers("validation"), cache=True)
+        return held_out or self._rows(self._training, "validation", cache=True)
+
+    def _rows(self, numbers: list[int], share: str = "main", *, cache: bool = False) -> Rows:
+        return {
+            number: self._feed.rows(number, share, cache=cache)
+            for number in numbers
+            if self._dataset.clients[number]["shares"][share]
+        }
+
+    def _by_client(self, clients: Rows, tallies: list[Any], confusion: Any) -> Scores:
+        names = [self._dataset.clients[number]["id"] for number in clients]
+        by_name = dict(zip(names, tallies, strict=True))
+        return scores.by_client(by_name, confusion, self._dataset.classes, self._commonest)
+
+
+class SharedEvaluator(Evaluator):
+    def __init__(self, feed: Feed, predictor: Predictor, owners: list[int] | None = None) -> None:
+        """`owners` are the training clients that use this model; by default all."""
+        super().__init__(feed)
+        self.parameter_spec = predictor.parameter_spec
+        self.own_tests = self._rows(owners or self._training, "test")
+        self._evaluation = functools.cache(functools.partial(build_evaluation, predictor))
+
+    def score(self, protocol: str, snapshot: Snapshot) -> Scores:
+        if protocol == "global_test":
+            parts = [*map(self._feed.rows, self._dataset.pools["global_test"]["parts"])]
+            shares = self._rows(self._training, "test").values()
+            return self.pooled(snapshot.parameters, parts or list(shares))
+        if protocol == "own_test":
+            return self._zero_shot(snapshot, self.own_tests)
+        return self._zero_shot(snapshot, self._rows(self._dataset.numbers("unseen")))
+
+    def validate(self, snapshot: Snapshot) -> Scores | None:
+        return self._zero_shot(snapshot, self.validation_rows) if self.validation_rows else None
+
+    def pooled(self, parameters: Parameters, parts: list[Loader]) -> Scores:
+        """These rows are no one client's, so each is predicted alone, as by `serving_default`."""
+        tallies, confusion = self._evaluation(zero_shot=False)(parameters, parts)
+        found = scores.of_tally(scores.pool(tallies), self._dataset.classes, self._commonest)
+        return {**found, "examples": int(confusion.sum()), "confusion": confusion.tolist()}
+
+    def _zero_shot(self, snapshot: Snapshot, clients: Rows) -> Scores:
+        evaluate = self._evaluation(zero_shot=True)
+        return self._by_client(clients, *evaluate(snapshot.parameters, list(clients.values())))
+
+
+class PrototypeEvaluator(Evaluator):
+    """The mean over prototypes, with each one's figures under `prototypes`. Under `own_test` each
+    client uses the model of its own prototype, and the mean is over clients."""
+
+    def __init__(self, feed: Feed, members: dict[str, Any]) -> None:
+        super().__init__(feed)
+        self._each = {
+            name: SharedEvaluator(feed, build_predictor(spec), spec["clients"])
+            for name, spec in members.items()
+        }
+        models = {name: own.parameter_spec.model for name, own in self._each.items()}
+        self.parameter_spec = next(iter(self._each.values())).parameter_spec._replace(model=models)
+
+    def score(self, protocol: str, snapshot: Snapshot) -> Scores:
+        found = {
+            name: own.score(protocol, _of_prototype(snapshot, name))
+            for name, own in self._each.items()
+            if protocol != "own_test" or own.own_tests
+        }
+        return scores.over_prototypes(found, by_client=protocol == "own_test")
+
+    def validate(self, snapshot: Snapshot) -> Scores | None:
+        found: dict[str, Any] = {
+            name: own.validate(_of_prototype(snapshot, name)) for name, own in self._each.items()
+        }
+        return scores.over_prototypes(found, by_client=False) if self.validation_rows else None
+
+
+def _of_prototype(snapshot: Snapshot, name: str) -> Snapshot:
+    parameters = snapshot.parameters
+    return snapshot._replace(parameters=parameters._replace(model=parameters.model[name]))
+
+
+class PersonalEvaluator(Evaluator):
+    """Each training client with its own model. A client that is held out has none."""
+
+    def __init__(self, feed: Feed, spec: dict[str, Any]) -> None:
+        super().__init__(feed)
+        models = build_personal(spec)
+        self.parameter_spec = Parameters(models.server_spec, {"starts": models.starts})
+        self.validation_rows = self._rows(self._training, "validation", cache=True)
+        self._architectures = dict(spec["clients"].values())
+        self._evaluate = build_personal_evaluation(models)
+
+    def protocols(self) -> list[str]:
+        return [protocol for protocol in super().protocols() if protocol == "own_test"]
+
+    def score(self, protocol: str, snapshot: Snapshot) -> Scores:
+        return self._own(snapshot, self._rows(self._training, "test"))
+
+    def validate(self, snapshot: Snapshot) -> Scores | None:
+        return self._own(snapshot, self.validation_rows) if self.validation_rows else None
+
+    def _own(self, snapshot: Snapshot, clients: Rows) -> Scores:
+        (model, fixed), states = snapshot
+
+        def loader(number: int) -> Any:
+            index = self._architectures[number]
+            return states.loader(
+                number, functools.partial(client_state, index, fixed["starts"][index])
+            )
+
+        loaders = [*map(loader, clients)]
+        found = self._by_client(clients, *self._evaluate(model, list(clients.values()), loaders))
+        return {**found, "untrained_clients": len(clients.keys() - states.entries.keys())}
+
+
+def evaluator_for(feed: Feed, spec: dict[str, Any]) -> Evaluator:
+    if spec["kind"] == "prototypes":
+        return PrototypeEvaluator(feed, spec["members"])
+    if spec["kind"] == "personal":
+        return PersonalEvaluator(feed, spec)
+    return SharedEvaluator(feed, build_predictor(spec))

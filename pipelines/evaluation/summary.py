@@ -1,0 +1,92 @@
+"""A run's `summary.json`."""
+
+import statistics
+from typing import Any
+
+from keras_models.base.errors import InputError
+from pipelines.evaluation.protocols import Evaluator
+from pipelines.runs.checkpoint import Row, Snapshot
+from pipelines.runs.run import Run
+from tfx_artifacts.store import arrays, folders
+
+_BY_ROUND = ("global_test_accuracy", "validation_accuracy")
+
+
+def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
+    """Evaluates the last checkpoint under every protocol."""
+    manifest, checkpoint = run.manifest, run.last_checkpoint()
+    spec, protocol = evaluator.parameter_spec, manifest["protocol"]
+    snapshot = run.snapshot(checkpoint, spec)
+    by_protocol = {name: evaluator.score(name, snapshot) for name in evaluator.protocols()}
+    initial = evaluator.score(protocol, run.snapshot(run.first_checkpoint(), spec))
+
+    history, metric = checkpoint.history, manifest["options"]["metric"]
+    ledger = run.ledger()  # only now, since scoring is charged
+    seconds = [row["seconds"] for row in history[1:]]
+    return {
+        "format": "fedweave.summary",
+        "version": folders.VERSIONS["run"],
+        "method": manifest["options"]["method"],
+        "adapt": manifest["options"]["adapt"],
+        "rounds": checkpoint.round,
+        "protocol": protocol,
+        "initial_accuracy": initial["accuracy"],
+        "accuracy_by_protocol": {name: found["accuracy"] for name, found in by_protocol.items()},
+        "accuracy_by_client": {},
+        **{
+            name: value
+            for name, value in by_protocol[protocol].items()
+            if name not in ("confusion", "prototypes")
+        },
+        "metric": metric,
+        "best_round": run.best_round(history),
+        **totals(history),
+        **_expert_load(history),
+        **({} if ledger else _faults(history)),
+        "privacy": ledger.statement() if ledger else None,
+        "peak_megabytes": checkpoint.peak_megabytes,
+        "seconds_per_round": statistics.median(seconds) if seconds else 0.0,
+        "weights_sha256": _weights_sha256(snapshot, private=bool(ledger)),
+        "server_examples": manifest["server_examples"],
+        "environment": manifest["environment"],
+        "validation": evaluator.validate(snapshot),
+        "protocols": by_protocol,
+    }
+
+
+def cost_of_reaching(history: list[Row], accuracy: float) -> dict[str, Any]:
+    """What it took until a scored round first had that accuracy. `rounds` is None if none did."""
+    columns = [name for name in _BY_ROUND if history[0].get(name) is not None]
+    if not columns:
+        raise InputError(
+            "This run has no accuracy by round. Train it again with --test_by_round, or on a "
+            "dataset with --validation_clients 0."
+        )
+    scored = (row for row in history if (row.get(columns[0]) or -1) >= accuracy)
+    rounds = next((row["round"] for row in scored), None)
+    spent = {} if rounds is None else totals(history[: rounds + 1])
+    return {"accuracy": accuracy, "column": columns[0], "rounds": rounds, **spent}
+
+
+def totals(history: list[Row]) -> dict[str, Any]:
+    names = ("bytes_down", "bytes_up", "local_steps", "seconds")
+    return {name: sum(row.get(name) or 0 for row in history) for name in names}
+
+
+def _faults(history: list[Row]) -> dict[str, int]:
+    names = ("dropped_clients", "stragglers", "rejected_updates")
+    return {name: sum(row.get(name) or 0 for row in history) for name in names}
+
+
+def _expert_load(history: list[Row]) -> dict[str, list[int]]:
+    """How often ordinary clients chose each expert in the second half of the run."""
+    names = [name for name in history[-1] if name.startswith("load_")]
+    late = history[len(history) // 2 :]
+    return {"expert_load": [sum(row.get(n) or 0 for row in late) for n in names]} if names else {}
+
+
+def _weights_sha256(snapshot: Snapshot, *, private: bool) -> str:
+    """Of the server's model and, unless the run is private, of every client's own state."""
+    model, entries = snapshot.parameters.model, snapshot.client_states.entries
+    own = {number: entry.sha256 for number, entry in entries.items()}
+    return arrays.sha256({"model": model, "clients": own} if own and not private else model)

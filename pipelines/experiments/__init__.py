@@ -1,0 +1,1 @@
+"""`compare` and `sweep`: many runs, and the intervals of their figures."""

@@ -1,0 +1,1 @@
+"""Turns a model's name into a model with weights."""

@@ -1,0 +1,88 @@
+"""A run's `encode` step: the dataset's own, with the tokeniser that its models need, and perhaps a
+frozen model behind it. Needs no TFF."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_models.architectures.names import AS_IS, Name, is_file
+from keras_models.architectures.spec import ModelSpec
+from keras_models.base.errors import InputError
+from keras_models.experts.routing import CommonExpert, embedder
+from keras_models.preprocessing.encoders import Encoder, Frozen
+from pipelines.data.dataset import Dataset
+from pipelines.loading.hub import Published
+from pipelines.loading.models import load_model
+from pipelines.options.training import TrainOptions
+from pipelines.runs.run import Run
+
+_ROWS_TO_STANDARDISE = 512
+
+
+def new_encoder(dataset: Dataset, models: list[str], options: TrainOptions) -> Encoder:
+    _require_fitting_encoder(options.encoder, models)
+    features = dataset.features
+    if features[0]["type"] == "text":
+        readers = [options.encoder] if options.encoder else models
+        tokenizer = {**_tokenizer(readers, options), "length": options.max_tokens}
+        features = [{**features[0], "tokenizer": tokenizer}, *features[1:]]
+    plain = Encoder(features)
+    if not options.encoder:
+        return plain
+    spec, model = load_model(plain.spec_of(AS_IS + options.encoder, len(dataset.classes)), options)
+    network, pool = embedder(model, spec.classes), dataset.pools["pretrain"]
+    if pool["examples"]:
+        inputs = dataset.read(*pool["parts"]).inputs
+        some = np.random.default_rng(0).permutation(pool["examples"])[:_ROWS_TO_STANDARDISE]
+        x = plain.encode({name: cells[some] for name, cells in inputs.items()})
+        return Encoder(features, Frozen(spec, CommonExpert.fit(network, x)))
+    zeros = np.zeros(network.width, np.float32)
+    return Encoder(features, Frozen(spec, CommonExpert(network.get_weights(), zeros, zeros + 1)))
+
+
+def stored_encoder(run: Run) -> Encoder:
+    if not run.manifest.get("encoder"):
+        return Encoder(run.manifest["features"])
+    spec = ModelSpec.from_json(run.manifest["encoder"])
+    like = {"encoder": CommonExpert.spec(embedder(spec.build(), spec.classes))}
+    parameters = run.load(run.fixed_file, like)["encoder"]
+    return Encoder(run.manifest["features"], Frozen(spec, parameters))
+
+
+def _require_fitting_encoder(encoder: str | None, names: list[str]) -> None:
+    if not encoder:
+        return
+    if Name.parse(encoder).kind == "built_in" or Name.parse(encoder).lora:
+        raise InputError(
+            f"--encoder is never trained, and {encoder} would have to be. Pass it to --model, or "
+            "give a pretrained model without +lora."
+        )
+    for name in names:
+        if not (own := Name.parse(name)).is_own and own.base != "mlp":
+            raise InputError(
+                f"With --encoder a row is a vector of features, which {name.removeprefix(AS_IS)} "
+                "can't read. Use an mlp, or leave out --encoder."
+            )
+
+
+def _tokenizer(models: list[str], options: TrainOptions) -> dict[str, Any]:
+    """All of a run's models read the same ids: a pretrained BERT's, or else hashed words."""
+    found = {}
+    if options.init and not is_file(options.init) and not options.encoder:
+        earlier = Run(Path(options.init)).manifest["features"][0].get("tokenizer", {})
+        found[options.init] = {key: own for key, own in earlier.items() if key != "length"}
+        models = [text for text in models if text != options.model]
+    for text in models:
+        name = Name.parse(text)
+        if (
+            name.kind == "pretrained"
+            and (own := Published(name.base)).architecture["family"] == "bert"
+        ):
+            found[text.removeprefix(AS_IS)] = own.tokenizer()
+    first = next(iter(found), None)
+    if other := next((name for name, own in found.items() if own != found[str(first)]), None):
+        raise InputError(
+            f"{first} and {other} have different vocabularies. Use models that share one."
+        )
+    return found[first] if first else {}

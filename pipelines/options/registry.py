@@ -1,0 +1,52 @@
+"""Methods by name. Import strings, so that listing them does not load TensorFlow."""
+
+import pkgutil
+from typing import TYPE_CHECKING
+
+from keras_models.base.errors import InputError, check_choice
+
+if TYPE_CHECKING:
+    from tff_algos.templates.method import Method
+
+METHODS = {
+    "ddome": "tff_algos.methods.ddome.method:Ddome",
+    "takfl": "tff_algos.methods.takfl.method:Takfl",
+    "lss": "tff_algos.methods.lss.method:Lss",
+    "pfedmoe": "tff_algos.methods.pfedmoe.method:Pfedmoe",
+    "fedavg": "tff_algos.baselines.fedavg:FedAvg",
+    "fedprox": "tff_algos.baselines.fedprox:FedProx",
+    "fedopt": "tff_algos.baselines.fedopt:FedOpt",
+    "scaffold": "tff_algos.baselines.scaffold:Scaffold",
+    "fedmix": "tff_algos.baselines.fedmix:FedMix",
+    "ensemble": "tff_algos.baselines.ensemble:Ensemble",
+    "swa": "tff_algos.baselines.swa:Swa",
+    "soups": "tff_algos.baselines.soups:Soups",
+    "feddf": "tff_algos.baselines.feddf:FedDf",
+    "fedet": "tff_algos.baselines.feddf:FedEt",
+    "standalone": "tff_algos.baselines.standalone:Standalone",
+    "fedapen": "tff_algos.baselines.fedapen:FedApen",
+    "fedproto": "tff_algos.baselines.fedproto:FedProto",
+    "fedkd": "tff_algos.baselines.fedkd:FedKd",
+    "finetune": "tff_algos.baselines.finetune:Finetune",
+    "centralized": "tff_algos.baselines.centralized:Centralized",
+}
+
+
+def import_string(name: str) -> str:
+    """Of one of ours, or of one that an installed package offers as an entry point."""
+    if name in METHODS:
+        return METHODS[name]
+    from importlib.metadata import entry_points  # slow to import, and to search
+
+    known = {one.name: one.value for one in entry_points(group="fedweave.methods")} | METHODS
+    return known[check_choice("method", name, known)]
+
+
+def load_method(name: str) -> type["Method"]:
+    target = import_string(name)
+    try:
+        return pkgutil.resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        if name in METHODS:
+            raise
+        raise InputError(f"Can't load {name} from {target}: {error}. Mend its package.") from None

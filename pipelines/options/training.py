@@ -1,0 +1,98 @@
+import dataclasses
+from typing import Literal
+
+from keras_models.base.errors import InputError
+from keras_models.base.options import Options, option
+from pipelines.options.registry import METHODS
+from tff_algos.options.rounds import AggregationOptions, FaultOptions
+
+Metric = Literal["accuracy", "balanced_accuracy", "macro_f1", "auc"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RuntimeOptions(Options):
+    runtime: Literal["local", "tff", "ray"] = option(
+        "local", "Ours, TFF's own as a slow reference, or ours on a Ray cluster."
+    )
+    ray_address: str | None = option(None, "That cluster's HOST:PORT. By default one is started.")
+    workers: int | None = option(None, "Clients that run at once. By default one a core.", least=1)
+    cache_megabytes: int = option(1024, "For clients' encoded rows.", least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ray_address and self.runtime != "ray":
+            raise InputError("--ray_address is for --runtime ray. Pass that too.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _RunOptions(RuntimeOptions):
+    method: str | None = option(None, f"One of: {', '.join(METHODS)}.")
+    model: str | None = option(
+        None, "One that `fedweave models` lists (by default mlp), FILE.keras, or MODULE:FUNCTION."
+    )
+    encoder: str | None = option(
+        None, "A pretrained model or your own, frozen. Its features stand for each row."
+    )
+    max_tokens: int = option(128, "Of a row of text. The rest is cut off.", least=4, below=4097)
+    init: str | None = option(None, "A run or a .keras file to start from, without pretraining.")
+    pixels: Literal["centred", "unit", "raw"] | None = option(
+        None,
+        "What your own model takes: −0.5 to 0.5, 0 to 1 or 0 to 255. By default it is guessed.",
+    )
+    rounds: int = option(200, "Rounds in all, those before a --resume included.", least=0)
+    clients_per_round: int = option(10, "The cohort's size.", least=1)
+    seed: int = option(0, "Decides the start, the cohorts and every shuffle.", least=0)
+    metric: Metric = option("accuracy", "Picks the pretrained start, and names the best round.")
+    public_data: str | None = option(
+        None, "Unlabelled rows to distil on, instead of the dataset's."
+    )
+    pretrain_steps: int = option(1000, "Steps on the server's data. 0 starts untrained.", least=0)
+    strategy: Literal["auto", "single", "mirrored", "spread"] = option(
+        "auto",
+        "mirrored splits each batch over the devices, and spread gives each its own clients. With "
+        "two GPUs or more, auto chooses by the model's size.",
+    )
+    validate_every: int = option(10, "Rounds between scores on validation data.", least=1)
+    test_by_round: bool = option(False, "Score global_test too in those rounds. Never tune on it.")
+    checkpoint_every: int = option(
+        10, "Rounds between checkpoints, or a minute if sooner.", least=1
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainOptions(AggregationOptions, FaultOptions, _RunOptions):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.strategy in ("mirrored", "spread") and self.runtime != "local":
+            raise InputError(f"--strategy {self.strategy} is for --runtime local. Leave one out.")
+        if self.secure_sum and self.runtime == "tff":
+            raise InputError("TFF's own runtime has no secure sum. Leave out --runtime.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(RuntimeOptions):
+    target_accuracy: float | None = option(
+        None, "Report the rounds, steps, time and traffic that reaching this took.", least=0
+    )
+    diagnostics: bool = option(
+        False, "Add the sharpness, and the loss along the line between two clients' models."
+    )
+    exact: bool = option(
+        False, "Of a private run: score clients without noise. ε does not cover it. Saves nothing."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.target_accuracy or 0) > 1:
+            raise InputError(
+                f"target_accuracy is a share, such as 0.8, not {self.target_accuracy}."
+            )
+
+
+# These change no weight (TFF's own runtime only by rounding), so a resumed run may change them.
+FREE_ON_RESUME = {
+    "rounds",
+    "checkpoint_every",
+    *(f.name for f in dataclasses.fields(RuntimeOptions)),
+}
+NO_EFFECT = FREE_ON_RESUME - {"rounds"}  # on the result

@@ -1,0 +1,1 @@
+"""Chains the stages: `run` for a pipeline file, and `demo`."""

@@ -1,0 +1,60 @@
+"""The dataset as a private run may know it."""
+
+import functools
+
+import numpy as np
+import pyarrow as pa
+
+from keras_models.base.errors import InputError
+from pipelines.data.dataset import Dataset
+from pipelines.data.options import Scheme
+from pipelines.data.schema import statistics
+
+_FITTED = ("number", "category")  # images and text are encoded without looking at any row
+
+
+class PublicDatasetView(Dataset):
+    """Whatever `partition` worked out from clients' rows comes from the server's instead."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        super().__init__(dataset.path)
+        parts = self.pools["pretrain"]["parts"]
+        if not any(feature["type"] in _FITTED for feature in self.features):
+            return
+        if not parts:
+            raise InputError(
+                "A private run fits its preprocessing on the server's rows, and this dataset has "
+                "none. Partition again with --server_data FILE."
+            )
+        rows = pa.table(self.read(*parts).inputs)
+        self.features = [
+            statistics.fitted(feature, [statistics.measure(rows, feature)])
+            if feature["type"] in _FITTED
+            else feature
+            for feature in self.features
+        ]
+        self.manifest = {**self.manifest, "features": self.features}
+
+    def label_counts(self) -> np.ndarray:
+        """Of the server's rows."""
+        return self._server_counts
+
+    def numbers(self, *roles: str) -> list[int]:
+        """An anchor that was picked for its labels counts as any other client that trains."""
+        if self._has_made_anchors:
+            return super().numbers(*roles)
+        others = [role for role in roles if role != "anchor"]
+        return super().numbers(*others, *["anchor"] * ("train" in roles))
+
+    @functools.cached_property
+    def _server_counts(self) -> np.ndarray:
+        labels = [self.read(part).labels for part in self.pools["pretrain"]["parts"]]
+        return np.bincount(np.concatenate([np.zeros(0, int), *labels]), minlength=len(self.classes))
+
+    @property
+    def _has_made_anchors(self) -> bool:
+        """Some schemes decide what kind of client each anchor is, before any row is dealt."""
+        options = self.manifest["options"]
+        by_labels = Scheme.parse(options["scheme"] or "iid").kind == "labels"
+        generated = options["scheme"] or options["clients"]
+        return bool(by_labels or (generated and options["domains"]))

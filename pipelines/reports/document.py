@@ -1,0 +1,89 @@
+"""HTML from plain text, tables and figures. Every text is escaped here, and nowhere else."""
+
+import base64
+import html
+import io
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from pipelines.reports.text.terminal import Table, printable
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; margin: 0 auto;
+       padding: 1rem; max-width: 76rem; }
+h1, h2, p, figcaption { overflow-wrap: anywhere; }
+h2 { margin-top: 2.2rem; border-bottom: 1px solid #ddd; }
+.wide { overflow-x: auto; margin: 1rem 0; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+th, td { padding: .25rem .7rem; border-bottom: 1px solid #e4e4e4; white-space: nowrap;
+         text-align: right; }
+.text { text-align: left; }
+.figures { display: grid; gap: 1.5rem;
+           grid-template-columns: repeat(auto-fill, minmax(min(21rem, 100%), 1fr)); }
+figure { margin: 0; }
+img { width: 100%; }
+figcaption { font-size: .85rem; color: #555; }
+"""
+
+
+class Picture(NamedTuple):
+    figure: Figure
+    caption: str
+
+
+class Part(NamedTuple):
+    title: str
+    content: Iterable[str | Table | list[Picture]]
+
+
+def document(title: str, parts: Iterable[Part]) -> str:
+    body = []
+    for part in parts:
+        if content := [_block(one) for one in part.content if one]:
+            body += [f"<h2>{_text(part.title)}</h2>", *content]
+    return "\n".join(
+        [
+            '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+            f"<title>{_text(title)}</title>\n<style>{_STYLE}</style>\n<h1>{_text(title)}</h1>",
+            *body,
+            "</html>\n",
+        ]
+    )
+
+
+def _block(content: str | Table | list[Picture]) -> str:
+    if isinstance(content, str):
+        return f"<p>{_text(content)}</p>"
+    if isinstance(content, Table):
+        return _table(content)
+    return f'<div class="figures">{"".join(map(_figure, content))}</div>'
+
+
+def _table(table: Table) -> str:
+    def line(tag: str, cells: list[str]) -> str:
+        kinds = ["text"] * table.left + ["number"] * len(cells)
+        marked = zip(kinds, map(_text, cells), strict=False)
+        return "<tr>" + "".join(f'<{tag} class="{k}">{c}</{tag}>' for k, c in marked) + "</tr>"
+
+    lines = [line("th", table.header), *(line("td", row) for row in table.rows)]
+    return f'<div class="wide"><table>{"".join(lines)}</table></div>'
+
+
+def _figure(picture: Picture) -> str:
+    """An SVG in an `img` can neither run nor fetch anything."""
+    drawn = io.BytesIO()
+    picture.figure.savefig(drawn, format="svg", dpi=200, metadata={"Date": None})
+    source = "data:image/svg+xml;base64," + base64.b64encode(drawn.getvalue()).decode()
+    caption = _text(picture.caption)
+    return (
+        f'<figure><img src="{source}" alt="{caption}"><figcaption>{caption}</figcaption></figure>'
+    )
+
+
+def _text(words: str) -> str:
+    return html.escape(printable(words))

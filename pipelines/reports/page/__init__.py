@@ -1,1 +1,0 @@
-"""`report`: one web page, with no script and nothing to fetch."""

@@ -1,0 +1,68 @@
+"""`report`: what goes on the page."""
+
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+
+from keras_models.base.errors import InputError
+from pipelines.reports.charts import general
+from pipelines.reports.charts.canvas import STYLE
+from pipelines.reports.charts.methods import own_charts
+from pipelines.reports.document import Part, document
+from pipelines.reports.finished_run import FinishedRun
+from pipelines.reports.text import comparison
+from pipelines.reports.text import run as run_text
+from tfx_artifacts.store import folders
+
+
+def report(folder: str | PathLike[str]) -> Path:
+    """Writes `report.html` in a run or a comparison, and returns its path."""
+    path = Path(folder)
+    if (kind := folders.kind_of(path)) not in ("run", "comparison"):
+        raise InputError(f"{path} is no run or comparison. Pass what train or compare wrote.")
+    title = f"{kind.capitalize()} {path.resolve().name}"
+    with matplotlib.rc_context(STYLE):
+        page = document(title, _of_run(path) if kind == "run" else _of_comparison(path))
+    with folders.new_file(path / "report.html") as draft:
+        draft.write_text(page, "utf-8")
+    return path / "report.html"
+
+
+def _of_run(path: Path) -> Iterator[Part]:
+    finished = FinishedRun(path)
+    summary = finished.summary
+    yield Part("Figures", [run_text.protocol_table(summary), *run_text.sentences(summary)])
+    yield from _pictures({summary["method"]: [finished]})
+    yield Part("Options", [run_text.describe_options(finished.run.manifest["options"])])
+
+
+def _of_comparison(path: Path) -> Iterator[Part]:
+    folders.read_manifest(path, "comparison")
+    if not (path / "comparison.json").exists():
+        raise InputError(f"{path} is unfinished. Run the same `fedweave compare` again.")
+    found: dict[str, Any] = folders.read_json(path / "comparison.json")
+    groups = {
+        name: [FinishedRun(path / run) for repeat in own["repeats"] for run in repeat["runs"]]
+        for name, own in found["variants"].items()
+    }
+    for section in comparison.sections(found):
+        yield Part(section.title, [section.verdict, *section.tables])
+    yield Part("How to read these", comparison.notes(found))
+    yield from _pictures(groups)
+
+
+def _pictures(groups: general.Groups) -> Iterator[Part]:
+    yield Part("Learning", [[*general.learning_curves(groups)]])
+    if any(runs[0].summary.get("privacy") for runs in groups.values()):
+        yield Part("Clients", ["With differential privacy, nothing of any client is drawn."])
+        return
+    dataset = next(iter(groups.values()))[0].run.dataset_if_there()
+    labels = [general.label_map(dataset)] if dataset else []
+    lost = "" if dataset else "The dataset has been moved, so the charts that need it are left out."
+    yield Part("Clients", [lost, [*general.client_spread(groups), *labels]])
+    for name, (first, *others) in groups.items():
+        title = f"{name}, in its first run" if others else name
+        yield Part(title, [[*general.confusion(first), *own_charts(first)]])

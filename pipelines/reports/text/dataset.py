@@ -1,0 +1,110 @@
+"""What is printed of a dataset."""
+
+import collections
+import statistics
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from pipelines.data.job.rejects import REJECTS_FILE
+from pipelines.reports.label_mixes import mixes, spread
+from pipelines.reports.text.terminal import printable, say, some, table
+
+_ROLES = {
+    "anchor": "train, tied to an expert",
+    "train": "train",
+    "validation": "held out, for settings",
+    "unseen": "held out, for the result",
+}
+_KINDS = {
+    "number": "Numbers",
+    "date": "Dates, as days since 1970",
+    "category": "Categories",
+    "text": "Text",
+}
+_SHADES = " ░▒▓█"
+_PLAIN_SHADES = " .:+#"
+_SHADE_FROM = (0, 0.15, 0.3, 0.6)  # the share above which each shade after the first begins
+_MAX_CLIENTS, _MAP_WIDTH = 12, 60
+
+
+def describe_features(found: dict[str, Any]) -> list[str]:
+    lines = [f"Classes ({len(found['classes'])}): {some(found['classes'])}"]
+    kinds = {f["column"]: "date" if "date_order" in f else f["type"] for f in found["features"]}
+    for kind, title in _KINDS.items():
+        if names := [column for column, own in kinds.items() if own == kind]:
+            lines.append(f"{title} ({len(names)}): {some(names)}")
+    if shape := found["features"][0].get("shape"):
+        lines.append(f"Images: {'×'.join(map(str, shape))}")
+    return lines
+
+
+def show_dataset(found: dict[str, Any]) -> None:
+    say(
+        f"Examples: {found['examples']:,}, labelled by {found['label']!r}",
+        *describe_features(found),
+    )
+    by_role = collections.defaultdict(list)
+    for client in found["clients"]:
+        by_role[client["role"]].append(client)
+
+    def row(role: str) -> list[str]:
+        sizes = [client["examples"] for client in by_role[role]]
+        labels = statistics.median(sum(map(bool, c["label_counts"])) for c in by_role[role])
+        each = f"{min(sizes):,} to {max(sizes):,}"
+        median = f"{statistics.median(sizes):,.0f}"
+        return [role, _ROLES[role], f"{len(sizes):,}", each, median, f"{labels:g}"]
+
+    table(
+        ["role", "", "clients", "examples", "median", "labels"],
+        map(row, filter(by_role.get, _ROLES)),
+        left=2,
+    )
+    say(
+        f"Label skew: {found['label_skew']:.2f} (0: all clients alike; near 1: no label shared).",
+        *_heat_map(found["clients"], found["classes"]),
+    )
+    tiers = collections.defaultdict(list)
+    for client in found["clients"]:
+        tiers[client.get("tier")].append(client["examples"])
+    for tier in sorted(tiers.keys() - {None}):
+        say(f"Tier {tier}: {len(tiers[tier]):,} clients with {sum(tiers[tier]):,} examples.")
+    pools = {name: f"{pool['examples']:,}" for name, pool in found["pools"].items()}
+    own_test = sum(client["shares"]["test"] for client in found["clients"])
+    say(
+        f"Server: {pools['pretrain']} to pretrain, {pools['validation']} to validate, "
+        f"{pools['public']} public.",
+        f"Test: {own_test:,} in the training clients' own shares, "
+        f"{pools['global_test']} in the input's test split.",
+        *found["notes"],
+    )
+    if rejects := found.get("rejects"):
+        say(f"Bad rows: {rejects:,} of {found['examples'] + rejects:,}, listed in {REJECTS_FILE}.")
+
+
+def _heat_map(clients: list[dict[str, Any]], classes: list[str]) -> list[str]:
+    shown = spread(clients, _MAX_CLIENTS)
+    width = min(max(_MAP_WIDTH // len(classes), 1), 9)
+    classes = classes[:_MAP_WIDTH]
+    shades = _SHADES if "utf" in (sys.stdout.encoding or "").lower() else _PLAIN_SHADES
+    names = [printable(client["id"]).replace("\n", " ")[:18] for client in shown]
+    margin = max(map(len, names)) + 1
+
+    def line(name: str, cells: Iterable[str]) -> str:
+        return (name.ljust(margin) + "".join(cell.ljust(width) for cell in cells)).rstrip()
+
+    filled = max(width - 1, 1)
+    levels = np.searchsorted(_SHADE_FROM, mixes(shown)[:, : len(classes)])
+    key = ", ".join(f"{s} over {at:.0%}" for s, at in zip(shades[1:], _SHADE_FROM, strict=True))
+    which = "each client" if len(shown) == len(clients) else f"{len(shown)} of the clients"
+    return [
+        f"Labels of {which} ({key}):",
+        *[line("", (name[:filled] for name in classes))] * (width > 1),
+        *(
+            line(name, (shades[at] * filled for at in own))
+            for name, own in zip(names, levels, strict=True)
+        ),
+        "",
+    ]

@@ -1,0 +1,87 @@
+"""What is printed of a blessing, a rollback, a version's lineage and a pipeline."""
+
+from pathlib import Path
+from typing import Any
+
+from keras_models.base.options import option_value
+from pipelines.reports.text.terminal import percent, say, table
+from tfx_artifacts.release import blessing
+
+_CHECKS = {
+    "floor": "mean",
+    "worst_floor": "worst clients",
+    "served": "mean, against the served",
+    "worst_served": "worst, against the served",
+}
+_ROWS = {"main": "validation clients", "validation": "validation shares", "test": "test share"}
+_MAX_FILES = 20
+
+
+def show_verdict(verdict: dict[str, Any]) -> None:
+    rows = [
+        [
+            *(check["name"], _CHECKS[check["name"]]),
+            *(percent(check["score"]), percent(check["needed"])),
+            "passed" if check["passed"] else "FAILED",
+        ]
+        for check in verdict["checks"]
+    ]
+    table(["check", "", verdict["metric"], "needed", ""], rows, left=2)
+    if verdict["against"] and not verdict["against"]["version"]:
+        say("Nothing is served yet, so there was no model to compare with.")
+    if len(scores := verdict.get("score_by_client", {})) > 1:
+        lowest = sorted(scores, key=scores.get)[:3]
+        say(f"Lowest: {', '.join(f'{name} ({percent(scores[name])})' for name in lowest)}")
+    outcome = "blessed" if verdict["blessed"] else "NOT blessed"
+    say(f"{verdict['path']} is {outcome} ({_ROWS[verdict['share']]}: {verdict['clients']:,}).")
+
+
+def show_rollback(restored: Path) -> None:
+    say(f"The version to serve is now {restored}")
+
+
+def show_lineage(traced: dict[str, Any]) -> None:
+    for role, describe in _LINEAGE.items():
+        if node := traced.get(role):
+            say(f"{role:<11}{node['path']}" if role != "inputs" else role)
+            say(*(f"{'':<11}{line}" for line in describe(node) if line))
+
+
+def show_pipeline(result: dict[str, Any]) -> None:
+    if result["stages"]["bless"]["state"] == "done" or not result["blessed"]:
+        show_verdict(result["verdict"])
+    say(*(f"{name:<11}{own['state']:<13}{own['path']}" for name, own in result["stages"].items()))
+
+
+def _options(node: dict[str, Any]) -> str:
+    given = {
+        key: value for key, value in node.get("options", {}).items() if value not in (None, [])
+    }
+    return ", ".join(f"{key}={option_value(value)}" for key, value in given.items())
+
+
+def _blessing(node: dict[str, Any]) -> list[str]:
+    outcome = "blessed" if node["blessed"] else f"failed {blessing.failures(node)}"
+    rival = (node["against"] or {}).get("version")
+    score = f"{node['metric']} {percent(node['checks'][0]['score'])}"
+    return [
+        f"{outcome}, with {score}" + (f", against version {rival}" if rival else ""),
+        _options(node),
+    ]
+
+
+def _files(node: dict[str, Any]) -> list[str]:
+    files, more = node["files"][:_MAX_FILES], len(node["files"]) - _MAX_FILES
+    lines = [f"{one['path']} ({one['bytes']:,} bytes, SHA-256 {one['sha256']})" for one in files]
+    return [*lines, f"and {more:,} more, which --json lists" if more > 0 else ""]
+
+
+_LINEAGE = {
+    "pushed": lambda node: [f"at {node['recorded']}"],
+    "blessing": _blessing,
+    "model": lambda node: [f"model_id {node['model_id']}", _options(node)],
+    "evaluation": lambda node: [f"accuracy {percent(node['accuracy'])} on {node['protocol']}"],
+    "run": lambda node: [f"{node['method']}, after {node['rounds']} rounds", _options(node)],
+    "dataset": lambda node: [f"fingerprint {node['fingerprint']}", _options(node)],
+    "inputs": _files,
+}

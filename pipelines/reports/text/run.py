@@ -1,0 +1,110 @@
+"""What is printed of a run."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rich.filesize import decimal
+
+from keras_models.base.options import option_value
+from pipelines.reports.text import privacy as privacy_text
+from pipelines.reports.text.terminal import Table, percent, say, table
+
+_COLUMNS = {
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced",
+    "macro_f1": "macro F1",
+    "auc": "AUC",
+    "majority_accuracy": "commonest class",
+}
+_FAULTS = {
+    "dropped_clients": "never came",
+    "stragglers": "were cut short",
+    "rejected_updates": "were left out for NaN or infinity",
+}
+
+
+def show_summary(summary: dict[str, Any]) -> None:
+    table(*protocol_table(summary))
+    say(*sentences(summary))
+
+
+def protocol_table(summary: dict[str, Any]) -> Table:
+    shown = [name for name in _COLUMNS if name in summary]
+    rows = [
+        [name, *(percent(own.get(key)) for key in shown)]
+        for name, own in summary["protocols"].items()
+    ]
+    for name, own in summary["protocols"][summary["protocol"]].get("prototypes", {}).items():
+        rows.append([f"  {name}", *(percent(own[key]) for key in shown)])
+    return Table(["protocol", *(_COLUMNS[name] for name in shown)], rows)
+
+
+def sentences(summary: dict[str, Any]) -> Iterator[str]:
+    yield (
+        f"{summary['method']}{' with --adapt' * summary['adapt']}: {percent(summary['accuracy'])} "
+        f"on {summary['protocol']} after {summary['rounds']} rounds, "
+        f"from {percent(summary['initial_accuracy'])}."
+    )
+    yield (
+        f"Traffic: {decimal(summary['bytes_down'])} down, {decimal(summary['bytes_up'])} up. "
+        f"A round took {summary['seconds_per_round']:.3f} s."
+    )
+    if privacy := summary.get("privacy"):
+        yield from _privacy(privacy)
+    elif summary.get("peak_megabytes"):
+        yield f"Work: {_work(summary)}, with {summary['peak_megabytes']:,} MB at the peak."
+    if faults := [f"{summary[key]:,} {what}" for key, what in _FAULTS.items() if summary.get(key)]:
+        yield f"Of the clients' updates, {', '.join(faults)}."
+    if "worst_tenth" in summary:
+        yield f"The worst tenth of those clients got {percent(summary['worst_tenth'])}."
+    if load := summary.get("expert_load"):
+        chosen = f"chose the experts {', '.join(map(str, load))} times in the run's second half"
+        who = "By noisy counts, clients" if privacy else "Ordinary clients"
+        yield f"{who} {chosen if any(load) else 'have not trained: only anchors have'}."
+    if "shared_weight" in summary:
+        yield f"Their mean weight on the shared expert is {summary['shared_weight']:.2f}."
+    if count := summary.get("untrained_clients"):
+        yield f"{count:,} of them were in no cohort yet. Raise --rounds or --clients_per_round."
+    if target := summary.get("target"):
+        goal = f"{percent(target['accuracy'])} in {target['column']}"
+        if target["rounds"] is None:
+            yield f"No scored round reached {goal}."
+        else:
+            traffic = decimal(target["bytes_down"] + target["bytes_up"])
+            yield f"Reaching {goal} took {target['rounds']} rounds, {traffic}, and {_work(target)}."
+    if found := summary.get("diagnostics"):
+        top, line = found["top_eigenvalue"], found["line"]
+        doubt = "" if top["converged"] else " (not converged)"
+        yield f"The Hessian's top eigenvalue is {top['value']:.4g}{doubt}."
+        yield "The loss from the model of {} to that of {}:".format(*line["clients"])
+        yield "  " + " ".join(f"{loss:.3f}" for loss in line["losses"])
+        yield f"  It rises at most {line['barrier']:.3f} above the chord."
+
+
+def _privacy(privacy: dict[str, Any]) -> Iterator[str]:
+    yield from (privacy_text.guarantee(privacy), privacy_text.mechanism(privacy))
+    yield privacy_text.NOT_COVERED
+    if privacy.get("exact"):
+        yield "Nor does it cover the figures above, which are exact. They were not saved."
+    else:
+        yield f"{privacy_text.estimate(privacy)} Traffic is that of the expected cohort."
+
+
+def _work(spent: dict[str, Any]) -> str:
+    return f"{spent['local_steps']:,} local steps in {spent['seconds']:.1f} s"
+
+
+def describe_options(options: dict[str, Any]) -> str:
+    given = {name: value for name, value in options.items() if value is not None}
+    return ", ".join(f"{name}={option_value(value)}" for name, value in given.items())
+
+
+def show_run(found: dict[str, Any]) -> None:
+    options = found["options"]
+    say(
+        f"A run of {options['method']} on {found['dataset']['path']}: "
+        f"{found['rounds_done']} of {options['rounds']} rounds done.",
+        f"Options: {describe_options(options)}",
+    )
+    if found["summary"]:
+        show_summary(found["summary"])

@@ -1,0 +1,108 @@
+"""A private run's account of every noisy sum. It lies outside the checkpoints, since a round that
+is lost and repeated was released twice."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from keras_models.base.errors import InputError
+from pipelines.runs import accounting
+from tfx_artifacts.store import folders
+
+SCORES = 2  # releases that a budget holds back: the accuracy at the start and at the end
+_FOLDER = "privacy"
+Member = TypeVar("Member")
+
+
+def is_private(options: dict[str, Any]) -> bool:
+    """Of a run's stored options."""
+    return options.get("noise_multiplier") is not None
+
+
+class Ledger:
+    """Only the process that has locked the run may charge it."""
+
+    def __init__(self, run: Path, options: dict[str, Any]) -> None:
+        self._folder, self._options = run / _FOLDER, options
+        self.noise_multiplier: float = options["noise_multiplier"]
+        try:
+            stored = folders.read_manifest(self._folder, "ledger")
+        except folders.NewerFormatError:
+            raise
+        except InputError:
+            raise InputError(
+                f"{self._folder / folders.MANIFEST} is missing or damaged, and without it the "
+                "run's ε is unknown. Restore its latest copy, or start a new run."
+            ) from None
+        self._account = {key: stored[key] for key in ("clients", "releases", "scores")}
+        self.rate = sampling_rate(options["clients_per_round"], stored["clients"])
+        self.expected_cohort: float = self.rate * stored["clients"]
+
+    @staticmethod
+    def create(run: Path, clients: int) -> None:
+        account = {"clients": clients, "releases": 0, "scores": {}}
+        folders.write_manifest(run / _FOLDER, "ledger", account)
+
+    def affordable(self, rounds: int) -> int:
+        """How many of that many more rounds stay within the run's ε."""
+        if (budget := self._options["epsilon"]) is None:
+            return rounds
+        taken = self._account["releases"] + SCORES
+        within = accounting.releases_within(budget, taken + rounds, *self._mechanism)
+        return max(within - taken, 0)
+
+    def cohort(self, clients: Sequence[int]) -> list[int]:
+        """Charges a round, and only then samples it."""
+        self._charge()
+        return self._sample(clients)
+
+    def score(self, key: str, each: Callable[[], Sequence[float]]) -> float:
+        """A noisy mean of clients' figures from 0 to 1, at the price of a round. It is kept under
+        `key`, so that asking again costs nothing and tells nothing new."""
+        if key not in self._account["scores"]:
+            budget = self._options["epsilon"]
+            if budget and self._epsilon(self._account["releases"] + 1) > budget:
+                raise InputError(
+                    f"Scoring {self._folder.parent} would take it past ε = {budget}. Resume it "
+                    "with a higher --epsilon."
+                )
+            # A client's (hits, misses) is at most 1 long, as an update is at most the clip.
+            figures = np.array(self._sample(each()))
+            noise = np.random.default_rng().normal(0, self.noise_multiplier, 2)
+            hits, misses = np.maximum(np.add([figures.sum(), (1 - figures).sum()], noise), 1e-9)
+            self._charge(scores={**self._account["scores"], key: float(hits / (hits + misses))})
+        return float(self._account["scores"][key])
+
+    def statement(self) -> dict[str, Any]:
+        """For the summary and the export."""
+        return {
+            "epsilon": self._epsilon(self._account["releases"]),
+            **{key: self._options[key] for key in ("delta", "noise_multiplier", "update_clip")},
+            "sampling_rate": self.rate,
+            **{key: self._account[key] for key in ("clients", "releases")},
+        }
+
+    @property
+    def _mechanism(self) -> tuple[float, float, float]:
+        return self.rate, self.noise_multiplier, self._options["delta"]
+
+    def _epsilon(self, releases: int) -> float:
+        return accounting.epsilon_of(releases, *self._mechanism)
+
+    def _charge(self, **changes: Any) -> None:
+        account = {**self._account, "releases": self._account["releases"] + 1, **changes}
+        folders.remove_drafts(self._folder)
+        folders.write_manifest(self._folder, "ledger", account)
+        self._account = account
+
+    def _sample(self, members: Sequence[Member]) -> list[Member]:
+        """Each independently. The system's entropy decides, since a seed could be guessed."""
+        draws = np.frombuffer(os.urandom(8 * len(members)), np.uint64) >> np.uint64(11)
+        return [members[at] for at in np.flatnonzero(draws < self.rate * 2**53)]
+
+
+def sampling_rate(clients_per_round: int, clients: int) -> float:
+    return min(clients_per_round / clients, 1.0)

@@ -1,0 +1,224 @@
+"""A run on disk. It grows in place, and renaming a checkpoint is its only commit."""
+
+import contextlib
+import logging
+import os
+import resource
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from keras_models.base.errors import InputError
+from pipelines.data.dataset import Dataset
+from pipelines.runs.checkpoint import (
+    CLIENTS,
+    Checkpoint,
+    Row,
+    Snapshot,
+    listed_clients,
+    write_checkpoint,
+    write_history,
+)
+from pipelines.runs.client_states import ClientStates
+from pipelines.runs.ledger import Ledger, is_private
+from tfx_artifacts.store import arrays, folders
+
+_KEPT_CHECKPOINTS = 2  # beside round 0's and the best
+_log = logging.getLogger("fedweave")
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = folders.read_manifest(path, "run")
+        self.start_file = path / "start.npz"
+        self.fixed_file = path / "fixed.npz"
+        self.frozen_file = path / "frozen.npz"
+        self.summary_file = path / "summary.json"
+        self._checkpoints = path / "checkpoints"
+        self._damaged: set[Path] = set()  # the checkpoints that the user has been told of
+        self._is_intact = False
+        self._peak = 0  # megabytes, over every process that has trained this run
+
+    @classmethod
+    def create(
+        cls,
+        path: Path,
+        manifest: dict[str, Any],
+        *,
+        start: Any,
+        fixed: Any,
+        state: Any,
+        row: Row,
+        clients: int,
+    ) -> "Run":
+        with folders.new_folder(path) as draft:
+            folders.write_manifest(draft, "run", manifest)
+            run = cls(draft)
+            frozen = [weights.frozen for weights in start.values()], fixed.get("common", ())
+            arrays.save_store(run.frozen_file, frozen)
+            arrays.save(run.start_file, start, run.frozen_file)
+            arrays.save(run.fixed_file, fixed, run.frozen_file)
+            run.amend({"sha256": folders.checksums(draft, draft.glob("*.npz"))})
+            if is_private(manifest["options"]):
+                Ledger.create(draft, clients)
+            run.commit(state, [row], ClientStates(draft / CLIENTS, {}))
+        return cls(path)
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """Makes this process the only writer."""
+        with folders.locked(self.path):
+            self.manifest = folders.read_manifest(self.path, "run")  # as the last writer left it
+            folders.remove_drafts(self.path)
+            folders.remove_drafts(self._checkpoints)
+            yield
+
+    def amend(self, changes: dict[str, Any]) -> None:
+        self.manifest = {**self.manifest, **changes}
+        folders.write_manifest(self.path, "run", self.manifest)
+
+    def ledger(self) -> Ledger | None:
+        """A private run's."""
+        options = self.manifest["options"]
+        return Ledger(self.path, options) if is_private(options) else None
+
+    def dataset(self) -> Dataset:
+        """Looks beside the run first, so that the two can be moved together."""
+        link = self.manifest["dataset"]
+        for path in (self.path.resolve() / link["relative_path"], Path(link["path"])):
+            if folders.kind_of(path) == "dataset":
+                dataset = Dataset(path)
+                if dataset.manifest["fingerprint"] == link["fingerprint"]:
+                    return dataset
+        raise InputError(
+            f"The dataset of {self.path} is no longer at {link['path']}. Put it back, or name its "
+            f"new place with `fedweave train DATA --out {self.path} --resume`."
+        )
+
+    def dataset_if_there(self) -> Dataset | None:
+        with contextlib.suppress(InputError):
+            return self.dataset()
+        return None
+
+    def commit(self, state: Any, history: list[Row], states: ClientStates) -> None:
+        folder = self._checkpoints / f"{len(history) - 1:07}"
+        self._peak = max(self._peak, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+        write_checkpoint(folder, state, history, states, self.frozen_file, self._peak)
+        # The last row's figures go if more rounds are asked for, so the best before it stays too.
+        best = {self.best_round(history), self.best_round(history[:-1])}
+        for old in self._checkpoint_folders()[1:-_KEPT_CHECKPOINTS]:
+            if int(old.name) not in best:
+                shutil.rmtree(old)
+        with contextlib.suppress(InputError):  # a list that can't be read may yet be restored
+            lists = [listed_clients(kept).values() for kept in self._checkpoint_folders()]
+            states.remove_all_but(entry for own in lists for entry in own)
+        self.write_metrics(history)
+
+    def best_round(self, history: list[Row]) -> int | None:
+        """On validation data. Of equals, the first."""
+        column = f"validation_{self.manifest['options']['metric']}"
+        validated = [row for row in history if row.get(column) is not None]
+        return max(validated, key=lambda row: row[column])["round"] if validated else None
+
+    def first_checkpoint(self) -> Checkpoint:
+        return self._checkpoint(0)
+
+    def last_checkpoint(self) -> Checkpoint:
+        """The newest one that is whole."""
+        return next(self._whole_checkpoints(), None) or self.first_checkpoint()
+
+    def best_checkpoint(self) -> Checkpoint:
+        best = self.best_round(self.last_checkpoint().history)
+        if best is None:
+            raise InputError(f"{self.path} has no figure on validation data. Leave out --best.")
+        return self._checkpoint(best)
+
+    def checkpoint_to_resume(self) -> Checkpoint:
+        """As `last_checkpoint`, but with every client's file checked too.
+
+        Such a file may belong to all checkpoints, and going back so far is the user's choice.
+        """
+        self.require_intact()
+        self.first_checkpoint()  # which the summary will need
+        whole = self._whole_checkpoints()
+        last = next(whole)
+        try:
+            last.client_states.require_intact()
+            return last
+        except InputError:
+            before = next(whole)  # there is one, since round 0 has no client's state
+        before.client_states.require_intact()
+        _log.warning(
+            "A client's state of round %d is damaged. Using round %d.", last.round, before.round
+        )
+        return before
+
+    def discard_after(self, checkpoint: Checkpoint) -> None:
+        """Later ones are damaged, and would pass for the newest or count among those kept."""
+        for folder in reversed(self._checkpoint_folders()):
+            if int(folder.name) > checkpoint.round:
+                shutil.rmtree(folder)
+
+    def require_intact(self) -> None:
+        """Of the files that no round changes. They may be large, so they are read once."""
+        if not self._is_intact:
+            folders.require_intact(self.path, self.manifest.get("sha256", {}))
+            self._is_intact = True
+
+    def load(self, file: Path, like: Any) -> Any:
+        """From one of this run's `.npz` files, which keep their frozen weights in one place."""
+        self.require_intact()
+        return arrays.load(file, like, self.frozen_file)
+
+    def parameters(self, checkpoint: Checkpoint, spec: Any) -> Any:
+        """A predictor's `Parameters`, in the shape of its `parameter_spec`."""
+        model = self.load(checkpoint.state_file, {"model": spec.model})["model"]
+        return spec._replace(model=model, fixed=self.load(self.fixed_file, spec.fixed))
+
+    def snapshot(self, checkpoint: Checkpoint, spec: Any) -> Snapshot:
+        return Snapshot(self.parameters(checkpoint, spec), checkpoint.client_states)
+
+    def published(self, row: Row) -> Row:
+        """A private round's time would tell how many clients it had."""
+        private = is_private(self.manifest["options"])
+        return {k: v for k, v in row.items() if k != "seconds"} if private else row
+
+    def write_metrics(self, history: list[Row]) -> None:
+        with folders.new_file(self.path / "metrics.csv") as draft:
+            write_history(draft, [*map(self.published, history)])
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        with folders.new_file(self.summary_file) as draft:
+            folders.write_json(draft, summary)
+
+    def _checkpoint(self, number: int) -> Checkpoint:
+        return Checkpoint.read(self._checkpoints / f"{number:07}")
+
+    def _whole_checkpoints(self) -> Iterator[Checkpoint]:
+        """Newest first."""
+        for folder in reversed(self._checkpoint_folders()):
+            try:
+                found = Checkpoint.read(folder)
+            except folders.NewerFormatError:
+                raise
+            except InputError:
+                if folder not in self._damaged:
+                    _log.warning("%s is damaged. Passing over it.", folder)
+                self._damaged.add(folder)
+            else:
+                self._peak = max(self._peak, found.peak_megabytes or 0)
+                yield found
+
+    def _checkpoint_folders(self) -> list[Path]:
+        found = [path for path in self._checkpoints.glob("[0-9]*") if path.name.isdecimal()]
+        return sorted(found, key=lambda path: int(path.name))
+
+
+def link_to(dataset: Dataset, run: Path) -> dict[str, str]:
+    return {
+        "path": str(dataset.path.resolve()),
+        "relative_path": os.path.relpath(dataset.path.resolve(), run.resolve()),
+        "fingerprint": dataset.manifest["fingerprint"],
+    }

@@ -1,0 +1,90 @@
+"""One model of a run: its only one, a prototype's, or a client's own. Needs no TFF."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from keras_models.base.errors import InputError, check_choice
+from keras_models.core.structures import size_in_bytes
+from keras_models.personalized.baselines import build_personal
+from keras_models.personalized.parts import client_state
+from keras_models.predictors.base import Parameters, Predictor
+from keras_models.predictors.registry import build_predictor
+from pipelines.runs.checkpoint import Checkpoint
+from pipelines.runs.run import Run
+
+_log = logging.getLogger("fedweave")
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainedModel:
+    run: Run
+    round: int
+    spec: dict[str, Any]  # the predictor's
+    predictor: Predictor
+    parameters: Parameters
+    prototype: str | None = None
+    client: str | None = None
+
+
+class PersonalRun:
+    """A run whose clients have models of their own, at one checkpoint."""
+
+    def __init__(self, run: Run, checkpoint: Checkpoint) -> None:
+        self._run, self._round = run, checkpoint.round
+        self.models = build_personal(run.manifest["predictor"])
+        like = Parameters(self.models.server_spec, {"starts": self.models.starts})
+        self.server_model, self._fixed = run.parameters(checkpoint, like)
+
+    def new_state(self, architecture: int) -> dict[str, Any]:
+        return client_state(architecture, self._fixed["starts"][architecture])
+
+    def model(self, client: str, architecture: int, state: Any) -> TrainedModel:
+        weights = (state or self.new_state(architecture))["weights"]
+        parts = self.models.parts(architecture, self.server_model, weights)
+        spec = self._run.manifest["predictor"]
+        own = {**spec, "architectures": [spec["architectures"][architecture]], "clients": {}}
+        predictor, parameters = self.models.members[architecture], Parameters(parts, {})
+        return TrainedModel(self._run, self._round, own, predictor, parameters, client=client)
+
+
+def trained_model(
+    run: Run, *, prototype: str | None = None, client: str | None = None, best: bool = False
+) -> TrainedModel:
+    """At the last checkpoint, or the `best`. Of prototypes, the one named, or else the largest."""
+    checkpoint = run.best_checkpoint() if best else run.last_checkpoint()
+    spec = run.manifest["predictor"]
+    if prototype and spec["kind"] != "prototypes":
+        raise InputError(f"{run.path} has no prototypes. Leave out --prototype.")
+    if client is not None and spec["kind"] != "personal":
+        raise InputError(f"The clients of {run.path} share their models. Leave out --client.")
+    if not best and checkpoint.round < (rounds := run.manifest["options"]["rounds"]):
+        _log.warning("%s is unfinished. Using round %d of %d.", run.path, checkpoint.round, rounds)
+    if spec["kind"] == "personal":
+        number, architecture = spec["clients"][_known_client(run, client)]
+        state = checkpoint.client_states.load(number)
+        if state is None:
+            _log.warning("%r has not trained yet. Its private parts are as they started.", client)
+        return PersonalRun(run, checkpoint).model(str(client), architecture, state)
+    if spec["kind"] != "prototypes":
+        predictor = build_predictor(spec)
+        parameters = run.parameters(checkpoint, predictor.parameter_spec)
+        return TrainedModel(run, checkpoint.round, spec, predictor, parameters)
+    predictors = {name: build_predictor(own) for name, own in spec["members"].items()}
+    largest = max(predictors, key=lambda name: size_in_bytes(predictors[name].parameter_spec))
+    prototype = check_choice("prototype", prototype or largest, predictors)
+    own = predictors[prototype].parameter_spec
+    parameters = run.parameters(checkpoint, own._replace(model={prototype: own.model}))
+    parameters = parameters._replace(model=parameters.model[prototype])
+    spec = spec["members"][prototype]
+    return TrainedModel(run, checkpoint.round, spec, predictors[prototype], parameters, prototype)
+
+
+def _known_client(run: Run, client: str | None) -> str:
+    clients = run.manifest["predictor"]["clients"]
+    if client is None:
+        raise InputError(
+            f"Each client of {run.path} has a model of its own. Say whose with --client, such as "
+            f"--client {next(iter(clients))!r}. A new client gets one from `fedweave join`."
+        )
+    return check_choice("training client", client, clients)

@@ -1,0 +1,128 @@
+"""A training job: its options, settled against the dataset."""
+
+import dataclasses
+import json
+from typing import Any
+
+import numpy as np
+
+from keras_models.architectures.names import AS_IS, Name, check_name
+from keras_models.base.errors import InputError
+from keras_models.base.options import parse_options
+from pipelines.data.dataset import SERVER_POOLS, Dataset
+from pipelines.options.registry import METHODS, load_method
+from pipelines.options.training import TrainOptions
+from pipelines.privacy.budget import settled
+from pipelines.privacy.public_view import PublicDatasetView
+from pipelines.training.initial_model import model_of
+from tff_algos.client.augmentation import require_fitting
+from tff_algos.options.local import LocalOptions
+from tff_algos.templates.method import Method, Population
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig:
+    """Options that are checked against each other and the data, with every default filled in."""
+
+    method_class: type[Method]
+    dataset: Dataset  # as this job may know it
+    population: Population
+    model: str
+    train: TrainOptions
+    local: LocalOptions
+    own: Any
+
+    @classmethod
+    def of(cls, dataset: Dataset, options: dict[str, Any]) -> "RunConfig":
+        method_class, train, local, own = parse_training_options(options)
+        if train.metric == "auc" and len(dataset.classes) != 2:
+            raise InputError(
+                f"--metric auc needs two classes, not {len(dataset.classes)}. Try macro_f1."
+            )
+        if train.public_data and not method_class.takes_public_data:
+            raise InputError(f"{train.method} does not distil. Leave out --public_data.")
+        for wish, flag in train.asked().items():
+            if reason := method_class.refusal(wish, own):
+                raise InputError(f"{train.method} can't take {flag}: {reason}. Leave it out.")
+        if train.private:
+            dataset = PublicDatasetView(dataset)
+            train = settled(train, dataset)
+        population = _population(dataset, train)
+        if train.private:
+            own = method_class.settle_private(own, population)
+        model = check_name(
+            train.model
+            or (model_of(train.init) if train.init else method_class.default_model(population))
+        )
+        train = dataclasses.replace(train, model=model)
+        local = local.settled(dataset.classes, population.label_mix.tolist(), train.rounds)
+        require_fitting(local.augment, images=population.images)
+        own = method_class.settle(own, population, local, model)
+        names = method_class.models(own, model)
+        gentler = _fine_tuning(names, {**method_class.defaults, **options}, own)
+        if gentler.keys() - options.keys():
+            return cls.of(dataset, {**gentler, **options})
+        return cls(method_class, dataset, population, model, train, local, own)
+
+    def flat(self) -> dict[str, Any]:
+        """As a run stores them."""
+        return json.loads(json.dumps({**vars(self.train), **vars(self.local), **vars(self.own)}))
+
+
+def parse_training_options(
+    options: dict[str, Any],
+) -> tuple[type[Method], TrainOptions, LocalOptions, Any]:
+    """Checks them as far as that needs no data."""
+    method = _method_named(options.get("method"))
+    defaults = dict(method.defaults)
+    if options.get("optimizer") not in (None, defaults.get("optimizer")):
+        defaults.pop("learning_rate", None)  # it was meant for the method's own optimizer
+    classes = TrainOptions, LocalOptions, method.options_class
+    train, local, own = parse_options({**defaults, **options}, *classes)
+    return method, train, local, own
+
+
+def option_names(method: str | None) -> list[str]:
+    classes = TrainOptions, LocalOptions, _method_named(method).options_class
+    return [field.name for own in classes for field in dataclasses.fields(own)]
+
+
+def _method_named(name: str | None) -> type[Method]:
+    if not name:
+        raise InputError(f"Choose a method with --method: {', '.join(METHODS)}.")
+    return load_method(name)
+
+
+def _fine_tuning(names: list[str], given: dict[str, Any], own: Any) -> dict[str, Any]:
+    """The defaults that change where a pretrained model trains."""
+    trained = [Name.parse(name) for name in names if not name.startswith(AS_IS)]
+    if not any(name.kind == "pretrained" for name in trained):
+        return {}
+    rate = min(name.adam_rate for name in trained)
+    defaults: dict[str, Any] = {"pretrain_steps": 100}
+    if given.get("optimizer") != "sgd" and not given.get("momentum"):
+        defaults |= {"optimizer": "adam", "learning_rate": rate}
+    if hasattr(own, "distill_learning_rate"):
+        defaults["distill_learning_rate"] = rate
+    return defaults
+
+
+def _population(dataset: Dataset, options: TrainOptions) -> Population:
+    counts, anchors = dataset.label_counts(), dataset.numbers("anchor")
+    held = [np.array(dataset.clients[anchor]["label_counts"])[counts > 0] for anchor in anchors]
+    if options.private:  # then the scheme must tell, not the anchors' rows
+        held = [np.array(bool(dataset.manifest["options"]["domains"]))]
+    clients = {number: dataset.clients[number] for number in dataset.numbers("anchor", "train")}
+    pools = {name for name in SERVER_POOLS if dataset.pools[name]["examples"]}
+    return Population(
+        anchors=anchors,
+        ordinary=dataset.numbers("train"),
+        ids={number: client["id"] for number, client in clients.items()},
+        named=dataset.named_clients,
+        label_mix=((counts + 1) / (counts + 1).sum()).astype(np.float32),
+        anchors_hold_every_label=bool(anchors and np.all(held)),
+        sizes={number: client["shares"]["main"] for number, client in clients.items()},
+        tiers={number: client["tier"] for number, client in clients.items() if "tier" in client},
+        images=min(dataset.features[0].get("shape", [0])[:2]) >= 4 and not options.encoder,
+        pools=pools | {"public"} if options.public_data else pools,
+    )

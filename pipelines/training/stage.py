@@ -1,0 +1,151 @@
+"""`train` and `evaluate`."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from keras_models.base.errors import InputError
+from keras_models.base.options import parse_options
+from pipelines.clients.store import Feed
+from pipelines.data.dataset import SERVER_POOLS, Dataset
+from pipelines.evaluation.protocols import Evaluator, evaluator_for
+from pipelines.evaluation.summary import cost_of_reaching, summarize
+from pipelines.options.training import EvaluateOptions
+from pipelines.privacy.budget import fit_to_budget
+from pipelines.privacy.evaluator import PrivateEvaluator
+from pipelines.runs.run import Run, link_to
+from pipelines.training import devices, resuming, workers
+from pipelines.training.config import RunConfig
+from pipelines.training.diagnostics import diagnose
+from pipelines.training.driver import Driver
+from pipelines.training.setup import announce, set_up
+from tff_algos.templates.method import Method
+from tfx_artifacts.store import folders
+
+
+def train(
+    data: str | PathLike[str], out: str | PathLike[str], *, resume: bool = False, **options: Any
+) -> dict[str, Any]:
+    """Trains into the run folder `out`, evaluates, and returns the summary.
+
+    `options` are the fields of `TrainOptions`, `LocalOptions` and the method's own options. With
+    `resume`, those left out are the run's.
+    """
+    with trained(Dataset(Path(data)), Path(out), resume, options) as (run, evaluator):
+        summary = summarize(run, evaluator)
+        run.write_summary(summary)
+        return summary
+
+
+@contextlib.contextmanager
+def trained(
+    dataset: Dataset, path: Path, resume: bool, options: dict[str, Any]
+) -> Iterator[tuple[Run, Evaluator]]:
+    """Runs the rounds that are left. In the block the run is still locked, and its runtime open."""
+    if options.get("public_data"):
+        options = {**options, "public_data": Path(options["public_data"]).resolve()}
+    with contextlib.ExitStack() as stack:
+        run = _existing_run(path, resume)
+        # A new run takes this empty folder's place. Until then its lock keeps a second one out.
+        stack.enter_context(run.lock() if run else folders.locked(path))
+        config = RunConfig.of(dataset, resuming.options_of(run, options) if run else options)
+        checkpoint = resuming.resumable(run, config) if run else None
+        stack.enter_context(devices.open_runtime(config.train))
+        at_server = stack.enter_context(contextlib.ExitStack())  # until there is a run to share
+        at_server.enter_context(devices.keep_local())
+        feed, method = set_up(config.dataset, config, run)
+        evaluator = evaluator_for(feed, method.predictor_spec())
+        if config.train.private:
+            evaluator = PrivateEvaluator(feed, evaluator, path)
+        driver = Driver(method, feed, evaluator, config.train)
+        if run:
+            run.amend({"options": config.flat(), "dataset": link_to(dataset, path)})
+            resuming.warn_of_another_machine(
+                run, devices.describe(method.setting.training.strategy)
+            )
+        else:
+            folders.remove_drafts(path.resolve().parent, of=path.resolve().name)
+            run = _create_run(path, feed, config, method, evaluator, driver)
+            stack.enter_context(run.lock())
+        at_server.close()
+        workers.share(run, config.train.cache_megabytes, feed, method)
+        checkpoint = checkpoint or run.last_checkpoint()
+        announce(config, method)
+        if ledger := run.ledger():
+            fit_to_budget(run, ledger, checkpoint.round)
+        driver.finish(run, checkpoint)
+        yield run, evaluator
+
+
+def evaluate(run: str | PathLike[str], **options: Any) -> dict[str, Any]:
+    """Evaluates a run's last checkpoint. `options` are the fields of `EvaluateOptions`."""
+    (settings,) = parse_options(options, EvaluateOptions)
+    found = Run(Path(run))
+    with found.lock(), devices.open_runtime(settings):
+        feed, ledger = workers.feed_of(found, settings.cache_megabytes), found.ledger()
+        if ledger and settings.diagnostics and not settings.exact:
+            raise InputError("--diagnostics reads clients' rows without noise. Pass --exact too.")
+        workers.share(found, settings.cache_megabytes, feed)
+        evaluator, asked = evaluator_for(feed, found.manifest["predictor"]), {}
+        if ledger and not settings.exact:
+            evaluator = PrivateEvaluator(feed, evaluator, found.path)
+        if settings.target_accuracy is not None:
+            history = found.last_checkpoint().history
+            asked["target"] = cost_of_reaching(history, settings.target_accuracy)
+        if settings.diagnostics:
+            with devices.keep_local():
+                asked["diagnostics"] = diagnose(found, feed.dataset)
+        summary = {**summarize(found, evaluator), **asked}
+        if ledger and settings.exact:
+            summary["privacy"]["exact"] = True
+        else:
+            found.write_summary(summary)
+        return summary
+
+
+def _existing_run(path: Path, resume: bool) -> Run | None:
+    if resume and (path / folders.MANIFEST).exists() and (path / "checkpoints").exists():
+        return Run(path)
+    if folders.kind_of(path) == "run":
+        folders.require_empty(path, "Pass --resume to continue it, or choose another --out.")
+    folders.require_new_folder(path)
+    return None
+
+
+def _create_run(
+    path: Path, feed: Feed, config: RunConfig, method: Method, evaluator: Evaluator, driver: Driver
+) -> Run:
+    dataset, frozen, protocols = feed.dataset, feed.encoder.frozen, evaluator.protocols()
+    if not protocols:
+        raise InputError(f"{dataset.path} has no rows to test on. Partition it into fewer clients.")
+    if config.train.test_by_round and "global_test" not in protocols:
+        raise InputError(f"{config.train.method} has no global_test. Leave out --test_by_round.")
+    manifest = {
+        "options": config.flat(),
+        "dataset": link_to(dataset, path),
+        "protocol": method.protocol if method.protocol in protocols else protocols[0],
+        "predictor": method.predictor_spec(),
+        "models": {name: dataclasses.asdict(own) for name, own in method.setting.specs.items()},
+        # So that exporting needs no dataset.
+        **{key: dataset.manifest[key] for key in ("label", "classes", "decimal_commas")},
+        "features": feed.encoder.features,
+        "encoder": frozen and dataclasses.asdict(frozen.spec),
+        "server_examples": sum(dataset.pools[name]["examples"] for name in SERVER_POOLS),
+        "public_data_sha256": resuming.public_checksum(config),
+        "environment": devices.describe(method.setting.training.strategy),
+    }
+    state, fixed = method.initialize(), method.fixed_parameters()
+    fixed = {**fixed, "encoder": frozen.parameters} if frozen else fixed
+    row = driver.first_row(state)
+    return Run.create(
+        path,
+        manifest,
+        start=method.setting.starts,
+        fixed=fixed,
+        state=state,
+        row=row,
+        clients=len(config.population.ids),
+    )

@@ -1,1 +1,0 @@
-"""The stages after training, and the demo that chains them all."""

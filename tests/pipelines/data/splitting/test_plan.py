@@ -1,0 +1,182 @@
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from keras_models.base.errors import InputError
+from pipelines.data.options import PartitionOptions
+from pipelines.data.splitting.plan import LabelIndex, make_plan
+
+
+def plan_of(labels, owners=None, times=None, **options):
+    labels = np.asarray(labels)
+    ids = [] if owners is None else [f"c{at}" for at in range(max(owners) + 1)]
+    census = LabelIndex(
+        [*map(str, range(labels.max() + 1))], labels, np.zeros(len(labels)), ids, owners, times
+    )
+    return make_plan(census, PartitionOptions(**options, client_column="c" if ids else None))
+
+
+def counts_of(plan, role):
+    return np.array([client["label_counts"] for client in plan.clients if client["role"] == role])
+
+
+SORTED = np.repeat(np.arange(10), 2000)
+
+
+@given(
+    labels=st.lists(st.integers(0, 5), min_size=2, max_size=300),
+    scheme=st.sampled_from(
+        [
+            "iid",
+            "labels:1",
+            "labels:2",
+            "dirichlet:0.001",
+            "dirichlet:5",
+            "shards:2",
+            "quantity:0.01",
+        ]
+    ),
+    clients=st.none() | st.integers(1, 40),
+    domains=st.none() | st.integers(1, 8),
+    server_share=st.sampled_from([None, 0, 0.5]),
+    min_examples=st.none() | st.integers(1, 6),
+    seed=st.integers(0, 9),
+)
+def test_every_row_has_one_place_and_every_client_can_train(labels, **options):
+    try:
+        plan = plan_of(labels, **options)
+    except InputError as error:
+        assert re.search("more (clients|classes|shards)|--min_examples", str(error))
+        return
+    unused = (plan.placements["part"] < 0).sum()
+    held = sum(sum(client["shares"].values()) for client in plan.clients)
+    assert held + sum(pool["examples"] for pool in plan.pools.values()) + unused == len(labels)
+    assert bool(unused) == any("unused" in note for note in plan.notes)
+    assert all(client["shares"]["main"] > 0 for client in plan.clients)
+    assert all(client["examples"] >= (options["min_examples"] or 1) for client in plan.clients)
+
+
+def test_label_skew_has_disjoint_anchors_and_novel_unseen_clients():
+    plan = plan_of(SORTED, scheme="labels:4", clients=100, unseen_clients=20)
+    anchors, train, unseen = (counts_of(plan, role) > 0 for role in ("anchor", "train", "unseen"))
+    assert (len(anchors), len(train), len(unseen)) == (5, 95, 20)
+    assert (anchors.sum(0) == 1).all() and (anchors.sum(1) == 2).all()
+    assert (train.sum(1) == 4).all() and (unseen.sum(1) == 4).all()
+    assert not set(map(bytes, train)) & set(map(bytes, unseen))
+
+
+def test_with_domains_each_anchor_has_one_and_all_labels_and_the_server_has_every_one():
+    plan = plan_of(SORTED, scheme="labels:4", domains=5)
+    assert [client["domain"] for client in plan.clients if client["role"] == "anchor"] == [
+        0,
+        1,
+        2,
+        3,
+        4,
+    ]
+    assert counts_of(plan, "anchor").all()
+    pretrain = plan.placements[np.isin(plan.placements["part"], plan.pools["pretrain"]["parts"])]
+    assert len(set(zip(pretrain["domain"], pretrain["label"], strict=True))) == 50
+
+
+def test_iid_on_a_sorted_file_is_iid():
+    counts = counts_of(plan_of(SORTED, scheme="iid", clients=20), "train")
+    np.testing.assert_allclose(counts / counts.sum(1, keepdims=True), 0.1, atol=0.01)
+
+
+def test_dirichlet_is_as_skewed_as_its_parameter_says():
+    for alpha in (0.3, 3):
+        counts = counts_of(
+            plan_of(SORTED, scheme=f"dirichlet:{alpha}", clients=100, anchors=0), "train"
+        )
+        assert counts.var() / counts.mean() ** 2 == pytest.approx(1 / alpha, rel=0.25)
+
+
+def test_a_thousand_very_skewed_clients_all_reach_the_minimum_size():
+    plan = plan_of(np.repeat(np.arange(10), 6000), scheme="dirichlet:0.1", clients=1000)
+    assert min(sum(client["shares"].values()) for client in plan.clients) == 10
+    assert any("topped up" in note for note in plan.notes)
+
+
+def test_a_class_that_runs_out_is_reported():
+    plan = plan_of([0] * 500 + [1] * 500 + [2] * 3, scheme="labels:2", clients=20)
+    assert any("ran out" in note for note in plan.notes)
+
+
+def test_a_clients_test_share_has_its_label_mix():
+    rows = plan_of(SORTED, scheme="dirichlet:0.3", clients=10).placements
+    for part in range(10):
+        own = rows[rows["part"] == part]
+        test = np.bincount(own["label"][own["share"] == 1], minlength=10)
+        np.testing.assert_allclose(test, 0.2 * np.bincount(own["label"], minlength=10), atol=1.5)
+
+
+def test_held_out_clients_of_a_column_keep_all_their_rows(random):
+    owners = np.arange(2000) % 20
+    plan = plan_of(random.integers(3, size=2000), owners, unseen_ids="c3,c4")
+    held_out = {
+        at: c["role"] for at, c in enumerate(plan.clients) if c["role"] in ("unseen", "validation")
+    }
+    assert [at for at, role in held_out.items() if role == "unseen"] == [3, 4]
+    theirs = np.isin(owners, list(held_out))
+    assert (plan.placements["part"][theirs] == owners[theirs]).all()
+    assert not plan.placements["fit"][theirs].any()
+
+
+def test_under_ten_clients_all_train_and_each_gives_a_validation_share(random):
+    plan = plan_of(random.integers(2, size=400), np.arange(400) % 4)
+    assert sorted(client["role"] for client in plan.clients) == [
+        "anchor",
+        "anchor",
+        "train",
+        "train",
+    ]
+    assert all(all(client["shares"].values()) for client in plan.clients)
+
+
+@pytest.mark.parametrize("scheme", ["dirichlet:0.3", "iid"])
+def test_tiers_get_their_shares_of_the_data_and_of_the_clients(scheme):
+    plan = plan_of(SORTED, scheme=scheme, clients=31, data_shares="1:3:6", client_shares="25:5:1")
+    tiers = [
+        [client["examples"] for client in plan.clients if client.get("tier") == at]
+        for at in range(3)
+    ]
+    assert list(map(len, tiers)) == [25, 5, 1]
+    totals = np.array(list(map(sum, tiers)))
+    np.testing.assert_allclose(totals / totals.sum(), [0.1, 0.3, 0.6], atol=0.01)
+
+
+def test_a_minimum_size_holds_without_the_test_share_or_is_refused_at_once():
+    plan = plan_of(SORTED, scheme="dirichlet:0.05", clients=200, min_examples=40)
+    assert min(client["examples"] for client in plan.clients) == 40
+    with pytest.raises(InputError, match="--min_examples 90 takes 29,120 examples"):
+        plan_of(SORTED, scheme="dirichlet:0.05", clients=200, min_examples=90)
+
+
+def test_shards_give_equal_clients_of_at_most_that_many_labels():
+    held_out = {"unseen_clients": 0, "validation_clients": 0, "server_share": 0, "anchors": 0}
+    counts = counts_of(plan_of(SORTED, scheme="shards:2", clients=50, **held_out), "train")
+    assert set(counts.sum(1)) == {320}
+    assert set((counts > 0).sum(1)) == {1, 2}
+
+
+def test_quantity_skew_varies_the_sizes_and_not_the_label_mix():
+    counts = counts_of(plan_of(SORTED, scheme="quantity:2", clients=100, anchors=0), "train")
+    sizes = counts.sum(1)
+    assert sizes.var() / sizes.mean() ** 2 == pytest.approx(1 / 2, rel=0.3)
+    assert np.abs(counts - sizes[:, None] / 10).max() < 2.5
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 30)), max_size=200), st.integers(0, 9))
+def test_by_time_a_client_is_tested_on_rows_no_earlier_than_any_it_gave_for_learning(more, seed):
+    owners, times = np.array([(0, 0), (1, 0), (2, 0), *more]).T
+    plan = plan_of(np.arange(len(owners)) % 2, owners, times, seed=seed, server_share=0.3)
+    for client in range(3):
+        own = owners == client
+        in_order = plan.placements["share"][own][np.argsort(times[own], kind="stable")]
+        turns = np.array([0, 2, 1])[in_order]  # main and the server's, validation, test
+        assert (np.diff(turns) >= 0).all()
+        assert (turns[-1] == 2) == (sum(plan.clients[client]["shares"].values()) > 1)

@@ -1,0 +1,98 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import pipelines
+from pipelines.data.dataset import Dataset
+from pipelines.data.unlabelled import read_unlabelled
+from support import files
+from tfx_artifacts.store import folders
+
+
+def test_the_exports_predictions_are_those_of_evaluation(
+    routed_run, routed_model, clinics_file, tmp_path
+):
+    summary = json.loads((routed_run / "summary.json").read_text())
+    found = files.read_csv(
+        pipelines.predict(routed_model, clinics_file, tmp_path / "out.csv", client_column="clinic")
+    )
+    truth = files.read_csv(clinics_file)
+    assert [row["client"] for row in found] == [row["clinic"] for row in truth]
+    for name, accuracy in summary["accuracy_by_client"].items():
+        own = [(a, b) for a, b in zip(found, truth, strict=True) if b["clinic"] == name]
+        assert np.mean([a["label"] == b["outcome"] for a, b in own]) == pytest.approx(accuracy)
+        assert (
+            np.bincount([int(a["expert"]) for a, _ in own], minlength=3).tolist()
+            == summary["rows_by_expert"][name]
+        )
+
+
+def test_images_are_predicted_from_x_test_and_versions_count_up(digits_file, tmp_path):
+    data = pipelines.partition(digits_file, tmp_path / "data")
+    summary = pipelines.train(
+        data, tmp_path / "run", method="ddome", model="cnn", rounds=3, pretrain_steps=100
+    )
+    assert [pipelines.export(tmp_path / "run", tmp_path / "model").name for _ in range(2)] == [
+        "1",
+        "2",
+    ]
+    found = files.read_csv(
+        pipelines.predict(tmp_path / "model", digits_file, tmp_path / "out.csv", each_row=True)
+    )
+    truth = np.array(Dataset(data).classes)[np.load(digits_file)["y_test"]]
+    accuracy = np.mean([row["label"] for row in found] == truth)
+    assert accuracy == pytest.approx(summary["accuracy_by_protocol"]["global_test"])
+
+    for at, image in enumerate(np.load(digits_file)["x_test"][:3]):
+        files.write_image(tmp_path / "photos" / f"{at}.png", np.repeat(image, 3, axis=2))
+    out = pipelines.predict(
+        tmp_path / "model", tmp_path / "photos", tmp_path / "out.csv", each_row=True
+    )
+    assert [(row["file"], row["label"]) for row in files.read_csv(out)] == [
+        (f"{at}.png", found[at]["label"]) for at in range(3)
+    ]
+
+
+def test_a_label_that_looks_like_a_formula_stays_text(tmp_path):
+    rows = [["x", "label"], *([str(at % 2), ["=1+1", "-1"][at % 2]] for at in range(80))]
+    data = pipelines.partition(
+        files.write_csv(tmp_path / "in.csv", rows), tmp_path / "data", scheme="iid"
+    )
+    pipelines.train(data, tmp_path / "run", method="fedavg", rounds=5, pretrain_steps=20)
+    model = pipelines.export(tmp_path / "run", tmp_path / "model")
+    assert pipelines.inspect(model)["signatures"] == ["serving_default", "zero_shot"]
+    (tmp_path / "new.csv").write_text("X\n0\n1\n")
+    for _ in range(2):  # earlier predictions may be replaced
+        found = files.read_csv(pipelines.predict(model, tmp_path / "new.csv", tmp_path / "out.csv"))
+    assert [row["label"] for row in found] == ["'=1+1", "-1"]
+    assert list(found[0]) == ["label", "probability"]
+
+
+def test_after_training_on_decimal_commas_a_doubtful_number_is_not_guessed(routed_model, tmp_path):
+    model = shutil.copytree(routed_model, tmp_path / "model")
+    assets = model / "1" / "assets.extra"
+    changed = {**folders.read_manifest(assets, "export"), "decimal_commas": True}
+    folders.write_manifest(assets, "export", changed)
+    (tmp_path / "new.tsv").write_text("Age (years)\tdose\tward\n40\t9.500\teast\n")
+    with pytest.raises(pipelines.InputError, match="--decimal"):
+        pipelines.predict(model, tmp_path / "new.tsv", tmp_path / "out.csv")
+
+
+def test_every_format_gets_the_same_predictions(routed_model, tmp_path):
+    rows, found = files.typed_clinic_rows(20), []
+    for name in ("in.csv", "in.xlsx", "in.parquet", "in.jsonl.gz"):
+        path = files.write_table(tmp_path / name, rows)
+        found.append(files.read_csv(pipelines.predict(routed_model, path, tmp_path / "out.csv")))
+    assert len(found[0]) == 20 and found == [found[0]] * 4
+
+
+def test_a_date_is_read_as_in_training_and_a_doubtful_one_in_its_order(tmp_path):
+    rows = [["day", "y"], *([f"3/{at % 28 + 1}/2024", at % 2] for at in range(40))]
+    data = pipelines.partition(files.write_csv(tmp_path / "in.csv", rows), tmp_path / "data")
+    (tmp_path / "new.csv").write_text("Day\n3/1/2024\n2024-03-02\n")
+    table, _ = read_unlabelled(tmp_path / "new.csv", Dataset(data).manifest)
+    own = Dataset(data).read(0)
+    assert table["day"].to_pylist() == [19783, 19784]
+    assert (own.inputs["day"] == 19783 + own.rows % 28).all()

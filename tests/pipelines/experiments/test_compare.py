@@ -1,0 +1,117 @@
+import json
+
+import numpy as np
+import pytest
+
+import pipelines
+from pipelines.cli.main import main
+from pipelines.data.dataset import Dataset
+from pipelines.evaluation.protocols import SharedEvaluator
+from pipelines.experiments.variants import read_variants
+from pipelines.runs.run import Run
+from pipelines.training import stage as stages
+from support import files
+
+QUICK = {"model": "mlp-4", "rounds": 3, "pretrain_steps": 0}
+
+
+def test_variants_take_the_shared_options_that_they_have_and_do_not_set():
+    methods = ["fedavg", "fedavg", "wide:ddome+adapt+top-k=3"]
+    tables = {"mine": {"method": "ddome", "batch_size": 4}}
+    found = read_variants(methods, tables, {"top_k": 1}, ["batch_size=8,16,8", "momentum=0,0.5"])
+    assert {one.name: (one.options, len(one.grid)) for one in found} == {
+        "fedavg": ({"method": "fedavg"}, 4),
+        "fedavg (2)": ({"method": "fedavg"}, 4),
+        "wide": ({"method": "ddome", "adapt": True, "top_k": "3"}, 4),
+        "mine": ({"method": "ddome", "top_k": 1, "batch_size": 4}, 2),
+    }
+
+
+def test_a_comparison_survives_a_failure_and_is_not_trained_again(
+    clinics, tmp_path, capsys, monkeypatch
+):
+    methods = "fedavg,wild:fedavg+learning_rate=1e30,centralized"
+    (tmp_path / "more.toml").write_text('[variants."=A1"]\nmethod = "fedavg"\n')
+    line = f"compare {clinics} --out {tmp_path}/out --methods {methods} --seeds 2"
+    words = [*line.split(), "--config", f"{tmp_path}/more.toml"]
+    words += [f"--{name}={value}" for name, value in QUICK.items()]
+    assert main(words) == 1
+    printed, out = capsys.readouterr().out, tmp_path / "out"
+    assert "No winner" in printed and "wild failed" in printed and "(ceiling)" in printed
+    found = json.loads((out / "comparison.json").read_text())
+    assert list(found["protocols"]) == ["unseen_clients", "own_test", "global_test"]
+
+    runs = {
+        name: [out / one["runs"][0] for one in own["repeats"]]
+        for name, own in found["variants"].items()
+    }
+    starts = {name: [(run / "start.npz").read_bytes() for run in own] for name, own in runs.items()}
+    assert starts["fedavg"] == starts["centralized"] and len(set(starts["fedavg"])) == 2
+    rows = {row["name"]: row for row in files.read_csv(out / "comparison.csv")[:3]}
+    summaries = [pipelines.inspect(run)["summary"] for run in runs["fedavg"]]
+    assert float(rows["'=A1"]["mean"]) == pytest.approx(np.mean([s["accuracy"] for s in summaries]))
+    assert float(rows["centralized"]["bytes_up"]) == 0 < float(rows["fedavg"]["bytes_up"])
+    assert "| fedavg |" in (out / "comparison.md").read_text()
+    assert "fedavg & " in (out / "comparison.tex").read_text()
+    assert "Bands span the runs" in pipelines.report(out).read_text()
+
+    monkeypatch.setattr(stages, "trained", None)
+    again = pipelines.compare(clinics, out, methods="fedavg,centralized", seeds=2, **QUICK)
+    assert not again["failures"]
+
+
+def test_a_sweep_reads_no_test_row_and_compare_takes_its_choice(clinics, tmp_path, monkeypatch):
+    over = {"learning_rate": [0, 0.5], "local_epochs": [2]}
+    with monkeypatch.context() as patch:
+        patch.setattr(SharedEvaluator, "score", None)
+        found = pipelines.sweep(clinics, tmp_path / "sweep", method="fedavg", over=over, **QUICK)
+    still, moved = found["trials"]
+    assert found["best"] == moved and moved["validation"] > still["validation"]
+    assert [row["learning_rate"] for row in files.read_csv(tmp_path / "sweep/sweep.csv")] == [
+        "0",
+        "0.5",
+    ]
+
+    (tmp_path / "sweep/manifest.json").write_text('{"format": "fedweave.comparison", "version": 1}')
+    both = pipelines.compare(
+        clinics, tmp_path / "sweep", methods="fedavg", seeds=1, over=over, **QUICK
+    )
+    (repeat,) = both["variants"]["fedavg"]["repeats"]
+    assert (repeat["chosen"], repeat["runs"]) == (moved["settings"], [moved["run"]])
+
+
+def test_repeats_can_leave_each_client_out_or_partition_anew(tmp_path, monkeypatch):
+    header, *rows = files.clinic_rows()
+    monkeypatch.chdir(tmp_path)
+    file = files.write_csv(
+        tmp_path / "in.csv", [header, *(row for row in rows if row[0] in ("f", "g"))]
+    )
+    data = pipelines.partition("in.csv", tmp_path / "data", label="outcome", client_column="clinic")
+    monkeypatch.chdir("/")
+    settings = {"methods": "fedavg", **QUICK}
+    found = pipelines.compare(data, tmp_path / "out", vary="client", **settings)
+    runs = [tmp_path / "out" / one["runs"][0] for one in found["variants"]["fedavg"]["repeats"]]
+    scored = [pipelines.inspect(run)["summary"]["accuracy_by_client"] for run in runs]
+    assert [[*one] for one in scored] == [["f"], ["g"]]
+    (row,) = found["protocols"]["unseen_clients"]["methods"]
+    assert row["values"] == [scored[0]["f"], scored[1]["g"]]
+
+    found = pipelines.compare(data, tmp_path / "out", vary="partition", seeds=1, seed=7, **settings)
+    dealt = Run(tmp_path / "out" / found["variants"]["fedavg"]["repeats"][0]["runs"][0]).dataset()
+    assert dealt.manifest["options"] == {**Dataset(data).manifest["options"], "seed": 7}
+    file.write_text(file.read_text() + "f,1,1,east,ill\n")
+    with pytest.raises(pipelines.InputError, match="has changed since"):
+        pipelines.compare(data, tmp_path / "out", vary="partition", **settings)
+
+
+def test_the_ceiling_trains_on_all_rows_of_a_few_silos_that_keep_some_to_validate(
+    clinics_file, tmp_path
+):
+    columns = {"label": "outcome", "client_column": "clinic"}
+    held_out = {"unseen_clients": 0, "validation_clients": 0}
+    data = pipelines.partition(clinics_file, tmp_path / "data", **columns, **held_out)
+    pipelines.train(data, tmp_path / "run", method="centralized", clients_per_round=12, **QUICK)
+    shares = [client["shares"] for client in Dataset(data).clients]
+    last = files.read_csv(tmp_path / "run" / "metrics.csv")[-1]
+    assert all(share["validation"] for share in shares)
+    assert int(last["examples"]) == sum(share["main"] for share in shares)

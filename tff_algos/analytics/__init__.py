@@ -1,0 +1,1 @@
+"""Federated computations that measure something and train nothing."""

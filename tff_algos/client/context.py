@@ -1,0 +1,154 @@
+"""A client's turn in a round, and the local training that it means whatever the method."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models.adaptation import label_shift
+from keras_models.base.errors import InputError
+from keras_models.core.network import Network
+from keras_models.core.precision import mixed_precision
+from keras_models.core.random import derive_seed
+from keras_models.core.structures import Weights
+from tff_algos.aggregators.factory import Aggregation
+from tff_algos.client import loop
+from tff_algos.client.augmentation import augment
+from tff_algos.client.faults import SimulatedFault, draw_fault
+from tff_algos.client.loop import Groups, Loss, Optimizer, Trained
+from tff_algos.core.types import Client
+from tff_algos.options.local import LocalOptions
+from tff_algos.options.rounds import FaultOptions
+
+
+class RoundConfig(NamedTuple):
+    """How all clients train and fail, and how their updates are combined."""
+
+    local: LocalOptions
+    seed: int
+    strategy: tf.distribute.Strategy | None = None
+    faults: FaultOptions = FaultOptions()
+    aggregation: Aggregation = Aggregation()
+
+    def client_context(self, client: Client, round_number: Any, classes: int) -> "ClientContext":
+        offset = label_shift.training_offset(client["y"], classes) if self.local.adapt else 0.0
+        seed = derive_seed(self.seed, round_number, client["id"])
+        fault = draw_fault(self.faults, self.seed, round_number, client["id"])
+        return ClientContext(self, client, round_number, seed, offset, fault)
+
+
+@dataclasses.dataclass(frozen=True)
+class ClientContext:
+    training: RoundConfig
+    client: Client
+    round: tf.Tensor  # how many rounds came before
+    seed: tf.Tensor
+    offset: tf.Tensor | float  # what `adapt` adds to the logits
+    fault: SimulatedFault
+
+    @property
+    def examples(self) -> tf.Tensor:
+        return tf.cast(tf.size(self.client["y"]), tf.float32)
+
+    @property
+    def rate(self) -> tf.Tensor | float:
+        """The clients' learning rate in this round."""
+        local: Any = self.training.local
+        rate, done = local.learning_rate, tf.cast(self.round, tf.float32)
+        if local.warmup_rounds:
+            rate *= tf.minimum((done + 1) / (local.warmup_rounds + 1), 1.0)
+        if local.schedule == "constant":
+            return rate
+        if not local.schedule_rounds:
+            raise InputError(f"The schedule {local.schedule} needs an end. Set schedule_rounds.")
+        # It ends above 0, and stays there, so that every round trains.
+        way = tf.minimum(done, local.schedule_rounds - 1.0) / local.schedule_rounds
+        if local.schedule == "step":
+            return rate * tf.where(way < 0.5, 1.0, tf.where(way < 0.75, 0.1, 0.01))
+        return rate * (1 - way if local.schedule == "linear" else (1 + tf.cos(math.pi * way)) / 2)
+
+    def fold_in(self, *path: Any) -> "ClientContext":
+        """The same visit with other random draws, for one of several local runs."""
+        return dataclasses.replace(self, seed=derive_seed(self.seed, *path))
+
+    def hold_out(self, share: float) -> tuple["ClientContext", tuple[tf.Tensor, tf.Tensor]]:
+        """The visit without some rows, and those. They are the same in every round."""
+        client, count = self.client, tf.size(self.client["y"])
+        seed = derive_seed(self.training.seed, -4, client["id"])
+        order = tf.argsort(tf.random.stateless_uniform([count], seed), stable=True)
+        wanted = tf.cast(tf.math.ceil(share * tf.cast(count, tf.float32) - 1e-4), tf.int32)
+        held = tf.minimum(wanted, tf.maximum(count - 1, 0))
+        rest = {key: tf.gather(client[key], order[held:]) for key in "xy"}
+        x, y = (tf.gather(client[key], order[:held]) for key in "xy")
+        return dataclasses.replace(self, client={**client, **rest}), (x, y)
+
+    def optimizer(self, scale: Any = 1.0) -> Optimizer:
+        """The clients' optimizer, at `scale` times its rate."""
+        local = self.training.local
+        if local.optimizer == "adam":
+            return tff.learning.optimizers.build_adam(scale * self.rate)
+        return tff.learning.optimizers.build_sgdm(scale * self.rate, local.momentum or None)
+
+    def loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        """The supervised loss."""
+        each = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits + self.offset)
+        return self.mean_loss(each, labels, logits.shape[-1])
+
+    def mean_loss(self, each: tf.Tensor, labels: tf.Tensor, classes: int) -> tf.Tensor:
+        """Over rows, not over their weights: those would cancel on a client with one class."""
+        weights = self.training.local.weight_of_each(classes)
+        return tf.reduce_mean(each * tf.gather(weights, labels) if weights else each)
+
+    def train(
+        self,
+        loss: Loss,
+        groups: Groups,
+        statistics: Any,
+        *,
+        extra_inputs: tuple[tf.Tensor, ...] = (),
+        optimizers: Mapping[str, Optimizer] | None = None,
+        **hooks: Any,
+    ) -> Trained:
+        """The local loop, on batches of `(x, y, *beside)`. `optimizers` are for groups that
+        don't take the usual one."""
+        local = self.training.local
+
+        def regularised(groups: Groups, statistics: Any, batch: Any, seed: tf.Tensor) -> Any:
+            if local.augment:
+                batch = (augment(batch[0], local.augment, derive_seed(seed, -5)), *batch[1:])
+            with mixed_precision(local.precision == "mixed"):
+                value, statistics = loss(groups, statistics, batch, seed)
+            if local.weight_decay:
+                # Here, not in the optimizer, whose weights may be offsets from the model's.
+                kernels = [one for one in tf.nest.flatten(groups) if one.shape.rank > 1]
+                size = local.weight_decay * sum(map(tf.nn.l2_loss, kernels))
+                value += size - tf.stop_gradient(size)  # it pulls, but is not reported
+            return value, statistics
+
+        return loop.train(
+            regularised,
+            groups,
+            statistics,
+            (self.client["x"], self.client["y"], *extra_inputs),
+            optimizers={**dict.fromkeys(groups, self.optimizer()), **(optimizers or {})},
+            epochs=local.local_epochs,
+            batch_size=local.batch_size,
+            seed=self.seed,
+            strategy=self.training.strategy,
+            work_fraction=self.fault.work_fraction,
+            clip=local.gradient_clip,
+            **hooks,
+        )
+
+    def train_model(self, network: Network, weights: Weights, **settings: Any) -> Trained:
+        """Supervised training of one model, as the group `model`."""
+
+        def loss(groups: Groups, statistics: Any, batch: Any, seed: tf.Tensor) -> Any:
+            x, y = batch
+            output = network(Weights(groups["model"], statistics, weights.frozen), x, seed)
+            return self.loss(y, output.logits) + output.penalty, output.statistics
+
+        return self.train(loss, {"model": weights.trainable}, weights.statistics, **settings)

@@ -1,0 +1,171 @@
+"""The one local training loop: all of a client's epochs as one in-graph loop over slices."""
+
+import types
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models.core.random import derive_seed
+
+Groups = Mapping[str, Any]  # trainable weights, in groups that each have an optimizer
+Optimizer: TypeAlias = tff.learning.optimizers.Optimizer
+# (groups, statistics, batch, seed) -> (the batch's mean loss, the statistics after it)
+Loss = Callable[[Groups, Any, Any, tf.Tensor], tuple[tf.Tensor, Any]]
+
+
+class Trained(NamedTuple):
+    groups: Groups
+    statistics: Any
+    loss: tf.Tensor  # mean over the examples seen; 0 if there were none
+    steps: tf.Tensor
+    optimizer_states: Groups
+
+
+class _Progress(NamedTuple):
+    groups: Groups
+    optimizer_states: Groups
+    statistics: Any
+    loss_sum: tf.Tensor
+
+
+def train(
+    loss: Loss,
+    groups: Groups,
+    statistics: Any,
+    data: Any,
+    *,
+    optimizers: Mapping[str, Optimizer],
+    epochs: int | tf.Tensor,
+    batch_size: int,
+    seed: tf.Tensor,
+    strategy: tf.distribute.Strategy | None = None,
+    work_fraction: tf.Tensor | None = None,
+    clip: float = 0,
+    optimizer_states: Groups | None = None,
+    evaluate_at: Callable[[Groups, tf.Tensor], Groups] = lambda groups, _: groups,
+    penalty: Callable[[Groups], tf.Tensor] | None = None,
+    adjust_gradients: Callable[[Groups], Groups] = lambda gradients: gradients,
+) -> Trained:
+    """Minimises `loss` over `data`, with a new order in each epoch.
+
+    `data` is any structure of tensors that share their first dimension; the last batch of an
+    epoch may be short. Under a `strategy` each device keeps a copy of the weights and takes a part
+    of every batch, and gradients are summed across devices.
+
+    Args:
+        pace: The share of the rows at which each epoch ends. By default all.
+        clip: If not 0, the most that the gradient of all groups together may measure.
+        optimizer_states: Those of an earlier call, to continue it. By default they start afresh.
+        evaluate_at: From the weights and a step's seed, the point at which `loss` is taken.
+        penalty: A function of the weights. It is minimised too, but not reported.
+    """
+    replicas = strategy.num_replicas_in_sync if strategy else 1
+
+    def gradients_at(at: _Progress, rows: tf.Tensor, step_seed: tf.Tensor, replica: int = 0) -> Any:
+        own_seed = derive_seed(step_seed, replica) if strategy else step_seed
+        batch = tf.nest.map_structure(lambda tensor: tf.gather(tensor, rows), data)
+        with tf.GradientTape() as tape:
+            tape.watch(at.groups)
+            point = evaluate_at(at.groups, step_seed)
+            value, new_statistics = loss(point, at.statistics, batch, own_seed)
+            total = value + penalty(at.groups) if penalty else value
+        gradients = tape.gradient(total, at.groups, unconnected_gradients="zero")
+        return tf.nest.map_structure(tf.convert_to_tensor, gradients), new_statistics, value
+
+    def descend(at: _Progress, rows: tf.Tensor, outcome: Any) -> _Progress:
+        gradients, new_statistics, value = outcome
+        if clip:
+            clipped, _ = tf.clip_by_global_norm(tf.nest.flatten(gradients), clip)
+            gradients = tf.nest.pack_sequence_as(gradients, clipped)
+        gradients = adjust_gradients(gradients)
+        states, weights = {}, {}
+        for name, group in at.groups.items():
+            state = at.optimizer_states[name]
+            states[name], weights[name] = optimizers[name].next(state, group, gradients[name])
+        loss_sum = at.loss_sum + value * tf.cast(tf.size(rows), tf.float32)
+        return _Progress(weights, states, new_statistics, loss_sum)
+
+    def alone(at: _Progress, rows: tf.Tensor, step_seed: tf.Tensor) -> _Progress:
+        return descend(at, rows, gradients_at(at, rows, step_seed))
+
+    def step(copies: list[_Progress], rows: tf.Tensor, step_seed: tf.Tensor) -> list[_Progress]:
+        if strategy is None:
+            return [_with_fast_pooling(alone, copies[0], rows, step_seed)]
+
+        def on_device() -> _Progress:
+            context = tf.distribute.get_replica_context()
+            replica = int(tf.get_static_value(context.replica_id_in_sync_group))
+            own_rows, share = _part_of(rows, replica, replicas)
+            outcome = gradients_at(copies[replica], own_rows, step_seed, replica)
+            weighted = tf.nest.map_structure(lambda tensor: tensor * share, outcome)
+            return descend(copies[replica], rows, context.all_reduce("SUM", weighted))
+
+        return list(strategy.experimental_local_results(strategy.run(on_device)))
+
+    @tf.function(autograph=False)
+    def run() -> Trained:
+        count = rows_held = tf.shape(tf.nest.flatten(data)[0])[0]
+        if work_fraction is not None:
+            count = tf.cast(tf.math.ceil(work_fraction * tf.cast(rows_held, tf.float32)), tf.int32)
+
+        def epoch(number: tf.Tensor, copies: list[_Progress]) -> Any:
+            epoch_seed = derive_seed(seed, number)
+            draws = tf.random.stateless_uniform([rows_held], epoch_seed)
+            order = tf.argsort(draws, stable=True)[:count]
+
+            def batch(start: tf.Tensor, copies: list[_Progress]) -> Any:
+                rows = order[start : start + batch_size]
+                return start + batch_size, step(copies, rows, derive_seed(epoch_seed, start))
+
+            return number + 1, _loop(count, batch, copies)
+
+        states = optimizer_states or {
+            name: optimizers[name].initialize(tf.nest.map_structure(_spec, group))
+            for name, group in groups.items()
+        }
+        first = _Progress(dict(groups), states, statistics, tf.zeros([]))
+        last = _loop(epochs, epoch, [first] * replicas)[0]
+        mean_loss = tf.math.divide_no_nan(last.loss_sum, tf.cast(count * epochs, tf.float32))
+        steps = epochs * ((count + batch_size - 1) // batch_size)
+        return Trained(last.groups, last.statistics, mean_loss, steps, last.optimizer_states)
+
+    return run()
+
+
+def _loop(end: int | tf.Tensor, body: Callable[..., Any], carried: Any) -> Any:
+    return tf.while_loop(lambda at, _: at < end, body, (0, carried), parallel_iterations=1)[1]
+
+
+def _with_fast_pooling(step: Callable[..., Any], *arguments: Any) -> Any:
+    """Inside a loop, max pooling's gradient often misses oneDNN's kernel, and then takes half of
+    a CNN's time. So such a step stays a function of its own."""
+    traced = tf.function(step, autograph=False).get_concrete_function(*arguments)
+    if any(op.type == "MaxPoolGrad" for op in traced.graph.get_operations()):
+        traced = tf.function(traced, autograph=False, experimental_attributes={"_noinline": True})
+    return traced(*arguments)
+
+
+def _part_of(rows: tf.Tensor, replica: int, replicas: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """A device's rows of a batch, and their weight in it."""
+    count = tf.size(rows)
+    start, end = count * replica // replicas, count * (replica + 1) // replicas
+    # A device left without a row gets one at weight 0: the mean over no rows would be NaN.
+    return rows[start : tf.maximum(end, start + 1)], tf.cast((end - start) / count, tf.float32)
+
+
+def _spec(tensor: tf.Tensor) -> Any:
+    """All that TFF's optimizers read of a spec. A shape may be known only when the graph runs."""
+    shape = tensor.shape if tensor.shape.is_fully_defined() else tf.shape(tensor)
+    return types.SimpleNamespace(shape=shape, dtype=tensor.dtype)
+
+
+def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+
+
+def divergence(target: tf.Tensor, logits: tf.Tensor, temperature: float = 1) -> tf.Tensor:
+    """`T² · KL(target ‖ softmax(logits / T))`, the mean over rows."""
+    each = target * (tf.math.log(target + 1e-30) - tf.nn.log_softmax(logits / temperature))
+    return temperature**2 * tf.reduce_mean(tf.reduce_sum(each, axis=1))

@@ -1,0 +1,54 @@
+"""What becomes of a client's update on its way to the aggregator, whatever the method."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tff_algos.client.context import ClientContext
+from tff_algos.core.types import ClientMetrics, when
+
+
+class CheckedUpdate(NamedTuple):
+    value: Any  # zeros unless it counts
+    is_valid: tf.Tensor  # it arrived, and is finite
+    report: ClientMetrics
+
+    def weight(self, wanted: tf.Tensor) -> tf.Tensor:
+        return tf.where(self.is_valid, wanted, 0.0)
+
+
+def postprocess_update(
+    context: ClientContext, value: Any, report: ClientMetrics, kept: Any = ()
+) -> CheckedUpdate:
+    """Corrupts, checks and clips `value`, a structure of float tensors.
+
+    `kept` is what the client would keep for its next round. It must be finite too.
+    """
+    fault, clip = context.fault, context.training.aggregation.plain_clip
+    if fault.update_scale is not None:
+        value = tf.nest.map_structure(lambda tensor: fault.update_scale * tensor, value)
+    # A sum of squares also catches numbers so large that clipping or weighing them would overflow.
+    finite = tf.math.is_finite(report.loss_sum + _squares((value, kept)))
+    arrived = tf.logical_not(fault.drops_out)
+    is_valid = arrived & finite
+    value = tf.cond(is_valid, lambda: value, lambda: tf.nest.map_structure(tf.zeros_like, value))
+    if clip:
+        value = clipped(value, clip)
+    void = report._replace(examples=tf.zeros([], tf.int64), loss_sum=tf.zeros([]))
+    report = when(is_valid, report, void)._replace(
+        empty_clients=report.empty_clients * tf.cast(is_valid, tf.int64),
+        dropped_clients=tf.cast(fault.drops_out, tf.int64),
+        stragglers=tf.cast(fault.straggles, tf.int64),
+        rejected_updates=tf.cast(arrived & ~finite, tf.int64),
+        bytes_up=report.bytes_up * tf.cast(arrived, tf.int64),
+    )
+    return CheckedUpdate(value, is_valid, report)
+
+
+def clipped(value: Any, norm: float) -> Any:
+    """Scaled down as a whole, if it is longer than `norm`."""
+    return tf.nest.pack_sequence_as(value, tf.clip_by_global_norm(tf.nest.flatten(value), norm)[0])
+
+
+def _squares(value: Any) -> tf.Tensor:
+    return 2 * tf.add_n([tf.zeros([]), *map(tf.nn.l2_loss, tf.nest.flatten(value))])

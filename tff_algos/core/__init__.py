@@ -1,0 +1,1 @@
+"""The types and the process classes that every round is made of."""

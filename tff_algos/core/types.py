@@ -1,0 +1,131 @@
+"""The values that pass through every method's round."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+import tff_algos.runtime  # noqa: F401  (keeps TFF quiet at exit)
+from keras_models.core.network import Network
+from keras_models.core.structures import Weights, size_in_bytes
+from tff_algos.client.loop import Trained
+
+Client = dict[str, Any]  # at least `id`, and whole tensors `x` and `y`
+_MAX_ROWS = 2**31 - 1
+
+
+def client_spec(network: Network) -> Client:
+    x, y = network.rows_spec
+    return {"id": tf.TensorSpec([], tf.int64), "x": x, "y": y}
+
+
+def as_tensors(data: Any, spec: tf.TensorSpec) -> tuple[tf.Tensor, tf.Tensor]:
+    """(x, y) from such a pair, or from a `tf.data.Dataset` of such pairs, batched or not."""
+    if not isinstance(data, tf.data.Dataset):
+        x, y = data
+        return tf.cast(x, spec.dtype), tf.reshape(tf.cast(y, tf.int32), [-1])
+
+    def as_batch(*element: Any) -> Any:
+        x, y = (element[0]["x"], element[0]["y"]) if len(element) == 1 else element
+        return as_tensors((tf.reshape(x, [-1, *spec.shape[1:]]), y), spec)
+
+    whole = data.map(as_batch).unbatch().batch(_MAX_ROWS)
+    nothing = tf.data.Dataset.from_tensors(as_batch(tf.zeros([0]), tf.zeros([0])))
+    return whole.concatenate(nothing).take(1).get_single_element()
+
+
+def make_client(data: Any, id: int, spec: tf.TensorSpec) -> Client:
+    x, y = as_tensors(data, spec)
+    return {"id": tf.constant(id, tf.int64), "x": x, "y": y}
+
+
+def at_server(spec: Any) -> tff.FederatedType:
+    return tff.FederatedType(tff.types.tensorflow_to_type(spec), tff.SERVER)
+
+
+def at_clients(spec: Any) -> tff.FederatedType:
+    return tff.FederatedType(tff.types.tensorflow_to_type(spec), tff.CLIENTS)
+
+
+def travelling_bytes(weights: Weights) -> int:
+    """A model's size on the way down or up. Frozen weights go to a client only once."""
+    return size_in_bytes(weights[:2])
+
+
+def when(condition: tf.Tensor, new: Any, old: Any) -> Any:
+    return tf.cond(condition, lambda: new, lambda: old)
+
+
+class ClientMetrics(NamedTuple):
+    """What a client tells of its round. Summed over the cohort."""
+
+    clients: tf.Tensor
+    empty_clients: tf.Tensor
+    dropped_clients: tf.Tensor
+    stragglers: tf.Tensor
+    rejected_updates: tf.Tensor  # for a NaN or an infinity
+    examples: tf.Tensor  # behind the updates that count
+    local_steps: tf.Tensor
+    loss_sum: tf.Tensor
+    bytes_down: tf.Tensor
+    bytes_up: tf.Tensor
+
+    @classmethod
+    def of(cls, client: Client, done: Any, bytes_down: Any, bytes_up: Any) -> "ClientMetrics":
+        """`done` has the client's mean `loss` and its `steps`."""
+        examples, none = tf.size(client["y"], tf.int64), tf.zeros([], tf.int64)
+        return cls(
+            clients=tf.ones([], tf.int64),
+            empty_clients=tf.cast(tf.equal(examples, 0), tf.int64),
+            dropped_clients=none,
+            stragglers=none,
+            rejected_updates=none,
+            examples=examples,
+            local_steps=tf.cast(done.steps, tf.int64),
+            loss_sum=done.loss * tf.cast(examples, tf.float32),
+            bytes_down=tf.convert_to_tensor(bytes_down, tf.int64),
+            bytes_up=tf.convert_to_tensor(bytes_up, tf.int64),
+        )
+
+    def metrics(self) -> dict[str, tf.Tensor]:
+        counts = self._asdict()
+        loss = tf.math.divide_no_nan(counts.pop("loss_sum"), tf.cast(self.examples, tf.float32))
+        return {"loss": loss, **counts}
+
+
+CLIENT_METRICS_SPEC = ClientMetrics._make(
+    tf.TensorSpec([], tf.float32 if name == "loss_sum" else tf.int64)
+    for name in ClientMetrics._fields
+)
+
+
+@tff.tensorflow.computation
+def round_metrics(total: ClientMetrics) -> dict[str, tf.Tensor]:
+    return total.metrics()
+
+
+class ServerState(NamedTuple):
+    round: Any
+    model: Any
+    optimizer: Any
+    aggregator: Any
+
+
+class StatefulOutput(NamedTuple):
+    """A round's result where clients keep state, which a `LearningProcess` can't return."""
+
+    state: Any
+    client_states: Any
+    metrics: Any
+
+
+class ClientResult(NamedTuple):
+    weights: Weights
+    loss: tf.Tensor
+    steps: tf.Tensor
+
+    @classmethod
+    def of(cls, trained: Trained, start: Weights) -> "ClientResult":
+        """From the result of `ClientContext.train_model`."""
+        weights = Weights(trained.groups["model"], trained.statistics, start.frozen)
+        return cls(weights, trained.loss, trained.steps)

@@ -1,0 +1,23 @@
+"""LSS as a `Method`, for the training driver."""
+
+from keras_models.core.network import Network
+from keras_models.core.structures import Weights
+from tff_algos.client.context import ClientContext
+from tff_algos.core.types import (
+    ClientResult,
+)
+from tff_algos.methods.lss.client import superior_soup
+from tff_algos.methods.lss.options import LssOptions
+from tff_algos.options.local import SILO_DEFAULTS
+from tff_algos.templates.averaging import AveragingMethod
+
+
+class Lss(AveragingMethod):
+    options_class = LssOptions
+    protocol = "global_test"
+    defaults = SILO_DEFAULTS
+
+    def client_update(
+        self, network: Network, weights: Weights, context: ClientContext
+    ) -> ClientResult:
+        return superior_soup(network, weights, context, self.options)

@@ -1,0 +1,1 @@
+"""The options that all methods share. Nothing here imports TensorFlow."""

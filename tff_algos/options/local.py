@@ -1,0 +1,103 @@
+"""Options of the local training that every method shares. Imports no TensorFlow."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from keras_models.base.errors import InputError, check_choice
+from keras_models.base.options import Options, option
+
+# For few silos and few rounds: every silo takes part, and works long on each visit.
+SILO_TRAINING: dict[str, Any] = {
+    "local_epochs": 8,
+    "batch_size": 64,
+    "optimizer": "adam",
+    "learning_rate": 0.003,
+}
+SILO_DEFAULTS = {
+    **SILO_TRAINING,
+    "rounds": 5,
+    "clients_per_round": 50,
+    "validate_every": 1,
+    "test_by_round": True,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LocalOptions(Options):
+    local_epochs: int = option(1, "Passes over a client's data in a round.", least=1)
+    batch_size: int = option(32, "Examples in a local step.", least=1)
+    optimizer: Literal["sgd", "adam"] = option("sgd", "The clients'. It starts afresh each round.")
+    learning_rate: float | None = option(
+        None, "The clients'. By default 0.05 for sgd, and 0.001 for adam.", least=0
+    )
+    momentum: float = option(0.0, "Of the clients' SGD.", least=0, below=1)
+    weight_decay: float = option(0.0, "Adds this times each kernel to its gradient.", least=0)
+    gradient_clip: float = option(
+        0.0, "The most that a step's gradient measures. 0 is off.", least=0
+    )
+    schedule: Literal["constant", "cosine", "linear", "step"] = option(
+        "constant", "How the rate falls by round. step divides it by 10 at 1/2, and again at 3/4."
+    )
+    schedule_rounds: int | None = option(
+        None, "The rounds over which it falls. By default --rounds, as first given.", least=1
+    )
+    warmup_rounds: int = option(0, "First rounds, in which the rate rises to its height.", least=0)
+    augment: tuple[str, ...] = option((), "Any of flip and shift, for images, and mask.")
+    class_weights: tuple[str, ...] = option(
+        (), "In the loss: balanced, a number for each class, or some as CLASS=WEIGHT."
+    )
+    precision: Literal["float32", "mixed"] = option(
+        "float32", "mixed multiplies in bfloat16, which is for recent GPUs. Weights stay float32."
+    )
+    adapt: bool = option(False, "Personalise to each unlabelled client's estimated label mix.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.momentum and self.optimizer != "sgd":
+            raise InputError("momentum is for --optimizer sgd. Pass that, or leave it out.")
+        if self.learning_rate is None:
+            object.__setattr__(self, "learning_rate", 0.05 if self.optimizer == "sgd" else 0.001)
+        for kind in self.augment:
+            check_choice("augmentation", kind, ("flip", "shift", "mask"))
+        if self.class_weights and self.adapt:
+            raise InputError(
+                "--class_weights and --adapt both correct for the label mix, and would count it "
+                "twice. Pass only one."
+            )
+
+    def settled(
+        self, classes: Sequence[str], label_mix: Sequence[float], rounds: int
+    ) -> "LocalOptions":
+        """With a number for each class's weight, and an end for the schedule."""
+        weights = self.class_weights
+        if weights == ("balanced",):
+            weights = tuple(f"{1 / (len(classes) * share):.6g}" for share in label_mix)
+        elif weights and all("=" in one for one in weights):
+            pairs = (one.rpartition("=") for one in weights)
+            named = {check_choice("class", name.strip(), classes): own for name, _, own in pairs}
+            weights = tuple(named.get(name, "1") for name in classes)
+        end = self.schedule_rounds or (None if self.schedule == "constant" else max(rounds, 1))
+        done = dataclasses.replace(self, class_weights=weights, schedule_rounds=end)
+        done.weight_of_each(len(classes))
+        return done
+
+    def weight_of_each(self, classes: int) -> list[float] | None:
+        if not self.class_weights:
+            return None
+        try:
+            weights = [float(one) for one in self.class_weights]
+        except ValueError:
+            weights = []
+        if (
+            len(weights) != classes
+            or not any(weights)
+            or not all(0 <= w < math.inf for w in weights)
+        ):
+            raise InputError(
+                f"Can't use the class weights {','.join(self.class_weights)!r}. Give {classes} "
+                "numbers, none below 0 and one above. `fedweave train` also takes balanced, or "
+                "some classes by name, as in yes=5."
+            )
+        return weights

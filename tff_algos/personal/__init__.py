@@ -1,1 +1,0 @@
-"""What pFedMoE and its baselines share: clients that keep private models of their own."""

@@ -1,1 +1,0 @@
-"""What TAKFL and its baselines share: prototypes of different sizes, and distillation."""

@@ -1,0 +1,1 @@
+"""Interprets a TFF computation as passes over the cohort."""

@@ -1,0 +1,130 @@
+"""Runs the TensorFlow graphs inside a computation as eager functions."""
+
+import hashlib
+import threading
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+from tensorflow.python.eager import context, execute
+
+from tff_algos.runtime.engine import tensors
+
+_loaded: weakref.WeakValueDictionary[bytes, "Graph"] = weakref.WeakValueDictionary()
+_importing = threading.Lock()
+
+
+def load(block: tff.framework.CompiledComputation) -> "Graph":
+    """The same object for the same graph, in whichever computation it occurs."""
+    key = hashlib.sha256(block.proto.SerializeToString(deterministic=True)).digest()
+    return _loaded.setdefault(key, Graph(block.proto.tensorflow, block.type_signature))
+
+
+class Graph:
+    """A callable on the runtime's values, imported at its first call.
+
+    All threads share a graph that has no variable or table. Otherwise each has its own copy.
+    """
+
+    def __init__(self, proto: Any, signature: tff.FunctionType) -> None:
+        self._proto = proto
+        self._parameter = signature.parameter
+        # As tuples, which are walked faster than a type.
+        self._result = tensors.build(signature.result)
+        self._input_types = tensors.leaves(signature.parameter)
+        self._output_types = tensors.leaves(signature.result)
+        ends = (*self._input_types, *self._output_types)
+        self._has_sequences = any(isinstance(one, tff.SequenceType) for one in ends)
+        self._copies: dict[int, list[Callable[..., Any]]] = {}
+
+    def __call__(self, argument: Any) -> Any:
+        inputs = [] if self._parameter is None else tensors.flatten(argument)
+        if self._has_sequences:
+            inputs = [*map(tensors.to_tensor, inputs, self._input_types)]
+        # The initialiser runs on every call, or one client's variables would leak into the next.
+        for function in self._functions():
+            outputs = function(inputs)
+        if self._has_sequences:
+            outputs = map(tensors.from_tensor, outputs, self._output_types)
+        return tensors.pack(self._result, iter(outputs))
+
+    def _functions(self) -> list[Callable[..., Any]]:
+        owner = threading.get_ident() if self._proto.initialize_op else 0
+        if owner not in self._copies:
+            with _importing:
+                if owner not in self._copies:
+                    self._copies[owner] = self._import()
+        return self._copies[owner]
+
+    def _import(self) -> list[Callable[..., Any]]:
+        proto = self._proto
+        graph_def = tf.compat.v1.GraphDef()
+        proto.graph_def.Unpack(graph_def)
+        _make_private(graph_def)
+        specs = [tensors.spec_of(spec) for spec in self._input_types]
+
+        def wrap(fetches: list[str]) -> Callable[..., Any]:
+            def run(*inputs: tf.Tensor) -> list[tf.Tensor]:
+                feeds = dict(zip(_tensor_names(proto.parameter), inputs, strict=True))
+                if proto.session_token_tensor_name:
+                    feeds[proto.session_token_tensor_name] = tf.constant(uuid.uuid4().hex)
+                return tf.graph_util.import_graph_def(graph_def, feeds, fetches) or []
+
+            whole = tf.compat.v1.wrap_function(run, specs)
+            return _unchecked(whole.prune(whole.inputs, whole.structured_outputs))
+
+        def after(op: str) -> str:
+            graph_def.node.append(tf.compat.v1.NodeDef(name="ready", op="Const", input=[f"^{op}"]))
+            graph_def.node[-1].attr["dtype"].type = tf.bool.as_datatype_enum
+            graph_def.node[-1].attr["value"].tensor.CopyFrom(tf.make_tensor_proto(True))
+            return "ready:0"
+
+        initializer = [wrap([after(proto.initialize_op)])] if proto.initialize_op else []
+        return [*initializer, wrap(_tensor_names(proto.result))]
+
+
+def _unchecked(function: tf.types.experimental.ConcreteFunction) -> Callable[..., Any]:
+    """The public call checks its arguments, at a cost above that of running most graphs here."""
+    function.add_to_graph()
+    eager, outputs = context.context(), len(function.outputs)
+    attrs = eager.function_call_options.as_attrs()
+    config = tf.compat.v1.ConfigProto.FromString(attrs["config_proto"])
+    # In a large graph Grappler would add through a temporary variable, in any order, and under a
+    # name that all threads share.
+    rewrites = config.graph_options.rewrite_options
+    rewrites.memory_optimization = rewrites.NO_MEM_OPT
+    settings = ("executor_type", attrs["executor_type"], "config_proto", config.SerializeToString())
+    return lambda inputs: execute.execute(function.name, outputs, inputs, settings, eager) or ()
+
+
+def _make_private(graph_def: tf.compat.v1.GraphDef) -> None:
+    """Renames the graph's resources and functions, which TensorFlow looks up by name."""
+    suffix = f"_{uuid.uuid4().hex[:12]}"
+    library = graph_def.library
+    functions = {function.signature.name for function in library.function}
+    for node in [*graph_def.node, *(n for function in library.function for n in function.node_def)]:
+        if node.op in functions:
+            node.op += suffix
+        if "shared_name" in node.attr and node.op.startswith(("VarHandle", "HashTable", "Mutable")):
+            shared = node.attr["shared_name"]
+            shared.s = (shared.s or node.name.encode()) + suffix.encode()
+        for attribute in node.attr.values():
+            for reference in [attribute.func, *attribute.list.func]:
+                if reference.name in functions:
+                    reference.name += suffix
+    for function in library.function:
+        function.signature.name += suffix
+    # Nothing differentiates an imported graph, and these entries hold the old names.
+    library.ClearField("gradient")
+    library.ClearField("registered_gradients")
+
+
+def _tensor_names(binding: Any) -> list[str]:
+    if binding.HasField("tensor"):
+        return [binding.tensor.tensor_name]
+    if binding.HasField("sequence"):
+        return [binding.sequence.variant_tensor_name]
+    return [name for element in binding.struct.element for name in _tensor_names(element)]

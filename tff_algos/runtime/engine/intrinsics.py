@@ -1,0 +1,171 @@
+"""TFF's intrinsics. Those on placed values add nodes to a lazy graph, and compute nothing."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from tff_algos.runtime.engine import tensors, values
+from tff_algos.runtime.engine.placed import PerClient, Placed, Reduction, Single
+
+
+class UnsupportedComputationError(NotImplementedError):
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"fedweave's local runtime can't run {what}. Try TFF's own runtime: leave out "
+            "use_local_runtime(), or pass --runtime tff."
+        )
+
+
+def implement(uri: str, signature: tff.FunctionType) -> Callable[[Any], Any]:
+    if uri not in _INTRINSICS:
+        raise UnsupportedComputationError(f"the intrinsic {uri}")
+    return functools.partial(_INTRINSICS[uri], signature)
+
+
+def _apply(function: Callable[..., Any], *inputs: Placed) -> Placed:
+    """Computed once if every input is the same for all clients."""
+    shared = all(isinstance(source, Single) for source in inputs)
+    return (Single if shared else PerClient)(function, *inputs)
+
+
+def _zip(_: tff.FunctionType, struct: Any) -> Placed:
+    return _apply(lambda *members: tensors.pack(struct, iter(members)), *values.placed_in(struct))
+
+
+def _aggregate(_: tff.FunctionType, arguments: Any) -> Placed:
+    source, zero, accumulate, merge, report = arguments
+    total = Reduction(
+        lambda value: accumulate((zero, value)),
+        source,
+        merge=lambda left, right: merge((left, right)),
+        empty=lambda: zero,
+    )
+    return Single(report, total)
+
+
+def _reduce(
+    operation: Callable[..., tf.Tensor],
+    identity: Callable[[tf.DType], Any],
+    signature: tff.FunctionType,
+    source: Placed,
+    terms: Callable[[Any], list[Any]] = tensors.flatten,
+) -> Placed:
+    """Partial results are flat lists, which merge faster than structs."""
+    spec = signature.result.member
+
+    def merge(left: list[Any], right: list[Any]) -> list[Any]:
+        with np.errstate(all="ignore"):  # as TensorFlow, which says nothing of an overflow
+            return [*map(operation, left, right)]
+
+    total = Reduction(
+        terms, source, merge=merge, empty=lambda: tensors.flatten(_filled(spec, identity))
+    )
+    like = tensors.build(spec)
+    return Single(lambda flat: tensors.pack(like, map(tf.convert_to_tensor, flat)), total)
+
+
+def _filled(spec: tff.Type, fill: Callable[[tf.DType], Any]) -> Any:
+    def tensor(leaf: tff.TensorType) -> tf.Tensor:
+        dtype = tensors.dtype_of(leaf)
+        return tf.constant(fill(dtype), dtype, [size or 0 for size in leaf.shape])
+
+    return tensors.build(spec, tensor)
+
+
+_sum = functools.partial(_reduce, tensors.add, lambda _: 0)
+
+
+def _secure_sum(
+    largest: Callable[[int], int], signature: tff.FunctionType, arguments: Any
+) -> Placed:
+    """A secure sum's arithmetic and its limits. Nothing is encrypted: this is one process."""
+    source, limits = arguments
+
+    def checked(value: Any) -> Any:
+        each = tensors.flatten(limits) if isinstance(limits, tuple) else itertools.repeat(limits)
+        for tensor, limit in zip(tensors.flatten(value), each, strict=False):
+            found, most = tensor.numpy(), largest(int(limit))
+            if found.size and not 0 <= found.min() <= found.max() <= most:
+                raise ValueError(f"A secure sum got a value outside 0 to {most}.")
+        return value
+
+    return _sum(signature, _apply(checked, source))
+
+
+def _weighted_mean(signature: tff.FunctionType, arguments: tuple[Placed, Placed]) -> Placed:
+    def weighted(pair: Any) -> list[Any]:
+        with np.errstate(all="ignore"):
+            return [tensors.weigh(tensor, pair[1]) for tensor in tensors.flatten(pair[0])]
+
+    def divide(total: Any, weight: Any) -> Any:
+        return tensors.map_tensors(lambda one: one / tf.cast(weight, one.dtype), total)
+
+    total = _sum(signature, _zip(signature, arguments), weighted)
+    weight = Reduction(lambda own: own, arguments[1], merge=tensors.add, empty=lambda: tf.zeros([]))
+    return Single(divide, total, weight)
+
+
+def _mean(signature: tff.FunctionType, source: Placed) -> Placed:
+    return _weighted_mean(signature, (source, Single(lambda: tf.ones([]))))
+
+
+def _select(_: tff.FunctionType, arguments: Any) -> Placed:
+    client_keys, max_key, server_value, select = arguments
+
+    def fetch(keys: tf.Tensor, limit: tf.Tensor, whole: Any) -> list[Any]:
+        wanted = keys.numpy()
+        if wanted.size and not 0 <= wanted.min() <= wanted.max() <= int(limit):
+            raise ValueError(f"federated_select got the keys {wanted}, outside 0 to {int(limit)}.")
+        return [select((whole, tf.constant(key))) for key in wanted]
+
+    return PerClient(fetch, client_keys, max_key, server_value)
+
+
+def _sequence_reduce(signature: tff.FunctionType, arguments: Any) -> Any:
+    sequence, total, operation = arguments
+    for element in values.elements(sequence, signature.parameter[0].element):
+        total = operation((total, element))
+    return total
+
+
+def _sequence_map(signature: tff.FunctionType, arguments: Any) -> list[Any]:
+    function, sequence = arguments
+    return list(map(function, values.elements(sequence, signature.parameter[1].element)))
+
+
+def _sequence_sum(signature: tff.FunctionType, sequence: Any) -> Any:
+    add = functools.partial(tensors.map_tensors, tf.add)
+    zero = _filled(signature.result, lambda _: 0)
+    return functools.reduce(add, values.elements(sequence, signature.result), zero)
+
+
+_INTRINSICS: dict[str, Callable[[tff.FunctionType, Any], Any]] = {
+    "federated_aggregate": _aggregate,
+    "federated_apply": lambda _, arguments: Single(*arguments),
+    "federated_broadcast": lambda _, source: source,
+    "federated_eval_at_clients": lambda _, function: PerClient(lambda: function(None)),
+    "federated_eval_at_server": lambda _, function: Single(lambda: function(None)),
+    # Once a client even on a broadcast value: the function may draw random numbers.
+    "federated_map": lambda _, arguments: PerClient(*arguments),
+    "federated_map_all_equal": lambda _, arguments: _apply(*arguments),
+    "federated_max": functools.partial(_reduce, tf.maximum, lambda dtype: dtype.min),
+    "federated_mean": _mean,
+    "federated_min": functools.partial(_reduce, tf.minimum, lambda dtype: dtype.max),
+    "federated_secure_sum": functools.partial(_secure_sum, lambda most: most),
+    "federated_secure_sum_bitwidth": functools.partial(_secure_sum, lambda bits: 2**bits - 1),
+    "federated_select": _select,
+    "federated_sum": _sum,
+    "federated_value_at_clients": lambda _, value: Single(lambda: value),
+    "federated_value_at_server": lambda _, value: Single(lambda: value),
+    "federated_weighted_mean": _weighted_mean,
+    "federated_zip_at_clients": _zip,
+    "federated_zip_at_server": _zip,
+    "sequence_map": _sequence_map,
+    "sequence_reduce": _sequence_reduce,
+    "sequence_sum": _sequence_sum,
+}

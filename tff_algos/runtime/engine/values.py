@@ -1,0 +1,143 @@
+"""Between Python values and the runtime's own.
+
+Inside the runtime a tensor is an eager tensor, a struct is a tuple, a sequence is a list or a
+`tf.data.Dataset`, a function is a callable, and a placed value is a `Placed` node.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+from tensorflow.python.framework import ops
+
+from tff_algos.runtime.contexts import Sink
+from tff_algos.runtime.engine import tensors
+from tff_algos.runtime.engine.placed import Gathering, PerClient, Placed, Position, Single
+
+
+def is_per_client(spec: tff.Type) -> bool:
+    return isinstance(spec, tff.FederatedType) and not spec.all_equal
+
+
+def fields(value: Any, spec: tff.StructType) -> list[Any]:
+    """The elements of any Python container, in the order of `spec`."""
+    names = tff.structure.name_list_with_nones(spec)
+    if attrs.has(type(value)):
+        value = attrs.asdict(value, recurse=False)
+    elif hasattr(value, "_asdict") and None not in names:
+        value = value._asdict()
+    if isinstance(value, Mapping):
+        if set(value) != set(names):
+            raise TypeError(f"Expected {spec}, but got the fields {list(value)}.")
+        return [value[name] for name in names]
+    if not isinstance(value, Sequence | tff.structure.Struct) or len(value) != len(names):
+        raise TypeError(f"Expected {spec}, but got a {type(value).__name__} that does not fit it.")
+    return list(value)
+
+
+def from_python(value: Any, spec: tff.Type, cohort_sizes: set[int]) -> Any:
+    """Checks and converts an argument. Adds the length of each `CLIENTS` list to `cohort_sizes`."""
+    if isinstance(spec, tff.TensorType):
+        return _tensor(value, spec)
+    if isinstance(spec, tff.StructType):
+        pairs = zip(fields(value, spec), spec, strict=True)
+        return tuple(from_python(field, element, cohort_sizes) for field, element in pairs)
+    if isinstance(spec, tff.SequenceType):
+        if isinstance(value, tf.data.Dataset):
+            return _dataset(value, spec)
+        return [from_python(element, spec.element, cohort_sizes) for element in value]
+    if not isinstance(spec, tff.FederatedType):
+        raise TypeError(f"The local runtime takes no argument of type {spec}.")
+    if spec.all_equal:
+        member = from_python(value, spec.member, cohort_sizes)
+        return Single(lambda: member)
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"Expected a list with an entry a client, for {spec}.")
+    cohort_sizes.add(len(value))
+    return per_client(value, spec)
+
+
+def per_client(members: Any, spec: tff.FederatedType) -> PerClient:
+    """`members[position]` is a client's value, or a function that loads it."""
+    return PerClient(lambda at: from_python(load(members[at]), spec.member, set()), Position())
+
+
+def load(client: Any) -> Any:
+    return client() if callable(client) else client
+
+
+def _tensor(value: Any, spec: tff.TensorType) -> tf.Tensor:
+    if _fits_as_it_is(value, spec):
+        return value
+    dtype = tensors.dtype_of(spec)
+    if isinstance(value, np.ndarray | np.generic) and dtype != tf.string:
+        if not np.can_cast(value.dtype, spec.dtype, "same_kind"):
+            raise TypeError(f"Expected {spec}, but got an array of {value.dtype}.")
+        value = np.asarray(value, spec.dtype)
+    tensor = tf.convert_to_tensor(value, dtype)
+    if not tensor.shape.is_compatible_with(spec.shape):
+        raise TypeError(f"Expected {spec}, but got a tensor of shape {tensor.shape}.")
+    return tensor
+
+
+def _fits_as_it_is(value: Any, spec: tff.TensorType) -> bool:
+    """For cached clients, whom TensorFlow's own checks would cost a tenth of a small round."""
+    if type(value) is not ops.EagerTensor or value.dtype.as_numpy_dtype != spec.dtype.type:
+        return False
+    found, wanted = value._shape_tuple(), spec.shape or ()
+    return len(found) == len(wanted) and all(
+        size in (None, own) for own, size in zip(found, wanted, strict=True)
+    )
+
+
+def _dataset(dataset: tf.data.Dataset, spec: tff.SequenceType) -> tf.data.Dataset:
+    found = tff.types.tensorflow_to_type(dataset.element_spec)
+    if not spec.element.is_assignable_from(found):
+        raise TypeError(f"Expected {spec}, but got a dataset of {found}.")
+    return dataset
+
+
+def elements(sequence: Any, element_type: tff.Type) -> Iterator[Any]:
+    if isinstance(sequence, list):
+        return iter(sequence)
+    return (from_python(element, element_type, set()) for element in sequence)
+
+
+def request(result: Any, spec: tff.Type, sink: Sink) -> Any:
+    """Replaces each per-client result with a node that gathers it, through `sink`, in a list."""
+    if isinstance(spec, tff.StructType):
+        return tuple(request(*pair, sink) for pair in zip(result, spec, strict=True))
+    if not is_per_client(spec):
+        return result
+    return Gathering(result, lambda at, value: sink(at, to_python(value, spec.member)))
+
+
+def placed_in(result: Any) -> list[Placed]:
+    return [node for node in tensors.flatten(result) if isinstance(node, Placed)]
+
+
+def to_python(value: Any, spec: tff.Type) -> Any:
+    """NumPy values in the containers that the computation was written with."""
+    if isinstance(spec, tff.FederatedType):
+        return to_python(value.value, spec.member) if spec.all_equal else value.value
+    if isinstance(spec, tff.SequenceType):
+        return tensors.from_tensor(tensors.to_tensor(value, spec), spec)
+    if isinstance(spec, tff.StructType):
+        return contain([to_python(*pair) for pair in zip(value, spec, strict=True)], spec)
+    if not isinstance(spec, tff.TensorType):
+        raise TypeError(f"The local runtime returns no value of type {spec}.")
+    return value.numpy()
+
+
+def contain(items: list[Any], spec: tff.StructType) -> Any:
+    """`items` in the Python container of `spec`."""
+    names = tff.structure.name_list_with_nones(spec)
+    container = spec.python_container or (OrderedDict if any(names) else tuple)
+    if not any(names):
+        return container(items)
+    named = dict(zip(names, items, strict=True))
+    return container(named) if issubclass(container, Mapping) else container(**named)

@@ -1,1 +1,0 @@
-"""The same computations on Ray. The server's work stays in the process that calls them."""

@@ -1,0 +1,1 @@
+"""Training on the server's own rows."""

@@ -1,0 +1,55 @@
+"""Central training on the server's own data, which gives every method its start."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models.core.network import Network
+from keras_models.core.structures import Weights
+from tff_algos.client.context import RoundConfig
+from tff_algos.options.local import LocalOptions
+from tff_algos.templates.averaging import supervised_update
+
+_STAGES = 10
+_BATCH_SIZE = 32
+
+
+def pretrain(
+    network: Network,
+    x: Any,
+    y: Any,
+    *,
+    steps: int,
+    seed: int,
+    rate: float | None = None,
+    strategy: tf.distribute.Strategy | None = None,
+) -> Iterator[Weights]:
+    """Yields the weights after each of up to ten stages, for the caller to choose among.
+
+    It runs whole epochs, about `steps` steps in all. Its settings are its own, so that methods
+    with different options still start from the same model.
+    """
+    epochs = math.ceil(steps / math.ceil(len(y) / _BATCH_SIZE))
+    stages = min(_STAGES, epochs)
+    local = LocalOptions(
+        local_epochs=round(epochs / stages),
+        batch_size=_BATCH_SIZE,
+        optimizer="adam",
+        learning_rate=rate,
+    )
+    training = RoundConfig(local, seed, strategy)
+
+    @tff.tensorflow.computation(
+        network.weight_spec, network.input_spec, (tf.int32, [None]), tf.int32
+    )
+    def stage(weights: Weights, x: tf.Tensor, y: tf.Tensor, number: tf.Tensor) -> Weights:
+        context = training.client_context({"id": number, "x": x, "y": y}, -1, network.classes)
+        return supervised_update(network, weights, context).weights
+
+    weights = network.get_weights()
+    for number in range(stages):
+        weights = stage(weights, x, y, number)
+        yield weights

@@ -1,0 +1,1 @@
+"""The `Method` base class, and the rounds that several methods share."""

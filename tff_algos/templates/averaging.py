@@ -1,0 +1,135 @@
+"""The round of every method with one shared model: distribute, work, aggregate, finalize."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models.core.network import Network
+from keras_models.core.structures import Update, Weights
+from tff_algos.client.context import ClientContext, RoundConfig
+from tff_algos.client.loop import Optimizer
+from tff_algos.client.postprocess import postprocess_update
+from tff_algos.core import process
+from tff_algos.core.process import Process
+from tff_algos.core.types import (
+    Client,
+    ClientMetrics,
+    ClientResult,
+    ServerState,
+    at_clients,
+    client_spec,
+    round_metrics,
+    travelling_bytes,
+    when,
+)
+from tff_algos.templates.method import Method
+
+ClientWork = Callable[
+    [Network, Weights, ClientContext], ClientResult
+]  # the weights are the broadcast ones
+
+
+def supervised_update(
+    network: Network, weights: Weights, context: ClientContext, **settings: Any
+) -> ClientResult:
+    return ClientResult.of(context.train_model(network, weights, **settings), weights)
+
+
+class AveragingMethod(Method):
+    """A method that differs from FedAvg only in its clients' work or its server's optimizer."""
+
+    @abc.abstractmethod
+    def client_update(
+        self, network: Network, weights: Weights, context: ClientContext
+    ) -> ClientResult: ...
+
+    @classmethod
+    def refusal(cls, wish: str, options: Any) -> str | None:
+        return None
+
+    def server_optimizer(self) -> Optimizer | None:
+        return None
+
+    def local_models(self, state: ServerState, clients: list[Client]) -> list[Weights]:
+        """What each client would make of the server's model in the next round."""
+        network = self.process.network
+
+        @tff.tensorflow.computation(network.weight_spec, tf.int32, client_spec(network))
+        def train(weights: Weights, round_number: tf.Tensor, client: Client) -> Weights:
+            context = self.setting.training.client_context(client, round_number, network.classes)
+            return self.client_update(network, weights, context).weights
+
+        return [train(state.model, state.round, client) for client in clients]
+
+    def build(self) -> Process:
+        network, optimizer = Network(self.setting.start_model()), self.server_optimizer()
+        return build_averaging(
+            network, self.client_update, self.setting.training, server_optimizer=optimizer
+        )
+
+
+def build_averaging(
+    network: Network, work: ClientWork, training: RoundConfig, **settings: Any
+) -> Process:
+    """`next: (S@SERVER, {<id, x, y>}@CLIENTS -> <state=S@SERVER, metrics@SERVER>)`"""
+    start, run_round = build_round(network, work, training, **settings)
+
+    @tff.federated_computation(start.type_signature.result, at_clients(client_spec(network)))
+    def next_round(state: Any, cohort: Any) -> Any:
+        state, total, _, _ = run_round(state, cohort)
+        metrics = tff.federated_map(round_metrics, total)
+        return tff.learning.templates.LearningProcessOutput(state, metrics)
+
+    return Process(start, next_round, network, network.get_weights())
+
+
+def build_round(
+    network: Network,
+    work: ClientWork,
+    training: RoundConfig,
+    *,
+    aggregator: tff.aggregators.WeightedAggregationFactory | None = None,
+    server_optimizer: Optimizer | None = None,
+) -> tuple[tff.Computation, Callable[[Any, Any], Any]]:
+    """The first state, and a round to call inside a federated computation.
+
+    The round gives the new state, the summed reports, and each client's update and examples.
+    """
+    spec, aggregation = network.weight_spec, training.aggregation
+    aggregation.check_statistics(spec.statistics)
+    optimizer = server_optimizer or tff.learning.optimizers.build_sgdm(1.0)
+    traffic = travelling_bytes(spec), aggregation.upload_bytes(spec[:2])
+
+    @tff.tensorflow.computation(spec, tf.int32, client_spec(network))
+    def train(weights: Weights, round_number: tf.Tensor, client: Client) -> Any:
+        context = training.client_context(client, round_number, network.classes)
+        done = work(network, weights, context)
+        update = Update.between(weights, done.weights)
+        sent = postprocess_update(context, update, ClientMetrics.of(client, done, *traffic))
+        return sent.value, sent.weight(context.examples), sent.report
+
+    mean = (aggregator or aggregation.mean()).create(*list(train.type_signature.result)[:2])
+    start = process.build_start(spec, lambda: optimizer.initialize(spec.trainable), {"model": mean})
+
+    @tff.tensorflow.computation
+    def finalize(
+        state: ServerState, update: Update, aggregator: Any, total: ClientMetrics
+    ) -> ServerState:
+        moments, new = process.apply_update(optimizer, state.optimizer, state.model, update)
+        stepped = (Weights(new.trainable, new.statistics, state.model.frozen), moments)
+        model, moments = when(total.examples > 0, stepped, (state.model, state.optimizer))
+        return ServerState(state.round + 1, model, moments, {"model": aggregator})
+
+    def run_round(state: Any, cohort: Any) -> Any:
+        weights = tff.federated_broadcast(state.model)
+        round_number = tff.federated_broadcast(state.round)
+        update, examples, report = tff.federated_map(train, (weights, round_number, cohort))
+        averaged = mean.next(state.aggregator["model"], update, examples)
+        total = aggregation.total(report, *traffic)
+        state = tff.federated_map(finalize, (state, averaged.result, averaged.state, total))
+        return state, total, update, examples
+
+    return start, run_round

@@ -1,0 +1,155 @@
+"""The round of clients with personal models: broadcast the shared parts, train, aggregate once."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models.base.errors import InputError
+from keras_models.core.structures import size_in_bytes
+from keras_models.personalized.parts import Parts, PersonalModel, PersonalModels, client_state
+from tff_algos.client.context import RoundConfig
+from tff_algos.client.postprocess import postprocess_update
+from tff_algos.core import process
+from tff_algos.core.types import (
+    Client,
+    ClientMetrics,
+    ServerState,
+    StatefulOutput,
+    at_clients,
+    at_server,
+    client_spec,
+    round_metrics,
+    when,
+)
+from tff_algos.options.rounds import FaultOptions
+from tff_algos.templates.personalized.client import PersonalWork
+
+
+class PersonalProcess(process.StatefulProcess):
+    """`next: (S@SERVER, {<id, x, y>}@CLIENTS, {C}@CLIENTS ->
+    <state=S@SERVER, client_states={C}@CLIENTS, metrics@SERVER>)`
+
+    C is `<architecture=int32, weights=float32[?]>`. The caller keeps it between rounds.
+    """
+
+    def __init__(
+        self,
+        models: PersonalModels,
+        work: PersonalWork,
+        training: RoundConfig,
+        aggregator: tff.aggregators.WeightedAggregationFactory | None = None,
+    ) -> None:
+        self.models = models
+        start, next_round = _build_round(models, work, training, aggregator)
+        super().__init__(start, next_round, models.network, models.server_model)
+        self._predict = [
+            tf.function(model.predict, autograph=False, reduce_retracing=True)
+            for model in models.members
+        ]
+
+    def new_client_state(self, architecture: int) -> dict[str, Any]:
+        """For a client that has not trained yet, and has the private model of that index."""
+        if not 0 <= architecture < (count := len(self.models.members)):
+            raise InputError(f"architecture must be from 0 to {count - 1}, not {architecture}.")
+        return client_state(architecture, self.models.starts[architecture])
+
+    def predict(self, state: ServerState, client_state: Any, x: Any) -> dict[str, np.ndarray]:
+        """One client's `probabilities` for each row, and its `shared_weight` if it has a gate."""
+        index = int(client_state["architecture"])
+        parts = self.models.parts(index, state.model, client_state["weights"])
+        prediction = self._predict[index](parts, tf.cast(x, self.models.network.input_spec.dtype))
+        return {name: tensor.numpy() for name, tensor in prediction.items()}
+
+
+class _Result(NamedTuple):
+    state: Any
+    update: Any
+    weight: Any
+    report: Any
+
+
+def _build_round(
+    models: PersonalModels,
+    work: PersonalWork,
+    training: RoundConfig,
+    aggregator: tff.aggregators.WeightedAggregationFactory | None,
+) -> tuple[tff.Computation, tff.Computation]:
+    member_spec = client_spec(models.network)
+    aggregation, parts = training.aggregation, models.server_spec["shared"].values()
+    aggregation.check_statistics([part.statistics for part in parts])
+    bytes_down = size_in_bytes([part[:2] for part in parts])
+
+    @tff.tensorflow.computation(models.server_spec, tf.int32, member_spec, models.state_spec)
+    def train(server_model: Any, round_number: tf.Tensor, client: Client, state: Any) -> _Result:
+        context = training.client_context(client, round_number, models.network.classes)
+
+        def train_as(model: PersonalModel, parts: Parts) -> Any:
+            done = work.train(model, parts, context, held=())
+            shared = {name: done.parts[name] for name in models.sharing}
+            return models.pack(done.parts), done._replace(parts=shared)
+
+        weights, done = models.switch(train_as, server_model, state)
+        upload = work.upload(dict(server_model["shared"]), done.parts, context)
+        report = ClientMetrics.of(client, done, bytes_down, upload.bytes)
+        sent = postprocess_update(context, upload.value, report, kept=weights)
+        state = _with_weights(state, when(sent.is_valid, weights, state["weights"]))
+        return _Result(state, sent.value, sent.weight(upload.weight), sent.report)
+
+    result_type = train.type_signature.result
+    mean = (aggregator or aggregation.mean()).create(result_type.update, result_type.weight)
+    start = process.build_start(models.server_spec, lambda: (), {"shared": mean})
+
+    @tff.tensorflow.computation
+    def finalize(state: ServerState, update: Any, aggregator: Any) -> ServerState:
+        model = {**state.model, "shared": work.apply(state.model["shared"], update)}
+        return ServerState(state.round + 1, model, state.optimizer, {"shared": aggregator})
+
+    @tff.federated_computation(
+        start.type_signature.result, *map(at_clients, (member_spec, models.state_spec))
+    )
+    def next_round(state: Any, cohort: Any, client_states: Any) -> StatefulOutput:
+        model, number = tff.federated_broadcast(state.model), tff.federated_broadcast(state.round)
+        done = tff.federated_map(train, (model, number, cohort, client_states))
+        averaged = mean.next(state.aggregator["shared"], done.update, done.weight)
+        state = tff.federated_map(finalize, (state, averaged.result, averaged.state))
+        total = aggregation.total(done.report, bytes_down, bytes_down)
+        return StatefulOutput(state, done.state, tff.federated_map(round_metrics, total))
+
+    return start, next_round
+
+
+def build_personalization(
+    models: PersonalModels, work: PersonalWork, training: RoundConfig
+) -> tff.Computation:
+    """Clients train their private parts against the shared ones, and send nothing.
+
+    `(server model@SERVER, {<id, x, y>}@CLIENTS, {C}@CLIENTS -> {C}@CLIENTS)`
+    """
+    specs = (client_spec(models.network), models.state_spec)
+    local = dataclasses.replace(training.local, warmup_rounds=0)
+    steady = training._replace(local=local, faults=FaultOptions())  # no server waits for this work
+
+    @tff.tensorflow.computation(models.server_spec, *specs)
+    def train(server_model: Any, client: Client, state: Any) -> Any:
+        context = steady.client_context(client, 0, models.network.classes)
+
+        def train_as(model: PersonalModel, parts: Parts) -> tf.Tensor:
+            return models.pack(work.train(model, parts, context, held=models.sharing).parts)
+
+        return _with_weights(state, models.switch(train_as, server_model, state))
+
+    @tff.federated_computation(at_server(models.server_spec), *map(at_clients, specs))
+    def personalize(server_model: Any, cohort: Any, client_states: Any) -> Any:
+        model = tff.federated_broadcast(server_model)
+        return tff.federated_map(train, (model, cohort, client_states))
+
+    return personalize
+
+
+def _with_weights(state: Any, weights: tf.Tensor) -> dict[str, tf.Tensor]:
+    """Of unknown length even with one architecture, so that it can go back in."""
+    flat = tf.compat.v1.placeholder_with_default(weights, [None])
+    return {"architecture": state["architecture"], "weights": flat}

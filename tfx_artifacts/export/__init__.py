@@ -1,0 +1,1 @@
+"""Writes a predictor as a SavedModel or a TFLite file."""

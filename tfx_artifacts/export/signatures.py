@@ -1,0 +1,108 @@
+"""The signatures of an export: raw inputs in, classes out, with routing inside the graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_models.predictors.base import Parameters, Prediction, Predictor, Route
+from keras_models.predictors.routed import RoutedExperts
+from keras_models.preprocessing.encoders import Encoder
+from tfx_artifacts.store import arrays
+
+Tensors = dict[str, tf.Tensor]
+_END = -2  # no size
+
+
+class Servable(tf.Module):
+    """Holds the weights as variables. `functions` maps each signature's name to its graph."""
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        predictor: Predictor,
+        parameters: Parameters,
+        classes: Sequence[str],
+        model_id: str,
+    ) -> None:
+        super().__init__()
+        # Equal arrays share a variable, so a frozen encoder is stored once however it is used.
+        keys = [arrays.sha256(array) for array in tf.nest.flatten(parameters)]
+        distinct = dict(zip(keys, tf.nest.flatten(parameters), strict=True))
+        self.weights = [tf.Variable(array, trainable=False) for array in distinct.values()]
+        places = [*map(list(distinct).index, keys)]
+        self.encoder_weights = tf.nest.flatten(encoder.weights)
+        self.classes = tf.Variable(list(classes), trainable=False)
+
+        def signature(function: Callable[..., Tensors], **extra: tf.TensorSpec) -> Any:
+            def serve(**inputs: tf.Tensor) -> Tensors:
+                raw = {name: inputs.pop(name) for name in encoder.input_spec}
+                with tf.control_dependencies([_check_shapes(raw)]):
+                    x = encoder.encode(raw)
+                values = [self.weights[place].read_value() for place in places]
+                return function(tf.nest.pack_sequence_as(parameters, values), x, **inputs)
+
+            traced = tf.function(serve, autograph=False)
+            return traced.get_concrete_function(**encoder.input_spec, **extra)
+
+        self.functions = {
+            "serving_default": signature(lambda *given: self._named(predictor.each_row(*given))),
+            "zero_shot": signature(lambda *given: self._named(predictor.zero_shot(*given))),
+        }
+        if not isinstance(predictor, RoutedExperts):
+            return
+
+        def route(weights: Parameters, x: tf.Tensor) -> Tensors:
+            found = {**predictor.route(weights, x)._asdict(), "model_id": tf.constant(model_id)}
+            return {name: tensor[None] for name, tensor in found.items()}
+
+        def with_experts(weights: Parameters, x: tf.Tensor, **given: tf.Tensor) -> Tensors:
+            route = _checked_route(given, predictor, model_id)
+            return self._named(predictor.with_experts(weights, x, route))
+
+        self.functions["route"] = signature(route)
+        self.functions["with_experts"] = signature(
+            with_experts,
+            experts=tf.TensorSpec([None, predictor.top_k], tf.int32, "experts"),
+            scores=tf.TensorSpec([None, predictor.top_k], tf.float32, "scores"),
+            label_mix=tf.TensorSpec([None, len(classes)], tf.float32, "label_mix"),
+            model_id=tf.TensorSpec([None], tf.string, "model_id"),
+        )
+
+    def _named(self, prediction: Prediction) -> Tensors:
+        class_id = tf.argmax(prediction["probabilities"], axis=1)
+        return {**prediction, "class_id": class_id, "label": tf.gather(self.classes, class_id)}
+
+
+def _check_shapes(inputs: Tensors) -> tf.Operation:
+    """TF Serving feeds a tensor of any shape, whatever the signature says."""
+    rows = tf.size(first := next(iter(inputs.values()))) // first.shape[1:].num_elements()
+    row_shapes = [tensor.shape[1:].as_list() for tensor in inputs.values()]
+    wanted = [size for shape in row_shapes for size in (-1, *shape)]
+    expected = tf.concat([tf.where(tf.equal(wanted, -1), rows, wanted), [_END]], axis=0)
+    # A comparison of ranks would be folded into a constant, so the lists of sizes end in a mark.
+    found = tf.concat([*map(tf.shape, inputs.values()), [_END] * (len(wanted) + 1)], axis=0)
+    shapes = " or ".join(sorted({str(["rows", *shape]).replace("'", "") for shape in row_shapes}))
+    message = f"Every input must have the shape {shapes}, with the same number of rows."
+    return tf.Assert(tf.reduce_all(tf.equal(found[: len(wanted) + 1], expected)), [message])
+
+
+def _checked_route(given: Tensors, predictor: RoutedExperts, model_id: str) -> Route:
+    """The route may be repeated for each row, as TF Serving's row format needs."""
+    experts, label_mix = given["experts"], given["label_mix"]
+    demands = {
+        "The route is another model's. Call route on this model first.": tf.equal(
+            given["model_id"], model_id
+        ),
+        f"experts must be from 0 to {predictor.experts - 1}.": (experts >= 0)
+        & (experts < predictor.experts),
+        "label_mix must be positive.": (label_mix > 0) & tf.math.is_finite(label_mix),
+        "Send one client's route.": [
+            tf.size(given["model_id"]) > 0,
+            tf.reduce_all(tf.equal(experts, experts[:1])),
+            tf.reduce_all(tf.equal(label_mix, label_mix[:1])),
+        ],
+    }
+    checks = [tf.Assert(tf.reduce_all(holds), [message]) for message, holds in demands.items()]
+    with tf.control_dependencies(checks):
+        return Route(*(given[name][0] for name in Route._fields))

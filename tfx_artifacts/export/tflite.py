@@ -1,0 +1,60 @@
+"""A slim model as a TFLite file that uses only built-in ops."""
+
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import tensorflow as tf
+from tensorflow.lite.python.convert_phase import ConverterError
+
+from keras_models.base.errors import InputError
+from keras_models.core import network
+from keras_models.personalized import mixture
+from keras_models.predictors.base import Parameters, Predictor
+from keras_models.preprocessing.encoders import Encoder
+
+
+def convert(
+    features: list[dict[str, Any]],
+    predictor: Predictor,
+    parameters: Parameters,
+    classes: Sequence[str],
+) -> bytes:
+    """TFLite can't trim or lower-case text, so a category is given as its place in the
+    `vocabulary`, or as -1 if it is not there. Other inputs are the SavedModel's."""
+    categories = [feature for feature in features if feature["type"] == "category"]
+    others = [feature for feature in features if feature["type"] != "category"]
+    encoder = Encoder(others) if others else None
+    specs = {one["input"]: tf.TensorSpec([None], tf.int32, one["input"]) for one in categories}
+
+    def serve(**inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        hot = [tf.one_hot(inputs.pop(one["input"]), len(one["vocabulary"])) for one in categories]
+        x = tf.concat([encoder.encode(inputs), *hot] if encoder else hot, axis=1)
+        prediction = predictor.each_row(tf.nest.map_structure(tf.constant, parameters), x)
+        class_id = tf.argmax(prediction["probabilities"], axis=1)
+        return {**prediction, "class_id": class_id, "label": tf.gather(list(classes), class_id)}
+
+    with _without_batches():
+        traced = tf.function(serve, autograph=False)
+        function = traced.get_concrete_function(**specs, **(encoder.input_spec if encoder else {}))
+    with tempfile.TemporaryDirectory() as folder:
+        tf.saved_model.save(tf.Module(), folder, function)
+        try:
+            return tf.lite.TFLiteConverter.from_saved_model(folder).convert()
+        except ConverterError as error:
+            ops = ", ".join(sorted(set(re.findall(r"'tf\.(\w+)' op", str(error))))) or "its graph"
+            raise InputError(
+                f"TFLite's built-in ops can't express this model ({ops}). Export it without --slim."
+            ) from None
+
+
+@contextlib.contextmanager
+def _without_batches() -> Iterator[None]:
+    """`in_batches` collects its results in a list of tensors, for which TFLite has no op."""
+    with contextlib.ExitStack() as stack:
+        for module in (network, mixture):
+            stack.enter_context(mock.patch.object(module, "in_batches", lambda run, x, *_: run(x)))
+        yield

@@ -1,0 +1,1 @@
+"""Blesses an export, pushes it to serving, and records its lineage."""

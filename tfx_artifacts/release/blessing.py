@@ -1,0 +1,90 @@
+"""Blessing: judging a candidate by its clients' scores, and the verdict that pushing reads."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from keras_models.base.errors import InputError
+from keras_models.base.options import Options, option
+from tfx_artifacts.export.saved_model import Export
+from tfx_artifacts.store import folders
+
+FOLDER = "blessing"  # in the version that was judged
+_MARKERS = {True: "BLESSED", False: "NOT_BLESSED"}  # as TFX's evaluator names them
+_ROUNDING = 1e-9
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Thresholds(Options):
+    floor: float | None = option(
+        None, "The least mean score. By default it must beat guessing the commonest class.", least=0
+    )
+    worst_floor: float | None = option(
+        None, "The least score of the worst clients. By default that of the same guess.", least=0
+    )
+    worst_share: float = option(0.1, "The share of clients that count as the worst.", least=0)
+    tolerance: float = option(0.0, "How far the mean may be below the served model's.", least=0)
+    worst_tolerance: float = option(0.05, "The same for the worst clients.", least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, value in vars(self).items():
+            if (value or 0) > 1:
+                raise InputError(f"{name} is a share from 0 to 1, such as 0.8, not {value:g}.")
+
+
+def judge(
+    thresholds: Thresholds,
+    candidate: Sequence[float],
+    guess: Sequence[float],
+    served: Sequence[float] | None,
+) -> list[dict[str, Any]]:
+    """The checks, from each client's score under the candidate, under always guessing the
+    commonest class, and under the served model. Each model has worst clients of its own."""
+
+    def worst(scores: Sequence[float]) -> float:
+        count = max(math.ceil(len(scores) * thresholds.worst_share - _ROUNDING), 1)
+        return statistics.fmean(sorted(scores)[:count])
+
+    def check(name: str, score: float, needed: float, beat: bool = False) -> dict[str, Any]:
+        passed = score >= (min(needed + _ROUNDING, 1) if beat else needed - _ROUNDING)
+        return {"name": name, "score": score, "needed": max(needed, 0.0), "passed": passed}
+
+    mean, floor, worst_floor = statistics.fmean, thresholds.floor, thresholds.worst_floor
+    checks = [
+        check("floor", mean(candidate), mean(guess) if floor is None else floor, floor is None),
+        check(
+            "worst_floor", worst(candidate), worst(guess) if worst_floor is None else worst_floor
+        ),
+    ]
+    if served is not None:
+        checks += [
+            check("served", mean(candidate), mean(served) - thresholds.tolerance),
+            check("worst_served", worst(candidate), worst(served) - thresholds.worst_tolerance),
+        ]
+    return checks
+
+
+def write(export: Export, verdict: dict[str, Any]) -> None:
+    """Replaces an earlier verdict. The marker goes first and comes last, so a crash blesses
+    nothing."""
+    folder = export.path / FOLDER
+    with folders.locked(export.path, wait=True):
+        for marker in _MARKERS.values():
+            (folder / marker).unlink(missing_ok=True)
+        folders.write_manifest(folder, "blessing", verdict)
+        (folder / _MARKERS[verdict["blessed"]]).touch()
+
+
+def read(export: Export) -> dict[str, Any] | None:
+    """The last verdict, if there is one."""
+    folder = export.path / FOLDER
+    if not any((folder / marker).exists() for marker in _MARKERS.values()):
+        return None
+    return folders.read_manifest(folder, "blessing")
+
+
+def failures(verdict: dict[str, Any]) -> str:
+    return ", ".join(check["name"] for check in verdict["checks"] if not check["passed"])

@@ -1,0 +1,80 @@
+"""Nested weights as `.npz` files, with each array under its path, such as `model/gate/0`.
+
+Several files may share a store of frozen arrays, which are named there by their SHA-256. In the
+place of such an array a file holds that name.
+"""
+
+import contextlib
+import hashlib
+import io
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tree
+
+from tfx_artifacts.store.folders import damaged
+
+_MIN_SHARED_BYTES = 512  # a name takes half of that
+
+
+def named(structure: Any) -> dict[str, np.ndarray]:
+    return {_name(path): np.asarray(array) for path, array in tree.flatten_with_path(structure)}
+
+
+def save(path: Path, structure: Any, store: Path | None = None) -> None:
+    arrays = named(structure)
+    if store and store.exists():
+        with _opened(store) as file:
+            stored = set(file.files)
+        keys = {name: sha256(array) for name, array in arrays.items()}
+        arrays |= {name: np.array(key) for name, key in keys.items() if key in stored}
+    path.write_bytes(to_bytes(arrays))  # on a full disk, `savez` would print a traceback at exit
+
+
+def save_store(store: Path, structure: Any) -> None:
+    """Writes nothing if there is nothing worth sharing."""
+    large = [one for one in named(structure).values() if one.nbytes >= _MIN_SHARED_BYTES]
+    if large:
+        save(store, {sha256(array): array for array in large})
+
+
+def to_bytes(structure: Any) -> bytes:
+    file = io.BytesIO()
+    np.savez(file, **named(structure))
+    return file.getvalue()
+
+
+def load(path: Path, like: Any, store: Path | None = None) -> Any:
+    """The arrays at the paths of `like`, in its structure. The file may hold more."""
+    with _opened(path) as file:
+        found = tree.map_structure_with_path(lambda at, _: file[_name(at)], like)
+    keys = {str(array) for array in tree.flatten(found) if array.dtype.kind == "U"}
+    if not (store and keys):
+        return found
+    with _opened(store) as file:
+        stored = {key: file[key] for key in keys}
+    return tree.map_structure(lambda one: stored[str(one)] if one.dtype.kind == "U" else one, found)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            yield file
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        raise damaged(path) from None
+
+
+def sha256(structure: Any) -> str:
+    digest = hashlib.sha256()
+    for name, array in sorted(named(structure).items()):
+        digest.update(f"{name}{array.dtype}{array.shape}".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return "/".join(map(str, path))

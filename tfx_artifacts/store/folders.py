@@ -1,0 +1,240 @@
+"""Folders and files that appear whole or not at all, and their versioned manifests."""
+
+import contextlib
+import fcntl
+import glob
+import hashlib
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from keras_models.base.errors import InputError
+
+MANIFEST = "manifest.json"
+VERSIONS = {"dataset": 1, "run": 1, "checkpoint": 1, "export": 1, "demo": 1}
+VERSIONS |= {"blessing": 1, "push": 1, "pipeline": 1, "sweep": 1, "comparison": 1, "ledger": 1}
+_MADE_BY = {"dataset": "partition", "run": "train", "export": "export"}
+
+
+class NewerFormatError(InputError):
+    """Unlike damage, it is nothing to fall back from or to write over."""
+
+
+def is_empty(path: Path) -> bool:
+    if path.is_dir():
+        return all(one.match(".*.partial") for one in path.iterdir())
+    return not (path.exists() or path.is_symlink())
+
+
+def require_empty(path: Path, advice: str = "Choose another --out, or remove it.") -> None:
+    if not is_empty(path):
+        kind = kind_of(path)
+        what = f"already holds a fedweave {kind}" if kind else "exists and holds something else"
+        raise InputError(f"{path} {what}. {advice}")
+
+
+def require_new_folder(path: Path) -> None:
+    require_empty(path)
+    if path.is_dir() and (path.samefile(".") or path.is_mount() or any(path.iterdir())):
+        raise InputError(
+            f"{path} can't be replaced in one step. Choose a new folder in it for --out."
+        )
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which is renamed to `path` if the block ends well."""
+    require_new_folder(path)
+    with _draft_of(path) as draft:
+        draft.mkdir()
+        yield draft
+
+
+@contextlib.contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yields a path to write, which replaces `path` if the block ends well."""
+    with _draft_of(path) as draft:
+        yield draft
+
+
+@contextlib.contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    with _made(path.parent, path):
+        try:
+            yield draft
+            flush(draft, *draft.rglob("*"))
+            draft.rename(path)
+            flush(path.parent)
+        except BaseException:
+            _remove(draft)
+            raise
+
+
+@contextlib.contextmanager
+def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
+    """Makes this process the only writer of a folder, new or not. The kernel lets go if it dies."""
+    with _made(folder, folder), contextlib.ExitStack() as stack:
+        descriptor = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise InputError(
+                f"Another process is writing {folder}. Wait for it, or stop it."
+            ) from None
+        yield
+
+
+@contextlib.contextmanager
+def locked_output_dir(
+    folder: Path, kind: str, content: dict[str, Any], flag: str
+) -> Iterator[None]:
+    """Locks a folder that stages fill, and starts it if it is new. Left empty, it is removed."""
+    with locked(folder):
+        if kind_of(folder) == kind:
+            read_manifest(folder, kind)
+        else:
+            require_empty(folder, f"Choose another {flag}, or remove it.")
+            write_manifest(folder, kind, content)
+        try:
+            yield
+        finally:
+            if [*folder.iterdir()] == [folder / MANIFEST]:
+                (folder / MANIFEST).unlink()
+
+
+@contextlib.contextmanager
+def _made(folder: Path, wanted: Path) -> Iterator[None]:
+    """If the block fails, the folders made for it are removed, as far as they are empty."""
+    missing = [one for one in (folder, *folder.parents) if not one.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Can't create {wanted}: {error.strerror}. Choose another path.") from None
+    try:
+        yield
+    except BaseException:
+        for one in missing:
+            with contextlib.suppress(OSError):
+                one.rmdir()
+        raise
+
+
+def remove_drafts(folder: Path, of: str | None = None) -> None:
+    """Clears what a killed process left in `folder`, or only its drafts `of` one name. The caller
+    must be their only writer."""
+    for draft in folder.glob(f".{glob.escape(of)}.{'?' * 8}.partial" if of else ".*.partial"):
+        _remove(draft)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def flush(*paths: Path) -> None:
+    """Waits until these files and folders are on the disk."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_json(path: Path, content: Any) -> None:
+    """Indented, but with each list of whole numbers on one line."""
+    text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False)
+    text = re.sub(r"\[\n[\d,\s]+\]", lambda found: "".join(found[0].split()), text)
+    path.write_text(text + "\n", "utf-8")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        raise damaged(path) from None
+
+
+def damaged(path: Path) -> InputError:
+    return InputError(f"{path} is missing or damaged. Restore it from a copy, or make it again.")
+
+
+def unusable(error: OSError) -> InputError:
+    where = f"{error.filename}: " if error.filename else ""
+    reason = error.strerror or error
+    return InputError(f"{where}{reason}. Check the path, its permissions and free space.")
+
+
+def versioned(kind: str, content: dict[str, Any]) -> dict[str, Any]:
+    return {"format": f"fedweave.{kind}", "version": VERSIONS[kind], **content}
+
+
+def write_manifest(folder: Path, kind: str, content: dict[str, Any]) -> None:
+    manifest = versioned(kind, content)
+    with new_file(folder / MANIFEST) as draft:
+        write_json(draft, {**manifest, "checksum": _checksum(manifest)})
+
+
+def _checksum(manifest: dict[str, Any]) -> str:
+    return sha256_of_json(json.loads(json.dumps(manifest)))
+
+
+def kind_of(folder: Path) -> str | None:
+    """Which kind of artifact `folder` is, if any."""
+    try:
+        prefix, kind = json.loads((folder / MANIFEST).read_bytes())["format"].split(".")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+    return kind if prefix == "fedweave" else None
+
+
+def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
+    found = kind_of(folder)
+    if found not in VERSIONS and (folder / MANIFEST).exists():
+        raise damaged(folder / MANIFEST)
+    if found != kind:
+        what = f"is a fedweave {found}, not a {kind}" if found else f"is not a fedweave {kind}"
+        advice = (
+            f" Pass a folder that `fedweave {_MADE_BY[kind]}` wrote." if kind in _MADE_BY else ""
+        )
+        raise InputError(f"{folder} {what if folder.exists() else 'does not exist'}.{advice}")
+    manifest: dict[str, Any] = read_json(folder / MANIFEST)
+    version, checksum = manifest.get("version"), manifest.pop("checksum", None)
+    if isinstance(version, int) and version > VERSIONS[kind]:
+        raise NewerFormatError(
+            f"{folder} has {kind} format {version}, and this fedweave reads up to "
+            f"{VERSIONS[kind]}. Upgrade fedweave."
+        )
+    if version not in range(1, VERSIONS[kind] + 1) or checksum not in (None, _checksum(manifest)):
+        raise damaged(folder / MANIFEST)
+    return manifest
+
+
+def checksums(folder: Path, files: Iterable[Path]) -> dict[str, str]:
+    return {str(file.relative_to(folder)): sha256_of(file) for file in sorted(files)}
+
+
+def require_intact(folder: Path, listed: dict[str, str]) -> None:
+    """`listed` is what `checksums` gave."""
+    for name, checksum in listed.items():
+        if not (folder / name).is_file() or sha256_of(folder / name) != checksum:
+            raise damaged(folder / name)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sha256_of_json(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
