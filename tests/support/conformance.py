@@ -14,7 +14,7 @@ import tensorflow_federated as tff
 
 from keras_models.predictors.base import Parameters
 from keras_models.predictors.single import SingleModel
-from support import models
+from support import handles, models
 from tff_algos import (
     DdomeOptions,
     LocalOptions,
@@ -39,6 +39,17 @@ add = tff.tensorflow.computation(lambda a, b: a + b)
 def case(function):
     CASES[function.__name__] = function
     return function
+
+
+@case
+def handles_with_a_missing_client():
+    with runtime.serving(handles.Store({1}), None), runtime.missing_clients() as missing:
+        found = runtime.stream(
+            lambda at, value: (at, value, runtime.in_client_work()),
+            handles.centre,
+            handles.handles(4),
+        )
+    return [b"missing" if one is None else one for one in found], sorted(missing)
 
 
 def cohort_rows():

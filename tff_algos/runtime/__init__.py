@@ -1,18 +1,36 @@
 """Executes TFF computations. It knows no method, and is the only user of `tff.framework`."""
 
+from tff_algos.runtime.backends.base import Backend
 from tff_algos.runtime.backends.ray_driver import RayRuntime
-from tff_algos.runtime.contexts import ClusterError, current, stream, using
+from tff_algos.runtime.clients import ClientHandle, ClientStore, ClientUnavailable, in_client_work
+from tff_algos.runtime.contexts import (
+    ClusterError,
+    current,
+    missing_clients,
+    server_map,
+    serving,
+    stream,
+    using,
+)
 from tff_algos.runtime.engine.intrinsics import UnsupportedComputationError
 from tff_algos.runtime.local import LocalRuntime, use_local_runtime
 from tff_algos.runtime.reference import ReferenceRuntime
 
 __all__ = [
+    "Backend",
+    "ClientHandle",
+    "ClientStore",
+    "ClientUnavailable",
     "ClusterError",
     "LocalRuntime",
     "RayRuntime",
     "ReferenceRuntime",
     "UnsupportedComputationError",
     "current",
+    "in_client_work",
+    "missing_clients",
+    "server_map",
+    "serving",
     "stream",
     "use_local_runtime",
     "using",

@@ -1,28 +1,61 @@
-"""Choosing the runtime that computations run on, and streaming their results."""
+"""Selects the runtime that computations run on, and how their clients are loaded and streamed."""
 
 import abc
 import atexit
 import contextlib
-from collections.abc import Callable, Iterator
+import contextvars
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow_federated as tff
+
+from tff_algos.runtime.clients import ClientStore
 
 Sink = Callable[[int, Any], Any]  # (position in the cohort, that client's result) -> what to keep
 
 
 class ClusterError(RuntimeError):
-    """The message says what is wrong with the cluster, and what to do."""
+    """A cluster can't be started or used. The message says why, and what to do."""
 
 
-def keep(_: int, value: Any) -> Any:
-    return value
+@dataclasses.dataclass(frozen=True)
+class CallOptions:
+    """What the enclosing `stream`, `serving` and `missing_clients` ask of a computation's call."""
+
+    sink: Sink = lambda _, value: value
+    store: ClientStore | None = None
+    reopen: Callable[[], ClientStore] | None = None
+    report_missing: Callable[[Iterable[int]], None] = lambda _: None
+
+
+_options = contextvars.ContextVar("call_options", default=CallOptions())  # noqa: B039  (frozen)
+
+
+@contextlib.contextmanager
+def _with_options(**changes: Any) -> Iterator[None]:
+    token = _options.set(dataclasses.replace(_options.get(), **changes))
+    try:
+        yield
+    finally:
+        _options.reset(token)
 
 
 class Runtime(tff.framework.SyncContext):
-    """A TFF context whose `CLIENTS` arguments may be loaders: functions that return the value."""
+    """A TFF context whose `CLIENTS` arguments may hold handles and loaders as well as values."""
 
-    sink: Sink = staticmethod(keep)
+    devices: Sequence[str] = ()  # the devices that clients are spread over, if any
+
+    def invoke(self, comp: tff.Computation, arg: object) -> Any:
+        # The empty context keeps these options from a computation that a sink or a loader calls.
+        return contextvars.Context().run(self.run, comp, arg, _options.get())
+
+    @abc.abstractmethod
+    def run(self, computation: tff.Computation, argument: object, options: CallOptions) -> Any:
+        """Returns the computation's result, as NumPy values."""
+
+    def server_map(self, computation: tff.Computation, arguments: Sequence[tuple]) -> list[Any]:
+        return [computation(*each) for each in arguments]
 
     @abc.abstractmethod
     def close(self) -> None:
@@ -37,29 +70,60 @@ def using(runtime: Runtime) -> Iterator[None]:
 
 
 def current() -> Any:
+    """Returns this thread's TFF context: a `Runtime`, or one of TFF's own."""
     return tff.framework.get_context_stack().current
 
 
-def stream(sink: Sink, computation: tff.Computation, *arguments: Any) -> Any:
+def serving(
+    store: ClientStore, reopen: Callable[[], ClientStore] | None
+) -> contextlib.AbstractContextManager[None]:
+    """Loads every `ClientHandle` through `store` inside a `with` block.
+
+    `reopen` is a picklable function that a Ray worker calls once to open its own store. Without
+    it, clients run on this process's threads even under Ray.
+    """
+    return _with_options(store=store, reopen=reopen)
+
+
+@contextlib.contextmanager
+def missing_clients() -> Iterator[set[int]]:
+    """Yields a set that collects the cohort positions of unavailable clients in a `with` block.
+
+    Such a client is left out of the pass in which it failed to load and of the call's later
+    passes. Its `CLIENTS` results from those passes are None, and do not reach the sink.
+    """
+    missing: set[int] = set()
+    with _with_options(report_missing=missing.update):
+        yield missing
+
+
+def stream(sink: Sink, computation: Callable[..., Any], *arguments: object) -> Any:
     """Calls `computation`, and puts `sink(position, value)` in place of each client's results.
 
     The local runtime calls the sink from its worker threads, as each client finishes.
     """
-    runtime = current()
-    if not isinstance(runtime, Runtime):
+    if not isinstance(current(), Runtime):
         raise RuntimeError("Streaming needs a fedweave runtime: call use_local_runtime() first.")
-    runtime.sink = sink
-    try:
+    with _with_options(sink=sink):
         return computation(*arguments)
-    finally:
-        runtime.sink = keep
+
+
+def server_map(computation: tff.Computation, arguments: Sequence[tuple]) -> list[Any]:
+    """Returns `[computation(*each) for each in arguments]`, for a computation without placements.
+
+    This is the server's work. It runs in parallel on this process's threads, never on a cluster,
+    and in a plain loop on TFF's own runtimes.
+    """
+    if isinstance(runtime := current(), Runtime):
+        return runtime.server_map(computation, arguments)
+    return [computation(*each) for each in arguments]
 
 
 # TFF's default context prints an AttributeError if it is still alive when Python shuts down.
 @atexit.register
 def _drop_default_context() -> None:
     class Closed(tff.framework.SyncContext):
-        def invoke(self, comp: tff.Computation, arg: Any) -> Any:
+        def invoke(self, comp: tff.Computation, arg: object) -> None:
             raise RuntimeError("Python is shutting down.")
 
     tff.framework.set_default_context(Closed())

@@ -1,62 +1,84 @@
-"""The in-process runtime: a client per core, each graph imported once, the cohort streamed."""
+"""The in-process runtime, which streams the cohort through one thread for each core."""
 
 import contextlib
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_algos.runtime.backends.base import Backend, Call
 from tff_algos.runtime.backends.threads import Threads
-from tff_algos.runtime.contexts import Runtime
+from tff_algos.runtime.contexts import CallOptions, Runtime
 from tff_algos.runtime.engine import interpreter, passes, values
-from tff_algos.runtime.engine.passes import ClientValues, Pass, Totals
-from tff_algos.runtime.engine.placed import Placed
 
 
 class LocalRuntime(Runtime):
-    """Runs federated computations in this process. `workers` changes no bit of any result."""
+    """Runs federated computations in this process. Results do not depend on `workers`."""
 
     def __init__(self, workers: int | None = None) -> None:
         one_thread_for_each_op()
         self.threads = Threads(workers or len(os.sched_getaffinity(0)))
         self._compiled: dict[int, interpreter.Expression] = {}
 
-    def invoke(self, comp: tff.Computation, arg: Any) -> Any:
-        function, signature = self._compile(comp)({}), comp.type_signature
+    def spread_over(self, devices: Sequence[str]) -> None:
+        """Gives each thread one of these TensorFlow devices for its clients, in turn."""
+        self.devices = self.threads.devices = tuple(devices)
+
+    def run(self, computation: tff.Computation, argument: object, options: CallOptions) -> Any:
+        function, signature = self._compile(computation)({}), computation.type_signature
         sizes: set[int] = set()
         given = signature.parameter is not None
-        argument = values.from_python(arg, signature.parameter, sizes) if given else None
+        converted = values.from_python(argument, signature.parameter, sizes) if given else None
         if len(sizes) > 1:
             raise ValueError(f"CLIENTS arguments differ in length: {sorted(sizes)}.")
-        result = values.request(function(argument), signature.result, self.sink)
+        result = values.gather(function(converted), signature.result, options.sink)
         nodes = passes.upstream(values.placed_in(result))
-        passes.compute(nodes, self._runner(comp, arg, nodes, max(sizes, default=0)))
+        call = Call(computation, argument, options, nodes, max(sizes, default=0))
+
+        def run_pass(work: passes.Pass) -> passes.Totals:
+            if not call.cohort_size:
+                return [None] * len(work.reductions)
+            totals, missing = self._backend(options).run_pass(call, work)
+            call.missing.update(missing)
+            return totals
+
+        passes.compute(nodes, run_pass)
+        options.report_missing(call.missing)
         return values.to_python(result, signature.result)
+
+    def server_map(self, computation: tff.Computation, arguments: Sequence[tuple]) -> list[Any]:
+        results: list[Any] = [None] * len(arguments)
+        self._compile(computation)
+
+        def run(index: int) -> None:
+            with tff.framework.get_context_stack().install(self):  # each thread has its own stack
+                results[index] = computation(*arguments[index])
+
+        self.threads.for_each(len(arguments), run)
+        return results
 
     def close(self) -> None:
         self.threads.close()
 
-    def _runner(
-        self, comp: tff.Computation, arg: Any, nodes: list[Placed], cohort_size: int
-    ) -> Callable[[Pass], Totals | None]:
-        """What runs this call's passes."""
-        carried: dict[int, ClientValues] = {}
-        return lambda work: self.threads.run(work, cohort_size, carried)
+    def _backend(self, options: CallOptions) -> Backend:
+        return self.threads
 
-    def _compile(self, comp: tff.Computation) -> interpreter.Expression:
-        key = id(comp)  # hashing a computation would serialise it on every call
+    def _compile(self, computation: tff.Computation) -> interpreter.Expression:
+        key = id(computation)  # hashing a computation would serialise it on every call
         if key not in self._compiled:
-            self._compiled[key] = interpreter.compile_tree(comp.to_building_block())
-            weakref.finalize(comp, self._compiled.pop, key, None)
+            self._compiled[key] = interpreter.compile_tree(computation.to_building_block())
+            weakref.finalize(computation, self._compiled.pop, key, None)
         return self._compiled[key]
 
 
 def one_thread_for_each_op() -> None:
-    """Clients are the unit of parallel work. Once TensorFlow has run an op this can't be set:
-    rounds are then correct, but slower."""
+    """Makes each op single-threaded, because clients are the unit of parallel work.
+
+    This has no effect once TensorFlow has run an op. Rounds are then correct, but slower.
+    """
     with contextlib.suppress(RuntimeError):
         tf.config.threading.set_intra_op_parallelism_threads(1)
 

@@ -8,6 +8,7 @@ import ctypes
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ import grpc
 import portpicker
 import tensorflow_federated as tff
 
-from tff_algos.runtime.contexts import Runtime
+from tff_algos.runtime.clients import ClientUnavailable, client_work, load
+from tff_algos.runtime.contexts import CallOptions, Runtime
 from tff_algos.runtime.engine import values
 
 _MESSAGE_LIMITS = [(f"grpc.max_{way}_message_length", 2_000_000_000) for way in ("send", "receive")]
@@ -23,7 +25,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 class ReferenceRuntime(Runtime):
-    """Takes loaders and sinks as the local runtime does, but holds the whole cohort."""
+    """Takes handles, loaders and sinks as the local runtime does, but holds the whole cohort."""
 
     def __init__(self) -> None:
         port = portpicker.pick_unused_port()
@@ -45,10 +47,35 @@ class ReferenceRuntime(Runtime):
             transform_result=tff.tensorflow.transform_result,
         )
 
-    def invoke(self, comp: tff.Computation, arg: Any) -> Any:
-        signature = comp.type_signature
-        arg = _map_clients(lambda _, client: values.load(client), arg, signature.parameter)
-        return _map_clients(self.sink, self._context.invoke(comp, arg), signature.result)
+    def run(self, computation: tff.Computation, argument: object, options: CallOptions) -> Any:
+        signature, missing = computation.type_signature, set()
+
+        def load_client(position: int, member: object) -> object:
+            try:
+                with client_work(options.store):
+                    return None if position in missing else load(member)
+            except ClientUnavailable:
+                missing.add(position)
+                return None
+
+        def drop_missing(members: list[object]) -> list[object]:
+            return [member for position, member in enumerate(members) if position not in missing]
+
+        def deliver(results: list[object]) -> list[object]:
+            found, positions = iter(results), range(len(results) + len(missing))
+            with client_work(options.store):
+                return [
+                    None if at in missing else options.sink(at, next(found)) for at in positions
+                ]
+
+        for step in (
+            lambda members: [load_client(*one) for one in enumerate(members)],
+            drop_missing,
+        ):
+            argument = _map_cohorts(step, argument, signature.parameter)
+        result = self._context.invoke(computation, argument)
+        options.report_missing(missing)
+        return _map_cohorts(deliver, result, signature.result)
 
     def close(self) -> None:
         self.worker.kill()
@@ -64,10 +91,11 @@ class ReferenceRuntime(Runtime):
         return executor
 
 
-def _map_clients(function: Any, value: Any, spec: tff.Type | None) -> Any:
+def _map_cohorts(function: Callable[[list], list], value: Any, spec: tff.Type | None) -> Any:
+    """Applies `function` to each `CLIENTS` list in `value`."""
     if values.is_per_client(spec):
-        return [function(position, member) for position, member in enumerate(value)]
+        return function(value)
     if isinstance(spec, tff.StructType) and tff.types.contains(spec, values.is_per_client):
         pairs = zip(values.fields(value, spec), spec, strict=True)
-        return values.contain([_map_clients(function, *pair) for pair in pairs], spec)
+        return values.contain([_map_cohorts(function, *pair) for pair in pairs], spec)
     return value

@@ -1,83 +1,99 @@
-"""The runtime that hands blocks of the cohort to Ray's workers."""
+"""The runtime that sends blocks of the cohort to Ray's workers."""
 
 import contextlib
+import dataclasses
 import weakref
-from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import tensorflow_federated as tff
 
-from tff_algos.runtime.backends import ray_cluster
-from tff_algos.runtime.contexts import ClusterError
+from tff_algos.runtime.backends import ray_cluster, ray_worker
+from tff_algos.runtime.backends.base import Backend, Call
+from tff_algos.runtime.clients import client_work
+from tff_algos.runtime.contexts import CallOptions, ClusterError
 from tff_algos.runtime.engine.passes import MergeTree, Pass, Totals
-from tff_algos.runtime.engine.placed import Placed, Single
+from tff_algos.runtime.engine.placed import Single
 from tff_algos.runtime.local import LocalRuntime
 
 _RETRIES = 3
 _BLOCKS_PER_WORKER = 2  # so that one slow block does not hold up a round
-_LARGEST_BLOCK = 64
+_MAX_BLOCK_SIZE = 64
 
 
 class RayRuntime(LocalRuntime):
     """Gives the local runtime's results, bit for bit, on machines of the same kind.
 
-    Loaders are pickled, and run on the workers. Sinks run here.
+    Handles and loaders are pickled, and loaded on the workers. Sinks run in this process.
     """
 
     def __init__(self, address: str | None = None, workers: int | None = None) -> None:
         super().__init__(workers)
         self._open = contextlib.ExitStack()
-        self._ray = self._open.enter_context(ray_cluster.connected(address, self.threads.count))
-        from tff_algos.runtime.backends import (
-            ray_worker as block,  # not before: importing Ray reads its settings
-        )
-
-        self._block = block
-        self._run = self._ray.remote(num_returns=2, max_retries=_RETRIES)(block.run_block)
-        self._sent: dict[int, Any] = {}
+        ray = self._open.enter_context(ray_cluster.connected(address, self.threads.count))
+        self._cluster = RayBackend(ray)
+        self._open.callback(self._cluster.sent.clear)
 
     def close(self) -> None:
-        self._sent.clear()
         self._open.close()
         super().close()
 
-    def _runner(
-        self, comp: tff.Computation, arg: Any, nodes: list[Placed], cohort_size: int
-    ) -> Callable[[Pass], Totals | None]:
-        if not cohort_size:
-            return super()._runner(comp, arg, nodes, cohort_size)
-        blocks = _blocks(cohort_size, int(self._ray.cluster_resources().get("CPU", 1)))
-        numbers = {node: number for number, node in enumerate(nodes)}
-        carried: list[Any] = [{}] * len(blocks)
+    def _backend(self, options: CallOptions) -> Backend:
+        only_here = options.store is not None and options.reopen is None
+        return self.threads if only_here else self._cluster
 
-        def run(work: Pass) -> Totals:
-            inputs = {source for node in (*work.steps, *work.reductions) for source in node.inputs}
-            # One object, which Ray copies once to each node.
-            broadcast = self._ray.put(
-                {numbers[n]: n.value for n in inputs if isinstance(n, Single)}
-            )
-            numbered, running = self._block.NumberedPass.of(work, numbers), {}
-            for index, positions in enumerate(blocks):
-                own = self._block.arguments_for(positions, arg, comp.type_signature.parameter)
-                task = self._block.Task(self._reference(comp), own, positions, numbered)
-                totals, carried[index] = self._run.remote(task, broadcast, carried[index])
-                running[totals] = index
-            tree = MergeTree(len(blocks), work.merge)
-            while running:
-                (finished,), _ = self._ray.wait(list(running))
-                index = running.pop(finished)
-                tree.add(index, work.delivered(self._result(finished), blocks[index][0]))
-            return tree.root
 
-        return run
+@dataclasses.dataclass(frozen=True)
+class _Stored:
+    """Fetches an object from Ray's object store. Copies are equal, so workers can cache by it."""
 
-    def _reference(self, comp: tff.Computation) -> Any:
-        if (key := id(comp)) not in self._sent:
-            self._sent[key] = self._ray.put(tff.framework.serialize_computation(comp))
-            weakref.finalize(comp, self._sent.pop, key, None)
-        return self._sent[key]
+    reference: object
 
-    def _result(self, reference: Any) -> Totals:
+    def __call__(self) -> bytes:
+        import ray  # not at the top: importing Ray reads its settings
+
+        return ray.get(self.reference)
+
+
+class RayBackend(Backend):
+    def __init__(self, ray: ModuleType) -> None:
+        self._ray = ray
+        self._run = ray.remote(num_returns=2, max_retries=_RETRIES)(ray_worker.run_block)
+        self.sent: dict[int, _Stored] = {}  # computations, by id
+
+    def run_pass(self, call: Call, work: Pass) -> tuple[Totals, set[int]]:
+        if not call.carried:  # by block, fixed in the first pass: the cluster may grow or shrink
+            workers = int(self._ray.cluster_resources().get("CPU", 1))
+            call.carried.update({block: {} for block in _blocks(call.cohort_size, workers)})
+        indices = {node: index for index, node in enumerate(call.nodes)}
+        inputs = {source for node in (*work.steps, *work.reductions) for source in node.inputs}
+        # One object, which Ray copies once to each node.
+        broadcast = self._ray.put({indices[n]: n.value for n in inputs if isinstance(n, Single)})
+        numbered, running = [[indices[node] for node in field] for field in work], {}
+        shared = self._send(call.computation), self._ray.cloudpickle.dumps(call.options.reopen)
+        parameter = call.computation.type_signature.parameter
+        for index, (positions, carried) in enumerate(call.carried.items()):
+            arguments = ray_worker.arguments_for(positions, call.argument, parameter)
+            block = ray_worker.Block(*shared, arguments, positions, call.missing, numbered)
+            result, call.carried[positions] = self._run.remote(block, broadcast, carried)
+            running[result] = index, positions[0]
+        tree, missing = MergeTree(len(running), work.merge), set()
+        while running:
+            (finished,), _ = self._ray.wait(list(running))
+            (index, first), (totals, lost) = running.pop(finished), self._result(finished)
+            with client_work(call.options.store):
+                totals = work.deliver(totals, first)
+            tree.add(index, totals)
+            missing |= lost
+        return tree.root, missing
+
+    def _send(self, computation: tff.Computation) -> _Stored:
+        if (key := id(computation)) not in self.sent:
+            serialised = tff.framework.serialize_computation(computation)
+            self.sent[key] = _Stored(self._ray.put(serialised))
+            weakref.finalize(computation, self.sent.pop, key, None)
+        return self.sent[key]
+
+    def _result(self, reference: object) -> tuple[Totals, set[int]]:
         try:
             return self._ray.get(reference)
         except self._ray.exceptions.RayTaskError as error:
@@ -90,7 +106,7 @@ class RayRuntime(LocalRuntime):
 
 
 def _blocks(cohort_size: int, workers: int) -> list[range]:
-    """Of a power of two, so that each is a subtree of the cohort's `MergeTree`."""
+    """Splits the cohort into blocks of 2^k clients, so that each is a subtree of a `MergeTree`."""
     even = max(cohort_size // (max(workers, 1) * _BLOCKS_PER_WORKER), 1)
-    size = min(1 << (even.bit_length() - 1), _LARGEST_BLOCK)
+    size = min(1 << (even.bit_length() - 1), _MAX_BLOCK_SIZE)
     return [range(at, min(at + size, cohort_size)) for at in range(0, cohort_size, size)]

@@ -1,83 +1,73 @@
 """A Ray worker's task: one pass over a block of the cohort.
 
-The worker builds the same graph of placed values as the driver, from the same computation. So a
-node's place in that graph names it on both sides, and no closure has to travel.
+The worker builds the same graph of placed values as the driver, from the same computation. A
+node's index in that graph therefore names it on both sides, and no closure has to be sent.
 """
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+import pickle
+from collections.abc import Callable
+from typing import Any
 
-import ray
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_algos.runtime.contexts import keep
+from tff_algos.runtime.clients import ClientStore, client_work
+from tff_algos.runtime.contexts import CallOptions
 from tff_algos.runtime.engine import interpreter, passes, tensors, values
 from tff_algos.runtime.engine.passes import MergeTree, Pass, Totals
 from tff_algos.runtime.engine.placed import Placed, Single
 from tff_algos.runtime.local import one_thread_for_each_op
 
-Carried = dict[int, dict[int, Any]]  # by position in the cohort, and then by node
+Carried = dict[int, list[values.Value]]  # by position in the cohort
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
-    computation: Any  # a reference to its bytes, which a worker fetches only once
-    arguments: list[Any]  # from `arguments_for`
+class Block:
+    computation: Callable[[], bytes]  # fetches the serialised computation, once for each worker
+    reopen: bytes  # the pickled function that opens the store, or a pickled None
+    arguments: list[object]  # from `arguments_for`
     positions: range
-    numbered: "NumberedPass"
+    missing: set[int]
+    work: list[list[int]]  # the fields of the `Pass`, with indices in place of nodes
 
 
-class NumberedPass(NamedTuple):
-    steps: list[int]
-    reductions: list[int]
-    to_carry: list[int]
-
-    @classmethod
-    def of(cls, work: Pass, numbers: dict[Placed, int]) -> "NumberedPass":
-        parts: Any = work.steps, work.reductions, work.to_carry
-        return cls(*([numbers[node] for node in part] for part in parts))
-
-    def among(self, nodes: list[Any]) -> Pass:
-        steps, reductions, to_carry = ([nodes[number] for number in part] for part in self)
-        return Pass(steps, reductions, set(to_carry))
-
-
-def arguments_for(positions: range, value: Any, spec: tff.Type) -> list[Any]:
-    """An entry for each leaf of `spec`. Of placed values only this block's clients travel."""
+def arguments_for(positions: range, value: Any, spec: tff.Type) -> list[object]:
+    """Returns an entry for each leaf of `spec`. Of placed values, only these clients' are kept."""
     if isinstance(spec, tff.StructType):
         pairs = zip(values.fields(value, spec), spec, strict=True)
         return [leaf for pair in pairs for leaf in arguments_for(positions, *pair)]
     if values.is_per_client(spec):
-        return [{position: _portable(value[position]) for position in positions}]
-    return [None if isinstance(spec, tff.FederatedType) else _portable(value)]
+        return [{position: _picklable(value[position]) for position in positions}]
+    return [None if isinstance(spec, tff.FederatedType) else _picklable(value)]
 
 
-def _portable(value: Any) -> Any:
+def _picklable(value: object) -> object:
     return list(value.as_numpy_iterator()) if isinstance(value, tf.data.Dataset) else value
 
 
-def run_block(task: Task, broadcast: dict[int, Any], carried: Carried) -> tuple[Totals, Carried]:
-    """The block's partial results, and what its clients carry to a later pass."""
-    nodes: list[Any] = _build_graph(task)
-    for number, value in broadcast.items():
-        nodes[number].value = value
-    work, first = task.numbered.among(nodes), task.positions[0]
-    tree, onward = MergeTree(len(task.positions), work.merge), {}
-    for position in task.positions:
-        own = {nodes[number]: value for number, value in carried.get(position, {}).items()}
-        totals, kept = work.visit(position, own)
-        onward[position] = {number: kept[nodes[number]] for number in task.numbered.to_carry}
-        tree.add(position - first, totals)
-    return tree.root, onward
+def run_block(
+    block: Block, broadcast: dict[int, values.Value], carried: Carried
+) -> tuple[tuple[Totals, set[int]], Carried]:
+    """Returns the block's totals and missing clients, and the values that a later pass needs."""
+    nodes: list[Any] = _build_graph(block)
+    for index, value in broadcast.items():
+        nodes[index].value = value
+    work = Pass(*([nodes[index] for index in field] for field in block.work))
+    tree, store = MergeTree(len(block.positions), work.merge), _store(block.reopen)
+    for index, position in enumerate(block.positions):
+        with client_work(store):
+            totals = work.run_client(position, carried, block.missing)
+        tree.add(index, totals)
+    return (tree.root, block.missing), carried
 
 
-def _build_graph(task: Task) -> list[Placed]:
-    function, signature = _compiled(task.computation)
-    given = iter(task.arguments)
+def _build_graph(block: Block) -> list[Placed]:
+    function, signature = _compiled(block.computation)
+    given = iter(block.arguments)
 
-    def argument(spec: tff.Type) -> Any:
+    def argument(spec: tff.Type) -> values.Value:
         value = next(given)
         if values.is_per_client(spec):
             return values.per_client(value, spec)
@@ -86,11 +76,18 @@ def _build_graph(task: Task) -> list[Placed]:
         return values.from_python(value, spec, set())
 
     result = function({})(tensors.build(signature.parameter, argument))
-    return passes.upstream(values.placed_in(values.request(result, signature.result, keep)))
+    gathered = values.gather(result, signature.result, CallOptions().sink)
+    return passes.upstream(values.placed_in(gathered))
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(reference: Any) -> tuple[interpreter.Expression, tff.FunctionType]:
+def _compiled(fetch: Callable[[], bytes]) -> tuple[interpreter.Expression, tff.FunctionType]:
     one_thread_for_each_op()
-    computation = tff.framework.deserialize_computation(ray.get(reference))
+    computation = tff.framework.deserialize_computation(fetch())
     return interpreter.compile_tree(computation.to_building_block()), computation.type_signature
+
+
+@functools.lru_cache(maxsize=2)
+def _store(pickled: bytes) -> ClientStore | None:
+    reopen = pickle.loads(pickled)
+    return reopen and reopen()

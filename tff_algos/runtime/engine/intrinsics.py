@@ -105,8 +105,10 @@ def _weighted_mean(signature: tff.FunctionType, arguments: tuple[Placed, Placed]
     def divide(total: Any, weight: Any) -> Any:
         return tensors.map_tensors(lambda one: one / tf.cast(weight, one.dtype), total)
 
-    total = _sum(signature, _zip(signature, arguments), weighted)
-    weight = Reduction(lambda own: own, arguments[1], merge=tensors.add, empty=lambda: tf.zeros([]))
+    # Both sums read the pair, so that they run in one pass and leave out the same missing clients.
+    pairs = _zip(signature, arguments)
+    total = _sum(signature, pairs, weighted)
+    weight = Reduction(lambda pair: pair[1], pairs, merge=tensors.add, empty=lambda: tf.zeros([]))
     return Single(divide, total, weight)
 
 

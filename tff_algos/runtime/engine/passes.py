@@ -1,10 +1,10 @@
 """A pass over the cohort, and the order in which a graph of placed values needs its passes."""
 
-import dataclasses
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
+from tff_algos.runtime.clients import ClientUnavailable
 from tff_algos.runtime.engine.placed import (
     Gathering,
     PerClient,
@@ -14,41 +14,56 @@ from tff_algos.runtime.engine.placed import (
     Single,
 )
 
-ClientValues = dict[Placed, Any]
-Totals = list[Any]  # a value for each of a pass's reductions
+Totals = list[Any]  # a value for each of a pass's reductions, or None where no client added to it
 
 
-@dataclasses.dataclass(frozen=True)
-class Pass:
-    steps: list[Placed]  # each client's, inputs first
+class Pass(NamedTuple):
+    """What each client computes in one pass over the cohort."""
+
+    steps: list[Placed]  # the client's values, inputs first
     reductions: list[Reduction]
-    to_carry: set[Placed]  # the client values that a later pass needs
+    carried_in: list[Placed]  # client values from earlier passes
+    carried_out: list[Placed]  # client values that a later pass needs
 
-    def visit(self, position: int, own: ClientValues) -> tuple[Totals, ClientValues]:
-        """One client's part of each reduction, and what it carries on. `own` is what it carried."""
-        for step in self.steps:
-            inputs = [_value(source, own) for source in step.inputs]
-            own[step] = position if isinstance(step, Position) else step.compute(*inputs)
-        totals = [node.compute(_value(node.inputs[0], own)) for node in self.reductions]
-        return totals, {node: own[node] for node in self.to_carry}
+    def run_client(self, position: int, carried: dict[int, list[Any]], missing: set[int]) -> Totals:
+        """Returns one client's term of each reduction, and updates its entry in `carried`.
 
-    def delivered(self, totals: Totals, first: int) -> Totals:
-        """Hands over the gathered results of the clients from position `first` on."""
+        A client that is unavailable is added to `missing`, and contributes nothing.
+        """
+        if position not in missing:
+            known = dict(zip(self.carried_in, carried.pop(position, ()), strict=True))
+            try:
+                for step in self.steps:
+                    inputs = [_value(source, known) for source in step.inputs]
+                    known[step] = position if isinstance(step, Position) else step.compute(*inputs)
+            except ClientUnavailable:
+                missing.add(position)
+            else:
+                if self.carried_out:
+                    carried[position] = [known[node] for node in self.carried_out]
+                return [node.compute(_value(node.inputs[0], known)) for node in self.reductions]
+        return [[None] if isinstance(node, Gathering) else None for node in self.reductions]
+
+    def deliver(self, totals: Totals, first: int) -> Totals:
+        """Passes the gathered results of the clients from position `first` on through the sink."""
         return [
-            [node.deliver(at, one) for at, one in enumerate(total, first)]
+            [one if one is None else node.deliver(at, one) for at, one in enumerate(total, first)]
             if isinstance(node, Gathering)
             else total
             for node, total in zip(self.reductions, totals, strict=True)
         ]
 
     def merge(self, left: Totals, right: Totals) -> Totals:
-        return [node.merge(a, b) for node, a, b in zip(self.reductions, left, right, strict=True)]
+        return [
+            b if a is None else a if b is None else node.merge(a, b)
+            for node, a, b in zip(self.reductions, left, right, strict=True)
+        ]
 
 
-def compute(nodes: list[Placed], run: Callable[[Pass], Totals | None]) -> None:
-    """Sets `value` on each `Single`, in as few passes as they allow. `run` gives None for a
-    cohort without clients."""
+def compute(nodes: list[Placed], run_pass: Callable[[Pass], Totals]) -> None:
+    """Sets `value` on each `Single` node, in as few passes over the cohort as possible."""
     done: set[Placed] = set()
+    carried: list[Placed] = []
     for depth in range(max((node.depth for node in nodes), default=0) + 1):
         due = [node for node in nodes if node.depth == depth]
         if reductions := [node for node in due if isinstance(node, Reduction)]:
@@ -57,9 +72,10 @@ def compute(nodes: list[Placed], run: Callable[[Pass], Totals | None]) -> None:
             done.update(step for step in steps if not _is_argument(step))
             later = [n for n in nodes if isinstance(n, Reduction) and n.depth > depth]
             needed = {source for n in later + _client_steps(later, done) for source in n.inputs}
-            totals = run(Pass(steps, reductions, needed & done))
-            for index, reduction in enumerate(reductions):
-                reduction.value = reduction.empty() if totals is None else totals[index]
+            work = Pass(steps, reductions, carried, list(needed & done))
+            for reduction, total in zip(reductions, run_pass(work), strict=True):
+                reduction.value = reduction.empty() if total is None else total
+            carried = work.carried_out
         for node in due:
             if isinstance(node, Single) and not isinstance(node, Reduction):
                 node.value = node.compute(*(_value(source, {}) for source in node.inputs))
@@ -108,8 +124,8 @@ def upstream(
     return sorted(found, key=lambda node: node.order)
 
 
-def _value(node: Placed, own: ClientValues) -> Any:
-    return node.value if isinstance(node, Single) else own[node]
+def _value(node: Placed, known: dict[Placed, Any]) -> Any:
+    return node.value if isinstance(node, Single) else known[node]
 
 
 def _is_argument(node: Placed) -> bool:

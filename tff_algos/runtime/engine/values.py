@@ -14,9 +14,12 @@ import tensorflow as tf
 import tensorflow_federated as tff
 from tensorflow.python.framework import ops
 
+from tff_algos.runtime.clients import load
 from tff_algos.runtime.contexts import Sink
 from tff_algos.runtime.engine import tensors
 from tff_algos.runtime.engine.placed import Gathering, PerClient, Placed, Position, Single
+
+Value = Any  # one of the runtime's values, as the docstring above lists them
 
 
 def is_per_client(spec: tff.Type) -> bool:
@@ -66,10 +69,6 @@ def per_client(members: Any, spec: tff.FederatedType) -> PerClient:
     return PerClient(lambda at: from_python(load(members[at]), spec.member, set()), Position())
 
 
-def load(client: Any) -> Any:
-    return client() if callable(client) else client
-
-
 def _tensor(value: Any, spec: tff.TensorType) -> tf.Tensor:
     if _fits_as_it_is(value, spec):
         return value
@@ -107,10 +106,10 @@ def elements(sequence: Any, element_type: tff.Type) -> Iterator[Any]:
     return (from_python(element, element_type, set()) for element in sequence)
 
 
-def request(result: Any, spec: tff.Type, sink: Sink) -> Any:
+def gather(result: Any, spec: tff.Type, sink: Sink) -> Any:
     """Replaces each per-client result with a node that gathers it, through `sink`, in a list."""
     if isinstance(spec, tff.StructType):
-        return tuple(request(*pair, sink) for pair in zip(result, spec, strict=True))
+        return tuple(gather(*pair, sink) for pair in zip(result, spec, strict=True))
     if not is_per_client(spec):
         return result
     return Gathering(result, lambda at, value: sink(at, to_python(value, spec.member)))
