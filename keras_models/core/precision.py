@@ -7,10 +7,11 @@ built, and so would not reach a user's model.
 import contextlib
 import contextvars
 from collections.abc import Iterable, Iterator
-from typing import Any
-from unittest import mock
 
+import keras
 import tensorflow as tf
+
+from keras_models.core.keras_compat import computing_in
 
 _LAYERS = {"Dense", "EinsumDense", "Conv1D", "Conv2D", "DepthwiseConv2D"}
 _mixed = contextvars.ContextVar("mixed", default=False)
@@ -18,7 +19,7 @@ _mixed = contextvars.ContextVar("mixed", default=False)
 
 @contextlib.contextmanager
 def mixed_precision(wanted: bool) -> Iterator[None]:
-    """For the networks that are traced in the block."""
+    """Switches mixed precision on or off for the networks that are traced in the block."""
     token = _mixed.set(wanted)
     try:
         yield
@@ -27,29 +28,27 @@ def mixed_precision(wanted: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def lowered(layers: Iterable[Any]) -> Iterator[None]:
+def in_bfloat16(layers: Iterable[keras.layers.Layer]) -> Iterator[None]:
+    """Patches the dense and convolutional `layers`, if mixed precision is on."""
     with contextlib.ExitStack() as stack:
         for layer in layers if _mixed.get() else ():
             if type(layer).__name__ in _LAYERS:
-                stack.enter_context(mock.patch.dict(vars(layer), _in_bfloat16(layer)))
+                stack.enter_context(_patched(layer))
         yield
 
 
-def _in_bfloat16(layer: Any) -> dict[str, Any]:
-    """The bias is added in float32, or TensorFlow would fuse both into a kernel that CPUs without
-    AVX-512 lack."""
+def _patched(layer: keras.layers.Layer) -> contextlib.AbstractContextManager[None]:
+    """Adds the bias in float32. Otherwise TensorFlow fuses the product and the sum into a kernel
+    that CPUs without AVX-512 lack."""
     call, bias, activation = layer.call, layer.bias, layer.activation
     weights = {name: one for name, one in vars(layer).items() if isinstance(one, tf.Variable)}
 
-    def mixed(x: tf.Tensor, **_: Any) -> tf.Tensor:
+    def mixed(x: tf.Tensor, **_: object) -> tf.Tensor:
         y = tf.cast(call(tf.cast(x, tf.bfloat16)), tf.float32)
         if getattr(layer, "data_format", None) == "channels_first" and bias is not None:
             return activation(tf.nn.bias_add(y, bias.value(), "NCHW"))
         return activation(y if bias is None else y + bias.value())
 
-    return {
-        **{name: tf.cast(one.value(), tf.bfloat16) for name, one in weights.items()},
-        **{"bias": None, "use_bias": False, "activation": None},
-        "_compute_dtype_object": tf.bfloat16,
-        "call": mixed,
-    }
+    casts = {name: tf.cast(one.value(), tf.bfloat16) for name, one in weights.items()}
+    linear = {"bias": None, "use_bias": False, "activation": None}
+    return computing_in(layer, tf.bfloat16, call=mixed, **casts | linear)

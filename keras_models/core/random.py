@@ -1,34 +1,29 @@
-"""Reproducible first weights, also from code that passes no seed."""
+"""Seeds: for a model's initial weights, and for random draws inside a graph."""
 
 import contextlib
 import random
-import sys
 from collections.abc import Iterator
-from typing import Any
-from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 
+from keras_models.core.keras_compat import without_keras_seed
+
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """An unseeded Keras initializer asks Python's generator, unless `set_random_seed` has given
-    Keras one of its own. TensorFlow's global seed is left alone: privacy noise must not repeat."""
-    with contextlib.ExitStack() as stack:
+    """Makes unseeded Keras initializers follow `seed` inside the block. TensorFlow's global seed
+    is left alone, because privacy noise must not repeat."""
+    with without_keras_seed(), contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         random.seed(seed)
         np.random.seed(seed)
-        for library in ("keras", "tf_keras"):
-            if backend := sys.modules.get(f"{library}.src.backend"):
-                own = mock.patch.object(backend._SEED_GENERATOR, "generator", None, create=True)
-                stack.enter_context(own)
         yield
 
 
-def derive_seed(seed: Any, *path: Any) -> tf.Tensor:
-    """The int64[2] seed that lies along `path` (such as round, client, step) from `seed`."""
+def derive_seed(seed: int | tf.Tensor, *path: int | tf.Tensor) -> tf.Tensor:
+    """Folds each number of `path` (such as round, client, step) into `seed`. Returns int64[2]."""
     derived = tf.constant([seed, 0], tf.int64) if isinstance(seed, int) else seed
     for step in path:
         derived = tf.random.experimental.stateless_fold_in(derived, tf.cast(step, tf.int64))

@@ -5,6 +5,7 @@ import math
 from typing import Any, Literal
 
 from keras_models.base.errors import InputError
+from keras_models.core.keras_compat import all_layers, own_weights
 from keras_models.core.network import head_of, library_of, require_one_input
 
 Pixels = Literal["centred", "unit", "raw"]
@@ -69,9 +70,7 @@ def is_classifier(model: Any, classes: int) -> bool:
 
 def usual_pixels(model: Any) -> Pixels:
     """A model that rescales before its first weights expects raw pixels."""
-    early = itertools.takewhile(
-        lambda layer: not layer.trainable_weights, model._flatten_layers(False)
-    )
+    early = itertools.takewhile(lambda layer: not layer.trainable_weights, all_layers(model)[1:])
     scales = any(type(layer).__name__ in ("Rescaling", "Normalization") for layer in early)
     return "raw" if scales else "unit"
 
@@ -80,7 +79,7 @@ def copy_weights(source: Any, target: Any, origin: object) -> None:
     """Layer by layer, in order."""
     require_same_layers(target, source, origin, "the model", "Pass a --model like it, or none.")
     for theirs, ours in zip(_weighted(source), _weighted(target), strict=True):
-        for value, variable in zip(_in_order(theirs), _in_order(ours), strict=True):
+        for value, variable in zip(own_weights(theirs), own_weights(ours), strict=True):
             variable.assign(value.numpy())
 
 
@@ -88,7 +87,7 @@ def require_same_layers(model: Any, other: Any, origin: object, what: str, advic
     """`origin` is where `other` came from, and `what` stands for `model` in the message."""
 
     def shapes(layer: Any) -> Any:
-        return layer and [tuple(weight.shape) for weight in _in_order(layer)]
+        return layer and [tuple(weight.shape) for weight in own_weights(layer)]
 
     for ours, theirs in itertools.zip_longest(_weighted(model), _weighted(other)):
         if shapes(ours) != shapes(theirs):
@@ -99,9 +98,4 @@ def require_same_layers(model: Any, other: Any, origin: object, what: str, advic
 
 
 def _weighted(model: Any) -> list[Any]:
-    return [layer for layer in model._flatten_layers() if _in_order(layer)]
-
-
-def _in_order(layer: Any) -> list[Any]:
-    """A layer's own weights, in an order that freezing it does not change."""
-    return [*layer._trainable_weights, *layer._non_trainable_weights]
+    return [layer for layer in all_layers(model) if own_weights(layer)]

@@ -7,9 +7,9 @@ import sys
 import traceback
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from keras_models.base.errors import InputError
+from keras_models.core.keras_compat import patched
 from keras_models.core.network import library_of, require_one_input
 from keras_models.importing import keras_config
 
@@ -17,7 +17,7 @@ from keras_models.importing import keras_config
 def call(name: str, arguments: dict[str, Any]) -> Any:
     """The function gets those of `arguments` that it names."""
     try:
-        with mock.patch.object(sys, "path", [*sys.path, str(Path.cwd())]):
+        with patched(sys, path=[*sys.path, str(Path.cwd())]):
             function = pkgutil.resolve_name(name)
             asked = inspect.signature(function).parameters
             offered = {**arguments, "num_classes": arguments["classes"]}

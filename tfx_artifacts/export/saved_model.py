@@ -95,7 +95,7 @@ class Export:
         import tensorflow as tf
         from google.protobuf.message import DecodeError
 
-        from keras_models.core.eager import repair_eager_mode
+        from keras_models.core.tensorflow_compat import repair_eager_mode
 
         repair_eager_mode()
         folders.require_intact(self.path, self.manifest.get("sha256", {}))

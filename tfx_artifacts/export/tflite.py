@@ -1,18 +1,15 @@
 """A slim model as a TFLite file that uses only built-in ops."""
 
-import contextlib
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import tensorflow as tf
-from tensorflow.lite.python.convert_phase import ConverterError
 
 from keras_models.base.errors import InputError
-from keras_models.core import network
-from keras_models.personalized import mixture
+from keras_models.core.network import without_batching
+from keras_models.core.tensorflow_compat import ConverterError
 from keras_models.predictors.base import Parameters, Predictor
 from keras_models.preprocessing.encoders import Encoder
 
@@ -37,7 +34,7 @@ def convert(
         class_id = tf.argmax(prediction["probabilities"], axis=1)
         return {**prediction, "class_id": class_id, "label": tf.gather(list(classes), class_id)}
 
-    with _without_batches():
+    with without_batching():  # TFLite has no op for the tensor list that collects the batches
         traced = tf.function(serve, autograph=False)
         function = traced.get_concrete_function(**specs, **(encoder.input_spec if encoder else {}))
     with tempfile.TemporaryDirectory() as folder:
@@ -49,12 +46,3 @@ def convert(
             raise InputError(
                 f"TFLite's built-in ops can't express this model ({ops}). Export it without --slim."
             ) from None
-
-
-@contextlib.contextmanager
-def _without_batches() -> Iterator[None]:
-    """`in_batches` collects its results in a list of tensors, for which TFLite has no op."""
-    with contextlib.ExitStack() as stack:
-        for module in (network, mixture):
-            stack.enter_context(mock.patch.object(module, "in_batches", lambda run, x, *_: run(x)))
-        yield

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 
 from keras_models.base.errors import InputError, check_choice
-from keras_models.core.eager import repair_eager_mode
+from keras_models.core.tensorflow_compat import repair_eager_mode
 from tfx_artifacts.export import saved_model, warmup
 from tfx_artifacts.server.errors import RequestError
 

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import keras
 import numpy as np
 import pytest
@@ -68,6 +70,17 @@ def test_each_dropout_layer_draws_its_own_mask_from_the_seed():
     assert (kept(derive_seed(1)) == kept(derive_seed(1))).all()
     assert (kept(derive_seed(1)) != kept(derive_seed(2))).any()
     assert kept(None).all()
+
+
+def test_threads_that_call_one_network_each_get_their_own_answer():
+    network, x = Network(models.tiny()), models.rows(5, 0)[0]
+    own = network.get_weights()
+    given = [tf.nest.map_structure(lambda array, n=n: array + n, own) for n in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(lambda weights: network(weights, x), given))
+    for weights, output in zip(given, outputs, strict=True):
+        models.assert_close(output.logits.numpy(), models.logits(weights.trainable, x))
+    models.assert_same(network.get_weights(), own)
 
 
 def test_the_named_models_have_the_stated_layers():
