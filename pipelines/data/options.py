@@ -9,6 +9,7 @@ from keras_models.base.options import Options, option
 from pipelines.data.limits import MAX_IMAGE_VALUES
 
 Decimal = Literal["point", "comma"]
+TaskKind = Literal["classification", "regression", "multilabel", "next_token"]
 DateOrder = Literal["day_first", "month_first"]
 
 
@@ -53,6 +54,7 @@ class _FileOptions(Options):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PartitionOptions(_FileOptions):
     label: str | None = option(None, "The column to predict. By default label, target, class or y.")
+    task: TaskKind | None = option(None, "What to predict. By default the label's values decide.")
     text: tuple[str, ...] = option((), "The column of text to learn from, or several with commas.")
     client_column: str | None = option(
         None, "The column that names each row's client, or `file` for a client a file."

@@ -67,6 +67,7 @@ def open_inputs(input: str | PathLike[str], options: PartitionOptions) -> Inputs
 def request_for(options: PartitionOptions, key: str | None = None) -> Request:
     return Request(
         label=options.label,
+        task=options.task,
         client=options.client_column,
         inputs=input_names([*dict.fromkeys(options.text)]) or None,
         drop=options.drop,
@@ -99,7 +100,7 @@ def _check(inputs: Inputs, options: PartitionOptions) -> None:
     main, (own, server, _) = inputs.main, inputs.files
     if server and {file.resolve() for file in own} & {file.resolve() for file in server}:
         raise InputError("--server_data is the input itself, or part of it. Use --server_share.")
-    roles = (main.label, options.client_column, *options.drop)
+    roles = (main.label, *main.label_columns, options.client_column, *options.drop)
     if both := [
         own for own in options.text if canonical(own) in map(canonical, filter(None, roles))
     ]:

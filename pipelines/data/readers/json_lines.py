@@ -12,13 +12,14 @@ from pipelines.data.readers.compression import open_plain
 from pipelines.data.readers.delimited import encoding_of
 from pipelines.data.readers.records import Record, RecordSource
 from pipelines.data.readers.source import Request, canonical
+from pipelines.data.readers.table import is_label
 
 _NO_OBJECT = "the line is not a whole JSON object. Write one object a line, with no list around."
 
 
 class JsonLinesSource(RecordSource):
     def __init__(self, path: Path, request: Request) -> None:
-        self.path = path
+        self.path, self._request = path, request
         self._encoding = encoding_of(path)
         self._names: dict[str, str] = {}  # a field's first spelling, by its canonical one
         self._find_fields(request)
@@ -40,6 +41,9 @@ class JsonLinesSource(RecordSource):
             found = json.loads(line)
             if not isinstance(found, dict):
                 return Record(number, {}, 0, _NO_OBJECT)
+            for key, value in found.items():
+                if isinstance(value, list) and len(value) != 1 and is_label(key, self._request):
+                    found[key] = json.dumps(value, ensure_ascii=False)
             cells = flattened(found)
         except (ValueError, RecursionError):
             return Record(number, {}, 0, _NO_OBJECT)

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from keras_models.base.errors import InputError, check_choice
 from pipelines.data.limits import MAX_CELL_CHARACTERS, MAX_COLUMNS, MAX_IMAGE_VALUES
+from pipelines.data.readers.cells import as_text
 from pipelines.data.readers.compression import open_zip
 from pipelines.data.readers.source import (
     BLOCK_BYTES,
@@ -28,6 +29,7 @@ from pipelines.data.readers.source import (
     Source,
     fault_column,
     image_column,
+    list_column,
 )
 
 _DEFAULT_INPUTS = ("x", "images", "image", "imgs", "features", "inputs", "data", "arr_0")
@@ -104,16 +106,30 @@ class NpzSource(Source):
             self.label = _without_split(self._keys[LABEL])
             if names := _key(keys, _DEFAULT_CLASSES):
                 self.class_names = list(_as_text(self._whole(names)))
+            self._find_label_columns(request)
+
+    def _find_label_columns(self, request: Request) -> None:
+        """Takes a matrix of labels as several targets, unless it is one-hot and may be classes."""
+        labels = self._whole(self._keys[LABEL])
+        if request.task in (None, "classification"):
+            labels = _one_value_each(labels)
+        if labels.ndim == 2 and labels.shape[1] > 1 and len(labels) == self._rows:
+            numbered = [f"{self.label}.{at}" for at in range(labels.shape[1])]
+            names = self.class_names or []
+            self.label_columns = names if len(names) == len(numbered) else numbered
 
     def where(self, line: int) -> str:
         return f"{self.path}, {self._x}[{line}]"
 
     def blocks(self) -> Iterator[pa.Table]:
         columns = {role: self._column(role, key) for role, key in self._keys.items()}
+        targets = columns.pop(LABEL) if self.label_columns else None
         start = 0
         for x in self._batches(self._x):
             rows = np.arange(start, start := start + len(x))
             cells = {role: pa.array(values[rows], pa.string()) for role, values in columns.items()}
+            if targets is not None:
+                cells[LABEL] = list_column([as_text(pa.array(one)) for one in targets[rows].T])
             if self._file:
                 cells[CLIENT] = pa.repeat(self._file, len(x))
             faults = {
@@ -158,6 +174,9 @@ class NpzSource(Source):
         return {IMAGE: image_column(np.moveaxis(x, 1, 3) if self._channels_first else x)}
 
     def _column(self, role: str, key: str) -> np.ndarray:
+        if role == LABEL and self.label_columns:
+            values = self._whole(key)
+            return values.astype(float if values.dtype.kind in "biuf" else str)
         values = np.concatenate([*map(_one_value_each, self._batches(key))] or [np.zeros(0)])
         if values.shape != (self._rows,):
             raise InputError(
@@ -166,6 +185,8 @@ class NpzSource(Source):
             )
         if values.dtype.kind == "f" and role != TIME:
             if not (np.isfinite(values) & (values == np.round(values))).all():
+                if role == LABEL:
+                    return np.where(np.isnan(values), "", _as_text(values))
                 raise InputError(
                     f"{key} in {self.path} has fractions or NaN. Use whole numbers or text."
                 )

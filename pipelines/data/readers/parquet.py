@@ -14,7 +14,7 @@ from keras_models.base.errors import InputError
 from pipelines.data.readers import pictures
 from pipelines.data.readers.compression import open_plain, require_modest_expansion
 from pipelines.data.readers.source import IMAGE, Request
-from pipelines.data.readers.table import Batch, TableSource, require_few_columns
+from pipelines.data.readers.table import Batch, TableSource, is_label, require_few_columns
 
 _SAVED_INDEX = "__index_level_"  # pandas' name for one
 
@@ -23,7 +23,7 @@ class ParquetSource(TableSource):
     unit = "row"
 
     def __init__(self, path: Path, request: Request) -> None:
-        self.path = path
+        self.path, self._request = path, request
         with self._open() as file:
             require_few_columns(self, file.metadata.num_columns)
             require_modest_expansion(path, *_sizes(file.metadata))
@@ -60,7 +60,7 @@ class ParquetSource(TableSource):
         columns = []
         for name, chunks in zip(table.column_names, table.columns, strict=True):
             cells = chunks.combine_chunks()
-            if not _is_vector(cells.type):
+            if not _is_vector(cells.type) or is_label(name, self._request):
                 columns.append((name, cells))
                 continue
             lengths = pc.list_value_length(cells).fill_null(0).to_numpy()

@@ -30,7 +30,7 @@ class Request:
 
     labelled: bool = True
     test_split: bool = False  # of an unlabelled file with splits, read that one
-    label: str | None = None  # None looks for a usual name
+    label: str | None = None  # None looks for a usual name; `a,b` or `tag_*` names several columns
     client: str | None = None
     client_optional: bool = False
     inputs: dict[str, str] | None = None  # column -> input name; None takes all other columns
@@ -38,20 +38,23 @@ class Request:
     time: str | None = None
     key: str | None = None  # by which a client map names examples
     sheet: str | None = None
+    task: str | None = None  # "multilabel" allows an empty label, and "next_token" reads none
     image_size: tuple[int, ...] = ()  # height, width and perhaps channels, of decoded images
     implied: dict[str, str] = dataclasses.field(default_factory=dict)  # cells that the path gives
 
     @property
     def columns(self) -> set[str]:
         """The canonical names that a header should have."""
-        named = (self.label, self.client, *(self.inputs or ()))
+        label = None if set(self.label or "") & {",", "*"} else self.label  # it may name several
+        named = (label, self.client, *(self.inputs or ()))
         return {canonical(name) for name in named if name} - set(map(canonical, self.implied))
 
     def like(self, source: "Source") -> "Request":
         """For more rows of the kind that `source` has."""
+        label = source.label if source.label_columns else self.label  # in the same order
         if source.image_shape:
-            return dataclasses.replace(self, image_size=source.image_shape)
-        return dataclasses.replace(self, inputs=source.inputs, drop=())
+            return dataclasses.replace(self, label=label, image_size=source.image_shape)
+        return dataclasses.replace(self, label=label, inputs=source.inputs, drop=())
 
     def for_test_split(self) -> "Request":
         return dataclasses.replace(self, client=None, time=None, key=None)
@@ -63,6 +66,7 @@ class Source(abc.ABC):
     path: Path
     inputs: dict[str, str]  # column -> input name
     label: str | None = None
+    label_columns: Sequence[str] = ()  # if there are several; LABEL then holds lists of their cells
     image_shape: tuple[int, ...] | None = None
     class_names: list[str] | None = None
     columns: Sequence[str] = ()  # all that a table has
@@ -114,6 +118,12 @@ def require_one_shape(sources: Sequence[Source]) -> None:
                 f"A row of {other.path} is {other.row_shape}, and one of {main.path} is "
                 f"{main.row_shape}. Give them the same shape."
             )
+
+
+def list_column(columns: Sequence[pa.Array]) -> pa.Array:
+    """Joins columns of text into one that holds a list for each row."""
+    order = np.arange(len(columns) * len(columns[0])).reshape(len(columns), -1).T.ravel()
+    return pa.FixedSizeListArray.from_arrays(pa.concat_arrays(columns).take(order), len(columns))
 
 
 def fault_column(faults: dict[int, str], rows: int) -> pa.Array:

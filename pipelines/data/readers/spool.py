@@ -11,13 +11,12 @@ import pyarrow.parquet as pq
 
 from keras_models.base.errors import InputError
 from pipelines.data import storage
-from pipelines.data.job.chain import SCRATCH
 from pipelines.data.job.inputs import Inputs, open_inputs
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers import pictures
 from pipelines.data.readers.cells import column_of, flattened
 
-_FOLDER = f"{SCRATCH}/examples"
+_FOLDER = "scratch/examples"
 
 
 def plain_cells(example: Mapping[str, Any]) -> dict[str, Any]:

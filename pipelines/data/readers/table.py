@@ -1,6 +1,7 @@
 """What all files with named columns share: which column has which role, and which rows are bad."""
 
 import abc
+import fnmatch
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -27,6 +28,7 @@ from pipelines.data.readers.source import (
     canonical,
     fault_column,
     input_names,
+    list_column,
 )
 
 _DEFAULT_LABELS = ("label", "target", "class", "y", "labels", "image/class/label")
@@ -56,6 +58,9 @@ class TableSource(Source):
                     block[name] = pictures.decoded(cells(column), self.image_shape, faults)
                 else:
                     block[name] = self._checked(name, column_of(cells(column)), lines, faults)
+            if self.label_columns:
+                labels = [as_text(column_of(cells(column))) for column in self.label_columns]
+                block[LABEL] = list_column(labels)
             block |= {role: pa.repeat(cell, len(lines)) for role, cell in self._implied.items()}
             block[LINE] = pa.array(lines, pa.int64())
             yield pa.table({**block, FAULT: fault_column(faults, len(lines))})
@@ -73,7 +78,8 @@ class TableSource(Source):
                 f"{self.where(lines[lengths.argmax()])} has a cell of {lengths.max():,} characters "
                 f"in {self._read[name]!r}. The limit is {limits.MAX_CELL_CHARACTERS:,}."
             )
-        for at in np.flatnonzero(lengths == 0).tolist() if name in _ROLES else ():
+        required = name in _ROLES and (name, self._task) != (LABEL, "multilabel")
+        for at in np.flatnonzero(lengths == 0).tolist() if required else ():
             faults.setdefault(
                 at,
                 f"the row has no {_ROLES[name]} in the column {self._read[name]!r}. "
@@ -124,6 +130,11 @@ class TableSource(Source):
 
         implied = {canonical(name): cell for name, cell in request.implied.items()}
         asked = self._roles(request, {*index, *implied})
+        self._task, label = request.task, asked.get(LABEL, "")
+        if canonical(label) not in index and ("," in label or "*" in label):
+            labels = _matching_columns(asked.pop(LABEL), index, find)
+            asked |= {LABEL: labels[0]} if len(labels) == 1 else {}
+            self.label_columns = labels if len(labels) > 1 else ()
         self._implied = {
             role: implied[canonical(name)]
             for role, name in asked.items()
@@ -131,9 +142,10 @@ class TableSource(Source):
         }
         self._read = {role: find(name) for role, name in asked.items() if role not in self._implied}
         self.label, self.has_clients = self._read.get(LABEL, asked.get(LABEL)), CLIENT in asked
-        if LABEL in self._read and self.label == self._read.get(CLIENT):
-            raise InputError(f"{self.label!r} can't be both --label and --client_column.")
-        taken = {*self._read.values(), *map(find, request.drop)}
+        self.label = ",".join(self.label_columns) or self.label
+        if (client := self._read.get(CLIENT)) and client in (self.label, *self.label_columns):
+            raise InputError(f"{client!r} can't be both --label and --client_column.")
+        taken = {*self._read.values(), *self.label_columns, *map(find, request.drop)}
         others = [name for name in columns if name not in taken]
         if not request.inputs and self._take_image(others, binary or {}, request):
             return
@@ -146,7 +158,7 @@ class TableSource(Source):
         asked = {CLIENT: request.client, TIME: request.time, KEY: request.key}
         if request.client_optional and canonical(request.client or "") not in known:
             del asked[CLIENT]
-        if request.labelled:
+        if request.labelled and request.task != "next_token":
             asked[LABEL] = request.label or next((n for n in _DEFAULT_LABELS if n in known), None)
             if asked[LABEL] is None:
                 raise InputError(
@@ -174,6 +186,20 @@ class TableSource(Source):
             notes.append(f"The images are {found[0]!r}. Left out: {', '.join(unused[:10])}.")
         self.notes = [*self.notes, *notes]
         return True
+
+
+def is_label(column: str, request: Request) -> bool:
+    """Returns whether `column` may be the label. A list in it is then kept whole, as text."""
+    return canonical(column) in ([canonical(request.label)] if request.label else _DEFAULT_LABELS)
+
+
+def _matching_columns(names: str, index: dict[str, str], find: Callable[[str], str]) -> list[str]:
+    """Returns the columns that `a,b,tag_*` names. `index` has them by their canonical names."""
+    found = []
+    for name in filter(None, map(str.strip, names.split(","))):
+        matched = fnmatch.filter(index, canonical(name)) if "*" in name else []
+        found += [index[key] for key in matched] or [find(name)]
+    return list(dict.fromkeys(found)) or [find(names)]
 
 
 def require_few_columns(source: Source, count: int) -> None:
