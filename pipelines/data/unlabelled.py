@@ -70,6 +70,6 @@ def _typed_blocks(
     styles = columns.choose_styles(
         source, kinds, profiles, asked, {"date": trained}, commas_seen=manifest["decimal_commas"]
     )
-    for block in blocks if columns.fails(profiles, styles) else ():
-        source.require_good(columns.marked(block, styles, source))
-    return [columns.typed(block, styles) for block in blocks]
+    for block in blocks if columns.has_failures(profiles, styles) else ():
+        source.require_good(columns.mark_failures(block, styles, source))
+    return [columns.convert(block, styles) for block in blocks]

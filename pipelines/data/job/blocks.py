@@ -71,7 +71,7 @@ def profile(block: Block, names: Sequence[str]) -> columns.Profiles:
 
 def sift(block: Block, styles: columns.Styles, source: Source) -> Staged:
     """The block without the rows whose cells don't fit their columns."""
-    table = columns.marked(block.read(), styles, source)
+    table = columns.mark_failures(block.read(), styles, source)
     sifted = Block.write(table, block.path.with_suffix(".sifted"), block.source)
     return Staged([sifted], source.rejects_in(table))
 

@@ -68,12 +68,12 @@ class Job:
 
     def sift(self, profiles: list[columns.Profiles]) -> Tasks:
         """Gives each column a type. Workers then set aside the rows that don't fit."""
-        self._schema = features.schema_of(self._inputs, self._blocks, profiles, self._options)
+        self._schema = features.infer_schema(self._inputs, self._blocks, profiles, self._options)
         styles, sources = self._schema.styles, self._inputs.sources
         self._unfit = [
             block
             for block, own in zip(self._blocks, profiles, strict=False)
-            if columns.fails(own, styles[block.source])
+            if columns.has_failures(own, styles[block.source])
         ][: None if self._options.max_rejects else 1]
         return [
             functools.partial(blocks.sift, block, styles[block.source], sources[block.source])
@@ -120,7 +120,10 @@ class Job:
             fitted = [
                 statistics.fitted(f, list(own)) for f, own in zip(fitted, pieces, strict=True)
             ]
-        notes = [*self._notes, *features.notes_on(fitted, self._schema.serials, self._inputs.name)]
+        notes = [
+            *self._notes,
+            *features.feature_notes(fitted, self._schema.serials, self._inputs.name),
+        ]
         roster = (self._scratch / CLIENTS_FILE).read_bytes()
         content = [self._classes, fitted, json.loads(roster), [own.checksums for own in written]]
         manifest = {

@@ -106,7 +106,7 @@ def write(layout: Layout, pieces: np.ndarray, one_part: bool) -> Written:
 
 def _placed(layout: Layout, block: Block, first_row: int, styles: columns.Styles) -> pa.Table:
     placements = block.placements()
-    table = columns.typed(block.read(*(f["input"] for f in layout.features)), styles)
+    table = columns.convert(block.read(*(f["input"] for f in layout.features)), styles)
     inputs = {feature["input"]: table[feature["input"]] for feature in layout.features}
     if placements["domain"].any():
         images = images_of(table[IMAGE], layout.features[0]["shape"])

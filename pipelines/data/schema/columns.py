@@ -145,11 +145,11 @@ def choose_styles(
     return {name: style_of(name, k) if k in STYLES else k for name, k in kinds.items()}
 
 
-def fails(profiles: Profiles, styles: Styles) -> bool:
+def has_failures(profiles: Profiles, styles: Styles) -> bool:
     return any(own.failures.get(styles[name]) for name, own in profiles.items())
 
 
-def marked(block: pa.Table, styles: Styles, source: Source) -> pa.Table:
+def mark_failures(block: pa.Table, styles: Styles, source: Source) -> pa.Table:
     """With a fault for each row that has a cell which its style can't read."""
     faults: list[str | None] = [None] * len(block)
     for name, style in styles.items():
@@ -164,7 +164,7 @@ def marked(block: pa.Table, styles: Styles, source: Source) -> pa.Table:
     return block.append_column(FAULT, pa.array(faults, pa.string()))
 
 
-def typed(block: pa.Table, styles: Styles) -> pa.Table:
+def convert(block: pa.Table, styles: Styles) -> pa.Table:
     """With numbers and dates as float32, and categories as text."""
 
     def column(name: str) -> pa.ChunkedArray | np.ndarray:

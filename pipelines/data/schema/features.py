@@ -24,7 +24,7 @@ class Schema(NamedTuple):
     serials: list[str]  # the columns that count rows
 
 
-def schema_of(
+def infer_schema(
     inputs: Inputs, blocks: list[Block], profiles: list[columns.Profiles], options: PartitionOptions
 ) -> Schema:
     """`profiles` are those of `blocks`, or none for images."""
@@ -61,7 +61,7 @@ def schema_of(
     return Schema(features, styles, serials)
 
 
-def notes_on(features: list[Feature], serials: list[str], input: str) -> list[str]:
+def feature_notes(features: list[Feature], serials: list[str], input: str) -> list[str]:
     """`features` have their statistics. Raises `InputError` if none is of any use."""
     idle = [feature["column"] for feature in features if not statistics.is_informative(feature)]
     why = "each is constant, or text that hardly ever repeats, in the training rows"
