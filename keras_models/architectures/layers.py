@@ -1,4 +1,4 @@
-"""What an architecture is told, and the layers that those for images share."""
+"""The settings that an architecture is built from, and layers that the image models share."""
 
 import dataclasses
 import math
@@ -25,11 +25,11 @@ class Plan:
         images = x.shape.rank == 4 and min(x.shape[1:3]) >= 4
         given = "text" if self.tokens else "images" if images else "numbers"
         if takes not in (given, "anything"):
-            raise unfit(self.title, takes, f"Use --model {_INSTEAD[given]}")
+            raise wrong_input_error(self.title, takes, f"Use --model {_INSTEAD[given]}")
 
     def convolution(self, x: Any, filters: int, size: int, stride: int, *names: str) -> Any:
-        """With its norm. It pads as PyTorch does, so that weights from there fit."""
-        own, norm = names or (None, None)
+        """Adds a convolution and its norm. It pads as PyTorch does, so PyTorch's weights fit."""
+        conv_name, norm_name = names or (None, None)
         if stride > 1 and size > 1:
             x = keras.layers.ZeroPadding2D(size // 2)(x)
         narrow = size == 1 and stride > 1 and x.shape[-1] < 16
@@ -40,9 +40,9 @@ class Plan:
             "valid" if stride > 1 else "same",
             use_bias=False,
             kernel_initializer="he_normal",
-            name=own,
+            name=conv_name,
         )(x)
-        return self.norm(x, norm)
+        return self.norm(x, norm_name)
 
     def norm(self, x: Any, name: str | None = None) -> Any:
         if self.name.group_norm:  # two groups, as in Hsieh et al. 2020
@@ -52,7 +52,7 @@ class Plan:
         return keras.layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name=name)(x)
 
 
-def unfit(title: str, takes: Takes, advice: str) -> InputError:
+def wrong_input_error(title: str, takes: Takes, advice: str) -> InputError:
     if takes == "text":
         return InputError(f"The model {title} needs text. {advice}, or partition with --text COL.")
     return InputError(f"The model {title} needs images of at least 4×4 pixels. {advice}.")
@@ -68,8 +68,8 @@ class SkippingConv(keras.layers.Conv2D):
 
 
 class GroupNorm(keras.layers.GroupNormalization):
-    """Keras's, for images, three times as fast on a CPU. TensorFlow sums and broadcasts slowly
-    over a few channels, so this works on whole rows of pixels."""
+    """Group normalization for images, three times as fast on a CPU as Keras's. TensorFlow sums
+    and broadcasts slowly over a few channels, so this works on whole rows of pixels."""
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         _, height, width, channels = x.shape
@@ -91,7 +91,7 @@ class GroupNorm(keras.layers.GroupNormalization):
 
 
 class Pixels(keras.layers.Layer):
-    """Resizes centred pixels. Given a `mean` and `scale` it also makes standardised RGB of them."""
+    """Resizes centred pixels. With a `mean` and `scale` it also converts to standardised RGB."""
 
     def __init__(self, side: int, mean: Sequence[float] = (), scale: Sequence[float] = ()) -> None:
         super().__init__()

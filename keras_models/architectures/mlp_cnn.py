@@ -23,9 +23,9 @@ def cnn(x: Any, plan: Plan) -> Any:
     plan.require(x, "images")
     padding = "valid" if min(x.shape[1:3]) >= 16 else "same"  # or nothing of a small image is left
     for filters in plan.name.widths[:2]:
-        start = next(plan.initializers)
+        initializer = next(plan.initializers)
         x = keras.layers.Conv2D(
-            filters, 5, 1, padding, activation="relu", kernel_initializer=start
+            filters, 5, 1, padding, activation="relu", kernel_initializer=initializer
         )(x)
         x = keras.layers.MaxPooling2D()(x)
     return _dense(x, plan.name.widths[2:], plan)
@@ -44,14 +44,14 @@ def _dense(x: Any, widths: Sequence[int], plan: Plan) -> Any:
 
 
 def _bag(ids: Any, width: int, plan: Plan) -> Any:
-    start = keras.initializers.RandomNormal(stddev=0.1 / _GAIN)
-    return _Bag()(keras.layers.Embedding(plan.tokens, width, start)(ids), ids)
+    initializer = keras.initializers.RandomNormal(stddev=0.1 / _GAIN)
+    return _Bag()(keras.layers.Embedding(plan.tokens, width, initializer)(ids), ids)
 
 
 class _Bag(keras.layers.Layer):
-    """The tokens' sum over the root of their number, so that long and short rows weigh alike."""
+    """Divides the embeddings' sum by the root of their count, so all rows have a similar scale."""
 
     def call(self, embeddings: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
         present = tf.cast(ids > 0, tf.float32)
-        shares = present * _GAIN * tf.math.rsqrt(tf.maximum(tf.reduce_sum(present, 1), 1))[:, None]
-        return tf.reduce_sum(embeddings * shares[..., None], axis=1)
+        weights = present * _GAIN * tf.math.rsqrt(tf.maximum(tf.reduce_sum(present, 1), 1))[:, None]
+        return tf.reduce_sum(embeddings * weights[..., None], axis=1)

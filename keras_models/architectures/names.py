@@ -1,4 +1,4 @@
-"""What a model's name says. Imports no TensorFlow, and reads no file.
+"""Parses model names. This module imports no TensorFlow and reads no file.
 
 A name is a base, and then any changes: `resnet18+gn`, `mlp-64-32`, `hf:org/name+lora4+64px`.
 """
@@ -11,7 +11,7 @@ from keras_models.base.errors import InputError, check_choice
 
 AS_IS = "as-is:"  # before a name: a trained encoder, which gets no new head and no training
 HUB = "hf:"
-_WIDEST, _DEEPEST, _LARGEST_SIDE, _DEFAULT_RANK = 8192, 48, 1024, 8
+_MAX_WIDTH, _MAX_DEPTH, _MAX_SIDE, _DEFAULT_RANK = 8192, 48, 1024, 8
 _FUNCTION = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
 _CHANGE = re.compile(r"gn|frozen|lora([1-9]\d{0,2})?|[1-9]\d*px", re.ASCII)
 Takes = Literal["images", "text", "anything"]
@@ -63,9 +63,9 @@ class Name:
     base: str  # a family, `hf:org/name`, a path, or `module:function`
     widths: tuple[int, ...] = ()
     group_norm: bool = False
-    frozen: bool = False  # all but the head and any adapters
+    frozen: bool = False  # whether only the head and any adapters train
     lora: int = 0  # the adapters' rank
-    side: int | None = None  # to which images are resized
+    side: int | None = None  # images are resized to this many pixels a side
 
     @classmethod
     def parse(cls, text: str) -> "Name":
@@ -81,7 +81,7 @@ class Name:
 
     @property
     def adam_rate(self) -> float:
-        """The usual one. Pretrained weights bear only small steps."""
+        """The default learning rate for Adam. Pretrained weights need small steps."""
         return 0.0001 if self.kind == "pretrained" and not self.frozen else 0.001
 
     def _with(self, change: str, text: str) -> "Name":
@@ -91,9 +91,9 @@ class Name:
             fits = built_in and self.base.startswith(("resnet", "shufflenet"))
             changed, suits = dataclasses.replace(self, group_norm=True), "resnet and shufflenetv2"
         elif change.endswith("px"):
-            fits = number <= _LARGEST_SIDE and not self.is_own
+            fits = number <= _MAX_SIDE and not self.is_own
             changed = dataclasses.replace(self, side=number)
-            suits = f"built-in and pretrained models, up to {_LARGEST_SIDE}px"
+            suits = f"built-in and pretrained models, up to {_MAX_SIDE}px"
         else:
             fits, suits = pretrained, "pretrained models, which `fedweave models` lists"
             rank = self.lora if change == "frozen" else number
@@ -104,7 +104,7 @@ class Name:
 
 
 def split_changes(text: str) -> tuple[str, list[str]]:
-    """A path may hold a `+` of its own."""
+    """Splits a name into its base and its changes. A base that is a path may contain `+`."""
     parts, changes = text.split("+"), []
     while len(parts) > 1 and _CHANGE.fullmatch(parts[-1]):
         changes.append(parts.pop())
@@ -132,17 +132,17 @@ def _base(base: str) -> Name:
         tuple(int(one) if re.fullmatch("[1-9][0-9]{0,3}", one) else 0 for one in given) or usual
     )
     counted = len(widths) == len(usual) or (more and len(widths) > len(usual))
-    too_deep = family in ("vit", "bert") and widths[0] > _DEEPEST
-    if not counted or too_deep or not all(0 < width <= _WIDEST for width in widths):
+    too_deep = family in ("vit", "bert") and widths[0] > _MAX_DEPTH
+    if not counted or too_deep or not all(0 < width <= _MAX_WIDTH for width in widths):
         raise InputError(
-            f"Can't read the model {base!r}. Give widths up to {_WIDEST}, as in "
-            f"{_spelled(family, usual)}: {meaning}{f', up to {_DEEPEST} deep' * too_deep}."
+            f"Can't read the model {base!r}. Give widths up to {_MAX_WIDTH}, as in "
+            f"{_format_name(family, usual)}: {meaning}{f', up to {_MAX_DEPTH} deep' * too_deep}."
         )
     return Name("built_in", family, widths)
 
 
 def _refuse(unknown: str) -> None:
-    """`mpl-64-32` is nearest to `mlp`, but `resnet-18` to `resnet18`."""
+    """Raises with the nearest name: `mlp` for `mpl-64-32`, and `resnet18` for `resnet-18`."""
     joined = re.sub("[-_]", "", unknown.lower())
     try:
         typed = unknown if joined in FAMILIES else re.sub(r"(-\d+)+$", "", unknown)
@@ -163,36 +163,38 @@ def is_file(name: str) -> bool:
 
 
 def smaller_models(name: str) -> list[str]:
-    """Three sizes of a model, ending with itself. A ResNet-18's are those of TAKFL's paper."""
-    own, changes = Name.parse(name), split_changes(name)[1]
-    if own.kind != "built_in" or own.base == "vgg16":
+    """Returns three sizes of a model, ending with itself. ResNet-18's are from TAKFL's paper."""
+    parsed, changes = Name.parse(name), split_changes(name)[1]
+    if parsed.kind != "built_in" or parsed.base == "vgg16":
         raise InputError(f"{name} has no smaller sizes. Name each model in --prototypes.")
-    if own.base in ("resnet18", "resnet34"):
-        widths = own.widths if "-" in name else ()
-        return [*(_spelled(f"resnet{depth}", widths, changes) for depth in (8, 14)), name]
-    kept = int(own.base in ("vit", "bert"))  # their depth
+    if parsed.base in ("resnet18", "resnet34"):
+        widths = parsed.widths if "-" in name else ()
+        return [*(_format_name(f"resnet{depth}", widths, changes) for depth in (8, 14)), name]
+    kept = int(parsed.base in ("vit", "bert"))  # their depth
     shrunk = (
-        (*own.widths[:kept], *(max(width // divisor, 2) for width in own.widths[kept:]))
-        for divisor in ((12, 3) if own.base == "mlp" else (4, 2))
+        (*parsed.widths[:kept], *(max(width // divisor, 2) for width in parsed.widths[kept:]))
+        for divisor in ((12, 3) if parsed.base == "mlp" else (4, 2))
     )
-    return [*(_spelled(own.base, widths, changes) for widths in shrunk), name]
+    return [*(_format_name(parsed.base, widths, changes) for widths in shrunk), name]
 
 
 def larger_models(name: str) -> list[str]:
-    """Five variants of a model, ending with itself. As in pFedMoE's paper, the first dense layer
-    is wider, and one has fewer filters. A model without dense layers has no variant."""
-    own, changes = Name.parse(name), split_changes(name)[1]
-    at = {"mlp": 0, "bag": 1, "cnn": 2}.get(own.base, len(own.widths))
-    if not own.widths[at:]:
+    """Returns five variants of a model, ending with itself. As in pFedMoE's paper, they have a
+    wider first dense layer, and one has fewer filters. A model without dense layers has none."""
+    parsed, changes = Name.parse(name), split_changes(name)[1]
+    at = {"mlp": 0, "bag": 1, "cnn": 2}.get(parsed.base, len(parsed.widths))
+    if not parsed.widths[at:]:
         return [name]
-    filters, (first, *rest) = own.widths[:at], own.widths[at:]
+    filters, (first, *rest) = parsed.widths[:at], parsed.widths[at:]
     fewer = ((*filters[:-1], max(filters[-1] // 2, 1)), 4) if filters else ((), 3)
     variants = [
-        (*before, min(round(first * factor), _WIDEST), *rest)
+        (*before, min(round(first * factor), _MAX_WIDTH), *rest)
         for before, factor in [(filters, 4), fewer, (filters, 2), (filters, 1.6)]
     ]
-    return [*dict.fromkeys([*(_spelled(own.base, widths, changes) for widths in variants), name])]
+    return [
+        *dict.fromkeys([*(_format_name(parsed.base, widths, changes) for widths in variants), name])
+    ]
 
 
-def _spelled(family: str, widths: tuple[int, ...], changes: list[str] | None = None) -> str:
+def _format_name(family: str, widths: tuple[int, ...], changes: list[str] | None = None) -> str:
     return "+".join(["-".join(map(str, (family, *widths))), *(changes or ())])

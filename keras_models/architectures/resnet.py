@@ -16,7 +16,7 @@ BLOCKS = {  # in each stage
     "resnet18": (2, 2, 2, 2),
     "resnet34": (3, 4, 6, 3),
 }
-SMALL_SIDE = 64  # up to which an untrained model keeps the image's size in its first layer
+SMALL_SIDE = 64  # an untrained model's first layer doesn't shrink images up to this size
 
 
 def untrained(x: Any, plan: Plan) -> Any:

@@ -1,4 +1,4 @@
-"""A model from its spec. Each maps encoded rows to logits, and starts from a seed."""
+"""Builds a model from its spec. The model maps encoded rows to logits."""
 
 import dataclasses
 import itertools
@@ -40,11 +40,11 @@ class ModelSpec:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """What a user's function may ask for."""
+        """The arguments that a user's function may take."""
         return {"input_shape": self.input_shape, "classes": self.classes, "tokens": self.tokens}
 
     def fit(self, model: Any, seed: int) -> keras.Model:
-        """`model`, made to take these inputs and give these classes."""
+        """Adapts `model` to this spec's inputs and outputs."""
         origin = self.name.removeprefix(AS_IS)
         fed = surgery.adapt_input(model, self.input_shape, self.pixels, origin, self.tokens)
         return fed if self.name.startswith(AS_IS) else surgery.replace_head(fed, self.classes, seed)
@@ -61,12 +61,12 @@ class ModelSpec:
             plan.require(x, FAMILIES[name.base].takes)
             outputs = built_in.extractor(x, plan)
         if not self.name.startswith(AS_IS):
-            # On pretrained features a usual start gives large, wrong logits, slow to unlearn.
+            # On pretrained features, Glorot's initializer gives large, wrong logits.
             quiet = keras.initializers.RandomNormal(stddev=0.002)
             start = quiet if self.config else next(initializers)
             head = keras.layers.Dense(self.classes, kernel_initializer=start, name="head")
             outputs = head(outputs)
-        title = re.sub("[^A-Za-z0-9-]+", "_", self.name).strip("_-")  # fit for a name scope
+        title = re.sub("[^A-Za-z0-9-]+", "_", self.name).strip("_-")  # a valid name scope
         model = keras.Model(x, outputs, name=title or None)
         for layer in filter(pretrained.is_published, model.layers) if name.frozen else ():
             layer.trainable = False

@@ -28,7 +28,7 @@ class Transformer:
         return cls(layers, width, 1 if width % _HEAD_WIDTH else width // _HEAD_WIDTH, 4 * width)
 
     def vit(self, x: Any, patch: int) -> Any:
-        """The class token's last state. That token is the first row of `positions`."""
+        """Returns the class token's last state. That token is the first row of `positions`."""
         x = keras.layers.Conv2D(self.width, patch, patch, name="patches")(x)
         x = keras.layers.Reshape([x.shape[1] * x.shape[2], self.width])(x)
         x = keras.layers.ZeroPadding1D((1, 0))(x)
@@ -39,7 +39,7 @@ class Transformer:
         return self._norm(x[:, 0], "norm")
 
     def bert(self, ids: Any, tokens: int) -> Any:
-        """The mean of the tokens' last states."""
+        """Returns the mean of the tokens' last states."""
         length, (ids, present) = ids.shape[1], _Trim()(ids)
         x = _Positions(length)(keras.layers.Embedding(tokens, self.width, name="words")(ids))
         x = self._dropped(self._norm(x, "norm"))
@@ -110,7 +110,7 @@ class _Scale(keras.layers.Layer):
 
 
 class _Attention(keras.layers.Layer):
-    """Without weights: Keras's own holds its projections, where LoRA can't reach them."""
+    """Attention without projections. Keras's layer includes them, where LoRA can't reach them."""
 
     def __init__(self, heads: int) -> None:
         super().__init__()

@@ -20,7 +20,7 @@ def specs_of(arrays: Any) -> Any:
 
 
 def size_in_bytes(specs: Any) -> int:
-    """Of any structure of fully shaped tensors or `tf.TensorSpec`s."""
+    """Returns the size of any structure of fully shaped tensors or `tf.TensorSpec`s."""
     return sum(
         tf.TensorShape(spec.shape).num_elements() * tf.as_dtype(spec.dtype).size
         for spec in tf.nest.flatten(specs)
@@ -28,23 +28,24 @@ def size_in_bytes(specs: Any) -> int:
 
 
 def flatten(vector: Any) -> tf.Tensor:
+    """Joins all tensors of a structure into one vector."""
     return tf.concat([tf.zeros([0]), *(tf.reshape(t, [-1]) for t in tf.nest.flatten(vector))], 0)
 
 
 def unflatten(flat: tf.Tensor, like: Any) -> Any:
-    """`like` may hold tensors or `tf.TensorSpec`s."""
+    """Undoes `flatten`. `like` is a structure of tensors or of `tf.TensorSpec`s."""
     shapes = [tf.TensorShape(one.shape) for one in tf.nest.flatten(like)]
     pieces = tf.split(flat, [shape.num_elements() for shape in shapes])
     return tf.nest.pack_sequence_as(like, list(map(tf.reshape, pieces, shapes)))
 
 
 def take(stacked: Any, index: Any) -> Any:
-    """One row of every tensor in a structure."""
+    """Gathers `index` along the first axis of every tensor in a structure."""
     return tf.nest.map_structure(lambda tensor: tf.gather(tensor, index), stacked)
 
 
 def view(stacked: Any, index: Any) -> Any:
-    """As `take` of one index, but as a slice, which TensorFlow need not copy."""
+    """Does what `take` does for one index, with a slice, which TensorFlow need not copy."""
     return tf.nest.map_structure(lambda tensor: tensor[index], stacked)
 
 
@@ -60,7 +61,7 @@ class Update(NamedTuple):
 
     @classmethod
     def between(cls, before: Any, after: Any) -> "Update":
-        """Of two `Weights`, or any two that start with the same two fields."""
+        """Returns `after` minus `before`: two `Weights`, or tuples with their first two fields."""
         return cls(*tf.nest.map_structure(tf.subtract, tuple(after[:2]), tuple(before[:2])))
 
     def added_to(self, weights: Weights) -> Weights:
@@ -70,5 +71,5 @@ class Update(NamedTuple):
 
 
 def apply_flat_update(weights: Weights, flat: tf.Tensor) -> Weights:
-    """By an `Update` that was flattened."""
+    """Adds a flattened `Update` to `weights`."""
     return unflatten(flat, Update(*weights[:2])).added_to(weights)

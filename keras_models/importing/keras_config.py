@@ -1,4 +1,4 @@
-"""A Keras model from its JSON config, without running any code that the config names."""
+"""Builds a Keras model from its JSON config, without running any code that the config names."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ import keras
 
 from keras_models.base.errors import InputError
 
-_ROOMS = ("layers", "initializers", "regularizers", "constraints", "mixed_precision")
+_MODULES = ("layers", "initializers", "regularizers", "constraints", "mixed_precision")
 _STRUCTURES = ("keras.src.engine.functional", "keras.src.engine.sequential")
 _CODE = ("Lambda", "TFOpLambda", "__lambda__", "function")
 ADVICE = "Save it with Keras 2.14, as model.save('name.keras')."
@@ -16,7 +16,7 @@ ADVICE = "Save it with Keras 2.14, as model.save('name.keras')."
 def from_config(config: dict[str, Any], origin: object) -> Any:
     for entry in _objects(config):
         module = str(entry.get("module") or "keras").removeprefix("tf_")
-        public = module.split(".")[:2] in (["keras"], *(["keras", room] for room in _ROOMS))
+        public = module.split(".")[:2] in (["keras"], *(["keras", name] for name in _MODULES))
         if entry["class_name"] in _CODE or not (public or module in _STRUCTURES):
             raise InputError(
                 f"{origin} has a {entry['class_name']}, which would run code. Use built-in layers."

@@ -1,4 +1,4 @@
-"""Published ResNets, ViTs and BERTs: from their PyTorch configs and tensors to our layers."""
+"""Converts the PyTorch configs and tensors of published ResNets, ViTs and BERTs to Keras."""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from keras_models.architectures.transformers import Transformer
 from keras_models.base.errors import InputError
 
 Json = dict[str, Any]
-_WIDEST, _DEEPEST = 8192, 48
+_MAX_WIDTH, _MAX_DEPTH = 8192, 48
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 _TIMM = {
     "resnet18": (resnet.BLOCKS["resnet18"], False),
@@ -61,8 +61,8 @@ _PYTORCH_NAMES = {
 
 
 def architecture(config: Json, processor: Json, origin: str) -> Json:
-    """What `extractor` needs, from a `config.json` of timm or Transformers and what its
-    `preprocessor_config.json` holds."""
+    """Returns the config that `extractor` takes, given the contents of a timm or Transformers
+    model's `config.json` and `preprocessor_config.json`."""
     kind = config.get("architecture") or config.get("model_type")
     if kind not in (*_TIMM, "resnet", "vit", "dinov2", "bert"):
         raise InputError(
@@ -94,16 +94,16 @@ def architecture(config: Json, processor: Json, origin: str) -> Json:
     stages, bottleneck = _TIMM.get(kind) or (config["depths"], config["layer_type"] == "bottleneck")
     width = _count(config.get("embedding_size", 64))
     blocks = {
-        "blocks": [_count(n, _DEEPEST) for n in stages],
+        "blocks": [_count(n, _MAX_DEPTH) for n in stages],
         "bottleneck": bottleneck,
         "width": width,
     }
     return {"family": "resnet", "blocks": blocks, "side": 224, **pixels}
 
 
-def _count(value: Any, most: int = _WIDEST) -> int:
-    if not 1 <= value <= most:
-        raise ValueError(f"a size of {value} is not from 1 to {most}")
+def _count(value: Any, limit: int = _MAX_WIDTH) -> int:
+    if not 1 <= value <= limit:
+        raise ValueError(f"a size of {value} is not from 1 to {limit}")
     return int(value)
 
 
@@ -112,7 +112,7 @@ def _blocks(config: Json) -> Json:
     if width % heads:
         raise ValueError("the heads don't divide the width")
     return {
-        "layers": _count(config["num_hidden_layers"], _DEEPEST),
+        "layers": _count(config["num_hidden_layers"], _MAX_DEPTH),
         "width": width,
         "heads": heads,
         "hidden": _count(config.get("intermediate_size") or width * config["mlp_ratio"]),
@@ -128,8 +128,10 @@ def extractor(x: Any, plan: Plan, config: Json) -> Any:
     if family == "bert":
         if name.side:
             raise InputError(f"{plan.title} reads text. Leave out +{name.side}px.")
-        if x.shape[1] > (most := config["positions"]):
-            raise InputError(f"{plan.title} reads {most} tokens at most. Pass --max_tokens {most}.")
+        if x.shape[1] > (limit := config["positions"]):
+            raise InputError(
+                f"{plan.title} reads {limit} tokens at most. Pass --max_tokens {limit}."
+            )
         return Transformer(**config["blocks"], lora=name.lora).bert(x, config["tokens"])
     side = name.side or config["side"]
     x = Pixels(side, config["mean"], config["std"])(x)
@@ -180,7 +182,7 @@ def _renamed(key: str) -> str:
 
 
 def _positions(found: Mapping[str, np.ndarray], count: int) -> np.ndarray:
-    """With what is added at each position: BERT's first token type, or ViT's class token."""
+    """Returns the position embeddings, plus BERT's first token type or ViT's class token."""
 
     def table(name: str) -> np.ndarray:
         return found[f"embeddings.{name}"].astype(np.float64)
@@ -197,7 +199,7 @@ def _positions(found: Mapping[str, np.ndarray], count: int) -> np.ndarray:
 
 
 def _bicubic(old: int, new: int) -> np.ndarray:
-    """[new, old]. PyTorch's kernel, with a = −0.75, where TensorFlow's has −0.5."""
+    """Returns PyTorch's bicubic resizing matrix, [new, old]: a = −0.75, not TensorFlow's −0.5."""
     centres = (np.arange(new) + 0.5) * old / new - 0.5
     taps = np.floor(centres)[:, None] + np.arange(-1, 3)
     d = np.abs(taps - centres[:, None])

@@ -1,4 +1,4 @@
-"""Fitting a model that was made elsewhere to the data at hand, and moving weights between two."""
+"""Adapts a model that was made elsewhere to a dataset, and copies weights between models."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ _FROM_CENTRED = {"unit": (1.0, 0.5), "raw": (255.0, 127.5)}  # scale and offset
 def adapt_input(
     model: Any, shape: tuple[int, ...], pixels: Pixels, origin: object, tokens: int = 0
 ) -> Any:
-    """The same layers, behind what turns encoded rows of `shape` into their input."""
+    """Puts layers before `model` that convert encoded rows of `shape` to its input."""
     require_one_input(model)
     keras, own = library_of(model), tuple(model.inputs[0].shape[1:])
     fits = len(own) == len(shape) and all(a in (None, b) for a, b in zip(own, shape, strict=True))
@@ -51,7 +51,7 @@ def _require_embedding(model: Any, tokens: int, origin: object) -> None:
 
 
 def replace_head(model: Any, classes: int, seed: int) -> Any:
-    """The model itself, or with a new head if its own has another number of classes."""
+    """Gives the model a new head, unless it already has this number of classes."""
     if is_classifier(model, classes):
         return model
     keras, head = library_of(model), head_of(model)
@@ -76,7 +76,7 @@ def usual_pixels(model: Any) -> Pixels:
 
 
 def copy_weights(source: Any, target: Any, origin: object) -> None:
-    """Layer by layer, in order."""
+    """Copies the weights of `source` into `target`, layer by layer."""
     require_same_layers(target, source, origin, "the model", "Pass a --model like it, or none.")
     for theirs, ours in zip(_weighted(source), _weighted(target), strict=True):
         for value, variable in zip(own_weights(theirs), own_weights(ours), strict=True):

@@ -15,7 +15,7 @@ from keras_models.importing import keras_config
 
 
 def call(name: str, arguments: dict[str, Any]) -> Any:
-    """The function gets those of `arguments` that it names."""
+    """Calls the function `name` with those of `arguments` that it takes."""
     try:
         with patched(sys, path=[*sys.path, str(Path.cwd())]):
             function = pkgutil.resolve_name(name)
@@ -28,8 +28,8 @@ def call(name: str, arguments: dict[str, Any]) -> Any:
             model = keras.Model(x, model.call(x))
     except Exception as error:  # it is the user's code
         raise InputError(
-            f"Can't get a model from {name}: {_told(error)}. It must be importable from here, and "
-            f"may take {', '.join(arguments)}."
+            f"Can't get a model from {name}: {_summarize(error)}. It must be importable from "
+            f"here, and may take {', '.join(arguments)}."
         ) from error
     require_one_input(model)
     return model
@@ -58,8 +58,8 @@ def _shapes(model: Any) -> list[list[int]]:
     return [weight.shape.as_list() for weight in model.weights]
 
 
-def _told(error: Exception) -> str:
-    """On one line, with the last place in the user's own files."""
+def _summarize(error: Exception) -> str:
+    """Describes an error on one line, with its last place in the user's files."""
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)[1:]

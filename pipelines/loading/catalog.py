@@ -1,4 +1,4 @@
-"""`models`: the models that have a name, and their sizes."""
+"""The `models` command: lists the named models and their sizes."""
 
 from os import PathLike
 from pathlib import Path
@@ -15,7 +15,7 @@ _TEXT = [{"input": "text", "type": "text"}]
 
 
 def models(data: str | PathLike[str] | None = None) -> dict[str, Any]:
-    """Those that fit the dataset `data`, or else all. It downloads nothing."""
+    """Lists the models that fit the dataset `data`, or all of them. It downloads nothing."""
     dataset = Dataset(Path(data)) if data else None
     classes = len(dataset.classes) if dataset else 10
     images = Encoder(dataset.features if dataset else _IMAGES)

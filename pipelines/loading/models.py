@@ -1,4 +1,4 @@
-"""A model with the weights that its name stands for: published, the user's own, or the seed's."""
+"""Loads a named model with its weights: published ones, the user's, or random ones."""
 
 import dataclasses
 import logging
@@ -17,7 +17,7 @@ _log = logging.getLogger("fedweave")
 
 
 def load_model(spec: ModelSpec, options: TrainOptions) -> tuple[ModelSpec, Any]:
-    """Also the spec, with all that building it again needs."""
+    """Returns `spec`, completed with all that is needed to rebuild the model, and the model."""
     name = Name.parse(spec.name)
     if name.kind == "built_in":
         return spec, spec.build(options.seed)
@@ -33,7 +33,7 @@ def load_model(spec: ModelSpec, options: TrainOptions) -> tuple[ModelSpec, Any]:
 
 
 def own_model(name: Name, spec: ModelSpec, options: TrainOptions) -> tuple[Any, ModelSpec]:
-    """A user's model as it is, and `spec` with its config and the pixels that it takes."""
+    """Returns a user's model unchanged, and `spec` with the model's config and pixel range."""
     if name.kind == "file":
         model, config = keras_files.load(Path(name.base)), keras_files.read_config(Path(name.base))
     else:

@@ -18,7 +18,7 @@ _LAYER_GROUPS = {"keras": "_layer_checkpoint_dependencies", "tf_keras": "layers"
 
 
 def load(path: Path) -> Any:
-    """Not `load_model`: once `tf_keras` is imported, that silently leaves the weights random."""
+    """Loads a model. Keras's `load_model` leaves the weights random once `tf_keras` is imported."""
     config, weights = _read(path)
     model = keras_config.from_config(config, path)
     try:
@@ -64,7 +64,7 @@ def _read(path: Path) -> tuple[dict[str, Any], bytes]:
 
 
 def _regrouped(weights: bytes, group: str) -> bytes:
-    """The same arrays, with the layers under the name that one of the two libraries expects."""
+    """Renames the HDF5 group of the layers, which `keras` and `tf_keras` name differently."""
     copied = io.BytesIO()
     with h5py.File(io.BytesIO(weights)) as source, h5py.File(copied, "w") as target:
 
