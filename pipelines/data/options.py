@@ -1,4 +1,5 @@
 import dataclasses
+import io
 import itertools
 import math
 import re
@@ -39,12 +40,26 @@ class Scheme:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _FileOptions(Options):
+class FileOptions(Options):
+    """How a user's file is read, by every command that reads one."""
+
+    no_header: bool = option(False, "The table has no header. Its columns are named 1, 2, 3...")
+    encoding: str | None = option(None, "Of text files, such as cp1251. By default it is detected.")
+    split: str | None = option(None, "The split of a TFF SQLite file to read. By default train.")
     sheet: str | None = option(None, "Of an Excel workbook. By default the first with the table.")
     decimal: Decimal | None = option(None, "The decimal mark, if the file leaves it open.")
     date_order: DateOrder | None = option(
         None, "Of dates like 01/02/2024, if the file leaves it open."
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise InputError(
+                f"Unknown --encoding {self.encoding!r}. Give one such as utf-8, cp1251 or gbk."
+            ) from None
 
     @property
     def styles(self) -> dict[str, str | None]:
@@ -52,7 +67,12 @@ class _FileOptions(Options):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PartitionOptions(_FileOptions):
+class LabelledFileOptions(FileOptions):
+    rename_labels: tuple[str, ...] = option((), "Labels to rename or merge, as old=new,old=new.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PartitionOptions(LabelledFileOptions):
     label: str | None = option(None, "The column to predict. By default label, target, class or y.")
     task: TaskKind | None = option(None, "What to predict. By default the label's values decide.")
     text: tuple[str, ...] = option((), "The column of text to learn from, or several with commas.")
@@ -117,7 +137,7 @@ class PartitionOptions(_FileOptions):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PredictOptions(_FileOptions):
+class PredictOptions(FileOptions):
     client_column: str | None = option(None, "Names each row's client. Without it the file is one.")
     each_row: bool = option(False, "Treat the rows as strangers, as serving_default does.")
 

@@ -23,7 +23,8 @@ from pipelines.data.readers.cells import as_text
 from pipelines.data.readers.source import CLIENT, IMAGE, LABEL, Source, images_of
 
 Example = dict[str, Any]
-_READING_OPTIONS = ("label", "client_column", "drop", "sheet", "image_size")
+_FILE_OPTIONS = ("sheet", "split", "no_header", "encoding")
+_READING_OPTIONS = ("label", "client_column", "drop", "image_size", *_FILE_OPTIONS)
 _CLIENTS_A_TASK = 64
 
 
@@ -31,7 +32,8 @@ class ReadExamples(beam.PTransform):
     """A pipeline -> the examples of any input that `partition` takes, without its test split.
 
     Cells are text, as typed, and an image is a uint8 array under `x`. The first bad row fails the
-    job. `options` are `label`, `client_column`, `drop`, `sheet` and `image_size`.
+    job. `options` are `label`, `client_column`, `drop`, `image_size`, `sheet`, `split`,
+    `no_header` and `encoding`.
     """
 
     def __init__(self, input: str | PathLike[str], **options: Any) -> None:

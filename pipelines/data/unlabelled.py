@@ -7,8 +7,9 @@ from typing import Any
 import pyarrow as pa
 
 from keras_models.base.errors import InputError
+from pipelines.data.options import FileOptions
 from pipelines.data.readers import open_sources
-from pipelines.data.readers.source import Request, Source
+from pipelines.data.readers.source import Request, Source, count_notes
 from pipelines.data.schema import columns
 from pipelines.data.schema.parsers import STYLES
 
@@ -20,24 +21,22 @@ def read_unlabelled(
     path: str | PathLike[str],
     manifest: dict[str, Any],
     client: str | None = None,
-    decimal: str | None = None,
+    options: FileOptions | None = None,
     *,
     test_split: bool = True,
     labelled: bool = False,
-    date_order: str | None = None,
-    sheet: str | None = None,
 ) -> tuple[pa.Table, tuple[int, ...] | None]:
     """The rows, and the shape of their images, which in an `.npz` may not be the model's.
 
     With `labelled`, the file must also have the label's column, which is read as text.
     """
-    features = manifest["features"]
+    options, features = options or FileOptions(), manifest["features"]
     shape = tuple(features[0].get("shape", ()))
     wanted = None if shape else {feature["column"]: feature["input"] for feature in features}
     # Each format of images has a usual name of its own for the label.
     label = manifest["label"] if labelled and not (shape and manifest["label"] in _USUAL) else None
     request = Request(
-        labelled, test_split, label, client, inputs=wanted, sheet=sheet, image_size=shape
+        labelled, test_split, label, client, inputs=wanted, options=options, image_size=shape
     )
     sources = [source for source in open_sources(path, request) if not source.is_test]
     if bool(shape) != bool(sources[0].image_shape):
@@ -45,12 +44,13 @@ def read_unlabelled(
         raise InputError(f"A row of {path} is {sources[0].row_shape}. Pass {takes}.")
     for note in sources[0].notes:
         _log.info("%s", note)
-    asked = {"number": decimal, "date": date_order}
-    blocks = [block for source in sources for block in _typed_blocks(source, manifest, asked)]
+    blocks = [
+        block for source in sources for block in _typed_blocks(source, manifest, options.styles)
+    ]
     if not blocks:
         raise InputError(f"{path} has no rows. Pass a file with examples in it.")
-    if empty := sum(source.empty_rows for source in sources):
-        _log.warning("%s has %d rows with every cell empty. They are skipped.", path, empty)
+    for note in count_notes((source, source.counts) for source in sources):
+        _log.warning("%s", note)
     return pa.concat_tables(blocks, promote_options="default"), sources[0].image_shape
 
 

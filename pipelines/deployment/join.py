@@ -14,6 +14,7 @@ from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import parse_options
 from pipelines.clients.store import encode_table
 from pipelines.data.readers.source import LABEL
+from pipelines.data.schema.labels import unify
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.deployment.export import write_export
 from pipelines.loading.encoder import stored_encoder
@@ -69,11 +70,14 @@ def join(
 def _read(path: Path, run: Run, settings: JoinOptions) -> tuple[Any, np.ndarray]:
     manifest = run.manifest
     table, shape = read_unlabelled(
-        path, manifest, decimal=settings.decimal, test_split=False, labelled=True
+        path, manifest, options=settings, test_split=False, labelled=True
     )
-    labels = pc.index_in(table[LABEL], pa.array(manifest["classes"]))
+    names, notes = unify(table[LABEL], settings.rename_labels, manifest["classes"])
+    for note in notes:
+        _log.info("%s", note)
+    labels = pc.index_in(names, pa.array(manifest["classes"]))
     if labels.null_count:
-        unknown = table[LABEL].filter(labels.is_null())[0].as_py()
+        unknown = names.filter(labels.is_null())[0].as_py()
         check_choice(f"label in {path}:", unknown, manifest["classes"])
     features = manifest["features"]
     return encode_table(stored_encoder(run), features, table, shape), labels.to_numpy()

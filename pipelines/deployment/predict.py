@@ -30,14 +30,7 @@ def predict(
     export, path = Export(Path(model)), storage.locate(out)
     _require_replaceable(path, storage.locate(input))
     features = export.manifest["features"]
-    table, shape = read_unlabelled(
-        input,
-        export.manifest,
-        settings.client_column,
-        settings.decimal,
-        date_order=settings.date_order,
-        sheet=settings.sheet,
-    )
+    table, shape = read_unlabelled(input, export.manifest, settings.client_column, settings)
     if shape and list(shape) != features[0]["shape"]:
         sizes = ("×".join(map(str, own)) for own in (shape, features[0]["shape"]))
         raise InputError("{} has images of {}. Resize them to {}.".format(input, *sizes))

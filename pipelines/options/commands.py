@@ -3,7 +3,7 @@ from typing import Literal
 
 from keras_models.base.errors import InputError
 from keras_models.base.options import Options, option
-from pipelines.data.options import Decimal
+from pipelines.data.options import LabelledFileOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,11 +20,10 @@ class CompareOptions(Options):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class JoinOptions(Options):
+class JoinOptions(LabelledFileOptions):
     model: str | None = option(None, "Which of the run's private models. By default its last.")
     epochs: int = option(30, "Passes over the file.", least=1)
     client: str | None = option(None, "Its name in the export. By default the file's.")
-    decimal: Decimal | None = option(None, "The decimal mark, if the file leaves it open.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """Workers' tasks on blocks of rows, which lie in a scratch folder that all workers share."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,6 +49,7 @@ class Block:
 class Staged(NamedTuple):
     blocks: list[Block]
     rejects: list[Reject]
+    counts: Mapping[str, int] = {}  # the source's, which only this worker knows
 
 
 def stage(source: Source, number: int, scratch: Path, tolerance: float) -> Staged:
@@ -62,7 +63,7 @@ def stage(source: Source, number: int, scratch: Path, tolerance: float) -> Stage
         staged.blocks.append(Block.write(table, path, number))
         if len(staged.rejects) > tolerance and not 0 < tolerance < 1:
             break
-    return staged
+    return staged._replace(counts=source.counts)
 
 
 def profile(block: Block, names: Sequence[str]) -> columns.Profiles:

@@ -18,6 +18,7 @@ from pipelines.data.job.blocks import Block, Staged
 from pipelines.data.job.inputs import Inputs
 from pipelines.data.job.rejects import Reject, require_tolerable, write_rejects
 from pipelines.data.options import PartitionOptions
+from pipelines.data.readers.source import count_notes
 from pipelines.data.schema import columns, features, statistics
 from pipelines.data.splitting.plan import make_plan
 from pipelines.data.splitting.scan import require_no_held_out_rows, survey
@@ -57,7 +58,9 @@ class Job:
         staged, found = results[:count], itertools.chain.from_iterable(results[count:])
         groups = (list(itertools.islice(found, len(files))) for files in self._inputs.files)
         self._digests = [entry for group in groups for entry in digests.listed(group)]
-        self._source_rows = [sum(b.rows for b in own) + len(bad) for own, bad in staged]
+        self._source_rows = [sum(b.rows for b in own) + len(bad) for own, bad, _ in staged]
+        counts = (own.counts for own in staged)
+        self._reading_notes = count_notes(zip(self._inputs.sources, counts, strict=True))
         self._rejects: list[Reject] = []
         self._accept(staged)
         self._plan()
@@ -121,8 +124,9 @@ class Job:
                 statistics.fitted(f, list(own)) for f, own in zip(fitted, pieces, strict=True)
             ]
         notes = [
+            *self._reading_notes,
             *self._notes,
-            *features.feature_notes(fitted, self._schema.serials, self._inputs.name),
+            *features.feature_notes(fitted, self._schema, self._inputs.name),
         ]
         roster = (self._scratch / CLIENTS_FILE).read_bytes()
         content = [self._classes, fitted, json.loads(roster), [own.checksums for own in written]]

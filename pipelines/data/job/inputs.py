@@ -73,7 +73,7 @@ def request_for(options: PartitionOptions, key: str | None = None) -> Request:
         drop=options.drop,
         time=options.time_column,
         key=key,
-        sheet=options.sheet,
+        options=options,
         image_size=image_size(options.image_size),
     )
 

@@ -80,7 +80,7 @@ class DelimitedSource(GridSource):
                 if any(cells):
                     yield line, cells, self._characters - start
                 elif cells:
-                    self.empty_rows += 1
+                    self.counts["Empty rows are skipped"] += 1
 
     def _lines(self, file: IO[str]) -> Iterator[str]:
         while line := file.readline(MAX_LINE_CHARACTERS):

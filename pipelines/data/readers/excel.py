@@ -24,9 +24,9 @@ class ExcelSource(GridSource):
         self.path = path
         with self._workbook() as book:
             sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-            if request.sheet:
+            if request.options.sheet:
                 names = [sheet.title for sheet in book.worksheets]
-                sheets = [book[check_choice(f"sheet of {path}:", request.sheet, names)]]
+                sheets = [book[check_choice(f"sheet of {path}:", request.options.sheet, names)]]
             samples = {s.title: list(itertools.islice(self._rows(s), SAMPLE_ROWS)) for s in sheets}
             self._sheet = max(samples, key=lambda name: _promise(samples[name], request))
         if sum(map(bool, samples.values())) > 1:

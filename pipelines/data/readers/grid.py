@@ -40,7 +40,8 @@ class GridSource(TableSource):
 
     def _batches(self) -> Iterator[Batch]:
         records = (record for record in self._records() if record[0] > self._header_line)
-        self.empty_rows, totals, last = 0, [], 0
+        self.counts.clear()
+        totals, last = [], 0
         for block in self._in_blocks(records, lambda record: record[2]):
             yield self._batch(block)
             totals += [line for line, cells, _ in block if _is_total(cells)][:2]

@@ -1,12 +1,13 @@
 """What every reader gives: blocks of rows, as Arrow tables."""
 
 import abc
+import collections
 import dataclasses
 import functools
 import keyword
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import pyarrow as pa
 
 from keras_models.base.errors import InputError
 from pipelines.data.job.rejects import Reject
+from pipelines.data.options import FileOptions
 
 # Beside these, a block has a column for each input. No input's name starts with an underscore.
 LABEL, CLIENT, TIME, KEY = "_label", "_client", "_time", "_key"  # text, where asked for
@@ -37,7 +39,7 @@ class Request:
     drop: tuple[str, ...] = ()
     time: str | None = None
     key: str | None = None  # by which a client map names examples
-    sheet: str | None = None
+    options: FileOptions = dataclasses.field(default_factory=FileOptions)
     task: str | None = None  # "multilabel" allows an empty label, and "next_token" reads none
     image_size: tuple[int, ...] = ()  # height, width and perhaps channels, of decoded images
     implied: dict[str, str] = dataclasses.field(default_factory=dict)  # cells that the path gives
@@ -74,8 +76,12 @@ class Source(abc.ABC):
     unit: str = "line"
     has_clients: bool = False
     is_test: bool = False
-    empty_rows: int = 0  # with a separator for each column, and skipped; known after `blocks`
     notes: Sequence[str] = ()
+
+    @functools.cached_property
+    def counts(self) -> collections.Counter[str]:
+        """Counts what `blocks` skipped or changed, under the sentence that reports it."""
+        return collections.Counter()
 
     @abc.abstractmethod
     def blocks(self) -> Iterator[pa.Table]:
@@ -108,6 +114,16 @@ class Source(abc.ABC):
 
     def where(self, line: int) -> str:
         return f"{self.path}, {self.unit} {line}"
+
+
+def count_notes(counted: Iterable[tuple[Source, Mapping[str, int]]]) -> list[str]:
+    """Adds up each source's `counts` into one note for each kind."""
+    totals: collections.Counter[str] = collections.Counter()
+    first: dict[str, str] = {}
+    for source, counts in counted:
+        totals.update(counts)
+        first = dict.fromkeys(counts, source.path.name) | first
+    return [f"{what}: {count:,}, first in {first[what]}." for what, count in totals.items()]
 
 
 def require_one_shape(sources: Sequence[Source]) -> None:

@@ -61,7 +61,7 @@ def infer_schema(
     return Schema(features, styles, serials)
 
 
-def feature_notes(features: list[Feature], serials: list[str], input: str) -> list[str]:
+def feature_notes(features: list[Feature], schema: Schema, input: str) -> list[str]:
     """`features` have their statistics. Raises `InputError` if none is of any use."""
     idle = [feature["column"] for feature in features if not statistics.is_informative(feature)]
     why = "each is constant, or text that hardly ever repeats, in the training rows"
@@ -78,7 +78,7 @@ def feature_notes(features: list[Feature], serials: list[str], input: str) -> li
     if idle:
         notes.append(f"The model ignores {', '.join(idle[:10])}{', …' * (len(idle) > 10)}: {why}.")
     used = [feature["column"] for feature in features if statistics.is_informative(feature)]
-    if ids := [column for column in used if column in serials or _ID.search(column)]:
+    if ids := [column for column in used if column in schema.serials or _ID.search(column)]:
         named = ", ".join(map(repr, ids[:10]))
         notes.append(f"Warning: {named} looks like a row id. If it is one, pass it to --drop.")
     return notes

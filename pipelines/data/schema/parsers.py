@@ -1,6 +1,9 @@
 """How people spell numbers, dates and missing cells. Each parser gives float64, or NaN."""
 
 import contextlib
+import re
+import unicodedata
+from decimal import Decimal
 from typing import TypeAlias
 
 import numpy as np
@@ -16,6 +19,9 @@ _NO_NUMBER = [*_NO_CATEGORY, "none", "missing", "unknown", "nat", "-", "–", ".
 _MARKS = {"point": (".", ","), "comma": (",", ".")}  # decimal, thousands
 _SPACERS = " '’\u00a0\u202f"
 _UNITS = "$€£¥% \u00a0"
+
+# Leading zeros mark a code, as in 007, and so does a bare exponent, as in 2E1.
+_PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(,00?|\.[0-9]*)?([eE][+-][0-9]{1,2})?")
 
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _MONTH = rf"(?P<month>{'|'.join(_MONTHS)})(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\.?"
@@ -61,6 +67,14 @@ def is_missing(cells: Cells) -> np.ndarray:
 def as_categories(cells: Cells) -> Cells:
     """With every missing cell empty."""
     return pc.if_else(pc.is_in(pc.ascii_lower(cells), pa.array(_NO_CATEGORY)), "", cells)
+
+
+def normal_form(text: str) -> str:
+    """Returns the one spelling of equal values: `4` for `4.0`, and accents composed (NFC)."""
+    if not _PLAIN_NUMBER.fullmatch(text):
+        return unicodedata.normalize("NFC", text)
+    digits = f"{Decimal(text.replace(',', '.')) or Decimal(0):f}"
+    return digits.rstrip("0").rstrip(".") if "." in digits else digits
 
 
 def _numbers(cells: Cells, decimal: str, thousands: str) -> np.ndarray:

@@ -16,7 +16,8 @@ from pipelines.data.limits import MAX_CLASSES
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import CLIENT, KEY, LABEL, LINE, TIME
 from pipelines.data.schema import columns, parsers
-from pipelines.data.splitting.plan import MAIN, SERVER_FILE, UNMAPPED, LabelIndex
+from pipelines.data.schema.labels import unify, unseen_test_labels
+from pipelines.data.splitting.plan import MAIN, SERVER_FILE, TEST_SPLIT, UNMAPPED, LabelIndex
 
 
 def survey(
@@ -30,8 +31,10 @@ def survey(
         np.array([inputs.origins[block.source] for block in blocks], np.int8),
         [block.rows for block in blocks],
     )
-    classes, labels = _labels(inputs, _cells(blocks, LABEL), origins, options)
-    own, notes = _of(MAIN, inputs, blocks), list(inputs.main.notes)
+    names, merged = unify(_cells(blocks, LABEL), options.rename_labels)
+    classes, labels = _labels(inputs, names, origins, options)
+    own, notes = _of(MAIN, inputs, blocks), [*inputs.main.notes, *merged]
+    notes += unseen_test_labels(classes, labels[origins == MAIN], labels[origins == TEST_SPLIT])
 
     clients = pa.chunked_array([], pa.string())
     if inputs.client_map:

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import datetime
 import json
 
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_models.base.errors import InputError
+from pipelines.data.options import FileOptions
 from pipelines.data.readers import open_sources
 from pipelines.data.readers.source import FAULT, LABEL, LINE, Request, input_names
 from pipelines.data.schema import columns, parsers
@@ -38,9 +40,8 @@ def read(path, request=REQUEST, decimal=None, date_order=None):
         for column, name in source.inputs.items()
     ]
     manifest = {"features": features, "label": source.label, "decimal_commas": False}
-    table, _ = read_unlabelled(
-        path, manifest, request.client, decimal, labelled=True, date_order=date_order
-    )
+    options = dataclasses.replace(request.options, decimal=decimal, date_order=date_order)
+    table, _ = read_unlabelled(path, manifest, request.client, options, labelled=True)
     return {
         name: list(map(str, cells)) for name, cells in table.drop_columns(LINE).to_pydict().items()
     }
@@ -161,7 +162,9 @@ def test_a_workbook_with_a_title_a_margin_and_several_sheets(tmp_path):
         other.append(row)
     book.save(tmp_path / "in.xlsx")
     assert read(tmp_path / "in.xlsx") == read(files.write_csv(tmp_path / "clean.csv", ROWS))
-    (old,) = open_sources(tmp_path / "in.xlsx", Request(label="outcome", sheet="Old"))
+    (old,) = open_sources(
+        tmp_path / "in.xlsx", Request(label="outcome", options=FileOptions(sheet="Old"))
+    )
     assert sum(map(len, old.blocks())) == 3
 
 
