@@ -49,6 +49,14 @@ class Dataset:
         self.pools: dict[str, dict[str, Any]] = self.manifest["pools"]
         self.named_clients: bool = self.manifest["named_clients"]  # or else a scheme made them
 
+    @property
+    def server_rows_from_clients(self) -> int:
+        """Counts the rows that the server took from clients that the input names."""
+        if "server_rows_from_clients" in self.manifest:
+            return self.manifest["server_rows_from_clients"]
+        from_clients = self.named_clients and not self.manifest["options"]["server_data"]
+        return from_clients * sum(self.pools[name]["examples"] for name in SERVER_POOLS)
+
     @functools.cached_property
     def clients(self) -> list[dict[str, Any]]:
         folders.require_intact(self.path, self.manifest.get("sha256", {}))

@@ -47,6 +47,7 @@ def _inspect_dataset(path: Path, picture: str | PathLike[str] | None) -> dict[st
         draw_labels(dataset.clients, dataset.classes, Path(picture))
     return {
         **dataset.manifest,
+        "server_rows_from_clients": dataset.server_rows_from_clients,
         "label_skew": label_skew(dataset.clients),
         "clients": dataset.clients,
     }

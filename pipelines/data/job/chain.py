@@ -139,6 +139,7 @@ class Job:
             "inputs": self._digests,
             "source": self._inputs.source,
             "named_clients": self._named_clients,
+            "server_rows_from_clients": self._server_rows_from_clients,
             "label": main.label,
             "classes": self._classes,
             "features": fitted,
@@ -172,6 +173,7 @@ class Job:
         parts = plan.placements["part"]
         self._part_sizes = np.bincount(parts[parts >= 0])
         self._named_clients = bool(census.client_ids)
+        self._server_rows_from_clients = plan.server_rows_from_clients
         self._classes, self._pools, self._notes = census.classes, plan.pools, [*notes, *plan.notes]
 
 

@@ -1,7 +1,8 @@
 """Decides where every row goes, from labels and client ids alone.
 
 The plan is a function of the seed and of each row's place in its file, so neither the runner nor
-its worker count can change it. It takes a few integers a row, and no features.
+its worker count can change it. It takes a few integers a row, and no features. Where the input
+names the clients, what happens to a client's rows does not depend on any other client's rows.
 """
 
 import dataclasses
@@ -13,12 +14,13 @@ from pipelines.data.dataset import SHARES
 from pipelines.data.options import PartitionOptions
 from pipelines.data.splitting import roles as clients_module
 from pipelines.data.splitting import schemes
+from pipelines.data.splitting.draws import Draws, Stream
 from pipelines.data.splitting.roles import Clients
-from pipelines.data.splitting.schemes import Random
 
 MAIN, TEST_SPLIT, SERVER_FILE, UNMAPPED = range(4)  # where a row came from
 _VALIDATION_SHARE = 0.1
 _DEFAULT_SERVER_SHARE, _DEFAULT_SERVER_ROWS = 0.1, 5000
+_PRETRAIN_SHARE = 0.4  # of the server's rows; a third of the others validate
 _PART_ROWS = 2048
 
 # What the pipeline needs to know of a row. A row of part -1 is unused.
@@ -43,33 +45,34 @@ class Plan:
     clients: list[dict[str, Any]]  # client n has part n
     pools: dict[str, dict[str, Any]]  # rows of no client: their `parts` and `examples`
     notes: list[str]
+    server_rows_from_clients: int  # only clients that the input names count
 
 
 def make_plan(census: LabelIndex, options: PartitionOptions) -> Plan:
-    random = np.random.default_rng(options.seed)
-    labels = census.labels
+    labels, ids = census.labels, census.client_ids
     rows: np.ndarray = np.zeros(len(labels), PLACEMENT)
     rows["part"], rows["label"] = -1, labels
     main = np.flatnonzero(census.origins == MAIN)
+    groups = len(ids) + census.origins.astype(int)
+    if ids:
+        groups[main] = census.owners
+    draws = Draws(options.seed, [*ids, MAIN, TEST_SPLIT, SERVER_FILE, UNMAPPED], groups)
 
-    if census.client_ids:
-        clients = clients_module.from_column(
-            census.client_ids, census.owners, labels[main], options, random
-        )
+    is_free = _is_early(main, groups[main], census, options)
+    if ids:
+        clients = clients_module.from_column(ids, census.owners, labels[main], options)
         # Held-out clients give the server nothing, and no client gives its last row.
-        is_first = schemes.rank_within(clients.owners, random.random(len(main))) == 0
-        free = clients.trains[clients.owners] & ~is_first
-        free &= _is_early(main, clients.owners, census, options)
-        server = _server_rows(main[free], census, options, random)
+        is_kept = schemes.rank_within(clients.owners, draws.per_row(Stream.KEPT_ROW, main)) == 0
+        is_free &= clients.trains[clients.owners] & ~is_kept
+        server = _server_rows(main[is_free], int(clients.trains.sum()), census, options, draws)
     else:
-        free = _is_early(main, np.zeros(len(main), int), census, options)
-        server = _server_rows(main[free], census, options, random)
+        server = _server_rows(main[is_free], 1, census, options, draws)
         main = np.setdiff1d(main, server)
-        clients = clients_module.generate(labels[main], options, random)
+        clients = clients_module.generate(labels[main], options)
     rows["part"][main] = clients.owners
     rows["part"][server] = -1
 
-    _split_clients(rows, clients, census.times, options, random)
+    _split_clients(rows, clients, census, options)
     domains = _client_domains(clients, options.domains or 1)
     owned = rows["part"] >= 0
     rows["domain"][owned] = domains[rows["part"][owned]]
@@ -77,23 +80,19 @@ def make_plan(census: LabelIndex, options: PartitionOptions) -> Plan:
         rows[owned], clients, domains if options.domains else None, len(census.classes)
     )
 
-    pretrain, rest = _draw(server, labels, -(-2 * len(server) // 5), random)
-    validation, public = _draw(rest, labels, len(rest) // 3, random)
-    rows["fit"][pretrain] = True
-    members = {
-        "pretrain": pretrain,
-        "validation": validation,
-        "public": public,
-        "global_test": np.flatnonzero(census.origins == TEST_SPLIT),
-    }
+    members = _server_pools(server, census, draws)
+    members["global_test"] = np.flatnonzero(census.origins == TEST_SPLIT)
+    rows["fit"][members["pretrain"]] = True
     pools, part = {}, len(roster)
+    first_domains = (draws.per_group(Stream.DOMAIN) * (options.domains or 1)).astype(int)
     for name, own in members.items():
         rows["part"][own] = part + np.arange(len(own)) // _PART_ROWS
-        turns = schemes.rank_within(np.zeros(len(own), int), labels[own], random.random(len(own)))
-        rows["domain"][own] = turns % (options.domains or 1)
+        turns = schemes.rank_within(groups[own], labels[own], draws.per_row(Stream.DOMAIN, own))
+        rows["domain"][own] = (first_domains[groups[own]] + turns) % (options.domains or 1)
         parts = list(range(part, part := part + -(-len(own) // _PART_ROWS)))
         pools[name] = {"examples": len(own), "parts": parts}
-    return Plan(rows, roster, pools, clients.notes)
+    from_clients = len(server) if ids and not options.server_data else 0
+    return Plan(rows, roster, pools, clients.notes, from_clients)
 
 
 def _is_early(
@@ -107,47 +106,53 @@ def _is_early(
 
 
 def _server_rows(
-    candidates: np.ndarray, census: LabelIndex, options: PartitionOptions, random: Random
+    candidates: np.ndarray, givers: int, census: LabelIndex, options: PartitionOptions, draws: Draws
 ) -> np.ndarray:
+    """Picks the server's rows. Each of the `givers` groups decides alone which rows it gives."""
     if options.server_data:
         return np.flatnonzero(census.origins == SERVER_FILE)
+    sizes = draws.sizes(candidates)
     if options.server_share is None:
-        count = min(round(_DEFAULT_SERVER_SHARE * len(candidates)), _DEFAULT_SERVER_ROWS)
+        counts = np.minimum(_DEFAULT_SERVER_SHARE * sizes, _DEFAULT_SERVER_ROWS / givers)
     else:
-        count = round(options.server_share * len(candidates))
-    count = max(count, min(options.server_share != 0, len(candidates)))
-    return _draw(candidates, census.labels, count, random)[0]
+        counts = options.server_share * sizes
+    picked = candidates[draws.stratified(Stream.SERVER, candidates, census.labels, counts)]
+    if len(picked) or options.server_share == 0:
+        return picked
+    return candidates[np.argsort(draws.per_row(Stream.SERVER, candidates))[:1]]
 
 
-def _draw(
-    rows: np.ndarray, labels: np.ndarray, count: int, random: Random
-) -> tuple[np.ndarray, np.ndarray]:
-    """`count` of `rows`, with their label mix, and the others."""
-    drawn = schemes.stratified(np.zeros(len(rows), int), labels[rows], np.array([count]), random)
-    return rows[drawn], rows[~drawn]
+def _server_pools(server: np.ndarray, census: LabelIndex, draws: Draws) -> dict[str, np.ndarray]:
+    """Splits the server's rows 2:1:2. If it has any, at least one is for pretraining."""
+
+    def pick(stream: Stream, rows: np.ndarray, share: float) -> np.ndarray:
+        return rows[draws.stratified(stream, rows, census.labels, share * draws.sizes(rows))]
+
+    pretrain = pick(Stream.PRETRAIN, server, _PRETRAIN_SHARE)
+    pretrain = pretrain if len(pretrain) else server[:1]
+    rest = np.setdiff1d(server, pretrain)
+    validation = pick(Stream.SERVER_VALIDATION, rest, 1 / 3)
+    public = np.setdiff1d(rest, validation)
+    return {"pretrain": pretrain, "validation": validation, "public": public}
 
 
 def _split_clients(
-    rows: np.ndarray,
-    clients: Clients,
-    times: np.ndarray | None,
-    options: PartitionOptions,
-    random: Random,
+    rows: np.ndarray, clients: Clients, census: LabelIndex, options: PartitionOptions
 ) -> None:
     """Gives each training client a test share, and a validation share if no client is for that."""
-    fractions = {"test": options.test_share}
+    fractions = {Stream.TEST: options.test_share}
     if "validation" not in clients.roles:
-        fractions["validation"] = _VALIDATION_SHARE
+        fractions[Stream.VALIDATION] = _VALIDATION_SHARE
         clients.notes.append("No client is held out for validation: a share of each is used.")
+    draws = Draws(options.seed, clients.ids, rows["part"])
     left = np.flatnonzero((rows["part"] >= 0) & clients.trains[rows["part"]])
-    for share, fraction in fractions.items():
-        sizes = np.bincount(rows["part"][left], minlength=len(clients.ids))
-        counts = clients_module.share_sizes(sizes, fraction, least=share == "test")
-        if times is None:
-            drawn = schemes.stratified(rows["part"][left], rows["label"][left], counts, random)
+    for stream, fraction in fractions.items():
+        counts = clients_module.share_sizes(draws.sizes(left), fraction, stream == Stream.TEST)
+        if census.times is None:
+            drawn = draws.stratified(stream, left, census.labels, counts)
         else:
-            drawn = schemes.latest(rows["part"][left], times[left], counts)
-        rows["share"][left[drawn]] = SHARES.index(share)
+            drawn = schemes.latest(rows["part"][left], census.times[left], counts)
+        rows["share"][left[drawn]] = SHARES.index(stream.name.lower())
         left = left[~drawn]
     rows["fit"][left] = True
 

@@ -10,6 +10,7 @@ from keras_models.base.errors import InputError, check_choice
 from pipelines.data.limits import MAX_LABEL_COUNTS
 from pipelines.data.options import PartitionOptions, Scheme, ratios
 from pipelines.data.splitting import schemes
+from pipelines.data.splitting.draws import Draws, Stream
 from pipelines.data.splitting.schemes import Random
 
 _FEW_CLIENTS = 10  # below this, none is held out unless asked for
@@ -35,7 +36,6 @@ def from_column(
     owners: np.ndarray,
     labels: np.ndarray,
     options: PartitionOptions,
-    random: Random,
 ) -> Clients:
     unseen, validation = _held_out_counts(len(ids), options)
     index = {name: at for at, name in enumerate(ids)}
@@ -55,19 +55,26 @@ def from_column(
             f"{origin} has {len(ids)} clients. Holding out "
             f"{unseen + validation} leaves none to train: hold out fewer."
         )
-    order = [*named, *random.permutation(np.setdiff1d(np.arange(len(ids)), named))]
+    ranks = Draws(options.seed, ids, np.arange(len(ids))).per_group(Stream.ROLE)
+    ranks[named] = -1
+    order = np.argsort(ranks, kind="stable")
     roles = np.full(len(ids), "train", object)
-    roles[order[:unseen]], roles[order[unseen : unseen + validation]] = "unseen", "validation"
+    # Taking the two roles from opposite ends keeps either count from moving the other's clients.
+    roles[order[:unseen]], roles[order[::-1][:validation]] = "unseen", "validation"
     notes = [f"{origin} has {len(ids):,} clients."]
     clients = Clients(ids, roles, owners, notes)
-    _pick_anchors(clients, labels, _anchor_count(int(clients.trains.sum()), options))
+    anchors = _anchor_count(int(clients.trains.sum()), options)
+    if options.domains:  # a client's domain follows its role, so its labels must not decide that
+        roles[order[unseen : unseen + anchors]] = "anchor"
+    else:
+        _pick_anchors(clients, labels, anchors)
     return clients
 
 
-def generate(labels: np.ndarray, options: PartitionOptions, random: Random) -> Clients:
+def generate(labels: np.ndarray, options: PartitionOptions) -> Clients:
     if options.unseen_ids:
         raise InputError("--unseen_ids names clients of a column. Pass --client_column too.")
-    rows = len(labels)
+    rows, random = len(labels), np.random.default_rng(options.seed)
     training = options.clients or (
         min(max(rows // 200, 10), 100) if rows >= 200 else max(rows // 20, 1)
     )

@@ -1,4 +1,4 @@
-"""Dealing rows to generated clients, and drawing stratified shares. All in bounded time."""
+"""Assigns rows to generated clients. Every function ends in bounded time."""
 
 from collections.abc import Iterator
 
@@ -96,16 +96,6 @@ def rank_within(groups: np.ndarray, *keys: np.ndarray) -> np.ndarray:
     ranks = np.empty(len(groups), np.int64)
     ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
     return ranks
-
-
-def stratified(
-    groups: np.ndarray, labels: np.ndarray, counts: np.ndarray, random: Random
-) -> np.ndarray:
-    """A mask with `counts[g]` rows of each group g, which have that group's label mix."""
-    sizes = np.maximum(np.bincount(groups, minlength=len(counts)), 1)
-    positions = rank_within(groups, labels, random.random(len(groups))) * counts[groups]
-    positions += random.integers(sizes)[groups]
-    return (positions + counts[groups]) // sizes[groups] > positions // sizes[groups]
 
 
 def latest(groups: np.ndarray, times: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -80,6 +80,12 @@ def show_dataset(found: dict[str, Any]) -> None:
         f"{pools['global_test']} in the input's test split.",
         *found["notes"],
     )
+    if taken := found["server_rows_from_clients"]:
+        say(
+            f"Warning: {taken:,} of the clients' own rows go to the server, and differential "
+            "privacy does not cover them. Pass --server_share 0 to keep every row with its "
+            "client, or --server_data FILE to give the server rows of its own."
+        )
     if rejects := found.get("rejects"):
         say(f"Bad rows: {rejects:,} of {found['examples'] + rejects:,}, listed in {REJECTS_FILE}.")
 

@@ -5,6 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipelines
+from pipelines.cli.main import main
 from pipelines.data.dataset import SHARES, Dataset, part_path
 from pipelines.data.job import digests
 from pipelines.data.job import shuffle as dealing
@@ -266,3 +267,13 @@ def test_columns_get_types_and_warnings_and_the_time_is_no_feature(tmp_path):
     assert rows_by_client(out)["0"]["test"] == [0, 2, 4, 6, 8, 10]
     notes = " ".join(found["notes"])
     assert "'no.' looks like a row id" in notes and "'Ill' and 'ill' differ only in case" in notes
+
+
+def test_it_is_said_when_named_clients_rows_go_to_the_server(clinics, digits, capsys):
+    dataset = Dataset(clinics)
+    taken = sum(pool["examples"] for pool in dataset.pools.values())
+    assert dataset.manifest.pop("server_rows_from_clients") == taken
+    assert dataset.server_rows_from_clients == taken  # as format 1 is read
+    for folder, is_said in ((clinics, True), (digits, False)):
+        main(["inspect", str(folder)])
+        assert ("--server_share 0" in " ".join(capsys.readouterr().out.split())) == is_said

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from keras_models.base.errors import InputError
 from pipelines.data.options import PartitionOptions
-from pipelines.data.splitting.plan import LabelIndex, make_plan
+from pipelines.data.splitting.plan import MAIN, SERVER_FILE, LabelIndex, make_plan
 
 
 def plan_of(labels, owners=None, times=None, **options):
@@ -180,3 +180,63 @@ def test_by_time_a_client_is_tested_on_rows_no_earlier_than_any_it_gave_for_lear
         turns = np.array([0, 2, 1])[in_order]  # main and the server's, validation, test
         assert (np.diff(turns) >= 0).all()
         assert (turns[-1] == 2) == (sum(plan.clients[client]["shares"].values()) > 1)
+
+
+def places_by_client(rows, **options):
+    """`rows` are (client id, label). Gives each client's role, and where each of its rows went."""
+    names, labels = map(np.array, zip(*rows, strict=True))
+    ids, owners = np.unique(names, return_inverse=True)
+    index = LabelIndex([*"abcd"], labels, np.full(len(rows), MAIN), ids.tolist(), owners)
+    plan = make_plan(index, PartitionOptions(**options, client_column="c"))
+    pools = {part: name for name, pool in plan.pools.items() for part in pool["parts"]}
+    places = {c["id"]: [c["role"].replace("anchor", "train")] for c in plan.clients}
+    for name, row in zip(names, plan.placements, strict=True):
+        places[name].append((pools.get(row["part"]), row["share"], row["domain"]))
+    return places
+
+
+@pytest.mark.parametrize("options", [{}, {"validation_clients": 0, "domains": 3}])
+@pytest.mark.parametrize("limit", [5000, 20])
+def test_one_clients_rows_change_nothing_for_the_others(options, limit, random, monkeypatch):
+    monkeypatch.setattr("pipelines.data.splitting.plan._DEFAULT_SERVER_ROWS", limit)
+    rows = [(f"c{random.integers(20)}", random.integers(3)) for _ in range(900)]
+    before = places_by_client(rows, **options)
+    pools = {place[0] for places in before.values() for place in places[1:]}
+    assert pools == {None, "pretrain", "validation", "public"}
+    for name in ("c0", "c7", "c13"):
+        first = [row[0] for row in rows].index(name)
+        for changed in (
+            [*rows[:first], *rows[first + 1 :]],
+            [*[(name, 0)] * 300, *rows],
+            [(one, 3 if one == name else label) for one, label in rows],
+        ):
+            assert {**places_by_client(changed, **options), name: 0} == {**before, name: 0}
+
+
+def test_with_fixed_counts_a_training_client_can_leave_without_changing_the_others(random):
+    options = {"unseen_clients": 4, "validation_clients": 2, "server_share": 0.1}
+    rows = [(f"c{random.integers(20)}", random.integers(3)) for _ in range(600)]
+    before = places_by_client(rows, **options)
+    assert before != places_by_client(rows, **options, seed=1)
+    for name in (name for name, places in before.items() if places[0] == "train"):
+        after = places_by_client([row for row in rows if row[0] != name], **options)
+        assert {**after, name: 0} == {**before, name: 0}
+
+
+def test_the_input_does_not_change_how_the_servers_own_file_is_split(random):
+    labels, origins = random.integers(3, size=400), np.repeat([MAIN, SERVER_FILE], [300, 100])
+
+    def pools_from(first):
+        index = LabelIndex([*"abc"], labels[first:], origins[first:], [], None)
+        plan = make_plan(index, PartitionOptions(server_data="server.csv"))
+        return (plan.placements["part"][-100:] - len(plan.clients)).tolist()
+
+    assert pools_from(0) == pools_from(7)
+    assert np.bincount(pools_from(0)).tolist() == [40, 20, 40]
+
+
+def test_small_clients_together_give_the_server_its_share(random):
+    plan = plan_of(random.integers(2, size=12_000), np.arange(12_000) // 4, unseen_clients=0)
+    sizes = [plan.pools[name]["examples"] for name in ("pretrain", "validation", "public")]
+    assert plan.server_rows_from_clients == sum(sizes)
+    np.testing.assert_allclose(sizes, 0.1 * 2700 * 3 * np.array([0.4, 0.2, 0.4]), rtol=0.2)
