@@ -11,6 +11,7 @@ from keras_models.architectures import built_in
 from keras_models.architectures.names import AS_IS, FAMILIES, Name
 from keras_models.core.random import seeded
 from keras_models.importing import keras_config, pretrained, surgery, user_function
+from keras_models.tasks.registry import build_task, with_task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,7 @@ class ModelSpec:
     pixels: surgery.Pixels = "centred"  # what its first layer takes
     config: dict[str, Any] | None = None  # the architecture of any model that is not built in
     tokens: int = 0  # for text: how many different ids a row may hold
+    task: dict[str, Any] | None = None  # None for classification; `classes` is the head's width
 
     @classmethod
     def from_json(cls, json: dict[str, Any]) -> "ModelSpec":
@@ -47,7 +49,10 @@ class ModelSpec:
         """Adapts `model` to this spec's inputs and outputs."""
         origin = self.name.removeprefix(AS_IS)
         fed = surgery.adapt_input(model, self.input_shape, self.pixels, origin, self.tokens)
-        return fed if self.name.startswith(AS_IS) else surgery.replace_head(fed, self.classes, seed)
+        if self.name.startswith(AS_IS):
+            return fed
+        task = build_task(self.task, self.classes)
+        return with_task(surgery.replace_head(fed, self.classes, seed), task)
 
     def _assembled(self, name: Name, seed: int) -> keras.Model:
         initializers = (
@@ -64,8 +69,7 @@ class ModelSpec:
             # On pretrained features, Glorot's initializer gives large, wrong logits.
             quiet = keras.initializers.RandomNormal(stddev=0.002)
             start = quiet if self.config else next(initializers)
-            head = keras.layers.Dense(self.classes, kernel_initializer=start, name="head")
-            outputs = head(outputs)
+            outputs = build_task(self.task, self.classes).head(start)(outputs)
         title = re.sub("[^A-Za-z0-9-]+", "_", self.name).strip("_-")  # a valid name scope
         model = keras.Model(x, outputs, name=title or None)
         for layer in filter(pretrained.is_published, model.layers) if name.frozen else ():

@@ -23,8 +23,7 @@ from keras_models.core.precision import in_bfloat16
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Tensors, Weights, specs_of
 from keras_models.core.tensorflow_compat import repair_eager_mode
-from keras_models.tasks.base import Task
-from keras_models.tasks.classification import Classification
+from keras_models.tasks.registry import task_of
 
 repair_eager_mode()
 _MAX_BATCH_ROWS = 1024
@@ -60,7 +59,7 @@ class Network:
         self.model, self._headless = model, headless
         self.input_spec = tf.TensorSpec([None, *model.inputs[0].shape[1:]], model.inputs[0].dtype)
         self.classes = int(model.outputs[0].shape[-1])
-        self.task: Task = Classification(self.classes)
+        self.task = task_of(model)
         self.width = int(features.shape[-1])
         self._tapped = library.Model(model.inputs[0], [model.outputs[0], features])
         self._variables = _sort_variables(model)

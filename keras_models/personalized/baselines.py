@@ -1,38 +1,34 @@
-"""The personal models of pFedMoE's baselines, and building any form from a run's JSON."""
+"""The personal models of pFedMoE's baselines."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
 from keras_models.personalized.mixture import PersonalMixture
-from keras_models.personalized.parts import (
-    Parts,
-    PersonalModel,
-    PersonalModels,
-    project,
-    projection,
-)
+from keras_models.personalized.parts import Parts, PersonalModel, project, projection
 from keras_models.predictors.base import Prediction
 
 
 class Alone(PersonalModel):
+    """The private model predicts, and nothing is shared."""
+
     form = "alone"
 
     def __init__(self, private: Network, shared: Network, seed: int) -> None:
         self.shared = shared
-        super().__init__(private, {"private": private.get_weights(), **self.more(private, seed)})
+        super().__init__(
+            private, {"private": private.get_weights(), **self.other_parts(private, seed)}
+        )
 
-    def more(self, private: Network, seed: int) -> Parts:
-        """The start of every other part."""
+    def other_parts(self, private: Network, seed: int) -> Parts:
+        """Returns the initial weights of every part but the private model."""
         return {}
 
     def predict(self, parts: Parts, x: tf.Tensor) -> Prediction:
-        return {"probabilities": tf.nn.softmax(self.network.infer(parts["private"], x))}
+        return self.network.task.predict(self.network.infer(parts["private"], x))
 
     def _projection(self, source: int, target: int, seed: int) -> Parts:
         return {"projection": projection(source, target, seed)} if source != target else {}
@@ -43,17 +39,17 @@ class BesideShared(Alone):
 
     form, sharing = "beside_shared", ("shared",)
 
-    def more(self, private: Network, seed: int) -> Parts:
+    def other_parts(self, private: Network, seed: int) -> Parts:
         between = self._projection(self.shared.width, private.width, seed)
         return {"shared": self.shared.get_weights(), **between}
 
 
 class LogitMix(Alone):
-    """`w · private + (1 − w) · shared`, where w is the part `balance`."""
+    """Mixes logits as `w · private + (1 − w) · shared`, where w is the part `balance`."""
 
     form, sharing = "logit_mix", ("shared",)
 
-    def more(self, private: Network, seed: int) -> Parts:
+    def other_parts(self, private: Network, seed: int) -> Parts:
         half = Weights((), (np.array(0.5, np.float32),), ())
         return {"shared": self.shared.get_weights(), "balance": half}
 
@@ -63,17 +59,17 @@ class LogitMix(Alone):
     def predict(self, parts: Parts, x: tf.Tensor) -> Prediction:
         (balance,), (private, shared) = parts["balance"].statistics, self.logits(parts, x)
         return {
-            "probabilities": tf.nn.softmax(balance * private + (1 - balance) * shared),
+            **self.network.task.predict(balance * private + (1 - balance) * shared),
             "shared_weight": tf.fill(tf.shape(x)[:1], 1 - balance),
         }
 
 
 class NearestMean(Alone):
-    """The nearest of the shared class means, among the classes that the client has held."""
+    """Predicts the class whose shared mean is nearest, among those that the client has had."""
 
     form, sharing = "nearest_mean", ("means",)
 
-    def more(self, private: Network, seed: int) -> Parts:
+    def other_parts(self, private: Network, seed: int) -> Parts:
         means = np.zeros([private.classes, self.shared.width], np.float32)
         return {
             "means": Weights((), (means, means[:, 0]), ()),  # and which of them are known
@@ -89,7 +85,7 @@ class NearestMean(Alone):
         usable = tf.multiply(known, held) > 0
 
         def nearest() -> Prediction:
-            # Less the squared distance, but for a term that is the same for every class.
+            # The negative squared distance, up to a term that is the same for every class.
             nearness = 2 * tf.matmul(self.represent(parts, x), means, transpose_b=True)
             nearness -= tf.reduce_sum(tf.square(means), axis=1)
             return {"probabilities": tf.nn.softmax(tf.where(usable, nearness, -np.inf))}
@@ -98,15 +94,6 @@ class NearestMean(Alone):
         return tf.cond(tf.reduce_any(usable), nearest, lambda: Alone.predict(self, parts, x))
 
 
-_FORMS: dict[str, Callable[..., PersonalModel]] = {
+FORMS: dict[str, Callable[..., PersonalModel]] = {
     form.form: form for form in (Alone, BesideShared, LogitMix, NearestMean, PersonalMixture)
 }
-
-
-def build_personal(spec: dict[str, Any]) -> PersonalModels:
-    """From the JSON that a method writes into its run."""
-    shared, *privates = (
-        Network(ModelSpec.from_json(one).build()) for one in (spec["model"], *spec["architectures"])
-    )
-    form = _FORMS[spec["form"]]
-    return PersonalModels([form(own, shared, 0, **spec["settings"]) for own in privates])

@@ -1,7 +1,7 @@
 """pFedMoE's gate: from a raw input to the weights of the shared and the private expert.
 
 Flatten, switchable norm, linear, batch norm, sigmoid, linear to 2, batch norm, softmax. It is
-written out, since Keras has no switchable norm, and its batch norm can't stand a batch of one.
+written out, since Keras has no switchable norm, and its batch norm fails on a batch of one row.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_models.core.structures import Tensors, Weights
 
 _MOMENTUM, _EPSILON = 0.9, 1e-5
-_TOKEN_BINS = 256  # a token's id is no quantity, so of text the gate reads counts
+_TOKEN_BINS = 256  # a token's id is no quantity, so for text the gate reads token counts
 
 
 def inputs_for(rows: tf.TensorSpec) -> int:
@@ -20,7 +20,7 @@ def inputs_for(rows: tf.TensorSpec) -> int:
 
 
 def new_gate(inputs: int, hidden: int, start: float, seed: int) -> Weights:
-    """`start` is the shared expert's weight for a median row."""
+    """Returns a gate's initial weights. `start` is the shared expert's weight for a median row."""
     random, widths = np.random.default_rng([seed, inputs]), (inputs, hidden, 2)
     kernels = [
         random.uniform(-1, 1, (a, b)) * np.sqrt(6 / (a + b)) for a, b in (widths[:2], widths[1:])
@@ -33,7 +33,7 @@ def new_gate(inputs: int, hidden: int, start: float, seed: int) -> Weights:
 
 
 def shared_weight(gate: Weights, x: tf.Tensor, *, training: bool) -> tuple[tf.Tensor, Tensors]:
-    """The shared expert's weight, [rows, 1], and the gate's statistics after these rows."""
+    """Returns the shared expert's weight, [rows, 1], and the gate's updated statistics."""
     switch, first, second, *affine = gate.trainable
     statistics = list(gate.statistics)
 

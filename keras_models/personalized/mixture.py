@@ -40,8 +40,8 @@ class PersonalMixture(PersonalModel):
         networks = {"shared": self._shared, "private": self._private, "head": self._head}
         start = {name: network.get_weights() for name, network in networks.items()}
         if shared.width != private.width:
-            # Through it, every client's head starts as the shared model's: were they to disagree,
-            # so would their updates of the shared extractor.
+            # The projection makes every client's head start as the shared model's. Heads that
+            # disagreed would pull the shared extractor in different directions.
             ours, theirs = (head.model.get_weights()[0] for head in (self._head, shared_head))
             start["projection"] = Weights((theirs @ np.linalg.pinv(ours),), (), ())
         if shared_weight is None:
@@ -50,7 +50,7 @@ class PersonalMixture(PersonalModel):
         super().__init__(private, start)
 
     def __call__(self, parts: Parts, x: tf.Tensor, seed: tf.Tensor | None = None) -> Mixed:
-        """With a `seed`, in training mode."""
+        """Runs the mixture on `x`. With a `seed` it runs in training mode."""
         shared = self._shared(parts["shared"], x, None if seed is None else derive_seed(seed, -1))
         private = self._private(parts["private"], x, seed)
         statistics = {"shared": shared.statistics, "private": private.statistics}
@@ -72,4 +72,4 @@ class PersonalMixture(PersonalModel):
             self.network.classes + 1,
             min(self._shared.batch, self._private.batch),
         )
-        return {"probabilities": tf.nn.softmax(both[:, :-1]), "shared_weight": both[:, -1]}
+        return {**self.network.task.predict(both[:, :-1]), "shared_weight": both[:, -1]}

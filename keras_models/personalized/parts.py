@@ -1,4 +1,4 @@
-"""A personal model is named parts. The server holds the shared ones, and a client the others."""
+"""A personal model consists of named parts. The server holds the shared ones, a client the rest."""
 
 import abc
 import functools
@@ -16,7 +16,7 @@ Parts = dict[str, Weights]
 
 
 class PersonalModel(Predictor):
-    """One architecture's. Its parameters' `model` is all its parts, and `start` their first."""
+    """The personal model of one architecture. `start` holds its parts' initial weights."""
 
     form: ClassVar[str]
     sharing: tuple[str, ...] = ()  # the parts that the server holds
@@ -36,8 +36,8 @@ class PersonalModel(Predictor):
 
 
 class PersonalModels:
-    """All of a run's. A client's state is its architecture's index, and its parts as one flat
-    vector, so that every client's has one type. Frozen weights stay with the server's model."""
+    """A run's personal models. A client's state is its architecture's index and its parts as one
+    flat vector, so that all states have one type. Frozen weights stay with the server's model."""
 
     state_spec: ClassVar = {
         "architecture": tf.TensorSpec([], tf.int32),
@@ -67,7 +67,7 @@ class PersonalModels:
         return {**server_model["shared"], **private}
 
     def switch(self, function: Any, server_model: Any, state: Any) -> Any:
-        """`function(model, parts)` for the client whose state this is, inside a graph."""
+        """Calls `function(model, parts)` in a graph, for the architecture that `state` names."""
 
         def branch(index: int) -> Any:
             return function(self.members[index], self.parts(index, server_model, state["weights"]))
@@ -84,11 +84,11 @@ def client_state(architecture: int, weights: Any) -> dict[str, Any]:
 
 
 def projection(source: int, target: int, seed: int) -> Weights:
-    """A linear map between widths that keeps lengths on average."""
+    """Returns a random linear map between two widths that keeps lengths on average."""
     matrix = np.random.default_rng([seed, source, target]).normal(size=(source, target))
     return Weights(((matrix / np.sqrt(max(source, target))).astype(np.float32),), (), ())
 
 
 def project(parts: Parts, features: tf.Tensor) -> tf.Tensor:
-    """Through the part `projection`, which a model has only where two widths differ."""
+    """Applies the part `projection`, which a model has only where two widths differ."""
     return features @ parts["projection"].trainable[0] if "projection" in parts else features

@@ -7,20 +7,18 @@ import tensorflow as tf
 
 from keras_models.adaptation import label_shift
 from keras_models.core.network import Network
+from keras_models.tasks.base import Prediction
 
 
 class Parameters(NamedTuple):
-    model: Any  # what rounds change
-    fixed: dict[str, Any]  # what they don't: the population's `label_mix`, a `common` expert
+    model: Any  # the weights that rounds change
+    fixed: dict[str, Any]  # the rest: the population's `label_mix`, a `common` expert
 
 
 class Route(NamedTuple):
     experts: tf.Tensor  # int32[k], best first
     scores: tf.Tensor  # float32[k]
     label_mix: tf.Tensor  # float32[classes]
-
-
-Prediction = dict[str, tf.Tensor]  # `probabilities` [rows, classes]; `expert` [rows] when routed
 
 
 class Predictor(abc.ABC):
@@ -32,16 +30,17 @@ class Predictor(abc.ABC):
 
     @abc.abstractmethod
     def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
-        """Treats rows as strangers: none affects another's prediction."""
+        """Predicts each row alone, so that no row affects another's prediction."""
 
     @abc.abstractmethod
     def zero_shot(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
-        """Treats the rows as those of one unlabelled client."""
+        """Predicts the rows together, as those of one client without labels."""
 
     def _label_mix(self, parameters: Parameters, logits: tf.Tensor) -> tf.Tensor:
         population = tf.convert_to_tensor(parameters.fixed["label_mix"])
         return label_shift.estimate_label_mix(logits, population) if self.adapt else population
 
-    def _probabilities(self, logits: tf.Tensor, label_mix: tf.Tensor) -> tf.Tensor:
-        # Without `adapt` the model has learnt the population's mix already.
-        return label_shift.reweight(logits, label_mix) if self.adapt else tf.nn.softmax(logits)
+    def _predict(self, logits: tf.Tensor, label_mix: tf.Tensor) -> Prediction:
+        if self.adapt:  # otherwise the model has learnt the population's mix already
+            return {"probabilities": label_shift.reweight(logits, label_mix)}
+        return self.network.task.predict(logits)

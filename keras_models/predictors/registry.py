@@ -1,21 +1,49 @@
-"""Builds a predictor from the JSON that a run stores."""
+"""Builds a run's models from the JSON that it stores. Only this module reads their `kind`."""
 
+from collections.abc import Callable
 from typing import Any
 
 from keras_models.architectures.spec import ModelSpec
+from keras_models.base.errors import check_choice
 from keras_models.core.network import Network
 from keras_models.experts import routing
+from keras_models.personalized.baselines import FORMS
+from keras_models.personalized.parts import PersonalModels
 from keras_models.predictors.base import Predictor
 from keras_models.predictors.routed import RoutedExperts, Routing
 from keras_models.predictors.single import Ensemble, SingleModel
 
+Spec = dict[str, Any]
+Prototypes = dict[str, Predictor]
 
-def build_predictor(spec: dict[str, Any]) -> Predictor:
-    """From the JSON that a method writes into its run."""
-    network, adapt = Network(ModelSpec.from_json(spec["model"]).build()), spec["adapt"]
-    if spec["kind"] == "routed":
-        common = routing.embedder(ModelSpec.from_json(spec["common"]).build(), network.classes)
-        return RoutedExperts(network, common, Routing.of(spec), adapt=adapt)
-    if spec["kind"] == "ensemble":
-        return Ensemble(network, spec["members"], adapt=adapt)
-    return SingleModel(network, adapt=adapt)
+
+def build_predictor(spec: Spec) -> Any:
+    """Returns a `Predictor`, `Prototypes` or `PersonalModels`."""
+    return _BUILDERS[check_choice("kind of model", spec["kind"], _BUILDERS)](spec)
+
+
+def _network(model: Spec) -> Network:
+    return Network(ModelSpec.from_json(model).build())
+
+
+def _routed(spec: Spec) -> RoutedExperts:
+    network = _network(spec["model"])
+    common = routing.embedder(ModelSpec.from_json(spec["common"]).build(), network.classes)
+    return RoutedExperts(network, common, Routing.of(spec), adapt=spec["adapt"])
+
+
+def _personal(spec: Spec) -> PersonalModels:
+    shared, *privates = map(_network, (spec["model"], *spec["architectures"]))
+    form = FORMS[spec["form"]]
+    return PersonalModels([form(own, shared, 0, **spec["settings"]) for own in privates])
+
+
+_BUILDERS: dict[str, Callable[[Spec], Predictor | Prototypes | PersonalModels]] = {
+    "single": lambda spec: SingleModel(_network(spec["model"]), adapt=spec["adapt"]),
+    "ensemble": lambda spec: Ensemble(
+        _network(spec["model"]), spec["members"], adapt=spec["adapt"]
+    ),
+    "routed": _routed,
+    "prototypes": lambda spec: {n: build_predictor(own) for n, own in spec["members"].items()},
+    "personal": _personal,
+}

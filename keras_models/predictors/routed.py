@@ -13,7 +13,7 @@ from keras_models.predictors.base import Parameters, Prediction, Predictor, Rout
 
 @dataclasses.dataclass(frozen=True)
 class Routing:
-    """How a routed model is made and used. Stored in its spec; the defaults are the paper's."""
+    """The settings of a routed model, which its spec stores; the defaults are the paper's."""
 
     experts: int
     top_k: int
@@ -51,7 +51,7 @@ class RoutedExperts(Predictor):
         )
 
     def select(self, gate_logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """One client's experts and their scores. Training and inference both choose so."""
+        """Chooses one client's experts and gives their scores, in training and in inference."""
         choose = routing.covering_experts if self.how.selection == "cover" else routing.top_experts
         return choose(gate_logits, self.top_k)
 
@@ -84,12 +84,12 @@ class RoutedExperts(Predictor):
         return self.gate(parameters.model.gate, parameters.fixed["common"].embed(self.common, x))
 
     def _prediction(self, logits: tf.Tensor, best: tf.Tensor, label_mix: tf.Tensor) -> Prediction:
-        return {"probabilities": self._probabilities(logits, label_mix), "expert": best}
+        return {**self._predict(logits, label_mix), "expert": best}
 
     def _run(
         self, parameters: Parameters, x: tf.Tensor, gate_logits: tf.Tensor, offered: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Each row's logits and best expert, of those `offered` to it ([rows, k]).
+        """Returns each row's logits and its best expert, of those `offered` to it ([rows, k]).
 
         An expert runs only on its own rows, and one without rows is not even read.
         """

@@ -18,11 +18,11 @@ class SingleModel(Predictor):
 
     def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
         logits = self._logits(parameters.model, x)
-        return {"probabilities": self._probabilities(logits, parameters.fixed["label_mix"])}
+        return self._predict(logits, parameters.fixed["label_mix"])
 
     def zero_shot(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
         logits = self._logits(parameters.model, x)
-        return {"probabilities": self._probabilities(logits, self._label_mix(parameters, logits))}
+        return self._predict(logits, self._label_mix(parameters, logits))
 
     def _logits(self, model: Any, x: tf.Tensor) -> tf.Tensor:
         return self.network.infer(model, x)
@@ -34,7 +34,7 @@ class Members(NamedTuple):
 
 
 class Ensemble(SingleModel):
-    """The weighted mean of several models' probabilities."""
+    """Predicts the weighted mean of several models' probabilities."""
 
     def __init__(self, network: Network, members: int, *, adapt: bool) -> None:
         super().__init__(network, adapt=adapt)

@@ -14,7 +14,7 @@ from keras_models.predictors.routed import RoutedExperts
 def slim(
     predictor: Predictor, parameters: Parameters, x: tf.Tensor
 ) -> tuple[Predictor, Parameters]:
-    """For the client whose unlabelled rows are `x`. On them it predicts as `zero_shot` does."""
+    """Cuts a model down for the client whose rows are `x`. On them it equals `zero_shot`."""
     if isinstance(predictor, RoutedExperts):
         return _keep_experts(predictor, parameters, x)
     if predictor.adapt:
@@ -76,7 +76,5 @@ class _KeptExperts(_Slim):
         if not self._mix:
             shares = tf.one_hot(best, self._count)
         logits = tf.reduce_sum(each * shares[:, :, None], axis=1)
-        return {
-            "probabilities": self._probabilities(logits, fixed["label_mix"]),
-            "expert": tf.gather(fixed["experts"], best),
-        }
+        expert = tf.gather(fixed["experts"], best)
+        return {**self._predict(logits, fixed["label_mix"]), "expert": expert}

@@ -1,17 +1,19 @@
 """`bless`: score an export on validation clients, as a server would run it, and judge it."""
 
 import logging
-import types
 import uuid
 from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import parse_options
+from keras_models.tasks.base import Prediction
+from keras_models.tasks.classification import Classification
+from keras_models.tasks.metrics import METRICS
 from pipelines.data.dataset import Dataset, Examples
 from pipelines.deployment.lineage import Store, record_blessing, store_for
 from pipelines.evaluation import scores
@@ -22,11 +24,6 @@ from tfx_artifacts.release.lineage import open_lineage
 
 _log = logging.getLogger("fedweave")
 _MISSING = {"number": np.float32("nan"), "category": "", "text": ""}
-
-
-class _Answer(NamedTuple):
-    classes: np.ndarray  # each row's, by the dataset's numbers; one past them if it has none
-    second: np.ndarray  # the probability of the dataset's second class
 
 
 def bless(
@@ -45,33 +42,32 @@ def bless(
     (thresholds,) = parse_options(options, blessing.Thresholds)
     export, dataset = Export(Path(model)), Dataset(Path(data))
     served = pushing.served_in(Path(against)) if against else None
-    metric = check_choice(
-        "metric", metric or export.manifest.get("metric", "accuracy"), scores.METRICS
-    )
+    metric = check_choice("metric", metric or export.manifest.get("metric", "accuracy"), METRICS)
     if metric == "auc" and len(dataset.classes) != 2:
         raise InputError(f"auc needs two classes, not {len(dataset.classes)}. Try macro_f1.")
     numbers, share = _validation_rows(dataset, export)
-    commonest = int(dataset.label_counts().argmax())
-
-    def guess(examples: Examples) -> _Answer:
-        return _Answer(np.full(len(examples.labels), commonest), np.zeros(len(examples.labels)))
-
-    rivals = {"candidate": _predictor(export, dataset, served=False), "guess": guess}
+    task, label_counts = Classification(len(dataset.classes)), dataset.label_counts()
+    rivals = {
+        "candidate": _predictor(export, dataset, served=False),
+        "guess": lambda examples: task.guess(examples.labels, label_counts),
+    }
     if served:
         rivals["served"] = _predictor(served, dataset, served=True)
-    found: dict[str, dict[str, float]] = {name: {} for name in rivals}
-    for number in numbers:
+
+    def score_client(number: int) -> scores.Scores:
+        """Runs in one client's work, and returns only its score under each model."""
         examples = dataset.read(number, share=share)
-        for name, predict in rivals.items():
-            score = _scores(examples.labels, predict(examples), dataset.classes)[metric]
-            if score is not None:
-                found[name][dataset.clients[number]["id"]] = score
-    if not found["candidate"]:
+        states = {n: task.measure(examples.labels, run(examples)) for n, run in rivals.items()}
+        return scores.plain({name: task.scores(state)[metric] for name, state in states.items()})
+
+    found = {dataset.clients[number]["id"]: score_client(number) for number in numbers}
+    found = {client: own for client, own in found.items() if None not in own.values()}
+    if not found:
         raise InputError(
             f"No validation client of {data} has both classes. Pass --metric accuracy."
         )
 
-    each = {name: list(own.values()) for name, own in found.items()}
+    each = {name: [own[name] for own in found.values()] for name in rivals}
     checks = blessing.judge(thresholds, each["candidate"], each["guess"], each.get("served"))
     verdict = {
         "id": uuid.uuid4().hex,
@@ -88,7 +84,8 @@ def bless(
     with open_lineage(store_for(export.path, metadata)) as history:
         record_blessing(history, export, verdict, dataset.path)
     blessing.write(export, verdict)
-    return {**verdict, "path": str(export.path), "score_by_client": found["candidate"]}
+    by_client = {client: own["candidate"] for client, own in found.items()}
+    return {**verdict, "path": str(export.path), "score_by_client": by_client}
 
 
 def _rival(served: Export | None) -> dict[str, Any]:
@@ -96,7 +93,7 @@ def _rival(served: Export | None) -> dict[str, Any]:
 
 
 def _validation_rows(dataset: Dataset, export: Export) -> tuple[list[int], str]:
-    """The clients to judge on, and which share of their rows."""
+    """Returns the clients to judge on, and which share of their rows."""
     if (client := export.manifest.get("client")) is not None:
         return _own_rows(dataset, client)
     if held_out := dataset.numbers("validation"):
@@ -123,8 +120,9 @@ def _own_rows(dataset: Dataset, client: str) -> tuple[list[int], str]:
     )
 
 
-def _predictor(export: Export, dataset: Dataset, *, served: bool) -> Callable[[Examples], _Answer]:
-    """Columns and classes are matched by name, since the export may come from other data."""
+def _predictor(export: Export, dataset: Dataset, *, served: bool) -> Callable[..., Prediction]:
+    """Returns a function that runs the export on the dataset's rows. Columns and classes are
+    matched by name, since the export may come from other data."""
     manifest, classes = export.manifest, dataset.classes
     advice = "Leave out --against." if served else "Pass data like that which it was trained on."
     if not set(manifest["classes"]) & set(classes):
@@ -145,10 +143,11 @@ def _predictor(export: Export, dataset: Dataset, *, served: bool) -> Callable[[E
             )
     if manifest.get("dataset_fingerprint") not in (None, dataset.manifest["fingerprint"]):
         _log.warning("%s comes from another dataset, and may have seen these rows.", export.path)
-    numbers = np.array([[*classes, name].index(name) for name in manifest["classes"]])
+    places = {name: at for at, name in enumerate(classes)}
+    numbers = np.array([places.get(name, -1) for name in manifest["classes"]])
     loaded = export.load()
 
-    def predict(examples: Examples) -> _Answer:
+    def predict(examples: Examples) -> Prediction:
         inputs = {
             one["input"]: examples.inputs[sources[one["input"]]]
             if one["input"] in sources
@@ -156,21 +155,8 @@ def _predictor(export: Export, dataset: Dataset, *, served: bool) -> Callable[[E
             for one in manifest["features"]
         }
         output = loaded.signatures["zero_shot"](**inputs)
-        second = output["probabilities"].numpy()[:, numbers == 1].sum(axis=1)
-        return _Answer(numbers[output["class_id"].numpy()], second)
+        probabilities = np.zeros([len(examples.labels), len(classes)], np.float32)
+        probabilities[:, numbers[numbers >= 0]] = output["probabilities"].numpy()[:, numbers >= 0]
+        return {"probabilities": probabilities, "class_id": numbers[output["class_id"].numpy()]}
 
     return predict
-
-
-def _scores(labels: np.ndarray, answer: _Answer, classes: list[str]) -> scores.Scores:
-    def count(values: np.ndarray) -> np.ndarray:
-        return np.bincount(values, minlength=len(classes))[: len(classes)]
-
-    tally = types.SimpleNamespace(
-        actual=count(labels),
-        predicted=count(answer.classes),
-        correct=count(labels[labels == answer.classes]),
-        negatives=answer.second[labels == 0],
-        positives=answer.second[labels == 1],
-    )
-    return scores.of_tally(tally, classes, commonest=0)

@@ -35,7 +35,7 @@ def export(
 ) -> Path:
     """Writes the next version under `out`, and returns its folder.
 
-    Of a run with prototypes it exports the one named, or else the largest. Where each client has
+    From a run with prototypes it exports the one named, or else the largest. Where each client has
     a model of its own, `client` says whose. `slim` is a file of one device's unlabelled rows.
     `best` takes the round that scored best on validation data, not the last.
     """
@@ -53,7 +53,7 @@ def write_export(
     slim: Path | None = None,
     metadata: Store = None,
 ) -> Path:
-    """`summary` is the run's, if its figures are this model's."""
+    """Writes `model` as `version`. Pass the run's `summary` only if it describes this model."""
     run = model.run
     features, classes = run.manifest["features"], run.manifest["classes"]
     encoder, cut = stored_encoder(run), None

@@ -4,10 +4,9 @@ import abc
 import functools
 from typing import Any
 
-from keras_models.personalized.baselines import build_personal
-from keras_models.personalized.parts import client_state
+from keras_models.personalized.parts import PersonalModels, client_state
 from keras_models.predictors.base import Parameters, Predictor
-from keras_models.predictors.registry import build_predictor
+from keras_models.predictors.registry import Prototypes, build_predictor
 from pipelines.clients.store import Feed, Loader
 from pipelines.evaluation import scores
 from pipelines.evaluation.scores import Scores
@@ -24,7 +23,7 @@ class Evaluator(abc.ABC):
         self._feed = feed
         self._dataset = feed.dataset
         self._training = feed.dataset.numbers("anchor", "train")
-        self._commonest = int(feed.dataset.label_counts().argmax())
+        self._label_counts = feed.dataset.label_counts()
 
     @abc.abstractmethod
     def score(self, protocol: str, snapshot: Snapshot) -> Scores: ...
@@ -54,10 +53,9 @@ class Evaluator(abc.ABC):
             if self._dataset.clients[number]["shares"][share]
         }
 
-    def _by_client(self, clients: Rows, tallies: list[Any], confusion: Any) -> Scores:
+    def _by_client(self, clients: Rows, each: list[Any], sums: Any) -> Scores:
         names = [self._dataset.clients[number]["id"] for number in clients]
-        by_name = dict(zip(names, tallies, strict=True))
-        return scores.by_client(by_name, confusion, self._dataset.classes, self._commonest)
+        return scores.by_client(dict(zip(names, each, strict=True)), sums, self._dataset.classes)
 
 
 class SharedEvaluator(Evaluator):
@@ -66,7 +64,9 @@ class SharedEvaluator(Evaluator):
         super().__init__(feed)
         self.parameter_spec = predictor.parameter_spec
         self.own_tests = self._rows(owners or self._training, "test")
-        self._evaluation = functools.cache(functools.partial(build_evaluation, predictor))
+        self._task = predictor.network.task
+        build = functools.partial(build_evaluation, predictor, self._label_counts)
+        self._evaluation = functools.cache(build)
 
     def score(self, protocol: str, snapshot: Snapshot) -> Scores:
         if protocol == "global_test":
@@ -82,9 +82,8 @@ class SharedEvaluator(Evaluator):
 
     def pooled(self, parameters: Parameters, parts: list[Loader]) -> Scores:
         """These rows are no one client's, so each is predicted alone, as by `serving_default`."""
-        tallies, confusion = self._evaluation(zero_shot=False)(parameters, parts)
-        found = scores.of_tally(scores.pool(tallies), self._dataset.classes, self._commonest)
-        return {**found, "examples": int(confusion.sum()), "confusion": confusion.tolist()}
+        ranked, states = self._evaluation(zero_shot=False)(parameters, parts)
+        return scores.pooled(self._task, ranked, states, self._dataset.classes)
 
     def _zero_shot(self, snapshot: Snapshot, clients: Rows) -> Scores:
         evaluate = self._evaluation(zero_shot=True)
@@ -95,11 +94,11 @@ class PrototypeEvaluator(Evaluator):
     """The mean over prototypes, with each one's figures under `prototypes`. Under `own_test` each
     client uses the model of its own prototype, and the mean is over clients."""
 
-    def __init__(self, feed: Feed, members: dict[str, Any]) -> None:
+    def __init__(self, feed: Feed, predictors: Prototypes, spec: dict[str, Any]) -> None:
         super().__init__(feed)
         self._each = {
-            name: SharedEvaluator(feed, build_predictor(spec), spec["clients"])
-            for name, spec in members.items()
+            name: SharedEvaluator(feed, predictor, spec["members"][name]["clients"])
+            for name, predictor in predictors.items()
         }
         models = {name: own.parameter_spec.model for name, own in self._each.items()}
         self.parameter_spec = next(iter(self._each.values())).parameter_spec._replace(model=models)
@@ -127,13 +126,12 @@ def _of_prototype(snapshot: Snapshot, name: str) -> Snapshot:
 class PersonalEvaluator(Evaluator):
     """Each training client with its own model. A client that is held out has none."""
 
-    def __init__(self, feed: Feed, spec: dict[str, Any]) -> None:
+    def __init__(self, feed: Feed, models: PersonalModels, spec: dict[str, Any]) -> None:
         super().__init__(feed)
-        models = build_personal(spec)
         self.parameter_spec = Parameters(models.server_spec, {"starts": models.starts})
         self.validation_rows = self._rows(self._training, "validation", cache=True)
         self._architectures = dict(spec["clients"].values())
-        self._evaluate = build_personal_evaluation(models)
+        self._evaluate = build_personal_evaluation(models, self._label_counts)
 
     def protocols(self) -> list[str]:
         return [protocol for protocol in super().protocols() if protocol == "own_test"]
@@ -159,8 +157,9 @@ class PersonalEvaluator(Evaluator):
 
 
 def evaluator_for(feed: Feed, spec: dict[str, Any]) -> Evaluator:
-    if spec["kind"] == "prototypes":
-        return PrototypeEvaluator(feed, spec["members"])
-    if spec["kind"] == "personal":
-        return PersonalEvaluator(feed, spec)
-    return SharedEvaluator(feed, build_predictor(spec))
+    models = build_predictor(spec)
+    if isinstance(models, Predictor):
+        return SharedEvaluator(feed, models)
+    if isinstance(models, PersonalModels):
+        return PersonalEvaluator(feed, models, spec)
+    return PrototypeEvaluator(feed, models, spec)

@@ -1,76 +1,69 @@
-"""Scores from the counts that federated evaluation returns."""
+"""Turns what federated evaluation returns into the figures of a summary."""
 
-import typing
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from pipelines.options.training import Metric
+from keras_models.tasks.base import RANKED, Task
 
-METRICS: tuple[str, ...] = typing.get_args(Metric)
 Scores = dict[str, Any]
+_COUNTS = ("examples", "confusion")
 
 
-def of_tally(tally: Any, classes: Sequence[str], commonest: int) -> Scores:
-    """As scikit-learn defines them. A class without rows has no recall."""
-    actual, predicted, correct = tally.actual, tally.predicted, tally.correct
-    recall = [
-        int(hits) / int(rows) if rows else None for hits, rows in zip(correct, actual, strict=True)
-    ]
-    mentions = actual + predicted
-    scores = {
-        "accuracy": float(correct.sum() / actual.sum()),
-        "balanced_accuracy": _mean(recall),
-        "macro_f1": float(np.mean(2 * correct[mentions > 0] / mentions[mentions > 0])),
-        "majority_accuracy": float(actual[commonest] / actual.sum()),
-        "recall_by_class": dict(zip(classes, recall, strict=True)),
-    }
-    if len(classes) == 2:
-        scores["auc"] = _auc(np.sort(tally.negatives), tally.positives)
-    return scores
+def pooled(task: Task, ranked: Sequence[Any], states: Any, names: Sequence[str]) -> Scores:
+    """Scores all rows together. `names` are those of the task's outputs."""
+
+    def finish(who: str) -> Scores:
+        rows = np.concatenate([part[who] for part in ranked])
+        return plain(task.scores({**states[who], **({RANKED: rows} if rows.size else {})}), names)
+
+    return _with_counts(finish("model"), finish("trivial"), states["model"])
 
 
-def by_client(
-    tallies: dict[str, Any], confusion: np.ndarray, classes: Sequence[str], commonest: int
-) -> Scores:
-    """The unweighted mean over clients, and what is kept of each."""
-    each = {name: of_tally(tally, classes, commonest) for name, tally in tallies.items()}
+def by_client(clients: Mapping[str, Any], sums: Any, names: Sequence[str]) -> Scores:
+    """Returns the unweighted mean over clients, and the figures of each."""
+    each = {name: plain(own["model"]) for name, own in clients.items()}
+    trivial = mean([plain(own["trivial"]) for own in clients.values()])
+    with np.errstate(invalid="ignore"):  # where no client has the class
+        by_output = {name: np.divide(*own) for name, own in sums.items() if name not in _COUNTS}
+    found = _with_counts({**mean([*each.values()]), **plain(by_output, names)}, trivial, sums)
     accuracies = {name: own["accuracy"] for name, own in each.items()}
-    found = {
-        **mean(list(each.values())),
-        "worst_tenth": worst_tenth(accuracies.values()),
-        "examples": int(confusion.sum()),
-        "confusion": confusion.tolist(),
-        "accuracy_by_client": accuracies,
-    }
-    first = next(iter(tallies.values()))
-    if len(first.experts):
-        found["rows_by_expert"] = {name: own.experts.tolist() for name, own in tallies.items()}
-    if len(first.shared_weight):
-        weights = {name: float(own.shared_weight[0]) for name, own in tallies.items()}
+    found.update(worst_tenth=worst_tenth(accuracies.values()), accuracy_by_client=accuracies)
+    first = next(iter(clients.values()))
+    if "rows_by_expert" in first:
+        found["rows_by_expert"] = {n: own["rows_by_expert"].tolist() for n, own in clients.items()}
+    if "shared_weight" in first:
+        weights = {name: float(own["shared_weight"]) for name, own in clients.items()}
         found.update(shared_weight=_mean(weights.values()), shared_weight_by_client=weights)
     return found
 
 
+def plain(scores: Mapping[str, Any], names: Sequence[str] = ()) -> Scores:
+    """Converts tensors for JSON: NaN becomes None, and a vector a mapping from `names`."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, list):
+            return dict(zip(names, map(convert, value), strict=False))
+        return None if math.isnan(value) else value
+
+    return {name: convert(np.asarray(value).tolist()) for name, value in scores.items()}
+
+
+def _with_counts(scores: Scores, trivial: Scores, sums: Any) -> Scores:
+    counts = {name: sums[name].tolist() for name in _COUNTS if name in sums}
+    return {**scores, "majority_accuracy": trivial["accuracy"], **counts}
+
+
 def worst_tenth(accuracies: Iterable[float]) -> float:
-    """The mean of the lowest tenth, which is at least one client."""
+    """Averages the lowest tenth, which is at least one client."""
     ordered = sorted(accuracies)
     return float(np.mean(ordered[: -(-len(ordered) // 10)]))
 
 
-def pool(tallies: Sequence[Any]) -> Any:
-    def merged(name: str) -> np.ndarray:
-        parts = [getattr(tally, name) for tally in tallies]
-        return (
-            np.concatenate(parts) if name in ("negatives", "positives") else np.sum(parts, axis=0)
-        )
-
-    return tallies[0]._make(map(merged, tallies[0]._fields))
-
-
 def mean(clients: Sequence[Scores]) -> Scores:
-    """Unweighted, each score over the clients for which it exists."""
+    """Averages each score, unweighted, over the clients for which it is defined."""
     return {
         name: mean([client[name] for client in clients])
         if isinstance(first, dict)
@@ -80,44 +73,26 @@ def mean(clients: Sequence[Scores]) -> Scores:
 
 
 def over_prototypes(each: dict[str, Scores], *, by_client: bool) -> Scores:
-    """Their mean. `by_client` is for prototypes that were scored on different clients."""
-    apart = ("confusion", "examples", "accuracy_by_client")
-    first = next(iter(each.values()))
-    repeats = {
-        name: len(own["accuracy_by_client"]) if by_client else 1 for name, own in each.items()
-    }
+    """Averages the prototypes' scores. With `by_client`, each was scored on its own clients, and
+    counts once for each of them."""
+    scores = [*each.values()]
     figures = [
-        {k: v for k, v in own.items() if k not in apart}
-        for name, own in each.items()
-        for _ in range(repeats[name])
+        {k: v for k, v in own.items() if k not in (*_COUNTS, "accuracy_by_client")}
+        for own in scores
+        for _ in range(len(own["accuracy_by_client"]) if by_client else 1)
     ]
-    total = {
-        **mean(figures),
-        "examples": sum(own["examples"] for own in each.values())
-        if by_client
-        else first["examples"],
-    }
-    if "accuracy_by_client" in first:
-        accuracies = [own["accuracy_by_client"] for own in each.values()]
+    examples = sum(own["examples"] for own in (scores if by_client else scores[:1]))
+    total = {**mean(figures), "examples": examples}
+    if "accuracy_by_client" in scores[0]:
+        accuracies = [own["accuracy_by_client"] for own in scores]
         total["accuracy_by_client"] = (
             {k: v for own in accuracies for k, v in own.items()} if by_client else mean(accuracies)
         )
         total["worst_tenth"] = worst_tenth(total["accuracy_by_client"].values())
-    return {
-        **total,
-        "accuracy_by_prototype": {name: own["accuracy"] for name, own in each.items()},
-        "prototypes": each,
-    }
+    by_prototype = {name: own["accuracy"] for name, own in each.items()}
+    return {**total, "accuracy_by_prototype": by_prototype, "prototypes": each}
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return float(np.mean(known)) if known else None
-
-
-def _auc(sorted_negatives: np.ndarray, positives: np.ndarray) -> float | None:
-    if not sorted_negatives.size or not positives.size:
-        return None
-    below = sorted_negatives.searchsorted(positives, "left")
-    not_above = sorted_negatives.searchsorted(positives, "right")
-    return float((below + not_above).mean() / 2 / sorted_negatives.size)

@@ -3,10 +3,11 @@ from typing import Literal
 
 from keras_models.base.errors import InputError
 from keras_models.base.options import Options, option
+from keras_models.tasks.metrics import METRICS
 from pipelines.options.registry import METHODS
 from tff_algos.options.rounds import AggregationOptions, FaultOptions
 
-Metric = Literal["accuracy", "balanced_accuracy", "macro_f1", "auc"]
+Metric = Literal[*METRICS]  # type: ignore[valid-type]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,9 +9,9 @@ from typing import Any
 
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import parse_options
+from keras_models.tasks.metrics import METRICS
 from pipelines.data import storage
 from pipelines.data.options import PartitionOptions
-from pipelines.evaluation.scores import METRICS
 from pipelines.options.registry import METHODS, import_string
 from pipelines.options.toml_file import as_options, read_toml
 from pipelines.options.training import NO_EFFECT, EvaluateOptions
@@ -119,7 +119,7 @@ def _checked(stage: str, content: Any) -> dict[str, Any]:
         parse_options(table, EvaluateOptions)
     elif stage == "bless":
         parse_options(_without(table, "metric", "against"), Thresholds)
-        check_choice("metric", table.get("metric", METRICS[0]), METRICS)
+        check_choice("metric", table.get("metric", "accuracy"), METRICS)
         if not isinstance(table.get("against", True), bool):
             raise InputError("against must be true or false. The folder is [push]'s `to`.")
     else:

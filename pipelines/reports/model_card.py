@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from keras_models.base.options import option_value
+from keras_models.tasks.metrics import METRICS
 from pipelines.data.dataset import Dataset
-from pipelines.evaluation.scores import METRICS
 from pipelines.options.training import RuntimeOptions
 from pipelines.reports.markup import markdown, markdown_table
 from pipelines.reports.text import privacy as privacy_text

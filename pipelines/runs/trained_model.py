@@ -6,8 +6,7 @@ from typing import Any
 
 from keras_models.base.errors import InputError, check_choice
 from keras_models.core.structures import size_in_bytes
-from keras_models.personalized.baselines import build_personal
-from keras_models.personalized.parts import client_state
+from keras_models.personalized.parts import PersonalModels, client_state
 from keras_models.predictors.base import Parameters, Predictor
 from keras_models.predictors.registry import build_predictor
 from pipelines.runs.checkpoint import Checkpoint
@@ -30,9 +29,9 @@ class TrainedModel:
 class PersonalRun:
     """A run whose clients have models of their own, at one checkpoint."""
 
-    def __init__(self, run: Run, checkpoint: Checkpoint) -> None:
+    def __init__(self, run: Run, checkpoint: Checkpoint, models: Any = None) -> None:
         self._run, self._round = run, checkpoint.round
-        self.models = build_personal(run.manifest["predictor"])
+        self.models: PersonalModels = models or build_predictor(run.manifest["predictor"])
         like = Parameters(self.models.server_spec, {"starts": self.models.starts})
         self.server_model, self._fixed = run.parameters(checkpoint, like)
 
@@ -54,30 +53,29 @@ def trained_model(
     """At the last checkpoint, or the `best`. Of prototypes, the one named, or else the largest."""
     checkpoint = run.best_checkpoint() if best else run.last_checkpoint()
     spec = run.manifest["predictor"]
-    if prototype and spec["kind"] != "prototypes":
+    models = build_predictor(spec)
+    if prototype and not isinstance(models, dict):
         raise InputError(f"{run.path} has no prototypes. Leave out --prototype.")
-    if client is not None and spec["kind"] != "personal":
+    if client is not None and not isinstance(models, PersonalModels):
         raise InputError(f"The clients of {run.path} share their models. Leave out --client.")
     if not best and checkpoint.round < (rounds := run.manifest["options"]["rounds"]):
         _log.warning("%s is unfinished. Using round %d of %d.", run.path, checkpoint.round, rounds)
-    if spec["kind"] == "personal":
+    if isinstance(models, PersonalModels):
         number, architecture = spec["clients"][_known_client(run, client)]
         state = checkpoint.client_states.load(number)
         if state is None:
             _log.warning("%r has not trained yet. Its private parts are as they started.", client)
-        return PersonalRun(run, checkpoint).model(str(client), architecture, state)
-    if spec["kind"] != "prototypes":
-        predictor = build_predictor(spec)
-        parameters = run.parameters(checkpoint, predictor.parameter_spec)
-        return TrainedModel(run, checkpoint.round, spec, predictor, parameters)
-    predictors = {name: build_predictor(own) for name, own in spec["members"].items()}
-    largest = max(predictors, key=lambda name: size_in_bytes(predictors[name].parameter_spec))
-    prototype = check_choice("prototype", prototype or largest, predictors)
-    own = predictors[prototype].parameter_spec
+        return PersonalRun(run, checkpoint, models).model(str(client), architecture, state)
+    if isinstance(models, Predictor):
+        parameters = run.parameters(checkpoint, models.parameter_spec)
+        return TrainedModel(run, checkpoint.round, spec, models, parameters)
+    largest = max(models, key=lambda name: size_in_bytes(models[name].parameter_spec))
+    prototype = check_choice("prototype", prototype or largest, models)
+    own = models[prototype].parameter_spec
     parameters = run.parameters(checkpoint, own._replace(model={prototype: own.model}))
     parameters = parameters._replace(model=parameters.model[prototype])
     spec = spec["members"][prototype]
-    return TrainedModel(run, checkpoint.round, spec, predictors[prototype], parameters, prototype)
+    return TrainedModel(run, checkpoint.round, spec, models[prototype], parameters, prototype)
 
 
 def _known_client(run: Run, client: str | None) -> str:

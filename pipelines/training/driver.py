@@ -9,9 +9,9 @@ from typing import Any
 
 from keras_models.core.structures import size_in_bytes
 from keras_models.predictors.base import Parameters
+from keras_models.tasks.metrics import METRICS
 from pipelines.clients.store import Feed
 from pipelines.evaluation.protocols import Evaluator
-from pipelines.evaluation.scores import METRICS
 from pipelines.options.training import TrainOptions
 from pipelines.runs.checkpoint import Checkpoint, Row, Snapshot
 from pipelines.runs.client_states import ClientStates

@@ -14,6 +14,7 @@ from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
 from keras_models.predictors.base import Parameters
+from keras_models.predictors.registry import build_predictor
 from keras_models.predictors.single import SingleModel
 from pipelines.clients.store import Feed
 from pipelines.evaluation.protocols import SharedEvaluator
@@ -82,7 +83,7 @@ def _build(
 
 def _earlier(path: str) -> TrainedModel:
     run = Run(Path(path))
-    if run.manifest["predictor"]["kind"] not in ("single", "prototypes"):
+    if type(build_predictor(run.manifest["predictor"])) not in (SingleModel, dict):
         raise InputError(
             f"--init needs a run with one model, and {path} is of "
             f"{run.manifest['options']['method']}. Pass one such as fedavg's, or a .keras file."

@@ -1,94 +1,104 @@
-"""Federated evaluation: each client predicts without its labels, then counts what was right."""
+"""Federated evaluation: each client predicts without its labels, then measures the result.
 
-from typing import Any, NamedTuple
+Each computation scores the `model` and, on the same rows, the task's `trivial` predictor, for
+which it needs the training population's `label_counts`.
+"""
 
+from typing import Any
+
+import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.personalized.parts import PersonalModels
-from keras_models.predictors.base import Parameters, Prediction, Predictor
+from keras_models.predictors.base import Parameters, Predictor
 from keras_models.predictors.routed import RoutedExperts
+from keras_models.tasks.base import RANKED, MetricState, Prediction, Task
+from keras_models.tasks.classification import count
 from tff_algos.core.types import at_clients, at_server
 
-
-class Tally(NamedTuple):
-    """One client's counts. Every score is a function of these."""
-
-    actual: Any  # int32[classes]: rows by true class
-    predicted: Any  # int32[classes]: rows by predicted class
-    correct: Any  # int32[classes]
-    experts: Any  # int32[M]: rows by best expert; empty unless routed
-    # With two classes, the second's probability on the rows of each, for an exact AUC.
-    negatives: Any
-    positives: Any
-    shared_weight: Any = ()  # float32[1]: a gate's mean weight on its shared expert, or empty
+Rows = tuple[tf.Tensor, tf.Tensor]
 
 
-def build_evaluation(predictor: Predictor, *, zero_shot: bool) -> tff.Computation:
-    """`(Parameters@SERVER, {<x, y>}@CLIENTS -> <{Tally}@CLIENTS, confusion@SERVER>)`
+def build_evaluation(
+    predictor: Predictor, label_counts: np.ndarray, *, zero_shot: bool
+) -> tff.Computation:
+    """`(Parameters@SERVER, {<x, y>}@CLIENTS -> <{own}@CLIENTS, sums@SERVER>)`"""
+    return _map_and_sum(build_measurement(predictor, label_counts, zero_shot=zero_shot))
 
-    With `zero_shot` a client's rows are predicted together, and otherwise each alone. The pooled
-    confusion matrix has a row for each true class.
+
+def build_measurement(
+    predictor: Predictor, label_counts: np.ndarray, *, zero_shot: bool
+) -> tff.Computation:
+    """`(Parameters, <x, y> -> <own, sums>)`, for a client's rows or a part of the server's.
+
+    With `zero_shot`, the rows are predicted together, and `own` holds their scores. Otherwise
+    each row is predicted alone, `sums` are metric states, and `own` is their `RANKED` part.
     """
-    classes = predictor.network.classes
-    experts = predictor.experts if isinstance(predictor, RoutedExperts) else 0
-    data_spec = predictor.network.rows_spec
+    task = predictor.network.task
     predict = predictor.zero_shot if zero_shot else predictor.each_row
 
-    @tff.tensorflow.computation(predictor.parameter_spec, data_spec)
-    def score(parameters: Parameters, data: Any) -> tuple[Tally, tf.Tensor]:
-        x, y = data
-        prediction = tf.function(predict, autograph=False)(parameters, x)
-        return _tally(prediction, y, classes, experts)
+    @tff.tensorflow.computation(predictor.parameter_spec, predictor.network.rows_spec)
+    def measure(parameters: Parameters, rows: Rows) -> Any:
+        prediction = tf.function(predict, autograph=False)(parameters, rows[0])
+        states = _states(task, rows[1], prediction, label_counts)
+        if not zero_shot:
+            return {who: own.pop(RANKED, tf.zeros([0])) for who, own in states.items()}, states
+        own, sums = _client_scores(task, states)
+        if isinstance(predictor, RoutedExperts):
+            own["rows_by_expert"] = count(prediction["expert"], predictor.experts)
+        return own, sums
 
-    @tff.federated_computation(at_server(predictor.parameter_spec), at_clients(data_spec))
-    def evaluate(parameters: Any, clients: Any) -> Any:
-        tallies, confusion = tff.federated_map(
-            score, (tff.federated_broadcast(parameters), clients)
-        )
-        return tallies, tff.federated_sum(confusion)
-
-    return evaluate
+    return measure
 
 
-def build_personal_evaluation(models: PersonalModels) -> tff.Computation:
+def build_personal_evaluation(models: PersonalModels, label_counts: np.ndarray) -> tff.Computation:
     """`(server model@SERVER, {<x, y>}@CLIENTS, {client state}@CLIENTS ->
-    <{Tally}@CLIENTS, confusion@SERVER>)`"""
-    specs = (models.network.rows_spec, models.state_spec)
+    <{scores}@CLIENTS, sums@SERVER>)`"""
+    task = models.network.task
 
-    @tff.tensorflow.computation(models.server_spec, *specs)
-    def score(server_model: Any, data: Any, state: Any) -> tuple[Tally, tf.Tensor]:
-        x, y = data
+    @tff.tensorflow.computation(models.server_spec, models.network.rows_spec, models.state_spec)
+    def measure(server_model: Any, rows: Rows, state: Any) -> Any:
+        x, y = rows
         prediction = models.switch(lambda own, parts: own.predict(parts, x), server_model, state)
-        return _tally(prediction, y, models.network.classes, 0)
+        own, sums = _client_scores(task, _states(task, y, prediction, label_counts))
+        if "shared_weight" in prediction:
+            own["shared_weight"] = tf.reduce_mean(prediction["shared_weight"])
+        return own, sums
 
-    @tff.federated_computation(at_server(models.server_spec), *map(at_clients, specs))
-    def evaluate(server_model: Any, clients: Any, states: Any) -> Any:
-        model = tff.federated_broadcast(server_model)
-        tallies, confusion = tff.federated_map(score, (model, clients, states))
-        return tallies, tff.federated_sum(confusion)
+    return _map_and_sum(measure)
+
+
+def _states(
+    task: Task, targets: tf.Tensor, prediction: Prediction, label_counts: np.ndarray
+) -> dict[str, MetricState]:
+    guess = task.guess(targets, label_counts)
+    return {"model": task.measure(targets, prediction), "trivial": task.measure(targets, guess)}
+
+
+def _client_scores(task: Task, states: dict[str, MetricState]) -> tuple[Any, Any]:
+    """Returns a client's scalar scores, and what is summed over clients. A score by class is
+    summed, beside whether it is defined, so that nothing grows with clients times classes."""
+    score = tf.function(task.scores, autograph=False)  # traced once for both
+    found = {who: score(state) for who, state in states.items()}
+    own = {who: {n: v for n, v in found[who].items() if not v.shape.rank} for who in found}
+    by_output = {
+        name: tf.where(tf.math.is_nan(values), tf.zeros_like(values), [values, values**0])
+        for name, values in found["model"].items()
+        if values.shape.rank
+    }
+    sums = {n: v for n, v in states["model"].items() if n in ("examples", "confusion")}
+    return own, {**sums, **by_output}
+
+
+def _map_and_sum(measure: tff.Computation) -> tff.Computation:
+    model, *of_clients = measure.type_signature.parameter
+
+    # TFF takes no *args, so all arguments come as one structure.
+    @tff.federated_computation(tff.StructType([at_server(model), *map(at_clients, of_clients)]))
+    def evaluate(arguments: Any) -> Any:
+        model, *clients = arguments
+        own, sums = tff.federated_map(measure, (tff.federated_broadcast(model), *clients))
+        return own, tff.federated_sum(sums)
 
     return evaluate
-
-
-def _tally(
-    prediction: Prediction, y: tf.Tensor, classes: int, experts: int
-) -> tuple[Tally, tf.Tensor]:
-    probabilities = prediction["probabilities"]
-    cells = y * classes + tf.argmax(probabilities, axis=1, output_type=tf.int32)
-    confusion = tf.reshape(_count(cells, classes**2), [classes, classes])
-    second, weights = probabilities[:, 1], prediction.get("shared_weight")
-    tally = Tally(
-        actual=tf.reduce_sum(confusion, axis=1),
-        predicted=tf.reduce_sum(confusion, axis=0),
-        correct=tf.linalg.diag_part(confusion),
-        experts=_count(prediction.get("expert", y[:0]), experts),
-        negatives=second[tf.equal(y, 0) & (classes == 2)],
-        positives=second[tf.equal(y, 1) & (classes == 2)],
-        shared_weight=tf.zeros([0]) if weights is None else tf.reduce_mean(weights)[None],
-    )
-    return tally, confusion
-
-
-def _count(values: tf.Tensor, length: int) -> tf.Tensor:
-    return tf.math.unsorted_segment_sum(tf.ones_like(values), values, length)

@@ -38,12 +38,16 @@ class Merge:
 
     def search(self, x: tf.Tensor, y: tf.Tensor, candidates: tf.Tensor, metric: str) -> tf.Tensor:
         """The candidate that scores best on labelled rows. Of equals, that with the least loss."""
+        task = self.network.task
 
         def judge(candidate: tf.Tensor) -> tf.Tensor:
             logits = self.network.infer(self.at(candidate[:, None]), x)
-            return tf.stack([_score(metric, y, logits), loop.cross_entropy(y, logits)])
+            score = task.scores(task.measure(y, task.predict(logits)))[metric]
+            loss = tf.cast(tf.reduce_mean(task.loss(y, logits)), tf.float64)
+            return tf.stack([tf.where(tf.math.is_nan(score), tf.zeros_like(score), score), loss])
 
-        score, loss = tf.unstack(tf.map_fn(judge, candidates, parallel_iterations=1), 2, axis=1)
+        judged = tf.map_fn(judge, candidates, parallel_iterations=1, fn_output_signature=tf.float64)
+        score, loss = tf.unstack(judged, 2, axis=1)
         return candidates[tf.argmin(tf.where(score >= tf.reduce_max(score), loss, np.inf))][:, None]
 
     def learn(self, x: tf.Tensor, seed: tf.Tensor, *, per_layer: bool) -> tf.Tensor:
@@ -87,19 +91,3 @@ def candidates(sizes: Sequence[int], seed: tf.Tensor) -> tf.Tensor:
     ranks = np.argsort(np.argsort(sizes, kind="stable"))
     drawn = tf.concat([tf.ones([1, count], tf.float64), tf.gather(powers, ranks, axis=1)], 0)
     return tf.cast(drawn / tf.reduce_sum(drawn, axis=1, keepdims=True), tf.float32)
-
-
-def _score(metric: str, y: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-    if metric == "auc":
-        margins = logits[:, 1] - logits[:, 0]
-        below = tf.searchsorted(tf.sort(margins[tf.equal(y, 0)]), margins[tf.equal(y, 1)])
-        return tf.reduce_sum(tf.cast(below, tf.float32))  # the AUC, times a constant
-    classes = logits.shape[-1]
-    actual, predicted = tf.one_hot(y, classes), tf.one_hot(tf.argmax(logits, axis=1), classes)
-    hits, actual, predicted = (
-        tf.reduce_sum(t, axis=0) for t in (actual * predicted, actual, predicted)
-    )
-    if metric == "accuracy":
-        return tf.reduce_sum(hits) / tf.reduce_sum(actual)
-    rows = actual if metric == "balanced_accuracy" else (actual + predicted) / 2
-    return tf.reduce_mean((hits / rows)[rows > 0])

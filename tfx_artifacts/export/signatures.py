@@ -1,4 +1,4 @@
-"""The signatures of an export: raw inputs in, classes out, with routing inside the graph."""
+"""The signatures of an export: raw inputs in, predictions out, with routing inside the graph."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from keras_models.preprocessing.encoders import Encoder
 from tfx_artifacts.store import arrays
 
 Tensors = dict[str, tf.Tensor]
-_END = -2  # no size
+_END = -2  # ends a list of sizes; no dimension has this size
 
 
 class Servable(tf.Module):
@@ -45,9 +45,12 @@ class Servable(tf.Module):
             traced = tf.function(serve, autograph=False)
             return traced.get_concrete_function(**encoder.input_spec, **extra)
 
+        def named(prediction: Prediction) -> Tensors:
+            return predictor.network.task.export_outputs(prediction, self.classes)
+
         self.functions = {
-            "serving_default": signature(lambda *given: self._named(predictor.each_row(*given))),
-            "zero_shot": signature(lambda *given: self._named(predictor.zero_shot(*given))),
+            "serving_default": signature(lambda *given: named(predictor.each_row(*given))),
+            "zero_shot": signature(lambda *given: named(predictor.zero_shot(*given))),
         }
         if not isinstance(predictor, RoutedExperts):
             return
@@ -58,7 +61,7 @@ class Servable(tf.Module):
 
         def with_experts(weights: Parameters, x: tf.Tensor, **given: tf.Tensor) -> Tensors:
             route = _checked_route(given, predictor, model_id)
-            return self._named(predictor.with_experts(weights, x, route))
+            return named(predictor.with_experts(weights, x, route))
 
         self.functions["route"] = signature(route)
         self.functions["with_experts"] = signature(
@@ -69,13 +72,9 @@ class Servable(tf.Module):
             model_id=tf.TensorSpec([None], tf.string, "model_id"),
         )
 
-    def _named(self, prediction: Prediction) -> Tensors:
-        class_id = tf.argmax(prediction["probabilities"], axis=1)
-        return {**prediction, "class_id": class_id, "label": tf.gather(self.classes, class_id)}
-
 
 def _check_shapes(inputs: Tensors) -> tf.Operation:
-    """TF Serving feeds a tensor of any shape, whatever the signature says."""
+    """Asserts the inputs' shapes, since TF Serving feeds any shape, whatever the signature says."""
     rows = tf.size(first := next(iter(inputs.values()))) // first.shape[1:].num_elements()
     row_shapes = [tensor.shape[1:].as_list() for tensor in inputs.values()]
     wanted = [size for shape in row_shapes for size in (-1, *shape)]
@@ -88,7 +87,7 @@ def _check_shapes(inputs: Tensors) -> tf.Operation:
 
 
 def _checked_route(given: Tensors, predictor: RoutedExperts, model_id: str) -> Route:
-    """The route may be repeated for each row, as TF Serving's row format needs."""
+    """Checks a route, which may be repeated for each row, as TF Serving's row format needs."""
     experts, label_mix = given["experts"], given["label_mix"]
     demands = {
         "The route is another model's. Call route on this model first.": tf.equal(

@@ -31,8 +31,7 @@ def convert(
         hot = [tf.one_hot(inputs.pop(one["input"]), len(one["vocabulary"])) for one in categories]
         x = tf.concat([encoder.encode(inputs), *hot] if encoder else hot, axis=1)
         prediction = predictor.each_row(tf.nest.map_structure(tf.constant, parameters), x)
-        class_id = tf.argmax(prediction["probabilities"], axis=1)
-        return {**prediction, "class_id": class_id, "label": tf.gather(list(classes), class_id)}
+        return predictor.network.task.export_outputs(prediction, tf.constant(list(classes)))
 
     with without_batching():  # TFLite has no op for the tensor list that collects the batches
         traced = tf.function(serve, autograph=False)

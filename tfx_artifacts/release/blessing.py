@@ -41,8 +41,8 @@ def judge(
     guess: Sequence[float],
     served: Sequence[float] | None,
 ) -> list[dict[str, Any]]:
-    """The checks, from each client's score under the candidate, under always guessing the
-    commonest class, and under the served model. Each model has worst clients of its own."""
+    """Returns the checks, given each client's score under the candidate, under the trivial
+    predictor, and under the served model. Each model has worst clients of its own."""
 
     def worst(scores: Sequence[float]) -> float:
         count = max(math.ceil(len(scores) * thresholds.worst_share - _ROUNDING), 1)
@@ -68,8 +68,8 @@ def judge(
 
 
 def write(export: Export, verdict: dict[str, Any]) -> None:
-    """Replaces an earlier verdict. The marker goes first and comes last, so a crash blesses
-    nothing."""
+    """Replaces an earlier verdict. The marker file is removed first and written last, so that a
+    crash blesses nothing."""
     folder = export.path / FOLDER
     with folders.locked(export.path, wait=True):
         for marker in _MARKERS.values():
@@ -79,7 +79,7 @@ def write(export: Export, verdict: dict[str, Any]) -> None:
 
 
 def read(export: Export) -> dict[str, Any] | None:
-    """The last verdict, if there is one."""
+    """Returns the last verdict, if there is one."""
     folder = export.path / FOLDER
     if not any((folder / marker).exists() for marker in _MARKERS.values()):
         return None

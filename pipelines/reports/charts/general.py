@@ -100,9 +100,10 @@ def label_map(dataset: Dataset) -> Picture:
 def confusion(finished: FinishedRun) -> Iterator[Picture]:
     protocol, classes = finished.summary["protocol"], finished.run.manifest["classes"]
     found = finished.summary["protocols"][protocol]
-    if "confusion" not in found and "prototypes" not in found:  # as in a private run
+    each = [*found.get("prototypes", {"": found}).values()]
+    if "confusion" not in each[0]:  # as in a private run, or with very many classes
         return
-    counts = sum(np.array(own["confusion"]) for own in found.get("prototypes", {0: found}).values())
+    counts = sum(np.array(own["confusion"]) for own in each)
     axes = heat_map(f"Confusion: {protocol}", counts, classes, classes)
     axes.set(xlabel="predicted", ylabel="true")
     yield Picture(axes.figure, "Percent of each true label's rows.")

@@ -6,16 +6,12 @@ from typing import Any
 from rich.filesize import decimal
 
 from keras_models.base.options import option_value
+from keras_models.tasks.metrics import METRICS
 from pipelines.reports.text import privacy as privacy_text
 from pipelines.reports.text.terminal import Table, percent, say, table
 
-_COLUMNS = {
-    "accuracy": "accuracy",
-    "balanced_accuracy": "balanced",
-    "macro_f1": "macro F1",
-    "auc": "AUC",
-    "majority_accuracy": "commonest class",
-}
+_COLUMNS = {name: metric.title for name, metric in METRICS.items()}
+_COLUMNS["majority_accuracy"] = "commonest class"
 _FAULTS = {
     "dropped_clients": "never came",
     "stragglers": "were cut short",

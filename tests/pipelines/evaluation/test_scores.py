@@ -4,8 +4,10 @@ from scipy.special import softmax
 from sklearn import metrics
 
 from keras_models.architectures.spec import ModelSpec
+from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.predictors.base import Parameters
+from keras_models.predictors.registry import build_predictor
 from keras_models.predictors.single import SingleModel
 from pipelines.evaluation import scores
 from support import models
@@ -19,14 +21,15 @@ def test_federated_scores_agree_with_scikit_learn(classes, random):
     parameters = Parameters(network.get_weights(), {"label_mix": np.ones(classes, np.float32)})
     x = np.float32(random.integers(-2, 3, size=(90, 3)))  # with ties
     y = np.int32(random.integers(min(classes, 3), size=90))
-    evaluate = build_evaluation(SingleModel(network, adapt=False), zero_shot=True)
-    tallies, confusion = evaluate(parameters, [(x[:60], y[:60]), (x[60:], y[60:])])
+    predictor, counts = SingleModel(network, adapt=False), np.eye(classes)[1]
+    clients = [(x[:60], y[:60]), (x[60:], y[60:])]
 
     probabilities = softmax(models.logits(parameters.model.trainable, x.astype(float)), axis=1)
     guesses, names = probabilities.argmax(1), "abcd"[:classes]
-    found = scores.of_tally(scores.pool(tallies), names, commonest=1)
-    np.testing.assert_array_equal(
-        confusion, metrics.confusion_matrix(y, guesses, labels=range(classes))
+    together = build_evaluation(predictor, counts, zero_shot=False)(parameters, clients)
+    found = scores.pooled(network.task, *together, names)
+    assert (
+        found["confusion"] == metrics.confusion_matrix(y, guesses, labels=range(classes)).tolist()
     )
     assert found["accuracy"] == pytest.approx(metrics.accuracy_score(y, guesses))
     assert found["balanced_accuracy"] == pytest.approx(metrics.balanced_accuracy_score(y, guesses))
@@ -40,6 +43,14 @@ def test_federated_scores_agree_with_scikit_learn(classes, random):
     else:
         assert "auc" not in found and found["recall_by_class"]["d"] is None
 
-    unweighted = scores.mean([scores.of_tally(tally, names, 1) for tally in tallies])
-    right = guesses == y
-    assert unweighted["accuracy"] == pytest.approx((right[:60].mean() + right[60:].mean()) / 2)
+    each, sums = build_evaluation(predictor, counts, zero_shot=True)(parameters, clients)
+    unweighted = scores.by_client(dict(enumerate(each)), sums, names)
+    right, halves = guesses == y, (slice(60), slice(60, None))
+    assert unweighted["accuracy"] == pytest.approx(np.mean([right[at].mean() for at in halves]))
+    recalls = [right[at][y[at] == 1].mean() for at in halves]
+    assert unweighted["recall_by_class"]["b"] == pytest.approx(np.mean(recalls))
+
+
+def test_a_model_of_an_unknown_kind_is_refused():
+    with pytest.raises(InputError, match="forest"):
+        build_predictor({"kind": "forest"})
