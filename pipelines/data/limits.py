@@ -1,4 +1,4 @@
-"""How large input may be. docs/data.md states these."""
+"""The size limits on input, which docs/inputs.md lists."""
 
 MAX_COLUMNS = 10_000
 MAX_CELL_CHARACTERS = 131_072

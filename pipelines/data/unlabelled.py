@@ -1,4 +1,4 @@
-"""Reading a file of unlabelled rows for a model whose features are known."""
+"""Reads a file for a model whose features are known, as `predict` and `join` do."""
 
 import logging
 from os import PathLike
@@ -13,7 +13,7 @@ from pipelines.data.readers.source import Request, Source, count_notes
 from pipelines.data.schema import columns
 from pipelines.data.schema.parsers import STYLES
 
-_USUAL = ("y", "label", "labels", "folder")
+_DEFAULT_LABELS = ("y", "label", "labels", "folder")
 _log = logging.getLogger("fedweave")
 
 
@@ -26,15 +26,19 @@ def read_unlabelled(
     test_split: bool = True,
     labelled: bool = False,
 ) -> tuple[pa.Table, tuple[int, ...] | None]:
-    """The rows, and the shape of their images, which in an `.npz` may not be the model's.
+    """Returns the rows and their image shape, which for an `.npz` may differ from the model's.
 
     With `labelled`, the file must also have the label's column, which is read as text.
     """
     options, features = options or FileOptions(), manifest["features"]
     shape = tuple(features[0].get("shape", ()))
     wanted = None if shape else {feature["column"]: feature["input"] for feature in features}
-    # Each format of images has a usual name of its own for the label.
-    label = manifest["label"] if labelled and not (shape and manifest["label"] in _USUAL) else None
+    # Each format of images has its own default name for the label.
+    label = (
+        manifest["label"]
+        if labelled and not (shape and manifest["label"] in _DEFAULT_LABELS)
+        else None
+    )
     request = Request(
         labelled, test_split, label, client, inputs=wanted, options=options, image_size=shape
     )

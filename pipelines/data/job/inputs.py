@@ -1,4 +1,4 @@
-"""Everything that one partition reads, opened and checked against the options."""
+"""Opens everything that one partition reads, and checks it against the options."""
 
 import dataclasses
 from os import PathLike
@@ -20,10 +20,10 @@ _KIND_OPTIONS = {"categorical": CATEGORY, "numeric": "number", "dates": "date", 
 class Inputs:
     name: str
     sources: list[Source]
-    origins: list[int]  # of each source
+    origins: list[int]  # MAIN, TEST_SPLIT or SERVER_FILE, for each source
     client_map: ClientMap | None
     kinds: dict[str, str]  # that the user gave, by input name
-    source: dict[str, str] | None  # what names its files from any folder; None if they're temporary
+    source: dict[str, str] | None  # absolute paths by option, or None for temporary files
 
     @property
     def main(self) -> Source:
@@ -31,7 +31,7 @@ class Inputs:
 
     @property
     def files(self) -> list[list[Path]]:
-        """Those of the input, of the server's data and of the client map."""
+        """Three lists: the files of the input, of the server's data and of the client map."""
 
         def of(*origins: int) -> list[Source]:
             return [s for s, own in zip(self.sources, self.origins, strict=True) if own in origins]
@@ -58,7 +58,7 @@ def open_inputs(input: str | PathLike[str], options: PartitionOptions) -> Inputs
         "server_data": options.server_data,
         "client_map": options.client_map,
     }
-    source = {name: _from_anywhere(text) for name, text in named.items() if text}
+    source = {name: _absolute(text) for name, text in named.items() if text}
     inputs = Inputs(str(input), sources, origins, client_map, _given_kinds(main, options), source)
     _check(inputs, options)
     return inputs
@@ -78,7 +78,7 @@ def request_for(options: PartitionOptions, key: str | None = None) -> Request:
     )
 
 
-def _from_anywhere(text: str) -> str:
+def _absolute(text: str) -> str:
     return text if text.startswith(tfds.PREFIX) else str(storage.locate(text).absolute())
 
 

@@ -23,7 +23,7 @@ _DATA_SUFFIX = re.compile(
     r"\.(csv|tsv|tab|xls[xm]?|parquet|pq|jsonl|ndjson|npz|tfrec(ords?)?(-\d+-of-\d+)?)(\.gz)?$",
     re.IGNORECASE,
 )
-_OTHER_FORMATS = {
+_UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive. Unpack it, or save a spreadsheet as .xlsx",
     b"\xd0\xcf\x11\xe0": "an old or encrypted Excel file. Save it as .xlsx without a password",
     b"\x93NUMPY": "a single NumPy array. Save it with numpy.savez(path, x=..., y=...)",
@@ -34,7 +34,7 @@ _OTHER_FORMATS = {
 
 
 def open_sources(input: str | PathLike[str], request: Request) -> list[Source]:
-    """The rows of a file, a folder, a glob or `tfds:NAME`, in order. A test split comes last."""
+    """Opens a file, a folder, a glob or `tfds:NAME`. The sources of a test split come last."""
     if str(input).startswith(tfds.PREFIX):
         return tfds.open_tfds(tfds.prepare(str(input).removeprefix(tfds.PREFIX)), request)
     path = storage.locate(input).absolute()
@@ -52,12 +52,12 @@ def open_sources(input: str | PathLike[str], request: Request) -> list[Source]:
         chosen = tables if root == path else files
         if not chosen:
             raise InputError(
-                f"{path} holds no images, and no table under a usual suffix. Name its files with a "
+                f"{path} holds no images, and no table with a known suffix. Name its files with a "
                 f"glob, such as '{path}/*{files[0].suffix}'."
             )
         sources = _open_tables(root, chosen, request)
-    if strays := sorted(set(files) - set(chosen)):
-        note = f"Files of other kinds are left out: {len(strays):,}, as {text_of(strays[0].name)}."
+    if others := sorted(set(files) - set(chosen)):
+        note = f"Files of other kinds are left out: {len(others):,}, as {text_of(others[0].name)}."
         sources[0].notes = [*sources[0].notes, note]
     return sources
 
@@ -67,7 +67,7 @@ def _open_tables(root: Path, files: list[Path], request: Request) -> list[Source
     split = request.labelled and sorted(map(str.lower, names.values())) == ["test", "train"]
     sources: list[Source] = []
     for file in sorted(files, key=lambda one: split and names[one].lower() == "test"):
-        asked = dataclasses.replace(request, implied=_implied(names[file]))
+        asked = dataclasses.replace(request, path_columns=_path_columns(names[file]))
         asked = asked.like(sources[0]) if sources else asked
         is_test = bool(split and sources)
         for source in _open_file(file, asked.for_test_split() if is_test else asked):
@@ -83,8 +83,8 @@ def _open_tables(root: Path, files: list[Path], request: Request) -> list[Source
     return sorted(sources, key=lambda source: source.is_test)
 
 
-def _implied(name: str) -> dict[str, str]:
-    """The file's name, and the cells of folders like `site=a`, as Spark and Arrow write them."""
+def _path_columns(name: str) -> dict[str, str]:
+    """Returns the columns that a path gives: the file's name, and folders such as `site=a`."""
     folders = (folder.partition("=") for folder in name.split("/")[:-1])
     cells = {key: urllib.parse.unquote(value) for key, _, value in folders if value}
     return {key: text_of(value) for key, value in {FILE: name, **cells}.items()}
@@ -106,7 +106,7 @@ def _open_file(path: Path, request: Request) -> list[Source]:
         from pipelines.data.readers.excel import ExcelSource  # slow, so only for this format
 
         return [ExcelSource(path, request)]
-    for signature, what in _OTHER_FORMATS.items():
+    for signature, what in _UNSUPPORTED.items():
         if start.startswith(signature):
             raise InputError(f"{path} is {what}.")
     if name.endswith((".json", ".jsonl", ".ndjson")) or start.lstrip().startswith(b'{"'):

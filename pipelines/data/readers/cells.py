@@ -1,4 +1,4 @@
-"""Cells of any type as the two that blocks hold: float64, or text without outer spaces."""
+"""Converts cells of any type to the two types that blocks hold: float64 and stripped text."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_EXACT = 2**53  # whole numbers below this survive as float64
+_MAX_EXACT = 2**53  # whole numbers below this survive as float64
 
 
 def column_of(values: Sequence[Any] | pa.Array) -> pa.Array:
@@ -31,7 +31,7 @@ def column_of(values: Sequence[Any] | pa.Array) -> pa.Array:
 
 
 def as_text(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
-    """A missing cell is empty, and a whole number has no decimal point."""
+    """Converts to text: a missing cell is empty, and a whole number has no decimal point."""
     if not pa.types.is_floating(cells.type):
         return cells.fill_null("")
     values, positions = np.unique(cells.to_numpy(zero_copy_only=False), return_inverse=True)
@@ -43,14 +43,14 @@ def text_of(value: Any) -> str:
         return ""
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, float) and value.is_integer() and abs(value) < _EXACT:
+    if isinstance(value, float) and value.is_integer() and abs(value) < _MAX_EXACT:
         return str(int(value))
     raw = value if isinstance(value, bytes) else str(value).encode(errors="backslashreplace")
     return raw.decode(errors="backslashreplace").strip()
 
 
 def flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested fields as `outer.inner`, and a list's items as `name.0`, `name.1` and so on."""
+    """Names nested fields `outer.inner`, and a list's items `name.0`, `name.1` and so on."""
     cells = {}
     for name, value in record.items():
         if isinstance(value, list):
@@ -63,4 +63,4 @@ def flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _is_number(value: Any) -> bool:
-    return value is None or type(value) is float or (type(value) is int and abs(value) < _EXACT)
+    return value is None or type(value) is float or (type(value) is int and abs(value) < _MAX_EXACT)

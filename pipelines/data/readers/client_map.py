@@ -1,4 +1,4 @@
-"""A table that gives each example's client, by its row number or by a column that it has."""
+"""Reads `--client_map`, a table that gives each example's client by row number or by key."""
 
 import dataclasses
 
@@ -36,7 +36,7 @@ class ClientMap:
         return None if canonical(column) == _ROW else column
 
     def clients_of(self, keys: pa.ChunkedArray, *, complete: bool) -> pa.ChunkedArray:
-        """Null for an example that it leaves out. `complete` says that `keys` lacks no bad row."""
+        """Returns each key's client, or null. `complete` means that no row was rejected."""
         (name,) = self.sources[0].inputs.values()
         blocks = [block for source in self.sources for block in source.good_blocks()]
         named = pa.chunked_array([as_text(b[name].combine_chunks()) for b in blocks], pa.string())
@@ -47,11 +47,11 @@ class ClientMap:
                 f"{self.path} gives {named[at].as_py()!r} to both {firsts[at].as_py()!r} and "
                 f"{clients[at].as_py()!r}. An example has one client: remove a line."
             )
-        strangers = named.filter(pc.invert(pc.is_in(named, keys)))
-        if len(strangers) == len(named) or (complete and len(strangers)):
-            first = repr(strangers[0].as_py()) if len(strangers) else "nothing"
+        unknown = named.filter(pc.invert(pc.is_in(named, keys)))
+        if len(unknown) == len(named) or (complete and len(unknown)):
+            first = repr(unknown[0].as_py()) if len(unknown) else "nothing"
             raise InputError(
-                f"{self.path} names {first}, which is no example of the input. Name them as the "
-                f"first is named: {keys[0].as_py()!r}."
+                f"{self.path} names {first}, which is not an example of the input. Name them as "
+                f"the first is named: {keys[0].as_py()!r}."
             )
         return clients.take(pc.index_in(keys, named))

@@ -1,4 +1,4 @@
-"""Opening files that may be gzipped or zipped, within the limit on expansion."""
+"""Opens files that may be gzipped or zipped, within the limit on expansion."""
 
 import contextlib
 import gzip
@@ -15,7 +15,7 @@ from pipelines.data import limits
 
 @contextlib.contextmanager
 def open_plain(path: Path) -> Iterator[IO[bytes]]:
-    """The file's bytes, unpacked if it is gzipped, whatever its name."""
+    """Opens a file for bytes, and decompresses it if its content is gzip."""
     with path.open("rb") as file:
         packed = file.read(3) == b"\x1f\x8b\x08"
         file.seek(0)
@@ -26,11 +26,11 @@ def open_plain(path: Path) -> Iterator[IO[bytes]]:
 def open_zip(path: Path) -> Iterator[tuple[IO[bytes], zipfile.ZipFile]]:
     with open_plain(path) as file, zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
-            require_modest_expansion(path, member.compress_size, member.file_size)
+            check_expansion_limit(path, member.compress_size, member.file_size)
         yield file, archive
 
 
-def require_modest_expansion(path: Path, packed: int, unpacked: int) -> None:
+def check_expansion_limit(path: Path, packed: int, unpacked: int) -> None:
     if unpacked > max(limits.FREE_EXPANSION_BYTES, limits.MAX_EXPANSION * packed):
         raise InputError(
             f"{path} expands to over {limits.MAX_EXPANSION} times its size, which is the limit. "
@@ -48,5 +48,5 @@ class _Gunzipped(gzip.GzipFile):
             count = super().readinto(buffer)
         except (gzip.BadGzipFile, zlib.error, EOFError):
             raise InputError(f"{self._path} is not a whole gzip file. Copy it again.") from None
-        require_modest_expansion(self._path, self._packed.tell(), self.tell())
+        check_expansion_limit(self._path, self._packed.tell(), self.tell())
         return count

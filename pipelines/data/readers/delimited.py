@@ -1,4 +1,4 @@
-"""CSV and TSV, with any usual separator, encoding and line end."""
+"""Reads CSV and TSV files, and detects their separator."""
 
 import codecs
 import collections
@@ -15,9 +15,9 @@ import pyarrow as pa
 from keras_models.base.errors import InputError
 from pipelines.data.limits import MAX_CELL_CHARACTERS, MAX_COLUMNS, MAX_LINE_CHARACTERS
 from pipelines.data.readers.compression import open_plain
-from pipelines.data.readers.grid import SAMPLE_ROWS, GridSource, Record, usual_width
+from pipelines.data.readers.grid import SAMPLE_ROWS, GridSource, Record, common_width
 from pipelines.data.readers.source import Request
-from pipelines.data.readers.table import require_few_columns
+from pipelines.data.readers.table import check_column_limit
 
 _SEPARATORS = ",;\t|"
 
@@ -29,7 +29,7 @@ class DelimitedSource(GridSource):
         self._characters = 0  # read so far
         samples = {separator: self._sample(separator) for separator in _SEPARATORS}
         self.separator = max(samples, key=lambda one: _regularity(samples[one]))
-        # Without a sample, reading again reports what is in the way.
+        # If the sample is empty, read again so that the cause is raised.
         sample = samples[self.separator] or list(itertools.islice(self._records(), 1))
         self._find_header(sample, request)
 
@@ -50,14 +50,14 @@ class DelimitedSource(GridSource):
     def _sample(self, separator: str) -> list[Record]:
         sample: list[Record] = []
         too_wide = 2 * MAX_COLUMNS  # even with a spreadsheet's empty columns
-        # The wrong separator, or a fault that reading the rows will report.
+        # An error means a wrong separator, or will be raised again when the rows are read.
         with contextlib.suppress(InputError):
             for record in itertools.islice(self._records(separator), SAMPLE_ROWS):
                 sample.append(record)
                 if len(record[1]) > too_wide:
                     break
         if sample and len(sample[-1][1]) > too_wide:
-            require_few_columns(self, len(sample[-1][1]))
+            check_column_limit(self, len(sample[-1][1]))
         return sample
 
     def _records(self, separator: str | None = None) -> Iterator[Record]:
@@ -127,5 +127,5 @@ def encoding_of(path: Path) -> str:
 
 
 def _regularity(sample: list[Record]) -> tuple[bool, int, int]:
-    width, records = usual_width(sample)
+    width, records = common_width(sample)
     return width > 1, records, width

@@ -1,4 +1,4 @@
-"""A sheet of an `.xlsx` workbook, streamed. Formulas give their saved values, and are never run."""
+"""Streams a sheet of an `.xlsx` workbook. Formulas give their saved values, and are never run."""
 
 import contextlib
 import itertools
@@ -28,7 +28,7 @@ class ExcelSource(GridSource):
                 names = [sheet.title for sheet in book.worksheets]
                 sheets = [book[check_choice(f"sheet of {path}:", request.options.sheet, names)]]
             samples = {s.title: list(itertools.islice(self._rows(s), SAMPLE_ROWS)) for s in sheets}
-            self._sheet = max(samples, key=lambda name: _promise(samples[name], request))
+            self._sheet = max(samples, key=lambda name: _sheet_score(samples[name], request))
         if sum(map(bool, samples.values())) > 1:
             self.notes = [f"The sheet {self._sheet!r} is read. --sheet chooses another."]
         sample = samples[self._sheet]
@@ -40,7 +40,7 @@ class ExcelSource(GridSource):
         return f"{self.path}, sheet {self._sheet!r}, row {line}"
 
     def _fault(self, cells: Sequence[Any]) -> None:
-        """Cells keep their columns here, so those beside the table are only remarks."""
+        """Accepts any width: cells can't shift in a sheet, so extra ones are comments."""
 
     def _records(self) -> Iterator[Record]:
         with self._workbook() as book:
@@ -71,8 +71,8 @@ class ExcelSource(GridSource):
             ) from None
 
 
-def _promise(sample: list[Record], request: Request) -> tuple[int, bool, bool]:
-    """A cover sheet neither names the columns asked for, nor looks like a table."""
+def _sheet_score(sample: list[Record], request: Request) -> tuple[int, bool, bool]:
+    """Ranks a sheet by the requested columns that it names, then by looking like a table."""
     texts = {canonical(cell) for _, cells, _ in sample for cell in cells if isinstance(cell, str)}
     wide = sum(len(cells) - cells.count(None) > 1 for _, cells, _ in sample)
     return len(request.columns & texts), wide > 1, bool(sample)

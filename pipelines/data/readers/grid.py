@@ -1,4 +1,4 @@
-"""Sheets as people make them, in CSV or Excel: titles above the header, empty rows, totals."""
+"""The base class for CSV and Excel, where titles, empty rows and totals may surround a table."""
 
 import abc
 import collections
@@ -12,13 +12,13 @@ from pipelines.data.readers.table import Batch, TableSource
 
 SAMPLE_ROWS = 100
 _TOTALS = ("total", "totals", "grand total", "sum")
-Record = tuple[int, Sequence[Any], int]  # its first line, its cells, and about its bytes
+Record = tuple[int, Sequence[Any], int]  # first line, cells, approximate size in bytes
 
 
 class GridSource(TableSource):
     @abc.abstractmethod
     def _records(self) -> Iterator[Record]:
-        """Those that are not empty. One that can't be split into cells has none."""
+        """Yields the records that are not empty. One that can't be split has no cells."""
 
     @abc.abstractmethod
     def _fault(self, cells: Sequence[Any]) -> str | None: ...
@@ -46,7 +46,7 @@ class GridSource(TableSource):
             yield self._batch(block)
             totals += [line for line, cells, _ in block if _is_total(cells)][:2]
             last = block[-1][0]
-        if totals == [last]:  # more than one, and "total" is an ordinary value
+        if totals == [last]:  # if several rows start with "total", it is an ordinary value
             raise InputError(f"{self.where(last)} looks like a row of totals. Remove it.")
 
     def _batch(self, block: list[Record]) -> Batch:
@@ -62,8 +62,8 @@ def padded(cells: Sequence[Any], width: int) -> Sequence[Any]:
     return cells if len(cells) >= width else [*cells, *[None] * (width - len(cells))]
 
 
-def usual_width(sample: Sequence[Record]) -> tuple[int, int]:
-    """The commonest number of cells, and how many records have it."""
+def common_width(sample: Sequence[Record]) -> tuple[int, int]:
+    """Returns the commonest number of cells, and how many records have it."""
     widths = collections.Counter(len(cells) for _, cells, _ in sample if cells)
     return max(widths.items(), key=lambda item: (item[1], item[0]), default=(0, 0))
 
@@ -74,10 +74,10 @@ def _is_total(cells: Sequence[Any]) -> bool:
 
 
 def _header(sample: Sequence[Record], request: Request) -> tuple[int, Sequence[str]]:
-    """The first record that is as wide as the table and mostly filled, and so not a title."""
+    """Returns the first record that fills most of the table's width, which a title does not."""
     # Empty columns around the table are no part of it.
     filled = {at for _, cells, _ in sample for at, cell in enumerate(cells) if cell}
-    width = max(len(filled & set(range(usual_width(sample)[0]))), 1)
+    width = max(len(filled & set(range(common_width(sample)[0]))), 1)
     wanted = request.columns
     wide = [row for row in sample if 2 * sum(map(bool, row[1])) > width] or sample
     naming = [row for row in sample if wanted and wanted <= set(map(canonical, row[1]))]

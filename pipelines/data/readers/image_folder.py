@@ -1,4 +1,4 @@
-"""Folders of images: `class/…` or `client/class/…`, perhaps under `train/` and `test/`."""
+"""Reads image folders: `class/…` or `client/class/…`, perhaps under `train/` and `test/`."""
 
 import collections
 import dataclasses
@@ -27,13 +27,13 @@ from pipelines.data.readers.source import (
     fault_column,
 )
 
-_HELD_BACK = ("test", "val", "valid", "validation")  # the first that exists is the test split
-_FILES_A_SOURCE = 1024
+_TEST_SPLITS = ("test", "val", "valid", "validation")  # the first that exists is the test split
+_FILES_PER_SOURCE = 1024
 
 
 @dataclasses.dataclass
 class ImageFiles(Source):
-    """Some of a folder's images. A line is a position in `names`."""
+    """Reads some of a folder's images. A row's line number is its position in `names`."""
 
     path: Path
     names: list[str]  # under `path`
@@ -69,7 +69,7 @@ class ImageFiles(Source):
                 role: [text_of(own[min(level, len(own) - 1)]) for own in parts]
                 for role, level in self.levels.items()
             }
-            images = pictures.decoded([self.path / n for n in names], self.image_shape, faults)
+            images = pictures.decode([self.path / n for n in names], self.image_shape, faults)
             yield pa.table(
                 {
                     IMAGE: images,
@@ -97,20 +97,20 @@ def open_images(root: Path, files: list[Path], request: Request) -> list[Source]
 
     main = [name for name in names if not is_test(name)]
     sample = (root / name for name in main[:: -(-len(main) // pictures.SAMPLE)])
-    shape, resized = pictures.usual_shape(sample, request.image_size)
+    shape, resized = pictures.choose_shape(sample, request.image_size)
     sources: list[Source] = [
-        ImageFiles(root, split[at : at + _FILES_A_SOURCE], levels, shape, split is not main)
+        ImageFiles(root, split[at : at + _FILES_PER_SOURCE], levels, shape, split is not main)
         for split in (main, list(filter(is_test, names)))
-        for at in range(0, len(split), _FILES_A_SOURCE)
+        for at in range(0, len(split), _FILES_PER_SOURCE)
     ]
     sources[0].notes = [*notes, *resized]
     return sources
 
 
 def _layout(root: Path, names: list[str], request: Request) -> tuple[dict[str, int], str | None]:
-    """The levels of the label and the client, and the folder of the test split."""
+    """Returns which folder levels name the label and the client, and the test split's folder."""
     tops = {name.partition("/")[0].lower() for name in names}
-    split = "train" in tops and tops <= {"train", *_HELD_BACK}
+    split = "train" in tops and tops <= {"train", *_TEST_SPLITS}
     depths = collections.Counter(name.count("/") - split for name in names)
     depth = max(depths, key=lambda one: depths[one], default=0)
     if depth < 1:
@@ -121,7 +121,7 @@ def _layout(root: Path, names: list[str], request: Request) -> tuple[dict[str, i
     if request.client and depth < 2 and not request.client_optional:
         raise InputError(f"{root} has no client folders. Arrange it as client/class/image.")
     levels = {CLIENT: int(split), LABEL: split + 1} if depth > 1 else {LABEL: int(split)}
-    return levels, next((name for name in _HELD_BACK if split and name in tops), None)
+    return levels, next((name for name in _TEST_SPLITS if split and name in tops), None)
 
 
 def _require_no_columns(root: Path, request: Request) -> None:

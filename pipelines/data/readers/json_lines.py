@@ -1,4 +1,4 @@
-"""JSON Lines: an object on each line."""
+"""Reads JSON Lines: one object on each line."""
 
 import io
 import json

@@ -1,4 +1,4 @@
-"""`.npz` files, streamed a block at a time. Nothing in them is ever unpickled."""
+"""Streams `.npz` files a block at a time. Nothing in them is ever unpickled."""
 
 import contextlib
 import math
@@ -44,7 +44,7 @@ class _Header(NamedTuple):
 
 
 def open_npz(path: Path, request: Request) -> list[Source]:
-    """With `test_split`, only `x_test`, or else `x`, or else `x_train`."""
+    """Opens the splits. With `test_split`, it opens the first of `x_test`, `x` and `x_train`."""
     with _archive(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
     order = ("test", "", "train") if request.test_split else ("train", "")
@@ -68,7 +68,7 @@ def open_npz(path: Path, request: Request) -> list[Source]:
 
 
 def _key(keys: list[str], names: Sequence[str], split: str = "") -> str | None:
-    """The first of `names` in that split, spelled as x_train, X_train, train_x or trainX."""
+    """Finds the first of `names` in that split, spelled as x_train, X_train, train_x or trainX."""
     known = {key.lower().replace("_", ""): key for key in keys}
     plain = (name.lower().replace("_", "") for name in names)
     return next((known[k] for n in plain for k in (n + split, split + n) if k in known), None)
@@ -96,7 +96,8 @@ class NpzSource(Source):
             )
 
         asked = {CLIENT: request.client, TIME: request.time, KEY: request.key}
-        self._file = request.implied[FILE] if request.client == FILE and not find([FILE]) else None
+        by_file = request.client == FILE and not find([FILE])
+        self._file = request.path_columns[FILE] if by_file else None
         if self._file or (request.client_optional and not find([request.client or ""])):
             del asked[CLIENT]
         self._keys = {role: require([name]) for role, name in asked.items() if name}
@@ -105,12 +106,12 @@ class NpzSource(Source):
             self._keys[LABEL] = require([request.label] if request.label else _DEFAULT_LABELS)
             self.label = _without_split(self._keys[LABEL])
             if names := _key(keys, _DEFAULT_CLASSES):
-                self.class_names = list(_as_text(self._whole(names)))
+                self.class_names = list(_as_text(self._read_all(names)))
             self._find_label_columns(request)
 
     def _find_label_columns(self, request: Request) -> None:
         """Takes a matrix of labels as several targets, unless it is one-hot and may be classes."""
-        labels = self._whole(self._keys[LABEL])
+        labels = self._read_all(self._keys[LABEL])
         if request.task in (None, "classification"):
             labels = _one_value_each(labels)
         if labels.ndim == 2 and labels.shape[1] > 1 and len(labels) == self._rows:
@@ -175,7 +176,7 @@ class NpzSource(Source):
 
     def _column(self, role: str, key: str) -> np.ndarray:
         if role == LABEL and self.label_columns:
-            values = self._whole(key)
+            values = self._read_all(key)
             return values.astype(float if values.dtype.kind in "biuf" else str)
         values = np.concatenate([*map(_one_value_each, self._batches(key))] or [np.zeros(0)])
         if values.shape != (self._rows,):
@@ -201,7 +202,7 @@ class NpzSource(Source):
             return np.array(names, object)[values]
         return _as_text(values)
 
-    def _whole(self, key: str) -> np.ndarray:
+    def _read_all(self, key: str) -> np.ndarray:
         return np.concatenate(list(self._batches(key)) or [np.zeros(0)])
 
     def _batches(self, key: str) -> Iterator[np.ndarray]:
@@ -249,7 +250,7 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def _one_value_each(rows: np.ndarray) -> np.ndarray:
-    """Takes a column, or one-hot rows, for what they stand for."""
+    """Flattens an N×1 array, and turns one-hot rows into class indices."""
     if rows.shape[1:] == (1,):
         return rows.ravel()
     numeric = rows.ndim == 2 and rows.dtype.kind in "biuf"

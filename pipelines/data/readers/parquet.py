@@ -1,4 +1,4 @@
-"""Parquet files, a batch at a time. A column of encoded images makes them image data."""
+"""Reads Parquet a batch at a time. A column of encoded images makes them image data."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,11 +12,11 @@ import pyarrow.parquet as pq
 
 from keras_models.base.errors import InputError
 from pipelines.data.readers import pictures
-from pipelines.data.readers.compression import open_plain, require_modest_expansion
+from pipelines.data.readers.compression import check_expansion_limit, open_plain
 from pipelines.data.readers.source import IMAGE, Request
-from pipelines.data.readers.table import Batch, TableSource, is_label, require_few_columns
+from pipelines.data.readers.table import Batch, TableSource, check_column_limit, is_label
 
-_SAVED_INDEX = "__index_level_"  # pandas' name for one
+_SAVED_INDEX = "__index_level_"  # how pandas names an index that it saves
 
 
 class ParquetSource(TableSource):
@@ -25,13 +25,15 @@ class ParquetSource(TableSource):
     def __init__(self, path: Path, request: Request) -> None:
         self.path, self._request = path, request
         with self._open() as file:
-            require_few_columns(self, file.metadata.num_columns)
-            require_modest_expansion(path, *_sizes(file.metadata))
+            check_column_limit(self, file.metadata.num_columns)
+            check_expansion_limit(path, *_sizes(file.metadata))
             first = next(file.iter_batches(pictures.SAMPLE, use_threads=False), None)
             table = pa.Table.from_batches([] if first is None else [first], file.schema_arrow)
             sample = self._flattened(table)
         binary = {name: cells.to_pylist() for name, cells in sample if _is_binary(cells.type)}
-        self._locate([n for n, _ in sample if not n.startswith(_SAVED_INDEX)], request, binary)
+        self._assign_columns(
+            [n for n, _ in sample if not n.startswith(_SAVED_INDEX)], request, binary
+        )
 
     def _batches(self) -> Iterator[Batch]:
         start = 1
@@ -54,7 +56,7 @@ class ParquetSource(TableSource):
         return Batch(lines, lambda name: columns.get(name, [None] * len(rows)), {})
 
     def _flattened(self, table: pa.Table) -> list[tuple[str, pa.Array]]:
-        """Nested fields as `outer.inner`, and lists of numbers as `name.0`, `name.1` and so on."""
+        """Names nested fields `outer.inner`, and a list's numbers `name.0`, `name.1`..."""
         while any(pa.types.is_struct(field.type) for field in table.schema):
             table = table.flatten()
         columns = []
@@ -64,7 +66,7 @@ class ParquetSource(TableSource):
                 columns.append((name, cells))
                 continue
             lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
-            require_few_columns(self, len(columns) + lengths.max(initial=0))
+            check_column_limit(self, len(columns) + lengths.max(initial=0))
             starts, items = np.cumsum(lengths) - lengths, cells.flatten()
             columns += [
                 (f"{name}.{at}", items.take(pa.array(starts + at, mask=lengths <= at)))
@@ -86,7 +88,7 @@ class ParquetSource(TableSource):
 
 
 def _sizes(metadata: pq.FileMetaData) -> tuple[int, int]:
-    """Packed and unpacked. A cell takes at least a byte, though a run of them is stored as one."""
+    """Returns the bytes on disk and in memory, where each cell takes at least one."""
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
     return (

@@ -1,4 +1,4 @@
-"""Encoded images of any size and mode, as uint8 arrays of one shape."""
+"""Decodes images of any size and mode into uint8 arrays of one shape."""
 
 import collections
 import contextlib
@@ -19,9 +19,9 @@ from pipelines.data.readers.source import image_column
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
 SUFFIXES |= {".ppm", ".pgm", ".pbm"}
 SAMPLE = 200  # images that decide the shape
-_FORMATS = ["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"]  # none runs another program
-_LONGEST_USUAL_SIDE = 128
-_TURNED = (5, 6, 7, 8)  # EXIF orientations that swap height and width
+_FORMATS = ["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"]  # none starts another program
+_MAX_DEFAULT_SIDE = 128
+_ROTATED = (5, 6, 7, 8)  # EXIF orientations that swap height and width
 
 
 class _UnreadableError(Exception):
@@ -32,8 +32,8 @@ def is_image(value: Any) -> bool:
     return isinstance(value, bytes) and _shape_of(value) is not None
 
 
-def usual_shape(sample: Iterable[Any], asked: Sequence[int]) -> tuple[tuple[int, ...], list[str]]:
-    """What `asked` leaves open is as in most of the sample. Also gives a note on resizing."""
+def choose_shape(sample: Iterable[Any], asked: Sequence[int]) -> tuple[tuple[int, ...], list[str]]:
+    """Completes `asked` from the sample's commonest shape. Also returns a note on resizing."""
     if len(asked) == 3:
         return tuple(asked), []
     shapes = [shape for shape in map(_shape_of, sample) if shape] or [(1, 1, 1)]
@@ -42,14 +42,14 @@ def usual_shape(sample: Iterable[Any], asked: Sequence[int]) -> tuple[tuple[int,
     if asked:
         return (*asked, channels), []
     ((size, _),) = sizes.most_common(1)
-    scale = min(_LONGEST_USUAL_SIDE / max(size), 1)
+    scale = min(_MAX_DEFAULT_SIDE / max(size), 1)
     height, width = (max(round(side * scale), 1) for side in size)
     note = f"Images are resized to {height}×{width}. --image_size chooses another size."
     return (height, width, channels), [note] * (scale < 1 or len(sizes) > 1)
 
 
-def decoded(images: Sequence[Any], shape: Sequence[int], faults: dict[int, str]) -> pa.Array:
-    """`images` are paths or bytes. One that can't be read is black, and is added to `faults`."""
+def decode(images: Sequence[Any], shape: Sequence[int], faults: dict[int, str]) -> pa.Array:
+    """Decodes paths or bytes. An unreadable image stays black, and is added to `faults`."""
     pixels = np.zeros([len(images), *shape], np.uint8)
     for at, content in enumerate(images):
         if (
@@ -61,14 +61,14 @@ def decoded(images: Sequence[Any], shape: Sequence[int], faults: dict[int, str])
             continue
         try:
             with _opened(content) as image:
-                pixels[at] = np.asarray(_fitted(image, shape)).reshape(shape)
+                pixels[at] = np.asarray(_convert(image, shape)).reshape(shape)
         except _UnreadableError as error:
             faults.setdefault(at, str(error))
     return image_column(pixels)
 
 
-def encoded(pixels: np.ndarray) -> bytes:
-    """A PNG of H×W or H×W×C uint8 values."""
+def encode_png(pixels: np.ndarray) -> bytes:
+    """Encodes H×W or H×W×C uint8 values as a PNG."""
     file = io.BytesIO()
     plain = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
     Image.fromarray(plain).save(file, "PNG", compress_level=1)
@@ -79,13 +79,13 @@ def _shape_of(content: Any) -> tuple[int, int, int] | None:
     with contextlib.suppress(_UnreadableError), _opened(content) as image:
         width, height = image.size
         # Pillow gives a TIFF's size after turning it.
-        if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in _TURNED:
+        if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in _ROTATED:
             width, height = height, width
         return height, width, 1 if Image.getmodebase(image.mode) == "L" else 3
     return None
 
 
-def _fitted(image: Image.Image, shape: Sequence[int]) -> Image.Image:
+def _convert(image: Image.Image, shape: Sequence[int]) -> Image.Image:
     height, width, channels = shape
     image.draft(None, (2 * max(height, width),) * 2)  # a large JPEG decodes at a smaller size
     ImageOps.exif_transpose(image, in_place=True)

@@ -1,4 +1,4 @@
-"""What every reader gives: blocks of rows, as Arrow tables."""
+"""The interface of every reader: a `Source` yields blocks of rows as Arrow tables."""
 
 import abc
 import collections
@@ -17,11 +17,11 @@ from keras_models.base.errors import InputError
 from pipelines.data.job.rejects import Reject
 from pipelines.data.options import FileOptions
 
-# Beside these, a block has a column for each input. No input's name starts with an underscore.
-LABEL, CLIENT, TIME, KEY = "_label", "_client", "_time", "_key"  # text, where asked for
-LINE, FAULT = "_line", "_fault"  # a bad row has its reason as its fault, and any other has null
+# A block has these columns and one for each input, whose name never starts with an underscore.
+LABEL, CLIENT, TIME, KEY = "_label", "_client", "_time", "_key"  # text; present if requested
+LINE, FAULT = "_line", "_fault"  # FAULT says why a row is bad, and is null for a good row
 IMAGE = "inputs"
-FILE = "file"  # stands for the name of a row's file, unless a column is called so
+FILE = "file"  # this column is the name of a row's file, unless the table has its own
 BLOCK_BYTES = 2**22
 _RESERVED = {"experts", "scores", "label_mix", "model_id", "self", *keyword.kwlist}
 
@@ -31,28 +31,28 @@ class Request:
     """Which columns to read, by the names that the user gave."""
 
     labelled: bool = True
-    test_split: bool = False  # of an unlabelled file with splits, read that one
-    label: str | None = None  # None looks for a usual name; `a,b` or `tag_*` names several columns
+    test_split: bool = False  # read the test split of an unlabelled file that has one
+    label: str | None = None  # None tries the default names; `a,b` or `tag_*` names several columns
     client: str | None = None
     client_optional: bool = False
     inputs: dict[str, str] | None = None  # column -> input name; None takes all other columns
     drop: tuple[str, ...] = ()
     time: str | None = None
-    key: str | None = None  # by which a client map names examples
+    key: str | None = None  # the column that a client map identifies examples by
     options: FileOptions = dataclasses.field(default_factory=FileOptions)
     task: str | None = None  # "multilabel" allows an empty label, and "next_token" reads none
     image_size: tuple[int, ...] = ()  # height, width and perhaps channels, of decoded images
-    implied: dict[str, str] = dataclasses.field(default_factory=dict)  # cells that the path gives
+    path_columns: dict[str, str] = dataclasses.field(default_factory=dict)  # as from site=a/
 
     @property
     def columns(self) -> set[str]:
         """The canonical names that a header should have."""
         label = None if set(self.label or "") & {",", "*"} else self.label  # it may name several
         named = (label, self.client, *(self.inputs or ()))
-        return {canonical(name) for name in named if name} - set(map(canonical, self.implied))
+        return {canonical(name) for name in named if name} - set(map(canonical, self.path_columns))
 
     def like(self, source: "Source") -> "Request":
-        """For more rows of the kind that `source` has."""
+        """Returns a request for another file with the same inputs as `source`."""
         label = source.label if source.label_columns else self.label  # in the same order
         if source.image_shape:
             return dataclasses.replace(self, label=label, image_size=source.image_shape)
@@ -71,7 +71,7 @@ class Source(abc.ABC):
     label_columns: Sequence[str] = ()  # if there are several; LABEL then holds lists of their cells
     image_shape: tuple[int, ...] | None = None
     class_names: list[str] | None = None
-    columns: Sequence[str] = ()  # all that a table has
+    columns: Sequence[str] = ()  # every column of a table, read or not
     separator: str = ","
     unit: str = "line"
     has_clients: bool = False
@@ -85,7 +85,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def blocks(self) -> Iterator[pa.Table]:
-        """Bad rows are marked. `InputError` says that the file can't be read any further."""
+        """Yields all rows, with bad ones marked. Raises `InputError` if it can't read on."""
 
     def good_blocks(self) -> Iterator[pa.Table]:
         return map(self.require_good, self.blocks())
@@ -148,12 +148,12 @@ def fault_column(faults: dict[int, str], rows: int) -> pa.Array:
 
 @functools.lru_cache(2**15)
 def canonical(column: str) -> str:
-    """Column names match whatever their letter case and spacing."""
+    """Normalises a column's name, so that letter case and spacing don't matter."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", column).strip().casefold())
 
 
 def input_names(columns: Sequence[str]) -> dict[str, str]:
-    """A name for each column that TensorFlow keeps as it is in a signature."""
+    """Maps each column to a unique name that TensorFlow accepts unchanged in a signature."""
     names: dict[str, str] = {}
     taken = set(_RESERVED)
     for column in columns:

@@ -1,4 +1,4 @@
-"""Examples that a program holds as dicts, written as Parquet files that the readers take."""
+"""Writes a program's examples to temporary Parquet files, so that the readers can take them."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -58,4 +58,4 @@ def _plain(name: str, value: Any) -> Any:
             f"{name!r} is {value.dtype} of shape {value.shape}. Give an image as H×W or H×W×C, "
             "from 0 to 255 or as floats from 0 to 1, and anything else as a vector."
         )
-    return pictures.encoded(np.round(np.multiply(value, 255 / top)).astype(np.uint8))
+    return pictures.encode_png(np.round(np.multiply(value, 255 / top)).astype(np.uint8))

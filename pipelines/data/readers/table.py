@@ -1,4 +1,4 @@
-"""What all files with named columns share: which column has which role, and which rows are bad."""
+"""The base class for files with named columns. It assigns their roles and marks bad rows."""
 
 import abc
 import fnmatch
@@ -41,11 +41,11 @@ Row = TypeVar("Row")
 class Batch(NamedTuple):
     lines: Sequence[int]
     cells: Callable[[str], Any]  # a column's values, as a list or an Arrow array
-    faults: dict[int, str]  # by position
+    faults: dict[int, str]  # why a row is bad, by its position in the batch
 
 
 class TableSource(Source):
-    """A subclass calls `_locate` once it knows its columns, and gives its rows in `_batches`."""
+    """A subclass calls `_assign_columns` once it knows its columns, and yields `_batches`."""
 
     @abc.abstractmethod
     def _batches(self) -> Iterator[Batch]: ...
@@ -55,17 +55,17 @@ class TableSource(Source):
             block = {}
             for name, column in self._read.items():
                 if self.image_shape and name == IMAGE:
-                    block[name] = pictures.decoded(cells(column), self.image_shape, faults)
+                    block[name] = pictures.decode(cells(column), self.image_shape, faults)
                 else:
-                    block[name] = self._checked(name, column_of(cells(column)), lines, faults)
+                    block[name] = self._check_cells(name, column_of(cells(column)), lines, faults)
             if self.label_columns:
                 labels = [as_text(column_of(cells(column))) for column in self.label_columns]
                 block[LABEL] = list_column(labels)
-            block |= {role: pa.repeat(cell, len(lines)) for role, cell in self._implied.items()}
+            block |= {role: pa.repeat(cell, len(lines)) for role, cell in self._in_path.items()}
             block[LINE] = pa.array(lines, pa.int64())
             yield pa.table({**block, FAULT: fault_column(faults, len(lines))})
 
-    def _checked(
+    def _check_cells(
         self, name: str, cells: pa.Array, lines: Sequence[int], faults: dict[int, str]
     ) -> pa.Array:
         cells = as_text(cells) if name in _ROLES else cells
@@ -95,25 +95,25 @@ class TableSource(Source):
         return max(rows, min(8 * rows, 2048), 64)  # each column of a block has a fixed cost
 
     def _in_blocks(self, rows: Iterable[Row], size: Callable[[Row], int]) -> Iterator[list[Row]]:
-        block, held, most = [], 0, self._block_rows
+        block, nbytes, max_rows = [], 0, self._block_rows
         for row in rows:
             block.append(row)
-            held += size(row)
-            if len(block) >= most or held > _MAX_BLOCK_BYTES:
+            nbytes += size(row)
+            if len(block) >= max_rows or nbytes > _MAX_BLOCK_BYTES:
                 yield block
-                block, held = [], 0
+                block, nbytes = [], 0
         if block:
             yield block
 
-    def _locate(
+    def _assign_columns(
         self,
         columns: Sequence[str],
         request: Request,
         binary: Mapping[str, list[Any]] | None = None,
     ) -> None:
-        """`binary` has the first values of each column of bytes, which may be images."""
+        """Gives each column its role. `binary` samples columns of bytes, which may be images."""
         self.columns = columns
-        require_few_columns(self, len(columns))
+        check_column_limit(self, len(columns))
         index = {canonical(name): name for name in columns}
         if len(index) < len(columns):
             keys = [canonical(name) for name in columns]
@@ -128,26 +128,26 @@ class TableSource(Source):
                 f"column of {self.path}:", name, columns
             )
 
-        implied = {canonical(name): cell for name, cell in request.implied.items()}
-        asked = self._roles(request, {*index, *implied})
+        from_path = {canonical(name): cell for name, cell in request.path_columns.items()}
+        asked = self._roles(request, {*index, *from_path})
         self._task, label = request.task, asked.get(LABEL, "")
         if canonical(label) not in index and ("," in label or "*" in label):
             labels = _matching_columns(asked.pop(LABEL), index, find)
             asked |= {LABEL: labels[0]} if len(labels) == 1 else {}
             self.label_columns = labels if len(labels) > 1 else ()
-        self._implied = {
-            role: implied[canonical(name)]
+        self._in_path = {
+            role: from_path[canonical(name)]
             for role, name in asked.items()
-            if canonical(name) in implied and canonical(name) not in index
+            if canonical(name) in from_path and canonical(name) not in index
         }
-        self._read = {role: find(name) for role, name in asked.items() if role not in self._implied}
+        self._read = {role: find(name) for role, name in asked.items() if role not in self._in_path}
         self.label, self.has_clients = self._read.get(LABEL, asked.get(LABEL)), CLIENT in asked
         self.label = ",".join(self.label_columns) or self.label
         if (client := self._read.get(CLIENT)) and client in (self.label, *self.label_columns):
             raise InputError(f"{client!r} can't be both --label and --client_column.")
         taken = {*self._read.values(), *self.label_columns, *map(find, request.drop)}
         others = [name for name in columns if name not in taken]
-        if not request.inputs and self._take_image(others, binary or {}, request):
+        if not request.inputs and self._find_image_column(others, binary or {}, request):
             return
         self.inputs = request.inputs or input_names(others)
         if not self.inputs:
@@ -167,7 +167,7 @@ class TableSource(Source):
                 )
         return {role: name for role, name in asked.items() if name}
 
-    def _take_image(
+    def _find_image_column(
         self, columns: list[str], binary: Mapping[str, list[Any]], request: Request
     ) -> bool:
         raw_bytes = math.prod(request.image_size) if len(request.image_size) == 3 else None
@@ -180,7 +180,7 @@ class TableSource(Source):
         found = [name for name in columns if any(map(is_image, binary.get(name, ())))]
         if not found:
             return False
-        self.image_shape, notes = pictures.usual_shape(binary[found[0]], request.image_size)
+        self.image_shape, notes = pictures.choose_shape(binary[found[0]], request.image_size)
         self.inputs, self._read[IMAGE] = {"x": IMAGE}, found[0]
         if unused := [name for name in columns if name != found[0]]:
             notes.append(f"The images are {found[0]!r}. Left out: {', '.join(unused[:10])}.")
@@ -202,7 +202,7 @@ def _matching_columns(names: str, index: dict[str, str], find: Callable[[str], s
     return list(dict.fromkeys(found)) or [find(names)]
 
 
-def require_few_columns(source: Source, count: int) -> None:
+def check_column_limit(source: Source, count: int) -> None:
     if count > limits.MAX_COLUMNS:
         raise InputError(
             f"{source.path} has {count:,} columns. The limit is {limits.MAX_COLUMNS:,}."

@@ -1,4 +1,4 @@
-"""TensorFlow Datasets. TFDS describes a dataset, and workers read its TFRecords without it."""
+"""Reads TensorFlow Datasets. TFDS gives the metadata, and workers read the TFRecords directly."""
 
 import dataclasses
 import os
@@ -14,7 +14,7 @@ from pipelines.data.readers.source import FAULT, Request, Source
 from pipelines.data.readers.tfrecord import TfRecordSource
 
 PREFIX = "tfds:"
-_HELD_BACK = ("test", "validation", "valid", "val")  # the first that exists is the test split
+_TEST_SPLITS = ("test", "validation", "valid", "val")  # the first that exists is the test split
 
 
 def prepared_folders(files: list[Path]) -> list[Path]:
@@ -23,7 +23,7 @@ def prepared_folders(files: list[Path]) -> list[Path]:
 
 
 def prepare(name: str) -> Path:
-    """The dataset's folder. Only one that is not on this machine yet is downloaded."""
+    """Returns the dataset's folder, after downloading it if it is not on this machine."""
     tfds = _library()
     try:
         try:
@@ -58,7 +58,7 @@ def open_tfds(folder: Path, request: Request) -> list[Source]:
 
     splits = list(info.splits)
     main = "train" if "train" in splits else splits[0]
-    test = next((name for name in _HELD_BACK if name in splits and name != main), None)
+    test = next((name for name in _TEST_SPLITS if name in splits and name != main), None)
     sources: list[Source] = []
 
     def add(split: str, asked: Request) -> list[Source]:
@@ -71,12 +71,12 @@ def open_tfds(folder: Path, request: Request) -> list[Source]:
 
     if not add(test if test and request.test_split else main, request):
         raise InputError(f"{folder} has no rows. Pass a dataset with examples in it.")
-    if test and request.labelled and (held := add(test, request.for_test_split())):
-        if next(held[0].blocks())[FAULT].null_count:
-            for source in held:
+    if test and request.labelled and (tests := add(test, request.for_test_split())):
+        if next(tests[0].blocks())[FAULT].null_count:
+            for source in tests:
                 source.is_test = True
-        else:  # its labels are secret
-            sources, test = sources[: -len(held)], None
+        else:  # this test split has no labels
+            sources, test = sources[: -len(tests)], None
     if request.labelled and (unused := [name for name in splits if name not in (main, test)]):
         sources[0].notes = [*sources[0].notes, f"Splits left out: {', '.join(unused)}."]
     return sources
@@ -101,7 +101,7 @@ def _info(folder: Path) -> Any:
 
 
 def _leaves(feature: Any, name: str = "") -> list[tuple[str, Any]]:
-    """Under the names that they have in a `tf.train.Example`."""
+    """Lists the nested features under their names in a `tf.train.Example`."""
     if not isinstance(feature, _library().features.FeaturesDict):
         return [(name, feature)]
     return [leaf for k, own in feature.items() for leaf in _leaves(own, f"{name}/{k}".lstrip("/"))]

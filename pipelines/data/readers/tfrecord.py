@@ -1,4 +1,4 @@
-"""TFRecords of `tf.train.Example`. They are unframed here, so that any file system serves."""
+"""Reads TFRecords of `tf.train.Example` without TensorFlow's I/O, so on any Beam file system."""
 
 import itertools
 import struct
@@ -15,7 +15,7 @@ from pipelines.data.readers.cells import flattened
 from pipelines.data.readers.compression import open_plain
 from pipelines.data.readers.records import Record, RecordSource
 from pipelines.data.readers.source import Request
-from pipelines.data.readers.table import require_few_columns
+from pipelines.data.readers.table import check_column_limit
 
 _HEADER = struct.Struct("<Q4s")  # the record's length, and the checksum of that
 
@@ -34,7 +34,7 @@ class TfRecordSource(RecordSource):
         names: Mapping[str, Sequence[str]] | None = None,
         pixels: str | None = None,
     ) -> None:
-        """`names` has the classes of features that hold indices. `pixels` holds an image's."""
+        """`names` maps a feature's indices to classes. The feature `pixels` holds raw pixels."""
         self.path, self._names, self._pixels = path, names or {}, pixels
         self._find_fields(request)
         self.class_names = list(self._names.get(self.label or "", ())) or None
@@ -42,9 +42,9 @@ class TfRecordSource(RecordSource):
     def _records(self) -> Iterator[Record]:
         from tensorflow.core.example.example_pb2 import Example  # slow, so only for this format
 
-        for number, content, whole in self._frames():
+        for number, content, intact in self._frames():
             try:
-                features = Example.FromString(content).features.feature if whole else None
+                features = Example.FromString(content).features.feature if intact else None
             except DecodeError:
                 features = None
             if features:
@@ -59,7 +59,7 @@ class TfRecordSource(RecordSource):
         values = getattr(feature, kind).value if kind else ()
         if name == self._pixels and kind == "int64_list":
             return bytes(value & 255 for value in values)
-        require_few_columns(self, len(values))
+        check_column_limit(self, len(values))
         if (names := self._names.get(name)) and kind == "int64_list":
             return [names[at] if 0 <= at < len(names) else None for at in values]
         return list(values) or None

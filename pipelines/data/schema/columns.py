@@ -1,4 +1,4 @@
-"""Table columns: which hold numbers or dates, in which style, and reading them."""
+"""Infers each column's kind (number, date, category) and style (such as decimal commas)."""
 
 import dataclasses
 import functools
@@ -15,10 +15,10 @@ from pipelines.data.schema import parsers
 from pipelines.data.schema.parsers import STYLES
 
 CATEGORY, TEXT = "category", "text"  # the kinds, and the styles, of columns that are not parsed
-_MOSTLY = 0.9  # a column with this share of numbers is meant to be numeric
-_MANY = 20  # and so is one that is half numbers, with more different ones than this
-_LARGEST = np.finfo(np.float32).max
-_DOUBTS = {
+_NUMERIC_SHARE = 0.9  # a column with this share of numbers is numeric
+_MANY_VALUES = 20  # half is enough if it has more distinct numbers than this
+_MAX_FLOAT32 = np.finfo(np.float32).max
+_HINTS = {
     "number": "may have a decimal or a thousands mark. Pass --decimal point or --decimal comma",
     "date": "may start with the day or the month. Pass --date_order day_first or month_first",
 }
@@ -26,20 +26,20 @@ Cell = tuple[int, str]  # its line, and its text
 
 
 class Evidence(NamedTuple):
-    """What decides a column's kind. It comes only from rows that preprocessing may learn from."""
+    """Counts the cells that decide a column's kind, in the rows that preprocessing is fit on."""
 
     numbers: int = 0
     dates: int = 0
     texts: int = 0
-    variety: int = 0  # different numbers or dates, in the block that has most
+    distinct_count: int = 0  # numbers or dates, in the block that has most
 
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
-    failures: dict[str, int]  # by style
-    doubts: dict[str, Cell]  # by kind: the first cell, such as 1,234, that reads in two ways
+    failures: dict[str, int]  # cells that don't parse, by style
+    ambiguous: dict[str, Cell]  # by kind: the first cell, such as 1,234, that reads in two ways
     evidence: Evidence
-    is_serial: bool  # whether it counts the rows
+    is_serial: bool  # whether it looks like a row number
 
     @classmethod
     def of(cls, cells: pa.ChunkedArray, lines: pa.ChunkedArray, fit: np.ndarray) -> "Profile":
@@ -47,33 +47,37 @@ class Profile:
         spelled, positions = distinct.dictionary, distinct.indices.to_numpy()
         filled = ~parsers.is_missing(spelled)[positions]
         failures: dict[str, int] = {}
-        doubts, values = {}, {}
+        ambiguous, values = {}, {}
         for kind, styles in STYLES.items():
             a, b = (_parse(spelled, style)[positions] for style in styles)
             failures |= {
                 s: int((filled & np.isnan(v)).sum()) for s, v in zip(styles, (a, b), strict=True)
             }
             for at in np.flatnonzero(np.abs(a - b) > 0)[:1]:
-                doubts[kind] = (lines[at].as_py(), cells[at].as_py())
+                ambiguous[kind] = (lines[at].as_py(), cells[at].as_py())
             values[kind] = np.where(np.isnan(a), b, a)
         numbers = ~np.isnan(values["number"])
         either = np.where(numbers, values["number"], values["date"])
         read = ~np.isnan(either)
         counts = (int((mask & fit).sum()) for mask in (numbers, read & ~numbers, filled & ~read))
-        variety = len(np.unique(either[read & fit]))
-        return cls(failures, doubts, Evidence(*counts, variety), _is_serial(values["number"]))  # type: ignore[call-arg]
+        distinct_count = len(np.unique(either[read & fit]))
+        return cls(
+            failures, ambiguous, Evidence(*counts, distinct_count), _is_serial(values["number"])
+        )  # type: ignore[call-arg]
 
-    def then(self, later: "Profile") -> "Profile":
+    def merge(self, later: "Profile") -> "Profile":
         a, b = self.evidence, later.evidence
         return Profile(
             {style: count + later.failures[style] for style, count in self.failures.items()},
-            later.doubts | self.doubts,
-            Evidence(a[0] + b[0], a[1] + b[1], a[2] + b[2], max(a.variety, b.variety)),
+            later.ambiguous | self.ambiguous,
+            Evidence(
+                a[0] + b[0], a[1] + b[1], a[2] + b[2], max(a.distinct_count, b.distinct_count)
+            ),
             self.is_serial and later.is_serial,
         )
 
     def preferred(self, kind: str) -> str | None:
-        """The style in which fewer cells fail, if they differ."""
+        """Returns the style in which fewer cells fail, or None for a tie."""
         a, b = STYLES[kind]
         return (
             None
@@ -83,13 +87,18 @@ class Profile:
 
     @property
     def kind(self) -> str:
-        numbers, dates, texts, variety = self.evidence
+        numbers, dates, texts, distinct_count = self.evidence
         if not (filled := numbers + dates + texts):
             # Training ignores it, so take whichever kind can hold its cells.
             return "number" if 0 in map(self.failures.get, STYLES["number"]) else CATEGORY
         kind, read = ("date", dates) if dates > numbers else ("number", numbers)
-        stray = filled - read == 1 and read >= 4
-        return kind if stray or read >= (0.5 if variety > _MANY else _MOSTLY) * filled else CATEGORY
+        one_typo = filled - read == 1 and read >= 4
+        return (
+            kind
+            if one_typo
+            or read >= (0.5 if distinct_count > _MANY_VALUES else _NUMERIC_SHARE) * filled
+            else CATEGORY
+        )
 
 
 Profiles = dict[str, Profile]  # by input name
@@ -104,11 +113,11 @@ def profile_block(block: pa.Table, names: Iterable[str], fit: np.ndarray | None 
 
 def merge_profiles(in_order: Sequence[Profiles]) -> Profiles:
     names = in_order[0] if in_order else ()
-    return {name: functools.reduce(Profile.then, (p[name] for p in in_order)) for name in names}
+    return {name: functools.reduce(Profile.merge, (p[name] for p in in_order)) for name in names}
 
 
 def common_style(kind: str, kinds: Kinds, profiles: Iterable[Profiles]) -> str | None:
-    """The style of `kind` that the columns show, if they agree."""
+    """Returns the style that the columns of `kind` show, or None unless they agree."""
     shown = {own[n].preferred(kind) for own in profiles for n in own if kinds[n] == kind} - {None}
     return shown.pop() if len(shown) == 1 else None
 
@@ -122,7 +131,7 @@ def choose_styles(
     *,
     commas_seen: bool = False,
 ) -> Styles:
-    """Each column's style, or an error that names the cell that leaves it open.
+    """Returns each column's style, or raises an error that names an ambiguous cell.
 
     By kind, `asked` has the user's choice, and `elsewhere` the style of related files.
     `commas_seen` says that the training data had decimal commas, so that no guess is safe.
@@ -132,13 +141,13 @@ def choose_styles(
     def style_of(name: str, kind: str) -> str:
         if style := asked.get(kind) or profiles[name].preferred(kind):
             return style
-        if doubt := profiles[name].doubts.get(kind):
+        if first := profiles[name].ambiguous.get(kind):
             if style := shown[kind] or elsewhere.get(kind):
                 return style
-            line, cell = doubt
+            line, cell = first
             if kind == "date" or commas_seen or "," in cell or source.separator == ";":
                 raise InputError(
-                    f"{source.where(line)}: {cell!r} in {_title(source, name)} {_DOUBTS[kind]}."
+                    f"{source.where(line)}: {cell!r} in {_named(source, name)} {_HINTS[kind]}."
                 )
         return STYLES[kind][0]
 
@@ -150,14 +159,14 @@ def has_failures(profiles: Profiles, styles: Styles) -> bool:
 
 
 def mark_failures(block: pa.Table, styles: Styles, source: Source) -> pa.Table:
-    """With a fault for each row that has a cell which its style can't read."""
+    """Adds a fault to each row that has a cell which does not parse in its column's style."""
     faults: list[str | None] = [None] * len(block)
     for name, style in styles.items():
         if style not in (CATEGORY, TEXT):
             cells, what = block[name], "a finite number" if style in STYLES["number"] else "a date"
             for at in np.flatnonzero(np.isnan(_parse(cells, style)) & ~parsers.is_missing(cells)):
                 faults[at] = faults[at] or (
-                    f"{text_of(cells[at].as_py())[:60]!r} is not {what}, as {_title(source, name)} "
+                    f"{text_of(cells[at].as_py())[:60]!r} is not {what}, as {_named(source, name)} "
                     "needs. Mend or empty the cell, or partition with that column in --categorical "
                     "or --drop."
                 )
@@ -165,7 +174,7 @@ def mark_failures(block: pa.Table, styles: Styles, source: Source) -> pa.Table:
 
 
 def convert(block: pa.Table, styles: Styles) -> pa.Table:
-    """With numbers and dates as float32, and categories as text."""
+    """Converts numbers and dates to float32, and categories to text."""
 
     def column(name: str) -> pa.ChunkedArray | np.ndarray:
         if name not in styles:
@@ -181,16 +190,16 @@ def convert(block: pa.Table, styles: Styles) -> pa.Table:
 
 def _parse(cells: parsers.Cells, style: str) -> np.ndarray:
     values = parsers.parse(cells, style)
-    return np.where(np.abs(values) <= _LARGEST, values, np.nan)
+    return np.where(np.abs(values) <= _MAX_FLOAT32, values, np.nan)
 
 
 def _is_serial(numbers: np.ndarray) -> bool:
-    """Whole numbers that all differ, and that only rise or lie close together."""
+    """Tests for distinct whole numbers that either only rise or lie close together."""
     steps = np.diff(np.sort(numbers))
     distinct = (numbers % 1 == 0).all() and (steps > 0).all()
     return bool(distinct and ((np.diff(numbers) > 0).all() or steps.mean() < 2))
 
 
-def _title(source: Source, name: str) -> str:
+def _named(source: Source, name: str) -> str:
     columns = {own: f"the column {column!r}" for column, own in source.inputs.items()}
     return columns.get(name, "--time_column")

@@ -1,4 +1,4 @@
-"""From the profiles of a table's columns to its features, and what users should know of them."""
+"""Turns the profiles of a table's columns into features, and writes notes about them."""
 
 import collections
 import re
@@ -21,13 +21,13 @@ _MIN_SERIAL_ROWS = 20
 class Schema(NamedTuple):
     features: list[Feature]  # without their statistics
     styles: dict[int, columns.Styles]  # by source
-    serials: list[str]  # the columns that count rows
+    serials: list[str]  # the columns that look like row numbers
 
 
 def infer_schema(
     inputs: Inputs, blocks: list[Block], profiles: list[columns.Profiles], options: PartitionOptions
 ) -> Schema:
-    """`profiles` are those of `blocks`, or none for images."""
+    """Chooses the features and styles. `profiles` has one entry a block, or none for images."""
     if shape := inputs.main.image_shape:
         image = {"column": "x", "input": IMAGE, "type": "image", "shape": list(shape)}
         return Schema([image], {block.source: {} for block in blocks}, [])
@@ -62,21 +62,25 @@ def infer_schema(
 
 
 def feature_notes(features: list[Feature], schema: Schema, input: str) -> list[str]:
-    """`features` have their statistics. Raises `InputError` if none is of any use."""
-    idle = [feature["column"] for feature in features if not statistics.is_informative(feature)]
+    """Returns notes on fitted `features`. Raises `InputError` if none is informative."""
+    ignored = [feature["column"] for feature in features if not statistics.is_informative(feature)]
     why = "each is constant, or text that hardly ever repeats, in the training rows"
     if features[0]["type"] == columns.TEXT:
-        if len(idle) == len(features):
-            raise InputError(f"{idle[0]!r} is empty in the training rows of {input}. Check --text.")
+        if len(ignored) == len(features):
+            raise InputError(
+                f"{ignored[0]!r} is empty in the training rows of {input}. Check --text."
+            )
         read = ", ".join(repr(feature["column"]) for feature in features)
         return [f"The model reads only the text in {read}. --text takes more columns, with commas."]
-    if len(idle) == len(features):
+    if len(ignored) == len(features):
         raise InputError(
             f"{input} has no column to learn from: {why}. Name any text with --text COL."
         )
     notes = []
-    if idle:
-        notes.append(f"The model ignores {', '.join(idle[:10])}{', …' * (len(idle) > 10)}: {why}.")
+    if ignored:
+        notes.append(
+            f"The model ignores {', '.join(ignored[:10])}{', …' * (len(ignored) > 10)}: {why}."
+        )
     used = [feature["column"] for feature in features if statistics.is_informative(feature)]
     if ids := [column for column in used if column in schema.serials or _ID.search(column)]:
         named = ", ".join(map(repr, ids[:10]))

@@ -1,4 +1,4 @@
-"""How people spell numbers, dates and missing cells. Each parser gives float64, or NaN."""
+"""Parses numbers, dates and missing cells as people type them, into float64 or NaN."""
 
 import contextlib
 import re
@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 Cells: TypeAlias = pa.Array | pa.ChunkedArray
 
 # Among categories, words such as "none" and "unknown" are values.
-_NO_CATEGORY = ["", "na", "n/a", "#n/a", "nan", "null", "?"]
-_NO_NUMBER = [*_NO_CATEGORY, "none", "missing", "unknown", "nat", "-", "–", "."]
+_MISSING_CATEGORY = ["", "na", "n/a", "#n/a", "nan", "null", "?"]
+_MISSING_NUMBER = [*_MISSING_CATEGORY, "none", "missing", "unknown", "nat", "-", "–", "."]
 
 _MARKS = {"point": (".", ","), "comma": (",", ".")}  # decimal, thousands
 _SPACERS = " '’\u00a0\u202f"
@@ -58,15 +58,15 @@ def parse(cells: Cells, style: str) -> np.ndarray:
 
 
 def is_missing(cells: Cells) -> np.ndarray:
-    """Of a column of numbers or dates."""
+    """Marks the missing cells of a column of numbers or dates."""
     if pa.types.is_floating(cells.type):
         return np.isnan(cells.to_numpy(zero_copy_only=False))
-    return _mask(pc.is_in(pc.ascii_lower(cells), pa.array(_NO_NUMBER)))
+    return _mask(pc.is_in(pc.ascii_lower(cells), pa.array(_MISSING_NUMBER)))
 
 
 def as_categories(cells: Cells) -> Cells:
-    """With every missing cell empty."""
-    return pc.if_else(pc.is_in(pc.ascii_lower(cells), pa.array(_NO_CATEGORY)), "", cells)
+    """Replaces every spelling of a missing cell by an empty one."""
+    return pc.if_else(pc.is_in(pc.ascii_lower(cells), pa.array(_MISSING_CATEGORY)), "", cells)
 
 
 def normal_form(text: str) -> str:
@@ -90,7 +90,7 @@ def _numbers(cells: Cells, decimal: str, thousands: str) -> np.ndarray:
 
 
 def _days(cells: Cells, order: tuple[str, str]) -> np.ndarray:
-    """Since 1970-01-01 UTC. A time without a zone is taken as it stands."""
+    """Returns days since 1970-01-01 UTC. A time without a zone is taken as UTC."""
     days = np.full(len(cells), np.nan)
     if (pc.max(pc.binary_length(cells)).as_py() or 0) < len("1/2/24"):
         return days

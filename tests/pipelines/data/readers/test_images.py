@@ -76,7 +76,7 @@ def test_folders_give_the_split_the_clients_and_the_classes(tmp_path):
 
 @pytest.mark.parametrize("suffix", [".parquet", ".tfrecord"])
 def test_a_column_of_encoded_or_raw_images(suffix, tmp_path):
-    for content, size in ((pictures.encoded(COLOUR), ()), (COLOUR.tobytes(), (4, 6, 3))):
+    for content, size in ((pictures.encode_png(COLOUR), ()), (COLOUR.tobytes(), (4, 6, 3))):
         path = files.write_table(
             tmp_path / f"in{suffix}", [["id", "png", "label"], [1, content, 5]]
         )
