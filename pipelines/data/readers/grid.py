@@ -36,7 +36,7 @@ class GridSource(TableSource):
                 *self.notes,
                 "Columns without a name, such as a saved index, are left out.",
             ]
-        self._locate([name for name in self._header if name], request)
+        self._assign_columns([name for name in self._header if name], request)
 
     def _batches(self) -> Iterator[Batch]:
         records = (record for record in self._records() if record[0] > self._header_line)

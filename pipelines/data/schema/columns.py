@@ -31,7 +31,7 @@ class Evidence(NamedTuple):
     numbers: int = 0
     dates: int = 0
     texts: int = 0
-    distinct_count: int = 0  # numbers or dates, in the block that has most
+    distinct: int = 0  # numbers or dates, in the block that has most
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,45 +60,34 @@ class Profile:
         either = np.where(numbers, values["number"], values["date"])
         read = ~np.isnan(either)
         counts = (int((mask & fit).sum()) for mask in (numbers, read & ~numbers, filled & ~read))
-        distinct_count = len(np.unique(either[read & fit]))
-        return cls(
-            failures, ambiguous, Evidence(*counts, distinct_count), _is_serial(values["number"])
-        )  # type: ignore[call-arg]
+        evidence = Evidence(*[*counts, len(np.unique(either[read & fit]))])
+        return cls(failures, ambiguous, evidence, _is_serial(values["number"]))
 
     def merge(self, later: "Profile") -> "Profile":
         a, b = self.evidence, later.evidence
         return Profile(
             {style: count + later.failures[style] for style, count in self.failures.items()},
             later.ambiguous | self.ambiguous,
-            Evidence(
-                a[0] + b[0], a[1] + b[1], a[2] + b[2], max(a.distinct_count, b.distinct_count)
-            ),
+            Evidence(a[0] + b[0], a[1] + b[1], a[2] + b[2], max(a.distinct, b.distinct)),
             self.is_serial and later.is_serial,
         )
 
     def preferred(self, kind: str) -> str | None:
         """Returns the style in which fewer cells fail, or None for a tie."""
         a, b = STYLES[kind]
-        return (
-            None
-            if self.failures[a] == self.failures[b]
-            else min(a, b, key=self.failures.__getitem__)
-        )
+        difference = self.failures[a] - self.failures[b]
+        return None if not difference else a if difference < 0 else b
 
     @property
     def kind(self) -> str:
-        numbers, dates, texts, distinct_count = self.evidence
+        numbers, dates, texts, distinct = self.evidence
         if not (filled := numbers + dates + texts):
             # Training ignores it, so take whichever kind can hold its cells.
             return "number" if 0 in map(self.failures.get, STYLES["number"]) else CATEGORY
         kind, read = ("date", dates) if dates > numbers else ("number", numbers)
         one_typo = filled - read == 1 and read >= 4
-        return (
-            kind
-            if one_typo
-            or read >= (0.5 if distinct_count > _MANY_VALUES else _NUMERIC_SHARE) * filled
-            else CATEGORY
-        )
+        share = 0.5 if distinct > _MANY_VALUES else _NUMERIC_SHARE
+        return kind if one_typo or read >= share * filled else CATEGORY
 
 
 Profiles = dict[str, Profile]  # by input name
