@@ -7,18 +7,19 @@ import keras_models  # noqa: F401  (sets TensorFlow's environment before anythin
 
 # Imported on first use, so that reading the options does not load TensorFlow.
 _PUBLIC = {
-    "AveragingMethod": "tff_algos.templates.averaging",
+    "AveragingMethod": "tff_algos.released",
     "ClientResult": "tff_algos.core.types",
     "DdomeOptions": "tff_algos.methods.ddome.options",
     "ExpertUpdates": "tff_algos.aggregators.top_k",
     "LocalOptions": "tff_algos.options.local",
     "LssOptions": "tff_algos.methods.lss.options",
-    "MergeRule": "keras_models.merging.rules",
+    "MergeRule": "tff_algos.released",
     "Options": "keras_models.base.options",
     "PfedmoeOptions": "tff_algos.methods.pfedmoe.options",
     "TakflOptions": "tff_algos.methods.takfl.options",
     "TaskVectorFactory": "tff_algos.aggregators.task_vector",
     "TopKMeanFactory": "tff_algos.aggregators.top_k",
+    "Worked": "tff_algos.released",
     "build_ddome": "tff_algos.methods.ddome.process",
     "build_fedavg": "tff_algos.baselines.fedavg",
     "build_lss": "tff_algos.methods.lss.process",

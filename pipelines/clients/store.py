@@ -1,89 +1,78 @@
-"""From a dataset's parts to the tensors that rounds take, through a cache with a byte budget."""
+"""Loads what a `ClientHandle` names. A runtime calls it from inside that client's work."""
 
-import functools
-import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import cachetools
 import numpy as np
-import pyarrow as pa
 import tensorflow as tf
 
-from keras_models.core.structures import size_in_bytes
-from keras_models.preprocessing.encoders import Encoder, fit_images
-from pipelines.data.dataset import Dataset, raw_inputs
-from pipelines.data.readers.source import IMAGE, images_of
-from pipelines.data.unlabelled import read_unlabelled
-from tff_algos.core.rebuilding import Rebuilt
+from keras_models.preprocessing.encoders import Encoder
+from pipelines.clients.cache import byte_cache
+from pipelines.clients.state import load_state
+from pipelines.data.dataset import Dataset
+from pipelines.runs.checkpoint import CLIENTS
+from pipelines.runs.client_states import ClientStates, Entry
+from tff_algos.core.types import Client
+from tff_algos.runtime import ClientHandle
 
-Loader = Callable[[], Any]
-# In a population larger than this a client seldom comes back, and memory should not grow with it.
+# In a population of more cohorts a client seldom comes back, and memory should not grow with it.
 _CACHED_COHORTS = 25
 
 
-class Feed(Rebuilt):
-    """Its loaders hold only methods and numbers, so that they can be pickled."""
+class ClientStore:
+    """The clients of one run. A handle's `kind` says what is loaded:
+
+    - `rows`: the encoded `(x, y)` of a split. The arguments `sample` and `seed` draw some of them.
+    - `member`: what a round takes, from `make_member(rows, id=number, **arguments)`.
+    - `state`: what the client kept from its last round.
+    """
 
     def __init__(
         self,
         dataset: Dataset,
+        encoder: Encoder,
+        run: Path,
+        make_member: Callable[..., Client],
+        *,
         cache_megabytes: int,
-        cohort_size: int = 1,
-        encoder: Encoder | None = None,
+        cohort_size: int,
     ) -> None:
-        self.dataset = dataset
-        self.encoder = encoder or Encoder(dataset.features)
-        quarter = cache_megabytes << 18
-        self._cached_rows = _cache(quarter, 1)
-        self._cached_clients = _cache(3 * quarter, 3 * quarter // (_CACHED_COHORTS * cohort_size))
+        self._dataset, self._encoder, self._make_member = dataset, encoder, make_member
+        self._states = run / CLIENTS
+        eighth = cache_megabytes << 17  # the server's own rows have the last eighth
+        self._cached_rows = byte_cache(2 * eighth)
+        self._cached_members = byte_cache(5 * eighth, 5 * eighth // (_CACHED_COHORTS * cohort_size))
 
-    def read(self, *parts: int, share: str = "main") -> tuple[tf.Tensor, tf.Tensor]:
-        """Encoded rows and their labels. A frozen model's features are small and costly, so they
-        are always cached."""
-        load = functools.partial(self._read, parts, share)
-        return self._cached_rows((parts, share), load) if self.encoder.frozen else load()
+    def load(self, handle: ClientHandle) -> Any:
+        arguments: dict[str, Any] = dict(handle.arguments)
+        if handle.kind == "state":
+            return load_state(self._states, Entry(**arguments))
+        if handle.kind == "rows":
+            return self._rows(handle.client, handle.split, **arguments)
+        arguments.setdefault("id", handle.client)
+        return self._cached_members(
+            handle, lambda: self._make_member(self._rows(handle.client, handle.split), **arguments)
+        )
 
-    def _read(self, parts: Sequence[int], share: str) -> tuple[tf.Tensor, tf.Tensor]:
-        examples = self.dataset.read(*parts, share=share)
-        return self.encoder.encode_stored(examples.inputs), tf.constant(examples.labels, tf.int32)
+    def _rows(
+        self, number: int, split: str, sample: int | None = None, seed: int = 0
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        def read() -> tuple[tf.Tensor, tf.Tensor]:
+            inputs, y, _ = self._dataset.read(number, share=split)
+            if sample:
+                rows = np.random.default_rng([seed, number]).permutation(len(y))[:sample]
+                inputs, y = {name: cells[rows] for name, cells in inputs.items()}, y[rows]
+            return self._encoder.encode_stored(inputs), tf.constant(y)
 
-    def read_file(self, path: Path) -> tf.Tensor:
-        """Encoded rows of another file, with its images resized to fit."""
-        table, shape = read_unlabelled(path, self.dataset.manifest, test_split=False)
-        return encode_table(self.encoder, self.dataset.features, table, shape)
-
-    def rows(self, part: int, share: str = "main", *, cache: bool = False) -> Loader:
-        return functools.partial(self._rows, part, share, cache)
-
-    def _rows(self, part: int, share: str, cache: bool) -> tuple[tf.Tensor, tf.Tensor]:
-        if not cache:
-            return self.read(part, share=share)
-        return self._cached_rows(((part,), share), lambda: self._read([part], share))
-
-    def client(self, number: int, prepare: Callable[..., Any]) -> Loader:
-        """Loads `prepare(number, x, y)`, which runs once while the client stays cached."""
-        return functools.partial(self._client, number, prepare)
-
-    def _client(self, number: int, prepare: Callable[..., Any]) -> Any:
-        return self._cached_clients(number, lambda: prepare(number, *self.read(number)))
+        # Validation rows and samples are read often. A frozen encoder's features are costly.
+        validates = "validation" in (split, self._dataset.clients[number]["role"])
+        if validates or sample or self._encoder.frozen:
+            return self._cached_rows((number, split, sample, seed), read)
+        return read()
 
 
-def encode_table(
-    encoder: Encoder, features: list[dict[str, Any]], table: pa.Table, shape: Sequence[int] | None
-) -> tf.Tensor:
-    """Images, whose `shape` may be another, are resized to fit."""
-    if not shape:
-        return encoder.encode(raw_inputs(table, features))
-    blocks = (images_of(pa.chunked_array([block]), shape) for block in table[IMAGE].chunks)
-    images = np.concatenate([fit_images(block, features[0]["shape"]) for block in blocks])
-    return encoder.encode({IMAGE: images})
-
-
-def _cache(budget: int, least_size: int) -> Callable[[Hashable, Loader], Any]:
-    """A function of a key and what loads its value, which counts as at least `least_size` bytes."""
-    cache: cachetools.LRUCache[Hashable, Any] = cachetools.LRUCache(
-        budget, lambda value: max(size_in_bytes(value), least_size)
-    )
-    return cachetools.cached(cache, lambda key, _: key, threading.Lock())(lambda _, load: load())
+def state_handle(states: ClientStates, number: int) -> ClientHandle | None:
+    """Names a client's saved state, or returns None if it has never had one."""
+    entry = states.entries.get(number)
+    return entry and ClientHandle(number, "state", arguments=tuple(entry._asdict().items()))

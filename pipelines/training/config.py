@@ -17,7 +17,8 @@ from pipelines.privacy.public_view import PublicDatasetView
 from pipelines.training.initial_model import model_of
 from tff_algos.client.augmentation import require_fitting
 from tff_algos.options.local import LocalOptions
-from tff_algos.templates.method import Method, Population
+from tff_algos.templates.method import Method
+from tff_algos.templates.setting import Population
 
 
 @dataclasses.dataclass(frozen=True)

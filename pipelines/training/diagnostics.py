@@ -1,51 +1,87 @@
-"""`evaluate --diagnostics`: how sharp a run's model is, and how two clients' models average."""
+"""`evaluate --diagnostics`: figures about a model's workings, which `report` then draws."""
 
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tensorflow_federated as tff
 
 from keras_models.base.errors import InputError
+from keras_models.core.network import Network
+from keras_models.core.structures import Weights
 from pipelines.data.dataset import Dataset
 from pipelines.runs.run import Run
 from pipelines.training.config import RunConfig
-from pipelines.training.setup import set_up
+from pipelines.training.setup import client_store, set_up
+from tff_algos import runtime
 from tff_algos.analytics import landscape
+from tff_algos.analytics.queries import map_clients
+from tff_algos.core.types import ServerState
 from tff_algos.templates.averaging import AveragingMethod
+from tff_algos.templates.distillation.method import PrototypeMethod
 
 _CLIENTS, _ROWS_EACH = 8, 256
 _POSITIONS = [step / 10 for step in range(11)]
+_EMBEDDED_ROWS, _EMBEDDED_CLIENTS = 400, 40
 
 
-def diagnose(run: Run, dataset: Dataset) -> dict[str, Any]:
-    """On training rows of the largest clients, so that it reads no held-out row."""
-    config = RunConfig.of(dataset, run.manifest["options"])
-    if not issubclass(config.method_class, AveragingMethod) or len(config.population.ids) < 2:
+def diagnose(run: Run) -> dict[str, Any]:
+    """Measures one model's loss landscape, or maps the features of each prototype."""
+    config = RunConfig.of(run.dataset(), run.manifest["options"])
+    known = issubclass(config.method_class, AveragingMethod | PrototypeMethod)
+    if not known or len(config.population.ids) < 2:
         raise InputError(
             "--diagnostics needs two clients or more, and a method that only averages one model, "
-            f"such as lss or fedavg. Leave it out for {run.path}."
+            f"such as lss or fedavg, or that has prototypes. Leave it out for {run.path}."
         )
-    feed, method = set_up(dataset, config, run)
-    assert isinstance(method, AveragingMethod)
+    server, method = set_up(config, run)
     state = run.load(run.last_checkpoint().state_file, method.initialize())
-    sizes, seed, network = config.population.sizes, config.train.seed, method.process.network
-    largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:_CLIENTS]
+    with runtime.serving(client_store(config, server, method, run.path), None):
+        if isinstance(method, AveragingMethod):
+            return _loss_landscape(method, state)
+        networks = method.process.networks.items()
+        maps = {n: _feature_map(own, state.model[n], server.dataset) for n, own in networks}
+        return {"features": {name: found for name, found in maps.items() if found}}
 
-    def sample(number: int) -> landscape.Rows:
-        x, y = feed.read(number)
-        rows = np.random.default_rng([seed, number]).permutation(len(y))[:_ROWS_EACH]
-        return tf.gather(x, rows), tf.gather(y, rows)
 
-    rows, pair = [sample(number) for number in largest], largest[:2]
-    ends = method.local_models(state, [method.client(n, *feed.read(n)) for n in pair])
-    losses = landscape.loss_along_line(network, ends, rows[:2], _POSITIONS)
+def _loss_landscape(method: AveragingMethod, state: ServerState) -> dict[str, Any]:
+    """Uses training rows of the largest clients, so that it reads no held-out row."""
+    population, seed = method.setting.population, method.setting.training.seed
+    largest = sorted(population.sizes, key=population.sizes.__getitem__, reverse=True)[:_CLIENTS]
+    network, samples = method.process.network, _samples(largest, "main", _ROWS_EACH, seed)
+    ends = method.local_models(state, [*map(method.client_handle, largest[:2])])
+    losses = landscape.loss_along_line(network, ends, samples[:2], _POSITIONS)
     chord = np.interp(_POSITIONS, [0, 1], [losses[0], losses[-1]])
     return {
-        "top_eigenvalue": landscape.top_eigenvalue(network, state.model, rows, seed)._asdict(),
+        "top_eigenvalue": landscape.top_eigenvalue(network, state.model, samples, seed)._asdict(),
         "line": {
-            "clients": [config.population.ids[number] for number in pair],
+            "clients": [population.ids[number] for number in largest[:2]],
             "positions": _POSITIONS,
             "losses": losses,
             "barrier": float(np.max(losses - chord)),
         },
     }
+
+
+def _feature_map(network: Network, weights: Weights, dataset: Dataset) -> dict[str, Any] | None:
+    """Returns a t-SNE of the features of some clients' test rows, or None if they are too few."""
+    from sklearn.manifold import TSNE  # slow to import
+
+    @tff.tensorflow.computation(network.weight_spec, network.rows_spec)
+    def features(weights: Weights, rows: tuple[tf.Tensor, tf.Tensor]) -> Any:
+        return tf.function(network.infer, autograph=False)(weights, rows[0], "features"), rows[1]
+
+    tested = [*dataset.ids(("anchor", "train"), "test").values()]
+    clients = np.random.default_rng(0).permutation(tested)[:_EMBEDDED_CLIENTS].tolist()
+    samples = _samples(clients, "test", _EMBEDDED_ROWS // max(len(clients), 1), 0)
+    found = map_clients(features, weights, samples)
+    if sum(len(labels) for _, labels in found) < 10:
+        return None
+    x, y = map(np.concatenate, zip(*found, strict=True))
+    points = TSNE(perplexity=min(30, len(y) / 4), init="random", random_state=0).fit_transform(x)
+    return {"points": points.astype(float).round(2).tolist(), "labels": y.tolist()}
+
+
+def _samples(clients: list[int], split: str, rows: int, seed: int) -> list[runtime.ClientHandle]:
+    arguments = (("sample", rows), ("seed", seed))
+    return [runtime.ClientHandle(number, "rows", split, arguments) for number in clients]

@@ -16,7 +16,8 @@ from pipelines.training.config import RunConfig
 from pipelines.training.initial_model import InitialModel, make_initial_models
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client.context import RoundConfig
-from tff_algos.templates.method import Method, MethodContext
+from tff_algos.templates.method import Method
+from tff_algos.templates.setting import FederatedSetting
 
 _log = logging.getLogger("fedweave")
 
@@ -44,7 +45,7 @@ def set_up(dataset: Dataset, config: RunConfig, run: Run | None) -> tuple[Feed, 
     sizes = config.population.sizes.values()
     cohort = min(options.clients_per_round, len(sizes))
     aggregation = Aggregation(options, cohort, max(*sizes, 1))
-    setting = MethodContext(
+    setting = FederatedSetting(
         population=config.population,
         model=config.model,
         specs={name: start.spec for name, start in starts.items()},

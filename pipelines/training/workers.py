@@ -1,40 +1,49 @@
-"""What a worker on another machine needs to load a run's clients. It builds that from the run."""
+"""Opens a stored run's clients, in this process or on a Ray worker."""
 
+import contextlib
 import functools
 from pathlib import Path
+from typing import Any
 
-from pipelines.clients.store import Feed
+from pipelines.clients.store import ClientStore
 from pipelines.loading.encoder import stored_encoder
+from pipelines.loading.server_data import ServerData
 from pipelines.privacy.public_view import PublicDatasetView
 from pipelines.runs.ledger import is_private
 from pipelines.runs.run import Run
 from pipelines.training.config import RunConfig
 from pipelines.training.setup import set_up
 from tff_algos import runtime
-from tff_algos.templates.method import Method
 
 
-def feed_of(run: Run, cache_megabytes: int) -> Feed:
-    options = run.manifest["options"]
-    dataset = PublicDatasetView(run.dataset()) if is_private(options) else run.dataset()
-    return Feed(dataset, cache_megabytes, options["clients_per_round"], stored_encoder(run))
+def server_data_of(run: Run, cache_megabytes: int) -> ServerData:
+    private = is_private(run.manifest["options"])
+    dataset = PublicDatasetView(run.dataset()) if private else run.dataset()
+    return ServerData(dataset, stored_encoder(run), cache_megabytes)
 
 
-def share(run: Run, cache_megabytes: int, feed: Feed, method: Method | None = None) -> None:
-    """Lets these be pickled, as the run's path."""
-    feed.recipe = _feed_at, (run.path.resolve(), cache_megabytes)
-    if method:
-        method.recipe = _method_at, (run.path.resolve(),)
-
-
-@functools.lru_cache(maxsize=1)
-def _feed_at(path: Path, cache_megabytes: int) -> Feed:
-    return feed_of(Run(path), cache_megabytes)
-
-
-@functools.lru_cache(maxsize=1)
-def _method_at(path: Path) -> Method:
+def open_store(path: Path, cache_megabytes: int, server: ServerData | None = None) -> ClientStore:
+    """Opens the clients of the run at `path`. Its method is built only if a round needs it."""
     run = Run(path)
-    with runtime.using(runtime.LocalRuntime(1)):
-        config = RunConfig.of(run.dataset(), run.manifest["options"])
-        return set_up(config.dataset, config, run)[1]
+    server = server or server_data_of(run, cache_megabytes)
+
+    @functools.cache
+    def process() -> Any:
+        with runtime.using(runtime.LocalRuntime(1)):
+            return set_up(RunConfig.of(run.dataset(), run.manifest["options"]), run)[1].process
+
+    return ClientStore(
+        server.dataset,
+        server.encoder,
+        path,
+        lambda rows, **arguments: process().client(rows, **arguments),
+        cache_megabytes=cache_megabytes,
+        cohort_size=run.manifest["options"]["clients_per_round"],
+    )
+
+
+def serving(
+    store: ClientStore, run: Run, cache_megabytes: int
+) -> contextlib.AbstractContextManager[None]:
+    """Loads clients from `store` in a `with` block. Ray's workers open the run themselves."""
+    return runtime.serving(store, functools.partial(open_store, run.path.resolve(), cache_megabytes))

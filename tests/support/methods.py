@@ -8,7 +8,8 @@ from pipelines.options.registry import load_method
 from support import models
 from tff_algos import LocalOptions
 from tff_algos.client.context import RoundConfig
-from tff_algos.templates.method import Cohort, MethodContext, Population
+from tff_algos.templates.method import Cohort
+from tff_algos.templates.setting import FederatedSetting, Population
 
 RATE = 0.3
 DATA = [models.rows(7, 0), models.rows(12, 1), models.rows(0, 2), models.rows(1, 3)]
@@ -31,7 +32,7 @@ def build(name, *, epochs=1, clients_per_round=10, training=None, **options):
     local, model = LocalOptions(learning_rate=RATE, local_epochs=epochs), f"mlp-{models.HIDDEN}"
     own = method.settle(method.options_class(**options), population, local, model)
     specs = {n: ModelSpec(n, (models.WIDTH,), models.CLASSES) for n in method.models(own, model)}
-    setting = MethodContext(
+    setting = FederatedSetting(
         population=population,
         model=model,
         specs=specs,

@@ -1,42 +1,50 @@
-"""The ceiling for federated methods: one model trained on the training clients' rows, pooled."""
+"""A reference for federated methods: one model trained on the training clients' rows, pooled."""
 
 import functools
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
+import tensorflow_federated as tff
 
+from keras_models.base.options import Options
 from keras_models.core.network import Network
+from tff_algos import runtime
+from tff_algos.analytics.queries import map_clients
 from tff_algos.baselines.fedavg import FedAvg
 from tff_algos.core.process import Process
+from tff_algos.core.types import Metrics, ServerState
 from tff_algos.options.rounds import FaultOptions
 from tff_algos.templates.averaging import build_averaging
-from tff_algos.templates.method import Cohort
+from tff_algos.templates.method import Cohort, ModelDescription
 
 
-class Centralized(FedAvg):
+class Centralized(FedAvg[Options]):
     """A round trains on as many rows as its cohort holds, drawn from all. No model travels."""
 
-    @classmethod
-    def refusal(cls, wish: str, options: Any) -> str | None:
-        return "it pools the clients' rows"
+    features = ()
+    limitation = "it pools the clients' rows"
 
     def build(self) -> Process:
         training = self.setting.training._replace(faults=FaultOptions())  # it has no client to fail
         return build_averaging(Network(self.setting.start_model()), self.client_update, training)
 
-    def round(self, state: Any, cohort: Cohort) -> tuple[Any, dict[str, Any]]:
+    def run_round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
         (x, y), number = self._pooled, int(state.round) + 1
-        count = sum(self.setting.population.sizes[client] for client in self.cohort(number))
+        count = sum(self.setting.population.sizes[client] for client in self.sample_cohort(number))
         rows = self.setting.random(number).choice(len(y), count, replace=False)
-        drawn = self.client(0, tf.gather(x, rows), tf.gather(y, rows))
+        drawn = self.process.client((tf.gather(x, rows), tf.gather(y, rows)), id=0)
         state, metrics = self.process.next(state, [drawn])
         return state, {**metrics, "bytes_down": np.int64(0), "bytes_up": np.int64(0)}
 
-    def first_visit_bytes(self) -> int:
-        return 0
+    def describe_model(self) -> ModelDescription:
+        return super().describe_model()._replace(one_time_bytes=0)
 
     @functools.cached_property
     def _pooled(self) -> list[tf.Tensor]:
-        each = map(self.setting.client_rows, self.setting.population.ids)
+        """Every training client's rows, which no other method asks for."""
+        everyone = [runtime.ClientHandle(number, "rows") for number in self.setting.population.ids]
+        upload = tff.tensorflow.computation(
+            lambda _, rows: rows, (), self.process.network.rows_spec
+        )
+        each = map_clients(upload, (), everyone)
         return [tf.concat(part, 0) for part in zip(*each, strict=True)]

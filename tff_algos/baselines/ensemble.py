@@ -1,8 +1,6 @@
 """Independent FedAvg runs, each with cohorts of its own, whose probabilities are averaged."""
 
 import dataclasses
-import functools
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,37 +9,41 @@ import tree
 from keras_models.base.options import Options, option
 from keras_models.experts import routing
 from keras_models.predictors.single import Members
+from tff_algos import runtime
 from tff_algos.baselines.fedavg import FedAvg
-from tff_algos.core.types import Client, ServerState
-from tff_algos.templates.method import Cohort, Method, sample
+from tff_algos.core.process import Process
+from tff_algos.core.types import Metrics, ServerState
+from tff_algos.options.rounds import ALL_FEATURES, Feature
+from tff_algos.templates.method import Cohort, Method, ModelDescription
+from tff_algos.templates.setting import sample
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EnsembleOptions(Options):
-    members: int = option(2, "FedAvg runs.", least=1)
+    members: int = option(2, "How many FedAvg runs there are.", least=1)
 
 
-class Ensemble(Method):
+class Ensemble(Method[EnsembleOptions, Process]):
     options_class = EnsembleOptions
+    features = ALL_FEATURES - {Feature.PRIVACY}
+    limitation = "a round has several cohorts, and ε counts one"
 
-    @classmethod
-    def refusal(cls, wish: str, options: Any) -> str | None:
-        return "a round has several cohorts, and ε counts one" if wish == "privacy" else None
-
-    def build(self) -> Any:
+    def build(self) -> Process:
         return FedAvg(self.setting, Options()).process
 
     def initialize(self) -> ServerState:
         self._blank = super().initialize()
         return self._joined([self._blank] * self.options.members)
 
-    def cohort(self, round_number: int) -> list[int]:
+    def sample_cohort(self, round_number: int) -> list[int]:
         random, size = self.setting.random(round_number), self.setting.clients_per_round
         return [
-            n for _ in range(self.options.members) for n in sample(random, self._everyone, size)
+            n
+            for _ in range(self.options.members)
+            for n in sample(random, self.setting.population.everyone, size)
         ]
 
-    def round(self, state: ServerState, cohort: Cohort) -> tuple[Any, dict[str, Any]]:
+    def run_round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
         size, outputs = len(cohort.clients) // self.options.members, []
         for member in range(self.options.members):
             own = cohort.clients[member * size : (member + 1) * size]
@@ -49,7 +51,7 @@ class Ensemble(Method):
             outputs.append(
                 self.process.next(
                     self._blank._replace(round=state.round, model=model),
-                    [functools.partial(_as_seen_by, member, load) for load in own],
+                    [_with_own_shuffle(member, handle) for handle in own],
                 )
             )
         each = [output.metrics for output in outputs]
@@ -57,8 +59,10 @@ class Ensemble(Method):
         loss = np.mean([one["loss"] for one in each])
         return self._joined([output.state for output in outputs]), {**metrics, "loss": loss}
 
-    def predictor_spec(self) -> dict[str, Any]:
-        return {**super().predictor_spec(), "kind": "ensemble", "members": self.options.members}
+    def describe_model(self) -> ModelDescription:
+        description = super().describe_model()
+        description.predictor.update(kind="ensemble", members=self.options.members)
+        return description
 
     def _joined(self, states: list[ServerState]) -> ServerState:
         stacked = routing.stack_experts([state.model for state in states])
@@ -66,7 +70,6 @@ class Ensemble(Method):
         return ServerState(states[0].round, Members(stacked, shares), (), ())
 
 
-def _as_seen_by(member: int, load: Any) -> Client:
-    """Shuffles derive from a client's id, and must differ between the runs."""
-    client = load()
-    return {**client, "id": client["id"] + (member << 32)}
+def _with_own_shuffle(member: int, handle: runtime.ClientHandle) -> runtime.ClientHandle:
+    """Gives a client another id in each run, since its shuffles derive from its id."""
+    return dataclasses.replace(handle, arguments=(("id", handle.client + (member << 32)),))

@@ -13,7 +13,8 @@ from keras_models.personalized.baselines import LogitMix
 from keras_models.personalized.parts import Parts
 from tff_algos.client.context import ClientContext
 from tff_algos.client.loop import divergence
-from tff_algos.templates.personalized.client import Outcome, PersonalWork, train_parts
+from tff_algos.core.types import ClientResult
+from tff_algos.templates.personalized.client import PersonalWork, train_parts
 from tff_algos.templates.personalized.method import PersonalMethod
 from tff_algos.templates.personalized.options import ArchitectureOptions
 
@@ -22,14 +23,16 @@ _BALANCE_STEPS = 10
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FedApenOptions(ArchitectureOptions):
-    holdout_share: float = option(0.05, "Of a client's rows, to refit its mix.", least=0, below=1)
+    holdout_share: float = option(
+        0.05, "Share of rows held out to refit the mix.", least=0, below=1
+    )
     balance_learning_rate: float = option(0.01, "Rate of that refit's ten steps.", least=0)
 
 
 class EnsembleWork(PersonalWork):
     def train(
-        self, model: LogitMix, parts: Parts, context: ClientContext, held: Collection[str]
-    ) -> Outcome:
+        self, model: LogitMix, parts: Parts, context: ClientContext, frozen: Collection[str]
+    ) -> ClientResult:
         context, holdout = context.hold_out(self.options.holdout_share)
         balance = self._refit(model, parts, *holdout)
 
@@ -45,10 +48,10 @@ class EnsembleWork(PersonalWork):
             return total, {"private": private.statistics, "shared": shared.statistics}
 
         refitted = parts["balance"]._replace(statistics=(balance,))
-        return train_parts(loss, {**parts, "balance": refitted}, context, held)
+        return train_parts(loss, {**parts, "balance": refitted}, context, frozen)
 
     def _refit(self, model: LogitMix, parts: Parts, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        """Projected gradient descent on the mix's cross-entropy."""
+        """Refits the mixing weight by projected gradient descent on the mix's cross-entropy."""
         (balance,), (private, shared) = parts["balance"].statistics, model.logits(parts, x)
         labels, rows = tf.one_hot(y, model.network.classes), tf.cast(tf.size(y), tf.float32)
         for _ in range(_BALANCE_STEPS):
@@ -58,6 +61,6 @@ class EnsembleWork(PersonalWork):
         return balance
 
 
-class FedApen(PersonalMethod):
+class FedApen(PersonalMethod[FedApenOptions]):
     options_class = FedApenOptions
     form, work_class = LogitMix, EnsembleWork

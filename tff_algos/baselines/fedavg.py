@@ -10,6 +10,7 @@ from tff_algos.client.loop import Optimizer
 from tff_algos.core.process import Process
 from tff_algos.options.local import LocalOptions
 from tff_algos.templates.averaging import AveragingMethod, build_averaging, supervised_update
+from tff_algos.templates.method import OptionsT
 
 
 def build_fedavg(
@@ -37,5 +38,5 @@ def build_fedavg(
     )
 
 
-class FedAvg(AveragingMethod):
+class FedAvg(AveragingMethod[OptionsT]):
     client_update = staticmethod(supervised_update)

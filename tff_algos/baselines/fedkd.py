@@ -14,7 +14,9 @@ from keras_models.personalized.baselines import BesideShared
 from keras_models.personalized.parts import Parts, project
 from tff_algos.client.context import ClientContext
 from tff_algos.client.loop import divergence
-from tff_algos.templates.personalized.client import Outcome, PersonalWork, Upload, train_parts
+from tff_algos.core.types import ClientResult
+from tff_algos.options.rounds import ALL_FEATURES, Feature
+from tff_algos.templates.personalized.client import PersonalWork, Upload, train_parts
 from tff_algos.templates.personalized.method import PersonalMethod
 from tff_algos.templates.personalized.options import ArchitectureOptions
 
@@ -28,21 +30,25 @@ class FedKdOptions(ArchitectureOptions):
 
 class MutualWork(PersonalWork):
     def train(
-        self, model: BesideShared, parts: Parts, context: ClientContext, held: Collection[str]
-    ) -> Outcome:
+        self, model: BesideShared, parts: Parts, context: ClientContext, frozen: Collection[str]
+    ) -> ClientResult:
         def loss(parts: Parts, x: tf.Tensor, y: tf.Tensor, seed: tf.Tensor) -> Any:
             teacher = model.network(parts["private"], x, seed)
             student = model.shared(parts["shared"], x, derive_seed(seed, -1))
             fit = context.loss(y, teacher.logits) + context.loss(y, student.logits)
-            lessons = tf.reduce_mean((teacher.features - project(parts, student.features)) ** 2)
+            distillation = tf.reduce_mean(
+                (teacher.features - project(parts, student.features)) ** 2
+            )
             for own, other in ((teacher, student), (student, teacher)):
-                lessons += divergence(tf.stop_gradient(tf.nn.softmax(other.logits)), own.logits)
+                distillation += divergence(
+                    tf.stop_gradient(tf.nn.softmax(other.logits)), own.logits
+                )
             # A few rows are soon fitted exactly, and the quotient would then grow without bound.
-            total = fit + lessons / tf.stop_gradient(tf.maximum(fit, 1.0))
+            total = fit + distillation / tf.stop_gradient(tf.maximum(fit, 1.0))
             statistics = {"private": teacher.statistics, "shared": student.statistics}
             return total + teacher.penalty + student.penalty, statistics
 
-        return train_parts(loss, parts, context, held)
+        return train_parts(loss, parts, context, frozen)
 
     def upload(self, before: Parts, after: Parts, context: ClientContext) -> Upload:
         whole, options = super().upload(before, after, context), self.options
@@ -55,8 +61,8 @@ class MutualWork(PersonalWork):
 
 
 def truncated(tensor: tf.Tensor, energy: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    """What the server rebuilds, and how many numbers travelled. A tensor goes whole if its
-    factors would be no smaller."""
+    """Returns the tensor as the server rebuilds it from its truncated SVD, and how many numbers
+    were sent. It is sent whole if its factors would be no smaller."""
     whole = tf.constant(tensor.shape.num_elements(), tf.int64)
     if tensor.shape.rank < 2:
         return tensor, whole
@@ -69,10 +75,8 @@ def truncated(tensor: tf.Tensor, energy: Any) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.where(smaller, tf.reshape(rebuilt, tensor.shape), tensor), tf.minimum(count, whole)
 
 
-class FedKd(PersonalMethod):
+class FedKd(PersonalMethod[FedKdOptions]):
     options_class = FedKdOptions
     form, work_class = BesideShared, MutualWork
-
-    @classmethod
-    def refusal(cls, wish: str, options: Any) -> str | None:
-        return "its clients send low-rank factors" if wish in ("compress", "secure") else None
+    features = ALL_FEATURES - {Feature.COMPRESSION, Feature.SECURE_SUM}
+    limitation = "its clients send low-rank factors"

@@ -32,18 +32,18 @@ from tff_algos.core.types import (
     travelling_bytes,
     when,
 )
-from tff_algos.templates.method import StatefulMethod
+from tff_algos.templates.method import ModelDescription, StatefulMethod
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FedMixOptions(Options):
-    experts: int = option(5, "M.", least=1)
+    experts: int = option(5, "M, the number of experts.", least=1)
     entropy_bonus: float = option(0.8, "β. Larger keeps the table nearer uniform.", least=1e-3)
     damping: float = option(0.99, "γ: the share of the table that a step keeps.", least=0, below=1)
 
 
 def new_gate(network: Network, experts: int) -> dict[str, np.ndarray]:
-    """It reads a learnt mix, `blend`, of the experts' features."""
+    """Returns a client's first gate. It reads a learnt mix, `blend`, of the experts' features."""
     shapes = {"bias": [experts], "blend": [experts], "kernel": [network.width, experts]}
     return {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
 
@@ -80,14 +80,15 @@ def _train(
 
     groups = {"experts": [one.trainable for one in before], "gate": gate}
     trained = context.train(loss, groups, ([one.statistics for one in before], table))
-    after = zip(trained.groups["experts"], trained.statistics[0], strict=True)
+    after = zip(trained.weights.groups["experts"], trained.weights.statistics[0], strict=True)
     return stack([Update.between(*pair) for pair in zip(before, after, strict=True)]), trained
 
 
 def build_fedmix(
     network: Network, label_mix: np.ndarray, options: FedMixOptions, training: RoundConfig
 ) -> StatefulProcess:
-    """The table is the state's `optimizer`, and a client's state is its gate."""
+    """Builds FedMix. The server state's `optimizer` holds the table, and a client's state is its
+    gate."""
     m, classes = options.experts, network.classes
     # Random, since experts that start alike would otherwise stay alike.
     first_table = (
@@ -105,12 +106,15 @@ def build_fedmix(
     )
     def train(given: Any, client: Client, gate: Any) -> Any:
         stacked, table, round_number = given
-        context = training.client_context(client, round_number, classes)
+        context = training.client_context(client, round_number, network.task)
         updates, trained = _train(network, stacked, table, gate, context, options)
         # Its rows of each label that each expert takes, [classes, experts]
-        rows = tf.reduce_sum(tf.one_hot(client["y"], classes), 0)[:, None] * trained.statistics[1]
+        rows = (
+            tf.reduce_sum(tf.one_hot(client["y"], classes), 0)[:, None]
+            * trained.weights.statistics[1]
+        )
         sums = (_by_expert(tf.multiply, updates, tf.reduce_sum(rows, axis=0)), rows)
-        new_gate = trained.groups["gate"]
+        new_gate = trained.weights.groups["gate"]
         sent = postprocess_update(
             context, sums, ClientMetrics.of(client, trained, size, size), kept=new_gate
         )
@@ -149,12 +153,9 @@ def _by_expert(operation: Any, stacked: Update, numbers: tf.Tensor) -> Update:
     )
 
 
-class FedMix(StatefulMethod):
+class FedMix(StatefulMethod[FedMixOptions, StatefulProcess]):
     options_class = FedMixOptions
-
-    @classmethod
-    def refusal(cls, wish: str, options: Any) -> str | None:
-        return "its clients also send their label counts, which weigh their updates"
+    limitation = "its clients also send their label counts, which weigh their updates"
 
     def build(self) -> StatefulProcess:
         setting = self.setting
@@ -164,5 +165,7 @@ class FedMix(StatefulMethod):
     def new_client_state(self, number: int) -> Any:
         return new_gate(self.process.network, self.options.experts)
 
-    def predictor_spec(self) -> dict[str, Any]:
-        return {**super().predictor_spec(), "kind": "ensemble", "members": self.options.experts}
+    def describe_model(self) -> ModelDescription:
+        description = super().describe_model()
+        description.predictor.update(kind="ensemble", members=self.options.experts)
+        return description

@@ -31,7 +31,7 @@ class FedOptOptions(Options):
         return build(0.003 if rate is None else rate, self.server_momentum, 0.99, self.adaptivity)
 
 
-class FedOpt(FedAvg):
+class FedOpt(FedAvg[FedOptOptions]):
     options_class = FedOptOptions
 
     def server_optimizer(self) -> Optimizer:

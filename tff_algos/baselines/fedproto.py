@@ -11,7 +11,8 @@ from keras_models.core.structures import Weights
 from keras_models.personalized.baselines import NearestMean
 from keras_models.personalized.parts import Parts, project
 from tff_algos.client.context import ClientContext
-from tff_algos.templates.personalized.client import Outcome, PersonalWork, Upload, train_parts
+from tff_algos.core.types import ClientResult
+from tff_algos.templates.personalized.client import PersonalWork, Upload, train_parts
 from tff_algos.templates.personalized.method import PersonalMethod
 from tff_algos.templates.personalized.options import ArchitectureOptions
 
@@ -23,8 +24,8 @@ class FedProtoOptions(ArchitectureOptions):
 
 class MeansWork(PersonalWork):
     def train(
-        self, model: NearestMean, parts: Parts, context: ClientContext, held: Collection[str]
-    ) -> Outcome:
+        self, model: NearestMean, parts: Parts, context: ClientContext, frozen: Collection[str]
+    ) -> ClientResult:
         means, known = parts["means"].statistics
 
         def loss(parts: Parts, x: tf.Tensor, y: tf.Tensor, seed: tf.Tensor) -> Any:
@@ -34,28 +35,27 @@ class MeansWork(PersonalWork):
             total = context.loss(y, output.logits) + self.options.pull * distance + output.penalty
             return total, {"private": output.statistics}
 
-        done = train_parts(loss, parts, context, held)
+        done = train_parts(loss, parts, context, frozen)
         x, y, classes = context.client["x"], context.client["y"], model.network.classes
-        own = tf.math.unsorted_segment_mean(model.represent(done.parts, x), y, classes)
+        own = tf.math.unsorted_segment_mean(model.represent(done.weights, x), y, classes)
         has = tf.sign(tf.math.unsorted_segment_sum(tf.ones_like(y, tf.float32), y, classes))
         new = {"means": Weights((), (own, has), ()), "held": Weights((), (has,), ())}
-        return done._replace(parts={**done.parts, **new})
+        return done._replace(weights={**done.weights, **new})
 
     def upload(self, before: Parts, after: Parts, context: ClientContext) -> Upload:
         own, has = after["means"].statistics
         return Upload((own, has), tf.ones([]), 4 * own.shape[1] * tf.math.count_nonzero(has))
 
     def apply(self, shared: Parts, mean: Any) -> Parts:
-        """Each class over the clients that hold it. One that nobody held stays as it was."""
+        """Averages each class over the clients that hold it. A class that nobody held stays as it
+        was."""
         (old, known), (sums, shares) = shared["means"].statistics, mean
         means = tf.where(shares[:, None] > 0, tf.math.divide_no_nan(sums, shares[:, None]), old)
         return {"means": Weights((), (means, tf.maximum(known, tf.sign(shares))), ())}
 
 
-class FedProto(PersonalMethod):
+class FedProto(PersonalMethod[FedProtoOptions]):
     options_class = FedProtoOptions
     form, work_class = NearestMean, MeansWork
-
-    @classmethod
-    def refusal(cls, wish: str, options: Any) -> str | None:
-        return "its clients send class means, not updates"
+    features = ()
+    limitation = "its clients send class means, not updates"

@@ -28,7 +28,7 @@ def proximal_update(
     return supervised_update(network, weights, context, penalty=pull)
 
 
-class FedProx(AveragingMethod):
+class FedProx(AveragingMethod[FedProxOptions]):
     options_class = FedProxOptions
 
     def client_update(

@@ -10,9 +10,10 @@ from keras_models.personalized.baselines import BesideShared
 from keras_models.personalized.parts import Parts
 from tff_algos import runtime
 from tff_algos.client.context import ClientContext
+from tff_algos.core.types import ClientResult, Metrics, ServerState
 from tff_algos.templates.averaging import supervised_update
 from tff_algos.templates.method import Cohort
-from tff_algos.templates.personalized.client import Outcome, PersonalWork
+from tff_algos.templates.personalized.client import PersonalWork
 from tff_algos.templates.personalized.method import PersonalMethod
 from tff_algos.templates.personalized.process import build_personalization
 
@@ -24,24 +25,27 @@ class FinetuneOptions(Options):
 
 class FinetuneWork(PersonalWork):
     def train(
-        self, model: Any, parts: Parts, context: ClientContext, held: Collection[str]
-    ) -> Outcome:
+        self, model: Any, parts: Parts, context: ClientContext, frozen: Collection[str]
+    ) -> ClientResult:
         done = supervised_update(model.shared, parts["shared"], context)
-        trained = "private" if "shared" in held else "shared"
-        return Outcome({**parts, trained: done.weights}, done.loss, done.steps)
+        trained = "private" if "shared" in frozen else "shared"
+        return ClientResult({**parts, trained: done.weights}, done.loss, done.steps)
 
 
-class Finetune(PersonalMethod):
+class Finetune(PersonalMethod[FinetuneOptions]):
     options_class = FinetuneOptions
-    defaults: ClassVar[dict[str, Any]] = {**PersonalMethod.defaults, "validate_every": 50}
+    defaults: ClassVar = {**PersonalMethod.defaults, "validate_every": 50}
     form, work_class = BesideShared, FinetuneWork
 
-    def round(self, state: Any, cohort: Cohort) -> tuple[Any, dict[str, Any]]:
-        return super().round(state, cohort._replace(keep=lambda *_: None))  # theirs is unchanged
+    def run_round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
+        """Saves no client's state, since a round changes only the shared model."""
+        return super().run_round(state, cohort._replace(save_state=lambda *_: None))
 
     def before_evaluation(self, state: Any, everyone: Any) -> None:
         cohort = everyone()
-        runtime.stream(cohort.keep, self._fine_tune, state.model, cohort.clients, cohort.states)
+        runtime.stream(
+            cohort.save_state, self._fine_tune, state.model, cohort.clients, cohort.states
+        )
 
     @functools.cached_property
     def _fine_tune(self) -> Any:

@@ -10,6 +10,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.base.errors import InputError
+from keras_models.base.options import Options
 from keras_models.core.network import Network
 from keras_models.core.structures import Update, flatten, size_in_bytes, unflatten
 from tff_algos.aggregators.mean import PlainMeanFactory
@@ -27,9 +28,9 @@ from tff_algos.core.types import (
     round_metrics,
     travelling_bytes,
 )
-from tff_algos.options.local import LocalOptions
 from tff_algos.templates.averaging import supervised_update
-from tff_algos.templates.method import Population, StatefulMethod
+from tff_algos.templates.method import StatefulMethod
+from tff_algos.templates.setting import RunRequest
 
 
 def build_scaffold(network: Network, population: int, training: RoundConfig) -> StatefulProcess:
@@ -43,7 +44,7 @@ def build_scaffold(network: Network, population: int, training: RoundConfig) -> 
     )
     def train(given: Any, client: Client, own: Any) -> Any:
         weights, control, round_number = given
-        context = training.client_context(client, round_number, network.classes)
+        context = training.client_context(client, round_number, network.task)
         drift = {"model": unflatten(control - own["control"], weights.trainable)}
         done = supervised_update(
             network,
@@ -52,8 +53,8 @@ def build_scaffold(network: Network, population: int, training: RoundConfig) -> 
             adjust_gradients=lambda g: tf.nest.map_structure(tf.add, g, drift),
         )
         update = Update.between(weights, done.weights)
-        way = tf.cast(done.steps, tf.float32) * context.rate
-        change = tf.where(way > 0, -flatten(update.trainable) / way - control, 0.0)
+        step_sum = tf.cast(done.steps, tf.float32) * context.rate
+        change = tf.where(step_sum > 0, -flatten(update.trainable) / step_sum - control, 0.0)
         sent = postprocess_update(
             context, (update, change), ClientMetrics.of(client, done, size, size)
         )
@@ -88,18 +89,15 @@ def build_scaffold(network: Network, population: int, training: RoundConfig) -> 
     return StatefulProcess(start, next_round, network, network.get_weights())
 
 
-class Scaffold(StatefulMethod):
-    defaults: ClassVar[dict[str, Any]] = {"optimizer": "sgd"}  # also for pretrained models
+class Scaffold(StatefulMethod[Options, StatefulProcess]):
+    defaults: ClassVar = {"optimizer": "sgd"}  # also for pretrained models
+    limitation = "its clients also send their controls, which the server must sum as they are"
 
     @classmethod
-    def settle(cls, options: Any, population: Population, local: LocalOptions, model: str) -> Any:
-        if local.optimizer != "sgd" or local.momentum:
-            raise InputError("scaffold holds for plain SGD. Leave out --optimizer and --momentum.")
+    def resolve_options(cls, options: Options, request: RunRequest) -> Options:
+        if request.local.optimizer != "sgd" or request.local.momentum:
+            raise InputError("scaffold needs plain SGD. Leave out --optimizer and --momentum.")
         return options
-
-    @classmethod
-    def refusal(cls, wish: str, options: Any) -> str | None:
-        return "its clients also send their controls, which the server must sum as they are"
 
     def build(self) -> StatefulProcess:
         setting = self.setting

@@ -56,7 +56,7 @@ def soup(
 
 
 def greedy_mean(vectors: tf.Tensor, score: Any) -> tf.Tensor:
-    """Takes the rows from the best down, and keeps each that leaves the mean no worse."""
+    """Returns the greedy soup: vectors are tried best first, and kept if the mean gets no worse."""
     scores = tf.map_fn(score, vectors, fn_output_signature=tf.int32)
     ranked = tf.gather(vectors, tf.argsort(-scores, stable=True))
 
@@ -69,7 +69,7 @@ def greedy_mean(vectors: tf.Tensor, score: Any) -> tf.Tensor:
     return tf.foldl(consider, ranked[1:], (ranked[0], tf.ones([]), tf.reduce_max(scores)))[0]
 
 
-class Soups(AveragingMethod):
+class Soups(AveragingMethod[SoupsOptions]):
     options_class = SoupsOptions
     defaults = SILO_DEFAULTS
 

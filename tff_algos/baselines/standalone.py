@@ -1,27 +1,26 @@
 """Standalone: each client trains its own model, and nothing travels."""
 
 from collections.abc import Collection
-from typing import Any
 
 from keras_models.personalized.baselines import Alone
 from keras_models.personalized.parts import Parts
 from tff_algos.client.context import ClientContext
+from tff_algos.core.types import ClientResult
 from tff_algos.templates.averaging import supervised_update
-from tff_algos.templates.personalized.client import Outcome, PersonalWork
+from tff_algos.templates.personalized.client import PersonalWork
 from tff_algos.templates.personalized.method import PersonalMethod
+from tff_algos.templates.personalized.options import ArchitectureOptions
 
 
 class LoneWork(PersonalWork):
     def train(
-        self, model: Alone, parts: Parts, context: ClientContext, held: Collection[str]
-    ) -> Outcome:
+        self, model: Alone, parts: Parts, context: ClientContext, frozen: Collection[str]
+    ) -> ClientResult:
         done = supervised_update(model.network, parts["private"], context)
-        return Outcome({"private": done.weights}, done.loss, done.steps)
+        return ClientResult({"private": done.weights}, done.loss, done.steps)
 
 
-class Standalone(PersonalMethod):
+class Standalone(PersonalMethod[ArchitectureOptions]):
     form, work_class = Alone, LoneWork
-
-    @classmethod
-    def refusal(cls, wish: str, options: Any) -> str | None:
-        return "its clients send nothing"
+    features = ()
+    limitation = "its clients send nothing"

@@ -10,7 +10,6 @@ from keras_models.base.options import Options, option
 from keras_models.core.network import Network
 from keras_models.core.structures import Update, Weights
 from tff_algos.client.context import ClientContext
-from tff_algos.client.loop import Trained
 from tff_algos.core.types import ClientResult
 from tff_algos.options.local import SILO_DEFAULTS
 from tff_algos.templates.averaging import AveragingMethod
@@ -24,14 +23,14 @@ class SwaOptions(Options):
 def averaged_run(
     network: Network, start: Weights, context: ClientContext, snapshots: int
 ) -> ClientResult:
-    def share_of(trained: Trained) -> Any:
+    def share_of(trained: ClientResult) -> Any:
         own = (Update.between(start, ClientResult.of(trained, start).weights), trained.loss)
         return tf.nest.map_structure(lambda tensor: tensor / snapshots, own)
 
-    def go_on(number: tf.Tensor, last: Trained, mean: Any) -> Any:
+    def go_on(number: tf.Tensor, last: ClientResult, mean: Any) -> Any:
         weights = ClientResult.of(last, start).weights
         trained = context.fold_in(number).train_model(
-            network, weights, optimizer_states=last.optimizer_states
+            network, weights, optimizer_states=last.weights.optimizer_states
         )
         return number + 1, trained, tf.nest.map_structure(tf.add, mean, share_of(trained))
 
@@ -42,7 +41,7 @@ def averaged_run(
     return ClientResult(update.added_to(start), loss, snapshots * first.steps)
 
 
-class Swa(AveragingMethod):
+class Swa(AveragingMethod[SwaOptions]):
     options_class = SwaOptions
     defaults = SILO_DEFAULTS
 

@@ -32,7 +32,7 @@ def _flip(x: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
 
 
 def _shift(x: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    """The edge's pixels fill what is uncovered."""
+    """Shifts each image by a few pixels, and repeats its edge in what is uncovered."""
     for axis in (1, 2):
         side = x.shape[axis]
         most = max(round(side * _SHIFT), 1)
@@ -46,7 +46,7 @@ def _shift(x: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
 
 
 def _mask(x: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    """Zero is mid-grey, a column's mean, or no token."""
+    """Sets random entries to zero, which means mid-grey, a column's mean, or no token."""
     return tf.where(tf.random.stateless_uniform(tf.shape(x), seed) < _MASKED, tf.zeros_like(x), x)
 
 

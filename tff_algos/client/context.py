@@ -1,4 +1,4 @@
-"""A client's turn in a round, and the local training that it means whatever the method."""
+"""The context of one client in one round: its data, seed, learning rate and training loop."""
 
 import dataclasses
 import math
@@ -14,12 +14,14 @@ from keras_models.core.network import Network
 from keras_models.core.precision import mixed_precision
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Weights
+from keras_models.tasks.base import Task
+from keras_models.tasks.classification import Classification
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client import loop
 from tff_algos.client.augmentation import augment
 from tff_algos.client.faults import SimulatedFault, draw_fault
-from tff_algos.client.loop import Groups, Loss, Optimizer, Trained
-from tff_algos.core.types import Client
+from tff_algos.client.loop import Groups, Loss, Optimizer
+from tff_algos.core.types import Client, ClientResult
 from tff_algos.options.local import LocalOptions
 from tff_algos.options.rounds import FaultOptions
 
@@ -33,17 +35,20 @@ class RoundConfig(NamedTuple):
     faults: FaultOptions = FaultOptions()
     aggregation: Aggregation = Aggregation()
 
-    def client_context(self, client: Client, round_number: Any, classes: int) -> "ClientContext":
-        offset = label_shift.training_offset(client["y"], classes) if self.local.adapt else 0.0
+    def client_context(self, client: Client, round_number: Any, task: Task) -> "ClientContext":
+        offset = 0.0
+        if self.local.adapt and isinstance(task, Classification):
+            offset = label_shift.training_offset(client["y"], task.classes)
         seed = derive_seed(self.seed, round_number, client["id"])
         fault = draw_fault(self.faults, self.seed, round_number, client["id"])
-        return ClientContext(self, client, round_number, seed, offset, fault)
+        return ClientContext(self, client, task, round_number, seed, offset, fault)
 
 
 @dataclasses.dataclass(frozen=True)
 class ClientContext:
     training: RoundConfig
     client: Client
+    task: Task
     round: tf.Tensor  # how many rounds came before
     seed: tf.Tensor
     offset: tf.Tensor | float  # what `adapt` adds to the logits
@@ -51,11 +56,11 @@ class ClientContext:
 
     @property
     def examples(self) -> tf.Tensor:
-        return tf.cast(tf.size(self.client["y"]), tf.float32)
+        return tf.cast(tf.shape(self.client["y"])[0], tf.float32)
 
     @property
     def rate(self) -> tf.Tensor | float:
-        """The clients' learning rate in this round."""
+        """The clients' learning rate in this round, after warm-up and schedule."""
         local: Any = self.training.local
         rate, done = local.learning_rate, tf.cast(self.round, tf.float32)
         if local.warmup_rounds:
@@ -64,19 +69,22 @@ class ClientContext:
             return rate
         if not local.schedule_rounds:
             raise InputError(f"The schedule {local.schedule} needs an end. Set schedule_rounds.")
-        # It ends above 0, and stays there, so that every round trains.
-        way = tf.minimum(done, local.schedule_rounds - 1.0) / local.schedule_rounds
+        # The schedule stops one round short of 0, so that every round trains.
+        progress = tf.minimum(done, local.schedule_rounds - 1.0) / local.schedule_rounds
         if local.schedule == "step":
-            return rate * tf.where(way < 0.5, 1.0, tf.where(way < 0.75, 0.1, 0.01))
-        return rate * (1 - way if local.schedule == "linear" else (1 + tf.cos(math.pi * way)) / 2)
+            return rate * tf.where(progress < 0.5, 1.0, tf.where(progress < 0.75, 0.1, 0.01))
+        return rate * (
+            1 - progress if local.schedule == "linear" else (1 + tf.cos(math.pi * progress)) / 2
+        )
 
     def fold_in(self, *path: Any) -> "ClientContext":
-        """The same visit with other random draws, for one of several local runs."""
+        """Returns this context with another seed, for one of several local runs."""
         return dataclasses.replace(self, seed=derive_seed(self.seed, *path))
 
     def hold_out(self, share: float) -> tuple["ClientContext", tuple[tf.Tensor, tf.Tensor]]:
-        """The visit without some rows, and those. They are the same in every round."""
-        client, count = self.client, tf.size(self.client["y"])
+        """Splits off a share of the rows, the same ones in every round. Returns a context with the
+        remaining rows, and the held-out `(x, y)`."""
+        client, count = self.client, tf.shape(self.client["y"])[0]
         seed = derive_seed(self.training.seed, -4, client["id"])
         order = tf.argsort(tf.random.stateless_uniform([count], seed), stable=True)
         wanted = tf.cast(tf.math.ceil(share * tf.cast(count, tf.float32) - 1e-4), tf.int32)
@@ -86,19 +94,20 @@ class ClientContext:
         return dataclasses.replace(self, client={**client, **rest}), (x, y)
 
     def optimizer(self, scale: Any = 1.0) -> Optimizer:
-        """The clients' optimizer, at `scale` times its rate."""
+        """Returns the clients' optimizer, at `scale` times its rate."""
         local = self.training.local
         if local.optimizer == "adam":
             return tff.learning.optimizers.build_adam(scale * self.rate)
         return tff.learning.optimizers.build_sgdm(scale * self.rate, local.momentum or None)
 
     def loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        """The supervised loss."""
-        each = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits + self.offset)
+        """Returns a batch's mean supervised loss, with any class weights or logit adjustment."""
+        each = self.task.loss(labels, logits + self.offset)
         return self.mean_loss(each, labels, logits.shape[-1])
 
     def mean_loss(self, each: tf.Tensor, labels: tf.Tensor, classes: int) -> tf.Tensor:
-        """Over rows, not over their weights: those would cancel on a client with one class."""
+        """Returns the class-weighted mean of `each` row's loss. It divides by the row count, since
+        dividing by the total weight would undo the weighting on a client with one class."""
         weights = self.training.local.weight_of_each(classes)
         return tf.reduce_mean(each * tf.gather(weights, labels) if weights else each)
 
@@ -111,9 +120,9 @@ class ClientContext:
         extra_inputs: tuple[tf.Tensor, ...] = (),
         optimizers: Mapping[str, Optimizer] | None = None,
         **hooks: Any,
-    ) -> Trained:
-        """The local loop, on batches of `(x, y, *beside)`. `optimizers` are for groups that
-        don't take the usual one."""
+    ) -> ClientResult:
+        """Runs the local loop on batches of `(x, y, *extra_inputs)`. `optimizers` replaces the
+        usual optimizer for the groups that it names, and `hooks` go to `loop.train`."""
         local = self.training.local
 
         def regularised(groups: Groups, statistics: Any, batch: Any, seed: tf.Tensor) -> Any:
@@ -122,10 +131,10 @@ class ClientContext:
             with mixed_precision(local.precision == "mixed"):
                 value, statistics = loss(groups, statistics, batch, seed)
             if local.weight_decay:
-                # Here, not in the optimizer, whose weights may be offsets from the model's.
+                # The optimizer can't do this, since its weights may be offsets from the model's.
                 kernels = [one for one in tf.nest.flatten(groups) if one.shape.rank > 1]
                 size = local.weight_decay * sum(map(tf.nn.l2_loss, kernels))
-                value += size - tf.stop_gradient(size)  # it pulls, but is not reported
+                value += size - tf.stop_gradient(size)  # adds to the gradient, not to the loss
             return value, statistics
 
         return loop.train(
@@ -143,8 +152,8 @@ class ClientContext:
             **hooks,
         )
 
-    def train_model(self, network: Network, weights: Weights, **settings: Any) -> Trained:
-        """Supervised training of one model, as the group `model`."""
+    def train_model(self, network: Network, weights: Weights, **settings: Any) -> ClientResult:
+        """Trains one model on the supervised loss, as the group of weights `model`."""
 
         def loss(groups: Groups, statistics: Any, batch: Any, seed: tf.Tensor) -> Any:
             x, y = batch

@@ -7,19 +7,17 @@ import tensorflow as tf
 from keras_models.core.random import derive_seed
 from tff_algos.options.rounds import FaultOptions
 
-_FAULTS = -20  # where they branch from the run's seed
+_FAULTS = -20  # folded into the run's seed, to give faults a stream of their own
 _GOLDEN = 0.6180339887498949
 _DEFAULT_SCALE = 10.0
 
 
 class SimulatedFault(NamedTuple):
-    """What befalls one client in one round."""
+    """What goes wrong for one client in one round."""
 
     drops_out: Any = False
     straggles: Any = False
-    work_fraction: tf.Tensor | None = (
-        None  # the share of each epoch that it gets through, if not all
-    )
+    work_fraction: tf.Tensor | None = None  # the share of each epoch that it completes
     update_scale: tf.Tensor | None = None  # what its update is multiplied by, if not 1
 
 
@@ -42,8 +40,8 @@ def draw_fault(
 
 
 def _place(seed: int, client: tf.Tensor) -> tf.Tensor:
-    """From 0 to 1, for good. Steps of the golden ratio spread consecutive clients evenly, so the
-    share that is corrupt is the one asked for, to within a client or two."""
+    """Maps a client id to a number in [0, 1) that is the same in every round. Steps of the golden
+    ratio spread consecutive ids evenly, so about the requested share of clients is corrupt."""
     start = tf.random.stateless_uniform([], derive_seed(seed, _FAULTS), dtype=tf.float64)
     number = client % 2**32  # the bits above tell an ensemble's runs apart
     return (start + _GOLDEN * tf.cast(number, tf.float64)) % 1

@@ -8,6 +8,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.core.random import derive_seed
+from tff_algos.core.types import ClientResult
 
 Groups = Mapping[str, Any]  # trainable weights, in groups that each have an optimizer
 Optimizer: TypeAlias = tff.learning.optimizers.Optimizer
@@ -15,11 +16,11 @@ Optimizer: TypeAlias = tff.learning.optimizers.Optimizer
 Loss = Callable[[Groups, Any, Any, tf.Tensor], tuple[tf.Tensor, Any]]
 
 
-class Trained(NamedTuple):
+class TrainState(NamedTuple):
+    """The weights at the end of the loop, and what is needed to continue it."""
+
     groups: Groups
     statistics: Any
-    loss: tf.Tensor  # mean over the examples seen; 0 if there were none
-    steps: tf.Tensor
     optimizer_states: Groups
 
 
@@ -47,18 +48,18 @@ def train(
     evaluate_at: Callable[[Groups, tf.Tensor], Groups] = lambda groups, _: groups,
     penalty: Callable[[Groups], tf.Tensor] | None = None,
     adjust_gradients: Callable[[Groups], Groups] = lambda gradients: gradients,
-) -> Trained:
-    """Minimises `loss` over `data`, with a new order in each epoch.
+) -> ClientResult:
+    """Minimises `loss` over `data`, shuffled in each epoch. The result holds a `TrainState`.
 
     `data` is any structure of tensors that share their first dimension; the last batch of an
     epoch may be short. Under a `strategy` each device keeps a copy of the weights and takes a part
     of every batch, and gradients are summed across devices.
 
     Args:
-        pace: The share of the rows at which each epoch ends. By default all.
-        clip: If not 0, the most that the gradient of all groups together may measure.
+        pace: The share of the rows that each epoch covers. By default all.
+        clip: If not 0, the largest global norm of the gradient.
         optimizer_states: Those of an earlier call, to continue it. By default they start afresh.
-        evaluate_at: From the weights and a step's seed, the point at which `loss` is taken.
+        evaluate_at: Maps the weights and a step's seed to the point at which `loss` is taken.
         penalty: A function of the weights. It is minimised too, but not reported.
     """
     replicas = strategy.num_replicas_in_sync if strategy else 1
@@ -105,7 +106,7 @@ def train(
         return list(strategy.experimental_local_results(strategy.run(on_device)))
 
     @tf.function(autograph=False)
-    def run() -> Trained:
+    def run() -> ClientResult:
         count = rows_held = tf.shape(tf.nest.flatten(data)[0])[0]
         if work_fraction is not None:
             count = tf.cast(tf.math.ceil(work_fraction * tf.cast(rows_held, tf.float32)), tf.int32)
@@ -129,7 +130,9 @@ def train(
         last = _loop(epochs, epoch, [first] * replicas)[0]
         mean_loss = tf.math.divide_no_nan(last.loss_sum, tf.cast(count * epochs, tf.float32))
         steps = epochs * ((count + batch_size - 1) // batch_size)
-        return Trained(last.groups, last.statistics, mean_loss, steps, last.optimizer_states)
+        return ClientResult(
+            TrainState(last.groups, last.statistics, last.optimizer_states), mean_loss, steps
+        )
 
     return run()
 
@@ -139,8 +142,8 @@ def _loop(end: int | tf.Tensor, body: Callable[..., Any], carried: Any) -> Any:
 
 
 def _with_fast_pooling(step: Callable[..., Any], *arguments: Any) -> Any:
-    """Inside a loop, max pooling's gradient often misses oneDNN's kernel, and then takes half of
-    a CNN's time. So such a step stays a function of its own."""
+    """Keeps a step with max pooling as a function of its own. Inlined in a loop, the pooling's
+    gradient often misses oneDNN's kernel, and then takes half of a CNN's time."""
     traced = tf.function(step, autograph=False).get_concrete_function(*arguments)
     if any(op.type == "MaxPoolGrad" for op in traced.graph.get_operations()):
         traced = tf.function(traced, autograph=False, experimental_attributes={"_noinline": True})
@@ -148,7 +151,7 @@ def _with_fast_pooling(step: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _part_of(rows: tf.Tensor, replica: int, replicas: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """A device's rows of a batch, and their weight in it."""
+    """Returns one device's rows of a batch, and their share of that batch."""
     count = tf.size(rows)
     start, end = count * replica // replicas, count * (replica + 1) // replicas
     # A device left without a row gets one at weight 0: the mean over no rows would be NaN.
@@ -156,7 +159,8 @@ def _part_of(rows: tf.Tensor, replica: int, replicas: int) -> tuple[tf.Tensor, t
 
 
 def _spec(tensor: tf.Tensor) -> Any:
-    """All that TFF's optimizers read of a spec. A shape may be known only when the graph runs."""
+    """Returns what TFF's optimizers read of a spec. A `tf.TensorSpec` can't hold a dynamic
+    shape."""
     shape = tensor.shape if tensor.shape.is_fully_defined() else tf.shape(tensor)
     return types.SimpleNamespace(shape=shape, dtype=tensor.dtype)
 
@@ -166,6 +170,6 @@ def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
 
 
 def divergence(target: tf.Tensor, logits: tf.Tensor, temperature: float = 1) -> tf.Tensor:
-    """`T² · KL(target ‖ softmax(logits / T))`, the mean over rows."""
+    """Returns `T² · KL(target ‖ softmax(logits / T))`, as the mean over rows."""
     each = target * (tf.math.log(target + 1e-30) - tf.nn.log_softmax(logits / temperature))
     return temperature**2 * tf.reduce_mean(tf.reduce_sum(each, axis=1))

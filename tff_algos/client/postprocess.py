@@ -1,4 +1,4 @@
-"""What becomes of a client's update on its way to the aggregator, whatever the method."""
+"""Checks and clips a client's update before it is aggregated, for every method."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from tff_algos.core.types import ClientMetrics, when
 
 
 class CheckedUpdate(NamedTuple):
-    value: Any  # zeros unless it counts
+    value: Any  # zeros unless it is valid
     is_valid: tf.Tensor  # it arrived, and is finite
     report: ClientMetrics
 
@@ -20,9 +20,10 @@ class CheckedUpdate(NamedTuple):
 def postprocess_update(
     context: ClientContext, value: Any, report: ClientMetrics, kept: Any = ()
 ) -> CheckedUpdate:
-    """Corrupts, checks and clips `value`, a structure of float tensors.
+    """Applies simulated faults to the float tensors `value`, zeroes them unless finite, and clips
+    them.
 
-    `kept` is what the client would keep for its next round. It must be finite too.
+    `kept` is the state that the client would keep for its next round. It must be finite too.
     """
     fault, clip = context.fault, context.training.aggregation.plain_clip
     if fault.update_scale is not None:
@@ -46,7 +47,7 @@ def postprocess_update(
 
 
 def clipped(value: Any, norm: float) -> Any:
-    """Scaled down as a whole, if it is longer than `norm`."""
+    """Scales `value` down to the global norm `norm`, if its own is larger."""
     return tf.nest.pack_sequence_as(value, tf.clip_by_global_norm(tf.nest.flatten(value), norm)[0])
 
 

@@ -1,4 +1,4 @@
-"""What the rounds of all methods are made of: clients, server state, reports and updates."""
+"""The process classes that methods build, and the server's side of a round."""
 
 import dataclasses
 import functools
@@ -24,7 +24,8 @@ from tff_algos.core.types import (
 def apply_update(
     optimizer: Optimizer, state: Any, weights: Any, update: Update
 ) -> tuple[Any, Update]:
-    """A server step. Statistics bypass the optimizer, which could make a variance negative."""
+    """Takes a server step. Statistics bypass the optimizer, which could make a variance
+    negative."""
     gradient = tuple(-delta for delta in update.trainable)
     state, trainable = optimizer.next(state, tuple(weights.trainable), gradient)
     statistics = tuple(map(tf.add, weights.statistics, update.statistics))
@@ -33,7 +34,7 @@ def apply_update(
 
 @dataclasses.dataclass
 class StatefulProcess:
-    """As `Process`, but `next(state, cohort, client_states)` gives a `StatefulOutput`."""
+    """Like `Process`, but `next(state, cohort, client_states)` returns a `StatefulOutput`."""
 
     start: tff.Computation
     next: tff.Computation
@@ -44,7 +45,7 @@ class StatefulProcess:
         return self.start(self.initial_model)
 
     def client(self, data: Any, *, id: int) -> Client:
-        """A cohort member, from arrays `(x, y)` or a `tf.data.Dataset` of them."""
+        """Makes a cohort member from arrays `(x, y)`, or from a `tf.data.Dataset` of them."""
         return make_client(data, id, self.network.input_spec)
 
 
@@ -71,7 +72,8 @@ class Process(tff.learning.templates.LearningProcess):
         def set_model(state: ServerState, model: Any) -> ServerState:
             return state._replace(model=model)
 
-        # TFF wants the type now. The real thing holds the weights, so it waits until it is used.
+        # `LearningProcess` needs an initializer only for its type, so it gets one of zeros. The
+        # real one embeds the weights in a graph, and is built when it is first used.
         zeros = self._initializer(lambda array: tf.zeros(array.shape, array.dtype))
         super().__init__(zeros, next_fn, get_model, set_model)
 
@@ -81,7 +83,7 @@ class Process(tff.learning.templates.LearningProcess):
         return self._initializer(tf.constant)
 
     def client(self, data: Any, *, id: int) -> Client:
-        """A cohort member, from arrays `(x, y)` or a `tf.data.Dataset` of them.
+        """Makes a cohort member from arrays `(x, y)`, or from a `tf.data.Dataset` of them.
 
         A client's shuffling and dropout derive from its `id`. Make it once, and keep it.
         """
@@ -95,7 +97,7 @@ class Process(tff.learning.templates.LearningProcess):
 def build_start(
     model_spec: Any, initial_optimizer_state: Callable[[], Any], aggregators: dict[str, Any]
 ) -> tff.Computation:
-    """`(W@SERVER -> S@SERVER)`"""
+    """Builds the computation `(W@SERVER -> S@SERVER)` from initial weights to the first state."""
 
     @tff.federated_computation(at_server(model_spec))
     def start(model: Any) -> Any:

@@ -8,9 +8,9 @@ import tensorflow_federated as tff
 import tff_algos.runtime  # noqa: F401  (keeps TFF quiet at exit)
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights, size_in_bytes
-from tff_algos.client.loop import Trained
 
 Client = dict[str, Any]  # at least `id`, and whole tensors `x` and `y`
+Metrics = dict[str, Any]  # one round's, by name
 _MAX_ROWS = 2**31 - 1
 
 
@@ -20,7 +20,7 @@ def client_spec(network: Network) -> Client:
 
 
 def as_tensors(data: Any, spec: tf.TensorSpec) -> tuple[tf.Tensor, tf.Tensor]:
-    """(x, y) from such a pair, or from a `tf.data.Dataset` of such pairs, batched or not."""
+    """Converts a pair `(x, y)`, or a `tf.data.Dataset` of pairs, batched or not, to two tensors."""
     if not isinstance(data, tf.data.Dataset):
         x, y = data
         return tf.cast(x, spec.dtype), tf.reshape(tf.cast(y, tf.int32), [-1])
@@ -48,7 +48,7 @@ def at_clients(spec: Any) -> tff.FederatedType:
 
 
 def travelling_bytes(weights: Weights) -> int:
-    """A model's size on the way down or up. Frozen weights go to a client only once."""
+    """Returns the bytes that a model takes in one direction. Frozen weights go only once."""
     return size_in_bytes(weights[:2])
 
 
@@ -57,23 +57,25 @@ def when(condition: tf.Tensor, new: Any, old: Any) -> Any:
 
 
 class ClientMetrics(NamedTuple):
-    """What a client tells of its round. Summed over the cohort."""
+    """What a client reports about its round. The server sums these over the cohort."""
 
     clients: tf.Tensor
     empty_clients: tf.Tensor
     dropped_clients: tf.Tensor
     stragglers: tf.Tensor
-    rejected_updates: tf.Tensor  # for a NaN or an infinity
-    examples: tf.Tensor  # behind the updates that count
+    rejected_updates: tf.Tensor  # those that held a NaN or an infinity
+    examples: tf.Tensor  # of the clients whose updates were used
     local_steps: tf.Tensor
     loss_sum: tf.Tensor
     bytes_down: tf.Tensor
     bytes_up: tf.Tensor
 
     @classmethod
-    def of(cls, client: Client, done: Any, bytes_down: Any, bytes_up: Any) -> "ClientMetrics":
-        """`done` has the client's mean `loss` and its `steps`."""
-        examples, none = tf.size(client["y"], tf.int64), tf.zeros([], tf.int64)
+    def of(
+        cls, client: Client, done: "ClientResult", bytes_down: Any, bytes_up: Any
+    ) -> "ClientMetrics":
+        """Returns the metrics of a client that has trained and met no fault."""
+        examples, none = tf.shape(client["y"], tf.int64)[0], tf.zeros([], tf.int64)
         return cls(
             clients=tf.ones([], tf.int64),
             empty_clients=tf.cast(tf.equal(examples, 0), tf.int64),
@@ -112,7 +114,7 @@ class ServerState(NamedTuple):
 
 
 class StatefulOutput(NamedTuple):
-    """A round's result where clients keep state, which a `LearningProcess` can't return."""
+    """The result of a round whose clients keep state, which a `LearningProcess` can't return."""
 
     state: Any
     client_states: Any
@@ -120,12 +122,18 @@ class StatefulOutput(NamedTuple):
 
 
 class ClientResult(NamedTuple):
-    weights: Weights
-    loss: tf.Tensor
+    """The result of any local training.
+
+    `weights` has the form that the trainer was given: one model's `Weights`, the parts of a
+    personal model, or the training loop's `TrainState`.
+    """
+
+    weights: Any
+    loss: tf.Tensor  # the mean over the examples seen, or 0 if there were none
     steps: tf.Tensor
 
     @classmethod
-    def of(cls, trained: Trained, start: Weights) -> "ClientResult":
-        """From the result of `ClientContext.train_model`."""
-        weights = Weights(trained.groups["model"], trained.statistics, start.frozen)
-        return cls(weights, trained.loss, trained.steps)
+    def of(cls, trained: "ClientResult", start: Weights) -> "ClientResult":
+        """Converts the loop's result for the group `model` to one that holds `Weights`."""
+        groups, statistics, _ = trained.weights
+        return trained._replace(weights=Weights(groups["model"], statistics, start.frozen))

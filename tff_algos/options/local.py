@@ -8,7 +8,7 @@ from typing import Any, Literal
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import Options, option
 
-# For few silos and few rounds: every silo takes part, and works long on each visit.
+# For few silos and few rounds: every silo takes part, and trains long in each round.
 SILO_TRAINING: dict[str, Any] = {
     "local_epochs": 8,
     "batch_size": 64,
@@ -28,25 +28,27 @@ SILO_DEFAULTS = {
 class LocalOptions(Options):
     local_epochs: int = option(1, "Passes over a client's data in a round.", least=1)
     batch_size: int = option(32, "Examples in a local step.", least=1)
-    optimizer: Literal["sgd", "adam"] = option("sgd", "The clients'. It starts afresh each round.")
-    learning_rate: float | None = option(
-        None, "The clients'. By default 0.05 for sgd, and 0.001 for adam.", least=0
+    optimizer: Literal["sgd", "adam"] = option(
+        "sgd", "The clients' optimizer. It starts afresh in each round."
     )
-    momentum: float = option(0.0, "Of the clients' SGD.", least=0, below=1)
+    learning_rate: float | None = option(
+        None, "The clients' rate. By default 0.05 for sgd, and 0.001 for adam.", least=0
+    )
+    momentum: float = option(0.0, "The momentum of the clients' SGD.", least=0, below=1)
     weight_decay: float = option(0.0, "Adds this times each kernel to its gradient.", least=0)
     gradient_clip: float = option(
-        0.0, "The most that a step's gradient measures. 0 is off.", least=0
+        0.0, "Clips each step's gradient to this norm. 0 is off.", least=0
     )
     schedule: Literal["constant", "cosine", "linear", "step"] = option(
         "constant", "How the rate falls by round. step divides it by 10 at 1/2, and again at 3/4."
     )
     schedule_rounds: int | None = option(
-        None, "The rounds over which it falls. By default --rounds, as first given.", least=1
+        None, "The rounds over which the rate falls. By default --rounds, as first given.", least=1
     )
-    warmup_rounds: int = option(0, "First rounds, in which the rate rises to its height.", least=0)
+    warmup_rounds: int = option(0, "Rounds at the start in which the rate rises linearly.", least=0)
     augment: tuple[str, ...] = option((), "Any of flip and shift, for images, and mask.")
     class_weights: tuple[str, ...] = option(
-        (), "In the loss: balanced, a number for each class, or some as CLASS=WEIGHT."
+        (), "Weights in the loss: balanced, a number for each class, or some as CLASS=WEIGHT."
     )
     precision: Literal["float32", "mixed"] = option(
         "float32", "mixed multiplies in bfloat16, which is for recent GPUs. Weights stay float32."
@@ -67,10 +69,10 @@ class LocalOptions(Options):
                 "twice. Pass only one."
             )
 
-    def settled(
+    def resolved(
         self, classes: Sequence[str], label_mix: Sequence[float], rounds: int
     ) -> "LocalOptions":
-        """With a number for each class's weight, and an end for the schedule."""
+        """Returns these options with a weight for each class, and an end for the schedule."""
         weights = self.class_weights
         if weights == ("balanced",):
             weights = tuple(f"{1 / (len(classes) * share):.6g}" for share in label_mix)

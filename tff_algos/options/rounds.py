@@ -2,6 +2,7 @@
 Imports no TensorFlow."""
 
 import dataclasses
+import enum
 from typing import Literal
 
 from keras_models.base.errors import InputError
@@ -19,7 +20,9 @@ class FaultOptions(Options):
     corrupt_clients: float | None = option(
         None, "The share of clients that always send a flipped, scaled update.", least=0, below=1
     )
-    corrupt_scale: float | None = option(None, "That scale. By default 10.", least=0)
+    corrupt_scale: float | None = option(
+        None, "What a corrupt update is multiplied by. By default 10.", least=0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -27,22 +30,35 @@ class FaultOptions(Options):
             raise InputError("corrupt_scale is for --corrupt_clients. Pass that, or leave it out.")
 
 
+class Feature(enum.Enum):
+    """A way in which aggregation may differ from the plain mean. Methods declare those they support."""
+
+    PRIVACY = enum.auto()
+    ROBUST_RULE = enum.auto()
+    SECURE_SUM = enum.auto()
+    COMPRESSION = enum.auto()
+    CLIPPING = enum.auto()
+
+
+ALL_FEATURES = frozenset(Feature)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AggregationOptions(Options):
     aggregation: Literal["mean", "trimmed_mean", "median"] = option(
-        "mean", "Of the updates. The last two withstand corrupted ones."
+        "mean", "How updates are combined. The last two withstand corrupted ones."
     )
     trimmed_share: float | None = option(
         None, "What trimmed_mean drops at each end. By default 0.25.", least=0, below=0.5
     )
     update_clip: float | None = option(
-        None, "The longest update (L2) that counts. By default none, or 0.5 if private.", least=1e-9
+        None, "Clips each update to this L2 norm. By default off, or 0.5 if private.", least=1e-9
     )
     epsilon: float | None = option(
         None, "Trains with differential privacy for each client, within this ε.", least=0.05
     )
     noise_multiplier: float | None = option(
-        None, "Likewise, with noise of this many times --update_clip.", least=0.1, below=1e6
+        None, "Trains privately, with noise of this many times --update_clip.", least=0.1, below=1e6
     )
     delta: float | None = option(
         None, "δ. By default 1e-5, or 0.1 / clients if that is less.", least=1e-30, below=1
@@ -58,7 +74,7 @@ class AggregationOptions(Options):
             raise InputError("trimmed_share is for --aggregation trimmed_mean. Pass that too.")
         if self.delta is not None and not self.private:
             raise InputError("delta is for a private run. Pass --epsilon or --noise_multiplier.")
-        asked = self.asked()
+        asked = self.requested_features()
         for (first, second), reason in _CLASHES.items():
             if first in asked and second in asked:
                 raise InputError(
@@ -70,22 +86,38 @@ class AggregationOptions(Options):
     def private(self) -> bool:
         return self.epsilon is not None or self.noise_multiplier is not None
 
-    def asked(self) -> dict[str, str]:
-        """What differs from a plain mean, each with the flag that asked for it."""
+    def requested_features(self) -> dict[Feature, str]:
+        """Maps each feature that these options turn on to the flag that does so."""
         flags = {
-            "privacy": self.private and ("--epsilon" if self.epsilon else "--noise_multiplier"),
-            "robust": self.aggregation != "mean" and f"--aggregation {self.aggregation}",
-            "secure": self.secure_sum and "--secure_sum",
-            "compress": self.compress_bits and "--compress_bits",
-            "clip": self.update_clip and "--update_clip",
+            Feature.PRIVACY: self.private
+            and ("--epsilon" if self.epsilon else "--noise_multiplier"),
+            Feature.ROBUST_RULE: self.aggregation != "mean" and f"--aggregation {self.aggregation}",
+            Feature.SECURE_SUM: self.secure_sum and "--secure_sum",
+            Feature.COMPRESSION: self.compress_bits and "--compress_bits",
+            Feature.CLIPPING: self.update_clip and "--update_clip",
         }
         return {what: flag for what, flag in flags.items() if flag}
 
 
 _CLASHES = {
-    ("privacy", "robust"): "ε holds for a sum of clipped updates, which that rule is not",
-    ("privacy", "compress"): "rounding can lengthen an update past the clip that ε rests on",
-    ("secure", "robust"): "that rule must see each update, and a secure sum hides them",
-    ("secure", "compress"): "each client rounds on its own scale, so the codes can't be summed",
-    ("compress", "robust"): "compression is a part of the sum that the rule replaces",
+    (
+        Feature.PRIVACY,
+        Feature.ROBUST_RULE,
+    ): "ε holds for a sum of clipped updates, which that rule is not",
+    (
+        Feature.PRIVACY,
+        Feature.COMPRESSION,
+    ): "rounding can lengthen an update past the clip that ε rests on",
+    (
+        Feature.SECURE_SUM,
+        Feature.ROBUST_RULE,
+    ): "that rule must see each update, and a secure sum hides them",
+    (
+        Feature.SECURE_SUM,
+        Feature.COMPRESSION,
+    ): "each client rounds on its own scale, so the codes can't be summed",
+    (
+        Feature.COMPRESSION,
+        Feature.ROBUST_RULE,
+    ): "compression is a part of the sum that the rule replaces",
 }

@@ -46,7 +46,7 @@ def pretrain(
         network.weight_spec, network.input_spec, (tf.int32, [None]), tf.int32
     )
     def stage(weights: Weights, x: tf.Tensor, y: tf.Tensor, number: tf.Tensor) -> Weights:
-        context = training.client_context({"id": number, "x": x, "y": y}, -1, network.classes)
+        context = training.client_context({"id": number, "x": x, "y": y}, -1, network.task)
         return supervised_update(network, weights, context).weights
 
     weights = network.get_weights()

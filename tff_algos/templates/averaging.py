@@ -1,4 +1,4 @@
-"""The round of every method with one shared model: distribute, work, aggregate, finalize."""
+"""The round of every method with one shared model: broadcast, train, aggregate, update."""
 
 import abc
 from collections.abc import Callable
@@ -9,6 +9,8 @@ import tensorflow_federated as tff
 
 from keras_models.core.network import Network
 from keras_models.core.structures import Update, Weights
+from tff_algos import runtime
+from tff_algos.analytics.queries import map_clients
 from tff_algos.client.context import ClientContext, RoundConfig
 from tff_algos.client.loop import Optimizer
 from tff_algos.client.postprocess import postprocess_update
@@ -25,11 +27,10 @@ from tff_algos.core.types import (
     travelling_bytes,
     when,
 )
-from tff_algos.templates.method import Method
+from tff_algos.options.rounds import ALL_FEATURES
+from tff_algos.templates.method import Method, OptionsT
 
-ClientWork = Callable[
-    [Network, Weights, ClientContext], ClientResult
-]  # the weights are the broadcast ones
+ClientUpdate = Callable[[Network, Weights, ClientContext], ClientResult]
 
 
 def supervised_update(
@@ -38,31 +39,34 @@ def supervised_update(
     return ClientResult.of(context.train_model(network, weights, **settings), weights)
 
 
-class AveragingMethod(Method):
-    """A method that differs from FedAvg only in its clients' work or its server's optimizer."""
+class AveragingMethod(Method[OptionsT, Process]):
+    """A method that differs from FedAvg only in its client update or its server optimizer."""
+
+    features = ALL_FEATURES
 
     @abc.abstractmethod
     def client_update(
         self, network: Network, weights: Weights, context: ClientContext
-    ) -> ClientResult: ...
-
-    @classmethod
-    def refusal(cls, wish: str, options: Any) -> str | None:
-        return None
+    ) -> ClientResult:
+        """Trains the server's `weights` on one client's rows. It is traced once, as a graph."""
 
     def server_optimizer(self) -> Optimizer | None:
+        """Returns the optimizer that applies the mean update. None adds it as it is."""
         return None
 
-    def local_models(self, state: ServerState, clients: list[Client]) -> list[Weights]:
-        """What each client would make of the server's model in the next round."""
+    def local_models(
+        self, state: ServerState, clients: list[runtime.ClientHandle]
+    ) -> list[Weights]:
+        """Returns the model that each of these clients would train in the next round."""
         network = self.process.network
+        shared_spec = (network.weight_spec, tf.TensorSpec([], tf.int32))
 
-        @tff.tensorflow.computation(network.weight_spec, tf.int32, client_spec(network))
-        def train(weights: Weights, round_number: tf.Tensor, client: Client) -> Weights:
-            context = self.setting.training.client_context(client, round_number, network.classes)
-            return self.client_update(network, weights, context).weights
+        @tff.tensorflow.computation(shared_spec, client_spec(network))
+        def train(shared: tuple[Weights, tf.Tensor], client: Client) -> Weights:
+            context = self.setting.training.client_context(client, shared[1], network.task)
+            return self.client_update(network, shared[0], context).weights
 
-        return [train(state.model, state.round, client) for client in clients]
+        return map_clients(train, (state.model, state.round), clients)
 
     def build(self) -> Process:
         network, optimizer = Network(self.setting.start_model()), self.server_optimizer()
@@ -72,10 +76,10 @@ class AveragingMethod(Method):
 
 
 def build_averaging(
-    network: Network, work: ClientWork, training: RoundConfig, **settings: Any
+    network: Network, client_update: ClientUpdate, training: RoundConfig, **settings: Any
 ) -> Process:
     """`next: (S@SERVER, {<id, x, y>}@CLIENTS -> <state=S@SERVER, metrics@SERVER>)`"""
-    start, run_round = build_round(network, work, training, **settings)
+    start, run_round = build_round(network, client_update, training, **settings)
 
     @tff.federated_computation(start.type_signature.result, at_clients(client_spec(network)))
     def next_round(state: Any, cohort: Any) -> Any:
@@ -88,15 +92,16 @@ def build_averaging(
 
 def build_round(
     network: Network,
-    work: ClientWork,
+    client_update: ClientUpdate,
     training: RoundConfig,
     *,
     aggregator: tff.aggregators.WeightedAggregationFactory | None = None,
     server_optimizer: Optimizer | None = None,
 ) -> tuple[tff.Computation, Callable[[Any, Any], Any]]:
-    """The first state, and a round to call inside a federated computation.
+    """Builds the computation of the first state, and a round to call inside a federated
+    computation.
 
-    The round gives the new state, the summed reports, and each client's update and examples.
+    The round returns the new state, the summed metrics, and each client's update and example count.
     """
     spec, aggregation = network.weight_spec, training.aggregation
     aggregation.check_statistics(spec.statistics)
@@ -105,8 +110,8 @@ def build_round(
 
     @tff.tensorflow.computation(spec, tf.int32, client_spec(network))
     def train(weights: Weights, round_number: tf.Tensor, client: Client) -> Any:
-        context = training.client_context(client, round_number, network.classes)
-        done = work(network, weights, context)
+        context = training.client_context(client, round_number, network.task)
+        done = client_update(network, weights, context)
         update = Update.between(weights, done.weights)
         sent = postprocess_update(context, update, ClientMetrics.of(client, done, *traffic))
         return sent.value, sent.weight(context.examples), sent.report

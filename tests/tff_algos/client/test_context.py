@@ -40,7 +40,7 @@ def test_a_step_weighs_classes_decays_kernels_and_is_clipped_at_the_rounds_rate(
     length = np.sqrt(sum((slope**2).sum() for slope in slopes))
     assert length > 0.4
     expected = models.combine((1, start.trainable), (-0.75 * 0.4 / length, slopes))
-    models.assert_close(trained.groups["model"], expected)
+    models.assert_close(trained.weights.groups["model"], expected)
     models.assert_close(trained.loss, fit(start.trainable))
 
 
@@ -73,14 +73,14 @@ def test_the_rate_follows_its_schedule_and_stays_at_its_last(options, rates):
 
 
 def test_class_weights_come_from_the_population_or_by_name():
-    def settled(weights):
-        return LocalOptions(class_weights=weights).settled(["a", "b=c"], [0.8, 0.2], 5)
+    def resolved(weights):
+        return LocalOptions(class_weights=weights).resolved(["a", "b=c"], [0.8, 0.2], 5)
 
-    assert settled("balanced").weight_of_each(2) == [0.625, 2.5]
-    assert settled("b=c=4").weight_of_each(2) == [1, 4]
+    assert resolved("balanced").weight_of_each(2) == [0.625, 2.5]
+    assert resolved("b=c=4").weight_of_each(2) == [1, 4]
     for bad in ("1", "1,-1", "0,0", "1,nan", "a=x", "z=1", "balance"):
         with pytest.raises(InputError):
-            settled(bad)
+            resolved(bad)
     with pytest.raises(InputError, match="Pass only one"):
         LocalOptions(class_weights="balanced", adapt=True)
 

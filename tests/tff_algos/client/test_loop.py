@@ -34,7 +34,7 @@ def test_each_group_follows_its_own_optimizer_after_the_gradient_hook():
     for _ in range(3):
         velocity = 0.5 * velocity + 2 * (a - 2)
         a, b = a - 0.1 * velocity, b - 0.25 * (2 * (b - 5) + 1)
-    models.assert_close(trained.groups, {"a": a, "b": b})
+    models.assert_close(trained.weights.groups, {"a": a, "b": b})
 
 
 def test_an_epoch_shows_every_row_once_in_a_new_order():
@@ -50,7 +50,7 @@ def test_an_epoch_shows_every_row_once_in_a_new_order():
             "seed": derive_seed(seed),
         }
         trained = loop.train(loss, {"w": tf.zeros([])}, -tf.ones([22]), tf.range(11.0), **settings)
-        return trained.statistics.numpy().reshape(2, 11).tolist()
+        return trained.weights.statistics.numpy().reshape(2, 11).tolist()
 
     first, second = orders(0)
     assert sorted(first) == sorted(second) == list(range(11))
@@ -61,7 +61,7 @@ def test_an_epoch_shows_every_row_once_in_a_new_order():
 def test_no_rows_change_nothing():
     empty = {"u": tf.zeros([0]), "v": tf.zeros([0])}
     trained = fit_means(empty, optimizers={"a": sgd(1.0), "b": sgd(1.0)}, epochs=2, batch_size=4)
-    models.assert_same((trained.groups, trained.loss), ({"a": 0, "b": 0}, 0))
+    models.assert_same((trained.weights.groups, trained.loss), ({"a": 0, "b": 0}, 0))
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn"])

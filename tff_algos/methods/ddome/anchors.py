@@ -1,6 +1,6 @@
 """Anchors without hand-picking: clients are clustered by what each reports of itself."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +8,10 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.base.errors import InputError, check_choice
-from tff_algos.core.types import at_clients
+from tff_algos.analytics.queries import map_clients
+from tff_algos.core.types import Client
 from tff_algos.methods.ddome.clustering import find_clusters
+from tff_algos.runtime import ClientHandle
 
 
 class ClientSummary(NamedTuple):
@@ -17,21 +19,17 @@ class ClientSummary(NamedTuple):
     label_counts: Any
 
 
-def collect_reports(
-    clients: Sequence[Callable[[], Any]], width: int, classes: int
+def summarize_clients(
+    clients: Sequence[ClientHandle], member: tff.Type, classes: int
 ) -> list[ClientSummary]:
-    """Each client loads as `(embeddings, labels)`. The server sees every report on its own."""
-    spec = (tf.TensorSpec([None, width]), tf.TensorSpec([None], tf.int32))
+    """Asks each client, whose value has the type `member`, for its summary."""
 
-    @tff.tensorflow.computation(*spec)
-    def report(embeddings: tf.Tensor, labels: tf.Tensor) -> ClientSummary:
-        counts = tf.reduce_sum(tf.one_hot(labels, classes), axis=0)
-        return ClientSummary(tf.reduce_mean(embeddings, axis=0), counts)
+    @tff.tensorflow.computation((), member)
+    def summarize(_: tuple[()], client: Client) -> ClientSummary:
+        counts = tf.reduce_sum(tf.one_hot(client["y"], classes), axis=0)
+        return ClientSummary(tf.reduce_mean(client["embedding"], axis=0), counts)
 
-    gather = tff.federated_computation(
-        lambda rows: tff.federated_map(report, rows), at_clients(spec)
-    )
-    return gather(list(clients))
+    return map_clients(summarize, (), clients)
 
 
 def by_clustering(

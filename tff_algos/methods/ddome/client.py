@@ -12,7 +12,7 @@ from keras_models.predictors.routed import RoutedExperts
 from tff_algos.aggregators.top_k import PADDING, ExpertUpdates
 from tff_algos.client.context import ClientContext
 from tff_algos.client.loop import Optimizer, cross_entropy
-from tff_algos.core.types import Client
+from tff_algos.core.types import Client, ClientResult
 from tff_algos.methods.ddome.options import DdomeOptions
 
 NOT_AN_ANCHOR = -1
@@ -23,13 +23,6 @@ class Broadcast(NamedTuple):
     trunk: Weights
     frozen: Tensors
     demand: Any  # for `balance`: each expert's recent share of the clients' choices; else empty
-
-
-class Result(NamedTuple):
-    shared: Update  # of the gate, then the trunk
-    experts: ExpertUpdates
-    loss: tf.Tensor
-    steps: tf.Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +37,9 @@ class ClientWork:
 
     def train(
         self, given: Broadcast, keys: tf.Tensor, experts: Update, context: ClientContext
-    ) -> Result:
-        """`experts` are the K that `keys` name, stacked."""
+    ) -> ClientResult:
+        """Trains the gate and `experts`, which are the K that `keys` name, stacked. The result's
+        `weights` are the `Update` of the gate and trunk, and the `ExpertUpdates`."""
         return tf.cond(
             tf.equal(context.client["anchor"], NOT_AN_ANCHOR),
             lambda: self._train(given, keys, experts, context, is_anchor=False),
@@ -59,7 +53,7 @@ class ClientWork:
         stacked: Update,
         context: ClientContext,
         is_anchor: bool,
-    ) -> Result:
+    ) -> ClientResult:
         network, held, trunk = self.model.network, keys.shape[0], given.trunk
         before = [view(stacked, slot) for slot in range(held)]
 
@@ -99,22 +93,23 @@ class ClientWork:
             extra_inputs=(context.client["embedding"],),
             optimizers=self._optimizers(context),
         )
-        groups, shared = trained.groups, len(trunk.statistics)
-        after = zip(groups["experts"], [own[shared:] for own in trained.statistics], strict=True)
-        updates = [Update.between(*pair) for pair in zip(before, after, strict=True)]
+        groups, shared = trained.weights.groups, len(trunk.statistics)
+        after = zip(
+            groups["experts"], [own[shared:] for own in trained.weights.statistics], strict=True
+        )
+        changes = [Update.between(*pair) for pair in zip(before, after, strict=True)]
         padding = self.model.top_k - held
-        return Result(
+        updates = (
             Update.between(
                 shared_part(given.gate, trunk),
-                ((*groups["gate"], *groups["trunk"]), trained.statistics[0][:shared]),
+                ((*groups["gate"], *groups["trunk"]), trained.weights.statistics[0][:shared]),
             ),
             ExpertUpdates(
                 tf.pad(keys, [[0, padding]], constant_values=PADDING),
-                stack(updates + [tf.nest.map_structure(tf.zeros_like, updates[0])] * padding),
+                stack(changes + [tf.nest.map_structure(tf.zeros_like, changes[0])] * padding),
             ),
-            trained.loss,
-            trained.steps,
         )
+        return trained._replace(weights=updates)
 
     def _imbalance(self, gate_logits: tf.Tensor, demand: Any) -> Any:
         """The Switch Transformer's loss (Fedus et al. 2022), but on the population's demand: one

@@ -1,4 +1,4 @@
-"""What a training driver needs to know of DDOME."""
+"""DDOME as a `Method`, for the training driver."""
 
 import dataclasses
 import functools
@@ -8,38 +8,34 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.architectures.names import AS_IS, Name, check_name
 from keras_models.base.errors import InputError
 from keras_models.core.structures import size_in_bytes
 from keras_models.predictors.routed import Routing
-from tff_algos.core.types import Client
+from tff_algos import runtime
 from tff_algos.methods.ddome import anchors
 from tff_algos.methods.ddome.options import DdomeRunOptions
 from tff_algos.methods.ddome.process import DdomeProcess, build_process
-from tff_algos.options.local import LocalOptions
-from tff_algos.templates.method import Method, MethodContext, Population, sample
+from tff_algos.options.rounds import ALL_FEATURES
+from tff_algos.templates.method import Method, ModelDescription
+from tff_algos.templates.setting import Population, RunRequest, sample
 
 _CLUSTER, _DATASET = ("cluster",), ("dataset",)
 _MIN_PER_CLUSTER, _MAX_REPORTS = 4, 2000
 _CHOICES_PER_EXPERT = 60  # after so many, an expert that nobody chose is not just unlucky
 
 
-class Ddome(Method):
+class Ddome(Method[DdomeRunOptions, DdomeProcess]):
     options_class = DdomeRunOptions
-    process: DdomeProcess
-
-    def __init__(self, setting: MethodContext, options: Any) -> None:
-        super().__init__(setting, options)
-        groups = self._anchor_groups()
-        self._expert_of = {n: at % options.experts for at, own in enumerate(groups) for n in own}
-        self._anchors = list(self._expert_of)
-        self._ordinary = [n for n in setting.population.ids if n not in self._expert_of]
+    features = ALL_FEATURES
 
     @classmethod
-    def settle(cls, options: Any, population: Population, local: LocalOptions, model: str) -> Any:
+    def resolve_options(cls, options: Any, request: RunRequest) -> Any:
+        population, model, local, aggregation = request
+        if aggregation.private:
+            options = cls._resolve_private(options, population)
         if "pretrain" not in population.pools:
             raise InputError(
                 "ddome needs data at the server to pretrain its common expert, and this dataset "
@@ -65,14 +61,10 @@ class Ddome(Method):
         usual, given = 0.3 if source == _CLUSTER else 1.0, options.server_learning_rate
         rate = usual if given is None else given
         options = dataclasses.replace(options, anchors=source, server_learning_rate=rate)
-        return options.settled(adapt=local.adapt, experts=experts, top_k=1 if whole else 2)
+        return options.resolved(adapt=local.adapt, experts=experts, top_k=1 if whole else 2)
 
     @classmethod
-    def refusal(cls, wish: str, options: Any) -> str | None:
-        return None
-
-    @classmethod
-    def settle_private(cls, options: Any, population: Population) -> Any:
+    def _resolve_private(cls, options: Any, population: Population) -> Any:
         from_rows = options.anchors == _CLUSTER or (
             options.anchors in ((), _DATASET) and not population.anchors
         )
@@ -85,7 +77,7 @@ class Ddome(Method):
         return dataclasses.replace(options, anchors=options.anchors or _DATASET, anchor_rounds=0)
 
     @classmethod
-    def models(cls, options: Any, model: str) -> list[str]:
+    def model_names(cls, options: Any, model: str) -> list[str]:
         common = options.common_expert or model
         as_is = options.common_expert and Name.parse(common).kind != "built_in"
         return [*dict.fromkeys([model, AS_IS + common if as_is else common])]
@@ -95,7 +87,7 @@ class Ddome(Method):
         start, seeds = setting.start_model(), itertools.count(setting.training.seed + 1)
         warm = self.options.expert_start == "warm"
         return build_process(
-            lambda: start if warm else setting.model_spec().build(next(seeds)),
+            lambda: start if warm else setting.specs[setting.model].build(next(seeds)),
             setting.start_model(self._common),
             setting.server_rows("pretrain")[0],
             self.options,
@@ -103,23 +95,25 @@ class Ddome(Method):
             server_optimizer=tff.learning.optimizers.build_sgdm(self.options.server_learning_rate),
         )
 
-    def cohort(self, round_number: int) -> list[int]:
+    def sample_cohort(self, round_number: int) -> list[int]:
         size, share = self.setting.clients_per_round, self.options.anchor_share
         random = self.setting.random(round_number)
         if not share:  # then no client is tied
-            return super().cohort(round_number)
-        if self._anchors and round_number <= self.options.anchor_rounds:
-            return sample(random, self._anchors, size)
+            return super().sample_cohort(round_number)
+        anchors, ordinary = self._anchors_and_others
+        if anchors and round_number <= self.options.anchor_rounds:
+            return sample(random, anchors, size)
         # Rounded at random, so that a cohort of one is not always an anchor, or never.
         wanted = math.floor(size * share + random.random())
-        tied = sample(random, self._anchors, max(wanted, size - len(self._ordinary)))
-        return tied + sample(random, self._ordinary, size - len(tied))
+        tied = sample(random, anchors, max(wanted, size - len(ordinary)))
+        return tied + sample(random, ordinary, size - len(tied))
 
-    def client(self, number: int, x: tf.Tensor, y: tf.Tensor) -> Client:
-        return self.process.client((x, y), id=number, anchor=self._expert_of.get(number))
+    def client_handle(self, number: int) -> runtime.ClientHandle:
+        arguments = (("anchor", self._expert_of.get(number)),)
+        return dataclasses.replace(super().client_handle(number), arguments=arguments)
 
-    def advice(self, history: Sequence[dict[str, Any]]) -> list[str]:
-        experts, loads = self.options.experts, np.zeros(self.options.experts, int)
+    def warnings(self, history: Sequence[dict[str, Any]]) -> list[str]:
+        experts, loads = self.process.experts, np.zeros(self.process.experts, int)
         for row in reversed(history):
             loads += [row.get(f"load_{index}") or 0 for index in range(experts)]
             if loads.sum() >= _CHOICES_PER_EXPERT * experts:
@@ -130,28 +124,35 @@ class Ddome(Method):
                 ]
         return []
 
-    def first_visit_bytes(self) -> int:
-        common = size_in_bytes(self.process.common.weights)
-        frozen = size_in_bytes(self.setting.starts[self.setting.model].frozen)
-        apart = Name.parse(self._common).base != Name.parse(self.setting.model).base
-        return common + frozen * apart  # or else they are in it
-
-    def predictor_spec(self) -> dict[str, Any]:
-        ids = self.setting.population.ids
-        return {
-            **super().predictor_spec(),
+    def describe_model(self) -> ModelDescription:
+        setting, single, common = self.setting, super().describe_model(), self.process.common
+        ids = setting.population.ids
+        predictor = {
+            **single.predictor,
             "kind": "routed",
-            "common": dataclasses.asdict(self.setting.specs[self._common]),
+            "common": dataclasses.asdict(setting.specs[self._common]),
             **vars(Routing.of(vars(self.options))),
             "anchors": {ids[number]: expert for number, expert in self._expert_of.items()},
         }
+        once = size_in_bytes(common.weights)
+        if Name.parse(self._common).base != Name.parse(setting.model).base:  # or it holds them
+            once += size_in_bytes(setting.starts[setting.model].frozen)
+        return ModelDescription(predictor, {**single.fixed, "common": common}, once)
 
-    def fixed_parameters(self) -> dict[str, Any]:
-        return {**super().fixed_parameters(), "common": self.process.common}
+    @functools.cached_property
+    def _expert_of(self) -> dict[int, int]:
+        """Maps each anchor to its expert. Only the server asks, since it may query the clients."""
+        groups = self._anchor_groups()
+        return {n: at % self.process.experts for at, own in enumerate(groups) for n in own}
+
+    @functools.cached_property
+    def _anchors_and_others(self) -> tuple[list[int], list[int]]:
+        others = [n for n in self.setting.population.ids if n not in self._expert_of]
+        return list(self._expert_of), others
 
     @property
     def _common(self) -> str:
-        return self.models(self.options, self.setting.model)[-1]
+        return self.model_names(self.options, self.setting.model)[-1]
 
     def _anchor_groups(self) -> list[list[int]]:
         setting, options, process = self.setting, self.options, self.process
@@ -162,16 +163,12 @@ class Ddome(Method):
         if options.anchors != _CLUSTER:
             return anchors.by_name(options.anchors, setting.population.ids)
 
-        def embedded(number: int) -> Any:
-            x, y = setting.client_rows(number)
-            return process.embed(process.common, x), y
-
         asked = sample(setting.random(0), list(setting.population.ids), _MAX_REPORTS)
-        loaders = [functools.partial(embedded, number) for number in asked]
-        width, classes = process.common.mean.shape[0], process.network.classes
+        handles = [runtime.ClientHandle(number, "member") for number in asked]
+        member, classes = process.next.type_signature.parameter[1].member, process.network.classes
         groups = anchors.by_clustering(
-            anchors.collect_reports(loaders, width, classes),
-            options.experts,
+            anchors.summarize_clients(handles, member, classes),
+            process.experts,
             options.anchors_per_expert,
             setting.training.seed,
         )

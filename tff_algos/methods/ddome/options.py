@@ -31,7 +31,7 @@ class DdomeOptions(Options):
     anchor_share: float = option(0.5, "The anchors' share of a cohort.", least=0, below=1)
     anchor_rounds: int = option(10, "First rounds in which only anchors train.", least=0)
 
-    def settled(self, *, adapt: bool, experts: int = 5, top_k: int = 2) -> "DdomeOptions":
+    def resolved(self, *, adapt: bool, experts: int = 5, top_k: int = 2) -> "DdomeOptions":
         """With every default filled in."""
         experts = self.experts or experts
         top_k = self.top_k or (top_k if experts > top_k else 1)

@@ -36,7 +36,7 @@ class DdomeProcess(process.Process):
     ) -> None:
         super().__init__(start, next_fn, predictor.network, model)
         self.common = tf.nest.map_structure(tf.constant, common)
-        self._predictor = predictor
+        self.experts = predictor.experts
         self._zero_shot = tf.function(predictor.zero_shot, autograph=False, reduce_retracing=True)
         self.embed = tf.function(
             lambda common, x: common.embed(predictor.common, x), autograph=False
@@ -44,7 +44,7 @@ class DdomeProcess(process.Process):
 
     def client(self, data: Any, *, id: int, anchor: int | None = None) -> Client:
         """A cohort member with its embeddings, made once. `anchor` ties it to an expert."""
-        experts = self._predictor.experts
+        experts = self.experts
         if anchor is not None and not 0 <= anchor < experts:
             raise InputError(f"anchor must be an expert's index, 0 to {experts - 1}, not {anchor}.")
         client = super().client(data, id=id)
@@ -104,18 +104,18 @@ def build_process(
     server_optimizer: Optimizer | None = None,
 ) -> DdomeProcess:
     local, seed = training.local, training.seed
-    settled: Any = options.settled(adapt=local.adapt)
-    experts = [Network(model_fn()) for _ in range(settled.experts)]
+    resolved: Any = options.resolved(adapt=local.adapt)
+    experts = [Network(model_fn()) for _ in range(resolved.experts)]
     embedder = routing.embedder(common_expert, experts[0].classes)
-    predictor = RoutedExperts(experts[0], embedder, Routing.of(vars(settled)), adapt=local.adapt)
-    gate = routing.Gate(embedder.width, settled.gate_width, settled.experts, seed)
+    predictor = RoutedExperts(experts[0], embedder, Routing.of(vars(resolved)), adapt=local.adapt)
+    gate = routing.Gate(embedder.width, resolved.gate_width, resolved.experts, seed)
     weights = [expert.get_weights() for expert in experts]
     model = Mixture.of(gate.initial_weights, weights, predictor.own_tensors)
     common = CommonExpert.fit(
         predictor.common, tf.cast(server_inputs, predictor.common.input_spec.dtype)
     )
     start, next_round = build_round(
-        ClientWork(predictor, settled),
+        ClientWork(predictor, resolved),
         server_optimizer or tff.learning.optimizers.build_sgdm(1.0),
         sum_factory,
         training,

@@ -54,17 +54,18 @@ def build_round(
             held = take(held, keys)
         else:
             held = held.batch(k, drop_remainder=True).get_single_element()
-        context = training.client_context(client, given[1], predictor.network.classes)
+        context = training.client_context(client, given[1], predictor.network.task)
         result = work.train(given[0], keys, Update(held.trainable, held.statistics), context)
-        used = tf.math.count_nonzero(result.experts.keys >= 0)  # padding is not counted
+        shared, updates = result.weights
+        used = tf.math.count_nonzero(updates.keys >= 0)  # padding is not counted
         down = most_down if hidden else most_down - (m - used) * expert_bytes
         up = most_up if wide else most_up - (m - used) * expert_bytes
         report = ClientMetrics.of(client, result, down, up)
-        sent = postprocess_update(context, (result.shared, result.experts.values), report)
+        sent = postprocess_update(context, (shared, updates.values), report)
         (shared, rows), examples = sent.value, sent.weight(context.examples)
         chose = tf.cast(tf.equal(client["anchor"], NOT_AN_ANCHOR) & (examples > 0), tf.int32)
         load = chose * tf.reduce_sum(tf.one_hot(keys, m, dtype=tf.int32), axis=0)
-        return (shared, result.experts._replace(values=rows), examples), sent.report, load
+        return (shared, updates._replace(values=rows), examples), sent.report, load
 
     def initial_moments() -> dict[str, Any]:
         # Each expert has optimizer state of its own, which rests while nobody holds it.

@@ -1,4 +1,4 @@
-"""What an LSS client does. Each member of its pool is a flat offset from the broadcast model g."""
+"""An LSS client's update. Each member of its pool is a flat offset from the broadcast model g."""
 
 from typing import Any
 
@@ -18,8 +18,11 @@ _SCALE_ROWS = 256
 def superior_soup(
     network: Network, start: Weights, context: ClientContext, options: LssOptions
 ) -> ClientResult:
-    """Batch-norm statistics are not pooled. They run on from member to member, so that the last
-    are measured at points whose expectation is the model returned."""
+    """Trains the pool one member after another, and returns its mean.
+
+    Batch-norm statistics are not averaged. They carry over from member to member, so that the last
+    are measured at points whose expectation is the returned model.
+    """
     g = flatten(start.trainable)
     relative = options.lambda_scale == "gradient" and (options.affinity or options.diversity)
     scale = _gradient_norm(network, start, context) if relative else 1.0
@@ -47,8 +50,8 @@ def superior_soup(
             evaluate_at=within_pool,
             penalty=distances if options.affinity or options.diversity else None,
         )
-        pool = tf.concat([pool, trained.groups["model"][None]], axis=0)
-        return pool, trained.statistics, loss + trained.loss, steps + trained.steps
+        pool = tf.concat([pool, trained.weights.groups["model"][None]], axis=0)
+        return pool, trained.weights.statistics, loss + trained.loss, steps + trained.steps
 
     only_g = tf.compat.v1.placeholder_with_default(tf.zeros_like(g)[None], [None, g.shape[0]])
     pool, statistics, loss, steps = tf.while_loop(
@@ -61,14 +64,14 @@ def superior_soup(
 
 
 def convex_weights(count: Any, seed: tf.Tensor) -> tf.Tensor:
-    """A draw from Dirichlet(1): exponentials, normalised."""
+    """Draws from Dirichlet(1), by normalising exponential draws."""
     draws = -tf.math.log(tf.random.stateless_uniform([count], seed, 1e-12, 1.0))
     return draws / tf.reduce_sum(draws)
 
 
 def weighted_distances(member: tf.Tensor, pool: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-    """`sum_n weights[n] · ‖member − pool[n]‖`. At a distance of 0, where the first member starts
-    and the norm has no gradient, it takes 0 for one."""
+    """Returns `sum_n weights[n] · ‖member − pool[n]‖`. The first member starts at a distance of 0,
+    where the norm has no gradient, so a gradient of 0 is used there."""
 
     @tf.custom_gradient
     def total(member: tf.Tensor) -> Any:
@@ -85,8 +88,8 @@ def _weighted_sum(weights: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
 
 
 def _gradient_norm(network: Network, weights: Weights, context: ClientContext) -> tf.Tensor:
-    """A distance's gradient has length 1 for any model. Times this, a λ is a share of the loss's
-    own pull, and so means the same for any model."""
+    """Returns the norm of the loss's gradient. A distance's gradient has norm 1, so multiplying λ
+    by this makes it a share of the loss's gradient, which means the same for any model."""
     x, y, seed = context.client["x"], context.client["y"], derive_seed(context.seed, -1)
     rows = tf.argsort(tf.random.stateless_uniform(tf.shape(y), seed))[
         : min(_SCALE_ROWS, network.batch)

@@ -12,7 +12,7 @@ from tff_algos.options.local import SILO_DEFAULTS
 from tff_algos.templates.averaging import AveragingMethod
 
 
-class Lss(AveragingMethod):
+class Lss(AveragingMethod[LssOptions]):
     options_class = LssOptions
     protocol = "global_test"
     defaults = SILO_DEFAULTS

@@ -1,4 +1,4 @@
-"""LSS as a whole process, and as a part for TFF's own composer."""
+"""Builds LSS as a whole process, or as a part for TFF's own composer."""
 
 import collections
 import functools
@@ -84,7 +84,7 @@ def build_lss_client_work(
         x, y = as_tensors(dataset, network.input_spec)
         client = {"id": content_id(x), "x": x, "y": y}  # TFF's clients have no id
         start = network.sort_weights(model.trainable, model.non_trainable)
-        context = training.client_context(client, round_number, network.classes)
+        context = training.client_context(client, round_number, network.task)
         done = superior_soup(network, start, context, settings)
         update = list(map(tf.subtract, start.trainable, done.weights.trainable))
         report = ClientMetrics.of(client, done, model_bytes, model_bytes)

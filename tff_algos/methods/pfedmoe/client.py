@@ -8,17 +8,18 @@ import tensorflow as tf
 from keras_models.personalized.mixture import PersonalMixture
 from keras_models.personalized.parts import Parts
 from tff_algos.client.context import ClientContext
-from tff_algos.templates.personalized.client import Outcome, PersonalWork, train_parts
+from tff_algos.core.types import ClientResult
+from tff_algos.templates.personalized.client import PersonalWork, train_parts
 
 
 class MixtureWork(PersonalWork):
     def train(
-        self, model: PersonalMixture, parts: Parts, context: ClientContext, held: Collection[str]
-    ) -> Outcome:
+        self, model: PersonalMixture, parts: Parts, context: ClientContext, frozen: Collection[str]
+    ) -> ClientResult:
         def loss(parts: Parts, x: tf.Tensor, y: tf.Tensor, seed: tf.Tensor) -> Any:
             mixed = model(parts, x, seed)
             return context.loss(y, mixed.logits) + mixed.penalty, mixed.statistics
 
         # At the others' rate the gate collapses onto the private expert, which fits sooner.
         slow = context.optimizer(self.options.gate_rate_share)
-        return train_parts(loss, parts, context, held, optimizers={"gate": slow})
+        return train_parts(loss, parts, context, frozen, optimizers={"gate": slow})

@@ -3,11 +3,13 @@
 import dataclasses
 from typing import Any
 
+from keras_models.base.errors import InputError
 from keras_models.personalized.mixture import PersonalMixture
 from tff_algos.methods.pfedmoe.client import MixtureWork
 from tff_algos.methods.pfedmoe.options import PfedmoeOptions
 from tff_algos.templates.personalized.method import PersonalMethod
 from tff_algos.templates.personalized.options import ArchitectureOptions
+from tff_algos.templates.setting import RunRequest
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -15,7 +17,7 @@ class _Options(PfedmoeOptions, ArchitectureOptions):
     pass
 
 
-class Pfedmoe(PersonalMethod):
+class Pfedmoe(PersonalMethod[_Options]):
     options_class = _Options
     form, work_class = PersonalMixture, MixtureWork
 
@@ -23,5 +25,10 @@ class Pfedmoe(PersonalMethod):
         return self.options.form_settings()
 
     @classmethod
-    def refusal(cls, wish: str, options: Any) -> str | None:
-        return "with --sharing none its clients send nothing" if options.sharing == "none" else None
+    def resolve_options(cls, options: _Options, request: RunRequest) -> _Options:
+        if options.sharing == "none" and (flags := request.aggregation.requested_features()):
+            raise InputError(
+                f"pfedmoe can't take {next(iter(flags.values()))}: with --sharing none its clients "
+                "send nothing. Leave it out."
+            )
+        return super().resolve_options(options, request)

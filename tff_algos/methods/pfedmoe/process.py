@@ -1,4 +1,4 @@
-"""pFedMoE's client: one cross-entropy trains both extractors, the gate and the head together."""
+"""Builds pFedMoE as a process, for scripts."""
 
 from collections.abc import Sequence
 

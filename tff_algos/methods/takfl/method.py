@@ -1,15 +1,13 @@
-"""What a training driver needs to know of TAKFL."""
+"""TAKFL as a `Method`, for the training driver."""
 
 import dataclasses
-from typing import Any
 
 from keras_models.base.errors import InputError
 from tff_algos.methods.takfl.options import TakflOptions
 from tff_algos.methods.takfl.process import TakflProcess
-from tff_algos.options.local import LocalOptions
 from tff_algos.templates.distillation.method import PrototypeMethod, RosterOptions
 from tff_algos.templates.distillation.process import PrototypeConfig
-from tff_algos.templates.method import Population
+from tff_algos.templates.setting import RunRequest
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,16 +15,16 @@ class _Options(TakflOptions, RosterOptions):
     pass
 
 
-class Takfl(PrototypeMethod):
+class Takfl(PrototypeMethod[_Options]):
     options_class = _Options
 
     @classmethod
-    def settle(cls, options: Any, population: Population, local: LocalOptions, model: str) -> Any:
-        options = super().settle(options, population, local, model)
+    def resolve_options(cls, options: _Options, request: RunRequest) -> _Options:
+        options = super().resolve_options(options, request)
         if (
             options.distill_epochs
             and options.lambdas == ("search",)
-            and "validation" not in population.pools
+            and "validation" not in request.population.pools
         ):
             raise InputError(
                 "Searching λ needs validation rows at the server, and this dataset has none. "

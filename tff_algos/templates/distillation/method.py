@@ -1,4 +1,4 @@
-"""Which clients belong to which prototype, and what a training driver needs to know of them."""
+"""The base of methods that train a model for each device prototype."""
 
 import abc
 import dataclasses
@@ -14,11 +14,13 @@ from keras_models.architectures.names import check_name, smaller_models
 from keras_models.base.apportion import apportion
 from keras_models.base.errors import InputError
 from keras_models.base.options import Options, option
-from tff_algos.options.local import LocalOptions
+from tff_algos.core.types import Metrics, ServerState
+from tff_algos.options.rounds import Feature
 from tff_algos.templates.distillation.process import PrototypeConfig, PrototypeProcess
-from tff_algos.templates.method import Cohort, Method, Population, sample
+from tff_algos.templates.method import Cohort, Method, ModelDescription, OptionsT
+from tff_algos.templates.setting import Population, RunRequest, sample
 
-_USUAL = {"small": 0.5, "medium": 0.3, "large": 0.2}  # and their shares of the clients
+_DEFAULT_SHARES = {"small": 0.5, "medium": 0.3, "large": 0.2}  # and their shares of the clients
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,20 +60,23 @@ class Prototype(NamedTuple):
         return cls(name.strip() or model, check_name(model), share, next(iter(participation), None))
 
 
-class PrototypeMethod(Method):
+class PrototypeMethod(Method[OptionsT, PrototypeProcess]):
     protocol = "global_test"
-    defaults: ClassVar[dict[str, Any]] = {"rounds": 30, "local_epochs": 5}
+    defaults: ClassVar = {"rounds": 30, "local_epochs": 5}
     takes_public_data = True
-    process: PrototypeProcess
+    features = (Feature.CLIPPING,)
+    fine_tuning_rates = ("distill_learning_rate",)
+    limitation = "its server distils from each client's own model"
 
     @classmethod
-    def settle(cls, options: Any, population: Population, local: LocalOptions, model: str) -> Any:
+    def resolve_options(cls, options: Any, request: RunRequest) -> Any:
+        population, model, *_ = request
         if not options.prototypes:
-            sizes = zip(_USUAL.items(), smaller_models(model), strict=True)
-            usual = [f"{name}={own}:{share}" for (name, share), own in sizes]
+            sizes = zip(_DEFAULT_SHARES.items(), smaller_models(model), strict=True)
+            default = [f"{name}={own}:{share}" for (name, share), own in sizes]
             count = len(set(population.tiers.values())) or len(population.sizes)
-            options = dataclasses.replace(options, prototypes=usual[-count:])
-        options.given_lambdas(len(_roster(options, population)))
+            options = dataclasses.replace(options, prototypes=default[-count:])
+        options.given_lambdas(len(_assign_clients(options, population)))
         if options.distill_epochs and "public" not in population.pools:
             raise InputError(
                 "Distillation needs unlabelled public data, and this dataset has none. Pass "
@@ -80,32 +85,29 @@ class PrototypeMethod(Method):
         return options
 
     @classmethod
-    def refusal(cls, wish: str, options: Any) -> str | None:
-        return None if wish == "clip" else "its server distils from each client's own model"
-
-    @classmethod
-    def models(cls, options: Any, model: str) -> list[str]:
+    def model_names(cls, options: Any, model: str) -> list[str]:
         return [Prototype.parse(text).model for text in options.prototypes]
 
     @abc.abstractmethod
     def build_from(self, settings: PrototypeConfig) -> PrototypeProcess: ...
 
     def build(self) -> PrototypeProcess:
-        setting, options = self.setting, self.options
-        self._roster = _roster(options, setting.population)
-        usual = math.ceil(setting.clients_per_round / len(self._roster))
+        setting = self.setting
+        options: Any = self.options
+        self._members = _assign_clients(options, setting.population)
+        default = math.ceil(setting.clients_per_round / len(self._members))
         self._cohort_sizes = [
             min(
-                max(round(own.participation * len(clients)), 1) if own.participation else usual,
+                max(round(own.participation * len(clients)), 1) if own.participation else default,
                 len(clients),
             )
-            for own, clients in self._roster.items()
+            for own, clients in self._members.items()
         ]
         return self.build_from(
             PrototypeConfig(
                 {
                     own.name: functools.partial(setting.start_model, own.model)
-                    for own in self._roster
+                    for own in self._members
                 },
                 setting.server_rows("public")[0] if options.distill_epochs else None,
                 setting.training,
@@ -118,27 +120,33 @@ class PrototypeMethod(Method):
     def initialize(self) -> Any:
         return self.process.initialize()
 
-    def cohort(self, round_number: int) -> list[int]:
+    def sample_cohort(self, round_number: int) -> list[int]:
         random = self.setting.random(round_number)
-        groups = zip(self._roster.values(), self._cohort_sizes, strict=True)
+        groups = zip(self._members.values(), self._cohort_sizes, strict=True)
         return [client for clients, size in groups for client in sample(random, clients, size)]
 
-    def round(self, state: Any, cohort: Cohort) -> tuple[Any, dict[str, Any]]:
-        members, groups = iter(cohort.clients), zip(self._roster, self._cohort_sizes, strict=True)
+    def run_round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
+        members, groups = iter(cohort.clients), zip(self._members, self._cohort_sizes, strict=True)
         return self.process.next(
             state, {own.name: [*itertools.islice(members, n)] for own, n in groups}
         )
 
-    def predictor_spec(self) -> dict[str, Any]:
+    def describe_model(self) -> ModelDescription:
+        single, specs = super().describe_model(), self.setting.specs
         members = {
-            own.name: {**self.single_model_spec(own.model), "clients": clients}
-            for own, clients in self._roster.items()
+            own.name: {
+                **single.predictor,
+                "model": dataclasses.asdict(specs[own.model]),
+                "clients": clients,
+            }
+            for own, clients in self._members.items()
         }
-        return {"kind": "prototypes", "members": members}
+        return single._replace(predictor={"kind": "prototypes", "members": members})
 
 
-def _roster(options: Any, population: Population) -> dict[Prototype, list[int]]:
-    """By the dataset's tiers if it has them. Otherwise by share, the smallest clients first."""
+def _assign_clients(options: Any, population: Population) -> dict[Prototype, list[int]]:
+    """Assigns clients to prototypes by the dataset's tiers, or else by share, smallest clients
+    first."""
     prototypes = [Prototype.parse(text) for text in options.prototypes]
     if len({own.name for own in prototypes}) < len(prototypes):
         raise InputError(

@@ -1,4 +1,4 @@
-"""What a method says of a client with a personal model: how it trains, and what it sends."""
+"""How a client with a personal model trains, and what it sends."""
 
 import abc
 import dataclasses
@@ -11,15 +11,10 @@ from keras_models.core.structures import Update, Weights
 from keras_models.personalized.parts import Parts
 from tff_algos.client.context import ClientContext
 from tff_algos.client.loop import Groups
+from tff_algos.core.types import ClientResult
 
 # (parts, x, y, seed) -> (the batch's loss, the new statistics of the parts that have any)
 PartsLoss = Callable[[Parts, tf.Tensor, tf.Tensor, tf.Tensor], tuple[tf.Tensor, dict[str, Any]]]
-
-
-class Outcome(NamedTuple):
-    parts: Parts
-    loss: tf.Tensor
-    steps: tf.Tensor
 
 
 class Upload(NamedTuple):
@@ -30,18 +25,20 @@ class Upload(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PersonalWork(abc.ABC):
-    """By default the shared parts' updates are averaged by example count."""
+    """A method's client update. By default the shared parts' updates are averaged by example
+    count."""
 
     options: Any
 
     @abc.abstractmethod
     def train(
-        self, model: Any, parts: Parts, context: ClientContext, held: Collection[str]
-    ) -> Outcome:
-        """The `held` parts don't learn."""
+        self, model: Any, parts: Parts, context: ClientContext, frozen: Collection[str]
+    ) -> ClientResult:
+        """Trains all parts but the `frozen` ones, and returns all parts as the result's
+        `weights`."""
 
     def upload(self, before: Parts, after: Parts, context: ClientContext) -> Upload:
-        """Both hold only the shared parts."""
+        """Returns what the client sends, from its shared parts before and after training."""
         updates = {name: Update.between(before[name], after[name]) for name in before}
         return Upload(updates, context.examples, context.training.aggregation.upload_bytes(updates))
 
@@ -50,10 +47,10 @@ class PersonalWork(abc.ABC):
 
 
 def train_parts(
-    loss: PartsLoss, parts: Parts, context: ClientContext, held: Collection[str], **settings: Any
-) -> Outcome:
-    """The local loop, with each part that learns as a group."""
-    learning = [name for name, part in parts.items() if name not in held and part.trainable]
+    loss: PartsLoss, parts: Parts, context: ClientContext, frozen: Collection[str], **settings: Any
+) -> ClientResult:
+    """Runs the local loop with one group of weights for each part that is not `frozen`."""
+    learning = [name for name, part in parts.items() if name not in frozen and part.trainable]
 
     def assemble(groups: Groups, statistics: Any) -> Parts:
         own = {name: Weights(groups[name], statistics[name], parts[name].frozen) for name in groups}
@@ -69,4 +66,6 @@ def train_parts(
         {name: parts[name].statistics for name in learning},
         **settings,
     )
-    return Outcome(assemble(trained.groups, trained.statistics), trained.loss, trained.steps)
+    return ClientResult(
+        assemble(trained.weights.groups, trained.weights.statistics), trained.loss, trained.steps
+    )

@@ -1,4 +1,4 @@
-"""Which client has which architecture, and what a training driver needs to know of them."""
+"""The base of methods whose clients have models of their own."""
 
 import dataclasses
 import functools
@@ -10,44 +10,39 @@ from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import Options
 from keras_models.core.network import Network
 from keras_models.personalized.parts import PersonalModel, PersonalModels
-from tff_algos.options.local import LocalOptions
-from tff_algos.templates.method import Population, StatefulMethod
+from tff_algos.options.rounds import ALL_FEATURES
+from tff_algos.templates.method import ModelDescription, OptionsT, StatefulMethod
 from tff_algos.templates.personalized.client import PersonalWork
 from tff_algos.templates.personalized.options import ArchitectureOptions
 from tff_algos.templates.personalized.process import PersonalProcess
+from tff_algos.templates.setting import Population, RunRequest
 
 
-class PersonalMethod(StatefulMethod):
-    """A subclass names its model's `form` and its `work_class`."""
+class PersonalMethod(StatefulMethod[OptionsT, PersonalProcess]):
+    """A subclass sets `form`, its `PersonalModel` class, and `work_class`, its client update."""
 
     options_class: ClassVar[type[Options]] = ArchitectureOptions
     protocol = "own_test"
-    defaults: ClassVar[dict[str, Any]] = {"rounds": 100, "local_epochs": 5}
+    defaults: ClassVar = {"rounds": 100, "local_epochs": 5}
     form: ClassVar[Any]
     work_class: ClassVar[type[PersonalWork]]
-    process: PersonalProcess
+    features = ALL_FEATURES
+    default_models = ("cnn-16-32-128-128", "mlp-64-64")
 
     @classmethod
-    def default_model(cls, population: Population) -> str:
-        return "cnn-16-32-128-128" if population.images else "mlp-64-64"
-
-    @classmethod
-    def settle(cls, options: Any, population: Population, local: LocalOptions, model: str) -> Any:
+    def resolve_options(cls, options: Any, request: RunRequest) -> Any:
+        population, model, local, _ = request
         if local.adapt:
             raise InputError("A personal model learns its client's label mix. Leave out --adapt.")
         if hasattr(options, "architectures") and all("=" in one for one in options.architectures):
             named = len(options.architectures) >= len(population.ids)
             usual = [] if named else larger_models(model)[-len(population.ids) :]
             options = dataclasses.replace(options, architectures=(*usual, *options.architectures))
-        _deal(cls._listed(options, model), population)
+        _assign(cls._listed(options, model), population)
         return options
 
     @classmethod
-    def refusal(cls, wish: str, options: Any) -> str | None:
-        return None
-
-    @classmethod
-    def models(cls, options: Any, model: str) -> list[str]:
+    def model_names(cls, options: Any, model: str) -> list[str]:
         return [*dict.fromkeys([*_names(cls._listed(options, model)), model])]
 
     @staticmethod
@@ -75,22 +70,21 @@ class PersonalMethod(StatefulMethod):
     def new_client_state(self, number: int) -> Any:
         return self.process.new_client_state(self._architecture_of[number])
 
-    def predictor_spec(self) -> dict[str, Any]:
+    def describe_model(self) -> ModelDescription:
         setting = self.setting
-        return {
+        predictor = {
             "kind": "personal",
             "form": self.form.form,
             "settings": self.form_settings(),
-            "model": dataclasses.asdict(setting.model_spec()),
+            "model": dataclasses.asdict(setting.specs[setting.model]),
             "architectures": [dataclasses.asdict(setting.specs[n]) for n in self._architectures],
             "clients": {
                 name: [number, self._architecture_of[number]]
                 for number, name in setting.population.ids.items()
             },
         }
-
-    def fixed_parameters(self) -> dict[str, Any]:
-        return {"starts": self.process.models.starts}
+        fixed = {"starts": self.process.models.starts}
+        return super().describe_model()._replace(predictor=predictor, fixed=fixed)
 
     @functools.cached_property
     def _architectures(self) -> list[str]:
@@ -98,20 +92,21 @@ class PersonalMethod(StatefulMethod):
 
     @functools.cached_property
     def _architecture_of(self) -> dict[int, int]:
-        dealt = _deal(self._listed(self.options, self.setting.model), self.setting.population)
-        return {number: self._architectures.index(name) for number, name in dealt.items()}
+        assigned = _assign(self._listed(self.options, self.setting.model), self.setting.population)
+        return {number: self._architectures.index(name) for number, name in assigned.items()}
 
 
 def _names(listed: tuple[str, ...]) -> list[str]:
     return [*dict.fromkeys(check_name(one.rpartition("=")[2].strip()) for one in listed)]
 
 
-def _deal(listed: tuple[str, ...], population: Population) -> dict[int, str]:
+def _assign(listed: tuple[str, ...], population: Population) -> dict[int, str]:
+    """Gives each client the model that is named for it, or else the next unnamed one in turn."""
     numbers = {name: number for number, name in population.ids.items()}
-    dealt = dict(zip(population.ids, itertools.cycle(one for one in listed if "=" not in one)))
+    assigned = dict(zip(population.ids, itertools.cycle(one for one in listed if "=" not in one)))
     for client, _, model in (one.rpartition("=") for one in listed if "=" in one):
         name = check_choice("training client in --architectures:", client.strip(), numbers)
-        dealt[numbers[name]] = model.strip()
-    if lacking := [name for name, number in numbers.items() if number not in dealt]:
+        assigned[numbers[name]] = model.strip()
+    if lacking := [name for name, number in numbers.items() if number not in assigned]:
         raise InputError(f"--architectures gives {lacking[0]!r} no model. Name each client once.")
-    return dealt
+    return assigned

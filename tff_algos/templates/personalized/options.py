@@ -7,6 +7,6 @@ from keras_models.base.options import Options, option
 class ArchitectureOptions(Options):
     architectures: tuple[str, ...] = option(
         (),
-        "Private models, dealt to clients in turn; CLIENT=MODEL is for one client. By default "
+        "Private models, given to clients in turn; CLIENT=MODEL is for one client. By default "
         "five variants of --model, which is the shared one.",
     )

@@ -1,7 +1,7 @@
-"""The round of clients with personal models: broadcast the shared parts, train, aggregate once."""
+"""The round of clients with personal models: broadcast the shared parts, train, aggregate."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -51,24 +51,18 @@ class PersonalProcess(process.StatefulProcess):
         ]
 
     def new_client_state(self, architecture: int) -> dict[str, Any]:
-        """For a client that has not trained yet, and has the private model of that index."""
+        """Returns the first state of a client whose private model has that index."""
         if not 0 <= architecture < (count := len(self.models.members)):
             raise InputError(f"architecture must be from 0 to {count - 1}, not {architecture}.")
         return client_state(architecture, self.models.starts[architecture])
 
     def predict(self, state: ServerState, client_state: Any, x: Any) -> dict[str, np.ndarray]:
-        """One client's `probabilities` for each row, and its `shared_weight` if it has a gate."""
+        """Returns one client's `probabilities` for each row, and its `shared_weight` if it has a
+        gate."""
         index = int(client_state["architecture"])
         parts = self.models.parts(index, state.model, client_state["weights"])
         prediction = self._predict[index](parts, tf.cast(x, self.models.network.input_spec.dtype))
         return {name: tensor.numpy() for name, tensor in prediction.items()}
-
-
-class _Result(NamedTuple):
-    state: Any
-    update: Any
-    weight: Any
-    report: Any
 
 
 def _build_round(
@@ -83,23 +77,23 @@ def _build_round(
     bytes_down = size_in_bytes([part[:2] for part in parts])
 
     @tff.tensorflow.computation(models.server_spec, tf.int32, member_spec, models.state_spec)
-    def train(server_model: Any, round_number: tf.Tensor, client: Client, state: Any) -> _Result:
-        context = training.client_context(client, round_number, models.network.classes)
+    def train(server_model: Any, round_number: tf.Tensor, client: Client, state: Any) -> Any:
+        context = training.client_context(client, round_number, models.network.task)
 
         def train_as(model: PersonalModel, parts: Parts) -> Any:
-            done = work.train(model, parts, context, held=())
-            shared = {name: done.parts[name] for name in models.sharing}
-            return models.pack(done.parts), done._replace(parts=shared)
+            done = work.train(model, parts, context, frozen=())
+            shared = {name: done.weights[name] for name in models.sharing}
+            return models.pack(done.weights), done._replace(weights=shared)
 
         weights, done = models.switch(train_as, server_model, state)
-        upload = work.upload(dict(server_model["shared"]), done.parts, context)
+        upload = work.upload(dict(server_model["shared"]), done.weights, context)
         report = ClientMetrics.of(client, done, bytes_down, upload.bytes)
         sent = postprocess_update(context, upload.value, report, kept=weights)
         state = _with_weights(state, when(sent.is_valid, weights, state["weights"]))
-        return _Result(state, sent.value, sent.weight(upload.weight), sent.report)
+        return (state, sent.value, sent.weight(upload.weight), sent.report)
 
-    result_type = train.type_signature.result
-    mean = (aggregator or aggregation.mean()).create(result_type.update, result_type.weight)
+    _, update_type, weight_type, _ = train.type_signature.result
+    mean = (aggregator or aggregation.mean()).create(update_type, weight_type)
     start = process.build_start(models.server_spec, lambda: (), {"shared": mean})
 
     @tff.tensorflow.computation
@@ -112,11 +106,13 @@ def _build_round(
     )
     def next_round(state: Any, cohort: Any, client_states: Any) -> StatefulOutput:
         model, number = tff.federated_broadcast(state.model), tff.federated_broadcast(state.round)
-        done = tff.federated_map(train, (model, number, cohort, client_states))
-        averaged = mean.next(state.aggregator["shared"], done.update, done.weight)
+        client_states, update, weight, report = tff.federated_map(
+            train, (model, number, cohort, client_states)
+        )
+        averaged = mean.next(state.aggregator["shared"], update, weight)
         state = tff.federated_map(finalize, (state, averaged.result, averaged.state))
-        total = aggregation.total(done.report, bytes_down, bytes_down)
-        return StatefulOutput(state, done.state, tff.federated_map(round_metrics, total))
+        total = aggregation.total(report, bytes_down, bytes_down)
+        return StatefulOutput(state, client_states, tff.federated_map(round_metrics, total))
 
     return start, next_round
 
@@ -124,7 +120,7 @@ def _build_round(
 def build_personalization(
     models: PersonalModels, work: PersonalWork, training: RoundConfig
 ) -> tff.Computation:
-    """Clients train their private parts against the shared ones, and send nothing.
+    """Builds a computation in which clients train only their private parts, and send nothing.
 
     `(server model@SERVER, {<id, x, y>}@CLIENTS, {C}@CLIENTS -> {C}@CLIENTS)`
     """
@@ -134,10 +130,10 @@ def build_personalization(
 
     @tff.tensorflow.computation(models.server_spec, *specs)
     def train(server_model: Any, client: Client, state: Any) -> Any:
-        context = steady.client_context(client, 0, models.network.classes)
+        context = steady.client_context(client, 0, models.network.task)
 
         def train_as(model: PersonalModel, parts: Parts) -> tf.Tensor:
-            return models.pack(work.train(model, parts, context, held=models.sharing).parts)
+            return models.pack(work.train(model, parts, context, frozen=models.sharing).weights)
 
         return _with_weights(state, models.switch(train_as, server_model, state))
 
@@ -150,6 +146,6 @@ def build_personalization(
 
 
 def _with_weights(state: Any, weights: tf.Tensor) -> dict[str, tf.Tensor]:
-    """Of unknown length even with one architecture, so that it can go back in."""
+    """Returns the state with new weights. Their length stays unknown, as the round's type says."""
     flat = tf.compat.v1.placeholder_with_default(weights, [None])
     return {"architecture": state["architecture"], "weights": flat}

@@ -1,0 +1,28 @@
+"""The training clients' label counts, as a federated sum."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from pipelines.data.dataset import Dataset
+from tff_algos import runtime
+from tff_algos.analytics.queries import sum_over_clients
+
+
+@dataclasses.dataclass(frozen=True)
+class _Counts:
+    dataset: Dataset
+
+    def load(self, handle: runtime.ClientHandle) -> np.ndarray:
+        """`partition` counted each client's labels, so no row has to be read again."""
+        counts = np.array(self.dataset.clients[handle.client]["label_counts"], np.int64)
+        return np.stack([counts, counts > 0])
+
+
+def count_labels(dataset: Dataset, clients: Sequence[int]) -> np.ndarray:
+    """Returns, for each class, how many rows of it these clients hold, and how many hold any."""
+    handles = [runtime.ClientHandle(number, "label_counts") for number in clients]
+    with runtime.using(runtime.LocalRuntime(1)), runtime.serving(_Counts(dataset), None):
+        return sum_over_clients(tf.TensorSpec([2, len(dataset.classes)], tf.int64), handles)

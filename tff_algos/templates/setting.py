@@ -1,0 +1,76 @@
+"""What the driver tells a method about a run. None of it gives access to a client's rows."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_models.architectures.spec import ModelSpec
+from keras_models.core.network import Network
+from keras_models.core.structures import Weights
+from tff_algos.client.context import RoundConfig
+from tff_algos.options.local import LocalOptions
+from tff_algos.options.rounds import AggregationOptions
+
+
+@dataclasses.dataclass(frozen=True)
+class Population:
+    """The clients that train. They are known by their numbers in the dataset."""
+
+    anchors: Sequence[int]
+    ordinary: Sequence[int]
+    ids: Mapping[int, str]
+    named: bool  # whether the clients came from a column, and not from a scheme
+    label_mix: np.ndarray
+    anchors_hold_every_label: bool
+    sizes: Mapping[int, int]  # how many rows each trains on
+    tiers: Mapping[int, int]  # empty unless the data was partitioned with `--data_shares`
+    images: bool  # whether the rows are images of at least 4×4 pixels
+    pools: Collection[str]  # which of `pretrain`, `validation` and `public` the server has rows of
+
+    @functools.cached_property
+    def everyone(self) -> list[int]:
+        return [*self.anchors, *self.ordinary]
+
+
+class RunRequest(NamedTuple):
+    """What the user asked for, against which a method resolves its own options."""
+
+    population: Population
+    model: str
+    local: LocalOptions
+    aggregation: AggregationOptions
+
+
+@dataclasses.dataclass(frozen=True)
+class FederatedSetting:
+    """What every method is built from."""
+
+    population: Population
+    model: str
+    specs: Mapping[str, ModelSpec]  # for each of the method's `model_names`
+    starts: Mapping[str, Weights]  # their initial weights
+    server_rows: Callable[[str], tuple[tf.Tensor, tf.Tensor | None]]  # `public` has no labels
+    metric: str
+    clients_per_round: int
+    training: RoundConfig
+
+    def start_model(self, name: str | None = None) -> keras.Model:
+        """Builds one of the method's models, by default `--model`, with its initial weights."""
+        model = self.specs[name or self.model].build(self.training.seed)
+        Network(model).set_weights(self.starts[name or self.model])
+        return model
+
+    def random(self, round_number: int) -> np.random.Generator:
+        """Returns a generator that depends only on seed and round, and so needs no checkpoint."""
+        return np.random.default_rng([self.training.seed, round_number])
+
+
+def sample(random: np.random.Generator, clients: Sequence[int], count: int) -> list[int]:
+    """Draws `count` clients without replacement, or all if there are fewer, in ascending order."""
+    picks = random.choice(len(clients), min(count, len(clients)), replace=False)
+    return sorted(int(clients[pick]) for pick in picks)
