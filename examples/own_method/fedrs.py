@@ -7,7 +7,7 @@ that it does not unlearn them (FedRS: Li and Zhan, KDD 2021).
 
 import dataclasses
 
-from tff_algos import AveragingMethod, Options, ClientResult, option
+from tff_algos import AveragingMethod, ClientResult, Options, option
 import tensorflow as tf
 
 

@@ -24,5 +24,5 @@ class _Counts:
 def count_labels(dataset: Dataset, clients: Sequence[int]) -> np.ndarray:
     """Returns, for each class, how many rows of it these clients hold, and how many hold any."""
     handles = [runtime.ClientHandle(number, "label_counts") for number in clients]
-    with runtime.using(runtime.LocalRuntime(1)), runtime.serving(_Counts(dataset), None):
+    with runtime.serving(_Counts(dataset), None):
         return sum_over_clients(tf.TensorSpec([2, len(dataset.classes)], tf.int64), handles)

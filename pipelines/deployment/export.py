@@ -8,13 +8,13 @@ from typing import Any
 from keras_models.base.errors import InputError
 from keras_models.predictors import slim as slimming
 from keras_models.preprocessing.encoders import Encoder
-from pipelines.clients.store import encode_table
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.deployment.lineage import Store, record_export, store_for
 from pipelines.loading.encoder import stored_encoder
+from pipelines.loading.server_data import encode_table
+from pipelines.loading.trained_model import TrainedModel, trained_model
 from pipelines.reports.model_card import model_card
 from pipelines.runs.run import Run
-from pipelines.runs.trained_model import TrainedModel, trained_model
 from tfx_artifacts.export import saved_model, tflite
 from tfx_artifacts.export.signatures import Servable
 from tfx_artifacts.release.lineage import open_lineage

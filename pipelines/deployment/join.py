@@ -12,17 +12,17 @@ import pyarrow.compute as pc
 
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import parse_options
-from pipelines.clients.store import encode_table
 from pipelines.data.readers.source import LABEL
 from pipelines.data.schema.labels import unify
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.deployment.export import write_export
 from pipelines.loading.encoder import stored_encoder
+from pipelines.loading.server_data import encode_table
+from pipelines.loading.trained_model import PersonalRun
 from pipelines.options.commands import JoinOptions
 from pipelines.options.registry import load_method
 from pipelines.options.training import RuntimeOptions, TrainOptions
 from pipelines.runs.run import Run
-from pipelines.runs.trained_model import PersonalRun
 from pipelines.training import devices
 from tff_algos.client.context import RoundConfig
 from tff_algos.core.types import make_client

@@ -7,23 +7,25 @@ from typing import Any
 from keras_models.personalized.parts import PersonalModels, client_state
 from keras_models.predictors.base import Parameters, Predictor
 from keras_models.predictors.registry import Prototypes, build_predictor
-from pipelines.clients.store import Feed, Loader
+from pipelines.clients.store import state_handle
 from pipelines.evaluation import scores
 from pipelines.evaluation.scores import Scores
+from pipelines.loading.server_data import ServerData
 from pipelines.runs.checkpoint import Snapshot
 from tff_algos.analytics.evaluation import build_evaluation, build_personal_evaluation
+from tff_algos.runtime import ClientHandle
 
-Rows = dict[int, Loader]  # by client
+Rows = dict[int, ClientHandle]  # by client
 
 
 class Evaluator(abc.ABC):
     parameter_spec: Parameters
 
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
-        self._dataset = feed.dataset
-        self._training = feed.dataset.numbers("anchor", "train")
-        self._label_counts = feed.dataset.label_counts()
+    def __init__(self, server: ServerData) -> None:
+        self._server = server
+        self._dataset = server.dataset
+        self._training = server.dataset.numbers("anchor", "train")
+        self._label_counts = server.dataset.label_counts()
 
     @abc.abstractmethod
     def score(self, protocol: str, snapshot: Snapshot) -> Scores: ...
@@ -43,12 +45,12 @@ class Evaluator(abc.ABC):
 
     @functools.cached_property
     def validation_rows(self) -> Rows:
-        held_out = self._rows(self._dataset.numbers("validation"), cache=True)
-        return held_out or self._rows(self._training, "validation", cache=True)
+        held_out = self._rows(self._dataset.numbers("validation"))
+        return held_out or self._rows(self._training, "validation")
 
-    def _rows(self, numbers: list[int], share: str = "main", *, cache: bool = False) -> Rows:
+    def _rows(self, numbers: list[int], share: str = "main") -> Rows:
         return {
-            number: self._feed.rows(number, share, cache=cache)
+            number: ClientHandle(number, "rows", share)
             for number in numbers
             if self._dataset.clients[number]["shares"][share]
         }
@@ -59,9 +61,11 @@ class Evaluator(abc.ABC):
 
 
 class SharedEvaluator(Evaluator):
-    def __init__(self, feed: Feed, predictor: Predictor, owners: list[int] | None = None) -> None:
+    def __init__(
+        self, server: ServerData, predictor: Predictor, owners: list[int] | None = None
+    ) -> None:
         """`owners` are the training clients that use this model; by default all."""
-        super().__init__(feed)
+        super().__init__(server)
         self.parameter_spec = predictor.parameter_spec
         self.own_tests = self._rows(owners or self._training, "test")
         self._task = predictor.network.task
@@ -70,7 +74,7 @@ class SharedEvaluator(Evaluator):
 
     def score(self, protocol: str, snapshot: Snapshot) -> Scores:
         if protocol == "global_test":
-            parts = [*map(self._feed.rows, self._dataset.pools["global_test"]["parts"])]
+            parts: list[Any] = self._server.parts("global_test")
             shares = self._rows(self._training, "test").values()
             return self.pooled(snapshot.parameters, parts or list(shares))
         if protocol == "own_test":
@@ -80,7 +84,7 @@ class SharedEvaluator(Evaluator):
     def validate(self, snapshot: Snapshot) -> Scores | None:
         return self._zero_shot(snapshot, self.validation_rows) if self.validation_rows else None
 
-    def pooled(self, parameters: Parameters, parts: list[Loader]) -> Scores:
+    def pooled(self, parameters: Parameters, parts: list[Any]) -> Scores:
         """These rows are no one client's, so each is predicted alone, as by `serving_default`."""
         ranked, states = self._evaluation(zero_shot=False)(parameters, parts)
         return scores.pooled(self._task, ranked, states, self._dataset.classes)
@@ -94,10 +98,10 @@ class PrototypeEvaluator(Evaluator):
     """The mean over prototypes, with each one's figures under `prototypes`. Under `own_test` each
     client uses the model of its own prototype, and the mean is over clients."""
 
-    def __init__(self, feed: Feed, predictors: Prototypes, spec: dict[str, Any]) -> None:
-        super().__init__(feed)
+    def __init__(self, server: ServerData, predictors: Prototypes, spec: dict[str, Any]) -> None:
+        super().__init__(server)
         self._each = {
-            name: SharedEvaluator(feed, predictor, spec["members"][name]["clients"])
+            name: SharedEvaluator(server, predictor, spec["members"][name]["clients"])
             for name, predictor in predictors.items()
         }
         models = {name: own.parameter_spec.model for name, own in self._each.items()}
@@ -126,10 +130,10 @@ def _of_prototype(snapshot: Snapshot, name: str) -> Snapshot:
 class PersonalEvaluator(Evaluator):
     """Each training client with its own model. A client that is held out has none."""
 
-    def __init__(self, feed: Feed, models: PersonalModels, spec: dict[str, Any]) -> None:
-        super().__init__(feed)
+    def __init__(self, server: ServerData, models: PersonalModels, spec: dict[str, Any]) -> None:
+        super().__init__(server)
         self.parameter_spec = Parameters(models.server_spec, {"starts": models.starts})
-        self.validation_rows = self._rows(self._training, "validation", cache=True)
+        self.validation_rows = self._rows(self._training, "validation")
         self._architectures = dict(spec["clients"].values())
         self._evaluate = build_personal_evaluation(models, self._label_counts)
 
@@ -145,21 +149,19 @@ class PersonalEvaluator(Evaluator):
     def _own(self, snapshot: Snapshot, clients: Rows) -> Scores:
         (model, fixed), states = snapshot
 
-        def loader(number: int) -> Any:
-            index = self._architectures[number]
-            return states.loader(
-                number, functools.partial(client_state, index, fixed["starts"][index])
-            )
-
-        loaders = [*map(loader, clients)]
-        found = self._by_client(clients, *self._evaluate(model, list(clients.values()), loaders))
+        indices = {number: self._architectures[number] for number in clients}
+        own = [
+            state_handle(states, number) or client_state(index, fixed["starts"][index])
+            for number, index in indices.items()
+        ]
+        found = self._by_client(clients, *self._evaluate(model, list(clients.values()), own))
         return {**found, "untrained_clients": len(clients.keys() - states.entries.keys())}
 
 
-def evaluator_for(feed: Feed, spec: dict[str, Any]) -> Evaluator:
+def evaluator_for(server: ServerData, spec: dict[str, Any]) -> Evaluator:
     models = build_predictor(spec)
     if isinstance(models, Predictor):
-        return SharedEvaluator(feed, models)
+        return SharedEvaluator(server, models)
     if isinstance(models, PersonalModels):
-        return PersonalEvaluator(feed, models, spec)
-    return PrototypeEvaluator(feed, models, spec)
+        return PersonalEvaluator(server, models, spec)
+    return PrototypeEvaluator(server, models, spec)

@@ -13,11 +13,13 @@ Metric = Literal[*METRICS]  # type: ignore[valid-type]
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RuntimeOptions(Options):
     runtime: Literal["local", "tff", "ray"] = option(
-        "local", "Ours, TFF's own as a slow reference, or ours on a Ray cluster."
+        "local", "Where clients run: in process, on TFF's own slow runtime, or on Ray."
     )
-    ray_address: str | None = option(None, "That cluster's HOST:PORT. By default one is started.")
+    ray_address: str | None = option(
+        None, "The Ray cluster's HOST:PORT. By default one is started."
+    )
     workers: int | None = option(None, "Clients that run at once. By default one a core.", least=1)
-    cache_megabytes: int = option(1024, "For clients' encoded rows.", least=0)
+    cache_megabytes: int = option(1024, "Memory for caching encoded rows.", least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -34,7 +36,7 @@ class _RunOptions(RuntimeOptions):
     encoder: str | None = option(
         None, "A pretrained model or your own, frozen. Its features stand for each row."
     )
-    max_tokens: int = option(128, "Of a row of text. The rest is cut off.", least=4, below=4097)
+    max_tokens: int = option(128, "Tokens kept of each row of text.", least=4, below=4097)
     init: str | None = option(None, "A run or a .keras file to start from, without pretraining.")
     pixels: Literal["centred", "unit", "raw"] | None = option(
         None,
@@ -76,10 +78,10 @@ class EvaluateOptions(RuntimeOptions):
         None, "Report the rounds, steps, time and traffic that reaching this took.", least=0
     )
     diagnostics: bool = option(
-        False, "Add the sharpness, and the loss along the line between two clients' models."
+        False, "Add the loss landscape, or each prototype's features, for the report to draw."
     )
     exact: bool = option(
-        False, "Of a private run: score clients without noise. ε does not cover it. Saves nothing."
+        False, "Score a private run without noise. ε does not cover it, and nothing is saved."
     )
 
     def __post_init__(self) -> None:

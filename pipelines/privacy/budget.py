@@ -16,7 +16,7 @@ _MIN_CLIENTS_PER_NOISE = 20  # in a cohort, for each unit of the noise multiplie
 _log = logging.getLogger("fedweave")
 
 
-def settled(options: TrainOptions, dataset: Dataset) -> TrainOptions:
+def resolve_privacy(options: TrainOptions, dataset: Dataset) -> TrainOptions:
     clients = len(dataset.numbers("anchor", "train"))
     if options.init and not is_file(options.init):
         raise InputError(

@@ -1,10 +1,11 @@
 """What a private run may score: the server's rows exactly, and clients' rows only with noise."""
 
 from pathlib import Path
+from typing import Any
 
-from pipelines.clients.store import Feed
 from pipelines.evaluation.protocols import Evaluator, SharedEvaluator
 from pipelines.evaluation.scores import Scores
+from pipelines.loading.server_data import ServerData
 from pipelines.runs.checkpoint import Snapshot
 from pipelines.runs.ledger import Ledger
 from pipelines.runs.run import Run
@@ -12,15 +13,15 @@ from tfx_artifacts.store import arrays
 
 
 class PrivateEvaluator(Evaluator):
-    def __init__(self, feed: Feed, exact: Evaluator, run: Path) -> None:
+    def __init__(self, server: ServerData, exact: Evaluator, run: Path) -> None:
         """The `run`, which is charged for scores, need not exist yet."""
-        super().__init__(feed)
+        super().__init__(server)
         self._exact, self._run = exact, run
         self.parameter_spec = exact.parameter_spec
         # A personal model tells of its client, whoever's rows it is scored on.
         self._shared = exact if isinstance(exact, SharedEvaluator) else None
-        parts = self._dataset.pools["validation"]["parts"] if self._shared else []
-        self.validation_rows = {part: feed.rows(part, cache=True) for part in parts}
+        parts: list[Any] = server.parts("validation") if self._shared else []
+        self.validation_rows = dict(enumerate(parts))
 
     def protocols(self) -> list[str]:
         has_split = self._shared and self._dataset.pools["global_test"]["parts"]

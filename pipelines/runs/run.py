@@ -80,12 +80,12 @@ class Run:
         folders.write_manifest(self.path, "run", self.manifest)
 
     def ledger(self) -> Ledger | None:
-        """A private run's."""
+        """Returns the privacy ledger, or None if the run is not private."""
         options = self.manifest["options"]
         return Ledger(self.path, options) if is_private(options) else None
 
     def dataset(self) -> Dataset:
-        """Looks beside the run first, so that the two can be moved together."""
+        """Opens the run's dataset. It looks beside the run first, so both can be moved together."""
         link = self.manifest["dataset"]
         for path in (self.path.resolve() / link["relative_path"], Path(link["path"])):
             if folders.kind_of(path) == "dataset":
@@ -117,7 +117,7 @@ class Run:
         self.write_metrics(history)
 
     def best_round(self, history: list[Row]) -> int | None:
-        """On validation data. Of equals, the first."""
+        """Returns the first round with the best score on validation data."""
         column = f"validation_{self.manifest['options']['metric']}"
         validated = [row for row in history if row.get(column) is not None]
         return max(validated, key=lambda row: row[column])["round"] if validated else None
@@ -126,7 +126,7 @@ class Run:
         return self._checkpoint(0)
 
     def last_checkpoint(self) -> Checkpoint:
-        """The newest one that is whole."""
+        """Returns the newest checkpoint that is not damaged."""
         return next(self._whole_checkpoints(), None) or self.first_checkpoint()
 
     def best_checkpoint(self) -> Checkpoint:
@@ -156,24 +156,24 @@ class Run:
         return before
 
     def discard_after(self, checkpoint: Checkpoint) -> None:
-        """Later ones are damaged, and would pass for the newest or count among those kept."""
+        """Removes later checkpoints. They are damaged, and would be taken for the newest."""
         for folder in reversed(self._checkpoint_folders()):
             if int(folder.name) > checkpoint.round:
                 shutil.rmtree(folder)
 
     def require_intact(self) -> None:
-        """Of the files that no round changes. They may be large, so they are read once."""
+        """Checks the files that no round changes. They may be large, so it does so only once."""
         if not self._is_intact:
             folders.require_intact(self.path, self.manifest.get("sha256", {}))
             self._is_intact = True
 
     def load(self, file: Path, like: Any) -> Any:
-        """From one of this run's `.npz` files, which keep their frozen weights in one place."""
+        """Loads one of the run's `.npz` files, whose frozen weights are stored apart, once."""
         self.require_intact()
         return arrays.load(file, like, self.frozen_file)
 
     def parameters(self, checkpoint: Checkpoint, spec: Any) -> Any:
-        """A predictor's `Parameters`, in the shape of its `parameter_spec`."""
+        """Loads a predictor's `Parameters`, in the structure of its `parameter_spec`."""
         model = self.load(checkpoint.state_file, {"model": spec.model})["model"]
         return spec._replace(model=model, fixed=self.load(self.fixed_file, spec.fixed))
 
@@ -181,7 +181,7 @@ class Run:
         return Snapshot(self.parameters(checkpoint, spec), checkpoint.client_states)
 
     def published(self, row: Row) -> Row:
-        """A private round's time would tell how many clients it had."""
+        """Removes the time from a private run's row, since it would reveal the cohort's size."""
         private = is_private(self.manifest["options"])
         return {k: v for k, v in row.items() if k != "seconds"} if private else row
 
@@ -197,7 +197,7 @@ class Run:
         return Checkpoint.read(self._checkpoints / f"{number:07}")
 
     def _whole_checkpoints(self) -> Iterator[Checkpoint]:
-        """Newest first."""
+        """Yields the checkpoints that are not damaged, newest first."""
         for folder in reversed(self._checkpoint_folders()):
             try:
                 found = Checkpoint.read(folder)

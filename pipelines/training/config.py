@@ -1,4 +1,4 @@
-"""A training job: its options, settled against the dataset."""
+"""A run's options, checked against each other and against the dataset."""
 
 import dataclasses
 import json
@@ -8,30 +8,33 @@ import numpy as np
 
 from keras_models.architectures.names import AS_IS, Name, check_name
 from keras_models.base.errors import InputError
-from keras_models.base.options import parse_options
+from keras_models.base.options import Options, parse_options
+from pipelines.clients.label_counts import count_labels
 from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.options.registry import METHODS, load_method
 from pipelines.options.training import TrainOptions
-from pipelines.privacy.budget import settled
+from pipelines.privacy.budget import resolve_privacy
 from pipelines.privacy.public_view import PublicDatasetView
+from pipelines.training.devices import Devices
 from pipelines.training.initial_model import model_of
+from tff_algos import runtime
 from tff_algos.client.augmentation import require_fitting
 from tff_algos.options.local import LocalOptions
 from tff_algos.templates.method import Method
-from tff_algos.templates.setting import Population
+from tff_algos.templates.setting import Population, RunRequest
 
 
 @dataclasses.dataclass(frozen=True)
 class RunConfig:
-    """Options that are checked against each other and the data, with every default filled in."""
+    """All options of a run, with every default filled in."""
 
     method_class: type[Method]
-    dataset: Dataset  # as this job may know it
+    dataset: Dataset  # of a private run, only its public view
     population: Population
     model: str
     train: TrainOptions
     local: LocalOptions
-    own: Any
+    method_options: Options
 
     @classmethod
     def of(cls, dataset: Dataset, options: dict[str, Any]) -> "RunConfig":
@@ -42,38 +45,39 @@ class RunConfig:
             )
         if train.public_data and not method_class.takes_public_data:
             raise InputError(f"{train.method} does not distil. Leave out --public_data.")
-        for wish, flag in train.asked().items():
-            if reason := method_class.refusal(wish, own):
+        for feature, flag in train.requested_features().items():
+            if feature not in method_class.features:
+                reason = method_class.limitation
                 raise InputError(f"{train.method} can't take {flag}: {reason}. Leave it out.")
         if train.private:
             dataset = PublicDatasetView(dataset)
-            train = settled(train, dataset)
-        population = _population(dataset, train)
-        if train.private:
-            own = method_class.settle_private(own, population)
-        model = check_name(
-            train.model
-            or (model_of(train.init) if train.init else method_class.default_model(population))
-        )
+            train = resolve_privacy(train, dataset)
+        with runtime.using(runtime.LocalRuntime(1)):
+            Devices(train)  # must come before the first op, which counts the labels
+            population = _population(dataset, train)
+        default = method_class.default_models[0 if population.images else 1]
+        model = check_name(train.model or (model_of(train.init) if train.init else default))
         train = dataclasses.replace(train, model=model)
-        local = local.settled(dataset.classes, population.label_mix.tolist(), train.rounds)
+        local = local.resolved(dataset.classes, population.label_mix.tolist(), train.rounds)
         require_fitting(local.augment, images=population.images)
-        own = method_class.settle(own, population, local, model)
-        names = method_class.models(own, model)
-        gentler = _fine_tuning(names, {**method_class.defaults, **options}, own)
+        own = method_class.resolve_options(own, RunRequest(population, model, local, train))
+        names = method_class.model_names(own, model)
+        gentler = _fine_tuning(names, {**method_class.defaults, **options}, method_class)
         if gentler.keys() - options.keys():
             return cls.of(dataset, {**gentler, **options})
         return cls(method_class, dataset, population, model, train, local, own)
 
     def flat(self) -> dict[str, Any]:
-        """As a run stores them."""
-        return json.loads(json.dumps({**vars(self.train), **vars(self.local), **vars(self.own)}))
+        """Returns all options in one dict, as a run stores them."""
+        return json.loads(
+            json.dumps({**vars(self.train), **vars(self.local), **vars(self.method_options)})
+        )
 
 
 def parse_training_options(
     options: dict[str, Any],
-) -> tuple[type[Method], TrainOptions, LocalOptions, Any]:
-    """Checks them as far as that needs no data."""
+) -> tuple[type[Method], TrainOptions, LocalOptions, Options]:
+    """Parses the options, and checks them as far as that needs no data."""
     method = _method_named(options.get("method"))
     defaults = dict(method.defaults)
     if options.get("optimizer") not in (None, defaults.get("optimizer")):
@@ -94,8 +98,8 @@ def _method_named(name: str | None) -> type[Method]:
     return load_method(name)
 
 
-def _fine_tuning(names: list[str], given: dict[str, Any], own: Any) -> dict[str, Any]:
-    """The defaults that change where a pretrained model trains."""
+def _fine_tuning(names: list[str], given: dict[str, Any], method: type[Method]) -> dict[str, Any]:
+    """Returns the defaults that change when a pretrained model is trained."""
     trained = [Name.parse(name) for name in names if not name.startswith(AS_IS)]
     if not any(name.kind == "pretrained" for name in trained):
         return {}
@@ -103,16 +107,16 @@ def _fine_tuning(names: list[str], given: dict[str, Any], own: Any) -> dict[str,
     defaults: dict[str, Any] = {"pretrain_steps": 100}
     if given.get("optimizer") != "sgd" and not given.get("momentum"):
         defaults |= {"optimizer": "adam", "learning_rate": rate}
-    if hasattr(own, "distill_learning_rate"):
-        defaults["distill_learning_rate"] = rate
-    return defaults
+    return defaults | dict.fromkeys(method.fine_tuning_rates, rate)
 
 
 def _population(dataset: Dataset, options: TrainOptions) -> Population:
-    counts, anchors = dataset.label_counts(), dataset.numbers("anchor")
-    held = [np.array(dataset.clients[anchor]["label_counts"])[counts > 0] for anchor in anchors]
-    if options.private:  # then the scheme must tell, not the anchors' rows
-        held = [np.array(bool(dataset.manifest["options"]["domains"]))]
+    anchors = dataset.numbers("anchor")
+    if options.private:  # the server's rows and the scheme must tell, and no client
+        counts, complete = dataset.label_counts(), bool(dataset.manifest["options"]["domains"])
+    else:
+        counts, _ = count_labels(dataset, dataset.numbers("anchor", "train"))
+        complete = bool(np.all(count_labels(dataset, anchors)[1, counts > 0] == len(anchors)))
     clients = {number: dataset.clients[number] for number in dataset.numbers("anchor", "train")}
     pools = {name for name in SERVER_POOLS if dataset.pools[name]["examples"]}
     return Population(
@@ -121,7 +125,7 @@ def _population(dataset: Dataset, options: TrainOptions) -> Population:
         ids={number: client["id"] for number, client in clients.items()},
         named=dataset.named_clients,
         label_mix=((counts + 1) / (counts + 1).sum()).astype(np.float32),
-        anchors_hold_every_label=bool(anchors and np.all(held)),
+        anchors_hold_every_label=bool(anchors) and complete,
         sizes={number: client["shares"]["main"] for number, client in clients.items()},
         tiers={number: client["tier"] for number, client in clients.items() if "tier" in client},
         images=min(dataset.features[0].get("shape", [0])[:2]) >= 4 and not options.encoder,

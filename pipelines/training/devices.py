@@ -1,4 +1,4 @@
-"""Where a run computes: its runtime, its devices, and a record of both."""
+"""Opens a run's runtime, chooses its devices, and records both."""
 
 import contextlib
 import logging
@@ -31,12 +31,6 @@ def open_runtime(options: RuntimeOptions) -> Iterator[None]:
         raise InputError(str(error)) from None
 
 
-def keep_local() -> contextlib.AbstractContextManager[None]:
-    """In the block, no client goes to a cluster."""
-    remote = isinstance(runtime.current(), runtime.RayRuntime)
-    return runtime.using(runtime.LocalRuntime()) if remote else contextlib.nullcontext()
-
-
 def _new_runtime(options: RuntimeOptions) -> Any:
     if options.runtime == "ray":
         return runtime.RayRuntime(options.ray_address, options.workers)
@@ -47,7 +41,7 @@ def _new_runtime(options: RuntimeOptions) -> Any:
 
 
 class Devices:
-    """Made before any model, since the CPU can be split in two only until TensorFlow starts."""
+    """The devices of a run. Make it before any op runs: the CPU can't be split in two later."""
 
     def __init__(self, options: TrainOptions) -> None:
         self.strategy: tf.distribute.Strategy | None = None
@@ -64,7 +58,7 @@ class Devices:
             raise InputError(f"TensorFlow has started with one device. Run {self._asked} anew.")
 
     def assign(self, models: Iterable[Weights]) -> tf.distribute.Strategy | None:
-        """Decides for these models. Without a strategy, each device gets clients of its own."""
+        """Chooses the strategy for these models. Without one, each device gets its own clients."""
         if not self._names:
             return None
         size, chosen = max(size_in_bytes(weights) for weights in models), self._asked
@@ -72,7 +66,7 @@ class Devices:
             chosen = "mirrored" if size >= _MIRRORED_FROM_BYTES else "spread"
             _log.info("For a model of %.1f MB, the strategy is %s.", size / 1e6, chosen)
         if chosen == "spread":
-            runtime.current().threads.devices = self._names
+            runtime.current().spread_over(self._names)
         else:
             # Unlike NCCL's and the collective ops, this reduction lets clients run side by side.
             reduction = tf.distribute.ReductionToOneDevice()
@@ -93,8 +87,8 @@ def _split_cpu() -> None:
 
 
 def describe(strategy: tf.distribute.Strategy | None) -> dict[str, Any]:
-    """What must stay the same for a run to repeat bit for bit."""
-    spread = runtime.current().threads.devices if hasattr(runtime.current(), "threads") else ()
+    """Returns what must stay the same for a run to repeat bit for bit."""
+    spread = runtime.current().devices
     devices = strategy.extended.worker_devices if strategy else spread
     devices = devices or ["GPU:0" if _gpus() else "CPU:0"]
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())

@@ -9,8 +9,10 @@ from typing import Any
 
 from keras_models.core.structures import size_in_bytes
 from keras_models.predictors.base import Parameters
+from keras_models.preprocessing.encoders import Encoder
 from keras_models.tasks.metrics import METRICS
-from pipelines.clients.store import Feed
+from pipelines.clients.state import save_state
+from pipelines.clients.store import state_handle
 from pipelines.evaluation.protocols import Evaluator
 from pipelines.options.training import TrainOptions
 from pipelines.runs.checkpoint import Checkpoint, Row, Snapshot
@@ -20,32 +22,32 @@ from pipelines.runs.run import Run
 from pipelines.training import health
 from pipelines.training.progress import progress
 from pipelines.training.tensorboard import board
-from tff_algos.core.types import ClientMetrics
-from tff_algos.templates.method import Cohort, Method
+from tff_algos.core.types import ClientMetrics, ServerState
+from tff_algos.templates.method import Cohort, Method, StatefulMethod
 
 _MAX_UNSAVED_SECONDS = 60
 _SCORED = ("validation_", "global_test_")  # columns that only some rounds fill
 _UNREPORTED = {"loss", *ClientMetrics._fields} - {
     "bytes_down",
     "bytes_up",
-}  # by a private run's clients
+}  # in a private run
 _log = logging.getLogger("fedweave")
 
 
 class Driver:
     def __init__(
-        self, method: Method, feed: Feed, evaluator: Evaluator, options: TrainOptions
+        self, method: Method, encoder: Encoder, evaluator: Evaluator, options: TrainOptions
     ) -> None:
         self._method = method
-        self._feed = feed
+        self._description = method.describe_model()
         self._evaluator = evaluator
         self._options = options
-        self._first_visit_bytes = method.first_visit_bytes() + size_in_bytes(feed.encoder.weights)
+        self._one_time_bytes = self._description.one_time_bytes + size_in_bytes(encoder.weights)
         self._states = ClientStates(Path(), {})  # none, until a run is given
         self._ledger: Ledger | None = None
-        self._advised: set[str] = set()
+        self._warned: set[str] = set()
 
-    def first_row(self, state: Any) -> Row:
+    def first_row(self, state: ServerState) -> Row:
         return {"round": 0, "loss": None, **self._scores(state), "bytes_down": 0, "bytes_up": 0}
 
     def finish(self, run: Run, checkpoint: Checkpoint) -> None:
@@ -61,14 +63,14 @@ class Driver:
             history[-1] = {k: None if k.startswith(_SCORED) else v for k, v in history[-1].items()}
         run.write_metrics(history)
         state = run.load(checkpoint.state_file, method.initialize())
-        visited = {client for past in range(1, len(history)) for client in method.cohort(past)}
+        seen = {client for past in range(1, len(history)) for client in method.sample_cohort(past)}
         saved_at = time.monotonic()
         with (
             progress(str(options.method), checkpoint.round, rounds, options.metric) as show,
             board(run, history) as log,
         ):
             for number in range(len(history), rounds + 1):
-                state, row = self._round(state, number, visited)
+                state, row = self._round(state, number, seen)
                 last, due = number == rounds, number % options.validate_every == 0
                 if last or (due and self._evaluator.validation_rows):
                     everyone = list(method.setting.population.ids)
@@ -85,48 +87,47 @@ class Driver:
                     health.require_finite(state, number)
                     run.commit(state, history, self._states)
                     saved_at = time.monotonic()
-                    self._advise(history)
+                    self._warn(history)
                 show(row)
                 log(row)
 
-    def _round(self, state: Any, number: int, visited: set[int]) -> tuple[Any, Row]:
+    def _round(self, state: ServerState, number: int, seen: set[int]) -> tuple[ServerState, Row]:
         started, ledger = time.perf_counter(), self._ledger
         everyone = self._method.setting.population.ids
-        members = ledger.cohort([*everyone]) if ledger else self._method.cohort(number)
-        state, metrics = self._method.round(state, self._cohort(members, number))
+        members = ledger.cohort([*everyone]) if ledger else self._method.sample_cohort(number)
+        state, metrics = self._method.run_round(state, self._cohort(members, number))
         seconds = time.perf_counter() - started
         health.require_finite(metrics, number)
         row = {"round": number, **{name: value.item() for name, value in metrics.items()}}
-        newcomers: float = len(set(members) - visited)
-        visited.update(members)
-        if ledger:  # what the round gave is noisy or expected, and nothing here may be more exact
+        newcomers: float = len(set(members) - seen)
+        seen.update(members)
+        if ledger:  # a private run may record only noisy or expected figures
             row = {name: value for name, value in row.items() if name not in _UNREPORTED}
             newcomers = ledger.expected_cohort * (1 - ledger.rate) ** (number - 1)
-        row["bytes_down"] += round(newcomers * self._first_visit_bytes)
+        row["bytes_down"] += round(newcomers * self._one_time_bytes)
         return state, {**row, "seconds": round(seconds, 6)}
 
     def _cohort(self, members: Sequence[int], round_number: int) -> Cohort:
         method, states = self._method, self._states
 
-        def keep(position: int, state: Any) -> None:
+        def save(position: int, state: dict[str, Any]) -> None:
             health.require_finite(state, round_number)
             number = members[position]
-            states.save(number, method.setting.population.ids[number], round_number, state)
+            save_state(states, number, method.setting.population.ids[number], round_number, state)
 
-        return Cohort(
-            [self._feed.client(number, method.client) for number in members],
-            [states.loader(n, functools.partial(method.new_client_state, n)) for n in members],
-            keep,
-        )
+        own = []
+        if isinstance(method, StatefulMethod):
+            own = [state_handle(states, n) or method.new_client_state(n) for n in members]
+        return Cohort([*map(method.client_handle, members)], own, save)
 
-    def _advise(self, history: list[Row]) -> None:
-        for advice in (*health.advice(history), *self._method.advice(history)):
-            if advice not in self._advised:
-                _log.warning("Round %d: %s", len(history) - 1, advice)
-                self._advised.add(advice)
+    def _warn(self, history: list[Row]) -> None:
+        for warning in (*health.warnings(history), *self._method.warnings(history)):
+            if warning not in self._warned:
+                _log.warning("Round %d: %s", len(history) - 1, warning)
+                self._warned.add(warning)
 
-    def _scores(self, state: Any) -> Row:
-        parameters = Parameters(state.model, self._method.fixed_parameters())
+    def _scores(self, state: ServerState) -> Row:
+        parameters = Parameters(state.model, self._description.fixed)
         snapshot = Snapshot(parameters, self._states)
         found = self._evaluator.validate(snapshot) or {}
         row = {f"validation_{name}": found[name] for name in METRICS if name in found}

@@ -1,4 +1,4 @@
-"""When a run has diverged, and what to say of updates that were left out."""
+"""Stops a run that has diverged, and warns of updates that were left out."""
 
 from typing import Any
 
@@ -19,7 +19,8 @@ def require_finite(values: Any, number: int) -> None:
 
 
 def require_progress(history: list[Row], *, last: bool) -> None:
-    """Rounds in which nobody had anything to send don't count."""
+    """Raises if several rounds in a row failed. Rounds in which nobody sent anything don't
+    count."""
     tried = (row for row in reversed(history) if row.get("examples") or row.get("rejected_updates"))
     failed = 0
     for row in tried:
@@ -32,7 +33,7 @@ def require_progress(history: list[Row], *, last: bool) -> None:
         raise _diverged(len(history) - 1, f"in {failed} rounds in a row {why}")
 
 
-def advice(history: list[Row]) -> list[str]:
+def warnings(history: list[Row]) -> list[str]:
     if not any(row.get("rejected_updates") for row in history):
         return []
     return [

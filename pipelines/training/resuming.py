@@ -1,4 +1,4 @@
-"""Whether a run may go on with this data and these options, and from where."""
+"""Checks that a run can be resumed with this data and these options."""
 
 import dataclasses
 import logging
@@ -16,7 +16,7 @@ _log = logging.getLogger("fedweave")
 
 
 def options_of(run: Run, given: dict[str, Any]) -> dict[str, Any]:
-    """Those left out are the run's."""
+    """Returns the given options, with the run's own for those left out."""
     stored = run.manifest["options"]
     _require_same(run, stored, {"method": given.get("method", stored["method"])})
     # Another runtime has no use for the address.
@@ -24,7 +24,7 @@ def options_of(run: Run, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def resumable(run: Run, config: RunConfig) -> Checkpoint:
-    """Changes nothing."""
+    """Returns the checkpoint to resume from, or raises. It writes nothing."""
     link = run.manifest["dataset"]
     if config.dataset.manifest["fingerprint"] != link["fingerprint"]:
         raise InputError(
@@ -34,7 +34,7 @@ def resumable(run: Run, config: RunConfig) -> Checkpoint:
     # An option that is newer than the run had its default there.
     fields = (
         field
-        for own in (config.train, config.local, config.own)
+        for own in (config.train, config.local, config.method_options)
         for field in dataclasses.fields(own)
     )
     stored = {field.name: field.default for field in fields} | run.manifest["options"]

@@ -1,4 +1,4 @@
-"""From a job to its method, ready to run rounds."""
+"""Builds a run's method from its configuration."""
 
 import logging
 from pathlib import Path
@@ -7,9 +7,9 @@ from typing import Any
 from keras_models.architectures.spec import ModelSpec
 from keras_models.base.options import option_value
 from keras_models.core.network import Network
-from pipelines.clients.store import Feed
-from pipelines.data.dataset import Dataset
+from pipelines.clients.store import ClientStore
 from pipelines.loading.encoder import new_encoder, stored_encoder
+from pipelines.loading.server_data import ServerData
 from pipelines.runs.run import Run
 from pipelines.training import devices
 from pipelines.training.config import RunConfig
@@ -22,26 +22,26 @@ from tff_algos.templates.setting import FederatedSetting
 _log = logging.getLogger("fedweave")
 
 
-def set_up(dataset: Dataset, config: RunConfig, run: Run | None) -> tuple[Feed, Method]:
-    """With the starts that `run` has stored, or else with new ones."""
-    options = config.train
+def set_up(config: RunConfig, run: Run | None) -> tuple[ServerData, Method]:
+    """Builds the method, from the initial models that `run` has stored, or else from new ones."""
+    dataset, options = config.dataset, config.train
     placed = devices.Devices(options)
-    names = config.method_class.models(config.own, config.model)
+    names = config.method_class.model_names(config.method_options, config.model)
     encoder = stored_encoder(run) if run else new_encoder(dataset, names, options)
-    feed = Feed(dataset, options.cache_megabytes, options.clients_per_round, encoder)
-    public = feed.read_file(Path(options.public_data)) if options.public_data else None
+    server = ServerData(dataset, encoder, options.cache_megabytes)
+    public = server.read_file(Path(options.public_data)) if options.public_data else None
 
     def server_rows(pool: str) -> Any:
         if pool == "public" and public is not None:
             return public, None
-        x, y = feed.read(*dataset.pools[pool]["parts"])
+        x, y = server.rows(pool)
         return x, None if pool == "public" else y
 
     if run:
-        starts = _stored_starts(run, names, feed)
+        starts = _stored_starts(run, names, server)
         placed.assign(start.weights for start in starts.values())
     else:
-        starts = make_initial_models(names, feed, options, placed)
+        starts = make_initial_models(names, server, options, placed)
     sizes = config.population.sizes.values()
     cohort = min(options.clients_per_round, len(sizes))
     aggregation = Aggregation(options, cohort, max(*sizes, 1))
@@ -51,31 +51,42 @@ def set_up(dataset: Dataset, config: RunConfig, run: Run | None) -> tuple[Feed, 
         specs={name: start.spec for name, start in starts.items()},
         starts={name: start.weights for name, start in starts.items()},
         server_rows=server_rows,
-        client_rows=feed.read,
         metric=options.metric,
         clients_per_round=options.clients_per_round,
         training=RoundConfig(config.local, options.seed, placed.strategy, options, aggregation),
     )
-    return feed, config.method_class(setting, config.own)
+    return server, config.method_class(setting, config.method_options)
+
+
+def client_store(config: RunConfig, server: ServerData, method: Method, run: Path) -> ClientStore:
+    """Opens the clients for the rounds of `method`. The folder `run` need not exist yet."""
+    return ClientStore(
+        server.dataset,
+        server.encoder,
+        run,
+        method.process.client,
+        cache_megabytes=config.train.cache_megabytes,
+        cohort_size=config.train.clients_per_round,
+    )
 
 
 def announce(config: RunConfig, method: Method) -> None:
-    """Says which devices train, and with which of the method's options that aren't defaults."""
+    """Logs which devices train, and which of the method's options are not at their defaults."""
     used = " and ".join(devices.describe(method.setting.training.strategy)["devices"])
     if config.train.runtime == "ray":
         used = f"Ray, at {config.train.ray_address or 'this machine'}"
     own = "; ".join(
         f"{name}={option_value(value)}"
-        for name, value in vars(config.own).items()
-        if value != getattr(type(config.own), name)
+        for name, value in vars(config.method_options).items()
+        if value != getattr(type(config.method_options), name)
     )
     _log.info("Training %s%s on %s.", config.train.method, f" ({own})" if own else "", used)
     if config.train.secure_sum:
         _log.info("In this simulation a secure sum is the right arithmetic, not cryptography.")
 
 
-def _stored_starts(run: Run, names: list[str], feed: Feed) -> dict[str, InitialModel]:
-    specs = {name: feed.encoder.spec_of(name, len(feed.dataset.classes)) for name in names}
+def _stored_starts(run: Run, names: list[str], server: ServerData) -> dict[str, InitialModel]:
+    specs = {name: server.encoder.spec_of(name, len(server.dataset.classes)) for name in names}
     specs |= {
         name: ModelSpec.from_json(own) for name, own in run.manifest.get("models", {}).items()
     }

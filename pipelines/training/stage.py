@@ -9,10 +9,10 @@ from typing import Any
 
 from keras_models.base.errors import InputError
 from keras_models.base.options import parse_options
-from pipelines.clients.store import Feed
 from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.evaluation.protocols import Evaluator, evaluator_for
 from pipelines.evaluation.summary import cost_of_reaching, summarize
+from pipelines.loading.server_data import ServerData
 from pipelines.options.training import EvaluateOptions
 from pipelines.privacy.budget import fit_to_budget
 from pipelines.privacy.evaluator import PrivateEvaluator
@@ -21,7 +21,8 @@ from pipelines.training import devices, resuming, workers
 from pipelines.training.config import RunConfig
 from pipelines.training.diagnostics import diagnose
 from pipelines.training.driver import Driver
-from pipelines.training.setup import announce, set_up
+from pipelines.training.setup import announce, client_store, set_up
+from tff_algos import runtime
 from tff_algos.templates.method import Method
 from tfx_artifacts.store import folders
 
@@ -54,13 +55,13 @@ def trained(
         config = RunConfig.of(dataset, resuming.options_of(run, options) if run else options)
         checkpoint = resuming.resumable(run, config) if run else None
         stack.enter_context(devices.open_runtime(config.train))
-        at_server = stack.enter_context(contextlib.ExitStack())  # until there is a run to share
-        at_server.enter_context(devices.keep_local())
-        feed, method = set_up(config.dataset, config, run)
-        evaluator = evaluator_for(feed, method.predictor_spec())
+        server, method = set_up(config, run)
+        store = client_store(config, server, method, path)
+        stack.enter_context(runtime.serving(store, None))  # Ray's workers have no run to open yet
+        evaluator = evaluator_for(server, method.describe_model().predictor)
         if config.train.private:
-            evaluator = PrivateEvaluator(feed, evaluator, path)
-        driver = Driver(method, feed, evaluator, config.train)
+            evaluator = PrivateEvaluator(server, evaluator, path)
+        driver = Driver(method, server.encoder, evaluator, config.train)
         if run:
             run.amend({"options": config.flat(), "dataset": link_to(dataset, path)})
             resuming.warn_of_another_machine(
@@ -68,10 +69,9 @@ def trained(
             )
         else:
             folders.remove_drafts(path.resolve().parent, of=path.resolve().name)
-            run = _create_run(path, feed, config, method, evaluator, driver)
+            run = _create_run(path, server, config, method, evaluator, driver)
             stack.enter_context(run.lock())
-        at_server.close()
-        workers.share(run, config.train.cache_megabytes, feed, method)
+        stack.enter_context(workers.serving(store, run, config.train.cache_megabytes))
         checkpoint = checkpoint or run.last_checkpoint()
         announce(config, method)
         if ledger := run.ledger():
@@ -84,20 +84,20 @@ def evaluate(run: str | PathLike[str], **options: Any) -> dict[str, Any]:
     """Evaluates a run's last checkpoint. `options` are the fields of `EvaluateOptions`."""
     (settings,) = parse_options(options, EvaluateOptions)
     found = Run(Path(run))
-    with found.lock(), devices.open_runtime(settings):
-        feed, ledger = workers.feed_of(found, settings.cache_megabytes), found.ledger()
+    with found.lock(), devices.open_runtime(settings), contextlib.ExitStack() as stack:
+        server, ledger = workers.server_data_of(found, settings.cache_megabytes), found.ledger()
         if ledger and settings.diagnostics and not settings.exact:
             raise InputError("--diagnostics reads clients' rows without noise. Pass --exact too.")
-        workers.share(found, settings.cache_megabytes, feed)
-        evaluator, asked = evaluator_for(feed, found.manifest["predictor"]), {}
+        store = workers.open_store(found.path, settings.cache_megabytes, server)
+        stack.enter_context(workers.serving(store, found, settings.cache_megabytes))
+        evaluator, asked = evaluator_for(server, found.manifest["predictor"]), {}
         if ledger and not settings.exact:
-            evaluator = PrivateEvaluator(feed, evaluator, found.path)
+            evaluator = PrivateEvaluator(server, evaluator, found.path)
         if settings.target_accuracy is not None:
             history = found.last_checkpoint().history
             asked["target"] = cost_of_reaching(history, settings.target_accuracy)
         if settings.diagnostics:
-            with devices.keep_local():
-                asked["diagnostics"] = diagnose(found, feed.dataset)
+            asked["diagnostics"] = diagnose(found)
         summary = {**summarize(found, evaluator), **asked}
         if ledger and settings.exact:
             summary["privacy"]["exact"] = True
@@ -116,28 +116,34 @@ def _existing_run(path: Path, resume: bool) -> Run | None:
 
 
 def _create_run(
-    path: Path, feed: Feed, config: RunConfig, method: Method, evaluator: Evaluator, driver: Driver
+    path: Path,
+    server: ServerData,
+    config: RunConfig,
+    method: Method,
+    evaluator: Evaluator,
+    driver: Driver,
 ) -> Run:
-    dataset, frozen, protocols = feed.dataset, feed.encoder.frozen, evaluator.protocols()
+    dataset, frozen, protocols = server.dataset, server.encoder.frozen, evaluator.protocols()
     if not protocols:
         raise InputError(f"{dataset.path} has no rows to test on. Partition it into fewer clients.")
     if config.train.test_by_round and "global_test" not in protocols:
         raise InputError(f"{config.train.method} has no global_test. Leave out --test_by_round.")
+    description = method.describe_model()
     manifest = {
         "options": config.flat(),
         "dataset": link_to(dataset, path),
         "protocol": method.protocol if method.protocol in protocols else protocols[0],
-        "predictor": method.predictor_spec(),
+        "predictor": description.predictor,
         "models": {name: dataclasses.asdict(own) for name, own in method.setting.specs.items()},
         # So that exporting needs no dataset.
         **{key: dataset.manifest[key] for key in ("label", "classes", "decimal_commas")},
-        "features": feed.encoder.features,
+        "features": server.encoder.features,
         "encoder": frozen and dataclasses.asdict(frozen.spec),
         "server_examples": sum(dataset.pools[name]["examples"] for name in SERVER_POOLS),
         "public_data_sha256": resuming.public_checksum(config),
         "environment": devices.describe(method.setting.training.strategy),
     }
-    state, fixed = method.initialize(), method.fixed_parameters()
+    state, fixed = method.initialize(), description.fixed
     fixed = {**fixed, "encoder": frozen.parameters} if frozen else fixed
     row = driver.first_row(state)
     return Run.create(

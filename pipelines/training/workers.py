@@ -46,4 +46,6 @@ def serving(
     store: ClientStore, run: Run, cache_megabytes: int
 ) -> contextlib.AbstractContextManager[None]:
     """Loads clients from `store` in a `with` block. Ray's workers open the run themselves."""
-    return runtime.serving(store, functools.partial(open_store, run.path.resolve(), cache_megabytes))
+    return runtime.serving(
+        store, functools.partial(open_store, run.path.resolve(), cache_megabytes)
+    )

@@ -1,22 +1,25 @@
 """Methods as the driver builds them, on tiny clients."""
 
+from types import SimpleNamespace
+
 import numpy as np
 
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
 from pipelines.options.registry import load_method
 from support import models
-from tff_algos import LocalOptions
+from tff_algos import LocalOptions, runtime
 from tff_algos.client.context import RoundConfig
+from tff_algos.options.rounds import AggregationOptions
 from tff_algos.templates.method import Cohort
-from tff_algos.templates.setting import FederatedSetting, Population
+from tff_algos.templates.setting import FederatedSetting, Population, RunRequest
 
 RATE = 0.3
 DATA = [models.rows(7, 0), models.rows(12, 1), models.rows(0, 2), models.rows(1, 3)]
 
 
 def build(name, *, epochs=1, clients_per_round=10, training=None, **options):
-    numbers, method = range(len(DATA)), load_method(name)
+    numbers, method = range(len(DATA)), load_method(name) if isinstance(name, str) else name
     population = Population(
         anchors=[],
         ordinary=list(numbers),
@@ -30,15 +33,18 @@ def build(name, *, epochs=1, clients_per_round=10, training=None, **options):
         pools=(),
     )
     local, model = LocalOptions(learning_rate=RATE, local_epochs=epochs), f"mlp-{models.HIDDEN}"
-    own = method.settle(method.options_class(**options), population, local, model)
-    specs = {n: ModelSpec(n, (models.WIDTH,), models.CLASSES) for n in method.models(own, model)}
+    own = method.resolve_options(
+        method.options_class(**options), RunRequest(population, model, local, AggregationOptions())
+    )
+    specs = {
+        n: ModelSpec(n, (models.WIDTH,), models.CLASSES) for n in method.model_names(own, model)
+    }
     setting = FederatedSetting(
         population=population,
         model=model,
         specs=specs,
         starts={n: Network(spec.build(len(n))).get_weights() for n, spec in specs.items()},
         server_rows=None,
-        client_rows=DATA.__getitem__,
         metric="accuracy",
         clients_per_round=clients_per_round,
         training=RoundConfig(local, 0, **training or {}),
@@ -49,14 +55,23 @@ def build(name, *, epochs=1, clients_per_round=10, training=None, **options):
 def cohort(method, numbers, states):
     """`states` is a dict by client, which a round updates."""
     return Cohort(
-        [lambda n=n: method.client(n, *DATA[n]) for n in numbers],
+        [method.client_handle(n) for n in numbers],
         [lambda n=n: states.get(n) or method.new_client_state(n) for n in numbers],
         lambda at, state: states.update({numbers[at]: state}),
     )
 
 
 def run_round(method, state, numbers, states=None):
-    return method.round(state, cohort(method, numbers, {} if states is None else states))
+    with serving(method):
+        return method.run_round(state, cohort(method, numbers, {} if states is None else states))
+
+
+def serving(method):
+    def load(handle):
+        rows, arguments = DATA[handle.client], {"id": handle.client, **dict(handle.arguments)}
+        return rows if handle.kind == "rows" else method.process.client(rows, **arguments)
+
+    return runtime.serving(SimpleNamespace(load=load), None)
 
 
 def fit(weights, number):

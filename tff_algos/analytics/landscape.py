@@ -9,11 +9,11 @@ import tensorflow_federated as tff
 
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights, flatten, unflatten
-from tff_algos.client.loop import cross_entropy
 from tff_algos.core.types import at_clients, at_server
+from tff_algos.runtime import ClientHandle
 
 _MAX_ITERATIONS, _TOLERANCE = 100, 1e-3
-Rows = tuple[Any, Any]  # a client's x and y
+Rows = ClientHandle | tuple[tf.Tensor, tf.Tensor]  # a client's x and y
 
 
 class Eigenvalue(NamedTuple):
@@ -25,7 +25,7 @@ class Eigenvalue(NamedTuple):
 def top_eigenvalue(
     network: Network, weights: Weights, clients: Sequence[Rows], seed: int
 ) -> Eigenvalue:
-    """Of the Hessian of the cross-entropy over all the clients' rows, by power iteration."""
+    """Finds the top eigenvalue of the loss's Hessian over the clients' rows, by power iteration."""
 
     def times_hessian(shared: Any, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         at, vector = shared
@@ -35,7 +35,7 @@ def top_eigenvalue(
             with tf.GradientTape() as inner:
                 inner.watch(flat)
                 logits = network(at._replace(trainable=unflatten(flat, at.trainable)), x).logits
-                loss = cross_entropy(y, logits)
+                loss = tf.reduce_mean(network.task.loss(y, logits))
             slope = tf.reduce_sum(inner.gradient(loss, flat) * vector)
         return outer.gradient(slope, flat, unconnected_gradients="zero")
 
@@ -53,7 +53,7 @@ def top_eigenvalue(
             vector = image - np.float32(shift) * vector
         return Eigenvalue(value, _MAX_ITERATIONS, False)
 
-    # The iteration finds the largest in size. If that is negative, it is shifted to zero.
+    # Power iteration finds the largest magnitude. If that is negative, a shift finds the top.
     found = iterate(0)
     return found if found.value >= 0 else iterate(found.value)
 
@@ -61,23 +61,23 @@ def top_eigenvalue(
 def loss_along_line(
     network: Network, ends: Sequence[Weights], clients: Sequence[Rows], positions: Sequence[float]
 ) -> list[float]:
-    """The cross-entropy over the clients' rows, from the first model (0) to the second (1)."""
+    """Returns the loss over the clients' rows, from the first model (0) to the second (1)."""
 
     def loss(shared: Any, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         first, second, position = shared
         between = tf.nest.map_structure(lambda a, b: a + position * (b - a), first, second)
-        return cross_entropy(y, network.infer(between, x))
+        return tf.reduce_mean(network.task.loss(y, network.infer(between, x)))
 
     mean = _mean_over_rows(network, (*[network.weight_spec] * 2, tf.TensorSpec([])), loss)
     return [float(mean((*ends, np.float32(position)), clients)) for position in positions]
 
 
 def _mean_over_rows(network: Network, shared_spec: Any, function: Any) -> tff.Computation:
-    """`(shared@SERVER, {<x, y>}@CLIENTS -> mean@SERVER)`, of each client's own mean."""
+    """Builds `(shared@SERVER, {<x, y>}@CLIENTS -> mean@SERVER)`, which weighs clients by rows."""
 
     @tff.tensorflow.computation(shared_spec, network.rows_spec)
-    def own(shared: Any, rows: Rows) -> Any:
-        count = tf.cast(tf.size(rows[1]), tf.float32)
+    def own(shared: Any, rows: tuple[tf.Tensor, tf.Tensor]) -> Any:
+        count = tf.cast(tf.shape(rows[1])[0], tf.float32)
         return tf.function(function, autograph=False)(shared, *rows), count
 
     @tff.federated_computation(at_server(shared_spec), at_clients(network.rows_spec))

@@ -21,7 +21,7 @@ from tff_algos.templates.method import Cohort, ModelDescription
 class Centralized(FedAvg[Options]):
     """A round trains on as many rows as its cohort holds, drawn from all. No model travels."""
 
-    features = ()
+    features = frozenset()
     limitation = "it pools the clients' rows"
 
     def build(self) -> Process:

@@ -57,5 +57,5 @@ class MeansWork(PersonalWork):
 class FedProto(PersonalMethod[FedProtoOptions]):
     options_class = FedProtoOptions
     form, work_class = NearestMean, MeansWork
-    features = ()
+    features = frozenset()
     limitation = "its clients send class means, not updates"

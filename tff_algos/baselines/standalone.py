@@ -22,5 +22,5 @@ class LoneWork(PersonalWork):
 
 class Standalone(PersonalMethod[ArchitectureOptions]):
     form, work_class = Alone, LoneWork
-    features = ()
+    features = frozenset()
     limitation = "its clients send nothing"

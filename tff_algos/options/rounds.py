@@ -31,7 +31,7 @@ class FaultOptions(Options):
 
 
 class Feature(enum.Enum):
-    """A way in which aggregation may differ from the plain mean. Methods declare those they support."""
+    """A way in which aggregation may differ from the plain mean."""
 
     PRIVACY = enum.auto()
     ROBUST_RULE = enum.auto()

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from keras_models.base.options import Options
@@ -54,7 +54,7 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
     default_models: ClassVar[tuple[str, str]] = ("mlp", "mlp")
     fine_tuning_rates: ClassVar[tuple[str, ...]] = ()
     protocol: ClassVar[str] = "unseen_clients"
-    features: ClassVar[Collection[Feature]] = ()
+    features: ClassVar[frozenset[Feature]] = frozenset()
     limitation: ClassVar[str] = "its round has only the plain mean"
     takes_public_data: ClassVar[bool] = False
 

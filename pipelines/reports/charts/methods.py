@@ -1,17 +1,15 @@
 """The charts of one method's own workings. Each is drawn if the run has what it shows."""
 
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from pipelines.data.dataset import Dataset
 from pipelines.reports.charts.canvas import add_legend, heat_map, new_axes, short
 from pipelines.reports.document import Picture
 from pipelines.reports.finished_run import FinishedRun
 
-_MAX_CLIENTS, _MAX_NAMES, _WINDOWS, _EMBEDDED_ROWS = 200, 30, 25, 400
+_MAX_CLIENTS, _MAX_NAMES, _WINDOWS = 200, 30, 25
 
 
 def own_charts(finished: FinishedRun) -> Iterator[Picture]:
@@ -59,49 +57,19 @@ def _lambdas(finished: FinishedRun) -> Iterator[Picture]:
 
 
 def _features(finished: FinishedRun) -> Iterator[Picture]:
-    spec = finished.run.manifest["predictor"]
-    if spec["kind"] != "prototypes" or not (dataset := finished.run.dataset_if_there()):
-        return
-    from sklearn.manifold import TSNE
-
-    from pipelines.clients.store import Feed
-    from pipelines.loading.encoder import stored_encoder
-    from pipelines.runs.trained_model import trained_model
-
-    feed = Feed(dataset, 0, encoder=stored_encoder(finished.run))
-    x, y = feed.read(*_enough_tests(dataset), share="test")
-    rows = np.random.default_rng(0).permutation(len(y))[:_EMBEDDED_ROWS]
-    x, y = x.numpy()[rows], y.numpy()[rows]
-    for name in spec["members"] if len(rows) >= 10 else ():
-        model = trained_model(finished.run, prototype=name)
-        features = model.predictor.network.infer(model.parameters.model, x, "features").numpy()
-        points = TSNE(perplexity=min(30, len(y) / 4), init="random", random_state=0)
-        points, axes = points.fit_transform(features), new_axes(f"Features of {short([name])[0]}")
-        labels = np.unique(y)
+    classes = finished.run.manifest["classes"]
+    for name, found in finished.summary.get("diagnostics", {}).get("features", {}).items():
+        points, y = np.array(found["points"]), np.array(found["labels"])
+        axes, labels = new_axes(f"Features of {short([name])[0]}"), np.unique(y)
         dots = [axes.scatter(*points[y == label].T, 8, lw=0) for label in labels]
         axes.set_axis_off()
         if len(labels) <= 10:
-            add_legend(axes, [dataset.classes[label] for label in labels], dots, 3)
+            add_legend(axes, [classes[label] for label in labels], dots, 3)
         yield Picture(axes.figure, f"t-SNE of {len(y)} test rows, coloured by label.")
 
 
-def _enough_tests(dataset: Dataset) -> list[int]:
-    """Clients from all over the dataset, whose test shares hold several times the rows drawn."""
-    numbers = np.random.default_rng(0).permutation(dataset.numbers("anchor", "train")).tolist()
-    sizes = itertools.accumulate(dataset.clients[number]["shares"]["test"] for number in numbers)
-    return numbers[: 1 + sum(size < 5 * _EMBEDDED_ROWS for size in sizes)]
-
-
 def _line(finished: FinishedRun) -> Iterator[Picture]:
-    found, dataset = finished.summary.get("diagnostics"), finished.run.dataset_if_there()
-    is_lss = finished.summary["method"] == "lss"
-    if not found and is_lss and dataset and len(dataset.numbers("anchor", "train")) > 1:
-        from pipelines.options import training
-        from pipelines.training import devices, diagnostics
-
-        with devices.open_runtime(training.RuntimeOptions()):
-            found = diagnostics.diagnose(finished.run, dataset)
-    if not found:
+    if "line" not in (found := finished.summary.get("diagnostics", {})):
         return
     line, axes = found["line"], new_axes("Loss along a line")
     axes.plot(line["positions"], line["losses"], marker=".")

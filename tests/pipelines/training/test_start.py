@@ -6,8 +6,8 @@ import pytest
 
 import pipelines
 from pipelines.cli.main import main
+from pipelines.loading.trained_model import trained_model
 from pipelines.runs.run import Run
-from pipelines.runs.trained_model import trained_model
 from support import files, models
 
 

@@ -43,7 +43,8 @@ def test_finetune_is_fedavg_and_then_each_clients_own_steps():
     shared = descend(lambda w: fit(w, 0), state.model["shared"]["shared"].trainable)
     state, _ = run_round(method, state, [0], states)
     assert not states
-    method.before_evaluation(state, lambda: methods.cohort(method, [0, 1], states))
+    with methods.serving(method):
+        method.before_evaluation(state, lambda: methods.cohort(method, [0, 1], states))
     expected = softmax(models.logits(descend(lambda w: fit(w, 1), shared, 2), X), axis=1)
     models.assert_close(method.process.predict(state, states[1], X)["probabilities"], expected)
 

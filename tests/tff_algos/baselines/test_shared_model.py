@@ -93,8 +93,8 @@ def test_scaffold_corrects_each_step_and_keeps_its_controls():
 
 
 def predicted(method, state, x):
-    predictor = build_predictor(method.predictor_spec())
-    parameters = Parameters(state.model, method.fixed_parameters())
+    predictor = build_predictor(method.describe_model().predictor)
+    parameters = Parameters(state.model, method.describe_model().fixed)
     return tf.function(predictor.zero_shot)(parameters, x)["probabilities"]
 
 
@@ -104,7 +104,7 @@ def member(state, index):
 
 def test_an_ensemble_is_two_runs_with_their_own_cohorts_and_the_mean_of_their_probabilities():
     method, state, g = started("ensemble", clients_per_round=1)
-    assert any(len(set(method.cohort(number))) == 2 for number in range(1, 5))
+    assert any(len(set(method.sample_cohort(number))) == 2 for number in range(1, 5))
     state, metrics = run_round(method, state, [0, 1])
     models.assert_close([member(state, 0), member(state, 1)], [plain(g, 0), plain(g, 1)])
     each = [softmax(models.logits(plain(g, n), DATA[0][0]), axis=1) for n in (0, 1)]

@@ -5,6 +5,7 @@ from scipy.special import log_softmax
 
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
+from keras_models.tasks.classification import Classification
 from support import models
 from tff_algos import LocalOptions
 from tff_algos.client.augmentation import augment
@@ -19,7 +20,7 @@ SEED = tf.constant([1, 2], tf.int64)
 def context(round_number=0, **options):
     client = {"id": 0, "x": tf.constant(X), "y": tf.constant(Y)}
     return RoundConfig(LocalOptions(**options), 0).client_context(
-        client, round_number, models.CLASSES
+        client, round_number, Classification(models.CLASSES)
     )
 
 

@@ -11,7 +11,6 @@ from tff_algos.client.context import RoundConfig
 from tff_algos.client.faults import draw_fault
 from tff_algos.options.rounds import AggregationOptions, FaultOptions
 from tff_algos.templates.averaging import build_averaging, supervised_update
-from tff_algos.templates.method import Cohort
 
 FAULTS = FaultOptions(client_dropout=0.3, stragglers=0.4, corrupt_clients=0.25, corrupt_scale=4)
 CLIP, RATE = 1.5, 0.1
@@ -98,15 +97,17 @@ def test_an_update_with_nan_is_as_if_its_client_had_not_come(name, options):
 
     def run(state, good, states):
         usual = methods.cohort(method, [*good, 1], states)
-        clients = [*usual.clients[:-1], lambda: method.client(1, x * np.nan, y)]
-        return method.round(state, Cohort(clients, usual.states, usual.keep))
+        clients = [*usual.clients[:-1], lambda: method.process.client((x * np.nan, y), id=1)]
+        with methods.serving(method):
+            return method.run_round(state, usual._replace(clients=clients))
 
     states = {}
     state, metrics = run(method.initialize(), [0], states)
     alone, expected = methods.run_round(method, method.initialize(), [0])
     models.assert_same(state, alone)
     assert (metrics["rejected_updates"], metrics["loss"]) == (1, expected["loss"])
-    models.assert_same(states.get(1, {}), method.new_client_state(1))
+    if states:
+        models.assert_same(states[1], method.new_client_state(1))
 
     after, metrics = run(state, [], states)  # now every client fails
     models.assert_same(after[1:], state[1:])

@@ -64,7 +64,7 @@ class PrototypeMethod(Method[OptionsT, PrototypeProcess]):
     protocol = "global_test"
     defaults: ClassVar = {"rounds": 30, "local_epochs": 5}
     takes_public_data = True
-    features = (Feature.CLIPPING,)
+    features = frozenset({Feature.CLIPPING})
     fine_tuning_rates = ("distill_learning_rate",)
     limitation = "its server distils from each client's own model"
 

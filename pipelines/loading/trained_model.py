@@ -9,6 +9,7 @@ from keras_models.core.structures import size_in_bytes
 from keras_models.personalized.parts import PersonalModels, client_state
 from keras_models.predictors.base import Parameters, Predictor
 from keras_models.predictors.registry import build_predictor
+from pipelines.clients.state import load_state
 from pipelines.runs.checkpoint import Checkpoint
 from pipelines.runs.run import Run
 
@@ -62,7 +63,9 @@ def trained_model(
         _log.warning("%s is unfinished. Using round %d of %d.", run.path, checkpoint.round, rounds)
     if isinstance(models, PersonalModels):
         number, architecture = spec["clients"][_known_client(run, client)]
-        state = checkpoint.client_states.load(number)
+        states = checkpoint.client_states
+        entry = states.entries.get(number)  # exporting its model is that client's own work
+        state = entry and load_state(states.folder, entry)
         if state is None:
             _log.warning("%r has not trained yet. Its private parts are as they started.", client)
         return PersonalRun(run, checkpoint, models).model(str(client), architecture, state)
