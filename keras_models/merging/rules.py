@@ -1,7 +1,7 @@
-"""Merging task vectors: how models differ from the base that they were all trained from.
+"""Rules for merging task vectors, which are the differences between models and their common base.
 
 Task arithmetic (Ilharco et al. 2023), TIES (Yadav et al. 2023) and DARE (Yu et al. 2024) are one
-mechanism with two choices: how to sparsify a vector, and how to settle signs among vectors.
+mechanism with two choices: how to sparsify a vector, and how to resolve conflicts of sign.
 """
 
 import dataclasses
@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
+from keras_models.base.errors import check_choice
 from keras_models.base.options import Options, option
 from keras_models.core.structures import flatten, unflatten
 
@@ -31,15 +32,17 @@ class MergeRule(Options):
 
     @classmethod
     def named(cls, name: str, **changes: float | None) -> "MergeRule":
-        """`sum`, `ties` or `dare`, with those of `changes` that are not None."""
-        presets: dict[str, Any] = {
+        """Returns the rule `sum`, `ties` or `dare`, with each of `changes` that is not None."""
+        presets: dict[str, dict[str, Any]] = {
             "sum": {},
             "ties": {"signs": "elect", "trim_rate": 0.8},
             "dare": {"drop_rate": 0.5},
         }
+        check_choice("rule", name, presets)
         return cls(**{**presets[name], **{k: v for k, v in changes.items() if v is not None}})
 
     def sparsify(self, vector: Vector, seed: tf.Tensor) -> Vector:
+        """Drops entries at random, as DARE does, and then zeroes the smallest, as TIES does."""
         if not self.drop_rate and not self.trim_rate:
             return vector
         flat = flatten(vector)
@@ -54,13 +57,15 @@ class MergeRule(Options):
         return unflatten(flat, vector)
 
     def terms(self, vector: Vector, weight: tf.Tensor) -> tuple[Vector, ...]:
-        """One vector's part of the sums that `combine` needs, also to elect signs."""
+        """Returns one vector's terms of the sums that `combine` needs."""
         parts = [lambda v: v]
         if self.signs == "elect":
             parts += [tf.abs, tf.sign, lambda v: tf.abs(tf.sign(v))]
         return tuple(tf.nest.map_structure(lambda v, f=f: weight * f(v), vector) for f in parts)
 
     def combine(self, sums: Sequence[Vector], total_weight: tf.Tensor) -> Vector:
+        """Returns the merged vector, from the sums of all vectors' `terms` and weights."""
+
         def mean(total: tf.Tensor) -> tf.Tensor:
             return tf.math.divide_no_nan(total, total_weight)
 
@@ -74,13 +79,31 @@ class MergeRule(Options):
         merged = tf.nest.map_structure(agreeing_mean if self.signs == "elect" else mean, *sums)
         return tf.nest.map_structure(lambda tensor: self.scale * tensor, merged)
 
-    def merge(self, vectors: Sequence[Vector], weights: tf.Tensor) -> Vector:
-        """Merges sparsified vectors that are all in one place. `weights` has one for each."""
-        terms = [self.terms(vector, weights[at]) for at, vector in enumerate(vectors)]
-        sums = tf.nest.map_structure(lambda *tensors: tf.add_n(tensors), *terms)
-        return self.combine(sums, tf.reduce_sum(weights))
+    def merge(
+        self, vectors: Sequence[Vector], weights: tf.Tensor, *, pairwise: bool = False
+    ) -> Vector:
+        """Merges sparsified vectors, each with one of `weights`.
+
+        `pairwise` adds along a binary tree, which rounds as a federated sum does.
+        """
+        add, vectors = (_add_pairwise, _fenced(vectors)) if pairwise else (tf.add_n, vectors)
+        terms = [self.terms(*pair) for pair in zip(vectors, tf.unstack(weights), strict=True)]
+        sums = tf.nest.map_structure(lambda *tensors: add(tensors), *terms)
+        return self.combine(sums, add(tf.unstack(weights)) if pairwise else tf.reduce_sum(weights))
+
+
+def _add_pairwise(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    if len(tensors) == 1:
+        return tensors[0]
+    split = 1 << (len(tensors) - 1).bit_length() - 1  # the largest power of two below the length
+    return _fenced(_add_pairwise(tensors[:split]) + _add_pairwise(tensors[split:]))
+
+
+def _fenced(vector: Vector) -> Vector:
+    """Keeps TensorFlow's graph optimizer from regrouping arithmetic across these tensors."""
+    return tf.nest.map_structure(lambda tensor: tf.ensure_shape(tensor, tensor.shape), vector)
 
 
 def content_id(vector: Vector) -> tf.Tensor:
-    """An int64 of this vector's own, for clients that have no id."""
+    """Returns an int64 hash of the vector, which stands in for the id of a client that has none."""
     return tf.bitcast(tf.fingerprint(flatten(vector)[None])[0], tf.int64)

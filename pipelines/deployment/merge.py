@@ -1,4 +1,4 @@
-"""`merge`: one Keras model from several that were fine-tuned from the same base."""
+"""The `merge` command, which combines Keras models that were fine-tuned from the same base."""
 
 import logging
 import zipfile
@@ -16,10 +16,10 @@ from keras_models.core.network import Network
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Update
 from keras_models.importing import surgery
+from keras_models.merging.lambdas import parse_lambdas
 from keras_models.merging.rules import MergeRule
+from keras_models.merging.task_vectors import TaskVectors
 from pipelines.options.commands import MergeOptions
-from tff_algos.server.coefficients import Merge
-from tff_algos.templates.distillation.options import convex
 from tfx_artifacts.store import folders, keras_files
 
 _log = logging.getLogger("fedweave")
@@ -36,7 +36,7 @@ def merge(
     path = Path(out)
     if path.suffix != ".keras" or path.exists():
         raise InputError(f"--out must be a new file that ends in .keras, and {path} is not.")
-    lambdas = convex(
+    lambdas = parse_lambdas(
         settings.lambdas or ["1"] * len(tuned), (len(tuned),), f"{len(tuned)} numbers, one a model"
     )
     rule = MergeRule.named(
@@ -45,41 +45,41 @@ def merge(
         drop_rate=settings.drop_rate,
         scale=settings.scale,
     )
-    network = _thawed(Path(base))
+    network = _load_trainable(Path(base))
     start, vectors = network.get_weights(), []
-    for number, own in enumerate(map(Path, tuned)):
-        other = _thawed(own)
+    for index, file in enumerate(map(Path, tuned)):
+        other = _load_trainable(file)
         surgery.require_same_layers(
             network.model,
             other.model,
-            own,
+            file,
             "the base",
             "Merge only models that were fine-tuned from the base.",
         )
         vector = Update.between(start, other.get_weights())
-        sparse = rule.sparsify(vector.trainable, derive_seed(settings.seed, number))
+        sparse = rule.sparsify(vector.trainable, derive_seed(settings.seed, index))
         vectors.append(vector._replace(trainable=sparse))
 
-    merging, weights = Merge(network, start, vectors, rule), tf.constant(lambdas[:, None])
+    merging, weights = TaskVectors(network, start, vectors, rule), tf.constant(lambdas[:, None])
     if settings.data:
         x = _rows(Path(settings.data), network.input_spec)
-        weights = merging.learn(x, derive_seed(settings.seed), per_layer=settings.per_layer)
+        weights = merging.learn_lambdas(x, derive_seed(settings.seed), per_layer=settings.per_layer)
         _log.info("Learnt λ: %s", ", ".join(f"{one:.2f}" for one in np.mean(weights, axis=1)))
-    network.set_weights(merging.at(weights))
-    with folders.new_file(path) as draft:
-        keras_files.save_like(Path(base), network.model, draft)
+    network.set_weights(merging.merge(weights))
+    with folders.new_file(path) as temporary:
+        keras_files.save_like(Path(base), network.model, temporary)
     return path
 
 
-def _thawed(path: Path) -> Network:
-    """A layer that is frozen in one file may have been trained in another."""
+def _load_trainable(path: Path) -> Network:
+    """Unfreezes every layer, since one that is frozen here may be trained in another file."""
     model = keras_files.load(path)
     model.trainable = True
     return Network(model)
 
 
 def _rows(path: Path, spec: tf.TensorSpec) -> tf.Tensor:
-    """As they are: a user's model has preprocessing of its own, or none."""
+    """Reads the inputs without preprocessing: a user's model either has its own or needs none."""
     try:
         with np.load(path, allow_pickle=False) as file:
             x = next(file[key] for key in ("x", "x_train", "x_test") if key in file)

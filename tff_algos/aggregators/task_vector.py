@@ -14,7 +14,8 @@ from tff_algos.aggregators.top_k import SumFactory
 class TaskVectorFactory(tff.aggregators.WeightedAggregationFactory):
     """`scale * sum_i(w_i * v_i) / sum_i(w_i)`, where v_i is client i's sparsified value.
 
-    1. Each client drops and trims entries of its value, as `rule` says.
+    1. Each client drops and trims entries of its value, as `rule` says. It is a `MergeRule`, or
+       the name of one: "sum" (the default), "ties" or "dare".
     2. Inner factories sum the weighted values and the weights.
     3. The server divides. When signs are elected, both sums run, for each entry, only over the
        clients that agree with the sign of the weighted sum. That takes four sums, not one.
@@ -25,13 +26,13 @@ class TaskVectorFactory(tff.aggregators.WeightedAggregationFactory):
 
     def __init__(
         self,
-        rule: MergeRule | None = None,
+        rule: MergeRule | str | None = None,
         *,
         seed: int = 0,
         value_sum_factory: SumFactory | None = None,
         weight_sum_factory: SumFactory | None = None,
     ) -> None:
-        self._rule = rule or MergeRule()
+        self._rule = MergeRule.named(rule) if isinstance(rule, str) else rule or MergeRule()
         self._seed = seed
         self._value_sum = value_sum_factory or tff.aggregators.SumFactory()
         self._weight_sum = weight_sum_factory or tff.aggregators.SumFactory()

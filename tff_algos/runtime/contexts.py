@@ -54,7 +54,7 @@ class Runtime(tff.framework.SyncContext):
     def run(self, computation: tff.Computation, argument: object, options: CallOptions) -> Any:
         """Returns the computation's result, as NumPy values."""
 
-    def server_map(self, computation: tff.Computation, arguments: Sequence[tuple]) -> list[Any]:
+    def server_map(self, computation: Callable[..., Any], arguments: Sequence[tuple]) -> list[Any]:
         return [computation(*each) for each in arguments]
 
     @abc.abstractmethod
@@ -108,11 +108,11 @@ def stream(sink: Sink, computation: Callable[..., Any], *arguments: object) -> A
         return computation(*arguments)
 
 
-def server_map(computation: tff.Computation, arguments: Sequence[tuple]) -> list[Any]:
+def server_map(computation: Callable[..., Any], arguments: Sequence[tuple]) -> list[Any]:
     """Returns `[computation(*each) for each in arguments]`, for a computation without placements.
 
     This is the server's work. It runs in parallel on this process's threads, never on a cluster,
-    and in a plain loop on TFF's own runtimes.
+    and in a plain loop on TFF's own runtimes. A function that calls such computations works too.
     """
     if isinstance(runtime := current(), Runtime):
         return runtime.server_map(computation, arguments)

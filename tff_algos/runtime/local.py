@@ -3,7 +3,7 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -49,9 +49,8 @@ class LocalRuntime(Runtime):
         options.report_missing(call.missing)
         return values.to_python(result, signature.result)
 
-    def server_map(self, computation: tff.Computation, arguments: Sequence[tuple]) -> list[Any]:
+    def server_map(self, computation: Callable[..., Any], arguments: Sequence[tuple]) -> list[Any]:
         results: list[Any] = [None] * len(arguments)
-        self._compile(computation)
 
         def run(index: int) -> None:
             with tff.framework.get_context_stack().install(self):  # each thread has its own stack

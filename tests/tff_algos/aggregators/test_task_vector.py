@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from keras_models.base.errors import InputError
 from support import models
 from tff_algos import MergeRule, TaskVectorFactory
 
@@ -50,6 +51,23 @@ def test_dare_that_drops_nothing_changes_nothing():
     models.assert_same(aggregate(MergeRule.named("dare", drop_rate=0)), aggregate(MergeRule()))
 
 
+def test_an_unknown_rule_is_refused_with_the_known_ones():
+    with pytest.raises(InputError, match="ties"):
+        TaskVectorFactory("average")
+
+
+@pytest.mark.parametrize("count", [1, 3, 4, 6])
+def test_a_pairwise_merge_has_the_bits_of_the_aggregator(count, random):
+    vectors, weights = (
+        np.float32(random.normal(size=(count, 3000))),
+        np.float32(random.random(count)),
+    )
+    merge = tff.tensorflow.computation(lambda v, w: MergeRule().merge(v, w, pairwise=True))
+    models.assert_same(
+        merge(tuple(vectors), weights), aggregate(MergeRule(), vectors, list(weights))
+    )
+
+
 def test_an_inner_factory_does_the_summing():
     clipping = tff.aggregators.clipping_factory(1.0, tff.aggregators.SumFactory())
     found = aggregate(MergeRule(), VECTORS[:1], [1.0], value_sum_factory=clipping)
@@ -60,7 +78,7 @@ def test_it_is_a_model_aggregator_for_tffs_fed_avg():
     cohort = [tf.data.Dataset.from_tensor_slices(models.rows(n, n)).batch(4) for n in (9, 4)]
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     trained = []
-    for aggregator in (None, TaskVectorFactory(), TaskVectorFactory(MergeRule.named("ties"))):
+    for aggregator in (None, TaskVectorFactory(), TaskVectorFactory("ties")):
         process = tff.learning.algorithms.build_weighted_fed_avg(
             lambda: tff.learning.models.from_keras_model(
                 models.tiny(), loss, cohort[0].element_spec

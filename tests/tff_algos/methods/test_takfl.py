@@ -8,9 +8,11 @@ from scipy.special import rel_entr, softmax
 
 from keras_models.base.errors import InputError
 from support import models
-from tff_algos import LocalOptions, TakflOptions, build_fedavg, build_takfl
+from support.handles import Store, handles
+from tff_algos import LocalOptions, TakflOptions, build_fedavg, build_takfl, runtime
 from tff_algos.baselines.feddf import EnsembleDistillation
 from tff_algos.client.context import RoundConfig
+from tff_algos.runtime.backends import threads
 from tff_algos.runtime.engine import graphs
 from tff_algos.templates.distillation import teachers
 from tff_algos.templates.distillation.options import TeacherOptions
@@ -162,7 +164,25 @@ def test_each_client_model_meets_the_public_data_once_a_round(monkeypatch):
         lambda self, a: calls.append(self._result == logits_type) or call(self, a),
     )
     one_round(process)
-    assert sum(calls) == 4 + 2  # the clients, and each prototype's average
+    assert sum(calls) == 3 + 2  # the clients with rows, and each prototype's average
+
+
+def test_only_the_prototypes_cohorts_are_placed_at_clients_and_a_missing_one_teaches_nothing(
+    monkeypatch,
+):
+    process, calls, run_pass = takfl(), [], threads.Threads.run_pass
+    monkeypatch.setattr(
+        threads.Threads, "run_pass", lambda *given: calls.append(given[1]) or run_pass(*given)
+    )
+    expected = one_round(process).state
+    assert [call.cohort_size for call in calls] == [3, 1]
+    assert not any(leaf is process.public for call in calls for leaf in tree.flatten(call.argument))
+    cohorts = {
+        name: [process.client(rows, id=at) for at, rows in enumerate(DATA[name])] for name in DATA
+    }
+    cohorts["large"] += handles(1)
+    with runtime.serving(Store(unavailable={0}), None):
+        models.assert_same(process.next(process.initialize(), cohorts).state, expected)
 
 
 def test_two_devices_give_the_one_device_result():

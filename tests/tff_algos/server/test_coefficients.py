@@ -9,6 +9,7 @@ from keras_models.core.network import Network
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Update
 from keras_models.merging.rules import MergeRule
+from keras_models.merging.task_vectors import TaskVectors
 from support import models
 from tff_algos.server import coefficients
 
@@ -16,9 +17,7 @@ X, Y = models.rows(80, 0)
 NETWORK = Network(models.tiny())
 BASE = NETWORK.get_weights()
 OTHERS = [Network(models.tiny(seed)).get_weights() for seed in (1, 2, 3)]
-MERGE = coefficients.Merge(
-    NETWORK, BASE, [Update.between(BASE, one) for one in OTHERS], MergeRule()
-)
+MERGE = TaskVectors(NETWORK, BASE, [Update.between(BASE, one) for one in OTHERS], MergeRule())
 
 
 def logits_at(lambdas):
@@ -50,7 +49,7 @@ def test_candidates_are_convex_and_favour_larger_models():
 def test_the_search_finds_the_best_candidate(metric, score, random):
     candidates = np.float32(random.dirichlet(np.ones(3), 12))
     chosen = tf.function(
-        lambda: MERGE.search(tf.constant(X), Y, tf.constant(candidates), metric)
+        lambda: coefficients.search(MERGE, tf.constant(X), Y, tf.constant(candidates), metric)
     )().numpy()
     assert score(Y, logits_at(chosen).argmax(1)) == max(
         score(Y, logits_at(c[:, None]).argmax(1)) for c in candidates
@@ -59,10 +58,10 @@ def test_the_search_finds_the_best_candidate(metric, score, random):
 
 @pytest.mark.parametrize("per_layer", [False, True])
 def test_adamerging_lowers_the_entropy_of_predictions(per_layer):
-    lambdas = MERGE.learn(tf.constant(X), derive_seed(0), per_layer=per_layer)
+    lambdas = MERGE.learn_lambdas(tf.constant(X), derive_seed(0), per_layer=per_layer)
     assert lambdas.shape == (3, 4 if per_layer else 1)
     models.assert_close(
-        models.logits([t.numpy() for t in MERGE.at(lambdas).trainable], X), logits_at(lambdas)
+        models.logits([t.numpy() for t in MERGE.merge(lambdas).trainable], X), logits_at(lambdas)
     )
     before, after = (entropy(softmax(logits_at(one), 1), axis=1).mean() for one in (1 / 3, lambdas))
     assert after < before - 0.05

@@ -12,10 +12,14 @@ class TakflOptions(TeacherOptions):
 
     lambdas: tuple[str, ...] = option(
         ("search",),
-        "search, adamerging, adamerging_layers, or numbers: one a teacher, or a row a student.",
+        "search, adamerging, adamerging_layers, or numbers: one per teacher, or a row per student.",
     )
-    self_weight: float = option(0.1, "γ, the pull towards the student's own predictions.", least=0)
-    self_temperature: float = option(20.0, "That pull's temperature.", least=0.01)
+    self_weight: float = option(
+        0.1, "γ, the weight of the loss that keeps a student near its own predictions.", least=0
+    )
+    self_temperature: float = option(
+        20.0, "Softmax temperature of the loss that self_weight weighs.", least=0.01
+    )
     rule: Literal["sum", "ties", "dare"] = option("sum", "How task vectors are merged.")
     trim_rate: float | None = option(
         None, "Share of smallest entries to zero; 0.8 for ties.", least=0, below=1
@@ -27,4 +31,6 @@ class TakflOptions(TeacherOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.lambdas == ("adamerging_layers",) and self.rule == "ties":
-            raise InputError("ties weighs whole vectors. Set lambdas=adamerging, or another rule.")
+            raise InputError(
+                "rule=ties can't weigh layers separately. Set lambdas=adamerging, or another rule."
+            )

@@ -1,26 +1,32 @@
 """TAKFL's round: average within prototypes, distil P² times, choose λ, merge."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
+from numpy.typing import ArrayLike
 
 from keras_models.base.errors import InputError
-from keras_models.core.network import ModelFn, Network
+from keras_models.core.network import ModelFn
 from keras_models.core.random import derive_seed
-from keras_models.core.structures import Update, Weights, size_in_bytes, unflatten
-from keras_models.merging import rules
-from tff_algos.aggregators.task_vector import TaskVectorFactory
+from keras_models.core.structures import Tensors, Update, Weights, size_in_bytes, unflatten
+from keras_models.merging.rules import MergeRule
+from keras_models.merging.task_vectors import TaskVectors
+from tff_algos import runtime
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
-from tff_algos.core.types import as_tensors, at_clients, at_server
+from tff_algos.core.types import as_tensors
 from tff_algos.methods.takfl.options import TakflOptions
 from tff_algos.options.local import LocalOptions
 from tff_algos.server import coefficients
-from tff_algos.templates.distillation.process import Averaged, PrototypeConfig, PrototypeProcess
+from tff_algos.templates.distillation.process import (
+    Averaged,
+    Metrics,
+    PrototypeConfig,
+    PrototypeProcess,
+)
 from tff_algos.templates.distillation.teachers import distillation_loss
 
 
@@ -28,7 +34,7 @@ class TakflProcess(PrototypeProcess):
     def __init__(
         self, settings: PrototypeConfig, options: TakflOptions, validation: Any, metric: str
     ) -> None:
-        self._rule = rules.MergeRule.named(
+        self._rule = MergeRule.named(
             options.rule, trim_rate=options.trim_rate, drop_rate=options.drop_rate
         )
         loss = distillation_loss(options, options.self_weight, options.self_temperature)
@@ -36,91 +42,65 @@ class TakflProcess(PrototypeProcess):
         self._given = options.given_lambdas(len(self.networks))
         if not options.distill_epochs:
             return
-        per_layer = options.lambdas == ("adamerging_layers",)
-        self._merges = [self._build_merge(network, per_layer) for network in self.networks.values()]
+        self._rows = self.public, tf.zeros([0], tf.int32)  # AdaMerging needs no labels
         if options.lambdas == ("search",):
             if validation is None or not len(validation[1]):
                 raise InputError("Searching λ needs `validation` rows. Pass some, or set lambdas.")
-            self._evidence = as_tensors(validation, self.input_spec)
-            self._choose = self._build_choice(metric, per_layer)
-        elif self._given is None:
-            self._evidence = (self.public, tf.zeros([0], tf.int32))
-            self._choose = self._build_choice(None, per_layer)
+            self._rows = as_tensors(validation, self.input_spec)
+        self._merges = [self._build_merge(index, metric) for index in range(len(self.networks))]
 
-    def transfer(self, averaged: list[Averaged], round_number: Any) -> tuple[list[Weights], Any]:
-        count, students = len(averaged), [own.weights for own in averaged]
+    def transfer(
+        self, averaged: list[Averaged], round_number: int
+    ) -> tuple[list[Weights], Metrics]:
+        count = len(averaged)
         jobs = [(i, j, averaged[j].teachers, None) for i in range(count) for j in range(count)]
         flat = self.distill(averaged, jobs, round_number)
-        vectors = [flat[i * count : (i + 1) * count] for i in range(count)]
-        if self._given is None:
-            tasks = [(np.int32(i), np.stack(own)) for i, own in enumerate(vectors)]
-            lambdas = self._choose((students, self._evidence, round_number), tasks)
-        else:
-            lambdas = self._given[..., None]
-        merged = [
-            merge(student, own, list(weights))
-            for merge, student, own, weights in zip(
-                self._merges, students, vectors, lambdas, strict=True
-            )
-        ]
+
+        def merge(at: int) -> tuple[Weights, np.ndarray]:
+            given = [] if self._given is None else self._given[at]
+            vectors = flat[at * count : (at + 1) * count]
+            return self._merges[at](averaged[at].weights, vectors, given, self._rows, round_number)
+
+        results = runtime.server_map(merge, [(at,) for at in range(count)])
         chosen = {
-            f"lambda_{student}_{teacher}": lambdas[i][j].mean()
-            for i, student in enumerate(self.networks)
-            for j, teacher in enumerate(self.networks)
+            f"lambda_{student}_{teacher}": row.mean()
+            for student, (_, lambdas) in zip(self.networks, results, strict=True)
+            for teacher, row in zip(self.networks, lambdas, strict=True)
         }
-        return merged, chosen
+        return [weights for weights, _ in results], chosen
 
-    def _build_choice(self, metric: str | None, per_layer: bool) -> tff.Computation:
-        """Maps each student and its task vectors, [P, ?], to its λ."""
-        sizes = [size_in_bytes(network.weight_spec) for network in self.networks.values()]
+    def _build_merge(self, index: int, metric: str) -> tff.Computation:
+        """Returns a computation that merges one student's task vectors. It returns the merged
+        weights and their λ, which it chooses unless the options give it."""
+        networks, method, vector = (
+            list(self.networks.values()),
+            self.options.lambdas,
+            tf.TensorSpec([None]),
+        )
+        spec, sizes = networks[index].weight_spec, [size_in_bytes(n.weight_spec) for n in networks]
 
-        def choose(
-            index: int, network: Network, base: Weights, shared: Any, flat: tf.Tensor
-        ) -> tf.Tensor:
-            (x, y), round_number = shared
-            seed = derive_seed(self.seed, round_number, -3, index)
-            like = Update(*network.weight_spec[:2])
-            vectors = [unflatten(flat[teacher], like) for teacher in range(len(sizes))]
-            merge = coefficients.Merge(network, base, vectors, self._rule)
-            if metric:
-                return merge.search(x, y, coefficients.candidates(sizes, seed), metric)
-            return merge.learn(x, seed, per_layer=per_layer)
+        @tff.tensorflow.computation(spec, [vector] * len(sizes), vector, self.rows_spec, tf.int32)
+        def merge(
+            base: Weights, flat: Tensors, given: tf.Tensor, rows: Tensors, round_number: tf.Tensor
+        ) -> tuple[Weights, tf.Tensor]:
+            (x, y), seed = rows, derive_seed(self.seed, round_number, -3, index)
+            updates = [unflatten(one, Update(*spec[:2])) for one in flat]
+            vectors = TaskVectors(networks[index], base, updates, self._rule)
+            if self._given is not None:
+                lambdas = tf.reshape(given, [len(sizes), 1])
+            elif method == ("search",):
+                candidates = coefficients.candidates(sizes, seed)
+                lambdas = coefficients.search(vectors, x, y, candidates, metric)
+            else:
+                lambdas = vectors.learn_lambdas(x, seed, per_layer=method == ("adamerging_layers",))
+            return vectors.merge(lambdas, pairwise=True), lambdas
 
-        return self.map_students(choose, self.rows_spec, tf.TensorSpec([len(sizes), None]))
-
-    def _build_merge(self, network: Network, per_layer: bool) -> tff.Computation:
-        """`(student@SERVER, {flat task vector}@CLIENTS, {its λ}@CLIENTS -> student@SERVER)`"""
-        spec = network.weight_spec
-        inputs = (tf.TensorSpec([None]), tf.TensorSpec([len(spec.trainable) if per_layer else 1]))
-
-        @tff.tensorflow.computation(*inputs)
-        def unpack(flat: tf.Tensor, lambdas: tf.Tensor) -> Any:
-            vector = unflatten(flat, Update(*spec[:2]))
-            return (
-                coefficients.by_layer(vector.trainable, lambdas),
-                vector.statistics,
-                tf.reduce_mean(lambdas),
-            )
-
-        trainable_type, statistics_type, weight_type = unpack.type_signature.result
-        signs_only = dataclasses.replace(self._rule, trim_rate=0, drop_rate=0)  # sparsified already
-        merge = TaskVectorFactory(signs_only).create(trainable_type, weight_type)
-        mean = TaskVectorFactory().create(statistics_type, weight_type)  # so no variance is below 0
-        add = tff.tensorflow.computation(lambda base, update: Update(*update).added_to(base))
-
-        @tff.federated_computation(at_server(spec), *map(at_clients, inputs))
-        def merge_student(student: Any, vectors: Any, lambdas: Any) -> Any:
-            trainable, statistics, weight = tff.federated_map(unpack, (vectors, lambdas))
-            trainable = merge.next(merge.initialize(), trainable, weight).result
-            statistics = mean.next(mean.initialize(), statistics, weight).result
-            return tff.federated_map(add, (student, (trainable, statistics)))
-
-        return merge_student
+        return merge
 
 
 def build_takfl(
     model_fns: Mapping[str, ModelFn],
-    public_inputs: Any,
+    public_inputs: ArrayLike | None,
     validation: Any = None,
     *,
     options: TakflOptions | None = None,
@@ -130,7 +110,7 @@ def build_takfl(
     server_optimizer: Optimizer | None = None,
     strategy: tf.distribute.Strategy | None = None,
 ) -> TakflProcess:
-    """TAKFL. `next(state, cohorts)` takes a list of clients for each prototype's name.
+    """Builds TAKFL. `next(state, cohorts)` takes a list of clients for each prototype's name.
 
     Args:
         model_fns: Each prototype's model, by name. All take one input and give the same classes.

@@ -1,30 +1,29 @@
-"""A round over prototypes: a fixed sequence of federated computations.
+"""The round of the methods that distil between prototypes (models of different sizes).
 
-Each prototype first averages among its own clients. A subclass then says how knowledge crosses
-between prototypes. Server-side jobs run as `CLIENTS`, so that they run side by side.
+Each prototype first averages its own clients' updates, in a federated computation. The rest is the
+server's work: it runs the uploaded models on its public rows, and a subclass distils from them.
 """
 
 import abc
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
+from numpy.typing import ArrayLike
 
 from keras_models.base.errors import InputError
 from keras_models.core.network import ModelFn, Network, require_alike
-from keras_models.core.structures import Update, Weights
+from keras_models.core.structures import Tensors, Update, Weights
+from tff_algos import runtime
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
 from tff_algos.core.types import (
-    CLIENT_METRICS_SPEC,
     Client,
     ServerState,
     at_clients,
-    at_server,
     client_spec,
     make_client,
     round_metrics,
@@ -32,38 +31,39 @@ from tff_algos.core.types import (
 from tff_algos.templates import averaging
 from tff_algos.templates.distillation import teachers
 from tff_algos.templates.distillation.options import DistillationOptions
-from tff_algos.templates.distillation.student import Distillation, task_spec
+from tff_algos.templates.distillation.student import Distillation
 
 
 @dataclasses.dataclass(frozen=True)
 class PrototypeConfig:
     model_fns: Mapping[str, ModelFn]
-    public_inputs: Any
+    public_inputs: ArrayLike | None
     training: RoundConfig
     server_optimizer: Optimizer | None
 
 
 class Averaged(NamedTuple):
-    """A prototype after its clients' work."""
+    """A prototype after its clients' updates have been averaged."""
 
     weights: Weights
-    own: np.ndarray  # its logits on the public data, [rows, classes]
-    teachers: np.ndarray  # those of its clients' models, [rows, clients, classes]
+    logits: np.ndarray  # of the average, on the public rows: [rows, classes]
+    teachers: np.ndarray  # the logits of its clients' models: [rows, clients, classes]
 
 
-# Student, the job's number for that student, teachers' logits, and their weights (None: alike).
+# The student's index, the job's number for that student, teachers' logits, and their weights.
 Job = tuple[int, int, np.ndarray, np.ndarray | None]
+Metrics = dict[str, Any]
 
 
 class PrototypeProcess(abc.ABC):
-    """Its state's `model` holds each prototype's `Weights`, by name."""
+    """A process whose `state.model` holds each prototype's `Weights`, by name."""
 
     def __init__(
         self,
         settings: PrototypeConfig,
         options: DistillationOptions,
         objective: teachers.Objective,
-        sparsify: Callable[[Any, tf.Tensor], Any] = lambda vector, _: vector,
+        sparsify: Callable[[Tensors, tf.Tensor], Tensors] = lambda vector, _: vector,
     ) -> None:
         self.networks = {name: Network(model_fn()) for name, model_fn in settings.model_fns.items()}
         self.options, self.seed = options, settings.training.seed
@@ -72,17 +72,23 @@ class PrototypeProcess(abc.ABC):
         self.input_spec, self.rows_spec = first.input_spec, first.rows_spec
         self.public = self._public_rows(settings.public_inputs)
         self._initial = {name: network.get_weights() for name, network in self.networks.items()}
-        self._averaging = {name: _build_averaging(n, settings) for name, n in self.networks.items()}
+        self._averaging = {
+            name: _build_averaging(network, settings, with_updates=bool(options.distill_epochs))
+            for name, network in self.networks.items()
+        }
         if options.distill_epochs:
             job = Distillation(options, objective, sparsify, self.seed, settings.training.strategy)
-            self._distill = self.map_students(job.run, self.input_spec, task_spec(first.classes))
+            self._distill = [job.build(*pair) for pair in enumerate(self.networks.values())]
+            self._infer = {name: _build_inference(one) for name, one in self.networks.items()}
 
     @abc.abstractmethod
-    def transfer(self, averaged: list[Averaged], round_number: Any) -> tuple[list[Weights], Any]:
-        """Each prototype's new weights, and metrics."""
+    def transfer(
+        self, averaged: list[Averaged], round_number: int
+    ) -> tuple[list[Weights], Metrics]:
+        """Distils between the prototypes. Returns the new weights of each, and metrics."""
 
     def client(self, data: Any, *, id: int) -> Client:
-        """A member of any prototype's cohort, from arrays `(x, y)` or a `tf.data.Dataset`."""
+        """Makes a member of any prototype's cohort from arrays `(x, y)` or a `tf.data.Dataset`."""
         return make_client(data, id, self.input_spec)
 
     def initialize(self) -> ServerState:
@@ -90,70 +96,59 @@ class PrototypeProcess(abc.ABC):
             {name: start(self._initial[name]) for name, (start, _) in self._averaging.items()}
         )
 
-    def next(self, state: ServerState, cohorts: Mapping[str, Sequence[Any]]) -> Any:
+    def next(
+        self, state: ServerState, cohorts: Mapping[str, Sequence[object]]
+    ) -> tff.learning.templates.LearningProcessOutput:
         if lacking := [name for name in self.networks if not cohorts.get(name)]:
             raise InputError(
                 f"The prototype {lacking[0]!r} has no client in `cohorts`. Give it one."
             )
-        states, averaged, reports = {}, [], []
+        states, averaged, totals = {}, [], []
         for name, (_, average) in self._averaging.items():
-            own = ServerState(state.round, *(field[name] for field in state[1:]))
-            states[name], report, logits, clients = average(own, list(cohorts[name]), self.public)
-            # A client without rows, or whose update was left out, has nothing to teach.
-            taught = [each for each, examples in clients if examples] or [logits]
-            averaged.append(Averaged(states[name].model, logits, np.stack(taught, axis=1)))
-            reports.append(report)
-        state, metrics = _joined(states), _total_metrics(reports)
-        if self.options.distill_epochs and metrics["examples"]:
+            before = ServerState(state.round, *(field[name] for field in state[1:]))
+            states[name], total, uploads = average(before, list(cohorts[name]))
+            totals.append(total)
+            if self.options.distill_epochs:
+                # A client that is missing, has no rows or was rejected is not a teacher.
+                updates = [update for update, examples in filter(None, uploads) if examples]
+                averaged.append(self._predict(name, before.model, states[name].model, updates))
+        state = _joined(states)
+        metrics = round_metrics(tf.nest.map_structure(lambda *each: np.sum(each), *totals))
+        if averaged and metrics["examples"]:
             weights, more = self.transfer(averaged, state.round)
-            state, metrics = (
-                state._replace(model=dict(zip(states, weights, strict=True))),
-                {**metrics, **more},
-            )
+            state = state._replace(model=dict(zip(states, weights, strict=True)))
+            metrics = {**metrics, **more}
         return tff.learning.templates.LearningProcessOutput(state, metrics)
 
     def distill(
-        self, averaged: list[Averaged], jobs: Sequence[Job], round_number: Any
+        self, averaged: list[Averaged], jobs: Sequence[Job], round_number: int
     ) -> list[np.ndarray]:
-        """Each job's task vector, flat, since the students' shapes differ."""
-        tasks = []
-        for student, number, logits, priors in jobs:
+        """Runs the jobs in parallel, and returns the flattened task vector of each."""
+
+        def run(index: int, number: int, logits: np.ndarray, priors: np.ndarray | None) -> Any:
             priors = np.ones(logits.shape[1], np.float32) if priors is None else priors
-            tasks.append(
-                (np.int32(student), (np.int32(number), logits, priors, averaged[student].own))
-            )
-        return self._distill(([own.weights for own in averaged], self.public, round_number), tasks)
+            rows = self.public, logits, averaged[index].logits
+            return self._distill[index](averaged[index].weights, rows, priors, round_number, number)
 
-    def map_students(
-        self, work: Callable[..., tf.Tensor], shared_spec: Any, task_spec: Any
-    ) -> tff.Computation:
-        """`(<students, shared, round>@SERVER, {<student, task>}@CLIENTS -> {result}@CLIENTS)`
+        return runtime.server_map(run, jobs)
 
-        Each result is `work(index, network, weights, (shared, round), task)`.
-        """
-        networks, index_spec = list(self.networks.values()), tf.TensorSpec([], tf.int32)
-        server_spec = ([network.weight_spec for network in networks], shared_spec, index_spec)
+    def _predict(self, name: str, old: Weights, new: Weights, updates: list[Update]) -> Averaged:
+        """Runs the average and each client's model on the public rows."""
+        old = tf.nest.map_structure(tf.convert_to_tensor, old)  # once, for all clients
+        unchanged = Update(*tf.nest.map_structure(np.zeros_like, new[:2]))
+        jobs = [(new, unchanged, self.public), *((old, one, self.public) for one in updates)]
+        logits, *clients = runtime.server_map(self._infer[name], jobs)
+        return Averaged(new, logits, np.stack(clients or [logits], axis=1))
 
-        @tff.tensorflow.computation(server_spec, (index_spec, task_spec))
-        def run(server: Any, indexed: Any) -> tf.Tensor:
-            (students, *shared), (index, task) = server, indexed
-            branches = [
-                functools.partial(work, at, network, students[at], shared, task)
-                for at, network in enumerate(networks)
-            ]
-            return tf.switch_case(index, branches)
-
-        @tff.federated_computation(at_server(server_spec), at_clients((index_spec, task_spec)))
-        def for_each(server: Any, tasks: Any) -> Any:
-            return tff.federated_map(run, (tff.federated_broadcast(server), tasks))
-
-        return for_each
-
-    def _public_rows(self, inputs: Any) -> tf.Tensor:
+    def _public_rows(self, inputs: ArrayLike | None) -> tf.Tensor:
         spec = self.input_spec
         if not self.options.distill_epochs:
             return tf.zeros([0, *spec.shape[1:]], spec.dtype)
-        if inputs is None or not len(inputs) or not spec.shape.is_compatible_with(np.shape(inputs)):
+        if (
+            inputs is None
+            or not np.size(inputs)
+            or not spec.shape.is_compatible_with(np.shape(inputs))
+        ):
             raise InputError(
                 f"Distillation needs public rows of shape {spec.shape}, not {np.shape(inputs)}."
             )
@@ -161,47 +156,36 @@ class PrototypeProcess(abc.ABC):
 
 
 def _build_averaging(
-    network: Network, settings: PrototypeConfig
+    network: Network, settings: PrototypeConfig, *, with_updates: bool
 ) -> tuple[tff.Computation, tff.Computation]:
-    """The first state, and `(S@SERVER, {client}@CLIENTS, public@SERVER ->
-    <S@SERVER, report@SERVER, the average's logits@SERVER, {<logits, examples>}@CLIENTS>)`."""
+    """Returns the initializer, and a round of type `(S@SERVER, {client}@CLIENTS ->
+    <S@SERVER, summed metrics@SERVER, {<update, examples>}@CLIENTS>)`."""
     start, run_round = averaging.build_round(
         network,
         averaging.supervised_update,
         settings.training,
         server_optimizer=settings.server_optimizer,
     )
-    infer = tf.function(network.infer, autograph=False)
 
-    # This stands for the server running each uploaded model, so it is not counted as traffic.
-    @tff.tensorflow.computation
-    def teach(weights: Weights, update: Update, public: tf.Tensor) -> tf.Tensor:
-        return infer(update.added_to(weights), public)
-
-    @tff.federated_computation(
-        start.type_signature.result,
-        at_clients(client_spec(network)),
-        at_server(network.input_spec),
-    )
-    def average(state: Any, cohort: Any, public: Any) -> Any:
+    @tff.federated_computation(start.type_signature.result, at_clients(client_spec(network)))
+    def average(state: tff.Value, cohort: tff.Value) -> tuple[tff.Value, ...]:
         new, total, update, examples = run_round(state, cohort)
-        shared = tff.federated_broadcast(tff.federated_zip((state.model, public)))
-        logits = tff.federated_map(teach, (shared[0], update, shared[1]))
-        own = tff.federated_map(
-            tff.tensorflow.computation(lambda w, x: infer(w, x)), (new.model, public)
-        )
-        return new, total, own, tff.federated_zip((logits, examples))
+        return new, total, tff.federated_zip((update, examples)) if with_updates else ()
 
     return start, average
 
 
+def _build_inference(network: Network) -> tff.Computation:
+    spec = network.weight_spec
+
+    @tff.tensorflow.computation(spec, Update(*spec[:2]), network.input_spec)
+    def infer(weights: Weights, update: Update, x: tf.Tensor) -> tf.Tensor:
+        return network.infer(update.added_to(weights), x)
+
+    return infer
+
+
 def _joined(states: Mapping[str, ServerState]) -> ServerState:
-    model, optimizer, aggregator = (
-        dict(zip(states, own, strict=True)) for own in [*zip(*states.values(), strict=True)][1:]
-    )
-    return ServerState(next(iter(states.values())).round, model, optimizer, aggregator)
-
-
-@tff.federated_computation(at_clients(CLIENT_METRICS_SPEC))
-def _total_metrics(reports: Any) -> Any:
-    return tff.federated_map(round_metrics, tff.federated_sum(reports))
+    """Turns a state for each prototype into one state whose fields are dicts by prototype."""
+    rounds, *fields = zip(*states.values(), strict=True)
+    return ServerState(rounds[0], *(dict(zip(states, field, strict=True)) for field in fields))

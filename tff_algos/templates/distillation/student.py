@@ -2,48 +2,62 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.core.network import Network
 from keras_models.core.random import derive_seed
-from keras_models.core.structures import Update, Weights, flatten
+from keras_models.core.structures import Tensors, Update, Weights, flatten
 from tff_algos.client import loop
 from tff_algos.templates.distillation import teachers
 from tff_algos.templates.distillation.options import DistillationOptions
-
-
-def task_spec(classes: int) -> tuple[tf.TensorSpec, ...]:
-    """The job's number, the teachers' logits, their weights, and the student's own logits."""
-    shapes = ([None, None, classes], [None], [None, classes])
-    return (tf.TensorSpec([], tf.int32), *map(tf.TensorSpec, shapes))
 
 
 @dataclasses.dataclass(frozen=True)
 class Distillation:
     options: DistillationOptions
     objective: teachers.Objective
-    sparsify: Callable[[Any, tf.Tensor], Any]
+    sparsify: Callable[[Tensors, tf.Tensor], Tensors]
     seed: int
     strategy: tf.distribute.Strategy | None
 
+    def build(self, index: int, network: Network) -> tff.Computation:
+        """Returns `run` for the prototype at `index`, as a computation of its other arguments."""
+        number, logits = tf.TensorSpec([], tf.int32), tf.TensorSpec([None, network.classes])
+        rows = network.input_spec, tf.TensorSpec([None, *logits.shape]), logits
+        specs = network.weight_spec, rows, tf.TensorSpec([None]), number, number
+        return tff.tensorflow.computation(lambda given: self.run(index, network, *given), specs)
+
     def run(
-        self, index: int, network: Network, start: Weights, shared: Any, task: Any
+        self,
+        index: int,
+        network: Network,
+        start: Weights,
+        rows: Tensors,
+        weights: tf.Tensor,
+        round_number: tf.Tensor,
+        job_number: tf.Tensor,
     ) -> tf.Tensor:
-        """The sparsified task vector, flat."""
-        (public, round_number), (number, logits, weights, own) = shared, task
-        seed = derive_seed(self.seed, round_number, -2, index, number)
+        """Distils from `start`, and returns the sparsified task vector, flattened.
+
+        `rows` holds the public inputs, the teachers' logits and the student's logits on them.
+        `weights` has one entry for each teacher.
+        """
+        seed = derive_seed(self.seed, round_number, -2, index, job_number)
         priors = weights / tf.reduce_sum(weights)
 
-        def loss(groups: Any, statistics: Any, batch: Any, step_seed: tf.Tensor) -> Any:
-            x, taught, before = batch
+        def loss(
+            groups: loop.Groups, statistics: Tensors, batch: Tensors, step_seed: tf.Tensor
+        ) -> tuple[tf.Tensor, Tensors]:
+            x, teacher_logits, before = batch
             output = network(Weights(groups["model"], statistics, start.frozen), x, step_seed)
-            lesson = teachers.DistillationBatch(taught, priors, before, groups.get("adapter"))
-            return self.objective.loss(output, lesson) + output.penalty, output.statistics
+            seen = teachers.DistillationBatch(
+                teacher_logits, priors, before, groups.get("adapter", {})
+            )
+            return self.objective.loss(output, seen) + output.penalty, output.statistics
 
-        groups: dict[str, Any] = {"model": start.trainable}
+        groups: dict[str, object] = {"model": start.trainable}
         if self.objective.has_adapter:
             groups["adapter"] = teachers.new_adapter(tf.size(priors), network.width)
         adam = tff.learning.optimizers.build_adam(self.options.distill_learning_rate)
@@ -51,7 +65,7 @@ class Distillation:
             loss,
             groups,
             start.statistics,
-            (public, logits, own),
+            rows,
             optimizers=dict.fromkeys(groups, adam),
             epochs=self.options.distill_epochs,
             batch_size=self.options.distill_batch_size,

@@ -1,7 +1,7 @@
-"""How several client models become one teacher, and the losses that a student learns by."""
+"""Combines several client models into one teacher, and defines the student's losses."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -9,17 +9,17 @@ from keras_models.core.network import Output
 from tff_algos.client.loop import cross_entropy, divergence
 from tff_algos.templates.distillation.options import TeacherOptions
 
-_AEKD_TOLERANCE = 0.6  # the most that one teacher may weigh
+_AEKD_TOLERANCE = 0.6  # the largest weight of one teacher
 _AEKD_STEPS = 30
 
 
 class DistillationBatch(NamedTuple):
-    """A batch of public rows, as the teachers and the student saw it."""
+    """The teachers' and the student's predictions on a batch of public rows."""
 
     teachers: tf.Tensor  # logits, [rows, teachers, classes]
     priors: tf.Tensor  # [teachers], summing to 1
-    own: tf.Tensor  # the student's logits before it distils, [rows, classes]
-    adapter: Any  # AMTML-KD's weights, which train with the student
+    initial: tf.Tensor  # the student's logits before it distils, [rows, classes]
+    adapter: dict[str, tf.Tensor]  # AMTML-KD's weights, if they are trained
 
 
 class Objective(NamedTuple):
@@ -34,24 +34,25 @@ def new_adapter(teachers: tf.Tensor, width: int) -> dict[str, tf.Tensor]:
 def distillation_loss(
     options: TeacherOptions, self_weight: float = 0, self_temperature: float = 1
 ) -> Objective:
-    """`T² · KL(teacher ‖ student) + γ · T_s² · KL(the student's own start ‖ student)`"""
+    """Returns `T² · KL(teacher ‖ student) + γ · T_s² · KL(initial student ‖ student)`."""
 
-    def loss(student: Output, lesson: DistillationBatch) -> tf.Tensor:
-        target = soft_target(options.teachers, student, lesson, options.temperature)
+    def loss(student: Output, batch: DistillationBatch) -> tf.Tensor:
+        target = soft_target(options.teachers, student, batch, options.temperature)
         total = divergence(target, student.logits, options.temperature)
         if self_weight:
-            own = tf.nn.softmax(lesson.own / self_temperature)
-            total += self_weight * divergence(own, student.logits, self_temperature)
+            initial = tf.nn.softmax(batch.initial / self_temperature)
+            total += self_weight * divergence(initial, student.logits, self_temperature)
         return total
 
     return Objective(loss, has_adapter=options.teachers == "amtml")
 
 
 def consensus_loss(dissent_weight: float) -> Objective:
-    """FedET's: cross-entropy on the confident consensus, and a little KL towards its dissenters."""
+    """Returns FedET's loss: cross-entropy on the teachers' confidence-weighted vote, plus a KL term
+    towards the teachers that disagree with it."""
 
-    def loss(student: Output, lesson: DistillationBatch) -> tf.Tensor:
-        probabilities, weights = tf.nn.softmax(lesson.teachers), _confidence(lesson)
+    def loss(student: Output, batch: DistillationBatch) -> tf.Tensor:
+        probabilities, weights = tf.nn.softmax(batch.teachers), _confidence(batch)
         consensus = tf.argmax(_mix(weights, probabilities), axis=1)
         dissents = tf.not_equal(tf.argmax(probabilities, axis=2), consensus[:, None])
         # All zeros on a row without a dissenter, which then adds nothing.
@@ -64,21 +65,19 @@ def consensus_loss(dissent_weight: float) -> Objective:
 
 
 def soft_target(
-    rule: str, student: Output, lesson: DistillationBatch, temperature: float
+    rule: str, student: Output, batch: DistillationBatch, temperature: float
 ) -> tf.Tensor:
-    """Probabilities, [rows, classes]."""
-    softened = lesson.teachers / temperature
+    """Returns the teachers' combined probabilities, [rows, classes]."""
+    softened = batch.teachers / temperature
     if rule in ("mean", "confidence"):
-        return tf.nn.softmax(
-            _mix(lesson.priors if rule == "mean" else _confidence(lesson), softened)
-        )
+        return tf.nn.softmax(_mix(batch.priors if rule == "mean" else _confidence(batch), softened))
     probabilities = tf.nn.softmax(softened)
     if rule == "aekd":
         gradients = tf.nn.softmax(student.logits / temperature)[:, None] - probabilities
         return _mix(tf.stop_gradient(_least_conflict(gradients)), probabilities)
-    features = tf.stop_gradient(student.features) * lesson.adapter["scale"]
-    affinity = tf.matmul(features, lesson.adapter["factors"], transpose_b=True)
-    return _mix(tf.nn.softmax(affinity + tf.math.log(lesson.priors)), probabilities)
+    features = tf.stop_gradient(student.features) * batch.adapter["scale"]
+    affinity = tf.matmul(features, batch.adapter["factors"], transpose_b=True)
+    return _mix(tf.nn.softmax(affinity + tf.math.log(batch.priors)), probabilities)
 
 
 def _mix(weights: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
@@ -89,15 +88,15 @@ def _normalised(weights: tf.Tensor) -> tf.Tensor:
     return tf.math.divide_no_nan(weights, tf.reduce_sum(weights, axis=-1, keepdims=True))
 
 
-def _confidence(lesson: DistillationBatch) -> tf.Tensor:
-    """The variance of each teacher's prediction on each row (Cho et al. 2022)."""
-    variance = tf.math.reduce_variance(tf.nn.softmax(lesson.teachers), axis=2)
-    return _normalised((variance + 1e-12) * lesson.priors)
+def _confidence(batch: DistillationBatch) -> tf.Tensor:
+    """Weighs each teacher on each row by the variance of its probabilities (Cho et al. 2022)."""
+    variance = tf.math.reduce_variance(tf.nn.softmax(batch.teachers), axis=2)
+    return _normalised((variance + 1e-12) * batch.priors)
 
 
 def _least_conflict(gradients: tf.Tensor) -> tf.Tensor:
-    """AE-KD (Du et al. 2020): the convex weights, none above the tolerance, whose mix of the
-    teachers' gradients on the logits is shortest. By Frank-Wolfe."""
+    """Returns the convex weights, none above the tolerance, that minimise the norm of the teachers'
+    combined gradient on the logits (AE-KD, Du et al. 2020). It uses the Frank-Wolfe method."""
     gram = tf.einsum("rac,rbc->ab", gradients, gradients)
     count = tf.cast(tf.shape(gram)[0], tf.float32)
     cap = tf.maximum(_AEKD_TOLERANCE, 1 / count)
