@@ -1,4 +1,4 @@
-"""ε, from `dp-accounting`'s Rényi accountant."""
+"""Computes ε with `dp-accounting`."""
 
 import bisect
 import functools
@@ -6,33 +6,40 @@ import math
 
 import dp_accounting
 
+_MAX_NOISE = 1e5
+_MIN_PLD_DELTA = 1e-10  # below it, the rounding errors of the PLD's Fourier transform could matter
+
 
 @functools.lru_cache(256)
 def epsilon_of(releases: int, rate: float, noise_multiplier: float, delta: float) -> float:
-    """After that many noisy sums, each over clients that were sampled independently at `rate`."""
+    """Returns ε after that many noisy sums, each over clients sampled independently at `rate`.
+
+    The Rényi and the privacy loss distribution (PLD) accountants both give an upper bound, so the
+    smaller one holds. That is the PLD's, except at extreme settings.
+    """
     if not releases:
         return 0.0
-    accountant = dp_accounting.rdp.RdpAccountant()
-    return float(accountant.compose(_event(releases, rate, noise_multiplier)).get_epsilon(delta))
+    accountants = [dp_accounting.rdp.RdpAccountant()]
+    if delta >= _MIN_PLD_DELTA:
+        interval = _pld_interval(rate, noise_multiplier)
+        accountants.append(dp_accounting.pld.PLDAccountant(value_discretization_interval=interval))
+    event = _event(releases, rate, noise_multiplier)
+    return min(float(one.compose(event).get_epsilon(delta)) for one in accountants)
 
 
 @functools.lru_cache(256)
 def noise_for(epsilon: float, releases: int, rate: float, delta: float) -> float | None:
-    """The least multiplier that stays within `epsilon`, rounded up to a thousandth, if any does."""
-    least, most = 0.1, 1e5
-    if epsilon_of(releases, rate, most, delta) > epsilon:
-        return None
-    if epsilon_of(releases, rate, least, delta) <= epsilon:
-        return least
-    found = dp_accounting.calibrate_dp_mechanism(
-        dp_accounting.rdp.RdpAccountant,
-        lambda logarithm: _event(releases, rate, math.exp(logarithm)),
-        epsilon,
-        delta,
-        dp_accounting.ExplicitBracketInterval(math.log(least), math.log(most)),
-        tol=1e-4,
-    )
-    return math.ceil(1000 * math.exp(found)) / 1000
+    """Returns the smallest multiplier, in thousandths, that stays within `epsilon`, or None."""
+
+    def suffices(thousandths: int) -> bool:
+        return epsilon_of(releases, rate, thousandths / 1000, delta) <= epsilon
+
+    low, high = 100, 1000  # the option's own minimum, and a first guess
+    while not suffices(high):
+        if high > _MAX_NOISE * 1000:
+            return None
+        low, high = high, 4 * high
+    return bisect.bisect_left(range(high), True, low, key=suffices) / 1000
 
 
 def releases_within(
@@ -40,6 +47,13 @@ def releases_within(
 ) -> int:
     spent = functools.partial(epsilon_of, rate=rate, noise_multiplier=noise_multiplier, delta=delta)
     return most if spent(most) <= epsilon else bisect.bisect(range(1, most), epsilon, key=spent)
+
+
+def _pld_interval(rate: float, noise_multiplier: float) -> float:
+    """Returns a grid that is fine beside the spread of one release's privacy loss, and yet small.
+    The accountant rounds pessimistically, so a coarse grid can only overstate ε."""
+    spread = rate * math.sqrt(math.expm1(noise_multiplier**-2))
+    return max(min(spread, 1 / noise_multiplier) / 20, 2e-4 / noise_multiplier)
 
 
 def _event(releases: int, rate: float, noise_multiplier: float) -> dp_accounting.DpEvent:
