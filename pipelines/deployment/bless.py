@@ -81,9 +81,15 @@ def bless(
         "against": _rival(served) if against else None,
         "checks": checks,
     }
+    stored = verdict
+    if any(one and one.manifest.get("privacy") for one in (export, served)):
+        _log.warning(
+            "These scores are exact, and ε does not cover them. Only the outcome is saved."
+        )
+        stored = blessing.without_figures(verdict)
     with open_lineage(store_for(export.path, metadata)) as history:
-        record_blessing(history, export, verdict, dataset.path)
-    blessing.write(export, verdict)
+        record_blessing(history, export, stored, dataset.path)
+    blessing.write(export, stored)
     by_client = {client: own["candidate"] for client, own in found.items()}
     return {**verdict, "path": str(export.path), "score_by_client": by_client}
 

@@ -52,14 +52,17 @@ def record_export(
 ) -> None:
     """With all that came before it, from the manifests. `export` is the draft of `version`."""
     link, options = run.manifest["dataset"], run.manifest["options"]
-    examples = Artifact(
-        "dataset", link["fingerprint"], Path(link["path"]), {"fingerprint": link["fingerprint"]}
-    )
-    if dataset:
+    # A private export has no fingerprint, since guesses of a client's rows could be tested against
+    # it. The same goes for any hash of the dataset's files or of the run's manifest.
+    fingerprint = export.manifest["dataset_fingerprint"]
+    name = fingerprint or link["path"]
+    examples = Artifact("dataset", name, Path(link["path"]), {"fingerprint": fingerprint})
+    if dataset and fingerprint:
         examples = _record_dataset(history, dataset)
     facts = {key: export.manifest[key] for key in ("method", "rounds")}
     facts["public_data_sha256"] = run.manifest.get("public_data_sha256")
-    identity = [str(run.path.resolve()), run.manifest, examples.identity, facts]
+    content = run.manifest if fingerprint else export.manifest["weights_sha256"]
+    identity = [str(run.path.resolve()), content, examples.identity, facts]
     trained = Artifact("run", folders.sha256_of_json(identity), run.path, facts)
     history.record("train", options, [examples], trained)
     sources = [trained]

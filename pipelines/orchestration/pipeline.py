@@ -114,7 +114,8 @@ class _Work:
         compares, metric = options.pop("against", True), options.pop("metric", None)
         asked = {
             "export_sha256": export.digest,
-            "dataset_fingerprint": dataset.manifest["fingerprint"],
+            "dataset_fingerprint": verdict["dataset_fingerprint"]
+            and dataset.manifest["fingerprint"],
             "metric": metric or export.manifest["metric"],
             "thresholds": vars(blessing.Thresholds(**options)),
         }

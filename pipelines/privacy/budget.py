@@ -1,4 +1,4 @@
-"""A private run's options: its noise, clip and δ, and the rounds that it can afford."""
+"""Fills in a private run's noise, clip and δ, and finds the rounds that it can afford."""
 
 import dataclasses
 import logging
@@ -43,6 +43,22 @@ def resolve_privacy(options: TrainOptions, dataset: Dataset) -> TrainOptions:
         # Without a test split, global_test would pool the clients' rows.
         test_by_round=options.test_by_round and bool(dataset.pools["global_test"]["parts"]),
     )
+
+
+def warn_of_uncovered_rows(dataset: Dataset) -> None:
+    """Warns if `partition` did something with the clients' rows that ε does not cover."""
+    if rows := dataset.server_rows_from_clients:
+        _log.warning(
+            "ε does not cover the %s rows that the server took from the clients. Partition again "
+            "with --server_data FILE of public rows, or with --server_share 0.",
+            f"{rows:,}",
+        )
+    if dataset.named_clients and "server_rows_from_clients" not in dataset.manifest:
+        _log.warning(
+            "An earlier fedweave made %s, in which one client's rows affect how the others' are "
+            "split. ε does not cover that. Partition it again.",
+            dataset.path,
+        )
 
 
 def fit_to_budget(run: Run, ledger: Ledger, done: int) -> None:

@@ -1,4 +1,4 @@
-"""The dataset as a private run may know it."""
+"""A view of a dataset that tells a private run nothing about the clients' rows."""
 
 import functools
 
@@ -14,7 +14,7 @@ _FITTED = ("number", "category")  # images and text are encoded without looking 
 
 
 class PublicDatasetView(Dataset):
-    """Whatever `partition` worked out from clients' rows comes from the server's instead."""
+    """Takes from the server's rows whatever `partition` worked out from the clients'."""
 
     def __init__(self, dataset: Dataset) -> None:
         super().__init__(dataset.path)

@@ -21,12 +21,15 @@ def doctor() -> dict[str, Any]:
     """`gpu_problem` is None if TensorFlow uses a GPU, and else says why it does not."""
     import tensorflow as tf
 
+    from keras_models.core.gpus import gpu_warnings
+
     details = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
     gpus = [one.get("device_name", "GPU") for one in details]
     return {
         "versions": {"python": platform.python_version(), **{n: _version(n) for n in _PACKAGES}},
         "cores": len(os.sched_getaffinity(0)),
         "gpus": gpus,
+        "gpu_warnings": gpu_warnings(),
         "gpu_problem": None if gpus else why_no_gpu(tf.test.is_built_with_cuda()),
     }
 
@@ -54,7 +57,7 @@ def show_doctor(found: dict[str, Any]) -> None:
     table(["package", "version"], ((n, v or "not installed") for n, v in found["versions"].items()))
     say(f"{found['cores']} CPU cores.")
     if found["gpus"]:
-        say(f"GPUs in use: {', '.join(found['gpus'])}.")
+        say(f"GPUs in use: {', '.join(found['gpus'])}.", *found["gpu_warnings"])
     else:
         say(f"No GPU is in use. {found['gpu_problem']}")
     if not found["versions"]["tensorflow-federated"]:

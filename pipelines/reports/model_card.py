@@ -31,7 +31,7 @@ def model_card(
         "Data": _data(export, run, dataset),
         "Method": _method(export, run),
         "Figures": _figures(export, summary),
-        "Privacy": [f"- {fact}" for fact in _privacy(export)],
+        "Privacy": [f"- {fact}" for fact in _privacy(export, run, dataset)],
         "Limits": [f"- {limit}" for limit in _limits(export)],
     }
     lines = [f"# Model {export['model_id']}"]
@@ -99,10 +99,12 @@ def _figures(export: dict[str, Any], summary: dict[str, Any] | None) -> list[str
     return lines
 
 
-def _privacy(export: dict[str, Any]) -> Iterable[str]:
+def _privacy(export: dict[str, Any], run: dict[str, Any], dataset: Dataset | None) -> Iterable[str]:
     if privacy := export["privacy"]:
         yield f"{privacy_text.guarantee(privacy)} {privacy_text.mechanism(privacy)}"
         yield privacy_text.NOT_COVERED
+        if run.get("server_rows_from_clients") or (dataset and dataset.server_rows_from_clients):
+            yield "The server's rows were taken from the clients. ε does not cover those rows."
         if export["client"] is not None or export["slim"]:
             yield "Nor does it cover the one client or device that this model was fitted to."
     else:

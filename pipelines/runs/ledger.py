@@ -1,5 +1,5 @@
-"""A private run's account of every noisy sum. It lies outside the checkpoints, since a round that
-is lost and repeated was released twice."""
+"""A private run's ledger of noisy sums. It lies outside the checkpoints, because a round that is
+lost and repeated has been released twice."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -18,12 +18,13 @@ Member = TypeVar("Member")
 
 
 def is_private(options: dict[str, Any]) -> bool:
-    """Of a run's stored options."""
+    """Tells from a run's stored options whether it is private."""
     return options.get("noise_multiplier") is not None
 
 
 class Ledger:
-    """Only the process that has locked the run may charge it."""
+    """Counts releases and samples cohorts. Only the process that has locked the run may charge
+    it."""
 
     def __init__(self, run: Path, options: dict[str, Any]) -> None:
         self._folder, self._options = run / _FOLDER, options
@@ -47,7 +48,7 @@ class Ledger:
         folders.write_manifest(run / _FOLDER, "ledger", account)
 
     def affordable(self, rounds: int) -> int:
-        """How many of that many more rounds stay within the run's ε."""
+        """Returns how many of that many more rounds stay within the run's ε."""
         if (budget := self._options["epsilon"]) is None:
             return rounds
         taken = self._account["releases"] + SCORES
@@ -77,7 +78,7 @@ class Ledger:
         return float(self._account["scores"][key])
 
     def statement(self) -> dict[str, Any]:
-        """For the summary and the export."""
+        """Returns the guarantee, as the summary and the export state it."""
         return {
             "epsilon": self._epsilon(self._account["releases"]),
             **{key: self._options[key] for key in ("delta", "noise_multiplier", "update_clip")},
@@ -99,7 +100,7 @@ class Ledger:
         self._account = account
 
     def _sample(self, members: Sequence[Member]) -> list[Member]:
-        """Each independently. The system's entropy decides, since a seed could be guessed."""
+        """Samples each member independently, from the system's entropy: a seed could be guessed."""
         draws = np.frombuffer(os.urandom(8 * len(members)), np.uint64) >> np.uint64(11)
         return [members[at] for at in np.flatnonzero(draws < self.rate * 2**53)]
 

@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_models.base.errors import InputError
+from keras_models.core.gpus import warn_of_gpus
 from keras_models.core.structures import Weights, size_in_bytes
 from pipelines.options.training import RuntimeOptions, TrainOptions
 from tff_algos import runtime
@@ -24,6 +25,7 @@ _log = logging.getLogger("fedweave")
 
 @contextlib.contextmanager
 def open_runtime(options: RuntimeOptions) -> Iterator[None]:
+    warn_of_gpus()
     try:
         with runtime.using(_new_runtime(options)):
             yield
@@ -45,6 +47,7 @@ class Devices:
 
     def __init__(self, options: TrainOptions) -> None:
         self.strategy: tf.distribute.Strategy | None = None
+        warn_of_gpus()
         self._asked, self._names = options.strategy, []
         several = options.runtime == "local" and len(_gpus()) > 1
         if self._asked == "single" or (self._asked == "auto" and not several):

@@ -14,7 +14,7 @@ from pipelines.evaluation.protocols import Evaluator, evaluator_for
 from pipelines.evaluation.summary import cost_of_reaching, summarize
 from pipelines.loading.server_data import ServerData
 from pipelines.options.training import EvaluateOptions
-from pipelines.privacy.budget import fit_to_budget
+from pipelines.privacy.budget import fit_to_budget, warn_of_uncovered_rows
 from pipelines.privacy.evaluator import PrivateEvaluator
 from pipelines.runs.run import Run, link_to
 from pipelines.training import devices, resuming, workers
@@ -75,6 +75,7 @@ def trained(
         checkpoint = checkpoint or run.last_checkpoint()
         announce(config, method)
         if ledger := run.ledger():
+            warn_of_uncovered_rows(dataset)
             fit_to_budget(run, ledger, checkpoint.round)
         driver.finish(run, checkpoint)
         yield run, evaluator
@@ -140,6 +141,7 @@ def _create_run(
         "features": server.encoder.features,
         "encoder": frozen and dataclasses.asdict(frozen.spec),
         "server_examples": sum(dataset.pools[name]["examples"] for name in SERVER_POOLS),
+        "server_rows_from_clients": dataset.server_rows_from_clients,
         "public_data_sha256": resuming.public_checksum(config),
         "environment": devices.describe(method.setting.training.strategy),
     }

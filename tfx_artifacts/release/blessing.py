@@ -67,6 +67,13 @@ def judge(
     return checks
 
 
+def without_figures(verdict: dict[str, Any]) -> dict[str, Any]:
+    """Returns what may be stored with a private export: which checks passed, but no exact score
+    and nothing about the dataset."""
+    checks = [{**check, "score": None, "needed": None} for check in verdict["checks"]]
+    return {**verdict, "checks": checks, "dataset_fingerprint": None, "clients": None}
+
+
 def write(export: Export, verdict: dict[str, Any]) -> None:
     """Replaces an earlier verdict. The marker file is removed first and written last, so that a
     crash blesses nothing."""

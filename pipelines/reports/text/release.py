@@ -33,7 +33,8 @@ def show_verdict(verdict: dict[str, Any]) -> None:
         lowest = sorted(scores, key=scores.get)[:3]
         say(f"Lowest: {', '.join(f'{name} ({percent(scores[name])})' for name in lowest)}")
     outcome = "blessed" if verdict["blessed"] else "NOT blessed"
-    say(f"{verdict['path']} is {outcome} ({_ROWS[verdict['share']]}: {verdict['clients']:,}).")
+    count = f": {verdict['clients']:,}" if verdict["clients"] else ""
+    say(f"{verdict['path']} is {outcome} ({_ROWS[verdict['share']]}{count}).")
 
 
 def show_rollback(restored: Path) -> None:
@@ -82,6 +83,6 @@ _LINEAGE = {
     "model": lambda node: [f"model_id {node['model_id']}", _options(node)],
     "evaluation": lambda node: [f"accuracy {percent(node['accuracy'])} on {node['protocol']}"],
     "run": lambda node: [f"{node['method']}, after {node['rounds']} rounds", _options(node)],
-    "dataset": lambda node: [f"fingerprint {node['fingerprint']}", _options(node)],
+    "dataset": lambda node: [f"fingerprint {node['fingerprint'] or 'withheld'}", _options(node)],
     "inputs": _files,
 }

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import pipelines
+from pipelines.cli.main import main
 from pipelines.data.dataset import Dataset
 from pipelines.runs import accounting
 from pipelines.runs.ledger import Ledger
@@ -16,8 +17,7 @@ from support import files
 OPTIONS = {"model": "mlp-8", "pretrain_steps": 0, "clients_per_round": 4, "checkpoint_every": 4}
 
 
-def direct_epsilon(found):
-    accountant = dp_accounting.rdp.RdpAccountant()
+def direct_epsilon(found, accountant):
     noise = dp_accounting.GaussianDpEvent(found["noise_multiplier"])
     accountant.compose(
         dp_accounting.PoissonSampledDpEvent(found["sampling_rate"], noise), found["releases"]
@@ -48,7 +48,10 @@ def test_lost_rounds_are_charged_and_epsilon_is_dp_accountings(private_run, clin
     found, clients = summary["privacy"], len(Dataset(clinics).numbers("anchor", "train"))
     assert (summary["rounds"], found["releases"]) == (7, 10 + 2)  # with two noisy scores
     assert (found["sampling_rate"], found["delta"]) == (4 / clients, 1e-5)
-    assert found["epsilon"] == pytest.approx(direct_epsilon(found), rel=1e-9)
+    assert found["epsilon"] == pytest.approx(
+        direct_epsilon(found, dp_accounting.pld.PLDAccountant()), rel=1e-3
+    )
+    assert direct_epsilon(found, dp_accounting.rdp.RdpAccountant()) > 4.2
     assert 3.99 < found["epsilon"] <= 4
     assert pipelines.evaluate(private_run) == summary  # no second draw, and no second charge
 
@@ -90,6 +93,35 @@ def test_nothing_exact_of_any_client_is_published(private_run, clinics, tmp_path
     exact = pipelines.evaluate(private_run, exact=True)
     assert exact["accuracy_by_client"] and exact["privacy"]["exact"]
     assert json.loads((private_run / "summary.json").read_text()) == summary
+
+
+def test_the_clients_rows_at_the_server_are_named_as_not_covered(
+    private_run, clinics, tmp_path, capsys
+):
+    run = shutil.copytree(private_run, tmp_path / "run")
+    assert main(["train", str(clinics), "--out", str(run), "--resume"]) == 0
+    assert "rows that the server took from the clients" in capsys.readouterr().err
+    card = pipelines.export(run, tmp_path / "model") / "assets.extra" / "model_card.md"
+    assert "taken from the clients. ε does not cover" in card.read_text()
+
+
+def test_blessing_and_lineage_store_nothing_that_the_export_withholds(
+    private_run, clinics, tmp_path
+):
+    model, manifest = tmp_path / "model", Dataset(clinics).manifest
+    pipelines.export(private_run, model)
+    verdict = pipelines.bless(model, clinics, floor=0, worst_floor=0)
+    pipelines.push(model, tmp_path / "serving")
+    stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+    for secret in (manifest["fingerprint"], manifest["inputs"][0]["sha256"]):
+        assert secret.encode() not in stored
+    traced = pipelines.lineage(tmp_path / "serving")
+    saved = json.loads((model / "1" / "blessing" / "manifest.json").read_text())
+    assert verdict["checks"][0]["score"] > 0 and "examples" not in traced["dataset"]
+    assert {check["score"] for own in (saved, traced["blessing"]) for check in own["checks"]} == {
+        None
+    }
+    assert main(["lineage", str(tmp_path / "serving")]) == 0
 
 
 def test_cohorts_are_poisson_samples_and_scores_get_the_stated_noise(tmp_path):

@@ -1,0 +1,34 @@
+"""What users should know about their GPUs. TensorFlow's own log is silenced, so we say it."""
+
+import functools
+import logging
+
+import tensorflow as tf
+
+
+@functools.cache  # once for each process
+def warn_of_gpus() -> None:
+    for warning in gpu_warnings():
+        logging.getLogger("fedweave").warning("%s", warning)
+
+
+def gpu_warnings() -> list[str]:
+    """Returns warnings about the visible GPUs. It does not start them, which may take long."""
+    gpus = [*map(tf.config.experimental.get_device_details, tf.config.get_visible_devices("GPU"))]
+    if not gpus:
+        return []
+    warnings = [
+        "On a GPU, TF32 matrix products and non-deterministic kernels change the last bits, so a "
+        "repeated or resumed run may give slightly different weights."
+    ]
+    # Entries such as sm_75. Like TensorFlow, we take those of one major version for compatible.
+    built = tf.sysconfig.get_build_info().get("cuda_compute_capabilities", ())
+    versions = [divmod(int(name.rpartition("_")[2]), 10) for name in built]
+    for major, minor in sorted({gpu["compute_capability"] for gpu in gpus}):
+        if not any(major == own[0] and minor >= own[1] for own in versions):
+            warnings.append(
+                f"TensorFlow has no kernels for a GPU of compute capability {major}.{minor}, and "
+                "compiles them now. That can take 30 minutes or longer. Set "
+                "CUDA_CACHE_MAXSIZE=4294967296 so that the driver keeps them for later runs."
+            )
+    return warnings
