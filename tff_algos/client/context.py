@@ -38,7 +38,7 @@ class RoundConfig(NamedTuple):
     def client_context(self, client: Client, round_number: Any, task: Task) -> "ClientContext":
         offset = 0.0
         if self.local.adapt and isinstance(task, Classification):
-            offset = label_shift.training_offset(client["y"], task.classes)
+            offset = label_shift.training_offset(client["y"], task.outputs)
         seed = derive_seed(self.seed, round_number, client["id"])
         fault = draw_fault(self.faults, self.seed, round_number, client["id"])
         return ClientContext(self, client, task, round_number, seed, offset, fault)
