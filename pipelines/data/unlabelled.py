@@ -1,16 +1,18 @@
 """Reads a file for a model whose features are known, as `predict` and `join` do."""
 
 import logging
+import math
 from os import PathLike
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from keras_models.base.errors import InputError
 from pipelines.data.options import FileOptions
 from pipelines.data.readers import open_sources
-from pipelines.data.readers.source import Request, Source, count_notes
-from pipelines.data.schema import columns
+from pipelines.data.readers.source import Request, Source, count_notes, gather_notes
+from pipelines.data.schema import columns, parsers
 from pipelines.data.schema.parsers import STYLES
 
 _DEFAULT_LABELS = ("y", "label", "labels", "folder")
@@ -46,6 +48,7 @@ def read_unlabelled(
     if bool(shape) != bool(sources[0].image_shape):
         takes = "images" if shape else "the rows of a table"
         raise InputError(f"A row of {path} is {sources[0].row_shape}. Pass {takes}.")
+    gather_notes(sources)
     for note in sources[0].notes:
         _log.info("%s", note)
     blocks = [
@@ -76,4 +79,42 @@ def _typed_blocks(
     )
     for block in blocks if columns.has_failures(profiles, styles) else ():
         source.require_good(columns.mark_failures(block, styles, source))
-    return [columns.convert(block, styles) for block in blocks]
+    vocabularies = {feature["input"]: feature.get("vocabulary", ()) for feature in features}
+    in_points = set()
+    for feature in features:
+        name = feature["input"]
+        if kinds[name] != "number" or columns.Trait.PERCENT not in profiles[name].traits:
+            continue
+        cells = pa.chunked_array(
+            [
+                block[name].combine_chunks()
+                for block in blocks
+                if parsers.is_percent(block[name]).any()
+            ]
+        )
+        fractions = parsers.parse(cells, styles[name])[parsers.is_percent(cells)]
+        if not feature.get("percent") and _takes_points(feature, fractions):
+            in_points.add(name)
+        else:
+            columns.require_one_unit(name, [(source, profiles[name])])
+    for note in columns.column_notes({f["column"]: f["input"] for f in features}, kinds, profiles):
+        _log.warning("%s", note)
+    return [columns.convert(block, styles, vocabularies, in_points) for block in blocks]
+
+
+def _takes_points(feature: dict[str, Any], fractions: np.ndarray) -> bool:
+    """Decides whether `80%` is 80 or 0.8 to a model whose manifest does not say, and reports it.
+
+    The model saw plain numbers, or was trained by version 0.1, which read `80%` as 80 in CSV and as
+    0.8 in Excel. So the size of its training values decides.
+    """
+    size = math.hypot(feature.get("mean", 0), feature.get("scale", 0))
+    points = bool(100 * np.nanmedian(np.abs(fractions)) <= size * (30 if size > 1 else 3))
+    _log.warning(
+        "Percentages in %r are read so that 80%% is %s, as the model was trained on values near "
+        "%.3g. If that is wrong, write them as plain numbers.",
+        feature["column"],
+        80 if points else 0.8,
+        feature.get("mean", 0),
+    )
+    return points

@@ -9,7 +9,14 @@ from pipelines.data import storage
 from pipelines.data.options import PartitionOptions, image_size
 from pipelines.data.readers import open_sources, tfds
 from pipelines.data.readers.client_map import ClientMap
-from pipelines.data.readers.source import Request, Source, canonical, input_names, require_one_shape
+from pipelines.data.readers.source import (
+    Request,
+    Source,
+    canonical,
+    gather_notes,
+    input_names,
+    require_one_shape,
+)
 from pipelines.data.schema.columns import CATEGORY, TEXT
 from pipelines.data.splitting.plan import MAIN, SERVER_FILE, TEST_SPLIT
 
@@ -44,7 +51,9 @@ class Inputs:
 
 
 def open_inputs(input: str | PathLike[str], options: PartitionOptions) -> Inputs:
-    client_map = ClientMap.open(options.client_map) if options.client_map else None
+    client_map = None
+    if options.client_map:
+        client_map = ClientMap.open(options.client_map, options.encoding)
     request = request_for(options, key=client_map.key if client_map else None)
     sources = open_sources(input, request)
     main, origins = sources[0], [TEST_SPLIT if source.is_test else MAIN for source in sources]
@@ -53,6 +62,7 @@ def open_inputs(input: str | PathLike[str], options: PartitionOptions) -> Inputs
         own = [source for source in open_sources(options.server_data, asked) if not source.is_test]
         sources, origins = [*sources, *own], [*origins, *[SERVER_FILE] * len(own)]
     require_one_shape(sources)
+    gather_notes([*sources, *getattr(client_map, "sources", ())])
     named = {
         "input": str(input),
         "server_data": options.server_data,

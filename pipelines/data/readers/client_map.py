@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keras_models.base.errors import InputError
+from pipelines.data.options import FileOptions
 from pipelines.data.readers import open_sources
 from pipelines.data.readers.cells import as_text
 from pipelines.data.readers.source import CLIENT, Request, Source, canonical
@@ -20,8 +21,9 @@ class ClientMap:
     sources: list[Source]
 
     @classmethod
-    def open(cls, path: str) -> "ClientMap":
-        sources = open_sources(path, Request(labelled=False, client="client"))
+    def open(cls, path: str, encoding: str | None) -> "ClientMap":
+        options = FileOptions(encoding=encoding)
+        sources = open_sources(path, Request(labelled=False, client="client", options=options))
         if len(sources[0].inputs) != 1 or sources[0].image_shape:
             raise InputError(
                 f"{path} needs two columns: client, and one that names the examples. That is row, "

@@ -1,23 +1,21 @@
 """Reads CSV and TSV files, and detects their separator."""
 
-import codecs
-import collections
 import contextlib
 import csv
-import io
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import pyarrow as pa
 
 from keras_models.base.errors import InputError
-from pipelines.data.limits import MAX_CELL_CHARACTERS, MAX_COLUMNS, MAX_LINE_CHARACTERS
-from pipelines.data.readers.compression import open_plain
-from pipelines.data.readers.grid import SAMPLE_ROWS, GridSource, Record, common_width
+from pipelines.data.limits import MAX_CELL_CHARACTERS, MAX_COLUMNS
+from pipelines.data.readers.grid import EMPTY_ROWS, SAMPLE_ROWS, GridSource, Record
+from pipelines.data.readers.header import common_width
 from pipelines.data.readers.source import Request
 from pipelines.data.readers.table import check_column_limit
+from pipelines.data.readers.text import choose_encoding, text_lines
 
 _SEPARATORS = ",;\t|"
 
@@ -25,8 +23,7 @@ _SEPARATORS = ",;\t|"
 class DelimitedSource(GridSource):
     def __init__(self, path: Path, request: Request) -> None:
         self.path = path
-        self._encoding = encoding_of(path)
-        self._characters = 0  # read so far
+        self._encoding, self.notes = choose_encoding(path, request.options.encoding)
         samples = {separator: self._sample(separator) for separator in _SEPARATORS}
         self.separator = max(samples, key=lambda one: _regularity(samples[one]))
         # If the sample is empty, read again so that the cause is raised.
@@ -42,8 +39,8 @@ class DelimitedSource(GridSource):
             return "the row has text after a closing quote. Double each quote inside a cell."
         if len(cells) < width or any(cells[width:]):
             return (
-                f"the row has {len(cells)} cells, and the header has {width}. Remove or complete "
-                f"it, and quote any cell that holds {self.separator!r}."
+                f"the row has {len(cells)} cells, and the table has {width} columns. Remove or "
+                f"complete it, and quote any cell that holds {self.separator!r}."
             )
         return None
 
@@ -61,35 +58,47 @@ class DelimitedSource(GridSource):
         return sample
 
     def _records(self, separator: str | None = None) -> Iterator[Record]:
-        with open_plain(self.path) as file:
-            lines = self._lines(io.TextIOWrapper(file, self._encoding, newline=""))
-            reader = csv.reader(
-                lines, delimiter=separator or self.separator, skipinitialspace=True, strict=True
-            )
-            while True:
-                line, start = reader.line_num + 1, self._characters
-                try:
-                    cells = tuple(map(str.strip, next(reader)))
-                except StopIteration:
-                    return
-                except (csv.Error, UnicodeError) as error:
-                    if reader.line_num != line or "expected after" not in str(error):
-                        raise self._unreadable(line, error) from None
-                    yield line, (), 0
-                    continue
-                if any(cells):
-                    yield line, cells, self._characters - start
-                elif cells:
-                    self.counts["Empty rows are skipped"] += 1
+        for line, raw, size in self._split(separator or self.separator):
+            cells = tuple(map(str.strip, raw or ()))
+            if raw is None or any(cells):
+                yield line, cells, size
+            elif line > self._header_line:
+                self.counts[EMPTY_ROWS] += 1
 
-    def _lines(self, file: IO[str]) -> Iterator[str]:
-        while line := file.readline(MAX_LINE_CHARACTERS):
-            if len(line) == MAX_LINE_CHARACTERS:
-                raise csv.Error(
-                    f"a line is longer than the limit of {MAX_LINE_CHARACTERS:,} characters"
-                )
-            self._characters += len(line)
-            yield line
+    def _split(self, separator: str) -> Iterator[tuple[int, list[str] | None, int]]:
+        """Yields each record's first line, its cells (None for bad quotes) and its size."""
+        taken: list[str] = []  # the lines of the current record
+
+        def lines() -> Iterator[str]:
+            for line in text_lines(self.path, self._encoding):
+                taken.append(line)
+                yield line
+
+        reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True, strict=True)
+        while True:
+            taken.clear()
+            first, cells, error = reader.line_num + 1, None, None
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except csv.Error as caught:
+                error = caught
+            if error or len(taken) > 1:
+                widths = {line.count(separator) + 1 for line in taken if line.strip()}
+                whole_rows = len(widths) == 1 and 1 not in widths
+                whole_rows &= cells is None or len(cells) in widths
+                if whole_rows and separator == "\t":  # TSV is often written with no quoting at all
+                    self.counts["Rows with unpaired quotes are read as they stand"] += len(taken)
+                    yield from ((n, s.split("\t"), len(s)) for n, s in enumerate(taken, first))
+                    continue
+                if error and (len(taken) > 1 or "expected after" not in str(error)):
+                    raise self._unreadable(first, error)
+                if whole_rows and cells:
+                    self.counts["Warning: quotes join lines that look like whole rows"] += len(
+                        taken
+                    )
+            yield first, cells, sum(map(len, taken))
 
     def _unreadable(self, line: int, error: Exception) -> InputError:
         if "field limit" in str(error):
@@ -98,34 +107,10 @@ class DelimitedSource(GridSource):
                 "characters, which is the limit. Look for an unclosed quote there, or shorten it."
             )
         return InputError(
-            f"{self.where(line)} can't be read as CSV ({error}). Look for an unclosed quote there, "
-            "and save the file as UTF-8."
+            f"{self.where(line)} can't be read as CSV ({error}). Look for an unclosed quote there."
         )
 
 
-def encoding_of(path: Path) -> str:
-    with open_plain(path) as file:
-        start = file.read(4096)
-        if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-            return "utf-32"
-        if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return "utf-16"
-        if b"\0" in start:
-            for encoding, high_bytes in (("utf-16-le", start[1::2]), ("utf-16-be", start[::2])):
-                if 2 * high_bytes.count(0) > len(high_bytes):
-                    return encoding
-            raise InputError(
-                f"{path} has NUL bytes, and is in no format that fedweave reads. See `fedweave "
-                "partition --help` for those."
-            )
-        file.seek(0)
-        try:
-            collections.deque(codecs.iterdecode(iter(lambda: file.read(2**20), b""), "utf-8"), 0)
-        except UnicodeDecodeError:
-            return "cp1252"  # what Excel writes in western locales
-        return "utf-8-sig"
-
-
 def _regularity(sample: list[Record]) -> tuple[bool, int, int]:
-    width, records = common_width(sample)
+    width, records = common_width([cells for _, cells, _ in sample])
     return width > 1, records, width

@@ -1,27 +1,45 @@
 """Streams a sheet of an `.xlsx` workbook. Formulas give their saved values, and are never run."""
 
 import contextlib
+import functools
 import itertools
+import re
 import warnings
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from xml.parsers import expat
 
 import openpyxl
+from openpyxl.cell.read_only import ReadOnlyCell
+from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
+from openpyxl.worksheet._read_only import ReadOnlyWorksheet
 
 from keras_models.base.errors import InputError, check_choice
 from pipelines.data.readers.compression import open_zip
-from pipelines.data.readers.grid import SAMPLE_ROWS, GridSource, Record, padded
+from pipelines.data.readers.grid import EMPTY_ROWS, SAMPLE_ROWS, GridSource, Record, padded
 from pipelines.data.readers.source import Request, canonical
 
 _LAST_ROW = 2**20  # of Excel's grid
+_UNSAVED = "#UNSAVED"  # stands for a formula that was never calculated
+
+
+class _Range(NamedTuple):
+    columns: range
+    last_row: int
+
+
+class _Layout(NamedTuple):
+    merged: dict[int, list[_Range]]  # by their first row
+    unsaved: dict[int, list[int]]  # the columns of formulas without a saved value, by row
 
 
 class ExcelSource(GridSource):
     unit = "row"
 
     def __init__(self, path: Path, request: Request) -> None:
-        self.path = path
+        self.path, self._layout = path, _Layout({}, {})
         with self._workbook() as book:
             sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
             if request.options.sheet:
@@ -29,9 +47,10 @@ class ExcelSource(GridSource):
                 sheets = [book[check_choice(f"sheet of {path}:", request.options.sheet, names)]]
             samples = {s.title: list(itertools.islice(self._rows(s), SAMPLE_ROWS)) for s in sheets}
             self._sheet = max(samples, key=lambda name: _sheet_score(samples[name], request))
+            self._layout = _read_layout(book[self._sheet])
+            sample = list(itertools.islice(self._rows(book[self._sheet]), SAMPLE_ROWS))
         if sum(map(bool, samples.values())) > 1:
-            self.notes = [f"The sheet {self._sheet!r} is read. --sheet chooses another."]
-        sample = samples[self._sheet]
+            self.add_note(f"The sheet {self._sheet!r} is read. --sheet chooses another.")
         width = max((len(cells) for _, cells, _ in sample), default=0)
         whole = [(line, padded(cells, width), 0) for line, cells, _ in sample]
         self._find_header(whole, request)
@@ -39,20 +58,43 @@ class ExcelSource(GridSource):
     def where(self, line: int) -> str:
         return f"{self.path}, sheet {self._sheet!r}, row {line}"
 
-    def _fault(self, cells: Sequence[Any]) -> None:
+    def _fault(self, cells: Sequence[Any]) -> str | None:
         """Accepts any width: cells can't shift in a sheet, so extra ones are comments."""
+        if self._layout.unsaved:
+            used = {*self._read.values(), *self.label_columns}
+            for name, cell in zip(self._header, cells, strict=False):
+                if cell == _UNSAVED and name in used:
+                    return (
+                        f"the formula in the column {name!r} has no saved value. Open the workbook "
+                        "in a spreadsheet program, and save it again."
+                    )
+        return None
 
     def _records(self) -> Iterator[Record]:
         with self._workbook() as book:
             yield from self._rows(book[self._sheet])
 
-    def _rows(self, sheet: Any) -> Iterator[Record]:
+    def _rows(self, sheet: ReadOnlyWorksheet) -> Iterator[Record]:
         sheet.reset_dimensions()  # some programs write wrong ones
-        rows = itertools.islice(sheet.iter_rows(values_only=True), _LAST_ROW)
-        for line, row in enumerate(rows, 1):
-            cells = [(cell.strip() or None) if isinstance(cell, str) else cell for cell in row]
-            if cells.count(None) < len(cells):
-                yield line, cells, sum(len(cell) for cell in cells if isinstance(cell, str))
+        merged: list[tuple[_Range, Any]] = []  # the ranges that reach this row, with their values
+        previous = 0
+        for line, row in enumerate(itertools.islice(sheet.iter_rows(), _LAST_ROW), 1):
+            values = dict(enumerate(map(_value, row)))
+            values |= dict.fromkeys(self._layout.unsaved.get(line, ()), _UNSAVED)
+            merged = [one for one in merged if one[0].last_row >= line]
+            # A title is merged across columns too, and must not be taken for a header.
+            in_table = bool(self._header) and line > self._header_line
+            for area in self._layout.merged.get(line, ()):
+                if in_table or len(area.columns) == 1:
+                    merged.append((area, values.get(area.columns[0])))
+            if all(value is None for value in values.values()):
+                continue
+            for area, value in merged:
+                values |= dict.fromkeys(area.columns, value)
+            if in_table and line > previous + 1:
+                self.counts[EMPTY_ROWS] += line - previous - 1
+            cells, previous = tuple(map(values.get, range(max(values) + 1))), line
+            yield line, cells, sum(len(cell) for cell in cells if isinstance(cell, str))
 
     @contextlib.contextmanager
     def _workbook(self) -> Iterator[Any]:
@@ -76,3 +118,53 @@ def _sheet_score(sample: list[Record], request: Request) -> tuple[int, bool, boo
     texts = {canonical(cell) for _, cells, _ in sample for cell in cells if isinstance(cell, str)}
     wide = sum(len(cells) - cells.count(None) > 1 for _, cells, _ in sample)
     return len(request.columns & texts), wide > 1, bool(sample)
+
+
+def _value(cell: ReadOnlyCell) -> Any:
+    """Returns a cell's value. A percentage is text, such as `80%`, as it would be in CSV."""
+    value = cell.value
+    if isinstance(value, str):
+        return value.strip() or None
+    if type(value) in (int, float) and cell.has_style and _is_percent(cell.number_format):
+        return f"{Decimal(repr(value)).scaleb(2):f}%"
+    return value
+
+
+@functools.lru_cache
+def _is_percent(number_format: str) -> bool:
+    return "%" in re.sub(r'"[^"]*"|[\\_].', "", number_format)  # a quoted % does not scale
+
+
+def _read_layout(sheet: ReadOnlyWorksheet) -> _Layout:
+    """Scans the sheet's XML for what openpyxl leaves out when it streams values."""
+    layout = _Layout({}, {})
+    cell: dict[str, str] = {}  # the current cell's attributes, and the tags inside it
+
+    def start(tag: str, attributes: dict[str, str]) -> None:
+        nonlocal cell
+        tag = tag.rpartition(":")[2]
+        if tag == "c":
+            cell = attributes
+        elif tag == "mergeCell":
+            left, top, right, bottom = range_boundaries(attributes["ref"])
+            layout.merged.setdefault(top, []).append(_Range(range(left - 1, right), bottom))
+        elif tag in ("f", "v"):
+            cell[f"<{tag}>"] = ""
+
+    def text(content: str) -> None:
+        if "<v>" in cell:
+            cell["<v>"] += content.strip()
+
+    def end(tag: str) -> None:
+        # A formula of type "str" may have saved an empty text.
+        unsaved = "<f>" in cell and not cell.get("<v>") and cell.get("t", "n") == "n"
+        if unsaved and tag.rpartition(":")[2] == "c" and "r" in cell:
+            row, column = coordinate_to_tuple(cell["r"])
+            layout.unsaved.setdefault(row, []).append(column - 1)
+
+    parser = expat.ParserCreate()
+    parser.StartElementHandler, parser.EndElementHandler = start, end
+    parser.CharacterDataHandler = text
+    with sheet._get_source() as xml:  # openpyxl has no public way to a sheet's XML
+        parser.ParseFile(xml)
+    return layout

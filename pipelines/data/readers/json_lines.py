@@ -1,18 +1,14 @@
 """Reads JSON Lines: one object on each line."""
 
-import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from keras_models.base.errors import InputError
-from pipelines.data.limits import MAX_LINE_CHARACTERS
 from pipelines.data.readers.cells import flattened, text_of
-from pipelines.data.readers.compression import open_plain
-from pipelines.data.readers.delimited import encoding_of
 from pipelines.data.readers.records import Record, RecordSource
 from pipelines.data.readers.source import Request, canonical
 from pipelines.data.readers.table import is_label
+from pipelines.data.readers.text import choose_encoding, text_lines
 
 _NO_OBJECT = "the line is not a whole JSON object. Write one object a line, with no list around."
 
@@ -20,21 +16,14 @@ _NO_OBJECT = "the line is not a whole JSON object. Write one object a line, with
 class JsonLinesSource(RecordSource):
     def __init__(self, path: Path, request: Request) -> None:
         self.path, self._request = path, request
-        self._encoding = encoding_of(path)
+        self._encoding, self.notes = choose_encoding(path, request.options.encoding)
         self._names: dict[str, str] = {}  # a field's first spelling, by its canonical one
         self._find_fields(request)
 
     def _records(self) -> Iterator[Record]:
-        with open_plain(self.path) as file:
-            text = io.TextIOWrapper(file, self._encoding, "backslashreplace")
-            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS), ""), 1):
-                if len(line) == MAX_LINE_CHARACTERS:
-                    raise InputError(
-                        f"{self.where(number)} is longer than the limit of "
-                        f"{MAX_LINE_CHARACTERS:,} characters. Write one object a line."
-                    )
-                if line.strip():
-                    yield self._record(number, line)
+        for number, line in enumerate(text_lines(self.path, self._encoding), 1):
+            if line.strip():
+                yield self._record(number, line)
 
     def _record(self, number: int, line: str) -> Record:
         try:

@@ -78,6 +78,9 @@ class Source(abc.ABC):
     is_test: bool = False
     notes: Sequence[str] = ()
 
+    def add_note(self, note: str) -> None:
+        self.notes = [*self.notes, note]
+
     @functools.cached_property
     def counts(self) -> collections.Counter[str]:
         """Counts what `blocks` skipped or changed, under the sentence that reports it."""
@@ -114,6 +117,11 @@ class Source(abc.ABC):
 
     def where(self, line: int) -> str:
         return f"{self.path}, {self.unit} {line}"
+
+
+def gather_notes(sources: Sequence[Source]) -> None:
+    """Gives the first source the notes of all, each once."""
+    sources[0].notes = list(dict.fromkeys(note for source in sources for note in source.notes))
 
 
 def count_notes(counted: Iterable[tuple[Source, Mapping[str, int]]]) -> list[str]:

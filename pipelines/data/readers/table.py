@@ -1,6 +1,7 @@
 """The base class for files with named columns. It assigns their roles and marks bad rows."""
 
 import abc
+import collections
 import fnmatch
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -51,6 +52,7 @@ class TableSource(Source):
     def _batches(self) -> Iterator[Batch]: ...
 
     def blocks(self) -> Iterator[pa.Table]:
+        self.counts.clear()  # sampling has counted some rows already
         for lines, cells, faults in self._batches():
             block = {}
             for name, column in self._read.items():
@@ -115,13 +117,6 @@ class TableSource(Source):
         self.columns = columns
         check_column_limit(self, len(columns))
         index = {canonical(name): name for name in columns}
-        if len(index) < len(columns):
-            keys = [canonical(name) for name in columns]
-            twice = next(name for at, name in enumerate(columns) if keys[at] in keys[at + 1 :])
-            raise InputError(
-                f"{self.path} names two columns {twice!r}. Rename one, or add a header line if it "
-                "has none."
-            )
 
         def find(name: str) -> str:
             return index.get(canonical(name)) or check_choice(
@@ -146,13 +141,18 @@ class TableSource(Source):
         if (client := self._read.get(CLIENT)) and client in (self.label, *self.label_columns):
             raise InputError(f"{client!r} can't be both --label and --client_column.")
         taken = {*self._read.values(), *self.label_columns, *map(find, request.drop)}
-        others = [name for name in columns if name not in taken]
-        if not request.inputs and self._find_image_column(others, binary or {}, request):
-            return
-        self.inputs = request.inputs or input_names(others)
+        others = [name for name in index.values() if name not in taken]
+        if request.inputs or not self._find_image_column(others, binary or {}, request):
+            self.inputs = request.inputs or input_names(others)
+            self._read |= {name: find(column) for column, name in self.inputs.items()}
         if not self.inputs:
             raise InputError(f"{self.path} has no column to learn from. Add one beside the label.")
-        self._read |= {name: find(column) for column, name in self.inputs.items()}
+        uses = collections.Counter(map(canonical, columns))
+        for name in (*self._read.values(), *self.label_columns):
+            if uses[canonical(name)] > 1:
+                raise InputError(
+                    f"{self.path} names two columns {name!r}. Rename one, or --drop both."
+                )
 
     def _roles(self, request: Request, known: set[str]) -> dict[str, str]:
         asked = {CLIENT: request.client, TIME: request.time, KEY: request.key}

@@ -1,12 +1,15 @@
 """Infers each column's kind (number, date, category) and style (such as decimal commas)."""
 
 import dataclasses
+import enum
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import unicodedata
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from keras_models.base.errors import InputError
 from pipelines.data.readers.cells import as_text, text_of
@@ -22,7 +25,19 @@ _HINTS = {
     "number": "may have a decimal or a thousands mark. Pass --decimal point or --decimal comma",
     "date": "may start with the day or the month. Pass --date_order day_first or month_first",
 }
+_BOUND = r"^[<>≤≥]=? ?-?[\d.,]+$"
+_MAX_COMPARED = 500  # distinct cells of a block; a column with more is not made of categories
 Cell = tuple[int, str]  # its line, and its text
+
+
+class Trait(enum.Enum):
+    """Something about a cell that bears on how its column is read."""
+
+    PERCENT = enum.auto()
+    ABOVE_ONE = enum.auto()  # a number above 1 that is not a percentage
+    HUNDREDS = enum.auto()  # a whole number of three digits, beside which 3.085 may be 3085
+    SHORT_YEAR = enum.auto()
+    LOOKALIKE = enum.auto()  # a category such as "Bern." in a column that also has "Bern"
 
 
 class Evidence(NamedTuple):
@@ -40,6 +55,7 @@ class Profile:
     ambiguous: dict[str, Cell]  # by kind: the first cell, such as 1,234, that reads in two ways
     evidence: Evidence
     is_serial: bool  # whether it looks like a row number
+    traits: dict[Trait, Cell]  # the first cell that has each
 
     @classmethod
     def of(cls, cells: pa.ChunkedArray, lines: pa.ChunkedArray, fit: np.ndarray) -> "Profile":
@@ -59,9 +75,24 @@ class Profile:
         numbers = ~np.isnan(values["number"])
         either = np.where(numbers, values["number"], values["date"])
         read = ~np.isnan(either)
-        counts = (int((mask & fit).sum()) for mask in (numbers, read & ~numbers, filled & ~read))
+        dates, texts = read & ~numbers, filled & ~read
+        percent = numbers & parsers.is_percent(spelled)[positions]
+        size = np.abs(values["number"])
+        masks = {Trait.PERCENT: percent, Trait.ABOVE_ONE: (size > 1) & ~percent}
+        if "number" in ambiguous:
+            masks[Trait.HUNDREDS] = parsers.matches(spelled, r"^\D*\d{3}\D*$")[positions]
+        if dates.any():
+            masks[Trait.SHORT_YEAR] = dates & ~parsers.matches(spelled, r"\d{4}")[positions]
+        if texts.any() and not pa.types.is_floating(spelled.type):
+            masks[Trait.LOOKALIKE] = _lookalikes(spelled)[positions]
+            if (size[fit] % 1 > 0).any():  # among measurements, <0.5 is no category
+                bounds = texts & parsers.matches(spelled, _BOUND)[positions]
+                numbers, texts = numbers | bounds, texts & ~bounds
+        firsts = {trait: int(mask.argmax()) for trait, mask in masks.items() if mask.any()}
+        traits = {t: (lines[at].as_py(), text_of(cells[at].as_py())) for t, at in firsts.items()}
+        counts = (int((mask & fit).sum()) for mask in (numbers, dates, texts))
         evidence = Evidence(*[*counts, len(np.unique(either[read & fit]))])
-        return cls(failures, ambiguous, evidence, _is_serial(values["number"]))
+        return cls(failures, ambiguous, evidence, _is_serial(values["number"]), traits)
 
     def merge(self, later: "Profile") -> "Profile":
         a, b = self.evidence, later.evidence
@@ -70,6 +101,7 @@ class Profile:
             later.ambiguous | self.ambiguous,
             Evidence(a[0] + b[0], a[1] + b[1], a[2] + b[2], max(a.distinct, b.distinct)),
             self.is_serial and later.is_serial,
+            later.traits | self.traits,
         )
 
     def preferred(self, kind: str) -> str | None:
@@ -134,13 +166,55 @@ def choose_styles(
             if style := shown[kind] or elsewhere.get(kind):
                 return style
             line, cell = first
-            if kind == "date" or commas_seen or "," in cell or source.separator == ";":
+            european = commas_seen or source.separator == ";"
+            if kind == "date" or european or "," in cell or Trait.HUNDREDS in profiles[name].traits:
                 raise InputError(
                     f"{source.where(line)}: {cell!r} in {_named(source, name)} {_HINTS[kind]}."
                 )
         return STYLES[kind][0]
 
     return {name: style_of(name, k) if k in STYLES else k for name, k in kinds.items()}
+
+
+def require_one_unit(name: str, files: Sequence[tuple[Source, Profile]]) -> None:
+    """Refuses a column that has both `80%`, which is 0.8, and `75`, which may mean 75%."""
+    cells = [
+        next(
+            (f"{p.traits[t][1]!r} ({s.where(p.traits[t][0])})" for s, p in files if t in p.traits),
+            "",
+        )
+        for t in (Trait.PERCENT, Trait.ABOVE_ONE)
+    ]
+    if all(cells):
+        raise InputError(
+            f"There are percentages and plain numbers in {_named(files[0][0], name)}: {cells[0]} "
+            f"and {cells[1]}. Write all with a % sign, or all without."
+        )
+
+
+def column_notes(titles: Mapping[str, str], kinds: Kinds, profiles: Profiles) -> list[str]:
+    """Says what was guessed about the columns. `titles` maps their names to their inputs."""
+
+    def having(trait: Trait, kind: str) -> str:
+        found = [
+            c
+            for c, n in titles.items()
+            if kinds[n] == kind and n in profiles and trait in profiles[n].traits
+        ]
+        return ", ".join(map(repr, found[:10]))
+
+    notes = []
+    if named := having(Trait.SHORT_YEAR, "date"):
+        notes.append(
+            f"Warning: two-digit years in {named} are read as 1969 to 2068, so 40 is 2040. Write "
+            "four digits for earlier years."
+        )
+    if named := having(Trait.LOOKALIKE, CATEGORY):
+        notes.append(
+            f"Some categories in {named} differ only in spacing, a final period or the like. They "
+            "are kept apart."
+        )
+    return notes
 
 
 def has_failures(profiles: Profiles, styles: Styles) -> bool:
@@ -162,8 +236,17 @@ def mark_failures(block: pa.Table, styles: Styles, source: Source) -> pa.Table:
     return block.append_column(FAULT, pa.array(faults, pa.string()))
 
 
-def convert(block: pa.Table, styles: Styles) -> pa.Table:
-    """Converts numbers and dates to float32, and categories to text."""
+def convert(
+    block: pa.Table,
+    styles: Styles,
+    vocabularies: Mapping[str, Sequence[str]] | None = None,
+    in_points: Container[str] = (),
+) -> pa.Table:
+    """Converts numbers and dates to float32, and categories to text.
+
+    For a trained model, `vocabularies` has its categories, and `in_points` the columns in which
+    `80%` is 80.
+    """
 
     def column(name: str) -> pa.ChunkedArray | np.ndarray:
         if name not in styles:
@@ -171,8 +254,9 @@ def convert(block: pa.Table, styles: Styles) -> pa.Table:
         if styles[name] == TEXT:
             return as_text(block[name])
         if styles[name] == CATEGORY:
-            return parsers.as_categories(as_text(block[name]))
-        return _parse(block[name], styles[name]).astype(np.float32)
+            return parsers.as_categories(as_text(block[name]), (vocabularies or {}).get(name, ()))
+        scale = np.where(parsers.is_percent(block[name]), 100, 1) if name in in_points else 1
+        return (_parse(block[name], styles[name]) * scale).astype(np.float32)
 
     return pa.table({name: column(name) for name in block.column_names})
 
@@ -180,6 +264,16 @@ def convert(block: pa.Table, styles: Styles) -> pa.Table:
 def _parse(cells: parsers.Cells, style: str) -> np.ndarray:
     values = parsers.parse(cells, style)
     return np.where(np.abs(values) <= _MAX_FLOAT32, values, np.nan)
+
+
+def _lookalikes(distinct: pa.Array) -> np.ndarray:
+    """Marks the categories that differ from an earlier one only in a way that people overlook."""
+    if len(distinct) > _MAX_COMPARED:
+        return np.zeros(len(distinct), bool)
+    first: dict[str, str] = {}
+    words = pc.ascii_lower(parsers.as_categories(distinct)).to_pylist()
+    keys = ("".join(unicodedata.normalize("NFKC", w).casefold().split()).rstrip(".") for w in words)
+    return np.array([first.setdefault(k, w) != w for k, w in zip(keys, words, strict=True)])
 
 
 def _is_serial(numbers: np.ndarray) -> bool:

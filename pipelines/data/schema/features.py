@@ -2,6 +2,7 @@
 
 import collections
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from keras_models.base.errors import InputError
@@ -22,6 +23,7 @@ class Schema(NamedTuple):
     features: list[Feature]  # without their statistics
     styles: dict[int, columns.Styles]  # by source
     serials: list[str]  # the columns that look like row numbers
+    notes: Sequence[str] = ()
 
 
 def infer_schema(
@@ -45,7 +47,7 @@ def infer_schema(
     }
 
     dated = {"type": "number", "date_order": options.date_order or common["date"] or "unknown"}
-    features = [
+    features: list[Feature] = [
         {
             "column": column,
             "input": name,
@@ -58,7 +60,29 @@ def infer_schema(
         for column, name in inputs.main.inputs.items()
         if whole[name].is_serial and whole[name].evidence.numbers >= _MIN_SERIAL_ROWS
     ]
-    return Schema(features, styles, serials)
+    for feature in features:
+        if kinds[name := feature["input"]] == "number":
+            files = [(inputs.sources[at], own[name]) for at, own in by_source.items()]
+            columns.require_one_unit(name, files)
+            if columns.Trait.PERCENT in whole[name].traits:
+                feature["percent"] = True
+    notes = columns.column_notes(inputs.main.inputs, kinds, whole)
+    return Schema(features, styles, serials, [*notes, *_mixed_columns(inputs, kinds, whole)])
+
+
+def _mixed_columns(inputs: Inputs, kinds: columns.Kinds, profiles: columns.Profiles) -> list[str]:
+    """Names the columns that are taken as categories although many cells are numbers or dates."""
+    mixed = []
+    for column, name in inputs.main.inputs.items():
+        numbers, dates, texts, _ = profiles[name].evidence
+        guessed = kinds[name] == columns.CATEGORY and name not in inputs.kinds
+        if guessed and 3 * (numbers + dates) >= max(texts, 1):
+            mixed.append(repr(column))
+    note = (
+        f"Warning: {', '.join(mixed[:10])} has text among numbers or dates, and is read as "
+        "categories. --numeric or --dates names the text's lines, and --categorical ends this note."
+    )
+    return [note] if mixed else []
 
 
 def feature_notes(features: list[Feature], schema: Schema, input: str) -> list[str]:
@@ -76,7 +100,7 @@ def feature_notes(features: list[Feature], schema: Schema, input: str) -> list[s
         raise InputError(
             f"{input} has no column to learn from: {why}. Name any text with --text COL."
         )
-    notes = []
+    notes = list(schema.notes)
     if ignored:
         notes.append(
             f"The model ignores {', '.join(ignored[:10])}{', …' * (len(ignored) > 10)}: {why}."

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import unicodedata
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import TypeAlias
 
@@ -14,11 +15,16 @@ Cells: TypeAlias = pa.Array | pa.ChunkedArray
 
 # Among categories, words such as "none" and "unknown" are values.
 _MISSING_CATEGORY = ["", "na", "n/a", "#n/a", "nan", "null", "?"]
-_MISSING_NUMBER = [*_MISSING_CATEGORY, "none", "missing", "unknown", "nat", "-", "–", "."]
+MISSING_NUMBER = [*_MISSING_CATEGORY, "none", "missing", "unknown", "nat", "-", "–", "."]
 
 _MARKS = {"point": (".", ","), "comma": (",", ".")}  # decimal, thousands
 _SPACERS = " '’\u00a0\u202f"
-_UNITS = "$€£¥% \u00a0"
+_UNITS = "$€£¥% \u00a0\u202f"
+_SIGNS = {  # as accountants write them: (3.10), 3.10- and -$3.10
+    rf"^\((.*\d)[{_UNITS}]*\)$": r"-\1",
+    rf"^(.*\d)[{_UNITS}]*-$": r"-\1",
+    rf"^([+-])[{_UNITS}]+": r"\1",
+}
 
 # Leading zeros mark a code, as in 007, and so does a bare exponent, as in 2E1.
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(,00?|\.[0-9]*)?([eE][+-][0-9]{1,2})?")
@@ -61,12 +67,36 @@ def is_missing(cells: Cells) -> np.ndarray:
     """Marks the missing cells of a column of numbers or dates."""
     if pa.types.is_floating(cells.type):
         return np.isnan(cells.to_numpy(zero_copy_only=False))
-    return _mask(pc.is_in(pc.ascii_lower(cells), pa.array(_MISSING_NUMBER)))
+    return _mask(pc.is_in(pc.ascii_lower(cells), pa.array(MISSING_NUMBER)))
 
 
-def as_categories(cells: Cells) -> Cells:
-    """Replaces every spelling of a missing cell by an empty one."""
-    return pc.if_else(pc.is_in(pc.ascii_lower(cells), pa.array(_MISSING_CATEGORY)), "", cells)
+def is_percent(cells: Cells) -> np.ndarray:
+    if pa.types.is_floating(cells.type):
+        return np.zeros(len(cells), bool)
+    return matches(cells, "[%％]")
+
+
+def matches(cells: Cells, pattern: str) -> np.ndarray:
+    return _mask(pc.match_substring_regex(cells, pattern))
+
+
+def as_categories(cells: Cells, vocabulary: Sequence[str] = ()) -> Cells:
+    """Empties missing cells, and gives the others their normal form.
+
+    A cell that equals a word of a model's `vocabulary` is spelled as it is there.
+    """
+    known = {*vocabulary}
+    spellings = {normal_form(word).lower(): word for word in reversed(vocabulary)}
+
+    def category(text: str, lower: str) -> str:
+        if lower in _MISSING_CATEGORY:
+            return ""
+        normal = normal_form(text)
+        return text if lower in known else spellings.get(normal.lower(), normal)
+
+    found = pc.unique(cells)
+    categories = map(category, found.to_pylist(), pc.ascii_lower(found).to_pylist())
+    return pa.array(categories, pa.string()).take(pc.index_in(cells, found))
 
 
 def normal_form(text: str) -> str:
@@ -83,10 +113,16 @@ def _numbers(cells: Cells, decimal: str, thousands: str) -> np.ndarray:
             return _floats(pc.if_else(pc.equal(cells, ""), None, cells))
     whole = rf"(\d+|[1-9]\d{{0,2}}([{thousands}{_SPACERS}]\d{{3}})+)"
     number = rf"^[+-]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][+-]?\d+)?$"
-    text = pc.utf8_trim(pc.replace_substring(cells, "−", "-"), _UNITS)
+    text = pc.replace_substring(cells, "−", "-")
+    if matches(text, "[！-～]").any():  # full-width digits and signs
+        text = pc.utf8_normalize(text, "NFKC")
+    text = pc.utf8_trim(text, _UNITS)
+    if matches(text, rf"^\(|-$|^[+-][{_UNITS}]").any():
+        for pattern, plain in _SIGNS.items():
+            text = pc.replace_substring_regex(text, pattern, plain)
     text = pc.if_else(pc.match_substring_regex(text, number), text, None)
     text = pc.replace_substring_regex(text, f"[{thousands}{_SPACERS}]", "")
-    return _floats(pc.replace_substring(text, ",", "."))
+    return _floats(pc.replace_substring(text, ",", ".")) / np.where(is_percent(cells), 100, 1)
 
 
 def _days(cells: Cells, order: tuple[str, str]) -> np.ndarray:
@@ -94,9 +130,7 @@ def _days(cells: Cells, order: tuple[str, str]) -> np.ndarray:
     days = np.full(len(cells), np.nan)
     if (pc.max(pc.binary_length(cells)).as_py() or 0) < len("1/2/24"):
         return days
-    left = np.flatnonzero(
-        _mask(pc.match_substring_regex(cells, r"\d{8}|\w[-/ .A-z].*[-/ .A-z]\d\d"))
-    )
+    left = np.flatnonzero(matches(cells, r"\d{8}|\w[-/ .A-z].*[-/ .A-z]\d\d"))
     for date in [*_PLAIN_DATES, *(date.format(*order) for date in _ORDERED_DATES)]:
         if not len(left):
             break

@@ -1,0 +1,69 @@
+"""Reads a text file line by line, in the encoding that the user gave or that chardet detects."""
+
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import chardet
+
+from keras_models.base.errors import InputError
+from pipelines.data.limits import MAX_LINE_CHARACTERS
+from pipelines.data.readers.compression import open_plain
+
+# A table holds too few words to tell single-byte code pages apart, so only one is a candidate.
+_CANDIDATES = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_CHUNK = 2**18  # more than chardet examines
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_ADVICE = "Pass its --encoding, such as cp1251 or gbk, or save all of it as UTF-8."
+
+
+def choose_encoding(path: Path, asked: str | None) -> tuple[str, list[str]]:
+    """Returns the file's encoding, and a note if that is a guess which may be wrong."""
+    if asked:
+        return asked, []
+    sample = _first_non_ascii(path)
+    found = chardet.detect(sample, include_encodings=_CANDIDATES)["encoding"]
+    if not found and b"\0" in sample:
+        raise InputError(
+            f"{path} has NUL bytes, and is in no format that fedweave reads. See `fedweave "
+            "partition --help` for those. If it is text, pass its --encoding."
+        )
+    if found != "Windows-1252":
+        return found or "utf-8", []
+    if re.search(rb"[\xc0-\xff]{4}", sample):  # no western word has four accents in a row
+        raise InputError(f"{path} is neither UTF-8 nor Windows-1252. {_ADVICE}")
+    return found, ["Text that is not UTF-8 is read as Windows-1252. --encoding names another."]
+
+
+def text_lines(path: Path, encoding: str) -> Iterator[str]:
+    """Yields each line with its line end, and without a byte-order mark or NUL padding."""
+    with open_plain(path) as file:
+        text, number = io.TextIOWrapper(file, encoding, "surrogateescape", newline=""), 1
+        try:
+            while line := text.readline(MAX_LINE_CHARACTERS):
+                if len(line) == MAX_LINE_CHARACTERS:
+                    raise InputError(
+                        f"{path}, line {number} is longer than the limit of "
+                        f"{MAX_LINE_CHARACTERS:,} characters. Write one row on each line."
+                    )
+                if not line.isascii() and _UNDECODED.search(line):
+                    raise UnicodeError
+                yield line.removeprefix("\ufeff").replace("\0", "")
+                number += 1
+        except UnicodeError:
+            raise InputError(f"{path}, line {number} is not {encoding} text. {_ADVICE}") from None
+
+
+def _first_non_ascii(path: Path) -> bytes:
+    """Returns a sample that ends with the first line that is not ASCII, however late that is."""
+    with open_plain(path) as file:
+        first = chunk = file.read(_CHUNK)
+        while chunk and chunk.isascii():
+            chunk = file.read(_CHUNK)
+        start = re.search(rb"[\x80-\xff]", chunk)
+        if not start:
+            return first[:4096]
+        rest = chunk[start.start() :] + file.read(_CHUNK)
+    before = chunk[max(start.start() // 4 * 4 - 4096, 0) : start.start()]  # keeps UTF-16 aligned
+    return before + re.split(rb"[\r\n]", rest, maxsplit=1)[0] + b"\n"
