@@ -20,7 +20,7 @@ class FedRs(AveragingMethod):
     options_class = FedRsOptions
 
     def client_update(self, network, weights, context):
-        """What one client makes of the server's `weights`. It is traced once, as a graph."""
+        """Trains the server's `weights` on one client. It is traced once, as a graph."""
         present = tf.reduce_sum(tf.one_hot(context.client["y"], network.classes), axis=0) > 0
         scale = tf.where(present, 1.0, self.options.damping)
 

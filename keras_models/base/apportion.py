@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def apportion(shares: Sequence[float], total: int) -> list[int]:
-    """Whole parts of `total`. Every positive share gets one first, if there are enough."""
+    """Splits `total` into whole numbers. Every positive share gets at least one, if possible."""
     counts = [int(share > 0 and total >= len(shares)) for share in shares]
     for _ in range(total - sum(counts)):
         counts[max(range(len(shares)), key=lambda at: shares[at] / (counts[at] + 0.5))] += 1

@@ -1,7 +1,4 @@
-"""Options as frozen dataclasses that check themselves, and the error that bad input raises.
-
-Both live here because this is the one package that all the others may import.
-"""
+"""Options as frozen dataclasses that convert and check their own values."""
 
 import dataclasses
 import math
@@ -19,7 +16,7 @@ _LARGEST_INTEGER = 2**31 - 1  # graphs count in int32
 
 
 def option(default: Any, help: str, *, least: float = -math.inf, below: float = math.inf) -> Any:
-    """A dataclass field whose value must satisfy `least <= value < below`."""
+    """Returns a dataclass field whose value must satisfy `least <= value < below`."""
     return dataclasses.field(default=default, metadata={"help": help, "range": (least, below)})
 
 
@@ -43,7 +40,7 @@ class Options:
 
 
 def value_type(field: dataclasses.Field[Any]) -> Any:
-    """The field's type, without `| None`."""
+    """Returns the field's type, without `| None`."""
     optional = typing.get_origin(field.type) in (types.UnionType, typing.Union)
     return typing.get_args(field.type)[0] if optional else field.type
 
@@ -73,7 +70,7 @@ def option_value(value: Any) -> str:
 
 
 def parse_options(values: dict[str, Any], *classes: type[Options]) -> list[Any]:
-    """One instance of each class, from one flat namespace of `values`."""
+    """Builds one instance of each class from one flat dict. An unknown name is an error."""
     names = [[field.name for field in dataclasses.fields(cls)] for cls in classes]
     for name in values:
         check_choice("option", name, [known for group in names for known in group])

@@ -25,7 +25,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(words: list[str]) -> tuple[str, dict[str, Any]]:
-    """The command, and the arguments of the function of that name."""
+    """Returns the command, and the arguments for the function of that name."""
     split = words.index("--") if "--" in words else len(words)
     words, beam_options = [_with_underscores(word) for word in words[:split]], words[split + 1 :]
     if not words or words[0].startswith("-"):
@@ -93,7 +93,7 @@ def _add_options(parser: Any, options: type[Options]) -> None:
 
 
 def placeholder(field: dataclasses.Field[Any]) -> str:
-    """What stands for a flag's value. A switch has none."""
+    """Returns what `--help` shows for a flag's value. A switch has none."""
     kind = value_type(field)
     choices = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
     return "|".join(choices) or {bool: "", int: "N", float: "X"}.get(kind, "TEXT")

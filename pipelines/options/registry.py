@@ -1,4 +1,4 @@
-"""Methods by name. Import strings, so that listing them does not load TensorFlow."""
+"""Maps methods' names to import strings, so that listing them does not load TensorFlow."""
 
 import pkgutil
 from typing import TYPE_CHECKING
@@ -33,7 +33,7 @@ METHODS = {
 
 
 def import_string(name: str) -> str:
-    """Of one of ours, or of one that an installed package offers as an entry point."""
+    """Finds a built-in method, or one that an installed package offers as an entry point."""
     if name in METHODS:
         return METHODS[name]
     from importlib.metadata import entry_points  # slow to import, and to search

@@ -29,7 +29,7 @@ def as_options(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _prototype_text(table: Any) -> Any:
-    """A `[[prototypes]]` table, in the form that the flag takes."""
+    """Converts a `[[prototypes]]` table to the text that the flag takes."""
     if not isinstance(table, dict):
         return table
     for key in table:

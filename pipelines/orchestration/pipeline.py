@@ -53,7 +53,8 @@ class _Work:
         return Dataset(path)
 
     def train(self, dataset: Dataset) -> Run:
-        """By the dataset's content, so a file that was only saved again trains nothing."""
+        """Trains unless a run of this dataset's content exists, so saving a file again costs
+        nothing."""
         path = self._out / "runs" / self._file.key("train", dataset.manifest["fingerprint"])
         if self._is_due("train", path, folders.kind_of(path) == "run" and _is_finished(Run(path))):
             self._file.check_training()
@@ -61,7 +62,7 @@ class _Work:
         return Run(path)
 
     def evaluate(self, run: Run) -> None:
-        """Training ends by evaluating, so this is for what `[evaluate]` asks beyond that."""
+        """Evaluates only if `[evaluate]` asks for more than training's own evaluation."""
         trained, table = self.stages["train"]["state"] == "done", self._file.tables["evaluate"]
         asked = {name: value for name, value in table.items() if not hasattr(RuntimeOptions, name)}
         given = {} if trained else self._recall("evaluations", run.path.name)
@@ -109,7 +110,7 @@ class _Work:
             self._note("push", "done", version)
 
     def _stands(self, verdict: dict[str, Any], export: Export, dataset: Dataset) -> bool:
-        """Whether blessing again would ask the same question."""
+        """Tells whether the stored verdict answers the question that would be asked now."""
         options = dict(self._file.tables["bless"])
         compares, metric = options.pop("against", True), options.pop("metric", None)
         asked = {

@@ -29,7 +29,7 @@ _NOT_LOCAL = re.compile(r"tfds:|\w[\w+.-]+://")
 
 
 class PipelineFile:
-    """Refuses a mistake in any table at once, but for `[train]`: see `check_training`."""
+    """Reads and checks every table at once, except `[train]`: see `check_training`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -58,12 +58,12 @@ class PipelineFile:
             raise InputError(f"{self.path}{f', [{stage}]' if stage else ''}: {error}") from None
 
     def key(self, stage: str, source: str = "") -> str:
-        """Changes with all that the stage's output depends on. `source` stands for its input."""
+        """Returns a hash of all that a stage's output depends on. `source` identifies its input."""
         options = _without(self._contents[stage], *NO_EFFECT)
         return folders.sha256_of_json([version("fedweave"), source, options])[:12]
 
     def check_training(self) -> None:
-        """Only for when there is work to do, since a method's options need TensorFlow."""
+        """Checks `[train]`. It imports TensorFlow, so call it only when there is work to do."""
         from pipelines.training.config import parse_training_options
 
         with self.blaming("train"):
@@ -73,7 +73,7 @@ class PipelineFile:
         return self.path.parent.resolve() / Path(path).expanduser()
 
     def _checksum(self, text: str) -> str:
-        """Of a file, a folder or a glob. Names count too, as they may be labels or clients."""
+        """Hashes a file, a folder or a glob. Names count too, as they may be labels or clients."""
         path = self._file(text)
         root, files = storage.find_files(path)
         return folders.sha256_of_json(

@@ -13,7 +13,7 @@ COMMANDS = {
         {"--out": {"help": "The folder to write. Default: fedweave-demo."}},
     ),
     "partition": Command(
-        "Deal data out to clients, with Beam. Beam's own options follow a --.",
+        "Split data into clients, with Beam. Beam's own options follow a --.",
         {"input": _INPUT, "--out": out("The dataset folder to write.")},
         (PartitionOptions,),
         show="inspect:show_folder",

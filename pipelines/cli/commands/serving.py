@@ -17,9 +17,9 @@ COMMANDS = {
         {
             "run": RUN,
             "--out": out("The folder to write the next version in."),
-            "--prototype": {"metavar": "NAME", "help": "By default the largest."},
+            "--prototype": {"metavar": "NAME", "help": "Which prototype. By default the largest."},
             "--client": {"metavar": "ID", "help": "Whose model, where each client has its own."},
-            "--best": {"action": "store_true", "help": "The best round on validation data."},
+            "--best": {"action": "store_true", "help": "Export the round that validated best."},
             "--slim": {
                 "metavar": "ROWS",
                 "help": "One device's unlabelled rows. Keeps only its experts and label mix, "
@@ -35,7 +35,10 @@ COMMANDS = {
             "model": _MODEL,
             "data": {"help": "A folder that partition wrote."},
             "--against": {"metavar": "SERVING", "help": "It must be no worse than the model here."},
-            "--metric": {"metavar": "NAME", "help": "As for train. By default the run's."},
+            "--metric": {
+                "metavar": "NAME",
+                "help": "The metric to judge by. By default the run's.",
+            },
             "--metadata": _METADATA,
             "--json": JSON,
         },
@@ -46,7 +49,7 @@ COMMANDS = {
         "Copy a blessed export to the folder that is served.",
         {
             "model": _MODEL,
-            "--to": {"required": True, "metavar": "SERVING", "help": "Gets the next version."},
+            "--to": {"required": True, "metavar": "SERVING", "help": "The folder that is served."},
             "--metadata": _METADATA,
         },
         writes=True,

@@ -8,7 +8,7 @@ from tff_algos.options.local import LocalOptions
 _DATA = {"help": "A folder that partition wrote."}
 _SETTINGS = {
     "--config": {"metavar": "FILE", "help": "Options in TOML. Flags override them."},
-    "--set": {"action": "append", "metavar": "NAME=VALUE", "help": "Any option."},
+    "--set": {"action": "append", "metavar": "NAME=VALUE", "help": "Sets any option by name."},
 }
 _TRIALS = {
     "data": _DATA,
@@ -37,7 +37,7 @@ COMMANDS = {
     "models": Command(
         "List the models that have a name, with their sizes.",
         {
-            "data": {"nargs": "?", "help": "A dataset: only those that fit it, sized for it."},
+            "data": {"nargs": "?", "help": "A dataset. Lists only the models that fit it."},
             "--json": JSON,
         },
         show="text.models:show_models",
@@ -49,7 +49,7 @@ COMMANDS = {
         show="text.run:show_summary",
     ),
     "sweep": Command(
-        "Try one method's settings on validation data, and set each against its traffic.",
+        "Try one method's settings on validation data, and list each one's score and traffic.",
         _TRIALS,
         (TrainOptions, LocalOptions),
         show="text.comparison:show_sweep",
@@ -85,7 +85,7 @@ COMMANDS = {
     "merge": Command(
         "Merge Keras models that were fine-tuned from one base.",
         {
-            "tuned": {"nargs": "+", "help": "Models fine-tuned from it."},
+            "tuned": {"nargs": "+", "help": "Models fine-tuned from the base."},
             "--base": {"required": True, "metavar": "FILE", "help": "A .keras model."},
             "--out": out("The .keras file to write."),
         },
