@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 Tensors = tuple[Any, ...]
+Nested = Any  # tensors or their specs, in any structure that `tf.nest` accepts
 
 
 class Weights(NamedTuple):

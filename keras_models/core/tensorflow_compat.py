@@ -1,12 +1,15 @@
 """Every use of TensorFlow's private API. Check each one when the pinned version changes."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.lite.python.convert_phase import ConverterError as ConverterError
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 
@@ -26,6 +29,38 @@ def repair_eager_mode() -> None:
         switches.push(
             is_building_function=False, enter_context_fn=context.eager_mode, device_stack=None
         )
+
+
+def numpy_view(tensor: tf.Tensor) -> np.ndarray:
+    """Returns an eager tensor's values without copying them."""
+    return tensor._numpy()
+
+
+def eager_shape(value: object) -> tuple[int, ...] | None:
+    """Returns an eager tensor's shape faster than `.shape` does, or None for any other value."""
+    return value._shape_tuple() if type(value) is EagerTensor else None
+
+
+def unchecked(function: tf.types.experimental.ConcreteFunction) -> Callable[[list], list]:
+    """Returns a call of `function` on flat tensors that skips the checks of its arguments, which
+    take longer than most small graphs do."""
+    function.add_to_graph()
+    eager, outputs = context.context(), len(function.outputs)
+    attrs = eager.function_call_options.as_attrs()
+    config = tf.compat.v1.ConfigProto.FromString(attrs["config_proto"])
+    # In a large graph Grappler would add through a temporary variable, in any order, and under a
+    # name that all threads share.
+    rewrites = config.graph_options.rewrite_options
+    rewrites.memory_optimization = rewrites.NO_MEM_OPT
+    settings = ("executor_type", attrs["executor_type"], "config_proto", config.SerializeToString())
+    return lambda inputs: execute.execute(function.name, outputs, inputs, settings, eager) or []
+
+
+def tensor_encoders() -> ModuleType:
+    """Returns the encoders that TFF's `EncodedSumFactory` takes. They have no public path."""
+    from tensorflow_model_optimization.python.core.internal import tensor_encoding
+
+    return tensor_encoding.encoders
 
 
 @contextlib.contextmanager

@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from keras_models.base.errors import check_choice
 from keras_models.base.options import Options, option
-from keras_models.core.structures import flatten, unflatten
+from keras_models.core.structures import Nested, flatten, unflatten
 
-Vector = Any  # any structure of float tensors
+Vector = Nested  # of float tensors
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

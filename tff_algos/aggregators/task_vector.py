@@ -1,12 +1,11 @@
 """The task-vector aggregator: weighted task arithmetic, TIES and DARE."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.core.random import derive_seed
+from keras_models.core.structures import Nested
 from keras_models.merging.rules import MergeRule, content_id
 from tff_algos.aggregators.top_k import SumFactory
 
@@ -20,7 +19,7 @@ class TaskVectorFactory(tff.aggregators.WeightedAggregationFactory):
     3. The server divides. When signs are elected, both sums run, for each entry, only over the
        clients that agree with the sign of the weighted sum. That takes four sums, not one.
 
-    Aggregate trainable weights alone: a trimmed or rescaled variance can be negative. DARE's mask
+    Aggregate only trainable weights: a trimmed or rescaled variance can be negative. DARE's mask
     derives from `seed`, the round and the value itself.
     """
 
@@ -47,7 +46,7 @@ class TaskVectorFactory(tff.aggregators.WeightedAggregationFactory):
         rule = self._rule
 
         @tff.tensorflow.computation(value_type, weight_type, tf.int32)
-        def contribute(value: Any, weight: tf.Tensor, round_number: tf.Tensor) -> Any:
+        def contribute(value: Nested, weight: tf.Tensor, round_number: tf.Tensor) -> Nested:
             weight = tf.cast(weight, tf.float32)
             seed = derive_seed(self._seed, round_number, content_id(value))
             return rule.terms(rule.sparsify(value, seed), weight), weight
@@ -56,7 +55,7 @@ class TaskVectorFactory(tff.aggregators.WeightedAggregationFactory):
         weight_sum = self._weight_sum.create(contribute.type_signature.result[1])
 
         @tff.federated_computation
-        def initialize() -> Any:
+        def initialize() -> tff.Value:
             first = tff.federated_value(np.int32(0), tff.SERVER)
             return tff.federated_zip((first, value_sum.initialize(), weight_sum.initialize()))
 
@@ -65,7 +64,9 @@ class TaskVectorFactory(tff.aggregators.WeightedAggregationFactory):
             tff.FederatedType(value_type, tff.CLIENTS),
             tff.FederatedType(weight_type, tff.CLIENTS),
         )
-        def next_fn(state: Any, value: Any, weight: Any) -> Any:
+        def next_fn(
+            state: tff.Value, value: tff.Value, weight: tff.Value
+        ) -> tff.templates.MeasuredProcessOutput:
             terms, weight = tff.federated_map(
                 contribute, (value, weight, tff.federated_broadcast(state[0]))
             )

@@ -1,26 +1,28 @@
 """The top-k aggregator: each of M experts is averaged over the clients that held it."""
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from keras_models.core.structures import Nested
 from keras_models.experts.routing import by_expert
 from tff_algos.aggregators.mean import stateless
 
 SumFactory: TypeAlias = tff.aggregators.UnweightedAggregationFactory
+AggregationProcess: TypeAlias = tff.templates.AggregationProcess
 PADDING = -1
 
 
 class ExpertUpdates(NamedTuple):
-    keys: Any  # int32[k]: which experts. A negative key marks padding, which is ignored.
-    values: Any  # any structure of float32[k, ...]
+    keys: tf.Tensor  # int32[k]: which experts. A negative key marks padding, which is ignored.
+    values: Nested  # any structure of float32[k, ...]
 
 
-class _Sums(NamedTuple):
-    keys: Any
-    values: Any
-    weights: Any
+class _KeyedSums(NamedTuple):
+    keys: tf.Tensor
+    values: Nested
+    weights: tf.Tensor
 
 
 class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
@@ -45,9 +47,7 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         self._value_sum = value_sum_factory or tff.aggregators.SumFactory()
         self._weight_sum = weight_sum_factory or tff.aggregators.SumFactory()
 
-    def create(
-        self, value_type: tff.Type, weight_type: tff.Type
-    ) -> tff.templates.AggregationProcess:
+    def create(self, value_type: tff.Type, weight_type: tff.Type) -> AggregationProcess:
         """`next: (S@SERVER, {<keys[k], values[k, ...]>}@CLIENTS, {float32}@CLIENTS ->
         <state=S@SERVER, result=<keys[?], values[?, ...]>@SERVER, measurements@SERVER>)`"""
         if not isinstance(value_type, tff.StructType) or dir(value_type) != ["keys", "values"]:
@@ -55,7 +55,7 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         build = self._build_dense if self._dense else self._build_sparse
         return build(value_type, weight_type)
 
-    def _build_sparse(self, value_type: tff.Type, weight_type: tff.Type) -> Any:
+    def _build_sparse(self, value_type: tff.Type, weight_type: tff.Type) -> AggregationProcess:
         weigh = tff.tensorflow.computation(_weigh, value_type, weight_type)
         specs = tff.types.type_to_tf_tensor_specs(weigh.type_signature.result)
         specs = tf.nest.map_structure(lambda s: tf.TensorSpec([None, *s.shape[1:]], s.dtype), specs)
@@ -64,38 +64,40 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         nothing = tff.tensorflow.computation(lambda: no_rows(specs))
 
         @tff.tensorflow.computation(specs, (value_type, weight_type))
-        def accumulate(sums: _Sums, client: Any) -> _Sums:
-            own = _weigh(*client)  # it needs no grouping until it meets another
-            return tf.cond(tf.size(sums.keys) > 0, lambda: _merge(sums, own), lambda: own)
+        def accumulate(sums: _KeyedSums, client: Nested) -> _KeyedSums:
+            term = _weigh(*client)  # one client's rows need no grouping by key
+            return tf.cond(tf.size(sums.keys) > 0, lambda: _merge(sums, term), lambda: term)
 
-        def means(updates: Any, weight: Any) -> Any:
+        def means(updates: tff.Value, weight: tff.Value) -> tff.Value:
             divide = tff.tensorflow.computation(lambda sums: _divide(_grouped(sums)), specs)
             clients = tff.federated_zip((updates, weight))
             return tff.federated_aggregate(clients, nothing(), accumulate, merge, divide)
 
         return stateless(means, value_type, weight_type)
 
-    def _build_dense(self, value_type: tff.Type, weight_type: tff.Type) -> Any:
+    def _build_dense(self, value_type: tff.Type, weight_type: tff.Type) -> AggregationProcess:
         @tff.tensorflow.computation(value_type, weight_type)
-        def scatter(updates: ExpertUpdates, weight: tf.Tensor) -> Any:
+        def scatter(updates: ExpertUpdates, weight: tf.Tensor) -> Nested:
             keys, *rows = _weigh(updates, weight)
             return tuple(sum_by_key(rows, keys, self._experts))
 
         @tff.tensorflow.computation
-        def divide(values: Any, weights: tf.Tensor) -> ExpertUpdates:
-            return _divide(_Sums(tf.range(self._experts), values, weights))
+        def divide(values: Nested, weights: tf.Tensor) -> ExpertUpdates:
+            return _divide(_KeyedSums(tf.range(self._experts), values, weights))
 
         value_sum = self._value_sum.create(scatter.type_signature.result[0])
         weight_sum = self._weight_sum.create(scatter.type_signature.result[1])
 
         @tff.federated_computation
-        def initialize() -> Any:
+        def initialize() -> tff.Value:
             return tff.federated_zip((value_sum.initialize(), weight_sum.initialize()))
 
         inputs = [tff.FederatedType(one, tff.CLIENTS) for one in (value_type, weight_type)]
 
         @tff.federated_computation(initialize.type_signature.result, *inputs)
-        def next_fn(state: Any, updates: Any, weight: Any) -> Any:
+        def next_fn(
+            state: tff.Value, updates: tff.Value, weight: tff.Value
+        ) -> tff.templates.MeasuredProcessOutput:
             values, weights = tff.federated_map(scatter, (updates, weight))
             values, weights = value_sum.next(state[0], values), weight_sum.next(state[1], weights)
             return tff.templates.MeasuredProcessOutput(
@@ -104,11 +106,11 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
                 tff.federated_zip({"values": values.measurements, "weights": weights.measurements}),
             )
 
-        return tff.templates.AggregationProcess(initialize, next_fn)
+        return AggregationProcess(initialize, next_fn)
 
 
-def no_rows(specs: Any) -> Any:
-    """Empty tensors of shape [?, ...]. A reduction's zero must have the type of its total."""
+def no_rows(specs: Nested) -> Nested:
+    """Returns empty tensors typed [?, ...], since a reduction's zero must have its total's type."""
 
     def empty(spec: tf.TensorSpec) -> tf.Tensor:
         zeros = tf.zeros([0, *spec.shape[1:]], spec.dtype)
@@ -117,30 +119,30 @@ def no_rows(specs: Any) -> Any:
     return tf.nest.map_structure(empty, specs)
 
 
-def _weigh(updates: ExpertUpdates, weight: tf.Tensor) -> _Sums:
+def _weigh(updates: ExpertUpdates, weight: tf.Tensor) -> _KeyedSums:
     keys, values = updates.values() if isinstance(updates, dict) else updates
     weighted = tf.nest.map_structure(lambda rows: rows * weight, values)
-    return _Sums(keys, weighted, tf.fill(tf.shape(keys), weight))
+    return _KeyedSums(keys, weighted, tf.fill(tf.shape(keys), weight))
 
 
-def sum_by_key(rows: Any, slots: tf.Tensor, count: Any) -> Any:
-    """Rows whose slot is negative are dropped."""
+def sum_by_key(rows: Nested, slots: tf.Tensor, count: int | tf.Tensor) -> Nested:
+    """Sums the rows into `count` slots. Rows whose slot is negative are dropped."""
     return tf.nest.map_structure(lambda t: tf.math.unsorted_segment_sum(t, slots, count), rows)
 
 
-def _merge(left: _Sums, right: _Sums) -> _Sums:
+def _merge(left: _KeyedSums, right: _KeyedSums) -> _KeyedSums:
     return _grouped(tf.nest.map_structure(lambda *pair: tf.concat(pair, 0), left, right))
 
 
-def _grouped(sums: _Sums) -> _Sums:
-    """With one row for each key, in order, and no padding."""
+def _grouped(sums: _KeyedSums) -> _KeyedSums:
+    """Returns the sums with one row for each key, in key order, and without padding."""
     keys, values, weights = sums
     held = tf.sort(tf.unique(tf.boolean_mask(keys, keys >= 0)).y)
     slots = tf.where(keys >= 0, tf.searchsorted(held, keys), PADDING)
-    return _Sums(held, *sum_by_key((values, weights), slots, tf.size(held)))
+    return _KeyedSums(held, *sum_by_key((values, weights), slots, tf.size(held)))
 
 
-def _divide(sums: _Sums) -> ExpertUpdates:
+def _divide(sums: _KeyedSums) -> ExpertUpdates:
     held = tf.where(sums.weights > 0)[:, 0]
     weights = tf.gather(sums.weights, held)
 

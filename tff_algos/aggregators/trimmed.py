@@ -1,20 +1,18 @@
 """The trimmed mean and the median, entry by entry (Yin et al. 2018, arXiv:1803.01498)."""
 
-from typing import Any
-
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.core.structures import flatten, take, unflatten
+from keras_models.core.structures import Nested, flatten, take, unflatten
 from tff_algos.aggregators.mean import stateless
 from tff_algos.aggregators.top_k import ExpertUpdates, no_rows
 
 
 class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
-    """For each entry, the mean of the clients' values without the `share` lowest and the `share`
-    highest, rounded down to whole clients. A `share` of 0.5 gives the median.
+    """Averages each entry over the clients, leaving out the `share` lowest and the `share` highest
+    values, rounded down to whole clients. A `share` of 0.5 gives the median.
 
-    A client could lie about its weight, so all with a positive one count alike. The server holds
+    A client could lie about its weight, so all positive weights count the same. The server holds
     every value at once. With `by_expert` the values are `ExpertUpdates`, and each expert is
     combined over the clients that held it, as by `TopKMeanFactory`.
     """
@@ -29,7 +27,7 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
         like = tff.types.type_to_tf_tensor_specs(value_type)
 
         @tff.tensorflow.computation(value_type, weight_type)
-        def as_rows(value: Any, weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        def as_rows(value: Nested, weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             keys, each = tf.zeros([1], tf.int32), [value]
             if self._by_expert:
                 keys, each = (
@@ -43,30 +41,30 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
         nothing = tff.tensorflow.computation(lambda: no_rows(specs))
 
         @tff.tensorflow.computation(specs, specs)
-        def gather(left: Any, right: Any) -> Any:
+        def gather(left: Nested, right: Nested) -> Nested:
             return tuple(tf.concat(pair, 0) for pair in zip(left, right, strict=True))
 
         @tff.tensorflow.computation(*specs)
-        def combine(keys: tf.Tensor, rows: tf.Tensor) -> Any:
+        def combine(keys: tf.Tensor, rows: tf.Tensor) -> Nested:
             if not self._by_expert:
-                return unflatten(self._middle(rows), like)
+                return unflatten(self._trimmed_mean(rows), like)
             one = tf.nest.map_structure(lambda s: tf.TensorSpec(s.shape[1:]), like.values)
             held = tf.sort(tf.unique(keys).y)
             values = tf.map_fn(
-                lambda key: unflatten(self._middle(rows[tf.equal(keys, key)]), one),
+                lambda key: unflatten(self._trimmed_mean(rows[tf.equal(keys, key)]), one),
                 held,
                 fn_output_signature=one,
             )
             return ExpertUpdates(held, values)
 
-        def middle(value: Any, weight: Any) -> Any:
+        def aggregate(value: tff.Value, weight: tff.Value) -> tff.Value:
             rows = tff.federated_map(as_rows, (value, weight))
             return tff.federated_aggregate(rows, nothing(), gather, gather, combine)
 
-        return stateless(middle, value_type, weight_type)
+        return stateless(aggregate, value_type, weight_type)
 
-    def _middle(self, rows: tf.Tensor) -> tf.Tensor:
-        """Zeros if there is no row."""
+    def _trimmed_mean(self, rows: tf.Tensor) -> tf.Tensor:
+        """Returns the trimmed mean of each column, or zeros if there are no rows."""
         count = tf.shape(rows)[0]
         cut = tf.cast(self._share * tf.cast(count, tf.float64) + 1e-9, tf.int32)
         cut = tf.minimum(cut, tf.maximum(count - 1, 0) // 2)

@@ -132,9 +132,6 @@ class ClientResult(NamedTuple):
     loss: tf.Tensor  # the mean over the examples seen, or 0 if there were none
     steps: tf.Tensor
 
-    groups = property(lambda self: self.weights.groups)
-    statistics = property(lambda self: self.weights.statistics)
-
     @classmethod
     def of(cls, trained: "ClientResult", start: Weights) -> "ClientResult":
         """Converts the loop's result for the group `model` to one that holds `Weights`."""

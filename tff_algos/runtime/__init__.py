@@ -7,13 +7,12 @@ from tff_algos.runtime.contexts import (
     ClusterError,
     current,
     missing_clients,
-    server_map,
     serving,
     stream,
     using,
 )
 from tff_algos.runtime.engine.intrinsics import UnsupportedComputationError
-from tff_algos.runtime.local import LocalRuntime, use_local_runtime
+from tff_algos.runtime.local import LocalRuntime, server_map, use_local_runtime
 from tff_algos.runtime.reference import ReferenceRuntime
 
 __all__ = [

@@ -54,9 +54,6 @@ class Runtime(tff.framework.SyncContext):
     def run(self, computation: tff.Computation, argument: object, options: CallOptions) -> Any:
         """Returns the computation's result, as NumPy values."""
 
-    def server_map(self, computation: Callable[..., Any], arguments: Sequence[tuple]) -> list[Any]:
-        return [computation(*each) for each in arguments]
-
     @abc.abstractmethod
     def close(self) -> None:
         """Ends the runtime's threads and processes."""
@@ -106,17 +103,6 @@ def stream(sink: Sink, computation: Callable[..., Any], *arguments: object) -> A
         raise RuntimeError("Streaming needs a fedweave runtime: call use_local_runtime() first.")
     with _with_options(sink=sink):
         return computation(*arguments)
-
-
-def server_map(computation: Callable[..., Any], arguments: Sequence[tuple]) -> list[Any]:
-    """Returns `[computation(*each) for each in arguments]`, for a computation without placements.
-
-    This is the server's work. It runs in parallel on this process's threads, never on a cluster,
-    and in a plain loop on TFF's own runtimes. A function that calls such computations works too.
-    """
-    if isinstance(runtime := current(), Runtime):
-        return runtime.server_map(computation, arguments)
-    return [computation(*each) for each in arguments]
 
 
 # TFF's default context prints an AttributeError if it is still alive when Python shuts down.

@@ -11,7 +11,7 @@ import tensorflow_federated as tff
 
 from tff_algos.runtime.backends.base import Backend, Call
 from tff_algos.runtime.backends.threads import Threads
-from tff_algos.runtime.contexts import CallOptions, Runtime
+from tff_algos.runtime.contexts import CallOptions, Runtime, current
 from tff_algos.runtime.engine import interpreter, passes, values
 
 
@@ -20,12 +20,12 @@ class LocalRuntime(Runtime):
 
     def __init__(self, workers: int | None = None) -> None:
         one_thread_for_each_op()
-        self.threads = Threads(workers or len(os.sched_getaffinity(0)))
+        self._threads = Threads(workers or len(os.sched_getaffinity(0)))
         self._compiled: dict[int, interpreter.Expression] = {}
 
     def spread_over(self, devices: Sequence[str]) -> None:
         """Gives each thread one of these TensorFlow devices for its clients, in turn."""
-        self.devices = self.threads.devices = tuple(devices)
+        self.devices = self._threads.devices = tuple(devices)
 
     def run(self, computation: tff.Computation, argument: object, options: CallOptions) -> Any:
         function, signature = self._compile(computation)({}), computation.type_signature
@@ -49,21 +49,11 @@ class LocalRuntime(Runtime):
         options.report_missing(call.missing)
         return values.to_python(result, signature.result)
 
-    def server_map(self, computation: Callable[..., Any], arguments: Sequence[tuple]) -> list[Any]:
-        results: list[Any] = [None] * len(arguments)
-
-        def run(index: int) -> None:
-            with tff.framework.get_context_stack().install(self):  # each thread has its own stack
-                results[index] = computation(*arguments[index])
-
-        self.threads.for_each(len(arguments), run)
-        return results
-
     def close(self) -> None:
-        self.threads.close()
+        self._threads.close()
 
     def _backend(self, options: CallOptions) -> Backend:
-        return self.threads
+        return self._threads
 
     def _compile(self, computation: tff.Computation) -> interpreter.Expression:
         key = id(computation)  # hashing a computation would serialise it on every call
@@ -71,6 +61,24 @@ class LocalRuntime(Runtime):
             self._compiled[key] = interpreter.compile_tree(computation.to_building_block())
             weakref.finalize(computation, self._compiled.pop, key, None)
         return self._compiled[key]
+
+
+def server_map(computation: Callable[..., Any], arguments: Sequence[tuple]) -> list[Any]:
+    """Returns `[computation(*each) for each in arguments]`, computed at the server.
+
+    `computation` has no placements, or is a function that calls such computations. The calls run
+    in parallel on this process's threads, never on a cluster. TFF's own runtimes use a plain loop.
+    """
+    if not isinstance(runtime := current(), LocalRuntime):
+        return [computation(*each) for each in arguments]
+    results: list[Any] = [None] * len(arguments)
+
+    def run(index: int) -> None:
+        with tff.framework.get_context_stack().install(runtime):  # each thread has its own stack
+            results[index] = computation(*arguments[index])
+
+    runtime._threads.for_each(len(arguments), run)
+    return results
 
 
 def one_thread_for_each_op() -> None:

@@ -1,7 +1,7 @@
-"""TFF's own C++ runtime, which the local one is checked against.
+"""Runs computations on TFF's own C++ runtime, which the local one is checked against.
 
 Its worker listens on every network interface, without authentication, and can't be told not to.
-TFF would wait for ever for a dead worker and can leave a live one behind, so it is started here.
+This module starts the worker, because TFF waits for ever for a dead one and can leak a live one.
 """
 
 import ctypes
@@ -48,15 +48,17 @@ class ReferenceRuntime(Runtime):
         )
 
     def run(self, computation: tff.Computation, argument: object, options: CallOptions) -> Any:
-        signature, missing = computation.type_signature, set()
+        signature, missing = computation.type_signature, set[int]()
 
-        def load_client(position: int, member: object) -> object:
-            try:
-                with client_work(options.store):
-                    return None if position in missing else load(member)
-            except ClientUnavailable:
-                missing.add(position)
-                return None
+        def load_all(members: list[object]) -> list[object]:
+            loaded: list[object] = [None] * len(members)
+            for position in sorted(set(range(len(members))) - missing):
+                try:
+                    with client_work(options.store):
+                        loaded[position] = load(members[position])
+                except ClientUnavailable:
+                    missing.add(position)
+            return loaded
 
         def drop_missing(members: list[object]) -> list[object]:
             return [member for position, member in enumerate(members) if position not in missing]
@@ -68,10 +70,7 @@ class ReferenceRuntime(Runtime):
                     None if at in missing else options.sink(at, next(found)) for at in positions
                 ]
 
-        for step in (
-            lambda members: [load_client(*one) for one in enumerate(members)],
-            drop_missing,
-        ):
+        for step in (load_all, drop_missing):
             argument = _map_cohorts(step, argument, signature.parameter)
         result = self._context.invoke(computation, argument)
         options.report_missing(missing)
@@ -81,7 +80,7 @@ class ReferenceRuntime(Runtime):
         self.worker.kill()
         self.worker.wait()
 
-    def _connect(self, cardinalities: dict[Any, int]) -> tff.framework.RemoteExecutor:
+    def _connect(self, cardinalities: dict[object, int]) -> tff.framework.RemoteExecutor:
         while self.worker.poll() is None and not self._stub.is_ready:
             time.sleep(0.05)
         if self.worker.poll() is not None:

@@ -1,9 +1,9 @@
-"""Central training on the server's own data, which gives every method its start."""
+"""Trains the initial model of every method centrally, on the server's own rows."""
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
@@ -19,8 +19,8 @@ _BATCH_SIZE = 32
 
 def pretrain(
     network: Network,
-    x: Any,
-    y: Any,
+    x: np.ndarray | tf.Tensor,
+    y: np.ndarray | tf.Tensor,
     *,
     steps: int,
     seed: int,
@@ -29,8 +29,8 @@ def pretrain(
 ) -> Iterator[Weights]:
     """Yields the weights after each of up to ten stages, for the caller to choose among.
 
-    It runs whole epochs, about `steps` steps in all. Its settings are its own, so that methods
-    with different options still start from the same model.
+    It runs whole epochs, about `steps` steps in all. It ignores the run's local options, so
+    that methods with different options still start from the same model.
     """
     epochs = math.ceil(steps / math.ceil(len(y) / _BATCH_SIZE))
     stages = min(_STAGES, epochs)
@@ -45,11 +45,11 @@ def pretrain(
     @tff.tensorflow.computation(
         network.weight_spec, network.input_spec, (tf.int32, [None]), tf.int32
     )
-    def stage(weights: Weights, x: tf.Tensor, y: tf.Tensor, number: tf.Tensor) -> Weights:
-        context = training.client_context({"id": number, "x": x, "y": y}, -1, network.task)
+    def stage(weights: Weights, x: tf.Tensor, y: tf.Tensor, index: tf.Tensor) -> Weights:
+        context = training.client_context({"id": index, "x": x, "y": y}, -1, network.task)
         return supervised_update(network, weights, context).weights
 
     weights = network.get_weights()
-    for number in range(stages):
-        weights = stage(weights, x, y, number)
+    for index in range(stages):
+        weights = stage(weights, x, y, index)
         yield weights

@@ -21,7 +21,7 @@ CLIP, COHORT = 0.05, 4
 
 
 def aggregation(**options):
-    return Aggregation(AggregationOptions(**options), COHORT, most_examples=20)
+    return Aggregation(AggregationOptions(**options), COHORT, max_examples=20)
 
 
 def private(noise_multiplier, **options):

@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, or starting one that needs a token and sends nothing out."""
+"""Joins a Ray cluster, or starts one that requires a token and makes no outside request."""
 
 import contextlib
 import importlib.util
@@ -10,27 +10,26 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from types import ModuleType
 
 from tff_algos.runtime.contexts import ClusterError
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
-# One for the process, since Ray reads it only once.
+# The process has one token, since Ray reads it only once.
 _TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 _SETTINGS = {"log_to_driver": False, "logging_level": logging.ERROR}
 
 
 @contextlib.contextmanager
-def connected(address: str | None, workers: int) -> Iterator[Any]:
+def connected(address: str | None, workers: int) -> Iterator[ModuleType]:
     """Yields the module `ray`. Without an address, the cluster ends with the block."""
     if "ray" not in sys.modules and not importlib.util.find_spec("ray"):
         raise ClusterError("Ray is not installed. Install fedweave with its extra [ray].")
     if address:
         _require_listening(address)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, _QUIET if address else _QUIET | _TOKEN))
-        # Short, as Ray's sockets lie under it.
+        stack.enter_context(_environment(_QUIET if address else _QUIET | _TOKEN))
+        # The path must be short, because Ray puts Unix sockets under it.
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir="/tmp")))
         import ray
 
@@ -42,29 +41,42 @@ def connected(address: str | None, workers: int) -> Iterator[Any]:
         yield ray
 
 
-def _start(ray: Any, home: Path, workers: int) -> None:
+@contextlib.contextmanager
+def _environment(changes: dict[str, str]) -> Iterator[None]:
+    """Sets environment variables for Ray's processes. Afterwards it also undoes Ray's changes."""
+    before = dict(os.environ)
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _start(ray: ModuleType, home: Path, workers: int) -> None:
     if ray._raylet.get_authentication_mode() != ray._raylet.AuthenticationMode.TOKEN:
         raise ClusterError("Ray was imported without RAY_AUTH_MODE=token. Set that first.")
     # Without this file in its home, Ray asks the metadata servers of three clouds where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    alone = {"num_cpus": workers, "num_gpus": 0, "include_dashboard": False}
-    with mock.patch.dict(os.environ, HOME=str(home)):
-        ray.init("local", _temp_dir=str(home), **alone, **_SETTINGS)
+    resources = {"num_cpus": workers, "num_gpus": 0, "include_dashboard": False}
+    with _environment({"HOME": str(home)}):
+        ray.init("local", _temp_dir=str(home), **resources, **_SETTINGS)
 
 
-def _join(ray: Any, address: str) -> None:
+def _join(ray: ModuleType, address: str) -> None:
     try:
         ray.init(address, **_SETTINGS)
     except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise ClusterError(
-            f"Can't join the Ray at {address}: {reason}. This machine must be one of its nodes, "
+            f"Can't join the Ray cluster at {address}: {reason}. This machine must be one of its nodes, "
             "with its RAY_AUTH_MODE and RAY_AUTH_TOKEN."
         ) from None
 
 
 def _require_listening(address: str) -> None:
-    """Ray itself would try for minutes."""
+    """Fails fast if nothing listens at `address`. Ray itself would retry for minutes."""
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()

@@ -29,7 +29,7 @@ class RayRuntime(LocalRuntime):
     def __init__(self, address: str | None = None, workers: int | None = None) -> None:
         super().__init__(workers)
         self._open = contextlib.ExitStack()
-        ray = self._open.enter_context(ray_cluster.connected(address, self.threads.count))
+        ray = self._open.enter_context(ray_cluster.connected(address, self._threads.count))
         self._cluster = RayBackend(ray)
         self._open.callback(self._cluster.sent.clear)
 
@@ -39,7 +39,7 @@ class RayRuntime(LocalRuntime):
 
     def _backend(self, options: CallOptions) -> Backend:
         only_here = options.store is not None and options.reopen is None
-        return self.threads if only_here else self._cluster
+        return self._threads if only_here else self._cluster
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,7 +20,7 @@ from tff_algos.runtime.engine.passes import MergeTree, Pass, Totals
 from tff_algos.runtime.engine.placed import Placed, Single
 from tff_algos.runtime.local import one_thread_for_each_op
 
-Carried = dict[int, list[values.Value]]  # by position in the cohort
+Carried = dict[int, list[tensors.Value]]  # by position in the cohort
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ def _picklable(value: object) -> object:
 
 
 def run_block(
-    block: Block, broadcast: dict[int, values.Value], carried: Carried
+    block: Block, broadcast: dict[int, tensors.Value], carried: Carried
 ) -> tuple[tuple[Totals, set[int]], Carried]:
     """Returns the block's totals and missing clients, and the values that a later pass needs."""
     nodes: list[Any] = _build_graph(block)
@@ -67,7 +67,7 @@ def _build_graph(block: Block) -> list[Placed]:
     function, signature = _compiled(block.computation)
     given = iter(block.arguments)
 
-    def argument(spec: tff.Type) -> values.Value:
+    def argument(spec: tff.Type) -> tensors.Value:
         value = next(given)
         if values.is_per_client(spec):
             return values.per_client(value, spec)

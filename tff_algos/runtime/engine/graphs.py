@@ -5,31 +5,33 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 import tensorflow_federated as tff
-from tensorflow.python.eager import context, execute
+from tensorflow_federated.proto.v0 import computation_pb2
 
+from keras_models.core.tensorflow_compat import unchecked
 from tff_algos.runtime.engine import tensors
+from tff_algos.runtime.engine.tensors import Value
 
+_Function = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 _loaded: weakref.WeakValueDictionary[bytes, "Graph"] = weakref.WeakValueDictionary()
 _importing = threading.Lock()
 
 
 def load(block: tff.framework.CompiledComputation) -> "Graph":
-    """The same object for the same graph, in whichever computation it occurs."""
+    """Returns one shared object for equal graphs, in whichever computations they occur."""
     key = hashlib.sha256(block.proto.SerializeToString(deterministic=True)).digest()
     return _loaded.setdefault(key, Graph(block.proto.tensorflow, block.type_signature))
 
 
 class Graph:
-    """A callable on the runtime's values, imported at its first call.
+    """Calls a graph on the runtime's values. The graph is imported at the first call.
 
-    All threads share a graph that has no variable or table. Otherwise each has its own copy.
+    All threads share a graph that has no variable or table. Otherwise each thread imports a copy.
     """
 
-    def __init__(self, proto: Any, signature: tff.FunctionType) -> None:
+    def __init__(self, proto: computation_pb2.TensorFlow, signature: tff.FunctionType) -> None:
         self._proto = proto
         self._parameter = signature.parameter
         # As tuples, which are walked faster than a type.
@@ -38,9 +40,9 @@ class Graph:
         self._output_types = tensors.leaves(signature.result)
         ends = (*self._input_types, *self._output_types)
         self._has_sequences = any(isinstance(one, tff.SequenceType) for one in ends)
-        self._copies: dict[int, list[Callable[..., Any]]] = {}
+        self._copies: dict[int, list[_Function]] = {}
 
-    def __call__(self, argument: Any) -> Any:
+    def __call__(self, argument: Value) -> Value:
         inputs = [] if self._parameter is None else tensors.flatten(argument)
         if self._has_sequences:
             inputs = [*map(tensors.to_tensor, inputs, self._input_types)]
@@ -48,10 +50,10 @@ class Graph:
         for function in self._functions():
             outputs = function(inputs)
         if self._has_sequences:
-            outputs = map(tensors.from_tensor, outputs, self._output_types)
+            outputs = [*map(tensors.from_tensor, outputs, self._output_types)]
         return tensors.pack(self._result, iter(outputs))
 
-    def _functions(self) -> list[Callable[..., Any]]:
+    def _functions(self) -> list[_Function]:
         owner = threading.get_ident() if self._proto.initialize_op else 0
         if owner not in self._copies:
             with _importing:
@@ -59,14 +61,14 @@ class Graph:
                     self._copies[owner] = self._import()
         return self._copies[owner]
 
-    def _import(self) -> list[Callable[..., Any]]:
+    def _import(self) -> list[_Function]:
         proto = self._proto
         graph_def = tf.compat.v1.GraphDef()
         proto.graph_def.Unpack(graph_def)
         _make_private(graph_def)
         specs = [tensors.spec_of(spec) for spec in self._input_types]
 
-        def wrap(fetches: list[str]) -> Callable[..., Any]:
+        def wrap(fetches: list[str]) -> _Function:
             def run(*inputs: tf.Tensor) -> list[tf.Tensor]:
                 feeds = dict(zip(_tensor_names(proto.parameter), inputs, strict=True))
                 if proto.session_token_tensor_name:
@@ -74,7 +76,7 @@ class Graph:
                 return tf.graph_util.import_graph_def(graph_def, feeds, fetches) or []
 
             whole = tf.compat.v1.wrap_function(run, specs)
-            return _unchecked(whole.prune(whole.inputs, whole.structured_outputs))
+            return unchecked(whole.prune(whole.inputs, whole.structured_outputs))
 
         def after(op: str) -> str:
             graph_def.node.append(tf.compat.v1.NodeDef(name="ready", op="Const", input=[f"^{op}"]))
@@ -84,20 +86,6 @@ class Graph:
 
         initializer = [wrap([after(proto.initialize_op)])] if proto.initialize_op else []
         return [*initializer, wrap(_tensor_names(proto.result))]
-
-
-def _unchecked(function: tf.types.experimental.ConcreteFunction) -> Callable[..., Any]:
-    """The public call checks its arguments, at a cost above that of running most graphs here."""
-    function.add_to_graph()
-    eager, outputs = context.context(), len(function.outputs)
-    attrs = eager.function_call_options.as_attrs()
-    config = tf.compat.v1.ConfigProto.FromString(attrs["config_proto"])
-    # In a large graph Grappler would add through a temporary variable, in any order, and under a
-    # name that all threads share.
-    rewrites = config.graph_options.rewrite_options
-    rewrites.memory_optimization = rewrites.NO_MEM_OPT
-    settings = ("executor_type", attrs["executor_type"], "config_proto", config.SerializeToString())
-    return lambda inputs: execute.execute(function.name, outputs, inputs, settings, eager) or ()
 
 
 def _make_private(graph_def: tf.compat.v1.GraphDef) -> None:
@@ -122,7 +110,7 @@ def _make_private(graph_def: tf.compat.v1.GraphDef) -> None:
     library.ClearField("registered_gradients")
 
 
-def _tensor_names(binding: Any) -> list[str]:
+def _tensor_names(binding: computation_pb2.TensorFlow.Binding) -> list[str]:
     if binding.HasField("tensor"):
         return [binding.tensor.tensor_name]
     if binding.HasField("sequence"):

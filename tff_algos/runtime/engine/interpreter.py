@@ -1,20 +1,23 @@
 """Turns a computation's tree into nested Python closures, once."""
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_algos.runtime.engine import graphs, intrinsics, tensors
+from tff_algos.runtime.engine.tensors import Value
 
-Scope = dict[str, Any]
-Expression = Callable[[Scope], Any]
+Scope = dict[str, Value]
+Expression = Callable[[Scope], Value]
 _blocks = tff.framework
 
 
 def compile_tree(tree: tff.framework.ComputationBuildingBlock) -> Expression:
-    """Raises `UnsupportedComputationError` here, before any client has run."""
+    """Returns a function that evaluates `tree` in a scope of named values.
+
+    An `UnsupportedComputationError` is raised here, before any client has run.
+    """
     match tree:
         case _blocks.Reference(name=name):
             return lambda scope: scope[name]
@@ -42,7 +45,7 @@ def compile_tree(tree: tff.framework.ComputationBuildingBlock) -> Expression:
     raise intrinsics.UnsupportedComputationError(f"the non-TensorFlow block {tree}")
 
 
-def _constant(value: Any) -> Expression:
+def _constant(value: Value) -> Expression:
     return lambda _: value
 
 
@@ -50,7 +53,7 @@ def _block(tree: tff.framework.Block) -> Expression:
     bindings = [(name, compile_tree(value)) for name, value in tree.locals]
     result = compile_tree(tree.result)
 
-    def evaluate(scope: Scope) -> Any:
+    def evaluate(scope: Scope) -> Value:
         for name, value in bindings:
             scope = {**scope, name: value(scope)}  # a copy: closures keep the scope that they saw
         return result(scope)

@@ -1,9 +1,8 @@
-"""TFF's intrinsics. Those on placed values add nodes to a lazy graph, and compute nothing."""
+"""Implements TFF's intrinsics. Those on placed values only add nodes to a lazy graph."""
 
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,6 +10,7 @@ import tensorflow_federated as tff
 
 from tff_algos.runtime.engine import tensors, values
 from tff_algos.runtime.engine.placed import PerClient, Placed, Reduction, Single
+from tff_algos.runtime.engine.tensors import Value
 
 
 class UnsupportedComputationError(NotImplementedError):
@@ -21,23 +21,23 @@ class UnsupportedComputationError(NotImplementedError):
         )
 
 
-def implement(uri: str, signature: tff.FunctionType) -> Callable[[Any], Any]:
+def implement(uri: str, signature: tff.FunctionType) -> Callable[[Value], Value]:
     if uri not in _INTRINSICS:
         raise UnsupportedComputationError(f"the intrinsic {uri}")
     return functools.partial(_INTRINSICS[uri], signature)
 
 
-def _apply(function: Callable[..., Any], *inputs: Placed) -> Placed:
-    """Computed once if every input is the same for all clients."""
+def _apply(function: Callable[..., Value], *inputs: Placed) -> Placed:
+    """Applies `function` at each client, or once if every input is the same for all clients."""
     shared = all(isinstance(source, Single) for source in inputs)
     return (Single if shared else PerClient)(function, *inputs)
 
 
-def _zip(_: tff.FunctionType, struct: Any) -> Placed:
+def _zip(_: tff.FunctionType, struct: Value) -> Placed:
     return _apply(lambda *members: tensors.pack(struct, iter(members)), *values.placed_in(struct))
 
 
-def _aggregate(_: tff.FunctionType, arguments: Any) -> Placed:
+def _aggregate(_: tff.FunctionType, arguments: Value) -> Placed:
     source, zero, accumulate, merge, report = arguments
     total = Reduction(
         lambda value: accumulate((zero, value)),
@@ -50,16 +50,16 @@ def _aggregate(_: tff.FunctionType, arguments: Any) -> Placed:
 
 def _reduce(
     operation: Callable[..., tf.Tensor],
-    identity: Callable[[tf.DType], Any],
+    identity: Callable[[tf.DType], Value],
     signature: tff.FunctionType,
     source: Placed,
-    terms: Callable[[Any], list[Any]] = tensors.flatten,
+    terms: Callable[[Value], list[Value]] = tensors.flatten,
 ) -> Placed:
-    """Partial results are flat lists, which merge faster than structs."""
+    """Reduces over the cohort. Partial results are flat lists, which merge faster than structs."""
     spec = signature.result.member
 
-    def merge(left: list[Any], right: list[Any]) -> list[Any]:
-        with np.errstate(all="ignore"):  # as TensorFlow, which says nothing of an overflow
+    def merge(left: list[Value], right: list[Value]) -> list[Value]:
+        with np.errstate(all="ignore"):  # TensorFlow does not warn of an overflow either
             return [*map(operation, left, right)]
 
     total = Reduction(
@@ -69,7 +69,7 @@ def _reduce(
     return Single(lambda flat: tensors.pack(like, map(tf.convert_to_tensor, flat)), total)
 
 
-def _filled(spec: tff.Type, fill: Callable[[tf.DType], Any]) -> Any:
+def _filled(spec: tff.Type, fill: Callable[[tf.DType], Value]) -> Value:
     def tensor(leaf: tff.TensorType) -> tf.Tensor:
         dtype = tensors.dtype_of(leaf)
         return tf.constant(fill(dtype), dtype, [size or 0 for size in leaf.shape])
@@ -81,28 +81,28 @@ _sum = functools.partial(_reduce, tensors.add, lambda _: 0)
 
 
 def _secure_sum(
-    largest: Callable[[int], int], signature: tff.FunctionType, arguments: Any
+    largest: Callable[[int], int], signature: tff.FunctionType, arguments: Value
 ) -> Placed:
-    """A secure sum's arithmetic and its limits. Nothing is encrypted: this is one process."""
+    """Checks the range of a secure sum's inputs, and adds them. Nothing is encrypted."""
     source, limits = arguments
 
-    def checked(value: Any) -> Any:
+    def checked(value: Value) -> Value:
         each = tensors.flatten(limits) if isinstance(limits, tuple) else itertools.repeat(limits)
         for tensor, limit in zip(tensors.flatten(value), each, strict=False):
-            found, most = tensor.numpy(), largest(int(limit))
-            if found.size and not 0 <= found.min() <= found.max() <= most:
-                raise ValueError(f"A secure sum got a value outside 0 to {most}.")
+            found, bound = tensor.numpy(), largest(int(limit))
+            if found.size and not 0 <= found.min() <= found.max() <= bound:
+                raise ValueError(f"A secure sum got a value outside 0 to {bound}.")
         return value
 
     return _sum(signature, _apply(checked, source))
 
 
 def _weighted_mean(signature: tff.FunctionType, arguments: tuple[Placed, Placed]) -> Placed:
-    def weighted(pair: Any) -> list[Any]:
+    def weighted(pair: Value) -> list[Value]:
         with np.errstate(all="ignore"):
             return [tensors.weigh(tensor, pair[1]) for tensor in tensors.flatten(pair[0])]
 
-    def divide(total: Any, weight: Any) -> Any:
+    def divide(total: Value, weight: Value) -> Value:
         return tensors.map_tensors(lambda one: one / tf.cast(weight, one.dtype), total)
 
     # Both sums read the pair, so that they run in one pass and leave out the same missing clients.
@@ -116,10 +116,10 @@ def _mean(signature: tff.FunctionType, source: Placed) -> Placed:
     return _weighted_mean(signature, (source, Single(lambda: tf.ones([]))))
 
 
-def _select(_: tff.FunctionType, arguments: Any) -> Placed:
+def _select(_: tff.FunctionType, arguments: Value) -> Placed:
     client_keys, max_key, server_value, select = arguments
 
-    def fetch(keys: tf.Tensor, limit: tf.Tensor, whole: Any) -> list[Any]:
+    def fetch(keys: tf.Tensor, limit: tf.Tensor, whole: Value) -> list[Value]:
         wanted = keys.numpy()
         if wanted.size and not 0 <= wanted.min() <= wanted.max() <= int(limit):
             raise ValueError(f"federated_select got the keys {wanted}, outside 0 to {int(limit)}.")
@@ -128,37 +128,37 @@ def _select(_: tff.FunctionType, arguments: Any) -> Placed:
     return PerClient(fetch, client_keys, max_key, server_value)
 
 
-def _sequence_reduce(signature: tff.FunctionType, arguments: Any) -> Any:
+def _sequence_reduce(signature: tff.FunctionType, arguments: Value) -> Value:
     sequence, total, operation = arguments
     for element in values.elements(sequence, signature.parameter[0].element):
         total = operation((total, element))
     return total
 
 
-def _sequence_map(signature: tff.FunctionType, arguments: Any) -> list[Any]:
+def _sequence_map(signature: tff.FunctionType, arguments: Value) -> list[Value]:
     function, sequence = arguments
     return list(map(function, values.elements(sequence, signature.parameter[1].element)))
 
 
-def _sequence_sum(signature: tff.FunctionType, sequence: Any) -> Any:
+def _sequence_sum(signature: tff.FunctionType, sequence: Value) -> Value:
     add = functools.partial(tensors.map_tensors, tf.add)
     zero = _filled(signature.result, lambda _: 0)
     return functools.reduce(add, values.elements(sequence, signature.result), zero)
 
 
-_INTRINSICS: dict[str, Callable[[tff.FunctionType, Any], Any]] = {
+_INTRINSICS: dict[str, Callable[[tff.FunctionType, Value], Value]] = {
     "federated_aggregate": _aggregate,
     "federated_apply": lambda _, arguments: Single(*arguments),
     "federated_broadcast": lambda _, source: source,
     "federated_eval_at_clients": lambda _, function: PerClient(lambda: function(None)),
     "federated_eval_at_server": lambda _, function: Single(lambda: function(None)),
-    # Once a client even on a broadcast value: the function may draw random numbers.
+    # Runs for each client even on a broadcast value, since the function may draw random numbers.
     "federated_map": lambda _, arguments: PerClient(*arguments),
     "federated_map_all_equal": lambda _, arguments: _apply(*arguments),
     "federated_max": functools.partial(_reduce, tf.maximum, lambda dtype: dtype.min),
     "federated_mean": _mean,
     "federated_min": functools.partial(_reduce, tf.minimum, lambda dtype: dtype.max),
-    "federated_secure_sum": functools.partial(_secure_sum, lambda most: most),
+    "federated_secure_sum": functools.partial(_secure_sum, lambda bound: bound),
     "federated_secure_sum_bitwidth": functools.partial(_secure_sum, lambda bits: 2**bits - 1),
     "federated_select": _select,
     "federated_sum": _sum,

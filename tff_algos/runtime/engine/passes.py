@@ -1,8 +1,8 @@
-"""A pass over the cohort, and the order in which a graph of placed values needs its passes."""
+"""Splits a graph of placed values into passes over the cohort, and merges their results."""
 
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tff_algos.runtime.clients import ClientUnavailable
 from tff_algos.runtime.engine.placed import (
@@ -13,8 +13,9 @@ from tff_algos.runtime.engine.placed import (
     Reduction,
     Single,
 )
+from tff_algos.runtime.engine.tensors import Value
 
-Totals = list[Any]  # a value for each of a pass's reductions, or None where no client added to it
+Totals = list[Value]  # one for each of a pass's reductions, or None if no client added to it
 
 
 class Pass(NamedTuple):
@@ -25,7 +26,9 @@ class Pass(NamedTuple):
     carried_in: list[Placed]  # client values from earlier passes
     carried_out: list[Placed]  # client values that a later pass needs
 
-    def run_client(self, position: int, carried: dict[int, list[Any]], missing: set[int]) -> Totals:
+    def run_client(
+        self, position: int, carried: dict[int, list[Value]], missing: set[int]
+    ) -> Totals:
         """Returns one client's term of each reduction, and updates its entry in `carried`.
 
         A client that is unavailable is added to `missing`, and contributes nothing.
@@ -85,18 +88,18 @@ class MergeTree:
     """Merges leaves along a fixed binary tree over their positions, as they arrive.
 
     Floating-point sums then don't depend on which worker finished first, and only about
-    log2(size) partial results a worker are alive at once. A block of 2^k leaves that starts at a
+    log2(size) partial results for each worker exist at once. A block of 2^k leaves that starts at a
     multiple of 2^k is a subtree, so it can be merged elsewhere.
     """
 
-    def __init__(self, size: int, merge: Callable[[Any, Any], Any]) -> None:
-        self.root: Any = None
+    def __init__(self, size: int, merge: Callable[[Totals, Totals], Totals]) -> None:
+        self.root: Totals = []
         self._size = size
         self._merge = merge
-        self._waiting: dict[tuple[int, int], Any] = {}
+        self._waiting: dict[tuple[int, int], Totals] = {}
         self._lock = threading.Lock()
 
-    def add(self, index: int, value: Any) -> None:
+    def add(self, index: int, value: Totals) -> None:
         width = self._size
         while width > 1:
             if index ^ 1 < width:
@@ -113,7 +116,7 @@ class MergeTree:
 def upstream(
     start: Iterable[Placed], wanted: Callable[[Placed], bool] = lambda _: True
 ) -> list[Placed]:
-    """The `wanted` nodes that `start` depends on through wanted nodes, inputs first."""
+    """Returns the nodes that `start` depends on, inputs first. It stops at unwanted nodes."""
     found: set[Placed] = set()
     frontier = list(start)
     while frontier:
@@ -124,7 +127,7 @@ def upstream(
     return sorted(found, key=lambda node: node.order)
 
 
-def _value(node: Placed, known: dict[Placed, Any]) -> Any:
+def _value(node: Placed, known: dict[Placed, Value]) -> Value:
     return node.value if isinstance(node, Single) else known[node]
 
 

@@ -1,4 +1,4 @@
-"""Placed values as a lazy dataflow graph.
+"""Represents placed values as a lazy dataflow graph.
 
 Evaluating a federated computation only builds this graph. Every use of a client's value is then
 known before it is computed, so it can be freed as soon as the client is done.
@@ -6,13 +6,14 @@ known before it is computed, so it can be freed as soon as the client is done.
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+
+from tff_algos.runtime.engine.tensors import Value
 
 _creation_order = itertools.count()
 
 
 class Placed:
-    def __init__(self, compute: Callable[..., Any], *inputs: "Placed") -> None:
+    def __init__(self, compute: Callable[..., Value], *inputs: "Placed") -> None:
         self.compute = compute
         self.inputs = inputs
         self.order = next(_creation_order)  # inputs come first, so this sorts topologically
@@ -21,9 +22,9 @@ class Placed:
 
 
 class Single(Placed):
-    """One value, `compute(*inputs)`: at the server, or the same at every client."""
+    """One value, `compute(*inputs)`, that is at the server or is the same at every client."""
 
-    value: Any = None
+    value: Value = None
 
 
 class PerClient(Placed):
@@ -38,15 +39,15 @@ class Position(PerClient):
 
 
 class Reduction(Single):
-    """`compute` of a client value, `merge`d over the cohort, or `empty()` if it has no client."""
+    """Merges `compute(value)` over the cohort. Its value is `empty()` if no client took part."""
 
     def __init__(
         self,
-        compute: Callable[[Any], Any],
+        compute: Callable[[Value], Value],
         source: Placed,
         *,
-        merge: Callable[[Any, Any], Any],
-        empty: Callable[[], Any],
+        merge: Callable[[Value, Value], Value],
+        empty: Callable[[], Value],
     ) -> None:
         super().__init__(compute, source)
         self.merge = merge
@@ -55,8 +56,8 @@ class Reduction(Single):
 
 
 class Gathering(Reduction):
-    """The list of `deliver(position, value)` over the cohort."""
+    """Collects `deliver(position, value)` of each client in a list."""
 
-    def __init__(self, source: Placed, deliver: Callable[[int, Any], Any]) -> None:
+    def __init__(self, source: Placed, deliver: Callable[[int, Value], Value]) -> None:
         super().__init__(lambda value: [value], source, merge=list.__add__, empty=list)
         self.deliver = deliver

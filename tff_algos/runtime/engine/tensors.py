@@ -1,4 +1,4 @@
-"""Between the runtime's nested values and the flat tensors that a graph takes."""
+"""Converts between the runtime's nested values and the flat tensors that a graph takes."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -8,6 +8,11 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from keras_models.core.tensorflow_compat import numpy_view
+
+# Inside the runtime a tensor is an eager tensor, a struct is a tuple, a sequence is a list or a
+# `tf.data.Dataset`, a function is a callable, and a placed value is a `Placed` node.
+Value = Any
 _ARRAYS = (np.ndarray, np.generic)
 
 
@@ -15,23 +20,23 @@ def dtype_of(tensor_type: tff.TensorType) -> tf.DType:
     return tf.string if tensor_type.dtype.kind in "US" else tf.as_dtype(tensor_type.dtype)
 
 
-def map_tensors(function: Callable[..., Any], *structs: Any) -> Any:
+def map_tensors(function: Callable[..., Value], *structs: Value) -> Value:
     if isinstance(structs[0], tuple):
         return tuple([map_tensors(function, *group) for group in zip(*structs, strict=True)])
     return function(*structs)
 
 
-def add(left: Any, right: Any) -> Any:
-    """Of tensors or of its own results, which it may overwrite. Without a GPU those are NumPy
-    arrays: an eager op would cost more than most sums here, and allocate each time."""
+def add(left: Value, right: Value) -> Value:
+    """Adds tensors or earlier results of `add`, which it may overwrite. Without a GPU it uses
+    NumPy, because an eager op would take longer than most of these sums, and allocate each time."""
     if _has_gpu():
         return tf.add(left, right)
-    spare = left if _is_spare(left) else right if _is_spare(right) else None
-    return np.add(_view(left), _view(right), out=spare)
+    reusable = left if _is_reusable(left) else right if _is_reusable(right) else None
+    return np.add(_view(left), _view(right), out=reusable)
 
 
-def weigh(tensor: tf.Tensor, weight: tf.Tensor) -> Any:
-    """The product, for `add`."""
+def weigh(tensor: tf.Tensor, weight: tf.Tensor) -> Value:
+    """Multiplies a tensor by a scalar, in the form that `add` is fastest on."""
     if _has_gpu():
         return tensor * tf.cast(weight, tensor.dtype)
     values = _view(tensor)
@@ -43,22 +48,22 @@ def _has_gpu() -> bool:
     return bool(tf.config.get_visible_devices("GPU"))
 
 
-def _is_spare(value: Any) -> bool:
+def _is_reusable(value: Value) -> bool:
     return type(value) is np.ndarray and value.flags.writeable
 
 
-def _view(value: Any) -> Any:
-    return value if isinstance(value, _ARRAYS) else value._numpy()  # no copy
+def _view(value: Value) -> Value:
+    return value if isinstance(value, _ARRAYS) else numpy_view(value)
 
 
-def build(spec: tff.Type, leaf: Callable[[tff.Type], Any] = lambda leaf: leaf) -> Any:
-    """Tuples in the shape of `spec`, with `leaf(type)` for everything that is not a struct."""
+def build(spec: tff.Type, leaf: Callable[[tff.Type], Value] = lambda leaf: leaf) -> Value:
+    """Returns nested tuples in the shape of `spec`, with `leaf(type)` for each non-struct."""
     if isinstance(spec, tff.StructType):
         return tuple(build(element, leaf) for element in spec)
     return leaf(spec)
 
 
-def flatten(value: Any) -> list[Any]:
+def flatten(value: Value) -> list[Value]:
     if not isinstance(value, tuple):
         return [value]
     found = []
@@ -70,8 +75,8 @@ def flatten(value: Any) -> list[Any]:
     return found
 
 
-def pack(like: Any, remaining: Iterator[Any]) -> Any:
-    """The reverse of `flatten`."""
+def pack(like: Value, remaining: Iterator[Value]) -> Value:
+    """Reverses `flatten`: nests the items of `remaining` as `like` is nested."""
     if not isinstance(like, tuple):
         return next(remaining)
     return tuple(
@@ -89,7 +94,7 @@ def spec_of(spec: tff.Type) -> tf.TensorSpec:
     return tf.TensorSpec(spec.shape, dtype_of(spec))
 
 
-def to_tensor(value: Any, spec: tff.Type) -> tf.Tensor:
+def to_tensor(value: Value, spec: tff.Type) -> tf.Tensor:
     if not isinstance(spec, tff.SequenceType):
         return value
     if isinstance(value, list):
@@ -97,7 +102,7 @@ def to_tensor(value: Any, spec: tff.Type) -> tf.Tensor:
     return tf.data.experimental.to_variant(value)
 
 
-def from_tensor(tensor: tf.Tensor, spec: tff.Type) -> Any:
+def from_tensor(tensor: tf.Tensor, spec: tff.Type) -> Value:
     if not isinstance(spec, tff.SequenceType):
         return tensor
     return tf.data.experimental.from_variant(
@@ -105,8 +110,8 @@ def from_tensor(tensor: tf.Tensor, spec: tff.Type) -> Any:
     )
 
 
-def _as_variant(elements: list[Any], parts: list[tff.Type]) -> tf.Tensor:
-    """A dataset of `elements`. Raw ops, since `tf.data`'s Python layer costs a millisecond."""
+def _as_variant(elements: list[Value], parts: list[tff.Type]) -> tf.Tensor:
+    """Makes a dataset of `elements` with raw ops, as `tf.data`'s Python layer takes 1 ms."""
     specs = [spec_of(leaf) for leaf in parts]
     shapes, types = [spec.shape for spec in specs], [spec.dtype for spec in specs]
     if not elements:

@@ -1,33 +1,27 @@
-"""Between Python values and the runtime's own.
-
-Inside the runtime a tensor is an eager tensor, a struct is a tuple, a sequence is a list or a
-`tf.data.Dataset`, a function is a callable, and a placed value is a `Placed` node.
-"""
+"""Converts between Python values and the runtime's values (see `tensors.Value`)."""
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import attrs
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
-from tensorflow.python.framework import ops
 
+from keras_models.core.tensorflow_compat import eager_shape
 from tff_algos.runtime.clients import load
 from tff_algos.runtime.contexts import Sink
 from tff_algos.runtime.engine import tensors
 from tff_algos.runtime.engine.placed import Gathering, PerClient, Placed, Position, Single
-
-Value = Any  # one of the runtime's values, as the docstring above lists them
+from tff_algos.runtime.engine.tensors import Value
 
 
 def is_per_client(spec: tff.Type) -> bool:
     return isinstance(spec, tff.FederatedType) and not spec.all_equal
 
 
-def fields(value: Any, spec: tff.StructType) -> list[Any]:
-    """The elements of any Python container, in the order of `spec`."""
+def fields(value: Value, spec: tff.StructType) -> list[Value]:
+    """Returns the elements of any Python container, in the order of `spec`."""
     names = tff.structure.name_list_with_nones(spec)
     if attrs.has(type(value)):
         value = attrs.asdict(value, recurse=False)
@@ -42,7 +36,7 @@ def fields(value: Any, spec: tff.StructType) -> list[Any]:
     return list(value)
 
 
-def from_python(value: Any, spec: tff.Type, cohort_sizes: set[int]) -> Any:
+def from_python(value: Value, spec: tff.Type, cohort_sizes: set[int]) -> Value:
     """Checks and converts an argument. Adds the length of each `CLIENTS` list to `cohort_sizes`."""
     if isinstance(spec, tff.TensorType):
         return _tensor(value, spec)
@@ -59,18 +53,18 @@ def from_python(value: Any, spec: tff.Type, cohort_sizes: set[int]) -> Any:
         member = from_python(value, spec.member, cohort_sizes)
         return Single(lambda: member)
     if not isinstance(value, list | tuple):
-        raise TypeError(f"Expected a list with an entry a client, for {spec}.")
+        raise TypeError(f"Expected a list with one entry for each client, for {spec}.")
     cohort_sizes.add(len(value))
     return per_client(value, spec)
 
 
-def per_client(members: Any, spec: tff.FederatedType) -> PerClient:
-    """`members[position]` is a client's value, or a function that loads it."""
+def per_client(members: Value, spec: tff.FederatedType) -> PerClient:
+    """Returns a node that loads and converts `members[position]` when that client's turn comes."""
     return PerClient(lambda at: from_python(load(members[at]), spec.member, set()), Position())
 
 
-def _tensor(value: Any, spec: tff.TensorType) -> tf.Tensor:
-    if _fits_as_it_is(value, spec):
+def _tensor(value: Value, spec: tff.TensorType) -> tf.Tensor:
+    if _needs_no_conversion(value, spec):
         return value
     dtype = tensors.dtype_of(spec)
     if isinstance(value, np.ndarray | np.generic) and dtype != tf.string:
@@ -83,13 +77,13 @@ def _tensor(value: Any, spec: tff.TensorType) -> tf.Tensor:
     return tensor
 
 
-def _fits_as_it_is(value: Any, spec: tff.TensorType) -> bool:
-    """For cached clients, whom TensorFlow's own checks would cost a tenth of a small round."""
-    if type(value) is not ops.EagerTensor or value.dtype.as_numpy_dtype != spec.dtype.type:
+def _needs_no_conversion(value: Value, spec: tff.TensorType) -> bool:
+    """A fast check for cached clients. TensorFlow's checks would take a tenth of a small round."""
+    found, wanted = eager_shape(value), spec.shape or ()
+    if found is None or value.dtype.as_numpy_dtype != spec.dtype.type:
         return False
-    found, wanted = value._shape_tuple(), spec.shape or ()
     return len(found) == len(wanted) and all(
-        size in (None, own) for own, size in zip(found, wanted, strict=True)
+        size in (None, actual) for actual, size in zip(found, wanted, strict=True)
     )
 
 
@@ -100,13 +94,13 @@ def _dataset(dataset: tf.data.Dataset, spec: tff.SequenceType) -> tf.data.Datase
     return dataset
 
 
-def elements(sequence: Any, element_type: tff.Type) -> Iterator[Any]:
+def elements(sequence: Value, element_type: tff.Type) -> Iterator[Value]:
     if isinstance(sequence, list):
         return iter(sequence)
     return (from_python(element, element_type, set()) for element in sequence)
 
 
-def gather(result: Any, spec: tff.Type, sink: Sink) -> Any:
+def gather(result: Value, spec: tff.Type, sink: Sink) -> Value:
     """Replaces each per-client result with a node that gathers it, through `sink`, in a list."""
     if isinstance(spec, tff.StructType):
         return tuple(gather(*pair, sink) for pair in zip(result, spec, strict=True))
@@ -115,12 +109,12 @@ def gather(result: Any, spec: tff.Type, sink: Sink) -> Any:
     return Gathering(result, lambda at, value: sink(at, to_python(value, spec.member)))
 
 
-def placed_in(result: Any) -> list[Placed]:
+def placed_in(result: Value) -> list[Placed]:
     return [node for node in tensors.flatten(result) if isinstance(node, Placed)]
 
 
-def to_python(value: Any, spec: tff.Type) -> Any:
-    """NumPy values in the containers that the computation was written with."""
+def to_python(value: Value, spec: tff.Type) -> Value:
+    """Returns NumPy values, in the containers that the computation was written with."""
     if isinstance(spec, tff.FederatedType):
         return to_python(value.value, spec.member) if spec.all_equal else value.value
     if isinstance(spec, tff.SequenceType):
@@ -132,8 +126,8 @@ def to_python(value: Any, spec: tff.Type) -> Any:
     return value.numpy()
 
 
-def contain(items: list[Any], spec: tff.StructType) -> Any:
-    """`items` in the Python container of `spec`."""
+def contain(items: list[Value], spec: tff.StructType) -> Value:
+    """Puts `items` in the Python container of `spec`."""
     names = tff.structure.name_list_with_nones(spec)
     container = spec.python_container or (OrderedDict if any(names) else tuple)
     if not any(names):

@@ -10,6 +10,7 @@ from keras_models.core.network import Network
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Tensors, Update, Weights, flatten
 from tff_algos.client import loop
+from tff_algos.core.types import ClientResult
 from tff_algos.templates.distillation import teachers
 from tff_algos.templates.distillation.options import DistillationOptions
 
@@ -72,6 +73,6 @@ class Distillation:
             seed=seed,
             strategy=self.strategy,
         )
-        vector = Update.between(start, (trained.groups["model"], trained.statistics))
+        vector = Update.between(start, ClientResult.of(trained, start).weights)
         sparse = self.sparsify(vector.trainable, derive_seed(seed, -1))
         return flatten(vector._replace(trainable=sparse))
