@@ -70,8 +70,8 @@ def _join(ray: ModuleType, address: str) -> None:
     except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise ClusterError(
-            f"Can't join the Ray cluster at {address}: {reason}. This machine must be one of its nodes, "
-            "with its RAY_AUTH_MODE and RAY_AUTH_TOKEN."
+            f"Can't join the Ray cluster at {address}: {reason}. This machine must be one of "
+            "its nodes, with its RAY_AUTH_MODE and RAY_AUTH_TOKEN."
         ) from None
 
 

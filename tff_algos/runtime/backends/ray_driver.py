@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import weakref
 from types import ModuleType
+from typing import Any
 
 import tensorflow_federated as tff
 
@@ -46,7 +47,7 @@ class RayRuntime(LocalRuntime):
 class _Stored:
     """Fetches an object from Ray's object store. Copies are equal, so workers can cache by it."""
 
-    reference: object
+    reference: Any  # a `ray.ObjectRef`
 
     def __call__(self) -> bytes:
         import ray  # not at the top: importing Ray reads its settings
