@@ -14,7 +14,7 @@ import tensorflow_federated as tff
 
 from keras_models.base.errors import check_choice
 from keras_models.preprocessing.encoders import Encoder
-from pipelines.data import storage
+from pipelines.data import storage, targets
 from pipelines.data.dataset import Dataset
 from pipelines.data.readers import spool
 
@@ -28,7 +28,8 @@ def as_client_data(
     """That share of the clients with one of `roles`, as elements `OrderedDict(x, y)`.
 
     `x` is a row preprocessed as in training: float32 or, of text, the int32 ids of hashed words.
-    `y` is the int32 index of its class.
+    `y` is the int32 index of its class, or float32 [targets] with NaN for missing. For next-token
+    data `x` is the text itself, and there is no `y`.
     """
     return _StoredClientData(Dataset(storage.locate(data)), roles, share)
 
@@ -40,10 +41,11 @@ def from_client_data(
 
     An element is one example: a dict of features with the label among them, or `(x, y)`.
     """
-    from pipelines.data.job.stage import partition_examples
+    from pipelines.data.job.stage import partition_examples, partition_options
 
+    label = partition_options(options).label
     examples = (
-        {**spool.plain_cells(_named(element)), _CLIENT: name}
+        {**spool.plain_cells(_named(element), label), _CLIENT: name}
         for name in client_data.client_ids
         for element in client_data.create_tf_dataset_for_client(name).as_numpy_iterator()
     )
@@ -61,7 +63,13 @@ class _StoredClientData(tff.simulation.datasets.ClientData):
     def __init__(self, dataset: Dataset, roles: Sequence[str], share: str) -> None:
         self._dataset, self._share = dataset, share
         self._numbers = dataset.ids(roles, share)
-        self._encoder = Encoder(dataset.features)
+        self._spec = collections.OrderedDict(x=tf.TensorSpec([], tf.string))
+        if dataset.task["kind"] != targets.NEXT_TOKEN:
+            self._encoder = Encoder(dataset.features)
+            self._spec["x"] = tf.TensorSpec(self._encoder.shape, self._encoder.dtype)
+            self._spec["y"] = tf.TensorSpec([], tf.int32)
+        if dataset.task["kind"] in targets.FLOAT_TASKS:
+            self._spec["y"] = tf.TensorSpec([len(dataset.classes)], tf.float32)
 
     @property
     def client_ids(self) -> list[str]:
@@ -69,33 +77,31 @@ class _StoredClientData(tff.simulation.datasets.ClientData):
 
     @property
     def element_type_structure(self) -> Mapping[str, tf.TensorSpec]:
-        x, y = tf.TensorSpec(self._encoder.shape, self._encoder.dtype), tf.TensorSpec([], tf.int32)
-        return collections.OrderedDict(x=x, y=y)
+        return self._spec
 
     def create_tf_dataset_for_client(self, client_id: str) -> tf.data.Dataset:
         """Of tensors, so that any TFF runtime can take it."""
-        return self._examples(*self._load(client_id))
+        return self._examples(self._load(client_id))
 
     @property
     def serializable_dataset_fn(self) -> Callable[[Any], tf.data.Dataset]:
         """TensorFlow has no Parquet reader, so its graphs run only in this process."""
+        types = [spec.dtype for spec in self._spec.values()]
+        return lambda client_id: self._examples(
+            tf.py_function(lambda name: self._load(name.numpy().decode()), [client_id], types)
+        )
 
-        def examples(client_id: Any) -> tf.data.Dataset:
-            x, y = tf.py_function(
-                lambda name: self._load(name.numpy().decode()),
-                [client_id],
-                [self._encoder.dtype, tf.int32],
-            )
-            shape = [None, *self._encoder.shape]
-            return self._examples(tf.ensure_shape(x, shape), tf.ensure_shape(y, [None]))
-
-        return examples
-
-    def _load(self, client_id: str) -> tuple[tf.Tensor, tf.Tensor]:
+    def _load(self, client_id: str) -> list[tf.Tensor]:
         if client_id not in self._numbers:
             check_choice("client", client_id, self._numbers)
         inputs, labels, _ = self._dataset.read(self._numbers[client_id], share=self._share)
-        return self._encoder.encode(inputs), tf.constant(labels, tf.int32)
+        if "y" not in self._spec:
+            return [tf.constant(texts, tf.string) for texts in inputs.values()]
+        return [self._encoder.encode(inputs), tf.constant(labels, self._spec["y"].dtype)]
 
-    def _examples(self, x: tf.Tensor, y: tf.Tensor) -> tf.data.Dataset:
-        return tf.data.Dataset.from_tensor_slices(collections.OrderedDict(x=x, y=y))
+    def _examples(self, columns: Sequence[tf.Tensor]) -> tf.data.Dataset:
+        shaped = collections.OrderedDict(
+            (name, tf.ensure_shape(column, [None, *spec.shape]))
+            for (name, spec), column in zip(self._spec.items(), columns, strict=True)
+        )
+        return tf.data.Dataset.from_tensor_slices(shaped)

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from keras_models.base.errors import check_choice
 from pipelines.data.readers.source import LABEL, images_of
+from pipelines.data.targets import CLASSIFICATION, Task
 from tfx_artifacts.store import folders
 
 SHARE, ROW = "_share", "_row"
@@ -23,7 +24,7 @@ CLIENTS_FILE = "clients.json"
 
 class Examples(NamedTuple):
     inputs: dict[str, np.ndarray]  # raw, as an export takes them
-    labels: np.ndarray
+    labels: np.ndarray  # int32 [rows] for classes, or float32 [rows, targets] with NaN for missing
     rows: np.ndarray  # each example's number among all that were read
 
 
@@ -40,11 +41,26 @@ def raw_inputs(table: pa.Table, features: Sequence[dict[str, Any]]) -> dict[str,
     }
 
 
+def target_column(targets: np.ndarray) -> pa.Array:
+    """Packs float32 [rows, targets] into the column that `labels_of` unpacks."""
+    return pa.FixedSizeListArray.from_arrays(pa.array(targets.ravel()), targets.shape[1])
+
+
+def labels_of(table: pa.Table) -> np.ndarray:
+    """Returns the labels of `table`, as `Examples` holds them."""
+    labels = table[LABEL]
+    if not pa.types.is_fixed_size_list(labels.type):
+        return labels.to_numpy()
+    return labels.combine_chunks().flatten().to_numpy().reshape(-1, labels.type.list_size)
+
+
 class Dataset:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = folders.read_manifest(path, "dataset")
-        self.classes: list[str] = self.manifest["classes"]
+        self.classes: list[str] = self.manifest["classes"]  # the names of a model's outputs
+        self.task: Task = self.manifest.get("task", {"kind": CLASSIFICATION, "names": self.classes})
+        self.strata: list[str] = self.manifest.get("strata", self.classes)  # of `label_counts`
         self.features: list[dict[str, Any]] = self.manifest["features"]
         self.pools: dict[str, dict[str, Any]] = self.manifest["pools"]
         self.named_clients: bool = self.manifest["named_clients"]  # or else a scheme made them
@@ -89,9 +105,7 @@ class Dataset:
 
     def _examples(self, table: pa.Table, share: str) -> Examples:
         table = table.filter(pc.equal(table[SHARE], SHARES.index(share)))
-        return Examples(
-            raw_inputs(table, self.features), table[LABEL].to_numpy(), table[ROW].to_numpy()
-        )
+        return Examples(raw_inputs(table, self.features), labels_of(table), table[ROW].to_numpy())
 
     def _row_groups(self, part: int) -> Iterator[pa.Table]:
         path = part_path(self.path, part)

@@ -73,7 +73,11 @@ class LabelledFileOptions(FileOptions):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PartitionOptions(LabelledFileOptions):
-    label: str | None = option(None, "The column to predict. By default label, target, class or y.")
+    label: str | None = option(
+        None,
+        "The column to predict, by default label, target, class or y. Name several as a,b,c or "
+        "as 'tag_*'.",
+    )
     task: TaskKind | None = option(None, "What to predict. By default the label's values decide.")
     text: tuple[str, ...] = option((), "The column of text to learn from, or several with commas.")
     client_column: str | None = option(
@@ -125,6 +129,10 @@ class PartitionOptions(LabelledFileOptions):
         if Scheme.parse(self.scheme or "iid").kind == "shards" and self.data_shares:
             raise InputError("Shards are all of one size. Leave out --data_shares.")
         image_size(self.image_size)
+        if self.task == "next_token" and (self.label or len(self.text) != 1):
+            raise InputError("--task next_token needs one column in --text, and no --label.")
+        if self.rename_labels and self.task not in (None, "classification"):
+            raise InputError(f"--rename_labels is for classes, not --task {self.task}.")
         for first, second in _EXCLUSIVE:
             if getattr(self, first) not in (None, ()) and getattr(self, second) not in (None, ()):
                 raise InputError(f"--{first} and --{second} don't go together. Pass only one.")

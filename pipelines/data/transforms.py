@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import apache_beam as beam
+import pyarrow.compute as pc
 
 from keras_models.base.errors import InputError, check_choice
-from pipelines.data import storage
+from pipelines.data import storage, targets
 from pipelines.data.dataset import ROLES, Dataset
 from pipelines.data.job.chain import STEPS, Job
 from pipelines.data.job.inputs import request_for
@@ -24,7 +25,7 @@ from pipelines.data.readers.source import CLIENT, IMAGE, LABEL, Source, images_o
 
 Example = dict[str, Any]
 _FILE_OPTIONS = ("sheet", "split", "no_header", "encoding")
-_READING_OPTIONS = ("label", "client_column", "drop", "image_size", *_FILE_OPTIONS)
+_READING_OPTIONS = ("label", "task", "text", "client_column", "drop", "image_size", *_FILE_OPTIONS)
 _CLIENTS_A_TASK = 64
 
 
@@ -32,8 +33,8 @@ class ReadExamples(beam.PTransform):
     """A pipeline -> the examples of any input that `partition` takes, without its test split.
 
     Cells are text, as typed, and an image is a uint8 array under `x`. The first bad row fails the
-    job. `options` are `label`, `client_column`, `drop`, `image_size`, `sheet`, `split`,
-    `no_header` and `encoding`.
+    job. `options` are `label`, `task`, `text`, `client_column`, `drop`, `image_size`, `sheet`,
+    `split`, `no_header` and `encoding`.
     """
 
     def __init__(self, input: str | PathLike[str], **options: Any) -> None:
@@ -42,7 +43,8 @@ class ReadExamples(beam.PTransform):
             check_choice("option", name, _READING_OPTIONS)
         settings = partition_options(options)
         self._sources = [s for s in open_sources(input, request_for(settings)) if not s.is_test]
-        self._roles = {LABEL: self._sources[0].label}
+        label = self._sources[0].label
+        self._roles = {LABEL: label} if label and not self._sources[0].label_columns else {}
         if self._sources[0].has_clients:
             self._roles[CLIENT] = settings.client_column or "client"
 
@@ -69,7 +71,7 @@ class WriteDataset(beam.PTransform):
             draft = out.with_name(f".{out.name}.{secrets.token_hex(4)}.partial")
         return (
             examples
-            | "Key" >> beam.Map(_keyed, self._shards)
+            | "Key" >> beam.Map(_keyed, self._shards, self._options.label)
             | "Shard" >> beam.GroupByKey()
             | "Spool" >> beam.Map(_spool, draft)
             | Steps(
@@ -83,7 +85,8 @@ class WriteDataset(beam.PTransform):
 class ReadDataset(beam.PTransform):
     """A pipeline -> (client id, example) for that share of each client with one of `roles`.
 
-    An example has the features as they are stored, and its class's name under the label's.
+    An example has the features as they are stored, and its class's name under the label's. For
+    regression and multi-label it has a float under each target's name, NaN if it is missing.
     """
 
     def __init__(
@@ -105,6 +108,8 @@ def _examples_of(source: Source, roles: dict[str, str]) -> Iterator[Example]:
             cells = {"x": images_of(block[IMAGE], source.image_shape)}
         else:
             cells = {column: as_text(block[n]).to_pylist() for column, n in source.inputs.items()}
+        for at, column in enumerate(source.label_columns):
+            cells[column] = pc.list_element(block[LABEL], at).to_pylist()
         yield from _rows(cells | {column: block[n].to_pylist() for n, column in roles.items()})
 
 
@@ -115,7 +120,10 @@ def _stored_examples(clients: Any, path: Path, share: str) -> Iterator[tuple[str
             cells: dict[str, Any] = {
                 feature["column"]: inputs[feature["input"]] for feature in dataset.features
             }
-            cells[dataset.manifest["label"]] = [dataset.classes[at] for at in labels]
+            if dataset.task["kind"] == targets.CLASSIFICATION:
+                cells[dataset.manifest["label"]] = [dataset.classes[at] for at in labels]
+            elif dataset.task["kind"] in targets.FLOAT_TASKS:
+                cells |= zip(dataset.classes, labels.T, strict=True)
             yield from ((name, example) for example in _rows(cells))
 
 
@@ -123,8 +131,8 @@ def _rows(cells: dict[str, Any]) -> Iterator[Example]:
     return (dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True))
 
 
-def _keyed(example: Any, shards: int) -> tuple[int, Any]:
-    cells = spool.plain_cells(example)
+def _keyed(example: Any, shards: int, label: str | None) -> tuple[int, Any]:
+    cells = spool.plain_cells(example, label)
     digest = hashlib.sha256(repr(sorted(cells.items())).encode(errors="replace")).digest()
     return int.from_bytes(digest[:8]) % shards, (digest, cells)
 

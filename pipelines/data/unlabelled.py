@@ -1,5 +1,6 @@
 """Reads a file for a model whose features are known, as `predict` and `join` do."""
 
+import dataclasses
 import logging
 import math
 from os import PathLike
@@ -9,11 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from keras_models.base.errors import InputError
+from pipelines.data import targets
+from pipelines.data.dataset import target_column
 from pipelines.data.options import FileOptions
 from pipelines.data.readers import open_sources
-from pipelines.data.readers.source import Request, Source, count_notes, gather_notes
+from pipelines.data.readers.source import LABEL, Request, Source, count_notes, gather_notes
 from pipelines.data.schema import columns, parsers
 from pipelines.data.schema.parsers import STYLES
+from pipelines.data.targets.values import LabelCells, NumberStyle, read_known_targets
 
 _DEFAULT_LABELS = ("y", "label", "labels", "folder")
 _log = logging.getLogger("fedweave")
@@ -30,7 +34,8 @@ def read_unlabelled(
 ) -> tuple[pa.Table, tuple[int, ...] | None]:
     """Returns the rows and their image shape, which for an `.npz` may differ from the model's.
 
-    With `labelled`, the file must also have the label's column, which is read as text.
+    With `labelled`, the file must also have the label's column, which is read as text. Float
+    targets are parsed, and `dataset.labels_of` unpacks them.
     """
     options, features = options or FileOptions(), manifest["features"]
     shape = tuple(features[0].get("shape", ()))
@@ -41,9 +46,11 @@ def read_unlabelled(
         if labelled and not (shape and manifest["label"] in _DEFAULT_LABELS)
         else None
     )
+    task = manifest.get("task") or {"kind": targets.CLASSIFICATION}
     request = Request(
         labelled, test_split, label, client, inputs=wanted, options=options, image_size=shape
     )
+    request = dataclasses.replace(request, task=task["kind"])
     sources = [source for source in open_sources(path, request) if not source.is_test]
     if bool(shape) != bool(sources[0].image_shape):
         takes = "images" if shape else "the rows of a table"
@@ -52,13 +59,20 @@ def read_unlabelled(
     for note in sources[0].notes:
         _log.info("%s", note)
     blocks = [
-        block for source in sources for block in _typed_blocks(source, manifest, options.styles)
+        (source, block)
+        for source in sources
+        for block in _typed_blocks(source, manifest, options.styles)
     ]
     if not blocks:
         raise InputError(f"{path} has no rows. Pass a file with examples in it.")
     for note in count_notes((source, source.counts) for source in sources):
         _log.warning("%s", note)
-    return pa.concat_tables(blocks, promote_options="default"), sources[0].image_shape
+    table = pa.concat_tables((block for _, block in blocks), promote_options="default")
+    if labelled and task["kind"] in targets.FLOAT_TASKS:
+        style = NumberStyle(options.decimal, "comma" if manifest["decimal_commas"] else None)
+        values = read_known_targets(task, LabelCells(blocks), style)
+        table = table.drop_columns(LABEL).append_column(LABEL, target_column(values))
+    return table, sources[0].image_shape
 
 
 def _typed_blocks(

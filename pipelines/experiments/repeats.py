@@ -40,7 +40,8 @@ class Repeat:
         if not path.exists():
             from pipelines.data.job.stage import partition  # Beam is slow to import
 
-            options = {**manifest["options"], **manifest["source"], **self.changes}
+            task = {"task": self.base.task["kind"]}  # format 1 has classes, whatever they look like
+            options = {**manifest["options"], **manifest["source"], **task, **self.changes}
             partition(options.pop("input"), path, **options)
         dataset = Dataset(path)
         if _checksums(dataset) != _checksums(self.base):

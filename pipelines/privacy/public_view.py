@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from keras_models.base.errors import InputError
+from pipelines.data import targets
 from pipelines.data.dataset import Dataset
 from pipelines.data.options import Scheme
 from pipelines.data.schema import statistics
@@ -19,21 +20,24 @@ class PublicDatasetView(Dataset):
     def __init__(self, dataset: Dataset) -> None:
         super().__init__(dataset.path)
         parts = self.pools["pretrain"]["parts"]
-        if not any(feature["type"] in _FITTED for feature in self.features):
+        has_fitted = any(feature["type"] in _FITTED for feature in self.features)
+        if not has_fitted and self.task["kind"] not in targets.FLOAT_TASKS:
             return
         if not parts:
             raise InputError(
                 "A private run fits its preprocessing on the server's rows, and this dataset has "
                 "none. Partition again with --server_data FILE."
             )
-        rows = pa.table(self.read(*parts).inputs)
+        inputs, labels, _ = self.read(*parts)
+        rows = pa.table(inputs) if has_fitted else None
+        self.task = targets.fitted(self.task, labels)
         self.features = [
             statistics.fitted(feature, [statistics.measure(rows, feature)])
             if feature["type"] in _FITTED
             else feature
             for feature in self.features
         ]
-        self.manifest = {**self.manifest, "features": self.features}
+        self.manifest = {**self.manifest, "features": self.features, "task": self.task}
 
     def label_counts(self) -> np.ndarray:
         """Of the server's rows."""
@@ -48,6 +52,8 @@ class PublicDatasetView(Dataset):
 
     @functools.cached_property
     def _server_counts(self) -> np.ndarray:
+        if self.task["kind"] != targets.CLASSIFICATION:
+            return np.ones(len(self.strata), int)  # strata are not stored row by row
         labels = [self.read(part).labels for part in self.pools["pretrain"]["parts"]]
         return np.bincount(np.concatenate([np.zeros(0, int), *labels]), minlength=len(self.classes))
 

@@ -44,9 +44,12 @@ def _inspect_dataset(path: Path, picture: str | PathLike[str] | None) -> dict[st
     if picture:
         from pipelines.reports.charts.labels import draw_labels  # matplotlib is slow to import
 
-        draw_labels(dataset.clients, dataset.classes, Path(picture))
+        draw_labels(dataset, Path(picture))
     return {
         **dataset.manifest,
+        "task": dataset.task["kind"],
+        "targets": dataset.task,
+        "strata": dataset.strata,
         "server_rows_from_clients": dataset.server_rows_from_clients,
         "label_skew": label_skew(dataset.clients),
         "clients": dataset.clients,

@@ -6,8 +6,19 @@ from typing import Any
 import numpy as np
 
 from pipelines.data.dataset import ROLES
+from pipelines.data.targets import MULTILABEL, NEXT_TOKEN, REGRESSION, Task
 
 Client = dict[str, Any]
+
+
+def strata_title(task: Task) -> str:
+    """Says what the columns of the clients' `label_counts` are."""
+    titles = {
+        REGRESSION: f"range of {task['names'][0]}",
+        MULTILABEL: "nearest common set of labels",
+        NEXT_TOKEN: "text",
+    }
+    return titles.get(task["kind"], "label")
 
 
 def mixes(clients: Sequence[Client]) -> np.ndarray:

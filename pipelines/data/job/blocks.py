@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from pyarrow import feather
 
 from pipelines.data import storage
+from pipelines.data.dataset import target_column
 from pipelines.data.job.rejects import Reject
 from pipelines.data.readers.source import FAULT, TIME, Source
 from pipelines.data.schema import columns, parsers
@@ -25,6 +26,7 @@ class Block:
     path: Path
     source: int
     rows: int
+    plans: int = 0  # how many were made
 
     @classmethod
     def write(cls, table: pa.Table, path: Path, source: int) -> "Block":
@@ -38,12 +40,31 @@ class Block:
         with self.path.open("rb") as file:
             return feather.read_table(file, names or None, use_threads=False)
 
-    def write_placements(self, placements: np.ndarray) -> None:
-        with storage.create(self.path.with_suffix(".plan")) as file:
-            file.write(placements.tobytes())
+    def with_plan(self, placements: np.ndarray, targets: np.ndarray | None) -> "Block":
+        """Stores where each row goes. Each plan gets a new file, so a retried step spoils none."""
+        block = dataclasses.replace(self, plans=self.plans + 1)
+        plan = {name: placements[name].copy() for name in PLACEMENT.names or ()}
+        if targets is not None:
+            plan["label"] = target_column(targets)
+        with storage.create(block._plan_file) as file:
+            feather.write_feather(pa.table(plan), file, "uncompressed")
+        return block
 
-    def placements(self) -> np.ndarray:
-        return np.frombuffer(self.path.with_suffix(".plan").read_bytes(), PLACEMENT)
+    def plan(self) -> pa.Table:
+        """Reads the fields of PLACEMENT, with the label as it is to be stored."""
+        with self._plan_file.open("rb") as file:
+            return feather.read_table(file, use_threads=False)
+
+    def without(self, is_bad: np.ndarray) -> "Block":
+        """Writes a copy of the block without the rows that `is_bad` marks."""
+        if not is_bad.any():
+            return self
+        table = self.read().append_column(FAULT, pc.if_else(is_bad, "bad", None))
+        return Block.write(table, self.path.with_name(f"{self.path.name}.kept"), self.source)
+
+    @property
+    def _plan_file(self) -> Path:
+        return self.path.with_name(f"{self.path.name}.plan{self.plans}")
 
 
 class Staged(NamedTuple):
@@ -67,7 +88,7 @@ def stage(source: Source, number: int, scratch: Path, tolerance: float) -> Stage
 
 
 def profile(block: Block, names: Sequence[str]) -> columns.Profiles:
-    return columns.profile_block(block.read(), names, block.placements()["fit"])
+    return columns.profile_block(block.read(), names, block.plan()["fit"].to_numpy())
 
 
 def sift(block: Block, styles: columns.Styles, source: Source) -> Staged:

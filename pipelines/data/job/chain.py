@@ -5,24 +5,27 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pipelines.data import storage
+from pipelines.data import storage, targets
 from pipelines.data.dataset import CLIENTS_FILE
 from pipelines.data.job import blocks, digests, shuffle
 from pipelines.data.job.blocks import Block, Staged
 from pipelines.data.job.inputs import Inputs
 from pipelines.data.job.rejects import Reject, require_tolerable, write_rejects
 from pipelines.data.options import PartitionOptions
-from pipelines.data.readers.source import count_notes
+from pipelines.data.readers.source import LABEL, count_notes
 from pipelines.data.schema import columns, features, statistics
+from pipelines.data.splitting import scan
 from pipelines.data.splitting.plan import make_plan
-from pipelines.data.splitting.scan import require_no_held_out_rows, survey
 from pipelines.data.splitting.schemes import grouped
+from pipelines.data.targets import reading
+from pipelines.data.targets.choice import choose_task
+from pipelines.data.targets.values import NumberStyle, read_values
 from tfx_artifacts.store import folders
 
 Tasks = list[Callable[[], Any]]
@@ -41,16 +44,17 @@ class Job:
     def __init__(self, inputs: Inputs, folder: Path, options: PartitionOptions) -> None:
         self._inputs, self._folder, self._options = inputs, folder, options
         self._scratch = folder / SCRATCH
+        self._has_commas = False  # whether some feature has decimal commas
 
     def stage(self, _: list[Any]) -> Tasks:
         """Workers read each source into blocks, and take each file's checksum."""
         files, tolerance = list(itertools.chain(*self._inputs.files)), self._options.max_rejects
-        reading = [
+        tasks = [
             functools.partial(blocks.stage, source, number, self._scratch, tolerance)
             for number, source in enumerate(self._inputs.sources)
         ]
         batches = (files[at : at + _FILES_A_TASK] for at in range(0, len(files), _FILES_A_TASK))
-        return [*reading, *(functools.partial(digests.digests_of, batch) for batch in batches)]
+        return [*tasks, *(functools.partial(digests.digests_of, batch) for batch in batches)]
 
     def profile(self, results: list[Any]) -> Tasks:
         """Plans each row's place. Workers then profile the columns, knowing the training rows."""
@@ -63,6 +67,7 @@ class Job:
         self._reading_notes = count_notes(zip(self._inputs.sources, counts, strict=True))
         self._rejects: list[Reject] = []
         self._accept(staged)
+        self._choose_task()
         self._plan()
         if self._inputs.main.image_shape:
             return []
@@ -85,11 +90,13 @@ class Job:
 
     def place(self, sifted: list[Staged]) -> Tasks:
         """Plans again if rows have gone. Workers then sort runs of blocks into buckets."""
-        if sifted:
+        self._has_commas = any("comma" in own.values() for own in self._schema.styles.values())
+        if sifted or (self._has_commas and self._kind == targets.REGRESSION):
             replaced = dict(zip(self._unfit, sifted, strict=True))
             self._accept([replaced.get(block, Staged([block], [])) for block in self._blocks])
             self._plan()
-        self._layout = shuffle.Layout(self._folder, self._scratch, self._schema.features)
+        width = len(self._task["names"]) * (self._kind in targets.FLOAT_TASKS)
+        self._layout = shuffle.Layout(self._folder, self._scratch, self._schema.features, width)
         self._bucket_starts = self._layout.bucket_starts(self._part_sizes)
         starts = itertools.accumulate((block.rows for block in self._blocks), initial=0)
         placings = [
@@ -125,11 +132,12 @@ class Job:
             ]
         notes = [
             *self._reading_notes,
+            *self._task_notes,
             *self._notes,
             *features.feature_notes(fitted, self._schema, self._inputs.name),
         ]
-        roster = (self._scratch / CLIENTS_FILE).read_bytes()
-        content = [self._classes, fitted, json.loads(roster), [own.checksums for own in written]]
+        roster = self._clients_file.read_bytes()
+        content = [self._task, fitted, json.loads(roster), [own.checksums for own in written]]
         manifest = {
             "fingerprint": hashlib.sha256(json.dumps(content).encode()).hexdigest(),
             "sha256": {CLIENTS_FILE: hashlib.sha256(roster).hexdigest()},
@@ -140,10 +148,12 @@ class Job:
             "source": self._inputs.source,
             "named_clients": self._named_clients,
             "server_rows_from_clients": self._server_rows_from_clients,
-            "label": main.label,
-            "classes": self._classes,
+            "label": main.label or self._task["names"][0],
+            "task": self._task,
+            "classes": self._task["names"],
+            **({} if self._kind == targets.CLASSIFICATION else {"strata": self._strata}),
             "features": fitted,
-            "decimal_commas": any("comma" in own.values() for own in self._schema.styles.values()),
+            "decimal_commas": self._has_commas,
             "pools": self._pools,
             "options": dataclasses.asdict(self._options),
             "notes": notes,
@@ -162,19 +172,56 @@ class Job:
         self._rejects = sorted(rejects, key=lambda reject: (reject.file, reject.line or 0))
         require_tolerable(self._rejects, sum(self._source_rows), self._options.max_rejects)
 
+    def _choose_task(self) -> None:
+        inputs, options = self._inputs, self._options
+        if options.task or not self._blocks:
+            self._kind, self._task_notes = options.task or targets.CLASSIFICATION, list[str]()
+        else:
+            labels = scan.label_cells(inputs, self._blocks).table[LABEL]
+            self._kind, self._task_notes = choose_task(inputs.main, labels, options)
+
+    def _read_targets(self) -> reading.Targets:
+        """Reads every row's target, after setting aside the rows whose target does not fit."""
+        inputs, options = self._inputs, self._options
+        origins = scan.origins_of(inputs, self._blocks, options)
+        if self._kind == targets.NEXT_TOKEN:
+            return reading.next_tokens(inputs, len(origins))
+        cells = scan.label_cells(inputs, self._blocks)
+        if self._kind == targets.CLASSIFICATION:
+            return reading.classes(inputs, cells.table[LABEL], origins, options)
+        style = NumberStyle(options.decimal, "comma" if self._has_commas else None)
+        found = read_values(self._kind, cells, style)
+        if not found.faults:
+            return reading.float_targets(self._kind, found, cells, origins)
+        self._accept([Staged(self._blocks, [cells.reject(*one) for one in found.faults.items()])])
+        is_bad = self._by_block(np.isin(np.arange(len(origins)), list(found.faults)))
+        self._accept([Staged(list(map(Block.without, self._blocks, is_bad)), [])])
+        return self._read_targets()
+
     def _plan(self) -> None:
-        census, notes = survey(self._inputs, self._blocks, self._source_rows, self._options)
+        found, inputs = self._read_targets(), self._inputs
+        census, notes = scan.survey(inputs, self._blocks, found, self._source_rows, self._options)
         plan = make_plan(census, self._options)
-        require_no_held_out_rows(self._inputs, self._blocks, plan.clients)
-        ends = np.cumsum([block.rows for block in self._blocks])
-        for block, own in zip(self._blocks, np.split(plan.placements, ends), strict=False):
-            block.write_placements(own)
-        (self._scratch / CLIENTS_FILE).write_text(json.dumps(plan.clients))
+        scan.require_no_held_out_rows(inputs, self._blocks, plan.clients)
+        self._task, self._strata = found.task, found.strata
+        values: Iterable[np.ndarray | None] = itertools.repeat(None)
+        if found.values is not None:
+            self._task = targets.fitted(found.task, found.values[plan.placements["fit"]])
+            values = self._by_block(found.values)
+        placements = self._by_block(plan.placements)
+        self._blocks = list(map(Block.with_plan, self._blocks, placements, values))
+        clients = json.dumps(plan.clients).encode()
+        self._clients_file = self._scratch / f"{hashlib.sha256(clients).hexdigest()}.json"
+        with storage.create(self._clients_file) as file:
+            file.write(clients)
         parts = plan.placements["part"]
         self._part_sizes = np.bincount(parts[parts >= 0])
         self._named_clients = bool(census.client_ids)
         self._server_rows_from_clients = plan.server_rows_from_clients
-        self._classes, self._pools, self._notes = census.classes, plan.pools, [*notes, *plan.notes]
+        self._pools, self._notes = plan.pools, [*notes, *plan.notes]
+
+    def _by_block(self, rows: np.ndarray) -> list[np.ndarray]:
+        return np.split(rows, np.cumsum([block.rows for block in self._blocks])[:-1])
 
 
 STEPS: list[Step] = [Job.stage, Job.profile, Job.sift, Job.place, Job.write, Job.describe]

@@ -35,6 +35,7 @@ class Layout:
     dataset: Path
     scratch: Path
     features: list[dict[str, Any]]
+    targets: int  # float targets a row
 
     @property
     def bucket_rows(self) -> int:
@@ -51,7 +52,8 @@ class Layout:
 
     @functools.cached_property
     def _width(self) -> int:
-        return sum(math.prod(feature.get("shape", [8])) for feature in self.features)
+        sizes = (math.prod(feature.get("shape", [8])) for feature in self.features)
+        return sum(sizes) + 4 * self.targets
 
 
 class Placing(NamedTuple):
@@ -105,13 +107,13 @@ def write(layout: Layout, pieces: np.ndarray, one_part: bool) -> Written:
 
 
 def _placed(layout: Layout, block: Block, first_row: int, styles: columns.Styles) -> pa.Table:
-    placements = block.placements()
+    plan = block.plan()
     table = columns.convert(block.read(*(f["input"] for f in layout.features)), styles)
     inputs = {feature["input"]: table[feature["input"]] for feature in layout.features}
-    if placements["domain"].any():
+    if (domains := plan["domain"].to_numpy()).any():
         images = images_of(table[IMAGE], layout.features[0]["shape"])
-        inputs[IMAGE] = image_column(_seen_in(placements["domain"], images))
-    placed = {name: placements[field].copy() for name, field in _PLACED.items()}
+        inputs[IMAGE] = image_column(_seen_in(domains, images))
+    placed = {name: plan[field] for name, field in _PLACED.items()}
     return pa.table({**inputs, **placed, ROW: first_row + np.arange(len(table))})
 
 

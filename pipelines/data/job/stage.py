@@ -76,6 +76,8 @@ def _partition(
 
 def partition_options(options: dict[str, Any]) -> PartitionOptions:
     plain = {n: os.fspath(v) if isinstance(v, PathLike) else v for n, v in options.items()}
+    if isinstance(plain.get("label"), list | tuple):
+        plain["label"] = ",".join(map(str, plain["label"]))
     return parse_options(plain, PartitionOptions)[0]
 
 

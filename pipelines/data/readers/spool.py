@@ -1,6 +1,7 @@
 """Writes a program's examples to temporary Parquet files, so that the readers can take them."""
 
 import dataclasses
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,22 @@ from pipelines.data import storage
 from pipelines.data.job.inputs import Inputs, open_inputs
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers import pictures
-from pipelines.data.readers.cells import column_of, flattened
+from pipelines.data.readers.cells import column_of, flattened, text_of
+from pipelines.data.readers.source import Request
+from pipelines.data.readers.table import is_label
 
 _FOLDER = "scratch/examples"
 
 
-def plain_cells(example: Mapping[str, Any]) -> dict[str, Any]:
+def plain_cells(example: Mapping[str, Any], label: str | None = None) -> dict[str, Any]:
     """An array of two or three dimensions becomes a PNG, and a vector a cell for each item."""
     if not isinstance(example, Mapping):
         raise InputError(f"An example is a {type(example).__name__}. Make each a dict of cells.")
-    return flattened(_plain("", example))
+    cells, request = _plain("", example), Request(label=label)
+    for name, value in cells.items():
+        if isinstance(value, list) and len(value) != 1 and is_label(str(name), request):
+            cells[name] = json.dumps(list(map(text_of, value)), ensure_ascii=False)
+    return flattened(cells)
 
 
 def write_spool(draft: Path, number: int, rows: Sequence[Mapping[str, Any]]) -> None:

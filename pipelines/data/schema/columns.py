@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from keras_models.base.errors import InputError
 from pipelines.data.readers.cells import as_text, text_of
-from pipelines.data.readers.source import FAULT, LINE, Source
+from pipelines.data.readers.source import FAULT, LINE, TIME, Source
 from pipelines.data.schema import parsers
 from pipelines.data.schema.parsers import STYLES
 
@@ -285,4 +285,4 @@ def _is_serial(numbers: np.ndarray) -> bool:
 
 def _named(source: Source, name: str) -> str:
     columns = {own: f"the column {column!r}" for column, own in source.inputs.items()}
-    return columns.get(name, "--time_column")
+    return columns.get(name, "--time_column" if name == TIME else f"the column {name!r}")

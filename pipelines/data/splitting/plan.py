@@ -37,6 +37,12 @@ class LabelIndex:
     client_ids: list[str]  # empty without a client column
     owners: np.ndarray  # for the MAIN rows, with a client column
     times: np.ndarray | None = None  # with a time column
+    ranks: np.ndarray | None = None  # of float targets, whose `labels` are only their strata
+
+    @property
+    def order(self) -> np.ndarray:
+        """Sorts the rows by target. Unlike strata, it compares two rows without any others."""
+        return self.labels if self.ranks is None else self.ranks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +93,9 @@ def make_plan(census: LabelIndex, options: PartitionOptions) -> Plan:
     first_domains = (draws.per_group(Stream.DOMAIN) * (options.domains or 1)).astype(int)
     for name, own in members.items():
         rows["part"][own] = part + np.arange(len(own)) // _PART_ROWS
-        turns = schemes.rank_within(groups[own], labels[own], draws.per_row(Stream.DOMAIN, own))
+        turns = schemes.rank_within(
+            groups[own], census.order[own], draws.per_row(Stream.DOMAIN, own)
+        )
         rows["domain"][own] = (first_domains[groups[own]] + turns) % (options.domains or 1)
         parts = list(range(part, part := part + -(-len(own) // _PART_ROWS)))
         pools[name] = {"examples": len(own), "parts": parts}
@@ -116,7 +124,7 @@ def _server_rows(
         counts = np.minimum(_DEFAULT_SERVER_SHARE * sizes, _DEFAULT_SERVER_ROWS / givers)
     else:
         counts = options.server_share * sizes
-    picked = candidates[draws.stratified(Stream.SERVER, candidates, census.labels, counts)]
+    picked = candidates[draws.stratified(Stream.SERVER, candidates, census.order, counts)]
     if len(picked) or options.server_share == 0:
         return picked
     return candidates[np.argsort(draws.per_row(Stream.SERVER, candidates))[:1]]
@@ -126,7 +134,7 @@ def _server_pools(server: np.ndarray, census: LabelIndex, draws: Draws) -> dict[
     """Splits the server's rows 2:1:2. If it has any, at least one is for pretraining."""
 
     def pick(stream: Stream, rows: np.ndarray, share: float) -> np.ndarray:
-        return rows[draws.stratified(stream, rows, census.labels, share * draws.sizes(rows))]
+        return rows[draws.stratified(stream, rows, census.order, share * draws.sizes(rows))]
 
     pretrain = pick(Stream.PRETRAIN, server, _PRETRAIN_SHARE)
     pretrain = pretrain if len(pretrain) else server[:1]
@@ -149,7 +157,7 @@ def _split_clients(
     for stream, fraction in fractions.items():
         counts = clients_module.share_sizes(draws.sizes(left), fraction, stream == Stream.TEST)
         if census.times is None:
-            drawn = draws.stratified(stream, left, census.labels, counts)
+            drawn = draws.stratified(stream, left, census.order, counts)
         else:
             drawn = schemes.latest(rows["part"][left], census.times[left], counts)
         rows["share"][left[drawn]] = SHARES.index(stream.name.lower())

@@ -1,6 +1,7 @@
 """What staged input holds: its classes, its clients and its times. It reads no features."""
 
 import collections
+import itertools
 import unicodedata
 from collections.abc import Iterable
 from typing import Any
@@ -12,29 +13,45 @@ import pyarrow.compute as pc
 from keras_models.base.errors import InputError
 from pipelines.data.job.blocks import POSITION, Block
 from pipelines.data.job.inputs import Inputs
-from pipelines.data.limits import MAX_CLASSES
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import CLIENT, KEY, LABEL, LINE, TIME
 from pipelines.data.schema import columns, parsers
-from pipelines.data.schema.labels import unify, unseen_test_labels
-from pipelines.data.splitting.plan import MAIN, SERVER_FILE, TEST_SPLIT, UNMAPPED, LabelIndex
+from pipelines.data.splitting.plan import MAIN, SERVER_FILE, UNMAPPED, LabelIndex
+from pipelines.data.targets.reading import Targets
+from pipelines.data.targets.strata import ranks_of
+from pipelines.data.targets.values import LabelCells
 
 
-def survey(
-    inputs: Inputs, blocks: list[Block], source_rows: list[int], options: PartitionOptions
-) -> tuple[LabelIndex, list[str]]:
-    """The census, and notes on it. `source_rows` counts bad rows too."""
+def label_cells(inputs: Inputs, blocks: list[Block]) -> LabelCells:
+    """Reads the labels of all `blocks`, in their order."""
+    by_source = itertools.groupby(blocks, lambda block: block.source)
+    return LabelCells(
+        [
+            (inputs.sources[number], pa.concat_tables(block.read(LABEL, LINE) for block in own))
+            for number, own in by_source
+        ]
+    )
+
+
+def origins_of(inputs: Inputs, blocks: list[Block], options: PartitionOptions) -> np.ndarray:
+    """Returns where each row came from. Raises `InputError` if an input has no rows."""
     for origin, name in ((MAIN, inputs.name), (SERVER_FILE, options.server_data)):
         if name and not _of(origin, inputs, blocks):
             raise InputError(f"{name} has no rows. Pass a file with examples in it.")
-    origins = np.repeat(
-        np.array([inputs.origins[block.source] for block in blocks], np.int8),
-        [block.rows for block in blocks],
-    )
-    names, merged = unify(_cells(blocks, LABEL), options.rename_labels)
-    classes, labels = _labels(inputs, names, origins, options)
-    own, notes = _of(MAIN, inputs, blocks), [*inputs.main.notes, *merged]
-    notes += unseen_test_labels(classes, labels[origins == MAIN], labels[origins == TEST_SPLIT])
+    origins = np.array([inputs.origins[block.source] for block in blocks], np.int8)
+    return np.repeat(origins, [block.rows for block in blocks])
+
+
+def survey(
+    inputs: Inputs,
+    blocks: list[Block],
+    targets: Targets,
+    source_rows: list[int],
+    options: PartitionOptions,
+) -> tuple[LabelIndex, list[str]]:
+    """The census, and notes on it. `source_rows` counts bad rows too."""
+    origins, labels = origins_of(inputs, blocks, options), targets.codes
+    own, notes = _of(MAIN, inputs, blocks), [*inputs.main.notes, *targets.notes]
 
     clients = pa.chunked_array([], pa.string())
     if inputs.client_map:
@@ -50,15 +67,10 @@ def survey(
     ids = sorted(pc.unique(clients.drop_null()).to_pylist())
     owners = pc.index_in(clients.drop_null(), pa.array(ids, pa.string())).to_numpy().astype(int)
 
-    notes += [*_lookalikes("labels", classes), *_lookalikes("clients", ids)]
-    if rare := [classes[at] for at in np.flatnonzero(np.bincount(labels) == 1)]:
-        notes.append(f"Classes with only one example: {', '.join(rare[:10])}. Check the labels.")
-    if odd := [name for name in classes if name.casefold() in ("na", "n/a", "nan", "null", "?")]:
-        notes.append(
-            f"The label {odd[0]!r} is taken as a class. Remove its rows if it means missing."
-        )
+    notes += [*_lookalikes("labels", targets.task["names"]), *_lookalikes("clients", ids)]
     times = _times(inputs, own, options) if options.time_column else None
-    return LabelIndex(classes, labels, origins, ids, owners, times), notes
+    ranks = None if targets.values is None else ranks_of(targets.values)
+    return LabelIndex(targets.strata, labels, origins, ids, owners, times, ranks), notes
 
 
 def require_no_held_out_rows(
@@ -87,41 +99,6 @@ def _row_numbers(blocks: list[Block], source_rows: list[int]) -> pa.ChunkedArray
     starts = np.cumsum([0, *source_rows])
     numbers = [starts[b.source] + b.read(POSITION)[POSITION].to_numpy() for b in blocks]
     return pa.chunked_array(numbers).cast(pa.string())
-
-
-def _labels(
-    inputs: Inputs, labels: pa.ChunkedArray, origins: np.ndarray, options: PartitionOptions
-) -> tuple[list[str], np.ndarray]:
-    classes = _classes(inputs, labels.filter(origins != SERVER_FILE))
-    codes = pc.index_in(labels, pa.array(classes))
-    if codes.null_count:
-        raise InputError(
-            f"{options.server_data} has the label {labels.filter(codes.is_null())[0].as_py()!r}, "
-            f"which {inputs.name} lacks. Give both files the same classes."
-        )
-    if len(pc.unique(codes.filter(origins == MAIN))) < 2:
-        raise InputError(
-            f"{inputs.name} has only one class, {labels[0].as_py()!r}, in "
-            f"{inputs.main.label!r}. A classifier needs two or more: check --label."
-        )
-    return classes, codes.to_numpy()
-
-
-def _classes(inputs: Inputs, labels: pa.ChunkedArray) -> list[str]:
-    distinct, named = pc.unique(labels), inputs.main.class_names
-    if len(distinct) > min(MAX_CLASSES, max(20, len(labels) // 2)):
-        raise InputError(
-            f"{inputs.main.label!r} in {inputs.name} has {len(distinct):,} different values in "
-            f"{len(labels):,} rows. Pass a --label with classes: the limit is {MAX_CLASSES:,}, "
-            "and two rows a class on average."
-        )
-    found = distinct.to_pylist()
-    if named and len(named) <= MAX_CLASSES and set(found) <= set(named):
-        return list(dict.fromkeys(named))
-    try:
-        return sorted(sorted(found), key=float)
-    except ValueError:
-        return sorted(found)
 
 
 def _times(inputs: Inputs, blocks: list[Block], options: PartitionOptions) -> np.ndarray:

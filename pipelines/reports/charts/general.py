@@ -10,7 +10,7 @@ from pipelines.data.dataset import Dataset
 from pipelines.reports.charts.canvas import add_legend, heat_map, new_axes, short
 from pipelines.reports.document import Picture
 from pipelines.reports.finished_run import FinishedRun
-from pipelines.reports.label_mixes import label_skew, mixes, spread
+from pipelines.reports.label_mixes import label_skew, mixes, spread, strata_title
 
 Groups = dict[str, list[FinishedRun]]  # each method's runs
 _COSTS = {"rounds": (), "traffic": ("bytes_down", "bytes_up"), "time in rounds": ("seconds",)}
@@ -88,8 +88,8 @@ def _accuracies(runs: list[FinishedRun], protocol: str) -> list[float]:
 def label_map(dataset: Dataset) -> Picture:
     shown = spread(dataset.clients, _MAX_CLIENTS)
     names = [client["id"] for client in shown]
-    axes = heat_map("Labels by client", mixes(shown), names, dataset.classes)
-    axes.set(xlabel="label", ylabel="client")
+    axes = heat_map("Labels by client", mixes(shown), names, dataset.strata)
+    axes.set(xlabel=strata_title(dataset.task), ylabel="client")
     return Picture(
         axes.figure,
         f"Percent of each client's examples, for {len(shown):,} of {len(dataset.clients):,} "

@@ -5,33 +5,40 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from keras_models.base.errors import InputError, check_choice
-from pipelines.reports.label_mixes import Client, label_skew, mixes, spread
+from pipelines.data.dataset import Dataset
+from pipelines.data.targets import MULTILABEL, NEXT_TOKEN
+from pipelines.reports.label_mixes import label_skew, mixes, spread, strata_title
 from pipelines.reports.text.terminal import printable
 from tfx_artifacts.store import folders
 
 _MAX_CLIENTS, _MAX_NAMES = 300, 40
 
 
-def draw_labels(clients: Sequence[Client], classes: Sequence[str], path: Path) -> None:
+def draw_labels(dataset: Dataset, path: Path) -> None:
+    """Saves the picture at `path`. Text has no labels, so its picture has only the sizes."""
     suffix = check_choice("ending of --picture:", path.suffix.lower(), (".png", ".svg", ".pdf"))
     if path.exists():
         raise InputError(f"{path} exists. Choose another file for --picture, or remove it.")
-    shown = spread(clients, _MAX_CLIENTS)
-    figure = Figure(figsize=(9, min(2.4 + 0.22 * len(shown), 9)), layout="constrained")
-    grid, sizes = figure.subplots(1, 2, sharey=True, width_ratios=[4, 1])
-    some = f"{len(shown)} of " * (len(shown) < len(clients))
-    figure.suptitle(f"Labels of {some}{len(clients):,} clients (skew {label_skew(clients):.2f})")
-
-    shares = grid.imshow(mixes(shown), cmap="Blues", vmin=0, aspect="auto", interpolation="none")
-    figure.colorbar(shares, ax=sizes, format="{x:.0%}", label="share of the client's examples")
-    if len(classes) <= _MAX_NAMES:
-        slanted = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
-        grid.set_xticks(range(len(classes)), _short(classes), parse_math=False, **slanted)
+    clients, shown = dataset.clients, spread(dataset.clients, _MAX_CLIENTS)
+    height = min(2.4 + 0.22 * len(shown), 9) + 2 * (dataset.task["kind"] == MULTILABEL)
+    figure = Figure(figsize=(9, height), layout="constrained")
+    which = f"{len(shown)} of " * (len(shown) < len(clients)) + f"{len(clients):,} clients"
+    if dataset.task["kind"] == NEXT_TOKEN:
+        grid = sizes = figure.subplots()
+        grid.set_ylim(len(shown) - 0.5, -0.5)
+        figure.suptitle(f"Sizes of {which}")
     else:
-        grid.set_xlabel("class number")
+        grid, sizes = figure.subplots(1, 2, sharey=True, width_ratios=[4, 1])
+        figure.suptitle(f"Labels of {which} (skew {label_skew(clients):.2f})")
+        shares = grid.imshow(
+            mixes(shown), cmap="Blues", vmin=0, aspect="auto", interpolation="none"
+        )
+        figure.colorbar(shares, ax=sizes, format="{x:.0%}", label="share of the client's examples")
+        _name_columns(grid, dataset)
     sizes.barh(range(len(shown)), [client["examples"] for client in shown], 0.8, color="grey")
     sizes.set_xlabel("examples")
 
@@ -52,5 +59,15 @@ def draw_labels(clients: Sequence[Client], classes: Sequence[str], path: Path) -
         figure.savefig(draft, format=suffix[1:], dpi=110)
 
 
-def _short(names: Sequence[str]) -> list[str]:
-    return [printable(name)[:24] for name in names]
+def _name_columns(grid: Axes, dataset: Dataset) -> None:
+    if len(dataset.strata) > _MAX_NAMES:
+        grid.set_xlabel("class number")
+        return
+    slanted = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+    names = _short(dataset.strata, 48 if dataset.task["kind"] == MULTILABEL else 24)
+    grid.set_xticks(range(len(names)), names, parse_math=False, **slanted)
+    grid.set_xlabel(printable(strata_title(dataset.task)), parse_math=False)
+
+
+def _short(names: Sequence[str], length: int = 24) -> list[str]:
+    return [printable(name)[:length] + "…" * (len(name) > length) for name in names]

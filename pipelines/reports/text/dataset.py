@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from pipelines.data.job.rejects import REJECTS_FILE
-from pipelines.reports.label_mixes import mixes, spread
+from pipelines.data.targets import CLASSIFICATION, MULTILABEL, NEXT_TOKEN, REGRESSION, Task
+from pipelines.reports.label_mixes import mixes, spread, strata_title
 from pipelines.reports.text.terminal import printable, say, some, table
 
 _ROLES = {
@@ -24,6 +25,12 @@ _KINDS = {
     "category": "Categories",
     "text": "Text",
 }
+_OUTPUTS = {
+    CLASSIFICATION: "Classes",
+    REGRESSION: "Regression targets",
+    MULTILABEL: "Labels, any number a row",
+    NEXT_TOKEN: "Next tokens of",
+}
 _SHADES = " ░▒▓█"
 _PLAIN_SHADES = " .:+#"
 _SHADE_FROM = (0, 0.15, 0.3, 0.6)  # the share above which each shade after the first begins
@@ -31,7 +38,9 @@ _MAX_CLIENTS, _MAP_WIDTH = 12, 60
 
 
 def describe_features(found: dict[str, Any]) -> list[str]:
-    lines = [f"Classes ({len(found['classes'])}): {some(found['classes'])}"]
+    task = found.get("task") or CLASSIFICATION
+    outputs = _OUTPUTS[task["kind"] if isinstance(task, dict) else task]
+    lines = [f"{outputs} ({len(found['classes'])}): {some(found['classes'])}"]
     kinds = {f["column"]: "date" if "date_order" in f else f["type"] for f in found["features"]}
     for kind, title in _KINDS.items():
         if names := [column for column, own in kinds.items() if own == kind]:
@@ -42,9 +51,13 @@ def describe_features(found: dict[str, Any]) -> list[str]:
 
 
 def show_dataset(found: dict[str, Any]) -> None:
+    task = found["targets"]
+    has_classes = task["kind"] == CLASSIFICATION
     say(
-        f"Examples: {found['examples']:,}, labelled by {found['label']!r}",
+        f"Examples: {found['examples']:,}" + f", labelled by {found['label']!r}" * has_classes,
+        f"Task: {task['kind']}",
         *describe_features(found),
+        *_describe_targets(task),
     )
     by_role = collections.defaultdict(list)
     for client in found["clients"]:
@@ -55,17 +68,23 @@ def show_dataset(found: dict[str, Any]) -> None:
         labels = statistics.median(sum(map(bool, c["label_counts"])) for c in by_role[role])
         each = f"{min(sizes):,} to {max(sizes):,}"
         median = f"{statistics.median(sizes):,.0f}"
-        return [role, _ROLES[role], f"{len(sizes):,}", each, median, f"{labels:g}"]
+        return [role, _ROLES[role], f"{len(sizes):,}", each, median, *[f"{labels:g}"] * has_classes]
 
     table(
-        ["role", "", "clients", "examples", "median", "labels"],
+        ["role", "", "clients", "examples", "median", *["labels"] * has_classes],
         map(row, filter(by_role.get, _ROLES)),
         left=2,
     )
-    say(
-        f"Label skew: {found['label_skew']:.2f} (0: all clients alike; near 1: no label shared).",
-        *_heat_map(found["clients"], found["classes"]),
-    )
+    if task["kind"] != NEXT_TOKEN:
+        skew = found["label_skew"]
+        say(f"Label skew: {skew:.2f} (0: all clients alike; near 1: no label shared).")
+        if has_classes:
+            say(*_heat_map(found["clients"], found["strata"]), "")
+        else:
+            numbers = [str(at + 1) for at in range(len(found["strata"]))]
+            named = [f"({at}) {name}" for at, name in zip(numbers, found["strata"], strict=True)]
+            key = f"Columns, by {strata_title(task)}: {some(named, 10)}."
+            say(*_heat_map(found["clients"], numbers), key, "")
     tiers = collections.defaultdict(list)
     for client in found["clients"]:
         tiers[client.get("tier")].append(client["examples"])
@@ -90,6 +109,17 @@ def show_dataset(found: dict[str, Any]) -> None:
         say(f"Bad rows: {rejects:,} of {found['examples'] + rejects:,}, listed in {REJECTS_FILE}.")
 
 
+def _describe_targets(task: Task) -> list[str]:
+    if task["kind"] == REGRESSION:
+        pairs = zip(task["mean"], task["scale"], strict=True)
+        moments = [f"{mean:.4g} ± {scale:.4g}" for mean, scale in pairs]
+        return [f"Mean and standard deviation in training: {some(moments)}"]
+    if task["kind"] == MULTILABEL:
+        shares = [f"{share:.0%}" for share in task["frequencies"]]
+        return [f"Share of the training rows with each label: {some(shares)}"]
+    return []
+
+
 def _heat_map(clients: list[dict[str, Any]], classes: list[str]) -> list[str]:
     shown = spread(clients, _MAX_CLIENTS)
     width = min(max(_MAP_WIDTH // len(classes), 1), 9)
@@ -112,5 +142,4 @@ def _heat_map(clients: list[dict[str, Any]], classes: list[str]) -> list[str]:
             line(name, (shades[at] * filled for at in own))
             for name, own in zip(names, levels, strict=True)
         ),
-        "",
     ]

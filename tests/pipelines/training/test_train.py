@@ -135,7 +135,8 @@ def test_two_processes_cannot_write_one_run(routed_run, clinics):
 
 def test_ddome_survives_a_server_with_one_row(tmp_path):
     file = files.write_csv(tmp_path / "in.csv", files.clinic_rows(30))
-    data = pipelines.partition(file, tmp_path / "data", label="outcome", client_column="clinic")
+    options = {"label": "outcome", "client_column": "clinic", "server_share": 0.001}
+    data = pipelines.partition(file, tmp_path / "data", **options)
     assert Dataset(data).pools["pretrain"]["examples"] == 1
     pipelines.train(data, tmp_path / "run", method="ddome", rounds=15, **QUICK)
     assert max(float(row["loss"]) for row in metrics_of(tmp_path / "run")[1:]) < 10
