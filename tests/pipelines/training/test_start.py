@@ -50,7 +50,7 @@ def test_a_start_that_does_not_fit_is_refused_by_its_layer(digits, tmp_path, ref
 
 def test_lss_goes_on_from_a_run_and_reports_what_an_accuracy_cost(digits, tmp_path, capsys):
     first = pipelines.train(
-        digits, tmp_path / "first", method="fedavg", model="mlp-16", rounds=1, pretrain_steps=10
+        digits, tmp_path / "first", method="fedavg", model="mlp-16", rounds=1, pretrain_steps=50
     )
     run = tmp_path / "lss"
     summary = pipelines.train(digits, run, method="lss", init=tmp_path / "first", rounds=2)
@@ -85,7 +85,7 @@ def test_any_encoder_is_a_common_expert_and_named_anchors_stay_out_of_the_export
         method="ddome",
         model="mlp-4",
         common_expert=tmp_path / "encoder.keras",
-        anchors="Zürich+f,g,i,k,l",
+        anchors="Zürich+f,g,i,k,h",
         top_k=1,
         anchor_rounds=0,
         gate_learning_rate=0,
@@ -93,7 +93,7 @@ def test_any_encoder_is_a_common_expert_and_named_anchors_stay_out_of_the_export
         pretrain_steps=0,
     )
     model = trained_model(Run(tmp_path / "run"))
-    assert model.spec["anchors"] == {"Zürich": 0, "f": 0, "g": 1, "i": 2, "k": 3, "l": 4}
+    assert model.spec["anchors"] == {"Zürich": 0, "f": 0, "g": 1, "i": 2, "k": 3, "h": 4}
     models.assert_same(model.parameters.fixed["common"].weights.trainable, encoder.get_weights())
     unused = np.flatnonzero(np.array(summary["expert_load"]) == 0)
     assert len(unused) and all(f"Expert {one} is going unused" in said.text for one in unused)
