@@ -46,7 +46,8 @@ def label_sets(values: np.ndarray, names: Sequence[str]) -> tuple[list[str], np.
     sets = present[first].astype(np.float32)
     common = sets[np.argsort(-counts, kind="stable")[:_LABEL_SETS]]
     differences = sets @ (1 - common).T + (1 - sets) @ common.T
-    prefix = re.sub(r"[^\W_]*$", "", os.path.commonprefix(list(names)))  # such as label_
+    shared = os.path.commonprefix(list(names))  # noqa: RUF071
+    prefix = re.sub(r"[^\W_]*$", "", shared)  # such as label_
     short = [name.removeprefix(prefix) or name for name in names]
     joined = ["+".join(short[at] for at in np.flatnonzero(own)) or "none" for own in common]
     return joined, differences.argmin(axis=1)[codes]
