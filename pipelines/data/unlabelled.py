@@ -48,7 +48,14 @@ def read_unlabelled(
     )
     task = manifest.get("task") or {"kind": targets.CLASSIFICATION}
     request = Request(
-        labelled, test_split, label, client, inputs=wanted, options=options, image_size=shape
+        labelled,
+        test_split,
+        label,
+        client,
+        inputs=wanted,
+        options=options,
+        image_size=shape,
+        bit_depth=features[0].get("bit_depth", 16),
     )
     request = dataclasses.replace(request, task=task["kind"])
     sources = [source for source in open_sources(path, request) if not source.is_test]

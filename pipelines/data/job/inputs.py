@@ -29,7 +29,7 @@ class Inputs:
     sources: list[Source]
     origins: list[int]  # MAIN, TEST_SPLIT or SERVER_FILE, for each source
     client_map: ClientMap | None
-    kinds: dict[str, str]  # that the user gave, by input name
+    kinds: dict[str, str]  # that the user or the file gave, by input name
     source: dict[str, str] | None  # absolute paths by option, or None for temporary files
 
     @property
@@ -103,7 +103,7 @@ def _given_kinds(source: Source, options: PartitionOptions) -> dict[str, str]:
                 check_choice(f"column in --{flag}:", column, source.inputs)
             if kinds.setdefault(known[canonical(column)], kind) != kind:
                 raise InputError(f"The column {column!r} is given two types. Choose one.")
-    return kinds
+    return dict.fromkeys(source.categorical, CATEGORY) | kinds
 
 
 def _check(inputs: Inputs, options: PartitionOptions) -> None:

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from keras_models.base.errors import InputError
 from pipelines.data import storage
-from pipelines.data.readers import pictures, tfds
+from pipelines.data.readers import pictures, tfds, tff_sqlite
+from pipelines.data.readers.arff import ArffSource, starts_arff
 from pipelines.data.readers.cells import text_of
 from pipelines.data.readers.compression import open_plain
 from pipelines.data.readers.delimited import DelimitedSource
 from pipelines.data.readers.image_folder import open_images
 from pipelines.data.readers.json_lines import JsonLinesSource
+from pipelines.data.readers.leaf import LeafSource, is_leaf
 from pipelines.data.readers.npz import open_npz
 from pipelines.data.readers.parquet import ParquetSource
 from pipelines.data.readers.source import FILE, Request, Source, canonical, require_one_shape
@@ -23,6 +25,8 @@ _DATA_SUFFIX = re.compile(
     r"\.(csv|tsv|tab|xls[xm]?|parquet|pq|jsonl|ndjson|npz|tfrec(ords?)?(-\d+-of-\d+)?)(\.gz)?$",
     re.IGNORECASE,
 )
+# In a folder these count only if it has no table: beside one, they are mostly metadata or models.
+_OTHER_SUFFIX = re.compile(r"\.(arff|json|h5|hdf5|sqlite3?|db)(\.gz)?$", re.IGNORECASE)
 _UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive. Unpack it, or save a spreadsheet as .xlsx",
     b"\xd0\xcf\x11\xe0": "an old or encrypted Excel file. Save it as .xlsx without a password",
@@ -49,6 +53,7 @@ def open_sources(input: str | PathLike[str], request: Request) -> list[Source]:
     if len(images) > len(tables):
         chosen, sources = images, open_images(root, images, request)
     else:
+        tables = tables or [file for file in files if _OTHER_SUFFIX.search(file.name)]
         chosen = tables if root == path else files
         if not chosen:
             raise InputError(
@@ -58,29 +63,50 @@ def open_sources(input: str | PathLike[str], request: Request) -> list[Source]:
         sources = _open_tables(root, chosen, request)
     if others := sorted(set(files) - set(chosen)):
         note = f"Files of other kinds are left out: {len(others):,}, as {text_of(others[0].name)}."
-        sources[0].notes = [*sources[0].notes, note]
+        sources[0].add_note(note)
     return sources
 
 
 def _open_tables(root: Path, files: list[Path], request: Request) -> list[Source]:
     names = {file: _DATA_SUFFIX.sub("", "/".join(file.parts[len(root.parts) :])) for file in files}
-    split = request.labelled and sorted(map(str.lower, names.values())) == ["test", "train"]
+    tests = _test_files(names) if request.labelled else set()
     sources: list[Source] = []
-    for file in sorted(files, key=lambda one: split and names[one].lower() == "test"):
+    for file in sorted(files, key=tests.__contains__):
         asked = dataclasses.replace(request, path_columns=_path_columns(names[file]))
         asked = asked.like(sources[0]) if sources else asked
-        is_test = bool(split and sources)
+        is_test = file in tests
         for source in _open_file(file, asked.for_test_split() if is_test else asked):
             source.is_test |= is_test
             sources.append(source)
     require_one_shape(sources)
+    if request.labelled and not tests and {"train", "test"} <= set(map(_split_of, names.values())):
+        sources[0].add_note(
+            "Files with train and test in their names are pooled. For a test split, pass a folder "
+            "of just two tables, named train and test."
+        )
     first, known = sources[0], set(map(canonical, sources[0].columns))
     for source in sources:
         if extra := [name for name in source.columns if canonical(name) not in known]:
             note = f"{extra[0]!r} is left out, as {source.path.name} has it and {first.path.name}"
-            first.notes = [*first.notes, f"{note} does not."]
+            first.add_note(f"{note} does not.")
             break
     return sorted(sources, key=lambda source: source.is_test)
+
+
+def _test_files(names: dict[Path, str]) -> set[Path]:
+    """Returns the files of the test split, if each file's name or folder gives its split."""
+    other = all(_OTHER_SUFFIX.search(name) for name in names.values())
+    if not other and sorted(map(str.lower, names.values())) != ["test", "train"]:
+        return set()
+    splits = {file: _split_of(name) for file, name in names.items()}
+    if set(splits.values()) != {"train", "test"}:
+        return set()
+    return {file for file, split in splits.items() if split == "test"}
+
+
+def _split_of(name: str) -> str | None:
+    """Finds the split in names such as `fed_emnist_test.h5` and `train/all_data_0.json`."""
+    return next((w for w in re.split(r"[\W_]", name.lower()) if w in ("train", "test")), None)
 
 
 def _path_columns(name: str) -> dict[str, str]:
@@ -92,7 +118,7 @@ def _path_columns(name: str) -> dict[str, str]:
 
 def _open_file(path: Path, request: Request) -> list[Source]:
     with open_plain(path) as file:
-        start = file.read(64)
+        start = file.read(4096)
     name = path.name.lower().removesuffix(".gz")
     if not start:
         raise InputError(f"{path} is empty. Pass a file with a header line and rows.")
@@ -106,6 +132,16 @@ def _open_file(path: Path, request: Request) -> list[Source]:
         from pipelines.data.readers.excel import ExcelSource  # slow, so only for this format
 
         return [ExcelSource(path, request)]
+    if start.startswith(tff_sqlite.SIGNATURE):
+        return tff_sqlite.open_sqlite(path, request)
+    if start.startswith(b"\x89HDF\r\n"):
+        from pipelines.data.readers.tff_hdf5 import Hdf5Source  # slow, so only for this format
+
+        return [Hdf5Source(path, request)]
+    if name.endswith(".arff") or starts_arff(start):
+        return [ArffSource(path, request)]
+    if is_leaf(path, start):
+        return [LeafSource(path, request)]
     for signature, what in _UNSUPPORTED.items():
         if start.startswith(signature):
             raise InputError(f"{path} is {what}.")

@@ -39,7 +39,8 @@ class ImageFiles(Source):
     names: list[str]  # under `path`
     levels: dict[str, int]  # which part of a name is the label, and which the client
     image_shape: tuple[int, ...]
-    is_test: bool
+    bit_depth: int = 16
+    is_test: bool = False
 
     def __post_init__(self) -> None:
         self.inputs, self.label, self.has_clients = {"x": IMAGE}, "folder", CLIENT in self.levels
@@ -55,6 +56,7 @@ class ImageFiles(Source):
         return Reject(self.where(line), None, reason, self.where(line))
 
     def blocks(self) -> Iterator[pa.Table]:
+        self.counts.clear()
         step = max(BLOCK_BYTES // math.prod(self.image_shape), 1)
         depth = max(self.levels.values(), default=-1) + 2
         for start in range(0, len(self.names), step):
@@ -69,7 +71,7 @@ class ImageFiles(Source):
                 role: [text_of(own[min(level, len(own) - 1)]) for own in parts]
                 for role, level in self.levels.items()
             }
-            images = pictures.decode([self.path / n for n in names], self.image_shape, faults)
+            images = pictures.decode([self.path / n for n in names], self, faults)
             yield pa.table(
                 {
                     IMAGE: images,
@@ -96,14 +98,17 @@ def open_images(root: Path, files: list[Path], request: Request) -> list[Source]
         return name.partition("/")[0].lower() == test
 
     main = [name for name in names if not is_test(name)]
-    sample = (root / name for name in main[:: -(-len(main) // pictures.SAMPLE)])
+    sample = [root / name for name in main[:: -(-len(main) // pictures.SAMPLE)]]
     shape, resized = pictures.choose_shape(sample, request.image_size)
+    depth, depth_notes = pictures.choose_bit_depth(sample, request.bit_depth)
     sources: list[Source] = [
-        ImageFiles(root, split[at : at + _FILES_PER_SOURCE], levels, shape, split is not main)
+        ImageFiles(
+            root, split[at : at + _FILES_PER_SOURCE], levels, shape, depth, split is not main
+        )
         for split in (main, list(filter(is_test, names)))
         for at in range(0, len(split), _FILES_PER_SOURCE)
     ]
-    sources[0].notes = [*notes, *resized]
+    sources[0].notes = [*notes, *resized, *depth_notes]
     return sources
 
 

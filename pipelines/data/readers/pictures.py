@@ -11,16 +11,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, ImageStat
 
 from pipelines.data import limits
-from pipelines.data.readers.source import image_column
+from pipelines.data.readers.source import Source, image_column
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
 SUFFIXES |= {".ppm", ".pgm", ".pbm"}
 SAMPLE = 200  # images that decide the shape
 _FORMATS = ["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"]  # none starts another program
 _MAX_DEFAULT_SIDE = 128
+_NEARLY_WHITE = 235
 _ROTATED = (5, 6, 7, 8)  # EXIF orientations that swap height and width
 
 
@@ -48,8 +49,39 @@ def choose_shape(sample: Iterable[Any], asked: Sequence[int]) -> tuple[tuple[int
     return (height, width, channels), [note] * (scale < 1 or len(sizes) > 1)
 
 
-def decode(images: Sequence[Any], shape: Sequence[int], faults: dict[int, str]) -> pa.Array:
+def choose_bit_depth(sample: Iterable[Any], asked: int | None) -> tuple[int, list[str]]:
+    """Returns how many bits the sample's 16-bit images use, unless that is `asked`, and notes.
+
+    Sensors of 10 to 14 bits fill only the low bits. All images share one depth, since scaling each
+    by its own brightest pixel would erase the differences between them.
+    """
+    grey, colour = [], []
+    for content in sample:
+        with contextlib.suppress(_UnreadableError), _opened(content) as image:
+            if image.mode.startswith("I"):
+                grey.append(int(np.asarray(image).max()))
+            elif ";16" in str(image.tile):  # Pillow keeps only the high byte of these
+                colour.append(int(np.asarray(image.convert("RGB")).max()))
+    used = max(max(grey, default=0).bit_length(), 8) if any(grey) else asked or 16
+    depth, notes = asked or used, []
+    if asked is None and depth != 16:
+        notes.append(f"The images use {depth} bits: {2**depth - 1:,} is read as white.")
+    if used <= depth - 4:
+        notes.append(
+            f"Warning: the images use {used} bits, but are read as {depth} bits, as the training "
+            "images were. They look nearly black."
+        )
+    if colour and max(colour) < 16:
+        notes.append(
+            "Warning: the 16-bit colour images use at most 12 bits, and look nearly black. Save "
+            "them with 8 bits, or in grey."
+        )
+    return depth, notes
+
+
+def decode(images: Sequence[Any], source: Source, faults: dict[int, str]) -> pa.Array:
     """Decodes paths or bytes. An unreadable image stays black, and is added to `faults`."""
+    shape = source.image_shape or ()
     pixels = np.zeros([len(images), *shape], np.uint8)
     for at, content in enumerate(images):
         if (
@@ -61,7 +93,7 @@ def decode(images: Sequence[Any], shape: Sequence[int], faults: dict[int, str]) 
             continue
         try:
             with _opened(content) as image:
-                pixels[at] = np.asarray(_convert(image, shape)).reshape(shape)
+                pixels[at] = np.asarray(_convert(image, shape, source)).reshape(shape)
         except _UnreadableError as error:
             faults.setdefault(at, str(error))
     return image_column(pixels)
@@ -85,20 +117,33 @@ def _shape_of(content: Any) -> tuple[int, int, int] | None:
     return None
 
 
-def _convert(image: Image.Image, shape: Sequence[int]) -> Image.Image:
+def _convert(image: Image.Image, shape: Sequence[int], source: Source) -> Image.Image:
     height, width, channels = shape
     image.draft(None, (2 * max(height, width),) * 2)  # a large JPEG decodes at a smaller size
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "F":
         raise _UnreadableError("the image has floating-point pixels. Save it with 8 or 16 bits.")
     if image.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits at 255
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        values, white = np.asarray(image, np.int64), 2**source.bit_depth - 1
+        if values.min() < 0 or values.max() > white:
+            source.counts[f"Warning: images have pixels outside 0 to {white:,}, cut off there"] += 1
+        image = Image.fromarray((values.clip(0, white) >> source.bit_depth - 8).astype(np.uint8))
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
+        image = image.convert("RGBA")
+        if light := _vanishes_on_white(image):
+            source.counts["White images with transparency are put on black"] += 1
+        image = Image.alpha_composite(
+            Image.new("RGBA", image.size, "black" if light else "white"), image
+        )
     return image.convert("L" if channels == 1 else "RGB").resize(
         (width, height), Image.Resampling.BILINEAR
     )
+
+
+def _vanishes_on_white(image: Image.Image) -> bool:
+    grey, alpha = image.convert("LA").split()
+    lowest, highest = alpha.getextrema()
+    return lowest < highest and ImageStat.Stat(grey, mask=alpha).mean[0] > _NEARLY_WHITE
 
 
 @contextlib.contextmanager

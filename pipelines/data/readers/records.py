@@ -21,6 +21,8 @@ class Record(NamedTuple):
 
 
 class RecordSource(TableSource):
+    _reads_all_fields = False
+
     @abc.abstractmethod
     def _records(self) -> Iterator[Record]: ...
 

@@ -42,6 +42,7 @@ class Request:
     options: FileOptions = dataclasses.field(default_factory=FileOptions)
     task: str | None = None  # "multilabel" allows an empty label, and "next_token" reads none
     image_size: tuple[int, ...] = ()  # height, width and perhaps channels, of decoded images
+    bit_depth: int | None = None  # of 16-bit images; None takes it from their brightest pixel
     path_columns: dict[str, str] = dataclasses.field(default_factory=dict)  # as from site=a/
 
     @property
@@ -55,7 +56,9 @@ class Request:
         """Returns a request for another file with the same inputs as `source`."""
         label = source.label if source.label_columns else self.label  # in the same order
         if source.image_shape:
-            return dataclasses.replace(self, label=label, image_size=source.image_shape)
+            return dataclasses.replace(
+                self, label=label, image_size=source.image_shape, bit_depth=source.bit_depth
+            )
         return dataclasses.replace(self, label=label, inputs=source.inputs, drop=())
 
     def for_test_split(self) -> "Request":
@@ -70,8 +73,10 @@ class Source(abc.ABC):
     label: str | None = None
     label_columns: Sequence[str] = ()  # if there are several; LABEL then holds lists of their cells
     image_shape: tuple[int, ...] | None = None
+    bit_depth: int = 16  # how many bits its 16-bit images use
     class_names: list[str] | None = None
     columns: Sequence[str] = ()  # every column of a table, read or not
+    categorical: Sequence[str] = ()  # the inputs that the file itself declares as categories
     separator: str = ","
     unit: str = "line"
     has_clients: bool = False

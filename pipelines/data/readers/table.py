@@ -57,7 +57,7 @@ class TableSource(Source):
             block = {}
             for name, column in self._read.items():
                 if self.image_shape and name == IMAGE:
-                    block[name] = pictures.decode(cells(column), self.image_shape, faults)
+                    block[name] = pictures.decode(cells(column), self, faults)
                 else:
                     block[name] = self._check_cells(name, column_of(cells(column)), lines, faults)
             if self.label_columns:
@@ -181,10 +181,11 @@ class TableSource(Source):
         if not found:
             return False
         self.image_shape, notes = pictures.choose_shape(binary[found[0]], request.image_size)
+        self.bit_depth, depth_notes = pictures.choose_bit_depth(binary[found[0]], request.bit_depth)
         self.inputs, self._read[IMAGE] = {"x": IMAGE}, found[0]
         if unused := [name for name in columns if name != found[0]]:
             notes.append(f"The images are {found[0]!r}. Left out: {', '.join(unused[:10])}.")
-        self.notes = [*self.notes, *notes]
+        self.notes = [*self.notes, *notes, *depth_notes]
         return True
 
 

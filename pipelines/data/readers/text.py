@@ -11,8 +11,7 @@ from keras_models.base.errors import InputError
 from pipelines.data.limits import MAX_LINE_CHARACTERS
 from pipelines.data.readers.compression import open_plain
 
-# A table holds too few words to tell single-byte code pages apart, so only one is a candidate.
-_CANDIDATES = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 _CHUNK = 2**18  # more than chardet examines
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _ADVICE = "Pass its --encoding, such as cp1251 or gbk, or save all of it as UTF-8."
@@ -23,7 +22,8 @@ def choose_encoding(path: Path, asked: str | None) -> tuple[str, list[str]]:
     if asked:
         return asked, []
     sample = _first_non_ascii(path)
-    found = chardet.detect(sample, include_encodings=_CANDIDATES)["encoding"]
+    # A table holds too few words to tell single-byte code pages apart, so only one is a candidate.
+    found = chardet.detect(sample, include_encodings=[*_UNICODE, "cp1252"])["encoding"]
     if not found and b"\0" in sample:
         raise InputError(
             f"{path} has NUL bytes, and is in no format that fedweave reads. See `fedweave "

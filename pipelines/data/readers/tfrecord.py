@@ -24,6 +24,18 @@ def starts_tfrecord(start: bytes) -> bool:
     return _checksum(start[:8]) == start[8 : _HEADER.size]
 
 
+def parse_example(content: bytes) -> dict[str, tuple[str | None, Sequence[Any]]] | None:
+    """Returns the kind and the values of each feature of a `tf.train.Example`, or None."""
+    from tensorflow.core.example.example_pb2 import Example  # slow, so only for these formats
+
+    try:
+        features = Example.FromString(content).features.feature
+    except DecodeError:
+        return None
+    kinds = {name: features[name].WhichOneof("kind") for name in sorted(features)}
+    return {n: (k, getattr(features[n], k).value if k else ()) for n, k in kinds.items()}
+
+
 class TfRecordSource(RecordSource):
     unit = "record"
 
@@ -40,23 +52,15 @@ class TfRecordSource(RecordSource):
         self.class_names = list(self._names.get(self.label or "", ())) or None
 
     def _records(self) -> Iterator[Record]:
-        from tensorflow.core.example.example_pb2 import Example  # slow, so only for this format
-
         for number, content, intact in self._frames():
-            try:
-                features = Example.FromString(content).features.feature if intact else None
-            except DecodeError:
-                features = None
-            if features:
-                values = {name: self._value(name, features[name]) for name in sorted(features)}
+            if features := parse_example(content) if intact else None:
+                values = {name: self._value(name, *feature) for name, feature in features.items()}
                 yield Record(number, flattened(values), len(content))
             else:
                 fault = "the record is damaged, or is no tf.train.Example. Write the file again."
                 yield Record(number, {}, 0, fault)
 
-    def _value(self, name: str, feature: Any) -> Any:
-        kind = feature.WhichOneof("kind")
-        values = getattr(feature, kind).value if kind else ()
+    def _value(self, name: str, kind: str | None, values: Sequence[Any]) -> Any:
         if name == self._pixels and kind == "int64_list":
             return bytes(value & 255 for value in values)
         check_column_limit(self, len(values))

@@ -31,7 +31,9 @@ def infer_schema(
 ) -> Schema:
     """Chooses the features and styles. `profiles` has one entry a block, or none for images."""
     if shape := inputs.main.image_shape:
-        image = {"column": "x", "input": IMAGE, "type": "image", "shape": list(shape)}
+        image: Feature = {"column": "x", "input": IMAGE, "type": "image", "shape": list(shape)}
+        if inputs.main.bit_depth != 16:
+            image["bit_depth"] = inputs.main.bit_depth
         return Schema([image], {block.source: {} for block in blocks}, [])
     listed = collections.defaultdict(list)
     for block, own in zip(blocks, profiles, strict=True):
