@@ -72,7 +72,7 @@ def test_a_picture_overwrites_nothing(clinics, tmp_path, refused):
 
 UNDER_A_CAP = """
 import resource, sys
-import pipelines, pipelines.data.partition
+import pipelines, pipelines.data.job.stage
 resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
 for path in sys.argv[1:]:
     try:
