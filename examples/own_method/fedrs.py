@@ -18,6 +18,7 @@ class FedRsOptions(Options):  # each field becomes a flag, with its help and its
 
 class FedRs(AveragingMethod):
     options_class = FedRsOptions
+    tasks = ("classification",)  # any other is refused before training starts
 
     def client_update(self, network, weights, context):
         """Trains the server's `weights` on one client. It is traced once, as a graph."""

@@ -1,6 +1,8 @@
 """Inference models. Evaluation and export both call these, so their predictions agree."""
 
 import abc
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -35,6 +37,13 @@ class Predictor(abc.ABC):
     @abc.abstractmethod
     def zero_shot(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
         """Predicts the rows together, as those of one client without labels."""
+
+    def for_client(self, parameters: Parameters, x: tf.Tensor) -> Callable[[tf.Tensor], Prediction]:
+        """Returns a function that predicts any batch of the client whose rows are `x`.
+
+        Evaluation uses it for a task with `rows_at_once`, which can't be adapted to a label mix.
+        """
+        return functools.partial(self.each_row, parameters)
 
     def _label_mix(self, parameters: Parameters, logits: tf.Tensor) -> tf.Tensor:
         population = tf.convert_to_tensor(parameters.fixed["label_mix"])

@@ -1,6 +1,7 @@
 """The predictor that routes rows to experts through a gate."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -72,6 +73,10 @@ class RoutedExperts(Predictor):
         offered = tf.broadcast_to(route.experts, [tf.shape(x)[0], self.top_k])
         logits, best = self._run(parameters, x, self._gate_logits(parameters, x), offered)
         return self._prediction(logits, best, route.label_mix)
+
+    def for_client(self, parameters: Parameters, x: tf.Tensor) -> Callable[[tf.Tensor], Prediction]:
+        route = Route(*self.select(self._gate_logits(parameters, x)), parameters.fixed["label_mix"])
+        return lambda batch: self.with_experts(parameters, batch, route)
 
     def _route(self, parameters: Parameters, x: tf.Tensor) -> tuple[Route, tf.Tensor, tf.Tensor]:
         gate_logits = self._gate_logits(parameters, x)

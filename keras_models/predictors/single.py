@@ -34,7 +34,7 @@ class Members(NamedTuple):
 
 
 class Ensemble(SingleModel):
-    """Predicts the weighted mean of several models' probabilities."""
+    """Predicts the weighted mean of several models' predictions."""
 
     def __init__(self, network: Network, members: int, *, adapt: bool) -> None:
         super().__init__(network, adapt=adapt)
@@ -44,8 +44,7 @@ class Ensemble(SingleModel):
 
     def _logits(self, model: Members, x: tf.Tensor) -> tf.Tensor:
         def member(index: tf.Tensor) -> tf.Tensor:
-            own = self.network.infer(routing.take_experts(model.stacked, index), x)
-            return tf.nn.log_softmax(own) + tf.math.log(tf.gather(model.shares, index))
+            return self.network.infer(routing.take_experts(model.stacked, index), x)
 
         each = tf.map_fn(member, tf.range(tf.size(model.shares)), fn_output_signature=tf.float32)
-        return tf.reduce_logsumexp(each, axis=0)
+        return self.network.task.average(each, model.shares)

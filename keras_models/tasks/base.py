@@ -1,34 +1,91 @@
 """The interface of a task."""
 
 import abc
-from typing import ClassVar
+import functools
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_models.base.errors import InputError
+from keras_models.tasks.losses import Loss, LossFn, resolve_loss
+
 Prediction = dict[str, tf.Tensor]  # each has a row for every input row
 MetricState = dict[str, tf.Tensor]  # the states of two sets of rows add up to that of all
 # The one key of a state that is concatenated instead: [rows, columns, (target, probability)].
 RANKED = "ranked"
+EPSILON = float(np.finfo(np.float32).eps)  # scikit-learn's log loss clips probabilities here
 
 
 class Task(abc.ABC):
-    """Everything that depends on what a model predicts. `outputs` is the width of its head."""
+    """Everything that depends on what a model predicts.
+
+    `outputs` is the width of the head. `settings` is the task's JSON (docs/formats.md), whose
+    `loss`, if it has one, replaces the default loss.
+    """
 
     kind: ClassVar[str]
     target_spec: tf.TensorSpec  # of a batch of targets
+    # Where all of a client's logits would not fit in memory, the rows that are measured at once.
+    rows_at_once: int | None = None
+    score_limit = 1.0  # a private run clips each client's main metric to the range from 0 to this
 
-    def __init__(self, outputs: int) -> None:
-        self.outputs = outputs
+    def __init__(self, outputs: int, settings: Mapping[str, Any] | None = None) -> None:
+        self.outputs, self.settings = outputs, settings or {}
 
     def head(self, initializer: keras.initializers.Initializer) -> keras.layers.Layer:
         """Builds the layer that turns an extractor's features into logits."""
         return keras.layers.Dense(self.outputs, kernel_initializer=initializer, name="head")
 
-    @abc.abstractmethod
     def loss(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         """Returns the loss of each row, [rows]."""
+        own: Loss | None = self.settings.get("loss")
+        if own is None:
+            return self.default_loss(targets, logits)
+        try:
+            each = self.own_loss(self._loss_fn, targets, logits)
+            return tf.broadcast_to(each, tf.shape(logits)[:1])  # a function may return its mean
+        except (InputError, tf.errors.ResourceExhaustedError):
+            raise
+        except Exception as error:  # it is the user's code
+            reason = " ".join(str(error).split())[:200].rstrip(".")
+            raise InputError(
+                f"The loss {own} fails on {self.kind} ({type(error).__name__}: {reason}). It must "
+                f"take {self.target_spec.dtype.name} targets and the model's outputs, and return a "
+                "value for each row."
+            ) from error
+
+    def loss_gradient(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        """Returns the gradient of each row's loss with respect to its logits."""
+        with tf.GradientTape() as tape:
+            tape.watch(logits)
+            losses = self.loss(targets, logits)
+        return tape.gradient(losses, logits)
+
+    def check_loss(self) -> None:
+        """Traces a user's loss once, so that a mistake in it shows before any training."""
+
+        def check(targets: tf.Tensor, logits: tf.Tensor) -> None:
+            if self.loss_gradient(targets, logits) is None:
+                raise InputError(f"The loss {self.settings['loss']} has no gradient.")
+
+        if self.settings.get("loss"):
+            logits = tf.TensorSpec([None, self.outputs])
+            tf.function(check, autograph=False).get_concrete_function(self.target_spec, logits)
+
+    @functools.cached_property
+    def _loss_fn(self) -> LossFn:
+        """It is imported on first use, so that evaluating and exporting don't need its module."""
+        return resolve_loss(self.settings["loss"])
+
+    @abc.abstractmethod
+    def default_loss(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor: ...
+
+    def own_loss(self, function: LossFn, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        """Calls a user's loss with the arguments that it expects for this task."""
+        return function(targets, logits)
 
     @abc.abstractmethod
     def predict(self, logits: tf.Tensor) -> Prediction:
@@ -52,6 +109,22 @@ class Task(abc.ABC):
 
         A vector, such as `recall_by_class`, has one value for each output.
         """
+
+    # The rest is how models learn from each other and are combined. The defaults suit a softmax.
+
+    def soft_targets(self, logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
+        """Turns a teacher's logits into what a student learns. Several may be averaged."""
+        return tf.nn.softmax(logits if temperature == 1 else logits / temperature)
+
+    def divergence(self, soft: tf.Tensor, logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
+        """Returns the distillation loss, `T² · KL(soft ‖ student)`, as a mean over rows."""
+        each = soft * (tf.math.log(soft + 1e-30) - tf.nn.log_softmax(logits / temperature))
+        return temperature**2 * tf.reduce_mean(tf.reduce_sum(each, axis=-1))
+
+    def average(self, logits: tf.Tensor, shares: tf.Tensor) -> tf.Tensor:
+        """Returns the logits of the weighted mean of predictions. Axis 0 of both is the models."""
+        log_shares = tf.reshape(tf.math.log(shares), [-1] + [1] * (logits.shape.rank - 1))
+        return tf.reduce_logsumexp(tf.nn.log_softmax(logits) + log_shares, axis=0)
 
 
 def mean_of_known(values: tf.Tensor) -> tf.Tensor:

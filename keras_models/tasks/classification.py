@@ -1,19 +1,42 @@
 """Classification: each row has one class."""
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_models.tasks.base import RANKED, MetricState, Prediction, Task, auc, mean_of_known
+from keras_models.tasks.base import (
+    EPSILON,
+    RANKED,
+    MetricState,
+    Prediction,
+    Task,
+    auc,
+    mean_of_known,
+)
+from keras_models.tasks.losses import LossFn, keras_name, takes_logits
 
 MAX_CONFUSION_CLASSES = 200  # the matrix grows with their square, and the model only with them
+_CONFIDENCE_BINS = 15  # of the calibration error, as in Guo et al. 2017
 
 
 class Classification(Task):
     kind = "classification"
     target_spec = tf.TensorSpec([None], tf.int32)
 
-    def loss(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    def default_loss(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         return tf.nn.sparse_softmax_cross_entropy_with_logits(targets, logits)
+
+    def loss_gradient(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        if self.settings.get("loss"):
+            return super().loss_gradient(targets, logits)
+        return tf.nn.softmax(logits) - tf.one_hot(targets, self.outputs)
+
+    def own_loss(self, function: LossFn, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        """Gives one of Keras's losses the one-hot targets and probabilities that it expects."""
+        if name := keras_name(function):
+            targets = targets if "sparse" in name else tf.one_hot(targets, self.outputs)
+            logits = logits if takes_logits(function) else keras.activations.softmax(logits)
+        return function(targets, logits)
 
     def predict(self, logits: tf.Tensor) -> Prediction:
         return {"probabilities": tf.nn.softmax(logits)}
@@ -35,6 +58,7 @@ class Classification(Task):
             "actual": count(targets, classes),
             "predicted": count(chosen, classes),
             "correct": count(tf.where(tf.equal(targets, chosen), targets, -1), classes),
+            **self._probability_sums(targets, probabilities, tf.equal(targets, chosen)),
         }
         if classes <= MAX_CONFUSION_CLASSES:
             cells = count(tf.where(chosen < 0, -1, targets * classes + chosen), classes**2)
@@ -44,15 +68,40 @@ class Classification(Task):
             state[RANKED] = tf.stack(pairs, axis=1)[:, None]
         return state
 
+    def _probability_sums(
+        self, targets: tf.Tensor, probabilities: tf.Tensor, correct: tf.Tensor
+    ) -> MetricState:
+        of_truth, confidence, squares = (
+            tf.cast(values, tf.float64)
+            for values in (
+                tf.gather(probabilities, targets, batch_dims=1),
+                tf.reduce_max(probabilities, axis=1),
+                tf.reduce_sum(tf.square(probabilities), axis=1),
+            )
+        )
+        bins = tf.cast(tf.math.ceil(confidence * _CONFIDENCE_BINS), tf.int32) - 1
+        gaps = confidence - tf.cast(correct, tf.float64)
+        return {
+            "log_loss": -tf.reduce_sum(tf.math.log(tf.maximum(of_truth, EPSILON))),
+            "squared_error": tf.reduce_sum(squares - 2 * of_truth + 1),
+            "overconfidence": tf.math.unsorted_segment_sum(
+                gaps, tf.clip_by_value(bins, 0, _CONFIDENCE_BINS - 1), _CONFIDENCE_BINS
+            ),
+        }
+
     def scores(self, state: MetricState) -> dict[str, tf.Tensor]:
         actual, predicted, correct = (
             tf.cast(state[name], tf.float64) for name in ("actual", "predicted", "correct")
         )
+        rows = tf.reduce_sum(actual)
         return {
-            "accuracy": tf.reduce_sum(correct) / tf.reduce_sum(actual),
+            "accuracy": tf.reduce_sum(correct) / rows,
             "balanced_accuracy": mean_of_known(correct / actual),
             "macro_f1": mean_of_known(2 * correct / (actual + predicted)),
             **({"auc": auc(state[RANKED])[0]} if RANKED in state else {}),
+            "log_loss": state["log_loss"] / rows,
+            "brier": state["squared_error"] / rows / (2 if self.outputs == 2 else 1),
+            "calibration_error": tf.reduce_sum(tf.abs(state["overconfidence"])) / rows,
             "recall_by_class": correct / actual,
         }
 

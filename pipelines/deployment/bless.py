@@ -1,8 +1,8 @@
 """`bless`: score an export on validation clients, as a server would run it, and judge it."""
 
 import logging
+import math
 import uuid
-from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,17 @@ import numpy as np
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import parse_options
 from keras_models.tasks.base import Prediction
-from keras_models.tasks.classification import Classification
-from keras_models.tasks.metrics import METRICS
+from keras_models.tasks.metrics import (
+    CLASSIFICATION,
+    METRICS,
+    main_metric,
+    resolve_metric,
+    task_kind,
+)
+from keras_models.tasks.registry import build_task
+from pipelines.clients.export_scores import Predict, score_client
 from pipelines.data.dataset import Dataset, Examples
 from pipelines.deployment.lineage import Store, record_blessing, store_for
-from pipelines.evaluation import scores
 from pipelines.reports.text.export import kind_of_feature
 from tfx_artifacts.export.saved_model import Export
 from tfx_artifacts.release import blessing, pushing
@@ -42,33 +48,37 @@ def bless(
     (thresholds,) = parse_options(options, blessing.Thresholds)
     export, dataset = Export(Path(model)), Dataset(Path(data))
     served = pushing.served_in(Path(against)) if against else None
-    metric = check_choice("metric", metric or export.manifest.get("metric", "accuracy"), METRICS)
-    if metric == "auc" and len(dataset.classes) != 2:
-        raise InputError(f"auc needs two classes, not {len(dataset.classes)}. Try macro_f1.")
+    if metric:
+        check_choice("metric", metric, METRICS)
+    task = build_task(dataset.manifest.get("task"), len(dataset.classes))
     numbers, share = _validation_rows(dataset, export)
-    task, label_counts = Classification(len(dataset.classes)), dataset.label_counts()
+    label_counts = dataset.label_counts()
     rivals = {
         "candidate": _predictor(export, dataset, served=False),
         "guess": lambda examples: task.guess(examples.labels, label_counts),
     }
     if served:
         rivals["served"] = _predictor(served, dataset, served=True)
+    metric = resolve_metric(metric or export.manifest.get("metric"), task.kind, task.outputs)
+    thresholds.check_for(metric)
 
-    def score_client(number: int) -> scores.Scores:
-        """Runs in one client's work, and returns only its score under each model."""
-        examples = dataset.read(number, share=share)
-        states = {n: task.measure(examples.labels, run(examples)) for n, run in rivals.items()}
-        return scores.plain({name: task.scores(state)[metric] for name, state in states.items()})
-
-    found = {dataset.clients[number]["id"]: score_client(number) for number in numbers}
-    found = {client: own for client, own in found.items() if None not in own.values()}
+    found = {
+        dataset.clients[number]["id"]: score_client(dataset, number, share, task, metric, rivals)
+        for number in numbers
+    }
+    found = {client: own for client, own in found.items() if not math.isnan(own["guess"])}
     if not found:
+        lacks = "both classes" if metric == "auc" else f"the rows for {metric}"
         raise InputError(
-            f"No validation client of {data} has both classes. Pass --metric accuracy."
+            f"No validation client of {data} has {lacks}. Pass --metric {main_metric(task.kind)}."
         )
+    if not all(math.isfinite(score) for own in found.values() for score in own.values()):
+        raise InputError(f"A model predicts NaN or infinity on the rows of {data}.")
 
     each = {name: [own[name] for own in found.values()] for name in rivals}
-    checks = blessing.judge(thresholds, each["candidate"], each["guess"], each.get("served"))
+    checks = blessing.judge(
+        thresholds, each["candidate"], each["guess"], each.get("served"), metric
+    )
     verdict = {
         "id": uuid.uuid4().hex,
         "blessed": all(check["passed"] for check in checks),
@@ -126,15 +136,48 @@ def _own_rows(dataset: Dataset, client: str) -> tuple[list[int], str]:
     )
 
 
-def _predictor(export: Export, dataset: Dataset, *, served: bool) -> Callable[..., Prediction]:
-    """Returns a function that runs the export on the dataset's rows. Columns and classes are
+def _predictor(export: Export, dataset: Dataset, *, served: bool) -> Predict:
+    """Returns a function that runs the export on the dataset's rows. Columns and outputs are
     matched by name, since the export may come from other data."""
-    manifest, classes = export.manifest, dataset.classes
+    manifest, kind = export.manifest, task_kind(dataset.manifest)
     advice = "Leave out --against." if served else "Pass data like that which it was trained on."
-    if not set(manifest["classes"]) & set(classes):
+    if task_kind(manifest) != kind:
+        raise InputError(
+            f"{export.path} is for {task_kind(manifest)}, and {dataset.path} for {kind}. {advice}"
+        )
+    places = {name: at for at, name in enumerate(dataset.classes)}
+    numbers = np.array([places.get(name, -1) for name in manifest["classes"]])
+    if kind == "regression" and (absent := sorted(places.keys() - {*manifest["classes"]})):
+        raise InputError(f"{export.path} does not predict {absent[0]!r}. {advice}")
+    if numbers.max() < 0:
         raise InputError(f"{export.path} and {dataset.path} have no class in common. {advice}")
+    sources = _sources(export, dataset, advice, served=served)
+    if manifest.get("dataset_fingerprint") not in (None, dataset.manifest["fingerprint"]):
+        _log.warning("%s comes from another dataset, and may have seen these rows.", export.path)
+    loaded = export.load()
+
+    def predict(examples: Examples) -> Prediction:
+        inputs = {
+            one["input"]: examples.inputs[sources[one["input"]]]
+            if one["input"] in sources
+            else np.full(len(examples.labels), _MISSING[one["type"]])
+            for one in manifest["features"]
+        }
+        output = loaded.signatures["zero_shot"](**inputs)
+        key = "prediction" if kind == "regression" else "probabilities"
+        values = np.zeros([len(examples.labels), len(places)], np.float32)
+        values[:, numbers[numbers >= 0]] = output[key].numpy()[:, numbers >= 0]
+        if kind == CLASSIFICATION:
+            return {key: values, "class_id": numbers[output["class_id"].numpy()]}
+        return {key: values}
+
+    return predict
+
+
+def _sources(export: Export, dataset: Dataset, advice: str, *, served: bool) -> dict[str, str]:
+    """Maps the export's inputs to the dataset's. Only a served model may have one that it lacks."""
     offered, sources = {feature["column"]: feature for feature in dataset.features}, {}
-    for feature in manifest["features"]:
+    for feature in export.manifest["features"]:
         column, own = feature["column"], offered.get(feature["column"])
         if own and kind_of_feature(own) == kind_of_feature(feature):
             sources[feature["input"]] = own["input"]
@@ -147,22 +190,4 @@ def _predictor(export: Export, dataset: Dataset, *, served: bool) -> Callable[..
             raise InputError(
                 f"{export.path} takes {column!r} ({kind}), which {dataset.path} lacks. {advice}"
             )
-    if manifest.get("dataset_fingerprint") not in (None, dataset.manifest["fingerprint"]):
-        _log.warning("%s comes from another dataset, and may have seen these rows.", export.path)
-    places = {name: at for at, name in enumerate(classes)}
-    numbers = np.array([places.get(name, -1) for name in manifest["classes"]])
-    loaded = export.load()
-
-    def predict(examples: Examples) -> Prediction:
-        inputs = {
-            one["input"]: examples.inputs[sources[one["input"]]]
-            if one["input"] in sources
-            else np.full(len(examples.labels), _MISSING[one["type"]])
-            for one in manifest["features"]
-        }
-        output = loaded.signatures["zero_shot"](**inputs)
-        probabilities = np.zeros([len(examples.labels), len(classes)], np.float32)
-        probabilities[:, numbers[numbers >= 0]] = output["probabilities"].numpy()[:, numbers >= 0]
-        return {"probabilities": probabilities, "class_id": numbers[output["class_id"].numpy()]}
-
-    return predict
+    return sources

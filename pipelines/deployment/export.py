@@ -111,6 +111,7 @@ def _describe(model: TrainedModel, slim: dict[str, Any] | None) -> dict[str, Any
         "dataset_fingerprint": None if ledger else manifest["dataset"]["fingerprint"],
         "privacy": ledger.statement() if ledger else None,
         **{key: manifest[key] for key in ("label", "decimal_commas", "classes")},
+        "task": manifest.get("task"),
         "features": [
             {key: one[key] for key in listed if key in one} for one in manifest["features"]
         ],

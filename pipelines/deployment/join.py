@@ -58,7 +58,7 @@ def join(
     with devices.open_runtime(RuntimeOptions()):
         x, y = _read(Path(input), found, settings)
         personal = PersonalRun(found, found.last_checkpoint())
-        client = make_client((x, y), _NEWCOMER, personal.models.network.input_spec)
+        client = make_client((x, y), _NEWCOMER, personal.models.network.rows_spec)
         _log.info("Training %s on %s examples.", names[index], f"{len(y):,}")
         personalize = build_personalization(personal.models, method.work_class(own), training)
         (state,) = personalize(personal.server_model, [client], [personal.new_state(index)])

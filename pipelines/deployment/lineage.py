@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
+from keras_models.tasks.metrics import main_metric, task_kind
 from pipelines.data.dataset import Dataset
 from pipelines.runs.run import Run
 from tfx_artifacts.export import saved_model
@@ -67,7 +68,8 @@ def record_export(
     history.record("train", options, [examples], trained)
     sources = [trained]
     if summary:
-        figures = {key: summary[key] for key in ("protocol", "accuracy", "accuracy_by_protocol")}
+        metric = main_metric(task_kind(summary))
+        figures = {key: summary[key] for key in ("protocol", metric, f"{metric}_by_protocol")}
         sources.append(Artifact("evaluation", trained.identity, run.summary_file, figures))
         history.record("evaluate", {}, [trained], sources[-1])
     chosen = {key: export.manifest[key] for key in ("prototype", "client", "slim")}

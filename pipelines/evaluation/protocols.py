@@ -4,15 +4,24 @@ import abc
 import functools
 from typing import Any
 
+import numpy as np
+import tree
+
 from keras_models.personalized.parts import PersonalModels, client_state
 from keras_models.predictors.base import Parameters, Predictor
 from keras_models.predictors.registry import Prototypes, build_predictor
+from keras_models.tasks.base import Task
 from pipelines.clients.store import state_handle
 from pipelines.evaluation import scores
 from pipelines.evaluation.scores import Scores
 from pipelines.loading.server_data import ServerData
 from pipelines.runs.checkpoint import Snapshot
-from tff_algos.analytics.evaluation import build_evaluation, build_personal_evaluation
+from tff_algos import runtime
+from tff_algos.analytics.evaluation import (
+    build_evaluation,
+    build_measurement,
+    build_personal_evaluation,
+)
 from tff_algos.runtime import ClientHandle
 
 Rows = dict[int, ClientHandle]  # by client
@@ -20,6 +29,7 @@ Rows = dict[int, ClientHandle]  # by client
 
 class Evaluator(abc.ABC):
     parameter_spec: Parameters
+    task: Task
 
     def __init__(self, server: ServerData) -> None:
         self._server = server
@@ -34,7 +44,7 @@ class Evaluator(abc.ABC):
     def validate(self, snapshot: Snapshot) -> Scores | None: ...
 
     def protocols(self) -> list[str]:
-        """Those that this dataset has rows for."""
+        """Lists the protocols that this dataset has rows for."""
         own = self._rows(self._training, "test")
         rows = {
             "unseen_clients": self._rows(self._dataset.numbers("unseen")),
@@ -57,7 +67,8 @@ class Evaluator(abc.ABC):
 
     def _by_client(self, clients: Rows, each: list[Any], sums: Any) -> Scores:
         names = [self._dataset.clients[number]["id"] for number in clients]
-        return scores.by_client(dict(zip(names, each, strict=True)), sums, self._dataset.classes)
+        by_name = dict(zip(names, each, strict=True))
+        return scores.by_client(self.task, by_name, sums, self._dataset.classes)
 
 
 class SharedEvaluator(Evaluator):
@@ -68,15 +79,18 @@ class SharedEvaluator(Evaluator):
         super().__init__(server)
         self.parameter_spec = predictor.parameter_spec
         self.own_tests = self._rows(owners or self._training, "test")
-        self._task = predictor.network.task
-        build = functools.partial(build_evaluation, predictor, self._label_counts)
-        self._evaluation = functools.cache(build)
+        self.task = predictor.network.task
+        given = predictor, self._label_counts
+        self._evaluation = functools.cache(functools.partial(build_evaluation, *given))
+        self._measurement = functools.cache(functools.partial(build_measurement, *given))
 
     def score(self, protocol: str, snapshot: Snapshot) -> Scores:
         if protocol == "global_test":
-            parts: list[Any] = self._server.parts("global_test")
-            shares = self._rows(self._training, "test").values()
-            return self.pooled(snapshot.parameters, parts or list(shares))
+            if parts := self._server.parts("global_test"):
+                return self.at_server(snapshot.parameters, parts)
+            shares = [*self._rows(self._training, "test").values()]
+            ranked, states = self._evaluation(zero_shot=False)(snapshot.parameters, shares)
+            return scores.pooled(self.task, ranked, states, self._dataset.classes)
         if protocol == "own_test":
             return self._zero_shot(snapshot, self.own_tests)
         return self._zero_shot(snapshot, self._rows(self._dataset.numbers("unseen")))
@@ -84,10 +98,14 @@ class SharedEvaluator(Evaluator):
     def validate(self, snapshot: Snapshot) -> Scores | None:
         return self._zero_shot(snapshot, self.validation_rows) if self.validation_rows else None
 
-    def pooled(self, parameters: Parameters, parts: list[Any]) -> Scores:
-        """These rows are no one client's, so each is predicted alone, as by `serving_default`."""
-        ranked, states = self._evaluation(zero_shot=False)(parameters, parts)
-        return scores.pooled(self._task, ranked, states, self._dataset.classes)
+    def at_server(self, parameters: Parameters, parts: list[Any]) -> Scores:
+        """Scores the server's own rows, given a loader for each part. They are no one client's, so
+        each is predicted alone, as by `serving_default`."""
+        measure = self._measurement(zero_shot=False)
+        found = runtime.server_map(lambda load: measure(parameters, load()), [*zip(parts)])
+        ranked, each = zip(*found, strict=True)
+        states = tree.map_structure(lambda *values: np.sum(values, axis=0), *each)
+        return scores.pooled(self.task, ranked, states, self._dataset.classes)
 
     def _zero_shot(self, snapshot: Snapshot, clients: Rows) -> Scores:
         evaluate = self._evaluation(zero_shot=True)
@@ -95,7 +113,7 @@ class SharedEvaluator(Evaluator):
 
 
 class PrototypeEvaluator(Evaluator):
-    """The mean over prototypes, with each one's figures under `prototypes`. Under `own_test` each
+    """Averages over prototypes, with each one's figures under `prototypes`. Under `own_test` each
     client uses the model of its own prototype, and the mean is over clients."""
 
     def __init__(self, server: ServerData, predictors: Prototypes, spec: dict[str, Any]) -> None:
@@ -104,6 +122,7 @@ class PrototypeEvaluator(Evaluator):
             name: SharedEvaluator(server, predictor, spec["members"][name]["clients"])
             for name, predictor in predictors.items()
         }
+        self.task = next(iter(predictors.values())).network.task
         models = {name: own.parameter_spec.model for name, own in self._each.items()}
         self.parameter_spec = next(iter(self._each.values())).parameter_spec._replace(model=models)
 
@@ -113,13 +132,15 @@ class PrototypeEvaluator(Evaluator):
             for name, own in self._each.items()
             if protocol != "own_test" or own.own_tests
         }
-        return scores.over_prototypes(found, by_client=protocol == "own_test")
+        return scores.over_prototypes(self.task, found, by_client=protocol == "own_test")
 
     def validate(self, snapshot: Snapshot) -> Scores | None:
         found: dict[str, Any] = {
             name: own.validate(_of_prototype(snapshot, name)) for name, own in self._each.items()
         }
-        return scores.over_prototypes(found, by_client=False) if self.validation_rows else None
+        if not self.validation_rows:
+            return None
+        return scores.over_prototypes(self.task, found, by_client=False)
 
 
 def _of_prototype(snapshot: Snapshot, name: str) -> Snapshot:
@@ -128,12 +149,13 @@ def _of_prototype(snapshot: Snapshot, name: str) -> Snapshot:
 
 
 class PersonalEvaluator(Evaluator):
-    """Each training client with its own model. A client that is held out has none."""
+    """Scores each training client with its own model. A client that is held out has none."""
 
     def __init__(self, server: ServerData, models: PersonalModels, spec: dict[str, Any]) -> None:
         super().__init__(server)
         self.parameter_spec = Parameters(models.server_spec, {"starts": models.starts})
         self.validation_rows = self._rows(self._training, "validation")
+        self.task = models.network.task
         self._architectures = dict(spec["clients"].values())
         self._evaluate = build_personal_evaluation(models, self._label_counts)
 

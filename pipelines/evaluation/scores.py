@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_models.tasks.base import RANKED, Task
+from keras_models.tasks.metrics import METRICS, main_metric
 
 Scores = dict[str, Any]
 _COUNTS = ("examples", "confusion")
@@ -22,15 +23,14 @@ def pooled(task: Task, ranked: Sequence[Any], states: Any, names: Sequence[str])
     return _with_counts(finish("model"), finish("trivial"), states["model"])
 
 
-def by_client(clients: Mapping[str, Any], sums: Any, names: Sequence[str]) -> Scores:
+def by_client(task: Task, clients: Mapping[str, Any], sums: Any, names: Sequence[str]) -> Scores:
     """Returns the unweighted mean over clients, and the figures of each."""
     each = {name: plain(own["model"]) for name, own in clients.items()}
     trivial = mean([plain(own["trivial"]) for own in clients.values()])
     with np.errstate(invalid="ignore"):  # where no client has the class
         by_output = {name: np.divide(*own) for name, own in sums.items() if name not in _COUNTS}
     found = _with_counts({**mean([*each.values()]), **plain(by_output, names)}, trivial, sums)
-    accuracies = {name: own["accuracy"] for name, own in each.items()}
-    found.update(worst_tenth=worst_tenth(accuracies.values()), accuracy_by_client=accuracies)
+    found.update(_client_figures(task, each))
     first = next(iter(clients.values()))
     if "rows_by_expert" in first:
         found["rows_by_expert"] = {n: own["rows_by_expert"].tolist() for n, own in clients.items()}
@@ -53,13 +53,23 @@ def plain(scores: Mapping[str, Any], names: Sequence[str] = ()) -> Scores:
 
 def _with_counts(scores: Scores, trivial: Scores, sums: Any) -> Scores:
     counts = {name: sums[name].tolist() for name in _COUNTS if name in sums}
-    return {**scores, "majority_accuracy": trivial["accuracy"], **counts}
+    majority = {"majority_accuracy": trivial["accuracy"]} if "recall_by_class" in scores else {}
+    trivial = {name: score for name, score in trivial.items() if name in METRICS}
+    return {**scores, **majority, "trivial": trivial, **counts}
 
 
-def worst_tenth(accuracies: Iterable[float]) -> float:
-    """Averages the lowest tenth, which is at least one client."""
-    ordered = sorted(accuracies)
-    return float(np.mean(ordered[: -(-len(ordered) // 10)]))
+def _client_figures(task: Task, clients: dict[str, Scores]) -> Scores:
+    metric = main_metric(task.kind)
+    main = {name: own[metric] for name, own in clients.items()}
+    worst = worst_tenth(main.values(), metric)
+    return {"worst_tenth": worst, f"{metric}_by_client": main, "clients": clients}
+
+
+def worst_tenth(scores: Iterable[float | None], metric: str) -> float | None:
+    """Averages the worst tenth of the clients that have a score, which is at least one."""
+    known = (score for score in scores if score is not None)
+    ordered = sorted(known, reverse=not METRICS[metric].higher_is_better)
+    return _mean(ordered[: -(-len(ordered) // 10)])
 
 
 def mean(clients: Sequence[Scores]) -> Scores:
@@ -72,25 +82,23 @@ def mean(clients: Sequence[Scores]) -> Scores:
     }
 
 
-def over_prototypes(each: dict[str, Scores], *, by_client: bool) -> Scores:
+def over_prototypes(task: Task, each: dict[str, Scores], *, by_client: bool) -> Scores:
     """Averages the prototypes' scores. With `by_client`, each was scored on its own clients, and
     counts once for each of them."""
-    scores = [*each.values()]
+    scores, metric = [*each.values()], main_metric(task.kind)
     figures = [
-        {k: v for k, v in own.items() if k not in (*_COUNTS, "accuracy_by_client")}
+        {k: v for k, v in own.items() if k not in (*_COUNTS, "clients", f"{metric}_by_client")}
         for own in scores
-        for _ in range(len(own["accuracy_by_client"]) if by_client else 1)
+        for _ in range(len(own["clients"]) if by_client else 1)
     ]
     examples = sum(own["examples"] for own in (scores if by_client else scores[:1]))
     total = {**mean(figures), "examples": examples}
-    if "accuracy_by_client" in scores[0]:
-        accuracies = [own["accuracy_by_client"] for own in scores]
-        total["accuracy_by_client"] = (
-            {k: v for own in accuracies for k, v in own.items()} if by_client else mean(accuracies)
-        )
-        total["worst_tenth"] = worst_tenth(total["accuracy_by_client"].values())
-    by_prototype = {name: own["accuracy"] for name, own in each.items()}
-    return {**total, "accuracy_by_prototype": by_prototype, "prototypes": each}
+    if "clients" in scores[0]:
+        groups = [own["clients"] for own in scores]
+        clients = {k: v for own in groups for k, v in own.items()} if by_client else mean(groups)
+        total.update(_client_figures(task, clients))
+    by_prototype = {name: own[metric] for name, own in each.items()}
+    return {**total, f"{metric}_by_prototype": by_prototype, "prototypes": each}
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

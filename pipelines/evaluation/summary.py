@@ -4,12 +4,11 @@ import statistics
 from typing import Any
 
 from keras_models.base.errors import InputError
+from keras_models.tasks.metrics import main_metric
 from pipelines.evaluation.protocols import Evaluator
 from pipelines.runs.checkpoint import Row, Snapshot
 from pipelines.runs.run import Run
 from tfx_artifacts.store import arrays, folders
-
-_BY_ROUND = ("global_test_accuracy", "validation_accuracy")
 
 
 def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
@@ -21,6 +20,7 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
     initial = evaluator.score(protocol, run.snapshot(run.first_checkpoint(), spec))
 
     history, metric = checkpoint.history, manifest["options"]["metric"]
+    main = main_metric(evaluator.task.kind)
     ledger = run.ledger()  # only now, since scoring is charged
     seconds = [row["seconds"] for row in history[1:]]
     return {
@@ -30,9 +30,10 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         "adapt": manifest["options"]["adapt"],
         "rounds": checkpoint.round,
         "protocol": protocol,
-        "initial_accuracy": initial["accuracy"],
-        "accuracy_by_protocol": {name: found["accuracy"] for name, found in by_protocol.items()},
-        "accuracy_by_client": {},
+        "task": evaluator.task.kind,
+        f"initial_{main}": initial[main],
+        f"{main}_by_protocol": {name: found[main] for name, found in by_protocol.items()},
+        f"{main}_by_client": {},
         **{
             name: value
             for name, value in by_protocol[protocol].items()
@@ -55,8 +56,11 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
 
 
 def cost_of_reaching(history: list[Row], accuracy: float) -> dict[str, Any]:
-    """What it took until a scored round first had that accuracy. `rounds` is None if none did."""
-    columns = [name for name in _BY_ROUND if history[0].get(name) is not None]
+    """Sums the costs up to the first round with that accuracy. `rounds` is None if none had it."""
+    by_round = ("global_test_accuracy", "validation_accuracy")
+    columns = [name for name in by_round if history[0].get(name) is not None]
+    if not columns and any(name.startswith("validation_") for name in history[0]):
+        raise InputError("This run's task has no accuracy. Leave out --target_accuracy.")
     if not columns:
         raise InputError(
             "This run has no accuracy by round. Train it again with --test_by_round, or on a "
@@ -79,14 +83,14 @@ def _faults(history: list[Row]) -> dict[str, int]:
 
 
 def _expert_load(history: list[Row]) -> dict[str, list[int]]:
-    """How often ordinary clients chose each expert in the second half of the run."""
+    """Counts how often ordinary clients chose each expert in the second half of the run."""
     names = [name for name in history[-1] if name.startswith("load_")]
     late = history[len(history) // 2 :]
     return {"expert_load": [sum(row.get(n) or 0 for row in late) for n in names]} if names else {}
 
 
 def _weights_sha256(snapshot: Snapshot, *, private: bool) -> str:
-    """Of the server's model and, unless the run is private, of every client's own state."""
+    """Hashes the server's model and, unless the run is private, every client's own state."""
     model, entries = snapshot.parameters.model, snapshot.client_states.entries
     own = {number: entry.sha256 for number, entry in entries.items()}
     return arrays.sha256({"model": model, "clients": own} if own and not private else model)

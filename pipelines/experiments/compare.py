@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_models.base.errors import InputError
+from keras_models.tasks.metrics import resolve_metric, task_kind
 from pipelines.data.dataset import Dataset
 from pipelines.experiments.intervals import standings
 from pipelines.experiments.repeats import COVERS, Repeat, plan_repeats
@@ -42,20 +43,23 @@ def compare(
         read_variants(settings.methods, variants or {}, options, over), settings
     )
     shared = parse_training_options(chosen[0].options)[1]
+    kind = task_kind(base.manifest)
+    metric = resolve_metric(shared.metric, kind, len(base.classes))
     repeats = plan_repeats(base, settings, shared.seed, folder)
 
     with open_trials(folder, "comparison") as trials:
-        done, failures = _run_all(trials, chosen, repeats)
+        done, failures = _run_all(trials, chosen, repeats, metric)
         if not done:
             raise InputError("{} failed: {}".format(*next(iter(failures.items()))))
         summaries = {name: [one.pop("summaries") for one in own] for name, own in done.items()}
         content = {
-            "metric": shared.metric,
+            "task": kind,
+            "metric": metric,
             "vary": settings.vary,
             "intervals_cover": COVERS[settings.vary],
             "repeats": [repeat.name for repeat in repeats],
             "settings_tried": len(chosen[0].grid) if over else 0,
-            "protocols": standings(summaries, shared.metric, by_client=settings.vary == "client"),
+            "protocols": standings(summaries, metric, by_client=settings.vary == "client"),
             "variants": {
                 one.name: {"options": one.options, "repeats": done[one.name]}
                 for one in chosen
@@ -69,7 +73,7 @@ def compare(
 
 
 def _on_one_budget(variants: list[Variant], settings: CompareOptions) -> list[Variant]:
-    """Each tries as many settings: a larger grid is sampled down to the smallest's size."""
+    """Samples larger grids down to the smallest's size, so that all try as many settings."""
     budget = min(len(one.grid) for one in variants)
     budget = min(budget, settings.budget or budget)
 
@@ -80,9 +84,10 @@ def _on_one_budget(variants: list[Variant], settings: CompareOptions) -> list[Va
 
 
 def _run_all(
-    trials: Trials, variants: list[Variant], repeats: list[Repeat]
+    trials: Trials, variants: list[Variant], repeats: list[Repeat], metric: str
 ) -> tuple[dict[str, list[dict[str, Any]]], dict[str, str]]:
-    """A variant that fails once is left out whole: its other repeats would flatter it."""
+    """Runs every variant in every repeat. One that fails once is left out whole, since its other
+    repeats would flatter it."""
     done: dict[str, list[dict[str, Any]]] = {one.name: [] for one in variants}
     failures = {}
     for repeat in repeats:
@@ -90,11 +95,11 @@ def _run_all(
         for variant in [one for one in variants if one.name in done]:
             with outcome_of_trial() as outcome:
                 title, options = f"{variant.name}, {repeat.name}", variant.options
-                # Anew for each dataset, as one's validation rows may be another's test rows.
+                # Tune again on each dataset: one's validation rows may be another's test rows.
                 if any(variant.grid):
                     tuning = {**options, "seed": repeats[0].seeds[0]}
                     outcome["trials"] = try_each(trials, dataset, tuning, variant.grid)
-                    outcome["chosen"] = best_of(outcome["trials"])["settings"]
+                    outcome["chosen"] = best_of(outcome["trials"], metric)["settings"]
                     options = {**options, **outcome["chosen"]}
                 found = [
                     trials.tested(title, dataset, {**options, "seed": n}) for n in repeat.seeds

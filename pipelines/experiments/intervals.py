@@ -7,14 +7,15 @@ from typing import Any
 
 from scipy.special import stdtrit
 
+from keras_models.tasks.metrics import METRICS, main_metric, task_kind
 from pipelines.evaluation.scores import worst_tenth
+from pipelines.options.registry import CEILING
 
 Summary = dict[str, Any]
-CEILING = "centralized"  # it is not federated, so it can't win
 
 
 def estimate(values: Sequence[float]) -> dict[str, Any]:
-    """The mean, and Student's 95% interval for it. One value gives no interval."""
+    """Returns the mean and Student's 95% interval for it. One value gives no interval."""
     mean = statistics.fmean(values)
     if len(values) < 2:
         return {"mean": mean, "interval": None}
@@ -25,11 +26,11 @@ def estimate(values: Sequence[float]) -> dict[str, Any]:
 def standings(
     summaries: dict[str, list[list[Summary]]], metric: str, *, by_client: bool = False
 ) -> dict[str, Any]:
-    """For each protocol that two variants share, from each variant's runs by repeat.
+    """Ranks the variants under each protocol that two share, given each one's runs by repeat.
 
     With `by_client`, a repeat has one unseen client.
     """
-    found = {}
+    found, sign = {}, METRICS[metric].sign
     for protocol in ("unseen_clients", "own_test", "global_test"):
         own = {
             name: repeats
@@ -47,9 +48,10 @@ def standings(
         rows = [_row(name, own[name], values[name], protocol) for name in own]
         if by_client and protocol == "unseen_clients":
             for row in rows:
-                row["worst_tenth"] = worst_tenth(_by_repeat(own[row["name"]], protocol, "accuracy"))
-        rows.sort(key=lambda row: -row["mean"])
-        differences = [_difference(*pair) for pair in itertools.combinations(rows, 2)]
+                main = main_metric(task_kind(own[row["name"]][0][0]))
+                row["worst_tenth"] = worst_tenth(_by_repeat(own[row["name"]], protocol, main), main)
+        rows.sort(key=lambda row: -sign * row["mean"])
+        differences = [_difference(*pair, sign) for pair in itertools.combinations(rows, 2)]
         found[protocol] = {
             "methods": rows,
             "differences": differences,
@@ -78,14 +80,15 @@ def _row(name: str, repeats: list[list[Summary]], values: list[float], protocol:
     }
 
 
-def _difference(ahead: Summary, behind: Summary) -> dict[str, Any]:
+def _difference(ahead: Summary, behind: Summary, sign: int) -> dict[str, Any]:
+    """Returns the first's score less the second's, which is negative where lower is better."""
     found = estimate([a - b for a, b in zip(ahead["values"], behind["values"], strict=True)])
-    clear = bool(found["interval"] and found["interval"][0] > 0)
+    clear = bool(found["interval"] and min(sign * end for end in found["interval"]) > 0)
     return {"ahead": ahead["name"], "behind": behind["name"], **found, "clear": clear}
 
 
 def _winner(rows: list[Summary], differences: list[dict[str, Any]]) -> str | None:
-    """The first, if it is clearly ahead of every other."""
+    """Returns the first federated variant, if it is clearly ahead of every other."""
     names = [row["name"] for row in rows if row["method"] != CEILING]
     leads = [d["clear"] for d in differences if [d["ahead"]] == names[:1] and d["behind"] in names]
     return names[0] if leads and all(leads) else None

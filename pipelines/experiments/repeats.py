@@ -22,7 +22,7 @@ _MAX_LEFT_OUT = 50
 
 @dataclasses.dataclass(frozen=True)
 class Repeat:
-    """One figure for each method: the mean over `seeds`, on one dataset."""
+    """A repeat gives one figure for each method: the mean over `seeds`, on one dataset."""
 
     name: str
     seeds: range
@@ -63,9 +63,15 @@ def plan_repeats(base: Dataset, options: CompareOptions, first: int, folder: Pat
             Repeat(f"without {name}", seeds, base, {**held_out, "unseen_ids": [name]}, folder)
             for name in _named_clients(base)
         ]
-    anew = options.vary == "partition"
+    repartition = options.vary == "partition"
     return [
-        Repeat(f"seed {seed}", range(seed, seed + 1), base, {"seed": seed} if anew else {}, folder)
+        Repeat(
+            f"seed {seed}",
+            range(seed, seed + 1),
+            base,
+            {"seed": seed} if repartition else {},
+            folder,
+        )
         for seed in seeds
     ]
 

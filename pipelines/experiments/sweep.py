@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
+from keras_models.tasks.metrics import METRICS, resolve_metric, task_kind
 from pipelines.data.dataset import Dataset
 from pipelines.data.spreadsheets import write_csv
 from pipelines.experiments.trials import Trials, open_trials, outcome_of_trial, write_result
@@ -22,7 +23,8 @@ def sweep(
     """Trains each combination of `over`, such as `{"experts": [2, 5], "top_k": [1, 2]}`, and
     returns what `sweep.json` holds. `options` are `train`'s. Finished runs in `out` are reused."""
     dataset, values = Dataset(Path(data)), read_over(over)
-    metric = parse_training_options(options)[1].metric
+    asked = parse_training_options(options)[1].metric
+    metric = resolve_metric(asked, task_kind(dataset.manifest), len(dataset.classes))
     if not values:
         raise InputError("Say what to try, such as --over experts=2,5 --over top_k=1,2.")
     grid = grid_of(options, values)
@@ -32,7 +34,7 @@ def sweep(
             rows = ([*one["settings"].values(), *map(one.get, _COLUMNS)] for one in tried)
             write_csv(draft, [*values, *_COLUMNS], rows)
         content = {"method": options["method"], "metric": metric, "trials": tried}
-        return write_result(trials.folder, "sweep", {**content, "best": best_of(tried)})
+        return write_result(trials.folder, "sweep", {**content, "best": best_of(tried, metric)})
 
 
 def try_each(
@@ -49,7 +51,10 @@ def try_each(
     return tried
 
 
-def best_of(tried: list[dict[str, Any]]) -> dict[str, Any]:
-    """Of equals, that with the least traffic."""
-    done = [one for one in tried if "failure" not in one]
-    return max(done, key=lambda one: (one["validation"], -one["bytes_down"] - one["bytes_up"]))
+def best_of(tried: list[dict[str, Any]], metric: str) -> dict[str, Any]:
+    """Returns the trial with the best validation score. Of equals, that with the least traffic."""
+
+    def rank(trial: dict[str, Any]) -> tuple[float, int]:
+        return METRICS[metric].sign * trial["validation"], -trial["bytes_down"] - trial["bytes_up"]
+
+    return max((one for one in tried if "failure" not in one), key=rank)

@@ -1,5 +1,5 @@
-"""A folder of runs that `sweep` and `compare` fill. A run is named by what decides its result, so
-none is trained twice."""
+"""The folder of runs that `sweep` and `compare` fill. A run is named after a hash of its dataset
+and options, so none is trained twice."""
 
 import contextlib
 import json
@@ -25,26 +25,30 @@ class Trials:
         self.folder = folder
 
     def validated(self, title: str, dataset: Dataset, options: dict[str, Any]) -> dict[str, Any]:
-        """The last round's validation figure, and what it cost. No test row is read."""
+        """Trains, and returns the last round's validation score and the costs. It reads no
+        test row."""
         options = {**options, "test_by_round": False}
-        path, job = self._place(dataset, options)
-        if not _validates(dataset, job):
+        path, config = self._place(dataset, options)
+        if not _validates(dataset, config):
             raise InputError(
-                f"{job.train.method} has no validation rows in {dataset.path}. Partition with "
+                f"{config.train.method} has no validation rows in {dataset.path}. Partition with "
                 "--validation_clients 0, so that each training client sets some aside."
             )
-        if folders.kind_of(path) != "run" or Run(path).last_checkpoint().round < job.train.rounds:
+        if (
+            folders.kind_of(path) != "run"
+            or Run(path).last_checkpoint().round < config.train.rounds
+        ):
             _log.info("%s", title)
             with stage.trained(dataset, path, True, options):
                 pass
         history = Run(path).last_checkpoint().history
-        score = history[-1].get(f"validation_{job.train.metric}")
+        score = history[-1].get(f"validation_{config.train.metric}")
         if score is None:
-            raise InputError(f"The validation rows give no {job.train.metric}. Try another.")
+            raise InputError(f"The validation rows give no {config.train.metric}. Try another.")
         return {"validation": score, **totals(history), "run": self._name(path)}
 
     def tested(self, title: str, dataset: Dataset, options: dict[str, Any]) -> dict[str, Any]:
-        """The summary, and where its `run` is."""
+        """Trains, and returns the summary, with the folder as `run`."""
         path, _ = self._place(dataset, options)
         if not (path / "summary.json").exists():
             _log.info("%s", title)
@@ -52,11 +56,11 @@ class Trials:
         return {**folders.read_json(path / "summary.json"), "run": self._name(path)}
 
     def _place(self, dataset: Dataset, options: dict[str, Any]) -> tuple[Path, RunConfig]:
-        job = RunConfig.of(dataset, options)
-        deciding = {n: v for n, v in job.flat().items() if n not in NO_EFFECT}
+        config = RunConfig.of(dataset, options)
+        deciding = {n: v for n, v in config.flat().items() if n not in NO_EFFECT}
         key = folders.sha256_of_json([dataset.manifest["fingerprint"], deciding])[:10]
-        method = "".join(filter(str.isalnum, str(job.train.method)))
-        return self.folder / "runs" / f"{method}-seed{job.train.seed}-{key}", job
+        method = "".join(filter(str.isalnum, str(config.train.method)))
+        return self.folder / "runs" / f"{method}-seed{config.train.seed}-{key}", config
 
     def _name(self, path: Path) -> str:
         return str(path.relative_to(self.folder))
@@ -84,14 +88,14 @@ def outcome_of_trial() -> Iterator[dict[str, Any]]:
 
 
 def write_result(folder: Path, kind: str, content: dict[str, Any]) -> dict[str, Any]:
-    """As `sweep.json` or `comparison.json`. Returns what the file holds."""
+    """Writes `sweep.json` or `comparison.json`, and returns what the file holds."""
     result = folders.versioned(kind, content)
     with folders.new_file(folder / f"{kind}.json") as draft:
         folders.write_json(draft, json.loads(json.dumps(result, default=str)))
     return folders.read_json(folder / f"{kind}.json")
 
 
-def _validates(dataset: Dataset, job: RunConfig) -> bool:
-    """A client that is held out has no personal model."""
-    held_out = job.method_class.protocol != "own_test" and dataset.numbers("validation")
+def _validates(dataset: Dataset, config: RunConfig) -> bool:
+    """Tells whether a run has validation rows. A held-out client has no personal model."""
+    held_out = config.method_class.protocol != "own_test" and dataset.numbers("validation")
     return bool(held_out or dataset.ids(("anchor", "train"), "validation"))

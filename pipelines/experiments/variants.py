@@ -24,7 +24,7 @@ class Variant:
 
 
 def read_over(over: Over) -> dict[str, list[Any]]:
-    """From a mapping, or from texts like `top_k=1,2`."""
+    """Returns each option's values, from a mapping or from texts such as `top_k=1,2`."""
     if isinstance(over, Mapping):
         pairs = [
             (name, own if isinstance(own, list | tuple) else [own]) for name, own in over.items()
@@ -46,12 +46,12 @@ def read_over(over: Over) -> dict[str, list[Any]]:
 
 
 def grid_of(options: Settings, values: dict[str, list[Any]]) -> list[Settings]:
-    """Every combination. A value that is wrong in all of them is refused now, not hours later."""
+    """Lists every combination. A value that is wrong in all of them is refused at once."""
     grid = [dict(zip(values, one, strict=True)) for one in itertools.product(*values.values())]
-    faults = [_fault({**options, **settings}) for settings in grid]
+    errors = [_error_in({**options, **settings}) for settings in grid]
     for name, own in values.items():
         for value in own:
-            found = [fault for one, fault in zip(grid, faults, strict=True) if one[name] == value]
+            found = [error for one, error in zip(grid, errors, strict=True) if one[name] == value]
             if all(found):
                 raise InputError(found[0])
     return grid
@@ -60,7 +60,8 @@ def grid_of(options: Settings, values: dict[str, list[Any]]) -> list[Settings]:
 def read_variants(
     methods: Sequence[str], tables: Mapping[str, Any], shared: Settings, over: Over
 ) -> list[Variant]:
-    """Each of `shared` and `over` goes to the variants that have that option and don't set it."""
+    """Parses the variants. An option of `shared` or `over` goes to each that has it and does not
+    set it."""
     if not isinstance(tables, Mapping) or not all(isinstance(t, Mapping) for t in tables.values()):
         raise InputError("variants must be tables of options, such as [variants.routed].")
     listed = [_read_variant(text) for text in methods]
@@ -88,7 +89,7 @@ def read_variants(
     return list(variants.values())
 
 
-def _fault(options: Settings) -> str | None:
+def _error_in(options: Settings) -> str | None:
     try:
         parse_training_options(options)
     except InputError as error:
@@ -97,7 +98,7 @@ def _fault(options: Settings) -> str | None:
 
 
 def _read_variant(text: str) -> tuple[str, Settings]:
-    """`[NAME:]METHOD[+SWITCH][+OPTION=VALUE]…`"""
+    """Parses `[NAME:]METHOD[+SWITCH][+OPTION=VALUE]…`"""
     name, rest = _NAMED.fullmatch(text).groups()  # type: ignore[union-attr]
     method, *words = rest.split("+")
     split = (word.partition("=") for word in words)

@@ -30,6 +30,7 @@ METHODS = {
     "finetune": "tff_algos.baselines.finetune:Finetune",
     "centralized": "tff_algos.baselines.centralized:Centralized",
 }
+CEILING = "centralized"  # it is not federated, so it can't win a comparison
 
 
 def import_string(name: str) -> str:

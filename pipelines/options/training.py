@@ -45,7 +45,12 @@ class _RunOptions(RuntimeOptions):
     rounds: int = option(200, "Rounds in all, those before a --resume included.", least=0)
     clients_per_round: int = option(10, "The cohort's size.", least=1)
     seed: int = option(0, "Decides the start, the cohorts and every shuffle.", least=0)
-    metric: Metric = option("accuracy", "Picks the pretrained start, and names the best round.")
+    metric: Metric | None = option(
+        None, "Picks the pretrained start and the best round. By default the task's main one."
+    )
+    loss: str | None = option(
+        None, "One of keras.losses, or MODULE:FUNCTION of targets and the model's outputs."
+    )
     public_data: str | None = option(
         None, "Unlabelled rows to distil on, instead of the dataset's."
     )

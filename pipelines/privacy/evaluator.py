@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from keras_models.tasks.metrics import main_metric
 from pipelines.evaluation.protocols import Evaluator, SharedEvaluator
 from pipelines.evaluation.scores import Scores
 from pipelines.loading.server_data import ServerData
@@ -17,8 +18,8 @@ class PrivateEvaluator(Evaluator):
         """The `run`, which is charged for scores, need not exist yet."""
         super().__init__(server)
         self._exact, self._run = exact, run
-        self.parameter_spec = exact.parameter_spec
-        # A personal model tells of its client, whoever's rows it is scored on.
+        self.parameter_spec, self.task = exact.parameter_spec, exact.task
+        # A personal model reveals something of its client, whichever rows it is scored on.
         self._shared = exact if isinstance(exact, SharedEvaluator) else None
         parts: list[Any] = server.parts("validation") if self._shared else []
         self.validation_rows = dict(enumerate(parts))
@@ -31,13 +32,18 @@ class PrivateEvaluator(Evaluator):
         if protocol == "global_test":
             return self._exact.score(protocol, snapshot)
 
+        metric, limit = main_metric(self.task.kind), self.task.score_limit
+
         def each() -> list[float]:
-            return [*self._exact.score(protocol, snapshot)["accuracy_by_client"].values()]
+            """The noise hides figures from 0 to 1, so each client's is clipped and scaled."""
+            found = self._exact.score(protocol, snapshot)[f"{metric}_by_client"].values()
+            return [min(score / limit, 1.0) for score in found if score is not None]
 
         ledger = Ledger(self._run, Run(self._run).manifest["options"])
-        return {"accuracy": ledger.score(arrays.sha256(snapshot.parameters.model), each)}
+        noisy = ledger.score(arrays.sha256(snapshot.parameters.model), each)
+        return {metric: limit * noisy, **({"limit": limit} if limit != 1 else {})}
 
     def validate(self, snapshot: Snapshot) -> Scores | None:
         if not self._shared or not self.validation_rows:
             return None
-        return self._shared.pooled(snapshot.parameters, [*self.validation_rows.values()])
+        return self._shared.at_server(snapshot.parameters, [*self.validation_rows.values()])

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from keras_models.base.options import option_value
-from keras_models.tasks.metrics import METRICS
+from keras_models.tasks.metrics import METRICS, main_metric, task_kind
 from pipelines.data.dataset import Dataset
 from pipelines.options.training import RuntimeOptions
 from pipelines.reports.markup import markdown, markdown_table
 from pipelines.reports.text import privacy as privacy_text
 from pipelines.reports.text.export import kind_of_feature
-from pipelines.reports.text.terminal import percent
+from pipelines.reports.text.run import trivial_score, trivial_title
 
 _PROTOCOLS = {
     "unseen_clients": "clients that never trained, each predicted from its unlabelled rows",
@@ -26,7 +26,7 @@ def model_card(
     dataset: Dataset | None,
     summary: dict[str, Any] | None,
 ) -> str:
-    """From the export's and the run's manifests, and whichever of the others are at hand."""
+    """Writes the card from both manifests, and from the dataset and summary if they are there."""
     sections = {
         "Data": _data(export, run, dataset),
         "Method": _method(export, run),
@@ -41,8 +41,12 @@ def model_card(
 
 
 def _data(export: dict[str, Any], run: dict[str, Any], dataset: Dataset | None) -> list[str]:
-    classes = ", ".join(map(markdown, export["classes"]))
-    lines = [f"- It predicts {markdown(export['label'])}: {classes}."]
+    names = ", ".join(map(markdown, export["classes"]))
+    target = {
+        "classification": f"{markdown(export['label'])}: {names}",
+        "multilabel": f"any number of these labels: {names}",
+    }
+    lines = [f"- It predicts {target.get(task_kind(export), names)}."]
     if export["dataset_fingerprint"]:
         lines.append(f"- The dataset's fingerprint is {export['dataset_fingerprint']}.")
     if dataset and not export["privacy"]:
@@ -76,27 +80,47 @@ def _method(export: dict[str, Any], run: dict[str, Any]) -> list[str]:
 def _figures(export: dict[str, Any], summary: dict[str, Any] | None) -> list[str]:
     if not summary:
         return ["These weights had not been evaluated when they were exported."]
+    kind = task_kind(export)
+    metric = METRICS[name := main_metric(kind)]
     if export["client"] is not None and not export["privacy"]:
-        own = summary["protocols"]["own_test"]["accuracy_by_client"].get(export["client"])
-        return [f"Accuracy on this client's own test share: {percent(own)}."]
+        own = summary["protocols"]["own_test"][f"{name}_by_client"].get(export["client"])
+        title = metric.title[0].upper() + metric.title[1:]
+        return [f"{title} on this client's own test share: {metric.format(own)}."]
     protocols = {
         name: own["prototypes"].get(export["prototype"]) if export["prototype"] else own
         for name, own in summary["protocols"].items()
     }
-    shown = [name for name in (*METRICS, "majority_accuracy") if name in summary]
-    shown.append("worst_tenth")
+    shown = [name for name in METRICS if name in summary]
     rows = [
-        [name, _PROTOCOLS.get(name, ""), *(percent(own.get(key)) for key in shown)]
+        [
+            *(name, _PROTOCOLS.get(name, "")),
+            *(METRICS[key].format(own.get(key)) for key in shown),
+            *(trivial_score(own, kind), metric.format(own.get("worst_tenth"))),
+        ]
         for name, own in protocols.items()
         if own
     ]
-    lines = markdown_table(["protocol", "rows", *shown], rows)
+    lines = markdown_table(["protocol", "rows", *shown, trivial_title(kind), "worst_tenth"], rows)
     if export["privacy"]:
-        lines += ["", privacy_text.estimate(export["privacy"])]
-    if "recall_by_class" in (main := protocols[summary["protocol"]] or {}):
-        recalls = [[markdown(name), percent(own)] for name, own in main["recall_by_class"].items()]
-        lines += ["", *markdown_table(["class", f"recall under {summary['protocol']}"], recalls)]
-    return lines
+        lines += ["", privacy_text.estimate(export["privacy"], summary)]
+    return lines + _by_output(protocols[summary["protocol"]] or {}, summary["protocol"])
+
+
+def _by_output(scores: dict[str, Any], protocol: str) -> list[str]:
+    """Tabulates the scores by class, label or target."""
+    found = {
+        tuple(key.split("_by_")): own
+        for key, own in scores.items()
+        if key.endswith(("_by_class", "_by_label", "_by_target"))
+    }
+    if not found:
+        return []
+    (_, output), names = next(iter(found.items()))
+    formats = [METRICS.get(metric, METRICS["accuracy"]).format for metric, _ in found]
+    columns = [*zip(formats, found.values(), strict=True)]
+    rows = [[markdown(name), *(show(own[name]) for show, own in columns)] for name in names]
+    header = [output, *(f"{metric} under {protocol}" for metric, _ in found)]
+    return ["", *markdown_table(header, rows)]
 
 
 def _privacy(export: dict[str, Any], run: dict[str, Any], dataset: Dataset | None) -> Iterable[str]:
@@ -115,8 +139,10 @@ def _privacy(export: dict[str, Any], run: dict[str, Any], dataset: Dataset | Non
 
 
 def _limits(export: dict[str, Any]) -> Iterable[str]:
-    yield "The figures hold for data like the training clients'. Any row gets one of the classes."
-    yield "Figures of different protocols can't be compared, and probabilities are not calibrated."
+    yield "The figures hold for data like the training clients'. Any row gets an answer."
+    yield "Figures of different protocols can't be compared."
+    if task_kind(export) != "regression":
+        yield "Probabilities are not calibrated."
     if export["slim"]:
         yield "The figures are the whole model's. This one suits only its own device."
     elif export["adapt"] or "route" in export["signatures"]:
@@ -124,6 +150,6 @@ def _limits(export: dict[str, Any]) -> Iterable[str]:
 
 
 def _is_withheld(option: str, value: Any) -> bool:
-    """Those that change no weight, and those that name a path or may name a client."""
+    """Tells whether an option changes no weight, names a path, or may name a client."""
     is_path = "/" in re.sub(r"\bhf:[\w.-]+/", "", option_value(value))
     return hasattr(RuntimeOptions, option) or is_path or option in ("anchors", "architectures")

@@ -65,4 +65,5 @@ def _pictures(groups: general.Groups) -> Iterator[Part]:
     yield Part("Clients", [lost, [*general.client_spread(groups), *labels]])
     for name, (first, *others) in groups.items():
         title = f"{name}, in its first run" if others else name
-        yield Part(title, [[*general.confusion(first), *own_charts(first)]])
+        pictures = [*general.confusion(first), *general.scores_by_output(first), *own_charts(first)]
+        yield Part(title, [pictures])

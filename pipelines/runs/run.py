@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
+from keras_models.tasks.metrics import METRICS
 from pipelines.data.dataset import Dataset
 from pipelines.runs.checkpoint import (
     CLIENTS,
@@ -118,9 +119,10 @@ class Run:
 
     def best_round(self, history: list[Row]) -> int | None:
         """Returns the first round with the best score on validation data."""
-        column = f"validation_{self.manifest['options']['metric']}"
+        metric = self.manifest["options"]["metric"]
+        column, best = f"validation_{metric}", max if METRICS[metric].higher_is_better else min
         validated = [row for row in history if row.get(column) is not None]
-        return max(validated, key=lambda row: row[column])["round"] if validated else None
+        return best(validated, key=lambda row: row[column])["round"] if validated else None
 
     def first_checkpoint(self) -> Checkpoint:
         return self._checkpoint(0)

@@ -9,6 +9,8 @@ import numpy as np
 from keras_models.architectures.names import AS_IS, Name, check_name
 from keras_models.base.errors import InputError
 from keras_models.base.options import Options, parse_options
+from keras_models.tasks.metrics import CLASSIFICATION, resolve_metric, task_kind
+from keras_models.tasks.registry import build_task
 from pipelines.clients.label_counts import count_labels
 from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.options.registry import METHODS, load_method
@@ -16,7 +18,7 @@ from pipelines.options.training import TrainOptions
 from pipelines.privacy.budget import resolve_privacy
 from pipelines.privacy.public_view import PublicDatasetView
 from pipelines.training.devices import Devices
-from pipelines.training.initial_model import model_of
+from pipelines.training.initial_model import model_of, task_settings
 from tff_algos import runtime
 from tff_algos.client.augmentation import require_fitting
 from tff_algos.options.local import LocalOptions
@@ -39,10 +41,10 @@ class RunConfig:
     @classmethod
     def of(cls, dataset: Dataset, options: dict[str, Any]) -> "RunConfig":
         method_class, train, local, own = parse_training_options(options)
-        if train.metric == "auc" and len(dataset.classes) != 2:
-            raise InputError(
-                f"--metric auc needs two classes, not {len(dataset.classes)}. Try macro_f1."
-            )
+        kind = task_kind(dataset.manifest)
+        metric = resolve_metric(train.metric, kind, len(dataset.classes))
+        train = dataclasses.replace(train, metric=metric)
+        _require_task(kind, method_class, train, local)
         if train.public_data and not method_class.takes_public_data:
             raise InputError(f"{train.method} does not distil. Leave out --public_data.")
         for feature, flag in train.requested_features().items():
@@ -55,6 +57,7 @@ class RunConfig:
         with runtime.using(runtime.LocalRuntime(1)):
             Devices(train)  # must come before the first op, which counts the labels
             population = _population(dataset, train)
+            build_task(task_settings(dataset, train), len(dataset.classes)).check_loss()
         default = method_class.default_models[0 if population.images else 1]
         model = check_name(train.model or (model_of(train.init) if train.init else default))
         train = dataclasses.replace(train, model=model)
@@ -98,6 +101,20 @@ def _method_named(name: str | None) -> type[Method]:
     return load_method(name)
 
 
+def _require_task(
+    kind: str, method: type[Method], train: TrainOptions, local: LocalOptions
+) -> None:
+    if kind not in method.tasks:
+        raise InputError(
+            f"{train.method} is not for {kind}: {method.task_limitation}. Choose another --method."
+        )
+    if train.loss and not method.takes_loss:
+        raise InputError(f"{train.method} has a loss of its own. Leave out --loss.")
+    for flag in ("class_weights", "adapt"):
+        if kind != CLASSIFICATION and getattr(local, flag):
+            raise InputError(f"--{flag} is for classes, and this task is {kind}. Leave it out.")
+
+
 def _fine_tuning(names: list[str], given: dict[str, Any], method: type[Method]) -> dict[str, Any]:
     """Returns the defaults that change when a pretrained model is trained."""
     trained = [Name.parse(name) for name in names if not name.startswith(AS_IS)]
@@ -119,6 +136,8 @@ def _population(dataset: Dataset, options: TrainOptions) -> Population:
         complete = bool(np.all(count_labels(dataset, anchors)[1, counts > 0] == len(anchors)))
     clients = {number: dataset.clients[number] for number in dataset.numbers("anchor", "train")}
     pools = {name for name in SERVER_POOLS if dataset.pools[name]["examples"]}
+    if (kind := task_kind(dataset.manifest)) != CLASSIFICATION:
+        counts = np.zeros(len(dataset.classes))
     return Population(
         anchors=anchors,
         ordinary=dataset.numbers("train"),
@@ -130,4 +149,5 @@ def _population(dataset: Dataset, options: TrainOptions) -> Population:
         tiers={number: client["tier"] for number, client in clients.items() if "tier" in client},
         images=min(dataset.features[0].get("shape", [0])[:2]) >= 4 and not options.encoder,
         pools=pools | {"public"} if options.public_data else pools,
+        task=kind,
     )

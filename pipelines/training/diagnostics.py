@@ -9,6 +9,7 @@ import tensorflow_federated as tff
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
+from keras_models.tasks.metrics import CLASSIFICATION
 from pipelines.data.dataset import Dataset
 from pipelines.runs.run import Run
 from pipelines.training.config import RunConfig
@@ -78,8 +79,9 @@ def _feature_map(network: Network, weights: Weights, dataset: Dataset) -> dict[s
     if sum(len(labels) for _, labels in found) < 10:
         return None
     x, y = map(np.concatenate, zip(*found, strict=True))
+    labels = y.tolist() if network.task.kind == CLASSIFICATION else None
     points = TSNE(perplexity=min(30, len(y) / 4), init="random", random_state=0).fit_transform(x)
-    return {"points": points.astype(float).round(2).tolist(), "labels": y.tolist()}
+    return {"points": points.astype(float).round(2).tolist(), "labels": labels}
 
 
 def _samples(clients: list[int], split: str, rows: int, seed: int) -> list[runtime.ClientHandle]:

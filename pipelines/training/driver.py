@@ -10,7 +10,7 @@ from typing import Any
 from keras_models.core.structures import size_in_bytes
 from keras_models.predictors.base import Parameters
 from keras_models.preprocessing.encoders import Encoder
-from keras_models.tasks.metrics import METRICS
+from keras_models.tasks.metrics import METRICS, main_metric
 from pipelines.clients.state import save_state
 from pipelines.clients.store import state_handle
 from pipelines.evaluation.protocols import Evaluator
@@ -132,5 +132,6 @@ class Driver:
         found = self._evaluator.validate(snapshot) or {}
         row = {f"validation_{name}": found[name] for name in METRICS if name in found}
         if self._options.test_by_round:
-            row["global_test_accuracy"] = self._evaluator.score("global_test", snapshot)["accuracy"]
+            metric = main_metric(self._method.setting.population.task)
+            row[f"global_test_{metric}"] = self._evaluator.score("global_test", snapshot)[metric]
         return row

@@ -16,6 +16,8 @@ from keras_models.core.structures import Weights
 from keras_models.predictors.base import Parameters
 from keras_models.predictors.registry import build_predictor
 from keras_models.predictors.single import SingleModel
+from keras_models.tasks.metrics import CLASSIFICATION, METRICS, task_kind
+from pipelines.data.dataset import Dataset
 from pipelines.evaluation.protocols import SharedEvaluator
 from pipelines.loading.models import load_model, own_model, with_weights_of
 from pipelines.loading.server_data import ServerData
@@ -37,6 +39,13 @@ class InitialModel(NamedTuple):
 def model_of(init: str) -> str:
     """Returns the name of the architecture that `--init` holds."""
     return init if is_file(init) else _earlier(init).spec["model"]["name"]
+
+
+def task_settings(dataset: Dataset, options: TrainOptions) -> dict[str, Any] | None:
+    """Returns the `task` of a `ModelSpec`. Classification with its usual loss needs none."""
+    kind = task_kind(dataset.manifest)
+    settings = {} if kind == CLASSIFICATION else dataset.manifest["task"]
+    return {**settings, "kind": kind, "loss": options.loss} if options.loss else settings or None
 
 
 def make_initial_models(
@@ -66,6 +75,7 @@ def _build(
     name: str, init: str | None, server: ServerData, options: TrainOptions
 ) -> tuple[ModelSpec, Network]:
     spec = server.encoder.spec_of(name, len(server.dataset.classes))
+    spec = dataclasses.replace(spec, task=task_settings(server.dataset, options))
     if not init:
         spec, model = load_model(spec, options)
         return spec, Network(model)
@@ -98,6 +108,9 @@ def _compare_data(run: Run, server: ServerData) -> None:
     classes = run.manifest["classes"]
     if meanings(run.manifest["features"]) != meanings(server.dataset.features):
         _log.warning("%s was trained on other columns or categories than these.", run.path)
+    before, now = (own.get("task") or {} for own in (run.manifest, server.dataset.manifest))
+    if any(before.get(key) != now.get(key) for key in ("mean", "scale")):
+        _log.warning("%s had other targets, so its predictions start on another scale.", run.path)
     if classes != server.dataset.classes and len(classes) == len(server.dataset.classes):
         _log.info("%s has other classes, but as many, so its head is kept.", run.path)
 
@@ -119,7 +132,8 @@ def _pretrained(
     parts = server.parts("validation")
     fixed = {"label_mix": np.full(network.classes, 1 / network.classes, np.float32)}
     x, y = server.rows("pretrain")
-    best, best_score = network.get_weights(), -1.0
+    best, best_score = network.get_weights(), -np.inf
+    metric = METRICS[str(options.metric)]
     for weights in pretrain(
         network,
         x,
@@ -129,9 +143,8 @@ def _pretrained(
         strategy=strategy,
         rate=parsed.adam_rate,
     ):
-        score = (
-            evaluator.pooled(Parameters(weights, fixed), parts)[options.metric] if parts else None
-        )
-        if (score or 0) >= best_score:  # of equals, the later
-            best, best_score = weights, score or 0
+        scores = evaluator.at_server(Parameters(weights, fixed), parts) if parts else {}
+        score = metric.sign * (scores.get(options.metric) or 0)
+        if score >= best_score:  # of equals, the later
+            best, best_score = weights, score
     return best

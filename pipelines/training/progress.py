@@ -8,6 +8,8 @@ from typing import Any
 from rich import progress as bars
 from rich.console import Console
 
+from keras_models.tasks.metrics import METRICS
+
 _log = logging.getLogger("fedweave")
 
 
@@ -31,7 +33,7 @@ def progress(
         def show(row: dict[str, Any]) -> None:
             nonlocal validation
             if (score := row.get(f"validation_{metric}")) is not None:
-                validation = f", validation {metric} {score:.1%}"
+                validation = f", validation {metric} {METRICS[metric].format(score)}"
             loss = f", loss {row['loss']:.3f}" if "loss" in row else ""  # a private run has none
             figures = f"{loss}{validation}".removeprefix(", ")
             bar.update(task, advance=1, description=figures)

@@ -138,6 +138,7 @@ def _create_run(
         "models": {name: dataclasses.asdict(own) for name, own in method.setting.specs.items()},
         # So that exporting needs no dataset.
         **{key: dataset.manifest[key] for key in ("label", "classes", "decimal_commas")},
+        "task": dataset.manifest.get("task"),
         "features": server.encoder.features,
         "encoder": frozen and dataclasses.asdict(frozen.spec),
         "server_examples": sum(dataset.pools[name]["examples"] for name in SERVER_POOLS),

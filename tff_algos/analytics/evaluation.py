@@ -4,6 +4,8 @@ Each computation scores the `model` and, on the same rows, the task's `trivial` 
 which it needs the training population's `label_counts`.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,18 +38,20 @@ def build_measurement(
     each row is predicted alone, `sums` are metric states, and `own` is their `RANKED` part.
     """
     task = predictor.network.task
-    predict = predictor.zero_shot if zero_shot else predictor.each_row
+    experts = predictor.experts if isinstance(predictor, RoutedExperts) else 0
 
     @tff.tensorflow.computation(predictor.parameter_spec, predictor.network.rows_spec)
+    @tf.function(autograph=False)
     def measure(parameters: Parameters, rows: Rows) -> Any:
-        prediction = tf.function(predict, autograph=False)(parameters, rows[0])
-        states = _states(task, rows[1], prediction, label_counts)
         if not zero_shot:
+            alone = functools.partial(predictor.each_row, parameters)
+            states = _measure(task, alone, rows, label_counts)[0]
             return {who: own.pop(RANKED, tf.zeros([0])) for who, own in states.items()}, states
-        own, sums = _client_scores(task, states)
-        if isinstance(predictor, RoutedExperts):
-            own["rows_by_expert"] = count(prediction["expert"], predictor.experts)
-        return own, sums
+        if task.rows_at_once:
+            predict = predictor.for_client(parameters, rows[0])
+        else:
+            predict = functools.partial(predictor.zero_shot, parameters)
+        return _client_scores(task, *_measure(task, predict, rows, label_counts, experts))
 
     return measure
 
@@ -59,24 +63,54 @@ def build_personal_evaluation(models: PersonalModels, label_counts: np.ndarray) 
 
     @tff.tensorflow.computation(models.server_spec, models.network.rows_spec, models.state_spec)
     def measure(server_model: Any, rows: Rows, state: Any) -> Any:
-        x, y = rows
-        prediction = models.switch(lambda own, parts: own.predict(parts, x), server_model, state)
-        own, sums = _client_scores(task, _states(task, y, prediction, label_counts))
-        if "shared_weight" in prediction:
-            own["shared_weight"] = tf.reduce_mean(prediction["shared_weight"])
+        def predict(x: tf.Tensor) -> Prediction:
+            return models.switch(lambda own, parts: own.predict(parts, x), server_model, state)
+
+        own, sums = _client_scores(task, *_measure(task, predict, rows, label_counts))
+        if "shared_weight" in own:
+            own["shared_weight"] /= tf.cast(sums["examples"], tf.float32)
         return own, sums
 
     return _map_and_sum(measure)
 
 
-def _states(
-    task: Task, targets: tf.Tensor, prediction: Prediction, label_counts: np.ndarray
-) -> dict[str, MetricState]:
-    guess = task.guess(targets, label_counts)
-    return {"model": task.measure(targets, prediction), "trivial": task.measure(targets, guess)}
+def _measure(
+    task: Task,
+    predict: Callable[[tf.Tensor], Prediction],
+    rows: Rows,
+    label_counts: np.ndarray,
+    experts: int = 0,
+) -> tuple[dict[str, MetricState], MetricState]:
+    """Returns the metric states, and the sums of what a gate did."""
+
+    def measure(x: tf.Tensor, y: tf.Tensor) -> tuple[dict[str, MetricState], MetricState]:
+        prediction, guess = predict(x), task.guess(y, label_counts)
+        gate = {"rows_by_expert": count(prediction["expert"], experts)} if experts else {}
+        if "shared_weight" in prediction:
+            gate["shared_weight"] = tf.reduce_sum(prediction["shared_weight"])
+        return {"model": task.measure(y, prediction), "trivial": task.measure(y, guess)}, gate
+
+    return (
+        _sum_over_batches(measure, rows, task.rows_at_once) if task.rows_at_once else measure(*rows)
+    )
 
 
-def _client_scores(task: Task, states: dict[str, MetricState]) -> tuple[Any, Any]:
+def _sum_over_batches(function: Callable[..., Any], rows: Rows, size: int) -> Any:
+    specs = (tf.TensorSpec([None, *one.shape[1:]], one.dtype) for one in rows)
+    traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+
+    def add_batch(start: tf.Tensor, total: Any) -> Any:
+        found = traced(*(one[start : start + size] for one in rows))
+        return start + size, tf.nest.map_structure(tf.add, total, found)
+
+    zeros = tf.nest.map_structure(lambda t: tf.zeros(t.shape, t.dtype), traced.structured_outputs)
+    end = tf.shape(rows[0])[0]
+    return tf.while_loop(
+        lambda start, _: start < end, add_batch, (0, zeros), parallel_iterations=1
+    )[1]
+
+
+def _client_scores(task: Task, states: dict[str, MetricState], gate: MetricState) -> Any:
     """Returns a client's scalar scores, and what is summed over clients. A score by class is
     summed, beside whether it is defined, so that nothing grows with clients times classes."""
     score = tf.function(task.scores, autograph=False)  # traced once for both
@@ -88,7 +122,7 @@ def _client_scores(task: Task, states: dict[str, MetricState]) -> tuple[Any, Any
         if values.shape.rank
     }
     sums = {n: v for n, v in states["model"].items() if n in ("examples", "confusion")}
-    return own, {**sums, **by_output}
+    return {**own, **gate}, {**sums, **by_output}
 
 
 def _map_and_sum(measure: tff.Computation) -> tff.Computation:

@@ -12,7 +12,6 @@ from keras_models.core.random import derive_seed
 from keras_models.personalized.baselines import LogitMix
 from keras_models.personalized.parts import Parts
 from tff_algos.client.context import ClientContext
-from tff_algos.client.loop import divergence
 from tff_algos.core.types import ClientResult
 from tff_algos.templates.personalized.client import PersonalWork, train_parts
 from tff_algos.templates.personalized.method import PersonalMethod
@@ -41,8 +40,8 @@ class EnsembleWork(PersonalWork):
             shared = model.shared(parts["shared"], x, derive_seed(seed, -1))
             total = private.penalty + shared.penalty
             for own, other in ((private, shared), (shared, private)):
-                teacher = tf.stop_gradient(tf.nn.softmax(other.logits))
-                total += context.loss(y, own.logits) + divergence(teacher, own.logits)
+                teacher = tf.stop_gradient(context.task.soft_targets(other.logits))
+                total += context.loss(y, own.logits) + context.task.divergence(teacher, own.logits)
             # One term serves both: each model's gradient of it holds the other fixed.
             total += context.loss(y, balance * private.logits + (1 - balance) * shared.logits)
             return total, {"private": private.statistics, "shared": shared.statistics}
@@ -51,11 +50,11 @@ class EnsembleWork(PersonalWork):
         return train_parts(loss, {**parts, "balance": refitted}, context, frozen)
 
     def _refit(self, model: LogitMix, parts: Parts, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        """Refits the mixing weight by projected gradient descent on the mix's cross-entropy."""
+        """Refits the mixing weight by projected gradient descent on the mix's loss."""
         (balance,), (private, shared) = parts["balance"].statistics, model.logits(parts, x)
-        labels, rows = tf.one_hot(y, model.network.classes), tf.cast(tf.size(y), tf.float32)
+        task, rows = model.network.task, tf.cast(tf.shape(y)[0], tf.float32)
         for _ in range(_BALANCE_STEPS):
-            errors = tf.nn.softmax(shared + balance * (private - shared)) - labels
+            errors = task.loss_gradient(y, shared + balance * (private - shared))
             slope = tf.math.divide_no_nan(tf.reduce_sum(errors * (private - shared)), rows)
             balance = tf.clip_by_value(balance - self.options.balance_learning_rate * slope, 0, 1)
         return balance

@@ -5,6 +5,8 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.core.network import ModelFn, Network
+from keras_models.tasks.losses import Loss
+from keras_models.tasks.registry import for_task
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
 from tff_algos.core.process import Process
@@ -21,6 +23,8 @@ def build_fedavg(
     aggregator: tff.aggregators.WeightedAggregationFactory | None = None,
     server_optimizer: Optimizer | None = None,
     strategy: tf.distribute.Strategy | None = None,
+    task: str | None = None,
+    loss: Loss | None = None,
 ) -> Process:
     """Clients train the server's model, and their updates are averaged by example count.
 
@@ -30,7 +34,7 @@ def build_fedavg(
     `process.network.set_weights` writes them into `process.network.model`.
     """
     return build_averaging(
-        Network(model_fn()),
+        Network(for_task(model_fn, task, loss)()),
         supervised_update,
         RoundConfig(local or LocalOptions(), seed, strategy),
         aggregator=aggregator,

@@ -73,6 +73,7 @@ class FedEtOptions(DistillationOptions, RosterOptions):
 
 class FedEt(PrototypeMethod):
     options_class = FedEtOptions
+    tasks, task_limitation = ("classification",), "its teachers vote on a class"
 
     def build_from(self, settings: PrototypeConfig) -> PrototypeProcess:
         return EnsembleDistillation(

@@ -13,7 +13,6 @@ from keras_models.core.structures import size_in_bytes
 from keras_models.personalized.baselines import BesideShared
 from keras_models.personalized.parts import Parts, project
 from tff_algos.client.context import ClientContext
-from tff_algos.client.loop import divergence
 from tff_algos.core.types import ClientResult
 from tff_algos.options.rounds import ALL_FEATURES, Feature
 from tff_algos.templates.personalized.client import PersonalWork, Upload, train_parts
@@ -40,9 +39,8 @@ class MutualWork(PersonalWork):
                 (teacher.features - project(parts, student.features)) ** 2
             )
             for own, other in ((teacher, student), (student, teacher)):
-                distillation += divergence(
-                    tf.stop_gradient(tf.nn.softmax(other.logits)), own.logits
-                )
+                soft = tf.stop_gradient(context.task.soft_targets(other.logits))
+                distillation += context.task.divergence(soft, own.logits)
             # A few rows are soon fitted exactly, and the quotient would then grow without bound.
             total = fit + distillation / tf.stop_gradient(tf.maximum(fit, 1.0))
             statistics = {"private": teacher.statistics, "shared": student.statistics}

@@ -155,6 +155,8 @@ def _by_expert(operation: Any, stacked: Update, numbers: tf.Tensor) -> Update:
 
 class FedMix(StatefulMethod[FedMixOptions, StatefulProcess]):
     options_class = FedMixOptions
+    tasks, task_limitation = ("classification",), "it assigns each class to experts"
+    takes_loss = False  # its objective is a bound on the likelihood
     limitation = "its clients also send their label counts, which weigh their updates"
 
     def build(self) -> StatefulProcess:

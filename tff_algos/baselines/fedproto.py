@@ -56,6 +56,7 @@ class MeansWork(PersonalWork):
 
 class FedProto(PersonalMethod[FedProtoOptions]):
     options_class = FedProtoOptions
+    tasks, task_limitation = ("classification",), "it shares the mean features of each class"
     form, work_class = NearestMean, MeansWork
     features = frozenset()
     limitation = "its clients send class means, not updates"

@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras_models.base.options import Options, option
 from keras_models.core.network import Network
 from keras_models.core.structures import Update, Weights, apply_flat_update, flatten
+from keras_models.tasks.metrics import METRICS, main_metric
 from tff_algos.client.context import ClientContext
 from tff_algos.core.types import ClientResult
 from tff_algos.options.local import SILO_DEFAULTS
@@ -20,7 +21,7 @@ class SoupsOptions(Options):
     ingredients: int = option(4, "Fine-tunings of --local_epochs each.", least=1)
     rate_spread: float = option(3.0, "Their rates run from 1/this to this times the rate.", least=1)
     soup: Literal["uniform", "greedy"] = option(
-        "uniform", "greedy adds one only if accuracy on a client's held-out rows does not fall."
+        "uniform", "greedy adds one only if the score on a client's held-out rows does not fall."
     )
     holdout_share: float = option(0.1, "Those rows, for greedy.", least=0.01, below=1)
 
@@ -40,16 +41,16 @@ def soup(
         done = supervised_update(network, start, context.fold_in(number), optimizers=optimizers)
         return flatten(Update.between(start, done.weights)), done.loss, done.steps
 
-    def hits(flat: tf.Tensor) -> tf.Tensor:
-        guesses = tf.argmax(
-            network.infer(apply_flat_update(start, flat), x) + context.offset, 1, tf.int32
-        )
-        return tf.math.count_nonzero(tf.equal(guesses, y), dtype=tf.int32)
+    def score(flat: tf.Tensor) -> tf.Tensor:
+        task, logits = network.task, network.infer(apply_flat_update(start, flat), x)
+        metric, prediction = main_metric(task.kind), task.predict(logits + context.offset)
+        found = METRICS[metric].sign * task.scores(task.measure(y, prediction))[metric]
+        return tf.where(tf.math.is_nan(found), tf.zeros_like(found), found)  # as without rows
 
     updates, losses, steps = tf.map_fn(
         fine_tune, tf.range(count), fn_output_signature=(tf.float32, tf.float32, tf.int32)
     )
-    mean = greedy_mean(updates, hits) if options.soup == "greedy" else tf.reduce_mean(updates, 0)
+    mean = greedy_mean(updates, score) if options.soup == "greedy" else tf.reduce_mean(updates, 0)
     return ClientResult(
         apply_flat_update(start, mean), tf.reduce_mean(losses), tf.reduce_sum(steps)
     )
@@ -57,7 +58,7 @@ def soup(
 
 def greedy_mean(vectors: tf.Tensor, score: Any) -> tf.Tensor:
     """Returns the greedy soup: vectors are tried best first, and kept if the mean gets no worse."""
-    scores = tf.map_fn(score, vectors, fn_output_signature=tf.int32)
+    scores = tf.map_fn(score, vectors, fn_output_signature=tf.float64)
     ranked = tf.gather(vectors, tf.argsort(-scores, stable=True))
 
     def consider(kept: Any, vector: tf.Tensor) -> Any:

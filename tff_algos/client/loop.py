@@ -167,9 +167,3 @@ def _spec(tensor: tf.Tensor) -> Any:
 
 def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
-
-
-def divergence(target: tf.Tensor, logits: tf.Tensor, temperature: float = 1) -> tf.Tensor:
-    """Returns `T² · KL(target ‖ softmax(logits / T))`, as the mean over rows."""
-    each = target * (tf.math.log(target + 1e-30) - tf.nn.log_softmax(logits / temperature))
-    return temperature**2 * tf.reduce_mean(tf.reduce_sum(each, axis=1))

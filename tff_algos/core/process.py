@@ -46,7 +46,7 @@ class StatefulProcess:
 
     def client(self, data: Any, *, id: int) -> Client:
         """Makes a cohort member from arrays `(x, y)`, or from a `tf.data.Dataset` of them."""
-        return make_client(data, id, self.network.input_spec)
+        return make_client(data, id, self.network.rows_spec)
 
 
 class Process(tff.learning.templates.LearningProcess):
@@ -87,7 +87,7 @@ class Process(tff.learning.templates.LearningProcess):
 
         A client's shuffling and dropout derive from its `id`. Make it once, and keep it.
         """
-        return make_client(data, id, self.network.input_spec)
+        return make_client(data, id, self.network.rows_spec)
 
     def _initializer(self, make: Callable[[Any], tf.Tensor]) -> tff.Computation:
         model = tff.tensorflow.computation(lambda: tf.nest.map_structure(make, self.initial_model))

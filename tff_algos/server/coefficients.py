@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_models.merging.task_vectors import TaskVectors
+from keras_models.tasks.metrics import METRICS
 
 _DRAWS, _EXPONENTS = 10, (1.0, 5.0, 10.0)
 
@@ -18,7 +19,7 @@ def search(
 
     def judge(candidate: tf.Tensor) -> tf.Tensor:
         logits = vectors.network.infer(vectors.merge(candidate[:, None]), x)
-        score = task.scores(task.measure(y, task.predict(logits)))[metric]
+        score = METRICS[metric].sign * task.scores(task.measure(y, task.predict(logits)))[metric]
         loss = tf.cast(tf.reduce_mean(task.loss(y, logits)), tf.float64)
         return tf.stack([tf.where(tf.math.is_nan(score), tf.zeros_like(score), score), loss])
 

@@ -42,9 +42,7 @@ def pretrain(
     )
     training = RoundConfig(local, seed, strategy)
 
-    @tff.tensorflow.computation(
-        network.weight_spec, network.input_spec, (tf.int32, [None]), tf.int32
-    )
+    @tff.tensorflow.computation(network.weight_spec, *network.rows_spec, tf.int32)
     def stage(weights: Weights, x: tf.Tensor, y: tf.Tensor, index: tf.Tensor) -> Weights:
         context = training.client_context({"id": index, "x": x, "y": y}, -1, network.task)
         return supervised_update(network, weights, context).weights

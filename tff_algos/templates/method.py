@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from keras_models.base.options import Options
 from keras_models.core.structures import size_in_bytes
+from keras_models.tasks.metrics import TASK_METRICS
 from tff_algos import runtime
 from tff_algos.core.process import StatefulProcess
 from tff_algos.core.types import Metrics, ServerState
@@ -47,6 +48,9 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
         features: The aggregation features that it supports.
         limitation: Why it supports no other, as the end of a sentence.
         takes_public_data: Whether it accepts `--public_data`.
+        tasks: The kinds of task that it can learn.
+        task_limitation: Why it can learn no other, as the end of a sentence.
+        takes_loss: Whether it accepts `--loss`.
     """
 
     options_class: ClassVar[type[Options]] = Options
@@ -57,6 +61,9 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
     features: ClassVar[frozenset[Feature]] = frozenset()
     limitation: ClassVar[str] = "its round has only the plain mean"
     takes_public_data: ClassVar[bool] = False
+    tasks: ClassVar[tuple[str, ...]] = tuple(TASK_METRICS)
+    task_limitation: ClassVar[str] = "it works on classes"
+    takes_loss: ClassVar[bool] = True
 
     def __init__(self, setting: FederatedSetting, options: OptionsT) -> None:
         self.setting = setting

@@ -12,6 +12,7 @@ import tensorflow as tf
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
+from keras_models.tasks.metrics import CLASSIFICATION
 from tff_algos.client.context import RoundConfig
 from tff_algos.options.local import LocalOptions
 from tff_algos.options.rounds import AggregationOptions
@@ -31,6 +32,7 @@ class Population:
     tiers: Mapping[int, int]  # empty unless the data was partitioned with `--data_shares`
     images: bool  # whether the rows are images of at least 4×4 pixels
     pools: Collection[str]  # which of `pretrain`, `validation` and `public` the server has rows of
+    task: str = CLASSIFICATION  # its kind. For any other, `label_mix` is uniform
 
     @functools.cached_property
     def everyone(self) -> list[int]:

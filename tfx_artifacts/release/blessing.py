@@ -8,6 +8,7 @@ from typing import Any
 
 from keras_models.base.errors import InputError
 from keras_models.base.options import Options, option
+from keras_models.tasks.metrics import METRICS
 from tfx_artifacts.export.saved_model import Export
 from tfx_artifacts.store import folders
 
@@ -19,19 +20,31 @@ _ROUNDING = 1e-9
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Thresholds(Options):
     floor: float | None = option(
-        None, "The least mean score. By default it must beat guessing the commonest class.", least=0
+        None, "The worst mean score that passes. By default it must beat a constant guess.", least=0
     )
     worst_floor: float | None = option(
-        None, "The least score of the worst clients. By default that of the same guess.", least=0
+        None, "The same for the worst clients. By default that guess's score.", least=0
     )
     worst_share: float = option(0.1, "The share of clients that count as the worst.", least=0)
-    tolerance: float = option(0.0, "How far the mean may be below the served model's.", least=0)
+    tolerance: float = option(
+        0.0,
+        "How much worse the mean may be than the served model's; of an error, as a share.",
+        least=0,
+    )
     worst_tolerance: float = option(0.05, "The same for the worst clients.", least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name, value in vars(self).items():
-            if (value or 0) > 1:
+        self._require_shares("worst_share", "tolerance", "worst_tolerance")
+
+    def check_for(self, metric: str) -> None:
+        """Refuses a floor such as 80 for a metric that is a share."""
+        if METRICS[metric].unit == "%":
+            self._require_shares("floor", "worst_floor")
+
+    def _require_shares(self, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name) or 0) > 1:
                 raise InputError(f"{name} is a share from 0 to 1, such as 0.8, not {value:g}.")
 
 
@@ -40,17 +53,25 @@ def judge(
     candidate: Sequence[float],
     guess: Sequence[float],
     served: Sequence[float] | None,
+    metric: str = "accuracy",
 ) -> list[dict[str, Any]]:
     """Returns the checks, given each client's score under the candidate, under the trivial
     predictor, and under the served model. Each model has worst clients of its own."""
+    sign, is_share = METRICS[metric].sign, METRICS[metric].unit == "%"
 
     def worst(scores: Sequence[float]) -> float:
         count = max(math.ceil(len(scores) * thresholds.worst_share - _ROUNDING), 1)
-        return statistics.fmean(sorted(scores)[:count])
+        return statistics.fmean(sorted(scores, reverse=sign < 0)[:count])
 
     def check(name: str, score: float, needed: float, beat: bool = False) -> dict[str, Any]:
-        passed = score >= (min(needed + _ROUNDING, 1) if beat else needed - _ROUNDING)
-        return {"name": name, "score": score, "needed": max(needed, 0.0), "passed": passed}
+        is_perfect, lead = score == (1 if sign > 0 else 0), sign * (score - needed)
+        passed = lead >= (_ROUNDING if beat and not is_perfect else -_ROUNDING)
+        needed = max(needed, 0.0) if is_share else needed
+        return {"name": name, "score": score, "needed": needed, "passed": passed}
+
+    def relaxed(score: float, tolerance: float) -> float:
+        """An error has the data's unit, so its tolerance is relative."""
+        return score - sign * tolerance * (1 if sign > 0 or is_share else score)
 
     mean, floor, worst_floor = statistics.fmean, thresholds.floor, thresholds.worst_floor
     checks = [
@@ -60,9 +81,10 @@ def judge(
         ),
     ]
     if served is not None:
+        tolerance, worst_tolerance = thresholds.tolerance, thresholds.worst_tolerance
         checks += [
-            check("served", mean(candidate), mean(served) - thresholds.tolerance),
-            check("worst_served", worst(candidate), worst(served) - thresholds.worst_tolerance),
+            check("served", mean(candidate), relaxed(mean(served), tolerance)),
+            check("worst_served", worst(candidate), relaxed(worst(served), worst_tolerance)),
         ]
     return checks
 

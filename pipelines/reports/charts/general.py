@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
+from keras_models.tasks.metrics import METRICS, main_metric, task_kind
 from pipelines.data.dataset import Dataset
 from pipelines.reports.charts.canvas import add_legend, heat_map, new_axes, short
 from pipelines.reports.document import Picture
@@ -14,19 +15,27 @@ from pipelines.reports.label_mixes import label_skew, mixes, spread, strata_titl
 
 Groups = dict[str, list[FinishedRun]]  # each method's runs
 _COSTS = {"rounds": (), "traffic": ("bytes_down", "bytes_up"), "time in rounds": ("seconds",)}
-_MAX_CLIENTS, _MAX_DOTS = 200, 500
+_MAX_CLIENTS, _MAX_DOTS, _MAX_BARS = 200, 500, 30
+_BY_OUTPUT = {
+    "recall_by_class": "Recall by class",
+    "f1_by_label": "F1 by label",
+    "auc_by_label": "AUC by label",
+    "r2_by_target": "R² by target",
+}
 
 
 def learning_curves(groups: Groups) -> Iterator[Picture]:
-    metric = next(iter(groups.values()))[0].summary["metric"]
+    summary = next(iter(groups.values()))[0].summary
+    metric, main = summary["metric"], main_metric(task_kind(summary))
 
     def having(column: str) -> Groups:
         return {n: own for n, own in groups.items() if own[0].history[-1].get(column) is not None}
 
-    columns = (f"validation_{metric}", "global_test_accuracy")
+    columns = {f"validation_{metric}": METRICS[metric], f"global_test_{main}": METRICS[main]}
     column = max(columns, key=lambda one: len(having(one)))
     column = column if having(column) else "loss"
     shown, title = having(column), column.replace("_", " ").capitalize()
+    title = title.replace("rmse", "RMSE").replace("mae", "MAE").replace("auc", "AUC")
     bands = " Bands span the runs." * any(len(own) > 1 for own in shown.values())
     absent = [name for name in groups if name not in shown]
     note = f" Not scored by round: {', '.join(absent)}." * bool(absent)
@@ -36,7 +45,7 @@ def learning_curves(groups: Groups) -> Iterator[Picture]:
             if runs in shown.values():
                 lines.append(_curve(axes, runs, column, parts, at))
         axes.grid(alpha=0.3)
-        if column != "loss":
+        if column in columns and columns[column].unit == "%":
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=not parts))
         if parts:
@@ -46,7 +55,7 @@ def learning_curves(groups: Groups) -> Iterator[Picture]:
 
 
 def _curve(axes: Any, runs: list[FinishedRun], column: str, parts: tuple[str, ...], at: int) -> Any:
-    """Over the rounds that every run scored."""
+    """Draws the mean and the range of the runs, over the rounds that all of them scored."""
     scored = ({row["round"] for row in one.history if row.get(column) is not None} for one in runs)
     rounds = sorted(set.intersection(*scored))
     scores = np.array([[one.history[number][column] for number in rounds] for one in runs])
@@ -61,11 +70,13 @@ def _curve(axes: Any, runs: list[FinishedRun], column: str, parts: tuple[str, ..
 
 
 def client_spread(groups: Groups) -> Iterator[Picture]:
+    main = main_metric(task_kind(next(iter(groups.values()))[0].summary))
+    title = METRICS[main].title[0].upper() + METRICS[main].title[1:]
     for protocol in ("unseen_clients", "own_test"):
-        each = {name: _accuracies(runs, protocol) for name, runs in groups.items()}
+        each = {name: _client_scores(runs, protocol, main) for name, runs in groups.items()}
         if not any(each.values()):
             continue
-        axes = new_axes(f"Accuracy by client: {protocol}", 1.2 + 0.4 * len(each))
+        axes = new_axes(f"{title} by client: {protocol}", 1.2 + 0.4 * len(each))
         for at, own in enumerate(each.values()):
             if own:
                 random = np.random.default_rng(0)
@@ -75,14 +86,16 @@ def client_spread(groups: Groups) -> Iterator[Picture]:
                 axes.vlines(np.median(own), at - 0.35, at + 0.35, color="black")
         axes.set_yticks(range(len(each)), short(each))
         axes.set_ylim(len(each) - 0.5, -0.5)
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        if METRICS[main].unit == "%":
+            axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.xaxis.set_major_locator(MaxNLocator(5))
         yield Picture(axes.figure, "A dot is one client in one run, and the bar is the median.")
 
 
-def _accuracies(runs: list[FinishedRun], protocol: str) -> list[float]:
+def _client_scores(runs: list[FinishedRun], protocol: str, metric: str) -> list[float]:
     found = (one.summary["protocols"].get(protocol, {}) for one in runs)
-    return [value for own in found for value in own.get("accuracy_by_client", {}).values()]
+    each = (score for own in found for score in own.get(f"{metric}_by_client", {}).values())
+    return [score for score in each if score is not None]
 
 
 def label_map(dataset: Dataset) -> Picture:
@@ -95,6 +108,28 @@ def label_map(dataset: Dataset) -> Picture:
         f"Percent of each client's examples, for {len(shown):,} of {len(dataset.clients):,} "
         f"clients. The label skew is {label_skew(dataset.clients):.2f}.",
     )
+
+
+def scores_by_output(finished: FinishedRun) -> Iterator[Picture]:
+    """Draws each label's or target's score, and each class's where there is no confusion matrix."""
+    protocol = finished.summary["protocol"]
+    found = finished.summary["protocols"][protocol]
+    many = len(finished.run.manifest["classes"]) > _MAX_BARS
+    for key, title in _BY_OUTPUT.items():
+        known = {name: score for name, score in found.get(key, {}).items() if score is not None}
+        if not known or (key == "recall_by_class" and not many):
+            continue
+        axes = new_axes(f"{title}: {protocol}", 3.2 if many else 1.2 + 0.19 * len(known))
+        if many:
+            axes.hist([*known.values()], bins=40)
+            axes.set_ylabel("count")
+        else:
+            axes.barh(range(len(known)), [*known.values()], tick_label=short(known))
+            axes.invert_yaxis()
+        if key != "r2_by_target":
+            axes.set_xlim(0, 1)
+            axes.xaxis.set_major_formatter(PercentFormatter(1))
+        yield Picture(axes.figure, f"{title}, for the {len(known):,} that have a score.")
 
 
 def confusion(finished: FinishedRun) -> Iterator[Picture]:

@@ -59,13 +59,17 @@ def _lambdas(finished: FinishedRun) -> Iterator[Picture]:
 def _features(finished: FinishedRun) -> Iterator[Picture]:
     classes = finished.run.manifest["classes"]
     for name, found in finished.summary.get("diagnostics", {}).get("features", {}).items():
-        points, y = np.array(found["points"]), np.array(found["labels"])
+        points, y = (
+            np.array(found["points"]),
+            np.array(found["labels"] or [0] * len(found["points"])),
+        )
         axes, labels = new_axes(f"Features of {short([name])[0]}"), np.unique(y)
         dots = [axes.scatter(*points[y == label].T, 8, lw=0) for label in labels]
         axes.set_axis_off()
-        if len(labels) <= 10:
+        if found["labels"] and len(labels) <= 10:
             add_legend(axes, [classes[label] for label in labels], dots, 3)
-        yield Picture(axes.figure, f"t-SNE of {len(y)} test rows, coloured by label.")
+        coloured = ", coloured by label" if found["labels"] else ""
+        yield Picture(axes.figure, f"t-SNE of {len(y)} test rows{coloured}.")
 
 
 def _line(finished: FinishedRun) -> Iterator[Picture]:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from rich.filesize import decimal
 
 from keras_models.base.options import option_value
-from pipelines.experiments.intervals import CEILING
+from keras_models.tasks.metrics import METRICS, Metric, main_metric, task_kind
+from pipelines.options.registry import CEILING
 from pipelines.reports.text.run import describe_options
-from pipelines.reports.text.terminal import Table, percent, say, table
+from pipelines.reports.text.terminal import Table, say, table
 
 
 class Section(NamedTuple):
@@ -19,29 +20,42 @@ class Section(NamedTuple):
 
 def sections(comparison: dict[str, Any]) -> Iterator[Section]:
     metric, repeats = comparison["metric"], len(comparison["repeats"])
+    shown, main = METRICS[metric], METRICS[main_metric(task_kind(comparison))]
+    worst = "worst tenth" if shown is main else f"worst tenth ({main.title})"
+    difference = "points" if shown.unit == "%" else "difference"
     for protocol, own in comparison["protocols"].items():
-        header = ["method", metric, "95% interval", "worst tenth", "rounds", "traffic", "time"]
+        header = ["method", metric, "95% interval", worst, "rounds", "traffic", "time"]
         methods = [
             [
                 row["name"] + " (ceiling)" * (row["method"] == CEILING),
-                percent(row["mean"]),
-                _interval(row, ""),
-                percent(row["worst_tenth"]),
+                shown.format(row["mean"]),
+                _interval(row, shown, ""),
+                main.format(row["worst_tenth"]),
                 f"{row['rounds']:,.0f}",
                 *_costs(row),
             ]
             for row in own["methods"]
         ]
         pairs = [
-            [one["ahead"], one["behind"], f"{100 * one['mean']:+.1f}", _interval(one, "+")]
+            [
+                one["ahead"],
+                one["behind"],
+                _number(one["mean"], shown, "+"),
+                _interval(one, shown, "+"),
+            ]
             for one in own["differences"]
         ]
-        tables = [Table(header, methods), Table(["of", "over", "points", "95% interval"], pairs, 2)]
+        tables = [
+            Table(header, methods),
+            Table(["of", "over", difference, "95% interval"], pairs, 2),
+        ]
         title = f"{protocol}, over {repeats} repeat{'s' * (repeats > 1)}"
         yield Section(title, [one for one in tables if one.rows], _verdict(own))
 
 
 def notes(comparison: dict[str, Any]) -> Iterator[str]:
+    if not METRICS[comparison["metric"]].higher_is_better:
+        yield f"A lower {comparison['metric']} is better."
     yield f"The intervals cover {comparison['intervals_cover']}."
     if count := comparison["settings_tried"]:
         yield f"Each method took the best of {count} settings, on validation data:"
@@ -62,11 +76,12 @@ def show_comparison(comparison: dict[str, Any]) -> None:
 
 
 def show_sweep(sweep: dict[str, Any]) -> None:
+    score = METRICS[sweep["metric"]].format
     done = [one for one in sweep["trials"] if "failure" not in one]
     table(
         [*sweep["best"]["settings"], f"validation {sweep['metric']}", "traffic", "time"],
         (
-            [*map(option_value, one["settings"].values()), percent(one["validation"]), *_costs(one)]
+            [*map(option_value, one["settings"].values()), score(one["validation"]), *_costs(one)]
             for one in done
         ),
         left=0,
@@ -82,9 +97,14 @@ def _costs(spent: dict[str, Any]) -> list[str]:
     return [decimal(round(spent["bytes_down"] + spent["bytes_up"])), f"{spent['seconds']:,.1f} s"]
 
 
-def _interval(found: dict[str, Any], sign: str) -> str:
-    ends = found["interval"]
-    return " to ".join(f"{100 * end:{sign}.1f}" for end in ends) if ends else "n/a"
+def _number(value: float, metric: Metric, sign: str) -> str:
+    if metric.unit == "%":
+        return f"{100 * value:{sign}.1f}"
+    return sign * (value >= 0) + metric.format(value)
+
+
+def _interval(found: dict[str, Any], metric: Metric, sign: str) -> str:
+    return " to ".join(_number(end, metric, sign) for end in found["interval"] or ()) or "n/a"
 
 
 def _verdict(own: dict[str, Any]) -> str:

@@ -17,13 +17,13 @@ def guarantee(privacy: dict[str, Any]) -> str:
     )
 
 
-def estimate(privacy: dict[str, Any]) -> str:
+def estimate(privacy: dict[str, Any], summary: dict[str, Any]) -> str:
     cohort = privacy["sampling_rate"] * privacy["clients"]
-    points = min(100 * privacy["noise_multiplier"] / cohort, 50)
-    return (
-        f"own_test is estimated from about {cohort:,.0f} clients, with noise of about "
-        f"{points:.2g} points."
-    )
+    share = min(privacy["noise_multiplier"] / cohort, 0.5)
+    noise = f"{100 * share:.2g} points"
+    if limit := summary["protocols"].get("own_test", {}).get("limit"):
+        noise = f"{share * limit:.2g}. No client's score counts as more than {limit:.4g}"
+    return f"own_test is estimated from about {cohort:,.0f} clients, with noise of about {noise}."
 
 
 def mechanism(privacy: dict[str, Any]) -> str:

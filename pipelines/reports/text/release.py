@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.options import option_value
-from pipelines.reports.text.terminal import percent, say, table
+from keras_models.tasks.metrics import METRICS
+from pipelines.reports.text.terminal import say, table
 from tfx_artifacts.release import blessing
 
 _CHECKS = {
@@ -18,10 +19,11 @@ _MAX_FILES = 20
 
 
 def show_verdict(verdict: dict[str, Any]) -> None:
+    score = METRICS[verdict["metric"]].format
     rows = [
         [
             *(check["name"], _CHECKS[check["name"]]),
-            *(percent(check["score"]), percent(check["needed"])),
+            *(score(check["score"]), score(check["needed"])),
             "passed" if check["passed"] else "FAILED",
         ]
         for check in verdict["checks"]
@@ -30,8 +32,10 @@ def show_verdict(verdict: dict[str, Any]) -> None:
     if verdict["against"] and not verdict["against"]["version"]:
         say("Nothing is served yet, so there was no model to compare with.")
     if len(scores := verdict.get("score_by_client", {})) > 1:
-        lowest = sorted(scores, key=scores.get)[:3]
-        say(f"Lowest: {', '.join(f'{name} ({percent(scores[name])})' for name in lowest)}")
+        higher = METRICS[verdict["metric"]].higher_is_better
+        worst = sorted(scores, key=scores.get, reverse=not higher)[:3]
+        named = ", ".join(f"{name} ({score(scores[name])})" for name in worst)
+        say(f"{'Lowest' if higher else 'Highest'}: {named}")
     outcome = "blessed" if verdict["blessed"] else "NOT blessed"
     count = f": {verdict['clients']:,}" if verdict["clients"] else ""
     say(f"{verdict['path']} is {outcome} ({_ROWS[verdict['share']]}{count}).")
@@ -64,7 +68,7 @@ def _options(node: dict[str, Any]) -> str:
 def _blessing(node: dict[str, Any]) -> list[str]:
     outcome = "blessed" if node["blessed"] else f"failed {blessing.failures(node)}"
     rival = (node["against"] or {}).get("version")
-    score = f"{node['metric']} {percent(node['checks'][0]['score'])}"
+    score = f"{node['metric']} {METRICS[node['metric']].format(node['checks'][0]['score'])}"
     return [
         f"{outcome}, with {score}" + (f", against version {rival}" if rival else ""),
         _options(node),
@@ -81,7 +85,11 @@ _LINEAGE = {
     "pushed": lambda node: [f"at {node['recorded']}"],
     "blessing": _blessing,
     "model": lambda node: [f"model_id {node['model_id']}", _options(node)],
-    "evaluation": lambda node: [f"accuracy {percent(node['accuracy'])} on {node['protocol']}"],
+    "evaluation": lambda node: [
+        f"{name} {METRICS[name].format(node[name])} on {node['protocol']}"
+        for name in METRICS
+        if name in node
+    ],
     "run": lambda node: [f"{node['method']}, after {node['rounds']} rounds", _options(node)],
     "dataset": lambda node: [f"fingerprint {node['fingerprint'] or 'withheld'}", _options(node)],
     "inputs": _files,

@@ -6,12 +6,15 @@ from typing import Any
 from rich.filesize import decimal
 
 from keras_models.base.options import option_value
-from keras_models.tasks.metrics import METRICS
+from keras_models.tasks.metrics import METRICS, main_metric, task_kind
 from pipelines.reports.text import privacy as privacy_text
 from pipelines.reports.text.terminal import Table, percent, say, table
 
-_COLUMNS = {name: metric.title for name, metric in METRICS.items()}
-_COLUMNS["majority_accuracy"] = "commonest class"
+_TRIVIAL = {
+    "classification": "commonest class",
+    "regression": "always the mean",
+    "multilabel": "commonest answers",
+}
 _FAULTS = {
     "dropped_clients": "never came",
     "stragglers": "were cut short",
@@ -25,34 +28,53 @@ def show_summary(summary: dict[str, Any]) -> None:
 
 
 def protocol_table(summary: dict[str, Any]) -> Table:
-    shown = [name for name in _COLUMNS if name in summary]
-    rows = [
-        [name, *(percent(own.get(key)) for key in shown)]
-        for name, own in summary["protocols"].items()
-    ]
-    for name, own in summary["protocols"][summary["protocol"]].get("prototypes", {}).items():
-        rows.append([f"  {name}", *(percent(own[key]) for key in shown)])
-    return Table(["protocol", *(_COLUMNS[name] for name in shown)], rows)
+    """Tabulates each protocol's metrics, with the trivial predictor's main one beside them."""
+    kind, shown = task_kind(summary), [name for name in METRICS if name in summary]
+    has_trivial = "trivial" in summary or "majority_accuracy" in summary
+
+    def row(title: str, scores: dict[str, Any]) -> list[str]:
+        cells = [METRICS[name].format(scores.get(name)) for name in shown]
+        return [title, *cells, *[trivial_score(scores, kind)] * has_trivial]
+
+    prototypes = summary["protocols"][summary["protocol"]].get("prototypes", {})
+    rows = [row(name, own) for name, own in summary["protocols"].items()]
+    rows += [row(f"  {name}", own) for name, own in prototypes.items()]
+    header = [METRICS[name].title for name in shown] + [trivial_title(kind)] * has_trivial
+    return Table(["protocol", *header], rows)
+
+
+def trivial_title(kind: str) -> str:
+    title = _TRIVIAL.get(kind, "trivial")
+    return title if kind == "classification" else f"{METRICS[main_metric(kind)].title}, {title}"
+
+
+def trivial_score(scores: dict[str, Any], kind: str) -> str:
+    """Formats the trivial predictor's main metric. Older summaries have `majority_accuracy`."""
+    metric = main_metric(kind)
+    found = scores.get("trivial", {}).get(metric, scores.get("majority_accuracy"))
+    return METRICS[metric].format(found)
 
 
 def sentences(summary: dict[str, Any]) -> Iterator[str]:
+    main = main_metric(task_kind(summary))
+    score, title = METRICS[main].format, "" if main == "accuracy" else f"{METRICS[main].title} "
     yield (
-        f"{summary['method']}{' with --adapt' * summary['adapt']}: {percent(summary['accuracy'])} "
+        f"{summary['method']}{' with --adapt' * summary['adapt']}: {title}{score(summary[main])} "
         f"on {summary['protocol']} after {summary['rounds']} rounds, "
-        f"from {percent(summary['initial_accuracy'])}."
+        f"from {score(summary[f'initial_{main}'])}."
     )
     yield (
         f"Traffic: {decimal(summary['bytes_down'])} down, {decimal(summary['bytes_up'])} up. "
         f"A round took {summary['seconds_per_round']:.3f} s."
     )
     if privacy := summary.get("privacy"):
-        yield from _privacy(privacy)
+        yield from _privacy(privacy, summary)
     elif summary.get("peak_megabytes"):
         yield f"Work: {_work(summary)}, with {summary['peak_megabytes']:,} MB at the peak."
     if faults := [f"{summary[key]:,} {what}" for key, what in _FAULTS.items() if summary.get(key)]:
         yield f"Of the clients' updates, {', '.join(faults)}."
     if "worst_tenth" in summary:
-        yield f"The worst tenth of those clients got {percent(summary['worst_tenth'])}."
+        yield f"The worst tenth of those clients got {score(summary['worst_tenth'])}."
     if load := summary.get("expert_load"):
         chosen = f"chose the experts {', '.join(map(str, load))} times in the run's second half"
         who = "By noisy counts, clients" if privacy else "Ordinary clients"
@@ -68,7 +90,7 @@ def sentences(summary: dict[str, Any]) -> Iterator[str]:
         else:
             traffic = decimal(target["bytes_down"] + target["bytes_up"])
             yield f"Reaching {goal} took {target['rounds']} rounds, {traffic}, and {_work(target)}."
-    if found := summary.get("diagnostics"):
+    if "line" in (found := summary.get("diagnostics", {})):
         top, line = found["top_eigenvalue"], found["line"]
         doubt = "" if top["converged"] else " (not converged)"
         yield f"The Hessian's top eigenvalue is {top['value']:.4g}{doubt}."
@@ -77,13 +99,13 @@ def sentences(summary: dict[str, Any]) -> Iterator[str]:
         yield f"  It rises at most {line['barrier']:.3f} above the chord."
 
 
-def _privacy(privacy: dict[str, Any]) -> Iterator[str]:
+def _privacy(privacy: dict[str, Any], summary: dict[str, Any]) -> Iterator[str]:
     yield from (privacy_text.guarantee(privacy), privacy_text.mechanism(privacy))
     yield privacy_text.NOT_COVERED
     if privacy.get("exact"):
         yield "Nor does it cover the figures above, which are exact. They were not saved."
     else:
-        yield f"{privacy_text.estimate(privacy)} Traffic is that of the expected cohort."
+        yield f"{privacy_text.estimate(privacy, summary)} Traffic is that of the expected cohort."
 
 
 def _work(spent: dict[str, Any]) -> str:

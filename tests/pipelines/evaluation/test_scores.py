@@ -44,7 +44,7 @@ def test_federated_scores_agree_with_scikit_learn(classes, random):
         assert "auc" not in found and found["recall_by_class"]["d"] is None
 
     each, sums = build_evaluation(predictor, counts, zero_shot=True)(parameters, clients)
-    unweighted = scores.by_client(dict(enumerate(each)), sums, names)
+    unweighted = scores.by_client(network.task, dict(enumerate(each)), sums, names)
     right, halves = guesses == y, (slice(60), slice(60, None))
     assert unweighted["accuracy"] == pytest.approx(np.mean([right[at].mean() for at in halves]))
     recalls = [right[at][y[at] == 1].mean() for at in halves]

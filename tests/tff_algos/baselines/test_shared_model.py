@@ -62,7 +62,7 @@ def test_a_uniform_soup_is_the_mean_of_runs_at_spread_rates():
 
 def test_a_greedy_soup_keeps_only_what_does_not_hurt_and_trains_without_the_holdout():
     vectors = tf.constant([[90.0], [13.0], [8.0], [12.5]])
-    mean = greedy_mean(vectors, lambda v: -tf.cast(10 * tf.abs(v[0] - 10), tf.int32))
+    mean = greedy_mean(vectors, lambda v: -tf.cast(tf.floor(10 * tf.abs(v[0] - 10)), tf.float64))
     assert float(mean[0]) == 10.25
     method, state, g = started("soups", soup="greedy", ingredients=1, holdout_share=0.5)
     moved = run_round(method, state, [1, 2, 3])[0].model.trainable

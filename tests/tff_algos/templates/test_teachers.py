@@ -5,12 +5,14 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax, rel_entr, softmax
 
 from keras_models.core.network import Output
+from keras_models.tasks.classification import Classification
 from support import models
 from tff_algos.templates.distillation import teachers
 
 RANDOM = np.random.default_rng(0)
 LOGITS = RANDOM.normal(0, 3, (12, 3, 4)).astype(np.float32)
 LOGITS[0] = [9, 0, 0, 0]  # a row without a dissenter
+TASK = Classification(3)
 STUDENT = Output(*(RANDOM.normal(size=(12, n)).astype(np.float32) for n in (4, 5)), (), 0)
 ADAPTER = {
     "factors": np.float32(RANDOM.normal(size=(3, 5))),
@@ -24,7 +26,7 @@ CONFIDENCE = softmax(LOGITS, 2).var(2) / softmax(LOGITS, 2).var(2).sum(1, keepdi
 
 
 def target(rule):
-    return teachers.soft_target(rule, STUDENT, LESSON, 2.0).numpy()
+    return teachers.soft_target(TASK, rule, STUDENT, LESSON, 2.0).numpy()
 
 
 def test_mean_and_confidence_mix_logits():
@@ -60,6 +62,6 @@ def test_fedets_loss_agrees_with_numpy_also_without_a_dissenter():
         if (dissents := soft[row].argmax(1) != label).any():
             mean = np.average(soft[row][dissents], 0, CONFIDENCE[row][dissents])
             losses[-1] += 0.1 * rel_entr(mean, softmax(student)).sum()
-    assert teachers.consensus_loss(0.1).loss(STUDENT, LESSON).numpy() == pytest.approx(
+    assert teachers.consensus_loss(0.1).loss(TASK, STUDENT, LESSON).numpy() == pytest.approx(
         np.mean(losses), 1e-5
     )

@@ -70,7 +70,7 @@ class ClientWork:
             gate_logits = self.model.gate(groups["gate"], embedding)
             if is_anchor:
                 logits = outputs[0].logits
-                auxiliary_loss = cross_entropy(tf.fill(tf.shape(y), keys[0]), gate_logits)
+                auxiliary_loss = cross_entropy(tf.fill(tf.shape(y)[:1], keys[0]), gate_logits)
             else:
                 # A product with one-hot rows: the gradient of a gather would be a slow scatter.
                 picked = tf.matmul(gate_logits, tf.one_hot(keys, self.model.experts, axis=0))

@@ -12,6 +12,8 @@ from keras_models.experts import routing
 from keras_models.experts.routing import CommonExpert, Mixture
 from keras_models.predictors.base import Parameters
 from keras_models.predictors.routed import RoutedExperts, Routing
+from keras_models.tasks.losses import Loss
+from keras_models.tasks.registry import for_task
 from tff_algos.aggregators.top_k import SumFactory
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
@@ -74,6 +76,8 @@ def build_ddome(
     sum_factory: SumFactory | None = None,
     server_optimizer: Optimizer | None = None,
     strategy: tf.distribute.Strategy | None = None,
+    task: str | None = None,
+    loss: Loss | None = None,
 ) -> DdomeProcess:
     """DDOME, with experts that each start as `model_fn()` returns them.
 
@@ -88,7 +92,7 @@ def build_ddome(
         sum_factory: Sums gate and expert updates. Clients then upload M experts, not K.
     """
     training = RoundConfig(local or LocalOptions(), seed, strategy)
-    options = options or DdomeOptions()
+    options, model_fn = options or DdomeOptions(), for_task(model_fn, task, loss)
     return build_process(
         model_fn, common_expert, server_inputs, options, training, sum_factory, server_optimizer
     )

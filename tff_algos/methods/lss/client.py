@@ -91,7 +91,7 @@ def _gradient_norm(network: Network, weights: Weights, context: ClientContext) -
     """Returns the norm of the loss's gradient. A distance's gradient has norm 1, so multiplying λ
     by this makes it a share of the loss's gradient, which means the same for any model."""
     x, y, seed = context.client["x"], context.client["y"], derive_seed(context.seed, -1)
-    rows = tf.argsort(tf.random.stateless_uniform(tf.shape(y), seed))[
+    rows = tf.argsort(tf.random.stateless_uniform(tf.shape(y)[:1], seed))[
         : min(_SCALE_ROWS, network.batch)
     ]
 

@@ -10,6 +10,8 @@ import tensorflow_federated as tff
 
 from keras_models.core.network import ModelFn, Network
 from keras_models.merging.rules import content_id
+from keras_models.tasks.losses import Loss
+from keras_models.tasks.registry import for_task
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
 from tff_algos.core import process
@@ -35,6 +37,8 @@ def build_lss(
     aggregator: tff.aggregators.WeightedAggregationFactory | None = None,
     server_optimizer: Optimizer | None = None,
     strategy: tf.distribute.Strategy | None = None,
+    task: str | None = None,
+    loss: Loss | None = None,
 ) -> process.Process:
     """LSS from the weights of `model_fn()`, which should be pretrained.
 
@@ -43,7 +47,7 @@ def build_lss(
     Without `local`, each member trains as `fedweave train --method lss` does by default.
     """
     return build_averaging(
-        Network(model_fn()),
+        Network(for_task(model_fn, task, loss)()),
         functools.partial(superior_soup, options=options or LssOptions()),
         RoundConfig(local or LocalOptions(**SILO_TRAINING), seed, strategy),
         aggregator=aggregator,
@@ -58,6 +62,8 @@ def build_lss_client_work(
     options: LssOptions | None = None,
     local: LocalOptions | None = None,
     seed: int = 0,
+    task: str | None = None,
+    loss: Loss | None = None,
 ) -> tff.learning.templates.ClientWorkProcess:
     """LSS's client work, for `tff.learning.templates.compose_learning_process`.
 
@@ -68,7 +74,7 @@ def build_lss_client_work(
     the update is the trainable weights before less after, weighted by example count. So batch-norm
     statistics stay as they were: `build_lss` averages them.
     """
-    network, settings = Network(model_fn()), options or LssOptions()
+    network, settings = Network(for_task(model_fn, task, loss)()), options or LssOptions()
     training = RoundConfig(local or LocalOptions(**SILO_TRAINING), seed)
     weights_spec = tff.learning.models.ModelWeights(
         *(
@@ -81,7 +87,7 @@ def build_lss_client_work(
 
     @tff.tensorflow.computation(weights_spec, data_type, tf.int32)
     def work(model: Any, dataset: tf.data.Dataset, round_number: tf.Tensor) -> Any:
-        x, y = as_tensors(dataset, network.input_spec)
+        x, y = as_tensors(dataset, network.rows_spec)
         client = {"id": content_id(x), "x": x, "y": y}  # TFF's clients have no id
         start = network.sort_weights(model.trainable, model.non_trainable)
         context = training.client_context(client, round_number, network.task)

@@ -14,6 +14,9 @@ from keras_models.core.random import derive_seed
 from keras_models.core.structures import Tensors, Update, Weights, size_in_bytes, unflatten
 from keras_models.merging.rules import MergeRule
 from keras_models.merging.task_vectors import TaskVectors
+from keras_models.tasks.losses import Loss
+from keras_models.tasks.metrics import resolve_metric
+from keras_models.tasks.registry import for_task
 from tff_algos import runtime
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
@@ -32,7 +35,7 @@ from tff_algos.templates.distillation.teachers import distillation_loss
 
 class TakflProcess(PrototypeProcess):
     def __init__(
-        self, settings: PrototypeConfig, options: TakflOptions, validation: Any, metric: str
+        self, settings: PrototypeConfig, options: TakflOptions, validation: Any, metric: str | None
     ) -> None:
         self._rule = MergeRule.named(
             options.rule, trim_rate=options.trim_rate, drop_rate=options.drop_rate
@@ -42,11 +45,14 @@ class TakflProcess(PrototypeProcess):
         self._given = options.given_lambdas(len(self.networks))
         if not options.distill_epochs:
             return
-        self._rows = self.public, tf.zeros([0], tf.int32)  # AdaMerging needs no labels
+        metric = resolve_metric(metric, self.task.kind, self.task.outputs)
+        targets = self.task.target_spec
+        no_labels = tf.zeros([0, *targets.shape[1:]], targets.dtype)
+        self._rows = self.public, no_labels  # AdaMerging needs none
         if options.lambdas == ("search",):
             if validation is None or not len(validation[1]):
                 raise InputError("Searching λ needs `validation` rows. Pass some, or set lambdas.")
-            self._rows = as_tensors(validation, self.input_spec)
+            self._rows = as_tensors(validation, self.rows_spec)
         self._merges = [self._build_merge(index, metric) for index in range(len(self.networks))]
 
     def transfer(
@@ -105,10 +111,12 @@ def build_takfl(
     *,
     options: TakflOptions | None = None,
     local: LocalOptions | None = None,
-    metric: str = "accuracy",
+    metric: str | None = None,
     seed: int = 0,
     server_optimizer: Optimizer | None = None,
     strategy: tf.distribute.Strategy | None = None,
+    task: str | None = None,
+    loss: Loss | None = None,
 ) -> TakflProcess:
     """Builds TAKFL. `next(state, cohorts)` takes a list of clients for each prototype's name.
 
@@ -119,5 +127,6 @@ def build_takfl(
         server_optimizer: Makes the averaging within each prototype FedOpt.
     """
     training = RoundConfig(local or LocalOptions(), seed, strategy)
+    model_fns = {name: for_task(own, task, loss) for name, own in model_fns.items()}
     settings = PrototypeConfig(model_fns, public_inputs, training, server_optimizer)
     return TakflProcess(settings, options or TakflOptions(), validation, metric)

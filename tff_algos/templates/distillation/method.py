@@ -71,6 +71,7 @@ class PrototypeMethod(Method[OptionsT, PrototypeProcess]):
     @classmethod
     def resolve_options(cls, options: Any, request: RunRequest) -> Any:
         population, model, *_ = request
+        options.require_task(population.task)
         if not options.prototypes:
             sizes = zip(_DEFAULT_SHARES.items(), smaller_models(model), strict=True)
             default = [f"{name}={own}:{share}" for (name, share), own in sizes]

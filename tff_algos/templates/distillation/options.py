@@ -3,8 +3,10 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
+from keras_models.base.errors import InputError
 from keras_models.base.options import Options, option
 from keras_models.merging.lambdas import parse_lambdas
+from keras_models.tasks.metrics import CLASSIFICATION
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,16 @@ class DistillationOptions(Options):
     )
     distill_learning_rate: float = option(0.003, "Adam's learning rate in distillation.", least=0)
     distill_batch_size: int = option(128, "Public rows in a distillation step.", least=1)
+
+    def require_task(self, kind: str) -> None:
+        """Refuses the settings that compare a row's class probabilities, where it has none."""
+        chosen = {"teachers": getattr(self, "teachers", ""), "lambdas": "".join(self.lambdas)}
+        for name, value in chosen.items():
+            if kind != CLASSIFICATION and value.startswith(("confidence", "adamerging")):
+                raise InputError(
+                    f"{name}={value} measures confidence in a class, so it is not for {kind}. "
+                    "Leave it out."
+                )
 
     def given_lambdas(self, count: int) -> np.ndarray | None:
         """Returns λ as [student, teacher] with rows that sum to 1, or None if it is not numbers."""

@@ -70,6 +70,8 @@ class PrototypeProcess(abc.ABC):
         require_alike(*self.networks.values())
         first = next(iter(self.networks.values()))
         self.input_spec, self.rows_spec = first.input_spec, first.rows_spec
+        self.task = first.task
+        options.require_task(self.task.kind)
         self.public = self._public_rows(settings.public_inputs)
         self._initial = {name: network.get_weights() for name, network in self.networks.items()}
         self._averaging = {
@@ -89,7 +91,7 @@ class PrototypeProcess(abc.ABC):
 
     def client(self, data: Any, *, id: int) -> Client:
         """Makes a member of any prototype's cohort from arrays `(x, y)` or a `tf.data.Dataset`."""
-        return make_client(data, id, self.input_spec)
+        return make_client(data, id, self.rows_spec)
 
     def initialize(self) -> ServerState:
         return _joined(

@@ -56,7 +56,9 @@ class Distillation:
             seen = teachers.DistillationBatch(
                 teacher_logits, priors, before, groups.get("adapter", {})
             )
-            return self.objective.loss(output, seen) + output.penalty, output.statistics
+            return self.objective.loss(
+                network.task, output, seen
+            ) + output.penalty, output.statistics
 
         groups: dict[str, object] = {"model": start.trainable}
         if self.objective.has_adapter:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from keras_models.core.network import Output
-from tff_algos.client.loop import cross_entropy, divergence
+from keras_models.tasks.base import Task
+from tff_algos.client.loop import cross_entropy
 from tff_algos.templates.distillation.options import TeacherOptions
 
 _AEKD_TOLERANCE = 0.6  # the largest weight of one teacher
@@ -23,7 +24,7 @@ class DistillationBatch(NamedTuple):
 
 
 class Objective(NamedTuple):
-    loss: Callable[[Output, DistillationBatch], tf.Tensor]
+    loss: Callable[[Task, Output, DistillationBatch], tf.Tensor]
     has_adapter: bool = False
 
 
@@ -36,12 +37,12 @@ def distillation_loss(
 ) -> Objective:
     """Returns `T² · KL(teacher ‖ student) + γ · T_s² · KL(initial student ‖ student)`."""
 
-    def loss(student: Output, batch: DistillationBatch) -> tf.Tensor:
-        target = soft_target(options.teachers, student, batch, options.temperature)
-        total = divergence(target, student.logits, options.temperature)
+    def loss(task: Task, student: Output, batch: DistillationBatch) -> tf.Tensor:
+        target = soft_target(task, options.teachers, student, batch, options.temperature)
+        total = task.divergence(target, student.logits, options.temperature)
         if self_weight:
-            initial = tf.nn.softmax(batch.initial / self_temperature)
-            total += self_weight * divergence(initial, student.logits, self_temperature)
+            initial = task.soft_targets(batch.initial, self_temperature)
+            total += self_weight * task.divergence(initial, student.logits, self_temperature)
         return total
 
     return Objective(loss, has_adapter=options.teachers == "amtml")
@@ -51,13 +52,13 @@ def consensus_loss(dissent_weight: float) -> Objective:
     """Returns FedET's loss: cross-entropy on the teachers' confidence-weighted vote, plus a KL term
     towards the teachers that disagree with it."""
 
-    def loss(student: Output, batch: DistillationBatch) -> tf.Tensor:
+    def loss(task: Task, student: Output, batch: DistillationBatch) -> tf.Tensor:
         probabilities, weights = tf.nn.softmax(batch.teachers), _confidence(batch)
         consensus = tf.argmax(_mix(weights, probabilities), axis=1)
         dissents = tf.not_equal(tf.argmax(probabilities, axis=2), consensus[:, None])
         # All zeros on a row without a dissenter, which then adds nothing.
         dissent = _mix(_normalised(tf.where(dissents, weights, 0.0)), probabilities)
-        return cross_entropy(consensus, student.logits) + dissent_weight * divergence(
+        return cross_entropy(consensus, student.logits) + dissent_weight * task.divergence(
             dissent, student.logits
         )
 
@@ -65,15 +66,15 @@ def consensus_loss(dissent_weight: float) -> Objective:
 
 
 def soft_target(
-    rule: str, student: Output, batch: DistillationBatch, temperature: float
+    task: Task, rule: str, student: Output, batch: DistillationBatch, temperature: float
 ) -> tf.Tensor:
-    """Returns the teachers' combined probabilities, [rows, classes]."""
-    softened = batch.teachers / temperature
+    """Returns the teachers' combined soft targets, [rows, outputs]."""
     if rule in ("mean", "confidence"):
-        return tf.nn.softmax(_mix(batch.priors if rule == "mean" else _confidence(batch), softened))
-    probabilities = tf.nn.softmax(softened)
+        weights = batch.priors if rule == "mean" else _confidence(batch)
+        return task.soft_targets(_mix(weights, batch.teachers), temperature)
+    probabilities = task.soft_targets(batch.teachers, temperature)
     if rule == "aekd":
-        gradients = tf.nn.softmax(student.logits / temperature)[:, None] - probabilities
+        gradients = task.soft_targets(student.logits, temperature)[:, None] - probabilities
         return _mix(tf.stop_gradient(_least_conflict(gradients)), probabilities)
     features = tf.stop_gradient(student.features) * batch.adapter["scale"]
     affinity = tf.matmul(features, batch.adapter["factors"], transpose_b=True)

@@ -1,0 +1,92 @@
+"""Multi-label classification: each row has any number of the labels."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_models.base.errors import InputError
+from keras_models.tasks.base import EPSILON, RANKED, MetricState, Prediction, auc, mean_of_known
+from keras_models.tasks.columns import ColumnTask, mean_by_row, sum_by_column, without_missing
+from keras_models.tasks.losses import LossFn, keras_name, takes_logits
+
+_THRESHOLD = 0.5
+
+
+class MultiLabel(ColumnTask):
+    """Each output is the logit of one label. A target is 1, 0, or NaN where it is not known."""
+
+    kind = "multilabel"
+
+    def default_loss(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        each = tf.nn.sigmoid_cross_entropy_with_logits(*without_missing(targets, logits, 0.0))
+        return mean_by_row(each, targets)
+
+    def own_loss(self, function: LossFn, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        filled, logits = without_missing(targets, logits, 0.0)
+        if not (name := keras_name(function)):
+            return mean_by_row(function(filled, logits), targets)
+        if any(word in name for word in ("categorical", "cosine", "divergence")):
+            raise InputError(
+                f"The loss {name} is not for several labels. Try binary_focal_crossentropy."
+            )
+        # Keras's losses average over the last axis, and each label needs a value of its own.
+        logits = logits[..., None]
+        outputs = logits if takes_logits(function) else keras.activations.sigmoid(logits)
+        return mean_by_row(function(filled[..., None], outputs), targets)
+
+    def predict(self, logits: tf.Tensor) -> Prediction:
+        return {"probabilities": tf.sigmoid(logits)}
+
+    def guess(self, targets: tf.Tensor, label_counts: np.ndarray) -> Prediction:
+        frequencies = np.float32(self.settings.get("frequencies", [0.5] * self.outputs))
+        return {"probabilities": tf.zeros_like(targets) + frequencies}
+
+    def export_outputs(self, prediction: Prediction, names: tf.Tensor) -> Prediction:
+        predicted = tf.cast(prediction["probabilities"] > _THRESHOLD, tf.int32)
+        return {**prediction, "predicted": predicted}
+
+    def measure(self, targets: tf.Tensor, prediction: Prediction) -> MetricState:
+        probabilities = prediction["probabilities"]
+        predicted = tf.cast(probabilities > _THRESHOLD, tf.float32)
+        of_truth = tf.where(tf.equal(targets, 1), probabilities, 1 - probabilities)
+        sums = {
+            "known": tf.ones_like(targets),
+            "true_positives": targets * predicted,
+            "mentions": targets + predicted,
+            "log_loss": -tf.math.log(tf.maximum(of_truth, EPSILON)),
+        }
+        return {
+            "examples": tf.shape(targets)[0],
+            RANKED: tf.stack([targets, probabilities], axis=2),
+            **{name: sum_by_column(values, targets) for name, values in sums.items()},
+        }
+
+    def scores(self, state: MetricState) -> dict[str, tf.Tensor]:
+        """The AUC is the mean over the labels that have both values."""
+
+        def f1(hits: tf.Tensor, mentions: tf.Tensor, known: tf.Tensor) -> tf.Tensor:
+            return tf.where(known > 0, tf.math.divide_no_nan(2 * hits, mentions), np.float64("nan"))
+
+        counts = [state[name] for name in ("true_positives", "mentions", "known")]
+        f1_by_label, auc_by_label = f1(*counts), auc(state[RANKED])
+        return {
+            "micro_f1": f1(*map(tf.reduce_sum, counts)),
+            "macro_f1": mean_of_known(f1_by_label),
+            "auc": mean_of_known(auc_by_label),
+            "log_loss": tf.reduce_sum(state["log_loss"]) / tf.reduce_sum(state["known"]),
+            "f1_by_label": f1_by_label,
+            "auc_by_label": auc_by_label,
+        }
+
+    def soft_targets(self, logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
+        return tf.sigmoid(logits / temperature)
+
+    def divergence(self, soft: tf.Tensor, logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
+        """Takes each label as two classes, and averages over the labels."""
+        pairs = tf.stack([logits, tf.zeros_like(logits)], axis=-1)
+        soft = tf.clip_by_value(soft, 0, 1)  # a mean of several may be past 1 by rounding
+        return super().divergence(tf.stack([soft, 1 - soft], axis=-1), pairs, temperature)
+
+    def average(self, logits: tf.Tensor, shares: tf.Tensor) -> tf.Tensor:
+        both = super().average(tf.stack([logits, tf.zeros_like(logits)], axis=-1), shares)
+        return both[..., 0] - both[..., 1]

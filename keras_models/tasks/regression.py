@@ -1,0 +1,96 @@
+"""Regression: each row has one or several numbers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_models.base.errors import InputError
+from keras_models.tasks.base import MetricState, Prediction, mean_of_known
+from keras_models.tasks.columns import ColumnTask, mean_by_row, sum_by_column, without_missing
+from keras_models.tasks.losses import LossFn, keras_name
+
+_LIMIT_IN_SCALES = 2  # the trivial predictor's RMSE is about one scale
+
+
+class Regression(ColumnTask):
+    """The head gives standardised targets, so that one learning rate suits every unit. Targets,
+    predictions and metrics are in the user's units: `mean + scale · logits`."""
+
+    kind = "regression"
+
+    def __init__(self, outputs: int, settings: Mapping[str, Any] | None = None) -> None:
+        super().__init__(outputs, settings)
+        self.mean = np.float32(self.settings.get("mean", [0] * outputs))
+        self.scale = np.float32(self.settings.get("scale", [1] * outputs))
+        self.score_limit = _LIMIT_IN_SCALES * float(np.mean(self.scale))
+
+    def default_loss(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        standard, logits = without_missing((targets - self.mean) / self.scale, logits, 0.0)
+        return mean_by_row(tf.square(logits - standard), targets)
+
+    def own_loss(self, function: LossFn, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        """Calls `function` in the user's units, and divides by its value for an error of one
+        scale. That keeps its minimum, and makes its gradient the same size in every unit."""
+        name = keras_name(function)
+        if name and any(word in name for word in ("entropy", "hinge", "cosine", "divergence")):
+            raise InputError(f"The loss {name} is not for regression. Try mse, mae or huber.")
+
+        def call(y: tf.Tensor, prediction: tf.Tensor) -> tf.Tensor:
+            # Keras's losses average over the last axis, and each target needs a value of its own.
+            return (
+                function(y[..., None], prediction[..., None]) if name else function(y, prediction)
+            )
+
+        prediction = self.predict(logits)["prediction"]
+        losses = call(*without_missing(targets, prediction, tf.stop_gradient(prediction)))
+        if "scale" in self.settings:
+            centre = tf.constant(self.mean[None])
+            above, below = (centre + sign * self.scale for sign in (1, -1))
+            rises = tf.stack([call(y, centre) - call(y, y) for y in (above, below)])
+            unit = tf.reduce_max(tf.where(tf.math.is_finite(rises), rises, 0.0), axis=0)
+            losses /= tf.where(unit > 0, unit, 1.0)
+        return mean_by_row(losses, targets)
+
+    def predict(self, logits: tf.Tensor) -> Prediction:
+        return {"prediction": logits * self.scale + self.mean}
+
+    def guess(self, targets: tf.Tensor, label_counts: np.ndarray) -> Prediction:
+        return self.predict(tf.zeros_like(targets))
+
+    def measure(self, targets: tf.Tensor, prediction: Prediction) -> MetricState:
+        exact = tf.cast(targets, tf.float64)
+        errors, centred = tf.cast(prediction["prediction"], tf.float64) - exact, exact - self.mean
+        sums = {
+            "known": tf.ones_like(exact),
+            "squared_error": tf.square(errors),
+            "absolute_error": tf.abs(errors),
+            "centred": centred,
+            "centred_squared": tf.square(centred),
+        }
+        sums = {name: sum_by_column(values, targets) for name, values in sums.items()}
+        return {"examples": tf.shape(targets)[0], **sums}
+
+    def scores(self, state: MetricState) -> dict[str, tf.Tensor]:
+        """Each metric is the mean over the targets. R² is undefined where a target is constant."""
+        known, squares = tf.convert_to_tensor(state["known"]), state["centred_squared"]
+        variation = squares - tf.square(state["centred"]) / known
+        variation = tf.where(variation > 1e-12 * squares, variation, np.float64("nan"))
+        each = {
+            "rmse": tf.sqrt(state["squared_error"] / known),
+            "mae": state["absolute_error"] / known,
+            "r2": 1 - state["squared_error"] / variation,
+        }
+        by_target = {f"{name}_by_target": own for name, own in each.items() if self.outputs > 1}
+        return {**{name: mean_of_known(own) for name, own in each.items()}, **by_target}
+
+    def soft_targets(self, logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
+        return logits
+
+    def divergence(self, soft: tf.Tensor, logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
+        """This is the KL between Gaussians of variance T², times T², so T drops out."""
+        return tf.reduce_mean(tf.square(soft - logits)) / 2
+
+    def average(self, logits: tf.Tensor, shares: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(logits * shares[:, None, None], axis=0)
