@@ -74,9 +74,8 @@ class Published:
     def weights(self) -> tuple[dict[str, np.ndarray], str]:
         """The tensors, and their file's SHA-256."""
         path = self._required(_WEIGHTS)
-        checksum, stored_as = folders.sha256_of(path), path.resolve().name
-        # The hub's cache names a large file by its checksum, and never checks it.
-        if not re.fullmatch("[0-9a-f]{64}", stored_as) or stored_as == checksum:
+        checksum = folders.sha256_of(path)
+        if _published_checksum(path) in (None, checksum):
             with contextlib.suppress(safetensors.SafetensorError, TypeError):
                 return safetensors.numpy.load_file(path), checksum
         raise self._damaged(path)
@@ -103,9 +102,8 @@ class Published:
             return path
         if self._source.startswith(HUB):
             raise InputError(
-                f"Can't download {name} for {self._source}. Check that the model has that file, "
-                "the network, and HF_TOKEN if it is private. Without a network, copy the model's "
-                "files into a folder, and pass its path instead."
+                f"{self._source} has no {name}. Choose a model that has one, or copy the model's "
+                "files into a folder with it, and pass the folder's path instead."
             )
         if not Path(self._source).is_dir():
             raise InputError(
@@ -122,25 +120,63 @@ class Published:
         return path if (path := Path(self._source, name)).is_file() else None
 
 
+def _published_checksum(path: Path) -> str | None:
+    """Returns the SHA-256 by which the hub's cache names a large file, and which it never checks.
+
+    Only the first link holds it. With Xet storage a second one leads to a name of another hash.
+    """
+    blob = path.readlink() if path.is_symlink() else path
+    is_named = blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name)
+    return blob.name if is_named else None
+
+
 def _download(source: str, name: str, required: bool) -> Path | None:
-    """The cache comes first, so that a model which has been used once needs no network."""
+    """Returns the file's path in the hub's cache, or None if the model has no such file.
+
+    The cache comes first, so that a model which has been used once needs no network.
+    """
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    import huggingface_hub
+    import huggingface_hub as hub
 
     repository, _, revision = source.partition("@")
-    fetch = functools.partial(
-        huggingface_hub.hf_hub_download, repository, name, revision=revision or None
-    )
-    with contextlib.suppress(OSError, ValueError):
-        return Path(fetch(local_files_only=True))
     try:
-        if required:
+        cached = hub.try_to_load_from_cache(repository, name, revision=revision or None)
+        if cached is not None:  # the cache also remembers which files a model lacks
+            return Path(cached) if isinstance(cached, str) else None
+        if hub.constants.HF_HUB_OFFLINE and not required:
+            _log.warning("HF_HUB_OFFLINE is set, so %s is taken to have no %s.", source, name)
+            return None
+        if name == _WEIGHTS:
             _log.info("Downloading %s of %s.", name, source)
-        else:  # One question: without a network, a download would retry for half a minute.
-            address = huggingface_hub.hf_hub_url(repository, name, revision=revision or None)
-            huggingface_hub.get_hf_file_metadata(address)
-        return Path(fetch())
+        return Path(hub.hf_hub_download(repository, name, revision=revision or None))
     except Exception as error:  # each version of the client has another library for HTTP
         if isinstance(error, OSError) and error.errno and error.filename:
             raise  # this machine's disk
+        if reason := _why_not_downloaded(error):
+            raise InputError(f"Can't download {name} for {HUB}{source}. {reason}") from None
         return None
+
+
+def _why_not_downloaded(error: Exception) -> str | None:
+    """Returns the cause and its cure, or None if the hub answered that there is no such file."""
+    from huggingface_hub import errors
+
+    # The client reports a timeout or a 429 as a missing entry, with the real error as its cause.
+    responses = (getattr(one, "response", None) for one in (error, error.__cause__))
+    status = next((one.status_code for one in responses if one is not None), None)
+    unknown = (
+        errors.HFValidationError,
+        errors.RepositoryNotFoundError,
+        errors.RevisionNotFoundError,
+    )
+    if isinstance(error, unknown) or status in (401, 403):
+        return "Check its name and revision, and HF_TOKEN if it is private or gated."
+    if status == 404:
+        return None
+    if status == 429:
+        return "The hub limits requests (429). Try again in a few minutes, or set HF_TOKEN."
+    failure = f"answered with {status}" if status else "can't be reached, or timed out"
+    return (
+        f"The hub {failure}. Try again. Without a network, set HF_HUB_OFFLINE=1 to use the cache, "
+        "or copy the model's files into a folder and pass its path."
+    )
