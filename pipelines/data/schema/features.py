@@ -102,7 +102,7 @@ def feature_notes(features: list[Feature], schema: Schema, input: str) -> list[s
         raise InputError(
             f"{input} has no column to learn from: {why}. Name any text with --text COL."
         )
-    notes = list(schema.notes)
+    notes = [*schema.notes, *statistics.outlier_notes(features)]
     if ignored:
         notes.append(
             f"The model ignores {', '.join(ignored[:10])}{', …' * (len(ignored) > 10)}: {why}."
