@@ -1,5 +1,6 @@
 """The fixed `encode` step: from raw inputs to the numeric rows that a model takes."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from keras_models.preprocessing.tokenizer import Tokenizer
 
 _LARGEST_DEVIATION = 10.0  # one wild cell should not swamp a row
 DEFAULT_TOKENS = 128
+# A pattern and its replacement, for both Python and TensorFlow: 4.0 becomes 4, and 0.50 0.5.
+_TRAILING_ZEROS = (r"^([+-]?[0-9]+)(?:\.0*|(\.[0-9]*[1-9])0+)$", r"\1\2")
 
 
 class Frozen(NamedTuple):
@@ -63,12 +66,7 @@ class Encoder:
         blocks = [_numbers(numbers, inputs)] if numbers else []
         for feature in self.features:
             if feature["type"] == "category":
-                # One-hot, and all zeros for a category that training never saw.
-                cells = tf.strings.lower(tf.strings.strip(inputs[feature["input"]]))[:, None]
-                vocabulary = tf.constant(
-                    feature["vocabulary"], tf.string, [len(feature["vocabulary"])]
-                )
-                blocks.append(tf.cast(tf.equal(cells, vocabulary[None, :]), tf.float32))
+                blocks.append(_one_hot(feature["vocabulary"], inputs[feature["input"]]))
         return tf.concat(blocks, axis=1)
 
 
@@ -82,6 +80,22 @@ def fit_images(images: Any, shape: Sequence[int]) -> Any:
         pixels = tf.repeat(grey, shape[-1], axis=-1)
     pixels = tf.image.resize(pixels, shape[:2], antialias=True)
     return tf.saturate_cast(tf.round(pixels), tf.uint8).numpy()
+
+
+def normal_category(cell: str) -> str:
+    """Returns the spelling by which the graph looks a category up."""
+    return re.sub(*_TRAILING_ZEROS, cell.encode().strip().lower().decode())
+
+
+def _one_hot(vocabulary: list[str], cells: tf.Tensor) -> tf.Tensor:
+    """Encodes a category that is not in the vocabulary as all zeros."""
+    cells = tf.strings.lower(tf.strings.strip(cells))
+    normal = [normal_category(value) for value in vocabulary]
+    # An older vocabulary may hold both 4 and 4.0, and its model was trained on the difference.
+    if len(set(normal)) == len(normal) and any(value[-1:].isdigit() for value in normal):
+        cells, vocabulary = tf.strings.regex_replace(cells, *_TRAILING_ZEROS), normal
+    known = tf.constant(vocabulary, tf.string, [1, len(vocabulary)])
+    return tf.cast(tf.equal(cells[:, None], known), tf.float32)
 
 
 def _numbers(features: list[dict[str, Any]], inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:

@@ -15,12 +15,12 @@ from pipelines.loading.server_data import encode_table
 from pipelines.loading.trained_model import TrainedModel, trained_model
 from pipelines.reports.model_card import model_card
 from pipelines.runs.run import Run
-from tfx_artifacts.export import saved_model, tflite
+from tfx_artifacts.export import drift, saved_model, tflite
 from tfx_artifacts.export.signatures import Servable
 from tfx_artifacts.release.lineage import open_lineage
 from tfx_artifacts.store import arrays, folders
 
-_LISTED = ("column", "input", "type", "shape", "date_order")
+_LISTED = ("column", "input", "type", "shape", "date_order", *drift.KEYS)
 
 
 def export(
@@ -98,7 +98,6 @@ def _describe(model: TrainedModel, slim: dict[str, Any] | None) -> dict[str, Any
     identity = [arrays.sha256(parameters), model.spec, manifest["classes"], manifest["features"]]
     ledger = model.run.ledger()
     identity += [manifest["encoder"]] if manifest.get("encoder") else []
-    listed = (*_LISTED, "vocabulary") if slim else _LISTED  # TFLite's caller looks categories up
     return {
         "model_id": folders.sha256_of_json(identity)[:16],
         **{key: manifest["options"][key] for key in ("method", "adapt", "metric")},
@@ -113,7 +112,7 @@ def _describe(model: TrainedModel, slim: dict[str, Any] | None) -> dict[str, Any
         **{key: manifest[key] for key in ("label", "decimal_commas", "classes")},
         "task": manifest.get("task"),
         "features": [
-            {key: one[key] for key in listed if key in one} for one in manifest["features"]
+            {key: one[key] for key in _LISTED if key in one} for one in manifest["features"]
         ],
     }
 

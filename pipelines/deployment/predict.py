@@ -1,5 +1,6 @@
 """`predict`: an export's answer for each row of a file."""
 
+import logging
 import re
 from os import PathLike
 from pathlib import Path
@@ -16,10 +17,13 @@ from pipelines.data.readers.source import CLIENT, KEY
 from pipelines.data.splitting.schemes import grouped
 from pipelines.data.spreadsheets import write_csv
 from pipelines.data.unlabelled import read_unlabelled
+from tfx_artifacts.export import drift
 from tfx_artifacts.export.saved_model import Export
 
 _ROWS_AT_ONCE = 4096
 _OUTPUTS = ("expert", "shared_weight")  # written where the export has them
+_MAX_WARNINGS = 10
+_log = logging.getLogger("fedweave")
 
 
 def predict(
@@ -63,7 +67,21 @@ def predict(
 
     with storage.new_file(path) as draft:
         write_csv(draft, list(answers), zip(*answers.values(), strict=True))
+    _warn_of_drift(features, inputs)
     return path
+
+
+def _warn_of_drift(features: list[dict[str, Any]], inputs: dict[str, np.ndarray]) -> None:
+    found = [
+        (feature["column"], sentence)
+        for feature in features
+        for sentence in drift.differences(feature, inputs[feature["input"]])
+    ]
+    for _, sentence in found[:_MAX_WARNINGS]:
+        _log.warning("The column %s", sentence)
+    if others := list(dict.fromkeys(repr(column) for column, _ in found[_MAX_WARNINGS:])):
+        named = ", ".join(others[:_MAX_WARNINGS]) + ", …" * (len(others) > _MAX_WARNINGS)
+        _log.warning("More columns differ from training, %d in all: %s.", len(others), named)
 
 
 def _require_replaceable(out: Path, input: Path) -> None:

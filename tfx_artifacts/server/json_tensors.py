@@ -3,6 +3,7 @@
 import base64
 import itertools
 import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from tfx_artifacts.server.errors import RequestError
 from tfx_artifacts.server.loaded import Arrays, Input, LoadedModel, Signature
 
 _NULL = type(None)
+_SMALL_BYTES = 1 << 16
 
 
 class Request(NamedTuple):
@@ -20,7 +22,12 @@ class Request(NamedTuple):
     by_row: bool
 
 
-def decode(body: bytes | bytearray, model: LoadedModel) -> Request:
+def decode(
+    body: bytes | bytearray, model: LoadedModel, check_rows: Callable[[int], None]
+) -> Request:
+    """Parses a request. `check_rows` may refuse a number of rows before they are built."""
+    if len(body) > _SMALL_BYTES:  # each value is followed by a comma at most
+        check_rows(_commas_outside_strings(body) // model.values_per_row - 1)
     try:
         request = json.loads(body)
     except (ValueError, RecursionError) as error:
@@ -37,6 +44,7 @@ def decode(body: bytes | bytearray, model: LoadedModel) -> Request:
             raise RequestError(f"Name the inputs, in an object: {', '.join(signature.inputs)}.")
         columns = dict.fromkeys(signature.inputs, columns)
     signature.check_names(columns)
+    check_rows(max(len(rows) if isinstance(rows, list) else 0 for rows in columns.values()))
     inputs = {name: _array(columns[name], spec) for name, spec in signature.inputs.items()}
     return Request(signature, inputs, by_row)
 
@@ -51,6 +59,12 @@ def encode(outputs: Arrays, by_row: bool) -> str:
         return json.dumps({"outputs": columns})
     rows = zip(*columns.values(), strict=True)
     return json.dumps({"predictions": [dict(zip(columns, row, strict=True)) for row in rows]})
+
+
+def _commas_outside_strings(body: bytes | bytearray) -> int:
+    text = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    in_string = np.logical_xor.accumulate(text == ord('"'))
+    return int(np.count_nonzero((text == ord(",")) > in_string))
 
 
 def _is_named(value: Any) -> bool:

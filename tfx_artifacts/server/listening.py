@@ -41,7 +41,11 @@ async def listening(versions: Versions, options: ServeOptions) -> AsyncIterator[
         rpc.add_insecure_port(addresses.grpc)
         await rpc.start()
         runner = web.AppRunner(
-            Rest(service).application(), access_log=None, logger=_http_log, shutdown_timeout=2
+            Rest(service).application(),
+            access_log=None,
+            logger=_http_log,
+            shutdown_timeout=2,
+            keepalive_timeout=options.idle_timeout_seconds,
         )
         await runner.setup()
         site = web.SockSite(runner, rest_socket, backlog=1024)

@@ -1,6 +1,7 @@
 """One version in memory. It runs in a session, as in TF Serving, which frees it when dropped."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
@@ -13,15 +14,20 @@ from tensorflow.core.protobuf import config_pb2
 from keras_models.base.errors import InputError, check_choice
 from keras_models.core.tensorflow_compat import repair_eager_mode
 from tfx_artifacts.export import saved_model, warmup
+from tfx_artifacts.export.drift import DriftCounter
 from tfx_artifacts.server.errors import RequestError
 
 DEFAULT_SIGNATURE = "serving_default"
 Arrays = dict[str, np.ndarray]
 # A request's ops run in turn, in the thread that calls. For one row, scheduling them would cost as
-# much as running them.
-_CONFIG = config_pb2.ConfigProto(
-    inter_op_parallelism_threads=-1, experimental={"executor_type": "SINGLE_THREADED_EXECUTOR"}
+# much as running them. This executor can't pass tensors between devices, and hangs if asked to.
+_ONE_CPU = config_pb2.ConfigProto(
+    device_count={"CPU": 1, "GPU": 0},
+    allow_soft_placement=True,
+    inter_op_parallelism_threads=-1,
+    experimental={"executor_type": "SINGLE_THREADED_EXECUTOR"},
 )
+_SEVERAL_DEVICES = config_pb2.ConfigProto(allow_soft_placement=True)
 
 
 class Input(NamedTuple):
@@ -47,6 +53,7 @@ class Signature:
     outputs: list[str]
     features: list[str]  # the inputs that have a row for each example
     call: Callable[..., list[np.ndarray]]
+    drift: DriftCounter
 
     def check_names(self, names: Collection[str]) -> None:
         for name in names:
@@ -67,6 +74,15 @@ class Signature:
                 )
         return len(inputs[first])
 
+    def check_finite(self, inputs: Arrays) -> None:
+        floats = [name for name in self.features if inputs[name].dtype.kind == "f"]
+        if floats and np.isinf(np.concatenate([inputs[name] for name in floats])).any():
+            name = next(name for name in floats if np.isinf(inputs[name]).any())
+            raise RequestError(
+                f"The input {name!r} is infinite, or too large for float32, in row "
+                f"{np.isinf(inputs[name]).argmax()}. Send NaN or null for a missing value."
+            )
+
     def run(self, inputs: Arrays) -> Arrays:
         try:
             outputs = self.call(*(inputs[name] for name in self.inputs))
@@ -84,15 +100,18 @@ class LoadedModel:
         repair_eager_mode()
         manifest = saved_model.Export(path).manifest
         self.version = int(path.name) if path.name.isdecimal() else 1
-        session = tf.compat.v1.Session(graph=tf.Graph(), config=_CONFIG)
+        session = tf.compat.v1.Session(graph=tf.Graph(), config=_session_config())
         with session.graph.as_default():
             graph = tf.compat.v1.saved_model.load(session, [tf.saved_model.SERVING], str(path))
         self.definitions = dict(graph.signature_def)
-        features = [feature["input"] for feature in manifest["features"]]
         self._signatures = {
-            name: _signature(session, name, self.definitions[name], features)
+            name: _signature(session, name, self.definitions[name], manifest["features"])
             for name in manifest["signatures"]
         }
+        self.values_per_row = max(
+            sum(math.prod(spec.row_shape) for spec in signature.inputs.values())
+            for signature in self._signatures.values()
+        )
         for request in warmup.read(path):
             inputs = {name: tf.make_ndarray(tensor) for name, tensor in request.inputs.items()}
             self.signature(request.model_spec.signature_name).run(inputs)
@@ -103,6 +122,12 @@ class LoadedModel:
         ]
 
 
+def _session_config() -> config_pb2.ConfigProto:
+    """A GPU runs part of the graph, since the ops on strings stay on the CPU."""
+    only_cpu = all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
+    return _ONE_CPU if only_cpu else _SEVERAL_DEVICES
+
+
 def require_known(what: str, name: str, known: Iterable[str]) -> str:
     try:
         return name if name in known else check_choice(what, name[:200], known)
@@ -111,7 +136,7 @@ def require_known(what: str, name: str, known: Iterable[str]) -> str:
 
 
 def _signature(
-    session: tf.compat.v1.Session, name: str, definition: Any, features: list[str]
+    session: tf.compat.v1.Session, name: str, definition: Any, features: list[dict[str, Any]]
 ) -> Signature:
     inputs = {
         key: Input(key, tf.as_dtype(info.dtype), tuple(tf.TensorShape(info.tensor_shape)[1:]))
@@ -123,4 +148,5 @@ def _signature(
         fetch=[definition.outputs[key].name for key in outputs],
     )
     call = session._make_callable_from_options(options)  # `run` spends 0.4 ms a call in Python
-    return Signature(name, inputs, outputs, features, call)
+    names = [feature["input"] for feature in features]
+    return Signature(name, inputs, outputs, names, call, DriftCounter(features))

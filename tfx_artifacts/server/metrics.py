@@ -26,5 +26,11 @@ class Metrics:
             buckets=[4**power for power in range(8)],
             **ours,
         )
+        self.unusual_cells = prometheus.Counter(
+            "unusual_cells",
+            "Cells that were missing, an unknown category or outside their usual range.",
+            ["input", "kind"],
+            **ours,
+        )
         self.version = prometheus.Gauge("model_version", "The version being served.", **ours)
         self.failed = prometheus.Gauge("failed_versions", "Newer ones that did not load.", **ours)

@@ -15,6 +15,7 @@ class ServeOptions(Options):
     max_batch_size: int = option(256, "Rows of serving_default to run together.", least=1)
     max_request_megabytes: int = option(32, "A larger request is refused.", least=1, below=2048)
     max_request_rows: int = option(100_000, "So is one with more rows.", least=1)
+    idle_timeout_seconds: float = option(65.0, "An idle connection is then closed.", least=0.1)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import traceback
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -49,7 +50,8 @@ class Rest:
         with self._service.answering("rest"):
             model = self._service.model(*_model_spec(request))
             async with self._body(request) as body:
-                parsed = await self._convert(len(body), json_tensors.decode, body, model)
+                decode = functools.partial(json_tensors.decode, check_rows=self._service.check_rows)
+                parsed = await self._convert(len(body), decode, body, model)
                 outputs = await self._service.predict(parsed.signature, parsed.inputs)
                 size = sum(array.nbytes for array in outputs.values())
                 text = await self._convert(size, json_tensors.encode, outputs, parsed.by_row)

@@ -24,9 +24,12 @@ _FIELDS = {
 
 
 def grpc_server(service: Service) -> grpc.aio.Server:
+    idle_milliseconds = min(round(1000 * service.options.idle_timeout_seconds), 2**31 - 1)
     server = grpc.aio.server(
         options=[
             ("grpc.max_receive_message_length", service.options.max_request_bytes),
+            ("grpc.max_connection_idle_ms", idle_milliseconds),
+            ("grpc.server_handshake_timeout_ms", idle_milliseconds),
             ("grpc.so_reuseport", 0),  # or two servers would share a port without a word
         ]
     )

@@ -47,6 +47,7 @@ class Service:
     async def predict(self, signature: Signature, inputs: Arrays) -> Arrays:
         rows = signature.rows(inputs)
         self.check_rows(rows)
+        signature.check_finite(inputs)
         if signature.name == DEFAULT_SIGNATURE:
             return await self._batcher.submit(signature, inputs, rows)
         return await self._run(signature, inputs)  # these rows are one client's, and stay apart
@@ -54,7 +55,7 @@ class Service:
     def check_rows(self, rows: int) -> None:
         if rows > self.options.max_request_rows:
             raise errors.TooLarge(
-                f"The request has {rows:,} rows, more than {self.options.max_request_rows:,}. "
+                f"The request has more than {self.options.max_request_rows:,} rows. "
                 "Send fewer, or serve with a higher --max_request_rows."
             )
 
@@ -133,8 +134,14 @@ class Service:
     async def _run(self, signature: Signature, inputs: Arrays) -> Arrays:
         self.metrics.batch_rows.labels(signature.name).observe(signature.rows(inputs))
         return await asyncio.get_running_loop().run_in_executor(
-            self._threads, signature.run, inputs
+            self._threads, self._run_and_count, signature, inputs
         )
+
+    def _run_and_count(self, signature: Signature, inputs: Arrays) -> Arrays:
+        outputs = signature.run(inputs)
+        for labels, count in signature.drift.count(inputs).items():
+            self.metrics.unusual_cells.labels(*labels).inc(count)
+        return outputs
 
     def _require_name(self, name: str) -> None:
         if name != self.options.model_name:

@@ -16,3 +16,14 @@ def test_a_table_becomes_standard_numbers_missing_flags_and_one_hots():
     found = encoder.encode({**cells, "c": np.array([" Red", "", "new"]), "d": np.array(["x"] * 3)})
     assert found.numpy().tolist() == [[2, 0, 0, 1, 0], [0, 0, 1, 0, 1], [10, 0, 0, 0, 0]]
     assert encoder.shape == (5,)
+
+
+def test_equal_numbers_are_one_category_unless_the_vocabulary_tells_them_apart():
+    def places(vocabulary, cells):
+        encoder = Encoder([{"input": "c", "type": "category", "vocabulary": vocabulary}])
+        hot = encoder.encode({"c": np.array(cells)}).numpy()
+        return [row.argmax() if row.any() else None for row in hot]
+
+    cells = ["4.0", " 4.00", "40", "0.50", "-1", "007", "7", "400.0"]
+    assert places(["4", "40", "0.5", "-1.0", "007"], cells) == [0, 0, 1, 2, 3, 4, None, None]
+    assert places(["4", "4.0"], ["4", "4.0"]) == [0, 1]

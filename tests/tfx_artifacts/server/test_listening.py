@@ -11,7 +11,12 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
+import pytest
+import tensorflow as tf
+
 from support.serving import COLUMNS, MODEL, Client, request, serving, wait_for
+from tfx_artifacts.server import loaded
 
 
 def test_versions_come_and_go_under_load_and_no_request_fails(routed_model, tmp_path):
@@ -85,3 +90,34 @@ def test_a_port_in_use_and_a_folder_without_a_whole_export_are_refused(
     shutil.copytree(routed_model / "1", tmp_path / "cut" / "1")
     (tmp_path / "cut" / "1" / "saved_model.pb").write_bytes(b"cut")
     assert "missing or damaged" in refused("serve cut")
+
+
+def test_a_connection_that_stays_idle_is_closed(routed_model):
+    with serving(routed_model, idle_timeout_seconds=0.3) as client:
+        for sent in (b"", b"GET /heal", b"GET /healthz HTTP/1.1\r\nHost: a\r\n\r\n"):
+            host, port = client.rest.split(":")
+            with socket.create_connection((host, int(port)), timeout=20) as connection:
+                connection.sendall(sent)
+                answer = connection.makefile("rb").read()  # which returns once it is closed
+            assert (b"200 OK" in answer) == sent.endswith(b"\n")
+        states = []
+        client.stub.Predict(request())
+        client.channel.subscribe(states.append)
+        wait_for(lambda: grpc.ChannelConnectivity.IDLE in states)
+        client.channel.unsubscribe(states.append)
+        assert client.stub.Predict(request()).outputs
+
+
+@pytest.mark.parametrize("devices", [["CPU"], ["CPU", "GPU"]])
+def test_only_a_lone_cpu_gets_the_single_threaded_executor(devices, monkeypatch):
+    found = [tf.config.PhysicalDevice(kind, kind) for kind in devices]
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda: found)
+    config = loaded._session_config()
+    assert bool(config.experimental.executor_type) == (devices == ["CPU"])
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
+        with tf.device("/CPU:0"):
+            x = tf.compat.v1.placeholder(tf.float32)
+            doubled = 2 * x
+        with tf.device("/CPU:1"):
+            y = doubled + 1
+        assert session.run(y, {x: 3}) == 7

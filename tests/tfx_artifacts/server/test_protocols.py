@@ -60,11 +60,9 @@ def test_rows_columns_and_grpc_give_the_answers_of_the_saved_model(client, loade
 
 
 def test_null_is_missing_and_b64_is_text(client):
-    plain = client.predict(
-        inputs={"age_years": [np.nan, 9], "dose": [1, np.inf], "ward": ["", "east"]}
-    )
+    plain = client.predict(inputs={"age_years": [np.nan, 9], "dose": [1, 2], "ward": ["", "east"]})
     east = {"b64": base64.b64encode(b"east").decode()}
-    spelled = {"age_years": [None, 9], "dose": [1, 1e300], "ward": [None, east]}
+    spelled = {"age_years": [None, 9], "dose": [1, 2.0], "ward": [None, east]}
     assert client.predict(inputs=spelled) == plain
 
 
@@ -97,6 +95,21 @@ def test_status_metadata_health_and_metrics(client):
     before = client.metric(counter)
     client.predict(instances=[ROW])
     assert client.metric(counter) == before + 1
+
+
+def test_cells_unlike_the_training_rows_are_counted_by_input_and_kind(client):
+    kinds = [("age_years", "out_of_range"), ("dose", "missing"), ("ward", "unknown")]
+    names = [f'unusual_cells_total{{input="{name}",kind="{kind}"}}' for name, kind in kinds]
+    names.append("unusual_cells_total")
+    before = np.array([*map(client.metric, names)])
+    ward = [" East", "north", "north"]
+    client.predict(inputs={"age_years": [50, 600, 40], "dose": [None] * 3, "ward": ward})
+    assert ([*map(client.metric, names)] - before).tolist() == [1, 3, 2, 6]
+
+
+def test_grpc_refuses_an_infinite_input(client):
+    with pytest.raises(grpc.RpcError, match="'dose' is infinite"):
+        client.stub.Predict(request({**ROWS, "dose": np.float32([1, 2, np.inf, 3])}))
 
 
 @pytest.mark.parametrize("name", ["serving_default", "zero_shot"])
@@ -135,6 +148,8 @@ BAD = [
     ({"instances": [{**ROW, "dose": "2"}]}, 400, 'takes numbers or null, not "2"'),
     ({"instances": [{**ROW, "dose": True}]}, 400, "not true"),
     ({"instances": [{**ROW, "dose": 10**400}]}, 400, "too large"),
+    ({"instances": [ROW, {**ROW, "dose": -np.inf}]}, 400, "'dose' is infinite"),
+    ({"instances": [ROW, {**ROW, "dose": 1e300}]}, 400, "for float32, in row 1"),
     ({"instances": [{**ROW, "ward": 3}]}, 400, "takes strings"),
     ({"instances": [{**ROW, "ward": "\ud800"}]}, 400, "takes strings"),
     ({"instances": [{**ROW, "ward": {"b64": "!"}}]}, 400, "takes strings"),
