@@ -117,8 +117,12 @@ def _add_method_options(parser: _Parser, words: list[str]) -> None:
     listed = re.findall(r"(?:^|,)(?:[^:+=,]+:)?\s*([^+,\s]+)", known.methods or "")
     for name in dict.fromkeys(filter(None, [method, *listed])):
         found = load_method(name)
-        others = ", ".join(f"--{flag} {value}" for flag, value in found.defaults.items())
-        note = f"It changes these defaults: {others}." if others else None
+        notes = {f"--preset {preset} sets": own for preset, own in found.presets.items()}
+        note = " ".join(
+            f"{what}: {', '.join(f'--{flag} {value}' for flag, value in own.items())}."
+            for what, own in {"It changes these defaults": found.defaults, **notes}.items()
+            if own
+        )
         _add_options(parser.add_argument_group(f"options of {name}", note), found.options_class)
 
 

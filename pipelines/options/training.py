@@ -30,6 +30,9 @@ class RuntimeOptions(Options):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _RunOptions(RuntimeOptions):
     method: str | None = option(None, f"One of: {', '.join(METHODS)}.")
+    preset: str | None = option(
+        None, "A named set of the method's options, such as paper. Flags override it."
+    )
     model: str | None = option(
         None, "One that `fedweave models` lists (by default mlp), FILE.keras, or MODULE:FUNCTION."
     )

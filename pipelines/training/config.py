@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from keras_models.architectures.names import AS_IS, Name, check_name
-from keras_models.base.errors import InputError
+from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import Options, parse_options
 from keras_models.tasks.metrics import CLASSIFICATION, resolve_metric, task_kind
 from keras_models.tasks.registry import build_task
@@ -66,6 +67,8 @@ class RunConfig:
         own = method_class.resolve_options(own, RunRequest(population, model, local, train))
         names = method_class.model_names(own, model)
         gentler = _fine_tuning(names, {**method_class.defaults, **options}, method_class)
+        preset = _preset(method_class, options)
+        gentler = {} if "learning_rate" in preset else gentler
         if gentler.keys() - options.keys():
             return cls.of(dataset, {**gentler, **options})
         return cls(method_class, dataset, population, model, train, local, own)
@@ -82,9 +85,10 @@ def parse_training_options(
 ) -> tuple[type[Method], TrainOptions, LocalOptions, Options]:
     """Parses the options, and checks them as far as that needs no data."""
     method = _method_named(options.get("method"))
-    defaults = dict(method.defaults)
+    defaults = {**method.defaults, **_preset(method, options)}
     if options.get("optimizer") not in (None, defaults.get("optimizer")):
-        defaults.pop("learning_rate", None)  # it was meant for the method's own optimizer
+        for name in ("learning_rate", "momentum"):  # they were meant for the method's own optimizer
+            defaults.pop(name, None)
     classes = TrainOptions, LocalOptions, method.options_class
     train, local, own = parse_options({**defaults, **options}, *classes)
     return method, train, local, own
@@ -99,6 +103,14 @@ def _method_named(name: str | None) -> type[Method]:
     if not name:
         raise InputError(f"Choose a method with --method: {', '.join(METHODS)}.")
     return load_method(name)
+
+
+def _preset(method: type[Method], options: dict[str, Any]) -> Mapping[str, Any]:
+    if not (name := options.get("preset")):
+        return {}
+    if not method.presets:
+        raise InputError(f"{options['method']} has no presets. Leave out --preset.")
+    return method.presets[check_choice("preset", name, method.presets)]
 
 
 def _require_task(

@@ -42,6 +42,7 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
     Attributes:
         options_class: The method's own options. Each field becomes a flag.
         defaults: Other defaults for the options that all methods share.
+        presets: Named sets of options for `--preset`. They override `defaults`.
         default_models: The default `--model` for images, and for other rows.
         fine_tuning_rates: Its own learning rates, which a pretrained model lowers by default.
         protocol: The protocol of its headline figure.
@@ -55,6 +56,7 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
 
     options_class: ClassVar[type[Options]] = Options
     defaults: ClassVar[Mapping[str, Any]] = {}
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     default_models: ClassVar[tuple[str, str]] = ("mlp", "mlp")
     fine_tuning_rates: ClassVar[tuple[str, ...]] = ()
     protocol: ClassVar[str] = "unseen_clients"

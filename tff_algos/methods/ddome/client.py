@@ -121,7 +121,8 @@ class ClientWork:
 
     def _optimizers(self, context: ClientContext) -> dict[str, Optimizer]:
         options, done = self.options, tf.cast(context.round, tf.float32)
-        gate_rate = options.gate_learning_rate * (1 - options.gate_decay) ** done
+        decays = tf.floor(done / options.gate_decay_every)
+        gate_rate = options.gate_learning_rate * (1 - options.gate_decay) ** decays
         if options.order == "joint":
             return {"gate": tff.learning.optimizers.build_sgdm(gate_rate)}
         early = tf.cast(done < options.switch_round, tf.float32)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow_federated as tff
@@ -30,6 +30,20 @@ _CHOICES_PER_EXPERT = 60  # after so many, an expert that nobody chose is not ju
 class Ddome(Method[DdomeRunOptions, DdomeProcess]):
     options_class = DdomeRunOptions
     features = ALL_FEATURES
+    presets: ClassVar = {
+        "paper": {
+            "anchors": "dataset",
+            "top_k": 2,
+            "expert_start": "random",
+            "anchor_rounds": 0,
+            "optimizer": "sgd",
+            "learning_rate": 0.01,
+            "momentum": 0.9,
+            "gate_learning_rate": 0.001,
+            "gate_decay": 0.5,
+            "gate_decay_every": 250,
+        }
+    }
 
     @classmethod
     def resolve_options(cls, options: Any, request: RunRequest) -> Any:

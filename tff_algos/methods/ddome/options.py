@@ -22,7 +22,8 @@ class DdomeOptions(Options):
     )
     gate_width: int = option(64, "The gate's hidden units.", least=1, below=8193)
     gate_learning_rate: float = option(0.05, "Rate of the gate's SGD. 0 leaves it random.", least=0)
-    gate_decay: float = option(0.0, "That rate's loss in each round, as a share.", least=0, below=1)
+    gate_decay: float = option(0.0, "The share that this rate loses each time.", least=0, below=1)
+    gate_decay_every: int = option(1, "Rounds between those losses.", least=1)
     balance: float = option(0.0, "Weight of a loss against the experts in most demand.", least=0)
     order: Literal["joint", "experts_first", "gate_first"] = option(
         "joint", "Train gate and experts together, or one and then the other."
