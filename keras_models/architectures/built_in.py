@@ -6,6 +6,7 @@ from keras_models.architectures import applications, mlp_cnn, resnet, shufflenet
 from keras_models.architectures.layers import Pixels, Plan
 
 _EXTRACTORS = {
+    "linear": mlp_cnn.mlp,  # without hidden layers
     "mlp": mlp_cnn.mlp,
     "cnn": mlp_cnn.cnn,
     "bag": mlp_cnn.bag,

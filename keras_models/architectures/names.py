@@ -25,6 +25,7 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
+    "linear": Family("anything", (), "none: it is linear or logistic regression"),
     "mlp": Family("anything", (200,), "the widths of its dense layers", more=True),
     "cnn": Family("images", (16, 32, 128), "two convolutions' filters, then dense layers", True),
     **{
@@ -128,6 +129,8 @@ def _base(base: str) -> Name:
     if family not in FAMILIES or (given and not given[0].isdecimal()):
         _refuse(base)
     _, usual, meaning, more = FAMILIES[family]
+    if given and not usual:
+        raise InputError(f"{family} takes no numbers. For hidden layers, use a model like mlp-64.")
     widths = (
         tuple(int(one) if re.fullmatch("[1-9][0-9]{0,3}", one) else 0 for one in given) or usual
     )
@@ -165,7 +168,7 @@ def is_file(name: str) -> bool:
 def smaller_models(name: str) -> list[str]:
     """Returns three sizes of a model, ending with itself. ResNet-18's are from TAKFL's paper."""
     parsed, changes = Name.parse(name), split_changes(name)[1]
-    if parsed.kind != "built_in" or parsed.base == "vgg16":
+    if parsed.kind != "built_in" or parsed.base in ("linear", "vgg16"):
         raise InputError(f"{name} has no smaller sizes. Name each model in --prototypes.")
     if parsed.base in ("resnet18", "resnet34"):
         widths = parsed.widths if "-" in name else ()

@@ -22,7 +22,7 @@ class _Counts:
 
 
 def count_labels(dataset: Dataset, clients: Sequence[int]) -> np.ndarray:
-    """Returns, for each class, how many rows of it these clients hold, and how many hold any."""
+    """Returns, for each stratum, how many rows of it these clients hold, and how many hold any."""
     handles = [runtime.ClientHandle(number, "label_counts") for number in clients]
     with runtime.serving(_Counts(dataset), None):
-        return sum_over_clients(tf.TensorSpec([2, len(dataset.classes)], tf.int64), handles)
+        return sum_over_clients(tf.TensorSpec([2, len(dataset.strata)], tf.int64), handles)

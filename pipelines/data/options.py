@@ -148,6 +148,7 @@ class PartitionOptions(LabelledFileOptions):
 class PredictOptions(FileOptions):
     client_column: str | None = option(None, "Names each row's client. Without it the file is one.")
     each_row: bool = option(False, "Treat the rows as strangers, as serving_default does.")
+    probabilities: bool = option(False, "Add a column probability_NAME for each class or label.")
 
 
 def image_size(text: str | None) -> tuple[int, ...]:

@@ -12,6 +12,8 @@ import pyarrow.compute as pc
 
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import parse_options
+from keras_models.tasks.metrics import CLASSIFICATION, task_kind
+from pipelines.data.dataset import labels_of
 from pipelines.data.readers.source import LABEL
 from pipelines.data.schema.labels import unify
 from pipelines.data.unlabelled import read_unlabelled
@@ -72,6 +74,9 @@ def _read(path: Path, run: Run, settings: JoinOptions) -> tuple[Any, np.ndarray]
     table, shape = read_unlabelled(
         path, manifest, options=settings, test_split=False, labelled=True
     )
+    x = encode_table(stored_encoder(run), manifest["features"], table, shape)
+    if task_kind(manifest) != CLASSIFICATION:
+        return x, labels_of(table)
     names, notes = unify(table[LABEL], settings.rename_labels, manifest["classes"])
     for note in notes:
         _log.info("%s", note)
@@ -79,5 +84,4 @@ def _read(path: Path, run: Run, settings: JoinOptions) -> tuple[Any, np.ndarray]
     if labels.null_count:
         unknown = names.filter(labels.is_null())[0].as_py()
         check_choice(f"label in {path}:", unknown, manifest["classes"])
-    features = manifest["features"]
-    return encode_table(stored_encoder(run), features, table, shape), labels.to_numpy()
+    return x, labels.to_numpy()

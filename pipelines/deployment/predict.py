@@ -1,5 +1,6 @@
 """`predict`: an export's answer for each row of a file."""
 
+import csv
 import logging
 import re
 from os import PathLike
@@ -10,6 +11,7 @@ import numpy as np
 
 from keras_models.base.errors import InputError
 from keras_models.base.options import parse_options
+from keras_models.tasks.metrics import task_kind
 from pipelines.data import storage
 from pipelines.data.dataset import raw_inputs
 from pipelines.data.options import PredictOptions
@@ -22,6 +24,10 @@ from tfx_artifacts.export.saved_model import Export
 
 _ROWS_AT_ONCE = 4096
 _OUTPUTS = ("expert", "shared_weight")  # written where the export has them
+_HEADING = re.compile(
+    r"label|(prediction|probability)(_.*)?|expert|shared_weight|client|file", re.S
+)
+Columns = dict[str, np.ndarray]
 _MAX_WARNINGS = 10
 _log = logging.getLogger("fedweave")
 
@@ -33,7 +39,9 @@ def predict(
     (settings,) = parse_options(options, PredictOptions)
     export, path = Export(Path(model)), storage.locate(out)
     _require_replaceable(path, storage.locate(input))
-    features = export.manifest["features"]
+    features, kind = export.manifest["features"], task_kind(export.manifest)
+    if settings.probabilities and kind == "regression":
+        raise InputError(f"{export.path} predicts numbers. Leave out --probabilities.")
     table, shape = read_unlabelled(input, export.manifest, settings.client_column, settings)
     if shape and list(shape) != features[0]["shape"]:
         sizes = ("×".join(map(str, own)) for own in (shape, features[0]["shape"]))
@@ -46,20 +54,18 @@ def predict(
 
     loaded = export.load()
     signature = loaded.signatures["serving_default" if settings.each_row else "zero_shot"]
-    answers = {
-        "label": np.empty(len(table), object),
-        "probability": np.empty(len(table), np.float32),
-    }
-    outputs = signature.structured_outputs
-    extras = [name for name in _OUTPUTS if name in outputs]
-    answers |= {name: np.empty(len(table), outputs[name].dtype.as_numpy_dtype) for name in extras}
-    classes = np.array(export.manifest["classes"], object)
+    names, answers = export.manifest["classes"], {}
     for _, rows in grouped(groups):
-        output = signature(**{name: values[rows] for name, values in inputs.items()})
-        answers["label"][rows] = classes[output["class_id"].numpy()]
-        answers["probability"][rows] = output["probabilities"].numpy().max(axis=1)
-        for name in extras:
-            answers[name][rows] = output[name].numpy().reshape(len(rows))
+        found = signature(**{name: values[rows] for name, values in inputs.items()})
+        output = {name: tensor.numpy() for name, tensor in found.items()}
+        columns = _COLUMNS[kind](output, names)
+        if settings.probabilities:
+            columns |= _by_name("probability", output["probabilities"], names)
+        columns |= {name: output[name].reshape(len(rows)) for name in _OUTPUTS if name in output}
+        for name, values in columns.items():
+            if name not in answers:
+                answers[name] = np.empty(len(table), values.dtype)
+            answers[name][rows] = values
     if settings.client_column:
         answers["client"] = table[CLIENT].to_numpy()
     if KEY in table.column_names:
@@ -84,14 +90,42 @@ def _warn_of_drift(features: list[dict[str, Any]], inputs: dict[str, np.ndarray]
         _log.warning("More columns differ from training, %d in all: %s.", len(others), named)
 
 
+def _class_columns(output: Columns, names: list[str]) -> Columns:
+    labels = np.array(names, object)[output["class_id"]]
+    return {"label": labels, "probability": output["probabilities"].max(axis=1)}
+
+
+def _label_set_columns(output: Columns, names: list[str]) -> Columns:
+    """Joins a row's labels with `|`. `probability` is that of exactly this set of labels."""
+    chosen, each, known = output["predicted"] > 0, output["probabilities"], np.array(names, object)
+    labels = np.array(["|".join(known[row]) for row in chosen], object)
+    return {"label": labels, "probability": np.where(chosen, each, 1 - each).prod(axis=1)}
+
+
+def _number_columns(output: Columns, names: list[str]) -> Columns:
+    values = output["prediction"]
+    return _by_name("prediction", values, names) if names[1:] else {"prediction": values[:, 0]}
+
+
+def _by_name(prefix: str, values: np.ndarray, names: list[str]) -> Columns:
+    return {f"{prefix}_{name}": column for name, column in zip(names, values.T, strict=True)}
+
+
+_COLUMNS = {
+    "classification": _class_columns,
+    "multilabel": _label_set_columns,
+    "regression": _number_columns,
+}
+
+
 def _require_replaceable(out: Path, input: Path) -> None:
     """Only earlier predictions are ever overwritten."""
     if out.is_file() and out.resolve() != input.resolve():
-        with out.open("rb") as file:
-            header = file.readline(100)
-        if re.fullmatch(
-            rb"(label,probability(,expert)?(,shared_weight)?(,client)?(,file)?\r\n)?", header
-        ):
+        with out.open(encoding="utf-8", errors="replace", newline="") as file:
+            line = file.readline(csv.field_size_limit())
+        header = next(csv.reader([line]))
+        starts = line.startswith(("label,probability", "prediction", '"prediction_'))
+        if not line or (starts and line.endswith("\r\n") and all(map(_HEADING.fullmatch, header))):
             return
     if out.exists():
         raise InputError(f"{out} exists and holds something else. Choose another file for --out.")
