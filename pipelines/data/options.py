@@ -119,6 +119,9 @@ class PartitionOptions(LabelledFileOptions):
     image_size: str | None = option(
         None, "For image files: HEIGHTxWIDTH, and x1 or x3 for grey or colour."
     )
+    bit_depth: int | None = option(
+        None, "The bits that 16-bit images use. By default their pixels decide.", least=8, below=17
+    )
     max_rejects: float = option(
         0.0, "Bad rows to set aside in rejects.csv: a count or, below 1, a share.", least=0
     )

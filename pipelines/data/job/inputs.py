@@ -85,6 +85,7 @@ def request_for(options: PartitionOptions, key: str | None = None) -> Request:
         key=key,
         options=options,
         image_size=image_size(options.image_size),
+        bit_depth=options.bit_depth,
     )
 
 

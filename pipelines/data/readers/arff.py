@@ -1,5 +1,6 @@
 """Reads ARFF, the format of Weka and OpenML, with dense or sparse rows."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Iterator
@@ -116,9 +117,7 @@ def _unquote(cell: str) -> str:
 def _value(cell: str, attribute: _Attribute) -> Any:
     if cell == "?":
         return None
-    if attribute.kind == "numeric" and "." in cell:  # always a decimal point here
-        try:
-            return float(cell)
-        except ValueError:
-            pass
+    if attribute.kind == "numeric":
+        with contextlib.suppress(ValueError):
+            return float(cell)  # as text, 3.085 might have a thousands mark
     return _unquote(cell)

@@ -72,6 +72,8 @@ class FederatedSource(RecordSource):
 
     def _record(self, number: int, client: str, fields: dict[str, Any]) -> Record:
         cells = {}
+        if CLIENT_COLUMN in fields and text_of(fields.pop(CLIENT_COLUMN)) != client:
+            self.counts[f"A field named {CLIENT_COLUMN!r} is replaced by the client's id"] += 1
         if self._image:
             name, shape, white = self._image
             values = _numbers(fields.pop(name, None))

@@ -65,11 +65,11 @@ def choose_bit_depth(sample: Iterable[Any], asked: int | None) -> tuple[int, lis
     used = max(max(grey, default=0).bit_length(), 8) if any(grey) else asked or 16
     depth, notes = asked or used, []
     if asked is None and depth != 16:
-        notes.append(f"The images use {depth} bits: {2**depth - 1:,} is read as white.")
+        notes.append(f"The images use {depth} bits, so {2**depth - 1:,} is white. See --bit_depth.")
     if used <= depth - 4:
         notes.append(
-            f"Warning: the images use {used} bits, but are read as {depth} bits, as the training "
-            "images were. They look nearly black."
+            f"Warning: the images use {used} bits, but are read with the dataset's --bit_depth of "
+            f"{depth}. They look nearly black."
         )
     if colour and max(colour) < 16:
         notes.append(
@@ -126,7 +126,7 @@ def _convert(image: Image.Image, shape: Sequence[int], source: Source) -> Image.
     if image.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits at 255
         values, white = np.asarray(image, np.int64), 2**source.bit_depth - 1
         if values.min() < 0 or values.max() > white:
-            source.counts[f"Warning: images have pixels outside 0 to {white:,}, cut off there"] += 1
+            source.counts[f"Warning: images are cut off at 0 and {white:,} (see --bit_depth)"] += 1
         image = Image.fromarray((values.clip(0, white) >> source.bit_depth - 8).astype(np.uint8))
     if image.has_transparency_data:
         image = image.convert("RGBA")

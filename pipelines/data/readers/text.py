@@ -33,6 +33,11 @@ def choose_encoding(path: Path, asked: str | None) -> tuple[str, list[str]]:
         return found or "utf-8", []
     if re.search(rb"[\xc0-\xff]{4}", sample):  # no western word has four accents in a row
         raise InputError(f"{path} is neither UTF-8 nor Windows-1252. {_ADVICE}")
+    for number, line in enumerate(text_lines(path, "latin-1"), 1):
+        if not line.isascii() and _is_utf8(line.encode("latin-1")):
+            raise InputError(
+                f"{path}, line {number} is UTF-8, and an earlier one is not. {_ADVICE}"
+            )
     return found, ["Text that is not UTF-8 is read as Windows-1252. --encoding names another."]
 
 
@@ -53,6 +58,10 @@ def text_lines(path: Path, encoding: str) -> Iterator[str]:
                 number += 1
         except UnicodeError:
             raise InputError(f"{path}, line {number} is not {encoding} text. {_ADVICE}") from None
+
+
+def _is_utf8(content: bytes) -> bool:
+    return content.decode(errors="ignore").encode() == content
 
 
 def _first_non_ascii(path: Path) -> bytes:

@@ -6,6 +6,7 @@ import pipelines
 from pipelines.data.dataset import SHARES, Dataset
 from pipelines.data.readers import open_sources, pictures, tfds
 from pipelines.data.readers.source import IMAGE, LABEL, Request, images_of
+from pipelines.data.unlabelled import read_unlabelled
 from support import files
 
 GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
@@ -128,3 +129,24 @@ def test_a_tfds_dataset_by_name_or_by_folder_with_a_feature_as_the_client(tmp_pa
     np.testing.assert_array_equal(own.inputs[IMAGE], COLOUR + own.labels[:, None, None, None])
     for again in ("tfds:woven_shades", tmp_path / "tfds" / "woven_shades"):
         assert sorted(read(again)[1]) == ["dark"] * 12 + ["light"] * 12
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 16])
+def test_16_bit_files_keep_their_contrast_whatever_bits_they_use(bits, tmp_path):
+    for name, pixels in (("bright", GREY), ("dim", GREY // 2)):
+        files.write_image(tmp_path / "a" / f"{name}.png", pixels.astype(np.uint16) << bits - 8)
+    np.testing.assert_array_equal(read(tmp_path)[0][..., 0], [GREY, GREY // 2])
+
+
+def test_a_model_reads_new_images_with_the_bit_depth_of_its_training(tmp_path):
+    for at in range(12):
+        pixels = GREY.astype(np.uint16) << 2
+        files.write_image(tmp_path / "in" / f"s{at % 2}" / f"c{at % 3}" / f"{at}.png", pixels)
+    out = pipelines.partition(tmp_path / "in", tmp_path / "out", server_share=0, bit_depth=12)
+    table, shape = read_unlabelled(tmp_path / "in" / "s0" / "c0", Dataset(out).manifest)
+    np.testing.assert_array_equal(images_of(table[IMAGE], shape)[0, ..., 0], GREY >> 2)
+
+
+def test_white_ink_on_nothing_is_put_on_black(tmp_path):
+    files.write_image(tmp_path / "a" / "1.png", np.dstack([np.full_like(GREY, 255), GREY]))
+    np.testing.assert_array_equal(read(tmp_path)[0][0, ..., 0], GREY)
