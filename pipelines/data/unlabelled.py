@@ -100,21 +100,15 @@ def _typed_blocks(
     )
     for block in blocks if columns.has_failures(profiles, styles) else ():
         source.require_good(columns.mark_failures(block, styles, source))
-    vocabularies = {feature["input"]: feature.get("vocabulary", ()) for feature in features}
+    vocabularies = {feature["input"]: feature.get("vocabulary") for feature in features}
     in_points = set()
     for feature in features:
         name = feature["input"]
         if kinds[name] != "number" or columns.Trait.PERCENT not in profiles[name].traits:
             continue
-        cells = pa.chunked_array(
-            [
-                block[name].combine_chunks()
-                for block in blocks
-                if parsers.is_percent(block[name]).any()
-            ]
-        )
-        fractions = parsers.parse(cells, styles[name])[parsers.is_percent(cells)]
-        if not feature.get("percent") and _takes_points(feature, fractions):
+        cells = [block[name] for block in blocks]
+        fractions = [parsers.parse(one, styles[name])[parsers.is_percent(one)] for one in cells]
+        if not feature.get("percent") and _takes_points(feature, np.hstack(fractions), source):
             in_points.add(name)
         else:
             columns.require_one_unit(name, [(source, profiles[name])])
@@ -123,19 +117,22 @@ def _typed_blocks(
     return [columns.convert(block, styles, vocabularies, in_points) for block in blocks]
 
 
-def _takes_points(feature: dict[str, Any], fractions: np.ndarray) -> bool:
+def _takes_points(feature: dict[str, Any], fractions: np.ndarray, source: Source) -> bool:
     """Decides whether `80%` is 80 or 0.8 to a model whose manifest does not say, and reports it.
 
-    The model saw plain numbers, or was trained by version 0.1, which read `80%` as 80 in CSV and as
-    0.8 in Excel. So the size of its training values decides.
+    The model saw plain numbers, or was trained by version 0.1, which read `80%` as 80 in text and
+    as 0.8 in Excel. The size of its training values decides, or without that the same rule.
     """
-    size = math.hypot(feature.get("mean", 0), feature.get("scale", 0))
-    points = bool(100 * np.nanmedian(np.abs(fractions)) <= size * (30 if size > 1 else 3))
+    size = feature.get("magnitude") or math.hypot(feature.get("mean", 0), feature.get("scale", 0))
+    if size:
+        points = bool(100 * np.nanmedian(np.abs(fractions)) <= size * (30 if size > 1 else 3))
+    else:
+        points = not source.has_percent_format
     _log.warning(
-        "Percentages in %r are read so that 80%% is %s, as the model was trained on values near "
-        "%.3g. If that is wrong, write them as plain numbers.",
+        "Percentages in %r are read so that 80%% is %s, %s. If that is wrong, write them as plain "
+        "numbers.",
         feature["column"],
         80 if points else 0.8,
-        feature.get("mean", 0),
+        f"as the model was trained on values near {size:.3g}" if size else "which is a guess",
     )
     return points

@@ -20,7 +20,7 @@ from tfx_artifacts.export.signatures import Servable
 from tfx_artifacts.release.lineage import open_lineage
 from tfx_artifacts.store import arrays, folders
 
-_LISTED = ("column", "input", "type", "shape", "date_order", *drift.KEYS)
+_LISTED = ("column", "input", "type", "shape", "bit_depth", "date_order", "percent", *drift.KEYS)
 
 
 def export(

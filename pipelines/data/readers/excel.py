@@ -37,6 +37,7 @@ class _Layout(NamedTuple):
 
 class ExcelSource(GridSource):
     unit = "row"
+    has_percent_format = True
 
     def __init__(self, path: Path, request: Request) -> None:
         self.path, self._layout = path, _Layout({}, {})

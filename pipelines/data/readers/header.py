@@ -41,7 +41,9 @@ def find_header(sample: Sequence[Row], request: Request) -> tuple[Row, bool]:
         # Years or wavelengths may name columns too. They then look like data.
         if row is wide[0] and names and not any(_is_value(n, row.cells, others) for n in names):
             return row, True
-    return wide[0], not _is_data(wide[0].cells, [row.cells for row in wide[1:]])
+    first = wide[0].cells
+    others = [row.cells for row in wide if row.cells != first]  # a header may be repeated
+    return wide[0], not _is_data(first, others or [row.cells for row in wide[1:]])
 
 
 def common_width(rows: Sequence[Sequence[object]]) -> tuple[int, int]:

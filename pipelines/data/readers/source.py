@@ -80,6 +80,7 @@ class Source(abc.ABC):
     separator: str = ","
     unit: str = "line"
     has_clients: bool = False
+    has_percent_format: bool = False  # whether the file stores 80% as the number 0.8
     is_test: bool = False
     notes: Sequence[str] = ()
 

@@ -75,4 +75,5 @@ def _first_non_ascii(path: Path) -> bytes:
             return first[:4096]
         rest = chunk[start.start() :] + file.read(_CHUNK)
     before = chunk[max(start.start() // 4 * 4 - 4096, 0) : start.start()]  # keeps UTF-16 aligned
-    return before + re.split(rb"[\r\n]", rest, maxsplit=1)[0] + b"\n"
+    sample = before + re.split(rb"[\r\n]", rest, maxsplit=1)[0]
+    return sample + b"\n" * (4 - len(sample) % 4)  # or UTF-32 would be taken for UTF-16

@@ -239,7 +239,7 @@ def mark_failures(block: pa.Table, styles: Styles, source: Source) -> pa.Table:
 def convert(
     block: pa.Table,
     styles: Styles,
-    vocabularies: Mapping[str, Sequence[str]] | None = None,
+    vocabularies: Mapping[str, Sequence[str] | None] | None = None,
     in_points: Container[str] = (),
 ) -> pa.Table:
     """Converts numbers and dates to float32, and categories to text.

@@ -80,19 +80,22 @@ def matches(cells: Cells, pattern: str) -> np.ndarray:
     return _mask(pc.match_substring_regex(cells, pattern))
 
 
-def as_categories(cells: Cells, vocabulary: Sequence[str] = ()) -> Cells:
+def as_categories(cells: Cells, vocabulary: Sequence[str] | None = ()) -> Cells:
     """Empties missing cells, and gives the others their normal form.
 
-    A cell that equals a word of a model's `vocabulary` is spelled as it is there.
+    A cell that equals a word of a model's `vocabulary` is spelled as it is there. An export of
+    version 0.1 lists none, and may know `4.0` but not `4`. So for None, cells stay as typed.
     """
-    known = {*vocabulary}
-    spellings = {normal_form(word).lower(): word for word in reversed(vocabulary)}
+    known = set(vocabulary or ())
+    spellings = {normal_form(word).lower(): word for word in reversed(vocabulary or ())}
 
     def category(text: str, lower: str) -> str:
         if lower in _MISSING_CATEGORY:
             return ""
         normal = normal_form(text)
-        return text if lower in known else spellings.get(normal.lower(), normal)
+        return (
+            text if vocabulary is None or lower in known else spellings.get(normal.lower(), normal)
+        )
 
     found = pc.unique(cells)
     categories = map(category, found.to_pylist(), pc.ascii_lower(found).to_pylist())

@@ -44,7 +44,7 @@ def from_column(
         if options.client_column
         else "The client map"
         if options.client_map
-        else "The folder"
+        else "The input"
     )
     named = sorted(
         {index[check_choice("client in --unseen_ids:", one, index)] for one in options.unseen_ids}

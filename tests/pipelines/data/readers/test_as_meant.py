@@ -14,6 +14,7 @@ from pipelines.data.readers import open_sources
 from pipelines.data.readers.source import LABEL, Request, count_notes
 from pipelines.data.unlabelled import read_unlabelled
 from support import files
+from tfx_artifacts.export.saved_model import Export
 
 
 def read(path, label=None, **options):
@@ -51,14 +52,14 @@ ROWS = "".join(f"{at}.5,{at % 4},{('cat', 'dog')[at % 2]}\n" for at in range(8))
 
 
 def test_a_class_given_as_the_label_does_not_make_its_row_the_header(tmp_path):
-    with pytest.raises(InputError, match="Unknown column.*'dog'"):
+    with pytest.raises(InputError, match=r"Unknown column.*'dog'"):
         read(write(tmp_path / "in.csv", "size,legs,kind\n" + ROWS), "dog")
 
 
 def test_a_table_without_a_header_is_refused_or_read_whole(tmp_path):
     path = write(tmp_path / "in.csv", ROWS)
     for label in (None, "3", "cat"):
-        with pytest.raises(InputError, match="line 1 looks like data.*--no_header"):
+        with pytest.raises(InputError, match=r"line 1 looks like data.*--no_header"):
             read(path, label)
     assert read(path, "3", no_header=True)[0][LABEL] == ["cat", "dog"] * 4
 
@@ -118,7 +119,7 @@ def test_another_code_page_needs_the_option(tmp_path):
 @pytest.mark.parametrize("order", [1, -1])
 def test_two_encodings_in_one_file_are_refused(order, tmp_path):
     lines = ["1,crème\n".encode(encoding) for encoding in ("utf-8", "cp1252")][::order]
-    with pytest.raises(InputError, match="line 3.*--encoding"):
+    with pytest.raises(InputError, match=r"line 3.*--encoding"):
         read(write(tmp_path / "in.csv", b"".join([b"size,y\n", *lines])))
 
 
@@ -189,3 +190,31 @@ def test_a_test_split_with_other_labels_draws_a_warning(tmp_path):
     write(tmp_path / "in" / "test.csv", "v,w,y\n1,2,p.\n2,3,q.\n")
     notes = " ".join(partition(tmp_path / "in").manifest["notes"])
     assert "no label of the test split occurs in training" in notes
+
+
+def test_an_export_keeps_what_is_needed_to_read_percentages(tmp_path):
+    data = partition(shops(tmp_path / "in.csv", ["10%", "35%", "60%"])).path
+    pipelines.train(data, tmp_path / "run", method="fedavg", rounds=1, pretrain_steps=0)
+    export = Export(pipelines.export(tmp_path / "run", tmp_path / "model"))
+    table, _ = read_unlabelled(write(tmp_path / "new.csv", "v,w\n35%,3\n"), export.manifest)
+    assert table["v"].to_pylist() == pytest.approx([0.35])
+
+
+@pytest.mark.parametrize(
+    ("known", "meant"), [({}, 35), ({"magnitude": 40}, 35), ({"magnitude": 0.4}, 0.35)]
+)
+def test_a_model_that_does_not_say_gets_percentages_by_size_and_codes_as_typed(
+    known, meant, tmp_path
+):
+    features = [
+        {"column": "v", "input": "v", "type": "number", **known},
+        {"column": "w", "input": "w", "type": "category"},
+    ]
+    path = write(tmp_path / "new.csv", "v,w\n35%,3.0\n")
+    table, _ = read_unlabelled(path, {"features": features, "decimal_commas": False})
+    assert (table["v"][0].as_py(), table["w"][0].as_py()) == (pytest.approx(meant), "3.0")
+
+
+def test_a_repeated_header_is_not_taken_for_data(tmp_path):
+    with pytest.raises(InputError, match="Unknown column"):
+        read(write(tmp_path / "in.csv", "a,b\n1,2\n" * 9), "c")
