@@ -71,9 +71,8 @@ def _first_non_ascii(path: Path) -> bytes:
         while chunk and chunk.isascii():
             chunk = file.read(_CHUNK)
         start = re.search(rb"[\x80-\xff]", chunk)
-        if not start:
+        if not start or b"\0" in first[:64]:  # UTF-16 and UTF-32 can't be cut at any byte
             return first[:4096]
         rest = chunk[start.start() :] + file.read(_CHUNK)
     before = chunk[max(start.start() // 4 * 4 - 4096, 0) : start.start()]  # keeps UTF-16 aligned
-    sample = before + re.split(rb"[\r\n]", rest, maxsplit=1)[0]
-    return sample + b"\n" * (4 - len(sample) % 4)  # or UTF-32 would be taken for UTF-16
+    return before + re.split(rb"[\r\n]", rest, maxsplit=1)[0] + b"\n"
