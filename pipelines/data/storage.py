@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import glob
+import importlib.util
 import io
 import os
 import re
@@ -17,6 +18,7 @@ from tfx_artifacts.store import folders
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:/")  # one slash, as `Path` drops the second
 _WILDCARD = re.compile(r"[*?[]")
+_EXTRAS = {"s3:": ("s3", "boto3"), "gs:": ("gcs", "google.cloud.storage")}  # and what they bring
 
 
 class BeamPath(PosixPath):
@@ -45,28 +47,60 @@ class BeamPath(PosixPath):
             return system.exists(str(self)) and not self.is_dir()
 
     def is_dir(self) -> bool:
-        return bool(self.matches("**", limit=1))
+        # A console's "Create folder" makes a marker object, which may use up the limit.
+        return bool(self.matches("**", limit=100) or self.matches("**"))
 
     def exists(self) -> bool:
         return self.is_file() or self.is_dir()
 
     def matches(self, pattern: str, limit: int | None = None) -> list[Path]:
         with self._system() as system:
-            (found,) = system.match([f"{self}/{pattern}"], [limit])
+            (found,) = system.match([f"{glob.escape(str(self))}/{pattern}"], [limit])
         return [BeamPath(one.path) for one in found.metadata_list if not one.path.endswith("/")]
 
-    def remove_files(self) -> None:
-        with self._system() as system:
-            system.delete([str(file) for file in self.matches("**")])
+    def remove_files(self, pattern: str = "**") -> None:
+        if files := self.matches(pattern):
+            with self._system() as system:
+                system.delete(list(map(str, files)))
 
     @contextlib.contextmanager
     def _system(self) -> Iterator[Any]:
-        from apache_beam.io.filesystems import FileSystems  # here, as local paths need no Beam
+        # Imported here, as local paths need no Beam.
+        from apache_beam.io.filesystems import FileSystems
+        from apache_beam.options.pipeline_options import PipelineOptions
 
+        _require_extra(self)
+        if FileSystems._pipeline_options is None:  # outside a job; Beam's S3 client needs some
+            FileSystems.set_options(PipelineOptions([]))
         try:
-            yield FileSystems.get_filesystem(str(self))
+            with _naming(self):
+                yield FileSystems.get_filesystem(str(self))
         except ValueError as error:
             raise InputError(f"Beam can't reach {self}: {error}") from None
+
+
+def _require_extra(path: Path) -> None:
+    if path.parts[0] not in _EXTRAS:
+        return
+    extra, module = _EXTRAS[path.parts[0]]
+    with contextlib.suppress(ModuleNotFoundError):  # raised if its parent package is missing too
+        if importlib.util.find_spec(module):
+            return
+    raise InputError(f"Reading or writing {path} is an extra. Install fedweave[{extra}].")
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """Raises a file system's errors as OSErrors that name `path`."""
+    try:
+        yield
+    except Exception as error:
+        if type(error).__module__.startswith(("apache_beam.io", "google.")):
+            cause = next(iter((getattr(error, "exception_details", None) or {}).values()), error)
+            raise OSError(errno.EIO, str(cause).rstrip("."), str(path)) from None
+        if isinstance(error, OSError):
+            error.filename = error.filename or str(path)
+        raise
 
 
 def locate(path: str | PathLike[str]) -> Path:
@@ -129,21 +163,6 @@ def require_empty(path: Path) -> None:
         raise InputError(f"{path} holds files already. Choose another --out, or remove it.")
 
 
-@contextlib.contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """An object store can't rename a folder, so there the manifest, written last, is the commit."""
-    if not isinstance(path, BeamPath):
-        with folders.new_folder(path) as draft:
-            yield draft
-        return
-    require_empty(path)
-    try:
-        yield path
-    except BaseException:
-        remove(path)
-        raise
-
-
 def new_file(path: Path) -> contextlib.AbstractContextManager[Path]:
     """An object appears only when it is closed, so it needs no draft."""
     return contextlib.nullcontext(path) if isinstance(path, BeamPath) else folders.new_file(path)
@@ -156,12 +175,15 @@ def remove(folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def create(path: Path) -> Any:
+@contextlib.contextmanager
+def create(path: Path) -> Iterator[Any]:
     """Opens a new file for bytes, in a folder that need not exist."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    return path.open("wb")
+    with _naming(path), path.open("wb") as file:
+        yield file
 
 
 def is_lasting(error: OSError) -> bool:
     """Whether a runner's retry would meet the error again."""
-    return error.errno in (errno.ENOENT, errno.EACCES, errno.ENOSPC, errno.EROFS, errno.EDQUOT)
+    no_room = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return error.errno in (errno.ENOENT, errno.EACCES, errno.EROFS, *no_room)

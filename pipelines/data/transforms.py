@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
@@ -15,6 +14,7 @@ from keras_models.base.errors import InputError, check_choice
 from pipelines.data import storage, targets
 from pipelines.data.dataset import ROLES, Dataset
 from pipelines.data.job.chain import STEPS, Job
+from pipelines.data.job.draft import Draft
 from pipelines.data.job.inputs import request_for
 from pipelines.data.job.stage import partition_options
 from pipelines.data.job.steps import Steps
@@ -22,6 +22,7 @@ from pipelines.data.options import PartitionOptions
 from pipelines.data.readers import open_sources, spool
 from pipelines.data.readers.cells import as_text
 from pipelines.data.readers.source import CLIENT, IMAGE, LABEL, Source, images_of
+from tfx_artifacts.store import folders
 
 Example = dict[str, Any]
 _FILE_OPTIONS = ("sheet", "split", "no_header", "encoding")
@@ -66,18 +67,17 @@ class WriteDataset(beam.PTransform):
         storage.require_empty(self._out)
 
     def expand(self, examples: beam.PCollection) -> beam.PCollection:
-        draft = out = self._out
-        if not isinstance(out, storage.BeamPath):
-            draft = out.with_name(f".{out.name}.{secrets.token_hex(4)}.partial")
+        out = self._out
+        draft = Draft(out, out if isinstance(out, storage.BeamPath) else folders.draft_path(out))
         return (
             examples
             | "Key" >> beam.Map(_keyed, self._shards, self._options.label)
             | "Shard" >> beam.GroupByKey()
-            | "Spool" >> beam.Map(_spool, draft)
+            | "Spool" >> beam.Map(_spool, draft.scratch)
             | Steps(
                 functools.partial(_job, draft, self._options),
                 STEPS,
-                functools.partial(_commit, draft, out),
+                functools.partial(_commit, draft),
             )
         )
 
@@ -137,21 +137,24 @@ def _keyed(example: Any, shards: int, label: str | None) -> tuple[int, Any]:
     return int.from_bytes(digest[:8]) % shards, (digest, cells)
 
 
-def _spool(shard: tuple[int, Iterable[Any]], draft: Path) -> int:
+def _spool(shard: tuple[int, Iterable[Any]], scratch: Path) -> int:
     number, keyed = shard
     rows = [cells for _, cells in sorted(keyed, key=lambda one: one[0])]
-    spool.write_spool(draft, number, rows)
+    spool.write_spool(scratch, number, rows)
     return len(rows)
 
 
-def _job(draft: Path, options: PartitionOptions) -> Job:
-    return Job(spool.open_spool(draft, options), draft, options)
+def _job(draft: Draft, options: PartitionOptions) -> Job:
+    draft.claim()
+    return Job(spool.open_spool(draft.scratch, options), draft, options)
 
 
-def _commit(draft: Path, out: Path, fault: str | None) -> str:
-    if fault:
-        storage.remove(draft)
-        raise InputError(fault)
-    if draft != out:
-        draft.rename(out)
-    return str(out)
+def _commit(draft: Draft, fault: str | None) -> str:
+    try:
+        if fault:
+            raise InputError(fault)
+        draft.commit()
+    except InputError:
+        draft.discard()
+        raise
+    return str(draft.out)

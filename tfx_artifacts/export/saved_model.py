@@ -1,6 +1,10 @@
 """Exports on disk: `MODEL/<integer version>/` holds a SavedModel, as TF Serving expects."""
 
+import contextlib
+import errno
 import functools
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +57,34 @@ def save(servable: Any, folder: Path, description: dict[str, Any]) -> None:
     from tfx_artifacts.export import warmup
 
     _require_standard_ops(servable.functions)
-    tf.saved_model.save(servable, str(folder), dict(servable.functions))
+    with _as_os_errors(folder):
+        tf.saved_model.save(servable, str(folder), dict(servable.functions))
+        warmup.write(servable.functions, folder)
     signatures = sorted(servable.functions)
     graph = folders.checksums(folder, [folder / "saved_model.pb"])  # its variables have their own
     manifest = {**description, "signatures": signatures, "sha256": graph}
     folders.write_manifest(folder / EXTRA, "export", manifest)
-    warmup.write(servable.functions, folder)
+
+
+@contextlib.contextmanager
+def _as_os_errors(folder: Path) -> Iterator[None]:
+    """TensorFlow reports a failed write as an OpError that ends with the system's own message."""
+    import tensorflow as tf
+
+    try:
+        yield
+    except tf.errors.OpError as error:
+        for number in (
+            errno.ENOSPC,
+            errno.EDQUOT,
+            errno.EFBIG,
+            errno.EACCES,
+            errno.EROFS,
+            errno.EIO,
+        ):
+            if f"; {os.strerror(number)}" in error.message:
+                raise OSError(number, os.strerror(number), str(folder)) from None
+        raise
 
 
 def _require_standard_ops(functions: dict[str, Any]) -> None:

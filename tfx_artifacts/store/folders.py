@@ -1,6 +1,7 @@
 """Folders and files that appear whole or not at all, and their versioned manifests."""
 
 import contextlib
+import errno
 import fcntl
 import glob
 import hashlib
@@ -62,18 +63,38 @@ def new_file(path: Path) -> Iterator[Path]:
         yield draft
 
 
+def draft_path(path: Path) -> Path:
+    """Returns a new hidden name beside `path`."""
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+
+
+def commit(draft: Path, path: Path) -> None:
+    """Renames `draft` to `path` once it is on the disk."""
+    flush(draft, *draft.rglob("*"))
+    try:
+        draft.rename(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        raise InputError(
+            f"Another process wrote {path} in the meantime, and that is kept. Run this again, "
+            "with another --out if need be."
+        ) from None
+    flush(path.parent)
+
+
 @contextlib.contextmanager
 def _draft_of(path: Path) -> Iterator[Path]:
     path = path.resolve()
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    draft = draft_path(path)
     with _made(path.parent, path):
         try:
             yield draft
-            flush(draft, *draft.rglob("*"))
-            draft.rename(path)
-            flush(path.parent)
-        except BaseException:
+            commit(draft, path)
+        except BaseException as error:
             _remove(draft)
+            if isinstance(error, OSError):  # the user knows the file by its final name
+                error.filename = str(error.filename or draft).replace(str(draft), str(path))
             raise
 
 

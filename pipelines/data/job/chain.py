@@ -6,7 +6,6 @@ import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from pipelines.data import storage, targets
 from pipelines.data.dataset import CLIENTS_FILE
 from pipelines.data.job import blocks, digests, shuffle
 from pipelines.data.job.blocks import Block, Staged
+from pipelines.data.job.draft import Draft
 from pipelines.data.job.inputs import Inputs
 from pipelines.data.job.rejects import Reject, require_tolerable, write_rejects
 from pipelines.data.options import PartitionOptions
@@ -30,7 +30,6 @@ from tfx_artifacts.store import folders
 
 Tasks = list[Callable[[], Any]]
 Step = Callable[[Any, list[Any]], Tasks]
-SCRATCH = "scratch"
 _FILES_A_TASK = 1024
 _RUNS, _LONGEST_RUN = 32, 8  # longer runs of blocks make fewer pieces, and take more memory
 
@@ -38,12 +37,13 @@ _RUNS, _LONGEST_RUN = 32, 8  # longer runs of blocks make fewer pieces, and take
 class Job:
     """What is known so far. It travels from step to step, and never holds features' values.
 
-    A step binds attributes anew and changes none in place, as a runner may repeat it.
+    A step binds attributes anew and changes none in place, and removes no file, as a runner may
+    repeat it.
     """
 
-    def __init__(self, inputs: Inputs, folder: Path, options: PartitionOptions) -> None:
-        self._inputs, self._folder, self._options = inputs, folder, options
-        self._scratch = folder / SCRATCH
+    def __init__(self, inputs: Inputs, draft: Draft, options: PartitionOptions) -> None:
+        self._inputs, self._folder, self._options = inputs, draft.folder, options
+        self._scratch = draft.scratch
         self._has_commas = False  # whether some feature has decimal commas
 
     def stage(self, _: list[Any]) -> Tasks:
@@ -161,7 +161,6 @@ class Job:
         (self._folder / CLIENTS_FILE).write_bytes(roster)
         if self._rejects:
             write_rejects(self._folder, self._rejects)
-        storage.remove(self._scratch)
         # In place, since an object store can't rename.
         folders.write_json(self._folder / folders.MANIFEST, folders.versioned("dataset", manifest))
         return []

@@ -60,7 +60,7 @@ def _is_known(flag: str, known: dict[str, Any]) -> bool:
 
 
 def run(transform: beam.PTransform, options: PipelineOptions) -> None:
-    with _cluster(options) if _is_dask(options) else contextlib.nullcontext():
+    with _plain_errors(), _cluster(options) if _is_dask(options) else contextlib.nullcontext():
         pipeline = beam.Pipeline(options=options)
         _ = pipeline | transform
         result = pipeline.run()
@@ -69,6 +69,21 @@ def run(transform: beam.PTransform, options: PipelineOptions) -> None:
         finally:
             if _is_dask(options):  # the runner leaves it open, and its tasks running
                 result.client.close()
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Raises Ctrl-C, SIGTERM and I/O errors as they are. Beam logs and wraps a step's errors."""
+    logger = logging.getLogger("apache_beam.runners.common")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error.__context__, KeyboardInterrupt | SystemExit | OSError):
+            raise error.__context__ from None
+        raise
+    finally:
+        logger.disabled = was_disabled
 
 
 def _is_dask(options: PipelineOptions) -> bool:

@@ -14,6 +14,7 @@ from keras_models.base.options import parse_options
 from pipelines.data import storage
 from pipelines.data.job import runners
 from pipelines.data.job.chain import STEPS, Job
+from pipelines.data.job.draft import Draft, new_draft
 from pipelines.data.job.inputs import Inputs, open_inputs
 from pipelines.data.job.steps import Steps
 from pipelines.data.options import PartitionOptions
@@ -46,10 +47,10 @@ def partition_examples(
     """The same, for rows of `spool.plain_cells` that this process makes."""
     settings = partition_options(options)
 
-    def spooled(draft: Path) -> Inputs:
+    def spooled(scratch: Path) -> Inputs:
         for number, batch in enumerate(iter(lambda: list(itertools.islice(rows, _SPOOLED)), [])):
-            spool.write_spool(draft, number, batch)
-        return spool.open_spool(draft, settings)
+            spool.write_spool(scratch, number, batch)
+        return spool.open_spool(scratch, settings)
 
     return _partition(spooled, out, settings, beam_options)
 
@@ -61,12 +62,12 @@ def _partition(
     beam_options: Sequence[str],
 ) -> Path:
     path, runner = storage.locate(out), runners.beam_options(beam_options)
-    with storage.new_folder(path) as draft:
-        start = functools.partial(Job, open(draft), draft, settings)
-        runners.run(Steps(start, STEPS, functools.partial(_leave_word, draft)), runner)
-        if (draft / _FAULT_FILE).exists():
-            raise InputError(folders.read_json(draft / _FAULT_FILE))
-        if not (draft / folders.MANIFEST).exists():
+    with new_draft(path) as draft:
+        start = functools.partial(Job, open(draft.scratch), draft, settings)
+        runners.run(Steps(start, STEPS, functools.partial(_report_fault, draft)), runner)
+        if (fault := draft.workspace / _FAULT_FILE).exists():
+            raise InputError(folders.read_json(fault))
+        if not draft.is_whole:
             raise InputError(
                 f"Beam's workers wrote nothing to {path}. They must see the input and --out at the "
                 "same paths as this machine: use a shared disk or a bucket."
@@ -81,9 +82,10 @@ def partition_options(options: dict[str, Any]) -> PartitionOptions:
     return parse_options(plain, PartitionOptions)[0]
 
 
-def _leave_word(draft: Path, fault: str | None) -> None:
-    """Runners hand no elements back to the program that started them."""
+def _report_fault(draft: Draft, fault: str | None) -> None:
+    """Writes the message to a file, since runners hand no elements back to their program."""
     if fault:
-        storage.remove(draft)  # first, as the fault may be a full disk
-        with storage.create(draft / _FAULT_FILE) as file:
-            file.write(json.dumps(fault).encode())
+        storage.remove(draft.scratch)  # first, as the fault may be a full disk
+        message = fault.replace(str(draft.folder), str(draft.out))
+        with storage.create(draft.workspace / _FAULT_FILE) as file:
+            file.write(json.dumps(message).encode())

@@ -52,7 +52,8 @@ class Steps(beam.PTransform):
         return (
             elements
             | self._steps[-1].__name__.title() >> beam.FlatMap(_advance, self._steps[-1])
-            | "Finish" >> beam.MapTuple(lambda _, job: finish(_message(job)))
+            | "Commit" >> beam.GroupByKey()  # so a retry of `finish` repeats no step before it
+            | "Finish" >> beam.MapTuple(lambda _, jobs: finish(_message(next(iter(jobs)))))
         )
 
 

@@ -19,7 +19,7 @@ from pipelines.data.readers.cells import column_of, flattened, text_of
 from pipelines.data.readers.source import Request
 from pipelines.data.readers.table import is_label
 
-_FOLDER = "scratch/examples"
+_FOLDER = "examples"
 
 
 def plain_cells(example: Mapping[str, Any], label: str | None = None) -> dict[str, Any]:
@@ -33,21 +33,21 @@ def plain_cells(example: Mapping[str, Any], label: str | None = None) -> dict[st
     return flattened(cells)
 
 
-def write_spool(draft: Path, number: int, rows: Sequence[Mapping[str, Any]]) -> None:
+def write_spool(scratch: Path, number: int, rows: Sequence[Mapping[str, Any]]) -> None:
     def column(name: str) -> pa.Array:
         cells = [row.get(name) for row in rows]
         binary = all(isinstance(cell, bytes | None) for cell in cells) and any(cells)
         return pa.array(cells, pa.binary()) if binary else column_of(cells)
 
     names = dict.fromkeys(name for row in rows for name in row)
-    with storage.create(draft / _FOLDER / f"{number:08}.parquet") as file:
+    with storage.create(scratch / _FOLDER / f"{number:08}.parquet") as file:
         pq.write_table(pa.table({name: column(name) for name in names}), file)
 
 
-def open_spool(draft: Path, options: PartitionOptions) -> Inputs:
-    if not (draft / _FOLDER).exists():
+def open_spool(scratch: Path, options: PartitionOptions) -> Inputs:
+    if not (scratch / _FOLDER).exists():
         raise InputError("There are no examples to write. Check the code that makes them.")
-    inputs = open_inputs(draft / _FOLDER, options)
+    inputs = open_inputs(scratch / _FOLDER, options)
     return dataclasses.replace(inputs, name="The input", source=None)
 
 
