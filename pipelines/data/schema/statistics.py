@@ -23,8 +23,12 @@ _MIN_CELLS_FOR_RANGE = 20  # the range of fewer cells would describe single rows
 Feature = dict[str, Any]
 
 
-def measure(rows: pa.Table, feature: Feature) -> Any:
-    """Returns the statistics of one column in one piece of the rows."""
+def measure(rows: pa.Table, feature: Feature, min_rows: int = 1) -> Any:
+    """Returns the statistics of one column in one piece of the rows.
+
+    They hold no category or bin of fewer than `min_rows` rows. A column with fewer numbers than
+    that counts as missing.
+    """
     cells = rows[feature["input"]]
     if feature["type"] == "text":
         return int(np.count_nonzero(pc.binary_length(cells)))
@@ -32,11 +36,13 @@ def measure(rows: pa.Table, feature: Feature) -> Any:
         counts = pc.value_counts(pc.ascii_lower(cells)).to_pylist()
         by_value = {c["values"]: c["counts"] for c in counts}
         missing = by_value.get("", 0)
-        return len(cells) - missing, missing, dict(_commonest(by_value, 10 * _MAX_CATEGORIES))
+        common = {value: count for value, count in by_value.items() if count >= min_rows}
+        return len(cells) - missing, missing, dict(_commonest(common, 10 * _MAX_CATEGORIES))
     values = cells.to_numpy().astype(np.float32)
     present = values[~np.isnan(values)] + np.float32(0)  # which turns -0.0 into 0.0
-    keys = present.view(np.uint32) >> _BIN_SHIFT
-    return _binned(keys, np.ones(len(keys)), present, 0), values.size - present.size
+    present = present if len(present) >= min_rows else present[:0]
+    bins = _binned(_keys(present), np.ones(len(present)), present, 0)
+    return _without_small_bins(bins, min_rows), values.size - present.size
 
 
 def fitted(feature: Feature, pieces: list[Any]) -> Feature:
@@ -120,6 +126,24 @@ def _binned(
     bins["key"], bins["count"], bins["mean"] = used, count[used], mean[used]
     bins["variance"] = squares[used] / count[used]
     return bins
+
+
+def _keys(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.float32).view(np.uint32) >> _BIN_SHIFT
+
+
+def _without_small_bins(bins: np.ndarray, min_rows: int) -> np.ndarray:
+    """Pools neighbouring bins until each has `min_rows`. The mean and variance stay the same."""
+    if bins["count"].min(initial=min_rows) >= min_rows:
+        return bins
+    bins, groups, group, held = np.sort(bins, order="mean"), [], 0, 0
+    for count in bins["count"]:
+        groups.append(group)
+        group, held = (group + 1, 0) if held + count >= min_rows else (group, held + count)
+    last_whole = np.minimum(groups, group - 1)
+    pooled = _binned(last_whole, bins["count"], bins["mean"], bins["variance"])
+    pooled["key"] = _keys(pooled["mean"])
+    return pooled
 
 
 def _split_outliers(bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
