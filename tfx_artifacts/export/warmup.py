@@ -16,6 +16,7 @@ def write(functions: Mapping[str, Any], version: Path) -> None:
     """One request for each signature, with one row of zeros and empty strings."""
     specs = functions["serving_default"].structured_input_signature[1]
     row = {name: tf.zeros([1, *spec.shape[1:]], spec.dtype) for name, spec in specs.items()}
+    (version / EXTRA).mkdir(exist_ok=True)
     with tf.io.TFRecordWriter(str(version / _FILE)) as writer:
         for signature in functions:
             route = functions["route"](**row) if signature == "with_experts" else {}
