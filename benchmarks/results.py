@@ -3,7 +3,7 @@
 Each table follows a comment with the command that prints it. Name benchmarks to renew only theirs:
 
     python benchmarks/results.py [lss_accuracy.py ...] --out runs --fashion F.npz --mnist M.npz \\
-        --heart H.csv --cifar100 C.npz
+        --heart H.csv --cifar100 C.npz --schools S.csv --yeast Y.csv
 """
 
 import argparse
@@ -19,6 +19,7 @@ FILES = {  # that each benchmark takes
     "ddome_accuracy.py": "--fashion {fashion}",
     "lss_accuracy.py": "--fashion {fashion} --mnist {mnist}",
     "pfedmoe_accuracy.py": "--fashion {fashion} --mnist {mnist} --heart {heart}",
+    "task_accuracy.py": "--schools {schools} --yeast {yeast}",
     "takfl_accuracy.py": "--fashion {fashion} --cifar100 {cifar100}",
 }
 
@@ -39,7 +40,14 @@ if __name__ == "__main__":
     )
     parser.add_argument("benchmarks", nargs="*")
     parser.add_argument("--out", required=True)
-    for name in ("fashion", "mnist", "heart", "cifar100"):
-        parser.add_argument(f"--{name}", default=f"{name}.{'csv' if name == 'heart' else 'npz'}")
+    for file in (
+        "fashion.npz",
+        "mnist.npz",
+        "cifar100.npz",
+        "heart.csv",
+        "schools.csv",
+        "yeast.csv",
+    ):
+        parser.add_argument(f"--{Path(file).stem}", default=file)
     arguments = parser.parse_args()
     PAGE.write_text(TABLE.sub(lambda found: renewed(found, arguments), PAGE.read_text()))

@@ -39,6 +39,10 @@ class Task(abc.ABC):
         """Builds the layer that turns an extractor's features into logits."""
         return keras.layers.Dense(self.outputs, kernel_initializer=initializer, name="head")
 
+    def sgd_defaults(self, learning_rate: float) -> dict[str, float]:
+        """Returns the local options that this task changes, given the rate that suits classes."""
+        return {}
+
     def loss(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         """Returns the loss of each row, [rows]."""
         own: Loss | None = self.settings.get("loss")

@@ -10,12 +10,17 @@ from keras_models.tasks.columns import ColumnTask, mean_by_row, sum_by_column, w
 from keras_models.tasks.losses import LossFn, keras_name, takes_logits
 
 _THRESHOLD = 0.5
+_MAX_RATE_FACTOR = 16  # the layers before the head get the gradients of all labels
 
 
 class MultiLabel(ColumnTask):
     """Each output is the logit of one label. A target is 1, 0, or NaN where it is not known."""
 
     kind = "multilabel"
+
+    def sgd_defaults(self, learning_rate: float) -> dict[str, float]:
+        """The loss is a mean over the labels, which divides each one's gradient by their number."""
+        return {"learning_rate": round(learning_rate * min(self.outputs, _MAX_RATE_FACTOR), 8)}
 
     def default_loss(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         each = tf.nn.sigmoid_cross_entropy_with_logits(*without_missing(targets, logits, 0.0))

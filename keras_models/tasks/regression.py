@@ -26,6 +26,10 @@ class Regression(ColumnTask):
         self.scale = np.float32(self.settings.get("scale", [1] * outputs))
         self.score_limit = _LIMIT_IN_SCALES * float(np.mean(self.scale))
 
+    def sgd_defaults(self, learning_rate: float) -> dict[str, float]:
+        """A squared error's gradient has no bound, so SGD can diverge on correlated features."""
+        return {"gradient_clip": 1.0}
+
     def default_loss(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         standard, logits = without_missing((targets - self.mean) / self.scale, logits, 0.0)
         return mean_by_row(tf.square(logits - standard), targets)

@@ -7,24 +7,34 @@ from typing import Any
 import numpy as np
 
 from keras_models.tasks.base import RANKED, Task
-from keras_models.tasks.metrics import METRICS, main_metric
+from keras_models.tasks.metrics import METRICS, TASK_METRICS, main_metric
 
 Scores = dict[str, Any]
 _COUNTS = ("examples", "confusion")
 
 
 def pooled(task: Task, ranked: Sequence[Any], states: Any, names: Sequence[str]) -> Scores:
-    """Scores all rows together. `names` are those of the task's outputs."""
+    """Scores all rows together. `names` are those of the task's outputs.
+
+    A client that did not answer has None in `ranked`. Where clients withhold their rows from it,
+    the AUC is None.
+    """
+    if not (ranked := [part for part in ranked if part is not None]):
+        return _no_scores(task)
 
     def finish(who: str) -> Scores:
         rows = np.concatenate([part[who] for part in ranked])
-        return plain(task.scores({**states[who], **({RANKED: rows} if rows.size else {})}), names)
+        return plain(
+            task.scores({**states[who], **({RANKED: rows} if rows.ndim > 1 else {})}), names
+        )
 
     return _with_counts(finish("model"), finish("trivial"), states["model"])
 
 
 def by_client(task: Task, clients: Mapping[str, Any], sums: Any, names: Sequence[str]) -> Scores:
-    """Returns the unweighted mean over clients, and the figures of each."""
+    """Returns the unweighted mean over the clients that answered, and the figures of each."""
+    if not (clients := {name: own for name, own in clients.items() if own is not None}):
+        return {**_no_scores(task), **_client_figures(task, {})}
     each = {name: plain(own["model"]) for name, own in clients.items()}
     trivial = mean([plain(own["trivial"]) for own in clients.values()])
     with np.errstate(invalid="ignore"):  # where no client has the class
@@ -49,6 +59,10 @@ def plain(scores: Mapping[str, Any], names: Sequence[str] = ()) -> Scores:
         return None if math.isnan(value) else value
 
     return {name: convert(np.asarray(value).tolist()) for name, value in scores.items()}
+
+
+def _no_scores(task: Task) -> Scores:
+    return {**dict.fromkeys(TASK_METRICS[task.kind]), "examples": 0}
 
 
 def _with_counts(scores: Scores, trivial: Scores, sums: Any) -> Scores:

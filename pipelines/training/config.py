@@ -58,7 +58,8 @@ class RunConfig:
         with runtime.using(runtime.LocalRuntime(1)):
             Devices(train)  # must come before the first op, which counts the labels
             population = _population(dataset, train)
-            build_task(task_settings(dataset, train), len(dataset.classes)).check_loss()
+            task = build_task(task_settings(dataset, train), len(dataset.classes))
+            task.check_loss()
         default = method_class.default_models[0 if population.images else 1]
         model = check_name(train.model or (model_of(train.init) if train.init else default))
         train = dataclasses.replace(train, model=model)
@@ -67,6 +68,8 @@ class RunConfig:
         own = method_class.resolve_options(own, RunRequest(population, model, local, train))
         names = method_class.model_names(own, model)
         gentler = _fine_tuning(names, {**method_class.defaults, **options}, method_class)
+        if gentler.get("optimizer", local.optimizer) == "sgd":
+            gentler |= task.sgd_defaults(local.learning_rate or 0)
         preset = _preset(method_class, options)
         gentler = {} if "learning_rate" in preset else gentler
         if gentler.keys() - options.keys():

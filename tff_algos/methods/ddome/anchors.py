@@ -26,7 +26,9 @@ def summarize_clients(
 
     @tff.tensorflow.computation((), member)
     def summarize(_: tuple[()], client: Client) -> ClientSummary:
-        counts = tf.reduce_sum(tf.one_hot(client["y"], classes), axis=0)
+        y = client["y"]  # without classes, all rows count as one label
+        labels = tf.one_hot(y, classes) if y.shape.rank == 1 else tf.ones([tf.shape(y)[0], 1])
+        counts = tf.reduce_sum(labels, axis=0)
         return ClientSummary(tf.reduce_mean(client["embedding"], axis=0), counts)
 
     return map_clients(summarize, (), clients)
