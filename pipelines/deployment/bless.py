@@ -20,7 +20,7 @@ from keras_models.tasks.metrics import (
     task_kind,
 )
 from keras_models.tasks.registry import build_task
-from pipelines.clients.export_scores import Predict, score_client
+from pipelines.clients.export_scores import ExportScores, Predict
 from pipelines.data.dataset import Dataset, Examples
 from pipelines.deployment.lineage import Store, record_blessing, store_for
 from pipelines.reports.text.export import kind_of_feature
@@ -62,10 +62,8 @@ def bless(
     metric = resolve_metric(metric or export.manifest.get("metric"), task.kind, task.outputs)
     thresholds.check_for(metric)
 
-    found = {
-        dataset.clients[number]["id"]: score_client(dataset, number, share, task, metric, rivals)
-        for number in numbers
-    }
+    scores = ExportScores(dataset, task, metric, rivals).collect(numbers, share)
+    found = {dataset.clients[n]["id"]: own for n, own in zip(numbers, scores, strict=True)}
     found = {client: own for client, own in found.items() if not math.isnan(own["guess"])}
     if not found:
         lacks = "both classes" if metric == "auc" else f"the rows for {metric}"

@@ -14,6 +14,12 @@ def sum_over_clients(spec: Any, clients: Sequence[ClientHandle]) -> Any:
     return tff.federated_computation(lambda own: tff.federated_sum(own), at_clients)(list(clients))
 
 
+def ask_each_client(spec: Any, clients: Sequence[ClientHandle]) -> list[Any]:
+    """Returns the value that each client loads, which has the structure `spec`."""
+    answer = tff.tensorflow.computation(lambda _, own: own, (), spec)
+    return map_clients(answer, (), clients)
+
+
 def map_clients(
     function: tff.Computation, shared: Any, clients: Sequence[ClientHandle]
 ) -> list[Any]:

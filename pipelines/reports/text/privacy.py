@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from keras_models.tasks.metrics import METRICS, main_metric, task_kind
+
 NOT_COVERED = (
     "ε does not cover the server's own rows, the column names, types and classes, or which "
     "clients there are."
@@ -22,7 +24,8 @@ def estimate(privacy: dict[str, Any], summary: dict[str, Any]) -> str:
     share = min(privacy["noise_multiplier"] / cohort, 0.5)
     noise = f"{100 * share:.2g} points"
     if limit := summary["protocols"].get("own_test", {}).get("limit"):
-        noise = f"{share * limit:.2g}. No client's score counts as more than {limit:.4g}"
+        number = METRICS[main_metric(task_kind(summary))].format
+        noise = f"{number(share * limit)}. No client's score counts as more than {number(limit)}"
     return f"own_test is estimated from about {cohort:,.0f} clients, with noise of about {noise}."
 
 

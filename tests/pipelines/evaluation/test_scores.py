@@ -54,3 +54,18 @@ def test_federated_scores_agree_with_scikit_learn(classes, random):
 def test_a_model_of_an_unknown_kind_is_refused():
     with pytest.raises(InputError, match="forest"):
         build_predictor({"kind": "forest"})
+
+
+def test_clients_that_are_missing_or_withhold_their_rows_leave_the_other_scores():
+    spec = ModelSpec("linear", (3,), 2, task={"kind": "multilabel"})
+    network, rows = Network(spec.build()), (np.eye(3, dtype="f"), np.eye(3, 2, dtype="f"))
+    parameters = Parameters(network.get_weights(), {"label_mix": np.ones(2, np.float32)})
+    evaluate = build_evaluation(SingleModel(network, adapt=False), np.ones(2), zero_shot=False)
+    (ranked,), states = evaluate(parameters, [rows])
+    whole = scores.pooled(network.task, [ranked, None], states, "ab")
+    emptied = {who: own[:0] for who, own in ranked.items()}
+    withheld = scores.pooled(network.task, [emptied], states, "ab")
+    assert withheld["log_loss"] == whole["log_loss"] > 0
+    assert whole["auc"] is not None and withheld["auc"] is None
+    assert scores.pooled(network.task, [None], states, "ab")["micro_f1"] is None
+    assert scores.by_client(network.task, {"a": None}, states, "ab")["micro_f1_by_client"] == {}

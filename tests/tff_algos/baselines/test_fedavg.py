@@ -91,3 +91,16 @@ def test_dropout_derives_from_seed_round_and_client():
 
     assert trained(0, 0) == trained(0, 0)
     assert len({trained(0, id) for id in range(4)}) > 1 < len({trained(at, 0) for at in range(4)})
+
+
+def test_a_task_and_a_loss_of_ones_own_give_numpys_step():
+    def quartic(y, prediction):
+        return (y - prediction) ** 4
+
+    x = models.rows(9, 0)[0]
+    y, start = x[:, : models.CLASSES] / 2, models.tiny().get_weights()
+    local = LocalOptions(learning_rate=0.01)
+    process = build_fedavg(models.tiny, local=local, task="regression", loss=quartic)
+    state = process.next(process.initialize(), [process.client((x, y), id=0)]).state
+    slopes = models.gradient(lambda weights: quartic(y, models.logits(weights, x)).mean(), start)
+    models.assert_close(state.model.trainable, models.combine((1, start), (-0.01, slopes)))

@@ -28,3 +28,10 @@ def test_each_check_fails_for_its_own_reason(thresholds, candidate, served, fail
 
 def test_a_perfect_model_passes_where_guessing_is_perfect_too():
     assert all(check["passed"] for check in judge(Thresholds(), [1.0], [1.0], None))
+
+
+@pytest.mark.parametrize(("tolerance", "failed"), [(0.09, ["served"]), (0.11, [])])
+def test_an_error_must_be_low_and_its_tolerance_is_relative(tolerance, failed):
+    thresholds = Thresholds(tolerance=tolerance, worst_tolerance=0.2)
+    checks = judge(thresholds, [110, 110], [200, 300], [100, 100], "rmse")
+    assert [check["name"] for check in checks if not check["passed"]] == failed

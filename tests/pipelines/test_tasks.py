@@ -1,0 +1,96 @@
+"""Regression and multi-label, from a file to predictions and a blessing."""
+
+import numpy as np
+import pytest
+from sklearn.metrics import f1_score
+
+import pipelines
+from pipelines.data.dataset import Dataset
+from pipelines.training.config import RunConfig
+from support import files
+from tff_algos import runtime
+
+RANDOM = np.random.default_rng(0)
+ROWS = 600
+SITES = np.arange(ROWS) % 12
+SIGNALS = RANDOM.normal(size=(ROWS, 2))
+# So many copies of one signal make SGD diverge on a squared error, unless its steps are clipped.
+X = np.column_stack([SIGNALS[:, 0, None] + RANDOM.normal(0, 0.1, (ROWS, 40)), SIGNALS[:, 1]])
+PRICE = 3e5 + SIGNALS @ [5e4, 2e4] + RANDOM.normal(0, 5e3, ROWS)
+TAGS = np.int32(SIGNALS > [0, 0.5])
+
+
+def partition(folder, targets):
+    header = ["site", *(f"x{at}" for at in range(X.shape[1])), *targets]
+    file = files.write_csv(
+        folder / "in.csv", [header, *zip(SITES, *X.T, *targets.values(), strict=True)]
+    )
+    return file, pipelines.partition(
+        file, folder / "data", label=",".join(targets), client_column="site"
+    )
+
+
+@pytest.fixture(scope="module")
+def prices(tmp_path_factory):
+    return partition(tmp_path_factory.mktemp("prices"), {"price": PRICE})
+
+
+def train_and_predict(file, data, folder, options, **asked):
+    summary = pipelines.train(data, folder / "run", model="linear", pretrain_steps=0, **options)
+    model = pipelines.export(folder / "run", folder / "model")
+    for _ in range(2):  # earlier predictions may be replaced
+        out = pipelines.predict(model, file, folder / "out.csv", **asked)
+    return summary, model, files.read_csv(out)
+
+
+def test_numbers_are_learned_predicted_and_blessed_in_their_own_unit(prices, tmp_path, monkeypatch):
+    file, data = prices
+    options = {"method": "fedavg", "rounds": 30, "validate_every": 15}
+    summary, model, answers = train_and_predict(file, data, tmp_path, options)
+    errors = np.array([float(row["prediction"]) for row in answers]) - PRICE
+    assert summary["rmse"] < summary["trivial"]["rmse"] / 3 and summary["best_round"] > 0
+    for site, own in summary["protocols"]["unseen_clients"]["clients"].items():
+        assert own["rmse"] == pytest.approx(np.mean(errors[int(site) == SITES] ** 2) ** 0.5, 1e-4)
+    assert "RMSE by client" in pipelines.report(tmp_path / "run").read_text()
+    with pytest.raises(pipelines.InputError, match="predicts numbers"):
+        pipelines.predict(model, file, tmp_path / "out.csv", probabilities=True)
+
+    read, in_work = Dataset.read, []
+
+    def watched(*given, **named):
+        in_work.append(runtime.in_client_work())
+        return read(*given, **named)
+
+    monkeypatch.setattr(Dataset, "read", watched)
+    verdict = pipelines.bless(model, data)
+    score = verdict["checks"][0]["score"]
+    assert verdict["blessed"] and score == pytest.approx(summary["validation"]["rmse"], 1e-4)
+    assert in_work and all(in_work)
+    assert not pipelines.bless(model, data, floor=0.9 * score)["blessed"]
+
+
+def test_sets_of_labels_are_predicted_as_they_were_scored(tmp_path):
+    file, data = partition(tmp_path, {"a": TAGS[:, 0], "b": TAGS[:, 1]})
+    options = {"method": "fedavg", "rounds": 20, "learning_rate": 1, "loss": "binary_crossentropy"}
+    summary, _, answers = train_and_predict(file, data, tmp_path, options, probabilities=True)
+    found = np.array([[name in row["label"].split("|") for name in "ab"] for row in answers])
+    each = np.array([[float(row[f"probability_{name}"]) for name in "ab"] for row in answers])
+    assert (found == (each > 0.5)).all() and summary["auc"] > 0.95
+    for site, score in summary["micro_f1_by_client"].items():
+        own = int(site) == SITES
+        assert score == pytest.approx(f1_score(TAGS[own], found[own], average="micro"))
+    assert RunConfig.of(Dataset(data), {"method": "fedavg"}).local.learning_rate == 2 * 0.05
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--method fedproto", "each class"),
+        ("--method fedavg --metric accuracy", "rmse, mae, r2"),
+        ("--method fedavg --class_weights balanced", "for classes"),
+        ("--method takfl --teachers confidence", "not for regression"),
+        ("--method fedavg --model linear-8", "takes no numbers"),
+    ],
+)
+def test_what_does_not_apply_is_refused_before_anything_is_written(flags, message, prices, refused):
+    assert message in refused(f"train {prices[1]} --out run {flags}")
