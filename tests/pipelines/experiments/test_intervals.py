@@ -6,13 +6,13 @@ from pipelines.experiments.intervals import standings
 from pipelines.reports import markup
 
 
-def ranked(**values):
+def ranked(metric="auc", **values):
     costs = {"rounds": 1, "bytes_down": 0, "bytes_up": 0, "seconds": 0}
     summaries = {
-        name: [[{"method": name, "protocols": {"own_test": {"auc": one}}, **costs}] for one in own]
+        name: [[{"method": name, "protocols": {"own_test": {metric: one}}, **costs}] for one in own]
         for name, own in values.items()
     }
-    return standings(summaries, "auc")["own_test"]
+    return standings(summaries, metric)["own_test"]
 
 
 @pytest.mark.parametrize("count", [2, 3, 20])
@@ -44,3 +44,8 @@ def test_a_repeat_without_the_metric_is_left_out_for_all():
 def test_names_stay_text_in_markdown_and_latex():
     assert markup.markdown("a|<b>*c*\n") == r"a\|\<b\>\*c\* "
     assert markup.latex(r"[5%] & \x_y") == r"{[}5\%{]} \& \textbackslash{}x\_y"
+
+
+def test_the_lowest_error_wins():
+    found = ranked("rmse", high=[5, 7, 9], low=[4, 6.1, 7.9])
+    assert found["winner"] == "low" and found["differences"][0]["mean"] == pytest.approx(-1)
