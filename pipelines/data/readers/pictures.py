@@ -60,7 +60,7 @@ def choose_bit_depth(sample: Iterable[Any], asked: int | None) -> tuple[int, lis
         with contextlib.suppress(_UnreadableError), _opened(content) as image:
             if image.mode.startswith("I"):
                 grey.append(int(np.asarray(image).max()))
-            elif ";16" in str(image.tile):  # Pillow keeps only the high byte of these
+            elif ";16" in str(getattr(image, "tile", "")):  # Pillow keeps only their high byte
                 colour.append(int(np.asarray(image.convert("RGB")).max()))
     used = max(max(grey, default=0).bit_length(), 8) if any(grey) else asked or 16
     depth, notes = asked or used, []
@@ -142,8 +142,8 @@ def _convert(image: Image.Image, shape: Sequence[int], source: Source) -> Image.
 
 def _vanishes_on_white(image: Image.Image) -> bool:
     grey, alpha = image.convert("LA").split()
-    lowest, highest = alpha.getextrema()
-    return lowest < highest and ImageStat.Stat(grey, mask=alpha).mean[0] > _NEARLY_WHITE
+    varies = len(set(alpha.getextrema())) > 1
+    return varies and ImageStat.Stat(grey, mask=alpha).mean[0] > _NEARLY_WHITE
 
 
 @contextlib.contextmanager

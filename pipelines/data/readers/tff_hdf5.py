@@ -46,7 +46,7 @@ class Hdf5Source(FederatedSource):
         """Returns a group or an array, unless it is a link or its values lie in other files."""
         member = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
         if not isinstance(member, kind) or (
-            kind is h5py.Dataset and (member.external or member.is_virtual)
+            isinstance(member, h5py.Dataset) and (member.external or member.is_virtual)
         ):
             raise InputError(
                 f"{self.path} is not TFF's client data: see {name!r} in {group.name!r}. Store "
