@@ -6,6 +6,7 @@ python benchmarks/method_cost.py STAGE... --fashion fashion_mnist.npz --out runs
 import collections
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,12 @@ from keras_models.architectures.spec import ModelSpec
 from tff_algos.runtime.engine import graphs
 
 SHAPE = (28, 28, 1)
+# A summary's own peak is from before the final evaluation.
+_TRAIN_AND_PRINT_PEAK = """
+import sys, pipelines
+pipelines.train(*sys.argv[1:], method="fedavg", rounds=2, pretrain_steps=0, resume=True)
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
 
 
 def images(given: Any, clients: int, each: int) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -155,6 +162,20 @@ def _populations(given: Any, method: str, counts: tuple[int, ...], *flags: str) 
         row(f"{count:,}", f"{found['seconds_per_round']:.4f}", found["peak_megabytes"])
 
 
+def classes(given: Any) -> None:
+    """FedAvg on 20,000 random rows of 20 features, with 200 and with 2,000 classes."""
+    header("classes", "parameters", "peak MB", "summary.json, kB")
+    x = np.random.default_rng(0).integers(256, size=(20_000, 4, 5, 1), dtype=np.uint8)
+    for count in (200, 2000):
+        file, run = given.out / f"classes-{count}.npz", given.out / f"classes-{count}"
+        np.savez(file, x=x, y=np.arange(len(x)) % count)
+        data = given.study.data(file, scheme="iid")
+        command = [sys.executable, "-c", _TRAIN_AND_PRINT_PEAK, data, run]
+        peak = int(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout) // 1024
+        size = ModelSpec("mlp", x.shape[1:], count).build().count_params()
+        row(count, f"{size:,}", peak, (run / "summary.json").stat().st_size // 1000)
+
+
 def personal(given: Any) -> None:
     _populations(given, "pfedmoe", (200, 2000))
 
@@ -170,4 +191,6 @@ def _peak_megabytes() -> int:
 
 
 if __name__ == "__main__":
-    run_stages(__doc__, [lss, experts, cohorts, overhead, whole, personal, population], "fashion")
+    run_stages(
+        __doc__, [lss, experts, cohorts, overhead, whole, classes, personal, population], "fashion"
+    )
