@@ -9,6 +9,7 @@ from keras_models.core.network import Network
 from keras_models.experts import routing
 from keras_models.personalized.baselines import FORMS
 from keras_models.personalized.parts import PersonalModels
+from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Predictor
 from keras_models.predictors.routed import RoutedExperts, Routing
 from keras_models.predictors.single import Ensemble, SingleModel
@@ -19,7 +20,12 @@ Prototypes = dict[str, Predictor]
 
 def build_predictor(spec: Spec) -> Any:
     """Returns a `Predictor`, `Prototypes` or `PersonalModels`."""
-    return _BUILDERS[check_choice("kind of model", spec["kind"], _BUILDERS)](spec)
+    built: Any = _BUILDERS[check_choice("kind of model", spec["kind"], _BUILDERS)](spec)
+    if not spec.get("adaptation"):
+        return built
+    if isinstance(built, dict):
+        return {name: Adapted(own) for name, own in built.items()}
+    return Adapted(built)
 
 
 def _network(model: Spec) -> Network:

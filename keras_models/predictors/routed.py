@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_models.core.network import Network
 from keras_models.core.structures import specs_of
 from keras_models.experts import routing
-from keras_models.predictors.base import Parameters, Prediction, Predictor, Route
+from keras_models.predictors.base import Forward, Parameters, Prediction, Predictor, Route
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +85,26 @@ class RoutedExperts(Predictor):
         logits, best = self._run(parameters, x, gate_logits, offered)
         return Route(experts, scores, self._label_mix(parameters, logits)), logits, best
 
+    def forward(
+        self,
+        parameters: Parameters,
+        x: tf.Tensor,
+        experts: tf.Tensor | None = None,
+        *,
+        together: bool = False,
+    ) -> Forward:
+        gate_logits, route = self._gate_logits(parameters, x), {}
+        if together:
+            experts, scores = self.select(gate_logits)
+            route = {"experts": experts, "scores": scores}
+        if experts is None:
+            offered = tf.math.top_k(gate_logits, self.top_k).indices
+        else:
+            offered = tf.broadcast_to(experts, [tf.shape(x)[0], self.top_k])
+        both, best = self._run(parameters, x, gate_logits, offered, with_features=True)
+        logits, features = self._split(both)
+        return Forward(logits, features, {"expert": best}, route)
+
     def _gate_logits(self, parameters: Parameters, x: tf.Tensor) -> tf.Tensor:
         return self.gate(parameters.model.gate, parameters.fixed["common"].embed(self.common, x))
 
@@ -92,12 +112,19 @@ class RoutedExperts(Predictor):
         return {**self._predict(logits, label_mix), "expert": best}
 
     def _run(
-        self, parameters: Parameters, x: tf.Tensor, gate_logits: tf.Tensor, offered: tf.Tensor
+        self,
+        parameters: Parameters,
+        x: tf.Tensor,
+        gate_logits: tf.Tensor,
+        offered: tf.Tensor,
+        with_features: bool = False,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns each row's logits and its best expert, of those `offered` to it ([rows, k]).
 
-        An expert runs only on its own rows, and one without rows is not even read.
+        An expert runs only on its own rows, and one without rows is not even read. The
+        features, if asked for, follow the logits in each row.
         """
+        infer = self._logits_and_features if with_features else self.network.infer
         shares = tf.nn.softmax(tf.gather(gate_logits, offered, batch_dims=1))
         best = tf.gather(offered, tf.argmax(shares, axis=1), batch_dims=1)
         if not self.mix:
@@ -107,10 +134,12 @@ class RoutedExperts(Predictor):
         def add_expert(index: tf.Tensor, logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             cells = tf.where(tf.equal(offered, used[index]))
             weights = parameters.model.expert(used[index])
-            own = self.network.infer(weights, tf.gather(x, cells[:, 0]))
+            own = infer(weights, tf.gather(x, cells[:, 0]))
             weighted = own * tf.gather_nd(shares, cells)[:, None]
             return index + 1, tf.tensor_scatter_nd_add(logits, cells[:, :1], weighted)
 
-        zeros = tf.zeros([tf.shape(x)[0], self.network.classes])
+        zeros = tf.zeros(
+            [tf.shape(x)[0], self.network.classes + with_features * self.network.width]
+        )
         _, logits = tf.while_loop(lambda index, _: index < tf.size(used), add_expert, (0, zeros))
         return logits, best

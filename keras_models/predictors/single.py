@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
 from keras_models.experts import routing
-from keras_models.predictors.base import Parameters, Prediction, Predictor
+from keras_models.predictors.base import Forward, Parameters, Prediction, Predictor
 
 
 class SingleModel(Predictor):
@@ -23,6 +23,20 @@ class SingleModel(Predictor):
     def zero_shot(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
         logits = self._logits(parameters.model, x)
         return self._predict(logits, self._label_mix(parameters, logits))
+
+    def forward(
+        self,
+        parameters: Parameters,
+        x: tf.Tensor,
+        experts: tf.Tensor | None = None,
+        *,
+        together: bool = False,
+    ) -> Forward:
+        logits, features = self._run(parameters.model, x)
+        return Forward(logits, features, {}, {})
+
+    def _run(self, model: Any, x: tf.Tensor) -> list[tf.Tensor]:
+        return self._split(self._logits_and_features(model, x))
 
     def _logits(self, model: Any, x: tf.Tensor) -> tf.Tensor:
         return self.network.infer(model, x)
@@ -41,6 +55,17 @@ class Ensemble(SingleModel):
         stacked = routing.stacked_spec(network.weight_spec, members)
         model = Members(stacked, tf.TensorSpec([members]))
         self.parameter_spec = self.parameter_spec._replace(model=model)
+
+    def _run(self, model: Members, x: tf.Tensor) -> list[tf.Tensor]:
+        """Takes the weighted mean of the members' features too."""
+
+        def member(index: tf.Tensor) -> tf.Tensor:
+            return self._logits_and_features(routing.take_experts(model.stacked, index), x)
+
+        each = tf.map_fn(member, tf.range(tf.size(model.shares)), fn_output_signature=tf.float32)
+        logits, features = self._split(each)
+        mean = tf.einsum("m,mrw->rw", model.shares, features)
+        return [self.network.task.average(logits, model.shares), mean]
 
     def _logits(self, model: Members, x: tf.Tensor) -> tf.Tensor:
         def member(index: tf.Tensor) -> tf.Tensor:

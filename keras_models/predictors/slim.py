@@ -1,4 +1,4 @@
-"""A model cut down to one device, whose experts and label mix are chosen once and for all."""
+"""A model cut down to one device, whose experts and profile are chosen once and for all."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from keras_models.adaptation import label_shift
 from keras_models.experts import routing
-from keras_models.predictors.base import Parameters, Prediction, Predictor
+from keras_models.predictors.adapted import Adapted
+from keras_models.predictors.base import Forward, Parameters, Prediction, Predictor
 from keras_models.predictors.routed import RoutedExperts
 
 
@@ -15,6 +16,8 @@ def slim(
     predictor: Predictor, parameters: Parameters, x: tf.Tensor
 ) -> tuple[Predictor, Parameters]:
     """Cuts a model down for the client whose rows are `x`. On them it equals `zero_shot`."""
+    if isinstance(predictor, Adapted):
+        return _keep_profile(predictor, parameters, x)
     if isinstance(predictor, RoutedExperts):
         return _keep_experts(predictor, parameters, x)
     if predictor.adapt:
@@ -24,6 +27,18 @@ def slim(
         own = label_shift.estimate_label_mix(logits, population).numpy()
         parameters = parameters._replace(fixed={**parameters.fixed, "label_mix": own})
     return _WholeModel(predictor), parameters
+
+
+def _keep_profile(
+    whole: Adapted, parameters: Parameters, x: tf.Tensor
+) -> tuple[Predictor, Parameters]:
+    profile, _ = tf.function(whole.profile, autograph=False)(parameters, x)
+    base, cut = whole.base, parameters
+    if isinstance(base, RoutedExperts):
+        base, cut = _keep_experts(base, parameters, x)
+    own = {name: parameters.fixed[name] for name in ("label_mix", "adaptation")}
+    own["profile"] = tf.nest.map_structure(np.asarray, profile)
+    return _KeptProfile(whole, base), cut._replace(fixed={**cut.fixed, **own})
 
 
 def _keep_experts(
@@ -55,6 +70,16 @@ class _WholeModel(_Slim):
         return self._whole.each_row(parameters, x)
 
 
+class _KeptProfile(_Slim):
+    def __init__(self, whole: Adapted, base: Predictor) -> None:
+        super().__init__(whole.network, whole.adapt)
+        self._whole, self._base = whole, base
+
+    def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
+        forward = self._base.forward(parameters, x)
+        return self._whole.apply(parameters, forward, parameters.fixed["profile"])
+
+
 class _KeptExperts(_Slim):
     """All K experts run on every row: a graph without branches suits TFLite's delegates."""
 
@@ -64,9 +89,20 @@ class _KeptExperts(_Slim):
         self._gate = routing.Gate(whole.common.width, whole.how.gate_width, whole.top_k)
 
     def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
+        forward = self.forward(parameters, x)
+        return {**self._predict(forward.logits, parameters.fixed["label_mix"]), **forward.outputs}
+
+    def forward(
+        self,
+        parameters: Parameters,
+        x: tf.Tensor,
+        experts: tf.Tensor | None = None,
+        *,
+        together: bool = False,
+    ) -> Forward:
         model, fixed = parameters
         whole = (routing.on_trunk(model["trunk"], own) for own in model["experts"])
-        each = tf.stack([self.network.infer(weights, x) for weights in whole], axis=1)
+        each = tf.stack([self._logits_and_features(weights, x) for weights in whole], axis=1)
         if self._count == 1:
             shares = tf.ones_like(each[:, :, 0])
         else:
@@ -75,6 +111,5 @@ class _KeptExperts(_Slim):
         best = tf.argmax(shares, axis=1)
         if not self._mix:
             shares = tf.one_hot(best, self._count)
-        logits = tf.reduce_sum(each * shares[:, :, None], axis=1)
-        expert = tf.gather(fixed["experts"], best)
-        return {**self._predict(logits, fixed["label_mix"]), "expert": expert}
+        logits, features = self._split(tf.reduce_sum(each * shares[:, :, None], axis=1))
+        return Forward(logits, features, {"expert": tf.gather(fixed["experts"], best)}, {})

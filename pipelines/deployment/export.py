@@ -101,6 +101,7 @@ def _describe(model: TrainedModel, slim: dict[str, Any] | None) -> dict[str, Any
     return {
         "model_id": folders.sha256_of_json(identity)[:16],
         **{key: manifest["options"][key] for key in ("method", "adapt", "metric")},
+        "adaptation": model.adaptation,
         "prototype": model.prototype,
         "client": model.client,
         "slim": slim,

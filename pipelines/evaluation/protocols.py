@@ -8,15 +8,20 @@ import numpy as np
 import tree
 
 from keras_models.personalized.parts import PersonalModels, client_state
+from keras_models.predictors.adapted import Adapted, trained_spec, with_adaptation
 from keras_models.predictors.base import Parameters, Predictor
 from keras_models.predictors.registry import Prototypes, build_predictor
 from keras_models.tasks.base import Task
 from pipelines.clients.store import state_handle
 from pipelines.evaluation import scores
+from pipelines.evaluation.adaptation import AdaptedSnapshot, adapted_snapshot
 from pipelines.evaluation.scores import Scores
 from pipelines.loading.server_data import ServerData
+from pipelines.runs.adaptations import Fitted
 from pipelines.runs.checkpoint import Snapshot
+from pipelines.runs.run import Run
 from tff_algos import runtime
+from tff_algos.adaptation.fitting import AdaptationFitter, FittingClients
 from tff_algos.analytics.evaluation import (
     build_evaluation,
     build_measurement,
@@ -42,6 +47,11 @@ class Evaluator(abc.ABC):
 
     @abc.abstractmethod
     def validate(self, snapshot: Snapshot) -> Scores | None: ...
+
+    def adapted(self, run: Run, snapshot: Snapshot) -> AdaptedSnapshot:
+        """Returns the snapshot with what `--adapt` fits to it, and the report of that choice.
+        Without this step, a snapshot is scored as if "none" had been chosen."""
+        return snapshot, None
 
     def protocols(self) -> list[str]:
         """Lists the protocols that this dataset has rows for."""
@@ -77,19 +87,37 @@ class SharedEvaluator(Evaluator):
     ) -> None:
         """`owners` are the training clients that use this model; by default all."""
         super().__init__(server)
-        self.parameter_spec = predictor.parameter_spec
+        self.predictor, self.parameter_spec = predictor, trained_spec(predictor)
         self.own_tests = self._rows(owners or self._training, "test")
         self.task = predictor.network.task
         given = predictor, self._label_counts
         self._evaluation = functools.cache(functools.partial(build_evaluation, *given))
         self._measurement = functools.cache(functools.partial(build_measurement, *given))
+        self._fitter = functools.cache(AdaptationFitter)
+
+    def adapted(self, run: Run, snapshot: Snapshot) -> AdaptedSnapshot:
+        if not isinstance(self.predictor, Adapted):
+            return snapshot, None
+        clients = FittingClients(
+            training=[*self._rows(self._training).values()],
+            validation=[*self._rows(self._dataset.numbers("validation")).values()],
+            validation_shares=[*self._rows(self._training, "validation").values()],
+        )
+
+        def fit(parameters: Parameters) -> Fitted:
+            fitter = self._fitter(self.predictor, run.manifest["options"]["metric"])
+            return fitter.fit(parameters, clients)
+
+        # Exact statistics would reach the export, so a private run fits only through its ledger.
+        return adapted_snapshot(run, snapshot, self.predictor, None if run.ledger() else fit)
 
     def score(self, protocol: str, snapshot: Snapshot) -> Scores:
         if protocol == "global_test":
             if parts := self._server.parts("global_test"):
                 return self.at_server(snapshot.parameters, parts)
             shares = [*self._rows(self._training, "test").values()]
-            ranked, states = self._evaluation(zero_shot=False)(snapshot.parameters, shares)
+            evaluate = self._evaluation(zero_shot=False)
+            ranked, states = evaluate(self._complete(snapshot.parameters), shares)
             return scores.pooled(self.task, ranked, states, self._dataset.classes)
         if protocol == "own_test":
             return self._zero_shot(snapshot, self.own_tests)
@@ -101,15 +129,23 @@ class SharedEvaluator(Evaluator):
     def at_server(self, parameters: Parameters, parts: list[Any]) -> Scores:
         """Scores the server's own rows, given a loader for each part. They are no one client's, so
         each is predicted alone, as by `serving_default`."""
-        measure = self._measurement(zero_shot=False)
+        measure, parameters = self._measurement(zero_shot=False), self._complete(parameters)
         found = runtime.server_map(lambda load: measure(parameters, load()), [*zip(parts)])
         ranked, each = zip(*found, strict=True)
         states = tree.map_structure(lambda *values: np.sum(values, axis=0), *each)
         return scores.pooled(self.task, ranked, states, self._dataset.classes)
 
+    def on_training_rows(self, snapshot: Snapshot) -> Scores:
+        return self._zero_shot(snapshot, self._rows(self._training))
+
     def _zero_shot(self, snapshot: Snapshot, clients: Rows) -> Scores:
-        evaluate = self._evaluation(zero_shot=True)
-        return self._by_client(clients, *evaluate(snapshot.parameters, list(clients.values())))
+        evaluate, parameters = self._evaluation(zero_shot=True), self._complete(snapshot.parameters)
+        return self._by_client(clients, *evaluate(parameters, list(clients.values())))
+
+    def _complete(self, parameters: Parameters) -> Parameters:
+        if not isinstance(self.predictor, Adapted):
+            return parameters
+        return with_adaptation(parameters, parameters.fixed.get("adaptation", self.predictor.none))
 
 
 class PrototypeEvaluator(Evaluator):
@@ -125,6 +161,16 @@ class PrototypeEvaluator(Evaluator):
         self.task = next(iter(predictors.values())).network.task
         models = {name: own.parameter_spec.model for name, own in self._each.items()}
         self.parameter_spec = next(iter(self._each.values())).parameter_spec._replace(model=models)
+
+    def adapted(self, run: Run, snapshot: Snapshot) -> AdaptedSnapshot:
+        found = {n: own.adapted(run, _of_prototype(snapshot, n)) for n, own in self._each.items()}
+        reports = {name: report for name, (_, report) in found.items() if report}
+        if not reports:
+            return snapshot, None
+        each = {name: found[name][0].parameters.fixed["adaptation"] for name in reports}
+        fixed = {**snapshot.parameters.fixed, "adaptations": each}
+        parameters = snapshot.parameters._replace(fixed=fixed)
+        return snapshot._replace(parameters=parameters), {"prototypes": reports}
 
     def score(self, protocol: str, snapshot: Snapshot) -> Scores:
         found = {
@@ -144,8 +190,11 @@ class PrototypeEvaluator(Evaluator):
 
 
 def _of_prototype(snapshot: Snapshot, name: str) -> Snapshot:
-    parameters = snapshot.parameters
-    return snapshot._replace(parameters=parameters._replace(model=parameters.model[name]))
+    models, fixed = snapshot.parameters
+    own = Parameters(models[name], {k: v for k, v in fixed.items() if k != "adaptations"})
+    if name in fixed.get("adaptations", {}):
+        own = with_adaptation(own, fixed["adaptations"][name])
+    return snapshot._replace(parameters=own)
 
 
 class PersonalEvaluator(Evaluator):

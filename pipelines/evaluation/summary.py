@@ -4,7 +4,7 @@ import statistics
 from typing import Any
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.metrics import main_metric
+from keras_models.tasks.metrics import CLASSIFICATION, main_metric
 from pipelines.evaluation.protocols import Evaluator
 from pipelines.runs.checkpoint import Row, Snapshot
 from pipelines.runs.run import Run
@@ -15,7 +15,12 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
     """Evaluates the last checkpoint under every protocol."""
     manifest, checkpoint = run.manifest, run.last_checkpoint()
     spec, protocol = evaluator.parameter_spec, manifest["protocol"]
-    snapshot = run.snapshot(checkpoint, spec)
+    snapshot, adaptation = evaluator.adapted(run, run.snapshot(checkpoint, spec))
+    if adaptation and not run.ledger() and run.best_round(checkpoint.history) is not None:
+        # `export --best` can't reach the clients, so its adaptation is fitted here too.
+        evaluator.adapted(run, run.snapshot(run.best_checkpoint(), spec))
+    if manifest["options"]["adapt"] and (kind := evaluator.task.kind) != CLASSIFICATION:
+        adaptation = {"chosen": "none", "reason": f"it corrects classes, and this task is {kind}"}
     by_protocol = {name: evaluator.score(name, snapshot) for name in evaluator.protocols()}
     initial = evaluator.score(protocol, run.snapshot(run.first_checkpoint(), spec))
 
@@ -28,6 +33,7 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         "version": folders.VERSIONS["run"],
         "method": manifest["options"]["method"],
         "adapt": manifest["options"]["adapt"],
+        "adaptation": adaptation,
         "rounds": checkpoint.round,
         "protocol": protocol,
         "task": evaluator.task.kind,

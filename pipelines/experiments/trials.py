@@ -34,15 +34,19 @@ class Trials:
                 f"{config.train.method} has no validation rows in {dataset.path}. Partition with "
                 "--validation_clients 0, so that each training client sets some aside."
             )
+        metric, adapted = str(config.train.metric), None
         if (
-            folders.kind_of(path) != "run"
+            config.local.adapt  # it is fitted after the rounds, so their scores do not include it
+            or folders.kind_of(path) != "run"
             or Run(path).last_checkpoint().round < config.train.rounds
         ):
             _log.info("%s", title)
-            with stage.trained(dataset, path, True, options):
-                pass
+            with stage.trained(dataset, path, True, options) as (run, evaluator):
+                if config.local.adapt:
+                    last = run.snapshot(run.last_checkpoint(), evaluator.parameter_spec)
+                    adapted = evaluator.validate(evaluator.adapted(run, last)[0])
         history = Run(path).last_checkpoint().history
-        score = history[-1].get(f"validation_{config.train.metric}")
+        score = adapted[metric] if adapted else history[-1].get(f"validation_{metric}")
         if score is None:
             raise InputError(f"The validation rows give no {config.train.metric}. Try another.")
         return {"validation": score, **totals(history), "run": self._name(path)}

@@ -7,9 +7,11 @@ from typing import Any
 from keras_models.base.errors import InputError, check_choice
 from keras_models.core.structures import size_in_bytes
 from keras_models.personalized.parts import PersonalModels, client_state
+from keras_models.predictors.adapted import Adapted, trained_spec, with_adaptation
 from keras_models.predictors.base import Parameters, Predictor
 from keras_models.predictors.registry import build_predictor
 from pipelines.clients.state import load_state
+from pipelines.runs.adaptations import load_adaptation
 from pipelines.runs.checkpoint import Checkpoint
 from pipelines.runs.run import Run
 
@@ -25,6 +27,7 @@ class TrainedModel:
     parameters: Parameters
     prototype: str | None = None
     client: str | None = None
+    adaptation: dict[str, Any] | None = None  # what `--adapt` chose for these weights
 
 
 class PersonalRun:
@@ -70,15 +73,33 @@ def trained_model(
             _log.warning("%r has not trained yet. Its private parts are as they started.", client)
         return PersonalRun(run, checkpoint, models).model(str(client), architecture, state)
     if isinstance(models, Predictor):
-        parameters = run.parameters(checkpoint, models.parameter_spec)
-        return TrainedModel(run, checkpoint.round, spec, models, parameters)
-    largest = max(models, key=lambda name: size_in_bytes(models[name].parameter_spec))
+        parameters = run.parameters(checkpoint, trained_spec(models))
+        return _adapted(TrainedModel(run, checkpoint.round, spec, models, parameters))
+    largest = max(models, key=lambda name: size_in_bytes(trained_spec(models[name])))
     prototype = check_choice("prototype", prototype or largest, models)
-    own = models[prototype].parameter_spec
+    own = trained_spec(models[prototype])
     parameters = run.parameters(checkpoint, own._replace(model={prototype: own.model}))
     parameters = parameters._replace(model=parameters.model[prototype])
     spec = spec["members"][prototype]
-    return TrainedModel(run, checkpoint.round, spec, models[prototype], parameters, prototype)
+    own_model = TrainedModel(run, checkpoint.round, spec, models[prototype], parameters, prototype)
+    return _adapted(own_model)
+
+
+def _adapted(model: TrainedModel) -> TrainedModel:
+    """Adds the adaptation that was fitted to these weights, if the model takes one."""
+    if not isinstance(model.predictor, Adapted):
+        return model
+    fitted = load_adaptation(model.run.path, model.parameters.model, model.predictor.none)
+    if not fitted:
+        _log.warning(
+            "--adapt has not been fitted to round %d of %s, so this model adapts to nothing. Run "
+            "`fedweave evaluate` first. In a private run, that fits only the last round.",
+            model.round,
+            model.run.path,
+        )
+    adaptation, report = fitted or (model.predictor.none, None)
+    parameters = with_adaptation(model.parameters, adaptation)
+    return dataclasses.replace(model, parameters=parameters, adaptation=report)
 
 
 def _known_client(run: Run, client: str | None) -> str:

@@ -8,7 +8,7 @@ from keras_models.base.errors import InputError
 from pipelines.data.dataset import Dataset
 from pipelines.options.training import TrainOptions
 from pipelines.runs import accounting
-from pipelines.runs.ledger import SCORES, Ledger, sampling_rate
+from pipelines.runs.ledger import Ledger, held_back, sampling_rate
 from pipelines.runs.run import Run
 
 _DEFAULT_CLIP = 0.5
@@ -16,7 +16,7 @@ _MIN_CLIENTS_PER_NOISE = 20  # in a cohort, for each unit of the noise multiplie
 _log = logging.getLogger("fedweave")
 
 
-def resolve_privacy(options: TrainOptions, dataset: Dataset) -> TrainOptions:
+def resolve_privacy(options: TrainOptions, dataset: Dataset, *, adapt: bool) -> TrainOptions:
     clients = len(dataset.numbers("anchor", "train"))
     if options.init and not is_file(options.init):
         raise InputError(
@@ -32,7 +32,8 @@ def resolve_privacy(options: TrainOptions, dataset: Dataset) -> TrainOptions:
     noise = options.noise_multiplier
     if noise is None and options.epsilon:
         rate = sampling_rate(options.clients_per_round, clients)
-        noise = accounting.noise_for(options.epsilon, options.rounds + SCORES, rate, delta)
+        releases = options.rounds + held_back(adapt=adapt)
+        noise = accounting.noise_for(options.epsilon, releases, rate, delta)
         if noise is None:
             raise InputError(f"No noise gives ε = {options.epsilon} at δ = {delta}. Raise either.")
     return dataclasses.replace(

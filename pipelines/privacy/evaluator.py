@@ -1,12 +1,17 @@
 """What a private run may score: the server's rows exactly, and clients' rows only with noise."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
+from keras_models.predictors.adapted import Adapted
+from keras_models.predictors.base import Parameters
 from keras_models.tasks.metrics import main_metric
+from pipelines.evaluation.adaptation import AdaptedSnapshot, adapted_snapshot
 from pipelines.evaluation.protocols import Evaluator, SharedEvaluator
 from pipelines.evaluation.scores import Scores
 from pipelines.loading.server_data import ServerData
+from pipelines.privacy.adaptation import fit_privately
 from pipelines.runs.checkpoint import Snapshot
 from pipelines.runs.ledger import Ledger
 from pipelines.runs.run import Run
@@ -23,6 +28,20 @@ class PrivateEvaluator(Evaluator):
         self._shared = exact if isinstance(exact, SharedEvaluator) else None
         parts: list[Any] = server.parts("validation") if self._shared else []
         self.validation_rows = dict(enumerate(parts))
+
+    def adapted(self, run: Run, snapshot: Snapshot) -> AdaptedSnapshot:
+        if not (shared := self._shared) or not isinstance(shared.predictor, Adapted):
+            return snapshot, None
+
+        def score_clients(parameters: Parameters) -> list[float]:
+            found = shared.on_training_rows(snapshot._replace(parameters=parameters))
+            return [*found["accuracy_by_client"].values()]
+
+        ledger = Ledger(run.path, run.manifest["options"])
+        fit = functools.partial(
+            fit_privately, shared.predictor, self._server, ledger, score_clients
+        )
+        return adapted_snapshot(run, snapshot, shared.predictor, fit)
 
     def protocols(self) -> list[str]:
         has_split = self._shared and self._dataset.pools["global_test"]["parts"]

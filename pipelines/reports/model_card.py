@@ -9,6 +9,7 @@ from keras_models.tasks.metrics import METRICS, main_metric, task_kind
 from pipelines.data.dataset import Dataset
 from pipelines.options.training import RuntimeOptions
 from pipelines.reports.markup import markdown, markdown_table
+from pipelines.reports.text import adaptation as adaptation_text
 from pipelines.reports.text import privacy as privacy_text
 from pipelines.reports.text.export import kind_of_feature
 from pipelines.reports.text.run import trivial_score, trivial_title
@@ -141,7 +142,9 @@ def _privacy(export: dict[str, Any], run: dict[str, Any], dataset: Dataset | Non
 def _limits(export: dict[str, Any]) -> Iterable[str]:
     yield "The figures hold for data like the training clients'. Any row gets an answer."
     yield "Figures of different protocols can't be compared."
-    if task_kind(export) != "regression":
+    if adaptation := export.get("adaptation"):
+        yield from map(markdown, adaptation_text.sentences(adaptation))
+    elif task_kind(export) != "regression":
         yield "Probabilities are not calibrated."
     if export["slim"]:
         yield "The figures are the whole model's. This one suits only its own device."

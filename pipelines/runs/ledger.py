@@ -12,7 +12,6 @@ from keras_models.base.errors import InputError
 from pipelines.runs import accounting
 from tfx_artifacts.store import folders
 
-SCORES = 2  # releases that a budget holds back: the accuracy at the start and at the end
 _FOLDER = "privacy"
 Member = TypeVar("Member")
 
@@ -20,6 +19,12 @@ Member = TypeVar("Member")
 def is_private(options: dict[str, Any]) -> bool:
     """Tells from a run's stored options whether it is private."""
     return options.get("noise_multiplier") is not None
+
+
+def held_back(*, adapt: bool) -> int:
+    """Counts the releases that a budget keeps for after the rounds: the scores at the start and at
+    the end, and the clients' vote on `--adapt`."""
+    return 2 + adapt
 
 
 class Ledger:
@@ -39,19 +44,21 @@ class Ledger:
                 "run's ε is unknown. Restore its latest copy, or start a new run."
             ) from None
         self._account = {key: stored[key] for key in ("clients", "releases", "scores")}
+        self._account["held_back"] = stored.get("held_back", held_back(adapt=False))
         self.rate = sampling_rate(options["clients_per_round"], stored["clients"])
         self.expected_cohort: float = self.rate * stored["clients"]
 
     @staticmethod
-    def create(run: Path, clients: int) -> None:
+    def create(run: Path, clients: int, *, adapt: bool = False) -> None:
         account = {"clients": clients, "releases": 0, "scores": {}}
+        account["held_back"] = held_back(adapt=adapt)
         folders.write_manifest(run / _FOLDER, "ledger", account)
 
     def affordable(self, rounds: int) -> int:
         """Returns how many of that many more rounds stay within the run's ε."""
         if (budget := self._options["epsilon"]) is None:
             return rounds
-        taken = self._account["releases"] + SCORES
+        taken = self._account["releases"] + self._account["held_back"]
         within = accounting.releases_within(budget, taken + rounds, *self._mechanism)
         return max(within - taken, 0)
 

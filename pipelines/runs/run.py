@@ -63,7 +63,7 @@ class Run:
             arrays.save(run.fixed_file, fixed, run.frozen_file)
             run.amend({"sha256": folders.checksums(draft, draft.glob("*.npz"))})
             if is_private(manifest["options"]):
-                Ledger.create(draft, clients)
+                Ledger.create(draft, clients, adapt="adaptation" in manifest["predictor"])
             run.commit(state, [row], ClientStates(draft / CLIENTS, {}))
         return cls(path)
 

@@ -54,7 +54,7 @@ class RunConfig:
                 raise InputError(f"{train.method} can't take {flag}: {reason}. Leave it out.")
         if train.private:
             dataset = PublicDatasetView(dataset)
-            train = resolve_privacy(train, dataset)
+            train = resolve_privacy(train, dataset, adapt=local.adapt and kind == CLASSIFICATION)
         with runtime.using(runtime.LocalRuntime(1)):
             Devices(train)  # must come before the first op, which counts the labels
             population = _population(dataset, train)
@@ -125,9 +125,8 @@ def _require_task(
         )
     if train.loss and not method.takes_loss:
         raise InputError(f"{train.method} has a loss of its own. Leave out --loss.")
-    for flag in ("class_weights", "adapt"):
-        if kind != CLASSIFICATION and getattr(local, flag):
-            raise InputError(f"--{flag} is for classes, and this task is {kind}. Leave it out.")
+    if kind != CLASSIFICATION and local.class_weights:
+        raise InputError(f"--class_weights is for classes, and this task is {kind}. Leave it out.")
 
 
 def _fine_tuning(names: list[str], given: dict[str, Any], method: type[Method]) -> dict[str, Any]:

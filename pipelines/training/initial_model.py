@@ -93,7 +93,10 @@ def _build(
 
 def _earlier(path: str) -> TrainedModel:
     run = Run(Path(path))
-    if type(build_predictor(run.manifest["predictor"])) not in (SingleModel, dict):
+    if type(build_predictor({**run.manifest["predictor"], "adaptation": False})) not in (
+        SingleModel,
+        dict,
+    ):
         raise InputError(
             f"--init needs a run with one model, and {path} is of "
             f"{run.manifest['options']['method']}. Pass one such as fedavg's, or a .keras file."

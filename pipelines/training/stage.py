@@ -9,6 +9,7 @@ from typing import Any
 
 from keras_models.base.errors import InputError
 from keras_models.base.options import parse_options
+from keras_models.tasks.metrics import CLASSIFICATION
 from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.evaluation.protocols import Evaluator, evaluator_for
 from pipelines.evaluation.summary import cost_of_reaching, summarize
@@ -58,7 +59,7 @@ def trained(
         server, method = set_up(config, run)
         store = client_store(config, server, method, path)
         stack.enter_context(runtime.serving(store, None))  # Ray's workers have no run to open yet
-        evaluator = evaluator_for(server, method.describe_model().predictor)
+        evaluator = evaluator_for(server, _predictor_spec(config, method, run))
         if config.train.private:
             evaluator = PrivateEvaluator(server, evaluator, path)
         driver = Driver(method, server.encoder, evaluator, config.train)
@@ -116,6 +117,14 @@ def _existing_run(path: Path, resume: bool) -> Run | None:
     return None
 
 
+def _predictor_spec(config: RunConfig, method: Method, run: Run | None) -> dict[str, Any]:
+    """Marks a predictor that takes a fitted adaptation. That of a run of format 1 takes none."""
+    adapts = config.local.adapt and config.population.task == CLASSIFICATION
+    if run:
+        adapts = "adaptation" in run.manifest["predictor"]
+    return method.describe_model().predictor | ({"adaptation": True} if adapts else {})
+
+
 def _create_run(
     path: Path,
     server: ServerData,
@@ -134,7 +143,7 @@ def _create_run(
         "options": config.flat(),
         "dataset": link_to(dataset, path),
         "protocol": method.protocol if method.protocol in protocols else protocols[0],
-        "predictor": description.predictor,
+        "predictor": _predictor_spec(config, method, None),
         "models": {name: dataclasses.asdict(own) for name, own in method.setting.specs.items()},
         # So that exporting needs no dataset.
         **{key: dataset.manifest[key] for key in ("label", "classes", "decimal_commas")},

@@ -14,7 +14,6 @@ import tensorflow_federated as tff
 
 from keras_models.personalized.parts import PersonalModels
 from keras_models.predictors.base import Parameters, Predictor
-from keras_models.predictors.routed import RoutedExperts
 from keras_models.tasks.base import RANKED, MetricState, Prediction, Task
 from keras_models.tasks.classification import count
 from tff_algos.core.types import at_clients, at_server
@@ -37,8 +36,7 @@ def build_measurement(
     With `zero_shot`, the rows are predicted together, and `own` holds their scores. Otherwise
     each row is predicted alone, `sums` are metric states, and `own` is their `RANKED` part.
     """
-    task = predictor.network.task
-    experts = predictor.experts if isinstance(predictor, RoutedExperts) else 0
+    task, experts = predictor.network.task, predictor.experts
 
     @tff.tensorflow.computation(predictor.parameter_spec, predictor.network.rows_spec)
     @tf.function(autograph=False)

@@ -53,7 +53,7 @@ class LocalOptions(Options):
     precision: Literal["float32", "mixed"] = option(
         "float32", "mixed multiplies in bfloat16, which is for recent GPUs. Weights stay float32."
     )
-    adapt: bool = option(False, "Personalise to each unlabelled client's estimated label mix.")
+    adapt: bool = option(False, "Adapt to each unlabelled client's rows and label mix.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -5,12 +5,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_models.predictors.base import Parameters, Prediction, Predictor, Route
+from keras_models.predictors.adapted import Adapted
+from keras_models.predictors.base import Parameters, Prediction, Predictor
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.preprocessing.encoders import Encoder
+from tfx_artifacts.export.routes import Routes, Tensors, checked_label_mix
 from tfx_artifacts.store import arrays
 
-Tensors = dict[str, tf.Tensor]
 _END = -2  # ends a list of sizes; no dimension has this size
 
 
@@ -52,25 +53,21 @@ class Servable(tf.Module):
             "serving_default": signature(lambda *given: named(predictor.each_row(*given))),
             "zero_shot": signature(lambda *given: named(predictor.zero_shot(*given))),
         }
-        if not isinstance(predictor, RoutedExperts):
+        if not isinstance(predictor, RoutedExperts | Adapted):
             return
-
-        def route(weights: Parameters, x: tf.Tensor) -> Tensors:
-            found = {**predictor.route(weights, x)._asdict(), "model_id": tf.constant(model_id)}
-            return {name: tensor[None] for name, tensor in found.items()}
-
-        def with_experts(weights: Parameters, x: tf.Tensor, **given: tf.Tensor) -> Tensors:
-            route = _checked_route(given, predictor, model_id)
-            return named(predictor.with_experts(weights, x, route))
-
-        self.functions["route"] = signature(route)
+        routes = Routes(predictor, model_id)
+        self.functions["route"] = signature(routes.route)
         self.functions["with_experts"] = signature(
-            with_experts,
-            experts=tf.TensorSpec([None, predictor.top_k], tf.int32, "experts"),
-            scores=tf.TensorSpec([None, predictor.top_k], tf.float32, "scores"),
-            label_mix=tf.TensorSpec([None, len(classes)], tf.float32, "label_mix"),
-            model_id=tf.TensorSpec([None], tf.string, "model_id"),
+            lambda *given, **route: named(routes.with_experts(*given, **route)), **routes.specs
         )
+        if isinstance(predictor, Adapted):
+
+            def with_label_mix(weights: Parameters, x: tf.Tensor, label_mix: tf.Tensor) -> Tensors:
+                mix = checked_label_mix(label_mix, len(classes))
+                return named(predictor.with_label_mix(weights, x, mix))
+
+            stated = routes.specs["label_mix"]
+            self.functions["with_label_mix"] = signature(with_label_mix, label_mix=stated)
 
 
 def _check_shapes(inputs: Tensors) -> tf.Operation:
@@ -84,24 +81,3 @@ def _check_shapes(inputs: Tensors) -> tf.Operation:
     shapes = " or ".join(sorted({str(["rows", *shape]).replace("'", "") for shape in row_shapes}))
     message = f"Every input must have the shape {shapes}, with the same number of rows."
     return tf.Assert(tf.reduce_all(tf.equal(found[: len(wanted) + 1], expected)), [message])
-
-
-def _checked_route(given: Tensors, predictor: RoutedExperts, model_id: str) -> Route:
-    """Checks a route, which may be repeated for each row, as TF Serving's row format needs."""
-    experts, label_mix = given["experts"], given["label_mix"]
-    demands = {
-        "The route is another model's. Call route on this model first.": tf.equal(
-            given["model_id"], model_id
-        ),
-        f"experts must be from 0 to {predictor.experts - 1}.": (experts >= 0)
-        & (experts < predictor.experts),
-        "label_mix must be positive.": (label_mix > 0) & tf.math.is_finite(label_mix),
-        "Send one client's route.": [
-            tf.size(given["model_id"]) > 0,
-            tf.reduce_all(tf.equal(experts, experts[:1])),
-            tf.reduce_all(tf.equal(label_mix, label_mix[:1])),
-        ],
-    }
-    checks = [tf.Assert(tf.reduce_all(holds), [message]) for message, holds in demands.items()]
-    with tf.control_dependencies(checks):
-        return Route(*(given[name][0] for name in Route._fields))

@@ -18,13 +18,13 @@ def write(functions: Mapping[str, Any], version: Path) -> None:
     row = {name: tf.zeros([1, *spec.shape[1:]], spec.dtype) for name, spec in specs.items()}
     (version / EXTRA).mkdir(exist_ok=True)
     with tf.io.TFRecordWriter(str(version / _FILE)) as writer:
-        for signature in functions:
-            route = functions["route"](**row) if signature == "with_experts" else {}
+        known = {**row, **functions["route"](**row)} if "route" in functions else row
+        for signature, function in functions.items():
             log = prediction_log_pb2.PredictionLog()
             request = log.predict_log.request
             request.model_spec.signature_name = signature
-            for name, tensor in {**row, **route}.items():
-                request.inputs[name].CopyFrom(tf.make_tensor_proto(tensor.numpy()))
+            for name in function.structured_input_signature[1]:
+                request.inputs[name].CopyFrom(tf.make_tensor_proto(known[name].numpy()))
             writer.write(log.SerializeToString(deterministic=True))
 
 

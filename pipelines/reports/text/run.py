@@ -7,6 +7,7 @@ from rich.filesize import decimal
 
 from keras_models.base.options import option_value
 from keras_models.tasks.metrics import METRICS, main_metric, task_kind
+from pipelines.reports.text import adaptation as adaptation_text
 from pipelines.reports.text import privacy as privacy_text
 from pipelines.reports.text.terminal import Table, percent, say, table
 
@@ -63,6 +64,7 @@ def sentences(summary: dict[str, Any]) -> Iterator[str]:
         f"on {summary['protocol']} after {summary['rounds']} rounds, "
         f"from {score(summary[f'initial_{main}'])}."
     )
+    yield from adaptation_text.sentences(summary.get("adaptation") or {})
     yield (
         f"Traffic: {decimal(summary['bytes_down'])} down, {decimal(summary['bytes_up'])} up. "
         f"A round took {summary['seconds_per_round']:.3f} s."

@@ -46,7 +46,7 @@ def private_run(clinics, tmp_path_factory):
 def test_lost_rounds_are_charged_and_epsilon_is_dp_accountings(private_run, clinics):
     summary = json.loads((private_run / "summary.json").read_text())
     found, clients = summary["privacy"], len(Dataset(clinics).numbers("anchor", "train"))
-    assert (summary["rounds"], found["releases"]) == (7, 10 + 2)  # with two noisy scores
+    assert (summary["rounds"], found["releases"]) == (7, 10 + 3)  # two scores, and the vote
     assert (found["sampling_rate"], found["delta"]) == (4 / clients, 1e-5)
     assert found["epsilon"] == pytest.approx(
         direct_epsilon(found, dp_accounting.pld.PLDAccountant()), rel=1e-3
@@ -93,6 +93,12 @@ def test_nothing_exact_of_any_client_is_published(private_run, clinics, tmp_path
     exact = pipelines.evaluate(private_run, exact=True)
     assert exact["accuracy_by_client"] and exact["privacy"]["exact"]
     assert json.loads((private_run / "summary.json").read_text()) == summary
+
+    (stored,) = private_run.glob("adaptations/*/adaptation.npz")
+    assert not np.load(stored)["variation/class_means"].any()
+    assert set(summary["adaptation"]) == {"chosen", "strengths", "share_helped"}
+    copy = shutil.copytree(private_run, tmp_path / "run", ignore=lambda *_: ["adaptations"])
+    assert pipelines.evaluate(copy, exact=True)["adaptation"] is None  # it would reach the export
 
 
 def test_the_clients_rows_at_the_server_are_named_as_not_covered(
@@ -175,6 +181,6 @@ def test_a_run_cannot_shed_or_forget_its_account(private_run, clinics, tmp_path,
     )
     assert "epsilon is 4.0 there" in refused(f"train {clinics} --out run --resume --epsilon 1")
     ledger = run / "privacy" / "manifest.json"
-    ledger.write_text(ledger.read_text().replace('"releases": 12', '"releases": 2'))
+    ledger.write_text(ledger.read_text().replace('"releases": 13', '"releases": 2'))
     for line in (f"train {clinics} --out run --resume --rounds 20", "export run --out model"):
         assert "ε is unknown" in refused(line)

@@ -65,3 +65,14 @@ row = dict(age_years=tf.constant([80.0]), dose=tf.constant([4.0]), ward=tf.const
 print(model.signatures["zero_shot"](**row)["label"].numpy(), model.classes.numpy())
 """
     assert processes.run(sys.executable, "-c", program).stdout == "[b'ill'] [b'ill' b'well']\n"
+
+
+def test_a_client_may_state_its_label_mix(loaded):
+    def ill(mix):
+        found = loaded.signatures["with_label_mix"](**ROWS, label_mix=tf.constant(mix))
+        return found["probabilities"].numpy()[:, 0]
+
+    assert all(ill([[9.0, 1.0]]) > ill([[1.0, 9.0]])) and not ill([[0.0, 1.0]]).any()
+    for mix, reason in ([[[0.0, 0.0]], "one above"], [[[1.0, 2.0], [2.0, 1.0]], "one client"]):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=reason):
+            ill(mix)

@@ -1,0 +1,1 @@
+"""Fits `--adapt` after training: the clients' statistics, then how much of each correction."""
