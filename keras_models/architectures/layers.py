@@ -32,8 +32,7 @@ class Plan:
         conv_name, norm_name = names or (None, None)
         if stride > 1 and size > 1:
             x = keras.layers.ZeroPadding2D(size // 2)(x)
-        narrow = size == 1 and stride > 1 and x.shape[-1] < 16
-        x = (SkippingConv if narrow else keras.layers.Conv2D)(
+        x = keras.layers.Conv2D(
             filters,
             size,
             stride,
@@ -56,15 +55,6 @@ def wrong_input_error(title: str, takes: Takes, advice: str) -> InputError:
     if takes == "text":
         return InputError(f"The model {title} needs text. {advice}, or partition with --text COL.")
     return InputError(f"The model {title} needs images of at least 4×4 pixels. {advice}.")
-
-
-class SkippingConv(keras.layers.Conv2D):
-    """A strided 1×1 convolution that skips the pixels itself. With fewer channels than a vector
-    register holds, oneDNN's gradient for it is wrong, and can corrupt memory."""
-
-    def convolution_op(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        down, across = self.strides
-        return tf.nn.conv2d(inputs[:, ::down, ::across], kernel, 1, "VALID")
 
 
 class GroupNorm(keras.layers.GroupNormalization):

@@ -162,7 +162,7 @@ def check_name(name: str) -> str:
 
 
 def is_file(name: str) -> bool:
-    return name.lower().endswith(".keras")
+    return name.lower().endswith((".keras", ".h5", ".hdf5"))
 
 
 def smaller_models(name: str) -> list[str]:

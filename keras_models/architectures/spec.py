@@ -10,7 +10,9 @@ import keras
 from keras_models.architectures import built_in
 from keras_models.architectures.names import AS_IS, FAMILIES, Name
 from keras_models.core.random import seeded
+from keras_models.core.topology import as_version_1
 from keras_models.importing import keras_config, pretrained, surgery, user_function
+from keras_models.tasks.classification import Classification
 from keras_models.tasks.registry import build_task, with_task
 
 
@@ -35,24 +37,40 @@ class ModelSpec:
         with seeded(seed):
             if not name.is_own:
                 return self.fit(self._assembled(name, seed), seed)
-            assert self.config
-            if "class_name" in self.config:
-                return self.fit(keras_config.from_config(self.config, self.name), seed)
-            return self.fit(user_function.rebuild(name.base, self.arguments, self.config), seed)
+            return self.fit(self._rebuilt(name), seed)
 
     @property
     def arguments(self) -> dict[str, Any]:
         """The arguments that a user's function may take."""
         return {"input_shape": self.input_shape, "classes": self.classes, "tokens": self.tokens}
 
-    def fit(self, model: Any, seed: int) -> keras.Model:
+    def fit(self, model: keras.Model, seed: int) -> keras.Model:
         """Adapts `model` to this spec's inputs and outputs."""
         origin = self.name.removeprefix(AS_IS)
         fed = surgery.adapt_input(model, self.input_shape, self.pixels, origin, self.tokens)
         if self.name.startswith(AS_IS):
             return fed
         task = build_task(self.task, self.classes)
-        return with_task(surgery.replace_head(fed, self.classes, seed), task)
+        fits = tuple(fed.outputs[0].shape[1:]) == (self.classes,)
+        if not fits and isinstance(task, Classification) and self.classes == 2:
+            binary = surgery.keep_binary_head(fed)
+            if surgery.is_classifier(binary, 2):
+                return with_task(binary, task)
+        return with_task(fed if fits else surgery.replace_head(fed, self.classes, seed), task)
+
+    def _rebuilt(self, name: Name) -> keras.Model:
+        """Builds a user's model from its stored config, or by calling its function."""
+        config = dict(self.config or {})
+        version_1 = config.pop("version", 1) == 1
+        if "class_name" not in config:
+            model = user_function.rebuild(name.base, self.arguments, config)
+        elif version_1 and name.kind == "function":
+            model = keras_config.from_config(
+                keras_config.without_forced_training(config), name.base
+            )
+        else:
+            model = keras_config.from_config(config, self.name)
+        return as_version_1(model) if version_1 else model
 
     def _assembled(self, name: Name, seed: int) -> keras.Model:
         initializers = (

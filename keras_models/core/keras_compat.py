@@ -33,6 +33,69 @@ def all_outputs(layer: keras.layers.Layer) -> list[Any]:
     return tf.nest.flatten([node.outputs for node in layer._inbound_nodes])
 
 
+def input_in(model: keras.Model, layer: keras.layers.Layer) -> Any:
+    """Returns the symbolic input of `layer`'s last call in `model`, not in any other model."""
+    own = {id(node) for nodes in model._nodes_by_depth.values() for node in nodes}
+    return [node for node in layer._inbound_nodes if id(node) in own][-1].input_tensors
+
+
+def output_layer(model: keras.Model) -> keras.layers.Layer:
+    return model.outputs[0]._keras_history.layer
+
+
+def is_subclassed(layer: keras.layers.Layer) -> bool:
+    """Says whether `layer` is a model whose layers are joined by its own `call`."""
+    return hasattr(layer, "train_step") and not layer._is_graph_network
+
+
+def symbolic_losses(model: keras.Model) -> list[keras.layers.Layer]:
+    """Returns the layers that `model.add_loss(tensor)` made. Each one's input is a loss."""
+    return [layer for layer in model.layers if type(layer).__name__ == "AddLoss"]
+
+
+def callable_losses(layer: keras.layers.Layer) -> list[Callable[[], tf.Tensor | None]]:
+    """Returns a layer's weight regularizers and `add_loss` functions, without its sublayers'."""
+    return list(layer._callable_losses)
+
+
+@contextlib.contextmanager
+def collecting_losses(model: keras.Model) -> Iterator[list[tf.Tensor]]:
+    """Yields a list that holds, after the block, the losses of the model's call in it.
+    `model.losses` would also hold tensors of earlier calls, from other graphs."""
+    added: list[Any] = []
+    losses: list[tf.Tensor] = []
+    replaced = {
+        "add_loss": lambda value, **_: added.extend(tf.nest.flatten(value)),
+        "add_metric": lambda *_, **__: None,  # it would create variables
+    }
+    with contextlib.ExitStack() as stack:
+        for layer in all_layers(model):
+            stack.enter_context(patched(layer, **replaced))
+            added += callable_losses(layer)
+        yield losses
+    for loss in (one() if callable(one) else one for one in added):
+        if loss is not None:
+            loss = tf.cast(loss, tf.float32)
+            losses.append(loss if loss.shape.rank == 0 else tf.reduce_sum(loss))
+
+
+@contextlib.contextmanager
+def using_adapted_statistics(model: keras.Model) -> Iterator[None]:
+    """Makes each `Normalization` read its weights. It normally reads copies that `adapt` made."""
+    with contextlib.ExitStack() as stack:
+        for layer in filter(is_adapted, all_layers(model)):
+            copies = {"mean": layer.adapt_mean, "variance": layer.adapt_variance}
+            reshaped = {
+                name: tf.reshape(one, layer._broadcast_shape) for name, one in copies.items()
+            }
+            stack.enter_context(patched(layer, **reshaped))
+        yield
+
+
+def is_adapted(layer: keras.layers.Layer) -> bool:
+    return hasattr(layer, "adapt_mean")
+
+
 def logits_of(outputs: tf.Tensor) -> tf.Tensor:
     """Returns the input of the softmax activation that made `outputs`, or else `outputs`."""
     return getattr(outputs, "_keras_logits", outputs)

@@ -6,24 +6,32 @@ graph serves every thread at once, and gradients flow through any arithmetic on 
 
 import contextlib
 import contextvars
-import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from keras_models.base.errors import InputError
-from keras_models.core import keras_compat
+from keras_models.core import checks, constraints, keras_compat, logits, onednn
 from keras_models.core.keras_compat import all_layers
 from keras_models.core.precision import in_bfloat16
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Tensors, Weights, specs_of
 from keras_models.core.tensorflow_compat import repair_eager_mode
-from keras_models.tasks.registry import task_of
+from keras_models.core.topology import (
+    Symbolic,
+    head_of,
+    is_version_1,
+    library_of,
+    require_one_input,
+    rewire,
+    without_head,
+)
+from keras_models.tasks.classification import Classification
+from keras_models.tasks.registry import task_of, with_task
 
 repair_eager_mode()
 _MAX_BATCH_ROWS = 1024
@@ -36,7 +44,7 @@ class Output(NamedTuple):
     logits: tf.Tensor  # [rows, classes]
     features: tf.Tensor  # [rows, width]: what the extractor hands to the head
     statistics: Tensors  # after this batch
-    penalty: tf.Tensor  # the sum of the model's regularisers
+    penalty: tf.Tensor  # the sum of the model's regularisers and of what it passes to `add_loss`
 
 
 class Network:
@@ -47,23 +55,33 @@ class Network:
 
     def __init__(self, model: keras.Model, *, headless: bool = False) -> None:
         require_one_input(model)
-        library = library_of(model)
-        tap = model.outputs[0] if headless else head_of(model).get_input_at(-1)
-        if not tap.shape[1:].is_fully_defined() and not headless:  # an encoder of sequences
-            tap = model.outputs[0]
+        self.model, self._headless, self._version_1 = model, headless, is_version_1(model)
+        if not self._version_1:
+            checks.check_layers(model)
+            checks.warn_of_own_training(model, "The model")
+        layers, tap = library_of(model).layers, _tap(model, headless)
         # Keras's automatic names can clash with a loaded model's. A longer name can't.
         unused = "x" * max(len(layer.name) for layer in model.layers)
         if headless and tap.shape.rank == 4:
-            tap = library.layers.GlobalAveragePooling2D(name=f"pool_{unused}")(tap)
-        features = library.layers.Flatten(name=f"flatten_{unused}")(tap)
-        self.model, self._headless = model, headless
+            tap = layers.GlobalAveragePooling2D(name=f"pool_{unused}")(tap)
+        features = layers.Flatten(name=f"flatten_{unused}")(tap)
         self.input_spec = tf.TensorSpec([None, *model.inputs[0].shape[1:]], model.inputs[0].dtype)
-        self.classes = int(model.outputs[0].shape[-1])
-        self.task = task_of(model)
         self.width = int(features.shape[-1])
-        self._tapped = library.Model(model.inputs[0], [model.outputs[0], features])
-        self._variables = _sort_variables(model)
         self.batch = min(max(_MAX_BATCH_VALUES // _largest_layer(model), 1), _MAX_BATCH_ROWS)
+        self._tapped = rewire(model, model.inputs[0], [model.outputs[0], features])
+        self._head = None if headless else head_of(model)
+        self._variables = _sort_variables(model)
+        if not self._version_1 and checks.has_custom_code(model):
+            checks.check_graph(model, partial(self._trace_example, seed=0))
+
+        self.task, self.classes = task_of(model), int(model.outputs[0].shape[-1])
+        self._gives_probabilities = not (headless or self._version_1) and self._probe_outputs()
+        # One sigmoid unit tells two classes apart.
+        self.is_binary = (
+            self._gives_probabilities and self.classes == 1 and type(self.task) is Classification
+        )
+        if self.is_binary:
+            self.task, self.classes = Classification(2), 2
 
     @property
     def weight_spec(self) -> Weights:
@@ -83,18 +101,30 @@ class Network:
     def split(self) -> tuple["Network", "Network"]:
         """Returns the extractor, and a copy of the head that takes its features."""
         library, head = library_of(self.model), head_of(self.model)
-        if not isinstance(head, library.layers.Dense) or len(head.weights) == len(
-            self.model.weights
-        ):
+        alone = len(head.weights) == len(self.model.weights)
+        if not isinstance(head, library.layers.Dense) or alone:
             raise InputError(
-                f"{self.model.name} must end in a dense layer, with other weights before it."
+                f"{self.model.name} must end in a dense layer, with other weights before it. Its "
+                f"last layer with weights is {head.name!r} ({type(head).__name__})."
             )
-        copy = library.Sequential(
-            [library.Input([self.width]), head.from_config(head.get_config())]
-        )
+        config = head.get_config() | ({"activation": "sigmoid"} if self.is_binary else {})
+        copy = library.Sequential([library.Input([self.width]), head.from_config(config)])
         copy.set_weights(head.get_weights())
-        extractor = library.Model(self.model.inputs[0], self._tapped.outputs[1])
-        return Network(extractor, headless=True), Network(copy)
+        extractor = without_head(self.model, self._tapped.outputs[1])
+        return Network(extractor, headless=True), Network(with_task(copy, self.task))
+
+    def constrain(self, trainable: Tensors, *, start: int = 0, stacked: bool = False) -> Tensors:
+        """Applies the model's constraints to its trainable weights, from number `start` on. Each
+        `stacked` tensor holds several models' weights along its first axis."""
+
+        def constrained(tensor: tf.Tensor, variable: tf.Variable) -> tf.Tensor:
+            if not variable.constraint:
+                return tensor
+            if stacked:
+                return tf.stack([*map(variable.constraint, tf.unstack(tensor))])
+            return variable.constraint(tensor)
+
+        return tuple(map(constrained, trainable, self._variables.trainable[start:]))
 
     def get_weights(self) -> Weights:
         with keras_compat.LOCK:
@@ -116,30 +146,71 @@ class Network:
         """Runs the model on `x`. With a `seed` (int64[2]) it runs in training mode."""
         if tf.executing_eagerly():  # eager ops would read the variables, not `weights`
             return tf.function(self.__call__, autograph=False)(weights, x, seed)
-        with (
-            keras_compat.using_weights(self._paired_with(weights)),
-            contextlib.ExitStack() as stack,
-        ):
-            if seed is not None:
-                stack.enter_context(
-                    keras_compat.using_seeds(self.model, partial(derive_seed, seed))
-                )
-                head = None if self._headless else head_of(self.model)
-                stack.enter_context(
-                    in_bfloat16(one for one in all_layers(self.model) if one is not head)
-                )
-            outputs, features = self._tapped(x, training=seed is not None)
-            return Output(
-                logits=keras_compat.logits_of(outputs),
-                features=features,
-                statistics=tuple(variable.value() for variable in self._variables.statistics),
-                penalty=tf.add_n(self._tapped.losses or [tf.zeros([])]),
-            )
+        output = self._trace(weights, x, seed)
+        if not self._gives_probabilities:
+            return output._replace(logits=keras_compat.logits_of(output.logits))
+        found = logits.from_probabilities(output.logits)
+        return output._replace(logits=logits.for_two_classes(found) if self.is_binary else found)
 
     def infer(self, weights: Weights, x: tf.Tensor, part: str = "logits") -> tf.Tensor:
         """Computes the `logits` or `features` of any number of rows, a batch at a time."""
         width = self.classes if part == "logits" else self.width
         return in_batches(lambda rows: getattr(self(weights, rows), part), x, width, self.batch)
+
+    def example_rows(self) -> tf.Tensor:
+        """Returns a few made-up rows, to try the model on."""
+        shape = [4, *(size or 32 for size in self.input_spec.shape[1:])]
+        return tf.cast(tf.random.stateless_uniform(shape, [0, 0], 0, 2), self.input_spec.dtype)
+
+    def _trace(self, weights: Weights, x: tf.Tensor, seed: tf.Tensor | None) -> Output:
+        """Traces the model. `logits` is the model's output as it is."""
+        model, layers = self._tapped, all_layers(self.model)
+        given = [(one, tf.convert_to_tensor(value)) for one, value in self._paired_with(weights)]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(keras_compat.using_weights(given))
+            stack.enter_context(onednn.without_strides(layers))
+            if not self._version_1:
+                stack.enter_context(keras_compat.using_adapted_statistics(model))
+            if seed is not None:
+                stack.enter_context(keras_compat.using_seeds(model, partial(derive_seed, seed)))
+                lower = (
+                    one for one in layers if not (one is self._head or onednn.is_affected(one))
+                )
+                stack.enter_context(in_bfloat16(lower))
+            with keras_compat.collecting_losses(model) as losses:
+                outputs, features = model(x, training=seed is not None)
+            changing = set(map(id, self._variables.statistics))
+            for variable, tensor in given:
+                constraints.mark(tensor, variable)
+                if variable.value() is not tensor and id(variable) not in changing:
+                    checks.refuse_assignment(model, variable)
+            statistics = tuple(variable.value() for variable in self._variables.statistics)
+            return Output(outputs, features, statistics, tf.add_n(losses or [tf.zeros([])]))
+
+    def _trace_example(self, seed: int | None = None, weights: Weights | None = None) -> Output:
+        weights = weights or tf.nest.map_structure(
+            lambda spec: tf.zeros(spec.shape, spec.dtype), self.weight_spec
+        )
+        return self._trace(
+            weights, self.example_rows(), None if seed is None else derive_seed(seed)
+        )
+
+    def _probe_outputs(self) -> bool:
+        """Says whether the model gives probabilities, by its last activation or by trying it."""
+        last = keras_compat.output_layer(self.model)
+        if (
+            type(last) is library_of(self.model).layers.Dense
+            and last.activation.__name__ == "linear"
+        ):
+            return False
+
+        @tf.function(autograph=False)
+        def probe(weights: Weights) -> tuple[tf.Tensor, bool]:
+            outputs = self._trace_example(weights=weights).logits
+            return outputs, logits.before_activation(outputs) is not None
+
+        outputs, activated = probe(tf.nest.map_structure(tf.constant, self.get_weights()))
+        return bool(activated) or (self.classes > 1 and logits.are_probabilities(outputs.numpy()))
 
     def _paired_with(self, weights: Weights) -> Iterator[tuple[tf.Variable, Any]]:
         return zip(tf.nest.flatten(self._variables), tf.nest.flatten(weights), strict=True)
@@ -172,32 +243,10 @@ def without_batching() -> Iterator[None]:
         _batching.reset(token)
 
 
-def require_one_input(model: keras.Model) -> None:
-    if (
-        len(getattr(model, "inputs", None) or ()) != 1
-        or len(model.outputs) != 1
-        or not model.weights
-    ):
-        raise InputError(
-            "The model must be a Keras Sequential or functional model with one input, one output "
-            "and some weights. Start it with keras.Input(shape)."
-        )
-
-
 def require_alike(*networks: Network) -> None:
     shapes = [(tuple(one.input_spec.shape[1:]), one.classes) for one in networks]
     if len(set(shapes)) > 1:
         raise InputError(f"All models need the same input shape and classes, not {shapes}.")
-
-
-def library_of(model: keras.Model) -> ModuleType:
-    """Returns the module that the model was built with: `keras` or `tf_keras`."""
-    legacy = any(base.__module__.startswith("tf_keras.") for base in type(model).__mro__)
-    return importlib.import_module("tf_keras" if legacy else "keras")
-
-
-def head_of(model: keras.Model) -> keras.layers.Layer:
-    return [layer for layer in model.layers if layer.weights][-1]
 
 
 def _largest_layer(model: keras.Model) -> int:
@@ -209,9 +258,26 @@ def _largest_layer(model: keras.Model) -> int:
     return max(math.prod(size or length for size in shape[1:]) for shape in shapes if shape)
 
 
+def _tap(model: keras.Model, headless: bool) -> Symbolic:
+    """Returns the tensor that a model's features are made from."""
+    if not headless:
+        head = head_of(model)
+        tap = keras_compat.input_in(model, head)
+        # A subclassed model hides its own head, and an encoder of sequences has none.
+        hidden = keras_compat.is_subclassed(head) and len(head.weights) == len(model.weights)
+        if is_version_1(model) or not (hidden or tf.nest.is_nested(tap)):
+            return tap if tap.shape[1:].is_fully_defined() else model.outputs[0]
+    return model.outputs[0]
+
+
 def _sort_variables(model: keras.Model) -> Weights:
-    frozen = {id(v) for layer in all_layers(model) if not layer.trainable for v in layer.weights}
+    def is_frozen(layer: keras.layers.Layer) -> bool:
+        return not layer.trainable or (keras_compat.is_adapted(layer) and not is_version_1(model))
+
+    frozen = {id(v) for layer in filter(is_frozen, all_layers(model)) for v in layer.weights}
     fixed = model.non_trainable_weights
+    if not is_version_1(model):
+        frozen |= {id(v) for v in fixed if v.dtype != tf.float32}  # they can't be averaged
     return Weights(
         trainable=tuple(model.trainable_weights),
         statistics=tuple(v for v in fixed if id(v) not in frozen),

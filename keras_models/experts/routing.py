@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from keras_models.architectures.spec import ModelSpec
-from keras_models.core.network import Network, require_one_input
+from keras_models.core.network import Network
 from keras_models.core.structures import Tensors, Weights, stack, take
+from keras_models.core.topology import require_one_input
 from keras_models.importing.surgery import is_classifier
 
 

@@ -1,33 +1,48 @@
 """Adapts a model that was made elsewhere to a dataset, and copies weights between models."""
 
+import contextlib
 import itertools
 import math
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
+
+import keras
+import numpy as np
+import tensorflow as tf
 
 from keras_models.base.errors import InputError
+from keras_models.core import keras_compat
 from keras_models.core.keras_compat import all_layers, own_weights
-from keras_models.core.network import head_of, library_of, require_one_input
+from keras_models.core.network import Network
+from keras_models.core.topology import (
+    head_of,
+    is_version_1,
+    library_of,
+    require_one_input,
+    rewire,
+    without_head,
+)
 
 Pixels = Literal["centred", "unit", "raw"]
 PIXEL_RANGES = {"centred": "−0.5 to 0.5", "unit": "0 to 1", "raw": "0 to 255"}
 _FROM_CENTRED = {"unit": (1.0, 0.5), "raw": (255.0, 127.5)}  # scale and offset
+_MAX_SCALED_PIXEL = 10  # root mean square: about 1 once standardised, and 147 before
 
 
 def adapt_input(
-    model: Any, shape: tuple[int, ...], pixels: Pixels, origin: object, tokens: int = 0
-) -> Any:
+    model: keras.Model, shape: tuple[int, ...], pixels: Pixels, origin: object, tokens: int = 0
+) -> keras.Model:
     """Puts layers before `model` that convert encoded rows of `shape` to its input."""
     require_one_input(model)
-    keras, own = library_of(model), tuple(model.inputs[0].shape[1:])
+    library, own = library_of(model), tuple(model.inputs[0].shape[1:])
     fits = len(own) == len(shape) and all(a in (None, b) for a, b in zip(own, shape, strict=True))
     dtype = "int32" if tokens else "float32"
     if tokens:
         _require_embedding(model, tokens, origin)
     if own == shape and pixels == "centred" and model.inputs[0].dtype == dtype:
         return model
-    x = inputs = keras.Input(shape, dtype=dtype)
+    x = inputs = library.Input(shape, dtype=dtype)
     if pixels != "centred":
-        x = keras.layers.Rescaling(*_FROM_CENTRED[pixels], name="from_centred_pixels")(x)
+        x = library.layers.Rescaling(*_FROM_CENTRED[pixels], name="from_centred_pixels")(x)
     if not fits:
         squeezed = [[size for size in one if size != 1] for one in (own, shape)]
         if squeezed[0] not in (squeezed[1], [math.prod(shape)]):
@@ -36,11 +51,11 @@ def adapt_input(
                 f"it takes rows of shape {own}, and the data's are {shape}. Use a model of that "
                 f"input shape{', or set --max_tokens' * bool(tokens)}."
             )
-        x = keras.layers.Reshape(own, name="to_own_shape")(x)
-    return keras.Model(inputs, model.call(x))  # `call` keeps the layers apart, not as one model
+        x = library.layers.Reshape(own, name="to_own_shape")(x)
+    return rewire(model, inputs, model.call(x))  # `call` keeps the layers apart, not as one model
 
 
-def _require_embedding(model: Any, tokens: int, origin: object) -> None:
+def _require_embedding(model: keras.Model, tokens: int, origin: object) -> None:
     first = _weighted(model)[0]
     rows = getattr(first, "input_dim", None)  # a layer of the user's own may do without
     if rows < tokens if rows else type(first).__module__.startswith(("keras.", "tf_keras.")):
@@ -50,32 +65,66 @@ def _require_embedding(model: Any, tokens: int, origin: object) -> None:
         )
 
 
-def replace_head(model: Any, classes: int, seed: int) -> Any:
-    """Gives the model a new head, unless it already has this number of classes."""
-    if is_classifier(model, classes):
+def keep_binary_head(model: keras.Model) -> keras.Model:
+    """Reads one linear unit as the logit of the second of two classes, by adding a sigmoid."""
+    layers, last = library_of(model).layers, keras_compat.output_layer(model)
+    linear = isinstance(last, layers.Dense) and last.activation.__name__ == "linear"
+    if is_version_1(model) or not (linear and is_classifier(model, 1)):
         return model
-    keras, head = library_of(model), head_of(model)
-    features = head.get_input_at(-1) if isinstance(head, keras.layers.Dense) else model.outputs[0]
+    sigmoid = layers.Activation("sigmoid", name="sigmoid_of_own_logit")
+    return rewire(model, model.inputs[0], sigmoid(model.outputs[0]))
+
+
+def replace_head(model: keras.Model, outputs: int, seed: int) -> keras.Model:
+    """Gives the model a new head of `outputs` units. An old head that is no dense layer stays."""
+    library, head = library_of(model), head_of(model)
+    dense = isinstance(head, library.layers.Dense)
+    features = keras_compat.input_in(model, head) if dense else model.outputs[0]
     if features.shape.rank == 4:
-        features = keras.layers.GlobalAveragePooling2D(name="pool_for_new_head")(features)
-    features = keras.layers.Flatten(name="flatten_for_new_head")(features)
-    start = keras.initializers.GlorotUniform(seed)
-    logits = keras.layers.Dense(classes, kernel_initializer=start, name="new_head")(features)
-    return keras.Model(model.inputs[0], logits)
+        features = library.layers.GlobalAveragePooling2D(name="pool_for_new_head")(features)
+    features = library.layers.Flatten(name="flatten_for_new_head")(features)
+    initializer = library.initializers.GlorotUniform(seed)
+    new = library.layers.Dense(outputs, kernel_initializer=initializer, name="new_head")
+    return without_head(model, new(features))
 
 
-def is_classifier(model: Any, classes: int) -> bool:
-    return tuple(model.outputs[0].shape[1:]) == (classes,)
+def is_classifier(model: keras.Model, classes: int) -> bool:
+    shape = tuple(model.outputs[0].shape[1:])
+    return shape == (classes,) or ((shape, classes) == ((1,), 2) and Network(model).is_binary)
 
 
-def usual_pixels(model: Any) -> Pixels:
-    """A model that rescales before its first weights expects raw pixels."""
-    early = itertools.takewhile(lambda layer: not layer.trainable_weights, all_layers(model)[1:])
-    scales = any(type(layer).__name__ in ("Rescaling", "Normalization") for layer in early)
-    return "raw" if scales else "unit"
+def usual_pixels(model: keras.Model, shape: tuple[int, ...]) -> Pixels:
+    """Guesses a model's pixel range from what reaches its first trainable layer. The model takes
+    raw pixels if it scales them down, or if it subtracts a mean that only they have."""
+    own = model.inputs[0].shape[1:]
+    sizes = [size or data for size, data in zip(own, (*shape, 1, 1), strict=False)]
+    image = np.random.default_rng(0).random([1, *sizes], np.float32)
+    unit, raw = (
+        np.sqrt(np.mean(_first_trained_input(model, image * top) ** 2)) for top in (1, 255)
+    )
+    return "raw" if raw < max(_MAX_SCALED_PIXEL, unit) else "unit"
 
 
-def copy_weights(source: Any, target: Any, origin: object) -> None:
+class _Reached(BaseException):
+    """Ends a model's call early. Keras would rewrite an `Exception`."""
+
+
+def _first_trained_input(model: keras.Model, x: np.ndarray) -> np.ndarray:
+    def stop(inputs: Any, *_: object, **__: object) -> NoReturn:
+        raise _Reached(tf.nest.flatten(inputs)[0])
+
+    with contextlib.ExitStack() as stack:
+        for layer in all_layers(model):
+            if own_weights(layer, trainable_only=True) and not keras_compat.is_subclassed(layer):
+                stack.enter_context(keras_compat.patched(layer, call=stop))
+        try:
+            model(x, training=False)
+        except _Reached as reached:
+            return np.asarray(reached.args[0], np.float64)
+    return x
+
+
+def copy_weights(source: keras.Model, target: keras.Model, origin: object) -> None:
     """Copies the weights of `source` into `target`, layer by layer."""
     require_same_layers(target, source, origin, "the model", "Pass a --model like it, or none.")
     for theirs, ours in zip(_weighted(source), _weighted(target), strict=True):
@@ -83,7 +132,9 @@ def copy_weights(source: Any, target: Any, origin: object) -> None:
             variable.assign(value.numpy())
 
 
-def require_same_layers(model: Any, other: Any, origin: object, what: str, advice: str) -> None:
+def require_same_layers(
+    model: keras.Model, other: keras.Model, origin: object, what: str, advice: str
+) -> None:
     """`origin` is where `other` came from, and `what` stands for `model` in the message."""
 
     def shapes(layer: Any) -> Any:
@@ -97,5 +148,5 @@ def require_same_layers(model: Any, other: Any, origin: object, what: str, advic
             )
 
 
-def _weighted(model: Any) -> list[Any]:
+def _weighted(model: keras.Model) -> list[keras.layers.Layer]:
     return [layer for layer in all_layers(model) if own_weights(layer)]

@@ -1,60 +1,99 @@
 """Users' own models as `package.module:function`. Naming one runs it, as any Python would."""
 
+import contextlib
 import inspect
-import json
+import logging
 import pkgutil
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import keras
+
 from keras_models.base.errors import InputError
-from keras_models.core.keras_compat import patched
-from keras_models.core.network import library_of, require_one_input
-from keras_models.importing import keras_config
+from keras_models.core import checks
+from keras_models.core.keras_compat import all_layers, callable_losses, patched
+from keras_models.core.topology import Symbolic, library_of, require_one_input
+from keras_models.importing import keras_config, subclassed
+
+_log = logging.getLogger("fedweave")
+_PACKAGE = Path(__file__).parents[1]
 
 
-def call(name: str, arguments: dict[str, Any]) -> Any:
-    """Calls the function `name` with those of `arguments` that it takes."""
+def call(name: str, arguments: dict[str, Any]) -> tuple[keras.Model, dict[str, Any]]:
+    """Calls the function `name` with those of `arguments` that it takes.
+
+    Also returns the model's Keras config, if that can rebuild it from built-in layers, so that a
+    run never needs the function again. Otherwise it returns what `rebuild` needs.
+    """
+    with _reporting_errors(name, arguments):
+        model, whole = _resolve(name, arguments), False
+        checks.warn_of_own_training(model, name)
+        if not model.inputs:
+            x = _input(model, arguments)
+            whole = not subclassed.unrolls_exactly(model, x)
+            model = (subclassed.wrap if whole else subclassed.unroll)(model, x)
+    require_one_input(model)
+    if whole:
+        _log.info("%s is used as one layer, so its outputs stand in for its features.", name)
+    with contextlib.suppress(InputError, NotImplementedError, TypeError, ValueError):
+        config = keras_config.to_config(model)
+        if _outline(keras_config.from_config(config, name)) == _outline(model):
+            return model, config
+    return model, {"shapes": _shapes(model), "whole": whole}
+
+
+def rebuild(name: str, arguments: dict[str, Any], described: dict[str, Any]) -> keras.Model:
+    with _reporting_errors(name, arguments):
+        model = _resolve(name, arguments)
+        if not model.inputs:
+            convert = subclassed.wrap if described.get("whole") else subclassed.unroll
+            model = convert(model, _input(model, arguments))
+    require_one_input(model)
+    if _shapes(model) != described["shapes"]:
+        raise InputError(f"{name} no longer gives the model that was trained. Restore its code.")
+    model.loss = None  # `call` has said that it is not used
+    return model
+
+
+def _resolve(name: str, arguments: dict[str, Any]) -> keras.Model:
+    function = pkgutil.resolve_name(name)
+    asked = inspect.signature(function).parameters
+    offered = {**arguments, "num_classes": arguments["classes"]}
+    model = function(**{key: value for key, value in offered.items() if key in asked})
+    if not isinstance(model, library_of(model).Model):
+        raise InputError(f"{name} must return a Keras model, not a {type(model).__name__}.")
+    return model
+
+
+def _input(model: keras.Model, arguments: dict[str, Any]) -> Symbolic:
+    return library_of(model).Input(arguments["input_shape"])
+
+
+@contextlib.contextmanager
+def _reporting_errors(name: str, arguments: dict[str, Any]) -> Iterator[None]:
+    """Runs the user's code, with the current folder on Python's path."""
     try:
         with patched(sys, path=[*sys.path, str(Path.cwd())]):
-            function = pkgutil.resolve_name(name)
-            asked = inspect.signature(function).parameters
-            offered = {**arguments, "num_classes": arguments["classes"]}
-            model = function(**{key: value for key, value in offered.items() if key in asked})
-        if hasattr(model, "layers") and not model.inputs:  # subclassed, or not yet built
-            keras = library_of(model)
-            x = keras.Input(arguments["input_shape"])
-            model = keras.Model(x, model.call(x))
-    except Exception as error:  # it is the user's code
+            yield
+    except InputError:
+        raise
+    except Exception as error:
         raise InputError(
             f"Can't get a model from {name}: {_summarize(error)}. It must be importable from "
             f"here, and may take {', '.join(arguments)}."
         ) from error
-    require_one_input(model)
-    return model
 
 
-def describe(model: Any) -> dict[str, Any]:
-    """Its Keras config if that names only built-in layers, so that a run never needs the function
-    again. Otherwise its weights' shapes, for `rebuild`."""
-    try:
-        config = json.loads(json.dumps(library_of(model).saving.serialize_keras_object(model)))
-        config.pop("compile_config", None)
-        keras_config.from_config(config, model.name)
-    except (InputError, NotImplementedError, TypeError, ValueError):
-        return {"shapes": _shapes(model)}
-    return config
+def _outline(model: keras.Model) -> tuple[object, ...]:
+    """Lists what a config can lose: shared or frozen weights, and functions given to `add_loss`."""
+    weights = [(one.shape, one.trainable, bool(one.constraint)) for one in model.weights]
+    return weights, sum(len(callable_losses(layer)) for layer in all_layers(model))
 
 
-def rebuild(name: str, arguments: dict[str, Any], described: dict[str, Any]) -> Any:
-    model = call(name, arguments)
-    if _shapes(model) != described["shapes"]:
-        raise InputError(f"{name} no longer gives the model that was trained. Restore its code.")
-    return model
-
-
-def _shapes(model: Any) -> list[list[int]]:
+def _shapes(model: keras.Model) -> list[list[int]]:
     return [weight.shape.as_list() for weight in model.weights]
 
 
@@ -62,8 +101,8 @@ def _summarize(error: Exception) -> str:
     """Describes an error on one line, with its last place in the user's files."""
     frames = [
         frame
-        for frame in traceback.extract_tb(error.__traceback__)[1:]
-        if not frame.filename.startswith((sys.prefix, sys.base_prefix, "<"))
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((sys.prefix, sys.base_prefix, str(_PACKAGE), "<"))
     ]
     where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}{where}"

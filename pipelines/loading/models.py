@@ -3,11 +3,14 @@
 import dataclasses
 import logging
 from pathlib import Path
-from typing import Any
+
+import keras
 
 from keras_models.architectures.names import AS_IS, Name
 from keras_models.architectures.spec import ModelSpec
+from keras_models.core import checks
 from keras_models.core.random import seeded
+from keras_models.core.topology import require_one_input
 from keras_models.importing import pretrained, surgery, user_function
 from pipelines.loading.hub import Published
 from pipelines.options.training import TrainOptions
@@ -16,7 +19,7 @@ from tfx_artifacts.store import keras_files
 _log = logging.getLogger("fedweave")
 
 
-def load_model(spec: ModelSpec, options: TrainOptions) -> tuple[ModelSpec, Any]:
+def load_model(spec: ModelSpec, options: TrainOptions) -> tuple[ModelSpec, keras.Model]:
     """Returns `spec`, completed with all that is needed to rebuild the model, and the model."""
     name = Name.parse(spec.name)
     if name.kind == "built_in":
@@ -32,27 +35,33 @@ def load_model(spec: ModelSpec, options: TrainOptions) -> tuple[ModelSpec, Any]:
     return dataclasses.replace(spec, config={**published.architecture, "sha256": checksum}), model
 
 
-def own_model(name: Name, spec: ModelSpec, options: TrainOptions) -> tuple[Any, ModelSpec]:
+def own_model(name: Name, spec: ModelSpec, options: TrainOptions) -> tuple[keras.Model, ModelSpec]:
     """Returns a user's model unchanged, and `spec` with the model's config and pixel range."""
     if name.kind == "file":
-        model, config = keras_files.load(Path(name.base)), keras_files.read_config(Path(name.base))
+        model, config, compiled = keras_files.read(Path(name.base))
+        checks.warn_of_own_training(model, name.base, compiled=compiled)
+        require_one_input(model)
     else:
         with seeded(options.seed):
-            model = user_function.call(name.base, spec.arguments)
-            config = user_function.describe(model)
+            model, config = user_function.call(name.base, spec.arguments)
+    checks.check_layers(model)
     pixels = options.pixels if len(spec.input_shape) == 3 else "centred"
     if not pixels:
-        pixels = surgery.usual_pixels(model)
+        pixels = surgery.usual_pixels(model, spec.input_shape)
         _log.info("%s gets pixels from %s (--pixels).", name.base, surgery.PIXEL_RANGES[pixels])
-    return model, dataclasses.replace(spec, pixels=pixels, config=config)
+    return model, dataclasses.replace(spec, pixels=pixels, config={**config, "version": 2})
 
 
-def with_weights_of(source: Any, spec: ModelSpec, seed: int, origin: str) -> Any:
+def with_weights_of(source: keras.Model, spec: ModelSpec, seed: int, origin: str) -> keras.Model:
+    """Builds `spec`'s model with the weights of `source`, except in a head that does not fit."""
     model = spec.build(seed)
-    new_head = not (spec.name.startswith(AS_IS) or surgery.is_classifier(source, spec.classes))
+    theirs, ours = (tuple(one.outputs[0].shape[1:]) for one in (source, model))
+    new_head = not spec.name.startswith(AS_IS) and theirs != ours
     surgery.copy_weights(
-        surgery.replace_head(source, spec.classes, seed) if new_head else source, model, origin
+        surgery.replace_head(source, ours[-1], seed) if new_head else source, model, origin
     )
     if new_head:
-        _log.info("%s does not give %d classes, so it gets a new head.", origin, spec.classes)
+        _log.info("%s does not give %d outputs, so it gets a new head.", origin, spec.classes)
+    elif ours == (1,) and spec.classes == 2 and not spec.name.startswith(AS_IS):
+        _log.info("%s has one output, which is read as the second class's probability.", origin)
     return model

@@ -1,0 +1,117 @@
+"""Refuses, or warns of, whatever in a Keras model would not work as it does under `fit`."""
+
+import functools
+import logging
+import re
+from collections.abc import Callable
+from typing import NoReturn
+
+import keras
+import tensorflow as tf
+
+from keras_models.base.errors import InputError
+from keras_models.core.keras_compat import all_layers, own_weights
+from keras_models.core.topology import library_of
+
+_log = logging.getLogger("fedweave")
+_TRUSTED_MODULES = ("keras.", "tf_keras.", "keras_models.")
+_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+_UNSEEDED_OP = re.compile(r"Random[A-Z]\w+|Multinomial|(Parameterized)?TruncatedNormal")
+
+
+def check_layers(model: keras.Model) -> None:
+    for layer in all_layers(model)[1:]:
+        weights = own_weights(layer)
+        if isinstance(layer, library_of(model).Model) and not weights:
+            continue
+        if getattr(layer, "stateful", False) and hasattr(layer, "states"):
+            _refuse(layer, "keeps a state from batch to batch", "Set stateful=False")
+        if hasattr(layer, "get_vocabulary"):
+            _refuse(layer, "holds a vocabulary", "Remove it: fedweave encodes text and categories")
+        if weights and layer.compute_dtype != "float32":
+            advice = "Build the model in float32; --precision mixed then trains in bfloat16"
+            _refuse(layer, f"computes in {layer.compute_dtype}", advice)
+
+
+def _refuse(layer: keras.layers.Layer, problem: str, advice: str) -> NoReturn:
+    raise InputError(
+        f"The layer {layer.name!r} ({type(layer).__name__}) {problem}, which federated training "
+        f"can't support. {advice}."
+    )
+
+
+def refuse_assignment(model: keras.Model, variable: tf.Variable) -> NoReturn:
+    owner = next(one for one in all_layers(model) if any(v is variable for v in own_weights(one)))
+    _refuse(
+        owner,
+        f"has its weight {variable.name} assigned while the model runs",
+        "Assign only to non-trainable float32 weights, or use a constraint",
+    )
+
+
+def has_custom_code(model: keras.Model) -> bool:
+    return any(
+        type(layer).__name__ in ("Lambda", "TFOpLambda", "SpectralNormalization")
+        or not type(layer).__module__.startswith(_TRUSTED_MODULES)
+        for layer in all_layers(model)
+    )
+
+
+def check_graph(model: keras.Model, train_once: Callable[[], object]) -> None:
+    """Traces `train_once`, a call of the model in training mode, and inspects its ops."""
+    try:
+        traced = tf.function(train_once, autograph=False).get_concrete_function()
+    except InputError:
+        raise
+    except Exception as error:  # it is the user's code
+        layers = re.findall(r"when calling layer ['\"](.+?)['\"]", str(error))
+        causes = re.findall(r"\w+Error: .+", str(error))
+        cause = causes[-1] if causes else f"{type(error).__name__}: {str(error).splitlines()[0]}"
+        raise InputError(
+            f"Can't trace {f'the layer {layers[-1]!r}' if layers else 'the model'} as a graph "
+            f"({cause[:300].rstrip('.')}). Write its call with TensorFlow ops only."
+        ) from error
+    if outside := [repr(variable.name) for variable in traced.variables]:
+        raise InputError(
+            f"The model uses the variable {outside[0]}, which is not among its weights, so it "
+            "can't be sent to clients. Create it with a layer's add_weight."
+        )
+    graph = traced.graph.as_graph_def()
+    inner = (node for function in graph.library.function for node in function.node_def)
+    for node in (*graph.node, *inner):
+        if node.op in _PYTHON_OPS:
+            raise InputError(
+                f"The model calls Python at {_place(model, node.name)}, which can't be sent to "
+                "clients or exported. Use TensorFlow ops there."
+            )
+        if _UNSEEDED_OP.fullmatch(node.op):
+            warn_once(
+                f"The model draws random numbers at {_place(model, node.name)} that don't follow "
+                "the seed, so this run can't be repeated exactly. Keras's own Dropout and noise "
+                "layers do follow it."
+            )
+
+
+def _place(model: keras.Model, op_name: str) -> str:
+    kinds = {layer.name: type(layer).__name__ for layer in all_layers(model)}
+    scopes = [kinds[scope] for scope in op_name.split("/") if scope in kinds]
+    return f"a {scopes[-1]} layer" if scopes else repr(op_name)
+
+
+def warn_of_own_training(model: keras.Model, origin: str, *, compiled: bool = False) -> None:
+    """Says that a model's `compile` and its own training step are ignored."""
+    if compiled or getattr(model, "loss", None):
+        warn_once(
+            f"{origin} was compiled, but its loss and optimizer are not used. Clients train on the "
+            "task's loss plus the model's penalties, with the run's optimizer."
+        )
+    for one in all_layers(model):
+        for method in ("train_step", "compute_loss") if hasattr(one, "train_step") else ():
+            if not getattr(type(one), method).__module__.startswith(_TRUSTED_MODULES):
+                warn_once(f"{type(one).__name__}.{method} is not used: clients run only its call.")
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """A run builds its model many times."""
+    _log.warning("%s", message)

@@ -1,0 +1,83 @@
+"""Finds the parts of a Sequential or functional model, and builds models from its layers."""
+
+import importlib
+import logging
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import keras
+
+from keras_models.base.errors import InputError
+from keras_models.core import keras_compat
+
+_log = logging.getLogger("fedweave")
+Symbolic: TypeAlias = Any  # a `KerasTensor`, whose class Keras does not export
+
+
+def require_one_input(model: keras.Model) -> None:
+    if (
+        len(getattr(model, "inputs", None) or ()) != 1
+        or len(model.outputs) != 1
+        or not model.weights
+    ):
+        raise InputError(
+            "The model must be a Keras Sequential or functional model with one input, one output "
+            "and some weights. Start it with keras.Input(shape)."
+        )
+
+
+def library_of(model: keras.Model) -> ModuleType:
+    """Returns the module that the model was built with: `keras` or `tf_keras`."""
+    legacy = any(base.__module__.startswith("tf_keras.") for base in type(model).__mro__)
+    return importlib.import_module("tf_keras" if legacy else "keras")
+
+
+def head_of(model: keras.Model) -> keras.layers.Layer:
+    """Returns the last layer with weights on the way to the output."""
+    if keras_compat.symbolic_losses(model) and not is_version_1(model):  # a loss may have layers
+        model = library_of(model).Model(model.inputs[0], model.outputs[0])
+    return [layer for layer in model.layers if layer.weights][-1]
+
+
+def rewire(source: keras.Model, inputs: Symbolic, outputs: Symbolic) -> keras.Model:
+    """Builds a model on the latest call of `source`'s layers. Unlike `keras.Model`, it keeps the
+    losses from `source.add_loss`."""
+    model = library_of(source).Model(inputs, outputs)
+    if is_version_1(source):
+        return as_version_1(model)
+    for loss in keras_compat.callable_losses(source):
+        model.add_loss(loss)
+    for layer in keras_compat.symbolic_losses(source):
+        same_graph = inputs is source.inputs[0]
+        model.add_loss(
+            keras_compat.input_in(source, layer) if same_graph else layer.get_input_at(-1)
+        )
+    return model
+
+
+def without_head(source: keras.Model, outputs: Symbolic) -> keras.Model:
+    """Builds a model from `source`'s input to `outputs`, which don't depend on its head."""
+    model, head = rewire(source, source.inputs[0], outputs), head_of(source)
+    if head not in model.layers and not keras_compat.callable_losses(model):
+        return model
+    bare = library_of(source).Model(source.inputs[0], outputs)
+    if head in bare.layers:
+        return model
+    _log.warning(
+        "%s is used without its head, %r, so the losses from its add_loss are left out.",
+        source.name,
+        head.name,
+    )
+    return bare
+
+
+def as_version_1(model: keras.Model) -> keras.Model:
+    """Marks a user's model from a version 1 run. Its weights were trained without `add_loss`, a
+    `Normalization`'s statistics, a one-unit head or a softmax that is no Keras activation being
+    recognised, and must be read in the same way."""
+    model.fedweave_version_1 = True
+    return model
+
+
+def is_version_1(model: keras.Model) -> bool:
+    return getattr(model, "fedweave_version_1", False)
