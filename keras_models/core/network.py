@@ -71,11 +71,14 @@ class Network:
         self._tapped = rewire(model, model.inputs[0], [model.outputs[0], features])
         self._head = None if headless else head_of(model)
         self._variables = _sort_variables(model)
+        self.has_constraints = any(one.constraint for one in self._variables.trainable)
         if not self._version_1 and checks.has_custom_code(model):
             checks.check_graph(model, partial(self._trace_example, seed=0))
 
         self.task, self.classes = task_of(model), int(model.outputs[0].shape[-1])
-        self._gives_probabilities = not (headless or self._version_1) and self._probe_outputs()
+        self._is_regression = self.task.kind == "regression"  # its outputs are used as they are
+        as_they_are = headless or self._version_1 or self._is_regression
+        self._gives_probabilities = not as_they_are and self._probe_outputs()
         # One sigmoid unit tells two classes apart.
         self.is_binary = (
             self._gives_probabilities and self.classes == 1 and type(self.task) is Classification
@@ -126,6 +129,12 @@ class Network:
 
         return tuple(map(constrained, trainable, self._variables.trainable[start:]))
 
+    def constrained(self, weights: Weights, *, start: int = 0, stacked: bool = False) -> Weights:
+        """Does what `constrain` does, to whole `Weights`. The server calls it after each round: a
+        mean of unit vectors is shorter, and momentum or noise can leave any constraint."""
+        trainable = self.constrain(weights.trainable, start=start, stacked=stacked)
+        return weights._replace(trainable=trainable)
+
     def get_weights(self) -> Weights:
         with keras_compat.LOCK:
             return tf.nest.map_structure(lambda variable: variable.numpy(), self._variables)
@@ -147,6 +156,8 @@ class Network:
         if tf.executing_eagerly():  # eager ops would read the variables, not `weights`
             return tf.function(self.__call__, autograph=False)(weights, x, seed)
         output = self._trace(weights, x, seed)
+        if self._is_regression:
+            return output
         if not self._gives_probabilities:
             return output._replace(logits=keras_compat.logits_of(output.logits))
         found = logits.from_probabilities(output.logits)

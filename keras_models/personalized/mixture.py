@@ -36,13 +36,13 @@ class PersonalMixture(PersonalModel):
     ) -> None:
         self.sharing = ("shared",) if averaged else ()
         self._fixed_weight = shared_weight
-        (self._shared, shared_head), (self._private, self._head) = shared.split(), private.split()
-        networks = {"shared": self._shared, "private": self._private, "head": self._head}
+        (self.shared, shared_head), (self._private, self._head) = shared.split(), private.split()
+        networks = {"shared": self.shared, "private": self._private, "head": self._head}
         start = {name: network.get_weights() for name, network in networks.items()}
         if shared.width != private.width:
             # The projection makes every client's head start as the shared model's. Heads that
             # disagreed would pull the shared extractor in different directions.
-            ours, theirs = (head.model.get_weights()[0] for head in (self._head, shared_head))
+            ours, theirs = (_kernel(head) for head in (self._head, shared_head))
             start["projection"] = Weights((theirs @ np.linalg.pinv(ours),), (), ())
         if shared_weight is None:
             inputs = gate.inputs_for(private.input_spec)
@@ -51,7 +51,7 @@ class PersonalMixture(PersonalModel):
 
     def __call__(self, parts: Parts, x: tf.Tensor, seed: tf.Tensor | None = None) -> Mixed:
         """Runs the mixture on `x`. With a `seed` it runs in training mode."""
-        shared = self._shared(parts["shared"], x, None if seed is None else derive_seed(seed, -1))
+        shared = self.shared(parts["shared"], x, None if seed is None else derive_seed(seed, -1))
         private = self._private(parts["private"], x, seed)
         statistics = {"shared": shared.statistics, "private": private.statistics}
         if self._fixed_weight is None:
@@ -70,6 +70,11 @@ class PersonalMixture(PersonalModel):
             lambda rows: tf.concat(self(parts, rows)[:2], axis=1),
             x,
             self.network.classes + 1,
-            min(self._shared.batch, self._private.batch),
+            min(self.shared.batch, self._private.batch),
         )
         return {**self.network.task.predict(both[:, :-1]), "shared_weight": both[:, -1]}
+
+
+def _kernel(head: Network) -> np.ndarray:
+    """Returns [width, classes]. A head with one sigmoid unit fixes the first class's logit at 0."""
+    return np.pad(head.model.get_weights()[0], [(0, 0), (int(head.is_binary), 0)])

@@ -19,6 +19,7 @@ class PersonalModel(Predictor):
     """The personal model of one architecture. `start` holds its parts' initial weights."""
 
     form: ClassVar[str]
+    shared: Network  # of the part `shared`
     sharing: tuple[str, ...] = ()  # the parts that the server holds
 
     def __init__(self, private: Network, start: Parts) -> None:

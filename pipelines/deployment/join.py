@@ -27,7 +27,7 @@ from pipelines.options.training import RuntimeOptions, TrainOptions
 from pipelines.runs.run import Run
 from pipelines.training import devices
 from tff_algos.client.context import RoundConfig
-from tff_algos.core.types import make_client
+from tff_algos.core.examples import make_client
 from tff_algos.options.local import LocalOptions
 from tff_algos.templates.personalized.method import PersonalMethod
 from tff_algos.templates.personalized.process import build_personalization
@@ -60,7 +60,7 @@ def join(
     with devices.open_runtime(RuntimeOptions()):
         x, y = _read(Path(input), found, settings)
         personal = PersonalRun(found, found.last_checkpoint())
-        client = make_client((x, y), _NEWCOMER, personal.models.network.rows_spec)
+        client = make_client((x, y), _NEWCOMER, personal.models.network)
         _log.info("Training %s on %s examples.", names[index], f"{len(y):,}")
         personalize = build_personalization(personal.models, method.work_class(own), training)
         (state,) = personalize(personal.server_model, [client], [personal.new_state(index)])

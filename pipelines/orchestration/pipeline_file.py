@@ -23,8 +23,10 @@ _VERSION = 1
 # Options that name files, whose content counts.
 _FILES = ("input", "server_data", "client_map", "public_data", "init", "slim")
 _MODELS = ("model", "encoder", "common_expert", "prototypes", "architectures")
-# A .keras file or a folder of weights, in a model's name or a list of them.
-_MODEL_PATH = re.compile(r"[^=,\s][^=,]*\.keras\b|(?<![^=,\s])[^=,:+\s]*/[^=,:+]*", re.IGNORECASE)
+# A Keras file or a folder of weights, in a model's name or a list of them.
+_MODEL_PATH = re.compile(
+    r"[^=,\s][^=,]*\.(?:keras|h5|hdf5)\b|(?<![^=,\s])[^=,:+\s]*/[^=,:+]*", re.IGNORECASE
+)
 _NOT_LOCAL = re.compile(r"tfds:|\w[\w+.-]+://")
 
 

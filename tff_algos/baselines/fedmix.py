@@ -127,7 +127,9 @@ def build_fedmix(
         of_label = tf.reduce_sum(rows, axis=1, keepdims=True)
         table = tf.where(of_label > 0, tf.math.divide_no_nan(rows, of_label), state.optimizer)
         shares = tf.linalg.matvec(table, label_mix, transpose_a=True)
-        model = Members(update.added_to(state.model.stacked), shares)
+        model = Members(
+            network.constrained(update.added_to(state.model.stacked), stacked=True), shares
+        )
         return ServerState(state.round + 1, model, table, state.aggregator)
 
     start = process.build_start(spec, lambda: tf.constant(first_table), {})

@@ -69,7 +69,8 @@ def build_scaffold(network: Network, population: int, training: RoundConfig) -> 
     @tff.tensorflow.computation
     def finalize(state: ServerState, update: Update, changes: tf.Tensor) -> ServerState:
         control = state.optimizer + changes / population
-        return ServerState(state.round + 1, update.added_to(state.model), control, state.aggregator)
+        model = network.constrained(update.added_to(state.model))
+        return ServerState(state.round + 1, model, control, state.aggregator)
 
     @tff.federated_computation(
         start.type_signature.result, *map(at_clients, (member_spec, control_spec))

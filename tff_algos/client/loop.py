@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from keras_models.core import constraints
 from keras_models.core.random import derive_seed
 from tff_algos.core.types import ClientResult
 
@@ -47,6 +48,7 @@ def train(
     optimizer_states: Groups | None = None,
     evaluate_at: Callable[[Groups, tf.Tensor], Groups] = lambda groups, _: groups,
     penalty: Callable[[Groups], tf.Tensor] | None = None,
+    constrain: Callable[[Groups], Groups] | None = None,
     adjust_gradients: Callable[[Groups], Groups] = lambda gradients: gradients,
 ) -> ClientResult:
     """Minimises `loss` over `data`, shuffled in each epoch. The result holds a `TrainState`.
@@ -60,6 +62,8 @@ def train(
         clip: If not 0, the largest global norm of the gradient.
         optimizer_states: Those of an earlier call, to continue it. By default they start afresh.
         evaluate_at: Maps the weights and a step's seed to the point at which `loss` is taken.
+        constrain: Corrects the weights after each step. By default, a weight that `loss` passes
+            to a `Network` gets its Keras constraint.
         penalty: A function of the weights. It is minimised too, but not reported.
     """
     replicas = strategy.num_replicas_in_sync if strategy else 1
@@ -85,6 +89,9 @@ def train(
         for name, group in at.groups.items():
             state = at.optimizer_states[name]
             states[name], weights[name] = optimizers[name].next(state, group, gradients[name])
+        weights = (
+            constraints.apply(dict(at.groups), weights) if constrain is None else constrain(weights)
+        )
         loss_sum = at.loss_sum + value * tf.cast(tf.size(rows), tf.float32)
         return _Progress(weights, states, new_statistics, loss_sum)
 

@@ -13,11 +13,11 @@ import tff_algos.runtime  # noqa: F401  (keeps TFF quiet at exit)
 from keras_models.core.network import Network
 from keras_models.core.structures import Update
 from tff_algos.client.loop import Optimizer
+from tff_algos.core.examples import make_client
 from tff_algos.core.types import (
     Client,
     ServerState,
     at_server,
-    make_client,
 )
 
 
@@ -44,9 +44,9 @@ class StatefulProcess:
     def initialize(self) -> ServerState:
         return self.start(self.initial_model)
 
-    def client(self, data: Any, *, id: int) -> Client:
+    def client(self, data: Any, *, id: int | str) -> Client:
         """Makes a cohort member from arrays `(x, y)`, or from a `tf.data.Dataset` of them."""
-        return make_client(data, id, self.network.rows_spec)
+        return make_client(data, id, self.network)
 
 
 class Process(tff.learning.templates.LearningProcess):
@@ -82,12 +82,12 @@ class Process(tff.learning.templates.LearningProcess):
         """`( -> S@SERVER)`"""
         return self._initializer(tf.constant)
 
-    def client(self, data: Any, *, id: int) -> Client:
+    def client(self, data: Any, *, id: int | str) -> Client:
         """Makes a cohort member from arrays `(x, y)`, or from a `tf.data.Dataset` of them.
 
         A client's shuffling and dropout derive from its `id`. Make it once, and keep it.
         """
-        return make_client(data, id, self.network.rows_spec)
+        return make_client(data, id, self.network)
 
     def _initializer(self, make: Callable[[Any], tf.Tensor]) -> tff.Computation:
         model = tff.tensorflow.computation(lambda: tf.nest.map_structure(make, self.initial_model))

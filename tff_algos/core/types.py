@@ -11,35 +11,11 @@ from keras_models.core.structures import Weights, size_in_bytes
 
 Client = dict[str, Any]  # at least `id`, and whole tensors `x` and `y`
 Metrics = dict[str, Any]  # one round's, by name
-RowsSpec = tuple[tf.TensorSpec, tf.TensorSpec]  # of inputs and targets
-_MAX_ROWS = 2**31 - 1
 
 
 def client_spec(network: Network) -> Client:
     x, y = network.rows_spec
     return {"id": tf.TensorSpec([], tf.int64), "x": x, "y": y}
-
-
-def as_tensors(data: Any, spec: RowsSpec) -> tuple[tf.Tensor, tf.Tensor]:
-    """Converts a pair `(x, y)`, or a `tf.data.Dataset` of pairs, batched or not, to two tensors."""
-    inputs, targets = spec
-    if not isinstance(data, tf.data.Dataset):
-        x, y = data
-        y = tf.reshape(tf.cast(y, targets.dtype), [-1, *targets.shape[1:]])
-        return tf.cast(x, inputs.dtype), y
-
-    def as_batch(*element: Any) -> Any:
-        x, y = (element[0]["x"], element[0]["y"]) if len(element) == 1 else element
-        return as_tensors((tf.reshape(x, [-1, *inputs.shape[1:]]), y), spec)
-
-    whole = data.map(as_batch).unbatch().batch(_MAX_ROWS)
-    nothing = tf.data.Dataset.from_tensors(as_batch(tf.zeros([0]), tf.zeros([0])))
-    return whole.concatenate(nothing).take(1).get_single_element()
-
-
-def make_client(data: Any, id: int, spec: RowsSpec) -> Client:
-    x, y = as_tensors(data, spec)
-    return {"id": tf.constant(id, tf.int64), "x": x, "y": y}
 
 
 def at_server(spec: Any) -> tff.FederatedType:

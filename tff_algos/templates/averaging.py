@@ -124,7 +124,10 @@ def build_round(
         state: ServerState, update: Update, aggregator: Any, total: ClientMetrics
     ) -> ServerState:
         moments, new = process.apply_update(optimizer, state.optimizer, state.model, update)
-        stepped = (Weights(new.trainable, new.statistics, state.model.frozen), moments)
+        stepped = (
+            Weights(network.constrain(new.trainable), new.statistics, state.model.frozen),
+            moments,
+        )
         model, moments = when(total.examples > 0, stepped, (state.model, state.optimizer))
         return ServerState(state.round + 1, model, moments, {"model": aggregator})
 

@@ -87,6 +87,8 @@ def build_round(
         for_gate, new = when(tf.size(held.keys) > 0, stepped, (old["gate"], before))
         for_experts, experts = _update_held(optimizer, old["experts"], model.experts, held)
         gate, trunk = new.trainable[: len(model.gate)], new.trainable[len(model.gate) :]
+        trunk = predictor.network.constrain(trunk)
+        experts = predictor.network.constrained(experts, start=len(trunk), stacked=True)
         demand = _remembered(old["demand"], load) if balanced else ()
         return ServerState(
             state.round + 1,

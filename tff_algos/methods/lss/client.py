@@ -44,10 +44,15 @@ def superior_soup(
             used = size if options.diversity else 1
             return weighted_distances(groups["model"], pool[:used], scale * pulls[:used])
 
+        def constrain(groups: Groups) -> Groups:
+            member = unflatten(g + groups["model"], start.trainable)
+            return {"model": flatten(network.constrain(member)) - g}
+
         trained = context.fold_in(size).train_model(
             network,
             Weights(tf.reduce_mean(pool, axis=0), statistics, start.frozen),
             evaluate_at=within_pool,
+            constrain=constrain if network.has_constraints else None,
             penalty=distances if options.affinity or options.diversity else None,
         )
         pool = tf.concat([pool, trained.weights.groups["model"][None]], axis=0)

@@ -15,9 +15,9 @@ from keras_models.tasks.registry import for_task
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
 from tff_algos.core import process
+from tff_algos.core.examples import as_tensors
 from tff_algos.core.types import (
     ClientMetrics,
-    as_tensors,
     at_clients,
     round_metrics,
     travelling_bytes,
@@ -87,7 +87,7 @@ def build_lss_client_work(
 
     @tff.tensorflow.computation(weights_spec, data_type, tf.int32)
     def work(model: Any, dataset: tf.data.Dataset, round_number: tf.Tensor) -> Any:
-        x, y = as_tensors(dataset, network.rows_spec)
+        x, y = as_tensors(dataset, network)
         client = {"id": content_id(x), "x": x, "y": y}  # TFF's clients have no id
         start = network.sort_weights(model.trainable, model.non_trainable)
         context = training.client_context(client, round_number, network.task)

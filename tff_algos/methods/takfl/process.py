@@ -20,7 +20,7 @@ from keras_models.tasks.registry import for_task
 from tff_algos import runtime
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
-from tff_algos.core.types import as_tensors
+from tff_algos.core.examples import as_tensors
 from tff_algos.methods.takfl.options import TakflOptions
 from tff_algos.options.local import LocalOptions
 from tff_algos.server import coefficients
@@ -52,7 +52,7 @@ class TakflProcess(PrototypeProcess):
         if options.lambdas == ("search",):
             if validation is None or not len(validation[1]):
                 raise InputError("Searching λ needs `validation` rows. Pass some, or set lambdas.")
-            self._rows = as_tensors(validation, self.rows_spec)
+            self._rows = as_tensors(validation, next(iter(self.networks.values())))
         self._merges = [self._build_merge(index, metric) for index in range(len(self.networks))]
 
     def transfer(
@@ -99,7 +99,7 @@ class TakflProcess(PrototypeProcess):
                 lambdas = coefficients.search(vectors, x, y, candidates, metric)
             else:
                 lambdas = vectors.learn_lambdas(x, seed, per_layer=method == ("adamerging_layers",))
-            return vectors.merge(lambdas, pairwise=True), lambdas
+            return networks[index].constrained(vectors.merge(lambdas, pairwise=True)), lambdas
 
         return merge
 

@@ -20,12 +20,12 @@ from keras_models.core.structures import Tensors, Update, Weights
 from tff_algos import runtime
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
+from tff_algos.core.examples import make_client
 from tff_algos.core.types import (
     Client,
     ServerState,
     at_clients,
     client_spec,
-    make_client,
     round_metrics,
 )
 from tff_algos.templates import averaging
@@ -89,9 +89,9 @@ class PrototypeProcess(abc.ABC):
     ) -> tuple[list[Weights], Metrics]:
         """Distils between the prototypes. Returns the new weights of each, and metrics."""
 
-    def client(self, data: Any, *, id: int) -> Client:
+    def client(self, data: Any, *, id: int | str) -> Client:
         """Makes a member of any prototype's cohort from arrays `(x, y)` or a `tf.data.Dataset`."""
-        return make_client(data, id, self.rows_spec)
+        return make_client(data, id, next(iter(self.networks.values())))
 
     def initialize(self) -> ServerState:
         return _joined(

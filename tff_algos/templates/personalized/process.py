@@ -98,7 +98,10 @@ def _build_round(
 
     @tff.tensorflow.computation
     def finalize(state: ServerState, update: Any, aggregator: Any) -> ServerState:
-        model = {**state.model, "shared": work.apply(state.model["shared"], update)}
+        shared = work.apply(state.model["shared"], update)
+        if "shared" in shared:
+            shared["shared"] = models.members[0].shared.constrained(shared["shared"])
+        model = {**state.model, "shared": shared}
         return ServerState(state.round + 1, model, state.optimizer, {"shared": aggregator})
 
     @tff.federated_computation(

@@ -1,0 +1,187 @@
+import dataclasses
+import json
+import pkgutil
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+
+from keras_models.architectures.spec import ModelSpec
+from keras_models.base.errors import InputError
+from keras_models.core import checks
+from keras_models.core.network import Network
+from keras_models.core.topology import library_of
+from keras_models.importing import keras_config, surgery
+from keras_models.predictors.base import Parameters
+from keras_models.predictors.single import SingleModel
+from pipelines.loading.models import load_model
+from pipelines.options.training import TrainOptions
+from support import keras_styles, models
+from tff_algos import LocalOptions
+from tff_algos.client.context import RoundConfig
+from tff_algos.templates.averaging import supervised_update
+
+RATE = 0.3
+
+
+def stack(*stacked, shape=(4,), **settings):
+    return keras.Sequential([keras.Input(shape, **settings), *stacked])
+
+
+def as_stored(spec):
+    return ModelSpec.from_json(json.loads(json.dumps(dataclasses.asdict(spec))))
+
+
+@pytest.mark.parametrize(
+    "style",
+    [
+        "penalised_and_constrained",
+        "attending",
+        "ensemble_on_a_frozen_base",
+        "Joined",
+        "Branching",
+        "one_sigmoid",
+        "one_logit",
+    ],
+)
+def test_a_client_steps_as_train_on_batch_does_and_a_stored_model_predicts_as_keras(style):
+    name, classes = f"support.keras_styles:{style}", 2 if style.startswith("one_") else 3
+    spec, model = load_model(ModelSpec(name, (4,), classes), TrainOptions())
+    network, (x, y) = Network(model), models.rows(8, 0)
+    start, y = network.get_weights(), y % classes
+    theirs, rows = pkgutil.resolve_name(name)(), x[..., None] if style == "attending" else x
+    theirs(rows, training=False)
+    surgery.copy_weights(model, theirs, name) if style != "Branching" else theirs.set_weights(
+        model.get_weights()
+    )
+    library = library_of(theirs)
+    loss = "sparse_categorical_crossentropy"
+    if classes == 2:
+        loss = library.losses.BinaryCrossentropy(from_logits=style == "one_logit")
+    theirs.compile(library.optimizers.legacy.SGD(RATE), loss, run_eagerly=True)
+    their_loss = theirs.train_on_batch(rows, y)
+
+    @tf.function(autograph=False)
+    def step(weights, client):
+        training = RoundConfig(LocalOptions(learning_rate=RATE, local_epochs=1), 0)
+        return supervised_update(network, weights, training.client_context(client, 0, network.task))
+
+    done = step(start, {"id": tf.constant(0, tf.int64), "x": x, "y": y})
+    models.assert_close(done.loss, their_loss)
+    network.set_weights(done.weights)
+    ours = sorted(model.get_weights(), key=lambda one: (one.shape, round(float(one.sum()), 3)))
+    models.assert_close(
+        ours, sorted(theirs.get_weights(), key=lambda one: (one.shape, round(float(one.sum()), 3)))
+    )
+
+    expected = theirs(rows, training=False).numpy()
+    if classes == 2:
+        second = tf.sigmoid(expected) if style == "one_logit" else expected
+        expected = np.hstack([1 - second, second])
+    predictor = SingleModel(Network(as_stored(spec).build(1)), adapt=False)
+    predicted = tf.function(predictor.each_row)(Parameters(done.weights, {}), x)
+    models.assert_close(predicted["probabilities"].numpy(), expected)
+
+
+def test_a_subclassed_model_of_built_in_layers_is_stored_as_a_config_and_can_be_split():
+    spec, model = load_model(ModelSpec("support.keras_styles:Joined", (4,), 3), TrainOptions())
+    assert spec.config["class_name"] == "Functional"
+    assert Network(model).split()[0].width == 5
+
+
+def test_a_version_1_spec_is_built_as_its_weights_were_trained():
+    def built(model, classes):
+        network = Network(
+            ModelSpec("old:model", (4,), classes, config=keras_config.to_config(model)).build()
+        )
+        return network, network(network.get_weights(), np.float32([[9, 8, 7, 6]] * 2)).logits
+
+    network, _ = built(keras_styles.one_sigmoid(), 2)
+    assert network.weight_spec.trainable[-1].shape == [2]  # its head was replaced
+    _, logits = built(stack(layers.Dense(3), layers.Softmax(), layers.Flatten()), 3)
+    models.assert_close(logits.numpy().sum(axis=1), np.ones(2))
+    x = keras.Input([4])
+    _, logits = built(keras.Model(x, layers.Dropout(0.5)(layers.Dense(99)(x), training=True)), 99)
+    models.assert_same(logits[0], logits[1])
+
+
+@pytest.mark.parametrize(
+    ("first", "expected"),
+    [
+        (lambda: layers.Rescaling(1 / 255), "raw"),
+        (lambda: stack(layers.Rescaling(1 / 127.5, -1), layers.Dense(2), shape=(4, 4, 3)), "raw"),
+        (lambda: layers.Lambda(keras.applications.resnet.preprocess_input), "raw"),
+        (lambda: layers.Rescaling(2, -1), "unit"),
+        (lambda: layers.Normalization(mean=0.45, variance=0.05), "unit"),
+        (lambda: layers.Conv2D(2, 1, trainable=False), "unit"),
+    ],
+)
+def test_the_pixel_range_follows_from_what_the_model_does_to_pixels(first, expected):
+    model = stack(first(), layers.Flatten(), layers.Dense(2), shape=(4, 4, 3))
+    assert surgery.usual_pixels(model, (4, 4, 3)) == expected
+
+
+def test_a_strided_pointwise_convolution_on_few_channels_has_the_right_gradient(random):
+    network = Network(stack(layers.Conv2D(8, 1, 2, use_bias=False), shape=(8, 8, 5)), headless=True)
+    weights = tf.nest.map_structure(tf.constant, network.get_weights())
+    x = tf.constant(random.normal(size=(6, 8, 8, 5)), tf.float32)
+
+    @tf.function
+    def gradients():
+        return tf.gradients(tf.reduce_sum(network(weights, x).features), [*weights.trainable, x])
+
+    ops = gradients.get_concrete_function().graph.get_operations()
+    assert {max(op.get_attr("strides")) for op in ops if op.type.startswith("Conv2D")} == {1}
+    expected = x.numpy()[:, ::2, ::2].mean(axis=(1, 2)).sum(axis=0)
+    models.assert_close(gradients()[0][0, 0].numpy(), np.tile(expected[:, None], 8))
+
+
+def _outside_variable():
+    scale = tf.Variable(1.0, name="scale")
+    return stack(layers.Dense(3), _Calling(lambda x: x * scale))
+
+
+class _Calling(layers.Layer):
+    def __init__(self, function):
+        super().__init__(name="mine")
+        self.function = function
+
+    def call(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: stack(layers.GRU(3, stateful=True), shape=(4, 1), batch_size=2), "GRU.*stateful"),
+        (lambda: stack(layers.Dense(3, dtype="mixed_bfloat16")), "Dense.*computes in bfloat16"),
+        (lambda: stack(layers.IntegerLookup(vocabulary=[1]), layers.Dense(3)), "IntegerLookup"),
+        (lambda: stack(layers.SpectralNormalization(layers.Dense(3))), "kernel.* assigned"),
+        (_outside_variable, "variable 'scale:0'"),
+        (
+            lambda: stack(
+                _Calling(lambda x: tf.reshape(tf.numpy_function(abs, [x], x.dtype), [-1, 4])),
+                layers.Dense(3),
+            ),
+            "calls Python at a _Calling layer",
+        ),
+    ],
+)
+def test_what_cannot_work_as_in_keras_is_refused_by_name(build, message):
+    with pytest.raises(InputError, match=message):
+        Network(build())
+
+
+def test_what_is_ignored_or_unrepeatable_is_said(caplog):
+    class Stepping(keras_styles.Joined):
+        def train_step(self, data):
+            return {}
+
+    checks.warn_once.cache_clear()
+    model = stack(_Calling(lambda x: tf.nn.dropout(x, 0.5)), Stepping())
+    model.compile(loss="hinge")
+    Network(model)
+    for said in ("loss and optimizer are not used", "Stepping.train_step", "can't be repeated"):
+        assert said in caplog.text

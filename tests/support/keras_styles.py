@@ -1,0 +1,78 @@
+"""Users' models in many styles, for rows of four numbers and three classes."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+import tf_keras
+from keras import layers
+
+
+def _stack(*stacked):
+    return keras.Sequential([keras.Input([4]), *stacked])
+
+
+def penalised_and_constrained():
+    limits = keras.constraints
+    x = keras.Input([4])
+    normalization = layers.Normalization()
+    normalization.adapt(np.float32([[1, 2, 3, 4], [3, 0, 9, 5]]))
+    hidden = layers.Dense(5, activity_regularizer="l2", kernel_constraint=limits.UnitNorm())(
+        normalization(x)
+    )
+    hidden = layers.ActivityRegularization(l1=0.1)(layers.BatchNormalization()(hidden))
+    head = layers.Dense(3, kernel_regularizer="l1", kernel_constraint=limits.NonNeg())
+    model = keras.Model(x, layers.Flatten()(layers.Softmax()(head(hidden))))
+    model.add_loss(tf.reduce_mean(tf.square(layers.Dense(4)(hidden) - x)))  # a decoder
+    return model
+
+
+def attending():
+    x = keras.Input([4, 1])
+    steps = layers.Conv1D(4, 1, strides=2)(layers.Dense(3)(x))
+    mixed = layers.LayerNormalization()(steps + layers.MultiHeadAttention(2, 3)(steps, steps))
+    head = layers.Dense(3)
+    model = keras.Model(x, tf.nn.softmax(head(layers.SimpleRNN(3)(mixed))))
+    model.add_loss(lambda: tf.reduce_sum(head.kernel**2))
+    return model
+
+
+def ensemble_on_a_frozen_base():
+    x, own = tf_keras.Input([4]), tf_keras.layers
+    base = tf_keras.Sequential([tf_keras.Input([4]), own.Dense(5), own.BatchNormalization()])
+    base.layers[0].trainable = False
+    features = own.PReLU()(base(x, training=False))
+    return tf_keras.Model(x, own.Average()([own.Dense(3, "softmax")(features) for _ in "ab"]))
+
+
+class Joined(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.norm = layers.Dense(5), layers.BatchNormalization(momentum=0.5)
+        self.last = layers.Dense(3)
+
+    def call(self, x, training=True):
+        return tf.nn.softmax(self.last(self.norm(self.hidden(x), training=training)))
+
+
+class Branching(Joined):
+    def __init__(self):
+        super().__init__()
+        self.scale = self.add_weight("scale", [], initializer="ones")
+
+    def call(self, x, training=False):
+        hidden = self.norm(self.hidden(x)) * self.scale
+        self.add_loss(tf.reduce_mean(tf.abs(hidden)))
+        return tf.nn.softmax(self.last(2 * hidden if training else hidden))
+
+
+def one_sigmoid():
+    return _stack(layers.Dense(5, "tanh"), layers.Dense(1, "sigmoid"))
+
+
+def one_logit():
+    return _stack(layers.Dense(5, "tanh"), layers.Dense(1))
+
+
+def unit_columns():
+    unit = keras.constraints.UnitNorm()
+    return _stack(layers.Dense(5, kernel_constraint=unit), layers.Dense(3, kernel_constraint=unit))

@@ -1,0 +1,80 @@
+"""Converts a user's examples to the whole tensors that a client holds."""
+
+import hashlib
+from typing import Any
+
+import tensorflow as tf
+
+from keras_models.base.errors import InputError
+from keras_models.core.network import Network
+from keras_models.tasks.classification import Classification
+from tff_algos.core.types import Client
+
+_MAX_ROWS = 2**31 - 1
+
+
+def make_client(data: Any, id: int | str, network: Network) -> Client:
+    """A text `id` becomes a number that is the same on every machine."""
+    if isinstance(id, str):
+        id = int.from_bytes(hashlib.sha256(id.encode()).digest()[:7])
+    x, y = as_tensors(data, network)
+    return {"id": tf.constant(id, tf.int64), "x": x, "y": y}
+
+
+def as_tensors(data: Any, network: Network) -> tuple[tf.Tensor, tf.Tensor]:
+    """Converts a pair `(x, y)`, or a `tf.data.Dataset` of pairs, batched or not, to two tensors.
+    A classifier's labels may be whole numbers or one-hot rows."""
+    x_spec, y_spec = network.rows_spec
+    x, y = _joined(data, x_spec) if isinstance(data, tf.data.Dataset) else data
+    x = tf.cast(x, x_spec.dtype)
+    y = tf.convert_to_tensor(y)
+    if y.dtype == tf.string:
+        raise InputError("A client's targets must be numbers. Give each class its index.")
+    if type(network.task) is Classification:
+        return x, _class_indices(tf.cast(y, tf.float64), tf.shape(x)[0], network.classes)
+    y = tf.reshape(tf.cast(y, y_spec.dtype), [-1, *y_spec.shape[1:]])
+    return x, _checked(
+        y, tf.equal(tf.shape(x)[0], tf.shape(y)[0]), f"Give a client targets of {y_spec.shape}."
+    )
+
+
+def _joined(data: tf.data.Dataset, spec: tf.TensorSpec) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns all inputs, and all targets as [rows, width]."""
+
+    def as_batch(*element: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        x, y = (element[0]["x"], element[0]["y"]) if len(element) == 1 else element
+        x = tf.reshape(x, [-1, *spec.shape[1:]])
+        rows = tf.shape(x)[0]
+        return x, tf.reshape(y, [rows, tf.size(y) // tf.maximum(rows, 1)])
+
+    whole = data.map(as_batch).unbatch().batch(_MAX_ROWS)
+    nothing = as_batch(*(tf.zeros([0], one.dtype) for one in whole.element_spec))
+    return whole.concatenate(tf.data.Dataset.from_tensors(nothing)).take(1).get_single_element()
+
+
+def _class_indices(y: tf.Tensor, rows: tf.Tensor, classes: int) -> tf.Tensor:
+    values = tf.reshape(y, [-1])
+    is_one_hot = (classes > 1) & (rows > 0) & tf.equal(tf.size(values), rows * classes)
+
+    def from_one_hot() -> tuple[tf.Tensor, tf.Tensor]:
+        table = tf.reshape(values, [-1, classes])
+        labels = tf.argmax(table, axis=1, output_type=tf.int32)
+        return labels, tf.reduce_all(tf.equal(table, tf.one_hot(labels, classes, dtype=y.dtype)))
+
+    def from_numbers() -> tuple[tf.Tensor, tf.Tensor]:
+        labels = tf.clip_by_value(tf.cast(values, tf.int32), 0, classes - 1)
+        exact = tf.reduce_all(tf.equal(tf.cast(labels, y.dtype), values))
+        return labels, exact & tf.equal(tf.size(labels), rows)
+
+    return _checked(
+        *tf.cond(is_one_hot, from_one_hot, from_numbers),
+        f"The model has {classes} classes, so each row of a client needs one label: a whole number "
+        f"from 0 to {classes - 1}, or a one-hot row of that many classes.",
+    )
+
+
+def _checked(value: tf.Tensor, is_valid: tf.Tensor, message: str) -> tf.Tensor:
+    if tf.executing_eagerly() and not is_valid:
+        raise InputError(message)
+    with tf.control_dependencies([tf.debugging.Assert(is_valid, [message])]):
+        return tf.identity(value)
