@@ -28,6 +28,8 @@ def check_layers(model: keras.Model) -> None:
             _refuse(layer, "keeps a state from batch to batch", "Set stateful=False")
         if hasattr(layer, "get_vocabulary"):
             _refuse(layer, "holds a vocabulary", "Remove it: fedweave encodes text and categories")
+        if type(layer).__name__ == "SpectralNormalization":
+            _refuse(layer, "overwrites a kernel in each step", "Use a kernel_constraint")
         if weights and layer.compute_dtype != "float32":
             advice = "Build the model in float32; --precision mixed then trains in bfloat16"
             _refuse(layer, f"computes in {layer.compute_dtype}", advice)
@@ -51,7 +53,7 @@ def refuse_assignment(model: keras.Model, variable: tf.Variable) -> NoReturn:
 
 def has_custom_code(model: keras.Model) -> bool:
     return any(
-        type(layer).__name__ in ("Lambda", "TFOpLambda", "SpectralNormalization")
+        type(layer).__name__ in ("Lambda", "TFOpLambda")
         or not type(layer).__module__.startswith(_TRUSTED_MODULES)
         for layer in all_layers(model)
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import pkgutil
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +10,8 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.saving import serialization_lib
+from tensorflow.python.autograph.core import ag_ctx
 
 from keras_models.core.tensorflow_compat import check_version, variable_as_tensor
 
@@ -136,6 +139,28 @@ def without_keras_seed() -> Iterator[None]:
             if backend := sys.modules.get(f"{library}.src.backend"):
                 stack.enter_context(patched(backend._SEED_GENERATOR, generator=None))
         yield
+
+
+@contextlib.contextmanager
+def without_tf_keras() -> Iterator[None]:
+    """Makes a config name only classes of `keras`. Importing `tf_keras` takes over their public
+    names, and a functional model that mixes both libraries never finishes loading."""
+
+    def own(name: str, registered: str | None, module: str | None, **more: object) -> object:
+        found = retrieve(name, registered, module and module.removeprefix("tf_"), **more)
+        if found.__module__.startswith("tf_keras."):
+            return pkgutil.resolve_name(f"{found.__module__.removeprefix('tf_')}:{found.__name__}")
+        return found
+
+    with LOCK:
+        retrieve = serialization_lib._retrieve_class_or_fn
+        with patched(serialization_lib, _retrieve_class_or_fn=own):
+            yield
+
+
+def with_autograph() -> contextlib.AbstractContextManager[object]:
+    """Lets Keras convert an `if` or a loop on tensors in a user's layer, as it does under `fit`."""
+    return ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
 
 
 def computing_in(

@@ -72,7 +72,8 @@ class Network:
         self._head = None if headless else head_of(model)
         self._variables = _sort_variables(model)
         self.has_constraints = any(one.constraint for one in self._variables.trainable)
-        if not self._version_1 and checks.has_custom_code(model):
+        self._has_custom_code = not self._version_1 and checks.has_custom_code(model)
+        if self._has_custom_code:
             checks.check_graph(model, partial(self._trace_example, seed=0))
 
         self.task, self.classes = task_of(model), int(model.outputs[0].shape[-1])
@@ -182,6 +183,8 @@ class Network:
             stack.enter_context(onednn.without_strides(layers))
             if not self._version_1:
                 stack.enter_context(keras_compat.using_adapted_statistics(model))
+            if self._has_custom_code:
+                stack.enter_context(keras_compat.with_autograph())
             if seed is not None:
                 stack.enter_context(keras_compat.using_seeds(model, partial(derive_seed, seed)))
                 lower = (
@@ -220,7 +223,8 @@ class Network:
             outputs = self._trace_example(weights=weights).logits
             return outputs, logits.before_activation(outputs) is not None
 
-        outputs, activated = probe(tf.nest.map_structure(tf.constant, self.get_weights()))
+        weights = tf.nest.map_structure(tf.constant, self.get_weights())
+        outputs, activated = probe.get_concrete_function(weights)(weights)
         return bool(activated) or (self.classes > 1 and logits.are_probabilities(outputs.numpy()))
 
     def _paired_with(self, weights: Weights) -> Iterator[tuple[tf.Variable, Any]]:

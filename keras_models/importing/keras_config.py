@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from keras_models.base.errors import InputError
+from keras_models.core.keras_compat import without_tf_keras
 from keras_models.core.topology import library_of
 
 _MODULES = ("layers", "initializers", "regularizers", "constraints", "mixed_precision")
@@ -34,6 +35,7 @@ def to_config(model: keras.Model) -> dict[str, Any]:
     return config
 
 
+@without_tf_keras()
 def from_config(config: dict[str, Any], origin: object) -> keras.Model:
     _require_built_in(config, origin)
     try:
@@ -43,6 +45,7 @@ def from_config(config: dict[str, Any], origin: object) -> keras.Model:
         raise unloadable(origin, error) from None
 
 
+@without_tf_keras()
 def from_hdf5_config(config: dict[str, Any], origin: object) -> keras.Model:
     """Does the same for the older format of `.h5` files, which names no modules."""
     _require_built_in(config, origin)

@@ -62,6 +62,8 @@ class Branching(Joined):
     def call(self, x, training=False):
         hidden = self.norm(self.hidden(x)) * self.scale
         self.add_loss(tf.reduce_mean(tf.abs(hidden)))
+        if tf.reduce_max(hidden) > 0:  # only AutoGraph can trace this
+            hidden = tf.tanh(hidden)
         return tf.nn.softmax(self.last(2 * hidden if training else hidden))
 
 

@@ -63,8 +63,7 @@ def _read_archive(path: Path) -> KerasFile:
     compiled = bool(config.pop("compile_config", None))
     if not _is_keras_3(metadata):
         model = keras_config.from_config(config, path)
-        group = _LAYER_GROUPS[type(model).__module__.partition(".")[0]]
-        _load_weights(model, _copy_hdf5(weights, group), ".weights.h5")
+        _load_weights(model, _copy_hdf5(weights, _LAYER_GROUPS["keras"]), ".weights.h5")
         return KerasFile(model, config, compiled)
     converter = keras3.Converter(path)
     model = converter.build(config)

@@ -81,7 +81,7 @@ def test_a_client_steps_as_train_on_batch_does_and_a_stored_model_predicts_as_ke
         second = tf.sigmoid(expected) if style == "one_logit" else expected
         expected = np.hstack([1 - second, second])
     predictor = SingleModel(Network(as_stored(spec).build(1)), adapt=False)
-    predicted = tf.function(predictor.each_row)(Parameters(done.weights, {}), x)
+    predicted = predictor.each_row(Parameters(done.weights, {"label_mix": None}), x)
     models.assert_close(predicted["probabilities"].numpy(), expected)
 
 
@@ -143,6 +143,11 @@ def _outside_variable():
     return stack(layers.Dense(3), _Calling(lambda x: x * scale))
 
 
+def _assigning():
+    dense = layers.Dense(3)
+    return stack(dense, _Calling(lambda x: x + dense.bias.assign_add(tf.ones(3))))
+
+
 class _Calling(layers.Layer):
     def __init__(self, function):
         super().__init__(name="mine")
@@ -158,7 +163,8 @@ class _Calling(layers.Layer):
         (lambda: stack(layers.GRU(3, stateful=True), shape=(4, 1), batch_size=2), "GRU.*stateful"),
         (lambda: stack(layers.Dense(3, dtype="mixed_bfloat16")), "Dense.*computes in bfloat16"),
         (lambda: stack(layers.IntegerLookup(vocabulary=[1]), layers.Dense(3)), "IntegerLookup"),
-        (lambda: stack(layers.SpectralNormalization(layers.Dense(3))), "kernel.* assigned"),
+        (lambda: stack(layers.SpectralNormalization(layers.Dense(3))), "overwrites a kernel"),
+        (_assigning, "weight dense.*bias:0 assigned"),
         (_outside_variable, "variable 'scale:0'"),
         (
             lambda: stack(
