@@ -20,7 +20,7 @@ from keras_models.core.keras_compat import all_layers
 from keras_models.core.precision import in_bfloat16
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Tensors, Weights, specs_of
-from keras_models.core.tensorflow_compat import repair_eager_mode
+from keras_models.core.tensorflow_compat import allow_eager_constants, repair_eager_mode
 from keras_models.core.topology import (
     Symbolic,
     head_of,
@@ -34,6 +34,7 @@ from keras_models.tasks.classification import Classification
 from keras_models.tasks.registry import task_of, with_task
 
 repair_eager_mode()
+allow_eager_constants()
 _MAX_BATCH_ROWS = 1024
 _MAX_BATCH_VALUES = 2**24  # in the largest layer's output, so a large model gets fewer rows
 _batching = contextvars.ContextVar("batching", default=True)

@@ -31,6 +31,21 @@ def repair_eager_mode() -> None:
         )
 
 
+def allow_eager_constants() -> None:
+    """Lets a TFF graph read an eager tensor, as a `tf.function` can. Keras keeps one for the 0.5
+    in `0.5 * x`, and users' layers keep their own."""
+    convert = EagerTensor.__tf_tensor__
+
+    def as_constant(
+        tensor: tf.Tensor, dtype: tf.DType | None = None, name: str | None = None
+    ) -> tf.Tensor:
+        if tf.executing_eagerly() or tf.inside_function() or tensor.dtype == tf.resource:
+            return convert(tensor, dtype, name)
+        return tf.constant(tensor.numpy(), tensor.dtype, name=name or "Const")
+
+    EagerTensor.__tf_tensor__ = as_constant
+
+
 def numpy_view(tensor: tf.Tensor) -> np.ndarray:
     """Returns an eager tensor's values without copying them."""
     return tensor._numpy()

@@ -22,7 +22,7 @@ def penalised_and_constrained():
     hidden = layers.ActivityRegularization(l1=0.1)(layers.BatchNormalization()(hidden))
     head = layers.Dense(3, kernel_regularizer="l1", kernel_constraint=limits.NonNeg())
     model = keras.Model(x, layers.Flatten()(layers.Softmax()(head(hidden))))
-    model.add_loss(tf.reduce_mean(tf.square(layers.Dense(4)(hidden) - x)))  # a decoder
+    model.add_loss(0.5 * tf.reduce_mean(tf.square(layers.Dense(4)(hidden) - x)))  # a decoder
     return model
 
 

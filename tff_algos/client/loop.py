@@ -77,7 +77,7 @@ def train(
             value, new_statistics = loss(point, at.statistics, batch, own_seed)
             total = value + penalty(at.groups) if penalty else value
         gradients = tape.gradient(total, at.groups, unconnected_gradients="zero")
-        return tf.nest.map_structure(tf.convert_to_tensor, gradients), new_statistics, value
+        return tf.nest.map_structure(_dense_like, gradients, at.groups), new_statistics, value
 
     def descend(at: _Progress, rows: tf.Tensor, outcome: Any) -> _Progress:
         gradients, new_statistics, value = outcome
@@ -142,6 +142,13 @@ def train(
         )
 
     return run()
+
+
+def _dense_like(gradient: tf.Tensor | tf.IndexedSlices, weight: tf.Tensor) -> tf.Tensor:
+    """Some gradients, such as an einsum's, lose the static shape that the loop needs."""
+    dense = tf.convert_to_tensor(gradient)
+    dense.set_shape(weight.shape)
+    return dense
 
 
 def _loop(end: int | tf.Tensor, body: Callable[..., Any], carried: Any) -> Any:

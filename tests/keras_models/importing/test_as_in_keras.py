@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tensorflow_federated as tff
 from keras import layers
 
 from keras_models.architectures.spec import ModelSpec
@@ -21,6 +22,7 @@ from pipelines.options.training import TrainOptions
 from support import keras_styles, models
 from tff_algos import LocalOptions
 from tff_algos.client.context import RoundConfig
+from tff_algos.core.types import client_spec
 from tff_algos.templates.averaging import supervised_update
 
 RATE = 0.3
@@ -63,7 +65,7 @@ def test_a_client_steps_as_train_on_batch_does_and_a_stored_model_predicts_as_ke
     theirs.compile(library.optimizers.legacy.SGD(RATE), loss, run_eagerly=True)
     their_loss = theirs.train_on_batch(rows, y)
 
-    @tf.function(autograph=False)
+    @tff.tensorflow.computation(network.weight_spec, client_spec(network))
     def step(weights, client):
         training = RoundConfig(LocalOptions(learning_rate=RATE, local_epochs=1), 0)
         return supervised_update(network, weights, training.client_context(client, 0, network.task))
