@@ -7,7 +7,7 @@ from sklearn.metrics import f1_score
 import pipelines
 from pipelines.data.dataset import Dataset
 from pipelines.training.config import RunConfig
-from support import files
+from support import files, serving
 from tff_algos import runtime
 
 RANDOM = np.random.default_rng(0)
@@ -54,6 +54,11 @@ def test_numbers_are_learned_predicted_and_blessed_in_their_own_unit(prices, tmp
     assert "RMSE, always the mean" in pipelines.report(tmp_path / "run").read_text()
     with pytest.raises(pipelines.InputError, match="predicts numbers"):
         pipelines.predict(model, file, tmp_path / "out.csv", probabilities=True)
+
+    with serving.serving(model.parent, model_name="prices") as client:
+        row = {f"x{at}": value for at, value in enumerate(X[0])}
+        _, answer = client.ask("/v1/models/prices:predict", {"instances": [row]})
+    assert answer["predictions"] == [[pytest.approx(PRICE[0] + errors[0], 1e-5)]]
 
     read, in_work = Dataset.read, []
 

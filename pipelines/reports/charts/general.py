@@ -1,5 +1,6 @@
 """The charts that any method has."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,7 +36,7 @@ def learning_curves(groups: Groups) -> Iterator[Picture]:
     column = max(columns, key=lambda one: len(having(one)))
     column = column if having(column) else "loss"
     shown, title = having(column), column.replace("_", " ").capitalize()
-    title = title.replace("rmse", "RMSE").replace("mae", "MAE").replace("auc", "AUC")
+    title = re.sub(r"\b(rmse|mae|auc|f1|r2)\b", lambda found: found[0].upper(), title)
     bands = " Bands span the runs." * any(len(own) > 1 for own in shown.values())
     absent = [name for name in groups if name not in shown]
     note = f" Not scored by round: {', '.join(absent)}." * bool(absent)
