@@ -116,9 +116,12 @@ class Task(abc.ABC):
 
     # The rest is how models learn from each other and are combined. The defaults suit a softmax.
 
+    def soften(self, logits: tf.Tensor, temperature: float) -> tf.Tensor:
+        return logits if temperature == 1 else logits / temperature
+
     def soft_targets(self, logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
         """Turns a teacher's logits into what a student learns. Several may be averaged."""
-        return tf.nn.softmax(logits if temperature == 1 else logits / temperature)
+        return tf.nn.softmax(self.soften(logits, temperature))
 
     def divergence(self, soft: tf.Tensor, logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
         """Returns the distillation loss, `T² · KL(soft ‖ student)`, as a mean over rows."""

@@ -89,6 +89,9 @@ class Regression(ColumnTask):
         by_target = {f"{name}_by_target": own for name, own in each.items() if self.outputs > 1}
         return {**{name: mean_of_known(own) for name, own in each.items()}, **by_target}
 
+    def soften(self, logits: tf.Tensor, temperature: float) -> tf.Tensor:
+        return logits
+
     def soft_targets(self, logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
         return logits
 

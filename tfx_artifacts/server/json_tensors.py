@@ -50,11 +50,13 @@ def decode(
 
 
 def encode(outputs: Arrays, by_row: bool) -> str:
-    """Every signature has several outputs, so they are always named."""
+    """Writes a response. As in TF Serving, a single output is not named."""
     columns = {
         name: [cell.decode() for cell in array] if array.dtype == object else array.tolist()
         for name, array in outputs.items()
     }
+    if len(columns) == 1:
+        return json.dumps({"predictions" if by_row else "outputs": columns.popitem()[1]})
     if not by_row:
         return json.dumps({"outputs": columns})
     rows = zip(*columns.values(), strict=True)

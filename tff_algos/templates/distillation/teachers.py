@@ -71,7 +71,7 @@ def soft_target(
     """Returns the teachers' combined soft targets, [rows, outputs]."""
     if rule in ("mean", "confidence"):
         weights = batch.priors if rule == "mean" else _confidence(batch)
-        return task.soft_targets(_mix(weights, batch.teachers), temperature)
+        return task.soft_targets(_mix(weights, task.soften(batch.teachers, temperature)))
     probabilities = task.soft_targets(batch.teachers, temperature)
     if rule == "aekd":
         gradients = task.soft_targets(student.logits, temperature)[:, None] - probabilities
