@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,13 @@ from tfx_artifacts.store import arrays
 
 State = dict[str, np.ndarray]
 
+# NumPy parses an array's header with `ast`, which fails now and then if two threads of Python 3.11
+# use it at once (CPython's gh-106905).
+_LOADING = threading.Lock()
+
 
 def load_state(folder: Path, entry: Entry) -> State:
-    with np.load(io.BytesIO(checked_content(folder, entry)), allow_pickle=False) as file:
+    with _LOADING, np.load(io.BytesIO(checked_content(folder, entry)), allow_pickle=False) as file:
         return dict(file)
 
 
