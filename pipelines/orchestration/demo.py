@@ -62,11 +62,11 @@ def demo(out: str | PathLike[str] = "fedweave-demo") -> None:
         for method, adapt, name in _RUNS
     }
 
-    def row(title: str, method: str, key: str) -> list[str]:
-        return [title, *(terminal.percent(summaries[method + end][key]) for end in ("", "-adapt"))]
+    def cell(name: str, key: str = "accuracy") -> str:
+        return terminal.percent(summaries[name][key])
 
-    rows = [row("common expert", "fedavg", "initial_accuracy")]
-    rows += [row(title, method, "accuracy") for method, title in _METHODS.items()]
+    rows = [["common expert", cell("fedavg", "initial_accuracy"), ""]]
+    rows += [[title, cell(method), cell(f"{method}-adapt")] for method, title in _METHODS.items()]
     terminal.say(
         "",
         f"Accuracy on {_SPLIT['unseen_clients']} clients that never trained and showed no labels:",
