@@ -86,7 +86,7 @@ class Network:
             self._gives_probabilities and self.classes == 1 and type(self.task) is Classification
         )
         if self.is_binary:
-            self.task, self.classes = Classification(2), 2
+            self.task, self.classes = Classification(2, self.task.settings), 2
 
     @property
     def weight_spec(self) -> Weights:

@@ -32,7 +32,7 @@ def keras_name(function: LossFn) -> str | None:
 
 def takes_logits(function: LossFn) -> bool:
     """Tells whether one of Keras's losses takes logits, where the others take probabilities."""
-    settings = function.__self__.get_config() if inspect.ismethod(function) else {}
+    settings = getattr(getattr(function, "__self__", None), "get_config", dict)()
     return "hinge" in (keras_name(function) or "") or settings.get("from_logits", False)
 
 

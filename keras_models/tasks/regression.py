@@ -22,7 +22,7 @@ class Regression(ColumnTask):
 
     def __init__(self, outputs: int, settings: Mapping[str, Any] | None = None) -> None:
         super().__init__(outputs, settings)
-        self.mean = np.float32(self.settings.get("mean", [0] * outputs))
+        self.mean = np.array(self.settings.get("mean", [0] * outputs), np.float32)
         self.scale = np.float32(self.settings.get("scale", [1] * outputs))
         self.score_limit = _LIMIT_IN_SCALES * float(np.mean(self.scale))
 

@@ -66,7 +66,7 @@ class Driver:
         seen = {client for past in range(1, len(history)) for client in method.sample_cohort(past)}
         saved_at = time.monotonic()
         with (
-            progress(str(options.method), checkpoint.round, rounds, options.metric) as show,
+            progress(str(options.method), checkpoint.round, rounds, str(options.metric)) as show,
             board(run, history) as log,
         ):
             for number in range(len(history), rounds + 1):

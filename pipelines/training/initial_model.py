@@ -147,7 +147,7 @@ def _pretrained(
         rate=parsed.adam_rate,
     ):
         scores = evaluator.at_server(Parameters(weights, fixed), parts) if parts else {}
-        score = metric.sign * (scores.get(options.metric) or 0)
+        score = metric.sign * (scores.get(str(options.metric)) or 0)
         if score >= best_score:  # of equals, the later
             best, best_score = weights, score
     return best

@@ -51,7 +51,7 @@ def set_up(config: RunConfig, run: Run | None) -> tuple[ServerData, Method]:
         specs={name: start.spec for name, start in starts.items()},
         starts={name: start.weights for name, start in starts.items()},
         server_rows=server_rows,
-        metric=options.metric,
+        metric=str(options.metric),
         clients_per_round=options.clients_per_round,
         training=RoundConfig(config.local, options.seed, placed.strategy, options, aggregation),
     )

@@ -6,8 +6,9 @@ from scipy.special import expit, rel_entr, softmax
 from sklearn import metrics
 
 from keras_models.base.errors import InputError
+from keras_models.core.network import Network
 from keras_models.tasks.metrics import TASK_METRICS
-from keras_models.tasks.registry import build_task
+from keras_models.tasks.registry import build_task, for_task
 
 RANDOM = np.random.default_rng(0)
 LOGITS, OTHER = np.float32(RANDOM.normal(0, 2, (2, 60, 3)).round(1))  # with ties
@@ -125,3 +126,12 @@ def test_labels_are_distilled_and_averaged_as_pairs_of_classes():
     assert found == pytest.approx(4 * np.mean(rel_entr(p, q) + rel_entr(1 - p, 1 - q)), 1e-4)
     mean = task.average(tf.constant([OTHER / 2, LOGITS / 2]), tf.constant([0.25, 0.75]))
     np.testing.assert_allclose(expit(mean), 0.25 * p + 0.75 * q, atol=1e-6)
+
+
+def test_a_model_with_one_sigmoid_unit_keeps_its_loss():
+    model = keras.Sequential([keras.Input([3]), keras.layers.Dense(1, "sigmoid")])
+    task = Network(for_task(lambda: model, None, lambda _, logits: 0 * logits[:, 0] + 7)()).task
+    assert (
+        task.outputs == 2
+        and (task.loss(CLASSES % 2, tf.constant(LOGITS[:, :2])) == 7).numpy().all()
+    )
