@@ -19,8 +19,8 @@ Loss = str | LossFn
 def resolve_loss(loss: Loss) -> LossFn:
     """Returns the function that `loss` names. A `Loss` object is taken without its reduction."""
     found = _named(loss) if isinstance(loss, str) else loss
-    found = found() if inspect.isclass(found) else found
-    return found.call if hasattr(found, "reduction") else found
+    made: keras.losses.Loss = found() if inspect.isclass(found) else found
+    return made.call if hasattr(made, "reduction") else made
 
 
 def keras_name(function: LossFn) -> str | None:
@@ -32,7 +32,7 @@ def keras_name(function: LossFn) -> str | None:
 
 def takes_logits(function: LossFn) -> bool:
     """Tells whether one of Keras's losses takes logits, where the others take probabilities."""
-    settings = getattr(getattr(function, "__self__", None), "get_config", dict)()
+    settings: dict[str, bool] = getattr(getattr(function, "__self__", None), "get_config", dict)()
     return "hinge" in (keras_name(function) or "") or settings.get("from_logits", False)
 
 
