@@ -18,7 +18,7 @@ from absl import app
 import pipelines
 from keras_models.base.errors import InputError
 from pipelines.cli.commands import COMMANDS
-from pipelines.cli.parser import parse
+from pipelines.cli.parser import parse, require_folders
 from tfx_artifacts.store import folders
 
 
@@ -34,6 +34,7 @@ def main(words: list[str]) -> int:
     _configure_logging()
     status = 0
     try:
+        require_folders(words)
         status = _execute(*parse(words))
         sys.stdout.flush()
     except InputError as error:

@@ -3,17 +3,21 @@ options are asked for."""
 
 import argparse
 import dataclasses
+import itertools
 import re
 import typing
 from pathlib import Path
 from typing import Any, NoReturn
 
+from keras_models.architectures.names import check_name
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import Options, option_value, value_type
 from pipelines.cli.commands import COMMANDS
-from pipelines.options.registry import load_method
+from pipelines.options.registry import import_string, load_method
 from pipelines.options.toml_file import read_config
 from tfx_artifacts.store import folders
+
+_FOLDER_KINDS = {"data": "dataset", "run": "run", "model": "export"}  # by argument
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,6 +53,18 @@ def parse(words: list[str]) -> tuple[str, dict[str, Any]]:
     if reserved := settings.keys() & {"data", "out", "resume"}:
         raise InputError(f"{reserved.pop()} is no option to set. Give it on the command line.")
     return name, {**settings, **arguments}
+
+
+def require_folders(words: list[str]) -> None:
+    """Refuses a wrong path among the first arguments, before TensorFlow takes seconds to load."""
+    if not words or words[0] not in COMMANDS or {"-h", "--help"} & {*words}:
+        return
+    given = itertools.takewhile(lambda word: not word.startswith("-"), words[1:])
+    for argument, path in zip(COMMANDS[words[0]].arguments, map(Path, given), strict=False):
+        # A folder of exports has no manifest of its own.
+        found = path.exists() if argument == "model" else folders.kind_of(path)
+        if argument in _FOLDER_KINDS and not found:
+            folders.read_manifest(path, _FOLDER_KINDS[argument])
 
 
 def _top_level(words: list[str]) -> NoReturn:
@@ -107,15 +123,20 @@ def shown_default(field: dataclasses.Field[Any]) -> str:
 
 def _add_method_options(parser: _Parser, words: list[str]) -> None:
     scout = _Parser(prog=parser.prog, add_help=False)
-    for flag in ("--method", "--methods", "--config", "--out"):
+    for flag in ("--method", "--methods", "--model", "--config", "--out"):
         scout.add_argument(flag, default=None)
     scout.add_argument("--set", action="append", default=[])
     known = scout.parse_known_args(words)[0]
+    if known.model:
+        check_name(known.model)
     method = known.method or {**read_config(known.config), **_assignments(known.set)}.get("method")
     if not method and known.out and folders.kind_of(Path(known.out)) == "run":
         method = folders.read_manifest(Path(known.out), "run")["options"]["method"]
     listed = re.findall(r"(?:^|,)(?:[^:+=,]+:)?\s*([^+,\s]+)", known.methods or "")
-    for name in dict.fromkeys(filter(None, [method, *listed])):
+    names = dict.fromkeys(filter(None, [method, *listed]))
+    for name in names:  # all are checked before the first imports TensorFlow
+        import_string(name)
+    for name in names:
         found = load_method(name)
         notes = {f"--preset {preset} sets": own for preset, own in found.presets.items()}
         note = " ".join(

@@ -4,8 +4,6 @@ import bisect
 import functools
 import math
 
-import dp_accounting
-
 _MAX_NOISE = 1e5
 _MIN_PLD_DELTA = 1e-10  # below it, the rounding errors of the PLD's Fourier transform could matter
 
@@ -19,11 +17,15 @@ def epsilon_of(releases: int, rate: float, noise_multiplier: float, delta: float
     """
     if not releases:
         return 0.0
+    import dp_accounting  # slow to import
+
     accountants = [dp_accounting.rdp.RdpAccountant()]
     if delta >= _MIN_PLD_DELTA:
         interval = _pld_interval(rate, noise_multiplier)
         accountants.append(dp_accounting.pld.PLDAccountant(value_discretization_interval=interval))
-    event = _event(releases, rate, noise_multiplier)
+    noise = dp_accounting.GaussianDpEvent(noise_multiplier)
+    sampled = dp_accounting.PoissonSampledDpEvent(rate, noise)
+    event = dp_accounting.SelfComposedDpEvent(sampled, releases)
     return min(float(one.compose(event).get_epsilon(delta)) for one in accountants)
 
 
@@ -54,9 +56,3 @@ def _pld_interval(rate: float, noise_multiplier: float) -> float:
     The accountant rounds pessimistically, so a coarse grid can only overstate ε."""
     spread = rate * math.sqrt(math.expm1(noise_multiplier**-2))
     return max(min(spread, 1 / noise_multiplier) / 20, 2e-4 / noise_multiplier)
-
-
-def _event(releases: int, rate: float, noise_multiplier: float) -> dp_accounting.DpEvent:
-    noise = dp_accounting.GaussianDpEvent(noise_multiplier)
-    sampled = dp_accounting.PoissonSampledDpEvent(rate, noise)
-    return dp_accounting.SelfComposedDpEvent(sampled, releases)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.special
 import tensorflow as tf
 
 from keras_models.adaptation import statistics
@@ -170,7 +169,9 @@ class _Gains:
         """Picks the highest lower confidence bound. That of "none" is 0, and it wins ties."""
         if self.clients < 2:
             return 0
-        margin = scipy.special.stdtrit(self.clients - 1, _ONE_STANDARD_ERROR) * self.error
+        from scipy.special import stdtrit  # slow to import
+
+        margin = stdtrit(self.clients - 1, _ONE_STANDARD_ERROR) * self.error
         return int(np.argmax(np.round(self.mean - margin, 6)))
 
 

@@ -6,7 +6,6 @@ import math
 
 import tensorflow as tf
 import tensorflow_federated as tff
-import tensorflow_privacy
 
 from keras_models.base.errors import InputError
 from keras_models.core.structures import Nested, size_in_bytes
@@ -65,6 +64,8 @@ class Aggregation:
 
     def noisy_mean(self) -> SumFactory:
         """Builds TFF's `gaussian_fixed` by hand, since that accepts no inner sum factory."""
+        import tensorflow_privacy  # slow to import
+
         clip, multiplier = self.options.update_clip, self.options.noise_multiplier
         assert clip and multiplier
         noisy_sum = tensorflow_privacy.GaussianSumQuery(clip, clip * multiplier)

@@ -153,6 +153,21 @@ def test_help_needs_no_tensorflow():
     assert "--learning_rate" in without(["tensorflow"], "train", "--help").stdout
 
 
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train nowhere --out run --method fedavg", "nowhere does not exist"),
+        ("export DATA/parts --out model", "is not a fedweave run"),
+        ("train DATA --out run --method fedavg --model mpl", "mlp"),
+        ("compare DATA --out run --methods fedavg,fedporx", "fedprox"),
+    ],
+)
+def test_a_wrong_path_or_name_is_refused_without_tensorflow(clinics, line, message):
+    done = without(["tensorflow"], *line.replace("DATA", str(clinics)).split())
+    assert done.returncode == 2
+    assert message in done.stderr
+
+
 def test_only_training_needs_tff_and_says_how_to_install_it(
     clinics, clinics_file, routed_run, tmp_path
 ):
