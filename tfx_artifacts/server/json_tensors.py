@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfx_artifacts.server.errors import RequestError
-from tfx_artifacts.server.loaded import Arrays, Input, LoadedModel, Signature
+from tfx_artifacts.server.loaded import KEY, Arrays, Input, LoadedModel, Signature
 
 _NULL = type(None)
 _SMALL_BYTES = 1 << 16
@@ -20,6 +20,7 @@ class Request(NamedTuple):
     signature: Signature
     inputs: Arrays
     by_row: bool
+    keys: list[str | float | None] | None  # as they were sent
 
 
 def decode(
@@ -40,24 +41,33 @@ def decode(
     signature, by_row = model.signature(name), "instances" in request
     columns = _columns(request["instances"], signature) if by_row else request["inputs"]
     if not _is_named(columns):
-        if len(signature.inputs) > 1:
+        required = [name for name in signature.inputs if name not in signature.optional]
+        if len(required) > 1:
             raise RequestError(f"Name the inputs, in an object: {', '.join(signature.inputs)}.")
-        columns = dict.fromkeys(signature.inputs, columns)
+        columns = dict.fromkeys(required, columns)
     signature.check_names(columns)
     check_rows(max(len(rows) if isinstance(rows, list) else 0 for rows in columns.values()))
-    inputs = {name: _array(columns[name], spec) for name, spec in signature.inputs.items()}
-    return Request(signature, inputs, by_row)
+    inputs = {n: _array(columns[n], spec) for n, spec in signature.inputs.items() if n in columns}
+    if not signature.has_key(columns):
+        return Request(signature, inputs, by_row, None)
+    keys = columns[KEY]
+    if not isinstance(keys, list) or any(isinstance(key, list | dict) for key in keys):
+        raise RequestError(f"{KEY!r} takes a string or a number for each row.")
+    signature.check_keys([len(keys)], inputs)
+    return Request(signature, inputs, by_row, keys)
 
 
-def encode(outputs: Arrays, by_row: bool) -> str:
+def encode(outputs: Arrays, request: Request) -> str:
     """Writes a response. As in TF Serving, a single output is not named."""
     columns = {
         name: [cell.decode() for cell in array] if array.dtype == object else array.tolist()
         for name, array in outputs.items()
     }
+    if request.keys is not None:
+        columns[KEY] = request.keys
     if len(columns) == 1:
-        return json.dumps({"predictions" if by_row else "outputs": columns.popitem()[1]})
-    if not by_row:
+        return json.dumps({"predictions" if request.by_row else "outputs": columns.popitem()[1]})
+    if not request.by_row:
         return json.dumps({"outputs": columns})
     rows = zip(*columns.values(), strict=True)
     return json.dumps({"predictions": [dict(zip(columns, row, strict=True)) for row in rows]})
@@ -85,12 +95,13 @@ def _columns(instances: Any, signature: Signature) -> Any:
     for at, row in enumerate(instances):
         if not isinstance(row, dict):
             raise RequestError(f"Instance {at} must be an object, as the first is.")
-        if row.keys() != signature.inputs.keys():
+        if not at or row.keys() != instances[0].keys():
             try:
                 signature.check_names(row)
             except RequestError as error:
                 raise RequestError(f"Instance {at}: {error}") from None
-    return {name: [row[name] for row in instances] for name in signature.inputs}
+    names = dict.fromkeys(name for row in instances for name in row)
+    return {name: [row.get(name) for row in instances] for name in names}
 
 
 def _array(rows: Any, spec: Input) -> np.ndarray:

@@ -18,6 +18,7 @@ from tfx_artifacts.export.drift import DriftCounter
 from tfx_artifacts.server.errors import RequestError
 
 DEFAULT_SIGNATURE = "serving_default"
+KEY = "key"  # a request may name each row under this input, and gets the same back
 Arrays = dict[str, np.ndarray]
 # A request's ops run in turn, in the thread that calls. For one row, scheduling them would cost as
 # much as running them. This executor can't pass tensors between devices, and hangs if asked to.
@@ -54,15 +55,33 @@ class Signature:
     features: list[str]  # the inputs that have a row for each example
     call: Callable[..., list[np.ndarray]]
     drift: DriftCounter
+    optional: frozenset[str] = frozenset()  # columns beside a text, which a request may leave out
+
+    def has_key(self, names: Collection[str]) -> bool:
+        """Tells whether a request has keys to return. A model's own input of that name is none."""
+        return KEY in names and KEY not in self.inputs and self.name != "route"
 
     def check_names(self, names: Collection[str]) -> None:
         for name in names:
-            require_known(f"input of {self.name}:", name, self.inputs)
-        if missing := [name for name in self.inputs if name not in names]:
+            if not self.has_key([name]):
+                require_known(f"input of {self.name}:", name, self.inputs)
+        if missing := [n for n in self.inputs if n not in names and n not in self.optional]:
             raise RequestError(
                 f"The request lacks {', '.join(map(repr, missing))}. Send every input of "
                 f"{self.name}, with null, NaN or an empty string for a missing value."
             )
+
+    def complete(self, inputs: Arrays) -> Arrays:
+        """Adds missing values for the optional inputs that a request left out."""
+        rows, absent = len(inputs[self.features[0]]), {}
+        for name in self.optional - inputs.keys():
+            is_text = self.inputs[name].dtype == tf.string
+            absent[name] = np.full(rows, b"", object) if is_text else np.full(rows, np.nan, "f4")
+        return {**inputs, **absent}
+
+    def check_keys(self, shape: Sequence[int], inputs: Arrays) -> None:
+        if list(shape) != [rows := len(inputs[self.features[0]])]:
+            raise RequestError(f"{KEY!r} must have one value for each row, {rows} in all.")
 
     def rows(self, inputs: Arrays) -> int:
         first, *others = self.features
@@ -109,7 +128,7 @@ class LoadedModel:
             for name in manifest["signatures"]
         }
         self.values_per_row = max(
-            sum(math.prod(spec.row_shape) for spec in signature.inputs.values())
+            1 + sum(math.prod(spec.row_shape) for spec in signature.inputs.values())  # and a key
             for signature in self._signatures.values()
         )
         for request in warmup.read(path):
@@ -149,4 +168,5 @@ def _signature(
     )
     call = session._make_callable_from_options(options)  # `run` spends 0.4 ms a call in Python
     names = [feature["input"] for feature in features]
-    return Signature(name, inputs, outputs, names, call, DriftCounter(features))
+    optional = frozenset(feature["input"] for feature in features if feature.get("optional"))
+    return Signature(name, inputs, outputs, names, call, DriftCounter(features), optional)

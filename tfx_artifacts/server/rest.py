@@ -54,7 +54,7 @@ class Rest:
                 parsed = await self._convert(len(body), decode, body, model)
                 outputs = await self._service.predict(parsed.signature, parsed.inputs)
                 size = sum(array.nbytes for array in outputs.values())
-                text = await self._convert(size, json_tensors.encode, outputs, parsed.by_row)
+                text = await self._convert(size, json_tensors.encode, outputs, parsed)
         return web.json_response(text=text)
 
     async def _not_predict(self, _: web.Request) -> web.Response:

@@ -8,10 +8,11 @@ from typing import Any
 import grpc
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow_serving.apis import model_service_pb2_grpc, predict_pb2, prediction_service_pb2_grpc
 
 from tfx_artifacts.server.errors import NotFound, RequestError
-from tfx_artifacts.server.loaded import Input, require_known
+from tfx_artifacts.server.loaded import KEY, Input, require_known
 from tfx_artifacts.server.service import Service
 
 # TF Serving answers in these fields, not in `tensor_content`, and its clients read them.
@@ -67,29 +68,35 @@ class _Servicer:
         model = self._service.model(*_model_spec(request.model_spec))
         signature = model.signature(request.model_spec.signature_name)
         signature.check_names(request.inputs)
-        wanted = [require_known("output", one, signature.outputs) for one in request.output_filter]
+        has_key = signature.has_key(request.inputs)
+        known = [*signature.outputs, *[KEY] * has_key]
+        wanted = [require_known("output", one, known) for one in request.output_filter]
         if len(set(wanted)) < len(wanted):
             raise RequestError("output_filter names an output twice.")
         # A short message may declare a huge tensor, since its last value repeats.
-        size = sum(
-            self._size(request.inputs[name], spec) for name, spec in signature.inputs.items()
-        )
+        given = {name: request.inputs[name] for name in signature.inputs if name in request.inputs}
+        size = sum(self._size(tensor, signature.inputs[name]) for name, tensor in given.items())
         self._service.check_bytes(size)
         with self._service.holding(size):
-            inputs = {name: _array(name, tensor) for name, tensor in request.inputs.items()}
+            inputs = {name: _array(name, tensor) for name, tensor in given.items()}
+            if has_key:
+                signature.check_keys(_shape(request.inputs[KEY]), inputs)
             outputs = await self._service.predict(signature, inputs)
         response = predict_pb2.PredictResponse()
         response.model_spec.name = request.model_spec.name
         response.model_spec.signature_name = signature.name
         response.model_spec.version.value = model.version
-        for name in wanted or outputs:
-            _fill(response.outputs[name], outputs[name])
+        for name in wanted or known:
+            if name in outputs:
+                _fill(response.outputs[name], outputs[name])
+            else:
+                response.outputs[KEY].CopyFrom(request.inputs[KEY])
         return response
 
     def _size(self, tensor: Any, spec: Input) -> int:
         if tensor.dtype != spec.dtype.as_datatype_enum:
             raise RequestError(f"The input {spec.name!r} must have the type {spec.dtype.name}.")
-        shape = [dimension.size for dimension in tensor.tensor_shape.dim]
+        shape = _shape(tensor)
         spec.check_shape(shape)
         self._service.check_rows(shape[0])
         if spec.dtype != tf.string:
@@ -111,6 +118,10 @@ def _model_spec(spec: Any) -> tuple[str, int | None]:
     if spec.version_label:
         raise NotFound("This server has no version labels. Ask for a number, or for no version.")
     return spec.name, spec.version.value if spec.HasField("version") else None
+
+
+def _shape(tensor: TensorProto) -> list[int]:
+    return [dimension.size for dimension in tensor.tensor_shape.dim]
 
 
 def _array(name: str, tensor: Any) -> np.ndarray:

@@ -33,6 +33,7 @@ class Service:
         self.metrics.failed.set_function(lambda: len(versions.failed))
         self._versions = versions
         self._held_bytes = 0
+        self._reported_absent: set[str] = set()
         spare_cores = max(len(os.sched_getaffinity(0)) - 1, 1)  # one reads and writes the requests
         self._threads = ThreadPoolExecutor(spare_cores + 1)
         self._batcher = Batcher(self._run, options.max_batch_size, spare_cores)
@@ -45,6 +46,10 @@ class Service:
         return current
 
     async def predict(self, signature: Signature, inputs: Arrays) -> Arrays:
+        for name in signature.optional - inputs.keys() - self._reported_absent:
+            self._reported_absent.add(name)
+            _log.warning("A request has no %r, which counts as missing. This is said once.", name)
+        inputs = signature.complete(inputs)
         rows = signature.rows(inputs)
         self.check_rows(rows)
         signature.check_finite(inputs)

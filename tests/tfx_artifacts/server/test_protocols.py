@@ -240,3 +240,15 @@ VALUES = st.recursive(
 def test_no_json_makes_the_server_fail(client, value, name):
     for body in ({"inputs": value}, {"instances": value}, {"instances": [{**ROW, name: value}]}):
         assert client.ask(PREDICT, body)[0] in (200, 400)
+
+
+def test_each_rows_key_comes_back_as_it_was_sent(client):
+    keys = ["007", 2**70, None, "é"]
+    rows = client.predict(instances=[{**ROW, "key": key} for key in keys])["predictions"]
+    assert [row["key"] for row in rows] == keys
+    assert client.predict(inputs={**COLUMNS, "key": keys})["outputs"]["key"] == keys
+    response = client.stub.Predict(request({**ROWS, "key": np.int64([9, 8, 7, 6])}))
+    assert tf.make_ndarray(response.outputs["key"]).tolist() == [9, 8, 7, 6]
+    assert client.ask(PREDICT, {"inputs": {**COLUMNS, "key": keys[:3]}})[0] == 400
+    with pytest.raises(grpc.RpcError, match="one value for each row"):
+        client.stub.Predict(request({**ROWS, "key": np.int64([9])}))
