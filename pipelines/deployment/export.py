@@ -1,12 +1,14 @@
 """`export`: a run's last checkpoint as a SavedModel. Needs neither TFF nor the dataset."""
 
 import dataclasses
+import logging
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
 from keras_models.predictors import slim as slimming
+from keras_models.predictors.single import SingleModel
 from keras_models.preprocessing.encoders import Encoder
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.deployment.lineage import Store, record_export, store_for
@@ -15,12 +17,24 @@ from pipelines.loading.server_data import encode_table
 from pipelines.loading.trained_model import TrainedModel, trained_model
 from pipelines.reports.model_card import model_card
 from pipelines.runs.run import Run
-from tfx_artifacts.export import drift, saved_model, tflite
+from tfx_artifacts.export import drift, keras_file, saved_model, tflite
 from tfx_artifacts.export.signatures import Servable
 from tfx_artifacts.release.lineage import open_lineage
 from tfx_artifacts.store import arrays, folders
 
-_LISTED = ("column", "input", "type", "shape", "bit_depth", "date_order", "percent", *drift.KEYS)
+_LISTED = (
+    "column",
+    "input",
+    "type",
+    "shape",
+    "bit_depth",
+    "date_order",
+    "optional",
+    "percent",
+    *drift.KEYS,
+)
+_SCALING = ("mean", "scale", "flag_missing")
+_log = logging.getLogger("fedweave")
 
 
 def export(
@@ -37,8 +51,14 @@ def export(
 
     From a run with prototypes it exports the one named, or else the largest. Where each client has
     a model of its own, `client` says whose. `slim` is a file of one device's unlabelled rows.
-    `best` takes the round that scored best on validation data, not the last.
+    `best` takes the round that scored best on validation data, not the last. An `out` that ends in
+    `.keras` gets a Keras file instead, for a run with a single model.
     """
+    if Path(out).suffix == ".keras" and not Path(out).is_dir():
+        if slim:
+            raise InputError("--slim writes a SavedModel and TFLite. Pass a folder for --out.")
+        model = trained_model(Run(Path(run)), prototype=prototype, client=client, best=best)
+        return _write_keras_file(model, Path(out))
     found, version = Run(Path(run)), saved_model.next_version(Path(out))
     model = trained_model(found, prototype=prototype, client=client, best=best)
     rows = Path(slim) if slim else None
@@ -75,6 +95,37 @@ def write_export(
         with open_lineage(store_for(version, metadata)) as history:
             record_export(history, written, version, run, dataset, summary)
     return version
+
+
+def _write_keras_file(model: TrainedModel, path: Path) -> Path:
+    manifest, features = model.run.manifest, model.run.manifest["features"]
+    kinds, advice = (
+        {one["type"] for one in features},
+        "Pass a folder for --out, to get a SavedModel.",
+    )
+    if type(model.predictor) is not SingleModel:
+        raise InputError(
+            f"A .keras file holds one model, and {manifest['options']['method']} predicts with "
+            f"several parts, or adapts it. {advice}"
+        )
+    if manifest.get("encoder") or not (kinds == {"image"} or kinds <= {"number", "category"}):
+        raise InputError(f"A .keras file can't hold text, mixed inputs or an --encoder. {advice}")
+    if path.exists():
+        raise InputError(f"{path} exists. Choose another --out, or remove it.")
+    described = _describe(model, None)
+    for listed, feature in zip(described["features"], features, strict=True):
+        listed |= {key: feature[key] for key in _SCALING if key in feature}
+    with folders.new_file(path) as draft:
+        keras_file.write(model.predictor.network, model.parameters.model, described, draft)
+    if "image" in kinds:
+        _log.info("%s takes pixels from 0 to 255.", path)
+    else:
+        _log.warning(
+            "%s takes encoded rows, not raw cells. Standardise the numbers and one-hot the "
+            "categories as `features` in its metadata.json says.",
+            path,
+        )
+    return path
 
 
 def _for_device(

@@ -11,6 +11,7 @@ import h5py
 import keras
 
 from keras_models.base.errors import InputError
+from keras_models.core.topology import library_of
 from keras_models.importing import keras3, keras_config
 
 _CONTENTS = {"config.json", "metadata.json", "model.weights.h5"}  # no .npz: Keras would unpickle it
@@ -49,12 +50,25 @@ def save_like(original: Path, model: keras.Model, path: Path) -> None:
         if not _is_keras_3(stored):
             with h5py.File(io.BytesIO(old)) as file:
                 metadata, group = stored, group if group in file else "layers"
+    _zip(model, read(original).config, metadata, group, path)
+
+
+def save(model: keras.Model, config: dict[str, Any], path: Path, notes: dict[str, Any]) -> None:
+    """Writes a `.keras` file for the model's own library, with `notes` in its metadata."""
+    library = library_of(model)
+    metadata = {"keras_version": library.__version__, **notes}
+    _zip(model, config, metadata, _LAYER_GROUPS[library.__name__], path)
+
+
+def _zip(
+    model: keras.Model, config: dict[str, Any], metadata: dict[str, Any], group: str, path: Path
+) -> None:
     with tempfile.NamedTemporaryFile(suffix=".weights.h5") as file:
         model.save_weights(file.name)
         weights = _copy_hdf5(Path(file.name).read_bytes(), group)
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("metadata.json", json.dumps(metadata))
-        archive.writestr("config.json", json.dumps(read(original).config))
+        archive.writestr("config.json", json.dumps(config))
         archive.writestr("model.weights.h5", weights)
 
 

@@ -16,7 +16,7 @@ COMMANDS = {
         "Write a run as a SavedModel.",
         {
             "run": RUN,
-            "--out": out("The folder to write the next version in."),
+            "--out": out("The folder to write the next version in, or a FILE.keras."),
             "--prototype": {"metavar": "NAME", "help": "Which prototype. By default the largest."},
             "--client": {"metavar": "ID", "help": "Whose model, where each client has its own."},
             "--best": {"action": "store_true", "help": "Export the round that validated best."},
