@@ -5,6 +5,7 @@ from typing import Any
 from keras_models.architectures import applications, mlp_cnn, resnet, shufflenet, transformers
 from keras_models.architectures.layers import Pixels, Plan
 
+TAKING_A_TABLE = ("linear", "mlp")  # these put `Plan.table` before their own dense layers
 _EXTRACTORS = {
     "linear": mlp_cnn.mlp,  # without hidden layers
     "mlp": mlp_cnn.mlp,

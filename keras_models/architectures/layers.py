@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from keras_models.architectures.names import Name, Takes
 from keras_models.base.errors import InputError
+from keras_models.core.topology import Symbolic
 
 _INSTEAD = {"images": "cnn", "text": "bag", "numbers": "mlp"}
 
@@ -20,6 +21,7 @@ class Plan:
     name: Name
     tokens: int
     initializers: Iterator[keras.initializers.Initializer]
+    table: Symbolic | None = None  # the columns beside the text or the image
 
     def require(self, x: Any, takes: Takes) -> None:
         images = x.shape.rank == 4 and min(x.shape[1:3]) >= 4

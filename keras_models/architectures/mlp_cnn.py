@@ -16,6 +16,8 @@ _GAIN = 10.0
 
 def mlp(x: Any, plan: Plan) -> Any:
     rows = _bag(x, FAMILIES["bag"].usual[0], plan) if plan.tokens else x
+    if plan.table is not None:
+        rows = keras.layers.Concatenate()([keras.layers.Flatten()(rows), plan.table])
     return _dense(rows, plan.name.widths, plan)
 
 

@@ -7,13 +7,15 @@ from typing import Any
 
 import keras
 
-from keras_models.architectures import built_in
+from keras_models.architectures import built_in, mixed
 from keras_models.architectures.names import AS_IS, FAMILIES, Name
 from keras_models.core.random import seeded
 from keras_models.core.topology import as_version_1
-from keras_models.importing import keras_config, pretrained, surgery, user_function
+from keras_models.importing import keras_config, pretrained, several_inputs, surgery, user_function
 from keras_models.tasks.classification import Classification
 from keras_models.tasks.registry import build_task, with_task
+
+_MIXING_WIDTH = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +29,7 @@ class ModelSpec:
     config: dict[str, Any] | None = None  # the architecture of any model that is not built in
     tokens: int = 0  # for text: how many different ids a row may hold
     task: dict[str, Any] | None = None  # None for classification; `classes` is the head's width
+    table_width: int = 0  # of a table that is packed after the text or image of `input_shape`
 
     @classmethod
     def from_json(cls, json: dict[str, Any]) -> "ModelSpec":
@@ -37,17 +40,28 @@ class ModelSpec:
         with seeded(seed):
             if not name.is_own:
                 return self.fit(self._assembled(name, seed), seed)
-            return self.fit(self._rebuilt(name), seed)
+            return self.fit(self.with_one_input(self._rebuilt(name)), seed)
 
     @property
     def arguments(self) -> dict[str, Any]:
         """The arguments that a user's function may take."""
-        return {"input_shape": self.input_shape, "classes": self.classes, "tokens": self.tokens}
+        names = ("input_shape", "classes", "tokens", "table_width")
+        return {name: getattr(self, name) for name in names}
+
+    def with_one_input(self, model: keras.Model) -> keras.Model:
+        """Feeds a user's model from one row, if it or the data has several inputs."""
+        if len(model.inputs) == 1 and not self.table_width:
+            return model
+        origin = self.name.removeprefix(AS_IS)
+        return several_inputs.join_inputs(
+            model, self.input_shape, self.table_width, self.tokens, self.pixels, origin
+        )
 
     def fit(self, model: keras.Model, seed: int) -> keras.Model:
         """Adapts `model` to this spec's inputs and outputs."""
-        origin = self.name.removeprefix(AS_IS)
-        fed = surgery.adapt_input(model, self.input_shape, self.pixels, origin, self.tokens)
+        fed, origin = model, self.name.removeprefix(AS_IS)
+        if not self.table_width:
+            fed = surgery.adapt_input(model, self.input_shape, self.pixels, origin, self.tokens)
         if self.name.startswith(AS_IS):
             return fed
         task = build_task(self.task, self.classes)
@@ -77,19 +91,29 @@ class ModelSpec:
             keras.initializers.GlorotUniform((seed * 1009 + n) % 2**31) for n in itertools.count()
         )
         plan = built_in.Plan(self.name.removeprefix(AS_IS), name, self.tokens, initializers)
-        x = keras.Input(self.input_shape, dtype="int32" if self.tokens else "float32")
+        if self.table_width:
+            row, x, table = mixed.packed_input(self.input_shape, self.table_width, self.tokens)
+            plan = dataclasses.replace(plan, table=table)
+        else:
+            row = x = keras.Input(self.input_shape, dtype="int32" if self.tokens else "float32")
         if self.config:
             outputs = pretrained.extractor(x, plan, self.config)
         else:
             plan.require(x, FAMILIES[name.base].takes)
             outputs = built_in.extractor(x, plan)
+        if self.table_width and name.base not in built_in.TAKING_A_TABLE:
+            outputs = keras.layers.Concatenate()([outputs, plan.table])
+            if not self.name.startswith(AS_IS):  # so that a column can change what a word means
+                outputs = keras.layers.Dense(
+                    _MIXING_WIDTH, "relu", kernel_initializer=next(initializers), name="mixing"
+                )(outputs)
         if not self.name.startswith(AS_IS):
             # On pretrained features, Glorot's initializer gives large, wrong logits.
             quiet = keras.initializers.RandomNormal(stddev=0.002)
             start = quiet if self.config else next(initializers)
             outputs = build_task(self.task, self.classes).head(start)(outputs)
         title = re.sub("[^A-Za-z0-9-]+", "_", self.name).strip("_-")  # a valid name scope
-        model = keras.Model(x, outputs, name=title or None)
+        model = keras.Model(row, outputs, name=title or None)
         for layer in filter(pretrained.is_published, model.layers) if name.frozen else ():
             layer.trainable = False
         return model

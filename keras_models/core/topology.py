@@ -15,14 +15,16 @@ Symbolic: TypeAlias = Any  # a `KerasTensor`, whose class Keras does not export
 
 
 def require_one_input(model: keras.Model) -> None:
-    if (
-        len(getattr(model, "inputs", None) or ()) != 1
-        or len(model.outputs) != 1
-        or not model.weights
-    ):
+    require_one_output(model)
+    if len(model.inputs) != 1:
+        raise InputError("Here the model must have one input. Join its inputs into one.")
+
+
+def require_one_output(model: keras.Model) -> None:
+    if not getattr(model, "inputs", None) or len(model.outputs) != 1 or not model.weights:
         raise InputError(
-            "The model must be a Keras Sequential or functional model with one input, one output "
-            "and some weights. Start it with keras.Input(shape)."
+            "The model must be a Keras Sequential or functional model with one output and some "
+            "weights. Start it with keras.Input(shape)."
         )
 
 

@@ -150,7 +150,7 @@ def extractor(x: Any, plan: Plan, config: Json) -> Any:
 
 
 def is_published(layer: Any) -> bool:
-    return layer.name != "head" and ".lora_" not in layer.name
+    return layer.name not in ("head", "mixing") and ".lora_" not in layer.name
 
 
 def fill(model: Any, tensors: Mapping[str, np.ndarray], origin: str) -> None:

@@ -14,6 +14,7 @@ from keras_models.core import keras_compat
 from keras_models.core.keras_compat import all_layers, own_weights
 from keras_models.core.network import Network
 from keras_models.core.topology import (
+    Symbolic,
     head_of,
     is_version_1,
     library_of,
@@ -33,30 +34,37 @@ def adapt_input(
 ) -> keras.Model:
     """Puts layers before `model` that convert encoded rows of `shape` to its input."""
     require_one_input(model)
-    library, own = library_of(model), tuple(model.inputs[0].shape[1:])
+    inputs = library_of(model).Input(shape, dtype="int32" if tokens else "float32")
+    x, own = convert_rows(inputs, model, pixels, origin, tokens), model.inputs[0]
+    if x is inputs and (tuple(own.shape[1:]), own.dtype) == (shape, inputs.dtype):
+        return model
+    return rewire(model, inputs, model.call(x))  # `call` keeps the layers apart, not as one model
+
+
+def convert_rows(
+    x: Symbolic, model: keras.Model, pixels: Pixels, origin: object, tokens: int
+) -> Symbolic:
+    """Gives the encoded rows `x` the pixel range and the shape that `model` takes."""
+    library, own, shape = library_of(model), tuple(model.inputs[0].shape[1:]), tuple(x.shape[1:])
     fits = len(own) == len(shape) and all(a in (None, b) for a, b in zip(own, shape, strict=True))
-    dtype = "int32" if tokens else "float32"
     if tokens:
         _require_embedding(model, tokens, origin)
-    if own == shape and pixels == "centred" and model.inputs[0].dtype == dtype:
-        return model
-    x = inputs = library.Input(shape, dtype=dtype)
     if pixels != "centred":
         x = library.layers.Rescaling(*_FROM_CENTRED[pixels], name="from_centred_pixels")(x)
     if not fits:
         squeezed = [[size for size in one if size != 1] for one in (own, shape)]
         if squeezed[0] not in (squeezed[1], [math.prod(shape)]):
             raise InputError(
-                f"{origin} does not fit the data at its first layer, {_weighted(model)[0].name!r}: "
+                f"{origin} does not fit the data at its first layer, {_first_layer(model).name!r}: "
                 f"it takes rows of shape {own}, and the data's are {shape}. Use a model of that "
                 f"input shape{', or set --max_tokens' * bool(tokens)}."
             )
         x = library.layers.Reshape(own, name="to_own_shape")(x)
-    return rewire(model, inputs, model.call(x))  # `call` keeps the layers apart, not as one model
+    return x
 
 
 def _require_embedding(model: keras.Model, tokens: int, origin: object) -> None:
-    first = _weighted(model)[0]
+    first = _first_layer(model)
     rows = getattr(first, "input_dim", None)  # a layer of the user's own may do without
     if rows < tokens if rows else type(first).__module__.startswith(("keras.", "tf_keras.")):
         raise InputError(
@@ -146,6 +154,10 @@ def require_same_layers(
                 f"{origin} does not match {what} at the layer {(theirs or ours).name!r}: it has "
                 f"{shapes(theirs) or 'nothing'}, and {what} {shapes(ours) or 'nothing'}. {advice}"
             )
+
+
+def _first_layer(model: keras.Model) -> keras.layers.Layer:
+    return (_weighted(model) or model.layers)[0]
 
 
 def _weighted(model: keras.Model) -> list[keras.layers.Layer]:

@@ -15,7 +15,7 @@ import keras
 from keras_models.base.errors import InputError
 from keras_models.core import checks
 from keras_models.core.keras_compat import all_layers, callable_losses, patched
-from keras_models.core.topology import Symbolic, library_of, require_one_input
+from keras_models.core.topology import Symbolic, library_of, require_one_output
 from keras_models.importing import keras_config, subclassed
 
 _log = logging.getLogger("fedweave")
@@ -35,7 +35,7 @@ def call(name: str, arguments: dict[str, Any]) -> tuple[keras.Model, dict[str, A
             x = _input(model, arguments)
             whole = not subclassed.unrolls_exactly(model, x)
             model = (subclassed.wrap if whole else subclassed.unroll)(model, x)
-    require_one_input(model)
+    require_one_output(model)
     if whole:
         _log.info("%s is used as one layer, so its outputs stand in for its features.", name)
     with contextlib.suppress(InputError, NotImplementedError, TypeError, ValueError):
@@ -51,7 +51,7 @@ def rebuild(name: str, arguments: dict[str, Any], described: dict[str, Any]) -> 
         if not model.inputs:
             convert = subclassed.wrap if described.get("whole") else subclassed.unroll
             model = convert(model, _input(model, arguments))
-    require_one_input(model)
+    require_one_output(model)
     if _shapes(model) != described["shapes"]:
         raise InputError(f"{name} no longer gives the model that was trained. Restore its code.")
     model.loss = None  # `call` has said that it is not used

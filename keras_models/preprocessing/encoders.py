@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_models.architectures import mixed
 from keras_models.architectures.spec import ModelSpec
 from keras_models.experts.routing import CommonExpert, embedder
 from keras_models.preprocessing.tokenizer import Tokenizer
@@ -34,6 +35,9 @@ class Encoder:
         self.weights = tf.nest.map_structure(
             lambda array: tf.Variable(array, trainable=False), frozen.parameters if frozen else ()
         )
+        # How many values a table adds to the text or the image.
+        is_mixed = features[0]["type"] in ("text", "image")
+        self.table_width = sum(map(_width, features)) if is_mixed else 0
         self.input_spec = {feature["input"]: _input_spec(feature) for feature in features}
         self.encode = tf.function(self._encode, input_signature=[self.input_spec], autograph=False)
         self._graph = self.encode.get_concrete_function()
@@ -44,7 +48,10 @@ class Encoder:
     def spec_of(self, name: str, classes: int) -> ModelSpec:
         """For a model that takes these rows."""
         tokens = self._tokenizer.tokens if self._tokenizer and not self.frozen else 0
-        return ModelSpec(name, self.shape, classes, tokens=tokens)
+        if self.frozen or not self.table_width:
+            return ModelSpec(name, self.shape, classes, tokens=tokens)
+        shape = tuple(self.features[0].get("shape", [self.shape[0] - self.table_width]))
+        return ModelSpec(name, shape, classes, tokens=tokens, table_width=self.table_width)
 
     def encode_stored(self, inputs: Mapping[str, Any]) -> tf.Tensor:
         """`encode` for a dataset's own arrays, without the checks that are most of its time."""
@@ -52,22 +59,19 @@ class Encoder:
         return self._graph._call_flat(flat, self._graph.captured_inputs)
 
     def _encode(self, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
-        x = self._rows(inputs)
-        if not self._network:
-            return x
-        return tf.nest.map_structure(tf.convert_to_tensor, self.weights).embed(self._network, x)
+        x = self._main(inputs)
+        if self._network:
+            x = tf.nest.map_structure(tf.convert_to_tensor, self.weights).embed(self._network, x)
+        return mixed.pack(x, _table(self.features, inputs)) if self.table_width else x
 
-    def _rows(self, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    def _main(self, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        """Encodes the text or the image, or the table where there is neither."""
         if self._tokenizer:
-            return self._tokenizer(tf.strings.join([inputs[name] for name in self.input_spec], " "))
+            texts = [inputs[one["input"]] for one in self.features if one["type"] == "text"]
+            return self._tokenizer(tf.strings.join(texts, " "))
         if self.features[0]["type"] == "image":
             return tf.cast(inputs["inputs"], tf.float32) / 255.0 - 0.5
-        numbers = [feature for feature in self.features if feature["type"] == "number"]
-        blocks = [_numbers(numbers, inputs)] if numbers else []
-        for feature in self.features:
-            if feature["type"] == "category":
-                blocks.append(_one_hot(feature["vocabulary"], inputs[feature["input"]]))
-        return tf.concat(blocks, axis=1)
+        return _table(self.features, inputs)
 
 
 def fit_images(images: Any, shape: Sequence[int]) -> Any:
@@ -85,6 +89,22 @@ def fit_images(images: Any, shape: Sequence[int]) -> Any:
 def normal_category(cell: str) -> str:
     """Returns the spelling by which the graph looks a category up."""
     return re.sub(*_TRAILING_ZEROS, cell.encode().strip().lower().decode())
+
+
+def _table(features: list[dict[str, Any]], inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    numbers = [feature for feature in features if feature["type"] == "number"]
+    blocks = [_numbers(numbers, inputs)] if numbers else []
+    for feature in features:
+        if feature["type"] == "category":
+            blocks.append(_one_hot(feature["vocabulary"], inputs[feature["input"]]))
+    return tf.concat(blocks, axis=1)
+
+
+def _width(feature: dict[str, Any]) -> int:
+    """Counts the values that `_table` gives for a feature."""
+    if feature["type"] == "number":
+        return 1 + feature["flag_missing"]
+    return len(feature.get("vocabulary", ()))
 
 
 def _one_hot(vocabulary: list[str], cells: tf.Tensor) -> tf.Tensor:

@@ -80,6 +80,12 @@ class PartitionOptions(LabelledFileOptions):
     )
     task: TaskKind | None = option(None, "What to predict. By default the label's values decide.")
     text: tuple[str, ...] = option((), "The column of text to learn from, or several with commas.")
+    image: str | None = option(None, "A table's column of images, or of paths from its folder.")
+    columns: tuple[str, ...] = option(
+        (),
+        "The columns to read beside text or images: a,b,c or '*'. By default all beside --text or "
+        "--image, except ids, and none beside other images.",
+    )
     client_column: str | None = option(
         None, "The column that names each row's client, or `file` for a client a file."
     )
@@ -134,6 +140,8 @@ class PartitionOptions(LabelledFileOptions):
         image_size(self.image_size)
         if self.task == "next_token" and (self.label or len(self.text) != 1):
             raise InputError("--task next_token needs one column in --text, and no --label.")
+        if self.task == "next_token" and self.named_columns:
+            raise InputError(f"--task next_token reads only text, not {self.named_columns[0]!r}.")
         if self.rename_labels and self.task not in (None, "classification"):
             raise InputError(f"--rename_labels is for classes, not --task {self.task}.")
         for first, second in _EXCLUSIVE:
@@ -143,6 +151,16 @@ class PartitionOptions(LabelledFileOptions):
             raise InputError("--client_shares needs --data_shares, with as many parts.")
 
     @property
+    def named_columns(self) -> tuple[str, ...]:
+        """The columns asked for beside text or images. Giving a column a type also asks for it."""
+        return (*self.columns, *self.categorical, *self.numeric, *self.dates)
+
+    @property
+    def columns_beside(self) -> tuple[str, ...]:
+        every = (self.text or self.image) and not self.columns and self.task != "next_token"
+        return ("*",) if every else self.named_columns
+
+    @property
     def generates_clients(self) -> bool:
         return any(getattr(self, name) for name in _GENERATING)
 
@@ -150,6 +168,7 @@ class PartitionOptions(LabelledFileOptions):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PredictOptions(FileOptions):
     client_column: str | None = option(None, "Names each row's client. Without it the file is one.")
+    keep: tuple[str, ...] = option((), "Columns to copy into the predictions, such as an id.")
     each_row: bool = option(False, "Treat the rows as strangers, as serving_default does.")
     probabilities: bool = option(False, "Add a column probability_NAME for each class or label.")
 
@@ -181,7 +200,7 @@ def ratios(text: str | None) -> list[float]:
 _GENERATING = ("data_shares", "scheme", "clients", "min_examples")
 _EXCLUSIVE = [
     *itertools.product(("client_column", "client_map"), _GENERATING),
-    *itertools.product(("text",), ("categorical", "numeric", "dates")),
+    ("text", "image"),
     ("client_column", "client_map"),
     ("unseen_clients", "unseen_ids"),
     ("server_data", "server_share"),

@@ -14,7 +14,7 @@ from pipelines.data import targets
 from pipelines.data.dataset import target_column
 from pipelines.data.options import FileOptions
 from pipelines.data.readers import open_sources
-from pipelines.data.readers.source import LABEL, Request, Source, count_notes, gather_notes
+from pipelines.data.readers.source import IMAGE, LABEL, Request, Source, count_notes, gather_notes
 from pipelines.data.schema import columns, parsers
 from pipelines.data.schema.parsers import STYLES
 from pipelines.data.targets.values import LabelCells, NumberStyle, read_known_targets
@@ -31,6 +31,7 @@ def read_unlabelled(
     *,
     test_split: bool = True,
     labelled: bool = False,
+    keep: tuple[str, ...] = (),
 ) -> tuple[pa.Table, tuple[int, ...] | None]:
     """Returns the rows and their image shape, which for an `.npz` may differ from the model's.
 
@@ -39,11 +40,12 @@ def read_unlabelled(
     """
     options, features = options or FileOptions(), manifest["features"]
     shape = tuple(features[0].get("shape", ()))
-    wanted = None if shape else {feature["column"]: feature["input"] for feature in features}
+    wanted = {feature["column"]: feature["input"] for feature in features}
+    only_images = wanted == {"x": IMAGE} and bool(shape)  # which may come in any format
     # Each format of images has its own default name for the label.
     label = (
         manifest["label"]
-        if labelled and not (shape and manifest["label"] in _DEFAULT_LABELS)
+        if labelled and not (only_images and manifest["label"] in _DEFAULT_LABELS)
         else None
     )
     task = manifest.get("task") or {"kind": targets.CLASSIFICATION}
@@ -52,16 +54,21 @@ def read_unlabelled(
         test_split,
         label,
         client,
-        inputs=wanted,
+        inputs=None if only_images else wanted,
+        image=features[0]["column"] if shape and not only_images else None,
+        optional=frozenset(one["column"] for one in features if one.get("optional")),
+        keep=keep,
         options=options,
         image_size=shape,
         bit_depth=features[0].get("bit_depth", 16),
     )
     request = dataclasses.replace(request, task=task["kind"])
     sources = [source for source in open_sources(path, request) if not source.is_test]
-    if bool(shape) != bool(sources[0].image_shape):
-        takes = "images" if shape else "the rows of a table"
+    if bool(shape) != bool(sources[0].image_shape) or len(sources[0].inputs) != len(features):
+        takes = "images" if shape and len(features) == 1 else "the rows of a table"
         raise InputError(f"A row of {path} is {sources[0].row_shape}. Pass {takes}.")
+    if keep and not all(source.columns for source in sources):
+        raise InputError(f"--keep copies a table's columns, and {path} is no table. Leave it out.")
     gather_notes(sources)
     for note in sources[0].notes:
         _log.info("%s", note)
@@ -86,9 +93,9 @@ def _typed_blocks(
     source: Source, manifest: dict[str, Any], asked: dict[str, str | None]
 ) -> list[pa.Table]:
     blocks = list(source.good_blocks())
-    if source.image_shape or not blocks:
+    features = [feature for feature in manifest["features"] if feature["type"] != "image"]
+    if not (features and blocks):
         return blocks
-    features = manifest["features"]
     kinds = {f["input"]: "date" if "date_order" in f else f["type"] for f in features}
     parsed = [name for name, kind in kinds.items() if kind in STYLES]
     profiles = columns.merge_profiles([columns.profile_block(block, parsed) for block in blocks])

@@ -3,6 +3,7 @@
 import csv
 import logging
 import re
+from collections.abc import Container
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from keras_models.tasks.metrics import task_kind
 from pipelines.data import storage
 from pipelines.data.dataset import raw_inputs
 from pipelines.data.options import PredictOptions
-from pipelines.data.readers.source import CLIENT, KEY
+from pipelines.data.readers.source import CLIENT, KEPT, KEY
 from pipelines.data.splitting.schemes import grouped
 from pipelines.data.spreadsheets import write_csv
 from pipelines.data.unlabelled import read_unlabelled
@@ -38,11 +39,14 @@ def predict(
     """Writes a CSV row for each input row. `options` are the fields of `PredictOptions`."""
     (settings,) = parse_options(options, PredictOptions)
     export, path = Export(Path(model)), storage.locate(out)
-    _require_replaceable(path, storage.locate(input))
+    kept = {_kept_heading(column): KEPT + column for column in settings.keep}
+    _require_replaceable(path, storage.locate(input), kept)
     features, kind = export.manifest["features"], task_kind(export.manifest)
     if settings.probabilities and kind == "regression":
         raise InputError(f"{export.path} predicts numbers. Leave out --probabilities.")
-    table, shape = read_unlabelled(input, export.manifest, settings.client_column, settings)
+    table, shape = read_unlabelled(
+        input, export.manifest, settings.client_column, settings, keep=settings.keep
+    )
     if shape and list(shape) != features[0]["shape"]:
         sizes = ("×".join(map(str, own)) for own in (shape, features[0]["shape"]))
         raise InputError("{} has images of {}. Resize them to {}.".format(input, *sizes))
@@ -62,6 +66,8 @@ def predict(
         if settings.probabilities:
             columns |= _by_name("probability", output["probabilities"], names)
         columns |= {name: output[name].reshape(len(rows)) for name in _OUTPUTS if name in output}
+        if kind == "classification" and len(names) == 2:
+            columns[f"probability_{names[1]}"] = output["probabilities"][:, 1]
         for name, values in columns.items():
             if name not in answers:
                 answers[name] = np.empty(len(table), values.dtype)
@@ -70,6 +76,7 @@ def predict(
         answers["client"] = table[CLIENT].to_numpy()
     if KEY in table.column_names:
         answers["file"] = table[KEY].to_numpy()
+    answers |= {heading: table[name].to_numpy() for heading, name in kept.items()}
 
     with storage.new_file(path) as draft:
         write_csv(draft, list(answers), zip(*answers.values(), strict=True))
@@ -118,12 +125,17 @@ _COLUMNS = {
 }
 
 
-def _require_replaceable(out: Path, input: Path) -> None:
-    """Only earlier predictions are ever overwritten."""
+def _kept_heading(column: str) -> str:
+    """Renames a kept column that could be taken for a prediction, such as the true `label`."""
+    return f"input_{column}" if _HEADING.fullmatch(column) else column
+
+
+def _require_replaceable(out: Path, input: Path, kept: Container[str]) -> None:
+    """Only earlier predictions are ever overwritten, and only if they kept no other columns."""
     if out.is_file() and out.resolve() != input.resolve():
         with out.open(encoding="utf-8", errors="replace", newline="") as file:
             line = file.readline(csv.field_size_limit())
-        header = next(csv.reader([line]))
+        header = [name for name in next(csv.reader([line])) if name not in kept]
         starts = line.startswith(("label,probability", "prediction", '"prediction_'))
         if not line or (starts and line.endswith("\r\n") and all(map(_HEADING.fullmatch, header))):
             return

@@ -27,15 +27,16 @@ def new_encoder(dataset: Dataset, models: list[str], options: TrainOptions) -> E
         readers = [options.encoder] if options.encoder else models
         tokenizer = {**_tokenizer(readers, options), "length": options.max_tokens}
         features = [{**features[0], "tokenizer": tokenizer}, *features[1:]]
-    plain = Encoder(features)
     if not options.encoder:
-        return plain
+        return Encoder(features)
+    # It reads only the text or the image. A table's columns are put beside its features.
+    plain = Encoder([one for one in features if one["type"] in ("text", "image")] or features)
     spec, model = load_model(plain.spec_of(AS_IS + options.encoder, len(dataset.classes)), options)
     network, pool = embedder(model, spec.classes), dataset.pools["pretrain"]
     if pool["examples"]:
         inputs = dataset.read(*pool["parts"]).inputs
         some = np.random.default_rng(0).permutation(pool["examples"])[:_ROWS_TO_STANDARDISE]
-        x = plain.encode({name: cells[some] for name, cells in inputs.items()})
+        x = plain.encode({name: inputs[name][some] for name in plain.input_spec})
         return Encoder(features, Frozen(spec, CommonExpert.fit(network, x)))
     zeros = np.zeros(network.width, np.float32)
     return Encoder(features, Frozen(spec, CommonExpert(network.get_weights(), zeros, zeros + 1)))

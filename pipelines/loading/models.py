@@ -10,8 +10,8 @@ from keras_models.architectures.names import AS_IS, Name
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core import checks
 from keras_models.core.random import seeded
-from keras_models.core.topology import require_one_input
-from keras_models.importing import pretrained, surgery, user_function
+from keras_models.core.topology import require_one_output
+from keras_models.importing import pretrained, several_inputs, surgery, user_function
 from pipelines.loading.hub import Published
 from pipelines.options.training import TrainOptions
 from tfx_artifacts.store import keras_files
@@ -36,20 +36,35 @@ def load_model(spec: ModelSpec, options: TrainOptions) -> tuple[ModelSpec, keras
 
 
 def own_model(name: Name, spec: ModelSpec, options: TrainOptions) -> tuple[keras.Model, ModelSpec]:
-    """Returns a user's model unchanged, and `spec` with the model's config and pixel range."""
+    """Returns a user's model, with one input, and `spec` with its config and pixel range."""
     if name.kind == "file":
         model, config, compiled = keras_files.read(Path(name.base))
         checks.warn_of_own_training(model, name.base, compiled=compiled)
-        require_one_input(model)
+        require_one_output(model)
     else:
         with seeded(options.seed):
             model, config = user_function.call(name.base, spec.arguments)
     checks.check_layers(model)
     pixels = options.pixels if len(spec.input_shape) == 3 else "centred"
     if not pixels:
-        pixels = surgery.usual_pixels(model, spec.input_shape)
+        pixels = surgery.usual_pixels(several_inputs.main_branch(model), spec.input_shape)
         _log.info("%s gets pixels from %s (--pixels).", name.base, surgery.PIXEL_RANGES[pixels])
-    return model, dataclasses.replace(spec, pixels=pixels, config={**config, "version": 2})
+    spec = dataclasses.replace(spec, pixels=pixels, config={**config, "version": 2})
+    joined, others = spec.with_one_input(model), len(model.inputs) - bool(spec.table_width)
+    if not others:
+        _log.warning(
+            "%s has one input, so it does not read the table's columns. For those, give it a "
+            "second input of %d values.",
+            name.base,
+            spec.table_width,
+        )
+    elif others > 1:
+        _log.info(
+            "The inputs of %s share the table's values in order, not by name: the numbers, their "
+            "flags for missing cells, and then the categories.",
+            name.base,
+        )
+    return joined, spec
 
 
 def with_weights_of(source: keras.Model, spec: ModelSpec, seed: int, origin: str) -> keras.Model:

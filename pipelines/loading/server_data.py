@@ -51,7 +51,7 @@ def encode_table(
     encoder: Encoder, features: list[dict[str, Any]], table: pa.Table, shape: Sequence[int] | None
 ) -> tf.Tensor:
     """Encodes a table's rows. Images of another `shape` than the model's are resized."""
-    if not shape:
+    if not shape or list(shape) == features[0]["shape"]:
         return encoder.encode(raw_inputs(table, features))
     blocks = (images_of(pa.chunked_array([block]), shape) for block in table[IMAGE].chunks)
     images = np.concatenate([fit_images(block, features[0]["shape"]) for block in blocks])

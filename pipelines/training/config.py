@@ -64,7 +64,7 @@ class RunConfig:
         model = check_name(train.model or (model_of(train.init) if train.init else default))
         train = dataclasses.replace(train, model=model)
         local = local.resolved(dataset.classes, population.label_mix.tolist(), train.rounds)
-        require_fitting(local.augment, images=population.images)
+        require_fitting(local.augment, images=population.images and len(dataset.features) == 1)
         own = method_class.resolve_options(own, RunRequest(population, model, local, train))
         names = method_class.model_names(own, model)
         gentler = _fine_tuning(names, {**method_class.defaults, **options}, method_class)

@@ -22,7 +22,7 @@ def augment(x: tf.Tensor, kinds: Sequence[str], seed: tf.Tensor) -> tf.Tensor:
 def require_fitting(kinds: Sequence[str], *, images: bool) -> None:
     if not images and (unfit := [kind for kind in kinds if kind != "mask"]):
         raise InputError(
-            f"--augment {unfit[0]} needs a model that reads images. Leave it out, or try mask."
+            f"--augment {unfit[0]} needs a model that reads images alone. Try mask, or none."
         )
 
 

@@ -69,10 +69,8 @@ class Job:
         self._accept(staged)
         self._choose_task()
         self._plan()
-        if self._inputs.main.image_shape:
-            return []
-        names = list(self._inputs.main.inputs.values())
-        return [functools.partial(blocks.profile, block, names) for block in self._blocks]
+        names = list(self._inputs.main.table_inputs.values())
+        return [functools.partial(blocks.profile, block, names) for block in self._blocks if names]
 
     def sift(self, profiles: list[columns.Profiles]) -> Tasks:
         """Gives each column a type. Workers then set aside the rows that don't fit."""
@@ -124,18 +122,19 @@ class Job:
         examples, placed = sum(block.rows for block in self._blocks), int(self._part_sizes.sum())
         if (rows := sum(bucket.rows for bucket in written)) != placed:
             raise RuntimeError(f"The Beam runner wrote {rows} of {placed} rows.")
-        fitted, main = self._schema.features, self._inputs.main
-        if not main.image_shape:
-            pieces = zip(*(chunk for bucket in written for chunk in bucket.statistics), strict=True)
-            fitted = [
-                statistics.fitted(f, list(own)) for f, own in zip(fitted, pieces, strict=True)
-            ]
+        main = self._inputs.main
+        pieces = zip(*(chunk for bucket in written for chunk in bucket.statistics), strict=True)
+        fitted = [
+            one if one["type"] == "image" else statistics.fitted(one, list(next(pieces)))
+            for one in self._schema.features
+        ]
         notes = [
             *self._reading_notes,
             *self._task_notes,
             *self._notes,
-            *features.feature_notes(fitted, self._schema, self._inputs.name),
+            *features.feature_notes(fitted, self._schema, self._inputs),
         ]
+        fitted = features.kept_features(fitted)
         roster = self._clients_file.read_bytes()
         content = [self._task, fitted, json.loads(roster), [own.checksums for own in written]]
         manifest = {

@@ -80,6 +80,8 @@ def request_for(options: PartitionOptions, key: str | None = None) -> Request:
         task=options.task,
         client=options.client_column,
         inputs=input_names([*dict.fromkeys(options.text)]) or None,
+        image=options.image,
+        beside=options.columns_beside,
         drop=options.drop,
         time=options.time_column,
         key=key,
@@ -94,14 +96,14 @@ def _absolute(text: str) -> str:
 
 
 def _given_kinds(source: Source, options: PartitionOptions) -> dict[str, str]:
-    known = {canonical(column): name for column, name in source.inputs.items()}
+    known = {canonical(column): name for column, name in source.table_inputs.items()}
     kinds: dict[str, str] = {}
     for flag, kind in _KIND_OPTIONS.items():
         for column in getattr(options, flag):
-            if source.image_shape:
+            if not known:
                 raise InputError(f"--{flag} is for tables, not images. Leave it out.")
             if canonical(column) not in known:
-                check_choice(f"column in --{flag}:", column, source.inputs)
+                check_choice(f"column in --{flag}:", column, source.table_inputs)
             if kinds.setdefault(known[canonical(column)], kind) != kind:
                 raise InputError(f"The column {column!r} is given two types. Choose one.")
     return dict.fromkeys(source.categorical, CATEGORY) | kinds
@@ -112,12 +114,21 @@ def _check(inputs: Inputs, options: PartitionOptions) -> None:
     if server and {file.resolve() for file in own} & {file.resolve() for file in server}:
         raise InputError("--server_data is the input itself, or part of it. Use --server_share.")
     roles = (main.label, *main.label_columns, options.client_column, *options.drop)
-    if both := [
-        own for own in options.text if canonical(own) in map(canonical, filter(None, roles))
-    ]:
-        raise InputError(f"{both[0]!r} can't be --text, and also the label, the client or dropped.")
+    taken = set(map(canonical, filter(None, roles)))
+    for flag in ("text", "columns"):
+        if both := [own for own in getattr(options, flag) if canonical(own) in taken]:
+            raise InputError(
+                f"{both[0]!r} can't be --{flag}, and also the label, the client or dropped."
+            )
     shape, asked = main.image_shape or (), image_size(options.image_size)
     what = f"a row of {inputs.name} is {main.row_shape}"
+    if (options.columns or options.image) and not main.columns:
+        raise InputError(f"--columns and --image are for tables, and {what}. Leave them out.")
+    if options.columns and not (shape or options.text):
+        raise InputError(
+            "--columns adds columns to --text or to images, and there are neither. Every column "
+            "of a table is read unless --drop names it."
+        )
     if options.domains and (not shape or shape[0] != shape[1]):
         raise InputError(f"--domains turns square images, and {what}. Leave it out.")
     if shape[: len(asked)] != asked:

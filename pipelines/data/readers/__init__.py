@@ -19,6 +19,7 @@ from pipelines.data.readers.leaf import LeafSource, is_leaf
 from pipelines.data.readers.npz import open_npz
 from pipelines.data.readers.parquet import ParquetSource
 from pipelines.data.readers.source import FILE, Request, Source, canonical, require_one_shape
+from pipelines.data.readers.table import TableSource
 from pipelines.data.readers.tfrecord import TfRecordSource, starts_tfrecord
 
 _DATA_SUFFIX = re.compile(
@@ -77,6 +78,8 @@ def _open_tables(root: Path, files: list[Path], request: Request) -> list[Source
         is_test = file in tests
         for source in _open_file(file, asked.for_test_split() if is_test else asked):
             source.is_test |= is_test
+            if isinstance(source, TableSource):
+                source.sample_image_files(asked)
             sources.append(source)
     require_one_shape(sources)
     if request.labelled and not tests and {"train", "test"} <= set(map(_split_of, names.values())):

@@ -35,7 +35,7 @@ class FederatedSource(RecordSource):
     def __init__(self, path: Path, request: Request) -> None:
         self.path, self._request = path, request
         self._image: tuple[str, tuple[int, ...], int] | None = None  # field, shape, white's value
-        if not request.inputs:
+        if request.image or not request.inputs:
             self._find_pixels(request)
             request = dataclasses.replace(request, drop=(*request.drop, CLIENT_COLUMN))
         if self._image and not request.image_size:

@@ -42,7 +42,7 @@ class RecordSource(TableSource):
         if not fields:
             raise InputError(fault or f"{self.path} has no rows. Pass a file with examples in it.")
         self._assign_columns(list(fields), request, fields)
-        self._reads_all_fields = not request.inputs and not self.image_shape
+        self._reads_all_fields = "*" in request.beside or not (request.inputs or self.image_shape)
 
     def _batches(self) -> Iterator[Batch]:
         return map(self._batch, self._in_blocks(self._records(), lambda record: record.size))

@@ -20,6 +20,7 @@ from pipelines.data.options import FileOptions
 # A block has these columns and one for each input, whose name never starts with an underscore.
 LABEL, CLIENT, TIME, KEY = "_label", "_client", "_time", "_key"  # text; present if requested
 LINE, FAULT = "_line", "_fault"  # FAULT says why a row is bad, and is null for a good row
+KEPT = "_kept_"  # before the name of a column that is copied as text
 IMAGE = "inputs"
 FILE = "file"  # this column is the name of a row's file, unless the table has its own
 BLOCK_BYTES = 2**22
@@ -36,7 +37,11 @@ class Request:
     client: str | None = None
     client_optional: bool = False
     inputs: dict[str, str] | None = None  # column -> input name; None takes all other columns
+    image: str | None = None  # a table's column of images or their paths; None looks for bytes
+    beside: tuple[str, ...] = ()  # columns or patterns to read in addition to `inputs` or images
+    optional: frozenset[str] = frozenset()  # columns of `inputs` that count as empty if absent
     drop: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
     time: str | None = None
     key: str | None = None  # the column that a client map identifies examples by
     options: FileOptions = dataclasses.field(default_factory=FileOptions)
@@ -49,17 +54,23 @@ class Request:
     def columns(self) -> set[str]:
         """The canonical names that a header should have."""
         label = None if set(self.label or "") & {",", "*"} else self.label  # it may name several
-        named = (label, self.client, *(self.inputs or ()))
+        named = (label, self.client, self.image, *(set(self.inputs or ()) - self.optional))
         return {canonical(name) for name in named if name} - set(map(canonical, self.path_columns))
 
     def like(self, source: "Source") -> "Request":
         """Returns a request for another file with the same inputs as `source`."""
         label = source.label if source.label_columns else self.label  # in the same order
+        same = dataclasses.replace(self, label=label, beside=())
         if source.image_shape:
-            return dataclasses.replace(
-                self, label=label, image_size=source.image_shape, bit_depth=source.bit_depth
+            same = dataclasses.replace(
+                same, image_size=source.image_shape, bit_depth=source.bit_depth
             )
-        return dataclasses.replace(self, label=label, inputs=source.inputs, drop=())
+            if not (source.table_inputs or self.image):
+                return same
+            same = dataclasses.replace(same, image=next(iter(source.inputs)))
+        beside_text = source.inputs.keys() - (self.inputs or source.inputs).keys()
+        optional = self.optional | beside_text
+        return dataclasses.replace(same, inputs=source.inputs, optional=optional, drop=())
 
     def for_test_split(self) -> "Request":
         return dataclasses.replace(self, client=None, time=None, key=None)
@@ -76,6 +87,7 @@ class Source(abc.ABC):
     bit_depth: int = 16  # how many bits its 16-bit images use
     class_names: list[str] | None = None
     columns: Sequence[str] = ()  # every column of a table, read or not
+    left_out: Sequence[str] = ()  # the columns that are neither read nor dropped
     categorical: Sequence[str] = ()  # the inputs that the file itself declares as categories
     separator: str = ","
     unit: str = "line"
@@ -116,9 +128,15 @@ class Source(abc.ABC):
         return [self.path]
 
     @property
+    def table_inputs(self) -> dict[str, str]:
+        """The `inputs` other than the image, which is always the first."""
+        return dict(list(self.inputs.items())[bool(self.image_shape) :])
+
+    @property
     def row_shape(self) -> str:
         if self.image_shape:
-            return f"an image of {'×'.join(map(str, self.image_shape))}"
+            beside = f" with {len(self.table_inputs)} columns" * bool(self.table_inputs)
+            return f"an image of {'×'.join(map(str, self.image_shape))}{beside}"
         return f"a table row of {len(self.inputs)} columns"
 
     def where(self, line: int) -> str:
@@ -166,10 +184,10 @@ def canonical(column: str) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", column).strip().casefold())
 
 
-def input_names(columns: Sequence[str]) -> dict[str, str]:
+def input_names(columns: Sequence[str], used: Iterable[str] = ()) -> dict[str, str]:
     """Maps each column to a unique name that TensorFlow accepts unchanged in a signature."""
     names: dict[str, str] = {}
-    taken = set(_RESERVED)
+    taken = {*_RESERVED, *used}
     for column in columns:
         plain = unicodedata.normalize("NFKD", column).encode("ascii", "ignore").decode().lower()
         name = re.sub(r"[^a-z0-9]+", "_", plain).strip("_")

@@ -3,8 +3,10 @@
 import abc
 import collections
 import fnmatch
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,6 +22,7 @@ from pipelines.data.readers.source import (
     CLIENT,
     FAULT,
     IMAGE,
+    KEPT,
     KEY,
     LABEL,
     LINE,
@@ -48,6 +51,8 @@ class Batch(NamedTuple):
 class TableSource(Source):
     """A subclass calls `_assign_columns` once it knows its columns, and yields `_batches`."""
 
+    _has_image_paths = False
+
     @abc.abstractmethod
     def _batches(self) -> Iterator[Batch]: ...
 
@@ -57,20 +62,46 @@ class TableSource(Source):
             block = {}
             for name, column in self._read.items():
                 if self.image_shape and name == IMAGE:
-                    block[name] = pictures.decode(cells(column), self, faults)
+                    block[name] = pictures.decode(self._images(cells), self, faults)
                 else:
                     block[name] = self._check_cells(name, column_of(cells(column)), lines, faults)
             if self.label_columns:
                 labels = [as_text(column_of(cells(column))) for column in self.label_columns]
                 block[LABEL] = list_column(labels)
-            block |= {role: pa.repeat(cell, len(lines)) for role, cell in self._in_path.items()}
+            block |= {role: pa.repeat(cell, len(lines)) for role, cell in self._constant.items()}
             block[LINE] = pa.array(lines, pa.int64())
             yield pa.table({**block, FAULT: fault_column(faults, len(lines))})
+
+    @property
+    def files(self) -> list[Path]:
+        batches = self._batches() if self._has_image_paths else ()
+        images = {path for batch in batches for path in self._images(batch.cells)}
+        return [self.path, *sorted(filter(Path.is_file, images))]
+
+    def sample_image_files(self, request: Request) -> None:
+        """Finds the shape of the images that a column names. It needs the file to be open."""
+        if self._has_image_paths:
+            paths = (path for batch in self._batches() for path in self._images(batch.cells))
+            sample = list(itertools.islice(paths, pictures.SAMPLE))
+            if sample and not any(path.is_file() for path in sample):
+                raise InputError(
+                    f"{self._read[IMAGE]!r} in {self.path} holds neither images nor their paths: "
+                    f"there is no file {sample[0]}. Paths start from the table's folder."
+                )
+            self._choose_image_format(sample, request)
+
+    def _images(self, cells: Callable[[str], Any]) -> Sequence[Any]:
+        """Returns a batch's images, as bytes or as paths."""
+        images = cells(self._read[IMAGE])
+        if not self._has_image_paths:
+            return images
+        names = as_text(column_of(images)).fill_null("").to_pylist()
+        return [self.path.parent / name.replace("\\", "/") for name in names]
 
     def _check_cells(
         self, name: str, cells: pa.Array, lines: Sequence[int], faults: dict[int, str]
     ) -> pa.Array:
-        cells = as_text(cells) if name in _ROLES else cells
+        cells = as_text(cells) if name in _ROLES or name.startswith(KEPT) else cells
         if pa.types.is_floating(cells.type):
             return cells
         cells = cells.fill_null("")
@@ -127,24 +158,34 @@ class TableSource(Source):
         asked = self._roles(request, {*index, *from_path})
         self._task, label = request.task, asked.get(LABEL, "")
         if canonical(label) not in index and ("," in label or "*" in label):
-            labels = _matching_columns(asked.pop(LABEL), index, find)
+            labels = _matching_columns(asked.pop(LABEL).split(","), index, find) or [find(label)]
             asked |= {LABEL: labels[0]} if len(labels) == 1 else {}
             self.label_columns = labels if len(labels) > 1 else ()
-        self._in_path = {
+        self._constant = {
             role: from_path[canonical(name)]
             for role, name in asked.items()
             if canonical(name) in from_path and canonical(name) not in index
         }
-        self._read = {role: find(name) for role, name in asked.items() if role not in self._in_path}
+        self._read = {
+            role: find(name) for role, name in asked.items() if role not in self._constant
+        }
         self.label, self.has_clients = self._read.get(LABEL, asked.get(LABEL)), CLIENT in asked
         self.label = ",".join(self.label_columns) or self.label
         if (client := self._read.get(CLIENT)) and client in (self.label, *self.label_columns):
             raise InputError(f"{client!r} can't be both --label and --client_column.")
-        taken = {*self._read.values(), *self.label_columns, *map(find, request.drop)}
+        with_role = (column for role, column in self._read.items() if role in _ROLES)
+        taken = {*with_role, *self.label_columns, *map(find, request.drop)}
         others = [name for name in index.values() if name not in taken]
-        if request.inputs or not self._find_image_column(others, binary or {}, request):
-            self.inputs = request.inputs or input_names(others)
-            self._read |= {name: find(column) for column, name in self.inputs.items()}
+        image = find(request.image) if request.image else None
+        if image in taken:
+            raise InputError(f"{image!r} can't be --image, and also the label, client or dropped.")
+        if not (image or request.inputs):
+            image = _find_image_column(others, binary or {}, request)
+        self._choose_inputs(others, image, request, find)
+        if image and (sample := (binary or {}).get(image)):
+            self._choose_image_format(sample, request)
+        else:
+            self._has_image_paths = bool(image)
         if not self.inputs:
             raise InputError(f"{self.path} has no column to learn from. Add one beside the label.")
         uses = collections.Counter(map(canonical, columns))
@@ -156,6 +197,7 @@ class TableSource(Source):
 
     def _roles(self, request: Request, known: set[str]) -> dict[str, str]:
         asked = {CLIENT: request.client, TIME: request.time, KEY: request.key}
+        asked |= {KEPT + column: column for column in request.keep}
         if request.client_optional and canonical(request.client or "") not in known:
             del asked[CLIENT]
         if request.labelled and request.task != "next_token":
@@ -167,26 +209,42 @@ class TableSource(Source):
                 )
         return {role: name for role, name in asked.items() if name}
 
-    def _find_image_column(
-        self, columns: list[str], binary: Mapping[str, list[Any]], request: Request
-    ) -> bool:
-        raw_bytes = math.prod(request.image_size) if len(request.image_size) == 3 else None
+    def _choose_inputs(
+        self, free: list[str], image: str | None, request: Request, find: Callable[[str], str]
+    ) -> None:
+        """Sets `inputs`, from the `free` columns that have no other role."""
+        self.inputs = request.inputs or ({image: IMAGE} if image else input_names(free))
+        index = {canonical(name): name for name in self.columns}
+        absent = [c for c in self.inputs if c in request.optional and canonical(c) not in index]
+        used = {find(column) for column in self.inputs if column not in absent}
+        unused = [name for name in free if name not in used]
+        asked = _matching_columns(request.beside, index, find) if image or request.inputs else []
+        beside = [name for name in unused if name in asked]
+        self.inputs = self.inputs | input_names(beside, self.inputs.values())
+        self._read |= {name: find(c) for c, name in self.inputs.items() if c not in absent}
+        self._constant |= {self.inputs[column]: "" for column in absent}
+        if absent:
+            named = ", ".join(map(repr, absent[:10]))
+            self.add_note(f"Warning: {self.path.name} has no {named}, which counts as missing.")
+        self.left_out = [name for name in unused if name not in beside]
+        if image and len(self.inputs) == 1 and not request.image:
+            self.inputs = {"x": IMAGE}  # as for every other format of images
 
-        def is_image(value: Any) -> bool:
-            return pictures.is_image(value) or (
-                isinstance(value, bytes) and len(value) == raw_bytes
-            )
-
-        found = [name for name in columns if any(map(is_image, binary.get(name, ())))]
-        if not found:
-            return False
-        self.image_shape, notes = pictures.choose_shape(binary[found[0]], request.image_size)
-        self.bit_depth, depth_notes = pictures.choose_bit_depth(binary[found[0]], request.bit_depth)
-        self.inputs, self._read[IMAGE] = {"x": IMAGE}, found[0]
-        if unused := [name for name in columns if name != found[0]]:
-            notes.append(f"The images are {found[0]!r}. Left out: {', '.join(unused[:10])}.")
+    def _choose_image_format(self, sample: list[Any], request: Request) -> None:
+        self.image_shape, notes = pictures.choose_shape(sample, request.image_size)
+        self.bit_depth, depth_notes = pictures.choose_bit_depth(sample, request.bit_depth)
         self.notes = [*self.notes, *notes, *depth_notes]
-        return True
+
+
+def _find_image_column(
+    columns: list[str], binary: Mapping[str, list[Any]], request: Request
+) -> str | None:
+    raw_bytes = math.prod(request.image_size) if len(request.image_size) == 3 else None
+
+    def is_image(value: Any) -> bool:
+        return pictures.is_image(value) or (isinstance(value, bytes) and len(value) == raw_bytes)
+
+    return next((name for name in columns if any(map(is_image, binary.get(name, ())))), None)
 
 
 def is_label(column: str, request: Request) -> bool:
@@ -194,13 +252,15 @@ def is_label(column: str, request: Request) -> bool:
     return canonical(column) in ([canonical(request.label)] if request.label else _DEFAULT_LABELS)
 
 
-def _matching_columns(names: str, index: dict[str, str], find: Callable[[str], str]) -> list[str]:
-    """Returns the columns that `a,b,tag_*` names. `index` has them by their canonical names."""
+def _matching_columns(
+    names: Iterable[str], index: dict[str, str], find: Callable[[str], str]
+) -> list[str]:
+    """Returns the columns that `a` or `tag_*` name. `index` has them by their canonical names."""
     found = []
-    for name in filter(None, map(str.strip, names.split(","))):
+    for name in filter(None, map(str.strip, names)):
         matched = fnmatch.filter(index, canonical(name)) if "*" in name else []
         found += [index[key] for key in matched] or [find(name)]
-    return list(dict.fromkeys(found)) or [find(names)]
+    return list(dict.fromkeys(found))
 
 
 def check_column_limit(source: Source, count: int) -> None:

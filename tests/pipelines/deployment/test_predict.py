@@ -67,7 +67,7 @@ def test_a_label_that_looks_like_a_formula_stays_text(tmp_path):
     for _ in range(2):  # earlier predictions may be replaced
         found = files.read_csv(pipelines.predict(model, tmp_path / "new.csv", tmp_path / "out.csv"))
     assert [row["label"] for row in found] == ["'=1+1", "-1"]
-    assert list(found[0]) == ["label", "probability"]
+    assert list(found[0]) == ["label", "probability", "probability_=1+1"]
 
 
 def test_after_training_on_decimal_commas_a_doubtful_number_is_not_guessed(routed_model, tmp_path):
@@ -96,3 +96,23 @@ def test_a_date_is_read_as_in_training_and_a_doubtful_one_in_its_order(tmp_path)
     own = Dataset(data).read(0)
     assert table["day"].to_pylist() == [19783, 19784]
     assert (own.inputs["day"] == 19783 + own.rows % 28).all()
+
+
+def test_kept_columns_come_through_as_typed_beside_the_positive_class(routed_model, tmp_path):
+    (tmp_path / "new.csv").write_text(
+        "MRN,label,Age (years),dose,ward\n007,NA,40,1.50,east\n12345678901234567890,,80,2,west\n"
+    )
+    asked = routed_model, tmp_path / "new.csv", tmp_path / "out.csv"
+    for _ in range(2):
+        found = files.read_csv(pipelines.predict(*asked, keep="MRN,label,dose"))
+    assert [(row["MRN"], row["input_label"], row["dose"]) for row in found] == [
+        ("007", "NA", "1.50"),
+        ("12345678901234567890", "", "2"),
+    ]
+    positive = pipelines.inspect(routed_model)["classes"][1]
+    for row in found:
+        own = float(row["probability"])
+        expected = own if row["label"] == positive else 1 - own
+        assert float(row[f"probability_{positive}"]) == pytest.approx(expected, abs=1e-6)
+    with pytest.raises(pipelines.InputError, match="holds something else"):
+        pipelines.predict(*asked)

@@ -25,6 +25,8 @@ RUNS = {
     ("takfl", "table"): {"prototypes": "support.own_models:legacy", **_TAKFL, "lambdas": "1"},
     ("lss", "table"): {"pool_size": 1, "class_weights": "balanced", "schedule": "cosine"},
     ("pfedmoe", "table"): {"model": "mlp-8", "architectures": "mlp-4"},
+    ("ddome", "mixed"): {"model": "mlp-8", "encoder": "./bert", "top_k": 1},
+    ("lss", "mixed"): {"model": "./bert+lora2", **_LSS},
 }  # fmt: skip
 
 
@@ -41,13 +43,19 @@ def reviews_file(tmp_path_factory):
 @pytest.fixture(scope="module")
 def reviews(reviews_file):
     options = {"label": "mood", "text": "head_line,review", "clients": 4, "scheme": "iid"}
-    return pipelines.partition(reviews_file, reviews_file.parent / "data", **options)
+    return pipelines.partition(reviews_file, reviews_file.parent / "data", drop="stars", **options)
+
+
+@pytest.fixture(scope="module")
+def rated_reviews(reviews_file):
+    options = {"label": "mood", "text": "review", "clients": 4, "scheme": "iid"}
+    return pipelines.partition(reviews_file, reviews_file.parent / "rated", **options)
 
 
 @pytest.mark.parametrize(("method", "kind"), RUNS)
 def test_an_export_predicts_as_its_run_did(method, kind, request, tmp_path, monkeypatch):
     data = request.getfixturevalue(
-        {"images": "digits", "text": "reviews", "table": "clinics"}[kind]
+        {"images": "digits", "text": "reviews", "table": "clinics", "mixed": "rated_reviews"}[kind]
     )
     monkeypatch.chdir(tmp_path)
     folders = [published.write(tmp_path / name, name) for name in ("resnet", "vit", "bert")]
@@ -88,7 +96,7 @@ def test_an_export_predicts_as_its_run_did(method, kind, request, tmp_path, monk
         assert [row["label"] for row in found] == ["bad", "good"]
 
 
-def test_text_is_kept_as_typed_and_other_columns_are_left_out(reviews):
+def test_text_is_kept_as_typed_and_dropped_columns_are_left_out(reviews):
     inputs = Dataset(reviews).read(0).inputs
     assert list(inputs) == ["head_line", "review"]
     assert set(inputs["head_line"]) == {"NA", ""}
