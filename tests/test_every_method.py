@@ -3,12 +3,16 @@ outside that client's own work."""
 
 import threading
 
+import numpy as np
 import pytest
 
 import pipelines
 from pipelines.clients.store import ClientStore
 from pipelines.data.dataset import Dataset
+from pipelines.loading.encoder import stored_encoder
+from pipelines.loading.trained_model import trained_model
 from pipelines.options.registry import METHODS, load_method
+from pipelines.runs.run import Run
 from pipelines.training.config import option_names
 from support import files
 from tff_algos import runtime
@@ -76,3 +80,21 @@ def test_a_method_trains_exports_and_predicts_what_it_was_scored_on(
         for name, accuracy in scores["accuracy_by_client"].items():
             hits = [row["outcome"] == own["label"] for row, own in pairs if row["clinic"] == name]
             assert sum(hits) / len(hits) == pytest.approx(accuracy)
+
+
+def test_a_fedmix_client_is_scored_and_exported_with_its_own_gate(clinics, tmp_path):
+    options = {"model": "mlp-8", "experts": 2, "rounds": 15, "pretrain_steps": 0, "damping": 0.5}
+    options |= {"learning_rate": 0.5}
+    summary = pipelines.train(clinics, tmp_path / "run", method="fedmix", **options)
+    dataset, checkpoint = Dataset(clinics), Run(tmp_path / "run").last_checkpoint()
+    number, entry = next(iter(checkpoint.client_states.entries.items()))
+    inputs, y, _ = dataset.read(number, share="test")
+
+    def loss_of(client):
+        model = trained_model(Run(tmp_path / "run"), client=client)
+        x = stored_encoder(model.run).encode_stored(inputs)
+        found = model.predictor.each_row(model.parameters, x)["probabilities"].numpy()
+        return -np.log(found[np.arange(len(y)), y]).mean()
+
+    scored = summary["protocols"]["own_test"]["clients"][entry.id]["log_loss"]
+    assert loss_of(entry.id) == pytest.approx(scored, 1e-5) != loss_of(None)

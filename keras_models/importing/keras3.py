@@ -49,6 +49,8 @@ class Converter:
     def build(self, entry: Json) -> Any:
         """Builds a model or a layer from its serialized form."""
         kind, config = entry["class_name"], entry["config"]
+        if kind == "MultiHeadAttention":  # its `from_config` wants shapes that Keras 3 omits
+            return keras.layers.MultiHeadAttention(**self._translated(entry)["config"])
         if kind not in ("Sequential", "Functional"):
             return keras_config.from_config(self._translated(entry), self._origin)
         entries = [one for one in config["layers"] if not _is_op(one)]
@@ -119,7 +121,7 @@ class Converter:
             if len(entry["inbound_nodes"]) == 1 and name in layers:
                 tensor(name, 0, 0)
         inputs, outputs = ends(config["input_layers"]), ends(config["output_layers"])
-        return keras.Model(inputs, outputs[0] if len(outputs) == 1 else outputs, config["name"])
+        return keras.Model(inputs, outputs if outputs[1:] else outputs[0], name=config["name"])
 
     def _translated(self, entry: Any) -> Any:
         """Turns a layer's config, or any value in it, into Keras 2's."""
@@ -136,7 +138,7 @@ class Converter:
             self._refuse(f"a {kind}")
         renamed = {"batch_shape": "batch_input_shape"}
         renamed |= {"negative_slope": "alpha"} if kind == "LeakyReLU" else {}
-        known = {"name", "trainable", "dtype", "batch_input_shape"}
+        known = {"name", "trainable", "dtype", "batch_input_shape", "zero_output_for_mask"}
         for base in getattr(module, kind).__mro__:
             known |= set(inspect.signature(base.__init__).parameters)
         translated = {}
@@ -170,4 +172,7 @@ ADVICE = (
 
 
 def _is_op(entry: Json) -> bool:
-    return (entry.get("module") or "").startswith("keras.src.ops")
+    """An `.h5` file names no modules. There, the op `Add` has two arguments and the layer one."""
+    calls = entry.get("inbound_nodes") or [{"args": ()}]
+    binary = entry["class_name"] in _OPS and len(calls[0]["args"]) == 2
+    return binary or (entry.get("module") or "").startswith("keras.src.ops")

@@ -1,15 +1,21 @@
 """The personal models of pFedMoE's baselines."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
+from keras_models.core.keras_compat import all_layers, own_weights
 from keras_models.core.network import Network
-from keras_models.core.structures import Weights
-from keras_models.personalized.mixture import PersonalMixture
+from keras_models.core.random import derive_seed
+from keras_models.core.structures import Tensors, Weights
+from keras_models.personalized.local_layers import LocalLayers
+from keras_models.personalized.mixture import PersonalMixture, head_kernel
 from keras_models.personalized.parts import Parts, PersonalModel, project, projection
 from keras_models.predictors.base import Prediction
+
+_NOISE_WIDTH, _GENERATOR_WIDTH = 32, 256
 
 
 class Alone(PersonalModel):
@@ -94,6 +100,78 @@ class NearestMean(Alone):
         return tf.cond(tf.reduce_any(usable), nearest, lambda: Alone.predict(self, parts, x))
 
 
+class GatedLogits(Alone):
+    """Mixes logits as `g · shared + (1 − g) · private`. The part `gate` computes g for each row
+    from the shared model's features."""
+
+    form, sharing = "gated_logits", ("shared",)
+
+    @property
+    def base(self) -> int:
+        """Counts the trainable weights that come before the model's last dense layers."""
+        layers = all_layers(self.shared.model)
+        kinds = [type(one).__name__ for one in layers if one.trainable and own_weights(one)]
+        dense = len([*itertools.takewhile("Dense".__eq__, reversed(kinds))])
+        return len(self.start["shared"].trainable) - self.shared.tensors_in_last(max(dense, 1))
+
+    def other_parts(self, private: Network, seed: int) -> Parts:
+        gate = (np.zeros([self.shared.width, 1], np.float32), np.zeros([1], np.float32))
+        return {"shared": self.shared.get_weights(), "gate": Weights(gate, (), ())}
+
+    def gate_inputs(self, parts: Parts, x: tf.Tensor) -> Tensors:
+        features, shared = (
+            self.shared.infer(parts["shared"], x, part) for part in ("features", "logits")
+        )
+        return features, shared, self.network.infer(parts["private"], x)
+
+    @staticmethod
+    def mix(gate: Tensors, features: tf.Tensor, shared: tf.Tensor, private: tf.Tensor) -> Tensors:
+        """Returns the mixed logits, and g."""
+        weight = tf.sigmoid(features @ gate[0] + gate[1])
+        return weight * shared + (1 - weight) * private, weight[:, 0]
+
+    def predict(self, parts: Parts, x: tf.Tensor) -> Prediction:
+        logits, weight = self.mix(parts["gate"].trainable, *self.gate_inputs(parts, x))
+        return {**self.network.task.predict(logits), "shared_weight": weight}
+
+
+class SharedHead(PersonalModel):
+    """A private extractor feeds the shared head, through a projection. The server also holds a
+    `generator` of the head's inputs, which only training uses."""
+
+    form, sharing = "shared_head", ("generator", "shared")
+
+    def __init__(self, private: Network, shared: Network, seed: int) -> None:
+        (self.extractor, own_head), self.shared = private.split(), shared.split()[1]
+        # The projection starts so that the shared head's kernel acts as the model's own did.
+        ours, theirs = head_kernel(own_head), head_kernel(self.shared)
+        between = np.eye(private.width, shared.width, dtype=np.float32)
+        between += (ours - between @ theirs) @ np.linalg.pinv(theirs)
+        first = projection(_NOISE_WIDTH + shared.classes, _GENERATOR_WIDTH, seed).trainable
+        second = projection(_GENERATOR_WIDTH, shared.width, seed).trainable
+        start = {
+            "private": self.extractor.get_weights(),
+            "projection": Weights((between,), (), ()),
+            "shared": self.shared.get_weights(),
+            "generator": Weights((*first, *second), (), ()),
+        }
+        super().__init__(private, start)
+
+    def predict(self, parts: Parts, x: tf.Tensor) -> Prediction:
+        features = project(parts, self.extractor.infer(parts["private"], x, "features"))
+        return self.network.task.predict(self.shared.infer(parts["shared"], features))
+
+
+def generate(generator: Tensors, rows: int | tf.Tensor, seed: tf.Tensor) -> Tensors:
+    """Draws classes uniformly, and returns them with generated features for each."""
+    first, second = generator
+    classes = first.shape[0] - _NOISE_WIDTH
+    labels = tf.random.stateless_uniform([rows], seed, 0, classes, tf.int32)
+    noise = tf.random.stateless_uniform([rows, _NOISE_WIDTH], derive_seed(seed, 1))
+    return labels, tf.nn.relu(tf.concat([noise, tf.one_hot(labels, classes)], 1) @ first) @ second
+
+
+_BASELINES = (Alone, BesideShared, LogitMix, NearestMean, GatedLogits, SharedHead, LocalLayers)
 FORMS: dict[str, Callable[..., PersonalModel]] = {
-    form.form: form for form in (Alone, BesideShared, LogitMix, NearestMean, PersonalMixture)
+    form.form: form for form in (*_BASELINES, PersonalMixture)
 }

@@ -42,7 +42,7 @@ class PersonalMixture(PersonalModel):
         if shared.width != private.width:
             # The projection makes every client's head start as the shared model's. Heads that
             # disagreed would pull the shared extractor in different directions.
-            ours, theirs = (_kernel(head) for head in (self._head, shared_head))
+            ours, theirs = (head_kernel(head) for head in (self._head, shared_head))
             start["projection"] = Weights((theirs @ np.linalg.pinv(ours),), (), ())
         if shared_weight is None:
             inputs = gate.inputs_for(private.input_spec)
@@ -75,6 +75,6 @@ class PersonalMixture(PersonalModel):
         return {**self.network.task.predict(both[:, :-1]), "shared_weight": both[:, -1]}
 
 
-def _kernel(head: Network) -> np.ndarray:
+def head_kernel(head: Network) -> np.ndarray:
     """Returns [width, classes]. A head with one sigmoid unit fixes the first class's logit at 0."""
     return np.pad(head.model.get_weights()[0], [(0, 0), (int(head.is_binary), 0)])

@@ -16,7 +16,11 @@ Parts = dict[str, Weights]
 
 
 class PersonalModel(Predictor):
-    """The personal model of one architecture. `start` holds its parts' initial weights."""
+    """The personal model of one architecture. `start` holds its parts' initial weights.
+
+    A subclass is built as `(private, shared, seed, **settings)`, from a client's architecture and
+    from `--model`. List it in `baselines.FORMS`, where evaluation and export find it by `form`.
+    """
 
     form: ClassVar[str]
     shared: Network  # of the part `shared`
@@ -28,7 +32,15 @@ class PersonalModel(Predictor):
         self.parameter_spec = Parameters(specs_of(self.start), {})
 
     @abc.abstractmethod
-    def predict(self, parts: Parts, x: tf.Tensor) -> Prediction: ...
+    def predict(self, parts: Parts, x: tf.Tensor) -> Prediction:
+        """Predicts each row alone. The result may add each row's `shared_weight`."""
+
+    def constrained(self, shared: Parts) -> Parts:
+        """Applies Keras's weight constraints to the server's parts, after each round."""
+        return {
+            name: self.shared.constrained(part) if name == "shared" else part
+            for name, part in shared.items()
+        }
 
     def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
         return self.predict(parameters.model, x)

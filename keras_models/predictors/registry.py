@@ -11,6 +11,7 @@ from keras_models.personalized.baselines import FORMS
 from keras_models.personalized.parts import PersonalModels
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Predictor
+from keras_models.predictors.gated import GatedEnsemble
 from keras_models.predictors.routed import RoutedExperts, Routing
 from keras_models.predictors.single import Ensemble, SingleModel
 
@@ -48,6 +49,9 @@ _BUILDERS: dict[str, Callable[[Spec], Predictor | Prototypes | PersonalModels]] 
     "single": lambda spec: SingleModel(_network(spec["model"]), adapt=spec["adapt"]),
     "ensemble": lambda spec: Ensemble(
         _network(spec["model"]), spec["members"], adapt=spec["adapt"]
+    ),
+    "gated": lambda spec: GatedEnsemble(
+        _network(spec["model"]), spec["members"], spec["gates"], adapt=spec["adapt"]
     ),
     "routed": _routed,
     "prototypes": lambda spec: {n: build_predictor(own) for n, own in spec["members"].items()},

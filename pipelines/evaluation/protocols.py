@@ -10,6 +10,7 @@ import tree
 from keras_models.personalized.parts import PersonalModels, client_state
 from keras_models.predictors.adapted import Adapted, trained_spec, with_adaptation
 from keras_models.predictors.base import Parameters, Predictor
+from keras_models.predictors.gated import new_gate
 from keras_models.predictors.registry import Prototypes, build_predictor
 from keras_models.tasks.base import Task
 from pipelines.clients.store import state_handle
@@ -24,6 +25,7 @@ from tff_algos import runtime
 from tff_algos.adaptation.fitting import AdaptationFitter, FittingClients
 from tff_algos.analytics.evaluation import (
     build_evaluation,
+    build_gated_evaluation,
     build_measurement,
     build_personal_evaluation,
 )
@@ -148,6 +150,21 @@ class SharedEvaluator(Evaluator):
         return with_adaptation(parameters, parameters.fixed.get("adaptation", self.predictor.none))
 
 
+class GatedEvaluator(SharedEvaluator):
+    """Scores a client that has trained with its own gate, and any other with the server's."""
+
+    def __init__(self, server: ServerData, predictor: Predictor, experts: int) -> None:
+        super().__init__(server, predictor)
+        self._untrained = new_gate(predictor.network, experts)
+        self._evaluate = build_gated_evaluation(predictor, self._label_counts)
+
+    def _zero_shot(self, snapshot: Snapshot, clients: Rows) -> Scores:
+        parameters, states = snapshot
+        gates = [state_handle(states, number) or self._untrained for number in clients]
+        found = self._evaluate(self._complete(parameters), list(clients.values()), gates)
+        return self._by_client(clients, *found)
+
+
 class PrototypeEvaluator(Evaluator):
     """Averages over prototypes, with each one's figures under `prototypes`. Under `own_test` each
     client uses the model of its own prototype, and the mean is over clients."""
@@ -232,6 +249,8 @@ class PersonalEvaluator(Evaluator):
 def evaluator_for(server: ServerData, spec: dict[str, Any]) -> Evaluator:
     models = build_predictor(spec)
     if isinstance(models, Predictor):
+        if "gates" in spec:
+            return GatedEvaluator(server, models, spec["members"])
         return SharedEvaluator(server, models)
     if isinstance(models, PersonalModels):
         return PersonalEvaluator(server, models, spec)

@@ -4,11 +4,15 @@ import dataclasses
 import logging
 from typing import Any
 
+import numpy as np
+import tree
+
 from keras_models.base.errors import InputError, check_choice
 from keras_models.core.structures import size_in_bytes
 from keras_models.personalized.parts import PersonalModels, client_state
 from keras_models.predictors.adapted import Adapted, trained_spec, with_adaptation
 from keras_models.predictors.base import Parameters, Predictor
+from keras_models.predictors.gated import with_own_gate
 from keras_models.predictors.registry import build_predictor
 from pipelines.clients.state import load_state
 from pipelines.runs.adaptations import load_adaptation
@@ -60,7 +64,7 @@ def trained_model(
     models = build_predictor(spec)
     if prototype and not isinstance(models, dict):
         raise InputError(f"{run.path} has no prototypes. Leave out --prototype.")
-    if client is not None and not isinstance(models, PersonalModels):
+    if client is not None and not isinstance(models, PersonalModels) and "gates" not in spec:
         raise InputError(f"The clients of {run.path} share their models. Leave out --client.")
     if not best and checkpoint.round < (rounds := run.manifest["options"]["rounds"]):
         _log.warning("%s is unfinished. Using round %d of %d.", run.path, checkpoint.round, rounds)
@@ -74,7 +78,8 @@ def trained_model(
         return PersonalRun(run, checkpoint, models).model(str(client), architecture, state)
     if isinstance(models, Predictor):
         parameters = run.parameters(checkpoint, trained_spec(models))
-        return _adapted(TrainedModel(run, checkpoint.round, spec, models, parameters))
+        model = _adapted(TrainedModel(run, checkpoint.round, spec, models, parameters))
+        return model if client is None else _with_gate_of(client, model, checkpoint)
     largest = max(models, key=lambda name: size_in_bytes(trained_spec(models[name])))
     prototype = check_choice("prototype", prototype or largest, models)
     own = trained_spec(models[prototype])
@@ -83,6 +88,16 @@ def trained_model(
     spec = spec["members"][prototype]
     own_model = TrainedModel(run, checkpoint.round, spec, models[prototype], parameters, prototype)
     return _adapted(own_model)
+
+
+def _with_gate_of(client: str, model: TrainedModel, checkpoint: Checkpoint) -> TrainedModel:
+    states = checkpoint.client_states
+    entries = {entry.id: entry for entry in states.entries.values()}
+    gate = load_state(states.folder, entries[check_choice("trained client", client, entries)])
+    own = tree.map_structure(np.asarray, with_own_gate(model.parameters, gate).model)
+    return dataclasses.replace(
+        model, parameters=model.parameters._replace(model=own), client=client
+    )
 
 
 def _adapted(model: TrainedModel) -> TrainedModel:

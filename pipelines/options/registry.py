@@ -27,6 +27,9 @@ METHODS = {
     "fedapen": "tff_algos.baselines.fedapen:FedApen",
     "fedproto": "tff_algos.baselines.fedproto:FedProto",
     "fedkd": "tff_algos.baselines.fedkd:FedKd",
+    "fedgen": "tff_algos.baselines.fedgen:FedGen",
+    "pflmoe": "tff_algos.baselines.pflmoe:PflMoe",
+    "fedbn": "tff_algos.baselines.fedbn:FedBn",
     "finetune": "tff_algos.baselines.finetune:Finetune",
     "centralized": "tff_algos.baselines.centralized:Centralized",
 }

@@ -26,13 +26,21 @@ from pipelines.runs.ledger import Ledger, is_private
 from tfx_artifacts.store import arrays, folders
 
 _KEPT_CHECKPOINTS = 2  # beside round 0's and the best
+# By method, the options whose default is not what runs did before the option existed.
+_OPTIONS_OF_OLDER_RUNS = {"fedmix": {"served_gates": 0}}
 _log = logging.getLogger("fedweave")
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    manifest = folders.read_manifest(path, "run")
+    older = _OPTIONS_OF_OLDER_RUNS.get(manifest["options"]["method"], {})
+    return {**manifest, "options": older | manifest["options"]}
 
 
 class Run:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.manifest = folders.read_manifest(path, "run")
+        self.manifest = _read_manifest(path)
         self.start_file = path / "start.npz"
         self.fixed_file = path / "fixed.npz"
         self.frozen_file = path / "frozen.npz"
@@ -71,7 +79,7 @@ class Run:
     def lock(self) -> Iterator[None]:
         """Makes this process the only writer."""
         with folders.locked(self.path):
-            self.manifest = folders.read_manifest(self.path, "run")  # as the last writer left it
+            self.manifest = _read_manifest(self.path)  # as the last writer left it
             folders.remove_drafts(self.path)
             folders.remove_drafts(self._checkpoints)
             yield

@@ -36,6 +36,18 @@ def attending():
     return model
 
 
+def many_layers():
+    return _stack(
+        *(layers.Dense(32, "gelu"), layers.Reshape((4, 4, 2)), layers.ZeroPadding2D()),
+        *(layers.SeparableConv2D(4, 3), layers.GroupNormalization(2), layers.MaxPooling2D()),
+        *(layers.Conv2DTranspose(2, 2), layers.DepthwiseConv2D(2), layers.Reshape((4, 2))),
+        layers.Bidirectional(layers.GRU(2, return_sequences=True, recurrent_constraint="non_neg")),
+        *(layers.TimeDistributed(layers.Dense(2)), layers.LSTM(3), layers.UnitNormalization()),
+        layers.Lambda(lambda x: x + tf.constant([0.1, 0.2, 0.3])),
+        layers.Dense(3, tf.nn.softmax),
+    )
+
+
 def ensemble_on_a_frozen_base():
     x, own = tf_keras.Input([4]), tf_keras.layers
     base = tf_keras.Sequential([tf_keras.Input([4]), own.Dense(5), own.BatchNormalization()])

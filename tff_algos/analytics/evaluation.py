@@ -14,6 +14,7 @@ import tensorflow_federated as tff
 
 from keras_models.personalized.parts import PersonalModels
 from keras_models.predictors.base import Parameters, Predictor
+from keras_models.predictors.gated import Gate, with_own_gate
 from keras_models.tasks.base import RANKED, MetricState, Prediction, Task
 from keras_models.tasks.classification import count
 from tff_algos.core.types import at_clients, at_server
@@ -68,6 +69,19 @@ def build_personal_evaluation(models: PersonalModels, label_counts: np.ndarray) 
         if "shared_weight" in own:
             own["shared_weight"] /= tf.cast(sums["examples"], tf.float32)
         return own, sums
+
+    return _map_and_sum(measure)
+
+
+def build_gated_evaluation(predictor: Predictor, label_counts: np.ndarray) -> tff.Computation:
+    """`(Parameters@SERVER, {<x, y>}@CLIENTS, {gate}@CLIENTS -> <{own}@CLIENTS, sums@SERVER>)`"""
+    with_servers_gates = build_measurement(predictor, label_counts, zero_shot=True)
+    stacked = predictor.parameter_spec.model.gates
+    gate_spec = {name: tf.TensorSpec(one.shape[1:]) for name, one in stacked.items()}
+
+    @tff.tensorflow.computation(predictor.parameter_spec, predictor.network.rows_spec, gate_spec)
+    def measure(parameters: Parameters, rows: Rows, gate: Gate) -> Any:
+        return with_servers_gates(with_own_gate(parameters, gate), rows)
 
     return _map_and_sum(measure)
 

@@ -1,7 +1,8 @@
 """FedMix: Reisser et al. 2021, "Federated Mixture of Experts", arXiv:2107.06724.
 
 Every client trains all M experts and a private gate p(z | x). A shared table q(z | label) weighs
-each expert's loss, and weighs the client in each expert's average.
+each expert's loss, and weighs the client in each expert's average. A client predicts with its own
+gate, and a new client with the mean output of the gates that the server holds.
 """
 
 import dataclasses
@@ -14,8 +15,9 @@ import tensorflow_federated as tff
 from keras_models.base.options import Options, option
 from keras_models.core.network import Network
 from keras_models.core.random import derive_seed
-from keras_models.core.structures import Update, Weights, specs_of, stack
+from keras_models.core.structures import Update, Weights, size_in_bytes, specs_of, stack
 from keras_models.experts import routing
+from keras_models.predictors.gated import GatedMembers, new_gate
 from keras_models.predictors.single import Members
 from tff_algos.client.context import ClientContext, RoundConfig
 from tff_algos.client.postprocess import postprocess_update
@@ -33,6 +35,7 @@ from tff_algos.core.types import (
     when,
 )
 from tff_algos.templates.method import ModelDescription, StatefulMethod
+from tff_algos.templates.setting import RunRequest
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,12 +43,11 @@ class FedMixOptions(Options):
     experts: int = option(5, "M, the number of experts.", least=1)
     entropy_bonus: float = option(0.8, "β. Larger keeps the table nearer uniform.", least=1e-3)
     damping: float = option(0.99, "γ: the share of the table that a step keeps.", least=0, below=1)
-
-
-def new_gate(network: Network, experts: int) -> dict[str, np.ndarray]:
-    """Returns a client's first gate. It reads a learnt mix, `blend`, of the experts' features."""
-    shapes = {"bias": [experts], "blend": [experts], "kernel": [network.width, experts]}
-    return {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+    served_gates: int = option(
+        100,
+        "How many clients' gates the server keeps. With 0, no gate is sent or used to predict.",
+        least=0,
+    )
 
 
 def _train(
@@ -94,7 +96,12 @@ def build_fedmix(
     first_table = (
         np.random.default_rng(training.seed).dirichlet([5] * m, classes).astype(np.float32)
     )
-    model = Members(routing.stack_experts([network.get_weights()] * m), label_mix @ first_table)
+    model: Any = Members(
+        routing.stack_experts([network.get_weights()] * m), label_mix @ first_table
+    )
+    if places := options.served_gates:
+        gates = {name: np.stack([one] * places) for name, one in new_gate(network, m).items()}
+        model = GatedMembers(*model, gates, np.zeros(places, np.float32))
     spec, member_spec = specs_of(model), client_spec(network)
     gate_spec, size = (
         specs_of(new_gate(network, m)),
@@ -113,23 +120,29 @@ def build_fedmix(
             tf.reduce_sum(tf.one_hot(client["y"], classes), 0)[:, None]
             * trained.weights.statistics[1]
         )
-        sums = (_by_expert(tf.multiply, updates, tf.reduce_sum(rows, axis=0)), rows)
-        new_gate = trained.weights.groups["gate"]
+        sums: Any = (_by_expert(tf.multiply, updates, tf.reduce_sum(rows, axis=0)), rows)
+        new_gate, size_up = trained.weights.groups["gate"], size
+        if places:
+            # Clients that have the same place overwrite each other, or in one round are averaged.
+            examples = tf.one_hot(client["id"] % places, places) * tf.reduce_sum(rows)
+            placed = {name: tf.tensordot(examples, one, 0) for name, one in new_gate.items()}
+            sums, size_up = (*sums, placed, examples), size + size_in_bytes(gate_spec)
         sent = postprocess_update(
-            context, sums, ClientMetrics.of(client, trained, size, size), kept=new_gate
+            context, sums, ClientMetrics.of(client, trained, size, size_up), kept=new_gate
         )
         return sent.value, when(sent.is_valid, new_gate, dict(gate)), sent.report
 
     @tff.tensorflow.computation
     def finalize(state: ServerState, sums: Any) -> ServerState:
-        updates, rows = sums
+        updates, rows, *gates = sums
         update = _by_expert(tf.math.divide_no_nan, updates, tf.reduce_sum(rows, axis=0))
         of_label = tf.reduce_sum(rows, axis=1, keepdims=True)
         table = tf.where(of_label > 0, tf.math.divide_no_nan(rows, of_label), state.optimizer)
         shares = tf.linalg.matvec(table, label_mix, transpose_a=True)
-        model = Members(
-            network.constrained(update.added_to(state.model.stacked), stacked=True), shares
-        )
+        stacked = network.constrained(update.added_to(state.model.stacked), stacked=True)
+        model = state.model._replace(stacked=stacked, shares=shares)
+        if places:
+            model = _with_new_gates(model, *gates)
         return ServerState(state.round + 1, model, table, state.aggregator)
 
     start = process.build_start(spec, lambda: tf.constant(first_table), {})
@@ -149,6 +162,15 @@ def build_fedmix(
     return StatefulProcess(start, next_round, network, model)
 
 
+def _with_new_gates(model: GatedMembers, sums: Any, examples: tf.Tensor) -> GatedMembers:
+    def renewed(name: str) -> tf.Tensor:
+        weights = routing.by_expert(examples, sums[name])
+        return tf.where(weights > 0, sums[name] / weights, model.gates[name])
+
+    gates = {name: renewed(name) for name in sums}
+    return model._replace(gates=gates, examples=tf.where(examples > 0, examples, model.examples))
+
+
 def _by_expert(operation: Any, stacked: Update, numbers: tf.Tensor) -> Update:
     return tf.nest.map_structure(
         lambda rows: operation(rows, routing.by_expert(numbers, rows)), stacked
@@ -161,6 +183,11 @@ class FedMix(StatefulMethod[FedMixOptions, StatefulProcess]):
     takes_loss = False  # its objective is a bound on the likelihood
     limitation = "its clients also send their label counts, which weigh their updates"
 
+    @classmethod
+    def resolve_options(cls, options: FedMixOptions, request: RunRequest) -> FedMixOptions:
+        places = min(options.served_gates, max(request.population.ids) + 1)
+        return dataclasses.replace(options, served_gates=places)
+
     def build(self) -> StatefulProcess:
         setting = self.setting
         network = Network(setting.start_model())
@@ -172,4 +199,6 @@ class FedMix(StatefulMethod[FedMixOptions, StatefulProcess]):
     def describe_model(self) -> ModelDescription:
         description = super().describe_model()
         description.predictor.update(kind="ensemble", members=self.options.experts)
+        if self.options.served_gates:
+            description.predictor.update(kind="gated", gates=self.options.served_gates)
         return description

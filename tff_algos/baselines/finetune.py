@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any, ClassVar
 
 from keras_models.base.options import Options, option
-from keras_models.personalized.baselines import BesideShared
+from keras_models.personalized.baselines import Alone, BesideShared
 from keras_models.personalized.parts import Parts
 from tff_algos import runtime
 from tff_algos.client.context import ClientContext
@@ -35,7 +35,8 @@ class FinetuneWork(PersonalWork):
 class Finetune(PersonalMethod[FinetuneOptions]):
     options_class = FinetuneOptions
     defaults: ClassVar = {**PersonalMethod.defaults, "validate_every": 50}
-    form, work_class = BesideShared, FinetuneWork
+    form: ClassVar[type[Alone]] = BesideShared
+    work_class = FinetuneWork
 
     def run_round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
         """Saves no client's state, since a round changes only the shared model."""
@@ -51,5 +52,5 @@ class Finetune(PersonalMethod[FinetuneOptions]):
     def _fine_tune(self) -> Any:
         training = self.setting.training
         local = dataclasses.replace(training.local, local_epochs=self.options.finetune_epochs)
-        work = FinetuneWork(self.options)
+        work = self.work_class(self.options)
         return build_personalization(self.process.models, work, training._replace(local=local))

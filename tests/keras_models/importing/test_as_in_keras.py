@@ -41,6 +41,7 @@ def as_stored(spec):
     [
         "penalised_and_constrained",
         "attending",
+        "many_layers",
         "ensemble_on_a_frozen_base",
         "Joined",
         "Branching",

@@ -1,9 +1,15 @@
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 import tree
-from scipy.special import log_softmax, softmax
+from scipy.special import expit, log_softmax, softmax
 
+from keras_models.base.errors import InputError
+from keras_models.core.network import Network
+from keras_models.core.random import derive_seed
+from keras_models.personalized.baselines import generate
+from keras_models.personalized.local_layers import LocalLayers, find_layers
 from support import methods, models
 from support.methods import DATA, descend, fit, run_round
 from tff_algos.baselines.fedkd import truncated
@@ -12,7 +18,7 @@ X, Y = DATA[1]
 
 
 def started(name, **options):
-    own = {} if name == "finetune" else {"architectures": "mlp-6"}
+    own = {} if name in ("finetune", "pflmoe", "fedbn") else {"architectures": "mlp-6"}
     method = methods.build(name, **own, **options)
     return method, method.initialize(), {}
 
@@ -134,3 +140,76 @@ def test_truncation_keeps_the_fewest_values_that_hold_the_energy(energy, rank):
     kept, count = truncated(tf.constant(np.diag([4, 3, 1] + [0] * 17), tf.float32), energy)
     models.assert_close(np.diag(kept)[:3], np.array([4, 3, 1]) * (np.arange(3) < rank))
     assert count == rank * 41
+
+
+def test_fedbn_averages_every_layer_but_the_named_ones():
+    method, state, states = started("fedbn", local_layers="head")
+    start = method.setting.starts[method.setting.model].trainable
+    state, metrics = run_round(method, state, [0, 1], states)
+    own = [descend(lambda w, n=n: fit(w, n), start) for n in (0, 1)]
+    shared = models.combine((7 / 19, own[0][:2]), (12 / 19, own[1][:2]))
+    expected = softmax(models.logits([*shared, *own[1][2:]], X), axis=1)
+    models.assert_close(method.process.predict(state, states[1], X)["probabilities"], expected)
+    assert metrics["bytes_up"] == 2 * 4 * sum(array.size for array in shared)
+    assert not method.warnings([])
+
+
+def test_batch_norm_stays_local_with_its_statistics_and_layers_are_found_by_any_name():
+    network = Network(models.tiny(extra=[keras.layers.BatchNormalization(name="norm")]))
+    for name in ("BatchNormalization", "norm", "2"):
+        assert find_layers(network, [name]) == [1]
+    with pytest.raises(InputError, match="Did you mean 'norm'"):
+        find_layers(network, ["nrom"])
+    model = LocalLayers(network, network, 0, [1])
+    assert [[*map(len, part)] for part in model.start.values()] == [[2, 2, 0], [4, 0, 0]]
+    models.assert_same(model.join(model.start), network.get_weights())
+
+
+def test_pflmoe_fine_tunes_on_some_rows_and_fits_its_gate_on_the_others():
+    options = {"finetune_epochs": 1, "gate_epochs": 1, "gate_learning_rate": 0.1}
+    method, state, states = started("pflmoe", **options)
+    shared = descend(lambda w: fit(w, 0), state.model["shared"]["shared"].trainable)
+    state, _ = run_round(method, state, [0], states)
+    with methods.serving(method):
+        method.before_evaluation(state, lambda: methods.cohort(method, [1], states))
+    client = method.process.client(DATA[1], id=1)
+    context = method.setting.training.client_context(client, 0, method.process.network.task)
+    held = np.isin(X[:, 0], context.hold_out(0.25)[1][0][:, 0])
+    private = descend(lambda w: models.cross_entropy(Y[~held], models.logits(w, X[~held])), shared)
+
+    def mixed(gate, x):
+        weight = expit(models.hidden(shared, x) @ gate[0] + gate[1])
+        return weight * models.logits(shared, x) + (1 - weight) * models.logits(private, x)
+
+    zeros = [np.zeros([models.HIDDEN, 1]), np.zeros(1)]
+    slopes = models.gradient(lambda g: models.cross_entropy(Y[held], mixed(g, X[held])), zeros)
+    gate = [-0.1 * one / (abs(one) + 1e-7 / 0.001**0.5) for one in slopes]  # Adam's first step
+    models.assert_close(parts_of(method, state, states)["gate"].trainable, gate, 1e-3)
+    found = method.process.predict(state, states[1], X)["probabilities"]
+    models.assert_close(found, softmax(mixed(gate, X), axis=1), 1e-4)
+
+
+def test_fedgen_shares_the_head_and_trains_it_on_generated_features(monkeypatch):
+    def same_draws(generator, rows, seed):
+        return generate(generator, rows, derive_seed(0))
+
+    monkeypatch.setattr("tff_algos.baselines.fedgen.generate", same_draws)
+    method, state, states = started("fedgen", generated_weight=0.5)
+    for weight in (0, 0.5):  # the first round has no trained generator
+        before = parts_of(method, state, states)
+        labels, features = map(np.asarray, same_draws(before["generator"].trainable, len(X), None))
+
+        def loss(w, weight=weight, labels=labels, features=features):
+            extractor, (projection,), (kernel, bias) = w
+            real = models.cross_entropy(Y, models.hidden(extractor, X) @ projection @ kernel + bias)
+            return real + weight * models.cross_entropy(labels, features @ kernel + bias)
+
+        names = ("private", "projection", "shared")
+        expected = descend(loss, [before[name].trainable for name in names])
+        state, metrics = run_round(method, state, [1], states)
+        after = parts_of(method, state, states)
+        models.assert_close([after[name].trainable for name in names], expected)
+    kernel, bias = after["shared"].trainable
+    assert metrics["bytes_up"] == 4 * (kernel.size + bias.size)
+    labels, features = generate(after["generator"].trainable, 200, derive_seed(1))
+    assert np.mean((features.numpy() @ kernel + bias).argmax(1) == labels) > 0.95

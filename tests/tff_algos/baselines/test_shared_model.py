@@ -4,6 +4,7 @@ import tensorflow as tf
 from scipy.special import log_softmax, softmax
 
 from keras_models.predictors.base import Parameters
+from keras_models.predictors.gated import with_own_gate
 from keras_models.predictors.registry import build_predictor
 from support import methods, models
 from support.methods import DATA, RATE, descend, fit, run_round
@@ -142,7 +143,21 @@ def test_fedmix_agrees_with_numpy_and_moves_all_experts_to_every_client():
         models.assert_close(member(state, at), combine(*shares))
     models.assert_close(dict(states[1]), results[1][2])
     shares = np.array([0.5, 0.3, 0.2]) @ (rows / rows.sum(1, keepdims=True))
-    each = [softmax(models.logits(member(state, at), DATA[0][0]), axis=1) for at in range(2)]
-    models.assert_close(predicted(method, state, DATA[0][0]), np.average(each, 0, shares))
+    models.assert_close(state.model.shares, shares)
     formula = 2 * 3 * 2 * sum(array.size for array in g)  # 2·N·M·P
-    assert metrics["bytes_down"] + metrics["bytes_up"] == 4 * formula
+    gates = 3 * sum(array.size for array in dict(states[1]).values())
+    assert metrics["bytes_down"] + metrics["bytes_up"] == 4 * (formula + gates)
+
+    x, experts = DATA[0][0], [member(state, at) for at in range(2)]
+    each = np.stack([softmax(models.logits(w, x), axis=1) for w in experts], 1)
+
+    def by_gate(gate):
+        features = np.average([models.hidden(w, x) for w in experts], 0, softmax(gate["blend"]))
+        return (softmax(features @ gate["kernel"] + gate["bias"], axis=1)[..., None] * each).sum(1)
+
+    state, _ = run_round(method, state, [2], states)  # an empty round keeps the gates
+    own = [by_gate(dict(states[n])) for n in (0, 1)]
+    models.assert_close(predicted(method, state, x), np.average(own, 0, [7, 12]))
+    for number, expected in ((1, own[1]), (2, np.average(own, 0, [7, 12]))):
+        model = with_own_gate(Parameters(state.model, {}), dict(states[number])).model
+        models.assert_close(predicted(method, state._replace(model=model), x), expected)

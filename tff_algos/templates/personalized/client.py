@@ -35,7 +35,7 @@ class PersonalWork(abc.ABC):
         self, model: Any, parts: Parts, context: ClientContext, frozen: Collection[str]
     ) -> ClientResult:
         """Trains all parts but the `frozen` ones, and returns all parts as the result's
-        `weights`."""
+        `weights`. A round freezes none. A client that joins later freezes the shared ones."""
 
     def upload(self, before: Parts, after: Parts, context: ClientContext) -> Upload:
         """Returns what the client sends, from its shared parts before and after training."""
@@ -43,6 +43,7 @@ class PersonalWork(abc.ABC):
         return Upload(updates, context.examples, context.training.aggregation.upload_bytes(updates))
 
     def apply(self, shared: Parts, mean: Any) -> Parts:
+        """Returns the server's new parts, given the weighted mean of the uploads."""
         return {name: Update(*mean[name]).added_to(part) for name, part in shared.items()}
 
 

@@ -19,7 +19,8 @@ from tff_algos.templates.setting import Population, RunRequest
 
 
 class PersonalMethod(StatefulMethod[OptionsT, PersonalProcess]):
-    """A subclass sets `form`, its `PersonalModel` class, and `work_class`, its client update."""
+    """A subclass sets `form`, its `PersonalModel` class, and `work_class`, its client update.
+    Clients' architectures differ only if its options extend `ArchitectureOptions`."""
 
     options_class: ClassVar[type[Options]] = ArchitectureOptions
     protocol = "own_test"
@@ -50,6 +51,7 @@ class PersonalMethod(StatefulMethod[OptionsT, PersonalProcess]):
         return getattr(options, "architectures", (model,))
 
     def form_settings(self) -> dict[str, Any]:
+        """Returns the further arguments of `form`. The run stores them as JSON."""
         return {}
 
     def build(self) -> PersonalProcess:

@@ -98,9 +98,7 @@ def _build_round(
 
     @tff.tensorflow.computation
     def finalize(state: ServerState, update: Any, aggregator: Any) -> ServerState:
-        shared = work.apply(state.model["shared"], update)
-        if "shared" in shared:
-            shared["shared"] = models.members[0].shared.constrained(shared["shared"])
+        shared = models.members[0].constrained(work.apply(state.model["shared"], update))
         model = {**state.model, "shared": shared}
         return ServerState(state.round + 1, model, state.optimizer, {"shared": aggregator})
 

@@ -1,0 +1,90 @@
+"""FedGen (Zhu et al. 2021, arXiv:2105.10056), in the form that shares only the head.
+
+The server trains a generator of features that the clients' heads, on average, assign to a given
+class. A client also trains its head on such features, so that it keeps the classes that it lacks.
+"""
+
+import dataclasses
+from collections.abc import Collection
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models.base.options import option
+from keras_models.core.logits import for_two_classes
+from keras_models.core.random import derive_seed
+from keras_models.core.structures import Tensors, Update, Weights
+from keras_models.merging.rules import content_id
+from keras_models.personalized.baselines import SharedHead, generate
+from keras_models.personalized.parts import Parts, project
+from tff_algos.client import loop
+from tff_algos.client.context import ClientContext
+from tff_algos.client.loop import Groups
+from tff_algos.core.types import ClientResult
+from tff_algos.templates.personalized.client import PersonalWork, Upload, train_parts
+from tff_algos.templates.personalized.method import PersonalMethod
+from tff_algos.templates.personalized.options import ArchitectureOptions
+
+_SERVER_BATCH = 64
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FedGenOptions(ArchitectureOptions):
+    generated_weight: float = option(1.0, "Weight of the loss on generated features.", least=0)
+    generator_steps: int = option(50, "The generator's steps in each round.", least=0)
+    generator_learning_rate: float = option(0.005, "Rate of the generator's Adam.", least=0)
+
+
+class GeneratorWork(PersonalWork):
+    def train(
+        self, model: SharedHead, parts: Parts, context: ClientContext, frozen: Collection[str]
+    ) -> ClientResult:
+        # In the first round the generator has learnt nothing.
+        weight = self.options.generated_weight * tf.cast(context.round > 0, tf.float32)
+
+        def loss(parts: Parts, x: tf.Tensor, y: tf.Tensor, seed: tf.Tensor) -> Tensors:
+            private = model.extractor(parts["private"], x, seed)
+            real = model.shared(parts["shared"], project(parts, private.features))
+            labels, features = generate(
+                parts["generator"].trainable, tf.shape(x)[0], derive_seed(seed, -1)
+            )
+            generated = loop.cross_entropy(labels, model.shared(parts["shared"], features).logits)
+            total = context.loss(y, real.logits) + weight * generated
+            return total + private.penalty + real.penalty, {"private": private.statistics}
+
+        return train_parts(loss, parts, context, {*frozen, "generator"})
+
+    def upload(self, before: Parts, after: Parts, context: ClientContext) -> Upload:
+        return super().upload({"shared": before["shared"]}, after, context)
+
+    def apply(self, shared: Parts, mean: dict[str, Update]) -> Parts:
+        """Heads are linear, so the mean head gives the mean of the clients' logits."""
+        head = Update(*mean["shared"]).added_to(shared["shared"])
+        kernel, *bias = [*head.trainable, *head.frozen]
+
+        def loss(groups: Groups, _: Tensors, rows: tf.Tensor, seed: tf.Tensor) -> Tensors:
+            labels, features = generate(groups["generator"], _SERVER_BATCH, seed)
+            logits = features @ kernel + sum(bias)
+            if kernel.shape[1] == 1:
+                logits = for_two_classes(logits)
+            return loop.cross_entropy(labels, logits), ()
+
+        adam = tff.learning.optimizers.build_adam(self.options.generator_learning_rate)
+        trained = loop.train(
+            loss,
+            {"generator": tuple(shared["generator"].trainable)},
+            (),
+            tf.zeros([self.options.generator_steps]),  # a step for each
+            optimizers={"generator": adam},
+            epochs=1,
+            batch_size=1,
+            seed=derive_seed(0, content_id(head.trainable)),  # differs in each round
+        )
+        return {"shared": head, "generator": Weights(trained.weights.groups["generator"], (), ())}
+
+
+class FedGen(PersonalMethod[FedGenOptions]):
+    options_class = FedGenOptions
+    tasks, task_limitation = ("classification",), "it generates features for each class"
+    form, work_class = SharedHead, GeneratorWork
+    features = frozenset()
