@@ -24,3 +24,13 @@ def test_another_optimizer_drops_the_presets_rate_and_momentum():
 def test_an_unknown_preset_is_refused(given, message):
     with pytest.raises(InputError, match=message):
         parse_training_options({**PAPER, **given})
+
+
+@pytest.mark.parametrize(
+    ("method", "name", "published"),
+    [("takfl", "self_weight", 0.01), ("lss", "affinity", 3), ("pfedmoe", "gate_start", 0.5)],
+)
+def test_the_other_three_methods_have_their_published_form(method, name, published):
+    own = parse_training_options({**PAPER, "method": method})[3]
+    assert getattr(own, name) == published
+    assert getattr(parse_training_options({"method": method})[3], name) != published

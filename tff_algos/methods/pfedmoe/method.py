@@ -1,7 +1,7 @@
 """pFedMoE as a `Method`, for the training driver."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 from keras_models.base.errors import InputError
 from keras_models.personalized.mixture import PersonalMixture
@@ -19,6 +19,7 @@ class _Options(PfedmoeOptions, ArchitectureOptions):
 
 class Pfedmoe(PersonalMethod[_Options]):
     options_class = _Options
+    presets: ClassVar = {"paper": {"learning_rate": 0.01, "gate_start": 0.5}}
     form, work_class = PersonalMixture, MixtureWork
 
     def form_settings(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """TAKFL as a `Method`, for the training driver."""
 
 import dataclasses
+from typing import ClassVar
 
 from keras_models.base.errors import InputError
 from tff_algos.methods.takfl.options import TakflOptions
@@ -17,6 +18,17 @@ class _Options(TakflOptions, RosterOptions):
 
 class Takfl(PrototypeMethod[_Options]):
     options_class = _Options
+    presets: ClassVar = {
+        "paper": {
+            "optimizer": "adam",
+            "learning_rate": 0.001,
+            "local_epochs": 20,
+            "batch_size": 64,
+            "distill_epochs": 5,
+            "distill_learning_rate": 1e-5,
+            "self_weight": 0.01,
+        }
+    }
 
     @classmethod
     def resolve_options(cls, options: _Options, request: RunRequest) -> _Options:
