@@ -26,7 +26,6 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
     ) -> tff.templates.AggregationProcess:
         like = tff.types.type_to_tf_tensor_specs(value_type)
 
-        @tff.tensorflow.computation(value_type, weight_type)
         def as_rows(value: Nested, weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             keys, each = tf.zeros([1], tf.int32), [value]
             if self._by_expert:
@@ -37,12 +36,17 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
             counted = (keys >= 0) & (weight > 0)
             return keys[counted], tf.stack([*map(flatten, each)])[counted]
 
-        specs = tuple(tff.types.type_to_tf_tensor_specs(as_rows.type_signature.result))
+        rows_type = tff.tensorflow.computation(as_rows, value_type, weight_type).type_signature
+        specs = tuple(tff.types.type_to_tf_tensor_specs(rows_type.result))
         nothing = tff.tensorflow.computation(lambda: no_rows(specs))
 
-        @tff.tensorflow.computation(specs, specs)
         def gather(left: Nested, right: Nested) -> Nested:
             return tuple(tf.concat(pair, 0) for pair in zip(left, right, strict=True))
+
+        # The server makes the rows, so that no client can send more of them than its share.
+        @tff.tensorflow.computation(specs, (value_type, weight_type))
+        def accumulate(rows: Nested, client: Nested) -> Nested:
+            return gather(rows, as_rows(*client))
 
         @tff.tensorflow.computation(*specs)
         def combine(keys: tf.Tensor, rows: tf.Tensor) -> Nested:
@@ -58,8 +62,9 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
             return ExpertUpdates(held, values)
 
         def aggregate(value: tff.Value, weight: tff.Value) -> tff.Value:
-            rows = tff.federated_map(as_rows, (value, weight))
-            return tff.federated_aggregate(rows, nothing(), gather, gather, combine)
+            clients = tff.federated_zip((value, weight))
+            merge = tff.tensorflow.computation(gather, specs, specs)
+            return tff.federated_aggregate(clients, nothing(), accumulate, merge, combine)
 
         return stateless(aggregate, value_type, weight_type)
 

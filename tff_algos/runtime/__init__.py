@@ -2,7 +2,8 @@
 
 from tff_algos.runtime.backends.base import Backend
 from tff_algos.runtime.backends.ray_driver import RayRuntime
-from tff_algos.runtime.clients import ClientHandle, ClientStore, ClientUnavailable, in_client_work
+from tff_algos.runtime.backends.sites.naming import rebuildable
+from tff_algos.runtime.clients import KeptAtSite, ClientHandle, ClientStore, ClientUnavailable, in_client_work
 from tff_algos.runtime.contexts import (
     ClusterError,
     current,
@@ -21,6 +22,7 @@ __all__ = [
     "ClientStore",
     "ClientUnavailable",
     "ClusterError",
+    "KeptAtSite",
     "LocalRuntime",
     "RayRuntime",
     "ReferenceRuntime",
@@ -28,6 +30,7 @@ __all__ = [
     "current",
     "in_client_work",
     "missing_clients",
+    "rebuildable",
     "server_map",
     "serving",
     "stream",

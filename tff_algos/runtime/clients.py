@@ -19,6 +19,13 @@ class ClientHandle:
     arguments: tuple[tuple[str, int | str | None], ...] = ()
 
 
+@dataclasses.dataclass(frozen=True)
+class KeptAtSite:
+    """What a sink gets in place of a client's new state, if that client's site keeps the state."""
+
+    sha256: str
+
+
 class ClientStore(Protocol):
     def load(self, handle: ClientHandle) -> object:
         """Returns the value that `handle` names, or raises `ClientUnavailable`."""

@@ -53,7 +53,8 @@ class LocalRuntime(Runtime):
         self._threads.close()
 
     def _backend(self, options: CallOptions) -> Backend:
-        return self._threads
+        """A store whose clients are at other machines is a back end too, and runs them there."""
+        return options.store if isinstance(options.store, Backend) else self._threads
 
     def _compile(self, computation: tff.Computation) -> interpreter.Expression:
         key = id(computation)  # hashing a computation would serialise it on every call

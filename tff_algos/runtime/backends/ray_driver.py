@@ -10,6 +10,7 @@ import tensorflow_federated as tff
 
 from tff_algos.runtime.backends import ray_cluster, ray_worker
 from tff_algos.runtime.backends.base import Backend, Call
+from tff_algos.runtime.backends.remote_graph import arguments_for
 from tff_algos.runtime.clients import client_work
 from tff_algos.runtime.contexts import CallOptions, ClusterError
 from tff_algos.runtime.engine.passes import MergeTree, Pass, Totals
@@ -40,7 +41,7 @@ class RayRuntime(LocalRuntime):
 
     def _backend(self, options: CallOptions) -> Backend:
         only_here = options.store is not None and options.reopen is None
-        return self._threads if only_here else self._cluster
+        return super()._backend(options) if only_here else self._cluster
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +74,7 @@ class RayBackend(Backend):
         shared = self._send(call.computation), self._ray.cloudpickle.dumps(call.options.reopen)
         parameter = call.computation.type_signature.parameter
         for index, (positions, carried) in enumerate(call.carried.items()):
-            arguments = ray_worker.arguments_for(positions, call.argument, parameter)
+            arguments = arguments_for(positions, call.argument, parameter)
             block = ray_worker.Block(*shared, arguments, positions, call.missing, numbered)
             result, call.carried[positions] = self._run.remote(block, broadcast, carried)
             running[result] = index, positions[0]

@@ -1,8 +1,4 @@
-"""A Ray worker's task: one pass over a block of the cohort.
-
-The worker builds the same graph of placed values as the driver, from the same computation. A
-node's index in that graph therefore names it on both sides, and no closure has to be sent.
-"""
+"""A Ray worker's task: one pass over a block of the cohort."""
 
 import dataclasses
 import functools
@@ -13,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_algos.runtime.backends.remote_graph import build_graph
 from tff_algos.runtime.clients import ClientStore, client_work
 from tff_algos.runtime.contexts import CallOptions
 from tff_algos.runtime.engine import interpreter, passes, tensors, values
@@ -33,25 +30,11 @@ class Block:
     work: list[list[int]]  # the fields of the `Pass`, with indices in place of nodes
 
 
-def arguments_for(positions: range, value: Any, spec: tff.Type) -> list[object]:
-    """Returns an entry for each leaf of `spec`. Of placed values, only these clients' are kept."""
-    if isinstance(spec, tff.StructType):
-        pairs = zip(values.fields(value, spec), spec, strict=True)
-        return [leaf for pair in pairs for leaf in arguments_for(positions, *pair)]
-    if values.is_per_client(spec):
-        return [{position: _picklable(value[position]) for position in positions}]
-    return [None if isinstance(spec, tff.FederatedType) else _picklable(value)]
-
-
-def _picklable(value: object) -> object:
-    return list(value.as_numpy_iterator()) if isinstance(value, tf.data.Dataset) else value
-
-
 def run_block(
     block: Block, broadcast: dict[int, tensors.Value], carried: Carried
 ) -> tuple[tuple[Totals, set[int]], Carried]:
     """Returns the block's totals and missing clients, and the values that a later pass needs."""
-    nodes: list[Any] = _build_graph(block)
+    nodes: list[Any] = build_graph(*_compiled(block.computation), block.arguments)
     for index, value in broadcast.items():
         nodes[index].value = value
     work = Pass(*([nodes[index] for index in field] for field in block.work))
@@ -61,23 +44,6 @@ def run_block(
             totals = work.run_client(position, carried, block.missing)
         tree.add(index, totals)
     return (tree.root, block.missing), carried
-
-
-def _build_graph(block: Block) -> list[Placed]:
-    function, signature = _compiled(block.computation)
-    given = iter(block.arguments)
-
-    def argument(spec: tff.Type) -> tensors.Value:
-        value = next(given)
-        if values.is_per_client(spec):
-            return values.per_client(value, spec)
-        if isinstance(spec, tff.FederatedType):
-            return Single(lambda: None)  # what clients need of it comes in the broadcast
-        return values.from_python(value, spec, set())
-
-    result = function({})(tensors.build(signature.parameter, argument))
-    gathered = values.gather(result, signature.result, CallOptions().sink)
-    return passes.upstream(values.placed_in(gathered))
 
 
 @functools.lru_cache(maxsize=32)

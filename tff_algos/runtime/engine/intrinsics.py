@@ -9,7 +9,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_algos.runtime.engine import tensors, values
-from tff_algos.runtime.engine.placed import PerClient, Placed, Reduction, Single
+from tff_algos.runtime.engine.placed import PerClient, Placed, Reduction, Selection, Single
 from tff_algos.runtime.engine.tensors import Value
 
 
@@ -37,11 +37,12 @@ def _zip(_: tff.FunctionType, struct: Value) -> Placed:
     return _apply(lambda *members: tensors.pack(struct, iter(members)), *values.placed_in(struct))
 
 
-def _aggregate(_: tff.FunctionType, arguments: Value) -> Placed:
+def _aggregate(signature: tff.FunctionType, arguments: Value) -> Placed:
     source, zero, accumulate, merge, report = arguments
     total = Reduction(
         lambda value: accumulate((zero, value)),
         source,
+        spec=signature.parameter[0].member,
         merge=lambda left, right: merge((left, right)),
         empty=lambda: zero,
     )
@@ -54,6 +55,8 @@ def _reduce(
     signature: tff.FunctionType,
     source: Placed,
     terms: Callable[[Value], list[Value]] = tensors.flatten,
+    source_spec: tff.Type | None = None,
+    secure: bool = False,
 ) -> Placed:
     """Reduces over the cohort. Partial results are flat lists, which merge faster than structs."""
     spec = signature.result.member
@@ -63,7 +66,12 @@ def _reduce(
             return [*map(operation, left, right)]
 
     total = Reduction(
-        terms, source, merge=merge, empty=lambda: tensors.flatten(_filled(spec, identity))
+        terms,
+        source,
+        spec=spec if source_spec is None else source_spec,
+        secure=secure,
+        merge=merge,
+        empty=lambda: tensors.flatten(_filled(spec, identity)),
     )
     like = tensors.build(spec)
     return Single(lambda flat: tensors.pack(like, map(tf.convert_to_tensor, flat)), total)
@@ -83,7 +91,7 @@ _sum = functools.partial(_reduce, tensors.add, lambda _: 0)
 def _secure_sum(
     largest: Callable[[int], int], signature: tff.FunctionType, arguments: Value
 ) -> Placed:
-    """Checks the range of a secure sum's inputs, and adds them. Nothing is encrypted."""
+    """Checks the range of a secure sum's inputs, and adds them. Only real sites mask them."""
     source, limits = arguments
 
     def checked(value: Value) -> Value:
@@ -94,7 +102,7 @@ def _secure_sum(
                 raise ValueError(f"A secure sum got a value outside 0 to {bound}.")
         return value
 
-    return _sum(signature, _apply(checked, source))
+    return _sum(signature, _apply(checked, source), secure=True)
 
 
 def _weighted_mean(signature: tff.FunctionType, arguments: tuple[Placed, Placed]) -> Placed:
@@ -107,8 +115,13 @@ def _weighted_mean(signature: tff.FunctionType, arguments: tuple[Placed, Placed]
 
     # Both sums read the pair, so that they run in one pass and leave out the same missing clients.
     pairs = _zip(signature, arguments)
-    total = _sum(signature, pairs, weighted)
-    weight = Reduction(lambda pair: pair[1], pairs, merge=tensors.add, empty=lambda: tf.zeros([]))
+    is_weighted = isinstance(signature.parameter, tff.StructType)
+    weight_spec = signature.parameter[1].member if is_weighted else np.float32
+    spec = tff.StructType([signature.result.member, weight_spec])
+    total = _sum(signature, pairs, weighted, spec)
+    weight = Reduction(
+        lambda pair: pair[1], pairs, spec=spec, merge=tensors.add, empty=lambda: tf.zeros([])
+    )
     return Single(divide, total, weight)
 
 
@@ -125,7 +138,7 @@ def _select(_: tff.FunctionType, arguments: Value) -> Placed:
             raise ValueError(f"federated_select got the keys {wanted}, outside 0 to {int(limit)}.")
         return [select((whole, tf.constant(key))) for key in wanted]
 
-    return PerClient(fetch, client_keys, max_key, server_value)
+    return Selection(fetch, client_keys, max_key, server_value)
 
 
 def _sequence_reduce(signature: tff.FunctionType, arguments: Value) -> Value:

@@ -65,23 +65,31 @@ class Pass(NamedTuple):
 
 def compute(nodes: list[Placed], run_pass: Callable[[Pass], Totals]) -> None:
     """Sets `value` on each `Single` node, in as few passes over the cohort as possible."""
+    by_depth = split_into_passes(nodes)
+    for depth in range(len(by_depth) + 1):
+        if work := by_depth.get(depth):
+            for reduction, total in zip(work.reductions, run_pass(work), strict=True):
+                reduction.value = reduction.empty() if total is None else total
+        for node in nodes:
+            if node.depth == depth and isinstance(node, Single) and not isinstance(node, Reduction):
+                node.value = node.compute(*(_value(source, {}) for source in node.inputs))
+
+
+def split_into_passes(nodes: list[Placed]) -> dict[int, Pass]:
+    """Returns the pass that computes the reductions of each depth, from 1 up."""
     done: set[Placed] = set()
     carried: list[Placed] = []
-    for depth in range(max((node.depth for node in nodes), default=0) + 1):
-        due = [node for node in nodes if node.depth == depth]
-        if reductions := [node for node in due if isinstance(node, Reduction)]:
-            steps = _client_steps(reductions, done)
-            # Loading a client again is cheaper than holding the cohort for a later pass.
-            done.update(step for step in steps if not _is_argument(step))
-            later = [n for n in nodes if isinstance(n, Reduction) and n.depth > depth]
-            needed = {source for n in later + _client_steps(later, done) for source in n.inputs}
-            work = Pass(steps, reductions, carried, list(needed & done))
-            for reduction, total in zip(reductions, run_pass(work), strict=True):
-                reduction.value = reduction.empty() if total is None else total
-            carried = work.carried_out
-        for node in due:
-            if isinstance(node, Single) and not isinstance(node, Reduction):
-                node.value = node.compute(*(_value(source, {}) for source in node.inputs))
+    by_depth = {}
+    for depth in range(1, max((node.depth for node in nodes), default=0) + 1):
+        reductions = [n for n in nodes if isinstance(n, Reduction) and n.depth == depth]
+        steps = _client_steps(reductions, done)
+        # Loading a client again is cheaper than holding the cohort for a later pass.
+        done.update(step for step in steps if not _is_argument(step))
+        later = [n for n in nodes if isinstance(n, Reduction) and n.depth > depth]
+        needed = {source for n in later + _client_steps(later, done) for source in n.inputs}
+        by_depth[depth] = Pass(steps, reductions, carried, list(needed & done))
+        carried = by_depth[depth].carried_out
+    return by_depth
 
 
 class MergeTree:

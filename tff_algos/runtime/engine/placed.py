@@ -7,6 +7,8 @@ known before it is computed, so it can be freed as soon as the client is done.
 import itertools
 from collections.abc import Callable
 
+import tensorflow_federated as tff
+
 from tff_algos.runtime.engine.tensors import Value
 
 _creation_order = itertools.count()
@@ -38,18 +40,28 @@ class Position(PerClient):
         super().__init__(int)
 
 
+class Selection(PerClient):
+    """The parts of a server value that a client asks for. Its first input is that client's keys."""
+
+
 class Reduction(Single):
-    """Merges `compute(value)` over the cohort. Its value is `empty()` if no client took part."""
+    """Merges `compute(value)` over the cohort. Its value is `empty()` if no client took part.
+
+    `spec` is the type of one client's value, and `secure` marks a sum that must hide each of them.
+    """
 
     def __init__(
         self,
         compute: Callable[[Value], Value],
         source: Placed,
         *,
+        spec: tff.Type,
+        secure: bool = False,
         merge: Callable[[Value, Value], Value],
         empty: Callable[[], Value],
     ) -> None:
         super().__init__(compute, source)
+        self.spec, self.secure = spec, secure
         self.merge = merge
         self.empty = empty
         self.depth += 1
@@ -58,6 +70,8 @@ class Reduction(Single):
 class Gathering(Reduction):
     """Collects `deliver(position, value)` of each client in a list."""
 
-    def __init__(self, source: Placed, deliver: Callable[[int, Value], Value]) -> None:
-        super().__init__(lambda value: [value], source, merge=list.__add__, empty=list)
+    def __init__(
+        self, source: Placed, spec: tff.Type, deliver: Callable[[int, Value], Value]
+    ) -> None:
+        super().__init__(lambda value: [value], source, spec=spec, merge=list.__add__, empty=list)
         self.deliver = deliver

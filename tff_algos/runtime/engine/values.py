@@ -106,7 +106,7 @@ def gather(result: Value, spec: tff.Type, sink: Sink) -> Value:
         return tuple(gather(*pair, sink) for pair in zip(result, spec, strict=True))
     if not is_per_client(spec):
         return result
-    return Gathering(result, lambda at, value: sink(at, to_python(value, spec.member)))
+    return Gathering(result, spec.member, lambda at, value: sink(at, to_python(value, spec.member)))
 
 
 def placed_in(result: Value) -> list[Placed]:
