@@ -33,6 +33,6 @@ lint: install
 
 # TFF is appended by hand because its own pins cannot be resolved: see pyproject.toml.
 lock:
-	$(UV) pip compile --quiet pyproject.toml --extra dask --extra ray --extra s3 --group dev --python-version 3.11 \
+	$(UV) pip compile --quiet pyproject.toml --extra dask --extra ray --extra sites --extra s3 --group dev --python-version 3.11 \
 		--no-annotate --no-header --output-file requirements.lock
 	echo tensorflow-federated==0.87.0 >> requirements.lock

@@ -9,6 +9,7 @@ from keras_models.base.errors import InputError
 _STAGES = {
     "bless": "pipelines.deployment.bless",
     "compare": "pipelines.experiments.compare",
+    "coordinator": "pipelines.sites.coordinator",
     "demo": "pipelines.orchestration.demo",
     "doctor": "pipelines.reports.doctor",
     "evaluate": "pipelines.training.stage",
@@ -20,11 +21,14 @@ _STAGES = {
     "models": "pipelines.loading.catalog",
     "partition": "pipelines.data.job.stage",
     "predict": "pipelines.deployment.predict",
+    "provision": "pipelines.sites.provision",
     "push": "pipelines.deployment.push",
     "report": "pipelines.reports.report",
+    "revoke": "pipelines.sites.provision",
     "rollback": "pipelines.deployment.push",
     "run": "pipelines.orchestration.pipeline",
     "serve": "pipelines.deployment.serve",
+    "site": "pipelines.sites.site",
     "sweep": "pipelines.experiments.sweep",
     "train": "pipelines.training.stage",
 }

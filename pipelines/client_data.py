@@ -41,7 +41,8 @@ def from_client_data(
 
     An element is one example: a dict of features with the label among them, or `(x, y)`.
     """
-    from pipelines.data.job.stage import partition_examples, partition_options
+    from pipelines.data.job.stage import partition_examples
+    from pipelines.data.options import partition_options
 
     label = partition_options(options).label
     examples = (

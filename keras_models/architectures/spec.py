@@ -12,6 +12,7 @@ from keras_models.architectures.names import AS_IS, FAMILIES, Name
 from keras_models.core.random import seeded
 from keras_models.core.topology import as_version_1
 from keras_models.importing import keras_config, pretrained, several_inputs, surgery, user_function
+from keras_models.importing.trust import require_trusted
 from keras_models.tasks.classification import Classification
 from keras_models.tasks.registry import build_task, with_task
 
@@ -40,6 +41,7 @@ class ModelSpec:
         with seeded(seed):
             if not name.is_own:
                 return self.fit(self._assembled(name, seed), seed)
+            require_trusted(name.base)
             return self.fit(self.with_one_input(self._rebuilt(name)), seed)
 
     @property

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from keras_models.base.errors import InputError, check_choice
 from keras_models.core.keras_compat import patched
+from keras_models.importing.trust import require_trusted
 
 LossFn = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 Loss = str | LossFn
@@ -41,6 +42,7 @@ def _named(name: str) -> LossFn:
         helpers = ("Loss", "Reduction", "get", "serialize", "deserialize")
         known = [one for one in dir(keras.losses) if one[0] != "_" and one not in helpers]
         return getattr(keras.losses, check_choice("loss", name, known))
+    require_trusted(name)
     try:
         with patched(sys, path=[*sys.path, str(Path.cwd())]):
             return pkgutil.resolve_name(name)

@@ -48,6 +48,8 @@ def main(words: list[str]) -> int:
         then = "continue with --resume" if words[0] == "train" else "try again"
         return _fail(f"{where}{error.strerror}. Free some space, and {then}.")
     except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] in ("nvflare", "msgpack", "cryptography"):
+            return _fail("Real sites need NVIDIA FLARE. Install fedweave's extra `sites`.")
         if error.name != "tensorflow_federated":
             raise
         from pipelines.reports.doctor import INSTALL_TFF

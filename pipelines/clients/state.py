@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pipelines.runs.client_states import ClientStates, Entry, checked_content
+from keras_models.base.errors import InputError
+from pipelines.runs.client_states import ClientStates, Entry, checked_content, state_file
 from tfx_artifacts.store import arrays
 
 State = dict[str, np.ndarray]
@@ -18,6 +19,11 @@ _LOADING = threading.Lock()
 
 
 def load_state(folder: Path, entry: Entry) -> State:
+    if not entry.file:
+        raise InputError(
+            f"The model of {entry.id!r} is at its site, and never leaves it. Export it there, with "
+            "`fedweave export STATE --client ID`."
+        )
     with _LOADING, np.load(io.BytesIO(checked_content(folder, entry)), allow_pickle=False) as file:
         return dict(file)
 
@@ -26,7 +32,7 @@ def save_state(states: ClientStates, number: int, id: str, round_number: int, st
     """Writes the state and lists it in `states`. Threads may save different clients at once."""
     content = arrays.to_bytes(state)
     digest = hashlib.sha256(content).hexdigest()
-    entry = Entry(id, f"{number // 1000:04}/{number:07}-{round_number}-{digest[:8]}.npz", digest)
+    entry = Entry(id, state_file(number, round_number, digest), digest)
     if entry != states.entries.get(number):
         path = states.folder / entry.file
         path.parent.mkdir(parents=True, exist_ok=True)

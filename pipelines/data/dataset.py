@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from keras_models.base.errors import check_choice
+from keras_models.base.errors import InputError, check_choice
 from pipelines.data.readers.source import LABEL, images_of
 from pipelines.data.targets import CLASSIFICATION, Task
 from tfx_artifacts.store import folders
@@ -57,7 +57,11 @@ def labels_of(table: pa.Table) -> np.ndarray:
 class Dataset:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.manifest = folders.read_manifest(path, "dataset")
+        self._describe(folders.read_manifest(path, "dataset"))
+
+    def _describe(self, manifest: dict[str, Any]) -> None:
+        self.manifest = manifest
+        self.sites: dict[str, str] = manifest.get("sites", {})  # which hold the clients' rows
         self.classes: list[str] = self.manifest["classes"]  # the names of a model's outputs
         self.task: Task = self.manifest.get("task", {"kind": CLASSIFICATION, "names": self.classes})
         self.strata: list[str] = self.manifest.get("strata", self.classes)  # of `label_counts`
@@ -90,6 +94,8 @@ class Dataset:
 
     def label_counts(self) -> np.ndarray:
         """Over the clients that train, without their test shares."""
+        if self.sites:
+            return np.array(self.manifest["label_counts"])
         counts = [
             self.clients[number]["label_counts"] for number in self.numbers("anchor", "train")
         ]
@@ -108,6 +114,8 @@ class Dataset:
         return Examples(raw_inputs(table, self.features), labels_of(table), table[ROW].to_numpy())
 
     def _row_groups(self, part: int) -> Iterator[pa.Table]:
+        if self.sites and part < len(self.clients):
+            raise InputError(f"This needs the rows of {self.path}, which never leave its sites.")
         path = part_path(self.path, part)
         try:
             with path.open("rb") as content:

@@ -2,11 +2,13 @@ import dataclasses
 import io
 import itertools
 import math
+import os
 import re
-from typing import Literal
+from os import PathLike
+from typing import Any, Literal
 
 from keras_models.base.errors import InputError
-from keras_models.base.options import Options, option
+from keras_models.base.options import Options, option, parse_options
 from pipelines.data.limits import MAX_IMAGE_VALUES
 
 Decimal = Literal["point", "comma"]
@@ -171,6 +173,13 @@ class PredictOptions(FileOptions):
     keep: tuple[str, ...] = option((), "Columns to copy into the predictions, such as an id.")
     each_row: bool = option(False, "Treat the rows as strangers, as serving_default does.")
     probabilities: bool = option(False, "Add a column probability_NAME for each class or label.")
+
+
+def partition_options(options: dict[str, Any]) -> PartitionOptions:
+    plain = {n: os.fspath(v) if isinstance(v, PathLike) else v for n, v in options.items()}
+    if isinstance(plain.get("label"), list | tuple):
+        plain["label"] = ",".join(map(str, plain["label"]))
+    return parse_options(plain, PartitionOptions)[0]
 
 
 def image_size(text: str | None) -> tuple[int, ...]:

@@ -13,9 +13,9 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) 
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(header)
-        writer.writerows(map(_escape, row) for row in rows)
+        writer.writerows(map(escape, row) for row in rows)
 
 
-def _escape(cell: Any) -> Any:
+def escape(cell: Any) -> Any:
     """Puts a quote before a cell that looks like a formula, so that no spreadsheet runs it."""
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell

@@ -16,9 +16,8 @@ from pipelines.data.dataset import ROLES, Dataset
 from pipelines.data.job.chain import STEPS, Job
 from pipelines.data.job.draft import Draft
 from pipelines.data.job.inputs import request_for
-from pipelines.data.job.stage import partition_options
 from pipelines.data.job.steps import Steps
-from pipelines.data.options import PartitionOptions
+from pipelines.data.options import PartitionOptions, partition_options
 from pipelines.data.readers import open_sources, spool
 from pipelines.data.readers.cells import as_text
 from pipelines.data.readers.source import CLIENT, IMAGE, LABEL, Source, images_of

@@ -16,7 +16,7 @@ from pipelines.loading.encoder import stored_encoder
 from pipelines.loading.server_data import encode_table
 from pipelines.loading.trained_model import TrainedModel, trained_model
 from pipelines.reports.model_card import model_card
-from pipelines.runs.run import Run
+from pipelines.runs.site_copy import run_at
 from tfx_artifacts.export import drift, keras_file, saved_model, tflite
 from tfx_artifacts.export.signatures import Servable
 from tfx_artifacts.release.lineage import open_lineage
@@ -57,9 +57,9 @@ def export(
     if Path(out).suffix == ".keras" and not Path(out).is_dir():
         if slim:
             raise InputError("--slim writes a SavedModel and TFLite. Pass a folder for --out.")
-        model = trained_model(Run(Path(run)), prototype=prototype, client=client, best=best)
+        model = trained_model(run_at(Path(run)), prototype=prototype, client=client, best=best)
         return _write_keras_file(model, Path(out))
-    found, version = Run(Path(run)), saved_model.next_version(Path(out))
+    found, version = run_at(Path(run)), saved_model.next_version(Path(out))
     model = trained_model(found, prototype=prototype, client=client, best=best)
     rows = Path(slim) if slim else None
     return write_export(model, version, _summary_of(model), slim=rows, metadata=metadata)

@@ -32,6 +32,7 @@ from tff_algos.analytics.evaluation import (
 from tff_algos.runtime import ClientHandle
 
 Rows = dict[int, ClientHandle]  # by client
+_build_predictor, _build_fitter = map(runtime.rebuildable, (build_predictor, AdaptationFitter))
 
 
 class Evaluator(abc.ABC):
@@ -78,9 +79,10 @@ class Evaluator(abc.ABC):
         }
 
     def _by_client(self, clients: Rows, each: list[Any], sums: Any) -> Scores:
+        """Leaves out the clients that are missing, and returns no scores if all are."""
         names = [self._dataset.clients[number]["id"] for number in clients]
-        by_name = dict(zip(names, each, strict=True))
-        return scores.by_client(self.task, by_name, sums, self._dataset.classes)
+        by_name = {name: own for name, own in zip(names, each, strict=True) if own}
+        return by_name and scores.by_client(self.task, by_name, sums, self._dataset.classes)
 
 
 class SharedEvaluator(Evaluator):
@@ -95,7 +97,7 @@ class SharedEvaluator(Evaluator):
         given = predictor, self._label_counts
         self._evaluation = functools.cache(functools.partial(build_evaluation, *given))
         self._measurement = functools.cache(functools.partial(build_measurement, *given))
-        self._fitter = functools.cache(AdaptationFitter)
+        self._fitter = functools.cache(_build_fitter)
 
     def adapted(self, run: Run, snapshot: Snapshot) -> AdaptedSnapshot:
         if not isinstance(self.predictor, Adapted):
@@ -120,7 +122,8 @@ class SharedEvaluator(Evaluator):
             shares = [*self._rows(self._training, "test").values()]
             evaluate = self._evaluation(zero_shot=False)
             ranked, states = evaluate(self._complete(snapshot.parameters), shares)
-            return scores.pooled(self.task, ranked, states, self._dataset.classes)
+            ranked = [own for own in ranked if own]
+            return scores.pooled(self.task, ranked, states, self._dataset.classes) if ranked else {}
         if protocol == "own_test":
             return self._zero_shot(snapshot, self.own_tests)
         return self._zero_shot(snapshot, self._rows(self._dataset.numbers("unseen")))
@@ -243,11 +246,11 @@ class PersonalEvaluator(Evaluator):
             for number, index in indices.items()
         ]
         found = self._by_client(clients, *self._evaluate(model, list(clients.values()), own))
-        return {**found, "untrained_clients": len(clients.keys() - states.entries.keys())}
+        return found and {**found, "untrained_clients": len(clients.keys() - states.entries.keys())}
 
 
 def evaluator_for(server: ServerData, spec: dict[str, Any]) -> Evaluator:
-    models = build_predictor(spec)
+    models = _build_predictor(spec)
     if isinstance(models, Predictor):
         if "gates" in spec:
             return GatedEvaluator(server, models, spec["members"])

@@ -99,6 +99,8 @@ def mean(clients: Sequence[Scores]) -> Scores:
 def over_prototypes(task: Task, each: dict[str, Scores], *, by_client: bool) -> Scores:
     """Averages the prototypes' scores. With `by_client`, each was scored on its own clients, and
     counts once for each of them."""
+    if not (each := {name: own for name, own in each.items() if own}):  # all clients were missing
+        return {}
     scores, metric = [*each.values()], main_metric(task.kind)
     figures = [
         {k: v for k, v in own.items() if k not in (*_COUNTS, "clients", f"{metric}_by_client")}

@@ -23,6 +23,11 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         adaptation = {"chosen": "none", "reason": f"it corrects classes, and this task is {kind}"}
     by_protocol = {name: evaluator.score(name, snapshot) for name in evaluator.protocols()}
     initial = evaluator.score(protocol, run.snapshot(run.first_checkpoint(), spec))
+    if not (initial and all(by_protocol.values())):
+        raise InputError(
+            "The sites with the clients to test on are missing. The rounds are saved: when those "
+            f"sites are back, run `fedweave evaluate {run.path}`."
+        )
 
     history, metric = checkpoint.history, manifest["options"]["metric"]
     main = main_metric(evaluator.task.kind)

@@ -10,12 +10,12 @@ import numpy as np
 
 from keras_models.base.errors import InputError
 from keras_models.tasks.metrics import resolve_metric, task_kind
-from pipelines.data.dataset import Dataset
 from pipelines.experiments.intervals import standings
 from pipelines.experiments.repeats import COVERS, Repeat, plan_repeats
 from pipelines.experiments.sweep import best_of, try_each
 from pipelines.experiments.trials import Trials, open_trials, outcome_of_trial, write_result
 from pipelines.experiments.variants import Over, Variant, read_variants
+from pipelines.federation.connection import open_dataset
 from pipelines.options.commands import CompareOptions
 from pipelines.reports.comparison_files import write_tables
 from pipelines.training.config import parse_training_options
@@ -38,7 +38,7 @@ def compare(
     settings = CompareOptions(**{name: options.pop(name) for name in own & options.keys()})
     if "method" in options:
         raise InputError("compare takes --methods, such as --methods fedavg,ddome.")
-    base, folder = Dataset(Path(data)), Path(out)
+    base, folder = open_dataset(Path(data), options), Path(out)
     chosen = _on_one_budget(
         read_variants(settings.methods, variants or {}, options, over), settings
     )

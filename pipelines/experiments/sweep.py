@@ -10,6 +10,7 @@ from pipelines.data.dataset import Dataset
 from pipelines.data.spreadsheets import write_csv
 from pipelines.experiments.trials import Trials, open_trials, outcome_of_trial, write_result
 from pipelines.experiments.variants import Over, Settings, grid_of, read_over
+from pipelines.federation.connection import open_dataset
 from pipelines.reports.text.run import describe_options
 from pipelines.training.config import parse_training_options
 from tfx_artifacts.store import folders
@@ -22,7 +23,7 @@ def sweep(
 ) -> dict[str, Any]:
     """Trains each combination of `over`, such as `{"experts": [2, 5], "top_k": [1, 2]}`, and
     returns what `sweep.json` holds. `options` are `train`'s. Finished runs in `out` are reused."""
-    dataset, values = Dataset(Path(data)), read_over(over)
+    dataset, values = open_dataset(Path(data), options), read_over(over)
     asked = parse_training_options(options)[1].metric
     metric = resolve_metric(asked, task_kind(dataset.manifest), len(dataset.classes))
     if not values:

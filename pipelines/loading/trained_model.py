@@ -69,13 +69,14 @@ def trained_model(
     if not best and checkpoint.round < (rounds := run.manifest["options"]["rounds"]):
         _log.warning("%s is unfinished. Using round %d of %d.", run.path, checkpoint.round, rounds)
     if isinstance(models, PersonalModels):
-        number, architecture = spec["clients"][_known_client(run, client)]
+        client = _known_client(run, client)
+        number, architecture = spec["clients"][client]
         states = checkpoint.client_states
         entry = states.entries.get(number)  # exporting its model is that client's own work
         state = entry and load_state(states.folder, entry)
         if state is None:
             _log.warning("%r has not trained yet. Its private parts are as they started.", client)
-        return PersonalRun(run, checkpoint, models).model(str(client), architecture, state)
+        return PersonalRun(run, checkpoint, models).model(client, architecture, state)
     if isinstance(models, Predictor):
         parameters = run.parameters(checkpoint, trained_spec(models))
         model = _adapted(TrainedModel(run, checkpoint.round, spec, models, parameters))
@@ -119,6 +120,8 @@ def _adapted(model: TrainedModel) -> TrainedModel:
 
 def _known_client(run: Run, client: str | None) -> str:
     clients = run.manifest["predictor"]["clients"]
+    if client is None and len(clients) == 1:
+        return str(next(iter(clients)))
     if client is None:
         raise InputError(
             f"Each client of {run.path} has a model of its own. Say whose with --client, such as "

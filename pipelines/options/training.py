@@ -11,7 +11,17 @@ Metric = Literal[*METRICS]  # type: ignore[valid-type]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RuntimeOptions(Options):
+class SiteRoundOptions(Options):
+    min_sites: int | None = option(
+        None, "How many real sites must answer in a round. By default all.", least=1
+    )
+    round_timeout: float = option(
+        60.0, "Seconds after which a round goes on with --min_sites.", least=0.01
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RuntimeOptions(SiteRoundOptions):
     runtime: Literal["local", "tff", "ray"] = option(
         "local", "Where clients run: in process, on TFF's own slow runtime, or on Ray."
     )
@@ -57,6 +67,7 @@ class _RunOptions(RuntimeOptions):
     public_data: str | None = option(
         None, "Unlabelled rows to distil on, instead of the dataset's."
     )
+    server_data: str | None = option(None, "With real sites: the coordinator's own labelled rows.")
     pretrain_steps: int = option(1000, "Steps on the server's data. 0 starts untrained.", least=0)
     strategy: Literal["auto", "single", "mirrored", "spread"] = option(
         "auto",

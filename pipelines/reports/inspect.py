@@ -40,7 +40,8 @@ def inspect(
 
 
 def _inspect_dataset(path: Path, picture: str | PathLike[str] | None) -> dict[str, Any]:
-    dataset = Dataset(path)
+    if (dataset := Dataset(path)).sites:
+        raise InputError(f"The rows of {path} are at its sites. Its JSON files say what they sent.")
     if picture:
         from pipelines.reports.charts.labels import draw_labels  # matplotlib is slow to import
 

@@ -60,7 +60,7 @@ def _pictures(groups: general.Groups) -> Iterator[Part]:
         yield Part("Clients", ["With differential privacy, nothing of any client is drawn."])
         return
     dataset = next(iter(groups.values()))[0].run.dataset_if_there()
-    labels = [general.label_map(dataset)] if dataset else []
+    labels = [general.label_map(dataset)] if dataset and not dataset.sites else []
     lost = "" if dataset else "The dataset has been moved, so the charts that need it are left out."
     yield Part("Clients", [lost, [*general.client_spread(groups), *labels]])
     for name, (first, *others) in groups.items():

@@ -15,8 +15,12 @@ from tfx_artifacts.store import folders
 
 class Entry(NamedTuple):
     id: str
-    file: str
+    file: str  # empty if the client's site keeps the state
     sha256: str
+
+
+def state_file(number: int, round_number: int, digest: str) -> str:
+    return f"{number // 1000:04}/{number:07}-{round_number}-{digest[:8]}.npz"
 
 
 class ClientStates:
@@ -29,14 +33,16 @@ class ClientStates:
 
     def require_intact(self) -> None:
         for entry in self.entries.values():
-            checked_content(self.folder, entry)
+            if entry.file:
+                checked_content(self.folder, entry)
 
     def record(self, number: int, entry: Entry) -> None:
         """Lists a client's new file, and removes its last one unless a checkpoint lists that."""
         if number in self._uncommitted:
             (self.folder / self.entries[number].file).unlink()
         self.entries[number] = entry
-        self._uncommitted.add(number)
+        if entry.file:
+            self._uncommitted.add(number)
 
     def seal(self) -> None:
         """Flushes the files written since the last call, which `record` never removes again."""

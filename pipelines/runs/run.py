@@ -21,7 +21,7 @@ from pipelines.runs.checkpoint import (
     write_checkpoint,
     write_history,
 )
-from pipelines.runs.client_states import ClientStates
+from pipelines.runs.client_states import ClientStates, Entry
 from pipelines.runs.ledger import Ledger, is_private
 from tfx_artifacts.store import arrays, folders
 
@@ -121,9 +121,12 @@ class Run:
             if int(old.name) not in best:
                 shutil.rmtree(old)
         with contextlib.suppress(InputError):  # a list that can't be read may yet be restored
-            lists = [listed_clients(kept).values() for kept in self._checkpoint_folders()]
-            states.remove_all_but(entry for own in lists for entry in own)
+            states.remove_all_but(entry for _, entry in self.listed_states())
         self.write_metrics(history)
+
+    def listed_states(self) -> list[tuple[int, Entry]]:
+        """Returns every client's state that some checkpoint lists, with that client's number."""
+        return [pair for own in self._checkpoint_folders() for pair in listed_clients(own).items()]
 
     def best_round(self, history: list[Row]) -> int | None:
         """Returns the first round with the best score on validation data."""

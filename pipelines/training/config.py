@@ -46,6 +46,8 @@ class RunConfig:
         metric = resolve_metric(train.metric, kind, len(dataset.classes))
         train = dataclasses.replace(train, metric=metric)
         _require_task(kind, method_class, train, local)
+        if dataset.sites and method_class.pools_rows:
+            raise InputError(f"{train.method} pools the rows, which never leave real sites.")
         if train.public_data and not method_class.takes_public_data:
             raise InputError(f"{train.method} does not distil. Leave out --public_data.")
         for feature, flag in train.requested_features().items():
@@ -145,6 +147,8 @@ def _population(dataset: Dataset, options: TrainOptions) -> Population:
     anchors = dataset.numbers("anchor")
     if options.private:  # the server's rows and the scheme must tell, and no client
         counts, complete = dataset.label_counts(), bool(dataset.manifest["options"]["domains"])
+    elif dataset.sites:
+        counts, complete = dataset.label_counts(), dataset.manifest["anchors_hold_every_label"]
     else:
         counts, _ = count_labels(dataset, dataset.numbers("anchor", "train"))
         complete = bool(np.all(count_labels(dataset, anchors)[1, counts > 0] == len(anchors)))

@@ -3,7 +3,7 @@
 import functools
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,13 @@ from pipelines.clients.store import state_handle
 from pipelines.evaluation.protocols import Evaluator
 from pipelines.options.training import TrainOptions
 from pipelines.runs.checkpoint import Checkpoint, Row, Snapshot
-from pipelines.runs.client_states import ClientStates
+from pipelines.runs.client_states import ClientStates, Entry
 from pipelines.runs.ledger import Ledger
 from pipelines.runs.run import Run
 from pipelines.training import health
 from pipelines.training.progress import progress
 from pipelines.training.tensorboard import board
+from tff_algos import runtime
 from tff_algos.core.types import ClientMetrics, ServerState
 from tff_algos.templates.method import Cohort, Method, StatefulMethod
 
@@ -50,8 +51,8 @@ class Driver:
     def first_row(self, state: ServerState) -> Row:
         return {"round": 0, "loss": None, **self._scores(state), "bytes_down": 0, "bytes_up": 0}
 
-    def finish(self, run: Run, checkpoint: Checkpoint) -> None:
-        """Trains from that checkpoint to the run's last round."""
+    def finish(self, run: Run, checkpoint: Checkpoint, committed: Callable[[], None]) -> None:
+        """Trains from that checkpoint to the run's last round. Each commit calls `committed`."""
         options, method, self._ledger = self._options, self._method, run.ledger()
         rounds = run.manifest["options"]["rounds"]
         run.discard_after(checkpoint)
@@ -86,6 +87,7 @@ class Driver:
                 if last or overdue or best or number % options.checkpoint_every == 0:
                     health.require_finite(state, number)
                     run.commit(state, history, self._states)
+                    committed()
                     saved_at = time.monotonic()
                     self._warn(history)
                 show(row)
@@ -95,10 +97,13 @@ class Driver:
         started, ledger = time.perf_counter(), self._ledger
         everyone = self._method.setting.population.ids
         members = ledger.cohort([*everyone]) if ledger else self._method.sample_cohort(number)
-        state, metrics = self._method.run_round(state, self._cohort(members, number))
+        with runtime.missing_clients() as missing:
+            state, metrics = self._method.run_round(state, self._cohort(members, number))
         seconds = time.perf_counter() - started
         health.require_finite(metrics, number)
         row = {"round": number, **{name: value.item() for name, value in metrics.items()}}
+        if missing and "clients" in row:  # they could not count themselves
+            row["dropped_clients"] += len(members) - row["clients"]
         newcomers: float = len(set(members) - seen)
         seen.update(members)
         if ledger:  # a private run may record only noisy or expected figures
@@ -110,10 +115,14 @@ class Driver:
     def _cohort(self, members: Sequence[int], round_number: int) -> Cohort:
         method, states = self._method, self._states
 
-        def save(position: int, state: dict[str, Any]) -> None:
-            health.require_finite(state, round_number)
+        def save(position: int, state: dict[str, Any] | runtime.KeptAtSite) -> None:
             number = members[position]
-            save_state(states, number, method.setting.population.ids[number], round_number, state)
+            id = method.setting.population.ids[number]
+            if isinstance(state, runtime.KeptAtSite):
+                states.record(number, Entry(id, "", state.sha256))
+            else:
+                health.require_finite(state, round_number)
+                save_state(states, number, id, round_number, state)
 
         own = []
         if isinstance(method, StatefulMethod):

@@ -1,8 +1,11 @@
 """Builds a run's method from its configuration."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import tensorflow as tf
 
 from keras_models.architectures.spec import ModelSpec
 from keras_models.base.options import option_value
@@ -42,10 +45,20 @@ def set_up(config: RunConfig, run: Run | None) -> tuple[ServerData, Method]:
         placed.assign(start.weights for start in starts.values())
     else:
         starts = make_initial_models(names, server, options, placed)
-    sizes = config.population.sizes.values()
+    setting = setting_for(config, starts, server_rows, placed.strategy)
+    return server, config.method_class(setting, config.method_options)
+
+
+def setting_for(
+    config: RunConfig,
+    starts: dict[str, InitialModel],
+    server_rows: Callable[[str], Any],
+    strategy: tf.distribute.Strategy | None,
+) -> FederatedSetting:
+    options, sizes = config.train, config.population.sizes.values()
     cohort = min(options.clients_per_round, len(sizes))
     aggregation = Aggregation(options, cohort, max(*sizes, 1))
-    setting = FederatedSetting(
+    return FederatedSetting(
         population=config.population,
         model=config.model,
         specs={name: start.spec for name, start in starts.items()},
@@ -53,9 +66,8 @@ def set_up(config: RunConfig, run: Run | None) -> tuple[ServerData, Method]:
         server_rows=server_rows,
         metric=str(options.metric),
         clients_per_round=options.clients_per_round,
-        training=RoundConfig(config.local, options.seed, placed.strategy, options, aggregation),
+        training=RoundConfig(config.local, options.seed, strategy, options, aggregation),
     )
-    return server, config.method_class(setting, config.method_options)
 
 
 def client_store(config: RunConfig, server: ServerData, method: Method, run: Path) -> ClientStore:
@@ -75,13 +87,15 @@ def announce(config: RunConfig, method: Method) -> None:
     used = " and ".join(devices.describe(method.setting.training.strategy)["devices"])
     if config.train.runtime == "ray":
         used = f"Ray, at {config.train.ray_address or 'this machine'}"
+    if config.dataset.sites:
+        used = ", ".join(config.dataset.sites)
     own = "; ".join(
         f"{name}={option_value(value)}"
         for name, value in vars(config.method_options).items()
         if value != getattr(type(config.method_options), name)
     )
     _log.info("Training %s%s on %s.", config.train.method, f" ({own})" if own else "", used)
-    if config.train.secure_sum:
+    if config.train.secure_sum and not config.dataset.sites:
         _log.info("In this simulation a secure sum is the right arithmetic, not cryptography.")
 
 

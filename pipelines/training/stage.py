@@ -13,12 +13,13 @@ from keras_models.tasks.metrics import CLASSIFICATION
 from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.evaluation.protocols import Evaluator, evaluator_for
 from pipelines.evaluation.summary import cost_of_reaching, summarize
+from pipelines.federation.connection import open_dataset
 from pipelines.loading.server_data import ServerData
 from pipelines.options.training import EvaluateOptions
 from pipelines.privacy.budget import fit_to_budget, warn_of_uncovered_rows
 from pipelines.privacy.evaluator import PrivateEvaluator
 from pipelines.runs.run import Run, link_to
-from pipelines.training import devices, resuming, workers
+from pipelines.training import at_sites, devices, resuming, workers
 from pipelines.training.config import RunConfig
 from pipelines.training.diagnostics import diagnose
 from pipelines.training.driver import Driver
@@ -36,8 +37,10 @@ def train(
     `options` are the fields of `TrainOptions`, `LocalOptions` and the method's own options. With
     `resume`, those left out are the run's.
     """
-    with trained(Dataset(Path(data)), Path(out), resume, options) as (run, evaluator):
-        summary = summarize(run, evaluator)
+    earlier = _existing_run(Path(out), resume)
+    dataset = open_dataset(Path(data), options, earlier and earlier.dataset_if_there())
+    with trained(dataset, Path(out), resume, options) as (run, evaluator):
+        summary = _summary(run, evaluator)
         run.write_summary(summary)
         return summary
 
@@ -47,17 +50,19 @@ def trained(
     dataset: Dataset, path: Path, resume: bool, options: dict[str, Any]
 ) -> Iterator[tuple[Run, Evaluator]]:
     """Runs the rounds that are left. In the block the run is still locked, and its runtime open."""
-    if options.get("public_data"):
-        options = {**options, "public_data": Path(options["public_data"]).resolve()}
+    files = (name for name in ("public_data", "server_data") if options.get(name))
+    options = options | {name: Path(options[name]).resolve() for name in files}
     with contextlib.ExitStack() as stack:
         run = _existing_run(path, resume)
         # A new run takes this empty folder's place. Until then its lock keeps a second one out.
         stack.enter_context(run.lock() if run else folders.locked(path))
         config = RunConfig.of(dataset, resuming.options_of(run, options) if run else options)
         checkpoint = resuming.resumable(run, config) if run else None
+        sites = stack.enter_context(at_sites.connected(dataset, config.train, run))
         stack.enter_context(devices.open_runtime(config.train))
         server, method = set_up(config, run)
         store = client_store(config, server, method, path)
+        store = sites.open(server, config.flat(), method) if sites else store
         stack.enter_context(runtime.serving(store, None))  # Ray's workers have no run to open yet
         evaluator = evaluator_for(server, _predictor_spec(config, method, run))
         if config.train.private:
@@ -78,7 +83,8 @@ def trained(
         if ledger := run.ledger():
             warn_of_uncovered_rows(dataset)
             fit_to_budget(run, ledger, checkpoint.round)
-        driver.finish(run, checkpoint)
+        with sites.training(run) if sites else contextlib.nullcontext(lambda: None) as committed:
+            driver.finish(run, checkpoint, committed)
         yield run, evaluator
 
 
@@ -91,6 +97,8 @@ def evaluate(run: str | PathLike[str], **options: Any) -> dict[str, Any]:
         if ledger and settings.diagnostics and not settings.exact:
             raise InputError("--diagnostics reads clients' rows without noise. Pass --exact too.")
         store = workers.open_store(found.path, settings.cache_megabytes, server)
+        if sites := stack.enter_context(at_sites.connected(server.dataset, settings, found)):
+            store = sites.open(server, found.manifest["options"])
         stack.enter_context(workers.serving(store, found, settings.cache_megabytes))
         evaluator, asked = evaluator_for(server, found.manifest["predictor"]), {}
         if ledger and not settings.exact:
@@ -100,12 +108,17 @@ def evaluate(run: str | PathLike[str], **options: Any) -> dict[str, Any]:
             asked["target"] = cost_of_reaching(history, settings.target_accuracy)
         if settings.diagnostics:
             asked["diagnostics"] = diagnose(found)
-        summary = {**summarize(found, evaluator), **asked}
+        summary = {**_summary(found, evaluator), **asked}
         if ledger and settings.exact:
             summary["privacy"]["exact"] = True
         else:
             found.write_summary(summary)
         return summary
+
+
+def _summary(run: Run, evaluator: Evaluator) -> dict[str, Any]:
+    summary, sites = summarize(run, evaluator), at_sites.current()
+    return {**summary, "sites": sites.summary()} if sites else summary
 
 
 def _existing_run(path: Path, resume: bool) -> Run | None:
@@ -154,6 +167,7 @@ def _create_run(
         "server_rows_from_clients": dataset.server_rows_from_clients,
         "public_data_sha256": resuming.public_checksum(config),
         "environment": devices.describe(method.setting.training.strategy),
+        **({"run_id": sites.run_id} if (sites := at_sites.current()) else {}),
     }
     state, fixed = method.initialize(), description.fixed
     fixed = {**fixed, "encoder": frozen.parameters} if frozen else fixed

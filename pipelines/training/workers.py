@@ -22,7 +22,9 @@ def server_data_of(run: Run, cache_megabytes: int) -> ServerData:
     return ServerData(dataset, stored_encoder(run), cache_megabytes)
 
 
-def open_store(path: Path, cache_megabytes: int, server: ServerData | None = None) -> ClientStore:
+def open_store(
+    path: Path, cache_megabytes: int, server: ServerData | None = None
+) -> runtime.ClientStore:
     """Opens the clients of the run at `path`. Its method is built only if a round needs it."""
     run = Run(path)
     server = server or server_data_of(run, cache_megabytes)
@@ -43,7 +45,7 @@ def open_store(path: Path, cache_megabytes: int, server: ServerData | None = Non
 
 
 def serving(
-    store: ClientStore, run: Run, cache_megabytes: int
+    store: runtime.ClientStore, run: Run, cache_megabytes: int
 ) -> contextlib.AbstractContextManager[None]:
     """Loads clients from `store` in a `with` block. Ray's workers open the run themselves."""
     return runtime.serving(

@@ -18,10 +18,12 @@ from keras_models.predictors.gated import Gate, with_own_gate
 from keras_models.tasks.base import RANKED, MetricState, Prediction, Task
 from keras_models.tasks.classification import count
 from tff_algos.core.types import at_clients, at_server
+from tff_algos.runtime import rebuildable
 
 Rows = tuple[tf.Tensor, tf.Tensor]
 
 
+@rebuildable
 def build_evaluation(
     predictor: Predictor, label_counts: np.ndarray, *, zero_shot: bool
 ) -> tff.Computation:
@@ -55,6 +57,7 @@ def build_measurement(
     return measure
 
 
+@rebuildable
 def build_personal_evaluation(models: PersonalModels, label_counts: np.ndarray) -> tff.Computation:
     """`(server model@SERVER, {<x, y>}@CLIENTS, {client state}@CLIENTS ->
     <{scores}@CLIENTS, sums@SERVER>)`"""

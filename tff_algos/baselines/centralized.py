@@ -23,6 +23,7 @@ class Centralized(FedAvg[Options]):
 
     features = frozenset()
     limitation = "it pools the clients' rows"
+    pools_rows = True
 
     def build(self) -> Process:
         training = self.setting.training._replace(faults=FaultOptions())  # it has no client to fail

@@ -63,7 +63,7 @@ class AggregationOptions(Options):
     delta: float | None = option(
         None, "δ. By default 1e-5, or 0.1 / clients if that is less.", least=1e-30, below=1
     )
-    secure_sum: bool = option(False, "Sum as a secure protocol would. It is not encrypted here.")
+    secure_sum: bool = option(False, "Mask each site's sum. A simulation masks nothing.")
     compress_bits: int | None = option(
         None, "Round each uploaded kernel at random to this many bits a number.", least=1, below=17
     )

@@ -3,10 +3,17 @@
 from tff_algos.runtime.backends.base import Backend
 from tff_algos.runtime.backends.ray_driver import RayRuntime
 from tff_algos.runtime.backends.sites.naming import rebuildable
-from tff_algos.runtime.clients import KeptAtSite, ClientHandle, ClientStore, ClientUnavailable, in_client_work
+from tff_algos.runtime.clients import (
+    ClientHandle,
+    ClientStore,
+    ClientUnavailable,
+    KeptAtSite,
+    in_client_work,
+)
 from tff_algos.runtime.contexts import (
     ClusterError,
     current,
+    installed,
     missing_clients,
     serving,
     stream,
@@ -29,6 +36,7 @@ __all__ = [
     "UnsupportedComputationError",
     "current",
     "in_client_work",
+    "installed",
     "missing_clients",
     "rebuildable",
     "server_map",

@@ -62,8 +62,13 @@ class Runtime(tff.framework.SyncContext):
 @contextlib.contextmanager
 def using(runtime: Runtime) -> Iterator[None]:
     """Runs computations on `runtime` inside a `with` block, and closes it afterwards."""
-    with contextlib.closing(runtime), tff.framework.get_context_stack().install(runtime):
+    with contextlib.closing(runtime), installed(runtime):
         yield
+
+
+def installed(runtime: Runtime) -> contextlib.AbstractContextManager[object]:
+    """Runs this thread's computations on `runtime` inside a `with` block, and leaves it open."""
+    return tff.framework.get_context_stack().install(runtime)
 
 
 def current() -> Any:

@@ -11,7 +11,7 @@ import tensorflow_federated as tff
 
 from tff_algos.runtime.backends.base import Backend, Call
 from tff_algos.runtime.backends.threads import Threads
-from tff_algos.runtime.contexts import CallOptions, Runtime, current
+from tff_algos.runtime.contexts import CallOptions, Runtime, current, installed
 from tff_algos.runtime.engine import interpreter, passes, values
 
 
@@ -75,7 +75,7 @@ def server_map(computation: Callable[..., Any], arguments: Sequence[tuple]) -> l
     results: list[Any] = [None] * len(arguments)
 
     def run(index: int) -> None:
-        with tff.framework.get_context_stack().install(runtime):  # each thread has its own stack
+        with installed(runtime):
             results[index] = computation(*arguments[index])
 
     runtime._threads.for_each(len(arguments), run)

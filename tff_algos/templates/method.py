@@ -48,6 +48,7 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
         protocol: The protocol of its headline figure.
         features: The aggregation features that it supports.
         limitation: Why it supports no other, as the end of a sentence.
+        pools_rows: Whether it brings clients' rows to the server, which no real site allows.
         takes_public_data: Whether it accepts `--public_data`.
         tasks: The kinds of task that it can learn.
         task_limitation: Why it can learn no other, as the end of a sentence.
@@ -62,6 +63,7 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
     protocol: ClassVar[str] = "unseen_clients"
     features: ClassVar[frozenset[Feature]] = frozenset()
     limitation: ClassVar[str] = "its round has only the plain mean"
+    pools_rows: ClassVar[bool] = False
     takes_public_data: ClassVar[bool] = False
     tasks: ClassVar[tuple[str, ...]] = tuple(TASK_METRICS)
     task_limitation: ClassVar[str] = "it works on classes"

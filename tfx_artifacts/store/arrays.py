@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import io
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,11 @@ _MIN_SHARED_BYTES = 512  # a name takes half of that
 
 def named(structure: Any) -> dict[str, np.ndarray]:
     return {_name(path): np.asarray(array) for path, array in tree.flatten_with_path(structure)}
+
+
+def nested(arrays: Mapping[str, np.ndarray], like: Any) -> Any:
+    """Reverses `named`: returns the arrays at the paths of `like`, in its structure."""
+    return tree.map_structure_with_path(lambda at, _: arrays[_name(at)], like)
 
 
 def save(path: Path, structure: Any, store: Path | None = None) -> None:
@@ -50,13 +55,18 @@ def to_bytes(structure: Any) -> bytes:
 def load(path: Path, like: Any, store: Path | None = None) -> Any:
     """The arrays at the paths of `like`, in its structure. The file may hold more."""
     with _opened(path) as file:
-        found = tree.map_structure_with_path(lambda at, _: file[_name(at)], like)
+        found = nested(file, like)
     keys = {str(array) for array in tree.flatten(found) if array.dtype.kind == "U"}
     if not (store and keys):
         return found
     with _opened(store) as file:
         stored = {key: file[key] for key in keys}
     return tree.map_structure(lambda one: stored[str(one)] if one.dtype.kind == "U" else one, found)
+
+
+def load_named(path: Path) -> dict[str, np.ndarray]:
+    with _opened(path) as file:
+        return dict(file)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 from pipelines.cli.commands.command import JSON, Command, out
 from pipelines.data.options import PartitionOptions, PredictOptions
 
-_INPUT = {
+INPUT = {
     "help": "A CSV, TSV, Excel, Parquet, JSON Lines, TFRecord or .npz file, gzipped or not; a "
     "folder or a quoted glob of those or of images; or tfds:NAME."
 }
@@ -14,7 +14,7 @@ COMMANDS = {
     ),
     "partition": Command(
         "Split data into clients, with Beam. Beam's own options follow a --.",
-        {"input": _INPUT, "--out": out("The dataset folder to write.")},
+        {"input": INPUT, "--out": out("The dataset folder to write.")},
         (PartitionOptions,),
         show="inspect:show_folder",
         writes=True,
@@ -35,7 +35,7 @@ COMMANDS = {
         "Predict each row of a file with an export.",
         {
             "model": {"help": "A folder that export wrote."},
-            "input": _INPUT,
+            "input": INPUT,
             "--out": out("The CSV file to write."),
         },
         (PredictOptions,),

@@ -5,7 +5,7 @@ from pipelines.options.commands import CompareOptions, JoinOptions, MergeOptions
 from pipelines.options.training import EvaluateOptions, TrainOptions
 from tff_algos.options.local import LocalOptions
 
-_DATA = {"help": "A folder that partition wrote."}
+_DATA = {"help": "A folder that partition wrote, or a coordinator's kit."}
 _SETTINGS = {
     "--config": {"metavar": "FILE", "help": "Options in TOML. Flags override them."},
     "--set": {"action": "append", "metavar": "NAME=VALUE", "help": "Sets any option by name."},

@@ -31,6 +31,7 @@ class Inputs:
     client_map: ClientMap | None
     kinds: dict[str, str]  # that the user or the file gave, by input name
     source: dict[str, str] | None  # absolute paths by option, or None for temporary files
+    site: str | None = None  # the real site that holds the input. By default it is the one client
 
     @property
     def main(self) -> Source:

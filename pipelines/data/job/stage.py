@@ -3,21 +3,19 @@
 import functools
 import itertools
 import json
-import os
 from collections.abc import Callable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
-from keras_models.base.options import parse_options
 from pipelines.data import storage
 from pipelines.data.job import runners
 from pipelines.data.job.chain import STEPS, Job
 from pipelines.data.job.draft import Draft, new_draft
 from pipelines.data.job.inputs import Inputs, open_inputs
 from pipelines.data.job.steps import Steps
-from pipelines.data.options import PartitionOptions
+from pipelines.data.options import PartitionOptions, partition_options
 from pipelines.data.readers import spool
 from tfx_artifacts.store import folders
 
@@ -73,13 +71,6 @@ def _partition(
                 "same paths as this machine: use a shared disk or a bucket."
             )
     return path
-
-
-def partition_options(options: dict[str, Any]) -> PartitionOptions:
-    plain = {n: os.fspath(v) if isinstance(v, PathLike) else v for n, v in options.items()}
-    if isinstance(plain.get("label"), list | tuple):
-        plain["label"] = ",".join(map(str, plain["label"]))
-    return parse_options(plain, PartitionOptions)[0]
 
 
 def _report_fault(draft: Draft, fault: str | None) -> None:

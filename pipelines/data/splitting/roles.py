@@ -61,9 +61,9 @@ def from_column(
     roles = np.full(len(ids), "train", object)
     # Taking the two roles from opposite ends keeps either count from moving the other's clients.
     roles[order[:unseen]], roles[order[::-1][:validation]] = "unseen", "validation"
-    notes = [f"{origin} has {len(ids):,} clients."]
+    notes = [f"{origin} has {len(ids):,} client{'s' * (len(ids) > 1)}."]
     clients = Clients(ids, roles, owners, notes)
-    anchors = _anchor_count(int(clients.trains.sum()), options)
+    anchors = anchor_count(int(clients.trains.sum()), options)
     if options.domains:  # a client's domain follows its role, so its labels must not decide that
         roles[order[unseen : unseen + anchors]] = "anchor"
     else:
@@ -101,7 +101,7 @@ def generate(labels: np.ndarray, options: PartitionOptions) -> Clients:
         )
     least = _least_size(scheme, rows, total, options)
     most = max(len(present) // 2, 2) if scheme.kind == "labels" else _DEFAULT_ANCHORS
-    anchors = _anchor_count(training, options, most)
+    anchors = anchor_count(training, options, most)
     # Anchors are made to differ where the scheme has kinds of client. Elsewhere they are picked.
     made = anchors if options.domains or scheme.kind == "labels" else 0
     demand = _demand(scheme, made, training, total, class_sizes, bool(options.domains), random)
@@ -237,7 +237,7 @@ def _held_out_counts(clients: int, options: PartitionOptions) -> tuple[int, int]
     )
 
 
-def _anchor_count(training: int, options: PartitionOptions, most: int = _DEFAULT_ANCHORS) -> int:
+def anchor_count(training: int, options: PartitionOptions, most: int = _DEFAULT_ANCHORS) -> int:
     if options.anchors is None:
         usual = options.domains or min(_DEFAULT_ANCHORS, most, max(training // 2, 2))
         return min(usual, training)

@@ -64,6 +64,8 @@ def survey(
         notes.append("The client folders are pooled, as the options ask for generated clients.")
     elif inputs.main.has_clients:
         clients = _cells(own, CLIENT)
+    elif inputs.site and not options.generates_clients:
+        clients = pa.chunked_array([pa.repeat(inputs.site, np.count_nonzero(origins == MAIN))])
     ids = sorted(pc.unique(clients.drop_null()).to_pylist())
     owners = pc.index_in(clients.drop_null(), pa.array(ids, pa.string())).to_numpy().astype(int)
 

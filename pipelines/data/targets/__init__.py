@@ -28,3 +28,12 @@ def fitted(task: Task, labels: np.ndarray) -> Task:
     scale = np.sqrt(np.nansum((labels - mean) ** 2, axis=0) / known)
     scale[scale <= 1e-12 * np.abs(mean)] = 1
     return {**task, "mean": mean.tolist(), "scale": scale.tolist()}
+
+
+def pooled(task: Task, moments: np.ndarray) -> Task:
+    """Does what `fitted` does, from counts, means and variances: [groups, targets, 3]."""
+    counts, means, variances = np.moveaxis(moments, 2, 0)
+    shares = counts / np.maximum(counts.sum(axis=0), 1)
+    mean = (shares * means).sum(axis=0)
+    deviation = np.sqrt((shares * (variances + (means - mean) ** 2)).sum(axis=0))
+    return fitted(task, np.stack([mean - deviation, mean + deviation]))  # the same two moments

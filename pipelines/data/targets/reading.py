@@ -51,7 +51,7 @@ def classes(
             f"which {inputs.name} lacks. Give both files the same classes."
         )
     codes = found.to_numpy()
-    if len(np.unique(codes[origins == MAIN])) < 2:
+    if len(np.unique(codes[origins == MAIN])) < 2 and not inputs.site:
         raise InputError(
             f"{inputs.name} has only one class, {labels[0].as_py()!r}, in "
             f"{inputs.main.label!r}. A classifier needs two or more: check --label."

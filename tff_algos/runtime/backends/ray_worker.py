@@ -6,15 +6,12 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_algos.runtime.backends.remote_graph import build_graph
 from tff_algos.runtime.clients import ClientStore, client_work
-from tff_algos.runtime.contexts import CallOptions
-from tff_algos.runtime.engine import interpreter, passes, tensors, values
+from tff_algos.runtime.engine import interpreter, tensors
 from tff_algos.runtime.engine.passes import MergeTree, Pass, Totals
-from tff_algos.runtime.engine.placed import Placed, Single
 from tff_algos.runtime.local import one_thread_for_each_op
 
 Carried = dict[int, list[tensors.Value]]  # by position in the cohort

@@ -59,7 +59,7 @@ class SitesBackend(Backend):
         self._sites, self._site_of, self._roots, self._clip = sites, site_of, roots, clip
         self._names: dict[int, tuple[naming.Name, bytes]] = {}
         self._warned: set[tuple[str, str]] = set()
-        self.rejected_updates = 0
+        self.rejected_answers = 0
 
     def load(self, handle: ClientHandle) -> object:
         raise RuntimeError(f"{handle} can be loaded only at its site.")
@@ -108,7 +108,9 @@ class SitesBackend(Backend):
             weakref.finalize(call.computation, self._names.pop, key, None)
         # Of a selection, sites get only the keys' inputs: the whole value stays here.
         steps = (s.inputs[:1] if isinstance(s, Selection) else s.inputs for s in work.steps)
-        inputs = {source for own in (*steps, *(n.inputs for n in work.reductions)) for source in own}
+        inputs = {
+            source for own in (*steps, *(n.inputs for n in work.reductions)) for source in own
+        }
         return {
             "computation": self._names[key][0],
             "layout": self._names[key][1],
@@ -160,7 +162,7 @@ class SitesBackend(Backend):
         return _Answer(clients, keys)
 
     def _reject(self, site: str, fault: str) -> None:
-        self.rejected_updates += 1
+        self.rejected_answers += 1
         if (site, fault) not in self._warned:
             self._warned.add((site, fault))
             _log.warning("An answer of the site %s is left out, since %s.", site, fault)
@@ -168,13 +170,15 @@ class SitesBackend(Backend):
     def _secure_sum(
         self, name: str, answers: Mapping[str, _Answer], uploads: Uploads
     ) -> tuple[dict[Placed, Value], Collection[str]] | None:
-        """Returns the sums and the sites in them, or None if too many left and it must be redone."""
+        """Returns the sums and the sites in them, or None if so many left that it failed."""
 
         def step(kind: str, given: Mapping[str, object]) -> dict[str, Any]:
             def take(own: object, ask: Ask) -> object:
                 return ask("secure_sum", {"sum": name, "step": kind, "given": own})
 
-            found = self._sites.gather({s: functools.partial(take, own) for s, own in given.items()})
+            found = self._sites.gather(
+                {s: functools.partial(take, own) for s, own in given.items()}
+            )
             return {site: own for site, own in found.items() if own is not None}
 
         threshold = masking.threshold_for(len(self._sites.names))
@@ -188,9 +192,10 @@ class SitesBackend(Backend):
             masked = step("mask", {to: {s: own[to] for s, own in dealt.items()} for to in dealt})
             if len(masked) < needed:
                 return None
-            if len(revealed := step("reveal", dict.fromkeys(masked, [*masked]))) < threshold:
+            if len(revealed := step("reveal", dict.fromkeys(masked, tuple(masked)))) < threshold:
                 return None
-            if {(own.dtype.str, own.shape) for own in masked.values()} != {("<u8", (uploads.masked_size,))}:
+            wanted = np.uint64, (uploads.masked_size,)
+            if any((own.dtype, own.shape) != wanted for own in masked.values()):
                 raise ValueError
             total = masking.unmask(keys, dealt, masked, revealed)
         except (AttributeError, LookupError, OverflowError, TypeError, ValueError):

@@ -79,7 +79,9 @@ class Masker:
 
     def _begin(self, step: str, sites: Collection[str]) -> None:
         if self._steps[:1] != [step] or self._site not in sites or len(sites) < self._threshold:
-            raise ValueError(f"The secure sum's step {step!r} is out of turn, or has too few sites.")
+            raise ValueError(
+                f"The secure sum's step {step!r} is out of turn, or has too few sites."
+            )
         self._steps.pop(0)
 
     def _cipher(self, site: str) -> AESGCM:

@@ -28,6 +28,7 @@ class _Recipe(NamedTuple):
     builder: str
     arguments: tuple[object, ...]
     keywords: dict[str, object]
+    path: list[object]  # of `result` in what the builder returned
 
 
 _builders: dict[str, Callable[..., object]] = {}
@@ -50,8 +51,10 @@ def rebuildable(builder: Callable[_P, _T]) -> Callable[_P, _T]:
     @functools.wraps(builder, updated=())
     def build(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
         result = builder(*arguments, **keywords)
-        reference = weakref.ref(result, functools.partial(_recipes.pop, id(result)))
-        _recipes[id(result)] = _Recipe(reference, key, arguments, keywords)
+        is_dict = isinstance(result, dict)  # which takes no weak reference
+        for path, part in (([k], v) for k, v in _children(result)) if is_dict else [([], result)]:
+            reference = weakref.ref(part, functools.partial(_recipes.pop, id(part)))
+            _recipes[id(part)] = _Recipe(reference, key, arguments, keywords, path)
         return result
 
     return build
@@ -119,7 +122,7 @@ def _built_name(recipe: _Recipe, path: list[object], roots: Roots) -> Name:
         "builder": recipe.builder,
         "arguments": [name_of(one, roots) for one in recipe.arguments],
         "keywords": {word: name_of(one, roots) for word, one in recipe.keywords.items()},
-        "path": path,
+        "path": [*recipe.path, *path],
     }
 
 

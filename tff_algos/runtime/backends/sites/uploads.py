@@ -27,7 +27,9 @@ class Uploads(NamedTuple):
 
     @classmethod
     def of(cls, work: Pass, signature: tff.FunctionType) -> "Uploads":
-        taken = [one.member for one in tensors.leaves(signature.parameter) if values.is_per_client(one)]
+        taken = [
+            one.member for one in tensors.leaves(signature.parameter) if values.is_per_client(one)
+        ]
         uploads = cls({}, {}, {}, {})
         for node in work.reductions:
             if not isinstance(node, Gathering):

@@ -1,0 +1,137 @@
+"""Carries messages on NVIDIA FLARE's cell network: mutual TLS, reconnection and streaming.
+
+The coordinator is the only cell that listens. Sites and `train` dial it, and it forwards.
+"""
+
+import contextlib
+import json
+import logging
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Iterator
+
+from nvflare.apis.signal import Signal
+from nvflare.fuel.f3.cellnet.cell import Cell
+from nvflare.fuel.f3.cellnet.core_cell import CoreCell
+from nvflare.fuel.f3.cellnet.defs import MessageHeaderKey, ReturnCode
+from nvflare.fuel.f3.drivers.net_utils import get_ssl_context
+from nvflare.fuel.f3.message import Message
+
+from keras_models.base.errors import InputError
+from pipelines.federation.kit import ROOT, TRAINER, Kit
+
+SERVER = "server"  # FLARE's name for the cell that listens
+CHANNEL, REQUEST, STATUS, REVOKED = "fedweave", "request", "status", "revoked"
+_POLL_SECONDS, _STATUS_SECONDS, _DIAL_SECONDS = 0.25, 10, 5
+_COORDINATOR_SECONDS = 120  # how long a command waits for a coordinator that it has never reached
+_log = logging.getLogger("fedweave")
+
+
+@contextlib.contextmanager
+def open_cell(kit: Kit, name: str) -> Iterator[Cell]:
+    """Yields a cell that is not started yet, and stops it afterwards."""
+    # FLARE logs each lost connection as an error. We say what that means for the run instead.
+    logging.getLogger("nvflare").setLevel(logging.CRITICAL)
+    host = (kit.loopback or "0") if name == SERVER else (kit.loopback or kit.host)
+    url, credentials = f"https://{host}:{kit.port}", _credentials(kit, name)
+    cell = Cell(name, url, True, credentials, auth_identity_map={SERVER: kit.host})
+    try:
+        yield cell
+    finally:
+        cell.stop()
+        del CoreCell.ALL_CELLS[name]
+
+
+def check_coordinator(kit: Kit) -> None:
+    """Raises `InputError` if what answers at the kit's address is not the kit's coordinator."""
+    context = get_ssl_context({"scheme": "https", **_credentials(kit, "")}, ssl_server=False)
+    try:
+        with socket.create_connection((kit.loopback or kit.host, kit.port), _DIAL_SECONDS) as plain:
+            context.wrap_socket(plain).close()
+    except ssl.SSLCertVerificationError as error:
+        raise InputError(
+            f"The coordinator at {kit.address} and the kit {kit.path} are not of one federation, "
+            f"or their certificates are out of date ({error.verify_message}). Use kits from one "
+            "run of `fedweave provision`."
+        ) from None
+    except OSError:
+        return  # nothing is there yet
+
+
+def _credentials(kit: Kit, name: str) -> dict[str, str]:
+    role = "server" if name == SERVER else "client"
+    files = {"ca_cert": ROOT, f"{role}_cert": f"{role}.crt", f"{role}_key": f"{role}.key"}
+    return {"connection_security": "mtls", **{k: str(kit.file(v)) for k, v in files.items()}}
+
+
+class FlareLink:
+    """A command's connection to the sites. It is a `session.Link`."""
+
+    def __init__(self, cell: Cell) -> None:
+        self._cell = cell
+        self._connections: dict[str, str] = {}  # by site, a name for its current connection
+        self._waiting: dict[Signal, tuple[str, str, threading.Event]] = {}
+        self.reached, self.closed = threading.Event(), threading.Event()
+
+    def ask(self, site: str, content: bytes, seconds: float, stop: threading.Event) -> bytes | None:
+        if not (connection := self._connections.get(site)):
+            return None
+        abort = Signal()
+        self._waiting[abort] = site, connection, stop
+        try:
+            reply = self._cell.send_request(
+                channel=CHANNEL,
+                topic=REQUEST,
+                target=site,
+                request=Message(payload=content),
+                timeout=seconds,
+                abort_signal=abort,
+            )
+        finally:
+            del self._waiting[abort]
+        return payload_of(reply)
+
+    def watch(self) -> None:
+        """Asks the coordinator who is connected, and ends each wait that can have no answer."""
+        while not self.closed.wait(_POLL_SECONDS):
+            status = None
+            if self._cell.is_cell_connected(SERVER):
+                asked = self._cell.core_cell.send_request
+                status = payload_of(asked(CHANNEL, STATUS, SERVER, Message(), _STATUS_SECONDS))
+            self._connections = json.loads(status or "{}")
+            if status:
+                self.reached.set()
+            for abort, (site, connection, stop) in self._waiting.copy().items():
+                if stop.is_set() or self._connections.get(site) != connection:
+                    abort.trigger(True)
+        for abort in self._waiting.copy():
+            abort.trigger(True)
+
+
+def payload_of(message: Message) -> bytes | None:
+    is_ok = message.get_header(MessageHeaderKey.RETURN_CODE, ReturnCode.OK) == ReturnCode.OK
+    is_bytes = isinstance(message.payload, bytes | bytearray | memoryview)
+    return bytes(message.payload) if is_ok and is_bytes else None
+
+
+@contextlib.contextmanager
+def open_link(kit: Kit) -> Iterator[FlareLink]:
+    with open_cell(kit, TRAINER) as cell:
+        cell.start()
+        link, deadline = FlareLink(cell), time.monotonic() + _COORDINATOR_SECONDS
+        threading.Thread(target=link.watch, name="fedweave-watch", daemon=True).start()
+        try:
+            if not link.reached.wait(3):
+                _log.info("Waiting for the coordinator at %s.", kit.address)
+            while not link.reached.is_set():
+                check_coordinator(kit)
+                if not link.reached.wait(3) and time.monotonic() > deadline:
+                    raise InputError(
+                        f"No coordinator answers at {kit.address}. Start it with `fedweave "
+                        f"coordinator {kit.path}`."
+                    )
+            yield link
+        finally:
+            link.closed.set()

@@ -1,0 +1,165 @@
+"""Answers a coordinator's requests. Every message that leaves a site is made and logged here."""
+
+import contextlib
+import csv
+import dataclasses
+import datetime
+import hashlib
+import logging
+import os
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from keras_models.base.errors import InputError
+from keras_models.core.tensorflow_compat import repair_eager_mode
+from keras_models.importing import trust
+from pipelines.clients.site_rows import Misfit, Schema, SiteFile
+from pipelines.data.options import partition_options
+from pipelines.data.spreadsheets import escape
+from pipelines.federation.session import PROTOCOL
+from pipelines.options.registry import load_method
+from pipelines.options.sites import SitePolicy
+from pipelines.sites.open_run import OpenRun
+from tff_algos import runtime
+from tff_algos.runtime.backends.sites import naming, wire
+from tff_algos.runtime.backends.sites.worker import Message, Refusal
+from tff_algos.runtime.backends.threads import Threads
+from tfx_artifacts.store import folders
+
+MESSAGES = "messages.csv"
+_NOT_AT_A_SITE = ("server_data", "server_share", "anchors", "domains", "data_shares")
+_log = logging.getLogger("fedweave")
+
+
+@contextlib.contextmanager
+def open_agent(
+    site: str, input: str | PathLike[str], state: Path, secret: bytes, options: dict[str, Any]
+) -> Iterator["Agent"]:
+    """Reads the site's file, and locks its `state` folder. `secret` keys the file's fingerprint."""
+    own = {field.name for field in dataclasses.fields(SitePolicy)}
+    policy = SitePolicy(**{name: value for name, value in options.items() if name in own})
+    for method in policy.methods:
+        load_method(method)
+    if unusable := [name for name in _NOT_AT_A_SITE if options.get(name)]:
+        raise InputError(f"--{unusable[0]} is not for a site. Leave it out.")
+    reading = partition_options({name: options[name] for name in options.keys() - own})
+    with folders.locked_output_dir(state, "site", {"site": site}, "--state"):
+        if (owner := folders.read_manifest(state, "site")["site"]) != site:
+            raise InputError(f"{state} is the state of the site {owner}. Choose another --state.")
+        state.chmod(0o700)
+        file = SiteFile(site, input, reading, state / "data")
+        _announce(site, file)
+        with contextlib.closing(Agent(site, file, state, secret, policy)) as agent:
+            yield agent
+
+
+class Agent:
+    """Works on one request at a time, in the order of their arrival."""
+
+    def __init__(
+        self, site: str, file: SiteFile, state: Path, secret: bytes, policy: SitePolicy
+    ) -> None:
+        self._site, self._file, self._state = site, file, state
+        self._secret, self._policy = secret, policy
+        self._runtime, self._threads = (
+            runtime.LocalRuntime(1),
+            Threads(len(os.sched_getaffinity(0))),
+        )
+        self._queue = futures.ThreadPoolExecutor(1, "fedweave-site", repair_eager_mode)
+        self._recent = wire.RecentArrays()
+        self._runs: dict[str, OpenRun] = {}  # only the latest, by the name of its plan
+        self._last = b"", ["", ""], b""  # a request's digest, what it was about, and its answer
+
+    def submit(self, content: bytes, send: Callable[[bytes], None]) -> None:
+        """Queues a request, and returns at once. Its answer is passed to `send`."""
+        self._queue.submit(lambda: send(self._answer(content)))
+
+    def close(self) -> None:
+        self._queue.shutdown(cancel_futures=True)
+        self._threads.close()
+        self._runtime.close()
+
+    def _answer(self, content: bytes) -> bytes:
+        if (digest := hashlib.sha256(content).digest()) != self._last[0]:  # or the answer was lost
+            about = ["", ""]
+            self._last = digest, about, self._reply(content, about)
+        _, about, answer = self._last
+        try:
+            self._record(*about, len(answer))
+        except OSError as error:
+            _log.error("%s", folders.unusable(error))
+            return wire.encode({"refused": "it can't write its log of messages"})
+        return answer
+
+    def _reply(self, content: bytes, about: list[str]) -> bytes:
+        """Returns the answer, and writes its kind and subject into `about`."""
+        try:
+            request = wire.decode(content, self._recent)
+            if request["protocol"] != PROTOCOL:
+                raise Refusal("it runs another version of fedweave")
+            kind, body, plan = request["kind"], request["body"], request["plan"]
+            if plan and kind != "open" and plan not in self._runs:
+                raise wire.UnknownArray
+            about[:] = kind, naming.title_of(body["computation"]) if kind == "pass" else ""
+            with runtime.installed(self._runtime), trust.only(self._policy.trust):
+                return wire.encode({"answer": self._dispatch(kind, body, plan)})
+        except wire.UnknownArray:
+            about[:] = "restarted", ""
+            return wire.encode({"restarted": True})
+        except (Refusal, Misfit, trust.Untrusted) as refusal:
+            reason = str(refusal)
+            _log.warning("This site can't take part: %s.", reason)
+        except Exception as error:  # its text may quote a cell, so none of it is sent
+            reason = "it met an error, which its own output shows"
+            _log.error("%s", error, exc_info=not isinstance(error, InputError))
+        about[:] = "refusal", reason
+        return wire.encode({"refused": reason})
+
+    def _dispatch(self, kind: str, body: Any, plan: str) -> object:
+        match kind:
+            case "ping":
+                return None
+            case "describe":
+                return self._file.describe()
+            case "measure":
+                rows = self._file.under(Schema(*body))
+                return {**rows.measure(), "fingerprint": rows.fingerprint(self._secret)}
+            case "open":
+                self._runs = {}
+                self._runs[plan] = self._open(body)
+                return None
+            case "pass":
+                return self._runs[plan].worker.run_pass(body)
+            case "secure_sum":
+                return self._runs[plan].worker.secure_step(body)
+            case "committed":
+                return self._runs[plan].remove_states_but(body)
+            case "finished":
+                return self._runs[plan].write_run(body)
+        raise Refusal("its fedweave does not know that request")
+
+    def _open(self, plan: Message) -> OpenRun:
+        manifest = plan["dataset"]
+        rows = self._file.under(Schema(*manifest["schema"]))
+        if rows.fingerprint(self._secret) != manifest["sites"].get(self._site):
+            raise Refusal("its file, or the way it is read, has changed since the run began")
+        return OpenRun(self._site, plan, rows, self._state, self._policy, self._threads)
+
+    def _record(self, kind: str, subject: str, size: int) -> None:
+        with (self._state / MESSAGES).open("a", newline="", encoding="utf-8") as file:
+            rows = [] if file.tell() else [["time", "kind", "subject", "bytes"]]
+            now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+            rows.append([now, escape(kind), escape(subject), str(size)])
+            csv.writer(file).writerows(rows)
+
+
+def _announce(site: str, file: SiteFile) -> None:
+    manifest = file.dataset.manifest
+    _log.info("%s holds %s rows. Taken alone:", site, f"{manifest['examples']:,}")
+    for note in manifest["notes"]:
+        _log.info("  %s", note)
+    if file.dataset.pools["global_test"]["examples"]:
+        _log.info("The file's test split is not used. Each client is tested on a share of its own.")

@@ -1,0 +1,173 @@
+"""One run at a site: its method, built from the site's own code, and its clients' state."""
+
+import dataclasses
+import functools
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from keras_models.architectures.spec import ModelSpec
+from keras_models.core.network import Network
+from keras_models.experts.routing import CommonExpert, embedder
+from keras_models.predictors.registry import build_predictor
+from keras_models.preprocessing.encoders import Encoder, Frozen
+from pipelines.clients.site_rows import SiteRows
+from pipelines.clients.state import State, save_state
+from pipelines.clients.store import ClientStore
+from pipelines.data.dataset import Dataset, Examples
+from pipelines.options.sites import SitePolicy
+from pipelines.runs.checkpoint import CLIENTS
+from pipelines.runs.client_states import ClientStates, Entry, state_file
+from pipelines.runs.run import Run
+from pipelines.runs.site_copy import RUNS, write_copy
+from pipelines.sites.policy import require_allowed
+from pipelines.training.config import RunConfig, parse_training_options
+from pipelines.training.initial_model import InitialModel
+from pipelines.training.setup import setting_for
+from tff_algos.runtime import ClientHandle
+from tff_algos.runtime.backends.sites.worker import Message, Refusal, SiteWorker
+from tff_algos.runtime.backends.threads import Threads
+from tff_algos.templates.method import Method
+from tff_algos.templates.setting import Population
+from tfx_artifacts.store import arrays, folders
+
+_CACHE_MEGABYTES, _STAND_IN_ROWS = 1024, 2
+_log = logging.getLogger("fedweave")
+
+
+class SiteDataset(Dataset):
+    """The federation's dataset as one site has it: everyone's roster, and only its own rows."""
+
+    def __init__(self, site: str, plan: Message, rows: SiteRows) -> None:
+        self._describe(plan["dataset"])
+        self.path, self.clients, self._rows = rows.dataset.path, plan["clients"], rows
+        own = {client["id"]: part for part, client in enumerate(rows.dataset.clients)}
+        self.parts = {
+            number: own[client["id_at_site"]]
+            for number, client in enumerate(self.clients)
+            if client["site"] == site
+        }
+
+    def read(self, *parts: int, share: str = "main") -> Examples:
+        (number,) = parts
+        return self._rows.read_reported(self.parts[number], share)
+
+    def stream(self, part: int, share: str = "main") -> Iterator[Examples]:
+        yield self.read(part, share=share)
+
+
+class OpenRun:
+    """Checks a coordinator's plan against the site's policy, and then serves as its `SiteStore`."""
+
+    def __init__(
+        self,
+        site: str,
+        plan: Message,
+        rows: SiteRows,
+        state: Path,
+        policy: SitePolicy,
+        threads: Threads,
+    ) -> None:
+        require_allowed(plan["options"], policy)
+        if not re.fullmatch("[0-9a-f]{16}", plan["run"]):
+            raise Refusal("the run has no valid name")
+        self._plan, self._folder = plan, state / RUNS / plan["run"]
+        self._dataset, self._encoder = SiteDataset(site, plan, rows), _encoder_of(plan)
+        self._store = ClientStore(
+            self._dataset,
+            self._encoder,
+            self._folder,
+            lambda own, **arguments: self.method.process.client(own, **arguments),
+            cache_megabytes=_CACHE_MEGABYTES,
+            cohort_size=len(self._dataset.parts),
+        )
+        roots = {"method": lambda: self.method} if plan["method"] else {}
+        for build in roots.values():
+            build()  # now, so that no round waits for it
+        self.worker = SiteWorker(site, len(plan["dataset"]["sites"]), roots, self, threads)
+        what = "Training" if roots else "Evaluating"
+        _log.info("%s %s, in the run %s.", what, plan["options"]["method"], plan["run"])
+
+    @functools.cached_property
+    def method(self) -> Method:
+        given = self._plan["method"]
+        method_class, train, local, own = parse_training_options(self._plan["options"])
+        population = Population(**given["population"])
+        config = RunConfig(
+            method_class, self._dataset, population, given["model"], train, local, own
+        )
+        starts = {}
+        for name, described in given["specs"].items():
+            spec = ModelSpec.from_json(described)
+            like = Network(spec.build()).weight_spec
+            starts[name] = InitialModel(spec, arrays.nested(given["starts"][name], like))
+        setting = setting_for(config, starts, self._stand_in_rows, None)
+        return method_class(setting, own)
+
+    def load(self, handle: ClientHandle) -> object:
+        arguments: dict[str, Any] = dict(handle.arguments)
+        if handle.client not in self._dataset.parts:
+            raise Refusal("it was asked for another site's client")
+        if handle.kind == "state":
+            entry = self._entry(handle.client, arguments["sha256"])
+            if not (self._folder / CLIENTS / entry.file).exists():
+                raise Refusal("its --state folder has lost a client's state. Restore that folder")
+            handle = dataclasses.replace(handle, arguments=tuple(entry._asdict().items()))
+        elif handle.kind != "member" and arguments:  # a sample could be a single row
+            raise Refusal("it was asked for a sample of its rows")
+        return self._store.load(handle)
+
+    def keep(self, client: int, state: State) -> str:
+        states = ClientStates(self._folder / CLIENTS, {})
+        save_state(states, client, self._dataset.clients[client]["id"], 0, state)
+        states.seal()  # before the coordinator can commit it
+        return states.entries[client].sha256
+
+    def remove_states_but(self, listed: list[tuple[int, str]]) -> None:
+        """Removes the states that no checkpoint lists, at the coordinator or here."""
+        kept = [self._entry(*pair) for pair in listed if pair[0] in self._dataset.parts]
+        if folders.kind_of(self._folder) == "run":
+            kept += [entry for _, entry in Run(self._folder).listed_states()]
+        ClientStates(self._folder / CLIENTS, {}).remove_all_but(kept)
+
+    def write_run(self, given: Message) -> None:
+        """Makes the folder of states a run, from which `export` takes a client's own model."""
+        build_predictor(given["manifest"]["predictor"])  # which refuses a model that is not trusted
+        entries = {n: self._entry(n, own) for n, own in given["states"] if n in self._dataset.parts}
+        ids = {self._dataset.clients[number]["id"] for number in self._dataset.parts}
+        predictor = given["manifest"]["predictor"]
+        own = {name: client for name, client in predictor["clients"].items() if name in ids}
+        manifest = {**given["manifest"], "predictor": {**predictor, "clients": own}}
+        if manifest.get("encoder"):
+            ModelSpec.from_json(manifest["encoder"]).build()
+        write_copy(self._folder, {**given, "manifest": manifest}, entries)
+        _log.info(
+            "Export this site's own model with `fedweave export %s --client ID --out MODEL`.",
+            self._folder,
+        )
+
+    def _entry(self, client: int, digest: str) -> Entry:
+        """The coordinator names a state by its checksum alone, and so can't name another file."""
+        file = state_file(client, 0, bytes.fromhex(digest).hex())
+        return Entry(self._dataset.clients[client]["id"], file, digest)
+
+    def _stand_in_rows(self, pool: str) -> tuple[tf.Tensor, tf.Tensor]:
+        """The server's rows stay at the server. If a client's work did use these, its update would
+        be NaN and be rejected, not be wrong."""
+        dtype, shape = self._encoder.dtype, [_STAND_IN_ROWS, *self._encoder.shape]
+        _, y, _ = self._dataset.read(next(iter(self._dataset.parts)))
+        x = tf.constant(np.nan if dtype.is_floating else 0, dtype, shape)
+        return x, tf.constant(np.zeros_like(y[:_STAND_IN_ROWS]))
+
+
+def _encoder_of(plan: Message) -> Encoder:
+    if not plan["encoder"]:
+        return Encoder(plan["features"])
+    spec = ModelSpec.from_json(plan["encoder"]["spec"])
+    like = CommonExpert.spec(embedder(spec.build(), spec.classes))
+    return Encoder(plan["features"], Frozen(spec, arrays.nested(plan["encoder"]["weights"], like)))
