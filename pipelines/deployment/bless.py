@@ -27,6 +27,7 @@ from pipelines.reports.text.export import kind_of_feature
 from tfx_artifacts.export.saved_model import Export
 from tfx_artifacts.release import blessing, pushing
 from tfx_artifacts.release.lineage import open_lineage
+from tfx_artifacts.store import folders
 
 _log = logging.getLogger("fedweave")
 _MISSING = {"number": np.float32("nan"), "category": "", "text": ""}
@@ -46,6 +47,8 @@ def bless(
     `options` are the fields of `Thresholds`. `metric` is by default the run's.
     """
     (thresholds,) = parse_options(options, blessing.Thresholds)
+    if folders.kind_of(Path(data)) == "kit":
+        raise InputError("bless needs a dataset. Pass a folder that partition wrote.")
     export, dataset = Export(Path(model)), Dataset(Path(data))
     served = pushing.served_in(Path(against)) if against else None
     if metric:

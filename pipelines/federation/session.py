@@ -15,9 +15,7 @@ from tff_algos.runtime.backends.sites.driver import Ask
 
 PROTOCOL = 1  # raised whenever a message changes its meaning
 T = TypeVar("T")
-_FIRST_WAIT_SECONDS = (
-    30.0  # then a request is sent again, in case it was lost, and the wait doubles
-)
+_FIRST_WAIT_SECONDS = 30.0  # then a request is sent again, and the wait doubles
 _RETRY_SECONDS, _NOTICE_SECONDS = 0.1, 15
 _log = logging.getLogger("fedweave")
 
@@ -128,7 +126,7 @@ class Session:
             self._absent[name] = self._submit(name, plan, "ping", None)
         return results
 
-    def ask_all(self, kind: str, body: object, plan: Plan | None = None) -> dict[str, Any]:
+    def ask_all(self, kind: str, body: Any, plan: Plan | None = None) -> dict[str, Any]:
         return self.gather(dict.fromkeys(self.names, lambda ask: ask(kind, body)), plan)
 
     def tell_all(self, kind: str, body: object, plan: Plan) -> None:

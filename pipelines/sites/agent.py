@@ -86,9 +86,9 @@ class Agent:
         if (digest := hashlib.sha256(content).digest()) != self._last[0]:  # or the answer was lost
             about = ["", ""]
             self._last = digest, about, self._reply(content, about)
-        _, about, answer = self._last
+        _, (kind, subject), answer = self._last
         try:
-            self._record(*about, len(answer))
+            self._record(kind, subject, len(answer))
         except OSError as error:
             _log.error("%s", folders.unusable(error))
             return wire.encode({"refused": "it can't write its log of messages"})
@@ -136,9 +136,11 @@ class Agent:
             case "secure_sum":
                 return self._runs[plan].worker.secure_step(body)
             case "committed":
-                return self._runs[plan].remove_states_but(body)
+                self._runs[plan].remove_states_but(body)
+                return None
             case "finished":
-                return self._runs[plan].write_run(body)
+                self._runs[plan].write_run(body)
+                return None
         raise Refusal("its fedweave does not know that request")
 
     def _open(self, plan: Message) -> OpenRun:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import secrets
 import socket
 import time
@@ -44,8 +45,10 @@ def coordinator(kit: str | PathLike[str]) -> None:
     def screen(message: Message) -> Message | None:
         """FLARE drops a message for which a filter returns a reply."""
         peer = message.get_prop(MessagePropKey.COMMON_NAME)
-        ends = map(message.get_header, (MessageHeaderKey.ORIGIN, MessageHeaderKey.DESTINATION))
-        return None if may_pass(peer, *ends, valid) else make_reply(ReturnCode.UNAUTHENTICATED)
+        origin = message.get_header(MessageHeaderKey.ORIGIN)
+        if may_pass(peer, origin, message.get_header(MessageHeaderKey.DESTINATION), valid):
+            return None
+        return make_reply(ReturnCode.UNAUTHENTICATED)
 
     with flare.open_cell(found, flare.SERVER) as cell, contextlib.suppress(KeyboardInterrupt):
         core = cell.core_cell
@@ -79,6 +82,6 @@ def _require_free_port(kit: Kit) -> None:
         socket.create_server((kit.loopback or "", kit.port)).close()
     except OSError as error:
         raise InputError(
-            f"Can't listen on port {kit.port}: {error.strerror.partition(' (')[0]}. Stop what uses "
-            "it, or provision with another --port."
+            f"Can't listen on port {kit.port}: {os.strerror(error.errno or 0)}. Stop what uses it, "
+            "or provision with another --port."
         ) from None

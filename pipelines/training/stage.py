@@ -38,7 +38,7 @@ def train(
     `resume`, those left out are the run's.
     """
     earlier = _existing_run(Path(out), resume)
-    dataset = open_dataset(Path(data), options, earlier and earlier.dataset_if_there())
+    dataset = open_dataset(Path(data), options, earlier.dataset_if_there() if earlier else None)
     with trained(dataset, Path(out), resume, options) as (run, evaluator):
         summary = _summary(run, evaluator)
         run.write_summary(summary)
@@ -61,8 +61,9 @@ def trained(
         sites = stack.enter_context(at_sites.connected(dataset, config.train, run))
         stack.enter_context(devices.open_runtime(config.train))
         server, method = set_up(config, run)
-        store = client_store(config, server, method, path)
-        store = sites.open(server, config.flat(), method) if sites else store
+        store: runtime.ClientStore = client_store(config, server, method, path)
+        if sites:
+            store = sites.open(server, config.flat(), method)
         stack.enter_context(runtime.serving(store, None))  # Ray's workers have no run to open yet
         evaluator = evaluator_for(server, _predictor_spec(config, method, run))
         if config.train.private:

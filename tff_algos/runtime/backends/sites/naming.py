@@ -17,7 +17,8 @@ import tensorflow_federated as tff
 
 Name = dict[str, Any]  # plain data
 Roots = Mapping[str, Callable[[], object]]
-_P, _T = ParamSpec("_P"), TypeVar("_T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 _PLAIN = (type(None), bool, int, float, str, np.ndarray, np.generic)
 _LIBRARIES = ("builtins", "keras", "tf_keras", "tensorflow", "tensorflow_federated", "numpy")
 _CACHED_BUILDS = 64
