@@ -1,5 +1,6 @@
 """What is known of each metric without computing it. This module does not import TensorFlow."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -17,6 +18,12 @@ class Metric(NamedTuple):
     def sign(self) -> int:
         """The factor that makes a higher score the better one."""
         return 1 if self.higher_is_better else -1
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        if self.unit == "%":
+            return 0.0, 1.0
+        return (-math.inf, 1.0) if self.higher_is_better else (0.0, math.inf)
 
     def format(self, score: float | None) -> str:
         if score is None:
@@ -48,6 +55,17 @@ TASK_METRICS = {
     "regression": ("rmse", "mae", "r2"),
     "multilabel": ("micro_f1", "macro_f1", "auc", "log_loss"),
 }
+# Each class counts alike in these, so a few rows of a rare one can decide a client's score.
+BY_CLASS = ("balanced_accuracy", "macro_f1", "auc")
+ENOUGH_OF_A_CLASS = 5
+
+
+def counted_clients(clients: Mapping[str, Mapping[str, Any]], metric: str) -> dict[str, float]:
+    """Returns the scores that make up the mean over `clients`. Those that are flagged for too few
+    rows of a class are left out, unless they are the majority."""
+    known = {name: own[metric] for name, own in clients.items() if own.get(metric) is not None}
+    sound = {n: score for n, score in known.items() if metric not in clients[n].get("flagged", ())}
+    return sound if 2 * len(sound) >= len(known) else known
 
 
 def task_kind(stored: Mapping[str, Any]) -> str:

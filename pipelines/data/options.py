@@ -115,6 +115,12 @@ class PartitionOptions(LabelledFileOptions):
         None, "The clients in those tiers, such as 25:5:1. By default alike."
     )
     test_share: float = option(0.2, "Of each training client's rows.", least=0.01, below=1)
+    validation_share: float | None = option(
+        None,
+        "Of the rest. By default 0.1, or none if clients are held out for validation.",
+        least=0.01,
+        below=1,
+    )
     time_column: str | None = option(None, "Makes each client's latest rows its test share.")
     server_data: str | None = option(None, "A second file, with the server's own rows.")
     server_share: float | None = option(

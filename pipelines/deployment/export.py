@@ -172,4 +172,5 @@ def _describe(model: TrainedModel, slim: dict[str, Any] | None) -> dict[str, Any
 def _summary_of(model: TrainedModel) -> dict[str, Any] | None:
     file = model.run.summary_file
     summary = folders.read_json(file) if file.exists() else None
-    return summary if summary and summary["rounds"] == model.round else None
+    scored = summary and summary.get("kept_round", summary["rounds"])
+    return summary if scored == model.round else None

@@ -59,7 +59,7 @@ def join(
     training = RoundConfig(dataclasses.replace(local, local_epochs=settings.epochs), train.seed)
     with devices.open_runtime(RuntimeOptions()):
         x, y = _read(Path(input), found, settings)
-        personal = PersonalRun(found, found.last_checkpoint())
+        personal = PersonalRun(found, found.kept_checkpoint())
         client = make_client((x, y), _NEWCOMER, personal.models.network)
         _log.info("Training %s on %s examples.", names[index], f"{len(y):,}")
         personalize = build_personalization(personal.models, method.work_class(own), training)

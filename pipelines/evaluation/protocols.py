@@ -43,13 +43,15 @@ class Evaluator(abc.ABC):
         self._server = server
         self._dataset = server.dataset
         self._training = server.dataset.numbers("anchor", "train")
+        self.clients = len(server.dataset.clients)
         self._label_counts = server.dataset.label_counts()
 
     @abc.abstractmethod
-    def score(self, protocol: str, snapshot: Snapshot) -> Scores: ...
+    def score(self, protocol: str, snapshot: Snapshot, detailed: bool = False) -> Scores:
+        """`detailed` adds each client's intervals, and the sums for calibration."""
 
     @abc.abstractmethod
-    def validate(self, snapshot: Snapshot) -> Scores | None: ...
+    def validate(self, snapshot: Snapshot, detailed: bool = False) -> Scores | None: ...
 
     def adapted(self, run: Run, snapshot: Snapshot) -> AdaptedSnapshot:
         """Returns the snapshot with what `--adapt` fits to it, and the report of that choice.
@@ -115,7 +117,7 @@ class SharedEvaluator(Evaluator):
         # Exact statistics would reach the export, so a private run fits only through its ledger.
         return adapted_snapshot(run, snapshot, self.predictor, None if run.ledger() else fit)
 
-    def score(self, protocol: str, snapshot: Snapshot) -> Scores:
+    def score(self, protocol: str, snapshot: Snapshot, detailed: bool = False) -> Scores:
         if protocol == "global_test":
             if parts := self._server.parts("global_test"):
                 return self.at_server(snapshot.parameters, parts)
@@ -125,11 +127,15 @@ class SharedEvaluator(Evaluator):
             ranked = [own for own in ranked if own]
             return scores.pooled(self.task, ranked, states, self._dataset.classes) if ranked else {}
         if protocol == "own_test":
-            return self._zero_shot(snapshot, self.own_tests)
-        return self._zero_shot(snapshot, self._rows(self._dataset.numbers("unseen")))
+            return self._zero_shot(snapshot, self.own_tests, detailed)
+        return self._zero_shot(snapshot, self._rows(self._dataset.numbers("unseen")), detailed)
 
-    def validate(self, snapshot: Snapshot) -> Scores | None:
-        return self._zero_shot(snapshot, self.validation_rows) if self.validation_rows else None
+    def validate(self, snapshot: Snapshot, detailed: bool = False) -> Scores | None:
+        return (
+            self._zero_shot(snapshot, self.validation_rows, detailed)
+            if self.validation_rows
+            else None
+        )
 
     def at_server(self, parameters: Parameters, parts: list[Any]) -> Scores:
         """Scores the server's own rows, given a loader for each part. They are no one client's, so
@@ -143,8 +149,9 @@ class SharedEvaluator(Evaluator):
     def on_training_rows(self, snapshot: Snapshot) -> Scores:
         return self._zero_shot(snapshot, self._rows(self._training))
 
-    def _zero_shot(self, snapshot: Snapshot, clients: Rows) -> Scores:
-        evaluate, parameters = self._evaluation(zero_shot=True), self._complete(snapshot.parameters)
+    def _zero_shot(self, snapshot: Snapshot, clients: Rows, detailed: bool = False) -> Scores:
+        evaluate = self._evaluation(zero_shot=True, detailed=detailed)
+        parameters = self._complete(snapshot.parameters)
         return self._by_client(clients, *evaluate(parameters, list(clients.values())))
 
     def _complete(self, parameters: Parameters) -> Parameters:
@@ -159,12 +166,15 @@ class GatedEvaluator(SharedEvaluator):
     def __init__(self, server: ServerData, predictor: Predictor, experts: int) -> None:
         super().__init__(server, predictor)
         self._untrained = new_gate(predictor.network, experts)
-        self._evaluate = build_gated_evaluation(predictor, self._label_counts)
+        self._evaluate = functools.cache(
+            functools.partial(build_gated_evaluation, predictor, self._label_counts)
+        )
 
-    def _zero_shot(self, snapshot: Snapshot, clients: Rows) -> Scores:
+    def _zero_shot(self, snapshot: Snapshot, clients: Rows, detailed: bool = False) -> Scores:
         parameters, states = snapshot
         gates = [state_handle(states, number) or self._untrained for number in clients]
-        found = self._evaluate(self._complete(parameters), list(clients.values()), gates)
+        evaluate = self._evaluate(detailed=detailed)
+        found = evaluate(self._complete(parameters), list(clients.values()), gates)
         return self._by_client(clients, *found)
 
 
@@ -192,17 +202,18 @@ class PrototypeEvaluator(Evaluator):
         parameters = snapshot.parameters._replace(fixed=fixed)
         return snapshot._replace(parameters=parameters), {"prototypes": reports}
 
-    def score(self, protocol: str, snapshot: Snapshot) -> Scores:
+    def score(self, protocol: str, snapshot: Snapshot, detailed: bool = False) -> Scores:
         found = {
-            name: own.score(protocol, _of_prototype(snapshot, name))
+            name: own.score(protocol, _of_prototype(snapshot, name), detailed)
             for name, own in self._each.items()
             if protocol != "own_test" or own.own_tests
         }
         return scores.over_prototypes(self.task, found, by_client=protocol == "own_test")
 
-    def validate(self, snapshot: Snapshot) -> Scores | None:
+    def validate(self, snapshot: Snapshot, detailed: bool = False) -> Scores | None:
         found: dict[str, Any] = {
-            name: own.validate(_of_prototype(snapshot, name)) for name, own in self._each.items()
+            name: own.validate(_of_prototype(snapshot, name), detailed)
+            for name, own in self._each.items()
         }
         if not self.validation_rows:
             return None
@@ -226,18 +237,20 @@ class PersonalEvaluator(Evaluator):
         self.validation_rows = self._rows(self._training, "validation")
         self.task = models.network.task
         self._architectures = dict(spec["clients"].values())
-        self._evaluate = build_personal_evaluation(models, self._label_counts)
+        self._evaluate = functools.cache(
+            functools.partial(build_personal_evaluation, models, self._label_counts)
+        )
 
     def protocols(self) -> list[str]:
         return [protocol for protocol in super().protocols() if protocol == "own_test"]
 
-    def score(self, protocol: str, snapshot: Snapshot) -> Scores:
-        return self._own(snapshot, self._rows(self._training, "test"))
+    def score(self, protocol: str, snapshot: Snapshot, detailed: bool = False) -> Scores:
+        return self._own(snapshot, self._rows(self._training, "test"), detailed)
 
-    def validate(self, snapshot: Snapshot) -> Scores | None:
-        return self._own(snapshot, self.validation_rows) if self.validation_rows else None
+    def validate(self, snapshot: Snapshot, detailed: bool = False) -> Scores | None:
+        return self._own(snapshot, self.validation_rows, detailed) if self.validation_rows else None
 
-    def _own(self, snapshot: Snapshot, clients: Rows) -> Scores:
+    def _own(self, snapshot: Snapshot, clients: Rows, detailed: bool) -> Scores:
         (model, fixed), states = snapshot
 
         indices = {number: self._architectures[number] for number in clients}
@@ -245,7 +258,8 @@ class PersonalEvaluator(Evaluator):
             state_handle(states, number) or client_state(index, fixed["starts"][index])
             for number, index in indices.items()
         ]
-        found = self._by_client(clients, *self._evaluate(model, list(clients.values()), own))
+        evaluate = self._evaluate(detailed=detailed)
+        found = self._by_client(clients, *evaluate(model, list(clients.values()), own))
         return found and {**found, "untrained_clients": len(clients.keys() - states.entries.keys())}
 
 

@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from keras_models.tasks.base import RANKED, Task
-from keras_models.tasks.metrics import METRICS, TASK_METRICS, main_metric
+from keras_models.tasks.metrics import (
+    BY_CLASS,
+    ENOUGH_OF_A_CLASS,
+    METRICS,
+    TASK_METRICS,
+    counted_clients,
+    main_metric,
+)
+from pipelines.evaluation.client_intervals import client_interval
 
 Scores = dict[str, Any]
 _COUNTS = ("examples", "confusion")
@@ -35,19 +43,42 @@ def by_client(task: Task, clients: Mapping[str, Any], sums: Any, names: Sequence
     """Returns the unweighted mean over the clients that answered, and the figures of each."""
     if not (clients := {name: own for name, own in clients.items() if own is not None}):
         return {**_no_scores(task), **_client_figures(task, {})}
-    each = {name: plain(own["model"]) for name, own in clients.items()}
-    trivial = mean([plain(own["trivial"]) for own in clients.values()])
-    with np.errstate(invalid="ignore"):  # where no client has the class
-        by_output = {name: np.divide(*own) for name, own in sums.items() if name not in _COUNTS}
-    found = _with_counts({**mean([*each.values()]), **plain(by_output, names)}, trivial, sums)
-    found.update(_client_figures(task, each))
     first = next(iter(clients.values()))
+    each, guessed = (
+        {name: _of_client(own[who], own["counts"]) for name, own in clients.items()}
+        for who in ("model", "trivial")
+    )
+    means, trivial = (
+        {metric: _mean(counted_clients(own, metric).values()) for metric in first["model"]}
+        for own in (each, guessed)
+    )
+    with np.errstate(invalid="ignore"):  # where no client has the class
+        by_output = {name: np.divide(*own) for name, own in sums.items() if "_by_" in name}
+    found = _with_counts({**means, **plain(by_output, names)}, trivial, sums)
+    found.update(_client_figures(task, each))
+    for name, own in each.items() if "errors" in first else ():
+        errors = plain(clients[name]["errors"])
+        own["intervals"] = {key: client_interval(key, own, error) for key, error in errors.items()}
+    if "calibration" in sums:
+        found["calibration"] = _calibration(sums)
     if "rows_by_expert" in first:
         found["rows_by_expert"] = {n: own["rows_by_expert"].tolist() for n, own in clients.items()}
     if "shared_weight" in first:
         weights = {name: float(own["shared_weight"]) for name, own in clients.items()}
         found.update(shared_weight=_mean(weights.values()), shared_weight_by_client=weights)
     return found
+
+
+def _of_client(scores: Mapping[str, Any], counts: Mapping[str, Any]) -> Scores:
+    few = counts.get("rarest_class", ENOUGH_OF_A_CLASS) < ENOUGH_OF_A_CLASS
+    flagged = {"flagged": [name for name in BY_CLASS if name in scores]} if few else {}
+    return {**plain(scores), **plain(counts), **flagged}
+
+
+def _calibration(sums: Mapping[str, Any]) -> Scores:
+    losses = sums["calibration"]["log_loss_by_temperature"] / max(sums["examples"], 1)
+    counts = sums["calibration"]["histogram"]
+    return {"histogram": counts.tolist(), "log_loss_by_temperature": losses.tolist()}
 
 
 def plain(scores: Mapping[str, Any], names: Sequence[str] = ()) -> Scores:
@@ -86,14 +117,16 @@ def worst_tenth(scores: Iterable[float | None], metric: str) -> float | None:
     return _mean(ordered[: -(-len(ordered) // 10)])
 
 
-def mean(clients: Sequence[Scores]) -> Scores:
-    """Averages each score, unweighted, over the clients for which it is defined."""
-    return {
-        name: mean([client[name] for client in clients])
-        if isinstance(first, dict)
-        else _mean(client[name] for client in clients)
-        for name, first in clients[0].items()
-    }
+def mean(values: Sequence[Any]) -> Any:
+    """Averages structures of scores, entry by entry, over those for which it is defined."""
+    first, *others = [value for value in values if value is not None] or [None]
+    if all(other == first for other in others):  # such as counts and flags
+        return first
+    if isinstance(first, dict):
+        return {name: mean([own.get(name) for own in (first, *others)]) for name in first}
+    if isinstance(first, list):
+        return [mean(own) for own in zip(first, *others, strict=True)]
+    return _mean([first, *others])
 
 
 def over_prototypes(task: Task, each: dict[str, Scores], *, by_client: bool) -> Scores:

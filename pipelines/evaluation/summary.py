@@ -10,18 +10,23 @@ from pipelines.runs.checkpoint import Row, Snapshot
 from pipelines.runs.run import Run
 from tfx_artifacts.store import arrays, folders
 
+_MAX_DETAILED_CLIENTS = 1000  # a client's intervals cost several times as much as its scores
+
 
 def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
-    """Evaluates the last checkpoint under every protocol."""
+    """Evaluates the kept checkpoint under every protocol."""
     manifest, checkpoint = run.manifest, run.last_checkpoint()
+    kept, detailed = run.kept_checkpoint(), evaluator.clients <= _MAX_DETAILED_CLIENTS
     spec, protocol = evaluator.parameter_spec, manifest["protocol"]
-    snapshot, adaptation = evaluator.adapted(run, run.snapshot(checkpoint, spec))
+    snapshot, adaptation = evaluator.adapted(run, run.snapshot(kept, spec))
     if adaptation and not run.ledger() and run.best_round(checkpoint.history) is not None:
         # `export --best` can't reach the clients, so its adaptation is fitted here too.
         evaluator.adapted(run, run.snapshot(run.best_checkpoint(), spec))
     if manifest["options"]["adapt"] and (kind := evaluator.task.kind) != CLASSIFICATION:
         adaptation = {"chosen": "none", "reason": f"it corrects classes, and this task is {kind}"}
-    by_protocol = {name: evaluator.score(name, snapshot) for name in evaluator.protocols()}
+    by_protocol = {
+        name: evaluator.score(name, snapshot, detailed) for name in evaluator.protocols()
+    }
     initial = evaluator.score(protocol, run.snapshot(run.first_checkpoint(), spec))
     if not (initial and all(by_protocol.values())):
         raise InputError(
@@ -40,15 +45,16 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         "adapt": manifest["options"]["adapt"],
         "adaptation": adaptation,
         "rounds": checkpoint.round,
+        "kept_round": kept.round,
         "protocol": protocol,
         "task": evaluator.task.kind,
-        f"initial_{main}": initial[main],
+        **{f"initial_{name}": initial[name] for name in (main, metric) if name in initial},
         f"{main}_by_protocol": {name: found[main] for name, found in by_protocol.items()},
         f"{main}_by_client": {},
         **{
             name: value
             for name, value in by_protocol[protocol].items()
-            if name not in ("confusion", "prototypes")
+            if name not in ("confusion", "prototypes", "calibration")
         },
         "metric": metric,
         "best_round": run.best_round(history),
@@ -61,7 +67,7 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         "weights_sha256": _weights_sha256(snapshot, private=bool(ledger)),
         "server_examples": manifest["server_examples"],
         "environment": manifest["environment"],
-        "validation": evaluator.validate(snapshot),
+        "validation": evaluator.validate(snapshot, detailed),
         "protocols": by_protocol,
     }
 

@@ -58,15 +58,16 @@ class PersonalRun:
 def trained_model(
     run: Run, *, prototype: str | None = None, client: str | None = None, best: bool = False
 ) -> TrainedModel:
-    """At the last checkpoint, or the `best`. Of prototypes, the one named, or else the largest."""
-    checkpoint = run.best_checkpoint() if best else run.last_checkpoint()
+    """At the kept checkpoint, or the `best`. Of prototypes, the one named, or else the largest."""
+    checkpoint = run.best_checkpoint() if best else run.kept_checkpoint()
     spec = run.manifest["predictor"]
     models = build_predictor(spec)
     if prototype and not isinstance(models, dict):
         raise InputError(f"{run.path} has no prototypes. Leave out --prototype.")
     if client is not None and not isinstance(models, PersonalModels) and "gates" not in spec:
         raise InputError(f"The clients of {run.path} share their models. Leave out --client.")
-    if not best and checkpoint.round < (rounds := run.manifest["options"]["rounds"]):
+    if not best and not run.is_finished(run.last_checkpoint().history):
+        rounds = run.manifest["options"]["rounds"]
         _log.warning("%s is unfinished. Using round %d of %d.", run.path, checkpoint.round, rounds)
     if isinstance(models, PersonalModels):
         client = _known_client(run, client)

@@ -75,6 +75,9 @@ class _RunOptions(RuntimeOptions):
         "two GPUs or more, auto chooses by the model's size.",
     )
     validate_every: int = option(10, "Rounds between scores on validation data.", least=1)
+    patience: int | None = option(
+        None, "Stop after so many of those scores without a new best, and keep the best.", least=1
+    )
     test_by_round: bool = option(False, "Score global_test too in those rounds. Never tune on it.")
     checkpoint_every: int = option(
         10, "Rounds between checkpoints, or a minute if sooner.", least=1

@@ -151,7 +151,7 @@ class _Work:
 
 
 def _is_finished(run: Run) -> bool:
-    return run.last_checkpoint().round == run.manifest["options"]["rounds"]
+    return run.is_finished(run.last_checkpoint().history)
 
 
 def _is_intact(version: Path, digest: str) -> bool:

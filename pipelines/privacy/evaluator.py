@@ -47,7 +47,7 @@ class PrivateEvaluator(Evaluator):
         has_split = self._shared and self._dataset.pools["global_test"]["parts"]
         return ["global_test", "own_test"] if has_split else ["own_test"]
 
-    def score(self, protocol: str, snapshot: Snapshot) -> Scores:
+    def score(self, protocol: str, snapshot: Snapshot, detailed: bool = False) -> Scores:
         if protocol == "global_test":
             return self._exact.score(protocol, snapshot)
 
@@ -62,7 +62,7 @@ class PrivateEvaluator(Evaluator):
         noisy = ledger.score(arrays.sha256(snapshot.parameters.model), each)
         return {metric: limit * noisy, **({"limit": limit} if limit != 1 else {})}
 
-    def validate(self, snapshot: Snapshot) -> Scores | None:
+    def validate(self, snapshot: Snapshot, detailed: bool = False) -> Scores | None:
         if not self._shared or not self.validation_rows:
             return None
         return self._shared.at_server(snapshot.parameters, [*self.validation_rows.values()])

@@ -135,6 +135,23 @@ class Run:
         validated = [row for row in history if row.get(column) is not None]
         return best(validated, key=lambda row: row[column])["round"] if validated else None
 
+    def is_finished(self, history: list[Row]) -> bool:
+        """Tells whether the last round has been reached, or `--patience` has run out."""
+        options = self.manifest["options"]
+        if len(history) > options["rounds"]:
+            return True
+        patience, every = options.get("patience"), options["validate_every"]
+        if not patience or (len(history) - 1) % every:
+            return False
+        best = self.best_round(history)
+        return best is not None and len(history) - 1 - best >= patience * every
+
+    def kept_checkpoint(self) -> Checkpoint:
+        """Returns the checkpoint of the run's model: the last, or with `--patience` the best."""
+        last = self.last_checkpoint()
+        best = self.best_round(last.history) if self.manifest["options"].get("patience") else None
+        return last if best is None else self._checkpoint(best)
+
     def first_checkpoint(self) -> Checkpoint:
         return self._checkpoint(0)
 

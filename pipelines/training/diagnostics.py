@@ -36,7 +36,7 @@ def diagnose(run: Run) -> dict[str, Any]:
             f"such as lss or fedavg, or that has prototypes. Leave it out for {run.path}."
         )
     server, method = set_up(config, run)
-    state = run.load(run.last_checkpoint().state_file, method.initialize())
+    state = run.load(run.kept_checkpoint().state_file, method.initialize())
     with runtime.serving(client_store(config, server, method, run.path), None):
         if isinstance(method, AveragingMethod):
             return _loss_landscape(method, state)

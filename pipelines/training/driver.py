@@ -52,13 +52,15 @@ class Driver:
         return {"round": 0, "loss": None, **self._scores(state), "bytes_down": 0, "bytes_up": 0}
 
     def finish(self, run: Run, checkpoint: Checkpoint, committed: Callable[[], None]) -> None:
-        """Trains from that checkpoint to the run's last round. Each commit calls `committed`."""
+        """Trains from that checkpoint until the run is finished. Each commit calls `committed`."""
         options, method, self._ledger = self._options, self._method, run.ledger()
         rounds = run.manifest["options"]["rounds"]
         run.discard_after(checkpoint)
-        if checkpoint.round < rounds:
-            run.summary_file.unlink(missing_ok=True)
         history, self._states = checkpoint.history, checkpoint.client_states
+        if run.is_finished(history):
+            rounds = checkpoint.round
+        else:
+            run.summary_file.unlink(missing_ok=True)
         if checkpoint.round < rounds and checkpoint.round % options.validate_every:
             # It was scored only for being the last, which it no longer is.
             history[-1] = {k: None if k.startswith(_SCORED) else v for k, v in history[-1].items()}
@@ -81,6 +83,7 @@ class Driver:
                 if last or due:
                     row.update(self._scores(state))
                 history.append(row)
+                last = run.is_finished(history)
                 health.require_progress(history, last=last)
                 overdue = time.monotonic() - saved_at > _MAX_UNSAVED_SECONDS
                 best = due and run.best_round(history) == number
@@ -92,6 +95,8 @@ class Driver:
                     self._warn(history)
                 show(row)
                 log(row)
+                if last:
+                    break
 
     def _round(self, state: ServerState, number: int, seen: set[int]) -> tuple[ServerState, Row]:
         started, ledger = time.perf_counter(), self._ledger

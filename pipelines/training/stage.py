@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
@@ -27,6 +28,8 @@ from pipelines.training.setup import announce, client_store, set_up
 from tff_algos import runtime
 from tff_algos.templates.method import Method
 from tfx_artifacts.store import folders
+
+_log = logging.getLogger("fedweave")
 
 
 def train(
@@ -90,7 +93,7 @@ def trained(
 
 
 def evaluate(run: str | PathLike[str], **options: Any) -> dict[str, Any]:
-    """Evaluates a run's last checkpoint. `options` are the fields of `EvaluateOptions`."""
+    """Evaluates a run's model. `options` are the fields of `EvaluateOptions`."""
     (settings,) = parse_options(options, EvaluateOptions)
     found = Run(Path(run))
     with found.lock(), devices.open_runtime(settings), contextlib.ExitStack() as stack:
@@ -152,6 +155,11 @@ def _create_run(
         raise InputError(f"{dataset.path} has no rows to test on. Partition it into fewer clients.")
     if config.train.test_by_round and "global_test" not in protocols:
         raise InputError(f"{config.train.method} has no global_test. Leave out --test_by_round.")
+    if config.train.patience and not evaluator.validation_rows:
+        raise InputError(
+            f"--patience needs validation rows, and {config.train.method} has none in "
+            f"{dataset.path}. Partition with --validation_share 0.1."
+        )
     description = method.describe_model()
     manifest = {
         "options": config.flat(),
@@ -173,6 +181,10 @@ def _create_run(
     state, fixed = method.initialize(), description.fixed
     fixed = {**fixed, "encoder": frozen.parameters} if frozen else fixed
     row = driver.first_row(state)
+    if config.train.patience and row.get(f"validation_{config.train.metric}") is None:
+        _log.warning(
+            "The validation rows give no %s, so the run won't stop early.", config.train.metric
+        )
     return Run.create(
         path,
         manifest,

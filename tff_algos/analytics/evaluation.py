@@ -1,7 +1,8 @@
 """Federated evaluation: each client predicts without its labels, then measures the result.
 
 Each computation scores the `model` and, on the same rows, the task's `trivial` predictor, for
-which it needs the training population's `label_counts`.
+which it needs the training population's `label_counts`. A `detailed` one adds the standard `errors`
+of each client's scores and, for classes, the sums for `calibration`.
 """
 
 import functools
@@ -16,7 +17,9 @@ from keras_models.personalized.parts import PersonalModels
 from keras_models.predictors.base import Parameters, Predictor
 from keras_models.predictors.gated import Gate, with_own_gate
 from keras_models.tasks.base import RANKED, MetricState, Prediction, Task
-from keras_models.tasks.classification import count
+from keras_models.tasks.calibration import calibration_sums
+from keras_models.tasks.classification import Classification, count
+from tff_algos.analytics import jackknife
 from tff_algos.core.types import at_clients, at_server
 from tff_algos.runtime import rebuildable
 
@@ -25,14 +28,16 @@ Rows = tuple[tf.Tensor, tf.Tensor]
 
 @rebuildable
 def build_evaluation(
-    predictor: Predictor, label_counts: np.ndarray, *, zero_shot: bool
+    predictor: Predictor, label_counts: np.ndarray, *, zero_shot: bool, detailed: bool = False
 ) -> tff.Computation:
     """`(Parameters@SERVER, {<x, y>}@CLIENTS -> <{own}@CLIENTS, sums@SERVER>)`"""
-    return _map_and_sum(build_measurement(predictor, label_counts, zero_shot=zero_shot))
+    return _map_and_sum(
+        build_measurement(predictor, label_counts, zero_shot=zero_shot, detailed=detailed)
+    )
 
 
 def build_measurement(
-    predictor: Predictor, label_counts: np.ndarray, *, zero_shot: bool
+    predictor: Predictor, label_counts: np.ndarray, *, zero_shot: bool, detailed: bool = False
 ) -> tff.Computation:
     """`(Parameters, <x, y> -> <own, sums>)`, for a client's rows or a part of the server's.
 
@@ -52,13 +57,15 @@ def build_measurement(
             predict = predictor.for_client(parameters, rows[0])
         else:
             predict = functools.partial(predictor.zero_shot, parameters)
-        return _client_scores(task, *_measure(task, predict, rows, label_counts, experts))
+        return _score_client(task, predict, rows, label_counts, detailed, experts)
 
     return measure
 
 
 @rebuildable
-def build_personal_evaluation(models: PersonalModels, label_counts: np.ndarray) -> tff.Computation:
+def build_personal_evaluation(
+    models: PersonalModels, label_counts: np.ndarray, *, detailed: bool = False
+) -> tff.Computation:
     """`(server model@SERVER, {<x, y>}@CLIENTS, {client state}@CLIENTS ->
     <{scores}@CLIENTS, sums@SERVER>)`"""
     task = models.network.task
@@ -68,7 +75,7 @@ def build_personal_evaluation(models: PersonalModels, label_counts: np.ndarray) 
         def predict(x: tf.Tensor) -> Prediction:
             return models.switch(lambda own, parts: own.predict(parts, x), server_model, state)
 
-        own, sums = _client_scores(task, *_measure(task, predict, rows, label_counts))
+        own, sums = _score_client(task, predict, rows, label_counts, detailed)
         if "shared_weight" in own:
             own["shared_weight"] /= tf.cast(sums["examples"], tf.float32)
         return own, sums
@@ -76,9 +83,13 @@ def build_personal_evaluation(models: PersonalModels, label_counts: np.ndarray) 
     return _map_and_sum(measure)
 
 
-def build_gated_evaluation(predictor: Predictor, label_counts: np.ndarray) -> tff.Computation:
+def build_gated_evaluation(
+    predictor: Predictor, label_counts: np.ndarray, *, detailed: bool = False
+) -> tff.Computation:
     """`(Parameters@SERVER, {<x, y>}@CLIENTS, {gate}@CLIENTS -> <{own}@CLIENTS, sums@SERVER>)`"""
-    with_servers_gates = build_measurement(predictor, label_counts, zero_shot=True)
+    with_servers_gates = build_measurement(
+        predictor, label_counts, zero_shot=True, detailed=detailed
+    )
     stacked = predictor.parameter_spec.model.gates
     gate_spec = {name: tf.TensorSpec(one.shape[1:]) for name, one in stacked.items()}
 
@@ -87,6 +98,33 @@ def build_gated_evaluation(predictor: Predictor, label_counts: np.ndarray) -> tf
         return with_servers_gates(with_own_gate(parameters, gate), rows)
 
     return _map_and_sum(measure)
+
+
+def _score_client(
+    task: Task,
+    predict: Callable[[tf.Tensor], Prediction],
+    rows: Rows,
+    label_counts: np.ndarray,
+    detailed: bool,
+    experts: int = 0,
+) -> Any:
+    prediction = {} if task.rows_at_once else predict(rows[0])
+    once = predict if task.rows_at_once else lambda _: prediction
+    states, gate = _measure(task, once, rows, label_counts, experts)
+    own, sums = _client_scores(task, states, gate)
+
+    def scores_without(mask: tf.Tensor) -> dict[str, tf.Tensor]:
+        if not task.rows_at_once:
+            kept = {name: values[~mask] for name, values in prediction.items()}
+            return task.scores(task.measure(rows[1][~mask], kept))
+        part = _measure(task, predict, (rows[0][mask], rows[1][mask]), label_counts)[0]["model"]
+        return task.scores(tf.nest.map_structure(tf.subtract, states["model"], part))
+
+    if detailed:
+        own["errors"] = jackknife.standard_errors(scores_without, tf.shape(rows[1])[0])
+        if isinstance(task, Classification) and prediction:
+            sums["calibration"] = calibration_sums(rows[1], prediction["probabilities"])
+    return own, sums
 
 
 def _measure(
@@ -137,7 +175,11 @@ def _client_scores(task: Task, states: dict[str, MetricState], gate: MetricState
         if values.shape.rank
     }
     sums = {n: v for n, v in states["model"].items() if n in ("examples", "confusion")}
-    return {**own, **gate}, {**sums, **by_output}
+    counts = {"examples": sums["examples"]}
+    if (actual := states["model"].get("actual")) is not None:
+        # Of many classes, one that the client lacks is in none of its scores.
+        counts["rarest_class"] = tf.reduce_min(actual if task.outputs == 2 else actual[actual > 0])
+    return {**own, **gate, "counts": counts}, {**sums, **by_output}
 
 
 def _map_and_sum(measure: tff.Computation) -> tff.Computation:

@@ -109,7 +109,8 @@ def _is_early(
     """With a time column, the server may not learn from the period that is tested."""
     if census.times is None:
         return np.ones(len(rows), bool)
-    late = np.ceil(np.bincount(groups) * (options.test_share + _VALIDATION_SHARE))
+    validation = options.validation_share or _VALIDATION_SHARE
+    late = np.ceil(np.bincount(groups) * (options.test_share + validation))
     return ~schemes.latest(groups, census.times[rows], late)
 
 
@@ -147,10 +148,12 @@ def _server_pools(server: np.ndarray, census: LabelIndex, draws: Draws) -> dict[
 def _split_clients(
     rows: np.ndarray, clients: Clients, census: LabelIndex, options: PartitionOptions
 ) -> None:
-    """Gives each training client a test share, and a validation share if no client is for that."""
+    """Gives each training client a test share, and a validation share if it is asked for or no
+    client is held out for that."""
     fractions = {Stream.TEST: options.test_share}
+    if options.validation_share or "validation" not in clients.roles:
+        fractions[Stream.VALIDATION] = options.validation_share or _VALIDATION_SHARE
     if "validation" not in clients.roles:
-        fractions[Stream.VALIDATION] = _VALIDATION_SHARE
         clients.notes.append("No client is held out for validation: a share of each is used.")
     draws = Draws(options.seed, clients.ids, rows["part"])
     left = np.flatnonzero((rows["part"] >= 0) & clients.trains[rows["part"]])
