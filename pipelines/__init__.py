@@ -14,6 +14,7 @@ _STAGES = {
     "doctor": "pipelines.reports.doctor",
     "evaluate": "pipelines.training.stage",
     "export": "pipelines.deployment.export",
+    "generate": "pipelines.deployment.generate",
     "inspect": "pipelines.reports.inspect",
     "join": "pipelines.deployment.join",
     "lineage": "pipelines.deployment.lineage",

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from keras_models.architectures import applications, mlp_cnn, resnet, shufflenet, transformers
+from keras_models.architectures import applications, gpt, mlp_cnn, resnet, shufflenet, transformers
 from keras_models.architectures.layers import Pixels, Plan
 
 TAKING_A_TABLE = ("linear", "mlp")  # these put `Plan.table` before their own dense layers
@@ -17,6 +17,7 @@ _EXTRACTORS = {
     "shufflenetv2": shufflenet.shufflenet,
     "vit": transformers.untrained_vit,
     "bert": transformers.untrained_bert,
+    "gpt": gpt.untrained_gpt,
 }
 
 

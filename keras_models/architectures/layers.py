@@ -12,7 +12,7 @@ from keras_models.architectures.names import Name, Takes
 from keras_models.base.errors import InputError
 from keras_models.core.topology import Symbolic
 
-_INSTEAD = {"images": "cnn", "text": "bag", "numbers": "mlp"}
+_INSTEAD = {"images": "cnn", "text": "bag", "numbers": "mlp", "next tokens": "gpt"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,12 +21,19 @@ class Plan:
     name: Name
     tokens: int
     initializers: Iterator[keras.initializers.Initializer]
+    next_tokens: bool = False  # whether that is the task
     table: Symbolic | None = None  # the columns beside the text or the image
 
     def require(self, x: Any, takes: Takes) -> None:
         images = x.shape.rank == 4 and min(x.shape[1:3]) >= 4
         given = "text" if self.tokens else "images" if images else "numbers"
-        if takes not in (given, "anything"):
+        if self.next_tokens:
+            if takes != "next tokens":
+                raise InputError(
+                    f"The model {self.title} does not predict next tokens. Use --model gpt, or a "
+                    "GPT-2 such as distilgpt2+lora."
+                )
+        elif takes not in (given, "anything"):
             raise wrong_input_error(self.title, takes, f"Use --model {_INSTEAD[given]}")
 
     def convolution(self, x: Any, filters: int, size: int, stride: int, *names: str) -> Any:
@@ -54,6 +61,11 @@ class Plan:
 
 
 def wrong_input_error(title: str, takes: Takes, advice: str) -> InputError:
+    if takes == "next tokens":
+        return InputError(
+            f"The model {title} predicts next tokens. {advice}, or partition with "
+            "--task next_token."
+        )
     if takes == "text":
         return InputError(f"The model {title} needs text. {advice}, or partition with --text COL.")
     return InputError(f"The model {title} needs images of at least 4×4 pixels. {advice}.")

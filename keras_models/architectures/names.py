@@ -14,7 +14,8 @@ HUB = "hf:"
 _MAX_WIDTH, _MAX_DEPTH, _MAX_SIDE, _DEFAULT_RANK = 8192, 48, 1024, 8
 _FUNCTION = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
 _CHANGE = re.compile(r"gn|frozen|lora([1-9]\d{0,2})?|[1-9]\d*px", re.ASCII)
-Takes = Literal["images", "text", "anything"]
+_TRANSFORMERS = ("vit", "bert", "gpt")  # their first number is their depth
+Takes = Literal["images", "text", "next tokens", "anything"]
 
 
 class Family(NamedTuple):
@@ -38,6 +39,7 @@ FAMILIES = {
     "vit": Family("images", (6, 192), "layers, and their width"),
     "bag": Family("text", (32,), "the embeddings' width, then dense layers", more=True),
     "bert": Family("text", (2, 128), "layers, and their width"),
+    "gpt": Family("next tokens", (2, 96), "layers, and their width"),
 }
 
 
@@ -55,6 +57,8 @@ PUBLISHED = {
     "bert-tiny": Published("google/bert_uncased_L-2_H-128_A-2", "text", 4_320_000),
     "minilm": Published("sentence-transformers/all-MiniLM-L6-v2", "text", 22_417_152),
     "bert-base": Published("google-bert/bert-base-uncased", "text", 108_595_200),
+    "distilgpt2": Published("distilbert/distilgpt2", "next tokens", 81_912_576),
+    "gpt2": Published("openai-community/gpt2", "next tokens", 124_439_808),
 }
 
 
@@ -135,7 +139,7 @@ def _base(base: str) -> Name:
         tuple(int(one) if re.fullmatch("[1-9][0-9]{0,3}", one) else 0 for one in given) or usual
     )
     counted = len(widths) == len(usual) or (more and len(widths) > len(usual))
-    too_deep = family in ("vit", "bert") and widths[0] > _MAX_DEPTH
+    too_deep = family in _TRANSFORMERS and widths[0] > _MAX_DEPTH
     if not counted or too_deep or not all(0 < width <= _MAX_WIDTH for width in widths):
         raise InputError(
             f"Can't read the model {base!r}. Give widths up to {_MAX_WIDTH}, as in "
@@ -173,7 +177,7 @@ def smaller_models(name: str) -> list[str]:
     if parsed.base in ("resnet18", "resnet34"):
         widths = parsed.widths if "-" in name else ()
         return [*(_format_name(f"resnet{depth}", widths, changes) for depth in (8, 14)), name]
-    kept = int(parsed.base in ("vit", "bert"))  # their depth
+    kept = int(parsed.base in _TRANSFORMERS)  # their depth
     shrunk = (
         (*parsed.widths[:kept], *(max(width // divisor, 2) for width in parsed.widths[kept:]))
         for divisor in ((12, 3) if parsed.base == "mlp" else (4, 2))

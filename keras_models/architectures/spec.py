@@ -64,9 +64,12 @@ class ModelSpec:
         fed, origin = model, self.name.removeprefix(AS_IS)
         if not self.table_width:
             fed = surgery.adapt_input(model, self.input_shape, self.pixels, origin, self.tokens)
+        task = build_task(self.task, self.classes)
+        if task.positions:
+            shape = (*task.positions, self.classes)
+            return with_task(surgery.require_causal(fed, shape, origin), task)
         if self.name.startswith(AS_IS):
             return fed
-        task = build_task(self.task, self.classes)
         fits = tuple(fed.outputs[0].shape[1:]) == (self.classes,)
         if not fits and isinstance(task, Classification) and self.classes == 2:
             binary = surgery.keep_binary_head(fed)
@@ -92,7 +95,9 @@ class ModelSpec:
         initializers = (
             keras.initializers.GlorotUniform((seed * 1009 + n) % 2**31) for n in itertools.count()
         )
-        plan = built_in.Plan(self.name.removeprefix(AS_IS), name, self.tokens, initializers)
+        task = build_task(self.task, self.classes)
+        typed, next_tokens = self.name.removeprefix(AS_IS), bool(task.positions)
+        plan = built_in.Plan(typed, name, self.tokens, initializers, next_tokens)
         if self.table_width:
             row, x, table = mixed.packed_input(self.input_shape, self.table_width, self.tokens)
             plan = dataclasses.replace(plan, table=table)
@@ -109,11 +114,12 @@ class ModelSpec:
                 outputs = keras.layers.Dense(
                     _MIXING_WIDTH, "relu", kernel_initializer=next(initializers), name="mixing"
                 )(outputs)
-        if not self.name.startswith(AS_IS):
+        has_head = next_tokens and self.config  # a published GPT-2 brings its own
+        if not (self.name.startswith(AS_IS) or has_head):
             # On pretrained features, Glorot's initializer gives large, wrong logits.
             quiet = keras.initializers.RandomNormal(stddev=0.002)
             start = quiet if self.config else next(initializers)
-            outputs = build_task(self.task, self.classes).head(start)(outputs)
+            outputs = task.head(start)(outputs)
         title = re.sub("[^A-Za-z0-9-]+", "_", self.name).strip("_-")  # a valid name scope
         model = keras.Model(row, outputs, name=title or None)
         for layer in filter(pretrained.is_published, model.layers) if name.frozen else ():

@@ -117,17 +117,28 @@ class _Attention(keras.layers.Layer):
         self._heads = heads
 
     def call(self, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, present: Any) -> tf.Tensor:
-        rows, length, width = tf.shape(query)[0], tf.shape(query)[1], query.shape[-1]
-        each = width // self._heads
-        q, k, v = (
-            tf.transpose(tf.reshape(one, [rows, length, self._heads, each]), [0, 2, 1, 3])
-            for one in (query, key, value)
-        )
-        scores = tf.matmul(q * each**-0.5, k, transpose_b=True)
-        if present is not None:
-            scores += (present[:, None, None] - 1) * 1e9
-        mixed = tf.transpose(tf.nn.softmax(scores) @ v, [0, 2, 1, 3])
-        return tf.ensure_shape(tf.reshape(mixed, [rows, length, width]), query.shape)
+        bias = None if present is None else (present[:, None, None] - 1) * 1e9
+        return attend(query, key, value, self._heads, bias)
+
+
+def attend(
+    query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, heads: int, bias: tf.Tensor | None
+) -> tf.Tensor:
+    """Computes multi-head attention. `bias` is added to the scores, [rows, heads, query, key]."""
+    each = query.shape[-1] // heads
+    q, k, v = (
+        tf.transpose(tf.reshape(one, [-1, _length(one), heads, each]), [0, 2, 1, 3])
+        for one in (query, key, value)
+    )
+    scores = tf.matmul(q * each**-0.5, k, transpose_b=True)
+    if bias is not None:
+        scores += bias
+    mixed = tf.transpose(tf.nn.softmax(scores) @ v, [0, 2, 1, 3])
+    return tf.reshape(mixed, [-1, _length(query), query.shape[-1]])
+
+
+def _length(x: tf.Tensor) -> int | tf.Tensor:
+    return x.shape[1] or tf.shape(x)[1]
 
 
 class _Trim(keras.layers.Layer):

@@ -42,7 +42,7 @@ ModelFn = Callable[[], keras.Model]  # returns a built `keras` or `tf_keras` mod
 
 
 class Output(NamedTuple):
-    logits: tf.Tensor  # [rows, classes]
+    logits: tf.Tensor  # [rows, classes]; for next tokens, this and `features` have a position axis
     features: tf.Tensor  # [rows, width]: what the extractor hands to the head
     statistics: Tensors  # after this batch
     penalty: tf.Tensor  # the sum of the model's regularisers and of what it passes to `add_loss`
@@ -65,7 +65,8 @@ class Network:
         unused = "x" * max(len(layer.name) for layer in model.layers)
         if headless and tap.shape.rank == 4:
             tap = layers.GlobalAveragePooling2D(name=f"pool_{unused}")(tap)
-        features = layers.Flatten(name=f"flatten_{unused}")(tap)
+        by_position = task_of(model).positions
+        features = tap if by_position else layers.Flatten(name=f"flatten_{unused}")(tap)
         self.input_spec = tf.TensorSpec([None, *model.inputs[0].shape[1:]], model.inputs[0].dtype)
         self.width = int(features.shape[-1])
         self.batch = min(max(_MAX_BATCH_VALUES // _largest_layer(model), 1), _MAX_BATCH_ROWS)
@@ -106,6 +107,7 @@ class Network:
     def split(self) -> tuple["Network", "Network"]:
         """Returns the extractor, and a copy of the head that takes its features."""
         library, head = library_of(self.model), head_of(self.model)
+        head = head.untied() if hasattr(head, "untied") else head
         alone = len(head.weights) == len(self.model.weights)
         if not isinstance(head, library.layers.Dense) or alone:
             raise InputError(
@@ -113,9 +115,12 @@ class Network:
                 f"last layer with weights is {head.name!r} ({type(head).__name__})."
             )
         config = head.get_config() | ({"activation": "sigmoid"} if self.is_binary else {})
-        copy = library.Sequential([library.Input([self.width]), head.from_config(config)])
+        features = library.Input([*(None for _ in self.task.positions), self.width])
+        copy = library.Sequential([features, head.from_config(config)])
         copy.set_weights(head.get_weights())
         extractor = without_head(self.model, self._tapped.outputs[1])
+        if self.task.positions:
+            with_task(extractor, self.task)
         return Network(extractor, headless=True), Network(with_task(copy, self.task))
 
     def constrain(self, trainable: Tensors, *, start: int = 0, stacked: bool = False) -> Tensors:
@@ -167,8 +172,27 @@ class Network:
 
     def infer(self, weights: Weights, x: tf.Tensor, part: str = "logits") -> tf.Tensor:
         """Computes the `logits` or `features` of any number of rows, a batch at a time."""
-        width = self.classes if part == "logits" else self.width
-        return in_batches(lambda rows: getattr(self(weights, rows), part), x, width, self.batch)
+        if part == "logits":
+            shape = (*self.task.positions, self.classes)
+            return in_batches(lambda rows: self(weights, rows).logits, x, shape, self.batch)
+
+        def features(rows: tf.Tensor) -> tf.Tensor:
+            return self.task.by_row(rows, self(weights, rows).features)
+
+        return in_batches(features, x, self.width, self.batch)
+
+    def score(
+        self, weights: Weights, x: tf.Tensor, y: tf.Tensor, offset: tf.Tensor | float = 0.0
+    ) -> dict[str, tf.Tensor]:
+        """Computes the task's metrics and the mean `loss`, with `offset` added to the logits."""
+        task = self.task
+
+        def measure(x: tf.Tensor, y: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+            logits = self.infer(weights, x) + offset
+            return task.measure(y, task.predict(logits)), tf.reduce_sum(task.loss(y, logits))
+
+        state, loss = sum_over_batches(measure, (x, y), task.rows_at_once)
+        return {**task.scores(state), "loss": loss / tf.cast(tf.shape(y)[0], tf.float32)}
 
     def example_rows(self) -> tf.Tensor:
         """Returns a few made-up rows, to try the model on."""
@@ -213,7 +237,7 @@ class Network:
     def _probe_outputs(self) -> bool:
         """Says whether the model gives probabilities, by its last activation or by trying it."""
         last = keras_compat.output_layer(self.model)
-        if (
+        if hasattr(last, "untied") or (
             type(last) is library_of(self.model).layers.Dense
             and last.activation.__name__ == "linear"
         ):
@@ -233,9 +257,11 @@ class Network:
 
 
 def in_batches(
-    function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor, width: int, size: int
+    function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor, width: int | Sequence[int], size: int
 ) -> tf.Tensor:
-    """Computes `function(x)`, [rows, width], `size` rows at a time, to bound the memory used."""
+    """Computes `function(x)`, [rows, width], `size` rows at a time, to bound the memory used.
+    `width` may also be the shape of a row."""
+    shape = tf.nest.flatten(width)
     if not _batching.get():
         return function(x)
 
@@ -244,9 +270,27 @@ def in_batches(
         return index + 1, done.write(index, function(rows))
 
     count = (tf.shape(x)[0] + size - 1) // size
-    done = tf.TensorArray(tf.float32, count, infer_shape=False, element_shape=[None, width])
+    done = tf.TensorArray(tf.float32, count, infer_shape=False, element_shape=[None, *shape])
     _, done = tf.while_loop(lambda i, _: i < count, batch, (0, done), parallel_iterations=1)
-    return tf.reshape(done.concat(), [-1, width])
+    return tf.reshape(done.concat(), [-1, *shape])
+
+
+def sum_over_batches(function: Callable[..., Any], rows: Tensors, size: int | None) -> Any:
+    """Sums the results of `function(*rows)` over batches of `size` rows. None takes all at once."""
+    if size is None:
+        return function(*rows)
+    specs = (tf.TensorSpec([None, *one.shape[1:]], one.dtype) for one in rows)
+    traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+
+    def add_batch(start: tf.Tensor, total: Any) -> Any:
+        found = traced(*(one[start : start + size] for one in rows))
+        return start + size, tf.nest.map_structure(tf.add, total, found)
+
+    zeros = tf.nest.map_structure(lambda t: tf.zeros(t.shape, t.dtype), traced.structured_outputs)
+    end = tf.shape(rows[0])[0]
+    return tf.while_loop(
+        lambda start, _: start < end, add_batch, (0, zeros), parallel_iterations=1
+    )[1]
 
 
 @contextlib.contextmanager
@@ -282,7 +326,11 @@ def _tap(model: keras.Model, headless: bool) -> Symbolic:
         # A subclassed model hides its own head, and an encoder of sequences has none.
         hidden = keras_compat.is_subclassed(head) and len(head.weights) == len(model.weights)
         if is_version_1(model) or not (hidden or tf.nest.is_nested(tap)):
-            return tap if tap.shape[1:].is_fully_defined() else model.outputs[0]
+            return (
+                tap
+                if task_of(model).positions or tap.shape[1:].is_fully_defined()
+                else model.outputs[0]
+            )
     return model.outputs[0]
 
 

@@ -9,6 +9,7 @@ from keras_models.core.network import Network
 from keras_models.core.structures import Tensors, Weights, stack, take
 from keras_models.core.topology import require_one_input
 from keras_models.importing.surgery import is_classifier
+from keras_models.tasks.registry import task_of
 
 
 class Mixture(NamedTuple):
@@ -108,6 +109,8 @@ def embedder(model: Any, classes: int) -> Network:
         getattr(getattr(last, "activation", None), "__name__", ""),
     )
     require_one_input(model)
+    if task_of(model).positions:
+        return Network(model)
     return Network(model, headless=not (is_classifier(model, classes) or "softmax" in names))
 
 
@@ -127,5 +130,5 @@ def take_experts(stacked: Weights, index: Any) -> Weights:
 
 
 def by_expert(numbers: tf.Tensor, stacked: tf.Tensor) -> tf.Tensor:
-    """One number for each expert, in the shape that multiplies its row of `stacked`."""
+    """Gives `numbers` the shape in which each multiplies its row of `stacked`."""
     return tf.reshape(numbers, [-1] + [1] * (stacked.shape.rank - 1))

@@ -1,4 +1,4 @@
-"""Converts the PyTorch configs and tensors of published ResNets, ViTs and BERTs to Keras."""
+"""Converts the PyTorch configs and tensors of published ResNets, ViTs, BERTs and GPT-2s."""
 
 import re
 from collections.abc import Mapping
@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from keras_models.architectures import resnet
+from keras_models.architectures.gpt import CausalTransformer
 from keras_models.architectures.layers import Pixels, Plan
 from keras_models.architectures.transformers import Transformer
 from keras_models.base.errors import InputError
+from keras_models.importing import gpt2
 
 Json = dict[str, Any]
 _MAX_WIDTH, _MAX_DEPTH = 8192, 48
@@ -64,18 +66,19 @@ def architecture(config: Json, processor: Json, origin: str) -> Json:
     """Returns the config that `extractor` takes, given the contents of a timm or Transformers
     model's `config.json` and `preprocessor_config.json`."""
     kind = config.get("architecture") or config.get("model_type")
-    if kind not in (*_TIMM, "resnet", "vit", "dinov2", "bert"):
+    if kind not in (*_TIMM, "resnet", "vit", "dinov2", "bert", "gpt2"):
         raise InputError(
             f"{origin} is a {kind} model. Those that load are timm's {', '.join(_TIMM)}, and "
-            "Transformers' resnet, vit, dinov2 and bert."
+            "Transformers' resnet, vit, dinov2, bert and gpt2."
         )
     required = {**_REQUIRED, "hidden_act": "relu" if "resnet" in kind else "gelu"}
-    for key, value in required.items():
+    for key, value in (gpt2.REQUIRED if kind == "gpt2" else required).items():
         if config.get(key, value) != value:
             raise InputError(f"{origin} has {key} = {config[key]!r}. Only {value!r} is supported.")
-    if kind == "bert":
+    if kind in ("bert", "gpt2"):
+        config = gpt2.as_bert_config(config) if kind == "gpt2" else config
         return {
-            "family": "bert",
+            "family": kind,
             "blocks": _blocks(config),
             "tokens": _count(config["vocab_size"], 2**20),
             "positions": _count(config["max_position_embeddings"], 2**20),
@@ -115,7 +118,7 @@ def _blocks(config: Json) -> Json:
         "layers": _count(config["num_hidden_layers"], _MAX_DEPTH),
         "width": width,
         "heads": heads,
-        "hidden": _count(config.get("intermediate_size") or width * config["mlp_ratio"]),
+        "hidden": _count(config.get("intermediate_size") or width * config["mlp_ratio"], 2**15),
         "epsilon": float(config.get("layer_norm_eps", 1e-12)),
         "dropout": float(config.get("hidden_dropout_prob", 0)),
         "scaled": config["model_type"] == "dinov2",
@@ -123,22 +126,26 @@ def _blocks(config: Json) -> Json:
 
 
 def extractor(x: Any, plan: Plan, config: Json) -> Any:
+    """Returns a published model's features, or the logits of a GPT-2, which has its own head."""
     family, name = config["family"], plan.name
-    plan.require(x, "text" if family == "bert" else "images")
-    if family == "bert":
+    plan.require(x, "next tokens" if family == "gpt2" else "text" if family == "bert" else "images")
+    if family in ("bert", "gpt2"):
         if name.side:
             raise InputError(f"{plan.title} reads text. Leave out +{name.side}px.")
         if x.shape[1] > (limit := config["positions"]):
             raise InputError(
                 f"{plan.title} reads {limit} tokens at most. Pass --max_tokens {limit}."
             )
+        if family == "gpt2":
+            blocks = CausalTransformer(**config["blocks"], lora=name.lora)
+            return blocks.gpt2(x, config["tokens"], limit)
         return Transformer(**config["blocks"], lora=name.lora).bert(x, config["tokens"])
     side = name.side or config["side"]
     x = Pixels(side, config["mean"], config["std"])(x)
     if family == "resnet":
         if name.lora:
             raise InputError(
-                f"LoRA is for ViT and BERT, and {plan.title} is a ResNet. Try +frozen."
+                f"LoRA is for transformers, and {plan.title} is a ResNet. Try +frozen."
             )
         return resnet.resnet(x, plan, **config["blocks"])
     if side % (patch := config["patch"]):

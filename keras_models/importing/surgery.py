@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_models.architectures.gpt import has_cache
 from keras_models.base.errors import InputError
 from keras_models.core import keras_compat
 from keras_models.core.keras_compat import all_layers, own_weights
@@ -81,6 +82,26 @@ def keep_binary_head(model: keras.Model) -> keras.Model:
         return model
     sigmoid = layers.Activation("sigmoid", name="sigmoid_of_own_logit")
     return rewire(model, model.inputs[0], sigmoid(model.outputs[0]))
+
+
+def require_causal(model: keras.Model, shape: tuple[int, ...], origin: object) -> keras.Model:
+    """Refuses a model that does not give the next token's logits, of this `shape`, from the tokens
+    so far. One that reads later tokens would score well, and write nonsense."""
+    if tuple(model.outputs[0].shape[1:]) != shape:
+        raise InputError(
+            f"{origin} gives rows of shape {tuple(model.outputs[0].shape[1:])}, and next tokens "
+            f"need {shape}. End it with Dense({shape[-1]}) at every position."
+        )
+    if not has_cache(model):
+        ids, half = np.random.default_rng(0).integers(1, shape[-1] - 1, shape[0]), shape[0] // 2
+        changed = np.concatenate([ids[:half], ids[half:] % (shape[-1] - 2) + 1])
+        before, after = model(np.array([ids, changed], np.int32), training=False)[:, :half]
+        if not np.allclose(before, after, rtol=1e-4, atol=1e-6):
+            raise InputError(
+                f"{origin} reads later tokens than the one at hand, so it sees what it must "
+                "predict. Use causal masks and padding, and no Bidirectional layer."
+            )
+    return model
 
 
 def replace_head(model: keras.Model, outputs: int, seed: int) -> keras.Model:

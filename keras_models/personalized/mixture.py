@@ -15,7 +15,7 @@ from keras_models.predictors.base import Prediction
 
 class Mixed(NamedTuple):
     logits: tf.Tensor
-    shared_weight: tf.Tensor  # [rows, 1]
+    shared_weight: tf.Tensor  # [rows, 1], or [rows, positions, 1]
     statistics: dict[str, Any]  # by part
     penalty: tf.Tensor
 
@@ -54,25 +54,31 @@ class PersonalMixture(PersonalModel):
         shared = self.shared(parts["shared"], x, None if seed is None else derive_seed(seed, -1))
         private = self._private(parts["private"], x, seed)
         statistics = {"shared": shared.statistics, "private": private.statistics}
+        shape = tf.shape(private.features[..., :1])
         if self._fixed_weight is None:
+            # It weighs each token by itself. The whole window would show it what comes next.
+            rows = tf.reshape(x, [-1, 1]) if self.network.task.positions else x
             weight, statistics["gate"] = gate.shared_weight(
-                parts["gate"], x, training=seed is not None
+                parts["gate"], rows, training=seed is not None
             )
+            weight = tf.reshape(weight, shape)
         else:
-            weight = tf.fill([tf.shape(x)[0], 1], self._fixed_weight)
+            weight = tf.fill(shape, self._fixed_weight)
         mixed = weight * project(parts, shared.features) + (1 - weight) * private.features
         head = self._head(parts["head"], mixed)
         penalty = shared.penalty + private.penalty + head.penalty
         return Mixed(head.logits, weight, statistics, penalty)
 
     def predict(self, parts: Parts, x: tf.Tensor) -> Prediction:
+        task = self.network.task
         both = in_batches(
-            lambda rows: tf.concat(self(parts, rows)[:2], axis=1),
+            lambda rows: tf.concat(self(parts, rows)[:2], axis=-1),
             x,
-            self.network.classes + 1,
+            (*task.positions, self.network.classes + 1),
             min(self.shared.batch, self._private.batch),
         )
-        return {**self.network.task.predict(both[:, :-1]), "shared_weight": both[:, -1]}
+        weight = task.by_row(x, both[..., -1:])[:, 0]
+        return {**task.predict(both[..., :-1]), "shared_weight": weight}
 
 
 def head_kernel(head: Network) -> np.ndarray:

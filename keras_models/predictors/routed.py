@@ -57,7 +57,7 @@ class RoutedExperts(Predictor):
         return choose(gate_logits, self.top_k)
 
     def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
-        gate_logits = self._gate_logits(parameters, x)
+        gate_logits = self.gate_logits(parameters, x)
         offered = tf.math.top_k(gate_logits, self.top_k).indices
         logits, best = self._run(parameters, x, gate_logits, offered)
         return self._prediction(logits, best, parameters.fixed["label_mix"])
@@ -71,15 +71,15 @@ class RoutedExperts(Predictor):
 
     def with_experts(self, parameters: Parameters, x: tf.Tensor, route: Route) -> Prediction:
         offered = tf.broadcast_to(route.experts, [tf.shape(x)[0], self.top_k])
-        logits, best = self._run(parameters, x, self._gate_logits(parameters, x), offered)
+        logits, best = self._run(parameters, x, self.gate_logits(parameters, x), offered)
         return self._prediction(logits, best, route.label_mix)
 
     def for_client(self, parameters: Parameters, x: tf.Tensor) -> Callable[[tf.Tensor], Prediction]:
-        route = Route(*self.select(self._gate_logits(parameters, x)), parameters.fixed["label_mix"])
+        route = Route(*self.select(self.gate_logits(parameters, x)), parameters.fixed["label_mix"])
         return lambda batch: self.with_experts(parameters, batch, route)
 
     def _route(self, parameters: Parameters, x: tf.Tensor) -> tuple[Route, tf.Tensor, tf.Tensor]:
-        gate_logits = self._gate_logits(parameters, x)
+        gate_logits = self.gate_logits(parameters, x)
         experts, scores = self.select(gate_logits)
         offered = tf.broadcast_to(experts, [tf.shape(x)[0], self.top_k])
         logits, best = self._run(parameters, x, gate_logits, offered)
@@ -93,7 +93,7 @@ class RoutedExperts(Predictor):
         *,
         together: bool = False,
     ) -> Forward:
-        gate_logits, route = self._gate_logits(parameters, x), {}
+        gate_logits, route = self.gate_logits(parameters, x), {}
         if together:
             experts, scores = self.select(gate_logits)
             route = {"experts": experts, "scores": scores}
@@ -105,7 +105,7 @@ class RoutedExperts(Predictor):
         logits, features = self._split(both)
         return Forward(logits, features, {"expert": best}, route)
 
-    def _gate_logits(self, parameters: Parameters, x: tf.Tensor) -> tf.Tensor:
+    def gate_logits(self, parameters: Parameters, x: tf.Tensor) -> tf.Tensor:
         return self.gate(parameters.model.gate, parameters.fixed["common"].embed(self.common, x))
 
     def _prediction(self, logits: tf.Tensor, best: tf.Tensor, label_mix: tf.Tensor) -> Prediction:
@@ -135,11 +135,10 @@ class RoutedExperts(Predictor):
             cells = tf.where(tf.equal(offered, used[index]))
             weights = parameters.model.expert(used[index])
             own = infer(weights, tf.gather(x, cells[:, 0]))
-            weighted = own * tf.gather_nd(shares, cells)[:, None]
+            weighted = own * routing.by_expert(tf.gather_nd(shares, cells), own)
             return index + 1, tf.tensor_scatter_nd_add(logits, cells[:, :1], weighted)
 
-        zeros = tf.zeros(
-            [tf.shape(x)[0], self.network.classes + with_features * self.network.width]
-        )
+        width = self.network.classes + with_features * self.network.width
+        zeros = tf.zeros([tf.shape(x)[0], *self.network.task.positions, width])
         _, logits = tf.while_loop(lambda index, _: index < tf.size(used), add_expert, (0, zeros))
         return logits, best

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from keras_models.architectures import mixed
@@ -57,6 +58,12 @@ class Encoder:
         """`encode` for a dataset's own arrays, without the checks that are most of its time."""
         flat = [tf.constant(inputs[s.name], s.dtype) for s in tf.nest.flatten(self.input_spec)]
         return self._graph._call_flat(flat, self._graph.captured_inputs)
+
+    def examples(
+        self, inputs: Mapping[str, np.ndarray], labels: np.ndarray
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the `(x, y)` that a model trains on, for a dataset's own arrays."""
+        return self.encode_stored(inputs), tf.constant(labels)
 
     def _encode(self, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
         x = self._main(inputs)

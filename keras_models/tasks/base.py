@@ -28,6 +28,7 @@ class Task(abc.ABC):
 
     kind: ClassVar[str]
     target_spec: tf.TensorSpec  # of a batch of targets
+    positions: tuple[int, ...] = ()  # the shape of logits is [rows, *positions, outputs]
     # Where all of a client's logits would not fit in memory, the rows that are measured at once.
     rows_at_once: int | None = None
     score_limit = 1.0  # a private run clips each client's main metric to the range from 0 to this
@@ -113,6 +114,14 @@ class Task(abc.ABC):
 
         A vector, such as `recall_by_class`, has one value for each output.
         """
+
+    def by_prediction(self, x: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+        """Turns [rows, *positions, ...] into a row for each position of `x` that is no padding."""
+        return values
+
+    def by_row(self, x: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+        """Averages [rows, *positions, width] over the positions of `x` that are no padding."""
+        return values
 
     # The rest is how models learn from each other and are combined. The defaults suit a softmax.
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from keras_models.base.errors import InputError
 
-CLASSIFICATION = "classification"
+CLASSIFICATION, NEXT_TOKEN = "classification", "next_token"
 
 
 class Metric(NamedTuple):
@@ -45,6 +45,8 @@ METRICS = {
     "rmse": Metric("RMSE", False, "target"),
     "mae": Metric("MAE", False, "target"),
     "r2": Metric("R²", True, ""),
+    "bits_per_byte": Metric("bits per byte", False, ""),
+    "perplexity": Metric("perplexity", False, ""),
 }
 # The first of each task is its main metric: the default, and the one that a summary leads with.
 TASK_METRICS = {
@@ -54,6 +56,7 @@ TASK_METRICS = {
     ),
     "regression": ("rmse", "mae", "r2"),
     "multilabel": ("micro_f1", "macro_f1", "auc", "log_loss"),
+    NEXT_TOKEN: ("bits_per_byte", "perplexity", "accuracy"),
 }
 # Each class counts alike in these, so a few rows of a rare one can decide a client's score.
 BY_CLASS = ("balanced_accuracy", "macro_f1", "auc")

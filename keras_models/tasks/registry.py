@@ -10,9 +10,12 @@ from keras_models.tasks.base import Task
 from keras_models.tasks.classification import Classification
 from keras_models.tasks.losses import Loss
 from keras_models.tasks.multilabel import MultiLabel
+from keras_models.tasks.next_token import NextToken
 from keras_models.tasks.regression import Regression
 
-TASKS: dict[str, type[Task]] = {one.kind: one for one in (Classification, Regression, MultiLabel)}
+TASKS: dict[str, type[Task]] = {
+    one.kind: one for one in (Classification, Regression, MultiLabel, NextToken)
+}
 
 
 def build_task(stored: Mapping[str, Any] | None, outputs: int) -> Task:
@@ -31,6 +34,8 @@ def for_task(
         own = task_of(model)
         settings = own.settings if task in (None, own.kind) else {}
         settings = {**settings, "kind": task or own.kind, **({"loss": loss} if loss else {})}
+        if settings["kind"] == NextToken.kind:
+            settings["length"] = model.inputs[0].shape[1]
         return with_task(model, build_task(settings, own.outputs))
 
     return build if task or loss else model_fn

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import tensorflow as tf
 
-from keras_models.tasks.base import Prediction, Task
+from keras_models.tasks.base import MetricState, Task
 from pipelines.data.dataset import Dataset, Examples
 
 if TYPE_CHECKING:
     from tff_algos.runtime import ClientHandle
 
-Predict = Callable[[Examples], Prediction]
+Measure = Callable[[Examples], MetricState]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +24,7 @@ class ExportScores:
     dataset: Dataset
     task: Task
     metric: str
-    models: Mapping[str, Predict]
+    models: Mapping[str, Measure]
 
     def load(self, handle: "ClientHandle") -> np.ndarray:
         return self._score(handle.client, handle.split)
@@ -47,5 +47,5 @@ class ExportScores:
 
     def _score(self, number: int, share: str) -> np.ndarray:
         examples = self.dataset.read(number, share=share)
-        states = (self.task.measure(examples.labels, run(examples)) for run in self.models.values())
+        states = (measure(examples) for measure in self.models.values())
         return np.array([self.task.scores(state)[self.metric] for state in states], np.float64)

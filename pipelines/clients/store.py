@@ -63,7 +63,7 @@ class ClientStore:
             if sample:
                 rows = np.random.default_rng([seed, number]).permutation(len(y))[:sample]
                 inputs, y = {name: cells[rows] for name, cells in inputs.items()}, y[rows]
-            return self._encoder.encode_stored(inputs), tf.constant(y)
+            return self._encoder.examples(inputs, y)
 
         # Validation rows and samples are read often. A frozen encoder's features are costly.
         validates = "validation" in (split, self._dataset.clients[number]["role"])

@@ -11,18 +11,21 @@ import numpy as np
 
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import parse_options
-from keras_models.tasks.base import Prediction
+from keras_models.preprocessing.windows import WindowEncoder
+from keras_models.tasks.base import MetricState, Task
 from keras_models.tasks.metrics import (
     CLASSIFICATION,
     METRICS,
+    NEXT_TOKEN,
     main_metric,
     resolve_metric,
     task_kind,
 )
 from keras_models.tasks.registry import build_task
-from pipelines.clients.export_scores import ExportScores, Predict
+from pipelines.clients.export_scores import ExportScores, Measure
 from pipelines.data.dataset import Dataset, Examples
 from pipelines.deployment.lineage import Store, record_blessing, store_for
+from pipelines.loading.server_data import count_tokens
 from pipelines.reports.text.export import kind_of_feature
 from tfx_artifacts.export.saved_model import Export
 from tfx_artifacts.release import blessing, pushing
@@ -55,13 +58,18 @@ def bless(
         check_choice("metric", metric, METRICS)
     task = build_task(dataset.manifest.get("task"), len(dataset.classes))
     numbers, share = _validation_rows(dataset, export)
-    label_counts = dataset.label_counts()
     rivals = {
-        "candidate": _predictor(export, dataset, served=False),
-        "guess": lambda examples: task.guess(examples.labels, label_counts),
+        "candidate": _measurer(export, dataset, task, served=False),
+        "guess": _guesser(dataset, task),
     }
     if served:
-        rivals["served"] = _predictor(served, dataset, served=True)
+        rivals["served"] = _measurer(served, dataset, task, served=True)
+    if task.kind == NEXT_TOKEN:
+        metric = metric or main_metric(NEXT_TOKEN)
+        if metric != main_metric(NEXT_TOKEN):
+            raise InputError(
+                "Only bits_per_byte means the same for every tokeniser. Leave out --metric."
+            )
     metric = resolve_metric(metric or export.manifest.get("metric"), task.kind, task.outputs)
     thresholds.check_for(metric)
 
@@ -137,8 +145,23 @@ def _own_rows(dataset: Dataset, client: str) -> tuple[list[int], str]:
     )
 
 
-def _predictor(export: Export, dataset: Dataset, *, served: bool) -> Predict:
-    """Returns a function that runs the export on the dataset's rows. Columns and outputs are
+def _guesser(dataset: Dataset, task: Task) -> Measure:
+    """Returns a function that measures the trivial predictor. That of text knows byte counts."""
+    if task.kind != NEXT_TOKEN:
+        counts = dataset.label_counts()
+        return lambda examples: task.measure(examples.labels, task.guess(examples.labels, counts))
+    encoder = WindowEncoder(dataset.features)
+    counts = count_tokens(dataset, encoder)
+
+    def measure(examples: Examples) -> MetricState:
+        _, y = encoder.examples(examples.inputs, examples.labels)
+        return task.measure(y, task.guess(y, counts))
+
+    return measure
+
+
+def _measurer(export: Export, dataset: Dataset, task: Task, *, served: bool) -> Measure:
+    """Returns a function that measures the export on the dataset's rows. Columns and outputs are
     matched by name, since the export may come from other data."""
     manifest, kind = export.manifest, task_kind(dataset.manifest)
     advice = "Leave out --against." if served else "Pass data like that which it was trained on."
@@ -150,14 +173,14 @@ def _predictor(export: Export, dataset: Dataset, *, served: bool) -> Predict:
     numbers = np.array([places.get(name, -1) for name in manifest["classes"]])
     if kind == "regression" and (absent := sorted(places.keys() - {*manifest["classes"]})):
         raise InputError(f"{export.path} does not predict {absent[0]!r}. {advice}")
-    if numbers.max() < 0:
+    if numbers.max() < 0 and kind != NEXT_TOKEN:
         raise InputError(f"{export.path} and {dataset.path} have no class in common. {advice}")
     sources = _sources(export, dataset, advice, served=served)
     if manifest.get("dataset_fingerprint") not in (None, dataset.manifest["fingerprint"]):
         _log.warning("%s comes from another dataset, and may have seen these rows.", export.path)
     loaded = export.load()
 
-    def predict(examples: Examples) -> Prediction:
+    def measure(examples: Examples) -> MetricState:
         inputs = {
             one["input"]: examples.inputs[sources[one["input"]]]
             if one["input"] in sources
@@ -165,14 +188,20 @@ def _predictor(export: Export, dataset: Dataset, *, served: bool) -> Predict:
             for one in manifest["features"]
         }
         output = loaded.signatures["zero_shot"](**inputs)
+        if kind == NEXT_TOKEN:
+            size, tokens = (output[name].numpy().astype(float) for name in ("bytes", "tokens"))
+            bits, correct = (
+                size @ output["bits_per_byte"].numpy(),
+                tokens @ output["accuracy"].numpy(),
+            )
+            return {"bits": bits, "bytes": size.sum(), "tokens": tokens.sum(), "correct": correct}
         key = "prediction" if kind == "regression" else "probabilities"
         values = np.zeros([len(examples.labels), len(places)], np.float32)
         values[:, numbers[numbers >= 0]] = output[key].numpy()[:, numbers >= 0]
-        if kind == CLASSIFICATION:
-            return {key: values, "class_id": numbers[output["class_id"].numpy()]}
-        return {key: values}
+        chosen = {"class_id": numbers[output["class_id"].numpy()]} if kind == CLASSIFICATION else {}
+        return task.measure(examples.labels, {key: values, **chosen})
 
-    return predict
+    return measure
 
 
 def _sources(export: Export, dataset: Dataset, advice: str, *, served: bool) -> dict[str, str]:

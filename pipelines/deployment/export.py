@@ -10,6 +10,7 @@ from keras_models.base.errors import InputError
 from keras_models.predictors import slim as slimming
 from keras_models.predictors.single import SingleModel
 from keras_models.preprocessing.encoders import Encoder
+from keras_models.preprocessing.windows import WindowEncoder
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.deployment.lineage import Store, record_export, store_for
 from pipelines.loading.encoder import stored_encoder
@@ -19,6 +20,7 @@ from pipelines.reports.model_card import model_card
 from pipelines.runs.site_copy import run_at
 from tfx_artifacts.export import drift, keras_file, saved_model, tflite
 from tfx_artifacts.export.signatures import Servable
+from tfx_artifacts.export.text_signatures import TextServable
 from tfx_artifacts.release.lineage import open_lineage
 from tfx_artifacts.store import arrays, folders
 
@@ -80,8 +82,11 @@ def write_export(
     if slim:
         model, cut = _for_device(model, encoder, slim)
     description = _describe(model, cut)
-    servable = Servable(
-        encoder, model.predictor, model.parameters, classes, description["model_id"]
+    held, model_id = (model.predictor, model.parameters), description["model_id"]
+    servable = (
+        TextServable(encoder, *held, model_id)
+        if isinstance(encoder, WindowEncoder)
+        else Servable(encoder, *held, classes, model_id)
     )
     dataset = run.dataset_if_there()
     with folders.new_folder(version) as draft:

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import parse_options
-from keras_models.tasks.metrics import CLASSIFICATION, task_kind
-from pipelines.data.dataset import labels_of
+from keras_models.tasks.metrics import CLASSIFICATION, NEXT_TOKEN, task_kind
+from pipelines.data.dataset import labels_of, raw_inputs
 from pipelines.data.readers.source import LABEL
 from pipelines.data.schema.labels import unify
 from pipelines.data.unlabelled import read_unlabelled
@@ -71,6 +71,9 @@ def join(
 
 def _read(path: Path, run: Run, settings: JoinOptions) -> tuple[Any, np.ndarray]:
     manifest = run.manifest
+    if task_kind(manifest) == NEXT_TOKEN:
+        table, _ = read_unlabelled(path, manifest, options=settings, test_split=False)
+        return stored_encoder(run).examples(raw_inputs(table, manifest["features"]), np.zeros(0))
     table, shape = read_unlabelled(
         path, manifest, options=settings, test_split=False, labelled=True
     )

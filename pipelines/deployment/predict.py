@@ -26,7 +26,9 @@ from tfx_artifacts.export.saved_model import Export
 _ROWS_AT_ONCE = 4096
 _OUTPUTS = ("expert", "shared_weight")  # written where the export has them
 _HEADING = re.compile(
-    r"label|(prediction|probability)(_.*)?|expert|shared_weight|client|file", re.S
+    r"label|(prediction|probability)(_.*)?|expert|shared_weight|client|file"
+    "|bits_per_byte|perplexity|accuracy",
+    re.S,
 )
 Columns = dict[str, np.ndarray]
 _MAX_WARNINGS = 10
@@ -44,6 +46,8 @@ def predict(
     features, kind = export.manifest["features"], task_kind(export.manifest)
     if settings.probabilities and kind == "regression":
         raise InputError(f"{export.path} predicts numbers. Leave out --probabilities.")
+    if settings.probabilities and kind == "next_token":
+        raise InputError(f"{export.path} scores texts. Leave out --probabilities.")
     table, shape = read_unlabelled(
         input, export.manifest, settings.client_column, settings, keep=settings.keep
     )
@@ -114,6 +118,13 @@ def _number_columns(output: Columns, names: list[str]) -> Columns:
     return _by_name("prediction", values, names) if names[1:] else {"prediction": values[:, 0]}
 
 
+def _text_columns(output: Columns, _: list[str]) -> Columns:
+    """`label` is the likeliest token after the text, and is empty where that is the text's end."""
+    labels = np.array([token.decode() for token in output["next_token"]], object)
+    scores = ("probability", "bits_per_byte", "perplexity", "accuracy")
+    return {"label": labels, **{name: output[name] for name in scores}}
+
+
 def _by_name(prefix: str, values: np.ndarray, names: list[str]) -> Columns:
     return {f"{prefix}_{name}": column for name, column in zip(names, values.T, strict=True)}
 
@@ -122,6 +133,7 @@ _COLUMNS = {
     "classification": _class_columns,
     "multilabel": _label_set_columns,
     "regression": _number_columns,
+    "next_token": _text_columns,
 }
 
 

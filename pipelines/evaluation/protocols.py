@@ -44,7 +44,7 @@ class Evaluator(abc.ABC):
         self._dataset = server.dataset
         self._training = server.dataset.numbers("anchor", "train")
         self.clients = len(server.dataset.clients)
-        self._label_counts = server.dataset.label_counts()
+        self._label_counts = server.label_counts()
 
     @abc.abstractmethod
     def score(self, protocol: str, snapshot: Snapshot, detailed: bool = False) -> Scores:

@@ -8,6 +8,8 @@ from keras_models.architectures.names import FAMILIES, HUB, PUBLISHED
 from keras_models.architectures.spec import ModelSpec
 from keras_models.base.errors import InputError
 from keras_models.preprocessing.encoders import Encoder
+from keras_models.preprocessing.windows import WindowEncoder
+from keras_models.tasks.metrics import NEXT_TOKEN
 from pipelines.data.dataset import Dataset
 
 _IMAGES = [{"input": "inputs", "type": "image", "shape": [32, 32, 3]}]
@@ -19,10 +21,12 @@ def models(data: str | PathLike[str] | None = None) -> dict[str, Any]:
     dataset = Dataset(Path(data)) if data else None
     classes = len(dataset.classes) if dataset else 10
     images = Encoder(dataset.features if dataset else _IMAGES)
-    text = images if dataset else Encoder(_TEXT)
+    encoders = {} if dataset else {"text": Encoder(_TEXT), "next tokens": WindowEncoder(_TEXT)}
+    if dataset and dataset.task["kind"] == NEXT_TOKEN:
+        images = WindowEncoder(dataset.features)
     built_in = []
     for name, family in FAMILIES.items():
-        spec: ModelSpec = (text if family.takes == "text" else images).spec_of(name, classes)
+        spec: ModelSpec = encoders.get(family.takes, images).spec_of(name, classes)
         try:
             size = spec.build().count_params()
         except InputError:  # it does not fit

@@ -11,6 +11,8 @@ from keras_models.architectures.spec import ModelSpec
 from keras_models.base.errors import InputError
 from keras_models.experts.routing import CommonExpert, embedder
 from keras_models.preprocessing.encoders import Encoder, Frozen
+from keras_models.preprocessing.windows import WindowEncoder
+from keras_models.tasks.metrics import NEXT_TOKEN, task_kind
 from pipelines.data.dataset import Dataset
 from pipelines.loading.hub import Published
 from pipelines.loading.models import load_model
@@ -23,9 +25,12 @@ _ROWS_TO_STANDARDISE = 512
 def new_encoder(dataset: Dataset, models: list[str], options: TrainOptions) -> Encoder:
     _require_fitting_encoder(options.encoder, models)
     features = dataset.features
+    if task_kind(dataset.manifest) == NEXT_TOKEN:
+        tokenizer = {**_tokenizer(models, options, "gpt2"), "length": options.max_tokens}
+        return WindowEncoder([{**features[0], "tokenizer": tokenizer}])
     if features[0]["type"] == "text":
         readers = [options.encoder] if options.encoder else models
-        tokenizer = {**_tokenizer(readers, options), "length": options.max_tokens}
+        tokenizer = {**_tokenizer(readers, options, "bert"), "length": options.max_tokens}
         features = [{**features[0], "tokenizer": tokenizer}, *features[1:]]
     if not options.encoder:
         return Encoder(features)
@@ -43,6 +48,8 @@ def new_encoder(dataset: Dataset, models: list[str], options: TrainOptions) -> E
 
 
 def stored_encoder(run: Run) -> Encoder:
+    if task_kind(run.manifest) == NEXT_TOKEN:
+        return WindowEncoder(run.manifest["features"])
     if not run.manifest.get("encoder"):
         return Encoder(run.manifest["features"])
     spec = ModelSpec.from_json(run.manifest["encoder"])
@@ -67,18 +74,25 @@ def _require_fitting_encoder(encoder: str | None, names: list[str]) -> None:
             )
 
 
-def _tokenizer(models: list[str], options: TrainOptions) -> dict[str, Any]:
-    """All of a run's models read the same ids: a pretrained BERT's, or else hashed words."""
+def _tokenizer(models: list[str], options: TrainOptions, family: str) -> dict[str, Any]:
+    """All of a run's models read the same ids: those of a pretrained one of this `family`, or else
+    hashed words, or bytes."""
     found = {}
     if options.init and not is_file(options.init) and not options.encoder:
-        earlier = Run(Path(options.init)).manifest["features"][0].get("tokenizer", {})
+        manifest = Run(Path(options.init)).manifest
+        if (task_kind(manifest) == NEXT_TOKEN) != (family == "gpt2"):
+            raise InputError(
+                f"{options.init} is for {task_kind(manifest)}, and reads text as other tokens than "
+                "this task does. Leave out --init."
+            )
+        earlier = manifest["features"][0].get("tokenizer", {})
         found[options.init] = {key: own for key, own in earlier.items() if key != "length"}
         models = [text for text in models if text != options.model]
     for text in models:
         name = Name.parse(text)
         if (
             name.kind == "pretrained"
-            and (own := Published(name.base)).architecture["family"] == "bert"
+            and (own := Published(name.base)).architecture["family"] == family
         ):
             found[text.removeprefix(AS_IS)] = own.tokenizer()
     first = next(iter(found), None)

@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from keras_models.architectures.names import HUB
 from keras_models.base.errors import InputError
-from keras_models.importing import pretrained
+from keras_models.importing import gpt2, pretrained
 from keras_models.preprocessing.tokenizer import SPECIAL
 from tfx_artifacts.store import folders
 
@@ -30,7 +30,7 @@ class Published:
     @functools.cached_property
     def architecture(self) -> dict[str, Any]:
         config = self._json("config.json", required=True)
-        own = "architecture" in config or config.get("model_type") == "bert"  # they have none
+        own = "architecture" in config or config.get("model_type") in ("bert", "gpt2")
         processor = {} if own else self._json("preprocessor_config.json")
         try:
             found = pretrained.architecture(config, processor, self._source)
@@ -48,6 +48,8 @@ class Published:
 
     def tokenizer(self) -> dict[str, Any]:
         """The arguments of a `Tokenizer`, but for its length."""
+        if self.architecture["family"] == "gpt2":
+            return self._byte_pairs()
         if self._find("vocab.txt") or not self._find("tokenizer.json"):
             path = self._required("vocab.txt")
             pieces = path.read_text("utf-8", "replace").removesuffix("\n").split("\n")
@@ -71,13 +73,32 @@ class Published:
         lower = self._json("tokenizer_config.json").get("do_lower_case", not has_capitals)
         return {"wordpieces": pieces, "cased": not lower}
 
+    def _byte_pairs(self) -> dict[str, Any]:
+        if self._find("vocab.json") or not self._find("tokenizer.json"):
+            vocabulary = self._json("vocab.json", required=True)
+            lines = self._required("merges.txt").read_text("utf-8-sig", "replace").splitlines()
+            merges = [line for line in lines if line and not line.startswith("#version")]
+            saved: dict[str, Any] = {"model": {"vocab": vocabulary, "merges": merges}}
+        else:
+            saved = self._json("tokenizer.json")
+        try:
+            settings = self._json("tokenizer_config.json")
+            return gpt2.tokenizer(saved, settings, self._json("config.json"))
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"Can't use the tokeniser of {self._source}: {error}. It must be the byte-level "
+                "BPE that was published with the weights."
+            ) from None
+
     def weights(self) -> tuple[dict[str, np.ndarray], str]:
         """The tensors, and their file's SHA-256."""
         path = self._required(_WEIGHTS)
         checksum = folders.sha256_of(path)
         if _published_checksum(path) in (None, checksum):
             with contextlib.suppress(safetensors.SafetensorError, TypeError):
-                return safetensors.numpy.load_file(path), checksum
+                tensors = safetensors.numpy.load_file(path)
+                is_gpt2 = "wte.weight" in tensors or "transformer.wte.weight" in tensors
+                return gpt2.as_linear_layers(tensors) if is_gpt2 else tensors, checksum
         raise self._damaged(path)
 
     def _json(self, name: str, *, required: bool = False) -> dict[str, Any]:
@@ -111,7 +132,8 @@ class Published:
             )
         raise InputError(
             f"{self._source} has no {name}. It needs config.json, {_WEIGHTS} and, for BERT, "
-            "vocab.txt. Weights in a pickle are never read."
+            "vocab.txt, or for GPT-2, vocab.json and merges.txt. Weights in a pickle are never "
+            "read."
         )
 
     def _find(self, name: str, *, required: bool = False) -> Path | None:

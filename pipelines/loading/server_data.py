@@ -10,6 +10,7 @@ import pyarrow as pa
 import tensorflow as tf
 
 from keras_models.preprocessing.encoders import Encoder, fit_images
+from keras_models.preprocessing.windows import WindowEncoder
 from pipelines.clients.cache import byte_cache
 from pipelines.data.dataset import Dataset, raw_inputs
 from pipelines.data.readers.source import IMAGE, images_of
@@ -33,6 +34,13 @@ class ServerData:
         """Returns a loader for each part of a pool, for one that need not fit in memory."""
         return [functools.partial(self._read, pool, n) for n in self.dataset.pools[pool]["parts"]]
 
+    def label_counts(self) -> np.ndarray:
+        """Returns what the trivial predictor knows: the training clients' label counts or, for
+        next tokens, how often each occurs in the server's text."""
+        if not isinstance(self.encoder, WindowEncoder):
+            return self.dataset.label_counts()
+        return count_tokens(self.dataset, self.encoder)
+
     def read_file(self, path: Path) -> tf.Tensor:
         """Returns the encoded rows of another file, with its images resized to fit."""
         table, shape = read_unlabelled(path, self.dataset.manifest, test_split=False)
@@ -41,10 +49,19 @@ class ServerData:
     def _read(self, pool: str, *parts: int) -> Rows:
         def read() -> Rows:
             inputs, labels, _ = self.dataset.read(*parts)
-            return self.encoder.encode_stored(inputs), tf.constant(labels)
+            return self.encoder.examples(inputs, labels)
 
         # Validation rows are read often. A frozen encoder's features are costly.
         return self._cached(parts, read) if pool == "validation" or self.encoder.frozen else read()
+
+
+def count_tokens(dataset: Dataset, encoder: WindowEncoder) -> np.ndarray:
+    """Counts each token in the server's pretraining text."""
+    counts = np.zeros(encoder.tokenizer.tokens, np.int64)
+    for part in dataset.pools["pretrain"]["parts"]:
+        y = encoder.examples(*dataset.read(part)[:2])[1].numpy()
+        counts += np.bincount(y[y[..., 1] > 0, 0], minlength=len(counts))
+    return counts
 
 
 def encode_table(

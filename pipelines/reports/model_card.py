@@ -46,6 +46,7 @@ def _data(export: dict[str, Any], run: dict[str, Any], dataset: Dataset | None) 
     target = {
         "classification": f"{markdown(export['label'])}: {names}",
         "multilabel": f"any number of these labels: {names}",
+        "next_token": f"the next token of {names}",
     }
     lines = [f"- It predicts {target.get(task_kind(export), names)}."]
     if export["dataset_fingerprint"]:
@@ -134,6 +135,8 @@ def _privacy(export: dict[str, Any], run: dict[str, Any], dataset: Dataset | Non
             yield "Nor does it cover the one client or device that this model was fitted to."
     else:
         yield "Federated training alone is no privacy guarantee: weights can reveal training data."
+    if task_kind(export) == "next_token":
+        yield "What it writes may repeat passages that it was trained on."
     if any(feature["type"] in ("number", "category") for feature in export["features"]):
         rows = "server's" if privacy else "training"
         yield f"It holds the {rows} rows' column statistics and category names."

@@ -10,7 +10,7 @@ import numpy as np
 from keras_models.architectures.names import AS_IS, Name, check_name
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import Options, parse_options
-from keras_models.tasks.metrics import CLASSIFICATION, resolve_metric, task_kind
+from keras_models.tasks.metrics import CLASSIFICATION, NEXT_TOKEN, resolve_metric, task_kind
 from keras_models.tasks.registry import build_task
 from pipelines.clients.label_counts import count_labels
 from pipelines.data.dataset import SERVER_POOLS, Dataset
@@ -18,6 +18,7 @@ from pipelines.options.registry import METHODS, load_method
 from pipelines.options.training import TrainOptions
 from pipelines.privacy.budget import resolve_privacy
 from pipelines.privacy.public_view import PublicDatasetView
+from pipelines.training import next_token
 from pipelines.training.devices import Devices
 from pipelines.training.initial_model import model_of, task_settings
 from tff_algos import runtime
@@ -63,6 +64,7 @@ class RunConfig:
             task = build_task(task_settings(dataset, train), len(dataset.classes))
             task.check_loss()
         default = method_class.default_models[0 if population.images else 1]
+        default = next_token.DEFAULT_MODEL if kind == NEXT_TOKEN else default
         model = check_name(train.model or (model_of(train.init) if train.init else default))
         train = dataclasses.replace(train, model=model)
         local = local.resolved(dataset.classes, population.label_mix.tolist(), train.rounds)
@@ -72,10 +74,14 @@ class RunConfig:
         gentler = _fine_tuning(names, {**method_class.defaults, **options}, method_class)
         if gentler.get("optimizer", local.optimizer) == "sgd":
             gentler |= task.sgd_defaults(local.learning_rate or 0)
+        if kind == NEXT_TOKEN:
+            gentler |= next_token.defaults(names, {**method_class.defaults, **options})
         preset = _preset(method_class, options)
         gentler = {} if "learning_rate" in preset else gentler
         if gentler.keys() - options.keys():
             return cls.of(dataset, {**gentler, **options})
+        if kind == NEXT_TOKEN:
+            next_token.check_options(train, local)
         return cls(method_class, dataset, population, model, train, local, own)
 
     def flat(self) -> dict[str, Any]:

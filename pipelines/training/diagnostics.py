@@ -9,7 +9,7 @@ import tensorflow_federated as tff
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
-from keras_models.tasks.metrics import CLASSIFICATION
+from keras_models.tasks.metrics import CLASSIFICATION, NEXT_TOKEN
 from pipelines.data.dataset import Dataset
 from pipelines.runs.run import Run
 from pipelines.training.config import RunConfig
@@ -35,6 +35,8 @@ def diagnose(run: Run) -> dict[str, Any]:
             "--diagnostics needs two clients or more, and a method that only averages one model, "
             f"such as lss or fedavg, or that has prototypes. Leave it out for {run.path}."
         )
+    if config.population.task == NEXT_TOKEN:
+        raise InputError("--diagnostics is not for next tokens. Leave it out.")
     server, method = set_up(config, run)
     state = run.load(run.kept_checkpoint().state_file, method.initialize())
     with runtime.serving(client_store(config, server, method, run.path), None):

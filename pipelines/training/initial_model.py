@@ -75,7 +75,8 @@ def _build(
     name: str, init: str | None, server: ServerData, options: TrainOptions
 ) -> tuple[ModelSpec, Network]:
     spec = server.encoder.spec_of(name, len(server.dataset.classes))
-    spec = dataclasses.replace(spec, task=task_settings(server.dataset, options))
+    task = {**(task_settings(server.dataset, options) or {}), **(spec.task or {})}
+    spec = dataclasses.replace(spec, task=task or None)
     if not init:
         spec, model = load_model(spec, options)
         return spec, Network(model)

@@ -57,7 +57,7 @@ def setting_for(
 ) -> FederatedSetting:
     options, sizes = config.train, config.population.sizes.values()
     cohort = min(options.clients_per_round, len(sizes))
-    aggregation = Aggregation(options, cohort, max(*sizes, 1))
+    aggregation = Aggregation(options, cohort, config.local.max_examples or max(*sizes, 1))
     return FederatedSetting(
         population=config.population,
         model=config.model,

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from keras_models.core.network import sum_over_batches
 from keras_models.personalized.parts import PersonalModels
 from keras_models.predictors.base import Parameters, Predictor
 from keras_models.predictors.gated import Gate, with_own_gate
@@ -143,24 +144,7 @@ def _measure(
             gate["shared_weight"] = tf.reduce_sum(prediction["shared_weight"])
         return {"model": task.measure(y, prediction), "trivial": task.measure(y, guess)}, gate
 
-    return (
-        _sum_over_batches(measure, rows, task.rows_at_once) if task.rows_at_once else measure(*rows)
-    )
-
-
-def _sum_over_batches(function: Callable[..., Any], rows: Rows, size: int) -> Any:
-    specs = (tf.TensorSpec([None, *one.shape[1:]], one.dtype) for one in rows)
-    traced = tf.function(function, autograph=False).get_concrete_function(*specs)
-
-    def add_batch(start: tf.Tensor, total: Any) -> Any:
-        found = traced(*(one[start : start + size] for one in rows))
-        return start + size, tf.nest.map_structure(tf.add, total, found)
-
-    zeros = tf.nest.map_structure(lambda t: tf.zeros(t.shape, t.dtype), traced.structured_outputs)
-    end = tf.shape(rows[0])[0]
-    return tf.while_loop(
-        lambda start, _: start < end, add_batch, (0, zeros), parallel_iterations=1
-    )[1]
+    return sum_over_batches(measure, rows, task.rows_at_once)
 
 
 def _client_scores(task: Task, states: dict[str, MetricState], gate: MetricState) -> Any:

@@ -1,5 +1,6 @@
 """A reference for federated methods: one model trained on the training clients' rows, pooled."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -27,11 +28,16 @@ class Centralized(FedAvg[Options]):
 
     def build(self) -> Process:
         training = self.setting.training._replace(faults=FaultOptions())  # it has no client to fail
+        local, cohort = training.local, len(self.sample_cohort(0))
+        local = dataclasses.replace(local, steps_per_epoch=local.steps_per_epoch * cohort)
+        training = training._replace(local=local)
         return build_averaging(Network(self.setting.start_model()), self.client_update, training)
 
     def run_round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
         (x, y), number = self._pooled, int(state.round) + 1
-        count = sum(self.setting.population.sizes[client] for client in self.sample_cohort(number))
+        sizes = self.setting.population.sizes  # in rows, and a row of text is several examples
+        count = sum(map(sizes.__getitem__, self.sample_cohort(number)))
+        count = count * len(y) // sum(sizes.values())
         rows = self.setting.random(number).choice(len(y), count, replace=False)
         drawn = self.process.client((tf.gather(x, rows), tf.gather(y, rows)), id=0)
         state, metrics = self.process.next(state, [drawn])

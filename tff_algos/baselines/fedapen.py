@@ -33,7 +33,7 @@ class EnsembleWork(PersonalWork):
         self, model: LogitMix, parts: Parts, context: ClientContext, frozen: Collection[str]
     ) -> ClientResult:
         context, holdout = context.hold_out(self.options.holdout_share)
-        balance = self._refit(model, parts, *holdout)
+        balance = self._refit(model, parts, *(one[: context.task.rows_at_once] for one in holdout))
 
         def loss(parts: Parts, x: tf.Tensor, y: tf.Tensor, seed: tf.Tensor) -> Any:
             private = model.network(parts["private"], x, seed)

@@ -42,9 +42,8 @@ def soup(
         return flatten(Update.between(start, done.weights)), done.loss, done.steps
 
     def score(flat: tf.Tensor) -> tf.Tensor:
-        task, logits = network.task, network.infer(apply_flat_update(start, flat), x)
-        metric, prediction = main_metric(task.kind), task.predict(logits + context.offset)
-        found = METRICS[metric].sign * task.scores(task.measure(y, prediction))[metric]
+        scores = network.score(apply_flat_update(start, flat), x, y, context.offset)
+        found = METRICS[metric := main_metric(network.task.kind)].sign * scores[metric]
         return tf.where(tf.math.is_nan(found), tf.zeros_like(found), found)  # as without rows
 
     updates, losses, steps = tf.map_fn(

@@ -56,7 +56,9 @@ class ClientContext:
 
     @property
     def examples(self) -> tf.Tensor:
-        return tf.cast(tf.shape(self.client["y"])[0], tf.float32)
+        """The examples that a pass covers, which are the client's weight in a mean."""
+        held, limit = tf.shape(self.client["y"])[0], self.training.local.max_examples
+        return tf.cast(tf.minimum(held, limit) if limit else held, tf.float32)
 
     @property
     def rate(self) -> tf.Tensor | float:
@@ -147,6 +149,7 @@ class ClientContext:
             batch_size=local.batch_size,
             seed=self.seed,
             strategy=self.training.strategy,
+            max_examples=local.max_examples,
             work_fraction=self.fault.work_fraction,
             clip=local.gradient_clip,
             **hooks,

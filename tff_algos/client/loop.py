@@ -43,6 +43,7 @@ def train(
     batch_size: int,
     seed: tf.Tensor,
     strategy: tf.distribute.Strategy | None = None,
+    max_examples: int | None = None,
     work_fraction: tf.Tensor | None = None,
     clip: float = 0,
     optimizer_states: Groups | None = None,
@@ -58,7 +59,8 @@ def train(
     of every batch, and gradients are summed across devices.
 
     Args:
-        pace: The share of the rows that each epoch covers. By default all.
+        max_examples: The most rows that each epoch covers. By default all.
+        work_fraction: The share of those that a straggler gets through.
         clip: If not 0, the largest global norm of the gradient.
         optimizer_states: Those of an earlier call, to continue it. By default they start afresh.
         evaluate_at: Maps the weights and a step's seed to the point at which `loss` is taken.
@@ -115,8 +117,10 @@ def train(
     @tf.function(autograph=False)
     def run() -> ClientResult:
         count = rows_held = tf.shape(tf.nest.flatten(data)[0])[0]
+        if max_examples:
+            count = tf.minimum(count, max_examples)
         if work_fraction is not None:
-            count = tf.cast(tf.math.ceil(work_fraction * tf.cast(rows_held, tf.float32)), tf.int32)
+            count = tf.cast(tf.math.ceil(work_fraction * tf.cast(count, tf.float32)), tf.int32)
 
         def epoch(number: tf.Tensor, copies: list[_Progress]) -> Any:
             epoch_seed = derive_seed(seed, number)

@@ -27,6 +27,9 @@ SILO_DEFAULTS = {
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LocalOptions(Options):
     local_epochs: int = option(1, "Passes over a client's data in a round.", least=1)
+    steps_per_epoch: int = option(
+        0, "Ends each pass after this many batches, drawn anew each time. 0 is all.", least=0
+    )
     batch_size: int = option(32, "Examples in a local step.", least=1)
     optimizer: Literal["sgd", "adam"] = option(
         "sgd", "The clients' optimizer. It starts afresh in each round."
@@ -68,6 +71,11 @@ class LocalOptions(Options):
                 "--class_weights and --adapt both correct for the label mix, and would count it "
                 "twice. Pass only one."
             )
+
+    @property
+    def max_examples(self) -> int | None:
+        """The most examples that one pass covers, if there is a limit."""
+        return min(self.steps_per_epoch * self.batch_size, 2**31 - 1) or None
 
     def resolved(
         self, classes: Sequence[str], label_mix: Sequence[float], rounds: int

@@ -15,12 +15,10 @@ def search(
     vectors: TaskVectors, x: tf.Tensor, y: tf.Tensor, candidates: tf.Tensor, metric: str
 ) -> tf.Tensor:
     """Returns the candidate λ with the best `metric`, as [vectors, 1]. Lower loss breaks ties."""
-    task = vectors.network.task
 
     def judge(candidate: tf.Tensor) -> tf.Tensor:
-        logits = vectors.network.infer(vectors.merge(candidate[:, None]), x)
-        score = METRICS[metric].sign * task.scores(task.measure(y, task.predict(logits)))[metric]
-        loss = tf.cast(tf.reduce_mean(task.loss(y, logits)), tf.float64)
+        scores = vectors.network.score(vectors.merge(candidate[:, None]), x, y)
+        score, loss = METRICS[metric].sign * scores[metric], tf.cast(scores["loss"], tf.float64)
         return tf.stack([tf.where(tf.math.is_nan(score), tf.zeros_like(score), score), loss])
 
     judged = tf.map_fn(judge, candidates, parallel_iterations=1, fn_output_signature=tf.float64)

@@ -14,7 +14,7 @@ from tff_algos.options.local import LocalOptions
 from tff_algos.templates.averaging import supervised_update
 
 _STAGES = 10
-_BATCH_SIZE = 32
+_BATCH_SIZE, _WINDOWS_IN_A_BATCH = 32, 8
 
 
 def pretrain(
@@ -32,11 +32,14 @@ def pretrain(
     It runs whole epochs, about `steps` steps in all. It ignores the run's local options, so
     that methods with different options still start from the same model.
     """
-    epochs = math.ceil(steps / math.ceil(len(y) / _BATCH_SIZE))
+    batch_size = _WINDOWS_IN_A_BATCH if network.task.positions else _BATCH_SIZE
+    batches = math.ceil(len(y) / batch_size)
+    epochs = math.ceil(steps / batches)
     stages = min(_STAGES, epochs)
     local = LocalOptions(
         local_epochs=round(epochs / stages),
-        batch_size=_BATCH_SIZE,
+        steps_per_epoch=steps if network.task.positions and steps < batches else 0,
+        batch_size=batch_size,
         optimizer="adam",
         learning_rate=rate,
     )

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from keras_models.base.options import Options
 from keras_models.core.structures import size_in_bytes
 from keras_models.tasks.metrics import TASK_METRICS
@@ -113,10 +115,13 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
     def describe_model(self) -> ModelDescription:
         """Describes the model that the server's state holds."""
         setting = self.setting
-        model = dataclasses.asdict(setting.specs[self.model_names(self.options, setting.model)[0]])
+        spec = setting.specs[self.model_names(self.options, setting.model)[0]]
+        model, mix = dataclasses.asdict(spec), setting.population.label_mix
+        if len(mix) != spec.classes:  # the outputs are tokens, which only the tokeniser knows
+            mix = np.full(spec.classes, 1 / spec.classes, np.float32)
         return ModelDescription(
             {"kind": "single", "model": model, "adapt": setting.training.local.adapt},
-            {"label_mix": setting.population.label_mix},
+            {"label_mix": mix},
             max(size_in_bytes(start.frozen) for start in setting.starts.values()),
         )
 

@@ -41,7 +41,7 @@ class Routes:
 
     def with_experts(self, parameters: Parameters, x: tf.Tensor, **given: tf.Tensor) -> Prediction:
         """The route may be repeated for each row, as TF Serving's row format needs."""
-        with tf.control_dependencies(_assertions(self._demands(given))):
+        with tf.control_dependencies(self.checks(given)):
             route = {name: tensor[0] for name, tensor in given.items()}
         if not isinstance(self._predictor, Adapted):
             own = Route._make(route[name] for name in Route._fields)
@@ -50,8 +50,9 @@ class Routes:
         profile = _decode(tf.strings.regex_replace(route["model_id"], "^[^:]*:?", ""), neutral)
         return self._predictor.with_profile(parameters, x, profile, route.get("experts"))
 
-    def _demands(self, given: Tensors) -> Tensors:
-        mix, count = given["label_mix"], self._predictor.experts
+    def checks(self, given: Tensors) -> list[tf.Operation]:
+        """Asserts that `given` is one client's route on this model. That of text has no mix."""
+        mix, count = given.get("label_mix", tf.ones([])), self._predictor.experts
         ids = tf.strings.regex_replace(given["model_id"], ":.*", "")
         alike = [_is_repeated(tensor) for name, tensor in given.items() if name != "scores"]
         demands = {
@@ -64,7 +65,7 @@ class Routes:
         if count:
             known = (given["experts"] >= 0) & (given["experts"] < count)
             demands[f"experts must be from 0 to {count - 1}."] = known
-        return demands
+        return assertions(demands)
 
 
 def checked_label_mix(label_mix: tf.Tensor, classes: int) -> tf.Tensor:
@@ -77,7 +78,7 @@ def checked_label_mix(label_mix: tf.Tensor, classes: int) -> tf.Tensor:
         ],
         "Send one client's label_mix.": _is_repeated(label_mix),
     }
-    with tf.control_dependencies(_assertions(demands)):
+    with tf.control_dependencies(assertions(demands)):
         return label_mix[0]
 
 
@@ -85,7 +86,7 @@ def _is_repeated(tensor: tf.Tensor) -> tf.Tensor:
     return (tf.size(tensor) > 0) & tf.reduce_all(tf.equal(tensor, tensor[:1]))
 
 
-def _assertions(demands: Tensors) -> list[tf.Operation]:
+def assertions(demands: Tensors) -> list[tf.Operation]:
     """Chains the checks, so that the first one that fails gives the message."""
     checks: list[tf.Operation] = []
     for message, holds in demands.items():
@@ -109,9 +110,9 @@ def _decode(text: tf.Tensor, neutral: Profile) -> Profile:
     length = -(-default.shape[0] * 16 // 3)  # of four bytes a number, in base 64 without padding
     is_whole = tf.equal(tf.strings.length(text), length)
     is_whole &= tf.strings.regex_full_match(text, r"[\w-]*")
-    with tf.control_dependencies(_assertions({message: is_whole | tf.equal(text, "")})):
+    with tf.control_dependencies(assertions({message: is_whole | tf.equal(text, "")})):
         given = tf.io.decode_raw(tf.io.decode_base64(text), tf.float32)
     numbers = tf.ensure_shape(tf.concat([given, default], 0)[: default.shape[0]], default.shape)
-    with tf.control_dependencies(_assertions({message: tf.math.is_finite(numbers)})):
+    with tf.control_dependencies(assertions({message: tf.math.is_finite(numbers)})):
         means = tf.reshape(numbers[1:], neutral.class_means.shape)
     return neutral._replace(trust=numbers[0], class_means=means)

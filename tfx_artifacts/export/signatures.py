@@ -15,8 +15,23 @@ from tfx_artifacts.store import arrays
 _END = -2  # ends a list of sizes; no dimension has this size
 
 
-class Servable(tf.Module):
-    """Holds the weights as variables. `functions` maps each signature's name to its graph."""
+class StoredParameters(tf.Module):
+    """Holds the weights as variables. Equal arrays share one, so a frozen model is stored once
+    however it is used."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        super().__init__()
+        keys = [arrays.sha256(array) for array in tf.nest.flatten(parameters)]
+        distinct = dict(zip(keys, tf.nest.flatten(parameters), strict=True))
+        self.weights = [tf.Variable(array, trainable=False) for array in distinct.values()]
+        places = [*map(list(distinct).index, keys)]
+        self.read = lambda: tf.nest.pack_sequence_as(
+            parameters, [self.weights[place].read_value() for place in places]
+        )
+
+
+class Servable(StoredParameters):
+    """`functions` maps each signature's name to its graph."""
 
     def __init__(
         self,
@@ -26,22 +41,16 @@ class Servable(tf.Module):
         classes: Sequence[str],
         model_id: str,
     ) -> None:
-        super().__init__()
-        # Equal arrays share a variable, so a frozen encoder is stored once however it is used.
-        keys = [arrays.sha256(array) for array in tf.nest.flatten(parameters)]
-        distinct = dict(zip(keys, tf.nest.flatten(parameters), strict=True))
-        self.weights = [tf.Variable(array, trainable=False) for array in distinct.values()]
-        places = [*map(list(distinct).index, keys)]
+        super().__init__(parameters)
         self.encoder_weights = tf.nest.flatten(encoder.weights)
         self.classes = tf.Variable(list(classes), trainable=False)
 
         def signature(function: Callable[..., Tensors], **extra: tf.TensorSpec) -> Any:
             def serve(**inputs: tf.Tensor) -> Tensors:
                 raw = {name: inputs.pop(name) for name in encoder.input_spec}
-                with tf.control_dependencies([_check_shapes(raw)]):
+                with tf.control_dependencies([check_shapes(raw)]):
                     x = encoder.encode(raw)
-                values = [self.weights[place].read_value() for place in places]
-                return function(tf.nest.pack_sequence_as(parameters, values), x, **inputs)
+                return function(self.read(), x, **inputs)
 
             traced = tf.function(serve, autograph=False)
             return traced.get_concrete_function(**encoder.input_spec, **extra)
@@ -70,7 +79,7 @@ class Servable(tf.Module):
             self.functions["with_label_mix"] = signature(with_label_mix, label_mix=stated)
 
 
-def _check_shapes(inputs: Tensors) -> tf.Operation:
+def check_shapes(inputs: Tensors) -> tf.Operation:
     """Asserts the inputs' shapes, since TF Serving feeds any shape, whatever the signature says."""
     rows = tf.size(first := next(iter(inputs.values()))) // first.shape[1:].num_elements()
     row_shapes = [tensor.shape[1:].as_list() for tensor in inputs.values()]

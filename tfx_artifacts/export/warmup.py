@@ -23,8 +23,9 @@ def write(functions: Mapping[str, Any], version: Path) -> None:
             log = prediction_log_pb2.PredictionLog()
             request = log.predict_log.request
             request.model_spec.signature_name = signature
-            for name in function.structured_input_signature[1]:
-                request.inputs[name].CopyFrom(tf.make_tensor_proto(known[name].numpy()))
+            for name, spec in function.structured_input_signature[1].items():
+                tensor = known.get(name, tf.zeros([1], spec.dtype))
+                request.inputs[name].CopyFrom(tf.make_tensor_proto(tensor.numpy()))
             writer.write(log.SerializeToString(deterministic=True))
 
 

@@ -167,6 +167,8 @@ def _signature(
         fetch=[definition.outputs[key].name for key in outputs],
     )
     call = session._make_callable_from_options(options)  # `run` spends 0.4 ms a call in Python
+    if name == "generate":  # it takes prompts and settings, and no column of the dataset
+        return Signature(name, inputs, outputs, list(inputs), call, DriftCounter([]))
     names = [feature["input"] for feature in features]
     optional = frozenset(feature["input"] for feature in features if feature.get("optional"))
     return Signature(name, inputs, outputs, names, call, DriftCounter(features), optional)

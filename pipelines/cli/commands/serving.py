@@ -1,5 +1,6 @@
 """The commands that take a run to production."""
 
+from keras_models.generation.options import GenerateOptions
 from pipelines.cli.commands.command import JSON, RUN, Command, out
 from tfx_artifacts.release.blessing import Thresholds
 from tfx_artifacts.server.options import ServeOptions
@@ -28,6 +29,21 @@ COMMANDS = {
             "--metadata": _METADATA,
         },
         writes=True,
+    ),
+    "generate": Command(
+        "Continue a text with a next-token export.",
+        {
+            "model": _EITHER,
+            "--prompt": {"default": "", "metavar": "TEXT", "help": "The text to continue."},
+            "--context": {
+                "metavar": "FILE",
+                "help": "A sample of a client's text, which chooses the experts of a routed "
+                "export. By default the prompt does.",
+            },
+            "--json": JSON,
+        },
+        (GenerateOptions,),
+        show="text.export:show_generated",
     ),
     "bless": Command(
         "Judge an export on validation clients. The exit status is 1 if it is not blessed.",

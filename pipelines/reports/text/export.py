@@ -1,11 +1,12 @@
 """What is printed of an export."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 from pipelines.reports.text.dataset import describe_features
 from pipelines.reports.text.privacy import guarantee
-from pipelines.reports.text.terminal import say, some
+from pipelines.reports.text.terminal import printable, say, some
 from tfx_artifacts.export import saved_model
 from tfx_artifacts.release import blessing
 
@@ -25,6 +26,15 @@ def show_export(found: dict[str, Any]) -> None:
             say(f"{title}: {file}")
     if verdict := blessing.read(saved_model.Export(Path(found["path"]))):
         say("Blessed." if verdict["blessed"] else f"Not blessed: {blessing.failures(verdict)}.")
+
+
+def show_generated(found: dict[str, Any]) -> None:
+    """Prints only the text to standard output, with its tabs, so that it can be piped."""
+    if "experts" in found:
+        each = zip(found["experts"], found["shares"], strict=True)
+        writers = " and ".join(f"expert {expert} ({share:.0%})" for expert, share in each)
+        print(f"Written by {writers}.", file=sys.stderr)
+    print("\t".join(map(printable, (found["prompt"] + found["text"]).split("\t"))))
 
 
 def kind_of_feature(feature: dict[str, Any]) -> str:

@@ -21,7 +21,8 @@ def show_models(found: dict[str, Any]) -> None:
         say("Pretrained, downloaded at first use, and counted without a head:")
         table(header, map(cells, found["pretrained"]), left=3)
     say(
-        "Others:   hf:ORG/NAME or ./FOLDER (a ResNet, ViT or BERT), FILE.keras, MODULE:FUNCTION",
+        "Others:   hf:ORG/NAME or ./FOLDER (a ResNet, ViT, BERT or GPT-2), FILE.keras,",
+        "          MODULE:FUNCTION",
         "Changes:  mlp-64-32 (other sizes), resnet18+gn (group norm), vit-base+frozen,",
         "          bert-tiny+lora (or +lora4, by rank), dinov2-small+56px (resizes images)",
     )

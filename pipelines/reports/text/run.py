@@ -12,6 +12,7 @@ from pipelines.reports.text import privacy as privacy_text
 from pipelines.reports.text.terminal import Table, percent, say, table
 
 _TRIVIAL = {
+    "next_token": "token frequencies",
     "classification": "commonest class",
     "regression": "always the mean",
     "multilabel": "commonest answers",

@@ -8,6 +8,7 @@ import tensorflow_federated as tff
 
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Tensors, Update, Weights, stack, view
+from keras_models.experts.routing import by_expert
 from keras_models.predictors.routed import RoutedExperts
 from tff_algos.aggregators.top_k import PADDING, ExpertUpdates
 from tff_algos.client.context import ClientContext
@@ -75,6 +76,7 @@ class ClientWork:
                 # A product with one-hot rows: the gradient of a gather would be a slow scatter.
                 picked = tf.matmul(gate_logits, tf.one_hot(keys, self.model.experts, axis=0))
                 shares = tf.split(tf.nn.softmax(picked), held, axis=1)
+                shares = [by_expert(share, outputs[0].logits) for share in shares]
                 logits = tf.add_n([s * out.logits for s, out in zip(shares, outputs, strict=True)])
                 auxiliary_loss = self._imbalance(gate_logits, given.demand)
             penalty = tf.add_n([output.penalty for output in outputs])

@@ -14,6 +14,7 @@ from keras_models.architectures.names import AS_IS, Name, check_name
 from keras_models.base.errors import InputError
 from keras_models.core.structures import size_in_bytes
 from keras_models.predictors.routed import Routing
+from keras_models.tasks.metrics import NEXT_TOKEN
 from tff_algos import runtime
 from tff_algos.methods.ddome import anchors
 from tff_algos.methods.ddome.options import DdomeRunOptions
@@ -71,6 +72,7 @@ class Ddome(Method[DdomeRunOptions, DdomeProcess]):
         # A second expert is there to supply labels that the first one lacks. If none lacks any,
         # it only draws rows away from the expert of the client's own kind.
         whole = source == _CLUSTER or (source == _DATASET and population.anchors_hold_every_label)
+        whole |= population.task == NEXT_TOKEN
         # A cluster's expert meets few clients a round. Whole steps would tilt it to their labels.
         usual, given = 0.3 if source == _CLUSTER else 1.0, options.server_learning_rate
         rate = usual if given is None else given

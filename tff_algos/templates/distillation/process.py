@@ -6,6 +6,7 @@ server's work: it runs the uploaded models on its public rows, and a subclass di
 
 import abc
 import dataclasses
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -32,6 +33,9 @@ from tff_algos.templates import averaging
 from tff_algos.templates.distillation import teachers
 from tff_algos.templates.distillation.options import DistillationOptions
 from tff_algos.templates.distillation.student import Distillation
+
+_log = logging.getLogger("fedweave")
+_MAX_LOGITS, _MIN_WINDOWS = 2**24, 32  # of each teacher, on text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,7 +158,22 @@ class PrototypeProcess(abc.ABC):
             raise InputError(
                 f"Distillation needs public rows of shape {spec.shape}, not {np.shape(inputs)}."
             )
-        return tf.cast(inputs, spec.dtype)
+        rows = tf.cast(inputs, spec.dtype)
+        return self._within_memory(rows) if self.task.positions else rows
+
+    def _within_memory(self, windows: tf.Tensor) -> tf.Tensor:
+        """Takes an even sample of windows, since every teacher's logits on them are kept."""
+        limit = _MAX_LOGITS // (self.task.positions[0] * self.task.outputs)
+        if len(windows) <= limit:
+            return windows
+        if limit < _MIN_WINDOWS:
+            raise InputError(
+                f"Distillation keeps each teacher's logits, and those of {self.task.outputs:,} "
+                f"tokens fit for only {limit} windows. Use models on bytes, such as gpt, or a "
+                "method that does not distil."
+            )
+        _log.info("Distilling on %d of the %d public windows, to fit memory.", limit, len(windows))
+        return tf.gather(windows, np.linspace(0, len(windows) - 1, limit).astype(int))
 
 
 def _build_averaging(

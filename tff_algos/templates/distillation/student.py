@@ -25,7 +25,8 @@ class Distillation:
 
     def build(self, index: int, network: Network) -> tff.Computation:
         """Returns `run` for the prototype at `index`, as a computation of its other arguments."""
-        number, logits = tf.TensorSpec([], tf.int32), tf.TensorSpec([None, network.classes])
+        number = tf.TensorSpec([], tf.int32)
+        logits = tf.TensorSpec([None, *network.task.positions, network.classes])
         rows = network.input_spec, tf.TensorSpec([None, *logits.shape]), logits
         specs = network.weight_spec, rows, tf.TensorSpec([None]), number, number
         return tff.tensorflow.computation(lambda given: self.run(index, network, *given), specs)
@@ -53,6 +54,12 @@ class Distillation:
         ) -> tuple[tf.Tensor, Tensors]:
             x, teacher_logits, before = batch
             output = network(Weights(groups["model"], statistics, start.frozen), x, step_seed)
+            if network.task.positions:  # each token is distilled as a row of its own
+                each = output.logits, output.features, tf.transpose(teacher_logits, [0, 2, 1, 3])
+                logits, features, teacher_logits, before = (
+                    network.task.by_prediction(x, one) for one in (*each, before)
+                )
+                output = output._replace(logits=logits, features=features)
             seen = teachers.DistillationBatch(
                 teacher_logits, priors, before, groups.get("adapter", {})
             )

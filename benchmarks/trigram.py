@@ -1,0 +1,55 @@
+"""Scores a byte trigram on a next-token dataset, under the protocols of `fedweave train`.
+
+It is interpolated Kneser-Ney, counted on all the text that a run trains on, pooled. Its discount
+is chosen on the validation clients. As in a run, the end of a text is predicted, and is one byte.
+
+    .venv/bin/python benchmarks/trigram.py DATA
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+sys.path.append(str(Path(__file__).parents[1]))
+from pipelines.data.dataset import Dataset
+
+END, TOKENS = 256, 257
+
+
+def trigrams(dataset: Dataset, *parts: int, share: str = "main") -> tuple[np.ndarray, ...]:
+    (texts,) = dataset.read(*parts, share=share).inputs.values()
+    rows = [np.array([END, END, *text.encode(), END]) for text in texts]
+    return tuple(np.concatenate([row[at : len(row) - 2 + at] for row in rows]) for at in range(3))
+
+
+def kneser_ney(counts: np.ndarray, discount: float) -> np.ndarray:
+    """Returns the probabilities of the last axis, given the others."""
+    shorter = kneser_ney((counts > 0).sum(0), discount) if counts.ndim > 1 else 1 / TOKENS
+    total = counts.sum(-1, keepdims=True)
+    kept = (np.maximum(counts - discount, 0) / np.maximum(total, 1)).astype(np.float32)
+    return kept + (1 - kept.sum(-1, keepdims=True)) * shorter
+
+
+def main(dataset: Dataset) -> None:
+    training, counts = dataset.numbers("anchor", "train"), np.zeros([TOKENS] * 3, np.int32)
+    np.add.at(counts, trigrams(dataset, *training, *dataset.pools["pretrain"]["parts"]), 1)
+    protocols = {
+        "validation": [trigrams(dataset, one) for one in dataset.numbers("validation")],
+        "unseen_clients": [trigrams(dataset, one) for one in dataset.numbers("unseen")],
+        "own_test": [trigrams(dataset, one, share="test") for one in training],
+        "global_test": [trigrams(dataset, *training, share="test")],
+    }
+    found = []
+    for discount in (0.5, 0.7, 0.8, 0.9, 0.95, 0.99):
+        table = kneser_ney(counts, discount)
+        scores = {
+            name: round(float(np.mean([-np.log2(table[own]).mean() for own in clients])), 3)
+            for name, clients in protocols.items()
+        }
+        found.append({"discount": discount, **scores})
+    print(min(found, key=lambda scores: scores["validation"]))
+
+
+if __name__ == "__main__":
+    main(Dataset(Path(sys.argv[1])))

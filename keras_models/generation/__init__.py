@@ -1,0 +1,1 @@
+"""Writes text with a next-token model."""

@@ -1,0 +1,64 @@
+"""`generate`: the text with which a next-token export continues a prompt."""
+
+import logging
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_models.base.errors import InputError
+from keras_models.base.options import parse_options
+from keras_models.generation.options import GenerateOptions
+from keras_models.tasks.metrics import NEXT_TOKEN, task_kind
+from pipelines.data.readers.text import choose_encoding, text_lines
+from tfx_artifacts.export.saved_model import Export
+
+_log = logging.getLogger("fedweave")
+
+
+def generate(
+    model: str | PathLike[str],
+    prompt: str = "",
+    *,
+    context: str | PathLike[str] | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Returns the `prompt`, the `text` that follows it, and how many `tokens` that took.
+
+    A routed export adds the `experts` that wrote, and their `shares`. It chooses them by the text
+    in the file `context`, or else by the prompt. `options` are the fields of `GenerateOptions`.
+    """
+    (settings,) = parse_options(options, GenerateOptions)
+    export = Export(Path(model))
+    if (kind := task_kind(export.manifest)) != NEXT_TOKEN:
+        raise InputError(
+            f"{export.path} is for {kind}, and writes no text. Use `fedweave predict`, or train on "
+            "a dataset that was partitioned with --task next_token."
+        )
+    inputs = {
+        "prompt": np.array([prompt.encode("utf-8", "replace")], object),
+        "tokens": np.array([settings.tokens], np.int32),
+        "temperature": np.array([settings.temperature], np.float32),
+        "seed": np.array([settings.seed], np.int32),
+    }
+    if "route" in export.manifest["signatures"]:
+        inputs["context"] = np.array([_read(Path(context)) if context else ""], object)
+    elif context:
+        raise InputError(
+            f"{export.path} has no experts for --context to choose among. Leave it out, or train "
+            "with --method ddome."
+        )
+    outputs = export.load().signatures["generate"](**inputs)
+    found = {name: tensor.numpy().tolist()[0] for name, tensor in outputs.items()}
+    return {**found, "prompt": prompt, "text": found["text"].decode()}
+
+
+def _read(path: Path) -> str:
+    encoding, notes = choose_encoding(path, None)
+    for note in notes:
+        _log.info("%s", note.partition(" --encoding")[0])
+    text = "".join(text_lines(path, encoding)).replace("\r\n", "\n")
+    if not text.strip():
+        raise InputError(f"{path} is empty. Put a sample of the client's text in it.")
+    return text

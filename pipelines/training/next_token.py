@@ -1,0 +1,34 @@
+"""The defaults of a next-token run, and the options that it can't take."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from keras_models.architectures.names import AS_IS, Name
+from keras_models.base.errors import InputError
+from pipelines.options.training import TrainOptions
+from tff_algos.options.local import LocalOptions
+
+DEFAULT_MODEL = "gpt"
+# A client's text is thousands of windows, so a round takes only some, and averages sooner.
+_DEFAULTS = {"rounds": 20, "local_epochs": 1, "steps_per_epoch": 40, "batch_size": 8}
+_PRETRAINED = {"rounds": 5, "steps_per_epoch": 8, "batch_size": 4, "pretrain_steps": 0}
+_ADAM = {"optimizer": "adam", "learning_rate": 0.002}
+
+
+def defaults(names: list[str], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the defaults that replace a method's own, for a run with these models."""
+    trained = [Name.parse(name) for name in names if not name.startswith(AS_IS)]
+    if any(name.kind == "pretrained" for name in trained):
+        return _DEFAULTS | _PRETRAINED
+    uses_sgd = given.get("optimizer") == "sgd" or given.get("momentum")
+    return _DEFAULTS if uses_sgd else _DEFAULTS | _ADAM
+
+
+def check_options(train: TrainOptions, local: LocalOptions) -> None:
+    for flag, value in (("encoder", train.encoder), ("augment", local.augment)):
+        if value:
+            raise InputError(f"--{flag} is not for next tokens. Leave it out.")
+    if train.secure_sum and not local.steps_per_epoch:
+        raise InputError(
+            "A secure sum needs a bound on a client's windows of text. Set --steps_per_epoch."
+        )

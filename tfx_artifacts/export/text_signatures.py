@@ -1,0 +1,142 @@
+"""The signatures of a next-token export: they score texts, and write them."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import tensorflow as tf
+
+from keras_models.generation.options import MAX_WRITTEN_TOKENS
+from keras_models.generation.sampling import sample
+from keras_models.generation.writers import writer_for
+from keras_models.predictors.base import Parameters, Prediction, Predictor, Route
+from keras_models.predictors.routed import RoutedExperts
+from keras_models.preprocessing.windows import WindowEncoder, Windows
+from keras_models.tasks.next_token import NextToken
+from tfx_artifacts.export.routes import Routes, Tensors, assertions
+from tfx_artifacts.export.signatures import StoredParameters, check_shapes
+
+Predict = Callable[[tf.Tensor], Prediction]
+Result = TypeVar("Result")
+
+
+class TextServable(StoredParameters):
+    """`functions` maps each signature's name to its graph. docs/text.md lists their tensors."""
+
+    def __init__(
+        self, encoder: WindowEncoder, predictor: Predictor, parameters: Parameters, model_id: str
+    ) -> None:
+        super().__init__(parameters)
+        graphs, name = _Graphs(encoder, predictor, model_id), encoder.input
+
+        def signature(function: Callable[..., Tensors], *specs: tf.TensorSpec) -> object:
+            def serve(**inputs: tf.Tensor) -> Tensors:
+                with tf.control_dependencies([check_shapes(inputs)]):
+                    return function(self.read(), *(tf.identity(inputs[one.name]) for one in specs))
+
+            traced = tf.function(serve, autograph=False)
+            return traced.get_concrete_function(**{one.name: one for one in specs})
+
+        def column(name: str, dtype: tf.DType, *shape: int) -> tf.TensorSpec:
+            return tf.TensorSpec([None, *shape], dtype, name)
+
+        text = column(name, tf.string)
+        writing = [column("prompt", tf.string), column("tokens", tf.int32)]
+        writing += [column("temperature", tf.float32), column("seed", tf.int32)]
+        self.functions = {
+            "serving_default": signature(graphs.each_row, text),
+            "zero_shot": signature(graphs.zero_shot, text),
+        }
+        if isinstance(predictor, RoutedExperts):
+            writing.append(column("context", tf.string))
+            route = column("experts", tf.int32, predictor.top_k), column("model_id", tf.string)
+            self.functions["route"] = signature(graphs.route, text)
+            self.functions["with_experts"] = signature(graphs.with_experts, text, *route)
+        self.functions["generate"] = signature(graphs.generate, *writing)
+
+
+class _Graphs:
+    def __init__(self, encoder: WindowEncoder, predictor: Predictor, model_id: str) -> None:
+        assert isinstance(predictor.network.task, NextToken)
+        self._encoder, self._predictor, self._model_id = encoder, predictor, model_id
+        self._task = predictor.network.task
+        self._decode = tf.function(encoder.tokenizer.decode, autograph=False)
+
+    def each_row(self, parameters: Parameters, texts: tf.Tensor) -> Tensors:
+        predict = functools.partial(self._predictor.each_row, parameters)
+        return self._score(predict, self._encoder.windows(texts))
+
+    def zero_shot(self, parameters: Parameters, texts: tf.Tensor) -> Tensors:
+        windows = self._encoder.windows(texts)
+        return self._score(self._predictor.for_client(parameters, windows.x), windows)
+
+    def route(self, parameters: Parameters, texts: tf.Tensor) -> Tensors:
+        routed, x = self._routed, self._encoder.windows(texts).x
+        experts, scores = routed.select(routed.gate_logits(parameters, x))
+        model_id = tf.constant([self._model_id])
+        return {"experts": experts[None], "scores": scores[None], "model_id": model_id}
+
+    def with_experts(
+        self, parameters: Parameters, texts: tf.Tensor, experts: tf.Tensor, model_id: tf.Tensor
+    ) -> Tensors:
+        routed = self._routed
+        given = {"experts": experts, "model_id": model_id}
+        with tf.control_dependencies(Routes(routed, self._model_id).checks(given)):
+            route = Route(experts[0], tf.zeros([routed.top_k]), parameters.fixed["label_mix"])
+        windows = self._encoder.windows(texts)
+        return self._score(lambda x: routed.with_experts(parameters, x, route), windows)
+
+    def generate(self, parameters: Parameters, *columns: tf.Tensor) -> Tensors:
+        """Writes for each row alone, so that a server may batch strangers together."""
+        _, tokens, temperature, *_ = columns
+        demands = {
+            f"tokens must be from 0 to {MAX_WRITTEN_TOKENS}.": (tokens >= 0)
+            & (tokens <= MAX_WRITTEN_TOKENS),
+            "temperature must be 0 or more.": (temperature >= 0) & tf.math.is_finite(temperature),
+        }
+
+        def write(row: tuple[tf.Tensor, ...]) -> Tensors:
+            prompt, tokens, temperature, seed, *context = row
+            about = tf.where(tf.equal(context[0], ""), prompt, context[0]) if context else prompt
+            writer = writer_for(self._predictor, parameters, self._encoder.windows(about[None]).x)
+            ids = self._encoder.tokenize(prompt[None]).values
+            ids = sample(writer, self._task, ids, tokens=tokens, temperature=temperature, seed=seed)
+            return {"text": self._decode(ids), "tokens": tf.size(ids), **writer.outputs}
+
+        with tf.control_dependencies(assertions(demands)):
+            return _map(write, tuple(map(tf.identity, columns)))
+
+    @property
+    def _routed(self) -> RoutedExperts:
+        assert isinstance(self._predictor, RoutedExperts)
+        return self._predictor
+
+    def _score(self, predict: Predict, windows: Windows) -> Tensors:
+        """Scores each text, and gives the likeliest token after it, one window at a time."""
+
+        def score(window: tuple[tf.Tensor, tf.Tensor]) -> tuple[Tensors, Tensors]:
+            x, y = (one[None] for one in window)
+            prediction = predict(x)
+            sums = self._task.measure_windows(y, prediction)
+            last = tf.nn.softmax(prediction.pop("logits")[:, tf.math.count_nonzero(y[..., 1]) - 1])
+            prediction |= {"next_token": tf.argmax(last, 1), "probability": tf.reduce_max(last, 1)}
+            return tf.nest.map_structure(lambda one: one[0], (sums, prediction))
+
+        sums, found = _map(score, (windows.x, windows.y))
+        sums = {name: tf.math.segment_sum(own, windows.texts) for name, own in sums.items()}
+        lasts = tf.math.segment_max(tf.range(tf.size(windows.texts)), windows.texts)
+        found = {name: tf.gather(own, lasts) for name, own in found.items()}
+        scores = {name: tf.cast(own, tf.float32) for name, own in self._task.scores(sums).items()}
+        counts = {name: tf.cast(sums[name], tf.int32) for name in ("bytes", "tokens")}
+        next_token = self._decode(found["next_token"][:, None])
+        return {**found, **scores, **counts, "next_token": next_token}
+
+
+def _map(function: Callable[..., Result], rows: tuple[tf.Tensor, ...]) -> Result:
+    """Does what `tf.map_fn` does, and finds the types of the results itself."""
+    specs = tuple(tf.TensorSpec(one.shape[1:], one.dtype) for one in rows)
+    traced = tf.function(function, autograph=False).get_concrete_function(specs)
+    results = tf.nest.map_structure(
+        lambda one: tf.TensorSpec(one.shape, one.dtype), traced.structured_outputs
+    )
+    return tf.map_fn(traced, rows, fn_output_signature=results, parallel_iterations=1)
