@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from keras_models.architectures.spec import ModelSpec
@@ -50,14 +51,17 @@ class CommonExpert(NamedTuple):
         infer = tf.function(network.infer, autograph=False)
         graph = infer.get_concrete_function(network.weight_spec, network.input_spec, "features")
         features = graph(weights, x, "features")
-        mean, variance = tf.nn.moments(features, axes=[0])
-        # The floor keeps units that were silent on `x` from being magnified without bound. A
+        return cls.of(weights, *map(np.asarray, tf.nn.moments(features, axes=[0])), len(x))
+
+    @classmethod
+    def of(
+        cls, weights: Weights, mean: np.ndarray, variance: np.ndarray, rows: int
+    ) -> "CommonExpert":
+        # The floor keeps units that were silent on the rows from being magnified without bound. A
         # handful of rows says little of the variance, so there the features' size stands in.
-        floor = tf.maximum(
-            0.01 * tf.reduce_mean(variance), tf.reduce_mean(features**2) / len(x) ** 2
-        )
-        scale = tf.sqrt(variance + floor + 1e-12)
-        return cls(weights, mean.numpy(), scale.numpy())
+        size = tf.reduce_mean(variance + mean**2) / rows**2
+        floor = tf.maximum(0.01 * tf.reduce_mean(variance), size)
+        return cls(weights, mean, tf.sqrt(variance + floor + 1e-12).numpy())
 
     @classmethod
     def spec(cls, network: Network) -> "CommonExpert":
@@ -77,6 +81,15 @@ class Gate:
 
     def __call__(self, weights: Tensors, embeddings: tf.Tensor) -> tf.Tensor:
         return self._network(Weights(weights, (), ()), embeddings).logits
+
+
+class NoGate:
+    """Stands in for the gate of a lone expert, so that nothing of it travels."""
+
+    weight_spec = initial_weights = ()
+
+    def __call__(self, weights: Tensors, embeddings: tf.Tensor) -> tf.Tensor:
+        return tf.zeros([tf.shape(embeddings)[0], 1])
 
 
 def top_experts(gate_logits: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:

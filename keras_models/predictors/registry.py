@@ -35,7 +35,8 @@ def _network(model: Spec) -> Network:
 
 def _routed(spec: Spec) -> RoutedExperts:
     network = _network(spec["model"])
-    common = routing.embedder(ModelSpec.from_json(spec["common"]).build(), network.classes)
+    model = spec["common"] and ModelSpec.from_json(spec["common"]).build()
+    common = model and routing.embedder(model, network.classes)
     return RoutedExperts(network, common, Routing.of(spec), adapt=spec["adapt"])
 
 

@@ -33,10 +33,16 @@ class RoutedExperts(Predictor):
     """A gate picks `top_k` of the experts. A row goes to the best of them, or, with `mix`, to all
     of them, and their logits are mixed."""
 
-    def __init__(self, network: Network, common: Network, how: Routing, *, adapt: bool) -> None:
+    def __init__(
+        self, network: Network, common: Network | None, how: Routing, *, adapt: bool
+    ) -> None:
+        """A lone expert needs no `common` expert, and then has no gate."""
         super().__init__(network, adapt)
         self.common, self.how = common, how
-        self.gate = routing.Gate(common.width, how.gate_width, how.experts)
+        self.embedding_width = common.width if common else 0
+        self.gate = (
+            routing.Gate(common.width, how.gate_width, how.experts) if common else routing.NoGate()
+        )
         self.experts, self.top_k, self.mix = how.experts, how.top_k, how.mix
         self.own_tensors = how.expert_layers and network.tensors_in_last(how.expert_layers)
         one = routing.Mixture.of(
@@ -47,7 +53,7 @@ class RoutedExperts(Predictor):
             specs_of(one)._replace(experts=routing.stacked_spec(row, how.experts)),
             {
                 "label_mix": tf.TensorSpec([network.classes]),
-                "common": routing.CommonExpert.spec(common),
+                "common": routing.CommonExpert.spec(common) if common else (),
             },
         )
 
@@ -106,7 +112,10 @@ class RoutedExperts(Predictor):
         return Forward(logits, features, {"expert": best}, route)
 
     def gate_logits(self, parameters: Parameters, x: tf.Tensor) -> tf.Tensor:
-        return self.gate(parameters.model.gate, parameters.fixed["common"].embed(self.common, x))
+        return self.gate(parameters.model.gate, self.embed(parameters.fixed["common"], x))
+
+    def embed(self, common: routing.CommonExpert, x: tf.Tensor) -> tf.Tensor:
+        return common.embed(self.common, x) if self.common else tf.zeros([tf.shape(x)[0], 0])
 
     def _prediction(self, logits: tf.Tensor, best: tf.Tensor, label_mix: tf.Tensor) -> Prediction:
         return {**self._predict(logits, label_mix), "expert": best}

@@ -85,8 +85,8 @@ class _KeptExperts(_Slim):
 
     def __init__(self, whole: RoutedExperts) -> None:
         super().__init__(whole.network, whole.adapt)
-        self._common, self._mix, self._count = whole.common, whole.mix, whole.top_k
-        self._gate = routing.Gate(whole.common.width, whole.how.gate_width, whole.top_k)
+        self._embed, self._mix, self._count = whole.embed, whole.mix, whole.top_k
+        self._gate = routing.Gate(whole.embedding_width or 1, whole.how.gate_width, whole.top_k)
 
     def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
         forward = self.forward(parameters, x)
@@ -106,7 +106,7 @@ class _KeptExperts(_Slim):
         if self._count == 1:
             shares = tf.ones_like(each[:, :, 0])
         else:
-            embeddings = fixed["common"].embed(self._common, x)
+            embeddings = self._embed(fixed["common"], x)
             shares = tf.nn.softmax(self._gate(tuple(model["gate"]), embeddings))
         best = tf.argmax(shares, axis=1)
         if not self._mix:

@@ -1,5 +1,6 @@
 """Loads what a `ClientHandle` names. A runtime calls it from inside that client's work."""
 
+import copy
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ class ClientStore:
         dataset: Dataset,
         encoder: Encoder,
         run: Path,
-        make_member: Callable[..., Client],
+        make_member: Callable[..., Client] | None,
         *,
         cache_megabytes: int,
         cohort_size: int,
@@ -42,7 +43,14 @@ class ClientStore:
         self._states = run / CLIENTS
         eighth = cache_megabytes << 17  # the server's own rows have the last eighth
         self._cached_rows = byte_cache(2 * eighth)
-        self._cached_members = byte_cache(5 * eighth, 5 * eighth // (_CACHED_COHORTS * cohort_size))
+        self._member_limits = 5 * eighth, 5 * eighth // (_CACHED_COHORTS * cohort_size)
+        self._cached_members = byte_cache(*self._member_limits)
+
+    def with_members(self, make_member: Callable[..., Client]) -> "ClientStore":
+        """Returns a store for another method's rounds, which shares the rows that are cached."""
+        store = copy.copy(self)
+        store._make_member, store._cached_members = make_member, byte_cache(*self._member_limits)
+        return store
 
     def load(self, handle: ClientHandle) -> Any:
         arguments: dict[str, Any] = dict(handle.arguments)
@@ -51,8 +59,10 @@ class ClientStore:
         if handle.kind == "rows":
             return self._rows(handle.client, handle.split, **arguments)
         arguments.setdefault("id", handle.client)
+        make_member = self._make_member
+        assert make_member, "This store has only rows."
         return self._cached_members(
-            handle, lambda: self._make_member(self._rows(handle.client, handle.split), **arguments)
+            handle, lambda: make_member(self._rows(handle.client, handle.split), **arguments)
         )
 
     def _rows(

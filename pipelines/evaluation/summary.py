@@ -60,6 +60,7 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         "best_round": run.best_round(history),
         **totals(history),
         **_expert_load(history),
+        **_plan(manifest.get("plan", {})),
         **({} if ledger else _faults(history)),
         "privacy": ledger.statement() if ledger else None,
         "peak_megabytes": checkpoint.peak_megabytes,
@@ -97,6 +98,11 @@ def totals(history: list[Row]) -> dict[str, Any]:
 def _faults(history: list[Row]) -> dict[str, int]:
     names = ("dropped_clients", "stragglers", "rejected_updates")
     return {name: sum(row.get(name) or 0 for row in history) for name in names}
+
+
+def _plan(plan: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the plan's lists, which only the method needs."""
+    return plan and {"plan": {k: v for k, v in plan.items() if not isinstance(v, list)}}
 
 
 def _expert_load(history: list[Row]) -> dict[str, list[int]]:

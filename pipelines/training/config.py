@@ -174,4 +174,5 @@ def _population(dataset: Dataset, options: TrainOptions) -> Population:
         images=min(dataset.features[0].get("shape", [0])[:2]) >= 4 and not options.encoder,
         pools=pools | {"public"} if options.public_data else pools,
         task=kind,
+        domains=dataset.manifest["options"]["domains"] or 0,
     )

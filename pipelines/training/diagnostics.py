@@ -13,7 +13,7 @@ from keras_models.tasks.metrics import CLASSIFICATION, NEXT_TOKEN
 from pipelines.data.dataset import Dataset
 from pipelines.runs.run import Run
 from pipelines.training.config import RunConfig
-from pipelines.training.setup import client_store, set_up
+from pipelines.training.setup import set_up
 from tff_algos import runtime
 from tff_algos.analytics import landscape
 from tff_algos.analytics.queries import map_clients
@@ -37,9 +37,9 @@ def diagnose(run: Run) -> dict[str, Any]:
         )
     if config.population.task == NEXT_TOKEN:
         raise InputError("--diagnostics is not for next tokens. Leave it out.")
-    server, method = set_up(config, run)
+    server, method, store = set_up(config, run, run.path)
     state = run.load(run.kept_checkpoint().state_file, method.initialize())
-    with runtime.serving(client_store(config, server, method, run.path), None):
+    with runtime.serving(store, None):
         if isinstance(method, AveragingMethod):
             return _loss_landscape(method, state)
         networks = method.process.networks.items()

@@ -49,7 +49,9 @@ class Driver:
         self._warned: set[str] = set()
 
     def first_row(self, state: ServerState) -> Row:
-        return {"round": 0, "loss": None, **self._scores(state), "bytes_down": 0, "bytes_up": 0}
+        """Its traffic is that of making the method's plan."""
+        traffic = {way: self._method.setting.plan.get(way, 0) for way in ("bytes_down", "bytes_up")}
+        return {"round": 0, "loss": None, **self._scores(state), **traffic}
 
     def finish(self, run: Run, checkpoint: Checkpoint, committed: Callable[[], None]) -> None:
         """Trains from that checkpoint until the run is finished. Each commit calls `committed`."""

@@ -1,5 +1,6 @@
 """Builds a run's method from its configuration."""
 
+import dataclasses
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,7 @@ from pipelines.runs.run import Run
 from pipelines.training import devices
 from pipelines.training.config import RunConfig
 from pipelines.training.initial_model import InitialModel, make_initial_models
+from pipelines.training.planning import Planning
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client.context import RoundConfig
 from tff_algos.templates.method import Method
@@ -25,8 +27,27 @@ from tff_algos.templates.setting import FederatedSetting
 _log = logging.getLogger("fedweave")
 
 
-def set_up(config: RunConfig, run: Run | None) -> tuple[ServerData, Method]:
-    """Builds the method, from the initial models that `run` has stored, or else from new ones."""
+def set_up(
+    config: RunConfig, run: Run | None, path: Path
+) -> tuple[ServerData, Method, ClientStore]:
+    """Builds the method and opens its clients. The initial models and the plan are those that
+    `run` has stored, or else new ones, for a run that is yet to be made at `path`."""
+    server, setting = _setting(config, run)
+    store = ClientStore(
+        server.dataset,
+        server.encoder,
+        path,
+        None,
+        cache_megabytes=config.train.cache_megabytes,
+        cohort_size=config.train.clients_per_round,
+    )
+    if not run:
+        setting = Planning(config, server, store).planned(setting)
+    method = config.method_class(setting, config.method_options)
+    return server, method, store.with_members(method.process.client)
+
+
+def _setting(config: RunConfig, run: Run | None) -> tuple[ServerData, FederatedSetting]:
     dataset, options = config.dataset, config.train
     placed = devices.Devices(options)
     names = config.method_class.model_names(config.method_options, config.model)
@@ -46,7 +67,7 @@ def set_up(config: RunConfig, run: Run | None) -> tuple[ServerData, Method]:
     else:
         starts = make_initial_models(names, server, options, placed)
     setting = setting_for(config, starts, server_rows, placed.strategy)
-    return server, config.method_class(setting, config.method_options)
+    return server, dataclasses.replace(setting, plan=run.manifest.get("plan", {}) if run else {})
 
 
 def setting_for(
@@ -67,18 +88,6 @@ def setting_for(
         metric=str(options.metric),
         clients_per_round=options.clients_per_round,
         training=RoundConfig(config.local, options.seed, strategy, options, aggregation),
-    )
-
-
-def client_store(config: RunConfig, server: ServerData, method: Method, run: Path) -> ClientStore:
-    """Opens the clients for the rounds of `method`. The folder `run` need not exist yet."""
-    return ClientStore(
-        server.dataset,
-        server.encoder,
-        run,
-        method.process.client,
-        cache_megabytes=config.train.cache_megabytes,
-        cohort_size=config.train.clients_per_round,
     )
 
 

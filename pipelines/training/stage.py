@@ -24,7 +24,7 @@ from pipelines.training import at_sites, devices, resuming, workers
 from pipelines.training.config import RunConfig
 from pipelines.training.diagnostics import diagnose
 from pipelines.training.driver import Driver
-from pipelines.training.setup import announce, client_store, set_up
+from pipelines.training.setup import announce, set_up
 from tff_algos import runtime
 from tff_algos.templates.method import Method
 from tfx_artifacts.store import folders
@@ -63,8 +63,8 @@ def trained(
         checkpoint = resuming.resumable(run, config) if run else None
         sites = stack.enter_context(at_sites.connected(dataset, config.train, run))
         stack.enter_context(devices.open_runtime(config.train))
-        server, method = set_up(config, run)
-        store: runtime.ClientStore = client_store(config, server, method, path)
+        store: runtime.ClientStore
+        server, method, store = set_up(config, run, path)
         if sites:
             store = sites.open(server, config.flat(), method)
         stack.enter_context(runtime.serving(store, None))  # Ray's workers have no run to open yet
@@ -167,6 +167,7 @@ def _create_run(
         "protocol": method.protocol if method.protocol in protocols else protocols[0],
         "predictor": _predictor_spec(config, method, None),
         "models": {name: dataclasses.asdict(own) for name, own in method.setting.specs.items()},
+        "plan": method.setting.plan,
         # So that exporting needs no dataset.
         **{key: dataset.manifest[key] for key in ("label", "classes", "decimal_commas")},
         "task": dataset.manifest.get("task"),

@@ -32,7 +32,8 @@ def open_store(
     @functools.cache
     def process() -> Any:
         with runtime.using(runtime.LocalRuntime(1)):
-            return set_up(RunConfig.of(run.dataset(), run.manifest["options"]), run)[1].process
+            config = RunConfig.of(run.dataset(), run.manifest["options"])
+            return set_up(config, run, path)[1].process
 
     return ClientStore(
         server.dataset,

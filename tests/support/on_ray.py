@@ -15,7 +15,7 @@ import psutil
 
 OPTIONS = {"model": "mlp-4", "rounds": 3, "pretrain_steps": 5, "clients_per_round": 7}
 PERSONAL = {"method": "pfedmoe", "architectures": "mlp-4,mlp-6", **OPTIONS}
-ROUTED = {"method": "ddome", "anchor_rounds": 1, **OPTIONS}
+ROUTED = {"method": "ddome", "anchors": "dataset", "anchor_rounds": 1, **OPTIONS}
 ASK = "import ray, sys; ray._raylet.GcsClient(sys.argv[1]).internal_kv_keys(b'', None, 5)"
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
@@ -34,11 +35,14 @@ class RoundConfig(NamedTuple):
     strategy: tf.distribute.Strategy | None = None
     faults: FaultOptions = FaultOptions()
     aggregation: Aggregation = Aggregation()
+    label_mix: np.ndarray | None = None  # if given, models learn this mix instead of each client's
 
     def client_context(self, client: Client, round_number: Any, task: Task) -> "ClientContext":
         offset = 0.0
         if self.local.adapt and isinstance(task, Classification):
             offset = label_shift.training_offset(client["y"], task.outputs)
+        elif self.label_mix is not None and isinstance(task, Classification):
+            offset = label_shift.training_offset(client["y"], task.outputs) - np.log(self.label_mix)
         seed = derive_seed(self.seed, round_number, client["id"])
         fault = draw_fault(self.faults, self.seed, round_number, client["id"])
         return ClientContext(self, client, task, round_number, seed, offset, fault)

@@ -14,7 +14,7 @@ from tff_algos import runtime
 from tff_algos.core.process import StatefulProcess
 from tff_algos.core.types import Metrics, ServerState
 from tff_algos.options.rounds import Feature
-from tff_algos.templates.setting import FederatedSetting, RunRequest, sample
+from tff_algos.templates.setting import FederatedSetting, RunRequest, RunTrial, sample
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 ProcessT = TypeVar("ProcessT")
@@ -86,6 +86,14 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
     def model_names(cls, options: OptionsT, model: str) -> list[str]:
         """Lists the architectures that the driver must load and pretrain, given `--model`."""
         return [model]
+
+    @classmethod
+    def plan(
+        cls, options: OptionsT, setting: FederatedSetting, run_trial: RunTrial
+    ) -> FederatedSetting:
+        """Returns `setting` with a `plan`, or other `starts`, which the run then stores. It runs
+        once for a new run, and may query clients' rows and try the method on other settings."""
+        return setting
 
     @abc.abstractmethod
     def build(self) -> ProcessT:

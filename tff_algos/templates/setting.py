@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -16,6 +16,8 @@ from keras_models.tasks.metrics import CLASSIFICATION
 from tff_algos.client.context import RoundConfig
 from tff_algos.options.local import LocalOptions
 from tff_algos.options.rounds import AggregationOptions
+
+Plan = dict[str, Any]  # JSON: what a method settled before its first round
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Population:
     images: bool  # whether the rows are images of at least 4×4 pixels
     pools: Collection[str]  # which of `pretrain`, `validation` and `public` the server has rows of
     task: str = CLASSIFICATION  # its kind. For any other, `label_mix` is uniform
+    domains: int = 0  # as given to `partition`, which then made an anchor for each
 
     @functools.cached_property
     def everyone(self) -> list[int]:
@@ -60,6 +63,7 @@ class FederatedSetting:
     metric: str
     clients_per_round: int
     training: RoundConfig
+    plan: Plan = dataclasses.field(default_factory=dict)
 
     def start_model(self, name: str | None = None) -> keras.Model:
         """Builds one of the method's models, by default `--model`, with its initial weights."""
@@ -70,6 +74,18 @@ class FederatedSetting:
     def random(self, round_number: int) -> np.random.Generator:
         """Returns a generator that depends only on seed and round, and so needs no checkpoint."""
         return np.random.default_rng([self.training.seed, round_number])
+
+
+class Trial(NamedTuple):
+    """The outcome of a short run that a method asked for, to make its plan."""
+
+    model: Any  # the mean over the last third of the rounds, which is steadier than the last
+    scores: dict[str, float]  # that model's, in the run's metric, for each validation client
+    bytes_down: int
+    bytes_up: int
+
+
+RunTrial = Callable[[FederatedSetting, int], Trial]  # takes the number of rounds
 
 
 def sample(random: np.random.Generator, clients: Sequence[int], count: int) -> list[int]:

@@ -17,6 +17,7 @@ _TRIVIAL = {
     "regression": "always the mean",
     "multilabel": "commonest answers",
 }
+_COLLAPSED = 0.95  # the share of rows that one expert gets
 _FAULTS = {
     "dropped_clients": "never came",
     "stragglers": "were cut short",
@@ -78,10 +79,7 @@ def sentences(summary: dict[str, Any]) -> Iterator[str]:
         yield f"Of the clients' updates, {', '.join(faults)}."
     if "worst_tenth" in summary:
         yield f"The worst tenth of those clients got {score(summary['worst_tenth'])}."
-    if load := summary.get("expert_load"):
-        chosen = f"chose the experts {', '.join(map(str, load))} times in the run's second half"
-        who = "By noisy counts, clients" if privacy else "Ordinary clients"
-        yield f"{who} {chosen if any(load) else 'have not trained: only anchors have'}."
+    yield from _routing(summary)
     if "shared_weight" in summary:
         yield f"Their mean weight on the shared expert is {summary['shared_weight']:.2f}."
     if count := summary.get("untrained_clients"):
@@ -100,6 +98,28 @@ def sentences(summary: dict[str, Any]) -> Iterator[str]:
         yield "The loss from the model of {} to that of {}:".format(*line["clients"])
         yield "  " + " ".join(f"{loss:.3f}" for loss in line["losses"])
         yield f"  It rises at most {line['barrier']:.3f} above the chord."
+
+
+def _routing(summary: dict[str, Any]) -> Iterator[str]:
+    plan, load = summary.get("plan", {}), summary.get("expert_load", ())
+    if "reason" in plan:
+        yield plan["reason"]
+    if plan.get("trial_rounds"):
+        traffic = decimal(plan["bytes_down"] + plan["bytes_up"])
+        yield f"The traffic includes {traffic} for {plan['trial_rounds']} rounds before the first."
+    if len(load) < 2:
+        return
+    chosen = f"chose the experts {', '.join(map(str, load))} times in the run's second half"
+    who = "By noisy counts, clients" if summary.get("privacy") else "Ordinary clients"
+    yield f"{who} {chosen if any(load) else 'have not trained: only anchors have'}."
+    clients = summary.get("rows_by_expert", {}).values()
+    rows = [sum(own) for own in zip(*clients, strict=True)]
+    if len(clients) > 2 and max(rows) >= _COLLAPSED * sum(rows):
+        yield (
+            f"Routing has collapsed: expert {rows.index(max(rows))} got "
+            f"{max(rows) / sum(rows):.0%} of the rows of {summary['protocol']}. Unless those "
+            "clients are of one kind, compare this run with --method fedavg."
+        )
 
 
 def _privacy(privacy: dict[str, Any], summary: dict[str, Any]) -> Iterator[str]:

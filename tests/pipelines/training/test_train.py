@@ -25,7 +25,7 @@ def metrics_of(run):
     ("method", "own"),
     [
         ("fedavg", {}),
-        ("ddome", {"anchor_rounds": 1}),
+        ("ddome", {"trial_rounds": 0}),
         ("takfl", {"prototypes": "mlp-4,mlp-8", "lambdas": "1,2", "server_momentum": 0.5}),
     ],
 )
@@ -61,7 +61,8 @@ def test_methods_share_a_start_and_routing_and_adapting_pay_on_domains(digits, t
     def trained(name, **options):
         return pipelines.train(digits, tmp_path / name, rounds=60, batch_size=8, **options)
 
-    plain, routed = trained("a", method="fedavg"), trained("b", method="ddome", adapt=True)
+    plain = trained("a", method="fedavg")
+    routed = trained("b", method="ddome", adapt=True, trial_rounds=0)
     like = {"mlp": Network(ModelSpec("mlp", (8, 8, 1), 10).build()).weight_spec}
     runs = [Run(tmp_path / name) for name in "ab"]
     models.assert_same(*(run.load(run.start_file, like) for run in runs))
@@ -113,14 +114,19 @@ def test_unseen_labels_change_no_prediction_and_folders_can_move_together(routed
     assert after["rows_by_expert"] == before["rows_by_expert"]
 
 
-def test_without_server_data_fedavg_starts_untrained_and_ddome_says_why_not(clinics_file, tmp_path):
+def test_without_server_rows_clients_train_the_common_expert_and_a_resumed_run_keeps_it(
+    clinics_file, tmp_path
+):
     data = pipelines.partition(
         clinics_file, tmp_path / "data", label="outcome", clients=3, server_share=0
     )
-    summary = pipelines.train(data, tmp_path / "run", method="fedavg", rounds=1)
-    assert (summary["protocol"], summary["server_examples"]) == ("own_test", 0)
-    with pytest.raises(pipelines.InputError, match="--server_share"):
-        pipelines.train(data, tmp_path / "other", method="ddome")
+    plain = pipelines.train(data, tmp_path / "plain", method="fedavg", rounds=1)
+    assert (plain["protocol"], plain["server_examples"]) == ("own_test", 0)
+    routed = pipelines.train(data, tmp_path / "run", method="ddome", experts=2, rounds=1)
+    assert routed["initial_accuracy"] > plain["initial_accuracy"] + 0.05
+    model_bytes = plain["bytes_up"]  # of three clients
+    assert 30 * model_bytes < routed["plan"]["bytes_up"] < 32 * model_bytes < routed["bytes_up"]
+    assert pipelines.train(data, tmp_path / "run", resume=True)["plan"] == routed["plan"]
 
 
 def test_a_diverging_run_stops_with_advice(clinics, tmp_path):

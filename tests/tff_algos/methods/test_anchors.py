@@ -1,28 +1,60 @@
 import numpy as np
 import pytest
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from keras_models.base.errors import InputError
-from support import models
-from tff_algos.methods.ddome import anchors
+from keras_models.experts import routing
+from keras_models.experts.routing import CommonExpert
+from support import methods, models
+from tff_algos.methods.ddome import anchors, discriminant, queries
 
 
-def test_clients_cluster_by_kind_though_their_labels_differ_more(random):
-    kinds, of_label, of_kind = (
-        np.arange(60) % 3,
-        random.normal(size=(6, 20)),
-        random.normal(size=(3, 20)),
-    )
+def summaries(random, kinds, spread=1):
+    of_label, of_kind = random.normal(size=(6, 20)), random.normal(size=(kinds.max() + 1, 20))
     counts = np.array([20 * random.permutation([1, 1, 0, 0, 0, 0]) for _ in kinds])
-    embeddings = 10 * counts / 40 @ of_label + of_kind[kinds]
-    groups = anchors.by_clustering([*map(anchors.ClientSummary, embeddings, counts)], 3, 4, seed=0)
-    assert sorted(kinds[group].tolist() for group in groups) == [[0] * 4, [1] * 4, [2] * 4]
-    assert all(counts[group].sum(axis=0).all() for group in groups)
+    noise = random.normal(scale=0.1, size=(len(kinds), 20))
+    embeddings = 10 * counts / 40 @ of_label + spread * of_kind[kinds] + noise
+    return dict(enumerate(map(queries.ClientSummary, embeddings, counts)))
 
 
-def test_a_client_reports_only_its_mean_embedding_and_label_counts():
-    x, y = models.rows(7, 0)
-    (report,) = anchors.collect_reports([lambda: (x, y)], models.WIDTH, models.CLASSES)
-    models.assert_close(report, (x.mean(0), np.bincount(y)))
+@pytest.mark.parametrize("experts", [3, None])
+def test_clients_cluster_by_kind_though_their_labels_differ_more(random, experts):
+    truth = np.arange(90) % 3
+    given = summaries(random, truth)
+    kinds = anchors.by_clustering(given, experts, 4, seed=0)
+    assert sorted(truth[kind.clients].tolist() for kind in kinds) == [[k] * 30 for k in range(3)]
+    for kind in kinds:
+        assert len(kind.anchors) == 4 and set(kind.anchors) <= set(kind.clients)
+        assert sum(given[number].label_counts for number in kind.anchors).all()
+
+
+def test_clients_that_differ_only_in_their_labels_are_of_one_kind(random):
+    assert anchors.by_clustering(summaries(random, np.arange(60) % 3, spread=0), None, 4, 0) == []
+
+
+def test_federated_sums_standardise_as_the_pooled_rows_do_and_a_summary_holds_two_means():
+    embedder, clients = routing.embedder(models.tiny(), models.CLASSES), [0, 1, 3]
+    pooled = CommonExpert.fit(embedder, np.concatenate([methods.DATA[n][0] for n in clients]))
+    with methods.serving(None):
+        common = queries.standardize(embedder, embedder.rows_spec, clients)
+        found = queries.summarize_clients(embedder, common, embedder, [1])
+    models.assert_close(common[1:], pooled[1:])
+    x, y = methods.DATA[1]
+    embedding = (models.hidden(models.tiny().get_weights(), x) - common.mean) / common.scale
+    models.assert_close(tuple(found[1]), (embedding.mean(0), np.bincount(y)))
+
+
+def test_the_first_gate_chooses_as_linear_discriminant_analysis_does(random):
+    mixing, centres = random.normal(size=(4, 4)) + 2 * np.eye(4), 2 * random.normal(size=(3, 4))
+    rows = [random.normal(size=(3000, 4)) @ mixing + centre for centre in centres]
+    x = np.concatenate(rows)
+    common = CommonExpert((), x.mean(0), x.std(0))
+    moments = [queries.Moments(len(own), own.sum(0), own.T @ own) for own in rows]
+    affine = discriminant.fit_discriminant(moments, common)
+    gate = discriminant.as_gate(affine, routing.Gate(4, 8, 3).initial_weights)
+    chosen = models.logits(gate, (x - common.mean) / common.scale).argmax(1)
+    expected = LinearDiscriminantAnalysis().fit(x, np.repeat(range(3), 3000)).predict(x)
+    assert np.mean(chosen == expected) > 0.98
 
 
 def test_anchors_are_named_alone_or_in_groups():

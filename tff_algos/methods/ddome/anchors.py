@@ -1,46 +1,31 @@
 """Anchors without hand-picking: clients are clustered by what each reports of itself."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
-import tensorflow_federated as tff
 
 from keras_models.base.errors import InputError, check_choice
-from tff_algos.analytics.queries import map_clients
-from tff_algos.core.types import Client
-from tff_algos.methods.ddome.clustering import find_clusters
-from tff_algos.runtime import ClientHandle
+from tff_algos.methods.ddome.clustering import count_clusters, find_clusters
+from tff_algos.methods.ddome.queries import ClientSummary
 
 
-class ClientSummary(NamedTuple):
-    embedding: Any  # the mean of its rows'
-    label_counts: Any
-
-
-def summarize_clients(
-    clients: Sequence[ClientHandle], member: tff.Type, classes: int
-) -> list[ClientSummary]:
-    """Asks each client, whose value has the type `member`, for its summary."""
-
-    @tff.tensorflow.computation((), member)
-    def summarize(_: tuple[()], client: Client) -> ClientSummary:
-        y = client["y"]  # without classes, all rows count as one label
-        labels = tf.one_hot(y, classes) if y.shape.rank == 1 else tf.ones([tf.shape(y)[0], 1])
-        counts = tf.reduce_sum(labels, axis=0)
-        return ClientSummary(tf.reduce_mean(client["embedding"], axis=0), counts)
-
-    return map_clients(summarize, (), clients)
+class Kind(NamedTuple):
+    clients: list[int]  # by number
+    anchors: list[int]
 
 
 def by_clustering(
-    reports: Sequence[ClientSummary], experts: int, most: int, seed: int
-) -> list[list[int]]:
-    """For each expert, the positions of its anchors among `reports`."""
+    summaries: Mapping[int, ClientSummary], experts: int | None, most: int, seed: int
+) -> list[Kind]:
+    """Sorts the clients into a kind for each expert. Without `experts` it finds how many kinds of
+    client there are, and returns nothing if there is one."""
+    numbers, reports = list(summaries), summaries.values()
     counts = np.array([one.label_counts for one in reports], np.float64)
     mixes = counts / counts.sum(axis=1, keepdims=True)
     embeddings = np.array([one.embedding for one in reports], np.float64)
+    if not experts and (experts := count_clusters(embeddings, mixes, seed)) == 1:
+        return []
     kinds, errors = find_clusters(embeddings, mixes, experts, seed)
     groups = []
     for kind in range(experts):
@@ -51,7 +36,8 @@ def by_clustering(
         # And for each label the most typical client that has it.
         needed = (counts[ranked] > 0).argmax(axis=0) if len(ranked) else []
         typical = np.union1d(np.arange((2 * len(ranked) + 2) // 3), needed).astype(int)
-        groups.append(_covering(ranked[typical], counts, most))
+        chosen = _covering(ranked[typical], counts, most)
+        groups.append(Kind([numbers[at] for at in members], [numbers[at] for at in chosen]))
     return groups
 
 

@@ -64,7 +64,7 @@ class ClientWork:
                 network(
                     Weights((*groups["trunk"], *own), statistics[slot], given.frozen),
                     x,
-                    derive_seed(step_seed, slot),
+                    derive_seed(step_seed, slot) if given.gate else step_seed,
                 )
                 for slot, own in enumerate(groups["experts"])
             ]
@@ -79,6 +79,7 @@ class ClientWork:
                 shares = [by_expert(share, outputs[0].logits) for share in shares]
                 logits = tf.add_n([s * out.logits for s, out in zip(shares, outputs, strict=True)])
                 auxiliary_loss = self._imbalance(gate_logits, given.demand)
+                auxiliary_loss += self._commitment(gate_logits, picked)
             penalty = tf.add_n([output.penalty for output in outputs])
             return context.loss(y, logits) + auxiliary_loss + penalty, [
                 one.statistics for one in outputs
@@ -112,6 +113,15 @@ class ClientWork:
             ),
         )
         return trained._replace(weights=updates)
+
+    def _commitment(self, gate_logits: tf.Tensor, picked: tf.Tensor) -> tf.Tensor | float:
+        """Returns minus the log of the probability that the gate gives the client's experts. The
+        mixture's likelihood has this term before it is renormalised, and with K = 1 no other
+        reaches the gate."""
+        if not self.options.commitment:
+            return 0.0
+        lost = tf.reduce_logsumexp(gate_logits, axis=1) - tf.reduce_logsumexp(picked, axis=1)
+        return self.options.commitment * tf.reduce_mean(lost)
 
     def _imbalance(self, gate_logits: tf.Tensor, demand: Any) -> Any:
         """The Switch Transformer's loss (Fedus et al. 2022), but on the population's demand: one

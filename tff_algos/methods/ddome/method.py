@@ -14,17 +14,19 @@ from keras_models.architectures.names import AS_IS, Name, check_name
 from keras_models.base.errors import InputError
 from keras_models.core.structures import size_in_bytes
 from keras_models.predictors.routed import Routing
-from keras_models.tasks.metrics import NEXT_TOKEN
+from keras_models.tasks.metrics import CLASSIFICATION, NEXT_TOKEN
 from tff_algos import runtime
-from tff_algos.methods.ddome import anchors
-from tff_algos.methods.ddome.options import DdomeRunOptions
-from tff_algos.methods.ddome.process import DdomeProcess, build_process
+from tff_algos.client.context import RoundConfig
+from tff_algos.core.types import ServerState
+from tff_algos.methods.ddome import anchors, discriminant, queries
+from tff_algos.methods.ddome.clustering import MIN_CLIENTS_PER_CLUSTER
+from tff_algos.methods.ddome.options import AUTO, CLUSTER, DATASET, DdomeOptions, DdomeRunOptions
+from tff_algos.methods.ddome.planning import MAX_REPORTS, Planner
+from tff_algos.methods.ddome.process import DdomeProcess, Standardization, build_process
 from tff_algos.options.rounds import ALL_FEATURES
 from tff_algos.templates.method import Method, ModelDescription
-from tff_algos.templates.setting import Population, RunRequest, sample
+from tff_algos.templates.setting import FederatedSetting, Population, RunRequest, RunTrial, sample
 
-_CLUSTER, _DATASET = ("cluster",), ("dataset",)
-_MIN_PER_CLUSTER, _MAX_REPORTS = 4, 2000
 _CHOICES_PER_EXPERT = 60  # after so many, an expert that nobody chose is not just unlucky
 
 
@@ -46,51 +48,78 @@ class Ddome(Method[DdomeRunOptions, DdomeProcess]):
         }
     }
 
+    def __init__(self, setting: FederatedSetting, options: Any) -> None:
+        if "experts" in setting.plan:
+            adapt = setting.training.local.adapt and setting.population.task == CLASSIFICATION
+            options = options.planned(setting.plan, adapt=adapt)
+        super().__init__(setting, options)
+
     @classmethod
     def resolve_options(cls, options: Any, request: RunRequest) -> Any:
         population, model, local, aggregation = request
         if aggregation.private:
             options = cls._resolve_private(options, population)
-        if "pretrain" not in population.pools:
-            raise InputError(
-                "ddome needs data at the server to pretrain its common expert, and this dataset "
-                "has none. Partition again with --server_data FILE, or a larger --server_share."
-            )
         check_name(options.common_expert or model)
         if options.expert_start == "random" and Name.parse(model).frozen:
             raise InputError(
                 f"The frozen layers of {model} would stay random. Leave out --expert_start."
             )
-        clients = len(population.ids)
+        clients, adapt = len(population.ids), local.adapt and population.task == CLASSIFICATION
+        if options.anchors == AUTO or cls._leaves_all_open(options):
+            if (options.experts or 0) > clients:
+                raise InputError(
+                    f"{clients} clients can't make {options.experts} clusters. Lower --experts."
+                )
+            if options.experts:
+                options.resolved(adapt=adapt)
+            return dataclasses.replace(options, anchors=AUTO)
         experts = options.experts or len(population.anchors) or min(5, clients)
-        clusters = population.named and clients >= _MIN_PER_CLUSTER * experts
-        source = options.anchors or (_CLUSTER if clusters and population.anchors else _DATASET)
-        if source == _CLUSTER and experts > clients:
+        clusters = population.named and clients >= MIN_CLIENTS_PER_CLUSTER * experts
+        source = options.anchors or (CLUSTER if clusters and population.anchors else DATASET)
+        if source == CLUSTER and experts > clients:
             raise InputError(f"{clients} clients can't make {experts} clusters. Lower --experts.")
-        if source not in (_CLUSTER, _DATASET):
+        if source not in (CLUSTER, DATASET):
             experts = len(anchors.by_name(source, population.ids))
         # A second expert is there to supply labels that the first one lacks. If none lacks any,
         # it only draws rows away from the expert of the client's own kind.
-        whole = source == _CLUSTER or (source == _DATASET and population.anchors_hold_every_label)
+        whole = source == CLUSTER or (source == DATASET and population.anchors_hold_every_label)
         whole |= population.task == NEXT_TOKEN
         # A cluster's expert meets few clients a round. Whole steps would tilt it to their labels.
-        usual, given = 0.3 if source == _CLUSTER else 1.0, options.server_learning_rate
-        rate = usual if given is None else given
-        options = dataclasses.replace(options, anchors=source, server_learning_rate=rate)
-        return options.resolved(adapt=local.adapt, experts=experts, top_k=1 if whole else 2)
+        rate = 0.3 if source == CLUSTER else 1.0
+        options = dataclasses.replace(options, anchors=source).filled(
+            anchor_share=0.5,
+            gate_learning_rate=DdomeOptions.gate_learning_rate,
+            server_learning_rate=rate,
+        )
+        return options.resolved(adapt=adapt, experts=experts, top_k=1 if whole else 2)
+
+    @staticmethod
+    def _leaves_all_open(options: DdomeRunOptions) -> bool:
+        shape = options.anchors, options.experts, options.top_k
+        return not any(shape) and options.anchor_share is None
 
     @classmethod
     def _resolve_private(cls, options: Any, population: Population) -> Any:
-        from_rows = options.anchors == _CLUSTER or (
-            options.anchors in ((), _DATASET) and not population.anchors
+        if "pretrain" not in population.pools:
+            raise InputError(
+                "A private ddome run needs rows at the server for its common expert, since ε does "
+                "not cover training it on the clients. Partition again with --server_data FILE."
+            )
+        if options.anchors == AUTO:
+            raise InputError(
+                "--anchors auto chooses by the clients' exact scores, which ε does not cover. "
+                "Name the anchors, or train without any: --anchor_share 0."
+            )
+        from_rows = options.anchors == CLUSTER or (
+            options.anchors in ((), DATASET) and not population.anchors
         )
-        if options.anchor_share and from_rows:
+        if options.anchor_share != 0 and from_rows:
             raise InputError(
                 "A private run can't use anchors that were picked by looking at clients' rows. "
                 "Name them with --anchors, or train without any: --anchor_share 0."
             )
         # Anchors are sampled like everyone else, or ε would not hold for them.
-        return dataclasses.replace(options, anchors=options.anchors or _DATASET, anchor_rounds=0)
+        return dataclasses.replace(options, anchors=options.anchors or DATASET, anchor_rounds=0)
 
     @classmethod
     def model_names(cls, options: Any, model: str) -> list[str]:
@@ -98,27 +127,58 @@ class Ddome(Method[DdomeRunOptions, DdomeProcess]):
         as_is = options.common_expert and Name.parse(common).kind != "built_in"
         return [*dict.fromkeys([model, AS_IS + common if as_is else common])]
 
+    @classmethod
+    def plan(
+        cls, options: DdomeRunOptions, setting: FederatedSetting, run_trial: RunTrial
+    ) -> FederatedSetting:
+        common = cls.model_names(options, setting.model)[-1]
+        return Planner(options, setting, common, run_trial).planned()
+
     def build(self) -> DdomeProcess:
         setting = self.setting
         start, seeds = setting.start_model(), itertools.count(setting.training.seed + 1)
         warm = self.options.expert_start == "warm"
         return build_process(
             lambda: start if warm else setting.specs[setting.model].build(next(seeds)),
-            setting.start_model(self._common),
-            setting.server_rows("pretrain")[0],
+            *self._common_expert(),
             self.options,
-            setting.training,
+            self._training(),
             server_optimizer=tff.learning.optimizers.build_sgdm(self.options.server_learning_rate),
         )
+
+    def initialize(self) -> ServerState:
+        model = self.process.initial_model
+        if affine := self.setting.plan.get("discriminant"):
+            model = model._replace(
+                gate=discriminant.as_gate(np.asarray(affine, np.float32), model.gate)
+            )
+        return self.process.start(model)
+
+    def _training(self) -> RoundConfig:
+        training, adjusts = self.setting.training, self.options.logit_adjustment
+        if not adjusts or training.local.class_weights:  # those already correct for the label mix
+            return training
+        return training._replace(label_mix=self.setting.population.label_mix)
+
+    def _common_expert(self) -> tuple[Any, Any]:
+        """Returns the model, and what its embeddings are standardised by."""
+        setting, plan = self.setting, self.setting.plan
+        if plan.get("experts") == 1:
+            return None, None
+        model = setting.start_model(self._common)
+        if "embedding_mean" in plan:
+            return model, Standardization(plan["embedding_mean"], plan["embedding_scale"])
+        return model, setting.server_rows("pretrain")[0]
 
     def sample_cohort(self, round_number: int) -> list[int]:
         size, share = self.setting.clients_per_round, self.options.anchor_share
         random = self.setting.random(round_number)
-        if not share:  # then no client is tied
-            return super().sample_cohort(round_number)
         anchors, ordinary = self._anchors_and_others
-        if anchors and round_number <= self.options.anchor_rounds:
+        is_random = "discriminant" not in self.setting.plan  # the first gate
+        if anchors and is_random and round_number <= self.options.anchor_rounds:
             return sample(random, anchors, size)
+        if not share:  # anchors are drawn like everyone else, if there are any
+            return super().sample_cohort(round_number)
         # Rounded at random, so that a cohort of one is not always an anchor, or never.
         wanted = math.floor(size * share + random.random())
         tied = sample(random, anchors, max(wanted, size - len(ordinary)))
@@ -146,12 +206,13 @@ class Ddome(Method[DdomeRunOptions, DdomeProcess]):
         predictor = {
             **single.predictor,
             "kind": "routed",
-            "common": dataclasses.asdict(setting.specs[self._common]),
+            "common": dataclasses.asdict(setting.specs[self._common]) if common else None,
             **vars(Routing.of(vars(self.options))),
             "anchors": {ids[number]: expert for number, expert in self._expert_of.items()},
         }
-        once = size_in_bytes(common.weights)
-        if Name.parse(self._common).base != Name.parse(setting.model).base:  # or it holds them
+        once = size_in_bytes(common and common.weights)
+        holds_frozen = common and Name.parse(self._common).base == Name.parse(setting.model).base
+        if not holds_frozen:
             once += size_in_bytes(setting.starts[setting.model].frozen)
         return ModelDescription(predictor, {**single.fixed, "common": common}, once)
 
@@ -172,20 +233,22 @@ class Ddome(Method[DdomeRunOptions, DdomeProcess]):
 
     def _anchor_groups(self) -> list[list[int]]:
         setting, options, process = self.setting, self.options, self.process
-        if not options.anchor_share:
+        if options.anchor_share == 0:
             return []
-        if options.anchors == _DATASET:
+        if "anchors" in setting.plan:
+            return setting.plan["anchors"]
+        if options.anchors == DATASET:
             return [[number] for number in setting.population.anchors]
-        if options.anchors != _CLUSTER:
+        if options.anchors != CLUSTER:
             return anchors.by_name(options.anchors, setting.population.ids)
 
-        asked = sample(setting.random(0), list(setting.population.ids), _MAX_REPORTS)
-        handles = [runtime.ClientHandle(number, "member") for number in asked]
-        member, classes = process.next.type_signature.parameter[1].member, process.network.classes
-        groups = anchors.by_clustering(
-            anchors.summarize_clients(handles, member, classes),
+        asked = sample(setting.random(0), list(setting.population.ids), MAX_REPORTS)
+        embedder = process.predictor.common
+        assert embedder and process.common
+        kinds = anchors.by_clustering(
+            queries.summarize_clients(embedder, process.common, process.network, asked),
             process.experts,
             options.anchors_per_expert,
             setting.training.seed,
         )
-        return [[asked[position] for position in group] for group in groups]
+        return [kind.anchors for kind in kinds]

@@ -1,6 +1,6 @@
 """DDOME as a `LearningProcess`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -25,6 +25,11 @@ from tff_algos.methods.ddome.round import build_round
 from tff_algos.options.local import LocalOptions
 
 
+class Standardization(NamedTuple):
+    mean: list[float]
+    scale: list[float]
+
+
 class DdomeProcess(process.Process):
     """Its model weights are `Mixture(gate, experts, trunk)`, with the experts stacked."""
 
@@ -33,18 +38,18 @@ class DdomeProcess(process.Process):
         start: Any,
         next_fn: Any,
         predictor: RoutedExperts,
-        common: CommonExpert,
+        common: CommonExpert | tuple[()],
         model: Mixture,
     ) -> None:
         super().__init__(start, next_fn, predictor.network, model)
         self.common = tf.nest.map_structure(tf.constant, common)
-        self.experts = predictor.experts
+        self.predictor, self.experts = predictor, predictor.experts
         self._zero_shot = tf.function(predictor.zero_shot, autograph=False, reduce_retracing=True)
-        self.embed = tf.function(
-            lambda common, x: common.embed(predictor.common, x), autograph=False
-        ).get_concrete_function(CommonExpert.spec(predictor.common), self.network.input_spec)
+        self.embed = tf.function(predictor.embed, autograph=False).get_concrete_function(
+            predictor.parameter_spec.fixed["common"], self.network.input_spec
+        )
 
-    def client(self, data: Any, *, id: int, anchor: int | None = None) -> Client:
+    def client(self, data: Any, *, id: int | str, anchor: int | None = None) -> Client:
         """A cohort member with its embeddings, made once. `anchor` ties it to an expert."""
         experts = self.experts
         if anchor is not None and not 0 <= anchor < experts:
@@ -107,17 +112,16 @@ def build_process(
     sum_factory: SumFactory | None = None,
     server_optimizer: Optimizer | None = None,
 ) -> DdomeProcess:
+    """`server_inputs` may be the embeddings' `(mean, scale)` instead, as a `Standardization`."""
     local, seed = training.local, training.seed
     resolved: Any = options.resolved(adapt=local.adapt)
     experts = [Network(model_fn()) for _ in range(resolved.experts)]
-    embedder = routing.embedder(common_expert, experts[0].classes)
+    embedder = common_expert and routing.embedder(common_expert, experts[0].classes)
     predictor = RoutedExperts(experts[0], embedder, Routing.of(vars(resolved)), adapt=local.adapt)
-    gate = routing.Gate(embedder.width, resolved.gate_width, resolved.experts, seed)
+    gate = embedder and routing.Gate(embedder.width, resolved.gate_width, resolved.experts, seed)
     weights = [expert.get_weights() for expert in experts]
-    model = Mixture.of(gate.initial_weights, weights, predictor.own_tensors)
-    common = CommonExpert.fit(
-        predictor.common, tf.cast(server_inputs, predictor.common.input_spec.dtype)
-    )
+    model = Mixture.of(gate.initial_weights if gate else (), weights, predictor.own_tensors)
+    common = _common_expert(embedder, server_inputs) if embedder else ()
     start, next_round = build_round(
         ClientWork(predictor, resolved),
         server_optimizer or tff.learning.optimizers.build_sgdm(1.0),
@@ -125,3 +129,9 @@ def build_process(
         training,
     )
     return DdomeProcess(start, next_round, predictor, common, model)
+
+
+def _common_expert(embedder: Network, server_inputs: Any) -> CommonExpert:
+    if isinstance(server_inputs, Standardization):
+        return CommonExpert(embedder.get_weights(), *np.asarray(server_inputs, np.float32))
+    return CommonExpert.fit(embedder, tf.cast(server_inputs, embedder.input_spec.dtype))

@@ -37,7 +37,7 @@ def build_round(
     member_spec = {
         **client_spec(predictor.network),
         "anchor": tf.TensorSpec([], tf.int32),
-        "embedding": tf.TensorSpec([None, predictor.common.width]),
+        "embedding": tf.TensorSpec([None, predictor.embedding_width]),
     }
 
     @tff.tensorflow.computation(spec.gate, member_spec)

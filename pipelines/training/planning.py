@@ -1,0 +1,55 @@
+"""Lets a method make its plan for a new run, with short trials that leave nothing on disk."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import tree
+
+from keras_models.predictors.base import Parameters
+from pipelines.clients.store import ClientStore
+from pipelines.evaluation.protocols import evaluator_for
+from pipelines.loading.server_data import ServerData
+from pipelines.runs.checkpoint import Row, Snapshot
+from pipelines.runs.client_states import ClientStates
+from pipelines.training import health
+from pipelines.training.config import RunConfig
+from tff_algos import runtime
+from tff_algos.templates.method import Cohort
+from tff_algos.templates.setting import FederatedSetting, Trial
+
+
+@dataclasses.dataclass(frozen=True)
+class Planning:
+    config: RunConfig
+    server: ServerData
+    store: ClientStore
+
+    def planned(self, setting: FederatedSetting) -> FederatedSetting:
+        with runtime.serving(self.store, None):
+            return self.config.method_class.plan(self.config.method_options, setting, self._trial)
+
+    def _trial(self, setting: FederatedSetting, rounds: int) -> Trial:
+        method = self.config.method_class(setting, self.config.method_options)
+        description, history = method.describe_model(), list[Row]()
+        seen, mean = set[int](), None
+        with runtime.serving(self.store.with_members(method.process.client), None):
+            state = method.initialize()
+            for number in range(1, rounds + 1):
+                seen.update(members := method.sample_cohort(number))
+                cohort = Cohort([*map(method.client_handle, members)], [], lambda *_: None)
+                state, row = method.run_round(state, cohort)
+                history.append(row)
+                health.require_progress([{}, *history], last=number == rounds)
+                if (count := number - rounds * 2 // 3) > 0:
+                    mean = _running_mean(mean or state.model, state.model, count)
+            snapshot = Snapshot(Parameters(mean, description.fixed), ClientStates(Path(), {}))
+            found = evaluator_for(self.server, description.predictor).validate(snapshot) or {}
+        scores = {name: own[setting.metric] for name, own in found.get("clients", {}).items()}
+        down, up = (sum(int(row[way]) for row in history) for way in ("bytes_down", "bytes_up"))
+        known = {name: score for name, score in scores.items() if score is not None}
+        return Trial(mean, known, down + len(seen) * description.one_time_bytes, up)
+
+
+def _running_mean(mean: object, new: object, count: int) -> object:
+    return tree.map_structure(lambda a, b: a + np.asarray((b - a) / count, a.dtype), mean, new)

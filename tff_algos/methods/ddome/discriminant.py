@@ -1,0 +1,38 @@
+"""A first gate in closed form: linear discriminant analysis of the kinds of client.
+
+Rounds teach a random gate slowly, since each client shows it only one expert.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from keras_models.core.structures import Tensors
+from keras_models.experts.routing import CommonExpert
+from tff_algos.methods.ddome.queries import Moments
+
+_RIDGE = 0.01
+_MAX_LOGIT = 6.0  # of a kind's mean embedding. Larger logits would make SGD on the gate unstable
+
+
+def fit_discriminant(kinds: Sequence[Moments], common: CommonExpert) -> np.ndarray:
+    """Returns the map from a standardised embedding to logits, [width + 1, kinds], with the bias
+    last. The kinds count as equally likely."""
+    rows = sum(kind.rows for kind in kinds)
+    within = sum(kind.products - np.outer(kind.sums, kind.sums) / kind.rows for kind in kinds)
+    within = within / rows / np.outer(common.scale, common.scale)
+    means = np.stack([(kind.sums / kind.rows - common.mean) / common.scale for kind in kinds])
+    width = means.shape[1]
+    kernel = np.linalg.solve(within + (_RIDGE + width / rows) * np.eye(width), means.T)
+    affine = np.vstack([kernel, -0.5 * np.diag(means @ kernel)])
+    affine -= affine.mean(axis=1, keepdims=True)
+    typical = np.diag(means @ affine[:-1] + affine[-1]).mean()
+    return np.float32(affine * _MAX_LOGIT / max(typical, _MAX_LOGIT))
+
+
+def as_gate(affine: np.ndarray, gate: Tensors) -> Tensors:
+    """Writes the map into a gate's first hidden units. The others start without effect."""
+    kernel, bias, output, output_bias = map(np.array, gate)
+    kinds = affine.shape[1]
+    kernel[:, :kinds], bias[:kinds] = affine[:-1], affine[-1]
+    return kernel, bias, np.eye(*output.shape, dtype=np.float32), output_bias

@@ -1,0 +1,89 @@
+"""What DDOME asks its clients before the first round."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models.core.network import Network
+from keras_models.core.structures import Weights
+from keras_models.experts.routing import CommonExpert
+from tff_algos.analytics.queries import map_clients
+from tff_algos.core.types import at_clients, at_server
+from tff_algos.runtime import ClientHandle
+
+Rows = tuple[tf.Tensor, tf.Tensor]
+RowsSpec = tuple[tf.TensorSpec, tf.TensorSpec]
+
+
+class ClientSummary(NamedTuple):
+    embedding: np.ndarray  # the mean of its rows'
+    label_counts: np.ndarray  # without classes, all rows count as one label
+
+
+class Moments(NamedTuple):
+    """Sums over rows, of the common expert's features before they are standardised."""
+
+    rows: int
+    sums: np.ndarray
+    products: np.ndarray  # [width, width], or only its diagonal
+
+
+def build_moments(embedder: Network, rows_spec: RowsSpec, diagonal: bool) -> tff.Computation:
+    """`(Weights@SERVER, {<x, y>}@CLIENTS -> Moments@SERVER)`"""
+
+    @tff.tensorflow.computation(embedder.weight_spec, rows_spec)
+    def add_up(weights: Weights, rows: Rows) -> Moments:
+        own = tf.cast(embedder.infer(weights, rows[0], "features"), tf.float64)
+        products = tf.reduce_sum(own**2, 0) if diagonal else tf.matmul(own, own, transpose_a=True)
+        return Moments(tf.shape(own)[0], tf.reduce_sum(own, 0), products)
+
+    @tff.federated_computation(at_server(embedder.weight_spec), at_clients(rows_spec))
+    def moments(weights: tff.Value, rows: tff.Value) -> tff.Value:
+        sums = tff.federated_map(add_up, (tff.federated_broadcast(weights), rows))
+        return tff.federated_sum(sums)
+
+    return moments
+
+
+def build_summary(embedder: Network, rows_spec: RowsSpec, classes: int) -> tff.Computation:
+    """`(CommonExpert, <x, y> -> ClientSummary)`"""
+
+    @tff.tensorflow.computation(CommonExpert.spec(embedder), rows_spec)
+    def summarize(common: CommonExpert, rows: Rows) -> ClientSummary:
+        x, y = rows
+        labels = tf.one_hot(y, classes) if y.shape.rank == 1 else tf.ones([tf.shape(y)[0], 1])
+        return ClientSummary(tf.reduce_mean(common.embed(embedder, x), 0), tf.reduce_sum(labels, 0))
+
+    return summarize
+
+
+def standardize(embedder: Network, rows_spec: RowsSpec, clients: Sequence[int]) -> CommonExpert:
+    """Does what `CommonExpert.fit` does, from federated sums."""
+    weights = embedder.get_weights()
+    rows, sums, squares = build_moments(embedder, rows_spec, True)(weights, _handles(clients))
+    mean, mean_square = sums / rows, squares / rows
+    variance = np.maximum(mean_square - mean**2, 0)
+    return CommonExpert.of(weights, np.float32(mean), np.float32(variance), int(rows))
+
+
+def moments_by_kind(
+    embedder: Network, rows_spec: RowsSpec, kinds: Sequence[Sequence[int]]
+) -> list[Moments]:
+    moments, weights = build_moments(embedder, rows_spec, False), embedder.get_weights()
+    return [moments(weights, _handles(clients)) for clients in kinds]
+
+
+def summarize_clients(
+    embedder: Network, common: CommonExpert, network: Network, clients: Sequence[int]
+) -> dict[int, ClientSummary]:
+    """Returns the summary of each client that answers. The server sees every one."""
+    summarize = build_summary(embedder, network.rows_spec, network.classes)
+    found = zip(clients, map_clients(summarize, common, _handles(clients)), strict=True)
+    return {number: summary for number, summary in found if summary is not None}
+
+
+def _handles(clients: Sequence[int]) -> list[ClientHandle]:
+    return [ClientHandle(number, "rows") for number in clients]
