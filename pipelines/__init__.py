@@ -16,6 +16,7 @@ _STAGES = {
     "export": "pipelines.deployment.export",
     "generate": "pipelines.deployment.generate",
     "inspect": "pipelines.reports.inspect",
+    "job": "pipelines.sites.job",
     "join": "pipelines.deployment.join",
     "lineage": "pipelines.deployment.lineage",
     "merge": "pipelines.deployment.merge",

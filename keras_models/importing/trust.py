@@ -25,4 +25,4 @@ def only(names: Collection[str]) -> Iterator[None]:
 
 def require_trusted(name: str) -> None:
     if (names := _trusted.get()) is not None and name not in names:
-        raise Untrusted(f"it builds {name} only if it is started with --trust {name}")
+        raise Untrusted(f"its operator has not allowed {name}, which takes --trust {name}")

@@ -22,7 +22,7 @@ def load_state(folder: Path, entry: Entry) -> State:
     if not entry.file:
         raise InputError(
             f"The model of {entry.id!r} is at its site, and never leaves it. Export it there, with "
-            "`fedweave export STATE --client ID`."
+            "`fedweave export STATE --client ID --out MODEL`."
         )
     with _LOADING, np.load(io.BytesIO(checked_content(folder, entry)), allow_pickle=False) as file:
         return dict(file)

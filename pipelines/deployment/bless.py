@@ -25,12 +25,12 @@ from keras_models.tasks.registry import build_task
 from pipelines.clients.export_scores import ExportScores, Measure
 from pipelines.data.dataset import Dataset, Examples
 from pipelines.deployment.lineage import Store, record_blessing, store_for
+from pipelines.federation.connection import open_dataset
 from pipelines.loading.server_data import count_tokens
 from pipelines.reports.text.export import kind_of_feature
 from tfx_artifacts.export.saved_model import Export
 from tfx_artifacts.release import blessing, pushing
 from tfx_artifacts.release.lineage import open_lineage
-from tfx_artifacts.store import folders
 
 _log = logging.getLogger("fedweave")
 _MISSING = {"number": np.float32("nan"), "category": "", "text": ""}
@@ -50,20 +50,14 @@ def bless(
     `options` are the fields of `Thresholds`. `metric` is by default the run's.
     """
     (thresholds,) = parse_options(options, blessing.Thresholds)
-    if folders.kind_of(Path(data)) == "kit":
-        raise InputError("bless needs a dataset. Pass a folder that partition wrote.")
-    export, dataset = Export(Path(model)), Dataset(Path(data))
+    export = Export(Path(model))
     served = pushing.served_in(Path(against)) if against else None
     if metric:
         check_choice("metric", metric, METRICS)
+    dataset = open_dataset(Path(data), {})
     task = build_task(dataset.manifest.get("task"), len(dataset.classes))
     numbers, share = _validation_rows(dataset, export)
-    rivals = {
-        "candidate": _measurer(export, dataset, task, served=False),
-        "guess": _guesser(dataset, task),
-    }
-    if served:
-        rivals["served"] = _measurer(served, dataset, task, served=True)
+    exports = {"candidate": export, **({"served": served} if served else {})}
     if task.kind == NEXT_TOKEN:
         metric = metric or main_metric(NEXT_TOKEN)
         if metric != main_metric(NEXT_TOKEN):
@@ -73,7 +67,15 @@ def bless(
     metric = resolve_metric(metric or export.manifest.get("metric"), task.kind, task.outputs)
     thresholds.check_for(metric)
 
-    scores = ExportScores(dataset, task, metric, rivals).collect(numbers, share)
+    sources = {name: _sources(own, dataset, served=own is served) for name, own in exports.items()}
+    if dataset.sites:
+        from pipelines.deployment.site_scores import scores_at_sites  # it needs TFF
+
+        scores = scores_at_sites(dataset, exports, sources, metric, numbers, share)
+    else:
+        rivals = {n: _measurer(own, dataset, task, sources[n]) for n, own in exports.items()}
+        rivals["guess"] = _guesser(dataset, task)
+        scores = ExportScores(dataset, task, metric, rivals).collect(numbers, share)
     found = {dataset.clients[n]["id"]: own for n, own in zip(numbers, scores, strict=True)}
     found = {client: own for client, own in found.items() if not math.isnan(own["guess"])}
     if not found:
@@ -84,7 +86,7 @@ def bless(
     if not all(math.isfinite(score) for own in found.values() for score in own.values()):
         raise InputError(f"A model predicts NaN or infinity on the rows of {data}.")
 
-    each = {name: [own[name] for own in found.values()] for name in rivals}
+    each = {name: [own[name] for own in found.values()] for name in scores[0]}
     checks = blessing.judge(
         thresholds, each["candidate"], each["guess"], each.get("served"), metric
     )
@@ -120,6 +122,8 @@ def _rival(served: Export | None) -> dict[str, Any]:
 def _validation_rows(dataset: Dataset, export: Export) -> tuple[list[int], str]:
     """Returns the clients to judge on, and which share of their rows."""
     if (client := export.manifest.get("client")) is not None:
+        if dataset.sites:
+            raise InputError("A client's own model is judged at its site. Pass that site's STATE.")
         return _own_rows(dataset, client)
     if held_out := dataset.numbers("validation"):
         return held_out, "main"
@@ -160,24 +164,12 @@ def _guesser(dataset: Dataset, task: Task) -> Measure:
     return measure
 
 
-def _measurer(export: Export, dataset: Dataset, task: Task, *, served: bool) -> Measure:
+def _measurer(export: Export, dataset: Dataset, task: Task, sources: dict[str, str]) -> Measure:
     """Returns a function that measures the export on the dataset's rows. Columns and outputs are
     matched by name, since the export may come from other data."""
     manifest, kind = export.manifest, task_kind(dataset.manifest)
-    advice = "Leave out --against." if served else "Pass data like that which it was trained on."
-    if task_kind(manifest) != kind:
-        raise InputError(
-            f"{export.path} is for {task_kind(manifest)}, and {dataset.path} for {kind}. {advice}"
-        )
     places = {name: at for at, name in enumerate(dataset.classes)}
     numbers = np.array([places.get(name, -1) for name in manifest["classes"]])
-    if kind == "regression" and (absent := sorted(places.keys() - {*manifest["classes"]})):
-        raise InputError(f"{export.path} does not predict {absent[0]!r}. {advice}")
-    if numbers.max() < 0 and kind != NEXT_TOKEN:
-        raise InputError(f"{export.path} and {dataset.path} have no class in common. {advice}")
-    sources = _sources(export, dataset, advice, served=served)
-    if manifest.get("dataset_fingerprint") not in (None, dataset.manifest["fingerprint"]):
-        _log.warning("%s comes from another dataset, and may have seen these rows.", export.path)
     loaded = export.load()
 
     def measure(examples: Examples) -> MetricState:
@@ -204,8 +196,20 @@ def _measurer(export: Export, dataset: Dataset, task: Task, *, served: bool) -> 
     return measure
 
 
-def _sources(export: Export, dataset: Dataset, advice: str, *, served: bool) -> dict[str, str]:
-    """Maps the export's inputs to the dataset's. Only a served model may have one that it lacks."""
+def _sources(export: Export, dataset: Dataset, *, served: bool) -> dict[str, str]:
+    """Checks that the export fits the dataset, and maps its inputs to the dataset's. Only a served
+    model may have an input that the dataset lacks."""
+    manifest, kind = export.manifest, task_kind(dataset.manifest)
+    advice = "Leave out --against." if served else "Pass data like that which it was trained on."
+    if task_kind(manifest) != kind:
+        raise InputError(
+            f"{export.path} is for {task_kind(manifest)}, and {dataset.path} for {kind}. {advice}"
+        )
+    absent = sorted({*dataset.classes} - {*manifest["classes"]})
+    if kind == "regression" and absent:
+        raise InputError(f"{export.path} does not predict {absent[0]!r}. {advice}")
+    if len(absent) == len(dataset.classes) and kind != NEXT_TOKEN:
+        raise InputError(f"{export.path} and {dataset.path} have no class in common. {advice}")
     offered, sources = {feature["column"]: feature for feature in dataset.features}, {}
     for feature in export.manifest["features"]:
         column, own = feature["column"], offered.get(feature["column"])
@@ -220,4 +224,6 @@ def _sources(export: Export, dataset: Dataset, advice: str, *, served: bool) -> 
             raise InputError(
                 f"{export.path} takes {column!r} ({kind}), which {dataset.path} lacks. {advice}"
             )
+    if manifest.get("dataset_fingerprint") not in (None, dataset.manifest["fingerprint"]):
+        _log.warning("%s comes from another dataset, and may have seen these rows.", export.path)
     return sources

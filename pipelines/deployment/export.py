@@ -16,10 +16,11 @@ from pipelines.deployment.lineage import Store, record_export, store_for
 from pipelines.loading.encoder import stored_encoder
 from pipelines.loading.server_data import encode_table
 from pipelines.loading.trained_model import TrainedModel, trained_model
+from pipelines.options.sites import FILE_OPTIONS
 from pipelines.reports.model_card import model_card
 from pipelines.runs.site_copy import run_at
 from tfx_artifacts.export import drift, keras_file, saved_model, tflite
-from tfx_artifacts.export.signatures import Servable
+from tfx_artifacts.export.signatures import Servable, places_of
 from tfx_artifacts.export.text_signatures import TextServable
 from tfx_artifacts.release.lineage import open_lineage
 from tfx_artifacts.store import arrays, folders
@@ -94,6 +95,8 @@ def write_export(
         written = saved_model.Export(draft)
         card = model_card(written.manifest, run.manifest, dataset, summary)
         (draft / saved_model.MODEL_CARD).write_text(card, "utf-8")
+        if "run_id" in run.manifest and not slim and model.client is None:
+            folders.write_json(draft / saved_model.REBUILD, _for_sites(model))
         if slim:
             converted = tflite.convert(features, model.predictor, model.parameters, classes)
             (draft / saved_model.TFLITE).write_bytes(converted)
@@ -171,6 +174,19 @@ def _describe(model: TrainedModel, slim: dict[str, Any] | None) -> dict[str, Any
         "features": [
             {key: one[key] for key in _LISTED if key in one} for one in manifest["features"]
         ],
+    }
+
+
+def _for_sites(model: TrainedModel) -> dict[str, Any]:
+    """Returns what a real site needs, beside the weights, to build the model from its own code."""
+    manifest = model.run.manifest
+    return {
+        "predictor": model.spec,
+        "places": places_of(model.parameters),
+        "features": manifest["features"],
+        "encoder": manifest["encoder"],
+        "task": manifest["task"],
+        "options": manifest["options"] | dict.fromkeys(FILE_OPTIONS),
     }
 
 

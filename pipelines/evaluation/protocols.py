@@ -32,7 +32,8 @@ from tff_algos.analytics.evaluation import (
 from tff_algos.runtime import ClientHandle
 
 Rows = dict[int, ClientHandle]  # by client
-_build_predictor, _build_fitter = map(runtime.rebuildable, (build_predictor, AdaptationFitter))
+named_predictor = runtime.rebuildable(build_predictor)  # which a real site can build too
+_build_fitter = runtime.rebuildable(AdaptationFitter)
 
 
 class Evaluator(abc.ABC):
@@ -264,7 +265,7 @@ class PersonalEvaluator(Evaluator):
 
 
 def evaluator_for(server: ServerData, spec: dict[str, Any]) -> Evaluator:
-    models = _build_predictor(spec)
+    models = named_predictor(spec)
     if isinstance(models, Predictor):
         if "gates" in spec:
             return GatedEvaluator(server, models, spec["members"])

@@ -15,12 +15,15 @@ if TYPE_CHECKING:  # the modules that need FLARE are imported only for a federat
     from pipelines.federation.session import Link, Session
 
 DATASETS = "datasets"  # the folder in the coordinator's kit
+SITE_DATA = "data"  # the folder of datasets in a site's state
 _links: dict[Path, tuple["Link", list[str]]] = {}  # those that are open, with their sites
 
 
 def open_dataset(path: Path, options: Mapping[str, Any], stored: Dataset | None = None) -> Dataset:
     """Returns the dataset at `path`. For a coordinator's kit, its sites first agree on one, unless
     a run that is resumed has `stored` one."""
+    if folders.kind_of(path) == "site":  # its own rows, as it first read them
+        path = path / SITE_DATA / "0"
     if folders.kind_of(path) != "kit" and path.resolve() not in _links:
         if options.get("server_data") and not Dataset(path).sites:
             raise InputError("--server_data is for real sites. Pass it to `partition` instead.")

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from keras_models.base.errors import InputError
 from pipelines.federation.session import Plan, Session
 from pipelines.loading.server_data import ServerData
+from pipelines.options.sites import FILE_OPTIONS
 from pipelines.runs.run import Run
 from pipelines.runs.site_copy import contents_of
 from tff_algos.runtime.backends.sites.driver import Ask, SitesBackend
@@ -38,6 +39,7 @@ class RunAtSites:
     def __init__(self, session: Session, run_id: str) -> None:
         self._session, self.run_id = session, run_id
         self._backends: list[SitesBackend] = []
+        self._counted = session.traffic()
 
     def open(
         self, server: ServerData, options: dict[str, Any], method: Method | None = None
@@ -47,9 +49,8 @@ class RunAtSites:
         Without the `method` they can only evaluate.
         """
         session, dataset, frozen = self._session, server.dataset, server.encoder.frozen
-        if options["secure_sum"] and session.minimum < (
-            needed := threshold_for(len(session.names))
-        ):
+        needed = threshold_for(len(session.names))
+        if method and options["secure_sum"] and session.minimum < needed:
             raise InputError(
                 f"--secure_sum needs {needed} sites to answer: two or more, and over half. Raise "
                 "--min_sites, or leave it out."
@@ -58,7 +59,7 @@ class RunAtSites:
             "run": self.run_id,
             "dataset": dataset.manifest,
             "clients": dataset.clients,
-            "options": options | dict.fromkeys(("public_data", "server_data", "init")),
+            "options": options | dict.fromkeys(FILE_OPTIONS),
             "features": server.encoder.features,
             "encoder": frozen
             and {
@@ -76,29 +77,37 @@ class RunAtSites:
         return self._backends[-1]
 
     @contextlib.contextmanager
-    def training(self, run: Run) -> Iterator[Callable[[], None]]:
-        """Lets the rounds in the block go on with `--min_sites`. It yields a function to call after
-        each commit, so that sites can remove the states that no checkpoint lists."""
-
-        def committed() -> None:
-            if listed := sorted({(number, own.sha256) for number, own in run.listed_states()}):
-                self._session.tell_all("committed", listed, self._plan)
-
+    def training(self, run: Run) -> Iterator[None]:
+        """Lets the rounds in the block go on with `--min_sites`."""
         self._session.waits_for_all = False
-        yield committed
+        yield
         self._session.wait_for_absent()  # so that the final figures are of everyone, if possible
-        if "clients" in run.manifest["predictor"]:  # each site exports its own clients' models
+        if {"clients", "gates"} & run.manifest["predictor"].keys():  # only a site can export these
             self._session.ask_all("finished", contents_of(run), self._plan)
 
-    def summary(self) -> dict[str, Any]:
-        """Returns the summary's `sites`, which describes only this command."""
+    def committed(self, run: Run) -> None:
+        """Lets the sites remove the states that no checkpoint of the run lists."""
+        if listed := sorted({(number, own.sha256) for number, own in run.listed_states()}):
+            self._session.tell_all("committed", listed, self._plan)
+
+    def new_traffic(self) -> dict[str, int]:
+        """Returns the bytes of the messages since the last call."""
+        before, self._counted = self._counted, self._session.traffic()
+        return {name: count - before[name] for name, count in self._counted.items()}
+
+    def completed(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """Adds the traffic of the last evaluation, and `sites`, which describes this command."""
         if missing := sorted(self._session.missing()):
             _log.warning("The figures leave out the clients of %s.", ", ".join(missing))
+        traffic = {} if summary["privacy"] else self.new_traffic()
         return {
-            "names": self._session.names,
-            "missing": missing,
-            "rejected_answers": sum(backend.rejected_answers for backend in self._backends),
-            **self._session.traffic(),
+            **summary,
+            **{name: summary[name] + count for name, count in traffic.items()},
+            "sites": {
+                "names": self._session.names,
+                "missing": missing,
+                "rejected_answers": sum(backend.rejected_answers for backend in self._backends),
+            },
         }
 
 

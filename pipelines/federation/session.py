@@ -83,7 +83,8 @@ class _Site:
             self._recent.clear()
             self._opened = ""
         elif "answer" not in reply:
-            raise SiteRefused(str(reply.get("refused", "its answer is malformed"))[:1000])
+            reason = str(reply.get("refused", "its answer is malformed"))[:1000]
+            raise SiteRefused("".join(filter(str.isprintable, reason)))
         return reply
 
 

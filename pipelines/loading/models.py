@@ -11,7 +11,7 @@ from keras_models.architectures.spec import ModelSpec
 from keras_models.core import checks
 from keras_models.core.random import seeded
 from keras_models.core.topology import require_one_output
-from keras_models.importing import pretrained, several_inputs, surgery, user_function
+from keras_models.importing import pretrained, several_inputs, surgery, trust, user_function
 from pipelines.loading.hub import Published
 from pipelines.options.training import TrainOptions
 from tfx_artifacts.store import keras_files
@@ -37,6 +37,7 @@ def load_model(spec: ModelSpec, options: TrainOptions) -> tuple[ModelSpec, keras
 
 def own_model(name: Name, spec: ModelSpec, options: TrainOptions) -> tuple[keras.Model, ModelSpec]:
     """Returns a user's model, with one input, and `spec` with its config and pixel range."""
+    trust.require_trusted(name.base)
     if name.kind == "file":
         model, config, compiled = keras_files.read(Path(name.base))
         checks.warn_of_own_training(model, name.base, compiled=compiled)

@@ -4,6 +4,8 @@ import dataclasses
 
 from keras_models.base.options import Options, option
 
+FILE_OPTIONS = ("public_data", "server_data", "init")  # of `train`: paths at the coordinator
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ProvisionOptions(Options):

@@ -26,7 +26,7 @@ class PublicDatasetView(Dataset):
         if not parts:
             raise InputError(
                 "A private run fits its preprocessing on the server's rows, and this dataset has "
-                "none. Partition again with --server_data FILE."
+                "none. Pass --server_data FILE to `partition`, or to `train` with real sites."
             )
         inputs, labels, _ = self.read(*parts)
         rows = pa.table(inputs) if has_fitted else None

@@ -7,6 +7,7 @@ import datetime
 import hashlib
 import logging
 import os
+import secrets
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from os import PathLike
@@ -19,6 +20,7 @@ from keras_models.importing import trust
 from pipelines.clients.site_rows import Misfit, Schema, SiteFile
 from pipelines.data.options import partition_options
 from pipelines.data.spreadsheets import escape
+from pipelines.federation.connection import SITE_DATA
 from pipelines.federation.session import PROTOCOL
 from pipelines.options.registry import load_method
 from pipelines.options.sites import SitePolicy
@@ -36,9 +38,14 @@ _log = logging.getLogger("fedweave")
 
 @contextlib.contextmanager
 def open_agent(
-    site: str, input: str | PathLike[str], state: Path, secret: bytes, options: dict[str, Any]
+    site: str,
+    input: str | PathLike[str],
+    state: Path,
+    secret: bytes | None,
+    options: dict[str, Any],
 ) -> Iterator["Agent"]:
-    """Reads the site's file, and locks its `state` folder. `secret` keys the file's fingerprint."""
+    """Reads the site's file, and locks its `state` folder. `secret` keys the file's fingerprint.
+    Without one, the site keeps a secret of its own in `state`."""
     own = {field.name for field in dataclasses.fields(SitePolicy)}
     policy = SitePolicy(**{name: value for name, value in options.items() if name in own})
     for method in policy.methods:
@@ -46,11 +53,14 @@ def open_agent(
     if unusable := [name for name in _NOT_AT_A_SITE if options.get(name)]:
         raise InputError(f"--{unusable[0]} is not for a site. Leave it out.")
     reading = partition_options({name: options[name] for name in options.keys() - own})
-    with folders.locked_output_dir(state, "site", {"site": site}, "--state"):
-        if (owner := folders.read_manifest(state, "site")["site"]) != site:
+    described = {"site": site, "secret": secrets.token_hex()}
+    with folders.locked_output_dir(state, "site", described, "--state"):
+        stored = folders.read_manifest(state, "site")
+        if (owner := stored["site"]) != site:
             raise InputError(f"{state} is the state of the site {owner}. Choose another --state.")
         state.chmod(0o700)
-        file = SiteFile(site, input, reading, state / "data")
+        secret = secret or stored["secret"].encode()
+        file = SiteFile(site, input, reading, state / SITE_DATA)
         _announce(site, file)
         with contextlib.closing(Agent(site, file, state, secret, policy)) as agent:
             yield agent
@@ -64,10 +74,8 @@ class Agent:
     ) -> None:
         self._site, self._file, self._state = site, file, state
         self._secret, self._policy = secret, policy
-        self._runtime, self._threads = (
-            runtime.LocalRuntime(1),
-            Threads(len(os.sched_getaffinity(0))),
-        )
+        self._runtime = runtime.LocalRuntime(1)
+        self._threads = Threads(len(os.sched_getaffinity(0)))
         self._queue = futures.ThreadPoolExecutor(1, "fedweave-site", repair_eager_mode)
         self._recent = wire.RecentArrays()
         self._runs: dict[str, OpenRun] = {}  # only the latest, by the name of its plan

@@ -140,12 +140,12 @@ class OpenRun:
         build_predictor(given["manifest"]["predictor"])  # which refuses a model that is not trusted
         entries = {n: self._entry(n, own) for n, own in given["states"] if n in self._dataset.parts}
         ids = {self._dataset.clients[number]["id"] for number in self._dataset.parts}
-        predictor = given["manifest"]["predictor"]
-        own = {name: client for name, client in predictor["clients"].items() if name in ids}
-        manifest = {**given["manifest"], "predictor": {**predictor, "clients": own}}
+        manifest = given["manifest"]
+        if everyone := manifest["predictor"].get("clients"):
+            manifest["predictor"]["clients"] = {id: everyone[id] for id in everyone if id in ids}
         if manifest.get("encoder"):
             ModelSpec.from_json(manifest["encoder"]).build()
-        write_copy(self._folder, {**given, "manifest": manifest}, entries)
+        write_copy(self._folder, given, entries)
         _log.info(
             "Export this site's own model with `fedweave export %s --client ID --out MODEL`.",
             self._folder,
@@ -157,8 +157,10 @@ class OpenRun:
         return Entry(self._dataset.clients[client]["id"], file, digest)
 
     def _stand_in_rows(self, pool: str) -> tuple[tf.Tensor, tf.Tensor]:
-        """The server's rows stay at the server. If a client's work did use these, its update would
-        be NaN and be rejected, not be wrong."""
+        """The server's rows stay there. These give their shapes to the server's own distillation,
+        which is built here with the method but never run."""
+        if pool == "pretrain":
+            raise Refusal("the method's clients would need rows that only the server has")
         dtype, shape = self._encoder.dtype, [_STAND_IN_ROWS, *self._encoder.shape]
         _, y, _ = self._dataset.read(next(iter(self._dataset.parts)))
         x = tf.constant(np.nan if dtype.is_floating else 0, dtype, shape)

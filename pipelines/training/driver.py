@@ -3,7 +3,7 @@
 import functools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from pipelines.runs.checkpoint import Checkpoint, Row, Snapshot
 from pipelines.runs.client_states import ClientStates, Entry
 from pipelines.runs.ledger import Ledger
 from pipelines.runs.run import Run
-from pipelines.training import health
+from pipelines.training import at_sites, health
 from pipelines.training.progress import progress
 from pipelines.training.tensorboard import board
 from tff_algos import runtime
@@ -53,8 +53,8 @@ class Driver:
         traffic = {way: self._method.setting.plan.get(way, 0) for way in ("bytes_down", "bytes_up")}
         return {"round": 0, "loss": None, **self._scores(state), **traffic}
 
-    def finish(self, run: Run, checkpoint: Checkpoint, committed: Callable[[], None]) -> None:
-        """Trains from that checkpoint until the run is finished. Each commit calls `committed`."""
+    def finish(self, run: Run, checkpoint: Checkpoint) -> None:
+        """Trains from that checkpoint until the run is finished."""
         options, method, self._ledger = self._options, self._method, run.ledger()
         rounds = run.manifest["options"]["rounds"]
         run.discard_after(checkpoint)
@@ -69,7 +69,7 @@ class Driver:
         run.write_metrics(history)
         state = run.load(checkpoint.state_file, method.initialize())
         seen = {client for past in range(1, len(history)) for client in method.sample_cohort(past)}
-        saved_at = time.monotonic()
+        saved_at, sites = time.monotonic(), at_sites.current()
         with (
             progress(str(options.method), checkpoint.round, rounds, str(options.metric)) as show,
             board(run, history) as log,
@@ -84,6 +84,8 @@ class Driver:
                     )
                 if last or due:
                     row.update(self._scores(state))
+                if sites and not self._ledger:  # real bytes would tell a private cohort's size
+                    row.update(sites.new_traffic())
                 history.append(row)
                 last = run.is_finished(history)
                 health.require_progress(history, last=last)
@@ -92,7 +94,8 @@ class Driver:
                 if last or overdue or best or number % options.checkpoint_every == 0:
                     health.require_finite(state, number)
                     run.commit(state, history, self._states)
-                    committed()
+                    if sites:
+                        sites.committed(run)
                     saved_at = time.monotonic()
                     self._warn(history)
                 show(row)

@@ -87,8 +87,8 @@ def trained(
         if ledger := run.ledger():
             warn_of_uncovered_rows(dataset)
             fit_to_budget(run, ledger, checkpoint.round)
-        with sites.training(run) if sites else contextlib.nullcontext(lambda: None) as committed:
-            driver.finish(run, checkpoint, committed)
+        with sites.training(run) if sites else contextlib.nullcontext():
+            driver.finish(run, checkpoint)
         yield run, evaluator
 
 
@@ -122,7 +122,7 @@ def evaluate(run: str | PathLike[str], **options: Any) -> dict[str, Any]:
 
 def _summary(run: Run, evaluator: Evaluator) -> dict[str, Any]:
     summary, sites = summarize(run, evaluator), at_sites.current()
-    return {**summary, "sites": sites.summary()} if sites else summary
+    return sites.completed(summary) if sites else summary
 
 
 def _existing_run(path: Path, resume: bool) -> Run | None:

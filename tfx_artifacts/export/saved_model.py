@@ -13,6 +13,7 @@ from tfx_artifacts.store import folders
 
 EXTRA = "assets.extra"  # TensorFlow leaves this folder of a SavedModel to its maker
 MODEL_CARD = f"{EXTRA}/model_card.md"
+REBUILD = f"{EXTRA}/rebuild.json"  # for real sites, which accept no graph
 TFLITE = f"{EXTRA}/model.tflite"
 LINEAGE = "lineage.sqlite"  # beside the versions, so that it never leaves with one
 ROLLED_BACK = "rolled_back"  # likewise

@@ -21,10 +21,9 @@ class StoredParameters(tf.Module):
 
     def __init__(self, parameters: Parameters) -> None:
         super().__init__()
-        keys = [arrays.sha256(array) for array in tf.nest.flatten(parameters)]
-        distinct = dict(zip(keys, tf.nest.flatten(parameters), strict=True))
+        places = places_of(parameters)
+        distinct = dict(zip(places, tf.nest.flatten(parameters), strict=True))
         self.weights = [tf.Variable(array, trainable=False) for array in distinct.values()]
-        places = [*map(list(distinct).index, keys)]
         self.read = lambda: tf.nest.pack_sequence_as(
             parameters, [self.weights[place].read_value() for place in places]
         )
@@ -77,6 +76,12 @@ class Servable(StoredParameters):
 
             stated = routes.specs["label_mix"]
             self.functions["with_label_mix"] = signature(with_label_mix, label_mix=stated)
+
+
+def places_of(parameters: Parameters) -> list[int]:
+    """Returns where each array of the flat `parameters` is among the stored `weights`."""
+    keys = [arrays.sha256(array) for array in tf.nest.flatten(parameters)]
+    return [*map([*dict.fromkeys(keys)].index, keys)]
 
 
 def check_shapes(inputs: Tensors) -> tf.Operation:

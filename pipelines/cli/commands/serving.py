@@ -49,7 +49,9 @@ COMMANDS = {
         "Judge an export on validation clients. The exit status is 1 if it is not blessed.",
         {
             "model": _MODEL,
-            "data": {"help": "A folder that partition wrote."},
+            "data": {
+                "help": "A folder that partition wrote, a coordinator's kit or a site's state."
+            },
             "--against": {"metavar": "SERVING", "help": "It must be no worse than the model here."},
             "--metric": {
                 "metavar": "NAME",

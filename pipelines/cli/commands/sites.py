@@ -2,8 +2,11 @@
 
 from pipelines.cli.commands.command import Command, out
 from pipelines.cli.commands.data import INPUT
+from pipelines.cli.commands.training import SETTINGS
 from pipelines.data.options import PartitionOptions
 from pipelines.options.sites import ProvisionOptions, SitePolicy
+from pipelines.options.training import TrainOptions
+from tff_algos.options.local import LocalOptions
 
 _KIT = {"help": "The coordinator's kit: KITS/coordinator."}
 COMMANDS = {
@@ -29,6 +32,16 @@ COMMANDS = {
             },
         },
         (SitePolicy, PartitionOptions),
+    ),
+    "job": Command(
+        "Write a run as a job for an NVIDIA FLARE system that is already running.",
+        {
+            "--out": out("The job's folder. Its name is the run's."),
+            "--sites": {"required": True, "help": "FLARE's clients, with commas between."},
+            **SETTINGS,
+        },
+        (TrainOptions, LocalOptions),
+        writes=True,
     ),
     "revoke": Command(
         "Shut a site out of a federation.",

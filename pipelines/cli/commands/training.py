@@ -6,7 +6,7 @@ from pipelines.options.training import EvaluateOptions, TrainOptions
 from tff_algos.options.local import LocalOptions
 
 _DATA = {"help": "A folder that partition wrote, or a coordinator's kit."}
-_SETTINGS = {
+SETTINGS = {
     "--config": {"metavar": "FILE", "help": "Options in TOML. Flags override them."},
     "--set": {"action": "append", "metavar": "NAME=VALUE", "help": "Sets any option by name."},
 }
@@ -19,7 +19,7 @@ _TRIALS = {
         "help": "Values of an option, to choose from on validation data. Repeat it for a grid.",
     },
     "--json": JSON,
-    **_SETTINGS,
+    **SETTINGS,
 }
 COMMANDS = {
     "train": Command(
@@ -28,7 +28,7 @@ COMMANDS = {
             "data": _DATA,
             "--out": out("The run folder to write."),
             "--resume": {"action": "store_true", "help": "Continue the run, or start it."},
-            **_SETTINGS,
+            **SETTINGS,
         },
         (TrainOptions, LocalOptions),
         show="text.run:show_summary",

@@ -1,14 +1,18 @@
 """TAKFL as a `Method`, for the training driver."""
 
 import dataclasses
+import logging
 from typing import ClassVar
 
 from keras_models.base.errors import InputError
+from keras_models.tasks.metrics import CLASSIFICATION
 from tff_algos.methods.takfl.options import TakflOptions
 from tff_algos.methods.takfl.process import TakflProcess
 from tff_algos.templates.distillation.method import PrototypeMethod, RosterOptions
 from tff_algos.templates.distillation.process import PrototypeConfig
 from tff_algos.templates.setting import RunRequest
+
+_log = logging.getLogger("fedweave")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,10 +42,13 @@ class Takfl(PrototypeMethod[_Options]):
             and options.lambdas == ("search",)
             and "validation" not in request.population.pools
         ):
-            raise InputError(
-                "Searching λ needs validation rows at the server, and this dataset has none. "
-                "Partition again with a larger --server_share, or --set lambdas=adamerging."
-            )
+            if request.population.task != CLASSIFICATION:
+                raise InputError(
+                    "Searching λ needs validation rows at the server, and this dataset has none. "
+                    "Give it some with --server_data FILE, or give --lambdas as numbers."
+                )
+            _log.warning("The server has no labelled rows to search λ on, so AdaMerging learns it.")
+            return dataclasses.replace(options, lambdas=("adamerging",))
         return options
 
     def build_from(self, settings: PrototypeConfig) -> TakflProcess:

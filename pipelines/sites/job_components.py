@@ -1,0 +1,134 @@
+"""What a `job` runs inside FLARE. The messages are those of `train` and `site`, and travel as
+FLARE's auxiliary requests. Paths and policy come from each party's own file, never from the job."""
+
+import contextlib
+import functools
+import logging
+import queue
+import threading
+from pathlib import Path
+from typing import Any
+
+from nvflare.apis.event_type import EventType
+from nvflare.apis.executor import Executor
+from nvflare.apis.fl_constant import ReturnCode
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.impl.controller import Controller
+from nvflare.apis.shareable import Shareable, make_reply
+from nvflare.apis.signal import Signal
+
+from keras_models.base.errors import InputError, check_choice
+from keras_models.core.tensorflow_compat import repair_eager_mode
+from keras_models.importing import trust
+from pipelines.federation.connection import linked_by
+from pipelines.options.registry import load_method
+from pipelines.options.sites import FILE_OPTIONS
+from pipelines.options.toml_file import as_options, read_toml
+from pipelines.sites.agent import Agent, open_agent
+from pipelines.sites.job import SETTINGS, check_job
+from pipelines.training.stage import train
+from tff_algos.runtime.backends.sites import wire
+
+_TOPIC, _CONTENT, _SITE_LOG = "fedweave", "content", "fedweave.log"
+_log = logging.getLogger("fedweave")
+
+
+class Train(Controller):
+    """Trains the run of that name, or resumes it."""
+
+    def __init__(self, run: str, sites: list[str], options: dict[str, Any]) -> None:
+        super().__init__()
+        self._run, self._sites, self._options = run, sites, options
+
+    def start_controller(self, fl_ctx: FLContext) -> None:
+        repair_eager_mode()
+
+    def stop_controller(self, fl_ctx: FLContext) -> None:
+        """Nothing outlasts `control_flow`."""
+
+    def control_flow(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
+        link = _AuxiliaryLink(fl_ctx.get_engine(), abort_signal)
+        try:
+            check_job(self._run, self._options)
+            own = _settings(_local(fl_ctx), ("folder",))
+            for name in own:
+                check_choice(f"key of {SETTINGS}:", name, ("folder", "trust", *FILE_OPTIONS))
+            folder, trusted = Path(own.pop("folder")), own.pop("trust", [])
+            if not load_method(self._options["method"]).takes_public_data:
+                own.pop("public_data", None)
+            names = trusted.split(",") if isinstance(trusted, str) else trusted
+            with linked_by(folder, link, self._sites), trust.only(names):
+                train(folder, folder / "runs" / self._run, resume=True, **self._options | own)
+        except InputError as error:
+            self.system_panic(str(error), fl_ctx)
+
+
+class _AuxiliaryLink:
+    """A `session.Link`."""
+
+    def __init__(self, engine: Any, abort: Signal) -> None:
+        self._engine, self._abort = engine, abort
+
+    def ask(self, site: str, content: bytes, seconds: float, stop: threading.Event) -> bytes | None:
+        if self._abort.triggered:
+            raise InputError("The job was aborted. Submit it again to resume it.")
+        with self._engine.new_context() as context:
+            request = Shareable({_CONTENT: content})
+            replies = self._engine.send_aux_request([site], _TOPIC, request, seconds, context, True)
+        answer = (replies or {}).get(site, {}).get(_CONTENT)
+        return bytes(answer) if isinstance(answer, bytes | bytearray | memoryview) else None
+
+
+class Site(Executor):
+    """Answers `Train` from the file that this site's operator has named."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._open = contextlib.ExitStack()
+
+    def execute(
+        self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal
+    ) -> Shareable:
+        return make_reply(ReturnCode.TASK_UNKNOWN)  # tasks are polled, which is slow
+
+    def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
+        if event_type == EventType.START_RUN:
+            answer = functools.partial(_answer, self._start(fl_ctx))
+            fl_ctx.get_engine().register_aux_message_handler(_TOPIC, answer)
+        elif event_type == EventType.END_RUN:
+            self._open.close()
+
+    def _start(self, fl_ctx: FLContext) -> Agent | None:
+        # FLARE sends its error log to the server, and our messages may quote a cell.
+        _log.handlers = [logging.FileHandler(_local(fl_ctx).parent / _SITE_LOG, encoding="utf-8")]
+        _log.propagate = False
+        _log.setLevel(logging.INFO)
+        try:
+            repair_eager_mode()
+            own = _settings(_local(fl_ctx), ("input", "state"))
+            given = fl_ctx.get_identity_name(), own.pop("input"), Path(own.pop("state"))
+            return self._open.enter_context(open_agent(*given, None, own))
+        except Exception as error:
+            _log.error("%s", error, exc_info=not isinstance(error, InputError))
+            return None
+
+
+def _answer(agent: Agent | None, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
+    if not agent:
+        reason = f"it could not start, and its own {_SITE_LOG} says why"
+        return Shareable({_CONTENT: wire.encode({"refused": reason})})
+    answers = queue.SimpleQueue[bytes]()
+    agent.submit(bytes(request[_CONTENT]), answers.put)
+    return Shareable({_CONTENT: answers.get()})
+
+
+def _local(fl_ctx: FLContext) -> Path:
+    return Path(fl_ctx.get_engine().get_workspace().get_site_config_dir())
+
+
+def _settings(local: Path, needed: tuple[str, ...]) -> dict[str, Any]:
+    found = as_options(read_toml(local / SETTINGS, f'`{needed[0]} = "/a/path"`'))
+    for name in needed:
+        if not isinstance(found.get(name), str):
+            raise InputError(f'{local / SETTINGS} needs a line like `{name} = "/a/path"`.')
+    return found

@@ -1,0 +1,72 @@
+"""A federation in one process. Its messages are the real bytes, handed over without a network."""
+
+import contextlib
+import json
+import queue
+import shutil
+
+import pipelines
+from pipelines.data.dataset import CLIENTS_FILE, Dataset, part_path
+from pipelines.federation.connection import linked_by
+from pipelines.sites.agent import open_agent
+from support import files
+from tfx_artifacts.store import folders
+
+
+class Federation:
+    """`rows` are by site. `on_request(site, content)` may stop a site, and `tamper(site, answer)`
+    may change what it sends."""
+
+    def __init__(self, folder, rows, **options):
+        self.folder, self.kit, self.options = folder, folder / "coordinator", options
+        self.rows, self.agents, self._open = rows, {}, {}
+        self.requests, self.answers = [], []
+        self.on_request, self.tamper = lambda *_: None, lambda _, answer: answer
+
+    def __enter__(self):
+        self._link = linked_by(self.kit, self, [*self.rows])
+        self._link.__enter__()
+        for site, own in self.rows.items():
+            files.write_csv(self.folder / f"{site}.csv", own)
+            self.start(site)
+        return self
+
+    def __exit__(self, *_):
+        for site in [*self.agents]:
+            self.stop(site)
+        self._link.__exit__(None, None, None)
+
+    def start(self, site, **options):
+        self.stop(site)
+        stack = self._open[site] = contextlib.ExitStack()
+        given = site, self.folder / f"{site}.csv", self.folder / site, b"secret"
+        self.agents[site] = stack.enter_context(open_agent(*given, self.options | options))
+
+    def stop(self, site):
+        if self.agents.pop(site, None):
+            self._open.pop(site).close()
+
+    def ask(self, site, content, seconds, stop):
+        self.on_request(site, content)
+        if site not in self.agents:
+            return None
+        answers = queue.SimpleQueue()
+        self.agents[site].submit(content, answers.put)
+        self.requests.append((site, content))
+        self.answers.append((site, answer := answers.get()))
+        return self.tamper(site, answer)
+
+
+def simulated_twin(agreed, file, out, **options):
+    """Partitions the pooled `file`, and gives it the statistics, anchors and server rows of the
+    dataset that sites `agreed` on."""
+    held_out = {"server_share": 0, "unseen_clients": 0, "validation_clients": 0}
+    twin = Dataset(pipelines.partition(file, out, **held_out, **options))
+    pairs = zip(twin.clients, agreed.clients, strict=True)
+    (out / CLIENTS_FILE).write_text(json.dumps([{**a, "role": b["role"]} for a, b in pairs]))
+    for part in (part for pool in agreed.pools.values() for part in pool["parts"]):
+        shutil.copy(part_path(agreed.path, part), part_path(out, part))
+    same = {key: agreed.manifest[key] for key in ("features", "task", "pools")}
+    manifest = {**twin.manifest, **same, "sha256": {}}
+    folders.write_manifest(out, "dataset", manifest)
+    return out
