@@ -24,6 +24,7 @@ from pipelines.runs.run import Run
 from tff_algos import runtime
 from tff_algos.adaptation.fitting import AdaptationFitter, FittingClients
 from tff_algos.analytics.evaluation import (
+    BINNED,
     build_evaluation,
     build_gated_evaluation,
     build_measurement,
@@ -85,6 +86,8 @@ class Evaluator(abc.ABC):
         """Leaves out the clients that are missing, and returns no scores if all are."""
         names = [self._dataset.clients[number]["id"] for number in clients]
         by_name = {name: own for name, own in zip(names, each, strict=True) if own}
+        if self._dataset.sites:  # they withhold it
+            sums.pop("calibration", None)
         return by_name and scores.by_client(self.task, by_name, sums, self._dataset.classes)
 
 
@@ -125,6 +128,8 @@ class SharedEvaluator(Evaluator):
             shares = [*self._rows(self._training, "test").values()]
             evaluate = self._evaluation(zero_shot=False)
             ranked, states = evaluate(self._complete(snapshot.parameters), shares)
+            for own in states.values() if self._dataset.sites else ():
+                own.update({name: own[name] * np.nan for name in own.keys() & BINNED})
             ranked = [own for own in ranked if own]
             return scores.pooled(self.task, ranked, states, self._dataset.classes) if ranked else {}
         if protocol == "own_test":

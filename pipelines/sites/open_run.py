@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,12 @@ import tensorflow as tf
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
 from keras_models.experts.routing import CommonExpert, embedder
-from keras_models.predictors.registry import build_predictor
 from keras_models.preprocessing.encoders import Encoder, Frozen
 from pipelines.clients.site_rows import SiteRows
 from pipelines.clients.state import State, save_state
 from pipelines.clients.store import ClientStore
 from pipelines.data.dataset import Dataset, Examples
+from pipelines.evaluation.protocols import named_predictor
 from pipelines.options.sites import SitePolicy
 from pipelines.runs.checkpoint import CLIENTS
 from pipelines.runs.client_states import ClientStates, Entry, state_file
@@ -29,6 +29,7 @@ from pipelines.sites.policy import require_allowed
 from pipelines.training.config import RunConfig, parse_training_options
 from pipelines.training.initial_model import InitialModel
 from pipelines.training.setup import setting_for
+from tff_algos.analytics.evaluation import BINNED
 from tff_algos.runtime import ClientHandle
 from tff_algos.runtime.backends.sites.worker import Message, Refusal, SiteWorker
 from tff_algos.runtime.backends.threads import Threads
@@ -63,6 +64,8 @@ class SiteDataset(Dataset):
 
 class OpenRun:
     """Checks a coordinator's plan against the site's policy, and then serves as its `SiteStore`."""
+
+    withheld: Collection[str] = BINNED
 
     def __init__(
         self,
@@ -137,7 +140,7 @@ class OpenRun:
 
     def write_run(self, given: Message) -> None:
         """Makes the folder of states a run, from which `export` takes a client's own model."""
-        build_predictor(given["manifest"]["predictor"])  # which refuses a model that is not trusted
+        named_predictor(given["manifest"]["predictor"])  # which refuses a model that is not trusted
         entries = {n: self._entry(n, own) for n, own in given["states"] if n in self._dataset.parts}
         ids = {self._dataset.clients[number]["id"] for number in self._dataset.parts}
         manifest = given["manifest"]

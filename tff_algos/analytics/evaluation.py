@@ -25,6 +25,8 @@ from tff_algos.core.types import at_clients, at_server
 from tff_algos.runtime import rebuildable
 
 Rows = tuple[tf.Tensor, tf.Tensor]
+# These sums are by bins of probability. A bin may hold one row, so a real site sends zeros instead.
+BINNED = ("calibration", "overconfidence")
 
 
 @rebuildable
@@ -84,6 +86,7 @@ def build_personal_evaluation(
     return _map_and_sum(measure)
 
 
+@rebuildable
 def build_gated_evaluation(
     predictor: Predictor, label_counts: np.ndarray, *, detailed: bool = False
 ) -> tff.Computation:

@@ -4,6 +4,7 @@ Both sides work this out from the computation's types, so neither has to trust t
 """
 
 import math
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -52,13 +53,24 @@ class Uploads(NamedTuple):
         return sum(math.prod(leaf.shape) for spec in specs for leaf in tensors.leaves(spec))
 
 
-def outgoing(value: Value, spec: tff.Type) -> list[np.ndarray]:
-    """Returns the flat arrays to send. One that may hold an entry for each row is left empty."""
-    pairs = zip(tensors.flatten(value), tensors.leaves(spec), strict=True)
+def outgoing(value: Value, spec: tff.Type, withheld: Collection[str]) -> list[np.ndarray]:
+    """Returns the flat arrays to send. One that may hold an entry for each row is left empty, and
+    fields with a `withheld` name are zeros."""
+    each = zip(
+        tensors.flatten(value), tensors.leaves(spec), _may_leave(spec, withheld), strict=True
+    )
     return [
-        np.asarray(tensor) if _is_fixed(leaf) else np.zeros(_sent_shape(leaf), leaf.dtype)
-        for tensor, leaf in pairs
+        np.asarray(tensor) if leaves else np.zeros(_sent_shape(leaf), leaf.dtype)
+        for tensor, leaf, leaves in each
     ]
+
+
+def _may_leave(spec: tff.Type, withheld: Collection[str]) -> Iterator[bool]:
+    if not isinstance(spec, tff.StructType):
+        yield _is_fixed(spec)
+        return
+    for name, field in tff.structure.iter_elements(spec):
+        yield from (allowed and name not in withheld for allowed in _may_leave(field, withheld))
 
 
 def fault_of(sent: object, uploads: Uploads, *, trains: bool, clip: float | None) -> str | None:

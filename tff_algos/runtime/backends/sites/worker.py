@@ -1,7 +1,7 @@
 """A site's side of a pass: it runs its own clients, and answers with what may leave."""
 
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, Protocol
 
 import cachetools
@@ -23,6 +23,8 @@ _CACHED_COMPUTATIONS = 32
 
 
 class SiteStore(ClientStore, Protocol):
+    withheld: Collection[str]  # the names of fields that never leave the site
+
     def keep(self, client: int, state: Value) -> str:
         """Saves a client's new state, and returns its SHA-256."""
 
@@ -92,7 +94,9 @@ class SiteWorker:
         answer: Message = {"sent": {}, "kept": {}}
         for at, own in sorted(found.items()):
             sent = (*uploads.summed.items(), *uploads.gathered.items())
-            answer["sent"][at] = [outgoing(own[source], spec) for source, spec in sent]
+            answer["sent"][at] = [
+                outgoing(own[source], spec, self._store.withheld) for source, spec in sent
+            ]
             answer["kept"][at] = [
                 self._store.keep(clients[at], values.to_python(own[source], spec))
                 for source, spec in uploads.kept.items()
