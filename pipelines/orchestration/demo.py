@@ -43,10 +43,17 @@ _OUTPUTS = [
 ]
 
 
-def demo(out: str | PathLike[str] = "fedweave-demo") -> None:
-    """Writes every stage's output under `out`, in place of an earlier demo's."""
+def demo(out: str | PathLike[str] = "fedweave-demo", *, sites: bool = False) -> None:
+    """Writes every stage's output under `out`, in place of an earlier demo's. With `sites` it runs
+    a real federation on this machine."""
     folder = Path(out)
-    _clear(folder)
+    if sites:
+        from pipelines.orchestration.sites_demo import demo_with_sites  # it needs FLARE
+
+        _clear(folder, ["sites"])
+        demo_with_sites(folder / "sites")
+        return
+    _clear(folder, _OUTPUTS)
     digits = load_digits()  # the UCI digits, by E. Alpaydin and C. Kaynak
     np.savez(
         folder / "digits.npz",
@@ -76,11 +83,11 @@ def demo(out: str | PathLike[str] = "fedweave-demo") -> None:
     _predict_for_new_client(dataset, folder)
 
 
-def _clear(folder: Path) -> None:
+def _clear(folder: Path, outputs: list[str]) -> None:
     if folders.kind_of(folder) != "demo":
         with folders.new_folder(folder) as draft:
             folders.write_manifest(draft, "demo", {})
-    for output in (folder / name for name in _OUTPUTS):
+    for output in (folder / name for name in outputs):
         if output.is_dir():
             shutil.rmtree(output)
         output.unlink(missing_ok=True)

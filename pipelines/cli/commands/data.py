@@ -10,7 +10,10 @@ INPUT = {
 COMMANDS = {
     "demo": Command(
         "Run every stage on a small dataset that needs no download.",
-        {"--out": {"help": "The folder to write. Default: fedweave-demo."}},
+        {
+            "--out": {"help": "The folder to write. Default: fedweave-demo."},
+            "--sites": {"action": "store_true", "help": "Run four real sites on this machine."},
+        },
     ),
     "partition": Command(
         "Split data into clients, with Beam. Beam's own options follow a --.",

@@ -1,0 +1,242 @@
+"""Measures real federations: the figures of docs/sites.md.
+
+    python benchmarks/sites/measure.py STAGE... --heart heart_disease.csv --out DIR
+
+The table has the columns `hospital` and `disease`. It needs Linux, with unshare, nsenter and ip,
+and runs in a network of its own. The status is 1 if a check fails.
+"""
+
+import argparse
+import collections
+import csv
+import random
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flare_system import flare_rounds
+from network import Federation, Process, fedweave, isolate, summary_of
+
+from pipelines.cli.main import main
+from pipelines.data.spreadsheets import write_csv
+from pipelines.federation.flare import FlareLink
+from pipelines.runs.run import Run
+
+sys.path.append(str(Path(__file__).parents[2] / "tests"))
+from support.sites import simulated_twin
+
+MARKER = "zqxmarker"
+LABEL = "--label disease"
+
+
+def hospitals(given: argparse.Namespace) -> tuple[list[str], dict[str, list[list[str]]]]:
+    with given.heart.open() as file:
+        header, *rows = csv.reader(file)
+    at, each = header.index("hospital"), collections.defaultdict(list)
+    for row in rows:
+        each[row.pop(at)].append(row)
+    return [name for name in header if name != "hospital"], each
+
+
+def write_files(folder: Path, header: list[str], each: dict[str, Any]) -> dict[str, Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    for site, rows in each.items():
+        write_csv(folder / f"{site}.csv", header, rows)
+    return {site: folder / f"{site}.csv" for site in each}
+
+
+def heart_federation(given: argparse.Namespace, out: Path) -> Federation:
+    return Federation(out, write_files(given.out / "files", *hospitals(given)), LABEL)
+
+
+def methods(given: argparse.Namespace, out: Path) -> bool:
+    """Trains at the hospitals and in simulation, and counts the bytes."""
+    header, each = hospitals(given)
+    cells = np.random.default_rng(0).permuted(np.concatenate([*each.values()]), axis=0)
+    public = write_files(given.out / "files", header, {"public": cells[:200].tolist()})["public"]
+    runs = {
+        "fedavg": "--rounds 100",
+        "fedavg --secure_sum": "--rounds 30",
+        "ddome": "--rounds 30 --experts 2 --anchors dataset",
+        "takfl": f"--rounds 3 --public_data {public}",
+        "lss": "--rounds 10",
+        "pfedmoe": "--rounds 30",
+    }
+    print("| method | weights as simulated | counted bytes | on the wire |\n|---|---|---|---|")
+    passed, twin = True, out / "twin"
+    with heart_federation(given, out) as federation:
+        for number, (method, flags) in enumerate(runs.items()):
+            flags, before = f"--method {method} {flags}", federation.bytes_on_the_wire()
+            real = federation.trained(f"run{number}", flags)
+            wire = federation.bytes_on_the_wire() - before
+            if not twin.exists():
+                agreed, columns = Run(out / "run0").dataset(), {"client_column": "hospital"}
+                Process(
+                    out / "twin.log",
+                    lambda: (
+                        not simulated_twin(agreed, given.heart, twin, label="disease", **columns)
+                    ),  # noqa: B023
+                ).finish()
+            simulated = out / f"simulated{number}"
+            fedweave(out / "twin.log", "train", twin, "--out", simulated, *flags.split()).finish()
+            same = real["weights_sha256"] == summary_of(simulated)["weights_sha256"]
+            counted = real["bytes_down"] + real["bytes_up"]
+            print(f"| {method} | {same} | {counted:,} | {wire / counted - 1:+.1%} |", flush=True)
+            passed &= same
+    return passed
+
+
+def experts(given: argparse.Namespace, out: Path) -> bool:
+    """Counts the bytes of DDOME's rounds, with K = 1 and more and more experts."""
+    print("| experts | bytes a round | bytes of a round that validates |\n|---|---|---|")
+    with heart_federation(given, out) as federation:
+        for count in (2, 8):
+            flags = f"--method ddome --experts {count} --top_k 1 --anchor_share 0 --rounds 12"
+            federation.trained(f"run{count}", f"{flags} --anchors dataset --common_rounds 2")
+            history = Run(out / f"run{count}").last_checkpoint().history
+            sizes = [row["bytes_down"] + row["bytes_up"] for row in history]
+            print(f"| {count} | {statistics.median(sizes[2:10]):,.0f} | {sizes[10]:,} |")
+    return True
+
+
+def marker(given: argparse.Namespace, out: Path) -> bool:
+    """One site has the marker in a few cells of each column. Another has it in every age, and so
+    meets an error that quotes it."""
+    header, each = hospitals(given)
+    few, every, *_ = each
+    for column in range(len(header)):
+        each[few][column][column] = f"{MARKER}{column}"
+    for at, row in enumerate(each[every]):
+        row[header.index("age")] = f"{MARKER}{at}"
+    ask, messages = FlareLink.ask, out / "messages.bin"
+
+    def recorded(*arguments: Any) -> bytes | None:
+        answer = ask(*arguments)
+        with messages.open("ab") as file:
+            file.write(answer or b"")
+        return answer
+
+    def train() -> int:
+        FlareLink.ask = recorded
+        return main(
+            f"train {federation.kit} --out {out / 'run'} --method fedavg --rounds 5".split()
+        )
+
+    with Federation(out, write_files(given.out / "marked", header, each), LABEL) as federation:
+        Process(out / "train.log", train).finish()
+    files = [messages, out / "train.log", out / "coordinator.log", *federation.kit.rglob("*")]
+    files = [one for one in (*files, *(out / "run").rglob("*")) if one.is_file()]
+    found = [one for one in files if MARKER.encode() in one.read_bytes()]
+    quoted = MARKER in (out / f"{every}.log").read_text()
+    print(f"The site's own error quotes the marker: {quoted}. The messages and the coordinator's")
+    print(f"{len(files) - 1} files have it {len(found)} times.")
+    return quoted and not found
+
+
+def kills(given: argparse.Namespace, out: Path) -> bool:
+    """Kills sites, the coordinator and `train` at random, and cuts a link for a minute."""
+    draws, rounds = random.Random(0), 6 * given.kills
+    flags = f"--method pfedmoe --architectures mlp-16 --rounds {rounds} --checkpoint_every 2"
+
+    def wait_for(run: str, number: int) -> None:
+        while not federation.processes["train"].has_ended() and number > max(
+            (int(one.name) for one in (out / run).glob("checkpoints/[0-9]*")), default=-1
+        ):
+            time.sleep(0.01)
+
+    def cut(site: str) -> None:
+        federation.set_link(site, "down")
+        time.sleep(60)
+        federation.set_link(site, "up")
+
+    with heart_federation(given, out) as federation:
+        whole, killed = federation.trained("whole", flags), collections.Counter[str]()
+        site = [*federation.processes][1]
+        federation.train("killed", flags)
+        for number in sorted(draws.sample(range(1, rounds - 20), given.kills)):
+            wait_for("killed", number)
+            time.sleep(draws.uniform(0, 2 * whole["seconds_per_round"]))
+            killed[name := draws.choice([*federation.processes])] += 1
+            if federation.processes[name].has_ended():
+                sys.exit(f"{name} has ended by itself: see {out}")
+            federation.processes[name].kill()
+            federation.train("killed", flags) if name == "train" else federation.start(name)
+        wait_for("killed", rounds - 10)
+        cut(site)
+        federation.processes["train"].finish()
+        same = summary_of(out / "killed")["weights_sha256"] == whole["weights_sha256"]
+        print(f"Killed {dict(killed)}, and cut a link. Weights as uninterrupted: {same}.")
+
+        federation.train("three", "--method fedavg --rounds 40 --min_sites 3 --round_timeout 30")
+        wait_for("three", 10)
+        cut(site)
+        federation.processes["train"].finish()
+        three = summary_of(out / "three")
+        print(f"With --min_sites 3 a cut dropped {three['dropped_clients']} updates.", end=" ")
+        print(f"Missing at the end: {three['sites']['missing']}.")
+    return same
+
+
+def image_files(folder: Path, shape: tuple[int, ...], rows: int) -> dict[str, Path]:
+    """Writes random images for two sites, and for both together. Only their size matters."""
+    draws = np.random.default_rng(0)
+    x, y = draws.integers(0, 256, (2 * rows, *shape), np.uint8), np.arange(2 * rows) % 10
+    folder.mkdir(parents=True)
+    for name, own in {"a": slice(rows), "b": slice(rows, None), "both": slice(None)}.items():
+        np.savez(folder / f"{name}.npz", x=x[own], y=y[own])
+    return {site: folder / f"{site}.npz" for site in "ab"}
+
+
+def speed(given: argparse.Namespace, out: Path) -> bool:
+    """Times the mlp on two sites that train on 512 images each. Runs take turns."""
+    files, flags = image_files(out / "files", (28, 28, 1), 711), "--method fedavg --rounds 40"
+    split = "--scheme iid --clients 2 --server_share 0 --unseen_clients 0 --validation_clients 0"
+    log, data = out / "simulation.log", out / "data"
+    fedweave(log, "partition", out / "files" / "both.npz", "--out", data, *split.split()).finish()
+    seconds = collections.defaultdict(list)
+    with Federation(out / "sites", files, loopback=True) as federation:
+        for turn in range(3):
+            fedweave(log, "train", data, "--out", out / str(turn), *flags.split()).finish()
+            seconds["simulation"].append(summary_of(out / str(turn))["seconds_per_round"])
+            seconds["sites"].append(federation.trained(str(turn), flags)["seconds_per_round"])
+    for name, own in seconds.items():
+        print(f"| {name} | {statistics.median(own):.3f} s | {np.round(own, 3)} |")
+    return True
+
+
+def flare(given: argparse.Namespace, out: Path) -> bool:
+    """Submits the work of `speed` to an ordinary FLARE system, as a fedweave job and as FLARE's
+    own FedAvg."""
+    for name, seconds in flare_rounds(out, image_files(out / "files", (28, 28, 1), 711)):
+        print(f"| {name} | {seconds:.3f} s |", flush=True)
+    return True
+
+
+def resnet(given: argparse.Namespace, out: Path) -> bool:
+    files = image_files(out / "files", (32, 32, 3), 60)
+    with Federation(out / "sites", files) as federation:
+        found = federation.trained("run", "--method fedavg --model resnet18 --rounds 3")
+        wire, counted = federation.bytes_on_the_wire(), found["bytes_down"] + found["bytes_up"]
+    print(f"ResNet-18: {found['seconds_per_round']:.1f} s a round, {counted:,} bytes in all,")
+    print(f"and {wire / counted - 1:+.1%} on the wire.")
+    return not found["dropped_clients"]
+
+
+STAGES = {one.__name__: one for one in (methods, experts, marker, kills, speed, flare, resnet)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("stages", nargs="+", choices=STAGES)
+    parser.add_argument("--heart", type=Path, required=True)
+    parser.add_argument("--out", type=Path, required=True, help="gets a new folder for each stage")
+    parser.add_argument("--kills", type=int, default=20)
+    arguments = parser.parse_args()
+    arguments.out = arguments.out.resolve()
+    isolate()
+    results = [STAGES[name](arguments, arguments.out / name) for name in arguments.stages]
+    sys.exit(0 if all(results) else 1)
