@@ -38,7 +38,9 @@ class Mlp(Executor):
         super().__init__()
         self._images, self._folder, self._times, self._rows = Path(images), Path(times), [], ()
 
-    def execute(self, task_name: str, shareable: Shareable, fl_ctx: FLContext, *_) -> Shareable:
+    def execute(
+        self, task_name: str, shareable: Shareable, fl_ctx: FLContext, *_: object
+    ) -> Shareable:
         site, given = fl_ctx.get_identity_name(), FLModelUtils.from_shareable(shareable).params
         self._times.append(time.monotonic())
         (self._folder / f"{site}.json").write_text(json.dumps(self._times))

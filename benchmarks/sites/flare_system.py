@@ -1,6 +1,7 @@
 """An ordinary FLARE system on loopback, which runs a fedweave job and FLARE's own FedAvg."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -49,7 +50,7 @@ def flare_rounds(out: Path, files: Mapping[str, Path]) -> Iterator[tuple[str, fl
         for name, interval in {"default": None, "polling every 0.01 s": 0.01}.items():
             run(job := _fedavg_job(out / f"fedavg-{interval}", files, interval))
             times = json.loads((job / "a.json").read_text())[1:]
-            gaps = [later - earlier for earlier, later in zip(times, times[1:], strict=False)]
+            gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
             yield f"FLARE's FedAvg, {name}", statistics.median(gaps)
 
 

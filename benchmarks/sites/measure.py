@@ -65,6 +65,11 @@ def methods(given: argparse.Namespace, out: Path) -> bool:
         "lss": "--rounds 10",
         "pfedmoe": "--rounds 30",
     }
+
+    def make_twin() -> None:
+        agreed = Run(out / "run0").dataset()
+        simulated_twin(agreed, given.heart, twin, label="disease", client_column="hospital")
+
     print("| method | weights as simulated | counted bytes | on the wire |\n|---|---|---|---|")
     passed, twin = True, out / "twin"
     with heart_federation(given, out) as federation:
@@ -73,13 +78,7 @@ def methods(given: argparse.Namespace, out: Path) -> bool:
             real = federation.trained(f"run{number}", flags)
             wire = federation.bytes_on_the_wire() - before
             if not twin.exists():
-                agreed, columns = Run(out / "run0").dataset(), {"client_column": "hospital"}
-                Process(
-                    out / "twin.log",
-                    lambda: (
-                        not simulated_twin(agreed, given.heart, twin, label="disease", **columns)
-                    ),  # noqa: B023
-                ).finish()
+                Process(out / "twin.log", make_twin).finish()
             simulated = out / f"simulated{number}"
             fedweave(out / "twin.log", "train", twin, "--out", simulated, *flags.split()).finish()
             same = real["weights_sha256"] == summary_of(simulated)["weights_sha256"]

@@ -18,6 +18,7 @@ from nvflare.fuel.f3.cellnet.core_cell import CoreCell
 from nvflare.fuel.f3.cellnet.defs import MessageHeaderKey, ReturnCode
 from nvflare.fuel.f3.drivers.net_utils import get_ssl_context
 from nvflare.fuel.f3.message import Message
+from nvflare.fuel.f3.stats_pool import StatsPoolManager
 
 from keras_models.base.errors import InputError
 from pipelines.federation.kit import ROOT, TRAINER, Kit
@@ -41,7 +42,10 @@ def open_cell(kit: Kit, name: str) -> Iterator[Cell]:
         yield cell
     finally:
         cell.stop()
+        # FLARE expects one cell of a name in a process's life, and a command may need several.
         del CoreCell.ALL_CELLS[name]
+        for pool in [pool for pool in StatsPoolManager.pools if pool.endswith(f"@{name}")]:
+            del StatsPoolManager.pools[pool]
 
 
 def check_coordinator(kit: Kit) -> None:

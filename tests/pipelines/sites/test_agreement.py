@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+
+from pipelines import InputError
+from pipelines.data.dataset import Dataset
+from pipelines.federation.connection import open_dataset
+from support.sites import Federation
+
+MARKER = "zqxmarker"
+
+
+def agree(federation):
+    return open_dataset(federation.kit, {})
+
+
+def test_sites_agree_on_the_statistics_of_all_their_training_rows(two_sites, tmp_path):
+    two_sites["b"] = [row[::-1] for row in two_sites["b"]]
+    with Federation(tmp_path, two_sites, label="outcome") as federation:
+        dataset = agree(federation)
+    own = [Dataset(tmp_path / site / "data" / "0") for site in two_sites]
+    (age,) = (one for one in dataset.features if one["column"] == "Age (years)")
+    ages = np.concatenate([one.read(0).inputs[age["input"]] for one in own]).astype(float)
+    assert (age["mean"], age["scale"]) == pytest.approx((ages.mean(), ages.std()))
+    assert dataset.classes == ["ill", "well"]
+    assert [client["id"] for client in dataset.clients] == ["a", "b"]
+    with pytest.raises(InputError, match="never leave"):
+        dataset.read(0)
+
+
+def test_nothing_that_four_rows_hold_leaves_a_site_even_in_an_error(two_sites, tmp_path):
+    for row in two_sites["a"][1:5]:
+        row[2:] = MARKER, MARKER
+    header, *rows = two_sites["b"]
+    two_sites["c"] = [header, *([f"{MARKER}{at}", *row[1:]] for at, row in enumerate(rows))]
+    with Federation(tmp_path, two_sites, label="outcome") as federation:
+        dataset = agree(federation)
+    assert sorted(dataset.sites) == ["a", "b"]
+    assert "'Age (years)' as number" in (tmp_path / "c" / "messages.csv").read_text()
+    stored = [one.read_bytes() for one in federation.kit.rglob("*.json")]
+    assert stored and not any(MARKER.encode() in one for one in stored)
+    assert not any(MARKER.encode() in answer for _, answer in federation.answers)
+
+
+def test_a_site_that_lacks_a_column_is_told_so_and_the_others_go_on(two_sites, tmp_path):
+    two_sites["c"] = [row[1:] for row in two_sites["b"]]
+    with Federation(tmp_path, two_sites, label="outcome") as federation:
+        assert sorted(agree(federation).sites) == ["a", "b"]
+    assert "it lacks the column 'Age (years)'" in (tmp_path / "c" / "messages.csv").read_text()

@@ -1,0 +1,65 @@
+"""A federation of real processes, over FLARE on loopback."""
+
+import contextlib
+import csv
+
+import pytest
+
+import pipelines
+from pipelines.federation.run_at_sites import RunAtSites
+from pipelines.orchestration.sites_demo import free_port, running
+from pipelines.runs.run import Run
+from support import files, processes
+from support.sites import simulated_twin
+
+OPTIONS = {"method": "fedavg", "model": "linear", "rounds": 6, "checkpoint_every": 3}
+
+
+def test_two_sites_train_through_a_killed_coordinator_and_bless(two_sites, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(processes.ROOT))
+    port, run = free_port(), tmp_path / "run"
+    kits = pipelines.provision(tmp_path / "kits", sites="a,b", port=port)
+    kit, committed = kits / "coordinator", RunAtSites.committed
+    with contextlib.ExitStack() as stack:
+
+        def start(name, *words):
+            return stack.enter_context(running(tmp_path / f"{name}.log", *words))
+
+        started = {"coordinator": start("coordinator", "coordinator", kit)}
+        for site, rows in two_sites.items():
+            given = files.write_csv(tmp_path / f"{site}.csv", rows), "--state", tmp_path / site
+            started[site] = start(site, "site", kits / "sites" / site, *given, "--label", "outcome")
+
+        def restart_the_coordinator(sites, run):
+            committed(sites, run)
+            if first := started.pop("coordinator", None):
+                first.kill()
+                first.wait()
+                start("coordinator", "coordinator", kit)
+
+        monkeypatch.setattr(RunAtSites, "committed", restart_the_coordinator)
+        real = pipelines.train(kit, run, **OPTIONS)
+        with (tmp_path / "a" / "messages.csv").open() as file:
+            sent = [row for row in csv.DictReader(file) if row["subject"].startswith("method")]
+        verdict = pipelines.bless(pipelines.export(run, tmp_path / "model"), kit)
+
+        strangers = pipelines.provision(tmp_path / "strangers", sites="a", port=port)
+        with pytest.raises(pipelines.InputError, match="not of one federation"):
+            pipelines.site(strangers / "sites" / "a", tmp_path / "a.csv", tmp_path / "stranger")
+        pipelines.revoke(kit, "b")
+        assert started["b"].wait(120) == 2
+        with pytest.raises(pipelines.InputError, match="b can't take part: it is revoked"):
+            pipelines.evaluate(run)
+
+    rows = [[site, *row] for site, own in two_sites.items() for row in own[1:]]
+    pooled = files.write_csv(tmp_path / "all.csv", [files.HEADER, *rows])
+    reading = {"label": "outcome", "client_column": "clinic"}
+    twin = simulated_twin(Run(run).dataset(), pooled, tmp_path / "twin", **reading)
+    simulated = pipelines.train(twin, tmp_path / "simulated", **OPTIONS)
+    for key in ("weights_sha256", "accuracy_by_client", "validation"):
+        assert real[key] == simulated[key]
+    assert verdict["score_by_client"] == real["validation"]["accuracy_by_client"]
+    assert len(sent) == OPTIONS["rounds"]
+    pooled_scores = real["protocols"]["global_test"]  # these two need each row's score
+    assert pooled_scores["auc"] is None and pooled_scores["calibration_error"] is None
+    assert pipelines.report(run).exists()
