@@ -6,12 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_models.architectures.spec import ModelSpec
 from keras_models.base.errors import InputError
-from keras_models.experts.routing import CommonExpert, embedder
-from keras_models.preprocessing.encoders import Encoder, Frozen
+from keras_models.preprocessing.encoders import Encoder
 from pipelines.data.dataset import Dataset
 from pipelines.evaluation.protocols import named_predictor
+from pipelines.loading.encoder import rebuilt_encoder
 from pipelines.loading.server_data import ServerData
 from pipelines.options.training import RuntimeOptions
 from pipelines.training import at_sites
@@ -46,7 +45,7 @@ def scores_at_sites(
             flat = [loaded.weights[place].numpy() for place in own["places"]]
             parameters = tf.nest.pack_sequence_as(predictor.parameter_spec, flat)
             server = ServerData(dataset, _encoder(own, loaded), 0)
-            evaluate = build_evaluation(predictor, dataset.label_counts(), zero_shot=True)
+            evaluate = build_evaluation(predictor, server.label_counts(), zero_shot=True)
             with runtime.serving(sites.open(server, own["options"]), None):
                 answers, _ = evaluate(parameters, handles)
             for found, answer in zip(scores, answers, strict=True):
@@ -74,9 +73,7 @@ def _described(export: Export, dataset: Dataset, sources: Mapping[str, str]) -> 
 
 
 def _encoder(described: dict[str, Any], loaded: Any) -> Encoder:
-    if not described["encoder"]:
-        return Encoder(described["features"])
-    spec = ModelSpec.from_json(described["encoder"])
-    like = CommonExpert.spec(embedder(spec.build(), spec.classes))
-    weights = tf.nest.pack_sequence_as(like, [one.numpy() for one in loaded.encoder_weights])
-    return Encoder(described["features"], Frozen(spec, weights))
+    def load(like: Any) -> Any:
+        return tf.nest.pack_sequence_as(like, [one.numpy() for one in loaded.encoder_weights])
+
+    return rebuilt_encoder(described, load)

@@ -55,21 +55,24 @@ class RunAtSites:
                 f"--secure_sum needs {needed} sites to answer: two or more, and over half. Raise "
                 "--min_sites, or leave it out."
             )
+        if method:  # a trial's may differ from the run's
+            options = options | vars(method.setting.training.local)
         content = {
             "run": self.run_id,
             "dataset": dataset.manifest,
             "clients": dataset.clients,
             "options": options | dict.fromkeys(FILE_OPTIONS),
-            "features": server.encoder.features,
-            "encoder": frozen
-            and {
-                "spec": dataclasses.asdict(frozen.spec),
-                "weights": arrays.named(frozen.parameters),
+            "encoding": {
+                "features": server.encoder.features,
+                "task": dataset.task,
+                "encoder": frozen and dataclasses.asdict(frozen.spec),
             },
+            "encoder_weights": frozen and arrays.named(frozen.parameters),
             "method": method and _describe(method),
         }
         self._plan = Plan(secrets.token_hex(8), content)
-        session.ask_all("ping", None, self._plan)
+        if method:  # sites build it now, so that no round times out meanwhile
+            session.ask_all("ping", None, self._plan)
         sites = _PlannedSites(session, self._plan, session.names, session.minimum)
         site_of = {number: client["site"] for number, client in enumerate(dataset.clients)}
         roots = {"method": lambda: method} if method else {}
@@ -118,6 +121,7 @@ def _describe(method: Method) -> dict[str, Any]:
     }
     return {
         "model": setting.model,
+        "plan": method.plan_for_sites(),
         "population": {**population, "pools": sorted(setting.population.pools)},
         "specs": {name: dataclasses.asdict(spec) for name, spec in setting.specs.items()},
         "starts": {name: arrays.named(weights) for name, weights in setting.starts.items()},

@@ -1,6 +1,7 @@
 """A run's `encode` step: the dataset's own, with the tokeniser that its models need, and perhaps a
 frozen model behind it. Needs no TFF."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,14 +49,23 @@ def new_encoder(dataset: Dataset, models: list[str], options: TrainOptions) -> E
 
 
 def stored_encoder(run: Run) -> Encoder:
-    if task_kind(run.manifest) == NEXT_TOKEN:
-        return WindowEncoder(run.manifest["features"])
-    if not run.manifest.get("encoder"):
-        return Encoder(run.manifest["features"])
-    spec = ModelSpec.from_json(run.manifest["encoder"])
-    like = {"encoder": CommonExpert.spec(embedder(spec.build(), spec.classes))}
-    parameters = run.load(run.fixed_file, like)["encoder"]
-    return Encoder(run.manifest["features"], Frozen(spec, parameters))
+    return rebuilt_encoder(
+        run.manifest, lambda like: run.load(run.fixed_file, {"encoder": like})["encoder"]
+    )
+
+
+def rebuilt_encoder(
+    described: Mapping[str, Any], load: Callable[[CommonExpert], CommonExpert]
+) -> Encoder:
+    """Takes the `features`, `task` and `encoder` of a run's manifest. `load` returns the frozen
+    model's weights, given their structure."""
+    if task_kind(described) == NEXT_TOKEN:
+        return WindowEncoder(described["features"])
+    if not described.get("encoder"):
+        return Encoder(described["features"])
+    spec = ModelSpec.from_json(described["encoder"])
+    weights = load(CommonExpert.spec(embedder(spec.build(), spec.classes)))
+    return Encoder(described["features"], Frozen(spec, weights))
 
 
 def _require_fitting_encoder(encoder: str | None, names: list[str]) -> None:

@@ -8,18 +8,16 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
-from keras_models.experts.routing import CommonExpert, embedder
-from keras_models.preprocessing.encoders import Encoder, Frozen
 from pipelines.clients.site_rows import SiteRows
 from pipelines.clients.state import State, save_state
 from pipelines.clients.store import ClientStore
 from pipelines.data.dataset import Dataset, Examples
 from pipelines.evaluation.protocols import named_predictor
+from pipelines.loading.encoder import rebuilt_encoder
 from pipelines.options.sites import SitePolicy
 from pipelines.runs.checkpoint import CLIENTS
 from pipelines.runs.client_states import ClientStates, Entry, state_file
@@ -80,7 +78,10 @@ class OpenRun:
         if not re.fullmatch("[0-9a-f]{16}", plan["run"]):
             raise Refusal("the run has no valid name")
         self._plan, self._folder = plan, state / RUNS / plan["run"]
-        self._dataset, self._encoder = SiteDataset(site, plan, rows), _encoder_of(plan)
+        self._dataset = SiteDataset(site, plan, rows)
+        self._encoder = rebuilt_encoder(
+            plan["encoding"], functools.partial(arrays.nested, plan["encoder_weights"])
+        )
         self._store = ClientStore(
             self._dataset,
             self._encoder,
@@ -93,7 +94,7 @@ class OpenRun:
         for build in roots.values():
             build()  # now, so that no round waits for it
         self.worker = SiteWorker(site, len(plan["dataset"]["sites"]), roots, self, threads)
-        what = "Training" if roots else "Evaluating"
+        what = "Training" if roots else "Answering queries for"
         _log.info("%s %s, in the run %s.", what, plan["options"]["method"], plan["run"])
 
     @functools.cached_property
@@ -110,7 +111,7 @@ class OpenRun:
             like = Network(spec.build()).weight_spec
             starts[name] = InitialModel(spec, arrays.nested(given["starts"][name], like))
         setting = setting_for(config, starts, self._stand_in_rows, None)
-        return method_class(setting, own)
+        return method_class(dataclasses.replace(setting, plan=given["plan"]), own)
 
     def load(self, handle: ClientHandle) -> object:
         arguments: dict[str, Any] = dict(handle.arguments)
@@ -164,15 +165,5 @@ class OpenRun:
         which is built here with the method but never run."""
         if pool == "pretrain":
             raise Refusal("the method's clients would need rows that only the server has")
-        dtype, shape = self._encoder.dtype, [_STAND_IN_ROWS, *self._encoder.shape]
-        _, y, _ = self._dataset.read(next(iter(self._dataset.parts)))
-        x = tf.constant(np.nan if dtype.is_floating else 0, dtype, shape)
-        return x, tf.constant(np.zeros_like(y[:_STAND_IN_ROWS]))
-
-
-def _encoder_of(plan: Message) -> Encoder:
-    if not plan["encoder"]:
-        return Encoder(plan["features"])
-    spec = ModelSpec.from_json(plan["encoder"]["spec"])
-    like = CommonExpert.spec(embedder(spec.build(), spec.classes))
-    return Encoder(plan["features"], Frozen(spec, arrays.nested(plan["encoder"]["weights"], like)))
+        x, y = self._store.load(ClientHandle(next(iter(self._dataset.parts)), "rows"))
+        return tf.zeros_like(x[:_STAND_IN_ROWS]), tf.zeros_like(y[:_STAND_IN_ROWS])

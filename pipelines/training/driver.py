@@ -51,7 +51,13 @@ class Driver:
     def first_row(self, state: ServerState) -> Row:
         """Its traffic is that of making the method's plan."""
         traffic = {way: self._method.setting.plan.get(way, 0) for way in ("bytes_down", "bytes_up")}
-        return {"round": 0, "loss": None, **self._scores(state), **traffic}
+        row = {"round": 0, "loss": None, **self._scores(state), **traffic}
+        return self._with_real_traffic(row)
+
+    def _with_real_traffic(self, row: Row) -> Row:
+        """Real bytes would tell the size of a private run's cohort, so it keeps the expected."""
+        sites = at_sites.current()
+        return {**row, **sites.new_traffic()} if sites and not self._options.private else row
 
     def finish(self, run: Run, checkpoint: Checkpoint) -> None:
         """Trains from that checkpoint until the run is finished."""
@@ -84,9 +90,7 @@ class Driver:
                     )
                 if last or due:
                     row.update(self._scores(state))
-                if sites and not self._ledger:  # real bytes would tell a private cohort's size
-                    row.update(sites.new_traffic())
-                history.append(row)
+                history.append(row := self._with_real_traffic(row))
                 last = run.is_finished(history)
                 health.require_progress(history, last=last)
                 overdue = time.monotonic() - saved_at > _MAX_UNSAVED_SECONDS

@@ -1,13 +1,13 @@
 """Lets a method make its plan for a new run, with short trials that leave nothing on disk."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import tree
 
 from keras_models.predictors.base import Parameters
-from pipelines.clients.store import ClientStore
 from pipelines.evaluation.protocols import evaluator_for
 from pipelines.loading.server_data import ServerData
 from pipelines.runs.checkpoint import Row, Snapshot
@@ -15,7 +15,7 @@ from pipelines.runs.client_states import ClientStates
 from pipelines.training import health
 from pipelines.training.config import RunConfig
 from tff_algos import runtime
-from tff_algos.templates.method import Cohort
+from tff_algos.templates.method import Cohort, Method
 from tff_algos.templates.setting import FederatedSetting, Trial
 
 
@@ -23,17 +23,17 @@ from tff_algos.templates.setting import FederatedSetting, Trial
 class Planning:
     config: RunConfig
     server: ServerData
-    store: ClientStore
+    clients_for: Callable[[Method | None], runtime.ClientStore]  # without a method, only rows
 
     def planned(self, setting: FederatedSetting) -> FederatedSetting:
-        with runtime.serving(self.store, None):
+        with runtime.serving(self.clients_for(None), None):
             return self.config.method_class.plan(self.config.method_options, setting, self._trial)
 
     def _trial(self, setting: FederatedSetting, rounds: int) -> Trial:
         method = self.config.method_class(setting, self.config.method_options)
         description, history = method.describe_model(), list[Row]()
         seen, mean = set[int](), None
-        with runtime.serving(self.store.with_members(method.process.client), None):
+        with runtime.serving(self.clients_for(method), None):
             state = method.initialize()
             for number in range(1, rounds + 1):
                 seen.update(members := method.sample_cohort(number))

@@ -15,10 +15,11 @@ from pipelines.clients.store import ClientStore
 from pipelines.loading.encoder import new_encoder, stored_encoder
 from pipelines.loading.server_data import ServerData
 from pipelines.runs.run import Run
-from pipelines.training import devices
+from pipelines.training import at_sites, devices
 from pipelines.training.config import RunConfig
 from pipelines.training.initial_model import InitialModel, make_initial_models
 from pipelines.training.planning import Planning
+from tff_algos import runtime
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client.context import RoundConfig
 from tff_algos.templates.method import Method
@@ -29,7 +30,7 @@ _log = logging.getLogger("fedweave")
 
 def set_up(
     config: RunConfig, run: Run | None, path: Path
-) -> tuple[ServerData, Method, ClientStore]:
+) -> tuple[ServerData, Method, runtime.ClientStore]:
     """Builds the method and opens its clients. The initial models and the plan are those that
     `run` has stored, or else new ones, for a run that is yet to be made at `path`."""
     server, setting = _setting(config, run)
@@ -41,10 +42,16 @@ def set_up(
         cache_megabytes=config.train.cache_megabytes,
         cohort_size=config.train.clients_per_round,
     )
+
+    def clients_for(method: Method | None) -> runtime.ClientStore:
+        if sites := at_sites.current():
+            return sites.open(server, config.flat(), method)
+        return store.with_members(method.process.client) if method else store
+
     if not run:
-        setting = Planning(config, server, store).planned(setting)
+        setting = Planning(config, server, clients_for).planned(setting)
     method = config.method_class(setting, config.method_options)
-    return server, method, store.with_members(method.process.client)
+    return server, method, clients_for(method)
 
 
 def _setting(config: RunConfig, run: Run | None) -> tuple[ServerData, FederatedSetting]:

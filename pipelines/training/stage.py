@@ -63,10 +63,7 @@ def trained(
         checkpoint = resuming.resumable(run, config) if run else None
         sites = stack.enter_context(at_sites.connected(dataset, config.train, run))
         stack.enter_context(devices.open_runtime(config.train))
-        store: runtime.ClientStore
         server, method, store = set_up(config, run, path)
-        if sites:
-            store = sites.open(server, config.flat(), method)
         stack.enter_context(runtime.serving(store, None))  # Ray's workers have no run to open yet
         evaluator = evaluator_for(server, _predictor_spec(config, method, run))
         if config.train.private:

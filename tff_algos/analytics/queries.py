@@ -24,6 +24,11 @@ def map_clients(
     function: tff.Computation, shared: Any, clients: Sequence[ClientHandle]
 ) -> list[Any]:
     """Runs `function(shared, value)` at each client. The server sees every client's own result."""
+    return build_query(function)(shared, list(clients))
+
+
+def build_query(function: tff.Computation) -> tff.Computation:
+    """`(shared@SERVER, {value}@CLIENTS -> {function(shared, value)}@CLIENTS)`"""
     shared_type, client_type = function.type_signature.parameter
 
     @tff.federated_computation(
@@ -32,4 +37,4 @@ def map_clients(
     def query(shared: Any, values: Any) -> Any:
         return tff.federated_map(function, (tff.federated_broadcast(shared), values))
 
-    return query(shared, list(clients))
+    return query

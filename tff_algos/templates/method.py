@@ -14,7 +14,7 @@ from tff_algos import runtime
 from tff_algos.core.process import StatefulProcess
 from tff_algos.core.types import Metrics, ServerState
 from tff_algos.options.rounds import Feature
-from tff_algos.templates.setting import FederatedSetting, RunRequest, RunTrial, sample
+from tff_algos.templates.setting import FederatedSetting, Plan, RunRequest, RunTrial, sample
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 ProcessT = TypeVar("ProcessT")
@@ -99,6 +99,11 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
     def build(self) -> ProcessT:
         """Builds the federated computations, usually as a `tff_algos.core.process.Process`. Remote
         workers call it too, for the process's `client`, so it must not query any client."""
+
+    def plan_for_sites(self) -> Plan:
+        """Returns the plan from which a real site builds this method. A site has none of the
+        server's rows, so the plan must hold whatever clients need of those."""
+        return self.setting.plan
 
     def initialize(self) -> ServerState:
         """Returns the server's state before the first round."""

@@ -25,7 +25,14 @@ from tff_algos.methods.ddome.planning import MAX_REPORTS, Planner
 from tff_algos.methods.ddome.process import DdomeProcess, Standardization, build_process
 from tff_algos.options.rounds import ALL_FEATURES
 from tff_algos.templates.method import Method, ModelDescription
-from tff_algos.templates.setting import FederatedSetting, Population, RunRequest, RunTrial, sample
+from tff_algos.templates.setting import (
+    FederatedSetting,
+    Plan,
+    Population,
+    RunRequest,
+    RunTrial,
+    sample,
+)
 
 _CHOICES_PER_EXPERT = 60  # after so many, an expert that nobody chose is not just unlucky
 
@@ -145,6 +152,11 @@ class Ddome(Method[DdomeRunOptions, DdomeProcess]):
             self._training(),
             server_optimizer=tff.learning.optimizers.build_sgdm(self.options.server_learning_rate),
         )
+
+    def plan_for_sites(self) -> Plan:
+        if not (common := self.process.common):
+            return self.setting.plan
+        return {**self.setting.plan, "embedding_mean": common.mean, "embedding_scale": common.scale}
 
     def initialize(self) -> ServerState:
         model = self.process.initial_model

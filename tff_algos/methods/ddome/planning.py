@@ -98,7 +98,10 @@ class Planner:
 
     @functools.cached_property
     def _embedder(self) -> Network:
-        return routing.embedder(self._setting.start_model(self._common_name), self._network.classes)
+        setting, name, classes = self._setting, self._common_name, self._network.classes
+        embedder = queries.build_embedder(dataclasses.asdict(setting.specs[name]), classes)
+        embedder.set_weights(routing.embedder(setting.start_model(name), classes).get_weights())
+        return embedder
 
     @functools.cached_property
     def _common(self) -> CommonExpert:

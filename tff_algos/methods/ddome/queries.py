@@ -1,18 +1,20 @@
 """What DDOME asks its clients before the first round."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
+from keras_models.experts import routing
 from keras_models.experts.routing import CommonExpert
-from tff_algos.analytics.queries import map_clients
+from tff_algos.analytics.queries import build_query
 from tff_algos.core.types import at_clients, at_server
-from tff_algos.runtime import ClientHandle
+from tff_algos.runtime import ClientHandle, rebuildable
 
 Rows = tuple[tf.Tensor, tf.Tensor]
 RowsSpec = tuple[tf.TensorSpec, tf.TensorSpec]
@@ -31,6 +33,13 @@ class Moments(NamedTuple):
     products: np.ndarray  # [width, width], or only its diagonal
 
 
+@rebuildable
+def build_embedder(spec: dict[str, Any], classes: int) -> Network:
+    """Returns the common expert's network with random weights, as a real site can build it too."""
+    return routing.embedder(ModelSpec.from_json(spec).build(), classes)
+
+
+@rebuildable
 def build_moments(embedder: Network, rows_spec: RowsSpec, diagonal: bool) -> tff.Computation:
     """`(Weights@SERVER, {<x, y>}@CLIENTS -> Moments@SERVER)`"""
 
@@ -48,8 +57,9 @@ def build_moments(embedder: Network, rows_spec: RowsSpec, diagonal: bool) -> tff
     return moments
 
 
+@rebuildable
 def build_summary(embedder: Network, rows_spec: RowsSpec, classes: int) -> tff.Computation:
-    """`(CommonExpert, <x, y> -> ClientSummary)`"""
+    """`(CommonExpert@SERVER, {<x, y>}@CLIENTS -> {ClientSummary}@CLIENTS)`"""
 
     @tff.tensorflow.computation(CommonExpert.spec(embedder), rows_spec)
     def summarize(common: CommonExpert, rows: Rows) -> ClientSummary:
@@ -57,7 +67,7 @@ def build_summary(embedder: Network, rows_spec: RowsSpec, classes: int) -> tff.C
         labels = tf.one_hot(y, classes) if y.shape.rank == 1 else tf.ones([tf.shape(y)[0], 1])
         return ClientSummary(tf.reduce_mean(common.embed(embedder, x), 0), tf.reduce_sum(labels, 0))
 
-    return summarize
+    return build_query(summarize)
 
 
 def standardize(embedder: Network, rows_spec: RowsSpec, clients: Sequence[int]) -> CommonExpert:
@@ -81,7 +91,7 @@ def summarize_clients(
 ) -> dict[int, ClientSummary]:
     """Returns the summary of each client that answers. The server sees every one."""
     summarize = build_summary(embedder, network.rows_spec, network.classes)
-    found = zip(clients, map_clients(summarize, common, _handles(clients)), strict=True)
+    found = zip(clients, summarize(common, _handles(clients)), strict=True)
     return {number: summary for number, summary in found if summary is not None}
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import cachetools
 import numpy as np
+import tensorflow as tf
 import tensorflow_federated as tff
 
 Name = dict[str, Any]  # plain data
@@ -65,6 +66,8 @@ def name_of(target: object, roots: Roots) -> Name:
     """Returns the name from which a `Builder` with equal `roots` makes an equal object."""
     if _is_plain(target):
         return {"value": target}
+    if isinstance(target, tf.TensorSpec):
+        return {"shape": target.shape.as_list(), "dtype": target.dtype.name}
     if id(target) in _recipes:
         return _built_name(_recipes[id(target)], [], roots)
     for root, get in roots.items():
@@ -94,6 +97,8 @@ class Builder:
     def build(self, name: Name) -> object:
         if "value" in name:
             return name["value"]
+        if "dtype" in name:
+            return tf.TensorSpec(name["shape"], name["dtype"])
         if "items" in name:
             return type(name["items"])(map(self.build, name["items"]))
         found = self._start(name)
