@@ -10,7 +10,7 @@ import keras
 from keras_models.architectures import built_in, mixed
 from keras_models.architectures.names import AS_IS, FAMILIES, Name
 from keras_models.core.random import seeded
-from keras_models.core.topology import as_version_1
+from keras_models.core.topology import as_version_1, with_architecture
 from keras_models.importing import keras_config, pretrained, several_inputs, surgery, user_function
 from keras_models.importing.trust import require_trusted
 from keras_models.tasks.classification import Classification
@@ -40,7 +40,8 @@ class ModelSpec:
         name = Name.parse(self.name)
         with seeded(seed):
             if not name.is_own:
-                return self.fit(self._assembled(name, seed), seed)
+                model = self.fit(self._assembled(name, seed), seed)
+                return with_architecture(model, repr(self))
             require_trusted(name.base)
             return self.fit(self.with_one_input(self._rebuilt(name)), seed)
 

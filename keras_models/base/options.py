@@ -12,6 +12,7 @@ from keras_models.base.errors import InputError, check_choice
 
 _SWITCHES = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _EXPECTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_OptionsT = typing.TypeVar("_OptionsT", bound="Options")
 _LARGEST_INTEGER = 2**31 - 1  # graphs count in int32
 
 
@@ -37,6 +38,10 @@ class Options:
                 limit = f" and below {below}" if below < math.inf else ""
                 raise InputError(f"{field.name} must be at least {least}{limit}, not {value}.")
             object.__setattr__(self, field.name, value)
+
+    def only(self, base: type[_OptionsT]) -> _OptionsT:
+        """Returns the part of these options that a base class declares."""
+        return base(**{field.name: getattr(self, field.name) for field in dataclasses.fields(base)})
 
 
 def value_type(field: dataclasses.Field[Any]) -> Any:

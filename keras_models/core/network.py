@@ -23,11 +23,13 @@ from keras_models.core.structures import Tensors, Weights, specs_of
 from keras_models.core.tensorflow_compat import allow_eager_constants, repair_eager_mode
 from keras_models.core.topology import (
     Symbolic,
+    architecture_of,
     head_of,
     is_version_1,
     library_of,
     require_one_input,
     rewire,
+    with_architecture,
     without_head,
 )
 from keras_models.tasks.classification import Classification
@@ -94,6 +96,14 @@ class Network:
         return specs_of(self._variables)
 
     @property
+    def identity(self) -> tuple[object, ...] | None:
+        """Is equal for networks that are the same function. It is None with any user's code."""
+        architecture = architecture_of(self.model)
+        if not architecture or self.task.settings.get("loss"):
+            return None
+        return architecture, self._headless, self.task, self.weight_spec
+
+    @property
     def rows_spec(self) -> tuple[tf.TensorSpec, tf.TensorSpec]:
         """The specs of a batch of inputs and of its targets."""
         return self.input_spec, self.task.target_spec
@@ -121,6 +131,9 @@ class Network:
         extractor = without_head(self.model, self._tapped.outputs[1])
         if self.task.positions:
             with_task(extractor, self.task)
+        if whole := architecture_of(self.model):
+            with_architecture(extractor, f"extractor of {whole}")
+            with_architecture(copy, f"head of {whole}")
         return Network(extractor, headless=True), Network(with_task(copy, self.task))
 
     def constrain(self, trainable: Tensors, *, start: int = 0, stacked: bool = False) -> Tensors:

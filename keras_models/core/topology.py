@@ -73,6 +73,17 @@ def without_head(source: keras.Model, outputs: Symbolic) -> keras.Model:
     return bare
 
 
+def with_architecture(model: keras.Model, architecture: str | None) -> keras.Model:
+    """Marks a model as one of those that `architecture` describes in full, but for its weights."""
+    model.fedweave_architecture = architecture
+    return model
+
+
+def architecture_of(model: keras.Model) -> str | None:
+    """Returns None for a user's model."""
+    return getattr(model, "fedweave_architecture", None)
+
+
 def as_version_1(model: keras.Model) -> keras.Model:
     """Marks a user's model from a version 1 run. Its weights were trained without `add_loss`, a
     `Normalization`'s statistics, a one-unit head or a softmax that is no Keras activation being

@@ -74,6 +74,8 @@ class CommonExpert(NamedTuple):
 class Gate:
     """Two layers, from an embedding to logits over the experts."""
 
+    untraced = ("initial_weights",)
+
     def __init__(self, width: int, hidden: int, experts: int, seed: int = 0) -> None:
         self._network = Network(ModelSpec(f"mlp-{hidden}", (width,), experts).build(seed))
         self.weight_spec = self._network.weight_spec.trainable

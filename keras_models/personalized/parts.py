@@ -25,6 +25,7 @@ class PersonalModel(Predictor):
     form: ClassVar[str]
     shared: Network  # of the part `shared`
     sharing: tuple[str, ...] = ()  # the parts that the server holds
+    untraced = ("start",)
 
     def __init__(self, private: Network, start: Parts) -> None:
         super().__init__(private, adapt=False)
@@ -52,6 +53,7 @@ class PersonalModels:
     """A run's personal models. A client's state is its architecture's index and its parts as one
     flat vector, so that all states have one type. Frozen weights stay with the server's model."""
 
+    untraced = ("server_model", "starts")
     state_spec: ClassVar = {
         "architecture": tf.TensorSpec([], tf.int32),
         "weights": tf.TensorSpec([None]),

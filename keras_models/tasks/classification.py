@@ -42,7 +42,7 @@ class Classification(Task):
         return {"probabilities": tf.nn.softmax(logits)}
 
     def guess(self, targets: tf.Tensor, label_counts: np.ndarray) -> Prediction:
-        mix = ((label_counts + 1) / np.sum(label_counts + 1)).astype(np.float32)
+        mix = tf.cast((label_counts + 1) / tf.reduce_sum(label_counts + 1), tf.float32)
         return {"probabilities": tf.tile(mix[None], [tf.size(targets), 1])}
 
     def export_outputs(self, prediction: Prediction, names: tf.Tensor) -> Prediction:

@@ -46,7 +46,7 @@ class NextToken(Task):
 
     def guess(self, targets: tf.Tensor, label_counts: np.ndarray) -> Prediction:
         """Predicts each token as often as `label_counts` has it, whatever came before."""
-        return {"logits": tf.constant(np.log(label_counts + 1), tf.float32)}
+        return {"logits": tf.cast(tf.math.log(tf.cast(label_counts + 1, tf.float64)), tf.float32)}
 
     def measure(self, targets: tf.Tensor, prediction: Prediction) -> MetricState:
         each = self.measure_windows(targets, prediction)

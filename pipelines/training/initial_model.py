@@ -1,6 +1,7 @@
 """Loads and pretrains the models that a run starts from. All methods get the same ones."""
 
 import dataclasses
+import functools
 import logging
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from keras_models.predictors.base import Parameters
 from keras_models.predictors.registry import build_predictor
 from keras_models.predictors.single import SingleModel
 from keras_models.tasks.metrics import CLASSIFICATION, METRICS, task_kind
+from pipelines.clients.cache import byte_cache
 from pipelines.data.dataset import Dataset
 from pipelines.evaluation.protocols import SharedEvaluator
 from pipelines.loading.models import load_model, own_model, with_weights_of
@@ -26,8 +28,10 @@ from pipelines.options.training import TrainOptions
 from pipelines.runs.run import Run
 from pipelines.training.devices import Devices
 from tff_algos.aggregators.factory import Aggregation
+from tff_algos.core.tracing import key_of
 from tff_algos.server.pretraining import pretrain
 
+_pretrained_before = byte_cache(100_000_000)  # the methods of a comparison share their start
 _log = logging.getLogger("fedweave")
 
 
@@ -132,6 +136,20 @@ def _pretrained(
         _log.info("%s starts %s.", name, "untrained" if parsed.kind == "built_in" else "as it is")
         return network.get_weights()
     _log.info("Pretraining %s on the server's %s examples.", name, f"{rows['examples']:,}")
+    pretrain_once = functools.partial(_best_stage, parsed, network, server, options, strategy)
+    data = server.dataset.manifest["fingerprint"], np.asarray(server.rows("pretrain")[0])
+    settings = options.pretrain_steps, options.seed, options.metric, strategy
+    key = key_of((network, network.get_weights(), data, settings))
+    return _pretrained_before(key, pretrain_once) if key else pretrain_once()
+
+
+def _best_stage(
+    parsed: Name,
+    network: Network,
+    server: ServerData,
+    options: TrainOptions,
+    strategy: tf.distribute.Strategy | None,
+) -> Weights:
     evaluator = SharedEvaluator(server, SingleModel(network, adapt=False))
     parts = server.parts("validation")
     fixed = {"label_mix": np.full(network.classes, 1 / network.classes, np.float32)}

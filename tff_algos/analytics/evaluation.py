@@ -21,6 +21,7 @@ from keras_models.tasks.base import RANKED, MetricState, Prediction, Task
 from keras_models.tasks.calibration import calibration_sums
 from keras_models.tasks.classification import Classification, count
 from tff_algos.analytics import jackknife
+from tff_algos.core.tracing import reusable
 from tff_algos.core.types import at_clients, at_server
 from tff_algos.runtime import rebuildable
 
@@ -47,22 +48,36 @@ def build_measurement(
     With `zero_shot`, the rows are predicted together, and `own` holds their scores. Otherwise
     each row is predicted alone, `sums` are metric states, and `own` is their `RANKED` part.
     """
-    task, experts = predictor.network.task, predictor.experts
 
-    @tff.tensorflow.computation(predictor.parameter_spec, predictor.network.rows_spec)
-    @tf.function(autograph=False)
-    def measure(parameters: Parameters, rows: Rows) -> Any:
-        if not zero_shot:
-            alone = functools.partial(predictor.each_row, parameters)
-            states = _measure(task, alone, rows, label_counts)[0]
-            return {who: own.pop(RANKED, tf.zeros([0])) for who, own in states.items()}, states
-        if task.rows_at_once:
-            predict = predictor.for_client(parameters, rows[0])
-        else:
-            predict = functools.partial(predictor.zero_shot, parameters)
-        return _score_client(task, predict, rows, label_counts, detailed, experts)
+    @reusable(label_counts, predictor.parameter_spec, predictor.network.rows_spec)
+    def measure(*arguments: Any) -> Any:
+        own = functools.partial(_zero_shot, detailed=detailed) if zero_shot else _each_row
+        return tf.function(functools.partial(own, predictor), autograph=False)(*arguments)
 
     return measure
+
+
+def _each_row(
+    predictor: Predictor, label_counts: tf.Tensor, parameters: Parameters, rows: Rows
+) -> Any:
+    alone = functools.partial(predictor.each_row, parameters)
+    states = _measure(predictor.network.task, alone, rows, label_counts)[0]
+    return {who: own.pop(RANKED, tf.zeros([0])) for who, own in states.items()}, states
+
+
+def _zero_shot(
+    predictor: Predictor,
+    label_counts: tf.Tensor,
+    parameters: Parameters,
+    rows: Rows,
+    detailed: bool,
+) -> Any:
+    task = predictor.network.task
+    if task.rows_at_once:
+        predict = predictor.for_client(parameters, rows[0])
+    else:
+        predict = functools.partial(predictor.zero_shot, parameters)
+    return _score_client(task, predict, rows, label_counts, detailed, predictor.experts)
 
 
 @rebuildable
@@ -73,8 +88,8 @@ def build_personal_evaluation(
     <{scores}@CLIENTS, sums@SERVER>)`"""
     task = models.network.task
 
-    @tff.tensorflow.computation(models.server_spec, models.network.rows_spec, models.state_spec)
-    def measure(server_model: Any, rows: Rows, state: Any) -> Any:
+    @reusable(label_counts, models.server_spec, models.network.rows_spec, models.state_spec)
+    def measure(label_counts: tf.Tensor, server_model: Any, rows: Rows, state: Any) -> Any:
         def predict(x: tf.Tensor) -> Prediction:
             return models.switch(lambda own, parts: own.predict(parts, x), server_model, state)
 
@@ -91,15 +106,12 @@ def build_gated_evaluation(
     predictor: Predictor, label_counts: np.ndarray, *, detailed: bool = False
 ) -> tff.Computation:
     """`(Parameters@SERVER, {<x, y>}@CLIENTS, {gate}@CLIENTS -> <{own}@CLIENTS, sums@SERVER>)`"""
-    with_servers_gates = build_measurement(
-        predictor, label_counts, zero_shot=True, detailed=detailed
-    )
     stacked = predictor.parameter_spec.model.gates
     gate_spec = {name: tf.TensorSpec(one.shape[1:]) for name, one in stacked.items()}
 
-    @tff.tensorflow.computation(predictor.parameter_spec, predictor.network.rows_spec, gate_spec)
-    def measure(parameters: Parameters, rows: Rows, gate: Gate) -> Any:
-        return with_servers_gates(with_own_gate(parameters, gate), rows)
+    @reusable(label_counts, predictor.parameter_spec, predictor.network.rows_spec, gate_spec)
+    def measure(label_counts: tf.Tensor, parameters: Parameters, rows: Rows, gate: Gate) -> Any:
+        return _zero_shot(predictor, label_counts, with_own_gate(parameters, gate), rows, detailed)
 
     return _map_and_sum(measure)
 

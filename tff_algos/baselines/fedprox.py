@@ -30,6 +30,7 @@ def proximal_update(
 
 class FedProx(AveragingMethod[FedProxOptions]):
     options_class = FedProxOptions
+    untraced = ("setting",)
 
     def client_update(
         self, network: Network, weights: Weights, context: ClientContext

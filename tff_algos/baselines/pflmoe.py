@@ -54,7 +54,7 @@ class GateWork(FinetuneWork):
 
         trained = loop.train(
             loss,
-            {"gate": tuple(map(tf.constant, model.start["gate"].trainable))},
+            {"gate": tuple(map(tf.zeros_like, model.start["gate"].trainable))},
             (),
             rows,
             optimizers={

@@ -71,6 +71,7 @@ def greedy_mean(vectors: tf.Tensor, score: Any) -> tf.Tensor:
 
 class Soups(AveragingMethod[SoupsOptions]):
     options_class = SoupsOptions
+    untraced = ("setting",)
     defaults = SILO_DEFAULTS
 
     def client_update(

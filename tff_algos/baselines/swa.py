@@ -43,6 +43,7 @@ def averaged_run(
 
 class Swa(AveragingMethod[SwaOptions]):
     options_class = SwaOptions
+    untraced = ("setting",)
     defaults = SILO_DEFAULTS
 
     def client_update(

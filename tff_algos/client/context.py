@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.precision import mixed_precision
 from keras_models.core.random import derive_seed
-from keras_models.core.structures import Weights
+from keras_models.core.structures import Nested, Weights
 from keras_models.tasks.base import Task
 from keras_models.tasks.classification import Classification
 from tff_algos.aggregators.factory import Aggregation
@@ -22,20 +22,42 @@ from tff_algos.client import loop
 from tff_algos.client.augmentation import augment
 from tff_algos.client.faults import SimulatedFault, draw_fault
 from tff_algos.client.loop import Groups, Loss, Optimizer
+from tff_algos.core.tracing import reusable
 from tff_algos.core.types import Client, ClientResult
 from tff_algos.options.local import LocalOptions
-from tff_algos.options.rounds import FaultOptions
+from tff_algos.options.rounds import AggregationOptions, FaultOptions
 
 
 class RoundConfig(NamedTuple):
     """How all clients train and fail, and how their updates are combined."""
 
     local: LocalOptions
-    seed: int
+    seed: Any  # a number, or in a `computation` the tensor that `derive_seed` makes of it
     strategy: tf.distribute.Strategy | None = None
     faults: FaultOptions = FaultOptions()
     aggregation: Aggregation = Aggregation()
     label_mix: np.ndarray | None = None  # if given, models learn this mix instead of each client's
+    rate: tf.Tensor | None = None  # in a `computation`, it stands for `local.learning_rate`
+
+    def computation(self, *specs: Nested) -> Callable[[Callable[..., Any]], tff.Computation]:
+        """Like `tff.tensorflow.computation`, for a function whose first argument is this config.
+        Runs that differ only in their seed or their rate then share one graph."""
+        constants = np.array([self.seed, 0], np.int64), np.float32(self.local.learning_rate)
+        shared = self._replace(
+            local=dataclasses.replace(self.local, learning_rate=0.0),
+            seed=None,
+            faults=self.faults.only(FaultOptions),
+            aggregation=Aggregation(self.aggregation.options.only(AggregationOptions)),
+        )
+
+        def decorate(function: Callable[..., Any]) -> tff.Computation:
+            @reusable(constants, *specs)
+            def run(constants: tuple[tf.Tensor, tf.Tensor], *arguments: Any) -> Any:
+                return function(shared._replace(seed=constants[0], rate=constants[1]), *arguments)
+
+            return run
+
+        return decorate
 
     def client_context(self, client: Client, round_number: Any, task: Task) -> "ClientContext":
         offset = 0.0
@@ -68,7 +90,8 @@ class ClientContext:
     def rate(self) -> tf.Tensor | float:
         """The clients' learning rate in this round, after warm-up and schedule."""
         local: Any = self.training.local
-        rate, done = local.learning_rate, tf.cast(self.round, tf.float32)
+        rate = local.learning_rate if self.training.rate is None else self.training.rate
+        done = tf.cast(self.round, tf.float32)
         if local.warmup_rounds:
             rate *= tf.minimum((done + 1) / (local.warmup_rounds + 1), 1.0)
         if local.schedule == "constant":

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
-import tensorflow_federated as tff
 
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
@@ -45,8 +44,10 @@ def pretrain(
     )
     training = RoundConfig(local, seed, strategy)
 
-    @tff.tensorflow.computation(network.weight_spec, *network.rows_spec, tf.int32)
-    def stage(weights: Weights, x: tf.Tensor, y: tf.Tensor, index: tf.Tensor) -> Weights:
+    @training.computation(network.weight_spec, *network.rows_spec, tf.int32)
+    def stage(
+        training: RoundConfig, weights: Weights, x: tf.Tensor, y: tf.Tensor, index: tf.Tensor
+    ) -> Weights:
         context = training.client_context({"id": index, "x": x, "y": y}, -1, network.task)
         return supervised_update(network, weights, context).weights
 

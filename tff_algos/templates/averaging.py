@@ -108,8 +108,8 @@ def build_round(
     optimizer = server_optimizer or tff.learning.optimizers.build_sgdm(1.0)
     traffic = travelling_bytes(spec), aggregation.upload_bytes(spec[:2])
 
-    @tff.tensorflow.computation(spec, tf.int32, client_spec(network))
-    def train(weights: Weights, round_number: tf.Tensor, client: Client) -> Any:
+    @training.computation(spec, tf.int32, client_spec(network))
+    def train(training: RoundConfig, weights: Weights, round_number: Any, client: Client) -> Any:
         context = training.client_context(client, round_number, network.task)
         done = client_update(network, weights, context)
         update = Update.between(weights, done.weights)

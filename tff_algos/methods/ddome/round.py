@@ -48,8 +48,8 @@ def build_round(
     def pick(experts: Weights, key: tf.Tensor) -> Update:
         return view(Update(experts.trainable, experts.statistics), key)
 
-    @tff.tensorflow.computation
-    def train(given: Any, keys: tf.Tensor, held: Any, client: Client) -> Any:
+    @training.computation()
+    def train(training: RoundConfig, given: Any, keys: tf.Tensor, held: Any, client: Client) -> Any:
         if hidden:
             held = take(held, keys)
         else:

@@ -14,6 +14,7 @@ from tff_algos.templates.averaging import AveragingMethod
 
 class Lss(AveragingMethod[LssOptions]):
     options_class = LssOptions
+    untraced = ("setting",)
     protocol = "global_test"
     defaults = SILO_DEFAULTS
     presets: ClassVar = {

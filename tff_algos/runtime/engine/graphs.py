@@ -6,6 +6,7 @@ import uuid
 import weakref
 from collections.abc import Callable
 
+import cachetools
 import tensorflow as tf
 import tensorflow_federated as tff
 from tensorflow_federated.proto.v0 import computation_pb2
@@ -16,13 +17,19 @@ from tff_algos.runtime.engine.tensors import Value
 
 _Function = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 _loaded: weakref.WeakValueDictionary[bytes, "Graph"] = weakref.WeakValueDictionary()
+# The next run of a comparison needs the same graphs. The limit is on their serialised bytes.
+_recent: cachetools.LRUCache[bytes, "Graph"] = cachetools.LRUCache(8_000_000, lambda one: one.size)
 _importing = threading.Lock()
 
 
 def load(block: tff.framework.CompiledComputation) -> "Graph":
     """Returns one shared object for equal graphs, in whichever computations they occur."""
     key = hashlib.sha256(block.proto.SerializeToString(deterministic=True)).digest()
-    return _loaded.setdefault(key, Graph(block.proto.tensorflow, block.type_signature))
+    with _importing:
+        graph = _loaded.setdefault(key, Graph(block.proto.tensorflow, block.type_signature))
+        if graph.size <= _recent.maxsize:
+            _recent[key] = graph
+    return graph
 
 
 class Graph:
@@ -32,7 +39,7 @@ class Graph:
     """
 
     def __init__(self, proto: computation_pb2.TensorFlow, signature: tff.FunctionType) -> None:
-        self._proto = proto
+        self._proto, self.size = proto, proto.ByteSize()
         self._parameter = signature.parameter
         # As tuples, which are walked faster than a type.
         self._result = tensors.build(signature.result)

@@ -76,8 +76,14 @@ def _build_round(
     aggregation.check_statistics([part.statistics for part in parts])
     bytes_down = size_in_bytes([part[:2] for part in parts])
 
-    @tff.tensorflow.computation(models.server_spec, tf.int32, member_spec, models.state_spec)
-    def train(server_model: Any, round_number: tf.Tensor, client: Client, state: Any) -> Any:
+    @training.computation(models.server_spec, tf.int32, member_spec, models.state_spec)
+    def train(
+        training: RoundConfig,
+        server_model: Any,
+        round_number: tf.Tensor,
+        client: Client,
+        state: Any,
+    ) -> Any:
         context = training.client_context(client, round_number, models.network.task)
 
         def train_as(model: PersonalModel, parts: Parts) -> Any:
@@ -129,8 +135,8 @@ def build_personalization(
     local = dataclasses.replace(training.local, warmup_rounds=0)
     steady = training._replace(local=local, faults=FaultOptions())  # no server waits for this work
 
-    @tff.tensorflow.computation(models.server_spec, *specs)
-    def train(server_model: Any, client: Client, state: Any) -> Any:
+    @steady.computation(models.server_spec, *specs)
+    def train(steady: RoundConfig, server_model: Any, client: Client, state: Any) -> Any:
         context = steady.client_context(client, 0, models.network.task)
 
         def train_as(model: PersonalModel, parts: Parts) -> tf.Tensor:

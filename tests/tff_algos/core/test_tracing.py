@@ -1,0 +1,41 @@
+import functools
+
+import pipelines
+from keras_models.architectures.spec import ModelSpec
+from keras_models.core.network import Network
+from support import models
+from tff_algos.baselines.fedprox import proximal_update
+from tff_algos.core import tracing
+
+
+def built_in(name="mlp-4", seed=0, **more):
+    return Network(ModelSpec(name, (3,), 2, **more).build(seed))
+
+
+def test_a_key_ignores_weights_and_nothing_else():
+    def key(network, mu=0.1):
+        return tracing.key_of(functools.partial(proximal_update, network, mu=mu))
+
+    assert key(built_in()) == key(built_in(seed=1)) != None  # noqa: E711
+    others = [key(built_in("mlp-5")), key(built_in(), 0.2), *map(key, built_in().split())]
+    assert len({key(built_in()), *others}) == 5
+
+
+def test_users_code_has_no_key():
+    with_loss = built_in(task={"kind": "classification", "loss": "hinge"})
+    for value in (Network(models.tiny()), with_loss, lambda: 0, [object()]):
+        assert tracing.key_of(value) is None
+
+
+def test_another_seed_and_rate_reuse_the_graphs_and_get_their_own_result(clinics, tmp_path):
+    def train(out, **options):
+        sizes = {"model": "mlp-3", "rounds": 1, "clients_per_round": 2, "pretrain_steps": 0}
+        found = pipelines.train(clinics, tmp_path / out, method="fedprox", **sizes, **options)
+        return found["weights_sha256"], found["protocols"]
+
+    tracing._traced.clear()
+    alone = train("alone", seed=1, learning_rate=0.2)
+    tracing._traced.clear()
+    first, graphs = train("first"), set(tracing._traced)
+    assert train("second", seed=1, learning_rate=0.2) == alone != first
+    assert set(tracing._traced) == graphs and len(graphs) >= 2

@@ -1,0 +1,85 @@
+"""Traces a computation once for a whole process, however many runs need it.
+
+Two functions give the same graph if they have the same code, and refer to equal values. What
+differs from run to run, such as the seed, is an argument of the graph instead.
+"""
+
+import enum
+import functools
+import hashlib
+import types
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import cachetools
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models.core.structures import Nested
+
+_PACKAGES = ("keras_models.", "tff_algos.")
+_PLAIN = (type(None), int, float, str, bytes, enum.Enum, frozenset, tf.TensorSpec, tf.DType)
+_traced: cachetools.LRUCache[Hashable, tff.Computation] = cachetools.LRUCache(32)
+
+
+class _Incomparable(Exception):
+    """A function refers to something whose behaviour its value does not decide."""
+
+
+def reusable(constants: Nested, *specs: Nested) -> Callable[[Callable[..., Any]], tff.Computation]:
+    """Like `tff.tensorflow.computation(*specs)`, for a function that takes two arguments or more
+    after the arrays `constants`. It gets those as tensors, so that its graph suits any values."""
+
+    def decorate(function: Callable[..., Any]) -> tff.Computation:
+        def call(given: tff.Value) -> tff.Value:
+            fixed = tff.to_value(constants, None)
+            takes = fixed.type_signature, given.type_signature
+            known = key_of(function)
+            key = known and (known, repr(takes))
+            graph = _traced.get(key) or tff.tensorflow.computation(
+                lambda fixed, given: function(fixed, *given), *takes
+            )
+            if key:
+                _traced[key] = graph
+            return graph(fixed, given)
+
+        parameter = [tff.types.tensorflow_to_type(specs)] if specs else []
+        return tff.federated_computation(call, *parameter)
+
+    return decorate
+
+
+def key_of(value: object) -> Hashable | None:
+    """Returns a key that is equal only for values that act alike, or None if that is unknown, as
+    it is for users' code. An object may list the attributes that no graph reads in `untraced`."""
+    try:
+        return _key(value)
+    except _Incomparable:
+        return None
+
+
+def _key(value: Any) -> Hashable:
+    if isinstance(value, _PLAIN):
+        return type(value), value
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
+    if isinstance(value, list | tuple | dict):
+        return type(value), *map(_key, value.items() if isinstance(value, dict) else value)
+    if isinstance(value, functools.partial):
+        return _key((value.func, value.args, value.keywords))
+    if isinstance(value, types.MethodType):
+        return _key((value.__func__, value.__self__))
+    if not getattr(value, "__module__", "").startswith(_PACKAGES):
+        raise _Incomparable
+    if isinstance(value, type):
+        return value
+    if isinstance(value, types.FunctionType):
+        captured = [cell.cell_contents for cell in value.__closure__ or ()]
+        return value.__code__, _key((captured, value.__defaults__, value.__kwdefaults__))
+    if hasattr(value, "identity"):
+        if value.identity is None:
+            raise _Incomparable
+        return type(value), _key(value.identity)
+    skipped = getattr(value, "untraced", ())
+    return type(value), _key({k: v for k, v in vars(value).items() if k not in skipped})
