@@ -1,7 +1,8 @@
 """What is known of each metric without computing it. This module does not import TensorFlow."""
 
 import math
-from collections.abc import Mapping
+import statistics
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from keras_models.base.errors import InputError
@@ -69,6 +70,13 @@ def counted_clients(clients: Mapping[str, Mapping[str, Any]], metric: str) -> di
     known = {name: own[metric] for name, own in clients.items() if own.get(metric) is not None}
     sound = {n: score for n, score in known.items() if metric not in clients[n].get("flagged", ())}
     return sound if 2 * len(sound) >= len(known) else known
+
+
+def worst_tenth(scores: Iterable[float | None], metric: str) -> float | None:
+    """Averages the worst tenth of the clients that have a score, which is at least one."""
+    known = (score for score in scores if score is not None)
+    ordered = sorted(known, reverse=not METRICS[metric].higher_is_better)
+    return statistics.fmean(ordered[: -(-len(ordered) // 10)]) if ordered else None
 
 
 def task_kind(stored: Mapping[str, Any]) -> str:

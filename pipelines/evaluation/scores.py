@@ -14,6 +14,7 @@ from keras_models.tasks.metrics import (
     TASK_METRICS,
     counted_clients,
     main_metric,
+    worst_tenth,
 )
 from pipelines.evaluation.client_intervals import client_interval
 
@@ -108,13 +109,6 @@ def _client_figures(task: Task, clients: dict[str, Scores]) -> Scores:
     main = {name: own[metric] for name, own in clients.items()}
     worst = worst_tenth(main.values(), metric)
     return {"worst_tenth": worst, f"{metric}_by_client": main, "clients": clients}
-
-
-def worst_tenth(scores: Iterable[float | None], metric: str) -> float | None:
-    """Averages the worst tenth of the clients that have a score, which is at least one."""
-    known = (score for score in scores if score is not None)
-    ordered = sorted(known, reverse=not METRICS[metric].higher_is_better)
-    return _mean(ordered[: -(-len(ordered) // 10)])
 
 
 def mean(values: Sequence[Any]) -> Any:

@@ -1,94 +1,60 @@
-"""A comparison's figures: means with 95% intervals, paired differences, and whether any wins."""
+"""Means with 95% intervals that cover the split, the seed and the clients."""
 
-import itertools
+import collections
+import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from scipy.special import stdtrit
 
-from keras_models.tasks.metrics import METRICS, main_metric, task_kind
-from pipelines.evaluation.scores import worst_tenth
-from pipelines.options.registry import CEILING
+Figures = Sequence[Mapping[Hashable, float]]  # for each repeat, each client's score
+Estimate = dict[str, Any]
+Term = tuple[float, int]  # a part of the mean's variance, and its degrees of freedom
+_ANY = (-math.inf, math.inf)
 
-Summary = dict[str, Any]
 
-
-def estimate(values: Sequence[float]) -> dict[str, Any]:
+def estimate(values: Sequence[float]) -> Estimate:
     """Returns the mean and Student's 95% interval for it. One value gives no interval."""
-    mean = statistics.fmean(values)
-    if len(values) < 2:
-        return {"mean": mean, "interval": None}
-    half = float(stdtrit(len(values) - 1, 0.975)) * statistics.stdev(values) / len(values) ** 0.5
-    return {"mean": mean, "interval": [mean - half, mean + half]}
+    return over_clients([{None: value} for value in values])
 
 
-def standings(
-    summaries: dict[str, list[list[Summary]]], metric: str, *, by_client: bool = False
-) -> dict[str, Any]:
-    """Ranks the variants under each protocol that two share, given each one's runs by repeat.
+def over_clients(
+    figures: Figures, bounds: tuple[float, float] = _ANY, overlap: float | None = None
+) -> Estimate:
+    """Averages over clients, then over repeats. One repeat gives an `error` but no `interval`.
 
-    With `by_client`, a repeat has one unseen client.
+    The variance is that between repeats plus that between clients, so more repeats on the same
+    clients can't shrink it to nothing. With an `overlap`, the ratio of scored rows to training
+    rows, the clients are taken as given, and the second part is instead Nadeau and Bengio's (2003)
+    correction for splits that share their rows.
     """
-    found, sign = {}, METRICS[metric].sign
-    for protocol in ("unseen_clients", "own_test", "global_test"):
-        own = {
-            name: repeats
-            for name, repeats in summaries.items()
-            if all(protocol in run["protocols"] for runs in repeats for run in runs)
-        }
-        if len(own) < min(2, len(summaries)):
-            continue
-        values = {name: _by_repeat(repeats, protocol, metric) for name, repeats in own.items()}
-        # A client with one class has no AUC, whatever the method.
-        scored = [None not in repeat for repeat in zip(*values.values(), strict=True)]
-        if not any(scored):
-            continue
-        values = {name: [*itertools.compress(each, scored)] for name, each in values.items()}
-        rows = [_row(name, own[name], values[name], protocol) for name in own]
-        if by_client and protocol == "unseen_clients":
-            for row in rows:
-                main = main_metric(task_kind(own[row["name"]][0][0]))
-                row["worst_tenth"] = worst_tenth(_by_repeat(own[row["name"]], protocol, main), main)
-        rows.sort(key=lambda row: -sign * row["mean"])
-        differences = [_difference(*pair, sign) for pair in itertools.combinations(rows, 2)]
-        found[protocol] = {
-            "methods": rows,
-            "differences": differences,
-            "winner": _winner(rows, differences),
-        }
+    values = [statistics.fmean(own.values()) for own in figures]
+    mean, count = statistics.fmean(values), len(values)
+    terms = [_between_clients(figures, values)] if overlap is None or count == 1 else []
+    if count > 1:
+        terms.append((statistics.variance(values) * (1 / count + (overlap or 0)), count - 1))
+    variance = sum(part for part, _ in terms)
+    found = {"mean": mean, "error": math.sqrt(variance), "interval": None}
+    if count > 1:
+        # Welch and Satterthwaite's degrees of freedom
+        freedom = 1 / (sum((part / variance) ** 2 / own for part, own in terms if part) or 1)
+        half = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
+        found["interval"] = [max(mean - half, bounds[0]), min(mean + half, bounds[1])]
     return found
 
 
-def _by_repeat(repeats: list[list[Summary]], protocol: str, figure: str) -> list[Any]:
-    each = [[run["protocols"][protocol].get(figure) for run in runs] for runs in repeats]
-    return [None if None in own else statistics.fmean(own) for own in each]
+def paired(first: Figures, second: Figures) -> Figures:
+    """Returns the first's scores less the second's, for the clients that both have."""
+    each = ({n: a[n] - b[n] for n in a if n in b} for a, b in zip(first, second, strict=True))
+    return [own for own in each if own]
 
 
-def _row(name: str, repeats: list[list[Summary]], values: list[float], protocol: str) -> Summary:
-    runs, worst = [*itertools.chain(*repeats)], _by_repeat(repeats, protocol, "worst_tenth")
-    return {
-        "name": name,
-        "method": runs[0]["method"],
-        **estimate(values),
-        "values": values,
-        "worst_tenth": None if None in worst else statistics.fmean(worst),
-        **{
-            cost: statistics.fmean(run[cost] for run in runs)
-            for cost in ("rounds", "bytes_down", "bytes_up", "seconds")
-        },
-    }
-
-
-def _difference(ahead: Summary, behind: Summary, sign: int) -> dict[str, Any]:
-    """Returns the first's score less the second's, which is negative where lower is better."""
-    found = estimate([a - b for a, b in zip(ahead["values"], behind["values"], strict=True)])
-    clear = bool(found["interval"] and min(sign * end for end in found["interval"]) > 0)
-    return {"ahead": ahead["name"], "behind": behind["name"], **found, "clear": clear}
-
-
-def _winner(rows: list[Summary], differences: list[dict[str, Any]]) -> str | None:
-    """Returns the first federated variant, if it is clearly ahead of every other."""
-    names = [row["name"] for row in rows if row["method"] != CEILING]
-    leads = [d["clear"] for d in differences if [d["ahead"]] == names[:1] and d["behind"] in names]
-    return names[0] if leads and all(leads) else None
+def _between_clients(figures: Figures, means: Sequence[float]) -> Term:
+    """The cluster-robust variance: a client that several repeats score counts as one."""
+    pulls: dict[Hashable, float] = collections.defaultdict(float)
+    for own, mean in zip(figures, means, strict=True):
+        for client, score in own.items() if len(own) > 1 else ():
+            pulls[client] += (score - mean) / math.sqrt(len(own) * (len(own) - 1)) / len(figures)
+    freedom = min(len(pulls) - 1, sum(len(own) - 1 for own in figures))
+    return sum(pull**2 for pull in pulls.values()), freedom

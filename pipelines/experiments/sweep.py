@@ -39,11 +39,11 @@ def sweep(
 
 
 def try_each(
-    trials: Trials, dataset: Dataset, options: Settings, grid: list[Settings]
+    trials: Trials, dataset: Dataset, options: Settings, grid: list[Settings], name: str = "Setting"
 ) -> list[dict[str, Any]]:
     tried = []
     for number, settings in enumerate(grid, 1):
-        title = f"Setting {number} of {len(grid)}: {describe_options(settings)}"
+        title = f"{name} {number} of {len(grid)}: {describe_options(settings)}"
         with outcome_of_trial() as outcome:
             outcome.update(trials.validated(title, dataset, {**options, **settings}))
         tried.append({"settings": settings, **outcome})

@@ -25,28 +25,29 @@ class Trials:
         self.folder = folder
 
     def validated(self, title: str, dataset: Dataset, options: dict[str, Any]) -> dict[str, Any]:
-        """Trains, and returns the last round's validation score and the costs. It reads no
+        """Trains, and returns the kept round's validation score and the costs. It reads no
         test row."""
         options = {**options, "test_by_round": False}
         path, config = self._place(dataset, options)
-        if not _validates(dataset, config):
+        if not validates(dataset, config):
             raise InputError(
                 f"{config.train.method} has no validation rows in {dataset.path}. Partition with "
-                "--validation_clients 0, so that each training client sets some aside."
+                "--validation_share 0.1, so that each training client sets some aside."
             )
         metric, adapted = str(config.train.metric), None
         if (
             config.local.adapt  # it is fitted after the rounds, so their scores do not include it
             or folders.kind_of(path) != "run"
-            or Run(path).last_checkpoint().round < config.train.rounds
+            or not Run(path).is_finished(Run(path).last_checkpoint().history)
         ):
             _log.info("%s", title)
             with stage.trained(dataset, path, True, options) as (run, evaluator):
                 if config.local.adapt:
-                    last = run.snapshot(run.last_checkpoint(), evaluator.parameter_spec)
-                    adapted = evaluator.validate(evaluator.adapted(run, last)[0])
+                    kept = run.snapshot(run.kept_checkpoint(), evaluator.parameter_spec)
+                    adapted = evaluator.validate(evaluator.adapted(run, kept)[0])
         history = Run(path).last_checkpoint().history
-        score = adapted[metric] if adapted else history[-1].get(f"validation_{metric}")
+        row = history[Run(path).kept_checkpoint().round]
+        score = adapted[metric] if adapted else row.get(f"validation_{metric}")
         if score is None:
             raise InputError(f"The validation rows give no {config.train.metric}. Try another.")
         return {"validation": score, **totals(history), "run": self._name(path)}
@@ -99,7 +100,7 @@ def write_result(folder: Path, kind: str, content: dict[str, Any]) -> dict[str, 
     return folders.read_json(folder / f"{kind}.json")
 
 
-def _validates(dataset: Dataset, config: RunConfig) -> bool:
+def validates(dataset: Dataset, config: RunConfig) -> bool:
     """Tells whether a run has validation rows. A held-out client has no personal model."""
     held_out = config.method_class.protocol != "own_test" and dataset.numbers("validation")
     return bool(held_out or dataset.ids(("anchor", "train"), "validation"))

@@ -66,15 +66,13 @@ def read_variants(
         raise InputError("variants must be tables of options, such as [variants.routed].")
     listed = [_read_variant(text) for text in methods]
     listed += [(name, {_underscored(k): v for k, v in own.items()}) for name, own in tables.items()]
-    if not listed:
-        raise InputError("Name the methods, such as --methods fedavg,ddome,ddome+adapt.")
     values, takes = read_over(over), [option_names(own.get("method")) for _, own in listed]
     for name in (*shared, *values):
         check_choice("option", name, dict.fromkeys(itertools.chain(*takes)))
     variants: dict[str, Variant] = {}
     for (name, own), known in zip(listed, takes, strict=True):
-        if fixed := own.keys() & {"metric", "seed"}:
-            raise InputError(f"{fixed.pop()} must be the same for all. Take it out of {name!r}.")
+        if "metric" in own:
+            raise InputError(f"metric must be the same for all. Take it out of {name!r}.")
         options = {**{n: v for n, v in shared.items() if n in known}, **own}
         parse_training_options(options)
         free = {n: v for n, v in values.items() if n in known and n not in own}

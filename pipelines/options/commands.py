@@ -9,14 +9,30 @@ from pipelines.data.options import LabelledFileOptions
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CompareOptions(Options):
     methods: tuple[str, ...] = option(
-        (), "With commas between. ddome+adapt+top_k=1 is a variant, and NAME: before it names it."
+        (),
+        "With commas between. ddome+adapt+top_k=1 is a variant, and NAME: before it names it. By "
+        "default those that suit the data.",
     )
-    seeds: int | None = option(None, "By default 3, or 1 with --vary client.", least=1, below=1001)
-    vary: Literal["training", "partition", "client"] = option(
-        "training",
-        "partition deals the input out anew for each seed; client leaves each out in turn.",
+    use: Literal["new_clients", "trained_clients"] | None = option(
+        None, "Whom the model is for. By default new clients, if the dataset has unseen ones."
     )
-    budget: int | None = option(None, "The most settings of --over that a method tries.", least=1)
+    seeds: int | None = option(
+        None,
+        "By default 3, up to 10 without --methods, or 1 with --vary client.",
+        least=1,
+        below=1001,
+    )
+    vary: Literal["training", "partition", "client"] | None = option(
+        None,
+        "partition, the default, deals the input out anew for each seed; training keeps one split; "
+        "client leaves each out in turn.",
+    )
+    budget: int | None = option(
+        None,
+        "The most settings of --over that a method tries, or else the learning rates.",
+        least=1,
+        below=1001,
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

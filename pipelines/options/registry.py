@@ -33,7 +33,8 @@ METHODS = {
     "finetune": "tff_algos.baselines.finetune:Finetune",
     "centralized": "tff_algos.baselines.centralized:Centralized",
 }
-CEILING = "centralized"  # it is not federated, so it can't win a comparison
+POOLED = "centralized"  # a reference in a comparison, which is never recommended
+ALONE = "standalone"
 
 
 def import_string(name: str) -> str:

@@ -4,22 +4,32 @@ import base64
 import html
 import io
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
+from pipelines.reports.text.figures import Answer
 from pipelines.reports.text.terminal import Table, printable
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; margin: 0 auto;
        padding: 1rem; max-width: 76rem; }
-h1, h2, p, figcaption { overflow-wrap: anywhere; }
-h2 { margin-top: 2.2rem; border-bottom: 1px solid #ddd; }
+h1, h2, p, dd, pre, figcaption { overflow-wrap: anywhere; }
+h1 { font-size: 1.15rem; margin: 0 0 .6rem; color: #555; }
+dl { display: grid; gap: .5rem; margin: 0;
+     grid-template-columns: repeat(auto-fit, minmax(min(16rem, 100%), 1fr)); }
+dl div { background: #f2f5f9; border-radius: .4rem; padding: .5rem .8rem; }
+dt, dd { margin: 0; font-size: .9rem; line-height: 1.35; }
+dt { color: #555; }
+dt + dd { font-size: 1.35rem; font-weight: 600; }
+pre { white-space: pre-wrap; background: #f4f4f4; padding: .6rem .8rem; font-size: .85rem; }
+p { white-space: pre-wrap; margin: .6rem 0; }
+h2 { font-size: 1.2rem; margin-top: 2.2rem; border-bottom: 1px solid #ddd; }
 .wide { overflow-x: auto; margin: 1rem 0; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-th, td { padding: .25rem .7rem; border-bottom: 1px solid #e4e4e4; white-space: nowrap;
-         text-align: right; }
+th, td { padding: .25rem .7rem; border-bottom: 1px solid #e4e4e4; white-space: pre;
+         text-align: right; vertical-align: top; }
 .text { text-align: left; }
 .figures { display: grid; gap: 1.5rem;
            grid-template-columns: repeat(auto-fill, minmax(min(21rem, 100%), 1fr)); }
@@ -34,16 +44,23 @@ class Picture(NamedTuple):
     caption: str
 
 
+class Code(str):
+    """A command to copy."""
+
+
+Block = str | Table | list[Picture] | list[Answer]
+
+
 class Part(NamedTuple):
-    title: str
-    content: Iterable[str | Table | list[Picture]]
+    title: str  # the page's opening has none
+    content: Iterable[Block]
 
 
 def document(title: str, parts: Iterable[Part]) -> str:
     body = []
     for part in parts:
         if content := [_block(one) for one in part.content if one]:
-            body += [f"<h2>{_text(part.title)}</h2>", *content]
+            body += [f"<h2>{_text(part.title)}</h2>"] * bool(part.title) + content
     return "\n".join(
         [
             '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
@@ -56,11 +73,19 @@ def document(title: str, parts: Iterable[Part]) -> str:
     )
 
 
-def _block(content: str | Table | list[Picture]) -> str:
+def _block(content: Any) -> str:
+    if isinstance(content, Code):
+        return f"<pre>{_text(content)}</pre>"
     if isinstance(content, str):
         return f"<p>{_text(content)}</p>"
     if isinstance(content, Table):
         return _table(content)
+    if isinstance(content[0], Answer):
+        tiles = (
+            "<div><dt>{}</dt><dd>{}</dd><dd>{}</dd></div>".format(*map(_text, one))
+            for one in content
+        )
+        return f"<dl>{''.join(tiles)}</dl>"
     return f'<div class="figures">{"".join(map(_figure, content))}</div>'
 
 

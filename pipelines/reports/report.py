@@ -8,14 +8,19 @@ from typing import Any
 import matplotlib
 
 from keras_models.base.errors import InputError
-from pipelines.reports.charts import general
+from pipelines.reports.charts import calibration, general
 from pipelines.reports.charts.canvas import STYLE
+from pipelines.reports.charts.differences import paired_differences
 from pipelines.reports.charts.methods import own_charts
-from pipelines.reports.document import Part, document
+from pipelines.reports.document import Code, Part, document
 from pipelines.reports.finished_run import FinishedRun
-from pipelines.reports.text import comparison
+from pipelines.reports.text import comparison, verdict
 from pipelines.reports.text import run as run_text
+from pipelines.reports.text.clients import ON_A_PAGE, client_notes, client_table
+from pipelines.reports.text.figures import PROTOCOLS, metric_of
 from tfx_artifacts.store import folders
+
+_CLIENTS_BY_METHOD = 20
 
 
 def report(folder: str | PathLike[str]) -> Path:
@@ -34,7 +39,13 @@ def report(folder: str | PathLike[str]) -> Path:
 def _of_run(path: Path) -> Iterator[Part]:
     finished = FinishedRun(path)
     summary = finished.summary
+    yield Part("", [[*run_text.answers(summary)]])
     yield Part("Figures", [run_text.protocol_table(summary), *run_text.sentences(summary)])
+    for protocol, own in summary["protocols"].items():
+        if clients := own.get("clients"):
+            table = client_table(clients, metric_of(summary), ON_A_PAGE)
+            notes = client_notes(clients, ON_A_PAGE, "summary.json")
+            yield Part(f"By client, {PROTOCOLS[protocol]}, with 95% intervals", [table, *notes])
     yield from _pictures({summary["method"]: [finished]})
     yield Part("Options", [run_text.describe_options(finished.run.manifest["options"])])
 
@@ -47,10 +58,19 @@ def _of_comparison(path: Path) -> Iterator[Part]:
     groups = {
         name: [FinishedRun(path / run) for repeat in own["repeats"] for run in repeat["runs"]]
         for name, own in found["variants"].items()
+        if name not in found.get("dropped", ())
     }
-    for section in comparison.sections(found):
-        yield Part(section.title, [section.verdict, *section.tables])
-    yield Part("How to read these", comparison.notes(found))
+    if "verdict" in found:
+        command = Code(found["verdict"]["export"])
+        yield Part("", [[*verdict.answers(found)], verdict.export_note(found), command])
+    yield Part("Paired differences", [[*paired_differences(found)]])
+    yield Part("Terms of the comparison", [*comparison.terms(found), *comparison.notes(found)])
+    for title, table, remarks in (
+        *comparison.sections(found),
+        *comparison.by_client(found, ON_A_PAGE),
+        *comparison.methods_by_client(found, _CLIENTS_BY_METHOD),
+    ):
+        yield Part(title, [table, *remarks])
     yield from _pictures(groups)
 
 
@@ -59,6 +79,7 @@ def _pictures(groups: general.Groups) -> Iterator[Part]:
     if any(runs[0].summary.get("privacy") for runs in groups.values()):
         yield Part("Clients", ["With differential privacy, nothing of any client is drawn."])
         return
+    yield Part("Probabilities", [[*calibration.curves(groups)]])
     dataset = next(iter(groups.values()))[0].run.dataset_if_there()
     labels = [general.label_map(dataset)] if dataset and not dataset.sites else []
     lost = "" if dataset else "The dataset has been moved, so the charts that need it are left out."

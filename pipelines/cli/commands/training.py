@@ -43,7 +43,7 @@ COMMANDS = {
         show="text.models:show_models",
     ),
     "evaluate": Command(
-        "Score a run's last checkpoint under each protocol.",
+        "Score a run's model under each protocol.",
         {"run": RUN},
         (EvaluateOptions,),
         show="text.run:show_summary",
@@ -56,7 +56,7 @@ COMMANDS = {
         writes=True,
     ),
     "compare": Command(
-        "Rank methods over several seeds, with 95% intervals.",
+        "Compare methods on equal terms, and say which to ship.",
         _TRIALS,
         (CompareOptions, TrainOptions, LocalOptions),
         show="text.comparison:show_comparison",

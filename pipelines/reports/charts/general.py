@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-from keras_models.tasks.metrics import METRICS, main_metric, task_kind
+from keras_models.tasks.metrics import METRICS, counted_clients
 from pipelines.data.dataset import Dataset
 from pipelines.reports.charts.canvas import add_legend, heat_map, new_axes, short
 from pipelines.reports.document import Picture
 from pipelines.reports.finished_run import FinishedRun
 from pipelines.reports.label_mixes import label_skew, mixes, spread, strata_title
+from pipelines.reports.text.figures import PROTOCOLS, capital, full_title, metric_of
 
 Groups = dict[str, list[FinishedRun]]  # each method's runs
 _COSTS = {"rounds": (), "traffic": ("bytes_down", "bytes_up"), "time in rounds": ("seconds",)}
@@ -26,13 +27,12 @@ _BY_OUTPUT = {
 
 
 def learning_curves(groups: Groups) -> Iterator[Picture]:
-    summary = next(iter(groups.values()))[0].summary
-    metric, main = summary["metric"], main_metric(task_kind(summary))
+    metric = next(iter(groups.values()))[0].summary["metric"]
 
     def having(column: str) -> Groups:
         return {n: own for n, own in groups.items() if own[0].history[-1].get(column) is not None}
 
-    columns = {f"validation_{metric}": METRICS[metric], f"global_test_{main}": METRICS[main]}
+    columns = {f"{rows}_{metric}": METRICS[metric] for rows in ("validation", "global_test")}
     column = max(columns, key=lambda one: len(having(one)))
     column = column if having(column) else "loss"
     shown, title = having(column), column.replace("_", " ").capitalize()
@@ -71,8 +71,8 @@ def _curve(axes: Any, runs: list[FinishedRun], column: str, parts: tuple[str, ..
 
 
 def client_spread(groups: Groups) -> Iterator[Picture]:
-    main = main_metric(task_kind(next(iter(groups.values()))[0].summary))
-    title = METRICS[main].title[0].upper() + METRICS[main].title[1:]
+    main = metric_of(next(iter(groups.values()))[0].summary)
+    title = capital(full_title(main))
     for protocol in ("unseen_clients", "own_test"):
         each = {name: _client_scores(runs, protocol, main) for name, runs in groups.items()}
         if not any(each.values()):
@@ -90,13 +90,20 @@ def client_spread(groups: Groups) -> Iterator[Picture]:
         if METRICS[main].unit == "%":
             axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.xaxis.set_major_locator(MaxNLocator(5))
-        yield Picture(axes.figure, "A dot is one client in one run, and the bar is the median.")
+        yield Picture(
+            axes.figure,
+            f"{title} {PROTOCOLS[protocol]}. A dot is one client in one run, and the bar is "
+            "the median.",
+        )
 
 
 def _client_scores(runs: list[FinishedRun], protocol: str, metric: str) -> list[float]:
     found = (one.summary["protocols"].get(protocol, {}) for one in runs)
-    each = (score for own in found for score in own.get(f"{metric}_by_client", {}).values())
-    return [score for score in each if score is not None]
+    each = (
+        counted_clients(own.get("clients", {}), metric) or own.get(f"{metric}_by_client", {})
+        for own in found
+    )
+    return [score for own in each for score in own.values() if score is not None]
 
 
 def label_map(dataset: Dataset) -> Picture:

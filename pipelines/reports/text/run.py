@@ -6,9 +6,11 @@ from typing import Any
 from rich.filesize import decimal
 
 from keras_models.base.options import option_value
-from keras_models.tasks.metrics import METRICS, main_metric, task_kind
+from keras_models.tasks.metrics import METRICS, counted_clients, main_metric, task_kind, worst_tenth
 from pipelines.reports.text import adaptation as adaptation_text
 from pipelines.reports.text import privacy as privacy_text
+from pipelines.reports.text.clients import IN_A_TERMINAL, client_notes, client_table, worst_client
+from pipelines.reports.text.figures import PROTOCOLS, Answer, full_title, metric_of
 from pipelines.reports.text.terminal import Table, percent, say, table
 
 _TRIVIAL = {
@@ -27,7 +29,31 @@ _FAULTS = {
 
 def show_summary(summary: dict[str, Any]) -> None:
     table(*protocol_table(summary))
+    if clients := summary.get("clients"):
+        say(f"By client, {PROTOCOLS[summary['protocol']]}, with 95% intervals:")
+        table(*client_table(clients, metric_of(summary), IN_A_TERMINAL))
+        say(*client_notes(clients, IN_A_TERMINAL, "summary.json"), "")
     say(*sentences(summary))
+
+
+def answers(summary: dict[str, Any]) -> Iterator[Answer]:
+    metric, protocol = metric_of(summary), summary["protocol"]
+    shown, name = METRICS[metric], f"{summary['method']}{' with --adapt' * summary['adapt']}"
+    kept = summary.get("kept_round", summary["rounds"])
+    yield Answer(
+        "The model",
+        name,
+        f"It is that of round {kept}. `fedweave compare` says if another is better.",
+    )
+    detail = f"That is {PROTOCOLS[protocol]}."
+    if (trivial := summary.get("trivial", {}).get(metric)) is not None:
+        detail += f" Guessing without the inputs gets {shown.format(trivial)}."
+    yield Answer("How good it is", f"{full_title(metric)} {shown.format(summary[metric])}", detail)
+    by_client = summary.get("clients") or summary["protocols"].get("own_test", {}).get(
+        "clients", {}
+    )
+    if worst := worst_client(by_client, metric):
+        yield worst
 
 
 def protocol_table(summary: dict[str, Any]) -> Table:
@@ -59,13 +85,15 @@ def trivial_score(scores: dict[str, Any], kind: str) -> str:
 
 
 def sentences(summary: dict[str, Any]) -> Iterator[str]:
-    main = main_metric(task_kind(summary))
-    score, title = METRICS[main].format, "" if main == "accuracy" else f"{METRICS[main].title} "
+    main = metric_of(summary)
+    score, title = METRICS[main].format, f"{full_title(main)} "
     yield (
         f"{summary['method']}{' with --adapt' * summary['adapt']}: {title}{score(summary[main])} "
         f"on {summary['protocol']} after {summary['rounds']} rounds, "
-        f"from {score(summary[f'initial_{main}'])}."
+        f"from {score(summary.get(f'initial_{main}'))}."
     )
+    if (kept := summary.get("kept_round", summary["rounds"])) != summary["rounds"]:
+        yield f"The figures are of round {kept}, the best on validation data, which is kept."
     yield from adaptation_text.sentences(summary.get("adaptation") or {})
     yield (
         f"Traffic: {decimal(summary['bytes_down'])} down, {decimal(summary['bytes_up'])} up. "
@@ -78,7 +106,9 @@ def sentences(summary: dict[str, Any]) -> Iterator[str]:
     if faults := [f"{summary[key]:,} {what}" for key, what in _FAULTS.items() if summary.get(key)]:
         yield f"Of the clients' updates, {', '.join(faults)}."
     if "worst_tenth" in summary:
-        yield f"The worst tenth of those clients got {score(summary['worst_tenth'])}."
+        each = counted_clients(summary.get("clients", {}), main).values()
+        worst = worst_tenth(each, main) if each else summary["worst_tenth"]
+        yield f"The worst tenth of those clients got {title}{score(worst)}."
     yield from _routing(summary)
     if "shared_weight" in summary:
         yield f"Their mean weight on the shared expert is {summary['shared_weight']:.2f}."

@@ -1,4 +1,5 @@
 import json
+import shlex
 
 import numpy as np
 import pytest
@@ -7,9 +8,11 @@ import pipelines
 from pipelines.cli.main import main
 from pipelines.data.dataset import Dataset
 from pipelines.evaluation.protocols import SharedEvaluator
+from pipelines.experiments import default_study, fairness
 from pipelines.experiments.variants import read_variants
 from pipelines.runs.run import Run
 from pipelines.training import stage as stages
+from pipelines.training.config import RunConfig
 from support import files
 
 QUICK = {"model": "mlp-4", "rounds": 3, "pretrain_steps": 0}
@@ -37,7 +40,8 @@ def test_a_comparison_survives_a_failure_and_is_not_trained_again(
     words += [f"--{name}={value}" for name, value in QUICK.items()]
     assert main(words) == 1
     printed, out = capsys.readouterr().out, tmp_path / "out"
-    assert "No winner" in printed and "wild failed" in printed and "(ceiling)" in printed
+    assert "What to ship for new clients: fedavg" in printed and "wild failed" in printed
+    assert "(reference)" in printed and "All have the same model" in printed
     found = json.loads((out / "comparison.json").read_text())
     assert list(found["protocols"]) == ["unseen_clients", "own_test", "global_test"]
 
@@ -54,10 +58,37 @@ def test_a_comparison_survives_a_failure_and_is_not_trained_again(
     assert "| fedavg |" in (out / "comparison.md").read_text()
     assert "fedavg & " in (out / "comparison.tex").read_text()
     assert "Bands span the runs" in pipelines.report(out).read_text()
+    splits = [Run(run).dataset().manifest["options"]["seed"] for run in runs["fedavg"]]
+    assert splits == [0, 1] and Run(runs["fedavg"][0]).dataset().path.samefile(clinics)
+    by_client = files.read_csv(out / "clients.csv")
+    assert all(
+        float(r["low"]) <= float(r["value"]) <= float(r["high"]) for r in by_client if r["low"]
+    )
+    assert main(shlex.split(found["verdict"]["export"])[1:]) == 0
 
     monkeypatch.setattr(stages, "trained", None)
     again = pipelines.compare(clinics, out, methods="fedavg,centralized", seeds=2, **QUICK)
     assert not again["failures"]
+
+
+def test_methods_get_one_model_and_the_same_tuning_and_the_rest_is_listed(clinics):
+    dataset = Dataset(clinics)
+    variants = read_variants(["fedavg", "standalone", "big:standalone+model=mlp-9"], {}, {}, ())
+    shared, alone, big = fairness.with_one_model(variants, dataset)
+    assert (shared.options["model"], alone.options["architectures"]) == ("mlp", ["mlp"])
+    assert big.options["architectures"] == ["mlp-9"]
+    tuned = fairness.with_tuning(shared, dataset, stops=True, rates=3)
+    assert tuned.options["patience"] and [one["learning_rate"] for one in tuned.grid] == [
+        0.0125,
+        0.05,
+        0.2,
+    ]
+    stored = {one.name: RunConfig.of(dataset, one.options).flat() for one in (shared, alone)}
+    assert fairness.what_differs(stored, set()).keys() == {"rounds", "local_epochs"}
+
+    found, refused = default_study.candidates(dataset, "trained_clients", {"update_clip": 1})
+    assert {"fedavg+model=linear", "fedavg+adapt", "finetune"} <= found.keys()
+    assert "its clients send nothing" in refused["standalone"]
 
 
 def test_a_sweep_reads_no_test_row_and_compare_takes_its_choice(clinics, tmp_path, monkeypatch):
