@@ -1,9 +1,12 @@
 """The sums from which a classifier's calibration is drawn and corrected."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
-from keras_models.tasks.base import MetricState
+from keras_models.tasks.base import MetricState, Prediction
 from keras_models.tasks.classification import count
 from keras_models.tasks.histogram import EDGES, TEMPERATURES
 
@@ -32,8 +35,14 @@ def calibration_sums(targets: tf.Tensor, probabilities: tf.Tensor) -> MetricStat
     }
 
 
-def with_temperature(probabilities: tf.Tensor, temperature: float) -> tf.Tensor:
-    return tf.nn.softmax(_logits(probabilities) / temperature)
+def calibrated(prediction: Prediction, calibration: Mapping[str, Any]) -> Prediction:
+    """Applies an export's `temperature`, and then its `threshold` on the second class."""
+    found = dict(prediction)
+    if temperature := calibration.get("temperature"):
+        found["probabilities"] = tf.nn.softmax(_logits(found["probabilities"]) / temperature)
+    if threshold := calibration.get("threshold"):
+        found["class_id"] = tf.cast(found["probabilities"][:, 1] >= threshold, tf.int64)
+    return found
 
 
 def _logits(probabilities: tf.Tensor) -> tf.Tensor:

@@ -46,7 +46,7 @@ class Classification(Task):
         return {"probabilities": tf.tile(mix[None], [tf.size(targets), 1])}
 
     def export_outputs(self, prediction: Prediction, names: tf.Tensor) -> Prediction:
-        class_id = tf.argmax(prediction["probabilities"], axis=1)
+        class_id = prediction.get("class_id", tf.argmax(prediction["probabilities"], axis=1))
         return {**prediction, "class_id": class_id, "label": tf.gather(names, class_id)}
 
     def measure(self, targets: tf.Tensor, prediction: Prediction) -> MetricState:

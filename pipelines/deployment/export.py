@@ -12,6 +12,7 @@ from keras_models.predictors.single import SingleModel
 from keras_models.preprocessing.encoders import Encoder
 from keras_models.preprocessing.windows import WindowEncoder
 from pipelines.data.unlabelled import read_unlabelled
+from pipelines.deployment.calibration import choose_calibration
 from pipelines.deployment.lineage import Store, record_export, store_for
 from pipelines.loading.encoder import stored_encoder
 from pipelines.loading.server_data import encode_table
@@ -48,6 +49,8 @@ def export(
     client: str | None = None,
     best: bool = False,
     slim: str | PathLike[str] | None = None,
+    calibrate: bool = False,
+    threshold: str | float | None = None,
     metadata: Store = None,
 ) -> Path:
     """Writes the next version under `out`, and returns its folder.
@@ -55,9 +58,15 @@ def export(
     From a run with prototypes it exports the one named, or else the largest. Where each client has
     a model of its own, `client` says whose. `slim` is a file of one device's unlabelled rows.
     `best` takes the round that scored best on validation data, not the last. An `out` that ends in
-    `.keras` gets a Keras file instead, for a run with a single model.
+    `.keras` gets a Keras file instead, for a run with a single model. `calibrate` and `threshold`
+    are chosen on validation data, as docs/exports.md describes.
     """
-    if Path(out).suffix == ".keras" and not Path(out).is_dir():
+    to_keras = Path(out).suffix == ".keras" and not Path(out).is_dir()
+    if (calibrate or threshold is not None) and (slim or to_keras):
+        raise InputError(
+            "--slim and .keras files carry no temperature or threshold. Leave one out."
+        )
+    if to_keras:
         if slim:
             raise InputError("--slim writes a SavedModel and TFLite. Pass a folder for --out.")
         model = trained_model(run_at(Path(run)), prototype=prototype, client=client, best=best)
@@ -65,7 +74,11 @@ def export(
     found, version = run_at(Path(run)), saved_model.next_version(Path(out))
     model = trained_model(found, prototype=prototype, client=client, best=best)
     rows = Path(slim) if slim else None
-    return write_export(model, version, _summary_of(model), slim=rows, metadata=metadata)
+    summary = _summary_of(model)
+    calibration = choose_calibration(model, summary, calibrate, threshold)
+    return write_export(
+        model, version, summary, slim=rows, calibration=calibration, metadata=metadata
+    )
 
 
 def write_export(
@@ -74,6 +87,7 @@ def write_export(
     summary: dict[str, Any] | None = None,
     *,
     slim: Path | None = None,
+    calibration: dict[str, Any] | None = None,
     metadata: Store = None,
 ) -> Path:
     """Writes `model` as `version`. Pass the run's `summary` only if it describes this model."""
@@ -82,12 +96,12 @@ def write_export(
     encoder, cut = stored_encoder(run), None
     if slim:
         model, cut = _for_device(model, encoder, slim)
-    description = _describe(model, cut)
+    description = _describe(model, cut, calibration)
     held, model_id = (model.predictor, model.parameters), description["model_id"]
     servable = (
         TextServable(encoder, *held, model_id)
         if isinstance(encoder, WindowEncoder)
-        else Servable(encoder, *held, classes, model_id)
+        else Servable(encoder, *held, classes, model_id, calibration)
     )
     dataset = run.dataset_if_there()
     with folders.new_folder(version) as draft:
@@ -152,15 +166,19 @@ def _for_device(
     return dataclasses.replace(model, predictor=predictor, parameters=parameters), cut
 
 
-def _describe(model: TrainedModel, slim: dict[str, Any] | None) -> dict[str, Any]:
+def _describe(
+    model: TrainedModel, slim: dict[str, Any] | None, calibration: dict[str, Any] | None = None
+) -> dict[str, Any]:
     manifest, parameters = model.run.manifest, model.parameters
     identity = [arrays.sha256(parameters), model.spec, manifest["classes"], manifest["features"]]
     ledger = model.run.ledger()
     identity += [manifest["encoder"]] if manifest.get("encoder") else []
+    identity += [calibration] if calibration else []
     return {
         "model_id": folders.sha256_of_json(identity)[:16],
         **{key: manifest["options"][key] for key in ("method", "adapt", "metric")},
         "adaptation": model.adaptation,
+        "calibration": calibration,
         "prototype": model.prototype,
         "client": model.client,
         "slim": slim,

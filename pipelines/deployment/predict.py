@@ -103,7 +103,8 @@ def _warn_of_drift(features: list[dict[str, Any]], inputs: dict[str, np.ndarray]
 
 def _class_columns(output: Columns, names: list[str]) -> Columns:
     labels = np.array(names, object)[output["class_id"]]
-    return {"label": labels, "probability": output["probabilities"].max(axis=1)}
+    chosen = output["probabilities"][np.arange(len(labels)), output["class_id"]]
+    return {"label": labels, "probability": chosen}
 
 
 def _label_set_columns(output: Columns, names: list[str]) -> Columns:

@@ -35,6 +35,5 @@ def client_interval(metric: str, client: dict[str, Any], error: float | None) ->
 def _wilson(share: float, rows: float) -> list[float]:
     weight = _Z**2 / rows
     half = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
-    return [
-        min(max((share + weight / 2 + side * half) / (1 + weight), 0.0), 1.0) for side in (-1, 1)
-    ]
+    low, high = ((share + weight / 2 + side * half) / (1 + weight) for side in (-1, 1))
+    return [low if share > 0 else 0.0, high if share < 1 else 1.0]  # exactly, despite rounding

@@ -18,7 +18,7 @@ LINEAR = "fedavg+model=linear"
 _ROUNDS = (20, 200)
 _ROWS_IN_A_RUN, _ROWS_IN_A_TRIAL = 600_000, 120_000
 _REPEATS, _ROWS_IN_ALL_REPEATS = (3, 10), 60_000
-_CLIENTS_TO_ROUTE = 10
+_CLIENTS_TO_ROUTE, _CLIENTS_TO_JUDGE = 10, 3
 _HOPELESS_IN_ERRORS, _HOPELESS_SHARE = 3, 0.2
 
 
@@ -77,11 +77,13 @@ def hopeless(results: Results) -> dict[str, str]:
     kept = {LINEAR, *(rivals(results, alone) or [alone])[0][:1]}
     perfect, found = metric.bounds[metric.higher_is_better], {}
     for leader, *others in rivals(results, names):
+        if len(results.figures(leader, VALIDATION)[0]) < _CLIENTS_TO_JUDGE:
+            continue
         error = abs(results.level(leader, VALIDATION)["mean"] - perfect)
         for name in (other for other in others if other not in kept):
             behind: dict[str, Any] = results.difference(leader, name, VALIDATION)
             least = max(_HOPELESS_IN_ERRORS * behind["error"], _HOPELESS_SHARE * error)
-            if behind["error"] and abs(behind["mean"]) > least:
+            if abs(behind["mean"]) > least:
                 found[name] = f"it was behind {leader} by {gap(behind, metric)} on validation data"
     return found
 

@@ -79,6 +79,7 @@ class _RunOptions(RuntimeOptions):
         None, "Stop after so many of those scores without a new best, and keep the best.", least=1
     )
     test_by_round: bool = option(False, "Score global_test too in those rounds. Never tune on it.")
+    log_clients: bool = option(False, "Write each client's loss and update norm in each round.")
     checkpoint_every: int = option(
         10, "Rounds between checkpoints, or a minute if sooner.", least=1
     )
@@ -90,6 +91,10 @@ class TrainOptions(AggregationOptions, FaultOptions, _RunOptions):
         super().__post_init__()
         if self.strategy in ("mirrored", "spread") and self.runtime != "local":
             raise InputError(f"--strategy {self.strategy} is for --runtime local. Leave one out.")
+        if self.log_clients and (self.private or self.secure_sum):
+            raise InputError(
+                "--log_clients shows what privacy and a secure sum hide. Leave it out."
+            )
         if self.secure_sum and self.runtime == "tff":
             raise InputError("TFF's own runtime has no secure sum. Leave out --runtime.")
 

@@ -11,7 +11,7 @@ from pipelines.options.training import RuntimeOptions
 from pipelines.reports.markup import markdown, markdown_table
 from pipelines.reports.text import adaptation as adaptation_text
 from pipelines.reports.text import privacy as privacy_text
-from pipelines.reports.text.export import kind_of_feature
+from pipelines.reports.text.export import describe_calibration, kind_of_feature
 from pipelines.reports.text.run import trivial_score, trivial_title
 
 _PROTOCOLS = {
@@ -145,10 +145,14 @@ def _privacy(export: dict[str, Any], run: dict[str, Any], dataset: Dataset | Non
 def _limits(export: dict[str, Any]) -> Iterable[str]:
     yield "The figures hold for data like the training clients'. Any row gets an answer."
     yield "Figures of different protocols can't be compared."
+    calibration = export.get("calibration") or {}
     if adaptation := export.get("adaptation"):
         yield from map(markdown, adaptation_text.sentences(adaptation))
-    elif task_kind(export) != "regression":
+    elif task_kind(export) != "regression" and not calibration.get("temperature"):
         yield "Probabilities are not calibrated."
+    if calibration:
+        yield from map(markdown, describe_calibration(export))
+        yield "The figures are from before that."
     if export["slim"]:
         yield "The figures are the whole model's. This one suits only its own device."
     elif export["adapt"] or "route" in export["signatures"]:

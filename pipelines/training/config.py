@@ -49,6 +49,8 @@ class RunConfig:
         _require_task(kind, method_class, train, local)
         if dataset.sites and method_class.pools_rows:
             raise InputError(f"{train.method} pools the rows, which never leave real sites.")
+        if train.log_clients and method_class.pools_rows:
+            raise InputError(f"{train.method} trains no client. Leave out --log_clients.")
         if train.public_data and not method_class.takes_public_data:
             raise InputError(f"{train.method} does not distil. Leave out --public_data.")
         for feature, flag in train.requested_features().items():

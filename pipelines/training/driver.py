@@ -16,6 +16,7 @@ from pipelines.clients.store import state_handle
 from pipelines.evaluation.protocols import Evaluator
 from pipelines.options.training import TrainOptions
 from pipelines.runs.checkpoint import Checkpoint, Row, Snapshot
+from pipelines.runs.client_log import ClientLog
 from pipelines.runs.client_states import ClientStates, Entry
 from pipelines.runs.ledger import Ledger
 from pipelines.runs.run import Run
@@ -46,6 +47,7 @@ class Driver:
         self._one_time_bytes = self._description.one_time_bytes + size_in_bytes(encoder.weights)
         self._states = ClientStates(Path(), {})  # none, until a run is given
         self._ledger: Ledger | None = None
+        self._client_log: ClientLog | None = None
         self._warned: set[str] = set()
 
     def first_row(self, state: ServerState) -> Row:
@@ -73,6 +75,8 @@ class Driver:
             # It was scored only for being the last, which it no longer is.
             history[-1] = {k: None if k.startswith(_SCORED) else v for k, v in history[-1].items()}
         run.write_metrics(history)
+        if options.log_clients:
+            self._client_log = ClientLog(run.path, method.setting.population.ids, checkpoint.round)
         state = run.load(checkpoint.state_file, method.initialize())
         seen = {client for past in range(1, len(history)) for client in method.sample_cohort(past)}
         saved_at, sites = time.monotonic(), at_sites.current()
@@ -114,6 +118,9 @@ class Driver:
         with runtime.missing_clients() as missing:
             state, metrics = self._method.run_round(state, self._cohort(members, number))
         seconds = time.perf_counter() - started
+        if self._client_log and "by_client" in metrics:  # a method of a user's may report none
+            metrics = dict(metrics)
+            self._client_log.add(number, metrics.pop("by_client"))
         health.require_finite(metrics, number)
         row = {"round": number, **{name: value.item() for name, value in metrics.items()}}
         if missing and "clients" in row:  # they could not count themselves

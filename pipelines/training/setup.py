@@ -86,6 +86,8 @@ def setting_for(
     options, sizes = config.train, config.population.sizes.values()
     cohort = min(options.clients_per_round, len(sizes))
     aggregation = Aggregation(options, cohort, config.local.max_examples or max(*sizes, 1))
+    training = RoundConfig(config.local, options.seed, strategy, options, aggregation)
+    logged = max(config.population.ids) + 1 if options.log_clients else 0
     return FederatedSetting(
         population=config.population,
         model=config.model,
@@ -94,7 +96,7 @@ def setting_for(
         server_rows=server_rows,
         metric=str(options.metric),
         clients_per_round=options.clients_per_round,
-        training=RoundConfig(config.local, options.seed, strategy, options, aggregation),
+        training=training._replace(logged_clients=logged),
     )
 
 

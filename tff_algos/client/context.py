@@ -38,6 +38,7 @@ class RoundConfig(NamedTuple):
     aggregation: Aggregation = Aggregation()
     label_mix: np.ndarray | None = None  # if given, models learn this mix instead of each client's
     rate: tf.Tensor | None = None  # in a `computation`, it stands for `local.learning_rate`
+    logged_clients: int = 0  # if not 0, reports are `LoggedMetrics`, and all ids are below this
 
     def computation(self, *specs: Nested) -> Callable[[Callable[..., Any]], tff.Computation]:
         """Like `tff.tensorflow.computation`, for a function whose first argument is this config.

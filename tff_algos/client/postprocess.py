@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tff_algos.client.context import ClientContext
-from tff_algos.core.types import ClientMetrics, when
+from tff_algos.core.types import ClientMetrics, LoggedMetrics, when
 
 
 class CheckedUpdate(NamedTuple):
     value: Any  # zeros unless it is valid
     is_valid: tf.Tensor  # it arrived, and is finite
-    report: ClientMetrics
+    report: ClientMetrics | LoggedMetrics
 
     def weight(self, wanted: tf.Tensor) -> tf.Tensor:
         return tf.where(self.is_valid, wanted, 0.0)
@@ -32,6 +32,7 @@ def postprocess_update(
     finite = tf.math.is_finite(report.loss_sum + _squares((value, kept)))
     arrived = tf.logical_not(fault.drops_out)
     is_valid = arrived & finite
+    by_client = _own_row(context, value, report, arrived)
     value = tf.cond(is_valid, lambda: value, lambda: tf.nest.map_structure(tf.zeros_like, value))
     if clip:
         value = clipped(value, clip)
@@ -43,7 +44,24 @@ def postprocess_update(
         rejected_updates=tf.cast(arrived & ~finite, tf.int64),
         bytes_up=report.bytes_up * tf.cast(arrived, tf.int64),
     )
-    return CheckedUpdate(value, is_valid, report)
+    logged = report if by_client is None else LoggedMetrics._make([*report, by_client])
+    return CheckedUpdate(value, is_valid, logged)
+
+
+def _own_row(
+    context: ClientContext, value: Any, report: ClientMetrics, arrived: tf.Tensor
+) -> tf.Tensor | None:
+    if not (clients := context.training.logged_clients):
+        return None
+    examples = tf.cast(report.examples, tf.float32)
+    row = [
+        1.0,
+        examples,
+        tf.math.divide_no_nan(report.loss_sum, examples),
+        tf.sqrt(_squares(value)),
+    ]
+    place = tf.cast(context.client["id"], tf.int32)
+    return tf.scatter_nd([[place]], [tf.where(arrived, row, 0.0)], [clients, len(row)])
 
 
 def clipped(value: Any, norm: float) -> Any:

@@ -1,5 +1,6 @@
 """The values that pass through every method's round."""
 
+import collections
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -72,6 +73,14 @@ class ClientMetrics(NamedTuple):
         counts = self._asdict()
         loss = tf.math.divide_no_nan(counts.pop("loss_sum"), tf.cast(self.examples, tf.float32))
         return {"loss": loss, **counts}
+
+
+class LoggedMetrics(collections.namedtuple("LoggedMetrics", [*ClientMetrics._fields, "by_client"])):  # type: ignore[misc]
+    """`ClientMetrics`, and a table that the sum fills: each client's `by_client` is zero but for
+    the row of its id, which is (1, its examples, its loss, the norm of its update)."""
+
+    def metrics(self) -> dict[str, tf.Tensor]:
+        return {**ClientMetrics(*self[:-1]).metrics(), "by_client": self[-1]}
 
 
 CLIENT_METRICS_SPEC = ClientMetrics._make(

@@ -1,6 +1,6 @@
 """The signatures of an export: raw inputs in, predictions out, with routing inside the graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -9,6 +9,7 @@ from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Parameters, Prediction, Predictor
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.preprocessing.encoders import Encoder
+from keras_models.tasks.calibration import calibrated
 from tfx_artifacts.export.routes import Routes, Tensors, checked_label_mix
 from tfx_artifacts.store import arrays
 
@@ -39,6 +40,7 @@ class Servable(StoredParameters):
         parameters: Parameters,
         classes: Sequence[str],
         model_id: str,
+        calibration: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(parameters)
         self.encoder_weights = tf.nest.flatten(encoder.weights)
@@ -55,6 +57,7 @@ class Servable(StoredParameters):
             return traced.get_concrete_function(**encoder.input_spec, **extra)
 
         def named(prediction: Prediction) -> Tensors:
+            prediction = calibrated(prediction, calibration or {})
             return predictor.network.task.export_outputs(prediction, self.classes)
 
         self.functions = {

@@ -21,6 +21,15 @@ COMMANDS = {
             "--prototype": {"metavar": "NAME", "help": "Which prototype. By default the largest."},
             "--client": {"metavar": "ID", "help": "Whose model, where each client has its own."},
             "--best": {"action": "store_true", "help": "Export the round that validated best."},
+            "--calibrate": {
+                "action": "store_true",
+                "help": "Add the temperature that fits validation data best.",
+            },
+            "--threshold": {
+                "metavar": "RULE",
+                "help": "For two classes: the probability from which the answer is the second, or "
+                "how to choose it on validation data, such as balanced_accuracy or recall=0.9.",
+            },
             "--slim": {
                 "metavar": "ROWS",
                 "help": "One device's unlabelled rows. Keeps only its experts and label mix, "

@@ -1,6 +1,7 @@
 """What is printed of an export."""
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ def show_export(found: dict[str, Any]) -> None:
         f"Signatures: {', '.join(found['signatures'])}",
         f"Inputs: {some([feature['input'] for feature in found['features']])}",
         *describe_features(found),
+        *describe_calibration(found),
     )
     if found.get("privacy"):
         say(guarantee(found["privacy"]))
@@ -26,6 +28,16 @@ def show_export(found: dict[str, Any]) -> None:
             say(f"{title}: {file}")
     if verdict := blessing.read(saved_model.Export(Path(found["path"]))):
         say("Blessed." if verdict["blessed"] else f"Not blessed: {blessing.failures(verdict)}.")
+
+
+def describe_calibration(export: dict[str, Any]) -> Iterator[str]:
+    found = export.get("calibration") or {}
+    chosen = f"on {found.get('validation_rows', 0):,} validation rows"
+    if temperature := found.get("temperature"):
+        yield f"Probabilities have a temperature of {temperature:.3g}, chosen {chosen}."
+    if threshold := found.get("threshold"):
+        how = f", chosen for {found['rule']} {chosen}" if found.get("rule") else ""
+        yield f"The answer is {export['classes'][1]} from a probability of {threshold:.3g}{how}."
 
 
 def show_generated(found: dict[str, Any]) -> None:

@@ -129,7 +129,10 @@ def test_repeats_can_leave_each_client_out_or_partition_anew(tmp_path, monkeypat
 
     found = pipelines.compare(data, tmp_path / "out", vary="partition", seeds=1, seed=7, **settings)
     dealt = Run(tmp_path / "out" / found["variants"]["fedavg"]["repeats"][0]["runs"][0]).dataset()
-    assert dealt.manifest["options"] == {**Dataset(data).manifest["options"], "seed": 7}
+    assert dealt.manifest["options"] == Dataset(data).manifest["options"] | {
+        "seed": 7,
+        "task": "classification",
+    }
     file.write_text(file.read_text() + "f,1,1,east,ill\n")
     with pytest.raises(pipelines.InputError, match="has changed since"):
         pipelines.compare(data, tmp_path / "out", vary="partition", **settings)

@@ -119,7 +119,7 @@ class PrototypeProcess(abc.ABC):
                 updates = [update for update, examples in filter(None, uploads) if examples]
                 averaged.append(self._predict(name, before.model, states[name].model, updates))
         state = _joined(states)
-        metrics = round_metrics(tf.nest.map_structure(lambda *each: np.sum(each), *totals))
+        metrics = round_metrics(tf.nest.map_structure(lambda *each: np.sum(each, axis=0), *totals))
         if averaged and metrics["examples"]:
             weights, more = self.transfer(averaged, state.round)
             state = state._replace(model=dict(zip(states, weights, strict=True)))
