@@ -152,8 +152,8 @@ class SharedEvaluator(Evaluator):
         states = tree.map_structure(lambda *values: np.sum(values, axis=0), *each)
         return scores.pooled(self.task, ranked, states, self._dataset.classes)
 
-    def on_training_rows(self, snapshot: Snapshot) -> Scores:
-        return self._zero_shot(snapshot, self._rows(self._training))
+    def on_training_rows(self, snapshot: Snapshot, clients: list[int] | None = None) -> Scores:
+        return self._zero_shot(snapshot, self._rows(clients or self._training))
 
     def _zero_shot(self, snapshot: Snapshot, clients: Rows, detailed: bool = False) -> Scores:
         evaluate = self._evaluation(zero_shot=True, detailed=detailed)

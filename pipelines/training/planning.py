@@ -3,12 +3,13 @@
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tree
 
 from keras_models.predictors.base import Parameters
-from pipelines.evaluation.protocols import evaluator_for
+from pipelines.evaluation.protocols import SharedEvaluator, evaluator_for
 from pipelines.loading.server_data import ServerData
 from pipelines.runs.checkpoint import Row, Snapshot
 from pipelines.runs.client_states import ClientStates
@@ -44,11 +45,20 @@ class Planning:
                 if (count := number - rounds * 2 // 3) > 0:
                     mean = _running_mean(mean or state.model, state.model, count)
             snapshot = Snapshot(Parameters(mean, description.fixed), ClientStates(Path(), {}))
-            found = evaluator_for(self.server, description.predictor).validate(snapshot) or {}
-        scores = {name: own[setting.metric] for name, own in found.get("clients", {}).items()}
+            scores = self._held_out_scores(setting, description.predictor, snapshot)
         down, up = (sum(int(row[way]) for row in history) for way in ("bytes_down", "bytes_up"))
-        known = {name: score for name, score in scores.items() if score is not None}
-        return Trial(mean, known, down + len(seen) * description.one_time_bytes, up)
+        return Trial(mean, scores, down + len(seen) * description.one_time_bytes, up)
+
+    def _held_out_scores(
+        self, setting: FederatedSetting, predictor: dict[str, Any], snapshot: Snapshot
+    ) -> dict[str, float]:
+        evaluator = evaluator_for(self.server, predictor)
+        clients = (evaluator.validate(snapshot) or {}).get("clients", {})
+        left_out = [n for n in self.config.population.ids if n not in setting.population.ids]
+        if left_out and isinstance(evaluator, SharedEvaluator):
+            clients |= evaluator.on_training_rows(snapshot, left_out)["clients"]
+        scores = {name: own[setting.metric] for name, own in clients.items()}
+        return {name: score for name, score in scores.items() if score is not None}
 
 
 def _running_mean(mean: object, new: object, count: int) -> object:

@@ -41,6 +41,14 @@ class Population:
     def everyone(self) -> list[int]:
         return [*self.anchors, *self.ordinary]
 
+    def without(self, clients: Collection[int]) -> "Population":
+        return dataclasses.replace(
+            self,
+            anchors=[number for number in self.anchors if number not in clients],
+            ordinary=[number for number in self.ordinary if number not in clients],
+            ids={number: name for number, name in self.ids.items() if number not in clients},
+        )
+
 
 class RunRequest(NamedTuple):
     """What the user asked for, against which a method resolves its own options."""
@@ -80,7 +88,9 @@ class Trial(NamedTuple):
     """The outcome of a short run that a method asked for, to make its plan."""
 
     model: Any  # the mean over the last third of the rounds, which is steadier than the last
-    scores: dict[str, float]  # that model's, in the run's metric, for each validation client
+    # That model's score in the run's metric, for each validation client and for each training
+    # client that the trial's population left out.
+    scores: dict[str, float]
     bytes_down: int
     bytes_up: int
 

@@ -35,7 +35,9 @@ def folder(tmp_path_factory):
 def summary(folder):
     settings = {"rounds": 4, "max_tokens": 8, "learning_rate": 0.05, "gate_learning_rate": 0.5}
     model = f"{folder / 'gpt2'}+lora2"
-    return pipelines.train(folder / "data", folder / "run", method="ddome", model=model, **settings)
+    return pipelines.train(
+        folder / "data", folder / "run", method="ddome", anchors="dataset", model=model, **settings
+    )
 
 
 @pytest.fixture(scope="module")

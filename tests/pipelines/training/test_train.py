@@ -75,6 +75,12 @@ def test_methods_share_a_start_and_routing_and_adapting_pay_on_domains(digits, t
     )
 
 
+def test_training_clients_sit_out_a_trial_and_join_the_one_validation_client(digits, tmp_path):
+    short = {"model": "mlp-8", "pretrain_steps": 0, "rounds": 0, "trial_rounds": 1}
+    plan = pipelines.train(digits, tmp_path / "run", method="ddome", **short)["plan"]
+    assert "6 held-out clients" in plan["reason"]
+
+
 def test_the_summary_holds_each_protocol_and_the_traffic(routed_run, clinics):
     summary, dataset = json.loads((routed_run / "summary.json").read_text()), Dataset(clinics)
     assert (summary["method"], summary["rounds"], summary["protocol"]) == (

@@ -46,12 +46,13 @@ def test_with_too_few_clients_the_rounds_are_fedavgs_bit_for_bit_and_byte_for_by
     [
         ("accuracy", [0.1, 0.12, 0.08], 2, "60.0% with routing and 50.0% without."),
         ("accuracy", [0.3, -0.1, 0.1], 1, "may be chance"),
-        ("accuracy", [0.3], 1, "too few validation clients"),
+        ("accuracy", [0.3], 1, "too few held-out clients"),
         ("log_loss", [0.1, 0.12, 0.08], 1, "Routing does not pay"),
     ],
 )
 def test_a_trial_keeps_routing_only_if_it_clearly_helps(domains, metric, gains, experts, said):
     def trial(setting, rounds):
+        assert setting.population.everyone in ([0, 1, 2], [0, 1, 3])  # no anchor sits out
         routed = setting.plan["experts"] > 1
         return Trial(
             None, {str(at): 0.5 + routed * gain for at, gain in enumerate(gains)}, 0, 10**6

@@ -25,6 +25,7 @@ from tff_algos.templates.setting import FederatedSetting, Plan, RunTrial, Trial,
 
 MAX_REPORTS = 2000
 _SIGNIFICANCE = 0.05
+_MAX_HELD_OUT = 6  # training clients that sit a trial out, and judge it with the validation clients
 _log = logging.getLogger("fedweave")
 
 
@@ -148,13 +149,14 @@ class Planner:
         if not rounds:
             return True, "no trial was asked for"
         _log.info("Trying %d experts against one, for %d rounds each.", plan["experts"], rounds)
+        setting = self._holding_out({number for group in plan["anchors"] for number in group})
         routed, shared = (
-            self._trial(self._setting, own, rounds).scores
+            self._trial(setting, own, rounds).scores
             for own in (plan, {"experts": 1, "control": True})
         )
         pairs = np.array([(routed[name], shared[name]) for name in routed if name in shared])
         if len(pairs) < 2:
-            return False, "there are too few validation clients to check that routing helps"
+            return False, "there are too few held-out clients to check that routing helps"
         gains = metric.sign * (pairs[:, 0] - pairs[:, 1])
         pays = gains.mean() > 0 and (
             np.ptp(gains) == 0 or ttest_1samp(gains, 0, alternative="greater")[1] < _SIGNIFICANCE
@@ -162,9 +164,15 @@ class Planner:
         with_routing, without = map(metric.format, pairs.mean(axis=0))
         doubt = "" if pays or gains.mean() <= 0 else ", which may be chance"
         return bool(pays), (
-            f"in a trial of {rounds} rounds, {len(pairs)} validation clients had {metric.title} "
+            f"in a trial of {rounds} rounds, {len(pairs)} held-out clients had {metric.title} "
             f"{with_routing} with routing and {without} without{doubt}"
         )
+
+    def _holding_out(self, anchors: set[int]) -> FederatedSetting:
+        setting, population = self._setting, self._setting.population
+        others = [number for number in population.ids if number not in anchors]
+        out = sample(setting.random(0), others, min(_MAX_HELD_OUT, len(others) // 2))
+        return dataclasses.replace(setting, population=population.without(out))
 
     def _trial(self, setting: FederatedSetting, plan: Plan, rounds: int) -> Trial:
         # Without `adapt`, so that the plan is the same with and without it.
