@@ -32,6 +32,7 @@ class Case(NamedTuple):
     split: Split
     options: dict[str, Any] = {}  # noqa: RUF012
     partitions: int = 5
+    of_kinds: bool = False  # whether DDOME is expected to route
 
 
 def named(column: str, **options: Any) -> Split:
@@ -96,9 +97,9 @@ CASES = {
         "office_caltech10_64.npz", in_turn("client", photo_sources), _RESNET, partitions=4
     ),
     "fashion_labels": Case("fashion_mnist.npz", fashion("labels:4")),
-    "fashion_domains": Case("fashion_mnist.npz", by_column),
+    "fashion_domains": Case("fashion_mnist.npz", by_column, of_kinds=True),
     "fashion_iid": Case("fashion_mnist.npz", fashion("iid")),
-    "office_pieces": Case("office_caltech10_64.npz", photo_pieces, _RESNET),
+    "office_pieces": Case("office_caltech10_64.npz", photo_pieces, _RESNET, of_kinds=True),
     "writers_cnn": Case("mnist_by_writer.npz", named("client"), {"model": "cnn"}),
     "news_bert": Case(
         "ag_news_7600.csv", news, {"model": "bert-tiny", "max_tokens": 48, "rounds": 10}
@@ -109,14 +110,20 @@ CASES = {
 def runs(given: argparse.Namespace, name: str, options: dict[str, Any]) -> list[Summary]:
     """Trains one method on each partition of a case."""
     case, first = CASES[name], TUNING_SEED if given.tuning else 0
+    seeds = range(first, first + min(given.partitions, case.partitions))
+    return [run(given.study, given.data, case, seed, options) for seed in seeds]
+
+
+def run(study: Study, folder: Path, case: Case, seed: int, options: dict[str, Any]) -> Summary:
+    """A DDOME that plans one expert is FedAvg bit for bit, so FedAvg's run stands for it."""
+    data = case.split(study, folder / case.file, seed)
     rarely = {"checkpoint_every": 200, "validate_every": 200}  # neither changes the last round
-    return [
-        given.study.run(
-            case.split(given.study, given.data / case.file, seed),
-            **{"seed": seed, **rarely, **case.options, **options},
-        )
-        for seed in range(first, first + min(given.partitions, case.partitions))
-    ]
+    shared = {"seed": seed, **rarely, **case.options}
+    if options["method"] == "ddome" and options.keys() <= {"method", "adapt"} and not case.of_kinds:
+        plan = study.run(data, **{**shared, "method": "ddome", "rounds": 0})["plan"]
+        if plan["experts"] == 1:
+            return {**study.run(data, **{**shared, **options, "method": "fedavg"}), "plan": plan}
+    return study.run(data, **{**shared, **options})
 
 
 def with_interval(shares: list[float], sign: str = "") -> str:
