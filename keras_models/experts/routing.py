@@ -15,7 +15,9 @@ from keras_models.tasks.registry import task_of
 
 class Mixture(NamedTuple):
     gate: Tensors
-    experts: Weights  # `trainable` and `statistics` are stacked, [M, ...]; `frozen` is shared
+    # `Weights` with `trainable` and `statistics` stacked, [M, ...], and `frozen` shared. With
+    # several architectures it is a tuple of those, which `ExpertBank` reads.
+    experts: Any
     trunk: Weights = Weights((), (), ())  # the first layers, where all experts share them
 
     @classmethod
@@ -29,7 +31,7 @@ class Mixture(NamedTuple):
         return cls(gate, stack_experts(tails), trunk)
 
     def expert(self, index: Any) -> Weights:
-        """One whole classifier."""
+        """Returns one whole model, where all experts have one architecture."""
         return on_trunk(self.trunk, take_experts(self.experts, index))
 
 
@@ -94,18 +96,33 @@ class NoGate:
         return tf.zeros([tf.shape(embeddings)[0], 1])
 
 
-def top_experts(gate_logits: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
+def dense_layers(weights: Tensors, embeddings: tf.Tensor) -> tf.Tensor:
+    """Applies pairs of a kernel and a bias, with ReLU between them, as a `Gate` does."""
+    logits = embeddings @ weights[0] + weights[1]
+    return dense_layers(weights[2:], tf.nn.relu(logits)) if weights[2:] else logits
+
+
+def masked(gate_logits: tf.Tensor, offered: Any) -> tf.Tensor:
+    """Leaves no probability to the experts that are not `offered`. None offers all."""
+    return gate_logits if offered is None else tf.where(offered, gate_logits, -1e30)
+
+
+def top_experts(gate_logits: tf.Tensor, k: int, offered: Any = None) -> tuple[tf.Tensor, tf.Tensor]:
     """A client's k experts and their mean probabilities, best first. Of equals, the lower."""
     rows = tf.cast(tf.maximum(tf.shape(gate_logits)[0], 1), tf.float32)
-    scores, experts = tf.math.top_k(tf.reduce_sum(tf.nn.softmax(gate_logits), axis=0) / rows, k)
+    means = tf.reduce_sum(tf.nn.softmax(masked(gate_logits, offered)), axis=0) / rows
+    scores, experts = tf.math.top_k(masked(means, offered), k)
     return experts, scores
 
 
-def covering_experts(gate_logits: tf.Tensor, k: int) -> tuple[tf.Tensor, tf.Tensor]:
+def covering_experts(
+    gate_logits: tf.Tensor, k: int, offered: Any = None
+) -> tuple[tf.Tensor, tf.Tensor]:
     """As `top_experts`, but each next one is that which adds most to the rows' best probability,
     and its score is what it adds."""
-    probabilities, (rows, count) = tf.nn.softmax(gate_logits), tf.unstack(tf.shape(gate_logits))
-    best, taken, experts, gains = tf.zeros([rows, 1]), tf.zeros([count]), [], []
+    probabilities = tf.nn.softmax(masked(gate_logits, offered))
+    rows, count = tf.unstack(tf.shape(gate_logits))
+    best, taken, experts, gains = tf.zeros([rows, 1]), -masked(tf.zeros([count]), offered), [], []
     for _ in range(k):
         added = tf.reduce_sum(tf.nn.relu(probabilities - best), axis=0)
         gain, expert = tf.math.top_k(added / tf.cast(tf.maximum(rows, 1), tf.float32) - 2 * taken)

@@ -1,7 +1,7 @@
 """Chooses the models of a predictor that write a text, once, before its first token."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
@@ -13,6 +13,8 @@ from keras_models.predictors.base import Parameters, Predictor
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.predictors.single import Ensemble
 
+Result = TypeVar("Result")
+
 
 class Writer(NamedTuple):
     """`logits` maps ids to logits without a loop or a branch, which the cache could not follow."""
@@ -22,11 +24,21 @@ class Writer(NamedTuple):
     outputs: dict[str, tf.Tensor]  # of a routed predictor: the `experts`, and their `shares`
 
 
-def writer_for(predictor: Predictor, parameters: Parameters, context: tf.Tensor) -> Writer:
-    """`context` holds windows of the text by which a routed predictor chooses its experts."""
-    network, model = predictor.network, parameters.model
+def with_writer(
+    predictor: Predictor,
+    parameters: Parameters,
+    context: tf.Tensor,
+    write: Callable[[Writer], Result],
+) -> Result:
+    """Returns `write(writer)`. `context` holds windows of the text by which a routed predictor
+    chooses its experts."""
     if isinstance(predictor, RoutedExperts):
-        return _routed(predictor, parameters, context)
+        return _routed(predictor, parameters, context, write)
+    return write(_unrouted(predictor, parameters))
+
+
+def _unrouted(predictor: Predictor, parameters: Parameters) -> Writer:
+    network, model = predictor.network, parameters.model
     if isinstance(predictor, Ensemble):
         members = [routing.take_experts(model.stacked, at) for at in range(model.shares.shape[0])]
 
@@ -39,17 +51,30 @@ def writer_for(predictor: Predictor, parameters: Parameters, context: tf.Tensor)
     return Writer(lambda x: predictor.each_row(parameters, x)["logits"], [network, *shared], {})
 
 
-def _routed(predictor: RoutedExperts, parameters: Parameters, context: tf.Tensor) -> Writer:
+def _routed(
+    predictor: RoutedExperts,
+    parameters: Parameters,
+    context: tf.Tensor,
+    write: Callable[[Writer], Result],
+) -> Result:
     """The context's experts write, each with its mean share. Without `mix`, only the best does."""
-    gate_logits = predictor.gate_logits(parameters, context)
-    offered, _ = predictor.select(gate_logits)
+    gate_logits, bank = predictor.gate_logits(parameters, context), predictor.bank
+    offered, _ = predictor.select(parameters, gate_logits)
     shares = tf.reduce_mean(tf.nn.softmax(tf.gather(gate_logits, offered, axis=1)), axis=0)
-    count, network = predictor.top_k if predictor.mix else 1, predictor.network
+    count = predictor.top_k if predictor.mix else 1
     shares, places = tf.math.top_k(shares, count)
     experts, shares = tf.gather(offered, places), shares / tf.reduce_sum(shares)
-    weights = [parameters.model.expert(experts[at]) for at in range(count)]
 
-    def mixed(x: tf.Tensor) -> tf.Tensor:
-        return tf.add_n([shares[at] * network(own, x).logits for at, own in enumerate(weights)])
+    def with_architectures(*known: int) -> Result:
+        """Branches on each expert's architecture before the first token, and not for each."""
+        if len(known) < count:
+            return bank.switch(experts[len(known)], lambda at: with_architectures(*known, at))
+        networks = [bank.networks[at] for at in known]
+        weights = [bank.weights(parameters.model, experts[n], at) for n, at in enumerate(known)]
 
-    return Writer(mixed, [network], {"experts": experts, "shares": shares})
+        def mixed(x: tf.Tensor) -> tf.Tensor:
+            return tf.add_n([shares[n] * networks[n](weights[n], x).logits for n in range(count)])
+
+        return write(Writer(mixed, networks, {"experts": experts, "shares": shares}))
+
+    return with_architectures()

@@ -15,6 +15,7 @@ class Adapted(Predictor):
     def __init__(self, base: Predictor) -> None:
         super().__init__(base.network, adapt=True)
         self.base, self.experts, self.top_k = base, base.experts, base.top_k
+        self.budgets = base.budgets
         self.none = Adaptation.none(self.network.classes, self.network.width)
         self.parameter_spec = with_adaptation(base.parameter_spec, specs_of(self.none))
 

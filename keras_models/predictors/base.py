@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -40,6 +40,7 @@ class Predictor(abc.ABC):
 
     parameter_spec: Parameters
     experts = top_k = 0  # of a routed predictor
+    budgets: Sequence[str] = ()  # of its clients, as `Budgets` reads them
 
     def __init__(self, network: Network, adapt: bool) -> None:
         self.network = network

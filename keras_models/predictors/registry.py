@@ -7,12 +7,13 @@ from keras_models.architectures.spec import ModelSpec
 from keras_models.base.errors import check_choice
 from keras_models.core.network import Network
 from keras_models.experts import routing
+from keras_models.experts.router import Routing
 from keras_models.personalized.baselines import FORMS
 from keras_models.personalized.parts import PersonalModels
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Predictor
 from keras_models.predictors.gated import GatedEnsemble
-from keras_models.predictors.routed import RoutedExperts, Routing
+from keras_models.predictors.routed import RoutedExperts
 from keras_models.predictors.single import Ensemble, SingleModel
 
 Spec = dict[str, Any]
@@ -37,7 +38,10 @@ def _routed(spec: Spec) -> RoutedExperts:
     network = _network(spec["model"])
     model = spec["common"] and ModelSpec.from_json(spec["common"]).build()
     common = model and routing.embedder(model, network.classes)
-    return RoutedExperts(network, common, Routing.of(spec), adapt=spec["adapt"])
+    others = [*map(_network, spec.get("other_models", ()))]
+    return RoutedExperts(
+        network, common, Routing.of(spec), adapt=spec["adapt"], other_networks=others
+    )
 
 
 def _personal(spec: Spec) -> PersonalModels:

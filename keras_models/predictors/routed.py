@@ -1,70 +1,73 @@
 """The predictor that routes rows to experts through a gate."""
 
-import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from keras_models.core.network import Network
-from keras_models.core.structures import specs_of
+from keras_models.core.structures import Weights, size_in_bytes, specs_of
 from keras_models.experts import routing
+from keras_models.experts.bank import ExpertBank
+from keras_models.experts.router import Routing, build_router
 from keras_models.predictors.base import Forward, Parameters, Prediction, Predictor, Route
-
-
-@dataclasses.dataclass(frozen=True)
-class Routing:
-    """The settings of a routed model, which its spec stores; the defaults are the paper's."""
-
-    experts: int
-    top_k: int
-    mix: bool
-    gate_width: int = 64
-    expert_layers: int | None = None
-    selection: str = "top"
-
-    @classmethod
-    def of(cls, values: dict[str, Any]) -> "Routing":
-        names = (field.name for field in dataclasses.fields(cls))
-        return cls(**{name: values[name] for name in names if name in values})
 
 
 class RoutedExperts(Predictor):
     """A gate picks `top_k` of the experts. A row goes to the best of them, or, with `mix`, to all
-    of them, and their logits are mixed."""
+    of them, and their logits are mixed.
+
+    With `other_networks` the experts have several architectures, and the fixed parameters hold a
+    `budget` in bytes. `needs` is the least budget with which each expert is offered.
+    """
 
     def __init__(
-        self, network: Network, common: Network | None, how: Routing, *, adapt: bool
+        self,
+        network: Network,
+        common: Network | None,
+        how: Routing,
+        *,
+        adapt: bool,
+        other_networks: Sequence[Network] = (),
     ) -> None:
         """A lone expert needs no `common` expert, and then has no gate."""
         super().__init__(network, adapt)
-        self.common, self.how = common, how
+        self.common, self.how, self.budgets = common, how, how.budgets
         self.embedding_width = common.width if common else 0
-        self.gate = (
-            routing.Gate(common.width, how.gate_width, how.experts) if common else routing.NoGate()
-        )
+        self.router = build_router(self.embedding_width, how)
+        self.bank = bank = ExpertBank([network, *other_networks], how.experts, how.expert_layers)
         self.experts, self.top_k, self.mix = how.experts, how.top_k, how.mix
-        self.own_tensors = how.expert_layers and network.tensors_in_last(how.expert_layers)
-        one = routing.Mixture.of(
-            self.gate.initial_weights, [network.get_weights()], self.own_tensors
-        )
-        row = specs_of(routing.take_experts(one.experts, 0))
-        self.parameter_spec = Parameters(
-            specs_of(one)._replace(experts=routing.stacked_spec(row, how.experts)),
-            {
-                "label_mix": tf.TensorSpec([network.classes]),
-                "common": routing.CommonExpert.spec(common) if common else (),
-            },
-        )
+        model = routing.Mixture(specs_of(self.router.initial_weights), bank.spec, bank.trunk_spec)
+        fixed = {
+            "label_mix": tf.TensorSpec([network.classes]),
+            "common": routing.CommonExpert.spec(common) if common else (),
+            **({"budget": tf.TensorSpec([], tf.int64)} if bank.is_mixed else {}),
+        }
+        self.parameter_spec = Parameters(model, fixed)
+        frozen = [stack.frozen for stack in bank.stacks(bank.spec)]
+        besides = size_in_bytes((fixed["common"], frozen, self.router.client_spec))
+        self.needs = besides + how.top_k * bank.sizes
 
-    def select(self, gate_logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Chooses one client's experts and gives their scores, in training and in inference."""
-        choose = routing.covering_experts if self.how.selection == "cover" else routing.top_experts
-        return choose(gate_logits, self.top_k)
+    def offered(self, budget: Any) -> tf.Tensor | None:
+        """Returns which experts fit a budget, bool[M], or None if there is no budget."""
+        return None if budget is None else tf.constant(self.needs, tf.int64) <= budget
+
+    @property
+    def least_budget(self) -> int:
+        """The smallest budget that K experts fit."""
+        return int(sorted(self.needs)[self.top_k - 1])
+
+    def select(self, parameters: Parameters, gate_logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Chooses one client's experts, and gives their scores."""
+        return self.router.select(gate_logits, self.offered(parameters.fixed.get("budget")))
+
+    def _for_each_row(self, parameters: Parameters, gate_logits: tf.Tensor) -> tf.Tensor:
+        return self.router.for_each_row(gate_logits, self.offered(parameters.fixed.get("budget")))
 
     def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
         gate_logits = self.gate_logits(parameters, x)
-        offered = tf.math.top_k(gate_logits, self.top_k).indices
+        offered = self._for_each_row(parameters, gate_logits)
         logits, best = self._run(parameters, x, gate_logits, offered)
         return self._prediction(logits, best, parameters.fixed["label_mix"])
 
@@ -81,12 +84,13 @@ class RoutedExperts(Predictor):
         return self._prediction(logits, best, route.label_mix)
 
     def for_client(self, parameters: Parameters, x: tf.Tensor) -> Callable[[tf.Tensor], Prediction]:
-        route = Route(*self.select(self.gate_logits(parameters, x)), parameters.fixed["label_mix"])
+        chosen = self.select(parameters, self.gate_logits(parameters, x))
+        route = Route(*chosen, parameters.fixed["label_mix"])
         return lambda batch: self.with_experts(parameters, batch, route)
 
     def _route(self, parameters: Parameters, x: tf.Tensor) -> tuple[Route, tf.Tensor, tf.Tensor]:
         gate_logits = self.gate_logits(parameters, x)
-        experts, scores = self.select(gate_logits)
+        experts, scores = self.select(parameters, gate_logits)
         offered = tf.broadcast_to(experts, [tf.shape(x)[0], self.top_k])
         logits, best = self._run(parameters, x, gate_logits, offered)
         return Route(experts, scores, self._label_mix(parameters, logits)), logits, best
@@ -101,10 +105,10 @@ class RoutedExperts(Predictor):
     ) -> Forward:
         gate_logits, route = self.gate_logits(parameters, x), {}
         if together:
-            experts, scores = self.select(gate_logits)
+            experts, scores = self.select(parameters, gate_logits)
             route = {"experts": experts, "scores": scores}
         if experts is None:
-            offered = tf.math.top_k(gate_logits, self.top_k).indices
+            offered = self._for_each_row(parameters, gate_logits)
         else:
             offered = tf.broadcast_to(experts, [tf.shape(x)[0], self.top_k])
         both, best = self._run(parameters, x, gate_logits, offered, with_features=True)
@@ -112,10 +116,18 @@ class RoutedExperts(Predictor):
         return Forward(logits, features, {"expert": best}, route)
 
     def gate_logits(self, parameters: Parameters, x: tf.Tensor) -> tf.Tensor:
-        return self.gate(parameters.model.gate, self.embed(parameters.fixed["common"], x))
+        return self.router.logits(parameters.model.gate, self.embed(parameters.fixed["common"], x))
 
     def embed(self, common: routing.CommonExpert, x: tf.Tensor) -> tf.Tensor:
         return common.embed(self.common, x) if self.common else tf.zeros([tf.shape(x)[0], 0])
+
+    def logits_and_features(self, network: Network, weights: Weights, x: tf.Tensor) -> tf.Tensor:
+        """Runs one expert. Different architectures have no features in common, so there the
+        logits stand in for them."""
+        if not self.bank.is_mixed:
+            return self._logits_and_features(weights, x)
+        logits, width = network.infer(weights, x), self.network.width
+        return tf.concat([logits, tf.pad(logits, [[0, 0], [0, width]])[:, :width]], axis=1)
 
     def _prediction(self, logits: tf.Tensor, best: tf.Tensor, label_mix: tf.Tensor) -> Prediction:
         return {**self._predict(logits, label_mix), "expert": best}
@@ -133,7 +145,12 @@ class RoutedExperts(Predictor):
         An expert runs only on its own rows, and one without rows is not even read. The
         features, if asked for, follow the logits in each row.
         """
-        infer = self._logits_and_features if with_features else self.network.infer
+
+        def infer(rows: tf.Tensor, network: Network, weights: Weights) -> tf.Tensor:
+            if with_features:
+                return self.logits_and_features(network, weights, rows)
+            return network.infer(weights, rows)
+
         shares = tf.nn.softmax(tf.gather(gate_logits, offered, batch_dims=1))
         best = tf.gather(offered, tf.argmax(shares, axis=1), batch_dims=1)
         if not self.mix:
@@ -142,8 +159,8 @@ class RoutedExperts(Predictor):
 
         def add_expert(index: tf.Tensor, logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             cells = tf.where(tf.equal(offered, used[index]))
-            weights = parameters.model.expert(used[index])
-            own = infer(weights, tf.gather(x, cells[:, 0]))
+            on_rows = functools.partial(infer, tf.gather(x, cells[:, 0]))
+            own = self.bank.apply(parameters.model, used[index], on_rows)
             weighted = own * routing.by_expert(tf.gather_nd(shares, cells), own)
             return index + 1, tf.tensor_scatter_nd_add(logits, cells[:, :1], weighted)
 

@@ -45,15 +45,15 @@ def _keep_experts(
     whole: RoutedExperts, parameters: Parameters, x: tf.Tensor
 ) -> tuple[Predictor, Parameters]:
     route = tf.function(whole.route, autograph=False)(parameters, x)
-    kept = route.experts.numpy()
-    experts = [routing.take_experts(parameters.model.experts, one) for one in kept]
+    kept, bank = route.experts.numpy(), whole.bank
+    stacks = bank.stacks(parameters.model.experts)
+    experts = [routing.take_experts(stacks[bank.architecture(key)], bank.row(key)) for key in kept]
     model: dict[str, Any] = {"experts": experts, "trunk": parameters.model.trunk}
     fixed = {"label_mix": route.label_mix.numpy(), "experts": kept}
     if len(kept) > 1:  # a lone expert needs no gate, and so no common expert
-        *hidden, kernel, bias = parameters.model.gate
-        model["gate"] = (*hidden, np.take(kernel, kept, axis=1), np.take(bias, kept))
+        model["gate"] = whole.router.cut(parameters.model.gate, kept)
         fixed["common"] = parameters.fixed["common"]
-    return _KeptExperts(whole), Parameters(model, fixed)
+    return _KeptExperts(whole, kept), Parameters(model, fixed)
 
 
 class _Slim(Predictor):
@@ -83,10 +83,11 @@ class _KeptProfile(_Slim):
 class _KeptExperts(_Slim):
     """All K experts run on every row: a graph without branches suits TFLite's delegates."""
 
-    def __init__(self, whole: RoutedExperts) -> None:
+    def __init__(self, whole: RoutedExperts, kept: np.ndarray) -> None:
         super().__init__(whole.network, whole.adapt)
         self._embed, self._mix, self._count = whole.embed, whole.mix, whole.top_k
-        self._gate = routing.Gate(whole.embedding_width or 1, whole.how.gate_width, whole.top_k)
+        self._run = whole.logits_and_features
+        self._networks = [whole.bank.networks[at] for at in whole.bank.architecture(kept)]
 
     def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
         forward = self.forward(parameters, x)
@@ -102,12 +103,12 @@ class _KeptExperts(_Slim):
     ) -> Forward:
         model, fixed = parameters
         whole = (routing.on_trunk(model["trunk"], own) for own in model["experts"])
-        each = tf.stack([self._logits_and_features(weights, x) for weights in whole], axis=1)
+        each = tf.stack([self._run(*own, x) for own in zip(self._networks, whole, strict=True)], 1)
         if self._count == 1:
             shares = tf.ones_like(each[:, :, 0])
         else:
             embeddings = self._embed(fixed["common"], x)
-            shares = tf.nn.softmax(self._gate(tuple(model["gate"]), embeddings))
+            shares = tf.nn.softmax(routing.dense_layers(model["gate"], embeddings))
         best = tf.argmax(shares, axis=1)
         if not self._mix:
             shares = tf.one_hot(best, self._count)

@@ -6,8 +6,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from keras_models.base.errors import InputError
+from keras_models.experts.budgets import UNLIMITED
 from keras_models.predictors import slim as slimming
+from keras_models.predictors.adapted import Adapted
+from keras_models.predictors.routed import RoutedExperts
 from keras_models.predictors.single import SingleModel
 from keras_models.preprocessing.encoders import Encoder
 from keras_models.preprocessing.windows import WindowEncoder
@@ -19,6 +24,7 @@ from pipelines.loading.server_data import encode_table
 from pipelines.loading.trained_model import TrainedModel, trained_model
 from pipelines.options.sites import FILE_OPTIONS
 from pipelines.reports.model_card import model_card
+from pipelines.runs.known_clients import load_known_clients
 from pipelines.runs.site_copy import run_at
 from tfx_artifacts.export import drift, keras_file, saved_model, tflite
 from tfx_artifacts.export.signatures import Servable, places_of
@@ -51,6 +57,7 @@ def export(
     slim: str | PathLike[str] | None = None,
     calibrate: bool = False,
     threshold: str | float | None = None,
+    budget: int | None = None,
     metadata: Store = None,
 ) -> Path:
     """Writes the next version under `out`, and returns its folder.
@@ -59,8 +66,11 @@ def export(
     a model of its own, `client` says whose. `slim` is a file of one device's unlabelled rows.
     `best` takes the round that scored best on validation data, not the last. An `out` that ends in
     `.keras` gets a Keras file instead, for a run with a single model. `calibrate` and `threshold`
-    are chosen on validation data, as docs/exports.md describes.
+    are chosen on validation data, as docs/exports.md describes. `budget` is the most bytes of
+    models that the device of `slim` may be sent.
     """
+    if budget is not None and not slim:
+        raise InputError("--budget is one device's, and so needs --slim ROWS. Pass that too.")
     to_keras = Path(out).suffix == ".keras" and not Path(out).is_dir()
     if (calibrate or threshold is not None) and (slim or to_keras):
         raise InputError(
@@ -74,6 +84,7 @@ def export(
     found, version = run_at(Path(run)), saved_model.next_version(Path(out))
     model = trained_model(found, prototype=prototype, client=client, best=best)
     rows = Path(slim) if slim else None
+    model = model if budget is None else _within_budget(model, budget)
     summary = _summary_of(model)
     calibration = choose_calibration(model, summary, calibrate, threshold)
     return write_export(
@@ -97,7 +108,10 @@ def write_export(
     if slim:
         model, cut = _for_device(model, encoder, slim)
     description = _describe(model, cut, calibration)
-    held, model_id = (model.predictor, model.parameters), description["model_id"]
+    parameters = model.parameters
+    if known := None if slim else load_known_clients(run):
+        parameters = parameters._replace(fixed={**parameters.fixed, "known_clients": known})
+    held, model_id = (model.predictor, parameters), description["model_id"]
     servable = (
         TextServable(encoder, *held, model_id)
         if isinstance(encoder, WindowEncoder)
@@ -148,6 +162,17 @@ def _write_keras_file(model: TrainedModel, path: Path) -> Path:
             path,
         )
     return path
+
+
+def _within_budget(model: TrainedModel, budget: int) -> TrainedModel:
+    predictor, fixed = model.predictor, model.parameters.fixed
+    routed = predictor.base if isinstance(predictor, Adapted) else predictor
+    if not (isinstance(routed, RoutedExperts) and routed.bank.is_mixed):
+        raise InputError(f"{model.run.path} has no experts of several sizes. Leave out --budget.")
+    if budget < routed.least_budget:
+        raise InputError(f"Too few experts fit. Pass --budget {routed.least_budget} or more.")
+    fixed = {**fixed, "budget": np.int64(min(budget, UNLIMITED))}
+    return dataclasses.replace(model, parameters=model.parameters._replace(fixed=fixed))
 
 
 def _for_device(

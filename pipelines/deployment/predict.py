@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import math
 import re
 from collections.abc import Container
 from os import PathLike
@@ -23,7 +24,7 @@ from pipelines.data.unlabelled import read_unlabelled
 from tfx_artifacts.export import drift
 from tfx_artifacts.export.saved_model import Export
 
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE, _ROWS_TO_ROUTE = 4096, 512
 _OUTPUTS = ("expert", "shared_weight")  # written where the export has them
 _HEADING = re.compile(
     r"label|(prediction|probability)(_.*)?|expert|shared_weight|client|file"
@@ -62,9 +63,14 @@ def predict(
 
     loaded = export.load()
     signature = loaded.signatures["serving_default" if settings.each_row else "zero_shot"]
-    names, answers = export.manifest["classes"], {}
+    names, answers, unfamiliar = export.manifest["classes"], {}, []
+    route = None if settings.each_row else loaded.signatures.get("route")
     for _, rows in grouped(groups):
         found = signature(**{name: values[rows] for name, values in inputs.items()})
+        if route and "scores" in route.structured_outputs:
+            some = rows[:: math.ceil(len(rows) / _ROWS_TO_ROUTE)]
+            if not np.any(route(**{name: own[some] for name, own in inputs.items()})["scores"]):
+                unfamiliar.append(table[CLIENT][rows[0]] if settings.client_column else input)
         output = {name: tensor.numpy() for name, tensor in found.items()}
         columns = _COLUMNS[kind](output, names)
         if settings.probabilities:
@@ -85,6 +91,13 @@ def predict(
     with storage.new_file(path) as draft:
         write_csv(draft, list(answers), zip(*answers.values(), strict=True))
     _warn_of_drift(features, inputs)
+    if unfamiliar:
+        _log.warning(
+            "Like no client that the gate has seen, so no expert may suit: %s. To add one, train "
+            "with --init RUN --new_experts 1.",
+            ", ".join(map(str, unfamiliar[:_MAX_WARNINGS]))
+            + ", …" * (len(unfamiliar) > _MAX_WARNINGS),
+        )
     return path
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import tree
 
+from keras_models.base.errors import check_choice
+from keras_models.experts.budgets import Budgets
 from keras_models.personalized.parts import PersonalModels, client_state
 from keras_models.predictors.adapted import Adapted, trained_spec, with_adaptation
 from keras_models.predictors.base import Parameters, Predictor
@@ -104,6 +106,8 @@ class SharedEvaluator(Evaluator):
         self._evaluation = functools.cache(functools.partial(build_evaluation, *given))
         self._measurement = functools.cache(functools.partial(build_measurement, *given))
         self._fitter = functools.cache(_build_fitter)
+        for name in Budgets(predictor.budgets).named:
+            check_choice("client in --budgets:", name, [own["id"] for own in self._dataset.clients])
 
     def adapted(self, run: Run, snapshot: Snapshot) -> AdaptedSnapshot:
         if not isinstance(self.predictor, Adapted):
@@ -158,7 +162,23 @@ class SharedEvaluator(Evaluator):
     def _zero_shot(self, snapshot: Snapshot, clients: Rows, detailed: bool = False) -> Scores:
         evaluate = self._evaluation(zero_shot=True, detailed=detailed)
         parameters = self._complete(snapshot.parameters)
-        return self._by_client(clients, *evaluate(parameters, list(clients.values())))
+        if not self.predictor.budgets:
+            return self._by_client(clients, *evaluate(parameters, list(clients.values())))
+        found, sums = dict[int, Any](), []
+        for budget, numbers in self._by_budget(clients).items():
+            within = parameters._replace(fixed={**parameters.fixed, "budget": np.int64(budget)})
+            each, own = evaluate(within, [clients[number] for number in numbers])
+            found |= dict(zip(numbers, each, strict=True))
+            sums.append(own)
+        total = tree.map_structure(lambda *values: np.sum(values, axis=0), *sums)
+        return self._by_client(clients, [found[number] for number in clients], total)
+
+    def _by_budget(self, clients: Rows) -> dict[int, list[int]]:
+        budgets, ids = Budgets(self.predictor.budgets), [c["id"] for c in self._dataset.clients]
+        by_budget: dict[int, list[int]] = {}
+        for number in clients:
+            by_budget.setdefault(budgets.of(number, ids[number]), []).append(number)
+        return by_budget
 
     def _complete(self, parameters: Parameters) -> Parameters:
         if not isinstance(self.predictor, Adapted):

@@ -3,15 +3,17 @@
 import csv
 import dataclasses
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipelines.runs.client_states import ClientStates, Entry
+from pipelines.runs.expert_files import EXPERTS, ExpertFiles
 from tfx_artifacts.store import arrays, folders
 
 Row = dict[str, Any]
 CLIENTS = "clients"  # the run's folder of client states
-_CLIENT_LIST = "clients.json"
+_CLIENT_LIST, _EXPERT_LIST = "clients.json", "experts.json"
 
 
 class Snapshot(NamedTuple):
@@ -36,6 +38,7 @@ class Checkpoint:
     def read(cls, folder: Path) -> "Checkpoint":
         manifest = folders.read_manifest(folder, "checkpoint")
         folders.require_intact(folder, manifest["sha256"])
+        ExpertFiles(folder.parents[1] / EXPERTS).require_intact(listed_experts(folder))
         with (folder / "metrics.csv").open(newline="") as file:
             history = [
                 {name: _number(cell) for name, cell in row.items()} for row in csv.DictReader(file)
@@ -45,15 +48,23 @@ class Checkpoint:
 
 
 def write_checkpoint(
-    folder: Path, state: Any, history: list[Row], states: ClientStates, store: Path, peak: int
+    folder: Path,
+    state: Any,
+    history: list[Row],
+    states: ClientStates,
+    store: Path,
+    peak: int,
+    experts: Sequence[str] = (),
 ) -> None:
-    """`store` holds the frozen weights, which the state only names."""
+    """The state only names the frozen weights, which `store` holds, and any `experts`' files."""
     with folders.new_folder(folder) as draft:
         arrays.save(draft / "state.npz", state, store)
         write_history(draft / "metrics.csv", history)
         if states.entries:
             states.seal()
             (draft / _CLIENT_LIST).write_text(json.dumps(sorted(states.entries.items())))
+        if experts:
+            (draft / _EXPERT_LIST).write_text(json.dumps(experts))
         checksums = folders.checksums(draft, draft.iterdir())
         folders.write_manifest(draft, "checkpoint", {"sha256": checksums, "peak_megabytes": peak})
 
@@ -71,6 +82,10 @@ def listed_clients(folder: Path) -> dict[int, Entry]:
         return {n: Entry(*entry) for n, entry in (folders.read_json(file) if file.exists() else ())}
     except (TypeError, ValueError):
         raise folders.damaged(file) from None
+
+
+def listed_experts(folder: Path) -> list[str]:
+    return folders.read_json(file) if (file := folder / _EXPERT_LIST).exists() else []
 
 
 def _number(cell: str) -> float | None:

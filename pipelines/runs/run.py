@@ -18,10 +18,12 @@ from pipelines.runs.checkpoint import (
     Row,
     Snapshot,
     listed_clients,
+    listed_experts,
     write_checkpoint,
     write_history,
 )
 from pipelines.runs.client_states import ClientStates, Entry
+from pipelines.runs.expert_files import EXPERTS, ExpertFiles, VersionedRows
 from pipelines.runs.ledger import Ledger, is_private
 from tfx_artifacts.store import arrays, folders
 
@@ -46,6 +48,7 @@ class Run:
         self.frozen_file = path / "frozen.npz"
         self.summary_file = path / "summary.json"
         self._checkpoints = path / "checkpoints"
+        self._experts = ExpertFiles(path / EXPERTS)
         self._damaged: set[Path] = set()  # the checkpoints that the user has been told of
         self._is_intact = False
         self._peak = 0  # megabytes, over every process that has trained this run
@@ -61,6 +64,7 @@ class Run:
         state: Any,
         row: Row,
         clients: int,
+        versioned: VersionedRows = (),
     ) -> "Run":
         with folders.new_folder(path) as draft:
             folders.write_manifest(draft, "run", manifest)
@@ -72,7 +76,7 @@ class Run:
             run.amend({"sha256": folders.checksums(draft, draft.glob("*.npz"))})
             if is_private(manifest["options"]):
                 Ledger.create(draft, clients, adapt="adaptation" in manifest["predictor"])
-            run.commit(state, [row], ClientStates(draft / CLIENTS, {}))
+            run.commit(state, [row], ClientStates(draft / CLIENTS, {}), versioned)
         return cls(path)
 
     @contextlib.contextmanager
@@ -111,10 +115,13 @@ class Run:
             return self.dataset()
         return None
 
-    def commit(self, state: Any, history: list[Row], states: ClientStates) -> None:
+    def commit(
+        self, state: Any, history: list[Row], states: ClientStates, versioned: VersionedRows = ()
+    ) -> None:
         folder = self._checkpoints / f"{len(history) - 1:07}"
         self._peak = max(self._peak, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
-        write_checkpoint(folder, state, history, states, self.frozen_file, self._peak)
+        state, experts = self._experts.store(state, versioned) if versioned else (state, [])
+        write_checkpoint(folder, state, history, states, self.frozen_file, self._peak, experts)
         # The last row's figures go if more rounds are asked for, so the best before it stays too.
         best = {self.best_round(history), self.best_round(history[:-1])}
         for old in self._checkpoint_folders()[1:-_KEPT_CHECKPOINTS]:
@@ -122,6 +129,7 @@ class Run:
                 shutil.rmtree(old)
         with contextlib.suppress(InputError):  # a list that can't be read may yet be restored
             states.remove_all_but(entry for _, entry in self.listed_states())
+            self._experts.remove_all_but(map(listed_experts, self._checkpoint_folders()))
         self.write_metrics(history)
 
     def listed_states(self) -> list[tuple[int, Entry]]:
@@ -200,7 +208,7 @@ class Run:
     def load(self, file: Path, like: Any) -> Any:
         """Loads one of the run's `.npz` files, whose frozen weights are stored apart, once."""
         self.require_intact()
-        return arrays.load(file, like, self.frozen_file)
+        return self._experts.resolve(arrays.load(file, like, self.frozen_file))
 
     def parameters(self, checkpoint: Checkpoint, spec: Any) -> Any:
         """Loads a predictor's `Parameters`, in the structure of its `parameter_spec`."""

@@ -25,7 +25,7 @@ from pipelines.training.progress import progress
 from pipelines.training.tensorboard import board
 from tff_algos import runtime
 from tff_algos.core.types import ClientMetrics, ServerState
-from tff_algos.templates.method import Cohort, Method, StatefulMethod
+from tff_algos.templates.method import Cohort, Method
 
 _MAX_UNSAVED_SECONDS = 60
 _SCORED = ("validation_", "global_test_")  # columns that only some rounds fill
@@ -101,7 +101,7 @@ class Driver:
                 best = due and run.best_round(history) == number
                 if last or overdue or best or number % options.checkpoint_every == 0:
                     health.require_finite(state, number)
-                    run.commit(state, history, self._states)
+                    run.commit(state, history, self._states, method.versioned_rows(state))
                     if sites:
                         sites.committed(run)
                     saved_at = time.monotonic()
@@ -145,9 +145,7 @@ class Driver:
                 health.require_finite(state, round_number)
                 save_state(states, number, id, round_number, state)
 
-        own = []
-        if isinstance(method, StatefulMethod):
-            own = [state_handle(states, n) or method.new_client_state(n) for n in members]
+        own = [state_handle(states, n) or method.new_client_state(n) for n in members]
         return Cohort([*map(method.client_handle, members)], own, save)
 
     def _warn(self, history: list[Row]) -> None:

@@ -15,7 +15,7 @@ from pipelines.clients.store import ClientStore
 from pipelines.loading.encoder import new_encoder, stored_encoder
 from pipelines.loading.server_data import ServerData
 from pipelines.runs.run import Run
-from pipelines.training import at_sites, devices
+from pipelines.training import at_sites, continuing, devices
 from pipelines.training.config import RunConfig
 from pipelines.training.initial_model import InitialModel, make_initial_models
 from pipelines.training.planning import Planning
@@ -58,7 +58,9 @@ def _setting(config: RunConfig, run: Run | None) -> tuple[ServerData, FederatedS
     dataset, options = config.dataset, config.train
     placed = devices.Devices(options)
     names = config.method_class.model_names(config.method_options, config.model)
-    encoder = stored_encoder(run) if run else new_encoder(dataset, names, options)
+    earlier = None if run else continuing.earlier_run(vars(options))
+    source = run or earlier
+    encoder = stored_encoder(source) if source else new_encoder(dataset, names, options)
     server = ServerData(dataset, encoder, options.cache_megabytes)
     public = server.read_file(Path(options.public_data)) if options.public_data else None
 
@@ -68,13 +70,20 @@ def _setting(config: RunConfig, run: Run | None) -> tuple[ServerData, FederatedS
         x, y = server.rows(pool)
         return x, None if pool == "public" else y
 
-    if run:
-        starts = _stored_starts(run, names, server)
+    if source:
+        stored = [name for name in names if run or name in source.manifest["models"]]
+        starts = _stored_starts(source, stored, server)
+        if new := [name for name in names if name not in starts]:  # another common expert
+            starts |= make_initial_models(
+                new, server, dataclasses.replace(options, init=None), placed
+            )
         placed.assign(start.weights for start in starts.values())
     else:
         starts = make_initial_models(names, server, options, placed)
     setting = setting_for(config, starts, server_rows, placed.strategy)
-    return server, dataclasses.replace(setting, plan=run.manifest.get("plan", {}) if run else {})
+    plan = run.manifest.get("plan", {}) if run else {}
+    contents = continuing.contents_of(earlier) if earlier else None
+    return server, dataclasses.replace(setting, plan=plan, earlier=contents)
 
 
 def setting_for(

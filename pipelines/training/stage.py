@@ -20,7 +20,7 @@ from pipelines.options.training import EvaluateOptions
 from pipelines.privacy.budget import fit_to_budget, warn_of_uncovered_rows
 from pipelines.privacy.evaluator import PrivateEvaluator
 from pipelines.runs.run import Run, link_to
-from pipelines.training import at_sites, devices, resuming, workers
+from pipelines.training import at_sites, continuing, devices, resuming, workers
 from pipelines.training.config import RunConfig
 from pipelines.training.diagnostics import diagnose
 from pipelines.training.driver import Driver
@@ -59,7 +59,10 @@ def trained(
         run = _existing_run(path, resume)
         # A new run takes this empty folder's place. Until then its lock keeps a second one out.
         stack.enter_context(run.lock() if run else folders.locked(path))
-        config = RunConfig.of(dataset, resuming.options_of(run, options) if run else options)
+        if run:
+            config = RunConfig.of(dataset, resuming.options_of(run, options))
+        else:
+            config = RunConfig.of(dataset, continuing.inherited_options(options, dataset))
         checkpoint = resuming.resumable(run, config) if run else None
         sites = stack.enter_context(at_sites.connected(dataset, config.train, run))
         stack.enter_context(devices.open_runtime(config.train))
@@ -86,6 +89,7 @@ def trained(
             fit_to_budget(run, ledger, checkpoint.round)
         with sites.training(run) if sites else contextlib.nullcontext():
             driver.finish(run, checkpoint)
+        continuing.record_known_clients(run, method, config.train)
         yield run, evaluator
 
 
@@ -191,4 +195,5 @@ def _create_run(
         state=state,
         row=row,
         clients=len(config.population.ids),
+        versioned=method.versioned_rows(state),
     )

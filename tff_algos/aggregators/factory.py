@@ -45,7 +45,7 @@ class Aggregation:
 
     @property
     def hides_clients(self) -> bool:
-        return self.private or self.options.secure_sum
+        return self.options.hides_clients
 
     def mean(self) -> tff.aggregators.WeightedAggregationFactory:
         """Returns the mean. A private one weighs clients equally and divides by `cohort`."""

@@ -29,7 +29,7 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
     """For every expert m, `sum_i(w_i * value_i[m]) / sum_i(w_i)` over the clients i that hold m.
 
     Clients give `ExpertUpdates` and a float32 weight. The result is `ExpertUpdates` with a row
-    for each expert held with positive weight, in key order.
+    for each expert held with positive weight, in key order. K may differ from client to client.
 
     By default a client sends its K rows and its keys, and the server's work does not grow with M.
     With a sum factory (for clipping, differential privacy or secure sum) each client first
@@ -107,6 +107,12 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
             )
 
         return AggregationProcess(initialize, next_fn)
+
+
+def stacked_rows(row_spec: Nested, count: int | None) -> ExpertUpdates:
+    """Returns the spec of `count` keys and rows, or of any number."""
+    values = tf.nest.map_structure(lambda spec: tf.TensorSpec([count, *spec.shape]), row_spec)
+    return ExpertUpdates(tf.TensorSpec([count], tf.int32), values)
 
 
 def no_rows(specs: Nested) -> Nested:

@@ -3,7 +3,7 @@
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.core.structures import Nested, flatten, take, unflatten
+from keras_models.core.structures import Nested, flatten, unflatten
 from tff_algos.aggregators.mean import stateless
 from tff_algos.aggregators.top_k import ExpertUpdates, no_rows
 
@@ -27,14 +27,12 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
         like = tff.types.type_to_tf_tensor_specs(value_type)
 
         def as_rows(value: Nested, weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            keys, each = tf.zeros([1], tf.int32), [value]
-            if self._by_expert:
-                keys, each = (
-                    value.keys,
-                    [take(value.values, at) for at in range(value.keys.shape[0])],
-                )
-            counted = (keys >= 0) & (weight > 0)
-            return keys[counted], tf.stack([*map(flatten, each)])[counted]
+            if not self._by_expert:
+                value = ExpertUpdates(tf.zeros([1], tf.int32), flatten(value)[None])
+            each = tf.nest.flatten(value.values)
+            rows = [tf.reshape(one, [-1, one.shape[1:].num_elements()]) for one in each]
+            counted = (value.keys >= 0) & (weight > 0)
+            return value.keys[counted], tf.concat(rows, axis=1)[counted]
 
         rows_type = tff.tensorflow.computation(as_rows, value_type, weight_type).type_signature
         specs = tuple(tff.types.type_to_tf_tensor_specs(rows_type.result))

@@ -86,6 +86,11 @@ class AggregationOptions(Options):
     def private(self) -> bool:
         return self.epsilon is not None or self.noise_multiplier is not None
 
+    @property
+    def hides_clients(self) -> bool:
+        """Whether the server may see only sums over clients."""
+        return self.private or self.secure_sum
+
     def requested_features(self) -> dict[Feature, str]:
         """Maps each feature that these options turn on to the flag that does so."""
         flags = {

@@ -25,7 +25,7 @@ class Cohort(NamedTuple):
     """A round's clients, as the `CLIENTS` arguments of a federated computation."""
 
     clients: list[runtime.ClientHandle]
-    states: list[Any]  # for a `StatefulMethod`: a handle, or the first state of a new client
+    states: list[Any]  # for each, a handle, or what `new_client_state` gave
     save_state: Callable[[int, Any], None]  # takes a position in the cohort and its new state
 
 
@@ -95,6 +95,11 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
         once for a new run, and may query clients' rows and try the method on other settings."""
         return setting
 
+    @classmethod
+    def options_to_continue(cls, options: OptionsT, plan: Plan, adapt: bool) -> dict[str, Any]:
+        """Returns the options with which a new run goes on as a routed run with this plan did."""
+        return vars(options)
+
     @abc.abstractmethod
     def build(self) -> ProcessT:
         """Builds the federated computations, usually as a `tff_algos.core.process.Process`. Remote
@@ -120,6 +125,10 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
         """Names a cohort member. The client passes the handle's arguments to `process.client`."""
         return runtime.ClientHandle(number, "member")
 
+    def new_client_state(self, number: int) -> dict[str, Any]:
+        """Returns a client's state before its first round, which is empty if it keeps none."""
+        return {}
+
     def run_round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
         """Trains one round, and returns the new state and the row for `metrics.csv`."""
         process: Any = self.process
@@ -137,6 +146,11 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
             {"label_mix": mix},
             max(size_in_bytes(start.frozen) for start in setting.starts.values()),
         )
+
+    def versioned_rows(self, state: ServerState) -> list[tuple[list[Any], Any]]:
+        """Lists groups of the state's stacked arrays, each with a version for every row. A
+        checkpoint writes such a row only if its version has changed."""
+        return []
 
     def before_evaluation(self, state: ServerState, everyone: Callable[[], Cohort]) -> None:
         """Lets all clients do some work of their own, such as fine-tuning, before a score."""

@@ -12,6 +12,8 @@ import tensorflow as tf
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
+from keras_models.experts.known_clients import KnownClients
+from keras_models.predictors.base import Parameters
 from keras_models.tasks.metrics import CLASSIFICATION
 from tff_algos.client.context import RoundConfig
 from tff_algos.options.local import LocalOptions
@@ -59,6 +61,14 @@ class RunRequest(NamedTuple):
     aggregation: AggregationOptions
 
 
+class EarlierRun(NamedTuple):
+    """A routed run that a new one continues."""
+
+    predictor: dict[str, Any]  # its spec
+    parameters: Parameters
+    known_clients: KnownClients | None
+
+
 @dataclasses.dataclass(frozen=True)
 class FederatedSetting:
     """What every method is built from."""
@@ -72,6 +82,9 @@ class FederatedSetting:
     clients_per_round: int
     training: RoundConfig
     plan: Plan = dataclasses.field(default_factory=dict)
+    # These two are set only while a new run is made.
+    earlier: EarlierRun | None = None
+    first_model: Any = None  # what the plan made of the earlier run's weights
 
     def start_model(self, name: str | None = None) -> keras.Model:
         """Builds one of the method's models, by default `--model`, with its initial weights."""

@@ -5,6 +5,8 @@ model adapts to a client's class means, they therefore follow the model's id in 
 `ID:BASE64`. The id alone stands for a client of which only the label mix is known.
 """
 
+from collections.abc import Callable
+
 import tensorflow as tf
 
 from keras_models.adaptation.profiles import Profile, neutral_profile
@@ -20,6 +22,8 @@ class Routes:
 
     def __init__(self, predictor: RoutedExperts | Adapted, model_id: str) -> None:
         self._predictor, self._model_id = predictor, model_id
+        base = predictor.base if isinstance(predictor, Adapted) else predictor
+        self.routed = base if isinstance(base, RoutedExperts) else None
         self.specs = {
             "label_mix": tf.TensorSpec([None, predictor.network.classes], tf.float32, "label_mix"),
             "model_id": tf.TensorSpec([None], tf.string, "model_id"),
@@ -37,6 +41,8 @@ class Routes:
             model_id = tf.where(has_means, model_id + ":" + _encode(profile), model_id)
         else:
             found = self._predictor.route(parameters, x)._asdict()
+        if self.routed:
+            found["scores"] = scores_if_familiar(self.routed, parameters, x, found["scores"])
         return {name: tensor[None] for name, tensor in {**found, "model_id": model_id}.items()}
 
     def with_experts(self, parameters: Parameters, x: tf.Tensor, **given: tf.Tensor) -> Prediction:
@@ -66,6 +72,35 @@ class Routes:
             known = (given["experts"] >= 0) & (given["experts"] < count)
             demands[f"experts must be from 0 to {count - 1}."] = known
         return assertions(demands)
+
+
+def scores_if_familiar(
+    predictor: RoutedExperts, parameters: Parameters, x: tf.Tensor, scores: tf.Tensor
+) -> tf.Tensor:
+    """Returns zeros for a client that is like none that the gate has seen. A new output would
+    break the callers that pass all of a route to `with_experts`."""
+    if "known_clients" not in parameters.fixed:
+        return scores
+    embeddings = predictor.embed(parameters.fixed["common"], x)
+    return tf.where(parameters.fixed["known_clients"].is_unfamiliar(embeddings), 0.0, scores)
+
+
+def within_budget(
+    predictor: RoutedExperts, route: Callable[[Parameters, tf.Tensor], Tensors]
+) -> Callable[..., Tensors]:
+    """Makes `route` take a client's budget in bytes, stated once or for each row."""
+
+    def limited(parameters: Parameters, x: tf.Tensor, budget: tf.Tensor) -> Tensors:
+        least = predictor.least_budget
+        demands = {
+            "Send one client's budget.": _is_repeated(budget),
+            f"budget must be at least {least} bytes.": budget >= least,
+        }
+        with tf.control_dependencies(assertions(demands)):
+            fixed = {**parameters.fixed, "budget": budget[0]}
+        return route(parameters._replace(fixed=fixed), x)
+
+    return limited
 
 
 def checked_label_mix(label_mix: tf.Tensor, classes: int) -> tf.Tensor:

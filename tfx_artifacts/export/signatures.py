@@ -10,7 +10,7 @@ from keras_models.predictors.base import Parameters, Prediction, Predictor
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.preprocessing.encoders import Encoder
 from keras_models.tasks.calibration import calibrated
-from tfx_artifacts.export.routes import Routes, Tensors, checked_label_mix
+from tfx_artifacts.export.routes import Routes, Tensors, checked_label_mix, within_budget
 from tfx_artifacts.store import arrays
 
 _END = -2  # ends a list of sizes; no dimension has this size
@@ -71,6 +71,11 @@ class Servable(StoredParameters):
         self.functions["with_experts"] = signature(
             lambda *given, **route: named(routes.with_experts(*given, **route)), **routes.specs
         )
+        if routes.routed and routes.routed.bank.is_mixed:
+            self.functions["route_within_budget"] = signature(
+                within_budget(routes.routed, routes.route),
+                budget=tf.TensorSpec([None], tf.int64, "budget"),
+            )
         if isinstance(predictor, Adapted):
 
             def with_label_mix(weights: Parameters, x: tf.Tensor, label_mix: tf.Tensor) -> Tensors:

@@ -8,12 +8,18 @@ import tensorflow as tf
 
 from keras_models.generation.options import MAX_WRITTEN_TOKENS
 from keras_models.generation.sampling import sample
-from keras_models.generation.writers import writer_for
+from keras_models.generation.writers import Writer, with_writer
 from keras_models.predictors.base import Parameters, Prediction, Predictor, Route
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.preprocessing.windows import WindowEncoder, Windows
 from keras_models.tasks.next_token import NextToken
-from tfx_artifacts.export.routes import Routes, Tensors, assertions
+from tfx_artifacts.export.routes import (
+    Routes,
+    Tensors,
+    assertions,
+    scores_if_familiar,
+    within_budget,
+)
 from tfx_artifacts.export.signatures import StoredParameters, check_shapes
 
 Predict = Callable[[tf.Tensor], Prediction]
@@ -52,6 +58,10 @@ class TextServable(StoredParameters):
             route = column("experts", tf.int32, predictor.top_k), column("model_id", tf.string)
             self.functions["route"] = signature(graphs.route, text)
             self.functions["with_experts"] = signature(graphs.with_experts, text, *route)
+            if predictor.bank.is_mixed:
+                self.functions["route_within_budget"] = signature(
+                    within_budget(predictor, graphs.route), text, column("budget", tf.int64)
+                )
         self.functions["generate"] = signature(graphs.generate, *writing)
 
 
@@ -72,7 +82,8 @@ class _Graphs:
 
     def route(self, parameters: Parameters, texts: tf.Tensor) -> Tensors:
         routed, x = self._routed, self._encoder.windows(texts).x
-        experts, scores = routed.select(routed.gate_logits(parameters, x))
+        experts, scores = routed.select(parameters, routed.gate_logits(parameters, x))
+        scores = scores_if_familiar(routed, parameters, x, scores)
         model_id = tf.constant([self._model_id])
         return {"experts": experts[None], "scores": scores[None], "model_id": model_id}
 
@@ -98,10 +109,15 @@ class _Graphs:
         def write(row: tuple[tf.Tensor, ...]) -> Tensors:
             prompt, tokens, temperature, seed, *context = row
             about = tf.where(tf.equal(context[0], ""), prompt, context[0]) if context else prompt
-            writer = writer_for(self._predictor, parameters, self._encoder.windows(about[None]).x)
-            ids = self._encoder.tokenize(prompt[None]).values
-            ids = sample(writer, self._task, ids, tokens=tokens, temperature=temperature, seed=seed)
-            return {"text": self._decode(ids), "tokens": tf.size(ids), **writer.outputs}
+            given = self._encoder.tokenize(prompt[None]).values
+            settings = {"tokens": tokens, "temperature": temperature, "seed": seed}
+
+            def run(writer: Writer) -> tuple[tf.Tensor, Tensors]:
+                return sample(writer, self._task, given, **settings), writer.outputs
+
+            windows = self._encoder.windows(about[None]).x
+            ids, outputs = with_writer(self._predictor, parameters, windows, run)
+            return {"text": self._decode(ids), "tokens": tf.size(ids), **outputs}
 
         with tf.control_dependencies(assertions(demands)):
             return _map(write, tuple(map(tf.identity, columns)))

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2, prediction_log_pb2
 
+from keras_models.experts.budgets import UNLIMITED
 from tfx_artifacts.export.saved_model import EXTRA
 
 _FILE = f"{EXTRA}/tf_serving_warmup_requests"
@@ -19,6 +20,7 @@ def write(functions: Mapping[str, Any], version: Path) -> None:
     (version / EXTRA).mkdir(exist_ok=True)
     with tf.io.TFRecordWriter(str(version / _FILE)) as writer:
         known = {**row, **functions["route"](**row)} if "route" in functions else row
+        known = {"budget": tf.constant([UNLIMITED], tf.int64), **known}
         for signature, function in functions.items():
             log = prediction_log_pb2.PredictionLog()
             request = log.predict_log.request

@@ -21,12 +21,12 @@ _MIN_SHARED_BYTES = 512  # a name takes half of that
 
 
 def named(structure: Any) -> dict[str, np.ndarray]:
-    return {_name(path): np.asarray(array) for path, array in tree.flatten_with_path(structure)}
+    return {name_of(path): np.asarray(array) for path, array in tree.flatten_with_path(structure)}
 
 
 def nested(arrays: Mapping[str, np.ndarray], like: Any) -> Any:
     """Reverses `named`: returns the arrays at the paths of `like`, in its structure."""
-    return tree.map_structure_with_path(lambda at, _: arrays[_name(at)], like)
+    return tree.map_structure_with_path(lambda at, _: arrays[name_of(at)], like)
 
 
 def save(path: Path, structure: Any, store: Path | None = None) -> None:
@@ -86,5 +86,5 @@ def sha256(structure: Any) -> str:
     return digest.hexdigest()
 
 
-def _name(path: tuple[Any, ...]) -> str:
+def name_of(path: tuple[Any, ...]) -> str:
     return "/".join(map(str, path))

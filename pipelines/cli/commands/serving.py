@@ -35,6 +35,7 @@ COMMANDS = {
                 "help": "One device's unlabelled rows. Keeps only its experts and label mix, "
                 "and adds TFLite.",
             },
+            "--budget": {"type": int, "metavar": "BYTES", "help": "That device's budget."},
             "--metadata": _METADATA,
         },
         writes=True,

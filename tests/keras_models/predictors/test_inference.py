@@ -5,7 +5,8 @@ from scipy.special import softmax
 
 from keras_models.adaptation import label_shift
 from keras_models.core.network import Network
-from keras_models.predictors.routed import RoutedExperts, Routing
+from keras_models.experts.router import Routing
+from keras_models.predictors.routed import RoutedExperts
 from support import models
 
 POPULATION = np.float32([0.6, 0.3, 0.1])

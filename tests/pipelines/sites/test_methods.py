@@ -36,6 +36,7 @@ def one_site(tmp_path_factory):
     "options",
     [
         {"method": "ddome", "experts": 2, "anchors": "auto"},
+        {"method": "ddome", "expert_models": "mlp-4,mlp-2", "groups": 2, "cached_experts": 1},
         {"method": "takfl", "prototypes": "mlp-4", "distill_epochs": 1, "lambdas": "1"},
         {"method": "lss"},
     ],

@@ -7,11 +7,13 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.core.structures import Update, Weights
+from keras_models.core.structures import Update
+from keras_models.experts.bank import ExpertBank
 from keras_models.experts.routing import by_expert
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.aggregators.top_k import ExpertUpdates, SumFactory, TopKMeanFactory, sum_by_key
 from tff_algos.client.postprocess import clipped
+from tff_algos.methods.ddome.transport import Transport
 
 _MARKS_SHARE = 0.1  # of the squared clip
 
@@ -21,45 +23,46 @@ class DdomeAggregator:
         self,
         aggregation: Aggregation,
         sum_factory: SumFactory | None,
-        shared_spec: Update,
-        experts_spec: Weights,
-        top_k: int,
+        shared_spec: Update | ExpertUpdates,
+        transport: Transport,
+        bank: ExpertBank,
     ) -> None:
-        self._aggregation = aggregation
+        """A `shared_spec` with keys is averaged by group. Each architecture has its own mean."""
+        self._aggregation, self._bank = aggregation, bank
         # Whether a client uploads all M experts, as it must for any sum but our own sparse one.
         self.wide = bool(
             sum_factory or aggregation.hides_clients or aggregation.options.compress_bits
         )
-        experts = experts_spec.trainable[0].shape[0]
-        rows = tf.nest.map_structure(
-            lambda spec: tf.TensorSpec([top_k, *spec.shape[1:]]), Update(*experts_spec[:2])
-        )
-        updates_spec = ExpertUpdates(tf.TensorSpec([top_k], tf.int32), rows)
+        specs = transport.upload_specs
         if aggregation.private:
-            whole = _build_private_mean(aggregation, experts, shared_spec, updates_spec)
+            whole = _build_private_mean(aggregation, bank.experts, shared_spec, specs[0])
             self.processes = {"whole": whole}
             return
-        for_gate, for_experts = aggregation.mean(), aggregation.expert_mean(experts)
+        by_group = isinstance(shared_spec, ExpertUpdates)
+        for_gate = aggregation.expert_mean(bank.experts) if by_group else aggregation.mean()
+        for_experts = [*map(aggregation.expert_mean, bank.counts)]
         if sum_factory:
             for_gate = tff.aggregators.MeanFactory(sum_factory, no_nan_division=True)
-            for_experts = TopKMeanFactory(experts, sum_factory)
-        as_type, weight_type = tff.types.tensorflow_to_type, tff.TensorType(np.float32)
+            for_experts = [TopKMeanFactory(count, sum_factory) for count in bank.counts]
+        names = [f"experts_{at}" for at in range(len(specs))] if bank.is_mixed else ["experts"]
+        each = zip(["gate", *names], [for_gate, *for_experts], [shared_spec, *specs], strict=True)
         self.processes = {
-            "gate": for_gate.create(as_type(shared_spec), weight_type),
-            "experts": for_experts.create(as_type(updates_spec), weight_type),
+            name: factory.create(tff.types.tensorflow_to_type(spec), tff.TensorType(np.float32))
+            for name, factory, spec in each
         }
 
-    def next(self, state: Any, sent: Any, load: Any) -> tuple[Any, Any, Any, Any]:
+    def next(self, state: Any, sent: Any, tally: Any) -> tuple[Any, Any, Any, Any]:
         """From clients' `<shared, ExpertUpdates, examples>` and one-hot loads, inside a federated
         computation: the new state, the gate's mean, the experts' means and the total load."""
         if self._aggregation.private:
             output = self.processes["whole"].next(state["whole"], sent)
             return tff.federated_zip({"whole": output.state}), *output.result
         shared, held, examples = sent
-        gate = self.processes["gate"].next(state["gate"], shared, examples)
-        experts = self.processes["experts"].next(state["experts"], held, examples)
-        state = tff.federated_zip({"gate": gate.state, "experts": experts.state})
-        return state, gate.result, experts.result, self._aggregation.sum(load)
+        values = zip(self.processes.items(), [shared, *self._bank.stacks(held)], strict=True)
+        outputs = {name: own.next(state[name], value, examples) for (name, own), value in values}
+        state = tff.federated_zip({name: output.state for name, output in outputs.items()})
+        gate, *experts = (output.result for output in outputs.values())
+        return state, gate, self._bank.joined(experts), self._aggregation.sum(tally)
 
 
 def _build_private_mean(

@@ -1,80 +1,110 @@
 """What a DDOME client does: choose experts, then train them together with the gate."""
 
 import dataclasses
+import functools
+from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.core.random import derive_seed
-from keras_models.core.structures import Tensors, Update, Weights, stack, view
-from keras_models.experts.routing import by_expert
+from keras_models.core.structures import Tensors, Update, Weights
+from keras_models.experts.routing import by_expert, masked
 from keras_models.predictors.routed import RoutedExperts
-from tff_algos.aggregators.top_k import PADDING, ExpertUpdates
 from tff_algos.client.context import ClientContext
 from tff_algos.client.loop import Optimizer, cross_entropy
 from tff_algos.core.types import Client, ClientResult
 from tff_algos.methods.ddome.options import DdomeOptions
+from tff_algos.methods.ddome.transport import Transport
 
 NOT_AN_ANCHOR = -1
 
 
-class Broadcast(NamedTuple):
-    gate: Tensors
+class Given(NamedTuple):
+    """What a client has before it chooses its experts."""
+
+    gate: Tensors  # with groups, the first level and then its own group's layer
     trunk: Weights
-    frozen: Tensors
+    frozen: tuple[Tensors, ...]  # for each architecture
     demand: Any  # for `balance`: each expert's recent share of the clients' choices; else empty
+    group: Any  # empty without groups
+    round: tf.Tensor
 
 
 @dataclasses.dataclass(frozen=True)
 class ClientWork:
     model: RoutedExperts
     options: DdomeOptions
+    transport: Transport
 
-    def choose(self, gate: Tensors, client: Client) -> tf.Tensor:
-        """K keys. `federated_select` wants as many from everyone, so an anchor repeats its own."""
-        top, _ = self.model.select(self.model.gate(gate, client["embedding"]))
+    def choose(self, given: Given, client: Client) -> tf.Tensor:
+        """Returns K keys, in the order of their architectures. `federated_select` wants as many
+        from everyone, so an anchor repeats its own."""
+        router, bank = self.model.router, self.model.bank
+        logits = router.client_logits(given.gate, client["embedding"], given.group)
+        offered = self.model.offered(client.get("budget"))
+        top, _ = router.select_in_group(logits[:, : router.group_size], offered)
+        if router.groups > 1:
+            top += given.group * router.group_size
+        if bank.is_mixed:
+            top = tf.gather(top, tf.argsort(bank.architecture(top), stable=True))
         return tf.where(tf.equal(client["anchor"], NOT_AN_ANCHOR), top, client["anchor"])
 
     def train(
-        self, given: Broadcast, keys: tf.Tensor, experts: Update, context: ClientContext
+        self, given: Given, keys: tf.Tensor, experts: Any, context: ClientContext
     ) -> ClientResult:
-        """Trains the gate and `experts`, which are the K that `keys` name, stacked. The result's
-        `weights` are the `Update` of the gate and trunk, and the `ExpertUpdates`."""
+        """Trains the gate and `experts`, which are the K that `keys` name. The result's `weights`
+        are the `Update` of the gate and trunk, and each architecture's `ExpertUpdates`."""
+        bank = self.model.bank
+
+        def run(own: tf.Tensor, is_anchor: bool) -> ClientResult:
+            # Each set of architectures has a loop of its own, in which every shape is known.
+            sets = [*combinations_with_replacement(range(len(bank.networks)), own.shape[0])]
+            train = functools.partial(self._train, given, own, experts, context, is_anchor)
+            if len(sets) == 1:
+                return train(sets[0])
+            index = tf.where(tf.reduce_all(tf.equal(bank.architecture(own), sets), axis=1))[0, 0]
+            branches = [functools.partial(train, one) for one in sets]
+            return tf.switch_case(tf.cast(index, tf.int32), branches)
+
         return tf.cond(
             tf.equal(context.client["anchor"], NOT_AN_ANCHOR),
-            lambda: self._train(given, keys, experts, context, is_anchor=False),
-            lambda: self._train(given, keys[:1], experts, context, is_anchor=True),
+            lambda: run(keys, is_anchor=False),
+            lambda: run(keys[:1], is_anchor=True),
         )
 
     def _train(
         self,
-        given: Broadcast,
+        given: Given,
         keys: tf.Tensor,
-        stacked: Update,
+        experts: Any,
         context: ClientContext,
         is_anchor: bool,
+        architectures: tuple[int, ...],
     ) -> ClientResult:
-        network, held, trunk = self.model.network, keys.shape[0], given.trunk
-        before = [view(stacked, slot) for slot in range(held)]
+        router, held, trunk = self.model.router, len(architectures), given.trunk
+        before = [self.transport.expert(experts, *pair) for pair in enumerate(architectures)]
+        places = keys % router.group_size  # the columns of the client's gate
 
         def loss(groups: Any, statistics: Any, batch: Any, step_seed: tf.Tensor) -> Any:
             x, y, embedding = batch
             outputs = [
-                network(
-                    Weights((*groups["trunk"], *own), statistics[slot], given.frozen),
+                self.model.bank.networks[at](
+                    Weights((*groups["trunk"], *own), statistics[slot], given.frozen[at]),
                     x,
                     derive_seed(step_seed, slot) if given.gate else step_seed,
                 )
-                for slot, own in enumerate(groups["experts"])
+                for slot, (own, at) in enumerate(zip(groups["experts"], architectures, strict=True))
             ]
-            gate_logits = self.model.gate(groups["gate"], embedding)
+            gate_logits = router.client_logits(groups["gate"], embedding, given.group)
+            gate_logits = masked(gate_logits, self.model.offered(context.client.get("budget")))
             if is_anchor:
                 logits = outputs[0].logits
-                auxiliary_loss = cross_entropy(tf.fill(tf.shape(y)[:1], keys[0]), gate_logits)
+                auxiliary_loss = cross_entropy(tf.fill(tf.shape(y)[:1], places[0]), gate_logits)
             else:
                 # A product with one-hot rows: the gradient of a gather would be a slow scatter.
-                picked = tf.matmul(gate_logits, tf.one_hot(keys, self.model.experts, axis=0))
+                picked = tf.matmul(gate_logits, tf.one_hot(places, gate_logits.shape[1], axis=0))
                 shares = tf.split(tf.nn.softmax(picked), held, axis=1)
                 shares = [by_expert(share, outputs[0].logits) for share in shares]
                 logits = tf.add_n([s * out.logits for s, out in zip(shares, outputs, strict=True)])
@@ -101,16 +131,12 @@ class ClientWork:
             groups["experts"], [own[shared:] for own in trained.weights.statistics], strict=True
         )
         changes = [Update.between(*pair) for pair in zip(before, after, strict=True)]
-        padding = self.model.top_k - held
         updates = (
             Update.between(
                 shared_part(given.gate, trunk),
                 ((*groups["gate"], *groups["trunk"]), trained.weights.statistics[0][:shared]),
             ),
-            ExpertUpdates(
-                tf.pad(keys, [[0, padding]], constant_values=PADDING),
-                stack(changes + [tf.nest.map_structure(tf.zeros_like, changes[0])] * padding),
-            ),
+            self.transport.pack(keys, changes, architectures),
         )
         return trained._replace(weights=updates)
 

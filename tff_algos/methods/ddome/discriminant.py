@@ -12,6 +12,7 @@ from keras_models.experts.routing import CommonExpert
 from tff_algos.methods.ddome.queries import Moments
 
 _RIDGE = 0.01
+_LOGITS_PER_RANK = 2.0
 _MAX_LOGIT = 6.0  # of a kind's mean embedding. Larger logits would make SGD on the gate unstable
 
 
@@ -30,9 +31,13 @@ def fit_discriminant(kinds: Sequence[Moments], common: CommonExpert) -> np.ndarr
     return np.float32(affine * _MAX_LOGIT / max(typical, _MAX_LOGIT))
 
 
-def as_gate(affine: np.ndarray, gate: Tensors) -> Tensors:
-    """Writes the map into a gate's first hidden units. The others start without effect."""
-    kernel, bias, output, output_bias = map(np.array, gate)
+def as_gate(affine: np.ndarray, gate: Tensors, size_ranks: Sequence[int] = (0,)) -> Tensors:
+    """Writes the map into a gate's first hidden units. The others start without effect.
+
+    With several `size_ranks`, each kind has an expert for each, and a higher rank is preferred.
+    """
+    kernel, bias, output = map(np.array, gate[:3])
     kinds = affine.shape[1]
     kernel[:, :kinds], bias[:kinds] = affine[:-1], affine[-1]
-    return kernel, bias, np.eye(*output.shape, dtype=np.float32), output_bias
+    output = np.eye(len(output), kinds, dtype=np.float32).repeat(len(size_ranks), axis=1)
+    return kernel, bias, output, _LOGITS_PER_RANK * np.float32(np.tile(size_ranks, kinds))

@@ -2,8 +2,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
+from keras_models.architectures.names import AS_IS, Name
 from keras_models.base.errors import InputError
 from keras_models.base.options import Options, option
+from tff_algos.methods.ddome.extensions import Extensions
 
 AUTO, CLUSTER, DATASET = ("auto",), ("cluster",), ("dataset",)
 
@@ -56,7 +58,7 @@ class DdomeOptions(Options):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DdomeRunOptions(DdomeOptions):
+class DdomeRunOptions(Extensions, DdomeOptions):
     """Those that a script decides by what it passes to `build_ddome`."""
 
     anchors: tuple[str, ...] = option(
@@ -105,6 +107,8 @@ class DdomeRunOptions(DdomeOptions):
                 gate_learning_rate=0,
                 server_learning_rate=1.0,
                 logit_adjustment=adjusted,
+                cached_experts=self.cached_experts,
+                cache_rounds=self.cache_rounds,
             )
             return lone.resolved(adapt=adapt, experts=1)
         options = self.filled(
@@ -113,8 +117,18 @@ class DdomeRunOptions(DdomeOptions):
             server_learning_rate=1.0,
             gate_learning_rate=0.001 if "discriminant" in plan else DdomeOptions.gate_learning_rate,
         )
-        top_k = min(self.top_k or 1, experts)
-        return dataclasses.replace(options, experts=experts, top_k=top_k).resolved(adapt=adapt)
+        top_k, width = min(self.top_k or 1, experts), plan.get("gate_width", self.gate_width)
+        options = dataclasses.replace(options, experts=experts, top_k=top_k, gate_width=width)
+        return options.resolved(adapt=adapt)
+
+    def expert_names(self, model: str) -> tuple[str, ...]:
+        """Returns the models that the experts take in turn, given `--model`."""
+        return self.expert_models or (model,)
+
+    def common_name(self, model: str) -> str:
+        if self.common_expert and Name.parse(self.common_expert).kind != "built_in":
+            return AS_IS + self.common_expert
+        return self.common_expert or model
 
     def filled(self, **defaults: float) -> Self:
         """Returns these options with `defaults` for those that are None."""

@@ -11,12 +11,13 @@ import numpy as np
 from scipy.stats import ttest_1samp
 
 from keras_models.architectures.names import AS_IS
+from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.structures import size_in_bytes
 from keras_models.experts import routing
 from keras_models.experts.routing import CommonExpert
 from keras_models.tasks.metrics import METRICS
-from tff_algos.methods.ddome import anchors, queries
+from tff_algos.methods.ddome import anchors, grouping, queries
 from tff_algos.methods.ddome.anchors import Kind
 from tff_algos.methods.ddome.clustering import MIN_CLIENTS_PER_CLUSTER
 from tff_algos.methods.ddome.discriminant import fit_discriminant
@@ -45,7 +46,8 @@ class Planner:
     def planned(self) -> FederatedSetting:
         """Returns the setting with its plan, and with any model that was trained for it."""
         options, original = self._options, self._setting
-        chooses = options.anchors == AUTO and not options.experts
+        needs_several = options.expert_models or options.groups
+        chooses = options.anchors == AUTO and not (options.experts or needs_several)
         if chooses and len(self._asked) < 2 * MIN_CLIENTS_PER_CLUSTER and not self._given_anchors:
             return self._one_expert(
                 original,
@@ -54,10 +56,11 @@ class Planner:
         plan = self._prepare_common_expert()
         if options.anchors != AUTO:
             return self._finished(self._setting, plan)
-        if not (kinds := self._kinds()):
+        if not (kinds := self._enough_kinds() if needs_several else self._kinds()):
             return self._one_expert(original, "The clients do not fall into kinds")
-        plan |= {"experts": len(kinds), "anchors": [kind.anchors for kind in kinds]}
-        plan |= self._first_gate(kinds)
+        kinds, gate = self._first_gate(kinds)
+        experts = options.experts or len(kinds) * self._sizes
+        plan |= {"experts": experts, "anchors": [kind.anchors for kind in kinds], **gate}
         found = f"The clients fall into {len(kinds)} kinds"
         if not chooses:
             return self._finished(self._setting, plan)
@@ -95,7 +98,8 @@ class Planner:
 
     @functools.cached_property
     def _network(self) -> Network:
-        return Network(self._setting.start_model())
+        first, *_ = self._options.expert_names(self._setting.model)
+        return Network(self._setting.start_model(first))
 
     @functools.cached_property
     def _embedder(self) -> Network:
@@ -121,27 +125,55 @@ class Planner:
         options, setting = self._options, self._setting
         if (given := self._given_anchors) or setting.training.aggregation.hides_clients:
             return given if len(given) > 1 else []
-        summaries = queries.summarize_clients(
-            self._embedder, self._common, self._network, self._asked
-        )
-        self._count_query(next(iter(summaries.values())), len(summaries))
-        return anchors.by_clustering(
-            summaries, options.experts, options.anchors_per_expert, setting.training.seed
-        )
+        return self._clusters(options.experts and options.experts // self._sizes)
 
-    def _first_gate(self, kinds: list[Kind]) -> Plan:
+    @property
+    def _sizes(self) -> int:
+        """With budgets, each kind of client has an expert of every model."""
+        return len(self._options.expert_models) if self._options.budgets else 1
+
+    def _enough_kinds(self) -> list[Kind]:
+        """Returns the kinds, or more and finer ones if the groups or the models need that."""
+        options, kinds = self._options, self._kinds()
+        wanted = options.fewest_experts(len(kinds), options.top_k or 1)
+        if options.budgets or options.experts or wanted == len(kinds):
+            return kinds or self._clusters(1)
+        if wanted > len(self._asked):
+            raise InputError(
+                f"{len(self._asked)} clients are too few for the {wanted} experts that "
+                f"{options.sparse_flag} needs here. Ask for fewer."
+            )
+        return self._clusters(wanted)
+
+    @functools.cached_property
+    def _summaries(self) -> dict[int, queries.ClientSummary]:
+        found = queries.summarize_clients(self._embedder, self._common, self._network, self._asked)
+        self._count_query(next(iter(found.values())), len(found))
+        return found
+
+    def _clusters(self, count: int | None) -> list[Kind]:
+        most, seed = self._options.anchors_per_expert, self._setting.training.seed
+        return anchors.by_clustering(self._summaries, count, most, seed)
+
+    def _first_gate(self, kinds: list[Kind]) -> tuple[list[Kind], Plan]:
+        """Also returns the kinds in the order of their experts."""
         options, clients = self._options, [kind.clients for kind in kinds]
-        hidden = self._setting.training.aggregation.hides_clients
+        training, groups = self._setting.training, options.groups
         if (
-            hidden
+            training.aggregation.hides_clients
             or options.gate_learning_rate == 0
-            or len(kinds) > options.gate_width
+            or (groups or len(kinds)) > options.gate_width
             or not all(clients)
         ):
-            return {}
+            return kinds, {}
         moments = queries.moments_by_kind(self._embedder, self._network.rows_spec, clients)
         self._count_query(moments[0], sum(map(len, clients)))
-        return {"discriminant": fit_discriminant(moments, self._common).tolist()}
+        if not groups:
+            return kinds, {"discriminant": fit_discriminant(moments, self._common).tolist()}
+        order = grouping.order_by_group(moments, self._common, groups, training.seed)
+        first, second = grouping.fit_two_levels([moments[at] for at in order], self._common, groups)
+        plan = {"discriminant": first.tolist(), "group_discriminants": second.tolist()}
+        return [kinds[at] for at in order], plan
 
     def _routing_pays(self, plan: Plan) -> tuple[bool, str]:
         """Compares short runs with and without routing, client by client."""

@@ -1,6 +1,7 @@
 """What DDOME asks its clients before the first round."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from keras_models.core.network import Network
 from keras_models.core.structures import Weights
 from keras_models.experts import routing
 from keras_models.experts.routing import CommonExpert
+from keras_models.predictors.registry import build_predictor
 from tff_algos.analytics.queries import build_query
 from tff_algos.core.types import at_clients, at_server
 from tff_algos.runtime import ClientHandle, rebuildable
@@ -42,19 +44,46 @@ def build_embedder(spec: dict[str, Any], classes: int) -> Network:
 @rebuildable
 def build_moments(embedder: Network, rows_spec: RowsSpec, diagonal: bool) -> tff.Computation:
     """`(Weights@SERVER, {<x, y>}@CLIENTS -> Moments@SERVER)`"""
+    features = functools.partial(embedder.infer, part="features")
+    return _build_sums(features, embedder.weight_spec, rows_spec, diagonal)
 
-    @tff.tensorflow.computation(embedder.weight_spec, rows_spec)
+
+def _build_sums(
+    features: Callable[..., tf.Tensor], weight_spec: Any, rows_spec: RowsSpec, diagonal: bool
+) -> tff.Computation:
+    @tff.tensorflow.computation(weight_spec, rows_spec)
     def add_up(weights: Weights, rows: Rows) -> Moments:
-        own = tf.cast(embedder.infer(weights, rows[0], "features"), tf.float64)
+        own = tf.cast(features(weights, rows[0]), tf.float64)
         products = tf.reduce_sum(own**2, 0) if diagonal else tf.matmul(own, own, transpose_a=True)
         return Moments(tf.shape(own)[0], tf.reduce_sum(own, 0), products)
 
-    @tff.federated_computation(at_server(embedder.weight_spec), at_clients(rows_spec))
+    @tff.federated_computation(at_server(weight_spec), at_clients(rows_spec))
     def moments(weights: tff.Value, rows: tff.Value) -> tff.Value:
         sums = tff.federated_map(add_up, (tff.federated_broadcast(weights), rows))
         return tff.federated_sum(sums)
 
     return moments
+
+
+@rebuildable
+def build_joint_moments(routed: dict[str, Any], other: dict[str, Any]) -> tff.Computation:
+    """Does what `build_moments` does for two models' features side by side: those of the common
+    expert in the spec `routed`, and those of the model with the spec `other`."""
+    predictor, spec = build_predictor(routed), ModelSpec.from_json(other)
+    embedders = predictor.common, routing.embedder(spec.build(), spec.classes)
+
+    def features(weights: tuple[Weights, ...], x: tf.Tensor) -> tf.Tensor:
+        each = zip(embedders, weights, strict=True)
+        return tf.concat([network.infer(own, x, "features") for network, own in each], axis=1)
+
+    specs = tuple(network.weight_spec for network in embedders)
+    return _build_sums(features, specs, predictor.network.rows_spec, False)
+
+
+def joint_moments(
+    routed: dict[str, Any], other: dict[str, Any], weights: Any, clients: Sequence[int]
+) -> Moments:
+    return build_joint_moments(routed, other)(weights, _handles(clients))
 
 
 @rebuildable

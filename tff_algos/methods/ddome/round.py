@@ -1,140 +1,191 @@
-"""DDOME's round: broadcast the gate, select experts, train, aggregate, update."""
+"""DDOME's round: send the gate, select experts, train, aggregate, update."""
 
-from typing import Any
+import dataclasses
+import functools
+from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.core.structures import Tensors, Update, Weights, size_in_bytes, stack, take, view
+from keras_models.core.structures import Update, Weights, size_in_bytes
+from keras_models.experts.bank import ExpertBank
 from keras_models.experts.routing import Mixture
-from tff_algos.aggregators.top_k import ExpertUpdates, SumFactory
+from tff_algos.aggregators.top_k import SumFactory
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
 from tff_algos.client.postprocess import postprocess_update
 from tff_algos.core import process
-from tff_algos.core.types import Client, ClientMetrics, ServerState, at_clients, client_spec, when
+from tff_algos.core.types import Client, ClientMetrics, ServerState, at_clients, client_spec
+from tff_algos.methods.ddome import stacks
 from tff_algos.methods.ddome.aggregator import DdomeAggregator
-from tff_algos.methods.ddome.client import NOT_AN_ANCHOR, Broadcast, ClientWork, shared_part
+from tff_algos.methods.ddome.cache import cache_spec
+from tff_algos.methods.ddome.client import NOT_AN_ANCHOR, ClientWork, Given
+from tff_algos.methods.ddome.extensions import Extensions
+from tff_algos.methods.ddome.levels import OneLevel, TwoLevels
 
 _DEMAND_MEMORY = 0.9
 
 
+class SparseOutput(NamedTuple):
+    state: Any  # without the experts and their optimizer's state
+    changed: Any  # for each architecture, the new rows of those two, as `ExpertUpdates`
+    client_states: Any  # with a cache
+    metrics: Any
+
+
 def build_round(
-    work: ClientWork, optimizer: Optimizer, sum_factory: SumFactory | None, training: RoundConfig
+    work: ClientWork,
+    extensions: Extensions,
+    optimizer: Optimizer,
+    sum_factory: SumFactory | None,
+    training: RoundConfig,
 ) -> tuple[tff.Computation, tff.Computation]:
-    """The first state from a `Mixture`, and a round."""
-    predictor, balanced = work.model, bool(work.options.balance)
-    m, k, spec = predictor.experts, predictor.top_k, predictor.parameter_spec.model
-    shared_spec, expert_spec = shared_part(spec.gate, spec.trunk), _one_row(spec.experts[:2])
-    aggregation, expert_bytes = training.aggregation, size_in_bytes(expert_spec)
-    aggregation.check_statistics((shared_spec.statistics, expert_spec.statistics))
-    means = DdomeAggregator(aggregation, sum_factory, shared_spec, spec.experts, k)
-    hidden, wide = aggregation.hides_clients, means.wide
-    most_down = size_in_bytes(shared_spec) + m * expert_bytes + 4 * m * balanced
-    most_up = aggregation.upload_bytes(shared_spec)
-    most_up += aggregation.upload_bytes(spec.experts[:2], stacked=True)
+    """Returns the first state from a `Mixture`, and a round.
+
+    A sparse round returns a `SparseOutput`. With a cache, it also takes the clients' states.
+    """
+    predictor, transport, aggregation = work.model, work.transport, training.aggregation
+    bank, sparse, m = predictor.bank, bool(extensions.sparse_flag), predictor.experts
+    levels = OneLevel(predictor, optimizer)
+    if extensions.groups:
+        levels = TwoLevels(predictor, optimizer, extensions.group_rounds)
+    server = _Server(work, levels, optimizer, sparse)
+    shared_spec = levels.shared_spec
+    aggregation.check_statistics([one.statistics for one in (shared_spec, *bank.row_specs)])
+    means = DdomeAggregator(aggregation, sum_factory, levels.upload_spec, transport, bank)
+    shared_down = size_in_bytes(shared_spec) + 4 * m * bool(work.options.balance)
+    wide, shared_up = means.wide, aggregation.upload_bytes(shared_spec)
+    every_expert = [stack[:2] for stack in bank.stacks(bank.spec)]
+    most_up = shared_up + aggregation.upload_bytes(every_expert, stacked=True)
     member_spec = {
         **client_spec(predictor.network),
         "anchor": tf.TensorSpec([], tf.int32),
         "embedding": tf.TensorSpec([None, predictor.embedding_width]),
+        **({"budget": tf.TensorSpec([], tf.int64)} if bank.is_mixed else {}),
     }
 
-    @tff.tensorflow.computation(spec.gate, member_spec)
-    def choose(gate: Tensors, client: Client) -> tf.Tensor:
-        return tf.ensure_shape(work.choose(gate, client), [k])
-
     @tff.tensorflow.computation
-    def pick(experts: Weights, key: tf.Tensor) -> Update:
-        return view(Update(experts.trainable, experts.statistics), key)
+    def choose(given: Given, client: Client) -> tf.Tensor:
+        return tf.ensure_shape(work.choose(given, client), [predictor.top_k])
 
     @training.computation()
-    def train(training: RoundConfig, given: Any, keys: tf.Tensor, held: Any, client: Client) -> Any:
-        if hidden:
-            held = take(held, keys)
-        else:
-            held = held.batch(k, drop_remainder=True).get_single_element()
-        context = training.client_context(client, given[1], predictor.network.task)
-        result = work.train(given[0], keys, Update(held.trainable, held.statistics), context)
+    def train(
+        training: RoundConfig, given: Given, keys: tf.Tensor, sent: Any, client: Client, cache: Any
+    ) -> Any:
+        experts, experts_down, cache = transport.receive(sent, keys, cache)
+        context = training.client_context(client, given.round, predictor.network.task)
+        result = work.train(given, keys, experts, context)
         shared, updates = result.weights
-        used = tf.math.count_nonzero(updates.keys >= 0)  # padding is not counted
-        down = most_down if hidden else most_down - (m - used) * expert_bytes
-        up = most_up if wide else most_up - (m - used) * expert_bytes
-        report = ClientMetrics.of(client, result, down, up)
-        sent = postprocess_update(context, (shared, updates.values), report)
-        (shared, rows), examples = sent.value, sent.weight(context.examples)
+        up = most_up if wide else shared_up + bank.bytes_of(keys)
+        report = ClientMetrics.of(client, result, shared_down + experts_down, up)
+        checked = postprocess_update(context, (shared, [one.values for one in updates]), report)
+        (shared, rows), examples = checked.value, checked.weight(context.examples)
+        updates = [one._replace(values=own) for one, own in zip(updates, rows, strict=True)]
         chose = tf.cast(tf.equal(client["anchor"], NOT_AN_ANCHOR) & (examples > 0), tf.int32)
-        load = chose * tf.reduce_sum(tf.one_hot(keys, m, dtype=tf.int32), axis=0)
-        return (shared, updates._replace(values=rows), examples), sent.report, load
+        upload = levels.upload(shared, given), bank.joined(updates), examples
+        return upload, checked.report, levels.tally(keys, chose, examples), cache
 
-    def initial_moments() -> dict[str, Any]:
-        # Each expert has optimizer state of its own, which rests while nobody holds it.
+    finalize, summarize = map(tff.tensorflow.computation, (server.finalize, server.metrics))
+
+    def run_round(state: Any, cohort: Any, caches: Any) -> SparseOutput:
+        given = levels.send(state, cohort)
+        keys = tff.federated_map(choose, (given, cohort))
+        versions = state.optimizer["versions"] if sparse else None
+        held = transport.send(state.model.experts, versions, keys, caches)
+        upload, report, tally, caches = tff.federated_map(
+            train, (given, keys, held, cohort, caches)
+        )
+
+        aggregator, shared, experts, tally = means.next(state.aggregator, upload, tally)
+        total = aggregation.total(report, shared_down + int(bank.sizes.sum()), most_up)
+        state, changed = tff.federated_map(finalize, (state, shared, experts, aggregator, tally))
+        return SparseOutput(state, changed, caches, tff.federated_map(summarize, (total, tally)))
+
+    def without_caches(state: Any, cohort: Any) -> Any:
+        output = run_round(state, cohort, tff.federated_value((), tff.CLIENTS))
+        if sparse:
+            return output._replace(client_states=())
+        return tff.learning.templates.LearningProcessOutput(output.state, output.metrics)
+
+    start = process.build_start(
+        predictor.parameter_spec.model, server.initial_state, means.processes
+    )
+    types = start.type_signature.result, at_clients(member_spec)
+    if extensions.cached_experts:
+        return start, tff.federated_computation(run_round, *types, at_clients(cache_spec(bank)))
+    return start, tff.federated_computation(without_caches, *types)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Server:
+    """The server's arithmetic. Each expert has optimizer state of its own, which rests while
+    nobody holds it."""
+
+    work: ClientWork
+    levels: OneLevel
+    optimizer: Optimizer
+    sparse: bool
+
+    def initial_state(self) -> dict[str, Any]:
+        bank = self.work.model.bank
+        moments = [
+            stacks.repeated(self.optimizer.initialize(spec.trainable), count)
+            for spec, count in zip(bank.row_specs, bank.counts, strict=True)
+        ]
         return {
-            "demand": tf.fill([m], 1 / m) if balanced else (),
-            "experts": stack([optimizer.initialize(expert_spec.trainable)] * m),
-            "gate": optimizer.initialize(shared_spec.trainable),
+            "demand": tf.fill([bank.experts], 1 / bank.experts)
+            if self.work.options.balance
+            else (),
+            "experts": bank.joined(moments),
+            "gate": self.levels.initial_state(),
+            **({"versions": tf.zeros([bank.experts], tf.int32)} if self.sparse else {}),
         }
 
-    start = process.build_start(spec, initial_moments, means.processes)
-
-    @tff.tensorflow.computation
     def finalize(
-        state: ServerState, shared: Update, held: ExpertUpdates, aggregator: Any, load: tf.Tensor
-    ) -> ServerState:
-        model, old = state.model, state.optimizer
-        before = shared_part(model.gate, model.trunk)
-        stepped = process.apply_update(optimizer, old["gate"], before, shared)
-        for_gate, new = when(tf.size(held.keys) > 0, stepped, (old["gate"], before))
-        for_experts, experts = _update_held(optimizer, old["experts"], model.experts, held)
-        gate, trunk = new.trainable[: len(model.gate)], new.trainable[len(model.gate) :]
-        trunk = predictor.network.constrain(trunk)
-        experts = predictor.network.constrained(experts, start=len(trunk), stacked=True)
-        demand = _remembered(old["demand"], load) if balanced else ()
-        return ServerState(
-            state.round + 1,
-            Mixture(gate, experts, Weights(trunk, new.statistics, ())),
-            {"demand": demand, "experts": for_experts, "gate": for_gate},
-            aggregator,
-        )
-
-    @tff.federated_computation(start.type_signature.result, at_clients(member_spec))
-    def next_round(state: Any, cohort: Any) -> Any:
-        model = state.model
-        given = Broadcast(model.gate, model.trunk, model.experts.frozen, state.optimizer["demand"])
-        given = tff.federated_broadcast(tff.federated_zip((given, state.round)))
-        keys = tff.federated_map(choose, (given[0].gate, cohort))
-        if hidden:  # asking for K experts would tell the server which
-            held = tff.federated_broadcast(tff.federated_map(_without_frozen, model.experts))
+        self, state: ServerState, shared: Any, held: Any, aggregator: Any, tally: Any
+    ) -> tuple[ServerState, Any]:
+        """Returns the new state. That of a sparse round lacks the experts, and comes with the
+        rows that changed, so that no other expert is copied."""
+        bank, model, old = self.work.model.bank, state.model, state.optimizer
+        before, skipped = expert_stacks(bank, state), len(model.trunk.trainable)
+        changed = [
+            stacks.step_rows(
+                self.optimizer, stack, updates, functools.partial(network.constrain, start=skipped)
+            )
+            for network, stack, updates in zip(
+                bank.networks, before, bank.stacks(held), strict=True
+            )
+        ]
+        keys = tf.concat([bank.key(rows.keys, at) for at, rows in enumerate(changed)], axis=0)
+        gate, trunk, for_gate = self.levels.step(state, shared, tally, tf.size(keys) > 0)
+        demand = _remembered(old["demand"], tally) if self.work.options.balance else ()
+        kept = {"demand": demand, "experts": (), "gate": for_gate}
+        experts: Any = ()
+        if self.sparse:
+            ones = tf.ones_like(keys)
+            kept["versions"] = tf.tensor_scatter_nd_add(old["versions"], keys[:, None], ones)
         else:
-            last_key = tff.federated_value(np.int32(m - 1), tff.SERVER)
-            held = tff.federated_select(keys, last_key, model.experts, pick)
-        sent, report, load = tff.federated_map(train, (given, keys, held, cohort))
+            kept["experts"], new = stacks.with_rows(before[0], changed.pop())
+            experts = Weights(*new, model.experts.frozen)
+        state = ServerState(state.round + 1, Mixture(gate, experts, trunk), kept, aggregator)
+        return state, tuple(changed)
 
-        aggregator, gate, experts, load = means.next(state.aggregator, sent, load)
-        total = aggregation.total(report, most_down, most_up)
-        state = tff.federated_map(finalize, (state, gate, experts, aggregator, load))
-        return tff.learning.templates.LearningProcessOutput(
-            state, tff.federated_map(_metrics, (total, load))
-        )
-
-    return start, next_round
-
-
-@tff.tensorflow.computation
-def _without_frozen(experts: Weights) -> Update:
-    return Update(experts.trainable, experts.statistics)
+    def metrics(self, total: ClientMetrics, tally: Any) -> dict[str, tf.Tensor]:
+        """An expert's or a group's load is how many ordinary clients chose it, or in a private
+        run how many clients of any kind did, with noise. The entropy is of those loads."""
+        load, name = self.levels.load(tally), self.levels.load_name
+        shares = _shares(load)
+        return {
+            **total.metrics(),
+            "routing_entropy": 0.0 - tf.reduce_sum(tf.math.xlogy(shares, shares)),
+            **{f"{name}_{index}": count for index, count in enumerate(tf.unstack(load))},
+        }
 
 
-@tff.tensorflow.computation
-def _metrics(total: ClientMetrics, load: tf.Tensor) -> dict[str, tf.Tensor]:
-    """An expert's load is how many ordinary clients chose it, or in a private run how many clients
-    of any kind did, with noise. The entropy is of those loads."""
-    shares = _shares(load)
-    return {
-        **total.metrics(),
-        "routing_entropy": 0.0 - tf.reduce_sum(tf.math.xlogy(shares, shares)),
-        **{f"load_{index}": count for index, count in enumerate(tf.unstack(load))},
-    }
+def expert_stacks(bank: ExpertBank, state: ServerState) -> list[stacks.Stack]:
+    """Returns what rounds change of each architecture's experts."""
+    pairs = zip(*map(bank.stacks, (state.optimizer["experts"], state.model.experts)), strict=True)
+    return [(moments, Update(*weights[:2])) for moments, weights in pairs]
 
 
 def _shares(load: tf.Tensor) -> tf.Tensor:
@@ -145,27 +196,3 @@ def _shares(load: tf.Tensor) -> tf.Tensor:
 def _remembered(demand: tf.Tensor, load: tf.Tensor) -> tf.Tensor:
     moved = demand + (1 - _DEMAND_MEMORY) * (_shares(load) - demand)
     return tf.where(tf.reduce_sum(load) > 0, moved, demand)
-
-
-def _one_row(stacked: Any) -> Update:
-    return Update(*tf.nest.map_structure(lambda s: tf.TensorSpec(s.shape[1:], s.dtype), stacked))
-
-
-def _update_held(
-    optimizer: Optimizer, moments: Any, experts: Weights, held: ExpertUpdates
-) -> tuple[Any, Weights]:
-    """A server step for each expert that somebody held. The others keep every bit."""
-    everyone = (moments, Update(*experts[:2]))
-    stepped = tf.map_fn(
-        lambda one: process.apply_update(optimizer, *one),
-        (*take(everyone, held.keys), held.values),
-        fn_output_signature=tf.nest.map_structure(
-            lambda rows: tf.TensorSpec(rows.shape[1:], rows.dtype), everyone
-        ),
-    )
-    moments, new = tf.nest.map_structure(
-        lambda rows, own: tf.tensor_scatter_nd_update(rows, held.keys[:, None], own),
-        everyone,
-        stepped,
-    )
-    return moments, Weights(new.trainable, new.statistics, experts.frozen)

@@ -44,7 +44,10 @@ class Uploads(NamedTuple):
 
     @property
     def sums_have_fixed_sizes(self) -> bool:
-        specs = (*self.summed.values(), *self.masked.values())
+        specs = (
+            *(one for one in self.summed.values() if not _is_keyed(one)),
+            *self.masked.values(),
+        )
         return all(_is_fixed(leaf) for spec in specs for leaf in tensors.leaves(spec))
 
     @property
@@ -59,8 +62,9 @@ def outgoing(value: Value, spec: tff.Type, withheld: Collection[str]) -> list[np
     each = zip(
         tensors.flatten(value), tensors.leaves(spec), _may_leave(spec, withheld), strict=True
     )
+    is_keyed = _is_keyed(spec)
     return [
-        np.asarray(tensor) if leaves else np.zeros(_sent_shape(leaf), leaf.dtype)
+        np.asarray(tensor) if leaves or is_keyed else np.zeros(_sent_shape(leaf), leaf.dtype)
         for tensor, leaf, leaves in each
     ]
 
@@ -96,14 +100,17 @@ def _is_fixed(leaf: tff.Type) -> bool:
     return isinstance(leaf, tff.TensorType) and leaf.shape is not None and None not in leaf.shape
 
 
-def _sent_shape(leaf: tff.TensorType) -> tuple[int, ...]:
-    return (0,) if leaf.shape is None else tuple(size or 0 for size in leaf.shape)
+def _sent_shape(leaf: tff.TensorType, keys: int = 0) -> tuple[int, ...]:
+    if leaf.shape is None:
+        return (0,)
+    return tuple(keys if size is None else size for size in leaf.shape)
 
 
 def _fits(arrays: object, spec: tff.Type) -> bool:
-    wanted = [(leaf.dtype, _sent_shape(leaf)) for leaf in tensors.leaves(spec)]
     if not isinstance(arrays, list) or not all(isinstance(one, np.ndarray) for one in arrays):
         return False
+    keys = arrays[0].size if arrays and _is_keyed(spec) else 0
+    wanted = [(leaf.dtype, _sent_shape(leaf, keys)) for leaf in tensors.leaves(spec)]
     return [(one.dtype, one.shape) for one in arrays] == wanted
 
 
@@ -111,6 +118,15 @@ def _is_weighted(spec: tff.Type) -> bool:
     """Recognises the pair of a value and its weight, which every weighted aggregator takes."""
     is_pair = isinstance(spec, tff.StructType) and len(spec) == 2 and not dir(spec)
     return is_pair and spec[1] == tff.TensorType(np.float32)
+
+
+def _is_keyed(spec: tff.Type) -> bool:
+    """Recognises what the top-k aggregator takes. It has a row for each expert that the client
+    trained, so its size may vary, but not with the client's rows."""
+    if not (_is_weighted(spec) and isinstance(spec[0], tff.StructType)):
+        return False
+    shapes = [leaf.shape for leaf in tensors.leaves(spec[0])]
+    return dir(spec[0]) == ["keys", "values"] and all(one and None not in one[1:] for one in shapes)
 
 
 def _norm(groups: list[list[np.ndarray]]) -> float:
