@@ -10,6 +10,7 @@ right only for a new --out.
 
 import argparse
 import itertools
+import logging
 import time
 from pathlib import Path
 from typing import Any
@@ -91,7 +92,11 @@ def twins(given: argparse.Namespace) -> None:
     for name in given.datasets or ["heart"]:
         variants = {f"seed {n}": {"method": "fedavg", "seed": 10 * n} for n in range(_TWINS)}
         found = pipelines.compare(
-            dataset(name, given), given.out / name / "twins", variants=variants, rounds=20
+            dataset(name, given),
+            given.out / name / "twins",
+            variants=variants,
+            rounds=20,
+            workers=given.workers,
         )
         for protocol, own in found["protocols"].items():
             clear = [one["clear"] for one in own["differences"]]
@@ -105,7 +110,7 @@ def default(given: argparse.Namespace) -> None:
 
 def _study(name: str, given: argparse.Namespace, **options: Any) -> None:
     data, started = dataset(name, given), (time.perf_counter(), time.process_time())
-    found = pipelines.compare(data, given.out / name / "study", **options)
+    found = pipelines.compare(data, given.out / name / "study", workers=given.workers, **options)
     wall, cpu = time.perf_counter() - started[0], time.process_time() - started[1]
     print(f"{name}: {wall:.0f} s, {cpu:.0f} s of CPU", *answers(found), sep="\n  ")
     best, shown = (
@@ -131,5 +136,8 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--datasets", type=lambda names: names.split(","))
+    parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
+    logging.getLogger("fedweave").addHandler(logging.StreamHandler())
+    logging.getLogger("fedweave").setLevel(logging.INFO)
     stages[arguments.stage](arguments)

@@ -140,10 +140,10 @@ class _Study:
             outcome["chosen"] = earlier[0]["chosen"]
         elif any(variant.grid):  # on each split, as one's validation rows are another's test rows
             tuning: Settings = {**options, "seed": first + shift}
-            if self._trial_rounds:
-                tuning["rounds"] = self._trial_rounds
+            if rough := bool(self._trial_rounds):
+                tuning = default_study.shortened(tuning, self._trial_rounds or 0)
             outcome["trials"] = try_each(
-                self._trials, dataset, tuning, variant.grid, f"{name}, setting"
+                self._trials, dataset, tuning, variant.grid, f"{name}, setting", rough=rough
             )
             outcome["chosen"] = best_of(outcome["trials"], self._metric)["settings"]
         options = {**options, **outcome.get("chosen", {})}

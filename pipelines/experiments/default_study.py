@@ -15,7 +15,7 @@ from pipelines.training.config import RunConfig
 
 RATES = 3  # learning rates that each candidate tries
 LINEAR = "fedavg+model=linear"
-_ROUNDS = (20, 200)
+_ROUNDS, _PASSES = (20, 200), 100
 _ROWS_IN_A_RUN, _ROWS_IN_A_TRIAL = 600_000, 120_000
 _REPEATS, _ROWS_IN_ALL_REPEATS = (3, 10), 60_000
 _CLIENTS_TO_ROUTE, _CLIENTS_TO_JUDGE = 10, 3
@@ -59,9 +59,18 @@ def equal_work(dataset: Dataset, options: Settings) -> tuple[Settings, int]:
     a_round = max(epochs * sum(sizes) * min(config.train.clients_per_round / len(sizes), 1), 1)
     rounds = config.train.rounds
     if "rounds" not in options:
-        rounds = min(_within(_ROWS_IN_A_RUN / a_round, _ROUNDS) // 10 * 10, rounds)
+        rows = min(_ROWS_IN_A_RUN, _PASSES * sum(sizes))
+        rounds = min(_within(rows / a_round, _ROUNDS) // 10 * 10, rounds)
     trial = min(max(math.ceil(_ROWS_IN_A_TRIAL / a_round), 5), rounds)
     return {"rounds": rounds, "local_epochs": epochs}, rounds if 2 * trial > rounds else trial
+
+
+def shortened(options: Settings, rounds: int) -> Settings:
+    """Returns the options of a tuning trial, in which DDOME runs no trial of its own."""
+    if rounds >= int(options["rounds"]):
+        return options
+    own = {"trial_rounds": 0} if options["method"] == "ddome" else {}
+    return {**options, **own, "rounds": rounds}
 
 
 def repeats(dataset: Dataset) -> int:

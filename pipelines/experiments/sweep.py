@@ -39,13 +39,19 @@ def sweep(
 
 
 def try_each(
-    trials: Trials, dataset: Dataset, options: Settings, grid: list[Settings], name: str = "Setting"
+    trials: Trials,
+    dataset: Dataset,
+    options: Settings,
+    grid: list[Settings],
+    name: str = "Setting",
+    *,
+    rough: bool = False,
 ) -> list[dict[str, Any]]:
     tried = []
     for number, settings in enumerate(grid, 1):
         title = f"{name} {number} of {len(grid)}: {describe_options(settings)}"
         with outcome_of_trial() as outcome:
-            outcome.update(trials.validated(title, dataset, {**options, **settings}))
+            outcome.update(trials.validated(title, dataset, {**options, **settings}, rough=rough))
         tried.append({"settings": settings, **outcome})
     if all("failure" in one for one in tried):
         raise InputError(tried[0]["failure"])

@@ -24,9 +24,11 @@ class Trials:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def validated(self, title: str, dataset: Dataset, options: dict[str, Any]) -> dict[str, Any]:
+    def validated(
+        self, title: str, dataset: Dataset, options: dict[str, Any], *, rough: bool = False
+    ) -> dict[str, Any]:
         """Trains, and returns the kept round's validation score and the costs. It reads no
-        test row."""
+        test row. A `rough` score saves the time of fitting `--adapt`."""
         options = {**options, "test_by_round": False}
         path, config = self._place(dataset, options)
         if not validates(dataset, config):
@@ -34,15 +36,15 @@ class Trials:
                 f"{config.train.method} has no validation rows in {dataset.path}. Partition with "
                 "--validation_share 0.1, so that each training client sets some aside."
             )
-        metric, adapted = str(config.train.metric), None
+        metric, adapted, adapts = str(config.train.metric), None, config.local.adapt and not rough
         if (
-            config.local.adapt  # it is fitted after the rounds, so their scores do not include it
+            adapts  # it is fitted after the rounds, so their scores do not include it
             or folders.kind_of(path) != "run"
             or not Run(path).is_finished(Run(path).last_checkpoint().history)
         ):
             _log.info("%s", title)
             with stage.trained(dataset, path, True, options) as (run, evaluator):
-                if config.local.adapt:
+                if adapts:
                     kept = run.snapshot(run.kept_checkpoint(), evaluator.parameter_spec)
                     adapted = evaluator.validate(evaluator.adapted(run, kept)[0])
         history = Run(path).last_checkpoint().history
