@@ -27,7 +27,7 @@ pre { white-space: pre-wrap; background: #f4f4f4; padding: .6rem .8rem; font-siz
 p { white-space: pre-wrap; margin: .6rem 0; }
 h2 { font-size: 1.2rem; margin-top: 2.2rem; border-bottom: 1px solid #ddd; }
 .wide { overflow-x: auto; margin: 1rem 0; }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+table { font-size: .9rem; border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .25rem .7rem; border-bottom: 1px solid #e4e4e4; white-space: pre;
          text-align: right; vertical-align: top; }
 .text { text-align: left; }

@@ -25,12 +25,14 @@ class Section(NamedTuple):
 def terms(comparison: dict[str, Any]) -> Iterator[str]:
     """Says what the variants had alike, and what still differs."""
     if count := comparison["settings_tried"]:
-        yield f"Each method took the best of {count} settings, on validation data:"
-        for name, own in comparison["variants"].items():
-            chosen = [
-                describe_options(one["chosen"]) for one in own["repeats"] if one.get("chosen")
-            ]
-            yield f"  {name} chose {' or '.join(dict.fromkeys(chosen)) or 'nothing'}."
+        chosen = {
+            name: [describe_options(one["chosen"]) for one in own["repeats"] if one.get("chosen")]
+            for name, own in comparison["variants"].items()
+        }
+        each = {
+            name: " or ".join(dict.fromkeys(own)) or "no choice" for name, own in chosen.items()
+        }
+        yield f"Each method took the best of {count} settings on validation data: {_grouped(each)}."
     if "differs" not in comparison:  # the first release did not record it
         return
     if not count:
@@ -45,10 +47,15 @@ def terms(comparison: dict[str, Any]) -> Iterator[str]:
         else "All have the same model and shared options."
     )
     for option, each in comparison["differs"].items():
-        names = collections.defaultdict(list)
-        for name, value in each.items():
-            names["none" if value in ("None", "") else value].append(name)
-        yield f"  {option}: " + "; ".join(f"{v} for {', '.join(n)}" for v, n in names.items()) + "."
+        yield f"  {option}: {_grouped(each)}."
+
+
+def _grouped(values: dict[str, str]) -> str:
+    """Lists each value with the variants that have it."""
+    names = collections.defaultdict(list)
+    for name, value in values.items():
+        names["none" if value in ("None", "") else value].append(name)
+    return "; ".join(f"{value} for {', '.join(own)}" for value, own in names.items())
 
 
 def sections(comparison: dict[str, Any]) -> Iterator[Section]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from keras_models.tasks.metrics import METRICS
+from pipelines.options.registry import ALONE
 from pipelines.reports.text.clients import worst_client
 from pipelines.reports.text.figures import PROTOCOLS, Answer, full_title, gap, span
 
@@ -20,9 +21,13 @@ def recommended_row(comparison: dict[str, Any]) -> dict[str, Any] | None:
 def answers(comparison: dict[str, Any]) -> Iterator[Answer]:
     if not (verdict := comparison.get("verdict")):  # the first release gave none
         return
+    name = comparison["recommended"]
+    alone = comparison["variants"][name]["options"]["method"] == ALONE
     metric, shown = comparison["metric"], METRICS[comparison["metric"]]
     yield Answer(
-        f"What to ship for {_USES[verdict['use']]}", comparison["recommended"], verdict["reason"]
+        f"What to ship for {_USES[verdict['use']]}",
+        name + " (each client alone)" * alone,
+        verdict["reason"],
     )
     if row := recommended_row(comparison):
         ends = row["interval"]
