@@ -15,6 +15,8 @@ from keras_models.core.topology import library_of
 
 _log = logging.getLogger("fedweave")
 _TRUSTED_MODULES = ("keras.", "tf_keras.", "keras_models.")
+_DENSE_LAYERS = {"Functional", "Sequential", "InputLayer", "Dense", "Activation", "ReLU", "Softmax"}
+_DENSE_LAYERS |= {"Flatten", "Reshape", "Add", "Concatenate", "Rescaling", "Normalization"}
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _UNSEEDED_OP = re.compile(r"Random[A-Z]\w+|Multinomial|(Parameterized)?TruncatedNormal")
 
@@ -55,6 +57,16 @@ def has_custom_code(model: keras.Model) -> bool:
     return any(
         type(layer).__name__ in ("Lambda", "TFOpLambda")
         or not type(layer).__module__.startswith(_TRUSTED_MODULES)
+        for layer in all_layers(model)
+    )
+
+
+def is_dense(model: keras.Model) -> bool:
+    """Says whether the model has only dense layers, and others that treat each row alone."""
+    return all(
+        type(layer).__module__.startswith(("keras.", "tf_keras."))
+        and type(layer).__name__ in _DENSE_LAYERS
+        and not layer.activity_regularizer
         for layer in all_layers(model)
     )
 

@@ -76,6 +76,7 @@ class Network:
         self._head = None if headless else head_of(model)
         self._variables = _sort_variables(model)
         self.has_constraints = any(one.constraint for one in self._variables.trainable)
+        self.is_dense = not self._version_1 and checks.is_dense(model)
         self._has_custom_code = not self._version_1 and checks.has_custom_code(model)
         if self._has_custom_code:
             checks.check_graph(model, partial(self._trace_example, seed=0))

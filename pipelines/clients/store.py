@@ -1,7 +1,7 @@
 """Loads what a `ClientHandle` names. A runtime calls it from inside that client's work."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from pipelines.data.dataset import Dataset
 from pipelines.runs.checkpoint import CLIENTS
 from pipelines.runs.client_states import ClientStates, Entry
 from tff_algos.core.types import Client
-from tff_algos.runtime import ClientHandle
+from tff_algos.runtime import Block, ClientHandle
 
 # In a population of more cohorts a client seldom comes back, and memory should not grow with it.
 _CACHED_COHORTS = 25
@@ -65,6 +65,27 @@ class ClientStore:
             handle, lambda: make_member(self._rows(handle.client, handle.split), **arguments)
         )
 
+    def size_of(self, handle: ClientHandle) -> int:
+        return self._dataset.clients[handle.client]["shares"][handle.split]
+
+    def load_block(self, handles: Sequence[ClientHandle]) -> Block:
+        """Rows that would not be cached are encoded together, which saves most of their cost."""
+        split = handles[0].split
+        if any(one != ClientHandle(one.client, "rows", split) for one in handles) or any(
+            self._is_cached(one.client, split) for one in handles
+        ):
+            return Block.of([*map(self.load, handles)])
+        inputs, y, _ = self._dataset.read(*(one.client for one in handles), share=split)
+        sizes = np.array([*map(self.size_of, handles)], np.int32)
+        if sizes.sum() != len(y):
+            raise ValueError("The clients' files don't hold the rows that are listed for them.")
+        return Block(sizes, self._encoder.examples(inputs, y))
+
+    def _is_cached(self, number: int, split: str) -> bool:
+        """Validation rows are read often. A frozen encoder's features are costly."""
+        validates = "validation" in (split, self._dataset.clients[number]["role"])
+        return validates or bool(self._encoder.frozen)
+
     def _rows(
         self, number: int, split: str, sample: int | None = None, seed: int = 0
     ) -> tuple[tf.Tensor, tf.Tensor]:
@@ -75,9 +96,7 @@ class ClientStore:
                 inputs, y = {name: cells[rows] for name, cells in inputs.items()}, y[rows]
             return self._encoder.examples(inputs, y)
 
-        # Validation rows and samples are read often. A frozen encoder's features are costly.
-        validates = "validation" in (split, self._dataset.clients[number]["role"])
-        if validates or sample or self._encoder.frozen:
+        if sample or self._is_cached(number, split):
             return self._cached_rows((number, split, sample, seed), read)
         return read()
 

@@ -66,6 +66,8 @@ def trained(
         checkpoint = resuming.resumable(run, config) if run else None
         sites = stack.enter_context(at_sites.connected(dataset, config.train, run))
         stack.enter_context(devices.open_runtime(config.train))
+        # Blocks round differently, so a run that began without them goes on without them.
+        stack.enter_context(runtime.allowing_blocks(not run or "client_blocks" in run.manifest))
         server, method, store = set_up(config, run, path)
         stack.enter_context(runtime.serving(store, None))  # Ray's workers have no run to open yet
         evaluator = evaluator_for(server, _predictor_spec(config, method, run))
@@ -177,6 +179,7 @@ def _create_run(
         "server_examples": sum(dataset.pools[name]["examples"] for name in SERVER_POOLS),
         "server_rows_from_clients": dataset.server_rows_from_clients,
         "public_data_sha256": resuming.public_checksum(config),
+        "client_blocks": True,
         "environment": devices.describe(method.setting.training.strategy),
         **({"run_id": sites.run_id} if (sites := at_sites.current()) else {}),
     }

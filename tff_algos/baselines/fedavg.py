@@ -37,6 +37,7 @@ def build_fedavg(
         Network(for_task(model_fn, task, loss)()),
         supervised_update,
         RoundConfig(local or LocalOptions(), seed, strategy),
+        in_blocks=True,
         aggregator=aggregator,
         server_optimizer=server_optimizer,
     )
@@ -44,3 +45,4 @@ def build_fedavg(
 
 class FedAvg(AveragingMethod[OptionsT]):
     client_update = staticmethod(supervised_update)
+    trains_in_blocks = True

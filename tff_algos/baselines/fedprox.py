@@ -30,6 +30,7 @@ def proximal_update(
 
 class FedProx(AveragingMethod[FedProxOptions]):
     options_class = FedProxOptions
+    trains_in_blocks = True
     untraced = ("setting",)
 
     def client_update(

@@ -1,5 +1,6 @@
 """The one local training loop: all of a client's epochs as one in-graph loop over slices."""
 
+import functools
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -24,12 +25,51 @@ class TrainState(NamedTuple):
     statistics: Any
     optimizer_states: Groups
 
+    @classmethod
+    def of(cls, last: "Progress") -> "TrainState":
+        return cls(last.groups, last.statistics, last.optimizer_states)
 
-class _Progress(NamedTuple):
+
+class Progress(NamedTuple):
     groups: Groups
     optimizer_states: Groups
     statistics: Any
     loss_sum: tf.Tensor
+
+
+class Step(NamedTuple):
+    """What happens to one batch. `train` describes the fields."""
+
+    loss: Loss
+    optimizers: Mapping[str, Optimizer]
+    clip: float
+    evaluate_at: Callable[[Groups, tf.Tensor], Groups]
+    penalty: Callable[[Groups], tf.Tensor] | None
+    constrain: Callable[[Groups], Groups] | None
+    adjust_gradients: Callable[[Groups], Groups]
+
+    def gradients(self, at: Progress, batch: Any, seed: tf.Tensor, own_seed: tf.Tensor) -> Any:
+        """Returns the gradients, the new statistics and the loss. `own_seed` is this device's."""
+        with tf.GradientTape() as tape:
+            tape.watch(at.groups)
+            point = self.evaluate_at(at.groups, seed)
+            value, statistics = self.loss(point, at.statistics, batch, own_seed)
+            total = value + self.penalty(at.groups) if self.penalty else value
+        gradients = tape.gradient(total, at.groups, unconnected_gradients="zero")
+        return tf.nest.map_structure(_dense_like, gradients, at.groups), statistics, value
+
+    def descend(self, at: Progress, row_count: tf.Tensor, outcome: Any) -> Progress:
+        gradients, statistics, value = outcome
+        if self.clip:
+            clipped, _ = tf.clip_by_global_norm(tf.nest.flatten(gradients), self.clip)
+            gradients = tf.nest.pack_sequence_as(gradients, clipped)
+        gradients = self.adjust_gradients(gradients)
+        states, weights = {}, {}
+        for name, group in at.groups.items():
+            state = at.optimizer_states[name]
+            states[name], weights[name] = self.optimizers[name].next(state, group, gradients[name])
+        constrain = self.constrain or functools.partial(constraints.apply, dict(at.groups))
+        return Progress(constrain(weights), states, statistics, at.loss_sum + value * row_count)
 
 
 def train(
@@ -51,6 +91,7 @@ def train(
     penalty: Callable[[Groups], tf.Tensor] | None = None,
     constrain: Callable[[Groups], Groups] | None = None,
     adjust_gradients: Callable[[Groups], Groups] = lambda gradients: gradients,
+    run_loop: Callable[..., ClientResult] | None = None,
 ) -> ClientResult:
     """Minimises `loss` over `data`, shuffled in each epoch. The result holds a `TrainState`.
 
@@ -67,44 +108,37 @@ def train(
         constrain: Corrects the weights after each step. By default, a weight that `loss` passes
             to a `Network` gets its Keras constraint.
         penalty: A function of the weights. It is minimised too, but not reported.
+        run_loop: Takes the `Step`s in place of this loop, for a block of clients.
     """
+    rule = Step(loss, optimizers, clip, evaluate_at, penalty, constrain, adjust_gradients)
     replicas = strategy.num_replicas_in_sync if strategy else 1
 
-    def gradients_at(at: _Progress, rows: tf.Tensor, step_seed: tf.Tensor, replica: int = 0) -> Any:
+    def gradients_at(at: Progress, rows: tf.Tensor, step_seed: tf.Tensor, replica: int = 0) -> Any:
         own_seed = derive_seed(step_seed, replica) if strategy else step_seed
         batch = tf.nest.map_structure(lambda tensor: tf.gather(tensor, rows), data)
-        with tf.GradientTape() as tape:
-            tape.watch(at.groups)
-            point = evaluate_at(at.groups, step_seed)
-            value, new_statistics = loss(point, at.statistics, batch, own_seed)
-            total = value + penalty(at.groups) if penalty else value
-        gradients = tape.gradient(total, at.groups, unconnected_gradients="zero")
-        return tf.nest.map_structure(_dense_like, gradients, at.groups), new_statistics, value
+        return rule.gradients(at, batch, step_seed, own_seed)
 
-    def descend(at: _Progress, rows: tf.Tensor, outcome: Any) -> _Progress:
-        gradients, new_statistics, value = outcome
-        if clip:
-            clipped, _ = tf.clip_by_global_norm(tf.nest.flatten(gradients), clip)
-            gradients = tf.nest.pack_sequence_as(gradients, clipped)
-        gradients = adjust_gradients(gradients)
-        states, weights = {}, {}
-        for name, group in at.groups.items():
-            state = at.optimizer_states[name]
-            states[name], weights[name] = optimizers[name].next(state, group, gradients[name])
-        weights = (
-            constraints.apply(dict(at.groups), weights) if constrain is None else constrain(weights)
-        )
-        loss_sum = at.loss_sum + value * tf.cast(tf.size(rows), tf.float32)
-        return _Progress(weights, states, new_statistics, loss_sum)
+    def descend(at: Progress, rows: tf.Tensor, outcome: Any) -> Progress:
+        return rule.descend(at, tf.cast(tf.size(rows), tf.float32), outcome)
 
-    def alone(at: _Progress, rows: tf.Tensor, step_seed: tf.Tensor) -> _Progress:
+    def first() -> Progress:
+        states = optimizer_states or {
+            name: optimizers[name].initialize(tf.nest.map_structure(_spec, group))
+            for name, group in groups.items()
+        }
+        return Progress(dict(groups), states, statistics, tf.zeros([]))
+
+    if run_loop:
+        return run_loop(rule, first(), data, epochs=epochs, batch_size=batch_size, seed=seed)
+
+    def alone(at: Progress, rows: tf.Tensor, step_seed: tf.Tensor) -> Progress:
         return descend(at, rows, gradients_at(at, rows, step_seed))
 
-    def step(copies: list[_Progress], rows: tf.Tensor, step_seed: tf.Tensor) -> list[_Progress]:
+    def step(copies: list[Progress], rows: tf.Tensor, step_seed: tf.Tensor) -> list[Progress]:
         if strategy is None:
             return [_with_fast_pooling(alone, copies[0], rows, step_seed)]
 
-        def on_device() -> _Progress:
+        def on_device() -> Progress:
             context = tf.distribute.get_replica_context()
             replica = int(tf.get_static_value(context.replica_id_in_sync_group))
             own_rows, share = _part_of(rows, replica, replicas)
@@ -122,28 +156,21 @@ def train(
         if work_fraction is not None:
             count = tf.cast(tf.math.ceil(work_fraction * tf.cast(count, tf.float32)), tf.int32)
 
-        def epoch(number: tf.Tensor, copies: list[_Progress]) -> Any:
+        def epoch(number: tf.Tensor, copies: list[Progress]) -> Any:
             epoch_seed = derive_seed(seed, number)
             draws = tf.random.stateless_uniform([rows_held], epoch_seed)
             order = tf.argsort(draws, stable=True)[:count]
 
-            def batch(start: tf.Tensor, copies: list[_Progress]) -> Any:
+            def batch(start: tf.Tensor, copies: list[Progress]) -> Any:
                 rows = order[start : start + batch_size]
                 return start + batch_size, step(copies, rows, derive_seed(epoch_seed, start))
 
-            return number + 1, _loop(count, batch, copies)
+            return number + 1, repeat(count, batch, copies)
 
-        states = optimizer_states or {
-            name: optimizers[name].initialize(tf.nest.map_structure(_spec, group))
-            for name, group in groups.items()
-        }
-        first = _Progress(dict(groups), states, statistics, tf.zeros([]))
-        last = _loop(epochs, epoch, [first] * replicas)[0]
+        last = repeat(epochs, epoch, [first()] * replicas)[0]
         mean_loss = tf.math.divide_no_nan(last.loss_sum, tf.cast(count * epochs, tf.float32))
         steps = epochs * ((count + batch_size - 1) // batch_size)
-        return ClientResult(
-            TrainState(last.groups, last.statistics, last.optimizer_states), mean_loss, steps
-        )
+        return ClientResult(TrainState.of(last), mean_loss, steps)
 
     return run()
 
@@ -155,7 +182,8 @@ def _dense_like(gradient: tf.Tensor | tf.IndexedSlices, weight: tf.Tensor) -> tf
     return dense
 
 
-def _loop(end: int | tf.Tensor, body: Callable[..., Any], carried: Any) -> Any:
+def repeat(end: int | tf.Tensor, body: Callable[..., Any], carried: Any) -> Any:
+    """Calls `body(counter, carried)`, which returns both anew, until the counter reaches `end`."""
     return tf.while_loop(lambda at, _: at < end, body, (0, carried), parallel_iterations=1)[1]
 
 

@@ -3,10 +3,12 @@
 import hashlib
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
+from keras_models.core.tensorflow_compat import eager_shape, numpy_view
 from keras_models.tasks.classification import Classification
 from tff_algos.core.types import Client
 
@@ -26,8 +28,9 @@ def as_tensors(data: Any, network: Network) -> tuple[tf.Tensor, tf.Tensor]:
     A classifier's labels may be whole numbers or one-hot rows."""
     x_spec, y_spec = network.rows_spec
     x, y = _joined(data, x_spec) if isinstance(data, tf.data.Dataset) else data
-    x = tf.cast(x, x_spec.dtype)
-    y = tf.convert_to_tensor(y)
+    x, y = tf.cast(x, x_spec.dtype), tf.convert_to_tensor(y)
+    if type(network.task) is Classification and _are_class_indices(y, x, network.classes):
+        return x, y
     if y.dtype == tf.string:
         raise InputError("A client's targets must be numbers. Give each class its index.")
     if type(network.task) is Classification:
@@ -50,6 +53,14 @@ def _joined(data: tf.data.Dataset, spec: tf.TensorSpec) -> tuple[tf.Tensor, tf.T
     whole = data.map(as_batch).unbatch().batch(_MAX_ROWS)
     nothing = as_batch(*(tf.zeros([0], one.dtype) for one in whole.element_spec))
     return whole.concatenate(tf.data.Dataset.from_tensors(nothing)).take(1).get_single_element()
+
+
+def _are_class_indices(y: tf.Tensor, x: tf.Tensor, classes: int) -> bool:
+    """A fast check for a dataset's own labels. `_class_indices` takes longer than reading them."""
+    shape = eager_shape(y)
+    if shape is None or y.dtype != tf.int32 or shape != (eager_shape(x) or ())[:1]:
+        return False
+    return bool(np.all((numpy_view(y) >= 0) & (numpy_view(y) < classes)))
 
 
 def _class_indices(y: tf.Tensor, rows: tf.Tensor, classes: int) -> tf.Tensor:

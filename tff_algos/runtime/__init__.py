@@ -3,6 +3,7 @@
 from tff_algos.runtime.backends.base import Backend
 from tff_algos.runtime.backends.ray_driver import RayRuntime
 from tff_algos.runtime.backends.sites.naming import rebuildable
+from tff_algos.runtime.blocks import Block, offer_blocks
 from tff_algos.runtime.clients import (
     ClientHandle,
     ClientStore,
@@ -12,6 +13,7 @@ from tff_algos.runtime.clients import (
 )
 from tff_algos.runtime.contexts import (
     ClusterError,
+    allowing_blocks,
     current,
     installed,
     missing_clients,
@@ -25,6 +27,7 @@ from tff_algos.runtime.reference import ReferenceRuntime
 
 __all__ = [
     "Backend",
+    "Block",
     "ClientHandle",
     "ClientStore",
     "ClientUnavailable",
@@ -34,10 +37,12 @@ __all__ = [
     "RayRuntime",
     "ReferenceRuntime",
     "UnsupportedComputationError",
+    "allowing_blocks",
     "current",
     "in_client_work",
     "installed",
     "missing_clients",
+    "offer_blocks",
     "rebuildable",
     "server_map",
     "serving",

@@ -51,6 +51,11 @@ def in_client_work() -> bool:
     return getattr(_thread, "working", False)
 
 
+def current_store() -> ClientStore | None:
+    """Returns the store of the client's work that this thread is in."""
+    return _thread.store
+
+
 def load(member: object) -> object:
     """Returns the value of a `CLIENTS` member: a handle, a loader function or the value itself."""
     if not isinstance(member, ClientHandle):

@@ -1,6 +1,7 @@
 """The in-process runtime, which streams the cohort through one thread for each core."""
 
 import contextlib
+import dataclasses
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import tensorflow_federated as tff
 
 from tff_algos.runtime.backends.base import Backend, Call
 from tff_algos.runtime.backends.threads import Threads
+from tff_algos.runtime.blocks import run_in_blocks
 from tff_algos.runtime.contexts import CallOptions, Runtime, current, installed
 from tff_algos.runtime.engine import interpreter, passes, values
 
@@ -28,6 +30,20 @@ class LocalRuntime(Runtime):
         self.devices = self._threads.devices = tuple(devices)
 
     def run(self, computation: tff.Computation, argument: object, options: CallOptions) -> Any:
+        def call_on_blocks(block_form: tff.Computation, blocks: object) -> Any:
+            missing: set[int] = set()
+            own = dataclasses.replace(options, report_missing=missing.update)
+            result = self._run(block_form, blocks, own)
+            return None if missing else result
+
+        # A sink takes one client's result at a time, and a site runs its own clients.
+        plain = options.sink is CallOptions().sink and not isinstance(options.store, Backend)
+        result = None
+        if options.in_blocks and plain:
+            result = run_in_blocks(computation, argument, options.store, call_on_blocks)
+        return self._run(computation, argument, options) if result is None else result
+
+    def _run(self, computation: tff.Computation, argument: object, options: CallOptions) -> Any:
         function, signature = self._compile(computation)({}), computation.type_signature
         sizes: set[int] = set()
         given = signature.parameter is not None

@@ -1,6 +1,7 @@
 """The round of every method with one shared model: broadcast, train, aggregate, update."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from keras_models.core.network import Network
 from keras_models.core.structures import Update, Weights
 from tff_algos import runtime
 from tff_algos.analytics.queries import map_clients
+from tff_algos.client import blocks
 from tff_algos.client.context import ClientContext, RoundConfig
 from tff_algos.client.loop import Optimizer
 from tff_algos.client.postprocess import postprocess_update
@@ -40,9 +42,15 @@ def supervised_update(
 
 
 class AveragingMethod(Method[OptionsT, Process]):
-    """A method that differs from FedAvg only in its client update or its server optimizer."""
+    """A method that differs from FedAvg only in its client update or its server optimizer.
+
+    Attributes:
+        trains_in_blocks: Whether `client_update` only returns the result of one `context.train`,
+            on a loss from `context.loss`. Many small clients can then train in one call.
+    """
 
     features = ALL_FEATURES
+    trains_in_blocks = False
 
     @abc.abstractmethod
     def client_update(
@@ -71,22 +79,45 @@ class AveragingMethod(Method[OptionsT, Process]):
     def build(self) -> Process:
         network, optimizer = Network(self.setting.start_model()), self.server_optimizer()
         return build_averaging(
-            network, self.client_update, self.setting.training, server_optimizer=optimizer
+            network,
+            self.client_update,
+            self.setting.training,
+            in_blocks=self.trains_in_blocks,
+            server_optimizer=optimizer,
         )
 
 
 def build_averaging(
-    network: Network, client_update: ClientUpdate, training: RoundConfig, **settings: Any
+    network: Network,
+    client_update: ClientUpdate,
+    training: RoundConfig,
+    *,
+    in_blocks: bool = False,
+    **settings: Any,
 ) -> Process:
-    """`next: (S@SERVER, {<id, x, y>}@CLIENTS -> <state=S@SERVER, metrics@SERVER>)`"""
+    """`next: (S@SERVER, {<id, x, y>}@CLIENTS -> <state=S@SERVER, metrics@SERVER>)`
+
+    `in_blocks` is as for `AveragingMethod.trains_in_blocks`.
+    """
     start, run_round = build_round(network, client_update, training, **settings)
 
-    @tff.federated_computation(start.type_signature.result, at_clients(client_spec(network)))
-    def next_round(state: Any, cohort: Any) -> Any:
-        state, total, _, _ = run_round(state, cohort)
-        metrics = tff.federated_map(round_metrics, total)
-        return tff.learning.templates.LearningProcessOutput(state, metrics)
+    def build_next(member_spec: Any, *train: tff.Computation) -> tff.Computation:
+        @tff.federated_computation(start.type_signature.result, at_clients(member_spec))
+        def next_round(state: Any, cohort: Any) -> Any:
+            state, total, _, _ = run_round(state, cohort, *train)
+            metrics = tff.federated_map(round_metrics, total)
+            return tff.learning.templates.LearningProcessOutput(state, metrics)
 
+        return next_round
+
+    def build_for_blocks() -> tff.Computation:
+        block_spec = runtime.Block.spec(client_spec(network))
+        return build_next(block_spec, blocks.build_training(network, client_update, training))
+
+    next_round = build_next(client_spec(network))
+    if in_blocks and not settings.get("aggregator") and blocks.suits(network, training):
+        group = functools.partial(blocks.group, network=network, training=training)
+        runtime.offer_blocks(next_round, build_for_blocks, group)
     return Process(start, next_round, network, network.get_weights())
 
 
@@ -97,7 +128,7 @@ def build_round(
     *,
     aggregator: tff.aggregators.WeightedAggregationFactory | None = None,
     server_optimizer: Optimizer | None = None,
-) -> tuple[tff.Computation, Callable[[Any, Any], Any]]:
+) -> tuple[tff.Computation, Callable[..., Any]]:
     """Builds the computation of the first state, and a round to call inside a federated
     computation.
 
@@ -131,7 +162,7 @@ def build_round(
         model, moments = when(total.examples > 0, stepped, (state.model, state.optimizer))
         return ServerState(state.round + 1, model, moments, {"model": aggregator})
 
-    def run_round(state: Any, cohort: Any) -> Any:
+    def run_round(state: Any, cohort: Any, train: tff.Computation = train) -> Any:
         weights = tff.federated_broadcast(state.model)
         round_number = tff.federated_broadcast(state.round)
         update, examples, report = tff.federated_map(train, (weights, round_number, cohort))

@@ -1,0 +1,140 @@
+"""Runs many small clients in one call of a graph, where a computation offers a form for that.
+
+The block form of a computation is another computation, each of whose "clients" is a `Block`. Only
+the clients' sizes decide the blocks, so results don't depend on the workers or the machine.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models.core.tensorflow_compat import eager_shape, numpy_view
+from tff_algos.runtime.clients import ClientHandle, ClientUnavailable, current_store, load
+from tff_algos.runtime.engine import values
+
+Groups = list[list[int]]  # the cohort positions of each block
+
+
+class Block(NamedTuple):
+    """Several clients' values as one. Scalars are stacked, and rows are concatenated."""
+
+    sizes: Any  # int32[clients]: how many rows each has
+    values: Any
+
+    @classmethod
+    def spec(cls, member: Any) -> "Block":
+        def joined(one: tf.TensorSpec) -> tf.TensorSpec:
+            return tf.TensorSpec([None, *one.shape[1:]], one.dtype)
+
+        return cls(tf.TensorSpec([None], tf.int32), tf.nest.map_structure(joined, member))
+
+    @classmethod
+    def of(cls, members: Sequence[Any]) -> "Block":
+        """Joins members that are dicts or tuples of tensors, of which the last has rows."""
+        first = members[0]
+        keys = sorted(first) if isinstance(first, dict) else range(len(first))
+        columns = [[_array(member[key]) for member in members] for key in keys]
+        joined = [np.concatenate(own) if own[0].ndim else np.array(own) for own in columns]
+        whole = dict(zip(keys, joined, strict=True)) if isinstance(first, dict) else tuple(joined)
+        return cls(np.array([*map(len, columns[-1])], np.int32), whole)
+
+
+@runtime_checkable
+class BlockStore(Protocol):
+    """A `ClientStore` whose clients can be run in blocks."""
+
+    def size_of(self, handle: ClientHandle) -> int:
+        """Returns how many rows the handle's value has, without reading any."""
+
+    def load_block(self, handles: Sequence[ClientHandle]) -> Block: ...
+
+
+class BlockForm(NamedTuple):
+    build: Callable[[], tff.Computation]
+    group: Callable[[list[int]], Groups]  # takes the clients' sizes
+
+
+def offer_blocks(
+    computation: tff.Computation,
+    build: Callable[[], tff.Computation],
+    group: Callable[[list[int]], Groups],
+) -> None:
+    """Gives a block form to a computation of `(S@SERVER, {client}@CLIENTS)`.
+
+    It has the same results, to rounding. One at `CLIENTS` is stacked, with a row for each client
+    of the block. `group` returns no blocks where they would not be faster.
+    """
+    computation.block_form = BlockForm(functools.cache(build), group)
+
+
+def run_in_blocks(
+    computation: tff.Computation,
+    argument: object,
+    store: object,
+    run: Callable[[tff.Computation, object], Any],
+) -> Any:
+    """Returns the result through the block form, or None if clients must run one at a time.
+    `run` makes a call, and returns None if a block was unavailable."""
+    if not (form := getattr(computation, "block_form", None)):
+        return None
+    shared, cohort = values.fields(argument, computation.type_signature.parameter)
+    if not isinstance(cohort, list | tuple):
+        return None
+    sizes = _sizes(cohort, store)
+    if not (groups := sizes and form.group(sizes)):
+        return None
+    loaders = [
+        functools.partial(_load, [cohort[at] for at in own], [sizes[at] for at in own])
+        for own in groups
+    ]
+    result = run(form.build(), (shared, loaders))
+    types = computation.type_signature.result
+    if result is None or not any(map(values.is_per_client, types)):
+        return result
+    return tuple(
+        _by_client(own, groups) if values.is_per_client(spec) else own
+        for own, spec in zip(result, types, strict=True)
+    )
+
+
+def _sizes(cohort: Sequence[Any], store: object) -> list[int]:
+    """Returns nothing unless every size is known before its client is loaded."""
+    if all(isinstance(member, ClientHandle) for member in cohort):
+        return [*map(store.size_of, cohort)] if isinstance(store, BlockStore) else []
+    shapes = [isinstance(member, dict) and eager_shape(member.get("y")) for member in cohort]
+    return [shape[0] for shape in shapes if shape] if all(shapes) else []
+
+
+def _load(members: list[Any], sizes: list[int]) -> Block:
+    store: Any = current_store()
+    by_handle = isinstance(members[0], ClientHandle)
+    try:
+        block = store.load_block(members) if by_handle else Block.of([*map(load, members)])
+    except (KeyError, ValueError):  # alone, the client at fault gets a clear message
+        raise ClientUnavailable from None
+    if block.sizes.tolist() != sizes:
+        raise ClientUnavailable
+    return block
+
+
+def _array(value: Any) -> np.ndarray:
+    return np.asarray(value) if eager_shape(value) is None else numpy_view(value)
+
+
+def _by_client(blocks: list[Any], groups: Groups) -> list[Any]:
+    def rows(stacked: Any) -> list[Any]:
+        if not isinstance(stacked, dict):
+            return list(stacked)
+        columns = zip(*map(rows, stacked.values()), strict=True)
+        return [dict(zip(stacked, own, strict=True)) for own in columns]
+
+    found = {
+        at: own
+        for positions, block in zip(groups, blocks, strict=True)
+        for at, own in zip(positions, rows(block), strict=True)
+    }
+    return [found[at] for at in range(len(found))]
