@@ -41,6 +41,7 @@ class Predictor(abc.ABC):
     parameter_spec: Parameters
     experts = top_k = 0  # of a routed predictor
     budgets: Sequence[str] = ()  # of its clients, as `Budgets` reads them
+    ignores_other_rows = False  # whether `zero_shot` is `each_row`
 
     def __init__(self, network: Network, adapt: bool) -> None:
         self.network = network

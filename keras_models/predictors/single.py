@@ -13,6 +13,7 @@ from keras_models.predictors.base import Forward, Parameters, Prediction, Predic
 class SingleModel(Predictor):
     def __init__(self, network: Network, *, adapt: bool) -> None:
         super().__init__(network, adapt)
+        self.ignores_other_rows = not self.adapt
         fixed = {"label_mix": tf.TensorSpec([network.classes])}
         self.parameter_spec = Parameters(network.weight_spec, fixed)
 

@@ -145,7 +145,9 @@ class Task(abc.ABC):
 
 def mean_of_known(values: tf.Tensor) -> tf.Tensor:
     """Averages the values that are not NaN."""
-    return tf.reduce_mean(values[~tf.math.is_nan(values)])
+    known = ~tf.math.is_nan(values)  # not as a mask, whose shape could not be vectorised
+    total = tf.reduce_sum(tf.where(known, values, tf.zeros_like(values)))
+    return total / tf.math.count_nonzero(known, dtype=values.dtype)
 
 
 def auc(ranked: tf.Tensor) -> tf.Tensor:

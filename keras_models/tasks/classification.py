@@ -108,4 +108,6 @@ class Classification(Task):
 
 def count(values: tf.Tensor, length: int) -> tf.Tensor:
     """Counts how often each of 0 to `length` - 1 occurs. Negative values are left out."""
-    return tf.math.unsorted_segment_sum(tf.ones_like(values), values, length)
+    # Under `tf.vectorized_map`, a negative segment would be added to a neighbour's.
+    counted = tf.cast(values >= 0, values.dtype)
+    return tf.math.unsorted_segment_sum(counted, tf.maximum(values, 0), length)

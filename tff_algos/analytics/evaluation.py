@@ -5,6 +5,7 @@ which it needs the training population's `label_counts`. A `detailed` one adds t
 of each client's scores and, for classes, the sums for `calibration`.
 """
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.core.network import sum_over_batches
+from keras_models.core.structures import specs_of
 from keras_models.personalized.parts import PersonalModels
 from keras_models.predictors.base import Parameters, Predictor
 from keras_models.predictors.gated import Gate, with_own_gate
@@ -23,9 +25,11 @@ from keras_models.tasks.classification import Classification, count
 from tff_algos.analytics import jackknife
 from tff_algos.core.tracing import reusable
 from tff_algos.core.types import at_clients, at_server
-from tff_algos.runtime import rebuildable
+from tff_algos.runtime import Block, offer_blocks, rebuildable
 
 Rows = tuple[tf.Tensor, tf.Tensor]
+MIN_CLIENTS_FOR_BLOCKS = 1000  # fewer would not pay for tracing a second graph
+_BLOCK_CLIENTS, _BLOCK_BATCHES = 256, 4
 # These sums are by bins of probability. A bin may hold one row, so a real site sends zeros instead.
 BINNED = ("calibration", "overconfidence")
 
@@ -35,9 +39,22 @@ def build_evaluation(
     predictor: Predictor, label_counts: np.ndarray, *, zero_shot: bool, detailed: bool = False
 ) -> tff.Computation:
     """`(Parameters@SERVER, {<x, y>}@CLIENTS -> <{own}@CLIENTS, sums@SERVER>)`"""
-    return _map_and_sum(
+    evaluate = _map_and_sum(
         build_measurement(predictor, label_counts, zero_shot=zero_shot, detailed=detailed)
     )
+
+    def build_for_blocks() -> tff.Computation:
+        @reusable(label_counts, predictor.parameter_spec, Block.spec(predictor.network.rows_spec))
+        def measure(*arguments: Any) -> Any:
+            own = _zero_shot_in_block if zero_shot else _each_row_in_block
+            return tf.function(functools.partial(own, predictor), autograph=False)(*arguments)
+
+        return _map_and_sum(measure)
+
+    if not (detailed or predictor.network.task.rows_at_once):
+        most_rows = _BLOCK_BATCHES * predictor.network.batch
+        offer_blocks(evaluate, build_for_blocks, functools.partial(_of_equal_size, most_rows))
+    return evaluate
 
 
 def build_measurement(
@@ -78,6 +95,58 @@ def _zero_shot(
     else:
         predict = functools.partial(predictor.zero_shot, parameters)
     return _score_client(task, predict, rows, label_counts, detailed, predictor.experts)
+
+
+def _of_equal_size(most_rows: int, sizes: list[int]) -> list[list[int]]:
+    """Forms blocks whose clients all have as many rows, so that none needs padding."""
+    by_size, blocks = collections.defaultdict(list), []
+    for position, size in enumerate(sizes):
+        by_size[size].append(position)
+    for size, own in by_size.items():
+        count = min(max(most_rows // max(size, 1), 1), _BLOCK_CLIENTS)
+        blocks += [own[at : at + count] for at in range(0, len(own), count)]
+    pays = len(sizes) >= max(MIN_CLIENTS_FOR_BLOCKS, 3 * len(blocks))
+    return blocks if pays and 0 not in by_size else []
+
+
+def _by_client(block: Block, rows: Any) -> Any:
+    leading = [tf.size(block.sizes), block.sizes[0]]
+    return tf.nest.map_structure(lambda one: tf.reshape(one, [*leading, *one.shape[1:]]), rows)
+
+
+def _each_row_in_block(
+    predictor: Predictor, label_counts: tf.Tensor, parameters: Parameters, block: Block
+) -> Any:
+    ranked, states = _each_row(predictor, label_counts, parameters, block.values)
+    nothing = tf.zeros([tf.size(block.sizes), 0])
+    own = {
+        who: _by_client(block, rows) if rows.shape.rank > 1 else nothing
+        for who, rows in ranked.items()
+    }
+    return own, states
+
+
+def _zero_shot_in_block(
+    predictor: Predictor, label_counts: tf.Tensor, parameters: Parameters, block: Block
+) -> Any:
+    x, y = _by_client(block, block.values)
+    if predictor.ignores_other_rows:
+        predictions = _by_client(block, predictor.each_row(parameters, block.values[0]))
+    else:
+        predict = tf.function(functools.partial(predictor.zero_shot, parameters), autograph=False)
+        traced = predict.get_concrete_function(predictor.network.input_spec)
+        specs = specs_of(traced.structured_outputs)
+        predictions = tf.map_fn(traced, x, parallel_iterations=1, fn_output_signature=specs)
+
+    def score(own: tuple[Prediction, tf.Tensor]) -> Any:
+        task, (prediction, y) = predictor.network.task, own
+        rows = y, y  # the inputs are no longer needed
+        return _score_client(
+            task, lambda _: prediction, rows, label_counts, False, predictor.experts
+        )
+
+    own, sums = tf.vectorized_map(score, (predictions, y), warn=False)
+    return own, tf.nest.map_structure(lambda each: tf.reduce_sum(each, axis=0), sums)
 
 
 @rebuildable
@@ -177,7 +246,8 @@ def _client_scores(task: Task, states: dict[str, MetricState], gate: MetricState
     counts = {"examples": sums["examples"]}
     if (actual := states["model"].get("actual")) is not None:
         # Of many classes, one that the client lacks is in none of its scores.
-        counts["rarest_class"] = tf.reduce_min(actual if task.outputs == 2 else actual[actual > 0])
+        held = actual if task.outputs == 2 else tf.where(actual > 0, actual, actual.dtype.max)
+        counts["rarest_class"] = tf.reduce_min(held)
     return {**own, **gate, "counts": counts}, {**sums, **by_output}
 
 

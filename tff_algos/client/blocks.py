@@ -191,6 +191,7 @@ def _stacked(
     starts, clients = tf.cumsum(sizes, exclusive=True), tf.size(sizes)
     # Rates stay scalars, which multiply faster than a column does.
     settings = {name: step.optimizers[name].get_hparams(own) for name, own in states.items()}
+    settings = tf.nest.map_structure(tf.convert_to_tensor, settings)
 
     def without_settings(at: Progress) -> Progress:
         own = {
@@ -241,7 +242,7 @@ def _shuffles(context: ClientContext, ids: tf.Tensor, sizes: tf.Tensor, epoch: A
     round_seed = derive_seed(context.training.seed, context.round)
 
     def draw(id: tf.Tensor) -> tf.Tensor:  # more draws only add to the end of fewer
-        return tf.random.stateless_uniform(sizes[:1], derive_seed(round_seed, id, epoch))
+        return tf.random.stateless_uniform([sizes[0]], derive_seed(round_seed, id, epoch))
 
     draws = tf.map_fn(draw, ids, parallel_iterations=1, fn_output_signature=tf.float32)
     return tf.argsort(tf.where(tf.sequence_mask(sizes), draws, 2.0), stable=True)
