@@ -44,6 +44,7 @@ def suits(network: Network, training: RoundConfig) -> bool:
         and not (network.task.settings.get("loss") or network.has_constraints)
         and not (local.adapt or local.augment or training.strategy or local.precision == "mixed")
         and training.label_mix is None
+        and not training.logged_clients
         and training.faults.only(FaultOptions) == FaultOptions()
         and not aggregation.options.requested_features()
     )
