@@ -57,6 +57,14 @@ def test_the_first_gate_chooses_as_linear_discriminant_analysis_does(random):
     assert np.mean(chosen == expected) > 0.98
 
 
+def test_a_very_distinct_kind_does_not_flatten_the_first_gates_other_logits(random):
+    rows = [random.normal(size=(500, 3)) + centre for centre in np.diag([4, 4, 200])]
+    moments = [queries.Moments(len(own), own.sum(0), own.T @ own) for own in rows]
+    affine = discriminant.fit_discriminant(moments, CommonExpert((), np.zeros(3), np.ones(3)))
+    first, second, _ = (rows[0] @ affine[:-1] + affine[-1]).mean(0)
+    assert first - second > 2
+
+
 def test_anchors_are_named_alone_or_in_groups():
     ids = {0: "a", 3: "b", 4: "c+d", 7: "e"}
     assert anchors.by_name(["e", "a + b", "c+d"], ids) == [[7], [0, 3], [4]]

@@ -12,6 +12,9 @@ from keras_models.experts.routing import CommonExpert
 from tff_algos.methods.ddome.queries import Moments
 
 _RIDGE = 0.01
+# The share of the kinds' own spread that joins the covariance. Without it, one very distinct kind
+# sets the scale, the others' logits nearly tie, and rounds then merge their experts.
+_BETWEEN = 0.3
 _LOGITS_PER_RANK = 2.0
 _MAX_LOGIT = 6.0  # of a kind's mean embedding. Larger logits would make SGD on the gate unstable
 
@@ -24,7 +27,8 @@ def fit_discriminant(kinds: Sequence[Moments], common: CommonExpert) -> np.ndarr
     within = within / rows / np.outer(common.scale, common.scale)
     means = np.stack([(kind.sums / kind.rows - common.mean) / common.scale for kind in kinds])
     width = means.shape[1]
-    kernel = np.linalg.solve(within + (_RIDGE + width / rows) * np.eye(width), means.T)
+    covariance = within + _BETWEEN * np.cov(means.T, bias=True)
+    kernel = np.linalg.solve(covariance + (_RIDGE + width / rows) * np.eye(width), means.T)
     affine = np.vstack([kernel, -0.5 * np.diag(means @ kernel)])
     affine -= affine.mean(axis=1, keepdims=True)
     typical = np.diag(means @ affine[:-1] + affine[-1]).mean()
