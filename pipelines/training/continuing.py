@@ -29,12 +29,19 @@ _MAX_CLIENTS = 2000
 
 
 def earlier_run(options: dict[str, Any]) -> Run | None:
-    """Returns the run that `--init` names, if it has a gate and the same method."""
+    """Returns the run that `--init` names, if it is routed and has the same method."""
     if not options.get("init") or folders.kind_of(Path(options["init"])) != "run":
         return None
     run = Run(Path(options["init"]))
     is_same = run.manifest["options"]["method"] == options.get("method")
-    return run if is_same and run.manifest["predictor"].get("common") else None
+    if not (is_same and "common" in run.manifest["predictor"]):
+        return None
+    if not run.manifest["predictor"]["common"]:
+        raise InputError(
+            f"{run.path} has one expert and no gate, so there is no routing to continue. Train a "
+            "new run on all the clients, which finds their kinds again."
+        )
+    return run
 
 
 def inherited_options(given: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
@@ -47,7 +54,7 @@ def inherited_options(given: dict[str, Any], dataset: Dataset) -> dict[str, Any]
     kept = {name: value for name, value in stored.items() if name not in FREE_ON_RESUME}
     adapts = "adaptation" in earlier.manifest["predictor"]
     kept |= method.options_to_continue(own, earlier.manifest.get("plan", {}), adapts)
-    kept |= {"experts": None, "schedule_rounds": None}
+    kept |= dict.fromkeys(("experts", "schedule_rounds", "server_data"))
     before, after = (_flat({**kept, **changes}) for changes in ({}, given))
     for name in (*_DECIDE_THE_MODEL, *(() if after["new_experts"] else ["anchors"])):
         if before[name] != after[name]:
@@ -77,12 +84,12 @@ def _require_same_data(earlier: Run, dataset: Dataset) -> None:
 
 
 def contents_of(run: Run) -> EarlierRun:
-    return EarlierRun(run.manifest["predictor"], _last_parameters(run), load_known_clients(run))
+    return EarlierRun(run.manifest["predictor"], _parameters_of(run), load_known_clients(run))
 
 
-def _last_parameters(run: Run) -> Parameters:
+def _parameters_of(run: Run) -> Parameters:
     spec = trained_spec(build_predictor(run.manifest["predictor"]))
-    return run.parameters(run.last_checkpoint(), spec)
+    return run.parameters(run.kept_checkpoint(), spec)
 
 
 def record_known_clients(run: Run, method: Method, options: TrainOptions) -> None:
@@ -94,5 +101,5 @@ def record_known_clients(run: Run, method: Method, options: TrainOptions) -> Non
     if run.manifest["options"].get("new_experts"):  # the old kinds may be absent from this data
         before = load_known_clients(earlier_run(vars(options)) or run)
     asked = sample(np.random.default_rng(0), [*method.setting.population.ids], _MAX_CLIENTS)
-    clients, scatter = describe_clients(spec, _last_parameters(run), asked)
+    clients, scatter = describe_clients(spec, _parameters_of(run), asked)
     save_known_clients(run, KnownClients.fit([*clients.values()], scatter, spec["experts"], before))
