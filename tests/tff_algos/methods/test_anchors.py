@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from keras_models.base.errors import InputError
@@ -44,7 +45,7 @@ def test_federated_sums_standardise_as_the_pooled_rows_do_and_a_summary_holds_tw
     models.assert_close(tuple(found[1]), (embedding.mean(0), np.bincount(y)))
 
 
-def test_the_first_gate_chooses_as_linear_discriminant_analysis_does(random):
+def test_the_first_gate_is_a_linear_discriminant_with_a_widened_covariance(random):
     mixing, centres = random.normal(size=(4, 4)) + 2 * np.eye(4), 2 * random.normal(size=(3, 4))
     rows = [random.normal(size=(3000, 4)) @ mixing + centre for centre in centres]
     x = np.concatenate(rows)
@@ -53,7 +54,9 @@ def test_the_first_gate_chooses_as_linear_discriminant_analysis_does(random):
     affine = discriminant.fit_discriminant(moments, common)
     gate = discriminant.as_gate(affine, routing.Gate(4, 8, 3).initial_weights)
     chosen = models.logits(gate, (x - common.mean) / common.scale).argmax(1)
-    expected = LinearDiscriminantAnalysis().fit(x, np.repeat(range(3), 3000)).predict(x)
+    lda = LinearDiscriminantAnalysis(store_covariance=True).fit(x, np.repeat(range(3), 3000))
+    widened = lda.covariance_ + 0.3 * np.cov(lda.means_.T, bias=True)
+    expected = cdist(x, lda.means_, "mahalanobis", VI=np.linalg.inv(widened)).argmin(1)
     assert np.mean(chosen == expected) > 0.98
 
 
