@@ -138,6 +138,6 @@ if __name__ == "__main__":
     parser.add_argument("--datasets", type=lambda names: names.split(","))
     parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
-    logging.getLogger("fedweave").addHandler(logging.StreamHandler())
+    logging.basicConfig(level=logging.ERROR, format="%(message)s", force=True)
     logging.getLogger("fedweave").setLevel(logging.INFO)
     stages[arguments.stage](arguments)

@@ -15,9 +15,9 @@ from pipelines.training.config import RunConfig
 
 RATES = 3  # learning rates that each candidate tries
 LINEAR = "fedavg+model=linear"
-_ROUNDS, _PASSES = (20, 200), 100
-_ROWS_IN_A_RUN, _ROWS_IN_A_TRIAL = 600_000, 120_000
-_REPEATS, _ROWS_IN_ALL_REPEATS = (3, 10), 60_000
+_ROUNDS, _PASSES = (20, 200), 50
+_ROWS_IN_A_RUN, _ROWS_IN_A_TRIAL = 500_000, 80_000
+_REPEATS, _ROWS_IN_ALL_REPEATS = (3, 10), 30_000
 _CLIENTS_TO_ROUTE, _CLIENTS_TO_JUDGE = 10, 3
 _HOPELESS_IN_ERRORS, _HOPELESS_SHARE = 3, 0.2
 
