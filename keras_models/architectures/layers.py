@@ -72,26 +72,46 @@ def wrong_input_error(title: str, takes: Takes, advice: str) -> InputError:
 
 
 class GroupNorm(keras.layers.GroupNormalization):
-    """Group normalization for images, three times as fast on a CPU as Keras's. TensorFlow sums
+    """Group normalization for images, several times as fast on a CPU as Keras's. TensorFlow sums
     and broadcasts slowly over a few channels, so this works on whole rows of pixels."""
 
-    def call(self, x: tf.Tensor) -> tf.Tensor:
+    def call(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
         _, height, width, channels = x.shape
-        rows, size = tf.reshape(x, [-1, height, width * channels]), channels // self.groups
-
-        def mean_of(values: tf.Tensor) -> tf.Tensor:
-            columns = tf.reshape(tf.reduce_sum(values, 1), [-1, width, self.groups, size])
-            return tf.reduce_sum(columns, [1, 3], keepdims=True) / (height * width * size)
-
-        def as_row(by_channel: tf.Tensor) -> tf.Tensor:
-            return tf.reshape(tf.tile(by_channel, [1, width, 1, 1]), [-1, 1, width * channels])
-
-        gamma, beta = (tf.reshape(one, [self.groups, size]) for one in (self.gamma, self.beta))
-        mean = mean_of(rows)
-        variance = tf.maximum(mean_of(tf.square(rows)) - tf.square(mean), 0)
-        scale = gamma * tf.math.rsqrt(variance + self.epsilon)
-        normed = rows * as_row(scale) + as_row(beta - mean * scale)
+        gamma, beta = (tf.reshape(one, [1, 1, self.groups, -1]) for one in (self.gamma, self.beta))
+        given = tf.reshape(x, [-1, height, width * channels]), gamma, beta
+        # A custom gradient takes fewer passes over the pixels, but has no place in an export.
+        normed = tf.custom_gradient(self._norm)(*given) if training else self._norm(*given)[0]
         return tf.reshape(normed, [-1, height, width, channels])
+
+    def _norm(self, rows: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        """Returns the normalised rows, and the function that gives the gradients."""
+        (_, height, length), (groups, size) = rows.shape, gamma.shape[2:]
+        width = length // (groups * size)
+
+        def by_channel(values: tf.Tensor) -> tf.Tensor:
+            columns = tf.reshape(tf.reduce_sum(values, 1), [-1, width, groups, size])
+            return tf.reduce_sum(columns, 1, keepdims=True)
+
+        def group_mean(sums: tf.Tensor) -> tf.Tensor:
+            return tf.reduce_sum(sums, 3, keepdims=True) / (height * width * size)
+
+        def as_row(values: tf.Tensor) -> tf.Tensor:
+            return tf.reshape(
+                tf.tile(values, [1, width, 1, size // values.shape[3]]), [-1, 1, length]
+            )
+
+        centred = rows - as_row(group_mean(by_channel(rows)))  # first, or a large mean would cancel
+        inverse = tf.math.rsqrt(group_mean(by_channel(tf.square(centred))) + self.epsilon)
+        scale = as_row(gamma * inverse)
+
+        def gradients(slope: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            of_beta, of_gamma = by_channel(slope), by_channel(slope * centred) * inverse
+            of_variance = as_row(group_mean(gamma * of_gamma) * tf.square(inverse))
+            of_mean = as_row(group_mean(gamma * of_beta) * inverse)
+            of_rows = slope * scale - centred * of_variance - of_mean
+            return of_rows, *(tf.reduce_sum(one, 0, keepdims=True) for one in (of_gamma, of_beta))
+
+        return centred * scale + as_row(beta), gradients
 
 
 class Pixels(keras.layers.Layer):

@@ -44,8 +44,9 @@ def test_padding_and_other_rows_change_nothing(name):
     assert np.isfinite(together).all()
 
 
-@pytest.mark.parametrize(("groups", "offset"), [(1, 0), (2, 0), (2, 10)])
-def test_group_norm_agrees_with_keras_in_value_and_gradient(groups, offset, random):
+@pytest.mark.parametrize(("groups", "offset"), [(1, 0), (2, 0), (2, 300)])
+@pytest.mark.parametrize("training", [False, True])
+def test_group_norm_agrees_with_keras_in_value_and_gradient(groups, offset, training, random):
     x, pull = (tf.constant(random.normal(at, size=(3, 5, 4, 6)), tf.float32) for at in (offset, 0))
     weights, found = random.normal(size=(2, 6)), []
     for kind in (GroupNorm, keras.layers.GroupNormalization):
@@ -54,7 +55,8 @@ def test_group_norm_agrees_with_keras_in_value_and_gradient(groups, offset, rand
         layer.set_weights(weights)
         with tf.GradientTape() as tape:
             tape.watch(x)
-            y = layer(x)
+            # Keras's own loses digits to a large mean, and a norm ignores the mean.
+            y = layer(x, training=training) if kind is GroupNorm else layer(x - offset)
         found.append([y, *tape.gradient(y, [x, *layer.weights], pull)])
     for ours, theirs in zip(*found, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=5e-4)
