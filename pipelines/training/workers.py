@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +36,18 @@ def open_store(
             config = RunConfig.of(run.dataset(), run.manifest["options"])
             return set_up(config, run, path)[1].process
 
+    building = threading.Lock()
+
+    def make_member(rows: Any, **arguments: Any) -> Any:
+        with building:  # or each of a worker's threads would build it
+            built = process()
+        return built.client(rows, **arguments)
+
     return ClientStore(
         server.dataset,
         server.encoder,
         path,
-        lambda rows, **arguments: process().client(rows, **arguments),
+        make_member,
         cache_megabytes=cache_megabytes,
         cohort_size=run.manifest["options"]["clients_per_round"],
     )

@@ -94,11 +94,14 @@ class InProcessRay:
     def remote(self, *arguments, **settings):
         if settings:
             return lambda function: self
-        result, carried = ray_worker.run_block(*pickle.loads(pickle.dumps(arguments)))
+        result, carried = ray_worker.run_task(*pickle.loads(pickle.dumps(arguments)))
         return functools.partial(pickle.loads, pickle.dumps(result)), carried
 
-    def cluster_resources(self):
-        return {"CPU": 2}
+    def options(self, **_):
+        return self
+
+    def nodes(self):
+        return [{"Alive": True, "Resources": {"CPU": 4}}]
 
     def put(self, value):
         return value
@@ -110,7 +113,7 @@ class InProcessRay:
         return references[-1:], references[:-1]
 
 
-def test_ray_blocks_give_the_bits_and_the_missing_clients_of_threads(monkeypatch):
+def test_ray_tasks_give_the_bits_and_the_missing_clients_of_threads(monkeypatch):
     monkeypatch.setattr(ray_driver, "_Stored", lambda proto: functools.partial(copy.copy, proto))
     on_blocks, reopen = runtime.LocalRuntime(1), functools.partial(Store, unavailable={0, 1, 6})
     monkeypatch.setattr(on_blocks, "_backend", lambda _: ray_driver.RayBackend(InProcessRay()))

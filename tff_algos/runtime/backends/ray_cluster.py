@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
+import tensorflow as tf
+
 from tff_algos.runtime.contexts import ClusterError
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
@@ -59,7 +61,8 @@ def _start(ray: ModuleType, home: Path, workers: int) -> None:
         raise ClusterError("Ray was imported without RAY_AUTH_MODE=token. Set that first.")
     # Without this file in its home, Ray asks the metadata servers of three clouds where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    resources = {"num_cpus": workers, "num_gpus": 0, "include_dashboard": False}
+    gpus = len(tf.config.get_visible_devices("GPU"))
+    resources = {"num_cpus": workers, "num_gpus": gpus, "include_dashboard": False}
     with _environment({"HOME": str(home)}):
         ray.init("local", _temp_dir=str(home), **resources, **_SETTINGS)
 

@@ -1,10 +1,11 @@
-"""The runtime that sends blocks of the cohort to Ray's workers."""
+"""The runtime that sends parts of the cohort to Ray's workers."""
 
 import contextlib
 import dataclasses
+import math
 import weakref
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow_federated as tff
 
@@ -18,8 +19,9 @@ from tff_algos.runtime.engine.placed import Single
 from tff_algos.runtime.local import LocalRuntime
 
 _RETRIES = 3
-_BLOCKS_PER_WORKER = 2  # so that one slow block does not hold up a round
-_MAX_BLOCK_SIZE = 64
+_TASKS_PER_SLOT = 4  # so that one slow task does not hold up a round
+_MAX_CLIENTS_PER_CORE = 64
+_MAX_CORES = 8  # of a task, whose threads share Python's lock
 
 
 class RayRuntime(LocalRuntime):
@@ -56,16 +58,46 @@ class _Stored:
         return ray.get(self.reference)
 
 
+class Slots(NamedTuple):
+    """How a cluster is divided among tasks. A task runs its clients on several cores of a node and
+    merges their sums there, so the driver gets one result for all of them."""
+
+    count: int
+    cores: int
+    gpus: float  # a share of one
+
+    @classmethod
+    def of(cls, nodes: list[dict[str, float]]) -> "Slots":
+        """Takes each node's resources. Tasks use GPUs only if every node with cores has one."""
+        nodes = [node for node in nodes if node.get("CPU", 0) >= 1] or [{"CPU": 1}]
+        cores = min(max(int(min(node["CPU"] for node in nodes)) // 2, 1), _MAX_CORES)
+        counts = [int(node["CPU"]) // cores for node in nodes]
+        if not all(node.get("GPU") for node in nodes):
+            return cls(sum(counts), cores, 0)
+        sharing = max(math.ceil(n / node["GPU"]) for n, node in zip(counts, nodes, strict=True))
+        return cls(sum(counts), cores, math.floor(10_000 / sharing) / 10_000)  # Ray's precision
+
+    def split(self, cohort_size: int) -> list[range]:
+        """Gives each task 2^k clients, so that its sum is a subtree of a `MergeTree`."""
+        even = max(cohort_size // (self.count * _TASKS_PER_SLOT), self.cores)
+        size = 1 << (min(even, _MAX_CLIENTS_PER_CORE * self.cores).bit_length() - 1)
+        return [range(at, min(at + size, cohort_size)) for at in range(0, cohort_size, size)]
+
+
 class RayBackend(Backend):
     def __init__(self, ray: ModuleType) -> None:
         self._ray = ray
-        self._run = ray.remote(num_returns=2, max_retries=_RETRIES)(ray_worker.run_block)
+        # By default Ray would end a worker after each task that has a GPU.
+        self._run = ray.remote(num_returns=2, max_retries=_RETRIES, max_calls=0)(
+            ray_worker.run_task
+        )
         self.sent: dict[int, _Stored] = {}  # computations, by id
 
     def run_pass(self, call: Call, work: Pass) -> tuple[Totals, set[int]]:
-        if not call.carried:  # by block, fixed in the first pass: the cluster may grow or shrink
-            workers = int(self._ray.cluster_resources().get("CPU", 1))
-            call.carried.update({block: {} for block in _blocks(call.cohort_size, workers)})
+        slots = Slots.of([node["Resources"] for node in self._ray.nodes() if node["Alive"]])
+        run = self._run.options(num_cpus=slots.cores, num_gpus=slots.gpus)
+        if not call.carried:  # by task, fixed in the first pass: the cluster may grow or shrink
+            call.carried.update({own: {} for own in slots.split(call.cohort_size)})
         indices = {node: index for index, node in enumerate(call.nodes)}
         inputs = {source for node in (*work.steps, *work.reductions) for source in node.inputs}
         # One object, which Ray copies once to each node.
@@ -75,8 +107,10 @@ class RayBackend(Backend):
         parameter = call.computation.type_signature.parameter
         for index, (positions, carried) in enumerate(call.carried.items()):
             arguments = arguments_for(positions, call.argument, parameter)
-            block = ray_worker.Block(*shared, arguments, positions, call.missing, numbered)
-            result, call.carried[positions] = self._run.remote(block, broadcast, carried)
+            task = ray_worker.Task(
+                *shared, arguments, positions, call.missing, numbered, slots.cores
+            )
+            result, call.carried[positions] = run.remote(task, broadcast, carried)
             running[result] = index, positions[0]
         tree, missing = MergeTree(len(running), work.merge), set()
         while running:
@@ -105,10 +139,3 @@ class RayBackend(Backend):
                 f"Ray lost some clients {_RETRIES + 1} times ({type(error).__name__}). See whether "
                 "its workers run out of memory, and resume."
             ) from error
-
-
-def _blocks(cohort_size: int, workers: int) -> list[range]:
-    """Splits the cohort into blocks of 2^k clients, so that each is a subtree of a `MergeTree`."""
-    even = max(cohort_size // (max(workers, 1) * _BLOCKS_PER_WORKER), 1)
-    size = min(1 << (even.bit_length() - 1), _MAX_BLOCK_SIZE)
-    return [range(at, min(at + size, cohort_size)) for at in range(0, cohort_size, size)]
