@@ -180,10 +180,6 @@ def personal(given: Any) -> None:
     _populations(given, "pfedmoe", (200, 2000))
 
 
-def population(given: Any) -> None:
-    _populations(given, "fedavg", (100, 1000, 10_000, 100_000), "--rounds", "100")
-
-
 def _peak_megabytes() -> int:
     import resource
 
@@ -191,6 +187,4 @@ def _peak_megabytes() -> int:
 
 
 if __name__ == "__main__":
-    run_stages(
-        __doc__, [lss, experts, cohorts, overhead, whole, classes, personal, population], "fashion"
-    )
+    run_stages(__doc__, [lss, experts, cohorts, overhead, whole, classes, personal], "fashion")

@@ -18,7 +18,7 @@ from workloads import CORES, WORKLOADS, Turns, load
 def on_actor(name: str, path: str) -> Any:
     torch.set_num_threads(1)
     clients = [*map(torch_models.as_tensors, load(name, path)[0])]
-    return torch_models.build(WORKLOADS[name].model), clients
+    return torch_models.build(WORKLOADS[name].model, clients[0][0][0].numel()), clients
 
 
 def get_weights(model: Any) -> list[Any]:
@@ -48,7 +48,7 @@ def client_for(name: str, path: str, context: Any) -> Any:
 
 def main(name: str, path: str) -> None:
     work, test, turns = WORKLOADS[name], load(name, path)[1], Turns()
-    model = torch_models.build(work.model)
+    model = torch_models.build(work.model, test[0][0].size)
 
     def wait(_: int, arrays: list[Any], __: Any) -> None:
         turns.between_rounds(lambda: torch_models.accuracy(set_weights(model, arrays), test))

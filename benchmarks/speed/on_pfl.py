@@ -30,7 +30,7 @@ def main() -> None:
     torch.set_num_threads(CORES if how == "threads" else 1)
     work, (clients, test) = WORKLOADS[name], load(name, path)
     datasets = [Dataset(torch_models.as_tensors(rows)) for rows in clients]
-    module = torch_models.build(work.model)
+    module = torch_models.build(work.model, test[0][0].size)
     module.loss = lambda x, y: torch.nn.functional.cross_entropy(module(x), y)
     module.metrics = lambda *_: {}
     model = PyTorchModel(module, torch.optim.SGD, torch.optim.SGD(module.parameters(), 1.0))

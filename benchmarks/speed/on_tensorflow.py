@@ -1,13 +1,12 @@
-"""The workload on fedweave, on stock TFF, or on bare `tf.function`s without TFF: the floor."""
+"""The workload on fedweave, or on stock TFF."""
 
-import queue
+import functools
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from workloads import BATCH, CORES, RATE, WORKLOADS, Rows, Turns, load
+from workloads import BATCH, RATE, WORKLOADS, Rows, Turns, load
 
 from keras_models.architectures.spec import ModelSpec
 
@@ -51,66 +50,19 @@ def stock_tff(model_fn: Callable[[], Any], data: Data) -> Contender:
     return stepping(process, cohort)
 
 
-def bare_functions(model_fn: Callable[[], Any], data: Data) -> Contender:
-    import tensorflow as tf
-
-    tf.config.threading.set_intra_op_parallelism_threads(1)
-
-    def trainer() -> Callable[..., Any]:
-        model = model_fn()
-
-        @tf.function
-        def train(weights: list[Any], x: Any, y: Any) -> list[Any]:
-            for variable, value in zip(model.weights, weights, strict=True):
-                variable.assign(value)
-            for at in tf.range(0, len(y), BATCH):
-                with tf.GradientTape() as tape:
-                    logits = model(x[at : at + BATCH], training=True)
-                    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
-                        y[at : at + BATCH], logits
-                    )
-                    loss = tf.reduce_mean(losses)
-                for variable, gradient in zip(
-                    model.weights, tape.gradient(loss, model.weights), strict=True
-                ):
-                    tf.raw_ops.ResourceApplyGradientDescent(
-                        var=variable.handle, alpha=RATE, delta=gradient
-                    )
-            return [variable.read_value() for variable in model.weights]
-
-        return train.get_concrete_function(weights, *cohort[0])
-
-    weights = [tf.constant(array) for array in model_fn().get_weights()]
-    cohort = [tuple(map(tf.constant, rows)) for rows in data]
-    idle: queue.Queue[Any] = queue.Queue()
-    for _ in range(CORES):
-        idle.put(trainer())
-    pool = ThreadPoolExecutor(CORES)
-
-    def client(rows: tuple[Any, Any]) -> list[Any]:
-        train = idle.get()
-        trained = train(weights, *rows)
-        idle.put(train)
-        return trained
-
-    def run() -> None:
-        weights[:] = [
-            tf.add_n(own) / len(cohort) for own in zip(*pool.map(client, cohort), strict=True)
-        ]
-
-    return run, lambda: weights
-
-
 def main(contender: str, name: str, path: str) -> None:
     clients, (x, y) = load(name, path)
     model = {"resnet8": "resnet8-16+gn"}.get(name, WORKLOADS[name].model)
     model_fn = ModelSpec(model, x.shape[1:], 10).build
     run, weights = globals()[contender](model_fn, clients)
 
+    built_once = functools.cache(model_fn)
+
     def accuracy() -> float:
-        trained = model_fn()
+        trained = built_once()
         trained.set_weights(list(weights()))
-        return np.mean(trained.predict(x, 100, verbose=0).argmax(axis=1) == y)
+        logits = [trained(part) for part in np.split(x, 10)]
+        return np.mean(np.concatenate(logits).argmax(axis=1) == y)
 
     turns = Turns()
     while turns.between_rounds(accuracy):

@@ -1,12 +1,12 @@
 """One FedAvg workload on fedweave and its peers, side by side in one run.
 
 Each contender is a process of its own, and they take turns round by round, so that a noisy machine
-slows them alike. pfl and Flower each need an environment: `pip install torch pfl`, and
-`pip install torch 'flwr[simulation]'`. Stock TFF and Flower's Ray listen on every interface, so
-keep them off the network:
+slows them alike. The peers need an environment of their own: `pip install torch pfl
+'flwr[simulation]' jax`. Stock TFF and Flower's Ray listen on every interface, so keep them off the
+network:
 
-    unshare -rn sh -c 'ip link set lo up && python benchmarks/speed/race.py mlp cnn resnet8 many \\
-        --fashion F.npz --cifar C.npz --pfl ENV/bin/python --flower ENV/bin/python'
+    unshare -rn sh -c 'ip link set lo up && python benchmarks/speed/race.py tiny many mlp cnn \\
+        --fashion F.npz --cifar C.npz --pfl ENV/bin/python --jax ENV/bin/python'
 """
 
 import argparse
@@ -27,7 +27,8 @@ HERE = Path(__file__).parent
 
 
 class Contender:
-    def __init__(self, command: list[str], home: str) -> None:
+    def __init__(self, command: list[str], home: str, target: float | None) -> None:
+        self._target, self.reached = target, 0.0
         reading, writing = os.pipe()
         self._started = time.perf_counter()
         quiet = {"HOME": home, "FLWR_TELEMETRY_ENABLED": "0", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -49,7 +50,8 @@ class Contender:
     def warm_up(self) -> None:
         self._answer()
         self.ask("round")
-        self.first_round = time.perf_counter() - self._started
+        self.first_round = self._spent = time.perf_counter() - self._started
+        self._note_target()
         self._pause()
 
     def turn(self, word: str) -> float:
@@ -57,10 +59,12 @@ class Contender:
         for process in self._family:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.resume()
-        time.sleep(0.2)
+        time.sleep(0.1)
         answer = self.ask(word)
         if word == "round":
-            self._pause()
+            self._spent += answer
+            self._note_target()
+        self._pause()
         return answer
 
     def ask(self, word: str) -> float:
@@ -74,6 +78,11 @@ class Contender:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(signal.SIGKILL)
         self._process.wait()
+
+    def _note_target(self) -> None:
+        """Scoring is off the clock."""
+        if self._target and not self.reached and self.ask("accuracy") >= self._target:
+            self.reached = self._spent
 
     def _answer(self) -> float:
         if not (line := self._answers.readline()):
@@ -94,14 +103,16 @@ class Contender:
         self.megabytes = max(self.megabytes, now / 2**20, max(peaks) / 2**20)
 
 
-def commands(given: argparse.Namespace) -> dict[str, list[object]]:
-    ours = ("fedweave", "bare_functions", "stock_tff")
+def commands(given: argparse.Namespace, model: str) -> dict[str, list[object]]:
+    ours = ("fedweave", "stock_tff")
     found = {name: [sys.executable, HERE / "on_tensorflow.py", name] for name in ours}
     if given.pfl:
         found["pfl, one process"] = [given.pfl, HERE / "on_pfl.py", "threads"]
         found["pfl, a process a core"] = [given.pfl, HERE / "on_pfl.py", "processes"]
     if given.flower:
         found["Flower"] = [given.flower, HERE / "on_flower.py"]
+    if given.jax and model == "mlp":
+        found["JAX"] = [given.jax, HERE / "on_jax.py"]
     return {name: words for name, words in found.items() if name not in given.without}
 
 
@@ -110,9 +121,10 @@ def race(name: str, given: argparse.Namespace) -> None:
     with contextlib.ExitStack() as stack:
         home = stack.enter_context(tempfile.TemporaryDirectory())
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray probes for clouds
-        for title, words in commands(given).items():
-            command = [*map(str, words), name, vars(given)[work.images]]
-            contenders[title] = stack.enter_context(contextlib.closing(Contender(command, home)))
+        for title, words in commands(given, work.model).items():
+            command = [*map(str, words), name, vars(given).get(work.data, "")]
+            contenders[title] = Contender(command, home, work.target)
+            stack.callback(contenders[title].close)
             contenders[title].warm_up()
         turns = [
             {n: one.turn("round") for n, one in contenders.items()} for _ in range(work.rounds)
@@ -120,8 +132,10 @@ def race(name: str, given: argparse.Namespace) -> None:
         for title, one in contenders.items():
             median = statistics.median(turn[title] for turn in turns[1:])
             ratio = statistics.median(turn[title] / turn["fedweave"] for turn in turns[1:])
-            figures = f"{median:.3f} | {ratio:.2f}× | {one.first_round:.1f} | {one.megabytes:,.0f}"
-            print(f"| {name} | {title} | {figures} | {one.turn('stop'):.1%} |", flush=True)
+            reached = f"{one.reached:.1f}" if one.reached else ""
+            times = f"{median:.4f} | {ratio:.2f}× | {one.first_round:.1f} | {reached}"
+            rest = f"{one.megabytes:,.0f} | {one.turn('accuracy'):.1%}"
+            print(f"| {name} | {title} | {times} | {rest} |", flush=True)
 
 
 if __name__ == "__main__":
@@ -131,12 +145,12 @@ if __name__ == "__main__":
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     for flag in ("--fashion", "--cifar"):
         parser.add_argument(flag, help="an .npz with x_train, y_train, x_test and y_test")
-    for flag in ("--pfl", "--flower"):
+    for flag in ("--pfl", "--flower", "--jax"):
         parser.add_argument(flag, help="the Python of its environment")
     parser.add_argument("--without", nargs="+", default=(), help="contenders to leave out")
     arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or stopped contenders would stay
-    print("| workload | contender | round, s | of fedweave's | first round, s | MB | accuracy |")
-    print("|---" * 7 + "|")
+    print("| workload | contender | round, s | ratio | first, s | to target, s | MB | accuracy |")
+    print("|---" * 8 + "|")
     for workload in arguments.workloads:
         race(workload, arguments)

@@ -22,10 +22,10 @@ def normed(inputs: int, filters: int, size: int, stride: int) -> nn.Module:
     return nn.Sequential(convolution, nn.GroupNorm(2, filters))
 
 
-def build(name: str) -> nn.Module:
+def build(name: str, inputs: int) -> nn.Module:
     torch.manual_seed(0)
     if name == "mlp":
-        layers = [nn.Flatten(), nn.Linear(784, 200), nn.ReLU(), nn.Linear(200, 10)]
+        layers = [nn.Flatten(), nn.Linear(inputs, 200), nn.ReLU(), nn.Linear(200, 10)]
     elif name == "cnn":
         layers = [nn.Conv2d(1, 16, 5), nn.ReLU(), nn.MaxPool2d(2)]
         layers += [nn.Conv2d(16, 32, 5), nn.ReLU(), nn.MaxPool2d(2)]
@@ -44,7 +44,8 @@ def build(name: str) -> nn.Module:
 
 
 def as_tensors(rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
-    return torch.from_numpy(rows[0]).permute(0, 3, 1, 2), torch.from_numpy(np.int64(rows[1]))
+    x = torch.from_numpy(rows[0])
+    return x.permute(0, 3, 1, 2) if x.ndim == 4 else x, torch.from_numpy(np.int64(rows[1]))
 
 
 def train(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> None:

@@ -17,23 +17,28 @@ class Workload(NamedTuple):
     """FedAvg with every client in every round: one epoch of plain SGD, in batches of 32."""
 
     model: str
-    images: str
+    data: str
     clients: int
-    examples: int  # of each
+    examples: int  # of each, or for the table their mean
     rounds: int
+    target: float | None  # the accuracy whose time from launch is reported
 
 
 WORKLOADS = {
-    "mlp": Workload("mlp", "fashion", 10, 512, 20),
-    "cnn": Workload("cnn", "fashion", 10, 512, 12),
-    "resnet8": Workload("resnet8", "cifar", 10, 64, 12),
-    "many": Workload("mlp", "fashion", 200, 20, 6),
+    "tiny": Workload("mlp", "table", 200, 40, 12, 0.3),
+    "many": Workload("mlp", "fashion", 200, 20, 6, 0.4),
+    "mlp": Workload("mlp", "fashion", 10, 512, 16, 0.78),
+    "cnn": Workload("cnn", "fashion", 10, 512, 10, 0.7),
+    "resnet8": Workload("resnet8", "cifar", 10, 64, 8, None),
 }
 
 
 def load(name: str, path: str) -> tuple[list[Rows], Rows]:
-    """Each client's rows and the test rows, as NHWC floats."""
-    work, file = WORKLOADS[name], np.load(path)
+    """Each client's rows and the test rows, as floats. Images are NHWC."""
+    work = WORKLOADS[name]
+    if work.data == "table":
+        return _table(work)
+    file = np.load(path)
 
     def rows(split: str, count: int) -> Rows:
         x = file[f"x_{split}"][:count].astype(np.float32) / 255 - 0.5
@@ -41,6 +46,19 @@ def load(name: str, path: str) -> tuple[list[Rows], Rows]:
 
     parts = (np.split(part, work.clients) for part in rows("train", work.clients * work.examples))
     return list(zip(*parts, strict=True)), rows("test", TEST_ROWS)
+
+
+def _table(work: Workload) -> tuple[list[Rows], Rows]:
+    """Makes up 16 columns and 10 classes. Clients differ in size, and take one to three steps."""
+    random = np.random.default_rng(0)
+    rule = random.normal(size=(16, 10))
+
+    def rows(count: int) -> Rows:
+        x = random.normal(size=(count, 16)).astype(np.float32)
+        return x, (x @ rule).argmax(axis=1).astype(np.int32)
+
+    sizes = random.integers(work.examples // 4, work.examples * 7 // 4 + 1, work.clients)
+    return [*map(rows, sizes)], rows(TEST_ROWS)
 
 
 class Turns:
@@ -54,8 +72,7 @@ class Turns:
     def between_rounds(self, accuracy: Callable[[], float]) -> bool:
         """Whether to go on."""
         print(time.perf_counter() - self._started, file=self._answers)
-        go_on = sys.stdin.readline().strip() == "round"
-        if not go_on:
+        while (word := sys.stdin.readline().strip()) == "accuracy":
             print(float(accuracy()), file=self._answers)
         self._started = time.perf_counter()
-        return go_on
+        return word == "round"

@@ -1,0 +1,109 @@
+"""Times whole commands from launch to exit, in this checkout and in an earlier one.
+
+python benchmarks/speed/commands.py tiny compare scoring population --earlier CHECKOUT --out runs
+
+The stage `ray` starts a Ray, which listens on every interface: run it as race.py says.
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+HERE = Path(__file__).parents[2]
+PLAIN = ("--method", "fedavg", "--pretrain_steps", 0)
+
+
+def fedweave(checkout: Path, *words: object) -> np.ndarray:
+    """Returns the seconds that it took, by the clock and on the CPU."""
+
+    def now() -> np.ndarray:
+        return np.array(
+            [time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])]
+        )
+
+    command = [sys.executable, "-c", "from pipelines.cli.main import run; run()", *map(str, words)]
+    started, environment = now(), {**os.environ, "PYTHONPATH": str(checkout)}
+    done = subprocess.run(command, cwd=checkout, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return now() - started
+
+
+def dataset(given: argparse.Namespace, clients: int, rows: int, shape: tuple[int, ...]) -> Path:
+    """Makes up clients of about `rows` rows each. Both checkouts read what the earlier writes."""
+    data, random = given.out / f"data-{clients}-{rows}", np.random.default_rng(0)
+    if not data.exists():
+        x = random.integers(256, size=(clients * rows, *shape))
+        y = x.reshape(len(x), -1)[:, :4].argmax(axis=1)
+        np.savez(file := data.with_suffix(".npz"), x=x.astype("f4" if x.ndim == 2 else "u1"), y=y)
+        scheme = "--scheme", "iid", "--clients", clients, "--server_share", 0.1 * (clients < 100)
+        held_out = "--unseen_clients", 2, "--validation_clients", 2
+        fedweave(given.earlier, "partition", file, "--out", data, *scheme, *held_out)
+    return data
+
+
+def new_folder(given: argparse.Namespace) -> Path:
+    return Path(tempfile.mkdtemp(dir=given.out)) / "out"
+
+
+def seconds_per_round(given: argparse.Namespace, data: Path, *words: object) -> float:
+    fedweave(HERE, "train", data, "--out", out := new_folder(given), *PLAIN, *words)
+    return json.loads((out / "summary.json").read_text())["seconds_per_round"]
+
+
+def side_by_side(given: argparse.Namespace, title: str, *words: object) -> None:
+    then, now = (fedweave(one, *words, "--out", new_folder(given)) for one in (given.earlier, HERE))
+    for at, clock in enumerate(("wall", "CPU")):
+        print(f"{title}, {clock}: {then[at]:.1f} s, now {now[at]:.1f} s: {then[at] / now[at]:.1f}×")
+
+
+def tiny(given: argparse.Namespace) -> None:
+    words = *PLAIN, "--rounds", 150, "--clients_per_round", 200
+    side_by_side(given, "200 tiny clients", "train", dataset(given, 200, 50, (16,)), *words)
+
+
+def compare(given: argparse.Namespace) -> None:
+    words = "--methods", "fedavg,fedprox,fedopt", "--seeds", 3, "--vary", "training", "--rounds", 30
+    side_by_side(given, "3 methods and 3 seeds", "compare", dataset(given, 10, 200, (16,)), *words)
+
+
+def scoring(given: argparse.Namespace) -> None:
+    data = dataset(given, given.clients, 20, (16,))
+    side_by_side(given, f"scoring {given.clients:,} clients", "train", data, *PLAIN, "--rounds", 0)
+
+
+def population(given: argparse.Namespace) -> None:
+    for clients in (100, given.clients):
+        seconds = seconds_per_round(given, dataset(given, clients, 20, (16,)), "--rounds", 100)
+        print(f"a round of 10 of {clients:,} clients: {seconds:.4f} s")
+
+
+def ray(given: argparse.Namespace) -> None:
+    data, words = dataset(given, 10, 640, (28, 28, 1)), ("--model", "cnn", "--rounds", 9)
+    for workers in (1, 2):
+        seconds = seconds_per_round(given, data, *words, "--runtime", "ray", "--workers", workers)
+        print(f"a round of the cnn on {workers} of Ray's workers: {seconds:.3f} s")
+
+
+if __name__ == "__main__":
+    stages = {stage.__name__: stage for stage in (tiny, compare, scoring, population, ray)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("stages", nargs="+", choices=stages)
+    parser.add_argument("--earlier", type=os.path.abspath, default=HERE, help="another checkout")
+    parser.add_argument("--out", type=lambda path: Path(path).resolve(), required=True)
+    parser.add_argument("--clients", type=int, default=100_000, help="of the large population")
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for name in arguments.stages:
+        stages[name](arguments)
+        sys.stdout.flush()
