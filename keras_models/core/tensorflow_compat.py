@@ -51,6 +51,12 @@ def numpy_view(tensor: tf.Tensor) -> np.ndarray:
     return tensor._numpy()
 
 
+def cpu_tensor(array: np.ndarray, dtype: tf.DType) -> tf.Tensor:
+    """Does what `tf.constant` does in a tenth of its time, by leaving the tensor on the CPU."""
+    context.ensure_initialized()
+    return EagerTensor(array, None, dtype.as_datatype_enum)
+
+
 def eager_shape(value: object) -> tuple[int, ...] | None:
     """Returns an eager tensor's shape faster than `.shape` does, or None for any other value."""
     return value._shape_tuple() if type(value) is EagerTensor else None

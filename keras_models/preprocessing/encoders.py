@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_models.architectures import mixed
 from keras_models.architectures.spec import ModelSpec
+from keras_models.core.tensorflow_compat import cpu_tensor
 from keras_models.experts.routing import CommonExpert, embedder
 from keras_models.preprocessing.tokenizer import Tokenizer
 
@@ -56,7 +57,7 @@ class Encoder:
 
     def encode_stored(self, inputs: Mapping[str, Any]) -> tf.Tensor:
         """`encode` for a dataset's own arrays, without the checks that are most of its time."""
-        flat = [tf.constant(inputs[s.name], s.dtype) for s in tf.nest.flatten(self.input_spec)]
+        flat = [cpu_tensor(inputs[s.name], s.dtype) for s in tf.nest.flatten(self.input_spec)]
         return self._graph._call_flat(flat, self._graph.captured_inputs)
 
     def examples(

@@ -69,17 +69,22 @@ class ClientStore:
         return self._dataset.clients[handle.client]["shares"][handle.split]
 
     def load_block(self, handles: Sequence[ClientHandle]) -> Block:
-        """Rows that would not be cached are encoded together, which saves most of their cost."""
+        """Encodes the clients' rows together, unless they are cached one by one."""
         split = handles[0].split
         if any(one != ClientHandle(one.client, "rows", split) for one in handles) or any(
             self._is_cached(one.client, split) for one in handles
         ):
             return Block.of([*map(self.load, handles)])
-        inputs, y, _ = self._dataset.read(*(one.client for one in handles), share=split)
-        sizes = np.array([*map(self.size_of, handles)], np.int32)
-        if sizes.sum() != len(y):
-            raise ValueError("The clients' files don't hold the rows that are listed for them.")
-        return Block(sizes, self._encoder.examples(inputs, y))
+        numbers = tuple(one.client for one in handles)
+
+        def read() -> Block:
+            inputs, y, _ = self._dataset.read(*numbers, share=split)
+            sizes = np.array([*map(self.size_of, handles)], np.int32)
+            if sizes.sum() != len(y):
+                raise ValueError("The clients' files don't hold the rows that are listed for them.")
+            return Block(sizes, self._encoder.examples(inputs, y))
+
+        return self._cached_rows((numbers, split), read)  # a summary scores test rows twice
 
     def _is_cached(self, number: int, split: str) -> bool:
         """Validation rows are read often. A frozen encoder's features are costly."""

@@ -19,6 +19,7 @@ SHARE, ROW = "_share", "_row"
 SHARES = ("main", "test", "validation")  # a held-out client has only the first
 ROLES = ("anchor", "train", "validation", "unseen")
 SERVER_POOLS = ("pretrain", "validation", "public")
+_SMALL_BYTES = 2**24
 CLIENTS_FILE = "clients.json"
 
 
@@ -103,7 +104,11 @@ class Dataset:
 
     def read(self, *parts: int, share: str = "main") -> Examples:
         groups = [group for part in parts for group in self._row_groups(part)]
-        return self._examples(pa.concat_tables(groups), share)
+        table = pa.concat_tables(groups)
+        many_small = (
+            len(groups) > 1 and table.nbytes < _SMALL_BYTES
+        )  # filtering goes chunk by chunk
+        return self._examples(table.combine_chunks() if many_small else table, share)
 
     def stream(self, part: int, share: str = "main") -> Iterator[Examples]:
         """What `read` gives, in pieces of a bounded size."""

@@ -29,7 +29,7 @@ def map_tensors(function: Callable[..., Value], *structs: Value) -> Value:
 def add(left: Value, right: Value) -> Value:
     """Adds tensors or earlier results of `add`, which it may overwrite. Without a GPU it uses
     NumPy, because an eager op would take longer than most of these sums, and allocate each time."""
-    if _has_gpu():
+    if has_gpu():
         return tf.add(left, right)
     reusable = left if _is_reusable(left) else right if _is_reusable(right) else None
     return np.add(_view(left), _view(right), out=reusable)
@@ -37,14 +37,14 @@ def add(left: Value, right: Value) -> Value:
 
 def weigh(tensor: tf.Tensor, weight: tf.Tensor) -> Value:
     """Multiplies a tensor by a scalar, in the form that `add` is fastest on."""
-    if _has_gpu():
+    if has_gpu():
         return tensor * tf.cast(weight, tensor.dtype)
     values = _view(tensor)
     return values * values.dtype.type(_view(weight))
 
 
 @functools.cache
-def _has_gpu() -> bool:
+def has_gpu() -> bool:
     return bool(tf.config.get_visible_devices("GPU"))
 
 

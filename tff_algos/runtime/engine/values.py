@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.core.tensorflow_compat import eager_shape
+from keras_models.core.tensorflow_compat import cpu_tensor, eager_shape
 from tff_algos.runtime.clients import load
 from tff_algos.runtime.contexts import Sink
 from tff_algos.runtime.engine import tensors
@@ -71,6 +71,8 @@ def _tensor(value: Value, spec: tff.TensorType) -> tf.Tensor:
         if not np.can_cast(value.dtype, spec.dtype, "same_kind"):
             raise TypeError(f"Expected {spec}, but got an array of {value.dtype}.")
         value = np.asarray(value, spec.dtype)
+        if not tensors.has_gpu() and _needs_no_conversion(own := cpu_tensor(value, dtype), spec):
+            return own
     tensor = tf.convert_to_tensor(value, dtype)
     if not tensor.shape.is_compatible_with(spec.shape):
         raise TypeError(f"Expected {spec}, but got a tensor of shape {tensor.shape}.")
