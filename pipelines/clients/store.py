@@ -1,7 +1,10 @@
 """Loads what a `ClientHandle` names. A runtime calls it from inside that client's work."""
 
+import contextlib
+import contextvars
 import copy
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,7 @@ from tff_algos.runtime import Block, ClientHandle
 
 # In a population of more cohorts a client seldom comes back, and memory should not grow with it.
 _CACHED_COHORTS = 25
+_sharing = contextvars.ContextVar[dict[str, Any] | None]("sharing", default=None)
 
 
 class ClientStore:
@@ -43,6 +47,7 @@ class ClientStore:
         self._states = run / CLIENTS
         eighth = cache_megabytes << 17  # the server's own rows have the last eighth
         self._cached_rows = byte_cache(2 * eighth)
+        self._shared_rows = _shared_cache(dataset, encoder, 2 * eighth)
         self._member_limits = 5 * eighth, 5 * eighth // (_CACHED_COHORTS * cohort_size)
         self._cached_members = byte_cache(*self._member_limits)
 
@@ -101,9 +106,31 @@ class ClientStore:
                 inputs, y = {name: cells[rows] for name, cells in inputs.items()}, y[rows]
             return self._encoder.examples(inputs, y)
 
-        if sample or self._is_cached(number, split):
-            return self._cached_rows((number, split, sample, seed), read)
-        return read()
+        key = number, split, sample, seed
+        if self._shared_rows:
+            return self._shared_rows(key, read)
+        return self._cached_rows(key, read) if sample or self._is_cached(number, split) else read()
+
+
+@contextlib.contextmanager
+def sharing_rows() -> Iterator[None]:
+    """Lets consecutive runs on one dataset share its encoded rows, inside a `with` block."""
+    token = _sharing.set({})
+    try:
+        yield
+    finally:
+        _sharing.reset(token)
+
+
+def _shared_cache(dataset: Dataset, encoder: Encoder, budget: int) -> Callable[..., Any] | None:
+    """Only a plain encoder is decided by its features. The cache of an earlier dataset goes."""
+    if (caches := _sharing.get()) is None or type(encoder) is not Encoder or encoder.frozen:
+        return None
+    key = json.dumps([dataset.manifest["fingerprint"], encoder.features, budget])
+    if key not in caches:
+        caches.clear()
+        caches[key] = byte_cache(budget)
+    return caches[key]
 
 
 def state_handle(states: ClientStates, number: int) -> ClientHandle | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
+from pipelines.clients.store import sharing_rows
 from pipelines.data.dataset import Dataset
 from pipelines.evaluation.summary import totals
 from pipelines.options.training import NO_EFFECT
@@ -76,7 +77,7 @@ class Trials:
 @contextlib.contextmanager
 def open_trials(folder: Path, kind: str) -> Iterator[Trials]:
     """Continues `folder`, or starts it. If no run came of a new one, it is removed."""
-    with folders.locked_output_dir(folder, kind, {}, "--out"):
+    with folders.locked_output_dir(folder, kind, {}, "--out"), sharing_rows():
         yield Trials(folder)
 
 

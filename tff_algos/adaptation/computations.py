@@ -12,6 +12,7 @@ from keras_models.adaptation.statistics import Sums
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Parameters
 from tff_algos.adaptation.calibration import Losses, losses_by_temperature
+from tff_algos.core.tracing import reusable
 from tff_algos.core.types import at_clients, at_server
 
 Labelled = tuple[tf.Tensor, tf.Tensor]
@@ -113,8 +114,8 @@ def _summed(
 ) -> tff.Computation:
     """Broadcasts the server's values, runs `measure` on them and each client's rows, and sums."""
 
-    @tff.tensorflow.computation(tuple(server_specs), rows_spec)
-    def at_client(given: Any, rows: Labelled) -> Any:
+    @reusable((), tuple(server_specs), rows_spec)
+    def at_client(_: tuple[()], given: Any, rows: Labelled) -> Any:
         return tf.function(measure, autograph=False)(*given, rows)
 
     # TFF takes no *args, so all arguments come as one structure.
