@@ -9,7 +9,7 @@ from keras_models.base.errors import InputError
 from support import keras_styles, models
 from tfx_artifacts.store import keras_files
 
-KERAS_3 = Path(__file__).parents[2] / "stored" / "keras3"
+KERAS_3 = Path(__file__).parents[2] / "support" / "keras3"
 
 
 @pytest.mark.parametrize("name", ["model.keras", "model.h5"])

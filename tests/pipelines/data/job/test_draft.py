@@ -95,7 +95,12 @@ def test_an_interrupted_partition_leaves_nothing_and_prints_no_traceback(tmp_pat
     header, *rows = files.clinic_rows()
     table = files.write_csv(tmp_path / "in.csv", [header, *rows * 200])
     command = [processes.FEDWEAVE, "partition", table, "--out", tmp_path / "out", *FLAGS]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # background jobs ignore SIGINT
+    ) as process:
         while process.poll() is None and not any(tmp_path.glob(".out.*/*/scratch/*")):
             time.sleep(0.02)
         process.send_signal(number)
