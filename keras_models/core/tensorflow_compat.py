@@ -10,6 +10,7 @@ import tensorflow as tf
 from tensorflow.lite.python.convert_phase import ConverterError as ConverterError
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework.ops import EagerTensor
+from tensorflow.python.ops.parallel_for.pfor import _PforInput, wrap
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 
@@ -75,6 +76,23 @@ def unchecked(function: tf.types.experimental.ConcreteFunction) -> Callable[[lis
     rewrites.memory_optimization = rewrites.NO_MEM_OPT
     settings = ("executor_type", attrs["executor_type"], "config_proto", config.SerializeToString())
     return lambda inputs: execute.execute(function.name, outputs, inputs, settings, eager) or []
+
+
+def vectorized_map(function: Callable[[Any], Any], stacked: Any) -> Any:
+    """`tf.vectorized_map`, with half the ops. TensorFlow's aligns the ranks of every elementwise
+    op's inputs in the graph, even when it knows them."""
+    _PforInput.expanddim_inputs_for_broadcast = _align_ranks
+    return tf.vectorized_map(function, stacked, warn=False)
+
+
+def _align_ranks(op: Any, in_graph: Any = _PforInput.expanddim_inputs_for_broadcast) -> None:
+    if any(one.t.shape.rank is None for one in op.inputs):
+        in_graph(op)
+        return
+    rank = max((one.t.shape.rank + (not one.is_stacked) for one in op.inputs), default=0)
+    for at, one in enumerate(op.inputs):
+        while one.is_stacked and op.inputs[at].t.shape.rank < rank:
+            op.inputs[at] = wrap(tf.expand_dims(op.inputs[at].t, 1), True)
 
 
 def tensor_encoders() -> ModuleType:

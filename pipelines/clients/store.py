@@ -3,7 +3,9 @@
 import contextlib
 import contextvars
 import copy
+import functools
 import json
+import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from keras_models.core.tensorflow_compat import cpu_tensor
 from keras_models.preprocessing.encoders import Encoder
 from pipelines.clients.cache import byte_cache
 from pipelines.clients.state import load_state
@@ -21,7 +24,8 @@ from tff_algos.core.types import Client
 from tff_algos.runtime import Block, ClientHandle
 
 # In a population of more cohorts a client seldom comes back, and memory should not grow with it.
-_CACHED_COHORTS = 25
+CACHED_COHORTS = 25
+_AHEAD_BYTES = 64_000_000
 _sharing = contextvars.ContextVar[dict[str, Any] | None]("sharing", default=None)
 
 
@@ -48,7 +52,7 @@ class ClientStore:
         eighth = cache_megabytes << 17  # the server's own rows have the last eighth
         self._cached_rows = byte_cache(2 * eighth)
         self._shared_rows = _shared_cache(dataset, encoder, 2 * eighth)
-        self._member_limits = 5 * eighth, 5 * eighth // (_CACHED_COHORTS * cohort_size)
+        self._member_limits = 5 * eighth, 5 * eighth // (CACHED_COHORTS * cohort_size)
         self._cached_members = byte_cache(*self._member_limits)
 
     def with_members(self, make_member: Callable[..., Client]) -> "ClientStore":
@@ -63,12 +67,19 @@ class ClientStore:
             return load_state(self._states, Entry(**arguments))
         if handle.kind == "rows":
             return self._rows(handle.client, handle.split, **arguments)
-        arguments.setdefault("id", handle.client)
-        make_member = self._make_member
-        assert make_member, "This store has only rows."
-        return self._cached_members(
-            handle, lambda: make_member(self._rows(handle.client, handle.split), **arguments)
-        )
+        return self._member(handle, lambda: self._rows(handle.client, handle.split))
+
+    def read_ahead(self, handles: Sequence[ClientHandle]) -> None:
+        """Caches a round's members, if they are few enough to stay. They are encoded together."""
+        encoder, rows = self._encoder, sum(map(self.size_of, handles))
+        if not _is_plain(encoder) or any(one.split != "main" for one in handles):
+            return
+        if 4 * rows * math.prod(encoder.shape) > min(self._member_limits[0] // 4, _AHEAD_BYTES):
+            return
+        sizes, values = self._read_block(handles)
+        x, y = (np.split(one.numpy(), np.cumsum(sizes[:-1])) for one in values)
+        for handle, *own in zip(handles, x, y, strict=True):
+            self._member(handle, functools.partial(_as_tensors, own))
 
     def size_of(self, handle: ClientHandle) -> int:
         return self._dataset.clients[handle.client]["shares"][handle.split]
@@ -80,16 +91,20 @@ class ClientStore:
             self._is_cached(one.client, split) for one in handles
         ):
             return Block.of([*map(self.load, handles)])
-        numbers = tuple(one.client for one in handles)
+        key = tuple(one.client for one in handles), split  # a summary scores test rows twice
+        return self._cached_rows(key, lambda: self._read_block(handles))
 
-        def read() -> Block:
-            inputs, y, _ = self._dataset.read(*numbers, share=split)
-            sizes = np.array([*map(self.size_of, handles)], np.int32)
-            if sizes.sum() != len(y):
-                raise ValueError("The clients' files don't hold the rows that are listed for them.")
-            return Block(sizes, self._encoder.examples(inputs, y))
+    def _read_block(self, handles: Sequence[ClientHandle]) -> Block:
+        inputs, y, _ = self._dataset.read(*(one.client for one in handles), share=handles[0].split)
+        sizes = np.array([*map(self.size_of, handles)], np.int32)
+        if sizes.sum() != len(y):
+            raise ValueError("The clients' files don't hold the rows that are listed for them.")
+        return Block(sizes, self._encoder.examples(inputs, y))
 
-        return self._cached_rows((numbers, split), read)  # a summary scores test rows twice
+    def _member(self, handle: ClientHandle, rows: Callable[[], Any]) -> Client:
+        make_member, arguments = self._make_member, {"id": handle.client, **dict(handle.arguments)}
+        assert make_member, "This store has only rows."
+        return self._cached_members(handle, lambda: make_member(rows(), **arguments))
 
     def _is_cached(self, number: int, split: str) -> bool:
         """Validation rows are read often. A frozen encoder's features are costly."""
@@ -123,14 +138,24 @@ def sharing_rows() -> Iterator[None]:
 
 
 def _shared_cache(dataset: Dataset, encoder: Encoder, budget: int) -> Callable[..., Any] | None:
-    """Only a plain encoder is decided by its features. The cache of an earlier dataset goes."""
-    if (caches := _sharing.get()) is None or type(encoder) is not Encoder or encoder.frozen:
+    """The cache of an earlier dataset goes."""
+    if (caches := _sharing.get()) is None or not _is_plain(encoder):
         return None
     key = json.dumps([dataset.manifest["fingerprint"], encoder.features, budget])
     if key not in caches:
         caches.clear()
         caches[key] = byte_cache(budget)
     return caches[key]
+
+
+def _is_plain(encoder: Encoder) -> bool:
+    """Says whether only the features decide a row's encoding, whichever rows come with it."""
+    return type(encoder) is Encoder and not encoder.frozen
+
+
+def _as_tensors(arrays: list[np.ndarray]) -> tuple[tf.Tensor, ...]:
+    """Copies them, or one cached client would keep the rows of its whole cohort in memory."""
+    return tuple(cpu_tensor(one.copy(), tf.as_dtype(one.dtype)) for one in arrays)
 
 
 def state_handle(states: ClientStates, number: int) -> ClientHandle | None:

@@ -12,7 +12,7 @@ from keras_models.predictors.base import Parameters
 from keras_models.preprocessing.encoders import Encoder
 from keras_models.tasks.metrics import METRICS, main_metric
 from pipelines.clients.state import save_state
-from pipelines.clients.store import state_handle
+from pipelines.clients.store import CACHED_COHORTS, state_handle
 from pipelines.evaluation.protocols import Evaluator
 from pipelines.options.training import TrainOptions
 from pipelines.runs.checkpoint import Checkpoint, Row, Snapshot
@@ -115,7 +115,7 @@ class Driver:
         started, ledger = time.perf_counter(), self._ledger
         everyone = self._method.setting.population.ids
         members = ledger.cohort([*everyone]) if ledger else self._method.sample_cohort(number)
-        with runtime.missing_clients() as missing:
+        with runtime.missing_clients() as missing, runtime.reading_ahead(self._after(number)):
             state, metrics = self._method.run_round(state, self._cohort(members, number))
         seconds = time.perf_counter() - started
         if self._client_log and "by_client" in metrics:  # a method of a user's may report none
@@ -132,6 +132,14 @@ class Driver:
             newcomers = ledger.expected_cohort * (1 - ledger.rate) ** (number - 1)
         row["bytes_down"] += round(newcomers * self._one_time_bytes)
         return state, {**row, "seconds": round(seconds, 6)}
+
+    def _after(self, number: int) -> list[runtime.ClientHandle]:
+        """Returns the next round's clients, if they are known and unlikely to be cached."""
+        method, options = self._method, self._options
+        few = len(method.setting.population.ids) <= CACHED_COHORTS * options.clients_per_round
+        if few or self._ledger or number >= options.rounds:
+            return []
+        return [*map(method.client_handle, method.sample_cohort(number + 1))]
 
     def _cohort(self, members: Sequence[int], round_number: int) -> Cohort:
         method, states = self._method, self._states

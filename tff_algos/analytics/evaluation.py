@@ -16,6 +16,7 @@ import tensorflow_federated as tff
 
 from keras_models.core.network import sum_over_batches
 from keras_models.core.structures import specs_of
+from keras_models.core.tensorflow_compat import vectorized_map
 from keras_models.personalized.parts import PersonalModels
 from keras_models.predictors.base import Parameters, Predictor
 from keras_models.predictors.gated import Gate, with_own_gate
@@ -145,7 +146,7 @@ def _zero_shot_in_block(
             task, lambda _: prediction, rows, label_counts, False, predictor.experts
         )
 
-    own, sums = tf.vectorized_map(score, (predictions, y), warn=False)
+    own, sums = vectorized_map(score, (predictions, y))
     return own, tf.nest.map_structure(lambda each: tf.reduce_sum(each, axis=0), sums)
 
 

@@ -20,6 +20,7 @@ import tensorflow_federated as tff
 from keras_models.core.network import Network
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Update, Weights, size_in_bytes
+from keras_models.core.tensorflow_compat import vectorized_map
 from tff_algos.client.context import ClientContext, RoundConfig
 from tff_algos.client.loop import Progress, Step, TrainState, repeat
 from tff_algos.core.types import ClientMetrics, ClientResult, client_spec, travelling_bytes
@@ -224,7 +225,7 @@ def _stacked(
                 tf.cast(is_real, tf.float32) * (held[0] / held)[:, None],
                 held,
             )
-            stepped = tf.vectorized_map(one_client, given, warn=False)
+            stepped = vectorized_map(one_client, given)
             return start + batch_size, tf.nest.map_structure(_replace_first, stack, stepped)
 
         return number + 1, repeat(counts[0], batch, stack)

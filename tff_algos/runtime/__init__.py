@@ -22,7 +22,7 @@ from tff_algos.runtime.contexts import (
     using,
 )
 from tff_algos.runtime.engine.intrinsics import UnsupportedComputationError
-from tff_algos.runtime.local import LocalRuntime, server_map, use_local_runtime
+from tff_algos.runtime.local import LocalRuntime, reading_ahead, server_map, use_local_runtime
 from tff_algos.runtime.reference import ReferenceRuntime
 
 __all__ = [
@@ -43,6 +43,7 @@ __all__ = [
     "installed",
     "missing_clients",
     "offer_blocks",
+    "reading_ahead",
     "rebuildable",
     "server_map",
     "serving",

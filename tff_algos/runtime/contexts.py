@@ -77,6 +77,10 @@ def current() -> Any:
     return tff.framework.get_context_stack().current
 
 
+def current_options() -> CallOptions:
+    return _options.get()
+
+
 def serving(
     store: ClientStore, reopen: Callable[[], ClientStore] | None
 ) -> contextlib.AbstractContextManager[None]:

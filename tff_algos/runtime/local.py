@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from typing import Any
 
 import tensorflow as tf
@@ -13,7 +14,8 @@ import tensorflow_federated as tff
 from tff_algos.runtime.backends.base import Backend, Call
 from tff_algos.runtime.backends.threads import Threads
 from tff_algos.runtime.blocks import run_in_blocks
-from tff_algos.runtime.contexts import CallOptions, Runtime, current, installed
+from tff_algos.runtime.clients import ClientHandle, client_work
+from tff_algos.runtime.contexts import CallOptions, Runtime, current, current_options, installed
 from tff_algos.runtime.engine import interpreter, passes, values
 
 
@@ -23,6 +25,7 @@ class LocalRuntime(Runtime):
     def __init__(self, workers: int | None = None) -> None:
         one_thread_for_each_op()
         self._threads = Threads(workers or len(os.sched_getaffinity(0)))
+        self._reader = futures.ThreadPoolExecutor(1, thread_name_prefix="fedweave-reader")
         self._compiled: dict[int, interpreter.Expression] = {}
 
     def spread_over(self, devices: Sequence[str]) -> None:
@@ -67,6 +70,7 @@ class LocalRuntime(Runtime):
 
     def close(self) -> None:
         self._threads.close()
+        self._reader.shutdown()
 
     def _backend(self, options: CallOptions) -> Backend:
         """A store whose clients are at other machines is a back end too, and runs them there."""
@@ -96,6 +100,26 @@ def server_map(computation: Callable[..., Any], arguments: Sequence[tuple]) -> l
 
     runtime._threads.for_each(len(arguments), run)
     return results
+
+
+@contextlib.contextmanager
+def reading_ahead(handles: Sequence[ClientHandle]) -> Iterator[None]:
+    """Lets the store cache these clients on another thread during a `with` block, if it has a
+    `read_ahead` and they will run in this process. An error shows when their turn comes."""
+    runtime, store = current(), current_options().store
+    if not (handles and type(runtime) is LocalRuntime and hasattr(store, "read_ahead")):
+        yield
+        return
+
+    def read() -> None:
+        with client_work(store):
+            store.read_ahead(handles)  # type: ignore[union-attr]
+
+    reading = runtime._reader.submit(read)
+    try:
+        yield
+    finally:
+        futures.wait([reading])
 
 
 def one_thread_for_each_op() -> None:
