@@ -66,6 +66,8 @@ def methods(given: argparse.Namespace, out: Path) -> bool:
         "pfedmoe": "--rounds 30",
     }
 
+    runs = {name: own for name, own in runs.items() if not given.only or name in given.only}
+
     def make_twin() -> None:
         agreed = Run(out / "run0").dataset()
         simulated_twin(agreed, given.heart, twin, label="disease", client_column="hospital")
@@ -124,8 +126,10 @@ def marker(given: argparse.Namespace, out: Path) -> bool:
             f"train {federation.kit} --out {out / 'run'} --method fedavg --rounds 5".split()
         )
 
-    with Federation(out, write_files(given.out / "marked", header, each), LABEL) as federation:
-        Process(out / "train.log", train).finish()
+    reading = f"{LABEL} --categorical cp,thal --max_rejects 20"
+    with Federation(out, write_files(given.out / "marked", header, each), reading) as federation:
+        federation.processes["train"] = Process(out / "train.log", train)
+        federation.wait(lambda: False)
     files = [messages, out / "train.log", out / "coordinator.log", *federation.kit.rglob("*")]
     files = [one for one in (*files, *(out / "run").rglob("*")) if one.is_file()]
     found = [one for one in files if MARKER.encode() in one.read_bytes()]
@@ -138,13 +142,11 @@ def marker(given: argparse.Namespace, out: Path) -> bool:
 def kills(given: argparse.Namespace, out: Path) -> bool:
     """Kills sites, the coordinator and `train` at random, and cuts a link for a minute."""
     draws, rounds = random.Random(0), 6 * given.kills
-    flags = f"--method pfedmoe --architectures mlp-16 --rounds {rounds} --checkpoint_every 2"
+    flags = f"--method scaffold --model linear --rounds {rounds} --checkpoint_every 2"
 
     def wait_for(run: str, number: int) -> None:
-        while not federation.processes["train"].has_ended() and number > max(
-            (int(one.name) for one in (out / run).glob("checkpoints/[0-9]*")), default=-1
-        ):
-            time.sleep(0.01)
+        committed = (out / run).glob
+        federation.wait(lambda: any(int(n.name) >= number for n in committed("checkpoints/[0-9]*")))
 
     def cut(site: str) -> None:
         federation.set_link(site, "down")
@@ -165,14 +167,14 @@ def kills(given: argparse.Namespace, out: Path) -> bool:
             federation.train("killed", flags) if name == "train" else federation.start(name)
         wait_for("killed", rounds - 10)
         cut(site)
-        federation.processes["train"].finish()
+        federation.wait(lambda: False)
         same = summary_of(out / "killed")["weights_sha256"] == whole["weights_sha256"]
         print(f"Killed {dict(killed)}, and cut a link. Weights as uninterrupted: {same}.")
 
-        federation.train("three", "--method fedavg --rounds 40 --min_sites 3 --round_timeout 30")
+        federation.train("three", "--method fedavg --rounds 40 --min_sites 3 --round_timeout 20")
         wait_for("three", 10)
         cut(site)
-        federation.processes["train"].finish()
+        federation.wait(lambda: False)
         three = summary_of(out / "three")
         print(f"With --min_sites 3 a cut dropped {three['dropped_clients']} updates.", end=" ")
         print(f"Missing at the end: {three['sites']['missing']}.")
@@ -233,6 +235,7 @@ if __name__ == "__main__":
     parser.add_argument("stages", nargs="+", choices=STAGES)
     parser.add_argument("--heart", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True, help="gets a new folder for each stage")
+    parser.add_argument("--only", nargs="+", help="the rows of `methods` to make")
     parser.add_argument("--kills", type=int, default=20)
     arguments = parser.parse_args()
     arguments.out = arguments.out.resolve()

@@ -20,6 +20,7 @@ import pipelines.training.stage  # noqa: F401  (what each process would import)
 from pipelines.cli.main import main
 
 HOST = "10.0.0.1"
+_SIGNAL_WHEN_THE_PARENT_ENDS = 1
 
 
 def isolate() -> None:
@@ -46,6 +47,7 @@ class Process:
             return
         status = 70
         try:
+            ctypes.CDLL(None).prctl(_SIGNAL_WHEN_THE_PARENT_ENDS, signal.SIGKILL)
             for stream in (1, 2):
                 os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
             if inside and ctypes.CDLL(None).setns(os.open(f"/proc/{inside}/ns/net", 0), 0):
@@ -120,8 +122,19 @@ class Federation(contextlib.ExitStack):
         return self.processes["train"]
 
     def trained(self, run: str, flags: str) -> dict[str, Any]:
-        self.train(run, flags).finish()
+        self.train(run, flags)
+        self.wait(lambda: False)
         return summary_of(self.folder / run)
+
+    def wait(self, condition: Callable[[], bool]) -> None:
+        """Waits for the condition or for the end of `train`, and exits if any process fails."""
+        while not condition():
+            for name, process in self.processes.items():
+                if process.has_ended():
+                    process.finish()
+                    if name == "train":
+                        return
+            time.sleep(0.02)
 
     def set_link(self, site: str, state: str) -> None:
         ip(f"link set site{[*self._files].index(site) + 1} {state}")

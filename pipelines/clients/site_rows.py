@@ -170,8 +170,8 @@ class SiteRows:
             raise Misfit(f"none of its clients has {MIN_ROWS} rows to train on")
         if held:
             _log.warning(
-                "%s rows are not used: they are of a class, a client or a share with fewer than "
-                "%d rows.",
+                "This site leaves out %s of its rows, whose class, client or share has fewer "
+                "than %d.",
                 f"{held:,}",
                 MIN_ROWS,
             )
