@@ -114,7 +114,7 @@ def _validation_sums(model: TrainedModel, summary: dict[str, Any] | None) -> dic
     if "calibration" not in found:
         raise InputError(
             f"{model.run.path} has no sums for calibration. A run gets them from validation rows, "
-            "with at most 1,000 clients and without privacy, and an older one from `fedweave "
-            "evaluate`."
+            "with at most 1,000 clients and without privacy or real sites, and an older one from "
+            "`fedweave evaluate`."
         )
     return found["calibration"]

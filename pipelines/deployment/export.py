@@ -12,6 +12,7 @@ from keras_models.base.errors import InputError
 from keras_models.experts.budgets import UNLIMITED
 from keras_models.predictors import slim as slimming
 from keras_models.predictors.adapted import Adapted
+from keras_models.predictors.base import Parameters
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.predictors.single import SingleModel
 from keras_models.preprocessing.encoders import Encoder
@@ -123,8 +124,8 @@ def write_export(
         written = saved_model.Export(draft)
         card = model_card(written.manifest, run.manifest, dataset, summary)
         (draft / saved_model.MODEL_CARD).write_text(card, "utf-8")
-        if "run_id" in run.manifest and not slim and model.client is None:
-            folders.write_json(draft / saved_model.REBUILD, _for_sites(model))
+        if "run_id" in run.manifest and not (slim or calibration) and model.client is None:
+            folders.write_json(draft / saved_model.REBUILD, _for_sites(model, parameters))
         if slim:
             converted = tflite.convert(features, model.predictor, model.parameters, classes)
             (draft / saved_model.TFLITE).write_bytes(converted)
@@ -220,12 +221,12 @@ def _describe(
     }
 
 
-def _for_sites(model: TrainedModel) -> dict[str, Any]:
+def _for_sites(model: TrainedModel, stored: Parameters) -> dict[str, Any]:
     """Returns what a real site needs, beside the weights, to build the model from its own code."""
     manifest = model.run.manifest
     return {
         "predictor": model.spec,
-        "places": places_of(model.parameters),
+        "places": places_of(model.parameters, stored),
         "features": manifest["features"],
         "encoder": manifest["encoder"],
         "task": manifest["task"],

@@ -61,7 +61,7 @@ def _described(export: Export, dataset: Dataset, sources: Mapping[str, str]) -> 
     if not (export.path / REBUILD).exists():
         raise InputError(
             f"Sites run no SavedModel, and can't build {export.path} themselves. They can judge "
-            "only a model that was trained on sites, and exported without --slim."
+            "only a model that was trained on sites, and exported without --slim or --threshold."
         )
     own = folders.read_json(export.path / REBUILD)
     if export.manifest["classes"] != dataset.classes or len(sources) < len(own["features"]):

@@ -86,10 +86,12 @@ class Servable(StoredParameters):
             self.functions["with_label_mix"] = signature(with_label_mix, label_mix=stated)
 
 
-def places_of(parameters: Parameters) -> list[int]:
-    """Returns where each array of the flat `parameters` is among the stored `weights`."""
-    keys = [arrays.sha256(array) for array in tf.nest.flatten(parameters)]
-    return [*map([*dict.fromkeys(keys)].index, keys)]
+def places_of(parameters: Parameters, stored: Parameters | None = None) -> list[int]:
+    """Returns where each array of the flat `parameters` is among the `weights` of a model that
+    stores them, or that stores more."""
+    own, everything = (map(arrays.sha256, tf.nest.flatten(p)) for p in (parameters, stored or ()))
+    keys = [*own]
+    return [*map([*dict.fromkeys([*everything, *keys])].index, keys)]
 
 
 def check_shapes(inputs: Tensors) -> tf.Operation:

@@ -35,10 +35,10 @@ def one_site(tmp_path_factory):
 @pytest.mark.parametrize(
     "options",
     [
-        {"method": "ddome", "experts": 2, "anchors": "auto"},
+        {"method": "ddome", "experts": 2, "anchors": "auto", "update_clip": 0.01},
         {"method": "ddome", "expert_models": "mlp-4,mlp-2", "groups": 2, "cached_experts": 1},
-        {"method": "takfl", "prototypes": "mlp-4", "distill_epochs": 1, "lambdas": "1"},
-        {"method": "lss"},
+        {"method": "takfl", "prototypes": "mlp-4", "distill_epochs": 1, "update_clip": 0.01},
+        {"method": "lss", "update_clip": 0.01, "log_clients": True},
     ],
     ids=lambda options: options["method"],
 )

@@ -80,7 +80,8 @@ def _may_leave(spec: tff.Type, withheld: Collection[str]) -> Iterator[bool]:
 def fault_of(sent: object, uploads: Uploads, *, trains: bool, clip: float | None) -> str | None:
     """Says what is wrong with one client's upload, or returns None.
 
-    If the computation `trains`, its float tensors other than scalars are the client's update.
+    If the computation `trains`, the client's update is in its float tensors other than scalars:
+    those of its weighted sums if it has any, since the others are then only reports.
     """
     specs = [*uploads.summed.values(), *uploads.gathered.values()]
     if not isinstance(sent, list) or len(sent) != len(specs) or not all(map(_fits, sent, specs)):
@@ -89,9 +90,10 @@ def fault_of(sent: object, uploads: Uploads, *, trains: bool, clip: float | None
     checked = sent if trains else summed  # a client's score is NaN where it is not defined
     if not all(np.isfinite(array).all() for arrays in checked for array in arrays):
         return "it holds NaN or infinity"
-    if any(_is_weighted(spec) and own[-1] < 0 for own, spec in zip(summed, specs, strict=False)):
+    weighted = [own for own, spec in zip(summed, specs, strict=False) if _is_weighted(spec)]
+    if any(own[-1] < 0 for own in weighted):
         return "its weight is negative"
-    if trains and clip and max(_norm(summed), _norm(gathered)) > clip * _CLIP_TOLERANCE:
+    if trains and clip and max(_norm(weighted or summed), _norm(gathered)) > clip * _CLIP_TOLERANCE:
         return f"it is longer than the clip, {clip:g}"
     return None
 
