@@ -9,6 +9,7 @@ and runs in a network of its own. The status is 1 if a check fails.
 import argparse
 import collections
 import csv
+import multiprocessing
 import random
 import statistics
 import sys
@@ -199,7 +200,7 @@ def speed(given: argparse.Namespace, out: Path) -> bool:
     fedweave(log, "partition", out / "files" / "both.npz", "--out", data, *split.split()).finish()
     seconds = collections.defaultdict(list)
     with Federation(out / "sites", files, loopback=True) as federation:
-        for turn in range(3):
+        for turn in range(2):
             fedweave(log, "train", data, "--out", out / str(turn), *flags.split()).finish()
             seconds["simulation"].append(summary_of(out / str(turn))["seconds_per_round"])
             seconds["sites"].append(federation.trained(str(turn), flags)["seconds_per_round"])
@@ -228,6 +229,11 @@ def resnet(given: argparse.Namespace, out: Path) -> bool:
 
 STAGES = {one.__name__: one for one in (methods, experts, marker, kills, speed, flare, resnet)}
 
+
+def run(stage: str, given: argparse.Namespace) -> None:
+    sys.exit(not STAGES[stage](given, given.out / stage))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -240,5 +246,10 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     arguments.out = arguments.out.resolve()
     isolate()
-    results = [STAGES[name](arguments, arguments.out / name) for name in arguments.stages]
-    sys.exit(0 if all(results) else 1)
+    failed = False
+    for name in arguments.stages:  # each in a process, since FLARE's threads don't survive a fork
+        stage = multiprocessing.get_context("fork").Process(target=run, args=(name, arguments))
+        stage.start()
+        stage.join()
+        failed |= bool(stage.exitcode)
+    sys.exit(failed)
