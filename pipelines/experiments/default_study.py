@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.metrics import CLASSIFICATION, METRICS
+from keras_models.tasks.metrics import CLASSIFICATION, METRICS, NEXT_TOKEN
 from pipelines.data.dataset import Dataset
 from pipelines.experiments.results import VALIDATION, Results
 from pipelines.experiments.variants import Settings
@@ -45,6 +45,9 @@ def candidates(
         found["finetune"] = {"method": "finetune", "adapt": False}
     refused = {}
     for name, own in found.items():
+        if plain.population.task == NEXT_TOKEN and own.get("model") == "linear":
+            refused[name] = "A linear model does not predict next tokens."
+            continue
         try:
             RunConfig.of(dataset, {**shared, **own})
         except InputError as error:

@@ -37,7 +37,8 @@ def standings(results: Results, *, same_clients: bool = True) -> dict[str, Any]:
 def _row(results: Results, name: str, protocol: str, same_clients: bool) -> Row:
     runs, figures = results.runs(name), [own for own in results.figures(name, protocol) if own]
     if all(len(own) == 1 for own in figures):  # as where each repeat leaves one client out
-        figures = [{client: score for own in figures for client, score in own.items()}]
+        ids = {client for own in figures for client in own}
+        figures = [{client: scores.mean([own.get(client) for own in figures]) for client in ids}]
     worst = [worst_tenth(own.values(), results.metric) for own in figures if None not in own]
     each = [scores_of(run, protocol) for run in (runs if same_clients else runs[:1])]
     return {

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.tasks.metrics import METRICS
-from pipelines.experiments.results import VALIDATION, Results, Summary
+from pipelines.experiments.results import VALIDATION, Results, Summary, scores_of
 from pipelines.options.registry import ALONE, POOLED, load_method
 from pipelines.reports.text.figures import full_title, gap
 from pipelines.runs.run import Run
+from pipelines.runs.site_copy import RUNS
 
 _TIE_IN_ERRORS = 2
 
@@ -30,40 +31,44 @@ def verdict(results: Results, use: str, folder: Path) -> tuple[str, dict[str, An
     first = results.first(name)
     wanted = ["unseen_clients"] * (use == "new_clients") + ["own_test", "global_test"]
     protocol = next((one for one in wanted if name in results.scored(one)), None)
-    words = ["fedweave", "export", str(folder / first["run"]), "--out", str(folder / "model")]
-    if personal := is_personal(method[name]):
-        words.append(
-            f"--client={next(iter(Run(folder / first['run']).manifest['predictor']['clients']))}"
-        )
+    run, personal = Run(folder / first["run"]), is_personal(method[name])
+    ranked = (rivals(results, eligible) or [eligible])[0]
     return name, {
         "use": use,
         "protocol": protocol,
         "reason": reason,
         "run": first["run"],
-        "export": shlex.join(words),
+        "export": _export_command(run, folder / "model", personal),
         "model_by_client": personal,
-        "not_validated": [
-            n for n in eligible if n not in (rivals(results, eligible) or [eligible])[0]
-        ],
+        "at_sites": personal and "run_id" in run.manifest,
+        "not_validated": [other for other in eligible if other not in ranked],
         "federated_or_alone": _federated_or_alone(results, name),
     }
 
 
+def _export_command(run: Run, out: Path, personal: bool) -> str:
+    paths = [str(run.path), "--out", str(out)]
+    if not personal:
+        return shlex.join(["fedweave", "export", *paths])
+    if "run_id" in run.manifest:  # only a client's own site has its model
+        paths = [f"STATE/{RUNS}/{run.manifest['run_id']}", "--out", out.name]
+    client = next(iter(run.manifest["predictor"]["clients"]))
+    return shlex.join(["fedweave", "export", *paths, f"--client={client}"])
+
+
 def rivals(results: Results, names: list[str]) -> list[list[str]]:
     """Groups the variants that were validated on the same rows, each group with its best first.
-    Personal models can't be validated on held-out clients."""
+    Those validated on held-out clients, as personal models can't be, come first."""
     groups: dict[bool, list[str]] = {False: [], True: []}
     for name in results.scored(VALIDATION):
-        first = results.first(name)
         if name in names:
-            groups[
-                not first[VALIDATION].get("clients", {}).keys().isdisjoint(_trained(first))
-            ].append(name)
+            groups[_validated_on_shares(results.first(name))].append(name)
     return [group for group in groups.values() if group]
 
 
-def _trained(run: Summary) -> dict[str, Any]:
-    return run["protocols"].get("own_test", {}).get("clients", {})
+def _validated_on_shares(run: Summary) -> bool:
+    trained = scores_of(run, "own_test").get("clients", {})
+    return any(client in trained for client in scores_of(run, VALIDATION).get("clients", ()))
 
 
 def _choose(results: Results, names: list[str], folder: Path) -> tuple[str, str]:

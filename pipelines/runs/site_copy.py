@@ -18,13 +18,14 @@ _log = logging.getLogger("fedweave")
 
 
 def contents_of(run: Run) -> dict[str, Any]:
-    """Returns what a site needs of the run's last checkpoint, as plain data and arrays."""
-    checkpoint = run.last_checkpoint()
+    """Returns what a site needs of the run's kept checkpoint, as plain data and arrays."""
+    checkpoint = run.kept_checkpoint()
+    options = {**run.manifest["options"], "rounds": checkpoint.round}  # the copy ends there
     files = {"state": checkpoint.state_file, "fixed": run.fixed_file, "frozen": run.frozen_file}
     found = {name: arrays.load_named(file) for name, file in files.items() if file.exists()}
     frozen = found.pop("frozen", {})
     return {
-        "manifest": run.manifest,
+        "manifest": {**run.manifest, "options": options},
         "ledger": run.ledger() and folders.read_manifest(run.path / _LEDGER, "ledger"),
         "history": [*map(run.published, checkpoint.history)],
         "states": [(n, own.sha256) for n, own in checkpoint.client_states.entries.items()],

@@ -54,6 +54,8 @@ def answers(comparison: dict[str, Any]) -> Iterator[Answer]:
 
 
 def export_note(comparison: dict[str, Any]) -> str:
+    if comparison["verdict"].get("at_sites"):
+        return "Each site exports its own clients' models from its --state folder, as in:"
     whose = (
         "Each client has its own model. Export one"
         if comparison["verdict"]["model_by_client"]

@@ -12,7 +12,7 @@ def results(tmp_path, monkeypatch):
     """Makes results from each variant's accuracy on validation rows and on test rows."""
     (tmp_path / "start.npz").write_text("x")
     manifest = {"predictor": {"clients": {"-a b": 0}}}
-    run = SimpleNamespace(start_file=tmp_path / "start.npz", manifest=manifest)
+    run = SimpleNamespace(path=tmp_path, start_file=tmp_path / "start.npz", manifest=manifest)
     monkeypatch.setattr(verdict, "Run", lambda path: run)
     random = np.random.default_rng(0)
 
