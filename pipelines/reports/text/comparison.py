@@ -87,6 +87,8 @@ def sections(comparison: dict[str, Any]) -> Iterator[Section]:
         ]
         title = f"{capital(full_title(metric))} {PROTOCOLS[protocol]} ({protocol})"
         remarks = [f"Differences are from {base}, paired.", *_lead(own)] if gaps else []
+        if len(own["methods"][0].get("clients", ())) == 1:
+            remarks.append("Only one client was scored, so the intervals say nothing of others.")
         yield Section(
             f"{title}, over {repeats} repeat{'s' * (repeats > 1)}", Table(header, rows), remarks
         )

@@ -29,11 +29,18 @@ _FAULTS = {
 
 def show_summary(summary: dict[str, Any]) -> None:
     table(*protocol_table(summary))
-    if clients := summary.get("clients"):
-        say(f"By client, {PROTOCOLS[summary['protocol']]}, with 95% intervals:")
+    protocol, clients = _by_client(summary)
+    if clients:
+        say(f"By client, {PROTOCOLS[protocol]}, with 95% intervals:")
         table(*client_table(clients, metric_of(summary), IN_A_TERMINAL))
         say(*client_notes(clients, IN_A_TERMINAL, "summary.json"), "")
     say(*sentences(summary))
+
+
+def _by_client(summary: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Returns the figures by client under the run's protocol, or `own_test` if it pools rows."""
+    protocol = summary["protocol"].replace("global_test", "own_test")
+    return protocol, summary["protocols"].get(protocol, {}).get("clients", {})
 
 
 def answers(summary: dict[str, Any]) -> Iterator[Answer]:
@@ -49,10 +56,7 @@ def answers(summary: dict[str, Any]) -> Iterator[Answer]:
     if (trivial := summary.get("trivial", {}).get(metric)) is not None:
         detail += f" Guessing without the inputs gets {shown.format(trivial)}."
     yield Answer("How good it is", f"{full_title(metric)} {shown.format(summary[metric])}", detail)
-    by_client = summary.get("clients") or summary["protocols"].get("own_test", {}).get(
-        "clients", {}
-    )
-    if worst := worst_client(by_client, metric):
+    if worst := worst_client(_by_client(summary)[1], metric):
         yield worst
 
 

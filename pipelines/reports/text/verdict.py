@@ -50,7 +50,8 @@ def answers(comparison: dict[str, Any]) -> Iterator[Answer]:
         }
         detail = f"In {full_title(metric)} {PROTOCOLS['own_test']}, {ahead} leads "
         detail += f"{behind} by {gap(found, shown)}."
-        yield Answer("Federated or alone", value[found["better"]], detail)
+        answer = value[found["better"]] if found["interval"] else "one repeat can't tell"
+        yield Answer("Federated or alone", answer, detail)
 
 
 def export_note(comparison: dict[str, Any]) -> str:
