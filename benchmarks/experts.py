@@ -26,7 +26,8 @@ DDOME = {"method": "ddome", "rounds": 100, "trial_rounds": 0, "validate_every": 
 DDOME |= {"checkpoint_every": 100}
 SIZES = "mlp-200,mlp-100,mlp-50"
 PIECES = 5  # clients from each source of text, of which one stays unseen
-TEXT = {"rounds": 20, "clients_per_round": 10, "steps_per_epoch": 20, "max_tokens": 64}
+TEXT = {"rounds": 40, "steps_per_epoch": 16, "batch_size": 4, "max_tokens": 64}
+TEXT |= {"optimizer": "sgd", "learning_rate": 0.4, "gradient_clip": 1}
 TEXT |= {"pretrain_steps": 300, "validate_every": 100, "checkpoint_every": 5}
 EXPERT, AS_LARGE_AS_ALL = "gpt-1-32", "gpt-2-96"
 
@@ -66,14 +67,12 @@ def mixed(given: Any) -> None:
 
 
 def cache(given: Any) -> None:
-    kept = {f"stale for {n}": {"cached_experts": 1, "cache_rounds": n} for n in (10, 20)}
-    compare(given, {"no cache": {}, **kept})
+    compare(given, {"no cache": {}, "cached": {"cached_experts": 1, "cache_rounds": 10}})
 
 
 def groups(given: Any) -> None:
     flat = {"experts": 64, "anchors": "auto"}
-    grouped = flat | {"groups": 8}
-    compare(given, {"flat": flat, "8 groups": grouped, "5 rounds": grouped | {"group_rounds": 5}})
+    compare(given, {"flat": flat, "8 groups": flat | {"groups": 8}})
 
 
 def scale(given: Any) -> None:
