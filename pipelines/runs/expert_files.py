@@ -15,6 +15,7 @@ import tree
 from tfx_artifacts.store import arrays, folders
 
 EXPERTS = "experts"  # the run's folder of these files
+_STACKS = (("model", "experts"), ("optimizer", "experts"))  # their paths in a state
 VersionedRows = Sequence[tuple[Sequence[np.ndarray], np.ndarray]]  # stacks, each row's version
 
 
@@ -42,7 +43,7 @@ class ExpertFiles:
         """Undoes `store`, for any part of a state."""
 
         def stacked(path: tuple[Any, ...], array: np.ndarray) -> np.ndarray:
-            if array.dtype.kind != "S":
+            if path[:2] not in _STACKS or array.dtype.kind != "S":
                 return array
             names, places = np.unique(array.astype(str), return_inverse=True)
             like = {arrays.name_of(path): 0}
