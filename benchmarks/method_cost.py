@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
+import unittest.mock
 from collections.abc import Callable
 from typing import Any
 
@@ -98,51 +99,26 @@ def cohorts(given: Any) -> None:
 
 
 def overhead(given: Any) -> None:
-    """On one worker, a round against the time inside the graphs that hold a training loop."""
-    inside, call = [0.0], graphs.Graph.__call__
+    """A DDOME round on one worker, over the CPU time inside the graph that trains. It has five
+    anchors and five ordinary clients of 512 images, and K = 2 of five `mlp`s."""
+    tff_algos.use_local_runtime(1)
+    model, data = ModelSpec("mlp", SHAPE, 10).build(), images(given, 10, 512)
+    options = tff_algos.DdomeOptions(experts=5, top_k=2)
+    process = tff_algos.build_ddome(lambda: model, model, data[0][0], options=options)
+    cohort = [process.client(r, id=n, anchor=n if n < 5 else None) for n, r in enumerate(data)]
+    run, call, inside = one_round(process, cohort), graphs.Graph.__call__, collections.Counter()
 
-    def timed(graph: Any, argument: Any) -> Any:
-        if not hasattr(graph, "trains"):  # only training shuffles
-            graph.trains = b"StatelessRandomUniform" in graph._proto.graph_def.value
-        started, result = time.perf_counter(), call(graph, argument)
-        inside[0] += graph.trains * (time.perf_counter() - started)
+    def timed(graph: graphs.Graph, argument: Any) -> Any:
+        started, result = time.process_time(), call(graph, argument)
+        inside[graph] += time.process_time() - started
         return result
 
-    graphs.Graph.__call__ = timed
-    from pipelines.training.driver import Driver
-
-    run_round, shares = Driver._round, []
-
-    def measured(*arguments: Any) -> Any:
-        inside[0] = 0
-        state, metrics = run_round(*arguments)
-        shares.append(metrics["seconds"] / inside[0])
-        return state, metrics
-
-    Driver._round = measured
-    data = given.study.data(given.study.subset(given.fashion, 8000, 0), clients=10)
-    header("method", "a round, over its training steps")
-    for method, rounds in {"fedavg": 20, "ddome": 30, "takfl": 4, "lss": 3, "pfedmoe": 6}.items():
-        shares.clear()
-        options = {"rounds": rounds, "workers": 1, "pretrain_steps": 0, "model": "mlp"}
-        pipelines.train(data, given.out / f"overhead-{time.time_ns()}", method=method, **options)
-        row(method, f"{statistics.median(shares[rounds // 2 :]):.2f}×")
-
-
-def whole(given: Any) -> None:
-    """The command, 200 rounds of the `mlp` on the default partition, without pretraining."""
-    data = given.study.data(given.fashion)
-    header("method", "first round starts, s", "from then on, s", "in rounds")
-    for method in ("fedavg", "ddome", "takfl"):
-        out, started = given.out / f"whole-{time.time_ns()}", time.perf_counter()
-        flags = ["--method", method, "--model", "mlp", "--rounds", "200", "--pretrain_steps", "0"]
-        command = [FEDWEAVE, "train", data, "--out", out, *flags]
-        streams: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-        with subprocess.Popen(command, **streams) as process:
-            said = {line.split()[0]: time.perf_counter() for line in process.stderr if line.strip()}
-        rest = time.perf_counter() - said["Training"]
-        share = pipelines.inspect(out)["summary"]["seconds"] / rest
-        row(method, f"{said['Training'] - started:.1f}", f"{rest:.1f}", f"{share:.0%}")
+    run()
+    with unittest.mock.patch.object(graphs.Graph, "__call__", timed):
+        started = time.process_time()
+        for _ in range(20):
+            run()
+        print(f"{(time.process_time() - started) / max(inside.values()):.2f}×")
 
 
 def _populations(given: Any, method: str, counts: tuple[int, ...], *flags: str) -> None:
@@ -187,4 +163,4 @@ def _peak_megabytes() -> int:
 
 
 if __name__ == "__main__":
-    run_stages(__doc__, [lss, experts, cohorts, overhead, whole, classes, personal], "fashion")
+    run_stages(__doc__, [lss, experts, cohorts, overhead, classes, personal], "fashion")

@@ -19,7 +19,7 @@ SHARE, ROW = "_share", "_row"
 SHARES = ("main", "test", "validation")  # a held-out client has only the first
 ROLES = ("anchor", "train", "validation", "unseen")
 SERVER_POOLS = ("pretrain", "validation", "public")
-_SMALL_BYTES = 2**24
+_TINY_BYTES, _SMALL_BYTES = 2**16, 2**24
 CLIENTS_FILE = "clients.json"
 
 
@@ -124,7 +124,11 @@ class Dataset:
         path = part_path(self.path, part)
         try:
             with path.open("rb") as content:
-                file = pq.ParquetFile(content, page_checksum_verification=True, pre_buffer=False)
+                # Most clients' files are tiny, and `ParquetFile` would take half as long again.
+                start = content.read(_TINY_BYTES)
+                source = pa.BufferReader(start) if len(start) < _TINY_BYTES else content
+                file = pq.ParquetReader(pa.system_memory_pool())
+                file.open(source, page_checksum_verification=True, pre_buffer=False)
                 for group in range(file.num_row_groups):
                     yield file.read_row_group(group, use_threads=False)
         except (OSError, pa.ArrowException):
