@@ -15,6 +15,7 @@ from keras_models.core.topology import library_of
 
 _log = logging.getLogger("fedweave")
 _TRUSTED_MODULES = ("keras.", "tf_keras.", "keras_models.")
+_LIBRARIES = ("keras.", "tf_keras.", "tensorflow.")
 _DENSE_LAYERS = {"Functional", "Sequential", "InputLayer", "Dense", "Activation", "ReLU", "Softmax"}
 _DENSE_LAYERS |= {"Flatten", "Reshape", "Add", "Concatenate", "Rescaling", "Normalization"}
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
@@ -64,9 +65,10 @@ def has_custom_code(model: keras.Model) -> bool:
 def is_dense(model: keras.Model) -> bool:
     """Says whether the model has only dense layers, and others that treat each row alone."""
     return all(
-        type(layer).__module__.startswith(("keras.", "tf_keras."))
+        type(layer).__module__.startswith(_LIBRARIES)
         and type(layer).__name__ in _DENSE_LAYERS
         and not layer.activity_regularizer
+        and getattr(getattr(layer, "activation", layer), "__module__", "").startswith(_LIBRARIES)
         for layer in all_layers(model)
     )
 

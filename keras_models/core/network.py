@@ -102,7 +102,7 @@ class Network:
         architecture = architecture_of(self.model)
         if not architecture or self.task.settings.get("loss"):
             return None
-        return architecture, self._headless, self.task, self.weight_spec
+        return architecture, self._headless, self.batch, self.task, self.weight_spec
 
     @property
     def rows_spec(self) -> tuple[tf.TensorSpec, tf.TensorSpec]:

@@ -34,13 +34,16 @@ class Block(NamedTuple):
 
     @classmethod
     def of(cls, members: Sequence[Any]) -> "Block":
-        """Joins members that are dicts or tuples of tensors, of which the last has rows."""
+        """Joins members that are dicts or tuples of tensors."""
         first = members[0]
         keys = sorted(first) if isinstance(first, dict) else range(len(first))
         columns = [[_array(member[key]) for member in members] for key in keys]
         joined = [np.concatenate(own) if own[0].ndim else np.array(own) for own in columns]
         whole = dict(zip(keys, joined, strict=True)) if isinstance(first, dict) else tuple(joined)
-        return cls(np.array([*map(len, columns[-1])], np.int32), whole)
+        sizes, *others = ([*map(len, own)] for own in columns if own[0].ndim)
+        if any(own != sizes for own in others):
+            raise ValueError("A client's tensors differ in their number of rows.")
+        return cls(np.array(sizes, np.int32), whole)
 
 
 @runtime_checkable

@@ -70,6 +70,7 @@ def test_stacked_clients_get_their_own_batches_moments_and_penalty():
         ([keras.layers.BatchNormalization], {}),
         ([lambda: keras.layers.Dropout(0.5)], {}),
         ([lambda: keras.layers.Dense(2, activity_regularizer="l2")], {}),
+        ([lambda: keras.layers.Activation(lambda x: x - x[:1])], {}),
         ([], {"local": LocalOptions(adapt=True)}),
         ([], {"faults": FaultOptions(stragglers=0.5)}),
     ],
