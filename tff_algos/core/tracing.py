@@ -59,7 +59,7 @@ def key_of(value: object) -> Hashable | None:
         return None
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> Any:
     if isinstance(value, _PLAIN):
         return type(value), value
     if isinstance(value, np.ndarray | np.generic):

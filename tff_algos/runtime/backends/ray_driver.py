@@ -62,7 +62,7 @@ class Slots(NamedTuple):
     """How a cluster is divided among tasks. A task runs its clients on several cores of a node and
     merges their sums there, so the driver gets one result for all of them."""
 
-    count: int
+    tasks: int  # that run at once
     cores: int
     gpus: float  # a share of one
 
@@ -79,7 +79,7 @@ class Slots(NamedTuple):
 
     def split(self, cohort_size: int) -> list[range]:
         """Gives each task 2^k clients, so that its sum is a subtree of a `MergeTree`."""
-        even = max(cohort_size // (self.count * _TASKS_PER_SLOT), self.cores)
+        even = max(cohort_size // (self.tasks * _TASKS_PER_SLOT), self.cores)
         size = 1 << (min(even, _MAX_CLIENTS_PER_CORE * self.cores).bit_length() - 1)
         return [range(at, min(at + size, cohort_size)) for at in range(0, cohort_size, size)]
 
