@@ -71,7 +71,7 @@ def cache(given: Any) -> None:
 
 
 def groups(given: Any) -> None:
-    flat = {"experts": 64, "anchors": "auto"}
+    flat = {"experts": 64, "anchors": "auto", "rounds": 60}
     compare(given, {"flat": flat, "8 groups": flat | {"groups": 8}})
 
 
@@ -111,7 +111,7 @@ def change(given: Any) -> None:
     found = {
         "five": first,
         "all six from the start": study.run(six, **DDOME),
-        "the sixth added": study.run(six, **later, new_experts=1, rounds=50),
+        "the sixth added": study.run(six, **later, new_experts=1, rounds=100),
         "another common expert": study.run(five, **later, common_expert="cnn", rounds=0),
     }
     header("run", "the first five", "the sixth", "plan")

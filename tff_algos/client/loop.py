@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
@@ -43,6 +43,7 @@ class Step(NamedTuple):
     loss: Loss
     optimizers: Mapping[str, Optimizer]
     clip: float
+    clipped_apart: Collection[str]
     evaluate_at: Callable[[Groups, tf.Tensor], Groups]
     penalty: Callable[[Groups], tf.Tensor] | None
     constrain: Callable[[Groups], Groups] | None
@@ -61,8 +62,9 @@ class Step(NamedTuple):
     def descend(self, at: Progress, row_count: tf.Tensor, outcome: Any) -> Progress:
         gradients, statistics, value = outcome
         if self.clip:
-            clipped, _ = tf.clip_by_global_norm(tf.nest.flatten(gradients), self.clip)
-            gradients = tf.nest.pack_sequence_as(gradients, clipped)
+            apart = {name: _clipped(gradients[name], self.clip) for name in self.clipped_apart}
+            rest = {name: own for name, own in gradients.items() if name not in apart}
+            gradients = _clipped(rest, self.clip) | apart
         gradients = self.adjust_gradients(gradients)
         states, weights = {}, {}
         for name, group in at.groups.items():
@@ -86,6 +88,7 @@ def train(
     max_examples: int | None = None,
     work_fraction: tf.Tensor | None = None,
     clip: float = 0,
+    clipped_apart: Collection[str] = (),
     optimizer_states: Groups | None = None,
     evaluate_at: Callable[[Groups, tf.Tensor], Groups] = lambda groups, _: groups,
     penalty: Callable[[Groups], tf.Tensor] | None = None,
@@ -103,6 +106,7 @@ def train(
         max_examples: The most rows that each epoch covers. By default all.
         work_fraction: The share of those that a straggler gets through.
         clip: If not 0, the largest global norm of the gradient.
+        clipped_apart: Groups that each have that norm to themselves.
         optimizer_states: Those of an earlier call, to continue it. By default they start afresh.
         evaluate_at: Maps the weights and a step's seed to the point at which `loss` is taken.
         constrain: Corrects the weights after each step. By default, a weight that `loss` passes
@@ -110,7 +114,9 @@ def train(
         penalty: A function of the weights. It is minimised too, but not reported.
         run_loop: Takes the `Step`s in place of this loop, for a block of clients.
     """
-    rule = Step(loss, optimizers, clip, evaluate_at, penalty, constrain, adjust_gradients)
+    rule = Step(
+        loss, optimizers, clip, clipped_apart, evaluate_at, penalty, constrain, adjust_gradients
+    )
     replicas = strategy.num_replicas_in_sync if strategy else 1
 
     def gradients_at(at: Progress, rows: tf.Tensor, step_seed: tf.Tensor, replica: int = 0) -> Any:
@@ -173,6 +179,11 @@ def train(
         return ClientResult(TrainState.of(last), mean_loss, steps)
 
     return run()
+
+
+def _clipped(gradients: Any, norm: float) -> Any:
+    clipped, _ = tf.clip_by_global_norm(tf.nest.flatten(gradients), norm)
+    return tf.nest.pack_sequence_as(gradients, clipped)
 
 
 def _dense_like(gradient: tf.Tensor | tf.IndexedSlices, weight: tf.Tensor) -> tf.Tensor:

@@ -125,6 +125,8 @@ class ClientWork:
             [(*trunk.statistics, *expert.statistics) for expert in before],
             extra_inputs=(context.client["embedding"],),
             optimizers=self._optimizers(context),
+            # On text nearly every step is clipped, and the gate would use up the experts' share.
+            clipped_apart=["gate"] if given.gate and context.task.positions else [],
         )
         groups, shared = trained.weights.groups, len(trunk.statistics)
         after = zip(
