@@ -1,9 +1,12 @@
+import io
 import json
 import re
 import runpy
 import shlex
 import shutil
+import zipfile
 
+import numpy as np
 import pytest
 
 from pipelines.cli.main import main
@@ -24,11 +27,28 @@ def commands(page):
     return [shlex.split(line, comments=True) for line in lines]
 
 
+def made_up_heart_archive(url):
+    """Has the layout of UCI's archive. The disease follows the heart rate and the ST depression."""
+    random, content = np.random.default_rng(0), io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name in ("cleveland", "hungarian", "switzerland", "va"):
+            rows = [
+                f"{random.integers(30, 75)},{at % 2},{1 + at % 4}.0,{random.integers(100, 170)},?,"
+                f"0,{at % 3},{random.normal(110 if grade else 160, 10):.0f},{at % 2},"
+                f"{random.normal(2 if grade else 0.5, 0.4):.1f},{1 + at % 3},{at % 4},7,{grade}\n"
+                for at, grade in enumerate(random.choice([0, 0, 0, 0, 1, 2, 3, 4], 100))
+            ]
+            archive.writestr(f"processed.{name}.data", "".join(rows))
+    return io.BytesIO(content.getvalue())
+
+
 def test_the_tutorial_ends_with_the_answer_that_it_promises(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = DOCS / "tutorial.md"
-    exec(*blocks(page, "python"), {})
-    *steps, serve, (_, _, body, address) = commands(page)
+    with monkeypatch.context() as offline:
+        offline.setattr("urllib.request.urlopen", made_up_heart_archive)
+        exec(*blocks(page, "python"), {})
+    *steps, serve, (_, address, _, body) = commands(page)
     assert [main(words[1:]) for words in steps] == [0] * len(steps)
     settings = parse(serve[1:])[1]
     with serving.serving(tmp_path / settings["model"], model_name=settings["model_name"]) as client:
