@@ -98,3 +98,4 @@ def test_a_fedmix_client_is_scored_and_exported_with_its_own_gate(clinics, tmp_p
 
     scored = summary["protocols"]["own_test"]["clients"][entry.id]["log_loss"]
     assert loss_of(entry.id) == pytest.approx(scored, 1e-5) != loss_of(None)
+    assert "fedmix" in pipelines.report(tmp_path / "run").read_text()

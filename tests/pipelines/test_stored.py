@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -42,10 +43,11 @@ def newest(tmp_path):
 @pytest.mark.parametrize("stored", SETS, ids=lambda path: path.name)
 def test_what_each_version_wrote_still_evaluates_resumes_and_predicts(stored, tmp_path):
     here = shutil.copytree(stored, tmp_path / "copy")
-    before = json.loads((here / "personal" / "summary.json").read_text())
-    after = pipelines.evaluate(here / "personal")
-    assert after["weights_sha256"] == before["weights_sha256"]
-    assert after["accuracy_by_client"] == before["accuracy_by_client"]
+    for run in filter(Path.exists, (here / "personal", here / "routed")):
+        before = json.loads((run / "summary.json").read_text())
+        after = pipelines.evaluate(run)
+        assert after["weights_sha256"] == before["weights_sha256"]
+        assert after["accuracy_by_client"] == before["accuracy_by_client"]
 
     pipelines.export(here / "private", here / "again")
     for model in ("model", "again"):

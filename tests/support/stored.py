@@ -31,5 +31,8 @@ if __name__ == "__main__":
     pipelines.export("private", "model")
     pipelines.predict("model", "rows.csv", "predictions.csv")
     Path("model/lineage.sqlite").unlink()
-    for folder, kind in (("data", "dataset"), ("personal", "run"), ("private", "run")):
-        without_paths(Path(folder), kind)
+    routed = {"method": "ddome", "experts": 2, "cached_experts": 1, "gate_width": 2, "adapt": True}
+    pipelines.train("data", "routed", rounds=2, **routed, **TINY)
+    without_paths(Path("data"), "dataset")
+    for run in ("personal", "private", "routed"):
+        without_paths(Path(run), "run")

@@ -47,7 +47,8 @@ def _load(finished: FinishedRun) -> Iterator[Picture]:
 
 
 def _lambdas(finished: FinishedRun) -> Iterator[Picture]:
-    names, rows = [*finished.run.manifest["predictor"].get("members", ())], finished.history[1:]
+    members, rows = finished.run.manifest["predictor"].get("members"), finished.history[1:]
+    names = [*members] if isinstance(members, dict) else []  # an ensemble only counts its members
     if not (rows and names and f"lambda_{names[0]}_{names[0]}" in rows[0]):
         return
     means = [[np.mean([row[f"lambda_{s}_{t}"] for row in rows]) for t in names] for s in names]
