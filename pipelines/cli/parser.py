@@ -13,6 +13,7 @@ from keras_models.architectures.names import check_name
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import Options, option_value, value_type
 from pipelines.cli.commands import COMMANDS
+from pipelines.federation.kit import refuse_all_kits
 from pipelines.options.registry import import_string, load_method
 from pipelines.options.toml_file import read_config
 from tfx_artifacts.store import folders
@@ -64,6 +65,7 @@ def require_folders(words: list[str]) -> None:
         # A folder of exports has no manifest of its own.
         found = path.exists() if argument == "model" else folders.kind_of(path)
         if argument in _FOLDER_KINDS and not found:
+            refuse_all_kits(path)
             folders.read_manifest(path, _FOLDER_KINDS[argument])
 
 

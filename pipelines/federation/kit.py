@@ -12,9 +12,16 @@ CERTIFICATES = "startup"  # as FLARE calls that folder
 ROOT, REVOKED = "rootCA.pem", "revoked.txt"
 
 
+def refuse_all_kits(path: Path) -> None:
+    """Refuses the folder that `provision` wrote, where one kit in it is needed."""
+    if folders.kind_of(path / "coordinator") == "kit" and (path / "sites").is_dir():
+        raise InputError(f"{path} holds every party's kit. Pass one, such as {path}/coordinator.")
+
+
 class Kit:
     def __init__(self, path: Path, *, of_site: bool) -> None:
         self.path = path.resolve()
+        refuse_all_kits(path)
         manifest = folders.read_manifest(path, "kit")
         self.site: str = manifest.get("site", "")
         if bool(self.site) != of_site:

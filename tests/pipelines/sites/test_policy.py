@@ -71,3 +71,11 @@ def test_a_job_holds_only_options_and_names_no_file(tmp_path, refused):
     assert workflow["args"] == {"run": "first", "sites": ["a", "b"], "options": options}
     assert "can't name a file" in refused("job --out j --sites a --method lss --init x.keras")
     assert "each once" in refused("job --out j --sites a,a --method lss")
+
+
+def test_wrong_kits_and_names_are_refused(tmp_path, refused):
+    pipelines.provision(tmp_path / "kits", sites="a")
+    assert "such as kits/coordinator" in refused("train kits --out run --method fedavg")
+    assert "the kit of the site a" in refused("coordinator kits/sites/a")
+    assert "Unknown site" in refused("revoke kits/coordinator b")
+    assert "is taken" in refused("provision --out new --sites a,A")
