@@ -14,12 +14,13 @@ import random
 import statistics
 import sys
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from flare_system import flare_rounds
-from network import Federation, Process, fedweave, isolate, summary_of
+from network import Federation, Process, fedweave, has_committed, isolate, summary_of
 
 from pipelines.cli.main import main
 from pipelines.data.spreadsheets import write_csv
@@ -141,13 +142,13 @@ def marker(given: argparse.Namespace, out: Path) -> bool:
 
 
 def kills(given: argparse.Namespace, out: Path) -> bool:
-    """Kills sites, the coordinator and `train` at random, and cuts a link for a minute."""
+    """Kills sites, the coordinator and `train` at random, and cuts a link for a minute. Run
+    again, it goes on where it was stopped."""
     draws, rounds = random.Random(0), 6 * given.kills
     flags = f"--method scaffold --model linear --rounds {rounds} --checkpoint_every 2"
 
     def wait_for(run: str, number: int) -> None:
-        committed = (out / run).glob
-        federation.wait(lambda: any(int(n.name) >= number for n in committed("checkpoints/[0-9]*")))
+        federation.wait(lambda: has_committed(out / run, number))
 
     def cut(site: str) -> None:
         federation.set_link(site, "down")
@@ -155,22 +156,27 @@ def kills(given: argparse.Namespace, out: Path) -> bool:
         federation.set_link(site, "up")
 
     with heart_federation(given, out) as federation:
-        whole, killed = federation.trained("whole", flags), collections.Counter[str]()
+        if not (record := out / "kills.txt").exists():
+            federation.trained("whole", flags)
+            record.touch()
+        whole, killed = summary_of(out / "whole"), record.read_text().split()
         site = [*federation.processes][1]
         federation.train("killed", flags)
-        for number in sorted(draws.sample(range(1, rounds - 20), given.kills)):
+        for number in sorted(draws.sample(range(1, rounds - 20), given.kills))[len(killed) :]:
             wait_for("killed", number)
             time.sleep(draws.uniform(0, 2 * whole["seconds_per_round"]))
-            killed[name := draws.choice([*federation.processes])] += 1
+            killed.append(name := draws.choice([*federation.processes]))
             if federation.processes[name].has_ended():
                 sys.exit(f"{name} has ended by itself: see {out}")
             federation.processes[name].kill()
+            record.write_text(" ".join(killed))
             federation.train("killed", flags) if name == "train" else federation.start(name)
         wait_for("killed", rounds - 10)
         cut(site)
         federation.wait(lambda: False)
         same = summary_of(out / "killed")["weights_sha256"] == whole["weights_sha256"]
-        print(f"Killed {dict(killed)}, and cut a link. Weights as uninterrupted: {same}.")
+        print(f"Killed {collections.Counter(killed)}, and cut a link.", end=" ")
+        print(f"Weights as uninterrupted: {same}.", flush=True)
 
         federation.train("three", "--method fedavg --rounds 40 --min_sites 3 --round_timeout 20")
         wait_for("three", 10)
@@ -194,18 +200,28 @@ def image_files(folder: Path, shape: tuple[int, ...], rows: int) -> dict[str, Pa
 
 def speed(given: argparse.Namespace, out: Path) -> bool:
     """Times the mlp on two sites that train on 512 images each. Runs take turns."""
-    files, flags = image_files(out / "files", (28, 28, 1), 711), "--method fedavg --rounds 40"
+    files = image_files(out / "files", (28, 28, 1), 711)
+    flags = "--method fedavg --rounds 45 --validate_every 45"
     split = "--scheme iid --clients 2 --server_share 0 --unseen_clients 0 --validation_clients 0"
     log, data = out / "simulation.log", out / "data"
     fedweave(log, "partition", out / "files" / "both.npz", "--out", data, *split.split()).finish()
-    seconds = collections.defaultdict(list)
+
+    def measure(name: str, run: Path, processes: Collection[Process], train: Process) -> None:
+        used = []
+        for number in (10, 40):
+            while not has_committed(run, number) and not train.has_ended():
+                time.sleep(0.02)
+            used.append(sum(one.cpu_seconds() for one in {train, *processes}))
+        train.finish()
+        seconds, cpu = summary_of(run)["seconds_per_round"], (used[1] - used[0]) / 30
+        print(f"| {name} | {seconds:.3f} s | {cpu:.3f} s of CPU in all processes |", flush=True)
+
     with Federation(out / "sites", files, loopback=True) as federation:
-        for turn in range(2):
-            fedweave(log, "train", data, "--out", out / str(turn), *flags.split()).finish()
-            seconds["simulation"].append(summary_of(out / str(turn))["seconds_per_round"])
-            seconds["sites"].append(federation.trained(str(turn), flags)["seconds_per_round"])
-    for name, own in seconds.items():
-        print(f"| {name} | {statistics.median(own):.3f} s | {np.round(own, 3)} |")
+        for turn in map(str, range(2)):
+            words = "train", data, "--out", out / turn, *flags.split()
+            measure("simulation", out / turn, (), fedweave(log, *words))
+            train = federation.train(turn, flags)
+            measure("sites", out / "sites" / turn, federation.processes.values(), train)
     return True
 
 

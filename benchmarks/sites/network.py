@@ -15,6 +15,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from nvflare.fuel.f3.streaming import stream_utils
+
 import pipelines.sites.site
 import pipelines.training.stage  # noqa: F401  (what each process would import)
 from pipelines.cli.main import main
@@ -48,6 +50,9 @@ class Process:
         status = 70
         try:
             ctypes.CDLL(None).prctl(_SIGNAL_WHEN_THE_PARENT_ENDS, signal.SIGKILL)
+            stream_utils.sid_base = (
+                time.time_ns() // 1000
+            )  # or FLARE takes its streams for old ones
             for stream in (1, 2):
                 os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
             if inside and ctypes.CDLL(None).setns(os.open(f"/proc/{inside}/ns/net", 0), 0):
@@ -70,6 +75,10 @@ class Process:
         if self.status:
             sys.exit(f"A process ended with status {self.status}: see {self.log}")
 
+    def cpu_seconds(self) -> float:
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
     def kill(self) -> None:
         if not self.has_ended():
             os.kill(self.pid, signal.SIGKILL)
@@ -82,6 +91,10 @@ def fedweave(log: Path, *words: object, inside: int | None = None) -> Process:
 
 def summary_of(run: Path) -> dict[str, Any]:
     return json.loads((run / "summary.json").read_text())
+
+
+def has_committed(run: Path, number: int) -> bool:
+    return any(int(one.name) >= number for one in run.glob("checkpoints/[0-9]*"))
 
 
 class Federation(contextlib.ExitStack):
@@ -97,10 +110,11 @@ class Federation(contextlib.ExitStack):
         self.processes: dict[str, Process] = {}
 
     def __enter__(self) -> "Federation":
-        self.folder.mkdir(parents=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
         host = "localhost" if self._loopback else HOST
         words = "--out", self.kit.parent, "--sites", ",".join(self._files), "--host", host
-        fedweave(self.folder / "provision.log", "provision", *words).finish()
+        if not self.kit.exists():
+            fedweave(self.folder / "provision.log", "provision", *words).finish()
         self.callback(lambda: [one.kill() for one in self.processes.values()])
         for number, site in enumerate(() if self._loopback else self._files, 1):
             self._add_network(number, site)
