@@ -1,7 +1,7 @@
 """Scores a byte trigram on a next-token dataset, under the protocols of `fedweave train`.
 
-It is interpolated Kneser-Ney, counted on all the text that a run trains on, pooled. Its discount
-is chosen on the validation clients. As in a run, the end of a text is predicted, and is one byte.
+It is interpolated Kneser-Ney, counted on all the text that a run trains on, pooled. In its favour,
+each protocol gets the discount that suits it best. As in a run, a text's end is predicted, as a byte.
 
     .venv/bin/python benchmarks/trigram.py DATA
 """
@@ -41,14 +41,14 @@ def main(dataset: Dataset) -> None:
         "global_test": [trigrams(dataset, *training, share="test")],
     }
     found = []
-    for discount in (0.5, 0.7, 0.8, 0.9, 0.95, 0.99):
+    for discount in (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 1.0):
         table = kneser_ney(counts, discount)
         scores = {
             name: round(float(np.mean([-np.log2(table[own]).mean() for own in clients])), 3)
             for name, clients in protocols.items()
         }
-        found.append({"discount": discount, **scores})
-    print(min(found, key=lambda scores: scores["validation"]))
+        found.append(scores)
+    print({name: min(scores[name] for scores in found) for name in protocols})
 
 
 if __name__ == "__main__":

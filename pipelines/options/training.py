@@ -49,7 +49,9 @@ class _RunOptions(RuntimeOptions):
     encoder: str | None = option(
         None, "A pretrained model or your own, frozen. Its features stand for each row."
     )
-    max_tokens: int = option(128, "Tokens kept of each row of text.", least=4, below=4097)
+    max_tokens: int = option(
+        128, "Tokens kept of each row of text. For next tokens, in a window.", least=4, below=4097
+    )
     init: str | None = option(None, "A run or a .keras file to start from, without pretraining.")
     pixels: Literal["centred", "unit", "raw"] | None = option(
         None,

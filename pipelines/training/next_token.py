@@ -10,18 +10,20 @@ from tff_algos.options.local import LocalOptions
 
 DEFAULT_MODEL = "gpt"
 # A client's text is thousands of windows, so a round takes only some, and averages sooner.
-_DEFAULTS = {"rounds": 20, "local_epochs": 1, "steps_per_epoch": 40, "batch_size": 8}
-_PRETRAINED = {"rounds": 5, "steps_per_epoch": 8, "batch_size": 4, "pretrain_steps": 0}
-_ADAM = {"optimizer": "adam", "learning_rate": 0.002}
+_DEFAULTS = {"rounds": 40, "local_epochs": 1, "steps_per_epoch": 16, "batch_size": 4}
+_PRETRAINED = {"rounds": 5, "steps_per_epoch": 8, "pretrain_steps": 0}
+# Adam scales each client's steps apart, so their mean is biased where clients' texts differ.
+_SGD = {"optimizer": "sgd", "learning_rate": 0.4, "gradient_clip": 1.0}
 
 
 def defaults(names: list[str], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the defaults that replace a method's own, for a run with these models."""
+    """Returns the defaults that replace a method's own, given the models and the user's options."""
     trained = [Name.parse(name) for name in names if not name.startswith(AS_IS)]
     if any(name.kind == "pretrained" for name in trained):
         return _DEFAULTS | _PRETRAINED
-    uses_sgd = given.get("optimizer") == "sgd" or given.get("momentum")
-    return _DEFAULTS if uses_sgd else _DEFAULTS | _ADAM
+    if given.get("optimizer") == "adam":
+        return _DEFAULTS | {"learning_rate": 0.002}
+    return _DEFAULTS | _SGD | ({"learning_rate": 0.1} if given.get("momentum") else {})
 
 
 def check_options(train: TrainOptions, local: LocalOptions) -> None:

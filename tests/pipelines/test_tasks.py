@@ -35,6 +35,11 @@ def prices(tmp_path_factory):
     return partition(tmp_path_factory.mktemp("prices"), {"price": PRICE})
 
 
+@pytest.fixture(scope="module")
+def tags(tmp_path_factory):
+    return partition(tmp_path_factory.mktemp("tags"), {"a": TAGS[:, 0], "b": TAGS[:, 1]})
+
+
 def train_and_predict(file, data, folder, options, **asked):
     summary = pipelines.train(data, folder / "run", model="linear", pretrain_steps=0, **options)
     model = pipelines.export(folder / "run", folder / "model")
@@ -74,8 +79,8 @@ def test_numbers_are_learned_predicted_and_blessed_in_their_own_unit(prices, tmp
     assert not pipelines.bless(model, data, floor=0.9 * score)["blessed"]
 
 
-def test_sets_of_labels_are_predicted_as_they_were_scored(tmp_path):
-    file, data = partition(tmp_path, {"a": TAGS[:, 0], "b": TAGS[:, 1]})
+def test_sets_of_labels_are_predicted_as_they_were_scored(tags, tmp_path):
+    file, data = tags
     options = {"method": "fedavg", "rounds": 20, "learning_rate": 1, "loss": "binary_crossentropy"}
     summary, _, answers = train_and_predict(file, data, tmp_path, options, probabilities=True)
     found = np.array([[name in row["label"].split("|") for name in "ab"] for row in answers])
@@ -85,6 +90,43 @@ def test_sets_of_labels_are_predicted_as_they_were_scored(tmp_path):
         own = int(site) == SITES
         assert score == pytest.approx(f1_score(TAGS[own], found[own], average="micro"))
     assert RunConfig.of(Dataset(data), {"method": "fedavg"}).local.learning_rate == 2 * 0.05
+
+
+@pytest.mark.parametrize("task", ["prices", "tags"])
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("ddome", {"experts": 2, "anchor_rounds": 1}),
+        ("takfl", {"prototypes": "mlp-4,mlp-8", "distill_epochs": 1}),
+        ("lss", {"pool_size": 2}),
+        ("pfedmoe", {"architectures": "mlp-12"}),
+    ],
+)
+def test_each_method_learns_and_exports_what_it_was_scored_on(
+    method, options, task, request, tmp_path
+):
+    file, data = request.getfixturevalue(task)
+    options = {"model": "mlp-8", "rounds": 6, "pretrain_steps": 0, **options}
+    summary = pipelines.train(data, tmp_path / "run", method=method, **options)
+    personal, dataset = method == "pfedmoe", Dataset(data)
+    number = dataset.numbers("train" if personal else "unseen")[0]
+    site = dataset.clients[number]["id"]
+    model = pipelines.export(tmp_path / "run", tmp_path / "m", client=site if personal else None)
+    out = pipelines.predict(model, file, tmp_path / "out.csv", client_column="site")
+
+    rows = dataset.read(number, share="test" if personal else "main").rows
+    answers = np.array(files.read_csv(out))[rows]
+    scores = summary["protocols"]["own_test" if personal else "unseen_clients"]
+    scores = scores["prototypes"]["mlp-8"] if "prototypes" in scores else scores
+    if task == "prices":
+        errors = [float(row["prediction"]) for row in answers] - PRICE[rows]
+        assert scores["clients"][site]["rmse"] == pytest.approx(np.mean(errors**2) ** 0.5, 1e-4)
+        assert summary["rmse"] < summary["initial_rmse"]
+    else:
+        found = [[name in row["label"].split("|") for name in "ab"] for row in answers]
+        expected = f1_score(TAGS[rows], found, average="micro")
+        assert scores["clients"][site]["micro_f1"] == pytest.approx(expected)
+        assert summary["micro_f1"] > summary["initial_micro_f1"]
 
 
 @pytest.mark.parametrize(

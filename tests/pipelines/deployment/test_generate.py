@@ -5,7 +5,6 @@ import json
 
 import numpy as np
 import pytest
-import tensorflow as tf
 from scipy.special import log_softmax
 
 import pipelines
@@ -17,6 +16,7 @@ from pipelines.loading.hub import Published
 from pipelines.loading.models import load_model
 from pipelines.options.training import TrainOptions
 from support import files, gpt2, serving
+from tfx_artifacts.export.saved_model import Export
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,11 @@ def model(folder, summary):
 
 @pytest.fixture(scope="module")
 def loaded(model):
-    return tf.saved_model.load(str(model))
+    """Loading takes seconds, so the commands reuse this too."""
+    loaded, load = Export(model).load(), Export.load
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Export, "load", lambda one: loaded if one.path == model else load(one))
+        yield loaded
 
 
 def test_a_published_gpt2_gives_its_own_logits_with_new_adapters_and_when_split(folder):
@@ -117,7 +121,7 @@ def test_a_server_writes_for_each_row_alone_and_bounds_the_work(model):
     assert "tokens must be from 0 to 4096" in answer["error"]
 
 
-def test_predict_scores_each_text_and_bless_judges_by_bits(folder, model, summary):
+def test_predict_scores_each_text_and_bless_judges_by_bits(folder, model, summary, loaded):
     with pipelines.predict(model, folder / "text.csv", folder / "scores.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert len(rows) == 160
