@@ -68,7 +68,9 @@ def compare(texts: list[str], out: Path) -> None:
 
     network = Network(model)
 
-    @tf.function(autograph=False)
+    specs = [network.weight_spec, tf.TensorSpec([None], tf.int32)]
+
+    @tf.function(input_signature=specs, autograph=False)
     def write(weights: object, prompt: tf.Tensor) -> tf.Tensor:
         writer = Writer(lambda x: network(weights, x).logits, [network], {})
         return sample(writer, network.task, prompt, tokens=WRITTEN, temperature=0.0, seed=0)

@@ -1,7 +1,7 @@
 """Scores a byte trigram on a next-token dataset, under the protocols of `fedweave train`.
 
 It is interpolated Kneser-Ney, counted on all the text that a run trains on, pooled. In its favour,
-each protocol gets the discount that suits it best. As in a run, a text's end is predicted, as a byte.
+each protocol gets the discount that suits it best. As in a run, a text's end counts as a byte.
 
     .venv/bin/python benchmarks/trigram.py DATA
 """

@@ -77,7 +77,7 @@ class RunConfig:
         if gentler.get("optimizer", local.optimizer) == "sgd":
             gentler |= task.sgd_defaults(local.learning_rate or 0)
         if kind == NEXT_TOKEN:
-            gentler |= next_token.defaults(names, options)
+            gentler |= next_token.defaults(names, options, own)
         preset = _preset(method_class, options)
         gentler = {} if "learning_rate" in preset else gentler
         if gentler.keys() - options.keys():

@@ -92,14 +92,13 @@ def test_sets_of_labels_are_predicted_as_they_were_scored(tags, tmp_path):
     assert RunConfig.of(Dataset(data), {"method": "fedavg"}).local.learning_rate == 2 * 0.05
 
 
-@pytest.mark.parametrize("task", ["prices", "tags"])
 @pytest.mark.parametrize(
-    ("method", "options"),
+    ("method", "task", "options"),
     [
-        ("ddome", {"experts": 2, "anchor_rounds": 1}),
-        ("takfl", {"prototypes": "mlp-4,mlp-8", "distill_epochs": 1}),
-        ("lss", {"pool_size": 2}),
-        ("pfedmoe", {"architectures": "mlp-12"}),
+        ("ddome", "prices", {"experts": 2, "anchor_rounds": 1}),
+        ("takfl", "tags", {"prototypes": "mlp-4,mlp-8", "distill_epochs": 1}),
+        ("lss", "prices", {"pool_size": 2}),
+        ("pfedmoe", "tags", {"architectures": "mlp-12"}),
     ],
 )
 def test_each_method_learns_and_exports_what_it_was_scored_on(

@@ -15,6 +15,7 @@ from pipelines.data.dataset import Dataset
 from pipelines.loading.hub import Published
 from pipelines.loading.models import load_model
 from pipelines.options.training import TrainOptions
+from pipelines.training.config import RunConfig
 from support import files, gpt2, serving
 from tfx_artifacts.export.saved_model import Export
 
@@ -143,6 +144,15 @@ def test_what_does_not_suit_next_tokens_is_refused(folder, refused, flags, messa
     assert message in refused(
         f"train {folder}/data --out run --method fedavg {flags.format(folder)}"
     )
+
+
+def test_the_defaults_for_text_replace_a_methods_own_but_not_the_users(folder):
+    def options(**given):
+        return RunConfig.of(Dataset(folder / "data"), given).flat()
+
+    assert {"optimizer": "sgd", "gradient_clip": 1}.items() <= options(method="lss").items()
+    own = options(method="takfl", optimizer="adam", rounds=3)
+    assert (own["learning_rate"], own["rounds"], own["distill_epochs"]) == (0.002, 3, 1)
 
 
 def test_a_gpt2_that_would_be_read_wrongly_is_refused(tmp_path):
