@@ -1,4 +1,4 @@
-"""DDOME beside its baselines and ablations: percent accuracy on unseen clients.
+"""DDOME with fixed anchors, and its ablations: percent accuracy on unseen clients.
 
 python benchmarks/ddome_accuracy.py STAGE... --fashion fashion_mnist.npz --out runs
 """
@@ -8,24 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from study import SEEDS, TUNING_SEEDS, Study, each, header, mean, megabytes, row, run_stages
+from study import SEEDS, Study, each, header, mean, row, run_stages
 
 import pipelines
 from pipelines.data.dataset import Dataset
 
 CLIENTS, DOMAINS, LABELS = 130, 5, 4  # 100 train, 10 validate and 20 stay unseen
 GENERATED = {"clients": 100, "unseen_clients": 20}
-FEDAVG, DDOME, ADAPT = {"method": "fedavg"}, {"method": "ddome"}, {"adapt": True}
-PAIR = {**DDOME, "top_k": 2}
-CURES = {
-    "as published": {},
-    "anchors that overlap": {"anchors": "cluster", "top_k": 2},
-    "`--selection cover`": {"selection": "cover"},
-    "`--top_k 3`": {"top_k": 3},
-    "`--expert_layers 1`": {"expert_layers": 1},
-    "no anchors": {"anchor_share": 0},
-    "`--expert_layers 1`, no anchors": {"expert_layers": 1, "anchor_share": 0},
-}
+FEDAVG, DDOME = {"method": "fedavg"}, {"method": "ddome", "anchors": "dataset"}
+PAIR = {"method": "ddome", "anchors": "cluster", "top_k": 2}
 ABLATIONS = {
     "none": {},
     "`--mix`": {"mix": True},
@@ -70,8 +61,8 @@ def by_column(study: Study, fashion: Path, seed: int) -> Path:
     )
 
 
-def by_labels(study: Study, fashion: Path, seed: int, scheme: str = f"labels:{LABELS}") -> Path:
-    return study.data(halved(study, fashion), scheme=scheme, seed=seed, **GENERATED)
+def by_labels(study: Study, fashion: Path, seed: int) -> Path:
+    return study.data(halved(study, fashion), scheme=f"labels:{LABELS}", seed=seed, **GENERATED)
 
 
 def runs(given: Any, split: Any, options: dict[str, Any], seeds: Any = SEEDS) -> list[Any]:
@@ -84,33 +75,6 @@ def accuracy(found: list[Any]) -> str:
     return each(one["accuracy"] for one in found)
 
 
-def domains(given: Any) -> None:
-    header("method", "start", "accuracy (each seed)", "MB", "least load")
-    for name, options, seeds in [
-        ("FedAvg", FEDAVG, range(5)),
-        ("DDOME", DDOME, range(5)),
-        ("FedAvg `--adapt`", FEDAVG | ADAPT, SEEDS),
-        ("DDOME `--adapt`", DDOME | ADAPT, SEEDS),
-    ]:
-        found = runs(given, by_column, options, seeds)
-        loads = [one["expert_load"] for one in found if "expert_load" in one]
-        least = ", ".join(f"{min(load) / sum(load):.0%}" for load in loads)
-        row(
-            name,
-            mean(s["initial_accuracy"] for s in found),
-            accuracy(found),
-            megabytes(found),
-            least,
-        )
-
-
-def baselines(given: Any) -> None:
-    header("method", "accuracy (each seed)", "MB")
-    for method in ("fedavg", "ddome", "scaffold", "ensemble", "fedmix"):
-        found = runs(given, by_column, {"method": method})
-        row(method, accuracy(found), megabytes(found))
-
-
 def ablations(given: Any) -> None:
     header("change", "start", "accuracy (each seed)")
     for name, options in ABLATIONS.items():
@@ -118,36 +82,8 @@ def ablations(given: Any) -> None:
         row(name, mean(one["initial_accuracy"] for one in found), accuracy(found))
 
 
-def common(given: Any) -> None:
-    header("common expert", "its accuracy", "FedAvg", "DDOME")
-    for name, options in [
-        ("untrained", {"pretrain_steps": 0}),
-        ("weak", {"pretrain_steps": 20}),
-        ("good", {}),
-    ]:
-        plain, routed = (runs(given, by_column, m | options) for m in (FEDAVG, DDOME))
-        row(name, mean(one["initial_accuracy"] for one in plain), accuracy(plain), accuracy(routed))
-
-
-def cures(given: Any) -> None:
-    """On the validation clients of partitions that give no other figure."""
-    header("with `--adapt`", "validation accuracy (each seed)")
-    for name, options in [("FedAvg", FEDAVG), *((n, DDOME | own) for n, own in CURES.items())]:
-        found = runs(given, by_labels, options | ADAPT, TUNING_SEEDS)
-        scored = ([row["validation_accuracy"] for row in one["history"]] for one in found)
-        row(name, each(np.mean([float(at) for at in own if at][-5:]) for own in scored))
-
-
-def skew(given: Any) -> None:
-    header("method", "plain", "`--adapt`", "MB")
-    cured = {f"DDOME, {name}": DDOME | own for name, own in CURES.items() if "no anchors" in name}
-    for name, options in {"FedAvg": FEDAVG, "DDOME": DDOME, **cured}.items():
-        plain, adapted = (runs(given, by_labels, options | own) for own in ({}, ADAPT))
-        row(name, accuracy(plain), accuracy(adapted), megabytes(plain))
-
-
 def why(given: Any) -> None:
-    """Published DDOME's unseen rows, by whether an anchor of a chosen expert holds their label."""
+    """Splits unseen rows by whether an anchor of a chosen expert holds their label."""
     right = collections.defaultdict(list)
     for seed, found in zip(SEEDS, runs(given, by_labels, DDOME), strict=True):
         dataset = Dataset(by_labels(given.study, given.fashion, seed))
@@ -167,49 +103,6 @@ def why(given: Any) -> None:
         row("yes" if held else "no", f"{len(rows):,}", mean(right["FedAvg", held]), mean(rows))
 
 
-def small(given: Any) -> None:
-    """FedAvg on unseen clients cut into pieces, each of which is a client of its own."""
-    header("clients", "rows", "plain", "`--adapt`")
-    for scheme in (f"labels:{LABELS}", "iid"):
-
-        def split(study: Study, fashion: Path, seed: int, scheme: str = scheme) -> Path:
-            return by_labels(study, fashion, seed, scheme)
-
-        plain, adapted = (runs(given, split, FEDAVG | own) for own in ({}, ADAPT))
-        clients = [_unseen(Dataset(split(given.study, given.fashion, seed))) for seed in SEEDS]
-        models = [[*map(_served, found)] for found in (plain, adapted)]
-        for size in (1, 5, 20, 300):
-            shares = (map(_in_pieces, own, clients, [size] * len(SEEDS)) for own in models)
-            row(scheme, size, *map(each, shares))
-
-
-def _in_pieces(model: Any, clients: list[Any], size: int) -> float:
-    pieces = [(x[at:][:size], y[at:][:size]) for x, y in clients for at in range(0, 300, size)]
-    hits = [model["zero_shot"](inputs=x)["class_id"].numpy() == y for x, y in pieces if len(y)]
-    return np.concatenate(hits).mean()
-
-
-def rare(given: Any) -> None:
-    """Five of the ten classes keep a twentieth of their images."""
-    path = given.study.out / "rare.npz"
-    if not path.exists():
-        arrays = np.load(halved(given.study, given.fashion))
-        x, y = arrays["x"], arrays["y"]
-        kept = (y % 2 == 1) | (np.random.default_rng(0).random(len(y)) < 0.05)
-        np.savez(path, x=x[kept], y=y[kept])
-    header("FedAvg", "accuracy", "balanced accuracy", "recall of the rare classes")
-    for name, options in (("plain", FEDAVG), ("`--adapt`", FEDAVG | ADAPT)):
-        found = runs(given, lambda study, _, n: study.data(path, seed=n, **GENERATED), options)
-        pooled = [np.array(one["protocols"]["unseen_clients"]["confusion"]) for one in found]
-        recall = [np.diag(one) / one.sum(axis=1) for one in pooled]
-        row(
-            name,
-            accuracy(found),
-            each(r.mean() for r in recall),
-            each(r[::2].mean() for r in recall),
-        )
-
-
 def _served(found: dict[str, Any]) -> Any:
     import tensorflow as tf
 
@@ -220,16 +113,9 @@ def _served(found: dict[str, Any]) -> Any:
 
 
 def _unseen(dataset: Dataset) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each client's rows, in random order."""
-    clients = []
-    for number in dataset.numbers("unseen"):
-        rows = dataset.read(number)
-        order = np.random.default_rng(number).permutation(len(rows.labels))
-        clients.append((rows.inputs["inputs"][order], rows.labels[order]))
-    return clients
+    clients = map(dataset.read, dataset.numbers("unseen"))
+    return [(rows.inputs["inputs"], rows.labels) for rows in clients]
 
 
 if __name__ == "__main__":
-    run_stages(
-        __doc__, [domains, baselines, ablations, common, cures, skew, why, small, rare], "fashion"
-    )
+    run_stages(__doc__, [ablations, why], "fashion")

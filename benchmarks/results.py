@@ -3,7 +3,7 @@
 Each table follows a comment with the command that prints it. Name benchmarks to renew only theirs:
 
     python benchmarks/results.py [lss_accuracy.py ...] --out runs --fashion F.npz --mnist M.npz \\
-        --heart H.csv --cifar100 C.npz --schools S.csv --yeast Y.csv
+        --heart H.csv --cifar100 C.npz --schools S.csv --yeast Y.csv --data FOLDER
 """
 
 import argparse
@@ -16,6 +16,8 @@ HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "results.md"
 TABLE = re.compile(r"<!-- (\w+\.py) (.*) -->\n\n((?:\|.*\n)*)")
 FILES = {  # that each benchmark takes
+    "adaptation.py": "--data {data}",
+    "zero_shot.py": "--data {data}",
     "ddome_accuracy.py": "--fashion {fashion}",
     "lss_accuracy.py": "--fashion {fashion} --mnist {mnist}",
     "pfedmoe_accuracy.py": "--fashion {fashion} --mnist {mnist} --heart {heart}",
@@ -29,7 +31,7 @@ def renewed(found: re.Match[str], given: argparse.Namespace) -> str:
     if given.benchmarks and script not in given.benchmarks:
         return found[0]
     files = [word.format(**vars(given)) for word in FILES[script].split()]
-    command = [sys.executable, HERE / script, stage, *files, "--out", given.out]
+    command = [sys.executable, HERE / script, *stage.split(), *files, "--out", given.out]
     table = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     return f"<!-- {script} {stage} -->\n\n{table.strip()}\n"
 
@@ -40,6 +42,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("benchmarks", nargs="*")
     parser.add_argument("--out", required=True)
+    parser.add_argument("--data", default=".", help="holds the files that zero_shot.py names")
     for file in (
         "fashion.npz",
         "mnist.npz",

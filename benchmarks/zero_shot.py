@@ -1,11 +1,11 @@
 """Percent accuracy on unseen clients, real and generated, beside FedAvg on the same partitions.
 
     python benchmarks/zero_shot.py --data FOLDER --out runs \\
-        [--datasets uci_har,fashion_domains] [--methods fedavg+adapt,ddome+top_k=1]
+        [--datasets uci_har,fashion_domains:2] [--methods fedavg+adapt,ddome+top_k=1]
 
-FOLDER holds the files that `CASES` names. Methods are written as for `fedweave compare`.
-Partitions and finished runs in --out are not repeated. Settings are chosen with --tuning, which
-makes other partitions and scores their validation clients.
+FOLDER holds the files that `CASES` names, and NAME:2 makes only two partitions of one. Methods
+are written as for `fedweave compare`. Partitions and finished runs in --out are not repeated.
+To choose settings, --tuning makes other partitions and scores their validation clients.
 """
 
 import argparse
@@ -109,8 +109,9 @@ CASES = {
 
 def runs(given: argparse.Namespace, name: str, options: dict[str, Any]) -> list[Summary]:
     """Trains one method on each partition of a case."""
+    name, _, count = name.partition(":")
     case, first = CASES[name], TUNING_SEED if given.tuning else 0
-    seeds = range(first, first + min(given.partitions, case.partitions))
+    seeds = range(first, first + int(count or case.partitions))
     return [run(given.study, given.data, case, seed, options) for seed in seeds]
 
 
@@ -148,24 +149,27 @@ def print_table(given: argparse.Namespace) -> None:
             own = figures(name, variant.options)
             gain = with_interval([a - b for a, b in zip(own, plain, strict=True)], "+")
             cells.append(f"{100 * statistics.fmean(own):.1f} ({gain})")
-        row(name, len(plain), with_interval(plain), *cells)
+        row(name.partition(":")[0], len(plain), with_interval(plain), *cells)
 
 
-def parse_arguments(description: str | None) -> argparse.Namespace:
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--out", type=Path, required=True, help="where runs are kept")
+    parser.add_argument(
+        "--out",
+        dest="study",
+        type=lambda path: Study(Path(path)),
+        required=True,
+        help="keeps the runs",
+    )
     parser.add_argument("--datasets", default=",".join(CASES), help=", ".join(CASES))
     parser.add_argument("--methods", default="fedavg+adapt,ddome,ddome+adapt")
-    parser.add_argument("--partitions", type=int, default=5, help="at most this many of each")
     parser.add_argument("--figure", default="accuracy", help="or another, such as worst_tenth")
     parser.add_argument("--tuning", action="store_true")
-    given = parser.parse_args()
-    given.study = Study(given.out)
-    return given
+    return parser
 
 
 if __name__ == "__main__":
-    print_table(parse_arguments(__doc__))
+    print_table(argument_parser(__doc__).parse_args())
