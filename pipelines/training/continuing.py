@@ -1,12 +1,14 @@
 """`--init RUN` for a routed run: the new run takes over its options, encoder, gate and experts.
 This module also records which clients a gate has seen."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from keras_models.base.errors import InputError
+from keras_models.core.structures import Weights
 from keras_models.experts.known_clients import KnownClients
 from keras_models.predictors.adapted import trained_spec
 from keras_models.predictors.base import Parameters
@@ -83,8 +85,9 @@ def _require_same_data(earlier: Run, dataset: Dataset) -> None:
         )
 
 
-def contents_of(run: Run) -> EarlierRun:
-    return EarlierRun(run.manifest["predictor"], _parameters_of(run), load_known_clients(run))
+def contents_of(run: Run, pretrain: Callable[[str], Weights]) -> EarlierRun:
+    known = load_known_clients(run)
+    return EarlierRun(run.manifest["predictor"], _parameters_of(run), known, pretrain)
 
 
 def _parameters_of(run: Run) -> Parameters:

@@ -70,19 +70,20 @@ def _setting(config: RunConfig, run: Run | None) -> tuple[ServerData, FederatedS
         x, y = server.rows(pool)
         return x, None if pool == "public" else y
 
+    def new_start(name: str) -> InitialModel:
+        without_init = dataclasses.replace(options, init=None)
+        return make_initial_models([name], server, without_init, placed)[name]
+
     if source:
         stored = [name for name in names if run or name in source.manifest["models"]]
         starts = _stored_starts(source, stored, server)
-        if new := [name for name in names if name not in starts]:  # another common expert
-            starts |= make_initial_models(
-                new, server, dataclasses.replace(options, init=None), placed
-            )
+        starts |= {name: new_start(name) for name in names if name not in starts}
         placed.assign(start.weights for start in starts.values())
     else:
         starts = make_initial_models(names, server, options, placed)
     setting = setting_for(config, starts, server_rows, placed.strategy)
     plan = run.manifest.get("plan", {}) if run else {}
-    contents = continuing.contents_of(earlier) if earlier else None
+    contents = earlier and continuing.contents_of(earlier, lambda name: new_start(name).weights)
     return server, dataclasses.replace(setting, plan=plan, earlier=contents)
 
 

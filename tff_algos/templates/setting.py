@@ -67,6 +67,7 @@ class EarlierRun(NamedTuple):
     predictor: dict[str, Any]  # its spec
     parameters: Parameters
     known_clients: KnownClients | None
+    pretrain: Callable[[str], Weights]  # pretrains a model afresh, on the new run's server rows
 
 
 @dataclasses.dataclass(frozen=True)

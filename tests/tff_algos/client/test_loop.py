@@ -37,6 +37,13 @@ def test_each_group_follows_its_own_optimizer_after_the_gradient_hook():
     models.assert_close(trained.weights.groups, {"a": a, "b": b})
 
 
+def test_a_group_that_is_clipped_apart_takes_nothing_from_the_others_step():
+    settings = {"optimizers": dict.fromkeys("ab", sgd(1.0)), "epochs": 1, "batch_size": 1}
+    data = {"u": tf.constant([100.0]), "v": tf.constant([0.2])}
+    trained = fit_means(data, **settings, clip=1.0, clipped_apart=["a"])
+    models.assert_close(trained.weights.groups, {"a": 1.0, "b": 0.4})
+
+
 def test_an_epoch_shows_every_row_once_in_a_new_order():
     def loss(groups, seen, batch, _):
         seen = tf.ensure_shape(tf.concat([seen, batch], 0)[-22:], [22])

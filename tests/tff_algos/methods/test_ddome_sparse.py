@@ -215,9 +215,9 @@ def test_a_kept_expert_is_used_until_enough_rounds_have_changed_it(run):
     for number, key in enumerate([0, 0, 0, 1, 0, 2, 3, 2, 0]):
         state, metrics = run(process, state, [member(process, 6, 0, anchor=key)], caches)
         downloads.append(int(metrics["bytes_down"] - metrics["bytes_up"] + size) // size)
-        if number == 1:  # both rounds started from the first download, and so took the same step
+        if number == 1:  # the same step again, from a copy that is one round stale
             slope = models.gradient(lambda w: models.cross_entropy(y, models.logits(w, x)), start)
-            twice = models.combine((1, start), (-2 * RATE, slope))
+            twice = models.combine((1, start), (-(1 + 2**-0.5) * RATE, slope))
             models.assert_close(expert(process, state.model, 0), twice)
     assert downloads == [1, 0, 1, 1, 0, 1, 1, 0, 1]
     assert caches[0]["keys"].tolist() == [0, 2]

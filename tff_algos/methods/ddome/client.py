@@ -138,7 +138,7 @@ class ClientWork:
                 shared_part(given.gate, trunk),
                 ((*groups["gate"], *groups["trunk"]), trained.weights.statistics[0][:shared]),
             ),
-            self.transport.pack(keys, changes, architectures),
+            self.transport.pack(experts, keys, changes, architectures),
         )
         return trained._replace(weights=updates)
 

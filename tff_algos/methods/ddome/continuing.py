@@ -127,8 +127,14 @@ class Continuation:
         stacks, names = bank.stacks(model.experts), self._options.expert_names(self._setting.model)
         for key in range(count, count + len(kinds)):
             gate, at = with_new_expert(gate, known), bank.architecture(key)
-            stacks[at] = _with_row(stacks[at], self._setting.starts[names[at]])
+            stacks[at] = _with_row(stacks[at], self._start(names[at]))
         return model._replace(gate=gate, experts=bank.joined(stacks))
+
+    def _start(self, name: str) -> Weights:
+        """The server's rows may now include the new kind, which the earlier start never saw."""
+        if "pretrain" in self._setting.population.pools:
+            return self._earlier.pretrain(name)
+        return self._setting.starts[name]
 
     def _with_common_expert(self, model: Mixture, name: str) -> tuple[Mixture, CommonExpert, float]:
         """Also returns the share of the old embeddings' variance that the new ones explain."""

@@ -1,6 +1,7 @@
 """How experts travel between the server and a client."""
 
 import abc
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -44,7 +45,7 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def pack(
-        self, keys: tf.Tensor, changes: list[Update], architectures: Sequence[int]
+        self, experts: Any, keys: tf.Tensor, changes: list[Update], architectures: Sequence[int]
     ) -> list[ExpertUpdates]:
         """Makes the upload from the change of each expert that a client trained."""
 
@@ -76,7 +77,7 @@ class FixedTransport(Transport):
         return view(Update(experts.trainable, experts.statistics), slot)
 
     def pack(
-        self, keys: tf.Tensor, changes: list[Update], architectures: Sequence[int]
+        self, experts: Any, keys: tf.Tensor, changes: list[Update], architectures: Sequence[int]
     ) -> list[ExpertUpdates]:
         padding = self._top_k - len(changes)
         rows = stack(changes + [tf.nest.map_structure(tf.zeros_like, changes[0])] * padding)
@@ -124,19 +125,27 @@ class SparseTransport(Transport):
 
     def receive(self, sent: Any, keys: tf.Tensor, kept: Any) -> Received:
         downloads = [sent.skip(slot).take(1).get_single_element() for slot in range(self._top_k)]
-        experts = [one.weights for one in downloads]
-        bytes_down = 4 * tf.add_n([tf.size(one, tf.int64) for one in experts])
+        weights, staleness = [one.weights for one in downloads], tf.zeros_like(keys)
+        bytes_down = 4 * tf.add_n([tf.size(one, tf.int64) for one in weights])
         if self._options.cached_experts:
-            experts, kept = cache.use(kept, keys, downloads, self._options.cached_experts)
-        return Received(experts, bytes_down, kept)
+            weights, kept = cache.use(kept, keys, downloads, self._options.cached_experts)
+            staleness = tf.stack([one.version for one in downloads]) - cache.versions_of(kept, keys)
+        return Received((weights, staleness), bytes_down, kept)
 
     def expert(self, experts: Any, slot: int, architecture: int) -> Update:
         size = self._bank.sizes[architecture] // 4
-        return unflatten(experts[slot][:size], self._bank.row_specs[architecture])
+        return unflatten(experts[0][slot][:size], self._bank.row_specs[architecture])
 
     def pack(
-        self, keys: tf.Tensor, changes: list[Update], architectures: Sequence[int]
+        self, experts: Any, keys: tf.Tensor, changes: list[Update], architectures: Sequence[int]
     ) -> list[ExpertUpdates]:
+        """A change to a stale copy is scaled down, as in FedBuff (Nguyen et al. 2022)."""
+        scales = 1 / tf.sqrt(1 + tf.cast(experts[1], tf.float32))
+        changes = [
+            tf.nest.map_structure(functools.partial(tf.multiply, scales[slot]), change)
+            for slot, change in enumerate(changes)
+        ]
+
         def of_architecture(at: int, spec: ExpertUpdates) -> ExpertUpdates:
             if not (slots := [slot for slot, own in enumerate(architectures) if own == at]):
                 return no_rows(spec)
