@@ -149,3 +149,18 @@ def test_the_ceiling_trains_on_all_rows_of_a_few_silos_that_keep_some_to_validat
     last = files.read_csv(tmp_path / "run" / "metrics.csv")[-1]
     assert all(share["validation"] for share in shares)
     assert int(last["examples"]) == sum(share["main"] for share in shares)
+
+
+def test_the_default_study_tunes_its_candidates_and_needs_no_input_file(tmp_path, random):
+    x = random.normal(size=300)
+    rows = zip(np.arange(300) % 3, x, 3 * x + 0.1 * random.normal(size=300), strict=True)
+    file = files.write_csv(tmp_path / "in.csv", [["site", "x", "y"], *rows])
+    data = pipelines.partition(file, tmp_path / "data", label="y", client_column="site")
+    file.unlink()
+    quick = {"model": "linear", "rounds": 1, "pretrain_steps": 0, "seeds": 1, "seed": 1}
+    found = pipelines.compare(data, tmp_path / "out", budget=2, **quick)
+    assert [*found["variants"]] == ["fedavg+model=linear", "standalone+model=linear", "finetune"]
+    assert (found["vary"], found["differs"], found["failures"]) == ("training", {}, {})
+    chosen = [own["repeats"][0]["chosen"] for own in found["variants"].values()]
+    assert chosen == [{"learning_rate": 0.05}] * 3  # in one round, the higher rate gets further
+    assert found["recommended"] == "finetune"  # it trains five epochs more
