@@ -97,7 +97,7 @@ def _choose(results: Results, names: list[str], folder: Path) -> tuple[str, str]
             f"it ({', '.join(tied)}) is simpler or cheaper."
         )
     return leader, (
-        f"It has the best {title} on validation data, ahead of the next, {others[0]}, by "
+        f"It has the best {title} on validation data, ahead of {others[0]} by "
         f"{gap(gaps[others[0]], metric)}."
     )
 
