@@ -35,7 +35,7 @@ def over_clients(
     if count > 1:
         terms.append((statistics.variance(values) * (1 / count + (overlap or 0)), count - 1))
     variance = sum(part for part, _ in terms)
-    found = {"mean": mean, "error": math.sqrt(variance), "interval": None}
+    found: Estimate = {"mean": mean, "error": math.sqrt(variance), "interval": None}
     if count > 1:
         # Welch and Satterthwaite's degrees of freedom
         freedom = 1 / (sum((part / variance) ** 2 / own for part, own in terms if part) or 1)

@@ -80,7 +80,9 @@ class LoggedMetrics(collections.namedtuple("LoggedMetrics", [*ClientMetrics._fie
     the row of its id, which is (1, its examples, its loss, the norm of its update)."""
 
     def metrics(self) -> dict[str, tf.Tensor]:
-        return {**ClientMetrics(*self[:-1]).metrics(), "by_client": self[-1]}
+        totals = self._asdict()
+        by_client = totals.pop("by_client")
+        return {**ClientMetrics(**totals).metrics(), "by_client": by_client}
 
 
 CLIENT_METRICS_SPEC = ClientMetrics._make(

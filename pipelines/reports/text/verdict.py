@@ -43,14 +43,14 @@ def answers(comparison: dict[str, Any]) -> Iterator[Answer]:
             found[side]
             for side in ("federated", "alone")[:: 1 if shown.sign * found["mean"] >= 0 else -1]
         )
-        value = {
+        words = {
             "federated": "federating is better",
             "alone": "alone is better",
             None: "no clear difference",
         }
         detail = f"In {full_title(metric)} {PROTOCOLS['own_test']}, {ahead} leads "
         detail += f"{behind} by {gap(found, shown)}."
-        answer = value[found["better"]] if found["interval"] else "one repeat can't tell"
+        answer = words[found["better"]] if found["interval"] else "one repeat can't tell"
         yield Answer("Federated or alone", answer, detail)
 
 
