@@ -8,7 +8,7 @@ from keras_models.tasks.metrics import CLASSIFICATION, METRICS, NEXT_TOKEN
 from pipelines.data.dataset import Dataset
 from pipelines.experiments.results import VALIDATION, Results
 from pipelines.experiments.variants import Settings
-from pipelines.experiments.verdict import rivals
+from pipelines.experiments.verdict import rivals, small_gap
 from pipelines.options.registry import ALONE
 from pipelines.reports.text.figures import gap
 from pipelines.training.config import RunConfig
@@ -19,7 +19,7 @@ _ROUNDS, _PASSES = (20, 200), 50
 _ROWS_IN_A_RUN, _ROWS_IN_A_TRIAL = 500_000, 80_000
 _REPEATS, _ROWS_IN_ALL_REPEATS = (3, 10), 30_000
 _CLIENTS_TO_ROUTE, _CLIENTS_TO_JUDGE = 10, 3
-_HOPELESS_IN_ERRORS, _HOPELESS_SHARE = 3, 0.2
+_HOPELESS_IN_ERRORS = 3
 
 
 def candidates(
@@ -87,14 +87,13 @@ def hopeless(results: Results) -> dict[str, str]:
     metric, names = METRICS[results.metric], [*results.summaries]
     alone = [name for name in names if results.first(name)["method"] == ALONE]
     kept = {LINEAR, *(rivals(results, alone) or [alone])[0][:1]}
-    perfect, found = metric.bounds[metric.higher_is_better], {}
+    found = {}
     for leader, *others in rivals(results, names):
         if len(results.figures(leader, VALIDATION)[0]) < _CLIENTS_TO_JUDGE:
             continue
-        error = abs(results.level(leader, VALIDATION)["mean"] - perfect)
         for name in (other for other in others if other not in kept):
             behind: dict[str, Any] = results.difference(leader, name, VALIDATION)
-            least = max(_HOPELESS_IN_ERRORS * behind["error"], _HOPELESS_SHARE * error)
+            least = max(_HOPELESS_IN_ERRORS * behind["error"], small_gap(results, leader))
             if abs(behind["mean"]) > least:
                 found[name] = f"it was behind {leader} by {gap(behind, metric)} on validation data"
     return found

@@ -12,7 +12,7 @@ from pipelines.reports.text.figures import full_title, gap
 from pipelines.runs.run import Run
 from pipelines.runs.site_copy import RUNS
 
-_TIE_IN_ERRORS = 2
+_SMALL_SHARE = 0.2  # of the leader's distance from a perfect score
 
 
 def is_personal(method: str) -> bool:
@@ -66,6 +66,13 @@ def rivals(results: Results, names: list[str]) -> list[list[str]]:
     return [group for group in groups.values() if group]
 
 
+def small_gap(results: Results, leader: str) -> float:
+    """Returns how far behind `leader` a variant may be on validation data, and still be close."""
+    metric = METRICS[results.metric]
+    perfect = metric.bounds[metric.higher_is_better]
+    return _SMALL_SHARE * abs(results.level(leader, VALIDATION)["mean"] - perfect)
+
+
 def _validated_on_shares(run: Summary) -> bool:
     trained = scores_of(run, "own_test").get("clients", {})
     return any(client in trained for client in scores_of(run, VALIDATION).get("clients", ()))
@@ -84,7 +91,14 @@ def _choose(results: Results, names: list[str], folder: Path) -> tuple[str, str]
         return leader, "It is the only method compared that has validation rows of this kind."
     title = full_title(results.metric)
     gaps = {name: results.difference(leader, name, VALIDATION) for name in others}
-    tied = [n for n, own in gaps.items() if abs(own["mean"]) <= _TIE_IN_ERRORS * own["error"]]
+    small = small_gap(results, leader)
+    # The one-standard-error rule. Two would give up too much where validation clients are few, so
+    # they apply only to a small gap.
+    tied = [
+        name
+        for name, own in gaps.items()
+        if abs(own["mean"]) <= max(own["error"], min(2 * own["error"], small))
+    ]
     chosen = simplest([leader, *tied])
     if chosen != leader:
         return chosen, (

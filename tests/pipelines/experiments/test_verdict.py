@@ -57,3 +57,13 @@ def test_only_candidates_far_behind_are_dropped_and_never_the_yardsticks(results
     scores |= {"standalone": 0.5, "standalone+model=linear": 0.4}
     found = default_study.hopeless(results({name: (own, 0.9) for name, own in scores.items()}))
     assert found.keys() == {"fedavg+adapt", "standalone+model=linear"}
+
+
+@pytest.mark.parametrize(("best", "chosen"), [(0.5, "fedavg"), (0.99, "scaffold")])
+def test_a_doubtful_gap_is_given_up_only_if_it_is_small(best, chosen, results, tmp_path):
+    found = results({"scaffold": (best, 0.5), "fedavg": (best, 0.5)})
+    error = found.difference("scaffold", "fedavg", "validation")["error"]
+    for run in found.runs("fedavg"):
+        for client in run["validation"]["clients"].values():
+            client["accuracy"] -= 1.5 * error
+    assert verdict.verdict(found, "new_clients", tmp_path)[0] == chosen
