@@ -53,7 +53,8 @@ class CommonExpert(NamedTuple):
         infer = tf.function(network.infer, autograph=False)
         graph = infer.get_concrete_function(network.weight_spec, network.input_spec, "features")
         features = graph(weights, x, "features")
-        return cls.of(weights, *map(np.asarray, tf.nn.moments(features, axes=[0])), len(x))
+        mean, variance = map(np.asarray, tf.nn.moments(features, axes=[0]))
+        return cls.of(weights, mean, variance, len(x))
 
     @classmethod
     def of(

@@ -83,8 +83,10 @@ def _setting(config: RunConfig, run: Run | None) -> tuple[ServerData, FederatedS
         starts = make_initial_models(names, server, options, placed)
     setting = setting_for(config, starts, server_rows, placed.strategy)
     plan = run.manifest.get("plan", {}) if run else {}
-    contents = earlier and continuing.contents_of(earlier, lambda name: new_start(name).weights)
-    return server, dataclasses.replace(setting, plan=plan, earlier=contents)
+    if earlier:
+        contents = continuing.contents_of(earlier, lambda name: new_start(name).weights)
+        setting = dataclasses.replace(setting, earlier=contents)
+    return server, dataclasses.replace(setting, plan=plan)
 
 
 def setting_for(

@@ -32,7 +32,7 @@ def fit_discriminant(kinds: Sequence[Moments], common: CommonExpert) -> np.ndarr
     affine = np.vstack([kernel, -0.5 * np.diag(means @ kernel)])
     affine -= affine.mean(axis=1, keepdims=True)
     typical = np.diag(means @ affine[:-1] + affine[-1]).mean()
-    return np.float32(affine * _MAX_LOGIT / max(typical, _MAX_LOGIT))
+    return (affine * _MAX_LOGIT / max(typical, _MAX_LOGIT)).astype(np.float32)
 
 
 def as_gate(affine: np.ndarray, gate: Tensors, size_ranks: Sequence[int] = (0,)) -> Tensors:

@@ -105,7 +105,7 @@ def standardize(embedder: Network, rows_spec: RowsSpec, clients: Sequence[int]) 
     rows, sums, squares = build_moments(embedder, rows_spec, True)(weights, _handles(clients))
     mean, mean_square = sums / rows, squares / rows
     variance = np.maximum(mean_square - mean**2, 0)
-    return CommonExpert.of(weights, np.float32(mean), np.float32(variance), int(rows))
+    return CommonExpert.of(weights, mean.astype(np.float32), variance.astype(np.float32), int(rows))
 
 
 def moments_by_kind(
