@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-import pipelines.training.stages  # noqa: F401  (the import that every life would pay for)
+import pipelines.training.stage  # noqa: F401  (the import that every life would pay for)
 from pipelines.cli.main import main as command
 
 SHARED = (

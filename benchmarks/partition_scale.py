@@ -13,7 +13,7 @@ import numpy as np
 from partition_speed import FEDWEAVE, measure
 
 EMPTY_PIPELINE = """
-import apache_beam as beam, pipelines.data.partition
+import apache_beam as beam, pipelines.data.job.stage
 with beam.Pipeline("FnApiRunner") as pipeline:
     pipeline | beam.Create([(0, 0)]) | beam.GroupByKey()
 """
