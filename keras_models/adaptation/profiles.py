@@ -35,7 +35,7 @@ class Adaptation(NamedTuple):
 
     @classmethod
     def none(cls, classes: int, feature_width: int) -> "Adaptation":
-        strengths = Strengths._make(np.float32(Strengths()))
+        strengths = Strengths._make(np.array(Strengths(), np.float32))
         return cls(ClientVariation.unknown(classes, feature_width), strengths)
 
 

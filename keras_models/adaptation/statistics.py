@@ -34,8 +34,8 @@ class Sums(NamedTuple):
 
     @classmethod
     def spec(cls, classes: int, width: int) -> "Sums":
-        each, square = [classes], [width, width]
-        shapes = ([], each, each, square, [], each, each, [], [classes, width], square)
+        each, square = (classes,), (width, width)
+        shapes = ((), each, each, square, (), each, each, (), (classes, width), square)
         return cls._make(tf.TensorSpec(shape, tf.float64) for shape in shapes)
 
     def projected(self, basis: tf.Tensor) -> "Sums":
@@ -75,7 +75,7 @@ def compress(features: tf.Tensor) -> tf.Tensor:
     if width <= _MAX_WIDTH:
         return roots
     # Stored adaptations depend on these signs, and RandomState's stream never changes.
-    signs = np.random.RandomState(0).choice(np.float32([-1, 1]), width)
+    signs = np.random.RandomState(0).choice(np.array([-1, 1], np.float32), width)
     folds = -(-width // _MAX_WIDTH)
     padded = tf.pad(roots * signs, [[0, 0], [0, folds * _MAX_WIDTH - width]])
     return tf.reduce_sum(tf.reshape(padded, [-1, folds, _MAX_WIDTH]), axis=1)

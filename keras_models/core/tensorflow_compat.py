@@ -58,7 +58,7 @@ def cpu_tensor(array: np.ndarray, dtype: tf.DType) -> tf.Tensor:
     return EagerTensor(array, None, dtype.as_datatype_enum)
 
 
-def eager_shape(value: object) -> tuple[int, ...] | None:
+def eager_shape(value: Any) -> tuple[int, ...] | None:
     """Returns an eager tensor's shape faster than `.shape` does, or None for any other value."""
     return value._shape_tuple() if type(value) is EagerTensor else None
 

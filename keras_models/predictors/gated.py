@@ -1,6 +1,6 @@
 """FedMix's predictor: an ensemble whose members are weighted, for each row, by clients' gates."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -34,10 +34,11 @@ class GatedEnsemble(Ensemble):
         super().__init__(network, members, adapt=adapt)
         gate = new_gate(network, members)
         stacked = specs_of({n: np.stack([one] * gates) for n, one in gate.items()})
-        model = GatedMembers(*self.parameter_spec.model, stacked, tf.TensorSpec([gates]))
+        plain = self.parameter_spec.model
+        model = GatedMembers(plain.stacked, plain.shares, stacked, tf.TensorSpec([gates]))
         self.parameter_spec = self.parameter_spec._replace(model=model)
 
-    def _run(self, model: GatedMembers, x: tf.Tensor) -> list[tf.Tensor]:
+    def _run(self, model: Any, x: tf.Tensor) -> list[tf.Tensor]:
         count, width, members = model.gates["kernel"].shape
         experts = [routing.take_experts(model.stacked, index) for index in range(members)]
         # One product with all members' features side by side runs every gate.
@@ -60,7 +61,7 @@ class GatedEnsemble(Ensemble):
 
         return self._split(in_batches(mixed, x, self.network.classes + width, self.network.batch))
 
-    def _logits(self, model: GatedMembers, x: tf.Tensor) -> tf.Tensor:
+    def _logits(self, model: Any, x: tf.Tensor) -> tf.Tensor:
         return self._run(model, x)[0]
 
 

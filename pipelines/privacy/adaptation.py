@@ -33,7 +33,7 @@ def fit_privately(
     """`score_clients` returns each training client's accuracy, which only the ledger may see."""
 
     def having(strengths: Strengths) -> Parameters:
-        own = predictor.none._replace(strengths=Strengths._make(np.float32(strengths)))
+        own = predictor.none._replace(strengths=Strengths._make(np.array(strengths, np.float32)))
         return with_adaptation(parameters, own)
 
     logits_of = tf.function(predictor.logits_and_features, autograph=False, reduce_retracing=True)

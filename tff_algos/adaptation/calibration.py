@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-_TEMPERATURES = np.float32(2 ** (np.arange(-9, 13) / 3))
+_TEMPERATURES = np.array(2 ** (np.arange(-9, 13) / 3), np.float32)
 
 
 class Losses(NamedTuple):

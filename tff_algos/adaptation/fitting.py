@@ -135,7 +135,7 @@ class _Asker:
             self.sums,
             self.basis,
             leave_out=np.float64(leave_out),
-            strengths=np.float32([*own, *stand_ins]),
+            strengths=np.array([*own, *stand_ins], np.float32),
             stand_in=np.arange(len(own) + len(stand_ins)) >= len(own),
         )
         return self.run(trials, clients)

@@ -101,7 +101,7 @@ def build_fedmix(
     )
     if places := options.served_gates:
         gates = {name: np.stack([one] * places) for name, one in new_gate(network, m).items()}
-        model = GatedMembers(*model, gates, np.zeros(places, np.float32))
+        model = GatedMembers(model.stacked, model.shares, gates, np.zeros(places, np.float32))
     spec, member_spec = specs_of(model), client_spec(network)
     gate_spec, size = (
         specs_of(new_gate(network, m)),

@@ -77,8 +77,10 @@ def _class_indices(y: tf.Tensor, rows: tf.Tensor, classes: int) -> tf.Tensor:
         exact = tf.reduce_all(tf.equal(tf.cast(labels, y.dtype), values))
         return labels, exact & tf.equal(tf.size(labels), rows)
 
+    labels, is_valid = tf.cond(is_one_hot, from_one_hot, from_numbers)
     return _checked(
-        *tf.cond(is_one_hot, from_one_hot, from_numbers),
+        labels,
+        is_valid,
         f"The model has {classes} classes, so each row of a client needs one label: a whole number "
         f"from 0 to {classes - 1}, or a one-hot row of that many classes.",
     )

@@ -33,7 +33,7 @@ class DriftCounter:
 
     def count(self, inputs: Mapping[str, np.ndarray]) -> dict[tuple[str, str], int]:
         """Returns the counts that are not zero, by input and kind."""
-        counts = {}
+        counts: dict[tuple[str, str], int] = {}
         if self._numbers:
             cells = np.array([inputs[name] for name in self._numbers])
             outside = (cells < self._low) | (cells > self._high)

@@ -63,9 +63,10 @@ def _name_columns(grid: Axes, dataset: Dataset) -> None:
     if len(dataset.strata) > _MAX_NAMES:
         grid.set_xlabel("class number")
         return
-    slanted = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
     names = _short(dataset.strata, 48 if dataset.task["kind"] == MULTILABEL else 24)
-    grid.set_xticks(range(len(names)), names, parse_math=False, **slanted)
+    grid.set_xticks(
+        range(len(names)), names, parse_math=False, rotation=40, ha="right", rotation_mode="anchor"
+    )
     grid.set_xlabel(printable(strata_title(dataset.task)), parse_math=False)
 
 

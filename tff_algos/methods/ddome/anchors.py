@@ -24,8 +24,10 @@ def by_clustering(
     counts = np.array([one.label_counts for one in reports], np.float64)
     mixes = counts / counts.sum(axis=1, keepdims=True)
     embeddings = np.array([one.embedding for one in reports], np.float64)
-    if not experts and (experts := count_clusters(embeddings, mixes, seed)) == 1:
-        return []
+    if not experts:
+        experts = count_clusters(embeddings, mixes, seed)
+        if experts == 1:
+            return []
     kinds, errors = find_clusters(embeddings, mixes, experts, seed)
     groups = []
     for kind in range(experts):

@@ -6,6 +6,7 @@ The plan's keys are described in docs/formats.md.
 import dataclasses
 import functools
 import logging
+from typing import Any
 
 import numpy as np
 from scipy.stats import ttest_1samp
@@ -91,9 +92,8 @@ class Planner:
             starts = {**setting.starts, name: trial.model.expert(0)}
             self._setting = dataclasses.replace(setting, starts=starts)
         _, mean, scale = self._common
-        self._count_query(
-            queries.Moments(np.int32(0), *np.float64([mean, scale])), len(self._asked)
-        )
+        like: list[Any] = [np.int32(0), *np.array([mean, scale], np.float64)]
+        self._count_query(queries.Moments(*like), len(self._asked))
         return {"embedding_mean": mean.tolist(), "embedding_scale": scale.tolist()}
 
     @functools.cached_property

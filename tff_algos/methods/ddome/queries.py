@@ -103,7 +103,7 @@ def standardize(embedder: Network, rows_spec: RowsSpec, clients: Sequence[int]) 
     """Does what `CommonExpert.fit` does, from federated sums."""
     weights = embedder.get_weights()
     rows, sums, squares = build_moments(embedder, rows_spec, True)(weights, _handles(clients))
-    mean, mean_square = sums / rows, squares / rows
+    mean, mean_square = np.asarray(sums / rows), np.asarray(squares / rows)
     variance = np.maximum(mean_square - mean**2, 0)
     return CommonExpert.of(weights, mean.astype(np.float32), variance.astype(np.float32), int(rows))
 

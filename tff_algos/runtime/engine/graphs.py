@@ -5,6 +5,7 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable
+from operator import attrgetter
 
 import cachetools
 import tensorflow as tf
@@ -18,7 +19,7 @@ from tff_algos.runtime.engine.tensors import Value
 _Function = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 _loaded: weakref.WeakValueDictionary[bytes, "Graph"] = weakref.WeakValueDictionary()
 # The next run of a comparison needs the same graphs. The limit is on their serialised bytes.
-_recent: cachetools.LRUCache[bytes, "Graph"] = cachetools.LRUCache(8_000_000, lambda one: one.size)
+_recent: cachetools.LRUCache[bytes, "Graph"] = cachetools.LRUCache(8_000_000, attrgetter("size"))
 _importing = threading.Lock()
 
 

@@ -155,9 +155,8 @@ class PrototypeProcess(abc.ABC):
             or not np.size(inputs)
             or not spec.shape.is_compatible_with(np.shape(inputs))
         ):
-            raise InputError(
-                f"Distillation needs public rows of shape {spec.shape}, not {np.shape(inputs)}."
-            )
+            found = () if inputs is None else np.shape(inputs)
+            raise InputError(f"Distillation needs public rows of shape {spec.shape}, not {found}.")
         rows = tf.cast(inputs, spec.dtype)
         return self._within_memory(rows) if self.task.positions else rows
 
