@@ -28,6 +28,8 @@ _SPLIT: dict[str, Any] = {
 }
 # Clients here are tiny, so they take more steps than by default.
 _TRAINING: dict[str, Any] = {"rounds": 100, "batch_size": 16, "local_epochs": 2}
+# The anchors are named, since DDOME's trial can't tell a small gain on so few rows from none.
+_OWN_OPTIONS: dict[str, dict[str, Any]] = {"fedavg": {}, "ddome": {"anchors": "dataset"}}
 _METHODS = {"fedavg": "FedAvg", "ddome": "DDOME"}
 _RUNS = [
     (method, adapt, method + "-adapt" * adapt) for method in _METHODS for adapt in (False, True)
@@ -65,7 +67,13 @@ def demo(out: str | PathLike[str] = "fedweave-demo", *, sites: bool = False) -> 
     )
     dataset = Dataset(partition(folder / "digits.npz", folder / "data", **_SPLIT))
     summaries = {
-        name: train(dataset.path, folder / name, method=method, adapt=adapt, **_TRAINING)
+        name: train(
+            dataset.path,
+            folder / name,
+            method=method,
+            adapt=adapt,
+            **_TRAINING | _OWN_OPTIONS[method],
+        )
         for method, adapt, name in _RUNS
     }
 

@@ -187,16 +187,8 @@ def test_only_training_needs_tff_and_says_how_to_install_it(
 def test_every_runtime_and_strategy_trains_the_same_model_without_warnings(clinics, tmp_path):
     weights = []
     for at, flags in enumerate([(), ("--runtime", "tff"), ("--strategy", "mirrored")]):
-        words = (
-            "train",
-            clinics,
-            "--out",
-            tmp_path / str(at),
-            "--method",
-            "ddome",
-            "--anchor_rounds",
-            1,
-        )
+        words = "train", clinics, "--out", tmp_path / str(at), "--method", "ddome"
+        words += "--anchors", "dataset", "--anchor_rounds", 1
         done = processes.run(
             processes.FEDWEAVE, *words, "--rounds", 2, "--pretrain_steps", 5, *flags, isolated=True
         )
