@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from keras_models.architectures.names import Name, Takes
 from keras_models.base.errors import InputError
+from keras_models.core.onednn import REGISTER_WIDTH, SlicedConv2D
 from keras_models.core.topology import Symbolic
 
 _INSTEAD = {"images": "cnn", "text": "bag", "numbers": "mlp", "next tokens": "gpt"}
@@ -41,7 +42,8 @@ class Plan:
         conv_name, norm_name = names or (None, None)
         if stride > 1 and size > 1:
             x = keras.layers.ZeroPadding2D(size // 2)(x)
-        x = keras.layers.Conv2D(
+        is_affected = stride > 1 and size == 1 and x.shape[-1] < REGISTER_WIDTH
+        x = (SlicedConv2D if is_affected else keras.layers.Conv2D)(
             filters,
             size,
             stride,

@@ -13,7 +13,15 @@ import tensorflow as tf
 
 from keras_models.core.keras_compat import patched
 
-_REGISTER_WIDTH = 16  # floats, with AVX-512
+REGISTER_WIDTH = 16  # floats, with AVX-512
+
+
+class SlicedConv2D(keras.layers.Conv2D):
+    """A strided 1×1 convolution that skips pixels by slicing. The built-in models use it, so that
+    they are safe outside a `Network` too."""
+
+    def convolution_op(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return _sliced(self.strides, inputs, kernel)
 
 
 def is_affected(layer: keras.layers.Layer) -> bool:
@@ -23,7 +31,7 @@ def is_affected(layer: keras.layers.Layer) -> bool:
         and layer.built
         and max(layer.kernel_size) == 1
         and max(layer.strides) > 1
-        and layer.kernel.shape[-2] < _REGISTER_WIDTH
+        and layer.kernel.shape[-2] < REGISTER_WIDTH
         and (layer.groups, layer.data_format) == (1, "channels_last")
     )
 

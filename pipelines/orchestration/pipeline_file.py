@@ -120,8 +120,13 @@ def _checked(stage: str, content: Any) -> dict[str, Any]:
     elif stage == "evaluate":
         parse_options(table, EvaluateOptions)
     elif stage == "bless":
-        parse_options(_without(table, "metric", "against"), Thresholds)
-        check_choice("metric", table.get("metric", "accuracy"), METRICS)
+        metric = table.get("metric", "accuracy")
+        check_choice("metric", metric, METRICS)
+        (thresholds,) = parse_options(_without(table, "metric", "against"), Thresholds)
+        try:  # the task is not known before the data is read, and that work may be long
+            thresholds.check_for(metric)
+        except InputError as error:
+            raise InputError(f'{error} For an error, name it, as in metric = "rmse".') from None
         if not isinstance(table.get("against", True), bool):
             raise InputError("against must be true or false. The folder is [push]'s `to`.")
     else:

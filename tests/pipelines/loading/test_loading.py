@@ -111,7 +111,7 @@ def test_a_function_is_needed_again_only_for_layers_of_its_own(monkeypatch):
         ("./vit", {"input_shape": (5,)}, "needs images.*--model mlp"),
         ("./vit+10px", {}, r"such as \+12px"),
         ("./bert", {**TEXT, "input_shape": (200,)}, "--max_tokens 128"),
-        ("./resnet+lora", {}, "LoRA is for ViT and BERT"),
+        ("./resnet+lora", {}, "LoRA is for transformers"),
         ("google/vit", {}, "write hf:google/vit"),
     ],
 )

@@ -67,8 +67,9 @@ def test_an_export_without_statistics_still_notices_an_empty_column():
 def test_predict_warns_of_just_the_columns_that_changed(routed_model, tmp_path, caplog):
     header, *rows = files.clinic_rows(60, seed=1)
     changed = [[a, age, "", ward.replace("east", "E"), e] for a, age, _, ward, e in rows]
-    for own, expected in ((rows, []), (changed, ["'dose'", "'ward'"])):
+    found = ["The column 'dose'", "The column 'ward'", "Like no client"]
+    for own, expected in ((rows, []), (changed, found)):
         file = files.write_csv(tmp_path / "in.csv", [header, *own])
         pipelines.predict(routed_model, file, tmp_path / "out.csv")
         warnings = [one.getMessage() for one in caplog.records if one.levelname == "WARNING"]
-        assert [warning.split()[2] for warning in warnings] == expected
+        assert [" ".join(warning.split()[:3]) for warning in warnings] == expected

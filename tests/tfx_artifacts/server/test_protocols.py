@@ -34,7 +34,7 @@ def assert_answer(found, expected):
     assert found.keys() == expected.keys()
     for name, tensor in expected.items():
         if name == "model_id":  # the class means that follow the id may differ in the last bit
-            assert found[name][0][:17] == tensor.numpy()[0].decode()[:17]
+            assert np.array(found[name], str)[0][:17] == tensor.numpy()[0].decode()[:17]
         elif tensor.dtype == tf.string:
             assert np.char.encode(np.array(found[name], str)).tolist() == tensor.numpy().tolist()
         else:
