@@ -17,8 +17,8 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from study import header, row
-from zero_shot import Summary, argument_parser, runs, with_interval
+from study import header, row, with_interval
+from zero_shot import Summary, argument_parser, runs
 
 import pipelines
 from pipelines.loading.encoder import stored_encoder

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from study import SEEDS, Study, each, header, mean, row, run_stages
+from study import SEEDS, Study, each, halved, header, mean, row, run_stages
 
 import pipelines
 from pipelines.data.dataset import Dataset
@@ -29,16 +29,6 @@ ABLATIONS = {
     "`--order gate_first`": {"order": "gate_first"},
     "`--experts 2`, so M = K": {"experts": 2},
 }
-
-
-def halved(study: Study, fashion: Path) -> Path:
-    """The training images at 14×14, which makes a hundred runs affordable."""
-    path = study.out / "halved.npz"
-    if not path.exists():
-        arrays = np.load(fashion)
-        x = arrays["x_train"].reshape(-1, 14, 2, 14, 2).mean(axis=(2, 4)).round()
-        np.savez(path, x=x.astype(np.uint8), y=arrays["y_train"].ravel())
-    return path
 
 
 def by_column(study: Study, fashion: Path, seed: int) -> Path:

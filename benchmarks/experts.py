@@ -15,8 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ddome_accuracy import halved
-from study import header, megabytes, row, run_stages
+from study import halved, header, megabytes, row, run_stages
 
 import pipelines
 from pipelines.data.dataset import Dataset

@@ -17,6 +17,7 @@ PAGE = HERE.parent / "docs" / "results.md"
 TABLE = re.compile(r"<!-- (\w+\.py) (.*) -->\n\n((?:\|.*\n)*)")
 FILES = {  # that each benchmark takes
     "adaptation.py": "--data {data}",
+    "papers.py": "--data {data}",
     "zero_shot.py": "--data {data}",
     "ddome_accuracy.py": "--fashion {fashion}",
     "lss_accuracy.py": "--fashion {fashion} --mnist {mnist}",

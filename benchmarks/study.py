@@ -5,6 +5,7 @@ import csv
 import hashlib
 import json
 import statistics
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 import pipelines
+from pipelines.experiments.intervals import estimate
 
 SEEDS = (0, 1, 2)
 TUNING_SEED = 100  # and above: their partitions choose settings, and give no final figure
@@ -42,13 +44,16 @@ class Study:
         return path if path.exists() else pipelines.partition(file, path, **options)
 
     def run(self, data: Path, **options: Any) -> dict[str, Any]:
-        """The summary, with the run's `path` and its `history`."""
+        """The summary, with the run's `path`, its `history` and its `cpu_seconds`."""
         path = self._place(options["method"], data.name, options)
-        if not (path / "summary.json").exists():
+        if not (timed := path.with_suffix(".seconds")).exists():
+            started = time.process_time()
             self.train(data, path, options)
+            timed.write_text(str(time.process_time() - started))
         with (path / "metrics.csv").open() as file:
             history = list(csv.DictReader(file))
-        return {**json.loads((path / "summary.json").read_text()), "path": path, "history": history}
+        own = {"path": path, "history": history, "cpu_seconds": float(timed.read_text())}
+        return json.loads((path / "summary.json").read_text()) | own
 
     def train(self, data: Path, path: Path, options: dict[str, Any]) -> None:
         pipelines.train(data, path, resume=True, **options)
@@ -56,6 +61,20 @@ class Study:
     def _place(self, kind: str, source: str, options: dict[str, Any]) -> Path:
         text = json.dumps([source, options], sort_keys=True, default=str)
         return self.out / f"{kind}-{hashlib.sha256(text.encode()).hexdigest()[:10]}"
+
+
+def halved(study: Study, file: Path, *, test_split: bool = False) -> Path:
+    """The images at half their side, which makes a hundred runs affordable."""
+    path = study.out / f"{file.stem}-halved{'-and-test' * test_split}.npz"
+    if not path.exists():
+        arrays, kept = np.load(file), {}
+        for split in ("train", "test")[: 1 + test_split]:
+            x, suffix = arrays[f"x_{split}"], f"_{split}" * test_split
+            x = x.reshape(len(x), x.shape[1] // 2, 2, x.shape[2] // 2, 2, -1).mean(axis=(2, 4))
+            kept[f"x{suffix}"] = x.round().astype(np.uint8).squeeze()
+            kept[f"y{suffix}"] = arrays[f"y_{split}"].ravel()
+        np.savez(path, **kept)
+    return path
 
 
 def run_stages(description: str | None, stages: list[Callable[[Any], None]], *files: str) -> None:
@@ -82,6 +101,13 @@ def each(shares: Iterable[float]) -> str:
     """The mean in percent, then each."""
     shares = list(shares)
     return f"{mean(shares)} ({', '.join(mean([share]) for share in shares)})"
+
+
+def with_interval(shares: list[float], sign: str = "") -> str:
+    """Formats the mean in percent, with half the width of its 95% interval."""
+    found = estimate([100 * share for share in shares])
+    half = f" ± {found['interval'][1] - found['mean']:.1f}" if found["interval"] else ""
+    return f"{found['mean']:{sign}.1f}{half}"
 
 
 def megabytes(summaries: Iterable[dict[str, Any]]) -> str:

@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from ddome_accuracy import GENERATED, by_column, halved
-from study import TUNING_SEED, Study, header, row
+from ddome_accuracy import GENERATED, by_column
+from study import TUNING_SEED, Study, halved, header, row, with_interval
 
-from pipelines.experiments.intervals import estimate
 from pipelines.experiments.variants import read_variants
 
 Split = Callable[[Study, Path, int], Path]  # makes the partition of a file for a seed
@@ -125,13 +124,6 @@ def run(study: Study, folder: Path, case: Case, seed: int, options: dict[str, An
         if plan["experts"] == 1:
             return {**study.run(data, **{**shared, **options, "method": "fedavg"}), "plan": plan}
     return study.run(data, **{**shared, **options})
-
-
-def with_interval(shares: list[float], sign: str = "") -> str:
-    """Formats the mean in percent, with half the width of its 95% interval."""
-    found = estimate([100 * share for share in shares])
-    half = f" ± {found['interval'][1] - found['mean']:.1f}" if found["interval"] else ""
-    return f"{found['mean']:{sign}.1f}{half}"
 
 
 def print_table(given: argparse.Namespace) -> None:

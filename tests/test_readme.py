@@ -24,7 +24,8 @@ def test_the_demo_runs_offline_and_ends_with_a_table_a_picture_and_a_prediction(
     assert all(
         line.startswith(("Training", "Pretraining", "Round")) for line in done.stderr.splitlines()
     )
-    common, fedavg, ddome = np.reshape([*map(float, re.findall(r"([\d.]+)%", done.stdout))], (3, 2))
+    common, *figures = map(float, re.findall(r"([\d.]+)%", done.stdout))
+    fedavg, ddome = np.reshape(figures, (2, 2))  # each plain, and with --adapt
     assert (common < fedavg).all() and (fedavg < ddome).all()
     assert (tmp_path / "fedweave-demo" / "routing.png").read_bytes().startswith(b"\x89PNG")
     right, rows = map(int, re.search(r"(\d+) of its (\d+) digits", done.stdout).groups())

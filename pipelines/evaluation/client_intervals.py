@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-from scipy.special import stdtrit
-
 from keras_models.tasks.metrics import BY_CLASS, METRICS
 from tff_algos.analytics import jackknife
 
@@ -13,6 +11,8 @@ _Z = 1.959964
 
 def client_interval(metric: str, client: dict[str, Any], error: float | None) -> list[float] | None:
     """Returns an interval within the metric's range, or None if the rows are too few for one."""
+    from scipy.special import stdtrit  # here, so that the first round does not wait for it
+
     score, rows = client[metric], client["examples"]
     if score is None or error is None or rows < 2:
         return None

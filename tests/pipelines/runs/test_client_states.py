@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pipelines
+from pipelines.clients.state import load_state
 from pipelines.data.dataset import Dataset
 from pipelines.runs.run import Run
 from support import files
@@ -51,7 +52,7 @@ def test_an_export_is_one_clients_model_and_gives_its_gates_weight(
     content = b"".join(files.snapshot(version).values())
     states = Run(personal_run).last_checkpoint().client_states
     for other in states.entries:
-        weights = states.load(other)["weights"]
+        weights = load_state(states.folder, states.entries[other])["weights"]
         pairs = [weights[at : at + 2].tobytes() for at in range(len(weights) - 1)]
         held = np.mean([pair in content for pair in pairs])
         assert held > 0.7 if other == number else held < 0.3

@@ -58,7 +58,7 @@ def test_after_a_full_disk_and_a_damaged_state_a_run_ends_as_it_would_have(
 def test_the_best_checkpoint_outlives_pruning_and_a_last_round_that_beat_it(tmp_path):
     scores = [0.1, 0.2, 0.7, None, 0.3, 0.4, 0.5, 0.9]
     history = [{"round": at, "validation_auc": score} for at, score in enumerate(scores)]
-    manifest = {"options": {"metric": "auc"}}
+    manifest = {"options": {"method": "fedavg", "metric": "auc"}}
     run = Run.create(
         tmp_path / "run", manifest, start={}, fixed={}, state={}, row=history[0], clients=1
     )

@@ -29,7 +29,7 @@ def test_each_prototype_exports_what_was_evaluated(digits_file, tmp_path, random
     (tmp_path / "run.toml").write_text(TOML)
     line = f"train {data} --out {tmp_path}/run --config {tmp_path}/run.toml --public_data {tmp_path}/public.npz"
     assert main([*line.split(), "--distill_epochs", "1"]) == 0
-    summary = pipelines.evaluate(tmp_path / "run")
+    summary = pipelines.evaluate(tmp_path / "run", diagnostics=True)
     assert summary["protocol"] == "global_test"
     assert summary["accuracy"] == pytest.approx(
         np.mean(list(summary["accuracy_by_prototype"].values()))

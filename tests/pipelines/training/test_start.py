@@ -33,7 +33,7 @@ def test_a_file_with_other_classes_gets_a_new_head_and_keeps_the_rest(digits, tm
     file = tmp_path / "mine.keras"
     source = saved(file, [8, 8], 4)
     pipelines.train(digits, tmp_path / "run", method="fedavg", init=file, rounds=0)
-    assert "does not give 10 classes, so it gets a new head" in said.text
+    assert "does not give 10 outputs, so it gets a new head" in said.text
     file.unlink()  # a run needs it no longer
     found = weights_of(tmp_path / "run")
     models.assert_same(found[:2], source.get_weights()[:2])

@@ -12,6 +12,7 @@ from support import models
 from tff_algos import DdomeOptions, ExpertUpdates, LocalOptions, MergeRule, TaskVectorFactory
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client.context import RoundConfig
+from tff_algos.methods.ddome.extensions import Extensions
 from tff_algos.methods.ddome.process import build_process
 from tff_algos.options.rounds import AggregationOptions
 from tff_algos.runtime.engine import intrinsics, placed
@@ -37,7 +38,8 @@ def aggregate(factory, values, weights):
 def ddome(chosen):
     training = RoundConfig(LocalOptions(learning_rate=0.3), 0, aggregation=chosen)
     options = DdomeOptions(experts=4, top_k=2)
-    return build_process(models.tiny, models.tiny(), models.rows(30, 9)[0], options, training)
+    rows = models.rows(30, 9)[0]
+    return build_process([models.tiny], models.tiny(), rows, options, Extensions(), training)
 
 
 def moving_intrinsics(computation):

@@ -56,7 +56,8 @@ def test_client_data_gives_its_clients_images_and_labels_unless_it_is_cut_off(na
     assert block[LABEL].to_pylist() == list("012" * 4)
     expected = PIXELS.reshape(12, 28, 28, 1)
     np.testing.assert_array_equal(images_of(block[IMAGE], source.image_shape), expected)
-    table, shape = read_unlabelled(path, {"features": [{"shape": [28, 28, 1]}]})
+    image = {"type": "image", "column": "x", "input": IMAGE, "shape": [28, 28, 1]}
+    table, shape = read_unlabelled(path, {"features": [image]})
     np.testing.assert_array_equal(images_of(table[IMAGE], shape), expected)
 
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
