@@ -224,6 +224,7 @@ def pfedmoe(given: Any) -> None:
     methods["FedAvg, then fine-tuning"] = {"method": "finetune"}
     rows = {title: setting.tuned(own, (0.01, 0.03, 0.1)) for title, own in methods.items()}
     rows["pFedMoE, a fixed weight of 0.9"] = rows["pFedMoE"] | {"shared_weight": 0.9}
+    rows["pFedMoE, the gate at the full rate"] = rows["pFedMoE"] | {"gate_rate_share": 1}
     rows["pFedMoE, `--preset paper`"] = rows["pFedMoE"] | {"preset": "paper"}
     setting.print(rows)
 

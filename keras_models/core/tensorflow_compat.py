@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.lite.python.convert_phase import ConverterError as ConverterError
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework.ops import EagerTensor
-from tensorflow.python.ops.parallel_for.pfor import _PforInput, wrap
+from tensorflow.python.ops.parallel_for.pfor import PFor, _PforInput, wrap
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 
@@ -79,10 +79,25 @@ def unchecked(function: tf.types.experimental.ConcreteFunction) -> Callable[[lis
 
 
 def vectorized_map(function: Callable[[Any], Any], stacked: Any) -> Any:
-    """`tf.vectorized_map`, with half the ops. TensorFlow's aligns the ranks of every elementwise
-    op's inputs in the graph, even when it knows them."""
+    """`tf.vectorized_map` for use in a graph, with half the ops and no copy of `stacked`.
+    TensorFlow's gathers every input anew, and aligns the ranks of every elementwise op's inputs in
+    the graph, even when it knows them."""
     _PforInput.expanddim_inputs_for_broadcast = _align_ranks
-    return tf.vectorized_map(function, stacked, warn=False)
+    graph, stacks = tf.compat.v1.get_default_graph(), tf.nest.flatten(stacked)
+    count, before = tf.shape(stacks[0])[0], set(graph.get_operations())
+    index, rows = tf.compat.v1.placeholder_with_default(0, []), [one[0] for one in stacks]
+    result = function(tf.nest.pack_sequence_as(stacked, rows))
+    result = tf.nest.map_structure(tf.identity, result)  # some may belong to an outer graph
+    converter = PFor(index, count, set(graph.get_operations()) - before, True)
+    for row, stack in zip(rows, stacks, strict=True):
+        converter._add_conversion(row, wrap(stack, True))
+
+    def converted(one: tf.Tensor) -> tf.Tensor:
+        stack = converter.convert(one)
+        stack.set_shape(tf.TensorShape([None]).concatenate(one.shape))
+        return stack
+
+    return tf.nest.map_structure(converted, result)
 
 
 def _align_ranks(op: Any, in_graph: Any = _PforInput.expanddim_inputs_for_broadcast) -> None:

@@ -32,7 +32,9 @@ def new_gate(inputs: int, hidden: int, start: float, seed: int) -> Weights:
     return Weights(*(tuple(array.astype(np.float32) for array in group) for group in groups))
 
 
-def shared_weight(gate: Weights, x: tf.Tensor, *, training: bool) -> tuple[tf.Tensor, Tensors]:
+def shared_weight(
+    gate: Weights, x: tf.Tensor, *, training: bool, row_weights: Any = None
+) -> tuple[tf.Tensor, Tensors]:
     """Returns the shared expert's weight, [rows, 1], and the gate's updated statistics."""
     switch, first, second, *affine = gate.trainable
     statistics = list(gate.statistics)
@@ -41,8 +43,8 @@ def shared_weight(gate: Weights, x: tf.Tensor, *, training: bool) -> tuple[tf.Te
         kept: Any = (gate.statistics[at], gate.statistics[3 + at])
         mean, variance = kept
         if training:  # One row has no variance, so it is treated as in inference.
-            measured = zip(tf.nn.moments(rows, [0]), kept, strict=True)
-            mean, variance = (tf.where(tf.shape(rows)[0] > 1, *pair) for pair in measured)
+            count, *moments = _batch_moments(rows, row_weights)
+            mean, variance = (tf.where(count > 1, *two) for two in zip(moments, kept, strict=True))
             for slot, old, new in ((at, kept[0], mean), (3 + at, kept[1], variance)):
                 statistics[slot] = old + (1 - _MOMENTUM) * (new - old)
         if at == 0:  # switchable: a learnt mix of the batch's moments and the row's own
@@ -58,3 +60,12 @@ def shared_weight(gate: Weights, x: tf.Tensor, *, training: bool) -> tuple[tf.Te
     flat = tf.reshape(tf.cast(x, tf.float32), [-1, first.shape[0]])
     hidden = tf.sigmoid(normalise(normalise(flat, 0) @ first, 1))
     return tf.nn.softmax(normalise(hidden @ second, 2))[:, :1], tuple(statistics)
+
+
+def _batch_moments(rows: tf.Tensor, weights: Any) -> tuple[tf.Tensor, ...]:
+    """Returns the number of rows, their mean and their variance. Rows of weight 0 are padding."""
+    if weights is None:
+        return tf.shape(rows)[0], *tf.nn.moments(rows, [0])
+    mean = tf.reduce_mean(rows * weights[:, None], 0)
+    variance = tf.reduce_mean(tf.square(rows - tf.stop_gradient(mean)) * weights[:, None], 0)
+    return tf.math.count_nonzero(weights), mean, variance

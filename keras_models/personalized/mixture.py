@@ -48,9 +48,13 @@ class PersonalMixture(PersonalModel):
             inputs = gate.inputs_for(private.input_spec)
             start["gate"] = gate.new_gate(inputs, gate_width, gate_start, seed)
         super().__init__(private, start)
+        self.whole_networks.append(shared)
 
-    def __call__(self, parts: Parts, x: tf.Tensor, seed: tf.Tensor | None = None) -> Mixed:
-        """Runs the mixture on `x`. With a `seed` it runs in training mode."""
+    def __call__(
+        self, parts: Parts, x: tf.Tensor, seed: Any = None, row_weights: Any = None
+    ) -> Mixed:
+        """Runs the mixture on `x`. With a `seed` it runs in training mode. `row_weights` are those
+        of a padded batch."""
         shared = self.shared(parts["shared"], x, None if seed is None else derive_seed(seed, -1))
         private = self._private(parts["private"], x, seed)
         statistics = {"shared": shared.statistics, "private": private.statistics}
@@ -59,7 +63,7 @@ class PersonalMixture(PersonalModel):
             # It weighs each token by itself. The whole window would show it what comes next.
             rows = tf.reshape(x, [-1, 1]) if self.network.task.positions else x
             weight, statistics["gate"] = gate.shared_weight(
-                parts["gate"], rows, training=seed is not None
+                parts["gate"], rows, training=seed is not None, row_weights=row_weights
             )
             weight = tf.reshape(weight, shape)
         else:

@@ -29,6 +29,7 @@ class PersonalModel(Predictor):
 
     def __init__(self, private: Network, start: Parts) -> None:
         super().__init__(private, adapt=False)
+        self.whole_networks = [private]  # those that its parts come from
         self.start = dict(sorted(start.items()))
         self.parameter_spec = Parameters(specs_of(self.start), {})
 

@@ -25,7 +25,7 @@ from pipelines.training.progress import progress
 from pipelines.training.tensorboard import board
 from tff_algos import runtime
 from tff_algos.core.types import ClientMetrics, ServerState
-from tff_algos.templates.method import Cohort, Method
+from tff_algos.templates.method import Cohort, Method, StatefulMethod
 
 _MAX_UNSAVED_SECONDS = 60
 _SCORED = ("validation_", "global_test_")  # columns that only some rounds fill
@@ -49,6 +49,7 @@ class Driver:
         self._ledger: Ledger | None = None
         self._client_log: ClientLog | None = None
         self._warned: set[str] = set()
+        self._saved_at, self._has_scored = 0.0, False
 
     def first_row(self, state: ServerState) -> Row:
         """Its traffic is that of making the method's plan."""
@@ -79,37 +80,62 @@ class Driver:
             self._client_log = ClientLog(run.path, method.setting.population.ids, checkpoint.round)
         state = run.load(checkpoint.state_file, method.initialize())
         seen = {client for past in range(1, len(history)) for client in method.sample_cohort(past)}
-        saved_at, sites = time.monotonic(), at_sites.current()
+        self._saved_at = time.monotonic()
         with (
             progress(str(options.method), checkpoint.round, rounds, str(options.metric)) as show,
             board(run, history) as log,
+            runtime.Background() as background,
         ):
+
+            def close(state: ServerState, row: Row) -> None:
+                self._record(run, history, state, row)
+                show(history[-1])
+                log(history[-1])
+
             for number in range(len(history), rounds + 1):
                 state, row = self._round(state, number, seen)
-                last, due = number == rounds, number % options.validate_every == 0
-                if last or (due and self._evaluator.validation_rows):
-                    everyone = list(method.setting.population.ids)
-                    method.before_evaluation(
-                        state, functools.partial(self._cohort, everyone, number)
-                    )
-                if last or due:
-                    row.update(self._scores(state))
-                history.append(row := self._with_real_traffic(row))
-                last = run.is_finished(history)
-                health.require_progress(history, last=last)
-                overdue = time.monotonic() - saved_at > _MAX_UNSAVED_SECONDS
-                best = due and run.best_round(history) == number
-                if last or overdue or best or number % options.checkpoint_every == 0:
-                    health.require_finite(state, number)
-                    run.commit(state, history, self._states, method.versioned_rows(state))
-                    if sites:
-                        sites.committed(run)
-                    saved_at = time.monotonic()
-                    self._warn(history)
-                show(row)
-                log(row)
-                if last:
+                background.wait()
+                if number < rounds and self._can_overlap(state, number):
+                    background.start(close, state, row)
+                    continue
+                close(state, row)
+                if run.is_finished(history):
                     break
+
+    def _can_overlap(self, state: ServerState, number: int) -> bool:
+        """Says whether this round's scores and checkpoint can be made during the next round. That
+        round must be certain to run, and must change nothing that a checkpoint holds."""
+        options, method = self._options, self._method
+        is_due = not (number % options.validate_every and number % options.checkpoint_every)
+        keeps_more = self._ledger or self._client_log or at_sites.current()
+        changes_in_place = isinstance(method, StatefulMethod) or method.versioned_rows(state)
+        # The first scores trace their graphs, which only one thread may do at a time.
+        return (
+            is_due and self._has_scored and not (options.patience or keeps_more or changes_in_place)
+        )
+
+    def _record(self, run: Run, history: list[Row], state: ServerState, row: Row) -> None:
+        """Adds a round to `history`, with its scores and a checkpoint if they are due."""
+        options, method, number = self._options, self._method, row["round"]
+        last = number == run.manifest["options"]["rounds"]
+        due = number % options.validate_every == 0
+        if last or (due and self._evaluator.validation_rows):
+            everyone = list(method.setting.population.ids)
+            method.before_evaluation(state, functools.partial(self._cohort, everyone, number))
+        if last or due:
+            row.update(self._scores(state))
+        history.append(self._with_real_traffic(row))
+        last = run.is_finished(history)
+        health.require_progress(history, last=last)
+        overdue = time.monotonic() - self._saved_at > _MAX_UNSAVED_SECONDS
+        best = due and run.best_round(history) == number
+        if last or overdue or best or number % options.checkpoint_every == 0:
+            health.require_finite(state, number)
+            run.commit(state, history, self._states, method.versioned_rows(state))
+            if sites := at_sites.current():
+                sites.committed(run)
+            self._saved_at = time.monotonic()
+            self._warn(history)
 
     def _round(self, state: ServerState, number: int, seen: set[int]) -> tuple[ServerState, Row]:
         started, ledger = time.perf_counter(), self._ledger
@@ -170,4 +196,5 @@ class Driver:
         if self._options.test_by_round:
             metric = main_metric(self._method.setting.population.task)
             row[f"global_test_{metric}"] = self._evaluator.score("global_test", snapshot)[metric]
+        self._has_scored = True
         return row

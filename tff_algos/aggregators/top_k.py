@@ -28,8 +28,9 @@ class _KeyedSums(NamedTuple):
 class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
     """For every expert m, `sum_i(w_i * value_i[m]) / sum_i(w_i)` over the clients i that hold m.
 
-    Clients give `ExpertUpdates` and a float32 weight. The result is `ExpertUpdates` with a row
-    for each expert held with positive weight, in key order. K may differ from client to client.
+    Clients give `ExpertUpdates` and a float32 weight, or one for each row. The result is
+    `ExpertUpdates` with a row for each expert held with positive weight, in key order. K may differ
+    from client to client.
 
     By default a client sends its K rows and its keys, and the server's work does not grow with M.
     With a sum factory (for clipping, differential privacy or secure sum) each client first
@@ -127,8 +128,10 @@ def no_rows(specs: Nested) -> Nested:
 
 def _weigh(updates: ExpertUpdates, weight: tf.Tensor) -> _KeyedSums:
     keys, values = updates.values() if isinstance(updates, dict) else updates
-    weighted = tf.nest.map_structure(lambda rows: rows * weight, values)
-    return _KeyedSums(keys, weighted, tf.fill(tf.shape(keys), weight))
+    weighted = tf.nest.map_structure(
+        lambda rows: rows * (by_expert(weight, rows) if weight.shape.rank else weight), values
+    )
+    return _KeyedSums(keys, weighted, tf.broadcast_to(weight, tf.shape(keys)))
 
 
 def sum_by_key(rows: Nested, slots: tf.Tensor, count: int | tf.Tensor) -> Nested:

@@ -98,7 +98,7 @@ def _zero_shot(
     return _score_client(task, predict, rows, label_counts, detailed, predictor.experts)
 
 
-def _of_equal_size(most_rows: int, sizes: list[int]) -> list[list[int]]:
+def _of_equal_size(most_rows: int, sizes: list[int], *_: Any) -> list[list[int]]:
     """Forms blocks whose clients all have as many rows, so that none needs padding."""
     by_size, blocks = collections.defaultdict(list), []
     for position, size in enumerate(sizes):

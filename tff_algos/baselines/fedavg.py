@@ -7,6 +7,7 @@ import tensorflow_federated as tff
 from keras_models.core.network import ModelFn, Network
 from keras_models.tasks.losses import Loss
 from keras_models.tasks.registry import for_task
+from tff_algos.client.blocks import OneRun
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
 from tff_algos.core.process import Process
@@ -37,7 +38,7 @@ def build_fedavg(
         Network(for_task(model_fn, task, loss)()),
         supervised_update,
         RoundConfig(local or LocalOptions(), seed, strategy),
-        in_blocks=True,
+        block_update=OneRun(supervised_update),
         aggregator=aggregator,
         server_optimizer=server_optimizer,
     )

@@ -13,6 +13,8 @@ from tff_algos.templates.personalized.options import ArchitectureOptions
 
 
 class LoneWork(PersonalWork):
+    trains_in_blocks = True
+
     def train(
         self, model: Alone, parts: Parts, context: ClientContext, frozen: Collection[str]
     ) -> ClientResult:

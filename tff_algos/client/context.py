@@ -15,6 +15,7 @@ from keras_models.core.network import Network
 from keras_models.core.precision import mixed_precision
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Nested, Weights
+from keras_models.experts.routing import by_expert as by_row
 from keras_models.tasks.base import Task
 from keras_models.tasks.classification import Classification
 from tff_algos.aggregators.factory import Aggregation
@@ -80,6 +81,10 @@ class ClientContext:
     seed: tf.Tensor
     offset: tf.Tensor | float  # what `adapt` adds to the logits
     fault: SimulatedFault
+    # In a block of clients: what replaces the training loop, and the weights of a padded batch's
+    # rows, whose mean is 1.
+    run_loop: Callable[..., ClientResult] | None = None
+    row_weights: tf.Tensor | None = None
 
     @property
     def examples(self) -> tf.Tensor:
@@ -139,7 +144,11 @@ class ClientContext:
         """Returns the class-weighted mean of `each` row's loss. It divides by the row count, since
         dividing by the total weight would undo the weighting on a client with one class."""
         weights = self.training.local.weight_of_each(classes)
-        return tf.reduce_mean(each * tf.gather(weights, labels) if weights else each)
+        return tf.reduce_mean(self.unpadded(each * tf.gather(weights, labels) if weights else each))
+
+    def unpadded(self, each: tf.Tensor) -> tf.Tensor:
+        """Weighs a batch's values, [rows, ...], so that a mean over its rows ignores padding."""
+        return each if self.row_weights is None else each * by_row(self.row_weights, each)
 
     def train(
         self,
@@ -180,6 +189,7 @@ class ClientContext:
             max_examples=local.max_examples,
             work_fraction=self.fault.work_fraction,
             clip=local.gradient_clip,
+            run_loop=self.run_loop,
             **hooks,
         )
 

@@ -112,7 +112,8 @@ def train(
         constrain: Corrects the weights after each step. By default, a weight that `loss` passes
             to a `Network` gets its Keras constraint.
         penalty: A function of the weights. It is minimised too, but not reported.
-        run_loop: Takes the `Step`s in place of this loop, for a block of clients.
+        run_loop: Replaces this loop, for a block of clients. It takes the `Step`, the first
+            `Progress` and `data`.
     """
     rule = Step(
         loss, optimizers, clip, clipped_apart, evaluate_at, penalty, constrain, adjust_gradients
@@ -135,7 +136,7 @@ def train(
         return Progress(dict(groups), states, statistics, tf.zeros([]))
 
     if run_loop:
-        return run_loop(rule, first(), data, epochs=epochs, batch_size=batch_size, seed=seed)
+        return run_loop(rule, first(), data)
 
     def alone(at: Progress, rows: tf.Tensor, step_seed: tf.Tensor) -> Progress:
         return descend(at, rows, gradients_at(at, rows, step_seed))

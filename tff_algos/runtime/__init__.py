@@ -22,11 +22,18 @@ from tff_algos.runtime.contexts import (
     using,
 )
 from tff_algos.runtime.engine.intrinsics import UnsupportedComputationError
-from tff_algos.runtime.local import LocalRuntime, reading_ahead, server_map, use_local_runtime
+from tff_algos.runtime.local import (
+    Background,
+    LocalRuntime,
+    reading_ahead,
+    server_map,
+    use_local_runtime,
+)
 from tff_algos.runtime.reference import ReferenceRuntime
 
 __all__ = [
     "Backend",
+    "Background",
     "Block",
     "ClientHandle",
     "ClientStore",

@@ -4,7 +4,9 @@ The block form of a computation is another computation, each of whose "clients" 
 the clients' sizes decide the blocks, so results don't depend on the workers or the machine.
 """
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -14,6 +16,7 @@ import tensorflow_federated as tff
 
 from keras_models.core.tensorflow_compat import eager_shape, numpy_view
 from tff_algos.runtime.clients import ClientHandle, ClientUnavailable, current_store, load
+from tff_algos.runtime.contexts import CallOptions
 from tff_algos.runtime.engine import values
 
 Groups = list[list[int]]  # the cohort positions of each block
@@ -58,15 +61,16 @@ class BlockStore(Protocol):
 
 class BlockForm(NamedTuple):
     build: Callable[[], tff.Computation]
-    group: Callable[[list[int]], Groups]  # takes the clients' sizes
+    group: Callable[..., Groups]  # takes the clients' sizes, and then each argument at CLIENTS
 
 
 def offer_blocks(
     computation: tff.Computation,
     build: Callable[[], tff.Computation],
-    group: Callable[[list[int]], Groups],
+    group: Callable[..., Groups],
 ) -> None:
-    """Gives a block form to a computation of `(S@SERVER, {client}@CLIENTS)`.
+    """Gives a block form to a computation of `(S@SERVER, {client}@CLIENTS)`, which may also take
+    the clients' states.
 
     It has the same results, to rounding. One at `CLIENTS` is stacked, with a row for each client
     of the block. `group` returns no blocks where they would not be faster.
@@ -77,30 +81,47 @@ def offer_blocks(
 def run_in_blocks(
     computation: tff.Computation,
     argument: object,
-    store: object,
-    run: Callable[[tff.Computation, object], Any],
+    options: CallOptions,
+    run: Callable[[tff.Computation, object, CallOptions], Any],
 ) -> Any:
-    """Returns the result through the block form, or None if clients must run one at a time.
-    `run` makes a call, and returns None if a block was unavailable."""
+    """Returns the result through the block form, or None if clients must run one at a time."""
     if not (form := getattr(computation, "block_form", None)):
         return None
-    shared, cohort = values.fields(argument, computation.type_signature.parameter)
-    if not isinstance(cohort, list | tuple):
+    shared, cohort, *states = values.fields(argument, computation.type_signature.parameter)
+    if not all(
+        isinstance(one, list | tuple) and len(one) == len(cohort) for one in (cohort, *states)
+    ):
         return None
-    sizes = _sizes(cohort, store)
-    if not (groups := sizes and form.group(sizes)):
+    sizes = _sizes(cohort, options.store)
+    if any(map(callable, itertools.chain(*states))) or not sizes:
         return None
-    loaders = [
-        functools.partial(_load, [cohort[at] for at in own], [sizes[at] for at in own])
-        for own in groups
-    ]
-    result = run(form.build(), (shared, loaders))
-    types = computation.type_signature.result
-    if result is None or not any(map(values.is_per_client, types)):
-        return result
-    return tuple(
-        _by_client(own, groups) if values.is_per_client(spec) else own
-        for own, spec in zip(result, types, strict=True)
+    if not (groups := form.group(sizes, cohort, *states)):
+        return None
+
+    def loaders(load_block: Callable[..., Block], *lists: Sequence[Any]) -> list[Any]:
+        return [
+            functools.partial(load_block, *([one[at] for at in own] for one in lists))
+            for own in groups
+        ]
+
+    def sink(block: int, stacked: Any) -> list[Any]:
+        rows = zip(groups[block], zip(*tf.nest.flatten(stacked), strict=True), strict=True)
+        return [options.sink(at, tf.nest.pack_sequence_as(stacked, row)) for at, row in rows]
+
+    missing: set[int] = set()
+    given = shared, loaders(_load, cohort, sizes), *(loaders(_load_states, one) for one in states)
+    own = dataclasses.replace(options, sink=sink, report_missing=missing.update)
+    result, types = run(form.build(), given, own), computation.type_signature.result
+    if missing:
+        return None
+    order = np.argsort(np.concatenate(groups))
+
+    def by_client(blocks: list[list[Any]]) -> list[Any]:
+        return [*map([*itertools.chain(*blocks)].__getitem__, order)]
+
+    pairs = zip(values.fields(result, types), types, strict=True)
+    return values.contain(
+        [by_client(own) if values.is_per_client(spec) else own for own, spec in pairs], types
     )
 
 
@@ -124,20 +145,15 @@ def _load(members: list[Any], sizes: list[int]) -> Block:
     return block
 
 
+def _load_states(states: list[Any]) -> Block:
+    try:
+        block = Block.of([*map(load, states)])
+    except (KeyError, ValueError):
+        raise ClientUnavailable from None
+    if len(set(block.sizes)) > 1:
+        raise ClientUnavailable
+    return block
+
+
 def _array(value: Any) -> np.ndarray:
     return np.asarray(value) if eager_shape(value) is None else numpy_view(value)
-
-
-def _by_client(blocks: list[Any], groups: Groups) -> list[Any]:
-    def rows(stacked: Any) -> list[Any]:
-        if not isinstance(stacked, dict):
-            return list(stacked)
-        columns = zip(*map(rows, stacked.values()), strict=True)
-        return [dict(zip(stacked, own, strict=True)) for own in columns]
-
-    found = {
-        at: own
-        for positions, block in zip(groups, blocks, strict=True)
-        for at, own in zip(positions, rows(block), strict=True)
-    }
-    return [found[at] for at in range(len(found))]

@@ -1,7 +1,7 @@
 """The in-process runtime, which streams the cohort through one thread for each core."""
 
 import contextlib
-import dataclasses
+import contextvars
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -33,17 +33,9 @@ class LocalRuntime(Runtime):
         self.devices = self._threads.devices = tuple(devices)
 
     def run(self, computation: tff.Computation, argument: object, options: CallOptions) -> Any:
-        def call_on_blocks(block_form: tff.Computation, blocks: object) -> Any:
-            missing: set[int] = set()
-            own = dataclasses.replace(options, report_missing=missing.update)
-            result = self._run(block_form, blocks, own)
-            return None if missing else result
-
-        # A sink takes one client's result at a time, and a site runs its own clients.
-        plain = options.sink is CallOptions().sink and not isinstance(options.store, Backend)
         result = None
-        if options.in_blocks and plain:
-            result = run_in_blocks(computation, argument, options.store, call_on_blocks)
+        if options.in_blocks and not isinstance(options.store, Backend):  # a site runs its own
+            result = run_in_blocks(computation, argument, options, self._run)
         return self._run(computation, argument, options) if result is None else result
 
     def _run(self, computation: tff.Computation, argument: object, options: CallOptions) -> Any:
@@ -120,6 +112,37 @@ def reading_ahead(handles: Sequence[ClientHandle]) -> Iterator[None]:
         yield
     finally:
         futures.wait([reading])
+
+
+class Background(contextlib.AbstractContextManager["Background"]):
+    """Runs one function at a time on another thread, with this thread's runtime and options. On
+    any runtime but the local one it runs at once."""
+
+    def __init__(self) -> None:
+        self._thread = futures.ThreadPoolExecutor(1, thread_name_prefix="fedweave-background")
+        self._running: futures.Future[None] | None = None
+
+    def start(self, function: Callable[..., None], *arguments: object) -> None:
+        self.wait()
+        if type(runtime := current()) is not LocalRuntime:
+            function(*arguments)
+            return
+
+        def run() -> None:
+            with installed(runtime):
+                function(*arguments)
+
+        self._running = self._thread.submit(contextvars.copy_context().run, run)
+
+    def wait(self) -> None:
+        """Returns when the function has ended, and raises its error."""
+        running, self._running = self._running, None
+        if running:
+            running.result()
+
+    def __exit__(self, *_: object) -> None:
+        with self._thread:
+            self.wait()
 
 
 def one_thread_for_each_op() -> None:

@@ -9,10 +9,11 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.core.network import Network
-from keras_models.core.structures import Update, Weights
+from keras_models.core.structures import Update, Weights, size_in_bytes
 from tff_algos import runtime
 from tff_algos.analytics.queries import map_clients
 from tff_algos.client import blocks
+from tff_algos.client.blocks import BlockUpdate, ClientUpdate
 from tff_algos.client.context import ClientContext, RoundConfig
 from tff_algos.client.loop import Optimizer
 from tff_algos.client.postprocess import postprocess_update
@@ -31,8 +32,6 @@ from tff_algos.core.types import (
 )
 from tff_algos.options.rounds import ALL_FEATURES
 from tff_algos.templates.method import Method, OptionsT
-
-ClientUpdate = Callable[[Network, Weights, ClientContext], ClientResult]
 
 
 def supervised_update(
@@ -58,6 +57,10 @@ class AveragingMethod(Method[OptionsT, Process]):
     ) -> ClientResult:
         """Trains the server's `weights` on one client's rows. It is traced once, as a graph."""
 
+    def block_update(self) -> BlockUpdate | None:
+        """Returns the form of `client_update` for a block of clients, if it has one."""
+        return blocks.OneRun(self.client_update) if self.trains_in_blocks else None
+
     def server_optimizer(self) -> Optimizer | None:
         """Returns the optimizer that applies the mean update. None adds it as it is."""
         return None
@@ -82,7 +85,7 @@ class AveragingMethod(Method[OptionsT, Process]):
             network,
             self.client_update,
             self.setting.training,
-            in_blocks=self.trains_in_blocks,
+            block_update=self.block_update(),
             server_optimizer=optimizer,
         )
 
@@ -92,33 +95,48 @@ def build_averaging(
     client_update: ClientUpdate,
     training: RoundConfig,
     *,
-    in_blocks: bool = False,
+    block_update: BlockUpdate | None = None,
     **settings: Any,
 ) -> Process:
-    """`next: (S@SERVER, {<id, x, y>}@CLIENTS -> <state=S@SERVER, metrics@SERVER>)`
-
-    `in_blocks` is as for `AveragingMethod.trains_in_blocks`.
-    """
+    """`next: (S@SERVER, {<id, x, y>}@CLIENTS -> <state=S@SERVER, metrics@SERVER>)`"""
     start, run_round = build_round(network, client_update, training, **settings)
 
     def build_next(member_spec: Any, *train: tff.Computation) -> tff.Computation:
         @tff.federated_computation(start.type_signature.result, at_clients(member_spec))
         def next_round(state: Any, cohort: Any) -> Any:
-            state, total, _, _ = run_round(state, cohort, *train)
+            state, total, *_ = run_round(state, cohort, *train)
             metrics = tff.federated_map(round_metrics, total)
             return tff.learning.templates.LearningProcessOutput(state, metrics)
 
         return next_round
 
-    def build_for_blocks() -> tff.Computation:
-        block_spec = runtime.Block.spec(client_spec(network))
-        return build_next(block_spec, blocks.build_training(network, client_update, training))
-
     next_round = build_next(client_spec(network))
-    if in_blocks and not settings.get("aggregator") and blocks.suits(network, training):
-        group = functools.partial(blocks.group, network=network, training=training)
-        runtime.offer_blocks(next_round, build_for_blocks, group)
+    if block_update and not settings.get("aggregator"):
+        offer_blocks(next_round, build_next, network, block_update, training)
     return Process(start, next_round, network, network.get_weights())
+
+
+def offer_blocks(
+    computation: tff.Computation,
+    build: Callable[[Any, tff.Computation], tff.Computation],
+    network: Network,
+    update: BlockUpdate,
+    training: RoundConfig,
+    *,
+    with_updates: bool = False,
+) -> None:
+    """Lets a round run on blocks, if they suit it. `build` makes the round from the spec of a
+    cohort's member and the computation that trains one."""
+
+    def build_for_blocks() -> tff.Computation:
+        train = blocks.build_training(network, update, training, with_updates=with_updates)
+        return build(runtime.Block.spec(client_spec(network)), train)
+
+    if blocks.suits(network, training):
+        rows = 0 if with_updates else blocks.pooled_rows(update, training)
+        size = size_in_bytes(network.weight_spec)
+        group = functools.partial(blocks.group, client_bytes=size, pooled_rows=rows)
+        runtime.offer_blocks(computation, build_for_blocks, group)
 
 
 def build_round(
@@ -165,10 +183,11 @@ def build_round(
     def run_round(state: Any, cohort: Any, train: tff.Computation = train) -> Any:
         weights = tff.federated_broadcast(state.model)
         round_number = tff.federated_broadcast(state.round)
-        update, examples, report = tff.federated_map(train, (weights, round_number, cohort))
+        trained = tff.federated_map(train, (weights, round_number, cohort))
+        update, examples, report, *of_a_block = trained
         averaged = mean.next(state.aggregator["model"], update, examples)
         total = aggregation.total(report, *traffic)
         state = tff.federated_map(finalize, (state, averaged.result, averaged.state, total))
-        return state, total, update, examples
+        return state, total, *(of_a_block or (update, examples))
 
     return start, run_round

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+import threading
 
 import pytest
 from rich.progress import ProgressSample
@@ -53,6 +54,34 @@ def test_after_a_full_disk_and_a_damaged_state_a_run_ends_as_it_would_have(
         {path.relative_to(top) for path in top.glob("c*/**/*")} for top in (run, tmp_path / "whole")
     )
     assert ours == theirs  # no stray checkpoint, draft or state
+
+
+def test_a_checkpoint_is_written_during_the_next_round_and_its_error_ends_the_run(
+    clinics, tmp_path, monkeypatch
+):
+    options = {"method": "fedavg", "rounds": 6, "checkpoint_every": 2, "validate_every": 2, **TINY}
+    in_turn = pipelines.train(clinics, tmp_path / "in_turn", log_clients=True, **options)
+    began, run_round, commit = threading.Event(), Driver._round, Run.commit
+
+    def watched(driver, state, number, seen):
+        if number == 5:
+            began.set()
+        return run_round(driver, state, number, seen)
+
+    def failing(run, state, history, *others):
+        if history[-1]["round"] == 4 and began.wait(60):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        commit(run, state, history, *others)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(Driver, "_round", watched)
+        patch.setattr(Run, "commit", failing)
+        pipelines.train(clinics, tmp_path / "run", **options)
+    assert Run(tmp_path / "run").checkpoint_to_resume().round == 2
+    resumed = pipelines.train(clinics, tmp_path / "run", resume=True)
+    assert resumed["weights_sha256"] == in_turn["weights_sha256"]
+    ours, theirs = (files.read_csv(tmp_path / name / "metrics.csv") for name in ("run", "in_turn"))
+    assert [row | {"seconds": 0} for row in ours] == [row | {"seconds": 0} for row in theirs]
 
 
 def test_the_best_checkpoint_outlives_pruning_and_a_last_round_that_beat_it(tmp_path):

@@ -1,14 +1,28 @@
 import functools
+import itertools
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import pipelines
 from keras_models.core.network import Network
 from pipelines.runs.run import Run
 from support import models
-from tff_algos import LocalOptions, build_fedavg, runtime
+from tff_algos import (
+    DdomeOptions,
+    LocalOptions,
+    LssOptions,
+    PfedmoeOptions,
+    TakflOptions,
+    build_ddome,
+    build_fedavg,
+    build_lss,
+    build_pfedmoe,
+    build_takfl,
+    runtime,
+)
 from tff_algos.baselines.fedprox import proximal_update
 from tff_algos.client import blocks
 from tff_algos.client.context import RoundConfig
@@ -22,14 +36,14 @@ def with_one_bad_client(process, sizes):
     return [process.client(rows, id=number) for number, rows in enumerate(data)]
 
 
-def assert_as_one_at_a_time(process, cohort):
+def assert_as_one_at_a_time(process, *clients):
     state = process.initialize()
-    found = process.next(state, cohort)
+    found = process.next(state, *clients)
     assert process.next.block_form.build.cache_info().currsize
     with runtime.allowing_blocks(False):
-        models.assert_close(found, process.next(state, cohort))
+        models.assert_close(found, process.next(state, *clients))
     with runtime.using(runtime.LocalRuntime(1)):
-        models.assert_same(found, process.next(state, cohort))
+        models.assert_same(found, process.next(state, *clients))
     return found
 
 
@@ -60,8 +74,66 @@ def test_stacked_clients_get_their_own_batches_moments_and_penalty():
         class_weights=(1, 2, 3),
     )
     update = functools.partial(proximal_update, mu=1.0)
-    process = build_averaging(Network(models.tiny()), update, RoundConfig(local, 3), in_blocks=True)
+    process = build_averaging(
+        Network(models.tiny()), update, RoundConfig(local, 3), block_update=blocks.OneRun(update)
+    )
     assert_as_one_at_a_time(process, with_one_bad_client(process, range(18)))
+
+
+SIZES, SMALL_BATCHES = range(18), {"batch_size": 4, "local_epochs": 2, "learning_rate": 0.1}
+
+
+def test_each_client_of_a_block_has_its_own_logit_adjustment():
+    process = build_fedavg(models.tiny, local=LocalOptions(batch_size=8, adapt=True))
+    cohort = [process.client(models.rows(n % 9, n), id=n) for n in SIZES]
+    assert_as_one_at_a_time(process, cohort)  # pooled
+    assert_as_one_at_a_time(process, with_one_bad_client(process, SIZES))
+
+
+def test_lss_gives_each_client_of_a_block_its_own_pool():
+    options = LssOptions(pool_size=2, affinity=0.3, diversity=0.2)
+    process = build_lss(models.tiny, options=options, local=LocalOptions(**SMALL_BATCHES))
+    assert_as_one_at_a_time(process, with_one_bad_client(process, SIZES))
+
+
+def test_ddome_gives_anchors_and_other_clients_of_a_block_their_own_experts():
+    options = DdomeOptions(experts=4, top_k=2, commitment=0.5, balance=0.3, gate_width=3)
+    seeds = itertools.count()
+    given = lambda: models.tiny(next(seeds)), models.tiny(), models.rows(30, 9)[0]
+    process = build_ddome(*given, options=options, local=LocalOptions(**SMALL_BATCHES))
+    cohort = with_one_bad_client(process, SIZES)
+    for anchor, number in enumerate((3, 9, 16)):
+        cohort[number]["anchor"] = tf.constant(anchor)
+    metrics = assert_as_one_at_a_time(process, cohort).metrics
+    assert np.count_nonzero([metrics[f"load_{expert}"] for expert in range(4)]) > 2
+
+
+def test_pfedmoe_keeps_each_clients_state_and_leaves_padding_out_of_its_gate():
+    privates = [models.tiny, lambda: models.tiny(hidden=models.HIDDEN + 2)]
+    options, local = PfedmoeOptions(gate_rate_share=1, gate_width=3), LocalOptions(**SMALL_BATCHES)
+    process = build_pfedmoe(models.tiny, privates, options=options, local=local)
+    states = [process.new_client_state(number % 2) for number in range(32)]
+    cohort = with_one_bad_client(process, [number % 14 for number in range(32)])
+    found = assert_as_one_at_a_time(process, cohort, states).client_states
+    models.assert_same(found[1], states[1])
+    saved = {}
+    runtime.stream(saved.__setitem__, process.next, process.initialize(), cohort, states)
+    models.assert_same([saved[number] for number in range(32)], found)
+
+
+def test_takfl_distils_from_each_client_of_a_block(monkeypatch):
+    options = TakflOptions(lambdas="1", distill_epochs=1)
+    local, public = LocalOptions(**SMALL_BATCHES), models.rows(20, 99)[0]
+    process = build_takfl({"only": models.tiny}, public, options=options, local=local)
+    teachers, transfer = [], process.transfer
+    monkeypatch.setattr(process, "transfer", lambda a, n: teachers.append(a) or transfer(a, n))
+    given = process.initialize(), {"only": with_one_bad_client(process, SIZES)}
+    found = process.next(*given)
+    assert process._averaging["only"][1].block_form.build.cache_info().currsize
+    with runtime.allowing_blocks(False):
+        models.assert_close(found.metrics, process.next(*given).metrics)
+    models.assert_close(*teachers)
+    assert teachers[0][0].teachers.shape[1] == len(SIZES) - 2  # one is empty, and one not finite
 
 
 @pytest.mark.parametrize(
@@ -71,7 +143,6 @@ def test_stacked_clients_get_their_own_batches_moments_and_penalty():
         ([lambda: keras.layers.Dropout(0.5)], {}),
         ([lambda: keras.layers.Dense(2, activity_regularizer="l2")], {}),
         ([lambda: keras.layers.Activation(lambda x: x - x[:1])], {}),
-        ([], {"local": LocalOptions(adapt=True)}),
         ([], {"faults": FaultOptions(stragglers=0.5)}),
     ],
 )
@@ -83,7 +154,7 @@ def test_whatever_sees_a_client_as_a_whole_keeps_the_loop(layers, settings):
 
 def test_a_run_that_began_without_blocks_goes_on_without_them(clinics, tmp_path, monkeypatch):
     asked = []
-    monkeypatch.setattr(blocks, "group", lambda sizes, **_: asked.append(sizes) or [])
+    monkeypatch.setattr(blocks, "group", lambda sizes, *_, **__: asked.append(sizes) or [])
     pipelines.train(clinics, tmp_path, method="fedavg", model="mlp-3", rounds=1, pretrain_steps=0)
     run = Run(tmp_path)
     del run.manifest["client_blocks"]

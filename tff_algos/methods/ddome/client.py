@@ -13,7 +13,7 @@ from keras_models.core.structures import Tensors, Update, Weights
 from keras_models.experts.routing import by_expert, masked
 from keras_models.predictors.routed import RoutedExperts
 from tff_algos.client.context import ClientContext
-from tff_algos.client.loop import Optimizer, cross_entropy
+from tff_algos.client.loop import Optimizer
 from tff_algos.core.types import Client, ClientResult
 from tff_algos.methods.ddome.options import DdomeOptions
 from tff_algos.methods.ddome.transport import Transport
@@ -61,7 +61,7 @@ class ClientWork:
         def run(own: tf.Tensor, is_anchor: bool) -> ClientResult:
             # Each set of architectures has a loop of its own, in which every shape is known.
             sets = [*combinations_with_replacement(range(len(bank.networks)), own.shape[0])]
-            train = functools.partial(self._train, given, own, experts, context, is_anchor)
+            train = functools.partial(self.train_experts, given, own, experts, context, is_anchor)
             if len(sets) == 1:
                 return train(sets[0])
             index = tf.where(tf.reduce_all(tf.equal(bank.architecture(own), sets), axis=1))[0, 0]
@@ -74,7 +74,7 @@ class ClientWork:
             lambda: run(keys[:1], is_anchor=True),
         )
 
-    def _train(
+    def train_experts(
         self,
         given: Given,
         keys: tf.Tensor,
@@ -83,6 +83,7 @@ class ClientWork:
         is_anchor: bool,
         architectures: tuple[int, ...],
     ) -> ClientResult:
+        """Does what `train` does, for a client whose role and architectures are known."""
         router, held, trunk = self.model.router, len(architectures), given.trunk
         before = [self.transport.expert(experts, *pair) for pair in enumerate(architectures)]
         places = keys % router.group_size  # the columns of the client's gate
@@ -101,15 +102,17 @@ class ClientWork:
             gate_logits = masked(gate_logits, self.model.offered(context.client.get("budget")))
             if is_anchor:
                 logits = outputs[0].logits
-                auxiliary_loss = cross_entropy(tf.fill(tf.shape(y)[:1], places[0]), gate_logits)
+                own = tf.fill(tf.shape(y)[:1], places[0])
+                lost = tf.nn.sparse_softmax_cross_entropy_with_logits(own, gate_logits)
+                auxiliary_loss = tf.reduce_mean(context.unpadded(lost))
             else:
                 # A product with one-hot rows: the gradient of a gather would be a slow scatter.
                 picked = tf.matmul(gate_logits, tf.one_hot(places, gate_logits.shape[1], axis=0))
                 shares = tf.split(tf.nn.softmax(picked), held, axis=1)
                 shares = [by_expert(share, outputs[0].logits) for share in shares]
                 logits = tf.add_n([s * out.logits for s, out in zip(shares, outputs, strict=True)])
-                auxiliary_loss = self._imbalance(gate_logits, given.demand)
-                auxiliary_loss += self._commitment(gate_logits, picked)
+                auxiliary_loss = self._imbalance(gate_logits, given.demand, context)
+                auxiliary_loss += self._commitment(gate_logits, picked, context)
             penalty = tf.add_n([output.penalty for output in outputs])
             return context.loss(y, logits) + auxiliary_loss + penalty, [
                 one.statistics for one in outputs
@@ -142,21 +145,21 @@ class ClientWork:
         )
         return trained._replace(weights=updates)
 
-    def _commitment(self, gate_logits: tf.Tensor, picked: tf.Tensor) -> tf.Tensor | float:
+    def _commitment(self, gate_logits: tf.Tensor, picked: tf.Tensor, context: ClientContext) -> Any:
         """Returns minus the log of the probability that the gate gives the client's experts. The
         mixture's likelihood has this term before it is renormalised, and with K = 1 no other
         reaches the gate."""
         if not self.options.commitment:
             return 0.0
         lost = tf.reduce_logsumexp(gate_logits, axis=1) - tf.reduce_logsumexp(picked, axis=1)
-        return self.options.commitment * tf.reduce_mean(lost)
+        return self.options.commitment * tf.reduce_mean(context.unpadded(lost))
 
-    def _imbalance(self, gate_logits: tf.Tensor, demand: Any) -> Any:
+    def _imbalance(self, gate_logits: tf.Tensor, demand: Any, context: ClientContext) -> Any:
         """The Switch Transformer's loss (Fedus et al. 2022), but on the population's demand: one
         client's rows should not be spread over the experts."""
         if not self.options.balance:
             return 0.0
-        chances = tf.reduce_mean(tf.nn.softmax(gate_logits), axis=0)
+        chances = tf.reduce_mean(context.unpadded(tf.nn.softmax(gate_logits)), axis=0)
         return self.options.balance * self.model.experts * tf.reduce_sum(demand * chances)
 
     def _optimizers(self, context: ClientContext) -> dict[str, Optimizer]:

@@ -10,7 +10,9 @@ import tensorflow_federated as tff
 from keras_models.core.structures import Update, Weights, size_in_bytes
 from keras_models.experts.bank import ExpertBank
 from keras_models.experts.routing import Mixture
+from tff_algos import runtime
 from tff_algos.aggregators.top_k import SumFactory
+from tff_algos.client import blocks
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
 from tff_algos.client.postprocess import postprocess_update
@@ -18,6 +20,7 @@ from tff_algos.core import process
 from tff_algos.core.types import Client, ClientMetrics, ServerState, at_clients, client_spec
 from tff_algos.methods.ddome import stacks
 from tff_algos.methods.ddome.aggregator import DdomeAggregator
+from tff_algos.methods.ddome.blocks import build_clients_part, grouping
 from tff_algos.methods.ddome.cache import cache_spec
 from tff_algos.methods.ddome.client import NOT_AN_ANCHOR, ClientWork, Given
 from tff_algos.methods.ddome.extensions import Extensions
@@ -113,7 +116,24 @@ def build_round(
     types = start.type_signature.result, at_clients(member_spec)
     if extensions.cached_experts:
         return start, tff.federated_computation(run_round, *types, at_clients(cache_spec(bank)))
-    return start, tff.federated_computation(without_caches, *types)
+    next_round = tff.federated_computation(without_caches, *types)
+
+    def build_for_blocks() -> tff.Computation:
+        traffic = shared_down, shared_up
+        clients_part = build_clients_part(work, levels, training, member_spec, traffic)
+
+        @tff.federated_computation(types[0], at_clients(runtime.Block.spec(member_spec)))
+        def on_blocks(state: Any, cohort: Any) -> Any:
+            shared, experts, load, total = clients_part(state, cohort)
+            stepped = tff.federated_map(finalize, (state, shared, experts, state.aggregator, load))
+            metrics = tff.federated_map(summarize, (total, load))
+            return tff.learning.templates.LearningProcessOutput(stepped[0], metrics)
+
+        return on_blocks
+
+    if not (sparse or wide or extensions.groups) and blocks.suits(predictor.network, training):
+        runtime.offer_blocks(next_round, build_for_blocks, grouping(work, levels))
+    return start, next_round
 
 
 @dataclasses.dataclass(frozen=True)

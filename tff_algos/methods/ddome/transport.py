@@ -81,7 +81,8 @@ class FixedTransport(Transport):
     ) -> list[ExpertUpdates]:
         padding = self._top_k - len(changes)
         rows = stack(changes + [tf.nest.map_structure(tf.zeros_like, changes[0])] * padding)
-        return [ExpertUpdates(tf.pad(keys, [[0, padding]], constant_values=PADDING), rows)]
+        # Not `tf.pad`: vectorised for a block of clients, it always pads with 0.
+        return [ExpertUpdates(tf.concat([keys, tf.fill([padding], PADDING)], 0), rows)]
 
 
 class SparseTransport(Transport):

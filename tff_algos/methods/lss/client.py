@@ -1,18 +1,29 @@
 """An LSS client's update. Each member of its pool is a flat offset from the broadcast model g."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from keras_models.core.network import Network
 from keras_models.core.random import derive_seed
-from keras_models.core.structures import Weights, flatten, unflatten
+from keras_models.core.structures import Update, Weights, flatten, unflatten
+from keras_models.core.tensorflow_compat import vectorized_map
 from tff_algos.client.context import ClientContext
-from tff_algos.client.loop import Groups
+from tff_algos.client.loop import Groups, repeat
+from tff_algos.client.stacked import StackedClients
 from tff_algos.core.types import ClientResult
 from tff_algos.methods.lss.options import LssOptions
 
 _SCALE_ROWS = 256
+
+
+class _Pool(NamedTuple):
+    members: tf.Tensor  # [members, weights]
+    statistics: Any
+    scale: Any  # of both λ
+    loss_sum: Any
+    steps: Any
 
 
 def superior_soup(
@@ -23,49 +34,89 @@ def superior_soup(
     Batch-norm statistics are not averaged. They carry over from member to member, so that the last
     are measured at points whose expectation is the returned model.
     """
+
+    def add_member(done: tf.Tensor, pool: _Pool) -> Any:
+        return done + 1, _add_member(
+            network, start, options, context.fold_in(done + 1), pool
+        ).weights
+
+    pool = repeat(options.pool_size, add_member, _first_pool(network, start, options, context))
+    return _soup(start, options, pool)
+
+
+def superior_soups(
+    network: Network, start: Weights, clients: StackedClients, options: LssOptions
+) -> ClientResult:
+    """Does what `superior_soup` does for a block of clients, and returns their `Update`s."""
+
+    def add_member(done: tf.Tensor, pools: _Pool) -> Any:
+        add = functools.partial(_add_member, network, start, options)
+        return done + 1, clients.fold_in(done + 1).train(add, pools).weights
+
+    def update(pool: _Pool) -> ClientResult:
+        soup = _soup(start, options, pool)
+        return soup._replace(weights=Update.between(start, soup.weights))
+
+    number, members = tf.TensorSpec([]), tf.TensorSpec([None, flatten(start.trainable).shape[0]])
+    spec = _Pool(members, (), number, number, tf.TensorSpec([], tf.int32))
+    pools = clients.map(functools.partial(_first_pool, network, start, options), spec)
+    return vectorized_map(update, repeat(options.pool_size, add_member, pools))
+
+
+def _first_pool(
+    network: Network, start: Weights, options: LssOptions, context: ClientContext
+) -> _Pool:
     g = flatten(start.trainable)
     relative = options.lambda_scale == "gradient" and (options.affinity or options.diversity)
     scale = _gradient_norm(network, start, context) if relative else 1.0
-
-    def add_member(pool: tf.Tensor, statistics: Any, loss: tf.Tensor, steps: tf.Tensor) -> Any:
-        size = tf.shape(pool)[0]
-        # Affinity weighs the distance to member 0, which is g, and diversity those to all.
-        pulls = options.affinity * tf.one_hot(0, size) - options.diversity / tf.cast(size, g.dtype)
-
-        def within_pool(groups: Groups, seed: tf.Tensor) -> Groups:
-            offset = groups["model"]
-            if options.interpolation == "random":
-                shares = convex_weights(size + 1, seed)
-                offset = shares[-1] * offset + _weighted_sum(shares[:-1], pool)
-            return {"model": unflatten(g + offset, start.trainable)}
-
-        def distances(groups: Groups) -> tf.Tensor:
-            # Without diversity only the distance to g is needed.
-            used = size if options.diversity else 1
-            return weighted_distances(groups["model"], pool[:used], scale * pulls[:used])
-
-        def constrain(groups: Groups) -> Groups:
-            member = unflatten(g + groups["model"], start.trainable)
-            return {"model": flatten(network.constrain(member)) - g}
-
-        trained = context.fold_in(size).train_model(
-            network,
-            Weights(tf.reduce_mean(pool, axis=0), statistics, start.frozen),
-            evaluate_at=within_pool,
-            constrain=constrain if network.has_constraints else None,
-            penalty=distances if options.affinity or options.diversity else None,
-        )
-        pool = tf.concat([pool, trained.weights.groups["model"][None]], axis=0)
-        return pool, trained.weights.statistics, loss + trained.loss, steps + trained.steps
-
     only_g = tf.compat.v1.placeholder_with_default(tf.zeros_like(g)[None], [None, g.shape[0]])
-    pool, statistics, loss, steps = tf.while_loop(
-        lambda pool, *_: tf.shape(pool)[0] <= options.pool_size,
-        add_member,
-        (only_g, start.statistics, 0.0, 0),
+    return _Pool(only_g, start.statistics, scale, 0.0, 0)
+
+
+def _add_member(
+    network: Network, start: Weights, options: LssOptions, context: ClientContext, pool: _Pool
+) -> ClientResult:
+    """Returns a result whose `weights` are the pool with one more member."""
+    g, members, size = flatten(start.trainable), pool.members, tf.shape(pool.members)[0]
+    # Affinity weighs the distance to member 0, which is g, and diversity those to all.
+    pulls = options.affinity * tf.one_hot(0, size) - options.diversity / tf.cast(size, g.dtype)
+
+    def within_pool(groups: Groups, seed: tf.Tensor) -> Groups:
+        offset = groups["model"]
+        if options.interpolation == "random":
+            shares = convex_weights(size + 1, seed)
+            offset = shares[-1] * offset + _weighted_sum(shares[:-1], members)
+        return {"model": unflatten(g + offset, start.trainable)}
+
+    def distances(groups: Groups) -> tf.Tensor:
+        # Without diversity only the distance to g is needed.
+        used = size if options.diversity else 1
+        return weighted_distances(groups["model"], members[:used], pool.scale * pulls[:used])
+
+    def constrain(groups: Groups) -> Groups:
+        member = unflatten(g + groups["model"], start.trainable)
+        return {"model": flatten(network.constrain(member)) - g}
+
+    trained = context.train_model(
+        network,
+        Weights(tf.reduce_mean(members, axis=0), pool.statistics, start.frozen),
+        evaluate_at=within_pool,
+        constrain=constrain if network.has_constraints else None,
+        penalty=distances if options.affinity or options.diversity else None,
     )
-    mean = unflatten(g + tf.reduce_mean(pool, axis=0), start.trainable)
-    return ClientResult(Weights(mean, statistics, start.frozen), loss / options.pool_size, steps)
+    larger = pool._replace(
+        members=tf.concat([members, trained.weights.groups["model"][None]], axis=0),
+        statistics=trained.weights.statistics,
+        loss_sum=pool.loss_sum + trained.loss,
+        steps=pool.steps + trained.steps,
+    )
+    return trained._replace(weights=larger)
+
+
+def _soup(start: Weights, options: LssOptions, pool: _Pool) -> ClientResult:
+    mean = flatten(start.trainable) + tf.reduce_mean(pool.members, axis=0)
+    weights = Weights(unflatten(mean, start.trainable), pool.statistics, start.frozen)
+    return ClientResult(weights, pool.loss_sum / options.pool_size, pool.steps)
 
 
 def convex_weights(count: Any, seed: tf.Tensor) -> tf.Tensor:

@@ -1,12 +1,14 @@
 """LSS as a `Method`, for the training driver."""
 
+import functools
 from typing import ClassVar
 
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
+from tff_algos.client.blocks import BlockUpdate
 from tff_algos.client.context import ClientContext
 from tff_algos.core.types import ClientResult
-from tff_algos.methods.lss.client import superior_soup
+from tff_algos.methods.lss.client import superior_soup, superior_soups
 from tff_algos.methods.lss.options import LssOptions
 from tff_algos.options.local import SILO_DEFAULTS
 from tff_algos.templates.averaging import AveragingMethod
@@ -25,3 +27,6 @@ class Lss(AveragingMethod[LssOptions]):
         self, network: Network, weights: Weights, context: ClientContext
     ) -> ClientResult:
         return superior_soup(network, weights, context, self.options)
+
+    def block_update(self) -> BlockUpdate:
+        return functools.partial(superior_soups, options=self.options)

@@ -22,7 +22,7 @@ from tff_algos.core.types import (
     round_metrics,
     travelling_bytes,
 )
-from tff_algos.methods.lss.client import superior_soup
+from tff_algos.methods.lss.client import superior_soup, superior_soups
 from tff_algos.methods.lss.options import LssOptions
 from tff_algos.options.local import SILO_TRAINING, LocalOptions
 from tff_algos.templates.averaging import build_averaging
@@ -50,6 +50,7 @@ def build_lss(
         Network(for_task(model_fn, task, loss)()),
         functools.partial(superior_soup, options=options or LssOptions()),
         RoundConfig(local or LocalOptions(**SILO_TRAINING), seed, strategy),
+        block_update=functools.partial(superior_soups, options=options or LssOptions()),
         aggregator=aggregator,
         server_optimizer=server_optimizer,
     )

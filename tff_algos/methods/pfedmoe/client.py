@@ -13,11 +13,13 @@ from tff_algos.templates.personalized.client import PersonalWork, train_parts
 
 
 class MixtureWork(PersonalWork):
+    trains_in_blocks = True
+
     def train(
         self, model: PersonalMixture, parts: Parts, context: ClientContext, frozen: Collection[str]
     ) -> ClientResult:
         def loss(parts: Parts, x: tf.Tensor, y: tf.Tensor, seed: tf.Tensor) -> Any:
-            mixed = model(parts, x, seed)
+            mixed = model(parts, x, seed, context.row_weights)
             return context.loss(y, mixed.logits) + mixed.penalty, mixed.statistics
 
         # At the others' rate the gate collapses onto the private expert, which fits sooner.

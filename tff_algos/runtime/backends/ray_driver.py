@@ -22,6 +22,8 @@ _RETRIES = 3
 _TASKS_PER_SLOT = 4  # so that one slow task does not hold up a round
 _MAX_CLIENTS_PER_CORE = 64
 _MAX_CORES = 8  # of a task, whose threads share Python's lock
+# It is too late for `one_thread_for_each_op` in a task, whose tensors have started TensorFlow.
+_ONE_THREAD = {"TF_NUM_INTRAOP_THREADS": "1"}
 
 
 class RayRuntime(LocalRuntime):
@@ -88,7 +90,8 @@ class RayBackend(Backend):
     def __init__(self, ray: ModuleType) -> None:
         self._ray = ray
         # By default Ray would end a worker after each task that has a GPU.
-        self._run = ray.remote(num_returns=2, max_retries=_RETRIES, max_calls=0)(
+        options = {"num_returns": 2, "max_retries": _RETRIES, "max_calls": 0}
+        self._run = ray.remote(**options, runtime_env={"env_vars": _ONE_THREAD})(
             ray_worker.run_task
         )
         self.sent: dict[int, _Stored] = {}  # computations, by id

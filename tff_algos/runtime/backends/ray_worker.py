@@ -13,7 +13,6 @@ from tff_algos.runtime.backends.threads import Threads
 from tff_algos.runtime.clients import ClientStore, client_work
 from tff_algos.runtime.engine import interpreter, tensors
 from tff_algos.runtime.engine.passes import MergeTree, Pass, Totals
-from tff_algos.runtime.local import one_thread_for_each_op
 
 Carried = dict[int, list[tensors.Value]]  # by position in the cohort
 _threads = functools.cache(Threads)
@@ -51,7 +50,6 @@ def run_task(
 
 @functools.lru_cache(maxsize=32)
 def _compiled(fetch: Callable[[], bytes]) -> tuple[interpreter.Expression, tff.FunctionType]:
-    one_thread_for_each_op()
     computation = tff.framework.deserialize_computation(fetch())
     return interpreter.compile_tree(computation.to_building_block()), computation.type_signature
 

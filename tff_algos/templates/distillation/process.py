@@ -19,6 +19,7 @@ from keras_models.base.errors import InputError
 from keras_models.core.network import ModelFn, Network, require_alike
 from keras_models.core.structures import Tensors, Update, Weights
 from tff_algos import runtime
+from tff_algos.client.blocks import OneRun
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
 from tff_algos.core.examples import make_client
@@ -187,11 +188,18 @@ def _build_averaging(
         server_optimizer=settings.server_optimizer,
     )
 
-    @tff.federated_computation(start.type_signature.result, at_clients(client_spec(network)))
-    def average(state: tff.Value, cohort: tff.Value) -> tuple[tff.Value, ...]:
-        new, total, update, examples = run_round(state, cohort)
-        return new, total, tff.federated_zip((update, examples)) if with_updates else ()
+    def build(member_spec: Any, *train: tff.Computation) -> tff.Computation:
+        @tff.federated_computation(start.type_signature.result, at_clients(member_spec))
+        def average(state: tff.Value, cohort: tff.Value) -> tuple[tff.Value, ...]:
+            new, total, update, examples = run_round(state, cohort, *train)
+            return new, total, tff.federated_zip((update, examples)) if with_updates else ()
 
+        return average
+
+    average, update = build(client_spec(network)), OneRun(averaging.supervised_update)
+    averaging.offer_blocks(
+        average, build, network, update, settings.training, with_updates=with_updates
+    )
     return start, average
 
 

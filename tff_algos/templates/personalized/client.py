@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import tensorflow as tf
 
@@ -26,9 +26,14 @@ class Upload(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class PersonalWork(abc.ABC):
     """A method's client update. By default the shared parts' updates are averaged by example
-    count."""
+    count.
+
+    Attributes:
+        trains_in_blocks: Whether `train` is a `ClientFunction`, and the upload is the default.
+    """
 
     options: Any
+    trains_in_blocks: ClassVar = False
 
     @abc.abstractmethod
     def train(

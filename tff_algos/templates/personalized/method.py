@@ -67,7 +67,8 @@ class PersonalMethod(StatefulMethod[OptionsT, PersonalProcess]):
             for name in self._architectures
         ]
         work = self.work_class(self.options)
-        return PersonalProcess(PersonalModels(members), work, setting.training)
+        models = PersonalModels(members)
+        return PersonalProcess(models, work, setting.training, None, self._architecture_of)
 
     def new_client_state(self, number: int) -> Any:
         return self.process.new_client_state(self._architecture_of[number])

@@ -1,6 +1,7 @@
 """The round of clients with personal models: broadcast the shared parts, train, aggregate."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import tensorflow_federated as tff
 from keras_models.base.errors import InputError
 from keras_models.core.structures import size_in_bytes
 from keras_models.personalized.parts import Parts, PersonalModel, PersonalModels, client_state
+from tff_algos import runtime
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.postprocess import postprocess_update
 from tff_algos.core import process
@@ -25,6 +27,7 @@ from tff_algos.core.types import (
     when,
 )
 from tff_algos.options.rounds import FaultOptions
+from tff_algos.templates.personalized import blocks
 from tff_algos.templates.personalized.client import PersonalWork
 
 
@@ -41,9 +44,11 @@ class PersonalProcess(process.StatefulProcess):
         work: PersonalWork,
         training: RoundConfig,
         aggregator: tff.aggregators.WeightedAggregationFactory | None = None,
+        architecture_of: Mapping[int, int] | None = None,
     ) -> None:
+        """`architecture_of` is by client number, and is needed if states are given as handles."""
         self.models = models
-        start, next_round = _build_round(models, work, training, aggregator)
+        start, next_round = _build_round(models, work, training, aggregator, architecture_of or {})
         super().__init__(start, next_round, models.network, models.server_model)
         self._predict = [
             tf.function(model.predict, autograph=False, reduce_retracing=True)
@@ -70,6 +75,7 @@ def _build_round(
     work: PersonalWork,
     training: RoundConfig,
     aggregator: tff.aggregators.WeightedAggregationFactory | None,
+    architecture_of: Mapping[int, int],
 ) -> tuple[tff.Computation, tff.Computation]:
     member_spec = client_spec(models.network)
     aggregation, parts = training.aggregation, models.server_spec["shared"].values()
@@ -108,19 +114,27 @@ def _build_round(
         model = {**state.model, "shared": shared}
         return ServerState(state.round + 1, model, state.optimizer, {"shared": aggregator})
 
-    @tff.federated_computation(
-        start.type_signature.result, *map(at_clients, (member_spec, models.state_spec))
-    )
-    def next_round(state: Any, cohort: Any, client_states: Any) -> StatefulOutput:
-        model, number = tff.federated_broadcast(state.model), tff.federated_broadcast(state.round)
-        client_states, update, weight, report = tff.federated_map(
-            train, (model, number, cohort, client_states)
-        )
-        averaged = mean.next(state.aggregator["shared"], update, weight)
-        state = tff.federated_map(finalize, (state, averaged.result, averaged.state))
-        total = aggregation.total(report, bytes_down, bytes_down)
-        return StatefulOutput(state, client_states, tff.federated_map(round_metrics, total))
+    def build_next(train: tff.Computation, *specs: Any) -> tff.Computation:
+        @tff.federated_computation(start.type_signature.result, *map(at_clients, specs))
+        def next_round(state: Any, cohort: Any, client_states: Any) -> StatefulOutput:
+            model, number = map(tff.federated_broadcast, (state.model, state.round))
+            client_states, update, weight, report = tff.federated_map(
+                train, (model, number, cohort, client_states)
+            )
+            averaged = mean.next(state.aggregator["shared"], update, weight)
+            state = tff.federated_map(finalize, (state, averaged.result, averaged.state))
+            total = aggregation.total(report, bytes_down, bytes_down)
+            return StatefulOutput(state, client_states, tff.federated_map(round_metrics, total))
 
+        return next_round
+
+    def build_for_blocks() -> tff.Computation:
+        specs = map(runtime.Block.spec, (member_spec, models.state_spec))
+        return build_next(blocks.build_training(models, work, training, bytes_down), *specs)
+
+    next_round = build_next(train, member_spec, models.state_spec)
+    if not aggregator and blocks.suits(models, work, training):
+        runtime.offer_blocks(next_round, build_for_blocks, blocks.grouping(models, architecture_of))
     return start, next_round
 
 

@@ -1,0 +1,238 @@
+"""Lets the clients of a block step side by side, with their weights stacked, in batched products.
+
+A method's update is written for one client. It is traced three times here: up to its training loop,
+for one step, and from the loop's end. Each trace is vectorised over the clients, and the parts that
+it does not need are dropped. Short batches are padded with rows that have no weight in the loss,
+and each client gets the batches that it would get alone.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_models.core.random import derive_seed
+from keras_models.core.structures import take
+from keras_models.core.tensorflow_compat import vectorized_map
+from keras_models.tasks.base import Task
+from tff_algos.client.context import ClientContext, RoundConfig
+from tff_algos.client.loop import Progress, Step, TrainState, repeat
+from tff_algos.core.types import Client, ClientMetrics, ClientResult
+from tff_algos.runtime import Block
+
+# Takes a client's context and its row of any stacked values. It must call `context.train` exactly
+# once, outside any `tf.cond` or loop, and read the client's rows only through that call.
+ClientFunction = Callable[[ClientContext, Any], ClientResult]
+
+
+class Checked(NamedTuple):
+    """Which of a block's updates are finite, and what the block reports."""
+
+    is_valid: tf.Tensor  # bool[clients]
+    weights: tf.Tensor  # each client's weight in a mean, which is 0 unless it is valid
+    report: ClientMetrics
+
+    def valid_rows(self, stacked: Any) -> Any:
+        return take(stacked, tf.where(self.is_valid)[:, 0])
+
+    def mean(self, stacked: Any) -> Any:
+        shares = tf.math.divide_no_nan(self.valid_rows(self.weights), tf.reduce_sum(self.weights))
+        return tf.nest.map_structure(
+            lambda one: tf.reshape(shares[None] @ _flat(one), one.shape[1:]),
+            self.valid_rows(stacked),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class StackedClients:
+    """The sizes in `block` must descend, so that the clients with batches left are the first."""
+
+    training: RoundConfig
+    task: Task
+    round: tf.Tensor
+    block: Block
+    member_spec: Client
+    seed_path: tuple[Any, ...] = ()
+
+    @property
+    def counts(self) -> tf.Tensor:
+        """The rows that a pass of each client covers."""
+        limit = self.training.local.max_examples
+        return tf.minimum(self.block.sizes, limit) if limit else self.block.sizes
+
+    def fold_in(self, *path: Any) -> "StackedClients":
+        """Does what `ClientContext.fold_in` does, for every client."""
+        return dataclasses.replace(self, seed_path=(*self.seed_path, *path))
+
+    def map(self, function: Callable[[ClientContext], Any], spec: Any) -> Any:
+        """Calls `function` for one client after another, and stacks the results. It is for brief
+        work on a client's rows as a whole."""
+        ends, sizes = tf.cumsum(self.block.sizes), self.block.sizes
+
+        def for_client(at: tf.Tensor) -> Any:
+            rows = slice(ends[at] - sizes[at], ends[at])
+            client = {
+                name: one[rows] if self.member_spec[name].shape.rank else one[at]
+                for name, one in self.block.values.items()
+            }
+            context = self.training.client_context(client, self.round, self.task)
+            return function(context.fold_in(*self.seed_path))
+
+        indices = tf.range(tf.size(sizes))
+        return tf.map_fn(for_client, indices, parallel_iterations=1, fn_output_signature=spec)
+
+    def offsets(self) -> Any:
+        """Returns what each client adds to its logits, [clients, classes], or () if nothing."""
+        if not tf.is_tensor(self.all_rows().offset):
+            return ()
+        return self.map(lambda context: context.offset, tf.TensorSpec([self.task.outputs]))
+
+    def all_rows(self, **changes: Any) -> ClientContext:
+        """Returns the context of one client who holds the whole block's rows."""
+        context = self.training.client_context(
+            {**self.block.values, "id": 0}, self.round, self.task
+        )
+        return dataclasses.replace(context, **changes)
+
+    def train(self, function: ClientFunction, stacked: Any = ()) -> ClientResult:
+        """Returns what `function` returns, with a row for each client."""
+        local, counts, shared = self.training.local, self.counts, self.all_rows()
+        given = stacked, self.offsets(), counts
+
+        def trace(own: Any, run_loop: Callable[..., ClientResult], weights: Any = None) -> Any:
+            offset = own[1] if tf.is_tensor(own[1]) else 0.0
+            changes = {"offset": offset, "run_loop": run_loop, "row_weights": weights}
+            return function(dataclasses.replace(shared, **changes), own[0])
+
+        def at_loop(own: Any, weights: Any = None) -> tuple[Step, Progress, Any]:
+            found = []
+
+            def stop(step: Step, first: Progress, data: Any) -> ClientResult:
+                found.append((step, first, data))
+                return ClientResult(TrainState.of(first), 0.0, 0)
+
+            trace(own, stop, weights)
+            (only,) = found
+            return only
+
+        def take_step(
+            start: tf.Tensor,
+            own: Any,
+            at: Progress,
+            seed: tf.Tensor,
+            rows: tf.Tensor,
+            weights: tf.Tensor,
+            held: tf.Tensor,
+        ) -> Progress:
+            step, first, data = at_loop(own, weights)
+            states = {
+                name: first.optimizer_states[name] | moments
+                for name, moments in at.optimizer_states.items()
+            }
+            states = tf.nest.map_structure(tf.convert_to_tensor, states)
+            at, seed = at._replace(optimizer_states=states), derive_seed(seed, start)
+            outcome = step.gradients(at, take(data, rows), seed, seed)
+            return _without_rates(step, step.descend(at, held, outcome))
+
+        def epoch(number: tf.Tensor, stack: Progress) -> Any:
+            seeds, order = self._shuffles(number)
+
+            def batch(start: tf.Tensor, stack: Progress) -> Any:
+                active = tf.math.count_nonzero(counts > start, dtype=tf.int32)
+                held = tf.minimum(counts[:active] - start, local.batch_size)
+                is_real, rows = tf.sequence_mask(held), order[:active, start : start + held[0]]
+                rows, held = tf.where(is_real, rows, rows[:, :1]), tf.cast(held, tf.float32)
+                weights = tf.cast(is_real, tf.float32) * (held[0] / held)[:, None]
+                own = tf.nest.map_structure(lambda one: one[:active], (given, stack, seeds))
+                stepped = vectorized_map(
+                    lambda each: take_step(start, *each), (*own, rows, weights, held)
+                )
+                return start + local.batch_size, _replace_first(active, stack, stepped)
+
+            return number + 1, repeat(counts[0], batch, stack)
+
+        def finish(own: Any, last: Progress) -> ClientResult:
+            rows = tf.cast(own[2] * local.local_epochs, tf.float32)
+            loss = tf.math.divide_no_nan(last.loss_sum, rows)
+            done = ClientResult(TrainState.of(last), loss, self._steps(own[2]))
+            return trace(own, lambda *_: done)
+
+        first = vectorized_map(lambda own: _without_rates(*at_loop(own)[:2]), given)
+        last = repeat(local.local_epochs, epoch, first)
+        return vectorized_map(lambda pair: finish(*pair), (given, last))
+
+    def check(self, done: ClientResult, bytes_down: Any, bytes_up: Any) -> Checked:
+        """Does what `postprocess_update` does, for results with a row for each client."""
+        loss_sums = done.loss * tf.cast(self.block.sizes, tf.float32)
+        floats = [one for one in tf.nest.flatten(done.weights) if one.dtype.is_floating]
+        squares = [tf.reduce_sum(tf.square(_flat(one)), 1) for one in floats]
+        is_valid = tf.math.is_finite(tf.add_n([loss_sums, *squares]))
+        loss_sum = tf.reduce_sum(tf.where(is_valid, loss_sums, 0.0))
+        return self.checked(is_valid, loss_sum, bytes_down, bytes_up, done.steps)
+
+    def checked(
+        self, is_valid: Any, loss_sum: tf.Tensor, bytes_down: Any, bytes_up: Any, steps: Any = None
+    ) -> Checked:
+        """The bytes are those of one client."""
+
+        def total(values: tf.Tensor) -> tf.Tensor:
+            return tf.reduce_sum(tf.cast(values, tf.int64))
+
+        sizes, none = self.block.sizes, tf.zeros([], tf.int64)
+        clients = tf.size(sizes, tf.int64)
+        report = ClientMetrics(
+            clients=clients,
+            empty_clients=total(tf.equal(sizes, 0)),
+            dropped_clients=none,
+            stragglers=none,
+            rejected_updates=total(~is_valid),
+            examples=total(tf.where(is_valid, sizes, 0)),
+            local_steps=total(self._steps(self.counts) if steps is None else steps),
+            loss_sum=loss_sum,
+            bytes_down=clients * bytes_down,
+            bytes_up=clients * bytes_up,
+        )
+        return Checked(is_valid, tf.cast(tf.where(is_valid, self.counts, 0), tf.float32), report)
+
+    def _steps(self, counts: tf.Tensor) -> tf.Tensor:
+        local = self.training.local
+        return local.local_epochs * ((counts + local.batch_size - 1) // local.batch_size)
+
+    def _shuffles(self, epoch: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns each client's seed for an epoch, and the order that `loop.train` would give its
+        rows, as places in the block. Orders are padded to the longest."""
+        sizes, round_seed = self.block.sizes, derive_seed(self.training.seed, self.round)
+
+        def draw(id: tf.Tensor) -> Any:  # more draws only add to the end of fewer
+            seed = derive_seed(round_seed, id, *self.seed_path, epoch)
+            return seed, tf.random.stateless_uniform([sizes[0]], seed)
+
+        in_turn = functools.partial(tf.map_fn, parallel_iterations=1)
+        seeds, draws = in_turn(
+            draw, self.block.values["id"], fn_output_signature=(tf.int64, tf.float32)
+        )
+        order = tf.argsort(tf.where(tf.sequence_mask(sizes), draws, 2.0), stable=True)
+        return seeds, tf.cumsum(sizes, exclusive=True)[:, None] + order
+
+
+def _without_rates(step: Step, at: Progress) -> Progress:
+    """Leaves the optimizers' settings out of a stack. As scalars they multiply faster."""
+    moments = {}
+    for name, state in at.optimizer_states.items():
+        settings = step.optimizers[name].get_hparams(state)
+        moments[name] = {key: value for key, value in state.items() if key not in settings}
+    return at._replace(optimizer_states=moments)
+
+
+def _replace_first(count: tf.Tensor, stacks: Any, rows: Any) -> Any:
+    def joined(stack: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+        return tf.ensure_shape(tf.concat([new, stack[count:]], 0), stack.shape)
+
+    is_all = tf.equal(count, tf.shape(stacks.loss_sum)[0])  # then nothing need be copied
+    return tf.cond(is_all, lambda: rows, lambda: tf.nest.map_structure(joined, stacks, rows))
+
+
+def _flat(stack: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(stack, [-1, stack.shape[1:].num_elements()])
