@@ -27,6 +27,8 @@ from study import (
     with_interval,
 )
 
+from pipelines import InputError
+
 Options = dict[str, Any]
 Runs = list[dict[str, Any]]
 RARELY = {"checkpoint_every": 1000, "validate_every": 1000}  # neither changes the last round
@@ -47,7 +49,12 @@ class Setting:
 
     def tuned(self, options: Options, rates: tuple[float, ...], name: str = "learning_rate") -> Any:
         def validated(tried: Options) -> float:
-            return self.run(tried, TUNING_SEED)["validation"]["accuracy"]
+            try:
+                return self.run(tried, TUNING_SEED)["validation"]["accuracy"]
+            except InputError as error:
+                if "diverged" not in str(error):
+                    raise
+                return 0.0
 
         return max((options | {name: rate} for rate in rates), key=validated)
 
@@ -69,16 +76,16 @@ class Setting:
             )
 
 
-def ddome_rows(setting: Setting, rates: tuple[float, ...]) -> dict[str, Options]:
+def ddome_rows(setting: Setting, **published: Any) -> dict[str, Options]:
     methods = {
         "DDOME": {"method": "ddome"},
-        "DDOME, `--preset paper`": {"method": "ddome", "preset": "paper"},
+        "DDOME, `--preset paper`": {"method": "ddome", "preset": "paper", **published},
         "FedAvg": {"method": "fedavg"},
         "FedProx": {"method": "fedprox"},
         "SCAFFOLD": {"method": "scaffold"},
         "FedMix": {"method": "fedmix", "experts": 2},
     }
-    return {title: setting.tuned(options, rates) for title, options in methods.items()}
+    return {title: setting.tuned(own, (0.01, 0.03, 0.1)) for title, own in methods.items()}
 
 
 def ddome(given: Any) -> None:
@@ -88,7 +95,7 @@ def ddome(given: Any) -> None:
         return given.study.data(file, scheme="labels:4", seed=seed, **clients)
 
     setting = Setting(given.study, split, {"model": "cnn", "rounds": 100})
-    rows = ddome_rows(setting, (0.01, 0.03, 0.1))
+    rows = ddome_rows(setting)
     fixed = rows["DDOME"] | {"anchors": "cluster", "top_k": 2}
     rows |= {f"{m} experts, K = 2": fixed | {"experts": m} for m in (2, 5, 10)}
     rows["10, `--balance 0.1`"] = fixed | {"experts": 10, "balance": 0.1}
@@ -103,7 +110,7 @@ def news(given: Any) -> None:
 
     shared = {"model": "bert-tiny+lora", "max_tokens": 24, "optimizer": "sgd", "rounds": 20}
     setting = Setting(given.study, split, shared | {"steps_per_epoch": 2})
-    setting.print(ddome_rows(setting, (0.01, 0.03, 0.1)))
+    setting.print(ddome_rows(setting, expert_start="warm"))  # frozen layers can't start random
 
 
 def takfl_setting(given: Any, alpha: float) -> Setting:
@@ -113,9 +120,9 @@ def takfl_setting(given: Any, alpha: float) -> Setting:
         file = halved(given.study, given.data / "cifar10_small.npz", test_split=True)
         return given.study.data(file, scheme=f"dirichlet:{alpha}", seed=seed, **tiers, **held_out)
 
-    prototypes = "small=mlp-32:1:0.2", "medium=cnn-16-32-64:1:0.4", "large=resnet8-8+gn:1:0.7"
+    prototypes = "small=mlp-8:1:0.2", "medium=cnn-16-32-64:1:0.4", "large=cnn-32-64-128:1:0.7"
     shared = {"prototypes": prototypes, "public_data": given.data / "cifar100_small.npz"}
-    training = {"rounds": 8, "local_epochs": 2, "optimizer": "adam", "learning_rate": 0.003}
+    training = {"rounds": 10, "local_epochs": 3, "optimizer": "adam", "learning_rate": 0.003}
     return Setting(given.study, split, shared | training | {"pretrain_steps": 0})
 
 
@@ -186,6 +193,8 @@ def print_silos(given: Any, model: str, rates: tuple[float, ...], **methods: Opt
     setting = Setting(given.study, lambda seed: silos(given, seed), shared)
 
     def first_round(options: Options) -> str:
+        if options["method"] == "fedbn":  # it has no shared model to score by round
+            return mean(one["accuracy"] for one in setting.runs(options | {"rounds": 1}))
         return mean(one["history"][1]["global_test_accuracy"] for one in setting.runs(options))
 
     rows = {title: setting.tuned(options, rates) for title, options in methods.items()}
@@ -198,11 +207,11 @@ def lss(given: Any) -> None:
         "FedAvg": {"method": "fedavg"},
         "FedAvg, equal compute": {"method": "fedavg", "local_epochs": 8},
         "FedProx": {"method": "fedprox"},
-        "FedBN": {"method": "fedbn"},
+        "FedBN": {"method": "fedbn", "test_by_round": False},
         "SWA": {"method": "swa"},
         "Soups": {"method": "soups"},
     }
-    print_silos(given, "resnet18-imagenet+64px", (0.0003, 0.001, 0.003), **methods)
+    print_silos(given, "resnet18-imagenet+64px", (0.001, 0.003, 0.01), **methods)
 
 
 def lss_lora(given: Any) -> None:
