@@ -99,7 +99,9 @@ def ddome(given: Any) -> None:
     fixed = rows["DDOME"] | {"anchors": "cluster", "top_k": 2}
     rows |= {f"{m} experts, K = 2": fixed | {"experts": m} for m in (2, 5, 10)}
     rows["10, `--balance 0.1`"] = fixed | {"experts": 10, "balance": 0.1}
-    setting.print(rows | {"DDOME, `--adapt`": rows["DDOME"] | {"adapt": True}})
+    rows["DDOME, `--adapt`"] = rows["DDOME"] | {"adapt": True}
+    rows["DDOME, SCAFFOLD's rate"] = rows["SCAFFOLD"] | {"method": "ddome"}
+    setting.print(rows)
 
 
 def news(given: Any) -> None:

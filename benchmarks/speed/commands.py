@@ -1,11 +1,12 @@
 """Times whole commands from launch to exit, in this checkout and in an earlier one.
 
-python benchmarks/speed/commands.py tiny compare scoring population --earlier CHECKOUT --out runs
+python benchmarks/speed/commands.py STAGE... --earlier CHECKOUT --out runs
 
 The stage `ray` starts a Ray, which listens on every interface: run it as race.py says.
 """
 
 import argparse
+import csv
 import json
 import os
 import resource
@@ -37,14 +38,20 @@ def fedweave(checkout: Path, *words: object) -> np.ndarray:
     return now() - started
 
 
-def dataset(given: argparse.Namespace, clients: int, rows: int, shape: tuple[int, ...]) -> Path:
+def dataset(
+    given: argparse.Namespace,
+    clients: int,
+    rows: int,
+    shape: tuple[int, ...],
+    server_share: float = 0,
+) -> Path:
     """Makes up clients of about `rows` rows each. Both checkouts read what the earlier writes."""
     data, random = given.out / f"data-{clients}-{rows}", np.random.default_rng(0)
     if not data.exists():
         x = random.integers(256, size=(clients * rows, *shape))
         y = x.reshape(len(x), -1)[:, :4].argmax(axis=1)
         np.savez(file := data.with_suffix(".npz"), x=x.astype("f4" if x.ndim == 2 else "u1"), y=y)
-        scheme = "--scheme", "iid", "--clients", clients, "--server_share", 0.1 * (clients < 100)
+        scheme = "--scheme", "iid", "--clients", clients, "--server_share", server_share
         held_out = "--unseen_clients", 2, "--validation_clients", 2
         fedweave(given.earlier, "partition", file, "--out", data, *scheme, *held_out)
     return data
@@ -72,7 +79,29 @@ def tiny(given: argparse.Namespace) -> None:
 
 def compare(given: argparse.Namespace) -> None:
     words = "--methods", "fedavg,fedprox,fedopt", "--seeds", 3, "--vary", "training", "--rounds", 30
-    side_by_side(given, "3 methods and 3 seeds", "compare", dataset(given, 10, 200, (16,)), *words)
+    side_by_side(
+        given, "3 methods and 3 seeds", "compare", dataset(given, 10, 200, (16,), 0.1), *words
+    )
+
+
+def methods(given: argparse.Namespace) -> None:
+    """Times rounds of 200 tiny clients. The first round includes any tracing for blocks."""
+    data = dataset(given, 200, 55, (16,), server_share=0.1)
+    shared = "--rounds", 4, "--clients_per_round", 200, "--pretrain_steps", 20
+    for words in (
+        ("ddome", "--anchors", "cluster", "--experts", 4, "--anchor_rounds", 0),
+        ("takfl",),
+        ("lss", "--local_epochs", 2),
+        ("pfedmoe",),
+    ):
+        print(words[0], end=":")
+        for checkout in (given.earlier, HERE):
+            out = new_folder(given)
+            fedweave(checkout, "train", data, "--out", out, "--method", *words, *shared)
+            with (out / "metrics.csv").open() as file:
+                first, *others = (float(row["seconds"]) for row in [*csv.DictReader(file)][1:])
+            print(f" first {first:.1f} s, then {np.median(others):.3f} s;", end="")
+        print()
 
 
 def scoring(given: argparse.Namespace) -> None:
@@ -87,14 +116,14 @@ def population(given: argparse.Namespace) -> None:
 
 
 def ray(given: argparse.Namespace) -> None:
-    data, words = dataset(given, 10, 640, (28, 28, 1)), ("--model", "cnn", "--rounds", 9)
+    data, words = dataset(given, 10, 640, (28, 28, 1), 0.1), ("--model", "cnn", "--rounds", 9)
     for workers in (1, 2):
         seconds = seconds_per_round(given, data, *words, "--runtime", "ray", "--workers", workers)
         print(f"a round of the cnn on {workers} of Ray's workers: {seconds:.3f} s")
 
 
 if __name__ == "__main__":
-    stages = {stage.__name__: stage for stage in (tiny, compare, scoring, population, ray)}
+    stages = {stage.__name__: stage for stage in (tiny, compare, methods, scoring, population, ray)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
