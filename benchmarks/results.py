@@ -2,8 +2,7 @@
 
 Each table follows a comment with the command that prints it. Name benchmarks to renew only theirs:
 
-    python benchmarks/results.py [lss_accuracy.py ...] --out runs --fashion F.npz --mnist M.npz \\
-        --heart H.csv --cifar100 C.npz --schools S.csv --yeast Y.csv --data FOLDER
+    python benchmarks/results.py [papers.py ...] --data FOLDER --out runs
 """
 
 import argparse
@@ -15,24 +14,14 @@ from pathlib import Path
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs" / "results.md"
 TABLE = re.compile(r"<!-- (\w+\.py) (.*) -->\n\n((?:\|.*\n)*)")
-FILES = {  # that each benchmark takes
-    "adaptation.py": "--data {data}",
-    "papers.py": "--data {data}",
-    "zero_shot.py": "--data {data}",
-    "ddome_accuracy.py": "--fashion {fashion}",
-    "lss_accuracy.py": "--fashion {fashion} --mnist {mnist}",
-    "pfedmoe_accuracy.py": "--fashion {fashion} --mnist {mnist} --heart {heart}",
-    "task_accuracy.py": "--schools {schools} --yeast {yeast}",
-    "takfl_accuracy.py": "--fashion {fashion} --cifar100 {cifar100}",
-}
 
 
 def renewed(found: re.Match[str], given: argparse.Namespace) -> str:
     script, stage, _ = found.groups()
     if given.benchmarks and script not in given.benchmarks:
         return found[0]
-    files = [word.format(**vars(given)) for word in FILES[script].split()]
-    command = [sys.executable, HERE / script, *stage.split(), *files, "--out", given.out]
+    folders = "--data", given.data, "--out", given.out
+    command = [sys.executable, HERE / script, *stage.split(), *folders]
     table = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     return f"<!-- {script} {stage} -->\n\n{table.strip()}\n"
 
@@ -43,15 +32,6 @@ if __name__ == "__main__":
     )
     parser.add_argument("benchmarks", nargs="*")
     parser.add_argument("--out", required=True)
-    parser.add_argument("--data", default=".", help="holds the files that zero_shot.py names")
-    for file in (
-        "fashion.npz",
-        "mnist.npz",
-        "cifar100.npz",
-        "heart.csv",
-        "schools.csv",
-        "yeast.csv",
-    ):
-        parser.add_argument(f"--{Path(file).stem}", default=file)
+    parser.add_argument("--data", required=True, help="holds the files that the scripts name")
     arguments = parser.parse_args()
     PAGE.write_text(TABLE.sub(lambda found: renewed(found, arguments), PAGE.read_text()))
