@@ -8,6 +8,7 @@ import tensorflow as tf
 
 import pipelines
 from keras_models.core.network import Network
+from pipelines.clients.state import load_state
 from pipelines.runs.run import Run
 from support import models
 from tff_algos import (
@@ -150,6 +151,25 @@ def test_whatever_sees_a_client_as_a_whole_keeps_the_loop(layers, settings):
     network, plain = Network(models.tiny(extra=[make() for make in layers])), LocalOptions()
     assert blocks.suits(Network(models.tiny()), RoundConfig(plain, 0))
     assert not blocks.suits(network, RoundConfig(plain, 0)._replace(**settings))
+
+
+def test_stored_states_go_through_blocks_as_they_do_one_at_a_time(
+    digits_file, tmp_path, monkeypatch
+):
+    data = pipelines.partition(digits_file, tmp_path / "data", scheme="iid", clients=16)
+    options = {"method": "standalone", "architectures": "mlp-3", "model": "mlp-3", "rounds": 2}
+    options |= {"clients_per_round": 16, "pretrain_steps": 0}
+    found, formed, group = [], [], blocks.group
+    monkeypatch.setattr(
+        blocks, "group", lambda *a, **k: formed.append(group(*a, **k)) or formed[-1]
+    )
+    for least in (16, 17):
+        monkeypatch.setattr(blocks, "MIN_COHORT", least)
+        pipelines.train(data, tmp_path / str(least), **options)
+        states = Run(tmp_path / str(least)).last_checkpoint().client_states
+        found.append({n: load_state(states.folder, own) for n, own in states.entries.items()})
+    assert [*map(bool, formed)] == [True, True, False, False]
+    models.assert_close(*found)
 
 
 def test_a_run_that_began_without_blocks_goes_on_without_them(clinics, tmp_path, monkeypatch):
