@@ -105,9 +105,8 @@ class Dataset:
     def read(self, *parts: int, share: str = "main") -> Examples:
         groups = [group for part in parts for group in self._row_groups(part)]
         table = pa.concat_tables(groups)
-        many_small = (
-            len(groups) > 1 and table.nbytes < _SMALL_BYTES
-        )  # filtering goes chunk by chunk
+        # Filtering goes chunk by chunk, which is slow for many small ones.
+        many_small = len(groups) > 1 and table.get_total_buffer_size() < _SMALL_BYTES
         return self._examples(table.combine_chunks() if many_small else table, share)
 
     def stream(self, part: int, share: str = "main") -> Iterator[Examples]:
