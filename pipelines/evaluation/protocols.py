@@ -2,6 +2,7 @@
 
 import abc
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from pipelines.runs.checkpoint import Snapshot
 from pipelines.runs.run import Run
 from tff_algos import runtime
 from tff_algos.adaptation.fitting import AdaptationFitter, FittingClients
+from tff_algos.analytics import dispatch
 from tff_algos.analytics.evaluation import (
     BINNED,
     build_evaluation,
@@ -104,6 +106,12 @@ class SharedEvaluator(Evaluator):
         self.task = predictor.network.task
         given = predictor, self._label_counts
         self._evaluation = functools.cache(functools.partial(build_evaluation, *given))
+        self._client_evaluation: Callable[..., Any]
+        self._client_evaluation = functools.partial(self._evaluation, zero_shot=True)
+        # In a simulation nothing travels, and one graph for all experts is faster.
+        if self._dataset.sites and dispatch.can_dispatch(predictor):
+            build = functools.partial(dispatch.build_dispatched_evaluation, *given)
+            self._client_evaluation = functools.cache(build)
         self._measurement = functools.cache(functools.partial(build_measurement, *given))
         self._fitter = functools.cache(_build_fitter)
         for name in Budgets(predictor.budgets).named:
@@ -160,7 +168,7 @@ class SharedEvaluator(Evaluator):
         return self._zero_shot(snapshot, self._rows(clients or self._training))
 
     def _zero_shot(self, snapshot: Snapshot, clients: Rows, detailed: bool = False) -> Scores:
-        evaluate = self._evaluation(zero_shot=True, detailed=detailed)
+        evaluate = self._client_evaluation(detailed=detailed)
         parameters = self._complete(snapshot.parameters)
         if not self.predictor.budgets:
             return self._by_client(clients, *evaluate(parameters, list(clients.values())))

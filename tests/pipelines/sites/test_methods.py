@@ -53,6 +53,17 @@ def test_a_method_has_the_weights_of_the_simulation(options, one_site, tmp_path,
     assert states[0] == states[1]
 
 
+def test_validation_sends_a_site_only_the_experts_that_its_clients_choose(one_site, tmp_path):
+    options = SMALL | {"method": "ddome", "model": "mlp-200", "rounds": 0}
+    options |= {"experts": 16, "top_k": 1, "anchors": "dataset", "anchor_share": 0}
+    rows = []
+    for name, dataset in zip(("real", "simulated"), one_site, strict=True):
+        with trained(dataset, tmp_path / name, False, options) as (run, evaluator):
+            rows.append(run.last_checkpoint().history[0])
+    assert rows[0]["validation_log_loss"] == rows[1]["validation_log_loss"]
+    assert rows[0]["bytes_down"] < evaluator.predictor.bank.sizes.sum()
+
+
 def test_a_site_keeps_its_personal_model_through_a_restart_and_exports_it(
     two_sites, tmp_path, monkeypatch
 ):
