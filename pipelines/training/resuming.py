@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
+from pipelines.options.registry import load_method
 from pipelines.options.training import FREE_ON_RESUME
 from pipelines.runs.checkpoint import Checkpoint
 from pipelines.runs.run import Run
@@ -19,6 +20,9 @@ def options_of(run: Run, given: dict[str, Any]) -> dict[str, Any]:
     """Returns the given options, with the run's own for those left out."""
     stored = run.manifest["options"]
     _require_same(run, stored, {"method": given.get("method", stored["method"])})
+    # A method's newer options are off in an older run, even where new runs turn them on.
+    fields = dataclasses.fields(load_method(stored["method"]).options_class)
+    stored = {field.name: field.default for field in fields} | stored
     # Another runtime has no use for the address.
     return {**stored, **({"ray_address": None} if "runtime" in given else {}), **given}
 

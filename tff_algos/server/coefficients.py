@@ -1,29 +1,57 @@
-"""Searches for λ, the weight of each task vector in a merge, on the server's labelled rows."""
+"""Searches the server's labelled rows for the weights of task vectors, and for their scale."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from keras_models.core.network import Network
+from keras_models.core.structures import Update, Weights
 from keras_models.merging.task_vectors import TaskVectors
 from keras_models.tasks.metrics import METRICS
 
 _DRAWS, _EXPONENTS = 10, (1.0, 5.0, 10.0)
+_SCALES = (1.0, 0.5, 0.25, 0.0)  # none above 1, so that no variance falls below 0
 
 
 def search(
     vectors: TaskVectors, x: tf.Tensor, y: tf.Tensor, candidates: tf.Tensor, metric: str
 ) -> tf.Tensor:
-    """Returns the candidate λ with the best `metric`, as [vectors, 1]. Lower loss breaks ties."""
+    """Returns the candidate λ with the best `metric`, as [vectors, 1]."""
+    return _best(vectors.network, vectors.merge, candidates[:, :, None], (x, y), metric)
+
+
+def rescale(
+    network: Network, base: Weights, moved: Weights, rows: Sequence[tf.Tensor], metric: str
+) -> tuple[Weights, tf.Tensor]:
+    """Keeps as much of the way from `base` to `moved` as gives the best `metric`. Returns those
+    weights, and that scale."""
+    vector = Update.between(base, moved)
+
+    def scaled(scale: tf.Tensor) -> Weights:
+        return tf.nest.map_structure(lambda one: scale * one, vector).added_to(base)
+
+    scale = _best(network, scaled, tf.constant(_SCALES), rows, metric)
+    return network.constrained(scaled(scale)), scale
+
+
+def _best(
+    network: Network,
+    weights_for: Callable[[tf.Tensor], Weights],
+    candidates: tf.Tensor,
+    rows: Sequence[tf.Tensor],
+    metric: str,
+) -> tf.Tensor:
+    """Returns the candidate whose weights have the best `metric`. Lower loss breaks ties."""
 
     def judge(candidate: tf.Tensor) -> tf.Tensor:
-        scores = vectors.network.score(vectors.merge(candidate[:, None]), x, y)
+        scores = network.score(weights_for(candidate), *rows)
         score, loss = METRICS[metric].sign * scores[metric], tf.cast(scores["loss"], tf.float64)
         return tf.stack([tf.where(tf.math.is_nan(score), tf.zeros_like(score), score), loss])
 
     judged = tf.map_fn(judge, candidates, parallel_iterations=1, fn_output_signature=tf.float64)
     score, loss = tf.unstack(judged, 2, axis=1)
-    return candidates[tf.argmin(tf.where(score >= tf.reduce_max(score), loss, np.inf))][:, None]
+    return candidates[tf.argmin(tf.where(score >= tf.reduce_max(score), loss, np.inf))]
 
 
 def candidates(sizes: Sequence[int], seed: tf.Tensor) -> tf.Tensor:

@@ -3,6 +3,10 @@ import pytest
 
 import pipelines
 from pipelines.cli.main import main
+from pipelines.data.dataset import Dataset
+from pipelines.runs.run import Run
+from pipelines.training.config import RunConfig
+from pipelines.training.resuming import options_of
 from support import files
 
 TOML = """
@@ -53,6 +57,16 @@ def test_a_baseline_runs_on_a_table_with_no_other_flag_than_the_method(clinics, 
     summary = pipelines.train(clinics, tmp_path / "run", method="fedet", rounds=3)
     assert list(summary["accuracy_by_prototype"]) == ["small", "medium", "large"]
     assert summary["accuracy"] > summary["majority_accuracy"] + 0.15
+
+
+def test_a_run_from_before_the_scale_was_searched_goes_on_without_it(clinics, tmp_path):
+    run = tmp_path / "run"
+    pipelines.train(clinics, run, method="feddf", rounds=0, prototypes="mlp-4", pretrain_steps=0)
+    options = Run(run).manifest["options"]
+    assert options.pop("distill_scale") == "search"
+    Run(run).amend({"options": options})
+    config = RunConfig.of(Dataset(clinics), options_of(Run(run), {}))
+    assert config.method_options.distill_scale == "full"
 
 
 def test_missing_public_data_is_refused(clinics_file, tmp_path):

@@ -117,6 +117,28 @@ def test_feddf_weighs_clients_alike_or_prototypes_by_lambda():
     )
 
 
+def test_the_searched_scale_is_the_best_on_the_validation_rows():
+    options = {"lambdas": [1, 1], "distill_learning_rate": 2}
+    averaged, full = (one_round(takfl(distill_epochs=n, **options)).state.model for n in (0, 2))
+    output, (x, y) = one_round(takfl(distill_scale="search", **options)), models.rows(30, 4)
+
+    def scaled(name, scale):
+        pairs = zip(averaged[name].trainable, full[name].trainable, strict=True)
+        return [before + scale * (after - before) for before, after in pairs]
+
+    def errors_and_loss(weights):
+        logits = models.logits(weights, x)
+        return np.sum(logits.argmax(axis=1) != y), models.cross_entropy(y, logits)
+
+    for name in MODELS:
+        best = min((1, 0.5, 0.25, 0), key=lambda scale: errors_and_loss(scaled(name, scale)))
+        assert output.metrics[f"scale_{name}"] == best
+        models.assert_close(output.state.model[name].trainable, scaled(name, best))
+    assert min(output.metrics[f"scale_{name}"] for name in MODELS) < 1
+    with pytest.raises(InputError, match="Searching the scale needs `validation`"):
+        feddf(distill_scale="search")
+
+
 @pytest.mark.parametrize("rule", ["mean", "aekd", "amtml"])
 def test_one_prototype_without_self_regularisation_is_feddf(rule):
     only, options = {"small": MODELS["small"]}, {"distill_batch_size": 8, "teachers": rule}

@@ -31,6 +31,7 @@ class Takfl(PrototypeMethod[_Options]):
             "distill_epochs": 5,
             "distill_learning_rate": 1e-5,
             "self_weight": 0.01,
+            "distill_scale": "full",
         }
     }
 
@@ -52,6 +53,4 @@ class Takfl(PrototypeMethod[_Options]):
         return options
 
     def build_from(self, settings: PrototypeConfig) -> TakflProcess:
-        has_rows = "validation" in self.setting.population.pools
-        validation = self.setting.server_rows("validation") if has_rows else None
-        return TakflProcess(settings, self.options, validation, self.setting.metric)
+        return TakflProcess(settings, self.options)

@@ -8,19 +8,16 @@ import tensorflow as tf
 import tensorflow_federated as tff
 from numpy.typing import ArrayLike
 
-from keras_models.base.errors import InputError
 from keras_models.core.network import ModelFn
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Tensors, Update, Weights, size_in_bytes, unflatten
 from keras_models.merging.rules import MergeRule
 from keras_models.merging.task_vectors import TaskVectors
 from keras_models.tasks.losses import Loss
-from keras_models.tasks.metrics import resolve_metric
 from keras_models.tasks.registry import for_task
 from tff_algos import runtime
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
-from tff_algos.core.examples import as_tensors
 from tff_algos.methods.takfl.options import TakflOptions
 from tff_algos.options.local import LocalOptions
 from tff_algos.server import coefficients
@@ -34,9 +31,7 @@ from tff_algos.templates.distillation.teachers import distillation_loss
 
 
 class TakflProcess(PrototypeProcess):
-    def __init__(
-        self, settings: PrototypeConfig, options: TakflOptions, validation: Any, metric: str | None
-    ) -> None:
+    def __init__(self, settings: PrototypeConfig, options: TakflOptions) -> None:
         self._rule = MergeRule.named(
             options.rule, trim_rate=options.trim_rate, drop_rate=options.drop_rate
         )
@@ -45,15 +40,12 @@ class TakflProcess(PrototypeProcess):
         self._given = options.given_lambdas(len(self.networks))
         if not options.distill_epochs:
             return
-        metric = resolve_metric(metric, self.task.kind, self.task.outputs)
         targets = self.task.target_spec
         no_labels = tf.zeros([0, *targets.shape[1:]], targets.dtype)
         self._rows = self.public, no_labels  # AdaMerging needs none
         if options.lambdas == ("search",):
-            if validation is None or not len(validation[1]):
-                raise InputError("Searching λ needs `validation` rows. Pass some, or set lambdas.")
-            self._rows = as_tensors(validation, next(iter(self.networks.values())))
-        self._merges = [self._build_merge(index, metric) for index in range(len(self.networks))]
+            self._rows = self.validation_rows("λ", "set lambdas")
+        self._merges = [*map(self._build_merge, range(len(self.networks)))]
 
     def transfer(
         self, averaged: list[Averaged], round_number: int
@@ -75,7 +67,7 @@ class TakflProcess(PrototypeProcess):
         }
         return [weights for weights, _ in results], chosen
 
-    def _build_merge(self, index: int, metric: str) -> tff.Computation:
+    def _build_merge(self, index: int) -> tff.Computation:
         """Returns a computation that merges one student's task vectors. It returns the merged
         weights and their λ, which it chooses unless the options give it."""
         networks, method, vector = (
@@ -96,7 +88,7 @@ class TakflProcess(PrototypeProcess):
                 lambdas = tf.reshape(given, [len(sizes), 1])
             elif method == ("search",):
                 candidates = coefficients.candidates(sizes, seed)
-                lambdas = coefficients.search(vectors, x, y, candidates, metric)
+                lambdas = coefficients.search(vectors, x, y, candidates, self.metric)
             else:
                 lambdas = vectors.learn_lambdas(x, seed, per_layer=method == ("adamerging_layers",))
             return networks[index].constrained(vectors.merge(lambdas, pairwise=True)), lambdas
@@ -128,5 +120,7 @@ def build_takfl(
     """
     training = RoundConfig(local or LocalOptions(), seed, strategy)
     model_fns = {name: for_task(own, task, loss) for name, own in model_fns.items()}
-    settings = PrototypeConfig(model_fns, public_inputs, training, server_optimizer)
-    return TakflProcess(settings, options or TakflOptions(), validation, metric)
+    settings = PrototypeConfig(
+        model_fns, public_inputs, training, server_optimizer, validation, metric
+    )
+    return TakflProcess(settings, options or TakflOptions())

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 import itertools
+import logging
 import math
 from typing import Any, ClassVar, NamedTuple
 
@@ -20,6 +21,7 @@ from tff_algos.templates.distillation.process import PrototypeConfig, PrototypeP
 from tff_algos.templates.method import Cohort, Method, ModelDescription, OptionsT
 from tff_algos.templates.setting import Population, RunRequest, sample
 
+_log = logging.getLogger("fedweave")
 _DEFAULT_SHARES = {"small": 0.5, "medium": 0.3, "large": 0.2}  # and their shares of the clients
 
 
@@ -62,7 +64,7 @@ class Prototype(NamedTuple):
 
 class PrototypeMethod(Method[OptionsT, PrototypeProcess]):
     protocol = "global_test"
-    defaults: ClassVar = {"rounds": 30, "local_epochs": 5}
+    defaults: ClassVar = {"rounds": 30, "local_epochs": 5, "distill_scale": "search"}
     takes_public_data = True
     features = frozenset({Feature.CLIPPING})
     fine_tuning_rates = ("distill_learning_rate",)
@@ -83,6 +85,9 @@ class PrototypeMethod(Method[OptionsT, PrototypeProcess]):
                 "Distillation needs unlabelled public data, and this dataset has none. Pass "
                 "--public_data FILE, or partition again with a larger --server_share."
             )
+        if options.searches_scale and "validation" not in population.pools:
+            _log.info("The server has no labelled rows, so each distillation is kept in full.")
+            return dataclasses.replace(options, distill_scale="full")
         return options
 
     @classmethod
@@ -104,6 +109,7 @@ class PrototypeMethod(Method[OptionsT, PrototypeProcess]):
             )
             for own, clients in self._members.items()
         ]
+        has_validation = "validation" in setting.population.pools
         return self.build_from(
             PrototypeConfig(
                 {
@@ -115,6 +121,8 @@ class PrototypeMethod(Method[OptionsT, PrototypeProcess]):
                 tff.learning.optimizers.build_sgdm(
                     options.server_learning_rate, options.server_momentum or None
                 ),
+                setting.server_rows("validation") if has_validation else None,
+                setting.metric,
             )
         )
 

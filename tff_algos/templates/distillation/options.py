@@ -22,6 +22,13 @@ class DistillationOptions(Options):
     )
     distill_learning_rate: float = option(0.003, "Adam's learning rate in distillation.", least=0)
     distill_batch_size: int = option(128, "Public rows in a distillation step.", least=1)
+    distill_scale: Literal["full", "search"] = option(
+        "full", "Keep each distillation in full, or as much as the server's validation rows favour."
+    )
+
+    @property
+    def searches_scale(self) -> bool:
+        return self.distill_scale == "search" and self.distill_epochs > 0
 
     def require_task(self, kind: str) -> None:
         """Refuses the settings that compare a row's class probabilities, where it has none."""

@@ -18,11 +18,12 @@ from numpy.typing import ArrayLike
 from keras_models.base.errors import InputError
 from keras_models.core.network import ModelFn, Network, require_alike
 from keras_models.core.structures import Tensors, Update, Weights
+from keras_models.tasks.metrics import resolve_metric
 from tff_algos import runtime
 from tff_algos.client.blocks import OneRun
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
-from tff_algos.core.examples import make_client
+from tff_algos.core.examples import as_tensors, make_client
 from tff_algos.core.types import (
     Client,
     ServerState,
@@ -30,6 +31,7 @@ from tff_algos.core.types import (
     client_spec,
     round_metrics,
 )
+from tff_algos.server import coefficients
 from tff_algos.templates import averaging
 from tff_algos.templates.distillation import teachers
 from tff_algos.templates.distillation.options import DistillationOptions
@@ -45,6 +47,8 @@ class PrototypeConfig:
     public_inputs: ArrayLike | None
     training: RoundConfig
     server_optimizer: Optimizer | None
+    validation: Any = None  # labelled rows `(x, y)` at the server
+    metric: str | None = None
 
 
 class Averaged(NamedTuple):
@@ -87,6 +91,11 @@ class PrototypeProcess(abc.ABC):
             job = Distillation(options, objective, sparsify, self.seed, settings.training.strategy)
             self._distill = [job.build(*pair) for pair in enumerate(self.networks.values())]
             self._infer = {name: _build_inference(one) for name, one in self.networks.items()}
+        self.metric = resolve_metric(settings.metric, self.task.kind, self.task.outputs)
+        self._validation = settings.validation
+        if options.searches_scale:
+            self._scale_rows = self.validation_rows("the scale", "set distill_scale to full")
+            self._rescale = [_build_rescaling(one, self.metric) for one in self.networks.values()]
 
     @abc.abstractmethod
     def transfer(
@@ -123,6 +132,9 @@ class PrototypeProcess(abc.ABC):
         metrics = round_metrics(tf.nest.map_structure(lambda *each: np.sum(each, axis=0), *totals))
         if averaged and metrics["examples"]:
             weights, more = self.transfer(averaged, state.round)
+            if self.options.searches_scale:
+                weights, scales = self._rescaled(averaged, weights)
+                more = {**more, **scales}
             state = state._replace(model=dict(zip(states, weights, strict=True)))
             metrics = {**metrics, **more}
         return tff.learning.templates.LearningProcessOutput(state, metrics)
@@ -138,6 +150,24 @@ class PrototypeProcess(abc.ABC):
             return self._distill[index](averaged[index].weights, rows, priors, round_number, number)
 
         return runtime.server_map(run, jobs)
+
+    def validation_rows(self, searched: str, advice: str) -> Any:
+        """Returns the server's labelled rows, without which nothing can be `searched`."""
+        if self._validation is None or not len(self._validation[1]):
+            raise InputError(
+                f"Searching {searched} needs `validation` rows. Pass some, or {advice}."
+            )
+        return as_tensors(self._validation, next(iter(self.networks.values())))
+
+    def _rescaled(
+        self, averaged: list[Averaged], distilled: list[Weights]
+    ) -> tuple[list[Weights], Metrics]:
+        def rescale(at: int) -> tuple[Weights, np.ndarray]:
+            return self._rescale[at](averaged[at].weights, distilled[at], self._scale_rows)
+
+        found = runtime.server_map(rescale, [*zip(range(len(averaged)))])
+        weights, scales = zip(*found, strict=True)
+        return [*weights], {f"scale_{n}": own for n, own in zip(self.networks, scales, strict=True)}
 
     def _predict(self, name: str, old: Weights, new: Weights, updates: list[Update]) -> Averaged:
         """Runs the average and each client's model on the public rows."""
@@ -211,6 +241,14 @@ def _build_inference(network: Network) -> tff.Computation:
         return network.infer(update.added_to(weights), x)
 
     return infer
+
+
+def _build_rescaling(network: Network, metric: str) -> tff.Computation:
+    @tff.tensorflow.computation(network.weight_spec, network.weight_spec, network.rows_spec)
+    def rescale(base: Weights, moved: Weights, rows: Tensors) -> tuple[Weights, tf.Tensor]:
+        return coefficients.rescale(network, base, moved, rows, metric)
+
+    return rescale
 
 
 def _joined(states: Mapping[str, ServerState]) -> ServerState:
