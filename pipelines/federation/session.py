@@ -15,7 +15,9 @@ from tff_algos.runtime.backends.sites.driver import Ask
 
 PROTOCOL = 1  # raised whenever a message changes its meaning
 T = TypeVar("T")
-_FIRST_WAIT_SECONDS = 30.0  # then a request is sent again, and the wait doubles
+# A request with no answer is sent again after this long, and a large one later. The link itself
+# notices a lost connection, so the usual cause is a site that is still at work.
+_FIRST_WAIT_SECONDS, _WAIT_SECONDS_PER_BYTE = 30.0, 1e-5
 _RETRY_SECONDS, _NOTICE_SECONDS = 0.1, 15
 _log = logging.getLogger("fedweave")
 
@@ -48,6 +50,7 @@ class _Site:
         self.thread = futures.ThreadPoolExecutor(1, f"fedweave-{name}")
         self.bytes_down = self.bytes_up = 0
         self._recent, self._opened = wire.RecentArrays(), ""
+        self._wait = _FIRST_WAIT_SECONDS  # doubles whenever it was too short for this site
 
     def ask(self, plan: Plan | None, stop: threading.Event, kind: str, body: object) -> Any:
         while True:
@@ -64,15 +67,17 @@ class _Site:
         if stop.is_set():
             raise _Stopped
         head = {"protocol": PROTOCOL, "nonce": secrets.token_bytes(8), "kind": kind, "plan": plan}
-        content, seconds = wire.encode({**head, "body": body}, self._recent), _FIRST_WAIT_SECONDS
+        content = wire.encode({**head, "body": body}, self._recent)
         while True:
-            started = time.monotonic()
+            started, seconds = time.monotonic(), self._wait + _WAIT_SECONDS_PER_BYTE * len(content)
             if (found := self._link.ask(self.name, content, seconds, stop)) is not None:
                 break
             if stop.wait(_RETRY_SECONDS):
                 self._recent.clear()
                 raise _Stopped
-            seconds *= 2 if time.monotonic() - started >= seconds else 1
+            if time.monotonic() - started >= seconds:
+                self._wait = 2 * seconds
+                self.bytes_down += len(content)
         self.bytes_down += len(content)
         self.bytes_up += len(found)
         try:

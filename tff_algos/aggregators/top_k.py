@@ -67,7 +67,9 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         @tff.tensorflow.computation(specs, (value_type, weight_type))
         def accumulate(sums: _KeyedSums, client: Nested) -> _KeyedSums:
             term = _weigh(*client)  # one client's rows need no grouping by key
-            return tf.cond(tf.size(sums.keys) > 0, lambda: _merge(sums, term), lambda: term)
+            known = tf.debugging.assert_less(term.keys, self._experts, "No expert has this key.")
+            with tf.control_dependencies([known]):
+                return tf.cond(tf.size(sums.keys) > 0, lambda: _merge(sums, term), lambda: term)
 
         def means(updates: tff.Value, weight: tff.Value) -> tff.Value:
             divide = tff.tensorflow.computation(lambda sums: _divide(_grouped(sums)), specs)

@@ -1,4 +1,5 @@
 import contextlib
+import types
 
 from pipelines.federation.session import Session
 from tff_algos.runtime.backends.sites import wire
@@ -20,3 +21,23 @@ def test_work_goes_on_without_a_site_until_it_is_back():
         link.present = {"a", "c"}  # now the minimum needs it
         assert sorted(session.ask_all("ping", None)) == ["a", "c"]
         assert session.missing() == {"b"}
+
+
+def test_a_slow_site_is_sent_a_request_again_only_until_its_pace_is_known(monkeypatch):
+    clock, sent = types.SimpleNamespace(now=0, monotonic=lambda: clock.now), []
+    monkeypatch.setattr("pipelines.federation.session.time", clock)
+
+    def ask(site, content, seconds, stop):
+        sent.append(len(content))
+        clock.now += 50
+        return wire.encode({"answer": site}) if seconds > 50 else None
+
+    def copies(session, body):
+        before = len(sent)
+        session.ask_all("ping", body)
+        return len(sent) - before
+
+    link = types.SimpleNamespace(ask=ask)
+    with contextlib.closing(Session(link, ["a"], 1, 1)) as session:
+        assert [copies(session, body) for body in (bytes(3_000_000), None, None)] == [1, 2, 1]
+        assert session.traffic()["bytes_down"] == sum(sent)

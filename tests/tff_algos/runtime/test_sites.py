@@ -8,6 +8,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_algos import runtime
+from tff_algos.aggregators.top_k import ExpertUpdates, TopKMeanFactory
 from tff_algos.runtime.backends.sites import masking, wire
 from tff_algos.runtime.backends.sites.driver import SitesBackend
 from tff_algos.runtime.backends.sites.worker import Refusal, SiteWorker
@@ -98,6 +99,27 @@ def test_a_bad_update_is_left_out_with_its_weight(at, value, fault, monkeypatch)
     np.testing.assert_array_equal(sites(), [0.25, 0.75, 0])
     ((site, reason),) = warnings
     assert site == "c" and fault in reason
+
+
+def test_an_update_for_an_unknown_expert_is_left_out():
+    rows = tff.tensorflow.computation(
+        lambda update: ExpertUpdates(tf.constant([1]), update[None]), VECTOR.member
+    )
+    process = TopKMeanFactory(2).create(rows.type_signature.result, WEIGHT.member)
+
+    @tff.federated_computation(VECTOR, WEIGHT)
+    def expert_means(updates, weights):
+        return process.next(process.initialize(), tff.federated_map(rows, updates), weights).result
+
+    def tamper(site, answer):
+        for arrays in answer["sent"][2] if site == "c" else ():
+            arrays[0] = np.int32([2])
+
+    sites = Sites(expert_means, UPDATES)
+    sites.tamper = tamper
+    keys, means = sites()
+    assert keys.tolist() == [1] and means.tolist() == [[0.25, 0.75, 0]]
+    assert sites.backend.rejected_answers == 1
 
 
 @pytest.mark.parametrize("rows", [4, 400])

@@ -87,7 +87,13 @@ class SitesBackend(Backend):
             if summed := self._secure_sum(asked["sum"], answers, uploads):
                 sums, answers = summed[0], {site: answers[site] for site in summed[1]}
                 break
-        found = {at: own for answer in answers.values() for at, own in answer.clients.items()}
+        found = {}
+        for site, answer in answers.items():
+            for at, own in answer.clients.items():
+                if _can_aggregate(work, own):
+                    found[at] = own
+                else:
+                    self._reject(site, "the aggregator refuses it, as it does an unknown expert")
         totals = _aggregate(call, work, found)
         totals = [
             sums[node.inputs[0]] if node.secure else total
@@ -224,6 +230,17 @@ def _unflatten(total: np.ndarray, uploads: Uploads) -> dict[Placed, Value]:
             own, total = np.split(total, [int(np.prod(leaf.shape))])
             sums[source].append(own.astype(leaf.dtype).reshape(leaf.shape))
     return sums
+
+
+def _can_aggregate(work: Pass, own: dict[Placed, Value]) -> bool:
+    """Tries one client's values on the aggregators, which assert what types can't express."""
+    try:
+        for node in work.reductions:
+            if not (node.secure or isinstance(node, Gathering)):
+                node.compute(own[node.inputs[0]])
+    except tf.errors.InvalidArgumentError:
+        return False
+    return True
 
 
 def _aggregate(call: Call, work: Pass, found: dict[int, dict[Placed, Value]]) -> Totals:
