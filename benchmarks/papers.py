@@ -2,9 +2,9 @@
 
     python benchmarks/papers.py STAGE... --data FOLDER --out runs
 
-FOLDER holds cifar10_small.npz, cifar100_small.npz, ag_news_7600.csv and office_caltech10_64.npz.
-Each method tries three values of one rate on the validation data of a partition of its own. Its
-best then runs on three other partitions.
+FOLDER holds cifar10_small.npz, cifar100_small.npz, ag_news_7600.csv, uci_har.csv.gz and
+office_caltech10_64.npz. Each method tries three values of one rate on the validation data of a
+partition of its own. Its best then runs on three other partitions.
 """
 
 import dataclasses
@@ -94,13 +94,13 @@ def ddome(given: Any) -> None:
         file = given.data / "cifar10_small.npz"
         return given.study.data(file, scheme="labels:4", seed=seed, **clients)
 
-    setting = Setting(given.study, split, {"model": "cnn", "rounds": 100})
+    # At a constant rate, the last round's accuracy swings by ten points with its cohort's labels.
+    setting = Setting(given.study, split, {"model": "cnn", "rounds": 300, "schedule": "cosine"})
     rows = ddome_rows(setting)
     fixed = rows["DDOME"] | {"anchors": "cluster", "top_k": 2}
     rows |= {f"{m} experts, K = 2": fixed | {"experts": m} for m in (2, 5, 10)}
     rows["10, `--balance 0.1`"] = fixed | {"experts": 10, "balance": 0.1}
-    rows["DDOME, `--adapt`"] = rows["DDOME"] | {"adapt": True}
-    rows["DDOME, SCAFFOLD's rate"] = rows["SCAFFOLD"] | {"method": "ddome"}
+    rows |= {f"{name}, `--adapt`": rows[name] | {"adapt": True} for name in ("DDOME", "SCAFFOLD")}
     setting.print(rows)
 
 
@@ -124,7 +124,7 @@ def takfl_setting(given: Any, alpha: float) -> Setting:
 
     prototypes = "small=mlp-8:1:0.2", "medium=cnn-16-32-64:1:0.4", "large=cnn-32-64-128:1:0.7"
     shared = {"prototypes": prototypes, "public_data": given.data / "cifar100_small.npz"}
-    training = {"rounds": 10, "local_epochs": 3, "optimizer": "adam", "learning_rate": 0.003}
+    training = {"rounds": 20, "local_epochs": 3, "optimizer": "adam", "learning_rate": 0.003}
     return Setting(given.study, split, shared | training | {"pretrain_steps": 0})
 
 
@@ -133,7 +133,7 @@ def takfl_rows(given: Any) -> dict[str, Options]:
     setting = takfl_setting(given, 0.3)
 
     def tuned(**options: Any) -> Options:
-        rates = 0.0003, 0.001, 0.003
+        rates = 0.001, 0.003, 0.01
         return setting.tuned({"distill_epochs": 2, **options}, rates, "distill_learning_rate")
 
     takfl = tuned(method="takfl")
@@ -160,6 +160,7 @@ def print_takfl(setting: Setting, rows: dict[str, Options]) -> None:
 def takfl(given: Any) -> None:
     rows = takfl_rows(given)
     changes = {
+        "`--distill_scale full`": {"distill_scale": "full"},
         "no self-regularisation": {"self_weight": 0},
         "TIES": {"rule": "ties"},
         "DARE": {"rule": "dare"},
@@ -173,6 +174,26 @@ def takfl(given: Any) -> None:
 
 def takfl_skewed(given: Any) -> None:
     print_takfl(takfl_setting(given, 0.1), takfl_rows(given))
+
+
+def takfl_people(given: Any) -> None:
+    """Real clients, with the default prototypes and the dataset's own public share."""
+
+    def split(seed: int) -> Path:
+        columns = {"client_column": "subject", "label": "activity"}
+        return given.study.data(given.data / "uci_har.csv.gz", seed=seed, **columns)
+
+    setting = Setting(given.study, split, {"rounds": 15})
+    methods = {
+        f"{name}, `{scale}`": {"method": name.lower(), "distill_scale": scale}
+        for name in ("TAKFL", "FedDF")
+        for scale in ("search", "full")
+    }
+    rates = (0.0003, 0.001, 0.003), "distill_learning_rate"
+    rows = {title: setting.tuned(own, *rates) for title, own in methods.items()}
+    rows["FedET"] = setting.tuned({"method": "fedet"}, *rates)
+    alone = setting.tuned({"method": "takfl", "distill_epochs": 0}, (0.01, 0.03, 0.1))
+    print_takfl(setting, rows | {"FedAvg per prototype": alone})
 
 
 def silos(given: Any, seed: int) -> Path:
@@ -216,6 +237,11 @@ def lss(given: Any) -> None:
     print_silos(given, "resnet18-imagenet+64px", (0.001, 0.003, 0.01), **methods)
 
 
+def lss_paper(given: Any) -> None:
+    methods = {"LSS": {"method": "lss"}, "`--preset paper`": {"method": "lss", "preset": "paper"}}
+    print_silos(given, "resnet18-imagenet+64px", (0.001, 0.003, 0.01), **methods)
+
+
 def lss_lora(given: Any) -> None:
     methods = {"LSS": {"method": "lss"}, "FedAvg": {"method": "fedavg", "local_epochs": 8}}
     print_silos(given, "dinov2-small+42px+lora", (0.001, 0.003, 0.01), **methods)
@@ -241,4 +267,5 @@ def pfedmoe(given: Any) -> None:
 
 
 if __name__ == "__main__":
-    run_stages(__doc__, [ddome, news, takfl, takfl_skewed, lss, lss_lora, pfedmoe], "data")
+    stages = [ddome, news, takfl, takfl_skewed, takfl_people, lss, lss_paper, lss_lora, pfedmoe]
+    run_stages(__doc__, stages, "data")

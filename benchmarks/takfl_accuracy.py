@@ -21,6 +21,7 @@ SPLIT = {
 }
 PROTOTYPES = ["small=mlp-16:1:0.1", "medium=mlp-64-32:1:0.2", "large=mlp-128-64:1:0.5"]
 SHARED = {"prototypes": PROTOTYPES, "rounds": 15, "validate_every": 15, "checkpoint_every": 15}
+SHARED |= {"distill_scale": "full"}  # as in the papers
 UNTRAINED = {"pretrain_steps": 0}
 DISTILLATION = [
     {"distill_learning_rate": rate, "distill_epochs": epochs}
