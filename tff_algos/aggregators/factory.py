@@ -59,7 +59,7 @@ class Aggregation:
 
     def expert_mean(self, experts: int) -> tff.aggregators.WeightedAggregationFactory:
         if self.options.aggregation != "mean":
-            return TrimmedMeanFactory(self._trimmed_share, by_expert=True)
+            return TrimmedMeanFactory(self._trimmed_share, experts=experts)
         return TopKMeanFactory(experts, *self.inner_sums(stacked=True))
 
     def noisy_mean(self) -> SumFactory:

@@ -67,9 +67,8 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         @tff.tensorflow.computation(specs, (value_type, weight_type))
         def accumulate(sums: _KeyedSums, client: Nested) -> _KeyedSums:
             term = _weigh(*client)  # one client's rows need no grouping by key
-            known = tf.debugging.assert_less(term.keys, self._experts, "No expert has this key.")
-            with tf.control_dependencies([known]):
-                return tf.cond(tf.size(sums.keys) > 0, lambda: _merge(sums, term), lambda: term)
+            term = term._replace(keys=checked_keys(term.keys, self._experts))
+            return tf.cond(tf.size(sums.keys) > 0, lambda: _merge(sums, term), lambda: term)
 
         def means(updates: tff.Value, weight: tff.Value) -> tff.Value:
             divide = tff.tensorflow.computation(lambda sums: _divide(_grouped(sums)), specs)
@@ -116,6 +115,12 @@ def stacked_rows(row_spec: Nested, count: int | None) -> ExpertUpdates:
     """Returns the spec of `count` keys and rows, or of any number."""
     values = tf.nest.map_structure(lambda spec: tf.TensorSpec([count, *spec.shape]), row_spec)
     return ExpertUpdates(tf.TensorSpec([count], tf.int32), values)
+
+
+def checked_keys(keys: tf.Tensor, experts: int) -> tf.Tensor:
+    """Asserts that each key names an expert or is padding, since a real site may send any."""
+    with tf.control_dependencies([tf.debugging.assert_less(keys, experts, "No such expert.")]):
+        return tf.identity(keys)
 
 
 def no_rows(specs: Nested) -> Nested:

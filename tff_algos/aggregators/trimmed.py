@@ -5,7 +5,7 @@ import tensorflow_federated as tff
 
 from keras_models.core.structures import Nested, flatten, unflatten
 from tff_algos.aggregators.mean import stateless
-from tff_algos.aggregators.top_k import ExpertUpdates, no_rows
+from tff_algos.aggregators.top_k import ExpertUpdates, checked_keys, no_rows
 
 
 class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
@@ -13,13 +13,13 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
     values, rounded down to whole clients. A `share` of 0.5 gives the median.
 
     A client could lie about its weight, so all positive weights count the same. The server holds
-    every value at once. With `by_expert` the values are `ExpertUpdates`, and each expert is
+    every value at once. Given `experts`, the values are `ExpertUpdates`, and each expert is
     combined over the clients that held it, as by `TopKMeanFactory`.
     """
 
-    def __init__(self, share: float, *, by_expert: bool = False) -> None:
+    def __init__(self, share: float, *, experts: int | None = None) -> None:
         self._share = share
-        self._by_expert = by_expert
+        self._experts = experts
 
     def create(
         self, value_type: tff.Type, weight_type: tff.Type
@@ -27,12 +27,13 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
         like = tff.types.type_to_tf_tensor_specs(value_type)
 
         def as_rows(value: Nested, weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            if not self._by_expert:
+            if not self._experts:
                 value = ExpertUpdates(tf.zeros([1], tf.int32), flatten(value)[None])
             each = tf.nest.flatten(value.values)
             rows = [tf.reshape(one, [-1, one.shape[1:].num_elements()]) for one in each]
-            counted = (value.keys >= 0) & (weight > 0)
-            return value.keys[counted], tf.concat(rows, axis=1)[counted]
+            keys = checked_keys(value.keys, self._experts or 1)
+            counted = (keys >= 0) & (weight > 0)
+            return keys[counted], tf.concat(rows, axis=1)[counted]
 
         rows_type = tff.tensorflow.computation(as_rows, value_type, weight_type).type_signature
         specs = tuple(tff.types.type_to_tf_tensor_specs(rows_type.result))
@@ -48,7 +49,7 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
 
         @tff.tensorflow.computation(*specs)
         def combine(keys: tf.Tensor, rows: tf.Tensor) -> Nested:
-            if not self._by_expert:
+            if not self._experts:
                 return unflatten(self._trimmed_mean(rows), like)
             one = tf.nest.map_structure(lambda s: tf.TensorSpec(s.shape[1:]), like.values)
             held = tf.sort(tf.unique(keys).y)

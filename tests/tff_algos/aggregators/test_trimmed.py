@@ -31,7 +31,7 @@ def test_it_agrees_with_scipy_whatever_the_weights(share, reference, random):
 
 def test_each_expert_gets_the_median_of_its_holders(random):
     spec = ExpertUpdates(tf.TensorSpec([2], tf.int32), (tf.TensorSpec([2, 3]),))
-    combine = aggregator(spec, 0.5, by_expert=True)
+    combine = aggregator(spec, 0.5, experts=10)
     keys, rows = (
         np.int32([[4, 1], [1, -1], [1, 4], [0, 2]]),
         np.float32(random.normal(size=(4, 2, 3))),

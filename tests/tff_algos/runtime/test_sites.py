@@ -9,6 +9,7 @@ import tensorflow_federated as tff
 
 from tff_algos import runtime
 from tff_algos.aggregators.top_k import ExpertUpdates, TopKMeanFactory
+from tff_algos.aggregators.trimmed import TrimmedMeanFactory
 from tff_algos.runtime.backends.sites import masking, wire
 from tff_algos.runtime.backends.sites.driver import SitesBackend
 from tff_algos.runtime.backends.sites.worker import Refusal, SiteWorker
@@ -101,11 +102,15 @@ def test_a_bad_update_is_left_out_with_its_weight(at, value, fault, monkeypatch)
     assert site == "c" and fault in reason
 
 
-def test_an_update_for_an_unknown_expert_is_left_out():
+@pytest.mark.parametrize(
+    "factory, expected",
+    [(TopKMeanFactory(2), [0.25, 0.75, 0]), (TrimmedMeanFactory(0.5, experts=2), [0.5, 0.5, 0])],
+)
+def test_an_update_for_an_unknown_expert_is_left_out(factory, expected):
     rows = tff.tensorflow.computation(
         lambda update: ExpertUpdates(tf.constant([1]), update[None]), VECTOR.member
     )
-    process = TopKMeanFactory(2).create(rows.type_signature.result, WEIGHT.member)
+    process = factory.create(rows.type_signature.result, WEIGHT.member)
 
     @tff.federated_computation(VECTOR, WEIGHT)
     def expert_means(updates, weights):
@@ -118,7 +123,7 @@ def test_an_update_for_an_unknown_expert_is_left_out():
     sites = Sites(expert_means, UPDATES)
     sites.tamper = tamper
     keys, means = sites()
-    assert keys.tolist() == [1] and means.tolist() == [[0.25, 0.75, 0]]
+    assert keys.tolist() == [1] and means.tolist() == [expected]
     assert sites.backend.rejected_answers == 1
 
 
