@@ -8,7 +8,15 @@ import numpy as np
 import tensorflow as tf
 
 from keras_models.core.network import Network, require_alike
-from keras_models.core.structures import Tensors, Update, Weights, size_in_bytes, specs_of
+from keras_models.core.structures import (
+    Tensors,
+    Update,
+    Weights,
+    flatten,
+    size_in_bytes,
+    specs_of,
+    view,
+)
 from keras_models.experts import routing
 from keras_models.experts.routing import Mixture
 
@@ -64,6 +72,10 @@ class ExpertBank:
         """Calls `function` with the number of that expert's architecture. Only that call runs."""
         branches = [functools.partial(function, at) for at in range(len(self.networks))]
         return tf.switch_case(self.architecture(key), branches) if self.is_mixed else branches[0]()
+
+    def flat(self, stacks: Sequence[Any], key: tf.Tensor) -> tf.Tensor:
+        """Returns what travels of one expert, as a vector whose size depends on the expert."""
+        return self.switch(key, lambda at: flatten(view(stacks[at][:2], self.row(key))))
 
     def weights(self, model: Mixture, key: Any, architecture: int) -> Weights:
         """Returns one whole expert, whose `architecture` must be known while tracing."""

@@ -27,13 +27,14 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
         like = tff.types.type_to_tf_tensor_specs(value_type)
 
         def as_rows(value: Nested, weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            if not self._experts:
+            if self._experts:
+                value = ExpertUpdates(checked_keys(value.keys, self._experts), value.values)
+            else:
                 value = ExpertUpdates(tf.zeros([1], tf.int32), flatten(value)[None])
             each = tf.nest.flatten(value.values)
             rows = [tf.reshape(one, [-1, one.shape[1:].num_elements()]) for one in each]
-            keys = checked_keys(value.keys, self._experts or 1)
-            counted = (keys >= 0) & (weight > 0)
-            return keys[counted], tf.concat(rows, axis=1)[counted]
+            counted = (value.keys >= 0) & (weight > 0)
+            return value.keys[counted], tf.concat(rows, axis=1)[counted]
 
         rows_type = tff.tensorflow.computation(as_rows, value_type, weight_type).type_signature
         specs = tuple(tff.types.type_to_tf_tensor_specs(rows_type.result))

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.core.structures import Update, Weights, flatten, stack, unflatten, view
+from keras_models.core.structures import Update, Weights, stack, unflatten
 from keras_models.experts.bank import ExpertBank
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Parameters, Predictor
@@ -48,7 +48,7 @@ def build_dispatched_evaluation(
 
     @tff.tensorflow.computation
     def pick(stacks: list[Update], key: tf.Tensor) -> tf.Tensor:
-        return bank.switch(key, lambda at: flatten(view(stacks[at], bank.row(key))))
+        return bank.flat(stacks, key)
 
     @tff.tensorflow.computation
     def join(shared: Parameters, keys: tf.Tensor, sent: tf.data.Dataset) -> Parameters:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.core.structures import Update, flatten, stack, take, unflatten, view
+from keras_models.core.structures import Update, stack, take, unflatten, view
 from keras_models.experts.bank import ExpertBank
 from tff_algos.aggregators.top_k import PADDING, ExpertUpdates, no_rows, stacked_rows
 from tff_algos.methods.ddome import cache
@@ -112,12 +112,8 @@ class SparseTransport(Transport):
             key, held = (request - 1) % count, (request - 1) // count - 1
             stacks, version = bank.stacks(server[0]), server[1][key]
             is_recent = (held >= 0) & (version - held <= self._options.cache_rounds)
-
-            def weights(at: int) -> tf.Tensor:
-                return flatten(view(stacks[at][:2], bank.row(key)))
-
             needless = tf.equal(request, 0) | is_recent
-            flat = tf.cond(needless, lambda: tf.zeros([0]), lambda: bank.switch(key, weights))
+            flat = tf.cond(needless, lambda: tf.zeros([0]), lambda: bank.flat(stacks, key))
             return cache.Download(version, flat)
 
         requests = tff.federated_map(ask, (keys, kept))

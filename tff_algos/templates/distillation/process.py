@@ -162,10 +162,10 @@ class PrototypeProcess(abc.ABC):
     def _rescaled(
         self, averaged: list[Averaged], distilled: list[Weights]
     ) -> tuple[list[Weights], Metrics]:
-        def rescale(at: int) -> tuple[Weights, np.ndarray]:
-            return self._rescale[at](averaged[at].weights, distilled[at], self._scale_rows)
+        def rescale(student: int, moved: Weights) -> tuple[Weights, np.ndarray]:
+            return self._rescale[student](averaged[student].weights, moved, self._scale_rows)
 
-        found = runtime.server_map(rescale, [*zip(range(len(averaged)))])
+        found = runtime.server_map(rescale, [*enumerate(distilled)])
         weights, scales = zip(*found, strict=True)
         return [*weights], {f"scale_{n}": own for n, own in zip(self.networks, scales, strict=True)}
 

@@ -89,10 +89,11 @@ class SitesBackend(Backend):
                 break
         found = {}
         for site, answer in answers.items():
-            for at, own in answer.clients.items():
-                if _can_aggregate(work, own):
-                    found[at] = own
-                else:
+            while answer.clients:  # so that no update is held beside its terms
+                at, own = answer.clients.popitem()
+                try:
+                    found[at] = _terms(work, own)
+                except tf.errors.InvalidArgumentError:  # it asserts what types can't express
                     self._reject(site, "the aggregator refuses it, as it does an unknown expert")
         totals = _aggregate(call, work, found)
         totals = [
@@ -232,24 +233,22 @@ def _unflatten(total: np.ndarray, uploads: Uploads) -> dict[Placed, Value]:
     return sums
 
 
-def _can_aggregate(work: Pass, own: dict[Placed, Value]) -> bool:
-    """Tries one client's values on the aggregators, which assert what types can't express."""
-    try:
-        for node in work.reductions:
-            if not (node.secure or isinstance(node, Gathering)):
-                node.compute(own[node.inputs[0]])
-    except tf.errors.InvalidArgumentError:
-        return False
-    return True
+def _terms(work: Pass, own: dict[Placed, Value]) -> dict[Placed, Value]:
+    """Returns one client's term of each reduction. A gathered value is not delivered yet."""
+    values = {node: own[node.inputs[0]] for node in work.reductions if not node.secure}
+    return {
+        node: value if isinstance(node, Gathering) else node.compute(value)
+        for node, value in values.items()
+    }
 
 
 def _aggregate(call: Call, work: Pass, found: dict[int, dict[Placed, Value]]) -> Totals:
     """Merges along the cohort's tree, as every back end does. Secure sums are left as None."""
 
     def term(node: Any, at: int) -> Value:
-        value = None if node.secure else found.get(at, {}).get(node.inputs[0])
+        value = found.get(at, {}).get(node)
         if not isinstance(node, Gathering):
-            return None if value is None else node.compute(value)
+            return value
         if isinstance(value, KeptAtSite):
             return [call.options.sink(at, value)]
         return [None if value is None else node.deliver(at, value)]
