@@ -6,9 +6,9 @@ python examples/client_data_script.py DATA NEW_DATA
 import sys
 
 from pipelines.client_data import as_client_data, from_client_data  # first: it quiets TensorFlow
-import keras
 import numpy as np
 import tensorflow_federated as tff
+import tf_keras as keras  # TFF's own `from_keras_model` takes only Keras 2
 
 import pipelines
 import tff_algos

@@ -12,7 +12,7 @@ Dense, Flatten = keras.layers.Dense, keras.layers.Flatten
 common = keras.Sequential([Flatten(), Dense(64, "relu"), Dense(10, "softmax")])
 common.compile("adam", "sparse_categorical_crossentropy")
 common.fit(server_x, server_y, epochs=30, verbose=0)
-common = keras.Model(common.input, common.output)  # uncompiled: rounds have their own optimizer
+common = keras.Model(common.inputs[0], common.outputs[0])  # uncompiled, as rounds need it
 
 process = build_ddome(lambda: common, common, server_x, options=DdomeOptions(experts=4, top_k=2))
 cohort = [process.client(data[i], id=i, anchor=i if i < 4 else None) for i in range(12)]

@@ -2,10 +2,11 @@
 
 import os
 
-from keras_models.base import deferred_imports
+from keras_models.base import tff_compat
 
-# TensorFlow reads these at import, and every fedweave package imports this one before it.
+# TensorFlow and Keras read these at import, and every fedweave package imports this one first.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # no CUDA warnings on machines without a GPU
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # off by default on AMD; convolutions need it
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or it takes all of a GPU's memory
-deferred_imports.install()
+os.environ.setdefault("KERAS_BACKEND", "tensorflow")  # whatever ~/.keras/keras.json says
+tff_compat.install()

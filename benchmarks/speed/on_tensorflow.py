@@ -9,6 +9,8 @@ import numpy as np
 from workloads import BATCH, RATE, WORKLOADS, Rows, Turns, load
 
 from keras_models.architectures.spec import ModelSpec
+from keras_models.core.network import Network
+from keras_models.core.random import derive_seed
 
 Data = list[Rows]
 Contender = tuple[Callable[[], None], Callable[[], list[Any]]]  # run a round; get the weights
@@ -41,12 +43,25 @@ def stock_tff(model_fn: Callable[[], Any], data: Data) -> Contender:
 
     tff.framework.set_default_context(ReferenceRuntime())
     cohort = [tf.data.Dataset.from_tensor_slices(rows).batch(BATCH) for rows in data]
-    process = tff.learning.algorithms.build_weighted_fed_avg(
-        lambda: tff.learning.models.from_keras_model(
-            model_fn(), tf.keras.losses.SparseCategoricalCrossentropy(True), cohort[0].element_spec
-        ),
-        tff.learning.optimizers.build_sgdm(RATE),
+    network = Network(model_fn())  # `from_keras_model` takes no Keras 3 model
+    start = network.get_weights()
+
+    @tf.function
+    def predict(weights: Any, x: tf.Tensor, training: bool = True) -> tf.Tensor:
+        given = start._replace(trainable=tuple(weights[0]))
+        return network(given, x, derive_seed(0) if training else None).logits
+
+    def loss(logits: tf.Tensor, y: tf.Tensor, sample_weight: None = None) -> tf.Tensor:
+        return tf.reduce_mean(network.task.loss(y, logits))
+
+    model = tff.learning.models.FunctionalModel(
+        initial_weights=(start.trainable, ()),
+        predict_on_batch_fn=predict,
+        loss_fn=loss,
+        input_spec=cohort[0].element_spec,
     )
+    sgd = tff.learning.optimizers.build_sgdm(RATE)
+    process = tff.learning.algorithms.build_weighted_fed_avg(model, sgd)
     return stepping(process, cohort)
 
 

@@ -81,7 +81,7 @@ class TiedHead(keras.layers.Layer):
         """Returns a dense layer that gives the same logits from a copy of the table."""
         table = self.words.get_weights()[0]
         head = keras.layers.Dense(len(table), None, False, "zeros", trainable=self.words.trainable)
-        head.build([None, table.shape[1]])
+        head.build((None, table.shape[1]))
         head.set_weights([table.T])
         return head
 

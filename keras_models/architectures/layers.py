@@ -26,7 +26,7 @@ class Plan:
     table: Symbolic | None = None  # the columns beside the text or the image
 
     def require(self, x: Any, takes: Takes) -> None:
-        images = x.shape.rank == 4 and min(x.shape[1:3]) >= 4
+        images = len(x.shape) == 4 and min(x.shape[1:3]) >= 4
         given = "text" if self.tokens else "images" if images else "numbers"
         if self.next_tokens:
             if takes != "next tokens":

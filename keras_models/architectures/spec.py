@@ -10,7 +10,7 @@ import keras
 from keras_models.architectures import built_in, mixed
 from keras_models.architectures.names import AS_IS, FAMILIES, Name
 from keras_models.core.random import seeded
-from keras_models.core.topology import as_version_1, with_architecture
+from keras_models.core.topology import as_version_1, named_library, with_architecture
 from keras_models.importing import keras_config, pretrained, several_inputs, surgery, user_function
 from keras_models.importing.trust import require_trusted
 from keras_models.tasks.classification import Classification
@@ -81,16 +81,14 @@ class ModelSpec:
     def _rebuilt(self, name: Name) -> keras.Model:
         """Builds a user's model from its stored config, or by calling its function."""
         config = dict(self.config or {})
-        version_1 = config.pop("version", 1) == 1
+        version, library = config.pop("version", 1), config.pop("library", None)
         if "class_name" not in config:
-            model = user_function.rebuild(name.base, self.arguments, config)
-        elif version_1 and name.kind == "function":
-            model = keras_config.from_config(
-                keras_config.without_forced_training(config), name.base
-            )
+            model = user_function.rebuild(name.base, self.arguments, config, library)
         else:
-            model = keras_config.from_config(config, self.name)
-        return as_version_1(model) if version_1 else model
+            if version == 1 and name.kind == "function":
+                config = keras_config.without_forced_training(config)
+            model = keras_config.from_config(config, named_library(library), self.name)
+        return as_version_1(model) if version == 1 else model
 
     def _assembled(self, name: Name, seed: int) -> keras.Model:
         initializers = (

@@ -93,17 +93,17 @@ class _Positions(keras.layers.Layer):
         super().__init__(name="positions")
         self._count = count
 
-    def build(self, shape: tf.TensorShape) -> None:
+    def build(self, shape: tuple[int, ...]) -> None:
         start = keras.initializers.RandomNormal(stddev=0.02)
-        self.embeddings = self.add_weight("embeddings", [self._count, shape[-1]], None, start)
+        self.embeddings = self.add_weight([self._count, shape[-1]], start, name="embeddings")
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         return tf.ensure_shape(x + tf.convert_to_tensor(self.embeddings)[: tf.shape(x)[1]], x.shape)
 
 
 class _Scale(keras.layers.Layer):
-    def build(self, shape: tf.TensorShape) -> None:
-        self.gamma = self.add_weight("gamma", shape[-1:], None, "ones")
+    def build(self, shape: tuple[int, ...]) -> None:
+        self.gamma = self.add_weight(shape[-1:], "ones", name="gamma")
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         return x * self.gamma

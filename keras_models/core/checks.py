@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from keras_models.base.errors import InputError
-from keras_models.core.keras_compat import all_layers, own_weights
+from keras_models.core.keras_compat import all_layers, bare_operations, own_weights
 from keras_models.core.topology import library_of
 
 _log = logging.getLogger("fedweave")
@@ -19,6 +19,7 @@ _LIBRARIES = ("keras.", "tf_keras.", "tensorflow.")
 _DENSE_LAYERS = {"Functional", "Sequential", "InputLayer", "Dense", "Activation", "ReLU", "Softmax"}
 _DENSE_LAYERS |= {"Flatten", "Reshape", "Add", "Concatenate", "Rescaling", "Normalization"}
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+_CALLED_LAYER = re.compile(r"when calling (?:layer ['\"])?([^'\"\s]+?)(?:['\"]|\.call)")
 _UNSEEDED_OP = re.compile(r"Random[A-Z]\w+|Multinomial|(Parameterized)?TruncatedNormal")
 
 
@@ -33,6 +34,8 @@ def check_layers(model: keras.Model) -> None:
             _refuse(layer, "holds a vocabulary", "Remove it: fedweave encodes text and categories")
         if type(layer).__name__ == "SpectralNormalization":
             _refuse(layer, "overwrites a kernel in each step", "Use a kernel_constraint")
+        if getattr(layer, "quantization_mode", None):
+            _refuse(layer, "is quantized", "Use the model as it was before `quantize`")
         if weights and layer.compute_dtype != "float32":
             advice = "Build the model in float32; --precision mixed then trains in bfloat16"
             _refuse(layer, f"computes in {layer.compute_dtype}", advice)
@@ -45,18 +48,18 @@ def _refuse(layer: keras.layers.Layer, problem: str, advice: str) -> NoReturn:
     )
 
 
-def refuse_assignment(model: keras.Model, variable: tf.Variable) -> NoReturn:
+def refuse_assignment(model: keras.Model, variable: keras.Variable) -> NoReturn:
     owner = next(one for one in all_layers(model) if any(v is variable for v in own_weights(one)))
     _refuse(
         owner,
-        f"has its weight {variable.name} assigned while the model runs",
+        f"has its weight {getattr(variable, 'path', variable.name)} assigned while the model runs",
         "Assign only to non-trainable float32 weights, or use a constraint",
     )
 
 
 def has_custom_code(model: keras.Model) -> bool:
-    return any(
-        type(layer).__name__ in ("Lambda", "TFOpLambda")
+    return bool(bare_operations(model)) or any(
+        type(layer).__name__ in ("Lambda", "TFOpLambda", "TFSMLayer")
         or not type(layer).__module__.startswith(_TRUSTED_MODULES)
         for layer in all_layers(model)
     )
@@ -64,7 +67,7 @@ def has_custom_code(model: keras.Model) -> bool:
 
 def is_dense(model: keras.Model) -> bool:
     """Says whether the model has only dense layers, and others that treat each row alone."""
-    return all(
+    return not bare_operations(model) and all(
         type(layer).__module__.startswith(_LIBRARIES)
         and type(layer).__name__ in _DENSE_LAYERS
         and not layer.activity_regularizer
@@ -80,12 +83,14 @@ def check_graph(model: keras.Model, train_once: Callable[[], object]) -> None:
     except InputError:
         raise
     except Exception as error:  # it is the user's code
-        layers = re.findall(r"when calling layer ['\"](.+?)['\"]", str(error))
+        layers = re.findall(
+            r"when calling (?:layer ['\"])?([^'\"\s]+?)(?:['\"]|\.call)", str(error)
+        )
         causes = re.findall(r"\w+Error: .+", str(error))
         cause = causes[-1] if causes else f"{type(error).__name__}: {str(error).splitlines()[0]}"
         raise InputError(
             f"Can't trace {f'the layer {layers[-1]!r}' if layers else 'the model'} as a graph "
-            f"({cause[:300].rstrip('.')}). Write its call with TensorFlow ops only."
+            f"({cause[:300].rstrip('.')}). Write its call with Keras or TensorFlow ops only."
         ) from error
     if outside := [repr(variable.name) for variable in traced.variables]:
         raise InputError(

@@ -6,12 +6,13 @@ is called with, so the loop can apply constraints after each step without the me
 
 from typing import TypeVar
 
+import keras
 import tensorflow as tf
 
 _Structure = TypeVar("_Structure")
 
 
-def mark(tensor: tf.Tensor, variable: tf.Variable) -> None:
+def mark(tensor: tf.Tensor, variable: keras.Variable) -> None:
     if variable.constraint:
         tensor.weight_constraint = variable.constraint
 

@@ -5,6 +5,10 @@ import logging
 
 import tensorflow as tf
 
+# The compute capabilities in TensorFlow 2.22's cuda_config.h. Kernels also serve later ones of the
+# same major version.
+_BUILT_FOR = ((6, 0), (7, 0), (8, 0), (8, 9), (9, 0))
+
 
 @functools.cache  # once for each process
 def warn_of_gpus() -> None:
@@ -21,11 +25,8 @@ def gpu_warnings() -> list[str]:
         "On a GPU, TF32 matrix products and non-deterministic kernels change the last bits, so a "
         "repeated or resumed run may give slightly different weights."
     ]
-    # Entries such as sm_75. Like TensorFlow, we take those of one major version for compatible.
-    built = tf.sysconfig.get_build_info().get("cuda_compute_capabilities", ())
-    versions = [divmod(int(name.rpartition("_")[2]), 10) for name in built]
     for major, minor in sorted({gpu["compute_capability"] for gpu in gpus}):
-        if not any(major == own[0] and minor >= own[1] for own in versions):
+        if not any(major == own[0] and minor >= own[1] for own in _BUILT_FOR):
             warnings.append(
                 f"TensorFlow has no kernels for a GPU of compute capability {major}.{minor}, and "
                 "compiles them now. That can take 30 minutes or longer. Set "

@@ -6,6 +6,7 @@ graph serves every thread at once, and gradients flow through any arithmetic on 
 
 import contextlib
 import contextvars
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -15,8 +16,17 @@ import keras
 import tensorflow as tf
 
 from keras_models.base.errors import InputError
-from keras_models.core import checks, constraints, keras_compat, logits, onednn
-from keras_models.core.keras_compat import all_layers
+from keras_models.core import (
+    checks,
+    constraints,
+    keras2,
+    keras3,
+    keras_compat,
+    logits,
+    normalization,
+    onednn,
+)
+from keras_models.core.keras_compat import all_layers, own_weights
 from keras_models.core.precision import in_bfloat16
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Tensors, Weights, specs_of
@@ -25,10 +35,12 @@ from keras_models.core.topology import (
     Symbolic,
     architecture_of,
     head_of,
+    is_subclassed,
     is_version_1,
     library_of,
     require_one_input,
     rewire,
+    row_shape,
     with_architecture,
     without_head,
 )
@@ -65,20 +77,22 @@ class Network:
         layers, tap = library_of(model).layers, _tap(model, headless)
         # Keras's automatic names can clash with a loaded model's. A longer name can't.
         unused = "x" * max(len(layer.name) for layer in model.layers)
-        if headless and tap.shape.rank == 4:
+        if headless and len(tap.shape) == 4:
             tap = layers.GlobalAveragePooling2D(name=f"pool_{unused}")(tap)
-        by_position = task_of(model).positions
-        features = tap if by_position else layers.Flatten(name=f"flatten_{unused}")(tap)
+        is_flat = task_of(model).positions or len(tap.shape) == 2
+        features = tap if is_flat else layers.Flatten(name=f"flatten_{unused}")(tap)
         self.input_spec = tf.TensorSpec([None, *model.inputs[0].shape[1:]], model.inputs[0].dtype)
         self.width = int(features.shape[-1])
         self.batch = min(max(_MAX_BATCH_VALUES // _largest_layer(model), 1), _MAX_BATCH_ROWS)
-        self._tapped = rewire(model, model.inputs[0], [model.outputs[0], features])
+        self._features = features
         self._head = None if headless else head_of(model)
         self._variables = _sort_variables(model)
+        tapped = rewire(model, model.inputs[0], [model.outputs[0], features])
+        library = keras2 if keras_compat.is_keras_2(model) else keras3
+        self._stateless = library.StatelessModel(tapped, tf.nest.flatten(self._variables))
         self.has_constraints = any(one.constraint for one in self._variables.trainable)
         self.is_dense = not self._version_1 and checks.is_dense(model)
-        self._has_custom_code = not self._version_1 and checks.has_custom_code(model)
-        if self._has_custom_code:
+        if not (self._version_1 or architecture_of(model)) and checks.has_custom_code(model):
             checks.check_graph(model, partial(self._trace_example, seed=0))
 
         self.task, self.classes = task_of(model), int(model.outputs[0].shape[-1])
@@ -112,7 +126,7 @@ class Network:
     def tensors_in_last(self, layers: int) -> int:
         """Counts the trainable weights of the last `layers` layers that have any."""
         unfrozen = (layer for layer in all_layers(self.model) if layer.trainable)
-        counts = (len(keras_compat.own_weights(layer, trainable_only=True)) for layer in unfrozen)
+        counts = (sum(one.trainable for one in own_weights(layer)) for layer in unfrozen)
         return sum([count for count in counts if count][-layers:])
 
     def split(self) -> tuple["Network", "Network"]:
@@ -129,7 +143,7 @@ class Network:
         features = library.Input([*(None for _ in self.task.positions), self.width])
         copy = library.Sequential([features, head.from_config(config)])
         copy.set_weights(head.get_weights())
-        extractor = without_head(self.model, self._tapped.outputs[1])
+        extractor = without_head(self.model, self._features)
         if self.task.positions:
             with_task(extractor, self.task)
         if whole := architecture_of(self.model):
@@ -141,7 +155,7 @@ class Network:
         """Applies the model's constraints to its trainable weights, from number `start` on. Each
         `stacked` tensor holds several models' weights along its first axis."""
 
-        def constrained(tensor: tf.Tensor, variable: tf.Variable) -> tf.Tensor:
+        def constrained(tensor: tf.Tensor, variable: keras.Variable) -> tf.Tensor:
             if not variable.constraint:
                 return tensor
             if stacked:
@@ -165,6 +179,7 @@ class Network:
         with keras_compat.LOCK:
             for variable, value in self._paired_with(weights):
                 variable.assign(value)
+            normalization.refresh(self.model)
 
     def sort_weights(self, trainable: Sequence[Any], non_trainable: Sequence[Any]) -> Weights:
         """Builds `Weights` from the two lists that Keras and TFF keep."""
@@ -215,30 +230,30 @@ class Network:
 
     def _trace(self, weights: Weights, x: tf.Tensor, seed: tf.Tensor | None) -> Output:
         """Traces the model. `logits` is the model's output as it is."""
-        model, layers = self._tapped, all_layers(self.model)
-        given = [(one, tf.convert_to_tensor(value)) for one, value in self._paired_with(weights)]
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(keras_compat.using_weights(given))
+        layers, draws = all_layers(self.model), itertools.count()
+        variables = tf.nest.flatten(self._variables)
+        given = [tf.convert_to_tensor(value) for _, value in self._paired_with(weights)]
+
+        def next_seed() -> tf.Tensor:
+            return derive_seed(0 if seed is None else seed, next(draws))
+
+        with keras_compat.LOCK, contextlib.ExitStack() as stack:
             stack.enter_context(onednn.without_strides(layers))
             if not self._version_1:
-                stack.enter_context(keras_compat.using_adapted_statistics(model))
-            if self._has_custom_code:
-                stack.enter_context(keras_compat.with_autograph())
+                stack.enter_context(normalization.reading_weights(layers))
             if seed is not None:
-                stack.enter_context(keras_compat.using_seeds(model, partial(derive_seed, seed)))
                 lower = (
                     one for one in layers if not (one is self._head or onednn.is_affected(one))
                 )
                 stack.enter_context(in_bfloat16(lower))
-            with keras_compat.collecting_losses(model) as losses:
-                outputs, features = model(x, training=seed is not None)
-            changing = set(map(id, self._variables.statistics))
-            for variable, tensor in given:
-                constraints.mark(tensor, variable)
-                if variable.value() is not tensor and id(variable) not in changing:
-                    checks.refuse_assignment(model, variable)
-            statistics = tuple(variable.value() for variable in self._variables.statistics)
-            return Output(outputs, features, statistics, tf.add_n(losses or [tf.zeros([])]))
+            outputs, after, losses = self._stateless.run(given, x, seed is not None, next_seed)
+        changing = set(map(id, self._variables.statistics))
+        for variable, before, now in zip(variables, given, after, strict=True):
+            constraints.mark(before, variable)
+            if now is not before and id(variable) not in changing:
+                checks.refuse_assignment(self.model, variable)
+        statistics = tf.nest.pack_sequence_as(self._variables, after).statistics
+        return Output(*outputs, statistics, _total(losses))
 
     def _trace_example(self, seed: int | None = None, weights: Weights | None = None) -> Output:
         weights = weights or tf.nest.map_structure(
@@ -266,7 +281,7 @@ class Network:
         outputs, activated = probe.get_concrete_function(weights)(weights)
         return bool(activated) or (self.classes > 1 and logits.are_probabilities(outputs.numpy()))
 
-    def _paired_with(self, weights: Weights) -> Iterator[tuple[tf.Variable, Any]]:
+    def _paired_with(self, weights: Weights) -> Iterator[tuple[keras.Variable, Any]]:
         return zip(tf.nest.flatten(self._variables), tf.nest.flatten(weights), strict=True)
 
 
@@ -323,6 +338,12 @@ def require_alike(*networks: Network) -> None:
         raise InputError(f"All models need the same input shape and classes, not {shapes}.")
 
 
+def _total(losses: Sequence[tf.Tensor]) -> tf.Tensor:
+    cast = (tf.cast(loss, tf.float32) for loss in losses)
+    scalars = [loss if loss.shape.rank == 0 else tf.reduce_sum(loss) for loss in cast]
+    return tf.add_n(scalars or [tf.zeros([])])
+
+
 def _largest_layer(model: keras.Model) -> int:
     """Returns how many values the largest layer outputs for one row. A dimension of unknown size
     counts as the input's length."""
@@ -338,24 +359,23 @@ def _tap(model: keras.Model, headless: bool) -> Symbolic:
         head = head_of(model)
         tap = keras_compat.input_in(model, head)
         # A subclassed model hides its own head, and an encoder of sequences has none.
-        hidden = keras_compat.is_subclassed(head) and len(head.weights) == len(model.weights)
+        hidden = is_subclassed(head) and len(head.weights) == len(model.weights)
         if is_version_1(model) or not (hidden or tf.nest.is_nested(tap)):
-            return (
-                tap
-                if task_of(model).positions or tap.shape[1:].is_fully_defined()
-                else model.outputs[0]
-            )
+            usable = task_of(model).positions or None not in row_shape(tap)
+            return tap if usable else model.outputs[0]
     return model.outputs[0]
 
 
 def _sort_variables(model: keras.Model) -> Weights:
     def is_frozen(layer: keras.layers.Layer) -> bool:
-        return not layer.trainable or (keras_compat.is_adapted(layer) and not is_version_1(model))
+        return not layer.trainable or (normalization.is_adapted(layer) and not is_version_1(model))
 
     frozen = {id(v) for layer in filter(is_frozen, all_layers(model)) for v in layer.weights}
     fixed = model.non_trainable_weights
     if not is_version_1(model):
-        frozen |= {id(v) for v in fixed if v.dtype != tf.float32}  # they can't be averaged
+        frozen |= {id(v) for v in fixed if tf.as_dtype(v.dtype) != tf.float32}  # can't be averaged
+    # Keras 3 can freeze a single weight, as its LoRA does with a kernel.
+    frozen |= {id(v) for one in all_layers(model) for v in own_weights(one, trainable_only=True)}
     return Weights(
         trainable=tuple(model.trainable_weights),
         statistics=tuple(v for v in fixed if id(v) not in frozen),

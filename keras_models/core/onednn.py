@@ -1,11 +1,11 @@
-"""Avoids a faulty kernel in TensorFlow 2.14's oneDNN.
+"""Avoids a faulty kernel in TensorFlow's oneDNN, as of 2.22.
 
 Its gradient for a strided 1×1 convolution is wrong, and can corrupt memory, when there are fewer
 input channels than a vector register holds.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import keras
@@ -21,7 +21,7 @@ class SlicedConv2D(keras.layers.Conv2D):
     they are safe outside a `Network` too."""
 
     def convolution_op(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-        return _sliced(self.strides, inputs, kernel)
+        return tf.nn.convolution(_skip(inputs, self.strides), kernel)
 
 
 def is_affected(layer: keras.layers.Layer) -> bool:
@@ -31,7 +31,7 @@ def is_affected(layer: keras.layers.Layer) -> bool:
         and layer.built
         and max(layer.kernel_size) == 1
         and max(layer.strides) > 1
-        and layer.kernel.shape[-2] < REGISTER_WIDTH
+        and layer.weights[0].shape[-2] < REGISTER_WIDTH
         and (layer.groups, layer.data_format) == (1, "channels_last")
     )
 
@@ -41,10 +41,15 @@ def without_strides(layers: Iterable[keras.layers.Layer]) -> Iterator[None]:
     """Makes the affected layers skip pixels by slicing, which computes the same."""
     with contextlib.ExitStack() as stack:
         for layer in filter(is_affected, layers):
-            stack.enter_context(patched(layer, convolution_op=partial(_sliced, layer.strides)))
+            stack.enter_context(patched(layer, call=partial(_sliced, layer, layer.call)))
         yield
 
 
-def _sliced(strides: tuple[int, ...], inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    kept = inputs[(..., *(slice(None, None, stride) for stride in strides), slice(None))]
-    return tf.nn.convolution(kept, kernel)
+def _sliced(layer: keras.layers.Layer, call: Callable, inputs: tf.Tensor) -> tf.Tensor:
+    kept = _skip(inputs, layer.strides)
+    with patched(layer, strides=(1,) * len(layer.strides)):
+        return call(kept)
+
+
+def _skip(inputs: tf.Tensor, strides: tuple[int, ...]) -> tf.Tensor:
+    return inputs[(..., *(slice(None, None, stride) for stride in strides), slice(None))]

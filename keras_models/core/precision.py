@@ -6,12 +6,13 @@ built, and so would not reach a user's model.
 
 import contextlib
 import contextvars
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import keras
 import tensorflow as tf
 
-from keras_models.core.keras_compat import computing_in
+from keras_models.core.keras_compat import is_keras_2, patched
 
 _LAYERS = {"Dense", "EinsumDense", "Conv1D", "Conv2D", "DepthwiseConv2D"}
 _mixed = contextvars.ContextVar("mixed", default=False)
@@ -33,22 +34,25 @@ def in_bfloat16(layers: Iterable[keras.layers.Layer]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer in layers if _mixed.get() else ():
             if type(layer).__name__ in _LAYERS:
-                stack.enter_context(_patched(layer))
+                stack.enter_context(patched(layer, call=partial(_call, layer, layer.call)))
         yield
 
 
-def _patched(layer: keras.layers.Layer) -> contextlib.AbstractContextManager[None]:
+def _call(layer: keras.layers.Layer, call: Callable, x: tf.Tensor, **_: object) -> tf.Tensor:
     """Adds the bias in float32. Otherwise TensorFlow fuses the product and the sum into a kernel
     that CPUs without AVX-512 lack."""
-    call, bias, activation = layer.call, layer.bias, layer.activation
-    weights = {name: one for name, one in vars(layer).items() if isinstance(one, tf.Variable)}
-
-    def mixed(x: tf.Tensor, **_: object) -> tf.Tensor:
+    changed = {
+        name: tf.cast(tf.convert_to_tensor(one), tf.bfloat16)
+        for name, one in vars(layer).items()
+        if isinstance(one, tf.Variable | keras.Variable)
+    }
+    changed |= {"bias": None, "use_bias": False, "activation": None}
+    if is_keras_2(layer):  # or it casts `x` back
+        changed["_compute_dtype_object"] = tf.bfloat16
+    with patched(layer, **changed):
         y = tf.cast(call(tf.cast(x, tf.bfloat16)), tf.float32)
-        if getattr(layer, "data_format", None) == "channels_first" and bias is not None:
-            return activation(tf.nn.bias_add(y, bias.value(), "NCHW"))
-        return activation(y if bias is None else y + bias.value())
-
-    casts = {name: tf.cast(one.value(), tf.bfloat16) for name, one in weights.items()}
-    linear = {"bias": None, "use_bias": False, "activation": None}
-    return computing_in(layer, tf.bfloat16, call=mixed, **casts | linear)
+    if layer.bias is None:
+        return layer.activation(y)
+    if getattr(layer, "data_format", None) == "channels_first":
+        return layer.activation(tf.nn.bias_add(y, layer.bias, "NCHW"))
+    return layer.activation(y + tf.convert_to_tensor(layer.bias))

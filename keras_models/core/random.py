@@ -7,14 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from keras_models.core.keras_compat import without_keras_seed
+from keras_models.core.keras2 import without_global_seed
 
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Makes unseeded Keras initializers follow `seed` inside the block. TensorFlow's global seed
     is left alone, because privacy noise must not repeat."""
-    with without_keras_seed(), contextlib.ExitStack() as stack:
+    with without_global_seed(), contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         random.seed(seed)

@@ -1,8 +1,6 @@
-"""Every use of TensorFlow's private API. Check each one when the pinned version changes."""
+"""The uses of TensorFlow's private API, but for `keras2`'s. Check them at each new version."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,15 +9,9 @@ from tensorflow.lite.python.convert_phase import ConverterError as ConverterErro
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops.parallel_for.pfor import PFor, _PforInput, wrap
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-
-def check_version(library: str, version: str) -> None:
-    if not version.startswith("2.14."):
-        raise ImportError(f"fedweave needs {library} 2.14, but {version} is installed.")
-
-
-check_version("tensorflow", tf.__version__)
+if not tf.__version__.startswith("2.22."):
+    raise ImportError(f"fedweave needs TensorFlow 2.22, but {tf.__version__} is installed.")
 
 
 def repair_eager_mode() -> None:
@@ -108,49 +100,3 @@ def _align_ranks(op: Any, in_graph: Any = _PforInput.expanddim_inputs_for_broadc
     for at, one in enumerate(op.inputs):
         while one.is_stacked and op.inputs[at].t.shape.rank < rank:
             op.inputs[at] = wrap(tf.expand_dims(op.inputs[at].t, 1), True)
-
-
-def tensor_encoders() -> ModuleType:
-    """Returns the encoders that TFF's `EncodedSumFactory` takes. They have no public path."""
-    from tensorflow_model_optimization.python.core.internal import tensor_encoding
-
-    return tensor_encoding.encoders
-
-
-@contextlib.contextmanager
-def variable_as_tensor(variable: tf.Variable, tensor: tf.Tensor) -> Iterator[None]:
-    """Makes traced code read `tensor` where it reads `variable`. Assignments replace the tensor
-    and leave the variable unchanged. No other thread may use the variable meanwhile."""
-    original_class = variable.__class__
-    variable.__class__, variable.tensor = _TensorVariable, tensor
-    try:
-        yield
-    finally:
-        variable.__class__ = original_class
-        del variable.tensor
-
-
-class _TensorVariable(ResourceVariable):
-    tensor: tf.Tensor
-
-    @property
-    def handle(self) -> tf.Tensor:  # only used to place other ops on the variable's device
-        return self.tensor
-
-    def value(self) -> tf.Tensor:
-        return self.tensor
-
-    read_value = value
-
-    def sparse_read(self, indices: tf.Tensor, name: str | None = None) -> tf.Tensor:
-        return tf.gather(self.tensor, indices, name=name)
-
-    def assign(self, value: tf.Tensor, *_: Any, **__: Any) -> tf.Tensor:
-        self.tensor = tf.ensure_shape(value, self.shape)
-        return self.tensor
-
-    def assign_add(self, delta: tf.Tensor, *_: Any, **__: Any) -> tf.Tensor:
-        return self.assign(self.tensor + delta)
-
-    def assign_sub(self, delta: tf.Tensor, *_: Any, **__: Any) -> tf.Tensor:
-        return self.assign(self.tensor - delta)

@@ -6,12 +6,13 @@ from types import ModuleType
 from typing import Any, TypeAlias
 
 import keras
+import tensorflow as tf
 
 from keras_models.base.errors import InputError
 from keras_models.core import keras_compat
 
 _log = logging.getLogger("fedweave")
-Symbolic: TypeAlias = Any  # a `KerasTensor`, whose class Keras does not export
+Symbolic: TypeAlias = Any  # a `KerasTensor` of either library
 
 
 def require_one_input(model: keras.Model) -> None:
@@ -21,7 +22,7 @@ def require_one_input(model: keras.Model) -> None:
 
 
 def require_one_output(model: keras.Model) -> None:
-    if not getattr(model, "inputs", None) or len(model.outputs) != 1 or not model.weights:
+    if not has_inputs(model) or len(model.outputs) != 1 or not model.weights:
         raise InputError(
             "The model must be a Keras Sequential or functional model with one output and some "
             "weights. Start it with keras.Input(shape)."
@@ -30,8 +31,33 @@ def require_one_output(model: keras.Model) -> None:
 
 def library_of(model: keras.Model) -> ModuleType:
     """Returns the module that the model was built with: `keras` or `tf_keras`."""
-    legacy = any(base.__module__.startswith("tf_keras.") for base in type(model).__mro__)
-    return importlib.import_module("tf_keras" if legacy else "keras")
+    return named_library("tf_keras" if keras_compat.is_keras_2(model) else "keras")
+
+
+def named_library(name: str | None) -> ModuleType:
+    """Runs before version 3 name no library. Their models are Keras 2's."""
+    return keras if name == "keras" else importlib.import_module("tf_keras")
+
+
+def has_inputs(model: keras.Model) -> bool:
+    """It is false for a subclassed model, and for a `Sequential` that has seen no input."""
+    return bool(getattr(model, "inputs", None))
+
+
+def is_subclassed(layer: keras.layers.Layer) -> bool:
+    """Says whether `layer` is a model whose layers are joined by its own `call`."""
+    return hasattr(layer, "train_step") and not has_inputs(layer)
+
+
+def row_shape(x: Symbolic) -> tuple[Any, ...]:
+    """Returns a shape without its first axis. An unknown size is None."""
+    return tuple(x.shape[1:])
+
+
+def replay(model: keras.Model, *inputs: Symbolic) -> Symbolic:
+    """Calls a model's layers on new inputs. Unlike `model(x)`, this keeps the layers apart."""
+    graph = keras_compat.functional(model)
+    return tf.nest.flatten(graph.call(tf.nest.pack_sequence_as(graph.input, inputs)))[0]
 
 
 def head_of(model: keras.Model) -> keras.layers.Layer:
@@ -43,7 +69,7 @@ def head_of(model: keras.Model) -> keras.layers.Layer:
 
 def rewire(source: keras.Model, inputs: Symbolic, outputs: Symbolic) -> keras.Model:
     """Builds a model on the latest call of `source`'s layers. Unlike `keras.Model`, it keeps the
-    losses from `source.add_loss`."""
+    losses from Keras 2's `source.add_loss`."""
     model = library_of(source).Model(inputs, outputs)
     if is_version_1(source):
         return as_version_1(model)

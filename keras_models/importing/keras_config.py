@@ -4,22 +4,25 @@ import copy
 import json
 import re
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_models.base.errors import InputError
-from keras_models.core.keras_compat import without_tf_keras
+from keras_models.core.keras_compat import operation_named, sharing_objects
 from keras_models.core.topology import library_of
 
-_MODULES = ("layers", "initializers", "regularizers", "constraints", "mixed_precision")
-_INTERNAL_MODULES = {
-    f"keras.src.{name}" for name in ("engine.functional", "engine.sequential", "engine.base_layer")
-} | {"keras.src.layers.core.tf_op_layer"}
-_CODE = ("Lambda", "TensorFlowOpLayer", "ClassMethod", "__lambda__", "function")
+_BUILT_IN = re.compile(
+    r"(tf_)?keras(\.(layers|initializers|regularizers|constraints|mixed_precision)(\.\w+)*"
+    r"|\.src\.(engine\.(functional|sequential|base_layer)|layers\.core\.tf_op_layer)"  # Keras 2
+    r"|\.src\.(models\.(functional|sequential)|ops\.(core|linalg|math|nn|numpy)))?"  # Keras 3
+)
+_CODE = ("Lambda", "TensorFlowOpLayer", "ClassMethod", "__lambda__", "__typespec__", "function")
+_CODE += ("TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer")
 _FILE_READERS = ("StringLookup", "IntegerLookup", "TextVectorization")  # of their vocabularies
-# Layers that stand for a TensorFlow function, as `x + y` does, and the functions that only compute.
+# Keras 2's layers for a TensorFlow function, as in `x + y`, and the functions that only compute.
 _OP_LAYERS = ("TFOpLambda", "SlicingOpLambda")
 _ARITHMETIC = re.compile(
     r"(compat\.v1\.)?((math|nn|linalg|__operators__)\.[a-z][a-z0-9_]*|cast|clip_by_value|concat"
@@ -29,35 +32,40 @@ ADVICE = "Save the whole model with model.save('name.keras'), or pass a MODULE:F
 
 
 def to_config(model: keras.Model) -> dict[str, Any]:
-    serialized = library_of(model).saving.serialize_keras_object(model)
+    library = library_of(model)
+    with sharing_objects(library):
+        serialized = library.saving.serialize_keras_object(model)
     config = json.loads(json.dumps(serialized, default=lambda one: np.asarray(one).tolist()))
     config.pop("compile_config", None)
     return config
 
 
-@without_tf_keras()
-def from_config(config: dict[str, Any], origin: object) -> keras.Model:
-    _require_built_in(config, origin)
+def from_config(config: dict[str, Any], library: ModuleType, origin: object) -> keras.Model:
+    """`library` is `keras` or `tf_keras`, whichever wrote the config."""
+    require_built_in(config, origin)
     try:
-        # Some layers remove keys from the config that they are given.
-        return keras.saving.deserialize_keras_object(copy.deepcopy(config), safe_mode=True)
+        with sharing_objects(library):
+            # Some layers remove keys from the config that they are given.
+            return library.saving.deserialize_keras_object(copy.deepcopy(config), safe_mode=True)
     except Exception as error:  # Keras raises many kinds for one cause
         raise unloadable(origin, error) from None
 
 
-@without_tf_keras()
-def from_hdf5_config(config: dict[str, Any], origin: object) -> keras.Model:
-    """Does the same for the older format of `.h5` files, which names no modules."""
-    _require_built_in(config, origin)
-    try:
-        return keras.models.model_from_json(json.dumps(config))
-    except ValueError as error:
-        if unknown := re.search(r"Unknown [\w ]+: '?([\w>.]*\w)", str(error)):
-            raise _custom_code_error(origin, unknown[1]) from None
-        raise
+def name_operations(config: dict[str, Any]) -> dict[str, type]:
+    """Renames each op in the config of Keras 3's `.h5` files, and returns them by their new names.
+    That format names no modules, so Keras would take the op of `x + y` for the layer `Add`."""
+    found = {}
+    for entry in _objects(config):
+        is_op = "inbound_nodes" in entry and "trainable" not in entry["config"]
+        if is_op and (kind := operation_named(entry["class_name"])):
+            entry["class_name"] += "Operation"
+            found[entry["class_name"]] = kind
+    return found
 
 
 def unloadable(origin: object, error: Exception) -> InputError:
+    if unknown := re.search(r"Unknown [\w ]+: '?([\w>.]*\w)", str(error)):  # in an .h5 file
+        return _custom_code_error(origin, unknown[1])
     cause = " ".join(str(error).rpartition("Exception encountered:")[2].split())[:200].rstrip(".")
     return InputError(f"Keras can't load {origin} ({type(error).__name__}: {cause}). {ADVICE}")
 
@@ -71,17 +79,16 @@ def without_forced_training(config: Any) -> Any:
     return [*map(without_forced_training, config)] if isinstance(config, list) else config
 
 
-def _require_built_in(config: dict[str, Any], origin: object) -> None:
+def require_built_in(config: dict[str, Any], origin: object) -> None:
     for entry in _objects(config):
-        kind, module = entry["class_name"], str(entry.get("module") or "keras").removeprefix("tf_")
-        public = module.split(".")[:2] in (["keras"], *(["keras", name] for name in _MODULES))
+        kind, module = entry["class_name"], str(entry.get("module") or "keras")
         if kind in _FILE_READERS:
             raise InputError(
                 f"{origin} has a {kind}. Remove it: fedweave encodes text and categories itself."
             )
         if kind in _OP_LAYERS and not _ARITHMETIC.fullmatch(str(entry["config"]["function"])):
             raise _custom_code_error(origin, f"call of tf.{entry['config']['function']}")
-        if kind in _CODE or not (public or module in _INTERNAL_MODULES):
+        if kind in _CODE or not (kind.isidentifier() and _BUILT_IN.fullmatch(module)):
             raise _custom_code_error(origin, kind)
 
 

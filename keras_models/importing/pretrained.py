@@ -165,7 +165,7 @@ def fill(model: Any, tensors: Mapping[str, np.ndarray], origin: str) -> None:
     found = {_renamed(key): tensor for key, tensor in tensors.items()}
     for layer in filter(is_published, model.layers):
         for variable in layer.weights:
-            part = variable.name.rpartition("/")[2].partition(":")[0]
+            part = variable.name
             key = f"{layer.name}.{_PYTORCH_NAMES[part]}"
             try:
                 is_table = layer.name == "positions"

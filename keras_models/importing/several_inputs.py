@@ -4,10 +4,11 @@ import contextlib
 import itertools
 
 import keras
+import tensorflow as tf
 
 from keras_models.architectures import mixed
 from keras_models.base.errors import InputError
-from keras_models.core.topology import Symbolic, library_of, rewire
+from keras_models.core.topology import Symbolic, library_of, replay, rewire, row_shape
 from keras_models.importing import surgery
 
 
@@ -34,7 +35,7 @@ def join_inputs(
     else:
         row = table = library.Input(shape, name="packed_row")
     others = [one for one in inputs if id(one) not in fed]
-    widths = [one.shape[1:].num_elements() or 0 for one in others]
+    widths = [tf.TensorShape(row_shape(one)).num_elements() or 0 for one in others]
     if others and (sum(widths) != table.shape[1] or not all(widths)):
         listed = ", ".join(f"{one.name!r} {tuple(one.shape[1:])}" for one in others)
         raise InputError(
@@ -45,7 +46,7 @@ def join_inputs(
     for at, (one, end) in enumerate(zip(others, itertools.accumulate(widths), strict=True)):
         part = mixed.take(table, end - widths[at], one.shape[1:], f"input_{at}", library)
         fed[id(one)] = part
-    return rewire(model, row, model.call([fed[id(one)] for one in inputs]))
+    return rewire(model, row, replay(model, *(fed[id(one)] for one in inputs)))
 
 
 def main_branch(model: keras.Model) -> keras.Model:
@@ -54,10 +55,12 @@ def main_branch(model: keras.Model) -> keras.Model:
         # Keras refuses a model whose output also needs another input.
         with contextlib.suppress(ValueError):
             if layer.trainable_weights:
-                return library_of(model).Model(_main_input(model), layer.get_output_at(0))
+                return library_of(model).Model(_main_input(model), layer.output)
     return model if len(model.inputs) == 1 else library_of(model).Model(*[_main_input(model)] * 2)
 
 
 def _main_input(model: keras.Model) -> Symbolic:
-    fitting = (one for one in model.inputs if one.dtype.is_integer or one.shape.rank > 2)
+    fitting = (
+        one for one in model.inputs if tf.as_dtype(one.dtype).is_integer or len(one.shape) > 2
+    )
     return next(fitting, model.inputs[0])

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_models.core.keras_compat import callable_losses
+from keras_models.core.keras_compat import callable_losses, inherit_training
 from keras_models.core.network import Network
 from keras_models.core.random import derive_seed
 from keras_models.core.topology import Symbolic, library_of
@@ -23,6 +23,7 @@ def unroll(model: keras.Model, x: Symbolic) -> keras.Model:
     """Records the layers that one run of `call` joins, leaving `training` to be set later."""
     asks = "training" in inspect.signature(model.call).parameters
     unrolled = library_of(model).Model(x, model.call(x, **({"training": None} if asks else {})))
+    inherit_training(unrolled)
     for loss in callable_losses(model):
         unrolled.add_loss(loss)
     return unrolled

@@ -11,14 +11,16 @@ import tensorflow as tf
 
 from keras_models.architectures.gpt import has_cache
 from keras_models.base.errors import InputError
-from keras_models.core import keras_compat
+from keras_models.core import keras_compat, normalization
 from keras_models.core.keras_compat import all_layers, own_weights
 from keras_models.core.network import Network
 from keras_models.core.topology import (
     Symbolic,
     head_of,
+    is_subclassed,
     is_version_1,
     library_of,
+    replay,
     require_one_input,
     rewire,
     without_head,
@@ -39,7 +41,7 @@ def adapt_input(
     x, own = convert_rows(inputs, model, pixels, origin, tokens), model.inputs[0]
     if x is inputs and (tuple(own.shape[1:]), own.dtype) == (shape, inputs.dtype):
         return model
-    return rewire(model, inputs, model.call(x))  # `call` keeps the layers apart, not as one model
+    return rewire(model, inputs, replay(model, x))
 
 
 def convert_rows(
@@ -109,7 +111,7 @@ def replace_head(model: keras.Model, outputs: int, seed: int) -> keras.Model:
     library, head = library_of(model), head_of(model)
     dense = isinstance(head, library.layers.Dense)
     features = keras_compat.input_in(model, head) if dense else model.outputs[0]
-    if features.shape.rank == 4:
+    if len(features.shape) == 4:
         features = library.layers.GlobalAveragePooling2D(name="pool_for_new_head")(features)
     features = library.layers.Flatten(name="flatten_for_new_head")(features)
     initializer = library.initializers.GlorotUniform(seed)
@@ -144,7 +146,7 @@ def _first_trained_input(model: keras.Model, x: np.ndarray) -> np.ndarray:
 
     with contextlib.ExitStack() as stack:
         for layer in all_layers(model):
-            if own_weights(layer, trainable_only=True) and not keras_compat.is_subclassed(layer):
+            if own_weights(layer, trainable_only=True) and not is_subclassed(layer):
                 stack.enter_context(keras_compat.patched(layer, call=stop))
         try:
             model(x, training=False)
@@ -159,6 +161,7 @@ def copy_weights(source: keras.Model, target: keras.Model, origin: object) -> No
     for theirs, ours in zip(_weighted(source), _weighted(target), strict=True):
         for value, variable in zip(own_weights(theirs), own_weights(ours), strict=True):
             variable.assign(value.numpy())
+    normalization.refresh(target)
 
 
 def require_same_layers(

@@ -40,8 +40,9 @@ def takes_logits(function: LossFn) -> bool:
 def _named(name: str) -> LossFn:
     if ":" not in name:
         helpers = ("Loss", "Reduction", "get", "serialize", "deserialize")
-        known = [one for one in dir(keras.losses) if one[0] != "_" and one not in helpers]
-        return getattr(keras.losses, check_choice("loss", name, known))
+        found = vars(tf.keras.losses) | vars(keras.losses)  # the first has short names, as `mse`
+        known = [one for one in sorted(found) if one[0] != "_" and one not in helpers]
+        return found[check_choice("loss", name, known)]
     require_trusted(name)
     try:
         with patched(sys, path=[*sys.path, str(Path.cwd())]):

@@ -1,8 +1,6 @@
 """The program's entry: runs one stage, prints its result, and turns bad input into status 2."""
 
-import atexit
 import errno
-import gc
 import io
 import json
 import logging
@@ -19,6 +17,7 @@ import pipelines
 from keras_models.base.errors import InputError
 from pipelines.cli.commands import COMMANDS
 from pipelines.cli.parser import parse, require_folders
+from pipelines.cli.startup import prepare_process
 from tfx_artifacts.store import folders
 
 
@@ -26,7 +25,7 @@ def run() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so drafts are removed
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that know only ASCII
-    atexit.register(gc.freeze)  # or Python spends a second on collecting TensorFlow's modules
+    prepare_process()
     app.run(lambda _: main(sys.argv[1:]), argv=sys.argv[:1])
 
 
@@ -50,7 +49,7 @@ def main(words: list[str]) -> int:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] in ("nvflare", "msgpack", "cryptography"):
             return _fail("Real sites need NVIDIA FLARE. Install fedweave's extra `sites`.")
-        if error.name != "tensorflow_federated":
+        if error.name not in ("tensorflow_federated", "tensorflow_privacy"):
             raise
         from pipelines.reports.doctor import INSTALL_TFF
 

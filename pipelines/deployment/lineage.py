@@ -11,7 +11,7 @@ from pipelines.runs.run import Run
 from tfx_artifacts.export import saved_model
 from tfx_artifacts.export.saved_model import Export
 from tfx_artifacts.release import blessing, pushing
-from tfx_artifacts.release.lineage import Artifact, Lineage, open_lineage
+from tfx_artifacts.release.lineage import Artifact, Lineage, is_installed, open_lineage
 from tfx_artifacts.release.pushing import Push
 from tfx_artifacts.store import folders
 
@@ -27,7 +27,7 @@ def lineage(model: str | PathLike[str], *, metadata: Store = None) -> dict[str, 
     export = Export(Path(model))
     push = pushing.read(export)
     store = store_for(export.path, metadata or (push.store if push else None))
-    if not store.is_file():
+    if is_installed() and not store.is_file():
         raise InputError(f"The lineage store {store} does not exist. Name it with --metadata.")
     with open_lineage(store) as history:
         traced = history.trace(_pushed(export, push) if push else _model(export))

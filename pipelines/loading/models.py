@@ -10,7 +10,7 @@ from keras_models.architectures.names import AS_IS, Name
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core import checks
 from keras_models.core.random import seeded
-from keras_models.core.topology import require_one_output
+from keras_models.core.topology import library_of, require_one_output
 from keras_models.importing import pretrained, several_inputs, surgery, trust, user_function
 from pipelines.loading.hub import Published
 from pipelines.options.training import TrainOptions
@@ -50,7 +50,8 @@ def own_model(name: Name, spec: ModelSpec, options: TrainOptions) -> tuple[keras
     if not pixels:
         pixels = surgery.usual_pixels(several_inputs.main_branch(model), spec.input_shape)
         _log.info("%s gets pixels from %s (--pixels).", name.base, surgery.PIXEL_RANGES[pixels])
-    spec = dataclasses.replace(spec, pixels=pixels, config={**config, "version": 2})
+    config = {**config, "version": 3, "library": library_of(model).__name__}
+    spec = dataclasses.replace(spec, pixels=pixels, config=config)
     joined, others = spec.with_one_input(model), len(model.inputs) - bool(spec.table_width)
     if not others:
         _log.warning(

@@ -3,18 +3,18 @@
 import ctypes
 import os
 import platform
-import sysconfig
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from pipelines.reports.text.terminal import say, table
 
-INSTALL_TFF = "pip install --no-deps tensorflow-federated==0.87.0"
-_PACKAGES = ("fedweave", "tensorflow", "tensorflow-federated", "apache-beam", "dask", "ray")
-# What TensorFlow 2.14 opens before it will use a GPU.
-_CUDA = ["libcudart.so.11.0", "libcublas.so.11", "libcublasLt.so.11", "libcufft.so.10"]
-_CUDA += ["libcusolver.so.11", "libcusparse.so.11", "libcudnn.so.8"]
+INSTALL_TFF = (
+    "pip install --no-deps --ignore-requires-python tensorflow-federated==0.87.0 "
+    "tensorflow-privacy==0.9.0"
+)
+_PACKAGES = ("fedweave", "tensorflow", "keras", "tensorflow-federated", "ml-metadata")
+_PACKAGES += ("apache-beam", "dask", "ray")
 
 
 def doctor() -> dict[str, Any]:
@@ -45,11 +45,8 @@ def why_no_gpu(built_with_cuda: bool) -> str:
         return "This machine shows no NVIDIA GPU."
     if status := driver.cuInit(0):
         return f"NVIDIA's driver does not start (CUDA error {status}). See what nvidia-smi says."
-    if missing := [name for name in _CUDA if not _is_installed(name)]:
-        return (
-            f"TensorFlow needs CUDA 11.8, and {', '.join(missing)} can't be found. "
-            "Install fedweave with its extra [cuda]."
-        )
+    if not _version("nvidia-cudnn-cu12"):
+        return "TensorFlow needs CUDA 12 and cuDNN 9. Install fedweave with its extra [cuda]."
     return "The driver and the libraries are there. Set TF_CPP_MIN_LOG_LEVEL=0 to see the reason."
 
 
@@ -76,11 +73,6 @@ def _open(library: str) -> Any:
         return ctypes.CDLL(library)
     except OSError:
         return None
-
-
-def _is_installed(library: str) -> bool:
-    from_pip = Path(sysconfig.get_path("purelib")).glob(f"nvidia/*/lib/{library}")
-    return any(from_pip) or bool(_open(library))
 
 
 def _has_nvidia_card() -> bool:

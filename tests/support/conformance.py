@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
+import tf_keras
 
 from keras_models.predictors.base import Parameters
 from keras_models.predictors.single import SingleModel
@@ -185,9 +186,11 @@ def variables_and_tables_start_afresh_for_each_client():
 @case
 def tffs_weighted_fed_avg():
     cohort = [tf.data.Dataset.from_tensor_slices(rows).batch(4) for rows in cohort_rows()]
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    loss = tf_keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     process = tff.learning.algorithms.build_weighted_fed_avg(
-        lambda: tff.learning.models.from_keras_model(models.tiny(), loss, cohort[0].element_spec),
+        lambda: tff.learning.models.from_keras_model(
+            models.tiny(keras=tf_keras), loss, cohort[0].element_spec
+        ),
         tff.learning.optimizers.build_sgdm(0.1, momentum=0.9),
     )
     return two_rounds(process, cohort)

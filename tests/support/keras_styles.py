@@ -1,14 +1,25 @@
-"""Users' models in many styles, for rows of four numbers and three classes."""
+"""Users' Keras 3 models in many styles, for rows of four numbers and three classes."""
 
 import keras
 import numpy as np
 import tensorflow as tf
-import tf_keras
-from keras import layers
+from keras import layers, ops
 
 
 def _stack(*stacked):
     return keras.Sequential([keras.Input([4]), *stacked])
+
+
+class _Decoder(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.back, self.error = layers.Dense(4), keras.metrics.Mean()
+
+    def call(self, hidden, x):
+        error = ops.mean(ops.square(self.back(hidden) - x))
+        self.add_loss(0.5 * error)
+        self.error.update_state(error)
+        return hidden
 
 
 def penalised_and_constrained():
@@ -21,19 +32,15 @@ def penalised_and_constrained():
     )
     hidden = layers.ActivityRegularization(l1=0.1)(layers.BatchNormalization()(hidden))
     head = layers.Dense(3, kernel_regularizer="l1", kernel_constraint=limits.NonNeg())
-    model = keras.Model(x, layers.Flatten()(layers.Softmax()(head(hidden))))
-    model.add_loss(0.5 * tf.reduce_mean(tf.square(layers.Dense(4)(hidden) - x)))  # a decoder
-    return model
+    return keras.Model(x, layers.Flatten()(layers.Softmax()(head(_Decoder()(hidden, x)))))
 
 
 def attending():
     x = keras.Input([4, 1])
     steps = layers.Conv1D(4, 1, strides=2)(layers.Dense(3)(x))
     mixed = layers.LayerNormalization()(steps + layers.MultiHeadAttention(2, 3)(steps, steps))
-    head = layers.Dense(3)
-    model = keras.Model(x, tf.nn.softmax(head(layers.SimpleRNN(3)(mixed))))
-    model.add_loss(lambda: tf.reduce_sum(head.kernel**2))
-    return model
+    head = layers.Dense(3, kernel_regularizer="l2")
+    return keras.Model(x, ops.softmax(head(layers.SimpleRNN(3)(0.5 * mixed))))
 
 
 def many_layers():
@@ -48,12 +55,44 @@ def many_layers():
     )
 
 
+def normed_images():
+    return _stack(
+        *(layers.Dense(32, "hard_sigmoid"), layers.Reshape((4, 4, 2)), layers.Conv2D(3, 2)),
+        *(layers.BatchNormalization(momentum=0.5), layers.Conv2D(2, 1, 2)),
+        *(layers.BatchNormalization(trainable=False), layers.BatchNormalization(scale=False)),
+        *(layers.Flatten(), layers.RMSNormalization(), layers.Dense(3, "softmax")),
+    )
+
+
 def ensemble_on_a_frozen_base():
-    x, own = tf_keras.Input([4]), tf_keras.layers
-    base = tf_keras.Sequential([tf_keras.Input([4]), own.Dense(5), own.BatchNormalization()])
+    x, base = keras.Input([4]), _stack(layers.Dense(5), layers.BatchNormalization())
     base.layers[0].trainable = False
-    features = own.PReLU()(base(x, training=False))
-    return tf_keras.Model(x, own.Average()([own.Dense(3, "softmax")(features) for _ in "ab"]))
+    features = layers.PReLU()(base(x, training=False))
+    return keras.Model(x, layers.Average()([layers.Dense(3, "softmax")(features) for _ in "ab"]))
+
+
+def block_called_twice():
+    x, step = keras.Input([4]), keras.Input([4])
+    block = keras.Model(step, layers.BatchNormalization()(layers.Dense(4, "tanh")(step)))
+    return keras.Model(x, layers.Dense(3, "softmax")(block(block(x))))
+
+
+def layer_shared_by_two_blocks():
+    x, shared = keras.Input([4]), layers.Dense(4, "tanh")
+    left, right = _stack(shared, layers.Dense(2)), _stack(layers.Dense(4), shared)
+    return keras.Model(x, layers.Dense(3, "softmax")(ops.concatenate([left(x), right(x)], 1)))
+
+
+def named_ends():
+    x = keras.Input([4, 1], name="row")
+    masked = layers.GRU(3)(layers.Masking()(ops.relu(x)))
+    return keras.Model({"row": x}, {"class": layers.Dense(3, "softmax")(masked)})
+
+
+def with_lora():
+    model = _stack(layers.Dense(5, "tanh"), layers.Dense(3, "softmax"))
+    model.layers[0].enable_lora(2, b_initializer="glorot_uniform")
+    return model
 
 
 class Joined(keras.Model):
@@ -63,19 +102,18 @@ class Joined(keras.Model):
         self.last = layers.Dense(3)
 
     def call(self, x, training=True):
-        return tf.nn.softmax(self.last(self.norm(self.hidden(x), training=training)))
+        return ops.softmax(self.last(self.norm(self.hidden(x), training=training)))
 
 
 class Branching(Joined):
     def __init__(self):
         super().__init__()
-        self.scale = self.add_weight("scale", [], initializer="ones")
+        self.scale = self.add_weight((), "ones")
 
     def call(self, x, training=False):
         hidden = self.norm(self.hidden(x)) * self.scale
         self.add_loss(tf.reduce_mean(tf.abs(hidden)))
-        if tf.reduce_max(hidden) > 0:  # only AutoGraph can trace this
-            hidden = tf.tanh(hidden)
+        hidden = ops.cond(ops.max(hidden) > 0, lambda: ops.tanh(hidden), lambda: hidden)
         return tf.nn.softmax(self.last(2 * hidden if training else hidden))
 
 

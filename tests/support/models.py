@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 WIDTH, HIDDEN, CLASSES = 4, 5, 3
 
 
-def tiny(seed=0, extra=(), hidden=HIDDEN):
+def tiny(seed=0, extra=(), hidden=HIDDEN, keras=keras):
     def dense(units, activation, offset):
         start = keras.initializers.GlorotUniform(10 * seed + offset)
         return keras.layers.Dense(units, activation, kernel_initializer=start)

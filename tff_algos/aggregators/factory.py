@@ -8,14 +8,16 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.base.errors import InputError
+from keras_models.base.tff_compat import find_encoder, find_query
 from keras_models.core.structures import Nested, size_in_bytes
-from keras_models.core.tensorflow_compat import tensor_encoders
 from tff_algos.aggregators.mean import PlainMeanFactory
 from tff_algos.aggregators.top_k import SumFactory, TopKMeanFactory
 from tff_algos.aggregators.trimmed import TrimmedMeanFactory
 from tff_algos.core.types import CLIENT_METRICS_SPEC, ClientMetrics
 from tff_algos.options.rounds import AggregationOptions
 
+# What TFF's `EncodedSumFactory` takes has no public path.
+_ENCODERS = "tensorflow_model_optimization.python.core.internal.tensor_encoding.encoders"
 _DEFAULT_TRIM = 0.25
 _MAX_ENTRY = 32.0  # bounds an update's entries in a secure sum without a clip
 _RESIDUE_BITS, _FIXED_POINT = 56, 2.0**12  # for metrics that are summed securely
@@ -64,13 +66,11 @@ class Aggregation:
 
     def noisy_mean(self) -> SumFactory:
         """Builds TFF's `gaussian_fixed` by hand, since that accepts no inner sum factory."""
-        import tensorflow_privacy  # slow to import
-
         clip, multiplier = self.options.update_clip, self.options.noise_multiplier
         assert clip and multiplier
-        noisy_sum = tensorflow_privacy.GaussianSumQuery(clip, clip * multiplier)
+        noisy_sum = find_query("GaussianSumQuery")(clip, clip * multiplier)
         return tff.aggregators.DifferentiallyPrivateFactory(
-            tensorflow_privacy.NormalizedQuery(noisy_sum, float(self.cohort)),
+            find_query("NormalizedQuery")(noisy_sum, float(self.cohort)),
             _secure_sum(clip) if self.options.secure_sum else None,
         )
 
@@ -136,7 +136,7 @@ class Aggregation:
             return _secure_sum(heaviest * entry), tff.aggregators.SecureSumFactory(heaviest, 0.0)
         if not self.options.compress_bits:
             return None, None
-        encoders = tensor_encoders()
+        encoders = find_encoder(_ENCODERS)
 
         def encoder(spec: tf.TensorSpec) -> object:
             rounding = encoders.uniform_quantization(self.options.compress_bits)
@@ -164,8 +164,9 @@ def _hide_unused_assertion(record: logging.LogRecord) -> bool:
 
 def _to_residue(number: tf.Tensor) -> tf.Tensor:
     """Encodes a number for a secure sum: counts exactly, and signed losses in fixed point."""
-    whole = tf.round(number * _FIXED_POINT) if number.dtype.is_floating else number
-    return tf.saturate_cast(whole, tf.int64) % 2**_RESIDUE_BITS
+    if number.dtype.is_floating:  # given an int64, TensorFlow 2.22's saturate_cast gives -2**63
+        number = tf.saturate_cast(tf.round(number * _FIXED_POINT), tf.int64)
+    return tf.cast(number, tf.int64) % 2**_RESIDUE_BITS
 
 
 def _from_residue(total: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
-from keras_models.core.topology import library_of, rewire
+from keras_models.core.topology import library_of, replay, rewire
 from keras_models.importing import keras_config
 from keras_models.tasks.regression import Regression
 from tfx_artifacts.store import keras_files
@@ -23,7 +23,7 @@ def write(network: Network, weights: Weights, description: Mapping[str, Any], pa
     model = _with_plain_ends(network, weights)
     try:
         config = keras_config.to_config(model)
-        keras_config.from_config(config, "the model")
+        keras_config.from_config(config, library_of(model), "the model")
     except (InputError, NotImplementedError, TypeError, ValueError):
         raise InputError(
             "The model has layers that are not built into Keras, which could not load it from a "
@@ -35,10 +35,10 @@ def write(network: Network, weights: Weights, description: Mapping[str, Any], pa
 def _with_plain_ends(network: Network, weights: Weights) -> keras.Model:
     inner, task, library = network.model, network.task, library_of(network.model)
     shape = network.input_spec.shape[1:]
-    x = inputs = library.Input(shape, name="pixels" if shape.rank == 3 else "rows")
+    x = inputs = library.Input(tuple(shape), name="pixels" if shape.rank == 3 else "rows")
     if shape.rank == 3:
         x = library.layers.Rescaling(1 / 255, -0.5, name="centred_pixels")(x)
-    outputs = inner.call(x)
+    outputs = replay(inner, x)
     rows = network.example_rows()
     own, logits = np.asarray(inner(rows, training=False)), network(weights, rows).logits
     if isinstance(task, Regression):

@@ -118,5 +118,5 @@ def _model_spec(request: web.Request) -> tuple[str, int | None]:
 
 def _as_json(message: Any) -> dict[str, Any]:
     return json_format.MessageToDict(
-        message, including_default_value_fields=True, preserving_proto_field_name=True
+        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
     )

@@ -17,7 +17,7 @@ from typing import Any
 from keras_models.base.errors import InputError
 
 MANIFEST = "manifest.json"
-VERSIONS = {"dataset": 2, "run": 2, "checkpoint": 1, "export": 2, "demo": 1, "adaptation": 1}
+VERSIONS = {"dataset": 2, "run": 3, "checkpoint": 1, "export": 2, "demo": 1, "adaptation": 1}
 VERSIONS |= {"blessing": 1, "push": 1, "pipeline": 1, "sweep": 1, "comparison": 1, "ledger": 1}
 VERSIONS |= {"kit": 1, "site": 1}
 _MADE_BY = {"kit": "provision", "dataset": "partition", "run": "train", "export": "export"}

@@ -1,26 +1,31 @@
 """Reads users' `.keras` and `.h5` files without running any code that they name."""
 
+import contextlib
 import io
 import json
+import logging
 import tempfile
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import h5py
 import keras
 
 from keras_models.base.errors import InputError
-from keras_models.core.topology import library_of
-from keras_models.importing import keras3, keras_config
+from keras_models.core.topology import library_of, named_library
+from keras_models.importing import keras_config
 
+_log = logging.getLogger("fedweave")
 _CONTENTS = {"config.json", "metadata.json", "model.weights.h5"}  # no .npz: Keras would unpickle it
-_LAYER_GROUPS = {"keras": "_layer_checkpoint_dependencies", "tf_keras": "layers"}
+_LAYERS, _OLD_LAYERS = "layers", "_layer_checkpoint_dependencies"  # a group, and its name in 2.14
 
 
 class KerasFile(NamedTuple):
-    model: keras.Model
-    config: dict[str, Any]  # in Keras 2.14's format, whatever the file's was
+    model: keras.Model  # of `keras` or of `tf_keras`, as the file's Keras was version 3 or 2
+    config: dict[str, Any]
     was_compiled: bool
 
 
@@ -29,7 +34,6 @@ def load(path: Path) -> keras.Model:
 
 
 def read(path: Path) -> KerasFile:
-    """Keras's `load_model` would leave the weights random once `tf_keras` is imported."""
     if not path.is_file():
         raise InputError(f"{path} does not exist. Pass a .keras or .h5 file.")
     try:
@@ -41,72 +45,57 @@ def read(path: Path) -> KerasFile:
         raise keras_config.unloadable(path, error) from None
 
 
-def save_like(original: Path, model: keras.Model, path: Path) -> None:
-    """Writes `original` again as a `.keras` file of Keras 2, with the weights of `model` and
-    without its optimizer. A file of `tf_keras` stays one."""
-    metadata, group = {"keras_version": keras.__version__}, _LAYER_GROUPS["keras"]
-    if not h5py.is_hdf5(original):
-        stored, _, old = _unzip(original)
-        if not _is_keras_3(stored):
-            with h5py.File(io.BytesIO(old)) as file:
-                metadata, group = stored, group if group in file else "layers"
-    _zip(model, read(original).config, metadata, group, path)
-
-
 def save(model: keras.Model, config: dict[str, Any], path: Path, notes: dict[str, Any]) -> None:
     """Writes a `.keras` file for the model's own library, with `notes` in its metadata."""
     library = library_of(model)
-    metadata = {"keras_version": library.__version__, **notes}
-    _zip(model, config, metadata, _LAYER_GROUPS[library.__name__], path)
-
-
-def _zip(
-    model: keras.Model, config: dict[str, Any], metadata: dict[str, Any], group: str, path: Path
-) -> None:
-    with tempfile.NamedTemporaryFile(suffix=".weights.h5") as file:
+    if library is not keras:
+        _log.info("The model is one of Keras 2, so load the file with tf_keras, not with keras.")
+    with (
+        tempfile.NamedTemporaryFile(suffix=".weights.h5") as file,
+        zipfile.ZipFile(path, "w") as archive,
+    ):
         model.save_weights(file.name)
-        weights = _copy_hdf5(Path(file.name).read_bytes(), group)
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("metadata.json", json.dumps(metadata))
+        archive.writestr(
+            "metadata.json", json.dumps({"keras_version": library.__version__, **notes})
+        )
         archive.writestr("config.json", json.dumps(config))
-        archive.writestr("model.weights.h5", weights)
+        archive.write(file.name, "model.weights.h5")
+
+
+def save_like(original: Path, model: keras.Model, path: Path) -> None:
+    """Writes `original` again as a `.keras` file, with the weights of `model` and no optimizer."""
+    metadata = {} if h5py.is_hdf5(original) else _unzip(original)[0]
+    metadata.pop("keras_version", None)
+    save(model, read(original).config, path, metadata)
 
 
 def _read_archive(path: Path) -> KerasFile:
     metadata, config, weights = _unzip(path)
     compiled = bool(config.pop("compile_config", None))
-    if not _is_keras_3(metadata):
-        model = keras_config.from_config(config, path)
-        _load_weights(model, _copy_hdf5(weights, _LAYER_GROUPS["keras"]), ".weights.h5")
-        return KerasFile(model, config, compiled)
-    converter = keras3.Converter(path)
-    model = converter.build(config)
-    places = dict(converter.weight_paths(model))
-    with h5py.File(io.BytesIO(_copy_hdf5(weights))) as file:
-        found = {id(variable): file[name][()] for name, variable in places.items() if name in file}
-    if missing := [one.name for one in model.weights if id(one) not in found]:
-        raise InputError(f"{path} is from Keras 3, and {missing[0]} is not in it. {keras3.ADVICE}")
-    model.set_weights([found[id(variable)] for variable in model.weights])
-    return KerasFile(model, keras_config.to_config(model), compiled)
+    model = keras_config.from_config(config, _library(metadata), path)
+    with _temporary(_copy_hdf5(weights), ".weights.h5") as name:
+        model.load_weights(name)
+    return KerasFile(model, config, compiled)
 
 
 def _read_hdf5(path: Path) -> KerasFile:
-    content = _copy_hdf5(path.read_bytes())
-    with h5py.File(io.BytesIO(content)) as file:
-        metadata = dict(file.attrs)
-    if "model_config" not in metadata:
-        raise InputError(f"{path} holds no model, perhaps only weights. {keras_config.ADVICE}")
-    config = json.loads(metadata["model_config"])
-    if _is_keras_3(metadata):
-        model = keras3.Converter(path).build(config)
-    else:
-        model = keras_config.from_hdf5_config(config, path)
-    _load_weights(model, content, ".h5")
+    with _temporary(_copy_hdf5(path.read_bytes()), ".h5") as name:
+        with h5py.File(name, "r+") as file:
+            metadata = dict(file.attrs)
+            if "model_config" not in metadata:
+                advice = keras_config.ADVICE
+                raise InputError(f"{path} holds no model, perhaps only weights. {advice}")
+            config, library = json.loads(metadata["model_config"]), _library(metadata)
+            keras_config.require_built_in(config, path)
+            operations = keras_config.name_operations(config) if library is keras else {}
+            file.attrs["model_config"] = json.dumps(config)
+        model = library.models.load_model(name, operations, compile=False)
     return KerasFile(model, keras_config.to_config(model), "training_config" in metadata)
 
 
-def _is_keras_3(metadata: dict[str, Any]) -> bool:
-    return str(metadata.get("keras_version")).startswith("3.")
+def _library(metadata: dict[str, Any]) -> ModuleType:
+    is_keras_3 = str(metadata.get("keras_version")).startswith("3.")
+    return named_library("keras" if is_keras_3 else "tf_keras")
 
 
 def _unzip(path: Path) -> tuple[dict[str, Any], dict[str, Any], bytes]:
@@ -119,21 +108,20 @@ def _unzip(path: Path) -> tuple[dict[str, Any], dict[str, Any], bytes]:
     raise InputError(f"{path} is not a plain .keras or .h5 file. {keras_config.ADVICE}")
 
 
-def _load_weights(model: keras.Model, content: bytes, suffix: str) -> None:
+@contextlib.contextmanager
+def _temporary(content: bytes, suffix: str) -> Iterator[str]:
     with tempfile.NamedTemporaryFile(suffix=suffix) as file:
         Path(file.name).write_bytes(content)
-        model.load_weights(file.name)
+        yield file.name
 
 
-def _copy_hdf5(content: bytes, layers: str | None = None) -> bytes:
-    """Copies an HDF5 file without the links and arrays that name other files on this machine.
-    `layers` is a new name for the group that `keras` and `tf_keras` name differently."""
+def _copy_hdf5(content: bytes) -> bytes:
+    """Copies an HDF5 file without the links and arrays that name other files on this machine."""
     copied = io.BytesIO()
     with h5py.File(io.BytesIO(content)) as source, h5py.File(copied, "w") as target:
 
         def copy(name: str, item: h5py.HLObject) -> None:
-            parts = name.split("/")
-            name = "/".join(layers if layers and p in _LAYER_GROUPS.values() else p for p in parts)
+            name = name.replace(_OLD_LAYERS, _LAYERS)
             if isinstance(item, h5py.Group):
                 target.require_group(name).attrs.update(item.attrs)
             elif not item.external and not item.is_virtual:

@@ -1,12 +1,16 @@
+from random import seed as seed_python
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 
 from keras_models.architectures.layers import GroupNorm
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
-from support import models
+from keras_models.core.random import seeded
+from support import keras2_styles, models
 
 
 @pytest.mark.parametrize(
@@ -23,16 +27,27 @@ def test_an_architecture_has_its_published_size(name, shape, parameters):
 
 
 @pytest.mark.parametrize("name", ["resnet8-2+gn", "vit-1-4"])
-def test_the_seed_alone_decides_the_start(name, monkeypatch):
+def test_the_seed_alone_decides_the_start(name):
     def start(seed):
         return Network(ModelSpec(name, (8, 8, 1), 3).build(seed)).get_weights()
 
     first = start(1)
-    own = np.random.RandomState(5)  # as after keras.utils.set_random_seed
-    monkeypatch.setattr(keras.src.backend._SEED_GENERATOR, "generator", own, raising=False)
+    seed_python(5)  # as keras.utils.set_random_seed does
     models.assert_same(first, start(1))
     assert (first.trainable[0] != start(2).trainable[0]).any()
     assert not first.statistics
+
+
+def test_the_seed_alone_decides_the_start_in_keras_2_too(monkeypatch):
+    def start(seed):
+        with seeded(seed):
+            return keras2_styles.one_logit().get_weights()
+
+    first = start(1)
+    own = np.random.RandomState(5)  # as after tf_keras.utils.set_random_seed
+    monkeypatch.setattr(tf_keras.src.backend._SEED_GENERATOR, "generator", own, raising=False)
+    models.assert_same(first, start(1))
+    assert (first[0] != start(2)[0]).any()
 
 
 @pytest.mark.parametrize("name", ["bag-4", "bert-1-4"])

@@ -59,9 +59,22 @@ def test_features_are_the_input_of_the_head_for_any_number_of_rows():
         models.assert_close(infer(weights, x).numpy(), models.logits(weights.trainable, x))
 
 
-def test_each_dropout_layer_draws_its_own_mask_from_the_seed():
-    dropouts = [keras.layers.Dropout(0.5), keras.layers.Dropout(0.5)]
-    network = Network(keras.Sequential([keras.Input([4000]), *dropouts, keras.layers.Dense(2)]))
+class _Unseeded(keras.layers.Layer):
+    def call(self, x, training=False):
+        return keras.random.dropout(x, 0.5) if training else x
+
+
+@pytest.mark.parametrize(
+    ("library", "dropout"),
+    [
+        (keras, lambda: keras.layers.Dropout(0.5)),
+        (keras, _Unseeded),
+        (tf_keras, lambda: tf_keras.layers.Dropout(0.5)),
+    ],
+)
+def test_each_dropout_layer_draws_its_own_mask_from_the_seed(library, dropout):
+    layers = [library.Input([4000]), dropout(), dropout(), library.layers.Dense(2)]
+    network = Network(library.Sequential(layers))
 
     def kept(seed):
         return network(network.get_weights(), tf.ones([1, 4000]), seed).features.numpy() > 0

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
+import tf_keras
 from keras import layers
 
 from keras_models.architectures.spec import ModelSpec
@@ -19,7 +20,7 @@ from keras_models.predictors.base import Parameters
 from keras_models.predictors.single import SingleModel
 from pipelines.loading.models import load_model
 from pipelines.options.training import TrainOptions
-from support import keras_styles, models
+from support import keras2_styles, keras_styles, models
 from tff_algos import LocalOptions
 from tff_algos.client.context import RoundConfig
 from tff_algos.core.types import client_spec
@@ -29,6 +30,7 @@ RATE = 0.3
 
 
 def stack(*stacked, shape=(4,), **settings):
+    keras = library_of(stacked[0])
     return keras.Sequential([keras.Input(shape, **settings), *stacked])
 
 
@@ -36,25 +38,33 @@ def as_stored(spec):
     return ModelSpec.from_json(json.loads(json.dumps(dataclasses.asdict(spec))))
 
 
+def saved(predictor, parameters, folder):
+    """Returns the predictor's rows function, from a SavedModel that holds no Keras object."""
+    module, rows = tf.Module(), [predictor.network.input_spec]
+    module.each_row = tf.function(lambda x: predictor.each_row(parameters, x), rows, False)
+    tf.saved_model.save(module, str(folder))
+    return tf.saved_model.load(str(folder)).each_row
+
+
+IN_BOTH = ["penalised_and_constrained", "attending", "many_layers", "ensemble_on_a_frozen_base"]
+IN_BOTH += ["layer_shared_by_two_blocks", "Joined", "Branching", "one_sigmoid", "one_logit"]
+IN_KERAS_3 = ["normed_images", "block_called_twice", "named_ends", "with_lora"]
+
+
 @pytest.mark.parametrize(
-    "style",
-    [
-        "penalised_and_constrained",
-        "attending",
-        "many_layers",
-        "ensemble_on_a_frozen_base",
-        "Joined",
-        "Branching",
-        "one_sigmoid",
-        "one_logit",
-    ],
+    ("module", "style"),
+    [("keras2_styles", one) for one in IN_BOTH]
+    + [("keras_styles", one) for one in IN_BOTH + IN_KERAS_3],
 )
-def test_a_client_steps_as_train_on_batch_does_and_a_stored_model_predicts_as_keras(style):
-    name, classes = f"support.keras_styles:{style}", 2 if style.startswith("one_") else 3
+def test_a_client_steps_as_train_on_batch_does_and_an_export_predicts_as_keras(
+    module, style, tmp_path
+):
+    name, classes = f"support.{module}:{style}", 2 if style.startswith("one_") else 3
     spec, model = load_model(ModelSpec(name, (4,), classes), TrainOptions())
     network, (x, y) = Network(model), models.rows(8, 0)
     start, y = network.get_weights(), y % classes
-    theirs, rows = pkgutil.resolve_name(name)(), x[..., None] if style == "attending" else x
+    theirs = pkgutil.resolve_name(name)()
+    rows = {"attending": x[..., None], "named_ends": {"row": x[..., None]}}.get(style, x)
     theirs(rows, training=False)
     surgery.copy_weights(model, theirs, name) if style != "Branching" else theirs.set_weights(
         model.get_weights()
@@ -63,8 +73,10 @@ def test_a_client_steps_as_train_on_batch_does_and_a_stored_model_predicts_as_ke
     loss = "sparse_categorical_crossentropy"
     if classes == 2:
         loss = library.losses.BinaryCrossentropy(from_logits=style == "one_logit")
-    theirs.compile(library.optimizers.legacy.SGD(RATE), loss, run_eagerly=True)
-    their_loss = theirs.train_on_batch(rows, y)
+    optimizers = keras.optimizers if library is keras else library.optimizers.legacy
+    theirs.compile(optimizers.SGD(RATE), loss, run_eagerly=True)
+    labels = {"class": y} if style == "named_ends" else y
+    their_loss = theirs.train_on_batch(rows, labels, return_dict=True)["loss"]
 
     @tff.tensorflow.computation(network.weight_spec, client_spec(network))
     def step(weights, client):
@@ -79,29 +91,36 @@ def test_a_client_steps_as_train_on_batch_does_and_a_stored_model_predicts_as_ke
         ours, sorted(theirs.get_weights(), key=lambda one: (one.shape, round(float(one.sum()), 3)))
     )
 
-    expected = theirs(rows, training=False).numpy()
+    (expected,) = tf.nest.flatten(theirs.predict(rows, verbose=0))
     if classes == 2:
         second = tf.sigmoid(expected) if style == "one_logit" else expected
         expected = np.hstack([1 - second, second])
     predictor = SingleModel(Network(as_stored(spec).build(1)), adapt=False)
-    predicted = predictor.each_row(Parameters(done.weights, {"label_mix": None}), x)
-    models.assert_close(predicted["probabilities"].numpy(), expected)
+    exported = saved(predictor, Parameters(done.weights, {"label_mix": None}), tmp_path)
+    models.assert_close(exported(x)["probabilities"].numpy(), expected)
 
 
-def test_a_subclassed_model_of_built_in_layers_is_stored_as_a_config_and_can_be_split():
-    spec, model = load_model(ModelSpec("support.keras_styles:Joined", (4,), 3), TrainOptions())
+@pytest.mark.parametrize("module", ["keras_styles", "keras2_styles"])
+def test_a_subclassed_model_of_built_in_layers_is_stored_as_a_config_and_can_be_split(module):
+    spec, model = load_model(ModelSpec(f"support.{module}:Joined", (4,), 3), TrainOptions())
     assert spec.config["class_name"] == "Functional"
     assert Network(model).split()[0].width == 5
 
 
+def test_a_kernel_that_keras_3s_lora_froze_is_never_uploaded():
+    assert [len(kind) for kind in Network(keras_styles.with_lora()).weight_spec] == [5, 0, 1]
+
+
 def test_a_version_1_spec_is_built_as_its_weights_were_trained():
+    keras, layers = tf_keras, tf_keras.layers
+
     def built(model, classes):
         network = Network(
             ModelSpec("old:model", (4,), classes, config=keras_config.to_config(model)).build()
         )
         return network, network(network.get_weights(), np.float32([[9, 8, 7, 6]] * 2)).logits
 
-    network, _ = built(keras_styles.one_sigmoid(), 2)
+    network, _ = built(keras2_styles.one_sigmoid(), 2)
     assert network.weight_spec.trainable[-1].shape == [2]  # its head was replaced
     _, logits = built(stack(layers.Dense(3), layers.Softmax(), layers.Flatten()), 3)
     models.assert_close(logits.numpy().sum(axis=1), np.ones(2))
@@ -126,7 +145,8 @@ def test_the_pixel_range_follows_from_what_the_model_does_to_pixels(first, expec
     assert surgery.usual_pixels(model, (4, 4, 3)) == expected
 
 
-def test_a_strided_pointwise_convolution_on_few_channels_has_the_right_gradient(random):
+@pytest.mark.parametrize("layers", [layers, tf_keras.layers])
+def test_a_strided_pointwise_convolution_on_few_channels_has_the_right_gradient(layers, random):
     network = Network(stack(layers.Conv2D(8, 1, 2, use_bias=False), shape=(8, 8, 5)), headless=True)
     weights = tf.nest.map_structure(tf.constant, network.get_weights())
     x = tf.constant(random.normal(size=(6, 8, 8, 5)), tf.float32)
@@ -141,55 +161,72 @@ def test_a_strided_pointwise_convolution_on_few_channels_has_the_right_gradient(
     models.assert_close(gradients()[0][0, 0].numpy(), np.tile(expected[:, None], 8))
 
 
-def _outside_variable():
+def _calling(layers, function):
+    class _Calling(layers.Layer):
+        def call(self, x):
+            return function(x)
+
+    return _Calling(name="mine")
+
+
+def _outside_variable(layers):
     scale = tf.Variable(1.0, name="scale")
-    return stack(layers.Dense(3), _Calling(lambda x: x * scale))
+    return stack(layers.Dense(3), _calling(layers, lambda x: x * scale))
 
 
-def _assigning():
+def _assigning(layers):
     dense = layers.Dense(3)
-    return stack(dense, _Calling(lambda x: x + dense.bias.assign_add(tf.ones(3))))
+    return stack(dense, _calling(layers, lambda x: x + dense.bias.assign_add(tf.ones(3))))
 
 
-class _Calling(layers.Layer):
-    def __init__(self, function):
-        super().__init__(name="mine")
-        self.function = function
+def _spectral(layers):
+    with pytest.MonkeyPatch.context() as patch:  # tf_keras's own layer looks its library up there
+        patch.setattr(tf, "keras", library_of(layers.Dense(3)))
+        layer = layers.SpectralNormalization(layers.Dense(3))
+        layer.build((None, 4))
+    return layer
 
-    def call(self, x):
-        return self.function(x)
+
+def _calling_python(layers):
+    def absolute(x):
+        return tf.reshape(tf.numpy_function(abs, [x], x.dtype), [-1, 4])
+
+    return stack(_calling(layers, absolute), layers.Dense(3))
 
 
+@pytest.mark.parametrize("layers", [layers, tf_keras.layers])
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: stack(layers.GRU(3, stateful=True), shape=(4, 1), batch_size=2), "GRU.*stateful"),
-        (lambda: stack(layers.Dense(3, dtype="mixed_bfloat16")), "Dense.*computes in bfloat16"),
-        (lambda: stack(layers.IntegerLookup(vocabulary=[1]), layers.Dense(3)), "IntegerLookup"),
-        (lambda: stack(layers.SpectralNormalization(layers.Dense(3))), "overwrites a kernel"),
-        (_assigning, "weight dense.*bias:0 assigned"),
+        (lambda L: stack(L.GRU(3, stateful=True), shape=(4, 1), batch_size=2), "GRU.*stateful"),
+        (lambda L: stack(L.Dense(3, dtype="mixed_bfloat16")), "Dense.*computes in bfloat16"),
+        (lambda L: stack(L.IntegerLookup(vocabulary=[1]), L.Dense(3)), "IntegerLookup"),
+        (lambda L: stack(_spectral(L)), "overwrites a kernel"),
+        (_assigning, r"weight \S*dense.*bias(:0)? assigned"),
         (_outside_variable, "variable 'scale:0'"),
-        (
-            lambda: stack(
-                _Calling(lambda x: tf.reshape(tf.numpy_function(abs, [x], x.dtype), [-1, 4])),
-                layers.Dense(3),
-            ),
-            "calls Python at a _Calling layer",
-        ),
+        (_calling_python, "calls Python at a _Calling layer"),
     ],
 )
-def test_what_cannot_work_as_in_keras_is_refused_by_name(build, message):
+def test_what_cannot_work_as_in_keras_is_refused_by_name(build, message, layers):
     with pytest.raises(InputError, match=message):
-        Network(build())
+        Network(build(layers))
 
 
-def test_what_is_ignored_or_unrepeatable_is_said(caplog):
-    class Stepping(keras_styles.Joined):
+def test_a_quantized_model_is_refused():
+    model = keras_styles.one_logit()
+    model.quantize("int8")
+    with pytest.raises(InputError, match=r"Dense.*is quantized"):
+        Network(model)
+
+
+@pytest.mark.parametrize("styles", [keras_styles, keras2_styles])
+def test_what_is_ignored_or_unrepeatable_is_said(styles, caplog):
+    class Stepping(styles.Joined):
         def train_step(self, data):
             return {}
 
     checks.warn_once.cache_clear()
-    model = stack(_Calling(lambda x: tf.nn.dropout(x, 0.5)), Stepping())
+    model = stack(_calling(styles.layers, lambda x: tf.nn.dropout(x, 0.5)), Stepping())
     model.compile(loss="hinge")
     Network(model)
     for said in ("loss and optimizer are not used", "Stepping.train_step", "can't be repeated"):

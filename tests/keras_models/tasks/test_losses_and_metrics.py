@@ -67,7 +67,7 @@ def test_multilabel_scores_are_scikit_learns_on_the_known_labels():
 @pytest.mark.parametrize(
     ("kind", "loss", "reference"),
     [
-        ("regression", None, "mse"),
+        ("regression", None, "mean_squared_error"),
         ("regression", "huber", "huber"),
         ("regression", "keras.losses:LogCosh", "log_cosh"),
         ("multilabel", None, "binary_crossentropy"),
@@ -91,7 +91,7 @@ def test_each_loss_is_keras(kind, loss, reference):
 @pytest.mark.parametrize("loss", [None, "mse", "mae"])
 def test_a_regression_loss_is_the_same_in_every_unit(loss):
     found = build_task({**UNITS, "loss": loss}, 3).loss(tf.constant(NUMBERS), tf.constant(LOGITS))
-    expected = getattr(keras.losses, loss or "mse")(OTHER, LOGITS)
+    expected = keras.losses.get(loss or "mse")(OTHER, LOGITS)
     np.testing.assert_allclose(found, expected, rtol=1e-3)
 
 

@@ -71,14 +71,14 @@ def test_mixed_precision_changes_only_the_low_bits_of_an_update(random):
         (False, False, None, "shows no NVIDIA GPU"),
         (False, True, None, "no driver"),
         (False, True, 803, "CUDA error 803"),
-        (False, True, 0, "libcudnn.so.8 can't be found"),
+        (False, True, 0, "needs CUDA 12 and cuDNN 9"),
     ],
 )
 def test_the_doctor_says_why_no_gpu_is_in_use(hidden, card, status, expected, monkeypatch):
     driver = None if status is None else types.SimpleNamespace(cuInit=lambda _: status)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "" if hidden else "0")
     monkeypatch.setattr(doctor, "_open", lambda _: driver)
-    monkeypatch.setattr(doctor, "_is_installed", lambda name: "dnn" not in name)
+    monkeypatch.setattr(doctor, "_version", lambda name: None)
     monkeypatch.setattr(doctor, "_has_nvidia_card", lambda: card)
     assert expected in doctor.why_no_gpu(built_with_cuda=True)
 

@@ -101,7 +101,7 @@ def test_a_users_model_gets_each_of_its_inputs(tmp_path, random):
     own = _saved(tmp_path / "text.keras", [a, ids, b], [dense, words, b])
     tokens = random.integers(30000, size=(5, 4), dtype=np.int32)
     model = loaded("text.keras", (4,), tokens=30000, table_width=3)
-    packed = pack(keras.backend.constant(tokens, "int32"), table)
+    packed = pack(keras.ops.convert_to_tensor(tokens, "int32"), table)
     assert np.allclose(model(packed), own([table[:, :1], tokens, table[:, 1:]]), atol=1e-6)
     with pytest.raises(pipelines.InputError, match="the table has 4 values"):
         loaded("text.keras", (4,), tokens=30000, table_width=4)
@@ -110,7 +110,7 @@ def test_a_users_model_gets_each_of_its_inputs(tmp_path, random):
     seen = keras.layers.Conv2D(2, 3)(keras.layers.Rescaling(1 / 255)(image))
     own = _saved(tmp_path / "image.keras", [row, image], [keras.layers.Dense(2)(row), seen])
     pixels = random.integers(256, size=(5, 4, 4, 1)).astype("f4")
-    packed = pack(keras.backend.constant(pixels / 255 - 0.5), table)
+    packed = pack(keras.ops.convert_to_tensor(pixels / 255 - 0.5), table)
     model = loaded("image.keras", (4, 4, 1), table_width=3)
     assert np.allclose(model(packed), own([table, pixels]), atol=1e-5)
 

@@ -1,8 +1,8 @@
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
+import tf_keras
 
 from keras_models.base.errors import InputError
 from support import models
@@ -76,12 +76,12 @@ def test_an_inner_factory_does_the_summing():
 
 def test_it_is_a_model_aggregator_for_tffs_fed_avg():
     cohort = [tf.data.Dataset.from_tensor_slices(models.rows(n, n)).batch(4) for n in (9, 4)]
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    loss = tf_keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     trained = []
     for aggregator in (None, TaskVectorFactory(), TaskVectorFactory("ties")):
         process = tff.learning.algorithms.build_weighted_fed_avg(
             lambda: tff.learning.models.from_keras_model(
-                models.tiny(), loss, cohort[0].element_spec
+                models.tiny(keras=tf_keras), loss, cohort[0].element_spec
             ),
             tff.learning.optimizers.build_sgdm(0.1),
             model_aggregator=aggregator,
@@ -91,6 +91,9 @@ def test_it_is_a_model_aggregator_for_tffs_fed_avg():
         )
     models.assert_close(trained[0], trained[1])
     moved = np.concatenate(
-        [np.ravel(a != b) for a, b in zip(trained[2], models.tiny().get_weights(), strict=True)]
+        [
+            np.ravel(a != b)
+            for a, b in zip(trained[2], models.tiny(keras=tf_keras).get_weights(), strict=True)
+        ]
     )
     assert 0.15 < moved.mean() < 0.45  # a fifth of the entries from each of two clients

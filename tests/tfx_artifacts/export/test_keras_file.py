@@ -1,6 +1,7 @@
 import json
 import zipfile
 
+import keras
 import numpy as np
 import pytest
 
@@ -23,7 +24,9 @@ def test_the_file_takes_raw_pixels_and_gives_the_tasks_predictions(task, tmp_pat
     pixels = random.integers(256, size=(3, 4, 4, 1)).astype("f4")
     expected = network.task.predict(network(weights, pixels / 255 - 0.5).logits)
     expected = expected.get("prediction", expected.get("probabilities"))
-    assert np.allclose(keras_files.load(tmp_path / "model.keras")(pixels), expected, atol=1e-5)
+    assert np.allclose(
+        keras.saving.load_model(tmp_path / "model.keras")(pixels), expected, atol=1e-5
+    )
 
 
 def test_a_tables_file_says_how_to_encode_its_rows(clinics, routed_run, tmp_path, refused):

@@ -1,0 +1,118 @@
+"""Calls a `tf_keras` model on given weights. Keras 2 has no stateless call, and TFF's
+`functional_model_from_keras` refuses batch norm, so this uses its private API."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+from keras_models.core.checks import has_custom_code
+from keras_models.core.keras_compat import all_layers, callable_losses, patched
+from keras_models.core.topology import is_version_1
+
+
+class StatelessModel:
+    """Has the interface of `keras3.StatelessModel`."""
+
+    def __init__(self, model: keras.Model, variables: Sequence[tf.Variable]) -> None:
+        self.model, self._variables = model, variables
+        self._needs_autograph = not is_version_1(model) and has_custom_code(model)
+
+    def run(
+        self,
+        values: Sequence[tf.Tensor],
+        x: tf.Tensor,
+        training: bool,
+        next_seed: Callable[[], tf.Tensor],
+    ) -> tuple[Any, list[tf.Tensor], list[tf.Tensor]]:
+        with contextlib.ExitStack() as stack:
+            for variable, value in zip(self._variables, values, strict=True):
+                stack.enter_context(_variable_as_tensor(variable, value))
+            if self._needs_autograph:  # as under `fit`, for an `if` or a loop on tensors
+                stack.enter_context(ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))
+            if training:
+                stack.enter_context(_using_seeds(self.model, next_seed))
+            with _collecting_losses(self.model) as losses:
+                outputs = self.model(x, training=training)
+            return outputs, [variable.value() for variable in self._variables], losses
+
+
+def without_global_seed() -> contextlib.AbstractContextManager[None]:
+    """Hides the generator that `tf_keras.utils.set_random_seed` made, so that unseeded initializers
+    draw their seeds from Python's, as Keras 3's always do."""
+    backend = sys.modules.get("tf_keras.src.backend")
+    return patched(backend._SEED_GENERATOR, generator=None) if backend else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _collecting_losses(model: keras.Model) -> Iterator[list[tf.Tensor]]:
+    """Yields a list that holds, after the block, the losses of the model's call in it.
+    `model.losses` would also hold tensors of earlier calls, from other graphs."""
+    added: list[Any] = []
+    losses: list[tf.Tensor] = []
+    replaced = {
+        "add_loss": lambda value, **_: added.extend(tf.nest.flatten(value)),
+        "add_metric": lambda *_, **__: None,  # it would create variables
+    }
+    with contextlib.ExitStack() as stack:
+        for layer in all_layers(model):
+            stack.enter_context(patched(layer, **replaced))
+            added += callable_losses(layer)
+        yield losses
+    found = (one() if callable(one) else one for one in added)
+    losses += [loss for loss in found if loss is not None]
+
+
+@contextlib.contextmanager
+def _using_seeds(model: keras.Model, next_seed: Callable[[], tf.Tensor]) -> Iterator[None]:
+    """Gives each random draw its seed. Keras 2's own stateless mode repeats one mask."""
+    stateless = {"_rng_type": "stateless", "_built": True, "make_seed_for_stateless_op": next_seed}
+    with contextlib.ExitStack() as stack:
+        for layer in all_layers(model):
+            if hasattr(layer, "_random_generator"):
+                stack.enter_context(patched(layer._random_generator, **stateless))
+        yield
+
+
+@contextlib.contextmanager
+def _variable_as_tensor(variable: tf.Variable, tensor: tf.Tensor) -> Iterator[None]:
+    """Makes traced code read `tensor` where it reads `variable`. Assignments replace the tensor
+    and leave the variable unchanged. No other thread may use the variable meanwhile."""
+    original_class = variable.__class__
+    variable.__class__, variable.tensor = _TensorVariable, tensor
+    try:
+        yield
+    finally:
+        variable.__class__ = original_class
+        del variable.tensor
+
+
+class _TensorVariable(ResourceVariable):
+    tensor: tf.Tensor
+
+    @property
+    def handle(self) -> tf.Tensor:  # only used to place other ops on the variable's device
+        return self.tensor
+
+    def value(self) -> tf.Tensor:
+        return self.tensor
+
+    read_value = value
+
+    def sparse_read(self, indices: tf.Tensor, name: str | None = None) -> tf.Tensor:
+        return tf.gather(self.tensor, indices, name=name)
+
+    def assign(self, value: tf.Tensor, *_: Any, **__: Any) -> tf.Tensor:
+        self.tensor = tf.ensure_shape(value, self.shape)
+        return self.tensor
+
+    def assign_add(self, delta: tf.Tensor, *_: Any, **__: Any) -> tf.Tensor:
+        return self.assign(self.tensor + delta)
+
+    def assign_sub(self, delta: tf.Tensor, *_: Any, **__: Any) -> tf.Tensor:
+        return self.assign(self.tensor - delta)

@@ -1,0 +1,78 @@
+"""Makes the command start sooner and more quietly. It changes the whole process, which is the
+command's to change, and not a library's."""
+
+import atexit
+import contextlib
+import gc
+import importlib.machinery
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+
+from keras_models.base.import_hooks import around_import, deferring
+
+# TensorFlow, Keras and TFF import these, and few runs use them. Their importers only call them, or
+# name them in annotations. Check that when a version changes.
+_SELDOM_USED = (
+    "boto3",
+    "botocore",
+    "botocore.exceptions",
+    "dp_accounting",
+    "fsspec",
+    "h5py",
+    "keras.src.wrappers",
+    "keras.src.wrappers.sklearn_wrapper",
+    "matplotlib",
+    "matplotlib.pyplot",
+    "pandas",
+    "requests",
+    "scipy",
+    "scipy.io",
+    "scipy.sparse",
+)
+_BANNER = re.compile(rb"absl::InitializeLog|oneDNN custom operations")
+
+
+def prepare_process() -> None:
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    for library in ("tensorflow", "keras", "tf_keras", "tensorflow_federated"):
+        around_import(library, _importing_quickly)
+    if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0":
+        around_import("tensorflow", _without_banner)
+    atexit.register(gc.freeze)  # or Python spends a second on collecting TensorFlow's modules
+
+
+@contextlib.contextmanager
+def _importing_quickly() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with deferring([*filter(_can_defer, _SELDOM_USED)]):
+            yield
+    finally:
+        gc.freeze()  # or every full collection would walk the million objects of these modules
+        if collecting:
+            gc.enable()
+
+
+def _can_defer(name: str) -> bool:
+    """A library that is missing must still raise `ImportError`, which its importer expects."""
+    library = name.partition(".")[0]
+    if library == "keras":
+        return True
+    return library not in sys.modules and bool(importlib.machinery.PathFinder.find_spec(library))
+
+
+@contextlib.contextmanager
+def _without_banner() -> Iterator[None]:
+    """Drops the lines about oneDNN that TensorFlow writes whatever `TF_CPP_MIN_LOG_LEVEL` is."""
+    with tempfile.TemporaryFile() as held, os.fdopen(os.dup(2), "wb") as stderr:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            held.seek(0)
+            stderr.writelines(line for line in held if not _BANNER.search(line))
