@@ -1,5 +1,6 @@
 # Every target sets up .venv/ first if it has to. Needs make, git and any Python 3.
 PYTHON ?= python3
+PYTHON_VERSION ?= 3.11
 BIN := .venv/bin
 UV = $$($(PYTHON) .ci/get_uv.py)
 
@@ -14,7 +15,7 @@ install: .venv/installed
 
 .venv/installed: requirements.lock pyproject.toml
 	@uv=$(UV) && set -x && \
-	$$uv venv --quiet --allow-existing --python 3.11 .venv && \
+	$$uv venv --quiet --allow-existing --python $(PYTHON_VERSION) .venv && \
 	$$uv pip sync --quiet --python .venv --compile-bytecode requirements.lock && \
 	$$uv pip install --quiet --python .venv --no-deps --editable .
 	@touch $@
@@ -31,8 +32,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# TFF is appended by hand because its own pins cannot be resolved: see pyproject.toml.
+# Three packages are appended by hand because their own pins cannot be resolved: see pyproject.toml.
 lock:
 	$(UV) pip compile --quiet pyproject.toml --extra dask --extra ray --extra sites --extra s3 --group dev --python-version 3.11 \
 		--no-annotate --no-header --output-file requirements.lock
-	echo tensorflow-federated==0.87.0 >> requirements.lock
+	printf '%s\n' tensorflow-federated==0.87.0 tensorflow-privacy==0.9.0 \
+		'ml-metadata==1.17.1; python_version < "3.12"' >> requirements.lock

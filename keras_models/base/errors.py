@@ -1,12 +1,18 @@
 """The error that bad input raises, in every package."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import Any
 
 
 class InputError(ValueError):
     """A mistake that the user can mend. The message says what, where and how."""
+
+
+def one_line(text: object, limit: int) -> str:
+    """Shortens another library's message, to quote it in ours. Keras 3's hold terminal codes."""
+    return " ".join(re.sub(r"\x1b\[\d+m", "", str(text)).split())[:limit].rstrip(".")
 
 
 def check_choice(what: str, name: Any, known: Iterable[str]) -> str:

@@ -9,7 +9,7 @@ from typing import NoReturn
 import keras
 import tensorflow as tf
 
-from keras_models.base.errors import InputError
+from keras_models.base.errors import InputError, one_line
 from keras_models.core.keras_compat import all_layers, bare_operations, own_weights
 from keras_models.core.topology import library_of
 
@@ -83,14 +83,12 @@ def check_graph(model: keras.Model, train_once: Callable[[], object]) -> None:
     except InputError:
         raise
     except Exception as error:  # it is the user's code
-        layers = re.findall(
-            r"when calling (?:layer ['\"])?([^'\"\s]+?)(?:['\"]|\.call)", str(error)
-        )
+        layers = _CALLED_LAYER.findall(str(error))
         causes = re.findall(r"\w+Error: .+", str(error))
-        cause = causes[-1] if causes else f"{type(error).__name__}: {str(error).splitlines()[0]}"
+        cause = causes[-1] if causes else f"{type(error).__name__}: {error}"
         raise InputError(
             f"Can't trace {f'the layer {layers[-1]!r}' if layers else 'the model'} as a graph "
-            f"({cause[:300].rstrip('.')}). Write its call with Keras or TensorFlow ops only."
+            f"({one_line(cause, 300)}). Write its call with Keras or TensorFlow ops only."
         ) from error
     if outside := [repr(variable.name) for variable in traced.variables]:
         raise InputError(

@@ -253,7 +253,7 @@ class Network:
             if now is not before and id(variable) not in changing:
                 checks.refuse_assignment(self.model, variable)
         statistics = tf.nest.pack_sequence_as(self._variables, after).statistics
-        return Output(*outputs, statistics, _total(losses))
+        return Output(outputs[0], outputs[1], statistics, _total(losses))
 
     def _trace_example(self, seed: int | None = None, weights: Weights | None = None) -> Output:
         weights = weights or tf.nest.map_structure(

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_models.base.errors import InputError
+from keras_models.base.errors import InputError, one_line
 from keras_models.core.keras_compat import operation_named, sharing_objects
 from keras_models.core.topology import library_of
 
@@ -19,8 +19,8 @@ _BUILT_IN = re.compile(
     r"|\.src\.(engine\.(functional|sequential|base_layer)|layers\.core\.tf_op_layer)"  # Keras 2
     r"|\.src\.(models\.(functional|sequential)|ops\.(core|linalg|math|nn|numpy)))?"  # Keras 3
 )
-_CODE = ("Lambda", "TensorFlowOpLayer", "ClassMethod", "__lambda__", "__typespec__", "function")
-_CODE += ("TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer")
+_CODE = {"Lambda", "TensorFlowOpLayer", "ClassMethod", "__lambda__", "__typespec__", "function"}
+_CODE |= {"TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer"}
 _FILE_READERS = ("StringLookup", "IntegerLookup", "TextVectorization")  # of their vocabularies
 # Keras 2's layers for a TensorFlow function, as in `x + y`, and the functions that only compute.
 _OP_LAYERS = ("TFOpLambda", "SlicingOpLambda")
@@ -66,7 +66,7 @@ def name_operations(config: dict[str, Any]) -> dict[str, type]:
 def unloadable(origin: object, error: Exception) -> InputError:
     if unknown := re.search(r"Unknown [\w ]+: '?([\w>.]*\w)", str(error)):  # in an .h5 file
         return _custom_code_error(origin, unknown[1])
-    cause = " ".join(str(error).rpartition("Exception encountered:")[2].split())[:200].rstrip(".")
+    cause = one_line(str(error).rpartition("Exception encountered:")[2], 200)
     return InputError(f"Keras can't load {origin} ({type(error).__name__}: {cause}). {ADVICE}")
 
 

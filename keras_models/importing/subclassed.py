@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_models.core.keras_compat import callable_losses, inherit_training
+from keras_models.core.keras_compat import callable_losses, inherit_training, is_keras_2, patched
 from keras_models.core.network import Network
 from keras_models.core.random import derive_seed
 from keras_models.core.topology import Symbolic, library_of
@@ -16,7 +16,15 @@ from keras_models.core.topology import Symbolic, library_of
 
 def wrap(model: keras.Model, x: Symbolic) -> keras.Model:
     """Keeps the model as one layer. That is always exact, but it hides the model's head."""
-    return library_of(model).Model(x, model(x))
+    call = model.call
+
+    def in_scope(*arguments: object, **keywords: object) -> object:
+        # Keras 3 names a layer after its class, and a graph's first scope can't begin with `_`.
+        with tf.name_scope("model"):
+            return call(*arguments, **keywords)
+
+    with contextlib.nullcontext() if is_keras_2(model) else patched(model, call=in_scope):
+        return library_of(model).Model(x, model(x))
 
 
 def unroll(model: keras.Model, x: Symbolic) -> keras.Model:

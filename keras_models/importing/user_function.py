@@ -12,7 +12,7 @@ from typing import Any
 
 import keras
 
-from keras_models.base.errors import InputError
+from keras_models.base.errors import InputError, one_line
 from keras_models.core import checks
 from keras_models.core.keras_compat import all_layers, callable_losses, patched
 from keras_models.core.topology import Symbolic, has_inputs, library_of, require_one_output
@@ -119,4 +119,4 @@ def _summarize(error: Exception) -> str:
         if not frame.filename.startswith((sys.prefix, sys.base_prefix, str(_PACKAGE), "<"))
     ]
     where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}{where}"
+    return f"{type(error).__name__}: {one_line(error, 300)}{where}"

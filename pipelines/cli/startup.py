@@ -1,14 +1,11 @@
-"""Makes the command start sooner and more quietly. It changes the whole process, which is the
-command's to change, and not a library's."""
+"""Makes the command start sooner. It changes the whole process, which a library must not do."""
 
 import atexit
 import contextlib
 import gc
 import importlib.machinery
 import os
-import re
 import sys
-import tempfile
 from collections.abc import Iterator
 
 from keras_models.base.import_hooks import around_import, deferring
@@ -32,15 +29,12 @@ _SELDOM_USED = (
     "scipy.io",
     "scipy.sparse",
 )
-_BANNER = re.compile(rb"absl::InitializeLog|oneDNN custom operations")
 
 
 def prepare_process() -> None:
     os.environ["KERAS_BACKEND"] = "tensorflow"
     for library in ("tensorflow", "keras", "tf_keras", "tensorflow_federated"):
         around_import(library, _importing_quickly)
-    if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0":
-        around_import("tensorflow", _without_banner)
     atexit.register(gc.freeze)  # or Python spends a second on collecting TensorFlow's modules
 
 
@@ -63,16 +57,3 @@ def _can_defer(name: str) -> bool:
     if library == "keras":
         return True
     return library not in sys.modules and bool(importlib.machinery.PathFinder.find_spec(library))
-
-
-@contextlib.contextmanager
-def _without_banner() -> Iterator[None]:
-    """Drops the lines about oneDNN that TensorFlow writes whatever `TF_CPP_MIN_LOG_LEVEL` is."""
-    with tempfile.TemporaryFile() as held, os.fdopen(os.dup(2), "wb") as stderr:
-        os.dup2(held.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(stderr.fileno(), 2)
-            held.seek(0)
-            stderr.writelines(line for line in held if not _BANNER.search(line))

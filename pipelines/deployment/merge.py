@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from keras_models.base.errors import InputError
 from keras_models.base.options import parse_options
+from keras_models.core.keras_compat import all_layers
 from keras_models.core.network import Network
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Update
@@ -74,7 +75,8 @@ def merge(
 def _load_trainable(path: Path) -> Network:
     """Unfreezes every layer, since one that is frozen here may be trained in another file."""
     model = keras_files.load(path)
-    model.trainable = True
+    for layer in all_layers(model):  # Keras 3 passes on only a change of the model's own flag
+        layer.trainable = True
     return Network(model)
 
 

@@ -13,7 +13,7 @@ from keras_models.base.errors import InputError
 from tff_algos.runtime.backends.sites import wire
 from tff_algos.runtime.backends.sites.driver import Ask
 
-PROTOCOL = 1  # raised whenever a message changes its meaning
+PROTOCOL = 2  # raised whenever a message changes its meaning
 T = TypeVar("T")
 # A request with no answer is sent again after this long, and a large one later. The link itself
 # notices a lost connection, so the usual cause is a site that is still at work.

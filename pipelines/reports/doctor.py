@@ -13,8 +13,8 @@ INSTALL_TFF = (
     "pip install --no-deps --ignore-requires-python tensorflow-federated==0.87.0 "
     "tensorflow-privacy==0.9.0"
 )
-_PACKAGES = ("fedweave", "tensorflow", "keras", "tensorflow-federated", "ml-metadata")
-_PACKAGES += ("apache-beam", "dask", "ray")
+_PACKAGES = ["fedweave", "tensorflow", "keras", "tensorflow-federated", "ml-metadata"]
+_PACKAGES += ["apache-beam", "dask", "ray"]
 
 
 def doctor() -> dict[str, Any]:

@@ -109,7 +109,7 @@ class Ledger:
     def _sample(self, members: Sequence[Member]) -> list[Member]:
         """Samples each member independently, from the system's entropy: a seed could be guessed."""
         draws = np.frombuffer(os.urandom(8 * len(members)), np.uint64) >> np.uint64(11)
-        return [members[at] for at in np.flatnonzero(draws < self.rate * 2**53)]
+        return [members[at] for at in np.flatnonzero(draws < self.rate * 2**53).tolist()]
 
 
 def sampling_rate(clients_per_round: int, clients: int) -> float:

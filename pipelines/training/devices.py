@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from keras_models.base.errors import InputError
@@ -99,6 +100,7 @@ def describe(strategy: tf.distribute.Strategy | None) -> dict[str, Any]:
         "devices": [device.rpartition("device:")[2] for device in devices],
         "cpu": cpu.group(1) if cpu else platform.machine(),
         "tensorflow": tf.__version__,
+        "keras": keras.__version__,
         "onednn": os.environ.get("TF_ENABLE_ONEDNN_OPTS"),
         "threads_per_op": tf.config.threading.get_intra_op_parallelism_threads(),
     }

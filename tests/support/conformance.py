@@ -7,6 +7,9 @@ import signal
 import sys
 from pathlib import Path
 
+import tff_algos  # noqa: F401  (TFF can be imported only after it)
+
+# isort: split
 import keras
 import numpy as np
 import tensorflow as tf

@@ -48,7 +48,7 @@ def save_store(store: Path, structure: Any) -> None:
 
 def to_bytes(structure: Any) -> bytes:
     file = io.BytesIO()
-    np.savez(file, **named(structure))
+    np.savez(file, allow_pickle=False, **named(structure))
     return file.getvalue()
 
 

@@ -1,3 +1,5 @@
+import json
+from pathlib import Path
 from random import seed as seed_python
 
 import keras
@@ -10,7 +12,7 @@ from keras_models.architectures.layers import GroupNorm
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
 from keras_models.core.random import seeded
-from support import keras2_styles, models
+from support import keras2_styles, models, weight_order
 
 
 @pytest.mark.parametrize(
@@ -85,3 +87,9 @@ def test_a_narrow_resnets_shortcut_has_the_right_gradient(random):
         y = layer(x)
     expected = np.einsum("nhwi,nhwo->io", x[:, ::2, ::2], pull)
     np.testing.assert_allclose(tape.gradient(y, layer.kernel, pull)[0, 0], expected, atol=0.01)
+
+
+@pytest.mark.parametrize("spec", weight_order.SPECS, ids=lambda spec: spec.name)
+def test_weights_that_were_stored_under_keras_2_give_the_same_logits(spec):
+    stored = json.loads(Path(weight_order.__file__).with_suffix(".json").read_text())
+    models.assert_close(weight_order.logits(spec), np.float32(stored[spec.name]), 1e-4)

@@ -47,9 +47,9 @@ assert keras.layers.Dense(2)(np.ones((1, 3))).shape == (1, 2)
 def test_the_library_changes_only_what_tff_sees():
     start = "import gc; frozen_by_python = gc.get_freeze_count()"
     done = processes.run(sys.executable, "-c", start + LIBRARY)
-    assert done.returncode == 0, done.stderr
+    assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_the_command_loads_seldom_used_libraries_at_their_first_use_and_prints_no_banner():
+def test_the_command_loads_seldom_used_libraries_at_their_first_use():
     done = processes.run(sys.executable, "-c", COMMAND)
     assert (done.returncode, done.stderr) == (0, "")

@@ -179,14 +179,6 @@ def _assigning(layers):
     return stack(dense, _calling(layers, lambda x: x + dense.bias.assign_add(tf.ones(3))))
 
 
-def _spectral(layers):
-    with pytest.MonkeyPatch.context() as patch:  # tf_keras's own layer looks its library up there
-        patch.setattr(tf, "keras", library_of(layers.Dense(3)))
-        layer = layers.SpectralNormalization(layers.Dense(3))
-        layer.build((None, 4))
-    return layer
-
-
 def _calling_python(layers):
     def absolute(x):
         return tf.reshape(tf.numpy_function(abs, [x], x.dtype), [-1, 4])
@@ -201,7 +193,6 @@ def _calling_python(layers):
         (lambda L: stack(L.GRU(3, stateful=True), shape=(4, 1), batch_size=2), "GRU.*stateful"),
         (lambda L: stack(L.Dense(3, dtype="mixed_bfloat16")), "Dense.*computes in bfloat16"),
         (lambda L: stack(L.IntegerLookup(vocabulary=[1]), L.Dense(3)), "IntegerLookup"),
-        (lambda L: stack(_spectral(L)), "overwrites a kernel"),
         (_assigning, r"weight \S*dense.*bias(:0)? assigned"),
         (_outside_variable, "variable 'scale:0'"),
         (_calling_python, "calls Python at a _Calling layer"),
@@ -212,7 +203,9 @@ def test_what_cannot_work_as_in_keras_is_refused_by_name(build, message, layers)
         Network(build(layers))
 
 
-def test_a_quantized_model_is_refused():
+def test_spectral_normalization_and_a_quantized_model_are_refused():
+    with pytest.raises(InputError, match="overwrites a kernel"):
+        Network(stack(layers.SpectralNormalization(layers.Dense(3))))
     model = keras_styles.one_logit()
     model.quantize("int8")
     with pytest.raises(InputError, match=r"Dense.*is quantized"):

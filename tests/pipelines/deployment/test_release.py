@@ -2,9 +2,9 @@
 
 import json
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import ml_metadata as mlmd
 import pytest
 
 import pipelines
@@ -79,6 +79,7 @@ def test_an_export_that_changed_after_its_blessing_is_not_pushed(good, refused):
 def test_a_served_version_is_traced_to_its_input_after_a_move(
     good, clinics, routed_run, tmp_path, capsys
 ):
+    mlmd = pytest.importorskip("ml_metadata")
     pipelines.push(good, tmp_path / "serving")
     moved = tmp_path / "moved"
     moved.mkdir()
@@ -103,6 +104,21 @@ def test_a_served_version_is_traced_to_its_input_after_a_move(
         "PushedModel",
     ):
         assert len(store.get_artifacts_by_type(kind)) == 1
+
+
+def test_without_ml_metadata_only_lineage_itself_is_refused(
+    routed_run, clinics, refused, monkeypatch, capsys
+):
+    monkeypatch.setitem(sys.modules, "ml_metadata", None)
+    steps = [
+        f"export {routed_run} --out model",
+        f"bless model {clinics}",
+        "push model --to serving",
+    ]
+    for line in steps:
+        assert main(line.split()) == 0
+        assert "no lineage was recorded" in capsys.readouterr().err
+    assert "ML Metadata is not installed" in refused("lineage serving")
 
 
 def test_the_store_may_be_named_by_a_connection_config(good, tmp_path):

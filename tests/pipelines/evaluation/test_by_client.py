@@ -62,7 +62,9 @@ def test_the_calibration_sums_give_the_curves_and_the_temperature(scored):
     found, x, y = scored
     counts, p = np.array(found["calibration"]["histogram"]), expit(3.0 * x.ravel())
     false, true = histogram.roc(counts)
-    assert -np.trapz(true, false) == pytest.approx(metrics.roc_auc_score(y.ravel(), p), abs=1e-3)
+    assert -np.trapezoid(true, false) == pytest.approx(
+        metrics.roc_auc_score(y.ravel(), p), abs=1e-3
+    )
     stated, seen = histogram.reliability(counts, 2)
     halves = p < np.median(p), p > np.median(p)
     assert stated == pytest.approx([p[half].mean() for half in halves], abs=0.01)

@@ -95,7 +95,7 @@ def unmask(
     revealed: Mapping[str, Mapping[str, bytes]],
 ) -> np.ndarray:
     """Returns the sum of the vectors behind `masked`. Each argument is by site, from one step."""
-    total: np.ndarray = np.sum([*masked.values()], axis=0, dtype=np.uint64)
+    total = np.asarray(np.sum([*masked.values()], axis=0, dtype=np.uint64))
     points = {site: at for at, site in enumerate(sorted(keys), 1)}
     delivered = {site: keys[site] for site in masked}
     for site in dealers:
