@@ -7,6 +7,7 @@ from keras_models.base import banner, import_hooks, tff_compat
 # TensorFlow and Keras read these at import, and every fedweave package imports this one first.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # no CUDA warnings on machines without a GPU
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # off by default on AMD; convolutions need it
+os.environ.setdefault("TF_MKL_OPTIMIZE_PRIMITIVE_MEMUSE", "0")  # or each step rebuilds its kernels
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or it takes all of a GPU's memory
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")  # whatever ~/.keras/keras.json says
 if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0":

@@ -1,0 +1,60 @@
+"""Runs Keras 3's batch norm on TensorFlow's fused kernel.
+
+Keras 3 spells it out in a hundred ops, and leaves it to XLA to fuse them. Without XLA that makes a
+ResNet's round on a CPU take 1.6 times as long.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+import keras
+import tensorflow as tf
+
+from keras_models.core.keras_compat import patched
+
+
+@contextlib.contextmanager
+def fused(layers: Iterable[keras.layers.Layer]) -> Iterator[None]:
+    """Patches each plain batch norm over the channels of an image, while a model is traced."""
+    with contextlib.ExitStack() as stack:
+        for layer in filter(_can_fuse, layers):
+            stack.enter_context(patched(layer, call=partial(_call, layer, layer.call)))
+        yield
+
+
+def _can_fuse(layer: keras.layers.Layer) -> bool:
+    return (
+        type(layer) is keras.layers.BatchNormalization
+        and layer.axis in (-1, 3)
+        and layer.compute_dtype == "float32"
+        and not (layer.renorm or layer.synchronized)
+    )
+
+
+def _call(
+    layer: keras.layers.BatchNormalization,
+    call: Callable,
+    inputs: tf.Tensor,
+    training: bool | None = None,
+    mask: tf.Tensor | None = None,
+) -> tf.Tensor:
+    if inputs.shape.rank != 4 or mask is not None:
+        return call(inputs, training=training, mask=mask)
+    channels, learning = inputs.shape[-1], bool(training and layer.trainable)
+    outputs, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
+        x=inputs,
+        scale=layer.gamma.value if layer.scale else tf.ones(channels),
+        offset=layer.beta.value if layer.center else tf.zeros(channels),
+        mean=layer.moving_mean.value,
+        variance=layer.moving_variance.value,
+        epsilon=layer.epsilon,
+        is_training=learning,
+    )
+    if learning:
+        count = tf.cast(tf.size(inputs) // channels, tf.float32)
+        # The kernel applies Bessel's correction, and Keras 3 does not.
+        variance = tf.math.multiply_no_nan(variance, (count - 1) / count)
+        for moving, found in ((layer.moving_mean, mean), (layer.moving_variance, variance)):
+            moving.assign(moving.value * layer.momentum + found * (1 - layer.momentum))
+    return outputs
