@@ -122,6 +122,7 @@ def test_without_ml_metadata_only_lineage_itself_is_refused(
 
 
 def test_the_store_may_be_named_by_a_connection_config(good, tmp_path):
+    pytest.importorskip("ml_metadata")
     config = tmp_path / "store.pbtxt"
     config.write_text(f'sqlite {{ filename_uri: "{tmp_path}/shared.db" }}')
     pipelines.push(good, tmp_path / "serving", metadata=config)
@@ -158,6 +159,8 @@ BAD = {
 def test_bad_input_gets_one_message_and_changes_nothing(
     line, good, clinics, digits, routed_run, tmp_path, refused
 ):
+    if "--metadata" in line:
+        pytest.importorskip("ml_metadata")
     pipelines.push(good.rename(tmp_path / "model"), "serving")
     (tmp_path / "taken").mkdir()
     (tmp_path / "taken" / "mine").write_text("a,b\n1,2\n" * 100)

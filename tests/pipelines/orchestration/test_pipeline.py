@@ -7,6 +7,7 @@ from pipelines.cli.main import main
 from pipelines.orchestration.pipeline_file import PipelineFile
 from support import files, processes
 from tfx_artifacts.export import saved_model
+from tfx_artifacts.release import lineage
 from tfx_artifacts.store import folders
 
 PIPELINE = """
@@ -57,7 +58,8 @@ def test_a_pipeline_redoes_only_what_a_change_affects(tmp_path):
 
     lenient = untrained + "[bless]\nagainst = false\nfloor = 0\nworst_floor = 0\n"
     assert work(lenient) == ["bless", "push"]
-    assert pipelines.lineage(out / "serving")["run"]["options"]["pretrain_steps"] == 0
+    if lineage.is_installed():
+        assert pipelines.lineage(out / "serving")["run"]["options"]["pretrain_steps"] == 0
     pipelines.rollback(out / "serving")
     assert work(lenient) == ["rolled back"]
 

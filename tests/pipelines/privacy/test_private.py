@@ -114,6 +114,7 @@ def test_the_clients_rows_at_the_server_are_named_as_not_covered(
 def test_blessing_and_lineage_store_nothing_that_the_export_withholds(
     private_run, clinics, tmp_path
 ):
+    pytest.importorskip("ml_metadata")
     model, manifest = tmp_path / "model", Dataset(clinics).manifest
     pipelines.export(private_run, model)
     verdict = pipelines.bless(model, clinics, floor=0, worst_floor=0)

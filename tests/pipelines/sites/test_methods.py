@@ -17,6 +17,7 @@ from tfx_artifacts.store import arrays
 
 READING = {"label": "outcome", "client_column": "clinic"}
 SMALL = {"rounds": 2, "model": "mlp-4", "pretrain_steps": 0, "clients_per_round": 3}
+OF_EACH_KERAS = "support.own_models:Subclassed,support.own_models:legacy"
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +27,7 @@ def one_site(tmp_path_factory):
     header, *rows = files.clinic_rows(900)
     rows = [header, *(row for row in rows if row[0] in files.CLINICS[:4])]
     server = files.write_csv(folder / "server.csv", [row[1:] for row in files.clinic_rows(60, 1)])
-    with Federation(folder, {"a": rows}, **READING) as federation:
+    with Federation(folder, {"a": rows}, trust=OF_EACH_KERAS, **READING) as federation:
         agreed = open_dataset(federation.kit, {"server_data": server})
         twin = simulated_twin(agreed, folder / "a.csv", folder / "twin", **READING)
         yield agreed, open_dataset(twin, {})
@@ -38,6 +39,7 @@ def one_site(tmp_path_factory):
         {"method": "ddome", "experts": 2, "anchors": "auto", "update_clip": 0.01},
         {"method": "ddome", "expert_models": "mlp-4,mlp-2", "groups": 2, "cached_experts": 1},
         {"method": "takfl", "prototypes": "mlp-4", "distill_epochs": 1, "update_clip": 0.01},
+        {"method": "takfl", "prototypes": OF_EACH_KERAS, "distill_epochs": 1, "lambdas": "1,1"},
         {"method": "lss", "update_clip": 0.01, "log_clients": True},
     ],
     ids=lambda options: options["method"],

@@ -1,4 +1,4 @@
-"""Wrote this folder's files. Run it here, under Keras 3.15 with KERAS_BACKEND=numpy."""
+"""Wrote this folder's files, under Keras 3.15 with KERAS_BACKEND=numpy: another release and backend."""
 
 import keras
 import numpy as np
