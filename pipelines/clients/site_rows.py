@@ -20,6 +20,7 @@ from pipelines.data.job.draft import new_draft
 from pipelines.data.job.inputs import open_inputs
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import canonical
+from pipelines.data.refresh import replace_dataset
 from pipelines.data.schema import statistics
 from pipelines.data.schema.parsers import normal_form
 from pipelines.data.schema.statistics import Feature
@@ -58,7 +59,6 @@ class SiteFile:
         self._site, self._input, self._folder = site, input, folder
         self._options = dataclasses.replace(options, server_share=0.0, anchors=0)
         self._datasets: dict[PartitionOptions, Dataset] = {}
-        shutil.rmtree(folder, ignore_errors=True)  # the file may have changed
         self.dataset = self._partition(self._options)
 
     def describe(self) -> dict[str, Any]:
@@ -107,12 +107,16 @@ class SiteFile:
 
     def _partition(self, options: PartitionOptions) -> Dataset:
         if options not in self._datasets:
-            path = self._folder / str(len(self._datasets))
-            with new_draft(path) as draft:
+            path, new = self._folder / str(len(self._datasets)), self._folder / "new"
+            shutil.rmtree(new, ignore_errors=True)
+            with new_draft(new) as draft:
                 inputs = dataclasses.replace(open_inputs(self._input, options), site=self._site)
                 job, results = Job(inputs, draft, options), list[Any]()
                 for step in STEPS:  # one file on one machine needs no Beam
                     results = [task() for task in step(job, results)]
+            if not replace_dataset(path, Dataset(new)) and not self._datasets:
+                for outdated in {*self._folder.iterdir()} - {path}:  # the file has changed
+                    shutil.rmtree(outdated)
             self._datasets[options] = Dataset(path)
         return self._datasets[options]
 
