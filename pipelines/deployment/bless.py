@@ -24,6 +24,7 @@ from keras_models.tasks.metrics import (
 from keras_models.tasks.registry import build_task
 from pipelines.clients.export_scores import ExportScores, Measure
 from pipelines.data.dataset import Dataset, Examples
+from pipelines.data.readers.source import canonical
 from pipelines.deployment.lineage import Store, record_blessing, store_for
 from pipelines.federation.connection import open_dataset
 from pipelines.loading.server_data import count_tokens
@@ -210,9 +211,9 @@ def _sources(export: Export, dataset: Dataset, *, served: bool) -> dict[str, str
         raise InputError(f"{export.path} does not predict {absent[0]!r}. {advice}")
     if len(absent) == len(dataset.classes) and kind != NEXT_TOKEN:
         raise InputError(f"{export.path} and {dataset.path} have no class in common. {advice}")
-    offered, sources = {feature["column"]: feature for feature in dataset.features}, {}
+    offered, sources = {canonical(feature["column"]): feature for feature in dataset.features}, {}
     for feature in export.manifest["features"]:
-        column, own = feature["column"], offered.get(feature["column"])
+        column, own = feature["column"], offered.get(canonical(feature["column"]))
         if own and kind_of_feature(own) == kind_of_feature(feature):
             sources[feature["input"]] = own["input"]
         elif not own and served and feature["type"] in _MISSING:

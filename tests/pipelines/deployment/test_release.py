@@ -33,6 +33,13 @@ def test_an_export_scores_as_its_run_did_on_validation_clients(judged, routed_ru
     assert (model / "1" / "blessing" / "BLESSED").exists()
 
 
+def test_a_column_is_found_in_any_letter_case(good, tmp_path):
+    header, *rows = files.clinic_rows(300)
+    file = files.write_csv(tmp_path / "upper.csv", [[name.upper() for name in header], *rows])
+    data = pipelines.partition(file, tmp_path / "data", label="outcome", client_column="clinic")
+    assert pipelines.bless(good, data)["checks"][0]["score"] > 0.6
+
+
 def test_a_worse_model_is_not_pushed(good, clinics, tmp_path, refused):
     rows = [
         [*row[:-1], {"ill": "well", "well": "ill"}.get(row[-1], row[-1])]
