@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
 
-from keras_models.core import batch_norm
+from keras_models.core import fewer_ops
 from keras_models.core.keras_compat import all_layers, patched
 
 
@@ -37,7 +37,7 @@ class StatelessModel(keras.layers.Layer):
             return tf.zeros(variable.shape, variable.dtype)  # a seed's state, which is not read
 
         kinds = (self.trainable_variables, self.non_trainable_variables)
-        with _using_seeds(self.model, next_seed), batch_norm.fused(all_layers(self.model)):
+        with _using_seeds(self.model, next_seed), fewer_ops.patch(all_layers(self.model)):
             (outputs, after), _, losses = self.stateless_call(
                 *([*map(value, kind)] for kind in kinds), x, training=training, return_losses=True
             )

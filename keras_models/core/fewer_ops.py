@@ -1,6 +1,6 @@
-"""Runs Keras 3's batch norm on TensorFlow's fused kernel.
+"""Computes two of Keras 3's layers in fewer of TensorFlow's ops.
 
-Keras 3 spells it out in a hundred ops, and leaves it to XLA to fuse them. Without XLA that makes a
+Keras 3 leaves it to XLA to fuse its ops. Without XLA, the hundred ops of its batch norm make a
 ResNet's round on a CPU take 1.6 times as long.
 """
 
@@ -15,12 +15,20 @@ from keras_models.core.keras_compat import patched
 
 
 @contextlib.contextmanager
-def fused(layers: Iterable[keras.layers.Layer]) -> Iterator[None]:
-    """Patches each plain batch norm over the channels of an image, while a model is traced."""
+def patch(layers: Iterable[keras.layers.Layer]) -> Iterator[None]:
+    """Replaces the `call` of each such layer, while a model is traced."""
     with contextlib.ExitStack() as stack:
-        for layer in filter(_can_fuse, layers):
-            stack.enter_context(patched(layer, call=partial(_call, layer, layer.call)))
+        for layer in layers:
+            if _can_fuse(layer):
+                stack.enter_context(patched(layer, call=partial(_batch_norm, layer, layer.call)))
+            elif type(layer) is keras.layers.Flatten and layer.data_format == "channels_last":
+                stack.enter_context(patched(layer, call=partial(_flatten, layer.call)))
         yield
+
+
+def _flatten(call: Callable, inputs: tf.Tensor) -> tf.Tensor:
+    width = inputs.shape[1:].num_elements()  # None if it is not known yet
+    return tf.reshape(inputs, [-1, width]) if width else call(inputs)
 
 
 def _can_fuse(layer: keras.layers.Layer) -> bool:
@@ -32,7 +40,7 @@ def _can_fuse(layer: keras.layers.Layer) -> bool:
     )
 
 
-def _call(
+def _batch_norm(
     layer: keras.layers.BatchNormalization,
     call: Callable,
     inputs: tf.Tensor,
