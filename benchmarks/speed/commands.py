@@ -2,6 +2,7 @@
 
 python benchmarks/speed/commands.py STAGE... --earlier CHECKOUT --out runs
 
+Each checkout runs in its own environment, so run `make install` in both.
 The stage `ray` starts a Ray, which listens on every interface: run it as race.py says.
 """
 
@@ -30,9 +31,8 @@ def fedweave(checkout: Path, *words: object) -> np.ndarray:
             [time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])]
         )
 
-    command = [sys.executable, "-c", "from pipelines.cli.main import run; run()", *map(str, words)]
-    started, environment = now(), {**os.environ, "PYTHONPATH": str(checkout)}
-    done = subprocess.run(command, cwd=checkout, env=environment, capture_output=True, text=True)
+    command, started = [Path(checkout, ".venv", "bin", "fedweave"), *map(str, words)], now()
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
     return now() - started
