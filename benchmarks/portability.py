@@ -24,8 +24,10 @@ def answers(version: str) -> dict[str, list]:
         rows[name] = tf.fill([50], "a") if spec.dtype == tf.string else tf.cast(cells, spec.dtype)
     found = {}
     for name, signature in model.signatures.items():
-        route = model.signatures["route"](**rows) if name == "with_experts" else {}
-        for output, tensor in signature(**rows, **route).items():
+        others = model.signatures["route"](**rows) if name == "with_experts" else {}
+        if mix := signature.structured_input_signature[1].get("label_mix"):
+            others["label_mix"] = np.float32(random.dirichlet(np.ones(mix.shape[1]), [1]))
+        for output, tensor in signature(**rows, **others).items():
             if tensor.dtype != tf.string:
                 found[f"{version} {name} {output}"] = tensor.numpy().tolist()
     return found
