@@ -21,9 +21,8 @@ def test_the_example_script_routes_a_new_client():
 def test_the_demo_runs_offline_and_ends_with_a_table_a_picture_and_a_prediction(tmp_path):
     done = processes.run(processes.FEDWEAVE, "demo", isolated=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert all(
-        line.startswith(("Training", "Pretraining", "Round")) for line in done.stderr.splitlines()
-    )
+    progress = done.stderr.removesuffix(processes.EXPORT_NOTICE).splitlines()
+    assert all(line.startswith(("Training", "Pretraining", "Round")) for line in progress)
     common, *figures = map(float, re.findall(r"([\d.]+)%", done.stdout))
     fedavg, ddome = np.reshape(figures, (2, 2))  # each plain, and with --adapt
     assert (common < fedavg).all() and (fedavg < ddome).all()

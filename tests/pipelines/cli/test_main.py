@@ -181,7 +181,8 @@ def test_only_training_needs_tff_and_says_how_to_install_it(
         ("predict", tmp_path / "model", clinics_file, "--out", tmp_path / "out.csv"),
     ):
         done = without(blocked, *words)
-        assert (done.returncode, done.stderr) == (0, "")
+        notice = processes.EXPORT_NOTICE if words[0] == "export" else ""
+        assert (done.returncode, done.stderr) == (0, notice)
 
 
 def test_every_runtime_and_strategy_trains_the_same_model_without_warnings(clinics, tmp_path):
