@@ -6,6 +6,7 @@ import pipelines
 import tff_algos
 from pipelines.cli.main import main
 from support import files
+from tfx_artifacts.release import lineage
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
@@ -68,6 +69,16 @@ def personal_run(clinics, tmp_path_factory):
     sizes = {"model": "mlp-8", "architectures": "mlp-8,mlp-12", "clients_per_round": 4}
     pipelines.train(clinics, out, method="pfedmoe", rounds=12, pretrain_steps=0, **sizes)
     return out
+
+
+@pytest.fixture
+def export_notice():
+    """What an export writes to standard error. The lock leaves ML Metadata out on Python 3.12."""
+    if lineage.is_installed():
+        return ""
+    return (
+        "ML Metadata is not installed (see Installing in the README), so no lineage was recorded.\n"
+    )
 
 
 @pytest.fixture

@@ -18,10 +18,12 @@ def test_the_example_script_routes_a_new_client():
     assert (expert, float(accuracy) > 0.7) == ("1", True)
 
 
-def test_the_demo_runs_offline_and_ends_with_a_table_a_picture_and_a_prediction(tmp_path):
+def test_the_demo_runs_offline_and_ends_with_a_table_a_picture_and_a_prediction(
+    export_notice, tmp_path
+):
     done = processes.run(processes.FEDWEAVE, "demo", isolated=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    progress = done.stderr.removesuffix(processes.EXPORT_NOTICE).splitlines()
+    progress = done.stderr.removesuffix(export_notice).splitlines()
     assert all(line.startswith(("Training", "Pretraining", "Round")) for line in progress)
     common, *figures = map(float, re.findall(r"([\d.]+)%", done.stdout))
     fedavg, ddome = np.reshape(figures, (2, 2))  # each plain, and with --adapt

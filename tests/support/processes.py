@@ -1,7 +1,6 @@
 """Running programs. As a script, it brings loopback up and then runs its arguments."""
 
 import fcntl
-import importlib.util
 import os
 import shutil
 import socket
@@ -13,12 +12,6 @@ from pathlib import Path
 FEDWEAVE = str(Path(sys.executable).with_name("fedweave"))
 ROOT = Path(__file__).parents[2]
 UNSHARE = ["unshare", "--map-root-user", "--net"]
-# All that an export writes to standard error. The lock leaves ML Metadata out on Python 3.12.
-EXPORT_NOTICE = (
-    ""
-    if importlib.util.find_spec("ml_metadata")
-    else "ML Metadata is not installed (see Installing in the README), so no lineage was recorded.\n"
-)
 
 
 def can_isolate():

@@ -169,7 +169,7 @@ def test_a_wrong_path_or_name_is_refused_without_tensorflow(clinics, line, messa
 
 
 def test_only_training_needs_tff_and_says_how_to_install_it(
-    clinics, clinics_file, routed_run, tmp_path
+    clinics, clinics_file, routed_run, export_notice, tmp_path
 ):
     blocked = ["tensorflow_federated"]
     done = without(blocked, "train", clinics, "--out", tmp_path / "run", "--method", "ddome")
@@ -181,7 +181,7 @@ def test_only_training_needs_tff_and_says_how_to_install_it(
         ("predict", tmp_path / "model", clinics_file, "--out", tmp_path / "out.csv"),
     ):
         done = without(blocked, *words)
-        notice = processes.EXPORT_NOTICE if words[0] == "export" else ""
+        notice = export_notice if words[0] == "export" else ""
         assert (done.returncode, done.stderr) == (0, notice)
 
 
