@@ -1,0 +1,77 @@
+"""Finds the files that options name, so that a finished run is reused only if they are unchanged."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from importlib.machinery import PathFinder
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from pipelines.data import storage
+from tfx_artifacts.store import folders
+
+FILE_OPTIONS = ("input", "server_data", "client_map", "public_data", "init", "slim")
+_MODEL_OPTIONS = (
+    *("model", "encoder", "common_expert"),
+    *("prototypes", "architectures", "expert_models"),
+)
+# A Keras file or a folder of weights, in a model's name or a list of them.
+_MODEL_PATH = re.compile(
+    r"[^=,\s][^=,]*\.(?:keras|h5|hdf5)\b|(?<![^=,\s])[^=,:+\s]*/[^=,:+]*", re.IGNORECASE
+)
+_MODULE = re.compile(r"(?<![^=,\s])([^\W\d][\w.]*):[^\W\d]")  # of MODULE:FUNCTION
+_NOT_LOCAL = re.compile(r"tfds:|\w[\w+.-]+://")
+
+
+def with_paths(options: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    """Returns a copy of `options` in which each local path is replaced by `change(path)`."""
+
+    def changed(name: str, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [changed(name, item) for item in value]
+        if name in FILE_OPTIONS and value and isinstance(value, str | PathLike):
+            return value if _NOT_LOCAL.match(fspath(value)) else change(fspath(value))
+        if name in _MODEL_OPTIONS and isinstance(value, str):
+            return _MODEL_PATH.sub(lambda match: change(match[0]), value)
+        return value
+
+    return {name: changed(name, value) for name, value in options.items()}
+
+
+def checksum(path: Path) -> str:
+    """Hashes a file, a folder or a glob. Names count too, as they may be labels or clients."""
+    root, files = storage.find_files(path)
+    if folders.kind_of(path) == "run":  # a report or a new summary changes none of its weights
+        files = [file for file in files if file.suffix == ".npz"]
+    return folders.sha256_of_json(
+        {str(file.relative_to(root)): folders.sha256_of(file) for file in files}
+    )
+
+
+def checksums(options: Mapping[str, Any]) -> list[str]:
+    """Hashes every file that `options` name, and the source file of every MODULE:FUNCTION.
+
+    A missing file is left out, since the command that reads it has the better message.
+    """
+    paths = list(_source_files(options))
+
+    def collect(path: str) -> str:
+        paths.append(Path(path).expanduser())
+        return path
+
+    with_paths(options, collect)
+    return [checksum(path) for path in paths if path.exists()]
+
+
+def _source_files(options: Mapping[str, Any]) -> Iterator[Path]:
+    """Finds the modules without importing them, since that would run the user's code."""
+    for name in (*_MODEL_OPTIONS, "method", "loss"):
+        value = options.get(name) or ""
+        for module in _MODULE.findall(value if isinstance(value, str) else ",".join(value)):
+            search_path = [*sys.path, str(Path.cwd())]
+            for part in module.split("."):
+                spec = PathFinder.find_spec(part, search_path)
+                search_path = list((spec and spec.submodule_search_locations) or ())
+            if spec and spec.origin:
+                yield Path(spec.origin)
