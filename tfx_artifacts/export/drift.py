@@ -59,7 +59,7 @@ def differences(feature: Feature, cells: np.ndarray) -> Iterator[str]:
         trained = "" if usual is None else f", against {usual:.1%} in training".replace(".0%", "%")
         yield f"{name} is missing in {missing:,} of {rows:,} rows{trained}."
     # Any unknown category is news if training saw none. Rare ones vary more than by chance.
-    usual = feature.get("unknown_share", 0.02)
+    usual = 0.02 if feature.get("unknown_share") is None else feature["unknown_share"]
     if _is_unlikely(unknown.total(), rows, min(2 * usual, (1 + usual) / 2)):
         yield (
             f"{name} has an unknown category in {unknown.total():,} of {rows:,} rows: "
@@ -112,7 +112,7 @@ def _is_unlikely(count: int, rows: int, rate: float) -> bool:
 
 
 def _known(feature: Feature) -> set[str]:
-    return set(map(normal_category, feature.get("vocabulary", ())))
+    return set(map(normal_category, feature.get("vocabulary") or ()))
 
 
 def _missing_and_unknown(

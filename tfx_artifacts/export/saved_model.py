@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
-from tfx_artifacts.store import folders
+from tfx_artifacts.store import folders, upgrade
 
 EXTRA = "assets.extra"  # TensorFlow leaves this folder of a SavedModel to its maker
 MODEL_CARD = f"{EXTRA}/model_card.md"
@@ -118,6 +118,10 @@ class Export:
         """Of the content. It ties a blessing, a pushed copy and their lineage to these bytes."""
         return folders.sha256_of_json(folders.checksums(self.path, content_files(self.path)))
 
+    def read_rebuild(self) -> dict[str, Any]:
+        """Returns what a real site needs, beside the weights, to build the model itself."""
+        return upgrade.upgraded_rebuild(folders.read_json(self.path / REBUILD))
+
     def load(self) -> Any:
         import tensorflow as tf
         from google.protobuf.message import DecodeError
@@ -125,7 +129,7 @@ class Export:
         from keras_models.core.tensorflow_compat import repair_eager_mode
 
         repair_eager_mode()
-        folders.require_intact(self.path, self.manifest.get("sha256", {}))
+        folders.require_intact(self.path, self.manifest["sha256"])
         try:
             return tf.saved_model.load(str(self.path))
         except (OSError, RuntimeError, IndexError, DecodeError, tf.errors.OpError):

@@ -15,11 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
+from tfx_artifacts.store.upgrade import VERSIONS, upgraded
 
 MANIFEST = "manifest.json"
-VERSIONS = {"dataset": 2, "run": 3, "checkpoint": 1, "export": 2, "demo": 1, "adaptation": 1}
-VERSIONS |= {"blessing": 1, "push": 1, "pipeline": 1, "sweep": 1, "comparison": 1, "ledger": 1}
-VERSIONS |= {"kit": 1, "site": 1}
 _MADE_BY = {"kit": "provision", "dataset": "partition", "run": "train", "export": "export"}
 
 
@@ -231,15 +229,34 @@ def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
         )
         raise InputError(f"{folder} {what if folder.exists() else 'does not exist'}.{advice}")
     manifest: dict[str, Any] = read_json(folder / MANIFEST)
-    version, checksum = manifest.get("version"), manifest.pop("checksum", None)
-    if isinstance(version, int) and version > VERSIONS[kind]:
+    checksum = manifest.pop("checksum", None)
+    _require_readable_version(manifest, kind, folder, folder / MANIFEST)
+    if checksum not in (None, _checksum(manifest)):
+        raise damaged(folder / MANIFEST)
+    return upgraded(kind, manifest)
+
+
+def read_result(file: Path) -> dict[str, Any]:
+    """Reads any release's `summary.json`, `comparison.json` or `sweep.json`, in today's format."""
+    content = read_json(file)
+    if not isinstance(content, dict):
+        raise damaged(file)
+    _require_readable_version(content, file.stem, file, file)
+    try:
+        return upgraded(file.stem, content)
+    except (KeyError, TypeError, AttributeError):  # unlike a manifest, it has no checksum
+        raise damaged(file) from None
+
+
+def _require_readable_version(content: dict[str, Any], kind: str, name: Path, file: Path) -> None:
+    version = content.get("version")
+    if not isinstance(version, int) or version < 1:
+        raise damaged(file)
+    if version > VERSIONS[kind]:
         raise NewerFormatError(
-            f"{folder} has {kind} format {version}, and this fedweave reads up to "
+            f"{name} has {kind} format {version}, and this fedweave reads up to "
             f"{VERSIONS[kind]}. Upgrade fedweave."
         )
-    if version not in range(1, VERSIONS[kind] + 1) or checksum not in (None, _checksum(manifest)):
-        raise damaged(folder / MANIFEST)
-    return manifest
 
 
 def checksums(folder: Path, files: Iterable[Path]) -> dict[str, str]:

@@ -1,0 +1,204 @@
+"""Turns what any release stored into today's format, in memory, as it is read.
+
+This is the only module that knows of earlier formats. To change a format, raise its number in
+`VERSIONS`, teach its function here to convert the earlier shape, and add a set to `tests/stored`.
+A function gets content of any earlier version, so it adds only what is missing.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+Content = dict[str, Any]
+
+VERSIONS = {
+    "dataset": 2,
+    "run": 4,
+    "summary": 4,
+    "checkpoint": 1,
+    "adaptation": 1,
+    "ledger": 2,
+    "export": 3,
+    "blessing": 1,
+    "push": 1,
+    "pipeline": 1,
+    "sweep": 1,
+    "comparison": 2,
+    "kit": 1,
+    "site": 1,
+    "demo": 1,
+}
+
+# Each option below has the value that describes what was done before the option existed.
+_PARTITION_OPTIONS = {
+    "task": "classification",  # whatever the labels look like
+    "no_header": False,
+    "encoding": None,
+    "split": None,
+    "rename_labels": [],
+    "image": None,
+    "columns": [],
+    "validation_share": None,
+    "bit_depth": None,
+}
+_TRAIN_OPTIONS = {
+    "min_sites": None,
+    "round_timeout": 60.0,
+    "ray_address": None,
+    "preset": None,
+    "loss": None,
+    "server_data": None,
+    "patience": None,
+    "log_clients": False,
+    "steps_per_epoch": 0,
+    "precision": "float32",
+}
+_DDOME_OPTIONS = {
+    "gate_decay_every": 1,
+    "commitment": None,
+    "logit_adjustment": None,
+    "trial_rounds": 30,
+    "common_rounds": 30,
+    "expert_models": [],
+    "budgets": [],
+    "groups": None,
+    "group_rounds": 1,
+    "cached_experts": 0,
+    "cache_rounds": 10,
+    "new_experts": 0,
+}
+# A method is recognised by an option that only it has, so that users' subclasses count too.
+_METHOD_OPTIONS: dict[str, Content] = {
+    "anchors_per_expert": _DDOME_OPTIONS,
+    "distill_epochs": {"distill_scale": "full"},
+    "entropy_bonus": {"served_gates": 0},
+}
+# None says that the usual values of a column were not recorded.
+_USUAL_VALUES = {
+    "number": dict.fromkeys(["missing_share", "low", "high", "magnitude"]),
+    "category": dict.fromkeys(["missing_share", "unknown_share", "vocabulary"]),
+}
+
+
+def upgraded(kind: str, content: Content) -> Content:
+    """Converts stored content to today's version of its format.
+
+    Args:
+        kind: A key of `VERSIONS`.
+        content: A manifest, summary or comparison, with a `version` that is today's or earlier.
+
+    Returns:
+        Content of today's shape and version. The argument is left unchanged.
+    """
+    if content["version"] == VERSIONS[kind]:
+        return content
+    return {**_CONVERTERS[kind](content), "version": VERSIONS[kind]}
+
+
+def upgraded_rebuild(rebuild: Content) -> Content:
+    """Converts an export's `rebuild.json`, which holds parts of its run's manifest."""
+    return _model_specs(rebuild)
+
+
+def _dataset(manifest: Content) -> Content:
+    named = manifest["named_clients"]
+    server_rows = sum(
+        manifest["pools"][pool]["examples"] for pool in ("pretrain", "validation", "public")
+    )
+    from_clients = named and not manifest["options"]["server_data"]
+    return {
+        **_with_task_and_features(manifest),
+        "options": _PARTITION_OPTIONS | manifest["options"],
+        "server_rows_from_clients": server_rows if from_clients else 0,
+        # One client's rows affected how the others' were split, which a private run warns of.
+        "clients_split_together": named,
+    }
+
+
+def _run(manifest: Content) -> Content:
+    options = _TRAIN_OPTIONS | manifest["options"]
+    for telltale, added in _METHOD_OPTIONS.items():
+        if telltale in options:
+            options = added | options
+    manifest = {"plan": {}, "server_rows_from_clients": None, **manifest, "options": options}
+    if manifest["predictor"]["kind"] == "routed":
+        manifest["predictor"] = {"groups": None, "budgets": [], **manifest["predictor"]}
+    return _model_specs(_with_task_and_features(manifest))
+
+
+def _export(manifest: Content) -> Content:
+    return {"adaptation": None, "calibration": None, **_with_task_and_features(manifest)}
+
+
+def _with_task_and_features(manifest: Content) -> Content:
+    task = manifest.get("task") or {"kind": "classification", "names": manifest["classes"]}
+    features = [_USUAL_VALUES.get(column["type"], {}) | column for column in manifest["features"]]
+    return {**manifest, "task": task, "features": features}
+
+
+def _model_specs(content: Any) -> Any:
+    """Converts every `ModelSpec` in `content`, at any depth."""
+    if isinstance(content, list):
+        return [_model_specs(item) for item in content]
+    if not isinstance(content, dict):
+        return content
+    if content.keys() >= {"name", "input_shape", "classes", "pixels", "config"}:
+        return {"task": None, "table_width": 0, **content}
+    return {key: _model_specs(value) for key, value in content.items()}
+
+
+def _ledger(manifest: Content) -> Content:
+    return {"held_back": 2, **manifest}  # for the scores at the start and at the end
+
+
+def _summary(summary: Content) -> Content:
+    return {
+        "task": "classification",
+        "adaptation": None,
+        "kept_round": summary["rounds"],
+        **_scores(summary),
+        "validation": summary["validation"] and _scores(summary["validation"]),
+        "protocols": {name: _scores(scores) for name, scores in summary["protocols"].items()},
+    }
+
+
+def _scores(scores: Content) -> Content:
+    scores = dict(scores)
+    if "majority_accuracy" in scores:
+        scores.setdefault("trivial", {"accuracy": scores["majority_accuracy"]})
+        del scores["majority_accuracy"]
+    if "prototypes" in scores:
+        members = scores["prototypes"].items()
+        scores["prototypes"] = {name: member and _scores(member) for name, member in members}
+    return scores
+
+
+def _comparison(comparison: Content) -> Content:
+    if "protocols" not in comparison:  # the folder's manifest, which only marks it
+        return comparison
+    if "verdict" in comparison:
+        return {**comparison, "worst_tenth_metric": comparison["metric"]}
+    options = [variant["options"] for variant in comparison["variants"].values()]
+    return {
+        **comparison,
+        "task": "classification",
+        **dict.fromkeys(["recommended", "verdict", "differs", "server_examples"]),  # not recorded
+        "worst_tenth_metric": "accuracy",
+        "same_clients": comparison["vary"] != "partition",
+        "private": any(given.get("epsilon") or given.get("noise_multiplier") for given in options),
+        "protocols": {
+            name: {**table, "methods": [{**row, "clients": {}} for row in table["methods"]]}
+            for name, table in comparison["protocols"].items()
+        },
+        "dropped": {},
+        "skipped": {},
+    }
+
+
+_CONVERTERS: dict[str, Callable[[Content], Content]] = {
+    "dataset": _dataset,
+    "run": _run,
+    "summary": _summary,
+    "ledger": _ledger,
+    "export": _export,
+    "comparison": _comparison,
+}
