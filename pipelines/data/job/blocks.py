@@ -1,9 +1,12 @@
 """Workers' tasks on blocks of rows, which lie in a scratch folder that all workers share."""
 
 import dataclasses
+import hashlib
+import json
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,12 +15,13 @@ from pyarrow import feather
 
 from pipelines.data import storage
 from pipelines.data.dataset import target_column
-from pipelines.data.job.rejects import Reject
-from pipelines.data.readers.source import FAULT, TIME, Source
+from pipelines.data.readers.cells import text_of
+from pipelines.data.readers.source import FAULT, TIME, Reject, Source
 from pipelines.data.schema import columns, parsers
 from pipelines.data.splitting.plan import PLACEMENT
 
 POSITION = "_position"  # a row's in its source, counting bad rows too
+_MAX_LISTED_FILES = 100
 _NO_TIME = "the row's time is neither a date nor a number. Mend it, or remove the row."
 
 
@@ -96,6 +100,27 @@ def sift(block: Block, styles: columns.Styles, source: Source) -> Staged:
     table = columns.mark_failures(block.read(), styles, source)
     sifted = Block.write(table, block.path.with_suffix(".sifted"), block.source)
     return Staged([sifted], source.rejects_in(table))
+
+
+def digests_of(files: Sequence[Path]) -> list[dict[str, Any]]:
+    """Returns each file's path, size and checksum, which the manifest records for lineage."""
+    digests = []
+    for path in files:
+        with path.open("rb") as file:
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+            digests.append({"path": text_of(path), "bytes": file.tell(), "sha256": sha256})
+    return digests
+
+
+def listed(digests: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Replaces very many digests by one for their folder, which covers names and contents."""
+    if len(digests) <= _MAX_LISTED_FILES:
+        return digests
+    folder = str(storage.locate(os.path.commonpath([file["path"] for file in digests])))
+    content = json.dumps([[file["path"].removeprefix(folder), file["sha256"]] for file in digests])
+    sha256 = hashlib.sha256(content.encode()).hexdigest()
+    size = sum(file["bytes"] for file in digests)
+    return [{"path": folder, "bytes": size, "sha256": sha256, "files": len(digests)}]
 
 
 def _without_odd_times(table: pa.Table) -> pa.Table:

@@ -10,13 +10,12 @@ from typing import Any
 
 from keras_models.base.errors import InputError
 from pipelines.data import storage
-from pipelines.data.job import runners
+from pipelines.data.inputs import Inputs, open_inputs
+from pipelines.data.job import runners, spool
 from pipelines.data.job.chain import STEPS, Job
 from pipelines.data.job.draft import Draft, new_draft
-from pipelines.data.job.inputs import Inputs, open_inputs
 from pipelines.data.job.steps import Steps
 from pipelines.data.options import PartitionOptions, partition_options
-from pipelines.data.readers import spool
 from tfx_artifacts.store import folders
 
 _FAULT_FILE = "fault.json"

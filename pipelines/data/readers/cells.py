@@ -8,6 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+# How people write a missing value. Among categories, words such as "none" and "unknown" are values.
+MISSING_CATEGORY = ["", "na", "n/a", "#n/a", "nan", "null", "?"]
+MISSING_NUMBER = [*MISSING_CATEGORY, "none", "missing", "unknown", "nat", "-", "–", "."]
 _MAX_EXACT = 2**53  # whole numbers below this survive as float64
 
 

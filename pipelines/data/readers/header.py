@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pipelines.data.readers.cells import MISSING_NUMBER
 from pipelines.data.readers.source import Request, canonical
 from pipelines.data.readers.table import is_label
-from pipelines.data.schema.parsers import MISSING_NUMBER
 
 _NUMERIC = re.compile(r"[-+−(<>$€£¥. ]*\d[\d\s.,:/%)eETZ$€£¥+-]*")  # a number or a date
 _COLUMNS_EXAMINED = 30  # at each end of a row

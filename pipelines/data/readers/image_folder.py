@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 
 from keras_models.base.errors import InputError, check_choice
-from pipelines.data.job.rejects import Reject
 from pipelines.data.readers import pictures
 from pipelines.data.readers.cells import text_of
 from pipelines.data.readers.source import (
@@ -22,6 +21,7 @@ from pipelines.data.readers.source import (
     KEY,
     LABEL,
     LINE,
+    Reject,
     Request,
     Source,
     fault_column,

@@ -11,11 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-Cells: TypeAlias = pa.Array | pa.ChunkedArray
+from pipelines.data.readers.cells import MISSING_CATEGORY, MISSING_NUMBER
 
-# Among categories, words such as "none" and "unknown" are values.
-_MISSING_CATEGORY = ["", "na", "n/a", "#n/a", "nan", "null", "?"]
-MISSING_NUMBER = [*_MISSING_CATEGORY, "none", "missing", "unknown", "nat", "-", "–", "."]
+Cells: TypeAlias = pa.Array | pa.ChunkedArray
 
 _MARKS = {"point": (".", ","), "comma": (",", ".")}  # decimal, thousands
 _SPACERS = " '’\u00a0\u202f"
@@ -90,7 +88,7 @@ def as_categories(cells: Cells, vocabulary: Sequence[str] | None = ()) -> Cells:
     spellings = {normal_form(word).lower(): word for word in reversed(vocabulary or ())}
 
     def category(text: str, lower: str) -> str:
-        if lower in _MISSING_CATEGORY:
+        if lower in MISSING_CATEGORY:
             return ""
         normal = normal_form(text)
         return (

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from pipelines.data.dataset import SHARES
+from pipelines.data.inputs import MAIN, SERVER_FILE, TEST_SPLIT, UNMAPPED
 from pipelines.data.options import PartitionOptions
 from pipelines.data.splitting import roles as clients_module
 from pipelines.data.splitting import schemes
 from pipelines.data.splitting.draws import Draws, Stream
 from pipelines.data.splitting.roles import Clients
 
-MAIN, TEST_SPLIT, SERVER_FILE, UNMAPPED = range(4)  # where a row came from
 _VALIDATION_SHARE = 0.1
 _DEFAULT_SERVER_SHARE, _DEFAULT_SERVER_ROWS = 0.1, 5000
 _PRETRAIN_SHARE = 0.4  # of the server's rows; a third of the others validate

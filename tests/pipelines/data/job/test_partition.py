@@ -7,7 +7,7 @@ import pytest
 import pipelines
 from pipelines.cli.main import main
 from pipelines.data.dataset import SHARES, Dataset, part_path
-from pipelines.data.job import digests
+from pipelines.data.job import blocks
 from pipelines.data.job import shuffle as dealing
 from pipelines.data.readers import table
 from support import files
@@ -189,9 +189,9 @@ def test_the_manifest_records_each_file_read_or_one_entry_for_many(clinics, clin
         }
     ]
     many = [files.write_table(tmp_path / f"{at}.csv", [["a"]]) for at in range(101)]
-    (before,) = digests.listed(digests.digests_of(many))
+    (before,) = blocks.listed(blocks.digests_of(many))
     many[50].write_bytes(b"b\r\n")
-    (after,) = digests.listed(digests.digests_of(many))
+    (after,) = blocks.listed(blocks.digests_of(many))
     assert (after["path"], after["bytes"], after["files"]) == (str(tmp_path), 303, 101)
     assert after["sha256"] != before["sha256"]
 

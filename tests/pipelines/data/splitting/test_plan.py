@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_models.base.errors import InputError
+from pipelines.data.inputs import MAIN, SERVER_FILE
 from pipelines.data.options import PartitionOptions
-from pipelines.data.splitting.plan import MAIN, SERVER_FILE, LabelIndex, make_plan
+from pipelines.data.splitting.plan import LabelIndex, make_plan
 
 
 def plan_of(labels, owners=None, times=None, **options):

@@ -1,0 +1,178 @@
+"""Opens the files that `partition` reads: the input, the server's data and the client map."""
+
+import dataclasses
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from keras_models.base.errors import InputError, check_choice
+from pipelines.data import storage
+from pipelines.data.options import FileOptions, PartitionOptions, image_size
+from pipelines.data.readers import open_sources, tfds
+from pipelines.data.readers.cells import as_text
+from pipelines.data.readers.source import (
+    CLIENT,
+    Request,
+    Source,
+    canonical,
+    gather_notes,
+    input_names,
+    require_one_shape,
+)
+from pipelines.data.schema.columns import CATEGORY, TEXT
+
+# Where a row came from. An UNMAPPED row is in the input, but the client map gives it no client.
+MAIN, TEST_SPLIT, SERVER_FILE, UNMAPPED = range(4)
+_KIND_OPTIONS = {"categorical": CATEGORY, "numeric": "number", "dates": "date", "text": TEXT}
+
+
+class ClientMap:
+    """The table of `--client_map`, which gives each example's client by row number or by key."""
+
+    def __init__(self, path: str, encoding: str | None) -> None:
+        request = Request(labelled=False, client="client", options=FileOptions(encoding=encoding))
+        self.path, self.sources = path, open_sources(path, request)
+        if len(self.sources[0].inputs) != 1 or self.sources[0].image_shape:
+            raise InputError(
+                f"{path} needs two columns: client, and one that names the examples. That is row, "
+                "file for images, or a column of the input."
+            )
+        ((column, self._key_name),) = self.sources[0].inputs.items()
+        self.key = None if canonical(column) == "row" else column  # None stands for row numbers
+
+    def clients_of(self, keys: pa.ChunkedArray, *, complete: bool) -> pa.ChunkedArray:
+        """Returns each key's client, or null. `complete` says that no input row was rejected."""
+        table = [block for source in self.sources for block in source.good_blocks()]
+        named, clients = (
+            pa.chunked_array([as_text(block[name].combine_chunks()) for block in table], "string")
+            for name in (self._key_name, CLIENT)
+        )
+        first_clients = clients.take(pc.index_in(named, named))
+        for row in np.flatnonzero(pc.not_equal(first_clients, clients).to_numpy())[:1]:
+            raise InputError(
+                f"{self.path} gives {named[row].as_py()!r} to both {first_clients[row].as_py()!r} "
+                f"and {clients[row].as_py()!r}. An example has one client: remove a line."
+            )
+        unknown = named.filter(pc.invert(pc.is_in(named, keys)))
+        if len(unknown) == len(named) or (complete and len(unknown)):
+            first = repr(unknown[0].as_py()) if len(unknown) else "nothing"
+            raise InputError(
+                f"{self.path} names {first}, which is not an example of the input. The input's "
+                f"examples have names like {keys[0].as_py()!r}."
+            )
+        return clients.take(pc.index_in(keys, named))
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """The opened sources of one partition."""
+
+    name: str  # how messages refer to the input
+    sources: list[Source]
+    origins: list[int]  # MAIN, TEST_SPLIT or SERVER_FILE, for each source
+    client_map: ClientMap | None
+    kinds: dict[str, str]  # the column types that the user or the file declared, by input name
+    source: dict[str, str] | None  # absolute paths by option, or None for temporary files
+    site: str | None = None  # the real site that holds the input. By default it is the only client
+
+    @property
+    def main(self) -> Source:
+        return self.sources[0]
+
+    @property
+    def files(self) -> list[list[Path]]:
+        """Returns three lists: the files of the input, of the server's data and of the map."""
+        pairs = list(zip(self.sources, self.origins, strict=True))
+        groups = (
+            [source for source, origin in pairs if origin != SERVER_FILE and self.source],
+            [source for source, origin in pairs if origin == SERVER_FILE],
+            self.client_map.sources if self.client_map else [],
+        )
+        return [
+            list(dict.fromkeys(file for source in group for file in source.files))
+            for group in groups
+        ]
+
+
+def open_inputs(input: str | PathLike[str], options: PartitionOptions) -> Inputs:
+    """Opens `input` and the files that `options` name, and checks that they fit the options."""
+    client_map = ClientMap(options.client_map, options.encoding) if options.client_map else None
+    request = request_for(options, key=client_map.key if client_map else None)
+    sources = open_sources(input, request)
+    main, origins = sources[0], [TEST_SPLIT if source.is_test else MAIN for source in sources]
+    if options.server_data:
+        request = dataclasses.replace(request.like(main), client_optional=True, time=None, key=None)
+        sources += [s for s in open_sources(options.server_data, request) if not s.is_test]
+        origins += [SERVER_FILE] * (len(sources) - len(origins))
+    require_one_shape(sources)
+    gather_notes([*sources, *(client_map.sources if client_map else ())])
+    named = {"input": input, "server_data": options.server_data, "client_map": options.client_map}
+    paths = {name: _absolute(str(path)) for name, path in named.items() if path}
+    inputs = Inputs(str(input), sources, origins, client_map, _declared_kinds(main, options), paths)
+    _check_options(inputs, options)
+    return inputs
+
+
+def request_for(options: PartitionOptions, key: str | None = None) -> Request:
+    """Returns what the readers need to know of `options`. `key` is the client map's column."""
+    return Request(
+        label=options.label,
+        task=options.task,
+        client=options.client_column,
+        inputs=input_names([*dict.fromkeys(options.text)]) or None,
+        image=options.image,
+        beside=options.columns_beside,
+        drop=options.drop,
+        time=options.time_column,
+        key=key,
+        options=options,
+        image_size=image_size(options.image_size),
+        bit_depth=options.bit_depth,
+    )
+
+
+def _absolute(text: str) -> str:
+    return text if text.startswith(tfds.PREFIX) else str(storage.locate(text).absolute())
+
+
+def _declared_kinds(source: Source, options: PartitionOptions) -> dict[str, str]:
+    known = {canonical(column): name for column, name in source.table_inputs.items()}
+    kinds: dict[str, str] = {}
+    for flag, kind in _KIND_OPTIONS.items():
+        for column in getattr(options, flag):
+            if not known:
+                raise InputError(f"--{flag} is for tables, not images. Leave it out.")
+            if canonical(column) not in known:
+                check_choice(f"column in --{flag}:", column, source.table_inputs)
+            if kinds.setdefault(known[canonical(column)], kind) != kind:
+                raise InputError(f"The column {column!r} is given two types. Choose one.")
+    return dict.fromkeys(source.categorical, CATEGORY) | kinds
+
+
+def _check_options(inputs: Inputs, options: PartitionOptions) -> None:
+    main, (files, server_files, _) = inputs.main, inputs.files
+    if server_files and {f.resolve() for f in files} & {f.resolve() for f in server_files}:
+        raise InputError("--server_data is the input itself, or part of it. Use --server_share.")
+    roles = (main.label, *main.label_columns, options.client_column, *options.drop)
+    taken = set(map(canonical, filter(None, roles)))
+    for flag in ("text", "columns"):
+        if both := [name for name in getattr(options, flag) if canonical(name) in taken]:
+            raise InputError(
+                f"{both[0]!r} can't be --{flag}, and also the label, the client or dropped."
+            )
+    shape, asked = main.image_shape or (), image_size(options.image_size)
+    what = f"a row of {inputs.name} is {main.row_shape}"
+    if (options.columns or options.image) and not main.columns:
+        raise InputError(f"--columns and --image are for tables, and {what}. Leave them out.")
+    if options.columns and not (shape or options.text):
+        raise InputError(
+            "--columns adds columns to --text or to images, and there are neither. Every column "
+            "of a table is read unless --drop names it."
+        )
+    if options.domains and (not shape or shape[0] != shape[1]):
+        raise InputError(f"--domains turns square images, and {what}. Leave it out.")
+    if shape[: len(asked)] != asked:
+        raise InputError(f"--image_size resizes encoded images, and {what}. Leave it out.")
