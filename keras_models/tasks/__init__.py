@@ -1,1 +1,5 @@
-"""What a model predicts: its target, head, loss, metrics and outputs."""
+"""What a model predicts. Each task is one file here, and one line in `registry.py`.
+
+Importing a module of this folder imports neither TensorFlow nor NumPy, except for `calibration`
+and `histogram`.
+"""

@@ -1,33 +1,88 @@
-"""The interface of a task."""
+"""The interface of a task. Other code asks these questions, and never which task it has."""
+
+from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Mapping
-from typing import Any, ClassVar
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
-import keras
-import numpy as np
-import tensorflow as tf
-
-from keras_models.base.errors import InputError
+from keras_models.base.errors import InputError, one_line
+from keras_models.base.lazy import keras, np, tf
 from keras_models.tasks.losses import Loss, LossFn, resolve_loss
 
-Prediction = dict[str, tf.Tensor]  # each has a row for every input row
-MetricState = dict[str, tf.Tensor]  # the states of two sets of rows add up to that of all
+Prediction = dict[str, "tf.Tensor"]  # each tensor has a row for every input row
+MetricState = dict[str, "tf.Tensor"]  # the states of two sets of rows add up to that of all
+Columns = dict[str, "np.ndarray"]
 # The one key of a state that is concatenated instead: [rows, columns, (target, probability)].
 RANKED = "ranked"
-EPSILON = float(np.finfo(np.float32).eps)  # scikit-learn's log loss clips probabilities here
+EPSILON = 2.0**-23  # float32's. scikit-learn's log loss clips probabilities here
+
+
+class Metric(NamedTuple):
+    """What is known of a metric without computing it."""
+
+    title: str
+    higher_is_better: bool = True
+    unit: str = "%"  # "%" is for a share from 0 to 1, and "target" for the target's own unit
+
+    @property
+    def sign(self) -> int:
+        """The factor that makes a higher score the better one."""
+        return 1 if self.higher_is_better else -1
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The lowest and the highest possible score."""
+        if self.unit == "%":
+            return 0.0, 1.0
+        return (-math.inf, 1.0) if self.higher_is_better else (0.0, math.inf)
+
+    def format(self, score: float | None) -> str:
+        """Writes a score as a percentage, or with four significant digits."""
+        if score is None:
+            return "n/a"
+        if self.unit == "%":
+            return f"{score:.1%}"
+        return f"{score:,.0f}" if abs(score) >= 999.95 else f"{score:#.4g}"
 
 
 class Task(abc.ABC):
     """Everything that depends on what a model predicts.
 
-    `outputs` is the width of the head. `settings` is the task's JSON (docs/formats.md), whose
-    `loss`, if it has one, replaces the default loss.
+    Args:
+        outputs: The width of the model's head.
+        settings: The task's JSON (docs/formats.md). Its `loss`, if any, replaces the default loss.
+
+    Attributes:
+        kind: The task's name in `--task` and in manifests.
+        metrics: The metrics that `scores` returns. The first is the main one, and the default.
+        has_labels: Whether targets come from `--label`. Otherwise the input is its own target.
+        has_classes: Whether each row's target is the index of one class, and the prediction has
+            its softmax `probabilities`. Label mixes, class weights and calibration need that.
+        predicts_whole_rows: Whether a row gets one prediction, and not one at each position.
+        reads_windows: Whether examples are windows of tokens that are cut from the rows' text.
+        activation: The Keras activation that turns the head's outputs into probabilities, or None
+            if they are used as they are.
+        default_model: The `--model` of every method. With None, each method has its own default.
+        trivial_title: What reports call the predictor of `guess`.
+        outputs_title: The heading under which reports list the outputs' names.
+        caveats: Sentences for the limits in a model card.
     """
 
     kind: ClassVar[str]
-    target_spec: tf.TensorSpec  # of a batch of targets
+    metrics: ClassVar[Mapping[str, Metric]]
+    has_labels: ClassVar[bool] = True
+    has_classes: ClassVar[bool] = False
+    predicts_whole_rows: ClassVar[bool] = True
+    reads_windows: ClassVar[bool] = False
+    activation: ClassVar[str | None] = None
+    default_model: ClassVar[str | None] = None
+    trivial_title: ClassVar[str] = "trivial"
+    outputs_title: ClassVar[str] = "Targets"
+    caveats: ClassVar[Sequence[str]] = ()
+
     positions: tuple[int, ...] = ()  # the shape of logits is [rows, *positions, outputs]
     # Where all of a client's logits would not fit in memory, the rows that are measured at once.
     rows_at_once: int | None = None
@@ -36,30 +91,85 @@ class Task(abc.ABC):
     def __init__(self, outputs: int, settings: Mapping[str, Any] | None = None) -> None:
         self.outputs, self.settings = outputs, settings or {}
 
+    @property
+    def names(self) -> list[str]:
+        """The name of each output. Only the task of a manifest has them."""
+        return self.settings["names"]
+
+    @property
+    def target_spec(self) -> tf.TensorSpec:
+        """The type of a batch of targets. By default it is a number for each output, or NaN."""
+        return tf.TensorSpec([None, self.outputs], tf.float32)
+
+    # A run's options.
+
+    def training_defaults(
+        self, options: Mapping[str, Any], *, pretrained: bool, sgd_rate: float | None
+    ) -> dict[str, Any]:
+        """Returns defaults that replace a method's. The caller drops options that the method lacks.
+
+        Args:
+            options: The options that the user gave.
+            pretrained: Whether a published model is among those that are trained.
+            sgd_rate: The learning rate that suits classes, or None if the optimizer is not SGD.
+        """
+        return {}
+
+    def sgd_defaults(self, learning_rate: float) -> dict[str, float]:  # until config.py switches
+        return (
+            {}
+            if self.reads_windows
+            else self.training_defaults({}, pretrained=False, sgd_rate=learning_rate)
+        )
+
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        """Refuses a run's options, with their defaults filled in, if they don't suit the task."""
+        if options.get("class_weights") and not self.has_classes:
+            raise InputError(
+                f"--class_weights is for classes, and this task is {self.kind}. Leave it out."
+            )
+
+    def resolve_metric(self, metric: str | None) -> str:
+        """Returns `metric`, or by default the main one. It refuses one that the task lacks."""
+        if metric and metric not in self.metrics:
+            raise InputError(
+                f"{metric} is no metric of {self.kind}. Pass one of {', '.join(self.metrics)}."
+            )
+        return metric or next(iter(self.metrics))
+
+    def model_settings(self, loss: str | None) -> dict[str, Any] | None:
+        """Returns the `task` of a `ModelSpec` that is trained with the user's `loss`, if any."""
+        return {**self.settings, "loss": loss} if loss else dict(self.settings)
+
+    # The head and the loss.
+
     def head(self, initializer: keras.initializers.Initializer) -> keras.layers.Layer:
         """Builds the layer that turns an extractor's features into logits."""
         return keras.layers.Dense(self.outputs, kernel_initializer=initializer, name="head")
 
-    def sgd_defaults(self, learning_rate: float) -> dict[str, float]:
-        """Returns the local options that this task changes, given the rate that suits classes."""
-        return {}
+    @abc.abstractmethod
+    def default_loss(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        """Returns [rows] values whose mean is the batch's loss. Each may depend on all the rows."""
+
+    def custom_loss(self, function: LossFn, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        """Calls a user's loss with the arguments that it expects for this task."""
+        return function(targets, logits)
 
     def loss(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        """Returns the loss of each row, [rows]."""
-        own: Loss | None = self.settings.get("loss")
-        if own is None:
+        """Returns the loss of each row, [rows]: the user's if there is one, or else the default."""
+        loss: Loss | None = self.settings.get("loss")
+        if loss is None:
             return self.default_loss(targets, logits)
         try:
-            each = self.own_loss(self._loss_fn, targets, logits)
-            return tf.broadcast_to(each, tf.shape(logits)[:1])  # a function may return its mean
+            losses = self.custom_loss(self._loss_fn, targets, logits)
+            return tf.broadcast_to(losses, tf.shape(logits)[:1])  # a function may return its mean
         except (InputError, tf.errors.ResourceExhaustedError):
             raise
         except Exception as error:  # it is the user's code
-            reason = " ".join(str(error).split())[:200].rstrip(".")
             raise InputError(
-                f"The loss {own} fails on {self.kind} ({type(error).__name__}: {reason}). It must "
-                f"take {self.target_spec.dtype.name} targets and the model's outputs, and return a "
-                "value for each row."
+                f"The loss {loss} fails on {self.kind} ({type(error).__name__}: "
+                f"{one_line(error, 200)}). It must take {self.target_spec.dtype.name} targets and "
+                "the model's outputs, and return a value for each row."
             ) from error
 
     def loss_gradient(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
@@ -85,12 +195,7 @@ class Task(abc.ABC):
         """It is imported on first use, so that evaluating and exporting don't need its module."""
         return resolve_loss(self.settings["loss"])
 
-    @abc.abstractmethod
-    def default_loss(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor: ...
-
-    def own_loss(self, function: LossFn, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        """Calls a user's loss with the arguments that it expects for this task."""
-        return function(targets, logits)
+    # Predictions and metrics.
 
     @abc.abstractmethod
     def predict(self, logits: tf.Tensor) -> Prediction:
@@ -100,13 +205,12 @@ class Task(abc.ABC):
     def guess(self, targets: tf.Tensor, label_counts: np.ndarray) -> Prediction:
         """Returns the trivial predictor's answer, which uses only the shape of `targets`."""
 
-    def export_outputs(self, prediction: Prediction, names: tf.Tensor) -> Prediction:
-        """Adds what an export returns beside the prediction. `names` has one for each output."""
-        return prediction
-
     @abc.abstractmethod
     def measure(self, targets: tf.Tensor, prediction: Prediction) -> MetricState:
-        """Counts and sums what the metrics need. `examples` is the number of rows."""
+        """Counts and sums what the metrics need. `examples` is the number of rows.
+
+        A metric that is no function of sums, such as the AUC, keeps its rows under `RANKED`.
+        """
 
     @abc.abstractmethod
     def scores(self, state: MetricState) -> dict[str, tf.Tensor]:
@@ -123,9 +227,10 @@ class Task(abc.ABC):
         """Averages [rows, *positions, width] over the positions of `x` that are no padding."""
         return values
 
-    # The rest is how models learn from each other and are combined. The defaults suit a softmax.
+    # How models learn from each other and are combined. The defaults suit a softmax.
 
     def soften(self, logits: tf.Tensor, temperature: float) -> tf.Tensor:
+        """Applies a distillation temperature to logits."""
         return logits if temperature == 1 else logits / temperature
 
     def soft_targets(self, logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
@@ -134,13 +239,63 @@ class Task(abc.ABC):
 
     def divergence(self, soft: tf.Tensor, logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
         """Returns the distillation loss, `T² · KL(soft ‖ student)`, as a mean over rows."""
-        each = soft * (tf.math.log(soft + 1e-30) - tf.nn.log_softmax(logits / temperature))
-        return temperature**2 * tf.reduce_mean(tf.reduce_sum(each, axis=-1))
+        terms = soft * (tf.math.log(soft + 1e-30) - tf.nn.log_softmax(logits / temperature))
+        return temperature**2 * tf.reduce_mean(tf.reduce_sum(terms, axis=-1))
 
     def average(self, logits: tf.Tensor, shares: tf.Tensor) -> tf.Tensor:
         """Returns the logits of the weighted mean of predictions. Axis 0 of both is the models."""
         log_shares = tf.reshape(tf.math.log(shares), [-1] + [1] * (logits.shape.rank - 1))
         return tf.reduce_logsumexp(tf.nn.log_softmax(logits) + log_shares, axis=0)
+
+    # Exports, `bless` and `predict`.
+
+    def export_outputs(self, prediction: Prediction, names: tf.Tensor) -> Prediction:
+        """Adds what an export returns beside the prediction. `names` has one for each output."""
+        return prediction
+
+    def output_layer(self, layers: Any) -> keras.layers.Layer:
+        """Builds the layer that ends a `.keras` file, after the logits, from Keras's `layers`."""
+        return layers.Activation(self.activation, name="as_probabilities")
+
+    def export_metric(self, asked: str | None, trained_with: str | None) -> str:
+        """Returns the metric by which exports are compared, by default that of the export's run."""
+        return self.resolve_metric(asked or trained_with)
+
+    def missing_outputs(self, offered: Sequence[str]) -> str | None:
+        """Says why a model with the outputs `offered` can't be scored on this task, if it can't.
+
+        The reason follows the model's name in a sentence.
+        """
+        absent = sorted({*self.names} - {*offered})
+        return f"does not predict {absent[0]!r}" if absent else None
+
+    def measure_export(
+        self, targets: np.ndarray, output: Columns, offered: Sequence[str]
+    ) -> MetricState:
+        """Measures the `output` of an export's signature. Its outputs are named `offered`, and are
+        matched with this task's by name, since the export may come from other data."""
+        (key,) = self.predict(tf.zeros([1, self.outputs]))
+        return self.measure(targets, {key: self._aligned(output[key], offered)})
+
+    def _aligned(self, values: np.ndarray, offered: Sequence[str]) -> np.ndarray:
+        """Puts the columns of `values` in the order of `names`, with zeros for absent ones."""
+        places = {name: place for place, name in enumerate(offered)}
+        return np.pad(values, [(0, 0), (0, 1)])[:, [places.get(name, -1) for name in self.names]]
+
+    @abc.abstractmethod
+    def prediction_columns(self, output: Columns) -> Columns:
+        """Turns the output of an export's signature into the columns that `predict` writes."""
+
+    # Wording.
+
+    def describe_prediction(self, label: str, names: str) -> str:
+        """Completes "It predicts …", given the label's column and the list of outputs as text."""
+        return names
+
+
+def columns_by_name(prefix: str, values: np.ndarray, names: Sequence[str]) -> Columns:
+    """Splits [rows, outputs] into a column `PREFIX_NAME` for each output."""
+    return {f"{prefix}_{name}": column for name, column in zip(names, values.T, strict=True)}
 
 
 def mean_of_known(values: tf.Tensor) -> tf.Tensor:

@@ -1,12 +1,17 @@
 """Classification: each row has one class."""
 
-import keras
-import numpy as np
-import tensorflow as tf
+from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from keras_models.base.errors import InputError
+from keras_models.base.lazy import keras, np, tf
 from keras_models.tasks.base import (
     EPSILON,
     RANKED,
+    Columns,
+    Metric,
     MetricState,
     Prediction,
     Task,
@@ -20,8 +25,37 @@ _CONFIDENCE_BINS = 15  # of the calibration error, as in Guo et al. 2017
 
 
 class Classification(Task):
+    """A target is the index of a class, and the outputs are the logits of a softmax."""
+
     kind = "classification"
-    target_spec = tf.TensorSpec([None], tf.int32)
+    metrics: ClassVar = {
+        "accuracy": Metric("accuracy"),
+        "balanced_accuracy": Metric("balanced"),
+        "macro_f1": Metric("macro F1"),
+        "auc": Metric("AUC"),
+        "log_loss": Metric("log loss", False, "nats"),
+        "brier": Metric("Brier", False, ""),
+        "calibration_error": Metric("calibration error", False),
+    }
+    has_classes = True
+    activation = "softmax"
+    trivial_title = "commonest class"
+    outputs_title = "Classes"
+
+    @property
+    def target_spec(self) -> tf.TensorSpec:
+        return tf.TensorSpec([None], tf.int32)
+
+    def resolve_metric(self, metric: str | None) -> str:
+        if metric == "auc" and self.outputs != 2:
+            raise InputError(f"--metric auc needs two classes, not {self.outputs}. Try macro_f1.")
+        return super().resolve_metric(metric)
+
+    def model_settings(self, loss: str | None) -> dict[str, Any] | None:
+        """Leaves out the classes' names, so that a model's spec suits any classes."""
+        if loss:
+            return {"kind": self.kind, "loss": loss}
+        return None if type(self) is Classification else {"kind": self.kind}
 
     def default_loss(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         return tf.nn.sparse_softmax_cross_entropy_with_logits(targets, logits)
@@ -31,7 +65,7 @@ class Classification(Task):
             return super().loss_gradient(targets, logits)
         return tf.nn.softmax(logits) - tf.one_hot(targets, self.outputs)
 
-    def own_loss(self, function: LossFn, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    def custom_loss(self, function: LossFn, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         """Gives one of Keras's losses the one-hot targets and probabilities that it expects."""
         if name := keras_name(function):
             targets = targets if "sparse" in name else tf.one_hot(targets, self.outputs)
@@ -104,6 +138,25 @@ class Classification(Task):
             "calibration_error": tf.reduce_sum(tf.abs(state["overconfidence"])) / rows,
             "recall_by_class": correct / actual,
         }
+
+    def missing_outputs(self, offered: Sequence[str]) -> str | None:
+        return None if {*self.names} & {*offered} else "has no class in common with the data"
+
+    def measure_export(
+        self, targets: np.ndarray, output: Columns, offered: Sequence[str]
+    ) -> MetricState:
+        places = {name: place for place, name in enumerate(self.names)}
+        class_id = np.array([places.get(name, -1) for name in offered])[output["class_id"]]
+        probabilities = self._aligned(output["probabilities"], offered)
+        return self.measure(targets, {"probabilities": probabilities, "class_id": class_id})
+
+    def prediction_columns(self, output: Columns) -> Columns:
+        labels = np.array(self.names, object)[output["class_id"]]
+        chosen = output["probabilities"][np.arange(len(labels)), output["class_id"]]
+        return {"label": labels, "probability": chosen}
+
+    def describe_prediction(self, label: str, names: str) -> str:
+        return f"{label}: {names}"
 
 
 def count(values: tf.Tensor, length: int) -> tf.Tensor:

@@ -1,19 +1,8 @@
-"""What regression and multi-label share: a target in each column, any of which may be missing."""
+"""Arithmetic on targets of float32 [rows, outputs], in which a missing one is NaN."""
 
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
 
-import tensorflow as tf
-
-from keras_models.tasks.base import Task
-
-
-class ColumnTask(Task):
-    """Its targets are float32 [rows, outputs], with NaN for a missing one."""
-
-    def __init__(self, outputs: int, settings: Mapping[str, Any] | None = None) -> None:
-        super().__init__(outputs, settings)
-        self.target_spec = tf.TensorSpec([None, outputs], tf.float32)
+from keras_models.base.lazy import tf
 
 
 def without_missing(

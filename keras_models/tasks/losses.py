@@ -1,27 +1,26 @@
 """A loss of the user's own: one of Keras's, `module:function`, or a function."""
 
+from __future__ import annotations
+
 import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
-import keras
-import tensorflow as tf
-
 from keras_models.base.errors import InputError, check_choice
-from keras_models.core.keras_compat import patched
+from keras_models.base.lazy import keras, tf
 from keras_models.importing.trust import require_trusted
 
-LossFn = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+LossFn = Callable[["tf.Tensor", "tf.Tensor"], "tf.Tensor"]
 Loss = str | LossFn
 
 
 def resolve_loss(loss: Loss) -> LossFn:
     """Returns the function that `loss` names. A `Loss` object is taken without its reduction."""
-    found = _named(loss) if isinstance(loss, str) else loss
-    made: keras.losses.Loss = found() if inspect.isclass(found) else found
-    return made.call if hasattr(made, "reduction") else made
+    named = _import_loss(loss) if isinstance(loss, str) else loss
+    function: keras.losses.Loss = named() if inspect.isclass(named) else named
+    return function.call if hasattr(function, "reduction") else function
 
 
 def keras_name(function: LossFn) -> str | None:
@@ -37,18 +36,20 @@ def takes_logits(function: LossFn) -> bool:
     return "hinge" in (keras_name(function) or "") or settings.get("from_logits", False)
 
 
-def _named(name: str) -> LossFn:
+def _import_loss(name: str) -> LossFn:
     if ":" not in name:
         helpers = ("Loss", "Reduction", "get", "serialize", "deserialize")
-        found = vars(tf.keras.losses) | vars(keras.losses)  # the first has short names, as `mse`
-        known = [one for one in sorted(found) if one[0] != "_" and one not in helpers]
-        return found[check_choice("loss", name, known)]
+        losses = vars(tf.keras.losses) | vars(keras.losses)  # the first has short names, as `mse`
+        known = [key for key in sorted(losses) if key[0] != "_" and key not in helpers]
+        return losses[check_choice("loss", name, known)]
     require_trusted(name)
+    path, sys.path = sys.path, [*sys.path, str(Path.cwd())]
     try:
-        with patched(sys, path=[*sys.path, str(Path.cwd())]):
-            return pkgutil.resolve_name(name)
+        return pkgutil.resolve_name(name)
     except Exception as error:  # importing runs the user's code
         raise InputError(
             f"Can't import the loss {name} ({type(error).__name__}: {error}). It must be "
             "importable from here."
         ) from error
+    finally:
+        sys.path = path

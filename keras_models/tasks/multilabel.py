@@ -1,32 +1,56 @@
 """Multi-label classification: each row has any number of the labels."""
 
-import keras
-import numpy as np
-import tensorflow as tf
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.base import EPSILON, RANKED, MetricState, Prediction, auc, mean_of_known
-from keras_models.tasks.columns import ColumnTask, mean_by_row, sum_by_column, without_missing
+from keras_models.base.lazy import keras, np, tf
+from keras_models.tasks.base import (
+    EPSILON,
+    RANKED,
+    Columns,
+    Metric,
+    MetricState,
+    Prediction,
+    Task,
+    auc,
+    mean_of_known,
+)
+from keras_models.tasks.classification import Classification
+from keras_models.tasks.columns import mean_by_row, sum_by_column, without_missing
 from keras_models.tasks.losses import LossFn, keras_name, takes_logits
 
 _THRESHOLD = 0.5
 _MAX_RATE_FACTOR = 16  # the layers before the head get the gradients of all labels
 
 
-class MultiLabel(ColumnTask):
+class MultiLabel(Task):
     """Each output is the logit of one label. A target is 1, 0, or NaN where it is not known."""
 
     kind = "multilabel"
+    metrics: ClassVar = {
+        "micro_f1": Metric("micro F1"),
+        **{name: Classification.metrics[name] for name in ("macro_f1", "auc", "log_loss")},
+    }
+    activation = "sigmoid"
+    trivial_title = "micro F1, commonest answers"
+    outputs_title = "Labels, any number a row"
 
-    def sgd_defaults(self, learning_rate: float) -> dict[str, float]:
+    def training_defaults(
+        self, options: Mapping[str, Any], *, pretrained: bool, sgd_rate: float | None
+    ) -> dict[str, Any]:
         """The loss is a mean over the labels, which divides each one's gradient by their number."""
-        return {"learning_rate": round(learning_rate * min(self.outputs, _MAX_RATE_FACTOR), 8)}
+        if sgd_rate is None:
+            return {}
+        return {"learning_rate": round(sgd_rate * min(self.outputs, _MAX_RATE_FACTOR), 8)}
 
     def default_loss(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        each = tf.nn.sigmoid_cross_entropy_with_logits(*without_missing(targets, logits, 0.0))
-        return mean_by_row(each, targets)
+        losses = tf.nn.sigmoid_cross_entropy_with_logits(*without_missing(targets, logits, 0.0))
+        return mean_by_row(losses, targets)
 
-    def own_loss(self, function: LossFn, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    def custom_loss(self, function: LossFn, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         filled, logits = without_missing(targets, logits, 0.0)
         if not (name := keras_name(function)):
             return mean_by_row(function(filled, logits), targets)
@@ -95,3 +119,18 @@ class MultiLabel(ColumnTask):
     def average(self, logits: tf.Tensor, shares: tf.Tensor) -> tf.Tensor:
         both = super().average(tf.stack([logits, tf.zeros_like(logits)], axis=-1), shares)
         return both[..., 0] - both[..., 1]
+
+    def missing_outputs(self, offered: Sequence[str]) -> str | None:
+        return None if {*self.names} & {*offered} else "has no label in common with the data"
+
+    def prediction_columns(self, output: Columns) -> Columns:
+        """Joins a row's labels with `|`. `probability` is that of exactly this set of labels."""
+        chosen, probabilities = output["predicted"] > 0, output["probabilities"]
+        names = np.array(self.names, object)
+        return {
+            "label": np.array(["|".join(names[row]) for row in chosen], object),
+            "probability": np.where(chosen, probabilities, 1 - probabilities).prod(axis=1),
+        }
+
+    def describe_prediction(self, label: str, names: str) -> str:
+        return f"any number of these labels: {names}"

@@ -1,27 +1,62 @@
-"""Builds a task from the JSON that manifests store, and ties it to a Keras model."""
+"""Lists the tasks, builds one from the JSON that manifests store, and ties it to a Keras model."""
 
+from __future__ import annotations
+
+import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import keras
-
 from keras_models.base.errors import check_choice
-from keras_models.tasks.base import Task
-from keras_models.tasks.classification import Classification
+from keras_models.base.lazy import keras
+from keras_models.tasks.base import Metric, Task
 from keras_models.tasks.losses import Loss
-from keras_models.tasks.multilabel import MultiLabel
-from keras_models.tasks.next_token import NextToken
-from keras_models.tasks.regression import Regression
 
-TASKS: dict[str, type[Task]] = {
-    one.kind: one for one in (Classification, Regression, MultiLabel, NextToken)
-}
+TASKS: dict[str, type[Task]] = {}
+METRICS: dict[str, Metric] = {}  # of all tasks. A name means the same in each
 
 
-def build_task(stored: Mapping[str, Any] | None, outputs: int) -> Task:
-    """Whatever was stored without a task is classification."""
-    kind = check_choice("task", (stored or {}).get("kind", Classification.kind), TASKS)
-    return TASKS[kind](outputs, stored)
+def register(task: type[Task] | str) -> type[Task]:
+    """Makes a task and its metrics known to every command.
+
+    Args:
+        task: A subclass of `Task`, or its name as `module:Class`.
+
+    Returns:
+        The class, so that this may also serve as a decorator.
+    """
+    cls: type[Task] = pkgutil.resolve_name(task) if isinstance(task, str) else task
+    TASKS[cls.kind] = cls
+    METRICS.update(cls.metrics)
+    return cls
+
+
+# It is the task of a model that names none, and of labels that no other task claims.
+DEFAULT_TASK = register("keras_models.tasks.classification:Classification")
+register("keras_models.tasks.regression:Regression")
+register("keras_models.tasks.multilabel:MultiLabel")
+register("keras_models.tasks.next_token:NextToken")
+
+
+def task_class(kind: str | None) -> type[Task]:
+    """Returns the task of this name, or the default task for None."""
+    return TASKS[check_choice("task", kind, TASKS)] if kind else DEFAULT_TASK
+
+
+def task_kind(stored: Mapping[str, Any]) -> str:
+    """Returns the name of the task of a manifest, a summary or a comparison."""
+    task = stored.get("task") or DEFAULT_TASK.kind
+    return task if isinstance(task, str) else task["kind"]
+
+
+def stored_task(manifest: Mapping[str, Any]) -> Task:
+    """Returns the task of a dataset, a run or an export, with the names of its outputs."""
+    names = manifest["classes"]
+    return build_task({**(manifest.get("task") or {}), "names": names}, len(names))
+
+
+def build_task(settings: Mapping[str, Any] | None, outputs: int) -> Task:
+    """Builds a task from its JSON, for a head of this width."""
+    return task_class((settings or {}).get("kind"))(outputs, settings)
 
 
 def for_task(
@@ -31,12 +66,12 @@ def for_task(
 
     def build() -> keras.Model:
         model = model_fn()
-        own = task_of(model)
-        settings = own.settings if task in (None, own.kind) else {}
-        settings = {**settings, "kind": task or own.kind, **({"loss": loss} if loss else {})}
-        if settings["kind"] == NextToken.kind:
+        current = task_of(model)
+        settings = current.settings if task in (None, current.kind) else {}
+        settings = {**settings, "kind": task or current.kind, **({"loss": loss} if loss else {})}
+        if task_class(settings["kind"]).reads_windows:
             settings["length"] = model.inputs[0].shape[1]
-        return with_task(model, build_task(settings, own.outputs))
+        return with_task(model, build_task(settings, current.outputs))
 
     return build if task or loss else model_fn
 
@@ -48,4 +83,5 @@ def with_task(model: keras.Model, task: Task) -> keras.Model:
 
 
 def task_of(model: keras.Model) -> Task:
-    return getattr(model, "fedweave_task", None) or Classification(model.outputs[0].shape[-1])
+    """Returns the task that `with_task` gave the model, or else the default one."""
+    return getattr(model, "fedweave_task", None) or DEFAULT_TASK(model.outputs[0].shape[-1])

@@ -1,24 +1,39 @@
 """Regression: each row has one or several numbers."""
 
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
 
-import numpy as np
-import tensorflow as tf
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.base import MetricState, Prediction, mean_of_known
-from keras_models.tasks.columns import ColumnTask, mean_by_row, sum_by_column, without_missing
+from keras_models.base.lazy import keras, np, tf
+from keras_models.tasks.base import (
+    Columns,
+    Metric,
+    MetricState,
+    Prediction,
+    Task,
+    columns_by_name,
+    mean_of_known,
+)
+from keras_models.tasks.columns import mean_by_row, sum_by_column, without_missing
 from keras_models.tasks.losses import LossFn, keras_name
 
 _LIMIT_IN_SCALES = 2  # the trivial predictor's RMSE is about one scale
 
 
-class Regression(ColumnTask):
+class Regression(Task):
     """The head gives standardised targets, so that one learning rate suits every unit. Targets,
     predictions and metrics are in the user's units: `mean + scale · logits`."""
 
     kind = "regression"
+    metrics: ClassVar = {
+        "rmse": Metric("RMSE", False, "target"),
+        "mae": Metric("MAE", False, "target"),
+        "r2": Metric("R²", True, ""),
+    }
+    trivial_title = "RMSE, always the mean"
+    outputs_title = "Regression targets"
 
     def __init__(self, outputs: int, settings: Mapping[str, Any] | None = None) -> None:
         super().__init__(outputs, settings)
@@ -26,15 +41,17 @@ class Regression(ColumnTask):
         self.scale = np.float32(self.settings.get("scale", [1] * outputs))
         self.score_limit = _LIMIT_IN_SCALES * float(np.mean(self.scale))
 
-    def sgd_defaults(self, learning_rate: float) -> dict[str, float]:
+    def training_defaults(
+        self, options: Mapping[str, Any], *, pretrained: bool, sgd_rate: float | None
+    ) -> dict[str, Any]:
         """A squared error's gradient has no bound, so SGD can diverge on correlated features."""
-        return {"gradient_clip": 1.0}
+        return {} if sgd_rate is None else {"gradient_clip": 1.0}
 
     def default_loss(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         standard, logits = without_missing((targets - self.mean) / self.scale, logits, 0.0)
         return mean_by_row(tf.square(logits - standard), targets)
 
-    def own_loss(self, function: LossFn, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    def custom_loss(self, function: LossFn, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         """Calls `function` in the user's units, and divides by its value for an error of one
         scale. That keeps its minimum, and makes its gradient the same size in every unit."""
         name = keras_name(function)
@@ -81,13 +98,14 @@ class Regression(ColumnTask):
         known, squares = tf.convert_to_tensor(state["known"]), state["centred_squared"]
         variation = squares - tf.square(state["centred"]) / known
         variation = tf.where(variation > 1e-12 * squares, variation, np.float64("nan"))
-        each = {
+        vectors = {
             "rmse": tf.sqrt(state["squared_error"] / known),
             "mae": state["absolute_error"] / known,
             "r2": 1 - state["squared_error"] / variation,
         }
-        by_target = {f"{name}_by_target": own for name, own in each.items() if self.outputs > 1}
-        return {**{name: mean_of_known(own) for name, own in each.items()}, **by_target}
+        by_target = {f"{name}_by_target": vector for name, vector in vectors.items()}
+        means = {name: mean_of_known(vector) for name, vector in vectors.items()}
+        return means | by_target if self.outputs > 1 else means
 
     def soften(self, logits: tf.Tensor, temperature: float) -> tf.Tensor:
         return logits
@@ -101,3 +119,11 @@ class Regression(ColumnTask):
 
     def average(self, logits: tf.Tensor, shares: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(logits * shares[:, None, None], axis=0)
+
+    def output_layer(self, layers: Any) -> keras.layers.Layer:
+        return layers.Rescaling(self.scale.tolist(), self.mean.tolist(), name="in_target_units")
+
+    def prediction_columns(self, output: Columns) -> Columns:
+        if self.outputs == 1:
+            return {"prediction": output["prediction"][:, 0]}
+        return columns_by_name("prediction", output["prediction"], self.names)

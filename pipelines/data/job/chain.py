@@ -16,9 +16,9 @@ from pipelines.data.job import blocks, digests, shuffle
 from pipelines.data.job.blocks import Block, Staged
 from pipelines.data.job.draft import Draft
 from pipelines.data.job.inputs import Inputs
-from pipelines.data.job.rejects import Reject, require_tolerable, write_rejects
+from pipelines.data.job.rejects import require_tolerable, write_rejects
 from pipelines.data.options import PartitionOptions
-from pipelines.data.readers.source import LABEL, count_notes
+from pipelines.data.readers.source import LABEL, Reject, count_notes
 from pipelines.data.schema import columns, features, statistics
 from pipelines.data.splitting import scan
 from pipelines.data.splitting.plan import make_plan

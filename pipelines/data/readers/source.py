@@ -9,12 +9,12 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from keras_models.base.errors import InputError
-from pipelines.data.job.rejects import Reject
 from pipelines.data.options import FileOptions
 
 # A block has these columns and one for each input, whose name never starts with an underscore.
@@ -25,6 +25,18 @@ IMAGE = "inputs"
 FILE = "file"  # this column is the name of a row's file, unless the table has its own
 BLOCK_BYTES = 2**22
 _RESERVED = {"experts", "scores", "label_mix", "model_id", "self", *keyword.kwlist}
+
+
+class Reject(NamedTuple):
+    """A bad row, and why it is bad."""
+
+    file: str
+    line: int | None
+    reason: str
+    where: str  # the file and the line, as a message names them
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.reason}"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,9 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keras_models.base.errors import InputError
-from pipelines.data.job.rejects import Reject
 from pipelines.data.limits import MAX_CLASSES, MAX_TARGET_VALUES
-from pipelines.data.readers.source import LABEL, LINE, Source
+from pipelines.data.readers.source import LABEL, LINE, Reject, Source
 from pipelines.data.schema import columns, parsers
 from pipelines.data.targets import REGRESSION, Task
 from pipelines.data.targets.lists import split_cells

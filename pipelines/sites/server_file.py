@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from keras_models.base.errors import InputError
-from pipelines.clients.site_rows import Misfit, Schema, SiteFile
+from pipelines.sites.site_rows import Misfit, Schema, SiteFile
 from pipelines.data import targets
 from pipelines.data.dataset import ROW, SERVER_POOLS, SHARE, SHARES, part_path, target_column
 from pipelines.data.options import PartitionOptions

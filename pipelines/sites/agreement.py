@@ -1,0 +1,214 @@
+"""Makes a federation's dataset from what its sites report: a manifest and a roster, but no rows."""
+
+import collections
+import dataclasses
+import json
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from keras_models.base.errors import InputError
+from pipelines.sites.site_rows import MIN_ROWS, Schema, kind_of
+from pipelines.data import targets
+from pipelines.data.dataset import CLIENTS_FILE, ROLES, SERVER_POOLS, SHARES, Dataset
+from pipelines.data.options import PartitionOptions
+from pipelines.data.readers.source import canonical
+from pipelines.data.schema import statistics
+from pipelines.data.schema.parsers import normal_form
+from pipelines.data.splitting.roles import anchor_count
+from pipelines.data.targets.values import sorted_names
+from pipelines.sites.server_file import write_server_pools
+from pipelines.federation.session import Session
+from tfx_artifacts.store import folders
+
+Reports = dict[str, dict[str, Any]]  # by site
+T = TypeVar("T")
+_log = logging.getLogger("fedweave")
+
+
+def agree(session: Session, folder: Path, server_data: str | None) -> Dataset:
+    """Writes the dataset under `folder`, unless an equal one is there. It waits for every site."""
+    session.waits_for_all = True
+    described = session.ask_all("describe", None)
+    try:
+        schema = _schema(described)
+        measured = session.ask_all("measure", tuple(schema))
+        # A site that does not fit has no say in the classes.
+        if (narrower := _with_outputs(schema, {s: described[s] for s in measured})) != schema:
+            schema, measured = narrower, session.ask_all("measure", tuple(narrower))
+        clients = _roster(measured)
+        manifest = _manifest(
+            schema, {site: described[site] for site in measured}, measured, clients
+        )
+        json.dumps([manifest, clients], allow_nan=False)
+    except InputError:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"A site's report of its data is malformed ({type(error).__name__}). All sites must "
+            "run the same fedweave."
+        ) from None
+    checksum = server_data and folders.sha256_of(Path(server_data))
+    fingerprint = folders.sha256_of_json([manifest, clients, checksum])
+    if not (path := folder / fingerprint[:16]).exists():
+        with folders.new_folder(path) as draft:
+            if server_data:
+                manifest["pools"] |= write_server_pools(draft, server_data, manifest, len(clients))
+            folders.write_json(draft / CLIENTS_FILE, clients)
+            checksums = folders.checksums(draft, [draft / CLIENTS_FILE])
+            content = {"fingerprint": fingerprint, "sha256": checksums, **manifest}
+            folders.write_manifest(draft, "dataset", content)
+    _log.info(
+        "%d sites have %s clients with %s rows.",
+        len(measured),
+        f"{len(clients):,}",
+        f"{manifest['examples']:,}",
+    )
+    for note in manifest["notes"]:
+        _log.warning("%s", note)
+    return Dataset(path)
+
+
+def _schema(described: Reports) -> Schema:
+    """Takes the columns, kinds and task that most sites have."""
+    columns = {
+        site: {canonical(one["column"]): one for one in own["features"]}
+        for site, own in described.items()
+    }
+
+    def support(site: str) -> tuple[int, int, int]:
+        own = columns[site].keys()
+        same, within = (
+            sum(map(test, map(dict.keys, columns.values()))) for test in (own.__eq__, own.__le__)
+        )
+        return same, within, described[site]["rows"]
+
+    model, features = max(columns, key=support), []
+    for name, feature in columns[model].items():
+        offers = [
+            own[name]
+            for site, own in columns.items()
+            if name in own and own[name]["column"] not in described[site]["empty"]
+        ]
+        votes = collections.Counter(map(kind_of, offers or [feature]))
+        kind = max(votes, key=lambda one: (votes[one], one == "category"))  # any cell is one
+        alike = [one for one in offers or [feature] if kind_of(one) == kind]
+        if len({one.get("percent") for one in alike}) > 1:
+            raise InputError(
+                f"Some sites write {feature['column']!r} with % signs and some without, so their "
+                "units may differ. Write it alike at all sites."
+            )
+        features.append({**alike[0], "column": feature["column"], "input": feature["input"]})
+        if len({one.get("date_order") for one in alike}) > 1:
+            features[-1]["date_order"] = "unknown"
+    task = _commonest(described, lambda own: own["task"])
+    return _with_outputs(Schema(task, [], features), described)
+
+
+def _with_outputs(schema: Schema, described: Reports) -> Schema:
+    described = {site: own for site, own in described.items() if own["task"] == schema.task}
+    if schema.task not in (targets.CLASSIFICATION, targets.MULTILABEL):
+        return schema._replace(outputs=[*_commonest(described, lambda own: tuple(own["outputs"]))])
+    reported = [name for own in described.values() for name in own["outputs"]]
+    if schema.task == targets.MULTILABEL:
+        return schema._replace(outputs=[*{canonical(name): name for name in reported}.values()])
+    shortest = {normal_form(name): name for name in sorted(reported, key=len, reverse=True)}
+    if len(shortest) < 2:
+        raise InputError(
+            f"The sites have fewer than two classes with {MIN_ROWS} rows at one site. "
+            "Check --label at each."
+        )
+    return schema._replace(outputs=sorted_names(shortest.values()))
+
+
+def _commonest(described: Reports, key: Callable[[dict[str, Any]], T]) -> T:
+    largest_first = sorted(described.values(), key=lambda own: -own["rows"])
+    return collections.Counter(map(key, largest_first)).most_common(1)[0][0]
+
+
+def _roster(measured: Reports) -> list[dict[str, Any]]:
+    """Lists the clients by id. If two sites use one id, each id starts with its site's name."""
+    listed = [(site, client) for site, own in measured.items() for client in own["clients"]]
+    clash = len({client["id"] for _, client in listed}) < len(listed)
+    clients: list[dict[str, Any]] = [
+        {
+            "id": f"{site}/{client['id']}" if clash else str(client["id"]),
+            "role": ROLES[ROLES.index(client["role"])],
+            "domain": None,
+            "site": site,
+            "id_at_site": client["id"],
+            "examples": int(client["shares"]["main"] + client["shares"]["validation"]),
+            "shares": {share: int(client["shares"][share]) for share in SHARES},
+        }
+        for site, client in listed
+    ]
+    clients.sort(key=lambda client: client["id"])
+    # No client's label mix is known here, so the anchors are simply the largest.
+    training = sorted((c for c in clients if c["role"] == "train"), key=lambda c: -c["examples"])
+    for client in training[: anchor_count(len(training), PartitionOptions())]:
+        client["role"] = "anchor"
+    return clients
+
+
+def _manifest(
+    schema: Schema, described: Reports, measured: Reports, clients: list[dict[str, Any]]
+) -> dict[str, Any]:
+    pieces = zip(*(own["columns"] for own in measured.values()), strict=True)
+    features = [
+        feature if "shape" in feature else statistics.fitted(feature, list(own))
+        for feature, own in zip(schema.features, pieces, strict=True)
+    ]
+    if not any(map(statistics.is_informative, features)):
+        raise InputError("The sites have no column to learn from. Name any text with --text COL.")
+    counts = np.array([own["label_counts"] for own in measured.values()], int)
+    task: targets.Task = {"kind": schema.task, "names": schema.outputs}
+    if schema.task in targets.FLOAT_TASKS:
+        task = targets.pooled(task, np.array([own["targets"] for own in measured.values()]))
+    anchored = [site in {c["site"] for c in clients if c["role"] == "anchor"} for site in measured]
+    return {
+        "examples": sum(sum(client["shares"].values()) for client in clients),
+        "unused_examples": 0,
+        "rejects": 0,
+        "inputs": [],
+        "source": None,
+        "named_clients": True,
+        "server_rows_from_clients": 0,
+        "label": _commonest(described, lambda own: own["label"]),
+        "task": task,
+        "classes": schema.outputs,
+        **({} if schema.task == targets.CLASSIFICATION else {"strata": ["all"]}),
+        "features": features,
+        "decimal_commas": any(own["decimal_commas"] for own in described.values()),
+        "pools": {name: {"examples": 0, "parts": []} for name in (*SERVER_POOLS, "global_test")},
+        "options": dataclasses.asdict(PartitionOptions(server_share=0)),
+        "notes": _notes(schema, described),
+        "sites": {site: str(own["fingerprint"]) for site, own in measured.items()},
+        "schema": list(schema),
+        "label_counts": counts.sum(axis=0).tolist(),
+        "anchors_hold_every_label": bool(counts[anchored].all()),
+    }
+
+
+def _notes(schema: Schema, described: Mapping[str, dict[str, Any]]) -> list[str]:
+    """Says where a site's own reading differs from the federation's."""
+    kinds, notes = {canonical(one["column"]): kind_of(one) for one in schema.features}, []
+    classes = {site: set(map(normal_form, own["outputs"])) for site, own in described.items()}
+    for site, own in described.items():
+        if extra := [f["column"] for f in own["features"] if canonical(f["column"]) not in kinds]:
+            notes.append(f"Only some sites have {', '.join(extra[:10])}, so {site}'s is not used.")
+        notes += [
+            f"{site} would read {one['column']!r} as {kind_of(one)}. All read it as {kind}."
+            for one in own["features"]
+            if (kind := kinds.get(canonical(one["column"]))) not in (None, kind_of(one))
+            and one["column"] not in own["empty"]
+        ]
+        others = set().union(*(names for other, names in classes.items() if other != site))
+        if schema.task == targets.CLASSIFICATION and others and not classes[site] & others:
+            notes.append(
+                f"{site} shares no class with another site. If it spells them differently, start "
+                "it with --rename_labels old=new."
+            )
+    return notes
