@@ -24,8 +24,8 @@ from network import Federation, Process, fedweave, has_committed, isolate, summa
 
 from pipelines.cli.main import main
 from pipelines.data.spreadsheets import write_csv
-from pipelines.federation.flare import FlareLink
 from pipelines.runs.run import Run
+from pipelines.sites.flare import FlareLink
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from support.sites import simulated_twin

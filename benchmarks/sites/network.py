@@ -17,8 +17,7 @@ from typing import Any
 
 from nvflare.fuel.f3.streaming import stream_utils
 
-import pipelines.sites.site
-import pipelines.training.stage  # noqa: F401  (what each process would import)
+import pipelines.federated  # noqa: F401  (what each process would import)
 from pipelines.cli.main import main
 
 HOST = "10.0.0.1"

@@ -16,11 +16,11 @@ from pipelines.data.spreadsheets import write_csv
 from pipelines.deployment.bless import bless
 from pipelines.deployment.export import export
 from pipelines.deployment.push import push
+from pipelines.federated import train
 from pipelines.reports.text import terminal
 from pipelines.reports.text.run import show_summary
 from pipelines.sites.agent import MESSAGES
 from pipelines.sites.provision import provision
-from pipelines.training.stage import train
 
 HOSPITALS = ("north", "south", "east", "west")
 _FEDWEAVE = (sys.executable, "-c", "from pipelines.cli.main import run; run()")

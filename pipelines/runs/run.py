@@ -210,6 +210,16 @@ class Run:
         self.require_intact()
         return self._experts.resolve(arrays.load(file, like, self.frozen_file))
 
+    def save_arrays(self, name: str, structure: Any) -> None:
+        """Stores nested arrays that the method asked to keep, as `NAME.npz`."""
+        with folders.new_file(self.path / f"{name}.npz") as draft:
+            arrays.save(draft, structure)
+
+    def load_arrays(self, name: str, like: Any) -> Any:
+        """Returns what `save_arrays` stored, in the structure of `like`, or None if it did not."""
+        path = self.path / f"{name}.npz"
+        return arrays.load(path, like) if path.exists() else None
+
     def parameters(self, checkpoint: Checkpoint, spec: Any) -> Any:
         """Loads a predictor's `Parameters`, in the structure of its `parameter_spec`."""
         model = self.load(checkpoint.state_file, {"model": spec.model})["model"]

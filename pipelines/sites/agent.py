@@ -20,11 +20,11 @@ from keras_models.importing import trust
 from pipelines.clients.site_rows import Misfit, Schema, SiteFile
 from pipelines.data.options import partition_options
 from pipelines.data.spreadsheets import escape
-from pipelines.federation.connection import SITE_DATA
-from pipelines.federation.session import PROTOCOL
 from pipelines.options.registry import load_method
 from pipelines.options.sites import SitePolicy
+from pipelines.sites.kit import SITE_DATA
 from pipelines.sites.open_run import OpenRun
+from pipelines.sites.session import PROTOCOL
 from tff_algos import runtime
 from tff_algos.runtime.backends.sites import naming, wire
 from tff_algos.runtime.backends.sites.worker import Message, Refusal

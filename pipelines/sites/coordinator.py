@@ -17,8 +17,8 @@ from nvflare.fuel.f3.cellnet.utils import make_reply
 from nvflare.fuel.f3.message import Message
 
 from keras_models.base.errors import InputError
-from pipelines.federation import flare
-from pipelines.federation.kit import TRAINER, Kit
+from pipelines.sites import flare
+from pipelines.sites.kit import TRAINER, Kit
 
 _POLL_SECONDS = 0.5
 _log = logging.getLogger("fedweave")

@@ -20,13 +20,14 @@ from nvflare.apis.signal import Signal
 from keras_models.base.errors import InputError, check_choice
 from keras_models.core.tensorflow_compat import repair_eager_mode
 from keras_models.importing import trust
-from pipelines.federation.connection import linked_by
 from pipelines.options.registry import load_method
 from pipelines.options.sites import FILE_OPTIONS
 from pipelines.options.toml_file import as_options, read_toml
 from pipelines.sites.agent import Agent, open_agent
 from pipelines.sites.job import SETTINGS, check_job
-from pipelines.training.stage import train
+from pipelines.sites.kit import agreed_dataset
+from pipelines.sites.real_sites import RealSites
+from pipelines.training import stage
 from tff_algos.runtime.backends.sites import wire
 
 _TOPIC, _CONTENT, _SITE_LOG = "fedweave", "content", "fedweave.log"
@@ -44,27 +45,36 @@ class Train(Controller):
         repair_eager_mode()
 
     def stop_controller(self, fl_ctx: FLContext) -> None:
-        """Nothing outlasts `control_flow`."""
+        """Does nothing, since `control_flow` closes all that it opens."""
 
     def control_flow(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
-        link = _AuxiliaryLink(fl_ctx.get_engine(), abort_signal)
         try:
             check_job(self._run, self._options)
-            own = _settings(_local(fl_ctx), ("folder",))
-            for name in own:
-                check_choice(f"key of {SETTINGS}:", name, ("folder", "trust", *FILE_OPTIONS))
-            folder, trusted = Path(own.pop("folder")), own.pop("trust", [])
-            if not load_method(self._options["method"]).takes_public_data:
-                own.pop("public_data", None)
-            names = trusted.split(",") if isinstance(trusted, str) else trusted
-            with linked_by(folder, link, self._sites), trust.only(names):
-                train(folder, folder / "runs" / self._run, resume=True, **self._options | own)
+            link = _AuxiliaryLink(fl_ctx.get_engine(), abort_signal)
+            self._train(link, _settings(_local(fl_ctx), ("folder",)))
         except InputError as error:
             self.system_panic(str(error), fl_ctx)
 
+    def _train(self, link: "_AuxiliaryLink", settings: dict[str, Any]) -> None:
+        for name in settings:
+            check_choice(f"key of {SETTINGS}:", name, ("folder", "trust", *FILE_OPTIONS))
+        folder, trusted = Path(settings.pop("folder")), settings.pop("trust", [])
+        if not load_method(self._options["method"]).takes_public_data:
+            settings.pop("public_data", None)
+
+        def connect(_: Path) -> Any:
+            return contextlib.nullcontext((link, self._sites))
+
+        out = folder / "runs" / self._run
+        with trust.only(trusted.split(",") if isinstance(trusted, str) else trusted):
+            resumed = stage.resumed_dataset(out, resume=True)
+            dataset = agreed_dataset(folder, connect, settings.get("server_data"), resumed)
+            sites = RealSites(dataset, connect)
+            stage.train_and_evaluate(sites, out, True, self._options | settings)
+
 
 class _AuxiliaryLink:
-    """A `session.Link`."""
+    """Carries a `Session`'s messages as FLARE's auxiliary requests."""
 
     def __init__(self, engine: Any, abort: Signal) -> None:
         self._engine, self._abort = engine, abort
@@ -105,9 +115,10 @@ class Site(Executor):
         _log.setLevel(logging.INFO)
         try:
             repair_eager_mode()
-            own = _settings(_local(fl_ctx), ("input", "state"))
-            given = fl_ctx.get_identity_name(), own.pop("input"), Path(own.pop("state"))
-            return self._open.enter_context(open_agent(*given, None, own))
+            settings = _settings(_local(fl_ctx), ("input", "state"))
+            name, file = fl_ctx.get_identity_name(), settings.pop("input")
+            state = Path(settings.pop("state"))
+            return self._open.enter_context(open_agent(name, file, state, None, settings))
         except Exception as error:
             _log.error("%s", error, exc_info=not isinstance(error, InputError))
             return None
@@ -127,8 +138,9 @@ def _local(fl_ctx: FLContext) -> Path:
 
 
 def _settings(local: Path, needed: tuple[str, ...]) -> dict[str, Any]:
-    found = as_options(read_toml(local / SETTINGS, f'`{needed[0]} = "/a/path"`'))
+    """Reads this party's own settings, which must have a path under each `needed` key."""
+    settings = as_options(read_toml(local / SETTINGS, f'`{needed[0]} = "/a/path"`'))
     for name in needed:
-        if not isinstance(found.get(name), str):
+        if not isinstance(settings.get(name), str):
             raise InputError(f'{local / SETTINGS} needs a line like `{name} = "/a/path"`.')
-    return found
+    return settings

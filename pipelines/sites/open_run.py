@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_models.architectures.spec import ModelSpec
+from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from pipelines.clients.site_rows import SiteRows
 from pipelines.clients.state import State, save_state
@@ -22,8 +23,7 @@ from pipelines.options.sites import SitePolicy
 from pipelines.runs.checkpoint import CLIENTS
 from pipelines.runs.client_states import ClientStates, Entry, state_file
 from pipelines.runs.run import Run
-from pipelines.runs.site_copy import RUNS, write_copy
-from pipelines.sites.policy import require_allowed
+from pipelines.sites.run_copy import RUNS, write_copy
 from pipelines.training.config import RunConfig, parse_training_options
 from pipelines.training.initial_model import InitialModel
 from pipelines.training.setup import setting_for
@@ -37,6 +37,26 @@ from tfx_artifacts.store import arrays, folders
 
 _CACHE_MEGABYTES, _STAND_IN_ROWS = 1024, 2
 _log = logging.getLogger("fedweave")
+
+
+def require_allowed(options: dict[str, Any], policy: SitePolicy) -> None:
+    """Raises `Refusal` unless the site's operator allows a run with these options."""
+    if policy.methods and options["method"] not in policy.methods:
+        raise Refusal(f"its operator allows only {', '.join(policy.methods)}")
+    try:
+        method, train, _, _ = parse_training_options(options)
+    except InputError as error:  # it quotes only what the coordinator sent
+        raise Refusal(f"its fedweave does not know these options. {error}".rstrip(".")) from None
+    if method.pools_rows:
+        raise Refusal("its rows never leave it")
+    if not train.requested_features().keys() <= method.features:
+        raise Refusal(f"{train.method} can't honour the run's options")
+    if policy.max_epsilon and not 0 < (train.epsilon or 0) <= policy.max_epsilon:
+        raise Refusal(
+            f"its operator demands privacy, with --epsilon {policy.max_epsilon:g} or less"
+        )
+    if policy.require_secure_sum and not train.secure_sum:
+        raise Refusal("its operator demands --secure_sum")
 
 
 class SiteDataset(Dataset):

@@ -86,6 +86,11 @@ class RunConfig:
             next_token.check_options(train, local)
         return cls(method_class, dataset, population, model, train, local, own)
 
+    @property
+    def model_names(self) -> list[str]:
+        """Lists the architectures that the method needs."""
+        return self.method_class.model_names(self.method_options, self.model)
+
     def flat(self) -> dict[str, Any]:
         """Returns all options in one dict, as a run stores them."""
         return json.loads(

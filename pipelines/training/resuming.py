@@ -9,26 +9,30 @@ from keras_models.base.errors import InputError
 from pipelines.options.registry import load_method
 from pipelines.options.training import FREE_ON_RESUME
 from pipelines.runs.checkpoint import Checkpoint
-from pipelines.runs.run import Run
+from pipelines.runs.run import Run, link_to
 from pipelines.training.config import RunConfig
 from tfx_artifacts.store import folders
 
 _log = logging.getLogger("fedweave")
 
 
-def options_of(run: Run, given: dict[str, Any]) -> dict[str, Any]:
-    """Returns the given options, with the run's own for those left out."""
+def options_of(run: Run, passed: dict[str, Any]) -> dict[str, Any]:
+    """Returns the options that were passed, and the run's stored value for each other one."""
     stored = run.manifest["options"]
-    _require_same(run, stored, {"method": given.get("method", stored["method"])})
+    _require_same(run, stored, {"method": passed.get("method", stored["method"])})
     # A method's newer options are off in an older run, even where new runs turn them on.
     fields = dataclasses.fields(load_method(stored["method"]).options_class)
     stored = {field.name: field.default for field in fields} | stored
-    # Another runtime has no use for the address.
-    return {**stored, **({"ray_address": None} if "runtime" in given else {}), **given}
+    options = stored | passed
+    if "runtime" in passed:  # another runtime has no use for the stored address
+        options["ray_address"] = passed.get("ray_address")
+    if stored.get("init") and Path(stored["init"]).resolve() == options["init"]:
+        options["init"] = stored["init"]  # the same folder, however it is spelt
+    return options
 
 
-def resumable(run: Run, config: RunConfig) -> Checkpoint:
-    """Returns the checkpoint to resume from, or raises. It writes nothing."""
+def checkpoint_to_resume(run: Run, config: RunConfig) -> Checkpoint:
+    """Returns the checkpoint to resume from. Raises if the data or the options have changed."""
     link = run.manifest["dataset"]
     if config.dataset.manifest["fingerprint"] != link["fingerprint"]:
         raise InputError(
@@ -59,7 +63,9 @@ def resumable(run: Run, config: RunConfig) -> Checkpoint:
     return checkpoint
 
 
-def warn_of_another_machine(run: Run, environment: dict[str, Any]) -> None:
+def take_over(run: Run, config: RunConfig, environment: dict[str, Any]) -> None:
+    """Stores the resumed run's options and dataset, and warns if this is another kind of machine."""
+    run.amend({"options": config.flat(), "dataset": link_to(config.dataset, run.path)})
     if changes := _differences(run.manifest["environment"], environment):
         _log.warning("The last bits may differ from an uninterrupted run's: %s.", changes)
 

@@ -1,7 +1,6 @@
-"""Builds a run's method from its configuration."""
+"""Builds a run's method, from new initial models or from those that a run has stored."""
 
 import dataclasses
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,92 +8,71 @@ from typing import Any
 import tensorflow as tf
 
 from keras_models.architectures.spec import ModelSpec
-from keras_models.base.options import option_value
 from keras_models.core.network import Network
-from pipelines.clients.store import ClientStore
 from pipelines.loading.encoder import new_encoder, stored_encoder
 from pipelines.loading.server_data import ServerData
 from pipelines.runs.run import Run
-from pipelines.training import at_sites, continuing, devices
+from pipelines.training import continuing
 from pipelines.training.config import RunConfig
+from pipelines.training.devices import Devices
+from pipelines.training.federation import Federation
 from pipelines.training.initial_model import InitialModel, make_initial_models
-from pipelines.training.planning import Planning
-from tff_algos import runtime
+from pipelines.training.planning import make_plan
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client.context import RoundConfig
 from tff_algos.templates.method import Method
 from tff_algos.templates.setting import FederatedSetting
 
-_log = logging.getLogger("fedweave")
+ServerRows = Callable[
+    [str], Any
+]  # returns the encoded rows and labels of one of the server's pools
 
 
-def set_up(
-    config: RunConfig, run: Run | None, path: Path
-) -> tuple[ServerData, Method, runtime.ClientStore]:
-    """Builds the method and opens its clients. The initial models and the plan are those that
-    `run` has stored, or else new ones, for a run that is yet to be made at `path`."""
-    server, setting = _setting(config, run)
-    store = ClientStore(
-        server.dataset,
-        server.encoder,
-        path,
-        None,
-        cache_megabytes=config.train.cache_megabytes,
-        cohort_size=config.train.clients_per_round,
-    )
+def new_method(config: RunConfig, federation: Federation) -> tuple[ServerData, Method]:
+    """Builds the method of a new run: loads and pretrains its models, and lets it make its plan."""
+    options, devices = config.train, Devices(config.train)
+    earlier = continuing.earlier_run(vars(options))
+    names = config.model_names
+    encoder = stored_encoder(earlier) if earlier else new_encoder(config.dataset, names, options)
+    server = ServerData(config.dataset, encoder, options.cache_megabytes)
+    server_rows = _server_rows(server, options.public_data)
 
-    def clients_for(method: Method | None) -> runtime.ClientStore:
-        if sites := at_sites.current():
-            return sites.open(server, config.flat(), method)
-        return store.with_members(method.process.client) if method else store
-
-    if not run:
-        setting = Planning(config, server, clients_for).planned(setting)
-    method = config.method_class(setting, config.method_options)
-    return server, method, clients_for(method)
-
-
-def _setting(config: RunConfig, run: Run | None) -> tuple[ServerData, FederatedSetting]:
-    dataset, options = config.dataset, config.train
-    placed = devices.Devices(options)
-    names = config.method_class.model_names(config.method_options, config.model)
-    earlier = None if run else continuing.earlier_run(vars(options))
-    source = run or earlier
-    encoder = stored_encoder(source) if source else new_encoder(dataset, names, options)
-    server = ServerData(dataset, encoder, options.cache_megabytes)
-    public = server.read_file(Path(options.public_data)) if options.public_data else None
-
-    def server_rows(pool: str) -> Any:
-        if pool == "public" and public is not None:
-            return public, None
-        x, y = server.rows(pool)
-        return x, None if pool == "public" else y
-
-    def new_start(name: str) -> InitialModel:
+    def pretrain_afresh(name: str) -> InitialModel:
         without_init = dataclasses.replace(options, init=None)
-        return make_initial_models([name], server, without_init, placed)[name]
+        return make_initial_models([name], server, without_init, devices)[name]
 
-    if source:
-        stored = [name for name in names if run or name in source.manifest["models"]]
-        starts = _stored_starts(source, stored, server)
-        starts |= {name: new_start(name) for name in names if name not in starts}
-        placed.assign(start.weights for start in starts.values())
-    else:
-        starts = make_initial_models(names, server, options, placed)
-    setting = setting_for(config, starts, server_rows, placed.strategy)
-    plan = run.manifest.get("plan", {}) if run else {}
     if earlier:
-        contents = continuing.contents_of(earlier, lambda name: new_start(name).weights)
+        starts = _stored_starts(earlier, server, [])
+        starts |= {name: pretrain_afresh(name) for name in names if name not in starts}
+        devices.assign(start.weights for start in starts.values())
+    else:
+        starts = make_initial_models(names, server, options, devices)
+    setting = setting_for(config, starts, server_rows, devices.strategy)
+    if earlier:
+        contents = continuing.contents_of(earlier, lambda name: pretrain_afresh(name).weights)
         setting = dataclasses.replace(setting, earlier=contents)
-    return server, dataclasses.replace(setting, plan=plan)
+    setting = make_plan(federation, config, server, setting)
+    return server, config.method_class(setting, config.method_options)
+
+
+def stored_method(config: RunConfig, run: Run) -> tuple[ServerData, Method]:
+    """Builds a run's method again, from the initial models and the plan that the run stored."""
+    options, devices = config.train, Devices(config.train)
+    server = ServerData(config.dataset, stored_encoder(run), options.cache_megabytes)
+    starts = _stored_starts(run, server, config.model_names)
+    strategy = devices.assign(start.weights for start in starts.values())
+    setting = setting_for(config, starts, _server_rows(server, options.public_data), strategy)
+    setting = dataclasses.replace(setting, plan=run.manifest.get("plan", {}))
+    return server, config.method_class(setting, config.method_options)
 
 
 def setting_for(
     config: RunConfig,
     starts: dict[str, InitialModel],
-    server_rows: Callable[[str], Any],
+    server_rows: ServerRows,
     strategy: tf.distribute.Strategy | None,
 ) -> FederatedSetting:
+    """Returns what a method is built from, without a plan."""
     options, sizes = config.train, config.population.sizes.values()
     cohort = min(options.clients_per_round, len(sizes))
     aggregation = Aggregation(options, cohort, config.local.max_examples or max(*sizes, 1))
@@ -112,28 +90,33 @@ def setting_for(
     )
 
 
-def announce(config: RunConfig, method: Method) -> None:
-    """Logs which devices train, and which of the method's options are not at their defaults."""
-    used = " and ".join(devices.describe(method.setting.training.strategy)["devices"])
-    if config.train.runtime == "ray":
-        used = f"Ray, at {config.train.ray_address or 'this machine'}"
-    if config.dataset.sites:
-        used = ", ".join(config.dataset.sites)
-    own = "; ".join(
-        f"{name}={option_value(value)}"
-        for name, value in vars(config.method_options).items()
-        if value != getattr(type(config.method_options), name)
-    )
-    _log.info("Training %s%s on %s.", config.train.method, f" ({own})" if own else "", used)
-    if config.train.secure_sum and not config.dataset.sites:
-        _log.info("In this simulation a secure sum is the right arithmetic, not cryptography.")
+def _server_rows(server: ServerData, public_data: str | None) -> ServerRows:
+    """Returns a reader of the server's pools. It hides the labels of the `public` pool, and
+    `--public_data` replaces that pool."""
+    public = server.read_file(Path(public_data)) if public_data else None
+
+    def read(pool: str) -> Any:
+        if pool != "public":
+            return server.rows(pool)
+        return server.rows(pool)[0] if public is None else public, None
+
+    return read
 
 
-def _stored_starts(run: Run, names: list[str], server: ServerData) -> dict[str, InitialModel]:
+def _stored_starts(run: Run, server: ServerData, names: list[str]) -> dict[str, InitialModel]:
     specs = {name: server.encoder.spec_of(name, len(server.dataset.classes)) for name in names}
     specs |= {
-        name: ModelSpec.from_json(own) for name, own in run.manifest.get("models", {}).items()
+        name: ModelSpec.from_json(spec) for name, spec in run.manifest.get("models", {}).items()
     }
     like = {name: Network(spec.build()).weight_spec for name, spec in specs.items()}
     weights = run.load(run.start_file, like)
     return {name: InitialModel(spec, weights[name]) for name, spec in specs.items()}
+
+
+def set_up(config: RunConfig, run: Run | None, path: Path) -> Any:  # TEMPORARY
+    from pipelines.training.federation import SimulatedFederation
+
+    federation = SimulatedFederation(config.dataset)
+    federation._run_folder, federation._cache_megabytes, federation._stores = path, 1024, {}
+    server, method = stored_method(config, run) if run else new_method(config, federation)
+    return server, method, federation.clients(server, config.flat(), method)

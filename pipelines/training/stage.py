@@ -1,30 +1,26 @@
-"""`train` and `evaluate`."""
+"""Trains a run on a federation: creates or resumes its folder, and runs the remaining rounds."""
 
 import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterator
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
-from keras_models.base.options import parse_options
+from keras_models.base.options import option_value
 from keras_models.tasks.metrics import CLASSIFICATION
 from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.evaluation.protocols import Evaluator, evaluator_for
-from pipelines.evaluation.summary import cost_of_reaching, summarize
-from pipelines.federation.connection import open_dataset
+from pipelines.evaluation.summary import summarize
 from pipelines.loading.server_data import ServerData
-from pipelines.options.training import EvaluateOptions
 from pipelines.privacy.budget import fit_to_budget, warn_of_uncovered_rows
 from pipelines.privacy.evaluator import PrivateEvaluator
 from pipelines.runs.run import Run, link_to
-from pipelines.training import at_sites, continuing, devices, resuming, workers
+from pipelines.training import continuing, devices, resuming, setup, workers
 from pipelines.training.config import RunConfig
-from pipelines.training.diagnostics import diagnose
 from pipelines.training.driver import Driver
-from pipelines.training.setup import announce, set_up
+from pipelines.training.federation import Federation
 from tff_algos import runtime
 from tff_algos.templates.method import Method
 from tfx_artifacts.store import folders
@@ -32,103 +28,69 @@ from tfx_artifacts.store import folders
 _log = logging.getLogger("fedweave")
 
 
-def train(
-    data: str | PathLike[str], out: str | PathLike[str], *, resume: bool = False, **options: Any
+def train_and_evaluate(
+    federation: Federation, path: Path, resume: bool, options: dict[str, Any]
 ) -> dict[str, Any]:
-    """Trains into the run folder `out`, evaluates, and returns the summary.
-
-    `options` are the fields of `TrainOptions`, `LocalOptions` and the method's own options. With
-    `resume`, those left out are the run's.
-    """
-    earlier = _existing_run(Path(out), resume)
-    dataset = open_dataset(Path(data), options, earlier.dataset_if_there() if earlier else None)
-    with trained(dataset, Path(out), resume, options) as (run, evaluator):
-        summary = _summary(run, evaluator)
+    """Trains the run at `path` to its end, and writes and returns its summary."""
+    with trained(federation, path, resume, options) as (run, evaluator):
+        summary = federation.completed(summarize(run, evaluator))
         run.write_summary(summary)
         return summary
 
 
 @contextlib.contextmanager
 def trained(
-    dataset: Dataset, path: Path, resume: bool, options: dict[str, Any]
+    federation: Federation, path: Path, resume: bool, options: dict[str, Any]
 ) -> Iterator[tuple[Run, Evaluator]]:
-    """Runs the rounds that are left. In the block the run is still locked, and its runtime open."""
-    files = (name for name in ("public_data", "server_data") if options.get(name))
-    options = options | {name: Path(options[name]).resolve() for name in files}
+    """Trains the run at `path` to its end, and yields it with its evaluator. Inside the `with`
+    block the run is still locked, and its clients can still be reached."""
+    if isinstance(federation, Dataset):  # TEMPORARY
+        federation = __getattr__("open_federation")(federation.path)
+    run = _existing_run(path, resume)
     with contextlib.ExitStack() as stack:
-        run = _existing_run(path, resume)
-        # A new run takes this empty folder's place. Until then its lock keeps a second one out.
+        # A new run replaces an empty folder, whose lock keeps other processes out until then.
         stack.enter_context(run.lock() if run else folders.locked(path))
-        if run:
-            config = RunConfig.of(dataset, resuming.options_of(run, options))
-        else:
-            config = RunConfig.of(dataset, continuing.inherited_options(options, dataset))
-        checkpoint = resuming.resumable(run, config) if run else None
-        sites = stack.enter_context(at_sites.connected(dataset, config.train, run))
-        stack.enter_context(devices.open_runtime(config.train))
-        # Blocks round differently, so a run that began without them goes on without them.
-        stack.enter_context(runtime.allowing_blocks(not run or "client_blocks" in run.manifest))
-        server, method, store = set_up(config, run, path)
-        stack.enter_context(runtime.serving(store, None))  # Ray's workers have no run to open yet
-        evaluator = evaluator_for(server, _predictor_spec(config, method, run))
+        config = _configure(federation.dataset, run, options)
+        checkpoint = resuming.checkpoint_to_resume(run, config) if run else None
+
+        stack.enter_context(federation.connected(config.train, path))
+        server, method = (
+            setup.stored_method(config, run) if run else setup.new_method(config, federation)
+        )
+        clients = federation.clients(server, config.flat(), method)
+        stack.enter_context(runtime.serving(clients, None))  # Ray's workers have no run to open yet
+        predictor = run.manifest["predictor"] if run else _predictor_spec(config, method)
+        evaluator = evaluator_for(server, predictor)
         if config.train.private:
             evaluator = PrivateEvaluator(server, evaluator, path)
-        driver = Driver(method, server.encoder, evaluator, config.train)
+        driver = Driver(federation, method, evaluator, config.train, server.encoder.weights)
+
         if run:
-            run.amend({"options": config.flat(), "dataset": link_to(dataset, path)})
-            resuming.warn_of_another_machine(
-                run, devices.describe(method.setting.training.strategy)
-            )
+            resuming.take_over(run, config, devices.describe(method.setting.training.strategy))
         else:
-            folders.remove_drafts(path.resolve().parent, of=path.resolve().name)
-            run = _create_run(path, server, config, method, evaluator, driver)
+            manifest = _manifest(path, config, server, method, evaluator)
+            run = _create_run(path, manifest | federation.manifest_entries(), server, driver)
             stack.enter_context(run.lock())
-        stack.enter_context(workers.serving(store, run, config.train.cache_megabytes))
-        checkpoint = checkpoint or run.last_checkpoint()
-        announce(config, method)
+        stack.enter_context(workers.serving(clients, run, config.train.cache_megabytes))
+
+        checkpoint = checkpoint or run.first_checkpoint()
+        _announce(config, method, federation)
         if ledger := run.ledger():
-            warn_of_uncovered_rows(dataset)
+            warn_of_uncovered_rows(federation.dataset)
             fit_to_budget(run, ledger, checkpoint.round)
-        with sites.training(run) if sites else contextlib.nullcontext():
-            driver.finish(run, checkpoint)
+        driver.finish(run, checkpoint)
         continuing.record_known_clients(run, method, config.train)
         yield run, evaluator
 
 
-def evaluate(run: str | PathLike[str], **options: Any) -> dict[str, Any]:
-    """Evaluates a run's model. `options` are the fields of `EvaluateOptions`."""
-    (settings,) = parse_options(options, EvaluateOptions)
-    found = Run(Path(run))
-    with found.lock(), devices.open_runtime(settings), contextlib.ExitStack() as stack:
-        server, ledger = workers.server_data_of(found, settings.cache_megabytes), found.ledger()
-        if ledger and settings.diagnostics and not settings.exact:
-            raise InputError("--diagnostics reads clients' rows without noise. Pass --exact too.")
-        store = workers.open_store(found.path, settings.cache_megabytes, server)
-        if sites := stack.enter_context(at_sites.connected(server.dataset, settings, found)):
-            store = sites.open(server, found.manifest["options"])
-        stack.enter_context(workers.serving(store, found, settings.cache_megabytes))
-        evaluator, asked = evaluator_for(server, found.manifest["predictor"]), {}
-        if ledger and not settings.exact:
-            evaluator = PrivateEvaluator(server, evaluator, found.path)
-        if settings.target_accuracy is not None:
-            history = found.last_checkpoint().history
-            asked["target"] = cost_of_reaching(history, settings.target_accuracy)
-        if settings.diagnostics:
-            asked["diagnostics"] = diagnose(found)
-        summary = {**_summary(found, evaluator), **asked}
-        if ledger and settings.exact:
-            summary["privacy"]["exact"] = True
-        else:
-            found.write_summary(summary)
-        return summary
-
-
-def _summary(run: Run, evaluator: Evaluator) -> dict[str, Any]:
-    summary, sites = summarize(run, evaluator), at_sites.current()
-    return sites.completed(summary) if sites else summary
+def resumed_dataset(path: Path, resume: bool) -> Dataset | None:
+    """Returns the dataset of the run that will be resumed at `path`, if both still exist."""
+    run = _existing_run(path, resume)
+    return run.dataset_if_there() if run else None
 
 
 def _existing_run(path: Path, resume: bool) -> Run | None:
+    """Returns the run to resume, or None if a new run may be written at `path`."""
     if resume and (path / folders.MANIFEST).exists() and (path / "checkpoints").exists():
         return Run(path)
     if folders.kind_of(path) == "run":
@@ -137,22 +99,28 @@ def _existing_run(path: Path, resume: bool) -> Run | None:
     return None
 
 
-def _predictor_spec(config: RunConfig, method: Method, run: Run | None) -> dict[str, Any]:
-    """Marks a predictor that takes a fitted adaptation. That of a run of format 1 takes none."""
-    adapts = config.local.adapt and config.population.task == CLASSIFICATION
+def _configure(dataset: Dataset, run: Run | None, options: dict[str, Any]) -> RunConfig:
+    # Paths are stored whole, so that the run can be resumed from any folder. The file that
+    # `--init` may name is different: it is read only once, and its name is the model's.
+    paths = [name for name in ("public_data", "server_data") if options.get(name)]
+    if options.get("init") and Path(options["init"]).is_dir():
+        paths.append("init")
+    options = options | {name: Path(options[name]).resolve() for name in paths}
     if run:
-        adapts = "adaptation" in run.manifest["predictor"]
+        return RunConfig.of(dataset, resuming.options_of(run, options))
+    return RunConfig.of(dataset, continuing.inherited_options(options, dataset))
+
+
+def _predictor_spec(config: RunConfig, method: Method) -> dict[str, Any]:
+    """Describes a new run's predictor. With `--adapt`, it takes a fitted adaptation too."""
+    adapts = config.local.adapt and config.population.task == CLASSIFICATION
     return method.describe_model().predictor | ({"adaptation": True} if adapts else {})
 
 
-def _create_run(
-    path: Path,
-    server: ServerData,
-    config: RunConfig,
-    method: Method,
-    evaluator: Evaluator,
-    driver: Driver,
-) -> Run:
+def _manifest(
+    path: Path, config: RunConfig, server: ServerData, method: Method, evaluator: Evaluator
+) -> dict[str, Any]:
+    """Returns a new run's manifest. Raises if the dataset lacks rows that the options need."""
     dataset, frozen, protocols = server.dataset, server.encoder.frozen, evaluator.protocols()
     if not protocols:
         raise InputError(f"{dataset.path} has no rows to test on. Partition it into fewer clients.")
@@ -163,15 +131,14 @@ def _create_run(
             f"--patience needs validation rows, and {config.train.method} has none in "
             f"{dataset.path}. Partition with --validation_share 0.1."
         )
-    description = method.describe_model()
-    manifest = {
+    return {
         "options": config.flat(),
         "dataset": link_to(dataset, path),
         "protocol": method.protocol if method.protocol in protocols else protocols[0],
-        "predictor": _predictor_spec(config, method, None),
-        "models": {name: dataclasses.asdict(own) for name, own in method.setting.specs.items()},
+        "predictor": _predictor_spec(config, method),
+        "models": {name: dataclasses.asdict(spec) for name, spec in method.setting.specs.items()},
         "plan": method.setting.plan,
-        # So that exporting needs no dataset.
+        # These are copied so that exporting needs no dataset.
         **{key: dataset.manifest[key] for key in ("label", "classes", "decimal_commas")},
         "task": dataset.manifest.get("task"),
         "features": server.encoder.features,
@@ -179,24 +146,46 @@ def _create_run(
         "server_examples": sum(dataset.pools[name]["examples"] for name in SERVER_POOLS),
         "server_rows_from_clients": dataset.server_rows_from_clients,
         "public_data_sha256": resuming.public_checksum(config),
-        "client_blocks": True,
         "environment": devices.describe(method.setting.training.strategy),
-        **({"run_id": sites.run_id} if (sites := at_sites.current()) else {}),
     }
-    state, fixed = method.initialize(), description.fixed
-    fixed = {**fixed, "encoder": frozen.parameters} if frozen else fixed
-    row = driver.first_row(state)
-    if config.train.patience and row.get(f"validation_{config.train.metric}") is None:
-        _log.warning(
-            "The validation rows give no %s, so the run won't stop early.", config.train.metric
-        )
+
+
+def _create_run(path: Path, manifest: dict[str, Any], server: ServerData, driver: Driver) -> Run:
+    """Scores the initial model, and writes the run with it as round 0."""
+    method, frozen = driver.method, server.encoder.frozen
+    state, fixed = method.initialize(), method.describe_model().fixed
+    folders.remove_drafts(path.resolve().parent, of=path.resolve().name)
     return Run.create(
         path,
         manifest,
         start=method.setting.starts,
-        fixed=fixed,
+        fixed={**fixed, "encoder": frozen.parameters} if frozen else fixed,
         state=state,
-        row=row,
-        clients=len(config.population.ids),
+        row=driver.first_row(state),
+        clients=len(method.setting.population.ids),
         versioned=method.versioned_rows(state),
     )
+
+
+def _announce(config: RunConfig, method: Method, federation: Federation) -> None:
+    """Logs where the clients train, and which of the method's options are not at their defaults."""
+    place = " and ".join(devices.describe(method.setting.training.strategy)["devices"])
+    if config.train.runtime == "ray":
+        place = f"Ray, at {config.train.ray_address or 'this machine'}"
+    changed = "; ".join(
+        f"{name}={option_value(value)}"
+        for name, value in vars(config.method_options).items()
+        if value != getattr(type(config.method_options), name)
+    )
+    title = f"{config.train.method} ({changed})" if changed else config.train.method
+    _log.info("Training %s on %s.", title, ", ".join(federation.dataset.sites) or place)
+    if config.train.secure_sum and federation.is_simulated:
+        _log.info("A simulation does the arithmetic of a secure sum, but masks nothing.")
+
+
+def __getattr__(name: str) -> Any:  # TEMPORARY
+    import importlib
+
+    if name not in ("train", "evaluate", "open_federation"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module("pipelines.federated"), name)

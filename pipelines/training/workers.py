@@ -1,4 +1,4 @@
-"""Opens a stored run's clients, in this process or on a Ray worker."""
+"""Opens a stored run's rows from its folder alone, as Ray's workers must."""
 
 import contextlib
 import functools
@@ -13,28 +13,27 @@ from pipelines.privacy.public_view import PublicDatasetView
 from pipelines.runs.ledger import is_private
 from pipelines.runs.run import Run
 from pipelines.training.config import RunConfig
-from pipelines.training.setup import set_up
+from pipelines.training.setup import stored_method
 from tff_algos import runtime
 
 
 def server_data_of(run: Run, cache_megabytes: int) -> ServerData:
+    """Returns the server's rows of a stored run, encoded as that run encodes them."""
     private = is_private(run.manifest["options"])
     dataset = PublicDatasetView(run.dataset()) if private else run.dataset()
     return ServerData(dataset, stored_encoder(run), cache_megabytes)
 
 
-def open_store(
-    path: Path, cache_megabytes: int, server: ServerData | None = None
-) -> runtime.ClientStore:
+def open_store(path: Path, cache_megabytes: int) -> runtime.ClientStore:
     """Opens the clients of the run at `path`. Its method is built only if a round needs it."""
     run = Run(path)
-    server = server or server_data_of(run, cache_megabytes)
+    server = server_data_of(run, cache_megabytes)
 
     @functools.cache
     def process() -> Any:
         with runtime.using(runtime.LocalRuntime(1)):
             config = RunConfig.of(run.dataset(), run.manifest["options"])
-            return set_up(config, run, path)[1].process
+            return stored_method(config, run)[1].process
 
     building = threading.Lock()
 

@@ -4,10 +4,11 @@ import contextlib
 import json
 import queue
 import shutil
+from unittest import mock
 
 import pipelines
 from pipelines.data.dataset import CLIENTS_FILE, Dataset, part_path
-from pipelines.federation.connection import linked_by
+from pipelines.sites import flare
 from pipelines.sites.agent import open_agent
 from support import files
 from tfx_artifacts.store import folders
@@ -24,8 +25,17 @@ class Federation:
         self.on_request, self.tamper = lambda *_: None, lambda _, answer: answer
 
     def __enter__(self):
-        self._link = linked_by(self.kit, self, [*self.rows])
-        self._link.__enter__()
+        manifest = {"host": "localhost", "port": 0, "sites": [*self.rows], "sha256": {}}
+        (self.kit / "startup").mkdir(parents=True, exist_ok=True)
+        folders.write_manifest(self.kit, "kit", manifest)
+        open_other_link = flare.open_link
+
+        def open_link(kit):
+            is_ours = kit.path == self.kit.resolve()
+            return contextlib.nullcontext(self) if is_ours else open_other_link(kit)
+
+        self._patch = mock.patch.object(flare, "open_link", open_link)
+        self._patch.start()
         for site, own in self.rows.items():
             files.write_csv(self.folder / f"{site}.csv", own)
             self.start(site)
@@ -34,7 +44,7 @@ class Federation:
     def __exit__(self, *_):
         for site in [*self.agents]:
             self.stop(site)
-        self._link.__exit__(None, None, None)
+        self._patch.stop()
 
     def start(self, site, **options):
         self.stop(site)

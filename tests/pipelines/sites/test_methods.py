@@ -7,7 +7,7 @@ import pytest
 
 import pipelines
 from pipelines.evaluation.protocols import PersonalEvaluator, PrototypeEvaluator, SharedEvaluator
-from pipelines.federation.connection import open_dataset
+from pipelines.federated import open_federation
 from pipelines.runs.run import Run
 from pipelines.training.stage import trained
 from support import files
@@ -28,9 +28,9 @@ def one_site(tmp_path_factory):
     rows = [header, *(row for row in rows if row[0] in files.CLINICS[:4])]
     server = files.write_csv(folder / "server.csv", [row[1:] for row in files.clinic_rows(60, 1)])
     with Federation(folder, {"a": rows}, trust=OF_EACH_KERAS, **READING) as federation:
-        agreed = open_dataset(federation.kit, {"server_data": server})
-        twin = simulated_twin(agreed, folder / "a.csv", folder / "twin", **READING)
-        yield agreed, open_dataset(twin, {})
+        agreed = open_federation(federation.kit, {"server_data": server})
+        twin = simulated_twin(agreed.dataset, folder / "a.csv", folder / "twin", **READING)
+        yield agreed, open_federation(twin, {})
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_a_private_run_keeps_its_noise_and_its_account_when_a_site_is_missing(tw
     options |= {"noise_multiplier": 50, "update_clip": 0.1, "min_sites": 1, "round_timeout": 0.01}
     with Federation(tmp_path, two_sites, label="outcome") as federation:
         federation.on_request = functools.partial(_stop_at_the_first_pass, federation, "b")
-        dataset = open_dataset(federation.kit, options)
+        dataset = open_federation(federation.kit, options)
         with trained(dataset, tmp_path / "run", False, options) as (run, _):
             assert run.ledger().statement()["releases"] == 1
     ends = (run.first_checkpoint(), run.last_checkpoint())

@@ -6,9 +6,9 @@ import csv
 import pytest
 
 import pipelines
-from pipelines.federation.run_at_sites import RunAtSites
 from pipelines.orchestration.sites_demo import free_port, running
 from pipelines.runs.run import Run
+from pipelines.sites.real_sites import RealSites
 from support import files, processes
 from support.sites import simulated_twin
 
@@ -19,7 +19,7 @@ def test_two_sites_train_through_a_killed_coordinator_and_bless(two_sites, tmp_p
     monkeypatch.setenv("PYTHONPATH", str(processes.ROOT))
     port, run = free_port(), tmp_path / "run"
     kits = pipelines.provision(tmp_path / "kits", sites="a,b", port=port)
-    kit, committed = kits / "coordinator", RunAtSites.committed
+    kit, committed = kits / "coordinator", RealSites.committed
     with contextlib.ExitStack() as stack:
 
         def start(name, *words):
@@ -37,7 +37,7 @@ def test_two_sites_train_through_a_killed_coordinator_and_bless(two_sites, tmp_p
                 first.wait()
                 start("coordinator", "coordinator", kit)
 
-        monkeypatch.setattr(RunAtSites, "committed", restart_the_coordinator)
+        monkeypatch.setattr(RealSites, "committed", restart_the_coordinator)
         real = pipelines.train(kit, run, **OPTIONS)
         with (tmp_path / "a" / "messages.csv").open() as file:
             sent = [row for row in csv.DictReader(file) if row["subject"].startswith("method")]

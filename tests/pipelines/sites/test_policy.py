@@ -6,7 +6,7 @@ import pytest
 import pipelines
 from pipelines.options.sites import SitePolicy
 from pipelines.sites.coordinator import may_pass
-from pipelines.sites.policy import require_allowed
+from pipelines.sites.open_run import require_allowed
 from support.sites import Federation
 from tff_algos.runtime.backends.sites import wire
 from tff_algos.runtime.backends.sites.worker import Refusal

@@ -1,7 +1,7 @@
 import contextlib
 import types
 
-from pipelines.federation.session import Session
+from pipelines.sites.session import Session, Wait
 from tff_algos.runtime.backends.sites import wire
 
 
@@ -16,6 +16,7 @@ class Link:
 def test_work_goes_on_without_a_site_until_it_is_back():
     link = Link({"a", "b"})
     with contextlib.closing(Session(link, ["a", "b", "c"], 2, 0.01)) as session:
+        session.wait = Wait.FOR_MINIMUM
         assert sorted(session.ask_all("ping", None)) == ["a", "b"]
         assert session.missing() == {"c"}
         link.present = {"a", "c"}  # now the minimum needs it
@@ -25,7 +26,7 @@ def test_work_goes_on_without_a_site_until_it_is_back():
 
 def test_a_slow_site_is_sent_a_request_again_only_until_its_pace_is_known(monkeypatch):
     clock, sent = types.SimpleNamespace(now=0, monotonic=lambda: clock.now), []
-    monkeypatch.setattr("pipelines.federation.session.time", clock)
+    monkeypatch.setattr("pipelines.sites.session.time", clock)
 
     def ask(site, content, seconds, stop):
         sent.append(len(content))

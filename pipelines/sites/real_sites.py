@@ -1,0 +1,175 @@
+"""`RealSites`: the federation whose clients are at other machines, as the coordinator sees it."""
+
+import contextlib
+import dataclasses
+import logging
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from keras_models.base.errors import InputError
+from pipelines.data.dataset import Dataset
+from pipelines.loading.server_data import ServerData
+from pipelines.options.sites import FILE_OPTIONS
+from pipelines.options.training import RuntimeOptions
+from pipelines.runs.run import Run
+from pipelines.sites.kit import Connect, connect_with_kit, kit_folder_of
+from pipelines.sites.run_copy import contents_of
+from pipelines.sites.session import Plan, Session, Wait
+from pipelines.training import devices
+from pipelines.training.federation import Federation
+from tff_algos.runtime.backends.sites.driver import Ask, SitesBackend
+from tff_algos.runtime.backends.sites.masking import threshold_for
+from tff_algos.templates.method import Method
+from tfx_artifacts.store import arrays, folders
+
+T = TypeVar("T")
+_log = logging.getLogger("fedweave")
+
+
+class RealSites(Federation):
+    """The sites that agreed on `dataset`. `connect` opens the link to them."""
+
+    is_simulated = False
+
+    def __init__(self, dataset: Dataset, connect: Connect = connect_with_kit) -> None:
+        super().__init__(dataset)
+        self._connect = connect
+
+    @contextlib.contextmanager
+    def connected(self, options: RuntimeOptions, run_folder: Path | None = None) -> Iterator[None]:
+        names = [*self.dataset.sites]
+        _check_options(vars(options), len(names))
+        run = Run(run_folder) if run_folder and folders.kind_of(run_folder) == "run" else None
+        self._run_id = run.manifest["run_id"] if run else secrets.token_hex(8)
+        self._backends: list[SitesBackend] = []
+        minimum = options.min_sites or len(names)
+        with (
+            self._connect(kit_folder_of(self.dataset)) as (link, valid),
+            contextlib.closing(Session(link, names, minimum, options.round_timeout)) as session,
+            devices.open_runtime(options),
+        ):
+            for name in names:
+                if name not in valid:
+                    session.leave_out(name, "it is revoked")
+            self._session, self._counted = session, session.traffic()
+            # A new run's plan and initial scores must not depend on who happens to be there.
+            session.wait = Wait.FOR_PRESENT if run else Wait.FOR_ALL
+            yield
+
+    def clients(
+        self, server: ServerData, options: dict[str, Any], method: Method | None = None
+    ) -> SitesBackend:
+        session, dataset, frozen = self._session, server.dataset, server.encoder.frozen
+        needed = threshold_for(len(session.names))
+        if method and options["secure_sum"] and session.minimum < needed:
+            raise InputError(
+                f"--secure_sum needs {needed} sites to answer: two or more, and over half. Raise "
+                "--min_sites, or leave it out."
+            )
+        if method:  # a trial may train with other options than the run
+            options = options | vars(method.setting.training.local)
+        content = {
+            "run": self._run_id,
+            "dataset": dataset.manifest,
+            "clients": dataset.clients,
+            "options": options | dict.fromkeys(FILE_OPTIONS),
+            "encoding": {
+                "features": server.encoder.features,
+                "task": dataset.task,
+                "encoder": frozen and dataclasses.asdict(frozen.spec),
+            },
+            "encoder_weights": frozen and arrays.named(frozen.parameters),
+            "method": method and _describe(method),
+        }
+        self._plan = Plan(secrets.token_hex(8), content)
+        if method:  # sites build it now, so that no round times out while they do
+            session.ask_all("ping", None, self._plan)
+        sites = _PlannedSites(session, self._plan, session.names, session.minimum)
+        site_of = {number: client["site"] for number, client in enumerate(dataset.clients)}
+        roots = {"method": lambda: method} if method else {}
+        self._backends.append(SitesBackend(sites, site_of, roots, options["update_clip"]))
+        return self._backends[-1]
+
+    def manifest_entries(self) -> dict[str, Any]:
+        return {"run_id": self._run_id}
+
+    @contextlib.contextmanager
+    def training(self, run: Run) -> Iterator[None]:
+        """Lets the rounds go on with `--min_sites`. Afterwards, sites get their copy of the run."""
+        self._session.wait = Wait.FOR_PRESENT
+        yield
+        self._session.wait_for_absent()  # so that the final figures cover every site, if possible
+        if {"clients", "gates"} & run.manifest["predictor"].keys():  # only a site can export these
+            self._session.ask_all("finished", contents_of(run), self._plan)
+
+    def in_round(self) -> contextlib.AbstractContextManager[None]:
+        return self._session.waiting(max(self._session.wait, Wait.FOR_MINIMUM))
+
+    def committed(self, run: Run) -> None:
+        """Lets the sites remove the states that no checkpoint of the run lists."""
+        if listed := sorted({(number, entry.sha256) for number, entry in run.listed_states()}):
+            self._session.tell_all("committed", listed, self._plan)
+
+    def measured_traffic(self) -> dict[str, int]:
+        before, self._counted = self._counted, self._session.traffic()
+        return {name: count - before[name] for name, count in self._counted.items()}
+
+    def completed(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """Adds the traffic of the last evaluation, and which sites took part in this command."""
+        if missing := sorted(self._session.missing()):
+            _log.warning("The figures leave out the clients of %s.", ", ".join(missing))
+        traffic = {} if summary["privacy"] else self.measured_traffic()
+        return {
+            **summary,
+            **{name: summary[name] + count for name, count in traffic.items()},
+            "sites": {
+                "names": self._session.names,
+                "missing": missing,
+                "rejected_answers": sum(backend.rejected_answers for backend in self._backends),
+            },
+        }
+
+
+@dataclasses.dataclass
+class _PlannedSites:
+    """The sites as the runtime's back end asks them. Each gets `plan` before its first request."""
+
+    session: Session
+    plan: Plan
+    names: list[str]
+    minimum: int
+
+    def gather(self, tasks: Mapping[str, Callable[[Ask], T]]) -> dict[str, T]:
+        return self.session.gather(tasks, self.plan)
+
+
+def _check_options(options: dict[str, Any], sites: int) -> None:
+    if (options["min_sites"] or 0) > sites:
+        raise InputError(f"--min_sites is more than the {sites} sites. Lower it.")
+    if options["runtime"] != "local":
+        raise InputError("The clients run at their sites. Leave out --runtime.")
+    if options.get("strategy") in ("mirrored", "spread"):
+        raise InputError("Each site trains on one device. Leave out --strategy.")
+    if options.get("diagnostics"):
+        raise InputError("--diagnostics samples rows, which no real site allows. Leave it out.")
+    if options.get("compress_bits") and options.get("update_clip"):
+        raise InputError(
+            "The coordinator can't check the clip of a compressed update. Leave out "
+            "--compress_bits or --update_clip."
+        )
+
+
+def _describe(method: Method) -> dict[str, Any]:
+    """Returns the plain data and arrays from which a site builds the same method."""
+    setting = method.setting
+    fields = dataclasses.fields(setting.population)
+    population = {field.name: getattr(setting.population, field.name) for field in fields}
+    return {
+        "model": setting.model,
+        "plan": method.plan_for_sites(),
+        "population": {**population, "pools": sorted(setting.population.pools)},
+        "specs": {name: dataclasses.asdict(spec) for name, spec in setting.specs.items()},
+        "starts": {name: arrays.named(weights) for name, weights in setting.starts.items()},
+    }
