@@ -44,7 +44,7 @@ class Checkpoint:
                 {name: _number(cell) for name, cell in row.items()} for row in csv.DictReader(file)
             ]
         states = ClientStates(folder.parents[1] / CLIENTS, listed_clients(folder))
-        return cls(folder / "state.npz", history, states, manifest.get("peak_megabytes"))
+        return cls(folder / "state.npz", history, states, manifest["peak_megabytes"])
 
 
 def write_checkpoint(

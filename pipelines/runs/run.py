@@ -28,21 +28,13 @@ from pipelines.runs.ledger import Ledger, is_private
 from tfx_artifacts.store import arrays, folders
 
 _KEPT_CHECKPOINTS = 2  # beside round 0's and the best
-# By method, the options whose default is not what runs did before the option existed.
-_OPTIONS_OF_OLDER_RUNS = {"fedmix": {"served_gates": 0}}
 _log = logging.getLogger("fedweave")
-
-
-def _read_manifest(path: Path) -> dict[str, Any]:
-    manifest = folders.read_manifest(path, "run")
-    older = _OPTIONS_OF_OLDER_RUNS.get(manifest["options"]["method"], {})
-    return {**manifest, "options": older | manifest["options"]}
 
 
 class Run:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.manifest = _read_manifest(path)
+        self.manifest = folders.read_manifest(path, "run")
         self.start_file = path / "start.npz"
         self.fixed_file = path / "fixed.npz"
         self.frozen_file = path / "frozen.npz"
@@ -83,7 +75,7 @@ class Run:
     def lock(self) -> Iterator[None]:
         """Makes this process the only writer."""
         with folders.locked(self.path):
-            self.manifest = _read_manifest(self.path)  # as the last writer left it
+            self.manifest = folders.read_manifest(self.path, "run")  # as the last writer left it
             folders.remove_drafts(self.path)
             folders.remove_drafts(self._checkpoints)
             yield
@@ -148,7 +140,7 @@ class Run:
         options = self.manifest["options"]
         if len(history) > options["rounds"]:
             return True
-        patience, every = options.get("patience"), options["validate_every"]
+        patience, every = options["patience"], options["validate_every"]
         if not patience or (len(history) - 1) % every:
             return False
         best = self.best_round(history)
@@ -157,7 +149,7 @@ class Run:
     def kept_checkpoint(self) -> Checkpoint:
         """Returns the checkpoint of the run's model: the last, or with `--patience` the best."""
         last = self.last_checkpoint()
-        best = self.best_round(last.history) if self.manifest["options"].get("patience") else None
+        best = self.best_round(last.history) if self.manifest["options"]["patience"] else None
         return last if best is None else self._checkpoint(best)
 
     def first_checkpoint(self) -> Checkpoint:
@@ -202,7 +194,7 @@ class Run:
     def require_intact(self) -> None:
         """Checks the files that no round changes. They may be large, so it does so only once."""
         if not self._is_intact:
-            folders.require_intact(self.path, self.manifest.get("sha256", {}))
+            folders.require_intact(self.path, self.manifest["sha256"])
             self._is_intact = True
 
     def load(self, file: Path, like: Any) -> Any:

@@ -75,7 +75,7 @@ class _Site:
     def _exchange(
         self, kind: str, body: object, plan: str | None, stop: threading.Event
     ) -> dict[str, Any]:
-        """Sends a request until it is answered. A site that gets the same bytes twice works once."""
+        """Sends a request until it is answered. A site answers a repeat from memory."""
         if stop.is_set():
             raise _Stopped
         head = {"protocol": PROTOCOL, "nonce": secrets.token_bytes(8), "kind": kind, "plan": plan}

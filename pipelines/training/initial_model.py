@@ -116,7 +116,7 @@ def _compare_data(run: Run, server: ServerData) -> None:
     classes = run.manifest["classes"]
     if meanings(run.manifest["features"]) != meanings(server.dataset.features):
         _log.warning("%s was trained on other columns or categories than these.", run.path)
-    before, now = (own.get("task") or {} for own in (run.manifest, server.dataset.manifest))
+    before, now = run.manifest["task"], server.dataset.manifest["task"]
     if any(before.get(key) != now.get(key) for key in ("mean", "scale")):
         _log.warning("%s had other targets, so its predictions start on another scale.", run.path)
     if classes != server.dataset.classes and len(classes) == len(server.dataset.classes):

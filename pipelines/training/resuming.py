@@ -1,12 +1,10 @@
 """Checks that a run can be resumed with this data and these options."""
 
-import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
-from pipelines.options.registry import load_method
 from pipelines.options.training import FREE_ON_RESUME
 from pipelines.runs.checkpoint import Checkpoint
 from pipelines.runs.run import Run, link_to
@@ -20,13 +18,10 @@ def options_of(run: Run, passed: dict[str, Any]) -> dict[str, Any]:
     """Returns the options that were passed, and the run's stored value for each other one."""
     stored = run.manifest["options"]
     _require_same(run, stored, {"method": passed.get("method", stored["method"])})
-    # A method's newer options are off in an older run, even where new runs turn them on.
-    fields = dataclasses.fields(load_method(stored["method"]).options_class)
-    stored = {field.name: field.default for field in fields} | stored
     options = stored | passed
     if "runtime" in passed:  # another runtime has no use for the stored address
         options["ray_address"] = passed.get("ray_address")
-    if stored.get("init") and Path(stored["init"]).resolve() == options["init"]:
+    if stored["init"] and Path(stored["init"]).resolve() == options["init"]:
         options["init"] = stored["init"]  # the same folder, however it is spelt
     return options
 
@@ -39,14 +34,7 @@ def checkpoint_to_resume(run: Run, config: RunConfig) -> Checkpoint:
             f"Can't resume {run.path}: it was trained on other data, {link['path']}. Pass that "
             "dataset, or choose another --out."
         )
-    # An option that is newer than the run had its default there.
-    fields = (
-        field
-        for own in (config.train, config.local, config.method_options)
-        for field in dataclasses.fields(own)
-    )
-    stored = {field.name: field.default for field in fields} | run.manifest["options"]
-    asked = config.flat()
+    stored, asked = run.manifest["options"], config.flat()
     if stored["epsilon"] and asked["epsilon"] and asked["epsilon"] > stored["epsilon"]:
         del asked["epsilon"]  # the noise stays, so a larger budget only allows more rounds
     _require_same(run, stored, asked)
@@ -64,7 +52,7 @@ def checkpoint_to_resume(run: Run, config: RunConfig) -> Checkpoint:
 
 
 def take_over(run: Run, config: RunConfig, environment: dict[str, Any]) -> None:
-    """Stores the resumed run's options and dataset, and warns if this is another kind of machine."""
+    """Stores the resumed run's options and dataset. Warns if this is another kind of machine."""
     run.amend({"options": config.flat(), "dataset": link_to(config.dataset, run.path)})
     if changes := _differences(run.manifest["environment"], environment):
         _log.warning("The last bits may differ from an uninterrupted run's: %s.", changes)

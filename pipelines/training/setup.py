@@ -42,7 +42,7 @@ def new_method(config: RunConfig, federation: Federation) -> tuple[ServerData, M
         return make_initial_models([name], server, without_init, devices)[name]
 
     if earlier:
-        starts = _stored_starts(earlier, server, [])
+        starts = _stored_starts(earlier)
         starts |= {name: pretrain_afresh(name) for name in names if name not in starts}
         devices.assign(start.weights for start in starts.values())
     else:
@@ -59,10 +59,10 @@ def stored_method(config: RunConfig, run: Run) -> tuple[ServerData, Method]:
     """Builds a run's method again, from the initial models and the plan that the run stored."""
     options, devices = config.train, Devices(config.train)
     server = ServerData(config.dataset, stored_encoder(run), options.cache_megabytes)
-    starts = _stored_starts(run, server, config.model_names)
+    starts = _stored_starts(run)
     strategy = devices.assign(start.weights for start in starts.values())
     setting = setting_for(config, starts, _server_rows(server, options.public_data), strategy)
-    setting = dataclasses.replace(setting, plan=run.manifest.get("plan", {}))
+    setting = dataclasses.replace(setting, plan=run.manifest["plan"])
     return server, config.method_class(setting, config.method_options)
 
 
@@ -103,11 +103,8 @@ def _server_rows(server: ServerData, public_data: str | None) -> ServerRows:
     return read
 
 
-def _stored_starts(run: Run, server: ServerData, names: list[str]) -> dict[str, InitialModel]:
-    specs = {name: server.encoder.spec_of(name, len(server.dataset.classes)) for name in names}
-    specs |= {
-        name: ModelSpec.from_json(spec) for name, spec in run.manifest.get("models", {}).items()
-    }
+def _stored_starts(run: Run) -> dict[str, InitialModel]:
+    specs = {name: ModelSpec.from_json(spec) for name, spec in run.manifest["models"].items()}
     like = {name: Network(spec.build()).weight_spec for name, spec in specs.items()}
     weights = run.load(run.start_file, like)
     return {name: InitialModel(spec, weights[name]) for name, spec in specs.items()}

@@ -40,12 +40,13 @@ def train_and_evaluate(
 
 @contextlib.contextmanager
 def trained(
-    federation: Federation, path: Path, resume: bool, options: dict[str, Any]
+    federation: Federation | Dataset, path: Path, resume: bool, options: dict[str, Any]
 ) -> Iterator[tuple[Run, Evaluator]]:
     """Trains the run at `path` to its end, and yields it with its evaluator. Inside the `with`
     block the run is still locked, and its clients can still be reached."""
     if isinstance(federation, Dataset):  # TEMPORARY
         federation = __getattr__("open_federation")(federation.path)
+    assert isinstance(federation, Federation)  # TEMPORARY
     run = _existing_run(path, resume)
     with contextlib.ExitStack() as stack:
         # A new run replaces an empty folder, whose lock keeps other processes out until then.
@@ -139,12 +140,11 @@ def _manifest(
         "models": {name: dataclasses.asdict(spec) for name, spec in method.setting.specs.items()},
         "plan": method.setting.plan,
         # These are copied so that exporting needs no dataset.
-        **{key: dataset.manifest[key] for key in ("label", "classes", "decimal_commas")},
-        "task": dataset.manifest.get("task"),
+        **{key: dataset.manifest[key] for key in ("label", "classes", "decimal_commas", "task")},
         "features": server.encoder.features,
         "encoder": frozen and dataclasses.asdict(frozen.spec),
         "server_examples": sum(dataset.pools[name]["examples"] for name in SERVER_POOLS),
-        "server_rows_from_clients": dataset.server_rows_from_clients,
+        "server_rows_from_clients": dataset.manifest["server_rows_from_clients"],
         "public_data_sha256": resuming.public_checksum(config),
         "environment": devices.describe(method.setting.training.strategy),
     }

@@ -111,7 +111,8 @@ def test_an_option_that_is_newer_than_a_run_cannot_be_switched_on(
     routed_run, clinics, tmp_path, refused
 ):
     run = Run(shutil.copytree(routed_run, tmp_path / "run"))
-    run.amend({"options": {k: v for k, v in run.manifest["options"].items() if k != "stragglers"}})
+    del run.manifest["options"]["stragglers"]
+    (run.path / "manifest.json").write_text(json.dumps(run.manifest | {"version": 1}))
     message = refused(f"train {clinics} --out run --resume --stragglers 0.5")
     assert "stragglers is None there and 0.5 here" in message
 
