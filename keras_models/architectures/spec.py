@@ -12,7 +12,7 @@ from keras_models.architectures.names import AS_IS, FAMILIES, Name
 from keras_models.core.random import seeded
 from keras_models.core.topology import as_version_1, named_library, with_architecture
 from keras_models.importing import keras_config, pretrained, several_inputs, surgery, user_function
-from keras_models.importing.trust import require_trusted
+from keras_models.base.trust import require_trusted
 from keras_models.tasks.classification import Classification
 from keras_models.tasks.registry import build_task, with_task
 

@@ -4,7 +4,7 @@ import functools
 import logging
 import re
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import keras
 import tensorflow as tf
@@ -18,7 +18,7 @@ _TRUSTED_MODULES = ("keras.", "tf_keras.", "keras_models.")
 _LIBRARIES = ("keras.", "tf_keras.", "tensorflow.")
 _DENSE_LAYERS = {"Functional", "Sequential", "InputLayer", "Dense", "Activation", "ReLU", "Softmax"}
 _DENSE_LAYERS |= {"Flatten", "Reshape", "Add", "Concatenate", "Rescaling", "Normalization"}
-_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _CALLED_LAYER = re.compile(r"when calling (?:layer ['\"])?([^'\"\s]+?)(?:['\"]|\.call)")
 _UNSEEDED_OP = re.compile(r"Random[A-Z]\w+|Multinomial|(Parameterized)?TruncatedNormal")
 
@@ -95,10 +95,8 @@ def check_graph(model: keras.Model, train_once: Callable[[], object]) -> None:
             f"The model uses the variable {outside[0]}, which is not among its weights, so it "
             "can't be sent to clients. Create it with a layer's add_weight."
         )
-    graph = traced.graph.as_graph_def()
-    inner = (node for function in graph.library.function for node in function.node_def)
-    for node in (*graph.node, *inner):
-        if node.op in _PYTHON_OPS:
+    for node in all_nodes(traced):
+        if node.op in PYTHON_OPS:
             raise InputError(
                 f"The model calls Python at {_place(model, node.name)}, which can't be sent to "
                 "clients or exported. Use TensorFlow ops there."
@@ -109,6 +107,12 @@ def check_graph(model: keras.Model, train_once: Callable[[], object]) -> None:
                 "the seed, so this run can't be repeated exactly. Keras's own Dropout and noise "
                 "layers do follow it."
             )
+
+
+def all_nodes(function: tf.types.experimental.ConcreteFunction) -> list[Any]:
+    """Lists the ops of a traced function, and of the functions that it calls."""
+    graph = function.graph.as_graph_def()
+    return [*graph.node, *(node for called in graph.library.function for node in called.node_def)]
 
 
 def _place(model: keras.Model, op_name: str) -> str:

@@ -1,4 +1,4 @@
-"""`export`: a run's last checkpoint as a SavedModel. Needs neither TFF nor the dataset."""
+"""The `export` command, which needs neither TFF nor the run's dataset."""
 
 import dataclasses
 import logging
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_models.base.errors import InputError
+from keras_models.base.options import parse_options
 from keras_models.experts.budgets import UNLIMITED
 from keras_models.predictors import slim as slimming
 from keras_models.predictors.adapted import Adapted
@@ -23,17 +24,19 @@ from pipelines.deployment.lineage import Store, record_export, store_for
 from pipelines.loading.encoder import stored_encoder
 from pipelines.loading.server_data import encode_table
 from pipelines.loading.trained_model import TrainedModel, trained_model
+from pipelines.options.export import ExportOptions
 from pipelines.options.sites import FILE_OPTIONS
 from pipelines.reports.model_card import model_card
 from pipelines.runs.known_clients import load_known_clients
 from pipelines.runs.site_copy import run_at
-from tfx_artifacts.export import drift, keras_file, saved_model, tflite
+from tfx_artifacts.export import drift, keras_file, saved_model, tflite, writer
 from tfx_artifacts.export.signatures import Servable, places_of
 from tfx_artifacts.export.text_signatures import TextServable
 from tfx_artifacts.release.lineage import open_lineage
 from tfx_artifacts.store import arrays, folders
 
-_LISTED = (
+# The keys of a feature that an export's manifest lists. A .keras file also needs the scaling.
+_FEATURE_KEYS = (
     "column",
     "input",
     "type",
@@ -42,54 +45,49 @@ _LISTED = (
     "date_order",
     "optional",
     "percent",
-    *drift.KEYS,
 )
-_SCALING = ("mean", "scale", "flag_missing")
+_SCALING_KEYS = ("mean", "scale", "flag_missing")
 _log = logging.getLogger("fedweave")
 
 
 def export(
-    run: str | PathLike[str],
-    out: str | PathLike[str],
-    *,
-    prototype: str | None = None,
-    client: str | None = None,
-    best: bool = False,
-    slim: str | PathLike[str] | None = None,
-    calibrate: bool = False,
-    threshold: str | float | None = None,
-    budget: int | None = None,
-    metadata: Store = None,
+    run: str | PathLike[str], out: str | PathLike[str], *, metadata: Store = None, **options: Any
 ) -> Path:
-    """Writes the next version under `out`, and returns its folder.
+    """Writes a run's model as a SavedModel, or as a Keras file.
 
-    From a run with prototypes it exports the one named, or else the largest. Where each client has
-    a model of its own, `client` says whose. `slim` is a file of one device's unlabelled rows.
-    `best` takes the round that scored best on validation data, not the last. An `out` that ends in
-    `.keras` gets a Keras file instead, for a run with a single model. `calibrate` and `threshold`
-    are chosen on validation data, as docs/exports.md describes. `budget` is the most bytes of
-    models that the device of `slim` may be sent.
+    Args:
+        run: A folder that `train` wrote, or a site's state.
+        out: The folder in which to write the next version. A name that ends in `.keras` gets a
+            Keras file instead, if the run has a single model.
+        metadata: The lineage store. By default it is `lineage.sqlite` in `out`.
+        **options: The fields of `ExportOptions`.
+
+    Returns:
+        The new version's folder, or the Keras file.
     """
-    if budget is not None and not slim:
-        raise InputError("--budget is one device's, and so needs --slim ROWS. Pass that too.")
-    to_keras = Path(out).suffix == ".keras" and not Path(out).is_dir()
-    if (calibrate or threshold is not None) and (slim or to_keras):
+    (settings,) = parse_options(options, ExportOptions)
+    path = Path(out)
+    to_keras = path.suffix == ".keras" and not path.is_dir()
+    if (settings.calibrate or settings.threshold is not None) and (settings.slim or to_keras):
         raise InputError(
             "--slim and .keras files carry no temperature or threshold. Leave one out."
         )
+    if to_keras and settings.slim:
+        raise InputError("--slim writes a SavedModel and TFLite. Pass a folder for --out.")
+    trained = run_at(Path(run))
+    target = path if to_keras else saved_model.next_version(path)
+    model = trained_model(
+        trained, prototype=settings.prototype, client=settings.client, best=settings.best
+    )
     if to_keras:
-        if slim:
-            raise InputError("--slim writes a SavedModel and TFLite. Pass a folder for --out.")
-        model = trained_model(run_at(Path(run)), prototype=prototype, client=client, best=best)
-        return _write_keras_file(model, Path(out))
-    found, version = run_at(Path(run)), saved_model.next_version(Path(out))
-    model = trained_model(found, prototype=prototype, client=client, best=best)
-    rows = Path(slim) if slim else None
-    model = model if budget is None else _within_budget(model, budget)
+        return _write_keras_file(model, target)
+    if settings.budget is not None:
+        model = _within_budget(model, int(settings.budget))
     summary = _summary_of(model)
-    calibration = choose_calibration(model, summary, calibrate, threshold)
+    calibration = choose_calibration(model, summary, settings.calibrate, settings.threshold)
+    rows = Path(settings.slim) if settings.slim else None
     return write_export(
-        model, version, summary, slim=rows, calibration=calibration, metadata=metadata
+        model, target, summary, slim=rows, calibration=calibration, metadata=metadata
     )
 
 
@@ -105,22 +103,22 @@ def write_export(
     """Writes `model` as `version`. Pass the run's `summary` only if it describes this model."""
     run = model.run
     features, classes = run.manifest["features"], run.manifest["classes"]
-    encoder, cut = stored_encoder(run), None
+    encoder, device = stored_encoder(run), None
     if slim:
-        model, cut = _for_device(model, encoder, slim)
-    description = _describe(model, cut, calibration)
+        model, device = _for_device(model, encoder, slim)
+    description = _describe(model, device, calibration)
     parameters = model.parameters
     if known := None if slim else load_known_clients(run):
         parameters = parameters._replace(fixed={**parameters.fixed, "known_clients": known})
-    held, model_id = (model.predictor, parameters), description["model_id"]
+    predictor, model_id = model.predictor, description["model_id"]
     servable = (
-        TextServable(encoder, *held, model_id)
+        TextServable(encoder, predictor, parameters, model_id)
         if isinstance(encoder, WindowEncoder)
-        else Servable(encoder, *held, classes, model_id, calibration)
+        else Servable(encoder, predictor, parameters, classes, model_id, calibration)
     )
     dataset = run.dataset_if_there()
     with folders.new_folder(version) as draft:
-        saved_model.save(servable, draft, description)
+        writer.save(servable, draft, description)
         written = saved_model.Export(draft)
         card = model_card(written.manifest, run.manifest, dataset, summary)
         (draft / saved_model.MODEL_CARD).write_text(card, "utf-8")
@@ -136,22 +134,20 @@ def write_export(
 
 def _write_keras_file(model: TrainedModel, path: Path) -> Path:
     manifest, features = model.run.manifest, model.run.manifest["features"]
-    kinds, advice = (
-        {one["type"] for one in features},
-        "Pass a folder for --out, to get a SavedModel.",
-    )
+    kinds = {feature["type"] for feature in features}
+    advice = "Pass a folder for --out, to get a SavedModel."
     if type(model.predictor) is not SingleModel:
         raise InputError(
             f"A .keras file holds one model, and {manifest['options']['method']} predicts with "
             f"several parts, or adapts it. {advice}"
         )
-    if manifest.get("encoder") or not (kinds == {"image"} or kinds <= {"number", "category"}):
+    if manifest["encoder"] or not (kinds == {"image"} or kinds <= {"number", "category"}):
         raise InputError(f"A .keras file can't hold text, mixed inputs or an --encoder. {advice}")
     if path.exists():
         raise InputError(f"{path} exists. Choose another --out, or remove it.")
     described = _describe(model, None)
     for listed, feature in zip(described["features"], features, strict=True):
-        listed |= {key: feature[key] for key in _SCALING if key in feature}
+        listed |= {key: feature[key] for key in _SCALING_KEYS if key in feature}
     with folders.new_file(path) as draft:
         keras_file.write(model.predictor.network, model.parameters.model, described, draft)
     if "image" in kinds:
@@ -179,6 +175,7 @@ def _within_budget(model: TrainedModel, budget: int) -> TrainedModel:
 def _for_device(
     model: TrainedModel, encoder: Encoder, rows: Path
 ) -> tuple[TrainedModel, dict[str, Any]]:
+    """Keeps only what the device with these rows needs. Also returns what was chosen for it."""
     features = model.run.manifest["features"]
     if features[0]["type"] == "text" or encoder.frozen:
         raise InputError(
@@ -188,17 +185,18 @@ def _for_device(
     x = encode_table(encoder, features, table, shape)
     predictor, parameters = slimming.slim(model.predictor, model.parameters, x)
     chosen = parameters.fixed.keys() & {"experts", "label_mix"}
-    cut = {"rows": len(table), **{key: parameters.fixed[key].tolist() for key in sorted(chosen)}}
-    return dataclasses.replace(model, predictor=predictor, parameters=parameters), cut
+    device = {"rows": len(table), **{key: parameters.fixed[key].tolist() for key in sorted(chosen)}}
+    return dataclasses.replace(model, predictor=predictor, parameters=parameters), device
 
 
 def _describe(
     model: TrainedModel, slim: dict[str, Any] | None, calibration: dict[str, Any] | None = None
 ) -> dict[str, Any]:
+    """Returns the export's manifest, but for the keys that depend on the SavedModel."""
     manifest, parameters = model.run.manifest, model.parameters
     identity = [arrays.sha256(parameters), model.spec, manifest["classes"], manifest["features"]]
     ledger = model.run.ledger()
-    identity += [manifest["encoder"]] if manifest.get("encoder") else []
+    identity += [manifest["encoder"]] if manifest["encoder"] else []
     identity += [calibration] if calibration else []
     return {
         "model_id": folders.sha256_of_json(identity)[:16],
@@ -214,9 +212,10 @@ def _describe(
         "dataset_fingerprint": None if ledger else manifest["dataset"]["fingerprint"],
         "privacy": ledger.statement() if ledger else None,
         **{key: manifest[key] for key in ("label", "decimal_commas", "classes")},
-        "task": manifest.get("task"),
+        "task": manifest["task"],
         "features": [
-            {key: one[key] for key in _LISTED if key in one} for one in manifest["features"]
+            {key: feature[key] for key in (*_FEATURE_KEYS, *drift.KEYS) if key in feature}
+            for feature in manifest["features"]
         ],
     }
 
@@ -235,7 +234,7 @@ def _for_sites(model: TrainedModel, stored: Parameters) -> dict[str, Any]:
 
 
 def _summary_of(model: TrainedModel) -> dict[str, Any] | None:
+    """Returns the run's summary, if its figures are of this model's round."""
     file = model.run.summary_file
-    summary = folders.read_json(file) if file.exists() else None
-    scored = summary and summary.get("kept_round", summary["rounds"])
-    return summary if scored == model.round else None
+    summary = folders.read_result(file) if file.exists() else None
+    return summary if summary and summary["kept_round"] == model.round else None

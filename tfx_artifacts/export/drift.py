@@ -10,7 +10,7 @@ from scipy.special import bdtrc
 from keras_models.preprocessing.encoders import normal_category
 
 Feature = Mapping[str, Any]
-# The keys of a feature that a manifest needs for this. Older exports have none of them.
+# The keys of a feature that describe its usual values. None means that nothing was recorded.
 KEYS = ("vocabulary", "missing_share", "unknown_share", "low", "high", "magnitude")
 _SIGNIFICANCE = 0.001
 _MIN_SHIFTED_SHARE = 0.2  # of the cells, outside the usual range
@@ -23,12 +23,14 @@ class DriftCounter:
     """Counts the cells of each input that are missing, unknown or out of range."""
 
     def __init__(self, features: Sequence[Feature]) -> None:
-        numbers = [one for one in features if one["type"] == "number"]
-        self._numbers = [one["input"] for one in numbers]
-        bounds = [[one.get("low"), one.get("high")] for one in numbers]
+        numbers = [feature for feature in features if feature["type"] == "number"]
+        self._numbers = [feature["input"] for feature in numbers]
+        bounds = [[feature["low"], feature["high"]] for feature in numbers]
         self._low, self._high = np.array(bounds, float).reshape(-1, 2).T[..., None]  # None is NaN
         self._strings = {
-            one["input"]: _known(one) for one in features if one["type"] in ("category", "text")
+            feature["input"]: _known(feature)
+            for feature in features
+            if feature["type"] in ("category", "text")
         }
 
     def count(self, inputs: Mapping[str, np.ndarray]) -> dict[tuple[str, str], int]:
@@ -39,7 +41,9 @@ class DriftCounter:
             outside = (cells < self._low) | (cells > self._high)
             for kind, mask in (("missing", np.isnan(cells)), ("out_of_range", outside)):
                 sums = mask.sum(axis=1)
-                counts |= {(self._numbers[at], kind): int(sums[at]) for at in np.flatnonzero(sums)}
+                counts |= {
+                    (self._numbers[index], kind): int(sums[index]) for index in np.flatnonzero(sums)
+                }
         for name, known in self._strings.items():
             missing, unknown = _missing_and_unknown(inputs[name], known)
             counts |= {(name, "missing"): missing, (name, "unknown"): unknown.total()}
@@ -118,7 +122,7 @@ def _known(feature: Feature) -> set[str]:
 def _missing_and_unknown(
     cells: np.ndarray, known: set[str]
 ) -> tuple[int, collections.Counter[str]]:
-    """Without a vocabulary, no cell counts as unknown."""
+    """Counts the empty cells, and each unknown category. Without a vocabulary none is unknown."""
     missing, unknown = 0, collections.Counter[str]()
     for cell, count in collections.Counter(cells.tolist()).items():
         text = cell.decode(errors="replace") if isinstance(cell, bytes) else cell

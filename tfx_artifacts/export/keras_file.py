@@ -1,4 +1,4 @@
-"""A run's single model as a `.keras` file, which holds only built-in layers."""
+"""Writes a run's single model as a `.keras` file, which holds only built-in layers."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,15 +12,14 @@ from keras_models.core.network import Network
 from keras_models.core.structures import Weights
 from keras_models.core.topology import library_of, replay, rewire
 from keras_models.importing import keras_config
-from keras_models.tasks.regression import Regression
 from tfx_artifacts.store import keras_files
 
 
 def write(network: Network, weights: Weights, description: Mapping[str, Any], path: Path) -> None:
-    """The file takes pixels from 0 to 255, or a table's encoded rows. It gives probabilities, or
-    numbers in the targets' units. `description` goes into its metadata.json."""
+    """Writes a model that takes pixels from 0 to 255, or a table's encoded rows, and that gives
+    probabilities, or numbers in the targets' units. `description` goes into its metadata.json."""
     network.set_weights(weights)
-    model = _with_plain_ends(network, weights)
+    model = _with_raw_inputs_and_outputs(network, weights)
     try:
         config = keras_config.to_config(model)
         keras_config.from_config(config, library_of(model), "the model")
@@ -32,7 +31,7 @@ def write(network: Network, weights: Weights, description: Mapping[str, Any], pa
     keras_files.save(model, config, path, {"fedweave": description})
 
 
-def _with_plain_ends(network: Network, weights: Weights) -> keras.Model:
+def _with_raw_inputs_and_outputs(network: Network, weights: Weights) -> keras.Model:
     inner, task, library = network.model, network.task, library_of(network.model)
     shape = network.input_spec.shape[1:]
     x = inputs = library.Input(tuple(shape), name="pixels" if shape.rank == 3 else "rows")
@@ -40,11 +39,9 @@ def _with_plain_ends(network: Network, weights: Weights) -> keras.Model:
         x = library.layers.Rescaling(1 / 255, -0.5, name="centred_pixels")(x)
     outputs = replay(inner, x)
     rows = network.example_rows()
-    own, logits = np.asarray(inner(rows, training=False)), network(weights, rows).logits
-    if isinstance(task, Regression):
-        scale, mean = task.scale.tolist(), task.mean.tolist()
-        outputs = library.layers.Rescaling(scale, mean, name="in_target_units")(outputs)
-    elif own.shape == logits.shape and np.allclose(own, logits, atol=1e-4):
-        activation = "sigmoid" if task.kind == "multilabel" else "softmax"
-        outputs = library.layers.Activation(activation, name="as_probabilities")(outputs)
+    logits = network(weights, rows).logits
+    direct = np.asarray(inner(rows, training=False))
+    gives_logits = direct.shape == logits.shape and np.allclose(direct, logits, atol=1e-4)
+    if task.activation is None or gives_logits:
+        outputs = task.output_layer(library.layers)(outputs)
     return rewire(inner, inputs, outputs)

@@ -1,24 +1,32 @@
 """The signatures of an export: raw inputs in, predictions out, with routing inside the graph."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from keras_models.base.errors import InputError
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Parameters, Prediction, Predictor
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.preprocessing.encoders import Encoder
 from keras_models.tasks.calibration import calibrated
-from tfx_artifacts.export.routes import Routes, Tensors, checked_label_mix, within_budget
+from tfx_artifacts.export.routes import (
+    Routes,
+    Tensors,
+    checked_label_mix,
+    is_familiar,
+    within_budget,
+)
 from tfx_artifacts.store import arrays
 
 _END = -2  # ends a list of sizes; no dimension has this size
 
 
 class StoredParameters(tf.Module):
-    """Holds the weights as variables. Equal arrays share one, so a frozen model is stored once
-    however it is used."""
+    """Holds the weights as variables. Equal arrays share a variable, so a frozen model is stored
+    once, however many parts use it."""
 
     def __init__(self, parameters: Parameters) -> None:
         super().__init__()
@@ -31,7 +39,7 @@ class StoredParameters(tf.Module):
 
 
 class Servable(StoredParameters):
-    """`functions` maps each signature's name to its graph."""
+    """A predictor with its encoder. `functions` maps each signature's name to its graph."""
 
     def __init__(
         self,
@@ -45,53 +53,80 @@ class Servable(StoredParameters):
         super().__init__(parameters)
         self.encoder_weights = tf.nest.flatten(encoder.weights)
         self.classes = tf.Variable(list(classes), trainable=False)
+        self.functions: dict[str, Any] = {}
 
-        def signature(function: Callable[..., Tensors], **extra: tf.TensorSpec) -> Any:
+        def add(name: str, function: Callable[..., Tensors], *extra: tf.TensorSpec) -> None:
             def serve(**inputs: tf.Tensor) -> Tensors:
-                raw = {name: inputs.pop(name) for name in encoder.input_spec}
+                raw = {column: inputs.pop(column) for column in encoder.input_spec}
                 with tf.control_dependencies([check_shapes(raw)]):
                     x = encoder.encode(raw)
                 return function(self.read(), x, **inputs)
 
+            specs = {spec.name: spec for spec in extra}
+            if taken := specs.keys() & encoder.input_spec.keys():
+                raise InputError(
+                    f"The signature {name} needs the input {taken.pop()!r}, which a column has "
+                    "taken. Rename that column, and partition and train again."
+                )
             traced = tf.function(serve, autograph=False)
-            return traced.get_concrete_function(**encoder.input_spec, **extra)
+            self.functions[name] = traced.get_concrete_function(**encoder.input_spec, **specs)
 
-        def named(prediction: Prediction) -> Tensors:
-            prediction = calibrated(prediction, calibration or {})
-            return predictor.network.task.export_outputs(prediction, self.classes)
+        def with_outputs(predict: Callable[..., Prediction]) -> Callable[..., Tensors]:
+            def outputs(weights: Parameters, x: tf.Tensor, **inputs: tf.Tensor) -> Tensors:
+                prediction = calibrated(predict(weights, x, **inputs), calibration or {})
+                return predictor.network.task.export_outputs(prediction, self.classes)
 
-        self.functions = {
-            "serving_default": signature(lambda *given: named(predictor.each_row(*given))),
-            "zero_shot": signature(lambda *given: named(predictor.zero_shot(*given))),
-        }
+            return outputs
+
+        add("serving_default", with_outputs(predictor.each_row))
+        add("zero_shot", with_outputs(predictor.zero_shot))
         if not isinstance(predictor, RoutedExperts | Adapted):
             return
-        routes = Routes(predictor, model_id)
-        self.functions["route"] = signature(routes.route)
-        self.functions["with_experts"] = signature(
-            lambda *given, **route: named(routes.with_experts(*given, **route)), **routes.specs
-        )
-        if routes.routed and routes.routed.bank.is_mixed:
-            self.functions["route_within_budget"] = signature(
-                within_budget(routes.routed, routes.route),
-                budget=tf.TensorSpec([None], tf.int64, "budget"),
-            )
+        specs = _route_specs(predictor, parameters)
+        routes = Routes(predictor, model_id, class_means="class_means" in specs)
+        add("route", routes.route)
+        add("with_experts", with_outputs(routes.with_experts), *specs.values())
+        routed = predictor.base if isinstance(predictor, Adapted) else predictor
+        if isinstance(routed, RoutedExperts) and routed.bank.is_mixed:
+            budget = tf.TensorSpec([None], tf.int64, "budget")
+            add("route_within_budget", within_budget(routed, routes.route), budget)
+        if isinstance(routed, RoutedExperts) and "known_clients" in parameters.fixed:
+            add("is_familiar", functools.partial(is_familiar, routed))
         if isinstance(predictor, Adapted):
 
-            def with_label_mix(weights: Parameters, x: tf.Tensor, label_mix: tf.Tensor) -> Tensors:
+            def stated(weights: Parameters, x: tf.Tensor, label_mix: tf.Tensor) -> Prediction:
                 mix = checked_label_mix(label_mix, len(classes))
-                return named(predictor.with_label_mix(weights, x, mix))
+                return predictor.with_label_mix(weights, x, mix)
 
-            stated = routes.specs["label_mix"]
-            self.functions["with_label_mix"] = signature(with_label_mix, label_mix=stated)
+            add("with_label_mix", with_outputs(stated), specs["label_mix"])
+
+
+def _route_specs(predictor: Predictor, parameters: Parameters) -> dict[str, tf.TensorSpec]:
+    """Describes the tensors that `route` gives and `with_experts` takes."""
+    rows = {"label_mix": ([predictor.network.classes], tf.float32), "model_id": ([], tf.string)}
+    if predictor.experts:
+        rows |= {
+            "experts": ([predictor.top_k], tf.int32),
+            "scores": ([predictor.top_k], tf.float32),
+        }
+    adaptation = parameters.fixed.get("adaptation")
+    if adaptation and adaptation.strengths.class_means > 0:
+        rows["class_means"] = adaptation.variation.class_means.shape, tf.float32
+        rows["class_means_weight"] = [], tf.float32
+    return {
+        name: tf.TensorSpec([None, *shape], dtype, name) for name, (shape, dtype) in rows.items()
+    }
 
 
 def places_of(parameters: Parameters, stored: Parameters | None = None) -> list[int]:
-    """Returns where each array of the flat `parameters` is among the `weights` of a model that
-    stores them, or that stores more."""
-    own, everything = (map(arrays.sha256, tf.nest.flatten(p)) for p in (parameters, stored or ()))
-    keys = [*own]
-    return [*map([*dict.fromkeys([*everything, *keys])].index, keys)]
+    """Returns the index of each array of `parameters` among the `weights` of a `StoredParameters`.
+
+    That one holds `stored`, which may have more arrays, or by default `parameters`.
+    """
+    wanted = [arrays.sha256(array) for array in tf.nest.flatten(parameters)]
+    held = [arrays.sha256(array) for array in tf.nest.flatten(stored or ())]
+    distinct = list(dict.fromkeys(held + wanted))
+    return [distinct.index(checksum) for checksum in wanted]
 
 
 def check_shapes(inputs: Tensors) -> tf.Operation:
@@ -101,7 +136,7 @@ def check_shapes(inputs: Tensors) -> tf.Operation:
     wanted = [size for shape in row_shapes for size in (-1, *shape)]
     expected = tf.concat([tf.where(tf.equal(wanted, -1), rows, wanted), [_END]], axis=0)
     # A comparison of ranks would be folded into a constant, so the lists of sizes end in a mark.
-    found = tf.concat([*map(tf.shape, inputs.values()), [_END] * (len(wanted) + 1)], axis=0)
+    actual = tf.concat([*map(tf.shape, inputs.values()), [_END] * (len(wanted) + 1)], axis=0)
     shapes = " or ".join(sorted({str(["rows", *shape]).replace("'", "") for shape in row_shapes}))
     message = f"Every input must have the shape {shapes}, with the same number of rows."
-    return tf.Assert(tf.reduce_all(tf.equal(found[: len(wanted) + 1], expected)), [message])
+    return tf.Assert(tf.reduce_all(tf.equal(actual[: len(wanted) + 1], expected)), [message])

@@ -1,4 +1,4 @@
-"""A slim model as a TFLite file that uses only built-in ops."""
+"""Converts a slim model to a TFLite file that uses only built-in ops."""
 
 import re
 import tempfile
@@ -20,15 +20,22 @@ def convert(
     parameters: Parameters,
     classes: Sequence[str],
 ) -> bytes:
-    """TFLite can't trim or lower-case text, so a category is given as its place in the
-    `vocabulary`, or as -1 if it is not there. Other inputs are the SavedModel's."""
-    categories = [feature for feature in features if feature["type"] == "category"]
+    """Returns the file's content.
+
+    TFLite can't trim or lower-case text, so a category is given as its index in the `vocabulary`,
+    or as -1 if it is not there. The other inputs are those of the SavedModel.
+    """
+    categories = {
+        feature["input"]: len(feature["vocabulary"])
+        for feature in features
+        if feature["type"] == "category"
+    }
     others = [feature for feature in features if feature["type"] != "category"]
     encoder = Encoder(others) if others else None
-    specs = {one["input"]: tf.TensorSpec([None], tf.int32, one["input"]) for one in categories}
+    specs = {name: tf.TensorSpec([None], tf.int32, name) for name in categories}
 
     def serve(**inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        hot = [tf.one_hot(inputs.pop(one["input"]), len(one["vocabulary"])) for one in categories]
+        hot = [tf.one_hot(inputs.pop(name), size) for name, size in categories.items()]
         x = tf.concat([encoder.encode(inputs), *hot] if encoder else hot, axis=1)
         prediction = predictor.each_row(tf.nest.map_structure(tf.constant, parameters), x)
         return predictor.network.task.export_outputs(prediction, tf.constant(list(classes)))

@@ -1,7 +1,7 @@
-"""Nested weights as `.npz` files, with each array under its path, such as `model/gate/0`.
+"""Stores nested weights as `.npz` files, with each array under its path, as in `model/gate/0`.
 
-Several files may share a store of frozen arrays, which are named there by their SHA-256. In the
-place of such an array a file holds that name.
+Several files may share one `store` file of frozen arrays. There each array is named by its
+SHA-256, and the other files hold that name in place of the array.
 """
 
 import contextlib
@@ -26,10 +26,11 @@ def named(structure: Any) -> dict[str, np.ndarray]:
 
 def nested(arrays: Mapping[str, np.ndarray], like: Any) -> Any:
     """Reverses `named`: returns the arrays at the paths of `like`, in its structure."""
-    return tree.map_structure_with_path(lambda at, _: arrays[name_of(at)], like)
+    return tree.map_structure_with_path(lambda path, _: arrays[name_of(path)], like)
 
 
 def save(path: Path, structure: Any, store: Path | None = None) -> None:
+    """Writes the arrays of `structure`. For those that `store` holds, it writes their names."""
     arrays = named(structure)
     if store and store.exists():
         with _opened(store) as file:
@@ -40,8 +41,8 @@ def save(path: Path, structure: Any, store: Path | None = None) -> None:
 
 
 def save_store(store: Path, structure: Any) -> None:
-    """Writes nothing if there is nothing worth sharing."""
-    large = [one for one in named(structure).values() if one.nbytes >= _MIN_SHARED_BYTES]
+    """Writes the large arrays of `structure` as a shared store. Without any, it writes no file."""
+    large = [array for array in named(structure).values() if array.nbytes >= _MIN_SHARED_BYTES]
     if large:
         save(store, {sha256(array): array for array in large})
 
@@ -53,15 +54,17 @@ def to_bytes(structure: Any) -> bytes:
 
 
 def load(path: Path, like: Any, store: Path | None = None) -> Any:
-    """The arrays at the paths of `like`, in its structure. The file may hold more."""
+    """Reads the arrays at the paths of `like`, in its structure. The file may hold more."""
     with _opened(path) as file:
-        found = nested(file, like)
-    keys = {str(array) for array in tree.flatten(found) if array.dtype.kind == "U"}
+        structure = nested(file, like)
+    keys = {str(array) for array in tree.flatten(structure) if array.dtype.kind == "U"}
     if not (store and keys):
-        return found
+        return structure
     with _opened(store) as file:
         stored = {key: file[key] for key in keys}
-    return tree.map_structure(lambda one: stored[str(one)] if one.dtype.kind == "U" else one, found)
+    return tree.map_structure(
+        lambda array: stored[str(array)] if array.dtype.kind == "U" else array, structure
+    )
 
 
 def load_named(path: Path) -> dict[str, np.ndarray]:

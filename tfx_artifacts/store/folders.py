@@ -1,4 +1,4 @@
-"""Folders and files that appear whole or not at all, and their versioned manifests."""
+"""Writes folders and files so that they appear whole or not at all, and reads their manifests."""
 
 import contextlib
 import errno
@@ -22,12 +22,12 @@ _MADE_BY = {"kit": "provision", "dataset": "partition", "run": "train", "export"
 
 
 class NewerFormatError(InputError):
-    """Unlike damage, it is nothing to fall back from or to write over."""
+    """A later release wrote the folder. Unlike a damaged one, it is never skipped or replaced."""
 
 
 def is_empty(path: Path) -> bool:
     if path.is_dir():
-        return all(one.match(".*.partial") for one in path.iterdir())
+        return all(entry.match(".*.partial") for entry in path.iterdir())
     return not (path.exists() or path.is_symlink())
 
 
@@ -99,7 +99,7 @@ def _draft_of(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
-    """Makes this process the only writer of a folder, new or not. The kernel lets go if it dies."""
+    """Locks a folder, which it creates if need be. The lock also ends if the process dies."""
     with _made(folder, folder), contextlib.ExitStack() as stack:
         descriptor = os.open(folder, os.O_RDONLY)
         stack.callback(os.close, descriptor)
@@ -116,7 +116,11 @@ def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
 def locked_output_dir(
     folder: Path, kind: str, content: dict[str, Any], flag: str
 ) -> Iterator[None]:
-    """Locks a folder that stages fill, and starts it if it is new. Left empty, it is removed."""
+    """Locks a command's output folder, and gives a new one a manifest with `content`.
+
+    If the block adds nothing, the manifest is removed again. `flag` is named in the error for a
+    folder that holds something else.
+    """
     with locked(folder):
         if kind_of(folder) == kind:
             read_manifest(folder, kind)
@@ -132,8 +136,8 @@ def locked_output_dir(
 
 @contextlib.contextmanager
 def _made(folder: Path, wanted: Path) -> Iterator[None]:
-    """If the block fails, the folders made for it are removed, as far as they are empty."""
-    missing = [one for one in (folder, *folder.parents) if not one.exists()]
+    """Creates `folder`. If the block fails, it removes those new folders that are still empty."""
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -141,15 +145,15 @@ def _made(folder: Path, wanted: Path) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        for one in missing:
+        for path in missing:
             with contextlib.suppress(OSError):
-                one.rmdir()
+                path.rmdir()
         raise
 
 
 def remove_drafts(folder: Path, of: str | None = None) -> None:
-    """Clears what a killed process left in `folder`, or only its drafts `of` one name. The caller
-    must be their only writer."""
+    """Removes the drafts that a killed process left in `folder`: all, or those for the name `of`.
+    No other process may be writing them."""
     for draft in folder.glob(f".{glob.escape(of)}.{'?' * 8}.partial" if of else ".*.partial"):
         _remove(draft)
 
@@ -172,9 +176,9 @@ def flush(*paths: Path) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
-    """Indented, but with each list of whole numbers on one line."""
+    """Writes indented JSON, with each list of whole numbers on one line."""
     text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False)
-    text = re.sub(r"\[\n[\d,\s]+\]", lambda found: "".join(found[0].split()), text)
+    text = re.sub(r"\[\n[\d,\s]+\]", lambda match: "".join(match[0].split()), text)
     path.write_text(text + "\n", "utf-8")
 
 
@@ -210,7 +214,7 @@ def _checksum(manifest: dict[str, Any]) -> str:
 
 
 def kind_of(folder: Path) -> str | None:
-    """Which kind of artifact `folder` is, if any."""
+    """Returns the kind that the folder's manifest names, such as `run`, or None."""
     try:
         prefix, kind = json.loads((folder / MANIFEST).read_bytes())["format"].split(".")
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
@@ -219,11 +223,12 @@ def kind_of(folder: Path) -> str | None:
 
 
 def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
-    found = kind_of(folder)
-    if found not in VERSIONS and (folder / MANIFEST).exists():
+    """Reads and checks the manifest that any release wrote, and returns it in today's format."""
+    actual = kind_of(folder)
+    if actual not in VERSIONS and (folder / MANIFEST).exists():
         raise damaged(folder / MANIFEST)
-    if found != kind:
-        what = f"is a fedweave {found}, not a {kind}" if found else f"is not a fedweave {kind}"
+    if actual != kind:
+        what = f"is a fedweave {actual}, not a {kind}" if actual else f"is not a fedweave {kind}"
         advice = (
             f" Pass a folder that `fedweave {_MADE_BY[kind]}` wrote." if kind in _MADE_BY else ""
         )
@@ -264,7 +269,7 @@ def checksums(folder: Path, files: Iterable[Path]) -> dict[str, str]:
 
 
 def require_intact(folder: Path, listed: dict[str, str]) -> None:
-    """`listed` is what `checksums` gave."""
+    """Raises unless every file in `listed`, a result of `checksums`, still has its checksum."""
     for name, checksum in listed.items():
         if not (folder / name).is_file() or sha256_of(folder / name) != checksum:
             raise damaged(folder / name)

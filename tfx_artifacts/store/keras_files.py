@@ -103,7 +103,7 @@ def _unzip(path: Path) -> tuple[dict[str, Any], dict[str, Any], bytes]:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             if set(archive.namelist()) == _CONTENTS:
-                metadata, config = (archive.read(f"{one}.json") for one in ("metadata", "config"))
+                metadata, config = (archive.read(f"{name}.json") for name in ("metadata", "config"))
                 return json.loads(metadata), json.loads(config), archive.read("model.weights.h5")
     raise InputError(f"{path} is not a plain .keras or .h5 file. {keras_config.ADVICE}")
 

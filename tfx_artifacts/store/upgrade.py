@@ -96,7 +96,7 @@ def upgraded(kind: str, content: Content) -> Content:
 
 def upgraded_rebuild(rebuild: Content) -> Content:
     """Converts an export's `rebuild.json`, which holds parts of its run's manifest."""
-    return _model_specs(rebuild)
+    return _model_specs({**rebuild, "predictor": _predictor(rebuild["predictor"])})
 
 
 def _dataset(manifest: Content) -> Content:
@@ -119,14 +119,24 @@ def _run(manifest: Content) -> Content:
     for telltale, added in _METHOD_OPTIONS.items():
         if telltale in options:
             options = added | options
-    manifest = {"plan": {}, "server_rows_from_clients": None, **manifest, "options": options}
-    if manifest["predictor"]["kind"] == "routed":
-        manifest["predictor"] = {"groups": None, "budgets": [], **manifest["predictor"]}
-    return _model_specs(_with_task_and_features(manifest))
+    manifest = {"plan": {}, "server_rows_from_clients": None, **_with_task_and_features(manifest)}
+    predictor = _predictor(manifest["predictor"])
+    if options["adapt"] and manifest["task"]["kind"] == "classification":
+        # At first `--adapt` fitted nothing, and always applied the client's label mix in full.
+        predictor = {"adaptation": {"label_mix": 1.0}, **predictor}
+    return _model_specs({**manifest, "options": options, "predictor": predictor})
+
+
+def _predictor(spec: Content) -> Content:
+    is_routed = spec["kind"] == "routed"
+    return {"groups": None, "budgets": [], "other_models": [], **spec} if is_routed else spec
 
 
 def _export(manifest: Content) -> Content:
-    return {"adaptation": None, "calibration": None, **_with_task_and_features(manifest)}
+    # These exports mark an unfamiliar client by `scores` of zero.
+    familiarity = ["route", "scores"] if "route" in manifest["signatures"] else None
+    added = {"adaptation": None, "calibration": None, "familiarity": familiarity}
+    return added | _with_task_and_features(manifest)
 
 
 def _with_task_and_features(manifest: Content) -> Content:

@@ -12,7 +12,7 @@ from keras_models.base.errors import InputError
 from pipelines.reports.model_card import model_card
 from support import files, processes
 from support.serving import ROWS
-from tfx_artifacts.export import saved_model
+from tfx_artifacts.export import saved_model, writer
 
 
 def test_there_is_a_warm_up_request_without_real_rows_for_each_signature(routed_model):
@@ -55,7 +55,7 @@ def test_a_model_that_calls_python_is_refused(tmp_path):
     function = tf.function(lambda x: tf.numpy_function(abs, [x], tf.float32), autograph=False)
     servable.functions = {"serving_default": function.get_concrete_function(tf.TensorSpec([None]))}
     with pytest.raises(InputError, match="calls Python"):
-        saved_model.save(servable, tmp_path, {})
+        writer.save(servable, tmp_path, {})
 
 
 def test_the_model_card_has_the_figures_and_no_client_or_path_leaves(routed_model, routed_run):

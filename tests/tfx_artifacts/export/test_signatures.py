@@ -28,6 +28,7 @@ def test_a_route_can_be_kept_and_used_again(loaded):
     route = loaded.signatures["route"](**ROWS)
     shapes = {name: tuple(tensor.shape) for name, tensor in route.items()}
     assert shapes == {"experts": (1, 2), "scores": (1, 2), "label_mix": (1, 2), "model_id": (1,)}
+    assert (route["scores"].numpy() > 0).all()
     expected = loaded.signatures["zero_shot"](**ROWS)
     for copies in (1, 4):
         given = {name: tf.repeat(tensor, copies, 0) for name, tensor in route.items()}
