@@ -1,10 +1,12 @@
 import sys
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 from support import models, processes
 from support.serving import ROWS
+from tfx_artifacts.export.saved_model import Export
 
 
 @pytest.fixture(scope="module")
@@ -24,11 +26,12 @@ def test_serving_default_answers_each_row_as_if_it_came_alone(loaded):
         )
 
 
-def test_a_route_can_be_kept_and_used_again(loaded):
+def test_a_route_can_be_kept_and_used_again(loaded, routed_model):
     route = loaded.signatures["route"](**ROWS)
     shapes = {name: tuple(tensor.shape) for name, tensor in route.items()}
+    assert shapes.pop("class_means")[:2] == (1, 2) and shapes.pop("class_means_weight") == (1,)
     assert shapes == {"experts": (1, 2), "scores": (1, 2), "label_mix": (1, 2), "model_id": (1,)}
-    assert (route["scores"].numpy() > 0).all()
+    assert route["model_id"].numpy()[0].decode() == Export(routed_model).manifest["model_id"]
     expected = loaded.signatures["zero_shot"](**ROWS)
     for copies in (1, 4):
         given = {name: tf.repeat(tensor, copies, 0) for name, tensor in route.items()}
@@ -42,12 +45,23 @@ def test_a_route_can_be_kept_and_used_again(loaded):
         ({"experts": [[0, 3]]}, "from 0 to 2"),
         ({"experts": [[0, 1], [1, 2]]}, "one client"),
         ({"label_mix": [[-1.0, 2.0]]}, "positive"),
+        ({"class_means_weight": [float("nan")]}, "from 0 to 1"),
     ],
 )
 def test_a_bad_route_is_refused(loaded, change, reason):
     route = {**loaded.signatures["route"](**ROWS), **{k: tf.constant(v) for k, v in change.items()}}
     with pytest.raises(tf.errors.InvalidArgumentError, match=reason):
         loaded.signatures["with_experts"](**ROWS, **route)
+
+
+def test_a_client_like_no_other_is_unfamiliar_and_still_gets_its_scores(loaded, routed_model):
+    export = Export(routed_model)
+    usual = {name: np.tile(cells, 2) for name, cells in ROWS.items()}
+    strange = {name: np.tile(cells, 50) for name, cells in ROWS.items()}
+    strange["age_years"] = np.full(200, 900, np.float32)
+    assert export.is_familiar(loaded, usual) and not export.is_familiar(loaded, strange)
+    assert loaded.signatures["is_familiar"](**strange)["familiar"].numpy().tolist() == [False]
+    assert loaded.signatures["route"](**strange)["scores"].numpy().sum() > 0
 
 
 @pytest.mark.parametrize("name", ["serving_default", "zero_shot"])
