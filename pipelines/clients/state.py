@@ -19,6 +19,7 @@ _LOADING = threading.Lock()
 
 
 def load_state(folder: Path, entry: Entry) -> State:
+    """Reads the state that `entry` lists, after checking its checksum."""
     if not entry.file:
         raise InputError(
             f"The model of {entry.id!r} is at its site, and never leaves it. Export it there, with "

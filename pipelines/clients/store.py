@@ -23,14 +23,14 @@ from pipelines.runs.client_states import ClientStates, Entry
 from tff_algos.core.types import Client
 from tff_algos.runtime import Block, ClientHandle
 
-# In a population of more cohorts a client seldom comes back, and memory should not grow with it.
+# The cache holds this many cohorts at most. In a larger population a client seldom comes back.
 CACHED_COHORTS = 25
 _AHEAD_BYTES = 64_000_000
 _sharing = contextvars.ContextVar[dict[str, Any] | None]("sharing", default=None)
 
 
 class ClientStore:
-    """The clients of one run. A handle's `kind` says what is loaded:
+    """Loads the clients of one run. A handle's `kind` says what is loaded:
 
     - `rows`: the encoded `(x, y)` of a split. The arguments `sample` and `seed` draw some of them.
     - `member`: what a round takes, from `make_member(rows, id=number, **arguments)`.
@@ -70,32 +70,34 @@ class ClientStore:
         return self._member(handle, lambda: self._rows(handle.client, handle.split))
 
     def read_ahead(self, handles: Sequence[ClientHandle]) -> None:
-        """Caches a round's members, if they are few enough to stay. They are encoded together."""
+        """Encodes a cohort's rows together and caches them, if they are few enough to fit."""
         encoder, rows = self._encoder, sum(map(self.size_of, handles))
-        if not _is_plain(encoder) or any(one.split != "main" for one in handles):
+        if not _is_plain(encoder) or any(handle.split != "main" for handle in handles):
             return
         if 4 * rows * math.prod(encoder.shape) > min(self._member_limits[0] // 4, _AHEAD_BYTES):
             return
         sizes, values = self._read_block(handles)
-        x, y = (np.split(one.numpy(), np.cumsum(sizes[:-1])) for one in values)
-        for handle, *own in zip(handles, x, y, strict=True):
-            self._member(handle, functools.partial(_as_tensors, own))
+        x, y = (np.split(tensor.numpy(), np.cumsum(sizes[:-1])) for tensor in values)
+        for handle, *rows_of_client in zip(handles, x, y, strict=True):
+            self._member(handle, functools.partial(_as_tensors, rows_of_client))
 
     def size_of(self, handle: ClientHandle) -> int:
+        """Returns how many rows the handle names, without reading them."""
         return self._dataset.clients[handle.client]["shares"][handle.split]
 
     def load_block(self, handles: Sequence[ClientHandle]) -> Block:
         """Encodes the clients' rows together, unless they are cached one by one."""
         split = handles[0].split
-        if any(one != ClientHandle(one.client, "rows", split) for one in handles) or any(
-            self._is_cached(one.client, split) for one in handles
-        ):
+        numbers = tuple(handle.client for handle in handles)
+        all_rows = [*handles] == [ClientHandle(number, "rows", split) for number in numbers]
+        if not all_rows or any(self._is_cached(number, split) for number in numbers):
             return Block.of([*map(self.load, handles)])
-        key = tuple(one.client for one in handles), split  # a summary scores test rows twice
-        return self._cached_rows(key, lambda: self._read_block(handles))
+        # The block is cached because a summary scores the test rows twice.
+        return self._cached_rows((numbers, split), lambda: self._read_block(handles))
 
     def _read_block(self, handles: Sequence[ClientHandle]) -> Block:
-        inputs, y, _ = self._dataset.read(*(one.client for one in handles), share=handles[0].split)
+        numbers = (handle.client for handle in handles)
+        inputs, y, _ = self._dataset.read(*numbers, share=handles[0].split)
         sizes = np.array([*map(self.size_of, handles)], np.int32)
         if sizes.sum() != len(y):
             raise ValueError("The clients' files don't hold the rows that are listed for them.")
@@ -107,7 +109,7 @@ class ClientStore:
         return self._cached_members(handle, lambda: make_member(rows(), **arguments))
 
     def _is_cached(self, number: int, split: str) -> bool:
-        """Validation rows are read often. A frozen encoder's features are costly."""
+        """Says whether to cache rows: those that are read often, or that are costly to encode."""
         validates = "validation" in (split, self._dataset.clients[number]["role"])
         return validates or bool(self._encoder.frozen)
 
@@ -138,7 +140,7 @@ def sharing_rows() -> Iterator[None]:
 
 
 def _shared_cache(dataset: Dataset, encoder: Encoder, budget: int) -> Callable[..., Any] | None:
-    """The cache of an earlier dataset goes."""
+    """Returns this dataset's cache inside `sharing_rows`, and drops that of any other dataset."""
     if (caches := _sharing.get()) is None or not _is_plain(encoder):
         return None
     key = json.dumps([dataset.manifest["fingerprint"], encoder.features, budget])
@@ -149,13 +151,13 @@ def _shared_cache(dataset: Dataset, encoder: Encoder, budget: int) -> Callable[.
 
 
 def _is_plain(encoder: Encoder) -> bool:
-    """Says whether only the features decide a row's encoding, whichever rows come with it."""
+    """Says whether a row's encoding depends on the features alone, and on no other row."""
     return type(encoder) is Encoder and not encoder.frozen
 
 
 def _as_tensors(arrays: list[np.ndarray]) -> tuple[tf.Tensor, ...]:
-    """Copies them, or one cached client would keep the rows of its whole cohort in memory."""
-    return tuple(cpu_tensor(one.copy(), tf.as_dtype(one.dtype)) for one in arrays)
+    """Copies the arrays, since a cached view would keep its whole cohort's rows in memory."""
+    return tuple(cpu_tensor(array.copy(), tf.as_dtype(array.dtype)) for array in arrays)
 
 
 def state_handle(states: ClientStates, number: int) -> ClientHandle | None:

@@ -4,14 +4,15 @@ import dataclasses
 
 from keras_models.base.options import Options, option
 
-FILE_OPTIONS = ("public_data", "server_data", "init")  # of `train`: paths at the coordinator
+FILE_OPTIONS = ("public_data", "server_data", "init")  # `train`'s options that name files
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ProvisionOptions(Options):
-    sites: tuple[str, ...] = option((), "The sites' names, with commas between.")
+    sites: tuple[str, ...] = option((), "The sites' names, separated by commas.")
     host: str = option(
-        "localhost", "The name or address that sites dial. By default only this machine can."
+        "localhost",
+        "The host name or address that sites dial. With localhost, no other machine can.",
     )
     port: int = option(8002, "The one port that the coordinator listens on.", least=1, below=65536)
 
@@ -20,11 +21,11 @@ class ProvisionOptions(Options):
 class SitePolicy(Options):
     """What a site's operator allows."""
 
-    methods: tuple[str, ...] = option((), "The only methods to run here. By default all.")
+    methods: tuple[str, ...] = option((), "Refuse every method but these. By default all may run.")
     max_epsilon: float | None = option(
-        None, "Run only with differential privacy, within this ε for each run.", least=0.05
+        None, "Refuse a run unless it has differential privacy with at most this ε.", least=0.05
     )
-    require_secure_sum: bool = option(False, "Run only with --secure_sum.")
+    require_secure_sum: bool = option(False, "Refuse a run without --secure_sum.")
     trust: tuple[str, ...] = option(
-        (), "Models and losses of the user's own to accept, as `train` names them."
+        (), "Custom models and losses to allow, spelt as they are passed to `train`."
     )

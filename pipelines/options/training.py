@@ -1,9 +1,11 @@
+"""The options of `train` and `evaluate`, other than those of local training and of a method."""
+
 import dataclasses
 from typing import Literal
 
 from keras_models.base.errors import InputError
 from keras_models.base.options import Options, option
-from keras_models.tasks.metrics import METRICS
+from keras_models.tasks.registry import METRICS
 from pipelines.options.registry import METHODS
 from tff_algos.options.rounds import AggregationOptions, FaultOptions
 
@@ -11,24 +13,24 @@ Metric = Literal[*METRICS]  # type: ignore[valid-type]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SiteRoundOptions(Options):
+class RuntimeOptions(Options):
+    """Where clients run, and how long to wait for them."""
+
     min_sites: int | None = option(
-        None, "How many real sites must answer in a round. By default all.", least=1
+        None, "How many real sites must answer in a round. By default all that are asked.", least=1
     )
     round_timeout: float = option(
-        60.0, "Seconds after which a round goes on with --min_sites.", least=0.01
+        60.0, "Seconds to wait for late sites, once --min_sites have answered.", least=0.01
     )
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RuntimeOptions(SiteRoundOptions):
     runtime: Literal["local", "tff", "ray"] = option(
         "local", "Where clients run: in process, on TFF's own slow runtime, or on Ray."
     )
     ray_address: str | None = option(
-        None, "The Ray cluster's HOST:PORT. By default one is started."
+        None, "The Ray cluster's HOST:PORT. By default a local cluster is started."
     )
-    workers: int | None = option(None, "Clients that run at once. By default one a core.", least=1)
+    workers: int | None = option(
+        None, "How many clients run at once. By default one for each core.", least=1
+    )
     cache_megabytes: int = option(1024, "Memory for caching encoded rows.", least=0)
 
     def __post_init__(self) -> None:
@@ -44,33 +46,47 @@ class _RunOptions(RuntimeOptions):
         None, "A named set of the method's options, such as paper. Flags override it."
     )
     model: str | None = option(
-        None, "One that `fedweave models` lists (by default mlp), FILE.keras, or MODULE:FUNCTION."
+        None, "A name from `fedweave models`, FILE.keras, or MODULE:FUNCTION. By default mlp."
     )
     encoder: str | None = option(
-        None, "A pretrained model or your own, frozen. Its features stand for each row."
+        None, "A frozen model, pretrained or your own, whose features replace each row."
     )
     max_tokens: int = option(
-        128, "Tokens kept of each row of text. For next tokens, in a window.", least=4, below=4097
+        128,
+        "Tokens kept from each text, or the window's length for next_token.",
+        least=4,
+        below=4097,
     )
     init: str | None = option(None, "A run or a .keras file to start from, without pretraining.")
     pixels: Literal["centred", "unit", "raw"] | None = option(
         None,
-        "What your own model takes: −0.5 to 0.5, 0 to 1 or 0 to 255. By default it is guessed.",
+        "The range of pixels that your own model takes: −0.5 to 0.5, 0 to 1 or 0 to 255. By "
+        "default it is guessed.",
     )
-    rounds: int = option(200, "Rounds in all, those before a --resume included.", least=0)
-    clients_per_round: int = option(10, "The cohort's size.", least=1)
-    seed: int = option(0, "Decides the start, the cohorts and every shuffle.", least=0)
+    rounds: int = option(
+        200, "The total number of rounds, including those before a --resume.", least=0
+    )
+    clients_per_round: int = option(10, "How many clients train in each round.", least=1)
+    seed: int = option(
+        0, "Seeds the initial weights, the choice of clients and every shuffle.", least=0
+    )
     metric: Metric | None = option(
-        None, "Picks the pretrained start and the best round. By default the task's main one."
+        None, "The metric that picks the best pretraining stage and round. By default the task's."
     )
     loss: str | None = option(
-        None, "One of keras.losses, or MODULE:FUNCTION of targets and the model's outputs."
+        None, "A name from keras.losses, or a MODULE:FUNCTION that takes targets and outputs."
     )
     public_data: str | None = option(
-        None, "Unlabelled rows to distil on, instead of the dataset's."
+        None, "A file of unlabelled rows to distil on, instead of the dataset's public rows."
     )
-    server_data: str | None = option(None, "With real sites: the coordinator's own labelled rows.")
-    pretrain_steps: int = option(1000, "Steps on the server's data. 0 starts untrained.", least=0)
+    server_data: str | None = option(
+        None, "With real sites, a file of labelled rows that the coordinator holds."
+    )
+    pretrain_steps: int = option(
+        1000,
+        "Steps of pretraining on the server's rows. With 0 the model starts untrained.",
+        least=0,
+    )
     strategy: Literal["auto", "single", "mirrored", "spread"] = option(
         "auto",
         "mirrored splits each batch over the devices, and spread gives each its own clients. With "
@@ -78,12 +94,16 @@ class _RunOptions(RuntimeOptions):
     )
     validate_every: int = option(10, "Rounds between scores on validation data.", least=1)
     patience: int | None = option(
-        None, "Stop after so many of those scores without a new best, and keep the best.", least=1
+        None,
+        "Stop after this many validations without a new best, and keep the best round.",
+        least=1,
     )
-    test_by_round: bool = option(False, "Score global_test too in those rounds. Never tune on it.")
+    test_by_round: bool = option(
+        False, "Also score global_test at each validation. Never tune on it."
+    )
     log_clients: bool = option(False, "Write each client's loss and update norm in each round.")
     checkpoint_every: int = option(
-        10, "Rounds between checkpoints, or a minute if sooner.", least=1
+        10, "Rounds between checkpoints. One is also written after a minute without any.", least=1
     )
 
 
@@ -104,7 +124,9 @@ class TrainOptions(AggregationOptions, FaultOptions, _RunOptions):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvaluateOptions(RuntimeOptions):
     target_accuracy: float | None = option(
-        None, "Report the rounds, steps, time and traffic that reaching this took.", least=0
+        None,
+        "Report the rounds, steps, time and traffic that it took to reach this accuracy.",
+        least=0,
     )
     diagnostics: bool = option(
         False, "Add the loss landscape, or each prototype's features, for the report to draw."
@@ -127,4 +149,4 @@ FREE_ON_RESUME = {
     "checkpoint_every",
     *(f.name for f in dataclasses.fields(RuntimeOptions)),
 }
-NO_EFFECT = FREE_ON_RESUME - {"rounds"}  # on the result
+NO_EFFECT = FREE_ON_RESUME - {"rounds"}  # these can't change a run's result

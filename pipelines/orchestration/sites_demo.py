@@ -27,19 +27,20 @@ _FEDWEAVE = (sys.executable, "-c", "from pipelines.cli.main import run; run()")
 
 
 def demo_with_sites(folder: Path) -> None:
+    """Provisions and starts the sites under `folder`, then trains, blesses and pushes a model."""
     kits = provision(folder / "kits", sites=HOSPITALS, port=free_port())
     coordinator = kits / "coordinator"
     data = load_breast_cancer()  # from Wisconsin, by W. Wolberg, W. N. Street and O. Mangasarian
     rows = [[*x, data.target_names[y]] for x, y in zip(data.data, data.target, strict=True)]
-    terminal.say(f"Dealing {len(rows)} biopsies out to {len(HOSPITALS)} sites, and starting them.")
+    terminal.say(f"Splitting {len(rows)} biopsies among {len(HOSPITALS)} sites, and starting them.")
     with contextlib.ExitStack() as stack:
         stack.enter_context(running(folder / "coordinator.log", "coordinator", coordinator))
-        for at, name in enumerate(HOSPITALS):
-            (own := folder / name).mkdir()
+        for first, name in enumerate(HOSPITALS):
+            (home := folder / name).mkdir()
             header = [*data.feature_names, "diagnosis"]
-            write_csv(own / "biopsies.csv", header, rows[at :: len(HOSPITALS)])
-            words = kits / "sites" / name, own / "biopsies.csv", "--state", own / "state"
-            stack.enter_context(running(own / "site.log", "site", *words, "--label", "diagnosis"))
+            write_csv(home / "biopsies.csv", header, rows[first :: len(HOSPITALS)])
+            words = kits / "sites" / name, home / "biopsies.csv", "--state", home / "state"
+            stack.enter_context(running(home / "site.log", "site", *words, "--label", "diagnosis"))
         show_summary(train(coordinator, folder / "run", method="fedavg", rounds=20))
         version = export(folder / "run", folder / "model")
         is_blessed = bless(version, coordinator)["blessed"]
@@ -79,6 +80,6 @@ def _show_messages(log: Path) -> None:
     with log.open(encoding="utf-8") as file:
         for row in csv.DictReader(file):
             sizes.setdefault((row["kind"], row["subject"]), []).append(int(row["bytes"]))
-    terminal.say("", f"All that left {HOSPITALS[0]}, by {log}:")
-    rows = [[*about, len(own), f"{sum(own):,}"] for about, own in sizes.items()]
+    terminal.say("", f"Everything that {HOSPITALS[0]} sent, according to {log}:")
+    rows = [[*about, len(counts), f"{sum(counts):,}"] for about, counts in sizes.items()]
     terminal.table(["kind", "subject", "messages", "bytes"], rows, left=2)

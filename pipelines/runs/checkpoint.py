@@ -25,6 +25,8 @@ class Snapshot(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
+    """A run as it was after one round."""
+
     state_file: Path
     history: list[Row]  # the rows of metrics.csv, from round 0
     client_states: ClientStates
@@ -56,7 +58,8 @@ def write_checkpoint(
     peak: int,
     experts: Sequence[str] = (),
 ) -> None:
-    """The state only names the frozen weights, which `store` holds, and any `experts`' files."""
+    """Writes a checkpoint's folder. Frozen weights stay in the file `store`, and versioned rows in
+    the files `experts`, so the saved state only names them."""
     with folders.new_folder(folder) as draft:
         arrays.save(draft / "state.npz", state, store)
         write_history(draft / "metrics.csv", history)
@@ -77,6 +80,7 @@ def write_history(path: Path, history: list[Row]) -> None:
 
 
 def listed_clients(folder: Path) -> dict[int, Entry]:
+    """Returns the state file that a checkpoint lists for each client, by the client's number."""
     file = folder / _CLIENT_LIST
     try:
         return {n: Entry(*entry) for n, entry in (folders.read_json(file) if file.exists() else ())}

@@ -14,8 +14,9 @@ _HEADER = ("round", "client", "examples", "loss", "update_norm")
 
 
 class ClientLog:
+    """Appends to the log. Opening it drops the rounds that a resumed run will train again."""
+
     def __init__(self, run: Path, ids: Mapping[int, str], rounds_done: int) -> None:
-        """Drops the rows of later rounds, which a resumed run trains again."""
         self._file, self._ids = run / "client_metrics.csv", ids
         self._file.touch()
         with (
@@ -27,7 +28,7 @@ class ClientLog:
             write_csv(draft, _HEADER, (row for row in whole if int(row[0]) <= rounds_done))
 
     def add(self, round_number: int, by_client: np.ndarray) -> None:
-        """Takes the sum of the cohort's `LoggedMetrics.by_client`."""
+        """Logs a round. `by_client` has a row for every client, of zeros unless it trained."""
         with self._file.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
             for number in np.flatnonzero(by_client[:, 0]):
                 _, examples, loss, norm = by_client[number]

@@ -14,6 +14,8 @@ from tfx_artifacts.store import folders
 
 
 class Entry(NamedTuple):
+    """Where one client's state is stored."""
+
     id: str
     file: str  # empty if the client's site keeps the state
     sha256: str
@@ -45,7 +47,7 @@ class ClientStates:
             self._uncommitted.add(number)
 
     def seal(self) -> None:
-        """Flushes the files written since the last call, which `record` never removes again."""
+        """Flushes the files written since the last call. `record` no longer removes them."""
         files = [self.folder / self.entries[number].file for number in self._uncommitted]
         self._uncommitted = set()
         folders.flush(*files, *{above for file in files for above in file.parents[:3]})
@@ -58,6 +60,7 @@ class ClientStates:
 
 
 def checked_content(folder: Path, entry: Entry) -> bytes:
+    """Returns the bytes of a state's file, and raises if they don't have the listed checksum."""
     path = folder / entry.file
     content = path.read_bytes() if path.is_file() else b""
     if hashlib.sha256(content).hexdigest() != entry.sha256:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.metrics import METRICS
+from keras_models.tasks.registry import METRICS
 from pipelines.data.dataset import Dataset
 from pipelines.runs.checkpoint import (
     CLIENTS,
@@ -32,6 +32,8 @@ _log = logging.getLogger("fedweave")
 
 
 class Run:
+    """A run's folder: its manifest, its initial weights and its checkpoints."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = folders.read_manifest(path, "run")
@@ -58,6 +60,7 @@ class Run:
         clients: int,
         versioned: VersionedRows = (),
     ) -> "Run":
+        """Writes a new run, with `state` and `row` as the checkpoint of round 0."""
         with folders.new_folder(path) as draft:
             folders.write_manifest(draft, "run", manifest)
             run = cls(draft)
@@ -81,6 +84,7 @@ class Run:
             yield
 
     def amend(self, changes: dict[str, Any]) -> None:
+        """Replaces these keys of the manifest, on disk too."""
         self.manifest = {**self.manifest, **changes}
         folders.write_manifest(self.path, "run", self.manifest)
 
@@ -110,11 +114,12 @@ class Run:
     def commit(
         self, state: Any, history: list[Row], states: ClientStates, versioned: VersionedRows = ()
     ) -> None:
+        """Writes the checkpoint of the last round in `history`, and prunes older ones."""
         folder = self._checkpoints / f"{len(history) - 1:07}"
         self._peak = max(self._peak, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
         state, experts = self._experts.store(state, versioned) if versioned else (state, [])
         write_checkpoint(folder, state, history, states, self.frozen_file, self._peak, experts)
-        # The last row's figures go if more rounds are asked for, so the best before it stays too.
+        # A run that is extended may lose its last round's scores, so the best before that stays too.
         best = {self.best_round(history), self.best_round(history[:-1])}
         for old in self._checkpoint_folders()[1:-_KEPT_CHECKPOINTS]:
             if int(old.name) not in best:
@@ -126,7 +131,8 @@ class Run:
 
     def listed_states(self) -> list[tuple[int, Entry]]:
         """Returns every client's state that some checkpoint lists, with that client's number."""
-        return [pair for own in self._checkpoint_folders() for pair in listed_clients(own).items()]
+        lists = map(listed_clients, self._checkpoint_folders())
+        return [pair for listed in lists for pair in listed.items()]
 
     def best_round(self, history: list[Row]) -> int | None:
         """Returns the first round with the best score on validation data."""
@@ -166,9 +172,10 @@ class Run:
         return self._checkpoint(best)
 
     def checkpoint_to_resume(self) -> Checkpoint:
-        """As `last_checkpoint`, but with every client's file checked too.
+        """Returns the newest checkpoint whose clients' states are whole too.
 
-        Such a file may belong to all checkpoints, and going back so far is the user's choice.
+        It goes back by one checkpoint at most. A damaged state may belong to all of them, and
+        giving up that much work is the user's choice.
         """
         self.require_intact()
         self.first_checkpoint()  # which the summary will need
@@ -240,7 +247,7 @@ class Run:
         """Yields the checkpoints that are not damaged, newest first."""
         for folder in reversed(self._checkpoint_folders()):
             try:
-                found = Checkpoint.read(folder)
+                checkpoint = Checkpoint.read(folder)
             except folders.NewerFormatError:
                 raise
             except InputError:
@@ -248,15 +255,16 @@ class Run:
                     _log.warning("%s is damaged. Passing over it.", folder)
                 self._damaged.add(folder)
             else:
-                self._peak = max(self._peak, found.peak_megabytes or 0)
-                yield found
+                self._peak = max(self._peak, checkpoint.peak_megabytes or 0)
+                yield checkpoint
 
     def _checkpoint_folders(self) -> list[Path]:
-        found = [path for path in self._checkpoints.glob("[0-9]*") if path.name.isdecimal()]
-        return sorted(found, key=lambda path: int(path.name))
+        paths = [path for path in self._checkpoints.glob("[0-9]*") if path.name.isdecimal()]
+        return sorted(paths, key=lambda path: int(path.name))
 
 
 def link_to(dataset: Dataset, run: Path) -> dict[str, str]:
+    """Returns the manifest's entry by which `Run.dataset` finds the dataset again."""
     return {
         "path": str(dataset.path.resolve()),
         "relative_path": os.path.relpath(dataset.path.resolve(), run.resolve()),

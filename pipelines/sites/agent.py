@@ -44,15 +44,15 @@ def open_agent(
     secret: bytes | None,
     options: dict[str, Any],
 ) -> Iterator["Agent"]:
-    """Reads the site's file, and locks its `state` folder. `secret` keys the file's fingerprint.
-    Without one, the site keeps a secret of its own in `state`."""
-    own = {field.name for field in dataclasses.fields(SitePolicy)}
-    policy = SitePolicy(**{name: value for name, value in options.items() if name in own})
+    """Reads the site's file, and locks its `state` folder. `secret` is the key of the file's
+    fingerprint. Without one, the site makes a secret, and keeps it in `state`."""
+    policy_names = {field.name for field in dataclasses.fields(SitePolicy)}
+    policy = SitePolicy(**{name: options[name] for name in options.keys() & policy_names})
     for method in policy.methods:
         load_method(method)
     if unusable := [name for name in _NOT_AT_A_SITE if options.get(name)]:
         raise InputError(f"--{unusable[0]} is not for a site. Leave it out.")
-    reading = partition_options({name: options[name] for name in options.keys() - own})
+    reading = partition_options({name: options[name] for name in options.keys() - policy_names})
     described = {"site": site, "secret": secrets.token_hex()}
     with folders.locked_output_dir(state, "site", described, "--state"):
         stored = folders.read_manifest(state, "site")
@@ -91,7 +91,7 @@ class Agent:
         self._runtime.close()
 
     def _answer(self, content: bytes) -> bytes:
-        if (digest := hashlib.sha256(content).digest()) != self._last[0]:  # or the answer was lost
+        if (digest := hashlib.sha256(content).digest()) != self._last[0]:  # else it is a repeat
             about = ["", ""]
             self._last = digest, about, self._reply(content, about)
         _, (kind, subject), answer = self._last
@@ -168,8 +168,12 @@ class Agent:
 
 def _announce(site: str, file: SiteFile) -> None:
     manifest = file.dataset.manifest
-    _log.info("%s holds %s rows. Taken alone:", site, f"{manifest['examples']:,}")
+    _log.info(
+        "%s holds %s rows. Read without the other sites, its file gives:",
+        site,
+        f"{manifest['examples']:,}",
+    )
     for note in manifest["notes"]:
         _log.info("  %s", note)
     if file.dataset.pools["global_test"]["examples"]:
-        _log.info("The file's test split is not used. Each client is tested on a share of its own.")
+        _log.info("The file's test split is not used. Each client is tested on a part of its rows.")

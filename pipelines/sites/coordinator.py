@@ -25,10 +25,14 @@ _log = logging.getLogger("fedweave")
 
 
 def coordinator(kit: str | PathLike[str]) -> None:
-    """Runs until it is interrupted. It stores nothing, so it can be restarted at any time."""
-    found = Kit(Path(kit), of_site=False)
-    _require_free_port(found)
-    valid, connections = found.sites(), dict[str, str]()
+    """Forwards messages until it is interrupted. It stores nothing, so it can be restarted.
+
+    Args:
+        kit: The folder `coordinator` that `provision` wrote.
+    """
+    opened = Kit(Path(kit), of_site=False)
+    _require_free_port(opened)
+    valid, connections = opened.sites(), dict[str, str]()
 
     def connected(agent: CellAgent) -> None:
         connections[agent.get_fqcn()] = secrets.token_hex(4)
@@ -39,29 +43,29 @@ def coordinator(kit: str | PathLike[str]) -> None:
         _log.info("%s has gone.", agent.get_fqcn())
 
     def status(_: Message) -> Message:
-        own = {site: name for site, name in connections.copy().items() if site in valid}
-        return make_reply(ReturnCode.OK, body=json.dumps(own).encode())
+        online = {site: name for site, name in connections.copy().items() if site in valid}
+        return make_reply(ReturnCode.OK, body=json.dumps(online).encode())
 
     def screen(message: Message) -> Message | None:
-        """FLARE drops a message for which a filter returns a reply."""
+        """Returns a reply for a message that may not pass, which makes FLARE drop it."""
         peer = message.get_prop(MessagePropKey.COMMON_NAME)
         origin = message.get_header(MessageHeaderKey.ORIGIN)
         if may_pass(peer, origin, message.get_header(MessageHeaderKey.DESTINATION), valid):
             return None
         return make_reply(ReturnCode.UNAUTHENTICATED)
 
-    with flare.open_cell(found, flare.SERVER) as cell, contextlib.suppress(KeyboardInterrupt):
+    with flare.open_cell(opened, flare.SERVER) as cell, contextlib.suppress(KeyboardInterrupt):
         core = cell.core_cell
         core.set_cell_connected_cb(connected)
         core.set_cell_disconnected_cb(disconnected)
         core.add_incoming_filter("*", "*", screen)
         core.register_request_cb(flare.CHANNEL, flare.STATUS, status)
         cell.start()
-        where = "this machine only" if found.loopback else "every network interface"
-        _log.info("Listening at %s, on %s, for %s.", found.address, where, ", ".join(valid))
+        where = "this machine only" if opened.loopback else "every network interface"
+        _log.info("Listening at %s, on %s, for %s.", opened.address, where, ", ".join(valid))
         while True:
             time.sleep(_POLL_SECONDS)
-            valid = found.sites()
+            valid = opened.sites()
             for site in connections.copy().keys() - {*valid, TRAINER}:
                 _log.warning("%s is revoked, and is refused.", site)
                 core.fire_and_forget(flare.CHANNEL, flare.REVOKED, site, Message(), optional=True)
@@ -77,7 +81,7 @@ def may_pass(peer: str, origin: str, destination: str, sites: Collection[str]) -
 
 
 def _require_free_port(kit: Kit) -> None:
-    """FLARE would retry for ever, and say nothing."""
+    """Raises if the port is taken, since FLARE would silently retry for ever."""
     try:
         socket.create_server((kit.loopback or "", kit.port)).close()
     except OSError as error:

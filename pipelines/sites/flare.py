@@ -71,7 +71,7 @@ def _credentials(kit: Kit, name: str) -> dict[str, str]:
 
 
 class FlareLink:
-    """A command's connection to the sites. It is a `session.Link`."""
+    """Carries a `Session`'s messages through the coordinator."""
 
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
@@ -115,6 +115,7 @@ class FlareLink:
 
 
 def payload_of(message: Message) -> bytes | None:
+    """Returns a message's bytes, or None if it reports an error."""
     is_ok = message.get_header(MessageHeaderKey.RETURN_CODE, ReturnCode.OK) == ReturnCode.OK
     is_bytes = isinstance(message.payload, bytes | bytearray | memoryview)
     return bytes(message.payload) if is_ok and is_bytes else None
@@ -122,6 +123,7 @@ def payload_of(message: Message) -> bytes | None:
 
 @contextlib.contextmanager
 def open_link(kit: Kit) -> Iterator[FlareLink]:
+    """Yields a link once the coordinator has answered."""
     with open_cell(kit, TRAINER) as cell:
         cell.start()
         link, deadline = FlareLink(cell), time.monotonic() + _COORDINATOR_SECONDS

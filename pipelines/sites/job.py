@@ -17,7 +17,16 @@ _log = logging.getLogger("fedweave")
 
 
 def job(out: str | PathLike[str], sites: str | Sequence[str], **options: Any) -> Path:
-    """Writes the job's folder. `options` are those of `train`."""
+    """Writes a job for FLARE's `submit_job`.
+
+    Args:
+        out: The job's folder. Its name becomes the run's.
+        sites: The names of the FLARE clients that take part.
+        **options: The options of `train`, except those that name a file.
+
+    Returns:
+        The path `out`.
+    """
     names = [name.strip() for name in (sites.split(",") if isinstance(sites, str) else sites)]
     if not all(names) or len({*names, "server"}) <= len(names):
         raise InputError("--sites takes the names of FLARE's clients, each once, such as a,b.")
@@ -49,7 +58,7 @@ def job(out: str | PathLike[str], sites: str | Sequence[str], **options: Any) ->
 
 
 def check_job(run: str, options: dict[str, Any]) -> None:
-    """Whoever submits a job may choose no path on the server."""
+    """Checks a job's options. Whoever submits it must not be able to choose a server's path."""
     if not run.replace("-", "").replace("_", "").isalnum():
         raise InputError(f"A job can't be named {run!r}. Use letters, digits, - and _.")
     if named := [name for name in FILE_OPTIONS if options.get(name)]:

@@ -65,9 +65,9 @@ class SiteDataset(Dataset):
     def __init__(self, site: str, plan: Message, rows: SiteRows) -> None:
         self._describe(plan["dataset"])
         self.path, self.clients, self._rows = rows.dataset.path, plan["clients"], rows
-        own = {client["id"]: part for part, client in enumerate(rows.dataset.clients)}
+        part_of = {client["id"]: part for part, client in enumerate(rows.dataset.clients)}
         self.parts = {
-            number: own[client["id_at_site"]]
+            number: part_of[client["id_at_site"]]
             for number, client in enumerate(self.clients)
             if client["site"] == site
         }
@@ -106,7 +106,7 @@ class OpenRun:
             self._dataset,
             self._encoder,
             self._folder,
-            lambda own, **arguments: self.method.process.client(own, **arguments),
+            lambda rows, **arguments: self.method.process.client(rows, **arguments),
             cache_megabytes=_CACHE_MEGABYTES,
             cohort_size=len(self._dataset.parts),
         )
@@ -119,19 +119,20 @@ class OpenRun:
 
     @functools.cached_property
     def method(self) -> Method:
-        given = self._plan["method"]
-        method_class, train, local, own = parse_training_options(self._plan["options"])
-        population = Population(**given["population"])
+        """Builds the coordinator's method again, from this site's installed code."""
+        sent = self._plan["method"]
+        method_class, train, local, method_options = parse_training_options(self._plan["options"])
+        population = Population(**sent["population"])
         config = RunConfig(
-            method_class, self._dataset, population, given["model"], train, local, own
+            method_class, self._dataset, population, sent["model"], train, local, method_options
         )
         starts = {}
-        for name, described in given["specs"].items():
+        for name, described in sent["specs"].items():
             spec = ModelSpec.from_json(described)
             like = Network(spec.build()).weight_spec
-            starts[name] = InitialModel(spec, arrays.nested(given["starts"][name], like))
+            starts[name] = InitialModel(spec, arrays.nested(sent["starts"][name], like))
         setting = setting_for(config, starts, self._stand_in_rows, None)
-        return method_class(dataclasses.replace(setting, plan=given["plan"]), own)
+        return method_class(dataclasses.replace(setting, plan=sent["plan"]), method_options)
 
     def load(self, handle: ClientHandle) -> object:
         arguments: dict[str, Any] = dict(handle.arguments)
@@ -147,6 +148,7 @@ class OpenRun:
         return self._store.load(handle)
 
     def keep(self, client: int, state: State) -> str:
+        """Saves a client's new state, and returns its SHA-256."""
         states = ClientStates(self._folder / CLIENTS, {})
         save_state(states, client, self._dataset.clients[client]["id"], 0, state)
         states.seal()  # before the coordinator can commit it
@@ -159,30 +161,31 @@ class OpenRun:
             kept += [entry for _, entry in Run(self._folder).listed_states()]
         ClientStates(self._folder / CLIENTS, {}).remove_all_but(kept)
 
-    def write_run(self, given: Message) -> None:
+    def write_run(self, sent: Message) -> None:
         """Makes the folder of states a run, from which `export` takes a client's own model."""
-        named_predictor(given["manifest"]["predictor"])  # which refuses a model that is not trusted
-        entries = {n: self._entry(n, own) for n, own in given["states"] if n in self._dataset.parts}
-        ids = {self._dataset.clients[number]["id"] for number in self._dataset.parts}
-        manifest = given["manifest"]
+        named_predictor(sent["manifest"]["predictor"])  # which refuses a model that is not trusted
+        parts = self._dataset.parts
+        entries = {n: self._entry(n, digest) for n, digest in sent["states"] if n in parts}
+        ids = {self._dataset.clients[number]["id"] for number in parts}
+        manifest = sent["manifest"]
         if everyone := manifest["predictor"].get("clients"):
             manifest["predictor"]["clients"] = {id: everyone[id] for id in everyone if id in ids}
         if manifest.get("encoder"):
             ModelSpec.from_json(manifest["encoder"]).build()
-        write_copy(self._folder, given, entries)
+        write_copy(self._folder, sent, entries)
         _log.info(
             "Export this site's own model with `fedweave export %s --client ID --out MODEL`.",
             self._folder,
         )
 
     def _entry(self, client: int, digest: str) -> Entry:
-        """The coordinator names a state by its checksum alone, and so can't name another file."""
+        """Finds a state's file from its checksum, so that the coordinator can name no path."""
         file = state_file(client, 0, bytes.fromhex(digest).hex())
         return Entry(self._dataset.clients[client]["id"], file, digest)
 
     def _stand_in_rows(self, pool: str) -> tuple[tf.Tensor, tf.Tensor]:
-        """The server's rows stay there. These give their shapes to the server's own distillation,
-        which is built here with the method but never run."""
+        """Returns zeros in the shape of the server's rows, which a site never gets. Building the
+        method also builds the server's distillation, which needs that shape but never runs here."""
         if pool == "pretrain":
             raise Refusal("the method's clients would need rows that only the server has")
         x, y = self._store.load(ClientHandle(next(iter(self._dataset.parts)), "rows"))

@@ -29,28 +29,41 @@ _log = logging.getLogger("fedweave")
 def provision(out: str | PathLike[str], **options: Any) -> Path:
     """Writes `out/coordinator`, and a kit under `out/sites` for each site.
 
-    `options` are the fields of `ProvisionOptions`. The key that signs the certificates is
-    discarded, so nobody can make another kit of this federation.
+    The key that signs the certificates is discarded, so nobody can make another kit later.
+
+    Args:
+        out: The folder to write.
+        **options: `sites`, their names, and the `host` and `port` at which they dial.
+
+    Returns:
+        The path `out`.
     """
     (settings,) = parse_options(options, ProvisionOptions)
     _check_names(settings)
     host, address = settings.host, {"host": settings.host, "port": settings.port}
     with folders.new_folder(Path(out)) as draft, tempfile.TemporaryDirectory(dir=draft) as scratch:
         made = _make_certificates(settings, scratch)
-        own = {"server": made / host, "client": made / TRAINER}
-        _write_kit(draft / "coordinator", own, {**address, "sites": settings.sites})
+        parties = {"server": made / host, "client": made / TRAINER}
+        _write_kit(draft / "coordinator", parties, {**address, "sites": settings.sites})
         for site in settings.sites:
             _write_kit(draft / "sites" / site, {"client": made / site}, {**address, "site": site})
-    _log.info("Give each site its own folder under sites, by a safe way. It holds a private key.")
+    _log.info(
+        "Send each site its folder under sites over a secure channel: it holds a private key."
+    )
     return Path(out)
 
 
 def revoke(kit: str | PathLike[str], site: str) -> None:
-    """Shuts a site out of the federation. A coordinator that is running does so within a second."""
-    found = Kit(Path(kit), of_site=False)
-    if site not in (revoked := found.revoked()):
-        revoked.append(check_choice("site", site, found.sites()))
-    with folders.new_file(found.path / REVOKED) as draft:
+    """Shuts a site out of the federation. A coordinator that is running does so within a second.
+
+    Args:
+        kit: The coordinator's kit.
+        site: The site's name.
+    """
+    opened = Kit(Path(kit), of_site=False)
+    if site not in (revoked := opened.revoked()):
+        revoked.append(check_choice("site", site, opened.sites()))
+    with folders.new_file(opened.path / REVOKED) as draft:
         draft.write_text("".join(f"{name}\n" for name in revoked))
     _log.info("%s is revoked. To undo that, remove it from %s.", site, Path(kit, REVOKED))
 

@@ -77,7 +77,7 @@ class RealSites(Federation):
             "options": options | dict.fromkeys(FILE_OPTIONS),
             "encoding": {
                 "features": server.encoder.features,
-                "task": dataset.task,
+                "task": dataset.manifest["task"],
                 "encoder": frozen and dataclasses.asdict(frozen.spec),
             },
             "encoder_weights": frozen and arrays.named(frozen.parameters),

@@ -22,19 +22,19 @@ def contents_of(run: Run) -> dict[str, Any]:
     checkpoint = run.kept_checkpoint()
     options = {**run.manifest["options"], "rounds": checkpoint.round}  # the copy ends there
     files = {"state": checkpoint.state_file, "fixed": run.fixed_file, "frozen": run.frozen_file}
-    found = {name: arrays.load_named(file) for name, file in files.items() if file.exists()}
-    frozen = found.pop("frozen", {})
+    stored = {name: arrays.load_named(file) for name, file in files.items() if file.exists()}
+    frozen = stored.pop("frozen", {})
+
+    def with_frozen(named: dict[str, Any]) -> dict[str, Any]:
+        """Replaces each reference to a frozen weight, which is a string, by that weight."""
+        return {k: frozen[str(v)] if v.dtype.kind == "U" else v for k, v in named.items()}
+
     return {
         "manifest": {**run.manifest, "options": options},
         "ledger": run.ledger() and folders.read_manifest(run.path / _LEDGER, "ledger"),
         "history": [*map(run.published, checkpoint.history)],
-        "states": [(n, own.sha256) for n, own in checkpoint.client_states.entries.items()],
-        **{
-            name: {
-                at: frozen[str(one)] if one.dtype.kind == "U" else one for at, one in own.items()
-            }
-            for name, own in found.items()
-        },
+        "states": [(n, entry.sha256) for n, entry in checkpoint.client_states.entries.items()],
+        **{name: with_frozen(named) for name, named in stored.items()},
     }
 
 
@@ -57,12 +57,11 @@ def run_at(path: Path) -> Run:
     """Opens the run at `path` or, if that is a site's state, the latest run that it has."""
     if folders.kind_of(path) != "site":
         return Run(path)
-    found = sorted(path.glob(f"{RUNS}/*/{folders.MANIFEST}"), key=lambda one: one.stat().st_mtime)
-    if not found:
+    if not (manifests := [*path.glob(f"{RUNS}/*/{folders.MANIFEST}")]):
         raise InputError(
             f"{path} has no finished run with personal models. Export a shared model from the run "
             "folder at the coordinator."
         )
-    run = Run(found[-1].parent)
+    run = Run(max(manifests, key=lambda file: file.stat().st_mtime).parent)
     _log.info("Using %s, the latest run here: %s.", run.path, run.manifest["options"]["method"])
     return run

@@ -25,14 +25,20 @@ _log = logging.getLogger("fedweave")
 def site(
     kit: str | PathLike[str], input: str | PathLike[str], state: str | PathLike[str], **options: Any
 ) -> None:
-    """Runs until it is interrupted. `options` are the fields of `SitePolicy` and
-    `PartitionOptions`, and `state` is the folder for all that the site keeps."""
-    found, revoked = Kit(Path(kit), of_site=True), threading.Event()
-    secret = found.file("client.key").read_bytes()
-    flare.check_coordinator(found)
+    """Works on this site's rows for the coordinator, until it is interrupted.
+
+    Args:
+        kit: This site's folder from `provision`.
+        input: The file or folder with the site's rows, as `partition` takes it.
+        state: The folder for all that the site keeps: its rows, private models and messages.
+        **options: The flags of `fedweave site`, such as `label="disease"` or `max_epsilon=4`.
+    """
+    opened, revoked = Kit(Path(kit), of_site=True), threading.Event()
+    secret = opened.file("client.key").read_bytes()
+    flare.check_coordinator(opened)
     with (
-        open_agent(found.site, input, Path(state), secret, options) as agent,
-        flare.open_cell(found, found.site) as cell,
+        open_agent(opened.site, input, Path(state), secret, options) as agent,
+        flare.open_cell(opened, opened.site) as cell,
         contextlib.suppress(KeyboardInterrupt),
     ):
 
@@ -40,7 +46,9 @@ def site(
             content, reply = flare.payload_of(request), futures.Future[Message]()
             if not content or request.get_header(MessageHeaderKey.ORIGIN) != TRAINER:
                 return make_reply(ReturnCode.INVALID_REQUEST)
-            agent.submit(content, lambda own: reply.set_result(make_reply(ReturnCode.OK, body=own)))
+            agent.submit(
+                content, lambda body: reply.set_result(make_reply(ReturnCode.OK, body=body))
+            )
             return reply
 
         cell.register_request_cb(channel=flare.CHANNEL, topic=flare.REQUEST, cb=answer)
@@ -49,9 +57,9 @@ def site(
         was_connected = None
         for poll in itertools.count(1):
             if revoked.wait(_POLL_SECONDS):
-                raise InputError(f"The coordinator has revoked {found.site}. Ask its operator.")
+                raise InputError(f"The coordinator has revoked {opened.site}. Ask its operator.")
             if (is_connected := cell.is_cell_connected(flare.SERVER)) != was_connected:
                 verb = "Connected to" if is_connected else "Waiting for"
-                _log.info("%s the coordinator at %s.", verb, found.address)
+                _log.info("%s the coordinator at %s.", verb, opened.address)
             if not (was_connected := is_connected) and not poll % _POLLS_A_CHECK:
-                flare.check_coordinator(found)
+                flare.check_coordinator(opened)

@@ -1,1 +1,1 @@
-"""`train` and `evaluate`: sets a method up, and drives its rounds."""
+"""Builds a run's method, and drives its rounds on any `Federation`."""

@@ -1,26 +1,37 @@
-"""A run's options, checked against each other and against the dataset."""
+"""A run's options, checked against each other and against the dataset.
+
+An option takes its value from the last of these that names it:
+
+1. its field in `TrainOptions`, `LocalOptions` or the method's options
+2. the method's `defaults`
+3. the `--preset`
+4. the defaults for fine-tuning, if a published model is trained
+5. the task's defaults
+6. the user, or the run that is resumed
+
+A preset that sets the learning rate switches 4 and 5 off.
+"""
 
 import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_models.architectures.names import AS_IS, Name, check_name
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import Options, parse_options
-from keras_models.tasks.metrics import CLASSIFICATION, NEXT_TOKEN, resolve_metric, task_kind
-from keras_models.tasks.registry import build_task
+from keras_models.tasks.base import Task
+from keras_models.tasks.registry import build_task, stored_task
 from pipelines.clients.label_counts import count_labels
 from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.options.registry import METHODS, load_method
 from pipelines.options.training import TrainOptions
 from pipelines.privacy.budget import resolve_privacy
 from pipelines.privacy.public_view import PublicDatasetView
-from pipelines.training import next_token
 from pipelines.training.devices import Devices
-from pipelines.training.initial_model import model_of, task_settings
+from pipelines.training.initial_model import model_of
 from tff_algos import runtime
 from tff_algos.client.augmentation import require_fitting
 from tff_algos.options.local import LocalOptions
@@ -28,12 +39,21 @@ from tff_algos.templates.method import Method
 from tff_algos.templates.setting import Population, RunRequest
 
 
+class ParsedOptions(NamedTuple):
+    """A run's options before any data has been seen."""
+
+    method_class: type[Method]
+    train: TrainOptions
+    local: LocalOptions
+    method_options: Options
+
+
 @dataclasses.dataclass(frozen=True)
 class RunConfig:
     """All options of a run, with every default filled in."""
 
     method_class: type[Method]
-    dataset: Dataset  # of a private run, only its public view
+    dataset: Dataset  # for a private run, only its public view
     population: Population
     model: str
     train: TrainOptions
@@ -42,49 +62,28 @@ class RunConfig:
 
     @classmethod
     def of(cls, dataset: Dataset, options: dict[str, Any]) -> "RunConfig":
-        method_class, train, local, own = parse_training_options(options)
-        kind = task_kind(dataset.manifest)
-        metric = resolve_metric(train.metric, kind, len(dataset.classes))
-        train = dataclasses.replace(train, metric=metric)
-        _require_task(kind, method_class, train, local)
-        if dataset.sites and method_class.pools_rows:
-            raise InputError(f"{train.method} pools the rows, which never leave real sites.")
-        if train.log_clients and method_class.pools_rows:
-            raise InputError(f"{train.method} trains no client. Leave out --log_clients.")
-        if train.public_data and not method_class.takes_public_data:
-            raise InputError(f"{train.method} does not distil. Leave out --public_data.")
-        for feature, flag in train.requested_features().items():
-            if feature not in method_class.features:
-                reason = method_class.limitation
-                raise InputError(f"{train.method} can't take {flag}: {reason}. Leave it out.")
-        if train.private:
-            dataset = PublicDatasetView(dataset)
-            train = resolve_privacy(train, dataset, adapt=local.adapt and kind == CLASSIFICATION)
+        """Fills in the options that the user left out, and raises if any don't fit together."""
+        parsed, task = parse_training_options(options), stored_task(dataset.manifest)
+        _require_supported(parsed, task, dataset)
+        train = parsed.train
+        dataset = PublicDatasetView(dataset) if train.private else dataset
         with runtime.using(runtime.LocalRuntime(1)):
             Devices(train)  # must come before the first op, which counts the labels
-            population = _population(dataset, train)
-            task = build_task(task_settings(dataset, train), len(dataset.classes))
-            task.check_loss()
-        default = method_class.default_models[0 if population.images else 1]
-        default = next_token.DEFAULT_MODEL if kind == NEXT_TOKEN else default
-        model = check_name(train.model or (model_of(train.init) if train.init else default))
-        train = dataclasses.replace(train, model=model)
-        local = local.resolved(dataset.classes, population.label_mix.tolist(), train.rounds)
+            population = _population(dataset, task, train)
+            build_task(task.model_settings(train.loss), task.outputs).check_loss()
+
+        # Sources 4 and 5 depend on the models, which the method names once it has its options.
+        config = _resolved(parsed, task, dataset, population)
+        defaults = _model_and_task_defaults(config, task, options)
+        if defaults.keys() - options.keys():
+            parsed = parse_training_options(defaults | options)
+            config = _resolved(parsed, task, dataset, population)
+
+        task.check_options(config.flat())
+        label_mix = population.label_mix.tolist()
+        local = config.local.resolved(dataset.classes, label_mix, config.train.rounds)
         require_fitting(local.augment, images=population.images and len(dataset.features) == 1)
-        own = method_class.resolve_options(own, RunRequest(population, model, local, train))
-        names = method_class.model_names(own, model)
-        gentler = _fine_tuning(names, {**method_class.defaults, **options}, method_class)
-        if gentler.get("optimizer", local.optimizer) == "sgd":
-            gentler |= task.sgd_defaults(local.learning_rate or 0)
-        if kind == NEXT_TOKEN:
-            gentler |= next_token.defaults(names, options, own)
-        preset = _preset(method_class, options)
-        gentler = {} if "learning_rate" in preset else gentler
-        if gentler.keys() - options.keys():
-            return cls.of(dataset, {**gentler, **options})
-        if kind == NEXT_TOKEN:
-            next_token.check_options(train, local)
-        return cls(method_class, dataset, population, model, train, local, own)
+        return dataclasses.replace(config, local=local)
 
     @property
     def model_names(self) -> list[str]:
@@ -98,23 +97,21 @@ class RunConfig:
         )
 
 
-def parse_training_options(
-    options: dict[str, Any],
-) -> tuple[type[Method], TrainOptions, LocalOptions, Options]:
-    """Parses the options, and checks them as far as that needs no data."""
+def parse_training_options(options: dict[str, Any]) -> ParsedOptions:
+    """Parses the options, and makes the checks that need no data."""
     method = _method_named(options.get("method"))
     defaults = {**method.defaults, **_preset(method, options)}
     if options.get("optimizer") not in (None, defaults.get("optimizer")):
         for name in ("learning_rate", "momentum"):  # they were meant for the method's own optimizer
             defaults.pop(name, None)
     classes = TrainOptions, LocalOptions, method.options_class
-    train, local, own = parse_options({**defaults, **options}, *classes)
-    return method, train, local, own
+    return ParsedOptions(method, *parse_options(defaults | options, *classes))
 
 
 def option_names(method: str | None) -> list[str]:
+    """Lists every option that `train` takes with this method."""
     classes = TrainOptions, LocalOptions, _method_named(method).options_class
-    return [field.name for own in classes for field in dataclasses.fields(own)]
+    return [field.name for options in classes for field in dataclasses.fields(options)]
 
 
 def _method_named(name: str | None) -> type[Method]:
@@ -131,44 +128,77 @@ def _preset(method: type[Method], options: dict[str, Any]) -> Mapping[str, Any]:
     return method.presets[check_choice("preset", name, method.presets)]
 
 
-def _require_task(
-    kind: str, method: type[Method], train: TrainOptions, local: LocalOptions
-) -> None:
-    if kind not in method.tasks:
-        raise InputError(
-            f"{train.method} is not for {kind}: {method.task_limitation}. Choose another --method."
-        )
+def _require_supported(parsed: ParsedOptions, task: Task, dataset: Dataset) -> None:
+    """Raises if the method can't learn this task, or can't honour one of the options."""
+    method, train, name = parsed.method_class, parsed.train, parsed.train.method
+    needs = getattr(method, "needs", {})  # TEMPORARY
+    if task.kind not in getattr(method, "tasks", [task.kind]):  # TEMPORARY
+        needs = {"has_classes": getattr(method, "task_limitation", "")}
+    for flag, reason in needs.items():
+        if not getattr(task, flag):
+            raise InputError(f"{name} is not for {task.kind}: {reason}. Choose another --method.")
     if train.loss and not method.takes_loss:
-        raise InputError(f"{train.method} has a loss of its own. Leave out --loss.")
-    if kind != CLASSIFICATION and local.class_weights:
-        raise InputError(f"--class_weights is for classes, and this task is {kind}. Leave it out.")
+        raise InputError(f"{name} has a loss of its own. Leave out --loss.")
+    if dataset.sites and method.pools_rows:
+        raise InputError(f"{name} pools the rows, which never leave real sites.")
+    if train.log_clients and method.pools_rows:
+        raise InputError(f"{name} trains no client. Leave out --log_clients.")
+    if train.public_data and not method.takes_public_data:
+        raise InputError(f"{name} does not distil. Leave out --public_data.")
+    for feature, flag in train.requested_features().items():
+        if feature not in method.features:
+            raise InputError(f"{name} can't take {flag}: {method.limitation}. Leave it out.")
 
 
-def _fine_tuning(names: list[str], given: dict[str, Any], method: type[Method]) -> dict[str, Any]:
-    """Returns the defaults that change when a pretrained model is trained."""
-    trained = [Name.parse(name) for name in names if not name.startswith(AS_IS)]
-    if not any(name.kind == "pretrained" for name in trained):
+def _resolved(
+    parsed: ParsedOptions, task: Task, dataset: Dataset, population: Population
+) -> RunConfig:
+    """Fills in what depends on the data: the metric, the model, the noise, and the method's own."""
+    method, train, local, method_options = parsed
+    default_model = task.default_model or method.default_models[0 if population.images else 1]
+    model = check_name(train.model or (model_of(train.init) if train.init else default_model))
+    train = dataclasses.replace(train, metric=task.resolve_metric(train.metric), model=model)
+    if train.private:
+        train = resolve_privacy(train, dataset, adapt=local.adapt and task.has_classes)
+    request = RunRequest(population, model, local, train)
+    method_options = method.resolve_options(method_options, request)
+    return RunConfig(method, dataset, population, model, train, local, method_options)
+
+
+def _model_and_task_defaults(
+    config: RunConfig, task: Task, options: dict[str, Any]
+) -> dict[str, Any]:
+    method, local = config.method_class, config.local
+    if "learning_rate" in _preset(method, options):
         return {}
-    rate = min(name.adam_rate for name in trained)
-    defaults: dict[str, Any] = {"pretrain_steps": 100}
-    if given.get("optimizer") != "sgd" and not given.get("momentum"):
-        defaults |= {"optimizer": "adam", "learning_rate": rate}
-    return defaults | dict.fromkeys(method.fine_tuning_rates, rate)
+    models = [Name.parse(name) for name in config.model_names if not name.startswith(AS_IS)]
+    pretrained = any(model.kind == "pretrained" for model in models)
+    defaults: dict[str, Any] = {}
+    if pretrained:
+        rate, chosen = min(model.adam_rate for model in models), {**method.defaults, **options}
+        defaults = {"pretrain_steps": 100, **dict.fromkeys(method.fine_tuning_rates, rate)}
+        if chosen.get("optimizer") != "sgd" and not chosen.get("momentum"):
+            defaults |= {"optimizer": "adam", "learning_rate": rate}
+    uses_sgd = defaults.get("optimizer", local.optimizer) == "sgd"
+    sgd_rate = (local.learning_rate or 0) if uses_sgd else None
+    defaults |= task.training_defaults(options, pretrained=pretrained, sgd_rate=sgd_rate)
+    known = option_names(config.train.method)
+    return {name: value for name, value in defaults.items() if name in known}
 
 
-def _population(dataset: Dataset, options: TrainOptions) -> Population:
-    anchors = dataset.numbers("anchor")
-    if options.private:  # the server's rows and the scheme must tell, and no client
+def _population(dataset: Dataset, task: Task, options: TrainOptions) -> Population:
+    anchors, training = dataset.numbers("anchor"), dataset.numbers("anchor", "train")
+    if options.private:  # no client may be asked, so the server's rows and the scheme must tell
         counts, complete = dataset.label_counts(), bool(dataset.manifest["options"]["domains"])
-    elif dataset.sites:
+    elif dataset.sites:  # they counted their labels when they agreed on the dataset
         counts, complete = dataset.label_counts(), dataset.manifest["anchors_hold_every_label"]
     else:
-        counts, _ = count_labels(dataset, dataset.numbers("anchor", "train"))
+        counts, _ = count_labels(dataset, training)
         complete = bool(np.all(count_labels(dataset, anchors)[1, counts > 0] == len(anchors)))
-    clients = {number: dataset.clients[number] for number in dataset.numbers("anchor", "train")}
-    pools = {name for name in SERVER_POOLS if dataset.pools[name]["examples"]}
-    if (kind := task_kind(dataset.manifest)) != CLASSIFICATION:
+    if not task.has_classes:
         counts = np.zeros(len(dataset.classes))
+    clients = {number: dataset.clients[number] for number in training}
+    pools = {name for name in SERVER_POOLS if dataset.pools[name]["examples"]}
     return Population(
         anchors=anchors,
         ordinary=dataset.numbers("train"),
@@ -180,6 +210,6 @@ def _population(dataset: Dataset, options: TrainOptions) -> Population:
         tiers={number: client["tier"] for number, client in clients.items() if "tier" in client},
         images=min(dataset.features[0].get("shape", [0])[:2]) >= 4 and not options.encoder,
         pools=pools | {"public"} if options.public_data else pools,
-        task=kind,
+        task=task.kind,
         domains=dataset.manifest["options"]["domains"] or 0,
     )

@@ -26,6 +26,7 @@ _log = logging.getLogger("fedweave")
 
 @contextlib.contextmanager
 def open_runtime(options: RuntimeOptions) -> Iterator[None]:
+    """Runs TFF computations on the runtime that the options name, inside a `with` block."""
     warn_of_gpus()
     try:
         with runtime.using(_new_runtime(options)):
@@ -55,11 +56,13 @@ class Devices:
             return
         if not several:
             _split_cpu()
-        self._names = [
-            one.name for one in tf.config.list_logical_devices("GPU" if several else "CPU")
-        ]
+        devices = tf.config.list_logical_devices("GPU" if several else "CPU")
+        self._names = [device.name for device in devices]
         if len(self._names) < 2:
-            raise InputError(f"TensorFlow has started with one device. Run {self._asked} anew.")
+            raise InputError(
+                f"TensorFlow has already started with one device. Run --strategy {self._asked} in "
+                "a new process."
+            )
 
     def assign(self, models: Iterable[Weights]) -> tf.distribute.Strategy | None:
         """Chooses the strategy for these models. Without one, each device gets its own clients."""

@@ -9,7 +9,8 @@ from typing import Any
 
 from keras_models.core.structures import size_in_bytes
 from keras_models.predictors.base import Parameters
-from keras_models.tasks.metrics import METRICS, main_metric
+from keras_models.tasks.metrics import main_metric
+from keras_models.tasks.registry import task_class
 from pipelines.clients.state import save_state
 from pipelines.clients.store import CACHED_COHORTS, state_handle
 from pipelines.evaluation.protocols import Evaluator
@@ -216,9 +217,11 @@ class Driver:
     def _scores(self, state: ServerState) -> Row:
         snapshot = Snapshot(Parameters(state.model, self._description.fixed), self._states)
         scores = self._evaluator.validate(snapshot) or {}
-        row = {f"validation_{name}": scores[name] for name in METRICS if name in scores}
+        kind = self.method.setting.population.task
+        names = [name for name in task_class(kind).metrics if name in scores]
+        row = {f"validation_{name}": scores[name] for name in names}
         if self._options.test_by_round:
-            metric = main_metric(self.method.setting.population.task)
+            metric = main_metric(kind)
             row[f"global_test_{metric}"] = self._evaluator.score("global_test", snapshot)[metric]
         self._has_scored = True
         return row

@@ -9,12 +9,13 @@ from keras_models.base.errors import InputError
 from pipelines.runs.checkpoint import Row
 
 _PATIENCE = 5  # rounds, since one that fails may only have drawn bad clients
-_WILDEST_LOSS = 1e6
+_MAX_LOSS = 1e6
 
 
 def require_finite(values: Any, number: int) -> None:
-    numbers = (one for one in map(np.asarray, tree.flatten(values)) if one.dtype.kind == "f")
-    if not all(np.isfinite(array).all() for array in numbers):
+    """Raises if any array in `values`, which are those of round `number`, is not finite."""
+    arrays = map(np.asarray, tree.flatten(values))
+    if not all(np.isfinite(array).all() for array in arrays if array.dtype.kind == "f"):
         raise _diverged(number, "it reached NaN or infinity")
 
 
@@ -24,12 +25,12 @@ def require_progress(history: list[Row], *, last: bool) -> None:
     tried = (row for row in reversed(history) if row.get("examples") or row.get("rejected_updates"))
     failed = 0
     for row in tried:
-        if row["examples"] and row["loss"] < _WILDEST_LOSS:
+        if row["examples"] and row["loss"] < _MAX_LOSS:
             return
         if (failed := failed + 1) == _PATIENCE:
             break
     if failed == _PATIENCE or (failed and last):
-        why = f"the loss passed {_WILDEST_LOSS:,.0f}, or every update held NaN or infinity"
+        why = f"the loss passed {_MAX_LOSS:,.0f}, or every update held NaN or infinity"
         raise _diverged(len(history) - 1, f"in {failed} rounds in a row {why}")
 
 

@@ -17,9 +17,8 @@ from keras_models.core.structures import Weights
 from keras_models.predictors.base import Parameters
 from keras_models.predictors.registry import build_predictor
 from keras_models.predictors.single import SingleModel
-from keras_models.tasks.metrics import CLASSIFICATION, METRICS, task_kind
+from keras_models.tasks.registry import METRICS, stored_task
 from pipelines.clients.cache import byte_cache
-from pipelines.data.dataset import Dataset
 from pipelines.evaluation.protocols import SharedEvaluator
 from pipelines.loading.models import load_model, own_model, with_weights_of
 from pipelines.loading.server_data import ServerData
@@ -36,6 +35,8 @@ _log = logging.getLogger("fedweave")
 
 
 class InitialModel(NamedTuple):
+    """An architecture, and the weights that it has before the first round."""
+
     spec: ModelSpec
     weights: Weights
 
@@ -45,30 +46,24 @@ def model_of(init: str) -> str:
     return init if is_file(init) else _earlier(init).spec["model"]["name"]
 
 
-def task_settings(dataset: Dataset, options: TrainOptions) -> dict[str, Any] | None:
-    """Returns the `task` of a `ModelSpec`. Classification with its usual loss needs none."""
-    kind = task_kind(dataset.manifest)
-    settings = {} if kind == CLASSIFICATION else dataset.manifest["task"]
-    return {**settings, "kind": kind, "loss": options.loss} if options.loss else settings or None
-
-
 def make_initial_models(
     names: list[str], server: ServerData, options: TrainOptions, devices: Devices
 ) -> dict[str, InitialModel]:
+    """Builds the named models, and pretrains those that get no weights from `--init`."""
     if options.init and options.model not in names:
         raise InputError(
             f"--init is for --model, and {options.model} is none of this run's: {', '.join(names)}."
         )
     # All are built before any is pretrained, so that a mistake shows at once.
-    given = {name: options.init if name == options.model else None for name in names}
-    built = {name: _build(name, init, server, options) for name, init in given.items()}
+    inits = {name: options.init if name == options.model else None for name in names}
+    built = {name: _build(name, init, server, options) for name, init in inits.items()}
     if options.model in built:
         Aggregation(options).check_statistics(built[options.model][1].weight_spec.statistics)
     strategy, starts = devices.assign(network.weight_spec for _, network in built.values()), {}
     for name, (spec, network) in built.items():
         weights = (
             network.get_weights()
-            if given[name] or name.startswith(AS_IS)
+            if inits[name] or name.startswith(AS_IS)
             else _pretrained(name, network, server, options, strategy)
         )
         starts[name] = InitialModel(spec, weights)
@@ -78,30 +73,35 @@ def make_initial_models(
 def _build(
     name: str, init: str | None, server: ServerData, options: TrainOptions
 ) -> tuple[ModelSpec, Network]:
+    """Builds one model. With `init` it takes the weights of that file or run."""
     spec = server.encoder.spec_of(name, len(server.dataset.classes))
-    task = {**(task_settings(server.dataset, options) or {}), **(spec.task or {})}
-    spec = dataclasses.replace(spec, task=task or None)
+    settings = stored_task(server.dataset.manifest).model_settings(options.loss)
+    spec = dataclasses.replace(spec, task={**(settings or {}), **(spec.task or {})} or None)
     if not init:
         spec, model = load_model(spec, options)
         return spec, Network(model)
     if is_file(init):
-        source, known = own_model(Name.parse(init), dataclasses.replace(spec, name=init), options)
+        source, source_spec = own_model(
+            Name.parse(init), dataclasses.replace(spec, name=init), options
+        )
     else:
         earlier = _earlier(init)
         _compare_data(earlier.run, server)
         earlier.predictor.network.set_weights(earlier.parameters.model)
-        source, known = earlier.predictor.network.model, ModelSpec.from_json(earlier.spec["model"])
-    config = (known if known.name == name else load_model(spec, options)[0]).config
-    spec = dataclasses.replace(spec, config=config, pixels=known.pixels)
+        source, source_spec = (
+            earlier.predictor.network.model,
+            ModelSpec.from_json(earlier.spec["model"]),
+        )
+    config = (source_spec if source_spec.name == name else load_model(spec, options)[0]).config
+    spec = dataclasses.replace(spec, config=config, pixels=source_spec.pixels)
     return spec, Network(with_weights_of(source, spec, options.seed, init))
 
 
 def _earlier(path: str) -> TrainedModel:
+    """Returns the model of the run that `--init` names."""
     run = Run(Path(path))
-    if type(build_predictor({**run.manifest["predictor"], "adaptation": False})) not in (
-        SingleModel,
-        dict,
-    ):
+    predictor = build_predictor({**run.manifest["predictor"], "adaptation": False})
+    if type(predictor) not in (SingleModel, dict):
         raise InputError(
             f"--init needs a run with one model, and {path} is of "
             f"{run.manifest['options']['method']}. Pass one such as fedavg's, or a .keras file."
@@ -110,8 +110,12 @@ def _earlier(path: str) -> TrainedModel:
 
 
 def _compare_data(run: Run, server: ServerData) -> None:
+    """Warns of each way in which the earlier run's data differs from this dataset."""
+
     def meanings(features: list[dict[str, Any]]) -> list[Any]:
-        return [(one["input"], one.get("vocabulary"), one.get("flag_missing")) for one in features]
+        return [
+            [*map(feature.get, ("input", "vocabulary", "flag_missing"))] for feature in features
+        ]
 
     classes = run.manifest["classes"]
     if meanings(run.manifest["features"]) != meanings(server.dataset.features):
@@ -130,7 +134,7 @@ def _pretrained(
     options: TrainOptions,
     strategy: tf.distribute.Strategy | None,
 ) -> Weights:
-    """Pretrains, and returns the weights that score best on the server's validation rows."""
+    """Returns the model's pretrained weights, which are cached for later runs in this process."""
     rows, parsed = server.dataset.pools["pretrain"], Name.parse(name)
     if not rows["examples"] or not options.pretrain_steps:
         _log.info("%s starts %s.", name, "untrained" if parsed.kind == "built_in" else "as it is")
@@ -150,6 +154,7 @@ def _best_stage(
     options: TrainOptions,
     strategy: tf.distribute.Strategy | None,
 ) -> Weights:
+    """Pretrains, and returns the weights that score best on the server's validation rows."""
     evaluator = SharedEvaluator(server, SingleModel(network, adapt=False))
     parts = server.parts("validation")
     fixed = {"label_mix": np.full(network.classes, 1 / network.classes, np.float32)}
@@ -167,6 +172,6 @@ def _best_stage(
     ):
         scores = evaluator.at_server(Parameters(weights, fixed), parts) if parts else {}
         score = metric.sign * (scores.get(str(options.metric)) or 0)
-        if score >= best_score:  # of equals, the later
+        if score >= best_score:  # on a tie, the later stage wins
             best, best_score = weights, score
     return best

@@ -8,7 +8,7 @@ from typing import Any
 from rich import progress as bars
 from rich.console import Console
 
-from keras_models.tasks.metrics import METRICS
+from keras_models.tasks.registry import METRICS
 
 _log = logging.getLogger("fedweave")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from keras_models.base.errors import InputError
 from keras_models.base.options import option_value
-from keras_models.tasks.metrics import CLASSIFICATION
+from keras_models.tasks.registry import task_class
 from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.evaluation.protocols import Evaluator, evaluator_for
 from pipelines.evaluation.summary import summarize
@@ -114,7 +114,7 @@ def _configure(dataset: Dataset, run: Run | None, options: dict[str, Any]) -> Ru
 
 def _predictor_spec(config: RunConfig, method: Method) -> dict[str, Any]:
     """Describes a new run's predictor. With `--adapt`, it takes a fitted adaptation too."""
-    adapts = config.local.adapt and config.population.task == CLASSIFICATION
+    adapts = config.local.adapt and task_class(config.population.task).has_classes
     return method.describe_model().predictor | ({"adaptation": True} if adapts else {})
 
 

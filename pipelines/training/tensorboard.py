@@ -15,8 +15,8 @@ from pipelines.runs.run import Run
 
 @contextlib.contextmanager
 def board(run: Run, history: list[Row]) -> Iterator[Callable[[Row], None]]:
-    """Starts anew from `history`, so that rounds lost in a crash don't appear twice. Yields a
-    function that adds a round."""
+    """Yields a function that logs a round. The log is first rewritten from `history`, so that
+    rounds lost in a crash don't appear twice."""
     folder = run.path / "tensorboard"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()

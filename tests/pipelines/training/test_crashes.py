@@ -111,10 +111,10 @@ def test_an_option_that_is_newer_than_a_run_cannot_be_switched_on(
     routed_run, clinics, tmp_path, refused
 ):
     run = Run(shutil.copytree(routed_run, tmp_path / "run"))
-    del run.manifest["options"]["stragglers"]
+    del run.manifest["options"]["patience"]
     (run.path / "manifest.json").write_text(json.dumps(run.manifest | {"version": 1}))
-    message = refused(f"train {clinics} --out run --resume --stragglers 0.5")
-    assert "stragglers is None there and 0.5 here" in message
+    message = refused(f"train {clinics} --out run --resume --patience 3")
+    assert "patience is None there and 3 here" in message
 
 
 def test_a_run_stops_only_when_five_rounds_in_a_row_fail_or_all_of_them():
