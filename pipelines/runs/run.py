@@ -119,7 +119,7 @@ class Run:
         self._peak = max(self._peak, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
         state, experts = self._experts.store(state, versioned) if versioned else (state, [])
         write_checkpoint(folder, state, history, states, self.frozen_file, self._peak, experts)
-        # A run that is extended may lose its last round's scores, so the best before that stays too.
+        # An extended run may lose its last scores, so the best round before them stays too.
         best = {self.best_round(history), self.best_round(history[:-1])}
         for old in self._checkpoint_folders()[1:-_KEPT_CHECKPOINTS]:
             if int(old.name) not in best:
