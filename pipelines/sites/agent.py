@@ -14,9 +14,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from keras_models.base import trust
 from keras_models.base.errors import InputError
 from keras_models.core.tensorflow_compat import repair_eager_mode
-from keras_models.importing import trust
 from pipelines.clients.site_rows import Misfit, Schema, SiteFile
 from pipelines.data.options import partition_options
 from pipelines.data.spreadsheets import escape

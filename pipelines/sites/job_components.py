@@ -17,9 +17,9 @@ from nvflare.apis.impl.controller import Controller
 from nvflare.apis.shareable import Shareable, make_reply
 from nvflare.apis.signal import Signal
 
+from keras_models.base import trust
 from keras_models.base.errors import InputError, check_choice
 from keras_models.core.tensorflow_compat import repair_eager_mode
-from keras_models.importing import trust
 from pipelines.options.registry import load_method
 from pipelines.options.sites import FILE_OPTIONS
 from pipelines.options.toml_file import as_options, read_toml
