@@ -14,7 +14,8 @@ import tensorflow_federated as tff
 
 from keras_models.base.errors import check_choice
 from keras_models.preprocessing.encoders import Encoder
-from pipelines.data import storage, targets
+from keras_models.tasks.registry import stored_task
+from pipelines.data import storage
 from pipelines.data.dataset import Dataset
 from pipelines.data.readers import spool
 
@@ -65,12 +66,11 @@ class _StoredClientData(tff.simulation.datasets.ClientData):
         self._dataset, self._share = dataset, share
         self._numbers = dataset.ids(roles, share)
         self._spec = collections.OrderedDict(x=tf.TensorSpec([], tf.string))
-        if dataset.task["kind"] != targets.NEXT_TOKEN:
+        task = stored_task(dataset.manifest)
+        if task.has_labels:
             self._encoder = Encoder(dataset.features)
             self._spec["x"] = tf.TensorSpec(self._encoder.shape, self._encoder.dtype)
-            self._spec["y"] = tf.TensorSpec([], tf.int32)
-        if dataset.task["kind"] in targets.FLOAT_TASKS:
-            self._spec["y"] = tf.TensorSpec([len(dataset.classes)], tf.float32)
+            self._spec["y"] = tf.TensorSpec(task.target_spec.shape[1:], task.target_spec.dtype)
 
     @property
     def client_ids(self) -> list[str]:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras_models.architectures.spec import ModelSpec
 from keras_models.preprocessing.byte_tokenizers import BytePairTokenizer, ByteTokenizer
 from keras_models.preprocessing.encoders import DEFAULT_TOKENS, Encoder
-from keras_models.tasks.metrics import NEXT_TOKEN
+from keras_models.tasks.registry import TASKS
 
 
 class Windows(NamedTuple):
@@ -38,7 +38,8 @@ class WindowEncoder(Encoder):
     def spec_of(self, name: str, classes: int) -> ModelSpec:
         """The model gets an output for each token, whatever `classes` is."""
         tokens = self.tokenizer.tokens
-        task = {"kind": NEXT_TOKEN, "length": self.length, "end": self.tokenizer.end}
+        kind = next(kind for kind, task in TASKS.items() if task.reads_windows)
+        task = {"kind": kind, "length": self.length, "end": self.tokenizer.end}
         return ModelSpec(name, self.shape, tokens, tokens=tokens, task=task)
 
     def encode_stored(self, inputs: Mapping[str, Any]) -> tf.Tensor:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 from keras_models.base.errors import InputError, one_line
 from keras_models.base.lazy import keras, np, tf
 from keras_models.tasks.losses import Loss, LossFn, resolve_loss
+from keras_models.tasks.targets import TargetReading
 
 Prediction = dict[str, "tf.Tensor"]  # each tensor has a row for every input row
 MetricState = dict[str, "tf.Tensor"]  # the states of two sets of rows add up to that of all
@@ -48,17 +49,15 @@ class Metric(NamedTuple):
         return f"{score:,.0f}" if abs(score) >= 999.95 else f"{score:#.4g}"
 
 
-class Task(abc.ABC):
-    """Everything that depends on what a model predicts.
+class Task(TargetReading, abc.ABC):
+    """Everything that depends on what a model predicts. docs/tasks.md shows how to add one.
 
     Args:
         outputs: The width of the model's head.
         settings: The task's JSON (docs/formats.md). Its `loss`, if any, replaces the default loss.
 
     Attributes:
-        kind: The task's name in `--task` and in manifests.
         metrics: The metrics that `scores` returns. The first is the main one, and the default.
-        has_labels: Whether targets come from `--label`. Otherwise the input is its own target.
         has_classes: Whether each row's target is the index of one class, and the prediction has
             its softmax `probabilities`. Label mixes, class weights and calibration need that.
         predicts_whole_rows: Whether a row gets one prediction, and not one at each position.
@@ -66,19 +65,21 @@ class Task(abc.ABC):
         activation: The Keras activation that turns the head's outputs into probabilities, or None
             if they are used as they are.
         default_model: The `--model` of every method. With None, each method has its own default.
+        row_level: The keys of a `MetricState` that describe single rows, and stay at a real site.
+        headings: A regular expression for each of the first columns of `prediction_columns`.
         trivial_title: What reports call the predictor of `guess`.
         outputs_title: The heading under which reports list the outputs' names.
         caveats: Sentences for the limits in a model card.
     """
 
-    kind: ClassVar[str]
     metrics: ClassVar[Mapping[str, Metric]]
-    has_labels: ClassVar[bool] = True
     has_classes: ClassVar[bool] = False
     predicts_whole_rows: ClassVar[bool] = True
     reads_windows: ClassVar[bool] = False
     activation: ClassVar[str | None] = None
     default_model: ClassVar[str | None] = None
+    row_level: ClassVar[Sequence[str]] = (RANKED,)
+    headings: ClassVar[Sequence[str]] = ("prediction(_.*)?",)
     trivial_title: ClassVar[str] = "trivial"
     outputs_title: ClassVar[str] = "Targets"
     caveats: ClassVar[Sequence[str]] = ()
@@ -95,6 +96,11 @@ class Task(abc.ABC):
     def names(self) -> list[str]:
         """The name of each output. Only the task of a manifest has them."""
         return self.settings["names"]
+
+    @property
+    def target_columns(self) -> list[str]:
+        """The names of the numbers that a dataset stores as a row's target, if it stores any."""
+        return self.names if self.has_labels and not self.has_classes else []
 
     @property
     def target_spec(self) -> tf.TensorSpec:
@@ -267,26 +273,40 @@ class Task(abc.ABC):
         The reason follows the model's name in a sentence.
         """
         absent = sorted({*self.names} - {*offered})
+        if self.outputs_may_differ:
+            return "has no class in common with the data" if absent == sorted(self.names) else None
         return f"does not predict {absent[0]!r}" if absent else None
 
     def measure_export(
-        self, targets: np.ndarray, output: Columns, offered: Sequence[str]
+        self, targets: tf.Tensor, output: Prediction, offered: Sequence[str]
     ) -> MetricState:
         """Measures the `output` of an export's signature. Its outputs are named `offered`, and are
         matched with this task's by name, since the export may come from other data."""
-        (key,) = self.predict(tf.zeros([1, self.outputs]))
-        return self.measure(targets, {key: self._aligned(output[key], offered)})
+        keys = self.predict(tf.zeros([1, self.outputs]))
+        return self.measure(targets, {key: self._aligned(output[key], offered) for key in keys})
 
-    def _aligned(self, values: np.ndarray, offered: Sequence[str]) -> np.ndarray:
+    def _aligned(self, values: tf.Tensor, offered: Sequence[str]) -> tf.Tensor:
         """Puts the columns of `values` in the order of `names`, with zeros for absent ones."""
         places = {name: place for place, name in enumerate(offered)}
-        return np.pad(values, [(0, 0), (0, 1)])[:, [places.get(name, -1) for name in self.names]]
+        columns = [places.get(name, len(offered)) for name in self.names]
+        return tf.gather(tf.pad(values, [(0, 0), (0, 1)]), columns, axis=1)
 
-    @abc.abstractmethod
     def prediction_columns(self, output: Columns) -> Columns:
         """Turns the output of an export's signature into the columns that `predict` writes."""
+        if self.outputs == 1:
+            return {"prediction": output["prediction"][:, 0]}
+        return columns_by_name("prediction", output["prediction"], self.names)
 
     # Wording.
+
+    @property
+    def strata_title(self) -> str:
+        """What the groups of `stratify` are, as the title of a chart's axis."""
+        return f"range of {self.target_columns[0]}"
+
+    def describe_targets(self) -> dict[str, list[str]]:
+        """Words the statistics of `fit` for `inspect`: a title, and a text for each target."""
+        return {}
 
     def describe_prediction(self, label: str, names: str) -> str:
         """Completes "It predicts …", given the label's column and the list of outputs as text."""
@@ -313,3 +333,10 @@ def auc(ranked: tf.Tensor) -> tf.Tensor:
     twice_below = sum(tf.searchsorted(negatives, scores, side) for side in ("left", "right"))
     pairs = tf.reduce_sum(negative, axis=1) * tf.reduce_sum(positive, axis=1)
     return tf.reduce_sum(tf.cast(twice_below, tf.float64) * positive, axis=1) / 2 / pairs
+
+
+def count(values: tf.Tensor, length: int) -> tf.Tensor:
+    """Counts how often each of 0 to `length` - 1 occurs. Negative values are left out."""
+    # Under `tf.vectorized_map`, a negative segment would be added to a neighbour's.
+    counted = tf.cast(values >= 0, values.dtype)
+    return tf.math.unsorted_segment_sum(counted, tf.maximum(values, 0), length)

@@ -16,10 +16,13 @@ from keras_models.tasks.base import (
     Prediction,
     Task,
     auc,
+    count,
     mean_of_known,
 )
 from keras_models.tasks.losses import LossFn, keras_name, takes_logits
+from keras_models.tasks.targets import Labels, Targets
 
+MANY_VALUES = 20  # more different numbers than this may be a quantity, and not classes
 MAX_CONFUSION_CLASSES = 200  # the matrix grows with their square, and the model only with them
 _CONFIDENCE_BINS = 15  # of the calibration error, as in Guo et al. 2017
 
@@ -38,9 +41,71 @@ class Classification(Task):
         "calibration_error": Metric("calibration error", False),
     }
     has_classes = True
+    outputs_may_differ = True
     activation = "softmax"
+    row_level = (RANKED, "overconfidence")
+    headings = ("label", "probability")
     trivial_title = "commonest class"
     outputs_title = "Classes"
+    strata_title = "label"
+
+    @classmethod
+    def detect(cls, labels: Labels) -> list[str]:
+        """Takes any labels, and names another task where they might be meant for it."""
+        if labels.declares_classes:
+            return []
+        numbers = labels.distinct_numbers()
+        if numbers is None and labels.are_lists():
+            return [
+                f"{labels.label!r} seems to hold lists, and each different list is one class. To "
+                "predict their items, pass --task multilabel."
+            ]
+        if numbers is not None and (len(numbers) > MANY_VALUES or (numbers % 1).any()):
+            return [
+                f"The {len(numbers):,} different numbers in {labels.label!r} are taken as classes. "
+                "To predict a quantity, pass --task regression."
+            ]
+        return []
+
+    @classmethod
+    def read_targets(cls, labels: Labels) -> Targets:
+        if labels.columns:
+            raise InputError(
+                f"--label gives {len(labels.columns)} labels a row, and a classifier predicts one. "
+                "Name one, or pass --task multilabel or --task regression."
+            )
+        return labels.as_classes(
+            "For quantities pass --task regression, and for lists --task multilabel."
+        )
+
+    @classmethod
+    def check_targets(cls, targets: Targets, labels: Labels) -> list[str]:
+        names, indices, notes = targets.names, targets.values, []
+        train, test = indices[labels.is_main], np.unique(indices[labels.is_test])
+        if len(np.unique(train)) < 2 and not labels.at_site:
+            raise InputError(
+                f"{labels.input_name} has only one class, {names[indices[0]]!r}, in "
+                f"{labels.label!r}. A classifier needs two or more: check --label."
+            )
+        if unseen := [repr(names[index]) for index in np.setdiff1d(test, train)]:
+            which = "no label" if len(unseen) == len(test) else "not every label"
+            notes.append(
+                f"Warning: {which} of the test split occurs in training. No model can predict "
+                f"{', '.join(unseen[:5])}. If training spells them differently, as "
+                f"{names[train[0]]!r}, pass --rename_labels old=new."
+            )
+        if rare := [names[index] for index in np.flatnonzero(np.bincount(indices) == 1)]:
+            listed = ", ".join(rare[:10])
+            notes.append(f"Classes with only one example: {listed}. Check the labels.")
+        if odd := [name for name in names if name.casefold() in ("na", "n/a", "nan", "null", "?")]:
+            notes.append(
+                f"The label {odd[0]!r} is taken as a class. Remove its rows if it means missing."
+            )
+        return notes
+
+    @classmethod
+    def stratify(cls, targets: Targets) -> tuple[list[str], np.ndarray]:
+        return targets.names, targets.values
 
     @property
     def target_spec(self) -> tf.TensorSpec:
@@ -139,14 +204,11 @@ class Classification(Task):
             "recall_by_class": correct / actual,
         }
 
-    def missing_outputs(self, offered: Sequence[str]) -> str | None:
-        return None if {*self.names} & {*offered} else "has no class in common with the data"
-
     def measure_export(
-        self, targets: np.ndarray, output: Columns, offered: Sequence[str]
+        self, targets: tf.Tensor, output: Prediction, offered: Sequence[str]
     ) -> MetricState:
         places = {name: place for place, name in enumerate(self.names)}
-        class_id = np.array([places.get(name, -1) for name in offered])[output["class_id"]]
+        class_id = tf.gather([places.get(name, -1) for name in offered], output["class_id"])
         probabilities = self._aligned(output["probabilities"], offered)
         return self.measure(targets, {"probabilities": probabilities, "class_id": class_id})
 
@@ -157,10 +219,3 @@ class Classification(Task):
 
     def describe_prediction(self, label: str, names: str) -> str:
         return f"{label}: {names}"
-
-
-def count(values: tf.Tensor, length: int) -> tf.Tensor:
-    """Counts how often each of 0 to `length` - 1 occurs. Negative values are left out."""
-    # Under `tf.vectorized_map`, a negative segment would be added to a neighbour's.
-    counted = tf.cast(values >= 0, values.dtype)
-    return tf.math.unsorted_segment_sum(counted, tf.maximum(values, 0), length)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import os
+import re
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from keras_models.base.errors import InputError
@@ -21,7 +23,9 @@ from keras_models.tasks.base import (
 from keras_models.tasks.classification import Classification
 from keras_models.tasks.columns import mean_by_row, sum_by_column, without_missing
 from keras_models.tasks.losses import LossFn, keras_name, takes_logits
+from keras_models.tasks.targets import Labels, Targets, column_means, ranks_of
 
+_LABEL_SETS = 20  # the number of strata
 _THRESHOLD = 0.5
 _MAX_RATE_FACTOR = 16  # the layers before the head get the gradients of all labels
 
@@ -34,9 +38,41 @@ class MultiLabel(Task):
         "micro_f1": Metric("micro F1"),
         **{name: Classification.metrics[name] for name in ("macro_f1", "auc", "log_loss")},
     }
+    allows_empty_label = True
+    outputs_may_differ = True
     activation = "sigmoid"
+    headings = ("label", "probability")
     trivial_title = "micro F1, commonest answers"
     outputs_title = "Labels, any number a row"
+    strata_title = "nearest common set of labels"
+
+    @classmethod
+    def detect(cls, labels: Labels) -> list[str] | None:
+        return ["The labels are 0 or 1, so the task is multilabel."] if labels.are_flags() else None
+
+    @classmethod
+    def read_targets(cls, labels: Labels) -> Targets:
+        return labels.as_flags(cls.kind)
+
+    @classmethod
+    def stratify(cls, targets: Targets) -> tuple[list[str], np.ndarray]:
+        """The strata are the commonest sets of labels, and each row counts for the nearest."""
+        present = targets.values == 1
+        _, first, codes, counts = np.unique(
+            ranks_of(present), return_index=True, return_inverse=True, return_counts=True
+        )
+        sets = present[first].astype(np.float32)
+        common = sets[np.argsort(-counts, kind="stable")[:_LABEL_SETS]]
+        differences = sets @ (1 - common).T + (1 - sets) @ common.T
+        shared = os.path.commonprefix(targets.names)  # noqa: RUF071
+        prefix = re.sub(r"[^\W_]*$", "", shared)  # such as label_
+        short = np.array([name.removeprefix(prefix) or name for name in targets.names], object)
+        names = ["+".join(short[flags == 1]) or "none" for flags in common]
+        return names, differences.argmin(axis=1)[codes]
+
+    @classmethod
+    def fit(cls, names: list[str], values: np.ndarray) -> dict[str, Any]:
+        return {**super().fit(names, values), "frequencies": column_means(values).tolist()}
 
     def training_defaults(
         self, options: Mapping[str, Any], *, pretrained: bool, sgd_rate: float | None
@@ -120,9 +156,6 @@ class MultiLabel(Task):
         both = super().average(tf.stack([logits, tf.zeros_like(logits)], axis=-1), shares)
         return both[..., 0] - both[..., 1]
 
-    def missing_outputs(self, offered: Sequence[str]) -> str | None:
-        return None if {*self.names} & {*offered} else "has no label in common with the data"
-
     def prediction_columns(self, output: Columns) -> Columns:
         """Joins a row's labels with `|`. `probability` is that of exactly this set of labels."""
         chosen, probabilities = output["predicted"] > 0, output["probabilities"]
@@ -134,3 +167,7 @@ class MultiLabel(Task):
 
     def describe_prediction(self, label: str, names: str) -> str:
         return f"any number of these labels: {names}"
+
+    def describe_targets(self) -> dict[str, list[str]]:
+        shares = [f"{share:.0%}" for share in self.settings["frequencies"]]
+        return {"Share of the training rows with each label": shares}

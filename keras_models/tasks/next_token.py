@@ -35,9 +35,12 @@ class NextToken(Task):
     predicts_whole_rows = False
     reads_windows = True
     activation = "softmax"
+    default_scheme = "iid"
     default_model = "gpt"
+    headings = ("label", "probability", *metrics)
     trivial_title = "bits per byte, token frequencies"
     outputs_title = "Next tokens of"
+    strata_title = "text"
     caveats = ("What it writes may repeat passages that it was trained on.",)
     score_limit = 8.0  # bits in a byte
 
@@ -142,16 +145,20 @@ class NextToken(Task):
         return None  # any text can be scored, whatever its column was called
 
     def measure_export(
-        self, targets: np.ndarray, output: Columns, offered: Sequence[str]
+        self, targets: tf.Tensor, output: Prediction, offered: Sequence[str]
     ) -> MetricState:
         """An export scores each text itself, so its scores are turned back into sums."""
-        sizes, tokens = (output[name].astype(float) for name in ("bytes", "tokens"))
-        return {
-            "bits": sizes @ output["bits_per_byte"],
-            "bytes": sizes.sum(),
-            "tokens": tokens.sum(),
-            "correct": tokens @ output["accuracy"],
+        sizes, tokens, bits, accuracy = (
+            tf.cast(output[name], tf.float64)
+            for name in ("bytes", "tokens", "bits_per_byte", "accuracy")
+        )
+        sums = {
+            "bits": sizes * bits,
+            "bytes": sizes,
+            "tokens": tokens,
+            "correct": tokens * accuracy,
         }
+        return {"examples": tf.size(sizes), **tf.nest.map_structure(tf.reduce_sum, sums)}
 
     def prediction_columns(self, output: Columns) -> Columns:
         """`label` is the likeliest token after the text, and is empty where the text should end."""

@@ -8,18 +8,19 @@ from typing import Any, ClassVar
 from keras_models.base.errors import InputError
 from keras_models.base.lazy import keras, np, tf
 from keras_models.tasks.base import (
-    Columns,
     Metric,
     MetricState,
     Prediction,
     Task,
-    columns_by_name,
     mean_of_known,
 )
+from keras_models.tasks.classification import MANY_VALUES
 from keras_models.tasks.columns import mean_by_row, sum_by_column, without_missing
 from keras_models.tasks.losses import LossFn, keras_name
+from keras_models.tasks.targets import Labels, Targets, column_means
 
 _LIMIT_IN_SCALES = 2  # the trivial predictor's RMSE is about one scale
+_WILD = 20  # a target is named if it lies this many times the others' range beyond them
 
 
 class Regression(Task):
@@ -40,6 +41,47 @@ class Regression(Task):
         self.mean = np.array(self.settings.get("mean", [0] * outputs), np.float32)
         self.scale = np.float32(self.settings.get("scale", [1] * outputs))
         self.score_limit = _LIMIT_IN_SCALES * float(np.mean(self.scale))
+
+    @classmethod
+    def detect(cls, labels: Labels) -> list[str] | None:
+        """Claims several columns that are not flags, or one with many numbers and fractions."""
+        if labels.columns:
+            note = "The labels are not all 0 or 1, so the task is regression."
+            return None if labels.are_flags() else [note]
+        if labels.declares_classes or (numbers := labels.distinct_numbers()) is None:
+            return None
+        are_many = len(numbers) > min(MANY_VALUES, labels.rows / 2)
+        if not (are_many and np.count_nonzero(numbers % 1) > len(numbers) / 4):
+            return None
+        return [
+            f"{labels.label!r} has {len(numbers):,} different numbers, with fractions, so the task "
+            "is regression. If they are classes, pass --task classification."
+        ]
+
+    @classmethod
+    def check_targets(cls, targets: Targets, labels: Labels) -> list[str]:
+        """Also names a value far out, such as 99999 for missing, which would dominate the loss."""
+        notes, wild = super().check_targets(targets, labels), []
+        for name, values in zip(targets.names, targets.values.T.astype(float), strict=True):
+            low = np.nanquantile(values, 0.02, method="higher")
+            high = np.nanquantile(values, 0.98, method="lower")
+            beyond = np.maximum(low - values, values - high)
+            row = int(np.nanargmax(beyond))
+            if beyond[row] > _WILD * (high - low) > 0:
+                message = (
+                    f"{values[row]:g} in {name!r} is far from the other targets, which mostly run "
+                    f"from {low:g} to {high:g}. Mend it if it is a mistake."
+                )
+                wild.append(f"Warning: {labels.locate(row, message)}")
+        return notes + wild[:5]
+
+    @classmethod
+    def fit(cls, names: list[str], values: np.ndarray) -> dict[str, Any]:
+        """Adds each target's mean and standard deviation, which is 1 if it never varies."""
+        mean = column_means(values)
+        scale = np.sqrt(column_means((values - mean) ** 2))
+        scale[scale <= 1e-12 * np.abs(mean)] = 1
+        return {**super().fit(names, values), "mean": mean.tolist(), "scale": scale.tolist()}
 
     def training_defaults(
         self, options: Mapping[str, Any], *, pretrained: bool, sgd_rate: float | None
@@ -123,7 +165,7 @@ class Regression(Task):
     def output_layer(self, layers: Any) -> keras.layers.Layer:
         return layers.Rescaling(self.scale.tolist(), self.mean.tolist(), name="in_target_units")
 
-    def prediction_columns(self, output: Columns) -> Columns:
-        if self.outputs == 1:
-            return {"prediction": output["prediction"][:, 0]}
-        return columns_by_name("prediction", output["prediction"], self.names)
+    def describe_targets(self) -> dict[str, list[str]]:
+        pairs = zip(self.settings["mean"], self.settings["scale"], strict=True)
+        moments = [f"{mean:.4g} ± {scale:.4g}" for mean, scale in pairs]
+        return {"Mean and standard deviation in training": moments}

@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 
 from keras_models.base.errors import InputError, check_choice
 from pipelines.data.readers.source import LABEL, images_of
-from pipelines.data.targets import CLASSIFICATION, Task
 from tfx_artifacts.store import folders
 
 SHARE, ROW = "_share", "_row"
@@ -43,7 +42,9 @@ def raw_inputs(table: pa.Table, features: Sequence[dict[str, Any]]) -> dict[str,
 
 
 def target_column(targets: np.ndarray) -> pa.Array:
-    """Packs float32 [rows, targets] into the column that `labels_of` unpacks."""
+    """Packs class indices, or float32 [rows, targets], into the column that `labels_of` reads."""
+    if targets.ndim == 1:
+        return pa.array(targets)
     return pa.FixedSizeListArray.from_arrays(pa.array(targets.ravel()), targets.shape[1])
 
 
@@ -64,7 +65,7 @@ class Dataset:
         self.manifest = manifest
         self.sites: dict[str, str] = manifest.get("sites", {})  # which hold the clients' rows
         self.classes: list[str] = self.manifest["classes"]  # the names of a model's outputs
-        self.task: Task = self.manifest.get("task", {"kind": CLASSIFICATION, "names": self.classes})
+        self.task: dict[str, Any] = self.manifest["task"]
         self.strata: list[str] = self.manifest.get("strata", self.classes)  # of `label_counts`
         self.features: list[dict[str, Any]] = self.manifest["features"]
         self.pools: dict[str, dict[str, Any]] = self.manifest["pools"]
@@ -73,14 +74,11 @@ class Dataset:
     @property
     def server_rows_from_clients(self) -> int:
         """Counts the rows that the server took from clients that the input names."""
-        if "server_rows_from_clients" in self.manifest:
-            return self.manifest["server_rows_from_clients"]
-        from_clients = self.named_clients and not self.manifest["options"]["server_data"]
-        return from_clients * sum(self.pools[name]["examples"] for name in SERVER_POOLS)
+        return self.manifest["server_rows_from_clients"]
 
     @functools.cached_property
     def clients(self) -> list[dict[str, Any]]:
-        folders.require_intact(self.path, self.manifest.get("sha256", {}))
+        folders.require_intact(self.path, self.manifest["sha256"])
         return folders.read_json(self.path / CLIENTS_FILE)
 
     def numbers(self, *roles: str) -> list[int]:

@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 from keras_models.base.errors import InputError
 from keras_models.base.options import Options, option, parse_options
+from keras_models.tasks.registry import TASKS, task_class
 from pipelines.data.limits import MAX_IMAGE_VALUES
 
 Decimal = Literal["point", "comma"]
-TaskKind = Literal["classification", "regression", "multilabel", "next_token"]
 DateOrder = Literal["day_first", "month_first"]
 
 
@@ -80,7 +80,9 @@ class PartitionOptions(LabelledFileOptions):
         "The column to predict, by default label, target, class or y. Name several as a,b,c or "
         "as 'tag_*'.",
     )
-    task: TaskKind | None = option(None, "What to predict. By default the label's values decide.")
+    task: str | None = option(
+        None, f"What to predict: {', '.join(TASKS)}. By default the label's values decide."
+    )
     text: tuple[str, ...] = option((), "The column of text to learn from, or several with commas.")
     image: str | None = option(None, "A table's column of images, or of paths from its folder.")
     columns: tuple[str, ...] = option(
@@ -146,11 +148,12 @@ class PartitionOptions(LabelledFileOptions):
         if Scheme.parse(self.scheme or "iid").kind == "shards" and self.data_shares:
             raise InputError("Shards are all of one size. Leave out --data_shares.")
         image_size(self.image_size)
-        if self.task == "next_token" and (self.label or len(self.text) != 1):
-            raise InputError("--task next_token needs one column in --text, and no --label.")
-        if self.task == "next_token" and self.named_columns:
-            raise InputError(f"--task next_token reads only text, not {self.named_columns[0]!r}.")
-        if self.rename_labels and self.task not in (None, "classification"):
+        task = task_class(self.task)
+        if task.reads_windows and (self.label or len(self.text) != 1):
+            raise InputError(f"--task {self.task} needs one column in --text, and no --label.")
+        if task.reads_windows and self.named_columns:
+            raise InputError(f"--task {self.task} reads only text, not {self.named_columns[0]!r}.")
+        if self.rename_labels and not task.has_classes:
             raise InputError(f"--rename_labels is for classes, not --task {self.task}.")
         for first, second in _EXCLUSIVE:
             if getattr(self, first) not in (None, ()) and getattr(self, second) not in (None, ()):
@@ -165,8 +168,9 @@ class PartitionOptions(LabelledFileOptions):
 
     @property
     def columns_beside(self) -> tuple[str, ...]:
-        every = (self.text or self.image) and not self.columns and self.task != "next_token"
-        return ("*",) if every else self.named_columns
+        """The columns or patterns to read beside text or images."""
+        every = (self.text or self.image) and not self.columns
+        return ("*",) if every and not task_class(self.task).reads_windows else self.named_columns
 
     @property
     def generates_clients(self) -> bool:

@@ -11,7 +11,8 @@ import apache_beam as beam
 import pyarrow.compute as pc
 
 from keras_models.base.errors import InputError, check_choice
-from pipelines.data import storage, targets
+from keras_models.tasks.registry import stored_task
+from pipelines.data import storage
 from pipelines.data.dataset import ROLES, Dataset
 from pipelines.data.job.chain import STEPS, Job
 from pipelines.data.job.draft import Draft
@@ -114,15 +115,16 @@ def _examples_of(source: Source, roles: dict[str, str]) -> Iterator[Example]:
 
 def _stored_examples(clients: Any, path: Path, share: str) -> Iterator[tuple[str, Example]]:
     dataset = Dataset(path)
+    task = stored_task(dataset.manifest)
     for name, number in clients:
         for inputs, labels, _ in dataset.stream(number, share):
             cells: dict[str, Any] = {
                 feature["column"]: inputs[feature["input"]] for feature in dataset.features
             }
-            if dataset.task["kind"] == targets.CLASSIFICATION:
+            if task.has_classes:
                 cells[dataset.manifest["label"]] = [dataset.classes[at] for at in labels]
-            elif dataset.task["kind"] in targets.FLOAT_TASKS:
-                cells |= zip(dataset.classes, labels.T, strict=True)
+            elif task.target_columns:
+                cells |= zip(task.target_columns, labels.T, strict=True)
             yield from ((name, example) for example in _rows(cells))
 
 

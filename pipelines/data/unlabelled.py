@@ -1,6 +1,5 @@
 """Reads a file for a model whose features are known, as `predict` and `join` do."""
 
-import dataclasses
 import logging
 import math
 from os import PathLike
@@ -10,14 +9,15 @@ import numpy as np
 import pyarrow as pa
 
 from keras_models.base.errors import InputError
-from pipelines.data import targets
+from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import target_column
 from pipelines.data.options import FileOptions
 from pipelines.data.readers import open_sources
 from pipelines.data.readers.source import IMAGE, LABEL, Request, Source, count_notes, gather_notes
 from pipelines.data.schema import columns, parsers
 from pipelines.data.schema.parsers import STYLES
-from pipelines.data.targets.values import LabelCells, NumberStyle, read_known_targets
+from pipelines.data.targets.reading import read_known_targets
+from pipelines.data.targets.values import LabelCells
 
 _DEFAULT_LABELS = ("y", "label", "labels", "folder")
 _log = logging.getLogger("fedweave")
@@ -35,8 +35,8 @@ def read_unlabelled(
 ) -> tuple[pa.Table, tuple[int, ...] | None]:
     """Returns the rows and their image shape, which for an `.npz` may differ from the model's.
 
-    With `labelled`, the file must also have the label's column, which is read as text. Float
-    targets are parsed, and `dataset.labels_of` unpacks them.
+    With `labelled`, the file must also have the label's column, which is read as the model's task
+    reads it. `dataset.labels_of` unpacks the targets.
     """
     options, features = options or FileOptions(), manifest["features"]
     shape = tuple(features[0].get("shape", ()))
@@ -48,7 +48,7 @@ def read_unlabelled(
         if labelled and not (only_images and manifest["label"] in _DEFAULT_LABELS)
         else None
     )
-    task = manifest.get("task") or {"kind": targets.CLASSIFICATION}
+    task = stored_task(manifest)
     request = Request(
         labelled,
         test_split,
@@ -61,8 +61,8 @@ def read_unlabelled(
         options=options,
         image_size=shape,
         bit_depth=features[0].get("bit_depth", 16),
+        task=task.kind,
     )
-    request = dataclasses.replace(request, task=task["kind"])
     sources = [source for source in open_sources(path, request) if not source.is_test]
     if bool(shape) != bool(sources[0].image_shape) or len(sources[0].inputs) != len(features):
         takes = "images" if shape and len(features) == 1 else "the rows of a table"
@@ -82,10 +82,11 @@ def read_unlabelled(
     for note in count_notes((source, source.counts) for source in sources):
         _log.warning("%s", note)
     table = pa.concat_tables((block for _, block in blocks), promote_options="default")
-    if labelled and task["kind"] in targets.FLOAT_TASKS:
-        style = NumberStyle(options.decimal, "comma" if manifest["decimal_commas"] else None)
-        values = read_known_targets(task, LabelCells(blocks), style)
-        table = table.drop_columns(LABEL).append_column(LABEL, target_column(values))
+    if labelled:
+        known = task.target_columns or task.names
+        labels = LabelCells(blocks, options, manifest["decimal_commas"], known=known)
+        targets = target_column(read_known_targets(task, labels))
+        table = table.drop_columns(LABEL).append_column(LABEL, targets)
     return table, sources[0].image_shape
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from keras_models.base.errors import InputError
 from keras_models.base.options import parse_options
 from keras_models.generation.options import GenerateOptions
-from keras_models.tasks.metrics import NEXT_TOKEN, task_kind
+from keras_models.tasks.registry import task_kind
 from pipelines.data.readers.text import choose_encoding, text_lines
 from tfx_artifacts.export.saved_model import Export
 
@@ -31,7 +31,8 @@ def generate(
     """
     (settings,) = parse_options(options, GenerateOptions)
     export = Export(Path(model))
-    if (kind := task_kind(export.manifest)) != NEXT_TOKEN:
+    if "generate" not in export.manifest["signatures"]:
+        kind = task_kind(export.manifest)
         raise InputError(
             f"{export.path} is for {kind}, and writes no text. Use `fedweave predict`, or train on "
             "a dataset that was partitioned with --task next_token."

@@ -7,15 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import parse_options
-from keras_models.tasks.metrics import CLASSIFICATION, NEXT_TOKEN, task_kind
+from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import labels_of, raw_inputs
-from pipelines.data.readers.source import LABEL
-from pipelines.data.schema.labels import unify
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.deployment.export import write_export
 from pipelines.loading.encoder import stored_encoder
@@ -71,20 +67,10 @@ def join(
 
 def _read(path: Path, run: Run, settings: JoinOptions) -> tuple[Any, np.ndarray]:
     manifest = run.manifest
-    if task_kind(manifest) == NEXT_TOKEN:
-        table, _ = read_unlabelled(path, manifest, options=settings, test_split=False)
-        return stored_encoder(run).examples(raw_inputs(table, manifest["features"]), np.zeros(0))
+    labelled, encoder = stored_task(manifest).has_labels, stored_encoder(run)
     table, shape = read_unlabelled(
-        path, manifest, options=settings, test_split=False, labelled=True
+        path, manifest, options=settings, test_split=False, labelled=labelled
     )
-    x = encode_table(stored_encoder(run), manifest["features"], table, shape)
-    if task_kind(manifest) != CLASSIFICATION:
-        return x, labels_of(table)
-    names, notes = unify(table[LABEL], settings.rename_labels, manifest["classes"])
-    for note in notes:
-        _log.info("%s", note)
-    labels = pc.index_in(names, pa.array(manifest["classes"]))
-    if labels.null_count:
-        unknown = names.filter(labels.is_null())[0].as_py()
-        check_choice(f"label in {path}:", unknown, manifest["classes"])
-    return x, labels.to_numpy()
+    if not labelled:
+        return encoder.examples(raw_inputs(table, manifest["features"]), np.zeros(0))
+    return encode_table(encoder, manifest["features"], table, shape), labels_of(table)

@@ -13,7 +13,8 @@ import numpy as np
 
 from keras_models.base.errors import InputError
 from keras_models.base.options import parse_options
-from keras_models.tasks.metrics import task_kind
+from keras_models.tasks.base import columns_by_name
+from keras_models.tasks.registry import TASKS, stored_task
 from pipelines.data import storage
 from pipelines.data.dataset import raw_inputs
 from pipelines.data.options import PredictOptions
@@ -26,12 +27,7 @@ from tfx_artifacts.export.saved_model import Export
 
 _ROWS_AT_ONCE, _ROWS_TO_ROUTE = 4096, 512
 _OUTPUTS = ("expert", "shared_weight")  # written where the export has them
-_HEADING = re.compile(
-    r"label|(prediction|probability)(_.*)?|expert|shared_weight|client|file"
-    "|bits_per_byte|perplexity|accuracy",
-    re.S,
-)
-Columns = dict[str, np.ndarray]
+_SHARED_HEADINGS = ("probability_.*", *_OUTPUTS, "client", "file")  # beside those of a task
 _MAX_WARNINGS = 10
 _log = logging.getLogger("fedweave")
 
@@ -44,11 +40,12 @@ def predict(
     export, path = Export(Path(model)), storage.locate(out)
     kept = {_kept_heading(column): KEPT + column for column in settings.keep}
     _require_replaceable(path, storage.locate(input), kept)
-    features, kind = export.manifest["features"], task_kind(export.manifest)
-    if settings.probabilities and kind == "regression":
-        raise InputError(f"{export.path} predicts numbers. Leave out --probabilities.")
-    if settings.probabilities and kind == "next_token":
-        raise InputError(f"{export.path} scores texts. Leave out --probabilities.")
+    features, task = export.manifest["features"], stored_task(export.manifest)
+    if settings.probabilities and not (task.activation and task.predicts_whole_rows):
+        raise InputError(
+            f"{export.path} is for {task.kind}, which has no probability for each class or label. "
+            "Leave out --probabilities."
+        )
     table, shape = read_unlabelled(
         input, export.manifest, settings.client_column, settings, keep=settings.keep
     )
@@ -72,11 +69,11 @@ def predict(
             if not np.any(route(**{name: own[some] for name, own in inputs.items()})["scores"]):
                 unfamiliar.append(table[CLIENT][rows[0]] if settings.client_column else input)
         output = {name: tensor.numpy() for name, tensor in found.items()}
-        columns = _COLUMNS[kind](output, names)
+        columns = task.prediction_columns(output)
         if settings.probabilities:
-            columns |= _by_name("probability", output["probabilities"], names)
+            columns |= columns_by_name("probability", output["probabilities"], names)
         columns |= {name: output[name].reshape(len(rows)) for name in _OUTPUTS if name in output}
-        if kind == "classification" and len(names) == 2:
+        if task.has_classes and len(names) == 2:
             columns[f"probability_{names[1]}"] = output["probabilities"][:, 1]
         for name, values in columns.items():
             if name not in answers:
@@ -114,46 +111,23 @@ def _warn_of_drift(features: list[dict[str, Any]], inputs: dict[str, np.ndarray]
         _log.warning("More columns differ from training, %d in all: %s.", len(others), named)
 
 
-def _class_columns(output: Columns, names: list[str]) -> Columns:
-    labels = np.array(names, object)[output["class_id"]]
-    chosen = output["probabilities"][np.arange(len(labels)), output["class_id"]]
-    return {"label": labels, "probability": chosen}
+def _is_heading(column: str) -> bool:
+    """Tells whether `predict` may write a column of this name, for any task."""
+    patterns = [*_SHARED_HEADINGS, *(name for task in TASKS.values() for name in task.headings)]
+    return any(re.fullmatch(pattern, column, re.S) for pattern in patterns)
 
 
-def _label_set_columns(output: Columns, names: list[str]) -> Columns:
-    """Joins a row's labels with `|`. `probability` is that of exactly this set of labels."""
-    chosen, each, known = output["predicted"] > 0, output["probabilities"], np.array(names, object)
-    labels = np.array(["|".join(known[row]) for row in chosen], object)
-    return {"label": labels, "probability": np.where(chosen, each, 1 - each).prod(axis=1)}
-
-
-def _number_columns(output: Columns, names: list[str]) -> Columns:
-    values = output["prediction"]
-    return _by_name("prediction", values, names) if names[1:] else {"prediction": values[:, 0]}
-
-
-def _text_columns(output: Columns, _: list[str]) -> Columns:
-    """`label` is the likeliest token after the text, and is empty where that is the text's end."""
-    labels = np.array([token.decode() for token in output["next_token"]], object)
-    scores = ("probability", "bits_per_byte", "perplexity", "accuracy")
-    return {"label": labels, **{name: output[name] for name in scores}}
-
-
-def _by_name(prefix: str, values: np.ndarray, names: list[str]) -> Columns:
-    return {f"{prefix}_{name}": column for name, column in zip(names, values.T, strict=True)}
-
-
-_COLUMNS = {
-    "classification": _class_columns,
-    "multilabel": _label_set_columns,
-    "regression": _number_columns,
-    "next_token": _text_columns,
-}
+def _are_predictions(header: list[str]) -> bool:
+    """Tells whether a header starts with some task's columns, and has no foreign column."""
+    return all(map(_is_heading, header)) and any(
+        len(header) >= len(task.headings) and all(map(re.fullmatch, task.headings, header))
+        for task in TASKS.values()
+    )
 
 
 def _kept_heading(column: str) -> str:
     """Renames a kept column that could be taken for a prediction, such as the true `label`."""
-    return f"input_{column}" if _HEADING.fullmatch(column) else column
+    return f"input_{column}" if _is_heading(column) else column
 
 
 def _require_replaceable(out: Path, input: Path, kept: Container[str]) -> None:
@@ -162,8 +136,7 @@ def _require_replaceable(out: Path, input: Path, kept: Container[str]) -> None:
         with out.open(encoding="utf-8", errors="replace", newline="") as file:
             line = file.readline(csv.field_size_limit())
         header = [name for name in next(csv.reader([line])) if name not in kept]
-        starts = line.startswith(("label,probability", "prediction", '"prediction_'))
-        if not line or (starts and line.endswith("\r\n") and all(map(_HEADING.fullmatch, header))):
+        if not line or (line.endswith("\r\n") and _are_predictions(header)):
             return
     if out.exists():
         raise InputError(f"{out} exists and holds something else. Choose another file for --out.")

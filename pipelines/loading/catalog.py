@@ -9,7 +9,7 @@ from keras_models.architectures.spec import ModelSpec
 from keras_models.base.errors import InputError
 from keras_models.preprocessing.encoders import Encoder
 from keras_models.preprocessing.windows import WindowEncoder
-from keras_models.tasks.metrics import NEXT_TOKEN
+from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import Dataset
 
 _IMAGES = [{"input": "inputs", "type": "image", "shape": [32, 32, 3]}]
@@ -22,7 +22,7 @@ def models(data: str | PathLike[str] | None = None) -> dict[str, Any]:
     classes = len(dataset.classes) if dataset else 10
     images = Encoder(dataset.features if dataset else _IMAGES)
     encoders = {} if dataset else {"text": Encoder(_TEXT), "next tokens": WindowEncoder(_TEXT)}
-    if dataset and dataset.task["kind"] == NEXT_TOKEN:
+    if dataset and stored_task(dataset.manifest).reads_windows:
         images = WindowEncoder(dataset.features)
     built_in = []
     for name, family in FAMILIES.items():

@@ -13,7 +13,7 @@ from keras_models.base.errors import InputError
 from keras_models.experts.routing import CommonExpert, embedder
 from keras_models.preprocessing.encoders import Encoder, Frozen
 from keras_models.preprocessing.windows import WindowEncoder
-from keras_models.tasks.metrics import NEXT_TOKEN, task_kind
+from keras_models.tasks.registry import stored_task, task_class, task_kind
 from pipelines.data.dataset import Dataset
 from pipelines.loading.hub import Published
 from pipelines.loading.models import load_model
@@ -26,7 +26,7 @@ _ROWS_TO_STANDARDISE = 512
 def new_encoder(dataset: Dataset, models: list[str], options: TrainOptions) -> Encoder:
     _require_fitting_encoder(options.encoder, models)
     features = dataset.features
-    if task_kind(dataset.manifest) == NEXT_TOKEN:
+    if stored_task(dataset.manifest).reads_windows:
         tokenizer = {**_tokenizer(models, options, "gpt2"), "length": options.max_tokens}
         return WindowEncoder([{**features[0], "tokenizer": tokenizer}])
     if features[0]["type"] == "text":
@@ -59,9 +59,9 @@ def rebuilt_encoder(
 ) -> Encoder:
     """Takes the `features`, `task` and `encoder` of a run's manifest. `load` returns the frozen
     model's weights, given their structure."""
-    if task_kind(described) == NEXT_TOKEN:
+    if task_class(task_kind(described)).reads_windows:
         return WindowEncoder(described["features"])
-    if not described.get("encoder"):
+    if not described["encoder"]:
         return Encoder(described["features"])
     spec = ModelSpec.from_json(described["encoder"])
     weights = load(CommonExpert.spec(embedder(spec.build(), spec.classes)))
@@ -90,7 +90,7 @@ def _tokenizer(models: list[str], options: TrainOptions, family: str) -> dict[st
     found = {}
     if options.init and not is_file(options.init) and not options.encoder:
         manifest = Run(Path(options.init)).manifest
-        if (task_kind(manifest) == NEXT_TOKEN) != (family == "gpt2"):
+        if stored_task(manifest).reads_windows != (family == "gpt2"):
             raise InputError(
                 f"{options.init} is for {task_kind(manifest)}, and reads text as other tokens than "
                 "this task does. Leave out --init."

@@ -5,20 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from keras_models.tasks.registry import build_task
 from pipelines.data.dataset import ROLES
-from pipelines.data.targets import MULTILABEL, NEXT_TOKEN, REGRESSION, Task
 
 Client = dict[str, Any]
 
 
-def strata_title(task: Task) -> str:
-    """Says what the columns of the clients' `label_counts` are."""
-    titles = {
-        REGRESSION: f"range of {task['names'][0]}",
-        MULTILABEL: "nearest common set of labels",
-        NEXT_TOKEN: "text",
-    }
-    return titles.get(task["kind"], "label")
+def strata_title(task: dict[str, Any]) -> str:  # until general.py switches
+    return build_task(task, len(task["names"])).strata_title
 
 
 def mixes(clients: Sequence[Client]) -> np.ndarray:

@@ -11,17 +11,17 @@ from typing import Any, TypeVar
 import numpy as np
 
 from keras_models.base.errors import InputError
-from pipelines.sites.site_rows import MIN_ROWS, Schema, kind_of
-from pipelines.data import targets
+from keras_models.tasks.registry import task_class
 from pipelines.data.dataset import CLIENTS_FILE, ROLES, SERVER_POOLS, SHARES, Dataset
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import canonical
 from pipelines.data.schema import statistics
 from pipelines.data.schema.parsers import normal_form
 from pipelines.data.splitting.roles import anchor_count
-from pipelines.data.targets.values import sorted_names
-from pipelines.sites.server_file import write_server_pools
+from pipelines.data.targets.spellings import sorted_names
 from pipelines.federation.session import Session
+from pipelines.sites.server_file import write_server_pools
+from pipelines.sites.site_rows import MIN_ROWS, Schema, kind_of
 from tfx_artifacts.store import folders
 
 Reports = dict[str, dict[str, Any]]  # by site
@@ -31,7 +31,6 @@ _log = logging.getLogger("fedweave")
 
 def agree(session: Session, folder: Path, server_data: str | None) -> Dataset:
     """Writes the dataset under `folder`, unless an equal one is there. It waits for every site."""
-    session.waits_for_all = True
     described = session.ask_all("describe", None)
     try:
         schema = _schema(described)
@@ -110,10 +109,11 @@ def _schema(described: Reports) -> Schema:
 
 def _with_outputs(schema: Schema, described: Reports) -> Schema:
     described = {site: own for site, own in described.items() if own["task"] == schema.task}
-    if schema.task not in (targets.CLASSIFICATION, targets.MULTILABEL):
+    task = task_class(schema.task)
+    if not task.outputs_may_differ:
         return schema._replace(outputs=[*_commonest(described, lambda own: tuple(own["outputs"]))])
     reported = [name for own in described.values() for name in own["outputs"]]
-    if schema.task == targets.MULTILABEL:
+    if not task.has_classes:
         return schema._replace(outputs=[*{canonical(name): name for name in reported}.values()])
     shortest = {normal_form(name): name for name in sorted(reported, key=len, reverse=True)}
     if len(shortest) < 2:
@@ -164,9 +164,10 @@ def _manifest(
     if not any(map(statistics.is_informative, features)):
         raise InputError("The sites have no column to learn from. Name any text with --text COL.")
     counts = np.array([own["label_counts"] for own in measured.values()], int)
-    task: targets.Task = {"kind": schema.task, "names": schema.outputs}
-    if schema.task in targets.FLOAT_TASKS:
-        task = targets.pooled(task, np.array([own["targets"] for own in measured.values()]))
+    task, sample = task_class(schema.task), np.zeros(0)
+    if task.has_labels and not task.has_classes:
+        sample = _with_pooled_moments(np.array([report["targets"] for report in measured.values()]))
+    settings = task.fit(schema.outputs, sample)
     anchored = [site in {c["site"] for c in clients if c["role"] == "anchor"} for site in measured]
     return {
         "examples": sum(sum(client["shares"].values()) for client in clients),
@@ -177,9 +178,9 @@ def _manifest(
         "named_clients": True,
         "server_rows_from_clients": 0,
         "label": _commonest(described, lambda own: own["label"]),
-        "task": task,
-        "classes": schema.outputs,
-        **({} if schema.task == targets.CLASSIFICATION else {"strata": ["all"]}),
+        "task": settings,
+        "classes": settings["names"],
+        **({} if task.has_classes else {"strata": ["all"]}),
         "features": features,
         "decimal_commas": any(own["decimal_commas"] for own in described.values()),
         "pools": {name: {"examples": 0, "parts": []} for name in (*SERVER_POOLS, "global_test")},
@@ -190,6 +191,18 @@ def _manifest(
         "label_counts": counts.sum(axis=0).tolist(),
         "anchors_hold_every_label": bool(counts[anchored].all()),
     }
+
+
+def _with_pooled_moments(moments: np.ndarray) -> np.ndarray:
+    """Returns two rows of targets that have the mean and the variance of all sites' rows.
+
+    `moments` is [sites, targets, (count, mean, variance)].
+    """
+    counts, means, variances = np.moveaxis(moments, 2, 0)
+    shares = counts / np.maximum(counts.sum(axis=0), 1)
+    mean = (shares * means).sum(axis=0)
+    deviation = np.sqrt((shares * (variances + (means - mean) ** 2)).sum(axis=0))
+    return np.stack([mean - deviation, mean + deviation])
 
 
 def _notes(schema: Schema, described: Mapping[str, dict[str, Any]]) -> list[str]:
@@ -206,7 +219,7 @@ def _notes(schema: Schema, described: Mapping[str, dict[str, Any]]) -> list[str]
             and one["column"] not in own["empty"]
         ]
         others = set().union(*(names for other, names in classes.items() if other != site))
-        if schema.task == targets.CLASSIFICATION and others and not classes[site] & others:
+        if task_class(schema.task).has_classes and others and not classes[site] & others:
             notes.append(
                 f"{site} shares no class with another site. If it spells them differently, start "
                 "it with --rename_labels old=new."

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from keras_models.base.errors import InputError
-from pipelines.sites.site_rows import Misfit, Schema, SiteFile
-from pipelines.data import targets
+from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import ROW, SERVER_POOLS, SHARE, SHARES, part_path, target_column
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import LABEL, image_column
+from pipelines.sites.site_rows import Misfit, Schema, SiteFile
 
 _SCRATCH = "scratch"
 _ENDS = (0.4, 0.6)  # of the pretraining and the validation rows, as in `partition`
@@ -25,11 +25,11 @@ def write_server_pools(
     """Reads `file` as a site would, writes a part for each pool, and returns the pools."""
     schema = Schema(*manifest["schema"])
     text = tuple(one["column"] for one in schema.features if one["type"] == "text")
-    label = manifest["label"] if len(schema.features) > 1 or text else None
-    if schema.task == targets.REGRESSION:
+    task = stored_task(manifest)
+    label = manifest["label"] if task.has_labels and (len(schema.features) > 1 or text) else None
+    if task.target_columns and not task.outputs_may_differ:
         label = ",".join(schema.outputs)
-    label = None if schema.task == targets.NEXT_TOKEN else label
-    options = PartitionOptions(label=label, text=text, task=manifest["task"]["kind"])
+    options = PartitionOptions(label=label, text=text, task=task.kind)
     try:
         own = SiteFile("server", file, options, dataset / _SCRATCH).under(schema)
     except Misfit as misfit:
@@ -43,7 +43,7 @@ def write_server_pools(
     table = pa.table(
         {
             **{name: image_column(x) if x.ndim > 1 else x for name, x in columns.items()},
-            LABEL: target_column(y) if y.ndim > 1 else y,
+            LABEL: target_column(y),
             SHARE: np.zeros(len(y), np.int8),
             ROW: np.arange(len(y)),
         }

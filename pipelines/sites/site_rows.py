@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from keras_models.base.errors import InputError
-from pipelines.data import targets
+from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import SHARES, Dataset, Examples
 from pipelines.data.job.chain import STEPS, Job
 from pipelines.data.job.draft import new_draft
@@ -64,15 +64,16 @@ class SiteFile:
     def describe(self) -> dict[str, Any]:
         """Returns the file's columns and task, from which the coordinator makes the schema."""
         dataset = self.dataset
-        names = dataset.classes
-        if dataset.task["kind"] in (targets.CLASSIFICATION, targets.MULTILABEL):
+        task = stored_task(dataset.manifest)
+        names = task.target_columns or task.names
+        if task.outputs_may_differ:
             parts = range(len(dataset.clients))
             labels = np.concatenate([dataset.read(*parts, share=one).labels for one in SHARES])
             is_flat = labels.ndim == 1
             counts = np.bincount(labels, minlength=len(names)) if is_flat else (labels == 1).sum(0)
             names = [name for name, count in zip(names, counts, strict=True) if count >= MIN_ROWS]
         return {
-            "task": dataset.task["kind"],
+            "task": task.kind,
             "outputs": names,
             "rows": dataset.manifest["examples"],
             "label": dataset.manifest["label"],
@@ -87,7 +88,9 @@ class SiteFile:
         if lacking := [f["column"] for f in schema.features if canonical(f["column"]) not in own]:
             raise Misfit(f"it lacks the column {', '.join(map(repr, lacking[:10]))}")
         changes: dict[str, Any] = {}
-        wanted = [f"the task {schema.task}"] * (schema.task != self.dataset.task["kind"])
+        wanted = [f"the task {schema.task}"] * (
+            schema.task != self.dataset.manifest["task"]["kind"]
+        )
         for feature in schema.features:
             here = own[canonical(feature["column"])]
             if (kind := kind_of(feature)) != kind_of(here):
@@ -99,7 +102,7 @@ class SiteFile:
         if not wanted:
             return SiteRows(self.dataset, schema)
         try:
-            options = dataclasses.replace(self._options, task=schema.task, **changes)  # type: ignore[arg-type]
+            options = dataclasses.replace(self._options, task=schema.task, **changes)
             return SiteRows(self._partition(options), schema)
         except InputError as error:
             _log.warning("%s", error)  # it may quote a cell, so it stays here
@@ -126,13 +129,13 @@ class SiteRows:
 
     def __init__(self, dataset: Dataset, schema: Schema) -> None:
         self.dataset, self._schema = dataset, schema
+        self._task = task = stored_task(dataset.manifest)
         own = {canonical(feature["column"]): feature["input"] for feature in dataset.features}
         self._sources = {one["input"]: own[canonical(one["column"])] for one in schema.features}
-        spell: Callable[[str], str] = normal_form
-        if schema.task != targets.CLASSIFICATION:
-            spell = canonical
-        here, agreed = [*map(spell, dataset.classes)], [*map(spell, schema.outputs)]
-        if schema.task == targets.REGRESSION and not set(agreed) <= set(here):
+        spell: Callable[[str], str] = normal_form if task.has_classes else canonical
+        here = [*map(spell, task.target_columns or task.names)]
+        agreed = [*map(spell, schema.outputs)]
+        if task.target_columns and not task.outputs_may_differ and not set(agreed) <= set(here):
             raise Misfit(f"the others predict {', '.join(map(repr, schema.outputs))}")
         self._classes = np.array([agreed.index(n) if n in agreed else -1 for n in here], np.int32)
         self._targets = [here.index(name) if name in here else -1 for name in agreed]
@@ -140,10 +143,10 @@ class SiteRows:
     def read(self, part: int, share: str) -> Examples:
         inputs, labels, rows = self.dataset.read(part, share=share)
         kept = np.ones(len(rows), bool)
-        if self._schema.task == targets.CLASSIFICATION:
+        if self._task.has_classes:
             labels = self._classes[labels]
             kept = labels >= 0
-        elif self._schema.task in targets.FLOAT_TASKS:  # a target that it lacks is unknown
+        elif self._task.target_columns:  # a target that it lacks is unknown
             labels = np.pad(labels, [(0, 0), (0, 1)], constant_values=np.nan)[:, self._targets]
         renamed = {name: inputs[source][kept] for name, source in self._sources.items()}
         return Examples(renamed, labels[kept], rows[kept])
@@ -189,10 +192,10 @@ class SiteRows:
             ],
             "label_counts": [sum(map(len, labels))],
         }
-        if self._schema.task == targets.CLASSIFICATION:
+        if self._task.has_classes:
             counts = np.bincount(np.concatenate(labels), minlength=len(self._schema.outputs))
             answer["label_counts"] = [*map(_reported, counts.tolist())]
-        elif self._schema.task in targets.FLOAT_TASKS:
+        elif self._task.target_columns:
             columns = np.concatenate([own.labels for own in fitting]).T.astype(float)
             answer["targets"] = [_moments(column[~np.isnan(column)]) for column in columns]
         return answer

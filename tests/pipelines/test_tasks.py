@@ -57,7 +57,7 @@ def test_numbers_are_learned_predicted_and_blessed_in_their_own_unit(prices, tmp
     for site, own in summary["protocols"]["unseen_clients"]["clients"].items():
         assert own["rmse"] == pytest.approx(np.mean(errors[int(site) == SITES] ** 2) ** 0.5, 1e-4)
     assert "RMSE, always the mean" in pipelines.report(tmp_path / "run").read_text()
-    with pytest.raises(pipelines.InputError, match="predicts numbers"):
+    with pytest.raises(pipelines.InputError, match="has no probability"):
         pipelines.predict(model, file, tmp_path / "out.csv", probabilities=True)
 
     with serving.serving(model.parent, model_name="prices") as client:

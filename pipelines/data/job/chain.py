@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from pipelines.data import storage, targets
+from keras_models.tasks.registry import task_class
+from pipelines.data import storage
 from pipelines.data.dataset import CLIENTS_FILE
 from pipelines.data.job import blocks, digests, shuffle
 from pipelines.data.job.blocks import Block, Staged
@@ -18,14 +20,13 @@ from pipelines.data.job.draft import Draft
 from pipelines.data.job.inputs import Inputs
 from pipelines.data.job.rejects import require_tolerable, write_rejects
 from pipelines.data.options import PartitionOptions
-from pipelines.data.readers.source import LABEL, Reject, count_notes
+from pipelines.data.readers.source import LABEL, LINE, Reject, count_notes
 from pipelines.data.schema import columns, features, statistics
 from pipelines.data.splitting import scan
 from pipelines.data.splitting.plan import make_plan
 from pipelines.data.splitting.schemes import grouped
-from pipelines.data.targets import reading
-from pipelines.data.targets.choice import choose_task
-from pipelines.data.targets.values import NumberStyle, read_values
+from pipelines.data.targets.reading import Targets, choose_task
+from pipelines.data.targets.values import LabelCells
 from tfx_artifacts.store import folders
 
 Tasks = list[Callable[[], Any]]
@@ -45,6 +46,7 @@ class Job:
         self._inputs, self._folder, self._options = inputs, draft.folder, options
         self._scratch = draft.scratch
         self._has_commas = False  # whether some feature has decimal commas
+        self._task, self._task_notes = task_class(options.task), list[str]()
 
     def stage(self, _: list[Any]) -> Tasks:
         """Workers read each source into blocks, and take each file's checksum."""
@@ -67,7 +69,8 @@ class Job:
         self._reading_notes = count_notes(zip(self._inputs.sources, counts, strict=True))
         self._rejects: list[Reject] = []
         self._accept(staged)
-        self._choose_task()
+        if not self._options.task and self._blocks:
+            self._task, self._task_notes = choose_task(self._label_cells())
         self._plan()
         names = list(self._inputs.main.table_inputs.values())
         return [functools.partial(blocks.profile, block, names) for block in self._blocks if names]
@@ -89,12 +92,13 @@ class Job:
     def place(self, sifted: list[Staged]) -> Tasks:
         """Plans again if rows have gone. Workers then sort runs of blocks into buckets."""
         self._has_commas = any("comma" in own.values() for own in self._schema.styles.values())
-        if sifted or (self._has_commas and self._kind == targets.REGRESSION):
+        if sifted or (self._has_commas and self._target_width):
             replaced = dict(zip(self._unfit, sifted, strict=True))
             self._accept([replaced.get(block, Staged([block], [])) for block in self._blocks])
             self._plan()
-        width = len(self._task["names"]) * (self._kind in targets.FLOAT_TASKS)
-        self._layout = shuffle.Layout(self._folder, self._scratch, self._schema.features, width)
+        self._layout = shuffle.Layout(
+            self._folder, self._scratch, self._schema.features, self._target_width
+        )
         self._bucket_starts = self._layout.bucket_starts(self._part_sizes)
         starts = itertools.accumulate((block.rows for block in self._blocks), initial=0)
         placings = [
@@ -136,7 +140,7 @@ class Job:
         ]
         fitted = features.kept_features(fitted)
         roster = self._clients_file.read_bytes()
-        content = [self._task, fitted, json.loads(roster), [own.checksums for own in written]]
+        content = [self._settings, fitted, json.loads(roster), [own.checksums for own in written]]
         manifest = {
             "fingerprint": hashlib.sha256(json.dumps(content).encode()).hexdigest(),
             "sha256": {CLIENTS_FILE: hashlib.sha256(roster).hexdigest()},
@@ -147,10 +151,10 @@ class Job:
             "source": self._inputs.source,
             "named_clients": self._named_clients,
             "server_rows_from_clients": self._server_rows_from_clients,
-            "label": main.label or self._task["names"][0],
-            "task": self._task,
-            "classes": self._task["names"],
-            **({} if self._kind == targets.CLASSIFICATION else {"strata": self._strata}),
+            "label": main.label or self._settings["names"][0],
+            "task": self._settings,
+            "classes": self._settings["names"],
+            **({} if self._task.has_classes else {"strata": self._strata}),
             "features": fitted,
             "decimal_commas": self._has_commas,
             "pools": self._pools,
@@ -170,42 +174,43 @@ class Job:
         self._rejects = sorted(rejects, key=lambda reject: (reject.file, reject.line or 0))
         require_tolerable(self._rejects, sum(self._source_rows), self._options.max_rejects)
 
-    def _choose_task(self) -> None:
-        inputs, options = self._inputs, self._options
-        if options.task or not self._blocks:
-            self._kind, self._task_notes = options.task or targets.CLASSIFICATION, list[str]()
-        else:
-            labels = scan.label_cells(inputs, self._blocks).table[LABEL]
-            self._kind, self._task_notes = choose_task(inputs.main, labels, options)
+    def _label_cells(self) -> LabelCells:
+        tables = [
+            (self._inputs.sources[number], pa.concat_tables(b.read(LABEL, LINE) for b in group))
+            for number, group in itertools.groupby(self._blocks, lambda block: block.source)
+        ]
+        return LabelCells(tables, self._options, self._has_commas, inputs=self._inputs)
 
-    def _read_targets(self) -> reading.Targets:
+    def _read_targets(self) -> Targets:
         """Reads every row's target, after setting aside the rows whose target does not fit."""
-        inputs, options = self._inputs, self._options
-        origins = scan.origins_of(inputs, self._blocks, options)
-        if self._kind == targets.NEXT_TOKEN:
-            return reading.next_tokens(inputs, len(origins))
-        cells = scan.label_cells(inputs, self._blocks)
-        if self._kind == targets.CLASSIFICATION:
-            return reading.classes(inputs, cells.table[LABEL], origins, options)
-        style = NumberStyle(options.decimal, "comma" if self._has_commas else None)
-        found = read_values(self._kind, cells, style)
-        if not found.faults:
-            return reading.float_targets(self._kind, found, cells, origins)
-        self._accept([Staged(self._blocks, [cells.reject(*one) for one in found.faults.items()])])
-        is_bad = self._by_block(np.isin(np.arange(len(origins)), list(found.faults)))
-        self._accept([Staged(list(map(Block.without, self._blocks, is_bad)), [])])
-        return self._read_targets()
+        rows = len(scan.origins_of(self._inputs, self._blocks, self._options))
+        if not self._task.has_labels:
+            return Targets([*self._inputs.main.inputs], ["all"], np.zeros(rows, np.int32), None, [])
+        labels = self._label_cells()
+        targets = self._task.read_targets(labels)
+        if targets.faults:
+            rejects = list(itertools.starmap(labels.reject, targets.faults.items()))
+            self._accept([Staged(self._blocks, rejects)])
+            is_bad = self._by_block(np.isin(np.arange(rows), list(targets.faults)))
+            self._accept([Staged(list(map(Block.without, self._blocks, is_bad)), [])])
+            return self._read_targets()
+        notes = [*targets.notes, *self._task.check_targets(targets, labels)]
+        values = None if self._task.has_classes else targets.values
+        return Targets(targets.names, *self._task.stratify(targets), values, notes)
 
     def _plan(self) -> None:
-        found, inputs = self._read_targets(), self._inputs
-        census, notes = scan.survey(inputs, self._blocks, found, self._source_rows, self._options)
-        plan = make_plan(census, self._options)
+        """Decides each row's client and share, and fits the task to the training rows."""
+        targets, inputs = self._read_targets(), self._inputs
+        index, notes = scan.survey(inputs, self._blocks, targets, self._source_rows, self._options)
+        plan = make_plan(index, self._options)
         scan.require_no_held_out_rows(inputs, self._blocks, plan.clients)
-        self._task, self._strata = found.task, found.strata
         values: Iterable[np.ndarray | None] = itertools.repeat(None)
-        if found.values is not None:
-            self._task = targets.fitted(found.task, found.values[plan.placements["fit"]])
-            values = self._by_block(found.values)
+        stored, self._target_width = targets.codes, 0
+        if targets.values is not None:
+            stored, self._target_width = targets.values, targets.values.shape[1]
+            values = self._by_block(targets.values)
+        self._settings = self._task.fit(targets.names, stored[plan.placements["fit"]])
+        self._strata = targets.strata
         placements = self._by_block(plan.placements)
         self._blocks = list(map(Block.with_plan, self._blocks, placements, values))
         clients = json.dumps(plan.clients).encode()
@@ -214,7 +219,7 @@ class Job:
             file.write(clients)
         parts = plan.placements["part"]
         self._part_sizes = np.bincount(parts[parts >= 0])
-        self._named_clients = bool(census.client_ids)
+        self._named_clients = bool(index.client_ids)
         self._server_rows_from_clients = plan.server_rows_from_clients
         self._pools, self._notes = plan.pools, [*notes, *plan.notes]
 

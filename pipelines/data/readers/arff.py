@@ -36,7 +36,7 @@ class ArffSource(RecordSource):
         self._attributes: list[_Attribute] = []
         self._data_line = self._read_header()
         names = [attribute.name for attribute in self._attributes]
-        needs_label = request.labelled and request.task != "next_token" and not request.label
+        needs_label = request.reads_label and not request.label
         if needs_label and not any(is_label(name, request) for name in names):
             request = dataclasses.replace(request, label=names[-1])  # as Weka does
         self._assign_columns(names, request)

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from keras_models.base.errors import InputError, check_choice
+from keras_models.tasks.registry import task_class
 from pipelines.data.limits import MAX_CELL_CHARACTERS, MAX_COLUMNS, MAX_IMAGE_VALUES
 from pipelines.data.readers.cells import as_text
 from pipelines.data.readers.compression import open_zip
@@ -112,7 +113,7 @@ class NpzSource(Source):
     def _find_label_columns(self, request: Request) -> None:
         """Takes a matrix of labels as several targets, unless it is one-hot and may be classes."""
         labels = self._read_all(self._keys[LABEL])
-        if request.task in (None, "classification"):
+        if task_class(request.task).has_classes:
             labels = _one_value_each(labels)
         if labels.ndim == 2 and labels.shape[1] > 1 and len(labels) == self._rows:
             numbered = [f"{self.label}.{at}" for at in range(labels.shape[1])]

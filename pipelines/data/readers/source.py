@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from keras_models.base.errors import InputError
+from keras_models.tasks.registry import task_class
 from pipelines.data.options import FileOptions
 
 # A block has these columns and one for each input, whose name never starts with an underscore.
@@ -57,10 +58,15 @@ class Request:
     time: str | None = None
     key: str | None = None  # the column that a client map identifies examples by
     options: FileOptions = dataclasses.field(default_factory=FileOptions)
-    task: str | None = None  # "multilabel" allows an empty label, and "next_token" reads none
+    task: str | None = None  # the task's name, if the user or a trained model gave one
     image_size: tuple[int, ...] = ()  # height, width and perhaps channels, of decoded images
     bit_depth: int | None = None  # of 16-bit images; None takes it from their brightest pixel
     path_columns: dict[str, str] = dataclasses.field(default_factory=dict)  # as from site=a/
+
+    @property
+    def reads_label(self) -> bool:
+        """Whether a table must have a label column."""
+        return self.labelled and task_class(self.task).has_labels
 
     @property
     def columns(self) -> set[str]:

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keras_models.base.errors import InputError, check_choice
+from keras_models.tasks.registry import task_class
 from pipelines.data import limits
 from pipelines.data.readers import pictures
 from pipelines.data.readers.cells import as_text, column_of
@@ -111,7 +112,7 @@ class TableSource(Source):
                 f"{self.where(lines[lengths.argmax()])} has a cell of {lengths.max():,} characters "
                 f"in {self._read[name]!r}. The limit is {limits.MAX_CELL_CHARACTERS:,}."
             )
-        required = name in _ROLES and (name, self._task) != (LABEL, "multilabel")
+        required = name in _ROLES and not (name == LABEL and self._allows_empty_label)
         for at in np.flatnonzero(lengths == 0).tolist() if required else ():
             faults.setdefault(
                 at,
@@ -156,7 +157,8 @@ class TableSource(Source):
 
         from_path = {canonical(name): cell for name, cell in request.path_columns.items()}
         asked = self._roles(request, {*index, *from_path})
-        self._task, label = request.task, asked.get(LABEL, "")
+        self._allows_empty_label = task_class(request.task).allows_empty_label
+        label = asked.get(LABEL, "")
         if canonical(label) not in index and ("," in label or "*" in label):
             labels = _matching_columns(asked.pop(LABEL).split(","), index, find) or [find(label)]
             asked |= {LABEL: labels[0]} if len(labels) == 1 else {}
@@ -200,7 +202,7 @@ class TableSource(Source):
         asked |= {KEPT + column: column for column in request.keep}
         if request.client_optional and canonical(request.client or "") not in known:
             del asked[CLIENT]
-        if request.labelled and request.task != "next_token":
+        if request.reads_label:
             asked[LABEL] = request.label or next((n for n in _DEFAULT_LABELS if n in known), None)
             if asked[LABEL] is None:
                 raise InputError(

@@ -7,6 +7,7 @@ import numpy as np
 
 from keras_models.base.apportion import apportion
 from keras_models.base.errors import InputError, check_choice
+from keras_models.tasks.registry import task_class
 from pipelines.data.limits import MAX_LABEL_COUNTS
 from pipelines.data.options import PartitionOptions, Scheme, ratios
 from pipelines.data.splitting import schemes
@@ -15,7 +16,6 @@ from pipelines.data.splitting.schemes import Random
 
 _FEW_CLIENTS = 10  # below this, none is held out unless asked for
 _DEFAULT_ANCHORS = 5
-_DEFAULT_SCHEME = "dirichlet:0.5"
 
 
 @dataclasses.dataclass
@@ -87,7 +87,7 @@ def generate(labels: np.ndarray, options: PartitionOptions) -> Clients:
         )
     present, labels, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
     require_countable(total, len(present))
-    scheme_name = options.scheme or ("iid" if options.task == "next_token" else _DEFAULT_SCHEME)
+    scheme_name = options.scheme or task_class(options.task).default_scheme
     scheme = Scheme.parse(scheme_name)
     if scheme.kind == "labels" and scheme.parameter > len(present):
         raise InputError(

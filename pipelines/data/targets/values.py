@@ -1,207 +1,246 @@
-"""Reads the targets of regression and multi-label tasks, as float32 with NaN for missing."""
+"""Reads the cells of `--label` as classes, numbers or flags, as a task asks."""
 
-import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keras_models.base.errors import InputError
+from keras_models.base.errors import InputError, check_choice
+from keras_models.tasks.targets import Targets
+from pipelines.data.inputs import MAIN, SERVER_FILE, TEST_SPLIT, Inputs
 from pipelines.data.limits import MAX_CLASSES, MAX_TARGET_VALUES
+from pipelines.data.options import FileOptions
 from pipelines.data.readers.source import LABEL, LINE, Reject, Source
 from pipelines.data.schema import columns, parsers
-from pipelines.data.targets import REGRESSION, Task
-from pipelines.data.targets.lists import split_cells
+from pipelines.data.targets.spellings import looks_like_lists, sorted_names, split_cells, unify
 
 _FLAGS = dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "t", "y"), 1.0)
 _FLAGS |= dict.fromkeys(("0", "0.0", "0,0", "false", "no", "f", "n"), 0.0)
+_MOSTLY = 0.9  # with this share of fitting cells, the others are taken as mistakes
+Texts = dict[str, pa.Array]  # the cells of each target, by its name
 
 
 class LabelCells:
-    """The label cells of some sources, one source after the other."""
+    """Implements `keras_models.tasks.targets.Labels`, which describes the public methods.
 
-    def __init__(self, tables: Sequence[tuple[Source, pa.Table]]) -> None:
-        """Each table has the columns LABEL and LINE."""
-        self.sources = [source for source, _ in tables]
-        self.starts = np.cumsum([0, *(len(table) for _, table in tables)])
-        for source in self.sources:
-            if len(source.label_columns) != len(self.main.label_columns):
+    Args:
+        tables: Each source with its columns LABEL and LINE, in the order of the rows.
+        options: How the user asked for the files to be read.
+        decimal_commas: Whether some feature has decimal commas, which settles cells like `1,500`.
+        inputs: What is being partitioned, if the targets are for a new dataset.
+        known: The names of the targets, if they are for a trained model.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[tuple[Source, pa.Table]],
+        options: FileOptions,
+        decimal_commas: bool,
+        *,
+        inputs: Inputs | None = None,
+        known: Sequence[str] = (),
+    ) -> None:
+        self._sources, self._main = [source for source, _ in tables], tables[0][0]
+        for source in self._sources:
+            if len(source.label_columns) != len(self._main.label_columns):
                 raise InputError(
-                    f"{source.path} and {self.main.path} have different numbers of labels a row. "
+                    f"{source.path} and {self._main.path} have different numbers of labels a row. "
                     "Give them the same."
                 )
-        self.table = pa.concat_tables(table.select([LABEL, LINE]) for _, table in tables)
+        self._table = pa.concat_tables(table.select([LABEL, LINE]) for _, table in tables)
+        self._cells = self._table[LABEL].combine_chunks()
+        self._starts = np.cumsum([0, *(len(table) for _, table in tables)])
+        self._decimal, self._decimal_commas, self._known = options.decimal, decimal_commas, known
+        self._renames: Sequence[str] = getattr(options, "rename_labels", ())
 
-    @property
-    def main(self) -> Source:
-        return self.sources[0]
+        origin_of = dict(zip(inputs.sources, inputs.origins, strict=True)) if inputs else {}
+        origins = np.array([origin_of.get(source, MAIN) for source in self._sources], np.int8)
+        self._origins = np.repeat(origins, np.diff(self._starts))
+        self.is_main, self.is_test = self._origins == MAIN, self._origins == TEST_SPLIT
+        self.label, self.columns = str(self._main.label), self._main.label_columns
+        self.input_name = inputs.name if inputs else str(self._main.path)
+        self.rows, self.at_site = len(self._table), bool(inputs and inputs.site)
+        self.declares_classes = bool(self._main.class_names or self._renames)
 
     def reject(self, row: int, reason: str) -> Reject:
-        """Names the file and the line of a row."""
-        source = self.sources[np.searchsorted(self.starts, row, side="right") - 1]
-        return source.reject(self.table[LINE][row].as_py(), reason)
+        """Describes a bad row by its file and line."""
+        return self._source_of(row).reject(self._table[LINE][row].as_py(), reason)
 
+    def locate(self, row: int, message: str) -> str:
+        return str(self.reject(row, message))
 
-@dataclasses.dataclass
-class TargetValues:
-    names: list[str]
-    values: np.ndarray  # float32 [rows, names]
-    faults: dict[int, str]  # why a row's target does not fit the task, by row
-    notes: list[str] = dataclasses.field(default_factory=list)
-
-
-class NumberStyle(NamedTuple):
-    """What is known of the decimal mark, beside the targets' own cells."""
-
-    asked: str | None = None
-    of_features: str | None = None
-
-
-def read_values(
-    kind: str, cells: LabelCells, style: NumberStyle, names: Sequence[str] = ()
-) -> TargetValues:
-    """Parses every row's target. `names` are those of a trained model, if there is one."""
-    labels, label = cells.table[LABEL].combine_chunks(), str(cells.main.label)
-    if own := list(cells.main.label_columns):
-        _require_few(cells, len(own))
-        texts = [pc.list_element(labels, at) for at in range(len(own))]
-    else:
-        distinct = labels.dictionary_encode()
-        spelled, codes = distinct.dictionary.to_pylist(), distinct.indices.to_numpy()
-        if kind == REGRESSION and not any(cell.startswith("[") for cell in spelled):
-            own, texts = [label], [labels]
-        elif (width := _vector_width(kind, items := split_cells(spelled))) and "[]" not in spelled:
-            _require_few(cells, width)
-            own = [f"{label}.{at}" for at in range(width)] if width > 1 else [label]
-            padded = [one or [""] * width for one in items]
-            texts = [
-                pa.array(column, pa.string()).take(codes) for column in zip(*padded, strict=True)
-            ]
-        elif kind == REGRESSION:
-            own, texts = [label], [labels]  # the lists are reported as cells that are no numbers
-        else:
-            return _read_lists(cells, spelled, items, codes, names)
-    if names and len(names) != len(own):
-        raise InputError(
-            f"{cells.main.path} has {len(own)} targets a row. The model needs {len(names)}."
+    def are_flags(self) -> bool:
+        if not self.columns:
+            return False
+        cells = pc.list_flatten(self._cells)
+        return (
+            np.isfinite(_parse_flags(cells)).sum() >= _MOSTLY * (~parsers.is_missing(cells)).sum()
         )
-    if kind == REGRESSION:
-        return _read_numbers(cells, dict(zip(own, texts, strict=True)), style)
-    values = np.stack([parse_flags(column) for column in texts], axis=1)
-    advice = (
-        "is neither 0 nor 1, as a multilabel task needs. Mend or empty the cell, or check --task."
-    )
-    return TargetValues(own, values, _faults(own, texts, values, advice))
+
+    def are_lists(self) -> bool:
+        distinct = pc.unique(self._cells)
+        return len(distinct) <= self.rows // 2 and looks_like_lists(distinct.to_pylist())
+
+    def distinct_numbers(self) -> np.ndarray | None:
+        counted = pc.value_counts(self._cells)
+        cells, counts = counted.field("values"), counted.field("counts").to_numpy()
+        readings = [parsers.parse(cells, style) for style in parsers.STYLES["number"]]
+        numbers = max(readings, key=lambda reading: np.isfinite(reading).sum())
+        if counts[np.isfinite(numbers)].sum() < _MOSTLY * counts[~parsers.is_missing(cells)].sum():
+            return None
+        return np.unique(numbers[np.isfinite(numbers)])
+
+    def as_classes(self, advice: str) -> Targets:
+        cells, notes = unify(self._cells, self._renames, self._known)
+        names = list(self._known) or self._class_names(cells, advice)
+        indices = pc.index_in(cells, pa.array(names))
+        if indices.null_count:
+            row = pc.index(indices.is_null(), True).as_py()
+            path, label = self._source_of(row).path, cells[row].as_py()
+            if self._known:
+                check_choice(f"label in {path}:", label, names)
+            raise InputError(
+                f"{path} has the label {label!r}, which {self.input_name} lacks. Give both files "
+                "the same classes."
+            )
+        return Targets(names, indices.to_numpy(), notes=notes)
+
+    def as_numbers(self, kind: str) -> Targets:
+        texts = self._split_columns() if self.columns else {self.label: self._cells}
+        if not self.columns and pc.any(pc.starts_with(self._cells, "[")).as_py():
+            # Lists of unequal length stay whole, and are reported as cells that are no numbers.
+            texts = self._split_vectors(*self._lists()) or texts
+        self._require_known_count(texts)
+        table = pa.table({**texts, LINE: self._table[LINE]})
+        kinds, pieces = dict.fromkeys(texts, "number"), []
+        tables = [table[start:end] for start, end in itertools.pairwise(self._starts)]
+        profiles = [columns.profile_block(piece, texts) for piece in tables]
+        of_features = "comma" if self._decimal_commas else None
+        elsewhere = {"number": columns.common_style("number", kinds, profiles) or of_features}
+        asked = {"number": self._decimal}
+        for source, piece, profile in zip(self._sources, tables, profiles, strict=True):
+            styles = columns.choose_styles(source, kinds, profile, asked, elsewhere)
+            converted = columns.convert(piece, styles)
+            pieces.append(np.stack([converted[name].to_numpy() for name in texts], axis=1))
+        problem = f"is not a finite number, as {kind} needs. Mend the cell, or check --task."
+        return _with_faults(texts, np.concatenate(pieces), problem)
+
+    def as_flags(self, kind: str) -> Targets:
+        if self.columns:
+            texts = self._split_columns()
+        else:
+            spelled, lists, codes = self._lists()
+            items = pa.array([item for items in lists for item in items or ()], pa.string())
+            all_flags = (np.isfinite(_parse_flags(items)) | parsers.is_missing(items)).all()
+            if not (all_flags and (texts := self._split_vectors(spelled, lists, codes))):
+                return self._named_in_lists(spelled, lists, codes)
+        self._require_known_count(texts)
+        values = np.stack([_parse_flags(cells) for cells in texts.values()], axis=1)
+        problem = (
+            f"is neither 0 nor 1, as a {kind} task needs. Mend or empty the cell, or check --task."
+        )
+        return _with_faults(texts, values, problem)
+
+    def _source_of(self, row: int) -> Source:
+        return self._sources[np.searchsorted(self._starts, row, side="right") - 1]
+
+    def _class_names(self, cells: pa.Array, advice: str) -> list[str]:
+        """Lists the classes outside the server's file, in the file's own order if it has one."""
+        cells = cells.filter(self._origins != SERVER_FILE)
+        distinct, declared = pc.unique(cells), self._main.class_names
+        if len(distinct) > min(MAX_CLASSES, max(20, len(cells) // 2)):
+            raise InputError(
+                f"{self.label!r} in {self.input_name} has {len(distinct):,} different values in "
+                f"{len(cells):,} rows. Pass a --label with classes: the limit is {MAX_CLASSES:,}, "
+                f"and two rows a class on average. {advice}"
+            )
+        names = distinct.to_pylist()
+        if declared and len(declared) <= MAX_CLASSES and set(names) <= set(declared):
+            return list(dict.fromkeys(declared))
+        return sorted_names(names)
+
+    def _split_columns(self) -> Texts:
+        self._require_few(len(self.columns))
+        return {name: pc.list_element(self._cells, n) for n, name in enumerate(self.columns)}
+
+    def _lists(self) -> tuple[list[str], list[list[str] | None], np.ndarray]:
+        """Returns the different cells, the items in each, and which of them each row has."""
+        distinct = self._cells.dictionary_encode()
+        spelled = distinct.dictionary.to_pylist()
+        return spelled, split_cells(spelled), distinct.indices.to_numpy()
+
+    def _split_vectors(
+        self, spelled: list[str], lists: list[list[str] | None], codes: np.ndarray
+    ) -> Texts:
+        """Makes a target of each place in the lists. It makes none if their lengths differ."""
+        widths = {len(items) for items in lists if items}
+        if len(widths) != 1 or "[]" in spelled:
+            return {}
+        self._require_few(width := widths.pop())
+        names = [f"{self.label}.{place}" for place in range(width)] if width > 1 else [self.label]
+        by_place = zip(*(items or [""] * width for items in lists), strict=True)
+        return {
+            name: pa.array(cells, pa.string()).take(codes)
+            for name, cells in zip(names, by_place, strict=True)
+        }
+
+    def _named_in_lists(
+        self, spelled: list[str], lists: list[list[str] | None], codes: np.ndarray
+    ) -> Targets:
+        """Makes a target of each different item, which is 1 in the rows whose list names it."""
+        sets = [items and {parsers.normal_form(item) for item in items if item} for items in lists]
+        names = list(self._known) or sorted_names({item for items in sets for item in items or ()})
+        self._require_few(len(names))
+        places = {name: place for place, name in enumerate(names)}
+        values, faults = np.zeros([len(sets), len(names)], np.float32), {}
+        for code, items in enumerate(sets):
+            if items is None:
+                values[code] = np.nan
+            elif unknown := set(items) - places.keys():
+                row = int(np.argmax(codes == code))
+                faults[row] = f"the model has no label {min(unknown)!r}. Mend the cell."
+            else:
+                values[code, [places[item] for item in items]] = 1
+        notes = []
+        if "" in spelled and sets[spelled.index("")] is not None:
+            notes.append(
+                f"An empty cell in {self.label!r} is taken as a row with none of the labels. "
+                "Write NA where the labels are unknown."
+            )
+        if all(len(items or ()) < 2 for items in sets):
+            notes.append(
+                "Warning: no row has two labels. Separate a row's labels with | or ; or a comma."
+            )
+        return Targets(names, values[codes], faults, notes)
+
+    def _require_known_count(self, texts: Texts) -> None:
+        if self._known and len(self._known) != len(texts):
+            raise InputError(
+                f"{self._main.path} has {len(texts)} targets a row. The model needs "
+                f"{len(self._known)}."
+            )
+
+    def _require_few(self, targets: int) -> None:
+        if not 0 < targets <= min(MAX_CLASSES, MAX_TARGET_VALUES // self.rows):
+            raise InputError(
+                f"--label of {self._main.path} gives {targets:,} targets for {self.rows:,} rows. "
+                f"The limit is 1 to {MAX_CLASSES:,} targets, and {MAX_TARGET_VALUES:,} values in "
+                "all. Check --label."
+            )
 
 
-def read_known_targets(task: Task, cells: LabelCells, style: NumberStyle) -> np.ndarray:
-    """Parses the targets of a trained model's task. The first row that does not fit is an error."""
-    found = read_values(task["kind"], cells, style, task["names"])
-    if found.faults:
-        raise InputError(str(cells.reject(*min(found.faults.items()))))
-    return found.values
-
-
-def parse_flags(cells: pa.Array) -> np.ndarray:
+def _parse_flags(cells: pa.Array) -> np.ndarray:
     """Returns 1 for yes and 0 for no, as people spell them, and NaN for anything else."""
-    found = pc.index_in(pc.ascii_lower(cells), pa.array(_FLAGS)).fill_null(len(_FLAGS))
-    return np.array([*_FLAGS.values(), np.nan], np.float32)[found.to_numpy()]
+    places = pc.index_in(pc.ascii_lower(cells), pa.array(_FLAGS)).fill_null(len(_FLAGS))
+    return np.array([*_FLAGS.values(), np.nan], np.float32)[places.to_numpy()]
 
 
-def _vector_width(kind: str, lists: list[list[str] | None]) -> int:
-    """Returns the lists' length if they hold a value for each target, or 0 if they name labels."""
-    present = [items for items in lists if items]
-    widths = {len(items) for items in present}
-    if len(widths) != 1 or kind == REGRESSION:
-        return widths.pop() if len(widths) == 1 else 0
-    items = pa.array([item for own in present for item in own], pa.string())
-    are_flags = np.isfinite(parse_flags(items)) | parsers.is_missing(items)
-    return widths.pop() if are_flags.all() else 0
-
-
-def _read_numbers(
-    cells: LabelCells, texts: dict[str, pa.Array], style: NumberStyle
-) -> TargetValues:
-    table = pa.table({**texts, LINE: cells.table[LINE]})
-    kinds, pieces = dict.fromkeys(texts, "number"), []
-    tables = [table.slice(start, end - start) for start, end in itertools.pairwise(cells.starts)]
-    profiles = [columns.profile_block(own, texts) for own in tables]
-    elsewhere = {"number": columns.common_style("number", kinds, profiles) or style.of_features}
-    for source, own, profile in zip(cells.sources, tables, profiles, strict=True):
-        styles = columns.choose_styles(source, kinds, profile, {"number": style.asked}, elsewhere)
-        converted = columns.convert(own, styles)
-        pieces.append(np.stack([converted[name].to_numpy() for name in texts], axis=1))
-    names, values = list(texts), np.concatenate(pieces)
-    advice = "is not a finite number, as regression needs. Mend the cell, or check --task."
-    faults = _faults(names, list(texts.values()), values, advice)
-    for row in np.flatnonzero(np.isnan(values).all(axis=1)).tolist():
-        faults.setdefault(
-            row, f"the row has no value in {cells.main.label!r}. Fill it in, or remove the row."
-        )
-    return TargetValues(names, values, faults)
-
-
-def _read_lists(
-    cells: LabelCells,
-    spelled: list[str],
-    lists: list[list[str] | None],
-    codes: np.ndarray,
-    names: Sequence[str],
-) -> TargetValues:
-    """`lists` are the items of the different cells in `spelled`, and `codes` gives each row's."""
-    sets = [items and {parsers.normal_form(item) for item in items if item} for items in lists]
-    names = list(names) or sorted_names({item for items in sets for item in items or ()})
-    _require_few(cells, len(names))
-    index = {name: at for at, name in enumerate(names)}
-    values, faults = np.zeros([len(sets), len(names)], np.float32), {}
-    for at, items in enumerate(sets):
-        if items is None:
-            values[at] = np.nan
-        elif unknown := set(items) - index.keys():
-            row = int(np.argmax(codes == at))
-            faults[row] = f"the model has no label {min(unknown)!r}. Mend the cell."
-        else:
-            values[at, [index[item] for item in items]] = 1
-    notes = []
-    if "" in spelled and sets[spelled.index("")] is not None:
-        notes.append(
-            f"An empty cell in {cells.main.label!r} is taken as a row with none of the labels. "
-            "Write NA where the labels are unknown."
-        )
-    if all(len(items or ()) < 2 for items in sets):
-        notes.append(
-            "Warning: no row has two labels. Separate a row's labels with | or ; or a comma."
-        )
-    return TargetValues(names, values[codes], faults, notes)
-
-
-def sorted_names(names: Iterable[str]) -> list[str]:
-    """Sorts labels by value if they are all numbers, and otherwise as text."""
-    as_text = sorted(names)
-    try:
-        return sorted(as_text, key=float)
-    except ValueError:
-        return as_text
-
-
-def _faults(
-    names: list[str], texts: list[pa.Array], values: np.ndarray, advice: str
-) -> dict[int, str]:
+def _with_faults(texts: Texts, values: np.ndarray, problem: str) -> Targets:
+    """Marks as bad each row that has a cell which is filled in, and could not be read."""
     faults: dict[int, str] = {}
-    for name, cells, own in zip(names, texts, values.T, strict=True):
-        for row in np.flatnonzero(np.isnan(own) & ~parsers.is_missing(cells)).tolist():
-            faults.setdefault(row, f"{cells[row].as_py()[:60]!r} in the column {name!r} {advice}")
-    return faults
-
-
-def _require_few(cells: LabelCells, targets: int) -> None:
-    rows = len(cells.table)
-    if not 0 < targets <= min(MAX_CLASSES, MAX_TARGET_VALUES // rows):
-        raise InputError(
-            f"--label of {cells.main.path} gives {targets:,} targets for {rows:,} "
-            f"rows. The limit is 1 to {MAX_CLASSES:,} targets, and {MAX_TARGET_VALUES:,} values in "
-            "all. Check --label."
-        )
+    for (name, cells), column in zip(texts.items(), values.T, strict=True):
+        for row in np.flatnonzero(np.isnan(column) & ~parsers.is_missing(cells)).tolist():
+            faults.setdefault(row, f"{cells[row].as_py()[:60]!r} in the column {name!r} {problem}")
+    return Targets(list(texts), values, faults)

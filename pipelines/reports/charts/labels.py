@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from keras_models.base.errors import InputError, check_choice
+from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import Dataset
-from pipelines.data.targets import MULTILABEL, NEXT_TOKEN
-from pipelines.reports.label_mixes import label_skew, mixes, spread, strata_title
+from pipelines.reports.label_mixes import label_skew, mixes, spread
 from pipelines.reports.text.terminal import printable
 from tfx_artifacts.store import folders
 
@@ -24,10 +24,12 @@ def draw_labels(dataset: Dataset, path: Path) -> None:
     if path.exists():
         raise InputError(f"{path} exists. Choose another file for --picture, or remove it.")
     clients, shown = dataset.clients, spread(dataset.clients, _MAX_CLIENTS)
-    height = min(2.4 + 0.22 * len(shown), 9) + 2 * (dataset.task["kind"] == MULTILABEL)
+    task = stored_task(dataset.manifest)
+    strata = _short(dataset.strata, 24 if task.has_classes else 48)
+    height = min(2.4 + 0.22 * len(shown), 9) + 2 * (max(map(len, strata)) > 25)
     figure = Figure(figsize=(9, height), layout="constrained")
     which = f"{len(shown)} of " * (len(shown) < len(clients)) + f"{len(clients):,} clients"
-    if dataset.task["kind"] == NEXT_TOKEN:
+    if not task.has_labels:
         grid = sizes = figure.subplots()
         grid.set_ylim(len(shown) - 0.5, -0.5)
         figure.suptitle(f"Sizes of {which}")
@@ -38,7 +40,7 @@ def draw_labels(dataset: Dataset, path: Path) -> None:
             mixes(shown), cmap="Blues", vmin=0, aspect="auto", interpolation="none"
         )
         figure.colorbar(shares, ax=sizes, format="{x:.0%}", label="share of the client's examples")
-        _name_columns(grid, dataset)
+        _name_columns(grid, strata, task.strata_title)
     sizes.barh(range(len(shown)), [client["examples"] for client in shown], 0.8, color="grey")
     sizes.set_xlabel("examples")
 
@@ -59,15 +61,14 @@ def draw_labels(dataset: Dataset, path: Path) -> None:
         figure.savefig(draft, format=suffix[1:], dpi=110)
 
 
-def _name_columns(grid: Axes, dataset: Dataset) -> None:
-    if len(dataset.strata) > _MAX_NAMES:
+def _name_columns(grid: Axes, names: list[str], title: str) -> None:
+    if len(names) > _MAX_NAMES:
         grid.set_xlabel("class number")
         return
-    names = _short(dataset.strata, 48 if dataset.task["kind"] == MULTILABEL else 24)
     grid.set_xticks(
         range(len(names)), names, parse_math=False, rotation=40, ha="right", rotation_mode="anchor"
     )
-    grid.set_xlabel(printable(strata_title(dataset.task)), parse_math=False)
+    grid.set_xlabel(printable(title), parse_math=False)
 
 
 def _short(names: Sequence[str], length: int = 24) -> list[str]:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from keras_models.tasks.registry import build_task, task_class, task_kind
 from pipelines.data.job.rejects import REJECTS_FILE
-from pipelines.data.targets import CLASSIFICATION, MULTILABEL, NEXT_TOKEN, REGRESSION, Task
-from pipelines.reports.label_mixes import mixes, spread, strata_title
+from pipelines.reports.label_mixes import mixes, spread
 from pipelines.reports.text.terminal import printable, say, some, table
 
 _ROLES = {
@@ -25,12 +25,6 @@ _KINDS = {
     "category": "Categories",
     "text": "Text",
 }
-_OUTPUTS = {
-    CLASSIFICATION: "Classes",
-    REGRESSION: "Regression targets",
-    MULTILABEL: "Labels, any number a row",
-    NEXT_TOKEN: "Next tokens of",
-}
 _SHADES = " ░▒▓█"
 _PLAIN_SHADES = " .:+#"
 _SHADE_FROM = (0, 0.15, 0.3, 0.6)  # the share above which each shade after the first begins
@@ -38,8 +32,7 @@ _MAX_CLIENTS, _MAP_WIDTH = 12, 60
 
 
 def describe_features(found: dict[str, Any]) -> list[str]:
-    task = found.get("task") or CLASSIFICATION
-    outputs = _OUTPUTS[task["kind"] if isinstance(task, dict) else task]
+    outputs = task_class(task_kind(found)).outputs_title
     lines = [f"{outputs} ({len(found['classes'])}): {some(found['classes'])}"]
     kinds = {f["column"]: "date" if "date_order" in f else f["type"] for f in found["features"]}
     for kind, title in _KINDS.items():
@@ -51,13 +44,13 @@ def describe_features(found: dict[str, Any]) -> list[str]:
 
 
 def show_dataset(found: dict[str, Any]) -> None:
-    task = found["targets"]
-    has_classes = task["kind"] == CLASSIFICATION
+    task = build_task(found["targets"], len(found["classes"]))
+    has_classes = task.has_classes
     say(
         f"Examples: {found['examples']:,}" + f", labelled by {found['label']!r}" * has_classes,
-        f"Task: {task['kind']}",
+        f"Task: {task.kind}",
         *describe_features(found),
-        *_describe_targets(task),
+        *(f"{title}: {some(texts)}" for title, texts in task.describe_targets().items()),
     )
     by_role = collections.defaultdict(list)
     for client in found["clients"]:
@@ -75,7 +68,7 @@ def show_dataset(found: dict[str, Any]) -> None:
         map(row, filter(by_role.get, _ROLES)),
         left=2,
     )
-    if task["kind"] != NEXT_TOKEN:
+    if task.has_labels:
         skew = found["label_skew"]
         say(f"Label skew: {skew:.2f} (0: all clients alike; near 1: no label shared).")
         if has_classes:
@@ -83,7 +76,7 @@ def show_dataset(found: dict[str, Any]) -> None:
         else:
             numbers = [str(at + 1) for at in range(len(found["strata"]))]
             named = [f"({at}) {name}" for at, name in zip(numbers, found["strata"], strict=True)]
-            key = f"Columns, by {strata_title(task)}: {some(named, 10)}."
+            key = f"Columns, by {task.strata_title}: {some(named, 10)}."
             say(*_heat_map(found["clients"], numbers), key, "")
     tiers = collections.defaultdict(list)
     for client in found["clients"]:
@@ -107,17 +100,6 @@ def show_dataset(found: dict[str, Any]) -> None:
         )
     if rejects := found.get("rejects"):
         say(f"Bad rows: {rejects:,} of {found['examples'] + rejects:,}, listed in {REJECTS_FILE}.")
-
-
-def _describe_targets(task: Task) -> list[str]:
-    if task["kind"] == REGRESSION:
-        pairs = zip(task["mean"], task["scale"], strict=True)
-        moments = [f"{mean:.4g} ± {scale:.4g}" for mean, scale in pairs]
-        return [f"Mean and standard deviation in training: {some(moments)}"]
-    if task["kind"] == MULTILABEL:
-        shares = [f"{share:.0%}" for share in task["frequencies"]]
-        return [f"Share of the training rows with each label: {some(shares)}"]
-    return []
 
 
 def _heat_map(clients: list[dict[str, Any]], classes: list[str]) -> list[str]:
