@@ -10,7 +10,7 @@ from pathlib import Path
 
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.lazy import keras, tf
-from keras_models.importing.trust import require_trusted
+from keras_models.base.trust import require_trusted
 
 LossFn = Callable[["tf.Tensor", "tf.Tensor"], "tf.Tensor"]
 Loss = str | LossFn

@@ -61,13 +61,12 @@ def predict(
     loaded = export.load()
     signature = loaded.signatures["serving_default" if settings.each_row else "zero_shot"]
     names, answers, unfamiliar = export.manifest["classes"], {}, []
-    route = None if settings.each_row else loaded.signatures.get("route")
     for _, rows in grouped(groups):
         found = signature(**{name: values[rows] for name, values in inputs.items()})
-        if route and "scores" in route.structured_outputs:
-            some = rows[:: math.ceil(len(rows) / _ROWS_TO_ROUTE)]
-            if not np.any(route(**{name: own[some] for name, own in inputs.items()})["scores"]):
-                unfamiliar.append(table[CLIENT][rows[0]] if settings.client_column else input)
+        some = rows[:: math.ceil(len(rows) / _ROWS_TO_ROUTE)]
+        sample = {name: values[some] for name, values in inputs.items()}
+        if not settings.each_row and not export.is_familiar(loaded, sample):
+            unfamiliar.append(table[CLIENT][rows[0]] if settings.client_column else input)
         output = {name: tensor.numpy() for name, tensor in found.items()}
         columns = task.prediction_columns(output)
         if settings.probabilities:

@@ -17,7 +17,7 @@ from tfx_artifacts.export.routes import (
     Routes,
     Tensors,
     assertions,
-    scores_if_familiar,
+    is_familiar,
     within_budget,
 )
 from tfx_artifacts.export.signatures import StoredParameters, check_shapes
@@ -58,6 +58,10 @@ class TextServable(StoredParameters):
             route = column("experts", tf.int32, predictor.top_k), column("model_id", tf.string)
             self.functions["route"] = signature(graphs.route, text)
             self.functions["with_experts"] = signature(graphs.with_experts, text, *route)
+            if "known_clients" in parameters.fixed:
+                self.functions["is_familiar"] = signature(
+                    lambda held, texts: is_familiar(predictor, held, encoder.windows(texts).x), text
+                )
             if predictor.bank.is_mixed:
                 self.functions["route_within_budget"] = signature(
                     within_budget(predictor, graphs.route), text, column("budget", tf.int64)
@@ -83,7 +87,6 @@ class _Graphs:
     def route(self, parameters: Parameters, texts: tf.Tensor) -> Tensors:
         routed, x = self._routed, self._encoder.windows(texts).x
         experts, scores = routed.select(parameters, routed.gate_logits(parameters, x))
-        scores = scores_if_familiar(routed, parameters, x, scores)
         model_id = tf.constant([self._model_id])
         return {"experts": experts[None], "scores": scores[None], "model_id": model_id}
 

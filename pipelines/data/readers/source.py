@@ -25,7 +25,9 @@ KEPT = "_kept_"  # before the name of a column that is copied as text
 IMAGE = "inputs"
 FILE = "file"  # this column is the name of a row's file, unless the table has its own
 BLOCK_BYTES = 2**22
-_RESERVED = {"experts", "scores", "label_mix", "model_id", "self", *keyword.kwlist}
+# Signatures take these beside a row's inputs, so no input may have their names.
+_ROUTE = ("experts", "scores", "label_mix", "class_means", "class_means_weight", "model_id")
+_RESERVED = {*_ROUTE, "self", *keyword.kwlist}
 
 
 class Reject(NamedTuple):

@@ -245,6 +245,6 @@ def test_a_dataset_without_a_task_is_classification_also_when_it_is_partitioned_
     path = partition(file, task="classification", clients=2).path
     manifest = json.loads((path / "manifest.json").read_text())
     del manifest["task"], manifest["options"]["task"]
-    (path / "manifest.json").write_text(json.dumps(manifest))
+    (path / "manifest.json").write_text(json.dumps({**manifest, "version": 1}))
     again = Repeat("again", range(1), Dataset(path), {"seed": 1}, tmp_path).dataset
     assert again.task == {"kind": "classification", "names": manifest["classes"]}
