@@ -12,7 +12,7 @@ _STAGES = {
     "coordinator": "pipelines.sites.coordinator",
     "demo": "pipelines.orchestration.demo",
     "doctor": "pipelines.reports.doctor",
-    "evaluate": "pipelines.training.stage",
+    "evaluate": "pipelines.federated",
     "export": "pipelines.deployment.export",
     "generate": "pipelines.deployment.generate",
     "inspect": "pipelines.reports.inspect",
@@ -32,7 +32,7 @@ _STAGES = {
     "serve": "pipelines.deployment.serve",
     "site": "pipelines.sites.site",
     "sweep": "pipelines.experiments.sweep",
-    "train": "pipelines.training.stage",
+    "train": "pipelines.federated",
 }
 __all__ = ["InputError"]
 __all__ += _STAGES

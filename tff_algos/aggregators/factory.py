@@ -20,7 +20,7 @@ from tff_algos.options.rounds import AggregationOptions
 _ENCODERS = "tensorflow_model_optimization.python.core.internal.tensor_encoding.encoders"
 _DEFAULT_TRIM = 0.25
 _MAX_ENTRY = 32.0  # bounds an update's entries in a secure sum without a clip
-_RESIDUE_BITS, _FIXED_POINT = 56, 2.0**12  # for metrics that are summed securely
+_RESIDUE_BITS, _FIXED_POINT = 62, 2.0**24  # of `sum_over_clients`
 _PACKED_BITS = 28  # the library's bit packing uses this many bits of an int32
 _MIN_COMPRESSED = 256  # smaller tensors are not compressed
 
@@ -109,19 +109,7 @@ class Aggregation:
 
     def sum(self, values: tff.Value) -> tff.Value:
         """Sums a structure of counts and losses over the clients, securely if the options ask."""
-        if not self.options.secure_sum:
-            return tff.federated_sum(values)
-        specs = tff.types.type_to_tf_tensor_specs(values.type_signature.member)
-        encode = tff.tensorflow.computation(
-            lambda value: tf.nest.map_structure(_to_residue, value), specs
-        )
-        total = tff.federated_secure_sum_bitwidth(tff.federated_map(encode, values), _RESIDUE_BITS)
-
-        @tff.tensorflow.computation(encode.type_signature.result)
-        def decode(residues: Nested) -> Nested:
-            return tf.nest.map_structure(_from_residue, residues, specs)
-
-        return tff.federated_map(decode, total)
+        return sum_over_clients(values, secure=self.options.secure_sum)
 
     @property
     def _trimmed_share(self) -> float:
@@ -149,6 +137,28 @@ class Aggregation:
         """Selects kernels only. Rounding a vector saves little, and could make a variance < 0."""
         is_kernel = spec.shape.rank - stacked >= 2 and spec.shape.num_elements() >= _MIN_COMPRESSED
         return bool(self.options.compress_bits and is_kernel)
+
+
+def sum_over_clients(values: tff.Value, *, secure: bool) -> tff.Value:
+    """Sums a structure of numbers over the clients, inside a federated computation.
+
+    A secure sum is exact for counts. It rounds floats to steps of 2⁻²⁴, and their total must stay
+    within ±2³⁷.
+    """
+    specs = tff.types.type_to_tf_tensor_specs(values.type_signature.member)
+    if not (secure and tf.nest.flatten(specs)):
+        return tff.federated_sum(values)
+
+    @tff.tensorflow.computation(values.type_signature.member)
+    def encode(value: Nested) -> Nested:
+        return tf.nest.map_structure(_to_residue, value)
+
+    @tff.tensorflow.computation(encode.type_signature.result)
+    def decode(residues: Nested) -> Nested:
+        return tf.nest.map_structure(_from_residue, residues, specs)
+
+    total = tff.federated_secure_sum_bitwidth(tff.federated_map(encode, values), _RESIDUE_BITS)
+    return tff.federated_map(decode, total)
 
 
 def _secure_sum(bound: float) -> SumFactory:

@@ -7,12 +7,11 @@ import tensorflow_federated as tff
 from keras_models.core.network import ModelFn, Network
 from keras_models.tasks.losses import Loss
 from keras_models.tasks.registry import for_task
-from tff_algos.client.blocks import OneRun
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
-from tff_algos.core.process import Process
 from tff_algos.options.local import LocalOptions
-from tff_algos.templates.averaging import AveragingMethod, build_averaging, supervised_update
+from tff_algos.rounds.process import Process
+from tff_algos.templates.averaging import AveragingMethod, AveragingRound, supervised_update
 from tff_algos.templates.method import OptionsT
 
 
@@ -27,21 +26,27 @@ def build_fedavg(
     task: str | None = None,
     loss: Loss | None = None,
 ) -> Process:
-    """Clients train the server's model, and their updates are averaged by example count.
+    """Builds FedAvg: clients train the server's model, and their updates are averaged by examples.
 
-    `next: (S@SERVER, {<id, x[?, ...], y[?]>}@CLIENTS -> <state=S@SERVER, metrics@SERVER>)`
+    Args:
+        model_fn: Returns a built Keras model. Training starts from its weights.
+        local: How each client trains.
+        seed: Decides the clients' shuffles and dropout.
+        aggregator: A `tff.aggregators` factory that replaces the weighted mean.
+        server_optimizer: A `tff.learning.optimizers` optimizer that applies the mean update. By
+            default the update is added as it is.
+        strategy: A `tf.distribute` strategy that splits each batch over devices.
+        task: What the model predicts. By default, classes.
+        loss: The name of a Keras loss, or a function, that replaces the task's loss.
 
-    `get_model_weights` gives `Weights(trainable, statistics, frozen)`, and
-    `process.network.set_weights` writes them into `process.network.model`.
+    Returns:
+        A `LearningProcess` with `next: (S@SERVER, {<id, x[?, ...], y[?]>}@CLIENTS ->
+        <state=S@SERVER, metrics@SERVER>)`. Its `get_model_weights` gives `Weights(trainable,
+        statistics, frozen)`, which `process.network.set_weights` writes into the Keras model.
     """
-    return build_averaging(
-        Network(for_task(model_fn, task, loss)()),
-        supervised_update,
-        RoundConfig(local or LocalOptions(), seed, strategy),
-        block_update=OneRun(supervised_update),
-        aggregator=aggregator,
-        server_optimizer=server_optimizer,
-    )
+    network = Network(for_task(model_fn, task, loss)())
+    round = AveragingRound(network, aggregator=aggregator, server_optimizer=server_optimizer)
+    return Process(round, RoundConfig(local or LocalOptions(), seed, strategy))
 
 
 class FedAvg(AveragingMethod[OptionsT]):

@@ -6,43 +6,33 @@ gate, and a new client with the mean output of the gates that the server holds.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
-import tensorflow_federated as tff
 
 from keras_models.base.options import Options, option
-from keras_models.core.network import Network
 from keras_models.core.random import derive_seed
-from keras_models.core.structures import Update, Weights, size_in_bytes, specs_of, stack
+from keras_models.core.structures import Update, Weights, size_in_bytes, stack
 from keras_models.experts import routing
 from keras_models.predictors.gated import GatedMembers, new_gate
 from keras_models.predictors.single import Members
-from tff_algos.client.context import ClientContext, RoundConfig
-from tff_algos.client.postprocess import postprocess_update
-from tff_algos.core import process
-from tff_algos.core.process import StatefulProcess
-from tff_algos.core.types import (
-    Client,
-    ClientMetrics,
-    ServerState,
-    StatefulOutput,
-    at_clients,
-    client_spec,
-    round_metrics,
-    travelling_bytes,
-    when,
-)
-from tff_algos.templates.method import ModelDescription, StatefulMethod
+from tff_algos.client.context import ClientContext
+from tff_algos.core.types import ClientResult, ServerState, travelling_bytes
+from tff_algos.options.rounds import Feature
+from tff_algos.rounds.round import ClientOutput
+from tff_algos.rounds.uploads import Sum, Upload
+from tff_algos.templates.method import ModelDescription, RoundMethod
 from tff_algos.templates.setting import RunRequest
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FedMixOptions(Options):
     experts: int = option(5, "M, the number of experts.", least=1)
-    entropy_bonus: float = option(0.8, "β. Larger keeps the table nearer uniform.", least=1e-3)
-    damping: float = option(0.99, "γ: the share of the table that a step keeps.", least=0, below=1)
+    entropy_bonus: float = option(
+        0.8, "β. A larger value keeps the table of experts by label nearer to uniform.", least=1e-3
+    )
+    damping: float = option(0.99, "γ, the share of that table that a step keeps.", least=0, below=1)
     served_gates: int = option(
         100,
         "How many clients' gates the server keeps. With 0, no gate is sent or used to predict.",
@@ -50,119 +40,125 @@ class FedMixOptions(Options):
     )
 
 
-def _train(
-    network: Network,
-    stacked: Weights,
-    table: Any,
-    gate: Any,
-    context: ClientContext,
-    options: FedMixOptions,
-) -> Any:
-    before = [routing.take_experts(stacked, index) for index in range(options.experts)]
+class FedMix(RoundMethod[FedMixOptions]):
+    """The server state's `optimizer` holds the table, and a client's state is its gate."""
 
-    def loss(groups: Any, carried: Any, batch: Any, seed: tf.Tensor) -> Any:
-        (statistics, table), (x, y), gate = carried, batch, groups["gate"]
-        outputs = [
-            network(Weights(own, statistics[at], stacked.frozen), x, derive_seed(seed, at))
-            for at, own in enumerate(groups["experts"])
-        ]
-        blend = tf.unstack(tf.nn.softmax(gate["blend"]))
-        features = tf.add_n([b * one.features for b, one in zip(blend, outputs, strict=True)])
-        labels = tf.one_hot(y, network.classes)
-        fits = [tf.nn.log_softmax(one.logits + context.offset) * labels for one in outputs]
-        # log p(y, z | x), [rows, experts]
-        joint = tf.nn.log_softmax(features @ gate["kernel"] + gate["bias"])
-        joint += tf.stack([tf.reduce_sum(fit, axis=1) for fit in fits], axis=1)
-        by_label = tf.math.unsorted_segment_mean(joint, y, network.classes)
-        best = tf.stop_gradient(tf.nn.softmax(by_label / options.entropy_bonus))
-        table += (1 - options.damping) * tf.reduce_max(labels, axis=0)[:, None] * (best - table)
-        bound = context.mean_loss(tf.reduce_sum(tf.gather(table, y) * joint, 1), y, network.classes)
-        penalty = tf.add_n([one.penalty for one in outputs])
-        return penalty - bound, ([one.statistics for one in outputs], table)
+    options_class = FedMixOptions
+    needs: ClassVar = {"has_classes": "it assigns each class to experts"}
+    tasks, task_limitation = ("classification",), "it assigns each class to experts"  # FORWARD
+    takes_loss = False  # its objective is a bound on the likelihood
+    features = frozenset({Feature.SECURE_SUM})
+    limitation = "its clients also send their label counts, which weigh their updates"
 
-    groups = {"experts": [one.trainable for one in before], "gate": gate}
-    trained = context.train(loss, groups, ([one.statistics for one in before], table))
-    after = zip(trained.weights.groups["experts"], trained.weights.statistics[0], strict=True)
-    return stack([Update.between(*pair) for pair in zip(before, after, strict=True)]), trained
+    @classmethod
+    def resolve_options(cls, options: FedMixOptions, request: RunRequest) -> FedMixOptions:
+        places = min(options.served_gates, max(request.population.ids) + 1)
+        return dataclasses.replace(options, served_gates=places)
 
+    def new_client_state(self, number: int) -> Any:
+        return new_gate(self.network, self.options.experts)
 
-def build_fedmix(
-    network: Network, label_mix: np.ndarray, options: FedMixOptions, training: RoundConfig
-) -> StatefulProcess:
-    """Builds FedMix. The server state's `optimizer` holds the table, and a client's state is its
-    gate."""
-    m, classes = options.experts, network.classes
-    # Random, since experts that start alike would otherwise stay alike.
-    first_table = (
-        np.random.default_rng(training.seed).dirichlet([5] * m, classes).astype(np.float32)
-    )
-    model: Any = Members(
-        routing.stack_experts([network.get_weights()] * m), label_mix @ first_table
-    )
-    if places := options.served_gates:
-        gates = {name: np.stack([one] * places) for name, one in new_gate(network, m).items()}
-        model = GatedMembers(model.stacked, model.shares, gates, np.zeros(places, np.float32))
-    spec, member_spec = specs_of(model), client_spec(network)
-    gate_spec, size = (
-        specs_of(new_gate(network, m)),
-        m * travelling_bytes(network.weight_spec),
-    )
+    def initial_optimizer(self) -> np.ndarray:
+        """Draws the first table at random, since experts that start alike would stay alike."""
+        random = np.random.default_rng(self.setting.training.seed)
+        return random.dirichlet([5] * self.options.experts, self.network.classes).astype(np.float32)
 
-    @tff.tensorflow.computation(
-        (spec.stacked, specs_of(first_table), tf.int32), member_spec, gate_spec
-    )
-    def train(given: Any, client: Client, gate: Any) -> Any:
-        stacked, table, round_number = given
-        context = training.client_context(client, round_number, network.task)
-        updates, trained = _train(network, stacked, table, gate, context, options)
-        # Its rows of each label that each expert takes, [classes, experts]
-        rows = (
-            tf.reduce_sum(tf.one_hot(client["y"], classes), 0)[:, None]
-            * trained.weights.statistics[1]
+    def initial_model(self) -> Members | GatedMembers:
+        stacked = routing.stack_experts([self.network.get_weights()] * self.options.experts)
+        shares = self.setting.population.label_mix @ self.initial_optimizer()
+        if not (places := self.options.served_gates):
+            return Members(stacked, shares)
+        gates = stack([self.new_client_state(0)] * places)
+        return GatedMembers(stacked, shares, gates, np.zeros(places, np.float32))
+
+    def send(self, state: ServerState) -> Any:
+        return state.model.stacked, state.optimizer
+
+    def client_step(self, received: Any, client_state: Any, context: ClientContext) -> ClientOutput:
+        stacked, table = received
+        experts = [routing.take_experts(stacked, index) for index in range(self.options.experts)]
+        trained = self._train(experts, table, dict(client_state), context)
+        groups, (statistics, table), _ = trained.weights
+        updates = stack(
+            [*map(Update.between, experts, zip(groups["experts"], statistics, strict=True))]
         )
-        sums: Any = (_by_expert(tf.multiply, updates, tf.reduce_sum(rows, axis=0)), rows)
-        new_gate, size_up = trained.weights.groups["gate"], size
-        if places:
+        label_counts = tf.reduce_sum(tf.one_hot(context.client["y"], self.network.classes), axis=0)
+        rows = label_counts[:, None] * table  # that each expert takes of each label
+        uploads = {
+            "updates": _by_expert(tf.multiply, updates, tf.reduce_sum(rows, axis=0)),
+            "rows": rows,
+        }
+        gate, down = groups["gate"], travelling_bytes(stacked)
+        if places := self.options.served_gates:
             # Clients that have the same place overwrite each other, or in one round are averaged.
-            examples = tf.one_hot(client["id"] % places, places) * tf.reduce_sum(rows)
-            placed = {name: tf.tensordot(examples, one, 0) for name, one in new_gate.items()}
-            sums, size_up = (*sums, placed, examples), size + size_in_bytes(gate_spec)
-        sent = postprocess_update(
-            context, sums, ClientMetrics.of(client, trained, size, size_up), kept=new_gate
-        )
-        return sent.value, when(sent.is_valid, new_gate, dict(gate)), sent.report
+            examples = tf.one_hot(context.client["id"] % places, places) * tf.reduce_sum(rows)
+            placed = {name: tf.tensordot(examples, tensor, 0) for name, tensor in gate.items()}
+            uploads["gates"] = placed, examples
+        up = down + size_in_bytes(gate) * bool(places)
+        return ClientOutput(uploads, trained.loss, trained.steps, gate, down, up)
 
-    @tff.tensorflow.computation
-    def finalize(state: ServerState, sums: Any) -> ServerState:
-        updates, rows, *gates = sums
-        update = _by_expert(tf.math.divide_no_nan, updates, tf.reduce_sum(rows, axis=0))
+    def uploads(self) -> dict[str, Upload]:
+        gates = {"gates": Sum()} if self.options.served_gates else {}
+        return {"updates": Sum(), "rows": Sum(), **gates}
+
+    def server_step(self, state: ServerState, totals: dict[str, Any]) -> ServerState:
+        rows, label_mix = totals["rows"], self.setting.population.label_mix
+        update = _by_expert(tf.math.divide_no_nan, totals["updates"], tf.reduce_sum(rows, axis=0))
         of_label = tf.reduce_sum(rows, axis=1, keepdims=True)
         table = tf.where(of_label > 0, tf.math.divide_no_nan(rows, of_label), state.optimizer)
-        shares = tf.linalg.matvec(table, label_mix, transpose_a=True)
-        stacked = network.constrained(update.added_to(state.model.stacked), stacked=True)
-        model = state.model._replace(stacked=stacked, shares=shares)
-        if places:
-            model = _with_new_gates(model, *gates)
-        return ServerState(state.round + 1, model, table, state.aggregator)
-
-    start = process.build_start(spec, lambda: tf.constant(first_table), {})
-
-    @tff.federated_computation(
-        start.type_signature.result, *map(at_clients, (member_spec, gate_spec))
-    )
-    def next_round(state: Any, cohort: Any, gates: Any) -> StatefulOutput:
-        given = tff.federated_zip((state.model.stacked, state.optimizer, state.round))
-        sums, gates, report = tff.federated_map(
-            train, (tff.federated_broadcast(given), cohort, gates)
+        model = state.model._replace(
+            stacked=self.network.constrained(update.added_to(state.model.stacked), stacked=True),
+            shares=tf.linalg.matvec(table, label_mix, transpose_a=True),
         )
-        state = tff.federated_map(finalize, (state, tff.federated_sum(sums)))
-        metrics = tff.federated_map(round_metrics, tff.federated_sum(report))
-        return StatefulOutput(state, gates, metrics)
+        if self.options.served_gates:
+            model = _with_new_gates(model, *totals["gates"])
+        return state._replace(model=model, optimizer=table)
 
-    return StatefulProcess(start, next_round, network, model)
+    def describe_model(self) -> ModelDescription:
+        description = super().describe_model()
+        description.predictor.update(kind="ensemble", members=self.options.experts)
+        if self.options.served_gates:
+            description.predictor.update(kind="gated", gates=self.options.served_gates)
+        return description
+
+    def _train(
+        self, experts: list[Weights], table: tf.Tensor, gate: Any, context: ClientContext
+    ) -> ClientResult:
+        """Maximises the paper's bound. The table moves with each batch, as statistics do."""
+        network, options = self.network, self.options
+
+        def loss(groups: Any, carried: Any, batch: Any, seed: tf.Tensor) -> Any:
+            (statistics, table), (x, y), gate = carried, batch, groups["gate"]
+            outputs = [
+                network(
+                    Weights(trainable, statistics[m], experts[m].frozen), x, derive_seed(seed, m)
+                )
+                for m, trainable in enumerate(groups["experts"])
+            ]
+            blend = zip(tf.unstack(tf.nn.softmax(gate["blend"])), outputs, strict=True)
+            features = tf.add_n([share * output.features for share, output in blend])
+            labels = tf.one_hot(y, network.classes)
+            fits = [
+                tf.nn.log_softmax(output.logits + context.offset) * labels for output in outputs
+            ]
+            # log p(y, z | x), [rows, experts]
+            joint = tf.nn.log_softmax(features @ gate["kernel"] + gate["bias"])
+            joint += tf.stack([tf.reduce_sum(fit, axis=1) for fit in fits], axis=1)
+            by_label = tf.math.unsorted_segment_mean(joint, y, network.classes)
+            best = tf.stop_gradient(tf.nn.softmax(by_label / options.entropy_bonus))
+            table += (1 - options.damping) * tf.reduce_max(labels, axis=0)[:, None] * (best - table)
+            by_row = tf.reduce_sum(tf.gather(table, y) * joint, axis=1)
+            bound = context.mean_loss(by_row, y, network.classes)
+            penalty = tf.add_n([output.penalty for output in outputs])
+            return penalty - bound, ([output.statistics for output in outputs], table)
+
+        groups = {"experts": [expert.trainable for expert in experts], "gate": gate}
+        return context.train(loss, groups, ([expert.statistics for expert in experts], table))
 
 
 def _with_new_gates(model: GatedMembers, sums: Any, examples: tf.Tensor) -> GatedMembers:
+    """Replaces the gates at the places for which this round's clients sent one."""
+
     def renewed(name: str) -> tf.Tensor:
         weights = routing.by_expert(examples, sums[name])
         return tf.where(weights > 0, sums[name] / weights, model.gates[name])
@@ -172,33 +168,7 @@ def _with_new_gates(model: GatedMembers, sums: Any, examples: tf.Tensor) -> Gate
 
 
 def _by_expert(operation: Any, stacked: Update, numbers: tf.Tensor) -> Update:
+    """Applies `operation` to each expert's tensors and that expert's number."""
     return tf.nest.map_structure(
         lambda rows: operation(rows, routing.by_expert(numbers, rows)), stacked
     )
-
-
-class FedMix(StatefulMethod[FedMixOptions, StatefulProcess]):
-    options_class = FedMixOptions
-    tasks, task_limitation = ("classification",), "it assigns each class to experts"
-    takes_loss = False  # its objective is a bound on the likelihood
-    limitation = "its clients also send their label counts, which weigh their updates"
-
-    @classmethod
-    def resolve_options(cls, options: FedMixOptions, request: RunRequest) -> FedMixOptions:
-        places = min(options.served_gates, max(request.population.ids) + 1)
-        return dataclasses.replace(options, served_gates=places)
-
-    def build(self) -> StatefulProcess:
-        setting = self.setting
-        network = Network(setting.start_model())
-        return build_fedmix(network, setting.population.label_mix, self.options, setting.training)
-
-    def new_client_state(self, number: int) -> Any:
-        return new_gate(self.process.network, self.options.experts)
-
-    def describe_model(self) -> ModelDescription:
-        description = super().describe_model()
-        description.predictor.update(kind="ensemble", members=self.options.experts)
-        if self.options.served_gates:
-            description.predictor.update(kind="gated", gates=self.options.served_gates)
-        return description

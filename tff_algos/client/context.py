@@ -17,7 +17,6 @@ from keras_models.core.random import derive_seed
 from keras_models.core.structures import Nested, Weights
 from keras_models.experts.routing import by_expert as by_row
 from keras_models.tasks.base import Task
-from keras_models.tasks.classification import Classification
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client import loop
 from tff_algos.client.augmentation import augment
@@ -63,24 +62,27 @@ class RoundConfig(NamedTuple):
 
     def client_context(self, client: Client, round_number: Any, task: Task) -> "ClientContext":
         offset = 0.0
-        if self.local.adapt and isinstance(task, Classification):
+        if self.local.adapt and task.has_classes:
             offset = label_shift.training_offset(client["y"], task.outputs)
-        elif self.label_mix is not None and isinstance(task, Classification):
+        elif self.label_mix is not None and task.has_classes:
             offset = label_shift.training_offset(client["y"], task.outputs) - np.log(self.label_mix)
         seed = derive_seed(self.seed, round_number, client["id"])
         fault = draw_fault(self.faults, self.seed, round_number, client["id"])
-        return ClientContext(self, client, task, round_number, seed, offset, fault)
+        rows_held = tf.shape(client["y"])[0]
+        return ClientContext(self, client, rows_held, task, round_number, seed, offset, fault)
 
 
 @dataclasses.dataclass(frozen=True)
 class ClientContext:
     training: RoundConfig
     client: Client
+    rows_held: tf.Tensor
     task: Task
     round: tf.Tensor  # how many rounds came before
     seed: tf.Tensor
     offset: tf.Tensor | float  # what `adapt` adds to the logits
     fault: SimulatedFault
+    variant: int = 0  # what the round's `variant_of` gave for this client
     # In a block of clients: what replaces the training loop, and the weights of a padded batch's
     # rows, whose mean is 1.
     run_loop: Callable[..., ClientResult] | None = None
@@ -89,7 +91,7 @@ class ClientContext:
     @property
     def examples(self) -> tf.Tensor:
         """The examples that a pass covers, which are the client's weight in a mean."""
-        held, limit = tf.shape(self.client["y"])[0], self.training.local.max_examples
+        held, limit = self.rows_held, self.training.local.max_examples
         return tf.cast(tf.minimum(held, limit) if limit else held, tf.float32)
 
     @property
@@ -126,7 +128,7 @@ class ClientContext:
         held = tf.minimum(wanted, tf.maximum(count - 1, 0))
         rest = {key: tf.gather(client[key], order[held:]) for key in "xy"}
         x, y = (tf.gather(client[key], order[:held]) for key in "xy")
-        return dataclasses.replace(self, client={**client, **rest}), (x, y)
+        return dataclasses.replace(self, client={**client, **rest}, rows_held=count - held), (x, y)
 
     def optimizer(self, scale: Any = 1.0) -> Optimizer:
         """Returns the clients' optimizer, at `scale` times its rate."""

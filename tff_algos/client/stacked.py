@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from keras_models.core.random import derive_seed
-from keras_models.core.structures import take
+from keras_models.core.structures import specs_of, take
 from keras_models.core.tensorflow_compat import vectorized_map
 from keras_models.tasks.base import Task
 from tff_algos.client.context import ClientContext, RoundConfig
@@ -24,7 +24,7 @@ from tff_algos.runtime import Block
 
 # Takes a client's context and its row of any stacked values. It must call `context.train` exactly
 # once, outside any `tf.cond` or loop, and read the client's rows only through that call.
-ClientFunction = Callable[[ClientContext, Any], ClientResult]
+ClientFunction = Callable[[ClientContext, Any], Any]
 
 
 class Checked(NamedTuple):
@@ -54,6 +54,7 @@ class StackedClients:
     round: tf.Tensor
     block: Block
     member_spec: Client
+    variant: int = 0
     seed_path: tuple[Any, ...] = ()
 
     @property
@@ -66,44 +67,81 @@ class StackedClients:
         """Does what `ClientContext.fold_in` does, for every client."""
         return dataclasses.replace(self, seed_path=(*self.seed_path, *path))
 
-    def map(self, function: Callable[[ClientContext], Any], spec: Any) -> Any:
-        """Calls `function` for one client after another, and stacks the results. It is for brief
-        work on a client's rows as a whole."""
+    def context_of(self, client: Client) -> ClientContext:
+        """Returns the context of one of these clients."""
+        context = self.training.client_context(client, self.round, self.task)
+        return dataclasses.replace(context.fold_in(*self.seed_path), variant=self.variant)
+
+    def members(self) -> Client:
+        """Returns the clients stacked, if all have the same number of rows."""
+        leading = [tf.size(self.block.sizes), self.block.sizes[0]]
+        return {
+            name: tf.reshape(values, [*leading, *values.shape[1:]])
+            if self.member_spec[name].shape.rank
+            else values
+            for name, values in self.block.values.items()
+        }
+
+    def map(self, function: Callable[[ClientContext], Any], spec: Any = None) -> Any:
+        """Calls `function` for one client after another, and stacks the results.
+
+        Use it for brief work on a client's rows as a whole.
+        """
         ends, sizes = tf.cumsum(self.block.sizes), self.block.sizes
 
-        def for_client(at: tf.Tensor) -> Any:
-            rows = slice(ends[at] - sizes[at], ends[at])
+        @tf.function(autograph=False, input_signature=[tf.TensorSpec([], tf.int32)])
+        def for_client(index: tf.Tensor) -> Any:
+            rows = slice(ends[index] - sizes[index], ends[index])
             client = {
-                name: one[rows] if self.member_spec[name].shape.rank else one[at]
-                for name, one in self.block.values.items()
+                name: values[rows] if self.member_spec[name].shape.rank else values[index]
+                for name, values in self.block.values.items()
             }
-            context = self.training.client_context(client, self.round, self.task)
-            return function(context.fold_in(*self.seed_path))
+            return function(self.context_of(client))
 
+        spec = spec or specs_of(for_client.get_concrete_function().structured_outputs)
+        if not tf.nest.flatten(spec):
+            return spec
         indices = tf.range(tf.size(sizes))
         return tf.map_fn(for_client, indices, parallel_iterations=1, fn_output_signature=spec)
+
+    def as_one_batch(self) -> ClientContext:
+        """Returns a context whose training is one step on all the block's rows."""
+
+        def one_step(step: Step, first: Progress, data: Any) -> ClientResult:
+            seed = tf.zeros([2], tf.int64)  # a dense model draws nothing
+            last = step.descend(first, tf.ones([]), step.gradients(first, data, seed, seed))
+            return ClientResult(TrainState.of(last), last.loss_sum, 1)
+
+        offsets = self.offsets()
+        by_row = tf.repeat(offsets, self.block.sizes, axis=0) if tf.is_tensor(offsets) else 0.0
+        return self.all_rows(run_loop=one_step, offset=by_row)
 
     def offsets(self) -> Any:
         """Returns what each client adds to its logits, [clients, classes], or () if nothing."""
         if not tf.is_tensor(self.all_rows().offset):
             return ()
-        return self.map(lambda context: context.offset, tf.TensorSpec([self.task.outputs]))
+        return self.map(lambda context: context.offset)
 
     def all_rows(self, **changes: Any) -> ClientContext:
         """Returns the context of one client who holds the whole block's rows."""
         context = self.training.client_context(
             {**self.block.values, "id": 0}, self.round, self.task
         )
-        return dataclasses.replace(context, **changes)
+        return dataclasses.replace(context, variant=self.variant, **changes)
 
-    def train(self, function: ClientFunction, stacked: Any = ()) -> ClientResult:
+    def train(self, function: ClientFunction, stacked: Any = ()) -> Any:
         """Returns what `function` returns, with a row for each client."""
         local, counts, shared = self.training.local, self.counts, self.all_rows()
         given = stacked, self.offsets(), counts
 
         def trace(own: Any, run_loop: Callable[..., ClientResult], weights: Any = None) -> Any:
             offset = own[1] if tf.is_tensor(own[1]) else 0.0
-            changes = {"offset": offset, "run_loop": run_loop, "row_weights": weights}
+            changes = {
+                "offset": offset,
+                "run_loop": run_loop,
+                "row_weights": weights,
+                "rows_held": own[2],
+            }
             return function(dataclasses.replace(shared, **changes), own[0])
 
         def at_loop(own: Any, weights: Any = None) -> tuple[Step, Progress, Any]:
@@ -156,7 +194,7 @@ class StackedClients:
         def finish(own: Any, last: Progress) -> ClientResult:
             rows = tf.cast(own[2] * local.local_epochs, tf.float32)
             loss = tf.math.divide_no_nan(last.loss_sum, rows)
-            done = ClientResult(TrainState.of(last), loss, self._steps(own[2]))
+            done = ClientResult(TrainState.of(last), loss, self.steps(own[2]))
             return trace(own, lambda *_: done)
 
         first = vectorized_map(lambda own: _without_rates(*at_loop(own)[:2]), given)
@@ -189,14 +227,14 @@ class StackedClients:
             stragglers=none,
             rejected_updates=total(~is_valid),
             examples=total(tf.where(is_valid, sizes, 0)),
-            local_steps=total(self._steps(self.counts) if steps is None else steps),
+            local_steps=total(self.steps(self.counts) if steps is None else steps),
             loss_sum=loss_sum,
             bytes_down=clients * bytes_down,
             bytes_up=clients * bytes_up,
         )
         return Checked(is_valid, tf.cast(tf.where(is_valid, self.counts, 0), tf.float32), report)
 
-    def _steps(self, counts: tf.Tensor) -> tf.Tensor:
+    def steps(self, counts: tf.Tensor) -> tf.Tensor:
         local = self.training.local
         return local.local_epochs * ((counts + local.batch_size - 1) // local.batch_size)
 

@@ -9,7 +9,6 @@ import tensorflow as tf
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.tensorflow_compat import eager_shape, numpy_view
-from keras_models.tasks.classification import Classification
 from tff_algos.core.types import Client
 
 _MAX_ROWS = 2**31 - 1
@@ -29,11 +28,11 @@ def as_tensors(data: Any, network: Network) -> tuple[tf.Tensor, tf.Tensor]:
     x_spec, y_spec = network.rows_spec
     x, y = _joined(data, x_spec) if isinstance(data, tf.data.Dataset) else data
     x, y = tf.cast(x, x_spec.dtype), tf.convert_to_tensor(y)
-    if type(network.task) is Classification and _are_class_indices(y, x, network.classes):
+    if network.task.has_classes and _are_class_indices(y, x, network.classes):
         return x, y
     if y.dtype == tf.string:
         raise InputError("A client's targets must be numbers. Give each class its index.")
-    if type(network.task) is Classification:
+    if network.task.has_classes:
         return x, _class_indices(tf.cast(y, tf.float64), tf.shape(x)[0], network.classes)
     y = tf.reshape(tf.cast(y, y_spec.dtype), [-1, *y_spec.shape[1:]])
     return x, _checked(

@@ -1,17 +1,31 @@
 """The values that pass through every method's round."""
 
 import collections
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 import tensorflow_federated as tff
+import tree
 
 import tff_algos.runtime  # noqa: F401  (keeps TFF quiet at exit)
 from keras_models.core.network import Network
-from keras_models.core.structures import Weights, size_in_bytes
+from keras_models.core.structures import Nested, Weights, size_in_bytes
 
 Client = dict[str, Any]  # at least `id`, and whole tensors `x` and `y`
 Metrics = dict[str, Any]  # one round's, by name
+# The counts that every round reports beside its `loss`, each summed over the cohort.
+REPORTED_COUNTS = (
+    "clients",
+    "empty_clients",
+    "dropped_clients",
+    "stragglers",
+    "rejected_updates",  # those that held a NaN or an infinity
+    "examples",  # of the clients whose updates were used
+    "local_steps",
+    "bytes_down",
+    "bytes_up",
+)
 
 
 def client_spec(network: Network) -> Client:
@@ -27,13 +41,27 @@ def at_clients(spec: Any) -> tff.FederatedType:
     return tff.FederatedType(tff.types.tensorflow_to_type(spec), tff.CLIENTS)
 
 
-def travelling_bytes(weights: Weights) -> int:
-    """Returns the bytes that a model takes in one direction. Frozen weights go only once."""
-    return size_in_bytes(weights[:2])
+def travelling_bytes(structure: Nested) -> int:
+    """Returns the bytes that tensors or specs take in each round.
+
+    Whatever is under a field named `frozen` travels only before the first round, and is left out.
+    """
+    leaves = tree.flatten_with_path(structure)
+    return size_in_bytes([leaf for path, leaf in leaves if "frozen" not in path])
 
 
-def when(condition: tf.Tensor, new: Any, old: Any) -> Any:
-    return tf.cond(condition, lambda: new, lambda: old)
+def when(condition: tf.Tensor, new: Nested, old: Nested | Callable[[], Nested]) -> Nested:
+    """Returns `new` if `condition` holds, or else `old`. A function is called only in that case.
+
+    The two may be nested differently. The result is nested as `old` is, or as `new` is if `old` is
+    a function.
+    """
+
+    def numbered(value: Nested) -> dict[int, tf.Tensor]:  # `tf.cond` would unpack a list of one
+        return dict(enumerate(tf.nest.flatten(value() if callable(value) else value)))
+
+    chosen = numbered(new) and tf.cond(condition, lambda: numbered(new), lambda: numbered(old))
+    return tf.nest.pack_sequence_as(new if callable(old) else old, tf.nest.flatten(chosen))
 
 
 class ClientMetrics(NamedTuple):

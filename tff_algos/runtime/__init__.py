@@ -3,7 +3,8 @@
 from tff_algos.runtime.backends.base import Backend
 from tff_algos.runtime.backends.ray_driver import RayRuntime
 from tff_algos.runtime.backends.sites.naming import rebuildable
-from tff_algos.runtime.blocks import Block, offer_blocks
+from tff_algos.runtime.backends.sites.naming import rebuildable as registered
+from tff_algos.runtime.blocks import Block, form_blocks, offer_blocks
 from tff_algos.runtime.clients import (
     ClientHandle,
     ClientStore,
@@ -21,6 +22,7 @@ from tff_algos.runtime.contexts import (
     stream,
     using,
 )
+from tff_algos.runtime.engine.declarations import Declaration, Route, declare
 from tff_algos.runtime.engine.intrinsics import UnsupportedComputationError
 from tff_algos.runtime.local import (
     Background,
@@ -39,19 +41,24 @@ __all__ = [
     "ClientStore",
     "ClientUnavailable",
     "ClusterError",
+    "Declaration",
     "KeptAtSite",
     "LocalRuntime",
     "RayRuntime",
     "ReferenceRuntime",
+    "Route",
     "UnsupportedComputationError",
     "allowing_blocks",
     "current",
+    "declare",
+    "form_blocks",
     "in_client_work",
     "installed",
     "missing_clients",
     "offer_blocks",
     "reading_ahead",
     "rebuildable",
+    "registered",
     "server_map",
     "serving",
     "stream",

@@ -4,22 +4,25 @@ The block form of a computation is another computation, each of whose "clients" 
 the clients' sizes decide the blocks, so results don't depend on the workers or the machine.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
+import tree
 
 from keras_models.core.tensorflow_compat import eager_shape, numpy_view
-from tff_algos.runtime.clients import ClientHandle, ClientUnavailable, current_store, load
+from tff_algos.runtime.clients import ClientHandle, current_store, load
 from tff_algos.runtime.contexts import CallOptions
 from tff_algos.runtime.engine import values
 
 Groups = list[list[int]]  # the cohort positions of each block
+_MIN_MEAN_SIZE = 3  # blocks with fewer clients than this, on average, would save no time
 
 
 class Block(NamedTuple):
@@ -30,8 +33,10 @@ class Block(NamedTuple):
 
     @classmethod
     def spec(cls, member: Any) -> "Block":
-        def joined(one: tf.TensorSpec) -> tf.TensorSpec:
-            return tf.TensorSpec([None, *one.shape[1:]], one.dtype)
+        """Returns the spec of a block whose members have the spec `member`."""
+
+        def joined(spec: tf.TensorSpec) -> tf.TensorSpec:
+            return tf.TensorSpec([None, *spec.shape[1:]], spec.dtype)
 
         return cls(tf.TensorSpec([None], tf.int32), tf.nest.map_structure(joined, member))
 
@@ -41,10 +46,12 @@ class Block(NamedTuple):
         first = members[0]
         keys = sorted(first) if isinstance(first, dict) else range(len(first))
         columns = [[_array(member[key]) for member in members] for key in keys]
-        joined = [np.concatenate(own) if own[0].ndim else np.array(own) for own in columns]
+        joined = [
+            np.concatenate(column) if column[0].ndim else np.array(column) for column in columns
+        ]
         whole = dict(zip(keys, joined, strict=True)) if isinstance(first, dict) else tuple(joined)
-        sizes, *others = ([*map(len, own)] for own in columns if own[0].ndim)
-        if any(own != sizes for own in others):
+        sizes, *others = ([*map(len, column)] for column in columns if column[0].ndim)
+        if any(other != sizes for other in others):
             raise ValueError("A client's tensors differ in their number of rows.")
         return cls(np.array(sizes, np.int32), whole)
 
@@ -60,22 +67,45 @@ class BlockStore(Protocol):
 
 
 class BlockForm(NamedTuple):
-    build: Callable[[], tff.Computation]
-    group: Callable[..., Groups]  # takes the clients' sizes, and then each argument at CLIENTS
+    build: Callable[[], tff.Computation | None]
+    group: Callable[..., Groups]
 
 
 def offer_blocks(
     computation: tff.Computation,
-    build: Callable[[], tff.Computation],
+    build: Callable[[], tff.Computation | None],
     group: Callable[..., Groups],
 ) -> None:
     """Gives a block form to a computation of `(S@SERVER, {client}@CLIENTS)`, which may also take
     the clients' states.
 
-    It has the same results, to rounding. One at `CLIENTS` is stacked, with a row for each client
-    of the block. `group` returns no blocks where they would not be faster.
+    Args:
+        computation: The computation that takes one client at a time.
+        build: Builds the block form when it is first needed, or returns None if it can't. That
+            form has the same results, to rounding. It takes clients as a `Block`. It takes states,
+            and returns results at `CLIENTS`, with a row for each client of the block.
+        group: Takes the clients' sizes, and then each list of `CLIENTS` arguments as it was passed.
+            It returns the blocks, usually from `form_blocks`, or none if they would not be faster.
     """
     computation.block_form = BlockForm(functools.cache(build), group)
+
+
+def form_blocks(
+    sizes: Sequence[int], kinds: Iterable[Hashable], capacity: Callable[[int], int]
+) -> Groups:
+    """Groups clients of one kind and of similar size, largest first.
+
+    `capacity` says how many clients fit in a block whose largest client has the given size.
+    """
+    by_kind, blocks = collections.defaultdict(list), []
+    for position, kind in enumerate(kinds):
+        by_kind[kind].append(position)
+    for positions in by_kind.values():
+        positions.sort(key=lambda position: -sizes[position])
+        while positions:
+            blocks.append(positions[: max(capacity(max(sizes[positions[0]], 1)), 1)])
+            del positions[: len(blocks[-1])]
+    return blocks if _MIN_MEAN_SIZE * len(blocks) <= len(sizes) else []
 
 
 def run_in_blocks(
@@ -84,75 +114,87 @@ def run_in_blocks(
     options: CallOptions,
     run: Callable[[tff.Computation, object, CallOptions], Any],
 ) -> Any:
-    """Returns the result through the block form, or None if clients must run one at a time."""
+    """Returns the result through the block form, or None if clients must run one at a time.
+
+    That is decided before any client runs, because a sink may already have saved a client's state
+    when another block fails.
+    """
     if not (form := getattr(computation, "block_form", None)):
         return None
-    shared, cohort, *states = values.fields(argument, computation.type_signature.parameter)
+    parameter, result_type = computation.type_signature.parameter, computation.type_signature.result
+    shared, cohort, *states = values.fields(argument, parameter)
     if not all(
-        isinstance(one, list | tuple) and len(one) == len(cohort) for one in (cohort, *states)
+        isinstance(each, list | tuple) and len(each) == len(cohort) for each in (cohort, *states)
     ):
         return None
-    sizes = _sizes(cohort, options.store)
-    if any(map(callable, itertools.chain(*states))) or not sizes:
+    if any(map(callable, itertools.chain(*states))) or not (sizes := _sizes(cohort, options.store)):
         return None
-    if not (groups := form.group(sizes, cohort, *states)):
+    if not (groups := form.group(sizes, cohort, *states)) or not (block_form := form.build()):
         return None
 
-    def loaders(load_block: Callable[..., Block], *lists: Sequence[Any]) -> list[Any]:
-        return [
-            functools.partial(load_block, *([one[at] for at in own] for one in lists))
-            for own in groups
-        ]
+    def loaders(join: Callable[..., Any], members: Sequence[Any], spec: tff.Type) -> list[Any]:
+        blocks = ([members[position] for position in group] for group in groups)
+        return [functools.partial(_load, join, block, spec.member) for block in blocks]
 
     def sink(block: int, stacked: Any) -> list[Any]:
-        rows = zip(groups[block], zip(*tf.nest.flatten(stacked), strict=True), strict=True)
-        return [options.sink(at, tf.nest.pack_sequence_as(stacked, row)) for at, row in rows]
+        rows = (
+            tf.nest.pack_sequence_as(stacked, row)
+            for row in zip(*tf.nest.flatten(stacked), strict=True)
+        )
+        return [*map(options.sink, groups[block], rows)]
 
-    missing: set[int] = set()
-    given = shared, loaders(_load, cohort, sizes), *(loaders(_load_states, one) for one in states)
-    own = dataclasses.replace(options, sink=sink, report_missing=missing.update)
-    result, types = run(form.build(), given, own), computation.type_signature.result
-    if missing:
-        return None
-    order = np.argsort(np.concatenate(groups))
+    def report_missing(blocks: Iterable[int]) -> None:
+        options.report_missing(position for block in blocks for position in groups[block])
 
-    def by_client(blocks: list[list[Any]]) -> list[Any]:
-        return [*map([*itertools.chain(*blocks)].__getitem__, order)]
+    def by_client(blocks: list[list[Any] | None]) -> list[Any]:
+        results: dict[int, Any] = {}
+        for group, block in zip(groups, blocks, strict=True):
+            results.update(zip(group, block or (), strict=False))
+        return [*map(results.get, range(len(cohort)))]
 
-    pairs = zip(values.fields(result, types), types, strict=True)
+    blocks = loaders(_join_clients, cohort, parameter[1])
+    stacks = [loaders(_stack_states, members, parameter[2]) for members in states]
+    in_blocks = dataclasses.replace(options, sink=sink, report_missing=report_missing)
+    result = values.fields(run(block_form, (shared, blocks, *stacks), in_blocks), result_type)
+    pairs = zip(result, result_type, strict=True)
     return values.contain(
-        [by_client(own) if values.is_per_client(spec) else own for own, spec in pairs], types
+        [by_client(part) if values.is_per_client(spec) else part for part, spec in pairs],
+        result_type,
     )
 
 
 def _sizes(cohort: Sequence[Any], store: object) -> list[int]:
-    """Returns nothing unless every size is known before its client is loaded."""
+    """Returns the clients' sizes, or [] unless all are known before the clients are loaded."""
     if all(isinstance(member, ClientHandle) for member in cohort):
         return [*map(store.size_of, cohort)] if isinstance(store, BlockStore) else []
     shapes = [isinstance(member, dict) and eager_shape(member.get("y")) for member in cohort]
     return [shape[0] for shape in shapes if shape] if all(shapes) else []
 
 
-def _load(members: list[Any], sizes: list[int]) -> Block:
-    store: Any = current_store()
-    by_handle = isinstance(members[0], ClientHandle)
+def _load(join: Callable[[list[Any]], Any], members: list[Any], spec: tff.Type) -> Any:
     try:
-        block = store.load_block(members) if by_handle else Block.of([*map(load, members)])
-    except (KeyError, ValueError):  # alone, the client at fault gets a clear message
-        raise ClientUnavailable from None
-    if block.sizes.tolist() != sizes:
-        raise ClientUnavailable
-    return block
-
-
-def _load_states(states: list[Any]) -> Block:
-    try:
-        block = Block.of([*map(load, states)])
+        return join(members)
     except (KeyError, ValueError):
-        raise ClientUnavailable from None
-    if len(set(block.sizes)) > 1:
-        raise ClientUnavailable
+        for member in members:  # alone, the client at fault gets a clearer message
+            values.from_python(load(member), spec, set())
+        raise
+
+
+def _join_clients(members: list[Any]) -> Block:
+    if not isinstance(members[0], ClientHandle):
+        return Block.of(members)
+    store: Any = current_store()
+    block = store.load_block(members)
+    if block.sizes.tolist() != [*map(store.size_of, members)]:
+        raise ValueError("The clients don't hold as many rows as are listed for them.")
     return block
+
+
+def _stack_states(states: list[Any]) -> Any:
+    loaded = map(load, states)
+    return tree.map_structure(
+        lambda *rows: np.stack([*map(_array, rows)]), *loaded, check_types=False
+    )
 
 
 def _array(value: Any) -> np.ndarray:

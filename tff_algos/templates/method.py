@@ -6,19 +6,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
+import tensorflow_federated as tff
 
 from keras_models.base.options import Options
-from keras_models.core.structures import size_in_bytes
+from keras_models.core.network import Network
+from keras_models.core.structures import size_in_bytes, specs_of
 from keras_models.tasks.metrics import TASK_METRICS
 from tff_algos import runtime
-from tff_algos.core.process import StatefulProcess
 from tff_algos.core.types import Metrics, ServerState
-from tff_algos.options.rounds import Feature
-from tff_algos.templates.setting import FederatedSetting, Plan, RunRequest, RunTrial, sample
+from tff_algos.options.rounds import ALL_FEATURES, Feature
+from tff_algos.rounds.process import RoundProcess
+from tff_algos.rounds.round import Round
+from tff_algos.templates.setting import FederatedSetting, Plan, RunRequest, RunTrial, StoredRun, sample
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 ProcessT = TypeVar("ProcessT")
-StatefulT = TypeVar("StatefulT", bound=StatefulProcess)
 
 
 class Cohort(NamedTuple):
@@ -52,8 +54,7 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
         limitation: Why it supports no other, as the end of a sentence.
         pools_rows: Whether it brings clients' rows to the server, which no real site allows.
         takes_public_data: Whether it accepts `--public_data`.
-        tasks: The kinds of task that it can learn.
-        task_limitation: Why it can learn no other, as the end of a sentence.
+        needs: The flags that its task must have, such as `has_classes`, each with the reason.
         takes_loss: Whether it accepts `--loss`.
     """
 
@@ -69,6 +70,7 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
     takes_public_data: ClassVar[bool] = False
     tasks: ClassVar[tuple[str, ...]] = tuple(TASK_METRICS)
     task_limitation: ClassVar[str] = "it works on classes"
+    needs: ClassVar[Mapping[str, str]] = {}
     takes_loss: ClassVar[bool] = True
 
     def __init__(self, setting: FederatedSetting, options: OptionsT) -> None:
@@ -96,14 +98,37 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
         return setting
 
     @classmethod
-    def options_to_continue(cls, options: OptionsT, plan: Plan, adapt: bool) -> dict[str, Any]:
-        """Returns the options with which a new run goes on as a routed run with this plan did."""
-        return vars(options)
+    def options_to_continue(cls, *arguments: Any) -> Any:
+        """Returns the options that a new run takes over from the run of this method in `--init`.
+
+        `given` holds the options that the user passed. With None, the default, the new run only
+        starts from the earlier run's model. Otherwise `plan` finds that run in `setting.earlier`.
+        """
+        return None
+
+    def arrays_to_store(self, run: StoredRun, earlier: StoredRun | None) -> dict[str, Any]:
+        """Returns nested arrays by name, which the finished run stores as `NAME.npz`.
+
+        It runs after the last round, and may query the clients. `run` is this run, and `earlier`
+        is the run that it continues, if any.
+        """
+        return {}
 
     @abc.abstractmethod
     def build(self) -> ProcessT:
         """Builds the federated computations, usually as a `tff_algos.core.process.Process`. Remote
         workers call it too, for the process's `client`, so it must not query any client."""
+
+    def computations(self) -> dict[str, tff.Computation]:
+        """Names the method's computations that reach clients. A real site runs no other, except
+        for the queries that are `runtime.registered`."""
+        process: Any = self.process
+        return {"round": process.next}
+
+    @property
+    def keeps_client_state(self) -> bool:
+        """Whether the clients keep state between rounds."""
+        return getattr(self.process, "keeps_client_state", False)
 
     def plan_for_sites(self) -> Plan:
         """Returns the plan from which a real site builds this method. A site has none of the
@@ -132,7 +157,12 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
     def run_round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
         """Trains one round, and returns the new state and the row for `metrics.csv`."""
         process: Any = self.process
-        return process.next(state, cohort.clients)
+        if not self.keeps_client_state:
+            return process.next(state, cohort.clients)
+        output = runtime.stream(
+            cohort.save_state, process.next, state, cohort.clients, cohort.states
+        )
+        return output.state, output.metrics
 
     def describe_model(self) -> ModelDescription:
         """Describes the model that the server's state holds."""
@@ -160,15 +190,21 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
         return []
 
 
-class StatefulMethod(Method[OptionsT, StatefulT]):
-    """A method whose clients keep state between rounds."""
+class RoundMethod(Method[OptionsT, RoundProcess], Round):
+    """A method with a round of its own. Write `client_step`, `uploads` and `server_step`.
 
-    @abc.abstractmethod
-    def new_client_state(self, number: int) -> dict[str, Any]:
-        """Returns a client's state before its first round, as a dict of arrays."""
+    `self.network` is `--model`. If the clients keep state, write `new_client_state` too. The
+    method supports every way of aggregating that its uploads allow.
+    """
 
-    def run_round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
-        output = runtime.stream(
-            cohort.save_state, self.process.next, state, cohort.clients, cohort.states
-        )
-        return output.state, output.metrics
+    features = ALL_FEATURES
+
+    def build(self) -> RoundProcess:
+        self.network = Network(self.setting.start_model())
+        first_client = self.setting.population.everyone[0]
+        self.client_state_spec = specs_of(self.new_client_state(first_client)) or ()
+        return RoundProcess(self, self.setting.training)
+
+
+class StatefulMethod:  # FORWARD
+    pass

@@ -14,7 +14,7 @@ from keras_models.core.network import Network
 from keras_models.core.structures import Weights
 from keras_models.experts.known_clients import KnownClients
 from keras_models.predictors.base import Parameters
-from keras_models.tasks.metrics import CLASSIFICATION
+from keras_models.tasks.registry import DEFAULT_TASK
 from tff_algos.client.context import RoundConfig
 from tff_algos.options.local import LocalOptions
 from tff_algos.options.rounds import AggregationOptions
@@ -36,7 +36,7 @@ class Population:
     tiers: Mapping[int, int]  # empty unless the data was partitioned with `--data_shares`
     images: bool  # whether the rows are images of at least 4×4 pixels
     pools: Collection[str]  # which of `pretrain`, `validation` and `public` the server has rows of
-    task: str = CLASSIFICATION  # its kind. For any other, `label_mix` is uniform
+    task: str = DEFAULT_TASK.kind  # its kind. For any other, `label_mix` is uniform
     domains: int = 0  # as given to `partition`, which then made an anchor for each
 
     @functools.cached_property
@@ -70,6 +70,19 @@ class EarlierRun(NamedTuple):
     pretrain: Callable[[str], Weights]  # pretrains a model afresh, on the new run's server rows
 
 
+class StoredRun(NamedTuple):
+    """A run on disk, as a method may read it."""
+
+    path: str  # for messages
+    options: dict[str, Any]  # all of them, parsed
+    plan: Plan
+    predictor: dict[str, Any]  # its spec
+    load_parameters: Callable[[], Parameters]
+    load_arrays: Callable[[str, Any], Any]  # takes a name of `arrays_to_store` and its structure
+    # Pretrains a model on the server rows of the run that continues this one.
+    pretrain: Callable[[str], Weights] | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class FederatedSetting:
     """What every method is built from."""
@@ -84,7 +97,7 @@ class FederatedSetting:
     training: RoundConfig
     plan: Plan = dataclasses.field(default_factory=dict)
     # These two are set only while a new run is made.
-    earlier: EarlierRun | None = None
+    earlier: Any = None
     first_model: Any = None  # what the plan made of the earlier run's weights
 
     def start_model(self, name: str | None = None) -> keras.Model:

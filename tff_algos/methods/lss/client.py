@@ -14,6 +14,7 @@ from tff_algos.client.loop import Groups, repeat
 from tff_algos.client.stacked import StackedClients
 from tff_algos.core.types import ClientResult
 from tff_algos.methods.lss.options import LssOptions
+from tff_algos.rounds.round import Blocks, ClientOutput
 
 _SCALE_ROWS = 256
 
@@ -44,23 +45,24 @@ def superior_soup(
     return _soup(start, options, pool)
 
 
-def superior_soups(
-    network: Network, start: Weights, clients: StackedClients, options: LssOptions
-) -> ClientResult:
-    """Does what `superior_soup` does for a block of clients, and returns their `Update`s."""
+def in_blocks(network: Network, options: LssOptions) -> Blocks:
+    """Lets clients of different sizes add each member to their pools side by side."""
+    return Blocks(padded=True, step=functools.partial(_block_step, network, options))
 
+
+def _block_step(
+    network: Network, options: LssOptions, start: Weights, clients: StackedClients
+) -> ClientOutput:
     def add_member(done: tf.Tensor, pools: _Pool) -> Any:
         add = functools.partial(_add_member, network, start, options)
         return done + 1, clients.fold_in(done + 1).train(add, pools).weights
 
-    def update(pool: _Pool) -> ClientResult:
+    def output(pool: _Pool) -> ClientOutput:
         soup = _soup(start, options, pool)
-        return soup._replace(weights=Update.between(start, soup.weights))
+        return ClientOutput({"model": Update.between(start, soup.weights)}, soup.loss, soup.steps)
 
-    number, members = tf.TensorSpec([]), tf.TensorSpec([None, flatten(start.trainable).shape[0]])
-    spec = _Pool(members, (), number, number, tf.TensorSpec([], tf.int32))
-    pools = clients.map(functools.partial(_first_pool, network, start, options), spec)
-    return vectorized_map(update, repeat(options.pool_size, add_member, pools))
+    pools = clients.map(functools.partial(_first_pool, network, start, options))
+    return vectorized_map(output, repeat(options.pool_size, add_member, pools))
 
 
 def _first_pool(

@@ -1,22 +1,20 @@
 """LSS as a `Method`, for the training driver."""
 
-import functools
 from typing import ClassVar
 
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
-from tff_algos.client.blocks import BlockUpdate
 from tff_algos.client.context import ClientContext
 from tff_algos.core.types import ClientResult
-from tff_algos.methods.lss.client import superior_soup, superior_soups
+from tff_algos.methods.lss.client import in_blocks, superior_soup
 from tff_algos.methods.lss.options import LssOptions
 from tff_algos.options.local import SILO_DEFAULTS
+from tff_algos.rounds.round import Blocks
 from tff_algos.templates.averaging import AveragingMethod
 
 
 class Lss(AveragingMethod[LssOptions]):
     options_class = LssOptions
-    untraced = ("setting",)
     protocol = "global_test"
     defaults = SILO_DEFAULTS
     presets: ClassVar = {
@@ -28,5 +26,5 @@ class Lss(AveragingMethod[LssOptions]):
     ) -> ClientResult:
         return superior_soup(network, weights, context, self.options)
 
-    def block_update(self) -> BlockUpdate:
-        return functools.partial(superior_soups, options=self.options)
+    def blocks(self, network: Network) -> Blocks:
+        return in_blocks(network, self.options)

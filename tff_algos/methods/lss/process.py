@@ -14,18 +14,15 @@ from keras_models.tasks.losses import Loss
 from keras_models.tasks.registry import for_task
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
-from tff_algos.core import process
 from tff_algos.core.examples import as_tensors
-from tff_algos.core.types import (
-    ClientMetrics,
-    at_clients,
-    round_metrics,
-    travelling_bytes,
-)
-from tff_algos.methods.lss.client import superior_soup, superior_soups
+from tff_algos.core.types import at_clients, travelling_bytes
+from tff_algos.methods.lss.client import in_blocks, superior_soup
 from tff_algos.methods.lss.options import LssOptions
 from tff_algos.options.local import SILO_TRAINING, LocalOptions
-from tff_algos.templates.averaging import build_averaging
+from tff_algos.rounds import checks
+from tff_algos.rounds.process import Process
+from tff_algos.rounds.round import ClientOutput
+from tff_algos.templates.averaging import AveragingRound
 
 
 def build_lss(
@@ -39,21 +36,22 @@ def build_lss(
     strategy: tf.distribute.Strategy | None = None,
     task: str | None = None,
     loss: Loss | None = None,
-) -> process.Process:
+) -> Process:
     """LSS from the weights of `model_fn()`, which should be pretrained.
 
     `next: (S@SERVER, {<id, x[?, ...], y[?]>}@CLIENTS -> <state=S@SERVER, metrics@SERVER>)`
 
     Without `local`, each member trains as `fedweave train --method lss` does by default.
     """
-    return build_averaging(
-        Network(for_task(model_fn, task, loss)()),
-        functools.partial(superior_soup, options=options or LssOptions()),
-        RoundConfig(local or LocalOptions(**SILO_TRAINING), seed, strategy),
-        block_update=functools.partial(superior_soups, options=options or LssOptions()),
+    network, options = Network(for_task(model_fn, task, loss)()), options or LssOptions()
+    round = AveragingRound(
+        network,
+        functools.partial(superior_soup, options=options),
+        in_blocks(network, options),
         aggregator=aggregator,
         server_optimizer=server_optimizer,
     )
+    return Process(round, RoundConfig(local or LocalOptions(**SILO_TRAINING), seed, strategy))
 
 
 def build_lss_client_work(
@@ -94,7 +92,8 @@ def build_lss_client_work(
         context = training.client_context(client, round_number, network.task)
         done = superior_soup(network, start, context, settings)
         update = list(map(tf.subtract, start.trainable, done.weights.trainable))
-        report = ClientMetrics.of(client, done, model_bytes, model_bytes)
+        output = ClientOutput({}, done.loss, done.steps, (), model_bytes, model_bytes)
+        _, report = checks.assess(output, context.rows_held, context.fault)
         return tff.learning.templates.ClientResult(update, context.examples), report
 
     @tff.federated_computation
@@ -108,7 +107,8 @@ def build_lss_client_work(
     )
     def next_fn(state: Any, weights: Any, data: Any) -> Any:
         result, report = tff.federated_map(work, (weights, data, tff.federated_broadcast(state)))
-        metrics = tff.federated_map(round_metrics, tff.federated_sum(report))
+        metrics_of = tff.tensorflow.computation(checks.metrics_of)
+        metrics = tff.federated_map(metrics_of, tff.federated_sum(report))
         return tff.templates.MeasuredProcessOutput(
             tff.federated_map(tff.tensorflow.computation(lambda count: count + 1), state),
             result,

@@ -9,7 +9,15 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_algos.runtime.engine import tensors, values
-from tff_algos.runtime.engine.placed import PerClient, Placed, Reduction, Selection, Single
+from tff_algos.runtime.engine.declarations import declaration_in
+from tff_algos.runtime.engine.placed import (
+    Declared,
+    PerClient,
+    Placed,
+    Reduction,
+    Selection,
+    Single,
+)
 from tff_algos.runtime.engine.tensors import Value
 
 
@@ -31,6 +39,14 @@ def _apply(function: Callable[..., Value], *inputs: Placed) -> Placed:
     """Applies `function` at each client, or once if every input is the same for all clients."""
     shared = all(isinstance(source, Single) for source in inputs)
     return (Single if shared else PerClient)(function, *inputs)
+
+
+def _map(signature: tff.FunctionType, arguments: Value) -> Placed:
+    """Runs for each client even on a broadcast value, since the function may draw randomly."""
+    function, source = arguments
+    if declaration := declaration_in(signature.result.member):
+        return Declared(function, source, declaration, signature.result.member[0])
+    return PerClient(function, source)
 
 
 def _zip(_: tff.FunctionType, struct: Value) -> Placed:
@@ -165,8 +181,7 @@ _INTRINSICS: dict[str, Callable[[tff.FunctionType, Value], Value]] = {
     "federated_broadcast": lambda _, source: source,
     "federated_eval_at_clients": lambda _, function: PerClient(lambda: function(None)),
     "federated_eval_at_server": lambda _, function: Single(lambda: function(None)),
-    # Runs for each client even on a broadcast value, since the function may draw random numbers.
-    "federated_map": lambda _, arguments: PerClient(*arguments),
+    "federated_map": _map,
     "federated_map_all_equal": lambda _, arguments: _apply(*arguments),
     "federated_max": functools.partial(_reduce, tf.maximum, lambda dtype: dtype.min),
     "federated_mean": _mean,

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import tensorflow_federated as tff
 
+from tff_algos.runtime.engine.declarations import Declaration
 from tff_algos.runtime.engine.tensors import Value
 
 _creation_order = itertools.count()
@@ -38,6 +39,20 @@ class Position(PerClient):
 
     def __init__(self) -> None:
         super().__init__(int)
+
+
+class Declared(PerClient):
+    """A value that `declarations.declare` has marked as an upload. `spec` is its type."""
+
+    def __init__(
+        self,
+        compute: Callable[[Value], Value],
+        source: Placed,
+        declaration: Declaration,
+        spec: tff.Type,
+    ) -> None:
+        super().__init__(compute, source)
+        self.declaration, self.spec = declaration, spec
 
 
 class Selection(PerClient):

@@ -1,1 +1,1 @@
-"""The round of pFedMoE and its baselines, whose clients keep private models."""
+# FORWARD
