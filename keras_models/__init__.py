@@ -2,7 +2,7 @@
 
 import os
 
-from keras_models.base import banner, import_hooks, tff_compat
+from keras_models.base import import_hooks, tff_compat
 
 # TensorFlow and Keras read these at import, and every fedweave package imports this one first.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # no CUDA warnings on machines without a GPU
@@ -11,5 +11,5 @@ os.environ.setdefault("TF_MKL_OPTIMIZE_PRIMITIVE_MEMUSE", "0")  # or each step r
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or it takes all of a GPU's memory
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")  # whatever ~/.keras/keras.json says
 if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0":
-    import_hooks.around_import("tensorflow", banner.without_banner)
+    import_hooks.around_import("tensorflow", import_hooks.without_tensorflow_banner)
 tff_compat.install()

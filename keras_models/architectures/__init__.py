@@ -1,1 +1,1 @@
-"""Builds a model from its name or its stored spec."""
+"""Builds a model from its name or its stored spec. Start reading at `spec.py`."""

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_models.architectures.layers import Plan
 from keras_models.architectures.transformers import Transformer, attend
+from keras_models.base.errors import InputError
 from keras_models.core.cache import earlier_tokens, with_earlier
 from keras_models.core.keras_compat import all_layers
 from keras_models.core.topology import Symbolic
@@ -41,16 +42,21 @@ class CausalTransformer(Transformer):
     def _blocks(
         self, ids: Symbolic, x: Symbolic, activation: object, slopes: np.ndarray
     ) -> Symbolic:
-        """`x` has a row for each token. On three axes, a dense layer has ten times the ops."""
+        """Adds the blocks. `x` has a row for each token, since a dense layer on three axes takes
+        ten times the ops."""
         dense = keras.layers.Dense
-        for at in range(self.layers):
-            normed = self._norm(x, f"{at}.norm1")
-            query, value = (self._adapted(normed, f"{at}.{part}") for part in ("query", "value"))
-            key = dense(self.width, name=f"{at}.key")(normed)
+        for block in range(self.layers):
+            normed = self._norm(x, f"{block}.norm1")
+            query, value = (
+                self._with_lora(normed, f"{block}.{part}") for part in ("query", "value")
+            )
+            key = dense(self.width, name=f"{block}.key")(normed)
             mixed = _CausalAttention(self.heads, slopes)(ids, query, key, value)
-            x = self._add(x, dense(self.width, name=f"{at}.out")(mixed))
-            hidden = dense(self.hidden, activation, name=f"{at}.up")(self._norm(x, f"{at}.norm2"))
-            x = self._add(x, dense(self.width, name=f"{at}.down")(hidden))
+            x = self._add(x, dense(self.width, name=f"{block}.out")(mixed))
+            hidden = dense(self.hidden, activation, name=f"{block}.up")(
+                self._norm(x, f"{block}.norm2")
+            )
+            x = self._add(x, dense(self.width, name=f"{block}.down")(hidden))
         return _ByWindow()(ids, self._norm(x, "norm"))
 
 
@@ -61,8 +67,28 @@ def untrained_gpt(ids: Symbolic, plan: Plan) -> Symbolic:
 
 
 def has_cache(model: keras.Model) -> bool:
-    """Says whether `model` is one of these, and so can continue from a key-value cache."""
+    """Says whether `model` is one of our causal transformers, which can use a key-value cache."""
     return any(isinstance(layer, _CausalAttention) for layer in all_layers(model))
+
+
+def require_causal(model: keras.Model, shape: tuple[int, ...], origin: object) -> keras.Model:
+    """Refuses a model that does not give the next token's logits, of this `shape`, from the tokens
+    so far. One that reads later tokens would score well, and write nonsense."""
+    if tuple(model.outputs[0].shape[1:]) != shape:
+        raise InputError(
+            f"{origin} gives rows of shape {tuple(model.outputs[0].shape[1:])}, and next tokens "
+            f"need {shape}. End it with Dense({shape[-1]}) at every position."
+        )
+    if not has_cache(model):
+        ids, half = np.random.default_rng(0).integers(1, shape[-1] - 1, shape[0]), shape[0] // 2
+        changed = np.concatenate([ids[:half], ids[half:] % (shape[-1] - 2) + 1])
+        before, after = model(np.array([ids, changed], np.int32), training=False)[:, :half]
+        if not np.allclose(before, after, rtol=1e-4, atol=1e-6):
+            raise InputError(
+                f"{origin} reads later tokens than the one at hand, so it sees what it must "
+                "predict. Use causal masks and padding, and no Bidirectional layer."
+            )
+    return model
 
 
 class TiedHead(keras.layers.Layer):
@@ -95,7 +121,7 @@ class _CausalAttention(keras.layers.Layer):
         self._heads, self._slopes = heads, slopes[:, None, None]
 
     def call(self, ids: tf.Tensor, *flat: tf.Tensor) -> tf.Tensor:
-        query, key, value = (_by_window(ids, one) for one in flat)
+        query, key, value = (_by_window(ids, tensor) for tensor in flat)
         key, value = with_earlier(key), with_earlier(value)
         places = tf.cast(tf.range(key.shape[1] or tf.shape(key)[1]), tf.float32)
         distances = places[earlier_tokens() :, None] - places
@@ -109,7 +135,7 @@ class _Neighbours(keras.layers.Layer):
     def call(self, x: tf.Tensor) -> tf.Tensor:
         padded = tf.pad(with_earlier(x), [[0, 0], [_NEIGHBOURS - 1, 0], [0, 0]])
         first, count = earlier_tokens(), x.shape[1] or tf.shape(x)[1]
-        shifted = [padded[:, first + at : first + at + count] for at in range(_NEIGHBOURS)]
+        shifted = [padded[:, first + shift : first + shift + count] for shift in range(_NEIGHBOURS)]
         return tf.ensure_shape(tf.concat(shifted, 2), [*x.shape[:2], _NEIGHBOURS * x.shape[2]])
 
 

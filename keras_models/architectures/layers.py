@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_models.architectures.names import Name, Takes
 from keras_models.base.errors import InputError
-from keras_models.core.onednn import REGISTER_WIDTH, SlicedConv2D
+from keras_models.core.layer_patches import REGISTER_WIDTH, skip_pixels
 from keras_models.core.topology import Symbolic
 
 _INSTEAD = {"images": "cnn", "text": "bag", "numbers": "mlp", "next tokens": "gpt"}
@@ -18,24 +18,27 @@ _INSTEAD = {"images": "cnn", "text": "bag", "numbers": "mlp", "next tokens": "gp
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """Says which architecture to build, and for what data."""
+
     title: str  # the name as it was typed
     name: Name
-    tokens: int
+    tokens: int  # how many token ids there are, or 0 without text
     initializers: Iterator[keras.initializers.Initializer]
     next_tokens: bool = False  # whether that is the task
     table: Symbolic | None = None  # the columns beside the text or the image
 
     def require(self, x: Any, takes: Takes) -> None:
+        """Raises unless `x` is the kind of input that the architecture `takes`."""
         images = len(x.shape) == 4 and min(x.shape[1:3]) >= 4
-        given = "text" if self.tokens else "images" if images else "numbers"
+        actual = "text" if self.tokens else "images" if images else "numbers"
         if self.next_tokens:
             if takes != "next tokens":
                 raise InputError(
                     f"The model {self.title} does not predict next tokens. Use --model gpt, or a "
                     "GPT-2 such as distilgpt2+lora."
                 )
-        elif takes not in (given, "anything"):
-            raise wrong_input_error(self.title, takes, f"Use --model {_INSTEAD[given]}")
+        elif takes not in (actual, "anything"):
+            raise wrong_input_error(self.title, takes, f"Use --model {_INSTEAD[actual]}")
 
     def convolution(self, x: Any, filters: int, size: int, stride: int, *names: str) -> Any:
         """Adds a convolution and its norm. It pads as PyTorch does, so PyTorch's weights fit."""
@@ -73,16 +76,27 @@ def wrong_input_error(title: str, takes: Takes, advice: str) -> InputError:
     return InputError(f"The model {title} needs images of at least 4×4 pixels. {advice}.")
 
 
+class SlicedConv2D(keras.layers.Conv2D):
+    """A strided 1×1 convolution that avoids oneDNN's faulty gradient outside a `Network` too."""
+
+    def convolution_op(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return tf.nn.convolution(skip_pixels(inputs, self.strides), kernel)
+
+
 class GroupNorm(keras.layers.GroupNormalization):
     """Group normalization for images, several times as fast on a CPU as Keras's. TensorFlow sums
     and broadcasts slowly over a few channels, so this works on whole rows of pixels."""
 
     def call(self, x: tf.Tensor, training: bool = False) -> tf.Tensor:
         _, height, width, channels = x.shape
-        gamma, beta = (tf.reshape(one, [1, 1, self.groups, -1]) for one in (self.gamma, self.beta))
-        given = tf.reshape(x, [-1, height, width * channels]), gamma, beta
+        gamma, beta = (
+            tf.reshape(part, [1, 1, self.groups, -1]) for part in (self.gamma, self.beta)
+        )
+        arguments = tf.reshape(x, [-1, height, width * channels]), gamma, beta
         # A custom gradient takes fewer passes over the pixels, but has no place in an export.
-        normed = tf.custom_gradient(self._norm)(*given) if training else self._norm(*given)[0]
+        normed = (
+            tf.custom_gradient(self._norm)(*arguments) if training else self._norm(*arguments)[0]
+        )
         return tf.reshape(normed, [-1, height, width, channels])
 
     def _norm(self, rows: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> tuple[tf.Tensor, Any]:
@@ -111,7 +125,7 @@ class GroupNorm(keras.layers.GroupNormalization):
             of_variance = as_row(group_mean(gamma * of_gamma) * tf.square(inverse))
             of_mean = as_row(group_mean(gamma * of_beta) * inverse)
             of_rows = slope * scale - centred * of_variance - of_mean
-            return of_rows, *(tf.reduce_sum(one, 0, keepdims=True) for one in (of_gamma, of_beta))
+            return of_rows, *(tf.reduce_sum(part, 0, keepdims=True) for part in (of_gamma, of_beta))
 
         return centred * scale + as_row(beta), gradients
 

@@ -64,6 +64,8 @@ PUBLISHED = {
 
 @dataclasses.dataclass(frozen=True)
 class Name:
+    """A model's name, split into its base and its changes."""
+
     kind: Literal["built_in", "pretrained", "file", "function"]
     base: str  # a family, `hf:org/name`, a path, or `module:function`
     widths: tuple[int, ...] = ()
@@ -129,14 +131,15 @@ def _base(base: str) -> Name:
         return Name("pretrained", base)
     if _FUNCTION.fullmatch(base):
         return Name("function", base)
-    family, *given = base.split("-")
-    if family not in FAMILIES or (given and not given[0].isdecimal()):
+    family, *numbers = base.split("-")
+    if family not in FAMILIES or (numbers and not numbers[0].isdecimal()):
         _refuse(base)
     _, usual, meaning, more = FAMILIES[family]
-    if given and not usual:
+    if numbers and not usual:
         raise InputError(f"{family} takes no numbers. For hidden layers, use a model like mlp-64.")
     widths = (
-        tuple(int(one) if re.fullmatch("[1-9][0-9]{0,3}", one) else 0 for one in given) or usual
+        tuple(int(number) if re.fullmatch("[1-9][0-9]{0,3}", number) else 0 for number in numbers)
+        or usual
     )
     counted = len(widths) == len(usual) or (more and len(widths) > len(usual))
     too_deep = family in _TRANSFORMERS and widths[0] > _MAX_DEPTH
@@ -161,6 +164,7 @@ def _refuse(unknown: str) -> None:
 
 
 def check_name(name: str) -> str:
+    """Returns `name` if it can be parsed, and otherwise raises."""
     Name.parse(name)
     return name
 
@@ -189,10 +193,10 @@ def larger_models(name: str) -> list[str]:
     """Returns five variants of a model, ending with itself. As in pFedMoE's paper, they have a
     wider first dense layer, and one has fewer filters. A model without dense layers has none."""
     parsed, changes = Name.parse(name), split_changes(name)[1]
-    at = {"mlp": 0, "bag": 1, "cnn": 2}.get(parsed.base, len(parsed.widths))
-    if not parsed.widths[at:]:
+    first_dense = {"mlp": 0, "bag": 1, "cnn": 2}.get(parsed.base, len(parsed.widths))
+    if not parsed.widths[first_dense:]:
         return [name]
-    filters, (first, *rest) = parsed.widths[:at], parsed.widths[at:]
+    filters, (first, *rest) = parsed.widths[:first_dense], parsed.widths[first_dense:]
     fewer = ((*filters[:-1], max(filters[-1] // 2, 1)), 4) if filters else ((), 3)
     variants = [
         (*before, min(round(first * factor), _MAX_WIDTH), *rest)

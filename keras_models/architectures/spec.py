@@ -1,19 +1,20 @@
 """Builds a model from its spec. The model maps encoded rows to logits."""
 
 import dataclasses
+import functools
 import itertools
 import re
 from typing import Any
 
 import keras
 
-from keras_models.architectures import built_in, mixed
+from keras_models.architectures import built_in, gpt, published
 from keras_models.architectures.names import AS_IS, FAMILIES, Name
-from keras_models.core.random import seeded
-from keras_models.core.topology import as_version_1, named_library, with_architecture
-from keras_models.importing import keras_config, pretrained, several_inputs, surgery, user_function
 from keras_models.base.trust import require_trusted
-from keras_models.tasks.classification import Classification
+from keras_models.core import packing
+from keras_models.core.random import seeded
+from keras_models.core.topology import named_library, with_architecture
+from keras_models.importing import keras_config, plain_reading, surgery, user_function
 from keras_models.tasks.registry import build_task, with_task
 
 _MIXING_WIDTH = 64
@@ -21,7 +22,7 @@ _MIXING_WIDTH = 64
 
 @dataclasses.dataclass(frozen=True)
 class ModelSpec:
-    """All that is needed to build a model again. It is stored as JSON."""
+    """Describes a model, so that it can be built again. A run stores it as JSON."""
 
     name: str  # as `keras_models.architectures.names` reads it
     input_shape: tuple[int, ...]
@@ -37,13 +38,12 @@ class ModelSpec:
         return cls(**{**json, "input_shape": tuple(json["input_shape"])})
 
     def build(self, seed: int = 0) -> keras.Model:
+        """Returns the model with new weights, which follow from `seed`."""
         name = Name.parse(self.name)
         with seeded(seed):
-            if not name.is_own:
-                model = self.fit(self._assembled(name, seed), seed)
-                return with_architecture(model, repr(self))
-            require_trusted(name.base)
-            return self.fit(self.with_one_input(self._rebuilt(name)), seed)
+            if name.is_own:
+                return self._users_model(name, seed)
+            return with_architecture(self.fit(self._assembled(name, seed), seed), repr(self))
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -56,7 +56,7 @@ class ModelSpec:
         if len(model.inputs) == 1 and not self.table_width:
             return model
         origin = self.name.removeprefix(AS_IS)
-        return several_inputs.join_inputs(
+        return surgery.join_inputs(
             model, self.input_shape, self.table_width, self.tokens, self.pixels, origin
         )
 
@@ -68,29 +68,31 @@ class ModelSpec:
         task = build_task(self.task, self.classes)
         if task.positions:
             shape = (*task.positions, self.classes)
-            return with_task(surgery.require_causal(fed, shape, origin), task)
+            return with_task(gpt.require_causal(fed, shape, origin), task)
         if self.name.startswith(AS_IS):
             return fed
         fits = tuple(fed.outputs[0].shape[1:]) == (self.classes,)
-        if not fits and isinstance(task, Classification) and self.classes == 2:
+        if not fits and task.has_classes and self.classes == 2:
             binary = surgery.keep_binary_head(fed)
             if surgery.is_classifier(binary, 2):
                 return with_task(binary, task)
         return with_task(fed if fits else surgery.replace_head(fed, self.classes, seed), task)
 
-    def _rebuilt(self, name: Name) -> keras.Model:
-        """Builds a user's model from its stored config, or by calling its function."""
+    def _users_model(self, name: Name, seed: int) -> keras.Model:
+        """Builds a user's model from its stored Keras config, or by calling its function."""
+        require_trusted(name.base)
         config = dict(self.config or {})
-        version, library = config.pop("version", 1), config.pop("library", None)
-        if "class_name" not in config:
-            model = user_function.rebuild(name.base, self.arguments, config, library)
-        else:
-            if version == 1 and name.kind == "function":
-                config = keras_config.without_forced_training(config)
+        library, is_plain = config.pop("library"), config.pop("plain_reading", False)
+        if "class_name" in config:
             model = keras_config.from_config(config, named_library(library), self.name)
-        return as_version_1(model) if version == 1 else model
+        else:
+            model = user_function.rebuild(name.base, self.arguments, config, library)
+        if is_plain:
+            return plain_reading.fitted(model, functools.partial(self.fit, seed=seed), name.base)
+        return self.fit(self.with_one_input(model), seed)
 
     def _assembled(self, name: Name, seed: int) -> keras.Model:
+        """Builds a built-in or published architecture, with a head for the task."""
         initializers = (
             keras.initializers.GlorotUniform((seed * 1009 + n) % 2**31) for n in itertools.count()
         )
@@ -98,12 +100,12 @@ class ModelSpec:
         typed, next_tokens = self.name.removeprefix(AS_IS), bool(task.positions)
         plan = built_in.Plan(typed, name, self.tokens, initializers, next_tokens)
         if self.table_width:
-            row, x, table = mixed.packed_input(self.input_shape, self.table_width, self.tokens)
+            row, x, table = packing.packed_input(self.input_shape, self.table_width, self.tokens)
             plan = dataclasses.replace(plan, table=table)
         else:
             row = x = keras.Input(self.input_shape, dtype="int32" if self.tokens else "float32")
         if self.config:
-            outputs = pretrained.extractor(x, plan, self.config)
+            outputs = published.extractor(x, plan, self.config)
         else:
             plan.require(x, FAMILIES[name.base].takes)
             outputs = built_in.extractor(x, plan)
@@ -121,6 +123,6 @@ class ModelSpec:
             outputs = task.head(start)(outputs)
         title = re.sub("[^A-Za-z0-9-]+", "_", self.name).strip("_-")  # a valid name scope
         model = keras.Model(row, outputs, name=title or None)
-        for layer in filter(pretrained.is_published, model.layers) if name.frozen else ():
+        for layer in filter(published.is_published, model.layers) if name.frozen else ():
             layer.trainable = False
         return model

@@ -33,9 +33,13 @@ class Transformer:
         x = keras.layers.Reshape([x.shape[1] * x.shape[2], self.width])(x)
         x = keras.layers.ZeroPadding1D((1, 0))(x)
         x = self._dropped(_Positions(x.shape[1])(x))
-        for at in range(self.layers):
-            x = self._add(x, self._attend(self._norm(x, f"{at}.norm1"), None, at), f"{at}.scale1")
-            x = self._add(x, self._mix(self._norm(x, f"{at}.norm2"), at), f"{at}.scale2")
+        for block in range(self.layers):
+            x = self._add(
+                x, self._attend(self._norm(x, f"{block}.norm1"), None, block), f"{block}.scale1"
+            )
+            x = self._add(
+                x, self._feed_forward(self._norm(x, f"{block}.norm2"), block), f"{block}.scale2"
+            )
         return self._norm(x[:, 0], "norm")
 
     def bert(self, ids: Any, tokens: int) -> Any:
@@ -43,18 +47,18 @@ class Transformer:
         length, (ids, present) = ids.shape[1], _Trim()(ids)
         x = _Positions(length)(keras.layers.Embedding(tokens, self.width, name="words")(ids))
         x = self._dropped(self._norm(x, "norm"))
-        for at in range(self.layers):
-            x = self._norm(self._add(x, self._attend(x, present, at)), f"{at}.norm1")
-            x = self._norm(self._add(x, self._mix(x, at)), f"{at}.norm2")
+        for block in range(self.layers):
+            x = self._norm(self._add(x, self._attend(x, present, block)), f"{block}.norm1")
+            x = self._norm(self._add(x, self._feed_forward(x, block)), f"{block}.norm2")
         return _Mean()(x, present)
 
-    def _attend(self, x: Any, present: Any, at: int) -> Any:
-        query, value = (self._adapted(x, f"{at}.{part}") for part in ("query", "value"))
-        key = keras.layers.Dense(self.width, name=f"{at}.key")(x)
+    def _attend(self, x: Any, present: Any, block: int) -> Any:
+        query, value = (self._with_lora(x, f"{block}.{part}") for part in ("query", "value"))
+        key = keras.layers.Dense(self.width, name=f"{block}.key")(x)
         mixed = _Attention(self.heads)(query, key, value, present)
-        return keras.layers.Dense(self.width, name=f"{at}.out")(mixed)
+        return keras.layers.Dense(self.width, name=f"{block}.out")(mixed)
 
-    def _adapted(self, x: Any, name: str) -> Any:
+    def _with_lora(self, x: Any, name: str) -> Any:
         whole = keras.layers.Dense(self.width, name=name)(x)
         if not self.lora:
             return whole
@@ -62,9 +66,9 @@ class Transformer:
         back = keras.layers.Dense(self.width, None, False, "zeros", name=f"{name}.lora_b")
         return keras.layers.Add()([whole, back(low)])
 
-    def _mix(self, x: Any, at: int) -> Any:
-        x = keras.layers.Dense(self.hidden, "gelu", name=f"{at}.up")(x)
-        return keras.layers.Dense(self.width, name=f"{at}.down")(x)
+    def _feed_forward(self, x: Any, block: int) -> Any:
+        x = keras.layers.Dense(self.hidden, "gelu", name=f"{block}.up")(x)
+        return keras.layers.Dense(self.width, name=f"{block}.down")(x)
 
     def _add(self, x: Any, branch: Any, scale: str | None = None) -> Any:
         branch = self._dropped(branch)
@@ -110,7 +114,7 @@ class _Scale(keras.layers.Layer):
 
 
 class _Attention(keras.layers.Layer):
-    """Attention without projections. Keras's layer includes them, where LoRA can't reach them."""
+    """Attention without its projections, which Keras's layer would hide from LoRA."""
 
     def __init__(self, heads: int) -> None:
         super().__init__()
@@ -125,12 +129,12 @@ def attend(
     query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, heads: int, bias: tf.Tensor | None
 ) -> tf.Tensor:
     """Computes multi-head attention. `bias` is added to the scores, [rows, heads, query, key]."""
-    each = query.shape[-1] // heads
+    head_width = query.shape[-1] // heads
     q, k, v = (
-        tf.transpose(tf.reshape(one, [-1, _length(one), heads, each]), [0, 2, 1, 3])
-        for one in (query, key, value)
+        tf.transpose(tf.reshape(tensor, [-1, _length(tensor), heads, head_width]), [0, 2, 1, 3])
+        for tensor in (query, key, value)
     )
-    scores = tf.matmul(q * each**-0.5, k, transpose_b=True)
+    scores = tf.matmul(q * head_width**-0.5, k, transpose_b=True)
     if bias is not None:
         scores += bias
     mixed = tf.transpose(tf.nn.softmax(scores) @ v, [0, 2, 1, 3])

@@ -1,1 +1,1 @@
-"""Errors and options that every package uses. Nothing here imports TensorFlow."""
+"""Errors, options and import hooks for every package. Nothing here imports TensorFlow."""

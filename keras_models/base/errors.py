@@ -16,7 +16,7 @@ def one_line(text: object, limit: int) -> str:
 
 
 def check_choice(what: str, name: Any, known: Iterable[str]) -> str:
-    """Returns `name` if it is known. Otherwise the error suggests the nearest."""
+    """Returns `name` if it is known, and otherwise raises with the nearest known name."""
     known = list(known)
     if name in known:
         return str(name)

@@ -2,13 +2,17 @@
 
 import contextlib
 import importlib.machinery
+import os
 import pkgutil
+import re
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
 
 Wrapper = Callable[[], contextlib.AbstractContextManager[object]]
 Resolver = Callable[[str], object]
+_BANNER = re.compile(rb"absl::InitializeLog|oneDNN custom operations")
 _wrappers: dict[str, list[Wrapper]] = {}
 
 
@@ -73,3 +77,16 @@ class _Finder:
             return None
         spec.loader = _Loader(name, spec.loader.path)
         return spec
+
+
+@contextlib.contextmanager
+def without_tensorflow_banner() -> Iterator[None]:
+    """Drops the lines about oneDNN that TensorFlow's import writes, whatever its log level is."""
+    with tempfile.TemporaryFile() as held, os.fdopen(os.dup(2), "wb") as stderr:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            held.seek(0)
+            stderr.writelines(line for line in held if not _BANNER.search(line))

@@ -17,7 +17,17 @@ _LARGEST_INTEGER = 2**31 - 1  # graphs count in int32
 
 
 def option(default: Any, help: str, *, least: float = -math.inf, below: float = math.inf) -> Any:
-    """Returns a dataclass field whose value must satisfy `least <= value < below`."""
+    """Declares a field of an `Options` class, from which its flag and its documentation are made.
+
+    Args:
+        default: The value if none is given.
+        help: The text that `--help` shows.
+        least: The smallest number that is allowed.
+        below: A limit that every number must stay below.
+
+    Returns:
+        A dataclass field.
+    """
     return dataclasses.field(default=default, metadata={"help": help, "range": (least, below)})
 
 
@@ -55,7 +65,7 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
         return check_choice(name, value, typing.get_args(kind))
     if typing.get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else str(value).split(",")
-        items = [one for item in items for one in (item if isinstance(item, list) else [item])]
+        items = [part for item in items for part in (item if isinstance(item, list) else [item])]
         return tuple(text for item in items if (text := str(item).strip()))
     try:
         if isinstance(value, os.PathLike) and kind is str:
@@ -71,6 +81,7 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
 
 
 def option_value(value: Any) -> str:
+    """Formats a value as it would be typed after its flag."""
     return ",".join(value) if isinstance(value, list | tuple) else str(value)
 
 

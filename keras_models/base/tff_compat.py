@@ -1,4 +1,4 @@
-"""All that TensorFlow Federated 0.87, built for TensorFlow 2.14, needs to run on today's stack.
+"""Lets TensorFlow Federated 0.87, which was built for TensorFlow 2.14, run on TensorFlow 2.22.
 
 It takes effect only while TFF itself is imported, and changes only what TFF's modules see.
 """
@@ -60,10 +60,10 @@ def find_encoder(name: str) -> Any:
     """Finds a name in tensorflow-model-optimization, whose import sets TF_USE_LEGACY_KERAS."""
     pkgutil.resolve_name("tensorflow:keras.Model")  # the first use settles what `tf.keras` is
     was_set = "TF_USE_LEGACY_KERAS" in os.environ
-    found = pkgutil.resolve_name(name)
+    encoder = pkgutil.resolve_name(name)
     if not was_set:
         os.environ.pop("TF_USE_LEGACY_KERAS", None)
-    return found
+    return encoder
 
 
 def find_query(name: str) -> Any:

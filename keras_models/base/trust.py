@@ -1,4 +1,4 @@
-"""Limits which models and losses of a user's own may be built, for a process that takes orders."""
+"""Lets a site limit which users' models and losses the coordinator may make it build."""
 
 import contextlib
 import contextvars
@@ -24,5 +24,6 @@ def only(names: Collection[str]) -> Iterator[None]:
 
 
 def require_trusted(name: str) -> None:
+    """Raises inside an `only` block that does not list this function or file."""
     if (names := _trusted.get()) is not None and name not in names:
         raise Untrusted(f"its operator has not allowed {name}, which takes --trust {name}")

@@ -14,6 +14,7 @@ from keras_models.core.keras_compat import all_layers, bare_operations, own_weig
 from keras_models.core.topology import library_of
 
 _log = logging.getLogger("fedweave")
+ACCEPTED = "fedweave_accepted"  # an attribute that exempts a layer from `check_layers`
 _TRUSTED_MODULES = ("keras.", "tf_keras.", "keras_models.")
 _LIBRARIES = ("keras.", "tf_keras.", "tensorflow.")
 _DENSE_LAYERS = {"Functional", "Sequential", "InputLayer", "Dense", "Activation", "ReLU", "Softmax"}
@@ -24,9 +25,10 @@ _UNSEEDED_OP = re.compile(r"Random[A-Z]\w+|Multinomial|(Parameterized)?Truncated
 
 
 def check_layers(model: keras.Model) -> None:
+    """Raises for a layer that federated training can't support."""
     for layer in all_layers(model)[1:]:
         weights = own_weights(layer)
-        if isinstance(layer, library_of(model).Model) and not weights:
+        if ACCEPTED in vars(layer) or (isinstance(layer, library_of(model).Model) and not weights):
             continue
         if getattr(layer, "stateful", False) and hasattr(layer, "states"):
             _refuse(layer, "keeps a state from batch to batch", "Set stateful=False")
@@ -49,15 +51,17 @@ def _refuse(layer: keras.layers.Layer, problem: str, advice: str) -> NoReturn:
 
 
 def refuse_assignment(model: keras.Model, variable: keras.Variable) -> NoReturn:
-    owner = next(one for one in all_layers(model) if any(v is variable for v in own_weights(one)))
+    """Raises for a layer that assigns to `variable`, which only an optimizer may change."""
+    owners = (layer for layer in all_layers(model) if id(variable) in map(id, own_weights(layer)))
     _refuse(
-        owner,
+        next(owners),
         f"has its weight {getattr(variable, 'path', variable.name)} assigned while the model runs",
         "Assign only to non-trainable float32 weights, or use a constraint",
     )
 
 
 def has_custom_code(model: keras.Model) -> bool:
+    """Says whether the model runs any code beyond Keras's layers and ours."""
     return bool(bare_operations(model)) or any(
         type(layer).__name__ in ("Lambda", "TFOpLambda", "TFSMLayer")
         or not type(layer).__module__.startswith(_TRUSTED_MODULES)
@@ -128,13 +132,15 @@ def warn_of_own_training(model: keras.Model, origin: str, *, compiled: bool = Fa
             f"{origin} was compiled, but its loss and optimizer are not used. Clients train on the "
             "task's loss plus the model's penalties, with the run's optimizer."
         )
-    for one in all_layers(model):
-        for method in ("train_step", "compute_loss") if hasattr(one, "train_step") else ():
-            if not getattr(type(one), method).__module__.startswith(_TRUSTED_MODULES):
-                warn_once(f"{type(one).__name__}.{method} is not used: clients run only its call.")
+    for layer in all_layers(model):
+        for method in ("train_step", "compute_loss") if hasattr(layer, "train_step") else ():
+            if not getattr(type(layer), method).__module__.startswith(_TRUSTED_MODULES):
+                warn_once(
+                    f"{type(layer).__name__}.{method} is not used: clients run only its call."
+                )
 
 
 @functools.cache
 def warn_once(message: str) -> None:
-    """A run builds its model many times."""
+    """Logs a warning once in a process, since a run builds its model many times."""
     _log.warning("%s", message)

@@ -1,4 +1,4 @@
-"""What users should know about their GPUs. TensorFlow's own log is silenced, so we say it."""
+"""Warns users about their GPUs, since TensorFlow's own log is silenced."""
 
 import functools
 import logging
@@ -26,7 +26,7 @@ def gpu_warnings() -> list[str]:
         "repeated or resumed run may give slightly different weights."
     ]
     for major, minor in sorted({gpu["compute_capability"] for gpu in gpus}):
-        if not any(major == own[0] and minor >= own[1] for own in _BUILT_FOR):
+        if not any(major == built[0] and minor >= built[1] for built in _BUILT_FOR):
             warnings.append(
                 f"TensorFlow has no kernels for a GPU of compute capability {major}.{minor}, and "
                 "compiles them now. That can take 30 minutes or longer. Set "

@@ -13,15 +13,14 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from keras_models.core.checks import has_custom_code
 from keras_models.core.keras_compat import all_layers, callable_losses, patched
-from keras_models.core.topology import is_version_1
 
 
 class StatelessModel:
-    """Has the interface of `keras3.StatelessModel`."""
+    """Does for a Keras 2 model what `keras3.StatelessModel` does."""
 
     def __init__(self, model: keras.Model, variables: Sequence[tf.Variable]) -> None:
         self.model, self._variables = model, variables
-        self._needs_autograph = not is_version_1(model) and has_custom_code(model)
+        self._needs_autograph = has_custom_code(model)
 
     def run(
         self,
@@ -64,8 +63,8 @@ def _collecting_losses(model: keras.Model) -> Iterator[list[tf.Tensor]]:
             stack.enter_context(patched(layer, **replaced))
             added += callable_losses(layer)
         yield losses
-    found = (one() if callable(one) else one for one in added)
-    losses += [loss for loss in found if loss is not None]
+    values = (loss() if callable(loss) else loss for loss in added)
+    losses += [loss for loss in values if loss is not None]
 
 
 @contextlib.contextmanager

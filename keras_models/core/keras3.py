@@ -10,16 +10,18 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.random.seed_generator import GLOBAL_SEED_GENERATOR
 
-from keras_models.core import fewer_ops
 from keras_models.core.keras_compat import all_layers, patched
 
 
 class StatelessModel(keras.layers.Layer):
-    """`variables` are all of the model's weights, in the order in which `run` takes them."""
+    """Runs `model` on any values of `variables`, which are all its weights in some order."""
 
     def __init__(self, model: keras.Model, variables: Sequence[keras.Variable]) -> None:
         super().__init__()
-        self.model, self._places = model, {id(one): at for at, one in enumerate(variables)}
+        self.model, self._places = (
+            model,
+            {id(weight): index for index, weight in enumerate(variables)},
+        )
         self.built = True
 
     def run(
@@ -37,11 +39,15 @@ class StatelessModel(keras.layers.Layer):
             return tf.zeros(variable.shape, variable.dtype)  # a seed's state, which is not read
 
         kinds = (self.trainable_variables, self.non_trainable_variables)
-        with _using_seeds(self.model, next_seed), fewer_ops.patch(all_layers(self.model)):
+        with _using_seeds(self.model, next_seed):
             (outputs, after), _, losses = self.stateless_call(
                 *([*map(value, kind)] for kind in kinds), x, training=training, return_losses=True
             )
-        return outputs, [after.get(key, values[at]) for key, at in self._places.items()], losses
+        return (
+            outputs,
+            [after.get(key, values[index]) for key, index in self._places.items()],
+            losses,
+        )
 
     def call(self, x: tf.Tensor, training: bool = False) -> tuple[Any, dict[int, tf.Tensor]]:
         """Also returns every weight, since `stateless_call` drops changes to trainable ones."""

@@ -30,21 +30,21 @@ def all_layers(model: keras.Model) -> list[keras.layers.Layer]:
     """Returns the model and every layer in it, depth first and in order."""
     if is_keras_2(model):
         return list(model._flatten_layers())
-    inner = (one for layer in model._layers for one in all_layers(layer))  # Keras 3's is reversed
+    inner = itertools.chain(*map(all_layers, model._layers))  # Keras 3's own list is reversed
     return list({id(layer): layer for layer in (model, *inner)}.values())
 
 
 def bare_operations(model: keras.Model) -> list[keras.Operation]:
     """Returns the steps of a Keras 3 model that are no layers, such as `x + y`."""
-    steps = (one for layer in all_layers(model) for one in getattr(layer, "operations", ()))
-    bare = (one for one in steps if not isinstance(one, keras.layers.Layer))
-    return [one for one in bare if type(one).__name__ != "ConvertToTensor"]  # `replay` adds these
+    steps = (op for layer in all_layers(model) for op in getattr(layer, "operations", ()))
+    bare = (op for op in steps if not isinstance(op, keras.layers.Layer))
+    return [op for op in bare if type(op).__name__ != "ConvertToTensor"]  # `replay` adds these
 
 
 def operation_named(name: str) -> type[keras.Operation] | None:
     """Finds the class behind one of `keras.ops`' functions of NumPy or of neural networks."""
-    found = getattr(keras.src.ops.numpy, name, None) or getattr(keras.src.ops.nn, name, None)
-    return found if isinstance(found, type) and issubclass(found, keras.Operation) else None
+    kind = getattr(keras.src.ops.numpy, name, None) or getattr(keras.src.ops.nn, name, None)
+    return kind if isinstance(kind, type) and issubclass(kind, keras.Operation) else None
 
 
 def own_weights(layer: keras.layers.Layer, *, trainable_only: bool = False) -> list[Any]:
@@ -69,8 +69,10 @@ def functional(model: keras.Model) -> keras.Model:
 
 def input_in(model: keras.Model, layer: keras.layers.Layer) -> Any:
     """Returns the symbolic input of `layer`'s last call in `model`, not in any other model."""
-    own = {id(node) for nodes in functional(model)._nodes_by_depth.values() for node in nodes}
-    last = [node for node in layer._inbound_nodes if id(node) in own][-1]
+    nodes_in_model = {
+        id(node) for nodes in functional(model)._nodes_by_depth.values() for node in nodes
+    }
+    last = [node for node in layer._inbound_nodes if id(node) in nodes_in_model][-1]
     return (
         last.input_tensors if is_keras_2(layer) else (last.arguments.args or last.input_tensors)[0]
     )
@@ -91,7 +93,9 @@ def output_layer(model: keras.Model) -> keras.layers.Layer:
 def symbolic_losses(model: keras.Model) -> list[keras.layers.Layer]:
     """Returns the layers that Keras 2's `model.add_loss(tensor)` made. Each one's input is a
     loss."""
-    return [one for one in model.layers if is_keras_2(one) and type(one).__name__ == "AddLoss"]
+    return [
+        layer for layer in model.layers if is_keras_2(layer) and type(layer).__name__ == "AddLoss"
+    ]
 
 
 def callable_losses(layer: keras.layers.Layer) -> list[Callable[[], tf.Tensor | None]]:

@@ -22,12 +22,10 @@ from keras_models.core import (
     keras2,
     keras3,
     keras_compat,
+    layer_patches,
     logits,
-    normalization,
-    onednn,
 )
 from keras_models.core.keras_compat import all_layers, own_weights
-from keras_models.core.precision import in_bfloat16
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Tensors, Weights, specs_of
 from keras_models.core.tensorflow_compat import allow_eager_constants, repair_eager_mode
@@ -36,7 +34,6 @@ from keras_models.core.topology import (
     architecture_of,
     head_of,
     is_subclassed,
-    is_version_1,
     library_of,
     require_one_input,
     rewire,
@@ -44,7 +41,6 @@ from keras_models.core.topology import (
     with_architecture,
     without_head,
 )
-from keras_models.tasks.classification import Classification
 from keras_models.tasks.registry import task_of, with_task
 
 repair_eager_mode()
@@ -63,24 +59,27 @@ class Output(NamedTuple):
 
 
 class Network:
-    """Wraps a classifier with one input. Its last layer with weights is the head.
+    """Wraps a Keras model, so that it can be called on any weights.
 
-    A `headless` model is an extractor: its features are its output, pooled if it is an image.
+    Args:
+        model: A built `keras` or `tf_keras` model with one input and one output. Its last layer
+            with weights is its head, and that layer's input is its features.
+        headless: Whether the model is only an extractor. Its features are then its output, pooled
+            if that is an image.
     """
 
     def __init__(self, model: keras.Model, *, headless: bool = False) -> None:
         require_one_input(model)
-        self.model, self._headless, self._version_1 = model, headless, is_version_1(model)
-        if not self._version_1:
-            checks.check_layers(model)
-            checks.warn_of_own_training(model, "The model")
-        layers, tap = library_of(model).layers, _tap(model, headless)
+        checks.check_layers(model)
+        checks.warn_of_own_training(model, "The model")
+        self.model, self._headless = model, headless
+        layers, source = library_of(model).layers, _features_of(model, headless)
         # Keras's automatic names can clash with a loaded model's. A longer name can't.
         unused = "x" * max(len(layer.name) for layer in model.layers)
-        if headless and len(tap.shape) == 4:
-            tap = layers.GlobalAveragePooling2D(name=f"pool_{unused}")(tap)
-        is_flat = task_of(model).positions or len(tap.shape) == 2
-        features = tap if is_flat else layers.Flatten(name=f"flatten_{unused}")(tap)
+        if headless and len(source.shape) == 4:
+            source = layers.GlobalAveragePooling2D(name=f"pool_{unused}")(source)
+        is_flat = task_of(model).positions or len(source.shape) == 2
+        features = source if is_flat else layers.Flatten(name=f"flatten_{unused}")(source)
         self.input_spec = tf.TensorSpec([None, *model.inputs[0].shape[1:]], model.inputs[0].dtype)
         self.width = int(features.shape[-1])
         self.batch = min(max(_MAX_BATCH_VALUES // _largest_layer(model), 1), _MAX_BATCH_ROWS)
@@ -90,21 +89,18 @@ class Network:
         tapped = rewire(model, model.inputs[0], [model.outputs[0], features])
         library = keras2 if keras_compat.is_keras_2(model) else keras3
         self._stateless = library.StatelessModel(tapped, tf.nest.flatten(self._variables))
-        self.has_constraints = any(one.constraint for one in self._variables.trainable)
-        self.is_dense = not self._version_1 and checks.is_dense(model)
-        if not (self._version_1 or architecture_of(model)) and checks.has_custom_code(model):
+        self.has_constraints = any(weight.constraint for weight in self._variables.trainable)
+        self.is_dense = checks.is_dense(model)
+        if not architecture_of(model) and checks.has_custom_code(model):
             checks.check_graph(model, partial(self._trace_example, seed=0))
 
         self.task, self.classes = task_of(model), int(model.outputs[0].shape[-1])
-        self._is_regression = self.task.kind == "regression"  # its outputs are used as they are
-        as_they_are = headless or self._version_1 or self._is_regression
+        as_they_are = headless or self.task.activation is None
         self._gives_probabilities = not as_they_are and self._probe_outputs()
         # One sigmoid unit tells two classes apart.
-        self.is_binary = (
-            self._gives_probabilities and self.classes == 1 and type(self.task) is Classification
-        )
+        self.is_binary = self._gives_probabilities and self.classes == 1 and self.task.has_classes
         if self.is_binary:
-            self.task, self.classes = Classification(2, self.task.settings), 2
+            self.task, self.classes = type(self.task)(2, self.task.settings), 2
 
     @property
     def weight_spec(self) -> Weights:
@@ -112,7 +108,7 @@ class Network:
 
     @property
     def identity(self) -> tuple[object, ...] | None:
-        """Is equal for networks that are the same function. It is None with any user's code."""
+        """A key that is equal for networks that compute the same, or None with any user's code."""
         architecture = architecture_of(self.model)
         if not architecture or self.task.settings.get("loss"):
             return None
@@ -126,7 +122,7 @@ class Network:
     def tensors_in_last(self, layers: int) -> int:
         """Counts the trainable weights of the last `layers` layers that have any."""
         unfrozen = (layer for layer in all_layers(self.model) if layer.trainable)
-        counts = (sum(one.trainable for one in own_weights(layer)) for layer in unfrozen)
+        counts = (sum(weight.trainable for weight in own_weights(layer)) for layer in unfrozen)
         return sum([count for count in counts if count][-layers:])
 
     def split(self) -> tuple["Network", "Network"]:
@@ -179,25 +175,27 @@ class Network:
         with keras_compat.LOCK:
             for variable, value in self._paired_with(weights):
                 variable.assign(value)
-            normalization.refresh(self.model)
+            layer_patches.refresh_normalizations(self.model)
 
     def sort_weights(self, trainable: Sequence[Any], non_trainable: Sequence[Any]) -> Weights:
         """Builds `Weights` from the two lists that Keras and TFF keep."""
         variables = [*self.model.trainable_weights, *self.model.non_trainable_weights]
-        given = dict(zip(map(id, variables), [*trainable, *non_trainable], strict=True))
-        return tf.nest.map_structure(lambda variable: given[id(variable)], self._variables)
+        by_variable = dict(zip(map(id, variables), [*trainable, *non_trainable], strict=True))
+        return tf.nest.map_structure(lambda variable: by_variable[id(variable)], self._variables)
 
     def __call__(self, weights: Weights, x: tf.Tensor, seed: tf.Tensor | None = None) -> Output:
         """Runs the model on `x`. With a `seed` (int64[2]) it runs in training mode."""
         if tf.executing_eagerly():  # eager ops would read the variables, not `weights`
             return tf.function(self.__call__, autograph=False)(weights, x, seed)
         output = self._trace(weights, x, seed)
-        if self._is_regression:
+        if self.task.activation is None:
             return output
         if not self._gives_probabilities:
             return output._replace(logits=keras_compat.logits_of(output.logits))
-        found = logits.from_probabilities(output.logits)
-        return output._replace(logits=logits.for_two_classes(found) if self.is_binary else found)
+        recovered = logits.from_probabilities(output.logits)
+        return output._replace(
+            logits=logits.for_two_classes(recovered) if self.is_binary else recovered
+        )
 
     def infer(self, weights: Weights, x: tf.Tensor, part: str = "logits") -> tf.Tensor:
         """Computes the `logits` or `features` of any number of rows, a batch at a time."""
@@ -230,25 +228,18 @@ class Network:
 
     def _trace(self, weights: Weights, x: tf.Tensor, seed: tf.Tensor | None) -> Output:
         """Traces the model. `logits` is the model's output as it is."""
-        layers, draws = all_layers(self.model), itertools.count()
+        layers, draws = all_layers(self._stateless.model), itertools.count()
         variables = tf.nest.flatten(self._variables)
-        given = [tf.convert_to_tensor(value) for _, value in self._paired_with(weights)]
+        values = [tf.convert_to_tensor(value) for _, value in self._paired_with(weights)]
 
         def next_seed() -> tf.Tensor:
             return derive_seed(0 if seed is None else seed, next(draws))
 
-        with keras_compat.LOCK, contextlib.ExitStack() as stack:
-            stack.enter_context(onednn.without_strides(layers))
-            if not self._version_1:
-                stack.enter_context(normalization.reading_weights(layers))
-            if seed is not None:
-                lower = (
-                    one for one in layers if not (one is self._head or onednn.is_affected(one))
-                )
-                stack.enter_context(in_bfloat16(lower))
-            outputs, after, losses = self._stateless.run(given, x, seed is not None, next_seed)
+        training = seed is not None
+        with keras_compat.LOCK, layer_patches.applied(layers, self._head, training=training):
+            outputs, after, losses = self._stateless.run(values, x, training, next_seed)
         changing = set(map(id, self._variables.statistics))
-        for variable, before, now in zip(variables, given, after, strict=True):
+        for variable, before, now in zip(variables, values, after, strict=True):
             constraints.mark(before, variable)
             if now is not before and id(variable) not in changing:
                 checks.refuse_assignment(self.model, variable)
@@ -308,12 +299,12 @@ def sum_over_batches(function: Callable[..., Any], rows: Tensors, size: int | No
     """Sums the results of `function(*rows)` over batches of `size` rows. None takes all at once."""
     if size is None:
         return function(*rows)
-    specs = (tf.TensorSpec([None, *one.shape[1:]], one.dtype) for one in rows)
+    specs = (tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype) for tensor in rows)
     traced = tf.function(function, autograph=False).get_concrete_function(*specs)
 
     def add_batch(start: tf.Tensor, total: Any) -> Any:
-        found = traced(*(one[start : start + size] for one in rows))
-        return start + size, tf.nest.map_structure(tf.add, total, found)
+        result = traced(*(tensor[start : start + size] for tensor in rows))
+        return start + size, tf.nest.map_structure(tf.add, total, result)
 
     zeros = tf.nest.map_structure(lambda t: tf.zeros(t.shape, t.dtype), traced.structured_outputs)
     end = tf.shape(rows[0])[0]
@@ -333,7 +324,8 @@ def without_batching() -> Iterator[None]:
 
 
 def require_alike(*networks: Network) -> None:
-    shapes = [(tuple(one.input_spec.shape[1:]), one.classes) for one in networks]
+    """Raises unless all networks take the same rows and give the same number of outputs."""
+    shapes = [(tuple(network.input_spec.shape[1:]), network.classes) for network in networks]
     if len(set(shapes)) > 1:
         raise InputError(f"All models need the same input shape and classes, not {shapes}.")
 
@@ -347,35 +339,38 @@ def _total(losses: Sequence[tf.Tensor]) -> tf.Tensor:
 def _largest_layer(model: keras.Model) -> int:
     """Returns how many values the largest layer outputs for one row. A dimension of unknown size
     counts as the input's length."""
-    outputs = (one for layer in all_layers(model) for one in keras_compat.all_outputs(layer))
-    shapes = (getattr(one, "shape", None) for one in outputs)
+    outputs = (keras_compat.all_outputs(layer) for layer in all_layers(model))
+    shapes = (getattr(output, "shape", None) for output in itertools.chain(*outputs))
     length = model.inputs[0].shape[1] or 1
     return max(math.prod(size or length for size in shape[1:]) for shape in shapes if shape)
 
 
-def _tap(model: keras.Model, headless: bool) -> Symbolic:
+def _features_of(model: keras.Model, headless: bool) -> Symbolic:
     """Returns the tensor that a model's features are made from."""
     if not headless:
         head = head_of(model)
-        tap = keras_compat.input_in(model, head)
+        source = keras_compat.input_in(model, head)
         # A subclassed model hides its own head, and an encoder of sequences has none.
         hidden = is_subclassed(head) and len(head.weights) == len(model.weights)
-        if is_version_1(model) or not (hidden or tf.nest.is_nested(tap)):
-            usable = task_of(model).positions or None not in row_shape(tap)
-            return tap if usable else model.outputs[0]
+        if hasattr(model, "fedweave_head") or not (hidden or tf.nest.is_nested(source)):
+            usable = task_of(model).positions or None not in row_shape(source)
+            return source if usable else model.outputs[0]
     return model.outputs[0]
 
 
 def _sort_variables(model: keras.Model) -> Weights:
+    """Groups a model's variables by what federated training does with them."""
+
     def is_frozen(layer: keras.layers.Layer) -> bool:
-        return not layer.trainable or (normalization.is_adapted(layer) and not is_version_1(model))
+        return not layer.trainable or layer_patches.is_adapted(layer)
 
     frozen = {id(v) for layer in filter(is_frozen, all_layers(model)) for v in layer.weights}
     fixed = model.non_trainable_weights
-    if not is_version_1(model):
-        frozen |= {id(v) for v in fixed if tf.as_dtype(v.dtype) != tf.float32}  # can't be averaged
+    frozen |= {id(v) for v in fixed if tf.as_dtype(v.dtype) != tf.float32}  # can't be averaged
     # Keras 3 can freeze a single weight, as its LoRA does with a kernel.
-    frozen |= {id(v) for one in all_layers(model) for v in own_weights(one, trainable_only=True)}
+    frozen |= {
+        id(v) for layer in all_layers(model) for v in own_weights(layer, trainable_only=True)
+    }
     return Weights(
         trainable=tuple(model.trainable_weights),
         statistics=tuple(v for v in fixed if id(v) not in frozen),

@@ -35,7 +35,7 @@ def flatten(vector: Any) -> tf.Tensor:
 
 def unflatten(flat: tf.Tensor, like: Any) -> Any:
     """Undoes `flatten`. `like` is a structure of tensors or of `tf.TensorSpec`s."""
-    shapes = [tf.TensorShape(one.shape) for one in tf.nest.flatten(like)]
+    shapes = [tf.TensorShape(tensor.shape) for tensor in tf.nest.flatten(like)]
     pieces = tf.split(flat, [shape.num_elements() for shape in shapes]) if shapes else []
     return tf.nest.pack_sequence_as(like, list(map(tf.reshape, pieces, shapes)))
 

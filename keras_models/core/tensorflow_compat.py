@@ -1,4 +1,4 @@
-"""The uses of TensorFlow's private API, but for `keras2`'s. Check them at each new version."""
+"""Holds every private TensorFlow call outside `keras2.py`. Check them at each new version."""
 
 from collections.abc import Callable
 from typing import Any
@@ -71,32 +71,36 @@ def unchecked(function: tf.types.experimental.ConcreteFunction) -> Callable[[lis
 
 
 def vectorized_map(function: Callable[[Any], Any], stacked: Any) -> Any:
-    """`tf.vectorized_map` for use in a graph, with half the ops and no copy of `stacked`.
-    TensorFlow's gathers every input anew, and aligns the ranks of every elementwise op's inputs in
-    the graph, even when it knows them."""
+    """Does what `tf.vectorized_map` does in a graph, with half the ops and no copy of `stacked`.
+
+    TensorFlow's version gathers every input anew, and adds ops that align the ranks of every
+    elementwise op's inputs, even when it knows them.
+    """
     _PforInput.expanddim_inputs_for_broadcast = _align_ranks
     graph, stacks = tf.compat.v1.get_default_graph(), tf.nest.flatten(stacked)
     count, before = tf.shape(stacks[0])[0], set(graph.get_operations())
-    index, rows = tf.compat.v1.placeholder_with_default(0, []), [one[0] for one in stacks]
+    index, rows = tf.compat.v1.placeholder_with_default(0, []), [tensor[0] for tensor in stacks]
     result = function(tf.nest.pack_sequence_as(stacked, rows))
     result = tf.nest.map_structure(tf.identity, result)  # some may belong to an outer graph
     converter = PFor(index, count, set(graph.get_operations()) - before, True)
     for row, stack in zip(rows, stacks, strict=True):
         converter._add_conversion(row, wrap(stack, True))
 
-    def converted(one: tf.Tensor) -> tf.Tensor:
-        stack = converter.convert(one)
-        stack.set_shape(tf.TensorShape([None]).concatenate(one.shape))
+    def converted(tensor: tf.Tensor) -> tf.Tensor:
+        stack = converter.convert(tensor)
+        stack.set_shape(tf.TensorShape([None]).concatenate(tensor.shape))
         return stack
 
     return tf.nest.map_structure(converted, result)
 
 
 def _align_ranks(op: Any, in_graph: Any = _PforInput.expanddim_inputs_for_broadcast) -> None:
-    if any(one.t.shape.rank is None for one in op.inputs):
+    if any(operand.t.shape.rank is None for operand in op.inputs):
         in_graph(op)
         return
-    rank = max((one.t.shape.rank + (not one.is_stacked) for one in op.inputs), default=0)
-    for at, one in enumerate(op.inputs):
-        while one.is_stacked and op.inputs[at].t.shape.rank < rank:
-            op.inputs[at] = wrap(tf.expand_dims(op.inputs[at].t, 1), True)
+    rank = max(
+        (operand.t.shape.rank + (not operand.is_stacked) for operand in op.inputs), default=0
+    )
+    for index, operand in enumerate(op.inputs):
+        while operand.is_stacked and op.inputs[index].t.shape.rank < rank:
+            op.inputs[index] = wrap(tf.expand_dims(op.inputs[index].t, 1), True)

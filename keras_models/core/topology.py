@@ -34,13 +34,13 @@ def library_of(model: keras.Model) -> ModuleType:
     return named_library("tf_keras" if keras_compat.is_keras_2(model) else "keras")
 
 
-def named_library(name: str | None) -> ModuleType:
-    """Runs before version 3 name no library. Their models are Keras 2's."""
+def named_library(name: str) -> ModuleType:
+    """Returns the module `keras` or `tf_keras`. It imports no other, whatever a file names."""
     return keras if name == "keras" else importlib.import_module("tf_keras")
 
 
 def has_inputs(model: keras.Model) -> bool:
-    """It is false for a subclassed model, and for a `Sequential` that has seen no input."""
+    """Says whether the model has inputs. A subclassed one, or an unbuilt `Sequential`, has none."""
     return bool(getattr(model, "inputs", None))
 
 
@@ -61,8 +61,10 @@ def replay(model: keras.Model, *inputs: Symbolic) -> Symbolic:
 
 
 def head_of(model: keras.Model) -> keras.layers.Layer:
-    """Returns the last layer with weights on the way to the output."""
-    if keras_compat.symbolic_losses(model) and not is_version_1(model):  # a loss may have layers
+    """Returns the last layer with weights on the way to the output, or the one marked as head."""
+    if head := getattr(model, "fedweave_head", None):
+        return head
+    if keras_compat.symbolic_losses(model):  # a loss may have layers
         model = library_of(model).Model(model.inputs[0], model.outputs[0])
     return [layer for layer in model.layers if layer.weights][-1]
 
@@ -71,8 +73,6 @@ def rewire(source: keras.Model, inputs: Symbolic, outputs: Symbolic) -> keras.Mo
     """Builds a model on the latest call of `source`'s layers. Unlike `keras.Model`, it keeps the
     losses from Keras 2's `source.add_loss`."""
     model = library_of(source).Model(inputs, outputs)
-    if is_version_1(source):
-        return as_version_1(model)
     for loss in keras_compat.callable_losses(source):
         model.add_loss(loss)
     for layer in keras_compat.symbolic_losses(source):
@@ -100,23 +100,11 @@ def without_head(source: keras.Model, outputs: Symbolic) -> keras.Model:
 
 
 def with_architecture(model: keras.Model, architecture: str | None) -> keras.Model:
-    """Marks a model as one of those that `architecture` describes in full, but for its weights."""
+    """Names a model's architecture. Models with the same name differ only in their weights."""
     model.fedweave_architecture = architecture
     return model
 
 
 def architecture_of(model: keras.Model) -> str | None:
-    """Returns None for a user's model."""
+    """Returns the name that `with_architecture` gave, or None for a user's model."""
     return getattr(model, "fedweave_architecture", None)
-
-
-def as_version_1(model: keras.Model) -> keras.Model:
-    """Marks a user's model from a version 1 run. Its weights were trained without `add_loss`, a
-    `Normalization`'s statistics, a one-unit head or a softmax that is no Keras activation being
-    recognised, and must be read in the same way."""
-    model.fedweave_version_1 = True
-    return model
-
-
-def is_version_1(model: keras.Model) -> bool:
-    return getattr(model, "fedweave_version_1", False)

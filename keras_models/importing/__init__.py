@@ -1,1 +1,1 @@
-"""Brings in models that were made elsewhere: published ones, files and users' functions."""
+"""Brings in users' own models, from a Keras config or a function."""

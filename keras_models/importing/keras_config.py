@@ -35,13 +35,13 @@ def to_config(model: keras.Model) -> dict[str, Any]:
     library = library_of(model)
     with sharing_objects(library):
         serialized = library.saving.serialize_keras_object(model)
-    config = json.loads(json.dumps(serialized, default=lambda one: np.asarray(one).tolist()))
+    config = json.loads(json.dumps(serialized, default=lambda array: np.asarray(array).tolist()))
     config.pop("compile_config", None)
     return config
 
 
 def from_config(config: dict[str, Any], library: ModuleType, origin: object) -> keras.Model:
-    """`library` is `keras` or `tf_keras`, whichever wrote the config."""
+    """Builds the model with `library`, the Keras that wrote the config. Errors name `origin`."""
     require_built_in(config, origin)
     try:
         with sharing_objects(library):
@@ -54,32 +54,25 @@ def from_config(config: dict[str, Any], library: ModuleType, origin: object) -> 
 def name_operations(config: dict[str, Any]) -> dict[str, type]:
     """Renames each op in the config of Keras 3's `.h5` files, and returns them by their new names.
     That format names no modules, so Keras would take the op of `x + y` for the layer `Add`."""
-    found = {}
+    operations = {}
     for entry in _objects(config):
         is_op = "inbound_nodes" in entry and "trainable" not in entry["config"]
         if is_op and (kind := operation_named(entry["class_name"])):
             entry["class_name"] += "Operation"
-            found[entry["class_name"]] = kind
-    return found
+            operations[entry["class_name"]] = kind
+    return operations
 
 
 def unloadable(origin: object, error: Exception) -> InputError:
+    """Turns an error of Keras's loading into a message for the user."""
     if unknown := re.search(r"Unknown [\w ]+: '?([\w>.]*\w)", str(error)):  # in an .h5 file
         return _custom_code_error(origin, unknown[1])
     cause = one_line(str(error).rpartition("Exception encountered:")[2], 200)
     return InputError(f"Keras can't load {origin} ({type(error).__name__}: {cause}). {ADVICE}")
 
 
-def without_forced_training(config: Any) -> Any:
-    """Removes `training=True` from every call of a layer. Version 1 runs stored it for a subclassed
-    model whose `call` had that default, which made their predictions random."""
-    if isinstance(config, dict):
-        kept = {key: one for key, one in config.items() if key != "training" or one is not True}
-        return {key: without_forced_training(one) for key, one in kept.items()}
-    return [*map(without_forced_training, config)] if isinstance(config, list) else config
-
-
 def require_built_in(config: dict[str, Any], origin: object) -> None:
+    """Raises if the config names anything that would run code or read a file."""
     for entry in _objects(config):
         kind, module = entry["class_name"], str(entry.get("module") or "keras")
         if kind in _FILE_READERS:

@@ -9,20 +9,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_models.architectures.gpt import has_cache
 from keras_models.base.errors import InputError
-from keras_models.core import keras_compat, normalization
+from keras_models.core import keras_compat, layer_patches, packing
 from keras_models.core.keras_compat import all_layers, own_weights
 from keras_models.core.network import Network
 from keras_models.core.topology import (
     Symbolic,
     head_of,
     is_subclassed,
-    is_version_1,
     library_of,
     replay,
     require_one_input,
     rewire,
+    row_shape,
     without_head,
 )
 
@@ -38,31 +37,37 @@ def adapt_input(
     """Puts layers before `model` that convert encoded rows of `shape` to its input."""
     require_one_input(model)
     inputs = library_of(model).Input(shape, dtype="int32" if tokens else "float32")
-    x, own = convert_rows(inputs, model, pixels, origin, tokens), model.inputs[0]
-    if x is inputs and (tuple(own.shape[1:]), own.dtype) == (shape, inputs.dtype):
+    x, original = _convert_rows(inputs, model, pixels, origin, tokens), model.inputs[0]
+    if x is inputs and (tuple(original.shape[1:]), original.dtype) == (shape, inputs.dtype):
         return model
     return rewire(model, inputs, replay(model, x))
 
 
-def convert_rows(
+def _convert_rows(
     x: Symbolic, model: keras.Model, pixels: Pixels, origin: object, tokens: int
 ) -> Symbolic:
     """Gives the encoded rows `x` the pixel range and the shape that `model` takes."""
-    library, own, shape = library_of(model), tuple(model.inputs[0].shape[1:]), tuple(x.shape[1:])
-    fits = len(own) == len(shape) and all(a in (None, b) for a, b in zip(own, shape, strict=True))
+    library, expected, shape = (
+        library_of(model),
+        tuple(model.inputs[0].shape[1:]),
+        tuple(x.shape[1:]),
+    )
+    fits = len(expected) == len(shape) and all(
+        a in (None, b) for a, b in zip(expected, shape, strict=True)
+    )
     if tokens:
         _require_embedding(model, tokens, origin)
     if pixels != "centred":
         x = library.layers.Rescaling(*_FROM_CENTRED[pixels], name="from_centred_pixels")(x)
     if not fits:
-        squeezed = [[size for size in one if size != 1] for one in (own, shape)]
+        squeezed = [[size for size in sizes if size != 1] for sizes in (expected, shape)]
         if squeezed[0] not in (squeezed[1], [math.prod(shape)]):
             raise InputError(
                 f"{origin} does not fit the data at its first layer, {_first_layer(model).name!r}: "
-                f"it takes rows of shape {own}, and the data's are {shape}. Use a model of that "
-                f"input shape{', or set --max_tokens' * bool(tokens)}."
+                f"it takes rows of shape {expected}, and the data's are {shape}. Use a model of "
+                f"that input shape{', or set --max_tokens' * bool(tokens)}."
             )
-        x = library.layers.Reshape(own, name="to_own_shape")(x)
+        x = library.layers.Reshape(expected, name="to_own_shape")(x)
     return x
 
 
@@ -76,34 +81,70 @@ def _require_embedding(model: keras.Model, tokens: int, origin: object) -> None:
         )
 
 
+def join_inputs(
+    model: keras.Model,
+    shape: tuple[int, ...],
+    table_width: int,
+    tokens: int,
+    pixels: Pixels,
+    origin: object,
+) -> keras.Model:
+    """Feeds `model` from packed rows. One input gets the text or image of `shape`, if the data has
+    one, and the others get consecutive parts of the table."""
+    library, inputs, fed = library_of(model), list(model.inputs), {}
+    if table_width:
+        row, main, table = packing.packed_input(shape, table_width, tokens, library)
+        main_input = _main_input(model)
+        fed[id(main_input)] = _convert_rows(main, main_branch(model), pixels, origin, tokens)
+    elif tokens or len(shape) > 1:
+        raise InputError(
+            f"{origin} has {len(inputs)} inputs, and the data has only its "
+            f"{'text' if tokens else 'images'}. Partition it with --columns, or use one input."
+        )
+    else:
+        row = table = library.Input(shape, name="packed_row")
+    others = [tensor for tensor in inputs if id(tensor) not in fed]
+    widths = [tf.TensorShape(row_shape(tensor)).num_elements() or 0 for tensor in others]
+    if others and (sum(widths) != table.shape[1] or not all(widths)):
+        listed = ", ".join(f"{tensor.name!r} {row_shape(tensor)}" for tensor in others)
+        raise InputError(
+            f"{origin} takes the table as {listed}, and the table has {table.shape[1]} values a "
+            "row: a number's value, a flag where some are missing, and one for each category. "
+            "Give those inputs as many values in all."
+        )
+    for index, (tensor, end) in enumerate(zip(others, itertools.accumulate(widths), strict=True)):
+        part = packing.take(table, end - widths[index], tensor.shape[1:], f"input_{index}", library)
+        fed[id(tensor)] = part
+    return rewire(model, row, replay(model, *(fed[id(tensor)] for tensor in inputs)))
+
+
+def main_branch(model: keras.Model) -> keras.Model:
+    """Returns the layers from the text or image to the first weights that only it reaches."""
+    for layer in model.layers if len(model.inputs) > 1 else ():
+        # Keras refuses a model whose output also needs another input.
+        with contextlib.suppress(ValueError):
+            if layer.trainable_weights:
+                return library_of(model).Model(_main_input(model), layer.output)
+    return model if len(model.inputs) == 1 else library_of(model).Model(*[_main_input(model)] * 2)
+
+
+def _main_input(model: keras.Model) -> Symbolic:
+    fitting = (
+        tensor
+        for tensor in model.inputs
+        if tf.as_dtype(tensor.dtype).is_integer or len(tensor.shape) > 2
+    )
+    return next(fitting, model.inputs[0])
+
+
 def keep_binary_head(model: keras.Model) -> keras.Model:
     """Reads one linear unit as the logit of the second of two classes, by adding a sigmoid."""
     layers, last = library_of(model).layers, keras_compat.output_layer(model)
     linear = isinstance(last, layers.Dense) and last.activation.__name__ == "linear"
-    if is_version_1(model) or not (linear and is_classifier(model, 1)):
+    if not (linear and is_classifier(model, 1)):
         return model
     sigmoid = layers.Activation("sigmoid", name="sigmoid_of_own_logit")
     return rewire(model, model.inputs[0], sigmoid(model.outputs[0]))
-
-
-def require_causal(model: keras.Model, shape: tuple[int, ...], origin: object) -> keras.Model:
-    """Refuses a model that does not give the next token's logits, of this `shape`, from the tokens
-    so far. One that reads later tokens would score well, and write nonsense."""
-    if tuple(model.outputs[0].shape[1:]) != shape:
-        raise InputError(
-            f"{origin} gives rows of shape {tuple(model.outputs[0].shape[1:])}, and next tokens "
-            f"need {shape}. End it with Dense({shape[-1]}) at every position."
-        )
-    if not has_cache(model):
-        ids, half = np.random.default_rng(0).integers(1, shape[-1] - 1, shape[0]), shape[0] // 2
-        changed = np.concatenate([ids[:half], ids[half:] % (shape[-1] - 2) + 1])
-        before, after = model(np.array([ids, changed], np.int32), training=False)[:, :half]
-        if not np.allclose(before, after, rtol=1e-4, atol=1e-6):
-            raise InputError(
-                f"{origin} reads later tokens than the one at hand, so it sees what it must "
-                "predict. Use causal masks and padding, and no Bidirectional layer."
-            )
-    return model
 
 
 def replace_head(model: keras.Model, outputs: int, seed: int) -> keras.Model:
@@ -120,6 +161,7 @@ def replace_head(model: keras.Model, outputs: int, seed: int) -> keras.Model:
 
 
 def is_classifier(model: keras.Model, classes: int) -> bool:
+    """Says whether the model has an output for each class, or one sigmoid unit for two."""
     shape = tuple(model.outputs[0].shape[1:])
     return shape == (classes,) or ((shape, classes) == ((1,), 2) and Network(model).is_binary)
 
@@ -127,8 +169,8 @@ def is_classifier(model: keras.Model, classes: int) -> bool:
 def usual_pixels(model: keras.Model, shape: tuple[int, ...]) -> Pixels:
     """Guesses a model's pixel range from what reaches its first trainable layer. The model takes
     raw pixels if it scales them down, or if it subtracts a mean that only they have."""
-    own = model.inputs[0].shape[1:]
-    sizes = [size or data for size, data in zip(own, (*shape, 1, 1), strict=False)]
+    expected = model.inputs[0].shape[1:]
+    sizes = [size or data for size, data in zip(expected, (*shape, 1, 1), strict=False)]
     image = np.random.default_rng(0).random([1, *sizes], np.float32)
     unit, raw = (
         np.sqrt(np.mean(_first_trained_input(model, image * top) ** 2)) for top in (1, 255)
@@ -161,13 +203,14 @@ def copy_weights(source: keras.Model, target: keras.Model, origin: object) -> No
     for theirs, ours in zip(_weighted(source), _weighted(target), strict=True):
         for value, variable in zip(own_weights(theirs), own_weights(ours), strict=True):
             variable.assign(value.numpy())
-    normalization.refresh(target)
+    layer_patches.refresh_normalizations(target)
 
 
 def require_same_layers(
     model: keras.Model, other: keras.Model, origin: object, what: str, advice: str
 ) -> None:
-    """`origin` is where `other` came from, and `what` stands for `model` in the message."""
+    """Raises unless both have weights of the same shapes, layer by layer. The message calls `other`
+    by its `origin` and `model` by `what`, and ends with `advice`."""
 
     def shapes(layer: Any) -> Any:
         return layer and [tuple(weight.shape) for weight in own_weights(layer)]

@@ -8,9 +8,10 @@ from keras_models.base.errors import InputError
 
 
 def parse_lambdas(texts: Sequence[str], shape: tuple[int, ...], expected: str) -> np.ndarray:
-    """Returns float32 of `shape` that sum to 1 along the last axis. `expected` is for the error."""
+    """Returns the numbers as float32 of `shape`, scaled to sum to 1 along the last axis. An error
+    tells the user that they must be `expected`, such as "3 numbers"."""
     try:
-        values = np.array([float(one) for one in texts]).reshape(shape)
+        values = np.array([float(text) for text in texts]).reshape(shape)
     except ValueError:
         raise InputError(f"lambdas must be {expected}, not {','.join(texts)!r}.") from None
     totals = values.sum(axis=-1, keepdims=True)

@@ -19,8 +19,10 @@ Vector = Nested  # of float tensors
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MergeRule(Options):
+    """Says how task vectors are merged. `MergeRule.named` gives the published rules."""
+
     signs: Literal["sum", "elect"] = option(
-        "sum", "elect averages only entries of the winning sign."
+        "sum", "sum averages all entries, and elect only those with the sign of the total."
     )
     trim_rate: float = option(
         0.0, "Share of each vector's smallest entries to zero.", least=0, below=1
@@ -32,7 +34,12 @@ class MergeRule(Options):
 
     @classmethod
     def named(cls, name: str, **changes: float | None) -> "MergeRule":
-        """Returns the rule `sum`, `ties` or `dare`, with each of `changes` that is not None."""
+        """Returns a published rule.
+
+        Args:
+            name: `sum` for task arithmetic, `ties` or `dare`.
+            **changes: Values for the rule's fields. One that is None is left as published.
+        """
         presets: dict[str, dict[str, Any]] = {
             "sum": {},
             "ties": {"signs": "elect", "trim_rate": 0.8},

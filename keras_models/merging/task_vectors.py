@@ -30,7 +30,9 @@ class TaskVectors:
     def merge(self, lambdas: tf.Tensor, *, pairwise: bool = False) -> Weights:
         """Returns the merged model. See `MergeRule.merge` for `pairwise`."""
         weights = tf.reduce_mean(lambdas, axis=1)
-        scaled = [_by_layer(one.trainable, lambdas, at) for at, one in enumerate(self.vectors)]
+        scaled = [
+            _by_layer(vector.trainable, lambdas, row) for row, vector in enumerate(self.vectors)
+        ]
         trainable = self.rule.merge(scaled, weights, pairwise=pairwise)
         # A plain weighted mean, so that no variance falls below 0.
         statistics = [vector.statistics for vector in self.vectors]
@@ -48,26 +50,30 @@ class TaskVectors:
         )
         batches = tf.reshape(tf.gather(rows, order), [_STEPS, _BATCH_SIZE])
 
-        def step(at: tf.Tensor, scores: tf.Tensor, mean: tf.Tensor, square: tf.Tensor) -> Tensors:
+        def step(
+            number: tf.Tensor, scores: tf.Tensor, mean: tf.Tensor, square: tf.Tensor
+        ) -> Tensors:
             with tf.GradientTape() as tape:
                 tape.watch(scores)
                 merged = self.merge(tf.nn.softmax(scores, axis=0))
-                logits = self.network(merged, tf.gather(x, batches[at])).logits
+                logits = self.network(merged, tf.gather(x, batches[number])).logits
                 entropy = -tf.reduce_sum(tf.nn.softmax(logits) * tf.nn.log_softmax(logits), axis=1)
                 loss = tf.reduce_mean(entropy)
             gradient = tape.gradient(loss, scores, unconnected_gradients="zero")
             beta_1, beta_2 = tf.constant(_BETA_1), tf.constant(_BETA_2)
             mean += (gradient - mean) * (1 - beta_1)
             square += (tf.square(gradient) - square) * (1 - beta_2)
-            count = tf.cast(at + 1, tf.float32)
+            count = tf.cast(number + 1, tf.float32)
             rate = _LEARNING_RATE * tf.sqrt(1 - beta_2**count) / (1 - beta_1**count)
-            return at + 1, scores - rate * mean / (tf.sqrt(square) + _EPSILON), mean, square
+            return number + 1, scores - rate * mean / (tf.sqrt(square) + _EPSILON), mean, square
 
         @tf.function(autograph=False)
         def minimise() -> tf.Tensor:
             zeros = tf.zeros([len(self.vectors), len(self.base.trainable) if per_layer else 1])
             start = (0, zeros, zeros, zeros)
-            return tf.while_loop(lambda at, *_: at < _STEPS, step, start, parallel_iterations=1)[1]
+            return tf.while_loop(
+                lambda number, *_: number < _STEPS, step, start, parallel_iterations=1
+            )[1]
 
         return tf.nn.softmax(minimise(), axis=0)
 
@@ -77,4 +83,4 @@ def _by_layer(tensors: Tensors, lambdas: tf.Tensor, row: int) -> Tensors:
     if lambdas.shape[1] == 1:
         return tuple(tensors)
     ratios = tf.math.divide_no_nan(lambdas[row], tf.reduce_mean(lambdas[row]))
-    return tuple(tensor * ratios[at] for at, tensor in enumerate(tensors))
+    return tuple(tensor * ratios[layer] for layer, tensor in enumerate(tensors))

@@ -37,7 +37,7 @@ class ByteTokenizer:
 
     def sizes(self, ids: tf.Tensor) -> tf.Tensor:
         """Returns the bytes in each token. `end` counts as one, as a line's end would."""
-        return tf.gather(np.array([len(one) or 1 for one in self._spellings], np.int32), ids)
+        return tf.gather(np.array([len(token) or 1 for token in self._spellings], np.int32), ids)
 
     def decode(self, ids: tf.Tensor) -> tf.Tensor:
         """Joins the last axis of `ids` into text. A broken character becomes U+FFFD."""
@@ -52,13 +52,13 @@ class BytePairTokenizer(ByteTokenizer):
     """
 
     def __init__(self, pieces: Sequence[str], merges: Sequence[str], end: int) -> None:
-        ids = {piece: at for at, piece in enumerate(pieces)}
+        ids = {piece: index for index, piece in enumerate(pieces)}
         values = {letter: value for value, letter in enumerate(byte_letters())}
         self._spellings = [
-            b"" if at == end else bytes(values[one] for one in piece if one in values)
-            for at, piece in enumerate(pieces)
+            b"" if index == end else bytes(values[letter] for letter in piece if letter in values)
+            for index, piece in enumerate(pieces)
         ]
-        self.end, self._first_ids = end, np.array([ids[one] for one in values], np.int32)
+        self.end, self._first_ids = end, np.array([ids[letter] for letter in values], np.int32)
         pairs = [merge.split(" ") for merge in merges]
         keys = np.array([ids[left] * len(pieces) + ids[right] for left, right in pairs], np.int64)
         self._keys, ranks = np.unique(keys, return_index=True)
@@ -78,9 +78,9 @@ class BytePairTokenizer(ByteTokenizer):
 
         def step(_: tf.Tensor, ids: tf.Tensor, owners: tf.Tensor) -> tuple[tf.Tensor, ...]:
             pairs = tf.cast(ids[:-1], tf.int64) * self.tokens + tf.cast(ids[1:], tf.int64)
-            at = tf.minimum(tf.searchsorted(keys, pairs), tf.size(keys) - 1)
-            known = tf.equal(tf.gather(keys, at), pairs) & tf.equal(owners[:-1], owners[1:])
-            ranks = tf.where(known, tf.gather(known_ranks, at), no_merge)
+            index = tf.minimum(tf.searchsorted(keys, pairs), tf.size(keys) - 1)
+            known = tf.equal(tf.gather(keys, index), pairs) & tf.equal(owners[:-1], owners[1:])
+            ranks = tf.where(known, tf.gather(known_ranks, index), no_merge)
             ranks = tf.concat([ranks, [no_merge]], 0)
             best = tf.gather(tf.math.unsorted_segment_min(ranks, owners, count), owners)
             joins = _without_overlaps(tf.equal(ranks, best) & (ranks < no_merge))

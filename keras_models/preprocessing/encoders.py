@@ -1,4 +1,4 @@
-"""The fixed `encode` step: from raw inputs to the numeric rows that a model takes."""
+"""Turns raw inputs into the numeric rows that a model takes. Training never changes this step."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from keras_models.architectures import mixed
 from keras_models.architectures.spec import ModelSpec
+from keras_models.core import packing
 from keras_models.core.tensorflow_compat import cpu_tensor
 from keras_models.experts.routing import CommonExpert, embedder
 from keras_models.preprocessing.tokenizer import Tokenizer
@@ -27,7 +27,10 @@ class Frozen(NamedTuple):
 
 
 class Encoder:
-    """Built from a dataset's `features`, whose JSON form docs/formats.md describes."""
+    """Encodes a dataset's `features`, which docs/formats.md describes.
+
+    With a `frozen` model, a row becomes that model's features of it.
+    """
 
     def __init__(self, features: list[dict[str, Any]], frozen: Frozen | None = None) -> None:
         self.features, self.frozen, self._tokenizer = features, frozen, None
@@ -48,7 +51,7 @@ class Encoder:
         self.dtype: tf.DType = encoded.dtype
 
     def spec_of(self, name: str, classes: int) -> ModelSpec:
-        """For a model that takes these rows."""
+        """Returns the spec of the model `name`, for rows of this encoder."""
         tokens = self._tokenizer.tokens if self._tokenizer and not self.frozen else 0
         if self.frozen or not self.table_width:
             return ModelSpec(name, self.shape, classes, tokens=tokens)
@@ -56,7 +59,7 @@ class Encoder:
         return ModelSpec(name, shape, classes, tokens=tokens, table_width=self.table_width)
 
     def encode_stored(self, inputs: Mapping[str, Any]) -> tf.Tensor:
-        """`encode` for a dataset's own arrays, without the checks that are most of its time."""
+        """Encodes a dataset's own arrays, without the checks that take most of `encode`'s time."""
         flat = [cpu_tensor(inputs[s.name], s.dtype) for s in tf.nest.flatten(self.input_spec)]
         return self._graph._call_flat(flat, self._graph.captured_inputs)
 
@@ -70,12 +73,12 @@ class Encoder:
         x = self._main(inputs)
         if self._network:
             x = tf.nest.map_structure(tf.convert_to_tensor, self.weights).embed(self._network, x)
-        return mixed.pack(x, _table(self.features, inputs)) if self.table_width else x
+        return packing.pack(x, _table(self.features, inputs)) if self.table_width else x
 
     def _main(self, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
         """Encodes the text or the image, or the table where there is neither."""
         if self._tokenizer:
-            texts = [inputs[one["input"]] for one in self.features if one["type"] == "text"]
+            texts = [inputs[f["input"]] for f in self.features if f["type"] == "text"]
             return self._tokenizer(tf.strings.join(texts, " "))
         if self.features[0]["type"] == "image":
             return tf.cast(inputs["inputs"], tf.float32) / 255.0 - 0.5
@@ -83,7 +86,7 @@ class Encoder:
 
 
 def fit_images(images: Any, shape: Sequence[int]) -> Any:
-    """uint8 images at another size, and in grey or colour, as `shape` says."""
+    """Resizes uint8 images to `shape`, and converts between grey and colour."""
     pixels = tf.cast(images, tf.float32)
     if pixels.shape[-1] != shape[-1]:
         grey = (
@@ -119,7 +122,7 @@ def _one_hot(vocabulary: list[str], cells: tf.Tensor) -> tf.Tensor:
     """Encodes a category that is not in the vocabulary as all zeros."""
     cells = tf.strings.lower(tf.strings.strip(cells))
     normal = [normal_category(value) for value in vocabulary]
-    # An older vocabulary may hold both 4 and 4.0, and its model was trained on the difference.
+    # Trailing zeros are ignored, unless the vocabulary itself tells 4 from 4.0.
     if len(set(normal)) == len(normal) and any(value[-1:].isdigit() for value in normal):
         cells, vocabulary = tf.strings.regex_replace(cells, *_TRAILING_ZEROS), normal
     known = tf.constant(vocabulary, tf.string, [1, len(vocabulary)])
@@ -127,13 +130,13 @@ def _one_hot(vocabulary: list[str], cells: tf.Tensor) -> tf.Tensor:
 
 
 def _numbers(features: list[dict[str, Any]], inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
-    """Standardised, with the mean for a missing cell, and a flag where training saw such cells."""
+    """Standardises numbers. A missing one becomes the mean, with a flag if training had any."""
     cells = tf.stack([inputs[feature["input"]] for feature in features], axis=1)
     mean, scale = ([feature[key] for feature in features] for key in ("mean", "scale"))
     missing = tf.math.is_nan(cells)
     standard = tf.math.divide_no_nan(cells - mean, scale)  # scale 0: a column that never varied
     standard = tf.clip_by_value(standard, -_LARGEST_DEVIATION, _LARGEST_DEVIATION)
-    flagged = tf.constant([at for at, f in enumerate(features) if f["flag_missing"]], tf.int32)
+    flagged = tf.constant([i for i, f in enumerate(features) if f["flag_missing"]], tf.int32)
     flags = tf.cast(tf.gather(missing, flagged, axis=1), tf.float32)
     return tf.concat([tf.where(missing, 0.0, standard), flags], axis=1)
 

@@ -1,4 +1,4 @@
-"""From text to token ids in TensorFlow's core ops, so that an export needs nothing else.
+"""Turns text into token ids with TensorFlow's core ops, so that an export needs nothing else.
 
 Words are found as BERT finds them. They are then cut into a vocabulary's pieces, or else hashed.
 The id 0 pads a row.
@@ -32,7 +32,7 @@ class Tokenizer:
         self._special = [wordpieces.index(name) for name in SPECIAL[1:] if wordpieces]
 
     def __call__(self, texts: tf.Tensor) -> tf.Tensor:
-        """int32[rows, length]"""
+        """Returns the ids of each text, cut or padded, as int32 [rows, length]."""
         words = self._words(texts)[:, : self._length]
         if self._pieces is None:
             hashed = tf.strings.to_hash_bucket_fast(words.values, _HASHED - 1)
@@ -47,34 +47,43 @@ class Tokenizer:
     def _words(self, texts: tf.Tensor) -> tf.RaggedTensor:
         letters = tf.strings.unicode_split(texts, "UTF-8")  # a bad byte becomes U+FFFD
         if not self._cased:
-            at = self._folded.find(letters.values)
-            folded = tf.gather(list(_foldings().values()), tf.maximum(at, 0))
-            letters = letters.with_values(tf.where(at < 0, letters.values, folded))
+            index = self._folded.find(letters.values)
+            folded = tf.gather(list(_foldings().values()), tf.maximum(index, 0))
+            letters = letters.with_values(tf.where(index < 0, letters.values, folded))
         texts = tf.strings.reduce_join(letters, axis=1)
         for pattern, rewrite in ((_SPACES, " "), (_DROPPED, ""), (_ALONE, r" \0 ")):
             texts = tf.strings.regex_replace(texts, pattern, rewrite)
         return tf.strings.split(texts)
 
     def _cut(self, words: tf.Tensor, pieces: "_Table") -> tf.RaggedTensor:
-        """WordPiece: the longest piece that fits, again and again. A word that can't be finished
-        is unknown as a whole."""
+        """Cuts words by WordPiece, which repeatedly takes the longest piece that fits. A word
+        that can't be finished becomes one unknown token."""
         lengths, sizes = tf.strings.length(words, unit="UTF8_CHAR"), tf.range(1, self._longest + 1)
 
-        def step(at: tf.Tensor, starts: tf.Tensor, owners: tf.Tensor, ids: tf.Tensor) -> object:
-            """`at` are the unfinished words. Each adds its next piece, or -1, to `ids`."""
-            own, start = (tf.repeat(one, self._longest) for one in (tf.gather(words, at), starts))
-            heads = tf.strings.substr(own, start, tf.tile(sizes, tf.shape(at)), "UTF8_CHAR")
-            found = pieces.find(tf.where(start > 0, "##", "") + heads)
-            found = tf.reshape(found, [-1, self._longest])
-            found = tf.where(tf.gather(lengths, at)[:, None] > _LONGEST_WORD, -1, found)
-            best = tf.argmax(tf.where(found < 0, 0, sizes), axis=1, output_type=tf.int32)
-            piece, ends = tf.gather(found, best, batch_dims=1), starts + best + 1
-            going = (piece >= 0) & (ends < tf.gather(lengths, at))
-            return at[going], ends[going], tf.concat([owners, at], 0), tf.concat([ids, piece], 0)
+        def step(
+            pending: tf.Tensor, starts: tf.Tensor, owners: tf.Tensor, ids: tf.Tensor
+        ) -> object:
+            """Adds the next piece of each `pending` word to `ids`, or -1 if none fits."""
+            word, start = (
+                tf.repeat(tensor, self._longest) for tensor in (tf.gather(words, pending), starts)
+            )
+            heads = tf.strings.substr(word, start, tf.tile(sizes, tf.shape(pending)), "UTF8_CHAR")
+            matches = pieces.find(tf.where(start > 0, "##", "") + heads)
+            matches = tf.reshape(matches, [-1, self._longest])
+            matches = tf.where(tf.gather(lengths, pending)[:, None] > _LONGEST_WORD, -1, matches)
+            best = tf.argmax(tf.where(matches < 0, 0, sizes), axis=1, output_type=tf.int32)
+            piece, ends = tf.gather(matches, best, batch_dims=1), starts + best + 1
+            going = (piece >= 0) & (ends < tf.gather(lengths, pending))
+            return (
+                pending[going],
+                ends[going],
+                tf.concat([owners, pending], 0),
+                tf.concat([ids, piece], 0),
+            )
 
         everyone, nothing = tf.range(tf.size(words)), tf.zeros([0], tf.int32)
         *_, owners, ids = tf.while_loop(
-            lambda at, *_: tf.size(at) > 0,
+            lambda pending, *_: tf.size(pending) > 0,
             step,
             (everyone, tf.zeros_like(everyone), nothing, nothing),
             shape_invariants=(tf.TensorShape([None]),) * 4,
@@ -89,7 +98,7 @@ class Tokenizer:
 
 
 class _Table:
-    """Strings' places in a list. Unlike `tf.lookup`'s tables, it needs no setting up."""
+    """Finds strings in a list. Unlike `tf.lookup`'s tables, it needs no setting up."""
 
     def __init__(self, keys: Sequence[str]) -> None:
         prints = _fingerprints(tf.constant(list(keys))).numpy()
@@ -97,10 +106,12 @@ class _Table:
         self._prints = prints[self._places]
 
     def find(self, strings: tf.Tensor) -> tf.Tensor:
-        """-1 for one that is not there. Of repeated keys, the last counts."""
+        """Returns each string's last index in the list, or -1 if it is not there."""
         known, asked = tf.constant(self._prints), _fingerprints(strings)
-        at = tf.maximum(tf.searchsorted(known, asked, "right") - 1, 0)
-        return tf.where(tf.equal(tf.gather(known, at), asked), tf.gather(self._places, at), -1)
+        index = tf.maximum(tf.searchsorted(known, asked, "right") - 1, 0)
+        return tf.where(
+            tf.equal(tf.gather(known, index), asked), tf.gather(self._places, index), -1
+        )
 
 
 def _fingerprints(strings: tf.Tensor) -> tf.Tensor:
@@ -109,12 +120,12 @@ def _fingerprints(strings: tf.Tensor) -> tf.Tensor:
 
 @functools.cache
 def _foldings() -> dict[str, str]:
-    """Each letter that changes in lower case and without accents. Letter by letter, as in BERT's
-    reference, so a last Σ becomes σ."""
+    """Maps each letter to its lower-case form without accents, where that differs. As in BERT's
+    reference, context is ignored, so a final Σ becomes σ."""
 
     def folded(letter: str) -> str:
         parts = unicodedata.normalize("NFD", letter)
-        return "".join(one.lower() for one in parts if unicodedata.category(one) != "Mn")
+        return "".join(part.lower() for part in parts if unicodedata.category(part) != "Mn")
 
     letters = map(chr, (*range(0x20000), *range(0x2F800, 0x2FA20), *range(0xE0100, 0xE01F0)))
     return {letter: new for letter in letters if (new := folded(letter)) != letter}

@@ -32,13 +32,25 @@ def merge(
     out: str | PathLike[str],
     **options: Any,
 ) -> Path:
-    """Writes the merged model. `options` are the fields of `MergeOptions`."""
+    """Merges fine-tuned models by their differences from their common base.
+
+    Args:
+        base: The `.keras` or `.h5` file that they started from.
+        tuned: The fine-tuned files.
+        out: The `.keras` file to write, which must not exist.
+        **options: The fields of `MergeOptions`.
+
+    Returns:
+        The path `out`.
+    """
     (settings,) = parse_options(options, MergeOptions)
     path = Path(out)
     if path.suffix != ".keras" or path.exists():
         raise InputError(f"--out must be a new file that ends in .keras, and {path} is not.")
     lambdas = parse_lambdas(
-        settings.lambdas or ["1"] * len(tuned), (len(tuned),), f"{len(tuned)} numbers, one a model"
+        settings.lambdas or ["1"] * len(tuned),
+        (len(tuned),),
+        f"{len(tuned)} numbers, one for each model",
     )
     rule = MergeRule.named(
         settings.rule.replace("adamerging", "sum"),
@@ -65,7 +77,7 @@ def merge(
     if settings.data:
         x = _rows(Path(settings.data), network.input_spec)
         weights = merging.learn_lambdas(x, derive_seed(settings.seed), per_layer=settings.per_layer)
-        _log.info("Learnt λ: %s", ", ".join(f"{one:.2f}" for one in np.mean(weights, axis=1)))
+        _log.info("Learnt λ: %s", ", ".join(f"{mean:.2f}" for mean in np.mean(weights, axis=1)))
     network.set_weights(merging.merge(weights))
     with folders.new_file(path) as temporary:
         keras_files.save_like(Path(base), network.model, temporary)
@@ -73,7 +85,7 @@ def merge(
 
 
 def _load_trainable(path: Path) -> Network:
-    """Unfreezes every layer, since one that is frozen here may be trained in another file."""
+    """Loads a model with every layer unfrozen, since another file may have trained it."""
     model = keras_files.load(path)
     for layer in all_layers(model):  # Keras 3 passes on only a change of the model's own flag
         layer.trainable = True

@@ -1,4 +1,4 @@
-"""A published model's files, from a folder or the Hugging Face hub. Nothing in them is run."""
+"""Reads a published model's files from a folder or the Hugging Face hub, and runs none of them."""
 
 import contextlib
 import functools
@@ -6,15 +6,17 @@ import json
 import logging
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
+from keras_models.architectures import published
 from keras_models.architectures.names import HUB
 from keras_models.base.errors import InputError
-from keras_models.importing import gpt2, pretrained
+from keras_models.preprocessing.byte_tokenizers import byte_letters
 from keras_models.preprocessing.tokenizer import SPECIAL
 from tfx_artifacts.store import folders
 
@@ -23,17 +25,21 @@ _log = logging.getLogger("fedweave")
 
 
 class Published:
+    """The model in the folder `source`, or on the hub as `hf:ORG/NAME[@REVISION]`."""
+
     def __init__(self, source: str) -> None:
-        """`source` is a folder, or `hf:ORG/NAME` with perhaps `@REVISION`."""
         self._source = source
 
     @functools.cached_property
     def architecture(self) -> dict[str, Any]:
         config = self._json("config.json", required=True)
-        own = "architecture" in config or config.get("model_type") in ("bert", "gpt2")
-        processor = {} if own else self._json("preprocessor_config.json")
+        needs_no_processor = "architecture" in config or config.get("model_type") in (
+            "bert",
+            "gpt2",
+        )
+        processor = {} if needs_no_processor else self._json("preprocessor_config.json")
         try:
-            found = pretrained.architecture(config, processor, self._source)
+            config = published.architecture(config, processor, self._source)
         except InputError:
             raise
         except (KeyError, TypeError, ValueError) as error:
@@ -41,13 +47,13 @@ class Published:
                 f"Can't read the config.json of {self._source} ({type(error).__name__}: {error}). "
                 "Use the one that was published with the weights."
             ) from None
-        if not (own or processor):
-            usual = f"the mean {found['mean']} and deviation {found['std']}"
+        if not (needs_no_processor or processor):
+            usual = f"the mean {config['mean']} and deviation {config['std']}"
             _log.info("%s has no preprocessor_config.json. Pixels get %s.", self._source, usual)
-        return found
+        return config
 
     def tokenizer(self) -> dict[str, Any]:
-        """The arguments of a `Tokenizer`, but for its length."""
+        """Returns the arguments of the model's tokeniser, other than its length."""
         if self.architecture["family"] == "gpt2":
             return self._byte_pairs()
         if self._find("vocab.txt") or not self._find("tokenizer.json"):
@@ -83,7 +89,7 @@ class Published:
             saved = self._json("tokenizer.json")
         try:
             settings = self._json("tokenizer_config.json")
-            return gpt2.tokenizer(saved, settings, self._json("config.json"))
+            return _byte_pair_settings(saved, settings, self._json("config.json"))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(
                 f"Can't use the tokeniser of {self._source}: {error}. It must be the byte-level "
@@ -91,14 +97,12 @@ class Published:
             ) from None
 
     def weights(self) -> tuple[dict[str, np.ndarray], str]:
-        """The tensors, and their file's SHA-256."""
+        """Returns the tensors, and their file's SHA-256."""
         path = self._required(_WEIGHTS)
         checksum = folders.sha256_of(path)
         if _published_checksum(path) in (None, checksum):
             with contextlib.suppress(safetensors.SafetensorError, TypeError):
-                tensors = safetensors.numpy.load_file(path)
-                is_gpt2 = "wte.weight" in tensors or "transformer.wte.weight" in tensors
-                return gpt2.as_linear_layers(tensors) if is_gpt2 else tensors, checksum
+                return safetensors.numpy.load_file(path), checksum
         raise self._damaged(path)
 
     def _json(self, name: str, *, required: bool = False) -> dict[str, Any]:
@@ -140,6 +144,38 @@ class Published:
         if self._source.startswith(HUB):
             return _download(self._source.removeprefix(HUB), name, required)
         return path if (path := Path(self._source, name)).is_file() else None
+
+
+def _byte_pair_settings(
+    saved: Mapping[str, Any], settings: Mapping[str, Any], config: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns the arguments of a `BytePairTokenizer`, given the contents of `tokenizer.json`,
+    `tokenizer_config.json` and `config.json`. It raises ValueError if they don't fit."""
+    vocabulary, merges = saved["model"]["vocab"], saved["model"]["merges"]
+    splitter = saved.get("pre_tokenizer") or {"type": "ByteLevel"}
+    spaced = settings.get("add_prefix_space") or splitter.get("add_prefix_space")
+    if spaced or splitter["type"] != "ByteLevel" or saved.get("normalizer"):
+        raise ValueError("it changes or splits text in another way than GPT-2's")
+    tokens, end = config["vocab_size"], config.get("eos_token_id", 50256)
+    pieces = {index: piece for piece, index in vocabulary.items()}
+    # Some models round their table up, but none by a tenth.
+    if not (0.9 * tokens <= len(pieces) and pieces.keys() <= {*range(tokens)}):
+        raise ValueError(f"it has {len(pieces):,} tokens, and the model {tokens:,}")
+    if end not in range(tokens):
+        raise ValueError(f"the eos_token_id of config.json, {end}, is none of the tokens")
+    if not vocabulary.keys() >= {*byte_letters()}:
+        raise ValueError("some bytes have no token")
+    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
+    for pair in pairs:
+        if len(pair) != 2 or not vocabulary.keys() >= {*pair, "".join(pair)}:
+            raise ValueError(f"the merge {' '.join(pair)!r} is not in the vocabulary")
+    if not pairs or len(pairs) < 0.9 * (len(pieces) - 256) - 1:
+        raise ValueError(f"{len(pairs):,} merges can't make {len(pieces):,} tokens")
+    return {
+        "pieces": [pieces.get(index, "") for index in range(tokens)],
+        "merges": [" ".join(pair) for pair in pairs],
+        "end": end,
+    }
 
 
 def _published_checksum(path: Path) -> str | None:
@@ -184,8 +220,8 @@ def _why_not_downloaded(error: Exception) -> str | None:
     from huggingface_hub import errors
 
     # The client reports a timeout or a 429 as a missing entry, with the real error as its cause.
-    responses = (getattr(one, "response", None) for one in (error, error.__cause__))
-    status = next((one.status_code for one in responses if one is not None), None)
+    responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+    status = next((reply.status_code for reply in responses if reply is not None), None)
     unknown = (
         errors.HFValidationError,
         errors.RepositoryNotFoundError,

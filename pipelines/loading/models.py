@@ -6,12 +6,14 @@ from pathlib import Path
 
 import keras
 
+from keras_models.architectures import published
 from keras_models.architectures.names import AS_IS, Name
 from keras_models.architectures.spec import ModelSpec
+from keras_models.base import trust
 from keras_models.core import checks
 from keras_models.core.random import seeded
 from keras_models.core.topology import library_of, require_one_output
-from keras_models.importing import pretrained, several_inputs, surgery, trust, user_function
+from keras_models.importing import surgery, user_function
 from pipelines.loading.hub import Published
 from pipelines.options.training import TrainOptions
 from tfx_artifacts.store import keras_files
@@ -27,12 +29,12 @@ def load_model(spec: ModelSpec, options: TrainOptions) -> tuple[ModelSpec, keras
     if name.is_own:
         source, spec = own_model(name, spec, options)
         return spec, with_weights_of(source, spec, options.seed, name.base)
-    published = Published(name.base)
-    spec = dataclasses.replace(spec, config=published.architecture)
+    files = Published(name.base)
+    spec = dataclasses.replace(spec, config=files.architecture)
     model = spec.build(options.seed)  # first, so that one that does not fit is not downloaded
-    tensors, checksum = published.weights()
-    pretrained.fill(model, tensors, name.base)
-    return dataclasses.replace(spec, config={**published.architecture, "sha256": checksum}), model
+    tensors, checksum = files.weights()
+    published.fill(model, tensors, name.base)
+    return dataclasses.replace(spec, config={**files.architecture, "sha256": checksum}), model
 
 
 def own_model(name: Name, spec: ModelSpec, options: TrainOptions) -> tuple[keras.Model, ModelSpec]:
@@ -48,9 +50,9 @@ def own_model(name: Name, spec: ModelSpec, options: TrainOptions) -> tuple[keras
     checks.check_layers(model)
     pixels = options.pixels if len(spec.input_shape) == 3 else "centred"
     if not pixels:
-        pixels = surgery.usual_pixels(several_inputs.main_branch(model), spec.input_shape)
+        pixels = surgery.usual_pixels(surgery.main_branch(model), spec.input_shape)
         _log.info("%s gets pixels from %s (--pixels).", name.base, surgery.PIXEL_RANGES[pixels])
-    config = {**config, "version": 3, "library": library_of(model).__name__}
+    config = {**config, "library": library_of(model).__name__}
     spec = dataclasses.replace(spec, pixels=pixels, config=config)
     joined, others = spec.with_one_input(model), len(model.inputs) - bool(spec.table_width)
     if not others:
@@ -72,7 +74,7 @@ def own_model(name: Name, spec: ModelSpec, options: TrainOptions) -> tuple[keras
 def with_weights_of(source: keras.Model, spec: ModelSpec, seed: int, origin: str) -> keras.Model:
     """Builds `spec`'s model with the weights of `source`, except in a head that does not fit."""
     model = spec.build(seed)
-    theirs, ours = (tuple(one.outputs[0].shape[1:]) for one in (source, model))
+    theirs, ours = (tuple(m.outputs[0].shape[1:]) for m in (source, model))
     new_head = not spec.name.startswith(AS_IS) and theirs != ours
     surgery.copy_weights(
         surgery.replace_head(source, ours[-1], seed) if new_head else source, model, origin

@@ -8,6 +8,8 @@ A function gets content of any earlier version, so it adds only what is missing.
 from collections.abc import Callable
 from typing import Any
 
+from keras_models.architectures.names import Name
+
 Content = dict[str, Any]
 
 VERSIONS = {
@@ -152,8 +154,37 @@ def _model_specs(content: Any) -> Any:
     if not isinstance(content, dict):
         return content
     if content.keys() >= {"name", "input_shape", "classes", "pixels", "config"}:
-        return {"task": None, "table_width": 0, **content}
+        return {"task": None, "table_width": 0, **content, "config": _model_config(content)}
     return {key: _model_specs(value) for key, value in content.items()}
+
+
+def _model_config(spec: Content) -> Content | None:
+    """Converts the config of a user's model, which had a version of its own until it had a
+    `library`. Before that, every model was one of Keras 2."""
+    name = Name.parse(spec["name"])
+    if not name.is_own:
+        return spec["config"]
+    config = {key: value for key, value in spec["config"].items() if key != "version"}
+    if "library" in config:
+        return config
+    if "version" not in spec["config"]:
+        if name.kind == "function":
+            config = _without_forced_training(config)
+        config["plain_reading"] = True
+    if "shapes" in config:  # its function is called again
+        config = {"whole": False, "imports_keras_2": True, **config}
+    return {**config, "library": "tf_keras"}
+
+
+def _without_forced_training(config: Any) -> Any:
+    """Removes `training=True` from every call of a layer. It was stored for a subclassed model
+    whose `call` had that default, and made its predictions random."""
+    if isinstance(config, list):
+        return [_without_forced_training(item) for item in config]
+    if not isinstance(config, dict):
+        return config
+    kept = {key: value for key, value in config.items() if key != "training" or value is not True}
+    return {key: _without_forced_training(value) for key, value in kept.items()}
 
 
 def _ledger(manifest: Content) -> Content:

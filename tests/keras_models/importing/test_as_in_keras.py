@@ -25,6 +25,7 @@ from tff_algos import LocalOptions
 from tff_algos.client.context import RoundConfig
 from tff_algos.core.types import client_spec
 from tff_algos.templates.averaging import supervised_update
+from tfx_artifacts.store.upgrade import upgraded_rebuild
 
 RATE = 0.3
 
@@ -111,21 +112,13 @@ def test_a_kernel_that_keras_3s_lora_froze_is_never_uploaded():
     assert [len(kind) for kind in Network(keras_styles.with_lora()).weight_spec] == [5, 0, 1]
 
 
-def test_a_version_1_spec_is_built_as_its_weights_were_trained():
-    keras, layers = tf_keras, tf_keras.layers
-
-    def built(model, classes):
-        network = Network(
-            ModelSpec("old:model", (4,), classes, config=keras_config.to_config(model)).build()
-        )
-        return network, network(network.get_weights(), np.float32([[9, 8, 7, 6]] * 2)).logits
-
-    network, _ = built(keras2_styles.one_sigmoid(), 2)
-    assert network.weight_spec.trainable[-1].shape == [2]  # its head was replaced
-    _, logits = built(stack(layers.Dense(3), layers.Softmax(), layers.Flatten()), 3)
-    models.assert_close(logits.numpy().sum(axis=1), np.ones(2))
-    x = keras.Input([4])
-    _, logits = built(keras.Model(x, layers.Dropout(0.5)(layers.Dense(99)(x), training=True)), 99)
+def test_the_first_releases_stored_training_flag_no_longer_makes_predictions_random():
+    x, layers = tf_keras.Input([4]), tf_keras.layers
+    model = tf_keras.Model(x, layers.Dropout(0.5)(layers.Dense(99)(x), training=True))
+    spec = ModelSpec("old:model", (4,), 99, config=keras_config.to_config(model))
+    stored = {"predictor": {"kind": "single", "model": dataclasses.asdict(spec)}}
+    network = Network(ModelSpec.from_json(upgraded_rebuild(stored)["predictor"]["model"]).build())
+    logits = network(network.get_weights(), np.float32([[9, 8, 7, 6]] * 2)).logits
     models.assert_same(logits[0], logits[1])
 
 

@@ -1,4 +1,4 @@
-"""A run before version 3 may name a function for which `import keras` meant Keras 2."""
+"""An earlier run may name a function for which `import keras` meant Keras 2."""
 
 import dataclasses
 import importlib
@@ -18,7 +18,12 @@ class Own(keras.layers.Layer):
 def net():
     return keras.Sequential([keras.Input([4]), Own(), keras.layers.Dense(3)])
 """
-STORED = {"version": 2, "shapes": [[], [4, 3], [3]], "whole": False}
+STORED = {
+    "library": "tf_keras",
+    "imports_keras_2": True,
+    "shapes": [[], [4, 3], [3]],
+    "whole": False,
+}
 
 
 @pytest.fixture
@@ -55,4 +60,6 @@ def test_a_function_that_now_gives_the_other_keras_is_refused(write):
         spec.build()
     spec = write("switched", "import tf_keras as keras" + CODE)
     with pytest.raises(InputError, match="Write `import keras`"):
-        dataclasses.replace(spec, config=STORED | {"version": 3, "library": "keras"}).build()
+        dataclasses.replace(
+            spec, config=STORED | {"imports_keras_2": False, "library": "keras"}
+        ).build()

@@ -6,10 +6,10 @@ import huggingface_hub.constants
 import numpy as np
 import pytest
 
+from keras_models.architectures import published as conversions
 from keras_models.architectures.spec import ModelSpec
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
-from keras_models.importing import pretrained
 from pipelines.loading.models import load_model
 from pipelines.options.training import TrainOptions
 from support import models, own_models, published
@@ -45,8 +45,8 @@ def test_a_published_bert_gives_what_numpy_gives_and_lora_trains_only_its_own(tm
 
 def test_positions_are_resized_with_pytorchs_bicubic_kernel():
     # Its weights at distances of 1.25, 0.25, 0.75 and 1.75, and at the edge the first three as one.
-    models.assert_close(pretrained._bicubic(4, 8)[3], np.array([-27, 225, 67, -9]) / 256)
-    models.assert_close(pretrained._bicubic(4, 8)[0], np.array([283, -27, 0, 0]) / 256)
+    models.assert_close(conversions._bicubic(4, 8)[3], np.array([-27, 225, 67, -9]) / 256)
+    models.assert_close(conversions._bicubic(4, 8)[0], np.array([283, -27, 0, 0]) / 256)
 
 
 @pytest.mark.parametrize(

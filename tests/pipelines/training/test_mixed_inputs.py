@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipelines
-from keras_models.architectures.mixed import pack
 from keras_models.architectures.spec import ModelSpec
+from keras_models.core.packing import pack
 from keras_models.preprocessing.encoders import Encoder
 from pipelines.data.dataset import Dataset
 from pipelines.data.readers.pictures import encode_png

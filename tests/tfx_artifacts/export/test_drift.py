@@ -57,7 +57,7 @@ def test_a_changed_column_draws_one_warning(name, change, warning):
 
 
 def test_an_export_without_statistics_still_notices_an_empty_column():
-    feature = {"column": "a", "input": "a", "type": "number"}
+    feature = {"column": "a", "input": "a", "type": "number", **dict.fromkeys(drift.KEYS)}
     assert list(drift.differences(feature, np.float32([np.nan, 1e9]))) == []
     assert len(list(drift.differences(feature, np.float32([np.nan] * 2)))) == 1
     counts = drift.DriftCounter([feature]).count({"a": np.float32([np.nan, 1e9])})

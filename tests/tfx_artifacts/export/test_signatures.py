@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from support import models, processes
+from support import files, models, processes
 from support.serving import ROWS
 from tfx_artifacts.export.saved_model import Export
 
@@ -56,9 +56,10 @@ def test_a_bad_route_is_refused(loaded, change, reason):
 
 def test_a_client_like_no_other_is_unfamiliar_and_still_gets_its_scores(loaded, routed_model):
     export = Export(routed_model)
-    usual = {name: np.tile(cells, 2) for name, cells in ROWS.items()}
-    strange = {name: np.tile(cells, 50) for name, cells in ROWS.items()}
-    strange["age_years"] = np.full(200, 900, np.float32)
+    _, age, dose, ward, _ = zip(*files.clinic_rows(60, seed=1)[1:], strict=True)
+    doses = np.float32([cell or "nan" for cell in dose])
+    usual = {"age_years": np.float32(age), "dose": doses, "ward": np.array(ward)}
+    strange = {**usual, "dose": doses * np.nan}
     assert export.is_familiar(loaded, usual) and not export.is_familiar(loaded, strange)
     assert loaded.signatures["is_familiar"](**strange)["familiar"].numpy().tolist() == [False]
     assert loaded.signatures["route"](**strange)["scores"].numpy().sum() > 0

@@ -1,7 +1,7 @@
-"""Mixed inputs: text or an image, beside a table's columns.
+"""Packs a text or an image, and a table's columns, into one float row.
 
-Both are packed into one float row, so that rounds, gates and caches see a single tensor. A model
-starts by splitting the row again, with built-in layers only.
+Rounds, gates and caches then see a single tensor. A model starts by splitting the row again, with
+built-in layers only.
 """
 
 import math

@@ -6,19 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from keras_models.architectures import resnet
+from keras_models.architectures import convnets
 from keras_models.architectures.gpt import CausalTransformer
 from keras_models.architectures.layers import Pixels, Plan
 from keras_models.architectures.transformers import Transformer
 from keras_models.base.errors import InputError
-from keras_models.importing import gpt2
 
 Json = dict[str, Any]
 _MAX_WIDTH, _MAX_DEPTH = 8192, 48
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 _TIMM = {
-    "resnet18": (resnet.BLOCKS["resnet18"], False),
-    "resnet34": (resnet.BLOCKS["resnet34"], False),
+    "resnet18": (convnets.BLOCKS["resnet18"], False),
+    "resnet34": (convnets.BLOCKS["resnet34"], False),
     "resnet50": ((3, 4, 6, 3), True),
     "resnet101": ((3, 4, 23, 3), True),
     "resnet152": ((3, 8, 36, 3), True),
@@ -48,12 +47,29 @@ _RENAMES: list[tuple[str, Any]] = [
     (r"(gamma|lambda1)$", "weight"),
     (r"beta$", "bias"),
     (r"^embedder\.embedder", "layer.0"),
-    (r"^encoder\.stages\.(\d)\.layers", lambda found: f"layer{int(found[1]) + 1}"),
-    (r"layer\.(\d)\.convolution", lambda found: f"conv{int(found[1]) + 1}"),
-    (r"layer\.(\d)\.normalization", lambda found: f"bn{int(found[1]) + 1}"),
+    (r"^encoder\.stages\.(\d)\.layers", lambda match: f"layer{int(match[1]) + 1}"),
+    (r"layer\.(\d)\.convolution", lambda match: f"conv{int(match[1]) + 1}"),
+    (r"layer\.(\d)\.normalization", lambda match: f"bn{int(match[1]) + 1}"),
     (r"shortcut\.convolution", "downsample.0"),
     (r"shortcut\.normalization", "downsample.1"),
 ]
+_GPT2_REQUIRED = {
+    "activation_function": "gelu_new",
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "add_cross_attention": False,
+    "tie_word_embeddings": True,
+}
+_GPT2_RENAMES = {
+    r"^(transformer\.)?(h\.)?": "",
+    "wte": "words",
+    "wpe": "places",
+    "ln_f": "norm",
+    "ln_": "norm",
+    r"attn\.c_proj": "out",
+    r"mlp\.c_fc": "up",
+    r"mlp\.c_proj": "down",
+}
 _PYTORCH_NAMES = {
     **dict.fromkeys(("kernel", "gamma", "embeddings"), "weight"),
     **dict.fromkeys(("bias", "beta"), "bias"),
@@ -72,11 +88,11 @@ def architecture(config: Json, processor: Json, origin: str) -> Json:
             "Transformers' resnet, vit, dinov2, bert and gpt2."
         )
     required = {**_REQUIRED, "hidden_act": "relu" if "resnet" in kind else "gelu"}
-    for key, value in (gpt2.REQUIRED if kind == "gpt2" else required).items():
+    for key, value in (_GPT2_REQUIRED if kind == "gpt2" else required).items():
         if config.get(key, value) != value:
             raise InputError(f"{origin} has {key} = {config[key]!r}. Only {value!r} is supported.")
     if kind in ("bert", "gpt2"):
-        config = gpt2.as_bert_config(config) if kind == "gpt2" else config
+        config = _gpt2_as_bert(config) if kind == "gpt2" else config
         return {
             "family": kind,
             "blocks": _blocks(config),
@@ -85,9 +101,11 @@ def architecture(config: Json, processor: Json, origin: str) -> Json:
         }
 
     usual = {"mean": [0.5] * 3, "std": [0.5] * 3} if kind == "vit" else _IMAGENET
-    given = {**usual, **config.get("pretrained_cfg", {})}
+    normalization = {**usual, **config.get("pretrained_cfg", {})}
     pixels = {
-        key: np.broadcast_to(np.array(processor.get(f"image_{key}", given[key]), float), 3).tolist()
+        key: np.broadcast_to(
+            np.array(processor.get(f"image_{key}", normalization[key]), float), 3
+        ).tolist()
         for key in usual
     }
     if kind in ("vit", "dinov2"):
@@ -147,7 +165,7 @@ def extractor(x: Any, plan: Plan, config: Json) -> Any:
             raise InputError(
                 f"LoRA is for transformers, and {plan.title} is a ResNet. Try +frozen."
             )
-        return resnet.resnet(x, plan, **config["blocks"])
+        return convnets.resnet(x, plan, **config["blocks"])
     if side % (patch := config["patch"]):
         raise InputError(
             f"{plan.title} cuts images into patches of {patch} pixels. Give it a multiple of that, "
@@ -157,19 +175,22 @@ def extractor(x: Any, plan: Plan, config: Json) -> Any:
 
 
 def is_published(layer: Any) -> bool:
+    """Says whether a layer has published weights, unlike a new head or an adapter."""
     return layer.name not in ("head", "mixing") and ".lora_" not in layer.name
 
 
 def fill(model: Any, tensors: Mapping[str, np.ndarray], origin: str) -> None:
     """Gives a model that `extractor` made the weights of a PyTorch state dict."""
-    found = {_renamed(key): tensor for key, tensor in tensors.items()}
+    if "wte.weight" in tensors or "transformer.wte.weight" in tensors:
+        tensors = _gpt2_tensors(tensors)
+    by_name = {_renamed(key): tensor for key, tensor in tensors.items()}
     for layer in filter(is_published, model.layers):
         for variable in layer.weights:
             part = variable.name
             key = f"{layer.name}.{_PYTORCH_NAMES[part]}"
             try:
                 is_table = layer.name == "positions"
-                value = _positions(found, variable.shape[0]) if is_table else found[key]
+                value = _positions(by_name, variable.shape[0]) if is_table else by_name[key]
                 if part == "kernel":  # PyTorch puts the outputs first, then the inputs
                     value = value.transpose(*range(2, value.ndim), 1, 0)
                 variable.assign(value.astype(np.float32))
@@ -182,19 +203,50 @@ def fill(model: Any, tensors: Mapping[str, np.ndarray], origin: str) -> None:
                 raise InputError(f"{origin} is damaged: {key} is not finite. Fetch it again.")
 
 
+def _gpt2_as_bert(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the sizes in GPT-2's `config.json` under the names that BERT's has for them."""
+    return {
+        **config,
+        "hidden_size": config["n_embd"],
+        "num_attention_heads": config["n_head"],
+        "num_hidden_layers": config["n_layer"],
+        "intermediate_size": config.get("n_inner") or 4 * config["n_embd"],
+        "layer_norm_eps": config.get("layer_norm_epsilon", 1e-5),
+        "hidden_dropout_prob": config.get("resid_pdrop", 0.1),
+        "max_position_embeddings": config["n_positions"],
+    }
+
+
+def _gpt2_tensors(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Names GPT-2's tensors after our layers, and lays them out as PyTorch's `Linear` does. GPT-2
+    stores its kernels transposed, and its queries, keys and values as one."""
+    by_name = {}
+    for key, tensor in tensors.items():
+        matrix = tensor.T if ".c_" in key else tensor
+        name = key
+        for pattern, replacement in _GPT2_RENAMES.items():
+            name = re.sub(pattern, replacement, name)
+        if "attn.c_attn" not in name:
+            by_name[name] = matrix
+            continue
+        for part, third in zip(("query", "key", "value"), np.array_split(matrix, 3), strict=True):
+            by_name[name.replace("attn.c_attn", part)] = third
+    return by_name
+
+
 def _renamed(key: str) -> str:
     for pattern, replacement in _RENAMES:
         key = re.sub(pattern, replacement, key)
     return key
 
 
-def _positions(found: Mapping[str, np.ndarray], count: int) -> np.ndarray:
+def _positions(by_name: Mapping[str, np.ndarray], count: int) -> np.ndarray:
     """Returns the position embeddings, plus BERT's first token type or ViT's class token."""
 
     def table(name: str) -> np.ndarray:
-        return found[f"embeddings.{name}"].astype(np.float64)
+        return by_name[f"embeddings.{name}"].astype(np.float64)
 
-    if "embeddings.cls_token" not in found:
+    if "embeddings.cls_token" not in by_name:
         return (
             table("position_embeddings.weight")[:count] + table("token_type_embeddings.weight")[0]
         )
