@@ -81,10 +81,6 @@ def is_familiar(predictor: RoutedExperts, parameters: Parameters, x: tf.Tensor) 
     return {"familiar": ~parameters.fixed["known_clients"].is_unfamiliar(embeddings)[None]}
 
 
-def scores_if_familiar(predictor, parameters, x, scores):  # type: ignore[no-untyped-def]  # noqa
-    return scores  # TEMPORARY
-
-
 def within_budget(
     predictor: RoutedExperts, route: Callable[[Parameters, tf.Tensor], Tensors]
 ) -> Callable[..., Tensors]:

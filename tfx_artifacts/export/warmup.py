@@ -1,2 +1,2 @@
 # FORWARD
-from tfx_artifacts.export.saved_model import warmup_requests as read  # FORWARD  # noqa
+from tfx_artifacts.export.saved_model import warmup_requests as read  # FORWARD
