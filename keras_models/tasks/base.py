@@ -52,6 +52,8 @@ class Metric(NamedTuple):
 class Task(TargetReading, abc.ABC):
     """Everything that depends on what a model predicts. docs/tasks.md shows how to add one.
 
+    The defaults suit a task that predicts a number for each output, under the key `prediction`.
+
     Args:
         outputs: The width of the model's head.
         settings: The task's JSON (docs/formats.md). Its `loss`, if any, replaces the default loss.
@@ -233,25 +235,26 @@ class Task(TargetReading, abc.ABC):
         """Averages [rows, *positions, width] over the positions of `x` that are no padding."""
         return values
 
-    # How models learn from each other and are combined. The defaults suit a softmax.
+    # How models learn from each other and are combined. `SoftmaxTask` has these for probabilities.
 
     def soften(self, logits: tf.Tensor, temperature: float) -> tf.Tensor:
         """Applies a distillation temperature to logits."""
-        return logits if temperature == 1 else logits / temperature
+        return logits
 
     def soft_targets(self, logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
         """Turns a teacher's logits into what a student learns. Several may be averaged."""
-        return tf.nn.softmax(self.soften(logits, temperature))
+        return logits
 
     def divergence(self, soft: tf.Tensor, logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
-        """Returns the distillation loss, `T² · KL(soft ‖ student)`, as a mean over rows."""
-        terms = soft * (tf.math.log(soft + 1e-30) - tf.nn.log_softmax(logits / temperature))
-        return temperature**2 * tf.reduce_mean(tf.reduce_sum(terms, axis=-1))
+        """Returns the distillation loss, as a mean over rows.
+
+        By default it is the KL between Gaussians of variance T², times T², so T drops out.
+        """
+        return tf.reduce_mean(tf.square(soft - logits)) / 2
 
     def average(self, logits: tf.Tensor, shares: tf.Tensor) -> tf.Tensor:
         """Returns the logits of the weighted mean of predictions. Axis 0 of both is the models."""
-        log_shares = tf.reshape(tf.math.log(shares), [-1] + [1] * (logits.shape.rank - 1))
-        return tf.reduce_logsumexp(tf.nn.log_softmax(logits) + log_shares, axis=0)
+        return tf.reduce_sum(logits * shares[:, None, None], axis=0)
 
     # Exports, `bless` and `predict`.
 
@@ -261,6 +264,8 @@ class Task(TargetReading, abc.ABC):
 
     def output_layer(self, layers: Any) -> keras.layers.Layer:
         """Builds the layer that ends a `.keras` file, after the logits, from Keras's `layers`."""
+        if not self.activation:
+            raise InputError(f"A .keras file can't hold a model for {self.kind}. Export a folder.")
         return layers.Activation(self.activation, name="as_probabilities")
 
     def export_metric(self, asked: str | None, trained_with: str | None) -> str:

@@ -27,7 +27,28 @@ MAX_CONFUSION_CLASSES = 200  # the matrix grows with their square, and the model
 _CONFIDENCE_BINS = 15  # of the calibration error, as in Guo et al. 2017
 
 
-class Classification(Task):
+class SoftmaxTask(Task):
+    """A base for tasks whose outputs are logits. Models are combined as probabilities."""
+
+    activation = "softmax"
+
+    def soften(self, logits: tf.Tensor, temperature: float) -> tf.Tensor:
+        return logits if temperature == 1 else logits / temperature
+
+    def soft_targets(self, logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
+        return tf.nn.softmax(self.soften(logits, temperature))
+
+    def divergence(self, soft: tf.Tensor, logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
+        """Returns `T² · KL(soft ‖ student)`."""
+        terms = soft * (tf.math.log(soft + 1e-30) - tf.nn.log_softmax(logits / temperature))
+        return temperature**2 * tf.reduce_mean(tf.reduce_sum(terms, axis=-1))
+
+    def average(self, logits: tf.Tensor, shares: tf.Tensor) -> tf.Tensor:
+        log_shares = tf.reshape(tf.math.log(shares), [-1] + [1] * (logits.shape.rank - 1))
+        return tf.reduce_logsumexp(tf.nn.log_softmax(logits) + log_shares, axis=0)
+
+
+class Classification(SoftmaxTask):
     """A target is the index of a class, and the outputs are the logits of a softmax."""
 
     kind = "classification"
@@ -42,7 +63,6 @@ class Classification(Task):
     }
     has_classes = True
     outputs_may_differ = True
-    activation = "softmax"
     row_level = (RANKED, "overconfidence")
     headings = ("label", "probability")
     trivial_title = "commonest class"

@@ -16,11 +16,10 @@ from keras_models.tasks.base import (
     Metric,
     MetricState,
     Prediction,
-    Task,
     auc,
     mean_of_known,
 )
-from keras_models.tasks.classification import Classification
+from keras_models.tasks.classification import Classification, SoftmaxTask
 from keras_models.tasks.columns import mean_by_row, sum_by_column, without_missing
 from keras_models.tasks.losses import LossFn, keras_name, takes_logits
 from keras_models.tasks.targets import Labels, Targets, column_means, ranks_of
@@ -30,7 +29,7 @@ _THRESHOLD = 0.5
 _MAX_RATE_FACTOR = 16  # the layers before the head get the gradients of all labels
 
 
-class MultiLabel(Task):
+class MultiLabel(SoftmaxTask):
     """Each output is the logit of one label. A target is 1, 0, or NaN where it is not known."""
 
     kind = "multilabel"

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 from keras_models.base.errors import InputError
 from keras_models.base.lazy import np, tf
-from keras_models.tasks.base import Columns, Metric, MetricState, Prediction, Task
-from keras_models.tasks.classification import Classification
+from keras_models.tasks.base import Columns, Metric, MetricState, Prediction
+from keras_models.tasks.classification import Classification, SoftmaxTask
 
 _MAX_LOGITS, _MAX_WINDOWS = 2**23, 32  # that are measured at once
 # A client's text is thousands of windows, so a round takes only some, and averages sooner.
@@ -21,7 +21,7 @@ _SGD = {"optimizer": "sgd", "learning_rate": 0.4, "gradient_clip": 1.0}
 _DISTILLING = {"distill_epochs": 1, "distill_batch_size": 32, "distill_learning_rate": 0.001}
 
 
-class NextToken(Task):
+class NextToken(SoftmaxTask):
     """Logits are [windows, length, tokens]. Targets are [windows, length, 2]: each next token's
     id, and its size in bytes, which is 0 for padding. Inputs are padded with the token `end`."""
 
@@ -34,7 +34,6 @@ class NextToken(Task):
     has_labels = False
     predicts_whole_rows = False
     reads_windows = True
-    activation = "softmax"
     default_scheme = "iid"
     default_model = "gpt"
     headings = ("label", "probability", *metrics)

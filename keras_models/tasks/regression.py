@@ -149,19 +149,6 @@ class Regression(Task):
         means = {name: mean_of_known(vector) for name, vector in vectors.items()}
         return means | by_target if self.outputs > 1 else means
 
-    def soften(self, logits: tf.Tensor, temperature: float) -> tf.Tensor:
-        return logits
-
-    def soft_targets(self, logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
-        return logits
-
-    def divergence(self, soft: tf.Tensor, logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
-        """This is the KL between Gaussians of variance T², times T², so T drops out."""
-        return tf.reduce_mean(tf.square(soft - logits)) / 2
-
-    def average(self, logits: tf.Tensor, shares: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(logits * shares[:, None, None], axis=0)
-
     def output_layer(self, layers: Any) -> keras.layers.Layer:
         return layers.Rescaling(self.scale.tolist(), self.mean.tolist(), name="in_target_units")
 

@@ -25,8 +25,7 @@ from pipelines.training import devices
 from tff_algos.client.context import RoundConfig
 from tff_algos.core.examples import make_client
 from tff_algos.options.local import LocalOptions
-from tff_algos.templates.personalized.method import PersonalMethod
-from tff_algos.templates.personalized.process import build_personalization
+from tff_algos.templates.personal import PersonalMethod, build_personalization
 from tfx_artifacts.export import saved_model
 
 _log = logging.getLogger("fedweave")
@@ -59,7 +58,9 @@ def join(
         client = make_client((x, y), _NEWCOMER, personal.models.network)
         _log.info("Training %s on %s examples.", names[index], f"{len(y):,}")
         personalize = build_personalization(personal.models, method.work_class(own), training)
-        (state,) = personalize(personal.server_model, [client], [personal.new_state(index)])
+        (state,) = personalize(personal.server_model, [client], [personal.new_state(index)])[
+            "state"
+        ]
     if not np.isfinite(state["weights"]).all():
         raise InputError(f"Training on {input} diverged. Try fewer --epochs, or another --model.")
     return write_export(personal.model(settings.client or Path(input).stem, index, state), version)
