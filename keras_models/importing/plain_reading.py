@@ -7,6 +7,7 @@ make `Network` read it in the same way.
 from collections.abc import Callable
 
 import keras
+import tensorflow as tf
 
 from keras_models.core import checks, layer_patches
 from keras_models.core.keras_compat import all_layers
@@ -46,5 +47,6 @@ def fitted(model: keras.Model, fit: Callable[[keras.Model], keras.Model], name: 
 def _ignore_adapted_statistics(layer: keras.layers.Layer) -> None:
     """Makes a `Normalization` keep the mean and variance that it was built with."""
     del vars(layer)["adapt_mean"]  # the variable stays among its weights
+    layer.count._dtype = tf.float32  # so that it is sorted with the mean and the variance
     # A .keras file would apply the statistics, so the layer must not pass for a built-in one.
     layer.__class__ = type("FixedNormalization", (type(layer),), {"__module__": __name__})

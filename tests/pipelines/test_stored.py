@@ -1,16 +1,19 @@
 """What earlier versions wrote must open, and damage to any of it must be found."""
 
 import json
+import math
 import re
 import shutil
-from pathlib import Path
 
+import numpy as np
 import pytest
+from pytest import approx
 
 import pipelines
 from pipelines.data.dataset import Dataset
 from pipelines.runs.run import Run
 from support import files, processes
+from support.serving import COLUMNS, serving
 from tfx_artifacts.export.saved_model import Export
 from tfx_artifacts.store import folders
 
@@ -30,9 +33,9 @@ def cut(content):
 
 def flipped(content):
     """One bit. In text, that of a number's first digit, so that it may still parse."""
-    digits = [found.start() for found in re.finditer(rb"(?<=[ ,[])\d", content)]
-    at = digits[len(digits) // 2] if content.isascii() else len(content) // 8
-    return content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
+    digits = [match.start() for match in re.finditer(rb"(?<=[ ,[])\d", content)]
+    index = digits[len(digits) // 2] if content.isascii() else len(content) // 8
+    return content[:index] + bytes([content[index] ^ 1]) + content[index + 1 :]
 
 
 @pytest.fixture
@@ -40,25 +43,92 @@ def newest(tmp_path):
     return shutil.copytree(SETS[-1], tmp_path, dirs_exist_ok=True)
 
 
+def assert_same_predictions(new, old):
+    for row, expected in zip(files.read_csv(new), files.read_csv(old), strict=True):
+        assert (row["label"], row.get("expert")) == (expected["label"], expected.get("expert"))
+        probability = approx(float(expected["probability"]), abs=1e-4)
+        assert float(row["probability"]) == probability
+
+
+def predict_by_clinic(model, here):
+    return pipelines.predict(model, here / "rows.csv", here / "new.csv", client_column="clinic")
+
+
 @pytest.mark.parametrize("stored", SETS, ids=lambda path: path.name)
 def test_what_each_version_wrote_still_evaluates_resumes_and_predicts(stored, tmp_path):
     here = shutil.copytree(stored, tmp_path / "copy")
-    for run in filter(Path.exists, (here / "personal", here / "routed")):
+    pipelines.export(here / "private", here / "again")
+    for model in ("model", "again"):
+        predictions = pipelines.predict(here / model, here / "rows.csv", here / f"{model}.csv")
+        assert_same_predictions(predictions, here / "predictions.csv")
+    for folder in ("data", "private", "model"):  # reading rewrites nothing
+        for file in (stored / folder).rglob("*.json"):
+            assert (here / file.relative_to(stored)).read_bytes() == file.read_bytes()
+
+    for run in (here / "personal", here / "routed"):
         before = json.loads((run / "summary.json").read_text())
         after = pipelines.evaluate(run)
         assert after["weights_sha256"] == before["weights_sha256"]
         assert after["accuracy_by_client"] == before["accuracy_by_client"]
 
-    pipelines.export(here / "private", here / "again")
-    for model in ("model", "again"):
-        found = pipelines.predict(here / model, here / "rows.csv", here / f"{model}.csv")
-        pairs = zip(files.read_csv(found), files.read_csv(here / "predictions.csv"), strict=True)
-        for new, old in pairs:
-            assert new["label"] == old["label"]
-            assert float(new["probability"]) == pytest.approx(float(old["probability"]), abs=1e-4)
-
     resumed = pipelines.train(here / "data", here / "private", resume=True, rounds=3)
     assert (resumed["rounds"], resumed["privacy"]["releases"]) == (3, 3 + 3)
+
+
+@pytest.mark.parametrize("name", ["routed", "adapted", "own_with_a_decoder"])
+def test_a_first_run_with_experts_or_adapt_predicts_as_it_did_and_resumes(name, tmp_path):
+    here = shutil.copytree(SETS[0], tmp_path / "copy")
+    model = pipelines.export(here / name, here / "again")
+    assert_same_predictions(predict_by_clinic(model, here), here / name / "predictions.csv")
+    assert pipelines.train(here / "data", here / name, resume=True, rounds=3)["rounds"] == 3
+
+
+@pytest.mark.parametrize(
+    "name", ["one_sigmoid", "normalized", "spectral", "nested", "with_a_decoder_and_three_classes"]
+)
+def test_a_users_model_in_a_first_run_predicts_as_it_did(name, tmp_path):
+    here = shutil.copytree(SETS[0], tmp_path / "copy")
+    model = pipelines.export(run := here / f"own_{name}", here / "again")
+    assert_same_predictions(predict_by_clinic(model, here), run / "predictions.csv")
+
+
+def test_a_softmax_that_the_first_release_applied_twice_is_applied_once(tmp_path, caplog):
+    here = shutil.copytree(SETS[0], tmp_path / "copy")
+    model = pipelines.export(run := here / "own_hidden_softmax", here / "again")
+    rows = files.read_csv(predict_by_clinic(model, here)), files.read_csv(run / "predictions.csv")
+    for new, old in zip(*rows, strict=True):
+        once = float(new["probability"])
+        twice = 1 / (1 + math.exp(1 - 2 * once))
+        assert (old["label"], float(old["probability"])) == (new["label"], approx(twice, abs=1e-4))
+    assert "Both now work as in Keras" in caplog.text
+
+
+def test_an_export_with_a_packed_route_still_predicts_serves_and_is_judged(tmp_path, caplog):
+    here = shutil.copytree(SETS[1], tmp_path / "copy")
+    model = here / "routed_model"
+    assert_same_predictions(predict_by_clinic(model, here), here / "routed_predictions.csv")
+    assert "Like no client" not in caplog.text
+    header, *rows = files.clinic_rows(300)
+    strange = [[clinic, "900", "-90", ward, label] for clinic, _, _, ward, label in rows]
+    pipelines.predict(model, files.write_csv(here / "odd.csv", [header, *strange]), here / "o.csv")
+    assert "Like no client" in caplog.text
+
+    with serving(model) as client:
+        route = client.predict(signature_name="route", inputs=COLUMNS)["outputs"]
+        assert ":" in route["model_id"][0]  # its class means follow
+        answers = (
+            client.predict(signature_name=name, inputs=COLUMNS | extra)["outputs"]["probabilities"]
+            for name, extra in (("with_experts", route), ("zero_shot", {}))
+        )
+        np.testing.assert_allclose(*answers, atol=1e-5)
+    assert pipelines.bless(model, here / "data")["checks"]
+
+
+@pytest.mark.parametrize("stored", SETS[:2], ids=lambda path: path.name)
+def test_each_releases_comparison_still_gets_its_report(stored, tmp_path):
+    here = shutil.copytree(stored, tmp_path / "copy")
+    page = pipelines.report(here / "comparison").read_text()
+    assert "fedprox" in page and ("What to ship" in page) == (stored.name != "1")
 
 
 @pytest.mark.parametrize("kind", MANIFESTS)

@@ -19,14 +19,17 @@ def hidden_softmax(input_shape, classes):
     return keras.Sequential([keras.Input(input_shape), layers.Dense(3), head, layers.Flatten()])
 
 
-def normalized(input_shape, classes, trainable=False):
-    normalization = layers.Normalization(trainable=trainable)
+def normalized(input_shape):
+    """Only an --encoder could have these layers. The `Normalization` was never applied."""
+    normalization = layers.Normalization()
     normalization.adapt(np.random.default_rng(0).normal(2, 3, [50, *input_shape]))
-    return keras.Sequential([keras.Input(input_shape), normalization, layers.Dense(classes)])
+    return keras.Sequential([keras.Input(input_shape), normalization, layers.Dense(4, "tanh")])
 
 
-def normalized_unfrozen(input_shape, classes):
-    return normalized(input_shape, classes, trainable=True)
+def spectral(input_shape):
+    return keras.Sequential(
+        [keras.Input(input_shape), layers.SpectralNormalization(layers.Dense(4))]
+    )
 
 
 def with_a_decoder(input_shape, classes):
@@ -40,11 +43,6 @@ def with_a_decoder(input_shape, classes):
 
 def with_a_decoder_and_three_classes(input_shape):
     return with_a_decoder(input_shape, 3)
-
-
-def spectral(input_shape, classes):
-    hidden = layers.SpectralNormalization(layers.Dense(3))
-    return keras.Sequential([keras.Input(input_shape), hidden, layers.Dense(classes)])
 
 
 class _Body(keras.Model):
