@@ -14,7 +14,6 @@ from keras_models.core.keras_compat import all_layers, bare_operations, own_weig
 from keras_models.core.topology import library_of
 
 _log = logging.getLogger("fedweave")
-ACCEPTED = "fedweave_accepted"  # an attribute that exempts a layer from `check_layers`
 _TRUSTED_MODULES = ("keras.", "tf_keras.", "keras_models.")
 _LIBRARIES = ("keras.", "tf_keras.", "tensorflow.")
 _DENSE_LAYERS = {"Functional", "Sequential", "InputLayer", "Dense", "Activation", "ReLU", "Softmax"}
@@ -28,7 +27,7 @@ def check_layers(model: keras.Model) -> None:
     """Raises for a layer that federated training can't support."""
     for layer in all_layers(model)[1:]:
         weights = own_weights(layer)
-        if ACCEPTED in vars(layer) or (isinstance(layer, library_of(model).Model) and not weights):
+        if isinstance(layer, library_of(model).Model) and not weights:
             continue
         if getattr(layer, "stateful", False) and hasattr(layer, "states"):
             _refuse(layer, "keeps a state from batch to batch", "Set stateful=False")

@@ -28,10 +28,8 @@ def fitted(model: keras.Model, fit: Callable[[keras.Model], keras.Model], name: 
         "If the model has either, its probabilities and any further training differ."
     )
     library = library_of(model)
-    for layer in all_layers(model):
-        vars(layer)[checks.ACCEPTED] = True
-        if layer_patches.is_adapted(layer):
-            _ignore_adapted_statistics(layer)
+    for layer in filter(layer_patches.is_adapted, all_layers(model)):
+        _ignore_adapted_statistics(layer)
     outputs = model.outputs[0]
     if tuple(outputs.shape[1:]) == (1,):  # it was not read as a classifier of two classes
         outputs = library.layers.Rescaling(1.0, name="plain_number")(outputs)

@@ -84,7 +84,7 @@ def test_a_first_run_with_experts_or_adapt_predicts_as_it_did_and_resumes(name, 
 
 
 @pytest.mark.parametrize(
-    "name", ["one_sigmoid", "normalized", "spectral", "nested", "with_a_decoder_and_three_classes"]
+    "name", ["one_sigmoid", "normalized", "nested", "with_a_decoder_and_three_classes"]
 )
 def test_a_users_model_in_a_first_run_predicts_as_it_did(name, tmp_path):
     here = shutil.copytree(SETS[0], tmp_path / "copy")

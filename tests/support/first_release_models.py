@@ -20,16 +20,10 @@ def hidden_softmax(input_shape, classes):
 
 
 def normalized(input_shape):
-    """Only an --encoder could have these layers. The `Normalization` was never applied."""
+    """Only an --encoder could have a `Normalization`, and its statistics were never applied."""
     normalization = layers.Normalization()
     normalization.adapt(np.random.default_rng(0).normal(2, 3, [50, *input_shape]))
     return keras.Sequential([keras.Input(input_shape), normalization, layers.Dense(4, "tanh")])
-
-
-def spectral(input_shape):
-    return keras.Sequential(
-        [keras.Input(input_shape), layers.SpectralNormalization(layers.Dense(4))]
-    )
 
 
 def with_a_decoder(input_shape, classes):
