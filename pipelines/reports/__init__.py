@@ -1,1 +1,1 @@
-"""Text, charts and web pages for people. They are made from stored files only."""
+"""Text, charts and web pages for people to read. They are made from stored files only."""

@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from pipelines.reports.text.terminal import say, table
+from pipelines.reports.document.terminal import say, table
 
 INSTALL_TFF = (
     "pip install --no-deps --ignore-requires-python tensorflow-federated==0.87.0 "
@@ -18,13 +18,18 @@ _PACKAGES += ["apache-beam", "dask", "ray"]
 
 
 def doctor() -> dict[str, Any]:
-    """`gpu_problem` is None if TensorFlow uses a GPU, and else says why it does not."""
+    """Checks the installation.
+
+    Returns:
+        The packages' `versions`, the number of `cores`, the `gpus` in use and any `gpu_warnings`.
+        If no GPU is in use, `gpu_problem` says why.
+    """
     import tensorflow as tf
 
     from keras_models.core.gpus import gpu_warnings
 
     details = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
-    gpus = [one.get("device_name", "GPU") for one in details]
+    gpus = [device.get("device_name", "GPU") for device in details]
     return {
         "versions": {"python": platform.python_version(), **{n: _version(n) for n in _PACKAGES}},
         "cores": len(os.sched_getaffinity(0)),
@@ -47,17 +52,18 @@ def why_no_gpu(built_with_cuda: bool) -> str:
         return f"NVIDIA's driver does not start (CUDA error {status}). See what nvidia-smi says."
     if not _version("nvidia-cudnn-cu12"):
         return "TensorFlow needs CUDA 12 and cuDNN 9. Install fedweave with its extra [cuda]."
-    return "The driver and the libraries are there. Set TF_CPP_MIN_LOG_LEVEL=0 to see the reason."
+    return "The driver and CUDA are installed. Set TF_CPP_MIN_LOG_LEVEL=0 to see what fails."
 
 
-def show_doctor(found: dict[str, Any]) -> None:
-    table(["package", "version"], ((n, v or "not installed") for n, v in found["versions"].items()))
-    say(f"{found['cores']} CPU cores.")
-    if found["gpus"]:
-        say(f"GPUs in use: {', '.join(found['gpus'])}.", *found["gpu_warnings"])
+def show_doctor(diagnosis: dict[str, Any]) -> None:
+    rows = ((name, version or "not installed") for name, version in diagnosis["versions"].items())
+    table(["package", "version"], rows)
+    say(f"{diagnosis['cores']} CPU cores.")
+    if diagnosis["gpus"]:
+        say(f"GPUs in use: {', '.join(diagnosis['gpus'])}.", *diagnosis["gpu_warnings"])
     else:
-        say(f"No GPU is in use. {found['gpu_problem']}")
-    if not found["versions"]["tensorflow-federated"]:
+        say(f"No GPU is in use. {diagnosis['gpu_problem']}")
+    if not diagnosis["versions"]["tensorflow-federated"]:
         say(f"Training needs: {INSTALL_TFF}")
 
 

@@ -19,9 +19,15 @@ from tfx_artifacts.store import folders
 def inspect(
     folder: str | PathLike[str], *, picture: str | PathLike[str] | None = None
 ) -> dict[str, Any]:
-    """The folder's manifest, with a dataset's `clients`, or a run's progress and `summary`.
+    """Describes a dataset, a run or an export.
 
-    `picture` is a file in which to draw a dataset's clients against their labels.
+    Args:
+        folder: A folder that `partition`, `train` or `export` wrote.
+        picture: For a dataset, a new PNG, SVG or PDF file in which to draw each client's labels.
+
+    Returns:
+        The folder's manifest. A dataset's also has its `clients`, and a run's has `rounds_done`
+        and its `summary`.
     """
     path = storage.locate(folder)
     kind = folders.kind_of(path)
@@ -36,12 +42,12 @@ def inspect(
         return {**export.manifest, "path": str(export.path)}
     if kind is None and path.exists() and not (path / folders.MANIFEST).exists():
         raise InputError(f"{path} is no dataset, run or export. Pass a folder that fedweave wrote.")
-    return _inspect_dataset(path, None)  # which says what is wrong with it
+    return _inspect_dataset(path, None)  # this raises an error that says what is wrong
 
 
 def _inspect_dataset(path: Path, picture: str | PathLike[str] | None) -> dict[str, Any]:
     if (dataset := Dataset(path)).sites:
-        raise InputError(f"The rows of {path} are at its sites. Its JSON files say what they sent.")
+        raise InputError(f"{path} has no rows: they are at the sites. Read its JSON files instead.")
     if picture:
         from pipelines.reports.charts.labels import draw_labels  # matplotlib is slow to import
 
@@ -57,10 +63,10 @@ def _inspect_dataset(path: Path, picture: str | PathLike[str] | None) -> dict[st
     }
 
 
-def show(found: dict[str, Any]) -> None:
-    """Prints what `inspect` found."""
-    kind = found["format"].removeprefix("fedweave.")
-    {"dataset": show_dataset, "run": show_run, "export": show_export}[kind](found)
+def show(description: dict[str, Any]) -> None:
+    """Prints what `inspect` returned."""
+    kind = description["format"].removeprefix("fedweave.")
+    {"dataset": show_dataset, "run": show_run, "export": show_export}[kind](description)
 
 
 def show_folder(folder: Path) -> None:

@@ -1,1 +1,1 @@
-"""The pictures of reports."""
+"""The charts of reports, drawn with Matplotlib."""

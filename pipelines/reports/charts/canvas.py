@@ -1,4 +1,4 @@
-"""What the charts share: a size that reads on a phone, and heat maps."""
+"""What the charts share: a size that can be read on a phone, legends and heat maps."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from pipelines.reports.text.terminal import printable
+from pipelines.reports.document.terminal import printable
 
-# Names from users' data may hold a $. The salt makes one input give the same bytes.
+# Math is off because users' names may hold a $. A fixed salt makes the SVG reproducible.
 STYLE = {
     "text.parse_math": False,
     "svg.hashsalt": "fedweave",
@@ -28,19 +28,20 @@ def new_axes(title: str, height: float = 3.2) -> Any:
 
 
 def add_legend(axes: Any, names: Sequence[str], handles: Sequence[Any], columns: int = 2) -> None:
-    """Below the chart, which grows to make room."""
+    """Puts a legend below the chart, which grows to make room."""
     figure = axes.figure
     figure.legend(handles, short(names), loc="outside lower center", ncols=columns)
     figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(names) // columns))
 
 
 def short(names: Iterable[Any]) -> list[str]:
+    """Cuts names to one short line."""
     whole = (printable(str(name)).replace("\n", " ") for name in names)
     return [name if len(name) <= 24 else f"{name[:23]}…" for name in whole]
 
 
 def heat_map(title: str, counts: Any, rows: Sequence[str], columns: Sequence[str]) -> Any:
-    """Each row's shares of its sum."""
+    """Draws each count as a share of its row's sum, and returns the axes."""
     counts = np.asarray(counts, float)
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1e-12)
     axes = new_axes(title, min(1.8 + 0.19 * len(rows), 5.5) if len(rows) <= _MAX_NAMES else 4.2)

@@ -1,4 +1,4 @@
-"""A picture of which experts each client's rows went to."""
+"""The demo's picture: some images of each client, beside the experts that its rows went to."""
 
 from collections.abc import Sequence
 from pathlib import Path

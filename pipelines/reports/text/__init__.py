@@ -1,1 +1,1 @@
-"""What the commands print in a terminal."""
+"""What a report says about runs, comparisons, datasets and exports."""

@@ -1,81 +1,81 @@
-"""Figures by client, for a run or for one variant of a comparison."""
+"""Tables of each client's scores, for a run or for one variant of a comparison."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from keras_models.tasks.metrics import ENOUGH_OF_A_CLASS, METRICS, counted_clients
-from pipelines.reports.text.figures import Answer, full_title, span
-from pipelines.reports.text.terminal import Table
+from pipelines.reports.document.model import Answer, Table
+from pipelines.reports.text.figures import full_title, span
 
-Clients = Mapping[str, Mapping[str, Any]]
-IN_A_TERMINAL, ON_A_PAGE = 8, 200  # clients
+Clients = Mapping[str, Mapping[str, Any]]  # each client's scores, by its id
+CLIENTS_IN_A_TERMINAL, CLIENTS_ON_A_PAGE = 8, 200
+_COUNTS = {"examples": "rows", "rarest_class": "rows of rarest class"}
 
 
 def worst_first(clients: Clients, metric: str) -> list[str]:
-    def rank(name: str) -> tuple[bool, float]:
-        score = clients[name].get(metric)
+    """Sorts the clients' ids by their score. Those without a score come last."""
+
+    def rank(client: str) -> tuple[bool, float]:
+        score = clients[client].get(metric)
         return score is None, METRICS[metric].sign * (score or 0)
 
     return sorted(clients, key=rank)
 
 
-def cell(client: Mapping[str, Any] | None, metric: str) -> str:
-    """A score, a star if it is flagged, and its interval on a second line."""
-    client, shown = client or {}, METRICS[metric]
-    score = shown.format(client.get(metric)) + "*" * (metric in client.get("flagged", ()))
-    if not (ends := client.get("intervals", {}).get(metric)):
+def score_cell(scores: Mapping[str, Any], metric: str) -> str:
+    """Formats a client's score, with a star if it is flagged and its interval on a second line."""
+    shown = METRICS[metric]
+    score = shown.format(scores.get(metric)) + "*" * (metric in scores.get("flagged", ()))
+    if not (interval := scores.get("intervals", {}).get(metric)):
         return score
-    rounded = (
-        f"{100 * end:.0f}" if shown.unit == "%" else f"{float(f'{end:.3g}'):g}" for end in ends
+    ends = (
+        f"{100 * end:.0f}" if shown.unit == "%" else f"{float(f'{end:.3g}'):g}" for end in interval
     )
-    return f"{score}\n({' to '.join(rounded)})"
+    return f"{score}\n({' to '.join(ends)})"
 
 
-def client_table(clients: Clients, metric: str, most: int) -> Table:
+def client_table(clients: Clients, metric: str, max_clients: int) -> Table:
     """Tabulates every metric of the worst clients, with `metric` first."""
-    first = next(iter(clients.values()))
-    shown = [*dict.fromkeys([metric, *(name for name in METRICS if name in first)])]
-    counts = {
-        k: v for k, v in {"examples": "rows", "rarest_class": "rarest class"}.items() if k in first
-    }
+    keys = next(iter(clients.values())).keys()
+    metrics = list(dict.fromkeys([metric, *(name for name in METRICS if name in keys)]))
+    counts = {key: title for key, title in _COUNTS.items() if key in keys}
     rows = [
         [
-            name,
-            *(f"{clients[name][key]:,.0f}" for key in counts),
-            *(cell(clients[name], one) for one in shown),
+            client,
+            *(f"{clients[client][key]:,.0f}" for key in counts),
+            *(score_cell(clients[client], name) for name in metrics),
         ]
-        for name in worst_first(clients, metric)[:most]
+        for client in worst_first(clients, metric)[:max_clients]
     ]
-    return Table(["client", *counts.values(), *(METRICS[name].title for name in shown)], rows)
+    return Table(["client", *counts.values(), *(METRICS[name].title for name in metrics)], rows)
 
 
-def client_notes(clients: Clients, most: int, file: str) -> Iterator[str]:
-    if len(clients) > most:
-        yield f"These are the worst {most} of {len(clients):,} clients. {file} has them all."
-    if flagged := sum("flagged" in own for own in clients.values()):
-        counted = (
-            "the means leave these out"
-            if 2 * flagged <= len(clients)
-            else "they are the majority, so the means keep them"
-        )
+def client_notes(clients: Clients, max_clients: int, file: str) -> Iterator[str]:
+    """Explains what a table of clients leaves out, and what its stars mean."""
+    if len(clients) > max_clients:
+        yield f"These are the worst {max_clients} of {len(clients):,} clients. {file} has them all."
+    if flagged := sum("flagged" in scores for scores in clients.values()):
+        effect = "so the means leave them out"
+        if 2 * flagged > len(clients):
+            effect = "which is most of them, so the means include them"
         yield (
-            f"* marks too few rows of a class (under {ENOUGH_OF_A_CLASS}), at {flagged:,} of "
-            f"{len(clients):,} clients: {counted}."
+            f"A * marks a score that is unreliable, because a class has under {ENOUGH_OF_A_CLASS} "
+            f"rows. That affects {flagged:,} of {len(clients):,} clients, {effect}."
         )
 
 
-def worst_client(clients: Clients, metric: str) -> Answer | None:
+def worst_client(clients: Clients, metric: str) -> Iterator[Answer]:
     """Names the worst of the clients that count towards the mean, and any flagged one below it."""
-    counted, order = counted_clients(clients, metric), worst_first(clients, metric)
-    if not counted:
-        return None
-    name = next(one for one in order if one in counted)
-    own, shown = clients[name], METRICS[metric]
-    detail = f"Its {full_title(metric)} is {shown.format(own[metric])}"
-    if ends := own.get("intervals", {}).get(metric):
-        detail += f" ({span(ends, shown)})"
-    detail += f", on {own['examples']:,.0f} rows." if "examples" in own else "."
-    if order[0] != name:
-        lowest = shown.format(clients[order[0]][metric])
-        detail += f" {order[0]} has {lowest}, but too few rows of a class to tell."
-    return Answer("Worst client", name, detail)
+    if not (reliable := counted_clients(clients, metric)):
+        return
+    ranking = worst_first(clients, metric)
+    worst = next(client for client in ranking if client in reliable)
+    scores, shown = clients[worst], METRICS[metric]
+    detail = f"Its {full_title(metric)} is {shown.format(scores[metric])}"
+    if interval := scores.get("intervals", {}).get(metric):
+        detail += f" (95% interval {span(interval, shown)})"
+    detail += f", on {scores['examples']:,.0f} rows." if "examples" in scores else "."
+    if ranking[0] != worst:
+        lowest = shown.format(clients[ranking[0]][metric])
+        detail += f" {ranking[0]} has {lowest}, but too few rows of a class for that to be reliable."
+    yield Answer("Worst client", worst, detail)

@@ -1,218 +1,251 @@
-"""A comparison and a sweep in words and cells, which every output format shares."""
+"""The report of a comparison, made from `comparison.json`, and the printout of a sweep."""
 
 import collections
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from rich.filesize import decimal
 
 from keras_models.base.options import option_value
-from keras_models.tasks.metrics import METRICS, main_metric, task_kind
-from pipelines.options.registry import POOLED
+from keras_models.tasks.metrics import METRICS
+from pipelines.options.registry import ALONE, POOLED
+from pipelines.reports.document.model import Answer, Block, Bullet, Code, Document, Section, Table
+from pipelines.reports.document.terminal import print_document, say, table
 from pipelines.reports.text import clients as client_text
-from pipelines.reports.text import verdict
-from pipelines.reports.text.figures import PROTOCOLS, capital, full_title, number, span
-from pipelines.reports.text.run import describe_options
-from pipelines.reports.text.terminal import Table, say, table
+from pipelines.reports.text.figures import (
+    PROTOCOLS,
+    capital,
+    counted,
+    describe_options,
+    full_title,
+    gap,
+    number,
+    span,
+)
+
+Comparison = dict[str, Any]
+_USES = {"new_clients": "new clients", "trained_clients": "the clients that trained"}
+_BETTER = {"federated": "federating is better", "alone": "alone is better"}
 
 
-class Section(NamedTuple):
-    title: str
-    table: Table
-    remarks: list[str]
+def show_comparison(comparison: Comparison) -> None:
+    print_document(comparison_document(comparison, client_text.CLIENTS_IN_A_TERMINAL))
 
 
-def terms(comparison: dict[str, Any]) -> Iterator[str]:
-    """Says what the variants had alike, and what still differs."""
-    if count := comparison["settings_tried"]:
-        chosen = {
-            name: [describe_options(one["chosen"]) for one in own["repeats"] if one.get("chosen")]
-            for name, own in comparison["variants"].items()
-        }
-        each = {
-            name: " or ".join(dict.fromkeys(own)) or "no choice" for name, own in chosen.items()
-        }
-        yield f"Each method took the best of {count} settings on validation data: {_grouped(each)}."
-    if "differs" not in comparison:  # the first release did not record it
-        return
-    if not count:
-        yield "No learning rate was tuned. --budget 3 lets each method try three."
-    if any(own["options"].get("patience") for own in comparison["variants"].values()):
-        yield "Runs stop early, and keep the round that is best on validation data."
-    if rows := comparison["server_examples"]:
-        yield f"Every method, training alone too, may start from the server's {rows:,} rows."
-    yield (
-        "What still differs:"
-        if comparison["differs"]
-        else "All have the same model and shared options."
-    )
-    for option, each in comparison["differs"].items():
-        yield f"  {option}: {_grouped(each)}."
+def comparison_document(comparison: Comparison, max_clients: int) -> Document:
+    """Builds a comparison's report, which lists the recommended variant's worst `max_clients`."""
+    sections = [Section("How the methods were compared", [*_terms(comparison)])]
+    sections += [_ranking(comparison, protocol) for protocol in comparison["protocols"]]
+    if max_clients and (row := _recommended_row(comparison)) and row["clients"]:
+        sections.append(_by_client(comparison, row, max_clients))
+    sections.append(Section("Notes", [*_notes(comparison)]))
+    verdict = [*_answers(comparison), *_export(comparison)] if comparison["verdict"] else []
+    return Document("Comparison", verdict, sections)
 
 
-def _grouped(values: dict[str, str]) -> str:
-    """Lists each value with the variants that have it."""
-    names = collections.defaultdict(list)
-    for name, value in values.items():
-        names["none" if value in ("None", "") else value].append(name)
-    return "; ".join(f"{value} for {', '.join(own)}" for value, own in names.items())
+def _recommended_row(comparison: Comparison) -> dict[str, Any] | None:
+    """Returns the recommended variant's test scores for the stated use, if it has any."""
+    protocol = (comparison["verdict"] or {}).get("protocol")
+    rows = comparison["protocols"][protocol]["methods"] if protocol else []
+    return next((row for row in rows if row["name"] == comparison["recommended"]), None)
 
 
-def sections(comparison: dict[str, Any]) -> Iterator[Section]:
-    metric, repeats = comparison["metric"], len(comparison["repeats"])
+def _answers(comparison: Comparison) -> Iterator[Answer]:
+    verdict, name, metric = comparison["verdict"], comparison["recommended"], comparison["metric"]
     shown = METRICS[metric]
-    # The first release gave the worst tenth in the task's main metric.
-    worst = shown if "verdict" in comparison else METRICS[main_metric(task_kind(comparison))]
-    for protocol, own in comparison["protocols"].items():
-        base, gaps = differences_from_one(comparison, protocol)
-        header = ["method", shown.title, "95% interval", "difference", "95% interval"]
-        header += [
-            "worst tenth" + f" ({worst.title})" * (worst is not shown),
-            "rounds",
-            "traffic",
-            "time",
-        ]
-        rows = [
-            [
-                row["name"] + " (reference)" * (row["method"] == POOLED),
-                shown.format(row["mean"]),
-                span(row["interval"], shown),
-                number(gap["mean"], shown, "+") if (gap := gaps.get(row["name"])) else "",
-                span(gap["interval"], shown, "+") if gap else "",
-                worst.format(row["worst_tenth"]),
-                f"{row['rounds']:,.0f}",
-                *_costs(row),
-            ]
-            for row in own["methods"]
-        ]
-        title = f"{capital(full_title(metric))} {PROTOCOLS[protocol]} ({protocol})"
-        remarks = [f"Differences are from {base}, paired.", *_lead(own)] if gaps else []
-        if len(own["methods"][0].get("clients", ())) == 1:
-            remarks.append("Only one client was scored, so the intervals say nothing of others.")
-        yield Section(
-            f"{title}, over {repeats} repeat{'s' * (repeats > 1)}", Table(header, rows), remarks
+    if comparison["variants"][name]["options"]["method"] == ALONE:
+        name += " (each client alone)"
+    yield Answer(f"What to ship for {_USES[verdict['use']]}", name, verdict["reason"])
+    if row := _recommended_row(comparison):
+        doubt = "One repeat gives no interval."
+        if row["interval"]:
+            doubt = f"The 95% interval is {span(row['interval'], shown)}."
+        score = f"{full_title(metric)} {shown.format(row['mean'])}"
+        yield Answer("How good it is", score, f"That is {PROTOCOLS[verdict['protocol']]}. {doubt}")
+        yield from client_text.worst_client(row["clients"], metric)
+    if difference := verdict["federated_or_alone"]:
+        ahead, behind = difference["federated"], difference["alone"]
+        if shown.sign * difference["mean"] < 0:
+            ahead, behind = behind, ahead
+        better = _BETTER.get(difference["better"], "no clear difference")
+        yield Answer(
+            "Federated or alone",
+            better if difference["interval"] else "one repeat can't tell",
+            f"In {full_title(metric)} {PROTOCOLS['own_test']}, {ahead} leads {behind} by "
+            f"{gap(difference, shown)}.",
         )
 
 
-def differences_from_one(comparison: dict[str, Any], protocol: str) -> tuple[str, dict[str, Any]]:
-    """Returns the recommended variant, or else the first, and each other's score less its score."""
-    own = comparison["protocols"][protocol]
-    names = [row["name"] for row in own["methods"]]
-    base = comparison["recommended"] if comparison.get("recommended") in names else names[0]
-    found = {}
-    for one in own["differences"]:
-        if one["behind"] == base:
-            found[one["ahead"]] = one
-        elif one["ahead"] == base:
-            ends = one["interval"] and [-end for end in one["interval"][::-1]]
-            found[one["behind"]] = {**one, "mean": -one["mean"], "interval": ends}
-    return base, {name: found[name] for name in names if name in found}
+def _export(comparison: Comparison) -> Iterator[Block]:
+    verdict = comparison["verdict"]
+    trained = f", as trained {comparison['repeats'][0]}," if comparison["vary"] == "client" else ""
+    if verdict["at_sites"]:
+        yield "Each site exports its own clients' models from its --state folder, as in:"
+    elif verdict["model_by_client"]:
+        yield f"Each client has its own model. Export one{trained} with:"
+    else:
+        yield f"Export the model{trained} with:"
+    yield Code(verdict["export"])
 
 
-def by_client(comparison: dict[str, Any], most: int) -> Iterator[Section]:
-    """Tabulates every metric of the recommended variant."""
-    if (row := verdict.recommended_row(comparison)) and (clients := row["clients"]):
-        yield Section(
-            f"{row['name']} by client, {PROTOCOLS[comparison['verdict']['protocol']]}",
-            client_text.client_table(clients, comparison["metric"], most),
-            [
-                _repeats_by_client(comparison),
-                *client_text.client_notes(clients, most, "clients.csv"),
-            ],
-        )
+def _terms(comparison: Comparison) -> Iterator[Block]:
+    """Says what all variants had in common, and what still differs."""
+    variants = comparison["variants"]
+    if count := comparison["settings_tried"]:
+        yield f"Each method tried {counted(count, 'setting')}, and chose on validation data:"
+        for name, variant in variants.items():
+            chosen = (describe_options(repeat.get("chosen", {})) for repeat in variant["repeats"])
+            yield Bullet(f"{name}: {' or '.join(dict.fromkeys(chosen)) or 'nothing to choose'}")
+    else:
+        yield "No learning rate was tuned. With --budget 3, each method tries three."
+    if any(variant["options"].get("patience") for variant in variants.values()):
+        yield "Runs stopped early, and kept the round that was best on validation data."
+    if rows := comparison["server_examples"]:
+        yield f"Every method, even training alone, may use the server's {rows:,} rows."
+    if comparison["differs"] == {}:
+        yield "All have the same model and the same training options."
+    elif comparison["differs"]:
+        yield "These options differ between the methods:"
+        for option, values in comparison["differs"].items():
+            yield Bullet(f"{option}: {_by_value(values)}")
 
 
-def methods_by_client(comparison: dict[str, Any], most: int) -> Iterator[Section]:
-    """Tabulates the metric for each client and each variant."""
+def _by_value(values: dict[str, str]) -> str:
+    """Lists each value with the variants that have it, as in "5 for a, b; 1 for c"."""
+    variants = collections.defaultdict(list)
+    for name, value in values.items():
+        variants["none" if value in ("None", "") else value].append(name)
+    return "; ".join(f"{value} for {', '.join(names)}" for value, names in variants.items())
+
+
+def _ranking(comparison: Comparison, protocol: str) -> Section:
+    """Tabulates the variants under one protocol, the best first."""
+    standing = comparison["protocols"][protocol]
+    metric, worst = METRICS[comparison["metric"]], METRICS[comparison["worst_tenth_metric"]]
+    base, differences = differences_from_base(comparison, protocol)
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        difference = differences.get(row["name"])
+        return [
+            row["name"] + " (reference)" * (row["method"] == POOLED),
+            metric.format(row["mean"]),
+            span(row["interval"], metric),
+            number(difference["mean"], metric, "+") if difference else "",
+            span(difference["interval"], metric, "+") if difference else "",
+            worst.format(row["worst_tenth"]),
+            f"{row['rounds']:,.0f}",
+            *_costs(row),
+        ]
+
+    header = ["method", metric.title, "95% interval", "difference", "95% interval"]
+    header.append("worst tenth" if worst is metric else f"worst tenth ({worst.title})")
+    header += ["rounds", "traffic", "time"]
+    blocks: list[Block] = [Table(header, [*map(cells, standing["methods"])])]
+    if differences:
+        blocks += [f"Each difference is from {base}, on the same rows.", *_lead(standing)]
+    if len(standing["methods"][0]["clients"]) == 1:
+        blocks.append("Only one client was scored, so the intervals say nothing about others.")
+    title = f"{capital(full_title(comparison['metric']))} {PROTOCOLS[protocol]} ({protocol})"
+    return Section(f"{title}, over {counted(len(comparison['repeats']), 'repeat')}", blocks)
+
+
+def differences_from_base(comparison: Comparison, protocol: str) -> tuple[str, dict[str, Any]]:
+    """Returns the name of a base variant, and each other variant's score less the base's.
+
+    The base is the recommended variant, or the best one if this protocol does not score that.
+    """
+    standing = comparison["protocols"][protocol]
+    names = [row["name"] for row in standing["methods"]]
+    base = comparison["recommended"] if comparison["recommended"] in names else names[0]
+    differences = {}
+    for pair in standing["differences"]:
+        if pair["behind"] == base:
+            differences[pair["ahead"]] = pair
+        elif pair["ahead"] == base:
+            interval = pair["interval"] and [-end for end in pair["interval"][::-1]]
+            differences[pair["behind"]] = {**pair, "mean": -pair["mean"], "interval": interval}
+    return base, {name: differences[name] for name in names if name in differences}
+
+
+def _lead(standing: dict[str, Any]) -> Iterator[str]:
+    """Says whether the best variant that pools no rows is clearly ahead of the others."""
+    names = [row["name"] for row in standing["methods"] if row["method"] != POOLED]
+    if len(names) < 2:
+        return
+    close = [
+        pair["behind"]
+        for pair in standing["differences"]
+        if pair["ahead"] == names[0] and pair["behind"] in names and not pair["clear"]
+    ]
+    if standing["methods"][0]["interval"] is None:
+        yield f"{names[0]} is ahead, but in only one repeat. Raise --seeds to get intervals."
+    elif close:
+        yield f"{names[0]} is ahead, but its lead over {', '.join(close)} may be noise."
+    else:
+        yield f"{names[0]} is clearly ahead of every other method."
+
+
+def _by_client(comparison: Comparison, row: dict[str, Any], max_clients: int) -> Section:
+    """Tabulates every metric of one variant, for its worst clients."""
+    repeats = "Scores and 95% intervals are from the first repeat, since each has other clients."
+    if comparison["same_clients"]:
+        repeats = "A client's scores and 95% intervals are means over the repeats that scored it."
+    clients = client_text.client_table(row["clients"], comparison["metric"], max_clients)
+    notes = client_text.client_notes(row["clients"], max_clients, "clients.csv")
+    title = f"{row['name']} by client, {PROTOCOLS[comparison['verdict']['protocol']]}"
+    return Section(title, [clients, repeats, *notes])
+
+
+def by_client_and_method(comparison: Comparison, max_clients: int) -> Iterator[Section]:
+    """Tabulates the metric for each of the worst clients under each variant."""
     metric = comparison["metric"]
-    for protocol, own in comparison["protocols"].items():
-        each = {row["name"]: row["clients"] for row in own["methods"] if row.get("clients")}
-        if len(each) > 1:
-            clients = each.get(comparison["recommended"]) or next(iter(each.values()))
-            rows = [
-                [
-                    name,
-                    f"{clients[name]['examples']:,.0f}",
-                    *(client_text.cell(one.get(name), metric) for one in each.values()),
-                ]
-                for name in client_text.worst_first(clients, metric)[:most]
-            ]
-            yield Section(
-                f"{capital(full_title(metric))} by client and method, {PROTOCOLS[protocol]}",
-                Table(["client", "rows", *each], rows),
-                [*client_text.client_notes(clients, most, "clients.csv")],
-            )
+    for protocol, standing in comparison["protocols"].items():
+        variants = {row["name"]: row["clients"] for row in standing["methods"] if row["clients"]}
+        if len(variants) < 2:
+            continue
+        clients = variants.get(comparison["recommended"]) or next(iter(variants.values()))
+        rows = [
+            [client, f"{clients[client]['examples']:,.0f}"]
+            + [client_text.score_cell(scores.get(client, {}), metric) for scores in variants.values()]
+            for client in client_text.worst_first(clients, metric)[:max_clients]
+        ]
+        notes = client_text.client_notes(clients, max_clients, "clients.csv")
+        title = f"{capital(full_title(metric))} by client and method, {PROTOCOLS[protocol]}"
+        yield Section(title, [Table(["client", "rows", *variants], rows), *notes])
 
 
-def notes(comparison: dict[str, Any]) -> Iterator[str]:
+def _notes(comparison: Comparison) -> Iterator[str]:
     if not METRICS[comparison["metric"]].higher_is_better:
         yield f"A lower {full_title(comparison['metric'])} is better."
     yield f"The intervals cover {comparison['intervals_cover']}."
-    if comparison.get("private"):
-        yield "ε holds for one run. Those of all these runs add up."
-    if names := comparison.get("verdict", {}).get("not_validated"):
+    if comparison["private"]:
+        yield "Each ε holds for one run. The privacy losses of all these runs add up."
+    if names := (comparison["verdict"] or {}).get("not_validated"):
         yield (
-            f"The verdict passed over {', '.join(names)}, for lack of the same validation rows. "
-            "Partition with --validation_clients 0."
+            f"The recommendation could not consider {', '.join(names)}, which had other "
+            "validation rows than the rest. Partition with --validation_clients 0."
         )
-    for name, reason in comparison.get("dropped", {}).items():
+    for name, reason in comparison["dropped"].items():
         yield f"{name} was dropped after the first repeat: {reason}."
-    for name, reason in comparison.get("skipped", {}).items():
+    for name, reason in comparison["skipped"].items():
         yield f"{name} was not tried: {reason}"
     for name, reason in comparison["failures"].items():
         yield f"{name} failed, and is left out: {reason}"
 
 
-def show_comparison(comparison: dict[str, Any]) -> None:
-    say(*terms(comparison), "")
-    for section in (*sections(comparison), *by_client(comparison, client_text.IN_A_TERMINAL)):
-        say(section.title)
-        table(*section.table)
-        say(*section.remarks, "")
-    say(*notes(comparison), "", *map(str, verdict.answers(comparison)))
-    say(verdict.export_note(comparison), f"  {comparison['verdict']['export']}")
-
-
 def show_sweep(sweep: dict[str, Any]) -> None:
-    score = METRICS[sweep["metric"]].format
-    done = [one for one in sweep["trials"] if "failure" not in one]
-    table(
-        [*sweep["best"]["settings"], f"validation {sweep['metric']}", "traffic", "time"],
-        (
-            [*map(option_value, one["settings"].values()), score(one["validation"]), *_costs(one)]
-            for one in done
-        ),
-        left=0,
+    score, best = METRICS[sweep["metric"]].format, sweep["best"]["settings"]
+    rows = (
+        [*map(option_value, trial["settings"].values()), score(trial["validation"]), *_costs(trial)]
+        for trial in sweep["trials"]
+        if "failure" not in trial
     )
-    for one in sweep["trials"]:
-        if "failure" in one:
-            say(f"{describe_options(one['settings'])} failed: {one['failure']}")
-    best = describe_options(sweep["best"]["settings"])
-    say(f"The best on validation data, from one seed: {best}.")
+    table([*best, f"validation {sweep['metric']}", "traffic", "time"], rows, left=0)
+    for trial in sweep["trials"]:
+        if "failure" in trial:
+            say(f"{describe_options(trial['settings'])} failed: {trial['failure']}")
+    say(f"The best setting on validation data, from one seed, is {describe_options(best)}.")
 
 
-def _costs(spent: dict[str, Any]) -> list[str]:
-    return [decimal(round(spent["bytes_down"] + spent["bytes_up"])), f"{spent['seconds']:,.1f} s"]
-
-
-def _repeats_by_client(comparison: dict[str, Any]) -> str:
-    if comparison["same_clients"]:
-        return "A client's figures and 95% intervals are means over the repeats that scored it."
-    return "Figures and 95% intervals are of the first repeat, since each deals out other clients."
-
-
-def _lead(own: dict[str, Any]) -> Iterator[str]:
-    first, *others = [row["name"] for row in own["methods"] if row["method"] != POOLED] or [""]
-    level = [
-        one["behind"]
-        for one in own["differences"]
-        if one["ahead"] == first and one["behind"] in others and not one["clear"]
-    ]
-    if not others:
-        return
-    if own["methods"][0]["interval"] is None:
-        yield f"{first} leads, in one repeat. Raise --seeds to get intervals."
-    elif level:
-        yield f"{first} leads, but not clearly over {', '.join(level)}."
-    else:
-        yield f"{first} leads every other method clearly."
+def _costs(row: dict[str, Any]) -> list[str]:
+    return [decimal(round(row["bytes_down"] + row["bytes_up"])), f"{row['seconds']:,.1f} s"]

@@ -1,4 +1,4 @@
-"""What is printed of an export."""
+"""Prints what an export holds, and the text that one generated."""
 
 import sys
 from collections.abc import Iterator
@@ -7,50 +7,50 @@ from typing import Any
 
 from pipelines.reports.text.dataset import describe_features
 from pipelines.reports.text.privacy import guarantee
-from pipelines.reports.text.terminal import printable, say, some
+from pipelines.reports.document.terminal import printable, say, some
 from tfx_artifacts.export import saved_model
 from tfx_artifacts.release import blessing
 
 
-def show_export(found: dict[str, Any]) -> None:
-    which = f" ({found['prototype']})" if found["prototype"] else ""
+def show_export(export: dict[str, Any]) -> None:
+    which = f" ({export['prototype']})" if export["prototype"] else ""
     say(
-        f"An export of {found['method']}{which} after {found['rounds']} rounds, at {found['path']}",
-        f"Signatures: {', '.join(found['signatures'])}",
-        f"Inputs: {some([feature['input'] for feature in found['features']])}",
-        *describe_features(found),
-        *describe_calibration(found),
+        f"An export of {export['method']}{which} after {export['rounds']} rounds, at {export['path']}",
+        f"Signatures: {', '.join(export['signatures'])}",
+        f"Inputs: {some([feature['input'] for feature in export['features']])}",
+        *describe_features(export),
+        *describe_calibration(export),
     )
-    if found.get("privacy"):
-        say(guarantee(found["privacy"]))
+    if export.get("privacy"):
+        say(guarantee(export["privacy"]))
     for title, name in (("Model card", saved_model.MODEL_CARD), ("TFLite", saved_model.TFLITE)):
-        if (file := Path(found["path"], name)).exists():
+        if (file := Path(export["path"], name)).exists():
             say(f"{title}: {file}")
-    if verdict := blessing.read(saved_model.Export(Path(found["path"]))):
+    if verdict := blessing.read(saved_model.Export(Path(export["path"]))):
         say("Blessed." if verdict["blessed"] else f"Not blessed: {blessing.failures(verdict)}.")
 
 
 def describe_calibration(export: dict[str, Any]) -> Iterator[str]:
-    found = export.get("calibration") or {}
-    chosen = f"on {found.get('validation_rows', 0):,} validation rows"
-    if temperature := found.get("temperature"):
-        yield f"Probabilities have a temperature of {temperature:.3g}, chosen {chosen}."
-    if threshold := found.get("threshold"):
-        how = f", chosen for {found['rule']} {chosen}" if found.get("rule") else ""
-        yield f"The answer is {export['classes'][1]} from a probability of {threshold:.3g}{how}."
+    calibration = export.get("calibration") or {}
+    rows = f"on {calibration.get('validation_rows', 0):,} validation rows"
+    if temperature := calibration.get("temperature"):
+        yield f"Probabilities are calibrated with a temperature of {temperature:.3g}, chosen {rows}."
+    if threshold := calibration.get("threshold"):
+        how = f", chosen for {calibration['rule']} {rows}" if calibration.get("rule") else ""
+        yield f"The answer is {export['classes'][1]} if its probability reaches {threshold:.3g}{how}."
 
 
-def show_generated(found: dict[str, Any]) -> None:
+def show_generated(generated: dict[str, Any]) -> None:
     """Prints only the text to standard output, with its tabs, so that it can be piped."""
-    if "experts" in found:
-        each = zip(found["experts"], found["shares"], strict=True)
-        writers = " and ".join(f"expert {expert} ({share:.0%})" for expert, share in each)
+    if "experts" in generated:
+        shares = zip(generated["experts"], generated["shares"], strict=True)
+        writers = " and ".join(f"expert {expert} ({share:.0%})" for expert, share in shares)
         print(f"Written by {writers}.", file=sys.stderr)
-    print("\t".join(map(printable, (found["prompt"] + found["text"]).split("\t"))))
+    print("\t".join(map(printable, (generated["prompt"] + generated["text"]).split("\t"))))
 
 
 def kind_of_feature(feature: dict[str, Any]) -> str:
-    """Such as `number`, or `image 28×28×1`."""
+    """Names the type of an input, such as "number" or "image 28×28×1"."""
     if "date_order" in feature:
         return "date, in days since 1970"
     return f"{feature['type']} {'×'.join(map(str, feature.get('shape', ())))}".strip()

@@ -1,25 +1,21 @@
-"""What is printed of the list of models."""
+"""Prints the list of `fedweave models`."""
 
 from typing import Any
 
-from pipelines.reports.text.terminal import say, table
+from pipelines.reports.document.terminal import say, table
 
 
-def show_models(found: dict[str, Any]) -> None:
+def show_models(catalog: dict[str, Any]) -> None:
     def cells(model: dict[str, Any]) -> list[str]:
-        return [
-            model["name"],
-            model["takes"],
-            model["in_full"],
-            f"{model['parameters'] / 1e6:.2f}M",
-        ]
+        size = f"{model['parameters'] / 1e6:.2f}M"
+        return [model["name"], model["takes"], model["in_full"], size]
 
-    header = ["name", "takes", "in full", "size"]
-    say(f"Built in, with their parameters for {found['sized_for']}:")
-    table(header, map(cells, found["built_in"]), left=3)
-    if found["pretrained"]:
-        say("Pretrained, downloaded at first use, and counted without a head:")
-        table(header, map(cells, found["pretrained"]), left=3)
+    header = ["name", "input", "full name", "parameters"]
+    say(f"Built-in models, sized for {catalog['sized_for']}:")
+    table(header, map(cells, catalog["built_in"]), left=3)
+    if catalog["pretrained"]:
+        say("Pretrained models, downloaded at first use. Sizes leave out the head:")
+        table(header, map(cells, catalog["pretrained"]), left=3)
     say(
         "Others:   hf:ORG/NAME or ./FOLDER (a ResNet, ViT, BERT or GPT-2), FILE.keras,",
         "          MODULE:FUNCTION",

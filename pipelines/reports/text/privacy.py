@@ -1,4 +1,4 @@
-"""How a private run's guarantee is worded, wherever it is shown."""
+"""The sentences that state a private run's guarantee, in reports and in model cards."""
 
 import math
 from typing import Any
@@ -20,6 +20,7 @@ def guarantee(privacy: dict[str, Any]) -> str:
 
 
 def estimate(privacy: dict[str, Any], summary: dict[str, Any]) -> str:
+    """Says how much noise there is in the run's `own_test` score."""
     cohort = privacy["sampling_rate"] * privacy["clients"]
     share = min(privacy["noise_multiplier"] / cohort, 0.5)
     noise = f"{100 * share:.2g} points"
@@ -31,7 +32,8 @@ def estimate(privacy: dict[str, Any], summary: dict[str, Any]) -> str:
 
 def mechanism(privacy: dict[str, Any]) -> str:
     return (
-        f"That is for {privacy['releases']:,} noisy sums over {privacy['clients']:,} clients, each "
-        f"sampled at {privacy['sampling_rate']:.3g}, with a clip of {privacy['update_clip']:g} and "
-        f"a noise multiplier of {privacy['noise_multiplier']:g}."
+        f"That covers {privacy['releases']:,} noisy sums over {privacy['clients']:,} clients. A "
+        f"client joins each sum with probability {privacy['sampling_rate']:.3g}. Updates are "
+        f"clipped to {privacy['update_clip']:g}, and the noise multiplier is "
+        f"{privacy['noise_multiplier']:g}."
     )

@@ -1,20 +1,20 @@
-"""What is printed of a blessing, a rollback, a version's lineage and a pipeline."""
+"""Prints the results of `bless`, `rollback`, `lineage` and `run`."""
 
 from pathlib import Path
 from typing import Any
 
-from keras_models.base.options import option_value
 from keras_models.tasks.metrics import METRICS
-from pipelines.reports.text.terminal import say, table
+from pipelines.reports.document.terminal import say, table
+from pipelines.reports.text.figures import counted, describe_options
 from tfx_artifacts.release import blessing
 
 _CHECKS = {
     "floor": "mean",
     "worst_floor": "worst clients",
-    "served": "mean, against the served",
-    "worst_served": "worst, against the served",
+    "served": "mean, against the served model",
+    "worst_served": "worst clients, against the served model",
 }
-_ROWS = {"main": "validation clients", "validation": "validation shares", "test": "test share"}
+_ROWS = {"main": "validation clients", "validation": "validation rows", "test": "test rows"}
 _MAX_FILES = 20
 
 
@@ -35,10 +35,10 @@ def show_verdict(verdict: dict[str, Any]) -> None:
         higher = METRICS[verdict["metric"]].higher_is_better
         worst = sorted(scores, key=scores.get, reverse=not higher)[:3]
         named = ", ".join(f"{name} ({score(scores[name])})" for name in worst)
-        say(f"{'Lowest' if higher else 'Highest'}: {named}")
+        say(f"The worst clients are {named}.")
     outcome = "blessed" if verdict["blessed"] else "NOT blessed"
-    count = f": {verdict['clients']:,}" if verdict["clients"] else ""
-    say(f"{verdict['path']} is {outcome} ({_ROWS[verdict['share']]}{count}).")
+    clients = f" ({counted(verdict['clients'], 'client')})" if verdict["clients"] else ""
+    say(f"{verdict['path']} is {outcome}. It was scored on {_ROWS[verdict['share']]}{clients}.")
 
 
 def show_rollback(restored: Path) -> None:
@@ -55,14 +55,12 @@ def show_lineage(traced: dict[str, Any]) -> None:
 def show_pipeline(result: dict[str, Any]) -> None:
     if result["stages"]["bless"]["state"] == "done" or not result["blessed"]:
         show_verdict(result["verdict"])
-    say(*(f"{name:<11}{own['state']:<13}{own['path']}" for name, own in result["stages"].items()))
+    for name, stage in result["stages"].items():
+        say(f"{name:<11}{stage['state']:<13}{stage['path']}")
 
 
 def _options(node: dict[str, Any]) -> str:
-    given = {
-        key: value for key, value in node.get("options", {}).items() if value not in (None, [])
-    }
-    return ", ".join(f"{key}={option_value(value)}" for key, value in given.items())
+    return describe_options(node.get("options", {}))
 
 
 def _blessing(node: dict[str, Any]) -> list[str]:
@@ -77,7 +75,7 @@ def _blessing(node: dict[str, Any]) -> list[str]:
 
 def _files(node: dict[str, Any]) -> list[str]:
     files, more = node["files"][:_MAX_FILES], len(node["files"]) - _MAX_FILES
-    lines = [f"{one['path']} ({one['bytes']:,} bytes, SHA-256 {one['sha256']})" for one in files]
+    lines = ["{path} ({bytes:,} bytes, SHA-256 {sha256})".format(**file) for file in files]
     return [*lines, f"and {more:,} more, which --json lists" if more > 0 else ""]
 
 

@@ -1,78 +1,105 @@
-"""What is printed of a run."""
+"""The report of a run, made from its summary."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from rich.filesize import decimal
 
-from keras_models.base.options import option_value
 from keras_models.tasks.metrics import METRICS, counted_clients, main_metric, task_kind, worst_tenth
+from pipelines.reports.document.model import Answer, Document, Section, Table
+from pipelines.reports.document.terminal import percent, print_document, say
 from pipelines.reports.text import adaptation as adaptation_text
+from pipelines.reports.text import clients as client_text
 from pipelines.reports.text import privacy as privacy_text
-from pipelines.reports.text.clients import IN_A_TERMINAL, client_notes, client_table, worst_client
-from pipelines.reports.text.figures import PROTOCOLS, Answer, full_title, metric_of
-from pipelines.reports.text.terminal import Table, percent, say, table
+from pipelines.reports.text.figures import (
+    PROTOCOLS,
+    counted,
+    describe_options,
+    full_title,
+    metric_of,
+)
 
+Summary = dict[str, Any]
 _TRIVIAL = {
     "next_token": "token frequencies",
     "classification": "commonest class",
     "regression": "always the mean",
     "multilabel": "commonest answers",
 }
-_COLLAPSED = 0.95  # the share of rows that one expert gets
+_COLLAPSED_SHARE = 0.95  # routing has collapsed if one expert gets this share of the rows
 _FAULTS = {
-    "dropped_clients": "never came",
+    "dropped_clients": "never arrived",
     "stragglers": "were cut short",
     "rejected_updates": "were left out for NaN or infinity",
 }
 
 
-def show_summary(summary: dict[str, Any]) -> None:
-    table(*protocol_table(summary))
-    protocol, clients = _by_client(summary)
-    if clients:
-        say(f"By client, {PROTOCOLS[protocol]}, with 95% intervals:")
-        table(*client_table(clients, metric_of(summary), IN_A_TERMINAL))
-        say(*client_notes(clients, IN_A_TERMINAL, "summary.json"), "")
-    say(*sentences(summary))
+def show_summary(summary: Summary) -> None:
+    print_document(run_document(summary, brief=True))
 
 
-def _by_client(summary: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Returns the figures by client under the run's protocol, or `own_test` if it pools rows."""
-    protocol = summary["protocol"].replace("global_test", "own_test")
-    return protocol, summary["protocols"].get(protocol, {}).get("clients", {})
-
-
-def answers(summary: dict[str, Any]) -> Iterator[Answer]:
-    metric, protocol = metric_of(summary), summary["protocol"]
-    shown, name = METRICS[metric], f"{summary['method']}{' with --adapt' * summary['adapt']}"
-    kept = summary.get("kept_round", summary["rounds"])
-    yield Answer(
-        "The model",
-        name,
-        f"It is that of round {kept}. `fedweave compare` says if another is better.",
+def show_run(run: dict[str, Any]) -> None:
+    """Prints what `inspect` returns for a run."""
+    options = run["options"]
+    say(
+        f"A run of {options['method']} on {run['dataset']['path']}: "
+        f"{run['rounds_done']} of {options['rounds']} rounds done.",
+        f"Options: {describe_options(options)}",
     )
-    detail = f"That is {PROTOCOLS[protocol]}."
+    if run["summary"]:
+        say("")
+        show_summary(run["summary"])
+
+
+def run_document(summary: Summary, *, brief: bool) -> Document:
+    """Builds a run's report. A `brief` one lists only the worst few clients, of one protocol."""
+    metric = metric_of(summary)
+    by_client = {name: scores.get("clients") for name, scores in summary["protocols"].items()}
+    main = summary["protocol"].replace("global_test", "own_test")  # pooled rows have no clients
+    max_clients = client_text.CLIENTS_IN_A_TERMINAL if brief else client_text.CLIENTS_ON_A_PAGE
+    sections = [
+        Section("Scores", [_protocol_table(summary), *_score_notes(summary)]),
+        Section("Training", [*_training(summary), *_routing(summary), *_requested(summary)]),
+    ]
+    for protocol, clients in by_client.items():
+        if clients and (protocol == main or not brief):
+            title = f"Scores by client, {PROTOCOLS[protocol]}, with 95% intervals"
+            table = client_text.client_table(clients, metric, max_clients)
+            notes = client_text.client_notes(clients, max_clients, "summary.json")
+            sections.append(Section(title, [table, *notes]))
+    worst = client_text.worst_client(by_client.get(main) or {}, metric)
+    return Document("Run", [*_answers(summary), *worst], sections)
+
+
+def _answers(summary: Summary) -> Iterator[Answer]:
+    metric, kept_round = metric_of(summary), summary.get("kept_round", summary["rounds"])
+    detail = f"These are its weights after round {kept_round}"
+    detail += "." if kept_round == summary["rounds"] else ", the best on validation data."
+    name = summary["method"] + " with --adapt" * summary["adapt"]
+    yield Answer("The model", name, f"{detail} `fedweave compare` tries other methods.")
+
+    score = METRICS[metric].format
+    detail = f"That is {PROTOCOLS[summary['protocol']]}."
+    if (initial := summary.get(f"initial_{metric}")) is not None:
+        detail += f" Before the first round it was {score(initial)}."
     if (trivial := summary.get("trivial", {}).get(metric)) is not None:
-        detail += f" Guessing without the inputs gets {shown.format(trivial)}."
-    yield Answer("How good it is", f"{full_title(metric)} {shown.format(summary[metric])}", detail)
-    if worst := worst_client(_by_client(summary)[1], metric):
-        yield worst
+        detail += f" A guess that ignores the inputs gets {score(trivial)}."
+    yield Answer("How good it is", f"{full_title(metric)} {score(summary[metric])}", detail)
 
 
-def protocol_table(summary: dict[str, Any]) -> Table:
-    """Tabulates each protocol's metrics, with the trivial predictor's main one beside them."""
-    kind, shown = task_kind(summary), [name for name in METRICS if name in summary]
-    has_trivial = "trivial" in summary or "majority_accuracy" in summary
+def _protocol_table(summary: Summary) -> Table:
+    """Tabulates each protocol's metrics, beside the main metric of a trivial predictor."""
+    kind, metrics = task_kind(summary), [name for name in METRICS if name in summary]
+    has_trivial = "trivial" in summary
 
     def row(title: str, scores: dict[str, Any]) -> list[str]:
-        cells = [METRICS[name].format(scores.get(name)) for name in shown]
+        cells = [METRICS[name].format(scores.get(name)) for name in metrics]
         return [title, *cells, *[trivial_score(scores, kind)] * has_trivial]
 
     prototypes = summary["protocols"][summary["protocol"]].get("prototypes", {})
-    rows = [row(name, own) for name, own in summary["protocols"].items()]
-    rows += [row(f"  {name}", own) for name, own in prototypes.items()]
-    header = [METRICS[name].title for name in shown] + [trivial_title(kind)] * has_trivial
+    rows = [row(name, scores) for name, scores in summary["protocols"].items()]
+    rows += [row(f"  {name}", scores) for name, scores in prototypes.items()]
+    header = [METRICS[name].title for name in metrics] + [trivial_title(kind)] * has_trivial
     return Table(["protocol", *header], rows)
 
 
@@ -82,104 +109,96 @@ def trivial_title(kind: str) -> str:
 
 
 def trivial_score(scores: dict[str, Any], kind: str) -> str:
-    """Formats the trivial predictor's main metric. Older summaries have `majority_accuracy`."""
-    metric = main_metric(kind)
-    found = scores.get("trivial", {}).get(metric, scores.get("majority_accuracy"))
-    return METRICS[metric].format(found)
+    """Formats the main metric of the predictor that ignores its inputs."""
+    return METRICS[main_metric(kind)].format(scores.get("trivial", {}).get(main_metric(kind)))
 
 
-def sentences(summary: dict[str, Any]) -> Iterator[str]:
-    main = metric_of(summary)
-    score, title = METRICS[main].format, f"{full_title(main)} "
-    yield (
-        f"{summary['method']}{' with --adapt' * summary['adapt']}: {title}{score(summary[main])} "
-        f"on {summary['protocol']} after {summary['rounds']} rounds, "
-        f"from {score(summary.get(f'initial_{main}'))}."
-    )
-    if (kept := summary.get("kept_round", summary["rounds"])) != summary["rounds"]:
-        yield f"The figures are of round {kept}, the best on validation data, which is kept."
+def _score_notes(summary: Summary) -> Iterator[str]:
+    metric = metric_of(summary)
+    if "worst_tenth" in summary:
+        scores = counted_clients(summary.get("clients", {}), metric).values()
+        worst = worst_tenth(scores, metric) if scores else summary["worst_tenth"]
+        yield (
+            f"Under {summary['protocol']}, the worst tenth of the clients have a mean "
+            f"{full_title(metric)} of {METRICS[metric].format(worst)}."
+        )
     yield from adaptation_text.sentences(summary.get("adaptation") or {})
-    yield (
-        f"Traffic: {decimal(summary['bytes_down'])} down, {decimal(summary['bytes_up'])} up. "
-        f"A round took {summary['seconds_per_round']:.3f} s."
-    )
     if privacy := summary.get("privacy"):
-        yield from _privacy(privacy, summary)
-    elif summary.get("peak_megabytes"):
-        yield f"Work: {_work(summary)}, with {summary['peak_megabytes']:,} MB at the peak."
+        yield from (privacy_text.guarantee(privacy), privacy_text.mechanism(privacy))
+        yield privacy_text.NOT_COVERED
+        if privacy.get("exact"):
+            yield "Nor does ε cover the scores above, which have no noise. They were not saved."
+        else:
+            yield privacy_text.estimate(privacy, summary)
+
+
+def _training(summary: Summary) -> Iterator[str]:
+    yield (
+        f"{summary['method']} ran for {counted(summary['rounds'], 'round')}. "
+        f"The median round took {summary['seconds_per_round']:.3f} s."
+    )
+    yield (
+        f"Clients downloaded {decimal(summary['bytes_down'])} and uploaded "
+        f"{decimal(summary['bytes_up'])}."
+    )
+    if summary.get("privacy"):
+        yield "That traffic is for cohorts of the expected size, since their real sizes are private."
+    elif peak := summary.get("peak_megabytes"):
+        yield f"They took {_work(summary)}. The peak memory was {peak:,} MB."
     if faults := [f"{summary[key]:,} {what}" for key, what in _FAULTS.items() if summary.get(key)]:
         yield f"Of the clients' updates, {', '.join(faults)}."
-    if "worst_tenth" in summary:
-        each = counted_clients(summary.get("clients", {}), main).values()
-        worst = worst_tenth(each, main) if each else summary["worst_tenth"]
-        yield f"The worst tenth of those clients got {title}{score(worst)}."
-    yield from _routing(summary)
     if "shared_weight" in summary:
-        yield f"Their mean weight on the shared expert is {summary['shared_weight']:.2f}."
-    if count := summary.get("untrained_clients"):
-        yield f"{count:,} of them were in no cohort yet. Raise --rounds or --clients_per_round."
+        yield f"On average, clients give the shared expert a weight of {summary['shared_weight']:.2f}."
+    if untrained := summary.get("untrained_clients"):
+        yield f"No round included {counted(untrained, 'client')}. Raise --rounds or --clients_per_round."
+
+
+def _routing(summary: Summary) -> Iterator[str]:
+    """Says how the experts were planned, and how evenly the clients use them."""
+    plan, load = summary.get("plan", {}), summary.get("expert_load", ())
+    if "reason" in plan:
+        yield plan["reason"]
+    if trial_rounds := plan.get("trial_rounds"):
+        traffic = decimal(plan["bytes_down"] + plan["bytes_up"])
+        yield f"The traffic includes {traffic} for {trial_rounds} trial rounds before round 1."
+    if len(load) < 2:
+        return
+    if any(load):
+        noisy = " (counted with privacy noise)" if summary.get("privacy") else ""
+        yield (
+            "In the second half of the run, the clients that are not anchors chose each expert "
+            f"this often{noisy}: {', '.join(map(str, load))}."
+        )
+    else:
+        yield "So far, only the anchor clients have trained."
+    by_client = summary.get("rows_by_expert", {}).values()
+    rows = [sum(counts) for counts in zip(*by_client, strict=True)]
+    if len(by_client) > 2 and max(rows) >= _COLLAPSED_SHARE * sum(rows):
+        yield (
+            f"Routing has collapsed: expert {rows.index(max(rows))} got "
+            f"{max(rows) / sum(rows):.0%} of the rows of {summary['protocol']}. Unless those "
+            "clients are all alike, compare this run with --method fedavg."
+        )
+
+
+def _requested(summary: Summary) -> Iterator[str]:
+    """Describes the results of `evaluate --target_accuracy` and `--diagnostics`."""
     if target := summary.get("target"):
         goal = f"{percent(target['accuracy'])} in {target['column']}"
         if target["rounds"] is None:
             yield f"No scored round reached {goal}."
         else:
             traffic = decimal(target["bytes_down"] + target["bytes_up"])
-            yield f"Reaching {goal} took {target['rounds']} rounds, {traffic}, and {_work(target)}."
-    if "line" in (found := summary.get("diagnostics", {})):
-        top, line = found["top_eigenvalue"], found["line"]
+            rounds = counted(target["rounds"], "round")
+            yield f"Reaching {goal} took {rounds}, {traffic}, and {_work(target)}."
+    if "line" in (diagnostics := summary.get("diagnostics", {})):
+        top, line = diagnostics["top_eigenvalue"], diagnostics["line"]
         doubt = "" if top["converged"] else " (not converged)"
         yield f"The Hessian's top eigenvalue is {top['value']:.4g}{doubt}."
-        yield "The loss from the model of {} to that of {}:".format(*line["clients"])
+        yield "The loss along the line from the model of {} to that of {}:".format(*line["clients"])
         yield "  " + " ".join(f"{loss:.3f}" for loss in line["losses"])
-        yield f"  It rises at most {line['barrier']:.3f} above the chord."
+        yield f"It rises at most {line['barrier']:.3f} above the straight line between its ends."
 
 
-def _routing(summary: dict[str, Any]) -> Iterator[str]:
-    plan, load = summary.get("plan", {}), summary.get("expert_load", ())
-    if "reason" in plan:
-        yield plan["reason"]
-    if plan.get("trial_rounds"):
-        traffic = decimal(plan["bytes_down"] + plan["bytes_up"])
-        yield f"The traffic includes {traffic} for {plan['trial_rounds']} rounds before the first."
-    if len(load) < 2:
-        return
-    chosen = f"chose the experts {', '.join(map(str, load))} times in the run's second half"
-    who = "By noisy counts, clients" if summary.get("privacy") else "Ordinary clients"
-    yield f"{who} {chosen if any(load) else 'have not trained: only anchors have'}."
-    clients = summary.get("rows_by_expert", {}).values()
-    rows = [sum(own) for own in zip(*clients, strict=True)]
-    if len(clients) > 2 and max(rows) >= _COLLAPSED * sum(rows):
-        yield (
-            f"Routing has collapsed: expert {rows.index(max(rows))} got "
-            f"{max(rows) / sum(rows):.0%} of the rows of {summary['protocol']}. Unless those "
-            "clients are of one kind, compare this run with --method fedavg."
-        )
-
-
-def _privacy(privacy: dict[str, Any], summary: dict[str, Any]) -> Iterator[str]:
-    yield from (privacy_text.guarantee(privacy), privacy_text.mechanism(privacy))
-    yield privacy_text.NOT_COVERED
-    if privacy.get("exact"):
-        yield "Nor does it cover the figures above, which are exact. They were not saved."
-    else:
-        yield f"{privacy_text.estimate(privacy, summary)} Traffic is that of the expected cohort."
-
-
-def _work(spent: dict[str, Any]) -> str:
-    return f"{spent['local_steps']:,} local steps in {spent['seconds']:.1f} s"
-
-
-def describe_options(options: dict[str, Any]) -> str:
-    given = {name: value for name, value in options.items() if value is not None}
-    return ", ".join(f"{name}={option_value(value)}" for name, value in given.items())
-
-
-def show_run(found: dict[str, Any]) -> None:
-    options = found["options"]
-    say(
-        f"A run of {options['method']} on {found['dataset']['path']}: "
-        f"{found['rounds_done']} of {options['rounds']} rounds done.",
-        f"Options: {describe_options(options)}",
-    )
-    if found["summary"]:
-        show_summary(found["summary"])
+def _work(costs: dict[str, Any]) -> str:
+    return f"{costs['local_steps']:,} local steps in {costs['seconds']:.1f} s"

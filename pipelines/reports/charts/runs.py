@@ -1,0 +1,225 @@
+"""The charts that any method has, for one run or for the runs of a comparison."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+from keras_models.base.errors import InputError
+from keras_models.tasks import histogram
+from keras_models.tasks.metrics import METRICS, counted_clients
+from pipelines.reports.charts.canvas import add_legend, heat_map, new_axes, short
+from pipelines.reports.document.model import Picture
+from pipelines.reports.label_mixes import label_skew, mixes, spread, strata_title
+from pipelines.reports.text.figures import PROTOCOLS, capital, full_title, metric_of
+from pipelines.runs.run import Run
+from tfx_artifacts.store import folders
+
+# The x axes of learning curves, and the columns of a run's history that each sums.
+_COSTS = {"rounds": (), "traffic": ("bytes_down", "bytes_up"), "training time": ("seconds",)}
+_MAX_CLIENTS, _MAX_DOTS, _MAX_BARS = 200, 500, 30
+_BY_OUTPUT = {
+    "recall_by_class": "Recall by class",
+    "f1_by_label": "F1 by label",
+    "auc_by_label": "AUC by label",
+    "r2_by_target": "R² by target",
+}
+
+
+class FinishedRun(Run):
+    """A run with its summary and its history."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        if not self.summary_file.exists():
+            raise InputError(f"{path} has no summary yet. Resume it, or `fedweave evaluate` it.")
+        self.summary = folders.read_json(self.summary_file)
+        self.history = self.last_checkpoint().history
+
+    def scores(self, protocol: str) -> dict[str, Any]:
+        return self.summary["protocols"].get(protocol, {})
+
+
+Groups = dict[str, list[FinishedRun]]  # each variant's runs. Its position gives it its colour
+
+
+def _first_run(groups: Groups) -> FinishedRun:
+    return next(iter(groups.values()))[0]
+
+
+def learning_curves(groups: Groups) -> Iterator[Picture]:
+    """Draws the score that most variants have by round, or else the loss, against each cost."""
+
+    def variants_with(column: str) -> list[str]:
+        return [name for name, runs in groups.items() if runs[0].history[-1].get(column) is not None]
+
+    metric = _first_run(groups).summary["metric"]
+    column = max(f"validation_{metric}", f"global_test_{metric}", key=lambda name: len(variants_with(name)))
+    column = column if variants_with(column) else "loss"
+    shown, title = variants_with(column), column.replace("_", " ").capitalize()
+    title = re.sub(r"\b(rmse|mae|auc|f1|r2)\b", lambda match: match[0].upper(), title)
+    note = " Bands span the runs." * any(len(groups[name]) > 1 for name in shown)
+    if absent := [name for name in groups if name not in shown]:
+        note += f" Not scored by round: {', '.join(absent)}."
+    for cost, summed in _COSTS.items() if shown else ():
+        axes = new_axes(f"{title} against {cost}")
+        lines = [_curve(axes, groups[name], column, summed, [*groups].index(name)) for name in shown]
+        axes.grid(alpha=0.3)
+        if column != "loss" and METRICS[metric].unit == "%":
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=not summed))
+        if summed:
+            axes.xaxis.set_major_formatter(EngFormatter("B" if cost == "traffic" else "s"))
+        add_legend(axes, shown, lines)
+        yield Picture(axes.figure, f"{title} against {cost}.{note}")
+
+
+def _curve(
+    axes: Any, runs: list[FinishedRun], column: str, summed: tuple[str, ...], position: int
+) -> Any:
+    """Draws the mean and the range of the runs, over the rounds that all of them scored."""
+    scored = ({row["round"] for row in run.history if row.get(column) is not None} for run in runs)
+    rounds = sorted(set.intersection(*scored))
+    scores = np.array([[run.history[number][column] for number in rounds] for run in runs])
+    costs = [
+        np.cumsum([sum(row.get(name) or 0 for name in summed) for row in run.history])[rounds]
+        for run in runs
+    ]
+    x, colour = np.mean(costs, axis=0) if summed else rounds, f"C{position % 10}"
+    axes.fill_between(x, scores.min(axis=0), scores.max(axis=0), color=colour, alpha=0.2, lw=0)
+    style = {"linestyle": "-" if position < 10 else "--", "marker": "." * (len(rounds) < 12)}
+    return axes.plot(x, scores.mean(axis=0), color=colour, **style)[0]
+
+
+def probability_curves(groups: Groups) -> Iterator[Picture]:
+    """Draws reliability diagrams and ROC curves, from the histograms that the clients summed."""
+    classes = _first_run(groups).manifest["classes"]
+    binary = len(classes) == 2
+
+    def draw(title: str, points: dict[str, np.ndarray], **style: Any) -> Any:
+        axes = new_axes(title, 3.6)
+        axes.plot([0, 1], [0, 1], color="grey", linestyle=":", lw=1)
+        lines = [
+            axes.plot(*xy, color=f"C{[*groups].index(name) % 10}", **style)[0]
+            for name, xy in points.items()
+        ]
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PercentFormatter(1))
+        add_legend(axes, [*points], lines)
+        return axes
+
+    for protocol, where in PROTOCOLS.items():
+        counts = {}
+        for name, runs in groups.items():
+            if scored := [*filter(None, (run.scores(protocol).get("calibration") for run in runs))]:
+                counts[name] = np.sum([calibration["histogram"] for calibration in scored], axis=0)
+        if not counts:
+            continue
+        points = {name: histogram.reliability(bins) for name, bins in counts.items()}
+        axes = draw(f"Reliability: {protocol}", points, marker=".")
+        axes.set_xlabel(f"probability of the {'second' if binary else 'predicted'} class")
+        axes.set_ylabel("share of rows that have that class")
+        which = f" The second class is {classes[1]}." if binary else ""
+        yield Picture(
+            axes.figure,
+            f"Reliability {where}. Each point stands for about a tenth of the rows. On the "
+            f"diagonal, the predicted probabilities are right.{which}",
+        )
+        if binary and all(bins.sum(axis=1).all() for bins in counts.values()):
+            points = {name: histogram.roc(bins) for name, bins in counts.items()}
+            axes = draw(f"ROC: {protocol}", points)
+            axes.set(xlabel="false positive rate", ylabel="true positive rate")
+            yield Picture(
+                axes.figure,
+                f"ROC {where}, for the class {classes[1]}. It pools all rows, so its area is not "
+                "the mean of the clients' AUC.",
+            )
+
+
+def client_spread(groups: Groups) -> Iterator[Picture]:
+    """Draws a dot for each client's score, in a row for each variant."""
+    metric = metric_of(_first_run(groups).summary)
+    title = capital(full_title(metric))
+    for protocol in ("unseen_clients", "own_test"):
+        by_variant = [_client_scores(runs, protocol, metric) for runs in groups.values()]
+        if not any(by_variant):
+            continue
+        axes = new_axes(f"{title} by client: {protocol}", 1.2 + 0.4 * len(groups))
+        for row, scores in enumerate(by_variant):
+            if scores:
+                random = np.random.default_rng(0)
+                dots = random.permutation(scores)[:_MAX_DOTS]
+                heights = row + random.uniform(-0.25, 0.25, len(dots))
+                axes.scatter(dots, heights, 12, color=f"C{row % 10}", alpha=0.5, lw=0)
+                axes.vlines(np.median(scores), row - 0.35, row + 0.35, color="black")
+        axes.set_yticks(range(len(groups)), short(groups))
+        axes.set_ylim(len(groups) - 0.5, -0.5)
+        if METRICS[metric].unit == "%":
+            axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.xaxis.set_major_locator(MaxNLocator(5))
+        yield Picture(
+            axes.figure,
+            f"{title} {PROTOCOLS[protocol]}. A dot is one client in one run, and the bar is "
+            "the median.",
+        )
+
+
+def _client_scores(runs: list[FinishedRun], protocol: str, metric: str) -> list[float]:
+    by_run = (
+        counted_clients(scores.get("clients", {}), metric) or scores.get(f"{metric}_by_client", {})
+        for scores in (run.scores(protocol) for run in runs)
+    )
+    return [score for by_client in by_run for score in by_client.values() if score is not None]
+
+
+def label_map(groups: Groups) -> Iterator[Picture | str]:
+    """Draws each client's mix of labels, unless the clients are real sites."""
+    if not (dataset := _first_run(groups).dataset_if_there()):
+        yield "The dataset has been moved, so the chart of the clients' labels is left out."
+    elif not dataset.sites:
+        shown = spread(dataset.clients, _MAX_CLIENTS)
+        names = [client["id"] for client in shown]
+        axes = heat_map("Labels by client", mixes(shown), names, dataset.strata)
+        axes.set(xlabel=strata_title(dataset.task), ylabel="client")
+        yield Picture(
+            axes.figure,
+            f"Percent of each client's examples, for {len(shown):,} of {len(dataset.clients):,} "
+            f"clients. The label skew is {label_skew(dataset.clients):.2f}, where 0 means that all "
+            "clients have the same mix.",
+        )
+
+
+def scores_by_output(run: FinishedRun) -> Iterator[Picture]:
+    """Draws each label's or target's score, and each class's if there are many classes."""
+    protocol, many = run.summary["protocol"], len(run.manifest["classes"]) > _MAX_BARS
+    for key, title in _BY_OUTPUT.items():
+        by_output = run.scores(protocol).get(key, {})
+        scores = {name: score for name, score in by_output.items() if score is not None}
+        if not scores or (key == "recall_by_class" and not many):
+            continue
+        axes = new_axes(f"{title}: {protocol}", 3.2 if many else 1.2 + 0.19 * len(scores))
+        if many:
+            axes.hist([*scores.values()], bins=40)
+            axes.set_ylabel("count")
+        else:
+            axes.barh(range(len(scores)), [*scores.values()], tick_label=short(scores))
+            axes.invert_yaxis()
+        if key != "r2_by_target":
+            axes.set_xlim(0, 1)
+            axes.xaxis.set_major_formatter(PercentFormatter(1))
+        yield Picture(axes.figure, f"{title}, for the {len(scores):,} that have a score.")
+
+
+def confusion(run: FinishedRun) -> Iterator[Picture]:
+    """Draws the confusion matrix, summed over any prototypes."""
+    protocol, classes = run.summary["protocol"], run.manifest["classes"]
+    by_model = [*run.scores(protocol).get("prototypes", {}).values()] or [run.scores(protocol)]
+    if "confusion" not in by_model[0]:  # as in a private run, or with very many classes
+        return
+    counts = sum(np.array(scores["confusion"]) for scores in by_model)
+    axes = heat_map(f"Confusion: {protocol}", counts, classes, classes)
+    axes.set(xlabel="predicted", ylabel="true")
+    yield Picture(axes.figure, "For each true label, the percent of its rows that got each answer.")
