@@ -1,1 +1,1 @@
-"""`compare` and `sweep`: many runs, and the intervals of their figures."""
+"""`compare` and `sweep`, which train many runs and judge their scores."""

@@ -9,52 +9,55 @@ from typing import Any
 from scipy.special import stdtrit
 
 Figures = Sequence[Mapping[Hashable, float]]  # for each repeat, each client's score
-Estimate = dict[str, Any]
-Term = tuple[float, int]  # a part of the mean's variance, and its degrees of freedom
-_ANY = (-math.inf, math.inf)
-
-
-def estimate(values: Sequence[float]) -> Estimate:
-    """Returns the mean and Student's 95% interval for it. One value gives no interval."""
-    return over_clients([{None: value} for value in values])
+Estimate = dict[str, Any]  # the `mean`, its standard `error`, and its `interval`
 
 
 def over_clients(
-    figures: Figures, bounds: tuple[float, float] = _ANY, overlap: float | None = None
+    figures: Figures,
+    bounds: tuple[float, float] = (-math.inf, math.inf),
+    overlap: float | None = None,
 ) -> Estimate:
-    """Averages over clients, then over repeats. One repeat gives an `error` but no `interval`.
+    """Averages over clients, and then over repeats.
 
-    The variance is that between repeats plus that between clients, so more repeats on the same
-    clients can't shrink it to nothing. With an `overlap`, the ratio of scored rows to training
-    rows, the clients are taken as given, and the second part is instead Nadeau and Bengio's (2003)
-    correction for splits that share their rows.
+    The variance is the sum of that between repeats and that between clients, so that more repeats
+    on the same clients can't shrink it to nothing. One repeat gives an `error` but no `interval`.
+
+    Args:
+        figures: Each client's score in each repeat.
+        bounds: The range of the metric, to which the interval is cut.
+        overlap: The ratio of scored rows to training rows, if the repeats split the same clients'
+            rows anew. Nadeau and Bengio's (2003) correction for splits that share rows then
+            replaces the variance between clients.
     """
-    values = [statistics.fmean(own.values()) for own in figures]
-    mean, count = statistics.fmean(values), len(values)
-    terms = [_between_clients(figures, values)] if overlap is None or count == 1 else []
+    means = [statistics.fmean(scores.values()) for scores in figures]
+    mean, count = statistics.fmean(means), len(means)
+    # Each term is a part of the mean's variance, with its degrees of freedom.
+    terms = [_between_clients(figures, means)] if overlap is None or count == 1 else []
     if count > 1:
-        terms.append((statistics.variance(values) * (1 / count + (overlap or 0)), count - 1))
+        terms.append((statistics.variance(means) * (1 / count + (overlap or 0)), count - 1))
     variance = sum(part for part, _ in terms)
-    found: Estimate = {"mean": mean, "error": math.sqrt(variance), "interval": None}
+    interval = None
     if count > 1:
         # Welch and Satterthwaite's degrees of freedom
-        freedom = 1 / (sum((part / variance) ** 2 / own for part, own in terms if part) or 1)
+        freedom = 1 / (sum((part / variance) ** 2 / df for part, df in terms if part) or 1)
         half = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
-        found["interval"] = [max(mean - half, bounds[0]), min(mean + half, bounds[1])]
-    return found
+        interval = [max(mean - half, bounds[0]), min(mean + half, bounds[1])]
+    return {"mean": mean, "error": math.sqrt(variance), "interval": interval}
 
 
 def paired(first: Figures, second: Figures) -> Figures:
-    """Returns the first's scores less the second's, for the clients that both have."""
-    each = ({n: a[n] - b[n] for n in a if n in b} for a, b in zip(first, second, strict=True))
-    return [own for own in each if own]
+    """Returns the first's scores minus the second's, for the clients that both have."""
+    repeats = zip(first, second, strict=True)
+    differences = ({name: a[name] - b[name] for name in a if name in b} for a, b in repeats)
+    return [*filter(None, differences)]
 
 
-def _between_clients(figures: Figures, means: Sequence[float]) -> Term:
-    """The cluster-robust variance: a client that several repeats score counts as one."""
-    pulls: dict[Hashable, float] = collections.defaultdict(float)
-    for own, mean in zip(figures, means, strict=True):
-        for client, score in own.items() if len(own) > 1 else ():
-            pulls[client] += (score - mean) / math.sqrt(len(own) * (len(own) - 1)) / len(figures)
-    freedom = min(len(pulls) - 1, sum(len(own) - 1 for own in figures))
-    return sum(pull**2 for pull in pulls.values()), freedom
+def _between_clients(figures: Figures, means: Sequence[float]) -> tuple[float, int]:
+    """Returns the cluster-robust variance, in which a client of several repeats counts once."""
+    deviations: dict[Hashable, float] = collections.defaultdict(float)
+    for scores, mean in zip(figures, means, strict=True):
+        scale = math.sqrt(len(scores) * (len(scores) - 1)) * len(figures)
+        for client, score in scores.items() if scale else ():
+            deviations[client] += (score - mean) / scale
+    freedom = min(len(deviations) - 1, sum(len(scores) - 1 for scores in figures))
+    return sum(deviation**2 for deviation in deviations.values()), freedom

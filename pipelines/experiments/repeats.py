@@ -1,4 +1,4 @@
-"""What differs between the repeats of a comparison, and so what its intervals cover."""
+"""Plans the repeats of a comparison. What differs between them is what its intervals cover."""
 
 import dataclasses
 import functools
@@ -14,9 +14,9 @@ from pipelines.options.commands import CompareOptions
 from tfx_artifacts.store import folders
 
 _COVERS = {
-    "training": "the seed and the clients, but only this one split",
-    "partition": "the split, the seed and the clients",
-    "client": "which client is left out, and the seed",
+    "training": "the choice of seed and of clients, but only this one split",
+    "partition": "the choice of split, of seed and of clients",
+    "client": "the choice of seed, and of the client that is left out",
 }
 _log = logging.getLogger("fedweave")
 _MAX_LEFT_OUT = 50
@@ -24,16 +24,17 @@ _MAX_LEFT_OUT = 50
 
 @dataclasses.dataclass(frozen=True)
 class Repeat:
-    """A repeat gives one figure for each method: the mean over `seeds`, on one dataset."""
+    """One dataset, on which each variant gets one score: its mean over `seeds`."""
 
     name: str
     seeds: range
     base: Dataset
-    changes: dict[str, Any]  # to the options of `partition`
-    folder: Path
+    changes: dict[str, Any]  # to the options with which `base` was partitioned
+    folder: Path  # of the comparison
 
     @functools.cached_property
     def dataset(self) -> Dataset:
+        """The base dataset, or its input partitioned again with the changed options."""
         if not self.changes:
             return self.base
         manifest = self.base.manifest
@@ -42,7 +43,7 @@ class Repeat:
         if not path.exists():
             from pipelines.data.job.stage import partition  # Beam is slow to import
 
-            _log.info("Dealing the input out again, for %s.", self.name)
+            _log.info("Partitioning the input again, for %s.", self.name)
             task = {"task": self.base.task["kind"]}  # format 1 has classes, whatever they look like
             options = {**manifest["options"], **manifest["source"], **task, **self.changes}
             partition(options.pop("input"), path, **options)
@@ -60,7 +61,7 @@ class Repeat:
 class Plan:
     vary: str
     repeats: list[Repeat]
-    covers: str  # what the intervals do, as the end of a sentence
+    covers: str  # the end of the sentence "The intervals cover ..."
 
     @property
     def same_clients(self) -> bool:
@@ -68,17 +69,20 @@ class Plan:
         return self.vary != "partition" or self.repeats[0].base.named_clients
 
     def overlaps(self) -> dict[str, float]:
-        """Returns `Results.overlaps`. A time column gives every repeat the same test rows."""
+        """Returns each protocol's ratio of scored rows to training rows, if repeats redraw them.
+
+        With a time column they do not, since every repeat tests on the latest rows.
+        """
         dataset = self.repeats[0].dataset
         if self.vary != "partition" or dataset.manifest["options"].get("time_column"):
             return {}
         shares = [
             dataset.clients[number]["shares"] for number in dataset.numbers("anchor", "train")
         ]
-        main, test, validation = (sum(own[share] for own in shares) for share in SHARES)
+        main, test, validation = (sum(sizes[share] for sizes in shares) for share in SHARES)
         tested = dataset.pools["global_test"]["examples"] or test
-        found = {"own_test": test / main, "global_test": tested / main}
-        return found if dataset.numbers("validation") else {**found, VALIDATION: validation / main}
+        ratios = {"own_test": test / main, "global_test": tested / main}
+        return ratios if dataset.numbers("validation") else ratios | {VALIDATION: validation / main}
 
 
 def plan_repeats(
@@ -87,12 +91,11 @@ def plan_repeats(
     folder: Path,
     *,
     first_seed: int,
-    usual_count: int,
-    use: str,
+    default_count: int,
     personal: bool,
 ) -> Plan:
-    """`personal` says that some variant has no model for a held-out client."""
-    count = options.seeds or (1 if options.vary == "client" else usual_count)
+    """Plans the repeats. `personal` says that some variant has no model for held-out clients."""
+    count = options.seeds or (1 if options.vary == "client" else default_count)
     seeds = range(first_seed, first_seed + count)
 
     def on_one_split(why: str = "") -> Plan:
@@ -101,7 +104,9 @@ def plan_repeats(
 
     if options.vary == "training" or not base.manifest.get("source"):
         if options.vary in ("partition", "client"):
-            raise InputError(f"{base.path} was not made from a file. Leave out --vary.")
+            raise InputError(
+                f"{base.path} was not made from a file, so it has one split. Leave out --vary."
+            )
         return on_one_split()
     if options.vary == "client":
         held_out = {"unseen_clients": None, "validation_clients": 0}
@@ -111,10 +116,11 @@ def plan_repeats(
         ]
         return Plan("client", repeats, _COVERS["client"])
 
-    given, validating = base.manifest["options"], _validation_changes(base, use, personal)
+    base_seed = base.manifest["options"]["seed"]
+    for_validation = _validation_changes(base, options.use, personal)
     repeats = []
     for seed in seeds:  # the first is the dataset's own split, unless --seed says otherwise
-        changes = {**validating, **({"seed": given["seed"] + seed} if seed else {})}
+        changes = for_validation | ({"seed": base_seed + seed} if seed else {})
         repeats.append(Repeat(f"seed {seed}", range(seed, seed + 1), base, changes, folder))
     try:
         for repeat in repeats:
@@ -123,11 +129,11 @@ def plan_repeats(
         if options.vary:
             raise
         _log.warning("Every repeat uses this one split, since no other could be made: %s", error)
-        return on_one_split(", since the input could not be dealt out again")
+        return on_one_split(", since the input could not be partitioned again")
     return Plan("partition", repeats, _COVERS["partition"])
 
 
-def _validation_changes(base: Dataset, use: str, personal: bool) -> dict[str, Any]:
+def _validation_changes(base: Dataset, use: str | None, personal: bool) -> dict[str, Any]:
     """Returns the options of `partition` that give every variant validation rows for this use."""
     if not base.numbers("validation"):
         return {}
@@ -152,4 +158,4 @@ def _named_clients(base: Dataset) -> list[str]:
 
 
 def _checksums(dataset: Dataset) -> list[str]:
-    return [one["sha256"] for one in dataset.manifest["inputs"]]
+    return [file["sha256"] for file in dataset.manifest["inputs"]]

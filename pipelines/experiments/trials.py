@@ -1,5 +1,8 @@
-"""The folder of runs that `sweep` and `compare` fill. A run is named after a hash of its dataset
-and options, so none is trained twice."""
+"""The folder of runs that `sweep` and `compare` fill.
+
+A run is named after a hash of its dataset, its options and the files that those name. So no run is
+trained twice, and none is reused after one of its inputs has changed.
+"""
 
 import contextlib
 import json
@@ -9,101 +12,137 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
+from keras_models.tasks.metrics import METRICS
 from pipelines.clients.store import sharing_rows
 from pipelines.data.dataset import Dataset
 from pipelines.evaluation.summary import totals
+from pipelines.experiments.variants import Settings
+from pipelines.options import named_files
 from pipelines.options.training import NO_EFFECT
+from pipelines.reports.text.figures import describe_options
 from pipelines.runs.run import Run
 from pipelines.training import stage
 from pipelines.training.config import RunConfig
 from tfx_artifacts.store import folders
 
+Trial = dict[str, Any]  # its `settings`, and either a `failure` or a `validation` score and costs
 _log = logging.getLogger("fedweave")
 
 
-class Trials:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-
-    def validated(
-        self, title: str, dataset: Dataset, options: dict[str, Any], *, rough: bool = False
-    ) -> dict[str, Any]:
-        """Trains, and returns the kept round's validation score and the costs. It reads no
-        test row. A `rough` score saves the time of fitting `--adapt`."""
-        options = {**options, "test_by_round": False}
-        path, config = self._place(dataset, options)
-        if not validates(dataset, config):
-            raise InputError(
-                f"{config.train.method} has no validation rows in {dataset.path}. Partition with "
-                "--validation_share 0.1, so that each training client sets some aside."
-            )
-        metric, adapted, adapts = str(config.train.metric), None, config.local.adapt and not rough
-        if (
-            adapts  # it is fitted after the rounds, so their scores do not include it
-            or folders.kind_of(path) != "run"
-            or not Run(path).is_finished(Run(path).last_checkpoint().history)
-        ):
-            _log.info("%s", title)
-            with stage.trained(dataset, path, True, options) as (run, evaluator):
-                if adapts:
-                    kept = run.snapshot(run.kept_checkpoint(), evaluator.parameter_spec)
-                    adapted = evaluator.validate(evaluator.adapted(run, kept)[0])
-        history = Run(path).last_checkpoint().history
-        row = history[Run(path).kept_checkpoint().round]
-        score = adapted[metric] if adapted else row.get(f"validation_{metric}")
-        if score is None:
-            raise InputError(f"The validation rows give no {config.train.metric}. Try another.")
-        return {"validation": score, **totals(history), "run": self._name(path)}
-
-    def tested(self, title: str, dataset: Dataset, options: dict[str, Any]) -> dict[str, Any]:
-        """Trains, and returns the summary, with the folder as `run`."""
-        path, _ = self._place(dataset, options)
-        if not (path / "summary.json").exists():
-            _log.info("%s", title)
-            stage.train(dataset.path, path, resume=True, **options)
-        return {**folders.read_json(path / "summary.json"), "run": self._name(path)}
-
-    def _place(self, dataset: Dataset, options: dict[str, Any]) -> tuple[Path, RunConfig]:
-        config = RunConfig.of(dataset, options)
-        deciding = {n: v for n, v in config.flat().items() if n not in NO_EFFECT}
-        key = folders.sha256_of_json([dataset.manifest["fingerprint"], deciding])[:10]
-        method = "".join(filter(str.isalnum, str(config.train.method)))
-        return self.folder / "runs" / f"{method}-seed{config.train.seed}-{key}", config
-
-    def _name(self, path: Path) -> str:
-        return str(path.relative_to(self.folder))
-
-
 @contextlib.contextmanager
-def open_trials(folder: Path, kind: str) -> Iterator[Trials]:
-    """Continues `folder`, or starts it. If no run came of a new one, it is removed."""
+def open_trials(folder: Path, kind: str) -> Iterator[None]:
+    """Locks `folder`, or creates it. A new one is removed again if no run came of it."""
     with folders.locked_output_dir(folder, kind, {}, "--out"), sharing_rows():
-        yield Trials(folder)
+        yield
+
+
+def try_each(
+    folder: Path,
+    dataset: Dataset,
+    options: Settings,
+    grid: list[Settings],
+    title: str = "Setting",
+    *,
+    fit_adapt: bool = True,
+) -> list[Trial]:
+    """Trains each setting of `grid`, and scores it on validation data. It reads no test row.
+
+    Without `fit_adapt`, the scores ignore `--adapt`, which saves the time of fitting it.
+    """
+    trials = []
+    for number, settings in enumerate(grid, 1):
+        heading = f"{title} {number} of {len(grid)}: {describe_options(settings)}"
+        with catching_failure() as outcome:
+            outcome |= _validated(folder, dataset, options | settings, heading, fit_adapt)
+        trials.append({"settings": settings, **outcome})
+    if all("failure" in trial for trial in trials):
+        raise InputError(trials[0]["failure"])
+    return trials
+
+
+def best_of(trials: list[Trial], metric: str) -> Trial:
+    """Returns the trial with the best validation score. Less traffic breaks a tie."""
+
+    def rank(trial: Trial) -> tuple[float, int]:
+        return METRICS[metric].sign * trial["validation"], -trial["bytes_down"] - trial["bytes_up"]
+
+    return max((trial for trial in trials if "failure" not in trial), key=rank)
+
+
+def tested(folder: Path, dataset: Dataset, options: Settings, heading: str) -> dict[str, Any]:
+    """Trains and evaluates a run. Returns its summary, with its path in `folder` as `run`."""
+    name = _run_name(dataset, RunConfig.of(dataset, options))
+    if not (folder / name / "summary.json").exists():
+        _log.info("%s", heading)
+        stage.train(dataset.path, folder / name, resume=True, **options)
+    return {**folders.read_json(folder / name / "summary.json"), "run": name}
+
+
+def _validated(
+    folder: Path, dataset: Dataset, options: Settings, heading: str, fit_adapt: bool
+) -> dict[str, Any]:
+    options = {**options, "test_by_round": False}
+    config = RunConfig.of(dataset, options)
+    if not has_validation_rows(dataset, config):
+        raise InputError(
+            f"{config.train.method} has no validation rows in {dataset.path}. Partition with "
+            "--validation_share 0.1, so that each training client sets some aside."
+        )
+    name, metric, adapted = _run_name(dataset, config), str(config.train.metric), None
+    # --adapt is fitted after the rounds, so the scores in a run's history do not include it.
+    path, fit_adapt = folder / name, fit_adapt and config.local.adapt
+    if fit_adapt or not _is_finished(path):
+        _log.info("%s", heading)
+        with stage.trained(dataset, path, True, options) as (run, evaluator):
+            if fit_adapt:
+                kept = run.snapshot(run.kept_checkpoint(), evaluator.parameter_spec)
+                adapted = evaluator.validate(evaluator.adapted(run, kept)[0])
+    run = Run(path)
+    history = run.last_checkpoint().history
+    kept_row = history[run.kept_checkpoint().round]
+    score = adapted[metric] if adapted else kept_row.get(f"validation_{metric}")
+    if score is None:
+        raise InputError(f"The validation rows give no {metric}. Choose another --metric.")
+    return {"validation": score, **totals(history), "run": name}
+
+
+def _run_name(dataset: Dataset, config: RunConfig) -> str:
+    options = {name: value for name, value in config.flat().items() if name not in NO_EFFECT}
+    inputs = [dataset.manifest["fingerprint"], options, *named_files.checksums(options)]
+    method = "".join(filter(str.isalnum, str(config.train.method)))
+    return f"runs/{method}-seed{config.train.seed}-{folders.sha256_of_json(inputs)[:10]}"
+
+
+def _is_finished(path: Path) -> bool:
+    if folders.kind_of(path) != "run":
+        return False
+    run = Run(path)
+    return run.is_finished(run.last_checkpoint().history)
+
+
+def has_validation_rows(dataset: Dataset, config: RunConfig) -> bool:
+    """Tells whether a run can be validated. Held-out clients can't validate personal models."""
+    held_out = config.method_class.protocol != "own_test" and dataset.numbers("validation")
+    return bool(held_out or dataset.ids(("anchor", "train"), "validation"))
 
 
 @contextlib.contextmanager
-def outcome_of_trial() -> Iterator[dict[str, Any]]:
-    """Yields a dict to fill. If the block fails it gets a `failure`, and the others go on."""
+def catching_failure() -> Iterator[dict[str, Any]]:
+    """Yields a dict to fill. An error in the block is stored there as `failure`, and not raised."""
     outcome: dict[str, Any] = {}
     try:
         yield outcome
-    except OSError:  # such as a full disk, which the next would meet too
+    except OSError:  # such as a full disk, which the next run would meet too
         raise
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
-        known = isinstance(error, InputError)
-        outcome["failure"] = reason if known else f"{type(error).__name__}: {reason}"
+        expected = isinstance(error, InputError)
+        outcome["failure"] = reason if expected else f"{type(error).__name__}: {reason}"
 
 
 def write_result(folder: Path, kind: str, content: dict[str, Any]) -> dict[str, Any]:
     """Writes `sweep.json` or `comparison.json`, and returns what the file holds."""
-    result = folders.versioned(kind, content)
+    result = json.loads(json.dumps(folders.versioned(kind, content), default=str))
     with folders.new_file(folder / f"{kind}.json") as draft:
-        folders.write_json(draft, json.loads(json.dumps(result, default=str)))
+        folders.write_json(draft, result)
     return folders.read_json(folder / f"{kind}.json")
-
-
-def validates(dataset: Dataset, config: RunConfig) -> bool:
-    """Tells whether a run has validation rows. A held-out client has no personal model."""
-    held_out = config.method_class.protocol != "own_test" and dataset.numbers("validation")
-    return bool(held_out or dataset.ids(("anchor", "train"), "validation"))

@@ -1,4 +1,4 @@
-"""What a comparison recommends. Every choice here reads validation figures alone."""
+"""Chooses the variant that a comparison recommends, from validation scores alone."""
 
 import shlex
 import statistics
@@ -12,7 +12,7 @@ from pipelines.reports.text.figures import full_title, gap
 from pipelines.runs.run import Run
 from pipelines.runs.site_copy import RUNS
 
-_SMALL_SHARE = 0.2  # of the leader's distance from a perfect score
+_SMALL_SHARE = 0.2  # a gap is small up to this share of the leader's distance from a perfect score
 
 
 def is_personal(method: str) -> bool:
@@ -30,7 +30,7 @@ def verdict(results: Results, use: str, folder: Path) -> tuple[str, dict[str, An
     name, reason = _choose(results, eligible, folder)
     first = results.first(name)
     wanted = ["unseen_clients"] * (use == "new_clients") + ["own_test", "global_test"]
-    protocol = next((one for one in wanted if name in results.scored(one)), None)
+    protocol = next((protocol for protocol in wanted if name in results.ranked(protocol)), None)
     run, personal = Run(folder / first["run"]), is_personal(method[name])
     ranked = (rivals(results, eligible) or [eligible])[0]
     return name, {
@@ -58,9 +58,11 @@ def _export_command(run: Run, out: Path, personal: bool) -> str:
 
 def rivals(results: Results, names: list[str]) -> list[list[str]]:
     """Groups the variants that were validated on the same rows, each group with its best first.
-    Those validated on held-out clients, as personal models can't be, come first."""
+
+    The group that was validated on held-out clients, which personal models can't be, comes first.
+    """
     groups: dict[bool, list[str]] = {False: [], True: []}
-    for name in results.scored(VALIDATION):
+    for name in results.ranked(VALIDATION):
         if name in names:
             groups[_validated_on_shares(results.first(name))].append(name)
     return [group for group in groups.values() if group]
@@ -70,15 +72,18 @@ def small_gap(results: Results, leader: str) -> float:
     """Returns how far behind `leader` a variant may be on validation data, and still be close."""
     metric = METRICS[results.metric]
     perfect = metric.bounds[metric.higher_is_better]
-    return _SMALL_SHARE * abs(results.level(leader, VALIDATION)["mean"] - perfect)
+    return _SMALL_SHARE * abs(results.estimate(leader, VALIDATION)["mean"] - perfect)
 
 
 def _validated_on_shares(run: Summary) -> bool:
+    """Tells whether a run was validated on rows of its training clients."""
     trained = scores_of(run, "own_test").get("clients", {})
     return any(client in trained for client in scores_of(run, VALIDATION).get("clients", ()))
 
 
 def _choose(results: Results, names: list[str], folder: Path) -> tuple[str, str]:
+    """Returns the simplest variant that is as good as the best, and the reason for the choice."""
+
     def simplest(among: list[str]) -> str:
         return min(among, key=lambda name: _complexity(results.runs(name), folder))
 
@@ -88,22 +93,22 @@ def _choose(results: Results, names: list[str], folder: Path) -> tuple[str, str]
         return simplest(names), "It is the simplest, and no validation rows could rank the methods."
     (leader, *others), metric = groups[0], METRICS[results.metric]
     if not others:
-        return leader, "It is the only method compared that has validation rows of this kind."
+        return leader, "No other method that serves this use was validated on the same rows."
     title = full_title(results.metric)
     gaps = {name: results.difference(leader, name, VALIDATION) for name in others}
     small = small_gap(results, leader)
-    # The one-standard-error rule. Two would give up too much where validation clients are few, so
-    # they apply only to a small gap.
+    # A variant within one standard error ties with the leader. Within two, it ties only if the gap
+    # is small, because two would give up too much where validation clients are few.
     tied = [
         name
-        for name, own in gaps.items()
-        if abs(own["mean"]) <= max(own["error"], min(2 * own["error"], small))
+        for name, behind in gaps.items()
+        if abs(behind["mean"]) <= max(behind["error"], min(2 * behind["error"], small))
     ]
     chosen = simplest([leader, *tied])
     if chosen != leader:
         return chosen, (
-            "It is the simplest and cheapest of the methods that validation data can't tell from "
-            f"the best, {leader}, whose {title} there is better by {gap(gaps[chosen], metric)}."
+            f"On validation data, {leader} leads it in {title} by {gap(gaps[chosen], metric)}, "
+            "which may be noise. Of the methods that are so close, it is the simplest and cheapest."
         )
     if tied:
         return leader, (
@@ -117,8 +122,10 @@ def _choose(results: Results, names: list[str], folder: Path) -> tuple[str, str]
 
 
 def _complexity(runs: list[Summary], folder: Path) -> tuple[Any, ...]:
-    """Orders variants: no federation, then FedAvg, then the rest; each by its models' size, and
-    then by its traffic and its steps."""
+    """Returns a key that sorts training alone before FedAvg, and that before other methods.
+
+    Ties go to the variant without `--adapt`, and then to the least size, traffic and steps.
+    """
     first = runs[0]
     size = float(f"{Run(folder / first['run']).start_file.stat().st_size:.1e}")
     traffic = statistics.fmean(run["bytes_down"] + run["bytes_up"] for run in runs)
@@ -128,10 +135,12 @@ def _complexity(runs: list[Summary], folder: Path) -> tuple[Any, ...]:
 
 
 def _federated_or_alone(results: Results, recommended: str) -> dict[str, Any] | None:
-    """Sets a federated variant against each client alone, on the clients' own test shares. Each
-    side is the recommended variant, or else its best on validation data."""
+    """Compares federating with training alone, on the clients' own test rows.
+
+    Each side is the recommended variant if that is of its kind, or else its best on validation data.
+    """
     sides: dict[bool, list[str]] = {False: [], True: []}
-    tested = results.scored("own_test")
+    tested = results.ranked("own_test")
     for name in results.summaries:
         if name in tested and (method := results.first(name)["method"]) != POOLED:
             sides[method == ALONE].append(name)
@@ -141,11 +150,9 @@ def _federated_or_alone(results: Results, recommended: str) -> dict[str, Any] | 
         recommended if recommended in side else (rivals(results, side) or [side])[0][0]
         for side in sides.values()
     )
-    found = results.difference(federated, alone, "own_test")
-    better = "federated" if METRICS[results.metric].sign * found["mean"] > 0 else "alone"
-    return {
-        "federated": federated,
-        "alone": alone,
-        **found,
-        "better": better if found["clear"] else None,
-    }
+    difference = results.difference(federated, alone, "own_test")
+    better: str | None = (
+        "federated" if METRICS[results.metric].sign * difference["mean"] > 0 else "alone"
+    )
+    better = better if difference["clear"] else None
+    return {"federated": federated, "alone": alone, **difference, "better": better}

@@ -1,4 +1,4 @@
-"""Finds the files that options name, so that a finished run is reused only if they are unchanged."""
+"""Finds the files that options name, so that a run is reused only if they are unchanged."""
 
 import re
 import sys

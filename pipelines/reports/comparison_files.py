@@ -35,7 +35,12 @@ def _rows(comparison: Comparison, table: str) -> Iterator[dict[str, Any]]:
     for protocol, standing in comparison["protocols"].items():
         for row in standing[table]:
             low, high = row["interval"] or (None, None)
-            yield row | {"protocol": protocol, "metric": comparison["metric"], "low": low, "high": high}
+            yield row | {
+                "protocol": protocol,
+                "metric": comparison["metric"],
+                "low": low,
+                "high": high,
+            }
 
 
 def _client_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:

@@ -56,7 +56,11 @@ def _comparison_page(path: Path) -> Document:
         raise InputError(f"{path} is unfinished. Run the same `fedweave compare` again.")
     comparison = folders.read_json(path / "comparison.json")
     groups = {
-        name: [charts.FinishedRun(path / run) for repeat in variant["repeats"] for run in repeat["runs"]]
+        name: [
+            charts.FinishedRun(path / run)
+            for repeat in variant["repeats"]
+            for run in repeat["runs"]
+        ]
         for name, variant in comparison["variants"].items()
         if name not in comparison["dropped"]
     }

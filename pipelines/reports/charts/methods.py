@@ -24,9 +24,7 @@ def _routing(run: FinishedRun) -> Iterator[Picture]:
         title = f"Routing: {run.summary['protocol']}"
         axes = heat_map(title, [rows[name] for name in names], names, experts)
         axes.set(xlabel="expert", ylabel="client")
-        yield Picture(
-            axes.figure, "Percent of each client's rows that went to each expert."
-        )
+        yield Picture(axes.figure, "Percent of each client's rows that went to each expert.")
 
 
 def _load(run: FinishedRun) -> Iterator[Picture]:
@@ -44,7 +42,9 @@ def _load(run: FinishedRun) -> Iterator[Picture]:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     if len(load) <= 10:
         add_legend(axes, [*map(str, range(len(load)))], areas, 5)
-    yield Picture(axes.figure, "Each expert's share of the ordinary clients' choices. Anchors are left out.")
+    yield Picture(
+        axes.figure, "Each expert's share of the ordinary clients' choices. Anchors are left out."
+    )
 
 
 def _lambdas(run: FinishedRun) -> Iterator[Picture]:
@@ -98,4 +98,6 @@ def _gate_weights(run: FinishedRun) -> Iterator[Picture]:
         axes.hist([*weights.values()], bins=40, range=(0, 1))
         axes.set_ylabel("clients")
     axes.set_xlim(0, 1)
-    yield Picture(axes.figure, "Each client's mean weight on its test rows. Its private expert has the rest.")
+    yield Picture(
+        axes.figure, "Each client's mean weight on its test rows. Its private expert has the rest."
+    )

@@ -54,10 +54,14 @@ def learning_curves(groups: Groups) -> Iterator[Picture]:
     """Draws the score that most variants have by round, or else the loss, against each cost."""
 
     def variants_with(column: str) -> list[str]:
-        return [name for name, runs in groups.items() if runs[0].history[-1].get(column) is not None]
+        return [
+            name for name, runs in groups.items() if runs[0].history[-1].get(column) is not None
+        ]
 
     metric = _first_run(groups).summary["metric"]
-    column = max(f"validation_{metric}", f"global_test_{metric}", key=lambda name: len(variants_with(name)))
+    column = max(
+        f"validation_{metric}", f"global_test_{metric}", key=lambda name: len(variants_with(name))
+    )
     column = column if variants_with(column) else "loss"
     shown, title = variants_with(column), column.replace("_", " ").capitalize()
     title = re.sub(r"\b(rmse|mae|auc|f1|r2)\b", lambda match: match[0].upper(), title)
@@ -66,7 +70,9 @@ def learning_curves(groups: Groups) -> Iterator[Picture]:
         note += f" Not scored by round: {', '.join(absent)}."
     for cost, summed in _COSTS.items() if shown else ():
         axes = new_axes(f"{title} against {cost}")
-        lines = [_curve(axes, groups[name], column, summed, [*groups].index(name)) for name in shown]
+        lines = [
+            _curve(axes, groups[name], column, summed, [*groups].index(name)) for name in shown
+        ]
         axes.grid(alpha=0.3)
         if column != "loss" and METRICS[metric].unit == "%":
             axes.yaxis.set_major_formatter(PercentFormatter(1))

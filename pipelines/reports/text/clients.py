@@ -77,5 +77,7 @@ def worst_client(clients: Clients, metric: str) -> Iterator[Answer]:
     detail += f", on {scores['examples']:,.0f} rows." if "examples" in scores else "."
     if ranking[0] != worst:
         lowest = shown.format(clients[ranking[0]][metric])
-        detail += f" {ranking[0]} has {lowest}, but too few rows of a class for that to be reliable."
+        detail += (
+            f" {ranking[0]} has {lowest}, but too few rows of a class for that to be reliable."
+        )
     yield Answer("Worst client", worst, detail)

@@ -206,7 +206,10 @@ def by_client_and_method(comparison: Comparison, max_clients: int) -> Iterator[S
         clients = variants.get(comparison["recommended"]) or next(iter(variants.values()))
         rows = [
             [client, f"{clients[client]['examples']:,.0f}"]
-            + [client_text.score_cell(scores.get(client, {}), metric) for scores in variants.values()]
+            + [
+                client_text.score_cell(scores.get(client, {}), metric)
+                for scores in variants.values()
+            ]
             for client in client_text.worst_first(clients, metric)[:max_clients]
         ]
         notes = client_text.client_notes(clients, max_clients, "clients.csv")

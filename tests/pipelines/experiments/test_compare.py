@@ -1,6 +1,7 @@
 import json
 import shlex
 
+import keras
 import numpy as np
 import pytest
 
@@ -10,6 +11,7 @@ from pipelines.data.dataset import Dataset
 from pipelines.evaluation.protocols import SharedEvaluator
 from pipelines.experiments import default_study, fairness
 from pipelines.experiments.variants import read_variants
+from pipelines.options import named_files
 from pipelines.runs.run import Run
 from pipelines.training import stage as stages
 from pipelines.training.config import RunConfig
@@ -22,12 +24,69 @@ def test_variants_take_the_shared_options_that_they_have_and_do_not_set():
     methods = ["fedavg", "fedavg", "wide:ddome+adapt+top-k=3"]
     tables = {"mine": {"method": "ddome", "batch_size": 4}}
     found = read_variants(methods, tables, {"top_k": 1}, ["batch_size=8,16,8", "momentum=0,0.5"])
-    assert {one.name: (one.options, len(one.grid)) for one in found} == {
+    assert {variant.name: (variant.options, len(variant.grid)) for variant in found} == {
         "fedavg": ({"method": "fedavg"}, 4),
         "fedavg (2)": ({"method": "fedavg"}, 4),
         "wide": ({"method": "ddome", "adapt": True, "top_k": "3"}, 4),
         "mine": ({"method": "ddome", "top_k": 1, "batch_size": 4}, 2),
     }
+
+
+def test_a_variant_may_list_its_own_settings_if_the_others_have_a_choice_too():
+    listed = {"method": "fedprox", "grid": [{"mu": 1}, {"mu": 2, "batch-size": 4}]}
+    plain, tuned = read_variants(["fedavg"], {"tuned": listed}, {}, ["batch_size=8,16"])
+    assert plain.grid == [{"batch_size": "8"}, {"batch_size": "16"}]
+    assert (tuned.options, tuned.grid) == (
+        {"method": "fedprox"},
+        [{"mu": 1}, {"mu": 2, "batch_size": 4}],
+    )
+    with pytest.raises(pipelines.InputError, match="fedavg has nothing to choose"):
+        read_variants(["fedavg"], {"tuned": listed}, {}, ())
+    wrong = {
+        "must list settings": {"mu": 1},
+        "can't be tuned": [{"seed": 1}],
+        "a number": [{"mu": "x"}],
+    }
+    for message, grid in wrong.items():
+        with pytest.raises(pipelines.InputError, match=message):
+            read_variants([], {"tuned": {**listed, "grid": grid}}, {}, ())
+
+
+def test_a_run_is_trained_again_after_its_model_file_has_changed(tmp_path):
+    x = np.linspace(-1, 1, 100)
+    file = files.write_csv(tmp_path / "in.csv", [["x", "y"], *zip(x, x > 0, strict=True)])
+    data, path = pipelines.partition(file, tmp_path / "data", scheme="iid"), tmp_path / "m.keras"
+    model = keras.Sequential([keras.Input([1]), keras.layers.Dense(2)])
+
+    def accuracy(slope):
+        model.set_weights([np.array([[-slope, slope]]), np.zeros(2)])
+        model.save(path)
+        options = {"methods": "fedavg", "model": path, "rounds": 0, "pretrain_steps": 0, "seeds": 1}
+        comparison = pipelines.compare(data, tmp_path / "out", **options)
+        return comparison["protocols"]["global_test"]["methods"][0]["mean"]
+
+    assert accuracy(1) > 0.8 and accuracy(-1) < 0.2
+
+
+@pytest.mark.parametrize(
+    ("options", "file"),
+    [
+        ({"public_data": "rows.csv"}, "rows.csv"),
+        ({"prototypes": ["small=mlp:1:0.5", "large=big.keras:2"]}, "big.keras"),
+        ({"encoder": "./weights+frozen"}, "weights/config.json"),
+        ({"model": "my_package.nets:build"}, "my_package/nets.py"),
+        ({"loss": "my_losses:huber"}, "my_losses.py"),
+    ],
+)
+def test_the_content_of_every_file_that_an_option_names_counts(
+    options, file, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).write_text("before")
+    before = named_files.checksums(options)
+    (tmp_path / file).write_text("after")
+    assert len(before) == 1 and named_files.checksums(options) != before
 
 
 def test_a_comparison_survives_a_failure_and_is_not_trained_again(
@@ -46,10 +105,10 @@ def test_a_comparison_survives_a_failure_and_is_not_trained_again(
     assert list(found["protocols"]) == ["unseen_clients", "own_test", "global_test"]
 
     runs = {
-        name: [out / one["runs"][0] for one in own["repeats"]]
-        for name, own in found["variants"].items()
+        name: [out / repeat["runs"][0] for repeat in variant["repeats"]]
+        for name, variant in found["variants"].items()
     }
-    starts = {name: [(run / "start.npz").read_bytes() for run in own] for name, own in runs.items()}
+    starts = {name: [(run / "start.npz").read_bytes() for run in runs[name]] for name in runs}
     assert starts["fedavg"] == starts["centralized"] and len(set(starts["fedavg"])) == 2
     rows = {row["name"]: row for row in files.read_csv(out / "comparison.csv")[:3]}
     summaries = [pipelines.inspect(run)["summary"] for run in runs["fedavg"]]
@@ -77,13 +136,12 @@ def test_methods_get_one_model_and_the_same_tuning_and_the_rest_is_listed(clinic
     shared, alone, big = fairness.with_one_model(variants, dataset)
     assert (shared.options["model"], alone.options["architectures"]) == ("mlp", ["mlp"])
     assert big.options["architectures"] == ["mlp-9"]
-    tuned = fairness.with_tuning(shared, dataset, stops=True, rates=3)
-    assert tuned.options["patience"] and [one["learning_rate"] for one in tuned.grid] == [
-        0.0125,
-        0.05,
-        0.2,
-    ]
-    stored = {one.name: RunConfig.of(dataset, one.options).flat() for one in (shared, alone)}
+    tuned = fairness.with_tuning(shared, dataset, stop_early=True, rates=3)
+    assert tuned.options["patience"]
+    assert [settings["learning_rate"] for settings in tuned.grid] == [0.0125, 0.05, 0.2]
+    stored = {
+        variant.name: RunConfig.of(dataset, variant.options).flat() for variant in (shared, alone)
+    }
     assert fairness.what_differs(stored, set()).keys() == {"rounds", "local_epochs"}
 
     found, refused = default_study.candidates(dataset, "trained_clients", {"update_clip": 1})
@@ -121,9 +179,11 @@ def test_repeats_can_leave_each_client_out_or_partition_anew(tmp_path, monkeypat
     monkeypatch.chdir("/")
     settings = {"methods": "fedavg", **QUICK}
     found = pipelines.compare(data, tmp_path / "out", vary="client", **settings)
-    runs = [tmp_path / "out" / one["runs"][0] for one in found["variants"]["fedavg"]["repeats"]]
+    runs = [
+        tmp_path / "out" / repeat["runs"][0] for repeat in found["variants"]["fedavg"]["repeats"]
+    ]
     scored = [pipelines.inspect(run)["summary"]["accuracy_by_client"] for run in runs]
-    assert [[*one] for one in scored] == [["f"], ["g"]]
+    assert [[*clients] for clients in scored] == [["f"], ["g"]]
     (row,) = found["protocols"]["unseen_clients"]["methods"]
     assert row["values"] == [scored[0]["f"], scored[1]["g"]]
 
@@ -161,6 +221,6 @@ def test_the_default_study_tunes_its_candidates_and_needs_no_input_file(tmp_path
     found = pipelines.compare(data, tmp_path / "out", budget=2, **quick)
     assert [*found["variants"]] == ["fedavg+model=linear", "standalone+model=linear", "finetune"]
     assert (found["vary"], found["differs"], found["failures"]) == ("training", {}, {})
-    chosen = [own["repeats"][0]["chosen"] for own in found["variants"].values()]
+    chosen = [variant["repeats"][0]["chosen"] for variant in found["variants"].values()]
     assert chosen == [{"learning_rate": 0.05}] * 3  # in one round, the higher rate gets further
     assert found["recommended"] == "finetune"  # it trains five epochs more

@@ -4,25 +4,26 @@ from scipy import stats
 
 from pipelines.experiments.intervals import over_clients
 from pipelines.experiments.results import Results
-from pipelines.experiments.standings import standings
-from pipelines.reports import markup
 
 
 def ranked(metric="r2", **values):
     costs = {"rounds": 1, "bytes_down": 0, "bytes_up": 0, "seconds": 0}
     summaries = {
-        name: [[{"method": name, "protocols": {"own_test": {metric: one}}, **costs}] for one in own]
-        for name, own in values.items()
+        name: [
+            [{"method": name, "protocols": {"own_test": {metric: score}}, **costs}]
+            for score in scores
+        ]
+        for name, scores in values.items()
     }
-    return standings(Results(summaries, metric))["own_test"]
+    return Results(summaries, metric).standings()["own_test"]
 
 
 @pytest.mark.parametrize("count", [2, 3, 20])
 def test_intervals_agree_with_scipy(count, random):
     a, b = random.uniform(-900, -800, count), random.uniform(-2000, -1900, count)
     found = ranked(b=b, a=a)
-    for row, own in zip(found["methods"], (a, b), strict=True):
-        expected = stats.t.interval(0.95, count - 1, own.mean(), stats.sem(own))
+    for row, scores in zip(found["methods"], (a, b), strict=True):
+        expected = stats.t.interval(0.95, count - 1, scores.mean(), stats.sem(scores))
         np.testing.assert_allclose(row["interval"], expected)
     (difference,) = found["differences"]
     expected = stats.t.interval(0.95, count - 1, (a - b).mean(), stats.sem(a - b))
@@ -44,7 +45,7 @@ def test_more_repeats_on_the_same_clients_leave_the_doubt_about_clients(random):
 
 def test_splits_that_share_rows_get_the_corrected_variance(random):
     scores = random.uniform(size=10)
-    found = over_clients([{"a": one, "b": one + 1} for one in scores], overlap=0.25)
+    found = over_clients([{"a": score, "b": score + 1} for score in scores], overlap=0.25)
     assert found["error"] == pytest.approx(np.sqrt((0.1 + 0.25) * scores.var(ddof=1)))
 
 
@@ -53,7 +54,7 @@ def test_noise_alone_seldom_gives_a_clear_difference(of_runs, of_clients, random
     def is_clear():
         gaps = random.normal(size=(3, 12)) + of_runs * random.normal(size=(3, 1))
         gaps += of_clients * random.normal(size=12)
-        low, high = over_clients([dict(enumerate(own)) for own in gaps.tolist()])["interval"]
+        low, high = over_clients([dict(enumerate(row)) for row in gaps.tolist()])["interval"]
         return low * high > 0
 
     assert np.mean([is_clear() for _ in range(600)]) < 0.1
@@ -70,11 +71,6 @@ def test_a_winner_is_clearly_ahead_of_every_federated_method():
 def test_a_repeat_without_the_metric_is_left_out_of_its_pairs():
     found = ranked(a=[0.5, None, 0.7], b=[0.4, 0.9, 0.2])
     assert found["differences"][0]["mean"] == pytest.approx(0.3)
-
-
-def test_names_stay_text_in_markdown_and_latex():
-    assert markup.markdown("a|<b>*c*\n") == r"a\|\<b\>\*c\* "
-    assert markup.latex(r"[5%] & \x_y") == r"{[}5\%{]} \& \textbackslash{}x\_y"
 
 
 def test_the_lowest_error_wins():

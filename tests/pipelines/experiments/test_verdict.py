@@ -19,7 +19,9 @@ def results(tmp_path, monkeypatch):
     def clients(mean):
         noise = random.normal(0, 0.02, 6)
         return {
-            "clients": {at: {"accuracy": mean + one} for at, one in enumerate(noise - noise.mean())}
+            "clients": {
+                n: {"accuracy": mean + shift} for n, shift in enumerate(noise - noise.mean())
+            }
         }
 
     def summary(name, validation, test):
@@ -32,7 +34,7 @@ def results(tmp_path, monkeypatch):
         }
 
     return lambda scores: Results(
-        {name: [[summary(name, *own)] for _ in range(3)] for name, own in scores.items()},
+        {name: [[summary(name, *pair)] for _ in range(3)] for name, pair in scores.items()},
         "accuracy",
     )
 
@@ -43,7 +45,7 @@ def test_the_choice_follows_validation_data_and_prefers_the_simplest_of_equals(r
 
     assert chosen(fedavg=(0.7, 0.9), scaffold=(0.8, 0.5), centralized=(0.9, 0.9))[0] == "scaffold"
     name, why = chosen(fedavg=(0.799, 0.5), scaffold=(0.8, 0.9), standalone=(0.9, 0.9))
-    assert name == "fedavg" and "can't tell from the best, scaffold" in why["reason"]
+    assert name == "fedavg" and "scaffold leads it in accuracy by 0.1 points" in why["reason"]
     assert (why["protocol"], why["federated_or_alone"]["better"]) == ("unseen_clients", "alone")
 
     name, why = chosen("trained_clients", fedavg=(0.8, 0.8), standalone=(0.799, 0.8))
@@ -55,7 +57,7 @@ def test_the_choice_follows_validation_data_and_prefers_the_simplest_of_equals(r
 def test_only_candidates_far_behind_are_dropped_and_never_the_yardsticks(results):
     scores = {"fedavg": 0.8, "ddome": 0.78, "fedavg+adapt": 0.6, default_study.LINEAR: 0.5}
     scores |= {"standalone": 0.5, "standalone+model=linear": 0.4}
-    found = default_study.hopeless(results({name: (own, 0.9) for name, own in scores.items()}))
+    found = default_study.hopeless(results({name: (score, 0.9) for name, score in scores.items()}))
     assert found.keys() == {"fedavg+adapt", "standalone+model=linear"}
 
 

@@ -16,7 +16,7 @@ def test_each_method_gets_its_own_pictures(routed_run, personal_run, tmp_path):
         for name, run in (("routed", routed_run), ("personal", personal_run))
     )
     assert "ordinary clients&#x27; choices" in routed and "label skew" in routed
-    assert "The rest is on its own" in personal and "choices" not in personal
+    assert "Its private expert has the rest" in personal and "clients&#x27; choices" not in personal
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
