@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.metrics import resolve_metric, task_kind
+from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import Dataset
 from pipelines.experiments import default_study, fairness, trials
 from pipelines.experiments.repeats import Plan, Repeat, plan_repeats
 from pipelines.experiments.results import Results, Summary
 from pipelines.experiments.variants import Over, Variant, read_variants
 from pipelines.experiments.verdict import is_personal, verdict
-from pipelines.federation.connection import open_dataset
 from pipelines.options.commands import CompareOptions
 from pipelines.reports.comparison_files import write_comparison_files
 from pipelines.runs.run import Run
+from pipelines.sites.kit import open_dataset
 from pipelines.training.config import parse_training_options
 
 _log = logging.getLogger("fedweave")
@@ -50,7 +50,7 @@ def compare(
     if "method" in options:
         raise InputError("compare takes --methods, such as --methods fedavg,ddome.")
     dataset, folder = open_dataset(Path(data), options), Path(out)
-    task, stop_early = task_kind(dataset.manifest), "rounds" not in options
+    task, stop_early = stored_task(dataset.manifest), "rounds" not in options
     settings = dataclasses.replace(settings, use=_use(dataset, settings))
     skipped: dict[str, str] = {}
     trial_rounds = None
@@ -60,7 +60,7 @@ def compare(
         options = {**options, **work}
     compared = read_variants(settings.methods, variants or {}, options, over)
     shared = parse_training_options({**compared[0].options, "seed": options.get("seed", 0)})[1]
-    metric = resolve_metric(shared.metric, task, len(dataset.classes))
+    metric = task.resolve_metric(shared.metric)
     has_grids = any(compared[0].grid)
     rates = 0 if has_grids else settings.budget or default_study.RATES * is_default
     compared = fairness.on_one_budget(fairness.with_one_model(compared, dataset), settings.budget)
@@ -81,7 +81,7 @@ def compare(
         ]
         study = _Study(folder, compared, plan, metric, None if has_grids else trial_rounds)
         study.run(drop_hopeless=is_default)
-        content = {"task": task, **study.findings(str(settings.use)), "skipped": skipped}
+        content = {"task": task.kind, **study.findings(str(settings.use)), "skipped": skipped}
         comparison = trials.write_result(folder, "comparison", content)
         write_comparison_files(folder, comparison)
         return comparison

@@ -3,7 +3,7 @@
 import math
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.metrics import CLASSIFICATION, METRICS, NEXT_TOKEN
+from keras_models.tasks.registry import METRICS, stored_task
 from pipelines.data.dataset import Dataset
 from pipelines.experiments.results import VALIDATION, Results
 from pipelines.experiments.variants import Settings
@@ -27,7 +27,8 @@ def candidates(
     """Returns the variants that suit the data, and the reason for each that can't run."""
     plain = RunConfig.of(dataset, {**shared, "method": "fedavg"})
     linear = {"model": "linear", "init": None}
-    alone, adapt = {"method": ALONE, "adapt": False}, plain.population.task == CLASSIFICATION
+    alone, task = {"method": ALONE, "adapt": False}, stored_task(dataset.manifest)
+    adapt = task.has_classes
     variants: dict[str, Settings] = {
         LINEAR: {"method": "fedavg", **linear},
         "fedavg": {"method": "fedavg"},
@@ -44,7 +45,7 @@ def candidates(
         variants["finetune"] = {"method": "finetune", "adapt": False}
     refused = {}
     for name, options in variants.items():
-        if plain.population.task == NEXT_TOKEN and options.get("model") == "linear":
+        if task.reads_windows and options.get("model") == "linear":
             refused[name] = "A linear model does not predict next tokens."
             continue
         try:

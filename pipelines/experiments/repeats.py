@@ -44,7 +44,7 @@ class Repeat:
             from pipelines.data.job.stage import partition  # Beam is slow to import
 
             _log.info("Partitioning the input again, for %s.", self.name)
-            task = {"task": self.base.task["kind"]}  # format 1 has classes, whatever they look like
+            task = {"task": manifest["task"]["kind"]}  # so that no other seed infers another
             options = {**manifest["options"], **manifest["source"], **task, **self.changes}
             partition(options.pop("input"), path, **options)
         dataset = Dataset(path)
@@ -74,7 +74,7 @@ class Plan:
         With a time column they do not, since every repeat tests on the latest rows.
         """
         dataset = self.repeats[0].dataset
-        if self.vary != "partition" or dataset.manifest["options"].get("time_column"):
+        if self.vary != "partition" or dataset.manifest["options"]["time_column"]:
             return {}
         shares = [
             dataset.clients[number]["shares"] for number in dataset.numbers("anchor", "train")
@@ -139,7 +139,7 @@ def _validation_changes(base: Dataset, use: str | None, personal: bool) -> dict[
         return {}
     if use == "trained_clients":
         return {"validation_clients": 0}
-    has_shares = base.manifest["options"].get("validation_share")
+    has_shares = base.manifest["options"]["validation_share"]
     return {"validation_share": 0.1} if personal and not has_shares else {}
 
 

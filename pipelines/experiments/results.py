@@ -6,7 +6,8 @@ import itertools
 import statistics
 from typing import Any
 
-from keras_models.tasks.metrics import METRICS, counted_clients, worst_tenth
+from keras_models.tasks.metrics import counted_clients, worst_tenth
+from keras_models.tasks.registry import METRICS
 from pipelines.evaluation.scores import Scores, mean
 from pipelines.experiments.intervals import Estimate, Figures, over_clients, paired
 from pipelines.options.registry import POOLED
@@ -69,7 +70,7 @@ class Results:
         return {**over_clients(figures, METRICS[self.metric].bounds, overlap), "values": values}
 
     def difference(self, ahead: str, behind: str, protocol: str) -> Estimate:
-        """Returns the first's score minus the second's. It is `clear` if its interval excludes 0."""
+        """Returns `ahead` minus `behind`. The difference is `clear` if its interval excludes 0."""
         low, high = METRICS[self.metric].bounds
         differences = paired(self.figures(ahead, protocol), self.figures(behind, protocol))
         estimate = over_clients(differences, (low - high, high - low), self.overlaps.get(protocol))

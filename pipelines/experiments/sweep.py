@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.metrics import resolve_metric, task_kind
+from keras_models.tasks.registry import stored_task
 from pipelines.data.spreadsheets import write_csv
 from pipelines.experiments.trials import best_of, open_trials, try_each, write_result
 from pipelines.experiments.variants import Over, grid_of, read_over
-from pipelines.federation.connection import open_dataset
+from pipelines.sites.kit import open_dataset
 from pipelines.training.config import parse_training_options
 from tfx_artifacts.store import folders
 
@@ -31,8 +31,7 @@ def sweep(
         The content of `sweep.json`: all `trials`, and the `best` on validation data.
     """
     dataset, folder, choices = open_dataset(Path(data), options), Path(out), read_over(over)
-    metric = parse_training_options(options)[1].metric
-    metric = resolve_metric(metric, task_kind(dataset.manifest), len(dataset.classes))
+    metric = stored_task(dataset.manifest).resolve_metric(parse_training_options(options)[1].metric)
     if not choices:
         raise InputError("Say what to try, such as --over experts=2,5 --over top_k=1,2.")
     grid = grid_of(options, choices)

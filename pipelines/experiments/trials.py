@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.metrics import METRICS
+from keras_models.tasks.registry import METRICS
 from pipelines.clients.store import sharing_rows
 from pipelines.data.dataset import Dataset
 from pipelines.evaluation.summary import totals
 from pipelines.experiments.variants import Settings
+from pipelines.federated import open_federation
 from pipelines.options import named_files
 from pipelines.options.training import NO_EFFECT
 from pipelines.reports.text.figures import describe_options
@@ -74,8 +75,8 @@ def tested(folder: Path, dataset: Dataset, options: Settings, heading: str) -> d
     name = _run_name(dataset, RunConfig.of(dataset, options))
     if not (folder / name / "summary.json").exists():
         _log.info("%s", heading)
-        stage.train(dataset.path, folder / name, resume=True, **options)
-    return {**folders.read_json(folder / name / "summary.json"), "run": name}
+        stage.train_and_evaluate(open_federation(dataset.path), folder / name, True, options)
+    return {**folders.read_result(folder / name / "summary.json"), "run": name}
 
 
 def _validated(
@@ -93,7 +94,7 @@ def _validated(
     path, fit_adapt = folder / name, fit_adapt and config.local.adapt
     if fit_adapt or not _is_finished(path):
         _log.info("%s", heading)
-        with stage.trained(dataset, path, True, options) as (run, evaluator):
+        with stage.trained(open_federation(dataset.path), path, True, options) as (run, evaluator):
             if fit_adapt:
                 kept = run.snapshot(run.kept_checkpoint(), evaluator.parameter_spec)
                 adapted = evaluator.validate(evaluator.adapted(run, kept)[0])
@@ -145,4 +146,4 @@ def write_result(folder: Path, kind: str, content: dict[str, Any]) -> dict[str, 
     result = json.loads(json.dumps(folders.versioned(kind, content), default=str))
     with folders.new_file(folder / f"{kind}.json") as draft:
         folders.write_json(draft, result)
-    return folders.read_json(folder / f"{kind}.json")
+    return folders.read_result(folder / f"{kind}.json")

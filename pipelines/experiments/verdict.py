@@ -5,12 +5,12 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from keras_models.tasks.metrics import METRICS
+from keras_models.tasks.registry import METRICS
 from pipelines.experiments.results import VALIDATION, Results, Summary, scores_of
 from pipelines.options.registry import ALONE, POOLED, load_method
 from pipelines.reports.text.figures import full_title, gap
 from pipelines.runs.run import Run
-from pipelines.runs.site_copy import RUNS
+from pipelines.sites.run_copy import RUNS
 
 _SMALL_SHARE = 0.2  # a gap is small up to this share of the leader's distance from a perfect score
 
@@ -137,7 +137,7 @@ def _complexity(runs: list[Summary], folder: Path) -> tuple[Any, ...]:
 def _federated_or_alone(results: Results, recommended: str) -> dict[str, Any] | None:
     """Compares federating with training alone, on the clients' own test rows.
 
-    Each side is the recommended variant if that is of its kind, or else its best on validation data.
+    The recommended variant stands for its side. The other side sends its best on validation data.
     """
     sides: dict[bool, list[str]] = {False: [], True: []}
     tested = results.ranked("own_test")

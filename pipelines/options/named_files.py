@@ -54,7 +54,7 @@ def checksums(options: Mapping[str, Any]) -> list[str]:
 
     A missing file is left out, since the command that reads it has the better message.
     """
-    paths = list(_source_files(options))
+    paths = list(source_files(options))
 
     def collect(path: str) -> str:
         paths.append(Path(path).expanduser())
@@ -64,8 +64,8 @@ def checksums(options: Mapping[str, Any]) -> list[str]:
     return [checksum(path) for path in paths if path.exists()]
 
 
-def _source_files(options: Mapping[str, Any]) -> Iterator[Path]:
-    """Finds the modules without importing them, since that would run the user's code."""
+def source_files(options: Mapping[str, Any]) -> Iterator[Path]:
+    """Finds the module of each MODULE:FUNCTION without importing it, which would run its code."""
     for name in (*_MODEL_OPTIONS, "method", "loss"):
         value = options.get(name) or ""
         for module in _MODULE.findall(value if isinstance(value, str) else ",".join(value)):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from keras_models.tasks.metrics import METRICS
+from keras_models.tasks.registry import METRICS
 from pipelines.data.spreadsheets import write_csv
 from pipelines.reports.document.markup import to_latex, to_markdown
 from pipelines.reports.text.clients import CLIENTS_ON_A_PAGE

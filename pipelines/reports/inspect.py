@@ -35,7 +35,7 @@ def inspect(
         return _inspect_dataset(path, picture)
     if kind == "run":
         run = Run(path)
-        summary = folders.read_json(run.summary_file) if run.summary_file.exists() else None
+        summary = folders.read_result(run.summary_file) if run.summary_file.exists() else None
         return {**run.manifest, "rounds_done": run.last_checkpoint().round, "summary": summary}
     if saved_model.is_export(path) or saved_model.versions(path):
         export = saved_model.Export(path)
@@ -54,8 +54,8 @@ def _inspect_dataset(path: Path, picture: str | PathLike[str] | None) -> dict[st
         draw_labels(dataset, Path(picture))
     return {
         **dataset.manifest,
-        "task": dataset.task["kind"],
-        "targets": dataset.task,
+        "task": dataset.manifest["task"]["kind"],
+        "targets": dataset.manifest["task"],
         "strata": dataset.strata,
         "server_rows_from_clients": dataset.server_rows_from_clients,
         "label_skew": label_skew(dataset.clients),

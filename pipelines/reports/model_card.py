@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from keras_models.base.options import option_value
-from keras_models.tasks.metrics import METRICS, main_metric, task_kind
+from keras_models.tasks.metrics import main_metric
+from keras_models.tasks.registry import METRICS, stored_task
 from pipelines.data.dataset import Dataset
 from pipelines.options.training import RuntimeOptions
 from pipelines.reports.document.markup import to_markdown
@@ -14,7 +15,7 @@ from pipelines.reports.text import adaptation as adaptation_text
 from pipelines.reports.text import privacy as privacy_text
 from pipelines.reports.text.export import describe_calibration, kind_of_feature
 from pipelines.reports.text.figures import capital, counted
-from pipelines.reports.text.run import trivial_score, trivial_title
+from pipelines.reports.text.run import trivial_score
 
 Manifest = dict[str, Any]
 _PROTOCOLS = {
@@ -40,12 +41,7 @@ def model_card(
 
 def _data(export: Manifest, run: Manifest, dataset: Dataset | None) -> Iterator[str]:
     names = ", ".join(export["classes"])
-    target = {
-        "classification": f"{export['label']}: {names}",
-        "multilabel": f"any number of these labels: {names}",
-        "next_token": f"the next token of {names}",
-    }
-    yield f"It predicts {target.get(task_kind(export), names)}."
+    yield f"It predicts {stored_task(export).describe_prediction(export['label'], names)}."
     if export["dataset_fingerprint"]:
         yield f"The dataset's fingerprint is {export['dataset_fingerprint']}."
     if dataset and not export["privacy"]:
@@ -88,10 +84,10 @@ def _figures(export: Manifest, summary: dict[str, Any] | None) -> Iterator[Block
     if not summary:
         yield "These weights had not been evaluated when they were exported."
         return
-    kind = task_kind(export)
-    main = METRICS[main_metric(kind)]
+    task = stored_task(export)
+    main = METRICS[main_metric(task.kind)]
     if export["client"] is not None and not export["privacy"]:
-        by_client = summary["protocols"]["own_test"][f"{main_metric(kind)}_by_client"]
+        by_client = summary["protocols"]["own_test"][f"{main_metric(task.kind)}_by_client"]
         score = main.format(by_client.get(export["client"]))
         yield f"{capital(main.title)} on this client's own test rows: {score}."
         return
@@ -99,17 +95,17 @@ def _figures(export: Manifest, summary: dict[str, Any] | None) -> Iterator[Block
         protocol: scores["prototypes"].get(export["prototype"]) if export["prototype"] else scores
         for protocol, scores in summary["protocols"].items()
     }
-    metrics = [name for name in METRICS if name in summary]
+    metrics = [name for name in task.metrics if name in summary]
     rows = [
         [
             *(protocol, _PROTOCOLS.get(protocol, "")),
             *(METRICS[name].format(scores.get(name)) for name in metrics),
-            *(trivial_score(scores, kind), main.format(scores.get("worst_tenth"))),
+            *(trivial_score(scores, task.kind), main.format(scores.get("worst_tenth"))),
         ]
         for protocol, scores in protocols.items()
         if scores
     ]
-    yield Table(["protocol", "scored on", *metrics, trivial_title(kind), "worst_tenth"], rows)
+    yield Table(["protocol", "scored on", *metrics, task.trivial_title, "worst_tenth"], rows)
     if export["privacy"]:
         yield privacy_text.estimate(export["privacy"], summary)
     yield from _by_output(protocols[summary["protocol"]] or {}, summary["protocol"])
@@ -133,14 +129,13 @@ def _privacy(export: Manifest, run: Manifest, dataset: Dataset | None) -> Iterat
     if privacy := export["privacy"]:
         yield f"{privacy_text.guarantee(privacy)} {privacy_text.mechanism(privacy)}"
         yield privacy_text.NOT_COVERED
-        if run.get("server_rows_from_clients") or (dataset and dataset.server_rows_from_clients):
+        if run["server_rows_from_clients"] or (dataset and dataset.server_rows_from_clients):
             yield "The server's rows were taken from the clients. ε does not cover those rows."
         if export["client"] is not None or export["slim"]:
             yield "Nor does ε cover the client or device that this model was fitted to."
     else:
         yield "Federated training alone is no privacy guarantee: weights can reveal training data."
-    if task_kind(export) == "next_token":
-        yield "What it writes may repeat passages that it was trained on."
+    yield from stored_task(export).caveats
     if any(feature["type"] in ("number", "category") for feature in export["features"]):
         rows = "server's" if privacy else "training"
         yield f"The model contains the column statistics and category names of the {rows} rows."
@@ -149,10 +144,10 @@ def _privacy(export: Manifest, run: Manifest, dataset: Dataset | None) -> Iterat
 def _limits(export: Manifest) -> Iterator[str]:
     yield "The figures hold for data like the training clients', but any row gets an answer."
     yield "Figures of different protocols can't be compared."
-    calibration = export.get("calibration") or {}
-    if adaptation := export.get("adaptation"):
+    calibration = export["calibration"] or {}
+    if adaptation := export["adaptation"]:
         yield from adaptation_text.sentences(adaptation)
-    elif task_kind(export) != "regression" and not calibration.get("temperature"):
+    elif stored_task(export).activation and not calibration.get("temperature"):
         yield "Probabilities are not calibrated."
     if calibration:
         yield from describe_calibration(export)

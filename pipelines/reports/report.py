@@ -54,7 +54,7 @@ def _comparison_page(path: Path) -> Document:
     folders.read_manifest(path, "comparison")
     if not (path / "comparison.json").exists():
         raise InputError(f"{path} is unfinished. Run the same `fedweave compare` again.")
-    comparison = folders.read_json(path / "comparison.json")
+    comparison = folders.read_result(path / "comparison.json")
     groups = {
         name: [
             charts.FinishedRun(path / run)
@@ -73,7 +73,7 @@ def _comparison_page(path: Path) -> Document:
 
 def _charts(groups: charts.Groups) -> Iterator[Section]:
     yield Section("Learning", [*charts.learning_curves(groups)])
-    if any(runs[0].summary.get("privacy") for runs in groups.values()):
+    if any(runs[0].summary["privacy"] for runs in groups.values()):
         yield Section("Clients", ["With differential privacy, no chart shows any client's data."])
         return
     yield Section("Probabilities", [*charts.probability_curves(groups)])

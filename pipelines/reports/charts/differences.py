@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.ticker import MaxNLocator
 
-from keras_models.tasks.metrics import METRICS
+from keras_models.tasks.registry import METRICS
 from pipelines.reports.charts.canvas import new_axes, short
 from pipelines.reports.document.model import Picture
 from pipelines.reports.text.comparison import differences_from_base

@@ -10,7 +10,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from keras_models.base.errors import InputError
 from keras_models.tasks import histogram
-from keras_models.tasks.metrics import METRICS, counted_clients
+from keras_models.tasks.metrics import counted_clients
+from keras_models.tasks.registry import METRICS
 from pipelines.reports.charts.canvas import add_legend, heat_map, new_axes, short
 from pipelines.reports.document.model import Picture
 from pipelines.reports.label_mixes import label_skew, mixes, spread, strata_title
@@ -36,7 +37,7 @@ class FinishedRun(Run):
         super().__init__(path)
         if not self.summary_file.exists():
             raise InputError(f"{path} has no summary yet. Resume it, or `fedweave evaluate` it.")
-        self.summary = folders.read_json(self.summary_file)
+        self.summary = folders.read_result(self.summary_file)
         self.history = self.last_checkpoint().history
 
     def scores(self, protocol: str) -> dict[str, Any]:

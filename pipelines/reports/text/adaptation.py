@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from keras_models.tasks.metrics import METRICS
+from keras_models.tasks.registry import METRICS
 from pipelines.reports.text.figures import counted
 
 _CORRECTIONS = {"label_mix": "its label mix", "class_means": "what its rows look like"}

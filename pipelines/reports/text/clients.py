@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from keras_models.tasks.metrics import ENOUGH_OF_A_CLASS, METRICS, counted_clients
+from keras_models.tasks.metrics import ENOUGH_OF_A_CLASS, counted_clients
+from keras_models.tasks.registry import METRICS
 from pipelines.reports.document.model import Answer, Table
 from pipelines.reports.text.figures import full_title, span
 

@@ -7,7 +7,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from keras_models.base.options import option_value
-from keras_models.tasks.metrics import METRICS
+from keras_models.tasks.registry import METRICS
 from pipelines.options.registry import ALONE, POOLED
 from pipelines.reports.document.model import Answer, Block, Bullet, Code, Document, Section, Table
 from pipelines.reports.document.terminal import print_document, say, table

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pipelines.reports.document.terminal import printable, say, some
 from pipelines.reports.text.dataset import describe_features
 from pipelines.reports.text.privacy import guarantee
-from pipelines.reports.document.terminal import printable, say, some
 from tfx_artifacts.export import saved_model
 from tfx_artifacts.release import blessing
 
@@ -15,13 +15,13 @@ from tfx_artifacts.release import blessing
 def show_export(export: dict[str, Any]) -> None:
     which = f" ({export['prototype']})" if export["prototype"] else ""
     say(
-        f"An export of {export['method']}{which} after {export['rounds']} rounds, at {export['path']}",
+        f"{export['path']} holds {export['method']}{which}, from round {export['rounds']}.",
         f"Signatures: {', '.join(export['signatures'])}",
         f"Inputs: {some([feature['input'] for feature in export['features']])}",
         *describe_features(export),
         *describe_calibration(export),
     )
-    if export.get("privacy"):
+    if export["privacy"]:
         say(guarantee(export["privacy"]))
     for title, name in (("Model card", saved_model.MODEL_CARD), ("TFLite", saved_model.TFLITE)):
         if (file := Path(export["path"], name)).exists():
@@ -31,13 +31,13 @@ def show_export(export: dict[str, Any]) -> None:
 
 
 def describe_calibration(export: dict[str, Any]) -> Iterator[str]:
-    calibration = export.get("calibration") or {}
+    calibration = export["calibration"] or {}
     rows = f"on {calibration.get('validation_rows', 0):,} validation rows"
     if temperature := calibration.get("temperature"):
-        yield f"Probabilities are calibrated with a temperature of {temperature:.3g}, chosen {rows}."
+        yield f"Probabilities are calibrated by a temperature of {temperature:.3g}, chosen {rows}."
     if threshold := calibration.get("threshold"):
         how = f", chosen for {calibration['rule']} {rows}" if calibration.get("rule") else ""
-        yield f"The answer is {export['classes'][1]} if its probability reaches {threshold:.3g}{how}."
+        yield f"The answer is {export['classes'][1]} from a probability of {threshold:.3g}{how}."
 
 
 def show_generated(generated: dict[str, Any]) -> None:

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from keras_models.base.options import option_value
-from keras_models.tasks.metrics import METRICS, Metric, main_metric, task_kind
+from keras_models.tasks.base import Metric
+from keras_models.tasks.metrics import main_metric
+from keras_models.tasks.registry import METRICS
 
 PROTOCOLS = {
     "unseen_clients": "on clients that never trained",
@@ -15,7 +17,7 @@ PROTOCOLS = {
 
 def metric_of(summary: Mapping[str, Any]) -> str:
     """Returns a run's `--metric`. A private run may only have its task's main metric."""
-    return summary["metric"] if summary["metric"] in summary else main_metric(task_kind(summary))
+    return summary["metric"] if summary["metric"] in summary else main_metric(summary["task"])
 
 
 def full_title(metric: str) -> str:

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from keras_models.tasks.metrics import METRICS, main_metric, task_kind
+from keras_models.tasks.metrics import main_metric
+from keras_models.tasks.registry import METRICS
 
 NOT_COVERED = (
     "ε does not cover the server's own rows, the column names, types and classes, or which "
@@ -25,7 +26,7 @@ def estimate(privacy: dict[str, Any], summary: dict[str, Any]) -> str:
     share = min(privacy["noise_multiplier"] / cohort, 0.5)
     noise = f"{100 * share:.2g} points"
     if limit := summary["protocols"].get("own_test", {}).get("limit"):
-        number = METRICS[main_metric(task_kind(summary))].format
+        number = METRICS[main_metric(summary["task"])].format
         noise = f"{number(share * limit)}. No client's score counts as more than {number(limit)}"
     return f"own_test is estimated from about {cohort:,.0f} clients, with noise of about {noise}."
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from keras_models.tasks.metrics import METRICS
+from keras_models.tasks.registry import METRICS
 from pipelines.reports.document.terminal import say, table
 from pipelines.reports.text.figures import counted, describe_options
 from tfx_artifacts.release import blessing

@@ -5,7 +5,8 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from keras_models.tasks.metrics import METRICS, counted_clients, main_metric, task_kind, worst_tenth
+from keras_models.tasks.metrics import counted_clients, main_metric, worst_tenth
+from keras_models.tasks.registry import METRICS, task_class
 from pipelines.reports.document.model import Answer, Document, Section, Table
 from pipelines.reports.document.terminal import percent, print_document, say
 from pipelines.reports.text import adaptation as adaptation_text
@@ -20,12 +21,6 @@ from pipelines.reports.text.figures import (
 )
 
 Summary = dict[str, Any]
-_TRIVIAL = {
-    "next_token": "token frequencies",
-    "classification": "commonest class",
-    "regression": "always the mean",
-    "multilabel": "commonest answers",
-}
 _COLLAPSED_SHARE = 0.95  # routing has collapsed if one expert gets this share of the rows
 _FAULTS = {
     "dropped_clients": "never arrived",
@@ -72,7 +67,7 @@ def run_document(summary: Summary, *, brief: bool) -> Document:
 
 
 def _answers(summary: Summary) -> Iterator[Answer]:
-    metric, kept_round = metric_of(summary), summary.get("kept_round", summary["rounds"])
+    metric, kept_round = metric_of(summary), summary["kept_round"]
     detail = f"These are its weights after round {kept_round}"
     detail += "." if kept_round == summary["rounds"] else ", the best on validation data."
     name = summary["method"] + " with --adapt" * summary["adapt"]
@@ -89,23 +84,18 @@ def _answers(summary: Summary) -> Iterator[Answer]:
 
 def _protocol_table(summary: Summary) -> Table:
     """Tabulates each protocol's metrics, beside the main metric of a trivial predictor."""
-    kind, metrics = task_kind(summary), [name for name in METRICS if name in summary]
-    has_trivial = "trivial" in summary
+    task, has_trivial = task_class(summary["task"]), "trivial" in summary
+    metrics = [name for name in task.metrics if name in summary]
 
     def row(title: str, scores: dict[str, Any]) -> list[str]:
         cells = [METRICS[name].format(scores.get(name)) for name in metrics]
-        return [title, *cells, *[trivial_score(scores, kind)] * has_trivial]
+        return [title, *cells, *[trivial_score(scores, task.kind)] * has_trivial]
 
     prototypes = summary["protocols"][summary["protocol"]].get("prototypes", {})
     rows = [row(name, scores) for name, scores in summary["protocols"].items()]
     rows += [row(f"  {name}", scores) for name, scores in prototypes.items()]
-    header = [METRICS[name].title for name in metrics] + [trivial_title(kind)] * has_trivial
+    header = [METRICS[name].title for name in metrics] + [task.trivial_title] * has_trivial
     return Table(["protocol", *header], rows)
-
-
-def trivial_title(kind: str) -> str:
-    title = _TRIVIAL.get(kind, "trivial")
-    return title if kind == "classification" else f"{METRICS[main_metric(kind)].title}, {title}"
 
 
 def trivial_score(scores: dict[str, Any], kind: str) -> str:
@@ -122,8 +112,8 @@ def _score_notes(summary: Summary) -> Iterator[str]:
             f"Under {summary['protocol']}, the worst tenth of the clients have a mean "
             f"{full_title(metric)} of {METRICS[metric].format(worst)}."
         )
-    yield from adaptation_text.sentences(summary.get("adaptation") or {})
-    if privacy := summary.get("privacy"):
+    yield from adaptation_text.sentences(summary["adaptation"] or {})
+    if privacy := summary["privacy"]:
         yield from (privacy_text.guarantee(privacy), privacy_text.mechanism(privacy))
         yield privacy_text.NOT_COVERED
         if privacy.get("exact"):
@@ -141,16 +131,16 @@ def _training(summary: Summary) -> Iterator[str]:
         f"Clients downloaded {decimal(summary['bytes_down'])} and uploaded "
         f"{decimal(summary['bytes_up'])}."
     )
-    if summary.get("privacy"):
-        yield "That traffic is for cohorts of the expected size, since their real sizes are private."
+    if summary["privacy"]:
+        yield "That is for cohorts of the expected size, since their real sizes are private."
     elif peak := summary.get("peak_megabytes"):
         yield f"They took {_work(summary)}. The peak memory was {peak:,} MB."
     if faults := [f"{summary[key]:,} {what}" for key, what in _FAULTS.items() if summary.get(key)]:
         yield f"Of the clients' updates, {', '.join(faults)}."
-    if "shared_weight" in summary:
-        yield f"On average, clients give the shared expert a weight of {summary['shared_weight']:.2f}."
+    if (weight := summary.get("shared_weight")) is not None:
+        yield f"On average, clients give the shared expert a weight of {weight:.2f}."
     if untrained := summary.get("untrained_clients"):
-        yield f"No round included {counted(untrained, 'client')}. Raise --rounds or --clients_per_round."
+        yield f"{counted(untrained, 'client')} had no turn. Raise --rounds or --clients_per_round."
 
 
 def _routing(summary: Summary) -> Iterator[str]:
