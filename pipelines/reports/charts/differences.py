@@ -19,7 +19,7 @@ def paired_differences(comparison: dict[str, Any]) -> Iterator[Picture]:
         base, gaps = differences_from_base(comparison, protocol)
         if not gaps:
             continue
-        axes = new_axes(f"{title} against {short([base])[0]}: {protocol}", 1.2 + 0.3 * len(gaps))
+        axes = new_axes(f"Differences: {protocol}", 1.2 + 0.3 * len(gaps))
         axes.axvline(0, color="grey", linestyle=":", lw=1)
         for row, gap in enumerate(gaps.values()):
             if gap["interval"]:

@@ -11,10 +11,10 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 from keras_models.base.errors import InputError
 from keras_models.tasks import histogram
 from keras_models.tasks.metrics import counted_clients
-from keras_models.tasks.registry import METRICS
+from keras_models.tasks.registry import METRICS, stored_task
 from pipelines.reports.charts.canvas import add_legend, heat_map, new_axes, short
 from pipelines.reports.document.model import Picture
-from pipelines.reports.label_mixes import label_skew, mixes, spread, strata_title
+from pipelines.reports.label_mixes import label_skew, mixes, spread
 from pipelines.reports.text.figures import PROTOCOLS, capital, full_title, metric_of
 from pipelines.runs.run import Run
 from tfx_artifacts.store import folders
@@ -129,7 +129,7 @@ def probability_curves(groups: Groups) -> Iterator[Picture]:
         axes = draw(f"Reliability: {protocol}", points, marker=".")
         axes.set_xlabel(f"probability of the {'second' if binary else 'predicted'} class")
         axes.set_ylabel("share of rows that have that class")
-        which = f" The second class is {classes[1]}." if binary else ""
+        which = f" The second class is {classes[1]!r}." if binary else ""
         yield Picture(
             axes.figure,
             f"Reliability {where}. Each point stands for about a tenth of the rows. On the "
@@ -141,7 +141,7 @@ def probability_curves(groups: Groups) -> Iterator[Picture]:
             axes.set(xlabel="false positive rate", ylabel="true positive rate")
             yield Picture(
                 axes.figure,
-                f"ROC {where}, for the class {classes[1]}. It pools all rows, so its area is not "
+                f"ROC {where}, for the class {classes[1]!r}. It pools all rows, so its area is not "
                 "the mean of the clients' AUC.",
             )
 
@@ -190,7 +190,7 @@ def label_map(groups: Groups) -> Iterator[Picture | str]:
         shown = spread(dataset.clients, _MAX_CLIENTS)
         names = [client["id"] for client in shown]
         axes = heat_map("Labels by client", mixes(shown), names, dataset.strata)
-        axes.set(xlabel=strata_title(dataset.task), ylabel="client")
+        axes.set(xlabel=stored_task(dataset.manifest).strata_title, ylabel="client")
         yield Picture(
             axes.figure,
             f"Percent of each client's examples, for {len(shown):,} of {len(dataset.clients):,} "
