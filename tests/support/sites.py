@@ -13,6 +13,9 @@ from pipelines.sites.agent import open_agent
 from support import files
 from tfx_artifacts.store import folders
 
+READING = {"label": "outcome", "client_column": "clinic"}
+SMALL = {"rounds": 2, "model": "mlp-4", "pretrain_steps": 0, "clients_per_round": 3}
+
 
 class Federation:
     """`rows` are by site. `on_request(site, content)` may stop a site, and `tamper(site, answer)`
@@ -36,8 +39,8 @@ class Federation:
 
         self._patch = mock.patch.object(flare, "open_link", open_link)
         self._patch.start()
-        for site, own in self.rows.items():
-            files.write_csv(self.folder / f"{site}.csv", own)
+        for site, rows in self.rows.items():
+            files.write_csv(self.folder / f"{site}.csv", rows)
             self.start(site)
         return self
 
@@ -49,8 +52,8 @@ class Federation:
     def start(self, site, **options):
         self.stop(site)
         stack = self._open[site] = contextlib.ExitStack()
-        given = site, self.folder / f"{site}.csv", self.folder / site, b"secret"
-        self.agents[site] = stack.enter_context(open_agent(*given, self.options | options))
+        arguments = site, self.folder / f"{site}.csv", self.folder / site, b"secret"
+        self.agents[site] = stack.enter_context(open_agent(*arguments, self.options | options))
 
     def stop(self, site):
         if self.agents.pop(site, None):

@@ -1,36 +1,62 @@
-"""Runs at sites give the simulation's weights, whatever happens to the sites."""
+"""Runs at three sites give the simulation's weights and scores, and hide what they should."""
 
-import functools
+import contextlib
+import importlib
+import itertools
+import json
+import logging
+import time
+import types
 
 import numpy as np
 import pytest
+import tree
+from nvflare.apis.event_type import EventType
+from nvflare.apis.fl_context import FLContextManager
+from nvflare.apis.signal import Signal
 
 import pipelines
-from pipelines.evaluation.protocols import PersonalEvaluator, PrototypeEvaluator, SharedEvaluator
 from pipelines.federated import open_federation
-from pipelines.runs.run import Run
 from pipelines.training.stage import trained
 from support import files
-from support.sites import Federation, simulated_twin
+from support.sites import READING, SMALL, Federation, simulated_twin
 from tff_algos.runtime.backends.sites import wire
 from tfx_artifacts.store import arrays
 
-READING = {"label": "outcome", "client_column": "clinic"}
-SMALL = {"rounds": 2, "model": "mlp-4", "pretrain_steps": 0, "clients_per_round": 3}
 OF_EACH_KERAS = "support.own_models:Subclassed,support.own_models:legacy"
+SITES = {"a": files.CLINICS[:2], "b": files.CLINICS[2:3], "c": files.CLINICS[3:5]}
 
 
 @pytest.fixture(scope="module")
-def one_site(tmp_path_factory):
-    """One site with four clients, since each further site would trace every method again."""
-    folder = tmp_path_factory.mktemp("one_site")
+def shared(tmp_path_factory):
+    """Three sites with five clients in all, and a simulation of the same rows."""
+    folder = tmp_path_factory.mktemp("three_sites")
     header, *rows = files.clinic_rows(900)
-    rows = [header, *(row for row in rows if row[0] in files.CLINICS[:4])]
+    by_site = {site: [row for row in rows if row[0] in ids] for site, ids in SITES.items()}
+    pooled = files.write_csv(folder / "all.csv", [header, *itertools.chain(*by_site.values())])
     server = files.write_csv(folder / "server.csv", [row[1:] for row in files.clinic_rows(60, 1)])
-    with Federation(folder, {"a": rows}, trust=OF_EACH_KERAS, **READING) as federation:
-        agreed = open_federation(federation.kit, {"server_data": server})
-        twin = simulated_twin(agreed.dataset, folder / "a.csv", folder / "twin", **READING)
-        yield agreed, open_federation(twin, {})
+    tables = {site: [header, *rows] for site, rows in by_site.items()}
+    with Federation(folder, tables, trust=OF_EACH_KERAS, **READING) as network:
+        real = open_federation(network.kit, {"server_data": server})
+        twin = simulated_twin(real.dataset, pooled, folder / "twin", **READING)
+        yield types.SimpleNamespace(
+            network=network, server_data=server, real=real, simulated=open_federation(twin)
+        )
+
+
+def last_checkpoint(federation, out, options):
+    with trained(federation, out, False, SMALL | options) as (run, _):
+        return run.last_checkpoint()
+
+
+def outcome(checkpoint):
+    """Returns the server's state, each client's state, and every validation score."""
+    scores = [
+        {name: value for name, value in row.items() if name.startswith("validation_")}
+        for row in checkpoint.history
+    ]
+    states = {number: entry.sha256 for number, entry in checkpoint.client_states.entries.items()}
+    return arrays.sha256(arrays.load_named(checkpoint.state_file)), states, scores
 
 
 @pytest.mark.parametrize(
@@ -41,78 +67,131 @@ def one_site(tmp_path_factory):
         {"method": "takfl", "prototypes": "mlp-4", "distill_epochs": 1, "update_clip": 0.01},
         {"method": "takfl", "prototypes": OF_EACH_KERAS, "distill_epochs": 1, "lambdas": "1,1"},
         {"method": "lss", "update_clip": 0.01, "log_clients": True},
+        {"method": "pfedmoe", "architectures": "mlp-4"},
     ],
     ids=lambda options: options["method"],
 )
-def test_a_method_has_the_weights_of_the_simulation(options, one_site, tmp_path, monkeypatch):
-    for evaluator in (SharedEvaluator, PrototypeEvaluator):
-        monkeypatch.setattr(evaluator, "validate", lambda *_: None)
-    states = []
-    for name, dataset in zip(("real", "simulated"), one_site, strict=True):
-        with trained(dataset, tmp_path / name, False, SMALL | options) as (run, _):
-            assert run.last_checkpoint().history[-1]["examples"]
-            states.append(arrays.sha256(arrays.load_named(run.last_checkpoint().state_file)))
-    assert states[0] == states[1]
+def test_a_method_has_the_weights_and_scores_of_the_simulation(options, shared, tmp_path):
+    options = options | {"validate_every": 1, "clients_per_round": 4}
+    real = last_checkpoint(shared.real, tmp_path / "real", options)
+    simulated = last_checkpoint(shared.simulated, tmp_path / "simulated", options)
+    assert real.history[-1]["examples"]
+    assert len({row["validation_log_loss"] for row in real.history}) == 3
+    assert outcome(real) == outcome(simulated)
 
 
-def test_validation_sends_a_site_only_the_experts_that_its_clients_choose(one_site, tmp_path):
-    options = SMALL | {"method": "ddome", "model": "mlp-200", "rounds": 0}
-    options |= {"experts": 16, "top_k": 1, "anchors": "dataset", "anchor_share": 0}
-    rows = []
-    for name, dataset in zip(("real", "simulated"), one_site, strict=True):
-        with trained(dataset, tmp_path / name, False, options) as (run, evaluator):
-            rows.append(run.last_checkpoint().history[0])
-    assert rows[0]["validation_log_loss"] == rows[1]["validation_log_loss"]
-    assert rows[0]["bytes_down"] < evaluator.predictor.bank.sizes.sum()
+def test_validation_sends_a_site_only_the_experts_that_its_clients_choose(shared, tmp_path):
+    options = {"method": "ddome", "model": "mlp-200", "rounds": 0, "experts": 32, "top_k": 1}
+    options |= {"anchors": "dataset", "anchor_share": 0}
+    (real,) = last_checkpoint(shared.real, tmp_path / "real", options).history
+    (simulated,) = last_checkpoint(shared.simulated, tmp_path / "simulated", options).history
+    assert real["validation_log_loss"] == simulated["validation_log_loss"]
+    expert_bytes = 4 * (8 * 200 + 201 * 2)
+    assert real["bytes_down"] < len(SITES) * 32 * expert_bytes
 
 
-def test_a_site_keeps_its_personal_model_through_a_restart_and_exports_it(
-    two_sites, tmp_path, monkeypatch
+def test_a_secure_sum_run_equals_its_simulation_and_no_site_sends_an_unmasked_update(
+    shared, tmp_path
 ):
-    monkeypatch.setattr(PersonalEvaluator, "validate", lambda *_: None)
-    options = SMALL | {"method": "pfedmoe", "architectures": "mlp-4", "rounds": 3}
-    with Federation(tmp_path, {"a": two_sites["a"]}, label="outcome") as federation:
+    options = SMALL | {"method": "fedavg", "model": "mlp-64", "clients_per_round": 5}
+    weights = 8 * 64 + 65 * 2
 
-        def restart_and_lose_an_answer(site, answer):
-            if len(federation.answers) == 6:  # the second round's
-                assert wire.decode(answer)["answer"]["kept"]
-                return federation.start(site)
-            return answer
+    def train_at_sites(name, **more):
+        """Returns the summary, and each large array that a site sent."""
+        first = len(shared.network.answers)
+        summary = pipelines.train(shared.real.dataset.path, tmp_path / name, **options | more)
+        return summary, [
+            (site, leaf)
+            for site, answer in shared.network.answers[first:]
+            for leaf in tree.flatten(wire.decode(answer))
+            if isinstance(leaf, np.ndarray) and leaf.size >= 64
+        ]
 
-        federation.tamper = restart_and_lose_an_answer
-        real = pipelines.train(federation.kit, tmp_path / "run", **options)
-    assert "restarted" in (tmp_path / "a" / "messages.csv").read_text()
+    _, plain = train_at_sites("plain", rounds=1)
+    assert sum(array.shape == (7, 64) for _, array in plain) == 5  # so an update would show
 
-    header, *rows = two_sites["a"]
-    pooled = files.write_csv(
-        tmp_path / "all.csv", [["clinic", *header], *(["a", *r] for r in rows)]
-    )
-    twin = simulated_twin(Run(tmp_path / "run").dataset(), pooled, tmp_path / "twin", **READING)
-    simulated = pipelines.train(twin, tmp_path / "simulated", **options)
-    assert real["weights_sha256"] == simulated["weights_sha256"]
+    real, sent = train_at_sites("real", secure_sum=True)
+    assert sorted(site for site, _ in sent) == sorted([*SITES] * SMALL["rounds"])
+    for _, array in sent:  # unmasked, its numbers would be small, and most bits equal
+        assert array.dtype == np.uint64 and array.size >= weights
+        bits = np.unpackbits(array.view(np.uint8)).reshape(-1, 64)
+        assert np.all(np.abs(bits.mean(axis=0) - 0.5) < 0.15)
 
-    assert not [*(tmp_path / "run").glob("clients/*/*")]
-    with pytest.raises(pipelines.InputError, match="is at its site"):
-        pipelines.export(tmp_path / "run", tmp_path / "model", client="a")
-    model = pipelines.export(tmp_path / "a", tmp_path / "model")
-    verdict = pipelines.bless(model, tmp_path / "a")
-    assert verdict["share"] == "validation" and [*verdict["score_by_client"]] == ["a"]
-
-
-def test_a_private_run_keeps_its_noise_and_its_account_when_a_site_is_missing(two_sites, tmp_path):
-    server = files.write_csv(tmp_path / "server.csv", two_sites["a"][:40])
-    options = SMALL | {"method": "fedavg", "model": "mlp-200", "rounds": 1, "server_data": server}
-    options |= {"noise_multiplier": 50, "update_clip": 0.1, "min_sites": 1, "round_timeout": 0.01}
-    with Federation(tmp_path, two_sites, label="outcome") as federation:
-        federation.on_request = functools.partial(_stop_at_the_first_pass, federation, "b")
-        dataset = open_federation(federation.kit, options)
-        with trained(dataset, tmp_path / "run", False, options) as (run, _):
-            assert run.ledger().statement()["releases"] == 1
-    ends = (run.first_checkpoint(), run.last_checkpoint())
-    before, after = (arrays.load_named(one.state_file)["model/trainable/0"] for one in ends)
-    assert np.std(after - before) == pytest.approx(50 * 0.1 / 2, rel=0.12)  # as for both sites
+    twin = shared.simulated.dataset.path
+    simulated = pipelines.train(twin, tmp_path / "simulated", secure_sum=True, **options)
+    for key in ("weights_sha256", "accuracy_by_client", "validation"):
+        assert real[key] == simulated[key]
 
 
-def _stop_at_the_first_pass(federation, gone, site, content):
-    if site == gone and b"\xa4kind\xa4pass" in content:
-        federation.stop(site)
+def test_a_round_waits_for_its_only_site_even_if_others_are_present(shared, tmp_path, monkeypatch):
+    monkeypatch.setattr(shared.network, "on_request", lambda *_: time.sleep(0.3))
+    options = {"method": "fedavg", "clients_per_round": 1, "min_sites": 1, "round_timeout": 0.01}
+    history = last_checkpoint(shared.real, tmp_path / "run", options).history
+    assert [row["clients"] for row in history[1:]] == [1, 1]
+
+
+class FlareParty:
+    """Stands in for FLARE's engine at one party. It hands auxiliary requests straight over."""
+
+    def __init__(self, name, folder, settings, handlers):
+        self._name, self._local, self._handlers = name, folder / name / "local", handlers
+        self._local.mkdir(parents=True)
+        lines = (f'{key} = "{value}"\n' for key, value in settings.items())
+        (self._local / "fedweave.toml").write_text("".join(lines))
+        self.new_context = FLContextManager(self, name).new_context
+
+    def get_workspace(self):
+        return types.SimpleNamespace(get_site_config_dir=lambda: str(self._local))
+
+    def register_aux_message_handler(self, topic, handler):
+        self._handlers[self._name, topic] = handler
+
+    def send_aux_request(self, targets, topic, request, timeout, fl_ctx, optional):
+        return {site: self._handlers[site, topic](topic, request, fl_ctx) for site in targets}
+
+    def fire_event(self, event_type, fl_ctx):
+        raise AssertionError(fl_ctx.get_prop("__event_data__"))
+
+
+def component(config):
+    """Builds a component from a job's JSON, as FLARE does."""
+    module, _, name = config["path"].rpartition(".")
+    return getattr(importlib.import_module(module), name)(**config.get("args", {}))
+
+
+@pytest.fixture
+def own_log_handlers(monkeypatch):
+    """Puts the logger back afterwards, since a job's site sends it to a file."""
+    logger = logging.getLogger("fedweave")
+    for name in ("handlers", "propagate", "level"):
+        monkeypatch.setattr(logger, name, getattr(logger, name))
+
+
+def test_a_flare_job_trains_at_three_sites_and_resumes_when_submitted_again(
+    shared, tmp_path, own_log_handlers
+):
+    options, handlers = SMALL | {"method": "fedavg"}, {}
+    job = pipelines.job(tmp_path / "first", [*SITES], **options) / "app" / "config"
+    (executor,) = json.loads((job / "config_fed_client.json").read_text())["executors"]
+    (workflow,) = json.loads((job / "config_fed_server.json").read_text())["workflows"]
+    settings = {"folder": tmp_path / "out", "server_data": shared.server_data}
+    server = FlareParty("server", tmp_path, settings, handlers)
+    with contextlib.ExitStack() as stack:
+        for name in SITES:
+            paths = {"input": shared.network.folder / f"{name}.csv", "state": tmp_path / name / "s"}
+            context = FlareParty(name, tmp_path, paths | READING, handlers).new_context()
+            site = component(executor["executor"])
+            site.handle_event(EventType.START_RUN, context)
+            stack.callback(site.handle_event, EventType.END_RUN, context)
+        for rounds in (1, 2):
+            workflow["args"]["options"]["rounds"] = rounds
+            component(workflow).control_flow(Signal(), server.new_context())
+
+    real = json.loads((tmp_path / "out" / "runs" / "first" / "summary.json").read_text())
+    simulated = pipelines.train(shared.simulated.dataset.path, tmp_path / "simulated", **options)
+    assert real["sites"] == {"names": [*SITES], "missing": [], "rejected_answers": 0}
+    for key in ("rounds", "weights_sha256", "accuracy_by_client"):
+        assert real[key] == simulated[key]
+    sent = files.read_csv(tmp_path / "c" / "s" / "messages.csv")
+    assert [row["kind"] for row in sent].count("describe") == 1  # the second job resumed
+    assert "c holds" in (tmp_path / "c" / "fedweave.log").read_text()

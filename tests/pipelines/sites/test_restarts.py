@@ -1,11 +1,19 @@
+"""Runs outlast sites that restart, change or go missing."""
+
 import functools
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
 import pipelines
+from pipelines.federated import open_federation
+from pipelines.runs.run import Run
+from pipelines.training.stage import trained
 from support import files
-from support.sites import Federation
+from support.sites import READING, SMALL, Federation, simulated_twin
+from tff_algos.runtime.backends.sites import wire
+from tfx_artifacts.store import arrays
 
 
 def test_a_run_resumes_after_a_sites_libraries_change_but_not_after_its_rows_do(
@@ -30,3 +38,55 @@ def test_a_run_resumes_after_a_sites_libraries_change_but_not_after_its_rows_do(
         federation.start("a")
         with pytest.raises(pipelines.InputError, match="has changed since the run began"):
             pipelines.train(federation.kit, run, resume=True, rounds=2)
+
+
+def test_a_site_keeps_its_personal_model_through_a_restart_and_exports_it(two_sites, tmp_path):
+    options = SMALL | {"method": "pfedmoe", "architectures": "mlp-4", "rounds": 3}
+    trained_rounds = []
+    with Federation(tmp_path, {"a": two_sites["a"]}, label="outcome") as federation:
+
+        def restart_and_lose_an_answer(site, answer):
+            body = wire.decode(answer).get("answer")
+            if isinstance(body, dict) and any(body.get("kept", {}).values()):
+                trained_rounds.append(answer)
+                if len(trained_rounds) == 2:
+                    return federation.start(site)
+            return answer
+
+        federation.tamper = restart_and_lose_an_answer
+        real = pipelines.train(federation.kit, tmp_path / "run", **options)
+    assert "restarted" in (tmp_path / "a" / "messages.csv").read_text()
+
+    header, *rows = two_sites["a"]
+    pooled = files.write_csv(
+        tmp_path / "all.csv", [["clinic", *header], *(["a", *r] for r in rows)]
+    )
+    twin = simulated_twin(Run(tmp_path / "run").dataset(), pooled, tmp_path / "twin", **READING)
+    simulated = pipelines.train(twin, tmp_path / "simulated", **options)
+    assert real["weights_sha256"] == simulated["weights_sha256"]
+
+    assert not [*(tmp_path / "run").glob("clients/*/*")]
+    with pytest.raises(pipelines.InputError, match="is at its site"):
+        pipelines.export(tmp_path / "run", tmp_path / "model", client="a")
+    model = pipelines.export(tmp_path / "a", tmp_path / "model")
+    verdict = pipelines.bless(model, tmp_path / "a")
+    assert verdict["share"] == "validation" and [*verdict["score_by_client"]] == ["a"]
+
+
+def test_a_private_run_keeps_its_noise_and_its_account_when_a_site_is_missing(two_sites, tmp_path):
+    server = files.write_csv(tmp_path / "server.csv", two_sites["a"][:40])
+    options = SMALL | {"method": "fedavg", "model": "mlp-200", "rounds": 1, "server_data": server}
+    options |= {"noise_multiplier": 50, "update_clip": 0.1, "min_sites": 1, "round_timeout": 0.01}
+    with Federation(tmp_path, two_sites, label="outcome") as federation:
+        federation.on_request = functools.partial(_stop_at_the_first_pass, federation, "b")
+        sites = open_federation(federation.kit, options)
+        with trained(sites, tmp_path / "run", False, options) as (run, _):
+            assert run.ledger().statement()["releases"] == 1
+    ends = (run.first_checkpoint(), run.last_checkpoint())
+    before, after = (arrays.load_named(end.state_file)["model/trainable/0"] for end in ends)
+    assert np.std(after - before) == pytest.approx(50 * 0.1 / 2, rel=0.12)  # as for both sites
+
+
+def _stop_at_the_first_pass(federation, gone, site, content):
+    if site == gone and b"\xa4kind\xa4pass" in content:
+        federation.stop(site)

@@ -1,4 +1,5 @@
 import contextlib
+import threading
 import types
 
 from pipelines.sites.session import Session, Wait
@@ -22,6 +23,16 @@ def test_work_goes_on_without_a_site_until_it_is_back():
         link.present = {"a", "c"}  # now the minimum needs it
         assert sorted(session.ask_all("ping", None)) == ["a", "c"]
         assert session.missing() == {"b"}
+
+
+def test_sites_that_were_not_asked_do_not_count_towards_the_minimum():
+    link, ping = Link({"a", "c", "d"}), lambda ask: ask("ping", None)
+    with contextlib.closing(Session(link, ["a", "b", "c", "d"], 2, 0.01)) as session:
+        session.wait = Wait.FOR_PRESENT
+        assert session.gather({"b": ping}) == {}  # scores go on without it
+        session.wait = Wait.FOR_MINIMUM
+        threading.Timer(0.5, link.present.add, "b").start()
+        assert sorted(session.gather({"a": ping, "b": ping})) == ["a", "b"]
 
 
 def test_a_slow_site_is_sent_a_request_again_only_until_its_pace_is_known(monkeypatch):

@@ -101,10 +101,13 @@ def test_the_best_checkpoint_outlives_pruning_and_a_last_round_that_beat_it(tmp_
     assert kept_after(7) == [0, 2, 6, 7] and run.best_checkpoint().round == 7
 
 
-def test_the_best_round_can_be_exported(routed_run, tmp_path):
-    best = json.loads((routed_run / "summary.json").read_text())["best_round"]
-    version = pipelines.export(routed_run, tmp_path / "model", best=True)
-    assert pipelines.inspect(version)["rounds"] == best
+def test_the_best_round_can_be_exported(clinics, tmp_path):
+    options = {"method": "fedavg", "learning_rate": 0.5, "validate_every": 2, **TINY}
+    best = pipelines.train(clinics, tmp_path / "run", rounds=20, **options)["best_round"]
+    assert 0 < best < 20
+    shorter = pipelines.train(clinics, tmp_path / "shorter", rounds=best, **options)
+    export = pipelines.inspect(pipelines.export(tmp_path / "run", tmp_path / "model", best=True))
+    assert (export["rounds"], export["weights_sha256"]) == (best, shorter["weights_sha256"])
 
 
 def test_an_option_that_is_newer_than_a_run_cannot_be_switched_on(
