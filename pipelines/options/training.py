@@ -9,8 +9,6 @@ from keras_models.tasks.registry import METRICS
 from pipelines.options.registry import METHODS
 from tff_algos.options.rounds import AggregationOptions, FaultOptions
 
-Metric = Literal[*METRICS]  # type: ignore[valid-type]
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RuntimeOptions(Options):
@@ -70,8 +68,10 @@ class _RunOptions(RuntimeOptions):
     seed: int = option(
         0, "Seeds the initial weights, the choice of clients and every shuffle.", least=0
     )
-    metric: Metric | None = option(
-        None, "The metric that picks the best pretraining stage and round. By default the task's."
+    metric: str | None = option(
+        None,
+        "Picks the best pretraining stage and the best round. By default the task's main metric. "
+        f"One of: {', '.join(METRICS)}.",
     )
     loss: str | None = option(
         None, "A name from keras.losses, or a MODULE:FUNCTION that takes targets and outputs."

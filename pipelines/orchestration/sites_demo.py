@@ -17,7 +17,7 @@ from pipelines.deployment.bless import bless
 from pipelines.deployment.export import export
 from pipelines.deployment.push import push
 from pipelines.federated import train
-from pipelines.reports.text import terminal
+from pipelines.reports.document import terminal
 from pipelines.reports.text.run import show_summary
 from pipelines.sites.agent import MESSAGES
 from pipelines.sites.provision import provision

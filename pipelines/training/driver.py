@@ -25,14 +25,14 @@ from pipelines.training.federation import Federation
 from pipelines.training.progress import progress
 from pipelines.training.tensorboard import board
 from tff_algos import runtime
-from tff_algos.core.types import ClientMetrics, ServerState
-from tff_algos.templates.method import Cohort, Method, StatefulMethod
+from tff_algos.core.types import REPORTED_COUNTS, ServerState
+from tff_algos.templates.method import Cohort, Method
 
 NO_STATES = ClientStates(Path(), {})  # before the first round, and in a trial
 _MAX_UNSAVED_SECONDS = 60
 _TRAFFIC = ("bytes_down", "bytes_up")
 _SCORE_COLUMNS = ("validation_", "global_test_")  # only some rounds fill these
-_PRIVATE_COLUMNS = {"loss", *ClientMetrics._fields} - {*_TRAFFIC}  # a private run leaves these out
+_PRIVATE_COLUMNS = {"loss", *REPORTED_COUNTS} - {*_TRAFFIC}  # a private run leaves these out
 _log = logging.getLogger("fedweave")
 
 
@@ -179,7 +179,7 @@ class Driver:
         options, method = self._options, self.method
         is_due = not (number % options.validate_every and number % options.checkpoint_every)
         keeps_records = self._ledger or self._client_log or not self._federation.is_simulated
-        changes_in_place = isinstance(method, StatefulMethod) or method.versioned_rows(state)
+        changes_in_place = method.keeps_client_state or method.versioned_rows(state)
         must_wait = options.patience or keeps_records or changes_in_place
         # The first scores trace their graphs, which only one thread may do at a time.
         return is_due and self._has_scored and not must_wait

@@ -63,7 +63,7 @@ def test_lss_goes_on_from_a_run_and_reports_what_an_accuracy_cost(digits, tmp_pa
 
     main(["evaluate", str(run), "--target_accuracy", str(by_round[1]), "--diagnostics"])
     found = pipelines.inspect(run)["summary"]
-    assert "took 1 rounds" in capsys.readouterr().out
+    assert "took 1 round," in capsys.readouterr().out
     assert (
         found["target"]["local_steps"]
         == int(history[1]["local_steps"])
