@@ -1,4 +1,4 @@
-"""Paths on this machine, and on any file system that Beam knows, behind one interface."""
+"""Gives local paths and the URLs of Beam's file systems one interface."""
 
 import contextlib
 import errno
@@ -18,7 +18,7 @@ from tfx_artifacts.store import folders
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:/")  # one slash, as `Path` drops the second
 _WILDCARD = re.compile(r"[*?[]")
-_EXTRAS = {"s3:": ("s3", "boto3"), "gs:": ("gcs", "google.cloud.storage")}  # and what they bring
+_EXTRAS = {"s3:": ("s3", "boto3"), "gs:": ("gcs", "google.cloud.storage")}  # extra, module
 
 
 class BeamPath(PosixPath):
@@ -55,8 +55,8 @@ class BeamPath(PosixPath):
 
     def matches(self, pattern: str, limit: int | None = None) -> list[Path]:
         with self._system() as system:
-            (found,) = system.match([f"{glob.escape(str(self))}/{pattern}"], [limit])
-        return [BeamPath(one.path) for one in found.metadata_list if not one.path.endswith("/")]
+            (result,) = system.match([f"{glob.escape(str(self))}/{pattern}"], [limit])
+        return [BeamPath(file.path) for file in result.metadata_list if not file.path.endswith("/")]
 
     def remove_files(self, pattern: str = "**") -> None:
         if files := self.matches(pattern):
@@ -104,14 +104,18 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 def locate(path: str | PathLike[str]) -> Path:
+    """Returns a `BeamPath` for a URL, and an ordinary `Path` for anything else."""
     return BeamPath(path) if _URL.match(os.fspath(path)) else Path(path)
 
 
 def find_files(path: Path) -> tuple[Path, list[Path]]:
-    """The files of a folder or a glob, in order and without hidden ones, and the folder above."""
+    """Returns the top folder and the sorted files of a file, a folder or a glob.
+
+    Hidden files are left out.
+    """
     if path.is_file():
         return path.parent, [path]
-    wild = [at for at, part in enumerate(path.parts) if _WILDCARD.search(part)]
+    wild = [index for index, part in enumerate(path.parts) if _WILDCARD.search(part)]
     if path.is_dir():
         root, files = path, _files_under(path)
     elif wild:
@@ -120,22 +124,24 @@ def find_files(path: Path) -> tuple[Path, list[Path]]:
     else:
         raise InputError(f"{path} does not exist. Pass a file, a folder or a glob.")
     depth = len(root.parts)
-    shown = [file for file in files if not any(map(_is_hidden, file.parts[depth:]))]
-    if not shown:
+    visible = [file for file in files if not any(map(_is_hidden, file.parts[depth:]))]
+    if not visible:
         raise InputError(f"No file is {'in' if root == path else 'matched by'} {path}. Check it.")
-    return root, sorted(shown, key=str)
+    return root, sorted(visible, key=str)
 
 
 def _is_hidden(name: str) -> bool:
-    """What editors, archivers and Spark leave beside data."""
+    """Tests for the files that editors, archivers and Spark leave beside data."""
     return name.startswith((".", "~$")) or name in ("__MACOSX", "_SUCCESS", "_temporary")
 
 
 def _matching(root: Path, pattern: str) -> list[Path]:
     if isinstance(root, BeamPath):
         return root.matches(pattern)
-    found = [root / name for name in glob.glob(pattern, root_dir=root, recursive=True)]  # noqa: PTH207
-    return list({file for one in found for file in (_files_under(one) if one.is_dir() else [one])})
+    paths = [root / name for name in glob.glob(pattern, root_dir=root, recursive=True)]  # noqa: PTH207
+    return list(
+        {file for path in paths for file in (_files_under(path) if path.is_dir() else [path])}
+    )
 
 
 def _files_under(root: Path) -> list[Path]:
@@ -164,7 +170,7 @@ def require_empty(path: Path) -> None:
 
 
 def new_file(path: Path) -> contextlib.AbstractContextManager[Path]:
-    """An object appears only when it is closed, so it needs no draft."""
+    """Yields a path to write. In a bucket it needs no draft, as it appears only when closed."""
     return contextlib.nullcontext(path) if isinstance(path, BeamPath) else folders.new_file(path)
 
 
@@ -184,6 +190,6 @@ def create(path: Path) -> Iterator[Any]:
 
 
 def is_lasting(error: OSError) -> bool:
-    """Whether a runner's retry would meet the error again."""
+    """Tests whether a runner's retry would meet the same error again."""
     no_room = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     return error.errno in (errno.ENOENT, errno.EACCES, errno.EROFS, *no_room)

@@ -1,1 +1,1 @@
-"""The Beam job behind `partition`. Start reading at `stage.py`."""
+"""The Beam job behind `partition`. `stage.py` starts it, and `chain.py` lists its steps."""

@@ -1,4 +1,4 @@
-"""A dataset while it is written: where its files go, and how they are committed or discarded.
+"""Keeps a dataset out of sight while it is written, and then commits or discards it.
 
 On a disk the draft is a hidden folder that is renamed. An object store can't rename a folder, so
 there the files are written in place, and the manifest, written last, is the commit.
@@ -10,12 +10,14 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from keras_models.base.errors import InputError
 from pipelines.data import storage
-from pipelines.data.dataset import CLIENTS_FILE
-from pipelines.data.job.rejects import REJECTS_FILE
+from pipelines.data.dataset import CLIENTS_FILE, SHARES, Dataset, Examples
 from tfx_artifacts.store import folders
 
+REJECTS_FILE = "rejects.csv"
 _CLAIM = "fedweave-claim"
 _PARTS = f"parts/{'[0-9]' * 4}/{'[0-9]' * 7}.parquet"
 
@@ -28,7 +30,7 @@ class Draft:
 
     @property
     def workspace(self) -> Path:
-        """This job's temporary files. No other job or user writes under this name."""
+        """The folder for this job's temporary files. No other job or user writes there."""
         return self.folder / f"job-{self.token}"
 
     @property
@@ -82,3 +84,37 @@ def new_draft(out: Path) -> Iterator[Draft]:
                 draft.discard()
             raise
         storage.remove(draft.workspace)
+
+
+def replace_dataset(path: Path, new: Dataset) -> bool:
+    """Moves `new` to `path`, and returns whether the dataset there held the same clients and rows.
+
+    If so, `new` gets its fingerprint. A fingerprint hashes Parquet files, whose bytes change with
+    PyArrow's version, so no run could otherwise be resumed after an upgrade.
+    """
+    same = False
+    with contextlib.suppress(InputError):  # there is none, or it is damaged
+        earlier = Dataset(path)
+        fingerprint = earlier.manifest["fingerprint"]
+        same = fingerprint == new.manifest["fingerprint"] or _same_clients(earlier, new)
+    if same:
+        folders.write_manifest(new.path, "dataset", {**new.manifest, "fingerprint": fingerprint})
+    storage.remove(path)
+    new.path.rename(path)
+    return same
+
+
+def _same_clients(old: Dataset, new: Dataset) -> bool:
+    return (old.classes, old.clients) == (new.classes, new.clients) and all(
+        _same_rows(old.read(part, share=share), new.read(part, share=share))
+        for part in range(len(old.clients))
+        for share in SHARES
+    )
+
+
+def _same_rows(old: Examples, new: Examples) -> bool:
+    arrays = ([rows.labels, rows.rows, *rows.inputs.values()] for rows in (old, new))
+    return [*old.inputs] == [*new.inputs] and all(
+        a.dtype == b.dtype and np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+        for a, b in zip(*arrays, strict=True)
+    )

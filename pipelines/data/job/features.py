@@ -29,17 +29,17 @@ class Schema(NamedTuple):
 def infer_schema(
     inputs: Inputs, blocks: list[Block], profiles: list[columns.Profiles], options: PartitionOptions
 ) -> Schema:
-    """Chooses the features and styles. `profiles` has one entry a block, or none for images."""
+    """Chooses the features and styles. `profiles` has an entry for each block of a table."""
     images = [_image_feature(inputs.main)] if inputs.main.image_shape else []
     if not (titles := inputs.main.table_inputs):
         return Schema(images, {block.source: {} for block in blocks}, [])
     listed = collections.defaultdict(list)
-    for block, own in zip(blocks, profiles, strict=True):
-        listed[block.source].append(own)
-    by_source = {source: columns.merge_profiles(own) for source, own in listed.items()}
-    main = [own for source, own in by_source.items() if inputs.origins[source] == MAIN]
+    for block, profile in zip(blocks, profiles, strict=True):
+        listed[block.source].append(profile)
+    by_source = {source: columns.merge_profiles(profile) for source, profile in listed.items()}
+    main = [profile for source, profile in by_source.items() if inputs.origins[source] == MAIN]
     whole = columns.merge_profiles(main)
-    kinds = {name: inputs.kinds.get(name, own.kind) for name, own in whole.items()}
+    kinds = {name: inputs.kinds.get(name, profile.kind) for name, profile in whole.items()}
     serials = [
         column
         for column, name in titles.items()
@@ -52,8 +52,10 @@ def infer_schema(
     kinds |= {inputs.main.inputs[column]: columns.TEXT for column in ids}  # so none is parsed
     common = {kind: columns.common_style(kind, kinds, main) for kind in STYLES}
     styles = {
-        at: columns.choose_styles(inputs.sources[at], kinds, own, options.styles, common)
-        for at, own in by_source.items()
+        number: columns.choose_styles(
+            inputs.sources[number], kinds, profile, options.styles, common
+        )
+        for number, profile in by_source.items()
     }
 
     dated = {"type": "number", "date_order": options.date_order or common["date"] or "unknown"}
@@ -69,7 +71,9 @@ def infer_schema(
         if options.text and feature["type"] != columns.TEXT:
             feature["optional"] = True  # so that a caller may send the text alone
         if kinds[name := feature["input"]] == "number":
-            files = [(inputs.sources[at], own[name]) for at, own in by_source.items()]
+            files = [
+                (inputs.sources[number], profile[name]) for number, profile in by_source.items()
+            ]
             columns.require_one_unit(name, files)
             if columns.Trait.PERCENT in whole[name].traits:
                 feature["percent"] = True
@@ -104,11 +108,15 @@ def _mixed_columns(inputs: Inputs, kinds: columns.Kinds, profiles: columns.Profi
 
 
 def kept_features(features: list[Feature]) -> list[Feature]:
-    """Beside text or images, a column that teaches nothing is no input of the model."""
+    """Drops the columns beside text or images that the model could learn nothing from."""
     main = features[0]["type"]
     if main not in (columns.TEXT, "image"):
         return features
-    return [one for one in features if one["type"] == main or statistics.is_informative(one)]
+    return [
+        feature
+        for feature in features
+        if feature["type"] == main or statistics.is_informative(feature)
+    ]
 
 
 def feature_notes(features: list[Feature], schema: Schema, inputs: Inputs) -> list[str]:
@@ -133,7 +141,7 @@ def feature_notes(features: list[Feature], schema: Schema, inputs: Inputs) -> li
             f"These columns look like row ids, and are left out: {_first_ten(schema.ids)}. "
             "Name any that are not in --columns."
         )
-    if beside := [one["column"] for one in kept_features(features) if one.get("optional")]:
+    if beside := [kept["column"] for kept in kept_features(features) if kept.get("optional")]:
         notes.append(
             f"Beside the text, the model reads {_first_ten(beside)}. Pass to --drop any that will "
             "not be known when it predicts."

@@ -1,4 +1,4 @@
-"""What staged input holds: its classes, its clients and its times. It reads no features."""
+"""Collects each row's label, client and time from the staged blocks. It reads no features."""
 
 import collections
 import itertools
@@ -27,8 +27,8 @@ def label_cells(inputs: Inputs, blocks: list[Block]) -> LabelCells:
     by_source = itertools.groupby(blocks, lambda block: block.source)
     return LabelCells(
         [
-            (inputs.sources[number], pa.concat_tables(block.read(LABEL, LINE) for block in own))
-            for number, own in by_source
+            (inputs.sources[number], pa.concat_tables(block.read(LABEL, LINE) for block in group))
+            for number, group in by_source
         ]
     )
 
@@ -49,13 +49,17 @@ def survey(
     source_rows: list[int],
     options: PartitionOptions,
 ) -> tuple[LabelIndex, list[str]]:
-    """The census, and notes on it. `source_rows` counts bad rows too."""
+    """Returns all that the plan needs to know, and notes. `source_rows` counts bad rows too."""
     origins, labels = origins_of(inputs, blocks, options), targets.codes
-    own, notes = _of(MAIN, inputs, blocks), [*inputs.main.notes, *targets.notes]
+    main_blocks, notes = _of(MAIN, inputs, blocks), [*inputs.main.notes, *targets.notes]
 
     clients = pa.chunked_array([], pa.string())
     if inputs.client_map:
-        keys = _cells(own, KEY) if inputs.client_map.key else _row_numbers(own, source_rows)
+        keys = (
+            _cells(main_blocks, KEY)
+            if inputs.client_map.key
+            else _row_numbers(main_blocks, source_rows)
+        )
         clients = inputs.client_map.clients_of(keys, complete=len(labels) == sum(source_rows))
         origins[np.flatnonzero(clients.is_null().to_numpy())] = UNMAPPED  # MAIN rows come first
         if clients.null_count:
@@ -63,14 +67,14 @@ def survey(
     elif inputs.main.has_clients and options.generates_clients:
         notes.append("The client folders are pooled, as the options ask for generated clients.")
     elif inputs.main.has_clients:
-        clients = _cells(own, CLIENT)
+        clients = _cells(main_blocks, CLIENT)
     elif inputs.site and not options.generates_clients:
         clients = pa.chunked_array([pa.repeat(inputs.site, np.count_nonzero(origins == MAIN))])
     ids = sorted(pc.unique(clients.drop_null()).to_pylist())
     owners = pc.index_in(clients.drop_null(), pa.array(ids, pa.string())).to_numpy().astype(int)
 
     notes += [*_lookalikes("labels", targets.task["names"]), *_lookalikes("clients", ids)]
-    times = _times(inputs, own, options) if options.time_column else None
+    times = _times(inputs, main_blocks, options) if options.time_column else None
     ranks = None if targets.values is None else ranks_of(targets.values)
     return LabelIndex(targets.strata, labels, origins, ids, owners, times, ranks), notes
 
@@ -78,7 +82,7 @@ def survey(
 def require_no_held_out_rows(
     inputs: Inputs, blocks: list[Block], roster: list[dict[str, Any]]
 ) -> None:
-    """In the server's own file, if that names clients."""
+    """Refuses a `--server_data` file that has rows of a held-out client."""
     held_out = {client["id"] for client in roster if client["role"] in ("unseen", "validation")}
     for block in _of(SERVER_FILE, inputs, blocks):
         source = inputs.sources[block.source]
@@ -104,25 +108,26 @@ def _row_numbers(blocks: list[Block], source_rows: list[int]) -> pa.ChunkedArray
 
 
 def _times(inputs: Inputs, blocks: list[Block], options: PartitionOptions) -> np.ndarray:
-    """Of the MAIN rows. All files must spell them in one style, or they could not be compared."""
-    found = [columns.profile_block(block.read(TIME, LINE), [TIME]) for block in blocks]
-    whole = columns.merge_profiles(found)
+    """Parses the blocks' times. All files must use one style, or they could not be compared."""
+    by_block = [columns.profile_block(block.read(TIME, LINE), [TIME]) for block in blocks]
+    whole = columns.merge_profiles(by_block)
     kind = "date" if whole[TIME].evidence.dates > whole[TIME].evidence.numbers else "number"
     chosen = {kind: options.styles[kind] or whole[TIME].preferred(kind)}
     times = []
-    for block, profiles in zip(blocks, found, strict=True):
+    for block, profiles in zip(blocks, by_block, strict=True):
         source, table = inputs.sources[block.source], block.read(TIME, LINE)
         styles = columns.choose_styles(source, {TIME: kind}, profiles, chosen, {})
         times.append(parsers.parse(table[TIME], styles[TIME]))
-        for at in np.flatnonzero(np.isnan(times[-1]))[:1]:
+        for row in np.flatnonzero(np.isnan(times[-1]))[:1]:
             raise InputError(
-                f"{source.where(table[LINE][at].as_py())}: the time {table[TIME][at].as_py()!r} "
+                f"{source.where(table[LINE][row].as_py())}: the time {table[TIME][row].as_py()!r} "
                 "is not spelled as the others are. Mend it."
             )
     return np.concatenate(times)
 
 
 def _lookalikes(what: str, names: list[str]) -> list[str]:
+    """Returns a note if some `names` differ only in case, spacing or the like."""
     groups = collections.defaultdict(list)
     for name in names:
         plain = "".join(unicodedata.normalize("NFKC", name).casefold().split())

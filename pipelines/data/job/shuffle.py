@@ -1,4 +1,4 @@
-"""Workers' tasks that turn blocks into parts: a shuffle through files, in bounded memory.
+"""Moves rows from blocks to the dataset's parts, through files and in bounded memory.
 
 `place` sorts a run of blocks into buckets of neighbouring parts, in one file. `write` collects a
 bucket's pieces from those files. The runner itself moves only their offsets.
@@ -32,17 +32,19 @@ PIECE = np.dtype([("bucket", "i4"), ("run", "i4"), ("offset", "i8"), ("bytes", "
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
+    """Says where the files go, and how many rows a bucket can hold."""
+
     dataset: Path
     scratch: Path
     features: list[dict[str, Any]]
-    targets: int  # float targets a row
+    targets: int  # the number of float targets in a row
 
     @property
     def bucket_rows(self) -> int:
         return max(_BUCKET_VALUES // self._width, 1)
 
     def bucket_starts(self, sizes: np.ndarray) -> np.ndarray:
-        """Each bucket's first part, from the parts' sizes. A large part has one to itself."""
+        """Returns each bucket's first part. A large part gets a bucket to itself."""
         turns = (np.cumsum(sizes) - sizes) * self._width // _BUCKET_VALUES
         large = np.flatnonzero(sizes > self.bucket_rows)
         return np.union1d(np.unique(turns, return_index=True)[1], large)
@@ -69,7 +71,7 @@ class Written(NamedTuple):
 
 
 def place(layout: Layout, bucket_starts: np.ndarray, run: int, blocks: list[Placing]) -> np.ndarray:
-    """Returns the run's pieces. Its file holds their schema, and then each of them."""
+    """Writes a run's file: the schema, then a piece for each bucket. Returns where each piece is."""
     table = pa.concat_tables(_placed(layout, *block) for block in blocks).combine_chunks()
     buckets = np.searchsorted(bucket_starts, table[_PART].to_numpy(), side="right") - 1
     pieces = []
@@ -85,7 +87,7 @@ def place(layout: Layout, bucket_starts: np.ndarray, run: int, blocks: list[Plac
 
 
 def write(layout: Layout, pieces: np.ndarray, one_part: bool) -> Written:
-    """`pieces` come in the order of their runs, and so rows in the order of the input."""
+    """Writes one bucket's parts. `pieces` are in the order of their runs, so rows keep theirs."""
     written = Written(0, [], [])
     sizes = []
 
@@ -107,17 +109,19 @@ def write(layout: Layout, pieces: np.ndarray, one_part: bool) -> Written:
 
 
 def _placed(layout: Layout, block: Block, first_row: int, styles: columns.Styles) -> pa.Table:
+    """Returns a block's rows in their stored types, with the columns that say where they go."""
     plan = block.plan()
     table = columns.convert(block.read(*(f["input"] for f in layout.features)), styles)
     inputs = {feature["input"]: table[feature["input"]] for feature in layout.features}
     if (domains := plan["domain"].to_numpy()).any():
         images = images_of(table[IMAGE], layout.features[0]["shape"])
-        inputs[IMAGE] = image_column(_seen_in(domains, images))
+        inputs[IMAGE] = image_column(_apply_domains(domains, images))
     placed = {name: plan[field] for name, field in _PLACED.items()}
     return pa.table({**inputs, **placed, ROW: first_row + np.arange(len(table))})
 
 
-def _seen_in(domains: np.ndarray, images: np.ndarray) -> np.ndarray:
+def _apply_domains(domains: np.ndarray, images: np.ndarray) -> np.ndarray:
+    """Turns each image by as many quarters as its domain says. From 4 on it is also inverted."""
     shifted = np.empty_like(images)
     for domain, rows in grouped(domains):
         turned = np.rot90(images[rows], domain % 4, axes=(1, 2))
@@ -125,15 +129,15 @@ def _seen_in(domains: np.ndarray, images: np.ndarray) -> np.ndarray:
     return shifted
 
 
-def _chunks(layout: Layout, pieces: np.ndarray, most_rows: float) -> Iterator[pa.Table]:
+def _chunks(layout: Layout, pieces: np.ndarray, max_rows: float) -> Iterator[pa.Table]:
     held, rows, schema = [], 0, None
-    for at, (_, run, offset, size) in enumerate(pieces.tolist(), 1):
+    for count, (_, run, offset, size) in enumerate(pieces.tolist(), 1):
         with layout.run_file(run).open("rb") as file:
             schema = schema or pa.ipc.read_schema(file)
             file.seek(offset)
             held.append(pa.ipc.read_record_batch(pa.py_buffer(file.read(size)), schema))
         rows += len(held[-1])
-        if rows > most_rows or at == len(pieces):
+        if rows > max_rows or count == len(pieces):
             chunk, held, rows = pa.Table.from_batches(held).combine_chunks(), [], 0
             yield chunk
 

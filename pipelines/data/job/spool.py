@@ -23,7 +23,7 @@ _FOLDER = "examples"
 
 
 def plain_cells(example: Mapping[str, Any], label: str | None = None) -> dict[str, Any]:
-    """An array of two or three dimensions becomes a PNG, and a vector a cell for each item."""
+    """Flattens an example into cells. An image becomes a PNG, and a vector one cell per item."""
     if not isinstance(example, Mapping):
         raise InputError(f"An example is a {type(example).__name__}. Make each a dict of cells.")
     cells, request = _plain("", example), Request(label=label)
@@ -34,6 +34,8 @@ def plain_cells(example: Mapping[str, Any], label: str | None = None) -> dict[st
 
 
 def write_spool(scratch: Path, number: int, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Writes rows of `plain_cells` as the Parquet file with this `number`."""
+
     def column(name: str) -> pa.Array:
         cells = [row.get(name) for row in rows]
         binary = all(isinstance(cell, bytes | None) for cell in cells) and any(cells)
@@ -45,6 +47,7 @@ def write_spool(scratch: Path, number: int, rows: Sequence[Mapping[str, Any]]) -
 
 
 def open_spool(scratch: Path, options: PartitionOptions) -> Inputs:
+    """Opens all the files that `write_spool` wrote."""
     if not (scratch / _FOLDER).exists():
         raise InputError("There are no examples to write. Check the code that makes them.")
     inputs = open_inputs(scratch / _FOLDER, options)
@@ -53,7 +56,7 @@ def open_spool(scratch: Path, options: PartitionOptions) -> Inputs:
 
 def _plain(name: str, value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _plain(key, own) for key, own in value.items()}
+        return {key: _plain(key, item) for key, item in value.items()}
     if not isinstance(value, np.ndarray | np.generic):
         return value
     if value.ndim < 2:

@@ -1,17 +1,25 @@
-"""`partition`: users' files to a federated dataset, in one Beam pipeline."""
+"""The `partition` command: turns users' files into a federated dataset, on any Beam runner."""
 
+import contextlib
 import functools
+import importlib.util
+import io
 import itertools
 import json
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import apache_beam as beam
+from apache_beam.io.filesystems import FileSystems
+from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
+
 from keras_models.base.errors import InputError
 from pipelines.data import storage
 from pipelines.data.inputs import Inputs, open_inputs
-from pipelines.data.job import runners, spool
+from pipelines.data.job import spool
 from pipelines.data.job.chain import STEPS, Job
 from pipelines.data.job.draft import Draft, new_draft
 from pipelines.data.job.steps import Steps
@@ -19,7 +27,10 @@ from pipelines.data.options import PartitionOptions, partition_options
 from tfx_artifacts.store import folders
 
 _FAULT_FILE = "fault.json"
-_SPOOLED = 4096  # rows a file
+_ROWS_PER_SPOOL = 4096
+_LOCAL_RUNNER = "FnApiRunner"  # Beam's default runner would try to download a binary
+_DASK_RUNNER = "apache_beam.runners.dask.dask_runner.DaskRunner"  # Beam knows no short name
+_log = logging.getLogger("fedweave")
 
 
 def partition(
@@ -29,7 +40,17 @@ def partition(
     beam_options: Sequence[str] = (),
     **options: Any,
 ) -> Path:
-    """Writes a federated dataset at `out`. `options` are the fields of `PartitionOptions`."""
+    """Splits data into clients, and writes it as a federated dataset.
+
+    Args:
+        input: A file, a folder, a glob, a URL that Beam can read, or `tfds:NAME`.
+        out: The dataset's folder, which must be new or empty.
+        beam_options: Flags for Beam, such as `["--direct_num_workers=2"]`.
+        **options: The flags of `fedweave partition`, such as `label="disease"`.
+
+    Returns:
+        The dataset's path.
+    """
     settings = partition_options(options)
     return _partition(lambda _: open_inputs(input, settings), out, settings, beam_options)
 
@@ -41,11 +62,12 @@ def partition_examples(
     beam_options: Sequence[str] = (),
     **options: Any,
 ) -> Path:
-    """The same, for rows of `spool.plain_cells` that this process makes."""
+    """Does what `partition` does, for rows in memory that `spool.plain_cells` made."""
     settings = partition_options(options)
 
     def spooled(scratch: Path) -> Inputs:
-        for number, batch in enumerate(iter(lambda: list(itertools.islice(rows, _SPOOLED)), [])):
+        batches = iter(lambda: list(itertools.islice(rows, _ROWS_PER_SPOOL)), [])
+        for number, batch in enumerate(batches):
             spool.write_spool(scratch, number, batch)
         return spool.open_spool(scratch, settings)
 
@@ -53,15 +75,16 @@ def partition_examples(
 
 
 def _partition(
-    open: Callable[[Path], Inputs],
+    open_in: Callable[[Path], Inputs],
     out: str | PathLike[str],
     settings: PartitionOptions,
     beam_options: Sequence[str],
 ) -> Path:
-    path, runner = storage.locate(out), runners.beam_options(beam_options)
+    """Runs the job on the inputs that `open_in` opens, given the job's scratch folder."""
+    path, runner = storage.locate(out), _parse_beam_options(beam_options)
     with new_draft(path) as draft:
-        start = functools.partial(Job, open(draft.scratch), draft, settings)
-        runners.run(Steps(start, STEPS, functools.partial(_report_fault, draft)), runner)
+        start = functools.partial(Job, open_in(draft.scratch), draft, settings)
+        _run(Steps(start, STEPS, functools.partial(_report_fault, draft)), runner)
         if (fault := draft.workspace / _FAULT_FILE).exists():
             raise InputError(folders.read_json(fault))
         if not draft.is_whole:
@@ -79,3 +102,106 @@ def _report_fault(draft: Draft, fault: str | None) -> None:
         message = fault.replace(str(draft.folder), str(draft.out))
         with storage.create(draft.workspace / _FAULT_FILE) as file:
             file.write(json.dumps(message).encode())
+
+
+def _parse_beam_options(flags: Sequence[str]) -> PipelineOptions:
+    options = PipelineOptions(list(flags))
+    try:
+        with contextlib.redirect_stderr(io.StringIO()) as complaint:
+            _find_runner(options.view_as(StandardOptions))  # first, as it may bring options
+            known = options.get_all_options()
+    except SystemExit:
+        reason = complaint.getvalue().strip().rpartition("error: ")[2]
+        raise InputError(f"Beam refuses its options: {reason}.") from None
+    for flag in flags:
+        if flag.startswith("--") and not _is_known(flag, known):
+            raise InputError(f"Beam has no option {flag}. fedweave's own options go before the --.")
+    FileSystems.set_options(options)
+    return options
+
+
+def _find_runner(standard: StandardOptions) -> None:
+    if (standard.runner or "direct").lower() in ("direct", "directrunner"):
+        standard.runner = _LOCAL_RUNNER
+    if standard.runner.lower() in ("dask", "daskrunner"):
+        standard.runner = _DASK_RUNNER
+        if not importlib.util.find_spec("distributed"):
+            raise InputError("The Dask runner is an extra. Install fedweave[dask].")
+    try:
+        beam.runners.create_runner(standard.runner)
+    except (ValueError, ImportError, AttributeError):
+        raise InputError(
+            f"Beam has no runner {standard.runner!r} installed. Check --runner."
+        ) from None
+
+
+def _is_known(flag: str, known: dict[str, Any]) -> bool:
+    name = flag[2:].partition("=")[0].replace("-", "_")
+    # Beam stores the Dask runner's flags under shorter names.
+    dask = (
+        name.removeprefix("dask_").removeprefix("client_").replace("connection_timeout", "timeout")
+    )
+    return any(spelling in known for spelling in (name, name + "s", name.removeprefix("no_"), dask))
+
+
+def _run(transform: beam.PTransform, options: PipelineOptions) -> None:
+    with _plain_errors(), _cluster(options) if _is_dask(options) else contextlib.nullcontext():
+        pipeline = beam.Pipeline(options=options)
+        _ = pipeline | transform
+        result = pipeline.run()
+        try:
+            result.wait_until_finish()
+        finally:
+            if _is_dask(options):  # the runner leaves it open, and its tasks running
+                result.client.close()
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Raises Ctrl-C, SIGTERM and I/O errors unchanged, where Beam would log and wrap them."""
+    logger = logging.getLogger("apache_beam.runners.common")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error.__context__, KeyboardInterrupt | SystemExit | OSError):
+            raise error.__context__ from None
+        raise
+    finally:
+        logger.disabled = was_disabled
+
+
+def _is_dask(options: PipelineOptions) -> bool:
+    return options.view_as(StandardOptions).runner == _DASK_RUNNER
+
+
+@contextlib.contextmanager
+def _cluster(options: PipelineOptions) -> Iterator[None]:
+    """Connects to the Dask scheduler or starts a local one, and sets how finely work is split."""
+    from apache_beam.runners.dask.dask_runner import DaskOptions
+    from dask import distributed
+
+    dask = options.view_as(DaskOptions)
+    with contextlib.ExitStack() as stack:
+        chatter = logging.getLogger("distributed")
+        stack.callback(chatter.setLevel, chatter.level)
+        chatter.setLevel(logging.ERROR)
+        if not dask.address and not dask.scheduler_file:
+            local = distributed.LocalCluster(
+                host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=logging.ERROR
+            )
+            dask.address = stack.enter_context(local).scheduler_address
+        where = dask.address or dask.scheduler_file
+        try:
+            timeout = {"timeout": dask.timeout} if isinstance(dask.timeout, int) else {}
+            with distributed.Client(
+                dask.address, scheduler_file=dask.scheduler_file, **timeout
+            ) as client:
+                threads = sum(client.nthreads().values())
+        except (OSError, ValueError):
+            raise InputError(f"No Dask scheduler answers at {where}. Start it first.") from None
+        if not threads:
+            _log.warning("The Dask scheduler at %s has no workers yet. The job waits.", where)
+        if not dask.npartitions and not dask.partition_size:
+            dask.npartitions = max(2 * threads, 4)  # Beam's default gives only two
+        yield

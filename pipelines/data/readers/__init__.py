@@ -8,16 +8,15 @@ from pathlib import Path
 
 from keras_models.base.errors import InputError
 from pipelines.data import storage
-from pipelines.data.readers import pictures, tfds, tff_sqlite
+from pipelines.data.readers import federated, pictures, tfds
 from pipelines.data.readers.arff import ArffSource, starts_arff
 from pipelines.data.readers.cells import text_of
 from pipelines.data.readers.compression import open_plain
 from pipelines.data.readers.delimited import DelimitedSource
 from pipelines.data.readers.image_folder import open_images
-from pipelines.data.readers.json_lines import JsonLinesSource
-from pipelines.data.readers.leaf import LeafSource, is_leaf
 from pipelines.data.readers.npz import open_npz
 from pipelines.data.readers.parquet import ParquetSource
+from pipelines.data.readers.records import JsonLinesSource
 from pipelines.data.readers.source import FILE, Request, Source, canonical, require_one_shape
 from pipelines.data.readers.table import TableSource
 from pipelines.data.readers.tfrecord import TfRecordSource, starts_tfrecord
@@ -69,17 +68,18 @@ def open_sources(input: str | PathLike[str], request: Request) -> list[Source]:
 
 
 def _open_tables(root: Path, files: list[Path], request: Request) -> list[Source]:
+    """Opens each file as a table with the columns of the first."""
     names = {file: _DATA_SUFFIX.sub("", "/".join(file.parts[len(root.parts) :])) for file in files}
     tests = _test_files(names) if request.labelled else set()
     sources: list[Source] = []
     for file in sorted(files, key=tests.__contains__):
-        asked = dataclasses.replace(request, path_columns=_path_columns(names[file]))
-        asked = asked.like(sources[0]) if sources else asked
+        file_request = dataclasses.replace(request, path_columns=_path_columns(names[file]))
+        file_request = file_request.like(sources[0]) if sources else file_request
         is_test = file in tests
-        for source in _open_file(file, asked.for_test_split() if is_test else asked):
+        for source in _open_file(file, file_request.for_test_split() if is_test else file_request):
             source.is_test |= is_test
             if isinstance(source, TableSource):
-                source.sample_image_files(asked)
+                source.sample_image_files(file_request)
             sources.append(source)
     require_one_shape(sources)
     if request.labelled and not tests and {"train", "test"} <= set(map(_split_of, names.values())):
@@ -120,6 +120,7 @@ def _path_columns(name: str) -> dict[str, str]:
 
 
 def _open_file(path: Path, request: Request) -> list[Source]:
+    """Chooses the reader from the file's first bytes, and else from its name."""
     with open_plain(path) as file:
         start = file.read(4096)
     name = path.name.lower().removesuffix(".gz")
@@ -132,19 +133,17 @@ def _open_file(path: Path, request: Request) -> list[Source]:
     if start.startswith(b"PAR1\x15") or name.endswith(".parquet"):
         return [ParquetSource(path, request)]
     if start.startswith(b"PK\x03\x04") and not name.endswith((".zip", ".ods")):
-        from pipelines.data.readers.excel import ExcelSource  # slow, so only for this format
+        from pipelines.data.readers.excel import ExcelSource  # openpyxl is slow to import
 
         return [ExcelSource(path, request)]
-    if start.startswith(tff_sqlite.SIGNATURE):
-        return tff_sqlite.open_sqlite(path, request)
+    if start.startswith(federated.SQLITE_SIGNATURE):
+        return federated.open_sqlite(path, request)
     if start.startswith(b"\x89HDF\r\n"):
-        from pipelines.data.readers.tff_hdf5 import Hdf5Source  # slow, so only for this format
-
-        return [Hdf5Source(path, request)]
+        return [federated.Hdf5Source(path, request)]
     if name.endswith(".arff") or starts_arff(start):
         return [ArffSource(path, request)]
-    if is_leaf(path, start):
-        return [LeafSource(path, request)]
+    if federated.is_leaf(path, start):
+        return [federated.LeafSource(path, request)]
     for signature, what in _UNSUPPORTED.items():
         if start.startswith(signature):
             raise InputError(f"{path} is {what}.")

@@ -15,6 +15,7 @@ _MAX_EXACT = 2**53  # whole numbers below this survive as float64
 
 
 def column_of(values: Sequence[Any] | pa.Array) -> pa.Array:
+    """Returns `values` as float64 if they are all numbers, and otherwise as text."""
     if not isinstance(values, pa.Array):
         if all(map(_is_number, values)):
             return pa.array(values, pa.float64())
@@ -42,6 +43,7 @@ def as_text(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
 
 
 def text_of(value: Any) -> str:
+    """Returns one cell as stripped text. None and NaN become the empty string."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, bool):

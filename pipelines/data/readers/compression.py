@@ -24,13 +24,26 @@ def open_plain(path: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def open_zip(path: Path) -> Iterator[tuple[IO[bytes], zipfile.ZipFile]]:
+    """Yields the file and its archive, once no member is over the limit on expansion."""
     with open_plain(path) as file, zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
             check_expansion_limit(path, member.compress_size, member.file_size)
         yield file, archive
 
 
+@contextlib.contextmanager
+def reporting_damage(message: str) -> Iterator[None]:
+    """Turns whatever a library raises for a damaged file into an `InputError` with `message`."""
+    try:
+        yield
+    except (InputError, PermissionError, MemoryError):
+        raise
+    except Exception:
+        raise InputError(message) from None
+
+
 def check_expansion_limit(path: Path, packed: int, unpacked: int) -> None:
+    """Refuses a file that would unpack to far more bytes than real data does."""
     if unpacked > max(limits.FREE_EXPANSION_BYTES, limits.MAX_EXPANSION * packed):
         raise InputError(
             f"{path} expands to over {limits.MAX_EXPANSION} times its size, which is the limit. "

@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from keras_models.base.errors import InputError
 from pipelines.data.limits import MAX_CELL_CHARACTERS, MAX_COLUMNS
-from pipelines.data.readers.grid import EMPTY_ROWS, SAMPLE_ROWS, GridSource, Record
-from pipelines.data.readers.header import common_width
+from pipelines.data.readers.grid import EMPTY_ROWS, SAMPLE_ROWS, GridSource, Record, common_width
 from pipelines.data.readers.source import Request
 from pipelines.data.readers.table import check_column_limit
 from pipelines.data.readers.text import choose_encoding, text_lines
 
 _SEPARATORS = ",;\t|"
+_JOINED_ROWS = "Warning: quotes join lines that look like whole rows"
 
 
 class DelimitedSource(GridSource):
@@ -25,7 +25,7 @@ class DelimitedSource(GridSource):
         self.path = path
         self._encoding, self.notes = choose_encoding(path, request.options.encoding)
         samples = {separator: self._sample(separator) for separator in _SEPARATORS}
-        self.separator = max(samples, key=lambda one: _regularity(samples[one]))
+        self.separator = max(samples, key=lambda separator: _regularity(samples[separator]))
         # If the sample is empty, read again so that the cause is raised.
         sample = samples[self.separator] or list(itertools.islice(self._records(), 1))
         self._find_header(sample, request)
@@ -51,17 +51,17 @@ class DelimitedSource(GridSource):
         with contextlib.suppress(InputError):
             for record in itertools.islice(self._records(separator), SAMPLE_ROWS):
                 sample.append(record)
-                if len(record[1]) > too_wide:
+                if len(record.cells) > too_wide:
                     break
-        if sample and len(sample[-1][1]) > too_wide:
-            check_column_limit(self, len(sample[-1][1]))
+        if sample and len(sample[-1].cells) > too_wide:
+            check_column_limit(self, len(sample[-1].cells))
         return sample
 
     def _records(self, separator: str | None = None) -> Iterator[Record]:
         for line, raw, size in self._split(separator or self.separator):
             cells = tuple(map(str.strip, raw or ()))
             if raw is None or any(cells):
-                yield line, cells, size
+                yield Record(line, cells, size)
             elif line > self._header_line:
                 self.counts[EMPTY_ROWS] += 1
 
@@ -95,9 +95,7 @@ class DelimitedSource(GridSource):
                 if error and (len(taken) > 1 or "expected after" not in str(error)):
                     raise self._unreadable(first, error)
                 if whole_rows and cells:
-                    self.counts["Warning: quotes join lines that look like whole rows"] += len(
-                        taken
-                    )
+                    self.counts[_JOINED_ROWS] += len(taken)
             yield first, cells, sum(map(len, taken))
 
     def _unreadable(self, line: int, error: Exception) -> InputError:
@@ -112,5 +110,6 @@ class DelimitedSource(GridSource):
 
 
 def _regularity(sample: list[Record]) -> tuple[bool, int, int]:
+    """Ranks a separator: it should give several columns, and most rows the same number."""
     width, records = common_width([cells for _, cells, _ in sample])
     return width > 1, records, width

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.parsers import expat
 
-import openpyxl
+from openpyxl import load_workbook
 from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
 from openpyxl.worksheet._read_only import ReadOnlyWorksheet
 
-from keras_models.base.errors import InputError, check_choice
-from pipelines.data.readers.compression import open_zip
+from keras_models.base.errors import check_choice
+from pipelines.data.readers.compression import open_zip, reporting_damage
 from pipelines.data.readers.grid import EMPTY_ROWS, SAMPLE_ROWS, GridSource, Record, padded
 from pipelines.data.readers.source import Request, canonical
 
@@ -53,7 +53,7 @@ class ExcelSource(GridSource):
         if sum(map(bool, samples.values())) > 1:
             self.add_note(f"The sheet {self._sheet!r} is read. --sheet chooses another.")
         width = max((len(cells) for _, cells, _ in sample), default=0)
-        whole = [(line, padded(cells, width), 0) for line, cells, _ in sample]
+        whole = [Record(line, padded(cells, width)) for line, cells, _ in sample]
         self._find_header(whole, request)
 
     def where(self, line: int) -> str:
@@ -76,13 +76,14 @@ class ExcelSource(GridSource):
             yield from self._rows(book[self._sheet])
 
     def _rows(self, sheet: ReadOnlyWorksheet) -> Iterator[Record]:
+        """Yields the rows that are not empty. Each cell of a merged range gets its value."""
         sheet.reset_dimensions()  # some programs write wrong ones
         merged: list[tuple[_Range, Any]] = []  # the ranges that reach this row, with their values
         previous = 0
         for line, row in enumerate(itertools.islice(sheet.iter_rows(), _LAST_ROW), 1):
             values = dict(enumerate(map(_value, row)))
             values |= dict.fromkeys(self._layout.unsaved.get(line, ()), _UNSAVED)
-            merged = [one for one in merged if one[0].last_row >= line]
+            merged = [(area, value) for area, value in merged if area.last_row >= line]
             # A title is merged across columns too, and must not be taken for a header.
             in_table = bool(self._header) and line > self._header_line
             for area in self._layout.merged.get(line, ()):
@@ -95,23 +96,15 @@ class ExcelSource(GridSource):
             if in_table and line > previous + 1:
                 self.counts[EMPTY_ROWS] += line - previous - 1
             cells, previous = tuple(map(values.get, range(max(values) + 1))), line
-            yield line, cells, sum(len(cell) for cell in cells if isinstance(cell, str))
+            yield Record(line, cells, sum(len(cell) for cell in cells if isinstance(cell, str)))
 
     @contextlib.contextmanager
     def _workbook(self) -> Iterator[Any]:
-        try:
-            with open_zip(self.path) as (file, _):
-                with warnings.catch_warnings(action="ignore"):
-                    book = openpyxl.load_workbook(
-                        file, read_only=True, data_only=True, keep_links=False
-                    )
-                yield book
-        except (InputError, PermissionError, MemoryError):
-            raise
-        except Exception:  # openpyxl raises errors of many kinds
-            raise InputError(
-                f"{self.path} is not a whole Excel workbook. Save it again as .xlsx or as CSV."
-            ) from None
+        damaged = f"{self.path} is not a whole Excel workbook. Save it again as .xlsx or as CSV."
+        with reporting_damage(damaged), open_zip(self.path) as (file, _):
+            with warnings.catch_warnings(action="ignore"):
+                book = load_workbook(file, read_only=True, data_only=True, keep_links=False)
+            yield book
 
 
 def _sheet_score(sample: list[Record], request: Request) -> tuple[int, bool, bool]:

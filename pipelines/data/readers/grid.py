@@ -1,22 +1,32 @@
-"""The base class for CSV and Excel, where titles, empty rows and totals may surround a table."""
+"""Finds the table in CSV or Excel, where titles, empty rows and totals may surround it."""
 
 import abc
+import collections
+import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_models.base.errors import InputError
-from pipelines.data.readers.cells import text_of
-from pipelines.data.readers.header import Row, common_width, find_header, is_all_numbers
-from pipelines.data.readers.source import Request
-from pipelines.data.readers.table import Batch, TableSource
+from pipelines.data.readers.cells import MISSING_NUMBER, text_of
+from pipelines.data.readers.source import Request, canonical
+from pipelines.data.readers.table import Batch, TableSource, is_label
 
 SAMPLE_ROWS = 100
 EMPTY_ROWS = "Empty rows are skipped"
 _TOTALS = ("total", "totals", "grand total", "sum")
-Record = tuple[int, Sequence[Any], int]  # first line, cells, approximate size in bytes
+_NUMERIC = re.compile(r"[-+−(<>$€£¥. ]*\d[\d\s.,:/%)eETZ$€£¥+-]*")  # a number or a date
+_COLUMNS_EXAMINED = 30  # at each end of a row
+
+
+class Record(NamedTuple):
+    line: int  # the first, if it has several
+    cells: Sequence[Any]
+    size: int = 0  # roughly, in bytes
 
 
 class GridSource(TableSource):
+    """A subclass calls `_find_header` with its first records, and yields `_records`."""
+
     _header: Sequence[str] = ()
     _header_line = 0  # 0 for a table without a header, and until the header is found
 
@@ -25,13 +35,14 @@ class GridSource(TableSource):
         """Yields the records that are not empty. One that can't be split has no cells."""
 
     @abc.abstractmethod
-    def _fault(self, cells: Sequence[Any]) -> str | None: ...
+    def _fault(self, cells: Sequence[Any]) -> str | None:
+        """Says why a record is bad, or returns None if it is good."""
 
     def _column(self, cells: Sequence[Any]) -> Any:
         return cells
 
     def _find_header(self, sample: list[Record], request: Request) -> None:
-        rows = [Row(line, list(map(text_of, cells))) for line, cells, _ in sample if cells]
+        rows = [Record(line, list(map(text_of, cells))) for line, cells, _ in sample if cells]
         if not rows:
             raise InputError(f"{self.path} is empty. Pass a file with a header line and rows.")
         if request.options.no_header:
@@ -40,22 +51,24 @@ class GridSource(TableSource):
             self._read_header(rows, request)
         self._assign_columns([name for name in self._header if name], request)
 
-    def _read_header(self, rows: list[Row], request: Request) -> None:
-        (line, cells), is_header = find_header(rows, request)
+    def _read_header(self, rows: list[Record], request: Request) -> None:
+        (line, cells, _), is_header = _locate_header(rows, request)
         if not is_header:
             raise InputError(
                 f"{self.where(line)} looks like data, so the table has no header. Add one, or pass "
                 f"--no_header, which names the columns 1 to {len(cells)}."
             )
-        width = max(at + 1 for at, cell in enumerate(cells) if cell) if any(cells) else 0
+        width = (
+            max(position + 1 for position, cell in enumerate(cells) if cell) if any(cells) else 0
+        )
         self._header_line, self._header = line, tuple(cells[:width])
-        if is_all_numbers(cells):
+        if _is_all_numbers(cells):
             self.add_note("A row of numbers is taken as the header. For data, pass --no_header.")
         if not all(self._header):
             self.add_note("Columns without a name, such as a saved index, are left out.")
 
     def _number_columns(self, width: int, request: Request) -> None:
-        self._header = tuple(str(at + 1) for at in range(width))
+        self._header = tuple(str(position + 1) for position in range(width))
         inputs = tuple(request.inputs or ())
         # Without the label's column, the others have moved from where training saw them.
         if len(inputs) == width and not request.labelled and inputs != self._header:
@@ -64,25 +77,25 @@ class GridSource(TableSource):
 
     def _batches(self) -> Iterator[Batch]:
         totals, last = [], 0
-        for block in self._in_blocks(self._data_records(), lambda record: record[2]):
+        for block in self._in_blocks(self._data_records(), lambda record: record.size):
             yield self._batch(block)
             totals += [line for line, cells, _ in block if _is_total(cells)][:2]
-            last = block[-1][0]
+            last = block[-1].line
         if totals == [last]:  # if several rows start with "total", it is an ordinary value
             raise InputError(f"{self.where(last)} looks like a row of totals. Remove it.")
 
     def _data_records(self) -> Iterator[Record]:
         for record in self._records():
-            if record[0] > self._header_line:
+            if record.line > self._header_line:
                 yield record
-            elif record[0] < self._header_line:
+            elif record.line < self._header_line:
                 self.counts["Rows above the header are skipped"] += 1
 
     def _batch(self, block: list[Record]) -> Batch:
         lines, rows, _ = zip(*block, strict=True)
-        faults = {at: fault for at, fault in enumerate(map(self._fault, rows)) if fault}
-        if self._header_line and not is_all_numbers(self._header):
-            repeats = (at for at, row in enumerate(rows) if row == self._header)
+        faults = {index: fault for index, fault in enumerate(map(self._fault, rows)) if fault}
+        if self._header_line and not _is_all_numbers(self._header):
+            repeats = (index for index, row in enumerate(rows) if row == self._header)
             faults |= dict.fromkeys(repeats, "the row repeats the header. Remove it.")
         width = len(self._header)
         whole = (padded(row, width) for row in rows)
@@ -97,3 +110,78 @@ def padded(cells: Sequence[Any], width: int) -> Sequence[Any]:
 def _is_total(cells: Sequence[Any]) -> bool:
     first = next(filter(None, cells), None)
     return isinstance(first, str) and first.casefold().rstrip(":") in _TOTALS
+
+
+def _locate_header(sample: Sequence[Record], request: Request) -> tuple[Record, bool]:
+    """Returns the header and True, or the table's first row and False if it has no header.
+
+    The header is the first row that names the requested columns and is not data. Titles above it
+    fill at most half of the table's width.
+    """
+    # Empty columns around the table are no part of it.
+    filled = {index for row in sample for index, cell in enumerate(row.cells) if cell}
+    width = max(len(filled & set(range(common_width([row.cells for row in sample])[0]))), 1)
+    wide = [row for row in sample if 2 * sum(map(bool, row.cells)) > width] or list(sample)
+    wanted = request.columns
+    for row in [*wide, *sample]:
+        names = [cell for cell in row.cells if canonical(cell) in wanted]
+        if not wanted <= set(map(canonical, names)):
+            continue
+        if request.labelled and not request.label:
+            names += [cell for cell in row.cells if is_label(cell, request)]
+        others = [other.cells for other in wide if other.cells != row.cells]
+        if not _is_data(row.cells, others) and (names or row is wide[0]):
+            return row, True
+        # Years or wavelengths may name columns too. They then look like data.
+        if row is wide[0] and names and not any(_is_value(n, row.cells, others) for n in names):
+            return row, True
+    first = wide[0].cells
+    others = [row.cells for row in wide if row.cells != first]  # a header may be repeated
+    return wide[0], not _is_data(first, others or [row.cells for row in wide[1:]])
+
+
+def common_width(rows: Sequence[Sequence[object]]) -> tuple[int, int]:
+    """Returns the commonest number of cells, and how many rows have it."""
+    widths = collections.Counter(len(cells) for cells in rows if cells)
+    return max(widths.items(), key=lambda item: (item[1], item[0]), default=(0, 0))
+
+
+def _is_all_numbers(cells: Sequence[str]) -> bool:
+    return all(_NUMERIC.fullmatch(cell) for cell in cells if cell)
+
+
+def _is_data(cells: Sequence[str], others: Sequence[Sequence[str]]) -> bool:
+    """Tests whether a row's cells are like the other cells of their columns."""
+    votes = 0
+    for position, cell in enumerate(cells):
+        if _COLUMNS_EXAMINED <= position < len(cells) - _COLUMNS_EXAMINED:
+            continue
+        column = [
+            value for value in _column(others, position) if value.lower() not in MISSING_NUMBER
+        ]
+        if not column or cell.lower() in MISSING_NUMBER:
+            continue
+        numeric = 2 * sum(bool(_NUMERIC.fullmatch(value)) for value in column) > len(column)
+        if cell in column or (numeric and _NUMERIC.fullmatch(cell)):
+            votes += 1
+        elif numeric:
+            return False  # a word above numbers is a name
+        elif 2 * len(set(column)) <= len(column):
+            votes -= 1  # a new word among a few categories probably is
+    return votes > 0
+
+
+def _is_value(name: str, cells: Sequence[str], others: Sequence[Sequence[str]]) -> bool:
+    """Tests whether a requested name is in this row by chance, as a class or a small number."""
+    if name.isdecimal() and len(name) < 6:
+        numbers = [cell for cell in cells if _NUMERIC.fullmatch(cell)]
+        counting = [[str(start + step) for step in range(len(numbers))] for start in (0, 1)]
+        if len(numbers) > 1 and numbers in counting:  # as pandas names columns by default
+            return False
+        if int(name) <= len(cells):
+            return True
+    return name in _column(others, cells.index(name))
+
+
+def _column(rows: Sequence[Sequence[str]], position: int) -> list[str]:
+    return [cells[position] for cells in rows if position < len(cells)]

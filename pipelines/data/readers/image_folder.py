@@ -63,12 +63,12 @@ class ImageFiles(Source):
             names = self.names[start : start + step]
             parts = [name.split("/") for name in names]
             faults = {
-                at: "the image lies beside the folders that name classes or clients. Move it in."
-                for at, own in enumerate(parts)
-                if len(own) < depth
+                row: "the image lies beside the folders that name classes or clients. Move it in."
+                for row, path_parts in enumerate(parts)
+                if len(path_parts) < depth
             }
             cells = {
-                role: [text_of(own[min(level, len(own) - 1)]) for own in parts]
+                role: [text_of(path_parts[min(level, len(path_parts) - 1)]) for path_parts in parts]
                 for role, level in self.levels.items()
             }
             images = pictures.decode([self.path / n for n in names], self, faults)
@@ -84,6 +84,7 @@ class ImageFiles(Source):
 
 
 def open_images(root: Path, files: list[Path], request: Request) -> list[Source]:
+    """Returns sources for the image `files` under `root`, with those of a test split last."""
     _require_no_columns(root, request)
     names = ["/".join(file.parts[len(root.parts) :]) for file in files]
     notes, test = [], None
@@ -103,10 +104,10 @@ def open_images(root: Path, files: list[Path], request: Request) -> list[Source]
     depth, depth_notes = pictures.choose_bit_depth(sample, request.bit_depth)
     sources: list[Source] = [
         ImageFiles(
-            root, split[at : at + _FILES_PER_SOURCE], levels, shape, depth, split is not main
+            root, split[start : start + _FILES_PER_SOURCE], levels, shape, depth, split is not main
         )
         for split in (main, list(filter(is_test, names)))
-        for at in range(0, len(split), _FILES_PER_SOURCE)
+        for start in range(0, len(split), _FILES_PER_SOURCE)
     ]
     sources[0].notes = [*notes, *resized, *depth_notes]
     return sources
@@ -117,7 +118,7 @@ def _layout(root: Path, names: list[str], request: Request) -> tuple[dict[str, i
     tops = {name.partition("/")[0].lower() for name in names}
     split = "train" in tops and tops <= {"train", *_TEST_SPLITS}
     depths = collections.Counter(name.count("/") - split for name in names)
-    depth = max(depths, key=lambda one: depths[one], default=0)
+    depth = max(depths, key=depths.__getitem__, default=0)
     if depth < 1:
         raise InputError(
             f"The images of {root} are in no class folders. Arrange them as class/image, or as "

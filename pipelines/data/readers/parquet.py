@@ -69,8 +69,8 @@ class ParquetSource(TableSource):
             check_column_limit(self, len(columns) + lengths.max(initial=0))
             starts, items = np.cumsum(lengths) - lengths, cells.flatten()
             columns += [
-                (f"{name}.{at}", items.take(pa.array(starts + at, mask=lengths <= at)))
-                for at in range(lengths.max(initial=0))
+                (f"{name}.{item}", items.take(pa.array(starts + item, mask=lengths <= item)))
+                for item in range(lengths.max(initial=0))
             ]
         return columns
 
@@ -90,7 +90,7 @@ class ParquetSource(TableSource):
 def _sizes(metadata: pq.FileMetaData) -> tuple[int, int]:
     """Returns the bytes on disk and in memory, where each cell takes at least one."""
     groups = map(metadata.row_group, range(metadata.num_row_groups))
-    chunks = [group.column(at) for group in groups for at in range(group.num_columns)]
+    chunks = [group.column(column) for group in groups for column in range(group.num_columns)]
     return (
         sum(chunk.total_compressed_size for chunk in chunks),
         sum(max(chunk.total_uncompressed_size, chunk.num_values) for chunk in chunks),

@@ -26,7 +26,7 @@ _ROTATED = (5, 6, 7, 8)  # EXIF orientations that swap height and width
 
 
 class _UnreadableError(Exception):
-    pass
+    """Says why one image can't be used."""
 
 
 def is_image(value: Any) -> bool:
@@ -34,7 +34,10 @@ def is_image(value: Any) -> bool:
 
 
 def choose_shape(sample: Iterable[Any], asked: Sequence[int]) -> tuple[tuple[int, ...], list[str]]:
-    """Completes `asked` from the sample's commonest shape. Also returns a note on resizing."""
+    """Returns the shape to decode images to, and a note if they will be resized.
+
+    Whatever `asked` leaves open is taken from the sample's commonest size, and its channels.
+    """
     if len(asked) == 3:
         return tuple(asked), []
     shapes = [shape for shape in map(_shape_of, sample) if shape] or [(1, 1, 1)]
@@ -50,7 +53,7 @@ def choose_shape(sample: Iterable[Any], asked: Sequence[int]) -> tuple[tuple[int
 
 
 def choose_bit_depth(sample: Iterable[Any], asked: int | None) -> tuple[int, list[str]]:
-    """Returns how many bits the sample's 16-bit images use, unless that is `asked`, and notes.
+    """Returns the bit depth to read 16-bit images with, and notes. By default the sample decides.
 
     Sensors of 10 to 14 bits fill only the low bits. All images share one depth, since scaling each
     by its own brightest pixel would erase the differences between them.
@@ -83,19 +86,16 @@ def decode(images: Sequence[Any], source: Source, faults: dict[int, str]) -> pa.
     """Decodes paths or bytes. An unreadable image stays black, and is added to `faults`."""
     shape = source.image_shape or ()
     pixels = np.zeros([len(images), *shape], np.uint8)
-    for at, content in enumerate(images):
-        if (
-            isinstance(content, bytes)
-            and len(content) == math.prod(shape)
-            and not is_image(content)
-        ):
-            pixels[at] = np.frombuffer(content, np.uint8).reshape(shape)
+    for row, content in enumerate(images):
+        has_raw_size = isinstance(content, bytes) and len(content) == math.prod(shape)
+        if has_raw_size and not is_image(content):
+            pixels[row] = np.frombuffer(content, np.uint8).reshape(shape)
             continue
         try:
             with _opened(content) as image:
-                pixels[at] = np.asarray(_convert(image, shape, source)).reshape(shape)
+                pixels[row] = np.asarray(_convert(image, shape, source)).reshape(shape)
         except _UnreadableError as error:
-            faults.setdefault(at, str(error))
+            faults.setdefault(row, str(error))
     return image_column(pixels)
 
 
@@ -132,12 +132,10 @@ def _convert(image: Image.Image, shape: Sequence[int], source: Source) -> Image.
         image = image.convert("RGBA")
         if light := _vanishes_on_white(image):
             source.counts["White images with transparency are put on black"] += 1
-        image = Image.alpha_composite(
-            Image.new("RGBA", image.size, "black" if light else "white"), image
-        )
-    return image.convert("L" if channels == 1 else "RGB").resize(
-        (width, height), Image.Resampling.BILINEAR
-    )
+        background = Image.new("RGBA", image.size, "black" if light else "white")
+        image = Image.alpha_composite(background, image)
+    image = image.convert("L" if channels == 1 else "RGB")
+    return image.resize((width, height), Image.Resampling.BILINEAR)
 
 
 def _vanishes_on_white(image: Image.Image) -> bool:

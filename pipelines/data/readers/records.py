@@ -1,16 +1,21 @@
-"""The base class for records that name their own fields. An absent field is a missing value."""
+"""Reads records that name their own fields, such as the objects of JSON Lines."""
 
 import abc
 import itertools
+import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from keras_models.base.errors import InputError
 from pipelines.data.readers import pictures
-from pipelines.data.readers.source import Request
-from pipelines.data.readers.table import Batch, TableSource, check_column_limit
+from pipelines.data.readers.cells import flattened, text_of
+from pipelines.data.readers.source import Request, canonical
+from pipelines.data.readers.table import Batch, TableSource, check_column_limit, is_label
+from pipelines.data.readers.text import choose_encoding, text_lines
 
 _SAMPLE_RECORDS, _SAMPLE_BYTES = 10_000, 2**24
+_NO_OBJECT = "the line is not a whole JSON object. Write one object a line, with no list around."
 
 
 class Record(NamedTuple):
@@ -21,12 +26,15 @@ class Record(NamedTuple):
 
 
 class RecordSource(TableSource):
+    """A subclass yields `_records`. A field that a record lacks is a missing value."""
+
     _reads_all_fields = False
 
     @abc.abstractmethod
     def _records(self) -> Iterator[Record]: ...
 
     def _find_fields(self, request: Request) -> None:
+        """Takes the fields of the first records as the table's columns."""
         fields: dict[str, list[bytes]] = {}
         size, fault = 0, None
         shape_is_known = len(request.image_size) == 3  # as for all shards but the first
@@ -58,5 +66,38 @@ class RecordSource(TableSource):
         return Batch(
             [record.line for record in records],
             lambda name: [record.cells.get(name) for record in records],
-            {at: record.fault for at, record in enumerate(records) if record.fault},
+            {row: record.fault for row, record in enumerate(records) if record.fault},
         )
+
+
+class JsonLinesSource(RecordSource):
+    def __init__(self, path: Path, request: Request) -> None:
+        self.path, self._request = path, request
+        self._encoding, self.notes = choose_encoding(path, request.options.encoding)
+        self._names: dict[str, str] = {}  # a field's first spelling, by its canonical one
+        self._find_fields(request)
+
+    def _records(self) -> Iterator[Record]:
+        for number, line in enumerate(text_lines(self.path, self._encoding), 1):
+            if line.strip():
+                yield self._record(number, line)
+
+    def _record(self, number: int, line: str) -> Record:
+        try:
+            fields = json.loads(line)
+            if not isinstance(fields, dict):
+                return Record(number, {}, 0, _NO_OBJECT)
+            for key, value in fields.items():
+                if isinstance(value, list) and len(value) != 1 and is_label(key, self._request):
+                    fields[key] = json.dumps(value, ensure_ascii=False)
+            cells = flattened(fields)
+        except (ValueError, RecursionError):
+            return Record(number, {}, 0, _NO_OBJECT)
+        named = {self._name(key): value for key, value in cells.items()}
+        if len(named) < len(cells):
+            return Record(number, {}, 0, "two keys differ only in case or spacing. Rename one.")
+        return Record(number, named, len(line))
+
+    def _name(self, key: str) -> str:
+        name = canonical(key)
+        return self._names.get(name) or self._names.setdefault(name, text_of(key) or "_")

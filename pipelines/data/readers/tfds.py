@@ -18,6 +18,7 @@ _TEST_SPLITS = ("test", "validation", "valid", "val")  # the first that exists i
 
 
 def prepared_folders(files: list[Path]) -> list[Path]:
+    """Returns the folders among `files` that hold a prepared TFDS dataset."""
     described = {file.parent for file in files if file.name == "dataset_info.json"}
     return [f.parent for f in files if f.name == "features.json" and f.parent in described]
 
@@ -46,13 +47,14 @@ def prepare(name: str) -> Path:
 
 
 def open_tfds(folder: Path, request: Request) -> list[Source]:
+    """Returns a source for each shard of a prepared dataset's train and test splits."""
     info = _info(folder)
     features = dict(_leaves(info.features))
-    names = {name: own.names for name, own in features.items() if getattr(own, "names", None)}
+    names = {name: spec.names for name, spec in features.items() if getattr(spec, "names", None)}
     keys = info.supervised_keys
     if not request.label and keys and isinstance(keys[1], str):
         request = dataclasses.replace(request, label=keys[1])
-    pixels = next((name for name, own in features.items() if _is_pixel_tensor(own)), None)
+    pixels = next((name for name, spec in features.items() if _is_pixel_tensor(spec)), None)
     if pixels:
         request = dataclasses.replace(request, image_size=(*features[pixels].shape, 1)[:3])
 
@@ -62,8 +64,8 @@ def open_tfds(folder: Path, request: Request) -> list[Source]:
     sources: list[Source] = []
 
     def add(split: str, asked: Request) -> list[Source]:
-        start, own = len(sources), info.splits[split]
-        for name, rows in zip(own.filenames, own.shard_lengths, strict=True):
+        start, shards = len(sources), info.splits[split]
+        for name, rows in zip(shards.filenames, shards.shard_lengths, strict=True):
             if rows:
                 like = asked.like(sources[0]) if sources else asked
                 sources.append(TfRecordSource(folder / name, like, names, pixels))
@@ -78,7 +80,7 @@ def open_tfds(folder: Path, request: Request) -> list[Source]:
         else:  # this test split has no labels
             sources, test = sources[: -len(tests)], None
     if request.labelled and (unused := [name for name in splits if name not in (main, test)]):
-        sources[0].notes = [*sources[0].notes, f"Splits left out: {', '.join(unused)}."]
+        sources[0].add_note(f"Splits left out: {', '.join(unused)}.")
     return sources
 
 
@@ -104,7 +106,11 @@ def _leaves(feature: Any, name: str = "") -> list[tuple[str, Any]]:
     """Lists the nested features under their names in a `tf.train.Example`."""
     if not isinstance(feature, _library().features.FeaturesDict):
         return [(name, feature)]
-    return [leaf for k, own in feature.items() for leaf in _leaves(own, f"{name}/{k}".lstrip("/"))]
+    return [
+        leaf
+        for key, child in feature.items()
+        for leaf in _leaves(child, f"{name}/{key}".lstrip("/"))
+    ]
 
 
 def _is_pixel_tensor(feature: Any) -> bool:

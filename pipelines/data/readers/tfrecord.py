@@ -65,10 +65,11 @@ class TfRecordSource(RecordSource):
             return bytes(value & 255 for value in values)
         check_column_limit(self, len(values))
         if (names := self._names.get(name)) and kind == "int64_list":
-            return [names[at] if 0 <= at < len(names) else None for at in values]
+            return [names[index] if 0 <= index < len(names) else None for index in values]
         return list(values) or None
 
     def _frames(self) -> Iterator[tuple[int, bytes, bool]]:
+        """Yields each record's number, its bytes, and whether their checksum is right."""
         with open_plain(self.path) as file:
             for number in itertools.count(1):
                 if not (header := file.read(_HEADER.size)):
@@ -86,6 +87,6 @@ class TfRecordSource(RecordSource):
 
 
 def _checksum(content: bytes) -> bytes:
-    """CRC-32C, masked as the format prescribes."""
+    """Returns the CRC-32C of `content`, masked as the format prescribes."""
     crc = google_crc32c.value(content)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

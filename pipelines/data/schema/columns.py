@@ -51,6 +51,8 @@ class Evidence(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
+    """Says what a column's cells look like. The profiles of blocks can be merged."""
+
     failures: dict[str, int]  # cells that don't parse, by style
     ambiguous: dict[str, Cell]  # by kind: the first cell, such as 1,234, that reads in two ways
     evidence: Evidence
@@ -59,6 +61,7 @@ class Profile:
 
     @classmethod
     def of(cls, cells: pa.ChunkedArray, lines: pa.ChunkedArray, fit: np.ndarray) -> "Profile":
+        """Profiles one column of a block. `fit` marks the training rows."""
         distinct = cells.combine_chunks().dictionary_encode(null_encoding="encode")
         spelled, positions = distinct.dictionary, distinct.indices.to_numpy()
         filled = ~parsers.is_missing(spelled)[positions]
@@ -69,8 +72,8 @@ class Profile:
             failures |= {
                 s: int((filled & np.isnan(v)).sum()) for s, v in zip(styles, (a, b), strict=True)
             }
-            for at in np.flatnonzero(np.abs(a - b) > 0)[:1]:
-                ambiguous[kind] = (lines[at].as_py(), cells[at].as_py())
+            for row in np.flatnonzero(np.abs(a - b) > 0)[:1]:
+                ambiguous[kind] = (lines[row].as_py(), cells[row].as_py())
             values[kind] = np.where(np.isnan(a), b, a)
         numbers = ~np.isnan(values["number"])
         either = np.where(numbers, values["number"], values["date"])
@@ -89,7 +92,7 @@ class Profile:
                 bounds = texts & parsers.matches(spelled, _BOUND)[positions]
                 numbers, texts = numbers | bounds, texts & ~bounds
         firsts = {trait: int(mask.argmax()) for trait, mask in masks.items() if mask.any()}
-        traits = {t: (lines[at].as_py(), text_of(cells[at].as_py())) for t, at in firsts.items()}
+        traits = {t: (lines[row].as_py(), text_of(cells[row].as_py())) for t, row in firsts.items()}
         counts = (int((mask & fit).sum()) for mask in (numbers, dates, texts))
         evidence = Evidence(*[*counts, len(np.unique(either[read & fit]))])
         return cls(failures, ambiguous, evidence, _is_serial(values["number"]), traits)
@@ -112,9 +115,10 @@ class Profile:
 
     @property
     def kind(self) -> str:
+        """Whether the column holds numbers, dates or categories."""
         numbers, dates, texts, distinct = self.evidence
         if not (filled := numbers + dates + texts):
-            # Training ignores it, so take whichever kind can hold its cells.
+            # It is empty in the training rows, so take whichever kind can hold its other cells.
             return "number" if 0 in map(self.failures.get, STYLES["number"]) else CATEGORY
         kind, read = ("date", dates) if dates > numbers else ("number", numbers)
         one_typo = filled - read == 1 and read >= 4
@@ -128,6 +132,7 @@ Styles = dict[str, str]  # one of STYLES, CATEGORY or TEXT, by input name
 
 
 def profile_block(block: pa.Table, names: Iterable[str], fit: np.ndarray | None = None) -> Profiles:
+    """Profiles the columns `names`. `fit` marks the training rows, by default all."""
     fit = np.ones(len(block), bool) if fit is None else fit
     return {name: Profile.of(block[name], block[LINE], fit) for name in names}
 
@@ -139,7 +144,8 @@ def merge_profiles(in_order: Sequence[Profiles]) -> Profiles:
 
 def common_style(kind: str, kinds: Kinds, profiles: Iterable[Profiles]) -> str | None:
     """Returns the style that the columns of `kind` show, or None unless they agree."""
-    shown = {own[n].preferred(kind) for own in profiles for n in own if kinds[n] == kind} - {None}
+    shown = {table[n].preferred(kind) for table in profiles for n in table if kinds[n] == kind}
+    shown.discard(None)
     return shown.pop() if len(shown) == 1 else None
 
 
@@ -154,8 +160,8 @@ def choose_styles(
 ) -> Styles:
     """Returns each column's style, or raises an error that names an ambiguous cell.
 
-    By kind, `asked` has the user's choice, and `elsewhere` the style of related files.
-    `commas_seen` says that the training data had decimal commas, so that no guess is safe.
+    `asked` has the user's choice for numbers and for dates, and `elsewhere` the style of related
+    files. `commas_seen` says that the training data had decimal commas, so that no guess is safe.
     """
     shown = {kind: common_style(kind, kinds, [profiles]) for kind in STYLES}
 
@@ -178,17 +184,15 @@ def choose_styles(
 
 def require_one_unit(name: str, files: Sequence[tuple[Source, Profile]]) -> None:
     """Refuses a column that has both `80%`, which is 0.8, and `75`, which may mean 75%."""
-    cells = [
-        next(
-            (f"{p.traits[t][1]!r} ({s.where(p.traits[t][0])})" for s, p in files if t in p.traits),
-            "",
-        )
-        for t in (Trait.PERCENT, Trait.ABOVE_ONE)
-    ]
-    if all(cells):
+    cells: dict[Trait, str] = {}
+    for source, profile in files:
+        for trait, (line, text) in profile.traits.items():
+            cells.setdefault(trait, f"{text!r} ({source.where(line)})")
+    if Trait.PERCENT in cells and Trait.ABOVE_ONE in cells:
         raise InputError(
-            f"There are percentages and plain numbers in {_named(files[0][0], name)}: {cells[0]} "
-            f"and {cells[1]}. Write all with a % sign, or all without."
+            f"There are percentages and plain numbers in {_named(files[0][0], name)}: "
+            f"{cells[Trait.PERCENT]} and {cells[Trait.ABOVE_ONE]}. Write all with a % sign, or all "
+            "without."
         )
 
 
@@ -196,12 +200,11 @@ def column_notes(titles: Mapping[str, str], kinds: Kinds, profiles: Profiles) ->
     """Says what was guessed about the columns. `titles` maps their names to their inputs."""
 
     def having(trait: Trait, kind: str) -> str:
-        found = [
-            c
-            for c, n in titles.items()
-            if kinds[n] == kind and n in profiles and trait in profiles[n].traits
+        marked = {name for name in profiles if trait in profiles[name].traits}
+        columns = [
+            title for title, name in titles.items() if name in marked and kinds[name] == kind
         ]
-        return ", ".join(map(repr, found[:10]))
+        return ", ".join(map(repr, columns[:10]))
 
     notes = []
     if named := having(Trait.SHORT_YEAR, "date"):
@@ -218,7 +221,7 @@ def column_notes(titles: Mapping[str, str], kinds: Kinds, profiles: Profiles) ->
 
 
 def has_failures(profiles: Profiles, styles: Styles) -> bool:
-    return any(own.failures.get(styles[name]) for name, own in profiles.items())
+    return any(profile.failures.get(styles[name]) for name, profile in profiles.items())
 
 
 def mark_failures(block: pa.Table, styles: Styles, source: Source) -> pa.Table:
@@ -227,9 +230,9 @@ def mark_failures(block: pa.Table, styles: Styles, source: Source) -> pa.Table:
     for name, style in styles.items():
         if style not in (CATEGORY, TEXT):
             cells, what = block[name], "a finite number" if style in STYLES["number"] else "a date"
-            for at in np.flatnonzero(np.isnan(_parse(cells, style)) & ~parsers.is_missing(cells)):
-                faults[at] = faults[at] or (
-                    f"{text_of(cells[at].as_py())[:60]!r} is not {what}, as {_named(source, name)} "
+            for row in np.flatnonzero(np.isnan(_parse(cells, style)) & ~parsers.is_missing(cells)):
+                faults[row] = faults[row] or (
+                    f"{text_of(cells[row].as_py())[:60]!r} is not {what}, as {_named(source, name)} "
                     "needs. Mend or empty the cell, or partition with that column in --categorical "
                     "or --drop."
                 )
@@ -284,5 +287,5 @@ def _is_serial(numbers: np.ndarray) -> bool:
 
 
 def _named(source: Source, name: str) -> str:
-    columns = {own: f"the column {column!r}" for column, own in source.inputs.items()}
+    columns = {input_name: f"the column {column!r}" for column, input_name in source.inputs.items()}
     return columns.get(name, "--time_column" if name == TIME else f"the column {name!r}")

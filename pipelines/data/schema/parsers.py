@@ -52,6 +52,7 @@ STYLES = {"number": tuple(_MARKS), "date": tuple(_ORDERS)}
 
 
 def parse(cells: Cells, style: str) -> np.ndarray:
+    """Parses cells in one of `STYLES`. A cell that does not fit becomes NaN."""
     if pa.types.is_floating(cells.type):
         values = cells.to_numpy(zero_copy_only=False)
         if style in _MARKS:
@@ -81,8 +82,8 @@ def matches(cells: Cells, pattern: str) -> np.ndarray:
 def as_categories(cells: Cells, vocabulary: Sequence[str] | None = ()) -> Cells:
     """Empties missing cells, and gives the others their normal form.
 
-    A cell that equals a word of a model's `vocabulary` is spelled as it is there. An export of
-    version 0.1 lists none, and may know `4.0` but not `4`. So for None, cells stay as typed.
+    A cell that equals a word of a model's `vocabulary` is spelled as it is there. If that is None,
+    the export does not say whether it knows `4.0` or `4`, and cells stay as typed.
     """
     known = set(vocabulary or ())
     spellings = {normal_form(word).lower(): word for word in reversed(vocabulary or ())}
@@ -91,13 +92,12 @@ def as_categories(cells: Cells, vocabulary: Sequence[str] | None = ()) -> Cells:
         if lower in MISSING_CATEGORY:
             return ""
         normal = normal_form(text)
-        return (
-            text if vocabulary is None or lower in known else spellings.get(normal.lower(), normal)
-        )
+        is_kept = vocabulary is None or lower in known
+        return text if is_kept else spellings.get(normal.lower(), normal)
 
-    found = pc.unique(cells)
-    categories = map(category, found.to_pylist(), pc.ascii_lower(found).to_pylist())
-    return pa.array(categories, pa.string()).take(pc.index_in(cells, found))
+    distinct = pc.unique(cells)
+    categories = map(category, distinct.to_pylist(), pc.ascii_lower(distinct).to_pylist())
+    return pa.array(categories, pa.string()).take(pc.index_in(cells, distinct))
 
 
 def normal_form(text: str) -> str:
@@ -135,9 +135,9 @@ def _days(cells: Cells, order: tuple[str, str]) -> np.ndarray:
     for date in [*_PLAIN_DATES, *(date.format(*order) for date in _ORDERED_DATES)]:
         if not len(left):
             break
-        found = pc.extract_regex(pc.ascii_lower(cells.take(left)), f"^{_WEEKDAY}{date}{_TIME}$")
-        matched = _mask(found.is_valid())
-        days[left[matched]] = _days_of(found.drop_null())
+        fields = pc.extract_regex(pc.ascii_lower(cells.take(left)), f"^{_WEEKDAY}{date}{_TIME}$")
+        matched = _mask(fields.is_valid())
+        days[left[matched]] = _days_of(fields.drop_null())
         left = left[~matched]
     return days
 
@@ -156,7 +156,7 @@ def _days_of(fields: Cells) -> np.ndarray:
     short = _mask(pc.equal(pc.utf8_length(text("year")), 2))
     year = year + short * np.where(year < 69, 2000, 1900)  # as POSIX has it
     months = ((year - 1970) * 12 + month - 1).astype(int).astype("datetime64[M]")
-    first, end = (one.astype("datetime64[D]").astype(int) for one in (months, months + 1))
+    first, end = (start.astype("datetime64[D]").astype(int) for start in (months, months + 1))
     valid = (month >= 1) & (month <= 12) & (day >= 1) & (day <= end - first) & (hour < 24)
 
     am, pm = (_mask(pc.equal(text("half"), half)) for half in ("am", "pm"))

@@ -1,4 +1,4 @@
-"""The statistics that a table's encoder needs, gathered in pieces and merged in a fixed order.
+"""Measures what a table's encoder needs to know, in pieces that are merged in a fixed order.
 
 A column of numbers is summarised by the count, mean and variance of its cells in each bin of a
 fixed grid. Since the grid does not depend on the data, clients could sum their summaries.
@@ -54,6 +54,7 @@ def fitted(feature: Feature, pieces: list[Any]) -> Feature:
 
 
 def is_informative(feature: Feature) -> bool:
+    """Tests whether a fitted feature can tell two training rows apart."""
     return any(
         feature.get(key) for key in ("shape", "vocabulary", "scale", "flag_missing", "filled")
     )
@@ -61,17 +62,17 @@ def is_informative(feature: Feature) -> bool:
 
 def outlier_notes(features: list[Feature]) -> list[str]:
     """Returns a warning that names the cells that were left out of the scaling, if any were."""
-    found = [
-        f"{one['column']!r} has {one['outliers']:,}, "
-        f"{'at' if one['outliers'] == 1 else 'out to'} {_shown(one, one['farthest_outlier'])}"
-        for one in features
-        if one.get("outliers")
+    columns = [
+        f"{feature['column']!r} has {feature['outliers']:,}, "
+        f"{'at' if feature['outliers'] == 1 else 'out to'} {_shown(feature, feature['farthest_outlier'])}"
+        for feature in features
+        if feature.get("outliers")
     ]
-    more = f"; and so do {len(found) - 5} more columns" if len(found) > 5 else ""
+    more = f"; and so do {len(columns) - 5} more columns" if len(columns) > 5 else ""
     return [
-        f"Warning: some cells lie far from the rest of their column: {'; '.join(found[:5])}{more}. "
+        f"Warning: some cells lie far from the rest of their column: {'; '.join(columns[:5])}{more}. "
         "They are clipped, and left out of the scaling. Empty any that stand for a missing value."
-    ] * bool(found)
+    ] * bool(columns)
 
 
 def _shown(feature: Feature, value: float) -> str:
@@ -82,7 +83,7 @@ def _fit_category(pieces: list[Any]) -> Feature:
     counts: collections.Counter[str] = collections.Counter()
     for *_, piece in pieces:
         counts.update(piece)
-    filled, missing = (sum(piece[at] for piece in pieces) for at in (0, 1))
+    filled, missing = sum(piece[0] for piece in pieces), sum(piece[1] for piece in pieces)
     # A value seen once teaches nothing, and may identify a person.
     repeated = [value for value, count in _commonest(counts, _MAX_CATEGORIES) if count > 1]
     covered = sum(counts[value] for value in repeated if value)
@@ -159,13 +160,13 @@ def _split_outliers(bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     total = bins["count"].sum()
     beyond = total - np.cumsum(outward["count"])[:-1]
     is_gap = distances[1:] > _MIN_OUTLIER_GAP * distances[:-1]
-    for at in np.flatnonzero(is_gap & (beyond <= max(_MAX_OUTLIER_SHARE * total, 1))):
-        usual = outward[: at + 1]
+    for last in np.flatnonzero(is_gap & (beyond <= max(_MAX_OUTLIER_SHARE * total, 1))):
+        usual = outward[: last + 1]
         # In a rare flag, or a column of mostly zeros, the few other cells are all that it says.
         varied = usual["count"].sum() - usual["count"][usual["variance"] == 0].max(initial=0)
-        is_far = distances[at + 1] > _MIN_OUTLIER_DEVIATIONS * _mean_and_deviation(usual)[1]
-        if is_far and varied >= 4 * beyond[at]:
-            return np.sort(usual, order="mean"), outward[at + 1 :]
+        is_far = distances[last + 1] > _MIN_OUTLIER_DEVIATIONS * _mean_and_deviation(usual)[1]
+        if is_far and varied >= 4 * beyond[last]:
+            return np.sort(usual, order="mean"), outward[last + 1 :]
     return bins, bins[:0]
 
 
@@ -200,9 +201,11 @@ def _quantile(bins: np.ndarray, share: float) -> np.ndarray:
     return bins[np.searchsorted(counts, share * counts[-1])]
 
 
-def _edges(one: np.ndarray) -> list[float]:
+def _edges(summary: np.ndarray) -> list[float]:
     """Returns a bin's edge nearer to zero, and then its other one."""
-    bits = np.array([one["key"], one["key"] + (one["key"] > 0)], np.uint32) << _BIN_SHIFT
+    bits = (
+        np.array([summary["key"], summary["key"] + (summary["key"] > 0)], np.uint32) << _BIN_SHIFT
+    )
     return bits.view(np.float32).tolist()
 
 

@@ -1,4 +1,4 @@
-"""Random numbers that depend only on the seed, a client's id and a row's place in that client.
+"""Draws random numbers that depend only on the seed, a client's id and a row's place in it.
 
 One shared generator would let a row of one client change the draws of all the others, which
 would break the guarantee of differential privacy.

@@ -1,8 +1,8 @@
 """Decides where every row goes, from labels and client ids alone.
 
 The plan is a function of the seed and of each row's place in its file, so neither the runner nor
-its worker count can change it. It takes a few integers a row, and no features. Where the input
-names the clients, what happens to a client's rows does not depend on any other client's rows.
+its worker count can change it. It needs a few integers for each row, and no features. Where the
+input names the clients, what happens to a client's rows does not depend on other clients' rows.
 """
 
 import dataclasses
@@ -13,8 +13,7 @@ import numpy as np
 from pipelines.data.dataset import SHARES
 from pipelines.data.inputs import MAIN, SERVER_FILE, TEST_SPLIT, UNMAPPED
 from pipelines.data.options import PartitionOptions
-from pipelines.data.splitting import roles as clients_module
-from pipelines.data.splitting import schemes
+from pipelines.data.splitting import roles, schemes
 from pipelines.data.splitting.draws import Draws, Stream
 from pipelines.data.splitting.roles import Clients
 
@@ -23,7 +22,7 @@ _DEFAULT_SERVER_SHARE, _DEFAULT_SERVER_ROWS = 0.1, 5000
 _PRETRAIN_SHARE = 0.4  # of the server's rows; a third of the others validate
 _PART_ROWS = 2048
 
-# What the pipeline needs to know of a row. A row of part -1 is unused.
+# Where one row goes. Part -1 means unused, and `fit` marks the rows that preprocessing is fit on.
 PLACEMENT = np.dtype(
     [("part", "i4"), ("share", "i1"), ("domain", "i1"), ("label", "i4"), ("fit", "?")]
 )
@@ -31,6 +30,8 @@ PLACEMENT = np.dtype(
 
 @dataclasses.dataclass(frozen=True)
 class LabelIndex:
+    """Holds each row's label, origin and client: all that the plan depends on."""
+
     classes: list[str]
     labels: np.ndarray
     origins: np.ndarray
@@ -41,7 +42,7 @@ class LabelIndex:
 
     @property
     def order(self) -> np.ndarray:
-        """Sorts the rows by target. Unlike strata, it compares two rows without any others."""
+        """A key that sorts rows by target. Unlike a stratum, it does not depend on other rows."""
         return self.labels if self.ranks is None else self.ranks
 
 
@@ -54,88 +55,87 @@ class Plan:
     server_rows_from_clients: int  # only clients that the input names count
 
 
-def make_plan(census: LabelIndex, options: PartitionOptions) -> Plan:
-    labels, ids = census.labels, census.client_ids
+def make_plan(index: LabelIndex, options: PartitionOptions) -> Plan:
+    """Gives each row to a client or to one of the server's pools."""
+    labels, ids = index.labels, index.client_ids
     rows: np.ndarray = np.zeros(len(labels), PLACEMENT)
     rows["part"], rows["label"] = -1, labels
-    main = np.flatnonzero(census.origins == MAIN)
-    groups = len(ids) + census.origins.astype(int)
+    main = np.flatnonzero(index.origins == MAIN)
+    groups = len(ids) + index.origins.astype(int)
     if ids:
-        groups[main] = census.owners
+        groups[main] = index.owners
     draws = Draws(options.seed, [*ids, MAIN, TEST_SPLIT, SERVER_FILE, UNMAPPED], groups)
 
-    is_free = _is_early(main, groups[main], census, options)
+    is_free = _is_early(main, groups[main], index, options)
     if ids:
-        clients = clients_module.from_column(ids, census.owners, labels[main], options)
+        clients = roles.from_column(ids, index.owners, labels[main], options)
         # Held-out clients give the server nothing, and no client gives its last row.
         is_kept = schemes.rank_within(clients.owners, draws.per_row(Stream.KEPT_ROW, main)) == 0
         is_free &= clients.trains[clients.owners] & ~is_kept
-        server = _server_rows(main[is_free], int(clients.trains.sum()), census, options, draws)
+        server = _server_rows(main[is_free], int(clients.trains.sum()), index, options, draws)
     else:
-        server = _server_rows(main[is_free], 1, census, options, draws)
+        server = _server_rows(main[is_free], 1, index, options, draws)
         main = np.setdiff1d(main, server)
-        clients = clients_module.generate(labels[main], options)
+        clients = roles.generate(labels[main], options)
     rows["part"][main] = clients.owners
     rows["part"][server] = -1
 
-    _split_clients(rows, clients, census, options)
+    _split_clients(rows, clients, index, options)
     domains = _client_domains(clients, options.domains or 1)
     owned = rows["part"] >= 0
     rows["domain"][owned] = domains[rows["part"][owned]]
-    roster = _roster(
-        rows[owned], clients, domains if options.domains else None, len(census.classes)
-    )
+    roster = _roster(rows[owned], clients, domains if options.domains else None, len(index.classes))
 
-    members = _server_pools(server, census, draws)
-    members["global_test"] = np.flatnonzero(census.origins == TEST_SPLIT)
+    members = _server_pools(server, index, draws)
+    members["global_test"] = np.flatnonzero(index.origins == TEST_SPLIT)
     rows["fit"][members["pretrain"]] = True
     pools, part = {}, len(roster)
     first_domains = (draws.per_group(Stream.DOMAIN) * (options.domains or 1)).astype(int)
-    for name, own in members.items():
-        rows["part"][own] = part + np.arange(len(own)) // _PART_ROWS
+    for name, pool in members.items():
+        rows["part"][pool] = part + np.arange(len(pool)) // _PART_ROWS
         turns = schemes.rank_within(
-            groups[own], census.order[own], draws.per_row(Stream.DOMAIN, own)
+            groups[pool], index.order[pool], draws.per_row(Stream.DOMAIN, pool)
         )
-        rows["domain"][own] = (first_domains[groups[own]] + turns) % (options.domains or 1)
-        parts = list(range(part, part := part + -(-len(own) // _PART_ROWS)))
-        pools[name] = {"examples": len(own), "parts": parts}
+        rows["domain"][pool] = (first_domains[groups[pool]] + turns) % (options.domains or 1)
+        parts = list(range(part, part := part + -(-len(pool) // _PART_ROWS)))
+        pools[name] = {"examples": len(pool), "parts": parts}
     from_clients = len(server) if ids and not options.server_data else 0
     return Plan(rows, roster, pools, clients.notes, from_clients)
 
 
 def _is_early(
-    rows: np.ndarray, groups: np.ndarray, census: LabelIndex, options: PartitionOptions
+    rows: np.ndarray, groups: np.ndarray, index: LabelIndex, options: PartitionOptions
 ) -> np.ndarray:
-    """With a time column, the server may not learn from the period that is tested."""
-    if census.times is None:
+    """Marks the rows that the server may take: with a time column, none of the tested period."""
+    if index.times is None:
         return np.ones(len(rows), bool)
     validation = options.validation_share or _VALIDATION_SHARE
     late = np.ceil(np.bincount(groups) * (options.test_share + validation))
-    return ~schemes.latest(groups, census.times[rows], late)
+    return ~schemes.latest(groups, index.times[rows], late)
 
 
 def _server_rows(
-    candidates: np.ndarray, givers: int, census: LabelIndex, options: PartitionOptions, draws: Draws
+    candidates: np.ndarray, donors: int, index: LabelIndex, options: PartitionOptions, draws: Draws
 ) -> np.ndarray:
-    """Picks the server's rows. Each of the `givers` groups decides alone which rows it gives."""
+    """Picks the server's rows. Each of the `donors` groups decides alone which rows it gives."""
     if options.server_data:
-        return np.flatnonzero(census.origins == SERVER_FILE)
+        return np.flatnonzero(index.origins == SERVER_FILE)
     sizes = draws.sizes(candidates)
     if options.server_share is None:
-        counts = np.minimum(_DEFAULT_SERVER_SHARE * sizes, _DEFAULT_SERVER_ROWS / givers)
+        counts = np.minimum(_DEFAULT_SERVER_SHARE * sizes, _DEFAULT_SERVER_ROWS / donors)
     else:
         counts = options.server_share * sizes
-    picked = candidates[draws.stratified(Stream.SERVER, candidates, census.order, counts)]
+    picked = candidates[draws.stratified(Stream.SERVER, candidates, index.order, counts)]
     if len(picked) or options.server_share == 0:
         return picked
     return candidates[np.argsort(draws.per_row(Stream.SERVER, candidates))[:1]]
 
 
-def _server_pools(server: np.ndarray, census: LabelIndex, draws: Draws) -> dict[str, np.ndarray]:
+def _server_pools(server: np.ndarray, index: LabelIndex, draws: Draws) -> dict[str, np.ndarray]:
     """Splits the server's rows 2:1:2. If it has any, at least one is for pretraining."""
 
     def pick(stream: Stream, rows: np.ndarray, share: float) -> np.ndarray:
-        return rows[draws.stratified(stream, rows, census.order, share * draws.sizes(rows))]
+        return rows[draws.stratified(stream, rows, index.order, share * draws.sizes(rows))]
 
     pretrain = pick(Stream.PRETRAIN, server, _PRETRAIN_SHARE)
     pretrain = pretrain if len(pretrain) else server[:1]
@@ -146,10 +146,12 @@ def _server_pools(server: np.ndarray, census: LabelIndex, draws: Draws) -> dict[
 
 
 def _split_clients(
-    rows: np.ndarray, clients: Clients, census: LabelIndex, options: PartitionOptions
+    rows: np.ndarray, clients: Clients, index: LabelIndex, options: PartitionOptions
 ) -> None:
-    """Gives each training client a test share, and a validation share if it is asked for or no
-    client is held out for that."""
+    """Marks each training client's test share in `rows`.
+
+    It also marks a validation share, if that is asked for or no client is held out for validation.
+    """
     fractions = {Stream.TEST: options.test_share}
     if options.validation_share or "validation" not in clients.roles:
         fractions[Stream.VALIDATION] = options.validation_share or _VALIDATION_SHARE
@@ -158,31 +160,29 @@ def _split_clients(
     draws = Draws(options.seed, clients.ids, rows["part"])
     left = np.flatnonzero((rows["part"] >= 0) & clients.trains[rows["part"]])
     for stream, fraction in fractions.items():
-        counts = clients_module.share_sizes(draws.sizes(left), fraction, stream == Stream.TEST)
-        if census.times is None:
-            drawn = draws.stratified(stream, left, census.order, counts)
+        counts = roles.share_sizes(draws.sizes(left), fraction, stream == Stream.TEST)
+        if index.times is None:
+            drawn = draws.stratified(stream, left, index.order, counts)
         else:
-            drawn = schemes.latest(rows["part"][left], census.times[left], counts)
+            drawn = schemes.latest(rows["part"][left], index.times[left], counts)
         rows["share"][left[drawn]] = SHARES.index(stream.name.lower())
         left = left[~drawn]
     rows["fit"][left] = True
 
 
 def _client_domains(clients: Clients, count: int) -> np.ndarray:
-    """In turn within each role, so that every role sees every domain."""
-    _, roles = np.unique(clients.roles, return_inverse=True)
-    return schemes.rank_within(roles) % count
+    """Deals out the domains in turn within each role, so that every role sees every domain."""
+    return schemes.rank_within(np.unique(clients.roles, return_inverse=True)[1]) % count
 
 
 def _roster(
     rows: np.ndarray, clients: Clients, domains: np.ndarray | None, classes: int
 ) -> list[dict[str, Any]]:
+    """Returns the entries of clients.json."""
     total = len(clients.ids)
     kept = rows[rows["share"] != SHARES.index("test")]
-    labels = clients_module.label_counts(kept["part"].astype(int), kept["label"], total, classes)
-    shares = clients_module.label_counts(
-        rows["part"].astype(int), rows["share"], total, len(SHARES)
-    )
+    labels = roles.label_counts(kept["part"].astype(int), kept["label"], total, classes)
+    shares = roles.label_counts(rows["part"].astype(int), rows["share"], total, len(SHARES))
     return [
         {
             "id": clients.ids[number],

@@ -9,42 +9,42 @@ _TRIES = 20
 
 
 def label_sets(held_out: int, training: int, classes: int, size: int, random: Random) -> np.ndarray:
-    """Which labels each client holds, [training + held_out, classes], training clients first.
+    """Marks the labels that each client holds: [training + held_out, classes].
 
-    Labels are used equally often. Where there are sets enough, no training client has the set of
-    a held-out one.
+    Labels are used equally often. If there are enough different sets, no training client has the
+    same set as a held-out client.
     """
 
     def draw(count: int, avoided: set[bytes]) -> np.ndarray:
         sets = np.zeros([count, classes], bool)
         uses = np.zeros(classes)
-        for own in sets:
+        for label_set in sets:
             for slack in (*range(1, _TRIES), 1):  # the last try stands, avoided or not
-                own[:] = False
-                own[np.argsort(uses + slack * random.random(classes))[:size]] = True
-                if own.tobytes() not in avoided:
+                label_set[:] = False
+                label_set[np.argsort(uses + slack * random.random(classes))[:size]] = True
+                if label_set.tobytes() not in avoided:
                     break
-            uses += own
+            uses += label_set
         return sets
 
     novel = draw(held_out, set())
-    return np.concatenate([draw(training, {own.tobytes() for own in novel}), novel])
+    return np.concatenate([draw(training, {label_set.tobytes() for label_set in novel}), novel])
 
 
 def disjoint_sets(anchors: int, classes: int, random: Random) -> np.ndarray:
-    """The labels shared out among anchors, and repeated only if anchors outnumber them."""
+    """Shares the labels out among the anchors. They repeat only if anchors outnumber them."""
     sets = np.zeros([anchors, classes], bool)
     turns = np.arange(max(anchors, classes) if anchors else 0)
     sets[turns % max(anchors, 1), random.permutation(classes)[turns % classes]] = True
     return sets
 
 
-def shards(class_sizes: np.ndarray, clients: int, each: int, random: Random) -> np.ndarray:
-    """Each client's share of each class, when rows in label order are cut into equal shards."""
-    cuts = np.linspace(0, class_sizes.sum(), clients * each + 1)
+def shards(class_sizes: np.ndarray, clients: int, per_client: int, random: Random) -> np.ndarray:
+    """Returns each client's share of each class, if sorted rows are cut into equal shards."""
+    cuts = np.linspace(0, class_sizes.sum(), clients * per_client + 1)
     ends = np.cumsum(class_sizes)
     edges = np.union1d(cuts, ends)  # between two lies one shard's piece of one class
-    owners = random.permutation(clients * each) // each
+    owners = random.permutation(clients * per_client) // per_client
     middles = (edges[:-1] + edges[1:]) / 2
     rows = np.zeros([clients, len(class_sizes)])
     cells = owners[np.searchsorted(cuts, middles) - 1], np.searchsorted(ends, middles)
@@ -53,7 +53,7 @@ def shards(class_sizes: np.ndarray, clients: int, each: int, random: Random) -> 
 
 
 def deal(labels: np.ndarray, demand: np.ndarray, random: Random) -> np.ndarray:
-    """Each row's client. A class is divided in proportion to its column of `demand`.
+    """Returns each row's client. A class is divided in proportion to its column of `demand`.
 
     Rows of a class that nobody wants get -1.
     """
@@ -70,11 +70,13 @@ def deal(labels: np.ndarray, demand: np.ndarray, random: Random) -> np.ndarray:
     return owners
 
 
-def top_up(owners: np.ndarray, labels: np.ndarray, clients: int, least: int, random: Random) -> int:
-    """Moves spare rows to clients with under `least`, in place. Returns how many got some."""
-    lacking = np.maximum(least - np.bincount(owners[owners >= 0], minlength=clients), 0)
+def top_up(
+    owners: np.ndarray, labels: np.ndarray, clients: int, min_rows: int, random: Random
+) -> int:
+    """Moves spare rows to clients with too few, in place. Returns how many clients got some."""
+    lacking = np.maximum(min_rows - np.bincount(owners[owners >= 0], minlength=clients), 0)
     spare = np.flatnonzero(
-        (owners < 0) | (rank_within(owners, random.random(len(owners))) >= least)
+        (owners < 0) | (rank_within(owners, random.random(len(owners))) >= min_rows)
     )
     moved = random.choice(spare, lacking.sum(), replace=False)
     # In label order, so that a topped-up client is still skewed.
@@ -84,14 +86,14 @@ def top_up(owners: np.ndarray, labels: np.ndarray, clients: int, least: int, ran
 
 
 def grouped(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each key, with the positions that hold it."""
+    """Yields each distinct key, with the positions that hold it."""
     order = np.argsort(keys, kind="stable")
     values, starts = np.unique(keys[order], return_index=True)
     return zip(values.tolist(), np.split(order, starts)[1:], strict=True)
 
 
 def rank_within(groups: np.ndarray, *keys: np.ndarray) -> np.ndarray:
-    """Each row's rank in its group, by `keys`, the first of them deciding most."""
+    """Returns each row's rank in its group, sorted by the first of `keys`, then by the next."""
     order = np.lexsort((*reversed(keys), groups))
     ranks = np.empty(len(groups), np.int64)
     ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
@@ -99,21 +101,21 @@ def rank_within(groups: np.ndarray, *keys: np.ndarray) -> np.ndarray:
 
 
 def latest(groups: np.ndarray, times: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """A mask with the last `counts[g]` rows of each group g. Ties go by position."""
+    """Marks the `counts[g]` latest rows of each group g. Equal times keep their order."""
     sizes = np.bincount(groups, minlength=len(counts))
     return rank_within(groups, times) >= (sizes - counts)[groups]
 
 
 def most_different(label_counts: np.ndarray, count: int) -> list[int]:
-    """Clients whose label mixes lie far apart, from among the larger half, the largest first."""
+    """Greedily picks clients whose label mixes lie far apart, from the larger half of them."""
     sizes = label_counts.sum(axis=1)
     candidates = np.argsort(-sizes, kind="stable")[: max(count, len(sizes) // 2)]
     mixes = label_counts[candidates] / sizes[candidates, None]
     distances = np.full(len(candidates), np.inf)
     chosen = []
     for _ in range(count):
-        at = int(distances.argmax())
-        chosen.append(int(candidates[at]))
-        distances = np.minimum(distances, np.abs(mixes - mixes[at]).sum(axis=1))
-        distances[at] = -1
+        best = int(distances.argmax())
+        chosen.append(int(candidates[best]))
+        distances = np.minimum(distances, np.abs(mixes - mixes[best]).sum(axis=1))
+        distances[best] = -1
     return chosen
