@@ -1,4 +1,4 @@
-"""The program's entry: runs one stage, prints its result, and turns bad input into status 2."""
+"""Runs one command, prints its result, and turns bad input into one message and status 2."""
 
 import errno
 import io
@@ -22,6 +22,7 @@ from tfx_artifacts.store import folders
 
 
 def run() -> None:
+    """Runs the `fedweave` program."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so drafts are removed
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that know only ASCII
@@ -30,6 +31,7 @@ def run() -> None:
 
 
 def main(words: list[str]) -> int:
+    """Runs the command line `words`, and returns its exit status."""
     _configure_logging()
     status = 0
     try:
@@ -61,8 +63,11 @@ def main(words: list[str]) -> int:
 
 
 def _execute(command: str, arguments: dict[str, Any]) -> int:
-    """The status is 1 if a model was not blessed, so that `bless && push` works, or if a method
-    of a comparison failed."""
+    """Runs a command and prints its result.
+
+    It returns 1 if a model was not blessed, so that `bless && push` works, or if a method of a
+    comparison failed. Otherwise it returns 0.
+    """
     from pipelines.reports.text import terminal
 
     as_json = arguments.pop("json", False)
@@ -73,8 +78,8 @@ def _execute(command: str, arguments: dict[str, Any]) -> int:
         pkgutil.resolve_name(f"pipelines.reports.{show}")(result)
     if COMMANDS[command].writes and not as_json:
         terminal.say(f"Wrote {result if isinstance(result, os.PathLike) else arguments['out']}")
-    found = result if isinstance(result, dict) else {}
-    return int(found.get("blessed") is False or bool(found.get("failures")))
+    fields = result if isinstance(result, dict) else {}
+    return int(fields.get("blessed") is False or bool(fields.get("failures")))
 
 
 def _fail(message: str) -> int:
@@ -85,7 +90,7 @@ def _fail(message: str) -> int:
 
 
 def _configure_logging() -> None:
-    """Ours is shown. Libraries' notices are not, as a user can do nothing about them."""
+    """Shows fedweave's messages, and hides the libraries' notices, which a user can't act on."""
     logging.getLogger().setLevel(logging.ERROR)
     for noisy in ("absl", "tensorflow"):
         logging.getLogger(noisy).addFilter(lambda record: record.levelno >= logging.ERROR)

@@ -77,7 +77,7 @@ def build_parser(name: str, words: list[str]) -> Parser:
     command = COMMANDS[name]
     parser = Parser(prog=f"fedweave {name}", description=command.help)
     for argument, settings in command.arguments.items():
-        shown = {} if argument.startswith("-") else {"metavar": argument.upper()}
+        shown: dict[str, Any] = {} if argument.startswith("-") else {"metavar": argument.upper()}
         parser.add_argument(argument, **settings | shown)
     for options in command.options:
         parser.add_options(options)

@@ -32,6 +32,7 @@ _SELDOM_USED = (
 
 
 def prepare_process() -> None:
+    """Defers seldom-used imports, and keeps the garbage collector off TensorFlow's modules."""
     os.environ["KERAS_BACKEND"] = "tensorflow"
     for library in ("tensorflow", "keras", "tf_keras", "tensorflow_federated"):
         around_import(library, _importing_quickly)
@@ -52,7 +53,7 @@ def _importing_quickly() -> Iterator[None]:
 
 
 def _can_defer(name: str) -> bool:
-    """A library that is missing must still raise `ImportError`, which its importer expects."""
+    """Tests whether a module is installed and not yet imported. A missing one must still fail."""
     library = name.partition(".")[0]
     if library == "keras":
         return True

@@ -1,4 +1,4 @@
-"""`lineage`, and what the other stages record for it."""
+"""The `lineage` command, and what the other stages record for it."""
 
 from os import PathLike
 from pathlib import Path
@@ -21,8 +21,13 @@ Store = str | PathLike[str] | None
 def lineage(model: str | PathLike[str], *, metadata: Store = None) -> dict[str, Any]:
     """Traces a served or exported version back to its input files.
 
-    The keys are `pushed`, `blessing`, `model`, `evaluation`, `run`, `dataset` and `inputs`, as far
-    as they were recorded. None of their folders needs to exist any longer.
+    Args:
+        model: A folder that `export` or `push` wrote, or one version in it.
+        metadata: The lineage store. By default it is the one that recorded the version.
+
+    Returns:
+        A dict with `pushed`, `blessing`, `model`, `evaluation`, `run`, `dataset` and `inputs`, as
+        far as they were recorded. Their folders need not exist any longer.
     """
     export = Export(Path(model))
     push = pushing.read(export)
@@ -51,7 +56,7 @@ def record_export(
     dataset: Dataset | None,
     summary: dict[str, Any] | None,
 ) -> None:
-    """With all that came before it, from the manifests. `export` is the draft of `version`."""
+    """Records an export, and its run and dataset. `export` is still a draft of `version`."""
     link, options = run.manifest["dataset"], run.manifest["options"]
     # A private export has no fingerprint, since guesses of a client's rows could be tested against
     # it. The same goes for any hash of the dataset's files or of the run's manifest.
@@ -106,10 +111,10 @@ def _model(export: Export, version: Path | None = None) -> Artifact:
 
 def _blessing(export: Export, verdict: dict[str, Any]) -> Artifact:
     facts = {key: verdict[key] for key in ("metric", "checks", "against", "dataset_fingerprint")}
-    facts["blessed"] = int(verdict["blessed"])  # as TFX has it
+    facts["blessed"] = int(verdict["blessed"])  # the name and type that TFX uses
     return Artifact("blessing", verdict["id"], export.path / blessing.FOLDER, facts)
 
 
 def _pushed(export: Export, push: Push) -> Artifact:
-    facts = {"pushed": 1, "pushed_version": push.version.name}  # likewise
+    facts = {"pushed": 1, "pushed_version": push.version.name}  # the names that TFX uses
     return Artifact("pushed", f"{export.digest}/{push.id}", push.version, facts)

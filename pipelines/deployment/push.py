@@ -1,4 +1,4 @@
-"""`push` and `rollback`. Neither loads TensorFlow, and a rollback needs only the served folder."""
+"""The `push` and `rollback` commands. Neither loads TensorFlow."""
 
 import logging
 from os import PathLike
@@ -13,7 +13,16 @@ _log = logging.getLogger("fedweave")
 
 
 def push(model: str | PathLike[str], to: str | PathLike[str], *, metadata: Store = None) -> Path:
-    """Copies a blessed export to the next version under `to`, and returns its folder."""
+    """Copies a blessed export into the folder that is served, as its next version.
+
+    Args:
+        model: A folder that `export` wrote, or one version in it.
+        to: The folder that is served.
+        metadata: The lineage store. By default it is `lineage.sqlite` in the folder of exports.
+
+    Returns:
+        The path of the new version.
+    """
     export, serving = Export(Path(model)), Path(to)
     store = store_for(export.path, metadata)
     with pushing.pushed(export, serving, store) as (done, verdict), open_lineage(store) as history:
@@ -25,7 +34,14 @@ def push(model: str | PathLike[str], to: str | PathLike[str], *, metadata: Store
 
 
 def rollback(serving: str | PathLike[str]) -> Path:
-    """Withdraws the highest version, and returns the folder of the one that is served instead."""
+    """Withdraws the highest version from the folder that is served.
+
+    Args:
+        serving: A folder that `push` wrote. Nothing else is needed.
+
+    Returns:
+        The path of the version that is served instead.
+    """
     withdrawn, restored = pushing.roll_back(Path(serving))
     _log.info("Moved version %s to %s.", withdrawn.name, withdrawn)
     return restored

@@ -1,4 +1,4 @@
-"""`serve`: the model server, until a signal stops it. Needs neither TFF nor Beam."""
+"""The `serve` command, which needs neither TFF nor Beam."""
 
 import asyncio
 import contextlib
@@ -19,18 +19,25 @@ _log = logging.getLogger("fedweave")
 
 
 def serve(model: str | os.PathLike[str], **options: Any) -> None:
-    """Returns after SIGTERM or SIGINT. `options` are the fields of `ServeOptions`."""
+    """Serves a model over REST and gRPC, until SIGTERM or SIGINT.
+
+    Args:
+        model: A folder that `export` or `push` wrote, or one version in it.
+        **options: The flags of `fedweave serve`, such as `rest_api_port=8501`.
+    """
     (settings,) = parse_options(options, ServeOptions)
     # Requests run side by side, a core each. Waking threads for each op would double a row's time.
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
-    with _little_collecting():
+    with _collecting_rarely():
         asyncio.run(_serve(Versions(Path(model)), settings))
 
 
 @contextlib.contextmanager
-def _little_collecting() -> Iterator[None]:
-    """The collector would stop all requests to walk TensorFlow's modules, and would double the
-    time that JSON's many small lists take."""
+def _collecting_rarely() -> Iterator[None]:
+    """Keeps Python's garbage collector from slowing requests down.
+
+    It would stop them all to walk TensorFlow's modules, and double the time that JSON's lists take.
+    """
     usual = gc.get_threshold()
     gc.freeze()
     gc.set_threshold(200_000)

@@ -1,3 +1,5 @@
+"""The options of `compare`, `join` and `merge`."""
+
 import dataclasses
 from typing import Literal
 
@@ -10,26 +12,26 @@ from pipelines.data.options import LabelledFileOptions
 class CompareOptions(Options):
     methods: tuple[str, ...] = option(
         (),
-        "With commas between. ddome+adapt+top_k=1 is a variant, and NAME: before it names it. By "
-        "default those that suit the data.",
+        "The methods to compare, as a,b,c. Add options to one as in ddome+adapt+top_k=1, and name "
+        "it as in NAME:ddome+adapt. By default, those that suit the data.",
     )
     use: Literal["new_clients", "trained_clients"] | None = option(
-        None, "Whom the model is for. By default new clients, if the dataset has unseen ones."
+        None, "Who will use the model. By default new clients, if the dataset has unseen ones."
     )
     seeds: int | None = option(
         None,
-        "By default 3, up to 10 without --methods, or 1 with --vary client.",
+        "How many seeds to run. By default 3, up to 10 without --methods, or 1 with --vary client.",
         least=1,
         below=1001,
     )
     vary: Literal["training", "partition", "client"] | None = option(
         None,
-        "partition, the default, deals the input out anew for each seed; training keeps one split; "
-        "client leaves each out in turn.",
+        "What differs between repeats. partition (the default) splits the input again for each "
+        "seed, training keeps one split, and client holds out each client in turn.",
     )
     budget: int | None = option(
         None,
-        "The most settings of --over that a method tries, or else the learning rates.",
+        "The most settings that each method may try: those of --over, or else learning rates.",
         least=1,
         below=1001,
     )
@@ -37,29 +39,29 @@ class CompareOptions(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class JoinOptions(LabelledFileOptions):
-    model: str | None = option(None, "Which of the run's private models. By default its last.")
-    epochs: int = option(30, "Passes over the file.", least=1)
-    client: str | None = option(None, "Its name in the export. By default the file's.")
+    model: str | None = option(None, "One of the run's private models. By default the last.")
+    epochs: int = option(30, "How many passes to make over the file.", least=1)
+    client: str | None = option(None, "The client's id in the export. By default the file name.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MergeOptions(Options):
     rule: Literal["sum", "ties", "dare", "adamerging"] = option(
-        "sum", "How task vectors are merged."
+        "sum", "How to merge the task vectors (tuned minus base)."
     )
     lambdas: tuple[str, ...] = option((), "A weight for each tuned model, with commas between.")
     scale: float = option(1.0, "Multiplies the merged task vector.", least=0)
     trim_rate: float | None = option(
-        None, "Share of smallest entries to zero; 0.8 for ties.", least=0, below=1
+        None, "Share of the smallest entries to set to zero. For ties, 0.8.", least=0, below=1
     )
     drop_rate: float | None = option(
-        None, "Chance to drop an entry; 0.5 for dare.", least=0, below=1
+        None, "Probability of dropping an entry. For dare, 0.5.", least=0, below=1
     )
     data: str | None = option(
         None, "For adamerging: an .npz with unlabelled rows, as the model takes them."
     )
     per_layer: bool = option(False, "For adamerging: learn a weight for each layer of each model.")
-    seed: int = option(0, "Decides what dare drops, and adamerging's batches.", least=0)
+    seed: int = option(0, "The seed for dare's drops and adamerging's batches.", least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,4 +1,4 @@
-"""Options in TOML: a `--config` file, or a table of a pipeline."""
+"""Reads options from TOML: a `--config` file, or a table of a pipeline file."""
 
 import tomllib
 from pathlib import Path
@@ -22,9 +22,10 @@ def read_toml(path: Path, example: str) -> dict[str, Any]:
 
 
 def as_options(table: dict[str, Any]) -> dict[str, Any]:
+    """Returns a TOML table in the form that flags would give."""
     options = {name.replace("-", "_"): value for name, value in table.items()}
     if isinstance(options.get("prototypes"), list):
-        options["prototypes"] = [_prototype_text(one) for one in options["prototypes"]]
+        options["prototypes"] = [_prototype_text(entry) for entry in options["prototypes"]]
     return options
 
 

@@ -1,4 +1,4 @@
-"""Pushing a blessed export into the folder that a server polls, and taking it out again."""
+"""Copies a blessed export into the folder that a server polls, and takes it out again."""
 
 import contextlib
 import os
@@ -20,11 +20,11 @@ _FOLDER = "push"  # in the version that was pushed
 class Push(NamedTuple):
     id: str
     version: Path
-    store: Path  # of its lineage
+    store: Path  # the lineage store that recorded it
 
 
 def served_in(serving: Path) -> Export | None:
-    """There is none before the first push."""
+    """Returns the highest version in `serving`, or None before the first push."""
     return None if folders.is_empty(serving) else Export(serving)
 
 
@@ -36,7 +36,7 @@ def pushed(export: Export, serving: Path, store: Path) -> Iterator[tuple[Push, d
     if export.path.resolve().parent == serving.resolve():
         raise InputError(f"{export.path} is in {serving} already. Pass another folder for --to.")
     with folders.locked(serving, wait=True):
-        _require_same_rival(export, verdict, serving)
+        _require_current_comparison(export, verdict, serving)
         version = saved_model.next_version(serving, "--to")
         with folders.new_folder(version) as draft:
             shutil.copytree(export.path, draft, dirs_exist_ok=True)
@@ -67,11 +67,14 @@ def roll_back(serving: Path) -> tuple[Path, Path]:
 
 def was_rolled_back(export: Export, serving: Path) -> bool:
     withdrawn = map(Export, saved_model.versions(serving / saved_model.ROLLED_BACK))
-    return any(one.manifest == export.manifest and one.digest == export.digest for one in withdrawn)
+    return any(old.manifest == export.manifest and old.digest == export.digest for old in withdrawn)
 
 
 def read(export: Export) -> Push | None:
-    """If it is a pushed copy. Looks for the store nearby first, so that both can be moved."""
+    """Returns the record of a pushed copy, or None for any other export.
+
+    It looks for the lineage store by its relative path first, so that both can be moved together.
+    """
     if not (export.path / _FOLDER).exists():
         return None
     record = folders.read_manifest(export.path / _FOLDER, "push")
@@ -91,8 +94,8 @@ def _require_blessed(export: Export) -> dict[str, Any]:
     return verdict
 
 
-def _require_same_rival(export: Export, verdict: dict[str, Any], serving: Path) -> None:
-    """A model that beat yesterday's may be worse than the one pushed since."""
+def _require_current_comparison(export: Export, verdict: dict[str, Any], serving: Path) -> None:
+    """Refuses an export that was compared with another model than the one served now."""
     served = served_in(serving)
     if not served or not verdict["against"]:
         return

@@ -1,5 +1,8 @@
-"""Running waiting requests as one batch. Nothing waits for company, so a lone request is as quick
-as without batching, and batches grow with the load."""
+"""Runs the requests that are waiting as one batch.
+
+No request waits for others to arrive. A lone one is as quick as without batching, and batches grow
+with the load.
+"""
 
 import asyncio
 import collections
@@ -8,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfx_artifacts.server.loaded import Arrays, Signature
+from tfx_artifacts.server.signature import Arrays, Signature
 
 Run = Callable[[Signature, Arrays], Awaitable[Arrays]]
 
@@ -21,27 +24,27 @@ class _Waiting(NamedTuple):
 
 
 class Batcher:
-    """Only for a signature in which no row affects another."""
+    """Batches requests to a signature in which no row affects another."""
 
-    def __init__(self, run: Run, most_rows: int, most_workers: int) -> None:
-        self._run, self._most_rows, self._most_workers = run, most_rows, most_workers
+    def __init__(self, run: Run, max_rows: int, max_workers: int) -> None:
+        self._run, self._max_rows, self._max_workers = run, max_rows, max_workers
         self._queue: collections.deque[_Waiting] = collections.deque()
         self._workers: list[asyncio.Task[None]] = []
 
     async def submit(self, signature: Signature, inputs: Arrays, rows: int) -> Arrays:
-        if rows >= self._most_rows:
+        if rows >= self._max_rows:
             return await self._run(signature, inputs)
         answer: asyncio.Future[Arrays] = asyncio.Future()
         self._queue.append(_Waiting(signature, inputs, rows, answer))
         self._workers = [worker for worker in self._workers if not worker.done()]
-        if len(self._workers) < self._most_workers:
+        if len(self._workers) < self._max_workers:
             self._workers.append(asyncio.create_task(self._drain()))
         return await answer
 
     async def _drain(self) -> None:
         while self._queue:
             batch = [self._queue.popleft()]
-            room = self._most_rows - batch[0].rows
+            room = self._max_rows - batch[0].rows
             # A signature belongs to one version, so versions are never mixed.
             while self._queue and self._queue[0].signature is batch[0].signature:
                 if (room := room - self._queue[0].rows) < 0:
@@ -53,18 +56,19 @@ class Batcher:
         first = batch[0]
         try:
             joined = {
-                key: np.concatenate([one.inputs[key] for one in batch]) for key in first.inputs
+                key: np.concatenate([request.inputs[key] for request in batch])
+                for key in first.inputs
             }
             outputs = await self._run(first.signature, joined)
         except Exception as error:
             if len(batch) > 1:  # one request must not fail its neighbours
-                for one in batch:
-                    await self._answer([one])
+                for request in batch:
+                    await self._answer([request])
             elif not first.answer.cancelled():
                 first.answer.set_exception(error)
             return
         end = 0
-        for one in batch:
-            start, end = end, end + one.rows
-            if not one.answer.cancelled():
-                one.answer.set_result({key: array[start:end] for key, array in outputs.items()})
+        for request in batch:
+            start, end = end, end + request.rows
+            if not request.answer.cancelled():
+                request.answer.set_result({key: array[start:end] for key, array in outputs.items()})

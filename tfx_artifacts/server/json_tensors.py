@@ -1,4 +1,4 @@
-"""TF Serving's JSON, in its row (`instances`) and column (`inputs`) formats, to arrays and back."""
+"""Converts TF Serving's JSON, by row (`instances`) or column (`inputs`), to arrays and back."""
 
 import base64
 import itertools
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfx_artifacts.server.errors import RequestError
-from tfx_artifacts.server.loaded import KEY, Arrays, Input, LoadedModel, Signature
+from tfx_artifacts.server.signature import KEY, Arrays, Input, RequestError, Signature
+from tfx_artifacts.server.versions import LoadedModel
 
 _NULL = type(None)
 _SMALL_BYTES = 1 << 16
@@ -27,7 +27,7 @@ def decode(
     body: bytes | bytearray, model: LoadedModel, check_rows: Callable[[int], None]
 ) -> Request:
     """Parses a request. `check_rows` may refuse a number of rows before they are built."""
-    if len(body) > _SMALL_BYTES:  # each value is followed by a comma at most
+    if len(body) > _SMALL_BYTES:  # at most one comma follows a value, which bounds the rows
         check_rows(_commas_outside_strings(body) // model.values_per_row - 1)
     try:
         request = json.loads(body)
@@ -92,20 +92,20 @@ def _columns(instances: Any, signature: Signature) -> Any:
         raise RequestError('"instances" must be a list of at least one row.')
     if not _is_named(instances[0]):
         return instances
-    for at, row in enumerate(instances):
+    for number, row in enumerate(instances):
         if not isinstance(row, dict):
-            raise RequestError(f"Instance {at} must be an object, as the first is.")
-        if not at or row.keys() != instances[0].keys():
+            raise RequestError(f"Instance {number} must be an object, as the first is.")
+        if not number or row.keys() != instances[0].keys():
             try:
                 signature.check_names(row)
             except RequestError as error:
-                raise RequestError(f"Instance {at}: {error}") from None
+                raise RequestError(f"Instance {number}: {error}") from None
     names = dict.fromkeys(name for row in instances for name in row)
     return {name: [row.get(name) for row in instances] for name in names}
 
 
 def _array(rows: Any, spec: Input) -> np.ndarray:
-    """Checks a level of nesting at a time. NumPy alone would take true or "1" for a number."""
+    """Converts nested lists level by level. NumPy alone would take true or "1" for a number."""
     shape: list[int] = []
     cells, types = [rows], {type(rows)}
     while types == {list} and len(shape) <= len(spec.row_shape) + 1:

@@ -1,4 +1,4 @@
-"""The server's life: listening on both ports, watching for versions, and stopping gently."""
+"""Listens on both ports, watches for new versions, and stops without dropping a request."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ _GRACE_SECONDS = 25  # Kubernetes waits 30
 _CLIENTS_FAULTS = (HttpProcessingError, web.RequestPayloadError)
 # aiohttp would log a traceback for each client that does not speak HTTP.
 _http_log = logging.getLogger("fedweave.http")
-_http_log.addFilter(lambda one: not (one.exc_info and isinstance(one.exc_info[1], _CLIENTS_FAULTS)))
+_http_log.addFilter(lambda log: not (log.exc_info and isinstance(log.exc_info[1], _CLIENTS_FAULTS)))
 
 
 class Addresses(NamedTuple):
@@ -34,7 +34,9 @@ class Addresses(NamedTuple):
 async def listening(versions: Versions, options: ServeOptions) -> AsyncIterator[Addresses]:
     """Serves while the block runs, and then finishes the requests under way."""
     with _bound(options.host, options.rest_api_port, "--rest_api_port") as rest_socket:
-        with _bound(options.host, options.port, "--port") as probe:  # gRPC would not say why not
+        with _bound(
+            options.host, options.port, "--port"
+        ) as probe:  # gRPC gives no reason if it fails
             addresses = Addresses(_address(rest_socket), _address(probe))
         service = Service(versions, options)
         rpc = grpc_server(service)
@@ -70,7 +72,7 @@ async def _watch(versions: Versions, seconds: float) -> None:
 
 
 async def _drain(service: Service) -> None:
-    """aiohttp's own shutdown stops reading, and so would strand a body that is still arriving."""
+    """Waits for the requests under way. aiohttp's shutdown would cut off an arriving body."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_GRACE_SECONDS):
             await asyncio.sleep(0.1)  # for requests that are accepted, and not yet read

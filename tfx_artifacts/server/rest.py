@@ -1,4 +1,4 @@
-"""TF Serving's REST API, with health and metrics."""
+"""Answers TF Serving's REST API, and requests for health and metrics."""
 
 import asyncio
 import contextlib
@@ -13,8 +13,9 @@ from aiohttp.typedefs import Handler
 from google.protobuf import json_format
 from prometheus_client.aiohttp import make_aiohttp_handler
 
-from tfx_artifacts.server import errors, json_tensors
+from tfx_artifacts.server import json_tensors
 from tfx_artifacts.server.service import Service
+from tfx_artifacts.server.signature import RequestError
 
 _MODEL = "/v1/models/{name:[^/:]+}"
 _VERSION = _MODEL + "/versions/{version:[0-9]{1,18}}"
@@ -26,7 +27,7 @@ T = TypeVar("T")
 class Rest:
     def __init__(self, service: Service) -> None:
         self._service = service
-        # Parsed JSON is many times its text, so large bodies take turns.
+        # Parsed JSON takes many times the memory of its text, so large bodies are parsed in turn.
         self._parser = ThreadPoolExecutor(1)
 
     def application(self) -> web.Application:
@@ -58,19 +59,19 @@ class Rest:
         return web.json_response(text=text)
 
     async def _not_predict(self, _: web.Request) -> web.Response:
-        raise errors.RequestError("An export has only predict signatures. Use :predict.")
+        raise RequestError("An export has only predict signatures. Use :predict.")
 
     async def _status(self, request: web.Request) -> web.Response:
         return web.json_response(_as_json(self._service.status(*_model_spec(request))))
 
     async def _metadata(self, request: web.Request) -> web.Response:
-        found = _as_json(self._service.metadata(*_model_spec(request)))
-        del found["metadata"]["signature_def"]["@type"]  # as TF Serving leaves it out
-        return web.json_response(found)
+        answer = _as_json(self._service.metadata(*_model_spec(request)))
+        del answer["metadata"]["signature_def"]["@type"]  # as TF Serving leaves it out
+        return web.json_response(answer)
 
     async def _health(self, _: web.Request) -> web.Response:
         if self._service.stopping:
-            raise errors.Unavailable("The server is stopping.")
+            raise RequestError("The server is stopping.", 503)
         return web.json_response({"status": "ok"})
 
     @contextlib.asynccontextmanager
@@ -85,12 +86,15 @@ class Rest:
                         held.enter_context(self._service.holding(len(chunk)))
                         body += chunk
             except TimeoutError:
-                raise errors.TooSlow(f"The body took over {_UPLOAD_SECONDS} s to arrive.") from None
+                raise RequestError(
+                    f"The body took over {_UPLOAD_SECONDS} s to arrive.", 408
+                ) from None
             except (web.RequestPayloadError, ConnectionError):
-                raise errors.RequestError("The body is cut short, or wrongly encoded.") from None
+                raise RequestError("The body is cut short, or wrongly encoded.") from None
             yield body
 
     async def _convert(self, size: int, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls `function`, in the parser's thread if its data is large."""
         if size <= _SMALL_BYTES:
             return function(*arguments)
         return await asyncio.get_running_loop().run_in_executor(self._parser, function, *arguments)
@@ -99,8 +103,8 @@ class Rest:
     async def _errors_as_json(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             response = await handler(request)
-        except errors.RequestError as error:
-            response = web.json_response({"error": str(error)}, status=error.http)
+        except RequestError as error:
+            response = web.json_response({"error": str(error)}, status=error.status)
             traceback.clear_frames(error.__traceback__)  # they hold the request, in a cycle
         except web.HTTPClientError as error:
             model = f"/v1/models/{self._service.options.model_name}"

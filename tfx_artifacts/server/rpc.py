@@ -1,4 +1,4 @@
-"""TF Serving's gRPC `PredictionService` and `ModelService`, on its own stubs."""
+"""Answers TF Serving's gRPC `PredictionService` and `ModelService`."""
 
 import contextlib
 import math
@@ -11,9 +11,8 @@ import tensorflow as tf
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 from tensorflow_serving.apis import model_service_pb2_grpc, predict_pb2, prediction_service_pb2_grpc
 
-from tfx_artifacts.server.errors import NotFound, RequestError
-from tfx_artifacts.server.loaded import KEY, Input, require_known
-from tfx_artifacts.server.service import Service
+from tfx_artifacts.server.service import GRPC_CODES, Service
+from tfx_artifacts.server.signature import KEY, Input, RequestError, require_known
 
 # TF Serving answers in these fields, not in `tensor_content`, and its clients read them.
 _FIELDS = {
@@ -31,7 +30,7 @@ def grpc_server(service: Service) -> grpc.aio.Server:
             ("grpc.max_receive_message_length", service.options.max_request_bytes),
             ("grpc.max_connection_idle_ms", idle_milliseconds),
             ("grpc.server_handshake_timeout_ms", idle_milliseconds),
-            ("grpc.so_reuseport", 0),  # or two servers would share a port without a word
+            ("grpc.so_reuseport", 0),  # or two servers would silently share a port
         ]
     )
     servicer = _Servicer(service)
@@ -70,15 +69,17 @@ class _Servicer:
         signature.check_names(request.inputs)
         has_key = signature.has_key(request.inputs)
         known = [*signature.outputs, *[KEY] * has_key]
-        wanted = [require_known("output", one, known) for one in request.output_filter]
+        wanted = [require_known("output", name, known) for name in request.output_filter]
         if len(set(wanted)) < len(wanted):
             raise RequestError("output_filter names an output twice.")
         # A short message may declare a huge tensor, since its last value repeats.
-        given = {name: request.inputs[name] for name in signature.inputs if name in request.inputs}
-        size = sum(self._size(tensor, signature.inputs[name]) for name, tensor in given.items())
+        tensors = {
+            name: request.inputs[name] for name in signature.inputs if name in request.inputs
+        }
+        size = sum(self._size(tensor, signature.inputs[name]) for name, tensor in tensors.items())
         self._service.check_bytes(size)
         with self._service.holding(size):
-            inputs = {name: _array(name, tensor) for name, tensor in given.items()}
+            inputs = {name: _array(name, tensor) for name, tensor in tensors.items()}
             if has_key:
                 signature.check_keys(_shape(request.inputs[KEY]), inputs)
             outputs = await self._service.predict(signature, inputs)
@@ -94,6 +95,7 @@ class _Servicer:
         return response
 
     def _size(self, tensor: Any, spec: Input) -> int:
+        """Checks a tensor's type and shape, and returns the bytes that it will take as an array."""
         if tensor.dtype != spec.dtype.as_datatype_enum:
             raise RequestError(f"The input {spec.name!r} must have the type {spec.dtype.name}.")
         shape = _shape(tensor)
@@ -110,13 +112,15 @@ def _refusing(context: Any) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        context.set_code(error.grpc)
+        context.set_code(GRPC_CODES[error.status])
         context.set_details(str(error))
 
 
 def _model_spec(spec: Any) -> tuple[str, int | None]:
     if spec.version_label:
-        raise NotFound("This server has no version labels. Ask for a number, or for no version.")
+        raise RequestError(
+            "This server has no version labels. Ask for a number, or for no version.", 404
+        )
     return spec.name, spec.version.value if spec.HasField("version") else None
 
 

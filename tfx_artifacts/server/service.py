@@ -1,4 +1,4 @@
-"""What REST and gRPC share: finding the model, running it, and describing it."""
+"""Does what REST and gRPC share: finds the model, runs it, describes it and counts requests."""
 
 import asyncio
 import contextlib
@@ -7,19 +7,60 @@ import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2
+import prometheus_client as prometheus
+from grpc import StatusCode
+from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataResponse, SignatureDefMap
+from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusResponse, ModelVersionStatus
 
-from tfx_artifacts.server import errors
 from tfx_artifacts.server.batching import Batcher
-from tfx_artifacts.server.loaded import DEFAULT_SIGNATURE, Arrays, LoadedModel, Signature
-from tfx_artifacts.server.metrics import Metrics
 from tfx_artifacts.server.options import ServeOptions
-from tfx_artifacts.server.versions import Versions
+from tfx_artifacts.server.signature import DEFAULT_SIGNATURE, Arrays, RequestError, Signature
+from tfx_artifacts.server.versions import LoadedModel, Versions
 
 _log = logging.getLogger("fedweave")
-_Status = get_model_status_pb2.ModelVersionStatus
-_LARGEST_AT_ONCE = 8
+_LARGEST_AT_ONCE = 8  # all requests under way may hold as many bytes as this many of the largest
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
+GRPC_CODES = {
+    400: StatusCode.INVALID_ARGUMENT,
+    404: StatusCode.NOT_FOUND,
+    408: StatusCode.DEADLINE_EXCEEDED,
+    413: StatusCode.RESOURCE_EXHAUSTED,
+    500: StatusCode.INTERNAL,
+    503: StatusCode.UNAVAILABLE,
+}
+
+
+class Metrics:
+    """Holds what Prometheus scrapes. No label comes from a request, so no client adds series."""
+
+    def __init__(self) -> None:
+        self.registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=self.registry)
+        ours: dict[str, Any] = {"namespace": "fedweave", "registry": self.registry}
+        self.requests = prometheus.Counter(
+            "requests", "Prediction requests answered.", ["api", "status"], **ours
+        )
+        self.under_way = prometheus.Gauge("requests_under_way", "Unanswered requests.", **ours)
+        self.seconds = prometheus.Histogram(
+            "request_seconds", "Latency of predictions.", ["api"], buckets=_SECONDS, **ours
+        )
+        self.batch_rows = prometheus.Histogram(
+            "batch_rows",
+            "Rows in each call of the model.",
+            ["signature"],
+            buckets=[4**power for power in range(8)],
+            **ours,
+        )
+        self.unusual_cells = prometheus.Counter(
+            "unusual_cells",
+            "Cells that were missing, an unknown category or outside their usual range.",
+            ["input", "kind"],
+            **ours,
+        )
+        self.version = prometheus.Gauge("model_version", "The version being served.", **ours)
+        self.failed = prometheus.Gauge("failed_versions", "Versions that failed to load.", **ours)
 
 
 class Service:
@@ -42,7 +83,9 @@ class Service:
         self._require_name(name)
         current = self._versions.current
         if version not in (None, current.version):
-            raise errors.NotFound(f"Version {version} is not served. Version {current.version} is.")
+            raise RequestError(
+                f"Version {version} is not served. Version {current.version} is.", 404
+            )
         return current
 
     async def predict(self, signature: Signature, inputs: Arrays) -> Arrays:
@@ -59,23 +102,25 @@ class Service:
 
     def check_rows(self, rows: int) -> None:
         if rows > self.options.max_request_rows:
-            raise errors.TooLarge(
+            raise RequestError(
                 f"The request has more than {self.options.max_request_rows:,} rows. "
-                "Send fewer, or serve with a higher --max_request_rows."
+                "Send fewer, or serve with a higher --max_request_rows.",
+                413,
             )
 
     def check_bytes(self, size: int) -> None:
         if size > self.options.max_request_bytes:
-            raise errors.TooLarge(
+            raise RequestError(
                 f"The request is larger than {self.options.max_request_megabytes} MB. Send fewer "
-                "rows, or serve with a higher --max_request_megabytes."
+                "rows, or serve with a higher --max_request_megabytes.",
+                413,
             )
 
     @contextlib.contextmanager
     def holding(self, size: int) -> Iterator[None]:
-        """Bounds the memory of all the requests under way."""
+        """Counts `size` bytes as in use during the block, and refuses them if memory is short."""
         if self._held_bytes + size > _LARGEST_AT_ONCE * self.options.max_request_bytes:
-            raise errors.Unavailable("The server is busy. Try again shortly.")
+            raise RequestError("The server is busy. Try again shortly.", 503)
         self._held_bytes += size
         try:
             yield
@@ -90,46 +135,40 @@ class Service:
         try:
             yield
             status = "OK"
-        except errors.RequestError as error:
-            status = error.grpc.name
+        except RequestError as error:
+            status = GRPC_CODES[error.status].name
             raise
         except Exception:
-            status = errors.Failed.grpc.name
+            status = "INTERNAL"
             _log.exception("A request failed.")
-            raise errors.Failed("The server failed. Its log says why.") from None
+            raise RequestError("The server failed. Its log says why.", 500) from None
         finally:
             self.under_way -= 1
             self.metrics.requests.labels(api, status).inc()
             self.metrics.seconds.labels(api).observe(time.perf_counter() - started)
 
-    def status(self, name: str, version: int | None) -> get_model_status_pb2.GetModelStatusResponse:
+    def status(self, name: str, version: int | None) -> GetModelStatusResponse:
+        """Lists the served version first, since probes often read no further, then the others."""
         self._require_name(name)
-        known = {number: {"state": _Status.END, "status": {}} for number in self._versions.retired}
+        current = self._versions.current.version
+        known = {number: {"state": "END", "status": {}} for number in self._versions.retired}
         for number, reason in self._versions.failed.items():
             problem = {"error_code": "UNKNOWN", "error_message": reason}
-            known[number] = {"state": _Status.END, "status": problem}
-        current = self._versions.current.version
-        known[current] = {"state": _Status.AVAILABLE, "status": {}}
+            known[number] = {"state": "END", "status": problem}
+        known[current] = {"state": "AVAILABLE", "status": {}}
         if version is not None and version not in known:
-            raise errors.NotFound(f"There is no version {version}. Version {current} is served.")
-        # The served one first: probes often read only that far.
+            raise RequestError(f"There is no version {version}. Version {current} is served.", 404)
         order = sorted(known, key=lambda number: (number != current, -number))
-        return get_model_status_pb2.GetModelStatusResponse(
-            model_version_status=[
-                _Status(version=number, **known[number])
-                for number in order
-                if version in (None, number)
-            ]
-        )
+        asked = [number for number in order if version in (None, number)]
+        statuses = [ModelVersionStatus(version=number, **known[number]) for number in asked]
+        return GetModelStatusResponse(model_version_status=statuses)
 
-    def metadata(
-        self, name: str, version: int | None
-    ) -> get_model_metadata_pb2.GetModelMetadataResponse:
+    def metadata(self, name: str, version: int | None) -> GetModelMetadataResponse:
         model = self.model(name, version)
-        response = get_model_metadata_pb2.GetModelMetadataResponse(
+        response = GetModelMetadataResponse(
             model_spec={"name": name, "version": {"value": model.version}}
         )
-        signatures = get_model_metadata_pb2.SignatureDefMap(signature_def=model.definitions)
+        signatures = SignatureDefMap(signature_def=model.definitions)
         response.metadata["signature_def"].Pack(signatures)
         return response
 
@@ -150,6 +189,6 @@ class Service:
 
     def _require_name(self, name: str) -> None:
         if name != self.options.model_name:
-            raise errors.NotFound(
-                f"There is no model {name!r}. This server has {self.options.model_name!r}."
+            raise RequestError(
+                f"There is no model {name!r}. This server has {self.options.model_name!r}.", 404
             )

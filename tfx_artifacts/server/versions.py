@@ -1,16 +1,85 @@
-"""Which version is served: the highest in the folder that loads."""
+"""Loads the highest version in a folder that can be loaded, and follows changes to the folder."""
 
 import gc
 import logging
+import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from tensorflow.core.protobuf import config_pb2
 
 from keras_models.base.errors import InputError
-from tfx_artifacts.export import saved_model
-from tfx_artifacts.server.loaded import LoadedModel
+from keras_models.core.tensorflow_compat import repair_eager_mode
+from tfx_artifacts.export import saved_model, warmup
+from tfx_artifacts.export.drift import DriftCounter
+from tfx_artifacts.server.signature import DEFAULT_SIGNATURE, Input, Signature, require_known
 
 _log = logging.getLogger("fedweave")
-Stamp = list[tuple[Path, int, int]]
+Stamp = list[tuple[Path, int, int]]  # each file of a version, with its size and time of change
+# A request's ops run in turn, in the thread that calls. For one row, scheduling them would cost as
+# much as running them. This executor can't pass tensors between devices, and hangs if asked to.
+_ONE_CPU = config_pb2.ConfigProto(
+    device_count={"CPU": 1, "GPU": 0},
+    allow_soft_placement=True,
+    inter_op_parallelism_threads=-1,
+    experimental={"executor_type": "SINGLE_THREADED_EXECUTOR"},
+)
+_SEVERAL_DEVICES = config_pb2.ConfigProto(allow_soft_placement=True)
+
+
+class LoadedModel:
+    """One warmed-up version. As in TF Serving it runs in a session, which is freed with it."""
+
+    def __init__(self, path: Path) -> None:
+        repair_eager_mode()
+        manifest = saved_model.Export(path).manifest
+        self.version = int(path.name) if path.name.isdecimal() else 1
+        session = tf.compat.v1.Session(graph=tf.Graph(), config=_session_config())
+        with session.graph.as_default():
+            graph = tf.compat.v1.saved_model.load(session, [tf.saved_model.SERVING], str(path))
+        self.definitions = dict(graph.signature_def)
+        self._signatures = {
+            name: _signature(session, name, self.definitions[name], manifest["features"])
+            for name in manifest["signatures"]
+        }
+        self.values_per_row = max(
+            1 + sum(math.prod(spec.row_shape) for spec in signature.inputs.values())  # and a key
+            for signature in self._signatures.values()
+        )
+        for request in warmup.read(path):
+            inputs = {name: tf.make_ndarray(tensor) for name, tensor in request.inputs.items()}
+            self.signature(request.model_spec.signature_name).run(inputs)
+
+    def signature(self, name: str) -> Signature:
+        name = require_known("signature", name or DEFAULT_SIGNATURE, self._signatures)
+        return self._signatures[name]
+
+
+def _session_config() -> config_pb2.ConfigProto:
+    """Returns the fast configuration, unless a GPU shares the graph with the CPU's string ops."""
+    only_cpu = all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
+    return _ONE_CPU if only_cpu else _SEVERAL_DEVICES
+
+
+def _signature(
+    session: tf.compat.v1.Session, name: str, definition: Any, features: list[dict[str, Any]]
+) -> Signature:
+    inputs = {
+        key: Input(key, tf.as_dtype(info.dtype), tuple(tf.TensorShape(info.tensor_shape)[1:]))
+        for key, info in sorted(definition.inputs.items())
+    }
+    outputs = sorted(definition.outputs)
+    options = config_pb2.CallableOptions(
+        feed=[definition.inputs[key].name for key in inputs],
+        fetch=[definition.outputs[key].name for key in outputs],
+    )
+    call = session._make_callable_from_options(options)  # `run` spends 0.4 ms a call in Python
+    if name == "generate":  # it takes prompts and settings, and no column of the dataset
+        return Signature(name, inputs, outputs, list(inputs), call, DriftCounter([]))
+    names = [feature["input"] for feature in features]
+    optional = frozenset(feature["input"] for feature in features if feature.get("optional"))
+    return Signature(name, inputs, outputs, names, call, DriftCounter(features), optional)
 
 
 class _Failure(NamedTuple):
@@ -19,7 +88,10 @@ class _Failure(NamedTuple):
 
 
 class Versions:
-    """`refresh` runs in one thread and replaces whole values, so requests read without a lock."""
+    """Holds the version that is served, and knows which newer ones failed to load.
+
+    `refresh` runs in one thread and replaces whole values, so requests read without a lock.
+    """
 
     def __init__(self, path: Path) -> None:
         self._folder = path.resolve() if saved_model.is_export(path) else path.absolute()
@@ -38,12 +110,14 @@ class Versions:
 
     @property
     def failed(self) -> dict[int, str]:
-        found = self._failures.items()
-        return {int(path.name): failure.reason for path, failure in found if path.name.isdecimal()}
+        failures = self._failures.items()
+        return {
+            int(path.name): failure.reason for path, failure in failures if path.name.isdecimal()
+        }
 
     def refresh(self) -> None:
-        """Requests under way keep the version that they began with."""
-        if self._dropped:  # by now they have ended
+        """Switches to the best version. Requests under way keep the one that they began with."""
+        if self._dropped:  # the requests to the replaced version have ended by now
             gc.collect()  # a graph is full of cycles
         known = set(self._failures)
         loaded = self._load_best(self.current.version)
@@ -55,10 +129,10 @@ class Versions:
         self._report_failures(known)
 
     def _load_best(self, serving: int | None) -> LoadedModel | None:
+        """Loads the highest version that loads. Returns None if that is in memory already."""
         earlier, failures, loaded = self._failures, {}, None
-        for path in (
-            [self._folder] if self._pinned else reversed(saved_model.numbered(self._folder))
-        ):
+        paths = [self._folder] if self._pinned else saved_model.numbered(self._folder)
+        for path in reversed(paths):
             stamp = _stamp(path)
             if stamp and stamp == self._stamp:
                 break
@@ -82,8 +156,8 @@ class Versions:
 
 
 def _stamp(version: Path) -> Stamp:
-    found = [(file, file.stat()) for file in saved_model.content_files(version)]
-    return [(file, status.st_size, status.st_mtime_ns) for file, status in found]
+    files = [(file, file.stat()) for file in saved_model.content_files(version)]
+    return [(file, status.st_size, status.st_mtime_ns) for file, status in files]
 
 
 def _reason(error: Exception) -> str:

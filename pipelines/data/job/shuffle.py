@@ -71,7 +71,7 @@ class Written(NamedTuple):
 
 
 def place(layout: Layout, bucket_starts: np.ndarray, run: int, blocks: list[Placing]) -> np.ndarray:
-    """Writes a run's file: the schema, then a piece for each bucket. Returns where each piece is."""
+    """Writes a run's file: the schema, then a piece for each bucket. Returns their offsets."""
     table = pa.concat_tables(_placed(layout, *block) for block in blocks).combine_chunks()
     buckets = np.searchsorted(bucket_starts, table[_PART].to_numpy(), side="right") - 1
     pieces = []

@@ -232,9 +232,9 @@ def mark_failures(block: pa.Table, styles: Styles, source: Source) -> pa.Table:
             cells, what = block[name], "a finite number" if style in STYLES["number"] else "a date"
             for row in np.flatnonzero(np.isnan(_parse(cells, style)) & ~parsers.is_missing(cells)):
                 faults[row] = faults[row] or (
-                    f"{text_of(cells[row].as_py())[:60]!r} is not {what}, as {_named(source, name)} "
-                    "needs. Mend or empty the cell, or partition with that column in --categorical "
-                    "or --drop."
+                    f"{text_of(cells[row].as_py())[:60]!r} is not {what}, as "
+                    f"{_named(source, name)} needs. Mend or empty the cell, or partition with that "
+                    "column in --categorical or --drop."
                 )
     return block.append_column(FAULT, pa.array(faults, pa.string()))
 

@@ -62,21 +62,18 @@ def is_informative(feature: Feature) -> bool:
 
 def outlier_notes(features: list[Feature]) -> list[str]:
     """Returns a warning that names the cells that were left out of the scaling, if any were."""
-    columns = [
-        f"{feature['column']!r} has {feature['outliers']:,}, "
-        f"{'at' if feature['outliers'] == 1 else 'out to'} {_shown(feature, feature['farthest_outlier'])}"
-        for feature in features
-        if feature.get("outliers")
-    ]
-    more = f"; and so do {len(columns) - 5} more columns" if len(columns) > 5 else ""
+    named = [_describe_outliers(feature) for feature in features if feature.get("outliers")]
+    more = f"; and so do {len(named) - 5} more columns" if len(named) > 5 else ""
     return [
-        f"Warning: some cells lie far from the rest of their column: {'; '.join(columns[:5])}{more}. "
+        f"Warning: some cells lie far from the rest of their column: {'; '.join(named[:5])}{more}. "
         "They are clipped, and left out of the scaling. Empty any that stand for a missing value."
-    ] * bool(columns)
+    ] * bool(named)
 
 
-def _shown(feature: Feature, value: float) -> str:
-    return str(np.datetime64(math.floor(value), "D")) if "date_order" in feature else f"{value:.7g}"
+def _describe_outliers(feature: Feature) -> str:
+    count, value = feature["outliers"], feature["farthest_outlier"]
+    shown = np.datetime64(math.floor(value), "D") if "date_order" in feature else f"{value:.7g}"
+    return f"{feature['column']!r} has {count:,}, {'at' if count == 1 else 'out to'} {shown}"
 
 
 def _fit_category(pieces: list[Any]) -> Feature:

@@ -5,7 +5,7 @@ import numpy as np
 from tfx_artifacts.server.batching import Batcher
 
 
-def submit(requests, most_rows):
+def submit(requests, max_rows):
     """Returns each call's rows, and each request's answer. A negative row fails its call."""
     calls = []
 
@@ -16,19 +16,21 @@ def submit(requests, most_rows):
         return {"y": inputs["x"] * signature}
 
     async def all_at_once():
-        batcher = Batcher(run, most_rows, most_workers=2)
+        batcher = Batcher(run, max_rows, max_workers=2)
         waiting = [batcher.submit(by, {"x": np.array(x)}, len(x)) for by, x in requests]
         return await asyncio.gather(*waiting, return_exceptions=True)
 
     answers = asyncio.run(all_at_once())
-    return calls, [one["y"].tolist() if isinstance(one, dict) else type(one) for one in answers]
+    return calls, [
+        answer["y"].tolist() if isinstance(answer, dict) else type(answer) for answer in answers
+    ]
 
 
 def test_waiting_requests_share_a_call_up_to_the_limit_and_within_a_version():
-    calls, answers = submit([(10, [1]), (10, [2, 3]), (10, [4, 5]), (100, [6])], most_rows=4)
+    calls, answers = submit([(10, [1]), (10, [2, 3]), (10, [4, 5]), (100, [6])], max_rows=4)
     assert calls == [[1, 2, 3], [4, 5], [6]]
     assert answers == [[10], [20, 30], [40, 50], [600]]
 
 
 def test_a_request_that_fails_takes_no_other_with_it():
-    assert submit([(10, [1]), (10, [-1]), (10, [2])], most_rows=4)[1] == [[10], ValueError, [20]]
+    assert submit([(10, [1]), (10, [-1]), (10, [2])], max_rows=4)[1] == [[10], ValueError, [20]]

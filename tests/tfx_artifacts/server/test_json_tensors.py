@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfx_artifacts.server.errors import RequestError
 from tfx_artifacts.server.json_tensors import decode
-from tfx_artifacts.server.loaded import Input, Signature
+from tfx_artifacts.server.signature import Input, RequestError, Signature
 
 IMAGES = [[[0, 255]], [[7, 8]]]
 
@@ -24,7 +23,7 @@ def images_in(body, check_rows=lambda rows: None):
     "body",
     [
         {"instances": IMAGES},
-        {"instances": [{"inputs": one} for one in IMAGES]},
+        {"instances": [{"inputs": image} for image in IMAGES]},
         {"inputs": IMAGES},
         {"inputs": {"inputs": IMAGES}},
     ],

@@ -16,7 +16,7 @@ import pytest
 import tensorflow as tf
 
 from support.serving import COLUMNS, MODEL, Client, request, serving, wait_for
-from tfx_artifacts.server import loaded
+from tfx_artifacts.server import versions
 
 
 def test_versions_come_and_go_under_load_and_no_request_fails(routed_model, tmp_path):
@@ -49,8 +49,8 @@ def test_versions_come_and_go_under_load_and_no_request_fails(routed_model, tmp_
             wait_for(lambda: client.metric("model_version") == 1)
         finally:
             stop.set()
-        for one in asking:
-            one.result()
+        for future in asking:
+            future.result()
 
 
 def test_the_command_needs_no_tff_or_beam_and_sigterm_finishes_a_request(routed_model):
@@ -112,7 +112,7 @@ def test_a_connection_that_stays_idle_is_closed(routed_model):
 def test_only_a_lone_cpu_gets_the_single_threaded_executor(devices, monkeypatch):
     found = [tf.config.PhysicalDevice(kind, kind) for kind in devices]
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda: found)
-    config = loaded._session_config()
+    config = versions._session_config()
     assert bool(config.experimental.executor_type) == (devices == ["CPU"])
     with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
         with tf.device("/CPU:0"):
