@@ -40,5 +40,9 @@ def test_the_four_commands_run(tmp_path):
     commands = re.findall(r"^fedweave (\w+ .*--out.*)$", README, re.MULTILINE)
     assert len(commands) == 4
     with contextlib.chdir(tmp_path):
-        assert [main(command.split()) for command in commands] == [0] * 4
+        for command in commands:
+            quick = " --rounds 2 --pretrain_steps 20 --anchor_rounds 1" * command.startswith(
+                "train"
+            )
+            assert main((command + quick).split()) == 0
     assert len(files.read_csv(tmp_path / "predictions.csv")) == 240

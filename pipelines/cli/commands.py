@@ -11,6 +11,7 @@ from keras_models.base.options import Options
 from keras_models.generation.options import GenerateOptions
 from pipelines.data.options import PartitionOptions, PredictOptions
 from pipelines.options.commands import CompareOptions, JoinOptions, MergeOptions
+from pipelines.options.export import ExportOptions
 from pipelines.options.sites import ProvisionOptions, SitePolicy
 from pipelines.options.training import EvaluateOptions, TrainOptions
 from tff_algos.options.local import LocalOptions
@@ -174,23 +175,9 @@ COMMANDS = {
         {
             "run": _RUN,
             "--out": _out("The folder to write the next version in, or a FILE.keras."),
-            "--prototype": _argument("The prototype to export. Default: the largest.", "NAME"),
-            "--client": _argument("The client whose personal model to export.", "ID"),
-            "--best": _switch("Export the round with the best validation score, not the last."),
-            "--calibrate": _switch("Scale the logits by a temperature fitted on validation data."),
-            "--threshold": _argument(
-                "For two classes: the probability from which the second class is predicted, or a "
-                "rule that chooses it on validation data, such as balanced_accuracy or recall=0.9.",
-                "RULE",
-            ),
-            "--slim": _argument(
-                "A file of one device's unlabelled rows. The export keeps only the experts and "
-                "label mix that suit them, and includes a TFLite model.",
-                "ROWS",
-            ),
-            "--budget": _argument("With --slim: the device's budget in bytes.", "BYTES", type=int),
             "--metadata": _METADATA,
         },
+        (ExportOptions,),
         writes=True,
     ),
     "generate": Command(

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.metrics import main_metric, task_kind
+from keras_models.tasks.metrics import main_metric
 from pipelines.data.dataset import Dataset
 from pipelines.runs.run import Run
 from tfx_artifacts.export import saved_model
@@ -66,14 +66,14 @@ def record_export(
     if dataset and fingerprint:
         examples = _record_dataset(history, dataset)
     facts = {key: export.manifest[key] for key in ("method", "rounds")}
-    facts["public_data_sha256"] = run.manifest.get("public_data_sha256")
+    facts["public_data_sha256"] = run.manifest["public_data_sha256"]
     content = run.manifest if fingerprint else export.manifest["weights_sha256"]
     identity = [str(run.path.resolve()), content, examples.identity, facts]
     trained = Artifact("run", folders.sha256_of_json(identity), run.path, facts)
     history.record("train", options, [examples], trained)
     sources = [trained]
     if summary:
-        metric = main_metric(task_kind(summary))
+        metric = main_metric(summary["task"])
         figures = {key: summary[key] for key in ("protocol", metric, f"{metric}_by_protocol")}
         sources.append(Artifact("evaluation", trained.identity, run.summary_file, figures))
         history.record("evaluate", {}, [trained], sources[-1])
@@ -96,7 +96,7 @@ def _record_dataset(history: Lineage, dataset: Dataset) -> Artifact:
     identity = folders.sha256_of_json([str(dataset.path.resolve()), manifest])
     examples = Artifact("dataset", identity, dataset.path, facts)
     inputs = []
-    if files := manifest.get("inputs"):
+    if files := manifest["inputs"]:
         first = Path(files[0]["path"])
         inputs = [Artifact("inputs", folders.sha256_of_json(files), first, {"files": files})]
     history.record("partition", manifest["options"], inputs, examples)

@@ -1,4 +1,4 @@
-"""`demo`: scikit-learn's digits in five domains, through every stage."""
+"""The `demo` command, which takes scikit-learn's digits through every stage."""
 
 import csv
 import shutil
@@ -13,9 +13,9 @@ from pipelines.data.dataset import Dataset
 from pipelines.data.job.stage import partition
 from pipelines.deployment.export import export
 from pipelines.deployment.predict import predict
+from pipelines.federated import train
 from pipelines.reports.charts.routing import RoutedClient, draw_routing
 from pipelines.reports.text import terminal
-from pipelines.training.stage import train
 from tfx_artifacts.store import folders
 
 _DOMAINS = ("upright", "turned left", "upside down", "turned right", "inverted")
@@ -28,26 +28,19 @@ _SPLIT: dict[str, Any] = {
 }
 # Clients here are tiny, so they take more steps than by default.
 _TRAINING: dict[str, Any] = {"rounds": 100, "batch_size": 16, "local_epochs": 2}
-# The anchors are named, since DDOME's trial can't tell a small gain on so few rows from none.
-_OWN_OPTIONS: dict[str, dict[str, Any]] = {"fedavg": {}, "ddome": {"anchors": "dataset"}}
-_METHODS = {"fedavg": "FedAvg", "ddome": "DDOME"}
-_RUNS = [
-    (method, adapt, method + "-adapt" * adapt) for method in _METHODS for adapt in (False, True)
-]
-_OUTPUTS = [
-    "digits.npz",
-    "data",
-    *(run[2] for run in _RUNS),
-    "model",
-    "routing.png",
-    "new_client.npz",
-    "predictions.csv",
-]
+# The anchors are named, since these rows are too few for DDOME to test whether routing helps.
+_METHODS: dict[str, dict[str, Any]] = {"FedAvg": {}, "DDOME": {"anchors": "dataset"}}
+_OUTPUTS = ["digits.npz", "data", "model", "routing.png", "new_client.npz", "predictions.csv"]
+_OUTPUTS += ["fedavg", "fedavg-adapt", "ddome", "ddome-adapt"]
 
 
 def demo(out: str | PathLike[str] = "fedweave-demo", *, sites: bool = False) -> None:
-    """Writes every stage's output under `out`, in place of an earlier demo's. With `sites` it runs
-    a real federation on this machine."""
+    """Runs every stage on a small dataset, and prints the results.
+
+    Args:
+        out: The folder to write. An earlier demo's output in it is replaced.
+        sites: Whether to run a federation of four real sites on this machine instead.
+    """
     folder = Path(out)
     if sites:
         from pipelines.orchestration.sites_demo import demo_with_sites  # it needs FLARE
@@ -57,37 +50,24 @@ def demo(out: str | PathLike[str] = "fedweave-demo", *, sites: bool = False) -> 
         return
     _clear(folder, _OUTPUTS)
     digits = load_digits()  # the UCI digits, by E. Alpaydin and C. Kaynak
-    np.savez(
-        folder / "digits.npz",
-        x=np.round(digits.images * 255 / 16).astype(np.uint8),
-        y=digits.target,
-    )
+    images = np.round(digits.images * 255 / 16).astype(np.uint8)
+    np.savez(folder / "digits.npz", x=images, y=digits.target)
     terminal.say(
         "Partitioning 1,797 digits: each client holds four of the ten, seen in one of five ways."
     )
     dataset = Dataset(partition(folder / "digits.npz", folder / "data", **_SPLIT))
-    summaries = {
-        name: train(
-            dataset.path,
-            folder / name,
-            method=method,
-            adapt=adapt,
-            **_TRAINING | _OWN_OPTIONS[method],
-        )
-        for method, adapt, name in _RUNS
-    }
-
-    def cell(name: str, key: str = "accuracy") -> str:
-        return terminal.percent(summaries[name][key])
-
-    rows = [["common expert", cell("fedavg", "initial_accuracy"), ""]]
-    rows += [[title, cell(method), cell(f"{method}-adapt")] for method, title in _METHODS.items()]
-    terminal.say(
-        "",
-        f"Accuracy on {_SPLIT['unseen_clients']} clients that never trained and showed no labels:",
-    )
+    rows = []
+    for title, options in _METHODS.items():
+        name, options = title.lower(), _TRAINING | options
+        plain = train(dataset.path, folder / name, method=name, **options)
+        adapted = train(dataset.path, folder / f"{name}-adapt", method=name, adapt=True, **options)
+        if not rows:
+            rows.append(["server's rows only", terminal.percent(plain["initial_accuracy"]), ""])
+        rows.append([title, *(terminal.percent(run["accuracy"]) for run in (plain, adapted))])
+    count = _SPLIT["unseen_clients"]
+    terminal.say("", f"Accuracy on {count} clients that never trained and showed no labels:")
     terminal.table(["", "plain", "with --adapt"], rows)
-    _draw(dataset, summaries["ddome-adapt"], folder / "routing.png")
+    _draw(dataset, adapted, folder / "routing.png")
     _predict_for_new_client(dataset, folder)
 
 
@@ -106,13 +86,10 @@ def _draw(dataset: Dataset, summary: dict[str, Any], path: Path) -> None:
     for number in sorted(dataset.numbers("unseen"), key=lambda n: dataset.clients[n]["domain"]):
         name, domain = (dataset.clients[number][key] for key in ("id", "domain"))
         examples = dataset.read(number)
-        one_of_each = examples.inputs["inputs"][np.unique(examples.labels, return_index=True)[1]]
-        clients.append(
-            RoutedClient(
-                f"{name}, {_DOMAINS[domain]}", summary["rows_by_expert"][name], one_of_each
-            )
-        )
-    draw_routing(clients, [f"expert {at}\n{domain}" for at, domain in enumerate(_DOMAINS)], path)
+        samples = examples.inputs["inputs"][np.unique(examples.labels, return_index=True)[1]]
+        routed = summary["rows_by_expert"][name]
+        clients.append(RoutedClient(f"{name}, {_DOMAINS[domain]}", routed, samples))
+    draw_routing(clients, [f"expert {n}\n{domain}" for n, domain in enumerate(_DOMAINS)], path)
     terminal.say(f"Which expert each of them chose: {path}")
 
 

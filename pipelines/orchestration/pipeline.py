@@ -1,4 +1,4 @@
-"""`run`: every stage of a pipeline file that is not up to date.
+"""The `run` command, which runs the stages of a pipeline file that are not up to date.
 
 A dataset and a run are kept under a hash of all that they depend on. So nothing is overwritten, an
 interrupted run resumes, and going back to earlier options costs nothing.
@@ -20,10 +20,18 @@ from tfx_artifacts.store import folders
 
 
 def run(pipeline: str | PathLike[str], out: str | PathLike[str] | None = None) -> dict[str, Any]:
-    """Returns `blessed`, the `verdict`, and under `stages` each one's `state` and `path`."""
+    """Partitions, trains, evaluates, exports, blesses and pushes, skipping what is up to date.
+
+    Args:
+        pipeline: A TOML file with a table of options for each stage.
+        out: The folder to work in. It overrides `out` in the file.
+
+    Returns:
+        A dict with `blessed`, the `verdict`, and under `stages` each stage's `state` and `path`.
+    """
     file = PipelineFile(Path(pipeline))
     folder = Path(out) if out else file.out
-    work = _Work(file, folder)
+    work = _Stages(file, folder)
     with folders.locked_output_dir(folder, "pipeline", {"evaluations": {}, "exports": {}}, "`out`"):
         dataset = work.partition()
         trained = work.train(dataset)
@@ -35,15 +43,15 @@ def run(pipeline: str | PathLike[str], out: str | PathLike[str] | None = None) -
     return {"blessed": verdict["blessed"], "stages": work.stages, "verdict": verdict}
 
 
-class _Work:
+class _Stages:
+    """Runs each stage if it is due, and notes in `stages` what happened."""
+
     def __init__(self, file: PipelineFile, out: Path) -> None:
         self.stages: dict[str, dict[str, str]] = {}
         self._file, self._out = file, out
         self._serving = file.serving or out / "serving"
-        with file.blaming("push"):
-            saved_model.next_version(
-                self._serving, "`to`"
-            )  # refuses a folder that holds other things
+        with file.naming_errors("push"):
+            saved_model.next_version(self._serving, "`to`")  # refuses a folder of other things
 
     def partition(self) -> Dataset:
         path = self._out / "data" / self._file.key("partition")
@@ -53,8 +61,7 @@ class _Work:
         return Dataset(path)
 
     def train(self, dataset: Dataset) -> Run:
-        """Trains unless a run of this dataset's content exists, so saving a file again costs
-        nothing."""
+        """Trains unless a run on a dataset with this content and these options has finished."""
         path = self._out / "runs" / self._file.key("train", dataset.manifest["fingerprint"])
         if self._is_due("train", path, folders.kind_of(path) == "run" and _is_finished(Run(path))):
             self._file.check_training()
@@ -65,8 +72,8 @@ class _Work:
         """Evaluates only if `[evaluate]` asks for more than training's own evaluation."""
         trained, table = self.stages["train"]["state"] == "done", self._file.tables["evaluate"]
         asked = {name: value for name, value in table.items() if not hasattr(RuntimeOptions, name)}
-        given = {} if trained else self._recall("evaluations", run.path.name)
-        current = run.summary_file.exists() and asked == given
+        evaluated = {} if trained else self._recall("evaluations", run.path.name)
+        current = run.summary_file.exists() and asked == evaluated
         if self._is_due("evaluate", run.summary_file, current):
             self._do("evaluate", run=run.path)
         elif trained:
@@ -86,14 +93,12 @@ class _Work:
 
     def bless(self, export: Export, dataset: Dataset) -> dict[str, Any]:
         path, verdict = export.path / blessing.FOLDER, blessing.read(export)
-        if self._is_due("bless", path, bool(verdict and self._stands(verdict, export, dataset))):
-            self._do(
-                "bless",
-                model=export.path,
-                data=dataset.path,
-                against=self._serving if self._file.tables["bless"].get("against", True) else None,
-                metadata=self._file.metadata,
-            )
+        if self._is_due(
+            "bless", path, bool(verdict and self._is_current(verdict, export, dataset))
+        ):
+            against = self._serving if self._file.tables["bless"].get("against", True) else None
+            paths = {"model": export.path, "data": dataset.path, "metadata": self._file.metadata}
+            self._do("bless", against=against, **paths)
         return folders.read_manifest(path, "blessing")
 
     def push(self, export: Export, blessed: bool) -> None:
@@ -105,18 +110,18 @@ class _Work:
         elif not blessed:
             self._note("push", "not blessed", self._serving)
         else:
-            with self._file.blaming("push"):
+            with self._file.naming_errors("push"):
                 version = pipelines.push(export.path, self._serving, metadata=self._file.metadata)
             self._note("push", "done", version)
 
-    def _stands(self, verdict: dict[str, Any], export: Export, dataset: Dataset) -> bool:
-        """Tells whether the stored verdict answers the question that would be asked now."""
+    def _is_current(self, verdict: dict[str, Any], export: Export, dataset: Dataset) -> bool:
+        """Tests whether a stored verdict is for this export, data, options and served model."""
         options = dict(self._file.tables["bless"])
         compares, metric = options.pop("against", True), options.pop("metric", None)
+        fingerprint = dataset.manifest["fingerprint"]  # a private export's verdict has none
         asked = {
             "export_sha256": export.digest,
-            "dataset_fingerprint": verdict["dataset_fingerprint"]
-            and dataset.manifest["fingerprint"],
+            "dataset_fingerprint": verdict["dataset_fingerprint"] and fingerprint,
             "metric": metric or export.manifest["metric"],
             "thresholds": vars(blessing.Thresholds(**options)),
         }
@@ -143,7 +148,7 @@ class _Work:
         return not up_to_date
 
     def _do(self, stage: str, **arguments: Any) -> None:
-        with self._file.blaming(stage):
+        with self._file.naming_errors(stage):
             getattr(pipelines, stage)(**{**self._file.tables[stage], **arguments})
 
     def _note(self, stage: str, state: str, path: Path) -> None:

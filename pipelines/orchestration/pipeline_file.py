@@ -1,17 +1,17 @@
-"""A pipeline's TOML file: a table of options for each stage, with paths relative to the file."""
+"""Reads a pipeline's TOML file: a table of options for each stage, and paths from its folder."""
 
 import contextlib
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import parse_options
-from keras_models.tasks.metrics import METRICS
-from pipelines.data import storage
+from keras_models.tasks.registry import METRICS
 from pipelines.data.options import PartitionOptions
+from pipelines.options import named_files
+from pipelines.options.export import ExportOptions
 from pipelines.options.registry import METHODS, import_string
 from pipelines.options.toml_file import as_options, read_toml
 from pipelines.options.training import NO_EFFECT, EvaluateOptions
@@ -20,23 +20,15 @@ from tfx_artifacts.store import folders
 
 STAGES = ("partition", "train", "evaluate", "export", "bless", "push")
 _VERSION = 1
-# Options that name files, whose content counts.
-_FILES = ("input", "server_data", "client_map", "public_data", "init", "slim")
-_MODELS = ("model", "encoder", "common_expert", "prototypes", "architectures")
-# A Keras file or a folder of weights, in a model's name or a list of them.
-_MODEL_PATH = re.compile(
-    r"[^=,\s][^=,]*\.(?:keras|h5|hdf5)\b|(?<![^=,\s])[^=,:+\s]*/[^=,:+]*", re.IGNORECASE
-)
-_NOT_LOCAL = re.compile(r"tfds:|\w[\w+.-]+://")
 
 
 class PipelineFile:
-    """Reads and checks every table at once, except `[train]`: see `check_training`."""
+    """Checks every table when it is made, except for the options of `[train]`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         content = read_toml(path, '`[train]` and `method = "ddome"`')
-        with self.blaming():
+        with self.naming_errors():
             for key in content:
                 check_choice("table or key", key, (*STAGES, "out", "metadata", "version"))
             if content.get("version", _VERSION) != _VERSION:
@@ -44,16 +36,19 @@ class PipelineFile:
             self.out = self._path(content, "out") or path.with_name(f"{path.stem}-out")
             self.metadata = self._path(content, "metadata")
         self.tables: dict[str, dict[str, Any]] = {}
-        self._contents: dict[str, dict[str, Any]] = {}  # the tables, with checksums for paths
+        self._contents: dict[str, dict[str, Any]] = {}  # the tables, with paths hashed
         for stage in STAGES:
-            with self.blaming(stage):
+            with self.naming_errors(stage):
                 table = _checked(stage, content.get(stage, {}))
-                self.tables[stage] = _with_paths(table, lambda path: str(self._file(path)))
-                self._contents[stage] = _with_paths(table, self._checksum)
+                self.tables[stage] = named_files.with_paths(table, self._absolute)
+                self._contents[stage] = named_files.with_paths(
+                    table, lambda path: named_files.checksum(Path(self._absolute(path)))
+                )
         self.serving = self._path(self.tables["push"], "to")
 
     @contextlib.contextmanager
-    def blaming(self, stage: str | None = None) -> Iterator[None]:
+    def naming_errors(self, stage: str | None = None) -> Iterator[None]:
+        """Puts the file's name and the stage before any `InputError` that the block raises."""
         try:
             yield
         except InputError as error:
@@ -68,37 +63,18 @@ class PipelineFile:
         """Checks `[train]`. It imports TensorFlow, so call it only when there is work to do."""
         from pipelines.training.config import parse_training_options
 
-        with self.blaming("train"):
+        with self.naming_errors("train"):
             parse_training_options(self.tables["train"])
 
-    def _file(self, path: str) -> Path:
-        return self.path.parent.resolve() / Path(path).expanduser()
-
-    def _checksum(self, text: str) -> str:
-        """Hashes a file, a folder or a glob. Names count too, as they may be labels or clients."""
-        path = self._file(text)
-        root, files = storage.find_files(path)
-        return folders.sha256_of_json(
-            {str(file.relative_to(root)): folders.sha256_of(file) for file in files}
-        )
+    def _absolute(self, path: str) -> str:
+        return str(self.path.parent.resolve() / Path(path).expanduser())
 
     def _path(self, table: dict[str, Any], name: str) -> Path | None:
         return self.path.parent / Path(_text(table, name)).expanduser() if name in table else None
 
 
-def _with_paths(table: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
-    def changed(name: str, value: Any) -> Any:
-        if name in _FILES:
-            return value if _NOT_LOCAL.match(_text(table, name)) else change(value)
-        if isinstance(value, list):
-            return [changed(name, item) for item in value]
-        is_model = isinstance(value, str) and name in _MODELS
-        return _MODEL_PATH.sub(lambda found: change(found[0]), value) if is_model else value
-
-    return {name: changed(name, value) for name, value in table.items()}
-
-
 def _checked(stage: str, content: Any) -> dict[str, Any]:
+    """Returns a stage's table of options, after checking what can be checked without data."""
     if not isinstance(content, dict):
         raise InputError(f"It must be one table. Write [{stage}] on a line above its options.")
     table = as_options(content)
@@ -106,6 +82,8 @@ def _checked(stage: str, content: Any) -> dict[str, Any]:
         folders.sha256_of_json(table)
     except TypeError:
         raise InputError("No option takes a date or a time. Put it in quotes.") from None
+    for name in named_files.FILE_OPTIONS:
+        _text(table, name)
     if stage == "partition":
         parse_options(_without(table, "input", "beam_options"), PartitionOptions)
         if "input" not in table:
@@ -123,18 +101,19 @@ def _checked(stage: str, content: Any) -> dict[str, Any]:
         metric = table.get("metric", "accuracy")
         check_choice("metric", metric, METRICS)
         (thresholds,) = parse_options(_without(table, "metric", "against"), Thresholds)
-        try:  # the task is not known before the data is read, and that work may be long
+        try:  # checked now, so that a wrong floor does not wait for training
             thresholds.check_for(metric)
         except InputError as error:
-            raise InputError(f'{error} For an error, name it, as in metric = "rmse".') from None
+            raise InputError(
+                f'{error} If the metric is an error, name it, as in metric = "rmse".'
+            ) from None
         if not isinstance(table.get("against", True), bool):
             raise InputError("against must be true or false. The folder is [push]'s `to`.")
+    elif stage == "export":
+        parse_options(table, ExportOptions)
     else:
         for name in table:
-            check_choice(
-                "option", name, ("to",) if stage == "push" else ("prototype", "client", "slim")
-            )
-            _text(table, name)
+            _text(table, check_choice("option", name, ["to"]))
     return table
 
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from keras_models.base.errors import InputError, check_choice
 from tfx_artifacts.export.drift import DriftCounter
+from tfx_artifacts.export.saved_model import PER_CLIENT_SIGNATURES
 
 DEFAULT_SIGNATURE = "serving_default"
 KEY = "key"  # under this input a request may name each row, and the response repeats the names
@@ -53,7 +54,7 @@ class Signature:
 
     def has_key(self, names: Collection[str]) -> bool:
         """Tests whether a request has keys to return, and not a model's input of that name."""
-        return KEY in names and KEY not in self.inputs and self.name != "route"
+        return KEY in names and KEY not in self.inputs and self.name not in PER_CLIENT_SIGNATURES
 
     def check_names(self, names: Collection[str]) -> None:
         for name in names:

@@ -11,7 +11,7 @@ from tensorflow.core.protobuf import config_pb2
 
 from keras_models.base.errors import InputError
 from keras_models.core.tensorflow_compat import repair_eager_mode
-from tfx_artifacts.export import saved_model, warmup
+from tfx_artifacts.export import saved_model
 from tfx_artifacts.export.drift import DriftCounter
 from tfx_artifacts.server.signature import DEFAULT_SIGNATURE, Input, Signature, require_known
 
@@ -47,7 +47,7 @@ class LoadedModel:
             1 + sum(math.prod(spec.row_shape) for spec in signature.inputs.values())  # and a key
             for signature in self._signatures.values()
         )
-        for request in warmup.read(path):
+        for request in saved_model.warmup_requests(path):
             inputs = {name: tf.make_ndarray(tensor) for name, tensor in request.inputs.items()}
             self.signature(request.model_spec.signature_name).run(inputs)
 

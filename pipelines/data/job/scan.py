@@ -1,7 +1,6 @@
 """Collects each row's label, client and time from the staged blocks. It reads no features."""
 
 import collections
-import itertools
 import unicodedata
 from collections.abc import Iterable
 from typing import Any
@@ -11,26 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keras_models.base.errors import InputError
+from keras_models.tasks.targets import ranks_of
 from pipelines.data.inputs import MAIN, SERVER_FILE, UNMAPPED, Inputs
 from pipelines.data.job.blocks import POSITION, Block
 from pipelines.data.options import PartitionOptions
-from pipelines.data.readers.source import CLIENT, KEY, LABEL, LINE, TIME
+from pipelines.data.readers.source import CLIENT, KEY, LINE, TIME
 from pipelines.data.schema import columns, parsers
 from pipelines.data.splitting.plan import LabelIndex
 from pipelines.data.targets.reading import Targets
-from pipelines.data.targets.strata import ranks_of
-from pipelines.data.targets.values import LabelCells
-
-
-def label_cells(inputs: Inputs, blocks: list[Block]) -> LabelCells:
-    """Reads the labels of all `blocks`, in their order."""
-    by_source = itertools.groupby(blocks, lambda block: block.source)
-    return LabelCells(
-        [
-            (inputs.sources[number], pa.concat_tables(block.read(LABEL, LINE) for block in group))
-            for number, group in by_source
-        ]
-    )
 
 
 def origins_of(inputs: Inputs, blocks: list[Block], options: PartitionOptions) -> np.ndarray:
@@ -73,7 +60,7 @@ def survey(
     ids = sorted(pc.unique(clients.drop_null()).to_pylist())
     owners = pc.index_in(clients.drop_null(), pa.array(ids, pa.string())).to_numpy().astype(int)
 
-    notes += [*_lookalikes("labels", targets.task["names"]), *_lookalikes("clients", ids)]
+    notes += [*_lookalikes("labels", targets.names), *_lookalikes("clients", ids)]
     times = _times(inputs, main_blocks, options) if options.time_column else None
     ranks = None if targets.values is None else ranks_of(targets.values)
     return LabelIndex(targets.strata, labels, origins, ids, owners, times, ranks), notes

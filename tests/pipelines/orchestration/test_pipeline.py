@@ -1,3 +1,4 @@
+import importlib
 import sys
 
 import pytest
@@ -31,9 +32,9 @@ def test_a_pipeline_redoes_only_what_a_change_affects(tmp_path):
         file.write_text(text)
         stages = pipelines.run(file)["stages"].items()
         return [
-            name if own["state"] == "done" else own["state"]
-            for name, own in stages
-            if own["state"] != "up to date"
+            name if stage["state"] == "done" else stage["state"]
+            for name, stage in stages
+            if stage["state"] != "up to date"
         ]
 
     assert work() == ["partition", "train", "evaluate", "export", "bless", "push"]
@@ -67,8 +68,8 @@ def test_a_pipeline_redoes_only_what_a_change_affects(tmp_path):
 @pytest.mark.parametrize(("stage", "name"), [("partition", "sites/b.csv"), ("train", "own.keras")])
 def test_the_content_of_every_file_that_a_stage_reads_counts(stage, name, tmp_path):
     (tmp_path / "sites").mkdir()
-    for one in ("sites/a.csv", "sites/b.csv", "own.keras"):
-        (tmp_path / one).write_text("first")
+    for item in ("sites/a.csv", "sites/b.csv", "own.keras"):
+        (tmp_path / item).write_text("first")
     file = tmp_path / "nightly.toml"
     file.write_text(
         PIPELINE.replace("clinics.csv", "sites/*.csv") + 'prototypes = ["a=own.keras:2"]'
@@ -77,9 +78,26 @@ def test_the_content_of_every_file_that_a_stage_reads_counts(stage, name, tmp_pa
     assert before.tables["train"]["prototypes"] == [f"a={tmp_path}/own.keras:2"]
     (tmp_path / name).write_text("second")
     changed = [
-        one for one in ("partition", "train") if PipelineFile(file).key(one) != before.key(one)
+        item for item in ("partition", "train") if PipelineFile(file).key(item) != before.key(item)
     ]
     assert changed == [stage]
+
+
+def test_the_export_table_takes_the_options_of_export(tmp_path):
+    (tmp_path / "clinics.csv").write_text("rows")
+    (file := tmp_path / "nightly.toml").write_text(PIPELINE + "[export]\nbest = true")
+    assert PipelineFile(file).tables["export"] == {"best": True}
+
+
+def test_the_source_of_a_model_function_counts(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "clinics.csv").write_text("rows")
+    (tmp_path / "nets.py").write_text("WIDTH = 8")
+    (file := tmp_path / "nightly.toml").write_text(PIPELINE + 'model = "nets:build"')
+    importlib.invalidate_caches()
+    before = PipelineFile(file).key("train")
+    (tmp_path / "nets.py").write_text("WIDTH = 16")
+    assert PipelineFile(file).key("train") != before
 
 
 def test_a_folder_of_weights_counts_too_and_a_name_on_the_hub_is_no_path(tmp_path):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from keras_models.base.errors import InputError
 from pipelines.data.options import FileOptions
 from pipelines.data.readers import open_sources
-from pipelines.data.readers.source import FAULT, LABEL, LINE, Request, input_names
+from pipelines.data.readers.source import FAULT, KEPT, LABEL, LINE, Request, input_names
 from pipelines.data.schema import columns, parsers
 from pipelines.data.unlabelled import read_unlabelled
 from support import files
@@ -41,7 +41,8 @@ def read(path, request=REQUEST, decimal=None, date_order=None):
     ]
     manifest = {"features": features, "label": source.label, "decimal_commas": False}
     options = dataclasses.replace(request.options, decimal=decimal, date_order=date_order)
-    table, _ = read_unlabelled(path, manifest, request.client, options, labelled=True)
+    table, _ = read_unlabelled(path, manifest, request.client, options, keep=(source.label,))
+    table = table.rename_columns({KEPT + source.label: LABEL})  # the labels as they were typed
     return {
         name: list(map(str, cells)) for name, cells in table.drop_columns(LINE).to_pydict().items()
     }
