@@ -68,7 +68,7 @@ def _execute(command: str, arguments: dict[str, Any]) -> int:
     It returns 1 if a model was not blessed, so that `bless && push` works, or if a method of a
     comparison failed. Otherwise it returns 0.
     """
-    from pipelines.reports.text import terminal
+    from pipelines.reports.document import terminal
 
     as_json = arguments.pop("json", False)
     result = getattr(pipelines, command)(**arguments)
@@ -83,7 +83,7 @@ def _execute(command: str, arguments: dict[str, Any]) -> int:
 
 
 def _fail(message: str) -> int:
-    from pipelines.reports.text.terminal import printable
+    from pipelines.reports.document.terminal import printable
 
     print(f"fedweave: {printable(message)}", file=sys.stderr)
     return 2

@@ -15,7 +15,7 @@ from pipelines.deployment.export import export
 from pipelines.deployment.predict import predict
 from pipelines.federated import train
 from pipelines.reports.charts.routing import RoutedClient, draw_routing
-from pipelines.reports.text import terminal
+from pipelines.reports.document import terminal
 from tfx_artifacts.store import folders
 
 _DOMAINS = ("upright", "turned left", "upside down", "turned right", "inverted")
@@ -56,7 +56,7 @@ def demo(out: str | PathLike[str] = "fedweave-demo", *, sites: bool = False) -> 
         "Partitioning 1,797 digits: each client holds four of the ten, seen in one of five ways."
     )
     dataset = Dataset(partition(folder / "digits.npz", folder / "data", **_SPLIT))
-    rows = []
+    rows: list[list[str]] = []
     for title, options in _METHODS.items():
         name, options = title.lower(), _TRAINING | options
         plain = train(dataset.path, folder / name, method=name, **options)

@@ -57,7 +57,8 @@ class PipelineFile:
     def key(self, stage: str, source: str = "") -> str:
         """Returns a hash of all that a stage's output depends on. `source` identifies its input."""
         options = _without(self._contents[stage], *NO_EFFECT)
-        return folders.sha256_of_json([version("fedweave"), source, options])[:12]
+        code = map(folders.sha256_of, named_files.source_files(self.tables[stage]))
+        return folders.sha256_of_json([version("fedweave"), source, options, *code])[:12]
 
     def check_training(self) -> None:
         """Checks `[train]`. It imports TensorFlow, so call it only when there is work to do."""

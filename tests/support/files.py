@@ -15,6 +15,12 @@ HEADER = ["clinic", "Age (years)", "dose", "ward", "outcome"]
 CLINICS = ["007", "7", "NA", "a/b", "Zürich", *"fghijkl"]
 
 
+def manifest_of(features):
+    """Returns the least that a model's manifest must say for a file to be read for it."""
+    task = {"kind": "classification", "names": ["ill", "well"]}
+    return {"features": features, "task": task, "classes": task["names"], "decimal_commas": False}
+
+
 def clinic_rows(count=600, seed=0):
     random = np.random.default_rng(seed)
     rows = [HEADER]

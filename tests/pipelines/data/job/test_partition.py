@@ -272,8 +272,7 @@ def test_columns_get_types_and_warnings_and_the_time_is_no_feature(tmp_path):
 def test_it_is_said_when_named_clients_rows_go_to_the_server(clinics, digits, capsys):
     dataset = Dataset(clinics)
     taken = sum(pool["examples"] for pool in dataset.pools.values())
-    assert dataset.manifest.pop("server_rows_from_clients") == taken
-    assert dataset.server_rows_from_clients == taken  # as format 1 is read
+    assert dataset.server_rows_from_clients == taken
     for folder, is_said in ((clinics, True), (digits, False)):
         main(["inspect", str(folder)])
         assert ("--server_share 0" in " ".join(capsys.readouterr().out.split())) == is_said

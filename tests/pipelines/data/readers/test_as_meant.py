@@ -211,7 +211,7 @@ def test_a_model_that_does_not_say_gets_percentages_by_size_and_codes_as_typed(
         {"column": "w", "input": "w", "type": "category"},
     ]
     path = write(tmp_path / "new.csv", "v,w\n35%,3.0\n")
-    table, _ = read_unlabelled(path, {"features": features, "decimal_commas": False})
+    table, _ = read_unlabelled(path, files.manifest_of(features))
     assert (table["v"][0].as_py(), table["w"][0].as_py()) == (pytest.approx(meant), "3.0")
 
 

@@ -12,6 +12,7 @@ from pipelines.data.dataset import SHARES, Dataset
 from pipelines.data.readers import open_sources
 from pipelines.data.readers.source import CLIENT, IMAGE, LABEL, Request, images_of
 from pipelines.data.unlabelled import read_unlabelled
+from support import files
 
 PIXELS = np.random.default_rng(0).integers(256, size=(2, 6, 28, 28), dtype=np.uint8)
 LABELS = np.arange(12).reshape(2, 6) % 3
@@ -57,7 +58,7 @@ def test_client_data_gives_its_clients_images_and_labels_unless_it_is_cut_off(na
     expected = PIXELS.reshape(12, 28, 28, 1)
     np.testing.assert_array_equal(images_of(block[IMAGE], source.image_shape), expected)
     image = {"type": "image", "column": "x", "input": IMAGE, "shape": [28, 28, 1]}
-    table, shape = read_unlabelled(path, {"features": [image]})
+    table, shape = read_unlabelled(path, files.manifest_of([image]))
     np.testing.assert_array_equal(images_of(table[IMAGE], shape), expected)
 
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
@@ -72,8 +73,8 @@ def test_leafs_train_and_test_folders_are_the_splits(tmp_path):
     dataset = Dataset(pipelines.partition(tmp_path / "in", tmp_path / "a", server_share=0))
     assert [client["id"] for client in dataset.clients] == CLIENTS
     assert dataset.pools["global_test"]["examples"] == 12
-    own = np.concatenate([dataset.read(1, share=share).inputs["x_1"] for share in SHARES])
-    assert sorted(own) == x[1, :, 1].tolist()
+    cells = np.concatenate([dataset.read(1, share=share).inputs["x_1"] for share in SHARES])
+    assert sorted(cells) == x[1, :, 1].tolist()
     pooled = pipelines.partition(
         tmp_path / "in", tmp_path / "b", scheme="iid", clients=3, server_share=0
     )

@@ -39,7 +39,7 @@ def read(path, request=REQUEST, decimal=None, date_order=None):
         }
         for column, name in source.inputs.items()
     ]
-    manifest = {"features": features, "label": source.label, "decimal_commas": False}
+    manifest = files.manifest_of(features)
     options = dataclasses.replace(request.options, decimal=decimal, date_order=date_order)
     table, _ = read_unlabelled(path, manifest, request.client, options, keep=(source.label,))
     table = table.rename_columns({KEPT + source.label: LABEL})  # the labels as they were typed
