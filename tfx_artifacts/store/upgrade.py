@@ -54,7 +54,7 @@ _TRAIN_OPTIONS = {
     "steps_per_epoch": 0,
     "precision": "float32",
 }
-_DDOME_OPTIONS = {
+_DDOME_OPTIONS: Content = {
     "gate_decay_every": 1,
     "commitment": None,
     "logit_adjustment": None,
@@ -225,7 +225,7 @@ def _comparison(comparison: Content) -> Content:
         **dict.fromkeys(["recommended", "verdict", "differs", "server_examples"]),  # not recorded
         "worst_tenth_metric": "accuracy",
         "same_clients": comparison["vary"] != "partition",
-        "private": any(given.get("epsilon") or given.get("noise_multiplier") for given in options),
+        "private": any(asked.get("epsilon") or asked.get("noise_multiplier") for asked in options),
         "protocols": {
             name: {**table, "methods": [{**row, "clients": {}} for row in table["methods"]]}
             for name, table in comparison["protocols"].items()
