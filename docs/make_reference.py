@@ -21,11 +21,11 @@ def table(rows: list[list[str]]) -> list[str]:
 def rows_of(options: type[Options]) -> list[list[str]]:
     return [
         [
-            f"`{f'--{one.name} {placeholder(one)}'.strip()}`",
-            shown_default(one),
-            one.metadata["help"],
+            f"`{f'--{field.name} {placeholder(field)}'.strip()}`",
+            shown_default(field),
+            field.metadata["help"],
         ]
-        for one in dataclasses.fields(options)
+        for field in dataclasses.fields(options)
     ]
 
 
@@ -34,14 +34,14 @@ def lines() -> Iterator[str]:
     listed: dict[type[Options], str] = {}
     for name, command in COMMANDS.items():
         rows = [
-            [f"`{word if word.startswith('-') else word.upper()}`", "", own["help"]]
-            for word, own in command.arguments.items()
+            [f"`{word if word.startswith('-') else word.upper()}`", "", argument["help"]]
+            for word, argument in command.arguments.items()
         ]
         earlier = {listed[options] for options in command.options if options in listed}
         for options in command.options:
             if listed.setdefault(options, name) == name:
                 rows += rows_of(options)
-        also = [f"It also takes the options of [{one}](#{one})." for one in sorted(earlier)]
+        also = [f"It also takes the options of [{other}](#{other})." for other in sorted(earlier)]
         yield from (f"## {name}", "", " ".join([command.help, *also]), "", *table(rows))
     for name in METHODS:
         method = load_method(name)

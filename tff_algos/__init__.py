@@ -5,7 +5,7 @@ from typing import Any
 
 import keras_models  # noqa: F401  (sets TensorFlow's environment before anything imports it)
 
-# Imported on first use, so that reading the options does not load TensorFlow.
+# Each is imported on first use, so that importing this package does not load TensorFlow.
 _PUBLIC = {
     "AveragingMethod": "tff_algos.templates.averaging",
     "ClientOutput": "tff_algos.rounds.round",
@@ -13,7 +13,7 @@ _PUBLIC = {
     "DdomeOptions": "tff_algos.methods.ddome.options",
     "ExpertUpdates": "tff_algos.aggregators.top_k",
     "LocalOptions": "tff_algos.options.local",
-    "LssOptions": "tff_algos.methods.lss.options",
+    "LssOptions": "tff_algos.methods.lss.method",
     "MergeRule": "keras_models.merging.rules",
     "Mean": "tff_algos.rounds.uploads",
     "Options": "keras_models.base.options",
@@ -26,8 +26,8 @@ _PUBLIC = {
     "TopKMeanFactory": "tff_algos.aggregators.top_k",
     "build_ddome": "tff_algos.methods.ddome.process",
     "build_fedavg": "tff_algos.baselines.fedavg",
-    "build_lss": "tff_algos.methods.lss.process",
-    "build_lss_client_work": "tff_algos.methods.lss.process",
+    "build_lss": "tff_algos.methods.lss.builders",
+    "build_lss_client_work": "tff_algos.methods.lss.builders",
     "build_pfedmoe": "tff_algos.methods.pfedmoe.process",
     "build_takfl": "tff_algos.methods.takfl.process",
     "option": "keras_models.base.options",

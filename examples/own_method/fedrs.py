@@ -27,8 +27,8 @@ class FedRs(AveragingMethod):
 
         def loss(groups, statistics, batch, seed):
             x, y = batch
-            own = weights._replace(trainable=groups["model"], statistics=statistics)
-            output = network(own, x, seed)
+            current = weights._replace(trainable=groups["model"], statistics=statistics)
+            output = network(current, x, seed)
             return context.loss(y, scale * output.logits) + output.penalty, output.statistics
 
         trained = context.train(loss, {"model": weights.trainable}, weights.statistics)

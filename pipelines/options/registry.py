@@ -43,7 +43,7 @@ def import_string(name: str) -> str:
         return METHODS[name]
     from importlib.metadata import entry_points  # slow to import, and to search
 
-    known = {one.name: one.value for one in entry_points(group="fedweave.methods")} | METHODS
+    known = {point.name: point.value for point in entry_points(group="fedweave.methods")} | METHODS
     return known[check_choice("method", name, known)]
 
 

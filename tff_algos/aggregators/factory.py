@@ -83,10 +83,10 @@ class Aggregation:
             )
 
     def upload_bytes(self, spec: Nested, *, stacked: bool = False) -> int:
-        def size(one: tf.TensorSpec) -> int:
-            if not self._compresses(one, stacked):
-                return size_in_bytes(one)
-            bits = one.shape.num_elements() * self.options.compress_bits
+        def size(tensor: tf.TensorSpec) -> int:
+            if not self._compresses(tensor, stacked):
+                return size_in_bytes(tensor)
+            bits = tensor.shape.num_elements() * self.options.compress_bits
             return 4 * math.ceil(bits / _PACKED_BITS) + 8  # 8 bytes hold the minimum and maximum
 
         return sum(map(size, tf.nest.flatten(spec)))

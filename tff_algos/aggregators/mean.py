@@ -24,8 +24,8 @@ class PlainMeanFactory(tff.aggregators.WeightedAggregationFactory):
             return when(tf.not_equal(total, 0), mean, tf.nest.map_structure(tf.zeros_like, mean))
 
         def mean(value: tff.Value, weight: tff.Value) -> tff.Value:
-            found = tff.federated_mean(value, weight), tff.federated_sum(weight)
-            return tff.federated_map(or_zeros, found)
+            totals = tff.federated_mean(value, weight), tff.federated_sum(weight)
+            return tff.federated_map(or_zeros, totals)
 
         return stateless(mean, value_type, weight_type)
 
@@ -79,7 +79,7 @@ def stateless(
     def initialize() -> tff.Value:
         return tff.federated_value((), tff.SERVER)
 
-    placed = (tff.FederatedType(one, tff.CLIENTS) for one in client_types)
+    placed = (tff.FederatedType(member, tff.CLIENTS) for member in client_types)
 
     @tff.federated_computation(initialize.type_signature.result, *placed)
     def next_fn(

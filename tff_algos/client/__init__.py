@@ -1,1 +1,1 @@
-"""What runs at a client in a round: its context, its training loop and the checks of its update."""
+"""How a client trains: its context, its simulated faults and the local training loop."""

@@ -12,6 +12,7 @@ _MASKED = 0.1
 
 
 def augment(x: tf.Tensor, kinds: Sequence[str], seed: tf.Tensor) -> tf.Tensor:
+    """Applies the named kinds of augmentation to a batch."""
     require_fitting(kinds, images=x.shape.rank == 4)
     for number, (kind, change) in enumerate(_CHANGES.items()):
         if kind in kinds:
@@ -20,6 +21,7 @@ def augment(x: tf.Tensor, kinds: Sequence[str], seed: tf.Tensor) -> tf.Tensor:
 
 
 def require_fitting(kinds: Sequence[str], *, images: bool) -> None:
+    """Refuses the kinds that need images, unless the model reads `images`."""
     if not images and (unfit := [kind for kind in kinds if kind != "mask"]):
         raise InputError(
             f"--augment {unfit[0]} needs a model that reads images alone. Try mask, or none."

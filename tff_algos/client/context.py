@@ -29,20 +29,33 @@ from tff_algos.options.rounds import AggregationOptions, FaultOptions
 
 
 class RoundConfig(NamedTuple):
-    """How all clients train and fail, and how their updates are combined."""
+    """How all clients train and fail, and how their updates are combined.
+
+    Attributes:
+        local: The options of the local training loop.
+        seed: The run's seed. Inside a `computation` it is a tensor.
+        strategy: Splits each batch over devices.
+        faults: The faults to simulate.
+        aggregation: How the server combines updates.
+        label_mix: If it is given, models learn this mix of labels instead of each client's.
+        rate: Inside a `computation`, this tensor stands for `local.learning_rate`.
+        logged_clients: With `--log_clients`, a number above every client's id. Otherwise 0.
+    """
 
     local: LocalOptions
-    seed: Any  # a number, or in a `computation` the tensor that `derive_seed` makes of it
+    seed: Any
     strategy: tf.distribute.Strategy | None = None
     faults: FaultOptions = FaultOptions()
     aggregation: Aggregation = Aggregation()
-    label_mix: np.ndarray | None = None  # if given, models learn this mix instead of each client's
-    rate: tf.Tensor | None = None  # in a `computation`, it stands for `local.learning_rate`
-    logged_clients: int = 0  # if not 0, reports are `LoggedMetrics`, and all ids are below this
+    label_mix: np.ndarray | None = None
+    rate: tf.Tensor | None = None
+    logged_clients: int = 0
 
     def computation(self, *specs: Nested) -> Callable[[Callable[..., Any]], tff.Computation]:
-        """Like `tff.tensorflow.computation`, for a function whose first argument is this config.
-        Runs that differ only in their seed or their rate then share one graph."""
+        """Works as `tff.tensorflow.computation`, for a function that takes this config first.
+
+        Runs that differ only in their seed or their learning rate then share one graph.
+        """
         constants = np.array([self.seed, 0], np.int64), np.float32(self.local.learning_rate)
         shared = self._replace(
             local=dataclasses.replace(self.local, learning_rate=0.0),
@@ -61,6 +74,7 @@ class RoundConfig(NamedTuple):
         return decorate
 
     def client_context(self, client: Client, round_number: Any, task: Task) -> "ClientContext":
+        """Returns the context of one client in the round that follows `round_number` others."""
         offset = 0.0
         if self.local.adapt and task.has_classes:
             offset = label_shift.training_offset(client["y"], task.outputs)
@@ -74,23 +88,37 @@ class RoundConfig(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ClientContext:
+    """What a client's step can use in one round.
+
+    Attributes:
+        training: The settings that all clients share.
+        client: A dict with the client's `id`, and its rows `x` and `y`.
+        rows_held: How many rows it has.
+        task: What the model predicts.
+        round: How many rounds came before this one.
+        seed: A seed for stateless random ops, which differs for each client and round.
+        offset: What `--adapt` adds to the logits in the loss.
+        fault: The simulated fault of this client in this round.
+        variant: What the round's `variant_of` returned for this client.
+        run_loop: In a padded block, it replaces the training loop.
+        row_weights: In a padded block, the weights of a batch's rows. Padding has 0.
+    """
+
     training: RoundConfig
     client: Client
     rows_held: tf.Tensor
     task: Task
-    round: tf.Tensor  # how many rounds came before
+    round: tf.Tensor
     seed: tf.Tensor
-    offset: tf.Tensor | float  # what `adapt` adds to the logits
+    offset: tf.Tensor | float
     fault: SimulatedFault
-    variant: int = 0  # what the round's `variant_of` gave for this client
-    # In a block of clients: what replaces the training loop, and the weights of a padded batch's
-    # rows, whose mean is 1.
+    variant: int = 0
     run_loop: Callable[..., ClientResult] | None = None
     row_weights: tf.Tensor | None = None
 
     @property
     def examples(self) -> tf.Tensor:
-        """The examples that a pass covers, which are the client's weight in a mean."""
+        """The number of examples in an epoch, which is the client's weight in a mean."""
         held, limit = self.rows_held, self.training.local.max_examples
         return tf.cast(tf.minimum(held, limit) if limit else held, tf.float32)
 
@@ -139,18 +167,23 @@ class ClientContext:
 
     def loss(self, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         """Returns a batch's mean supervised loss, with any class weights or logit adjustment."""
-        each = self.task.loss(labels, logits + self.offset)
-        return self.mean_loss(each, labels, logits.shape[-1])
+        losses = self.task.loss(labels, logits + self.offset)
+        return self.mean_loss(losses, labels, logits.shape[-1])
 
-    def mean_loss(self, each: tf.Tensor, labels: tf.Tensor, classes: int) -> tf.Tensor:
-        """Returns the class-weighted mean of `each` row's loss. It divides by the row count, since
-        dividing by the total weight would undo the weighting on a client with one class."""
+    def mean_loss(self, losses: tf.Tensor, labels: tf.Tensor, classes: int) -> tf.Tensor:
+        """Returns the class-weighted mean of the rows' `losses`.
+
+        It divides by the row count, since dividing by the total weight would undo the weighting on
+        a client with one class.
+        """
         weights = self.training.local.weight_of_each(classes)
-        return tf.reduce_mean(self.unpadded(each * tf.gather(weights, labels) if weights else each))
+        return tf.reduce_mean(
+            self.unpadded(losses * tf.gather(weights, labels) if weights else losses)
+        )
 
-    def unpadded(self, each: tf.Tensor) -> tf.Tensor:
+    def unpadded(self, values: tf.Tensor) -> tf.Tensor:
         """Weighs a batch's values, [rows, ...], so that a mean over its rows ignores padding."""
-        return each if self.row_weights is None else each * by_row(self.row_weights, each)
+        return values if self.row_weights is None else values * by_row(self.row_weights, values)
 
     def train(
         self,
@@ -162,8 +195,20 @@ class ClientContext:
         optimizers: Mapping[str, Optimizer] | None = None,
         **hooks: Any,
     ) -> ClientResult:
-        """Runs the local loop on batches of `(x, y, *extra_inputs)`. `optimizers` replaces the
-        usual optimizer for the groups that it names, and `hooks` go to `loop.train`."""
+        """Runs the local training loop on a loss, under all the options of local training.
+
+        Args:
+            loss: Takes `(groups, statistics, batch, seed)`, where a batch is `(x, y)`. It returns
+                the batch's mean loss and the new statistics.
+            groups: Maps names to the trainable weights.
+            statistics: What the loss carries from batch to batch, such as batch norm's averages.
+            extra_inputs: More tensors with a row for each example. A batch has them after `y`.
+            optimizers: Replaces the usual optimizer for the groups that it names.
+            **hooks: Further arguments of `loop.train`, such as `penalty`.
+
+        Returns:
+            The mean loss, the number of steps, and as `weights` the new `groups` and `statistics`.
+        """
         local = self.training.local
 
         def regularised(groups: Groups, statistics: Any, batch: Any, seed: tf.Tensor) -> Any:
@@ -173,7 +218,7 @@ class ClientContext:
                 value, statistics = loss(groups, statistics, batch, seed)
             if local.weight_decay:
                 # The optimizer can't do this, since its weights may be offsets from the model's.
-                kernels = [one for one in tf.nest.flatten(groups) if one.shape.rank > 1]
+                kernels = [weight for weight in tf.nest.flatten(groups) if weight.shape.rank > 1]
                 size = local.weight_decay * sum(map(tf.nn.l2_loss, kernels))
                 value += size - tf.stop_gradient(size)  # adds to the gradient, not to the loss
             return value, statistics
@@ -196,7 +241,16 @@ class ClientContext:
         )
 
     def train_model(self, network: Network, weights: Weights, **settings: Any) -> ClientResult:
-        """Trains one model on the supervised loss, as the group of weights `model`."""
+        """Runs the local training loop on the task's loss.
+
+        Args:
+            network: The model.
+            weights: Where training starts.
+            **settings: Further arguments of `train`, such as `penalty`.
+
+        Returns:
+            What `train` returns, with the trainable weights in the group `model`.
+        """
 
         def loss(groups: Groups, statistics: Any, batch: Any, seed: tf.Tensor) -> Any:
             x, y = batch

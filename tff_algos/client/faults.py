@@ -24,6 +24,7 @@ class SimulatedFault(NamedTuple):
 def draw_fault(
     options: FaultOptions, seed: int, round_number: Any, client: tf.Tensor
 ) -> SimulatedFault:
+    """Draws what goes wrong for the client with this id in this round."""
     fault = SimulatedFault()
     if options.client_dropout or options.stragglers:
         draws = tf.random.stateless_uniform([3], derive_seed(seed, _FAULTS, round_number, client))

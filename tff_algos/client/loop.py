@@ -31,6 +31,8 @@ class TrainState(NamedTuple):
 
 
 class Progress(NamedTuple):
+    """What the loop carries from one batch to the next."""
+
     groups: Groups
     optimizer_states: Groups
     statistics: Any
@@ -49,29 +51,34 @@ class Step(NamedTuple):
     constrain: Callable[[Groups], Groups] | None
     adjust_gradients: Callable[[Groups], Groups]
 
-    def gradients(self, at: Progress, batch: Any, seed: tf.Tensor, own_seed: tf.Tensor) -> Any:
-        """Returns the gradients, the new statistics and the loss. `own_seed` is this device's."""
+    def gradients(
+        self, progress: Progress, batch: Any, seed: tf.Tensor, device_seed: tf.Tensor
+    ) -> Any:
+        """Returns the gradients, the new statistics and the loss. Dropout uses `device_seed`."""
         with tf.GradientTape() as tape:
-            tape.watch(at.groups)
-            point = self.evaluate_at(at.groups, seed)
-            value, statistics = self.loss(point, at.statistics, batch, own_seed)
-            total = value + self.penalty(at.groups) if self.penalty else value
-        gradients = tape.gradient(total, at.groups, unconnected_gradients="zero")
-        return tf.nest.map_structure(_dense_like, gradients, at.groups), statistics, value
+            tape.watch(progress.groups)
+            point = self.evaluate_at(progress.groups, seed)
+            value, statistics = self.loss(point, progress.statistics, batch, device_seed)
+            total = value + self.penalty(progress.groups) if self.penalty else value
+        gradients = tape.gradient(total, progress.groups, unconnected_gradients="zero")
+        return tf.nest.map_structure(_dense_like, gradients, progress.groups), statistics, value
 
-    def descend(self, at: Progress, row_count: tf.Tensor, outcome: Any) -> Progress:
+    def descend(self, progress: Progress, row_count: tf.Tensor, outcome: Any) -> Progress:
+        """Applies the `outcome` of `gradients` on a batch of `row_count` rows."""
         gradients, statistics, value = outcome
         if self.clip:
             apart = {name: _clipped(gradients[name], self.clip) for name in self.clipped_apart}
-            rest = {name: own for name, own in gradients.items() if name not in apart}
+            rest = {name: gradient for name, gradient in gradients.items() if name not in apart}
             gradients = _clipped(rest, self.clip) | apart
         gradients = self.adjust_gradients(gradients)
         states, weights = {}, {}
-        for name, group in at.groups.items():
-            state = at.optimizer_states[name]
+        for name, group in progress.groups.items():
+            state = progress.optimizer_states[name]
             states[name], weights[name] = self.optimizers[name].next(state, group, gradients[name])
-        constrain = self.constrain or functools.partial(constraints.apply, dict(at.groups))
-        return Progress(constrain(weights), states, statistics, at.loss_sum + value * row_count)
+        constrain = self.constrain or functools.partial(constraints.apply, dict(progress.groups))
+        return Progress(
+            constrain(weights), states, statistics, progress.loss_sum + value * row_count
+        )
 
 
 def train(
@@ -104,10 +111,10 @@ def train(
 
     Args:
         max_examples: The most rows that each epoch covers. By default all.
-        work_fraction: The share of those that a straggler gets through.
+        work_fraction: The share of those rows that a simulated straggler trains on.
         clip: If not 0, the largest global norm of the gradient.
-        clipped_apart: Groups that each have that norm to themselves.
-        optimizer_states: Those of an earlier call, to continue it. By default they start afresh.
+        clipped_apart: The groups whose gradients are clipped separately from the rest.
+        optimizer_states: The states that an earlier call returned. By default they start afresh.
         evaluate_at: Maps the weights and a step's seed to the point at which `loss` is taken.
         constrain: Corrects the weights after each step. By default, a weight that `loss` passes
             to a `Network` gets its Keras constraint.
@@ -120,13 +127,15 @@ def train(
     )
     replicas = strategy.num_replicas_in_sync if strategy else 1
 
-    def gradients_at(at: Progress, rows: tf.Tensor, step_seed: tf.Tensor, replica: int = 0) -> Any:
-        own_seed = derive_seed(step_seed, replica) if strategy else step_seed
+    def gradients_at(
+        progress: Progress, rows: tf.Tensor, step_seed: tf.Tensor, replica: int = 0
+    ) -> Any:
+        device_seed = derive_seed(step_seed, replica) if strategy else step_seed
         batch = tf.nest.map_structure(lambda tensor: tf.gather(tensor, rows), data)
-        return rule.gradients(at, batch, step_seed, own_seed)
+        return rule.gradients(progress, batch, step_seed, device_seed)
 
-    def descend(at: Progress, rows: tf.Tensor, outcome: Any) -> Progress:
-        return rule.descend(at, tf.cast(tf.size(rows), tf.float32), outcome)
+    def descend(progress: Progress, rows: tf.Tensor, outcome: Any) -> Progress:
+        return rule.descend(progress, tf.cast(tf.size(rows), tf.float32), outcome)
 
     def first() -> Progress:
         states = optimizer_states or {
@@ -138,8 +147,8 @@ def train(
     if run_loop:
         return run_loop(rule, first(), data)
 
-    def alone(at: Progress, rows: tf.Tensor, step_seed: tf.Tensor) -> Progress:
-        return descend(at, rows, gradients_at(at, rows, step_seed))
+    def alone(progress: Progress, rows: tf.Tensor, step_seed: tf.Tensor) -> Progress:
+        return descend(progress, rows, gradients_at(progress, rows, step_seed))
 
     def step(copies: list[Progress], rows: tf.Tensor, step_seed: tf.Tensor) -> list[Progress]:
         if strategy is None:
@@ -148,8 +157,8 @@ def train(
         def on_device() -> Progress:
             context = tf.distribute.get_replica_context()
             replica = int(tf.get_static_value(context.replica_id_in_sync_group))
-            own_rows, share = _part_of(rows, replica, replicas)
-            outcome = gradients_at(copies[replica], own_rows, step_seed, replica)
+            device_rows, share = _part_of(rows, replica, replicas)
+            outcome = gradients_at(copies[replica], device_rows, step_seed, replica)
             weighted = tf.nest.map_structure(lambda tensor: tensor * share, outcome)
             return descend(copies[replica], rows, context.all_reduce("SUM", weighted))
 
@@ -196,7 +205,9 @@ def _dense_like(gradient: tf.Tensor | tf.IndexedSlices, weight: tf.Tensor) -> tf
 
 def repeat(end: int | tf.Tensor, body: Callable[..., Any], carried: Any) -> Any:
     """Calls `body(counter, carried)`, which returns both anew, until the counter reaches `end`."""
-    return tf.while_loop(lambda at, _: at < end, body, (0, carried), parallel_iterations=1)[1]
+    return tf.while_loop(
+        lambda counter, _: counter < end, body, (0, carried), parallel_iterations=1
+    )[1]
 
 
 def _with_fast_pooling(step: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,1 +1,1 @@
-"""The types and the process classes that every round is made of."""
+"""The values that pass through a round, and the tools for tracing one."""

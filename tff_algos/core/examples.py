@@ -50,7 +50,7 @@ def _joined(data: tf.data.Dataset, spec: tf.TensorSpec) -> tuple[tf.Tensor, tf.T
         return x, tf.reshape(y, [rows, tf.size(y) // tf.maximum(rows, 1)])
 
     whole = data.map(as_batch).unbatch().batch(_MAX_ROWS)
-    nothing = as_batch(*(tf.zeros([0], one.dtype) for one in whole.element_spec))
+    nothing = as_batch(*(tf.zeros([0], part.dtype) for part in whole.element_spec))
     return whole.concatenate(tf.data.Dataset.from_tensors(nothing)).take(1).get_single_element()
 
 

@@ -28,21 +28,24 @@ class _Incomparable(Exception):
 
 
 def reusable(constants: Nested, *specs: Nested) -> Callable[[Callable[..., Any]], tff.Computation]:
-    """Like `tff.tensorflow.computation(*specs)`, for a function that takes two arguments or more
-    after the arrays `constants`. It gets those as tensors, so that its graph suits any values."""
+    """Works as `tff.tensorflow.computation(*specs)`, but reuses the graph of an equal function.
+
+    The function takes the arrays `constants` first, and then two arguments or more. It gets the
+    constants as tensors, so that its graph suits any values of them.
+    """
 
     def decorate(function: Callable[..., Any]) -> tff.Computation:
-        def call(given: tff.Value) -> tff.Value:
+        def call(arguments: tff.Value) -> tff.Value:
             fixed = tff.to_value(constants, None)
-            takes = fixed.type_signature, given.type_signature
+            signature = fixed.type_signature, arguments.type_signature
             known = key_of(function)
-            key = known and (known, repr(takes))
+            key = known and (known, repr(signature))
             graph = _traced.get(key) or tff.tensorflow.computation(
-                lambda fixed, given: function(fixed, *given), *takes
+                lambda fixed, arguments: function(fixed, *arguments), *signature
             )
             if key:
                 _traced[key] = graph
-            return graph(fixed, given)
+            return graph(fixed, arguments)
 
         parameter = [tff.types.tensorflow_to_type(specs)] if specs else []
         return tff.federated_computation(call, *parameter)
@@ -51,8 +54,11 @@ def reusable(constants: Nested, *specs: Nested) -> Callable[[Callable[..., Any]]
 
 
 def key_of(value: object) -> Hashable | None:
-    """Returns a key that is equal only for values that act alike, or None if that is unknown, as
-    it is for users' code. An object may list the attributes that no graph reads in `untraced`."""
+    """Returns a key that is equal only for values that act alike, or None for users' code.
+
+    An object may list in `untraced` the attributes that no graph reads, or give its key itself as
+    `identity`.
+    """
     try:
         return _key(value)
     except _Incomparable:

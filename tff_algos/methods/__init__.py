@@ -1,1 +1,1 @@
-"""The methods at the heart of fedweave, a package each."""
+"""The four methods at the heart of fedweave: DDOME, TAKFL, LSS and pFedMoE."""

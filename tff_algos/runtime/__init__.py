@@ -1,6 +1,6 @@
 """Executes TFF computations. It knows no method, and is the only user of `tff.framework`."""
 
-from tff_algos.runtime.backends.base import Backend
+from tff_algos.runtime.backend import Backend
 from tff_algos.runtime.backends.ray_driver import RayRuntime
 from tff_algos.runtime.backends.sites.naming import rebuildable
 from tff_algos.runtime.backends.sites.naming import rebuildable as registered
@@ -14,7 +14,6 @@ from tff_algos.runtime.clients import (
 )
 from tff_algos.runtime.contexts import (
     ClusterError,
-    allowing_blocks,
     current,
     installed,
     missing_clients,
@@ -48,7 +47,6 @@ __all__ = [
     "ReferenceRuntime",
     "Route",
     "UnsupportedComputationError",
-    "allowing_blocks",
     "current",
     "declare",
     "form_blocks",

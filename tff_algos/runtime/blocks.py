@@ -124,7 +124,8 @@ def run_in_blocks(
     parameter, result_type = computation.type_signature.parameter, computation.type_signature.result
     shared, cohort, *states = values.fields(argument, parameter)
     if not all(
-        isinstance(each, list | tuple) and len(each) == len(cohort) for each in (cohort, *states)
+        isinstance(members, list | tuple) and len(members) == len(cohort)
+        for members in (cohort, *states)
     ):
         return None
     if any(map(callable, itertools.chain(*states))) or not (sizes := _sizes(cohort, options.store)):

@@ -27,7 +27,6 @@ class CallOptions:
     store: ClientStore | None = None
     reopen: Callable[[], ClientStore] | None = None
     report_missing: Callable[[Iterable[int]], None] = lambda _: None
-    in_blocks: bool = True
 
 
 _options = contextvars.ContextVar("call_options", default=CallOptions())  # noqa: B039  (frozen)
@@ -78,6 +77,7 @@ def current() -> Any:
 
 
 def current_options() -> CallOptions:
+    """Returns what the enclosing `with` blocks ask of a call."""
     return _options.get()
 
 
@@ -102,11 +102,6 @@ def missing_clients() -> Iterator[set[int]]:
     missing: set[int] = set()
     with _with_options(report_missing=missing.update):
         yield missing
-
-
-def allowing_blocks(allowed: bool) -> contextlib.AbstractContextManager[None]:
-    """Says whether clients may run in blocks inside a `with` block. By default they may."""
-    return _with_options(in_blocks=allowed)
 
 
 def stream(sink: Sink, computation: Callable[..., Any], *arguments: object) -> Any:

@@ -11,8 +11,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_algos.runtime.backends.base import Backend, Call
-from tff_algos.runtime.backends.threads import Threads
+from tff_algos.runtime.backend import Backend, Call, Threads
 from tff_algos.runtime.blocks import run_in_blocks
 from tff_algos.runtime.clients import ClientHandle, client_work
 from tff_algos.runtime.contexts import CallOptions, Runtime, current, current_options, installed
@@ -34,15 +33,17 @@ class LocalRuntime(Runtime):
 
     def run(self, computation: tff.Computation, argument: object, options: CallOptions) -> Any:
         result = None
-        if options.in_blocks and not isinstance(options.store, Backend):  # a site runs its own
+        if not isinstance(options.store, Backend):  # a site runs its own
             result = run_in_blocks(computation, argument, options, self._run)
         return self._run(computation, argument, options) if result is None else result
 
     def _run(self, computation: tff.Computation, argument: object, options: CallOptions) -> Any:
         function, signature = self._compile(computation)({}), computation.type_signature
         sizes: set[int] = set()
-        given = signature.parameter is not None
-        converted = values.from_python(argument, signature.parameter, sizes) if given else None
+        has_argument = signature.parameter is not None
+        converted = (
+            values.from_python(argument, signature.parameter, sizes) if has_argument else None
+        )
         if len(sizes) > 1:
             raise ValueError(f"CLIENTS arguments differ in length: {sorted(sizes)}.")
         result = values.gather(function(converted), signature.result, options.sink)
@@ -83,7 +84,7 @@ def server_map(computation: Callable[..., Any], arguments: Sequence[tuple]) -> l
     in parallel on this process's threads, never on a cluster. TFF's own runtimes use a plain loop.
     """
     if not isinstance(runtime := current(), LocalRuntime):
-        return [computation(*each) for each in arguments]
+        return [computation(*job) for job in arguments]
     results: list[Any] = [None] * len(arguments)
 
     def run(index: int) -> None:
@@ -96,8 +97,11 @@ def server_map(computation: Callable[..., Any], arguments: Sequence[tuple]) -> l
 
 @contextlib.contextmanager
 def reading_ahead(handles: Sequence[ClientHandle]) -> Iterator[None]:
-    """Lets the store cache these clients on another thread during a `with` block, if it has a
-    `read_ahead` and they will run in this process. An error shows when their turn comes."""
+    """Lets the store cache these clients on another thread during a `with` block.
+
+    It does nothing unless the store has a `read_ahead` and the clients will run in this process.
+    An error in reading is raised later, when that client runs.
+    """
     runtime, store = current(), current_options().store
     if not (handles and type(runtime) is LocalRuntime and hasattr(store, "read_ahead")):
         yield
@@ -155,5 +159,9 @@ def one_thread_for_each_op() -> None:
 
 
 def use_local_runtime(workers: int | None = None) -> None:
-    """Runs every later TFF computation in process. Call it before building any Keras model."""
+    """Runs every later TFF computation in this process. Call it before building a Keras model.
+
+    Args:
+        workers: How many clients run at once. By default, one for each core.
+    """
     tff.framework.set_default_context(LocalRuntime(workers))

@@ -64,10 +64,11 @@ class ReferenceRuntime(Runtime):
             return [member for position, member in enumerate(members) if position not in missing]
 
         def deliver(results: list[object]) -> list[object]:
-            found, positions = iter(results), range(len(results) + len(missing))
+            remaining, positions = iter(results), range(len(results) + len(missing))
             with client_work(options.store):
                 return [
-                    None if at in missing else options.sink(at, next(found)) for at in positions
+                    None if position in missing else options.sink(position, next(remaining))
+                    for position in positions
                 ]
 
         for step in (load_all, drop_missing):

@@ -15,8 +15,9 @@ from tff_algos.client.context import RoundConfig
 from tff_algos.methods.ddome.extensions import Extensions
 from tff_algos.methods.ddome.process import build_process
 from tff_algos.options.rounds import AggregationOptions
+from tff_algos.rounds.process import Process
 from tff_algos.runtime.engine import intrinsics, placed
-from tff_algos.templates.averaging import build_averaging, supervised_update
+from tff_algos.templates.averaging import AveragingRound
 
 CLIP, COHORT = 0.05, 4
 
@@ -78,7 +79,7 @@ def test_noise_has_the_stated_deviation_and_follows_no_seed_even_without_clients
     for _ in range(2):
         tf.random.set_seed(1)
         training = RoundConfig(LocalOptions(), 0, aggregation=private(2.0))
-        process = build_averaging(Network(wide()), supervised_update, training)
+        process = Process(AveragingRound(Network(wide())), training)
         start = process.initialize()
         for _ in range(2):
             steps.append(flatten(process.next(start, []).state.model) - flatten(start.model))
@@ -124,9 +125,7 @@ def test_a_ddome_clients_whole_contribution_is_one_clipped_sum_that_hides_its_ch
 def test_a_private_round_refuses_batch_norm():
     network = Network(models.tiny(extra=[keras.layers.BatchNormalization()]))
     with pytest.raises(InputError, match="batch norm"):
-        build_averaging(
-            network, supervised_update, RoundConfig(LocalOptions(), 0, aggregation=private(1))
-        )
+        Process(AveragingRound(network), RoundConfig(LocalOptions(), 0, aggregation=private(1)))
 
 
 def test_with_a_secure_sum_ddome_trains_the_same_model_and_nothing_else_reaches_the_server():

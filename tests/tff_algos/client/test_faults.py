@@ -10,7 +10,8 @@ from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.faults import draw_fault
 from tff_algos.options.rounds import AggregationOptions, FaultOptions
-from tff_algos.templates.averaging import build_averaging, supervised_update
+from tff_algos.rounds.process import Process
+from tff_algos.templates.averaging import AveragingRound
 
 FAULTS = FaultOptions(client_dropout=0.3, stragglers=0.4, corrupt_clients=0.25, corrupt_scale=4)
 CLIP, RATE = 1.5, 0.1
@@ -50,7 +51,7 @@ def test_a_round_with_every_fault_agrees_with_numpy():
         faults=FAULTS,
         aggregation=Aggregation(AggregationOptions(update_clip=CLIP)),
     )
-    process = build_averaging(Network(models.tiny()), supervised_update, training)
+    process = Process(AveragingRound(Network(models.tiny())), training)
     # A client's rows are all alike, so that their order does not matter.
     data = [[np.repeat(part, 4, axis=0) for part in models.rows(1, at)] for at in range(12)]
     drops, straggles, work_fraction, update_scale = fates(1, 12)[:, 0]

@@ -10,10 +10,10 @@ import tensorflow_federated as tff
 from tff_algos import runtime
 from tff_algos.aggregators.top_k import ExpertUpdates, TopKMeanFactory
 from tff_algos.aggregators.trimmed import TrimmedMeanFactory
+from tff_algos.runtime.backend import Threads
 from tff_algos.runtime.backends.sites import masking, wire
 from tff_algos.runtime.backends.sites.driver import SitesBackend
 from tff_algos.runtime.backends.sites.worker import Refusal, SiteWorker
-from tff_algos.runtime.backends.threads import Threads
 
 VECTOR = tff.FederatedType(tff.TensorType(np.float32, [3]), tff.CLIENTS)
 WEIGHT = tff.FederatedType(np.float32, tff.CLIENTS)

@@ -1,1 +1,1 @@
-"""The places where a pass over the cohort can run: threads, or a Ray cluster."""
+"""The back ends whose clients run in other processes: on a Ray cluster, or at real sites."""

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import tensorflow_federated as tff
 
+from tff_algos.runtime.backend import Backend, Call
 from tff_algos.runtime.backends import ray_cluster, ray_worker
-from tff_algos.runtime.backends.base import Backend, Call
 from tff_algos.runtime.backends.remote_graph import arguments_for
 from tff_algos.runtime.clients import client_work
 from tff_algos.runtime.contexts import CallOptions, ClusterError
@@ -83,7 +83,9 @@ class Slots(NamedTuple):
         """Gives each task 2^k clients, so that its sum is a subtree of a `MergeTree`."""
         even = max(cohort_size // (self.tasks * _TASKS_PER_SLOT), self.cores)
         size = 1 << (min(even, _MAX_CLIENTS_PER_CORE * self.cores).bit_length() - 1)
-        return [range(at, min(at + size, cohort_size)) for at in range(0, cohort_size, size)]
+        return [
+            range(first, min(first + size, cohort_size)) for first in range(0, cohort_size, size)
+        ]
 
 
 class RayBackend(Backend):
@@ -100,7 +102,7 @@ class RayBackend(Backend):
         slots = Slots.of([node["Resources"] for node in self._ray.nodes() if node["Alive"]])
         run = self._run.options(num_cpus=slots.cores, num_gpus=slots.gpus)
         if not call.carried:  # by task, fixed in the first pass: the cluster may grow or shrink
-            call.carried.update({own: {} for own in slots.split(call.cohort_size)})
+            call.carried.update({positions: {} for positions in slots.split(call.cohort_size)})
         indices = {node: index for index, node in enumerate(call.nodes)}
         inputs = {source for node in (*work.steps, *work.reductions) for source in node.inputs}
         # One object, which Ray copies once to each node.

@@ -31,10 +31,10 @@ def build_graph(
     function: interpreter.Expression, signature: tff.FunctionType, arguments: Iterable[object]
 ) -> list[Placed]:
     """Returns the nodes of a call, inputs first. `arguments` are what `arguments_for` gave."""
-    given = iter(arguments)
+    remaining = iter(arguments)
 
     def argument(spec: tff.Type) -> tensors.Value:
-        value = next(given)
+        value = next(remaining)
         if values.is_per_client(spec):
             return values.per_client(value, spec)
         if isinstance(spec, tff.FederatedType):

@@ -47,7 +47,7 @@ class Graph:
         self._input_types = tensors.leaves(signature.parameter)
         self._output_types = tensors.leaves(signature.result)
         ends = (*self._input_types, *self._output_types)
-        self._has_sequences = any(isinstance(one, tff.SequenceType) for one in ends)
+        self._has_sequences = any(isinstance(leaf, tff.SequenceType) for leaf in ends)
         self._copies: dict[int, list[_Function]] = {}
 
     def __call__(self, argument: Value) -> Value:

@@ -107,14 +107,16 @@ _sum = functools.partial(_reduce, tensors.add, lambda _: 0)
 def _secure_sum(
     largest: Callable[[int], int], signature: tff.FunctionType, arguments: Value
 ) -> Placed:
-    """Checks the range of a secure sum's inputs, and adds them. Only real sites mask them."""
+    """Checks the range of a secure sum's inputs, and adds them. Only real sites also mask them."""
     source, limits = arguments
 
     def checked(value: Value) -> Value:
-        each = tensors.flatten(limits) if isinstance(limits, tuple) else itertools.repeat(limits)
-        for tensor, limit in zip(tensors.flatten(value), each, strict=False):
-            found, bound = tensor.numpy(), largest(int(limit))
-            if found.size and not 0 <= found.min() <= found.max() <= bound:
+        limit_of_each = (
+            tensors.flatten(limits) if isinstance(limits, tuple) else itertools.repeat(limits)
+        )
+        for tensor, limit in zip(tensors.flatten(value), limit_of_each, strict=False):
+            array, bound = tensor.numpy(), largest(int(limit))
+            if array.size and not 0 <= array.min() <= array.max() <= bound:
                 raise ValueError(f"A secure sum got a value outside 0 to {bound}.")
         return value
 
@@ -127,7 +129,7 @@ def _weighted_mean(signature: tff.FunctionType, arguments: tuple[Placed, Placed]
             return [tensors.weigh(tensor, pair[1]) for tensor in tensors.flatten(pair[0])]
 
     def divide(total: Value, weight: Value) -> Value:
-        return tensors.map_tensors(lambda one: one / tf.cast(weight, one.dtype), total)
+        return tensors.map_tensors(lambda tensor: tensor / tf.cast(weight, tensor.dtype), total)
 
     # Both sums read the pair, so that they run in one pass and leave out the same missing clients.
     pairs = _zip(signature, arguments)

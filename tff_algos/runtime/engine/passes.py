@@ -50,7 +50,10 @@ class Pass(NamedTuple):
     def deliver(self, totals: Totals, first: int) -> Totals:
         """Passes the gathered results of the clients from position `first` on through the sink."""
         return [
-            [one if one is None else node.deliver(at, one) for at, one in enumerate(total, first)]
+            [
+                value if value is None else node.deliver(position, value)
+                for position, value in enumerate(total, first)
+            ]
             if isinstance(node, Gathering)
             else total
             for node, total in zip(self.reductions, totals, strict=True)
@@ -125,14 +128,14 @@ def upstream(
     start: Iterable[Placed], wanted: Callable[[Placed], bool] = lambda _: True
 ) -> list[Placed]:
     """Returns the nodes that `start` depends on, inputs first. It stops at unwanted nodes."""
-    found: set[Placed] = set()
+    reached: set[Placed] = set()
     frontier = list(start)
     while frontier:
         node = frontier.pop()
-        if node not in found and wanted(node):
-            found.add(node)
+        if node not in reached and wanted(node):
+            reached.add(node)
             frontier += node.inputs
-    return sorted(found, key=lambda node: node.order)
+    return sorted(reached, key=lambda node: node.order)
 
 
 def _value(node: Placed, known: dict[Placed, Value]) -> Value:

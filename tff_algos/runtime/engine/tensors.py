@@ -66,13 +66,13 @@ def build(spec: tff.Type, leaf: Callable[[tff.Type], Value] = lambda leaf: leaf)
 def flatten(value: Value) -> list[Value]:
     if not isinstance(value, tuple):
         return [value]
-    found = []
+    flat = []
     for element in value:
         if isinstance(element, tuple):
-            found += flatten(element)
+            flat += flatten(element)
         else:
-            found.append(element)
-    return found
+            flat.append(element)
+    return flat
 
 
 def pack(like: Value, remaining: Iterator[Value]) -> Value:
@@ -80,7 +80,7 @@ def pack(like: Value, remaining: Iterator[Value]) -> Value:
     if not isinstance(like, tuple):
         return next(remaining)
     return tuple(
-        [pack(one, remaining) if isinstance(one, tuple) else next(remaining) for one in like]
+        [pack(part, remaining) if isinstance(part, tuple) else next(remaining) for part in like]
     )
 
 
@@ -115,7 +115,7 @@ def _as_variant(elements: list[Value], parts: list[tff.Type]) -> tf.Tensor:
     specs = [spec_of(leaf) for leaf in parts]
     shapes, types = [spec.shape for spec in specs], [spec.dtype for spec in specs]
     if not elements:
-        nothing = tuple(tf.zeros([0, *(n or 0 for n in one.shape)], one.dtype) for one in specs)
+        nothing = tuple(tf.zeros([0, *(n or 0 for n in spec.shape)], spec.dtype) for spec in specs)
         return tf.raw_ops.TensorSliceDataset(components=nothing, output_shapes=shapes)
     if len(elements) == 1:
         return tf.raw_ops.TensorDataset(components=flatten(elements[0]), output_shapes=shapes)

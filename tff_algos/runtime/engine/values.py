@@ -60,7 +60,9 @@ def from_python(value: Value, spec: tff.Type, cohort_sizes: set[int]) -> Value:
 
 def per_client(members: Value, spec: tff.FederatedType) -> PerClient:
     """Returns a node that loads and converts `members[position]` when that client's turn comes."""
-    return PerClient(lambda at: from_python(load(members[at]), spec.member, set()), Position())
+    return PerClient(
+        lambda position: from_python(load(members[position]), spec.member, set()), Position()
+    )
 
 
 def _tensor(value: Value, spec: tff.TensorType) -> tf.Tensor:
@@ -71,8 +73,8 @@ def _tensor(value: Value, spec: tff.TensorType) -> tf.Tensor:
         if not np.can_cast(value.dtype, spec.dtype, "same_kind"):
             raise TypeError(f"Expected {spec}, but got an array of {value.dtype}.")
         value = np.asarray(value, spec.dtype)
-        if not tensors.has_gpu() and _needs_no_conversion(own := cpu_tensor(value, dtype), spec):
-            return own
+        if not tensors.has_gpu() and _needs_no_conversion(tensor := cpu_tensor(value, dtype), spec):
+            return tensor
     tensor = tf.convert_to_tensor(value, dtype)
     if not tensor.shape.is_compatible_with(spec.shape):
         raise TypeError(f"Expected {spec}, but got a tensor of shape {tensor.shape}.")
@@ -81,17 +83,17 @@ def _tensor(value: Value, spec: tff.TensorType) -> tf.Tensor:
 
 def _needs_no_conversion(value: Value, spec: tff.TensorType) -> bool:
     """A fast check for cached clients. TensorFlow's checks would take a tenth of a small round."""
-    found, wanted = eager_shape(value), spec.shape or ()
-    if found is None or value.dtype.as_numpy_dtype != spec.dtype.type:
+    shape, wanted = eager_shape(value), spec.shape or ()
+    if shape is None or value.dtype.as_numpy_dtype != spec.dtype.type:
         return False
-    return len(found) == len(wanted) and all(
-        size in (None, actual) for actual, size in zip(found, wanted, strict=True)
+    return len(shape) == len(wanted) and all(
+        size in (None, actual) for actual, size in zip(shape, wanted, strict=True)
     )
 
 
 def _dataset(dataset: tf.data.Dataset, spec: tff.SequenceType) -> tf.data.Dataset:
-    found = tff.types.tensorflow_to_type(dataset.element_spec)
-    if not spec.element.is_assignable_from(found):
+    element = tff.types.tensorflow_to_type(dataset.element_spec)
+    if not spec.element.is_assignable_from(element):
         raise TypeError(f"Expected {spec}, but got a dataset of {found}.")
     return dataset
 
@@ -108,7 +110,9 @@ def gather(result: Value, spec: tff.Type, sink: Sink) -> Value:
         return tuple(gather(*pair, sink) for pair in zip(result, spec, strict=True))
     if not is_per_client(spec):
         return result
-    return Gathering(result, spec.member, lambda at, value: sink(at, to_python(value, spec.member)))
+    return Gathering(
+        result, spec.member, lambda position, value: sink(position, to_python(value, spec.member))
+    )
 
 
 def placed_in(result: Value) -> list[Placed]:

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tff_algos.runtime.backends.base import Backend, Call
+from tff_algos.runtime.backend import Backend, Call, Threads
 from tff_algos.runtime.backends.remote_graph import arguments_for
 from tff_algos.runtime.backends.sites import masking, naming
 from tff_algos.runtime.backends.sites.uploads import Uploads, fault_of
 from tff_algos.runtime.backends.sites.worker import Message, clients_of, layout_of
-from tff_algos.runtime.backends.threads import Threads
 from tff_algos.runtime.clients import ClientHandle, KeptAtSite
 from tff_algos.runtime.contexts import ClusterError
 from tff_algos.runtime.engine import tensors

@@ -96,10 +96,10 @@ def unmask(
 ) -> np.ndarray:
     """Returns the sum of the vectors behind `masked`. Each argument is by site, from one step."""
     total = np.asarray(np.sum([*masked.values()], axis=0, dtype=np.uint64))
-    points = {site: at for at, site in enumerate(sorted(keys), 1)}
+    points = {site: point for point, site in enumerate(sorted(keys), 1)}
     delivered = {site: keys[site] for site in masked}
     for site in dealers:
-        secret = _combine({points[holder]: own[site] for holder, own in revealed.items()})
+        secret = _combine({points[holder]: shares[site] for holder, shares in revealed.items()})
         if site in masked:
             total -= _expand(secret, len(total))
         else:  # its masks cancel those that the others share with it
@@ -142,7 +142,8 @@ def _split(secret: bytes, threshold: int, count: int) -> list[bytes]:
 def _combine(shares: Mapping[int, bytes]) -> bytes:
     """Interpolates the shares at 0. Raises `OverflowError` if they are not of one secret."""
     secret = sum(
-        int.from_bytes(share) * math.prod(at * pow(at - x, -1, _PRIME) for at in shares if at != x)
+        int.from_bytes(share)
+        * math.prod(other * pow(other - x, -1, _PRIME) for other in shares if other != x)
         for x, share in shares.items()
     )
     return (secret % _PRIME).to_bytes(_SECRET_BYTES)

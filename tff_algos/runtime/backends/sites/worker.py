@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_algos.runtime.backend import Threads
 from tff_algos.runtime.backends.remote_graph import build_graph
 from tff_algos.runtime.backends.sites import masking, naming, wire
 from tff_algos.runtime.backends.sites.uploads import Uploads, outgoing
-from tff_algos.runtime.backends.threads import Threads
 from tff_algos.runtime.clients import ClientHandle, ClientStore, client_work
 from tff_algos.runtime.engine import interpreter, passes, tensors, values
 from tff_algos.runtime.engine.placed import Placed, Reduction, Selection

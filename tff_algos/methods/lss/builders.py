@@ -16,8 +16,7 @@ from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
 from tff_algos.core.examples import as_tensors
 from tff_algos.core.types import at_clients, travelling_bytes
-from tff_algos.methods.lss.client import in_blocks, superior_soup
-from tff_algos.methods.lss.options import LssOptions
+from tff_algos.methods.lss.method import LssOptions, in_blocks, superior_soup
 from tff_algos.options.local import SILO_TRAINING, LocalOptions
 from tff_algos.rounds import checks
 from tff_algos.rounds.process import Process
@@ -37,11 +36,22 @@ def build_lss(
     task: str | None = None,
     loss: Loss | None = None,
 ) -> Process:
-    """LSS from the weights of `model_fn()`, which should be pretrained.
+    """Builds LSS as a whole process.
 
-    `next: (S@SERVER, {<id, x[?, ...], y[?]>}@CLIENTS -> <state=S@SERVER, metrics@SERVER>)`
+    Args:
+        model_fn: Returns a built Keras model, which should be pretrained.
+        options: The options of LSS.
+        local: How each member of a pool trains. By default, as in `fedweave train --method lss`.
+        seed: Decides the clients' shuffles, dropout and interpolation.
+        aggregator: A `tff.aggregators` factory that replaces the weighted mean.
+        server_optimizer: Applies the mean update. By default the update is added as it is.
+        strategy: A `tf.distribute` strategy that splits each batch over devices.
+        task: What the model predicts. By default, classes.
+        loss: The name of a Keras loss, or a function, that replaces the task's loss.
 
-    Without `local`, each member trains as `fedweave train --method lss` does by default.
+    Returns:
+        A `LearningProcess` with `next: (S@SERVER, {<id, x[?, ...], y[?]>}@CLIENTS ->
+        <state=S@SERVER, metrics@SERVER>)`.
     """
     network, options = Network(for_task(model_fn, task, loss)()), options or LssOptions()
     round = AveragingRound(
@@ -64,14 +74,23 @@ def build_lss_client_work(
     task: str | None = None,
     loss: Loss | None = None,
 ) -> tff.learning.templates.ClientWorkProcess:
-    """LSS's client work, for `tff.learning.templates.compose_learning_process`.
+    """Builds LSS's client work, for `tff.learning.templates.compose_learning_process`.
 
-    `next: (round@SERVER, {ModelWeights}@CLIENTS, {element*}@CLIENTS ->
-    <state=round@SERVER, result={<update, update_weight>}@CLIENTS, measurements@SERVER>)`
+    As in TFF's own client works, the update is the trainable weights before training minus those
+    after it. So batch-norm statistics stay as they were, whereas `build_lss` averages them.
 
-    An element is a pair `(x, y)` or `{"x", "y"}`, batched or not. As in TFF's own client works,
-    the update is the trainable weights before less after, weighted by example count. So batch-norm
-    statistics stay as they were: `build_lss` averages them.
+    Args:
+        model_fn: Returns a built Keras model.
+        element_spec: The spec of a dataset's elements: `(x, y)` or `{"x", "y"}`, batched or not.
+        options: The options of LSS.
+        local: How each member of a pool trains. By default, as in `fedweave train --method lss`.
+        seed: Decides the clients' shuffles, dropout and interpolation.
+        task: What the model predicts. By default, classes.
+        loss: The name of a Keras loss, or a function, that replaces the task's loss.
+
+    Returns:
+        A process with `next: (round@SERVER, {ModelWeights}@CLIENTS, {element*}@CLIENTS ->
+        <state=round@SERVER, result={<update, update_weight>}@CLIENTS, measurements@SERVER>)`.
     """
     network, settings = Network(for_task(model_fn, task, loss)()), options or LssOptions()
     training = RoundConfig(local or LocalOptions(**SILO_TRAINING), seed)

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import itertools
 
@@ -10,7 +11,7 @@ import pipelines
 from keras_models.core.network import Network
 from pipelines.clients.state import load_state
 from pipelines.runs.run import Run
-from support import models
+from support import methods, models
 from tff_algos import (
     DdomeOptions,
     LocalOptions,
@@ -25,10 +26,11 @@ from tff_algos import (
     runtime,
 )
 from tff_algos.baselines.fedprox import proximal_update
-from tff_algos.client import blocks
 from tff_algos.client.context import RoundConfig
 from tff_algos.options.rounds import FaultOptions
-from tff_algos.templates.averaging import build_averaging
+from tff_algos.rounds import blocks
+from tff_algos.rounds.process import Process
+from tff_algos.templates.averaging import AveragingRound
 
 
 def with_one_bad_client(process, sizes):
@@ -37,11 +39,18 @@ def with_one_bad_client(process, sizes):
     return [process.client(rows, id=number) for number, rows in enumerate(data)]
 
 
+@contextlib.contextmanager
+def one_at_a_time():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(blocks, "MIN_COHORT", 10**9)
+        yield
+
+
 def assert_as_one_at_a_time(process, *clients):
     state = process.initialize()
     found = process.next(state, *clients)
     assert process.next.block_form.build.cache_info().currsize
-    with runtime.allowing_blocks(False):
+    with one_at_a_time():
         models.assert_close(found, process.next(state, *clients))
     with runtime.using(runtime.LocalRuntime(1)):
         models.assert_same(found, process.next(state, *clients))
@@ -75,9 +84,7 @@ def test_stacked_clients_get_their_own_batches_moments_and_penalty():
         class_weights=(1, 2, 3),
     )
     update = functools.partial(proximal_update, mu=1.0)
-    process = build_averaging(
-        Network(models.tiny()), update, RoundConfig(local, 3), block_update=blocks.OneRun(update)
-    )
+    process = Process(AveragingRound(Network(models.tiny()), update), RoundConfig(local, 3))
     assert_as_one_at_a_time(process, with_one_bad_client(process, range(18)))
 
 
@@ -131,7 +138,7 @@ def test_takfl_distils_from_each_client_of_a_block(monkeypatch):
     given = process.initialize(), {"only": with_one_bad_client(process, SIZES)}
     found = process.next(*given)
     assert process._averaging["only"][1].block_form.build.cache_info().currsize
-    with runtime.allowing_blocks(False):
+    with one_at_a_time():
         models.assert_close(found.metrics, process.next(*given).metrics)
     models.assert_close(*teachers)
     assert teachers[0][0].teachers.shape[1] == len(SIZES) - 2  # one is empty, and one not finite
@@ -149,8 +156,10 @@ def test_takfl_distils_from_each_client_of_a_block(monkeypatch):
 )
 def test_whatever_sees_a_client_as_a_whole_keeps_the_loop(layers, settings):
     network, plain = Network(models.tiny(extra=[make() for make in layers])), LocalOptions()
-    assert blocks.suits(Network(models.tiny()), RoundConfig(plain, 0))
-    assert not blocks.suits(network, RoundConfig(plain, 0)._replace(**settings))
+    assert blocks.are_possible(AveragingRound(Network(models.tiny())), RoundConfig(plain, 0))
+    assert not blocks.are_possible(
+        AveragingRound(network), RoundConfig(plain, 0)._replace(**settings)
+    )
 
 
 def test_stored_states_go_through_blocks_as_they_do_one_at_a_time(
@@ -172,12 +181,22 @@ def test_stored_states_go_through_blocks_as_they_do_one_at_a_time(
     models.assert_close(*found)
 
 
-def test_a_run_that_began_without_blocks_goes_on_without_them(clinics, tmp_path, monkeypatch):
-    asked = []
-    monkeypatch.setattr(blocks, "group", lambda sizes, *_, **__: asked.append(sizes) or [])
-    pipelines.train(clinics, tmp_path, method="fedavg", model="mlp-3", rounds=1, pretrain_steps=0)
-    run = Run(tmp_path)
-    del run.manifest["client_blocks"]
-    run.amend({})
-    assert pipelines.train(clinics, tmp_path, resume=True, rounds=2)["rounds"] == 2
-    assert len(asked) == 1
+@pytest.mark.parametrize("name", ["scaffold", "swa"])
+def test_any_client_step_runs_in_blocks_of_equal_size(name):
+    method = methods.build(name, epochs=2)
+    process, sizes = method.process, [0, 3, 5, 5] * 16
+    states = [[method.new_client_state(0)] * len(sizes)] * method.keeps_client_state
+    assert_as_one_at_a_time(process, with_one_bad_client(process, [3, *sizes[1:]]), *states)
+
+
+def test_a_damaged_client_ends_the_round_and_no_state_is_saved_twice():
+    local = LocalOptions(**SMALL_BATCHES)
+    process = build_pfedmoe(models.tiny, [models.tiny], local=local)
+    cohort = [process.client(models.rows(200 - n, n), id=n) for n in range(42)]
+    cohort[-1] = {**cohort[-1], "x": cohort[-1]["x"][:, :1]}  # it is in the last block
+    saved, states = [], [process.new_client_state(0)] * len(cohort)
+    with runtime.using(runtime.LocalRuntime(1)), pytest.raises(TypeError, match="shape"):
+        runtime.stream(
+            lambda at, _: saved.append(at), process.next, process.initialize(), cohort, states
+        )
+    assert saved and len(saved) == len(set(saved))
