@@ -20,7 +20,8 @@ from tff_algos.options.rounds import AggregationOptions
 _ENCODERS = "tensorflow_model_optimization.python.core.internal.tensor_encoding.encoders"
 _DEFAULT_TRIM = 0.25
 _MAX_ENTRY = 32.0  # bounds an update's entries in a secure sum without a clip
-_RESIDUE_BITS, _FIXED_POINT = 62, 2.0**24  # of `sum_over_clients`
+_RESIDUE_BITS = 62
+_UNITS = {tf.float32: [2.0**-24], tf.float64: [2.0**40, 1.0, 2.0**-40]}  # of a secure sum's digits
 _PACKED_BITS = 28  # the library's bit packing uses this many bits of an int32
 _MIN_COMPRESSED = 256  # smaller tensors are not compressed
 
@@ -142,8 +143,8 @@ class Aggregation:
 def sum_over_clients(values: tff.Value, *, secure: bool) -> tff.Value:
     """Sums a structure of numbers over the clients, inside a federated computation.
 
-    A secure sum is exact for counts. It rounds floats to steps of 2⁻²⁴, and their total must stay
-    within ±2³⁷.
+    A secure sum is exact for integers. It rounds a float32 to steps of 2⁻²⁴, with totals up to
+    ±2³⁷, and a float64 to steps of 2⁻⁴⁰, with totals up to ±2¹⁰¹.
     """
     specs = tff.types.type_to_tf_tensor_specs(values.type_signature.member)
     if not (secure and tf.nest.flatten(specs)):
@@ -151,11 +152,11 @@ def sum_over_clients(values: tff.Value, *, secure: bool) -> tff.Value:
 
     @tff.tensorflow.computation(values.type_signature.member)
     def encode(value: Nested) -> Nested:
-        return tf.nest.map_structure(_to_residue, value)
+        return tf.nest.map_structure(_to_residues, value)
 
     @tff.tensorflow.computation(encode.type_signature.result)
     def decode(residues: Nested) -> Nested:
-        return tf.nest.map_structure(_from_residue, residues, specs)
+        return tf.nest.map_structure(_from_residues, residues, specs)
 
     total = tff.federated_secure_sum_bitwidth(tff.federated_map(encode, values), _RESIDUE_BITS)
     return tff.federated_map(decode, total)
@@ -172,14 +173,21 @@ def _hide_unused_assertion(record: logging.LogRecord) -> bool:
     return "Operation 'assert_less_equal" not in record.getMessage()
 
 
-def _to_residue(number: tf.Tensor) -> tf.Tensor:
-    """Encodes a number for a secure sum: counts exactly, and signed losses in fixed point."""
-    if number.dtype.is_floating:  # given an int64, TensorFlow 2.22's saturate_cast gives -2**63
-        number = tf.saturate_cast(tf.round(number * _FIXED_POINT), tf.int64)
-    return tf.cast(number, tf.int64) % 2**_RESIDUE_BITS
+def _to_residues(number: tf.Tensor) -> tf.Tensor:
+    """Encodes numbers as signed digits in the units of their type, stacked along a new axis."""
+    digits = []
+    for unit in _UNITS.get(number.dtype, ()):
+        digits.append(tf.round(number / unit))
+        number -= digits[-1] * unit
+    # Given an int64, TensorFlow 2.22's `saturate_cast` returns -2**63.
+    whole = (
+        tf.saturate_cast(tf.stack(digits), tf.int64) if digits else tf.cast(number[None], tf.int64)
+    )
+    return whole % 2**_RESIDUE_BITS
 
 
-def _from_residue(total: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
+def _from_residues(totals: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
     half = 2 ** (_RESIDUE_BITS - 1)
-    whole = tf.cast((total + half) % (2 * half) - half, spec.dtype)
-    return whole / _FIXED_POINT if spec.dtype.is_floating else whole
+    digits = tf.unstack(tf.cast((totals + half) % (2 * half) - half, spec.dtype))
+    units = _UNITS.get(spec.dtype, [1])
+    return sum(digit * unit for digit, unit in zip(digits, units, strict=True))

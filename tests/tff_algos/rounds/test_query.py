@@ -7,7 +7,7 @@ from keras_models.base.errors import InputError
 from tff_algos.rounds.query import build_query, select
 from tff_algos.rounds.uploads import PerClient, Sum
 
-ROWS = [np.float64([1e-5, 2]), np.float64([-3e6]), np.float64([])]
+ROWS = [np.float64([1e-9, 2]), np.float64([-3e15]), np.float64([3e15]), np.float64([])]
 
 
 @tff.tensorflow.computation(tf.float64, tf.TensorSpec([None], tf.float64))
@@ -19,8 +19,8 @@ def scaled(factor, rows):
 def test_a_query_returns_totals_and_each_clients_values(secure_sum):
     query = build_query(scaled, {"moments": Sum(), "rows": PerClient()}, secure_sum=secure_sum)
     result = query(2.0, ROWS)
-    assert result["moments"][0] == 3
-    assert result["moments"][1] == pytest.approx(2 * np.concatenate(ROWS).sum(), abs=1e-7)
+    assert result["moments"][0] == 4
+    assert result["moments"][1] == pytest.approx(4 + 2e-9, abs=1e-11 if secure_sum else 1)
     assert [rows.tolist() for rows in result["rows"]] == [(2 * rows).tolist() for rows in ROWS]
     assert ("federated_secure_sum" in str(query.to_building_block())) == secure_sum
 

@@ -94,7 +94,7 @@ def _needs_no_conversion(value: Value, spec: tff.TensorType) -> bool:
 def _dataset(dataset: tf.data.Dataset, spec: tff.SequenceType) -> tf.data.Dataset:
     element = tff.types.tensorflow_to_type(dataset.element_spec)
     if not spec.element.is_assignable_from(element):
-        raise TypeError(f"Expected {spec}, but got a dataset of {found}.")
+        raise TypeError(f"Expected {spec}, but got a dataset of {element}.")
     return dataset
 
 
