@@ -1,4 +1,4 @@
-"""A dataset as TFF's `ClientData`, and any `ClientData` as a dataset."""
+"""Converts between datasets and TFF's `ClientData`."""
 
 import collections
 from collections.abc import Callable, Mapping, Sequence
@@ -26,11 +26,17 @@ _CLIENT = "client_id"
 def as_client_data(
     data: str | PathLike[str], *, roles: Sequence[str] = ("anchor", "train"), share: str = "main"
 ) -> tff.simulation.datasets.ClientData:
-    """That share of the clients with one of `roles`, as elements `OrderedDict(x, y)`.
+    """Opens a dataset as a `ClientData`, for TFF scripts.
 
-    `x` is a row preprocessed as in training: float32 or, of text, the int32 ids of hashed words.
-    `y` is the int32 index of its class, or float32 [targets] with NaN for missing. For next-token
-    data `x` is the text itself, and there is no `y`.
+    Args:
+        data: The dataset's folder.
+        roles: The roles of the clients to include.
+        share: Which of their rows to include: `main`, `validation` or `test`.
+
+    Returns:
+        Clients whose elements are `OrderedDict(x, y)`. `x` is a row, preprocessed as in training:
+        float32 or, for text, the int32 ids of hashed words. `y` is the int32 index of its class, or
+        float32 [targets] with NaN for missing. Next-token data has the text as `x`, and no `y`.
     """
     return _StoredClientData(Dataset(storage.locate(data)), roles, share)
 
@@ -38,9 +44,15 @@ def as_client_data(
 def from_client_data(
     client_data: tff.simulation.datasets.ClientData, out: str | PathLike[str], **options: Any
 ) -> Path:
-    """Writes a dataset with the same clients. `options` are those of `pipelines.partition`.
+    """Writes a `ClientData` as a dataset with the same clients.
 
-    An element is one example: a dict of features with the label among them, or `(x, y)`.
+    Args:
+        client_data: Each element is one example: a dict that includes the label, or `(x, y)`.
+        out: The folder to create.
+        **options: Those of `pipelines.partition`.
+
+    Returns:
+        The dataset's path.
     """
     from pipelines.data.job.stage import partition_examples
     from pipelines.data.options import partition_options
@@ -81,12 +93,12 @@ class _StoredClientData(tff.simulation.datasets.ClientData):
         return self._spec
 
     def create_tf_dataset_for_client(self, client_id: str) -> tf.data.Dataset:
-        """Of tensors, so that any TFF runtime can take it."""
+        """Builds the dataset from tensors, so that any TFF runtime can take it."""
         return self._examples(self._load(client_id))
 
     @property
     def serializable_dataset_fn(self) -> Callable[[Any], tf.data.Dataset]:
-        """TensorFlow has no Parquet reader, so its graphs run only in this process."""
+        """Its graphs call Python to read Parquet, so they run only in this process."""
         types = [spec.dtype for spec in self._spec.values()]
         return lambda client_id: self._examples(
             tf.py_function(lambda name: self._load(name.numpy().decode()), [client_id], types)

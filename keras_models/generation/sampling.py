@@ -1,6 +1,5 @@
 """Samples tokens one after another, inside one graph."""
 
-import functools
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -10,7 +9,6 @@ from keras_models.core.cache import using_cache
 from keras_models.core.network import without_batching
 from keras_models.core.random import derive_seed
 from keras_models.generation.writers import Writer
-from keras_models.tasks.next_token import NextToken
 
 TOP_TOKENS = 40  # only the likeliest are drawn: a long tail of bad ones adds up
 
@@ -23,20 +21,30 @@ class _Progress(NamedTuple):
 
 def sample(
     writer: Writer,
-    task: NextToken,
     prompt: tf.Tensor,
     *,
+    length: int,
+    end: int,
     tokens: tf.Tensor,
     temperature: tf.Tensor,
     seed: tf.Tensor,
 ) -> tf.Tensor:
-    """Returns up to `tokens` ids that continue the ids `prompt`. It stops at the end of a text.
+    """Returns up to `tokens` ids that continue the ids in `prompt`, and stops at `end`.
 
-    When the window is full, the model keeps its later half, and reads that again.
+    When the window of `length` tokens is full, the model keeps its later half, and reads that again.
     """
-    (length,), given = task.positions, tf.size(prompt) + 1
+    prompt_size = tf.size(prompt) + 1  # `end` also opens a text
     cached = all(has_cache(network.model) for network in writer.networks)
-    read = functools.partial(_read_new if cached else _read_all, writer, task)
+
+    def read(window: tf.Tensor, cache: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        """Returns the logits of the token after `window`, and the cache that now covers it."""
+        if cached:
+            with using_cache(cache) as extended:
+                logits = writer.logits(window[None, tf.shape(cache[0])[1] if cache else 0 :])
+            return logits[0, -1], extended
+        # A user's own model has no cache, so it reads the whole window for each token.
+        padded = tf.pad(window, [[0, length - tf.size(window)]], constant_values=end)
+        return writer.logits(tf.reshape(padded, [1, length]))[0, tf.size(window) - 1], []
 
     def step(ids: tf.Tensor, start: tf.Tensor, cache: list[tf.Tensor]) -> _Progress:
         full = tf.size(ids) - start > length
@@ -44,37 +52,19 @@ def sample(
         kept = [entry[:, : tf.where(full, 0, length)] for entry in cache]
         with without_batching():
             logits, cache = read(ids[start:], kept)
-        own_seed = derive_seed(tf.stack([tf.cast(seed, tf.int64), 0]), tf.size(ids))
-        return _Progress(tf.concat([ids, _draw(logits, temperature, own_seed)], 0), start, cache)
+        step_seed = derive_seed(tf.stack([tf.cast(seed, tf.int64), 0]), tf.size(ids))
+        return _Progress(tf.concat([ids, _draw(logits, temperature, step_seed)], 0), start, cache)
 
-    first = step(tf.concat([[task.end], prompt], 0), tf.maximum(given - length, 0), [])
+    first = step(tf.concat([[end], prompt], 0), tf.maximum(prompt_size - length, 0), [])
     growing = [tf.TensorShape([None, None, entry.shape[2]]) for entry in first.cache]
     ids, *_ = tf.while_loop(
-        lambda ids, *_: (tf.size(ids) < given + tokens) & tf.not_equal(ids[-1], task.end),
+        lambda ids, *_: (tf.size(ids) < prompt_size + tokens) & tf.not_equal(ids[-1], end),
         step,
         first,
         shape_invariants=_Progress(tf.TensorShape([None]), tf.TensorShape([]), growing),
     )
-    written = ids[given : given + tokens]
-    return written[tf.not_equal(written, task.end)]
-
-
-def _read_new(
-    writer: Writer, _: NextToken, window: tf.Tensor, cache: list[tf.Tensor]
-) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """Runs the models on the tokens that the cache lacks, and returns the last one's logits."""
-    with using_cache(cache) as extended:
-        logits = writer.logits(window[None, tf.shape(cache[0])[1] if cache else 0 :])
-    return logits[0, -1], extended
-
-
-def _read_all(
-    writer: Writer, task: NextToken, window: tf.Tensor, _: list[tf.Tensor]
-) -> tuple[tf.Tensor, list[tf.Tensor]]:
-    """A user's own model has no cache, so it reads the whole window for each token."""
-    (length,), count = task.positions, tf.size(window)
-    padded = tf.pad(window, [[0, length - count]], constant_values=task.end)
-    return writer.logits(tf.reshape(padded, [1, length]))[0, count - 1], []
+    written = ids[prompt_size : prompt_size + tokens]
+    return written[tf.not_equal(written, end)]
 
 
 def _draw(logits: tf.Tensor, temperature: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:

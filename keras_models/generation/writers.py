@@ -17,9 +17,9 @@ Result = TypeVar("Result")
 
 
 class Writer(NamedTuple):
-    """`logits` maps ids to logits without a loop or a branch, which the cache could not follow."""
+    """The models that write one text."""
 
-    logits: Callable[[tf.Tensor], tf.Tensor]
+    logits: Callable[[tf.Tensor], tf.Tensor]  # has no loop or branch, which would break the cache
     networks: Sequence[Network]  # all that `logits` runs
     outputs: dict[str, tf.Tensor]  # of a routed predictor: the `experts`, and their `shares`
 
@@ -30,8 +30,7 @@ def with_writer(
     context: tf.Tensor,
     write: Callable[[Writer], Result],
 ) -> Result:
-    """Returns `write(writer)`. `context` holds windows of the text by which a routed predictor
-    chooses its experts."""
+    """Calls `write` with the writer. A routed predictor picks it by the windows in `context`."""
     if isinstance(predictor, RoutedExperts):
         return _routed(predictor, parameters, context, write)
     return write(_unrouted(predictor, parameters))
@@ -40,11 +39,13 @@ def with_writer(
 def _unrouted(predictor: Predictor, parameters: Parameters) -> Writer:
     network, model = predictor.network, parameters.model
     if isinstance(predictor, Ensemble):
-        members = [routing.take_experts(model.stacked, at) for at in range(model.shares.shape[0])]
+        members = [
+            routing.take_experts(model.stacked, member) for member in range(model.shares.shape[0])
+        ]
 
         def average(x: tf.Tensor) -> tf.Tensor:
-            each = tf.stack([network(weights, x).logits for weights in members])
-            return network.task.average(each, model.shares)
+            logits = tf.stack([network(weights, x).logits for weights in members])
+            return network.task.average(logits, model.shares)
 
         return Writer(average, [network], {})
     shared = [predictor.shared] if isinstance(predictor, LogitMix | PersonalMixture) else []
@@ -57,7 +58,7 @@ def _routed(
     context: tf.Tensor,
     write: Callable[[Writer], Result],
 ) -> Result:
-    """The context's experts write, each with its mean share. Without `mix`, only the best does."""
+    """Mixes the context's experts by their mean shares, or without `mix` takes the best one."""
     gate_logits, bank = predictor.gate_logits(parameters, context), predictor.bank
     offered, _ = predictor.select(parameters, gate_logits)
     shares = tf.reduce_mean(tf.nn.softmax(tf.gather(gate_logits, offered, axis=1)), axis=0)
@@ -68,9 +69,11 @@ def _routed(
     def with_architectures(*known: int) -> Result:
         """Branches on each expert's architecture before the first token, and not for each."""
         if len(known) < count:
-            return bank.switch(experts[len(known)], lambda at: with_architectures(*known, at))
-        networks = [bank.networks[at] for at in known]
-        weights = [bank.weights(parameters.model, experts[n], at) for n, at in enumerate(known)]
+            return bank.switch(experts[len(known)], lambda index: with_architectures(*known, index))
+        networks = [bank.networks[index] for index in known]
+        weights = [
+            bank.weights(parameters.model, experts[n], index) for n, index in enumerate(known)
+        ]
 
         def mixed(x: tf.Tensor) -> tf.Tensor:
             return tf.add_n([shares[n] * networks[n](weights[n], x).logits for n in range(count)])

@@ -19,9 +19,13 @@ class Windows(NamedTuple):
 
 
 class WindowEncoder(Encoder):
-    """Takes one feature of text. An example is a window, so there are more of them than rows."""
+    """Takes one feature of text. An example is a window, so there are more of them than rows.
 
-    def __init__(self, features: list[dict[str, Any]]) -> None:
+    `kind` names the task of its models, by default the first one that reads windows.
+    """
+
+    def __init__(self, features: list[dict[str, Any]], kind: str | None = None) -> None:
+        self._kind = kind or next(name for name, task in TASKS.items() if task.reads_windows)
         (feature,) = features
         settings = dict(feature.get("tokenizer", {}))
         self.length: int = settings.pop("length", DEFAULT_TOKENS)
@@ -36,10 +40,9 @@ class WindowEncoder(Encoder):
         self.encode = self.encode_stored
 
     def spec_of(self, name: str, classes: int) -> ModelSpec:
-        """The model gets an output for each token, whatever `classes` is."""
+        """Describes a model with an output for each token, whatever `classes` is."""
         tokens = self.tokenizer.tokens
-        kind = next(kind for kind, task in TASKS.items() if task.reads_windows)
-        task = {"kind": kind, "length": self.length, "end": self.tokenizer.end}
+        task = {"kind": self._kind, "length": self.length, "end": self.tokenizer.end}
         return ModelSpec(name, self.shape, tokens, tokens=tokens, task=task)
 
     def encode_stored(self, inputs: Mapping[str, Any]) -> tf.Tensor:

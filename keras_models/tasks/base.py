@@ -123,13 +123,6 @@ class Task(TargetReading, abc.ABC):
         """
         return {}
 
-    def sgd_defaults(self, learning_rate: float) -> dict[str, float]:  # until config.py switches
-        return (
-            {}
-            if self.reads_windows
-            else self.training_defaults({}, pretrained=False, sgd_rate=learning_rate)
-        )
-
     def check_options(self, options: Mapping[str, Any]) -> None:
         """Refuses a run's options, with their defaults filled in, if they don't suit the task."""
         if options.get("class_weights") and not self.has_classes:

@@ -1,4 +1,4 @@
-"""Reads the counts of `calibration.calibration_sums`. This module does not import TensorFlow."""
+"""Draws ROC and reliability curves from histograms of probabilities, without TensorFlow."""
 
 import numpy as np
 
@@ -23,6 +23,8 @@ def reliability(histogram: np.ndarray, groups: int = 10) -> np.ndarray:
     rows = histogram.sum(axis=0)
     centres = (np.append(0, EDGES) + np.append(EDGES, 1)) / 2
     group = ((np.cumsum(rows) - rows / 2) / rows.sum() * groups).astype(int)
-    sums = np.array([np.bincount(group, own) for own in (rows * centres, histogram[1], rows)])
+    sums = np.array(
+        [np.bincount(group, weights) for weights in (rows * centres, histogram[1], rows)]
+    )
     sums = sums[:, sums[2] > 0]
     return sums[:2] / sums[2]

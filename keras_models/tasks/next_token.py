@@ -96,11 +96,6 @@ class NextToken(SoftmaxTask):
         return {"logits": tf.cast(tf.math.log(tf.cast(label_counts + 1, tf.float64)), tf.float32)}
 
     def measure(self, targets: tf.Tensor, prediction: Prediction) -> MetricState:
-        sums = self.measure_windows(targets, prediction)
-        return {"examples": tf.shape(targets)[0], **tf.nest.map_structure(tf.reduce_sum, sums)}
-
-    def measure_windows(self, targets: tf.Tensor, prediction: Prediction) -> MetricState:
-        """Returns the `bits`, `bytes`, `tokens` and `correct` tokens of each window."""
         (ids, sizes), logits = tf.unstack(targets, 2, axis=2), prediction["logits"]
         nats = -tf.gather(tf.nn.log_softmax(logits), ids, batch_dims=logits.shape.rank - 1)
         by_token = {
@@ -109,10 +104,11 @@ class NextToken(SoftmaxTask):
             "tokens": sizes > 0,
             "correct": tf.equal(tf.argmax(logits, axis=-1, output_type=tf.int32), ids),
         }
-        return {
-            name: tf.reduce_sum(tf.where(sizes > 0, tf.cast(values, tf.float64), 0), axis=1)
+        sums = {
+            name: tf.reduce_sum(tf.where(sizes > 0, tf.cast(values, tf.float64), 0))
             for name, values in by_token.items()
         }
+        return {"examples": tf.shape(targets)[0], **sums}
 
     def scores(self, state: MetricState) -> dict[str, tf.Tensor]:
         bits = tf.convert_to_tensor(state["bits"])

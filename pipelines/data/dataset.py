@@ -33,6 +33,7 @@ def part_path(dataset: Path, part: int) -> Path:
 
 
 def raw_inputs(table: pa.Table, features: Sequence[dict[str, Any]]) -> dict[str, np.ndarray]:
+    """Returns the features of `table` by input name, as an export takes them."""
     return {
         feature["input"]: images_of(table[feature["input"]], feature["shape"])
         if feature["type"] == "image"
@@ -57,19 +58,21 @@ def labels_of(table: pa.Table) -> np.ndarray:
 
 
 class Dataset:
+    """A dataset's manifest, and its rows by part. A part is one client's file, or the server's."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._describe(folders.read_manifest(path, "dataset"))
 
     def _describe(self, manifest: dict[str, Any]) -> None:
         self.manifest = manifest
-        self.sites: dict[str, str] = manifest.get("sites", {})  # which hold the clients' rows
+        self.sites: dict[str, str] = manifest.get("sites", {})  # the fingerprint of each real site
         self.classes: list[str] = self.manifest["classes"]  # the names of a model's outputs
         self.task: dict[str, Any] = self.manifest["task"]
         self.strata: list[str] = self.manifest.get("strata", self.classes)  # of `label_counts`
         self.features: list[dict[str, Any]] = self.manifest["features"]
         self.pools: dict[str, dict[str, Any]] = self.manifest["pools"]
-        self.named_clients: bool = self.manifest["named_clients"]  # or else a scheme made them
+        self.named_clients: bool = self.manifest["named_clients"]  # False if they were generated
 
     @property
     def server_rows_from_clients(self) -> int:
@@ -82,17 +85,17 @@ class Dataset:
         return folders.read_json(self.path / CLIENTS_FILE)
 
     def numbers(self, *roles: str) -> list[int]:
-        """The clients with any of these roles. A client's number is also its part's."""
+        """Returns the numbers of the clients with these roles. They also number their parts."""
         return [number for number, client in enumerate(self.clients) if client["role"] in roles]
 
     def ids(self, roles: Sequence[str], share: str) -> dict[str, int]:
-        """The numbers of the clients with these roles and rows in that share, by their ids."""
+        """Maps id to number, for the clients that have one of these roles and rows in `share`."""
         check_choice("share", share, SHARES)
         numbers = self.numbers(*(check_choice("role", role, ROLES) for role in roles))
         return {self.clients[n]["id"]: n for n in numbers if self.clients[n]["shares"][share]}
 
     def label_counts(self) -> np.ndarray:
-        """Over the clients that train, without their test shares."""
+        """Counts the training clients' rows in each stratum, without their test shares."""
         if self.sites:
             return np.array(self.manifest["label_counts"])
         counts = [
@@ -101,6 +104,7 @@ class Dataset:
         return np.sum(counts, axis=0)
 
     def read(self, *parts: int, share: str = "main") -> Examples:
+        """Reads one share of the rows of these parts."""
         groups = [group for part in parts for group in self._row_groups(part)]
         table = pa.concat_tables(groups)
         # Filtering goes chunk by chunk, which is slow for many small ones.
@@ -108,7 +112,7 @@ class Dataset:
         return self._examples(table.combine_chunks() if many_small else table, share)
 
     def stream(self, part: int, share: str = "main") -> Iterator[Examples]:
-        """What `read` gives, in pieces of a bounded size."""
+        """Yields the rows of one part in pieces of a bounded size."""
         return (self._examples(group, share) for group in self._row_groups(part))
 
     def _examples(self, table: pa.Table, share: str) -> Examples:

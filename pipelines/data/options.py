@@ -1,3 +1,5 @@
+"""The options of the commands that read a user's file."""
+
 import dataclasses
 import io
 import itertools
@@ -18,7 +20,7 @@ DateOrder = Literal["day_first", "month_first"]
 
 @dataclasses.dataclass(frozen=True)
 class Scheme:
-    """How labels are spread over generated clients."""
+    """A parsed `--scheme`, which says how labels are spread over generated clients."""
 
     kind: str
     parameter: float = 0
@@ -46,12 +48,16 @@ class FileOptions(Options):
     """How a user's file is read, by every command that reads one."""
 
     no_header: bool = option(False, "The table has no header. Its columns are named 1, 2, 3...")
-    encoding: str | None = option(None, "Of text files, such as cp1251. By default it is detected.")
+    encoding: str | None = option(
+        None, "Encoding of text files, such as cp1251. By default it is detected."
+    )
     split: str | None = option(None, "The split of a TFF SQLite file to read. By default train.")
-    sheet: str | None = option(None, "Of an Excel workbook. By default the first with the table.")
-    decimal: Decimal | None = option(None, "The decimal mark, if the file leaves it open.")
+    sheet: str | None = option(
+        None, "The sheet of an Excel workbook to read. By default the first that has the table."
+    )
+    decimal: Decimal | None = option(None, "The decimal mark, for numbers such as 1,500.")
     date_order: DateOrder | None = option(
-        None, "Of dates like 01/02/2024, if the file leaves it open."
+        None, "The order of day and month, for dates such as 01/02/2024."
     )
 
     def __post_init__(self) -> None:
@@ -96,52 +102,82 @@ class PartitionOptions(LabelledFileOptions):
     client_map: str | None = option(None, "A table that gives each example's client.")
     scheme: str | None = option(
         None,
-        "To generate clients: labels:N, shards:N, dirichlet:A, quantity:A or iid. "
+        "How to generate clients: labels:N, shards:N, dirichlet:A, quantity:A or iid. "
         "By default dirichlet:0.5.",
     )
     min_examples: int | None = option(
-        None, "That each generated client has, beside its test share.", least=1
+        None, "Fewest examples that a generated client gets, not counting its test share.", least=1
     )
-    clients: int | None = option(None, "Clients that train, anchors included.", least=1)
-    anchors: int | None = option(None, "Training clients to tie to an expert each.", least=0)
+    clients: int | None = option(
+        None, "Number of training clients to generate, anchors included.", least=1
+    )
+    anchors: int | None = option(
+        None, "Number of anchors: training clients that are each tied to one expert.", least=0
+    )
     domains: int | None = option(
-        None, "Ways that clients see images: four quarter turns, then inverted.", least=1, below=9
+        None,
+        "Number of ways in which clients see images: the four quarter turns, then those inverted.",
+        least=1,
+        below=9,
     )
-    unseen_clients: int | None = option(None, "Clients held out for the final figure.", least=0)
-    unseen_ids: tuple[str, ...] = option((), "Those clients by name, with commas between.")
-    validation_clients: int | None = option(None, "Clients held out to choose settings.", least=0)
+    unseen_clients: int | None = option(
+        None, "Number of clients held out for the final score.", least=0
+    )
+    unseen_ids: tuple[str, ...] = option(
+        (), "Names of the clients to hold out for the final score: a,b."
+    )
+    validation_clients: int | None = option(
+        None, "Number of clients held out for validation.", least=0
+    )
     data_shares: str | None = option(
-        None, "Tiers of generated clients with unequal data, such as 1:3:6."
+        None,
+        "Splits generated clients into tiers that get these shares of the data, such as 1:3:6.",
     )
     client_shares: str | None = option(
-        None, "The clients in those tiers, such as 25:5:1. By default alike."
+        None, "Relative numbers of clients in those tiers, such as 25:5:1. By default equal."
     )
-    test_share: float = option(0.2, "Of each training client's rows.", least=0.01, below=1)
-    validation_share: float | None = option(
-        None,
-        "Of the rest. By default 0.1, or none if clients are held out for validation.",
+    test_share: float = option(
+        0.2,
+        "Fraction of each training client's rows that is kept for testing.",
         least=0.01,
         below=1,
     )
-    time_column: str | None = option(None, "Makes each client's latest rows its test share.")
+    validation_share: float | None = option(
+        None,
+        "Fraction of each training client's other rows that is kept for validation. By default "
+        "0.1, or none if whole clients are held out for validation.",
+        least=0.01,
+        below=1,
+    )
+    time_column: str | None = option(
+        None, "Column of times. Each client is then tested on its latest rows."
+    )
     server_data: str | None = option(None, "A second file, with the server's own rows.")
     server_share: float | None = option(
-        None, "Of the rows, for the server. By default 0.1, up to 5,000 rows.", least=0, below=1
+        None,
+        "Fraction of the rows that the server gets. By default 0.1, up to 5,000 rows.",
+        least=0,
+        below=1,
     )
     drop: tuple[str, ...] = option((), "Columns to leave out, with commas between.")
     categorical: tuple[str, ...] = option((), "Columns to read as categories, not numbers.")
     numeric: tuple[str, ...] = option((), "Columns to read as numbers.")
     dates: tuple[str, ...] = option((), "Columns to read as dates.")
     image_size: str | None = option(
-        None, "For image files: HEIGHTxWIDTH, and x1 or x3 for grey or colour."
+        None, "Size to give image files, as HEIGHTxWIDTH. Add x1 for grey or x3 for colour."
     )
     bit_depth: int | None = option(
-        None, "The bits that 16-bit images use. By default their pixels decide.", least=8, below=17
+        None,
+        "How many bits 16-bit images really use. By default the brightest pixel decides.",
+        least=8,
+        below=17,
     )
     max_rejects: float = option(
-        0.0, "Bad rows to set aside in rejects.csv: a count or, below 1, a share.", least=0
+        0.0,
+        "How many bad rows may be set aside in rejects.csv. Below 1, it is a fraction.",
+        least=0,
     )
-    seed: int = option(0, "Decides every random choice.", least=0)
+    seed: int = option(0, "Seed for every random choice.", least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -179,13 +215,16 @@ class PartitionOptions(LabelledFileOptions):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PredictOptions(FileOptions):
-    client_column: str | None = option(None, "Names each row's client. Without it the file is one.")
+    client_column: str | None = option(
+        None, "The column that names each row's client. Without it, all rows are one client's."
+    )
     keep: tuple[str, ...] = option((), "Columns to copy into the predictions, such as an id.")
-    each_row: bool = option(False, "Treat the rows as strangers, as serving_default does.")
+    each_row: bool = option(False, "Predict each row alone, as serving_default does.")
     probabilities: bool = option(False, "Add a column probability_NAME for each class or label.")
 
 
 def partition_options(options: dict[str, Any]) -> PartitionOptions:
+    """Parses the options of a Python call, which may give paths as objects and labels as a list."""
     plain = {n: os.fspath(v) if isinstance(v, PathLike) else v for n, v in options.items()}
     if isinstance(plain.get("label"), list | tuple):
         plain["label"] = ",".join(map(str, plain["label"]))
@@ -193,11 +232,11 @@ def partition_options(options: dict[str, Any]) -> PartitionOptions:
 
 
 def image_size(text: str | None) -> tuple[int, ...]:
-    """Height and width, and the channels if they are given."""
+    """Parses `--image_size` into height, width and, if they are given, channels."""
     if not text:
         return ()
-    found = re.fullmatch(r"([1-9]\d{0,7})(?:[x×,]([1-9]\d{0,7})(?:[x×,]([13]))?)?", text.lower())
-    size = tuple(int(n) for n in (found[1], found[2] or found[1], found[3]) if n) if found else ()
+    match = re.fullmatch(r"([1-9]\d{0,7})(?:[x×,]([1-9]\d{0,7})(?:[x×,]([13]))?)?", text.lower())
+    size = tuple(int(n) for n in (match[1], match[2] or match[1], match[3]) if n) if match else ()
     if not size or math.prod((*size, 3)[:3]) > MAX_IMAGE_VALUES:
         raise InputError(
             f"Can't use --image_size {text}. Give one like 64, 48x64 or 48x64x1, within the limit "
@@ -207,6 +246,7 @@ def image_size(text: str | None) -> tuple[int, ...]:
 
 
 def ratios(text: str | None) -> list[float]:
+    """Parses shares such as `1:3:6`."""
     try:
         parts = [float(part) for part in text.replace(",", ":").split(":")] if text else []
     except ValueError:

@@ -31,11 +31,14 @@ _CLIENTS_A_TASK = 64
 
 
 class ReadExamples(beam.PTransform):
-    """A pipeline -> the examples of any input that `partition` takes, without its test split.
+    """Reads any input that `partition` takes into examples, leaving out its test split.
 
-    Cells are text, as typed, and an image is a uint8 array under `x`. The first bad row fails the
-    job. `options` are `label`, `task`, `text`, `client_column`, `drop`, `image_size`, `sheet`,
-    `split`, `no_header` and `encoding`.
+    Cells are text, as typed, and an image is a uint8 array under `x`. A bad row fails the job.
+
+    Args:
+        input: A file, a folder or a pattern.
+        **options: `label`, `task`, `text`, `client_column`, `drop`, `image_size`, `sheet`, `split`,
+            `no_header` and `encoding`, as for `partition`.
     """
 
     def __init__(self, input: str | PathLike[str], **options: Any) -> None:
@@ -54,10 +57,14 @@ class ReadExamples(beam.PTransform):
 
 
 class WriteDataset(beam.PTransform):
-    """Examples -> one element, the path of the dataset, once it is whole.
+    """Writes examples as a dataset. Its one output is the dataset's path, once that is complete.
 
-    `options` are those of `partition`. Examples are ordered by their content, never by arrival, in
-    `shards` groups, of which a worker holds one at a time.
+    Examples are ordered by their content, so the order in which they arrive changes nothing.
+
+    Args:
+        out: The folder to create.
+        shards: The number of groups in which examples are sorted. A worker holds one at a time.
+        **options: Those of `partition`.
     """
 
     def __init__(self, out: str | PathLike[str], *, shards: int = 16, **options: Any) -> None:
@@ -83,10 +90,15 @@ class WriteDataset(beam.PTransform):
 
 
 class ReadDataset(beam.PTransform):
-    """A pipeline -> (client id, example) for that share of each client with one of `roles`.
+    """Reads a dataset into pairs of a client's id and an example.
 
-    An example has the features as they are stored, and its class's name under the label's. For
-    regression and multi-label it has a float under each target's name, NaN if it is missing.
+    An example has the stored features, and its class's name under the label's name. A target that
+    is a number is a float under its own name, and NaN if it is missing.
+
+    Args:
+        data: The dataset's folder.
+        roles: The roles of the clients to read.
+        share: Which of their rows to read: `main`, `validation` or `test`.
     """
 
     def __init__(
@@ -98,7 +110,7 @@ class ReadDataset(beam.PTransform):
 
     def expand(self, pipeline: beam.pvalue.PBegin) -> beam.PCollection:
         starts = range(0, len(self._clients), _CLIENTS_A_TASK)
-        tasks = beam.Create([self._clients[at : at + _CLIENTS_A_TASK] for at in starts])
+        tasks = beam.Create([self._clients[start : start + _CLIENTS_A_TASK] for start in starts])
         return pipeline | tasks | beam.FlatMap(_stored_examples, self._path, self._share)
 
 
@@ -108,8 +120,8 @@ def _examples_of(source: Source, roles: dict[str, str]) -> Iterator[Example]:
             cells = {"x": images_of(block[IMAGE], source.image_shape)}
         else:
             cells = {column: as_text(block[n]).to_pylist() for column, n in source.inputs.items()}
-        for at, column in enumerate(source.label_columns):
-            cells[column] = pc.list_element(block[LABEL], at).to_pylist()
+        for place, column in enumerate(source.label_columns):
+            cells[column] = pc.list_element(block[LABEL], place).to_pylist()
         yield from _rows(cells | {column: block[n].to_pylist() for n, column in roles.items()})
 
 
@@ -122,7 +134,7 @@ def _stored_examples(clients: Any, path: Path, share: str) -> Iterator[tuple[str
                 feature["column"]: inputs[feature["input"]] for feature in dataset.features
             }
             if task.has_classes:
-                cells[dataset.manifest["label"]] = [dataset.classes[at] for at in labels]
+                cells[dataset.manifest["label"]] = [dataset.classes[index] for index in labels]
             elif task.target_columns:
                 cells |= zip(task.target_columns, labels.T, strict=True)
             yield from ((name, example) for example in _rows(cells))
@@ -140,7 +152,7 @@ def _keyed(example: Any, shards: int, label: str | None) -> tuple[int, Any]:
 
 def _spool(shard: tuple[int, Iterable[Any]], scratch: Path) -> int:
     number, keyed = shard
-    rows = [cells for _, cells in sorted(keyed, key=lambda one: one[0])]
+    rows = [cells for _, cells in sorted(keyed, key=lambda pair: pair[0])]
     spool.write_spool(scratch, number, rows)
     return len(rows)
 

@@ -56,7 +56,7 @@ def read_unlabelled(
         client,
         inputs=None if only_images else wanted,
         image=features[0]["column"] if shape and not only_images else None,
-        optional=frozenset(one["column"] for one in features if one.get("optional")),
+        optional=frozenset(feature["column"] for feature in features if feature.get("optional")),
         keep=keep,
         options=options,
         image_size=shape,
@@ -93,6 +93,7 @@ def read_unlabelled(
 def _typed_blocks(
     source: Source, manifest: dict[str, Any], asked: dict[str, str | None]
 ) -> list[pa.Table]:
+    """Reads a source's blocks, and converts each column to the type that the model knows."""
     blocks = list(source.good_blocks())
     features = [feature for feature in manifest["features"] if feature["type"] != "image"]
     if not (features and blocks):
@@ -115,7 +116,9 @@ def _typed_blocks(
         if kinds[name] != "number" or columns.Trait.PERCENT not in profiles[name].traits:
             continue
         cells = [block[name] for block in blocks]
-        fractions = [parsers.parse(one, styles[name])[parsers.is_percent(one)] for one in cells]
+        fractions = [
+            parsers.parse(column, styles[name])[parsers.is_percent(column)] for column in cells
+        ]
         if not feature.get("percent") and _takes_points(feature, np.hstack(fractions), source):
             in_points.add(name)
         else:

@@ -1,4 +1,4 @@
-"""`generate`: the text with which a next-token export continues a prompt."""
+"""The `generate` command, which continues a prompt with a next-token export."""
 
 import logging
 from os import PathLike
@@ -24,10 +24,17 @@ def generate(
     context: str | PathLike[str] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Returns the `prompt`, the `text` that follows it, and how many `tokens` that took.
+    """Writes text that continues a prompt.
 
-    A routed export adds the `experts` that wrote, and their `shares`. It chooses them by the text
-    in the file `context`, or else by the prompt. `options` are the fields of `GenerateOptions`.
+    Args:
+        model: The folder of a next-token export.
+        prompt: The start of the text.
+        context: A file of text by which a routed export chooses its experts, instead of the prompt.
+        **options: `tokens`, `temperature` and `seed`.
+
+    Returns:
+        The `prompt`, the `text` that follows it, and the number of `tokens` in that. A routed
+        export adds the `experts` that wrote, and their `shares`.
     """
     (settings,) = parse_options(options, GenerateOptions)
     export = Export(Path(model))
@@ -51,8 +58,8 @@ def generate(
             "with --method ddome."
         )
     outputs = export.load().signatures["generate"](**inputs)
-    found = {name: tensor.numpy().tolist()[0] for name, tensor in outputs.items()}
-    return {**found, "prompt": prompt, "text": found["text"].decode()}
+    answer = {name: tensor.numpy().tolist()[0] for name, tensor in outputs.items()}
+    return {**answer, "prompt": prompt, "text": answer["text"].decode()}
 
 
 def _read(path: Path) -> str:

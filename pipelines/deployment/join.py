@@ -1,4 +1,4 @@
-"""`join`: a personal model for a client that took no part in a run."""
+"""The `join` command, which makes a personal model for a client that took no part in a run."""
 
 import dataclasses
 import logging
@@ -35,11 +35,20 @@ _NEWCOMER = -1  # no client of a dataset has this number
 def join(
     run: str | PathLike[str], input: str | PathLike[str], out: str | PathLike[str], **options: Any
 ) -> Path:
-    """Trains private parts on the labelled file `input`, against the run's shared parts, and
-    exports them under `out`. The run is not changed. `options` are the fields of `JoinOptions`."""
+    """Trains a new client's private parts against a run's shared parts, and exports its model.
+
+    Args:
+        run: The folder of a run with personal models. It is not changed.
+        input: The new client's labelled file.
+        out: The folder in which the export's next version is written.
+        **options: The command's other flags, such as `epochs`, `model` and `client`.
+
+    Returns:
+        The path of the new version.
+    """
     (settings,) = parse_options(options, JoinOptions)
-    found, version = Run(Path(run)), saved_model.next_version(Path(out))
-    manifest = found.manifest
+    finished, version = Run(Path(run)), saved_model.next_version(Path(out))
+    manifest = finished.manifest
     method = load_method(manifest["options"]["method"])
     if not issubclass(method, PersonalMethod):
         raise InputError(
@@ -48,16 +57,18 @@ def join(
         )
     names = [spec["name"] for spec in manifest["predictor"]["architectures"]]
     index = names.index(check_choice("model of this run", settings.model or names[-1], names))
-    train, local, own = parse_options(
+    train, local, method_options = parse_options(
         manifest["options"], TrainOptions, LocalOptions, method.options_class
     )
     training = RoundConfig(dataclasses.replace(local, local_epochs=settings.epochs), train.seed)
     with devices.open_runtime(RuntimeOptions()):
-        x, y = _read(Path(input), found, settings)
-        personal = PersonalRun(found, found.kept_checkpoint())
+        x, y = _read(Path(input), finished, settings)
+        personal = PersonalRun(finished, finished.kept_checkpoint())
         client = make_client((x, y), _NEWCOMER, personal.models.network)
         _log.info("Training %s on %s examples.", names[index], f"{len(y):,}")
-        personalize = build_personalization(personal.models, method.work_class(own), training)
+        personalize = build_personalization(
+            personal.models, method.work_class(method_options), training
+        )
         (state,) = personalize(personal.server_model, [client], [personal.new_state(index)])[
             "state"
         ]

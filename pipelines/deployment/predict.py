@@ -1,4 +1,4 @@
-"""`predict`: an export's answer for each row of a file."""
+"""The `predict` command, which writes an export's answer for each row of a file."""
 
 import csv
 import logging
@@ -35,7 +35,17 @@ _log = logging.getLogger("fedweave")
 def predict(
     model: str | PathLike[str], input: str | PathLike[str], out: str | PathLike[str], **options: Any
 ) -> Path:
-    """Writes a CSV row for each input row. `options` are the fields of `PredictOptions`."""
+    """Predicts each row of a file, and writes the predictions in the same order.
+
+    Args:
+        model: An export's folder.
+        input: The file to predict, in any format that `partition` reads.
+        out: The CSV file to write. Only earlier predictions are ever replaced.
+        **options: The command's other flags, such as `client_column`, `keep` and `probabilities`.
+
+    Returns:
+        The path of the CSV file.
+    """
     (settings,) = parse_options(options, PredictOptions)
     export, path = Export(Path(model)), storage.locate(out)
     kept = {_kept_heading(column): KEPT + column for column in settings.keep}
@@ -50,7 +60,7 @@ def predict(
         input, export.manifest, settings.client_column, settings, keep=settings.keep
     )
     if shape and list(shape) != features[0]["shape"]:
-        sizes = ("×".join(map(str, own)) for own in (shape, features[0]["shape"]))
+        sizes = ("×".join(map(str, size)) for size in (shape, features[0]["shape"]))
         raise InputError("{} has images of {}. Resize them to {}.".format(input, *sizes))
     inputs = raw_inputs(table, features)
     if settings.client_column:
@@ -62,12 +72,12 @@ def predict(
     signature = loaded.signatures["serving_default" if settings.each_row else "zero_shot"]
     names, answers, unfamiliar = export.manifest["classes"], {}, []
     for _, rows in grouped(groups):
-        found = signature(**{name: values[rows] for name, values in inputs.items()})
+        tensors = signature(**{name: values[rows] for name, values in inputs.items()})
         some = rows[:: math.ceil(len(rows) / _ROWS_TO_ROUTE)]
         sample = {name: values[some] for name, values in inputs.items()}
         if not settings.each_row and not export.is_familiar(loaded, sample):
             unfamiliar.append(table[CLIENT][rows[0]] if settings.client_column else input)
-        output = {name: tensor.numpy() for name, tensor in found.items()}
+        output = {name: tensor.numpy() for name, tensor in tensors.items()}
         columns = task.prediction_columns(output)
         if settings.probabilities:
             columns |= columns_by_name("probability", output["probabilities"], names)
@@ -98,14 +108,14 @@ def predict(
 
 
 def _warn_of_drift(features: list[dict[str, Any]], inputs: dict[str, np.ndarray]) -> None:
-    found = [
+    drifts = [
         (feature["column"], sentence)
         for feature in features
         for sentence in drift.differences(feature, inputs[feature["input"]])
     ]
-    for _, sentence in found[:_MAX_WARNINGS]:
+    for _, sentence in drifts[:_MAX_WARNINGS]:
         _log.warning("The column %s", sentence)
-    if others := list(dict.fromkeys(repr(column) for column, _ in found[_MAX_WARNINGS:])):
+    if others := list(dict.fromkeys(repr(column) for column, _ in drifts[_MAX_WARNINGS:])):
         named = ", ".join(others[:_MAX_WARNINGS]) + ", …" * (len(others) > _MAX_WARNINGS)
         _log.warning("More columns differ from training, %d in all: %s.", len(others), named)
 
@@ -130,7 +140,7 @@ def _kept_heading(column: str) -> str:
 
 
 def _require_replaceable(out: Path, input: Path, kept: Container[str]) -> None:
-    """Only earlier predictions are ever overwritten, and only if they kept no other columns."""
+    """Refuses to overwrite anything but earlier predictions that kept no other columns."""
     if out.is_file() and out.resolve() != input.resolve():
         with out.open(encoding="utf-8", errors="replace", newline="") as file:
             line = file.readline(csv.field_size_limit())

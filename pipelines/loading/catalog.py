@@ -17,16 +17,23 @@ _TEXT = [{"input": "text", "type": "text"}]
 
 
 def models(data: str | PathLike[str] | None = None) -> dict[str, Any]:
-    """Lists the models that fit the dataset `data`, or all of them. It downloads nothing."""
+    """Lists the named models with their sizes. It downloads nothing.
+
+    Args:
+        data: A dataset's folder. If it is given, only the models that fit it are listed.
+
+    Returns:
+        The `built_in` and the `pretrained` models, and what their sizes are `sized_for`.
+    """
     dataset = Dataset(Path(data)) if data else None
     classes = len(dataset.classes) if dataset else 10
-    images = Encoder(dataset.features if dataset else _IMAGES)
+    encoder = Encoder(dataset.features if dataset else _IMAGES)
     encoders = {} if dataset else {"text": Encoder(_TEXT), "next tokens": WindowEncoder(_TEXT)}
     if dataset and stored_task(dataset.manifest).reads_windows:
-        images = WindowEncoder(dataset.features)
+        encoder = WindowEncoder(dataset.features)
     built_in = []
     for name, family in FAMILIES.items():
-        spec: ModelSpec = encoders.get(family.takes, images).spec_of(name, classes)
+        spec: ModelSpec = encoders.get(family.takes, encoder).spec_of(name, classes)
         try:
             size = spec.build().count_params()
         except InputError:  # it does not fit

@@ -1,5 +1,4 @@
-"""A run's `encode` step: the dataset's own, with the tokeniser that its models need, and perhaps a
-frozen model behind it. Needs no TFF."""
+"""Builds a run's `encode` step: preprocessing, any tokeniser, and any frozen `--encoder`."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -24,11 +23,12 @@ _ROWS_TO_STANDARDISE = 512
 
 
 def new_encoder(dataset: Dataset, models: list[str], options: TrainOptions) -> Encoder:
+    """Builds the encoder of a new run, which all of its `models` share."""
     _require_fitting_encoder(options.encoder, models)
     features = dataset.features
     if stored_task(dataset.manifest).reads_windows:
         tokenizer = {**_tokenizer(models, options, "gpt2"), "length": options.max_tokens}
-        return WindowEncoder([{**features[0], "tokenizer": tokenizer}])
+        return WindowEncoder([{**features[0], "tokenizer": tokenizer}], task_kind(dataset.manifest))
     if features[0]["type"] == "text":
         readers = [options.encoder] if options.encoder else models
         tokenizer = {**_tokenizer(readers, options, "bert"), "length": options.max_tokens}
@@ -36,19 +36,22 @@ def new_encoder(dataset: Dataset, models: list[str], options: TrainOptions) -> E
     if not options.encoder:
         return Encoder(features)
     # It reads only the text or the image. A table's columns are put beside its features.
-    plain = Encoder([one for one in features if one["type"] in ("text", "image")] or features)
+    plain = Encoder(
+        [feature for feature in features if feature["type"] in ("text", "image")] or features
+    )
     spec, model = load_model(plain.spec_of(AS_IS + options.encoder, len(dataset.classes)), options)
     network, pool = embedder(model, spec.classes), dataset.pools["pretrain"]
     if pool["examples"]:
         inputs = dataset.read(*pool["parts"]).inputs
-        some = np.random.default_rng(0).permutation(pool["examples"])[:_ROWS_TO_STANDARDISE]
-        x = plain.encode({name: inputs[name][some] for name in plain.input_spec})
+        sample = np.random.default_rng(0).permutation(pool["examples"])[:_ROWS_TO_STANDARDISE]
+        x = plain.encode({name: inputs[name][sample] for name in plain.input_spec})
         return Encoder(features, Frozen(spec, CommonExpert.fit(network, x)))
     zeros = np.zeros(network.width, np.float32)
     return Encoder(features, Frozen(spec, CommonExpert(network.get_weights(), zeros, zeros + 1)))
 
 
 def stored_encoder(run: Run) -> Encoder:
+    """Rebuilds the encoder of a stored run."""
     return rebuilt_encoder(
         run.manifest, lambda like: run.load(run.fixed_file, {"encoder": like})["encoder"]
     )
@@ -57,10 +60,12 @@ def stored_encoder(run: Run) -> Encoder:
 def rebuilt_encoder(
     described: Mapping[str, Any], load: Callable[[CommonExpert], CommonExpert]
 ) -> Encoder:
-    """Takes the `features`, `task` and `encoder` of a run's manifest. `load` returns the frozen
-    model's weights, given their structure."""
+    """Rebuilds an encoder from the `features`, `task` and `encoder` of a run's manifest.
+
+    `load` returns the frozen model's weights, given their structure.
+    """
     if task_class(task_kind(described)).reads_windows:
-        return WindowEncoder(described["features"])
+        return WindowEncoder(described["features"], task_kind(described))
     if not described["encoder"]:
         return Encoder(described["features"])
     spec = ModelSpec.from_json(described["encoder"])
@@ -77,7 +82,7 @@ def _require_fitting_encoder(encoder: str | None, names: list[str]) -> None:
             "give a pretrained model without +lora."
         )
     for name in names:
-        if not (own := Name.parse(name)).is_own and own.base != "mlp":
+        if not (parsed := Name.parse(name)).is_own and parsed.base != "mlp":
             raise InputError(
                 f"With --encoder a row is a vector of features, which {name.removeprefix(AS_IS)} "
                 "can't read. Use an mlp, or leave out --encoder."
@@ -85,9 +90,12 @@ def _require_fitting_encoder(encoder: str | None, names: list[str]) -> None:
 
 
 def _tokenizer(models: list[str], options: TrainOptions, family: str) -> dict[str, Any]:
-    """All of a run's models read the same ids: those of a pretrained one of this `family`, or else
-    hashed words, or bytes."""
-    found = {}
+    """Returns the settings of the tokeniser that all of a run's models share.
+
+    They are those of a pretrained model of this `family`. Without one they are empty, which stands
+    for hashed words or bytes.
+    """
+    tokenizers = {}
     if options.init and not is_file(options.init) and not options.encoder:
         manifest = Run(Path(options.init)).manifest
         if stored_task(manifest).reads_windows != (family == "gpt2"):
@@ -96,18 +104,20 @@ def _tokenizer(models: list[str], options: TrainOptions, family: str) -> dict[st
                 "this task does. Leave out --init."
             )
         earlier = manifest["features"][0].get("tokenizer", {})
-        found[options.init] = {key: own for key, own in earlier.items() if key != "length"}
+        tokenizers[options.init] = {key: value for key, value in earlier.items() if key != "length"}
         models = [text for text in models if text != options.model]
     for text in models:
         name = Name.parse(text)
         if (
             name.kind == "pretrained"
-            and (own := Published(name.base)).architecture["family"] == family
+            and (published := Published(name.base)).architecture["family"] == family
         ):
-            found[text.removeprefix(AS_IS)] = own.tokenizer()
-    first = next(iter(found), None)
-    if other := next((name for name, own in found.items() if own != found[str(first)]), None):
+            tokenizers[text.removeprefix(AS_IS)] = published.tokenizer()
+    first = next(iter(tokenizers), None)
+    if other := next(
+        (name for name, settings in tokenizers.items() if settings != tokenizers[str(first)]), None
+    ):
         raise InputError(
             f"{first} and {other} have different vocabularies. Use models that share one."
         )
-    return found[first] if first else {}
+    return tokenizers[first] if first else {}

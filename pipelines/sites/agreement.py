@@ -72,47 +72,51 @@ def agree(session: Session, folder: Path, server_data: str | None) -> Dataset:
 
 
 def _schema(described: Reports) -> Schema:
-    """Takes the columns, kinds and task that most sites have."""
+    """Chooses the columns, their kinds and the task that most sites have."""
     columns = {
-        site: {canonical(one["column"]): one for one in own["features"]}
-        for site, own in described.items()
+        site: {canonical(offer["column"]): offer for offer in report["features"]}
+        for site, report in described.items()
     }
 
     def support(site: str) -> tuple[int, int, int]:
-        own = columns[site].keys()
-        same, within = (
-            sum(map(test, map(dict.keys, columns.values()))) for test in (own.__eq__, own.__le__)
-        )
+        """Counts the sites that have exactly this site's columns, and those with at least them."""
+        same = sum(columns[site].keys() == other.keys() for other in columns.values())
+        within = sum(columns[site].keys() <= other.keys() for other in columns.values())
         return same, within, described[site]["rows"]
 
     model, features = max(columns, key=support), []
     for name, feature in columns[model].items():
         offers = [
-            own[name]
-            for site, own in columns.items()
-            if name in own and own[name]["column"] not in described[site]["empty"]
+            offered[name]
+            for site, offered in columns.items()
+            if name in offered and offered[name]["column"] not in described[site]["empty"]
         ]
         votes = collections.Counter(map(kind_of, offers or [feature]))
-        kind = max(votes, key=lambda one: (votes[one], one == "category"))  # any cell is one
-        alike = [one for one in offers or [feature] if kind_of(one) == kind]
-        if len({one.get("percent") for one in alike}) > 1:
+        kind = max(votes, key=lambda kind: (votes[kind], kind == "category"))  # it fits any cell
+        alike = [offer for offer in offers or [feature] if kind_of(offer) == kind]
+        if len({offer.get("percent") for offer in alike}) > 1:
             raise InputError(
                 f"Some sites write {feature['column']!r} with % signs and some without, so their "
                 "units may differ. Write it alike at all sites."
             )
         features.append({**alike[0], "column": feature["column"], "input": feature["input"]})
-        if len({one.get("date_order") for one in alike}) > 1:
+        if len({offer.get("date_order") for offer in alike}) > 1:
             features[-1]["date_order"] = "unknown"
-    task = _commonest(described, lambda own: own["task"])
+    task = _commonest(described, lambda report: report["task"])
     return _with_outputs(Schema(task, [], features), described)
 
 
 def _with_outputs(schema: Schema, described: Reports) -> Schema:
-    described = {site: own for site, own in described.items() if own["task"] == schema.task}
+    """Pools the sites' classes or labels, or else takes the targets that most sites have."""
+    described = {
+        site: report for site, report in described.items() if report["task"] == schema.task
+    }
     task = task_class(schema.task)
     if not task.outputs_may_differ:
-        return schema._replace(outputs=[*_commonest(described, lambda own: tuple(own["outputs"]))])
-    reported = [name for own in described.values() for name in own["outputs"]]
+        return schema._replace(
+            outputs=[*_commonest(described, lambda report: tuple(report["outputs"]))]
+        )
+    reported = [name for report in described.values() for name in report["outputs"]]
     if not task.has_classes:
         return schema._replace(outputs=[*{canonical(name): name for name in reported}.values()])
     shortest = {normal_form(name): name for name in sorted(reported, key=len, reverse=True)}
@@ -125,13 +129,13 @@ def _with_outputs(schema: Schema, described: Reports) -> Schema:
 
 
 def _commonest(described: Reports, key: Callable[[dict[str, Any]], T]) -> T:
-    largest_first = sorted(described.values(), key=lambda own: -own["rows"])
+    largest_first = sorted(described.values(), key=lambda report: -report["rows"])
     return collections.Counter(map(key, largest_first)).most_common(1)[0][0]
 
 
 def _roster(measured: Reports) -> list[dict[str, Any]]:
     """Lists the clients by id. If two sites use one id, each id starts with its site's name."""
-    listed = [(site, client) for site, own in measured.items() for client in own["clients"]]
+    listed = [(site, client) for site, report in measured.items() for client in report["clients"]]
     clash = len({client["id"] for _, client in listed}) < len(listed)
     clients: list[dict[str, Any]] = [
         {
@@ -156,14 +160,14 @@ def _roster(measured: Reports) -> list[dict[str, Any]]:
 def _manifest(
     schema: Schema, described: Reports, measured: Reports, clients: list[dict[str, Any]]
 ) -> dict[str, Any]:
-    pieces = zip(*(own["columns"] for own in measured.values()), strict=True)
+    pieces = zip(*(report["columns"] for report in measured.values()), strict=True)
     features = [
-        feature if "shape" in feature else statistics.fitted(feature, list(own))
-        for feature, own in zip(schema.features, pieces, strict=True)
+        feature if "shape" in feature else statistics.fitted(feature, list(by_site))
+        for feature, by_site in zip(schema.features, pieces, strict=True)
     ]
     if not any(map(statistics.is_informative, features)):
         raise InputError("The sites have no column to learn from. Name any text with --text COL.")
-    counts = np.array([own["label_counts"] for own in measured.values()], int)
+    counts = np.array([report["label_counts"] for report in measured.values()], int)
     task, sample = task_class(schema.task), np.zeros(0)
     if task.has_labels and not task.has_classes:
         sample = _with_pooled_moments(np.array([report["targets"] for report in measured.values()]))
@@ -177,16 +181,16 @@ def _manifest(
         "source": None,
         "named_clients": True,
         "server_rows_from_clients": 0,
-        "label": _commonest(described, lambda own: own["label"]),
+        "label": _commonest(described, lambda report: report["label"]),
         "task": settings,
         "classes": settings["names"],
         **({} if task.has_classes else {"strata": ["all"]}),
         "features": features,
-        "decimal_commas": any(own["decimal_commas"] for own in described.values()),
+        "decimal_commas": any(report["decimal_commas"] for report in described.values()),
         "pools": {name: {"examples": 0, "parts": []} for name in (*SERVER_POOLS, "global_test")},
         "options": dataclasses.asdict(PartitionOptions(server_share=0)),
         "notes": _notes(schema, described),
-        "sites": {site: str(own["fingerprint"]) for site, own in measured.items()},
+        "sites": {site: str(report["fingerprint"]) for site, report in measured.items()},
         "schema": list(schema),
         "label_counts": counts.sum(axis=0).tolist(),
         "anchors_hold_every_label": bool(counts[anchored].all()),
@@ -207,16 +211,21 @@ def _with_pooled_moments(moments: np.ndarray) -> np.ndarray:
 
 def _notes(schema: Schema, described: Mapping[str, dict[str, Any]]) -> list[str]:
     """Says where a site's own reading differs from the federation's."""
-    kinds, notes = {canonical(one["column"]): kind_of(one) for one in schema.features}, []
-    classes = {site: set(map(normal_form, own["outputs"])) for site, own in described.items()}
-    for site, own in described.items():
-        if extra := [f["column"] for f in own["features"] if canonical(f["column"]) not in kinds]:
+    kinds, notes = (
+        {canonical(feature["column"]): kind_of(feature) for feature in schema.features},
+        [],
+    )
+    classes = {site: set(map(normal_form, report["outputs"])) for site, report in described.items()}
+    for site, report in described.items():
+        if extra := [
+            f["column"] for f in report["features"] if canonical(f["column"]) not in kinds
+        ]:
             notes.append(f"Only some sites have {', '.join(extra[:10])}, so {site}'s is not used.")
         notes += [
-            f"{site} would read {one['column']!r} as {kind_of(one)}. All read it as {kind}."
-            for one in own["features"]
-            if (kind := kinds.get(canonical(one["column"]))) not in (None, kind_of(one))
-            and one["column"] not in own["empty"]
+            f"{site} would read {feature['column']!r} as {kind_of(feature)}. All read it as {kind}."
+            for feature in report["features"]
+            if (kind := kinds.get(canonical(feature["column"]))) not in (None, kind_of(feature))
+            and feature["column"] not in report["empty"]
         ]
         others = set().union(*(names for other, names in classes.items() if other != site))
         if task_class(schema.task).has_classes and others and not classes[site] & others:

@@ -1,4 +1,4 @@
-"""`train --server_data`: the coordinator's own labelled rows, as the pools of a dataset."""
+"""Turns the coordinator's file, `train --server_data`, into the server's pools of a dataset."""
 
 import shutil
 from pathlib import Path
@@ -24,22 +24,22 @@ def write_server_pools(
 ) -> dict[str, dict[str, Any]]:
     """Reads `file` as a site would, writes a part for each pool, and returns the pools."""
     schema = Schema(*manifest["schema"])
-    text = tuple(one["column"] for one in schema.features if one["type"] == "text")
+    text = tuple(feature["column"] for feature in schema.features if feature["type"] == "text")
     task = stored_task(manifest)
     label = manifest["label"] if task.has_labels and (len(schema.features) > 1 or text) else None
     if task.target_columns and not task.outputs_may_differ:
         label = ",".join(schema.outputs)
     options = PartitionOptions(label=label, text=text, task=task.kind)
     try:
-        own = SiteFile("server", file, options, dataset / _SCRATCH).under(schema)
+        reader = SiteFile("server", file, options, dataset / _SCRATCH).under(schema)
     except Misfit as misfit:
         raise InputError(f"--server_data {file} does not fit the sites: {misfit}.") from None
-    parts = range(len(own.dataset.clients))
-    inputs, labels, _ = zip(*(own.read(part, s) for part in parts for s in SHARES), strict=True)
+    parts = range(len(reader.dataset.clients))
+    inputs, labels, _ = zip(*(reader.read(part, s) for part in parts for s in SHARES), strict=True)
     y = np.concatenate(labels)
-    if len(y) < sum(sum(client["shares"].values()) for client in own.dataset.clients):
+    if len(y) < sum(sum(client["shares"].values()) for client in reader.dataset.clients):
         raise InputError(f"{file} has a class that no site has. Remove its rows.")
-    columns = {name: np.concatenate([one[name] for one in inputs]) for name in inputs[0]}
+    columns = {name: np.concatenate([piece[name] for piece in inputs]) for name in inputs[0]}
     table = pa.table(
         {
             **{name: image_column(x) if x.ndim > 1 else x for name, x in columns.items()},

@@ -1,4 +1,4 @@
-"""A site's own file: what the site says about it, and its rows in the federation's terms."""
+"""Reads a site's file: what the site reports about it, and its rows under the agreed schema."""
 
 import dataclasses
 import hmac
@@ -68,7 +68,7 @@ class SiteFile:
         names = task.target_columns or task.names
         if task.outputs_may_differ:
             parts = range(len(dataset.clients))
-            labels = np.concatenate([dataset.read(*parts, share=one).labels for one in SHARES])
+            labels = np.concatenate([dataset.read(*parts, share=share).labels for share in SHARES])
             is_flat = labels.ndim == 1
             counts = np.bincount(labels, minlength=len(names)) if is_flat else (labels == 1).sum(0)
             names = [name for name, count in zip(names, counts, strict=True) if count >= MIN_ROWS]
@@ -78,21 +78,27 @@ class SiteFile:
             "rows": dataset.manifest["examples"],
             "label": dataset.manifest["label"],
             "decimal_commas": dataset.manifest["decimal_commas"],
-            "features": [{k: one[k] for k in _DESCRIBED if k in one} for one in dataset.features],
-            "empty": [one["column"] for one in dataset.features if one.get("missing_share") == 1],
+            "features": [
+                {k: feature[k] for k in _DESCRIBED if k in feature} for feature in dataset.features
+            ],
+            "empty": [
+                feature["column"]
+                for feature in dataset.features
+                if feature.get("missing_share") == 1
+            ],
         }
 
     def under(self, schema: Schema) -> "SiteRows":
         """Reads the file as `schema` says, or raises `Misfit`."""
-        own = {canonical(feature["column"]): feature for feature in self.dataset.features}
-        if lacking := [f["column"] for f in schema.features if canonical(f["column"]) not in own]:
+        local = {canonical(feature["column"]): feature for feature in self.dataset.features}
+        if lacking := [f["column"] for f in schema.features if canonical(f["column"]) not in local]:
             raise Misfit(f"it lacks the column {', '.join(map(repr, lacking[:10]))}")
         changes: dict[str, Any] = {}
         wanted = [f"the task {schema.task}"] * (
             schema.task != self.dataset.manifest["task"]["kind"]
         )
         for feature in schema.features:
-            here = own[canonical(feature["column"])]
+            here = local[canonical(feature["column"])]
             if (kind := kind_of(feature)) != kind_of(here):
                 wanted.append(f"{here['column']!r} as {kind}, not {kind_of(here)}")
                 if not {kind, kind_of(here)} <= KIND_OPTIONS.keys():
@@ -130,8 +136,10 @@ class SiteRows:
     def __init__(self, dataset: Dataset, schema: Schema) -> None:
         self.dataset, self._schema = dataset, schema
         self._task = task = stored_task(dataset.manifest)
-        own = {canonical(feature["column"]): feature["input"] for feature in dataset.features}
-        self._sources = {one["input"]: own[canonical(one["column"])] for one in schema.features}
+        local = {canonical(feature["column"]): feature["input"] for feature in dataset.features}
+        self._sources = {
+            feature["input"]: local[canonical(feature["column"])] for feature in schema.features
+        }
         spell: Callable[[str], str] = normal_form if task.has_classes else canonical
         here = [*map(spell, task.target_columns or task.names)]
         agreed = [*map(spell, schema.outputs)]
@@ -141,6 +149,7 @@ class SiteRows:
         self._targets = [here.index(name) if name in here else -1 for name in agreed]
 
     def read(self, part: int, share: str) -> Examples:
+        """Reads a share of one client, with the schema's input names and order of outputs."""
         inputs, labels, rows = self.dataset.read(part, share=share)
         kept = np.ones(len(rows), bool)
         if self._task.has_classes:
@@ -152,43 +161,43 @@ class SiteRows:
         return Examples(renamed, labels[kept], rows[kept])
 
     def read_reported(self, part: int, share: str) -> Examples:
-        """Refuses a share that is too small to have been reported."""
-        if not _reported(len((found := self.read(part, share)).rows)):
+        """Reads a share as `read` does, unless it is too small to have been reported."""
+        if not _reported(len((examples := self.read(part, share)).rows)):
             raise Misfit(f"it was asked about fewer than {MIN_ROWS} rows")
-        return found
+        return examples
 
     def fingerprint(self, secret: bytes) -> str:
-        """Changes with any row. Without the `secret`, nobody can test a guess of the rows."""
+        """Hashes the rows with the site's `secret`, without which nobody can test a guess."""
         return hmac.new(secret, self.dataset.manifest["fingerprint"].encode(), "sha256").hexdigest()
 
     def measure(self) -> dict[str, Any]:
-        """Returns the site's clients, and its terms of the sums that preprocessing is fit on."""
-        clients, fitting, labels, held = [], [], [], 0
+        """Returns the site's clients, and its statistics of the columns and the targets."""
+        clients, fitting, labels, left_out = [], [], [], 0
         for part, client in enumerate(self.dataset.clients):
-            found = {share: self.read(part, share) for share in SHARES}
-            sizes = {share: _reported(len(own.rows)) for share, own in found.items()}
-            held += sum(client["shares"].values()) - sum(sizes.values()) * bool(sizes["main"])
+            by_share = {share: self.read(part, share) for share in SHARES}
+            sizes = {share: _reported(len(rows.rows)) for share, rows in by_share.items()}
+            left_out += sum(client["shares"].values()) - sum(sizes.values()) * bool(sizes["main"])
             if sizes["main"]:
                 clients.append({"id": client["id"], "role": client["role"], "shares": sizes})
             if sizes["main"] and client["role"] == "train":
-                fitting.append(found["main"])
-                labels += [found["main"].labels, found["validation"].labels]
+                fitting.append(by_share["main"])
+                labels += [by_share["main"].labels, by_share["validation"].labels]
         if not fitting:
             raise Misfit(f"none of its clients has {MIN_ROWS} rows to train on")
-        if held:
+        if left_out:
             _log.warning(
                 "This site leaves out %s of its rows, whose class, client or share has fewer "
                 "than %d.",
-                f"{held:,}",
+                f"{left_out:,}",
                 MIN_ROWS,
             )
         flat = [name for name, cells in fitting[0].inputs.items() if cells.ndim == 1]
-        table = pa.table({n: np.concatenate([own.inputs[n] for own in fitting]) for n in flat})
+        table = pa.table({n: np.concatenate([rows.inputs[n] for rows in fitting]) for n in flat})
         answer = {
             "clients": clients,
             "columns": [
-                None if "shape" in one else statistics.measure(table, one, MIN_ROWS)
-                for one in self._schema.features
+                None if "shape" in feature else statistics.measure(table, feature, MIN_ROWS)
+                for feature in self._schema.features
             ],
             "label_counts": [sum(map(len, labels))],
         }
@@ -196,7 +205,7 @@ class SiteRows:
             counts = np.bincount(np.concatenate(labels), minlength=len(self._schema.outputs))
             answer["label_counts"] = [*map(_reported, counts.tolist())]
         elif self._task.target_columns:
-            columns = np.concatenate([own.labels for own in fitting]).T.astype(float)
+            columns = np.concatenate([rows.labels for rows in fitting]).T.astype(float)
             answer["targets"] = [_moments(column[~np.isnan(column)]) for column in columns]
         return answer
 

@@ -12,7 +12,6 @@ from keras_models.generation.writers import Writer, with_writer
 from keras_models.predictors.base import Parameters, Prediction, Predictor, Route
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.preprocessing.windows import WindowEncoder, Windows
-from keras_models.tasks.next_token import NextToken
 from tfx_artifacts.export.routes import (
     Routes,
     Tensors,
@@ -38,10 +37,12 @@ class TextServable(StoredParameters):
         def signature(function: Callable[..., Tensors], *specs: tf.TensorSpec) -> object:
             def serve(**inputs: tf.Tensor) -> Tensors:
                 with tf.control_dependencies([check_shapes(inputs)]):
-                    return function(self.read(), *(tf.identity(inputs[one.name]) for one in specs))
+                    return function(
+                        self.read(), *(tf.identity(inputs[spec.name]) for spec in specs)
+                    )
 
             traced = tf.function(serve, autograph=False)
-            return traced.get_concrete_function(**{one.name: one for one in specs})
+            return traced.get_concrete_function(**{spec.name: spec for spec in specs})
 
         def column(name: str, dtype: tf.DType, *shape: int) -> tf.TensorSpec:
             return tf.TensorSpec([None, *shape], dtype, name)
@@ -70,8 +71,9 @@ class TextServable(StoredParameters):
 
 
 class _Graphs:
+    """Has a method for each signature, which takes the parameters and then its inputs."""
+
     def __init__(self, encoder: WindowEncoder, predictor: Predictor, model_id: str) -> None:
-        assert isinstance(predictor.network.task, NextToken)
         self._encoder, self._predictor, self._model_id = encoder, predictor, model_id
         self._task = predictor.network.task
         self._decode = tf.function(encoder.tokenizer.decode, autograph=False)
@@ -94,8 +96,8 @@ class _Graphs:
         self, parameters: Parameters, texts: tf.Tensor, experts: tf.Tensor, model_id: tf.Tensor
     ) -> Tensors:
         routed = self._routed
-        given = {"experts": experts, "model_id": model_id}
-        with tf.control_dependencies(Routes(routed, self._model_id).checks(given)):
+        stated = {"experts": experts, "model_id": model_id}
+        with tf.control_dependencies(Routes(routed, self._model_id).checks(stated)):
             route = Route(experts[0], tf.zeros([routed.top_k]), parameters.fixed["label_mix"])
         windows = self._encoder.windows(texts)
         return self._score(lambda x: routed.with_experts(parameters, x, route), windows)
@@ -112,11 +114,12 @@ class _Graphs:
         def write(row: tuple[tf.Tensor, ...]) -> Tensors:
             prompt, tokens, temperature, seed, *context = row
             about = tf.where(tf.equal(context[0], ""), prompt, context[0]) if context else prompt
-            given = self._encoder.tokenize(prompt[None]).values
+            prompt_ids = self._encoder.tokenize(prompt[None]).values
             settings = {"tokens": tokens, "temperature": temperature, "seed": seed}
+            settings |= {"length": self._encoder.length, "end": self._encoder.tokenizer.end}
 
             def run(writer: Writer) -> tuple[tf.Tensor, Tensors]:
-                return sample(writer, self._task, given, **settings), writer.outputs
+                return sample(writer, prompt_ids, **settings), writer.outputs
 
             windows = self._encoder.windows(about[None]).x
             ids, outputs = with_writer(self._predictor, parameters, windows, run)
@@ -134,28 +137,30 @@ class _Graphs:
         """Scores each text, and gives the likeliest token after it, one window at a time."""
 
         def score(window: tuple[tf.Tensor, tf.Tensor]) -> tuple[Tensors, Tensors]:
-            x, y = (one[None] for one in window)
+            x, y = (tensor[None] for tensor in window)
             prediction = predict(x)
-            sums = self._task.measure_windows(y, prediction)
+            sums = self._task.measure(y, prediction)
             last = tf.nn.softmax(prediction.pop("logits")[:, tf.math.count_nonzero(y[..., 1]) - 1])
-            prediction |= {"next_token": tf.argmax(last, 1), "probability": tf.reduce_max(last, 1)}
-            return tf.nest.map_structure(lambda one: one[0], (sums, prediction))
+            prediction |= {"token": tf.argmax(last, 1), "probability": tf.reduce_max(last, 1)}
+            return sums, {name: tensor[0] for name, tensor in prediction.items()}
 
-        sums, found = _map(score, (windows.x, windows.y))
-        sums = {name: tf.math.segment_sum(own, windows.texts) for name, own in sums.items()}
+        sums, outputs = _map(score, (windows.x, windows.y))
+        sums = {name: tf.math.segment_sum(values, windows.texts) for name, values in sums.items()}
         lasts = tf.math.segment_max(tf.range(tf.size(windows.texts)), windows.texts)
-        found = {name: tf.gather(own, lasts) for name, own in found.items()}
-        scores = {name: tf.cast(own, tf.float32) for name, own in self._task.scores(sums).items()}
+        outputs = {name: tf.gather(values, lasts) for name, values in outputs.items()}
+        scores = {
+            name: tf.cast(values, tf.float32) for name, values in self._task.scores(sums).items()
+        }
         counts = {name: tf.cast(sums[name], tf.int32) for name in ("bytes", "tokens")}
-        next_token = self._decode(found["next_token"][:, None])
-        return {**found, **scores, **counts, "next_token": next_token}
+        token = self._decode(outputs.pop("token")[:, None])
+        return dict(outputs, **scores, **counts, next_token=token)
 
 
 def _map(function: Callable[..., Result], rows: tuple[tf.Tensor, ...]) -> Result:
     """Does what `tf.map_fn` does, and finds the types of the results itself."""
-    specs = tuple(tf.TensorSpec(one.shape[1:], one.dtype) for one in rows)
+    specs = tuple(tf.TensorSpec(tensor.shape[1:], tensor.dtype) for tensor in rows)
     traced = tf.function(function, autograph=False).get_concrete_function(specs)
     results = tf.nest.map_structure(
-        lambda one: tf.TensorSpec(one.shape, one.dtype), traced.structured_outputs
+        lambda tensor: tf.TensorSpec(tensor.shape, tensor.dtype), traced.structured_outputs
     )
     return tf.map_fn(traced, rows, fn_output_signature=results, parallel_iterations=1)

@@ -1,4 +1,4 @@
-"""The steps of a partition. Each takes its workers' last results, and gives their next tasks."""
+"""The steps of a partition. Each takes the workers' last results, and returns their next tasks."""
 
 import dataclasses
 import functools
@@ -36,10 +36,10 @@ _RUNS, _LONGEST_RUN = 32, 8  # longer runs of blocks make fewer pieces, and take
 
 
 class Job:
-    """What is known so far. It travels from step to step, and never holds features' values.
+    """The state of a partition, which travels from step to step. It holds no feature's values.
 
-    A step binds attributes anew and changes none in place, and removes no file, as a runner may
-    repeat it.
+    A runner may repeat a step. So a step assigns new attributes instead of changing them in place,
+    and removes no file.
     """
 
     def __init__(self, inputs: Inputs, draft: Draft, options: PartitionOptions) -> None:
@@ -49,23 +49,25 @@ class Job:
         self._task, self._task_notes = task_class(options.task), list[str]()
 
     def stage(self, _: list[Any]) -> Tasks:
-        """Workers read each source into blocks, and take each file's checksum."""
+        """Has workers read each source into blocks, and compute each file's checksum."""
         files, tolerance = list(itertools.chain(*self._inputs.files)), self._options.max_rejects
         tasks = [
             functools.partial(blocks.stage, source, number, self._scratch, tolerance)
             for number, source in enumerate(self._inputs.sources)
         ]
-        batches = (files[at : at + _FILES_A_TASK] for at in range(0, len(files), _FILES_A_TASK))
+        batches = (
+            files[start : start + _FILES_A_TASK] for start in range(0, len(files), _FILES_A_TASK)
+        )
         return [*tasks, *(functools.partial(digests.digests_of, batch) for batch in batches)]
 
     def profile(self, results: list[Any]) -> Tasks:
         """Plans each row's place. Workers then profile the columns, knowing the training rows."""
         count = len(self._inputs.sources)
-        staged, found = results[:count], itertools.chain.from_iterable(results[count:])
-        groups = (list(itertools.islice(found, len(files))) for files in self._inputs.files)
+        staged, checksums = results[:count], itertools.chain.from_iterable(results[count:])
+        groups = (list(itertools.islice(checksums, len(files))) for files in self._inputs.files)
         self._digests = [entry for group in groups for entry in digests.listed(group)]
-        self._source_rows = [sum(b.rows for b in own) + len(bad) for own, bad, _ in staged]
-        counts = (own.counts for own in staged)
+        self._source_rows = [sum(b.rows for b in source) + len(bad) for source, bad, _ in staged]
+        counts = (source.counts for source in staged)
         self._reading_notes = count_notes(zip(self._inputs.sources, counts, strict=True))
         self._rejects: list[Reject] = []
         self._accept(staged)
@@ -81,8 +83,8 @@ class Job:
         styles, sources = self._schema.styles, self._inputs.sources
         self._unfit = [
             block
-            for block, own in zip(self._blocks, profiles, strict=False)
-            if columns.has_failures(own, styles[block.source])
+            for block, profile in zip(self._blocks, profiles, strict=False)
+            if columns.has_failures(profile, styles[block.source])
         ][: None if self._options.max_rejects else 1]
         return [
             functools.partial(blocks.sift, block, styles[block.source], sources[block.source])
@@ -90,8 +92,10 @@ class Job:
         ]
 
     def place(self, sifted: list[Staged]) -> Tasks:
-        """Plans again if rows have gone. Workers then sort runs of blocks into buckets."""
-        self._has_commas = any("comma" in own.values() for own in self._schema.styles.values())
+        """Plans again if rows were set aside. Workers then sort runs of blocks into buckets."""
+        self._has_commas = any(
+            "comma" in styles.values() for styles in self._schema.styles.values()
+        )
         if sifted or (self._has_commas and self._target_width):
             replaced = dict(zip(self._unfit, sifted, strict=True))
             self._accept([replaced.get(block, Staged([block], [])) for block in self._blocks])
@@ -108,17 +112,17 @@ class Job:
         length = min(len(placings) // _RUNS + 1, _LONGEST_RUN)
         place = functools.partial(shuffle.place, self._layout, self._bucket_starts)
         return [
-            functools.partial(place, run, placings[at : at + length])
-            for run, at in enumerate(range(0, len(placings), length))
+            functools.partial(place, run, placings[first : first + length])
+            for run, first in enumerate(range(0, len(placings), length))
         ]
 
     def write(self, by_run: list[np.ndarray]) -> Tasks:
-        """Workers write each bucket's parts."""
+        """Has workers write the Parquet files of each bucket."""
         pieces = np.concatenate(by_run)
         parts = np.diff([*self._bucket_starts, len(self._part_sizes)])
         return [
-            functools.partial(shuffle.write, self._layout, pieces[own], parts[bucket] == 1)
-            for bucket, own in grouped(pieces["bucket"])
+            functools.partial(shuffle.write, self._layout, pieces[members], parts[bucket] == 1)
+            for bucket, members in grouped(pieces["bucket"])
         ]
 
     def describe(self, written: list[shuffle.Written]) -> Tasks:
@@ -129,8 +133,10 @@ class Job:
         main = self._inputs.main
         pieces = zip(*(chunk for bucket in written for chunk in bucket.statistics), strict=True)
         fitted = [
-            one if one["type"] == "image" else statistics.fitted(one, list(next(pieces)))
-            for one in self._schema.features
+            feature
+            if feature["type"] == "image"
+            else statistics.fitted(feature, list(next(pieces)))
+            for feature in self._schema.features
         ]
         notes = [
             *self._reading_notes,
@@ -140,7 +146,12 @@ class Job:
         ]
         fitted = features.kept_features(fitted)
         roster = self._clients_file.read_bytes()
-        content = [self._settings, fitted, json.loads(roster), [own.checksums for own in written]]
+        content = [
+            self._settings,
+            fitted,
+            json.loads(roster),
+            [bucket.checksums for bucket in written],
+        ]
         manifest = {
             "fingerprint": hashlib.sha256(json.dumps(content).encode()).hexdigest(),
             "sha256": {CLIENTS_FILE: hashlib.sha256(roster).hexdigest()},
@@ -169,8 +180,11 @@ class Job:
         return []
 
     def _accept(self, staged: list[Staged]) -> None:
-        self._blocks: list[Block] = [block for own in staged for block in own.blocks if block.rows]
-        rejects = [*self._rejects, *(reject for own in staged for reject in own.rejects)]
+        """Takes these blocks as the input, unless their bad rows make too many."""
+        self._blocks: list[Block] = [
+            block for source in staged for block in source.blocks if block.rows
+        ]
+        rejects = [*self._rejects, *(reject for source in staged for reject in source.rejects)]
         self._rejects = sorted(rejects, key=lambda reject: (reject.file, reject.line or 0))
         require_tolerable(self._rejects, sum(self._source_rows), self._options.max_rejects)
 

@@ -1,7 +1,7 @@
-"""A job as one Beam chain: a step gives tasks, workers run them, the next step takes the results.
+"""Runs a job as a Beam chain: a step returns tasks, and the next step gets the tasks' results.
 
-It needs only `Create`, `Flatten`, `ParDo` and `GroupByKey`, on a single branch, and a fault in the
-input travels as data, since some runners lose anything else.
+Some runners lose side branches and exceptions. So it uses only `Create`, `Flatten`, `ParDo` and
+`GroupByKey` on a single branch, and an error in the user's input travels as data.
 """
 
 import copy
@@ -21,9 +21,9 @@ Element = tuple[int, Any]
 
 
 class Steps(beam.PTransform):
-    """Once its input is complete, runs `steps` on what `start` returns.
+    """Waits for its input, and then runs `steps` on the job that `start` returns.
 
-    Its one element is what `finish` returns, given None or the first fault's message.
+    It outputs what `finish` returns. `finish` gets the first error's message, or None.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Steps(beam.PTransform):
 
 
 def _advance(gathered: tuple[int, Iterable[Any]], step: Step) -> Iterator[Element]:
-    job, *results = (result for _, result in sorted(gathered[1], key=lambda one: one[0]))
+    job, *results = (result for _, result in sorted(gathered[1], key=lambda element: element[0]))
     job = next(filter(_message, [job, *results]), None) or copy.copy(job)
     tasks: Tasks | InputError = job if _message(job) else _attempt(lambda: step(job, results))
     if isinstance(tasks, InputError):

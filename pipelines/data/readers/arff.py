@@ -26,6 +26,7 @@ class _Attribute(NamedTuple):
 
 
 def starts_arff(start: bytes) -> bool:
+    """Tells whether a file that starts with these bytes is ARFF."""
     return bool(re.match(rb"(?i)(\xef\xbb\xbf)?(\s|%[^\r\n]*+)*+@relation\s", start))
 
 
@@ -40,7 +41,7 @@ class ArffSource(RecordSource):
         if needs_label and not any(is_label(name, request) for name in names):
             request = dataclasses.replace(request, label=names[-1])  # as Weka does
         self._assign_columns(names, request)
-        nominal = (own.name for own in self._attributes if own.kind == "nominal")
+        nominal = (attribute.name for attribute in self._attributes if attribute.kind == "nominal")
         self.categorical = [self.inputs[name] for name in nominal if name in self.inputs]
 
     def _lines(self) -> Iterator[tuple[int, str]]:
@@ -59,8 +60,8 @@ class ArffSource(RecordSource):
         raise InputError(f"{self.path} has no @data line. Copy the whole ARFF file.")
 
     def _attribute(self, number: int, line: str) -> _Attribute:
-        if found := _ATTRIBUTE.fullmatch(line):
-            name, kind = _unquote(found[1]), found[2]
+        if match := _ATTRIBUTE.fullmatch(line):
+            name, kind = _unquote(match[1]), match[2]
             if kind.startswith("{") and (values := _split(kind[1:].rpartition("}")[0])):
                 return _Attribute(name, "nominal", _unquote(values[0]))
             if kind.lower().startswith(("numeric", "real", "integer")):
@@ -83,6 +84,7 @@ class ArffSource(RecordSource):
                 yield Record(number, dict(zip(self.columns, values, strict=True)), len(line))
 
     def _row(self, line: str) -> list[Any] | None:
+        """Parses a dense or a sparse row, or returns None if it is malformed."""
         attributes = self._attributes
         if not line.startswith("{"):
             cells = _split(line)
@@ -90,28 +92,28 @@ class ArffSource(RecordSource):
         inner, closed, _ = line[1:].rpartition("}")
         row, pairs = [attribute.zero for attribute in attributes], _split(inner)
         for pair in filter(None, pairs):
-            found = re.fullmatch(r"([0-9]{1,9})\s+([^{}]+|['\"].*)", pair)
-            if not found or (at := int(found[1])) >= len(row):
+            match = re.fullmatch(r"([0-9]{1,9})\s+([^{}]+|['\"].*)", pair)
+            if not match or (index := int(match[1])) >= len(row):
                 return None
-            row[at] = _value(found[2], attributes[at])
+            row[index] = _value(match[2], attributes[index])
         return row if closed and pairs else None
 
 
 def _split(line: str) -> list[str]:
     """Splits at the commas outside quotes. Returns nothing if a quote is left open."""
-    cells, at = [], 0
-    while found := _VALUE.match(line, at):
-        cells.append(found[1].strip())
-        if found[2] != ",":
+    cells, position = [], 0
+    while match := _VALUE.match(line, position):
+        cells.append(match[1].strip())
+        if match[2] != ",":
             return cells
-        at = found.end()
+        position = match.end()
     return []
 
 
 def _unquote(cell: str) -> str:
     if not cell.startswith(("'", '"')):
         return cell
-    return re.sub(r"\\(.)", lambda found: _ESCAPES.get(found[1], found[1]), cell[1:-1])
+    return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), cell[1:-1])
 
 
 def _value(cell: str, attribute: _Attribute) -> Any:

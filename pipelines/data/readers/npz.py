@@ -80,6 +80,8 @@ def _without_split(key: str) -> str:
 
 
 class NpzSource(Source):
+    """One split of an `.npz` file: its inputs, and any arrays of labels, clients or times."""
+
     def __init__(self, path: Path, request: Request, keys: list[str], split: str) -> None:
         self.path = path
         self._x = str(_key(keys, _DEFAULT_INPUTS, split))
@@ -116,7 +118,7 @@ class NpzSource(Source):
         if task_class(request.task).has_classes:
             labels = _one_value_each(labels)
         if labels.ndim == 2 and labels.shape[1] > 1 and len(labels) == self._rows:
-            numbered = [f"{self.label}.{at}" for at in range(labels.shape[1])]
+            numbered = [f"{self.label}.{column}" for column in range(labels.shape[1])]
             names = self.class_names or []
             self.label_columns = names if len(names) == len(numbered) else numbered
 
@@ -131,13 +133,15 @@ class NpzSource(Source):
             rows = np.arange(start, start := start + len(x))
             cells = {role: pa.array(values[rows], pa.string()) for role, values in columns.items()}
             if targets is not None:
-                cells[LABEL] = list_column([as_text(pa.array(one)) for one in targets[rows].T])
+                cells[LABEL] = list_column(
+                    [as_text(pa.array(column)) for column in targets[rows].T]
+                )
             if self._file:
                 cells[CLIENT] = pa.repeat(self._file, len(x))
             faults = {
-                at: f"{self._keys[role]} has no value for this row. Fill it in, or remove the row."
+                row: f"{self._keys[role]} has no value for this row. Fill it in, or remove the row."
                 for role, values in columns.items()
-                for at in np.flatnonzero(values[rows] == "").tolist()
+                for row in np.flatnonzero(values[rows] == "").tolist()
             }
             marks = {LINE: rows, FAULT: fault_column(faults, len(x))}
             yield pa.table({**self._inputs(x), **cells, **marks})
@@ -153,7 +157,7 @@ class NpzSource(Source):
             self.image_shape = (*shape[1:], shape[0]) if self._channels_first else (*shape, 1)[:3]
             self.inputs = {"x": IMAGE}
         elif len(shape) == 1 and header.dtype.kind in "biuf" and 0 < shape[0] <= MAX_COLUMNS:
-            self._columns = {f"x{at}": at for at in range(shape[0])}
+            self._columns = {f"x{column}": column for column in range(shape[0])}
             for name in request.drop:
                 del self._columns[check_choice(f"column of {what}:", name, self._columns)]
             self.inputs = request.inputs or {name: name for name in self._columns}

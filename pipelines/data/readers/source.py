@@ -44,7 +44,7 @@ class Reject(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """Which columns to read, by the names that the user gave."""
+    """Says which columns a reader is to read, by the names that the user gave."""
 
     labelled: bool = True
     test_split: bool = False  # read the test split of an unlabelled file that has one

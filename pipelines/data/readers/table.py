@@ -113,9 +113,9 @@ class TableSource(Source):
                 f"in {self._read[name]!r}. The limit is {limits.MAX_CELL_CHARACTERS:,}."
             )
         required = name in _ROLES and not (name == LABEL and self._allows_empty_label)
-        for at in np.flatnonzero(lengths == 0).tolist() if required else ():
+        for row in np.flatnonzero(lengths == 0).tolist() if required else ():
             faults.setdefault(
-                at,
+                row,
                 f"the row has no {_ROLES[name]} in the column {self._read[name]!r}. "
                 "Fill it in, or remove the row.",
             )
@@ -258,11 +258,11 @@ def _matching_columns(
     names: Iterable[str], index: dict[str, str], find: Callable[[str], str]
 ) -> list[str]:
     """Returns the columns that `a` or `tag_*` name. `index` has them by their canonical names."""
-    found = []
+    columns = []
     for name in filter(None, map(str.strip, names)):
         matched = fnmatch.filter(index, canonical(name)) if "*" in name else []
-        found += [index[key] for key in matched] or [find(name)]
-    return list(dict.fromkeys(found))
+        columns += [index[key] for key in matched] or [find(name)]
+    return list(dict.fromkeys(columns))
 
 
 def check_column_limit(source: Source, count: int) -> None:

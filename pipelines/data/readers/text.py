@@ -23,14 +23,14 @@ def choose_encoding(path: Path, asked: str | None) -> tuple[str, list[str]]:
         return asked, []
     sample = _first_non_ascii(path)
     # A table holds too few words to tell single-byte code pages apart, so only one is a candidate.
-    found = chardet.detect(sample, include_encodings=[*_UNICODE, "cp1252"])["encoding"]
-    if not found and b"\0" in sample:
+    detected = chardet.detect(sample, include_encodings=[*_UNICODE, "cp1252"])["encoding"]
+    if not detected and b"\0" in sample:
         raise InputError(
             f"{path} has NUL bytes, and is in no format that fedweave reads. See `fedweave "
             "partition --help` for those. If it is text, pass its --encoding."
         )
-    if found != "Windows-1252":
-        return found or "utf-8", []
+    if detected != "Windows-1252":
+        return detected or "utf-8", []
     if re.search(rb"[\xc0-\xff]{4}", sample):  # no western word has four accents in a row
         raise InputError(f"{path} is neither UTF-8 nor Windows-1252. {_ADVICE}")
     for number, line in enumerate(text_lines(path, "latin-1"), 1):
@@ -38,7 +38,7 @@ def choose_encoding(path: Path, asked: str | None) -> tuple[str, list[str]]:
             raise InputError(
                 f"{path}, line {number} is UTF-8, and an earlier one is not. {_ADVICE}"
             )
-    return found, ["Text that is not UTF-8 is read as Windows-1252. --encoding names another."]
+    return detected, ["Text that is not UTF-8 is read as Windows-1252. --encoding names another."]
 
 
 def text_lines(path: Path, encoding: str) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Who the clients are, what role each has, and which rows are theirs."""
+"""Decides who the clients are, what role each has, and which rows are theirs."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -37,17 +37,14 @@ def from_column(
     labels: np.ndarray,
     options: PartitionOptions,
 ) -> Clients:
+    """Gives a role to each client that the input names. `owners` has each row's client."""
     unseen, validation = _held_out_counts(len(ids), options)
-    index = {name: at for at, name in enumerate(ids)}
-    origin = (
-        f"The column {options.client_column!r}"
-        if options.client_column
-        else "The client map"
-        if options.client_map
-        else "The input"
-    )
+    index = {name: number for number, name in enumerate(ids)}
+    origin = "The client map" if options.client_map else "The input"
+    if options.client_column:
+        origin = f"The column {options.client_column!r}"
     named = sorted(
-        {index[check_choice("client in --unseen_ids:", one, index)] for one in options.unseen_ids}
+        {index[check_choice("client in --unseen_ids:", name, index)] for name in options.unseen_ids}
     )
     unseen = len(named) or unseen
     if unseen + validation >= len(ids):
@@ -72,6 +69,7 @@ def from_column(
 
 
 def generate(labels: np.ndarray, options: PartitionOptions) -> Clients:
+    """Makes up clients, and deals the rows to them by their `labels`, as `--scheme` says."""
     if options.unseen_ids:
         raise InputError("--unseen_ids names clients of a column. Pass --client_column too.")
     rows, random = len(labels), np.random.default_rng(options.seed)
@@ -99,13 +97,13 @@ def generate(labels: np.ndarray, options: PartitionOptions) -> Clients:
             f"--scheme {options.scheme} for {total:,} clients needs more shards than the {rows:,} "
             "examples. Lower it, or --clients."
         )
-    least = _least_size(scheme, rows, total, options)
+    least = _minimum_size(scheme, rows, total, options)
     most = max(len(present) // 2, 2) if scheme.kind == "labels" else _DEFAULT_ANCHORS
     anchors = anchor_count(training, options, most)
     # Anchors are made to differ where the scheme has kinds of client. Elsewhere they are picked.
     made = anchors if options.domains or scheme.kind == "labels" else 0
     demand = _demand(scheme, made, training, total, class_sizes, bool(options.domains), random)
-    tiers = _share_out(demand[:training], options)
+    tiers = _assign_tiers(demand[:training], options)
 
     width = len(str(total - 1))
     counts = [made, training - made, validation, unseen]
@@ -130,7 +128,7 @@ def _demand(
     domains: bool,
     random: Random,
 ) -> np.ndarray:
-    """How much of each class each client wants, [total, classes]. A row sums to 1 on average."""
+    """Returns each client's demand for each class, [total, classes]. A row sums to about 1."""
     others, classes = total - anchors, len(class_sizes)
     if scheme.kind == "labels":
         size = int(scheme.parameter)
@@ -154,8 +152,8 @@ def _demand(
     return np.concatenate([held / held.sum(axis=1, keepdims=True), np.nan_to_num(demand)])
 
 
-def _share_out(demand: np.ndarray, options: PartitionOptions) -> list[int]:
-    """Each training client's tier. Scales `demand` so that a tier gets its share of every class."""
+def _assign_tiers(demand: np.ndarray, options: PartitionOptions) -> list[int]:
+    """Returns each client's tier, and scales `demand` so that a tier gets its share of a class."""
     shares = np.array(ratios(options.data_shares))
     if len(shares) > len(demand):
         raise InputError(
@@ -169,13 +167,13 @@ def _share_out(demand: np.ndarray, options: PartitionOptions) -> list[int]:
     )
     whole = demand.sum(axis=0)
     for tier, share in enumerate(shares / shares.sum()):
-        own = demand[tiers == tier]
-        demand[tiers == tier] = own / np.maximum(own.sum(axis=0), 1e-300) * whole * share
+        wanted = demand[tiers == tier]
+        demand[tiers == tier] = wanted / np.maximum(wanted.sum(axis=0), 1e-300) * whole * share
     return tiers.tolist()
 
 
-def _least_size(scheme: Scheme, rows: int, clients: int, options: PartitionOptions) -> int:
-    """The rows that every client gets, its test share included."""
+def _minimum_size(scheme: Scheme, rows: int, clients: int, options: PartitionOptions) -> int:
+    """Returns the fewest rows that a client may get, its test share included."""
     if not (asked := options.min_examples):
         pure = scheme.kind in ("labels", "shards")  # topping up would add labels
         return 1 if pure else int(np.clip(rows // (2 * clients), 1, 10))
@@ -191,7 +189,7 @@ def _least_size(scheme: Scheme, rows: int, clients: int, options: PartitionOptio
 
 
 def share_sizes(sizes: np.ndarray, fraction: float, least: int) -> np.ndarray:
-    """How many of its rows each client gives to a share. It keeps one."""
+    """Returns how many rows each client gives to a share. A client always keeps one row."""
     counts = np.maximum(np.round(sizes * fraction).astype(int), least)
     return np.minimum(counts, np.maximum(sizes - 1, 0))
 
@@ -204,6 +202,7 @@ def _mend_shortfalls(
     least: int,
     random: Random,
 ) -> None:
+    """Tops up the clients that have under `least` rows, and notes what could not be dealt."""
     total = len(clients.ids)
     if topped := schemes.top_up(clients.owners, labels, total, least, random):
         clients.notes.append(f"{topped:,} clients were topped up to {least} examples from others.")
@@ -238,6 +237,7 @@ def _held_out_counts(clients: int, options: PartitionOptions) -> tuple[int, int]
 
 
 def anchor_count(training: int, options: PartitionOptions, most: int = _DEFAULT_ANCHORS) -> int:
+    """Returns `--anchors`, or its default for this many training clients."""
     if options.anchors is None:
         usual = options.domains or min(_DEFAULT_ANCHORS, most, max(training // 2, 2))
         return min(usual, training)

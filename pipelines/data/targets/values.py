@@ -55,7 +55,9 @@ class LabelCells:
         self._decimal, self._decimal_commas, self._known = options.decimal, decimal_commas, known
         self._renames: Sequence[str] = getattr(options, "rename_labels", ())
 
-        origin_of = dict(zip(map(id, inputs.sources), inputs.origins, strict=True)) if inputs else {}
+        origin_of = (
+            dict(zip(map(id, inputs.sources), inputs.origins, strict=True)) if inputs else {}
+        )
         origins = np.array([origin_of.get(id(source), MAIN) for source in self._sources], np.int8)
         self._origins = np.repeat(origins, np.diff(self._starts))
         self.is_main, self.is_test = self._origins == MAIN, self._origins == TEST_SPLIT

@@ -44,7 +44,7 @@ def draw_labels(dataset: Dataset, path: Path) -> None:
     sizes.barh(range(len(shown)), [client["examples"] for client in shown], 0.8, color="grey")
     sizes.set_xlabel("examples")
 
-    roles = {role: len(list(own)) for role, own in itertools.groupby(c["role"] for c in shown)}
+    roles = {role: len(list(group)) for role, group in itertools.groupby(c["role"] for c in shown)}
     ends = np.cumsum(list(roles.values())) - 0.5
     for end in ends[:-1]:
         grid.axhline(end, color="black", linewidth=0.6)

@@ -1,4 +1,4 @@
-"""What is printed of a dataset."""
+"""Prints a dataset for `partition` and `inspect`."""
 
 import collections
 import statistics
@@ -31,37 +31,46 @@ _SHADE_FROM = (0, 0.15, 0.3, 0.6)  # the share above which each shade after the 
 _MAX_CLIENTS, _MAP_WIDTH = 12, 60
 
 
-def describe_features(found: dict[str, Any]) -> list[str]:
-    outputs = task_class(task_kind(found)).outputs_title
-    lines = [f"{outputs} ({len(found['classes'])}): {some(found['classes'])}"]
-    kinds = {f["column"]: "date" if "date_order" in f else f["type"] for f in found["features"]}
+def describe_features(manifest: dict[str, Any]) -> list[str]:
+    """Lists the outputs and the features of a dataset, a run or an export."""
+    outputs = task_class(task_kind(manifest)).outputs_title
+    lines = [f"{outputs} ({len(manifest['classes'])}): {some(manifest['classes'])}"]
+    kinds = {f["column"]: "date" if "date_order" in f else f["type"] for f in manifest["features"]}
     for kind, title in _KINDS.items():
-        if names := [column for column, own in kinds.items() if own == kind]:
+        if names := [column for column, column_kind in kinds.items() if column_kind == kind]:
             lines.append(f"{title} ({len(names)}): {some(names)}")
-    if shape := found["features"][0].get("shape"):
+    if shape := manifest["features"][0].get("shape"):
         lines.append(f"Images: {'×'.join(map(str, shape))}")
     return lines
 
 
-def show_dataset(found: dict[str, Any]) -> None:
-    task = build_task(found["targets"], len(found["classes"]))
+def show_dataset(dataset: dict[str, Any]) -> None:
+    """Prints what `inspect` returned for a dataset."""
+    task = build_task(dataset["targets"], len(dataset["classes"]))
     has_classes = task.has_classes
     say(
-        f"Examples: {found['examples']:,}" + f", labelled by {found['label']!r}" * has_classes,
+        f"Examples: {dataset['examples']:,}" + f", labelled by {dataset['label']!r}" * has_classes,
         f"Task: {task.kind}",
-        *describe_features(found),
+        *describe_features(dataset),
         *(f"{title}: {some(texts)}" for title, texts in task.describe_targets().items()),
     )
     by_role = collections.defaultdict(list)
-    for client in found["clients"]:
+    for client in dataset["clients"]:
         by_role[client["role"]].append(client)
 
     def row(role: str) -> list[str]:
         sizes = [client["examples"] for client in by_role[role]]
         labels = statistics.median(sum(map(bool, c["label_counts"])) for c in by_role[role])
-        each = f"{min(sizes):,} to {max(sizes):,}"
+        size_range = f"{min(sizes):,} to {max(sizes):,}"
         median = f"{statistics.median(sizes):,.0f}"
-        return [role, _ROLES[role], f"{len(sizes):,}", each, median, *[f"{labels:g}"] * has_classes]
+        return [
+            role,
+            _ROLES[role],
+            f"{len(sizes):,}",
+            size_range,
+            median,
+            *[f"{labels:g}"] * has_classes,
+        ]
 
     table(
         ["role", "", "clients", "examples", "median", *["labels"] * has_classes],
@@ -69,37 +78,42 @@ def show_dataset(found: dict[str, Any]) -> None:
         left=2,
     )
     if task.has_labels:
-        skew = found["label_skew"]
+        skew = dataset["label_skew"]
         say(f"Label skew: {skew:.2f} (0: all clients alike; near 1: no label shared).")
         if has_classes:
-            say(*_heat_map(found["clients"], found["strata"]), "")
+            say(*_heat_map(dataset["clients"], dataset["strata"]), "")
         else:
-            numbers = [str(at + 1) for at in range(len(found["strata"]))]
-            named = [f"({at}) {name}" for at, name in zip(numbers, found["strata"], strict=True)]
+            numbers = [str(number + 1) for number in range(len(dataset["strata"]))]
+            named = [
+                f"({number}) {name}"
+                for number, name in zip(numbers, dataset["strata"], strict=True)
+            ]
             key = f"Columns, by {task.strata_title}: {some(named, 10)}."
-            say(*_heat_map(found["clients"], numbers), key, "")
+            say(*_heat_map(dataset["clients"], numbers), key, "")
     tiers = collections.defaultdict(list)
-    for client in found["clients"]:
+    for client in dataset["clients"]:
         tiers[client.get("tier")].append(client["examples"])
     for tier in sorted(tiers.keys() - {None}):
         say(f"Tier {tier}: {len(tiers[tier]):,} clients with {sum(tiers[tier]):,} examples.")
-    pools = {name: f"{pool['examples']:,}" for name, pool in found["pools"].items()}
-    own_test = sum(client["shares"]["test"] for client in found["clients"])
+    pools = {name: f"{pool['examples']:,}" for name, pool in dataset["pools"].items()}
+    own_test = sum(client["shares"]["test"] for client in dataset["clients"])
     say(
         f"Server: {pools['pretrain']} to pretrain, {pools['validation']} to validate, "
         f"{pools['public']} public.",
         f"Test: {own_test:,} in the training clients' own shares, "
         f"{pools['global_test']} in the input's test split.",
-        *found["notes"],
+        *dataset["notes"],
     )
-    if taken := found["server_rows_from_clients"]:
+    if taken := dataset["server_rows_from_clients"]:
         say(
             f"Warning: {taken:,} of the clients' own rows go to the server, and differential "
             "privacy does not cover them. Pass --server_share 0 to keep every row with its "
             "client, or --server_data FILE to give the server rows of its own."
         )
-    if rejects := found.get("rejects"):
-        say(f"Bad rows: {rejects:,} of {found['examples'] + rejects:,}, listed in {REJECTS_FILE}.")
+    if rejects := dataset.get("rejects"):
+        say(
+            f"Bad rows: {rejects:,} of {dataset['examples'] + rejects:,}, listed in {REJECTS_FILE}."
+        )
 
 
 def _heat_map(clients: list[dict[str, Any]], classes: list[str]) -> list[str]:
@@ -115,13 +129,15 @@ def _heat_map(clients: list[dict[str, Any]], classes: list[str]) -> list[str]:
 
     filled = max(width - 1, 1)
     levels = np.searchsorted(_SHADE_FROM, mixes(shown)[:, : len(classes)])
-    key = ", ".join(f"{s} over {at:.0%}" for s, at in zip(shades[1:], _SHADE_FROM, strict=True))
+    key = ", ".join(
+        f"{s} over {share:.0%}" for s, share in zip(shades[1:], _SHADE_FROM, strict=True)
+    )
     which = "each client" if len(shown) == len(clients) else f"{len(shown)} of the clients"
     return [
         f"Labels of {which} ({key}):",
         *[line("", (name[:filled] for name in classes))] * (width > 1),
         *(
-            line(name, (shades[at] * filled for at in own))
-            for name, own in zip(names, levels, strict=True)
+            line(name, (shades[level] * filled for level in row))
+            for name, row in zip(names, levels, strict=True)
         ),
     ]
