@@ -16,15 +16,15 @@ def test_client_data_gives_each_clients_share_as_training_sees_it(digits):
     dataset, clients = Dataset(digits), as_client_data(digits, share="test")
     numbers = dataset.numbers("anchor", "train")
     assert clients.client_ids == [dataset.clients[number]["id"] for number in numbers]
-    own, name = dataset.read(numbers[3], share="test"), clients.client_ids[3]
+    stored, name = dataset.read(numbers[3], share="test"), clients.client_ids[3]
     batched = clients.preprocess(lambda examples: examples.batch(999))
     for batches in (
         batched.create_tf_dataset_for_client(name),
         batched.serializable_dataset_fn(name),
     ):
         (batch,) = batches
-        np.testing.assert_allclose(batch["x"], own.inputs["inputs"] / 255 - 0.5, atol=1e-6)
-        np.testing.assert_array_equal(batch["y"], own.labels)
+        np.testing.assert_allclose(batch["x"], stored.inputs["inputs"] / 255 - 0.5, atol=1e-6)
+        np.testing.assert_array_equal(batch["y"], stored.labels)
     everyone = clients.create_tf_dataset_from_all_clients(seed=0)
     assert everyone.element_spec == clients.element_type_structure
     assert len(list(everyone)) == len(dataset.read(*numbers, share="test").labels)
@@ -41,16 +41,16 @@ def test_any_client_data_becomes_a_dataset_with_the_same_clients(tmp_path):
     clients = tff.simulation.datasets.ClientData.from_clients_and_tf_fn(["007", "7", "12"], pairs)
     dataset = Dataset(from_client_data(clients, tmp_path / "out", server_share=0))
     assert [client["id"] for client in dataset.clients] == ["007", "12", "7"]
-    own = [dataset.read(1, share=share) for share in SHARES]
+    stored = [dataset.read(1, share=share) for share in SHARES]
     rows = [
         row
-        for one in own
-        for row in zip(one.inputs["x_0"], one.inputs["x_1"], one.labels, strict=True)
+        for share in stored
+        for row in zip(share.inputs["x_0"], share.inputs["x_1"], share.labels, strict=True)
     ]
-    assert sorted(rows) == [(at, 12, at % 2) for at in range(12)]
+    assert sorted(rows) == [(n, 12, n % 2) for n in range(12)]
     with pytest.raises(pipelines.InputError, match="Make each a dict"):
         from_client_data(
-            clients.preprocess(lambda own: own.map(lambda x, _: x)), tmp_path / "other"
+            clients.preprocess(lambda rows: rows.map(lambda x, _: x)), tmp_path / "other"
         )
 
 

@@ -21,7 +21,7 @@ TAGS = np.int32(SIGNALS > [0, 0.5])
 
 
 def partition(folder, targets):
-    header = ["site", *(f"x{at}" for at in range(X.shape[1])), *targets]
+    header = ["site", *(f"x{n}" for n in range(X.shape[1])), *targets]
     file = files.write_csv(
         folder / "in.csv", [header, *zip(SITES, *X.T, *targets.values(), strict=True)]
     )
@@ -54,14 +54,16 @@ def test_numbers_are_learned_predicted_and_blessed_in_their_own_unit(prices, tmp
     summary, model, answers = train_and_predict(file, data, tmp_path, options)
     errors = np.array([float(row["prediction"]) for row in answers]) - PRICE
     assert summary["rmse"] < summary["trivial"]["rmse"] / 3 and summary["best_round"] > 0
-    for site, own in summary["protocols"]["unseen_clients"]["clients"].items():
-        assert own["rmse"] == pytest.approx(np.mean(errors[int(site) == SITES] ** 2) ** 0.5, 1e-4)
+    for site, scores in summary["protocols"]["unseen_clients"]["clients"].items():
+        assert scores["rmse"] == pytest.approx(
+            np.mean(errors[int(site) == SITES] ** 2) ** 0.5, 1e-4
+        )
     assert "RMSE, always the mean" in pipelines.report(tmp_path / "run").read_text()
     with pytest.raises(pipelines.InputError, match="has no probability"):
         pipelines.predict(model, file, tmp_path / "out.csv", probabilities=True)
 
     with serving.serving(model.parent, model_name="prices") as client:
-        row = {f"x{at}": value for at, value in enumerate(X[0])}
+        row = {f"x{n}": value for n, value in enumerate(X[0])}
         _, answer = client.ask("/v1/models/prices:predict", {"instances": [row]})
     assert answer["predictions"] == [[pytest.approx(PRICE[0] + errors[0], 1e-5)]]
 
@@ -83,12 +85,14 @@ def test_sets_of_labels_are_predicted_as_they_were_scored(tags, tmp_path):
     file, data = tags
     options = {"method": "fedavg", "rounds": 20, "learning_rate": 1, "loss": "binary_crossentropy"}
     summary, _, answers = train_and_predict(file, data, tmp_path, options, probabilities=True)
-    found = np.array([[name in row["label"].split("|") for name in "ab"] for row in answers])
-    each = np.array([[float(row[f"probability_{name}"]) for name in "ab"] for row in answers])
-    assert (found == (each > 0.5)).all() and summary["auc"] > 0.95
+    predicted = np.array([[name in row["label"].split("|") for name in "ab"] for row in answers])
+    probabilities = np.array(
+        [[float(row[f"probability_{name}"]) for name in "ab"] for row in answers]
+    )
+    assert (predicted == (probabilities > 0.5)).all() and summary["auc"] > 0.95
     for site, score in summary["micro_f1_by_client"].items():
-        own = int(site) == SITES
-        assert score == pytest.approx(f1_score(TAGS[own], found[own], average="micro"))
+        held = int(site) == SITES
+        assert score == pytest.approx(f1_score(TAGS[held], predicted[held], average="micro"))
     assert RunConfig.of(Dataset(data), {"method": "fedavg"}).local.learning_rate == 2 * 0.05
 
 
@@ -122,8 +126,8 @@ def test_each_method_learns_and_exports_what_it_was_scored_on(
         assert scores["clients"][site]["rmse"] == pytest.approx(np.mean(errors**2) ** 0.5, 1e-4)
         assert summary["rmse"] < summary["initial_rmse"]
     else:
-        found = [[name in row["label"].split("|") for name in "ab"] for row in answers]
-        expected = f1_score(TAGS[rows], found, average="micro")
+        predicted = [[name in row["label"].split("|") for name in "ab"] for row in answers]
+        expected = f1_score(TAGS[rows], predicted, average="micro")
         assert scores["clients"][site]["micro_f1"] == pytest.approx(expected)
         assert summary["micro_f1"] > summary["initial_micro_f1"]
 

@@ -27,9 +27,8 @@ def sampler(network, change=lambda logits: logits):
 
     @tf.function(autograph=False)
     def write(prompt, tokens, temperature, seed):
-        return sample(
-            writer, network.task, prompt, tokens=tokens, temperature=temperature, seed=seed
-        )
+        settings = {"tokens": tokens, "temperature": temperature, "seed": seed}
+        return sample(writer, prompt, length=LENGTH, end=END, **settings)
 
     specs = [([None], tf.int32), ([], tf.int32), ([], tf.float32), ([], tf.int32)]
     graph = write.get_concrete_function(*(tf.TensorSpec(*spec) for spec in specs))
@@ -47,9 +46,9 @@ def test_the_cache_gives_the_logits_of_the_whole_window():
         with using_cache(cache):
             return network(weights, second).logits
 
-    for at in (1, 5, 7):
+    for cut in (1, 5, 7):
         np.testing.assert_allclose(
-            in_two(x[:, :at], x[:, at:]), network.model(x)[:, at:], atol=1e-5
+            in_two(x[:, :cut], x[:, cut:]), network.model(x)[:, cut:], atol=1e-5
         )
 
 

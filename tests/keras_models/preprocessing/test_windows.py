@@ -27,14 +27,16 @@ def pairs():
 
 
 def test_text_is_cut_as_gpt2_cuts_it(pairs):
-    found = pairs.tokenize(list(CUTS)).to_list()
-    assert [" ".join(gpt2.PIECES[at] for at in ids) for ids in found] == list(CUTS.values())
+    tokenized = pairs.tokenize(list(CUTS)).to_list()
+    assert [" ".join(gpt2.PIECES[token] for token in ids) for ids in tokenized] == list(
+        CUTS.values()
+    )
     assert pairs.tokenize([""]).to_list() == [[]]
 
 
 @hypothesis.given(strategies.lists(strategies.text() | strategies.text("a the's\n"), max_size=3))
 def test_the_windows_hold_every_byte_once(pairs, texts):
-    _, y, owners = (one.numpy() for one in pairs.windows(np.array(texts, object)))
+    _, y, owners = (tensor.numpy() for tensor in pairs.windows(np.array(texts, object)))
     for number, text in enumerate(texts):
         ids, sizes = y[owners == number].reshape(-1, 2).T
         assert pairs.tokenizer.decode(ids[sizes > 0]).numpy().decode() == text

@@ -7,7 +7,6 @@ from sklearn import metrics
 
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
-from keras_models.tasks.metrics import TASK_METRICS
 from keras_models.tasks.registry import build_task, for_task
 
 RANDOM = np.random.default_rng(0)
@@ -20,8 +19,8 @@ KNOWN = RANDOM.random((60, 3)) > 0.2
 
 
 def scores(task, targets, logits):
-    found = task.scores(task.measure(tf.constant(targets), task.predict(tf.constant(logits))))
-    return {name: found[name].numpy() for name in TASK_METRICS[task.kind] if name in found}
+    actual = task.scores(task.measure(tf.constant(targets), task.predict(tf.constant(logits))))
+    return {name: actual[name].numpy() for name in task.metrics if name in actual}
 
 
 def by_column(metric, targets, outputs):
@@ -34,34 +33,34 @@ def by_column(metric, targets, outputs):
 @pytest.mark.parametrize("classes", [2, 3])
 def test_the_scores_of_probabilities_are_scikit_learns(classes):
     y, logits = CLASSES % classes, LOGITS[:, :classes] + 0.01 * OTHER[:, :classes]
-    found, p = scores(build_task(None, classes), y, logits), softmax(logits, axis=1)
-    assert found["log_loss"] == pytest.approx(metrics.log_loss(y, p), 1e-5)
-    assert found["brier"] == pytest.approx(metrics.brier_score_loss(y, p), 1e-5)
+    actual, p = scores(build_task(None, classes), y, logits), softmax(logits, axis=1)
+    assert actual["log_loss"] == pytest.approx(metrics.log_loss(y, p), 1e-5)
+    assert actual["brier"] == pytest.approx(metrics.brier_score_loss(y, p), 1e-5)
     bins, right = np.digitize(p.max(1), np.linspace(0, 1, 16), right=True), p.argmax(1) == y
     gaps = [abs(right[bins == b].mean() - p.max(1)[bins == b].mean()) for b in bins]
-    assert found["calibration_error"] == pytest.approx(np.mean(gaps), 1e-5)
+    assert actual["calibration_error"] == pytest.approx(np.mean(gaps), 1e-5)
 
 
 def test_regression_scores_are_scikit_learns_on_the_known_targets():
-    found = scores(build_task(UNITS, 3), np.where(KNOWN, NUMBERS, np.nan), LOGITS)
+    actual = scores(build_task(UNITS, 3), np.where(KNOWN, NUMBERS, np.nan), LOGITS)
     references = {
         "rmse": metrics.root_mean_squared_error,
         "mae": metrics.mean_absolute_error,
         "r2": metrics.r2_score,
     }
     expected = {n: by_column(f, NUMBERS, MEAN + SCALE * LOGITS) for n, f in references.items()}
-    assert found == pytest.approx(expected, 1e-5)
+    assert actual == pytest.approx(expected, 1e-5)
 
 
 def test_multilabel_scores_are_scikit_learns_on_the_known_labels():
-    found = scores(build_task({"kind": "multilabel"}, 3), np.where(KNOWN, LABELS, np.nan), LOGITS)
+    actual = scores(build_task({"kind": "multilabel"}, 3), np.where(KNOWN, LABELS, np.nan), LOGITS)
     expected = {
         "micro_f1": metrics.f1_score(LABELS[KNOWN], LOGITS[KNOWN] > 0),
         "macro_f1": by_column(metrics.f1_score, LABELS, LOGITS > 0),
         "auc": by_column(metrics.roc_auc_score, LABELS, LOGITS),
         "log_loss": metrics.log_loss(LABELS[KNOWN], expit(LOGITS[KNOWN])),
     }
-    assert found == pytest.approx(expected, 1e-5)
+    assert actual == pytest.approx(expected, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -83,16 +82,16 @@ def test_each_loss_is_keras(kind, loss, reference):
         "classification": (CLASSES, np.eye(3, dtype="f")[CLASSES], softmax(LOGITS, axis=1)),
     }[kind]
     task = build_task({"kind": kind, "loss": loss}, 3)
-    found = task.loss(tf.constant(targets), tf.constant(LOGITS))
+    actual = task.loss(tf.constant(targets), tf.constant(LOGITS))
     expected = getattr(keras.losses, reference)(truth, outputs)
-    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-5)
+    np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("loss", [None, "mse", "mae"])
 def test_a_regression_loss_is_the_same_in_every_unit(loss):
-    found = build_task({**UNITS, "loss": loss}, 3).loss(tf.constant(NUMBERS), tf.constant(LOGITS))
+    actual = build_task({**UNITS, "loss": loss}, 3).loss(tf.constant(NUMBERS), tf.constant(LOGITS))
     expected = keras.losses.get(loss or "mse")(OTHER, LOGITS)
-    np.testing.assert_allclose(found, expected, rtol=1e-3)
+    np.testing.assert_allclose(actual, expected, rtol=1e-3)
 
 
 @pytest.mark.parametrize("loss", [None, "mse", lambda y, out: tf.reduce_mean((y - out) ** 2, 1)])
@@ -122,8 +121,8 @@ def test_a_loss_that_does_not_fit_is_refused_before_training(kind, loss, message
 
 def test_labels_are_distilled_and_averaged_as_pairs_of_classes():
     task, (p, q) = build_task({"kind": "multilabel"}, 3), expit(np.stack([OTHER, LOGITS]) / 2)
-    found = task.divergence(task.soft_targets(OTHER, 2.0), LOGITS, 2.0).numpy()
-    assert found == pytest.approx(4 * np.mean(rel_entr(p, q) + rel_entr(1 - p, 1 - q)), 1e-4)
+    actual = task.divergence(task.soft_targets(OTHER, 2.0), LOGITS, 2.0).numpy()
+    assert actual == pytest.approx(4 * np.mean(rel_entr(p, q) + rel_entr(1 - p, 1 - q)), 1e-4)
     mean = task.average(tf.constant([OTHER / 2, LOGITS / 2]), tf.constant([0.25, 0.75]))
     np.testing.assert_allclose(expit(mean), 0.25 * p + 0.75 * q, atol=1e-6)
 

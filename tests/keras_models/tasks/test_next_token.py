@@ -27,7 +27,9 @@ def test_the_loss_and_the_metrics_are_scikit_learns_without_the_padding(random):
         "accuracy": accuracy_score(ids[real], logits[real].argmax(1)),
     }
     scores = task.scores(task.measure(y, task.predict(tf.constant(logits))))
-    assert {name: float(own) for name, own in scores.items()} == pytest.approx(expected, rel=1e-5)
+    assert {name: float(score) for name, score in scores.items()} == pytest.approx(
+        expected, rel=1e-5
+    )
     assert np.mean(task.loss(y, logits)) == pytest.approx(nats, rel=1e-5)
     named = NextToken(9, {**TASK, "loss": "categorical_crossentropy"})
     assert np.mean(named.loss(y, tf.constant(logits))) == pytest.approx(nats, rel=1e-5)

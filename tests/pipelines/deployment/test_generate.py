@@ -51,7 +51,9 @@ def loaded(model):
     """Loading takes seconds, so the commands reuse this too."""
     loaded, load = Export(model).load(), Export.load
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Export, "load", lambda one: loaded if one.path == model else load(one))
+        patch.setattr(
+            Export, "load", lambda export: loaded if export.path == model else load(export)
+        )
         yield loaded
 
 
@@ -62,26 +64,28 @@ def test_a_published_gpt2_gives_its_own_logits_with_new_adapters_and_when_split(
     x, network = encoder.encode({"text": ["the aaaa he's 12 é"]})[:1], Network(built)
     expected = gpt2.logits(x[0].numpy())
     np.testing.assert_allclose(built(x)[0], expected, atol=2e-5)
-    assert [one.shape for one in network.weight_spec.trainable] == [(8, 2)] * 2 + [(2, 8)] * 2
+    assert [spec.shape for spec in network.weight_spec.trainable] == [(8, 2)] * 2 + [(2, 8)] * 2
     extractor, head = network.split()
     np.testing.assert_allclose(head.model(extractor.model(x))[0], expected, atol=2e-5)
     assert not head.weight_spec.trainable
 
 
 def test_training_starts_from_the_published_models_bits_and_lowers_them(folder, summary, loaded):
-    dataset, each, exported = Dataset(folder / "data"), [], []
+    dataset, by_client, exported = Dataset(folder / "data"), [], []
     tokenizer = {"pieces": gpt2.PIECES, "merges": gpt2.MERGES, "end": gpt2.END}
     tokenize = WindowEncoder([{"input": "text", "tokenizer": tokenizer}]).tokenize
     for number in dataset.numbers("anchor", "train"):
         texts, nats = dataset.read(number, share="test").inputs["text"], 0.0
-        for own in tokenize(texts).to_list():
-            read, targets = [gpt2.END, *own], [*own, gpt2.END]
-            logits = np.vstack([gpt2.logits(read[at : at + 8]) for at in range(0, len(read), 8)])
+        for ids in tokenize(texts).to_list():
+            read, targets = [gpt2.END, *ids], [*ids, gpt2.END]
+            logits = np.vstack(
+                [gpt2.logits(read[start : start + 8]) for start in range(0, len(read), 8)]
+            )
             nats -= log_softmax(logits, 1)[range(len(read)), targets].sum()
-        each.append(nats / np.log(2) / sum(len(text.encode()) + 1 for text in texts))
-        found = loaded.signatures["zero_shot"](text=texts)
-        exported.append(np.average(found["bits_per_byte"], weights=found["bytes"]))
-    assert summary["initial_bits_per_byte"] == pytest.approx(np.mean(each), rel=1e-5)
+        by_client.append(nats / np.log(2) / sum(len(text.encode()) + 1 for text in texts))
+        answer = loaded.signatures["zero_shot"](text=texts)
+        exported.append(np.average(answer["bits_per_byte"], weights=answer["bytes"]))
+    assert summary["initial_bits_per_byte"] == pytest.approx(np.mean(by_client), rel=1e-5)
     assert summary["bits_per_byte"] == pytest.approx(np.mean(exported), rel=1e-5)
     assert summary["trivial"]["bits_per_byte"] < 4
     assert summary["bits_per_byte"] < summary["initial_bits_per_byte"] - 0.05
@@ -90,14 +94,14 @@ def test_training_starts_from_the_published_models_bits_and_lowers_them(folder, 
 def test_the_context_chooses_the_experts_that_write(folder, model, loaded):
     sample = "12 é e1 12 é\n12"
     (folder / "context.txt").write_text(sample, "utf-16", newline="\r\n")
-    found = pipelines.generate(
+    answer = pipelines.generate(
         model, "the", context=folder / "context.txt", tokens=1, temperature=0
     )
     route = loaded.signatures["route"](text=[sample])
-    assert (found["experts"], found["shares"]) == (route["experts"].numpy()[0].tolist(), [1])
-    given = {name: route[name] for name in ("experts", "model_id")}
-    after = loaded.signatures["with_experts"](text=["the"], **given)["next_token"]
-    assert found["text"] == after.numpy()[0].decode()
+    assert (answer["experts"], answer["shares"]) == (route["experts"].numpy()[0].tolist(), [1])
+    stated = {name: route[name] for name in ("experts", "model_id")}
+    after = loaded.signatures["with_experts"](text=["the"], **stated)["next_token"]
+    assert answer["text"] == after.numpy()[0].decode()
     by_prompt = loaded.signatures["generate"](
         prompt=["the aaaa he's", sample],
         context=["", ""],
@@ -105,7 +109,7 @@ def test_the_context_chooses_the_experts_that_write(folder, model, loaded):
         temperature=[0.0, 0.0],
         seed=[0, 0],
     )
-    assert by_prompt["experts"].numpy().tolist() == [[1 - found["experts"][0]], found["experts"]]
+    assert by_prompt["experts"].numpy().tolist() == [[1 - answer["experts"][0]], answer["experts"]]
 
 
 def test_a_server_writes_for_each_row_alone_and_bounds_the_work(model):
@@ -147,12 +151,12 @@ def test_what_does_not_suit_next_tokens_is_refused(folder, refused, flags, messa
 
 
 def test_the_defaults_for_text_replace_a_methods_own_but_not_the_users(folder):
-    def options(**given):
-        return RunConfig.of(Dataset(folder / "data"), given).flat()
+    def options(**stated):
+        return RunConfig.of(Dataset(folder / "data"), stated).flat()
 
     assert {"optimizer": "sgd", "gradient_clip": 1}.items() <= options(method="lss").items()
-    own = options(method="takfl", optimizer="adam", rounds=3)
-    assert (own["learning_rate"], own["rounds"], own["distill_epochs"]) == (0.002, 3, 1)
+    takfl = options(method="takfl", optimizer="adam", rounds=3)
+    assert (takfl["learning_rate"], takfl["rounds"], takfl["distill_epochs"]) == (0.002, 3, 1)
 
 
 def test_a_gpt2_that_would_be_read_wrongly_is_refused(tmp_path):

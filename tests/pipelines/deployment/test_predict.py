@@ -8,23 +8,39 @@ import pipelines
 from pipelines.data.dataset import Dataset
 from pipelines.data.unlabelled import read_unlabelled
 from support import files
+from tfx_artifacts.export.saved_model import Export
 from tfx_artifacts.store import folders
+
+
+@pytest.fixture(scope="module", autouse=True)
+def load_each_export_once():
+    """Loading takes seconds, and these tests predict many files with few exports."""
+    load, loaded = Export.load, {}
+
+    def cached(export):
+        if export.path not in loaded:
+            loaded[export.path] = load(export)
+        return loaded[export.path]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Export, "load", cached)
+        yield
 
 
 def test_the_exports_predictions_are_those_of_evaluation(
     routed_run, routed_model, clinics_file, tmp_path
 ):
     summary = json.loads((routed_run / "summary.json").read_text())
-    found = files.read_csv(
+    answers = files.read_csv(
         pipelines.predict(routed_model, clinics_file, tmp_path / "out.csv", client_column="clinic")
     )
     truth = files.read_csv(clinics_file)
-    assert [row["client"] for row in found] == [row["clinic"] for row in truth]
+    assert [row["client"] for row in answers] == [row["clinic"] for row in truth]
     for name, accuracy in summary["accuracy_by_client"].items():
-        own = [(a, b) for a, b in zip(found, truth, strict=True) if b["clinic"] == name]
-        assert np.mean([a["label"] == b["outcome"] for a, b in own]) == pytest.approx(accuracy)
+        pairs = [(a, b) for a, b in zip(answers, truth, strict=True) if b["clinic"] == name]
+        assert np.mean([a["label"] == b["outcome"] for a, b in pairs]) == pytest.approx(accuracy)
         assert (
-            np.bincount([int(a["expert"]) for a, _ in own], minlength=3).tolist()
+            np.bincount([int(a["expert"]) for a, _ in pairs], minlength=3).tolist()
             == summary["rows_by_expert"][name]
         )
 
@@ -32,31 +48,32 @@ def test_the_exports_predictions_are_those_of_evaluation(
 def test_images_are_predicted_from_x_test_and_versions_count_up(digits_file, tmp_path):
     data = pipelines.partition(digits_file, tmp_path / "data")
     summary = pipelines.train(
-        data, tmp_path / "run", method="ddome", model="cnn", rounds=3, pretrain_steps=100
+        data, tmp_path / "run", method="ddome", model="cnn-4-8-16", rounds=1, pretrain_steps=60
     )
     assert [pipelines.export(tmp_path / "run", tmp_path / "model").name for _ in range(2)] == [
         "1",
         "2",
     ]
-    found = files.read_csv(
+    answers = files.read_csv(
         pipelines.predict(tmp_path / "model", digits_file, tmp_path / "out.csv", each_row=True)
     )
     truth = np.array(Dataset(data).classes)[np.load(digits_file)["y_test"]]
-    accuracy = np.mean([row["label"] for row in found] == truth)
+    accuracy = np.mean([row["label"] for row in answers] == truth)
     assert accuracy == pytest.approx(summary["accuracy_by_protocol"]["global_test"])
+    assert len({row["label"] for row in answers}) > 2
 
-    for at, image in enumerate(np.load(digits_file)["x_test"][:3]):
-        files.write_image(tmp_path / "photos" / f"{at}.png", np.repeat(image, 3, axis=2))
+    for n, image in enumerate(np.load(digits_file)["x_test"][:3]):
+        files.write_image(tmp_path / "photos" / f"{n}.png", np.repeat(image, 3, axis=2))
     out = pipelines.predict(
         tmp_path / "model", tmp_path / "photos", tmp_path / "out.csv", each_row=True
     )
     assert [(row["file"], row["label"]) for row in files.read_csv(out)] == [
-        (f"{at}.png", found[at]["label"]) for at in range(3)
+        (f"{n}.png", answers[n]["label"]) for n in range(3)
     ]
 
 
 def test_a_label_that_looks_like_a_formula_stays_text(tmp_path):
-    rows = [["x", "label"], *([str(at % 2), ["=1+1", "-1"][at % 2]] for at in range(80))]
+    rows = [["x", "label"], *([str(n % 2), ["=1+1", "-1"][n % 2]] for n in range(80))]
     data = pipelines.partition(
         files.write_csv(tmp_path / "in.csv", rows), tmp_path / "data", scheme="iid"
     )
@@ -65,9 +82,11 @@ def test_a_label_that_looks_like_a_formula_stays_text(tmp_path):
     assert pipelines.inspect(model)["signatures"] == ["serving_default", "zero_shot"]
     (tmp_path / "new.csv").write_text("X\n0\n1\n")
     for _ in range(2):  # earlier predictions may be replaced
-        found = files.read_csv(pipelines.predict(model, tmp_path / "new.csv", tmp_path / "out.csv"))
-    assert [row["label"] for row in found] == ["'=1+1", "-1"]
-    assert list(found[0]) == ["label", "probability", "probability_=1+1"]
+        answers = files.read_csv(
+            pipelines.predict(model, tmp_path / "new.csv", tmp_path / "out.csv")
+        )
+    assert [row["label"] for row in answers] == ["'=1+1", "-1"]
+    assert list(answers[0]) == ["label", "probability", "probability_=1+1"]
 
 
 def test_after_training_on_decimal_commas_a_doubtful_number_is_not_guessed(routed_model, tmp_path):
@@ -81,21 +100,21 @@ def test_after_training_on_decimal_commas_a_doubtful_number_is_not_guessed(route
 
 
 def test_every_format_gets_the_same_predictions(routed_model, tmp_path):
-    rows, found = files.typed_clinic_rows(20), []
+    rows, answers = files.typed_clinic_rows(20), []
     for name in ("in.csv", "in.xlsx", "in.parquet", "in.jsonl.gz"):
         path = files.write_table(tmp_path / name, rows)
-        found.append(files.read_csv(pipelines.predict(routed_model, path, tmp_path / "out.csv")))
-    assert len(found[0]) == 20 and found == [found[0]] * 4
+        answers.append(files.read_csv(pipelines.predict(routed_model, path, tmp_path / "out.csv")))
+    assert len(answers[0]) == 20 and answers == [answers[0]] * 4
 
 
 def test_a_date_is_read_as_in_training_and_a_doubtful_one_in_its_order(tmp_path):
-    rows = [["day", "y"], *([f"3/{at % 28 + 1}/2024", at % 2] for at in range(40))]
+    rows = [["day", "y"], *([f"3/{n % 28 + 1}/2024", n % 2] for n in range(40))]
     data = pipelines.partition(files.write_csv(tmp_path / "in.csv", rows), tmp_path / "data")
     (tmp_path / "new.csv").write_text("Day\n3/1/2024\n2024-03-02\n")
     table, _ = read_unlabelled(tmp_path / "new.csv", Dataset(data).manifest)
-    own = Dataset(data).read(0)
+    stored = Dataset(data).read(0)
     assert table["day"].to_pylist() == [19783, 19784]
-    assert (own.inputs["day"] == 19783 + own.rows % 28).all()
+    assert (stored.inputs["day"] == 19783 + stored.rows % 28).all()
 
 
 def test_kept_columns_come_through_as_typed_beside_the_positive_class(routed_model, tmp_path):
@@ -104,15 +123,15 @@ def test_kept_columns_come_through_as_typed_beside_the_positive_class(routed_mod
     )
     asked = routed_model, tmp_path / "new.csv", tmp_path / "out.csv"
     for _ in range(2):
-        found = files.read_csv(pipelines.predict(*asked, keep="MRN,label,dose"))
-    assert [(row["MRN"], row["input_label"], row["dose"]) for row in found] == [
+        answers = files.read_csv(pipelines.predict(*asked, keep="MRN,label,dose"))
+    assert [(row["MRN"], row["input_label"], row["dose"]) for row in answers] == [
         ("007", "NA", "1.50"),
         ("12345678901234567890", "", "2"),
     ]
     positive = pipelines.inspect(routed_model)["classes"][1]
-    for row in found:
-        own = float(row["probability"])
-        expected = own if row["label"] == positive else 1 - own
+    for row in answers:
+        chosen = float(row["probability"])
+        expected = chosen if row["label"] == positive else 1 - chosen
         assert float(row[f"probability_{positive}"]) == pytest.approx(expected, abs=1e-6)
     with pytest.raises(pipelines.InputError, match="holds something else"):
         pipelines.predict(*asked)

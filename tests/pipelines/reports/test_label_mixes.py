@@ -7,7 +7,7 @@ from pipelines.reports.label_mixes import label_skew
 
 def test_label_skew_is_the_mean_distance_from_the_pooled_mix():
     def skew(*counts):
-        return label_skew([{"label_counts": own, "examples": sum(own)} for own in counts])
+        return label_skew([{"label_counts": row, "examples": sum(row)} for row in counts])
 
     assert skew([1, 3], [10, 30]) == 0
     assert skew([5, 0, 0, 0], [0, 5, 0, 0], [0, 0, 5, 0], [0, 0, 0, 5]) == pytest.approx(0.75)

@@ -3,7 +3,7 @@ import pytest
 
 from pipelines import InputError
 from pipelines.data.dataset import Dataset
-from pipelines.federation.connection import open_dataset
+from pipelines.sites.kit import open_dataset
 from support.sites import Federation
 
 MARKER = "zqxmarker"
@@ -17,9 +17,9 @@ def test_sites_agree_on_the_statistics_of_all_their_training_rows(two_sites, tmp
     two_sites["b"] = [row[::-1] for row in two_sites["b"]]
     with Federation(tmp_path, two_sites, label="outcome") as federation:
         dataset = agree(federation)
-    own = [Dataset(tmp_path / site / "data" / "0") for site in two_sites]
-    (age,) = (one for one in dataset.features if one["column"] == "Age (years)")
-    ages = np.concatenate([one.read(0).inputs[age["input"]] for one in own]).astype(float)
+    at_sites = [Dataset(tmp_path / site / "data" / "0") for site in two_sites]
+    (age,) = (feature for feature in dataset.features if feature["column"] == "Age (years)")
+    ages = np.concatenate([site.read(0).inputs[age["input"]] for site in at_sites]).astype(float)
     assert (age["mean"], age["scale"]) == pytest.approx((ages.mean(), ages.std()))
     assert dataset.classes == ["ill", "well"]
     assert [client["id"] for client in dataset.clients] == ["a", "b"]
@@ -31,13 +31,13 @@ def test_nothing_that_four_rows_hold_leaves_a_site_even_in_an_error(two_sites, t
     for row in two_sites["a"][1:5]:
         row[2:] = MARKER, MARKER
     header, *rows = two_sites["b"]
-    two_sites["c"] = [header, *([f"{MARKER}{at}", *row[1:]] for at, row in enumerate(rows))]
+    two_sites["c"] = [header, *([f"{MARKER}{n}", *row[1:]] for n, row in enumerate(rows))]
     with Federation(tmp_path, two_sites, label="outcome") as federation:
         dataset = agree(federation)
     assert sorted(dataset.sites) == ["a", "b"]
     assert "'Age (years)' as number" in (tmp_path / "c" / "messages.csv").read_text()
-    stored = [one.read_bytes() for one in federation.kit.rglob("*.json")]
-    assert stored and not any(MARKER.encode() in one for one in stored)
+    stored = [path.read_bytes() for path in federation.kit.rglob("*.json")]
+    assert stored and not any(MARKER.encode() in content for content in stored)
     assert not any(MARKER.encode() in answer for _, answer in federation.answers)
 
 

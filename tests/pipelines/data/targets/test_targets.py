@@ -28,8 +28,8 @@ TAGS = ["art", "bio", "cs"]
 def write(path, **columns):
     """Writes `columns` beside a site and a feature. NaN becomes an empty cell."""
     rows = [
-        ["ab"[at % 2], at % 7, *(None if cell != cell else cell for cell in cells)]
-        for at, cells in enumerate(zip(*columns.values(), strict=True))
+        ["ab"[n % 2], n % 7, *(None if cell != cell else cell for cell in cells)]
+        for n, cells in enumerate(zip(*columns.values(), strict=True))
     ]
     return files.write_table(path, [["site", "x", *columns], *rows])
 
@@ -42,8 +42,8 @@ def stored_labels(dataset):
     """In the order of the input."""
     count = len(dataset.clients) + sum(len(pool["parts"]) for pool in dataset.pools.values())
     shares = [dataset.read(*range(count), share=share) for share in SHARES]
-    order = np.argsort(np.concatenate([own.rows for own in shares]))
-    return np.concatenate([own.labels for own in shares])[order]
+    order = np.argsort(np.concatenate([share.rows for share in shares]))
+    return np.concatenate([share.labels for share in shares])[order]
 
 
 def training_labels(dataset):
@@ -61,7 +61,7 @@ def regression(tmp_path_factory):
 @pytest.fixture(scope="module")
 def multilabel(tmp_path_factory):
     file = tmp_path_factory.mktemp("multilabel") / "in.csv"
-    write(file, **{f"is_{tag}": own.tolist() for tag, own in zip(TAGS, FLAGS.T, strict=True)})
+    write(file, **{f"is_{tag}": flags.tolist() for tag, flags in zip(TAGS, FLAGS.T, strict=True)})
     return partition(file, label="is_*", drop="site", scheme="labels:2", clients=4, anchors=0)
 
 
@@ -74,7 +74,7 @@ def texts(tmp_path_factory):
 def test_regression_keeps_the_users_units_and_fits_on_training_rows(regression):
     np.testing.assert_array_equal(stored_labels(regression), np.float32(NUMBERS))
     labels = training_labels(regression)
-    assert regression.task == {
+    assert regression.manifest["task"] == {
         "kind": "regression",
         "names": ["price", "slope"],
         "mean": pytest.approx(np.nanmean(labels, axis=0)),
@@ -85,14 +85,14 @@ def test_regression_keeps_the_users_units_and_fits_on_training_rows(regression):
 
 def test_a_private_run_takes_the_targets_statistics_from_the_server(regression):
     labels = regression.read(*regression.pools["pretrain"]["parts"]).labels
-    found = PublicDatasetView(regression).manifest["task"]["mean"]
-    assert found == pytest.approx(np.nanmean(labels, axis=0))
+    actual = PublicDatasetView(regression).manifest["task"]["mean"]
+    assert actual == pytest.approx(np.nanmean(labels, axis=0))
 
 
 def test_flag_columns_are_multilabel_and_missing_labels_stay_missing(multilabel):
     np.testing.assert_array_equal(stored_labels(multilabel), FLAGS)
     frequencies = np.nanmean(training_labels(multilabel), axis=0)
-    assert multilabel.task["frequencies"] == pytest.approx(frequencies)
+    assert multilabel.manifest["task"]["frequencies"] == pytest.approx(frequencies)
     for number in multilabel.numbers("train"):  # labels:2 deals sets of labels
         assert len(np.unique(multilabel.read(number).labels == 1, axis=0)) == 2
 
@@ -101,17 +101,21 @@ def test_flag_columns_are_multilabel_and_missing_labels_stay_missing(multilabel)
     ("values", "kind", "note"),
     [
         (NUMBERS[:, 0].tolist(), "regression", "so the task is regression"),
-        ([f"{one:.2f}".replace(".", ",") for one in NUMBERS[:, 0]], "regression", "fractions"),
-        ([at % 30 for at in range(ROWS)], "classification", "pass --task regression"),
-        ([at % 8 / 2 for at in range(ROWS)], "classification", "pass --task regression"),
+        (
+            [f"{number:.2f}".replace(".", ",") for number in NUMBERS[:, 0]],
+            "regression",
+            "fractions",
+        ),
+        ([n % 30 for n in range(ROWS)], "classification", "pass --task regression"),
+        ([n % 8 / 2 for n in range(ROWS)], "classification", "pass --task regression"),
         (["a;b", "a", "b"] * 80, "classification", "pass --task multilabel"),
-        ([at % 10 for at in range(ROWS)], "classification", None),
+        ([n % 10 for n in range(ROWS)], "classification", None),
     ],
 )
 def test_the_labels_decide_the_task_and_a_doubt_is_said(values, kind, note, tmp_path):
-    found = pipelines.inspect(partition(write(tmp_path / "in.csv", y=values), clients=2).path)
-    assert found["task"] == kind
-    assert [note in one for one in found["notes"] if "task" in one] == [True] * bool(note)
+    actual = pipelines.inspect(partition(write(tmp_path / "in.csv", y=values), clients=2).path)
+    assert actual["task"] == kind
+    assert [note in text for text in actual["notes"] if "task" in text] == [True] * bool(note)
 
 
 def test_generated_clients_hold_ranges_of_a_regression_target(tmp_path):
@@ -139,7 +143,7 @@ def tag_lists():
 @pytest.mark.parametrize(
     ("name", "cells"),
     [
-        ("in.csv", ["NA" if own is None else "; ".join(own) for own in tag_lists()]),
+        ("in.csv", ["NA" if tags is None else "; ".join(tags) for tags in tag_lists()]),
         ("in.jsonl", tag_lists()),
         ("in.parquet", tag_lists()),
         ("vectors.parquet", [None if np.isnan(row[0]) else row.tolist() for row in FLAGS]),
@@ -164,8 +168,8 @@ def test_lists_are_split_as_programs_and_people_write_them():
 @pytest.mark.parametrize("y", [NUMBERS[:, :1], NUMBERS, FLAGS])
 def test_an_npz_may_hold_float_targets(y, tmp_path):
     np.savez(tmp_path / "in.npz", x=np.zeros((ROWS, 2, 2), np.uint8), y=y)
-    found = stored_labels(partition(tmp_path / "in.npz", clients=2))
-    np.testing.assert_array_equal(found, np.float32(y))
+    actual = stored_labels(partition(tmp_path / "in.npz", clients=2))
+    np.testing.assert_array_equal(actual, np.float32(y))
 
 
 BAD = {
@@ -218,33 +222,33 @@ def test_client_data_gives_float_targets_or_plain_text(regression, texts):
 
 def test_beams_transforms_carry_several_targets_and_lists(regression, tmp_path):
     source = regression.manifest["source"]["input"]
-    tagged = [{"x": at % 7, "y": own} for at, own in enumerate(tag_lists())]
+    tagged = [{"x": n % 7, "y": tags} for n, tags in enumerate(tag_lists())]
     with beam.Pipeline("FnApiRunner") as pipeline:
         write_copy = WriteDataset(tmp_path / "a", shards=1, label="price,slope", clients=1)
         _ = pipeline | ReadExamples(source, label="price,slope") | "a" >> write_copy
         write_tags = WriteDataset(tmp_path / "b", shards=1, task="multilabel", clients=1)
         _ = pipeline | beam.Create(tagged) | "b" >> write_tags
-        prices = pipeline | ReadDataset(regression.path) | beam.Map(lambda one: one[1]["price"])
+        prices = pipeline | ReadDataset(regression.path) | beam.Map(lambda pair: pair[1]["price"])
         assert_that(prices, equal_to(list(regression.read(0, 1).labels[:, 0])))
     for name, expected in (("a", NUMBERS), ("b", FLAGS)):
-        found = stored_labels(Dataset(tmp_path / name))
-        np.testing.assert_array_equal(np.sort(found, 0), np.sort(np.float32(expected), 0))
+        actual = stored_labels(Dataset(tmp_path / name))
+        np.testing.assert_array_equal(np.sort(actual, 0), np.sort(np.float32(expected), 0))
 
 
 @pytest.mark.parametrize("name", ["regression", "multilabel", "texts"])
 def test_inspect_shows_every_task(name, request, tmp_path, capsys):
     dataset = request.getfixturevalue(name)
     assert main(["inspect", str(dataset.path), "--picture", str(tmp_path / "a.svg")]) == 0
-    assert f"Task: {dataset.task['kind']}" in capsys.readouterr().out
+    assert f"Task: {dataset.manifest['task']['kind']}" in capsys.readouterr().out
     assert main(["inspect", str(dataset.path), "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["task"] == dataset.task["kind"]
+    assert json.loads(capsys.readouterr().out)["task"] == dataset.manifest["task"]["kind"]
 
 
 def test_a_dataset_without_a_task_is_classification_also_when_it_is_partitioned_again(tmp_path):
-    file = write(tmp_path / "in.csv", y=[at % 30 + 0.5 for at in range(ROWS)])
+    file = write(tmp_path / "in.csv", y=[n % 30 + 0.5 for n in range(ROWS)])
     path = partition(file, task="classification", clients=2).path
     manifest = json.loads((path / "manifest.json").read_text())
     del manifest["task"], manifest["options"]["task"]
     (path / "manifest.json").write_text(json.dumps({**manifest, "version": 1}))
     again = Repeat("again", range(1), Dataset(path), {"seed": 1}, tmp_path).dataset
-    assert again.task == {"kind": "classification", "names": manifest["classes"]}
+    assert again.manifest["task"] == {"kind": "classification", "names": manifest["classes"]}
