@@ -17,7 +17,7 @@ from keras_models.preprocessing.encoders import Encoder
 from keras_models.tasks.registry import stored_task
 from pipelines.data import storage
 from pipelines.data.dataset import Dataset
-from pipelines.data.readers import spool
+from pipelines.data.job import spool
 
 __all__ = ["as_client_data", "from_client_data"]
 _CLIENT = "client_id"

@@ -29,9 +29,9 @@ def sample(
     temperature: tf.Tensor,
     seed: tf.Tensor,
 ) -> tf.Tensor:
-    """Returns up to `tokens` ids that continue the ids in `prompt`, and stops at `end`.
+    """Returns up to `tokens` ids that continue `prompt`. It stops at the token `end`.
 
-    When the window of `length` tokens is full, the model keeps its later half, and reads that again.
+    When the window of `length` tokens is full, the model keeps its later half and reads it again.
     """
     prompt_size = tf.size(prompt) + 1  # `end` also opens a text
     cached = all(has_cache(network.model) for network in writer.networks)

@@ -14,12 +14,13 @@ from keras_models.base.errors import InputError, check_choice
 from keras_models.tasks.registry import stored_task
 from pipelines.data import storage
 from pipelines.data.dataset import ROLES, Dataset
+from pipelines.data.inputs import request_for
+from pipelines.data.job import spool
 from pipelines.data.job.chain import STEPS, Job
 from pipelines.data.job.draft import Draft
-from pipelines.data.job.inputs import request_for
 from pipelines.data.job.steps import Steps
 from pipelines.data.options import PartitionOptions, partition_options
-from pipelines.data.readers import open_sources, spool
+from pipelines.data.readers import open_sources
 from pipelines.data.readers.cells import as_text
 from pipelines.data.readers.source import CLIENT, IMAGE, LABEL, Source, images_of
 from tfx_artifacts.store import folders

@@ -5,14 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_models.tasks.registry import build_task
 from pipelines.data.dataset import ROLES
 
 Client = dict[str, Any]
-
-
-def strata_title(task: dict[str, Any]) -> str:  # until general.py switches
-    return build_task(task, len(task["names"])).strata_title
 
 
 def mixes(clients: Sequence[Client]) -> np.ndarray:

@@ -19,8 +19,8 @@ from pipelines.data.schema import statistics
 from pipelines.data.schema.parsers import normal_form
 from pipelines.data.splitting.roles import anchor_count
 from pipelines.data.targets.spellings import sorted_names
-from pipelines.federation.session import Session
 from pipelines.sites.server_file import write_server_pools
+from pipelines.sites.session import Session
 from pipelines.sites.site_rows import MIN_ROWS, Schema, kind_of
 from tfx_artifacts.store import folders
 

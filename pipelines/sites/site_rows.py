@@ -15,12 +15,11 @@ import pyarrow as pa
 from keras_models.base.errors import InputError
 from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import SHARES, Dataset, Examples
+from pipelines.data.inputs import open_inputs
 from pipelines.data.job.chain import STEPS, Job
-from pipelines.data.job.draft import new_draft
-from pipelines.data.job.inputs import open_inputs
+from pipelines.data.job.draft import new_draft, replace_dataset
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import canonical
-from pipelines.data.refresh import replace_dataset
 from pipelines.data.schema import statistics
 from pipelines.data.schema.parsers import normal_form
 from pipelines.data.schema.statistics import Feature

@@ -14,15 +14,13 @@ import pyarrow as pa
 from keras_models.tasks.registry import task_class
 from pipelines.data import storage
 from pipelines.data.dataset import CLIENTS_FILE
-from pipelines.data.job import blocks, digests, shuffle
+from pipelines.data.inputs import Inputs
+from pipelines.data.job import blocks, features, scan, shuffle
 from pipelines.data.job.blocks import Block, Staged
 from pipelines.data.job.draft import Draft
-from pipelines.data.job.inputs import Inputs
-from pipelines.data.job.rejects import require_tolerable, write_rejects
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import LABEL, LINE, Reject, count_notes
-from pipelines.data.schema import columns, features, statistics
-from pipelines.data.splitting import scan
+from pipelines.data.schema import columns, statistics
 from pipelines.data.splitting.plan import make_plan
 from pipelines.data.splitting.schemes import grouped
 from pipelines.data.targets.reading import Targets, choose_task
@@ -58,14 +56,14 @@ class Job:
         batches = (
             files[start : start + _FILES_A_TASK] for start in range(0, len(files), _FILES_A_TASK)
         )
-        return [*tasks, *(functools.partial(digests.digests_of, batch) for batch in batches)]
+        return [*tasks, *(functools.partial(blocks.digests_of, batch) for batch in batches)]
 
     def profile(self, results: list[Any]) -> Tasks:
         """Plans each row's place. Workers then profile the columns, knowing the training rows."""
         count = len(self._inputs.sources)
         staged, checksums = results[:count], itertools.chain.from_iterable(results[count:])
         groups = (list(itertools.islice(checksums, len(files))) for files in self._inputs.files)
-        self._digests = [entry for group in groups for entry in digests.listed(group)]
+        self._digests = [entry for group in groups for entry in blocks.listed(group)]
         self._source_rows = [sum(b.rows for b in source) + len(bad) for source, bad, _ in staged]
         counts = (source.counts for source in staged)
         self._reading_notes = count_notes(zip(self._inputs.sources, counts, strict=True))
@@ -174,7 +172,7 @@ class Job:
         }
         (self._folder / CLIENTS_FILE).write_bytes(roster)
         if self._rejects:
-            write_rejects(self._folder, self._rejects)
+            blocks.write_rejects(self._folder, self._rejects)
         # In place, since an object store can't rename.
         folders.write_json(self._folder / folders.MANIFEST, folders.versioned("dataset", manifest))
         return []
@@ -186,7 +184,7 @@ class Job:
         ]
         rejects = [*self._rejects, *(reject for source in staged for reject in source.rejects)]
         self._rejects = sorted(rejects, key=lambda reject: (reject.file, reject.line or 0))
-        require_tolerable(self._rejects, sum(self._source_rows), self._options.max_rejects)
+        blocks.require_tolerable(self._rejects, sum(self._source_rows), self._options.max_rejects)
 
     def _label_cells(self) -> LabelCells:
         tables = [

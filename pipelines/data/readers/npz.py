@@ -15,7 +15,7 @@ from keras_models.base.errors import InputError, check_choice
 from keras_models.tasks.registry import task_class
 from pipelines.data.limits import MAX_CELL_CHARACTERS, MAX_COLUMNS, MAX_IMAGE_VALUES
 from pipelines.data.readers.cells import as_text
-from pipelines.data.readers.compression import open_zip
+from pipelines.data.readers.compression import open_zip, reporting_damage
 from pipelines.data.readers.source import (
     BLOCK_BYTES,
     CLIENT,
@@ -243,15 +243,9 @@ class NpzSource(Source):
 
 @contextlib.contextmanager
 def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
-    try:
-        with open_zip(path) as (_, archive):
-            yield archive
-    except (InputError, PermissionError, MemoryError):
-        raise
-    except Exception:  # zipfile, zlib and NumPy's header parser raise errors of many kinds
-        raise InputError(
-            f"{path} is not a whole .npz file. Save it again with numpy.savez."
-        ) from None
+    message = f"{path} is not a whole .npz file. Save it again with numpy.savez."
+    with reporting_damage(message), open_zip(path) as (_, archive):
+        yield archive
 
 
 def _one_value_each(rows: np.ndarray) -> np.ndarray:

@@ -22,10 +22,6 @@ class Targets(NamedTuple):
     values: np.ndarray | None  # float32 [rows, targets], unless the codes are the labels
     notes: list[str]
 
-    @property
-    def task(self) -> dict[str, list[str]]:  # until scan.py switches
-        return {"names": self.names}
-
 
 def choose_task(labels: LabelCells) -> tuple[type[Task], list[str]]:
     """Returns the first task that claims the labels, or else the default one, and its notes."""

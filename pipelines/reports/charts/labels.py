@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from keras_models.base.errors import InputError, check_choice
 from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import Dataset
+from pipelines.reports.document.terminal import printable
 from pipelines.reports.label_mixes import label_skew, mixes, spread
-from pipelines.reports.text.terminal import printable
 from tfx_artifacts.store import folders
 
 _MAX_CLIENTS, _MAX_NAMES = 300, 40

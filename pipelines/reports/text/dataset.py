@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from keras_models.tasks.registry import build_task, task_class, task_kind
-from pipelines.data.job.rejects import REJECTS_FILE
+from pipelines.data.job.draft import REJECTS_FILE
+from pipelines.reports.document.terminal import printable, say, some, table
 from pipelines.reports.label_mixes import mixes, spread
-from pipelines.reports.text.terminal import printable, say, some, table
 
 _ROLES = {
     "anchor": "train, tied to an expert",

@@ -45,15 +45,12 @@ def test_the_exports_predictions_are_those_of_evaluation(
         )
 
 
-def test_images_are_predicted_from_x_test_and_versions_count_up(digits_file, tmp_path):
+def test_images_are_predicted_from_x_test_or_from_a_folder(digits_file, tmp_path):
     data = pipelines.partition(digits_file, tmp_path / "data")
     summary = pipelines.train(
         data, tmp_path / "run", method="ddome", model="cnn-4-8-16", rounds=1, pretrain_steps=60
     )
-    assert [pipelines.export(tmp_path / "run", tmp_path / "model").name for _ in range(2)] == [
-        "1",
-        "2",
-    ]
+    pipelines.export(tmp_path / "run", tmp_path / "model")
     answers = files.read_csv(
         pipelines.predict(tmp_path / "model", digits_file, tmp_path / "out.csv", each_row=True)
     )
@@ -72,13 +69,14 @@ def test_images_are_predicted_from_x_test_and_versions_count_up(digits_file, tmp
     ]
 
 
-def test_a_label_that_looks_like_a_formula_stays_text(tmp_path):
+def test_versions_count_up_and_a_label_that_looks_like_a_formula_stays_text(tmp_path):
     rows = [["x", "label"], *([str(n % 2), ["=1+1", "-1"][n % 2]] for n in range(80))]
     data = pipelines.partition(
         files.write_csv(tmp_path / "in.csv", rows), tmp_path / "data", scheme="iid"
     )
     pipelines.train(data, tmp_path / "run", method="fedavg", rounds=5, pretrain_steps=20)
-    model = pipelines.export(tmp_path / "run", tmp_path / "model")
+    first, model = (pipelines.export(tmp_path / "run", tmp_path / "model") for _ in range(2))
+    assert (first.name, model.name) == ("1", "2")
     assert pipelines.inspect(model)["signatures"] == ["serving_default", "zero_shot"]
     (tmp_path / "new.csv").write_text("X\n0\n1\n")
     for _ in range(2):  # earlier predictions may be replaced

@@ -1,2 +1,0 @@
-# FORWARD
-from keras_models.tasks.targets import ranks_of  # FORWARD  # noqa
