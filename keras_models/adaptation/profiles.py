@@ -28,15 +28,18 @@ class Strengths(NamedTuple):
 
 
 class Adaptation(NamedTuple):
-    """Holds all that is fitted after training."""
+    """Holds everything that `--adapt` fits after training."""
 
     variation: ClientVariation
     strengths: Strengths
 
     @classmethod
-    def none(cls, classes: int, feature_width: int) -> "Adaptation":
-        strengths = Strengths._make(np.array(Strengths(), np.float32))
-        return cls(ClientVariation.unknown(classes, feature_width), strengths)
+    def without_statistics(
+        cls, classes: int, feature_width: int, strengths: Strengths
+    ) -> "Adaptation":
+        """Returns an adaptation that knows nothing of the clients, so it has no class means."""
+        as_arrays = Strengths._make(np.array(strengths, np.float32))
+        return cls(ClientVariation.unknown(classes, feature_width), as_arrays)
 
 
 class Profile(NamedTuple):
@@ -48,7 +51,7 @@ class Profile(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Holds what the model makes of some rows."""
+    """Holds the model's outputs for some rows."""
 
     logits: tf.Tensor  # [rows, classes], for a client with the population's label mix
     coordinates: tf.Tensor  # [rows, components]
@@ -62,11 +65,12 @@ def neutral_profile(adaptation: Adaptation, label_mix: tf.Tensor) -> Profile:
 
 
 def adapted_logits(strengths: Strengths, rows: Rows, profile: Profile) -> tf.Tensor:
+    """Corrects the rows' logits for the client with that profile."""
     return _evidence(strengths, rows, profile) / _blend(strengths.final_temperature, profile)
 
 
 def estimate_profile(adaptation: Adaptation, rows: Rows) -> Profile:
-    """Takes time in proportion to the number of rows. One row gives the neutral profile."""
+    """Estimates a client's profile from its rows. A single row gives the neutral profile."""
     (variation, strengths), population = adaptation, rows.population_mix
     count = _count(rows)
 

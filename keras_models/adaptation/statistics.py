@@ -34,8 +34,8 @@ class Sums(NamedTuple):
 
     @classmethod
     def spec(cls, classes: int, width: int) -> "Sums":
-        each, square = (classes,), (width, width)
-        shapes = ((), each, each, square, (), each, each, (), (classes, width), square)
+        vector, square = (classes,), (width, width)
+        shapes = ((), vector, vector, square, (), vector, vector, (), (classes, width), square)
         return cls._make(tf.TensorSpec(shape, tf.float64) for shape in shapes)
 
     def projected(self, basis: tf.Tensor) -> "Sums":
@@ -58,10 +58,11 @@ class ClientVariation(NamedTuple):
 
     @classmethod
     def unknown(cls, classes: int, feature_width: int) -> "ClientVariation":
-        """Stands in where no client's statistics are known, with a weak prior on the label mix."""
+        """Returns placeholders for a run without statistics, with a weak label prior."""
         width = min(feature_width, _MAX_WIDTH)
         size = min(width, _MAX_COMPONENTS)
-        zeros = (np.zeros(s, np.float32) for s in ([width, size], size, [classes, size], size))
+        shapes = [width, size], size, [classes, size], size
+        zeros = (np.zeros(shape, np.float32) for shape in shapes)
         return cls._make([*zeros, np.float32(max(classes, 10))])
 
     def coordinates(self, compressed: tf.Tensor) -> tf.Tensor:
@@ -124,14 +125,14 @@ def estimate_variation(sums: Sums, basis: tf.Tensor) -> ClientVariation:
     whiten = tf.transpose(tf.linalg.triangular_solve(lower, identity))
     variance, rotation = tf.linalg.eigh(tf.transpose(whiten) @ between @ whiten)
     change = whiten @ rotation
-    found = ClientVariation(
+    variation = ClientVariation(
         projection=basis @ change,
         center=tf.linalg.matvec(change, center, transpose_a=True),
         class_means=(means - center) @ change,
         shift_variance=tf.nn.relu(variance),
         concentration=_concentration(sums),
     )
-    return tf.nest.map_structure(lambda tensor: tf.cast(tensor, tf.float32), found)
+    return tf.nest.map_structure(lambda tensor: tf.cast(tensor, tf.float32), variation)
 
 
 def _within(sums: Sums) -> tf.Tensor:

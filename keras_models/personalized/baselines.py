@@ -34,7 +34,7 @@ class Alone(PersonalModel):
         return {}
 
     def predict(self, parts: Parts, x: tf.Tensor) -> Prediction:
-        return self.network.task.predict(self.network.infer(parts["private"], x))
+        return self.task.predict(self.network.infer(parts["private"], x))
 
     def _projection(self, source: int, target: int, seed: int) -> Parts:
         return {"projection": projection(source, target, seed)} if source != target else {}
@@ -65,20 +65,20 @@ class LogitMix(Alone):
     def predict(self, parts: Parts, x: tf.Tensor) -> Prediction:
         (balance,), (private, shared) = parts["balance"].statistics, self.logits(parts, x)
         return {
-            **self.network.task.predict(balance * private + (1 - balance) * shared),
+            **self.task.predict(balance * private + (1 - balance) * shared),
             "shared_weight": tf.fill(tf.shape(x)[:1], 1 - balance),
         }
 
 
 class NearestMean(Alone):
-    """Predicts the class whose shared mean is nearest, among those that the client has had."""
+    """Predicts the class whose shared mean is nearest, of the classes that the client has."""
 
     form, sharing = "nearest_mean", ("means",)
 
     def other_parts(self, private: Network, seed: int) -> Parts:
         means = np.zeros([private.classes, self.shared.width], np.float32)
         return {
-            "means": Weights((), (means, means[:, 0]), ()),  # and which of them are known
+            "means": Weights((), (means, means[:, 0]), ()),  # the means, and which are known
             "held": Weights((), (means[:, 0],), ()),
             **self._projection(private.width, self.shared.width, seed),
         }
@@ -110,7 +110,7 @@ class GatedLogits(Alone):
     def base(self) -> int:
         """Counts the trainable weights that come before the model's last dense layers."""
         layers = all_layers(self.shared.model)
-        kinds = [type(one).__name__ for one in layers if one.trainable and own_weights(one)]
+        kinds = [type(layer).__name__ for layer in layers if layer.trainable and own_weights(layer)]
         dense = len([*itertools.takewhile("Dense".__eq__, reversed(kinds))])
         return len(self.start["shared"].trainable) - self.shared.tensors_in_last(max(dense, 1))
 
@@ -132,7 +132,7 @@ class GatedLogits(Alone):
 
     def predict(self, parts: Parts, x: tf.Tensor) -> Prediction:
         logits, weight = self.mix(parts["gate"].trainable, *self.gate_inputs(parts, x))
-        return {**self.network.task.predict(logits), "shared_weight": weight}
+        return {**self.task.predict(logits), "shared_weight": weight}
 
 
 class SharedHead(PersonalModel):
@@ -142,9 +142,9 @@ class SharedHead(PersonalModel):
     form, sharing = "shared_head", ("generator", "shared")
 
     def __init__(self, private: Network, shared: Network, seed: int) -> None:
-        (self.extractor, own_head), self.shared = private.split(), shared.split()[1]
-        # The projection starts so that the shared head's kernel acts as the model's own did.
-        ours, theirs = head_kernel(own_head), head_kernel(self.shared)
+        (self.extractor, private_head), self.shared = private.split(), shared.split()[1]
+        # The projection starts so that the shared head's kernel acts as the private head's did.
+        ours, theirs = head_kernel(private_head), head_kernel(self.shared)
         between = np.eye(private.width, shared.width, dtype=np.float32)
         between += (ours - between @ theirs) @ np.linalg.pinv(theirs)
         first = projection(_NOISE_WIDTH + shared.classes, _GENERATOR_WIDTH, seed).trainable
@@ -159,7 +159,7 @@ class SharedHead(PersonalModel):
 
     def predict(self, parts: Parts, x: tf.Tensor) -> Prediction:
         features = project(parts, self.extractor.infer(parts["private"], x, "features"))
-        return self.network.task.predict(self.shared.infer(parts["shared"], features))
+        return self.task.predict(self.shared.infer(parts["shared"], features))
 
 
 def generate(generator: Tensors, rows: int | tf.Tensor, seed: tf.Tensor) -> Tensors:

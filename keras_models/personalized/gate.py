@@ -1,7 +1,8 @@
-"""pFedMoE's gate: from a raw input to the weights of the shared and the private expert.
+"""pFedMoE's gate, which maps a raw input to the weights of the shared and the private expert.
 
-Flatten, switchable norm, linear, batch norm, sigmoid, linear to 2, batch norm, softmax. It is
-written out, since Keras has no switchable norm, and its batch norm fails on a batch of one row.
+Its layers are flatten, switchable norm, linear, batch norm, sigmoid, linear to 2, batch norm and
+softmax. They are written out, since Keras has no switchable norm, and its batch norm fails on a
+batch of one row.
 """
 
 from typing import Any
@@ -16,6 +17,7 @@ _TOKEN_BINS = 256  # a token's id is no quantity, so for text the gate reads tok
 
 
 def inputs_for(rows: tf.TensorSpec) -> int:
+    """Returns the width of the gate's input for rows of this type."""
     return _TOKEN_BINS if rows.dtype == tf.int32 else rows.shape[1:].num_elements()
 
 
@@ -39,20 +41,21 @@ def shared_weight(
     switch, first, second, *affine = gate.trainable
     statistics = list(gate.statistics)
 
-    def normalise(rows: tf.Tensor, at: int) -> tf.Tensor:
-        kept: Any = (gate.statistics[at], gate.statistics[3 + at])
+    def normalise(rows: tf.Tensor, layer: int) -> tf.Tensor:
+        kept: Any = (gate.statistics[layer], gate.statistics[3 + layer])
         mean, variance = kept
         if training:  # One row has no variance, so it is treated as in inference.
             count, *moments = _batch_moments(rows, row_weights)
             mean, variance = (tf.where(count > 1, *two) for two in zip(moments, kept, strict=True))
-            for slot, old, new in ((at, kept[0], mean), (3 + at, kept[1], variance)):
+            for slot, old, new in ((layer, kept[0], mean), (3 + layer, kept[1], variance)):
                 statistics[slot] = old + (1 - _MOMENTUM) * (new - old)
-        if at == 0:  # switchable: a learnt mix of the batch's moments and the row's own
+        if layer == 0:  # switchable: a learnt mix of the batch's moments and the row's own
             row_mean, row_variance = tf.nn.moments(rows, [1], keepdims=True)
             shares = tf.nn.softmax(switch)
             mean = shares[0, 0] * mean + shares[0, 1] * row_mean
             variance = shares[1, 0] * variance + shares[1, 1] * row_variance
-        return (rows - mean) * tf.math.rsqrt(variance + _EPSILON) * affine[at] + affine[3 + at]
+        scale, shift = affine[layer], affine[3 + layer]
+        return (rows - mean) * tf.math.rsqrt(variance + _EPSILON) * scale + shift
 
     if x.dtype == tf.int32:
         present = tf.cast(x > 0, tf.float32)

@@ -14,8 +14,11 @@ from keras_models.tasks.base import Prediction
 
 
 def find_layers(network: Network, names: Sequence[str]) -> list[int]:
-    """Returns the places, among the layers with weights, of those that `names` describe by name,
-    class or number from 1, or as `head`. Keras's automatic names differ from build to build."""
+    """Returns the positions of the named layers among the layers that have weights.
+
+    A name is a layer's name, its class, its number from 1, or `head`. Positions are stored, and not
+    names, because Keras's automatic names differ from build to build.
+    """
     layers = [layer for layer in all_layers(network.model) if own_weights(layer)]
     known = {"head": [head_of(network.model)], "BatchNormalization": []}
     known |= {str(number): [layer] for number, layer in enumerate(layers, 1)}
@@ -36,25 +39,30 @@ class LocalLayers(PersonalModel):
         weighted = [*filter(None, map(own_weights, all_layers(private.model)))]
         kept = {id(variable) for place in layers for variable in weighted[place]}
         lists = (private.model.trainable_weights, private.model.non_trainable_weights)
-        is_kept = private.sort_weights(*([id(one) in kept for one in own] for own in lists))
+        is_kept = private.sort_weights(
+            *([id(weight) in kept for weight in group] for group in lists)
+        )
         self.is_kept = is_kept._replace(frozen=(False,) * len(is_kept.frozen))
         super().__init__(private, self.split(private.get_weights()))
 
     def split(self, weights: Weights) -> Parts:
+        """Divides a whole model's weights into the private and the shared part."""
+
         def part(wanted: bool) -> Weights:
             return Weights._make(
-                tuple(one for one, kept in zip(*pair, strict=True) if kept == wanted)
+                tuple(weight for weight, kept in zip(*pair, strict=True) if kept == wanted)
                 for pair in zip(weights, self.is_kept, strict=True)
             )
 
         return {"private": part(True), "shared": part(False)}
 
     def join(self, parts: Parts) -> Weights:
+        """Reverses `split`."""
         private, shared = (iter(tf.nest.flatten(parts[name])) for name in ("private", "shared"))
         return tf.nest.map_structure(lambda kept: next(private if kept else shared), self.is_kept)
 
     def predict(self, parts: Parts, x: tf.Tensor) -> Prediction:
-        return self.network.task.predict(self.network.infer(self.join(parts), x))
+        return self.task.predict(self.network.infer(self.join(parts), x))
 
     def constrained(self, shared: Parts) -> Parts:
         whole = self.network.constrained(self.join({**self.start, **shared}))

@@ -60,8 +60,8 @@ class PersonalMixture(PersonalModel):
         statistics = {"shared": shared.statistics, "private": private.statistics}
         shape = tf.shape(private.features[..., :1])
         if self._fixed_weight is None:
-            # It weighs each token by itself. The whole window would show it what comes next.
-            rows = tf.reshape(x, [-1, 1]) if self.network.task.positions else x
+            # The gate weighs each token alone, since a whole window would reveal what comes next.
+            rows = tf.reshape(x, [-1, 1]) if self.task.positions else x
             weight, statistics["gate"] = gate.shared_weight(
                 parts["gate"], rows, training=seed is not None, row_weights=row_weights
             )
@@ -74,7 +74,7 @@ class PersonalMixture(PersonalModel):
         return Mixed(head.logits, weight, statistics, penalty)
 
     def predict(self, parts: Parts, x: tf.Tensor) -> Prediction:
-        task = self.network.task
+        task = self.task
         both = in_batches(
             lambda rows: tf.concat(self(parts, rows)[:2], axis=-1),
             x,

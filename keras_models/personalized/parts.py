@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights, flatten, specs_of, unflatten
-from keras_models.predictors.base import Parameters, Prediction, Predictor
+from keras_models.predictors.base import Parameters, Prediction, Predictor, RunModel, with_fixed
 
 Parts = dict[str, Weights]
 
@@ -29,7 +29,7 @@ class PersonalModel(Predictor):
 
     def __init__(self, private: Network, start: Parts) -> None:
         super().__init__(private, adapt=False)
-        self.whole_networks = [private]  # those that its parts come from
+        self.whole_networks = [private]  # the networks that its parts come from
         self.start = dict(sorted(start.items()))
         self.parameter_spec = Parameters(specs_of(self.start), {})
 
@@ -47,22 +47,31 @@ class PersonalModel(Predictor):
     def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
         return self.predict(parameters.model, x)
 
-    zero_shot = each_row  # it has been fitted to its client already
 
+class PersonalModels(Predictor):
+    """Predicts with each client's own model.
 
-class PersonalModels:
-    """A run's personal models. A client's state is its architecture's index and its parts as one
-    flat vector, so that all states have one type. Frozen weights stay with the server's model."""
+    A client's state is its architecture's index and its private parts as one flat vector, so that
+    all states have one type. Frozen weights stay with the server's model.
 
-    untraced = ("server_model", "starts")
-    state_spec: ClassVar = {
-        "architecture": tf.TensorSpec([], tf.int32),
-        "weights": tf.TensorSpec([None]),
-    }
+    Args:
+        members: The personal model of each architecture.
+        architectures: The index of each training client's architecture, by the client's number.
+    """
 
-    def __init__(self, members: Sequence[PersonalModel]) -> None:
-        self.members = members
-        self.network, self.sharing = members[0].network, members[0].sharing
+    has_shared_model, has_client_models = False, True
+    untraced = ("server_model", "starts", "_architectures")
+
+    def __init__(
+        self, members: Sequence[PersonalModel], architectures: Mapping[int, int] | None = None
+    ) -> None:
+        super().__init__(members[0].network, adapt=False)
+        self.members, self.sharing = members, members[0].sharing
+        self._architectures = architectures or {}
+        self.state_spec = {
+            "architecture": tf.TensorSpec([], tf.int32),
+            "weights": tf.TensorSpec([None]),
+        }
         self.server_model = {
             "frozen": tuple(
                 {name: part.frozen for name, part in self._private(member.start).items()}
@@ -71,15 +80,41 @@ class PersonalModels:
             "shared": {name: members[0].start[name] for name in self.sharing},
         }
         self.server_spec = specs_of(self.server_model)
+        self.parameter_spec = Parameters(self.server_spec, {})
         self.starts = tuple(self.pack(member.start).numpy() for member in members)
 
+    @property
+    def stored_spec(self) -> Parameters:
+        return with_fixed(self.parameter_spec, starts=self.starts)
+
+    def complete(self, stored: Parameters) -> Parameters:
+        return stored._replace(fixed={})  # a client needs only the start of its own architecture
+
+    def client_state(self, stored: Parameters, number: int, id: str, saved: Any) -> Any:
+        index = self._architectures[number]
+        return saved or client_state(index, stored.fixed["starts"][index])
+
+    def for_client(self, parameters: Parameters, state: Any) -> Parameters:
+        return with_fixed(parameters, client=state)
+
+    def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
+        state = parameters.fixed["client"]
+        return self.switch(lambda model, parts: model.predict(parts, x), parameters.model, state)
+
+    def client_model(self, parameters: Parameters, state: Any) -> RunModel:
+        index = int(state["architecture"])
+        parts = self.parts(index, parameters.model, state["weights"])
+        return RunModel(self.members[index], Parameters(parts, {}))
+
     def pack(self, parts: Parts) -> tf.Tensor:
+        """Flattens the private parts into the `weights` of a client's state."""
         return flatten({name: part[:2] for name, part in self._private(parts).items()})
 
     def parts(self, index: int, server_model: Any, flat: Any) -> Parts:
+        """Joins the server's parts with those that `pack` flattened for architecture `index`."""
         like = {name: part[:2] for name, part in self._private(self.members[index].start).items()}
-        own, frozen = unflatten(flat, like), server_model["frozen"][index]
-        private = {name: Weights._make((*own[name], tuple(frozen[name]))) for name in own}
+        trained, frozen = unflatten(flat, like), server_model["frozen"][index]
+        private = {name: Weights._make((*trained[name], tuple(frozen[name]))) for name in trained}
         return {**server_model["shared"], **private}
 
     def switch(self, function: Any, server_model: Any, state: Any) -> Any:
@@ -96,6 +131,7 @@ class PersonalModels:
 
 
 def client_state(architecture: int, weights: Any) -> dict[str, Any]:
+    """Returns the state of a client with that architecture and those packed weights."""
     return {"architecture": np.int32(architecture), "weights": weights}
 
 

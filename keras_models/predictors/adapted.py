@@ -1,29 +1,62 @@
 """The predictor that adapts another one to each client."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import tensorflow as tf
 
 from keras_models.adaptation import profiles
-from keras_models.adaptation.profiles import Adaptation, Profile, Rows
+from keras_models.adaptation.profiles import Adaptation, Profile, Rows, Strengths
 from keras_models.adaptation.statistics import compress
 from keras_models.core.structures import specs_of
-from keras_models.predictors.base import Forward, Parameters, Prediction, Predictor
+from keras_models.predictors.base import Forward, Parameters, Prediction, Predictor, with_fixed
 
 
 class Adapted(Predictor):
-    """Wraps a classifier's predictor. Its fixed parameters also hold an `adaptation`."""
+    """Wraps a classifier's predictor. Its fixed parameters also hold an `adaptation`.
 
-    def __init__(self, base: Predictor) -> None:
+    Args:
+        base: The predictor to adapt. It must implement `forward`.
+        strengths: Corrections that always apply. By default they are fitted after training, and
+            none applies until then.
+    """
+
+    def __init__(self, base: Predictor, strengths: Strengths | None = None) -> None:
         super().__init__(base.network, adapt=True)
         self.base, self.experts, self.top_k = base, base.experts, base.top_k
-        self.budgets = base.budgets
-        self.none = Adaptation.none(self.network.classes, self.network.width)
-        self.parameter_spec = with_adaptation(base.parameter_spec, specs_of(self.none))
+        self.state_spec, self.optional_fixed = base.state_spec, base.optional_fixed
+        self.has_client_models = base.has_client_models
+        self.needs_fitting = strengths is None
+        self.unfitted = Adaptation.without_statistics(
+            self.network.classes, self.network.width, strengths or Strengths()
+        )
+        self.parameter_spec = with_fixed(base.parameter_spec, adaptation=specs_of(self.unfitted))
+
+    @property
+    def unadapted(self) -> Predictor:
+        return self.base
+
+    @property
+    def stored_spec(self) -> Parameters:
+        return self.base.stored_spec
+
+    def complete(self, stored: Parameters) -> Parameters:
+        return with_fixed(self.base.complete(stored), adaptation=self.unfitted)
+
+    def check_clients(self, ids: Sequence[str]) -> None:
+        self.base.check_clients(ids)
+
+    def client_state(self, stored: Parameters, number: int, id: str, saved: Any) -> Any:
+        return self.base.client_state(stored, number, id, saved)
+
+    def for_client(self, parameters: Parameters, state: Any) -> Parameters:
+        return self.base.for_client(parameters, state)
 
     def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
-        """Only calibrates, since one row tells nothing of its client."""
+        """Applies only the temperature, since one row tells nothing about its client."""
         forward = self.base.forward(parameters, x)
-        temperature = parameters.fixed["adaptation"].strengths.temperature
-        return self._finish(forward, self._population_logits(parameters, forward) / temperature)
+        logits = self.base.population_logits(parameters, forward.logits)
+        return self._finish(forward, logits / parameters.fixed["adaptation"].strengths.temperature)
 
     def zero_shot(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
         forward = self.base.forward(parameters, x, together=True)
@@ -58,31 +91,21 @@ class Adapted(Predictor):
     def logits_and_features(
         self, parameters: Parameters, x: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns what fitting an adaptation needs of one client's rows."""
+        """Returns the logits and the compressed features of one client's rows, for fitting."""
         forward = self.base.forward(parameters, x, together=True)
-        return self._population_logits(parameters, forward), compress(forward.features)
+        return self.base.population_logits(parameters, forward.logits), compress(forward.features)
 
     def _rows(self, parameters: Parameters, forward: Forward) -> Rows:
         variation = parameters.fixed["adaptation"].variation
         return Rows(
-            self._population_logits(parameters, forward),
+            self.base.population_logits(parameters, forward.logits),
             variation.coordinates(compress(forward.features)),
             tf.convert_to_tensor(parameters.fixed["label_mix"]),
         )
 
-    def _population_logits(self, parameters: Parameters, forward: Forward) -> tf.Tensor:
-        if not self.base.adapt:  # the model has learnt the population's mix already
-            return forward.logits
-        return forward.logits + tf.math.log(parameters.fixed["label_mix"])
-
     def _finish(self, forward: Forward, logits: tf.Tensor) -> Prediction:
-        return {**self.network.task.predict(logits), **forward.outputs}
+        return {**self.task.predict(logits), **forward.outputs}
 
 
-def trained_spec(predictor: Predictor) -> Parameters:
-    """Returns the spec of the parameters that a run's checkpoint and fixed weights hold."""
-    return (predictor.base if isinstance(predictor, Adapted) else predictor).parameter_spec
-
-
-def with_adaptation(parameters: Parameters, adaptation: Adaptation) -> Parameters:
-    return parameters._replace(fixed={**parameters.fixed, "adaptation": adaptation})
+def trained_spec(predictor: Predictor) -> Parameters:  # TRANSITION
+    return predictor.stored_spec

@@ -1,22 +1,20 @@
-"""Inference models. Evaluation and export both call these, so their predictions agree."""
+"""The interface of a predictor. Evaluation and export both call it, so their predictions agree."""
 
-import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from keras_models.adaptation import label_shift
 from keras_models.core.network import Network, in_batches
 from keras_models.core.structures import Weights
-from keras_models.tasks.base import Prediction
-from keras_models.tasks.classification import Classification
+from keras_models.tasks.base import MetricState, Prediction
 
 
 class Parameters(NamedTuple):
     model: Any  # the weights that rounds change
-    fixed: dict[str, Any]  # the rest: the population's `label_mix`, a `common` expert
+    fixed: dict[str, Any]  # the rest, such as the population's `label_mix` or a `common` expert
 
 
 class Route(NamedTuple):
@@ -34,31 +32,57 @@ class Forward(NamedTuple):
     route: dict[str, tf.Tensor]  # the `experts` and `scores` that were chosen for the client
 
 
-class Predictor(abc.ABC):
-    """`adapt` says that training added each client's log label mix to the logits. Unless it is
-    wrapped in `Adapted`, such a predictor estimates only the label mix, as runs of format 1 do."""
+class RunModel(NamedTuple):
+    """A model of a run that is scored and exported by itself."""
+
+    predictor: "Predictor"
+    parameters: Parameters
+    clients: Sequence[int] | None = None  # the training clients that use it, or None for all
+
+
+class Predictor:
+    """Predicts with the models of a run. It holds no weights: each call takes the `Parameters`.
+
+    A new kind of predictor sets `parameter_spec`, implements `each_row`, and is listed in
+    `keras_models.predictor_registry.KINDS`. It may also override:
+
+    - `zero_shot`, if a client's rows are predicted better together.
+    - `state_spec`, `client_state` and `for_client`, if clients' models differ.
+    - `forward`, to support `--adapt`.
+
+    Args:
+        network: The model whose task and inputs the predictor has.
+        adapt: Whether training added each client's log label mix to the logits. The model has
+            then learnt no label mix, so the predictor adds the population's.
+    """
 
     parameter_spec: Parameters
+    state_spec: Any = ()  # a dict with the specs of what one client adds to the parameters
+    optional_fixed: Mapping[str, Any] = {}  # structures that a finished run may add to `fixed`
+    has_shared_model = True  # whether it can predict for a client that never trained
+    has_client_models = False  # whether each client's own model can be exported
     experts = top_k = 0  # of a routed predictor
-    budgets: Sequence[str] = ()  # of its clients, as `Budgets` reads them
-    ignores_other_rows = False  # whether `zero_shot` is `each_row`
+    ignores_other_rows = False  # whether `zero_shot` is known to equal `each_row`
 
     def __init__(self, network: Network, adapt: bool) -> None:
-        self.network = network
-        self.adapt = adapt and isinstance(network.task, Classification)
+        self.network, self.task, self.rows_spec = network, network.task, network.rows_spec
+        self.rows_at_once = network.task.rows_at_once
+        self.adapt = adapt and network.task.has_classes
 
-    @abc.abstractmethod
     def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
         """Predicts each row alone, so that no row affects another's prediction."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def zero_shot(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
         """Predicts the rows together, as those of one client without labels."""
+        return self.each_row(parameters, x)
 
-    def for_client(self, parameters: Parameters, x: tf.Tensor) -> Callable[[tf.Tensor], Prediction]:
+    def zero_shot_in_batches(
+        self, parameters: Parameters, x: tf.Tensor
+    ) -> Callable[[tf.Tensor], Prediction]:
         """Returns a function that predicts any batch of the client whose rows are `x`.
 
-        Evaluation uses it for a task with `rows_at_once`, which can't be adapted to a label mix.
+        It replaces `zero_shot` where all of a client's predictions would not fit in memory.
         """
         return functools.partial(self.each_row, parameters)
 
@@ -70,9 +94,63 @@ class Predictor(abc.ABC):
         *,
         together: bool = False,
     ) -> Forward:
-        """Runs the model. A routed one uses the given `experts`, or chooses them for all rows
-        `together`, or else for each row."""
+        """Runs the model, and returns its features too.
+
+        A routed model uses the given `experts`. Without them it chooses experts for all rows
+        `together`, or else for each row.
+        """
         raise NotImplementedError(f"{type(self).__name__} can't be adapted.")
+
+    def measure(self, y: tf.Tensor, prediction: Prediction) -> MetricState:
+        """Compares a prediction of this predictor with the targets."""
+        return self.task.measure(y, prediction)
+
+    def check_clients(self, ids: Sequence[str]) -> None:
+        """Raises `InputError` if the predictor names a client that is not among `ids`."""
+
+    def client_state(self, stored: Parameters, number: int, id: str, saved: Any) -> Any:
+        """Returns the state that `for_client` takes for one client.
+
+        Args:
+            stored: The run's parameters, in the structure of `stored_spec`.
+            number: The client's number in the dataset.
+            id: The client's name.
+            saved: What the client kept from training, or a handle for it. None if it kept nothing.
+        """
+        return ()
+
+    def for_client(self, parameters: Parameters, state: Any) -> Parameters:
+        """Returns the parameters with which the client that has this `state` predicts."""
+        return parameters
+
+    def client_model(self, parameters: Parameters, state: Any) -> RunModel:
+        """Returns one client's model for export, with NumPy arrays as its parameters."""
+        return RunModel(self, tf.nest.map_structure(np.asarray, self.for_client(parameters, state)))
+
+    @property
+    def stored_spec(self) -> Parameters:
+        """The spec of the parameters that a run's checkpoint and fixed weights hold."""
+        return self.parameter_spec
+
+    def complete(self, stored: Parameters) -> Parameters:
+        """Turns parameters in the structure of `stored_spec` into that of `parameter_spec`."""
+        return stored
+
+    def models(self, stored: Parameters) -> dict[str | None, RunModel]:
+        """Returns the run's models by name. A run with one model has it under None."""
+        return {None: RunModel(self, self.complete(stored))}
+
+    @property
+    def unadapted(self) -> "Predictor":
+        """The predictor that `Adapted` wraps, or this one if it is not wrapped."""
+        return self
+
+    def population_logits(self, parameters: Parameters, logits: tf.Tensor) -> tf.Tensor:
+        """Turns the model's logits into those for a client with the population's label mix."""
+        return logits + tf.math.log(parameters.fixed["label_mix"]) if self.adapt else logits
+
+    def _predict(self, parameters: Parameters, logits: tf.Tensor) -> Prediction:
+        return self.task.predict(self.population_logits(parameters, logits))
 
     def _logits_and_features(self, weights: Weights, x: tf.Tensor) -> tf.Tensor:
         """Runs the network once, and returns both side by side, [rows, classes + width]."""
@@ -86,11 +164,7 @@ class Predictor(abc.ABC):
     def _split(self, both: tf.Tensor) -> list[tf.Tensor]:
         return tf.split(both, [self.network.classes, self.network.width], axis=-1)
 
-    def _label_mix(self, parameters: Parameters, logits: tf.Tensor) -> tf.Tensor:
-        population = tf.convert_to_tensor(parameters.fixed["label_mix"])
-        return label_shift.estimate_label_mix(logits, population) if self.adapt else population
 
-    def _predict(self, logits: tf.Tensor, label_mix: tf.Tensor) -> Prediction:
-        if self.adapt:  # otherwise the model has learnt the population's mix already
-            return {"probabilities": label_shift.reweight(logits, label_mix)}
-        return self.network.task.predict(logits)
+def with_fixed(parameters: Parameters, **fixed: Any) -> Parameters:
+    """Returns the parameters with these fixed ones added or replaced."""
+    return parameters._replace(fixed={**parameters.fixed, **fixed})

@@ -28,15 +28,27 @@ class GatedMembers(NamedTuple):
 
 
 class GatedEnsemble(Ensemble):
-    """Weights the members by the mean output of the gates."""
+    """Weights the members by the mean output of the server's gates.
+
+    A client that has trained uses its own gate instead, which is its state.
+    """
+
+    has_client_models = True
 
     def __init__(self, network: Network, members: int, gates: int, *, adapt: bool) -> None:
         super().__init__(network, members, adapt=adapt)
-        gate = new_gate(network, members)
-        stacked = specs_of({n: np.stack([one] * gates) for n, one in gate.items()})
+        self._untrained = new_gate(network, members)
+        self.state_spec = specs_of(self._untrained)
+        stacked = {name: tf.TensorSpec([gates, *w.shape]) for name, w in self._untrained.items()}
         plain = self.parameter_spec.model
         model = GatedMembers(plain.stacked, plain.shares, stacked, tf.TensorSpec([gates]))
         self.parameter_spec = self.parameter_spec._replace(model=model)
+
+    def client_state(self, stored: Parameters, number: int, id: str, saved: Any) -> Any:
+        return saved or self._untrained
+
+    def for_client(self, parameters: Parameters, state: Gate) -> Parameters:
+        return with_own_gate(parameters, state)
 
     def _run(self, model: Any, x: tf.Tensor) -> list[tf.Tensor]:
         count, width, members = model.gates["kernel"].shape
@@ -47,17 +59,18 @@ class GatedEnsemble(Ensemble):
         )
         kernels = tf.reshape(kernels, [members * width, count * members])
         total = tf.reduce_sum(model.examples)
-        of_gate = tf.math.divide_no_nan(model.examples, total)[:, None]
+        gate_weights = tf.math.divide_no_nan(model.examples, total)[:, None]
 
         def mixed(rows: tf.Tensor) -> tf.Tensor:
             outputs = [self.network(weights, rows) for weights in experts]
-            scores = tf.concat([one.features for one in outputs], axis=1) @ kernels
-            each = tf.nn.softmax(tf.reshape(scores, [-1, count, members]) + model.gates["bias"])
-            shares = tf.where(total > 0, tf.reduce_sum(each * of_gate, axis=1), model.shares)
-            logs = tf.nn.log_softmax(tf.stack([one.logits for one in outputs], axis=1))
+            scores = tf.concat([output.features for output in outputs], axis=1) @ kernels
+            scores = tf.reshape(scores, [-1, count, members]) + model.gates["bias"]
+            gated = tf.reduce_sum(tf.nn.softmax(scores) * gate_weights, axis=1)
+            shares = tf.where(total > 0, gated, model.shares)
+            logs = tf.nn.log_softmax(tf.stack([output.logits for output in outputs], axis=1))
             logits = tf.reduce_logsumexp(logs + tf.math.log(shares)[:, :, None], axis=1)
-            features = tf.stack([one.features for one in outputs], axis=1) * shares[:, :, None]
-            return tf.concat([logits, tf.reduce_sum(features, axis=1)], axis=1)
+            features = tf.stack([output.features for output in outputs], axis=1)
+            return tf.concat([logits, tf.reduce_sum(features * shares[:, :, None], 1)], axis=1)
 
         return self._split(in_batches(mixed, x, self.network.classes + width, self.network.batch))
 
@@ -66,7 +79,7 @@ class GatedEnsemble(Ensemble):
 
 
 def with_own_gate(parameters: Parameters, gate: Gate) -> Parameters:
-    """Puts one client's gate in every place. An untrained gate changes nothing."""
+    """Replaces every gate of the server by one client's, unless that gate is untrained."""
     model, trained = parameters.model, tf.math.count_nonzero(gate["bias"]) > 0
     gates = {name: tf.where(trained, gate[name], old) for name, old in model.gates.items()}
     examples = tf.where(trained, 1.0, model.examples)

@@ -4,22 +4,39 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from keras_models.base.errors import check_choice
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights, size_in_bytes, specs_of
 from keras_models.experts import routing
 from keras_models.experts.bank import ExpertBank
+from keras_models.experts.budgets import Budgets
+from keras_models.experts.known_clients import KnownClients
 from keras_models.experts.router import Routing, build_router
-from keras_models.predictors.base import Forward, Parameters, Prediction, Predictor, Route
+from keras_models.predictors.base import (
+    Forward,
+    Parameters,
+    Prediction,
+    Predictor,
+    Route,
+    with_fixed,
+)
 
 
 class RoutedExperts(Predictor):
-    """A gate picks `top_k` of the experts. A row goes to the best of them, or, with `mix`, to all
-    of them, and their logits are mixed.
+    """Predicts with the `top_k` experts that a gate picks.
 
-    With `other_networks` the experts have several architectures, and the fixed parameters hold a
-    `budget` in bytes. `needs` is the least budget with which each expert is offered.
+    A row goes to the best of them. With `mix` it goes to all of them, and their logits are mixed.
+
+    Args:
+        network: The experts' architecture.
+        common: The common expert, whose embeddings the gate reads. A lone expert needs none.
+        how: The number of experts, and how they are picked.
+        adapt: As for `Predictor`.
+        other_networks: Further architectures of experts. The fixed parameters then hold a `budget`
+            in bytes, and `needs` lists the smallest budget with which each expert is offered.
     """
 
     def __init__(
@@ -31,9 +48,8 @@ class RoutedExperts(Predictor):
         adapt: bool,
         other_networks: Sequence[Network] = (),
     ) -> None:
-        """A lone expert needs no `common` expert, and then has no gate."""
         super().__init__(network, adapt)
-        self.common, self.how, self.budgets = common, how, how.budgets
+        self.common, self.how = common, how
         self.embedding_width = common.width if common else 0
         self.router = build_router(self.embedding_width, how)
         self.bank = bank = ExpertBank([network, *other_networks], how.experts, how.expert_layers)
@@ -45,9 +61,21 @@ class RoutedExperts(Predictor):
             **({"budget": tf.TensorSpec([], tf.int64)} if bank.is_mixed else {}),
         }
         self.parameter_spec = Parameters(model, fixed)
+        self.state_spec = {"budget": fixed["budget"]} if how.budgets else ()
+        self.optional_fixed = {"known_clients": KnownClients._make(KnownClients._fields)}
         frozen = [stack.frozen for stack in bank.stacks(bank.spec)]
         besides = size_in_bytes((fixed["common"], frozen, self.router.client_spec))
         self.needs = besides + how.top_k * bank.sizes
+
+    def check_clients(self, ids: Sequence[str]) -> None:
+        for name in Budgets(self.how.budgets).named:
+            check_choice("client in --budgets:", name, ids)
+
+    def client_state(self, stored: Parameters, number: int, id: str, saved: Any) -> Any:
+        return self.state_spec and {"budget": np.int64(Budgets(self.how.budgets).of(number, id))}
+
+    def for_client(self, parameters: Parameters, state: Any) -> Parameters:
+        return with_fixed(parameters, **state)
 
     def offered(self, budget: Any) -> tf.Tensor | None:
         """Returns which experts fit a budget, bool[M], or None if there is no budget."""
@@ -59,41 +87,31 @@ class RoutedExperts(Predictor):
         return int(sorted(self.needs)[self.top_k - 1])
 
     def select(self, parameters: Parameters, gate_logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Chooses one client's experts, and gives their scores."""
+        """Chooses one client's experts, and returns them with their scores."""
         return self.router.select(gate_logits, self.offered(parameters.fixed.get("budget")))
 
-    def _for_each_row(self, parameters: Parameters, gate_logits: tf.Tensor) -> tf.Tensor:
-        return self.router.for_each_row(gate_logits, self.offered(parameters.fixed.get("budget")))
-
     def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
-        gate_logits = self.gate_logits(parameters, x)
-        offered = self._for_each_row(parameters, gate_logits)
-        logits, best = self._run(parameters, x, gate_logits, offered)
-        return self._prediction(logits, best, parameters.fixed["label_mix"])
+        return self._predict_with(parameters, x, self.gate_logits(parameters, x), None)
 
     def zero_shot(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
-        route, logits, best = self._route(parameters, x)
-        return self._prediction(logits, best, route.label_mix)
+        gate_logits = self.gate_logits(parameters, x)
+        experts, _ = self.select(parameters, gate_logits)
+        return self._predict_with(parameters, x, gate_logits, experts)
 
     def route(self, parameters: Parameters, x: tf.Tensor) -> Route:
-        return self._route(parameters, x)[0]
+        """Chooses the experts of the client whose rows are `x`."""
+        experts, scores = self.select(parameters, self.gate_logits(parameters, x))
+        return Route(experts, scores, tf.convert_to_tensor(parameters.fixed["label_mix"]))
 
     def with_experts(self, parameters: Parameters, x: tf.Tensor, route: Route) -> Prediction:
-        offered = tf.broadcast_to(route.experts, [tf.shape(x)[0], self.top_k])
-        logits, best = self._run(parameters, x, self.gate_logits(parameters, x), offered)
-        return self._prediction(logits, best, route.label_mix)
+        """Predicts any rows of a client with the experts that `route` chose for it."""
+        return self._predict_with(parameters, x, self.gate_logits(parameters, x), route.experts)
 
-    def for_client(self, parameters: Parameters, x: tf.Tensor) -> Callable[[tf.Tensor], Prediction]:
-        chosen = self.select(parameters, self.gate_logits(parameters, x))
-        route = Route(*chosen, parameters.fixed["label_mix"])
+    def zero_shot_in_batches(
+        self, parameters: Parameters, x: tf.Tensor
+    ) -> Callable[[tf.Tensor], Prediction]:
+        route = self.route(parameters, x)
         return lambda batch: self.with_experts(parameters, batch, route)
-
-    def _route(self, parameters: Parameters, x: tf.Tensor) -> tuple[Route, tf.Tensor, tf.Tensor]:
-        gate_logits = self.gate_logits(parameters, x)
-        experts, scores = self.select(parameters, gate_logits)
-        offered = tf.broadcast_to(experts, [tf.shape(x)[0], self.top_k])
-        logits, best = self._run(parameters, x, gate_logits, offered)
-        return Route(experts, scores, self._label_mix(parameters, logits)), logits, best
 
     def forward(
         self,
@@ -107,11 +125,7 @@ class RoutedExperts(Predictor):
         if together:
             experts, scores = self.select(parameters, gate_logits)
             route = {"experts": experts, "scores": scores}
-        if experts is None:
-            offered = self._for_each_row(parameters, gate_logits)
-        else:
-            offered = tf.broadcast_to(experts, [tf.shape(x)[0], self.top_k])
-        both, best = self._run(parameters, x, gate_logits, offered, with_features=True)
+        both, best = self._run(parameters, x, gate_logits, experts, with_features=True)
         logits, features = self._split(both)
         return Forward(logits, features, {"expert": best}, route)
 
@@ -122,29 +136,44 @@ class RoutedExperts(Predictor):
         return common.embed(self.common, x) if self.common else tf.zeros([tf.shape(x)[0], 0])
 
     def logits_and_features(self, network: Network, weights: Weights, x: tf.Tensor) -> tf.Tensor:
-        """Runs one expert. Different architectures have no features in common, so there the
-        logits stand in for them."""
+        """Runs one expert, and returns its logits and features side by side.
+
+        Different architectures have no features in common, so the logits then stand in for them.
+        """
         if not self.bank.is_mixed:
             return self._logits_and_features(weights, x)
         logits, width = network.infer(weights, x), self.network.width
         return tf.concat([logits, tf.pad(logits, [[0, 0], [0, width]])[:, :width]], axis=1)
 
-    def _prediction(self, logits: tf.Tensor, best: tf.Tensor, label_mix: tf.Tensor) -> Prediction:
-        return {**self._predict(logits, label_mix), "expert": best}
+    def _predict_with(
+        self,
+        parameters: Parameters,
+        x: tf.Tensor,
+        gate_logits: tf.Tensor,
+        experts: tf.Tensor | None,
+    ) -> Prediction:
+        logits, best = self._run(parameters, x, gate_logits, experts)
+        return {**self._predict(parameters, logits), "expert": best}
 
     def _run(
         self,
         parameters: Parameters,
         x: tf.Tensor,
         gate_logits: tf.Tensor,
-        offered: tf.Tensor,
+        experts: tf.Tensor | None,
         with_features: bool = False,
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns each row's logits and its best expert, of those `offered` to it ([rows, k]).
+        """Returns each row's logits and the best of the `experts`. If those are None, each row
+        gets experts of its own.
 
-        An expert runs only on its own rows, and one without rows is not even read. The
-        features, if asked for, follow the logits in each row.
+        An expert runs only on its rows, and one without rows is not even read. The features, if
+        asked for, follow the logits in each row.
         """
+        if experts is None:
+            affordable = self.offered(parameters.fixed.get("budget"))
+            offered = self.router.for_each_row(gate_logits, affordable)
+        else:
+            offered = tf.broadcast_to(experts, [tf.shape(x)[0], self.top_k])
 
         def infer(rows: tf.Tensor, network: Network, weights: Weights) -> tf.Tensor:
             if with_features:
@@ -160,11 +189,11 @@ class RoutedExperts(Predictor):
         def add_expert(index: tf.Tensor, logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             cells = tf.where(tf.equal(offered, used[index]))
             on_rows = functools.partial(infer, tf.gather(x, cells[:, 0]))
-            own = self.bank.apply(parameters.model, used[index], on_rows)
-            weighted = own * routing.by_expert(tf.gather_nd(shares, cells), own)
+            outputs = self.bank.apply(parameters.model, used[index], on_rows)
+            weighted = outputs * routing.by_expert(tf.gather_nd(shares, cells), outputs)
             return index + 1, tf.tensor_scatter_nd_add(logits, cells[:, :1], weighted)
 
         width = self.network.classes + with_features * self.network.width
-        zeros = tf.zeros([tf.shape(x)[0], *self.network.task.positions, width])
+        zeros = tf.zeros([tf.shape(x)[0], *self.task.positions, width])
         _, logits = tf.while_loop(lambda index, _: index < tf.size(used), add_expert, (0, zeros))
         return logits, best

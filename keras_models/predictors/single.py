@@ -1,5 +1,6 @@
-"""Predictors without a gate: one model, or an ensemble."""
+"""Predictors without a gate: one model, an ensemble, or a model for each kind of device."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -7,23 +8,21 @@ import tensorflow as tf
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
 from keras_models.experts import routing
-from keras_models.predictors.base import Forward, Parameters, Prediction, Predictor
+from keras_models.predictors.base import Forward, Parameters, Prediction, Predictor, RunModel
 
 
 class SingleModel(Predictor):
+    """Predicts with one model that all clients share."""
+
+    ignores_other_rows = True
+
     def __init__(self, network: Network, *, adapt: bool) -> None:
         super().__init__(network, adapt)
-        self.ignores_other_rows = not self.adapt
         fixed = {"label_mix": tf.TensorSpec([network.classes])}
         self.parameter_spec = Parameters(network.weight_spec, fixed)
 
     def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
-        logits = self._logits(parameters.model, x)
-        return self._predict(logits, parameters.fixed["label_mix"])
-
-    def zero_shot(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
-        logits = self._logits(parameters.model, x)
-        return self._predict(logits, self._label_mix(parameters, logits))
+        return self._predict(parameters, self._logits(parameters.model, x))
 
     def forward(
         self,
@@ -37,6 +36,7 @@ class SingleModel(Predictor):
         return Forward(logits, features, {}, {})
 
     def _run(self, model: Any, x: tf.Tensor) -> list[tf.Tensor]:
+        """Returns the logits and the features."""
         return self._split(self._logits_and_features(model, x))
 
     def _logits(self, model: Any, x: tf.Tensor) -> tf.Tensor:
@@ -58,19 +58,37 @@ class Ensemble(SingleModel):
         self.parameter_spec = self.parameter_spec._replace(model=model)
 
     def _run(self, model: Members, x: tf.Tensor) -> list[tf.Tensor]:
-        """Takes the weighted mean of the members' features too."""
-
-        def member(index: tf.Tensor) -> tf.Tensor:
-            return self._logits_and_features(routing.take_experts(model.stacked, index), x)
-
-        each = tf.map_fn(member, tf.range(tf.size(model.shares)), fn_output_signature=tf.float32)
-        logits, features = self._split(each)
-        mean = tf.einsum("m,mrw->rw", model.shares, features)
-        return [self.network.task.average(logits, model.shares), mean]
+        logits, features = self._split(_map_members(self._logits_and_features, model, x))
+        mean_features = tf.einsum("m,mrw->rw", model.shares, features)
+        return [self.task.average(logits, model.shares), mean_features]
 
     def _logits(self, model: Members, x: tf.Tensor) -> tf.Tensor:
-        def member(index: tf.Tensor) -> tf.Tensor:
-            return self.network.infer(routing.take_experts(model.stacked, index), x)
+        return self.task.average(_map_members(self.network.infer, model, x), model.shares)
 
-        each = tf.map_fn(member, tf.range(tf.size(model.shares)), fn_output_signature=tf.float32)
-        return self.network.task.average(each, model.shares)
+
+class Prototypes(Predictor):
+    """Holds a predictor for each kind of device, and the training clients that use each."""
+
+    def __init__(self, predictors: dict[str, Predictor], clients: dict[str, list[int]]) -> None:
+        first = next(iter(predictors.values()))
+        super().__init__(first.network, adapt=False)
+        self._predictors, self._clients = predictors, clients
+        models = {name: predictor.stored_spec.model for name, predictor in predictors.items()}
+        self.parameter_spec = first.stored_spec._replace(model=models)
+
+    def models(self, stored: Parameters) -> dict[str | None, RunModel]:
+        def model(name: str, predictor: Predictor) -> RunModel:
+            parameters = predictor.complete(stored._replace(model=stored.model[name]))
+            return RunModel(predictor, parameters, self._clients[name])
+
+        return {name: model(name, predictor) for name, predictor in self._predictors.items()}
+
+
+def _map_members(
+    run: Callable[[Weights, tf.Tensor], tf.Tensor], model: Members, x: tf.Tensor
+) -> tf.Tensor:
+    return tf.map_fn(
+        lambda index: run(routing.take_experts(model.stacked, index), x),
+        tf.range(tf.size(model.shares)),
+        fn_output_signature=tf.float32,
+    )

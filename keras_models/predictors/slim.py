@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_models.adaptation import label_shift
 from keras_models.experts import routing
 from keras_models.predictors.adapted import Adapted
-from keras_models.predictors.base import Forward, Parameters, Prediction, Predictor
+from keras_models.predictors.base import Forward, Parameters, Prediction, Predictor, with_fixed
 from keras_models.predictors.routed import RoutedExperts
 
 
@@ -20,13 +19,7 @@ def slim(
         return _keep_profile(predictor, parameters, x)
     if isinstance(predictor, RoutedExperts):
         return _keep_experts(predictor, parameters, x)
-    if predictor.adapt:
-        population = parameters.fixed["label_mix"]
-        found = tf.function(predictor.each_row, autograph=False)(parameters, x)
-        logits = tf.math.log(found["probabilities"]) - tf.math.log(population)
-        own = label_shift.estimate_label_mix(logits, population).numpy()
-        parameters = parameters._replace(fixed={**parameters.fixed, "label_mix": own})
-    return _WholeModel(predictor), parameters
+    return predictor, parameters
 
 
 def _keep_profile(
@@ -36,9 +29,9 @@ def _keep_profile(
     base, cut = whole.base, parameters
     if isinstance(base, RoutedExperts):
         base, cut = _keep_experts(base, parameters, x)
-    own = {name: parameters.fixed[name] for name in ("label_mix", "adaptation")}
-    own["profile"] = tf.nest.map_structure(np.asarray, profile)
-    return _KeptProfile(whole, base), cut._replace(fixed={**cut.fixed, **own})
+    fixed = {name: parameters.fixed[name] for name in ("label_mix", "adaptation")}
+    profile = tf.nest.map_structure(np.asarray, profile)
+    return _KeptProfile(whole, base), with_fixed(cut, **fixed, profile=profile)
 
 
 def _keep_experts(
@@ -56,21 +49,7 @@ def _keep_experts(
     return _KeptExperts(whole, kept), Parameters(model, fixed)
 
 
-class _Slim(Predictor):
-    def zero_shot(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
-        return self.each_row(parameters, x)  # nothing is left to choose
-
-
-class _WholeModel(_Slim):
-    def __init__(self, whole: Predictor) -> None:
-        super().__init__(whole.network, whole.adapt)
-        self._whole = whole
-
-    def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
-        return self._whole.each_row(parameters, x)
-
-
-class _KeptProfile(_Slim):
+class _KeptProfile(Predictor):
     def __init__(self, whole: Adapted, base: Predictor) -> None:
         super().__init__(whole.network, whole.adapt)
         self._whole, self._base = whole, base
@@ -80,18 +59,18 @@ class _KeptProfile(_Slim):
         return self._whole.apply(parameters, forward, parameters.fixed["profile"])
 
 
-class _KeptExperts(_Slim):
-    """All K experts run on every row: a graph without branches suits TFLite's delegates."""
+class _KeptExperts(Predictor):
+    """Runs all K experts on every row, since TFLite's delegates need a graph without branches."""
 
     def __init__(self, whole: RoutedExperts, kept: np.ndarray) -> None:
         super().__init__(whole.network, whole.adapt)
         self._embed, self._mix, self._count = whole.embed, whole.mix, whole.top_k
         self._run = whole.logits_and_features
-        self._networks = [whole.bank.networks[at] for at in whole.bank.architecture(kept)]
+        self._networks = [whole.bank.networks[index] for index in whole.bank.architecture(kept)]
 
     def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
         forward = self.forward(parameters, x)
-        return {**self._predict(forward.logits, parameters.fixed["label_mix"]), **forward.outputs}
+        return {**self._predict(parameters, forward.logits), **forward.outputs}
 
     def forward(
         self,
@@ -102,15 +81,18 @@ class _KeptExperts(_Slim):
         together: bool = False,
     ) -> Forward:
         model, fixed = parameters
-        whole = (routing.on_trunk(model["trunk"], own) for own in model["experts"])
-        each = tf.stack([self._run(*own, x) for own in zip(self._networks, whole, strict=True)], 1)
+        outputs = [
+            self._run(network, routing.on_trunk(model["trunk"], expert), x)
+            for network, expert in zip(self._networks, model["experts"], strict=True)
+        ]
+        stacked = tf.stack(outputs, axis=1)
         if self._count == 1:
-            shares = tf.ones_like(each[:, :, 0])
+            shares = tf.ones_like(stacked[:, :, 0])
         else:
             embeddings = self._embed(fixed["common"], x)
             shares = tf.nn.softmax(routing.dense_layers(model["gate"], embeddings))
         best = tf.argmax(shares, axis=1)
         if not self._mix:
             shares = tf.one_hot(best, self._count)
-        logits, features = self._split(tf.reduce_sum(each * shares[:, :, None], axis=1))
+        logits, features = self._split(tf.reduce_sum(stacked * shares[:, :, None], axis=1))
         return Forward(logits, features, {"expert": tf.gather(fixed["experts"], best)}, {})

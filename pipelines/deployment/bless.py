@@ -1,5 +1,6 @@
-"""`bless`: score an export on validation clients, as a server would run it, and judge it."""
+"""`bless` scores an export on validation clients, as a server would run it, and judges it."""
 
+import importlib.util
 import logging
 import math
 import uuid
@@ -7,34 +8,23 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import parse_options
-from keras_models.preprocessing.windows import WindowEncoder
-from keras_models.tasks.base import MetricState, Task
-from keras_models.tasks.metrics import (
-    CLASSIFICATION,
-    METRICS,
-    NEXT_TOKEN,
-    main_metric,
-    resolve_metric,
-    task_kind,
-)
-from keras_models.tasks.registry import build_task
-from pipelines.clients.export_scores import ExportScores, Measure
-from pipelines.data.dataset import Dataset, Examples
+from keras_models.predictors.scoring import score_client
+from keras_models.tasks.metrics import main_metric
+from keras_models.tasks.registry import METRICS, stored_task, task_kind
+from pipelines.clients.local_export import MISSING_CELLS, LocalExport
+from pipelines.data.dataset import Dataset
 from pipelines.data.readers.source import canonical
 from pipelines.deployment.lineage import Store, record_blessing, store_for
-from pipelines.federation.connection import open_dataset
-from pipelines.loading.server_data import count_tokens
+from pipelines.loading.server_data import trivial_counts
 from pipelines.reports.text.export import kind_of_feature
+from pipelines.sites.kit import open_dataset
 from tfx_artifacts.export.saved_model import Export
 from tfx_artifacts.release import blessing, pushing
 from tfx_artifacts.release.lineage import open_lineage
 
 _log = logging.getLogger("fedweave")
-_MISSING = {"number": np.float32("nan"), "category": "", "text": ""}
 
 
 def bless(
@@ -46,9 +36,18 @@ def bless(
     metadata: Store = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Writes the verdict into the export, and returns it with its `path` and `score_by_client`.
+    """Scores an export on validation clients, judges it, and writes the verdict into the export.
 
-    `options` are the fields of `Thresholds`. `metric` is by default the run's.
+    Args:
+        model: One version of an export, or the folder above it for its latest version.
+        data: A folder that `partition` wrote, a coordinator's kit, or a site's state.
+        against: The folder that is served. The export must not be worse than the model there.
+        metric: The metric to judge by. By default it is the run's.
+        metadata: The ML Metadata store that records the verdict. By default it is the export's.
+        **options: The thresholds among the flags of `fedweave bless`, such as `floor=0.8`.
+
+    Returns:
+        The verdict. It has `blessed`, the `checks`, the export's `path`, and `score_by_client`.
     """
     (thresholds,) = parse_options(options, blessing.Thresholds)
     export = Export(Path(model))
@@ -56,55 +55,28 @@ def bless(
     if metric:
         check_choice("metric", metric, METRICS)
     dataset = open_dataset(Path(data), {})
-    task = build_task(dataset.manifest.get("task"), len(dataset.classes))
     numbers, share = _validation_rows(dataset, export)
-    exports = {"candidate": export, **({"served": served} if served else {})}
-    if task.kind == NEXT_TOKEN:
-        metric = metric or main_metric(NEXT_TOKEN)
-        if metric != main_metric(NEXT_TOKEN):
-            raise InputError(
-                "Only bits_per_byte means the same for every tokeniser. Leave out --metric."
-            )
-    metric = resolve_metric(metric or export.manifest.get("metric"), task.kind, task.outputs)
+    metric = stored_task(dataset.manifest).export_metric(metric, export.manifest["metric"])
     thresholds.check_for(metric)
 
-    sources = {name: _sources(own, dataset, served=own is served) for name, own in exports.items()}
-    if dataset.sites:
-        from pipelines.deployment.site_scores import scores_at_sites  # it needs TFF
-
-        scores = scores_at_sites(dataset, exports, sources, metric, numbers, share)
-    else:
-        rivals = {n: _measurer(own, dataset, task, sources[n]) for n, own in exports.items()}
-        rivals["guess"] = _guesser(dataset, task)
-        scores = ExportScores(dataset, task, metric, rivals).collect(numbers, share)
-    found = {dataset.clients[n]["id"]: own for n, own in zip(numbers, scores, strict=True)}
-    found = {client: own for client, own in found.items() if not math.isnan(own["guess"])}
-    if not found:
-        lacks = "both classes" if metric == "auc" else f"the rows for {metric}"
-        raise InputError(
-            f"No validation client of {data} has {lacks}. Pass --metric {main_metric(task.kind)}."
-        )
-    if not all(math.isfinite(score) for own in found.values() for score in own.values()):
-        raise InputError(f"A model predicts NaN or infinity on the rows of {data}.")
-
-    each = {name: [own[name] for own in found.values()] for name in scores[0]}
-    checks = blessing.judge(
-        thresholds, each["candidate"], each["guess"], each.get("served"), metric
-    )
+    exports = [export, served] if served else [export]
+    scores = _scores_by_client(dataset, exports, numbers, share, metric)
+    guess, candidate, *rival = zip(*scores.values(), strict=True)
+    checks = blessing.judge(thresholds, candidate, guess, rival[0] if rival else None, metric)
     verdict = {
         "id": uuid.uuid4().hex,
         "blessed": all(check["passed"] for check in checks),
         "export_sha256": export.digest,
         "dataset_fingerprint": dataset.manifest["fingerprint"],
         "share": share,
-        "clients": len(each["candidate"]),
+        "clients": len(scores),
         "metric": metric,
         "thresholds": vars(thresholds),
         "against": _rival(served) if against else None,
         "checks": checks,
     }
     stored = verdict
-    if any(one and one.manifest.get("privacy") for one in (export, served)):
+    if any(judged.manifest["privacy"] for judged in exports):
         _log.warning(
             "These scores are exact, and ε does not cover them. Only the outcome is saved."
         )
@@ -112,8 +84,42 @@ def bless(
     with open_lineage(store_for(export.path, metadata)) as history:
         record_blessing(history, export, stored, dataset.path)
     blessing.write(export, stored)
-    by_client = {client: own["candidate"] for client, own in found.items()}
+    by_client = dict(zip(scores, candidate, strict=True))
     return {**verdict, "path": str(export.path), "score_by_client": by_client}
+
+
+def _scores_by_client(
+    dataset: Dataset, exports: list[Export], clients: list[int], share: str, metric: str
+) -> dict[str, list[float]]:
+    """Returns each client's scores: the trivial predictor's, and then each export's."""
+    matched = [(export, _sources(export, dataset, export is not exports[0])) for export in exports]
+    if dataset.sites or importlib.util.find_spec("tensorflow_federated"):
+        from pipelines.deployment.export_scores import score_exports
+
+        answers = score_exports(dataset, matched, clients, share)
+    else:
+        answers = [_score_without_tff(dataset, *match, clients, share) for match in matched]
+    scores = {}
+    for number, *by_export in zip(clients, *answers, strict=True):
+        if not math.isnan(guess := float(by_export[-1]["trivial"][metric])):
+            models = (float(answer["model"][metric]) for answer in by_export)
+            scores[dataset.clients[number]["id"]] = [guess, *models]
+    if not scores:
+        lacks = "both classes" if metric == "auc" else f"the rows for {metric}"
+        advice = f"Pass --metric {main_metric(task_kind(dataset.manifest))}."
+        raise InputError(f"No validation client of {dataset.path} has {lacks}. {advice}")
+    if not all(math.isfinite(score) for client in scores.values() for score in client):
+        raise InputError(f"A model predicts NaN or infinity on the rows of {dataset.path}.")
+    return scores
+
+
+def _score_without_tff(
+    dataset: Dataset, export: Export, sources: dict[str, str], clients: list[int], share: str
+) -> list[Any]:
+    """Runs the evaluation's client step directly, on a machine that only deploys."""
+    model = LocalExport(export, dataset, sources)
+    counts, rows = trivial_counts(dataset, model.encoder), (model.rows(n, share) for n in clients)
+    return [score_client(model, counts, model.parameter_spec, part)["scores"] for part in rows]
 
 
 def _rival(served: Export | None) -> dict[str, Any]:
@@ -122,23 +128,22 @@ def _rival(served: Export | None) -> dict[str, Any]:
 
 def _validation_rows(dataset: Dataset, export: Export) -> tuple[list[int], str]:
     """Returns the clients to judge on, and which share of their rows."""
-    if (client := export.manifest.get("client")) is not None:
+    if (client := export.manifest["client"]) is not None:
         if dataset.sites:
             raise InputError("A client's own model is judged at its site. Pass that site's STATE.")
         return _own_rows(dataset, client)
     if held_out := dataset.numbers("validation"):
         return held_out, "main"
-    training = dataset.numbers("anchor", "train")
-    if sharing := [one for one in training if dataset.clients[one]["shares"]["validation"]]:
+    if sharing := [*dataset.ids(("anchor", "train"), "validation").values()]:
         return sharing, "validation"
     raise InputError(f"{dataset.path} has no validation rows. Partition with --validation_clients.")
 
 
 def _own_rows(dataset: Dataset, client: str) -> tuple[list[int], str]:
-    for number, own in enumerate(dataset.clients):
-        if own["id"] == client and own["shares"]["validation"]:
+    for number, entry in enumerate(dataset.clients):
+        if entry["id"] == client and entry["shares"]["validation"]:
             return [number], "validation"
-        if own["id"] == client and own["shares"]["test"]:
+        if entry["id"] == client and entry["shares"]["test"]:
             _log.warning(
                 "This client has no validation share, so it is judged on its test share. "
                 "Partition with --validation_clients 0 to give it one."
@@ -150,54 +155,7 @@ def _own_rows(dataset: Dataset, client: str) -> tuple[list[int], str]:
     )
 
 
-def _guesser(dataset: Dataset, task: Task) -> Measure:
-    """Returns a function that measures the trivial predictor. That of text knows byte counts."""
-    if task.kind != NEXT_TOKEN:
-        counts = dataset.label_counts()
-        return lambda examples: task.measure(examples.labels, task.guess(examples.labels, counts))
-    encoder = WindowEncoder(dataset.features)
-    counts = count_tokens(dataset, encoder)
-
-    def measure(examples: Examples) -> MetricState:
-        _, y = encoder.examples(examples.inputs, examples.labels)
-        return task.measure(y, task.guess(y, counts))
-
-    return measure
-
-
-def _measurer(export: Export, dataset: Dataset, task: Task, sources: dict[str, str]) -> Measure:
-    """Returns a function that measures the export on the dataset's rows. Columns and outputs are
-    matched by name, since the export may come from other data."""
-    manifest, kind = export.manifest, task_kind(dataset.manifest)
-    places = {name: at for at, name in enumerate(dataset.classes)}
-    numbers = np.array([places.get(name, -1) for name in manifest["classes"]])
-    loaded = export.load()
-
-    def measure(examples: Examples) -> MetricState:
-        inputs = {
-            one["input"]: examples.inputs[sources[one["input"]]]
-            if one["input"] in sources
-            else np.full(len(examples.labels), _MISSING[one["type"]])
-            for one in manifest["features"]
-        }
-        output = loaded.signatures["zero_shot"](**inputs)
-        if kind == NEXT_TOKEN:
-            size, tokens = (output[name].numpy().astype(float) for name in ("bytes", "tokens"))
-            bits, correct = (
-                size @ output["bits_per_byte"].numpy(),
-                tokens @ output["accuracy"].numpy(),
-            )
-            return {"bits": bits, "bytes": size.sum(), "tokens": tokens.sum(), "correct": correct}
-        key = "prediction" if kind == "regression" else "probabilities"
-        values = np.zeros([len(examples.labels), len(places)], np.float32)
-        values[:, numbers[numbers >= 0]] = output[key].numpy()[:, numbers >= 0]
-        chosen = {"class_id": numbers[output["class_id"].numpy()]} if kind == CLASSIFICATION else {}
-        return task.measure(examples.labels, {key: values, **chosen})
-
-    return measure
-
-
-def _sources(export: Export, dataset: Dataset, *, served: bool) -> dict[str, str]:
+def _sources(export: Export, dataset: Dataset, served: bool) -> dict[str, str]:
     """Checks that the export fits the dataset, and maps its inputs to the dataset's. Only a served
     model may have an input that the dataset lacks."""
     manifest, kind = export.manifest, task_kind(dataset.manifest)
@@ -206,17 +164,14 @@ def _sources(export: Export, dataset: Dataset, *, served: bool) -> dict[str, str
         raise InputError(
             f"{export.path} is for {task_kind(manifest)}, and {dataset.path} for {kind}. {advice}"
         )
-    absent = sorted({*dataset.classes} - {*manifest["classes"]})
-    if kind == "regression" and absent:
-        raise InputError(f"{export.path} does not predict {absent[0]!r}. {advice}")
-    if len(absent) == len(dataset.classes) and kind != NEXT_TOKEN:
-        raise InputError(f"{export.path} and {dataset.path} have no class in common. {advice}")
+    if reason := stored_task(dataset.manifest).missing_outputs(manifest["classes"]):
+        raise InputError(f"{export.path} {reason}. {advice}")
     offered, sources = {canonical(feature["column"]): feature for feature in dataset.features}, {}
-    for feature in export.manifest["features"]:
-        column, own = feature["column"], offered.get(canonical(feature["column"]))
-        if own and kind_of_feature(own) == kind_of_feature(feature):
-            sources[feature["input"]] = own["input"]
-        elif not own and served and feature["type"] in _MISSING:
+    for feature in manifest["features"]:
+        column, source = feature["column"], offered.get(canonical(feature["column"]))
+        if source and kind_of_feature(source) == kind_of_feature(feature):
+            sources[feature["input"]] = source["input"]
+        elif not source and served and feature["type"] in MISSING_CELLS:
             _log.warning(
                 "%s takes %r, which the data lacks. It is left empty.", export.path, column
             )
@@ -225,6 +180,6 @@ def _sources(export: Export, dataset: Dataset, *, served: bool) -> dict[str, str
             raise InputError(
                 f"{export.path} takes {column!r} ({kind}), which {dataset.path} lacks. {advice}"
             )
-    if manifest.get("dataset_fingerprint") not in (None, dataset.manifest["fingerprint"]):
+    if manifest["dataset_fingerprint"] not in (None, dataset.manifest["fingerprint"]):
         _log.warning("%s comes from another dataset, and may have seen these rows.", export.path)
     return sources

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, logit
 
+from keras_models.adaptation.calibration import Losses, best_temperature
 from keras_models.base.errors import InputError
 from keras_models.tasks.histogram import EDGES, TEMPERATURES, at_or_above
-from keras_models.tasks.metrics import CLASSIFICATION, task_kind
 from pipelines.loading.trained_model import TrainedModel
 
 _FEW_ROWS = 100
@@ -24,49 +24,57 @@ def choose_calibration(
     """Returns the `calibration` of an export's manifest, or None if neither is asked for."""
     if not calibrate and threshold is None:
         return None
-    manifest = model.run.manifest
-    if (kind := task_kind(manifest)) != CLASSIFICATION:
-        raise InputError(f"--calibrate and --threshold are for classes, and this task is {kind}.")
+    manifest, task = model.run.manifest, model.predictor.task
+    if not task.has_classes:
+        raise InputError(
+            f"--calibrate and --threshold are for classes, and this task is {task.kind}."
+        )
     if threshold is not None and (classes := len(manifest["classes"])) != 2:
         raise InputError(f"--threshold needs two classes, not {classes:,}. Leave it out.")
-    found: dict[str, Any] = {"temperature": None, "threshold": _share(threshold)}
-    rule = None if found["threshold"] or threshold is None else str(threshold)
+    chosen: dict[str, Any] = {"temperature": None, "threshold": _share(threshold)}
+    rule = None if chosen["threshold"] or threshold is None else str(threshold)
     if not calibrate and not rule:
-        return found
+        return chosen
     sums = _validation_sums(model, summary)
     histogram = np.array(sums["histogram"])
-    found |= {"rule": rule, "validation_rows": round(histogram.sum())}
+    chosen |= {"rule": rule, "validation_rows": round(histogram.sum())}
     if calibrate:
-        found["temperature"] = best_temperature(sums["log_loss_by_temperature"])
-        _log.info("The temperature is %.3g.", found["temperature"])
+        chosen["temperature"] = _temperature(
+            Losses(histogram.sum(), sums["log_loss_by_temperature"])
+        )
+        _log.info("The temperature is %.3g.", chosen["temperature"])
     if rule:
         edge, recall, specificity = best_threshold(histogram, rule)
-        found["threshold"] = float(expit(logit(edge) / (found["temperature"] or 1)))
+        chosen["threshold"] = float(expit(logit(edge) / (chosen["temperature"] or 1)))
         _log.info(
             "The answer is %r from a probability of %.3g. On validation data, that has a recall of "
             "%.1f%% and a specificity of %.1f%%.",
             manifest["classes"][1],
-            found["threshold"],
+            chosen["threshold"],
             100 * recall,
             100 * specificity,
         )
-    if found["validation_rows"] < _FEW_ROWS:
-        _log.warning("That rests on only %d validation rows.", found["validation_rows"])
-    return found
+    if chosen["validation_rows"] < _FEW_ROWS:
+        _log.warning("That was chosen on only %d validation rows.", chosen["validation_rows"])
+    return chosen
 
 
-def best_temperature(losses: list[float]) -> float:
-    if not 0 < (at := int(np.argmin(losses))) < len(losses) - 1:
+def _temperature(losses: Losses) -> float:
+    temperature = best_temperature(TEMPERATURES, losses)
+    if temperature in (TEMPERATURES[0], TEMPERATURES[-1]):
         raise InputError(
             f"No temperature from {TEMPERATURES[0]:g} to {TEMPERATURES[-1]:g} fits the validation "
             "rows: the model gets all of them right, or is no better than a guess. Leave out "
             "--calibrate."
         )
-    return float(TEMPERATURES[at])
+    return temperature
 
 
 def best_threshold(histogram: np.ndarray, rule: str) -> tuple[float, float, float]:
-    """Returns the threshold, its recall and its specificity. Of equals, the nearest to a half."""
+    """Returns the best threshold under `rule`, with its recall and its specificity.
+
+    Of equally good thresholds it takes the one nearest to 0.5.
+    """
     negatives, positives = histogram.sum(axis=1)
     if not negatives or not positives:
         raise InputError("The validation rows have only one class. Give --threshold a number.")
@@ -92,8 +100,8 @@ def best_threshold(histogram: np.ndarray, rule: str) -> tuple[float, float, floa
             f"macro_f1, or a goal such as recall=0.9 or specificity=0.9, not {rule!r}."
         )
     best = np.flatnonzero(scores[rule] >= scores[rule].max() - 1e-12)
-    at = best[np.argmin(abs(EDGES[best] - 0.5))]
-    return float(EDGES[at]), float(recall[at]), float(specificity[at])
+    edge = best[np.argmin(abs(EDGES[best] - 0.5))]
+    return float(EDGES[edge]), float(recall[edge]), float(specificity[edge])
 
 
 def _share(value: str | float | None) -> float | None:
@@ -109,12 +117,12 @@ def _validation_sums(model: TrainedModel, summary: dict[str, Any] | None) -> dic
             f"Round {model.round} of {model.run.path} has not been scored. Run `fedweave evaluate` "
             "first. In place of --best, train with --patience."
         )
-    found = summary.get("validation") or {}
-    found = found.get("prototypes", {}).get(model.prototype, found)
-    if "calibration" not in found:
+    scores = summary.get("validation") or {}
+    scores = scores.get("prototypes", {}).get(model.prototype, scores)
+    if "calibration" not in scores:
         raise InputError(
-            f"{model.run.path} has no sums for calibration. A run gets them from validation rows, "
-            "with at most 1,000 clients and without privacy or real sites, and an older one from "
-            "`fedweave evaluate`."
+            f"{model.run.path} has no sums for calibration. They need validation rows, at most "
+            "1,000 clients, and a run without privacy or real sites. If it is such a run, run "
+            "`fedweave evaluate` first."
         )
-    return found["calibration"]
+    return scores["calibration"]

@@ -1,308 +1,242 @@
-"""Which rows each protocol scores, and how they are predicted."""
+"""The evaluator, which decides which rows each protocol scores. It knows no predictor by name."""
 
-import abc
+import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tree
 
-from keras_models.base.errors import check_choice
-from keras_models.experts.budgets import Budgets
-from keras_models.personalized.parts import PersonalModels, client_state
-from keras_models.predictors.adapted import Adapted, trained_spec, with_adaptation
-from keras_models.predictors.base import Parameters, Predictor
-from keras_models.predictors.gated import new_gate
-from keras_models.predictors.registry import Prototypes, build_predictor
-from keras_models.tasks.base import Task
+from keras_models.predictor_registry import build_predictor
+from keras_models.predictors.adapted import Adapted
+from keras_models.predictors.base import Parameters, Predictor, RunModel, with_fixed
 from pipelines.clients.store import state_handle
 from pipelines.evaluation import scores
-from pipelines.evaluation.adaptation import AdaptedSnapshot, adapted_snapshot
 from pipelines.evaluation.scores import Scores
 from pipelines.loading.server_data import ServerData
-from pipelines.runs.adaptations import Fitted
+from pipelines.runs.adaptations import Fitted, load_adaptation, save_adaptation
 from pipelines.runs.checkpoint import Snapshot
 from pipelines.runs.run import Run
 from tff_algos import runtime
-from tff_algos.adaptation.fitting import AdaptationFitter, FittingClients
-from tff_algos.analytics import dispatch
-from tff_algos.analytics.evaluation import (
-    BINNED,
-    build_evaluation,
-    build_gated_evaluation,
-    build_measurement,
-    build_personal_evaluation,
-)
+from tff_algos.analytics import evaluation
+from tff_algos.analytics.adaptation import AdaptationFitter, FittingClients
 from tff_algos.runtime import ClientHandle
 
 Rows = dict[int, ClientHandle]  # by client
-named_predictor = runtime.rebuildable(build_predictor)  # which a real site can build too
-_build_fitter = runtime.rebuildable(AdaptationFitter)
+named_predictor = runtime.registered(build_predictor)  # a real site can build it too
 
 
-class Evaluator(abc.ABC):
-    parameter_spec: Parameters
-    task: Task
+@runtime.registered
+def _prototype(predictor: Predictor, name: str) -> Predictor:
+    """Returns a prototype's predictor as a new object, by which a site can name it."""
+    return copy.copy(predictor.models(predictor.stored_spec)[name].predictor)
 
-    def __init__(self, server: ServerData) -> None:
-        self._server = server
+
+class Evaluator:
+    """Scores a run's predictor on the clients' rows and on the server's.
+
+    A run with prototypes gets the mean over them, with each one's figures under `prototypes`.
+
+    Args:
+        server: The dataset, and the server's own rows.
+        predictor: Any predictor. For real sites it must come from `named_predictor`.
+        secure_sum: Whether sums over clients are secure sums.
+    """
+
+    def __init__(
+        self, server: ServerData, predictor: Predictor, *, secure_sum: bool = False
+    ) -> None:
+        self.server, self.predictor, self.secure_sum = server, predictor, secure_sum
+        self.task, self.parameter_spec = predictor.task, predictor.stored_spec
         self._dataset = server.dataset
-        self._training = server.dataset.numbers("anchor", "train")
-        self.clients = len(server.dataset.clients)
-        self._label_counts = server.label_counts()
-
-    @abc.abstractmethod
-    def score(self, protocol: str, snapshot: Snapshot, detailed: bool = False) -> Scores:
-        """`detailed` adds each client's intervals, and the sums for calibration."""
-
-    @abc.abstractmethod
-    def validate(self, snapshot: Snapshot, detailed: bool = False) -> Scores | None: ...
-
-    def adapted(self, run: Run, snapshot: Snapshot) -> AdaptedSnapshot:
-        """Returns the snapshot with what `--adapt` fits to it, and the report of that choice.
-        Without this step, a snapshot is scored as if "none" had been chosen."""
-        return snapshot, None
+        self._remote = bool(self._dataset.sites)
+        # In a simulation a secure sum would hide nothing, and would rule out blocks of clients.
+        self._secure = secure_sum and self._remote
+        self._ids = [client["id"] for client in self._dataset.clients]
+        self._training = self._dataset.numbers("anchor", "train")
+        self._computation = functools.cache(functools.partial(_build, server.label_counts()))
+        self._fitter = functools.cache(functools.partial(AdaptationFitter, secure_sum=secure_sum))
+        self._prototype = functools.cache(functools.partial(_prototype, predictor))
+        predictor.check_clients(self._ids)
 
     def protocols(self) -> list[str]:
-        """Lists the protocols that this dataset has rows for."""
-        own = self._rows(self._training, "test")
-        rows = {
-            "unseen_clients": self._rows(self._dataset.numbers("unseen")),
-            "own_test": own,
-            "global_test": own or self._dataset.pools["global_test"]["parts"],
-        }
-        return [protocol for protocol, found in rows.items() if found]
+        """Lists the protocols that this dataset has rows for, and the predictor a model for."""
+        own_test = self._rows(self._training, "test")
+        rows: dict[str, Any] = {"own_test": own_test}
+        if self.predictor.has_shared_model:
+            unseen = self._rows(self._dataset.numbers("unseen"))
+            global_test = own_test or self._dataset.pools["global_test"]["parts"]
+            rows = {"unseen_clients": unseen, **rows, "global_test": global_test}
+        return [protocol for protocol in rows if rows[protocol]]
 
     @functools.cached_property
-    def validation_rows(self) -> Rows:
-        held_out = self._rows(self._dataset.numbers("validation"))
-        return held_out or self._rows(self._training, "validation")
+    def validation_rows(self) -> dict[int, Any]:
+        """The validation clients' rows, or else the shares that training clients set aside."""
+        held_out = self._dataset.numbers("validation") if self.predictor.has_shared_model else []
+        return self._rows(held_out) or self._rows(self._training, "validation")
 
-    def _rows(self, numbers: list[int], share: str = "main") -> Rows:
+    def score(self, protocol: str, snapshot: Snapshot, detailed: bool = False) -> Scores:
+        """Scores a snapshot under one of `protocols()`. It returns {} if no client answers.
+
+        `detailed` adds each client's intervals, and the sums for calibration.
+        """
+        if protocol == "unseen_clients":
+            return self._by_client(snapshot, self._rows(self._dataset.numbers("unseen")), detailed)
+        if protocol == "global_test":
+            parts = self.server.parts("global_test")
+            return self.at_server(snapshot.parameters, parts) if parts else self._pooled(snapshot)
+
+        def own_test(model: RunModel) -> Scores:
+            rows = self._rows(model.clients or self._training, "test")
+            return self._score_clients(model, snapshot, rows, detailed)
+
+        return self._over_models(snapshot.parameters, own_test, by_client=True)
+
+    def validate(self, snapshot: Snapshot, detailed: bool = False) -> Scores | None:
+        """Scores a snapshot on the validation rows, or returns None if there are none."""
+        rows = self.validation_rows
+        return self._by_client(snapshot, rows, detailed) if rows else None
+
+    def on_training_rows(self, snapshot: Snapshot, clients: list[int] | None = None) -> Scores:
+        """Scores these clients, by default all that train, on the rows that they train on."""
+        return self._by_client(snapshot, self._rows(clients or self._training), False)
+
+    def at_server(self, parameters: Parameters, parts: Sequence[Callable[[], Any]]) -> Scores:
+        """Scores the server's own rows, given a loader for each part.
+
+        They belong to no single client, so each is predicted alone, as by `serving_default`.
+        """
+
+        def score(model: RunModel) -> Scores:
+            measure = self._computation(evaluation.build_measurement, model.predictor)
+            jobs = [(load,) for load in parts]
+            results = runtime.server_map(lambda load: measure(model.parameters, load()), jobs)
+            ranked = [result.pop("ranked") for result in results]
+            sums = tree.map_structure(lambda *values: np.sum(values, axis=0), *results)
+            return scores.pooled(self.task, {**sums, "ranked": ranked}, self._dataset.classes)
+
+        return self._over_models(parameters, score)
+
+    def adapted(self, run: Run, snapshot: Snapshot) -> tuple[Snapshot, dict[str, Any] | None]:
+        """Returns the snapshot with what `--adapt` fits to it, and the report of that choice.
+
+        The fit is made once for each set of weights, and kept in the run. Without this step, a
+        snapshot is scored as if "none" had been chosen.
+        """
+        fits: dict[str | None, Fitted] = {}
+        for name, (predictor, parameters, _) in self._models(snapshot.parameters).items():
+            if not (isinstance(predictor, Adapted) and predictor.needs_fitting):
+                continue
+            fitted = load_adaptation(run.path, parameters.model, predictor.unfitted)
+            if not fitted and (fitted := self._fit(run, predictor, snapshot, parameters)):
+                save_adaptation(run.path, parameters.model, fitted)
+            if fitted:
+                fits[name] = fitted
+        if not fits:
+            return snapshot, None
+        reports = {name: fitted.report for name, fitted in fits.items()}
+        adaptations = {name: fitted.adaptation for name, fitted in fits.items()}
+        parameters = with_fixed(snapshot.parameters, adaptations=adaptations)
+        return snapshot._replace(parameters=parameters), reports.get(None, {"prototypes": reports})
+
+    def _fit(
+        self, run: Run, predictor: Adapted, snapshot: Snapshot, parameters: Parameters
+    ) -> Fitted | None:
+        if run.ledger():  # exact statistics would reach the export of a private run
+            return None
+        clients = FittingClients(
+            training=[*self._rows(self._training).values()],
+            validation=[*self._rows(self._dataset.numbers("validation")).values()],
+            validation_shares=[*self._rows(self._training, "validation").values()],
+        )
+        fitter = self._fitter(predictor, run.manifest["options"]["metric"])
+        return Fitted(*fitter.fit(parameters, clients))
+
+    def _models(self, parameters: Parameters) -> dict[str | None, RunModel]:
+        """Returns the run's models, each with the adaptation that `adapted` has added for it."""
+        fixed = dict(parameters.fixed)
+        adaptations, models = fixed.pop("adaptations", {}), {}
+        for name, model in self.predictor.models(parameters._replace(fixed=fixed)).items():
+            predictor = self._prototype(name) if name else model.predictor
+            fitted = {"adaptation": adaptations[name]} if name in adaptations else {}
+            models[name] = RunModel(
+                predictor, with_fixed(model.parameters, **fitted), model.clients
+            )
+        return models
+
+    def _over_models(
+        self, parameters: Parameters, score: Callable[[RunModel], Scores], by_client: bool = False
+    ) -> Scores:
+        by_name = {name: score(model) for name, model in self._models(parameters).items()}
+        if None in by_name:
+            return by_name[None]
+        return scores.over_prototypes(self.task, by_name, by_client=by_client)
+
+    def _by_client(self, snapshot: Snapshot, rows: Rows, detailed: bool) -> Scores:
+        score = functools.partial(
+            self._score_clients, snapshot=snapshot, rows=rows, detailed=detailed
+        )
+        return self._over_models(snapshot.parameters, score)
+
+    def _score_clients(
+        self, model: RunModel, snapshot: Snapshot, rows: Rows, detailed: bool
+    ) -> Scores:
+        if not rows:
+            return {}
+        predictor, (stored, saved) = model.predictor, snapshot
+        arguments = [[*rows.values()]]
+        if predictor.state_spec:
+            state_of = functools.partial(predictor.client_state, stored)
+            arguments.append([state_of(n, self._ids[n], state_handle(saved, n)) for n in rows])
+        evaluate = self._computation(
+            evaluation.build_evaluation,
+            predictor,
+            with_state=bool(predictor.state_spec),
+            detailed=detailed,
+            remote=self._remote,
+            secure_sum=self._secure,
+        )
+        result = dict(evaluate(model.parameters, *arguments))
+        if self._remote:  # sites send zeros in its place
+            result.pop("calibration", None)
+        ids = [self._ids[number] for number in rows]
+        figures = scores.by_client(self.task, result, ids, self._dataset.classes)
+        if figures and not predictor.has_shared_model:
+            figures["untrained_clients"] = len(rows.keys() - saved.entries.keys())
+        return figures
+
+    def _pooled(self, snapshot: Snapshot) -> Scores:
+        """Scores the training clients' test shares as one set of rows."""
+
+        def score(model: RunModel) -> Scores:
+            build = evaluation.build_pooled_evaluation
+            evaluate = self._computation(build, model.predictor, secure_sum=self._secure)
+            shares = self._rows(self._training, "test")
+            result = dict(evaluate(model.parameters, [*shares.values()]))
+            if self._remote:  # sites send zeros in its place
+                result["binned"] = tree.map_structure(lambda sums: sums * np.nan, result["binned"])
+            return scores.pooled(self.task, result, self._dataset.classes)
+
+        return self._over_models(snapshot.parameters, score)
+
+    def _rows(self, numbers: Sequence[int], share: str = "main") -> Rows:
         return {
             number: ClientHandle(number, "rows", share)
             for number in numbers
             if self._dataset.clients[number]["shares"][share]
         }
 
-    def _by_client(self, clients: Rows, each: list[Any], sums: Any) -> Scores:
-        """Leaves out the clients that are missing, and returns no scores if all are."""
-        names = [self._dataset.clients[number]["id"] for number in clients]
-        by_name = {name: own for name, own in zip(names, each, strict=True) if own}
-        if self._dataset.sites:  # they withhold it
-            sums.pop("calibration", None)
-        return by_name and scores.by_client(self.task, by_name, sums, self._dataset.classes)
+
+def _build(
+    label_counts: np.ndarray, builder: Callable[..., Any], predictor: Predictor, **options: bool
+) -> Any:
+    return builder(predictor, label_counts, **options)
 
 
-class SharedEvaluator(Evaluator):
-    def __init__(
-        self, server: ServerData, predictor: Predictor, owners: list[int] | None = None
-    ) -> None:
-        """`owners` are the training clients that use this model; by default all."""
-        super().__init__(server)
-        self.predictor, self.parameter_spec = predictor, trained_spec(predictor)
-        self.own_tests = self._rows(owners or self._training, "test")
-        self.task = predictor.network.task
-        given = predictor, self._label_counts
-        self._evaluation = functools.cache(functools.partial(build_evaluation, *given))
-        self._client_evaluation: Callable[..., Any]
-        self._client_evaluation = functools.partial(self._evaluation, zero_shot=True)
-        # In a simulation nothing travels, and one graph for all experts is faster.
-        if self._dataset.sites and dispatch.can_dispatch(predictor):
-            build = functools.partial(dispatch.build_dispatched_evaluation, *given)
-            self._client_evaluation = functools.cache(build)
-        self._measurement = functools.cache(functools.partial(build_measurement, *given))
-        self._fitter = functools.cache(_build_fitter)
-        for name in Budgets(predictor.budgets).named:
-            check_choice("client in --budgets:", name, [own["id"] for own in self._dataset.clients])
-
-    def adapted(self, run: Run, snapshot: Snapshot) -> AdaptedSnapshot:
-        if not isinstance(self.predictor, Adapted):
-            return snapshot, None
-        clients = FittingClients(
-            training=[*self._rows(self._training).values()],
-            validation=[*self._rows(self._dataset.numbers("validation")).values()],
-            validation_shares=[*self._rows(self._training, "validation").values()],
-        )
-
-        def fit(parameters: Parameters) -> Fitted:
-            fitter = self._fitter(self.predictor, run.manifest["options"]["metric"])
-            return fitter.fit(parameters, clients)
-
-        # Exact statistics would reach the export, so a private run fits only through its ledger.
-        return adapted_snapshot(run, snapshot, self.predictor, None if run.ledger() else fit)
-
-    def score(self, protocol: str, snapshot: Snapshot, detailed: bool = False) -> Scores:
-        if protocol == "global_test":
-            if parts := self._server.parts("global_test"):
-                return self.at_server(snapshot.parameters, parts)
-            shares = [*self._rows(self._training, "test").values()]
-            evaluate = self._evaluation(zero_shot=False)
-            ranked, states = evaluate(self._complete(snapshot.parameters), shares)
-            for own in states.values() if self._dataset.sites else ():
-                own.update({name: own[name] * np.nan for name in own.keys() & BINNED})
-            ranked = [own for own in ranked if own]
-            return scores.pooled(self.task, ranked, states, self._dataset.classes) if ranked else {}
-        if protocol == "own_test":
-            return self._zero_shot(snapshot, self.own_tests, detailed)
-        return self._zero_shot(snapshot, self._rows(self._dataset.numbers("unseen")), detailed)
-
-    def validate(self, snapshot: Snapshot, detailed: bool = False) -> Scores | None:
-        return (
-            self._zero_shot(snapshot, self.validation_rows, detailed)
-            if self.validation_rows
-            else None
-        )
-
-    def at_server(self, parameters: Parameters, parts: list[Any]) -> Scores:
-        """Scores the server's own rows, given a loader for each part. They are no one client's, so
-        each is predicted alone, as by `serving_default`."""
-        measure, parameters = self._measurement(zero_shot=False), self._complete(parameters)
-        found = runtime.server_map(lambda load: measure(parameters, load()), [*zip(parts)])
-        ranked, each = zip(*found, strict=True)
-        states = tree.map_structure(lambda *values: np.sum(values, axis=0), *each)
-        return scores.pooled(self.task, ranked, states, self._dataset.classes)
-
-    def on_training_rows(self, snapshot: Snapshot, clients: list[int] | None = None) -> Scores:
-        return self._zero_shot(snapshot, self._rows(clients or self._training))
-
-    def _zero_shot(self, snapshot: Snapshot, clients: Rows, detailed: bool = False) -> Scores:
-        evaluate = self._client_evaluation(detailed=detailed)
-        parameters = self._complete(snapshot.parameters)
-        if not self.predictor.budgets:
-            return self._by_client(clients, *evaluate(parameters, list(clients.values())))
-        found, sums = dict[int, Any](), []
-        for budget, numbers in self._by_budget(clients).items():
-            within = parameters._replace(fixed={**parameters.fixed, "budget": np.int64(budget)})
-            each, own = evaluate(within, [clients[number] for number in numbers])
-            found |= dict(zip(numbers, each, strict=True))
-            sums.append(own)
-        total = tree.map_structure(lambda *values: np.sum(values, axis=0), *sums)
-        return self._by_client(clients, [found[number] for number in clients], total)
-
-    def _by_budget(self, clients: Rows) -> dict[int, list[int]]:
-        budgets, ids = Budgets(self.predictor.budgets), [c["id"] for c in self._dataset.clients]
-        by_budget: dict[int, list[int]] = {}
-        for number in clients:
-            by_budget.setdefault(budgets.of(number, ids[number]), []).append(number)
-        return by_budget
-
-    def _complete(self, parameters: Parameters) -> Parameters:
-        if not isinstance(self.predictor, Adapted):
-            return parameters
-        return with_adaptation(parameters, parameters.fixed.get("adaptation", self.predictor.none))
+def evaluator_for(server: ServerData, spec: dict[str, Any], secure_sum: bool = False) -> Evaluator:
+    """Returns the evaluator of the predictor that `spec` describes."""
+    return Evaluator(server, named_predictor(spec), secure_sum=secure_sum)
 
 
-class GatedEvaluator(SharedEvaluator):
-    """Scores a client that has trained with its own gate, and any other with the server's."""
-
-    def __init__(self, server: ServerData, predictor: Predictor, experts: int) -> None:
-        super().__init__(server, predictor)
-        self._untrained = new_gate(predictor.network, experts)
-        self._evaluate = functools.cache(
-            functools.partial(build_gated_evaluation, predictor, self._label_counts)
-        )
-
-    def _zero_shot(self, snapshot: Snapshot, clients: Rows, detailed: bool = False) -> Scores:
-        parameters, states = snapshot
-        gates = [state_handle(states, number) or self._untrained for number in clients]
-        evaluate = self._evaluate(detailed=detailed)
-        found = evaluate(self._complete(parameters), list(clients.values()), gates)
-        return self._by_client(clients, *found)
-
-
-class PrototypeEvaluator(Evaluator):
-    """Averages over prototypes, with each one's figures under `prototypes`. Under `own_test` each
-    client uses the model of its own prototype, and the mean is over clients."""
-
-    def __init__(self, server: ServerData, predictors: Prototypes, spec: dict[str, Any]) -> None:
-        super().__init__(server)
-        self._each = {
-            name: SharedEvaluator(server, predictor, spec["members"][name]["clients"])
-            for name, predictor in predictors.items()
-        }
-        self.task = next(iter(predictors.values())).network.task
-        models = {name: own.parameter_spec.model for name, own in self._each.items()}
-        self.parameter_spec = next(iter(self._each.values())).parameter_spec._replace(model=models)
-
-    def adapted(self, run: Run, snapshot: Snapshot) -> AdaptedSnapshot:
-        found = {n: own.adapted(run, _of_prototype(snapshot, n)) for n, own in self._each.items()}
-        reports = {name: report for name, (_, report) in found.items() if report}
-        if not reports:
-            return snapshot, None
-        each = {name: found[name][0].parameters.fixed["adaptation"] for name in reports}
-        fixed = {**snapshot.parameters.fixed, "adaptations": each}
-        parameters = snapshot.parameters._replace(fixed=fixed)
-        return snapshot._replace(parameters=parameters), {"prototypes": reports}
-
-    def score(self, protocol: str, snapshot: Snapshot, detailed: bool = False) -> Scores:
-        found = {
-            name: own.score(protocol, _of_prototype(snapshot, name), detailed)
-            for name, own in self._each.items()
-            if protocol != "own_test" or own.own_tests
-        }
-        return scores.over_prototypes(self.task, found, by_client=protocol == "own_test")
-
-    def validate(self, snapshot: Snapshot, detailed: bool = False) -> Scores | None:
-        found: dict[str, Any] = {
-            name: own.validate(_of_prototype(snapshot, name), detailed)
-            for name, own in self._each.items()
-        }
-        if not self.validation_rows:
-            return None
-        return scores.over_prototypes(self.task, found, by_client=False)
-
-
-def _of_prototype(snapshot: Snapshot, name: str) -> Snapshot:
-    models, fixed = snapshot.parameters
-    own = Parameters(models[name], {k: v for k, v in fixed.items() if k != "adaptations"})
-    if name in fixed.get("adaptations", {}):
-        own = with_adaptation(own, fixed["adaptations"][name])
-    return snapshot._replace(parameters=own)
-
-
-class PersonalEvaluator(Evaluator):
-    """Scores each training client with its own model. A client that is held out has none."""
-
-    def __init__(self, server: ServerData, models: PersonalModels, spec: dict[str, Any]) -> None:
-        super().__init__(server)
-        self.parameter_spec = Parameters(models.server_spec, {"starts": models.starts})
-        self.validation_rows = self._rows(self._training, "validation")
-        self.task = models.network.task
-        self._architectures = dict(spec["clients"].values())
-        self._evaluate = functools.cache(
-            functools.partial(build_personal_evaluation, models, self._label_counts)
-        )
-
-    def protocols(self) -> list[str]:
-        return [protocol for protocol in super().protocols() if protocol == "own_test"]
-
-    def score(self, protocol: str, snapshot: Snapshot, detailed: bool = False) -> Scores:
-        return self._own(snapshot, self._rows(self._training, "test"), detailed)
-
-    def validate(self, snapshot: Snapshot, detailed: bool = False) -> Scores | None:
-        return self._own(snapshot, self.validation_rows, detailed) if self.validation_rows else None
-
-    def _own(self, snapshot: Snapshot, clients: Rows, detailed: bool) -> Scores:
-        (model, fixed), states = snapshot
-
-        indices = {number: self._architectures[number] for number in clients}
-        own = [
-            state_handle(states, number) or client_state(index, fixed["starts"][index])
-            for number, index in indices.items()
-        ]
-        evaluate = self._evaluate(detailed=detailed)
-        found = self._by_client(clients, *evaluate(model, list(clients.values()), own))
-        return found and {**found, "untrained_clients": len(clients.keys() - states.entries.keys())}
-
-
-def evaluator_for(server: ServerData, spec: dict[str, Any]) -> Evaluator:
-    models = named_predictor(spec)
-    if isinstance(models, Predictor):
-        if "gates" in spec:
-            return GatedEvaluator(server, models, spec["members"])
-        return SharedEvaluator(server, models)
-    if isinstance(models, PersonalModels):
-        return PersonalEvaluator(server, models, spec)
-    return PrototypeEvaluator(server, models, spec)
+SharedEvaluator = PrototypeEvaluator = PersonalEvaluator = Evaluator  # TRANSITION

@@ -6,83 +6,153 @@ from typing import Any
 
 import numpy as np
 
+from keras_models.predictors.scoring import JACKKNIFE_GROUPS
 from keras_models.tasks.base import RANKED, Task
 from keras_models.tasks.metrics import (
     BY_CLASS,
     ENOUGH_OF_A_CLASS,
-    METRICS,
-    TASK_METRICS,
     counted_clients,
     main_metric,
     worst_tenth,
 )
-from pipelines.evaluation.client_intervals import client_interval
+from keras_models.tasks.registry import METRICS
 
 Scores = dict[str, Any]
 _COUNTS = ("examples", "confusion")
+_Z = 1.959964  # for a 95% interval
 
 
-def pooled(task: Task, ranked: Sequence[Any], states: Any, names: Sequence[str]) -> Scores:
-    """Scores all rows together. `names` are those of the task's outputs.
+def pooled(task: Task, result: Mapping[str, Any], names: Sequence[str]) -> Scores:
+    """Scores the rows of all clients together, or returns no scores if no client answered.
 
-    A client that did not answer has None in `ranked`. Where clients withhold their rows from it,
-    the AUC is None.
+    `result` is that of `build_pooled_evaluation`, and `names` are those of the task's outputs. The
+    AUC is None where clients withhold their rows.
     """
-    if not (ranked := [part for part in ranked if part is not None]):
-        return _no_scores(task)
+    if not (ranked := [part for part in result["ranked"] if part is not None]):
+        return {}
 
     def finish(who: str) -> Scores:
+        state = {**result["states"][who], **result["binned"][who]}
         rows = np.concatenate([part[who] for part in ranked])
-        return plain(
-            task.scores({**states[who], **({RANKED: rows} if rows.ndim > 1 else {})}), names
-        )
+        return _plain(task.scores(state | ({RANKED: rows} if rows.ndim > 1 else {})), names)
 
-    return _with_counts(finish("model"), finish("trivial"), states["model"])
+    return _with_counts(finish("model"), finish("trivial"), result["states"]["model"])
 
 
-def by_client(task: Task, clients: Mapping[str, Any], sums: Any, names: Sequence[str]) -> Scores:
-    """Returns the unweighted mean over the clients that answered, and the figures of each."""
-    if not (clients := {name: own for name, own in clients.items() if own is not None}):
-        return {**_no_scores(task), **_client_figures(task, {})}
-    first = next(iter(clients.values()))
-    each, guessed = (
-        {name: _of_client(own[who], own["counts"]) for name, own in clients.items()}
+def by_client(
+    task: Task, result: Mapping[str, Any], ids: Sequence[Any], names: Sequence[str]
+) -> Scores:
+    """Returns the unweighted mean over the clients that answered, and the figures of each.
+
+    `result` is that of `build_evaluation` for the clients with these `ids`, and `names` are those
+    of the task's outputs. If no client answered, there are no scores.
+    """
+    answers = {id: answer for id, answer in zip(ids, result["scores"], strict=True) if answer}
+    if not answers:
+        return {}
+    first, sums = next(iter(answers.values())), result["sums"]
+    clients, guessed = (
+        {id: _of_client(answer[who], answer["counts"]) for id, answer in answers.items()}
         for who in ("model", "trivial")
     )
     means, trivial = (
-        {metric: _mean(counted_clients(own, metric).values()) for metric in first["model"]}
-        for own in (each, guessed)
+        {metric: _mean(counted_clients(figures, metric).values()) for metric in first["model"]}
+        for figures in (clients, guessed)
     )
     with np.errstate(invalid="ignore"):  # where no client has the class
-        by_output = {name: np.divide(*own) for name, own in sums.items() if "_by_" in name}
-    found = _with_counts({**means, **plain(by_output, names)}, trivial, sums)
-    found.update(_client_figures(task, each))
-    for name, own in each.items() if "errors" in first else ():
-        errors = plain(clients[name]["errors"])
-        own["intervals"] = {key: client_interval(key, own, error) for key, error in errors.items()}
-    if "calibration" in sums:
-        found["calibration"] = _calibration(sums)
+        by_output = {name: np.divide(*pair) for name, pair in sums.items() if "_by_" in name}
+    scores = _with_counts({**means, **_plain(by_output, names)}, trivial, sums)
+    scores.update(_client_figures(task, clients))
+    for id, client in clients.items() if "errors" in first else ():
+        errors = _plain(answers[id]["errors"]).items()
+        client["intervals"] = {name: client_interval(name, client, error) for name, error in errors}
+    if calibration := result.get("calibration"):
+        losses = calibration["log_loss_by_temperature"] / max(sums["examples"], 1)
+        histogram = calibration["histogram"].tolist()
+        scores["calibration"] = {"histogram": histogram, "log_loss_by_temperature": losses.tolist()}
     if "rows_by_expert" in first:
-        found["rows_by_expert"] = {n: own["rows_by_expert"].tolist() for n, own in clients.items()}
+        scores["rows_by_expert"] = {id: answers[id]["rows_by_expert"].tolist() for id in answers}
     if "shared_weight" in first:
-        weights = {name: float(own["shared_weight"]) for name, own in clients.items()}
-        found.update(shared_weight=_mean(weights.values()), shared_weight_by_client=weights)
-    return found
+        weights = {id: float(answer["shared_weight"]) for id, answer in answers.items()}
+        scores.update(shared_weight=_mean(weights.values()), shared_weight_by_client=weights)
+    return scores
+
+
+def over_prototypes(task: Task, by_prototype: dict[Any, Scores], *, by_client: bool) -> Scores:
+    """Averages the prototypes' scores, and lists each one's under `prototypes`.
+
+    With `by_client`, each was scored on its own clients, and counts once for each of them.
+    """
+    if not (by_prototype := {name: scores for name, scores in by_prototype.items() if scores}):
+        return {}
+    parts, metric = [*by_prototype.values()], main_metric(task.kind)
+    not_averaged = (*_COUNTS, "clients", f"{metric}_by_client")
+    figures = [
+        {name: value for name, value in scores.items() if name not in not_averaged}
+        for scores in parts
+        for _ in range(len(scores["clients"]) if by_client else 1)
+    ]
+    examples = sum(scores["examples"] for scores in (parts if by_client else parts[:1]))
+    total = {**mean(figures), "examples": examples}
+    if "clients" in parts[0]:
+        groups = [scores["clients"] for scores in parts]
+        clients = {id: group[id] for group in groups for id in group} if by_client else mean(groups)
+        total.update(_client_figures(task, clients))
+    main = {name: scores[metric] for name, scores in by_prototype.items()}
+    return {**total, f"{metric}_by_prototype": main, "prototypes": by_prototype}
+
+
+def mean(values: Sequence[Any]) -> Any:
+    """Averages structures of scores, entry by entry, over those in which the entry is defined."""
+    first, *others = [value for value in values if value is not None] or [None]
+    if all(other == first for other in others):  # such as counts and flags
+        return first
+    if isinstance(first, dict):
+        return {name: mean([scores.get(name) for scores in (first, *others)]) for name in first}
+    if isinstance(first, list):
+        return [mean(entries) for entries in zip(first, *others, strict=True)]
+    return _mean([first, *others])
+
+
+def client_interval(metric: str, client: Scores, error: float | None) -> list[float] | None:
+    """Returns a 95% interval for one client's score, given its standard error.
+
+    The interval lies within the metric's range. It is None if the rows are too few.
+    """
+    from scipy.special import stdtrit  # here, so that the first round does not wait for it
+
+    score, rows = client[metric], client["examples"]
+    if score is None or error is None or rows < 2:
+        return None
+    low, high = METRICS[metric].bounds
+    half = float(stdtrit(min(rows, JACKKNIFE_GROUPS) - 1, 0.975)) * error
+    if (low, high) == (0, 1):
+        if metric == "accuracy" and "rarest_class" in client:  # a plain share of the rows
+            return _wilson(score, rows)
+        if error > 1e-9 and 0 < score < 1:  # as many rows as would give a share this error
+            return _wilson(score, score * (1 - score) * (_Z / half) ** 2)
+        deciding_rows: Any = client.get("rarest_class", rows) if metric in BY_CLASS else rows
+        return _wilson(score, max(deciding_rows, 1))
+    # An error is skewed away from its bound, so the interval is symmetric in its logarithm.
+    bound = low if math.isfinite(low) else high
+    factor = math.exp(min(half / abs(score - bound), 10)) if score != bound else 1
+    return sorted(bound + (score - bound) * scale for scale in (1 / factor, factor))
+
+
+def _wilson(share: float, rows: float) -> list[float]:
+    weight = _Z**2 / rows
+    half = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
+    low, high = ((share + weight / 2 + side * half) / (1 + weight) for side in (-1, 1))
+    return [low if share > 0 else 0.0, high if share < 1 else 1.0]  # exactly, despite rounding
 
 
 def _of_client(scores: Mapping[str, Any], counts: Mapping[str, Any]) -> Scores:
     few = counts.get("rarest_class", ENOUGH_OF_A_CLASS) < ENOUGH_OF_A_CLASS
     flagged = {"flagged": [name for name in BY_CLASS if name in scores]} if few else {}
-    return {**plain(scores), **plain(counts), **flagged}
+    return {**_plain(scores), **_plain(counts), **flagged}
 
 
-def _calibration(sums: Mapping[str, Any]) -> Scores:
-    losses = sums["calibration"]["log_loss_by_temperature"] / max(sums["examples"], 1)
-    counts = sums["calibration"]["histogram"]
-    return {"histogram": counts.tolist(), "log_loss_by_temperature": losses.tolist()}
-
-
-def plain(scores: Mapping[str, Any], names: Sequence[str] = ()) -> Scores:
+def _plain(scores: Mapping[str, Any], names: Sequence[str] = ()) -> Scores:
     """Converts tensors for JSON: NaN becomes None, and a vector a mapping from `names`."""
 
     def convert(value: Any) -> Any:
@@ -93,55 +163,17 @@ def plain(scores: Mapping[str, Any], names: Sequence[str] = ()) -> Scores:
     return {name: convert(np.asarray(value).tolist()) for name, value in scores.items()}
 
 
-def _no_scores(task: Task) -> Scores:
-    return {**dict.fromkeys(TASK_METRICS[task.kind]), "examples": 0}
-
-
 def _with_counts(scores: Scores, trivial: Scores, sums: Any) -> Scores:
     counts = {name: sums[name].tolist() for name in _COUNTS if name in sums}
-    majority = {"majority_accuracy": trivial["accuracy"]} if "recall_by_class" in scores else {}
     trivial = {name: score for name, score in trivial.items() if name in METRICS}
-    return {**scores, **majority, "trivial": trivial, **counts}
+    return {**scores, "trivial": trivial, **counts}
 
 
 def _client_figures(task: Task, clients: dict[str, Scores]) -> Scores:
     metric = main_metric(task.kind)
-    main = {name: own[metric] for name, own in clients.items()}
+    main = {id: client[metric] for id, client in clients.items()}
     worst = worst_tenth(main.values(), metric)
     return {"worst_tenth": worst, f"{metric}_by_client": main, "clients": clients}
-
-
-def mean(values: Sequence[Any]) -> Any:
-    """Averages structures of scores, entry by entry, over those for which it is defined."""
-    first, *others = [value for value in values if value is not None] or [None]
-    if all(other == first for other in others):  # such as counts and flags
-        return first
-    if isinstance(first, dict):
-        return {name: mean([own.get(name) for own in (first, *others)]) for name in first}
-    if isinstance(first, list):
-        return [mean(own) for own in zip(first, *others, strict=True)]
-    return _mean([first, *others])
-
-
-def over_prototypes(task: Task, each: dict[str, Scores], *, by_client: bool) -> Scores:
-    """Averages the prototypes' scores. With `by_client`, each was scored on its own clients, and
-    counts once for each of them."""
-    if not (each := {name: own for name, own in each.items() if own}):  # all clients were missing
-        return {}
-    scores, metric = [*each.values()], main_metric(task.kind)
-    figures = [
-        {k: v for k, v in own.items() if k not in (*_COUNTS, "clients", f"{metric}_by_client")}
-        for own in scores
-        for _ in range(len(own["clients"]) if by_client else 1)
-    ]
-    examples = sum(own["examples"] for own in (scores if by_client else scores[:1]))
-    total = {**mean(figures), "examples": examples}
-    if "clients" in scores[0]:
-        groups = [own["clients"] for own in scores]
-        clients = {k: v for own in groups for k, v in own.items()} if by_client else mean(groups)
-        total.update(_client_figures(task, clients))
-    by_prototype = {name: own[metric] for name, own in each.items()}
-    return {**total, f"{metric}_by_prototype": by_prototype, "prototypes": each}
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -1,29 +1,33 @@
-"""A run's `summary.json`."""
+"""Puts together a run's `summary.json`."""
 
 import statistics
+from collections.abc import Iterable
 from typing import Any
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.metrics import CLASSIFICATION, main_metric
+from keras_models.tasks.metrics import main_metric
 from pipelines.evaluation.protocols import Evaluator
 from pipelines.runs.checkpoint import Row, Snapshot
 from pipelines.runs.run import Run
 from tfx_artifacts.store import arrays, folders
 
 _MAX_DETAILED_CLIENTS = 1000  # a client's intervals cost several times as much as its scores
+_FAULTS = ("dropped_clients", "stragglers", "rejected_updates")
 
 
 def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
     """Evaluates the kept checkpoint under every protocol."""
     manifest, checkpoint = run.manifest, run.last_checkpoint()
-    kept, detailed = run.kept_checkpoint(), evaluator.clients <= _MAX_DETAILED_CLIENTS
+    kept, task = run.kept_checkpoint(), evaluator.task
+    detailed = len(evaluator.server.dataset.clients) <= _MAX_DETAILED_CLIENTS
     spec, protocol = evaluator.parameter_spec, manifest["protocol"]
     snapshot, adaptation = evaluator.adapted(run, run.snapshot(kept, spec))
     if adaptation and not run.ledger() and run.best_round(checkpoint.history) is not None:
         # `export --best` can't reach the clients, so its adaptation is fitted here too.
         evaluator.adapted(run, run.snapshot(run.best_checkpoint(), spec))
-    if manifest["options"]["adapt"] and (kind := evaluator.task.kind) != CLASSIFICATION:
-        adaptation = {"chosen": "none", "reason": f"it corrects classes, and this task is {kind}"}
+    if manifest["options"]["adapt"] and not task.has_classes:
+        reason = f"it corrects classes, and this task is {task.kind}"
+        adaptation = {"chosen": "none", "reason": reason}
     by_protocol = {
         name: evaluator.score(name, snapshot, detailed) for name in evaluator.protocols()
     }
@@ -35,21 +39,20 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         )
 
     history, metric = checkpoint.history, manifest["options"]["metric"]
-    main = main_metric(evaluator.task.kind)
+    main = main_metric(task.kind)
     ledger = run.ledger()  # only now, since scoring is charged
     seconds = [row["seconds"] for row in history[1:]]
     return {
-        "format": "fedweave.summary",
-        "version": folders.VERSIONS["run"],
+        **folders.versioned("summary", {}),
         "method": manifest["options"]["method"],
         "adapt": manifest["options"]["adapt"],
         "adaptation": adaptation,
         "rounds": checkpoint.round,
         "kept_round": kept.round,
         "protocol": protocol,
-        "task": evaluator.task.kind,
+        "task": task.kind,
         **{f"initial_{name}": initial[name] for name in (main, metric) if name in initial},
-        f"{main}_by_protocol": {name: found[main] for name, found in by_protocol.items()},
+        f"{main}_by_protocol": {name: scores[main] for name, scores in by_protocol.items()},
         f"{main}_by_client": {},
         **{
             name: value
@@ -60,8 +63,8 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         "best_round": run.best_round(history),
         **totals(history),
         **_expert_load(history),
-        **_plan(manifest.get("plan", {})),
-        **({} if ledger else _faults(history)),
+        **_plan(manifest["plan"]),
+        **({} if ledger else _sums(history, _FAULTS)),
         "privacy": ledger.statement() if ledger else None,
         "peak_megabytes": checkpoint.peak_megabytes,
         "seconds_per_round": statistics.median(seconds) if seconds else 0.0,
@@ -91,13 +94,12 @@ def cost_of_reaching(history: list[Row], accuracy: float) -> dict[str, Any]:
 
 
 def totals(history: list[Row]) -> dict[str, Any]:
-    names = ("bytes_down", "bytes_up", "local_steps", "seconds")
-    return {name: sum(row.get(name) or 0 for row in history) for name in names}
+    """Sums the traffic, the local steps and the time of these rounds."""
+    return _sums(history, ("bytes_down", "bytes_up", "local_steps", "seconds"))
 
 
-def _faults(history: list[Row]) -> dict[str, int]:
-    names = ("dropped_clients", "stragglers", "rejected_updates")
-    return {name: sum(row.get(name) or 0 for row in history) for name in names}
+def _sums(history: list[Row], columns: Iterable[str]) -> dict[str, Any]:
+    return {column: sum(row.get(column) or 0 for row in history) for column in columns}
 
 
 def _plan(plan: dict[str, Any]) -> dict[str, Any]:
@@ -109,11 +111,11 @@ def _expert_load(history: list[Row]) -> dict[str, list[int]]:
     """Counts how often ordinary clients chose each expert in the second half of the run."""
     names = [name for name in history[-1] if name.startswith("load_")]
     late = history[len(history) // 2 :]
-    return {"expert_load": [sum(row.get(n) or 0 for row in late) for n in names]} if names else {}
+    return {"expert_load": [*_sums(late, names).values()]} if names else {}
 
 
 def _weights_sha256(snapshot: Snapshot, *, private: bool) -> str:
     """Hashes the server's model and, unless the run is private, every client's own state."""
     model, entries = snapshot.parameters.model, snapshot.client_states.entries
-    own = {number: entry.sha256 for number, entry in entries.items()}
-    return arrays.sha256({"model": model, "clients": own} if own and not private else model)
+    states = {number: entry.sha256 for number, entry in entries.items()}
+    return arrays.sha256({"model": model, "clients": states} if states and not private else model)

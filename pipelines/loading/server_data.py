@@ -1,4 +1,4 @@
-"""The server's own rows, encoded as models take them."""
+"""Reads the server's own rows, and encodes them as models take them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -31,15 +31,12 @@ class ServerData:
         return self._read(pool, *self.dataset.pools[pool]["parts"])
 
     def parts(self, pool: str) -> list[Callable[[], Rows]]:
-        """Returns a loader for each part of a pool, for one that need not fit in memory."""
+        """Returns a loader for each part of a pool, so that the pool need not fit in memory."""
         return [functools.partial(self._read, pool, n) for n in self.dataset.pools[pool]["parts"]]
 
     def label_counts(self) -> np.ndarray:
-        """Returns what the trivial predictor knows: the training clients' label counts or, for
-        next tokens, how often each occurs in the server's text."""
-        if not isinstance(self.encoder, WindowEncoder):
-            return self.dataset.label_counts()
-        return count_tokens(self.dataset, self.encoder)
+        """Returns the counts that the trivial predictor knows."""
+        return trivial_counts(self.dataset, self.encoder)
 
     def read_file(self, path: Path) -> tf.Tensor:
         """Returns the encoded rows of another file, with its images resized to fit."""
@@ -55,8 +52,11 @@ class ServerData:
         return self._cached(parts, read) if pool == "validation" or self.encoder.frozen else read()
 
 
-def count_tokens(dataset: Dataset, encoder: WindowEncoder) -> np.ndarray:
-    """Counts each token in the server's pretraining text."""
+def trivial_counts(dataset: Dataset, encoder: Encoder | None) -> np.ndarray:
+    """Returns the training clients' label counts. If the encoder cuts text into windows, it returns
+    how often each token occurs in the server's pretraining text."""
+    if not isinstance(encoder, WindowEncoder):
+        return dataset.label_counts()
     counts = np.zeros(encoder.tokenizer.tokens, np.int64)
     for part in dataset.pools["pretrain"]["parts"]:
         y = encoder.examples(*dataset.read(part)[:2])[1].numpy()

@@ -1,19 +1,14 @@
-"""One model of a run: its only one, a prototype's, or a client's own. Needs no TFF."""
+"""Loads one model of a run: its only one, a prototype's, or a client's own. It needs no TFF."""
 
 import dataclasses
 import logging
 from typing import Any
 
-import numpy as np
-import tree
-
 from keras_models.base.errors import InputError, check_choice
 from keras_models.core.structures import size_in_bytes
-from keras_models.personalized.parts import PersonalModels, client_state
-from keras_models.predictors.adapted import Adapted, trained_spec, with_adaptation
-from keras_models.predictors.base import Parameters, Predictor
-from keras_models.predictors.gated import with_own_gate
-from keras_models.predictors.registry import build_predictor
+from keras_models.predictor_registry import build_predictor
+from keras_models.predictors.adapted import Adapted
+from keras_models.predictors.base import Parameters, Predictor, with_fixed
 from pipelines.clients.state import load_state
 from pipelines.runs.adaptations import load_adaptation
 from pipelines.runs.checkpoint import Checkpoint
@@ -24,6 +19,8 @@ _log = logging.getLogger("fedweave")
 
 @dataclasses.dataclass(frozen=True)
 class TrainedModel:
+    """A predictor with the weights that it had after one round of a run."""
+
     run: Run
     round: int
     spec: dict[str, Any]  # the predictor's
@@ -33,80 +30,83 @@ class TrainedModel:
     client: str | None = None
     adaptation: dict[str, Any] | None = None  # what `--adapt` chose for these weights
 
+    def of_client(self, client: str, state: Any) -> "TrainedModel":
+        """Returns the model of the client with that id and state."""
+        predictor, parameters, _ = self.predictor.client_model(self.parameters, state)
+        spec = {key: value for key, value in self.spec.items() if key != "clients"}
+        return dataclasses.replace(
+            self, spec=spec, predictor=predictor, parameters=parameters, client=client
+        )
 
-class PersonalRun:
-    """A run whose clients have models of their own, at one checkpoint."""
 
-    def __init__(self, run: Run, checkpoint: Checkpoint, models: Any = None) -> None:
-        self._run, self._round = run, checkpoint.round
-        self.models: PersonalModels = models or build_predictor(run.manifest["predictor"])
-        like = Parameters(self.models.server_spec, {"starts": self.models.starts})
-        self.server_model, self._fixed = run.parameters(checkpoint, like)
-
-    def new_state(self, architecture: int) -> dict[str, Any]:
-        return client_state(architecture, self._fixed["starts"][architecture])
-
-    def model(self, client: str, architecture: int, state: Any) -> TrainedModel:
-        weights = (state or self.new_state(architecture))["weights"]
-        parts = self.models.parts(architecture, self.server_model, weights)
-        spec = self._run.manifest["predictor"]
-        own = {**spec, "architectures": [spec["architectures"][architecture]], "clients": {}}
-        predictor, parameters = self.models.members[architecture], Parameters(parts, {})
-        return TrainedModel(self._run, self._round, own, predictor, parameters, client=client)
+def stored_model(run: Run, checkpoint: Checkpoint) -> TrainedModel:
+    """Returns the run's whole predictor, with its parameters as that checkpoint stores them."""
+    spec = run.manifest["predictor"]
+    predictor = build_predictor(spec)
+    parameters = run.parameters(checkpoint, predictor.stored_spec)
+    return TrainedModel(run, checkpoint.round, spec, predictor, parameters)
 
 
 def trained_model(
     run: Run, *, prototype: str | None = None, client: str | None = None, best: bool = False
 ) -> TrainedModel:
-    """At the kept checkpoint, or the `best`. Of prototypes, the one named, or else the largest."""
+    """Loads one model of a run, with the adaptation that was fitted to it.
+
+    Args:
+        run: The run.
+        prototype: Which prototype's model to load. By default it is the largest.
+        client: The id of the client whose own model to load.
+        best: Whether to take the round that scored best on validation data, and not the kept one.
+    """
     checkpoint = run.best_checkpoint() if best else run.kept_checkpoint()
-    spec = run.manifest["predictor"]
-    models = build_predictor(spec)
-    if prototype and not isinstance(models, dict):
+    stored = stored_model(run, checkpoint)
+    models: dict[Any, Any] = stored.predictor.models(stored.parameters)
+    if prototype and None in models:
         raise InputError(f"{run.path} has no prototypes. Leave out --prototype.")
-    if client is not None and not isinstance(models, PersonalModels) and "gates" not in spec:
+    if client is not None and not stored.predictor.has_client_models:
         raise InputError(f"The clients of {run.path} share their models. Leave out --client.")
     if not best and not run.is_finished(run.last_checkpoint().history):
         rounds = run.manifest["options"]["rounds"]
         _log.warning("%s is unfinished. Using round %d of %d.", run.path, checkpoint.round, rounds)
-    if isinstance(models, PersonalModels):
-        client = _known_client(run, client)
-        number, architecture = spec["clients"][client]
-        states = checkpoint.client_states
-        entry = states.entries.get(number)  # exporting its model is that client's own work
-        state = entry and load_state(states.folder, entry)
-        if state is None:
-            _log.warning("%r has not trained yet. Its private parts are as they started.", client)
-        return PersonalRun(run, checkpoint, models).model(client, architecture, state)
-    if isinstance(models, Predictor):
-        parameters = run.parameters(checkpoint, trained_spec(models))
-        model = _adapted(TrainedModel(run, checkpoint.round, spec, models, parameters))
-        return model if client is None else _with_gate_of(client, model, checkpoint)
-    largest = max(models, key=lambda name: size_in_bytes(trained_spec(models[name])))
-    prototype = check_choice("prototype", prototype or largest, models)
-    own = trained_spec(models[prototype])
-    parameters = run.parameters(checkpoint, own._replace(model={prototype: own.model}))
-    parameters = parameters._replace(model=parameters.model[prototype])
-    spec = spec["members"][prototype]
-    own_model = TrainedModel(run, checkpoint.round, spec, models[prototype], parameters, prototype)
-    return _adapted(own_model)
+
+    spec = stored.spec
+    if None not in models:
+        largest = max(models, key=lambda name: size_in_bytes(models[name].predictor.stored_spec))
+        prototype = check_choice("prototype", prototype or largest, models)
+        spec = spec["members"][prototype]
+    predictor, parameters, _ = models[prototype or None]
+    model = _adapted(TrainedModel(run, checkpoint.round, spec, predictor, parameters, prototype))
+    if client is None and predictor.has_shared_model:
+        return model
+    return model.of_client(*_client_state(stored, checkpoint, client))
 
 
-def _with_gate_of(client: str, model: TrainedModel, checkpoint: Checkpoint) -> TrainedModel:
-    states = checkpoint.client_states
-    entries = {entry.id: entry for entry in states.entries.values()}
-    gate = load_state(states.folder, entries[check_choice("trained client", client, entries)])
-    own = tree.map_structure(np.asarray, with_own_gate(model.parameters, gate).model)
-    return dataclasses.replace(
-        model, parameters=model.parameters._replace(model=own), client=client
-    )
+def _client_state(
+    stored: TrainedModel, checkpoint: Checkpoint, client: str | None
+) -> tuple[str, Any]:
+    """Returns the client's id and state. Exporting its model counts as that client's own work."""
+    states, listed = checkpoint.client_states, stored.spec.get("clients")
+    numbers = {entry.id: number for number, entry in states.entries.items()}
+    numbers |= {id: number for id, (number, *_) in (listed or {}).items()}
+    if client is None and len(numbers) != 1:
+        raise InputError(
+            f"Each client of {stored.run.path} has a model of its own. Say whose with --client, "
+            f"such as --client {next(iter(numbers))!r}. A new client gets one from `fedweave join`."
+        )
+    role = "training client" if listed else "trained client"
+    client = check_choice(role, next(iter(numbers)) if client is None else client, numbers)
+    entry = states.entries.get(numbers[client])
+    if not entry:
+        _log.warning("%r has not trained yet. Its private parts are as they started.", client)
+    saved = entry and load_state(states.folder, entry)
+    return client, stored.predictor.client_state(stored.parameters, numbers[client], client, saved)
 
 
 def _adapted(model: TrainedModel) -> TrainedModel:
     """Adds the adaptation that was fitted to these weights, if the model takes one."""
-    if not isinstance(model.predictor, Adapted):
+    if not (isinstance(model.predictor, Adapted) and model.predictor.needs_fitting):
         return model
-    fitted = load_adaptation(model.run.path, model.parameters.model, model.predictor.none)
+    fitted = load_adaptation(model.run.path, model.parameters.model, model.predictor.unfitted)
     if not fitted:
         _log.warning(
             "--adapt has not been fitted to round %d of %s, so this model adapts to nothing. Run "
@@ -114,18 +114,21 @@ def _adapted(model: TrainedModel) -> TrainedModel:
             model.round,
             model.run.path,
         )
-    adaptation, report = fitted or (model.predictor.none, None)
-    parameters = with_adaptation(model.parameters, adaptation)
-    return dataclasses.replace(model, parameters=parameters, adaptation=report)
+        return model
+    parameters = with_fixed(model.parameters, adaptation=fitted.adaptation)
+    return dataclasses.replace(model, parameters=parameters, adaptation=fitted.report)
 
 
-def _known_client(run: Run, client: str | None) -> str:
-    clients = run.manifest["predictor"]["clients"]
-    if client is None and len(clients) == 1:
-        return str(next(iter(clients)))
-    if client is None:
-        raise InputError(
-            f"Each client of {run.path} has a model of its own. Say whose with --client, such as "
-            f"--client {next(iter(clients))!r}. A new client gets one from `fedweave join`."
-        )
-    return check_choice("training client", client, clients)
+class PersonalRun:  # TRANSITION
+    def __init__(self, run: Run, checkpoint: Checkpoint) -> None:
+        self._stored = stored_model(run, checkpoint)
+        self.models: Any = self._stored.predictor
+        self.server_model, self._fixed = self._stored.parameters
+
+    def new_state(self, architecture: int) -> dict[str, Any]:
+        from keras_models.personalized.parts import client_state
+
+        return client_state(architecture, self._fixed["starts"][architecture])
+
+    def model(self, client: str, architecture: int, state: Any) -> TrainedModel:
+        return self._stored.of_client(client, state)

@@ -17,6 +17,7 @@ _log = logging.getLogger("fedweave")
 
 
 def resolve_privacy(options: TrainOptions, dataset: Dataset, *, adapt: bool) -> TrainOptions:
+    """Returns the options with the noise, the clip and δ filled in, after checking them."""
     clients = len(dataset.numbers("anchor", "train"))
     if options.init and not is_file(options.init):
         raise InputError(
@@ -54,7 +55,7 @@ def warn_of_uncovered_rows(dataset: Dataset) -> None:
             "with --server_data FILE of public rows, or with --server_share 0.",
             f"{rows:,}",
         )
-    if dataset.named_clients and "server_rows_from_clients" not in dataset.manifest:
+    if dataset.manifest.get("clients_split_together"):
         _log.warning(
             "An earlier fedweave made %s, in which one client's rows affect how the others' are "
             "split. ε does not cover that. Partition it again.",
@@ -78,8 +79,8 @@ def fit_to_budget(run: Run, ledger: Ledger, done: int) -> None:
         )
     if (last := done + ledger.affordable(options["rounds"] - done)) < options["rounds"]:
         _log.warning(
-            "ε = %g lasts until round %d of %d, as repeated rounds count too. A higher --epsilon "
-            "allows more.",
+            "ε = %g lasts only until round %d of %d, since rounds that were lost and repeated "
+            "count too. A higher --epsilon allows more.",
             options["epsilon"],
             last,
             options["rounds"],

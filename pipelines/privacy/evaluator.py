@@ -1,68 +1,111 @@
 """What a private run may score: the server's rows exactly, and clients' rows only with noise."""
 
 import functools
+import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
+
+from keras_models.adaptation import calibration
+from keras_models.adaptation.profiles import Adaptation, Strengths
 from keras_models.predictors.adapted import Adapted
-from keras_models.predictors.base import Parameters
+from keras_models.predictors.base import Parameters, with_fixed
 from keras_models.tasks.metrics import main_metric
-from pipelines.evaluation.adaptation import AdaptedSnapshot, adapted_snapshot
-from pipelines.evaluation.protocols import Evaluator, SharedEvaluator
+from pipelines.evaluation.protocols import Evaluator
 from pipelines.evaluation.scores import Scores
 from pipelines.loading.server_data import ServerData
-from pipelines.privacy.adaptation import fit_privately
+from pipelines.runs.adaptations import Fitted
 from pipelines.runs.checkpoint import Snapshot
 from pipelines.runs.ledger import Ledger
 from pipelines.runs.run import Run
+from tff_algos.analytics.adaptation import describe
 from tfx_artifacts.store import arrays
+
+_STANDARD_ERRORS = 2  # by which the vote on `--adapt` must be won
 
 
 class PrivateEvaluator(Evaluator):
+    """Passes each figure of the clients' rows through the run's ledger, which adds the noise.
+
+    Args:
+        server: The dataset, and the server's own rows.
+        exact: The evaluator that a run without privacy would use.
+        run: The folder of the run that is charged for scores. It need not exist yet.
+    """
+
     def __init__(self, server: ServerData, exact: Evaluator, run: Path) -> None:
-        """The `run`, which is charged for scores, need not exist yet."""
-        super().__init__(server)
-        self._exact, self._run = exact, run
-        self.parameter_spec, self.task = exact.parameter_spec, exact.task
-        # A personal model reveals something of its client, whichever rows it is scored on.
-        self._shared = exact if isinstance(exact, SharedEvaluator) else None
-        parts: list[Any] = server.parts("validation") if self._shared else []
-        self.validation_rows = dict(enumerate(parts))
+        super().__init__(server, exact.predictor, secure_sum=exact.secure_sum)
+        self._run = run
 
-    def adapted(self, run: Run, snapshot: Snapshot) -> AdaptedSnapshot:
-        if not (shared := self._shared) or not isinstance(shared.predictor, Adapted):
-            return snapshot, None
-
-        def score_clients(parameters: Parameters) -> list[float]:
-            found = shared.on_training_rows(snapshot._replace(parameters=parameters))
-            return [*found["accuracy_by_client"].values()]
-
-        ledger = Ledger(run.path, run.manifest["options"])
-        fit = functools.partial(
-            fit_privately, shared.predictor, self._server, ledger, score_clients
-        )
-        return adapted_snapshot(run, snapshot, shared.predictor, fit)
+    @functools.cached_property
+    def validation_rows(self) -> dict[int, Any]:
+        return dict(enumerate(self._server_parts("validation")))
 
     def protocols(self) -> list[str]:
-        has_split = self._shared and self._dataset.pools["global_test"]["parts"]
-        return ["global_test", "own_test"] if has_split else ["own_test"]
+        return ["global_test", "own_test"] if self._server_parts("global_test") else ["own_test"]
+
+    def validate(self, snapshot: Snapshot, detailed: bool = False) -> Scores | None:
+        parts = [*self.validation_rows.values()]
+        return self.at_server(snapshot.parameters, parts) if parts else None
 
     def score(self, protocol: str, snapshot: Snapshot, detailed: bool = False) -> Scores:
         if protocol == "global_test":
-            return self._exact.score(protocol, snapshot)
-
+            return self.at_server(snapshot.parameters, self._server_parts("global_test"))
         metric, limit = main_metric(self.task.kind), self.task.score_limit
 
-        def each() -> list[float]:
-            """The noise hides figures from 0 to 1, so each client's is clipped and scaled."""
-            found = self._exact.score(protocol, snapshot)[f"{metric}_by_client"].values()
-            return [min(score / limit, 1.0) for score in found if score is not None]
+        def scaled_scores() -> list[float]:
+            """The noise hides figures from 0 to 1, so each client's is scaled and clipped."""
+            exact = Evaluator.score(self, protocol, snapshot)[f"{metric}_by_client"].values()
+            return [min(score / limit, 1.0) for score in exact if score is not None]
 
-        ledger = Ledger(self._run, Run(self._run).manifest["options"])
-        noisy = ledger.score(arrays.sha256(snapshot.parameters.model), each)
+        noisy = self._ledger().score(arrays.sha256(snapshot.parameters.model), scaled_scores)
         return {metric: limit * noisy, **({"limit": limit} if limit != 1 else {})}
 
-    def validate(self, snapshot: Snapshot, detailed: bool = False) -> Scores | None:
-        if not self._shared or not self.validation_rows:
+    def _fit(
+        self, run: Run, predictor: Adapted, snapshot: Snapshot, parameters: Parameters
+    ) -> Fitted | None:
+        """Fits `--adapt` without gathering the clients' statistics.
+
+        The temperature comes from the server's rows. The clients then vote on whether to adapt to
+        their label mix, with noise and at the price of a round.
+        """
+        if predictor is not self.predictor:  # the budget holds back one vote, not one a prototype
             return None
-        return self._shared.at_server(snapshot.parameters, [*self.validation_rows.values()])
+        network, ledger = predictor.network, self._ledger()
+        calibrated = Strengths(temperature=self._temperature(predictor, parameters))
+        adapted = calibrated._replace(label_mix=1.0)
+        adaptation = functools.partial(
+            Adaptation.without_statistics, network.classes, network.width
+        )
+
+        def accuracies(strengths: Strengths) -> list[float]:
+            trial = with_fixed(snapshot.parameters, adaptations={None: adaptation(strengths)})
+            exact = self.on_training_rows(snapshot._replace(parameters=trial))
+            return [*exact["accuracy_by_client"].values()]
+
+        def votes() -> list[float]:
+            gains = np.subtract(accuracies(adapted), accuracies(calibrated))
+            return list((np.sign(gains) + 1) / 2)  # a tie is half a vote
+
+        share = ledger.score(f"adapt-{arrays.sha256(parameters.model)}", votes)
+        cohort = ledger.expected_cohort
+        error = math.sqrt(0.25 / cohort + 0.5 * (ledger.noise_multiplier / cohort) ** 2)
+        chosen = adapted if share > 0.5 + _STANDARD_ERRORS * error else calibrated
+        return Fitted(adaptation(chosen), {**describe(chosen), "share_helped": share})
+
+    def _temperature(self, predictor: Adapted, parameters: Parameters) -> float:
+        forward = tf.function(predictor.logits_and_features, autograph=False, reduce_retracing=True)
+        grid, losses = calibration.ADAPT_TEMPERATURES, []
+        for load in self.validation_rows.values():
+            x, y = load()
+            losses.append(calibration.losses_by_temperature(forward(parameters, x)[0], y, grid))
+        return calibration.best_temperature(grid, *losses)
+
+    def _server_parts(self, pool: str) -> list[Any]:
+        """A personal model reveals something of its client, whichever rows it is scored on."""
+        return self.server.parts(pool) if self.predictor.has_shared_model else []
+
+    def _ledger(self) -> Ledger:
+        return Ledger(self._run, Run(self._run).manifest["options"])

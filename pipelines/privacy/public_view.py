@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from keras_models.base.errors import InputError
-from pipelines.data import targets
+from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import Dataset
 from pipelines.data.options import Scheme
 from pipelines.data.schema import statistics
@@ -15,13 +15,13 @@ _FITTED = ("number", "category")  # images and text are encoded without looking 
 
 
 class PublicDatasetView(Dataset):
-    """Takes from the server's rows whatever `partition` worked out from the clients'."""
+    """Replaces every statistic that `partition` took from the clients' rows by the server's."""
 
     def __init__(self, dataset: Dataset) -> None:
         super().__init__(dataset.path)
-        parts = self.pools["pretrain"]["parts"]
+        parts, task = self.pools["pretrain"]["parts"], stored_task(self.manifest)
         has_fitted = any(feature["type"] in _FITTED for feature in self.features)
-        if not has_fitted and self.task["kind"] not in targets.FLOAT_TASKS:
+        if not has_fitted and not task.target_columns:
             return
         if not parts:
             raise InputError(
@@ -30,21 +30,21 @@ class PublicDatasetView(Dataset):
             )
         inputs, labels, _ = self.read(*parts)
         rows = pa.table(inputs) if has_fitted else None
-        self.task = targets.fitted(self.task, labels)
+        settings = task.fit(task.target_columns, labels) if task.target_columns else task.settings
         self.features = [
             statistics.fitted(feature, [statistics.measure(rows, feature)])
             if feature["type"] in _FITTED
             else feature
             for feature in self.features
         ]
-        self.manifest = {**self.manifest, "features": self.features, "task": self.task}
+        self.manifest = {**self.manifest, "features": self.features, "task": settings}
 
     def label_counts(self) -> np.ndarray:
-        """Of the server's rows."""
+        """Counts labels in the server's rows only."""
         return self._server_counts
 
     def numbers(self, *roles: str) -> list[int]:
-        """An anchor that was picked for its labels counts as any other client that trains."""
+        """Treats an anchor that was picked for its labels like any other training client."""
         if self._has_made_anchors:
             return super().numbers(*roles)
         others = [role for role in roles if role != "anchor"]
@@ -52,14 +52,14 @@ class PublicDatasetView(Dataset):
 
     @functools.cached_property
     def _server_counts(self) -> np.ndarray:
-        if self.task["kind"] != targets.CLASSIFICATION:
+        if not stored_task(self.manifest).has_classes:
             return np.ones(len(self.strata), int)  # strata are not stored row by row
         labels = [self.read(part).labels for part in self.pools["pretrain"]["parts"]]
         return np.bincount(np.concatenate([np.zeros(0, int), *labels]), minlength=len(self.classes))
 
     @property
     def _has_made_anchors(self) -> bool:
-        """Some schemes decide what kind of client each anchor is, before any row is dealt."""
+        """Says whether the scheme made the anchors before any row was dealt, as some do."""
         options = self.manifest["options"]
         by_labels = Scheme.parse(options["scheme"] or "iid").kind == "labels"
         generated = options["scheme"] or options["clients"]

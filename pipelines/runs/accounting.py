@@ -26,7 +26,7 @@ def epsilon_of(releases: int, rate: float, noise_multiplier: float, delta: float
     noise = dp_accounting.GaussianDpEvent(noise_multiplier)
     sampled = dp_accounting.PoissonSampledDpEvent(rate, noise)
     event = dp_accounting.SelfComposedDpEvent(sampled, releases)
-    return min(float(one.compose(event).get_epsilon(delta)) for one in accountants)
+    return min(float(accountant.compose(event).get_epsilon(delta)) for accountant in accountants)
 
 
 @functools.lru_cache(256)
@@ -45,14 +45,17 @@ def noise_for(epsilon: float, releases: int, rate: float, delta: float) -> float
 
 
 def releases_within(
-    epsilon: float, most: int, rate: float, noise_multiplier: float, delta: float
+    epsilon: float, limit: int, rate: float, noise_multiplier: float, delta: float
 ) -> int:
+    """Returns how many releases, up to `limit`, stay within `epsilon`."""
     spent = functools.partial(epsilon_of, rate=rate, noise_multiplier=noise_multiplier, delta=delta)
-    return most if spent(most) <= epsilon else bisect.bisect(range(1, most), epsilon, key=spent)
+    return limit if spent(limit) <= epsilon else bisect.bisect(range(1, limit), epsilon, key=spent)
 
 
 def _pld_interval(rate: float, noise_multiplier: float) -> float:
-    """Returns a grid that is fine beside the spread of one release's privacy loss, and yet small.
-    The accountant rounds pessimistically, so a coarse grid can only overstate ε."""
+    """Returns the PLD's grid spacing, which is small beside the spread of one release's loss.
+
+    The accountant rounds pessimistically, so a coarse grid can only overstate ε.
+    """
     spread = rate * math.sqrt(math.expm1(noise_multiplier**-2))
     return max(min(spread, 1 / noise_multiplier) / 20, 2e-4 / noise_multiplier)

@@ -1,5 +1,7 @@
-"""A private run's ledger of noisy sums. It lies outside the checkpoints, because a round that is
-lost and repeated has been released twice."""
+"""A private run's ledger, which counts the noisy sums that the run has released.
+
+It lies outside the checkpoints, because a round that is lost and repeated is released twice.
+"""
 
 import os
 from collections.abc import Callable, Sequence
@@ -43,13 +45,13 @@ class Ledger:
                 f"{self._folder / folders.MANIFEST} is missing or damaged, and without it the "
                 "run's ε is unknown. Restore its latest copy, or start a new run."
             ) from None
-        self._account = {key: stored[key] for key in ("clients", "releases", "scores")}
-        self._account["held_back"] = stored.get("held_back", held_back(adapt=False))
+        self._account = {key: stored[key] for key in ("clients", "releases", "scores", "held_back")}
         self.rate = sampling_rate(options["clients_per_round"], stored["clients"])
         self.expected_cohort: float = self.rate * stored["clients"]
 
     @staticmethod
     def create(run: Path, clients: int, *, adapt: bool = False) -> None:
+        """Writes the empty ledger of a new run with that many training clients."""
         account = {"clients": clients, "releases": 0, "scores": {}}
         account["held_back"] = held_back(adapt=adapt)
         folders.write_manifest(run / _FOLDER, "ledger", account)
@@ -67,9 +69,11 @@ class Ledger:
         self._charge()
         return self._sample(clients)
 
-    def score(self, key: str, each: Callable[[], Sequence[float]]) -> float:
-        """A noisy mean of clients' figures from 0 to 1, at the price of a round. It is kept under
-        `key`, so that asking again costs nothing and tells nothing new."""
+    def score(self, key: str, client_figures: Callable[[], Sequence[float]]) -> float:
+        """Returns a noisy mean of the clients' figures, from 0 to 1, at the price of a round.
+
+        The mean is kept under `key`, so that asking again costs nothing and reveals nothing new.
+        """
         if key not in self._account["scores"]:
             budget = self._options["epsilon"]
             if budget and self._epsilon(self._account["releases"] + 1) > budget:
@@ -77,8 +81,8 @@ class Ledger:
                     f"Scoring {self._folder.parent} would take it past ε = {budget}. Resume it "
                     "with a higher --epsilon."
                 )
-            # A client's (hits, misses) is at most 1 long, as an update is at most the clip.
-            figures = np.array(self._sample(each()))
+            # A client's (hits, misses) has a length of at most 1, so the clip of this sum is 1.
+            figures = np.array(self._sample(client_figures()))
             noise = np.random.default_rng().normal(0, self.noise_multiplier, 2)
             hits, misses = np.maximum(np.add([figures.sum(), (1 - figures).sum()], noise), 1e-9)
             self._charge(scores={**self._account["scores"], key: float(hits / (hits + misses))})
@@ -109,8 +113,9 @@ class Ledger:
     def _sample(self, members: Sequence[Member]) -> list[Member]:
         """Samples each member independently, from the system's entropy: a seed could be guessed."""
         draws = np.frombuffer(os.urandom(8 * len(members)), np.uint64) >> np.uint64(11)
-        return [members[at] for at in np.flatnonzero(draws < self.rate * 2**53).tolist()]
+        return [members[index] for index in np.flatnonzero(draws < self.rate * 2**53).tolist()]
 
 
 def sampling_rate(clients_per_round: int, clients: int) -> float:
+    """Returns the probability with which each client joins a round."""
     return min(clients_per_round / clients, 1.0)

@@ -1,4 +1,4 @@
-"""`evaluate --diagnostics`: figures about a model's workings, which `report` then draws."""
+"""`evaluate --diagnostics` measures how a model works inside, for `report` to draw."""
 
 from typing import Any
 
@@ -9,15 +9,17 @@ import tensorflow_federated as tff
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
-from keras_models.tasks.metrics import CLASSIFICATION, NEXT_TOKEN
+from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import Dataset
 from pipelines.runs.run import Run
 from pipelines.training.config import RunConfig
-from pipelines.training.setup import set_up
+from pipelines.training.federation import Federation
+from pipelines.training.setup import stored_method
 from tff_algos import runtime
 from tff_algos.analytics import landscape
-from tff_algos.analytics.queries import map_clients
 from tff_algos.core.types import ServerState
+from tff_algos.rounds.query import build_query
+from tff_algos.rounds.uploads import PerClient
 from tff_algos.templates.averaging import AveragingMethod
 from tff_algos.templates.distillation.method import PrototypeMethod
 
@@ -26,29 +28,31 @@ _POSITIONS = [step / 10 for step in range(11)]
 _EMBEDDED_ROWS, _EMBEDDED_CLIENTS = 400, 40
 
 
-def diagnose(run: Run) -> dict[str, Any]:
+def diagnose(run: Run, federation: Federation) -> dict[str, Any]:
     """Measures one model's loss landscape, or maps the features of each prototype."""
-    config = RunConfig.of(run.dataset(), run.manifest["options"])
+    config = RunConfig.of(federation.dataset, run.manifest["options"])
     known = issubclass(config.method_class, AveragingMethod | PrototypeMethod)
     if not known or len(config.population.ids) < 2:
         raise InputError(
             "--diagnostics needs two clients or more, and a method that only averages one model, "
             f"such as lss or fedavg, or that has prototypes. Leave it out for {run.path}."
         )
-    if config.population.task == NEXT_TOKEN:
-        raise InputError("--diagnostics is not for next tokens. Leave it out.")
-    server, method, store = set_up(config, run, run.path)
+    if not (task := stored_task(run.manifest)).predicts_whole_rows:
+        raise InputError(f"--diagnostics is not for the task {task.kind}. Leave it out.")
+    server, method = stored_method(config, run)
     state = run.load(run.kept_checkpoint().state_file, method.initialize())
-    with runtime.serving(store, None):
+    with runtime.serving(federation.clients(server, config.flat(), method), None):
         if isinstance(method, AveragingMethod):
             return _loss_landscape(method, state)
-        networks = method.process.networks.items()
-        maps = {n: _feature_map(own, state.model[n], server.dataset) for n, own in networks}
-        return {"features": {name: found for name, found in maps.items() if found}}
+        maps = {
+            name: _feature_map(network, state.model[name], server.dataset)
+            for name, network in method.process.networks.items()
+        }
+        return {"features": {name: points for name, points in maps.items() if points}}
 
 
 def _loss_landscape(method: AveragingMethod, state: ServerState) -> dict[str, Any]:
-    """Uses training rows of the largest clients, so that it reads no held-out row."""
+    """Measures the loss on training rows of the largest clients, so it reads no held-out row."""
     population, seed = method.setting.population, method.setting.training.seed
     largest = sorted(population.sizes, key=population.sizes.__getitem__, reverse=True)[:_CLIENTS]
     network, samples = method.process.network, _samples(largest, "main", _ROWS_EACH, seed)
@@ -72,16 +76,18 @@ def _feature_map(network: Network, weights: Weights, dataset: Dataset) -> dict[s
 
     @tff.tensorflow.computation(network.weight_spec, network.rows_spec)
     def features(weights: Weights, rows: tuple[tf.Tensor, tf.Tensor]) -> Any:
-        return tf.function(network.infer, autograph=False)(weights, rows[0], "features"), rows[1]
+        x = tf.function(network.infer, autograph=False)(weights, rows[0], "features")
+        return {"rows": (x, rows[1])}
 
     tested = [*dataset.ids(("anchor", "train"), "test").values()]
     clients = np.random.default_rng(0).permutation(tested)[:_EMBEDDED_CLIENTS].tolist()
     samples = _samples(clients, "test", _EMBEDDED_ROWS // max(len(clients), 1), 0)
-    found = map_clients(features, weights, samples)
-    if sum(len(labels) for _, labels in found) < 10:
+    query = build_query(features, {"rows": PerClient(leaves_site=False)})
+    answers = query(weights, samples)["rows"]
+    if sum(len(labels) for _, labels in answers) < 10:
         return None
-    x, y = map(np.concatenate, zip(*found, strict=True))
-    labels = y.tolist() if network.task.kind == CLASSIFICATION else None
+    x, y = map(np.concatenate, zip(*answers, strict=True))
+    labels = y.tolist() if network.task.has_classes else None
     points = TSNE(perplexity=min(30, len(y) / 4), init="random", random_state=0).fit_transform(x)
     return {"points": points.astype(float).round(2).tolist(), "labels": labels}
 

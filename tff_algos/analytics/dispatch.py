@@ -1,49 +1,47 @@
-"""Evaluation of a routed model in which each client is sent only the K experts that it chooses."""
+"""Sends each client that evaluates a routed model only the K experts that it chooses."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.core.structures import Update, Weights, stack, unflatten
 from keras_models.experts.bank import ExpertBank
-from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Parameters, Predictor
 from keras_models.predictors.routed import RoutedExperts
 from tff_algos.aggregators.top_k import PADDING, sum_by_key
-from tff_algos.analytics.evaluation import Rows, build_measurement
-from tff_algos.core.types import at_clients, at_server
-from tff_algos.runtime import rebuildable
+from tff_algos.rounds.query import select
 
 
-def can_dispatch(predictor: Predictor) -> bool:
-    """Says whether a client needs only some of the predictor's experts."""
-    return isinstance(_unadapted(predictor), RoutedExperts) and predictor.top_k < predictor.experts
+def dispatcher_for(predictor: Predictor) -> Callable[..., tff.Value] | None:
+    """Returns the `distribute` of a query, or None if each client needs the whole model."""
+    routed = predictor.unadapted
+    if isinstance(routed, RoutedExperts) and routed.top_k < routed.experts:
+        return functools.partial(_dispatch, routed)
+    return None
 
 
-@rebuildable
-def build_dispatched_evaluation(
-    predictor: Predictor, label_counts: np.ndarray, *, detailed: bool = False
-) -> tff.Computation:
-    """Has the type and the results of `build_evaluation` with `zero_shot`.
+def _dispatch(routed: RoutedExperts, parameters: tff.Value, *clients: tff.Value) -> tff.Value:
+    """Replaces the broadcast of `parameters`, given the clients' rows and perhaps their states.
 
     A client puts zeros in place of the experts that it was not sent. The predictor then chooses the
     same experts again, and never reads the others.
     """
-    routed, rows_spec = _unadapted(predictor), predictor.network.rows_spec
     bank = routed.bank
-    measure = build_measurement(predictor, label_counts, zero_shot=True, detailed=detailed)
-
-    @tff.tensorflow.computation(predictor.parameter_spec)
-    def split(parameters: Parameters) -> tuple[Parameters, list[Update]]:
-        stacks = bank.stacks(parameters.model.experts)
-        frozen = [one.frozen for one in stacks]  # which the experts share
-        return _with_experts(parameters, frozen), [Update(*one[:2]) for one in stacks]
 
     @tff.tensorflow.computation
-    def choose(shared: Parameters, rows: Rows) -> tf.Tensor:
-        keys, _ = routed.select(shared, routed.gate_logits(shared, rows[0]))
+    def split(parameters: Parameters) -> tuple[Parameters, list[Update]]:
+        stacks = bank.stacks(parameters.model.experts)
+        frozen = [weights.frozen for weights in stacks]  # which the experts share
+        return _with_experts(parameters, frozen), [Update(*weights[:2]) for weights in stacks]
+
+    @tff.tensorflow.computation
+    def choose(shared: Parameters, client: Any) -> tf.Tensor:
+        (x, _), *state = client
+        shared = routed.for_client(shared, *state) if state else shared
+        keys, _ = routed.select(shared, routed.gate_logits(shared, x))
         return tf.ensure_shape(keys, [routed.top_k])
 
     @tff.tensorflow.computation
@@ -59,18 +57,10 @@ def build_dispatched_evaluation(
         ]
         return _with_experts(shared, bank.joined(stacks))
 
-    @tff.federated_computation(at_server(predictor.parameter_spec), at_clients(rows_spec))
-    def evaluate(parameters: tff.Value, clients: tff.Value) -> Any:
-        shared, stacks = tff.federated_map(split, parameters)
-        shared = tff.federated_broadcast(shared)
-        keys = tff.federated_map(choose, (shared, clients))
-        last_key = tff.federated_value(np.int32(bank.experts - 1), tff.SERVER)
-        sent = tff.federated_select(keys, last_key, stacks, pick)
-        joined = tff.federated_map(join, (shared, keys, sent))
-        own, sums = tff.federated_map(measure, (joined, clients))
-        return own, tff.federated_sum(sums)
-
-    return evaluate
+    shared, stacks = tff.federated_map(split, parameters)
+    shared = tff.federated_broadcast(shared)
+    keys = tff.federated_map(choose, (shared, clients))
+    return tff.federated_map(join, (shared, keys, select(keys, bank.experts, stacks, pick)))
 
 
 def _stack(
@@ -79,14 +69,10 @@ def _stack(
     """Stacks one architecture's experts from the flat `vectors`, with zeros for all the others."""
     spec, size = bank.row_specs[architecture], bank.sizes[architecture] // 4
     # A vector of another architecture has another size, and is dropped as padding.
-    each = [unflatten(tf.pad(vector, [[0, size]])[:size], spec) for vector in vectors]
+    experts = [unflatten(tf.pad(vector, [[0, size]])[:size], spec) for vector in vectors]
     rows = tf.where(tf.equal(bank.architecture(keys), architecture), bank.row(keys), PADDING)
-    return sum_by_key(stack(each), rows, bank.counts[architecture])
+    return sum_by_key(stack(experts), rows, bank.counts[architecture])
 
 
 def _with_experts(parameters: Parameters, experts: Any) -> Parameters:
     return parameters._replace(model=parameters.model._replace(experts=experts))
-
-
-def _unadapted(predictor: Predictor) -> Any:
-    return predictor.base if isinstance(predictor, Adapted) else predictor

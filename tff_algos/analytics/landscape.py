@@ -1,6 +1,9 @@
-"""The shape of the loss around a model: its sharpness, and the line to another model."""
+"""Measures the loss around a model: its sharpness, and its course on the line to another model.
 
-from collections.abc import Sequence
+These queries are not registered, so no real site runs them.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +12,8 @@ import tensorflow_federated as tff
 
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights, flatten, unflatten
-from tff_algos.core.types import at_clients, at_server
+from tff_algos.rounds.query import build_query
+from tff_algos.rounds.uploads import Sum
 from tff_algos.runtime import ClientHandle
 
 _MAX_ITERATIONS, _TOLERANCE = 100, 1e-3
@@ -28,13 +32,14 @@ def top_eigenvalue(
     """Finds the top eigenvalue of the loss's Hessian over the clients' rows, by power iteration."""
 
     def times_hessian(shared: Any, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-        at, vector = shared
-        flat = flatten(at.trainable)
+        point, vector = shared
+        flat = flatten(point.trainable)
         with tf.GradientTape() as outer:
             outer.watch(flat)
             with tf.GradientTape() as inner:
                 inner.watch(flat)
-                logits = network(at._replace(trainable=unflatten(flat, at.trainable)), x).logits
+                watched = point._replace(trainable=unflatten(flat, point.trainable))
+                logits = network(watched, x).logits
                 loss = tf.reduce_mean(network.task.loss(y, logits))
             slope = tf.reduce_sum(inner.gradient(loss, flat) * vector)
         return outer.gradient(slope, flat, unconnected_gradients="zero")
@@ -54,8 +59,8 @@ def top_eigenvalue(
         return Eigenvalue(value, _MAX_ITERATIONS, False)
 
     # Power iteration finds the largest magnitude. If that is negative, a shift finds the top.
-    found = iterate(0)
-    return found if found.value >= 0 else iterate(found.value)
+    largest = iterate(0)
+    return largest if largest.value >= 0 else iterate(largest.value)
 
 
 def loss_along_line(
@@ -72,17 +77,13 @@ def loss_along_line(
     return [float(mean((*ends, np.float32(position)), clients)) for position in positions]
 
 
-def _mean_over_rows(network: Network, shared_spec: Any, function: Any) -> tff.Computation:
-    """Builds `(shared@SERVER, {<x, y>}@CLIENTS -> mean@SERVER)`, which weighs clients by rows."""
+def _mean_over_rows(network: Network, shared_spec: Any, function: Any) -> Callable[..., Any]:
+    """Returns a function of `(shared, clients)` that averages `function(shared, x, y)` by rows."""
 
     @tff.tensorflow.computation(shared_spec, network.rows_spec)
-    def own(shared: Any, rows: tuple[tf.Tensor, tf.Tensor]) -> Any:
+    def step(shared: Any, rows: tuple[tf.Tensor, tf.Tensor]) -> dict[str, Any]:
         count = tf.cast(tf.shape(rows[1])[0], tf.float32)
-        return tf.function(function, autograph=False)(shared, *rows), count
+        return {"sums": (count * tf.function(function, autograph=False)(shared, *rows), count)}
 
-    @tff.federated_computation(at_server(shared_spec), at_clients(network.rows_spec))
-    def mean(shared: Any, clients: Any) -> Any:
-        values, counts = tff.federated_map(own, (tff.federated_broadcast(shared), clients))
-        return tff.federated_mean(values, counts)
-
-    return mean
+    query = build_query(step, {"sums": Sum()})
+    return lambda shared, clients: np.divide(*query(shared, clients)["sums"])

@@ -1,4 +1,4 @@
-"""Blessing: judging a candidate by its clients' scores, and the verdict that pushing reads."""
+"""Judges an export by its clients' scores, and stores the verdict that `push` reads."""
 
 import dataclasses
 import math
@@ -8,7 +8,7 @@ from typing import Any
 
 from keras_models.base.errors import InputError
 from keras_models.base.options import Options, option
-from keras_models.tasks.metrics import METRICS
+from keras_models.tasks.registry import METRICS
 from tfx_artifacts.export.saved_model import Export
 from tfx_artifacts.store import folders
 
@@ -19,19 +19,28 @@ _ROUNDING = 1e-9
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Thresholds(Options):
+    """The options of `bless` that say which scores pass."""
+
     floor: float | None = option(
-        None, "The worst mean score that passes. By default it must beat a constant guess.", least=0
+        None,
+        "The worst mean score that passes. By default the model must beat a constant guess.",
+        least=0,
     )
     worst_floor: float | None = option(
-        None, "The same for the worst clients. By default that guess's score.", least=0
+        None,
+        "The worst score that passes for the worst clients. By default it is the constant guess's.",
+        least=0,
     )
     worst_share: float = option(0.1, "The share of clients that count as the worst.", least=0)
     tolerance: float = option(
         0.0,
-        "How much worse the mean may be than the served model's; of an error, as a share.",
+        "How much worse the mean may be than the served model's. For an error such as rmse, it is "
+        "a share of that model's error.",
         least=0,
     )
-    worst_tolerance: float = option(0.05, "The same for the worst clients.", least=0)
+    worst_tolerance: float = option(
+        0.05, "The same as --tolerance, for the worst clients.", least=0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -116,4 +125,5 @@ def read(export: Export) -> dict[str, Any] | None:
 
 
 def failures(verdict: dict[str, Any]) -> str:
+    """Lists the names of the checks that failed."""
     return ", ".join(check["name"] for check in verdict["checks"] if not check["passed"])

@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 from scipy.special import softmax
 
-from keras_models.adaptation import label_shift
+from keras_models.adaptation import profiles
 from keras_models.core.network import Network
 from keras_models.experts.router import Routing
 from keras_models.predictors.routed import RoutedExperts
@@ -35,20 +35,13 @@ def by_numpy(parameters, x, mix):
     return ((shares if mix else np.eye(2)[best])[..., None] * each).sum(1), keys[best]
 
 
-def estimated_mix(logits):
-    mix = np.full(3, 1 / 3)
-    for _ in range(30):
-        mix = (softmax(logits + np.log(mix), axis=1).sum(0) + 10 * POPULATION) / (len(logits) + 10)
-    return mix
-
-
 @pytest.mark.parametrize(("mix", "adapt"), [(False, False), (True, False), (True, True)])
 def test_routing_agrees_with_numpy(mix, adapt, random):
     predictor, parameters = routed(random, mix=mix, adapt=adapt)
     x = models.rows(40, 0)[0]
 
     logits, best = by_numpy(parameters, x, mix)
-    expected = softmax(logits + adapt * np.log(estimated_mix(logits)), axis=1)
+    expected = softmax(logits + adapt * np.log(POPULATION), axis=1)
     found = tf.function(predictor.zero_shot)(parameters, x)
     assert len(set(best)) == 2
     models.assert_close(found, {"expert": best, "probabilities": expected}, 1e-4)
@@ -76,7 +69,11 @@ def test_the_label_mix_of_a_large_client_is_recovered_and_a_tiny_one_keeps_the_p
     truth = [0.05, 0.15, 0.8]
     x = random.normal(size=(5000, 3)) + 1.5 * np.eye(3)[random.choice(3, 5000, p=truth)]
     logits = tf.constant(1.5 * x, tf.float32)  # the exact log-likelihoods, up to a constant
-    np.testing.assert_allclose(label_shift.estimate_label_mix(logits, POPULATION), truth, atol=0.02)
-    np.testing.assert_allclose(
-        label_shift.estimate_label_mix(logits[:1], POPULATION), POPULATION, atol=0.1
-    )
+    adaptation = profiles.Adaptation.without_statistics(3, 1, profiles.Strengths(label_mix=1.0))
+
+    def estimate(logits):
+        rows = profiles.Rows(logits + np.log(POPULATION), tf.zeros([len(logits), 1]), POPULATION)
+        return profiles.estimate_profile(adaptation, rows).label_mix
+
+    np.testing.assert_allclose(estimate(logits), truth, atol=0.02)
+    np.testing.assert_allclose(estimate(logits[:1]), POPULATION, atol=0.1)

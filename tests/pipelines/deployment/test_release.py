@@ -29,8 +29,16 @@ def test_an_export_scores_as_its_run_did_on_validation_clients(judged, routed_ru
     model, verdict = judged
     validation = json.loads((routed_run / "summary.json").read_text())["validation"]
     assert verdict["score_by_client"] == pytest.approx(validation["accuracy_by_client"])
-    assert verdict["checks"][0]["needed"] == pytest.approx(validation["majority_accuracy"])
+    assert verdict["checks"][0]["needed"] == pytest.approx(validation["trivial"]["accuracy"])
     assert (model / "1" / "blessing" / "BLESSED").exists()
+
+
+def test_a_machine_without_tff_gives_the_same_verdict(judged, good, clinics, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow_federated", None)
+    monkeypatch.setitem(sys.modules, "pipelines.deployment.export_scores", None)
+    verdict = pipelines.bless(good, clinics)
+    assert verdict["score_by_client"] == pytest.approx(judged[1]["score_by_client"])
+    assert verdict["checks"] == [*map(pytest.approx, judged[1]["checks"])]
 
 
 def test_a_column_is_found_in_any_letter_case(good, tmp_path):

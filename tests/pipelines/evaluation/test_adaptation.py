@@ -1,13 +1,12 @@
 import json
 import shutil
 
-import pipelines
-from keras_models.predictors.adapted import Adapted
-from pipelines.data.dataset import Dataset
+from keras_models.adaptation.profiles import Strengths
+from pipelines.evaluation.protocols import evaluator_for
 from pipelines.loading.trained_model import trained_model
 from pipelines.reports.text.adaptation import sentences
 from pipelines.runs.run import Run
-from pipelines.training import stage
+from pipelines.training.workers import server_data_of
 from tfx_artifacts.export.saved_model import MODEL_CARD, Export
 
 
@@ -27,12 +26,11 @@ def test_a_model_that_was_not_fitted_says_so(routed_run, tmp_path, caplog):
     assert trained_model(Run(run)).adaptation is None and "adapts to nothing" in caplog.text
 
 
-def test_a_run_with_the_first_formats_adapt_keeps_it_when_resumed(clinics, tmp_path):
-    options = {"method": "fedavg", "model": "mlp-8", "adapt": True, "pretrain_steps": 0}
-    with stage.trained(Dataset(clinics), tmp_path / "run", False, {**options, "rounds": 0}):
-        run = Run(tmp_path / "run")
-    del run.manifest["predictor"]["adaptation"]  # which that format does not have
-    run.amend({})
-    assert pipelines.train(clinics, run.path, resume=True, rounds=1)["adaptation"] is None
-    predictor = trained_model(Run(run.path)).predictor
-    assert predictor.adapt and not isinstance(predictor, Adapted)
+def test_fixed_strengths_always_apply_and_are_never_fitted(routed_run, tmp_path):
+    run = Run(shutil.copytree(routed_run, tmp_path / "run", ignore=lambda *_: ["adaptations"]))
+    run.amend({"predictor": {**run.manifest["predictor"], "adaptation": {"label_mix": 1.0}}})
+    adaptation = trained_model(Run(run.path)).parameters.fixed["adaptation"]
+    assert adaptation.strengths == Strengths(label_mix=1.0)
+    evaluator = evaluator_for(server_data_of(run, 0), run.manifest["predictor"])
+    snapshot = run.snapshot(run.kept_checkpoint(), evaluator.parameter_spec)
+    assert evaluator.adapted(run, snapshot)[1] is None and not (run.path / "adaptations").exists()

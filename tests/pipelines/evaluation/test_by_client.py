@@ -10,7 +10,7 @@ from keras_models.predictors.single import SingleModel
 from keras_models.tasks import histogram
 from keras_models.tasks.metrics import counted_clients
 from pipelines.evaluation import scores
-from pipelines.evaluation.client_intervals import client_interval
+from pipelines.evaluation.scores import client_interval
 from tff_algos.analytics.evaluation import build_evaluation
 
 
@@ -24,11 +24,11 @@ def scored():
     y = np.int32(random.uniform(size=(61, 100)) < expit(1.5 * x[..., 0]))
     y[60] = x[60, :, 0] <= np.sort(x[60, :, 0])[1]
     predictor = SingleModel(network, adapt=False)
-    evaluate = build_evaluation(predictor, np.ones(2), zero_shot=True, detailed=True)
-    each, sums = evaluate(
+    evaluate = build_evaluation(predictor, np.ones(2), detailed=True)
+    result = evaluate(
         Parameters(weights, {"label_mix": np.ones(2, "f")}), [*zip(x, y, strict=True)]
     )
-    return scores.by_client(network.task, dict(enumerate(each)), sums, "ab"), x[..., 0], y
+    return scores.by_client(network.task, result, range(61), "ab"), x[..., 0], y
 
 
 def test_a_client_with_few_rows_of_a_class_is_flagged_and_left_out_of_the_mean(scored):
@@ -44,8 +44,8 @@ def test_a_client_with_few_rows_of_a_class_is_flagged_and_left_out_of_the_mean(s
 @pytest.mark.parametrize("metric", ["accuracy", "macro_f1", "auc", "log_loss", "brier"])
 def test_intervals_are_as_wide_as_the_spread_of_like_clients(scored, metric):
     clients = [*scored[0]["clients"].values()][:60]
-    values = np.array([own[metric] for own in clients])
-    low, high = np.transpose([own["intervals"][metric] for own in clients])
+    values = np.array([client[metric] for client in clients])
+    low, high = np.transpose([client["intervals"][metric] for client in clients])
     assert np.mean((low < values.mean()) & (values.mean() < high)) >= 0.88
     assert np.mean(high - low) == pytest.approx(4 * values.std(), rel=0.3)
 

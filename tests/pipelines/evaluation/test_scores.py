@@ -6,12 +6,12 @@ from sklearn import metrics
 from keras_models.architectures.spec import ModelSpec
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
+from keras_models.predictor_registry import build_predictor
 from keras_models.predictors.base import Parameters
-from keras_models.predictors.registry import build_predictor
 from keras_models.predictors.single import SingleModel
 from pipelines.evaluation import scores
 from support import models
-from tff_algos.analytics.evaluation import build_evaluation
+from tff_algos.analytics.evaluation import build_evaluation, build_pooled_evaluation
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -26,15 +26,15 @@ def test_federated_scores_agree_with_scikit_learn(classes, random):
 
     probabilities = softmax(models.logits(parameters.model.trainable, x.astype(float)), axis=1)
     guesses, names = probabilities.argmax(1), "abcd"[:classes]
-    together = build_evaluation(predictor, counts, zero_shot=False)(parameters, clients)
-    found = scores.pooled(network.task, *together, names)
+    together = build_pooled_evaluation(predictor, counts)(parameters, clients)
+    found = scores.pooled(network.task, together, names)
     assert (
         found["confusion"] == metrics.confusion_matrix(y, guesses, labels=range(classes)).tolist()
     )
     assert found["accuracy"] == pytest.approx(metrics.accuracy_score(y, guesses))
     assert found["balanced_accuracy"] == pytest.approx(metrics.balanced_accuracy_score(y, guesses))
     assert found["macro_f1"] == pytest.approx(metrics.f1_score(y, guesses, average="macro"))
-    assert found["majority_accuracy"] == np.mean(y == 1)
+    assert found["trivial"]["accuracy"] == np.mean(y == 1)
     assert found["recall_by_class"]["b"] == pytest.approx(np.mean(guesses[y == 1] == 1))
     if classes == 2:
         assert found["auc"] == pytest.approx(
@@ -43,11 +43,11 @@ def test_federated_scores_agree_with_scikit_learn(classes, random):
     else:
         assert "auc" not in found and found["recall_by_class"]["d"] is None
 
-    each, sums = build_evaluation(predictor, counts, zero_shot=True)(parameters, clients)
-    unweighted = scores.by_client(network.task, dict(enumerate(each)), sums, names)
+    result = build_evaluation(predictor, counts)(parameters, clients)
+    unweighted = scores.by_client(network.task, result, range(2), names)
     right, halves = guesses == y, (slice(60), slice(60, None))
-    assert unweighted["accuracy"] == pytest.approx(np.mean([right[at].mean() for at in halves]))
-    recalls = [right[at][y[at] == 1].mean() for at in halves]
+    assert unweighted["accuracy"] == pytest.approx(np.mean([right[half].mean() for half in halves]))
+    recalls = [right[half][y[half] == 1].mean() for half in halves]
     assert unweighted["recall_by_class"]["b"] == pytest.approx(np.mean(recalls))
 
 
@@ -60,12 +60,14 @@ def test_clients_that_are_missing_or_withhold_their_rows_leave_the_other_scores(
     spec = ModelSpec("linear", (3,), 2, task={"kind": "multilabel"})
     network, rows = Network(spec.build()), (np.eye(3, dtype="f"), np.eye(3, 2, dtype="f"))
     parameters = Parameters(network.get_weights(), {"label_mix": np.ones(2, np.float32)})
-    evaluate = build_evaluation(SingleModel(network, adapt=False), np.ones(2), zero_shot=False)
-    (ranked,), states = evaluate(parameters, [rows])
-    whole = scores.pooled(network.task, [ranked, None], states, "ab")
-    emptied = {who: own[:0] for who, own in ranked.items()}
-    withheld = scores.pooled(network.task, [emptied], states, "ab")
+    evaluate = build_pooled_evaluation(SingleModel(network, adapt=False), np.ones(2))
+    result = evaluate(parameters, [rows])
+    (ranked,) = result["ranked"]
+    emptied = {who: pairs[:0] for who, pairs in ranked.items()}
+    whole, withheld, nobody = (
+        scores.pooled(network.task, {**result, "ranked": answers}, "ab")
+        for answers in ([ranked, None], [emptied], [None])
+    )
     assert withheld["log_loss"] == whole["log_loss"] > 0
     assert whole["auc"] is not None and withheld["auc"] is None
-    assert scores.pooled(network.task, [None], states, "ab")["micro_f1"] is None
-    assert scores.by_client(network.task, {"a": None}, states, "ab")["micro_f1_by_client"] == {}
+    assert nobody == scores.by_client(network.task, {"scores": [None]}, ["a"], "ab") == {}

@@ -1,7 +1,5 @@
-"""Chooses how much to adapt, on clients that are held out. "None" is among the choices."""
+"""Fits `--adapt`: it chooses how much of each correction to apply, on clients that are held out."""
 
-import dataclasses
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,12 +8,12 @@ import numpy as np
 import tensorflow as tf
 
 from keras_models.adaptation import statistics
+from keras_models.adaptation.calibration import ADAPT_TEMPERATURES, best_temperature
 from keras_models.adaptation.profiles import Adaptation, Strengths
-from keras_models.predictors.adapted import Adapted, with_adaptation
+from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Parameters
 from tff_algos import runtime
-from tff_algos.adaptation.calibration import best_temperature
-from tff_algos.adaptation.computations import Trials, TrialSums, build_statistics, build_trials
+from tff_algos.analytics.adaptation_queries import Trials, TrialSums, build_statistics, build_trials
 
 Report = dict[str, Any]  # the JSON of `adaptation` in docs/formats.md
 Clients = Sequence[Any]  # each is `(x, y)`, or a handle or function that loads it
@@ -43,32 +41,42 @@ class FittingClients(NamedTuple):
 class AdaptationFitter:
     """Builds the federated computations once, and fits any weights of one predictor."""
 
-    def __init__(self, predictor: Adapted, metric: str = "accuracy") -> None:
+    def __init__(
+        self, predictor: Adapted, metric: str = "accuracy", secure_sum: bool = False
+    ) -> None:
         self._predictor = predictor
         self._metric = metric if metric in _CHOOSING_METRICS else "accuracy"
-        self._statistics = build_statistics(predictor)
-        self._trials = build_trials(predictor, self._metric, 2 * len(CANDIDATES))
+        self._statistics = build_statistics(predictor, secure_sum)
+        self._trials = build_trials(predictor, self._metric, 2 * len(CANDIDATES), secure_sum)
 
     def fit(self, parameters: Parameters, clients: FittingClients) -> tuple[Adaptation, Report]:
-        """Takes the parameters of the wrapped predictor.
+        """Returns the adaptation for these parameters, and the report of how it was chosen.
 
         With too few validation clients, training clients are also held out of the statistics in
         turn. The gain of such a client is the mean of two: that of the model, which has seen the
         client, and that of a stand-in classifier, which has not.
         """
-        parameters = with_adaptation(parameters, self._predictor.none)
+        parameters = self._predictor.complete(parameters)
         training = _evenly(clients.training, _MAX_FOR_STATISTICS)
         with runtime.missing_clients() as missing:
-            sums = self._statistics(parameters, training)
+            sums = self._statistics(parameters, training)["sums"]
         # A client may only subtract sums that it has added.
-        training = [client for at, client in enumerate(training) if at not in missing]
+        training = [client for index, client in enumerate(training) if index not in missing]
         validation = _evenly(clients.validation, _MAX_VALIDATION)
         too_few = len(validation) < _ENOUGH_VALIDATION_CLIENTS and len(training) > 1
         in_turn = _evenly(training, _MAX_IN_TURN) if too_few else []
 
         basis = statistics.principal_components(sums)
         sums = sums.projected(basis)
-        ask = _Asker(functools.partial(self._trials, parameters), sums, basis)
+
+        def ask(
+            asked: Clients, with_model: Sequence[Strengths], with_stand_in: Sequence[Strengths] = ()
+        ) -> TrialSums:
+            """Has clients try some strengths on the model's logits, then some on the stand-in's."""
+            strengths = np.array([*with_model, *with_stand_in], np.float32)
+            stand_in = np.arange(len(strengths)) >= len(with_model)
+            trials = Trials(sums, basis, np.float64(asked is in_turn), strengths, stand_in)
+            return self._trials((parameters, trials), asked)["sums"]
 
         if validation:
             temperature = _best_temperature(ask(validation, [Strengths()]))
@@ -77,21 +85,20 @@ class AdaptationFitter:
             temperature = max(temperature, min(1.0, temperature * _FAMILIARITY))
         else:
             temperature = 1.0
-        own = [one._replace(temperature=temperature) for one in CANDIDATES]
+        candidates = _candidates(temperature)
         gains, stand_ins = _Gains(), []
         if validation:
-            gains.add(ask(validation, own), [1, 0])
+            gains.add(ask(validation, candidates), [1, 0])
         if in_turn:
-            found = ask(in_turn, [], [Strengths()], leave_out=True)
-            stand_ins = [one._replace(temperature=_best_temperature(found)) for one in CANDIDATES]
-            gains.add(ask(in_turn, own, stand_ins, leave_out=True), [0.5, 0.5])
+            stand_ins = _candidates(_best_temperature(ask(in_turn, [], [Strengths()])))
+            gains.add(ask(in_turn, candidates, stand_ins), [0.5, 0.5])
 
         best = gains.best()
-        chosen = own[best]
+        chosen = candidates[best]
         if chosen.class_means:
             results = [ask(validation, [chosen])] if validation else []
             if in_turn:
-                results.append(ask(in_turn, [], [stand_ins[best]], leave_out=True))
+                results.append(ask(in_turn, [], [stand_ins[best]]))
             chosen = chosen._replace(final_temperature=_best_temperature(*results))
         variation = statistics.estimate_variation(sums, basis)
         adaptation = Adaptation(variation, chosen)
@@ -103,7 +110,9 @@ class AdaptationFitter:
             "validation_clients": len(validation),
             "training_clients_in_turn": len(in_turn),
         }
-        return tf.nest.map_structure(lambda one: np.asarray(one, np.float32), adaptation), report
+        return tf.nest.map_structure(
+            lambda value: np.asarray(value, np.float32), adaptation
+        ), report
 
 
 def describe(strengths: Strengths) -> Report:
@@ -111,34 +120,12 @@ def describe(strengths: Strengths) -> Report:
     applied = [name for name in ("label_mix", "class_means") if getattr(strengths, name)]
     return {
         "chosen": "+".join(applied) or "none",
-        "strengths": {name: round(float(one), 4) for name, one in strengths._asdict().items()},
+        "strengths": {name: round(float(value), 4) for name, value in strengths._asdict().items()},
     }
 
 
-@dataclasses.dataclass(frozen=True)
-class _Asker:
-    """Has clients try some strengths with the model's logits, then some with the stand-in's."""
-
-    run: Any
-    sums: statistics.Sums
-    basis: tf.Tensor
-
-    def __call__(
-        self,
-        clients: Clients,
-        own: Sequence[Strengths],
-        stand_ins: Sequence[Strengths] = (),
-        *,
-        leave_out: bool = False,
-    ) -> TrialSums:
-        trials = Trials(
-            self.sums,
-            self.basis,
-            leave_out=np.float64(leave_out),
-            strengths=np.array([*own, *stand_ins], np.float32),
-            stand_in=np.arange(len(own) + len(stand_ins)) >= len(own),
-        )
-        return self.run(trials, clients)
+def _candidates(temperature: float) -> list[Strengths]:
+    return [strengths._replace(temperature=temperature) for strengths in CANDIDATES]
 
 
 class _Gains:
@@ -149,7 +136,7 @@ class _Gains:
         self._sums, self._squares = np.zeros([2, len(CANDIDATES)])
 
     def add(self, results: TrialSums, weights: list[float]) -> None:
-        """A client's gain weighs that of the model and that of the stand-in by `weights`."""
+        """Adds clients. `weights` are those of the model's gain and of the stand-in's."""
         identity = np.eye(len(CANDIDATES))
         contrasts = np.kron(weights, identity - identity[0])
         self.clients += int(results.clients)
@@ -176,9 +163,10 @@ class _Gains:
 
 
 def _best_temperature(*results: TrialSums) -> float:
-    return best_temperature(*(one.losses for one in results))
+    return best_temperature(ADAPT_TEMPERATURES, *(result.losses for result in results))
 
 
-def _evenly(clients: Clients, most: int) -> list[Any]:
-    count = min(len(clients), most)
-    return [clients[at * len(clients) // count] for at in range(count)]
+def _evenly(clients: Clients, limit: int) -> list[Any]:
+    """Picks at most `limit` clients, evenly spaced."""
+    count = min(len(clients), limit)
+    return [clients[index * len(clients) // count] for index in range(count)]

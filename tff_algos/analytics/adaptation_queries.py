@@ -1,4 +1,4 @@
-"""The two federated computations that fit `--adapt`. Only sums over clients reach the server."""
+"""The two queries that fit `--adapt`. The server gets only sums over clients from them."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,13 +7,15 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.adaptation import profiles, statistics
+from keras_models.adaptation.calibration import ADAPT_TEMPERATURES, Losses, losses_by_temperature
 from keras_models.adaptation.profiles import Adaptation, Rows, Strengths
 from keras_models.adaptation.statistics import Sums
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Parameters
-from tff_algos.adaptation.calibration import Losses, losses_by_temperature
+from tff_algos import runtime
 from tff_algos.core.tracing import reusable
-from tff_algos.core.types import at_clients, at_server
+from tff_algos.rounds.query import build_query
+from tff_algos.rounds.uploads import Sum
 
 Labelled = tuple[tf.Tensor, tf.Tensor]
 _MAX_ROWS = 2000  # of one client; more would cost time and change little
@@ -30,32 +32,36 @@ class Trials(NamedTuple):
 
 
 class TrialSums(NamedTuple):
-    """The float64 results of one client or, added up, of many."""
+    """Holds the float64 results of one client or, added up, of many."""
 
     clients: tf.Tensor
-    scores: tf.Tensor  # [most_trials], padded with zeros
-    score_products: tf.Tensor  # [most_trials, most_trials], for the variance of a gain
+    scores: tf.Tensor  # [max_trials], padded with zeros
+    score_products: tf.Tensor  # [max_trials, max_trials], for the variance of a gain
     losses: Losses  # of the last trial
 
 
-def build_statistics(predictor: Adapted) -> tff.Computation:
-    """`(Parameters@SERVER, {<x, y>}@CLIENTS -> Sums@SERVER)`"""
+@runtime.registered
+def build_statistics(predictor: Adapted, secure_sum: bool) -> tff.Computation:
+    """Builds `(Parameters@SERVER, {<x, y>}@CLIENTS -> <sums=Sums@SERVER>)`."""
 
     def measure(parameters: Parameters, rows: Labelled) -> Sums:
         x, y = _sample(*rows)
         _, features = predictor.logits_and_features(parameters, x)
         return statistics.client_sums(features, y, predictor.network.classes)
 
-    return _summed(measure, [predictor.parameter_spec], predictor.network.rows_spec)
+    return _summed(measure, predictor.parameter_spec, predictor.rows_spec, secure_sum)
 
 
-def build_trials(predictor: Adapted, metric: str, most_trials: int) -> tff.Computation:
-    """`(Parameters@SERVER, Trials@SERVER, {<x, y>}@CLIENTS -> TrialSums@SERVER)`
+@runtime.registered
+def build_trials(
+    predictor: Adapted, metric: str, max_trials: int, secure_sum: bool
+) -> tff.Computation:
+    """Builds `(<Parameters, Trials>@SERVER, {<x, y>}@CLIENTS -> <sums=TrialSums@SERVER>)`.
 
     A client adapts without its labels, and then scores the result by `metric`.
     """
-    task, classes = predictor.network.task, predictor.network.classes
-    width, components = predictor.none.variation.projection.shape
+    task, classes = predictor.task, predictor.network.classes
+    width, components = predictor.unfitted.variation.projection.shape
     spec = Trials(
         sums=Sums.spec(classes, components),
         basis=tf.TensorSpec([width, components], tf.float64),
@@ -64,32 +70,36 @@ def build_trials(predictor: Adapted, metric: str, most_trials: int) -> tff.Compu
         stand_in=tf.TensorSpec([None], tf.bool),
     )
 
-    def measure(parameters: Parameters, trials: Trials, rows: Labelled) -> TrialSums:
-        x, y = _sample(*rows)
+    def measure(sent: tuple[Parameters, Trials], rows: Labelled) -> TrialSums:
+        (parameters, trials), (x, y) = sent, _sample(*rows)
         logits, features = predictor.logits_and_features(parameters, x)
-        own = statistics.client_sums(tf.cast(features, tf.float64) @ trials.basis, y, classes)
-        others = Sums._make(a - trials.leave_out * b for a, b in zip(trials.sums, own, strict=True))
+        terms = statistics.client_sums(tf.cast(features, tf.float64) @ trials.basis, y, classes)
+        pairs = zip(trials.sums, terms, strict=True)
+        others = Sums._make(total - trials.leave_out * term for total, term in pairs)
         variation = statistics.estimate_variation(others, trials.basis)
         seen = Rows(logits, variation.coordinates(features), parameters.fixed["label_mix"])
         stand_in = _stand_in_logits(variation, seen)
 
-        def attempt(at: tf.Tensor, scores: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            strengths = Strengths._make(tf.unstack(trials.strengths[at]))
-            shown = seen._replace(logits=tf.where(trials.stand_in[at], stand_in, logits))
+        def attempt(trial: tf.Tensor, scores: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            strengths = Strengths._make(tf.unstack(trials.strengths[trial]))
+            shown = seen._replace(logits=tf.where(trials.stand_in[trial], stand_in, logits))
             profile = profiles.estimate_profile(Adaptation(variation, strengths), shown)
             adapted = profiles.adapted_logits(strengths, shown, profile)
             score = task.scores(task.measure(y, task.predict(adapted)))[metric]
-            return at + 1, tf.tensor_scatter_nd_update(scores, [[at]], [score]), adapted
+            return trial + 1, tf.tensor_scatter_nd_update(scores, [[trial]], [score]), adapted
 
-        start = (0, tf.zeros([most_trials], tf.float64), logits)
+        start = (0, tf.zeros([max_trials], tf.float64), logits)
         _, scores, last = tf.while_loop(
-            lambda at, *_: at < tf.size(trials.stand_in), attempt, start, parallel_iterations=1
+            lambda trial, *_: trial < tf.size(trials.stand_in),
+            attempt,
+            start,
+            parallel_iterations=1,
         )
         scores = tf.where(tf.math.is_nan(scores), tf.zeros_like(scores), scores)  # one class's AUC
-        losses = losses_by_temperature(last, y)
+        losses = losses_by_temperature(last, y, ADAPT_TEMPERATURES)
         return TrialSums(tf.ones([], tf.float64), scores, scores[:, None] * scores, losses)
 
-    return _summed(measure, [predictor.parameter_spec, spec], predictor.network.rows_spec)
+    return _summed(measure, (predictor.parameter_spec, spec), predictor.rows_spec, secure_sum)
 
 
 def _stand_in_logits(variation: statistics.ClientVariation, rows: Rows) -> tf.Tensor:
@@ -110,21 +120,10 @@ def _sample(x: tf.Tensor, y: tf.Tensor) -> Labelled:
 
 
 def _summed(
-    measure: Callable[..., Any], server_specs: list[Any], rows_spec: Any
+    measure: Callable[..., Any], server_spec: Any, rows_spec: Any, secure_sum: bool
 ) -> tff.Computation:
-    """Broadcasts the server's values, runs `measure` on them and each client's rows, and sums."""
+    @reusable((), server_spec, rows_spec)
+    def step(_: tuple[()], sent: Any, rows: Labelled) -> dict[str, Any]:
+        return {"sums": tf.function(measure, autograph=False)(sent, rows)}
 
-    @reusable((), tuple(server_specs), rows_spec)
-    def at_client(_: tuple[()], given: Any, rows: Labelled) -> Any:
-        return tf.function(measure, autograph=False)(*given, rows)
-
-    # TFF takes no *args, so all arguments come as one structure.
-    @tff.federated_computation(
-        tff.StructType([*map(at_server, server_specs), at_clients(rows_spec)])
-    )
-    def summed(arguments: Any) -> Any:
-        *given, clients = arguments
-        shared = tff.federated_broadcast(tff.federated_zip(tuple(given)))
-        return tff.federated_sum(tff.federated_map(at_client, (shared, clients)))
-
-    return summed
+    return build_query(step, {"sums": Sum()}, secure_sum=secure_sum)

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from keras_models.predictors.adapted import with_adaptation
+from keras_models.predictors.base import with_fixed
 from support import styled
 from tff_algos import runtime
-from tff_algos.adaptation.fitting import AdaptationFitter, FittingClients
+from tff_algos.analytics.adaptation import AdaptationFitter, FittingClients
+from tff_algos.analytics.adaptation_queries import build_statistics, build_trials
 from tfx_artifacts.export.routes import Routes
 
 
@@ -23,7 +24,7 @@ def fit(predictor):
         parameters = styled.parameters(predictor, sureness)
         given = FittingClients([*extra, *clients[:training]], clients[training:])
         adaptation, report = fitter.fit(parameters, given)
-        return with_adaptation(parameters, adaptation), report
+        return with_fixed(parameters, adaptation=adaptation), report
 
     return fit
 
@@ -31,11 +32,13 @@ def fit(predictor):
 @pytest.fixture(scope="module")
 def gains(predictor):
     """Returns each client's accuracy under `zero_shot`, less that under `serving_default`."""
-    both = [tf.function(one, autograph=False) for one in (predictor.zero_shot, predictor.each_row)]
+    both = [
+        tf.function(call, autograph=False) for call in (predictor.zero_shot, predictor.each_row)
+    ]
 
     def gains(parameters, seeds, **kind):
         def gain(x, y):
-            right = [np.argmax(one(parameters, x)["probabilities"], 1) == y for one in both]
+            right = [np.argmax(call(parameters, x)["probabilities"], 1) == y for call in both]
             return right[0].mean() - right[1].mean()
 
         return np.array([gain(*styled.client(seed, **kind)) for seed in seeds])
@@ -87,6 +90,18 @@ def test_a_route_holds_the_whole_profile_and_serves_row_by_row(fit, predictor):
     for at in range(3):
         found = routes.with_experts(parameters, x[at : at + 1], **route)["probabilities"]
         np.testing.assert_allclose(found[0], expected["probabilities"][at], atol=1e-5)
-    cut = {**route, "model_id": tf.strings.substr(route["model_id"], 0, 30)}
-    with pytest.raises(tf.errors.InvalidArgumentError, match="damaged"):
-        routes.with_experts(parameters, x, **cut)
+    damaged = {**route, "class_means": route["class_means"] * np.nan}
+    with pytest.raises(tf.errors.InvalidArgumentError, match="finite"):
+        routes.with_experts(parameters, x, **damaged)
+
+
+def test_secure_sums_hide_every_term_and_give_the_same_choice(fit, predictor):
+    for query in (build_statistics(predictor, True), build_trials(predictor, "accuracy", 2, True)):
+        code = str(query.to_building_block())
+        assert "federated_secure_sum" in code and "federated_sum" not in code
+    clients = [styled.client(seed, shift=1.0) for seed in range(8)]
+    fitter = AdaptationFitter(predictor, secure_sum=True)
+    _, secure = fitter.fit(styled.parameters(predictor), FittingClients(clients))
+    _, plain = fit(8, 0, shift=1.0)
+    assert secure["strengths"] == plain["strengths"]
+    assert secure["gain"] == pytest.approx(plain["gain"], abs=1e-4)

@@ -1,0 +1,80 @@
+"""Scores exports by the federated evaluation that scores runs, in a simulation or at real sites."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_models.base.errors import InputError
+from pipelines.clients.local_export import LocalExport
+from pipelines.data.dataset import Dataset
+from pipelines.evaluation.protocols import named_predictor
+from pipelines.federated import open_federation
+from pipelines.loading.encoder import rebuilt_encoder
+from pipelines.loading.server_data import ServerData, trivial_counts
+from pipelines.options.training import RuntimeOptions
+from pipelines.training.federation import Federation
+from tff_algos import runtime
+from tff_algos.analytics.evaluation import build_evaluation
+from tfx_artifacts.export.saved_model import REBUILD, Export
+
+Sources = Mapping[str, str]  # the dataset's input for each of an export's
+
+
+def score_exports(
+    dataset: Dataset, exports: Sequence[tuple[Export, Sources]], clients: Sequence[int], share: str
+) -> list[list[Any]]:
+    """Returns each client's `scores` under each export, on that share of the client's rows."""
+    federation, answers = open_federation(dataset.path), []
+    prepare = _run_locally if federation.is_simulated else _rebuild_at_sites
+    for export, sources in () if federation.is_simulated else exports:
+        _require_rebuildable(export, dataset, sources)  # before waiting for the sites
+    handles = [runtime.ClientHandle(number, "rows", share) for number in clients]
+    with federation.connected(RuntimeOptions()):
+        for export, sources in exports:
+            evaluate, parameters, store = prepare(federation, export, sources)
+            with runtime.serving(store, None):
+                answers.append(evaluate(parameters, handles)["scores"])
+            if None in answers[-1]:
+                raise InputError("A site gave no valid score, so nothing can be judged.")
+    return answers
+
+
+def _run_locally(federation: Federation, export: Export, sources: Sources) -> tuple[Any, ...]:
+    """Has simulated clients run the SavedModel itself, so that its very bytes are judged."""
+    model = LocalExport(export, federation.dataset, sources)
+    evaluate = build_evaluation(model, trivial_counts(federation.dataset, model.encoder))
+    return evaluate, model.parameter_spec, model
+
+
+def _rebuild_at_sites(federation: Federation, export: Export, sources: Sources) -> tuple[Any, ...]:
+    """Sends the export's weights. A site accepts no graph, and builds the model from its code."""
+    recipe, loaded = export.read_rebuild(), export.load()
+    predictor, options = named_predictor(recipe["predictor"]), recipe["options"]
+    weights = [loaded.weights[place].numpy() for place in recipe["places"]]
+    encoder_weights = [variable.numpy() for variable in loaded.encoder_weights]
+    features = [{**feature, "input": sources[feature["input"]]} for feature in recipe["features"]]
+    encoder = rebuilt_encoder(
+        {**recipe, "features": features},
+        lambda like: tf.nest.pack_sequence_as(like, encoder_weights),
+    )
+    server = ServerData(federation.dataset, encoder, 0)
+    evaluate = build_evaluation(
+        predictor, server.label_counts(), remote=True, secure_sum=options["secure_sum"]
+    )
+    parameters = tf.nest.pack_sequence_as(predictor.parameter_spec, weights)
+    return evaluate, parameters, federation.clients(server, options)
+
+
+def _require_rebuildable(export: Export, dataset: Dataset, sources: Sources) -> None:
+    if not (export.path / REBUILD).exists():
+        raise InputError(
+            f"Sites run no SavedModel, and can't build {export.path} themselves. They can judge "
+            "only a model that was trained on sites, and exported without --slim or --threshold."
+        )
+    manifest = export.manifest
+    if manifest["classes"] != dataset.classes or len(sources) < len(manifest["features"]):
+        raise InputError(
+            f"The sites no longer have the classes and columns of {export.path}, so they can't "
+            "judge it."
+        )

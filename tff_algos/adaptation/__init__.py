@@ -1,1 +1,0 @@
-"""Fits `--adapt` after training: the clients' statistics, then how much of each correction."""
