@@ -12,13 +12,11 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
-from study import header, row, run_stages
+from harness import FEDWEAVE, header, partitioned, row, run_stage
 
-FEDWEAVE = str(Path(sys.executable).with_name("fedweave"))
 TINY = "--model mlp-8 --pretrain_steps 10 --local_epochs 1 --clients_per_round 4"
-OWN = {
+METHOD_FLAGS = {
     "ddome": "",
     "takfl": "--prototypes mlp-4,mlp-8 --lambdas 1,2",
     "lss": "--validate_every 10 --pool_size 2",
@@ -59,17 +57,18 @@ rounds = 1
 MODEL = "import keras; keras.Sequential([keras.Input([2]), keras.layers.Dense(2)]).save('a.keras')"
 
 
-def memory(given: Any) -> None:
-    data, marks = given.study.data(given.digits, clients=15), (100, 500, 900)
+def memory(digits: Path, out: Path) -> None:
+    """Prints each method's resident memory at three of 1,000 rounds."""
+    data, marks = partitioned(digits, out / "data", clients=15), (100, 500, 900)
     header("method", *(f"MB at round {mark}" for mark in marks))
-    for method, own in OWN.items():
-        words = f"--method {method} --rounds 1000 {TINY} {own}".split()
-        line = [FEDWEAVE, "train", data, "--out", given.out / f"long-{method}", *words]
+    for method, flags in METHOD_FLAGS.items():
+        words = f"--method {method} --rounds 1000 {TINY} {flags}".split()
+        line = [FEDWEAVE, "train", data, "--out", out / f"long-{method}", *words]
         with subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
             resident = {
-                int(found[1]): _resident_megabytes(process.pid)
+                int(match[1]): _resident_megabytes(process.pid)
                 for text in process.stderr or ()
-                if (found := re.match(rb"Round (\d+) of", text))
+                if (match := re.match(rb"Round (\d+) of", text))
             }
         row(method, *(resident[mark] for mark in marks))
 
@@ -79,9 +78,10 @@ def _resident_megabytes(pid: int) -> int:
     return int(status.partition("VmRSS:")[2].split()[0]) >> 10
 
 
-def commands(given: Any) -> None:
-    (here := given.out.resolve() / "commands").mkdir()
-    shutil.copy(given.digits, here / "digits.npz")
+def commands(digits: Path, out: Path) -> None:
+    """Lists each command's network addresses, and counts the processes that it leaves."""
+    (here := out.resolve() / "commands").mkdir()
+    shutil.copy(digits, here / "digits.npz")
     (here / "pipeline.toml").write_text(PIPELINE)
     subprocess.run([sys.executable, "-c", MODEL], cwd=here, check=True, capture_output=True)
     header("command", "status", "addresses", "processes left")
@@ -103,4 +103,4 @@ def commands(given: Any) -> None:
 
 
 if __name__ == "__main__":
-    run_stages(__doc__, [memory, commands], "digits")
+    run_stage(__doc__, memory, commands)

@@ -32,14 +32,14 @@ def record(texts: list[str], out: Path) -> None:
     ids = transformers.AutoTokenizer.from_pretrained(MODEL)([PROMPT, *texts])["input_ids"]
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL).eval()
     end = model.config.eos_token_id
-    x = torch.tensor([[end, *own[: LENGTH - 1]] for own in ids[::1000] if len(own) >= LENGTH])
+    x = torch.tensor([[end, *row[: LENGTH - 1]] for row in ids[::1000] if len(row) >= LENGTH])
     prompt = torch.tensor([[end, *ids[0]]])
     written = model.generate(
         prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=WRITTEN, do_sample=False
     )
-    found = {"x": x, "logits": model(x).logits, "written": written[0, prompt.shape[1] :]}
-    np.savez(out, ids=np.concatenate(ids[1:]), counts=[*map(len, ids[1:])], **found)
-    print({one.__name__: one.__version__ for one in (torch, transformers)})
+    outputs = {"x": x, "logits": model(x).logits, "written": written[0, prompt.shape[1] :]}
+    np.savez(out, ids=np.concatenate(ids[1:]), counts=[*map(len, ids[1:])], **outputs)
+    print({module.__name__: module.__version__ for module in (torch, transformers)})
 
 
 def compare(texts: list[str], out: Path) -> None:
@@ -57,7 +57,7 @@ def compare(texts: list[str], out: Path) -> None:
     encoder = WindowEncoder([{"input": "text", "type": "text", "tokenizer": tokenizer}])
     expected = np.split(theirs["ids"], np.cumsum(theirs["counts"])[:-1])
     pairs = zip(encoder.tokenize(texts).to_list(), expected, strict=True)
-    wrong = sum(ours != own.tolist() for ours, own in pairs)
+    wrong = sum(ours != reference.tolist() for ours, reference in pairs)
     print(f"Other ids in {wrong} of {len(texts):,} texts, of {len(theirs['ids']):,} tokens.")
 
     _, model = load_model(encoder.spec_of(f"hf:{MODEL}", 0), TrainOptions())
@@ -88,7 +88,7 @@ if __name__ == "__main__":
     parser.add_argument("stage", choices=["record", "compare"])
     parser.add_argument("text", type=Path, help="A gzipped CSV file with a column `text`.")
     parser.add_argument("--out", type=Path, required=True)
-    given = parser.parse_args()
-    with gzip.open(given.text, "rt", newline="") as file:
+    arguments = parser.parse_args()
+    with gzip.open(arguments.text, "rt", newline="") as file:
         passages = [row["text"] for row in csv.DictReader(file)]
-    {"record": record, "compare": compare}[given.stage]([*AWKWARD, *SPACING, *passages], given.out)
+    {"record": record, "compare": compare}[arguments.stage]([*AWKWARD, *SPACING, *passages], arguments.out)

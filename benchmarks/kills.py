@@ -25,7 +25,7 @@ SHARED = (
     "--resume --model mlp-8 --pretrain_steps 0 --local_epochs 1 --clients_per_round 4 "
     "--checkpoint_every 2 --validate_every 5 --client_dropout 0.2 --stragglers 0.2"
 )
-OWN = {
+METHOD_FLAGS = {
     "ddome": "--anchor_rounds 2 --top_k 2 --balance 0.1",
     "takfl": "--prototypes mlp-4,mlp-8 --server_momentum 0.5",
     "pfedmoe": "--architectures mlp-8",
@@ -52,14 +52,14 @@ class Life:
             os._exit(status)
 
     def wait_for(self, number: int | None = None) -> None:
-        """Until it has committed that round, or has ended."""
+        """Waits until it has committed that round, or has ended."""
         while self.status is None and (number is None or committed(self.run) < number):
             time.sleep(0.005)
             pid, status = os.waitpid(self.pid, os.WNOHANG)
             self.status = os.waitstatus_to_exitcode(status) if pid else None
 
     def end(self, how: signal.Signals) -> bool:
-        """Whether it was still running."""
+        """Sends the signal, and returns whether the process was still running."""
         if self.status is None:
             os.kill(self.pid, how)
         self.wait_for()
@@ -82,39 +82,39 @@ def outcome(run: Path) -> tuple[Any, ...]:
     return tuple({key: row[key] for key in row if key not in MEASURED} for row in rows)
 
 
-def trial(method: str, given: argparse.Namespace) -> bool:
-    words = ["train", str(given.data), "--method", method, "--rounds", str(given.rounds)]
-    words += f"{SHARED} {OWN.get(method, '')}".split()
-    how, draws = signal.Signals[f"SIG{given.signal}"], random.Random(f"{given.seed} {method}")
+def trial(method: str, arguments: argparse.Namespace) -> bool:
+    words = ["train", str(arguments.data), "--method", method, "--rounds", str(arguments.rounds)]
+    words += f"{SHARED} {METHOD_FLAGS.get(method, '')}".split()
+    how, draws = signal.Signals[f"SIG{arguments.signal}"], random.Random(f"{arguments.seed} {method}")
 
-    began, whole = time.monotonic(), Life(words, given.out / f"{method}-whole")
+    began, whole = time.monotonic(), Life(words, arguments.out / f"{method}-whole")
     whole.wait_for(2)
     starting = time.monotonic() - began
-    whole.wait_for(given.rounds)
-    between = 2 * (time.monotonic() - began - starting) / given.rounds
+    whole.wait_for(arguments.rounds)
+    between = 2 * (time.monotonic() - began - starting) / arguments.rounds
     whole.wait_for()
     whole.end(how)
 
     kills, torn, runs = 0, 0, []
-    while kills < given.kills:
-        runs.append(run := given.out / f"{method}-{len(runs)}")
-        for target in sorted(draws.randint(1, given.rounds) for _ in range(given.kills - kills)):
+    while kills < arguments.kills:
+        runs.append(run := arguments.out / f"{method}-{len(runs)}")
+        for target in sorted(draws.randint(1, arguments.rounds) for _ in range(arguments.kills - kills)):
             life = Life(words, run)
             if draws.random() < 0.2:
                 time.sleep(draws.uniform(0.05, starting))
             else:
-                life.wait_for(min(max(target, committed(run) + 1), given.rounds))
+                life.wait_for(min(max(target, committed(run) + 1), arguments.rounds))
                 time.sleep(draws.uniform(0.0, between))
             if not life.end(how):
                 break
             kills += 1
-            torn += any(run.rglob(".*.partial")) or any(given.out.glob(f".{run.name}.*"))
+            torn += any(run.rglob(".*.partial")) or any(arguments.out.glob(f".{run.name}.*"))
         last = Life(words, run)
         last.wait_for()
         last.end(how)
     same = all(outcome(run) == outcome(whole.run) for run in runs)
     print(f"| {method} | {kills} | {torn} | {len(runs)} | {'yes' if same else 'NO'} |", flush=True)
-    return same and not any(given.out.rglob(".*.partial"))
+    return same and not any(arguments.out.rglob(".*.partial"))
 
 
 if __name__ == "__main__":

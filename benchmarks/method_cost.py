@@ -1,20 +1,21 @@
-"""What the methods cost in time and memory. Contenders take turns in one run.
+"""What the methods cost in time and memory. Where it can, it lets the contenders take turns.
 
-python benchmarks/method_cost.py STAGE... --fashion fashion_mnist.npz --out runs
+python benchmarks/method_cost.py STAGE --help
 """
 
 import collections
+import csv
+import resource
 import statistics
-import subprocess
-import sys
+import tempfile
 import time
 import unittest.mock
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from partition_speed import FEDWEAVE
-from study import header, row, run_stages
+from harness import FEDWEAVE, header, measure, partitioned, row, run_stage, take_turns
 
 import pipelines
 import tff_algos
@@ -22,31 +23,15 @@ from keras_models.architectures.spec import ModelSpec
 from tff_algos.runtime.engine import graphs
 
 SHAPE = (28, 28, 1)
-# A summary's own peak is from before the final evaluation.
-_TRAIN_AND_PRINT_PEAK = """
-import sys, pipelines
-pipelines.train(*sys.argv[1:], method="fedavg", rounds=2, pretrain_steps=0, resume=True)
-print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
-"""
+PROTOTYPE_WIDTHS = {2: (16, 200), 3: (16, 66, 200), 6: (16, 32, 66, 100, 150, 200)}
 
 
-def images(given: Any, clients: int, each: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    arrays, count = np.load(given.fashion), clients * each
+def images(fashion: Path, clients: int, rows: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Returns the first images of Fashion-MNIST, as clients of `rows` rows."""
+    arrays, count = np.load(fashion), clients * rows
     x = arrays["x_train"][:count].reshape(-1, *SHAPE).astype(np.float32) / 255 - 0.5
-    return list(
-        zip(np.split(x, clients), np.split(arrays["y_train"][:count], clients), strict=True)
-    )
-
-
-def take_turns(rounds: dict[Any, Callable[[], Any]], turns: int) -> dict[Any, float]:
-    """The median seconds of each, after a turn to warm up."""
-    seconds = collections.defaultdict(list)
-    for _ in range(turns + 1):
-        for name, run in rounds.items():
-            started = time.perf_counter()
-            run()
-            seconds[name].append(time.perf_counter() - started)
-    return {name: statistics.median(own[1:]) for name, own in seconds.items()}
+    y = arrays["y_train"][:count]
+    return list(zip(np.split(x, clients), np.split(y, clients), strict=True))
 
 
 def one_round(process: Any, cohort: list[Any]) -> Callable[[], Any]:
@@ -54,59 +39,53 @@ def one_round(process: Any, cohort: list[Any]) -> Callable[[], Any]:
     return lambda: process.next(state, cohort)
 
 
-def lss(given: Any) -> None:
-    """One client of 640 images, in batches of 64: 40 steps of Adam on the `cnn`."""
+def ddome_round(fashion: Path, experts: int) -> Callable[[], Any]:
+    """Returns a round with K = 2 `mlp`s, five anchors and five other clients of 512 images."""
+    model, data = ModelSpec("mlp", SHAPE, 10).build(), images(fashion, 10, 512)
+    options = tff_algos.DdomeOptions(experts=experts, top_k=2)
+    process = tff_algos.build_ddome(lambda: model, model, data[0][0], options=options)
+    cohort = [process.client(rows, id=n, anchor=n if n < 5 else None) for n, rows in enumerate(data)]
+    return one_round(process, cohort)
+
+
+def train_command(data: Path, out: Path, flags: str) -> tuple[Path, dict[str, Any], int]:
+    """Trains in a new process. Returns the run, its summary, and the process's peak megabytes."""
+    run = Path(tempfile.mkdtemp(dir=out))
+    _, peak = measure(FEDWEAVE, "train", data, "--out", run, *flags.split())
+    return run, pipelines.inspect(run)["summary"], peak
+
+
+def lss(fashion: Path) -> None:
+    """Times a step of LSS against a plain one: 40 steps of Adam on the cnn, in batches of 64."""
     tff_algos.use_local_runtime(1)
-    model_fn, (rows,) = ModelSpec("cnn", SHAPE, 10).build, images(given, 1, 640)
+    model_fn, (rows,) = ModelSpec("cnn", SHAPE, 10).build, images(fashion, 1, 640)
 
     def local(epochs: int) -> Any:
         return tff_algos.LocalOptions(local_epochs=epochs, batch_size=64, optimizer="adam")
 
     processes = {"plain": tff_algos.build_fedavg(model_fn, local=local(4))}
-    for name, options in (("LSS without diversity", {"diversity": 0}), ("LSS", {})):
-        own = tff_algos.LssOptions(**options)
-        processes[name] = tff_algos.build_lss(model_fn, options=own, local=local(1))
-    found = take_turns({n: one_round(p, [p.client(rows, id=0)]) for n, p in processes.items()}, 15)
+    for name, changes in (("LSS without diversity", {"diversity": 0}), ("LSS", {})):
+        options = tff_algos.LssOptions(**changes)
+        processes[name] = tff_algos.build_lss(model_fn, options=options, local=local(1))
+    medians = take_turns({n: one_round(p, [p.client(rows, id=0)]) for n, p in processes.items()}, 15)
     header("step", "ms", "of a plain step")
-    for name, seconds in found.items():
-        row(name, f"{seconds * 25:.1f}", f"{seconds / found['plain']:.2f}×")
+    for name, seconds in medians.items():
+        row(name, f"{seconds * 25:.1f}", f"{seconds / medians['plain']:.2f}×")
 
 
-def experts(given: Any) -> None:
-    """DDOME with K = 2 and the `mlp`: five anchors and five ordinary clients of 512 images."""
+def experts(fashion: Path) -> None:
+    """Times a DDOME round with 5 and with 50 experts."""
     tff_algos.use_local_runtime()
-    model, data, rounds = ModelSpec("mlp", SHAPE, 10).build(), images(given, 10, 512), {}
-    for count in (5, 50):
-        options = tff_algos.DdomeOptions(experts=count, top_k=2)
-        process = tff_algos.build_ddome(lambda: model, model, data[0][0], options=options)
-        cohort = [process.client(r, id=n, anchor=n if n < 5 else None) for n, r in enumerate(data)]
-        rounds[count] = one_round(process, cohort)
-    found = take_turns(rounds, 20)
+    rounds = {count: ddome_round(fashion, count) for count in (5, 50)}
     header("M", "seconds a round", "bytes down")
-    for count, seconds in found.items():
+    for count, seconds in take_turns(rounds, 20).items():
         row(count, f"{seconds:.3f}", f"{rounds[count]().metrics['bytes_down']:,}")
 
 
-def cohorts(given: Any) -> None:
-    """FedAvg with the `mlp`, on clients of 40 images that are loaded as their turn comes."""
-    tff_algos.use_local_runtime()
-    process, data = tff_algos.build_fedavg(ModelSpec("mlp", SHAPE, 10).build), images(given, 10, 40)
-    header("cohort", "ms a client", "peak MB")
-    for size in (10, 100, 1000):
-        cohort = [lambda n=n: process.client(data[n % 10], id=n) for n in range(size)]
-        seconds = take_turns({size: one_round(process, cohort)}, max(3, 300 // size))[size]
-        row(f"{size:,}", f"{1000 * seconds / size:.2f}", _peak_megabytes())
-
-
-def overhead(given: Any) -> None:
-    """A DDOME round on one worker, over the CPU time inside the graph that trains. It has five
-    anchors and five ordinary clients of 512 images, and K = 2 of five `mlp`s."""
+def overhead(fashion: Path) -> None:
+    """Divides a DDOME round's CPU time on one worker by that inside the graph that trains."""
     tff_algos.use_local_runtime(1)
-    model, data = ModelSpec("mlp", SHAPE, 10).build(), images(given, 10, 512)
-    options = tff_algos.DdomeOptions(experts=5, top_k=2)
-    process = tff_algos.build_ddome(lambda: model, model, data[0][0], options=options)
-    cohort = [process.client(r, id=n, anchor=n if n < 5 else None) for n, r in enumerate(data)]
-    run, call, inside = one_round(process, cohort), graphs.Graph.__call__, collections.Counter()
+    run, call, inside = ddome_round(fashion, 5), graphs.Graph.__call__, collections.Counter()
 
     def timed(graph: graphs.Graph, argument: Any) -> Any:
         started, result = time.process_time(), call(graph, argument)
@@ -121,46 +100,68 @@ def overhead(given: Any) -> None:
         print(f"{(time.process_time() - started) / max(inside.values()):.2f}×")
 
 
-def _populations(given: Any, method: str, counts: tuple[int, ...], *flags: str) -> None:
-    """Each run is a process of its own. A client has 20 rows of 16 numbers."""
+def cohorts(fashion: Path) -> None:
+    """Measures FedAvg's mlp on cohorts of 10 to 1,000, whose clients are loaded in their turn."""
+    tff_algos.use_local_runtime()
+    process = tff_algos.build_fedavg(ModelSpec("mlp", SHAPE, 10).build)
+    data = images(fashion, 10, 40)
+    header("cohort", "ms a client", "peak MB")
+    for size in (10, 100, 1000):
+        cohort = [lambda n=n: process.client(data[n % 10], id=n) for n in range(size)]
+        seconds = take_turns({size: one_round(process, cohort)}, max(3, 300 // size))[size]
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+        row(f"{size:,}", f"{1000 * seconds / size:.2f}", peak)
+
+
+def groups(data: Path, out: Path) -> None:
+    """Measures DDOME with 16 and 1,024 experts in groups, on the dataset of experts_images.toml."""
+    flags = "--method ddome --rounds 40 --top_k 1 --anchors dataset --anchor_share 0"
+    flags += " --pretrain_steps 0 --workers 1"
+    header("experts", "groups", "a client's kB a round", "ms a round")
+    for count in (4, 32):
+        run, _, _ = train_command(data, out, f"{flags} --experts {count**2} --groups {count}")
+        with (run / "metrics.csv").open() as file:
+            rounds = list(csv.DictReader(file))[-20:]
+        sent = (int(rounds[-1]["bytes_down"]) + int(rounds[-1]["bytes_up"])) / 10  # the cohort
+        seconds = statistics.median(float(metrics["seconds"]) for metrics in rounds)
+        row(count**2, count, f"{sent / 1e3:.0f}", f"{1e3 * seconds:.0f}")
+
+
+def takfl(data: Path, out: Path) -> None:
+    """Measures TAKFL beside FedDF, with 2, 3 and 6 prototypes and two clients of each a round."""
+    header("prototypes", "method", "seconds a round", "peak MB")
+    for count, widths in PROTOTYPE_WIDTHS.items():
+        flags = f"--rounds 5 --pretrain_steps 0 --clients_per_round {2 * count} --prototypes "
+        flags += ",".join(f"mlp-{width}" for width in widths)
+        for method in ("feddf", "takfl"):
+            _, summary, peak = train_command(data, out, f"--method {method} {flags}")
+            row(count, method, f"{summary['seconds_per_round']:.2f}", peak)
+
+
+def personal(out: Path) -> None:
+    """Measures pFedMoE with 200 and 2,000 clients, each of 20 made-up rows of 16 numbers."""
+    held_out = {"unseen_clients": 10, "validation_clients": 10, "server_share": 0}
     header("clients", "seconds a round", "peak MB")
-    for count in counts:
-        file, random = given.out / f"numbers-{count}.npz", np.random.default_rng(0)
-        np.savez(
-            file, x=random.normal(size=(20 * count, 16)), y=random.integers(4, size=20 * count)
-        )
-        held_out = {"unseen_clients": 10, "validation_clients": 10, "server_share": 0}
-        data = given.study.data(file, scheme="iid", clients=count, **held_out)
-        out = given.out / f"population-{time.time_ns()}"
-        command = [FEDWEAVE, "train", data, "--out", out, "--method", method, *flags]
-        subprocess.run(command, check=True, capture_output=True)
-        found = pipelines.inspect(out)["summary"]
-        row(f"{count:,}", f"{found['seconds_per_round']:.4f}", found["peak_megabytes"])
-
-
-def classes(given: Any) -> None:
-    """FedAvg on 20,000 random rows of 20 features, with 200 and with 2,000 classes."""
-    header("classes", "parameters", "peak MB", "summary.json, kB")
-    x = np.random.default_rng(0).integers(256, size=(20_000, 4, 5, 1), dtype=np.uint8)
     for count in (200, 2000):
-        file, run = given.out / f"classes-{count}.npz", given.out / f"classes-{count}"
-        np.savez(file, x=x, y=np.arange(len(x)) % count)
-        data = given.study.data(file, scheme="iid")
-        command = [sys.executable, "-c", _TRAIN_AND_PRINT_PEAK, data, run]
-        peak = int(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout) // 1024
+        file, random = out / f"numbers-{count}.npz", np.random.default_rng(0)
+        x, y = random.normal(size=(20 * count, 16)), random.integers(4, size=20 * count)
+        np.savez(file, x=x, y=y)
+        data = partitioned(file, file.with_suffix(""), scheme="iid", clients=count, **held_out)
+        _, summary, _ = train_command(data, out, "--method pfedmoe")
+        row(f"{count:,}", f"{summary['seconds_per_round']:.4f}", summary["peak_megabytes"])
+
+
+def classes(out: Path) -> None:
+    """Measures FedAvg with 200 and 2,000 classes, on 20,000 random rows of 20 features."""
+    x = np.random.default_rng(0).integers(256, size=(20_000, 4, 5, 1), dtype=np.uint8)
+    header("classes", "parameters", "peak MB", "summary.json, kB")
+    for count in (200, 2000):
+        np.savez(file := out / f"classes-{count}.npz", x=x, y=np.arange(len(x)) % count)
+        data = partitioned(file, file.with_suffix(""), scheme="iid")
+        run, _, peak = train_command(data, out, "--method fedavg --rounds 2 --pretrain_steps 0")
         size = ModelSpec("mlp", x.shape[1:], count).build().count_params()
         row(count, f"{size:,}", peak, (run / "summary.json").stat().st_size // 1000)
 
 
-def personal(given: Any) -> None:
-    _populations(given, "pfedmoe", (200, 2000))
-
-
-def _peak_megabytes() -> int:
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-
-
 if __name__ == "__main__":
-    run_stages(__doc__, [lss, experts, cohorts, overhead, classes, personal], "fashion")
+    run_stage(__doc__, lss, experts, overhead, cohorts, groups, takfl, personal, classes)

@@ -1,6 +1,7 @@
-"""How `fedweave partition` grows with rows and clients, on made-up data.
+"""The time and peak memory of `fedweave partition`, on made-up data or on a file.
 
 python benchmarks/partition_scale.py runner|rows|clients|open|images
+python benchmarks/partition_scale.py file fashion_mnist.npz --scheme labels:4 --clients 100
 """
 
 import random
@@ -10,7 +11,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
-from partition_speed import FEDWEAVE, measure
+from harness import FEDWEAVE, measure
 
 EMPTY_PIPELINE = """
 import apache_beam as beam, pipelines.data.job.stage
@@ -28,10 +29,10 @@ for number in numbers[:: len(numbers) // 10][:10]:
 
 
 def table(folder: Path, rows: int) -> Path:
-    """Ten numbers, two categories, a date and one of ten labels."""
+    """Writes rows of ten numbers, two categories, a date and one of ten labels."""
     draw, path = random.Random(0), folder / f"{rows}.csv"
     with path.open("w") as file:
-        print(*(f"x{at}" for at in range(10)), "ward,kind,day,label", sep=",", file=file)
+        print(*(f"x{column}" for column in range(10)), "ward,kind,day,label", sep=",", file=file)
         for _ in range(rows):
             numbers = (f"{draw.gauss():.4f}" for _ in range(10))
             day = f"2025-{draw.randint(1, 12):02}-{draw.randint(1, 28):02}"
@@ -42,7 +43,7 @@ def table(folder: Path, rows: int) -> Path:
 
 
 def images(folder: Path, thousands: int) -> Path:
-    """Of 32×32×3, and all but a hundredth of them one client's."""
+    """Writes images of 32×32×3, of which one client holds 99%."""
     draw, path, rows = np.random.default_rng(0), folder / f"{thousands}.npz", 1000 * thousands
     np.savez(path, y=np.arange(rows) % 10, site=np.arange(rows) % 100 == 0)
     with (
@@ -56,15 +57,21 @@ def images(folder: Path, thousands: int) -> Path:
     return path
 
 
+def timed(title: str, *command: object) -> float:
+    seconds, peak = measure(*command)
+    print(f"{title}: {seconds:.1f} s, {peak} MB at the peak", flush=True)
+    return seconds
+
+
 def partition(title: str, file: Path, *flags: object) -> float:
-    return measure(title, FEDWEAVE, "partition", file, "--out", file.with_name(title), *flags)
+    return timed(title, FEDWEAVE, "partition", file, "--out", file.with_name(title), *flags)
 
 
 with tempfile.TemporaryDirectory() as name:
     scratch = Path(name)
     match sys.argv[1:]:
         case ["runner"]:
-            measure("an empty pipeline", sys.executable, "-c", EMPTY_PIPELINE)
+            timed("an empty pipeline", sys.executable, "-c", EMPTY_PIPELINE)
         case ["rows"]:
             a, b = (partition(f"{n:,} rows", table(scratch, n)) for n in (10**5, 10**6))
             print(f"{b / a:.1f} times as long")
@@ -77,9 +84,11 @@ with tempfile.TemporaryDirectory() as name:
         case ["open"]:
             held_out = ("--unseen_clients", 0, "--validation_clients", 0)
             partition("100,000 clients", table(scratch, 10**6), "--clients", 10**5, *held_out)
-            measure("reading ten", sys.executable, "-c", READ_TEN, scratch / "100,000 clients")
+            timed("reading ten", sys.executable, "-c", READ_TEN, scratch / "100,000 clients")
         case ["images"]:
             for n in (50, 250):
                 partition(f"{1000 * n:,} images", images(scratch, n), "--client_column", "site")
+        case ["file", *words]:
+            timed("partition", FEDWEAVE, "partition", "--out", scratch, *words)
         case _:
             sys.exit(__doc__)

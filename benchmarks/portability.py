@@ -1,4 +1,4 @@
-"""Whether exports give the same answers in other environments, which need only TensorFlow.
+"""Checks that exports give the same answers in other environments, which need only TensorFlow.
 
     python benchmarks/portability.py MODEL/1 [OTHER/1]... --pythons old/bin/python new/bin/python
 
@@ -22,15 +22,15 @@ def answers(version: str) -> dict[str, list]:
     for name, spec in sorted(model.signatures["zero_shot"].structured_input_signature[1].items()):
         cells = random.uniform(0, 255 if spec.dtype == tf.uint8 else 3, [50, *spec.shape[1:]])
         rows[name] = tf.fill([50], "a") if spec.dtype == tf.string else tf.cast(cells, spec.dtype)
-    found = {}
+    outputs = {}
     for name, signature in model.signatures.items():
         others = model.signatures["route"](**rows) if name == "with_experts" else {}
         if mix := signature.structured_input_signature[1].get("label_mix"):
             others["label_mix"] = np.float32(random.dirichlet(np.ones(mix.shape[1]), [1]))
         for output, tensor in signature(**rows, **others).items():
             if tensor.dtype != tf.string:
-                found[f"{version} {name} {output}"] = tensor.numpy().tolist()
-    return found
+                outputs[f"{version} {name} {output}"] = tensor.numpy().tolist()
+    return outputs
 
 
 def answers_of(python: str, versions: list[str]) -> tuple[str, dict[str, list]]:
@@ -49,5 +49,5 @@ if arguments.pythons:
         gap = max(np.abs(np.subtract(ours[name], theirs[name])).max() for name in ours)
         print(f"TensorFlow {release}: {len(ours)} outputs differ by at most {gap:.1e}")
 else:
-    found = {name: one for own in map(answers, arguments.versions) for name, one in own.items()}
-    print(json.dumps([sys.modules["tensorflow"].__version__, found]))
+    outputs = {name: x for version in arguments.versions for name, x in answers(version).items()}
+    print(json.dumps([sys.modules["tensorflow"].__version__, outputs]))

@@ -27,7 +27,7 @@ IMAGE_MODELS = (
     "dinov2-small",
     "dinov2-small+56px",
 )
-TEXT_MODELS = tuple(name for name, own in PUBLISHED.items() if own.takes == "text")
+TEXT_MODELS = tuple(name for name, model in PUBLISHED.items() if model.takes == "text")
 TOKENIZERS = ("bert-tiny", "hf:google-bert/bert-base-cased")
 AWKWARD = [
     "",
@@ -50,7 +50,7 @@ def record(images: np.ndarray, texts: list[str], out: Path) -> None:
     import transformers
 
     torch.set_grad_enabled(False)
-    found: dict[str, Any] = {}
+    outputs: dict[str, Any] = {}
     for name in IMAGE_MODELS:
         repository, side = _repository(name), Name.parse(name).side or 224
         x = torch.tensor(images).permute(0, 3, 1, 2) / 255
@@ -66,19 +66,19 @@ def record(images: np.ndarray, texts: list[str], out: Path) -> None:
         y = model(x, interpolate_pos_encoding=True) if "vit" in name else model(x)
         if not repository.startswith("timm/"):
             y = y.pooler_output.flatten(1) if "resnet" in name else y.last_hidden_state[:, 0]
-        found[name] = y.numpy()
+        outputs[name] = y.numpy()
     for name in dict.fromkeys((*TEXT_MODELS, *TOKENIZERS)):
         tokenizer = transformers.AutoTokenizer.from_pretrained(_repository(name))
         settings = {"padding": "max_length", "truncation": True, "max_length": LENGTH}
         if name in TOKENIZERS:
-            found[f"ids {name}"] = tokenizer(texts, **settings)["input_ids"]
+            outputs[f"ids {name}"] = tokenizer(texts, **settings)["input_ids"]
         if name in TEXT_MODELS:
             batch = tokenizer(texts[: len(AWKWARD) + ROWS], return_tensors="pt", **settings)
             states = transformers.AutoModel.from_pretrained(_repository(name)).eval()(**batch)[0]
             mask = batch["attention_mask"][..., None]
-            found[name] = ((states * mask).sum(1) / mask.sum(1)).numpy()
-    np.savez(out, **{key.replace("/", "_"): value for key, value in found.items()})
-    print({one.__name__: one.__version__ for one in (torch, timm, transformers)})
+            outputs[name] = ((states * mask).sum(1) / mask.sum(1)).numpy()
+    np.savez(out, **{key.replace("/", "_"): value for key, value in outputs.items()})
+    print({module.__name__: module.__version__ for module in (torch, timm, transformers)})
 
 
 def compare(images: np.ndarray, texts: list[str], out: Path) -> None:
@@ -127,9 +127,9 @@ if __name__ == "__main__":
     parser.add_argument("stage", choices=["record", "compare"])
     for flag in ("--images", "--text", "--out"):
         parser.add_argument(flag, type=Path, required=True)
-    given = parser.parse_args()
-    given.out.mkdir(parents=True, exist_ok=True)
-    with given.text.open(newline="") as file:
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    with arguments.text.open(newline="") as file:
         news = [f"{row['title']} {row['text']}" for row in csv.DictReader(file)]
-    stage = {"record": record, "compare": compare}[given.stage]
-    stage(np.load(given.images)["x_test"][:ROWS], [*AWKWARD, *news], given.out / "references.npz")
+    stage = {"record": record, "compare": compare}[arguments.stage]
+    stage(np.load(arguments.images)["x_test"][:ROWS], [*AWKWARD, *news], arguments.out / "references.npz")

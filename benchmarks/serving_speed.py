@@ -53,8 +53,8 @@ def random_rows(export: Export, count: int) -> dict[str, np.ndarray]:
         "number": lambda _: random.normal(size=count).astype(np.float32),
     }
     return {
-        one["input"]: makers.get(one["type"], lambda _: np.full(count, "a"))(one.get("shape"))
-        for one in export.manifest["features"]
+        feature["input"]: makers.get(feature["type"], lambda _: np.full(count, "a"))(feature.get("shape"))
+        for feature in export.manifest["features"]
     }
 
 
@@ -92,7 +92,7 @@ def latency(export: Export, rest: str, rpc: str, signature: str, count: int) -> 
 async def load(
     rest: str, body: bytes, requests: int, midway: Callable[[], Any] = lambda: None
 ) -> tuple[float, collections.Counter[int], float]:
-    """Requests a second, how many got each status, and the slowest one's seconds."""
+    """Returns the requests a second, how many got each status, and the slowest one's seconds."""
     statuses: collections.Counter[int] = collections.Counter()
     numbers, seconds = iter(range(requests)), []
 

@@ -20,7 +20,7 @@ END, TOKENS = 256, 257
 def trigrams(dataset: Dataset, *parts: int, share: str = "main") -> tuple[np.ndarray, ...]:
     (texts,) = dataset.read(*parts, share=share).inputs.values()
     rows = [np.array([END, END, *text.encode(), END]) for text in texts]
-    return tuple(np.concatenate([row[at : len(row) - 2 + at] for row in rows]) for at in range(3))
+    return tuple(np.concatenate([row[n : len(row) - 2 + n] for row in rows]) for n in range(3))
 
 
 def kneser_ney(counts: np.ndarray, discount: float) -> np.ndarray:
@@ -35,20 +35,20 @@ def main(dataset: Dataset) -> None:
     training, counts = dataset.numbers("anchor", "train"), np.zeros([TOKENS] * 3, np.int32)
     np.add.at(counts, trigrams(dataset, *training, *dataset.pools["pretrain"]["parts"]), 1)
     protocols = {
-        "validation": [trigrams(dataset, one) for one in dataset.numbers("validation")],
-        "unseen_clients": [trigrams(dataset, one) for one in dataset.numbers("unseen")],
-        "own_test": [trigrams(dataset, one, share="test") for one in training],
+        "validation": [trigrams(dataset, client) for client in dataset.numbers("validation")],
+        "unseen_clients": [trigrams(dataset, client) for client in dataset.numbers("unseen")],
+        "own_test": [trigrams(dataset, client, share="test") for client in training],
         "global_test": [trigrams(dataset, *training, share="test")],
     }
-    found = []
+    by_discount = []
     for discount in (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 1.0):
         table = kneser_ney(counts, discount)
         scores = {
-            name: round(float(np.mean([-np.log2(table[own]).mean() for own in clients])), 3)
+            name: round(float(np.mean([-np.log2(table[seen]).mean() for seen in clients])), 3)
             for name, clients in protocols.items()
         }
-        found.append(scores)
-    print({name: min(scores[name] for scores in found) for name in protocols})
+        by_discount.append(scores)
+    print({name: min(scores[name] for scores in by_discount) for name in protocols})
 
 
 if __name__ == "__main__":
