@@ -91,4 +91,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     with gzip.open(arguments.text, "rt", newline="") as file:
         passages = [row["text"] for row in csv.DictReader(file)]
-    {"record": record, "compare": compare}[arguments.stage]([*AWKWARD, *SPACING, *passages], arguments.out)
+    {"record": record, "compare": compare}[arguments.stage](
+        [*AWKWARD, *SPACING, *passages], arguments.out
+    )

@@ -85,7 +85,10 @@ def outcome(run: Path) -> tuple[Any, ...]:
 def trial(method: str, arguments: argparse.Namespace) -> bool:
     words = ["train", str(arguments.data), "--method", method, "--rounds", str(arguments.rounds)]
     words += f"{SHARED} {METHOD_FLAGS.get(method, '')}".split()
-    how, draws = signal.Signals[f"SIG{arguments.signal}"], random.Random(f"{arguments.seed} {method}")
+    how, draws = (
+        signal.Signals[f"SIG{arguments.signal}"],
+        random.Random(f"{arguments.seed} {method}"),
+    )
 
     began, whole = time.monotonic(), Life(words, arguments.out / f"{method}-whole")
     whole.wait_for(2)
@@ -98,7 +101,9 @@ def trial(method: str, arguments: argparse.Namespace) -> bool:
     kills, torn, runs = 0, 0, []
     while kills < arguments.kills:
         runs.append(run := arguments.out / f"{method}-{len(runs)}")
-        for target in sorted(draws.randint(1, arguments.rounds) for _ in range(arguments.kills - kills)):
+        for target in sorted(
+            draws.randint(1, arguments.rounds) for _ in range(arguments.kills - kills)
+        ):
             life = Life(words, run)
             if draws.random() < 0.2:
                 time.sleep(draws.uniform(0.05, starting))

@@ -69,7 +69,7 @@ def fashion_views(data: Path) -> Arrays:
 
 
 def fashion_domains(data: Path, count: int) -> Arrays:
-    """Makes `count` of six domains. The first five have the same sites with or without the sixth."""
+    """Makes five or six domains. The first five have the same sites in both cases."""
     x, y = fashion_14px(data).values()
     site = _sites_with_four_labels(y, 6 * CLIENTS_PER_DOMAIN, np.random.default_rng(0))
     domain = site // CLIENTS_PER_DOMAIN

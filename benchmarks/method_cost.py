@@ -44,7 +44,9 @@ def ddome_round(fashion: Path, experts: int) -> Callable[[], Any]:
     model, data = ModelSpec("mlp", SHAPE, 10).build(), images(fashion, 10, 512)
     options = tff_algos.DdomeOptions(experts=experts, top_k=2)
     process = tff_algos.build_ddome(lambda: model, model, data[0][0], options=options)
-    cohort = [process.client(rows, id=n, anchor=n if n < 5 else None) for n, rows in enumerate(data)]
+    cohort = [
+        process.client(rows, id=n, anchor=n if n < 5 else None) for n, rows in enumerate(data)
+    ]
     return one_round(process, cohort)
 
 
@@ -67,7 +69,9 @@ def lss(fashion: Path) -> None:
     for name, changes in (("LSS without diversity", {"diversity": 0}), ("LSS", {})):
         options = tff_algos.LssOptions(**changes)
         processes[name] = tff_algos.build_lss(model_fn, options=options, local=local(1))
-    medians = take_turns({n: one_round(p, [p.client(rows, id=0)]) for n, p in processes.items()}, 15)
+    medians = take_turns(
+        {n: one_round(p, [p.client(rows, id=0)]) for n, p in processes.items()}, 15
+    )
     header("step", "ms", "of a plain step")
     for name, seconds in medians.items():
         row(name, f"{seconds * 25:.1f}", f"{seconds / medians['plain']:.2f}×")

@@ -132,4 +132,8 @@ if __name__ == "__main__":
     with arguments.text.open(newline="") as file:
         news = [f"{row['title']} {row['text']}" for row in csv.DictReader(file)]
     stage = {"record": record, "compare": compare}[arguments.stage]
-    stage(np.load(arguments.images)["x_test"][:ROWS], [*AWKWARD, *news], arguments.out / "references.npz")
+    stage(
+        np.load(arguments.images)["x_test"][:ROWS],
+        [*AWKWARD, *news],
+        arguments.out / "references.npz",
+    )

@@ -53,7 +53,9 @@ def random_rows(export: Export, count: int) -> dict[str, np.ndarray]:
         "number": lambda _: random.normal(size=count).astype(np.float32),
     }
     return {
-        feature["input"]: makers.get(feature["type"], lambda _: np.full(count, "a"))(feature.get("shape"))
+        feature["input"]: makers.get(feature["type"], lambda _: np.full(count, "a"))(
+            feature.get("shape")
+        )
         for feature in export.manifest["features"]
     }
 

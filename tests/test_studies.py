@@ -30,7 +30,10 @@ def commands(study):
 @pytest.mark.parametrize("study", STUDIES, ids=lambda path: path.stem)
 def test_a_study_resolves_to_valid_variants_on_data_that_it_partitions(study, monkeypatch):
     monkeypatch.chdir(processes.ROOT)
-    files = {f"data/{name}" for name in re.findall(r"`(\w+\.(?:npz|csv\S*))`", (BENCHMARKS / "README.md").read_text())}
+    files = {
+        f"data/{name}"
+        for name in re.findall(r"`(\w+\.(?:npz|csv\S*))`", (BENCHMARKS / "README.md").read_text())
+    }
     datasets, comparisons = set(), 0
     for program, *words in commands(study):
         if program == "python":

@@ -39,54 +39,60 @@ def fedweave(checkout: Path, *words: object) -> np.ndarray:
 
 
 def dataset(
-    given: argparse.Namespace,
+    arguments: argparse.Namespace,
     clients: int,
     rows: int,
     shape: tuple[int, ...],
     server_share: float = 0,
 ) -> Path:
     """Makes up clients of about `rows` rows each. Both checkouts read what the earlier writes."""
-    data, random = given.out / f"data-{clients}-{rows}", np.random.default_rng(0)
+    data, random = arguments.out / f"data-{clients}-{rows}", np.random.default_rng(0)
     if not data.exists():
         x = random.integers(256, size=(clients * rows, *shape))
         y = x.reshape(len(x), -1)[:, :4].argmax(axis=1)
         np.savez(file := data.with_suffix(".npz"), x=x.astype("f4" if x.ndim == 2 else "u1"), y=y)
         scheme = "--scheme", "iid", "--clients", clients, "--server_share", server_share
         held_out = "--unseen_clients", 2, "--validation_clients", 2
-        fedweave(given.earlier, "partition", file, "--out", data, *scheme, *held_out)
+        fedweave(arguments.earlier, "partition", file, "--out", data, *scheme, *held_out)
     return data
 
 
-def new_folder(given: argparse.Namespace) -> Path:
-    return Path(tempfile.mkdtemp(dir=given.out)) / "out"
+def new_folder(arguments: argparse.Namespace) -> Path:
+    return Path(tempfile.mkdtemp(dir=arguments.out)) / "out"
 
 
-def seconds_per_round(given: argparse.Namespace, data: Path, *words: object) -> float:
-    fedweave(HERE, "train", data, "--out", out := new_folder(given), *PLAIN, *words)
+def seconds_per_round(arguments: argparse.Namespace, data: Path, *words: object) -> float:
+    fedweave(HERE, "train", data, "--out", out := new_folder(arguments), *PLAIN, *words)
     return json.loads((out / "summary.json").read_text())["seconds_per_round"]
 
 
-def side_by_side(given: argparse.Namespace, title: str, *words: object) -> None:
-    then, now = (fedweave(one, *words, "--out", new_folder(given)) for one in (given.earlier, HERE))
+def side_by_side(arguments: argparse.Namespace, title: str, *words: object) -> None:
+    then, now = (
+        fedweave(root, *words, "--out", new_folder(arguments)) for root in (arguments.earlier, HERE)
+    )
     for at, clock in enumerate(("wall", "CPU")):
         print(f"{title}, {clock}: {then[at]:.1f} s, now {now[at]:.1f} s: {then[at] / now[at]:.1f}×")
 
 
-def tiny(given: argparse.Namespace) -> None:
+def tiny(arguments: argparse.Namespace) -> None:
     words = *PLAIN, "--rounds", 150, "--clients_per_round", 200
-    side_by_side(given, "200 tiny clients", "train", dataset(given, 200, 50, (16,)), *words)
+    side_by_side(arguments, "200 tiny clients", "train", dataset(arguments, 200, 50, (16,)), *words)
 
 
-def compare(given: argparse.Namespace) -> None:
+def compare(arguments: argparse.Namespace) -> None:
     words = "--methods", "fedavg,fedprox,fedopt", "--seeds", 3, "--vary", "training", "--rounds", 30
     side_by_side(
-        given, "3 methods and 3 seeds", "compare", dataset(given, 10, 200, (16,), 0.1), *words
+        arguments,
+        "3 methods and 3 seeds",
+        "compare",
+        dataset(arguments, 10, 200, (16,), 0.1),
+        *words,
     )
 
 
-def methods(given: argparse.Namespace) -> None:
+def methods(arguments: argparse.Namespace) -> None:
     """Times rounds of 200 tiny clients. The first round includes any tracing for blocks."""
-    data = dataset(given, 200, 55, (16,), server_share=0.1)
+    data = dataset(arguments, 200, 55, (16,), server_share=0.1)
     shared = "--rounds", 4, "--clients_per_round", 200, "--pretrain_steps", 20
     for words in (
         ("ddome", "--anchors", "cluster", "--experts", 4, "--anchor_rounds", 0),
@@ -95,8 +101,8 @@ def methods(given: argparse.Namespace) -> None:
         ("pfedmoe",),
     ):
         print(words[0], end=":")
-        for checkout in (given.earlier, HERE):
-            out = new_folder(given)
+        for checkout in (arguments.earlier, HERE):
+            out = new_folder(arguments)
             fedweave(checkout, "train", data, "--out", out, "--method", *words, *shared)
             with (out / "metrics.csv").open() as file:
                 first, *others = (float(row["seconds"]) for row in [*csv.DictReader(file)][1:])
@@ -104,21 +110,27 @@ def methods(given: argparse.Namespace) -> None:
         print()
 
 
-def scoring(given: argparse.Namespace) -> None:
-    data = dataset(given, given.clients, 20, (16,))
-    side_by_side(given, f"scoring {given.clients:,} clients", "train", data, *PLAIN, "--rounds", 0)
+def scoring(arguments: argparse.Namespace) -> None:
+    data = dataset(arguments, arguments.clients, 20, (16,))
+    side_by_side(
+        arguments, f"scoring {arguments.clients:,} clients", "train", data, *PLAIN, "--rounds", 0
+    )
 
 
-def population(given: argparse.Namespace) -> None:
-    for clients in (100, given.clients):
-        seconds = seconds_per_round(given, dataset(given, clients, 20, (16,)), "--rounds", 100)
+def population(arguments: argparse.Namespace) -> None:
+    for clients in (100, arguments.clients):
+        seconds = seconds_per_round(
+            arguments, dataset(arguments, clients, 20, (16,)), "--rounds", 100
+        )
         print(f"a round of 10 of {clients:,} clients: {seconds:.4f} s")
 
 
-def ray(given: argparse.Namespace) -> None:
-    data, words = dataset(given, 10, 640, (28, 28, 1), 0.1), ("--model", "cnn", "--rounds", 9)
+def ray(arguments: argparse.Namespace) -> None:
+    data, words = dataset(arguments, 10, 640, (28, 28, 1), 0.1), ("--model", "cnn", "--rounds", 9)
     for workers in (1, 2):
-        seconds = seconds_per_round(given, data, *words, "--runtime", "ray", "--workers", workers)
+        seconds = seconds_per_round(
+            arguments, data, *words, "--runtime", "ray", "--workers", workers
+        )
         print(f"a round of the cnn on {workers} of Ray's workers: {seconds:.3f} s")
 
 

@@ -19,8 +19,10 @@ def loss(weights: Any, x: Any, y: Any, is_real: Any) -> Any:
 
 
 def train(weights: Any, batches: Any) -> Any:
-    def step(own: Any, batch: Any) -> Any:
-        return jax.tree.map(lambda w, g: w - RATE * g, own, jax.grad(loss)(own, *batch)), None
+    def step(weights: Any, batch: Any) -> Any:
+        return jax.tree.map(
+            lambda w, g: w - RATE * g, weights, jax.grad(loss)(weights, *batch)
+        ), None
 
     return jax.lax.scan(step, weights, batches)[0]
 
@@ -41,7 +43,9 @@ def padded(clients: list[Rows]) -> list[Any]:
         return np.concatenate([rows, padding]).reshape(steps, width, *rows.shape[1:])
 
     parts = ((x.reshape(len(x), -1), y, np.ones(len(y), np.float32)) for x, y in clients)
-    return [jnp.asarray(np.stack([*map(in_batches, own)])) for own in zip(*parts, strict=True)]
+    return [
+        jnp.asarray(np.stack([*map(in_batches, arrays)])) for arrays in zip(*parts, strict=True)
+    ]
 
 
 def main(name: str, path: str) -> None:
