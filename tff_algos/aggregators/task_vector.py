@@ -11,16 +11,20 @@ from tff_algos.aggregators.top_k import SumFactory
 
 
 class TaskVectorFactory(tff.aggregators.WeightedAggregationFactory):
-    """`scale * sum_i(w_i * v_i) / sum_i(w_i)`, where v_i is client i's sparsified value.
+    """Computes `scale * sum_i(w_i * v_i) / sum_i(w_i)`, where v_i is client i's sparsified value.
 
-    1. Each client drops and trims entries of its value, as `rule` says. It is a `MergeRule`, or
-       the name of one: "sum" (the default), "ties" or "dare".
+    1. Each client drops and trims entries of its value, as `rule` says.
     2. Inner factories sum the weighted values and the weights.
     3. The server divides. When signs are elected, both sums run, for each entry, only over the
        clients that agree with the sign of the weighted sum. That takes four sums, not one.
 
-    Aggregate only trainable weights: a trimmed or rescaled variance can be negative. DARE's mask
-    derives from `seed`, the round and the value itself.
+    Aggregate only trainable weights: a trimmed or rescaled variance can be negative.
+
+    Args:
+        rule: A `MergeRule`, or the name of one: "sum" (the default), "ties" or "dare".
+        seed: With the round and the value itself, it decides which entries DARE drops.
+        value_sum_factory: Sums the weighted values. By default a plain sum.
+        weight_sum_factory: Sums the weights. By default a plain sum.
     """
 
     def __init__(

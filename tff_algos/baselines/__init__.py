@@ -1,1 +1,1 @@
-"""What the methods are compared with, one a file."""
+"""The published methods with which DDOME, TAKFL, LSS and pFedMoE are compared."""

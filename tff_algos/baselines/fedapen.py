@@ -23,26 +23,29 @@ _BALANCE_STEPS = 10
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FedApenOptions(ArchitectureOptions):
     holdout_share: float = option(
-        0.05, "Share of rows held out to refit the mix.", least=0, below=1
+        0.05, "Share of a client's rows held out to refit its mixing weight.", least=0, below=1
     )
-    balance_learning_rate: float = option(0.01, "Rate of that refit's ten steps.", least=0)
+    balance_learning_rate: float = option(
+        0.01, "Learning rate of the ten steps that refit the mixing weight.", least=0
+    )
 
 
 class EnsembleWork(PersonalWork):
     def train(
         self, model: LogitMix, parts: Parts, context: ClientContext, frozen: Collection[str]
     ) -> ClientResult:
-        context, holdout = context.hold_out(self.options.holdout_share)
-        balance = self._refit(model, parts, *(one[: context.task.rows_at_once] for one in holdout))
+        context, (x, y) = context.hold_out(self.options.holdout_share)
+        limit = context.task.rows_at_once
+        balance = self._refit(model, parts, x[:limit], y[:limit])
 
         def loss(parts: Parts, x: tf.Tensor, y: tf.Tensor, seed: tf.Tensor) -> Any:
             private = model.network(parts["private"], x, seed)
             shared = model.shared(parts["shared"], x, derive_seed(seed, -1))
             total = private.penalty + shared.penalty
-            for own, other in ((private, shared), (shared, private)):
+            for logits, other in ((private.logits, shared), (shared.logits, private)):
                 teacher = tf.stop_gradient(context.task.soft_targets(other.logits))
-                total += context.loss(y, own.logits) + context.task.divergence(teacher, own.logits)
-            # One term serves both: each model's gradient of it holds the other fixed.
+                total += context.loss(y, logits) + context.task.divergence(teacher, logits)
+            # The mix's loss is added once, since each model's gradient holds the other fixed.
             total += context.loss(y, balance * private.logits + (1 - balance) * shared.logits)
             return total, {"private": private.statistics, "shared": shared.statistics}
 

@@ -23,8 +23,8 @@ from tff_algos.templates.personalized.method import PersonalMethod
 class FedBnOptions(Options):
     local_layers: tuple[str, ...] = option(
         ("BatchNormalization",),
-        "Layers that stay at each client: by name, by class, by their number from 1 among the "
-        "layers with weights, or head.",
+        "Layers that stay at each client. Give a layer's name, its class, its position among the "
+        "layers with weights (from 1), or the word head.",
     )
 
 

@@ -31,8 +31,10 @@ _SERVER_BATCH = 64
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FedGenOptions(ArchitectureOptions):
     generated_weight: float = option(1.0, "Weight of the loss on generated features.", least=0)
-    generator_steps: int = option(50, "The generator's steps in each round.", least=0)
-    generator_learning_rate: float = option(0.005, "Rate of the generator's Adam.", least=0)
+    generator_steps: int = option(50, "Training steps of the generator in each round.", least=0)
+    generator_learning_rate: float = option(
+        0.005, "Adam's learning rate for the generator.", least=0
+    )
 
 
 class GeneratorWork(PersonalWork):
@@ -58,7 +60,8 @@ class GeneratorWork(PersonalWork):
         return super().upload({"shared": before["shared"]}, after, context)
 
     def apply(self, shared: Parts, mean: dict[str, Update]) -> Parts:
-        """Heads are linear, so the mean head gives the mean of the clients' logits."""
+        """Averages the heads, and trains the generator against the result. Heads are linear, so
+        the mean head gives the mean of the clients' logits."""
         head = Update(*mean["shared"]).added_to(shared["shared"])
         kernel, *bias = [*head.trainable, *head.frozen]
 
@@ -74,11 +77,11 @@ class GeneratorWork(PersonalWork):
             loss,
             {"generator": tuple(shared["generator"].trainable)},
             (),
-            tf.zeros([self.options.generator_steps]),  # a step for each
+            tf.zeros([self.options.generator_steps]),  # the loop takes one step for each row
             optimizers={"generator": adam},
             epochs=1,
             batch_size=1,
-            seed=derive_seed(0, content_id(head.trainable)),  # differs in each round
+            seed=derive_seed(0, content_id(head.trainable)),  # the head changes in each round
         )
         return {"shared": head, "generator": Weights(trained.weights.groups["generator"], (), ())}
 

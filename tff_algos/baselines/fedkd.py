@@ -22,9 +22,13 @@ from tff_algos.templates.personalized.options import ArchitectureOptions
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FedKdOptions(ArchitectureOptions):
-    first_energy: float = option(0.95, "Share of an update's energy to keep.", least=0, below=1)
-    last_energy: float = option(0.98, "The share that it rises to.", least=0, below=1)
-    energy_rounds: int = option(100, "Rounds over which it rises.", least=1)
+    first_energy: float = option(
+        0.95, "Share of an update's energy that the SVD keeps in round 1.", least=0, below=1
+    )
+    last_energy: float = option(
+        0.98, "Share that it keeps after --energy_rounds.", least=0, below=1
+    )
+    energy_rounds: int = option(100, "Rounds over which that share rises linearly.", least=1)
 
 
 class MutualWork(PersonalWork):
@@ -38,10 +42,10 @@ class MutualWork(PersonalWork):
             distillation = tf.reduce_mean(
                 (teacher.features - project(parts, student.features)) ** 2
             )
-            for own, other in ((teacher, student), (student, teacher)):
+            for learner, other in ((teacher, student), (student, teacher)):
                 soft = tf.stop_gradient(context.task.soft_targets(other.logits))
-                distillation += context.task.divergence(soft, own.logits)
-            # A few rows are soon fitted exactly, and the quotient would then grow without bound.
+                distillation += context.task.divergence(soft, learner.logits)
+            # The divisor is at least 1, since `fit` soon nears 0 on a client with few rows.
             total = fit + distillation / tf.stop_gradient(tf.maximum(fit, 1.0))
             statistics = {"private": teacher.statistics, "shared": student.statistics}
             return total + teacher.penalty + student.penalty, statistics
@@ -53,7 +57,8 @@ class MutualWork(PersonalWork):
         progress = tf.minimum(tf.cast(context.round, tf.float32) / options.energy_rounds, 1.0)
         energy = options.first_energy + progress * (options.last_energy - options.first_energy)
         update = whole.value["shared"]
-        tensors, counts = zip(*(truncated(one, energy) for one in update.trainable), strict=True)
+        sent = [truncated(tensor, energy) for tensor in update.trainable]
+        tensors, counts = zip(*sent, strict=True)
         size = 4 * tf.add_n(counts) + size_in_bytes(update.statistics)
         return Upload({"shared": update._replace(trainable=tensors)}, whole.weight, size)
 

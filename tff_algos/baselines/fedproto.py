@@ -26,29 +26,28 @@ class MeansWork(PersonalWork):
     def train(
         self, model: NearestMean, parts: Parts, context: ClientContext, frozen: Collection[str]
     ) -> ClientResult:
-        means, known = parts["means"].statistics
+        targets, known = parts["means"].statistics
 
         def loss(parts: Parts, x: tf.Tensor, y: tf.Tensor, seed: tf.Tensor) -> Any:
             output = model.network(parts["private"], x, seed)
-            gaps = (project(parts, output.features) - tf.gather(means, y)) ** 2
+            gaps = (project(parts, output.features) - tf.gather(targets, y)) ** 2
             distance = tf.reduce_mean(gaps * tf.gather(known, y)[:, None])
             total = context.loss(y, output.logits) + self.options.pull * distance + output.penalty
             return total, {"private": output.statistics}
 
         done = train_parts(loss, parts, context, frozen)
         x, y, classes = context.client["x"], context.client["y"], model.network.classes
-        own = tf.math.unsorted_segment_mean(model.represent(done.weights, x), y, classes)
-        has = tf.sign(tf.math.unsorted_segment_sum(tf.ones_like(y, tf.float32), y, classes))
-        new = {"means": Weights((), (own, has), ()), "held": Weights((), (has,), ())}
+        means = tf.math.unsorted_segment_mean(model.represent(done.weights, x), y, classes)
+        held = tf.sign(tf.math.unsorted_segment_sum(tf.ones_like(y, tf.float32), y, classes))
+        new = {"means": Weights((), (means, held), ()), "held": Weights((), (held,), ())}
         return done._replace(weights={**done.weights, **new})
 
     def upload(self, before: Parts, after: Parts, context: ClientContext) -> Upload:
-        own, has = after["means"].statistics
-        return Upload((own, has), tf.ones([]), 4 * own.shape[1] * tf.math.count_nonzero(has))
+        means, held = after["means"].statistics
+        return Upload((means, held), tf.ones([]), 4 * means.shape[1] * tf.math.count_nonzero(held))
 
     def apply(self, shared: Parts, mean: Any) -> Parts:
-        """Averages each class over the clients that hold it. A class that nobody held stays as it
-        was."""
+        """Averages each class over the clients that hold it, and keeps the other classes' means."""
         (old, known), (sums, shares) = shared["means"].statistics, mean
         means = tf.where(shares[:, None] > 0, tf.math.divide_no_nan(sums, shares[:, None]), old)
         return {"means": Weights((), (means, tf.maximum(known, tf.sign(shares))), ())}

@@ -15,7 +15,9 @@ from tff_algos.templates.averaging import AveragingMethod, supervised_update
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FedProxOptions(Options):
-    mu: float = option(0.01, "The loss adds μ/2 · ‖θ − global‖².", least=0)
+    mu: float = option(
+        0.01, "μ, in the term μ/2 · ‖θ − global model‖² that the loss adds.", least=0
+    )
 
 
 def proximal_update(
@@ -23,7 +25,7 @@ def proximal_update(
 ) -> ClientResult:
     def pull(groups: Groups) -> tf.Tensor:
         pairs = zip(groups["model"], weights.trainable, strict=True)
-        return mu * tf.add_n([tf.nn.l2_loss(own - shared) for own, shared in pairs])
+        return mu * tf.add_n([tf.nn.l2_loss(local - shared) for local, shared in pairs])
 
     return supervised_update(network, weights, context, penalty=pull)
 

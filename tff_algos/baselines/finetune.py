@@ -20,7 +20,7 @@ from tff_algos.templates.personalized.process import build_personalization
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FinetuneOptions(Options):
-    finetune_epochs: int = option(5, "Passes over a client's rows, after the rounds.", least=1)
+    finetune_epochs: int = option(5, "Passes over a client's rows when it fine-tunes.", least=1)
 
 
 class FinetuneWork(PersonalWork):

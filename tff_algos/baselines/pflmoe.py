@@ -25,9 +25,11 @@ from tff_algos.templates.averaging import supervised_update
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PflMoeOptions(FinetuneOptions):
-    holdout_share: float = option(0.25, "Share of rows held out for the gate.", least=0, below=1)
+    holdout_share: float = option(
+        0.25, "Share of a client's rows that train the gate.", least=0, below=1
+    )
     gate_epochs: int = option(200, "The gate's passes over those rows.", least=0)
-    gate_learning_rate: float = option(0.001, "Rate of the gate's Adam.", least=0)
+    gate_learning_rate: float = option(0.001, "Adam's learning rate for the gate.", least=0)
 
 
 class GateWork(FinetuneWork):
@@ -52,14 +54,13 @@ class GateWork(FinetuneWork):
             y, *inputs = batch
             return context.loss(y, model.mix(groups["gate"], *inputs)[0]), ()
 
+        adam = tff.learning.optimizers.build_adam(self.options.gate_learning_rate)
         trained = loop.train(
             loss,
             {"gate": tuple(map(tf.zeros_like, model.start["gate"].trainable))},
             (),
             rows,
-            optimizers={
-                "gate": tff.learning.optimizers.build_adam(self.options.gate_learning_rate)
-            },
+            optimizers={"gate": adam},
             epochs=self.options.gate_epochs,
             batch_size=context.training.local.batch_size,
             seed=derive_seed(context.seed, -1),

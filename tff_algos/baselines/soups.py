@@ -18,55 +18,20 @@ from tff_algos.templates.averaging import AveragingMethod, supervised_update
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SoupsOptions(Options):
-    ingredients: int = option(4, "Fine-tunings of --local_epochs each.", least=1)
-    rate_spread: float = option(3.0, "Their rates run from 1/this to this times the rate.", least=1)
+    ingredients: int = option(
+        4, "How many fine-tunings, of --local_epochs each, to average.", least=1
+    )
+    rate_spread: float = option(
+        3.0,
+        "Their rates range from --learning_rate divided by this to multiplied by this.",
+        least=1,
+    )
     soup: Literal["uniform", "greedy"] = option(
-        "uniform", "greedy adds one only if the score on a client's held-out rows does not fall."
+        "uniform", "greedy adds a fine-tuning only if the score on held-out rows does not fall."
     )
-    holdout_share: float = option(0.1, "Those rows, for greedy.", least=0.01, below=1)
-
-
-def soup(
-    network: Network, start: Weights, context: ClientContext, options: SoupsOptions
-) -> ClientResult:
-    count = options.ingredients
-    if options.soup == "greedy":
-        context, (x, y) = context.hold_out(options.holdout_share)
-
-    def fine_tune(number: tf.Tensor) -> Any:
-        scale = options.rate_spread ** (
-            (2 * tf.cast(number, tf.float32) - count + 1) / max(count - 1, 1)
-        )
-        optimizers = {"model": context.optimizer(scale)}
-        done = supervised_update(network, start, context.fold_in(number), optimizers=optimizers)
-        return flatten(Update.between(start, done.weights)), done.loss, done.steps
-
-    def score(flat: tf.Tensor) -> tf.Tensor:
-        scores = network.score(apply_flat_update(start, flat), x, y, context.offset)
-        found = METRICS[metric := main_metric(network.task.kind)].sign * scores[metric]
-        return tf.where(tf.math.is_nan(found), tf.zeros_like(found), found)  # as without rows
-
-    updates, losses, steps = tf.map_fn(
-        fine_tune, tf.range(count), fn_output_signature=(tf.float32, tf.float32, tf.int32)
+    holdout_share: float = option(
+        0.1, "Share of a client's rows that greedy holds out.", least=0.01, below=1
     )
-    mean = greedy_mean(updates, score) if options.soup == "greedy" else tf.reduce_mean(updates, 0)
-    return ClientResult(
-        apply_flat_update(start, mean), tf.reduce_mean(losses), tf.reduce_sum(steps)
-    )
-
-
-def greedy_mean(vectors: tf.Tensor, score: Any) -> tf.Tensor:
-    """Returns the greedy soup: vectors are tried best first, and kept if the mean gets no worse."""
-    scores = tf.map_fn(score, vectors, fn_output_signature=tf.float64)
-    ranked = tf.gather(vectors, tf.argsort(-scores, stable=True))
-
-    def consider(kept: Any, vector: tf.Tensor) -> Any:
-        mean, size, best = kept
-        tried = mean + (vector - mean) / (size + 1)
-        found = score(tried)
-        return tf.cond(found >= best, lambda: (tried, size + 1, found), lambda: kept)
-
-    return tf.foldl(consider, ranked[1:], (ranked[0], tf.ones([]), tf.reduce_max(scores)))[0]
 
 
 class Soups(AveragingMethod[SoupsOptions]):
@@ -77,4 +42,38 @@ class Soups(AveragingMethod[SoupsOptions]):
     def client_update(
         self, network: Network, weights: Weights, context: ClientContext
     ) -> ClientResult:
-        return soup(network, weights, context, self.options)
+        options, count = self.options, self.options.ingredients
+        if is_greedy := options.soup == "greedy":
+            context, (x, y) = context.hold_out(options.holdout_share)
+
+        def fine_tune(number: tf.Tensor) -> Any:
+            exponent = (2 * tf.cast(number, tf.float32) - count + 1) / max(count - 1, 1)  # -1 to 1
+            rates = {"model": context.optimizer(options.rate_spread**exponent)}
+            done = supervised_update(network, weights, context.fold_in(number), optimizers=rates)
+            return flatten(Update.between(weights, done.weights)), done.loss, done.steps
+
+        def score(flat: tf.Tensor) -> tf.Tensor:
+            scores = network.score(apply_flat_update(weights, flat), x, y, context.offset)
+            value = METRICS[metric := main_metric(network.task.kind)].sign * scores[metric]
+            return tf.where(tf.math.is_nan(value), tf.zeros_like(value), value)  # NaN without rows
+
+        updates, losses, steps = tf.map_fn(
+            fine_tune, tf.range(count), fn_output_signature=(tf.float32, tf.float32, tf.int32)
+        )
+        mean = greedy_mean(updates, score) if is_greedy else tf.reduce_mean(updates, 0)
+        soup = apply_flat_update(weights, mean)
+        return ClientResult(soup, tf.reduce_mean(losses), tf.reduce_sum(steps))
+
+
+def greedy_mean(vectors: tf.Tensor, score: Any) -> tf.Tensor:
+    """Returns the greedy soup: vectors are tried best first, and kept if the mean gets no worse."""
+    scores = tf.map_fn(score, vectors, fn_output_signature=tf.float64)
+    ranked = tf.gather(vectors, tf.argsort(-scores, stable=True))
+
+    def consider(kept: Any, vector: tf.Tensor) -> Any:
+        mean, size, best = kept
+        tried = mean + (vector - mean) / (size + 1)
+        tried_score = score(tried)
+        return tf.cond(tried_score >= best, lambda: (tried, size + 1, tried_score), lambda: kept)
+
+    return tf.foldl(consider, ranked[1:], (ranked[0], tf.ones([]), tf.reduce_max(scores)))[0]

@@ -20,27 +20,6 @@ class SwaOptions(Options):
     snapshots: int = option(4, "Checkpoints to average, one every --local_epochs.", least=1)
 
 
-def averaged_run(
-    network: Network, start: Weights, context: ClientContext, snapshots: int
-) -> ClientResult:
-    def share_of(trained: ClientResult) -> Any:
-        own = (Update.between(start, ClientResult.of(trained, start).weights), trained.loss)
-        return tf.nest.map_structure(lambda tensor: tensor / snapshots, own)
-
-    def go_on(number: tf.Tensor, last: ClientResult, mean: Any) -> Any:
-        weights = ClientResult.of(last, start).weights
-        trained = context.fold_in(number).train_model(
-            network, weights, optimizer_states=last.weights.optimizer_states
-        )
-        return number + 1, trained, tf.nest.map_structure(tf.add, mean, share_of(trained))
-
-    first = context.train_model(network, start)
-    _, _, (update, loss) = tf.while_loop(
-        lambda number, *_: number < snapshots, go_on, (1, first, share_of(first))
-    )
-    return ClientResult(update.added_to(start), loss, snapshots * first.steps)
-
-
 class Swa(AveragingMethod[SwaOptions]):
     options_class = SwaOptions
     untraced = ("setting",)
@@ -49,4 +28,21 @@ class Swa(AveragingMethod[SwaOptions]):
     def client_update(
         self, network: Network, weights: Weights, context: ClientContext
     ) -> ClientResult:
-        return averaged_run(network, weights, context, self.options.snapshots)
+        snapshots = self.options.snapshots
+
+        def share_of(trained: ClientResult) -> Any:
+            update = Update.between(weights, ClientResult.of(trained, weights).weights)
+            return tf.nest.map_structure(lambda tensor: tensor / snapshots, (update, trained.loss))
+
+        def train_on(number: tf.Tensor, last: ClientResult, mean: Any) -> Any:
+            start = ClientResult.of(last, weights).weights
+            trained = context.fold_in(number).train_model(
+                network, start, optimizer_states=last.weights.optimizer_states
+            )
+            return number + 1, trained, tf.nest.map_structure(tf.add, mean, share_of(trained))
+
+        first = context.train_model(network, weights)
+        _, _, (update, loss) = tf.while_loop(
+            lambda number, *_: number < snapshots, train_on, (1, first, share_of(first))
+        )
+        return ClientResult(update.added_to(weights), loss, snapshots * first.steps)

@@ -1,4 +1,4 @@
-"""Options of the local training that every method shares. Imports no TensorFlow."""
+"""The options of a client's local training, which all methods share."""
 
 import dataclasses
 import math
@@ -26,37 +26,47 @@ SILO_DEFAULTS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LocalOptions(Options):
+    """How each client trains. `fedweave train --help` describes each field."""
+
     local_epochs: int = option(1, "Passes over a client's data in a round.", least=1)
     steps_per_epoch: int = option(
-        0, "Ends each pass after this many batches, drawn anew each time. 0 is all.", least=0
+        0, "Limits each pass to this many randomly drawn batches. 0 means no limit.", least=0
     )
     batch_size: int = option(32, "Examples in a local step.", least=1)
     optimizer: Literal["sgd", "adam"] = option(
         "sgd", "The clients' optimizer. It starts afresh in each round."
     )
     learning_rate: float | None = option(
-        None, "The clients' rate. By default 0.05 for sgd, and 0.001 for adam.", least=0
+        None, "The clients' learning rate. By default 0.05 for sgd, and 0.001 for adam.", least=0
     )
     momentum: float = option(0.0, "The momentum of the clients' SGD.", least=0, below=1)
-    weight_decay: float = option(0.0, "Adds this times each kernel to its gradient.", least=0)
+    weight_decay: float = option(0.0, "L2 penalty on kernels. Biases are not decayed.", least=0)
     gradient_clip: float = option(
-        0.0, "Clips each step's gradient to this norm. 0 is off.", least=0
+        0.0, "Clips each step's gradient to this norm. 0 turns clipping off.", least=0
     )
     schedule: Literal["constant", "cosine", "linear", "step"] = option(
-        "constant", "How the rate falls by round. step divides it by 10 at 1/2, and again at 3/4."
+        "constant",
+        "How the learning rate falls over the rounds. step divides it by 10 halfway through, and "
+        "again after three quarters.",
     )
     schedule_rounds: int | None = option(
-        None, "The rounds over which the rate falls. By default --rounds, as first given.", least=1
+        None, "Length of the schedule. By default the --rounds with which the run began.", least=1
     )
-    warmup_rounds: int = option(0, "Rounds at the start in which the rate rises linearly.", least=0)
-    augment: tuple[str, ...] = option((), "Any of flip and shift, for images, and mask.")
+    warmup_rounds: int = option(
+        0, "Rounds at the start over which the learning rate rises linearly.", least=0
+    )
+    augment: tuple[str, ...] = option(
+        (), "Augmentations, separated by commas: flip and shift (only for images), and mask."
+    )
     class_weights: tuple[str, ...] = option(
-        (), "Weights in the loss: balanced, a number for each class, or some as CLASS=WEIGHT."
+        (),
+        "Weights of the classes in the loss: balanced, a number for each class, or CLASS=WEIGHT "
+        "for some of them.",
     )
     precision: Literal["float32", "mixed"] = option(
-        "float32", "mixed multiplies in bfloat16, which is for recent GPUs. Weights stay float32."
+        "float32", "mixed computes in bfloat16, which suits recent GPUs. Weights stay float32."
     )
-    adapt: bool = option(False, "Adapt to each unlabelled client's rows and label mix.")
+    adapt: bool = option(False, "Adapt the model to each new client, from its unlabelled rows.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,30 +94,28 @@ class LocalOptions(Options):
         weights = self.class_weights
         if weights == ("balanced",):
             weights = tuple(f"{1 / (len(classes) * share):.6g}" for share in label_mix)
-        elif weights and all("=" in one for one in weights):
-            pairs = (one.rpartition("=") for one in weights)
-            named = {check_choice("class", name.strip(), classes): own for name, _, own in pairs}
+        elif weights and all("=" in entry for entry in weights):
+            pairs = (entry.rpartition("=") for entry in weights)
+            named = {check_choice("class", name.strip(), classes): text for name, _, text in pairs}
             weights = tuple(named.get(name, "1") for name in classes)
         end = self.schedule_rounds or (None if self.schedule == "constant" else max(rounds, 1))
-        done = dataclasses.replace(self, class_weights=weights, schedule_rounds=end)
-        done.weight_of_each(len(classes))
-        return done
+        options = dataclasses.replace(self, class_weights=weights, schedule_rounds=end)
+        options.weight_of_each(len(classes))  # refuses bad weights before any training
+        return options
 
     def weight_of_each(self, classes: int) -> list[float] | None:
+        """Returns each class's weight in the loss, or None if the classes are not weighted."""
         if not self.class_weights:
             return None
         try:
-            weights = [float(one) for one in self.class_weights]
+            weights = [float(text) for text in self.class_weights]
         except ValueError:
             weights = []
-        if (
-            len(weights) != classes
-            or not any(weights)
-            or not all(0 <= w < math.inf for w in weights)
-        ):
+        in_range = all(0 <= weight < math.inf for weight in weights)
+        if len(weights) != classes or not any(weights) or not in_range:
             raise InputError(
                 f"Can't use the class weights {','.join(self.class_weights)!r}. Give {classes} "
-                "numbers, none below 0 and one above. `fedweave train` also takes balanced, or "
+                "numbers, none negative and not all 0. `fedweave train` also takes balanced, or "
                 "some classes by name, as in yes=5."
             )
         return weights

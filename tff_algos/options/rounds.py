@@ -1,5 +1,4 @@
-"""Options of a round that all methods share: how clients fail, and how updates are combined.
-Imports no TensorFlow."""
+"""The options of a round for all methods: how clients fail, and how updates are combined."""
 
 import dataclasses
 import enum
@@ -12,16 +11,25 @@ from keras_models.base.options import Options, option
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FaultOptions(Options):
     client_dropout: float | None = option(
-        None, "Simulates drop-out: the chance that a client never answers.", least=0, below=1
+        None,
+        "Simulates drop-out: the chance that a client does not answer in a round.",
+        least=0,
+        below=1,
     )
     stragglers: float | None = option(
-        None, "The chance that a client answers after only a part of its work.", least=0, below=1
+        None,
+        "Simulates slow clients: the chance that one does only part of its training.",
+        least=0,
+        below=1,
     )
     corrupt_clients: float | None = option(
-        None, "The share of clients that always send a flipped, scaled update.", least=0, below=1
+        None,
+        "Simulates attackers: the share of clients that negate and scale every update.",
+        least=0,
+        below=1,
     )
     corrupt_scale: float | None = option(
-        None, "What a corrupt update is multiplied by. By default 10.", least=0
+        None, "Factor by which a corrupt client scales its update. By default 10.", least=0
     )
 
     def __post_init__(self) -> None:
@@ -46,10 +54,13 @@ ALL_FEATURES = frozenset(Feature)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AggregationOptions(Options):
     aggregation: Literal["mean", "trimmed_mean", "median"] = option(
-        "mean", "How updates are combined. The last two withstand corrupted ones."
+        "mean", "How updates are combined. trimmed_mean and median withstand corrupt ones."
     )
     trimmed_share: float | None = option(
-        None, "What trimmed_mean drops at each end. By default 0.25.", least=0, below=0.5
+        None,
+        "Share of values that trimmed_mean drops at each end. By default 0.25.",
+        least=0,
+        below=0.5,
     )
     update_clip: float | None = option(
         None, "Clips each update to this L2 norm. By default off, or 0.5 if private.", least=1e-9
@@ -61,11 +72,21 @@ class AggregationOptions(Options):
         None, "Trains privately, with noise of this many times --update_clip.", least=0.1, below=1e6
     )
     delta: float | None = option(
-        None, "δ. By default 1e-5, or 0.1 / clients if that is less.", least=1e-30, below=1
+        None,
+        "δ of a private run. By default 1e-5, or 0.1 / clients if that is less.",
+        least=1e-30,
+        below=1,
     )
-    secure_sum: bool = option(False, "Mask each site's sum. A simulation masks nothing.")
+    secure_sum: bool = option(
+        False,
+        "Let the server see only the sum of the updates. A simulation does the same "
+        "arithmetic, but masks nothing.",
+    )
     compress_bits: int | None = option(
-        None, "Round each uploaded kernel at random to this many bits a number.", least=1, below=17
+        None,
+        "Quantise each uploaded kernel to this many bits, with stochastic rounding.",
+        least=1,
+        below=17,
     )
 
     def __post_init__(self) -> None:
@@ -75,7 +96,7 @@ class AggregationOptions(Options):
         if self.delta is not None and not self.private:
             raise InputError("delta is for a private run. Pass --epsilon or --noise_multiplier.")
         asked = self.requested_features()
-        for (first, second), reason in _CLASHES.items():
+        for first, second, reason in _CLASHES:
             if first in asked and second in asked:
                 raise InputError(
                     f"{asked[first]} and {asked[second]} don't go together: {reason}. "
@@ -101,28 +122,14 @@ class AggregationOptions(Options):
             Feature.COMPRESSION: self.compress_bits and "--compress_bits",
             Feature.CLIPPING: self.update_clip and "--update_clip",
         }
-        return {what: flag for what, flag in flags.items() if flag}
+        return {feature: flag for feature, flag in flags.items() if flag}
 
 
-_CLASHES = {
-    (
-        Feature.PRIVACY,
-        Feature.ROBUST_RULE,
-    ): "ε holds for a sum of clipped updates, which that rule is not",
-    (
-        Feature.PRIVACY,
-        Feature.COMPRESSION,
-    ): "rounding can lengthen an update past the clip that ε rests on",
-    (
-        Feature.SECURE_SUM,
-        Feature.ROBUST_RULE,
-    ): "that rule must see each update, and a secure sum hides them",
-    (
-        Feature.SECURE_SUM,
-        Feature.COMPRESSION,
-    ): "each client rounds on its own scale, so the codes can't be summed",
-    (
-        Feature.COMPRESSION,
-        Feature.ROBUST_RULE,
-    ): "compression is a part of the sum that the rule replaces",
-}
+# Pairs of features that can't be combined, with the reason.
+_CLASHES = (
+    (Feature.PRIVACY, Feature.ROBUST_RULE, "ε holds only for a sum of clipped updates"),
+    (Feature.PRIVACY, Feature.COMPRESSION, "rounding can lengthen an update past the clip"),
+    (Feature.SECURE_SUM, Feature.ROBUST_RULE, "that rule must see each update"),
+    (Feature.SECURE_SUM, Feature.COMPRESSION, "each client rounds to a scale of its own"),
+    (Feature.COMPRESSION, Feature.ROBUST_RULE, "only the mean can take compressed updates"),
+)

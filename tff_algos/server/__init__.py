@@ -1,1 +1,1 @@
-"""Training on the server's own rows."""
+"""What the server computes on its own rows: pretraining, distillation and searches."""

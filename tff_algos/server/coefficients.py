@@ -1,38 +1,40 @@
-"""Searches the server's labelled rows for the weights of task vectors, and for their scale."""
+"""Chooses the weights λ of task vectors, and their scale, on the server's validation rows."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
+import tensorflow_federated as tff
 
 from keras_models.core.network import Network
-from keras_models.core.structures import Update, Weights
+from keras_models.core.structures import Tensors, Update, Weights
 from keras_models.merging.task_vectors import TaskVectors
 from keras_models.tasks.metrics import METRICS
 
 _DRAWS, _EXPONENTS = 10, (1.0, 5.0, 10.0)
-_SCALES = (1.0, 0.5, 0.25, 0.0)  # none above 1, so that no variance falls below 0
+_SCALES = (1.0, 0.5, 0.25, 0.0)  # a scale above 1 could make a variance negative
 
 
-def search(
-    vectors: TaskVectors, x: tf.Tensor, y: tf.Tensor, candidates: tf.Tensor, metric: str
-) -> tf.Tensor:
-    """Returns the candidate λ with the best `metric`, as [vectors, 1]."""
-    return _best(vectors.network, vectors.merge, candidates[:, :, None], (x, y), metric)
+def search(vectors: TaskVectors, rows: Tensors, candidates: tf.Tensor, metric: str) -> tf.Tensor:
+    """Returns the candidate λ with the best `metric` on the rows `(x, y)`, as [vectors, 1]."""
+    return _best(vectors.network, vectors.merge, candidates[:, :, None], rows, metric)
 
 
-def rescale(
-    network: Network, base: Weights, moved: Weights, rows: Sequence[tf.Tensor], metric: str
-) -> tuple[Weights, tf.Tensor]:
-    """Keeps as much of the way from `base` to `moved` as gives the best `metric`. Returns those
-    weights, and that scale."""
-    vector = Update.between(base, moved)
+def build_rescaling(network: Network, metric: str) -> tff.Computation:
+    """Builds a computation that keeps as much of the change from `base` to `moved` as gives the
+    best `metric` on labelled rows. It returns those weights and the share that it kept."""
 
-    def scaled(scale: tf.Tensor) -> Weights:
-        return tf.nest.map_structure(lambda one: scale * one, vector).added_to(base)
+    @tff.tensorflow.computation(network.weight_spec, network.weight_spec, network.rows_spec)
+    def rescale(base: Weights, moved: Weights, rows: Tensors) -> tuple[Weights, tf.Tensor]:
+        vector = Update.between(base, moved)
 
-    scale = _best(network, scaled, tf.constant(_SCALES), rows, metric)
-    return network.constrained(scaled(scale)), scale
+        def scaled(scale: tf.Tensor) -> Weights:
+            return tf.nest.map_structure(lambda change: scale * change, vector).added_to(base)
+
+        scale = _best(network, scaled, tf.constant(_SCALES), rows, metric)
+        return network.constrained(scaled(scale)), scale
+
+    return rescale
 
 
 def _best(
@@ -58,7 +60,7 @@ def candidates(sizes: Sequence[int], seed: tf.Tensor) -> tf.Tensor:
     """Returns TAKFL's candidates, [31, prototypes]: equal weights, and 30 draws that give larger
     models larger weights."""
     count = len(sizes)
-    # In float64, since the powers underflow.
+    # The powers would underflow in float32.
     uniform = tf.random.stateless_uniform([len(_EXPONENTS), _DRAWS, count], seed, dtype=tf.float64)
     beta = 1 - uniform ** (1 / 100)  # Beta(1, 100)
     powers = tf.sort(tf.reshape(beta ** np.reshape(_EXPONENTS, [-1, 1, 1]), [-1, count]), axis=1)

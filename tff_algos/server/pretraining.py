@@ -9,8 +9,8 @@ import tensorflow as tf
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
 from tff_algos.client.context import RoundConfig
+from tff_algos.core.types import ClientResult
 from tff_algos.options.local import LocalOptions
-from tff_algos.templates.averaging import supervised_update
 
 _STAGES = 10
 _BATCH_SIZE, _WINDOWS_IN_A_BATCH = 32, 8
@@ -49,7 +49,7 @@ def pretrain(
         training: RoundConfig, weights: Weights, x: tf.Tensor, y: tf.Tensor, index: tf.Tensor
     ) -> Weights:
         context = training.client_context({"id": index, "x": x, "y": y}, -1, network.task)
-        return supervised_update(network, weights, context).weights
+        return ClientResult.of(context.train_model(network, weights), weights).weights
 
     weights = network.get_weights()
     for index in range(stages):

@@ -38,9 +38,14 @@ def test_each_prototype_exports_what_was_evaluated(digits_file, tmp_path, random
     assert summary["accuracy"] == pytest.approx(
         np.mean(list(summary["accuracy_by_prototype"].values()))
     )
-    own = summary["protocols"]["own_test"]
-    assert [len(one["accuracy_by_client"]) for one in own["prototypes"].values()] == [8, 2]
-    assert own["accuracy"] == pytest.approx(np.mean(list(own["accuracy_by_client"].values())))
+    own_test = summary["protocols"]["own_test"]
+    assert [len(scores["accuracy_by_client"]) for scores in own_test["prototypes"].values()] == [
+        8,
+        2,
+    ]
+    assert own_test["accuracy"] == pytest.approx(
+        np.mean(list(own_test["accuracy_by_client"].values()))
+    )
     assert files.read_csv(tmp_path / "run" / "metrics.csv")[1]["clients"] == "6"
     page = pipelines.report(tmp_path / "run").read_text()
     assert page.count("<figcaption>t-SNE") == 2 and "each student&#x27;s λ" in page
@@ -56,7 +61,7 @@ def test_each_prototype_exports_what_was_evaluated(digits_file, tmp_path, random
 def test_a_baseline_runs_on_a_table_with_no_other_flag_than_the_method(clinics, tmp_path):
     summary = pipelines.train(clinics, tmp_path / "run", method="fedet", rounds=3)
     assert list(summary["accuracy_by_prototype"]) == ["small", "medium", "large"]
-    assert summary["accuracy"] > summary["majority_accuracy"] + 0.15
+    assert summary["accuracy"] > summary["trivial"]["accuracy"] + 0.15
 
 
 def test_a_run_from_before_the_scale_was_searched_goes_on_without_it(clinics, tmp_path):
@@ -64,7 +69,7 @@ def test_a_run_from_before_the_scale_was_searched_goes_on_without_it(clinics, tm
     pipelines.train(clinics, run, method="feddf", rounds=0, prototypes="mlp-4", pretrain_steps=0)
     options = Run(run).manifest["options"]
     assert options.pop("distill_scale") == "search"
-    Run(run).amend({"options": options})
+    Run(run).amend({"options": options, "version": 1})
     config = RunConfig.of(Dataset(clinics), options_of(Run(run), {}))
     assert config.method_options.distill_scale == "full"
 

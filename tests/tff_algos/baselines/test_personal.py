@@ -8,24 +8,30 @@ from scipy.special import expit, log_softmax, softmax
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.random import derive_seed
-from keras_models.personalized.baselines import generate
+from keras_models.core.structures import Update, Weights
+from keras_models.personalized.baselines import _NOISE_WIDTH, generate
 from keras_models.personalized.local_layers import LocalLayers, find_layers
+from keras_models.tasks.classification import Classification
 from support import methods, models
+from support.adam import adam
 from support.methods import DATA, descend, fit, run_round
-from tff_algos.baselines.fedkd import truncated
+from tff_algos import LocalOptions
+from tff_algos.baselines.fedgen import FedGenOptions, GeneratorWork
+from tff_algos.baselines.fedkd import FedKdOptions, MutualWork, truncated
+from tff_algos.client.context import RoundConfig
 
 X, Y = DATA[1]
 
 
 def started(name, **options):
-    own = {} if name in ("finetune", "pflmoe", "fedbn") else {"architectures": "mlp-6"}
-    method = methods.build(name, **own, **options)
+    private = {} if name in ("finetune", "pflmoe", "fedbn") else {"architectures": "mlp-6"}
+    method = methods.build(name, **private, **options)
     return method, method.initialize(), {}
 
 
 def parts_of(method, state, states, number=1):
-    own = states.get(number) or method.new_client_state(number)
-    parts = method.process.models.parts(0, state.model, own["weights"])
+    client_state = states.get(number) or method.new_client_state(number)
+    parts = method.process.models.parts(0, state.model, client_state["weights"])
     return tree.map_structure(np.asarray, parts)
 
 
@@ -60,7 +66,7 @@ def test_fedapen_trains_both_models_and_their_mix():
     before = parts_of(method, state, states)
     state, _ = run_round(method, state, [1, 2], states)
     after = parts_of(method, state, states)
-    for own, other in (("private", "shared"), ("shared", "private")):
+    for name, other in (("private", "shared"), ("shared", "private")):
         fixed = models.logits(before[other].trainable, X)
 
         def loss(w, fixed=fixed):
@@ -68,7 +74,7 @@ def test_fedapen_trains_both_models_and_their_mix():
             mix = models.cross_entropy(Y, (logits + fixed) / 2)
             return fit(w, 1) + divergence(fixed, logits) + mix
 
-        models.assert_close(after[own].trainable, descend(loss, before[own].trainable))
+        models.assert_close(after[name].trainable, descend(loss, before[name].trainable))
     mix = sum(models.logits(after[name].trainable, X) for name in ("private", "shared")) / 2
     predicted = method.process.predict(state, states[1], X)["probabilities"]
     models.assert_close(predicted, softmax(mix, axis=1))
@@ -90,22 +96,24 @@ def test_fedproto_shares_class_means_pulls_towards_them_and_predicts_the_nearest
     def represent(parts, x):
         return models.hidden(parts[0], x) @ parts[1][0]
 
-    def own(number):
+    def private(number):
         parts = parts_of(method, state, states, number)
         return [parts["private"].trainable, parts["projection"].trainable]
 
-    means = np.stack([represent(own(1), X)[label == Y].mean(0) for label in range(3)])
+    means = np.stack([represent(private(1), X)[label == Y].mean(0) for label in range(3)])
     (row,), (label,) = DATA[3]
-    means[label] = (means[label] + represent(own(3), row)) / 2
+    means[label] = (means[label] + represent(private(3), row)) / 2
     models.assert_close(state.model["shared"]["means"].statistics, (means, np.ones(3)))
     assert metrics["bytes_up"] == 4 * (3 + 1) * models.HIDDEN
 
-    nearest = ((represent(own(1), X)[:, None] - means) ** 2).sum(2).argmin(1)
+    nearest = ((represent(private(1), X)[:, None] - means) ** 2).sum(2).argmin(1)
     assert (method.process.predict(state, states[1], X)["probabilities"].argmax(1) == nearest).all()
     assert (method.process.predict(state, states[3], X)["probabilities"][:, label] == 1).all()
-    expected = descend(lambda w: fit(w[0], 1) + ((represent(w, X) - means[Y]) ** 2).mean(), own(1))
+    expected = descend(
+        lambda w: fit(w[0], 1) + ((represent(w, X) - means[Y]) ** 2).mean(), private(1)
+    )
     state, _ = run_round(method, state, [1], states)
-    models.assert_close(own(1), expected)
+    models.assert_close(private(1), expected)
 
 
 def test_fedkd_trains_teacher_and_student_and_sends_a_truncated_update():
@@ -135,6 +143,20 @@ def test_fedkd_trains_teacher_and_student_and_sends_a_truncated_update():
     assert metrics["bytes_up"] == 4 * ((4 + 5 + 1) + 5 + (5 + 3 + 1) + 3) < metrics["bytes_down"]
 
 
+def test_fedkds_energy_rises_linearly_to_last_energy_over_energy_rounds():
+    work = MutualWork(FedKdOptions(first_energy=0.2, last_energy=0.9, energy_rounds=4))
+    values = np.sqrt(np.float32([0.25, 0.2, 0.15, 0.14, 0.13, 0.08, 0.05] + [0] * 23))
+    before, after = ({"shared": Weights((np.diag(v),), (), ())} for v in (0 * values, values))
+    training, ranks = RoundConfig(LocalOptions(), 0), []
+    for done in (0, 1, 2, 3, 4, 9):
+        context = training.client_context({"id": 0, "x": X, "y": Y}, done, Classification(3))
+        (sent,) = work.upload(before, after, context).value["shared"].trainable
+        energy = np.interp(done, [0, 4], [0.2, 0.9])
+        ranks.append(1 + np.searchsorted(np.cumsum(values**2), energy))
+        models.assert_close(sent, np.diag(values * (np.arange(30) < ranks[-1])))
+    assert ranks == [1, 2, 3, 4, 6, 6]
+
+
 @pytest.mark.parametrize(("energy", "rank"), [(0.5, 1), (0.9, 2), (0.99, 3)])
 def test_truncation_keeps_the_fewest_values_that_hold_the_energy(energy, rank):
     kept, count = truncated(tf.constant(np.diag([4, 3, 1] + [0] * 17), tf.float32), energy)
@@ -146,9 +168,9 @@ def test_fedbn_averages_every_layer_but_the_named_ones():
     method, state, states = started("fedbn", local_layers="head")
     start = method.setting.starts[method.setting.model].trainable
     state, metrics = run_round(method, state, [0, 1], states)
-    own = [descend(lambda w, n=n: fit(w, n), start) for n in (0, 1)]
-    shared = models.combine((7 / 19, own[0][:2]), (12 / 19, own[1][:2]))
-    expected = softmax(models.logits([*shared, *own[1][2:]], X), axis=1)
+    trained = [descend(lambda w, n=n: fit(w, n), start) for n in (0, 1)]
+    shared = models.combine((7 / 19, trained[0][:2]), (12 / 19, trained[1][:2]))
+    expected = softmax(models.logits([*shared, *trained[1][2:]], X), axis=1)
     models.assert_close(method.process.predict(state, states[1], X)["probabilities"], expected)
     assert metrics["bytes_up"] == 2 * 4 * sum(array.size for array in shared)
     assert not method.warnings([])
@@ -183,16 +205,43 @@ def test_pflmoe_fine_tunes_on_some_rows_and_fits_its_gate_on_the_others():
 
     zeros = [np.zeros([models.HIDDEN, 1]), np.zeros(1)]
     slopes = models.gradient(lambda g: models.cross_entropy(Y[held], mixed(g, X[held])), zeros)
-    gate = [-0.1 * one / (abs(one) + 1e-7 / 0.001**0.5) for one in slopes]  # Adam's first step
+    gate = [-0.1 * g / (abs(g) + 1e-7 / 0.001**0.5) for g in slopes]  # Adam's first step
     models.assert_close(parts_of(method, state, states)["gate"].trainable, gate, 1e-3)
     found = method.process.predict(state, states[1], X)["probabilities"]
     models.assert_close(found, softmax(mixed(gate, X), axis=1), 1e-4)
 
 
-def test_fedgen_shares_the_head_and_trains_it_on_generated_features(monkeypatch):
-    def same_draws(generator, rows, seed):
-        return generate(generator, rows, derive_seed(0))
+def same_draws(generator, rows, seed):
+    return generate(generator, rows, derive_seed(0))
 
+
+@pytest.mark.parametrize(("steps", "rate"), [(0, 0.1), (1, 0.02), (3, 0.1)])
+def test_fedgens_generator_takes_its_steps_of_adam_against_the_mean_head(
+    steps, rate, monkeypatch, random
+):
+    monkeypatch.setattr("tff_algos.baselines.fedgen.generate", same_draws)
+    width = _NOISE_WIDTH + models.CLASSES
+    shapes = (width, 2), (2, 4), (4, 3), (3,), (4, 3), (3,)
+    first, second, kernel, bias, *change = (np.float32(random.normal(size=s)) for s in shapes)
+    # A generator of identity matrices returns its own inputs: the noise and the one-hot class.
+    labels, inputs = map(np.asarray, same_draws([tf.eye(width)] * 2, 64, None))
+
+    def loss(weights):
+        features = np.maximum(inputs @ weights[0], 0) @ weights[1]
+        return models.cross_entropy(labels, features @ (kernel + change[0]) + bias + change[1])
+
+    work = GeneratorWork(FedGenOptions(generator_steps=steps, generator_learning_rate=rate))
+    shared = {
+        "shared": Weights((kernel, bias), (), ()),
+        "generator": Weights((first, second), (), ()),
+    }
+    after = tf.function(work.apply, autograph=False)(shared, {"shared": Update(change, ())})
+    models.assert_close(
+        after["generator"].trainable, adam(loss, [first, second], steps, rate), 1e-4
+    )
+
+
+def test_fedgen_shares_the_head_and_trains_it_on_generated_features(monkeypatch):
     monkeypatch.setattr("tff_algos.baselines.fedgen.generate", same_draws)
     method, state, states = started("fedgen", generated_weight=0.5)
     for weight in (0, 0.5):  # the first round has no trained generator

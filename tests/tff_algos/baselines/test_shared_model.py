@@ -33,7 +33,9 @@ def test_fedprox_pulls_towards_the_global_model():
 
 @pytest.mark.parametrize("kind", ["momentum", "adam", "yogi"])
 def test_fedopt_steps_on_the_mean_update(kind):
-    method, state, g = started("fedopt", server_optimizer=kind, server_learning_rate=0.1)
+    method, state, g = started(
+        "fedopt", server_optimizer=kind, server_learning_rate=0.1, adaptivity=0.02
+    )
     first, second = np.zeros(g[2].shape), 1e-6 * (kind == "yogi")
     for step in (1, 2):
         before = state.model.trainable
@@ -42,7 +44,7 @@ def test_fedopt_steps_on_the_mean_update(kind):
         first = 0.9 * first + delta * (1 if kind == "momentum" else 0.1)
         towards = np.sign(delta**2 - second) * delta**2 if kind == "yogi" else delta**2 - second
         second = second + 0.01 * towards
-        adaptive = np.sqrt(1 - 0.99**step) / (1 - 0.9**step) / (np.sqrt(second) + 0.001)
+        adaptive = np.sqrt(1 - 0.99**step) / (1 - 0.9**step) / (np.sqrt(second) + 0.02)
         expected = before[2] + 0.1 * first * (1 if kind == "momentum" else adaptive)
         models.assert_close(state.model.trainable[2], expected, 1e-4)
 
@@ -114,7 +116,7 @@ def test_an_ensemble_is_two_runs_with_their_own_cohorts_and_the_mean_of_their_pr
 
 
 def test_fedmix_agrees_with_numpy_and_moves_all_experts_to_every_client():
-    method, state, g = started("fedmix", experts=2, damping=0.5)
+    method, state, g = started("fedmix", experts=2, damping=0.5, entropy_bonus=0.3)
     state, _ = run_round(method, state, [0, 1], states := {})  # so that experts and gates differ
     experts, results = [member(state, at) for at in range(2)], []
     for n in (0, 1):
@@ -129,7 +131,7 @@ def test_fedmix_agrees_with_numpy_and_moves_all_experts_to_every_client():
         table, gate = np.array(state.optimizer), dict(states[n])
         for label in set(y):
             table[label] += 0.5 * (
-                softmax(joint(experts, gate)[y == label].mean(0) / 0.8) - table[label]
+                softmax(joint(experts, gate)[y == label].mean(0) / 0.3) - table[label]
             )
         after = descend(
             lambda w, q=table[y], joint=joint: -(q * joint(*w)).sum(1).mean(), [experts, gate]

@@ -4,19 +4,19 @@ import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 import tree
-from scipy.special import rel_entr, softmax
+from scipy.special import log_softmax, rel_entr, softmax
 
 from keras_models.base.errors import InputError
 from support import models
+from support.adam import adam
 from support.handles import Store, handles
 from tff_algos import LocalOptions, TakflOptions, build_fedavg, build_takfl, runtime
-from tff_algos.baselines.feddf import EnsembleDistillation
+from tff_algos.baselines.feddf import FedDfProcess, FedEtOptions, FedEtProcess
 from tff_algos.client.context import RoundConfig
+from tff_algos.options.distillation import TeacherOptions
 from tff_algos.runtime.backends import threads
 from tff_algos.runtime.engine import graphs
-from tff_algos.templates.distillation import teachers
-from tff_algos.templates.distillation.options import TeacherOptions
-from tff_algos.templates.distillation.process import PrototypeConfig
+from tff_algos.templates.prototypes import PrototypeConfig
 
 MODELS = {"small": lambda: models.tiny(1, hidden=3), "large": models.tiny}
 DATA = {
@@ -25,27 +25,25 @@ DATA = {
 }
 PUBLIC, LOCAL, RATE = models.rows(20, 3)[0], LocalOptions(learning_rate=0.5), 0.02
 
+TWO_STEPS = {"distill_learning_rate": RATE, "distill_epochs": 2, "distill_scale": "full"}
+
 
 def one_round(process):
     cohorts = {
-        name: [process.client(rows, id=at) for at, rows in enumerate(DATA[name])]
+        name: [process.client(rows, id=number) for number, rows in enumerate(DATA[name])]
         for name in process.networks
     }
     return process.next(process.initialize(), cohorts)
 
 
 def takfl(model_fns=MODELS, **options):
-    options = TakflOptions(**{"distill_learning_rate": RATE, "distill_epochs": 2, **options})
+    options = TakflOptions(**{**TWO_STEPS, **options})
     return build_takfl(model_fns, PUBLIC, models.rows(30, 4), options=options, local=LOCAL)
 
 
 def feddf(model_fns=MODELS, **options):
-    options = TeacherOptions(distill_learning_rate=RATE, distill_epochs=2, **options)
-    return EnsembleDistillation(
-        PrototypeConfig(model_fns, PUBLIC, RoundConfig(LOCAL, 0), None),
-        options,
-        teachers.distillation_loss(options),
-    )
+    config = PrototypeConfig(model_fns, PUBLIC, RoundConfig(LOCAL, 0))
+    return FedDfProcess(config, TeacherOptions(**{**TWO_STEPS, **options}))
 
 
 def client_models(name):
@@ -58,10 +56,14 @@ def client_models(name):
     return [trained(x, y) for x, y in DATA[name] if len(y)]
 
 
-def distilled(name, teacher_logits, self_weight):
-    """The prototype's average, after two steps of Adam."""
+def average(name):
     sizes = [len(y) for _, y in DATA[name] if len(y)]
-    start = tree.map_structure(lambda *own: np.average(own, 0, sizes), *client_models(name))
+    return tree.map_structure(lambda *arrays: np.average(arrays, 0, sizes), *client_models(name))
+
+
+def distilled(name, teacher_logits, self_weight, self_temperature=20):
+    """The prototype's average, after two steps of Adam on TAKFL's loss."""
+    start = average(name)
 
     def divergence(target, logits, temperature):
         return (
@@ -74,24 +76,16 @@ def distilled(name, teacher_logits, self_weight):
     def loss(weights):
         logits = models.logits(weights, PUBLIC)
         return divergence(teacher_logits, logits, 3) + self_weight * divergence(
-            models.logits(start, PUBLIC), logits, 20
+            models.logits(start, PUBLIC), logits, self_temperature
         )
 
-    weights, first, second = start, [0] * 4, [0] * 4
-    for step in (1, 2):
-        slopes = models.gradient(loss, weights)
-        first = [0.9 * m + 0.1 * g for m, g in zip(first, slopes, strict=True)]
-        second = [0.999 * v + 0.001 * g**2 for v, g in zip(second, slopes, strict=True)]
-        rate = RATE * np.sqrt(1 - 0.999**step) / (1 - 0.9**step)
-        weights = [
-            w - rate * m / (np.sqrt(v) + 1e-7)
-            for w, m, v in zip(weights, first, second, strict=True)
-        ]
-    return weights
+    return adam(loss, start, 2, RATE)
 
 
 def teacher(*names):
-    return np.mean([models.logits(own, PUBLIC) for name in names for own in client_models(name)], 0)
+    return np.mean(
+        [models.logits(model, PUBLIC) for name in names for model in client_models(name)], 0
+    )
 
 
 def test_a_round_agrees_with_numpy_and_a_one_hot_lambda_gives_that_distilled_model():
@@ -106,6 +100,36 @@ def test_a_round_agrees_with_numpy_and_a_one_hot_lambda_gives_that_distilled_mod
     assert output.metrics["bytes_up"] == 4 * (
         3 * MODELS["small"]().count_params() + MODELS["large"]().count_params()
     )
+
+
+def test_self_temperature_softens_only_the_students_own_predictions():
+    only = {"small": MODELS["small"]}
+    output = one_round(takfl(only, lambdas=[1], self_weight=5, self_temperature=0.3))
+    expected, usual = (distilled("small", teacher("small"), 5, heat) for heat in (0.3, 20))
+    models.assert_close(output.state.model["small"].trainable, expected, 2e-4)
+    assert np.abs(expected[0] - usual[0]).max() > 2e-3
+
+
+def test_fedet_pulls_towards_the_dissenting_teachers_by_dissent_weight():
+    everyone = [model for name in MODELS for model in client_models(name)]
+    soft = softmax(np.stack([models.logits(model, PUBLIC) for model in everyone], 1), 2)
+    confidence = soft.var(2)
+    votes = np.einsum("rt,rtc->rc", confidence, soft).argmax(1)
+    dissent = np.einsum("rt,rtc->rc", confidence * (soft.argmax(2) != votes[:, None]), soft)
+    dissent /= np.maximum(dissent.sum(1, keepdims=True), 1e-30)
+
+    def trained(weight):
+        def loss(weights):
+            logits = models.logits(weights, PUBLIC)
+            pull = -(dissent * log_softmax(logits, 1)).sum(1).mean()  # the KL, but for a constant
+            return models.cross_entropy(votes, logits) + weight * pull
+
+        return adam(loss, average("large"), 2, RATE)
+
+    config = PrototypeConfig(MODELS, PUBLIC, RoundConfig(LOCAL, 0))
+    output = one_round(FedEtProcess(config, FedEtOptions(dissent_weight=2, **TWO_STEPS)))
+    models.assert_close(output.state.model["large"].trainable, trained(2), 2e-4)
+    assert np.abs(trained(2)[0] - trained(0.05)[0]).max() > 2e-3
 
 
 def test_feddf_weighs_clients_alike_or_prototypes_by_lambda():
@@ -135,8 +159,16 @@ def test_the_searched_scale_is_the_best_on_the_validation_rows():
         assert output.metrics[f"scale_{name}"] == best
         models.assert_close(output.state.model[name].trainable, scaled(name, best))
     assert min(output.metrics[f"scale_{name}"] for name in MODELS) < 1
-    with pytest.raises(InputError, match="Searching the scale needs `validation`"):
-        feddf(distill_scale="search")
+
+
+def test_a_script_searches_by_default_and_without_validation_rows_is_told_what_it_gets(caplog):
+    only = {"small": MODELS["small"]}
+    assert "scale_small" in one_round(build_takfl(only, PUBLIC, models.rows(30, 4))).metrics
+    with caplog.at_level("INFO", "fedweave"):
+        process = build_takfl(only, PUBLIC)
+    assert "kept in full" in caplog.text and "AdaMerging learns it" in caplog.text
+    assert (process.options.distill_scale, process.options.lambdas) == ("full", ("adamerging",))
+    assert "scale_small" not in one_round(process).metrics
 
 
 @pytest.mark.parametrize("rule", ["mean", "aekd", "amtml"])
@@ -155,7 +187,7 @@ def test_no_distillation_is_fedavg_per_prototype():
     ).state
     for name, model_fn in MODELS.items():
         alone = build_fedavg(model_fn, local=LOCAL)
-        cohort = [alone.client(rows, id=at) for at, rows in enumerate(DATA[name])]
+        cohort = [alone.client(rows, id=number) for number, rows in enumerate(DATA[name])]
         models.assert_same(state.model[name], alone.next(alone.initialize(), cohort).state.model)
 
 
@@ -200,7 +232,8 @@ def test_only_the_prototypes_cohorts_are_placed_at_clients_and_a_missing_one_tea
     assert [call.cohort_size for call in calls] == [3, 1]
     assert not any(leaf is process.public for call in calls for leaf in tree.flatten(call.argument))
     cohorts = {
-        name: [process.client(rows, id=at) for at, rows in enumerate(DATA[name])] for name in DATA
+        name: [process.client(rows, id=number) for number, rows in enumerate(DATA[name])]
+        for name in DATA
     }
     cohorts["large"] += handles(1)
     with runtime.serving(Store(unavailable={0}), None):
@@ -214,8 +247,8 @@ def test_two_devices_give_the_one_device_result():
     # The large prototype is its own only teacher, and Adam would magnify that job's rounding.
     options = TakflOptions(lambdas=[1, 2, 1, 0], distill_epochs=1, distill_batch_size=9)
     processes = [
-        build_takfl(MODELS, PUBLIC, options=options, local=LOCAL, strategy=one)
-        for one in (None, mirrored)
+        build_takfl(MODELS, PUBLIC, options=options, local=LOCAL, strategy=strategy)
+        for strategy in (None, mirrored)
     ]
     models.assert_close(*(one_round(process).state for process in processes), 1e-4)
 

@@ -17,13 +17,14 @@ X, Y = models.rows(80, 0)
 NETWORK = Network(models.tiny())
 BASE = NETWORK.get_weights()
 OTHERS = [Network(models.tiny(seed)).get_weights() for seed in (1, 2, 3)]
-MERGE = TaskVectors(NETWORK, BASE, [Update.between(BASE, one) for one in OTHERS], MergeRule())
+MERGE = TaskVectors(NETWORK, BASE, [Update.between(BASE, other) for other in OTHERS], MergeRule())
 
 
 def logits_at(lambdas):
     lambdas = np.broadcast_to(lambdas, (3, 4))
     merged = [
-        sum(lambdas[n, at] * one.trainable[at] for n, one in enumerate(OTHERS)) for at in range(4)
+        sum(lambdas[n, layer] * other.trainable[layer] for n, other in enumerate(OTHERS))
+        for layer in range(4)
     ]
     return models.logits(merged, X)
 
@@ -49,7 +50,7 @@ def test_candidates_are_convex_and_favour_larger_models():
 def test_the_search_finds_the_best_candidate(metric, score, random):
     candidates = np.float32(random.dirichlet(np.ones(3), 12))
     chosen = tf.function(
-        lambda: coefficients.search(MERGE, tf.constant(X), Y, tf.constant(candidates), metric)
+        lambda: coefficients.search(MERGE, (tf.constant(X), Y), tf.constant(candidates), metric)
     )().numpy()
     assert score(Y, logits_at(chosen).argmax(1)) == max(
         score(Y, logits_at(c[:, None]).argmax(1)) for c in candidates
@@ -63,5 +64,5 @@ def test_adamerging_lowers_the_entropy_of_predictions(per_layer):
     models.assert_close(
         models.logits([t.numpy() for t in MERGE.merge(lambdas).trainable], X), logits_at(lambdas)
     )
-    before, after = (entropy(softmax(logits_at(one), 1), axis=1).mean() for one in (1 / 3, lambdas))
+    before, after = (entropy(softmax(logits_at(mix), 1), axis=1).mean() for mix in (1 / 3, lambdas))
     assert after < before - 0.05

@@ -1,1 +1,1 @@
-"""The round of TAKFL and its baselines, which distil between device prototypes."""
+# FORWARD

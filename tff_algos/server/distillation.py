@@ -1,14 +1,20 @@
-"""Combines several client models into one teacher, and defines the student's losses."""
+"""Distillation at the server: a student learns from its teachers' logits on the public rows."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
+import tensorflow_federated as tff
 
-from keras_models.core.network import Output
+from keras_models.core.network import Network, Output
+from keras_models.core.random import derive_seed
+from keras_models.core.structures import Tensors, Update, Weights, flatten
+from keras_models.merging.rules import MergeRule
 from keras_models.tasks.base import Task
-from tff_algos.client.loop import cross_entropy
-from tff_algos.templates.distillation.options import TeacherOptions
+from tff_algos.client import loop
+from tff_algos.client.context import RoundConfig
+from tff_algos.core.types import ClientResult
+from tff_algos.options.distillation import DistillationOptions, TeacherOptions
 
 _AEKD_TOLERANCE = 0.6  # the largest weight of one teacher
 _AEKD_STEPS = 30
@@ -24,12 +30,69 @@ class DistillationBatch(NamedTuple):
 
 
 class Objective(NamedTuple):
+    """What a student minimises, and how its task vector is sparsified afterwards."""
+
     loss: Callable[[Task, Output, DistillationBatch], tf.Tensor]
     has_adapter: bool = False
+    rule: MergeRule = MergeRule()
 
 
-def new_adapter(teachers: tf.Tensor, width: int) -> dict[str, tf.Tensor]:
-    return {"factors": tf.zeros([teachers, width]), "scale": tf.ones([width])}
+def build_distillation(
+    network: Network, objective: Objective, options: DistillationOptions, training: RoundConfig
+) -> tff.Computation:
+    """Builds a computation that trains one student with a fresh Adam.
+
+    It takes the student's weights; the public inputs with the teachers' and the student's logits on
+    them; a weight for each teacher; and the (round, student, job) from which its seed derives. It
+    returns the sparsified task vector, flattened.
+    """
+    task = network.task
+    logits_spec = tf.TensorSpec([None, *task.positions, network.classes])
+    rows_spec = network.input_spec, tf.TensorSpec([None, *logits_spec.shape]), logits_spec
+
+    @tff.tensorflow.computation(
+        network.weight_spec, rows_spec, tf.TensorSpec([None]), [tf.int32] * 3
+    )
+    def distill(start: Weights, rows: Tensors, priors: tf.Tensor, job: Tensors) -> tf.Tensor:
+        seed = derive_seed(training.seed, job[0], -2, job[1], job[2])
+        priors /= tf.reduce_sum(priors)
+
+        def loss(
+            groups: loop.Groups, statistics: Tensors, batch: Tensors, step_seed: tf.Tensor
+        ) -> tuple[tf.Tensor, Tensors]:
+            x, teachers, initial = batch
+            output = network(Weights(groups["model"], statistics, start.frozen), x, step_seed)
+            if task.positions:  # each token is distilled as a row of its own
+                teachers = tf.transpose(teachers, [0, 2, 1, 3])
+                logits, features, teachers, initial = (
+                    task.by_prediction(x, values)
+                    for values in (output.logits, output.features, teachers, initial)
+                )
+                output = output._replace(logits=logits, features=features)
+            predictions = DistillationBatch(teachers, priors, initial, groups.get("adapter", {}))
+            return objective.loss(task, output, predictions) + output.penalty, output.statistics
+
+        groups: dict[str, object] = {"model": start.trainable}
+        if objective.has_adapter:
+            factors = tf.zeros([tf.size(priors), network.width])
+            groups["adapter"] = {"factors": factors, "scale": tf.ones([network.width])}
+        adam = tff.learning.optimizers.build_adam(options.distill_learning_rate)
+        trained = loop.train(
+            loss,
+            groups,
+            start.statistics,
+            rows,
+            optimizers=dict.fromkeys(groups, adam),
+            epochs=options.distill_epochs,
+            batch_size=options.distill_batch_size,
+            seed=seed,
+            strategy=training.strategy,
+        )
+        vector = Update.between(start, ClientResult.of(trained, start).weights)
+        sparse = objective.rule.sparsify(vector.trainable, derive_seed(seed, -1))
+        return flatten(vector._replace(trainable=sparse))
+
+    return distill
 
 
 def distillation_loss(
@@ -56,11 +119,10 @@ def consensus_loss(dissent_weight: float) -> Objective:
         probabilities, weights = tf.nn.softmax(batch.teachers), _confidence(batch)
         consensus = tf.argmax(_mix(weights, probabilities), axis=1)
         dissents = tf.not_equal(tf.argmax(probabilities, axis=2), consensus[:, None])
-        # All zeros on a row without a dissenter, which then adds nothing.
+        # A row on which no teacher disagrees gets a target of zeros, which adds no loss.
         dissent = _mix(_normalised(tf.where(dissents, weights, 0.0)), probabilities)
-        return cross_entropy(consensus, student.logits) + dissent_weight * task.divergence(
-            dissent, student.logits
-        )
+        fit = loop.cross_entropy(consensus, student.logits)
+        return fit + dissent_weight * task.divergence(dissent, student.logits)
 
     return Objective(loss)
 

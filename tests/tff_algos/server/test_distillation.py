@@ -7,7 +7,7 @@ from scipy.special import log_softmax, rel_entr, softmax
 from keras_models.core.network import Output
 from keras_models.tasks.classification import Classification
 from support import models
-from tff_algos.templates.distillation import teachers
+from tff_algos.server import distillation
 
 RANDOM = np.random.default_rng(0)
 LOGITS = RANDOM.normal(0, 3, (12, 3, 4)).astype(np.float32)
@@ -20,13 +20,13 @@ ADAPTER = {
 }
 LESSON = tf.nest.map_structure(
     tf.constant,
-    teachers.DistillationBatch(LOGITS, np.float32([1 / 3] * 3), STUDENT.logits, ADAPTER),
+    distillation.DistillationBatch(LOGITS, np.float32([1 / 3] * 3), STUDENT.logits, ADAPTER),
 )
 CONFIDENCE = softmax(LOGITS, 2).var(2) / softmax(LOGITS, 2).var(2).sum(1, keepdims=True)
 
 
 def target(rule):
-    return teachers.soft_target(TASK, rule, STUDENT, LESSON, 2.0).numpy()
+    return distillation.soft_target(TASK, rule, STUDENT, LESSON, 2.0).numpy()
 
 
 def test_mean_and_confidence_mix_logits():
@@ -62,6 +62,6 @@ def test_fedets_loss_agrees_with_numpy_also_without_a_dissenter():
         if (dissents := soft[row].argmax(1) != label).any():
             mean = np.average(soft[row][dissents], 0, CONFIDENCE[row][dissents])
             losses[-1] += 0.1 * rel_entr(mean, softmax(student)).sum()
-    assert teachers.consensus_loss(0.1).loss(TASK, STUDENT, LESSON).numpy() == pytest.approx(
+    assert distillation.consensus_loss(0.1).loss(TASK, STUDENT, LESSON).numpy() == pytest.approx(
         np.mean(losses), 1e-5
     )
