@@ -10,28 +10,29 @@ import tensorflow_federated as tff
 from keras_models.base.options import Options
 from keras_models.core.network import Network
 from tff_algos import runtime
-from tff_algos.analytics.queries import map_clients
 from tff_algos.baselines.fedavg import FedAvg
-from tff_algos.core.process import Process
 from tff_algos.core.types import Metrics, ServerState
 from tff_algos.options.rounds import FaultOptions
-from tff_algos.templates.averaging import build_averaging
+from tff_algos.rounds.process import Process
+from tff_algos.rounds.query import build_query
+from tff_algos.rounds.uploads import PerClient
+from tff_algos.templates.averaging import AveragingRound
 from tff_algos.templates.method import Cohort, ModelDescription
 
 
 class Centralized(FedAvg[Options]):
-    """A round trains on as many rows as its cohort holds, drawn from all. No model travels."""
+    """Each round trains on a random sample of the pooled rows, as large as a cohort's."""
 
     features = frozenset()
     limitation = "it pools the clients' rows"
     pools_rows = True
 
     def build(self) -> Process:
-        training = self.setting.training._replace(faults=FaultOptions())  # it has no client to fail
+        training = self.setting.training._replace(faults=FaultOptions())  # there are no clients
         local, cohort = training.local, len(self.sample_cohort(0))
         local = dataclasses.replace(local, steps_per_epoch=local.steps_per_epoch * cohort)
-        training = training._replace(local=local)
-        return build_averaging(Network(self.setting.start_model()), self.client_update, training)
+        round = AveragingRound(Network(self.setting.start_model()), blocks=None)
+        return Process(round, training._replace(local=local))
 
     def run_round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
         (x, y), number = self._pooled, int(state.round) + 1
@@ -48,10 +49,9 @@ class Centralized(FedAvg[Options]):
 
     @functools.cached_property
     def _pooled(self) -> list[tf.Tensor]:
-        """Every training client's rows, which no other method asks for."""
+        """Collects every training client's rows, which only a simulation can deliver."""
         everyone = [runtime.ClientHandle(number, "rows") for number in self.setting.population.ids]
-        upload = tff.tensorflow.computation(
-            lambda _, rows: rows, (), self.process.network.rows_spec
-        )
-        each = map_clients(upload, (), everyone)
-        return [tf.concat(part, 0) for part in zip(*each, strict=True)]
+        spec = self.process.network.rows_spec
+        step = tff.tensorflow.computation(lambda _, rows: {"rows": rows}, (), spec)
+        by_client = build_query(step, {"rows": PerClient(leaves_site=False)})((), everyone)["rows"]
+        return [tf.concat(part, 0) for part in zip(*by_client, strict=True)]

@@ -1,26 +1,26 @@
-"""Independent FedAvg runs, each with cohorts of its own, whose probabilities are averaged."""
+"""An ensemble: several FedAvg runs train on separate cohorts, and average their predictions."""
 
 import dataclasses
 
 import numpy as np
 import tensorflow as tf
-import tree
 
 from keras_models.base.options import Options, option
 from keras_models.experts import routing
 from keras_models.predictors.single import Members
 from tff_algos import runtime
 from tff_algos.baselines.fedavg import FedAvg
-from tff_algos.core.process import Process
 from tff_algos.core.types import Metrics, ServerState
 from tff_algos.options.rounds import ALL_FEATURES, Feature
+from tff_algos.rounds.checks import add_up_metrics
+from tff_algos.rounds.process import Process
 from tff_algos.templates.method import Cohort, Method, ModelDescription
 from tff_algos.templates.setting import sample
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EnsembleOptions(Options):
-    members: int = option(2, "How many FedAvg runs there are.", least=1)
+    members: int = option(2, "How many independent FedAvg runs to train.", least=1)
 
 
 class Ensemble(Method[EnsembleOptions, Process]):
@@ -37,27 +37,20 @@ class Ensemble(Method[EnsembleOptions, Process]):
 
     def sample_cohort(self, round_number: int) -> list[int]:
         random, size = self.setting.random(round_number), self.setting.clients_per_round
-        return [
-            n
-            for _ in range(self.options.members)
-            for n in sample(random, self.setting.population.everyone, size)
-        ]
+        everyone, members = self.setting.population.everyone, range(self.options.members)
+        return [client for _ in members for client in sample(random, everyone, size)]
 
     def run_round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
         size, outputs = len(cohort.clients) // self.options.members, []
         for member in range(self.options.members):
-            own = cohort.clients[member * size : (member + 1) * size]
+            handles = cohort.clients[member * size : (member + 1) * size]
+            clients = [_with_own_shuffle(member, handle) for handle in handles]
             model = routing.take_experts(state.model.stacked, member)
-            outputs.append(
-                self.process.next(
-                    self._blank._replace(round=state.round, model=model),
-                    [_with_own_shuffle(member, handle) for handle in own],
-                )
-            )
-        each = [output.metrics for output in outputs]
-        metrics = tree.map_structure(lambda *values: np.sum(values), *each)
-        loss = np.mean([one["loss"] for one in each])
-        return self._joined([output.state for output in outputs]), {**metrics, "loss": loss}
+            before = self._blank._replace(round=state.round, model=model)
+            outputs.append(self.process.next(before, clients))
+        states, reports = zip(*outputs, strict=True)
+        loss = np.mean([report["loss"] for report in reports])  # each member counts equally
+        return self._joined([*states]), {**add_up_metrics(reports), "loss": loss}
 
     def describe_model(self) -> ModelDescription:
         description = super().describe_model()

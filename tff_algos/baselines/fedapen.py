@@ -13,9 +13,12 @@ from keras_models.personalized.baselines import LogitMix
 from keras_models.personalized.parts import Parts
 from tff_algos.client.context import ClientContext
 from tff_algos.core.types import ClientResult
-from tff_algos.templates.personalized.client import PersonalWork, train_parts
-from tff_algos.templates.personalized.method import PersonalMethod
-from tff_algos.templates.personalized.options import ArchitectureOptions
+from tff_algos.templates.personal import (
+    ArchitectureOptions,
+    PersonalMethod,
+    PersonalWork,
+    train_parts,
+)
 
 _BALANCE_STEPS = 10
 

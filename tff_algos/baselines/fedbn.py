@@ -15,8 +15,7 @@ from tff_algos.client.context import ClientContext
 from tff_algos.client.loop import Groups
 from tff_algos.core.types import ClientResult, Metrics
 from tff_algos.templates.averaging import supervised_update
-from tff_algos.templates.personalized.client import PersonalWork
-from tff_algos.templates.personalized.method import PersonalMethod
+from tff_algos.templates.personal import PersonalMethod, PersonalWork
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 prototype is distilled once, from the client models of all prototypes together."""
 
 import dataclasses
+from typing import ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -69,4 +70,4 @@ class FedEtProcess(FedDfProcess):
 
 class FedEt(PrototypeMethod[FedEtOptions]):
     options_class, process_class = FedEtOptions, FedEtProcess
-    tasks, task_limitation = ("classification",), "its teachers vote on a class"
+    needs: ClassVar = {"has_classes": "its teachers vote on a class"}

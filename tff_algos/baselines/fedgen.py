@@ -6,6 +6,7 @@ class. A client also trains its head on such features, so that it keeps the clas
 
 import dataclasses
 from collections.abc import Collection
+from typing import Any, ClassVar
 
 import tensorflow as tf
 import tensorflow_federated as tff
@@ -21,9 +22,12 @@ from tff_algos.client import loop
 from tff_algos.client.context import ClientContext
 from tff_algos.client.loop import Groups
 from tff_algos.core.types import ClientResult
-from tff_algos.templates.personalized.client import PersonalWork, Upload, train_parts
-from tff_algos.templates.personalized.method import PersonalMethod
-from tff_algos.templates.personalized.options import ArchitectureOptions
+from tff_algos.templates.personal import (
+    ArchitectureOptions,
+    PersonalMethod,
+    PersonalWork,
+    train_parts,
+)
 
 _SERVER_BATCH = 64
 
@@ -56,8 +60,8 @@ class GeneratorWork(PersonalWork):
 
         return train_parts(loss, parts, context, {*frozen, "generator"})
 
-    def upload(self, before: Parts, after: Parts, context: ClientContext) -> Upload:
-        return super().upload({"shared": before["shared"]}, after, context)
+    def upload(self, before: Parts, after: Parts, context: ClientContext) -> tuple[Any, Any]:
+        return super().upload({"shared": before["shared"]}, after, context)  # not the generator
 
     def apply(self, shared: Parts, mean: dict[str, Update]) -> Parts:
         """Averages the heads, and trains the generator against the result. Heads are linear, so
@@ -88,6 +92,6 @@ class GeneratorWork(PersonalWork):
 
 class FedGen(PersonalMethod[FedGenOptions]):
     options_class = FedGenOptions
-    tasks, task_limitation = ("classification",), "it generates features for each class"
+    needs: ClassVar = {"has_classes": "it generates features for each class"}
     form, work_class = SharedHead, GeneratorWork
     features = frozenset()

@@ -9,15 +9,18 @@ import tensorflow as tf
 
 from keras_models.base.options import option
 from keras_models.core.random import derive_seed
-from keras_models.core.structures import size_in_bytes
+from keras_models.core.structures import Update, size_in_bytes
 from keras_models.personalized.baselines import BesideShared
 from keras_models.personalized.parts import Parts, project
 from tff_algos.client.context import ClientContext
 from tff_algos.core.types import ClientResult
 from tff_algos.options.rounds import ALL_FEATURES, Feature
-from tff_algos.templates.personalized.client import PersonalWork, Upload, train_parts
-from tff_algos.templates.personalized.method import PersonalMethod
-from tff_algos.templates.personalized.options import ArchitectureOptions
+from tff_algos.templates.personal import (
+    ArchitectureOptions,
+    PersonalMethod,
+    PersonalWork,
+    train_parts,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,15 +55,15 @@ class MutualWork(PersonalWork):
 
         return train_parts(loss, parts, context, frozen)
 
-    def upload(self, before: Parts, after: Parts, context: ClientContext) -> Upload:
-        whole, options = super().upload(before, after, context), self.options
+    def upload(self, before: Parts, after: Parts, context: ClientContext) -> tuple[Any, Any]:
+        options = self.options
         progress = tf.minimum(tf.cast(context.round, tf.float32) / options.energy_rounds, 1.0)
         energy = options.first_energy + progress * (options.last_energy - options.first_energy)
-        update = whole.value["shared"]
+        update = Update.between(before["shared"], after["shared"])
         sent = [truncated(tensor, energy) for tensor in update.trainable]
         tensors, counts = zip(*sent, strict=True)
         size = 4 * tf.add_n(counts) + size_in_bytes(update.statistics)
-        return Upload({"shared": update._replace(trainable=tensors)}, whole.weight, size)
+        return {"shared": update._replace(trainable=tensors)}, size
 
 
 def truncated(tensor: tf.Tensor, energy: Any) -> tuple[tf.Tensor, tf.Tensor]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import Any
+from typing import Any, ClassVar
 
 import tensorflow as tf
 
@@ -12,9 +12,12 @@ from keras_models.personalized.baselines import NearestMean
 from keras_models.personalized.parts import Parts, project
 from tff_algos.client.context import ClientContext
 from tff_algos.core.types import ClientResult
-from tff_algos.templates.personalized.client import PersonalWork, Upload, train_parts
-from tff_algos.templates.personalized.method import PersonalMethod
-from tff_algos.templates.personalized.options import ArchitectureOptions
+from tff_algos.templates.personal import (
+    ArchitectureOptions,
+    PersonalMethod,
+    PersonalWork,
+    train_parts,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,6 +26,8 @@ class FedProtoOptions(ArchitectureOptions):
 
 
 class MeansWork(PersonalWork):
+    weighs_by_examples = False
+
     def train(
         self, model: NearestMean, parts: Parts, context: ClientContext, frozen: Collection[str]
     ) -> ClientResult:
@@ -42,9 +47,9 @@ class MeansWork(PersonalWork):
         new = {"means": Weights((), (means, held), ()), "held": Weights((), (held,), ())}
         return done._replace(weights={**done.weights, **new})
 
-    def upload(self, before: Parts, after: Parts, context: ClientContext) -> Upload:
+    def upload(self, before: Parts, after: Parts, context: ClientContext) -> tuple[Any, Any]:
         means, held = after["means"].statistics
-        return Upload((means, held), tf.ones([]), 4 * means.shape[1] * tf.math.count_nonzero(held))
+        return (means, held), 4 * means.shape[1] * tf.math.count_nonzero(held)
 
     def apply(self, shared: Parts, mean: Any) -> Parts:
         """Averages each class over the clients that hold it, and keeps the other classes' means."""
@@ -55,7 +60,7 @@ class MeansWork(PersonalWork):
 
 class FedProto(PersonalMethod[FedProtoOptions]):
     options_class = FedProtoOptions
-    tasks, task_limitation = ("classification",), "it shares the mean features of each class"
+    needs: ClassVar = {"has_classes": "it shares the mean features of each class"}
     form, work_class = NearestMean, MeansWork
     features = frozenset()
     limitation = "its clients send class means, not updates"

@@ -33,7 +33,6 @@ def proximal_update(
 class FedProx(AveragingMethod[FedProxOptions]):
     options_class = FedProxOptions
     trains_in_blocks = True
-    untraced = ("setting",)
 
     def client_update(
         self, network: Network, weights: Weights, context: ClientContext

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Collection
 from typing import Any, ClassVar
 
+import tensorflow_federated as tff
+
 from keras_models.base.options import Options, option
 from keras_models.personalized.baselines import Alone, BesideShared
 from keras_models.personalized.parts import Parts
@@ -13,9 +15,7 @@ from tff_algos.client.context import ClientContext
 from tff_algos.core.types import ClientResult, Metrics, ServerState
 from tff_algos.templates.averaging import supervised_update
 from tff_algos.templates.method import Cohort
-from tff_algos.templates.personalized.client import PersonalWork
-from tff_algos.templates.personalized.method import PersonalMethod
-from tff_algos.templates.personalized.process import build_personalization
+from tff_algos.templates.personal import PersonalMethod, PersonalWork, build_personalization
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,8 +48,11 @@ class Finetune(PersonalMethod[FinetuneOptions]):
             cohort.save_state, self._fine_tune, state.model, cohort.clients, cohort.states
         )
 
+    def computations(self) -> dict[str, tff.Computation]:
+        return {**super().computations(), "fine-tuning": self._fine_tune}
+
     @functools.cached_property
-    def _fine_tune(self) -> Any:
+    def _fine_tune(self) -> tff.Computation:
         training = self.setting.training
         local = dataclasses.replace(training.local, local_epochs=self.options.finetune_epochs)
         work = self.work_class(self.options)

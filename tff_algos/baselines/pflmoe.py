@@ -6,6 +6,7 @@ it held out, it then trains a gate that mixes the logits of both models.
 
 import dataclasses
 from collections.abc import Collection
+from typing import ClassVar
 
 import tensorflow as tf
 import tensorflow_federated as tff
@@ -70,6 +71,5 @@ class GateWork(FinetuneWork):
 
 class PflMoe(Finetune):
     options_class = PflMoeOptions
-    tasks = ("classification", "regression", "multilabel")
-    task_limitation = "its gate weighs whole rows"
+    needs: ClassVar = {"predicts_whole_rows": "its gate weighs whole rows"}
     form, work_class = GatedLogits, GateWork

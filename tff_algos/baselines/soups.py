@@ -36,7 +36,6 @@ class SoupsOptions(Options):
 
 class Soups(AveragingMethod[SoupsOptions]):
     options_class = SoupsOptions
-    untraced = ("setting",)
     defaults = SILO_DEFAULTS
 
     def client_update(

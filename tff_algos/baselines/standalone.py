@@ -7,9 +7,7 @@ from keras_models.personalized.parts import Parts
 from tff_algos.client.context import ClientContext
 from tff_algos.core.types import ClientResult
 from tff_algos.templates.averaging import supervised_update
-from tff_algos.templates.personalized.client import PersonalWork
-from tff_algos.templates.personalized.method import PersonalMethod
-from tff_algos.templates.personalized.options import ArchitectureOptions
+from tff_algos.templates.personal import ArchitectureOptions, PersonalMethod, PersonalWork
 
 
 class LoneWork(PersonalWork):

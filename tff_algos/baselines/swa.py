@@ -22,7 +22,6 @@ class SwaOptions(Options):
 
 class Swa(AveragingMethod[SwaOptions]):
     options_class = SwaOptions
-    untraced = ("setting",)
     defaults = SILO_DEFAULTS
 
     def client_update(

@@ -22,26 +22,26 @@ from keras_models.architectures.names import smaller_models
 from keras_models.base.apportion import apportion
 from keras_models.base.errors import InputError
 from keras_models.core.network import ModelFn, Network, require_alike
-from keras_models.core.structures import Update, Weights
+from keras_models.core.structures import Update, Weights, size_in_bytes
 from keras_models.tasks.registry import task_class
 from tff_algos import runtime
-from tff_algos.client.blocks import OneRun
-from tff_algos.client.context import RoundConfig
+from tff_algos.client.context import ClientContext, RoundConfig
 from tff_algos.client.loop import Optimizer
 from tff_algos.core.examples import as_tensors, make_client
 from tff_algos.core.types import (
     Client,
     Metrics,
     ServerState,
-    at_clients,
-    client_spec,
-    round_metrics,
 )
 from tff_algos.options.distillation import Prototype
 from tff_algos.options.rounds import Feature
+from tff_algos.rounds.checks import add_up_metrics
+from tff_algos.rounds.process import RoundProcess
+from tff_algos.rounds.round import Blocks, ClientOutput
+from tff_algos.rounds.uploads import PerClient, Upload
 from tff_algos.server.coefficients import build_rescaling
 from tff_algos.server.distillation import Objective, build_distillation
-from tff_algos.templates import averaging
+from tff_algos.templates.averaging import AveragingRound
 from tff_algos.templates.method import Cohort, Method, ModelDescription, OptionsT
 from tff_algos.templates.setting import Population, RunRequest, sample
 
@@ -69,6 +69,25 @@ class Averaged(NamedTuple):
     teachers: np.ndarray  # the logits of its clients' models, [rows, clients, classes]
 
 
+class TeacherRound(AveragingRound):
+    """FedAvg in which the server also sees each client's update, and returns them as a metric."""
+
+    def client_step(self, received: Weights, _: Any, context: ClientContext) -> ClientOutput:
+        output = super().client_step(received, (), context)
+        update = output.uploads["model"]
+        uploads = {"model": update, "updates": update}
+        return output._replace(uploads=uploads, bytes_up=size_in_bytes(update))  # counted once
+
+    def uploads(self) -> dict[str, Upload]:
+        return {**super().uploads(), "updates": PerClient()}
+
+    def metrics(self, totals: dict[str, Any]) -> Metrics:
+        return {"updates": totals["updates"]}
+
+    def blocks(self) -> Blocks:
+        return Blocks(padded=True, client_bytes=size_in_bytes(self.network.weight_spec))
+
+
 class PrototypeProcess(abc.ABC):
     """A process whose `state.model` holds each prototype's `Weights`, by name."""
 
@@ -83,9 +102,11 @@ class PrototypeProcess(abc.ABC):
         self.metric = task.resolve_metric(config.metric)
         self.options = options = options.resolved(task, self.validation is not None)
         self.lambdas = options.given_lambdas(len(networks))
-        self._initial = {name: network.get_weights() for name, network in self.networks.items()}
-        self._averaging = {
-            name: _build_averaging(network, config, with_updates=bool(options.distill_epochs))
+        round_class = TeacherRound if options.distill_epochs else AveragingRound
+        self.averaging = {
+            name: RoundProcess(
+                round_class(network, server_optimizer=config.server_optimizer), config.training
+            )
             for name, network in self.networks.items()
         }
         if not options.distill_epochs:
@@ -120,9 +141,7 @@ class PrototypeProcess(abc.ABC):
 
     def initialize(self) -> ServerState:
         """Returns the state before the first round."""
-        return _joined(
-            {name: start(self._initial[name]) for name, (start, _) in self._averaging.items()}
-        )
+        return _joined({name: process.initialize() for name, process in self.averaging.items()})
 
     def next(
         self, state: ServerState, cohorts: Mapping[str, Sequence[object]]
@@ -132,17 +151,15 @@ class PrototypeProcess(abc.ABC):
             raise InputError(
                 f"The prototype {lacking[0]!r} has no client in `cohorts`. Give it one."
             )
-        states, averaged, totals = {}, [], []
-        for name, (_, average) in self._averaging.items():
+        states, averaged, reports = {}, [], []
+        for name, process in self.averaging.items():
             before = ServerState(state.round, *(field[name] for field in state[1:]))
-            states[name], total, uploads = average(before, list(cohorts[name]))
-            totals.append(total)
+            states[name], report = process.next(before, list(cohorts[name]))
             if self.options.distill_epochs:
-                # A client that is missing, has no rows or was rejected is not a teacher.
-                updates = [update for update, examples in filter(None, uploads) if examples]
+                updates = report.pop("updates")
                 averaged.append(self._predict(name, before.model, states[name].model, updates))
-        state = _joined(states)
-        metrics = round_metrics(tf.nest.map_structure(lambda *each: np.sum(each, axis=0), *totals))
+            reports.append(report)
+        state, metrics = _joined(states), add_up_metrics(reports)
         if averaged and metrics["examples"]:
             weights, lambdas = self.transfer(averaged, state.round)
             weights, scales = self._rescaled(averaged, weights)
@@ -158,8 +175,11 @@ class PrototypeProcess(abc.ABC):
         rows = self.public, teachers, student.logits
         return self._distill[job[1]](student.weights, rows, np.float32(priors), job)
 
-    def _predict(self, name: str, old: Weights, new: Weights, updates: list[Update]) -> Averaged:
-        """Runs the average and each client's model on the public rows."""
+    def _predict(self, name: str, old: Weights, new: Weights, stacked: Update) -> Averaged:
+        """Runs the average and each client's model on the public rows. `stacked` has no row for a
+        client that was missing, had no examples or was rejected."""
+        rows = zip(*tf.nest.flatten(stacked), strict=True)
+        updates = [tf.nest.pack_sequence_as(stacked, row) for row in rows]
         old = tf.nest.map_structure(tf.convert_to_tensor, old)  # once, for all clients
         unchanged = Update(*tf.nest.map_structure(np.zeros_like, new[:2]))
         jobs = [(new, unchanged, self.public), *((old, update, self.public) for update in updates)]
@@ -231,6 +251,9 @@ class PrototypeMethod(Method[OptionsT, PrototypeProcess]):
             setting.metric,
         )
         return type(self).process_class(config, options)
+
+    def computations(self) -> dict[str, tff.Computation]:
+        return {f"round of {name}": part.next for name, part in self.process.averaging.items()}
 
     def initialize(self) -> ServerState:
         return self.process.initialize()
@@ -319,31 +342,6 @@ def _public_rows(inputs: ArrayLike | None, network: Network) -> tf.Tensor:
         )
     _log.info("Distilling on %d of the %d public windows, to fit memory.", limit, len(rows))
     return tf.gather(rows, np.linspace(0, len(rows) - 1, limit).astype(int))
-
-
-def _build_averaging(
-    network: Network, settings: PrototypeConfig, *, with_updates: bool
-) -> tuple[tff.Computation, tff.Computation]:
-    start, run_round = averaging.build_round(
-        network,
-        averaging.supervised_update,
-        settings.training,
-        server_optimizer=settings.server_optimizer,
-    )
-
-    def build(member_spec: Any, *train: tff.Computation) -> tff.Computation:
-        @tff.federated_computation(start.type_signature.result, at_clients(member_spec))
-        def average(state: tff.Value, cohort: tff.Value) -> tuple[tff.Value, ...]:
-            new, total, update, examples = run_round(state, cohort, *train)
-            return new, total, tff.federated_zip((update, examples)) if with_updates else ()
-
-        return average
-
-    average, update = build(client_spec(network)), OneRun(averaging.supervised_update)
-    averaging.offer_blocks(
-        average, build, network, update, settings.training, with_updates=with_updates
-    )
-    return start, average
 
 
 def _build_inference(network: Network) -> tff.Computation:

@@ -150,7 +150,7 @@ def test_fedkds_energy_rises_linearly_to_last_energy_over_energy_rounds():
     training, ranks = RoundConfig(LocalOptions(), 0), []
     for done in (0, 1, 2, 3, 4, 9):
         context = training.client_context({"id": 0, "x": X, "y": Y}, done, Classification(3))
-        (sent,) = work.upload(before, after, context).value["shared"].trainable
+        (sent,) = work.upload(before, after, context)[0]["shared"].trainable
         energy = np.interp(done, [0, 4], [0.2, 0.9])
         ranks.append(1 + np.searchsorted(np.cumsum(values**2), energy))
         models.assert_close(sent, np.diag(values * (np.arange(30) < ranks[-1])))

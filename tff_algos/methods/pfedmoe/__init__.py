@@ -23,10 +23,13 @@ from keras_models.tasks.registry import for_task
 from tff_algos.client.context import ClientContext, RoundConfig
 from tff_algos.core.types import ClientResult
 from tff_algos.options.local import LocalOptions
-from tff_algos.templates.personalized.client import PersonalWork, train_parts
-from tff_algos.templates.personalized.method import PersonalMethod
-from tff_algos.templates.personalized.options import ArchitectureOptions
-from tff_algos.templates.personalized.process import PersonalProcess
+from tff_algos.templates.personal import (
+    ArchitectureOptions,
+    PersonalMethod,
+    PersonalProcess,
+    PersonalWork,
+    train_parts,
+)
 from tff_algos.templates.setting import RunRequest
 
 
