@@ -18,7 +18,7 @@ class FedRsOptions(Options):  # each field becomes a flag, with its help and its
 
 class FedRs(AveragingMethod):
     options_class = FedRsOptions
-    tasks = ("classification",)  # any other is refused before training starts
+    needs = {"has_classes": "it damps the logits of classes"}  # other tasks are refused
 
     def client_update(self, network, weights, context):
         """Trains the server's `weights` on one client. It is traced once, as a graph."""

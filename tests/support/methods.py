@@ -18,7 +18,7 @@ RATE = 0.3
 DATA = [models.rows(7, 0), models.rows(12, 1), models.rows(0, 2), models.rows(1, 3)]
 
 
-def build(name, *, epochs=1, clients_per_round=10, training=None, **options):
+def build(name, *, epochs=1, clients_per_round=10, training=None, local=None, **options):
     numbers, method = range(len(DATA)), load_method(name) if isinstance(name, str) else name
     population = Population(
         anchors=[],
@@ -32,12 +32,14 @@ def build(name, *, epochs=1, clients_per_round=10, training=None, **options):
         images=False,
         pools=(),
     )
-    local, model = LocalOptions(learning_rate=RATE, local_epochs=epochs), f"mlp-{models.HIDDEN}"
-    own = method.resolve_options(
+    local = LocalOptions(learning_rate=RATE, local_epochs=epochs, **local or {})
+    model = f"mlp-{models.HIDDEN}"
+    resolved = method.resolve_options(
         method.options_class(**options), RunRequest(population, model, local, AggregationOptions())
     )
     specs = {
-        n: ModelSpec(n, (models.WIDTH,), models.CLASSES) for n in method.model_names(own, model)
+        n: ModelSpec(n, (models.WIDTH,), models.CLASSES)
+        for n in method.model_names(resolved, model)
     }
     setting = FederatedSetting(
         population=population,
@@ -49,7 +51,7 @@ def build(name, *, epochs=1, clients_per_round=10, training=None, **options):
         clients_per_round=clients_per_round,
         training=RoundConfig(local, 0, **training or {}),
     )
-    return method(setting, own)
+    return method(setting, resolved)
 
 
 def cohort(method, numbers, states):
@@ -57,7 +59,7 @@ def cohort(method, numbers, states):
     return Cohort(
         [method.client_handle(n) for n in numbers],
         [lambda n=n: states.get(n) or method.new_client_state(n) for n in numbers],
-        lambda at, state: states.update({numbers[at]: state}),
+        lambda position, state: states.update({numbers[position]: state}),
     )
 
 

@@ -96,7 +96,16 @@ class Round(abc.ABC):
 
     @abc.abstractmethod
     def client_step(self, received: Any, client_state: Any, context: ClientContext) -> ClientOutput:
-        """Trains on one client's rows, which are in `context`."""
+        """Trains on one client's rows.
+
+        Args:
+            received: What `send` returned.
+            client_state: What this client's last step returned as its `state`.
+            context: The client's rows, its seed and its training loop.
+
+        Returns:
+            The client's uploads, its mean loss and number of steps, and its new state.
+        """
 
     @abc.abstractmethod
     def uploads(self) -> Mapping[str, Upload]:
@@ -104,7 +113,15 @@ class Round(abc.ABC):
 
     @abc.abstractmethod
     def server_step(self, state: ServerState, totals: dict[str, Nested]) -> ServerState:
-        """Returns `state` with a new `model` and `optimizer`, given each upload's aggregate."""
+        """Updates the server. It is skipped if no client has sent a usable result.
+
+        Args:
+            state: The server's state before this round.
+            totals: Each upload's aggregate over the clients, by name.
+
+        Returns:
+            `state` with a new `model` and `optimizer`, of the same shapes as before.
+        """
 
     def metrics(self, totals: dict[str, Nested]) -> Metrics:
         """Returns the method's own scalars for `metrics.csv`."""

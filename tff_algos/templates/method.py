@@ -17,7 +17,14 @@ from tff_algos.core.types import Metrics, ServerState
 from tff_algos.options.rounds import ALL_FEATURES, Feature
 from tff_algos.rounds.process import RoundProcess
 from tff_algos.rounds.round import Round
-from tff_algos.templates.setting import FederatedSetting, Plan, RunRequest, RunTrial, StoredRun, sample
+from tff_algos.templates.setting import (
+    FederatedSetting,
+    Plan,
+    RunRequest,
+    RunTrial,
+    StoredRun,
+    sample,
+)
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 ProcessT = TypeVar("ProcessT")
@@ -27,7 +34,7 @@ class Cohort(NamedTuple):
     """A round's clients, as the `CLIENTS` arguments of a federated computation."""
 
     clients: list[runtime.ClientHandle]
-    states: list[Any]  # for each, a handle, or what `new_client_state` gave
+    states: list[Any]  # each is a handle, or what `new_client_state` returned
     save_state: Callable[[int, Any], None]  # takes a position in the cohort and its new state
 
 
@@ -40,18 +47,21 @@ class ModelDescription(NamedTuple):
 
 
 class Method(abc.ABC, Generic[OptionsT, ProcessT]):
-    """A federated method. Only `build` is required: the other defaults suit one shared model and
-    a uniformly sampled cohort.
+    """A federated method, as the training driver sees it.
+
+    Only `build` is required. The other defaults suit one shared model and a cohort that is sampled
+    uniformly. Most methods extend `AveragingMethod`, `PersonalMethod` or `RoundMethod`.
 
     Attributes:
         options_class: The method's own options. Each field becomes a flag.
-        defaults: Other defaults for the options that all methods share.
+        defaults: The method's defaults for the options that all methods share.
         presets: Named sets of options for `--preset`. They override `defaults`.
         default_models: The default `--model` for images, and for other rows.
-        fine_tuning_rates: Its own learning rates, which a pretrained model lowers by default.
+        fine_tuning_rates: The names of its own learning rates, whose defaults are lowered for a
+            pretrained model.
         protocol: The protocol of its headline figure.
-        features: The aggregation features that it supports.
-        limitation: Why it supports no other, as the end of a sentence.
+        features: The ways of aggregating that it supports, besides the plain mean.
+        limitation: Why it supports no others, as the end of a sentence.
         pools_rows: Whether it brings clients' rows to the server, which no real site allows.
         takes_public_data: Whether it accepts `--public_data`.
         needs: The flags that its task must have, such as `has_classes`, each with the reason.
@@ -80,8 +90,10 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
 
     @classmethod
     def resolve_options(cls, options: OptionsT, request: RunRequest) -> OptionsT:
-        """Returns `options` with the defaults that depend on the data filled in. It runs before
-        any training, and raises `InputError` if the method can't run as requested."""
+        """Returns `options` with the defaults that depend on the data filled in.
+
+        It runs before any training, and raises `InputError` if the method can't run as requested.
+        """
         return options
 
     @classmethod
@@ -93,8 +105,11 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
     def plan(
         cls, options: OptionsT, setting: FederatedSetting, run_trial: RunTrial
     ) -> FederatedSetting:
-        """Returns `setting` with a `plan`, or other `starts`, which the run then stores. It runs
-        once for a new run, and may query clients' rows and try the method on other settings."""
+        """Decides what must be settled before the first round, such as which clients are anchors.
+
+        It runs once for a new run. It may query the clients, and train briefly with `run_trial`.
+        It returns `setting` with a `plan`, or with other `starts`, which the run then stores.
+        """
         return setting
 
     @classmethod
@@ -116,12 +131,16 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
 
     @abc.abstractmethod
     def build(self) -> ProcessT:
-        """Builds the federated computations, usually as a `tff_algos.core.process.Process`. Remote
-        workers call it too, for the process's `client`, so it must not query any client."""
+        """Builds the federated computations, usually as a `RoundProcess`.
+
+        Sites and Ray's workers call it too, so it must not query any client.
+        """
 
     def computations(self) -> dict[str, tff.Computation]:
-        """Names the method's computations that reach clients. A real site runs no other, except
-        for the queries that are `runtime.registered`."""
+        """Names the method's computations that reach clients.
+
+        A real site runs only these, and the queries that are `runtime.registered`.
+        """
         process: Any = self.process
         return {"round": process.next}
 
@@ -131,8 +150,10 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
         return getattr(self.process, "keeps_client_state", False)
 
     def plan_for_sites(self) -> Plan:
-        """Returns the plan from which a real site builds this method. A site has none of the
-        server's rows, so the plan must hold whatever clients need of those."""
+        """Returns the plan from which a real site builds this method.
+
+        A site has none of the server's rows, so the plan must hold what clients need of those.
+        """
         return self.setting.plan
 
     def initialize(self) -> ServerState:
@@ -151,7 +172,14 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
         return runtime.ClientHandle(number, "member")
 
     def new_client_state(self, number: int) -> dict[str, Any]:
-        """Returns a client's state before its first round, which is empty if it keeps none."""
+        """Returns a client's state before its first round, as a dict of arrays.
+
+        Args:
+            number: The client's number in the dataset.
+
+        Returns:
+            The state, which is empty if clients keep none.
+        """
         return {}
 
     def run_round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:
@@ -178,8 +206,10 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
         )
 
     def versioned_rows(self, state: ServerState) -> list[tuple[list[Any], Any]]:
-        """Lists groups of the state's stacked arrays, each with a version for every row. A
-        checkpoint writes such a row only if its version has changed."""
+        """Lists groups of the state's stacked arrays, each with a version for every row.
+
+        A checkpoint writes such a row only if its version has changed.
+        """
         return []
 
     def before_evaluation(self, state: ServerState, everyone: Callable[[], Cohort]) -> None:

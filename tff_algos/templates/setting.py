@@ -24,26 +24,42 @@ Plan = dict[str, Any]  # JSON: what a method settled before its first round
 
 @dataclasses.dataclass(frozen=True)
 class Population:
-    """The clients that train. They are known by their numbers in the dataset."""
+    """The clients that train, which are known by their numbers in the dataset.
+
+    Attributes:
+        anchors: The clients that the dataset marks as anchors.
+        ordinary: All other clients that train.
+        ids: Each client's name.
+        named: Whether the clients came from a column, and not from a scheme.
+        label_mix: Each class's share of their rows. It is uniform for a task without classes.
+        anchors_hold_every_label: Whether each anchor has rows of every class.
+        sizes: How many rows each client trains on.
+        tiers: Each client's tier, if the data was partitioned with `--data_shares`.
+        images: Whether the rows are images of at least 4×4 pixels.
+        pools: Which of `pretrain`, `validation` and `public` the server has rows of.
+        task: The kind of task.
+        domains: The `--domains` of `partition`, which made an anchor for each.
+    """
 
     anchors: Sequence[int]
     ordinary: Sequence[int]
     ids: Mapping[int, str]
-    named: bool  # whether the clients came from a column, and not from a scheme
+    named: bool
     label_mix: np.ndarray
     anchors_hold_every_label: bool
-    sizes: Mapping[int, int]  # how many rows each trains on
-    tiers: Mapping[int, int]  # empty unless the data was partitioned with `--data_shares`
-    images: bool  # whether the rows are images of at least 4×4 pixels
-    pools: Collection[str]  # which of `pretrain`, `validation` and `public` the server has rows of
-    task: str = DEFAULT_TASK.kind  # its kind. For any other, `label_mix` is uniform
-    domains: int = 0  # as given to `partition`, which then made an anchor for each
+    sizes: Mapping[int, int]
+    tiers: Mapping[int, int]
+    images: bool
+    pools: Collection[str]
+    task: str = DEFAULT_TASK.kind
+    domains: int = 0
 
     @functools.cached_property
     def everyone(self) -> list[int]:
         return [*self.anchors, *self.ordinary]
 
     def without(self, clients: Collection[int]) -> "Population":
+        """Returns the population that remains when these clients are held out."""
         return dataclasses.replace(
             self,
             anchors=[number for number in self.anchors if number not in clients],
