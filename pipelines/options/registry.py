@@ -10,9 +10,9 @@ if TYPE_CHECKING:
 
 METHODS = {
     "ddome": "tff_algos.methods.ddome.method:Ddome",
-    "takfl": "tff_algos.methods.takfl.method:Takfl",
+    "takfl": "tff_algos.methods.takfl:Takfl",
     "lss": "tff_algos.methods.lss.method:Lss",
-    "pfedmoe": "tff_algos.methods.pfedmoe.method:Pfedmoe",
+    "pfedmoe": "tff_algos.methods.pfedmoe:Pfedmoe",
     "fedavg": "tff_algos.baselines.fedavg:FedAvg",
     "fedprox": "tff_algos.baselines.fedprox:FedProx",
     "fedopt": "tff_algos.baselines.fedopt:FedOpt",

@@ -261,7 +261,7 @@ def takfl():
 def pretraining_and_streamed_evaluation():
     network = build_fedavg(models.tiny).network
     *_, weights = pretrain(network, *models.rows(40, 0), steps=6, seed=0)
-    evaluate = build_evaluation(SingleModel(network, adapt=True), np.ones(3), zero_shot=True)
+    evaluate = build_evaluation(SingleModel(network, adapt=True), np.ones(3))
     parameters = Parameters(weights, collections.OrderedDict(label_mix=np.float32([0.5, 0.3, 0.2])))
     loaders = [lambda rows=rows: rows for rows in cohort_rows()]
     return runtime.stream(

@@ -45,7 +45,6 @@ class FedMix(RoundMethod[FedMixOptions]):
 
     options_class = FedMixOptions
     needs: ClassVar = {"has_classes": "it assigns each class to experts"}
-    tasks, task_limitation = ("classification",), "it assigns each class to experts"  # FORWARD
     takes_loss = False  # its objective is a bound on the likelihood
     features = frozenset({Feature.SECURE_SUM})
     limitation = "its clients also send their label counts, which weigh their updates"

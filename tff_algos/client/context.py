@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.adaptation import label_shift
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.precision import mixed_precision
@@ -77,9 +76,9 @@ class RoundConfig(NamedTuple):
         """Returns the context of one client in the round that follows `round_number` others."""
         offset = 0.0
         if self.local.adapt and task.has_classes:
-            offset = label_shift.training_offset(client["y"], task.outputs)
+            offset = training_offset(client["y"], task.outputs)
         elif self.label_mix is not None and task.has_classes:
-            offset = label_shift.training_offset(client["y"], task.outputs) - np.log(self.label_mix)
+            offset = training_offset(client["y"], task.outputs) - np.log(self.label_mix)
         seed = derive_seed(self.seed, round_number, client["id"])
         fault = draw_fault(self.faults, self.seed, round_number, client["id"])
         rows_held = tf.shape(client["y"])[0]
@@ -258,3 +257,13 @@ class ClientContext:
             return self.loss(y, output.logits) + output.penalty, output.statistics
 
         return self.train(loss, {"model": weights.trainable}, weights.statistics, **settings)
+
+
+def training_offset(labels: tf.Tensor, classes: int) -> tf.Tensor:
+    """Returns a client's log label frequencies, [classes].
+
+    A model that trains with them added to its logits learns no client's label mix (logit
+    adjustment; Menon et al. 2021).
+    """
+    smoothed = tf.math.unsorted_segment_sum(tf.ones_like(labels, tf.float32), labels, classes) + 1
+    return tf.math.log(smoothed / tf.reduce_sum(smoothed))

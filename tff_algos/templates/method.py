@@ -11,7 +11,6 @@ import tensorflow_federated as tff
 from keras_models.base.options import Options
 from keras_models.core.network import Network
 from keras_models.core.structures import size_in_bytes, specs_of
-from keras_models.tasks.metrics import TASK_METRICS
 from tff_algos import runtime
 from tff_algos.core.types import Metrics, ServerState
 from tff_algos.options.rounds import ALL_FEATURES, Feature
@@ -78,8 +77,6 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
     limitation: ClassVar[str] = "its round has only the plain mean"
     pools_rows: ClassVar[bool] = False
     takes_public_data: ClassVar[bool] = False
-    tasks: ClassVar[tuple[str, ...]] = tuple(TASK_METRICS)
-    task_limitation: ClassVar[str] = "it works on classes"
     needs: ClassVar[Mapping[str, str]] = {}
     takes_loss: ClassVar[bool] = True
 
@@ -234,7 +231,3 @@ class RoundMethod(Method[OptionsT, RoundProcess], Round):
         first_client = self.setting.population.everyone[0]
         self.client_state_spec = specs_of(self.new_client_state(first_client)) or ()
         return RoundProcess(self, self.setting.training)
-
-
-class StatefulMethod:  # FORWARD
-    pass

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -48,12 +48,6 @@ class ArchitectureOptions(Options):
     )
 
 
-class Upload(NamedTuple):  # FORWARD
-    value: Any
-    weight: tf.Tensor
-    bytes: Any
-
-
 @dataclasses.dataclass(frozen=True)
 class PersonalWork(abc.ABC):
     """How a method trains a personal model, what its clients upload, and how that is applied.
@@ -77,10 +71,10 @@ class PersonalWork(abc.ABC):
         A round freezes no part. A client that joins after training freezes the shared ones.
         """
 
-    def upload(self, before: Parts, after: Parts, context: ClientContext) -> Any:
+    def upload(self, before: Parts, after: Parts, context: ClientContext) -> tuple[Any, Any]:
         """Returns what the client sends and its bytes, given the shared parts before and after."""
         updates = {name: Update.between(before[name], after[name]) for name in before}
-        return Upload(updates, context.examples, context.training.aggregation.upload_bytes(updates))  # FORWARD
+        return updates, context.training.aggregation.upload_bytes(updates)
 
     def apply(self, shared: Parts, mean: Any) -> Parts:
         """Returns the server's new parts, given the mean of the uploads."""
@@ -139,7 +133,7 @@ class PersonalRound(Round):
         parts = models.parts(context.variant, received, client_state["weights"])
         trained = self._work.train(models.members[context.variant], parts, context, frozen=())
         shared = {name: trained.weights[name] for name in models.sharing}
-        upload, *_, size = self._work.upload(dict(received["shared"]), shared, context)
+        upload, size = self._work.upload(dict(received["shared"]), shared, context)
         state = {**client_state, "weights": models.pack(trained.weights)}
         return ClientOutput({"shared": upload}, trained.loss, trained.steps, state, bytes_up=size)
 

@@ -137,7 +137,7 @@ def test_takfl_distils_from_each_client_of_a_block(monkeypatch):
     monkeypatch.setattr(process, "transfer", lambda a, n: teachers.append(a) or transfer(a, n))
     given = process.initialize(), {"only": with_one_bad_client(process, SIZES)}
     found = process.next(*given)
-    assert process._averaging["only"][1].block_form.build.cache_info().currsize
+    assert process.averaging["only"].next.block_form.build.cache_info().currsize
     with one_at_a_time():
         models.assert_close(found.metrics, process.next(*given).metrics)
     models.assert_close(*teachers)

@@ -1,2 +1,0 @@
-# FORWARD
-from tff_algos.templates.personal import ArchitectureOptions as ArchitectureOptions  # FORWARD  # noqa
