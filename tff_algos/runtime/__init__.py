@@ -2,8 +2,6 @@
 
 from tff_algos.runtime.backend import Backend
 from tff_algos.runtime.backends.ray_driver import RayRuntime
-from tff_algos.runtime.backends.sites.naming import rebuildable
-from tff_algos.runtime.backends.sites.naming import rebuildable as registered
 from tff_algos.runtime.blocks import Block, form_blocks, offer_blocks
 from tff_algos.runtime.clients import (
     ClientHandle,
@@ -31,6 +29,8 @@ from tff_algos.runtime.local import (
     use_local_runtime,
 )
 from tff_algos.runtime.reference import ReferenceRuntime
+from tff_algos.runtime.registry import registered
+from tff_algos.runtime.registry import registered as rebuildable  # noqa  # FORWARD
 
 __all__ = [
     "Backend",
@@ -55,7 +55,6 @@ __all__ = [
     "missing_clients",
     "offer_blocks",
     "reading_ahead",
-    "rebuildable",
     "registered",
     "server_map",
     "serving",

@@ -1,6 +1,8 @@
 """The back end for real sites, on small computations. Messages pass through their real bytes."""
 
+import contextlib
 import hashlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,9 +12,12 @@ import tensorflow_federated as tff
 from tff_algos import runtime
 from tff_algos.aggregators.top_k import ExpertUpdates, TopKMeanFactory
 from tff_algos.aggregators.trimmed import TrimmedMeanFactory
+from tff_algos.rounds.query import build_query, select
+from tff_algos.rounds.uploads import Kept, Mean, MeanByKey, PerClient, Sum
 from tff_algos.runtime.backend import Threads
-from tff_algos.runtime.backends.sites import masking, wire
+from tff_algos.runtime.backends.sites import driver, masking, wire
 from tff_algos.runtime.backends.sites.driver import SitesBackend
+from tff_algos.runtime.backends.sites.uploads import Uploads
 from tff_algos.runtime.backends.sites.worker import Refusal, SiteWorker
 
 VECTOR = tff.FederatedType(tff.TensorType(np.float32, [3]), tff.CLIENTS)
@@ -22,18 +27,18 @@ WEIGHT = tff.FederatedType(np.float32, tff.CLIENTS)
 class Sites:
     """Three sites, of which `site_of` gives client n to number n. `values` are by handle kind."""
 
-    names, minimum, withheld = ("a", "b", "c"), 2, ("private",)
+    names, minimum = ("a", "b", "c"), 2
 
     def __init__(self, computation, values, clip=None):
         self.computation, self.values, self.clip = computation, values, clip
         self.traffic, self.kept = [], {}
         self.tamper, self.is_gone = lambda site, answer: None, lambda site, body: False
-        self.roots = {"method": lambda: computation}
-        self.workers = {s: SiteWorker(s, 3, self.roots, self, Threads(1)) for s in self.names}
+        self.named = {"round": computation}
+        self.workers = {s: SiteWorker(s, 3, self.named, self, Threads(1)) for s in self.names}
 
     def __call__(self, *shared):
         handles = [[runtime.ClientHandle(n, kind) for n in range(3)] for kind in self.values]
-        self.backend = SitesBackend(self, dict(enumerate(self.names)), self.roots, self.clip)
+        self.backend = SitesBackend(self, dict(enumerate(self.names)), self.named, self.clip)
         with runtime.serving(self.backend, None):
             return self.computation(*shared, *handles)
 
@@ -45,7 +50,7 @@ class Sites:
         return hashlib.sha256(bytes([client])).hexdigest()
 
     def gather(self, tasks):
-        found = {}
+        results = {}
         for site, task in tasks.items():
 
             def ask(kind, body, site=site):
@@ -59,15 +64,21 @@ class Sites:
                 return answer
 
             try:
-                found[site] = task(ask)
+                results[site] = task(ask)
             except TimeoutError:
                 continue
-        return found
+        return results
+
+
+def declared(upload, values, weights):
+    return upload.declare(
+        "model", tff.federated_zip((values, weights)), is_update=True, is_weighted=True
+    )
 
 
 @tff.federated_computation(VECTOR, WEIGHT)
 def mean(updates, weights):
-    return tff.federated_mean(updates, weights)
+    return tff.federated_mean(*declared(Mean(), updates, weights))
 
 
 UPDATES = {"update": np.float32([[1, 0, 0], [0, 1, 0], [0, 0, 1]]), "weight": np.float32([1, 3, 4])}
@@ -106,24 +117,28 @@ def test_a_bad_update_is_left_out_with_its_weight(at, value, fault, monkeypatch)
     "factory, expected",
     [(TopKMeanFactory(2), [0.25, 0.75, 0]), (TrimmedMeanFactory(0.5, experts=2), [0.5, 0.5, 0])],
 )
-def test_an_update_for_an_unknown_expert_is_left_out(factory, expected):
-    rows = tff.tensorflow.computation(
-        lambda update: ExpertUpdates(tf.constant([1]), update[None]), VECTOR.member
-    )
+@pytest.mark.parametrize("keys", [[2], [1, 1], [0, 1, -1]], ids=["unknown", "repeated", "too many"])
+def test_an_update_with_wrong_keys_is_left_out(factory, expected, keys):
+    @tff.tensorflow.computation(VECTOR.member)
+    def rows(update):
+        unsized = tf.compat.v1.placeholder_with_default
+        return ExpertUpdates(unsized([1], [None]), unsized(update[None], [None, 3]))
+
     process = factory.create(rows.type_signature.result, WEIGHT.member)
 
     @tff.federated_computation(VECTOR, WEIGHT)
     def expert_means(updates, weights):
-        return process.next(process.initialize(), tff.federated_map(rows, updates), weights).result
+        pair = declared(MeanByKey(keys=2, per_client=2), tff.federated_map(rows, updates), weights)
+        return process.next(process.initialize(), *pair).result
 
     def tamper(site, answer):
         for arrays in answer["sent"][2] if site == "c" else ():
-            arrays[0] = np.int32([2])
+            arrays[:2] = np.int32(keys), np.full((len(keys), 3), 100, np.float32)
 
     sites = Sites(expert_means, UPDATES)
     sites.tamper = tamper
-    keys, means = sites()
-    assert keys.tolist() == [1] and means.tolist() == [expected]
+    held, means = sites()
+    assert held.tolist() == [1] and means.tolist() == [expected]
     assert sites.backend.rejected_answers == 1
 
 
@@ -141,41 +156,99 @@ def test_a_selection_sends_only_the_parts_that_a_client_asks_for(rows):
 
     @tff.federated_computation(tff.FederatedType(row.type_signature.parameter[0], tff.SERVER), keys)
     def total(table, keys):
-        most = tff.federated_value(rows - 1, tff.SERVER)
-        chosen = tff.federated_select(keys, most, table, row)
-        return tff.federated_sum(tff.federated_map(add, chosen))
+        chosen = select(keys, rows, table, row)
+        return tff.federated_sum(Sum().declare("rows", tff.federated_map(add, chosen)))
 
     sites = Sites(total, {"keys": np.int32([[3], [0], [3]])})
     np.testing.assert_array_equal(sites(table), table[[3, 0, 3]].sum(axis=0))
     assert max(len(wire.encode(body)) for _, body, _ in sites.traffic) < 300
 
 
-def test_rows_states_and_withheld_fields_stay_at_the_site():
-    rows = tff.FederatedType(tff.TensorType(np.float32, [None]), tff.CLIENTS)
+ROWS = tff.FederatedType(tff.TensorType(np.float32, [None]), tff.CLIENTS)
 
-    @tff.tensorflow.computation(rows.member, VECTOR.member)
-    def work(rows, state):
+
+@pytest.mark.parametrize("secure_sum", [False, True])
+def test_states_and_values_that_may_not_leave_stay_at_the_site(secure_sum):
+    @tff.tensorflow.computation((), ROWS.member, VECTOR.member)
+    def work(_, rows, state):
         total = tf.reduce_sum(rows)
-        return {"each": 2 * rows, "total": total}, state + 1, {"private": total, "open": total}
+        return {"rows": 2 * rows, "score": total, "state": state + 1, "bins": total, "sum": total}
 
-    @tff.federated_computation(rows, VECTOR)
-    def query(rows, states):
-        own, states, sums = tff.federated_map(work, (rows, states))
-        return own, states, tff.federated_sum(sums)
-
+    uploads = {"rows": PerClient(leaves_site=False), "score": PerClient(), "state": Kept()}
+    uploads |= {"bins": Sum(leaves_site=False), "sum": Sum()}
+    query = build_query(work, uploads, secure_sum=secure_sum)
     sites = Sites(query, {"rows": [np.float32([7, 9])] * 3, "state": UPDATES["update"]})
-    own, states, sums = sites()
-    assert [(one["each"].size, one["total"]) for one in own] == [(0, 16)] * 3
-    assert sums == {"private": 0, "open": 48}
-    assert all(isinstance(one, runtime.KeptAtSite) for one in states)
+    result = sites(())
+    assert [rows.size for rows in result["rows"]] == [0] * 3 and result["score"] == [16] * 3
+    assert (result["bins"], result["sum"]) == (0, 48)
+    assert all(isinstance(state, runtime.KeptAtSite) for state in result["state"])
     np.testing.assert_array_equal(sites.kept[1], [1, 2, 1])
 
 
+total_of = tff.tensorflow.computation(lambda rows: tf.reduce_sum(rows))
+as_keys = tff.tensorflow.computation(lambda rows: tf.cast([rows[0]], tf.int32))
+plus = tff.tensorflow.computation(lambda first, second: first + second)
+
+
+def totals(rows):
+    return tff.federated_map(total_of, rows)
+
+
+def select_by_undeclared_keys(rows):
+    last, table = (tff.federated_value(np.int32(n), tff.SERVER) for n in (99, 0))
+    chosen = tff.federated_select(
+        tff.federated_map(as_keys, rows),
+        last,
+        table,
+        tff.tensorflow.computation(lambda table, key: table + key),
+    )
+    first = tff.tensorflow.computation(lambda entries: entries.get_single_element())
+    return tff.federated_sum(Sum().declare("a", tff.federated_map(first, chosen)))
+
+
+@pytest.mark.parametrize(
+    ("leak", "reason"),
+    [
+        (lambda rows: tff.federated_sum(totals(rows)), "does not declare"),
+        (totals, "does not declare"),
+        (select_by_undeclared_keys, "does not declare"),
+        (
+            lambda rows: tff.federated_map(plus, (Sum().declare("a", totals(rows)), totals(rows))),
+            "does not declare",
+        ),
+        (lambda rows: Sum().declare("a", totals(rows)), "'a', which is declared as summed"),
+        (lambda rows: tff.federated_sum(Kept().declare("a", totals(rows))), "declared as kept"),
+        (lambda rows: PerClient().declare("a", rows), "'a', whose size is not fixed"),
+    ],
+)
+def test_nothing_leaves_a_site_except_as_it_is_declared(leak, reason, monkeypatch):
+    sites = Sites(tff.federated_computation(leak, ROWS), {"rows": [np.float32([7, 9])] * 3})
+    with pytest.raises(runtime.ClusterError, match=reason):
+        sites()
+    # A site does not rely on the coordinator's check.
+    monkeypatch.setattr(driver, "Uploads", SimpleNamespace(of=lambda _: Uploads([], [], [])))
+    with pytest.raises(Refusal, match=reason):
+        sites()
+    assert not sites.traffic
+
+
+@runtime.registered
+def build_scaled_sum(spec, *, factor):
+    step = tff.tensorflow.computation(lambda _, rows: {"sum": factor * rows}, (), spec)
+    return build_query(step, {"sum": Sum()})
+
+
 def test_a_site_runs_only_what_it_builds_itself():
-    worker = Sites(mean, UPDATES).workers["a"]
-    for name in ({"builder": "os.system"}, {"root": "method", "path": ["__class__"]}):
+    for build, error in ((build_scaled_sum, None), (build_scaled_sum.__wrapped__, "has no name")):
+        sites = Sites(mean, {"update": UPDATES["update"]})
+        sites.computation = build(tf.TensorSpec([3]), factor=2.0)
+        with (
+            pytest.raises(runtime.ClusterError, match=error) if error else contextlib.nullcontext()
+        ):
+            assert sites(())["sum"].tolist() == [2, 2, 2]
+    for name in ({"builder": "os.system"}, {"method": "__class__"}, {"value": 1}):
         with pytest.raises(Refusal, match="no such computation"):
-            worker.run_pass({"computation": {"arguments": [], "keywords": {}, "path": [], **name}})
+            sites.workers["a"].run_pass({"computation": {"arguments": [], "keywords": {}, **name}})
     with pytest.raises(TypeError, match="can't be sent"):
         wire.encode(np.array([print]))
 
@@ -183,7 +256,9 @@ def test_a_site_runs_only_what_it_builds_itself():
 @pytest.mark.parametrize("leaves_at", [None, "deal", "mask", "reveal"])
 def test_a_secure_sum_hides_each_site_and_outlives_one(leaves_at):
     counts = tff.FederatedType(tff.TensorType(np.int64, [64]), tff.CLIENTS)
-    total = tff.federated_computation(lambda own: tff.federated_secure_sum_bitwidth(own, 8), counts)
+    total = tff.federated_computation(
+        lambda values: tff.federated_secure_sum_bitwidth(Sum().declare("counts", values), 8), counts
+    )
     values = np.random.default_rng(0).integers(0, 256, (3, 64))
     sites = Sites(total, {"counts": values})
     sites.is_gone = lambda site, body: site == "b" and body.get("step", "") == leaves_at
@@ -192,14 +267,14 @@ def test_a_secure_sum_hides_each_site_and_outlives_one(leaves_at):
     vectors = [answer for _, body, answer in sites.traffic if body.get("step") == "mask"]
     assert len(vectors) == len(summed) and np.min(vectors) > 2**32
     passes = [answer for _, body, answer in sites.traffic if "step" not in body]
-    assert not any(own for answer in passes for own in answer["sent"].values())
+    assert not any(sent for answer in passes for sent in answer["sent"].values())
 
 
 def test_a_site_never_gives_both_shares_of_another():
     maskers = {site: masking.Masker(site, 2, np.zeros(1, np.uint64)) for site in "abc"}
-    keys = {site: own.public_keys for site, own in maskers.items()}
-    dealt = {site: own.deal(keys) for site, own in maskers.items()}
-    maskers["a"].mask({site: own["a"] for site, own in dealt.items()})
+    keys = {site: other.public_keys for site, other in maskers.items()}
+    dealt = {site: other.deal(keys) for site, other in maskers.items()}
+    maskers["a"].mask({site: other["a"] for site, other in dealt.items()})
     with pytest.raises(ValueError, match="too few sites"):
         maskers["a"].reveal(["a"])
     maskers["a"].reveal(["a", "b", "c"])

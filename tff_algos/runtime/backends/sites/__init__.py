@@ -1,1 +1,1 @@
-"""The back end whose clients are at real sites. It knows no network: see `driver.Sites`."""
+"""The back end whose clients are at real sites. It reaches them through `driver.Sites`."""

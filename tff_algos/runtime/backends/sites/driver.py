@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from tff_algos.runtime import registry
 from tff_algos.runtime.backend import Backend, Call, Threads
 from tff_algos.runtime.backends.remote_graph import arguments_for
-from tff_algos.runtime.backends.sites import masking, naming
-from tff_algos.runtime.backends.sites.uploads import Uploads, fault_of
-from tff_algos.runtime.backends.sites.worker import Message, clients_of, layout_of
+from tff_algos.runtime.backends.sites import masking
+from tff_algos.runtime.backends.sites.uploads import Undeclared, Uploads
+from tff_algos.runtime.backends.sites.worker import ClientValues, Message, clients_of, layout_of
 from tff_algos.runtime.clients import ClientHandle, KeptAtSite
 from tff_algos.runtime.contexts import ClusterError
 from tff_algos.runtime.engine import tensors
@@ -39,24 +40,32 @@ class Sites(Protocol):
 
 
 class _Answer(NamedTuple):
-    clients: dict[int, dict[Placed, Value]]  # the values that passed the checks, by position
+    clients: dict[int, ClientValues]  # the values that passed the checks, by position
     public_keys: masking.PublicKeys | None
 
 
 class SitesBackend(Backend):
-    """Pass it to `serving` as the store. A call that has no handle still runs in this process.
+    """Runs clients at their sites. Pass it to `serving` as the store.
+
+    A call whose clients are values, and not handles, still runs in this process.
 
     Args:
+        sites: How the sites are reached.
         site_of: The site of each client.
-        roots: What the sites build from the run's options. Its computations are those that train.
+        computations: The method's computations, which the sites build from the run's options.
         clip: The norm above which an update is rejected.
     """
 
     def __init__(
-        self, sites: Sites, site_of: Mapping[int, str], roots: naming.Roots, clip: float | None
+        self,
+        sites: Sites,
+        site_of: Mapping[int, str],
+        computations: registry.Computations,
+        clip: float | None,
     ) -> None:
-        self._sites, self._site_of, self._roots, self._clip = sites, site_of, roots, clip
-        self._names: dict[int, tuple[naming.Name, bytes]] = {}
+        self._sites, self._site_of, self._clip = sites, site_of, clip
+        self._computations = computations
+        self._names: dict[int, tuple[registry.Name, bytes]] = {}
         self._warned: set[tuple[str, str]] = set()
         self.rejected_answers = 0
 
@@ -68,54 +77,60 @@ class SitesBackend(Backend):
         clients = clients_of(arguments_for(everyone, call.argument, signature.parameter))
         if not clients:
             return Threads(1).run_pass(call, work)
-        uploads = Uploads.of(work, signature)
+        try:
+            uploads = Uploads.of(work)
+        except Undeclared as error:
+            raise ClusterError(f"Sites can't run a computation that would send {error}.") from None
         # All sites take part in a secure sum, so that it hides which of them were sampled too.
         positions: dict[str, list[int]] = {site: [] for site in self._sites.names if uploads.masked}
-        for at in clients.keys() - call.missing:
-            positions.setdefault(self._site_of[clients[at]], []).append(at)
-        request = self._request(call, work)
+        for position in clients.keys() - call.missing:
+            positions.setdefault(self._site_of[clients[position]], []).append(position)
+        answers, sums = self._ask_all(call, uploads, self._request(call, work), positions)
+        terms = {}
+        for site, answer in answers.items():
+            while answer.clients:  # so that no update is held beside its terms
+                position, values = answer.clients.popitem()
+                try:
+                    terms[position] = _terms(work, values)
+                except tf.errors.InvalidArgumentError:  # it asserts what types can't express
+                    self._reject(site, "the aggregator refuses it, as it does an unknown expert")
+        totals = zip(work.reductions, _aggregate(call, work, terms), strict=True)
+        missing = set(everyone) - terms.keys()
+        return [sums[node.inputs[0]] if node.secure else total for node, total in totals], missing
+
+    def _ask_all(
+        self, call: Call, uploads: Uploads, request: Message, positions: Mapping[str, list[int]]
+    ) -> tuple[dict[str, _Answer], dict[Placed, Value]]:
+        """Returns the sites' answers and the secure sums. A sum that fails is started again."""
         while True:
             asked = {**request, "sum": secrets.token_hex(8)} if uploads.masked else request
             ask_site = functools.partial(self._ask_site, call, uploads, asked)
             answers = self._sites.gather(
-                {site: functools.partial(ask_site, site, own) for site, own in positions.items()}
+                {site: functools.partial(ask_site, site, positions[site]) for site in positions}
             )
-            sums: dict[Placed, Value] = {}
             if not uploads.masked:
-                break
+                return answers, {}
             if summed := self._secure_sum(asked["sum"], answers, uploads):
-                sums, answers = summed[0], {site: answers[site] for site in summed[1]}
-                break
-        found = {}
-        for site, answer in answers.items():
-            while answer.clients:  # so that no update is held beside its terms
-                at, own = answer.clients.popitem()
-                try:
-                    found[at] = _terms(work, own)
-                except tf.errors.InvalidArgumentError:  # it asserts what types can't express
-                    self._reject(site, "the aggregator refuses it, as it does an unknown expert")
-        totals = _aggregate(call, work, found)
-        totals = [
-            sums[node.inputs[0]] if node.secure else total
-            for node, total in zip(work.reductions, totals, strict=True)
-        ]
-        return totals, set(everyone) - found.keys()
+                sums, included = summed
+                return {site: answers[site] for site in included}, sums
 
     def _request(self, call: Call, work: Pass) -> Message:
+        """Returns what every site is told of a pass."""
         if (key := id(call.computation)) not in self._names:
             try:
-                name = naming.name_of(call.computation, self._roots)
-            except naming.NoSuchName:
+                name = registry.name_of(call.computation, self._computations)
+            except registry.NoSuchName:
                 raise ClusterError(
-                    "Sites can't run this: it needs a computation that they can't build from their "
-                    "own code. docs/extending.md says how a method makes one available."
+                    "Sites can't run this computation, because it has no name. List it in the "
+                    "method's `computations`, or mark its builder as `runtime.registered`."
                 ) from None
             self._names[key] = name, layout_of(call.computation.type_signature, call.nodes)
             weakref.finalize(call.computation, self._names.pop, key, None)
         # Of a selection, sites get only the keys' inputs: the whole value stays here.
-        steps = (s.inputs[:1] if isinstance(s, Selection) else s.inputs for s in work.steps)
         inputs = {
-            source for own in (*steps, *(n.inputs for n in work.reductions)) for source in own
+            source
+            for node in (*work.steps, *work.reductions)
+            for source in (node.inputs[:1] if isinstance(node, Selection) else node.inputs)
         }
         return {
             "computation": self._names[key][0],
@@ -138,6 +153,7 @@ class SitesBackend(Backend):
         positions: list[int],
         ask: Ask,
     ) -> _Answer:
+        """Asks one site for its clients' uploads, serves its selections, and checks its answer."""
         parameter = call.computation.type_signature.parameter
         selected: dict[int, dict[tuple[int, ...], Value]] = {}
         arguments = arguments_for(positions, call.argument, parameter)
@@ -148,23 +164,25 @@ class SitesBackend(Backend):
                     break
                 for index, wanted in answer["keys"].items():
                     selected.setdefault(index, {}).update(_select(call.nodes[index], wanted))
-            sent = {at: answer["sent"][at] for at in positions if at in answer["sent"]}
-            kept = {at: [*map(_receipt, answer["kept"][at])] for at in sent}
-            clients = {at: dict(zip(uploads.kept, own, strict=True)) for at, own in kept.items()}
+            sent = {p: answer["sent"][p] for p in positions if p in answer["sent"]}
+            kept = [upload.source for upload in uploads.kept]
+            clients: dict[int, ClientValues] = {
+                position: dict(zip(kept, map(_receipt, answer["kept"][position]), strict=True))
+                for position in sent
+            }
             keys = masking.checked_keys(answer["public_keys"]) if uploads.masked else None
         except (AttributeError, LookupError, TypeError, ValueError):
             self._reject(site, "it is malformed")
             return _Answer({}, None)
-        specs = [*uploads.summed.items(), *uploads.gathered.items()]
-        trains = "root" in request["computation"]
-        for at, own in sent.items():
-            if fault := fault_of(own, uploads, trains=trains, clip=self._clip):
+        for position, values in sent.items():
+            if fault := uploads.fault_of(values, self._clip):
                 self._reject(site, fault)
-                del clients[at]
+                del clients[position]
                 keys = None  # its part of a secure sum can't be taken out
                 continue
-            for (node, spec), flat in zip(specs, own, strict=True):
-                clients[at][node] = tensors.pack(tensors.build(spec), map(tf.constant, flat))
+            for upload, arrays in zip(uploads.sent, values, strict=True):
+                value = tensors.pack(tensors.build(upload.spec), map(tf.constant, arrays))
+                clients[position][upload.source] = value
         return _Answer(clients, keys)
 
     def _reject(self, site: str, fault: str) -> None:
@@ -178,30 +196,29 @@ class SitesBackend(Backend):
     ) -> tuple[dict[Placed, Value], Collection[str]] | None:
         """Returns the sums and the sites in them, or None if so many left that it failed."""
 
-        def step(kind: str, given: Mapping[str, object]) -> dict[str, Any]:
-            def take(own: object, ask: Ask) -> object:
-                return ask("secure_sum", {"sum": name, "step": kind, "given": own})
+        def step(kind: str, by_site: Mapping[str, object]) -> dict[str, Any]:
+            def take(given: object, ask: Ask) -> object:
+                return ask("secure_sum", {"sum": name, "step": kind, "given": given})
 
-            found = self._sites.gather(
-                {s: functools.partial(take, own) for s, own in given.items()}
-            )
-            return {site: own for site, own in found.items() if own is not None}
+            tasks = {site: functools.partial(take, by_site[site]) for site in by_site}
+            replies = self._sites.gather(tasks)
+            return {site: reply for site, reply in replies.items() if reply is not None}
 
         threshold = masking.threshold_for(len(self._sites.names))
         needed = max(threshold, self._sites.minimum)
-        keys = {site: own.public_keys for site, own in answers.items() if own.public_keys}
+        keys = {site: answer.public_keys for site, answer in answers.items() if answer.public_keys}
         if len(keys) < min(needed, len(answers)):
             raise ClusterError("Too few sites gave valid answers for a secure sum.")
         try:
             if len(dealt := step("deal", dict.fromkeys(keys, keys))) < needed:
                 return None
-            masked = step("mask", {to: {s: own[to] for s, own in dealt.items()} for to in dealt})
+            masked = step("mask", {to: {site: dealt[site][to] for site in dealt} for to in dealt})
             if len(masked) < needed:
                 return None
             if len(revealed := step("reveal", dict.fromkeys(masked, tuple(masked)))) < threshold:
                 return None
             wanted = np.uint64, (uploads.masked_size,)
-            if any((own.dtype, own.shape) != wanted for own in masked.values()):
+            if any((vector.dtype, vector.shape) != wanted for vector in masked.values()):
                 raise ValueError
             total = masking.unmask(keys, dealt, masked, revealed)
         except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
@@ -212,9 +229,8 @@ class SitesBackend(Backend):
 def _select(node: Placed, wanted: list[tuple[int, ...]]) -> dict[tuple[int, ...], Value]:
     if not isinstance(node, Selection):
         raise TypeError
-    _, *held = node.inputs
-    given = [one.value for one in held if isinstance(one, Single)]
-    return {keys: node.compute(tf.constant(keys, tf.int32), *given) for keys in wanted}
+    offered = [source.value for source in node.inputs[1:] if isinstance(source, Single)]
+    return {keys: node.compute(tf.constant(keys, tf.int32), *offered) for keys in wanted}
 
 
 def _receipt(digest: str) -> KeptAtSite:
@@ -224,35 +240,35 @@ def _receipt(digest: str) -> KeptAtSite:
 
 
 def _unflatten(total: np.ndarray, uploads: Uploads) -> dict[Placed, Value]:
-    sums: dict[Placed, Value] = {source: [] for source in uploads.masked}
-    for source, spec in uploads.masked.items():
-        for leaf in tensors.leaves(spec):
-            own, total = np.split(total, [int(np.prod(leaf.shape))])
-            sums[source].append(own.astype(leaf.dtype).reshape(leaf.shape))
+    sums: dict[Placed, Value] = {upload.source: [] for upload in uploads.masked}
+    for upload in uploads.masked:
+        for leaf in tensors.leaves(upload.spec):
+            part, total = np.split(total, [int(np.prod(leaf.shape))])
+            sums[upload.source].append(part.astype(leaf.dtype).reshape(leaf.shape))
     return sums
 
 
-def _terms(work: Pass, own: dict[Placed, Value]) -> dict[Placed, Value]:
+def _terms(work: Pass, client: ClientValues) -> ClientValues:
     """Returns one client's term of each reduction. A gathered value is not delivered yet."""
-    values = {node: own[node.inputs[0]] for node in work.reductions if not node.secure}
+    values = {node: client[node.inputs[0]] for node in work.reductions if not node.secure}
     return {
         node: value if isinstance(node, Gathering) else node.compute(value)
         for node, value in values.items()
     }
 
 
-def _aggregate(call: Call, work: Pass, found: dict[int, dict[Placed, Value]]) -> Totals:
+def _aggregate(call: Call, work: Pass, terms: dict[int, ClientValues]) -> Totals:
     """Merges along the cohort's tree, as every back end does. Secure sums are left as None."""
 
-    def term(node: Any, at: int) -> Value:
-        value = found.get(at, {}).get(node)
+    def term(node: Any, position: int) -> Value:
+        value = terms.get(position, {}).get(node)
         if not isinstance(node, Gathering):
             return value
         if isinstance(value, KeptAtSite):
-            return [call.options.sink(at, value)]
-        return [None if value is None else node.deliver(at, value)]
+            return [call.options.sink(position, value)]
+        return [None if value is None else node.deliver(position, value)]
 
     tree = MergeTree(call.cohort_size, work.merge)
-    for at in range(call.cohort_size):
-        tree.add(at, [term(node, at) for node in work.reductions])
+    for position in range(call.cohort_size):
+        tree.add(position, [term(node, position) for node in work.reductions])
     return tree.root

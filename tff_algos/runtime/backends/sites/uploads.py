@@ -1,136 +1,146 @@
 """Which of a client's values leave its site in a pass, and how the coordinator checks them.
 
-Both sides work this out from the computation's types, so neither has to trust the other's word.
+Both sides read this from the declarations in a computation that each has built itself, so neither
+has to trust the other.
 """
 
 import math
-from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow_federated as tff
 
-from tff_algos.runtime.engine import tensors, values
-from tff_algos.runtime.engine.passes import Pass
-from tff_algos.runtime.engine.placed import Gathering, Placed
+from tff_algos.runtime.engine import passes, tensors
+from tff_algos.runtime.engine.declarations import Declaration, Route
+from tff_algos.runtime.engine.placed import Declared, Gathering, PerClient, Placed, Selection
 from tff_algos.runtime.engine.tensors import Value
 
 _CLIP_TOLERANCE = 1.001  # for rounding
 
 
-class Uploads(NamedTuple):
-    """The client values that a pass reads, with the type of each."""
+class Undeclared(Exception):
+    """A computation would send what it has not declared. The message ends a sentence."""
 
-    summed: dict[Placed, tff.Type]  # sent, and aggregated by the coordinator
-    gathered: dict[Placed, tff.Type]  # sent, except for tensors whose size depends on the rows
-    masked: dict[Placed, tff.Type]  # sent only inside a secure sum
-    kept: dict[Placed, tff.Type]  # never sent: a result of the same type as a client's argument
 
-    @classmethod
-    def of(cls, work: Pass, signature: tff.FunctionType) -> "Uploads":
-        taken = [
-            one.member for one in tensors.leaves(signature.parameter) if values.is_per_client(one)
-        ]
-        uploads = cls({}, {}, {}, {})
-        for node in work.reductions:
-            if not isinstance(node, Gathering):
-                group = uploads.masked if node.secure else uploads.summed
-            elif any(one.is_assignable_from(node.spec) for one in taken):
-                group = uploads.kept
-            else:
-                group = uploads.gathered
-            group[node.inputs[0]] = node.spec
-        return uploads
+class Outgoing(NamedTuple):
+    """A client value that an aggregate or a result reads."""
+
+    source: Placed
+    spec: tff.Type
+    declaration: Declaration
+    is_as_declared: bool  # an aggregator may first transform a value, as compression does
 
     @property
-    def sums_have_fixed_sizes(self) -> bool:
-        specs = (
-            *(one for one in self.summed.values() if not _is_keyed(one)),
-            *self.masked.values(),
-        )
-        return all(_is_fixed(leaf) for spec in specs for leaf in tensors.leaves(spec))
+    def max_keys(self) -> int:
+        return self.declaration.max_keys if self.is_as_declared else 0
+
+    def arrays(self, value: Value) -> list[np.ndarray]:
+        """Returns the flat arrays that a site sends, which are zeros if the value may not leave."""
+        if self.declaration.leaves_site:
+            return [*map(np.asarray, tensors.flatten(value))]
+        return [np.zeros(_shape(leaf, 0), leaf.dtype) for leaf in tensors.leaves(self.spec)]
+
+    def fault_of(self, arrays: object) -> str | None:
+        """Says what is wrong with the arrays that a site has sent, or returns None."""
+        if not isinstance(arrays, list) or not all(isinstance(a, np.ndarray) for a in arrays):
+            return "it has the wrong types or shapes"
+        keys = np.ravel(arrays[0]) if self.max_keys and arrays else np.zeros(0)
+        wanted = [(leaf.dtype, _shape(leaf, keys.size)) for leaf in tensors.leaves(self.spec)]
+        if [(array.dtype, array.shape) for array in arrays] != wanted:
+            return "it has the wrong types or shapes"
+        if keys.size > self.max_keys or np.unique(keys[keys >= 0]).size < np.sum(keys >= 0):
+            return f"it repeats a key, or has more than {self.max_keys}"
+        # A client's own score is NaN where it is not defined.
+        must_be_finite = self.declaration.is_update or self.declaration.route == Route.SUMMED
+        if must_be_finite and not all(np.isfinite(array).all() for array in arrays):
+            return "it holds NaN or infinity"
+        if self.declaration.is_weighted and self.is_as_declared and np.any(arrays[-1] < 0):
+            return "its weight is negative"
+        return None
+
+
+class Uploads(NamedTuple):
+    """All that the clients of a pass give."""
+
+    sent: list[Outgoing]  # the coordinator sees these, and aggregates or lists them
+    masked: list[Outgoing]  # sent only inside a secure sum
+    kept: list[Outgoing]  # never sent
+
+    @classmethod
+    def of(cls, work: passes.Pass) -> "Uploads":
+        """Raises `Undeclared` unless the pass sends only what is declared, and as declared."""
+        for step in work.steps:
+            if isinstance(step, Selection):
+                _require_route(_origin(step.inputs[0]).declaration, Route.PER_CLIENT)
+        groups: tuple[dict[Placed, Outgoing], ...] = ({}, {}, {})
+        sent, masked, kept = groups
+        for node in work.reductions:
+            origin = _origin(source := node.inputs[0])
+            is_as_declared = tensors.leaves(node.spec) == tensors.leaves(origin.spec)
+            outgoing = Outgoing(source, node.spec, origin.declaration, is_as_declared)
+            if isinstance(node, Gathering) and origin.declaration.route == Route.KEPT:
+                kept[source] = outgoing
+                continue
+            routes = [Route.PER_CLIENT] + [Route.SUMMED] * (not isinstance(node, Gathering))
+            _require_route(origin.declaration, *routes)
+            _require_bounded(outgoing)
+            (masked if node.secure else sent)[source] = outgoing
+        return cls(*([*group.values()] for group in groups))
 
     @property
     def masked_size(self) -> int:
-        specs = self.masked.values()
-        return sum(math.prod(leaf.shape) for spec in specs for leaf in tensors.leaves(spec))
+        leaves = (leaf for upload in self.masked for leaf in tensors.leaves(upload.spec))
+        return sum(math.prod(leaf.shape) for leaf in leaves)
+
+    def fault_of(self, sent: object, clip: float | None) -> str | None:
+        """Says what is wrong with all that one client has sent, or returns None."""
+        if not isinstance(sent, list) or len(sent) != len(self.sent):
+            return "it has the wrong types or shapes"
+        squares = dict.fromkeys(Route, 0.0)  # a value seen for each client may repeat a summed one
+        for upload, arrays in zip(self.sent, sent, strict=True):
+            if fault := upload.fault_of(arrays):
+                return fault
+            if clip and upload.declaration.is_update:
+                has_weight = upload.declaration.is_weighted and upload.is_as_declared
+                floats = (a for a in arrays[: len(arrays) - has_weight] if a.dtype.kind == "f")
+                squares[upload.declaration.route] += sum(np.sum(np.float64(a) ** 2) for a in floats)
+        if clip and math.sqrt(max(squares.values())) > clip * _CLIP_TOLERANCE:
+            return f"it is longer than the clip, {clip:g}"
+        return None
 
 
-def outgoing(value: Value, spec: tff.Type, withheld: Collection[str]) -> list[np.ndarray]:
-    """Returns the flat arrays to send. One that may hold an entry for each row is left empty, and
-    fields with a `withheld` name are zeros."""
-    each = zip(
-        tensors.flatten(value), tensors.leaves(spec), _may_leave(spec, withheld), strict=True
+def _origin(node: Placed) -> Declared:
+    """Returns the declared upload from which a client's value is computed, and from no other."""
+    frontier, origins = [node], set()
+    while frontier:
+        if isinstance(node := frontier.pop(), Declared):
+            origins.add(node)
+        elif sources := [source for source in node.inputs if isinstance(source, PerClient)]:
+            frontier += sources
+        else:
+            raise Undeclared("a value that it does not declare as an upload")
+    if len(origins) > 1:
+        raise Undeclared("a value that mixes several uploads")
+    return origins.pop()
+
+
+def _require_route(declaration: Declaration, *allowed: Route) -> None:
+    if declaration.route not in allowed:
+        raise Undeclared(
+            f"the upload {declaration.name!r}, which is declared as {declaration.route}"
+        )
+
+
+def _require_bounded(upload: Outgoing) -> None:
+    """Refuses a tensor whose size is not fixed, since it could hold an entry for each row."""
+    first_fixed = 1 if upload.max_keys else 0
+    for leaf in tensors.leaves(upload.spec) if upload.declaration.leaves_site else ():
+        if getattr(leaf, "shape", None) is None or None in leaf.shape[first_fixed:]:
+            raise Undeclared(f"the upload {upload.declaration.name!r}, whose size is not fixed")
+
+
+def _shape(leaf: tff.TensorType, keys: int) -> tuple[int, ...]:
+    """Returns the shape in which a tensor is sent, with `keys` in place of an unknown size."""
+    return (
+        (0,) if leaf.shape is None else tuple(keys if size is None else size for size in leaf.shape)
     )
-    is_keyed = _is_keyed(spec)
-    return [
-        np.asarray(tensor) if leaves or is_keyed else np.zeros(_sent_shape(leaf), leaf.dtype)
-        for tensor, leaf, leaves in each
-    ]
-
-
-def _may_leave(spec: tff.Type, withheld: Collection[str]) -> Iterator[bool]:
-    if not isinstance(spec, tff.StructType):
-        yield _is_fixed(spec)
-        return
-    for name, field in tff.structure.iter_elements(spec):
-        yield from (allowed and name not in withheld for allowed in _may_leave(field, withheld))
-
-
-def fault_of(sent: object, uploads: Uploads, *, trains: bool, clip: float | None) -> str | None:
-    """Says what is wrong with one client's upload, or returns None.
-
-    If the computation `trains`, the client's update is in its float tensors other than scalars:
-    those of its weighted sums if it has any, since the others are then only reports.
-    """
-    specs = [*uploads.summed.values(), *uploads.gathered.values()]
-    if not isinstance(sent, list) or len(sent) != len(specs) or not all(map(_fits, sent, specs)):
-        return "it has the wrong types or shapes"
-    summed, gathered = sent[: len(uploads.summed)], sent[len(uploads.summed) :]
-    checked = sent if trains else summed  # a client's score is NaN where it is not defined
-    if not all(np.isfinite(array).all() for arrays in checked for array in arrays):
-        return "it holds NaN or infinity"
-    weighted = [own for own, spec in zip(summed, specs, strict=False) if _is_weighted(spec)]
-    if any(own[-1] < 0 for own in weighted):
-        return "its weight is negative"
-    if trains and clip and max(_norm(weighted or summed), _norm(gathered)) > clip * _CLIP_TOLERANCE:
-        return f"it is longer than the clip, {clip:g}"
-    return None
-
-
-def _is_fixed(leaf: tff.Type) -> bool:
-    return isinstance(leaf, tff.TensorType) and leaf.shape is not None and None not in leaf.shape
-
-
-def _sent_shape(leaf: tff.TensorType, keys: int = 0) -> tuple[int, ...]:
-    if leaf.shape is None:
-        return (0,)
-    return tuple(keys if size is None else size for size in leaf.shape)
-
-
-def _fits(arrays: object, spec: tff.Type) -> bool:
-    if not isinstance(arrays, list) or not all(isinstance(one, np.ndarray) for one in arrays):
-        return False
-    keys = arrays[0].size if arrays and _is_keyed(spec) else 0
-    wanted = [(leaf.dtype, _sent_shape(leaf, keys)) for leaf in tensors.leaves(spec)]
-    return [(one.dtype, one.shape) for one in arrays] == wanted
-
-
-def _is_weighted(spec: tff.Type) -> bool:
-    """Recognises the pair of a value and its weight, which every weighted aggregator takes."""
-    is_pair = isinstance(spec, tff.StructType) and len(spec) == 2 and not dir(spec)
-    return is_pair and spec[1] == tff.TensorType(np.float32)
-
-
-def _is_keyed(spec: tff.Type) -> bool:
-    """Recognises what the top-k aggregator takes. It has a row for each expert that the client
-    trained, so its size may vary, but not with the client's rows."""
-    if not (_is_weighted(spec) and isinstance(spec[0], tff.StructType)):
-        return False
-    shapes = [leaf.shape for leaf in tensors.leaves(spec[0])]
-    return dir(spec[0]) == ["keys", "values"] and all(one and None not in one[1:] for one in shapes)
-
-
-def _norm(groups: list[list[np.ndarray]]) -> float:
-    floats = (one for arrays in groups for one in arrays if one.ndim and one.dtype.kind == "f")
-    return math.sqrt(sum(np.square(one, dtype=np.float64).sum() for one in floats))

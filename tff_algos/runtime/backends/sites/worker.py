@@ -1,7 +1,8 @@
 """A site's side of a pass: it runs its own clients, and answers with what may leave."""
 
+import contextlib
 import hashlib
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import cachetools
@@ -9,22 +10,22 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tff_algos.runtime import registry
 from tff_algos.runtime.backend import Threads
 from tff_algos.runtime.backends.remote_graph import build_graph
-from tff_algos.runtime.backends.sites import masking, naming, wire
-from tff_algos.runtime.backends.sites.uploads import Uploads, outgoing
+from tff_algos.runtime.backends.sites import masking, wire
+from tff_algos.runtime.backends.sites.uploads import Undeclared, Uploads
 from tff_algos.runtime.clients import ClientHandle, ClientStore, client_work
-from tff_algos.runtime.engine import interpreter, passes, tensors, values
+from tff_algos.runtime.engine import interpreter, passes, values
 from tff_algos.runtime.engine.placed import Placed, Reduction, Selection
 from tff_algos.runtime.engine.tensors import Value
 
 Message = dict[str, Any]
+ClientValues = dict[Placed, Value]  # one client's, by the node that computes each
 _CACHED_COMPUTATIONS = 32
 
 
 class SiteStore(ClientStore, Protocol):
-    withheld: Collection[str]  # the names of fields that never leave the site
-
     def keep(self, client: int, state: Value) -> str:
         """Saves a client's new state, and returns its SHA-256."""
 
@@ -46,63 +47,72 @@ def layout_of(signature: tff.FunctionType, nodes: list[Placed]) -> bytes:
 
 def clients_of(arguments: list[object]) -> dict[int, int]:
     """Maps each cohort position in `arguments_for`'s result to the client that its handles name."""
-    members = (pair for one in arguments if isinstance(one, dict) for pair in one.items())
-    return {at: member.client for at, member in members if isinstance(member, ClientHandle)}
+    cohorts = (argument for argument in arguments if isinstance(argument, dict))
+    return {
+        position: member.client
+        for cohort in cohorts
+        for position, member in cohort.items()
+        if isinstance(member, ClientHandle)
+    }
 
 
 class SiteWorker:
-    """Runs the passes of one run. `sites` counts the federation's, for a secure sum's threshold."""
+    """Runs the passes of one run at a site.
+
+    Args:
+        site: The site's name.
+        sites: How many sites the federation has, which decides a secure sum's threshold.
+        computations: The method's computations, as this site has built them.
+        store: Loads the site's clients, and keeps their states.
+        threads: Where the clients run.
+    """
 
     def __init__(
-        self, site: str, sites: int, roots: naming.Roots, store: SiteStore, threads: Threads
+        self,
+        site: str,
+        sites: int,
+        computations: registry.Computations,
+        store: SiteStore,
+        threads: Threads,
     ) -> None:
         self._site, self._sites, self._store, self._threads = site, sites, store, threads
-        self._builder = naming.Builder(roots, wire.encode)
-        self._compiled: cachetools.LRUCache[Hashable, interpreter.Expression] = cachetools.LRUCache(
-            _CACHED_COMPUTATIONS
-        )
+        self._computations = computations
+        self._compiled: cachetools.LRUCache[bytes, Any] = cachetools.LRUCache(_CACHED_COMPUTATIONS)
         self._carried: dict[tuple[str, int], dict[int, list[Value]]] = {}  # by call and pass
         self._masker: tuple[str, masking.Masker] | None = None
 
     def run_pass(self, request: Message) -> Message:
         """Answers with each client's upload, or else with the keys that its clients select."""
-        signature, nodes = self._graph(request)
+        nodes = self._graph(request)
         work = passes.split_into_passes(nodes)[request["pass"]]
-        uploads = Uploads.of(work, signature)
-        if not uploads.sums_have_fixed_sizes:
-            raise Refusal("it was asked for a value whose size depends on its rows")
-        sources = [source for group in uploads for source in group]
+        try:
+            uploads = Uploads.of(work)
+        except Undeclared as error:
+            raise Refusal(f"the computation would send {error}") from None
+        sources = [upload.source for group in uploads for upload in group]
         work = work._replace(reductions=[*map(_as_it_is, sources)])
         carried = dict(self._carried.get((request["call"], request["pass"]), {}))
         clients = clients_of(request["arguments"])
-        positions = [at for at in clients if at in carried or not work.carried_in]
+        positions = [position for position in clients if position in carried or not work.carried_in]
         keys = _serve_selections(work, nodes, request["selected"])
-        found: dict[int, dict[Placed, Value]] = {}
+        results: dict[int, ClientValues] = {}
 
         def run_client(index: int) -> None:
-            with client_work(self._store):
-                try:
-                    own = work.run_client(positions[index], carried, set())
-                except _NeedsSelection:
-                    return
-            found[positions[index]] = dict(zip(sources, own, strict=True))
+            with client_work(self._store), contextlib.suppress(_NeedsSelection):
+                computed = work.run_client(positions[index], carried, set())
+                results[positions[index]] = dict(zip(sources, computed, strict=True))
 
         self._threads.for_each(len(positions), run_client)
         if keys:
             return {"keys": keys}
         self._carried = {(request["call"], request["pass"] + 1): carried}
         answer: Message = {"sent": {}, "kept": {}}
-        for at, own in sorted(found.items()):
-            sent = (*uploads.summed.items(), *uploads.gathered.items())
-            answer["sent"][at] = [
-                outgoing(own[source], spec, self._store.withheld) for source, spec in sent
-            ]
-            answer["kept"][at] = [
-                self._store.keep(clients[at], values.to_python(own[source], spec))
-                for source, spec in uploads.kept.items()
-            ]
+        for position, result in sorted(results.items()):
+            states = (values.to_python(result[kept.source], kept.spec) for kept in uploads.kept)
+            answer["sent"][position] = [sent.arrays(result[sent.source]) for sent in uploads.sent]
+            answer["kept"][position] = [self._store.keep(clients[position], s) for s in states]
         if uploads.masked:
-            answer["public_keys"] = self._hold(request["sum"], uploads, [*found.values()])
+            answer["public_keys"] = self._hold(request["sum"], uploads, [*results.values()])
         return answer
 
     def secure_step(self, request: Message) -> object:
@@ -114,40 +124,43 @@ class SiteWorker:
         steps = {"deal": masker.deal, "mask": masker.mask, "reveal": masker.reveal}
         return steps[request["step"]](request["given"])
 
-    def _hold(
-        self, name: str, uploads: Uploads, clients: list[dict[Placed, Value]]
-    ) -> masking.PublicKeys:
+    def _hold(self, name: str, uploads: Uploads, clients: list[ClientValues]) -> masking.PublicKeys:
         """Adds up this site's clients for a secure sum, and keeps the result until it is masked."""
         total = np.zeros(uploads.masked_size, np.uint64)
-        for own in clients:
-            flat = tensors.flatten(tuple(own[source] for source in uploads.masked))
-            total += np.concatenate([np.ravel(tensor).astype(np.uint64) for tensor in flat])
+        for result in clients:
+            arrays = (a for upload in uploads.masked for a in upload.arrays(result[upload.source]))
+            total += np.concatenate([np.ravel(array).astype(np.uint64) for array in arrays])
         self._masker = name, masking.Masker(self._site, masking.threshold_for(self._sites), total)
         return self._masker[1].public_keys
 
-    def _graph(self, request: Message) -> tuple[tff.FunctionType, list[Placed]]:
-        try:
-            computation = self._builder.build(request["computation"])
-        except naming.NoSuchName:
-            computation = None
-        if not isinstance(computation, tff.Computation):
-            raise Refusal("its fedweave has no such computation")
-        key, signature = wire.encode(request["computation"]), computation.type_signature
-        if key not in self._compiled:
-            self._compiled[key] = interpreter.compile_tree(computation.to_building_block())
-        nodes: list[Any] = build_graph(self._compiled[key], signature, request["arguments"])
+    def _graph(self, request: Message) -> list[Placed]:
+        """Builds the graph of the named computation, with the values that were broadcast."""
+        if (key := wire.encode(request["computation"])) not in self._compiled:
+            self._compiled[key] = self._compile(request["computation"])
+        function, signature = self._compiled[key]
+        nodes: list[Any] = build_graph(function, signature, request["arguments"])
         if layout_of(signature, nodes) != request["layout"]:
             raise Refusal("its fedweave builds another computation than the coordinator's")
         for index, value in request["broadcast"].items():
             nodes[index].value = _as_tensors(value)
-        return signature, nodes
+        return nodes
+
+    def _compile(self, name: registry.Name) -> tuple[interpreter.Expression, tff.FunctionType]:
+        with contextlib.suppress(registry.NoSuchName):
+            computation = registry.build_named(name, self._computations)
+            if isinstance(computation, tff.Computation):
+                tree = computation.to_building_block()
+                return interpreter.compile_tree(tree), computation.type_signature
+        raise Refusal("its fedweave has no such computation")
 
 
 def _serve_selections(
     work: passes.Pass, nodes: list[Placed], selected: dict[int, dict[tuple[int, ...], Value]]
 ) -> dict[int, list[tuple[int, ...]]]:
-    """Makes each `federated_select` look its keys up in `selected`. Returns, by node, the keys
-    that are not there, which it fills in as the clients run."""
+    """Makes each `federated_select` look its keys up in `selected`.
+
+    It returns a dict that fills up as the clients run: for each node, the keys that were not there.
+    """
     lacking: dict[int, list[tuple[int, ...]]] = {}
 
     def look_up(index: int) -> Callable[..., Value]:
