@@ -12,8 +12,7 @@ from keras_models.base.errors import InputError
 from keras_models.base.options import parse_options
 from keras_models.experts.budgets import UNLIMITED
 from keras_models.predictors import slim as slimming
-from keras_models.predictors.adapted import Adapted
-from keras_models.predictors.base import Parameters
+from keras_models.predictors.base import Parameters, with_fixed
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.predictors.single import SingleModel
 from keras_models.preprocessing.encoders import Encoder
@@ -27,7 +26,6 @@ from pipelines.loading.trained_model import TrainedModel, trained_model
 from pipelines.options.export import ExportOptions
 from pipelines.options.sites import FILE_OPTIONS
 from pipelines.reports.model_card import model_card
-from pipelines.runs.known_clients import load_known_clients
 from pipelines.runs.site_copy import run_at
 from tfx_artifacts.export import drift, keras_file, saved_model, tflite, writer
 from tfx_artifacts.export.signatures import Servable, places_of
@@ -108,8 +106,9 @@ def write_export(
         model, device = _for_device(model, encoder, slim)
     description = _describe(model, device, calibration)
     parameters = model.parameters
-    if known := None if slim else load_known_clients(run):
-        parameters = parameters._replace(fixed={**parameters.fixed, "known_clients": known})
+    for name, like in ({} if slim else model.predictor.optional_fixed).items():
+        if (stored := run.load_arrays(name, like)) is not None:
+            parameters = with_fixed(parameters, **{name: stored})
     predictor, model_id = model.predictor, description["model_id"]
     servable = (
         TextServable(encoder, predictor, parameters, model_id)
@@ -162,14 +161,13 @@ def _write_keras_file(model: TrainedModel, path: Path) -> Path:
 
 
 def _within_budget(model: TrainedModel, budget: int) -> TrainedModel:
-    predictor, fixed = model.predictor, model.parameters.fixed
-    routed = predictor.base if isinstance(predictor, Adapted) else predictor
+    routed = model.predictor.unadapted
     if not (isinstance(routed, RoutedExperts) and routed.bank.is_mixed):
         raise InputError(f"{model.run.path} has no experts of several sizes. Leave out --budget.")
     if budget < routed.least_budget:
         raise InputError(f"Too few experts fit. Pass --budget {routed.least_budget} or more.")
-    fixed = {**fixed, "budget": np.int64(min(budget, UNLIMITED))}
-    return dataclasses.replace(model, parameters=model.parameters._replace(fixed=fixed))
+    parameters = with_fixed(model.parameters, budget=np.int64(min(budget, UNLIMITED)))
+    return dataclasses.replace(model, parameters=parameters)
 
 
 def _for_device(

@@ -15,7 +15,7 @@ from pipelines.runs.run import Run
 from support import files, processes
 from support.serving import COLUMNS, serving
 from tfx_artifacts.export.saved_model import Export
-from tfx_artifacts.store import folders
+from tfx_artifacts.store import folders, upgrade
 
 SETS = sorted((processes.ROOT / "tests" / "stored").iterdir())
 MANIFESTS = {
@@ -75,21 +75,33 @@ def test_what_each_version_wrote_still_evaluates_resumes_and_predicts(stored, tm
     assert (resumed["rounds"], resumed["privacy"]["releases"]) == (3, 3 + 3)
 
 
-@pytest.mark.parametrize("name", ["routed", "adapted", "own_with_a_decoder"])
-def test_a_first_run_with_experts_or_adapt_predicts_as_it_did_and_resumes(name, tmp_path):
+@pytest.mark.parametrize("name", ["routed", "adapted"])
+def test_a_first_run_with_adapt_keeps_its_model_and_resumes(name, tmp_path, caplog):
     here = shutil.copytree(SETS[0], tmp_path / "copy")
-    model = pipelines.export(here / name, here / "again")
-    assert_same_predictions(predict_by_clinic(model, here), here / name / "predictions.csv")
-    assert pipelines.train(here / "data", here / name, resume=True, rounds=3)["rounds"] == 3
+    upgrade._warn_of_adapt.cache_clear()
+    model = pipelines.export(run := here / name, here / "again")
+    assert caplog.text.count("label mix in another way") == 1
+    alone = pipelines.predict(model, here / "rows.csv", here / "alone.csv", each_row=True)
+    assert_same_predictions(alone, run / "each_row.csv")
+
+    def second_class(file):
+        return np.array([float(row["probability_well"]) for row in files.read_csv(file)])
+
+    adapted, before = map(second_class, (predict_by_clinic(model, here), run / "predictions.csv"))
+    print(np.abs(adapted - before).max(), np.abs(adapted - before).mean(), np.abs(second_class(alone) - before).mean())
+    assert pipelines.train(here / "data", run, resume=True, rounds=3)["rounds"] == 3
 
 
 @pytest.mark.parametrize(
-    "name", ["one_sigmoid", "normalized", "nested", "with_a_decoder_and_three_classes"]
+    "name",
+    ["one_sigmoid", "normalized", "nested", "with_a_decoder", "with_a_decoder_and_three_classes"],
 )
 def test_a_users_model_in_a_first_run_predicts_as_it_did(name, tmp_path):
     here = shutil.copytree(SETS[0], tmp_path / "copy")
     model = pipelines.export(run := here / f"own_{name}", here / "again")
     assert_same_predictions(predict_by_clinic(model, here), run / "predictions.csv")
+    if name == "with_a_decoder":  # DDOME, whose experts' loss now counts
+        assert pipelines.train(here / "data", run, resume=True, rounds=3)["rounds"] == 3
 
 
 def test_a_softmax_that_the_first_release_applied_twice_is_applied_once(tmp_path, caplog):

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_models.adaptation.profiles import neutral_profile
 from keras_models.predictors.adapted import Adapted
-from keras_models.predictors.base import Parameters, Prediction, Route
+from keras_models.predictors.base import Parameters, Prediction, Route, with_fixed
 from keras_models.predictors.routed import RoutedExperts
 
 Tensors = dict[str, tf.Tensor]
@@ -93,8 +93,8 @@ def within_budget(
             f"budget must be at least {least} bytes.": budget >= least,
         }
         with tf.control_dependencies(assertions(conditions)):
-            fixed = {**parameters.fixed, "budget": budget[0]}
-        return route(parameters._replace(fixed=fixed), x)
+            limit = budget[0]
+        return route(with_fixed(parameters, budget=limit), x)
 
     return limited
 

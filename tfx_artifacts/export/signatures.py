@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_models.adaptation.calibration import calibrated
 from keras_models.base.errors import InputError
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Parameters, Prediction, Predictor
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.preprocessing.encoders import Encoder
-from keras_models.tasks.calibration import calibrated
 from tfx_artifacts.export.routes import (
     Routes,
     Tensors,
@@ -86,7 +86,7 @@ class Servable(StoredParameters):
         routes = Routes(predictor, model_id, class_means="class_means" in specs)
         add("route", routes.route)
         add("with_experts", with_outputs(routes.with_experts), *specs.values())
-        routed = predictor.base if isinstance(predictor, Adapted) else predictor
+        routed = predictor.unadapted
         if isinstance(routed, RoutedExperts) and routed.bank.is_mixed:
             budget = tf.TensorSpec([None], tf.int64, "budget")
             add("route_within_budget", within_budget(routed, routes.route), budget)

@@ -5,6 +5,8 @@ This is the only module that knows of earlier formats. To change a format, raise
 A function gets content of any earlier version, so it adds only what is missing.
 """
 
+import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -123,10 +125,20 @@ def _run(manifest: Content) -> Content:
             options = added | options
     manifest = {"plan": {}, "server_rows_from_clients": None, **_with_task_and_features(manifest)}
     predictor = _predictor(manifest["predictor"])
-    if options["adapt"] and manifest["task"]["kind"] == "classification":
+    adapts = options["adapt"] and manifest["task"]["kind"] == "classification"
+    if adapts and "adaptation" not in predictor:
         # At first `--adapt` fitted nothing, and always applied the client's label mix in full.
-        predictor = {"adaptation": {"label_mix": 1.0}, **predictor}
+        predictor = {**predictor, "adaptation": {"label_mix": 1.0}}
+        _warn_of_adapt()
     return _model_specs({**manifest, "options": options, "predictor": predictor})
+
+
+@functools.cache  # a command reads the manifest several times
+def _warn_of_adapt() -> None:
+    logging.getLogger("fedweave").warning(
+        "This run's --adapt is from a release that estimated a client's label mix in another way. "
+        "Its weights are unchanged, but its adapted predictions and scores may differ."
+    )
 
 
 def _predictor(spec: Content) -> Content:

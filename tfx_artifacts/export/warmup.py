@@ -1,2 +1,0 @@
-# FORWARD
-from tfx_artifacts.export.saved_model import warmup_requests as read  # FORWARD
