@@ -85,10 +85,12 @@ def test_a_first_run_with_adapt_keeps_its_model_and_resumes(name, tmp_path, capl
     assert_same_predictions(alone, run / "each_row.csv")
 
     def second_class(file):
-        return np.array([float(row["probability_well"]) for row in files.read_csv(file)])
+        rows = files.read_csv(file)
+        return np.array([abs((row["label"] == "ill") - float(row["probability"])) for row in rows])
 
     adapted, before = map(second_class, (predict_by_clinic(model, here), run / "predictions.csv"))
-    print(np.abs(adapted - before).max(), np.abs(adapted - before).mean(), np.abs(second_class(alone) - before).mean())
+    assert np.abs(adapted - before).max() < 0.06
+    assert np.abs(second_class(alone) - before).mean() > 0.12  # so it does adapt
     assert pipelines.train(here / "data", run, resume=True, rounds=3)["rounds"] == 3
 
 
