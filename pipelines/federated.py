@@ -73,14 +73,15 @@ def _evaluate(federation: Federation, run: Run, settings: EvaluateOptions) -> di
     server, ledger = workers.server_data_of(run, settings.cache_megabytes), run.ledger()
     clients = federation.clients(server, run.manifest["options"])
     with workers.serving(clients, run, settings.cache_megabytes):
-        evaluator, extras = evaluator_for(server, run.manifest["predictor"]), {}
+        secure_sum, extras = run.manifest["options"]["secure_sum"], {}
+        evaluator = evaluator_for(server, run.manifest["predictor"], secure_sum)
         if ledger and not settings.exact:
             evaluator = PrivateEvaluator(server, evaluator, run.path)
         if settings.target_accuracy is not None:
             history = run.last_checkpoint().history
             extras["target"] = cost_of_reaching(history, settings.target_accuracy)
         if settings.diagnostics:
-            extras["diagnostics"] = diagnose(run)
+            extras["diagnostics"] = diagnose(run, federation)
         summary = federation.completed(summarize(run, evaluator)) | extras
     if ledger and settings.exact:
         summary["privacy"]["exact"] = True

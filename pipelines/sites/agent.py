@@ -17,7 +17,6 @@ from typing import Any
 from keras_models.base import trust
 from keras_models.base.errors import InputError
 from keras_models.core.tensorflow_compat import repair_eager_mode
-from pipelines.clients.site_rows import Misfit, Schema, SiteFile
 from pipelines.data.options import partition_options
 from pipelines.data.spreadsheets import escape
 from pipelines.options.registry import load_method
@@ -25,10 +24,12 @@ from pipelines.options.sites import SitePolicy
 from pipelines.sites.kit import SITE_DATA
 from pipelines.sites.open_run import OpenRun
 from pipelines.sites.session import PROTOCOL
+from pipelines.sites.site_rows import Misfit, Schema, SiteFile
 from tff_algos import runtime
-from tff_algos.runtime.backends.sites import naming, wire
+from tff_algos.runtime.backend import Threads
+from tff_algos.runtime.backends.sites import wire
 from tff_algos.runtime.backends.sites.worker import Message, Refusal
-from tff_algos.runtime.backends.threads import Threads
+from tff_algos.runtime.registry import title_of
 from tfx_artifacts.store import folders
 
 MESSAGES = "messages.csv"
@@ -111,7 +112,7 @@ class Agent:
             kind, body, plan = request["kind"], request["body"], request["plan"]
             if plan and kind != "open" and plan not in self._runs:
                 raise wire.UnknownArray
-            about[:] = kind, naming.title_of(body["computation"]) if kind == "pass" else ""
+            about[:] = kind, title_of(body["computation"]) if kind == "pass" else ""
             with runtime.installed(self._runtime), trust.only(self._policy.trust):
                 return wire.encode({"answer": self._dispatch(kind, body, plan)})
         except wire.UnknownArray:

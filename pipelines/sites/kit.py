@@ -92,7 +92,7 @@ def agreed_dataset(
 ) -> Dataset:
     """Lets the sites agree on a dataset, which is stored under the coordinator's `folder`. A
     resumed run keeps the dataset that they agreed on before."""
-    from pipelines.federation.agreement import agree
+    from pipelines.sites.agreement import agree
     from pipelines.sites.session import Session
 
     if resumed and kit_folder_of(resumed) == folder.resolve():

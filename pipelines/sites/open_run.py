@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ import tensorflow as tf
 from keras_models.architectures.spec import ModelSpec
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
-from pipelines.clients.site_rows import SiteRows
 from pipelines.clients.state import State, save_state
 from pipelines.clients.store import ClientStore
 from pipelines.data.dataset import Dataset, Examples
@@ -24,13 +23,13 @@ from pipelines.runs.checkpoint import CLIENTS
 from pipelines.runs.client_states import ClientStates, Entry, state_file
 from pipelines.runs.run import Run
 from pipelines.sites.run_copy import RUNS, write_copy
+from pipelines.sites.site_rows import SiteRows
 from pipelines.training.config import RunConfig, parse_training_options
 from pipelines.training.initial_model import InitialModel
 from pipelines.training.setup import setting_for
-from tff_algos.analytics.evaluation import BINNED
 from tff_algos.runtime import ClientHandle
+from tff_algos.runtime.backend import Threads
 from tff_algos.runtime.backends.sites.worker import Message, Refusal, SiteWorker
-from tff_algos.runtime.backends.threads import Threads
 from tff_algos.templates.method import Method
 from tff_algos.templates.setting import Population
 from tfx_artifacts.store import arrays, folders
@@ -83,8 +82,6 @@ class SiteDataset(Dataset):
 class OpenRun:
     """Checks a coordinator's plan against the site's policy, and then serves as its `SiteStore`."""
 
-    withheld: Collection[str] = BINNED
-
     def __init__(
         self,
         site: str,
@@ -110,11 +107,9 @@ class OpenRun:
             cache_megabytes=_CACHE_MEGABYTES,
             cohort_size=len(self._dataset.parts),
         )
-        roots = {"method": lambda: self.method} if plan["method"] else {}
-        for build in roots.values():
-            build()  # now, so that no round waits for it
-        self.worker = SiteWorker(site, len(plan["dataset"]["sites"]), roots, self, threads)
-        what = "Training" if roots else "Answering queries for"
+        computations = self.method.computations() if plan["method"] else {}
+        self.worker = SiteWorker(site, len(plan["dataset"]["sites"]), computations, self, threads)
+        what = "Training" if computations else "Answering queries for"
         _log.info("%s %s, in the run %s.", what, plan["options"]["method"], plan["run"])
 
     @functools.cached_property

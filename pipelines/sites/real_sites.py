@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from keras_models.base.errors import InputError
+from keras_models.predictors.base import Predictor
 from pipelines.data.dataset import Dataset
 from pipelines.loading.server_data import ServerData
 from pipelines.options.sites import FILE_OPTIONS
@@ -88,20 +89,20 @@ class RealSites(Federation):
             session.ask_all("ping", None, self._plan)
         sites = _PlannedSites(session, self._plan, session.names, session.minimum)
         site_of = {number: client["site"] for number, client in enumerate(dataset.clients)}
-        roots = {"method": lambda: method} if method else {}
-        self._backends.append(SitesBackend(sites, site_of, roots, options["update_clip"]))
+        computations = method.computations() if method else {}
+        self._backends.append(SitesBackend(sites, site_of, computations, options["update_clip"]))
         return self._backends[-1]
 
     def manifest_entries(self) -> dict[str, Any]:
         return {"run_id": self._run_id}
 
     @contextlib.contextmanager
-    def training(self, run: Run) -> Iterator[None]:
+    def training(self, run: Run, predictor: Predictor) -> Iterator[None]:
         """Lets the rounds go on with `--min_sites`. Afterwards, sites get their copy of the run."""
         self._session.wait = Wait.FOR_PRESENT
         yield
         self._session.wait_for_absent()  # so that the final figures cover every site, if possible
-        if {"clients", "gates"} & run.manifest["predictor"].keys():  # only a site can export these
+        if predictor.has_client_models:  # only a site can export these
             self._session.ask_all("finished", contents_of(run), self._plan)
 
     def in_round(self) -> contextlib.AbstractContextManager[None]:

@@ -15,7 +15,7 @@ from keras_models.base.errors import InputError
 from tff_algos.runtime.backends.sites import wire
 from tff_algos.runtime.backends.sites.driver import Ask
 
-PROTOCOL = 2  # it goes up whenever a message changes its meaning
+PROTOCOL = 3  # it goes up whenever a message changes its meaning
 T = TypeVar("T")
 # A request with no answer is sent again after this long, and a large one later. The link itself
 # notices a lost connection, so the usual cause is a site that is still at work.
@@ -151,7 +151,8 @@ class Session:
         for name in sorted(running.keys() - {*results, *self.refusals, *self._absent}):
             _log.warning("The site %s has not answered in time. Going on without it.", name)
             self._absent[name] = self._submit(name, plan, "ping", None)
-        return results
+        # In the order of `tasks`, so that no figure depends on which site answered first.
+        return {name: results[name] for name in tasks if name in results}
 
     def ask_all(self, kind: str, body: Any, plan: Plan | None = None) -> dict[str, Any]:
         """Sends all sites the same request, and returns the answers that came in time."""

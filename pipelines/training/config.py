@@ -131,10 +131,7 @@ def _preset(method: type[Method], options: dict[str, Any]) -> Mapping[str, Any]:
 def _require_supported(parsed: ParsedOptions, task: Task, dataset: Dataset) -> None:
     """Raises if the method can't learn this task, or can't honour one of the options."""
     method, train, name = parsed.method_class, parsed.train, parsed.train.method
-    needs = getattr(method, "needs", {})  # TEMPORARY
-    if task.kind not in getattr(method, "tasks", [task.kind]):  # TEMPORARY
-        needs = {"has_classes": getattr(method, "task_limitation", "")}
-    for flag, reason in needs.items():
+    for flag, reason in method.needs.items():
         if not getattr(task, flag):
             raise InputError(f"{name} is not for {task.kind}: {reason}. Choose another --method.")
     if train.loss and not method.takes_loss:

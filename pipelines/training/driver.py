@@ -84,7 +84,7 @@ class Driver:
         state = run.load(checkpoint.state_file, self.method.initialize())
         self._saved_at = time.monotonic()
         with (
-            self._federation.training(run),
+            self._federation.training(run, self._evaluator.predictor),
             progress(str(options.method), checkpoint.round, last, str(options.metric)) as show,
             board(run, history) as log,
             runtime.Background() as background,

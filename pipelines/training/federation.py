@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
+from keras_models.predictors.base import Predictor
 from pipelines.clients.store import ClientStore
 from pipelines.data.dataset import Dataset
 from pipelines.loading.server_data import ServerData
@@ -60,8 +61,8 @@ class Federation(abc.ABC):
         """Returns what a new run's manifest must hold for its clients to recognise it later."""
         return {}
 
-    def training(self, run: Run) -> contextlib.AbstractContextManager[None]:
-        """Returns a context that encloses all of a run's remaining rounds."""
+    def training(self, run: Run, predictor: Predictor) -> contextlib.AbstractContextManager[None]:
+        """Returns a context that encloses all remaining rounds of a run with that predictor."""
         return contextlib.nullcontext()
 
     def in_round(self) -> contextlib.AbstractContextManager[None]:

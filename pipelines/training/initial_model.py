@@ -14,12 +14,12 @@ from keras_models.architectures.spec import ModelSpec
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
+from keras_models.predictor_registry import build_predictor
 from keras_models.predictors.base import Parameters
-from keras_models.predictors.registry import build_predictor
-from keras_models.predictors.single import SingleModel
+from keras_models.predictors.single import Prototypes, SingleModel
 from keras_models.tasks.registry import METRICS, stored_task
 from pipelines.clients.cache import byte_cache
-from pipelines.evaluation.protocols import SharedEvaluator
+from pipelines.evaluation.protocols import Evaluator
 from pipelines.loading.models import load_model, own_model, with_weights_of
 from pipelines.loading.server_data import ServerData
 from pipelines.loading.trained_model import TrainedModel, trained_model
@@ -100,8 +100,7 @@ def _build(
 def _earlier(path: str) -> TrainedModel:
     """Returns the model of the run that `--init` names."""
     run = Run(Path(path))
-    predictor = build_predictor({**run.manifest["predictor"], "adaptation": False})
-    if type(predictor) not in (SingleModel, dict):
+    if type(build_predictor(run.manifest["predictor"]).unadapted) not in (SingleModel, Prototypes):
         raise InputError(
             f"--init needs a run with one model, and {path} is of "
             f"{run.manifest['options']['method']}. Pass one such as fedavg's, or a .keras file."
@@ -155,7 +154,7 @@ def _best_stage(
     strategy: tf.distribute.Strategy | None,
 ) -> Weights:
     """Pretrains, and returns the weights that score best on the server's validation rows."""
-    evaluator = SharedEvaluator(server, SingleModel(network, adapt=False))
+    evaluator = Evaluator(server, SingleModel(network, adapt=False))
     parts = server.parts("validation")
     fixed = {"label_mix": np.full(network.classes, 1 / network.classes, np.float32)}
     x, y = server.rows("pretrain")

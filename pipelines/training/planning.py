@@ -6,7 +6,7 @@ import numpy as np
 import tree
 
 from keras_models.predictors.base import Parameters
-from pipelines.evaluation.protocols import SharedEvaluator, evaluator_for
+from pipelines.evaluation.protocols import evaluator_for
 from pipelines.loading.server_data import ServerData
 from pipelines.runs.checkpoint import Row, Snapshot
 from pipelines.training import health
@@ -38,7 +38,7 @@ def _run_trial(
     method = config.method_class(setting, config.method_options)
     description, history, mean = method.describe_model(), list[Row]([{}]), None
     with runtime.serving(federation.clients(server, config.flat(), method), None):
-        evaluator = evaluator_for(server, description.predictor)
+        evaluator = evaluator_for(server, description.predictor, config.train.secure_sum)
         driver = Driver(federation, method, evaluator, config.train)
         for state, row in driver.rounds(method.initialize(), 1, rounds):
             history.append(row)
@@ -48,7 +48,7 @@ def _run_trial(
         snapshot = Snapshot(Parameters(mean, description.fixed), NO_STATES)
         by_client = (evaluator.validate(snapshot) or {}).get("clients", {})
         left_out = [n for n in config.population.ids if n not in setting.population.ids]
-        if left_out and isinstance(evaluator, SharedEvaluator):
+        if left_out and evaluator.predictor.has_shared_model:
             by_client |= evaluator.on_training_rows(snapshot, left_out)["clients"]
     scores = {client: figures[setting.metric] for client, figures in by_client.items()}
     scores = {client: score for client, score in scores.items() if score is not None}

@@ -108,12 +108,3 @@ def _stored_starts(run: Run) -> dict[str, InitialModel]:
     like = {name: Network(spec.build()).weight_spec for name, spec in specs.items()}
     weights = run.load(run.start_file, like)
     return {name: InitialModel(spec, weights[name]) for name, spec in specs.items()}
-
-
-def set_up(config: RunConfig, run: Run | None, path: Path) -> Any:  # TEMPORARY
-    from pipelines.training.federation import SimulatedFederation
-
-    federation = SimulatedFederation(config.dataset)
-    federation._run_folder, federation._cache_megabytes, federation._stores = path, 1024, {}
-    server, method = stored_method(config, run) if run else new_method(config, federation)
-    return server, method, federation.clients(server, config.flat(), method)

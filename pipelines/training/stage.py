@@ -40,13 +40,10 @@ def train_and_evaluate(
 
 @contextlib.contextmanager
 def trained(
-    federation: Federation | Dataset, path: Path, resume: bool, options: dict[str, Any]
+    federation: Federation, path: Path, resume: bool, options: dict[str, Any]
 ) -> Iterator[tuple[Run, Evaluator]]:
     """Trains the run at `path` to its end, and yields it with its evaluator. Inside the `with`
     block the run is still locked, and its clients can still be reached."""
-    if isinstance(federation, Dataset):  # TEMPORARY
-        federation = __getattr__("open_federation")(federation.path)
-    assert isinstance(federation, Federation)  # TEMPORARY
     run = _existing_run(path, resume)
     with contextlib.ExitStack() as stack:
         # A new run replaces an empty folder, whose lock keeps other processes out until then.
@@ -61,7 +58,7 @@ def trained(
         clients = federation.clients(server, config.flat(), method)
         stack.enter_context(runtime.serving(clients, None))  # Ray's workers have no run to open yet
         predictor = run.manifest["predictor"] if run else _predictor_spec(config, method)
-        evaluator = evaluator_for(server, predictor)
+        evaluator = evaluator_for(server, predictor, config.train.secure_sum)
         if config.train.private:
             evaluator = PrivateEvaluator(server, evaluator, path)
         driver = Driver(federation, method, evaluator, config.train, server.encoder.weights)
@@ -181,11 +178,3 @@ def _announce(config: RunConfig, method: Method, federation: Federation) -> None
     _log.info("Training %s on %s.", title, ", ".join(federation.dataset.sites) or place)
     if config.train.secure_sum and federation.is_simulated:
         _log.info("A simulation does the arithmetic of a secure sum, but masks nothing.")
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY
-    import importlib
-
-    if name not in ("train", "evaluate", "open_federation"):
-        raise AttributeError(name)
-    return getattr(importlib.import_module("pipelines.federated"), name)

@@ -27,8 +27,10 @@ def test_two_sites_train_through_a_killed_coordinator_and_bless(two_sites, tmp_p
 
         started = {"coordinator": start("coordinator", "coordinator", kit)}
         for site, rows in two_sites.items():
-            given = files.write_csv(tmp_path / f"{site}.csv", rows), "--state", tmp_path / site
-            started[site] = start(site, "site", kits / "sites" / site, *given, "--label", "outcome")
+            arguments = files.write_csv(tmp_path / f"{site}.csv", rows), "--state", tmp_path / site
+            started[site] = start(
+                site, "site", kits / "sites" / site, *arguments, "--label", "outcome"
+            )
 
         def restart_the_coordinator(sites, run):
             committed(sites, run)
@@ -40,7 +42,7 @@ def test_two_sites_train_through_a_killed_coordinator_and_bless(two_sites, tmp_p
         monkeypatch.setattr(RealSites, "committed", restart_the_coordinator)
         real = pipelines.train(kit, run, **OPTIONS)
         with (tmp_path / "a" / "messages.csv").open() as file:
-            sent = [row for row in csv.DictReader(file) if row["subject"].startswith("method")]
+            sent = [row for row in csv.DictReader(file) if row["subject"] == "round"]
         verdict = pipelines.bless(pipelines.export(run, tmp_path / "model"), kit)
 
         strangers = pipelines.provision(tmp_path / "strangers", sites="a", port=port)
@@ -51,7 +53,7 @@ def test_two_sites_train_through_a_killed_coordinator_and_bless(two_sites, tmp_p
         with pytest.raises(pipelines.InputError, match="b can't take part: it is revoked"):
             pipelines.evaluate(run)
 
-    rows = [[site, *row] for site, own in two_sites.items() for row in own[1:]]
+    rows = [[site, *row] for site, table in two_sites.items() for row in table[1:]]
     pooled = files.write_csv(tmp_path / "all.csv", [files.HEADER, *rows])
     reading = {"label": "outcome", "client_column": "clinic"}
     twin = simulated_twin(Run(run).dataset(), pooled, tmp_path / "twin", **reading)

@@ -35,6 +35,13 @@ def test_sites_that_were_not_asked_do_not_count_towards_the_minimum():
         assert sorted(session.gather({"a": ping, "b": ping})) == ["a", "b"]
 
 
+def test_answers_are_in_the_order_of_the_sites_however_they_arrive():
+    link = Link({"b"})
+    with contextlib.closing(Session(link, ["a", "b"], 2, 1)) as session:
+        threading.Timer(0.2, link.present.add, "a").start()
+        assert [*session.ask_all("ping", None)] == ["a", "b"]
+
+
 def test_a_slow_site_is_sent_a_request_again_only_until_its_pace_is_known(monkeypatch):
     clock, sent = types.SimpleNamespace(now=0, monotonic=lambda: clock.now), []
     monkeypatch.setattr("pipelines.sites.session.time", clock)
