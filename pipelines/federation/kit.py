@@ -1,2 +1,0 @@
-# FORWARD
-from pipelines.sites.kit import refuse_all_kits as refuse_all_kits  # FORWARD  # noqa

@@ -1,2 +1,0 @@
-# FORWARD
-from pipelines.sites.session import Session as Session  # FORWARD  # noqa
