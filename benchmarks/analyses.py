@@ -129,8 +129,9 @@ def _count_unfamiliar(model: Any, dataset: Dataset) -> None:
     for rows in (20, 100, 1000):
         cells = []
         for group in images:
-            routes = (model.signatures["route"](inputs=x[:rows]) for x in group)
-            cells.append(f"{sum(not np.any(route['scores']) for route in routes)} of {len(group)}")
+            answers = (model.signatures["is_familiar"](inputs=x[:rows]) for x in group)
+            unfamiliar = sum(not answer["familiar"][0] for answer in answers)
+            cells.append(f"{unfamiliar} of {len(group)}")
         row(rows, *cells)
 
 
