@@ -10,13 +10,21 @@ from typing import Any
 from keras_models.base.errors import InputError
 from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import Dataset
-from pipelines.experiments import default_study, fairness, trials
+from pipelines.experiments import default_study, sweep
 from pipelines.experiments.repeats import Plan, Repeat, plan_repeats
 from pipelines.experiments.results import Results, Summary
-from pipelines.experiments.variants import Over, Variant, read_variants
+from pipelines.experiments.variants import (
+    Over,
+    Variant,
+    on_one_budget,
+    read_variants,
+    what_differs,
+    with_one_model,
+    with_tuning,
+)
 from pipelines.experiments.verdict import is_personal, verdict
 from pipelines.options.commands import CompareOptions
-from pipelines.reports.comparison_files import write_comparison_files
+from pipelines.reports.text.comparison import write_comparison_files
 from pipelines.runs.run import Run
 from pipelines.sites.kit import open_dataset
 from pipelines.training.config import parse_training_options
@@ -63,9 +71,9 @@ def compare(
     metric = task.resolve_metric(shared.metric)
     has_grids = any(compared[0].grid)
     rates = 0 if has_grids else settings.budget or default_study.RATES * is_default
-    compared = fairness.on_one_budget(fairness.with_one_model(compared, dataset), settings.budget)
+    compared = on_one_budget(with_one_model(compared, dataset), settings.budget)
 
-    with trials.open_trials(folder, "comparison"):
+    with sweep.open_trials(folder, "comparison"):
         plan = plan_repeats(
             dataset,
             settings,
@@ -76,13 +84,12 @@ def compare(
         )
         first = plan.repeats[0].dataset
         compared = [
-            fairness.with_tuning(variant, first, stop_early=stop_early, rates=rates)
-            for variant in compared
+            with_tuning(variant, first, stop_early=stop_early, rates=rates) for variant in compared
         ]
         study = _Study(folder, compared, plan, metric, None if has_grids else trial_rounds)
         study.run(drop_hopeless=is_default)
         content = {"task": task.kind, **study.findings(str(settings.use)), "skipped": skipped}
-        comparison = trials.write_result(folder, "comparison", content)
+        comparison = sweep.write_result(folder, "comparison", content)
         write_comparison_files(folder, comparison)
         return comparison
 
@@ -128,7 +135,7 @@ class _Study:
         for number, repeat in enumerate(self._plan.repeats):
             dataset = repeat.dataset  # an error here is not a variant's failure
             for name in [*running]:
-                with trials.catching_failure() as outcome:
+                with sweep.catching_failure() as outcome:
                     running[name].append(self._run_once(name, repeat, dataset, outcome))
                 self._outcomes[name].append(outcome)
                 if "failure" in outcome:
@@ -156,13 +163,13 @@ class _Study:
             if self._trial_rounds:
                 options = default_study.shortened(options, self._trial_rounds)
             title, fit_adapt = f"{name}, setting", not self._trial_rounds
-            outcome["trials"] = trials.try_each(
+            outcome["trials"] = sweep.try_each(
                 self._folder, dataset, options, variant.grid, title, fit_adapt=fit_adapt
             )
-            outcome["chosen"] = trials.best_of(outcome["trials"], self._results.metric)["settings"]
+            outcome["chosen"] = sweep.best_of(outcome["trials"], self._results.metric)["settings"]
         options, heading = variant.options | outcome.get("chosen", {}), f"{name}, {repeat.name}"
         summaries = [
-            trials.tested(self._folder, dataset, {**options, "seed": seed + shift}, heading)
+            sweep.tested(self._folder, dataset, {**options, "seed": seed + shift}, heading)
             for seed in repeat.seeds
         ]
         outcome["runs"] = [summary["run"] for summary in summaries]
@@ -189,7 +196,7 @@ class _Study:
             "repeats": [repeat.name for repeat in plan.repeats],
             "same_clients": plan.same_clients,
             "settings_tried": max(map(len, grids)) if tuned else 0,
-            "differs": fairness.what_differs(stored_options, tuned),
+            "differs": what_differs(stored_options, tuned),
             "server_examples": manifests[recommended]["server_examples"],
             "private": bool(results.first(recommended).get("privacy")),
             "protocols": results.standings(),

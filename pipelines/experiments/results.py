@@ -1,38 +1,37 @@
-"""Turns the summaries of a comparison's runs into means, paired differences and rankings."""
+"""Turns the summaries of a comparison's runs into rankings, with 95% intervals."""
 
 import collections
 import dataclasses
 import itertools
+import math
 import statistics
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
+
+from scipy.special import stdtrit
 
 from keras_models.tasks.metrics import counted_clients, worst_tenth
 from keras_models.tasks.registry import METRICS
-from pipelines.evaluation.scores import Scores, mean
-from pipelines.experiments.intervals import Estimate, Figures, over_clients, paired
+from pipelines.evaluation.scores import Scores
+from pipelines.evaluation.scores import mean as mean_scores
 from pipelines.options.registry import POOLED
 
 Summary = dict[str, Any]
 Row = dict[str, Any]
 VALIDATION = "validation"  # accepted wherever the name of a protocol is
 _COSTS = ("rounds", "bytes_down", "bytes_up", "seconds")
+Figures = Sequence[Mapping[Hashable, float]]  # for each repeat, each client's score
+Estimate = dict[str, Any]  # the `mean`, its standard `error`, and its `interval`
 
 
 @dataclasses.dataclass
 class Results:
-    """The runs of a comparison so far.
+    """The runs of a comparison so far."""
 
-    Attributes:
-        summaries: The runs' summaries, by variant, repeat and seed.
-        metric: The metric that ranks the variants.
-        overlaps: By protocol, the `overlap` of `over_clients`.
-        same_clients: Whether an id means the same client in every repeat.
-    """
-
-    summaries: dict[str, list[list[Summary]]]
+    summaries: dict[str, list[list[Summary]]]  # by variant, repeat and seed
     metric: str
-    overlaps: dict[str, float] = dataclasses.field(default_factory=dict)
-    same_clients: bool = True
+    overlaps: dict[str, float] = dataclasses.field(default_factory=dict)  # see `over_clients`
+    same_clients: bool = True  # whether an id means the same client in every repeat
 
     def runs(self, name: str) -> list[Summary]:
         return [run for repeat in self.summaries[name] for run in repeat]
@@ -58,7 +57,7 @@ class Results:
             return {} if scores.get(self.metric) is None else {None: scores[self.metric]}
 
         return [
-            mean([by_client(scores_of(run, protocol)) for run in repeat])
+            mean_scores([by_client(scores_of(run, protocol)) for run in repeat])
             for repeat in self.summaries[name]
         ]
 
@@ -97,7 +96,10 @@ class Results:
         if all(len(scores) == 1 for scores in figures):  # as where each repeat leaves a client out
             clients = {client for scores in figures for client in scores}
             figures = [
-                {client: mean([scores.get(client) for scores in figures]) for client in clients}
+                {
+                    client: mean_scores([scores.get(client) for scores in figures])
+                    for client in clients
+                }
             ]
         worst = [
             worst_tenth(scores.values(), self.metric) for scores in figures if None not in scores
@@ -106,7 +108,7 @@ class Results:
             "name": name,
             "method": runs[0]["method"],
             **self.estimate(name, protocol),
-            "worst_tenth": mean(worst),
+            "worst_tenth": mean_scores(worst),
             **{cost: statistics.fmean(run[cost] for run in runs) for cost in _COSTS},
             "clients": _by_client(runs if self.same_clients else runs[:1], protocol),
         }
@@ -127,7 +129,7 @@ def _by_client(runs: list[Summary], protocol: str) -> dict[str, Row]:
         flags = [row["flagged"] for row in rows if "flagged" in row]
         keys = (*METRICS, "examples", "rarest_class", "intervals")
         return {
-            **{key: mean([row.get(key) for row in rows]) for key in keys if key in rows[0]},
+            **{key: mean_scores([row.get(key) for row in rows]) for key in keys if key in rows[0]},
             **({"flagged": flags[0]} if 2 * len(flags) >= len(rows) else {}),
             "runs": len(rows),
         }
@@ -140,3 +142,49 @@ def _winner(rows: list[Row], differences: list[Row]) -> str | None:
     names = [row["name"] for row in rows if row["method"] != POOLED]
     leads = [pair for pair in differences if pair["ahead"] in names[:1] and pair["behind"] in names]
     return names[0] if leads and all(pair["clear"] for pair in leads) else None
+
+
+def over_clients(
+    figures: Figures,
+    bounds: tuple[float, float] = (-math.inf, math.inf),
+    overlap: float | None = None,
+) -> Estimate:
+    """Averages over clients, and then over repeats.
+
+    The variance is the sum of that between repeats and that between clients, so that more repeats
+    on the same clients can't shrink it to nothing. One repeat gives an `error` but no `interval`.
+    An `overlap` is the ratio of scored rows to training rows in splits that share rows. Nadeau
+    and Bengio's (2003) correction for those then replaces the variance between clients.
+    """
+    means = [statistics.fmean(scores.values()) for scores in figures]
+    mean, count = statistics.fmean(means), len(means)
+    # Each term is a part of the mean's variance, with its degrees of freedom.
+    terms = [_between_clients(figures, means)] if overlap is None or count == 1 else []
+    if count > 1:
+        terms.append((statistics.variance(means) * (1 / count + (overlap or 0)), count - 1))
+    variance = sum(part for part, _ in terms)
+    interval = None
+    if count > 1:
+        # Welch and Satterthwaite's degrees of freedom
+        freedom = 1 / (sum((part / variance) ** 2 / df for part, df in terms if part) or 1)
+        half = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
+        interval = [max(mean - half, bounds[0]), min(mean + half, bounds[1])]
+    return {"mean": mean, "error": math.sqrt(variance), "interval": interval}
+
+
+def paired(first: Figures, second: Figures) -> Figures:
+    """Returns the first's scores minus the second's, for the clients that both have."""
+    repeats = zip(first, second, strict=True)
+    differences = ({name: a[name] - b[name] for name in a if name in b} for a, b in repeats)
+    return [*filter(None, differences)]
+
+
+def _between_clients(figures: Figures, means: Sequence[float]) -> tuple[float, int]:
+    """Returns the cluster-robust variance, in which a client of several repeats counts once."""
+    deviations: dict[Hashable, float] = collections.defaultdict(float)
+    for scores, mean in zip(figures, means, strict=True):
+        scale = math.sqrt(len(scores) * (len(scores) - 1)) * len(figures)
+        for client, score in scores.items() if scale else ():
+            deviations[client] += (score - mean) / scale
+    freedom = min(len(deviations) - 1, sum(len(scores) - 1 for scores in figures))
+    return sum(deviation**2 for deviation in deviations.values()), freedom

@@ -1,19 +1,37 @@
-"""`sweep`: one method under several settings, judged on validation data alone."""
+"""`sweep`, and the folder of runs that it and `compare` fill.
 
+A run is named after a hash of its dataset, its options and the files that those name. So no run is
+trained twice, and none is reused after one of its inputs has changed.
+"""
+
+import contextlib
+import json
+import logging
+from collections.abc import Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.registry import stored_task
+from keras_models.tasks.registry import METRICS, stored_task
+from pipelines.clients.store import sharing_rows
+from pipelines.data.dataset import Dataset
 from pipelines.data.spreadsheets import write_csv
-from pipelines.experiments.trials import best_of, open_trials, try_each, write_result
-from pipelines.experiments.variants import Over, grid_of, read_over
+from pipelines.evaluation.summary import totals
+from pipelines.experiments.variants import Over, Settings, grid_of, has_validation_rows, read_over
+from pipelines.federated import open_federation
+from pipelines.options import named_files
+from pipelines.options.training import NO_EFFECT
+from pipelines.reports.text.figures import describe_options
+from pipelines.runs.run import Run
 from pipelines.sites.kit import open_dataset
-from pipelines.training.config import parse_training_options
+from pipelines.training import stage
+from pipelines.training.config import RunConfig, parse_training_options
 from tfx_artifacts.store import folders
 
 _COLUMNS = ("validation", "bytes_down", "bytes_up", "seconds", "run", "failure")
+Trial = dict[str, Any]  # its `settings`, and either a `failure` or a `validation` score and costs
+_log = logging.getLogger("fedweave")
 
 
 def sweep(
@@ -42,3 +60,116 @@ def sweep(
             write_csv(draft, [*choices, *_COLUMNS], rows)
         content = {"method": options["method"], "metric": metric, "trials": trials}
         return write_result(folder, "sweep", {**content, "best": best_of(trials, metric)})
+
+
+@contextlib.contextmanager
+def open_trials(folder: Path, kind: str) -> Iterator[None]:
+    """Locks `folder`, or creates it. A new one is removed again if no run came of it."""
+    with folders.locked_output_dir(folder, kind, {}, "--out"), sharing_rows():
+        yield
+
+
+def try_each(
+    folder: Path,
+    dataset: Dataset,
+    options: Settings,
+    grid: list[Settings],
+    title: str = "Setting",
+    *,
+    fit_adapt: bool = True,
+) -> list[Trial]:
+    """Trains each setting of `grid`, and scores it on validation data. It reads no test row.
+
+    Without `fit_adapt`, the scores ignore `--adapt`, which saves the time of fitting it.
+    """
+    trials = []
+    for number, settings in enumerate(grid, 1):
+        heading = f"{title} {number} of {len(grid)}: {describe_options(settings)}"
+        with catching_failure() as outcome:
+            outcome |= _validated(folder, dataset, options | settings, heading, fit_adapt)
+        trials.append({"settings": settings, **outcome})
+    if all("failure" in trial for trial in trials):
+        raise InputError(trials[0]["failure"])
+    return trials
+
+
+def best_of(trials: list[Trial], metric: str) -> Trial:
+    """Returns the trial with the best validation score. Less traffic breaks a tie."""
+
+    def rank(trial: Trial) -> tuple[float, int]:
+        return METRICS[metric].sign * trial["validation"], -trial["bytes_down"] - trial["bytes_up"]
+
+    return max((trial for trial in trials if "failure" not in trial), key=rank)
+
+
+def tested(folder: Path, dataset: Dataset, options: Settings, heading: str) -> dict[str, Any]:
+    """Trains and evaluates a run. Returns its summary, with its path in `folder` as `run`."""
+    name = _run_name(dataset, RunConfig.of(dataset, options))
+    if not (folder / name / "summary.json").exists():
+        _log.info("%s", heading)
+        stage.train_and_evaluate(open_federation(dataset.path), folder / name, True, options)
+    return {**folders.read_result(folder / name / "summary.json"), "run": name}
+
+
+def _validated(
+    folder: Path, dataset: Dataset, options: Settings, heading: str, fit_adapt: bool
+) -> dict[str, Any]:
+    options = {**options, "test_by_round": False}
+    config = RunConfig.of(dataset, options)
+    if not has_validation_rows(dataset, config):
+        raise InputError(
+            f"{config.train.method} has no validation rows in {dataset.path}. Partition with "
+            "--validation_share 0.1, so that each training client sets some aside."
+        )
+    name, metric, adapted = _run_name(dataset, config), str(config.train.metric), None
+    # --adapt is fitted after the rounds, so the scores in a run's history do not include it.
+    path, fit_adapt = folder / name, fit_adapt and config.local.adapt
+    if fit_adapt or not _is_finished(path):
+        _log.info("%s", heading)
+        with stage.trained(open_federation(dataset.path), path, True, options) as (run, evaluator):
+            if fit_adapt:
+                kept = run.snapshot(run.kept_checkpoint(), evaluator.parameter_spec)
+                adapted = evaluator.validate(evaluator.adapted(run, kept)[0])
+    run = Run(path)
+    history = run.last_checkpoint().history
+    kept_row = history[run.kept_checkpoint().round]
+    score = adapted[metric] if adapted else kept_row.get(f"validation_{metric}")
+    if score is None:
+        raise InputError(f"The validation rows give no {metric}. Choose another --metric.")
+    return {"validation": score, **totals(history), "run": name}
+
+
+def _run_name(dataset: Dataset, config: RunConfig) -> str:
+    options = {name: value for name, value in config.flat().items() if name not in NO_EFFECT}
+    inputs = [dataset.manifest["fingerprint"], options, *named_files.checksums(options)]
+    method = "".join(filter(str.isalnum, str(config.train.method)))
+    return f"runs/{method}-seed{config.train.seed}-{folders.sha256_of_json(inputs)[:10]}"
+
+
+def _is_finished(path: Path) -> bool:
+    if folders.kind_of(path) != "run":
+        return False
+    run = Run(path)
+    return run.is_finished(run.last_checkpoint().history)
+
+
+@contextlib.contextmanager
+def catching_failure() -> Iterator[dict[str, Any]]:
+    """Yields a dict to fill. An error in the block is stored there as `failure`, and not raised."""
+    outcome: dict[str, Any] = {}
+    try:
+        yield outcome
+    except OSError:  # such as a full disk, which the next run would meet too
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        expected = isinstance(error, InputError)
+        outcome["failure"] = reason if expected else f"{type(error).__name__}: {reason}"
+
+
+def write_result(folder: Path, kind: str, content: dict[str, Any]) -> dict[str, Any]:
+    """Writes `sweep.json` or `comparison.json`, and returns what the file holds."""
+    result = json.loads(json.dumps(folders.versioned(kind, content), default=str))
+    with folders.new_file(folder / f"{kind}.json") as draft:
+        folders.write_json(draft, result)
+    return folders.read_result(folder / f"{kind}.json")

@@ -8,8 +8,8 @@ from keras_models.base.errors import InputError
 from pipelines.data import storage
 from pipelines.data.dataset import Dataset
 from pipelines.reports.label_mixes import label_skew
+from pipelines.reports.text.commands import show_export
 from pipelines.reports.text.dataset import show_dataset
-from pipelines.reports.text.export import show_export
 from pipelines.reports.text.run import show_run
 from pipelines.runs.run import Run
 from tfx_artifacts.export import saved_model

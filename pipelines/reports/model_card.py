@@ -11,11 +11,16 @@ from pipelines.data.dataset import Dataset
 from pipelines.options.training import RuntimeOptions
 from pipelines.reports.document.markup import to_markdown
 from pipelines.reports.document.model import Block, Bullet, Document, Section, Table
-from pipelines.reports.text import adaptation as adaptation_text
-from pipelines.reports.text import privacy as privacy_text
-from pipelines.reports.text.export import describe_calibration, kind_of_feature
+from pipelines.reports.text.commands import describe_calibration, kind_of_feature
 from pipelines.reports.text.figures import capital, counted
-from pipelines.reports.text.run import trivial_score
+from pipelines.reports.text.run import (
+    PRIVACY_NOT_COVERED,
+    describe_adaptation,
+    privacy_estimate,
+    privacy_guarantee,
+    privacy_mechanism,
+    trivial_score,
+)
 
 Manifest = dict[str, Any]
 _PROTOCOLS = {
@@ -107,7 +112,7 @@ def _figures(export: Manifest, summary: dict[str, Any] | None) -> Iterator[Block
     ]
     yield Table(["protocol", "scored on", *metrics, task.trivial_title, "worst_tenth"], rows)
     if export["privacy"]:
-        yield privacy_text.estimate(export["privacy"], summary)
+        yield privacy_estimate(export["privacy"], summary)
     yield from _by_output(protocols[summary["protocol"]] or {}, summary["protocol"])
 
 
@@ -127,8 +132,8 @@ def _by_output(scores: dict[str, Any], protocol: str) -> Iterator[Table]:
 
 def _privacy(export: Manifest, run: Manifest, dataset: Dataset | None) -> Iterator[str]:
     if privacy := export["privacy"]:
-        yield f"{privacy_text.guarantee(privacy)} {privacy_text.mechanism(privacy)}"
-        yield privacy_text.NOT_COVERED
+        yield f"{privacy_guarantee(privacy)} {privacy_mechanism(privacy)}"
+        yield PRIVACY_NOT_COVERED
         if run["server_rows_from_clients"] or (dataset and dataset.server_rows_from_clients):
             yield "The server's rows were taken from the clients. ε does not cover those rows."
         if export["client"] is not None or export["slim"]:
@@ -146,7 +151,7 @@ def _limits(export: Manifest) -> Iterator[str]:
     yield "Figures of different protocols can't be compared."
     calibration = export["calibration"] or {}
     if adaptation := export["adaptation"]:
-        yield from adaptation_text.sentences(adaptation)
+        yield from describe_adaptation(adaptation)
     elif stored_task(export).activation and not calibration.get("temperature"):
         yield "Probabilities are not calibrated."
     if calibration:

@@ -7,15 +7,12 @@ from pathlib import Path
 import matplotlib
 
 from keras_models.base.errors import InputError
-from pipelines.reports.charts import runs as charts
-from pipelines.reports.charts.canvas import STYLE
-from pipelines.reports.charts.differences import paired_differences
+from pipelines.reports.charts import general as charts
 from pipelines.reports.charts.methods import method_charts
+from pipelines.reports.document.markup import to_html
 from pipelines.reports.document.model import Document, Section
-from pipelines.reports.document.web_page import to_html
-from pipelines.reports.text.clients import CLIENTS_ON_A_PAGE
 from pipelines.reports.text.comparison import by_client_and_method, comparison_document
-from pipelines.reports.text.figures import describe_options
+from pipelines.reports.text.figures import CLIENTS_ON_A_PAGE, describe_options
 from pipelines.reports.text.run import run_document
 from tfx_artifacts.store import folders
 
@@ -34,7 +31,7 @@ def report(folder: str | PathLike[str]) -> Path:
     path = Path(folder)
     if (kind := folders.kind_of(path)) not in ("run", "comparison"):
         raise InputError(f"{path} is no run or comparison. Pass what train or compare wrote.")
-    with matplotlib.rc_context(STYLE):
+    with matplotlib.rc_context(charts.STYLE):
         document = _run_page(path) if kind == "run" else _comparison_page(path)
         page = to_html(document._replace(title=f"{document.title} {path.resolve().name}"))
     with folders.new_file(path / "report.html") as draft:
@@ -65,7 +62,9 @@ def _comparison_page(path: Path) -> Document:
         if name not in comparison["dropped"]
     }
     document = comparison_document(comparison, CLIENTS_ON_A_PAGE)
-    document.sections.insert(0, Section("Paired differences", [*paired_differences(comparison)]))
+    document.sections.insert(
+        0, Section("Paired differences", [*charts.paired_differences(comparison)])
+    )
     document.sections.extend(by_client_and_method(comparison, _CLIENTS_BY_METHOD))
     document.sections.extend(_charts(groups))
     return document

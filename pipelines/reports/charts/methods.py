@@ -5,8 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from pipelines.reports.charts.canvas import add_legend, heat_map, new_axes, short
-from pipelines.reports.charts.runs import FinishedRun
+from pipelines.reports.charts.general import FinishedRun, add_legend, heat_map, new_axes, short
 from pipelines.reports.document.model import Picture
 
 _MAX_CLIENTS, _MAX_NAMES, _WINDOWS = 200, 30, 25

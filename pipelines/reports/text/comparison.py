@@ -1,35 +1,48 @@
-"""The report of a comparison, made from `comparison.json`, and the printout of a sweep."""
+"""The report and the CSV files of a comparison, and the printout of a sweep."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from rich.filesize import decimal
 
 from keras_models.base.options import option_value
 from keras_models.tasks.registry import METRICS
+from pipelines.data.spreadsheets import write_csv
 from pipelines.options.registry import ALONE, POOLED
+from pipelines.reports.document.markup import to_latex, to_markdown
 from pipelines.reports.document.model import Answer, Block, Bullet, Code, Document, Section, Table
 from pipelines.reports.document.terminal import print_document, say, table
-from pipelines.reports.text import clients as client_text
 from pipelines.reports.text.figures import (
+    CLIENTS_IN_A_TERMINAL,
+    CLIENTS_ON_A_PAGE,
     PROTOCOLS,
     capital,
+    client_notes,
+    client_table,
     counted,
     describe_options,
     full_title,
     gap,
     number,
+    score_cell,
     span,
+    worst_client,
+    worst_first,
 )
+from tfx_artifacts.store import folders
 
 Comparison = dict[str, Any]
 _USES = {"new_clients": "new clients", "trained_clients": "the clients that trained"}
 _BETTER = {"federated": "federating is better", "alone": "alone is better"}
+_METHOD_COLUMNS = "metric name method mean low high worst_tenth rounds bytes_down bytes_up seconds"
+_DIFFERENCE_COLUMNS = "metric ahead behind mean low high clear"
+_CLIENT_COLUMNS = "name client runs examples rarest_class metric value low high flagged"
 
 
 def show_comparison(comparison: Comparison) -> None:
-    print_document(comparison_document(comparison, client_text.CLIENTS_IN_A_TERMINAL))
+    print_document(comparison_document(comparison, CLIENTS_IN_A_TERMINAL))
 
 
 def comparison_document(comparison: Comparison, max_clients: int) -> Document:
@@ -62,7 +75,7 @@ def _answers(comparison: Comparison) -> Iterator[Answer]:
             doubt = f"The 95% interval is {span(row['interval'], shown)}."
         score = f"{full_title(metric)} {shown.format(row['mean'])}"
         yield Answer("How good it is", score, f"That is {PROTOCOLS[verdict['protocol']]}. {doubt}")
-        yield from client_text.worst_client(row["clients"], metric)
+        yield from worst_client(row["clients"], metric)
     if difference := verdict["federated_or_alone"]:
         ahead, behind = difference["federated"], difference["alone"]
         if shown.sign * difference["mean"] < 0:
@@ -190,8 +203,8 @@ def _by_client(comparison: Comparison, row: dict[str, Any], max_clients: int) ->
     repeats = "Scores and 95% intervals are from the first repeat, since each has other clients."
     if comparison["same_clients"]:
         repeats = "A client's scores and 95% intervals are means over the repeats that scored it."
-    clients = client_text.client_table(row["clients"], comparison["metric"], max_clients)
-    notes = client_text.client_notes(row["clients"], max_clients, "clients.csv")
+    clients = client_table(row["clients"], comparison["metric"], max_clients)
+    notes = client_notes(row["clients"], max_clients, "clients.csv")
     title = f"{row['name']} by client, {PROTOCOLS[comparison['verdict']['protocol']]}"
     return Section(title, [clients, repeats, *notes])
 
@@ -206,13 +219,10 @@ def by_client_and_method(comparison: Comparison, max_clients: int) -> Iterator[S
         clients = variants.get(comparison["recommended"]) or next(iter(variants.values()))
         rows = [
             [client, f"{clients[client]['examples']:,.0f}"]
-            + [
-                client_text.score_cell(scores.get(client, {}), metric)
-                for scores in variants.values()
-            ]
-            for client in client_text.worst_first(clients, metric)[:max_clients]
+            + [score_cell(scores.get(client, {}), metric) for scores in variants.values()]
+            for client in worst_first(clients, metric)[:max_clients]
         ]
-        notes = client_text.client_notes(clients, max_clients, "clients.csv")
+        notes = client_notes(clients, max_clients, "clients.csv")
         title = f"{capital(full_title(metric))} by client and method, {PROTOCOLS[protocol]}"
         yield Section(title, [Table(["client", "rows", *variants], rows), *notes])
 
@@ -252,3 +262,40 @@ def show_sweep(sweep: dict[str, Any]) -> None:
 
 def _costs(row: dict[str, Any]) -> list[str]:
     return [decimal(round(row["bytes_down"] + row["bytes_up"])), f"{row['seconds']:,.1f} s"]
+
+
+def write_comparison_files(folder: Path, comparison: Comparison) -> None:
+    def write(name: str, columns: str, rows: Iterable[dict[str, Any]]) -> None:
+        header = ["protocol", *columns.split()]
+        with folders.new_file(folder / name) as draft:
+            write_csv(draft, header, ([*map(row.get, header)] for row in rows))
+
+    write("comparison.csv", _METHOD_COLUMNS, _rows(comparison, "methods"))
+    write("differences.csv", _DIFFERENCE_COLUMNS, _rows(comparison, "differences"))
+    write("clients.csv", _CLIENT_COLUMNS, _client_rows(comparison))
+    with folders.new_file(folder / "comparison.md") as draft:
+        draft.write_text(to_markdown(comparison_document(comparison, CLIENTS_ON_A_PAGE)), "utf-8")
+    with folders.new_file(folder / "comparison.tex") as draft:
+        draft.write_text(to_latex(comparison_document(comparison, max_clients=0)), "utf-8")
+
+
+def _rows(comparison: Comparison, table: str) -> Iterator[dict[str, Any]]:
+    for protocol, standing in comparison["protocols"].items():
+        for row in standing[table]:
+            low, high = row["interval"] or (None, None)
+            yield row | {
+                "protocol": protocol,
+                "metric": comparison["metric"],
+                "low": low,
+                "high": high,
+            }
+
+
+def _client_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
+    for row in _rows(comparison, "methods"):
+        for client, scores in row["clients"].items():
+            for metric in (name for name in METRICS if name in scores):
+                low, high = scores.get("intervals", {}).get(metric) or (None, None)
+                flagged = metric in scores.get("flagged", ())
+                cells = {"value": scores[metric], "low": low, "high": high, "flagged": flagged}
+                yield {**row, **scores, "client": client, "metric": metric, **cells}

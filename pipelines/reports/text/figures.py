@@ -1,18 +1,22 @@
-"""Formats scores, intervals and options for use in sentences and tables."""
+"""Formats scores, intervals and options, and tabulates each client's scores."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from keras_models.base.options import option_value
 from keras_models.tasks.base import Metric
-from keras_models.tasks.metrics import main_metric
+from keras_models.tasks.metrics import ENOUGH_OF_A_CLASS, counted_clients, main_metric
 from keras_models.tasks.registry import METRICS
+from pipelines.reports.document.model import Answer, Table
 
 PROTOCOLS = {
     "unseen_clients": "on clients that never trained",
     "own_test": "on each training client's own test rows",
     "global_test": "on all test rows together",
 }
+Clients = Mapping[str, Mapping[str, Any]]  # each client's scores, by its id
+CLIENTS_IN_A_TERMINAL, CLIENTS_ON_A_PAGE = 8, 200
+_COUNTS = {"examples": "rows", "rarest_class": "rows of rarest class"}
 
 
 def metric_of(summary: Mapping[str, Any]) -> str:
@@ -57,3 +61,74 @@ def describe_options(options: Mapping[str, Any]) -> str:
     """Lists the options that have a value, as in "rounds=5, model=mlp"."""
     texts = {name: option_value(value) for name, value in options.items() if value is not None}
     return ", ".join(f"{name}={text}" for name, text in texts.items() if text)
+
+
+def worst_first(clients: Clients, metric: str) -> list[str]:
+    """Sorts the clients' ids by their score. Those without a score come last."""
+
+    def rank(client: str) -> tuple[bool, float]:
+        score = clients[client].get(metric)
+        return score is None, METRICS[metric].sign * (score or 0)
+
+    return sorted(clients, key=rank)
+
+
+def score_cell(scores: Mapping[str, Any], metric: str) -> str:
+    """Formats a client's score, with a star if it is flagged and its interval on a second line."""
+    shown = METRICS[metric]
+    score = shown.format(scores.get(metric)) + "*" * (metric in scores.get("flagged", ()))
+    if not (interval := scores.get("intervals", {}).get(metric)):
+        return score
+    ends = (
+        f"{100 * end:.0f}" if shown.unit == "%" else f"{float(f'{end:.3g}'):g}" for end in interval
+    )
+    return f"{score}\n({' to '.join(ends)})"
+
+
+def client_table(clients: Clients, metric: str, max_clients: int) -> Table:
+    """Tabulates every metric of the worst clients, with `metric` first."""
+    keys = next(iter(clients.values())).keys()
+    metrics = list(dict.fromkeys([metric, *(name for name in METRICS if name in keys)]))
+    counts = {key: title for key, title in _COUNTS.items() if key in keys}
+    rows = [
+        [
+            client,
+            *(f"{clients[client][key]:,.0f}" for key in counts),
+            *(score_cell(clients[client], name) for name in metrics),
+        ]
+        for client in worst_first(clients, metric)[:max_clients]
+    ]
+    return Table(["client", *counts.values(), *(METRICS[name].title for name in metrics)], rows)
+
+
+def client_notes(clients: Clients, max_clients: int, file: str) -> Iterator[str]:
+    """Explains what a table of clients leaves out, and what its stars mean."""
+    if len(clients) > max_clients:
+        yield f"These are the worst {max_clients} of {len(clients):,} clients. {file} has them all."
+    if flagged := sum("flagged" in scores for scores in clients.values()):
+        effect = "so the means leave them out"
+        if 2 * flagged > len(clients):
+            effect = "which is most of them, so the means include them"
+        yield (
+            f"A * marks a score that is unreliable, because a class has under {ENOUGH_OF_A_CLASS} "
+            f"rows. That affects {flagged:,} of {len(clients):,} clients, {effect}."
+        )
+
+
+def worst_client(clients: Clients, metric: str) -> Iterator[Answer]:
+    """Names the worst of the clients that count towards the mean, and any flagged one below it."""
+    if not (reliable := counted_clients(clients, metric)):
+        return
+    ranking = worst_first(clients, metric)
+    worst = next(client for client in ranking if client in reliable)
+    scores, shown = clients[worst], METRICS[metric]
+    detail = f"Its {full_title(metric)} is {shown.format(scores[metric])}"
+    if interval := scores.get("intervals", {}).get(metric):
+        detail += f" (95% interval {span(interval, shown)})"
+    detail += f", on {scores['examples']:,.0f} rows." if "examples" in scores else "."
+    if ranking[0] != worst:
+        lowest = shown.format(clients[ranking[0]][metric])
+        detail += (
+            f" {ranking[0]} has {lowest}, but too few rows of a class for that to be reliable."
+        )
+    yield Answer("Worst client", worst, detail)

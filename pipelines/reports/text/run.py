@@ -1,5 +1,6 @@
-"""The report of a run, made from its summary."""
+"""The report of a run. Model cards reuse its sentences on privacy and `--adapt`."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,15 +10,17 @@ from keras_models.tasks.metrics import counted_clients, main_metric, worst_tenth
 from keras_models.tasks.registry import METRICS, task_class
 from pipelines.reports.document.model import Answer, Document, Section, Table
 from pipelines.reports.document.terminal import percent, print_document, say
-from pipelines.reports.text import adaptation as adaptation_text
-from pipelines.reports.text import clients as client_text
-from pipelines.reports.text import privacy as privacy_text
 from pipelines.reports.text.figures import (
+    CLIENTS_IN_A_TERMINAL,
+    CLIENTS_ON_A_PAGE,
     PROTOCOLS,
+    client_notes,
+    client_table,
     counted,
     describe_options,
     full_title,
     metric_of,
+    worst_client,
 )
 
 Summary = dict[str, Any]
@@ -27,6 +30,11 @@ _FAULTS = {
     "stragglers": "were cut short",
     "rejected_updates": "were left out for NaN or infinity",
 }
+PRIVACY_NOT_COVERED = (
+    "ε does not cover the server's own rows, the column names, types and classes, or which "
+    "clients there are."
+)
+_CORRECTIONS = {"label_mix": "its label mix", "class_means": "what its rows look like"}
 
 
 def show_summary(summary: Summary) -> None:
@@ -51,7 +59,7 @@ def run_document(summary: Summary, *, brief: bool) -> Document:
     metric = metric_of(summary)
     by_client = {name: scores.get("clients") for name, scores in summary["protocols"].items()}
     main = summary["protocol"].replace("global_test", "own_test")  # pooled rows have no clients
-    max_clients = client_text.CLIENTS_IN_A_TERMINAL if brief else client_text.CLIENTS_ON_A_PAGE
+    max_clients = CLIENTS_IN_A_TERMINAL if brief else CLIENTS_ON_A_PAGE
     sections = [
         Section("Scores", [_protocol_table(summary), *_score_notes(summary)]),
         Section("Training", [*_training(summary), *_routing(summary), *_requested(summary)]),
@@ -59,10 +67,10 @@ def run_document(summary: Summary, *, brief: bool) -> Document:
     for protocol, clients in by_client.items():
         if clients and (protocol == main or not brief):
             title = f"Scores by client, {PROTOCOLS[protocol]}, with 95% intervals"
-            table = client_text.client_table(clients, metric, max_clients)
-            notes = client_text.client_notes(clients, max_clients, "summary.json")
+            table = client_table(clients, metric, max_clients)
+            notes = client_notes(clients, max_clients, "summary.json")
             sections.append(Section(title, [table, *notes]))
-    worst = client_text.worst_client(by_client.get(main) or {}, metric)
+    worst = worst_client(by_client.get(main) or {}, metric)
     return Document("Run", [*_answers(summary), *worst], sections)
 
 
@@ -112,14 +120,14 @@ def _score_notes(summary: Summary) -> Iterator[str]:
             f"Under {summary['protocol']}, the worst tenth of the clients have a mean "
             f"{full_title(metric)} of {METRICS[metric].format(worst)}."
         )
-    yield from adaptation_text.sentences(summary["adaptation"] or {})
+    yield from describe_adaptation(summary["adaptation"] or {})
     if privacy := summary["privacy"]:
-        yield from (privacy_text.guarantee(privacy), privacy_text.mechanism(privacy))
-        yield privacy_text.NOT_COVERED
+        yield from (privacy_guarantee(privacy), privacy_mechanism(privacy))
+        yield PRIVACY_NOT_COVERED
         if privacy.get("exact"):
             yield "Nor does ε cover the scores above, which have no noise. They were not saved."
         else:
-            yield privacy_text.estimate(privacy, summary)
+            yield privacy_estimate(privacy, summary)
 
 
 def _training(summary: Summary) -> Iterator[str]:
@@ -192,3 +200,71 @@ def _requested(summary: Summary) -> Iterator[str]:
 
 def _work(costs: dict[str, Any]) -> str:
     return f"{costs['local_steps']:,} local steps in {costs['seconds']:.1f} s"
+
+
+def privacy_guarantee(privacy: dict[str, Any]) -> str:
+    epsilon = math.ceil(100 * privacy["epsilon"]) / 100  # never understated
+    return (
+        f"Each training client has differential privacy with ε = {epsilon:g} and "
+        f"δ = {privacy['delta']:.3g}."
+    )
+
+
+def privacy_estimate(privacy: dict[str, Any], summary: dict[str, Any]) -> str:
+    """Says how much noise there is in the run's `own_test` score."""
+    cohort = privacy["sampling_rate"] * privacy["clients"]
+    share = min(privacy["noise_multiplier"] / cohort, 0.5)
+    noise = f"{100 * share:.2g} points"
+    if limit := summary["protocols"].get("own_test", {}).get("limit"):
+        number = METRICS[main_metric(summary["task"])].format
+        noise = f"{number(share * limit)}. No client's score counts as more than {number(limit)}"
+    return f"own_test is estimated from about {cohort:,.0f} clients, with noise of about {noise}."
+
+
+def privacy_mechanism(privacy: dict[str, Any]) -> str:
+    return (
+        f"That covers {privacy['releases']:,} noisy sums over {privacy['clients']:,} clients. A "
+        f"client joins each sum with probability {privacy['sampling_rate']:.3g}. Updates are "
+        f"clipped to {privacy['update_clip']:g}, and the noise multiplier is "
+        f"{privacy['noise_multiplier']:g}."
+    )
+
+
+def describe_adaptation(adaptation: dict[str, Any]) -> Iterator[str]:
+    """Describes the `adaptation` of a run's summary or of an export's manifest."""
+    for name, of_prototype in adaptation.get("prototypes", {}).items():
+        yield f"{name}: {' '.join(describe_adaptation(of_prototype))}"
+    if "chosen" not in adaptation:
+        return
+    if "reason" in adaptation:
+        yield f"--adapt changes nothing here: {adaptation['reason']}."
+        return
+    temperature = adaptation["strengths"]["temperature"]
+    calibrates = f"calibrates the probabilities (temperature {temperature:.2g})"
+    if adaptation["chosen"] == "none":
+        yield f"--adapt only {calibrates}, because {_why_no_correction(adaptation)}."
+        return
+    corrections = " and ".join(_CORRECTIONS[name] for name in adaptation["chosen"].split("+"))
+    yield f"--adapt corrects each client's predictions for {corrections}, and {calibrates}."
+    if "share_helped" in adaptation:
+        share = adaptation["share_helped"]
+        yield f"That helps {share:.0%} of the training clients, counted with privacy noise."
+        return
+    gain = f"{100 * adaptation['gain']:.1f} ± {100 * adaptation['standard_error']:.1f} points"
+    yield f"That gained {gain} of {METRICS[adaptation['metric']].title} on {_judges(adaptation)}."
+
+
+def _why_no_correction(adaptation: dict[str, Any]) -> str:
+    if "share_helped" in adaptation:
+        return "a correction did not clearly help the training clients, counted with privacy noise"
+    if adaptation["standard_error"] is None:
+        return "there are too few clients to choose a correction"
+    return f"no correction clearly helped on {_judges(adaptation)}"
+
+
+def _judges(adaptation: dict[str, Any]) -> str:
+    """Names the clients on which the corrections were scored."""
+    held_out, in_turn = adaptation["validation_clients"], adaptation["training_clients_in_turn"]
+    groups = [counted(held_out, "validation client")] if held_out else []
+    groups += [f"{in_turn} training clients, each held out in turn"] if in_turn else []
+    return " and ".join(groups)

@@ -8,9 +8,9 @@ import pytest
 import pipelines
 from pipelines.cli.main import main
 from pipelines.data.dataset import Dataset
-from pipelines.evaluation.protocols import SharedEvaluator
-from pipelines.experiments import default_study, fairness
-from pipelines.experiments.variants import read_variants
+from pipelines.evaluation.protocols import Evaluator
+from pipelines.experiments import default_study
+from pipelines.experiments.variants import read_variants, what_differs, with_one_model, with_tuning
 from pipelines.options import named_files
 from pipelines.runs.run import Run
 from pipelines.training import stage as stages
@@ -133,16 +133,16 @@ def test_a_comparison_survives_a_failure_and_is_not_trained_again(
 def test_methods_get_one_model_and_the_same_tuning_and_the_rest_is_listed(clinics):
     dataset = Dataset(clinics)
     variants = read_variants(["fedavg", "standalone", "big:standalone+model=mlp-9"], {}, {}, ())
-    shared, alone, big = fairness.with_one_model(variants, dataset)
+    shared, alone, big = with_one_model(variants, dataset)
     assert (shared.options["model"], alone.options["architectures"]) == ("mlp", ["mlp"])
     assert big.options["architectures"] == ["mlp-9"]
-    tuned = fairness.with_tuning(shared, dataset, stop_early=True, rates=3)
+    tuned = with_tuning(shared, dataset, stop_early=True, rates=3)
     assert tuned.options["patience"]
     assert [settings["learning_rate"] for settings in tuned.grid] == [0.0125, 0.05, 0.2]
     stored = {
         variant.name: RunConfig.of(dataset, variant.options).flat() for variant in (shared, alone)
     }
-    assert fairness.what_differs(stored, set()).keys() == {"rounds", "local_epochs"}
+    assert what_differs(stored, set()).keys() == {"rounds", "local_epochs"}
 
     found, refused = default_study.candidates(dataset, "trained_clients", {"update_clip": 1})
     assert {"fedavg+model=linear", "fedavg+adapt", "finetune"} <= found.keys()
@@ -152,7 +152,7 @@ def test_methods_get_one_model_and_the_same_tuning_and_the_rest_is_listed(clinic
 def test_a_sweep_reads_no_test_row_and_compare_takes_its_choice(clinics, tmp_path, monkeypatch):
     over = {"learning_rate": [0, 0.5], "local_epochs": [2]}
     with monkeypatch.context() as patch:
-        patch.setattr(SharedEvaluator, "score", None)
+        patch.setattr(Evaluator, "score", None)
         found = pipelines.sweep(clinics, tmp_path / "sweep", method="fedavg", over=over, **QUICK)
     still, moved = found["trials"]
     assert found["best"] == moved and moved["validation"] > still["validation"]

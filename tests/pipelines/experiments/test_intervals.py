@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pipelines.experiments.intervals import over_clients
-from pipelines.experiments.results import Results
+from pipelines.experiments.results import Results, over_clients
 
 
 def ranked(metric="r2", **values):

@@ -1,7 +1,6 @@
-from pipelines.reports.document.markup import to_latex, to_markdown
+from pipelines.reports.document.markup import to_html, to_latex, to_markdown
 from pipelines.reports.document.model import Answer, Bullet, Code, Document, Section, Table
 from pipelines.reports.document.terminal import print_document
-from pipelines.reports.document.web_page import to_html
 
 
 def document(name):

@@ -1,24 +1,37 @@
-"""The charts that any method has, for one run or for the runs of a comparison."""
+"""The charts that any method has, and what all charts share: a size that suits a phone."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from keras_models.base.errors import InputError
 from keras_models.tasks import histogram
 from keras_models.tasks.metrics import counted_clients
 from keras_models.tasks.registry import METRICS, stored_task
-from pipelines.reports.charts.canvas import add_legend, heat_map, new_axes, short
 from pipelines.reports.document.model import Picture
+from pipelines.reports.document.terminal import printable
 from pipelines.reports.label_mixes import label_skew, mixes, spread
+from pipelines.reports.text.comparison import differences_from_base
 from pipelines.reports.text.figures import PROTOCOLS, capital, full_title, metric_of
 from pipelines.runs.run import Run
 from tfx_artifacts.store import folders
 
+# Math is off because users' names may hold a $. A fixed salt makes the SVG reproducible.
+STYLE = {
+    "text.parse_math": False,
+    "svg.hashsalt": "fedweave",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "legend.frameon": False,
+}
+_MAX_NAMES, _MAX_CELLS = 30, 144
 # The x axes of learning curves, and the columns of a run's history that each sums.
 _COSTS = {"rounds": (), "traffic": ("bytes_down", "bytes_up"), "training time": ("seconds",)}
 _MAX_CLIENTS, _MAX_DOTS, _MAX_BARS = 200, 500, 30
@@ -28,6 +41,49 @@ _BY_OUTPUT = {
     "auc_by_label": "AUC by label",
     "r2_by_target": "R² by target",
 }
+
+
+def new_axes(title: str, height: float = 3.2) -> Any:
+    figure = Figure(figsize=(4.2, height), layout="constrained")
+    figure.suptitle(title, x=0.02, ha="left")
+    return figure.subplots()
+
+
+def add_legend(axes: Any, names: Sequence[str], handles: Sequence[Any], columns: int = 2) -> None:
+    """Puts a legend below the chart, which grows to make room."""
+    figure = axes.figure
+    figure.legend(handles, short(names), loc="outside lower center", ncols=columns)
+    figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(names) // columns))
+
+
+def short(names: Iterable[Any]) -> list[str]:
+    """Cuts names to one short line."""
+    whole = (printable(str(name)).replace("\n", " ") for name in names)
+    return [name if len(name) <= 24 else f"{name[:23]}…" for name in whole]
+
+
+def heat_map(title: str, counts: Any, rows: Sequence[str], columns: Sequence[str]) -> Any:
+    """Draws each count as a share of its row's sum, and returns the axes."""
+    counts = np.asarray(counts, float)
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1e-12)
+    axes = new_axes(title, min(1.8 + 0.19 * len(rows), 5.5) if len(rows) <= _MAX_NAMES else 4.2)
+    image = axes.imshow(shares, cmap="Blues", vmin=0, aspect="auto", interpolation="none")
+    if shares.size <= _MAX_CELLS and len(columns) <= 12:
+        for (row, column), share in np.ndenumerate(shares):
+            colour = "white" if share > 0.6 * shares.max() else "black"
+            text = f"{100 * share:.0f}" * bool(share >= 0.005)
+            axes.text(column, row, text, ha="center", va="center", color=colour, size=7)
+    else:
+        axes.figure.colorbar(image, format="{x:.0%}")
+    if len(rows) <= _MAX_NAMES:
+        axes.set_yticks(range(len(rows)), short(rows), size=8)
+    if len(columns) <= _MAX_NAMES:
+        slanted = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+        long = sum(map(len, columns)) > 30
+        axes.set_xticks(range(len(columns)), short(columns), size=8, **slanted if long else {})
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    return axes
 
 
 class FinishedRun(Run):
@@ -230,3 +286,29 @@ def confusion(run: FinishedRun) -> Iterator[Picture]:
     axes = heat_map(f"Confusion: {protocol}", counts, classes, classes)
     axes.set(xlabel="predicted", ylabel="true")
     yield Picture(axes.figure, "For each true label, the percent of its rows that got each answer.")
+
+
+def paired_differences(comparison: dict[str, Any]) -> Iterator[Picture]:
+    metric, title = METRICS[comparison["metric"]], capital(full_title(comparison["metric"]))
+    scale, unit = (100, "points") if metric.unit == "%" else (1, "difference")
+    for protocol in comparison["protocols"]:
+        base, gaps = differences_from_base(comparison, protocol)
+        if not gaps:
+            continue
+        axes = new_axes(f"Differences: {protocol}", 1.2 + 0.3 * len(gaps))
+        axes.axvline(0, color="grey", linestyle=":", lw=1)
+        for row, gap in enumerate(gaps.values()):
+            if gap["interval"]:
+                axes.hlines(row, *(scale * end for end in gap["interval"]), color="C0")
+            axes.plot(
+                scale * gap["mean"], row, "o", color="C0", mfc="C0" if gap["clear"] else "white"
+            )
+        axes.set_yticks(range(len(gaps)), short(gaps))
+        axes.set_ylim(len(gaps) - 0.5, -0.5)
+        axes.set_xlabel(f"{unit} ({'right' if metric.higher_is_better else 'left'} is better)")
+        axes.xaxis.set_major_locator(MaxNLocator(5))
+        yield Picture(
+            axes.figure,
+            f"{title} {PROTOCOLS[protocol]}, minus that of {base}, with 95% intervals. A dot is "
+            "filled if its interval excludes zero.",
+        )
