@@ -1,22 +1,137 @@
 """The built-in architectures, each as a function from encoded rows to features, [rows, width].
 
-The small ones are here: dense layers, alone or after convolutions or a bag of embeddings.
+ResNet (He et al. 2016) and ShuffleNetV2 (Ma et al. 2018) are written out, since Keras has no
+ShuffleNet, and no ResNet below 50 layers. A ResNet's layers have the names that timm gives them.
 """
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_models.architectures import convnets, gpt, transformers
+from keras_models.architectures import transformers
 from keras_models.architectures.layers import Pixels, Plan
 from keras_models.architectures.names import FAMILIES
 
+BLOCKS = {  # in each stage
+    "resnet8": (1, 1, 1),
+    "resnet10": (1, 1, 1, 1),
+    "resnet12": (2, 1, 1, 1),
+    "resnet14": (1, 2, 2, 1),
+    "resnet18": (2, 2, 2, 2),
+    "resnet34": (3, 4, 6, 3),
+}
+_SMALL_SIDE = 64  # an untrained model's first layer doesn't shrink images up to this size
+_MIN_SIDE = 32  # MobileNet and VGG halve an image five times
+_SHUFFLE_UNITS = (4, 8, 4)  # in each stage
 TAKING_A_TABLE = ("linear", "mlp")  # these put `Plan.table` before their own dense layers
 # A word is in few rows of a batch, so its embedding would learn far more slowly than a dense
 # layer. Multiplying it by this makes up for that.
 _GAIN = 10.0
+
+
+def _untrained_resnet(x: Any, plan: Plan) -> Any:
+    small = min(x.shape[1:3]) <= _SMALL_SIDE
+    return resnet(x, plan, BLOCKS[plan.name.base], width=plan.name.widths[0], small=small)
+
+
+def resnet(
+    x: Any,
+    plan: Plan,
+    blocks: Sequence[int],
+    *,
+    width: int = 64,
+    small: bool = False,
+    bottleneck: bool = False,
+) -> Any:
+    size, stride = (3, 1) if small else (7, 2)
+    x = keras.layers.ReLU()(plan.convolution(x, width, size, stride, "conv1", "bn1"))
+    if not small:
+        x = keras.layers.MaxPooling2D(3, 2)(keras.layers.ZeroPadding2D(1)(x))
+    for stage, count in enumerate(blocks):
+        for block in range(count):
+            filters, stride = width << stage, 2 if stage and not block else 1
+            path = (
+                [(filters, 1, 1), (filters, 3, stride), (4 * filters, 1, 1)]
+                if bottleneck
+                else [(filters, 3, stride), (filters, 3, 1)]
+            )
+            x = _block(x, plan, path, stride, f"layer{stage + 1}.{block}")
+    return keras.layers.GlobalAveragePooling2D()(x)
+
+
+def _block(x: Any, plan: Plan, path: list[tuple[int, int, int]], stride: int, name: str) -> Any:
+    """Adds a residual block. `path` has each convolution's filters, size and stride."""
+    y = x
+    for index, shape in enumerate(path, 1):
+        y = plan.convolution(y, *shape, f"{name}.conv{index}", f"{name}.bn{index}")
+        y = y if index == len(path) else keras.layers.ReLU()(y)
+    if stride > 1 or x.shape[-1] != y.shape[-1]:
+        names = (f"{name}.downsample.{index}" for index in (0, 1))
+        x = plan.convolution(x, y.shape[-1], 1, stride, *names)
+    return keras.layers.ReLU()(keras.layers.Add()([x, y]))
+
+
+def _shufflenet(x: Any, plan: Plan) -> Any:
+    small = min(x.shape[1:3]) <= _SMALL_SIDE
+    x = keras.layers.ReLU()(plan.convolution(x, 24, 3, 1 if small else 2))
+    x = x if small else keras.layers.MaxPooling2D(3, 2, "same")(x)
+    for stage, units in enumerate(_SHUFFLE_UNITS):
+        half = max(plan.name.widths[0] // 2, 1) << stage
+        left = _pointwise(_depthwise(x, 2, plan), half, plan)
+        x = _Shuffle()([left, _branch(x, half, 2, plan)])
+        for _ in range(units - 1):
+            x = _Shuffle()([x[..., :half], _branch(x[..., half:], half, 1, plan)])
+    return keras.layers.GlobalAveragePooling2D()(_pointwise(x, 1024, plan))
+
+
+def _branch(x: Any, filters: int, stride: int, plan: Plan) -> Any:
+    return _pointwise(_depthwise(_pointwise(x, filters, plan), stride, plan), filters, plan)
+
+
+def _pointwise(x: Any, filters: int, plan: Plan) -> Any:
+    return keras.layers.ReLU()(plan.convolution(x, filters, 1, 1))
+
+
+def _depthwise(x: Any, stride: int, plan: Plan) -> Any:
+    return plan.norm(keras.layers.DepthwiseConv2D(3, stride, "same", use_bias=False)(x))
+
+
+class _Shuffle(keras.layers.Layer):
+    """Interleaves the channels of two halves."""
+
+    def call(self, halves: list[tf.Tensor]) -> tf.Tensor:
+        _, height, width, channels = halves[0].shape
+        return tf.reshape(tf.stack(halves, axis=-1), [-1, height, width, 2 * channels])
+
+
+def _mobilenet(x: Any, plan: Plan) -> Any:
+    base, x = _application(keras.applications.MobileNetV2, x, alpha=plan.name.widths[0] / 100)
+    for layer in base.layers:
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.momentum = 0.9  # the default, 0.999, needs thousands of steps
+    return base.call(x)
+
+
+def _vgg(x: Any, plan: Plan) -> Any:
+    base, x = _application(keras.applications.VGG16, x)
+    for layer in base.layers:
+        if isinstance(layer, keras.layers.Conv2D):  # with Glorot's initializer the signal dies out
+            layer.kernel.assign(keras.initializers.HeNormal()(layer.kernel.shape))
+    return keras.layers.Dense(plan.name.widths[0], "relu")(base.call(x))
+
+
+def _application(application: Any, x: Any, **settings: float) -> tuple[keras.Model, Any]:
+    x = Pixels(_MIN_SIDE)(x) if min(x.shape[1:3]) < _MIN_SIDE else x
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about images that have neither one channel nor three
+        shape = tuple(x.shape[1:])
+        base = application(
+            input_shape=shape, include_top=False, weights=None, pooling="avg", **settings
+        )
+    return base, x
 
 
 def extractor(x: Any, plan: Plan) -> Any:
@@ -77,11 +192,11 @@ _EXTRACTORS = {
     "mlp": _mlp,
     "cnn": _cnn,
     "bag": _bag_of_words,
-    **dict.fromkeys(convnets.BLOCKS, convnets.untrained_resnet),
-    "mobilenetv2": convnets.mobilenet,
-    "vgg16": convnets.vgg,
-    "shufflenetv2": convnets.shufflenet,
+    **dict.fromkeys(BLOCKS, _untrained_resnet),
+    "mobilenetv2": _mobilenet,
+    "vgg16": _vgg,
+    "shufflenetv2": _shufflenet,
     "vit": transformers.untrained_vit,
     "bert": transformers.untrained_bert,
-    "gpt": gpt.untrained_gpt,
+    "gpt": transformers.untrained_gpt,
 }

@@ -13,7 +13,12 @@ from keras_models.base.errors import InputError
 from keras_models.core.layer_patches import REGISTER_WIDTH, skip_pixels
 from keras_models.core.topology import Symbolic
 
-_INSTEAD = {"images": "cnn", "text": "bag", "numbers": "mlp", "next tokens": "gpt"}
+_INSTEAD = {"images": "cnn", "text": "bag", "numbers": "mlp"}
+_WRONG_INPUT = {
+    "next tokens": "predicts next tokens. {}, or partition with --task next_token",
+    "text": "needs text. {}, or partition with --text COL",
+    "images": "needs images of at least 4×4 pixels. {}",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,14 +36,14 @@ class Plan:
         """Raises unless `x` is the kind of input that the architecture `takes`."""
         images = len(x.shape) == 4 and min(x.shape[1:3]) >= 4
         actual = "text" if self.tokens else "images" if images else "numbers"
-        if self.next_tokens:
-            if takes != "next tokens":
-                raise InputError(
-                    f"The model {self.title} does not predict next tokens. Use --model gpt, or a "
-                    "GPT-2 such as distilgpt2+lora."
-                )
-        elif takes not in (actual, "anything"):
-            raise wrong_input_error(self.title, takes, f"Use --model {_INSTEAD[actual]}")
+        if self.next_tokens and takes != "next tokens":
+            raise InputError(
+                f"The model {self.title} does not predict next tokens. Use --model gpt, or a "
+                "GPT-2 such as distilgpt2+lora."
+            )
+        if not self.next_tokens and takes not in (actual, "anything"):
+            problem = _WRONG_INPUT[takes].format(f"Use --model {_INSTEAD[actual]}")
+            raise InputError(f"The model {self.title} {problem}.")
 
     def convolution(self, x: Any, filters: int, size: int, stride: int, *names: str) -> Any:
         """Adds a convolution and its norm. It pads as PyTorch does, so PyTorch's weights fit."""
@@ -63,17 +68,6 @@ class Plan:
             return GroupNorm(groups, epsilon=1e-5, name=name)(x)
         # Keras's usual momentum, 0.99, is too slow for a client's few steps.
         return keras.layers.BatchNormalization(momentum=0.9, epsilon=1e-5, name=name)(x)
-
-
-def wrong_input_error(title: str, takes: Takes, advice: str) -> InputError:
-    if takes == "next tokens":
-        return InputError(
-            f"The model {title} predicts next tokens. {advice}, or partition with "
-            "--task next_token."
-        )
-    if takes == "text":
-        return InputError(f"The model {title} needs text. {advice}, or partition with --text COL.")
-    return InputError(f"The model {title} needs images of at least 4×4 pixels. {advice}.")
 
 
 class SlicedConv2D(keras.layers.Conv2D):

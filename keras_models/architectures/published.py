@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from keras_models.architectures import convnets
-from keras_models.architectures.gpt import CausalTransformer
+from keras_models.architectures import built_in
 from keras_models.architectures.layers import Pixels, Plan
-from keras_models.architectures.transformers import Transformer
+from keras_models.architectures.transformers import CausalTransformer, Transformer
 from keras_models.base.errors import InputError
 
 Json = dict[str, Any]
 _MAX_WIDTH, _MAX_DEPTH = 8192, 48
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 _TIMM = {
-    "resnet18": (convnets.BLOCKS["resnet18"], False),
-    "resnet34": (convnets.BLOCKS["resnet34"], False),
+    "resnet18": (built_in.BLOCKS["resnet18"], False),
+    "resnet34": (built_in.BLOCKS["resnet34"], False),
     "resnet50": ((3, 4, 6, 3), True),
     "resnet101": ((3, 4, 23, 3), True),
     "resnet152": ((3, 8, 36, 3), True),
@@ -165,7 +164,7 @@ def extractor(x: Any, plan: Plan, config: Json) -> Any:
             raise InputError(
                 f"LoRA is for transformers, and {plan.title} is a ResNet. Try +frozen."
             )
-        return convnets.resnet(x, plan, **config["blocks"])
+        return built_in.resnet(x, plan, **config["blocks"])
     if side % (patch := config["patch"]):
         raise InputError(
             f"{plan.title} cuts images into patches of {patch} pixels. Give it a multiple of that, "

@@ -8,13 +8,13 @@ from typing import Any
 
 import keras
 
-from keras_models.architectures import built_in, gpt, published
+from keras_models.architectures import built_in, published, transformers
 from keras_models.architectures.names import AS_IS, FAMILIES, Name
 from keras_models.base.trust import require_trusted
 from keras_models.core import packing
 from keras_models.core.random import seeded
 from keras_models.core.topology import named_library, with_architecture
-from keras_models.importing import keras_config, plain_reading, surgery, user_function
+from keras_models.importing import keras_config, surgery, user_function
 from keras_models.tasks.registry import build_task, with_task
 
 _MIXING_WIDTH = 64
@@ -68,7 +68,7 @@ class ModelSpec:
         task = build_task(self.task, self.classes)
         if task.positions:
             shape = (*task.positions, self.classes)
-            return with_task(gpt.require_causal(fed, shape, origin), task)
+            return with_task(transformers.require_causal(fed, shape, origin), task)
         if self.name.startswith(AS_IS):
             return fed
         fits = tuple(fed.outputs[0].shape[1:]) == (self.classes,)
@@ -88,7 +88,9 @@ class ModelSpec:
         else:
             model = user_function.rebuild(name.base, self.arguments, config, library)
         if is_plain:
-            return plain_reading.fitted(model, functools.partial(self.fit, seed=seed), name.base)
+            return surgery.fit_as_plain_chain(
+                model, functools.partial(self.fit, seed=seed), name.base
+            )
         return self.fit(self.with_one_input(model), seed)
 
     def _assembled(self, name: Name, seed: int) -> keras.Model:

@@ -1,15 +1,22 @@
-"""The Vision Transformer (Dosovitskiy et al. 2021) and BERT (Devlin et al. 2019), with LoRA (Hu
-et al. 2022) on their queries and values."""
+"""The Vision Transformer (Dosovitskiy et al. 2021), BERT (Devlin et al. 2019) and causal
+transformers for next tokens, with LoRA (Hu et al. 2022) on their queries and values."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_models.architectures.layers import Plan
+from keras_models.base.errors import InputError
+from keras_models.core.cache import earlier_tokens, with_earlier
+from keras_models.core.keras_compat import all_layers
+from keras_models.core.topology import Symbolic
 
 _HEAD_WIDTH, _PATCHES_A_SIDE = 64, 8
+_GPT_HEAD_WIDTH, _NEIGHBOURS = 32, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,3 +165,146 @@ class _Mean(keras.layers.Layer):
     def call(self, states: tf.Tensor, present: tf.Tensor) -> tf.Tensor:
         shares = present / tf.maximum(tf.reduce_sum(present, axis=1, keepdims=True), 1)
         return tf.reduce_sum(states * shares[..., None], axis=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class CausalTransformer(Transformer):
+    def small(self, ids: Symbolic, tokens: int) -> Symbolic:
+        """Returns the last states of a model that is made to learn from little text.
+
+        It need not learn where tokens are: a convolution joins each token with the three before
+        it, and attention fades with distance (ALiBi, Press et al. 2022).
+        """
+        start = keras.initializers.RandomNormal(stddev=1.0)
+        x = keras.layers.Embedding(tokens, _GPT_HEAD_WIDTH, start, name="words")(ids)
+        x = keras.layers.Dense(self.width, name="neighbours")(_Flat()(_Neighbours()(x)))
+        slopes = 2.0 ** (-8 * (np.arange(self.heads) + 0.25) / self.heads)
+        return self._blocks(ids, x, "relu", slopes.astype(np.float32))
+
+    def gpt2(self, ids: Symbolic, tokens: int, positions: int) -> Symbolic:
+        """Returns the logits of GPT-2 (Radford et al. 2019), whose head is its embedding table."""
+        words = keras.layers.Embedding(tokens, self.width, name="words")
+        places = keras.layers.Embedding(positions, self.width, name="places")
+        x = self._dropped(_Flat()(keras.layers.Add()([words(ids), places(_Places()(ids))])))
+        gelu = functools.partial(keras.activations.gelu, approximate=True)
+        return TiedHead(words)(self._blocks(ids, x, gelu, np.zeros(1, np.float32)))
+
+    def _blocks(
+        self, ids: Symbolic, x: Symbolic, activation: object, slopes: np.ndarray
+    ) -> Symbolic:
+        """Adds the blocks. `x` has a row for each token, since a dense layer on three axes takes
+        ten times the ops."""
+        dense = keras.layers.Dense
+        for block in range(self.layers):
+            normed = self._norm(x, f"{block}.norm1")
+            query, value = (
+                self._with_lora(normed, f"{block}.{part}") for part in ("query", "value")
+            )
+            key = dense(self.width, name=f"{block}.key")(normed)
+            mixed = _CausalAttention(self.heads, slopes)(ids, query, key, value)
+            x = self._add(x, dense(self.width, name=f"{block}.out")(mixed))
+            hidden = dense(self.hidden, activation, name=f"{block}.up")(
+                self._norm(x, f"{block}.norm2")
+            )
+            x = self._add(x, dense(self.width, name=f"{block}.down")(hidden))
+        return _ByWindow()(ids, self._norm(x, "norm"))
+
+
+def untrained_gpt(ids: Symbolic, plan: Plan) -> Symbolic:
+    layers, width = plan.name.widths
+    heads = 1 if width % _GPT_HEAD_WIDTH else width // _GPT_HEAD_WIDTH
+    return CausalTransformer(layers, width, heads, 4 * width).small(ids, plan.tokens)
+
+
+def has_cache(model: keras.Model) -> bool:
+    """Says whether `model` is one of our causal transformers, which can use a key-value cache."""
+    return any(isinstance(layer, _CausalAttention) for layer in all_layers(model))
+
+
+def require_causal(model: keras.Model, shape: tuple[int, ...], origin: object) -> keras.Model:
+    """Refuses a model that does not give the next token's logits, of this `shape`, from the tokens
+    so far. One that reads later tokens would score well, and write nonsense."""
+    if tuple(model.outputs[0].shape[1:]) != shape:
+        raise InputError(
+            f"{origin} gives rows of shape {tuple(model.outputs[0].shape[1:])}, and next tokens "
+            f"need {shape}. End it with Dense({shape[-1]}) at every position."
+        )
+    if not has_cache(model):
+        ids, half = np.random.default_rng(0).integers(1, shape[-1] - 1, shape[0]), shape[0] // 2
+        changed = np.concatenate([ids[:half], ids[half:] % (shape[-1] - 2) + 1])
+        before, after = model(np.array([ids, changed], np.int32), training=False)[:, :half]
+        if not np.allclose(before, after, rtol=1e-4, atol=1e-6):
+            raise InputError(
+                f"{origin} reads later tokens than the one at hand, so it sees what it must "
+                "predict. Use causal masks and padding, and no Bidirectional layer."
+            )
+    return model
+
+
+class TiedHead(keras.layers.Layer):
+    """Scores each token by the product of its embedding and the state."""
+
+    def __init__(self, words: keras.layers.Embedding) -> None:
+        super().__init__(name="head")
+        self.words = words
+
+    def call(self, states: tf.Tensor) -> tf.Tensor:
+        table = tf.convert_to_tensor(self.words.embeddings)
+        flat = tf.matmul(tf.reshape(states, [-1, table.shape[1]]), table, transpose_b=True)
+        return _by_window(states, flat)
+
+    def untied(self) -> keras.layers.Dense:
+        """Returns a dense layer that gives the same logits from a copy of the table."""
+        table = self.words.get_weights()[0]
+        head = keras.layers.Dense(len(table), None, False, "zeros", trainable=self.words.trainable)
+        head.build((None, table.shape[1]))
+        head.set_weights([table.T])
+        return head
+
+
+class _CausalAttention(keras.layers.Layer):
+    """Each token attends to itself and to those before it. Each head's scores fall by its slope
+    for every token of distance."""
+
+    def __init__(self, heads: int, slopes: np.ndarray) -> None:
+        super().__init__()
+        self._heads, self._slopes = heads, slopes[:, None, None]
+
+    def call(self, ids: tf.Tensor, *flat: tf.Tensor) -> tf.Tensor:
+        query, key, value = (_by_window(ids, tensor) for tensor in flat)
+        key, value = with_earlier(key), with_earlier(value)
+        places = tf.cast(tf.range(key.shape[1] or tf.shape(key)[1]), tf.float32)
+        distances = places[earlier_tokens() :, None] - places
+        bias = tf.where(distances < 0, -1e9, -distances * self._slopes)
+        return tf.reshape(attend(query, key, value, self._heads, bias), [-1, query.shape[2]])
+
+
+class _Neighbours(keras.layers.Layer):
+    """Puts the embeddings of the tokens before each token beside its own."""
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        padded = tf.pad(with_earlier(x), [[0, 0], [_NEIGHBOURS - 1, 0], [0, 0]])
+        first, count = earlier_tokens(), x.shape[1] or tf.shape(x)[1]
+        shifted = [padded[:, first + shift : first + shift + count] for shift in range(_NEIGHBOURS)]
+        return tf.ensure_shape(tf.concat(shifted, 2), [*x.shape[:2], _NEIGHBOURS * x.shape[2]])
+
+
+class _Flat(keras.layers.Layer):
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(x, [-1, x.shape[2]])
+
+
+class _ByWindow(keras.layers.Layer):
+    def call(self, ids: tf.Tensor, flat: tf.Tensor) -> tf.Tensor:
+        return _by_window(ids, flat)
+
+
+def _by_window(like: tf.Tensor, flat: tf.Tensor) -> tf.Tensor:
+    """Gives `flat`, which has a row for each token, the first two axes of `like`."""
+    return tf.reshape(flat, [-1, like.shape[1] or tf.shape(like)[1], flat.shape[1]])
+
+
+class _Places(keras.layers.Layer):
+    def call(self, ids: tf.Tensor) -> tf.Tensor:
+        places = tf.zeros_like(ids) + earlier_tokens() + tf.range(tf.shape(ids)[1])
+        return tf.ensure_shape(places, ids.shape)

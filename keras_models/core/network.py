@@ -16,17 +16,10 @@ import keras
 import tensorflow as tf
 
 from keras_models.base.errors import InputError
-from keras_models.core import (
-    checks,
-    constraints,
-    keras2,
-    keras3,
-    keras_compat,
-    layer_patches,
-    logits,
-)
+from keras_models.core import checks, constraints, keras_compat, layer_patches, logits
 from keras_models.core.keras_compat import all_layers, own_weights
 from keras_models.core.random import derive_seed
+from keras_models.core.stateless import StatelessKeras2, StatelessKeras3
 from keras_models.core.structures import Tensors, Weights, specs_of
 from keras_models.core.tensorflow_compat import allow_eager_constants, repair_eager_mode
 from keras_models.core.topology import (
@@ -87,8 +80,8 @@ class Network:
         self._head = None if headless else head_of(model)
         self._variables = _sort_variables(model)
         tapped = rewire(model, model.inputs[0], [model.outputs[0], features])
-        library = keras2 if keras_compat.is_keras_2(model) else keras3
-        self._stateless = library.StatelessModel(tapped, tf.nest.flatten(self._variables))
+        stateless = StatelessKeras2 if keras_compat.is_keras_2(model) else StatelessKeras3
+        self._stateless = stateless(tapped, tf.nest.flatten(self._variables))
         self.has_constraints = any(weight.constraint for weight in self._variables.trainable)
         self.is_dense = checks.is_dense(model)
         if not architecture_of(model) and checks.has_custom_code(model):

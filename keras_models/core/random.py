@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from keras_models.core.keras2 import without_global_seed
+from keras_models.core.stateless import without_global_seed
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, Literal, NoReturn
 
 import keras
@@ -10,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_models.base.errors import InputError
-from keras_models.core import keras_compat, layer_patches, packing
+from keras_models.core import checks, keras_compat, layer_patches, packing
 from keras_models.core.keras_compat import all_layers, own_weights
 from keras_models.core.network import Network
 from keras_models.core.topology import (
@@ -229,3 +230,39 @@ def _first_layer(model: keras.Model) -> keras.layers.Layer:
 
 def _weighted(model: keras.Model) -> list[keras.layers.Layer]:
     return [layer for layer in all_layers(model) if own_weights(layer)]
+
+
+def fit_as_plain_chain(
+    model: keras.Model, fit: Callable[[keras.Model], keras.Model], name: str
+) -> keras.Model:
+    """Returns `fit(model)` for a spec that says `plain_reading`, so that its stored weights fit.
+
+    Such a model was trained as the bare chain of layers from its input to its output. The changes
+    here make `Network` read it in the same way.
+    """
+    checks.warn_once(
+        f"{name} was trained by a release that ignored add_loss, and that took probabilities for "
+        "logits unless they came straight from a softmax activation. Both now work as in Keras. "
+        "If the model has either, its probabilities and any further training differ."
+    )
+    library = library_of(model)
+    for layer in filter(layer_patches.is_adapted, all_layers(model)):
+        _ignore_adapted_statistics(layer)
+    outputs = model.outputs[0]
+    if tuple(outputs.shape[1:]) == (1,):  # it was not read as a classifier of two classes
+        outputs = library.layers.Rescaling(1.0, name="plain_number")(outputs)
+    bare = library.Model(model.inputs[0], outputs)
+    result = fit(bare)
+    # The layers that only a loss uses were stored with a model that needed no change.
+    if result is bare and outputs is model.outputs[0]:
+        result = fit(model)
+    vars(result)["fedweave_head"] = [layer for layer in result.layers if layer.weights][-1]
+    return result
+
+
+def _ignore_adapted_statistics(layer: keras.layers.Layer) -> None:
+    """Makes a `Normalization` keep the mean and variance that it was built with."""
+    del vars(layer)["adapt_mean"]  # the variable stays among its weights
+    layer.count._dtype = tf.float32  # so that it is sorted with the mean and the variance
+    # A .keras file would apply the statistics, so the layer must not pass for a built-in one.
+    layer.__class__ = type("FixedNormalization", (type(layer),), {"__module__": __name__})

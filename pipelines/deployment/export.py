@@ -27,7 +27,7 @@ from pipelines.options.export import ExportOptions
 from pipelines.options.sites import FILE_OPTIONS
 from pipelines.reports.model_card import model_card
 from pipelines.runs.site_copy import run_at
-from tfx_artifacts.export import drift, keras_file, saved_model, tflite, writer
+from tfx_artifacts.export import drift, saved_model, writer
 from tfx_artifacts.export.signatures import Servable, places_of
 from tfx_artifacts.export.text_signatures import TextServable
 from tfx_artifacts.release.lineage import open_lineage
@@ -117,14 +117,14 @@ def write_export(
     )
     dataset = run.dataset_if_there()
     with folders.new_folder(version) as draft:
-        writer.save(servable, draft, description)
+        writer.write_saved_model(servable, draft, description)
         written = saved_model.Export(draft)
         card = model_card(written.manifest, run.manifest, dataset, summary)
         (draft / saved_model.MODEL_CARD).write_text(card, "utf-8")
         if "run_id" in run.manifest and not (slim or calibration) and model.client is None:
             folders.write_json(draft / saved_model.REBUILD, _for_sites(model, parameters))
         if slim:
-            converted = tflite.convert(features, model.predictor, model.parameters, classes)
+            converted = writer.to_tflite(features, model.predictor, model.parameters, classes)
             (draft / saved_model.TFLITE).write_bytes(converted)
         with open_lineage(store_for(version, metadata)) as history:
             record_export(history, written, version, run, dataset, summary)
@@ -148,7 +148,7 @@ def _write_keras_file(model: TrainedModel, path: Path) -> Path:
     for listed, feature in zip(described["features"], features, strict=True):
         listed |= {key: feature[key] for key in _SCALING_KEYS if key in feature}
     with folders.new_file(path) as draft:
-        keras_file.write(model.predictor.network, model.parameters.model, described, draft)
+        writer.write_keras_file(model.predictor.network, model.parameters.model, described, draft)
     if "image" in kinds:
         _log.info("%s takes pixels from 0 to 255.", path)
     else:

@@ -18,8 +18,7 @@ from keras_models.core.random import derive_seed
 from keras_models.core.structures import Update
 from keras_models.importing import surgery
 from keras_models.merging.lambdas import parse_lambdas
-from keras_models.merging.rules import MergeRule
-from keras_models.merging.task_vectors import TaskVectors
+from keras_models.merging.rules import MergeRule, TaskVectors
 from pipelines.options.commands import MergeOptions
 from tfx_artifacts.store import folders, keras_files
 

@@ -16,8 +16,7 @@ import safetensors.numpy
 from keras_models.architectures import published
 from keras_models.architectures.names import HUB
 from keras_models.base.errors import InputError
-from keras_models.preprocessing.byte_tokenizers import byte_letters
-from keras_models.preprocessing.tokenizer import SPECIAL
+from keras_models.preprocessing.tokenizer import SPECIAL, byte_letters
 from tfx_artifacts.store import folders
 
 _WEIGHTS = "model.safetensors"

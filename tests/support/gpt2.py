@@ -6,7 +6,7 @@ import numpy as np
 import safetensors.numpy
 from scipy.special import softmax
 
-from keras_models.preprocessing.byte_tokenizers import byte_letters
+from keras_models.preprocessing.tokenizer import byte_letters
 
 WIDTH = 8
 MERGES = ["Ġ t", "h e", "Ġt he", "a a", "aa aa", "Ċ Ċ", "Ġ Ġ", "' s", "Ġ '", "Ã ©", "e 1", "1 2"]

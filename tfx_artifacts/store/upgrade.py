@@ -33,38 +33,27 @@ VERSIONS = {
 }
 
 # Each option below has the value that describes what was done before the option existed.
-_PARTITION_OPTIONS = {
+_PARTITION_OPTIONS: Content = {
+    **dict.fromkeys(["encoding", "split", "image", "validation_share", "bit_depth"]),
     "task": "classification",  # whatever the labels look like
     "no_header": False,
-    "encoding": None,
-    "split": None,
     "rename_labels": [],
-    "image": None,
     "columns": [],
-    "validation_share": None,
-    "bit_depth": None,
 }
-_TRAIN_OPTIONS = {
-    "min_sites": None,
+_TRAIN_OPTIONS: Content = {
+    **dict.fromkeys(["min_sites", "ray_address", "preset", "loss", "server_data", "patience"]),
     "round_timeout": 60.0,
-    "ray_address": None,
-    "preset": None,
-    "loss": None,
-    "server_data": None,
-    "patience": None,
     "log_clients": False,
     "steps_per_epoch": 0,
     "precision": "float32",
 }
 _DDOME_OPTIONS: Content = {
+    **dict.fromkeys(["commitment", "logit_adjustment", "groups"]),
     "gate_decay_every": 1,
-    "commitment": None,
-    "logit_adjustment": None,
     "trial_rounds": 30,
     "common_rounds": 30,
     "expert_models": [],
     "budgets": [],
-    "groups": None,
     "group_rounds": 1,
     "cached_experts": 0,
     "cache_rounds": 10,

@@ -55,7 +55,7 @@ def test_a_model_that_calls_python_is_refused(tmp_path):
     function = tf.function(lambda x: tf.numpy_function(abs, [x], tf.float32), autograph=False)
     servable.functions = {"serving_default": function.get_concrete_function(tf.TensorSpec([None]))}
     with pytest.raises(InputError, match="calls Python"):
-        writer.save(servable, tmp_path, {})
+        writer.write_saved_model(servable, tmp_path, {})
 
 
 def test_the_model_card_has_the_figures_and_no_client_or_path_leaves(routed_model, routed_run):

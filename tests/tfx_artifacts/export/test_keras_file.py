@@ -9,8 +9,7 @@ import pipelines
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
 from pipelines.data.dataset import Dataset
-from tfx_artifacts.export import keras_file
-from tfx_artifacts.store import keras_files
+from tfx_artifacts.export import writer
 
 
 @pytest.mark.parametrize(
@@ -20,7 +19,7 @@ from tfx_artifacts.store import keras_files
 def test_the_file_takes_raw_pixels_and_gives_the_tasks_predictions(task, tmp_path, random):
     network = Network(ModelSpec("cnn-2-2-4", (4, 4, 1), 2, task=task).build())
     weights = Network(ModelSpec("cnn-2-2-4", (4, 4, 1), 2, task=task).build(1)).get_weights()
-    keras_file.write(network, weights, {}, tmp_path / "model.keras")
+    writer.write_keras_file(network, weights, {}, tmp_path / "model.keras")
     pixels = random.integers(256, size=(3, 4, 4, 1)).astype("f4")
     expected = network.task.predict(network(weights, pixels / 255 - 0.5).logits)
     expected = expected.get("prediction", expected.get("probabilities"))

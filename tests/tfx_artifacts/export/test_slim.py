@@ -15,7 +15,7 @@ from keras_models.preprocessing.encoders import Encoder
 from pipelines.data.dataset import raw_inputs
 from pipelines.data.unlabelled import read_unlabelled
 from support import files, models
-from tfx_artifacts.export import saved_model, tflite
+from tfx_artifacts.export import saved_model, writer
 
 IMAGES = [{"input": "inputs", "type": "image", "shape": [8, 8, 1]}]
 
@@ -68,7 +68,7 @@ def test_slim_image_models_agree_with_zero_shot_in_tflite(top_k, random):
     images = random.integers(256, size=[30, 8, 8, 1], dtype=np.uint8)
     x = Encoder(IMAGES).encode({"inputs": images})
     expected = tf.function(whole.zero_shot, autograph=False)(parameters, x)
-    lite = built_in_only(tflite.convert(IMAGES, *slim(whole, parameters, x), ["a", "b", "c"]))
+    lite = built_in_only(writer.to_tflite(IMAGES, *slim(whole, parameters, x), ["a", "b", "c"]))
     for rows in (1, 30):
         found = lite(inputs=images[:rows])
         for name, tensor in expected.items():
