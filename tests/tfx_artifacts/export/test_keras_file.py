@@ -10,6 +10,7 @@ from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
 from pipelines.data.dataset import Dataset
 from tfx_artifacts.export import writer
+from tfx_artifacts.store import keras_files
 
 
 @pytest.mark.parametrize(
