@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from keras_models.core.random import derive_seed
-from keras_models.core.structures import specs_of, take
+from keras_models.core.structures import specs_of, take, view
 from keras_models.core.tensorflow_compat import vectorized_map
 from keras_models.tasks.base import Task
 from tff_algos.client.context import ClientContext, RoundConfig
@@ -45,9 +45,17 @@ class Checked(NamedTuple):
         )
 
 
+class _Member(NamedTuple):
+    """What differs between the clients of a block, apart from their rows."""
+
+    values: Any  # the caller's
+    offset: Any
+    count: tf.Tensor  # the rows in an epoch
+
+
 @dataclasses.dataclass(frozen=True)
 class StackedClients:
-    """The sizes in `block` must descend, so that the clients with batches left are the first."""
+    """A block's clients, largest first, so that those with batches left are always the first."""
 
     training: RoundConfig
     task: Task
@@ -59,7 +67,7 @@ class StackedClients:
 
     @property
     def counts(self) -> tf.Tensor:
-        """The rows that a pass of each client covers."""
+        """How many rows an epoch of each client covers."""
         limit = self.training.local.max_examples
         return tf.minimum(self.block.sizes, limit) if limit else self.block.sizes
 
@@ -82,7 +90,7 @@ class StackedClients:
             for name, values in self.block.values.items()
         }
 
-    def map(self, function: Callable[[ClientContext], Any], spec: Any = None) -> Any:
+    def map(self, function: Callable[[ClientContext], Any]) -> Any:
         """Calls `function` for one client after another, and stacks the results.
 
         Use it for brief work on a client's rows as a whole.
@@ -98,7 +106,7 @@ class StackedClients:
             }
             return function(self.context_of(client))
 
-        spec = spec or specs_of(for_client.get_concrete_function().structured_outputs)
+        spec = specs_of(for_client.get_concrete_function().structured_outputs)
         if not tf.nest.flatten(spec):
             return spec
         indices = tf.range(tf.size(sizes))
@@ -132,47 +140,43 @@ class StackedClients:
     def train(self, function: ClientFunction, stacked: Any = ()) -> Any:
         """Returns what `function` returns, with a row for each client."""
         local, counts, shared = self.training.local, self.counts, self.all_rows()
-        given = stacked, self.offsets(), counts
+        members = _Member(stacked, self.offsets(), counts)
 
-        def trace(own: Any, run_loop: Callable[..., ClientResult], weights: Any = None) -> Any:
-            offset = own[1] if tf.is_tensor(own[1]) else 0.0
-            changes = {
-                "offset": offset,
-                "run_loop": run_loop,
-                "row_weights": weights,
-                "rows_held": own[2],
-            }
-            return function(dataclasses.replace(shared, **changes), own[0])
+        def trace(member: _Member, run_loop: Callable[..., Any], row_weights: Any = None) -> Any:
+            context = dataclasses.replace(
+                shared,
+                rows_held=member.count,
+                offset=member.offset if tf.is_tensor(member.offset) else 0.0,
+                run_loop=run_loop,
+                row_weights=row_weights,
+            )
+            return function(context, member.values)
 
-        def at_loop(own: Any, weights: Any = None) -> tuple[Step, Progress, Any]:
-            found = []
+        def up_to_loop(member: _Member, row_weights: Any = None) -> tuple[Step, Progress, Any]:
+            calls = []
 
             def stop(step: Step, first: Progress, data: Any) -> ClientResult:
-                found.append((step, first, data))
+                calls.append((step, first, data))
                 return ClientResult(TrainState.of(first), 0.0, 0)
 
-            trace(own, stop, weights)
-            (only,) = found
+            trace(member, stop, row_weights)
+            (only,) = calls
             return only
 
-        def take_step(
-            start: tf.Tensor,
-            own: Any,
-            at: Progress,
-            seed: tf.Tensor,
-            rows: tf.Tensor,
-            weights: tf.Tensor,
-            held: tf.Tensor,
-        ) -> Progress:
-            step, first, data = at_loop(own, weights)
+        def take_step(start: tf.Tensor, client: tuple[Any, ...]) -> Progress:
+            member, progress, epoch_seed, rows, row_weights, row_count = client
+            step, first, data = up_to_loop(member, row_weights)
             states = {
                 name: first.optimizer_states[name] | moments
-                for name, moments in at.optimizer_states.items()
+                for name, moments in progress.optimizer_states.items()
             }
             states = tf.nest.map_structure(tf.convert_to_tensor, states)
-            at, seed = at._replace(optimizer_states=states), derive_seed(seed, start)
-            outcome = step.gradients(at, take(data, rows), seed, seed)
-            return _without_rates(step, step.descend(at, held, outcome))
+            progress, seed = (
+                progress._replace(optimizer_states=states),
+                derive_seed(epoch_seed, start),
+            )
+            outcome = step.gradients(progress, take(data, rows), seed, seed)
+            return _without_rates(step, step.descend(progress, row_count, outcome))
 
         def epoch(number: tf.Tensor, stack: Progress) -> Any:
             seeds, order = self._shuffles(number)
@@ -183,23 +187,21 @@ class StackedClients:
                 is_real, rows = tf.sequence_mask(held), order[:active, start : start + held[0]]
                 rows, held = tf.where(is_real, rows, rows[:, :1]), tf.cast(held, tf.float32)
                 weights = tf.cast(is_real, tf.float32) * (held[0] / held)[:, None]
-                own = tf.nest.map_structure(lambda one: one[:active], (given, stack, seeds))
-                stepped = vectorized_map(
-                    lambda each: take_step(start, *each), (*own, rows, weights, held)
-                )
+                clients = *view((members, stack, seeds), slice(active)), rows, weights, held
+                stepped = vectorized_map(functools.partial(take_step, start), clients)
                 return start + local.batch_size, _replace_first(active, stack, stepped)
 
             return number + 1, repeat(counts[0], batch, stack)
 
-        def finish(own: Any, last: Progress) -> ClientResult:
-            rows = tf.cast(own[2] * local.local_epochs, tf.float32)
+        def finish(member: _Member, last: Progress) -> Any:
+            rows = tf.cast(member.count * local.local_epochs, tf.float32)
             loss = tf.math.divide_no_nan(last.loss_sum, rows)
-            done = ClientResult(TrainState.of(last), loss, self.steps(own[2]))
-            return trace(own, lambda *_: done)
+            trained = ClientResult(TrainState.of(last), loss, self.steps(member.count))
+            return trace(member, lambda *_: trained)
 
-        first = vectorized_map(lambda own: _without_rates(*at_loop(own)[:2]), given)
+        first = vectorized_map(lambda member: _without_rates(*up_to_loop(member)[:2]), members)
         last = repeat(local.local_epochs, epoch, first)
-        return vectorized_map(lambda pair: finish(*pair), (given, last))
+        return vectorized_map(lambda pair: finish(*pair), (members, last))
 
     def check(self, done: ClientResult, bytes_down: Any, bytes_up: Any) -> Checked:
         """Does what `postprocess_update` does, for results with a row for each client."""
@@ -235,12 +237,15 @@ class StackedClients:
         return Checked(is_valid, tf.cast(tf.where(is_valid, self.counts, 0), tf.float32), report)
 
     def steps(self, counts: tf.Tensor) -> tf.Tensor:
+        """Returns the local steps of clients with these `counts`."""
         local = self.training.local
         return local.local_epochs * ((counts + local.batch_size - 1) // local.batch_size)
 
     def _shuffles(self, epoch: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns each client's seed for an epoch, and the order that `loop.train` would give its
-        rows, as places in the block. Orders are padded to the longest."""
+        """Returns each client's seed for an epoch, and the order that it would give its rows alone.
+
+        An order holds places in the block, and is padded to the longest.
+        """
         sizes, round_seed = self.block.sizes, derive_seed(self.training.seed, self.round)
 
         def draw(id: tf.Tensor) -> Any:  # more draws only add to the end of fewer
@@ -255,13 +260,13 @@ class StackedClients:
         return seeds, tf.cumsum(sizes, exclusive=True)[:, None] + order
 
 
-def _without_rates(step: Step, at: Progress) -> Progress:
+def _without_rates(step: Step, progress: Progress) -> Progress:
     """Leaves the optimizers' settings out of a stack. As scalars they multiply faster."""
     moments = {}
-    for name, state in at.optimizer_states.items():
+    for name, state in progress.optimizer_states.items():
         settings = step.optimizers[name].get_hparams(state)
         moments[name] = {key: value for key, value in state.items() if key not in settings}
-    return at._replace(optimizer_states=moments)
+    return progress._replace(optimizer_states=moments)
 
 
 def _replace_first(count: tf.Tensor, stacks: Any, rows: Any) -> Any:

@@ -17,17 +17,22 @@ import tensorflow_federated as tff
 from keras_models.core.structures import Nested, size_in_bytes, view
 from keras_models.core.tensorflow_compat import vectorized_map
 from tff_algos import runtime
-from tff_algos.client.context import ClientContext, RoundConfig
-from tff_algos.client.faults import SimulatedFault
+from tff_algos.client.context import ClientContext, RoundConfig, SimulatedFault
 from tff_algos.client.stacked import StackedClients
 from tff_algos.core.types import Client
 from tff_algos.core.vectorize import CannotVectorize, vectorize_any
 from tff_algos.options.local import LocalOptions
 from tff_algos.options.rounds import FaultOptions
-from tff_algos.rounds import checks
-from tff_algos.rounds.checks import Checked
 from tff_algos.rounds.round import Blocks, ClientOutput, Round
-from tff_algos.rounds.step import by_variant, completed, with_spec
+from tff_algos.rounds.step import (
+    Checked,
+    Report,
+    assess,
+    by_variant,
+    completed,
+    discard_invalid,
+    with_spec,
+)
 from tff_algos.rounds.uploads import Mean, Upload, floats_in
 
 MIN_COHORT = 16  # fewer clients would not pay for tracing a second graph
@@ -182,18 +187,18 @@ def _padded(
 def _checked(
     outputs: ClientOutput, states: Any, clients: StackedClients, uploads: Mapping[str, Upload]
 ) -> Checked:
-    """Does what `checks.check_client` does, for outputs with a row for each client."""
+    """Does what `check_client` does, for outputs with a row for each client."""
     is_valid, report = _assessed(outputs, clients)
-    values, states = checks.discard_invalid(is_valid, outputs, states)
+    values, states = discard_invalid(is_valid, outputs, states)
     examples = tf.cast(tf.where(is_valid, clients.counts, 0), tf.float32)
     sent = {name: upload.from_block(values[name], examples) for name, upload in uploads.items()}
     return Checked(sent, states, report)
 
 
-def _assessed(outputs: ClientOutput, clients: StackedClients) -> tuple[tf.Tensor, checks.Report]:
+def _assessed(outputs: ClientOutput, clients: StackedClients) -> tuple[tf.Tensor, Report]:
     """Returns which clients' outputs are finite, and the sum of their reports."""
     is_valid, reports = vectorized_map(
-        lambda member: checks.assess(member[0], member[1], SimulatedFault()),
+        lambda member: assess(member[0], member[1], SimulatedFault()),
         (outputs, clients.block.sizes),
     )
     return is_valid, tf.nest.map_structure(tf.reduce_sum, reports)

@@ -1,34 +1,80 @@
-"""The processes that scripts and the driver run: a round's computations, and its first model."""
+"""Builds the federated computation of a `Round`: send, client step, aggregate, server step."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
+import tree
 
-from keras_models.core.structures import Update
+from keras_models.base.errors import InputError
+from keras_models.core.structures import Nested, Update, size_in_bytes, specs_of
+from tff_algos import runtime
+from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
 from tff_algos.core.examples import make_client
-from tff_algos.core.types import Client, ServerState
-from tff_algos.rounds.builder import RoundBuilder
+from tff_algos.core.types import (
+    Client,
+    Metrics,
+    ServerState,
+    at_clients,
+    at_server,
+    travelling_bytes,
+)
+from tff_algos.options.rounds import Feature
+from tff_algos.rounds import blocks
 from tff_algos.rounds.round import Round
+from tff_algos.rounds.step import Report, build_client_step, expected_report, metrics_of
+from tff_algos.rounds.uploads import Kept, Mean, MeanByKey, PerClient, Sum, Upload, floats_in
+
+Aggregators = dict[str, tff.templates.AggregationProcess]
+
+
+class StatefulOutput(NamedTuple):
+    """The result of a round whose clients keep state, which a `LearningProcess` can't return."""
+
+    state: Any
+    client_states: Any
+    metrics: Any
 
 
 class RoundProcess:
-    """A round's computations, which `RoundBuilder` describes.
+    """The computations of a round.
 
-    `start(model)` gives a first state from any weights, and `initialize()` from the round's own.
+    Attributes:
+        initial_model: The round's first `state.model`.
+        start: `(model@SERVER -> S@SERVER)`, which gives the first state from any weights.
+        next: `(S@SERVER, {client}@CLIENTS -> <state=S@SERVER, metrics@SERVER>)`. If clients keep
+            state, it also takes `{C}@CLIENTS`, and returns a `StatefulOutput`.
     """
 
     identity = None  # a graph that refers to a process is never reused for another run
 
     def __init__(self, round: Round, training: RoundConfig) -> None:
-        built = RoundBuilder(round, training)
-        self.round, self.network, self.initial_model = round, round.network, built.initial_model
-        self.start, self._next_fn = built.start, built.next
-        self.keeps_client_state = built.keeps_client_state
+        self.round, self.network = round, round.network
+        self._training, self._uploads = training, dict(round.uploads())
+        self.keeps_client_state = bool(tf.nest.flatten(round.client_state_spec))
+        self.initial_model = round.initial_model()
+        self._initial_optimizer = tff.tensorflow.computation(lambda: round.initial_optimizer())
+        optimizer_type = self._initial_optimizer.type_signature.result
+        self._server_spec = ServerState(tf.int32, specs_of(self.initial_model), optimizer_type, ())
+
+        member_spec, state_spec = round.member_spec(), round.client_state_spec
+        distribute = self._distribution(member_spec, state_spec, training.aggregation.hides_clients)
+        self._download_type = distribute.type_signature.result.member
+        step = build_client_step(round, self._uploads, training, self._download_type)
+        self._sent_spec = _specs(step.type_signature.result.uploads)
+        _require_supported(self._uploads, self._sent_spec, training.aggregation)
+        aggregators = self._aggregators(step)
+        self.start = self._build_start(aggregators)
+        self._next_fn = self._build_next(distribute, step, aggregators)
+        if blocks.are_possible(round, training) and (how := round.blocks()):
+            size = how.client_bytes or _fixed_size((self._sent_spec, state_spec))
+            group = functools.partial(blocks.group, how, training.local, size)
+            runtime.offer_blocks(self.next, self._build_block_form, group)
 
     @property
     def next(self) -> tff.Computation:
@@ -50,6 +96,110 @@ class RoundProcess:
             A dict with the client's `id` and its whole tensors `x` and `y`.
         """
         return make_client(data, id, self.network)
+
+    def _build_next(
+        self, distribute: tff.Computation, step: tff.Computation, aggregators: Aggregators
+    ) -> tff.Computation:
+        aggregation, finalize = self._training.aggregation, self._server_step()
+
+        def run_round(state: Any, cohort: Any, client_states: Any) -> StatefulOutput:
+            download = distribute(_without_aggregators(state), cohort, client_states)
+            number = tff.federated_broadcast(state.round)
+            sent, client_states, reports = tff.federated_map(
+                step, (number, download, cohort, client_states)
+            )
+            totals, aggregator_states = self._aggregate(sent, state.aggregator, aggregators)
+            total = () if aggregation.private else aggregation.sum(Sum().declare("report", reports))
+            state, metrics = tff.federated_map(finalize, (state, totals, aggregator_states, total))
+            return StatefulOutput(state, Kept().declare("state", client_states), metrics)
+
+        def run_stateless_round(state: Any, cohort: Any) -> Any:
+            state, _, metrics = run_round(state, cohort, tff.federated_value((), tff.CLIENTS))
+            return tff.learning.templates.LearningProcessOutput(state, metrics)
+
+        _, _, member_type, state_type = step.type_signature.parameter
+        types = self.start.type_signature.result, at_clients(member_type)
+        if self.keeps_client_state:
+            return tff.federated_computation(run_round, *types, at_clients(state_type))
+        return tff.federated_computation(run_stateless_round, *types)
+
+    def _aggregate(self, sent: Any, states: Any, aggregators: Aggregators) -> tuple[Any, Any]:
+        """Returns each upload's aggregate and the aggregators' new states, at the server."""
+        totals, new_states = {}, {}
+        for name, upload in self._uploads.items():
+            value = getattr(sent, name)
+            if name in aggregators:
+                pair = upload.declare(name, value, is_update=True, is_weighted=True)
+                output = aggregators[name].next(getattr(states, name), pair[0], pair[1])
+                totals[name], new_states[name] = output.result, output.state
+            elif isinstance(upload, Sum):
+                declared = upload.declare(name, value, is_update=True)
+                totals[name] = self._training.aggregation.sum(declared)
+        return totals, new_states
+
+    def _server_step(self) -> tff.Computation:
+        round = self.round
+        # An upload without tensors needs no aggregator, and its spec is also its value.
+        empty = {
+            name: spec[0]
+            for name, spec in self._sent_spec.items()
+            if not (isinstance(self._uploads[name], Sum) or tf.nest.flatten(spec[0]))
+        }
+
+        @tff.tensorflow.computation
+        def finalize(state: ServerState, totals: Any, aggregators: Any, total: Any) -> Any:
+            totals, total = {**empty, **dict(totals)}, total or self._expected_report()
+            new = round.next_state(state._replace(aggregator=()), totals, total["examples"] > 0)
+            metrics: Metrics = {**metrics_of(total), **round.metrics(totals)}
+            return ServerState(state.round + 1, new.model, new.optimizer, aggregators), metrics
+
+        return finalize
+
+    def _expected_report(self) -> Report:
+        aggregation = self._training.aggregation
+        sizes = (self._uploads[n].size(spec[0], aggregation) for n, spec in self._sent_spec.items())
+        download = travelling_bytes(_specs(self._download_type))
+        return expected_report(aggregation.cohort, download, sum(sizes))
+
+    def _distribution(self, member_spec: Any, state_spec: Any, send_all: bool) -> tff.Computation:
+        @tff.federated_computation(
+            at_server(self._server_spec), at_clients(member_spec), at_clients(state_spec)
+        )
+        def distribute(state: Any, cohort: Any, client_states: Any) -> Any:
+            return self.round.distribute(state, cohort, client_states, send_all)
+
+        return distribute
+
+    def _aggregators(self, step: tff.Computation) -> Aggregators:
+        aggregators = {}
+        for name, upload in self._uploads.items():
+            pair_type = step.type_signature.result.uploads[name]
+            factory = upload.aggregator(self._training.aggregation)
+            if factory and tf.nest.flatten(_specs(pair_type[0])):
+                aggregators[name] = factory.create(*pair_type)
+        return aggregators
+
+    def _build_start(self, aggregators: Aggregators) -> tff.Computation:
+        @tff.federated_computation(at_server(self._server_spec.model))
+        def start(model: Any) -> Any:
+            state = ServerState(
+                round=tff.federated_value(np.int32(0), tff.SERVER),
+                model=model,
+                optimizer=tff.federated_eval(self._initial_optimizer, tff.SERVER),
+                aggregator={name: process.initialize() for name, process in aggregators.items()},
+            )
+            return tff.federated_zip(state)
+
+        return start
+
+    def _build_block_form(self) -> tff.Computation | None:
+        round, block_spec = self.round, runtime.Block.spec(self.round.member_spec())
+        distribute = self._distribution(block_spec, blocks.stacked_spec(round), send_all=True)
+        download_type = distribute.type_signature.result.member
+        step = blocks.build_block_step(
+            round, self._uploads, self._training, download_type, self._sent_spec
+        )
+        return None if step is None else self._build_next(distribute, step, self._aggregators(step))
 
 
 class Process(RoundProcess, tff.learning.templates.LearningProcess):
@@ -95,3 +245,41 @@ def apply_update(
     state, trainable = optimizer.next(state, tuple(weights.trainable), gradient)
     statistics = tuple(map(tf.add, weights.statistics, update.statistics))
     return state, Update(trainable, statistics)
+
+
+def _require_supported(
+    uploads: Mapping[str, Upload], sent_spec: Mapping[str, Nested], aggregation: Aggregation
+) -> None:
+    """Refuses options whose promise these uploads would break."""
+    asked = aggregation.options.requested_features()
+
+    def refuse(feature: Feature, name: str, reason: str) -> None:
+        if feature in asked:
+            raise InputError(
+                f"{asked[feature]} can't be used with this method, because its upload {name!r} "
+                f"{reason}. Leave that option out."
+            )
+
+    for position, (name, upload) in enumerate(uploads.items()):
+        if isinstance(upload, Kept):
+            raise TypeError(f"Return {name!r} as the `state` of the `ClientOutput` instead.")
+        if isinstance(upload, PerClient):
+            refuse(Feature.SECURE_SUM, name, "is seen for each client")
+        if isinstance(upload, Sum) and floats_in(sent_spec[name]):
+            refuse(Feature.ROBUST_RULE, name, "is a plain sum")
+        if position or not isinstance(upload, Mean) or isinstance(upload, MeanByKey):
+            refuse(Feature.PRIVACY, name, "is outside the one noisy mean that ε covers")
+    leaves = tree.flatten_with_path(sent_spec)
+    aggregation.check_statistics([leaf for path, leaf in leaves if "statistics" in path])
+
+
+def _without_aggregators(state: Any) -> Any:
+    return tff.federated_zip(ServerState(state.round, state.model, state.optimizer, ()))
+
+
+def _specs(type_: tff.Type) -> Nested:
+    return tff.types.type_to_tf_tensor_specs(type_)
+
+
+def _fixed_size(specs: Nested) -> int:
+    return size_in_bytes([spec for spec in floats_in(specs) if spec.shape.is_fully_defined()])

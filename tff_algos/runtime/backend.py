@@ -12,8 +12,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_algos.runtime.clients import client_work
-from tff_algos.runtime.contexts import CallOptions
+from tff_algos.runtime.contexts import CallOptions, client_work
 from tff_algos.runtime.engine.passes import MergeTree, Pass, Totals
 from tff_algos.runtime.engine.placed import Placed
 

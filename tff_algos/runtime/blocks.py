@@ -17,8 +17,7 @@ import tensorflow_federated as tff
 import tree
 
 from keras_models.core.tensorflow_compat import eager_shape, numpy_view
-from tff_algos.runtime.clients import ClientHandle, current_store, load
-from tff_algos.runtime.contexts import CallOptions
+from tff_algos.runtime.contexts import CallOptions, ClientHandle, current_store, load
 from tff_algos.runtime.engine import values
 
 Groups = list[list[int]]  # the cohort positions of each block

@@ -13,8 +13,15 @@ import tensorflow_federated as tff
 
 from tff_algos.runtime.backend import Backend, Call, Threads
 from tff_algos.runtime.blocks import run_in_blocks
-from tff_algos.runtime.clients import ClientHandle, client_work
-from tff_algos.runtime.contexts import CallOptions, Runtime, current, current_options, installed
+from tff_algos.runtime.contexts import (
+    CallOptions,
+    ClientHandle,
+    Runtime,
+    client_work,
+    current,
+    current_options,
+    installed,
+)
 from tff_algos.runtime.engine import interpreter, passes, values
 
 

@@ -16,8 +16,7 @@ import grpc
 import portpicker
 import tensorflow_federated as tff
 
-from tff_algos.runtime.clients import ClientUnavailable, client_work, load
-from tff_algos.runtime.contexts import CallOptions, Runtime
+from tff_algos.runtime.contexts import CallOptions, ClientUnavailable, Runtime, client_work, load
 from tff_algos.runtime.engine import values
 
 _MESSAGE_LIMITS = [(f"grpc.max_{way}_message_length", 2_000_000_000) for way in ("send", "receive")]

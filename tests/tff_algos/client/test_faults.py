@@ -7,8 +7,7 @@ from keras_models.core.network import Network
 from support import methods, models
 from tff_algos import LocalOptions
 from tff_algos.aggregators.factory import Aggregation
-from tff_algos.client.context import RoundConfig
-from tff_algos.client.faults import draw_fault
+from tff_algos.client.context import RoundConfig, draw_fault
 from tff_algos.options.rounds import AggregationOptions, FaultOptions
 from tff_algos.rounds.process import Process
 from tff_algos.templates.averaging import AveragingRound

@@ -10,7 +10,7 @@ import tensorflow_federated as tff
 from support.conformance import FLOATS, add
 from support.handles import Store, centre, handles
 from tff_algos import runtime
-from tff_algos.runtime.backends import ray_driver, ray_worker
+from tff_algos.runtime.backends import ray_cluster, ray_worker
 from tff_algos.runtime.contexts import CallOptions
 
 total = tff.federated_computation(tff.federated_sum, FLOATS)
@@ -114,9 +114,9 @@ class InProcessRay:
 
 
 def test_ray_tasks_give_the_bits_and_the_missing_clients_of_threads(monkeypatch):
-    monkeypatch.setattr(ray_driver, "_Stored", lambda proto: functools.partial(copy.copy, proto))
+    monkeypatch.setattr(ray_cluster, "_Stored", lambda proto: functools.partial(copy.copy, proto))
     on_blocks, reopen = runtime.LocalRuntime(1), functools.partial(Store, unavailable={0, 1, 6})
-    monkeypatch.setattr(on_blocks, "_backend", lambda _: ray_driver.RayBackend(InProcessRay()))
+    monkeypatch.setattr(on_blocks, "_backend", lambda _: ray_cluster.RayBackend(InProcessRay()))
     missing = set()
     found = on_blocks.run(
         centre, handles(9), CallOptions(reopen=reopen, report_missing=missing.update)

@@ -9,7 +9,7 @@ import tensorflow_federated as tff
 
 from support.conformance import FLOATS, VALUES, add
 from tff_algos import runtime
-from tff_algos.runtime.engine import graphs
+from tff_algos.runtime.engine import interpreter
 
 VECTORS = tff.FederatedType(tff.TensorType(np.float32, [3]), tff.CLIENTS)
 total = tff.federated_computation(tff.federated_sum, VECTORS)
@@ -88,9 +88,9 @@ def test_a_sink_gets_each_result_before_the_next_client_is_loaded():
 
 
 def test_a_graph_is_imported_once_whatever_the_cohort(monkeypatch):
-    imports, original = [], graphs.Graph._import
+    imports, original = [], interpreter.Graph._import
     monkeypatch.setattr(
-        graphs.Graph, "_import", lambda self: imports.append(self) or original(self)
+        interpreter.Graph, "_import", lambda self: imports.append(self) or original(self)
     )
     triple = tff.tensorflow.computation(lambda value: value * 3.125, np.float32)
     once = tff.federated_computation(lambda values: tff.federated_map(triple, values), FLOATS)

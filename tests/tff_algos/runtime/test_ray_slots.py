@@ -1,4 +1,4 @@
-from tff_algos.runtime.backends.ray_driver import Slots
+from tff_algos.runtime.backends.ray_cluster import Slots
 
 
 def test_tasks_fill_the_nodes_and_share_their_gpus():

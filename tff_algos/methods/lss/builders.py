@@ -18,9 +18,9 @@ from tff_algos.core.examples import as_tensors
 from tff_algos.core.types import at_clients, travelling_bytes
 from tff_algos.methods.lss.method import LssOptions, in_blocks, superior_soup
 from tff_algos.options.local import SILO_TRAINING, LocalOptions
-from tff_algos.rounds import checks
 from tff_algos.rounds.process import Process
 from tff_algos.rounds.round import ClientOutput
+from tff_algos.rounds.step import assess, metrics_of
 from tff_algos.templates.averaging import AveragingRound
 
 
@@ -112,7 +112,7 @@ def build_lss_client_work(
         done = superior_soup(network, start, context, settings)
         update = list(map(tf.subtract, start.trainable, done.weights.trainable))
         output = ClientOutput({}, done.loss, done.steps, (), model_bytes, model_bytes)
-        _, report = checks.assess(output, context.rows_held, context.fault)
+        _, report = assess(output, context.rows_held, context.fault)
         return tff.learning.templates.ClientResult(update, context.examples), report
 
     @tff.federated_computation
@@ -126,8 +126,9 @@ def build_lss_client_work(
     )
     def next_fn(state: Any, weights: Any, data: Any) -> Any:
         result, report = tff.federated_map(work, (weights, data, tff.federated_broadcast(state)))
-        metrics_of = tff.tensorflow.computation(checks.metrics_of)
-        metrics = tff.federated_map(metrics_of, tff.federated_sum(report))
+        metrics = tff.federated_map(
+            tff.tensorflow.computation(metrics_of), tff.federated_sum(report)
+        )
         return tff.templates.MeasuredProcessOutput(
             tff.federated_map(tff.tensorflow.computation(lambda count: count + 1), state),
             result,

@@ -1,25 +1,45 @@
-"""Joins a Ray cluster, or starts one that requires a token and makes no outside request."""
+"""The runtime that sends parts of the cohort to Ray's workers.
+
+It joins a cluster, or starts one that requires a token and makes no outside request.
+"""
 
 import contextlib
+import dataclasses
 import importlib.util
 import logging
+import math
 import os
 import secrets
 import socket
 import sys
 import tempfile
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any, NamedTuple
 
 import tensorflow as tf
+import tensorflow_federated as tff
 
-from tff_algos.runtime.contexts import ClusterError
+from tff_algos.runtime.backend import Backend, Call
+from tff_algos.runtime.backends import ray_worker
+from tff_algos.runtime.backends.remote_graph import arguments_for
+from tff_algos.runtime.contexts import CallOptions, ClusterError, client_work
+from tff_algos.runtime.engine.passes import MergeTree, Pass, Totals
+from tff_algos.runtime.engine.placed import Single
+from tff_algos.runtime.local import LocalRuntime
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 # The process has one token, since Ray reads it only once.
 _TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 _SETTINGS = {"log_to_driver": False, "logging_level": logging.ERROR}
+_RETRIES = 3
+_TASKS_PER_SLOT = 4  # so that one slow task does not hold up a round
+_MAX_CLIENTS_PER_CORE = 64
+_MAX_CORES = 8  # of a task, whose threads share Python's lock
+# It is too late for `one_thread_for_each_op` in a task, whose tensors have started TensorFlow.
+_ONE_THREAD = {"TF_NUM_INTRAOP_THREADS": "1"}
 
 
 @contextlib.contextmanager
@@ -85,3 +105,123 @@ def _require_listening(address: str) -> None:
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
     except (OSError, ValueError, OverflowError):
         raise ClusterError(f"No Ray answers at {address}. Give its head's HOST:PORT.") from None
+
+
+class RayRuntime(LocalRuntime):
+    """Gives the local runtime's results, bit for bit, on machines of the same kind.
+
+    Handles and loaders are pickled, and loaded on the workers. Sinks run in this process.
+    """
+
+    def __init__(self, address: str | None = None, workers: int | None = None) -> None:
+        super().__init__(workers)
+        self._open = contextlib.ExitStack()
+        ray = self._open.enter_context(connected(address, self._threads.count))
+        self._cluster = RayBackend(ray)
+        self._open.callback(self._cluster.sent.clear)
+
+    def close(self) -> None:
+        self._open.close()
+        super().close()
+
+    def _backend(self, options: CallOptions) -> Backend:
+        only_here = options.store is not None and options.reopen is None
+        return super()._backend(options) if only_here else self._cluster
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stored:
+    """Fetches an object from Ray's object store. Copies are equal, so workers can cache by it."""
+
+    reference: Any  # a `ray.ObjectRef`
+
+    def __call__(self) -> bytes:
+        import ray  # not at the top: importing Ray reads its settings
+
+        return ray.get(self.reference)
+
+
+class Slots(NamedTuple):
+    """How a cluster is divided among tasks. A task runs its clients on several cores of a node and
+    merges their sums there, so the driver gets one result for all of them."""
+
+    tasks: int  # that run at once
+    cores: int
+    gpus: float  # a share of one
+
+    @classmethod
+    def of(cls, nodes: list[dict[str, float]]) -> "Slots":
+        """Takes each node's resources. Tasks use GPUs only if every node with cores has one."""
+        nodes = [node for node in nodes if node.get("CPU", 0) >= 1] or [{"CPU": 1}]
+        cores = min(max(int(min(node["CPU"] for node in nodes)) // 2, 1), _MAX_CORES)
+        counts = [int(node["CPU"]) // cores for node in nodes]
+        if not all(node.get("GPU") for node in nodes):
+            return cls(sum(counts), cores, 0)
+        sharing = max(math.ceil(n / node["GPU"]) for n, node in zip(counts, nodes, strict=True))
+        return cls(sum(counts), cores, math.floor(10_000 / sharing) / 10_000)  # Ray's precision
+
+    def split(self, cohort_size: int) -> list[range]:
+        """Gives each task 2^k clients, so that its sum is a subtree of a `MergeTree`."""
+        even = max(cohort_size // (self.tasks * _TASKS_PER_SLOT), self.cores)
+        size = 1 << (min(even, _MAX_CLIENTS_PER_CORE * self.cores).bit_length() - 1)
+        return [
+            range(first, min(first + size, cohort_size)) for first in range(0, cohort_size, size)
+        ]
+
+
+class RayBackend(Backend):
+    def __init__(self, ray: ModuleType) -> None:
+        self._ray = ray
+        # By default Ray would end a worker after each task that has a GPU.
+        options = {"num_returns": 2, "max_retries": _RETRIES, "max_calls": 0}
+        self._run = ray.remote(**options, runtime_env={"env_vars": _ONE_THREAD})(
+            ray_worker.run_task
+        )
+        self.sent: dict[int, _Stored] = {}  # computations, by id
+
+    def run_pass(self, call: Call, work: Pass) -> tuple[Totals, set[int]]:
+        slots = Slots.of([node["Resources"] for node in self._ray.nodes() if node["Alive"]])
+        run = self._run.options(num_cpus=slots.cores, num_gpus=slots.gpus)
+        if not call.carried:  # by task, fixed in the first pass: the cluster may grow or shrink
+            call.carried.update({positions: {} for positions in slots.split(call.cohort_size)})
+        indices = {node: index for index, node in enumerate(call.nodes)}
+        inputs = {source for node in (*work.steps, *work.reductions) for source in node.inputs}
+        # One object, which Ray copies once to each node.
+        broadcast = self._ray.put({indices[n]: n.value for n in inputs if isinstance(n, Single)})
+        numbered, running = [[indices[node] for node in field] for field in work], {}
+        shared = self._send(call.computation), self._ray.cloudpickle.dumps(call.options.reopen)
+        parameter = call.computation.type_signature.parameter
+        for index, (positions, carried) in enumerate(call.carried.items()):
+            arguments = arguments_for(positions, call.argument, parameter)
+            task = ray_worker.Task(
+                *shared, arguments, positions, call.missing, numbered, slots.cores
+            )
+            result, call.carried[positions] = run.remote(task, broadcast, carried)
+            running[result] = index, positions[0]
+        tree, missing = MergeTree(len(running), work.merge), set()
+        while running:
+            (finished,), _ = self._ray.wait(list(running))
+            (index, first), (totals, lost) = running.pop(finished), self._result(finished)
+            with client_work(call.options.store):
+                totals = work.deliver(totals, first)
+            tree.add(index, totals)
+            missing |= lost
+        return tree.root, missing
+
+    def _send(self, computation: tff.Computation) -> _Stored:
+        if (key := id(computation)) not in self.sent:
+            serialised = tff.framework.serialize_computation(computation)
+            self.sent[key] = _Stored(self._ray.put(serialised))
+            weakref.finalize(computation, self.sent.pop, key, None)
+        return self.sent[key]
+
+    def _result(self, reference: object) -> tuple[Totals, set[int]]:
+        try:
+            return self._ray.get(reference)
+        except self._ray.exceptions.RayTaskError as error:
+            raise error.cause from error
+        except self._ray.exceptions.RayError as error:
+            raise ClusterError(
+                f"Ray lost some clients {_RETRIES + 1} times ({type(error).__name__}). See whether "
+                "its workers run out of memory, and resume."
+            ) from error

@@ -10,7 +10,7 @@ import tensorflow_federated as tff
 
 from tff_algos.runtime.backend import Threads
 from tff_algos.runtime.backends.remote_graph import build_graph
-from tff_algos.runtime.clients import ClientStore, client_work
+from tff_algos.runtime.contexts import ClientStore, client_work
 from tff_algos.runtime.engine import interpreter, tensors
 from tff_algos.runtime.engine.passes import MergeTree, Pass, Totals
 

@@ -1,16 +1,132 @@
-"""Turns a computation's tree into nested Python closures, once."""
+"""Turns a computation into Python closures once, with its TensorFlow graphs as eager functions."""
 
+import hashlib
+import threading
+import uuid
+import weakref
 from collections.abc import Callable
+from operator import attrgetter
 
+import cachetools
 import tensorflow as tf
 import tensorflow_federated as tff
+from tensorflow_federated.proto.v0 import computation_pb2
 
-from tff_algos.runtime.engine import graphs, intrinsics, tensors
+from keras_models.core.tensorflow_compat import unchecked
+from tff_algos.runtime.engine import intrinsics, tensors
 from tff_algos.runtime.engine.tensors import Value
 
+_Function = Callable[[list[tf.Tensor]], list[tf.Tensor]]
+_loaded: weakref.WeakValueDictionary[bytes, "Graph"] = weakref.WeakValueDictionary()
+# The next run of a comparison needs the same graphs. The limit is on their serialised bytes.
+_recent: cachetools.LRUCache[bytes, "Graph"] = cachetools.LRUCache(8_000_000, attrgetter("size"))
+_importing = threading.Lock()
 Scope = dict[str, Value]
 Expression = Callable[[Scope], Value]
 _blocks = tff.framework
+
+
+def _load_graph(block: tff.framework.CompiledComputation) -> "Graph":
+    """Returns one shared object for equal graphs, in whichever computations they occur."""
+    key = hashlib.sha256(block.proto.SerializeToString(deterministic=True)).digest()
+    with _importing:
+        graph = _loaded.setdefault(key, Graph(block.proto.tensorflow, block.type_signature))
+        if graph.size <= _recent.maxsize:
+            _recent[key] = graph
+    return graph
+
+
+class Graph:
+    """Calls a graph on the runtime's values. The graph is imported at the first call.
+
+    All threads share a graph that has no variable or table. Otherwise each thread imports a copy.
+    """
+
+    def __init__(self, proto: computation_pb2.TensorFlow, signature: tff.FunctionType) -> None:
+        self._proto, self.size = proto, proto.ByteSize()
+        self._parameter = signature.parameter
+        # As tuples, which are walked faster than a type.
+        self._result = tensors.build(signature.result)
+        self._input_types = tensors.leaves(signature.parameter)
+        self._output_types = tensors.leaves(signature.result)
+        ends = (*self._input_types, *self._output_types)
+        self._has_sequences = any(isinstance(leaf, tff.SequenceType) for leaf in ends)
+        self._copies: dict[int, list[_Function]] = {}
+
+    def __call__(self, argument: Value) -> Value:
+        inputs = [] if self._parameter is None else tensors.flatten(argument)
+        if self._has_sequences:
+            inputs = [*map(tensors.to_tensor, inputs, self._input_types)]
+        # The initialiser runs on every call, or one client's variables would leak into the next.
+        for function in self._functions():
+            outputs = function(inputs)
+        if self._has_sequences:
+            outputs = [*map(tensors.from_tensor, outputs, self._output_types)]
+        return tensors.pack(self._result, iter(outputs))
+
+    def _functions(self) -> list[_Function]:
+        owner = threading.get_ident() if self._proto.initialize_op else 0
+        if owner not in self._copies:
+            with _importing:
+                if owner not in self._copies:
+                    self._copies[owner] = self._import()
+        return self._copies[owner]
+
+    def _import(self) -> list[_Function]:
+        proto = self._proto
+        graph_def = tf.compat.v1.GraphDef()
+        proto.graph_def.Unpack(graph_def)
+        _make_private(graph_def)
+        specs = [tensors.spec_of(spec) for spec in self._input_types]
+
+        def wrap(fetches: list[str]) -> _Function:
+            def run(*inputs: tf.Tensor) -> list[tf.Tensor]:
+                feeds = dict(zip(_tensor_names(proto.parameter), inputs, strict=True))
+                if proto.session_token_tensor_name:
+                    feeds[proto.session_token_tensor_name] = tf.constant(uuid.uuid4().hex)
+                return tf.graph_util.import_graph_def(graph_def, feeds, fetches) or []
+
+            whole = tf.compat.v1.wrap_function(run, specs)
+            return unchecked(whole.prune(whole.inputs, whole.structured_outputs))
+
+        def after(op: str) -> str:
+            graph_def.node.append(tf.compat.v1.NodeDef(name="ready", op="Const", input=[f"^{op}"]))
+            graph_def.node[-1].attr["dtype"].type = tf.bool.as_datatype_enum
+            graph_def.node[-1].attr["value"].tensor.CopyFrom(tf.make_tensor_proto(True))
+            return "ready:0"
+
+        initializer = [wrap([after(proto.initialize_op)])] if proto.initialize_op else []
+        return [*initializer, wrap(_tensor_names(proto.result))]
+
+
+def _make_private(graph_def: tf.compat.v1.GraphDef) -> None:
+    """Renames the graph's resources and functions, which TensorFlow looks up by name."""
+    suffix = f"_{uuid.uuid4().hex[:12]}"
+    library = graph_def.library
+    functions = {function.signature.name for function in library.function}
+    for node in [*graph_def.node, *(n for function in library.function for n in function.node_def)]:
+        if node.op in functions:
+            node.op += suffix
+        if "shared_name" in node.attr and node.op.startswith(("VarHandle", "HashTable", "Mutable")):
+            shared = node.attr["shared_name"]
+            shared.s = (shared.s or node.name.encode()) + suffix.encode()
+        for attribute in node.attr.values():
+            for reference in [attribute.func, *attribute.list.func]:
+                if reference.name in functions:
+                    reference.name += suffix
+    for function in library.function:
+        function.signature.name += suffix
+    # Nothing differentiates an imported graph, and these entries hold the old names.
+    library.ClearField("gradient")
+    library.ClearField("registered_gradients")
+
+
+def _tensor_names(binding: computation_pb2.TensorFlow.Binding) -> list[str]:
+    if binding.HasField("tensor"):
+        return [binding.tensor.tensor_name]
+    if binding.HasField("sequence"):
+        return [binding.sequence.variant_tensor_name]
+    return [name for element in binding.struct.element for name in _tensor_names(element)]
 
 
 def compile_tree(tree: tff.framework.ComputationBuildingBlock) -> Expression:
@@ -41,7 +157,7 @@ def compile_tree(tree: tff.framework.ComputationBuildingBlock) -> Expression:
         case _blocks.Intrinsic():
             return _constant(intrinsics.implement(tree.uri, tree.type_signature))
         case _blocks.CompiledComputation() if tree.proto.HasField("tensorflow"):
-            return _constant(graphs.load(tree))
+            return _constant(_load_graph(tree))
     raise intrinsics.UnsupportedComputationError(f"the non-TensorFlow block {tree}")
 
 

@@ -9,7 +9,6 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_algos.runtime.engine import tensors, values
-from tff_algos.runtime.engine.declarations import declaration_in
 from tff_algos.runtime.engine.placed import (
     Declared,
     PerClient,
@@ -17,6 +16,7 @@ from tff_algos.runtime.engine.placed import (
     Reduction,
     Selection,
     Single,
+    declaration_in,
 )
 from tff_algos.runtime.engine.tensors import Value
 

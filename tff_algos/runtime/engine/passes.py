@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from tff_algos.runtime.clients import ClientUnavailable
+from tff_algos.runtime.contexts import ClientUnavailable
 from tff_algos.runtime.engine.placed import (
     Gathering,
     PerClient,

@@ -9,8 +9,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.core.tensorflow_compat import cpu_tensor, eager_shape
-from tff_algos.runtime.clients import load
-from tff_algos.runtime.contexts import Sink
+from tff_algos.runtime.contexts import Sink, load
 from tff_algos.runtime.engine import tensors
 from tff_algos.runtime.engine.placed import Gathering, PerClient, Placed, Position, Single
 from tff_algos.runtime.engine.tensors import Value

@@ -16,8 +16,7 @@ from tff_algos.runtime.backends.remote_graph import arguments_for
 from tff_algos.runtime.backends.sites import masking
 from tff_algos.runtime.backends.sites.uploads import Undeclared, Uploads
 from tff_algos.runtime.backends.sites.worker import ClientValues, Message, clients_of, layout_of
-from tff_algos.runtime.clients import ClientHandle, KeptAtSite
-from tff_algos.runtime.contexts import ClusterError
+from tff_algos.runtime.contexts import ClientHandle, ClusterError, KeptAtSite
 from tff_algos.runtime.engine import tensors
 from tff_algos.runtime.engine.passes import MergeTree, Pass, Totals
 from tff_algos.runtime.engine.placed import Gathering, Placed, Selection, Single

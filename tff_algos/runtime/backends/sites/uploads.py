@@ -11,8 +11,15 @@ import numpy as np
 import tensorflow_federated as tff
 
 from tff_algos.runtime.engine import passes, tensors
-from tff_algos.runtime.engine.declarations import Declaration, Route
-from tff_algos.runtime.engine.placed import Declared, Gathering, PerClient, Placed, Selection
+from tff_algos.runtime.engine.placed import (
+    Declaration,
+    Declared,
+    Gathering,
+    PerClient,
+    Placed,
+    Route,
+    Selection,
+)
 from tff_algos.runtime.engine.tensors import Value
 
 _CLIP_TOLERANCE = 1.001  # for rounding

@@ -13,7 +13,7 @@ import msgpack
 import numpy as np
 import tensorflow as tf
 
-from tff_algos.runtime.clients import ClientHandle
+from tff_algos.runtime.contexts import ClientHandle
 
 _TUPLE, _HANDLE, _ARRAY, _SENT_BEFORE = (msgpack.ExtType(code, b"") for code in range(4))
 _REMEMBERED_MESSAGES = 4

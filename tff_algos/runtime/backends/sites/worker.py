@@ -15,7 +15,7 @@ from tff_algos.runtime.backend import Threads
 from tff_algos.runtime.backends.remote_graph import build_graph
 from tff_algos.runtime.backends.sites import masking, wire
 from tff_algos.runtime.backends.sites.uploads import Undeclared, Uploads
-from tff_algos.runtime.clients import ClientHandle, ClientStore, client_work
+from tff_algos.runtime.contexts import ClientHandle, ClientStore, client_work
 from tff_algos.runtime.engine import interpreter, passes, values
 from tff_algos.runtime.engine.placed import Placed, Reduction, Selection
 from tff_algos.runtime.engine.tensors import Value
