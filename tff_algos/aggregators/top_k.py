@@ -26,15 +26,22 @@ class _KeyedSums(NamedTuple):
 
 
 class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
-    """For every expert m, `sum_i(w_i * value_i[m]) / sum_i(w_i)` over the clients i that hold m.
+    """Averages each expert over the clients that hold it.
 
-    Clients give `ExpertUpdates` and a float32 weight, or one for each row. The result is
-    `ExpertUpdates` with a row for each expert held with positive weight, in key order. K may differ
-    from client to client.
+    For expert m, the result is `sum_i(w_i * value_i[m]) / sum_i(w_i)` over those clients i. Each
+    client gives `ExpertUpdates` with distinct keys, and a float32 weight. A block of clients gives
+    a weight for each row instead, and may repeat a key. The result is `ExpertUpdates` in key
+    order, with a row for each expert whose total weight is positive.
 
     By default a client sends its K rows and its keys, and the server's work does not grow with M.
     With a sum factory (for clipping, differential privacy or secure sum) each client first
     scatters its rows to M, which hides its choice and costs M rows of traffic.
+
+    Args:
+        experts: The number of experts, M.
+        value_sum_factory: Sums the clients' weighted rows.
+        weight_sum_factory: Sums the clients' weights for each expert.
+        max_keys: The most experts that a client may name, where the number of rows varies.
     """
 
     def __init__(
@@ -42,15 +49,20 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         experts: int,
         value_sum_factory: SumFactory | None = None,
         weight_sum_factory: SumFactory | None = None,
+        *,
+        max_keys: int | None = None,
     ) -> None:
-        self._experts = experts
+        self._experts, self._max_keys = experts, max_keys
         self._dense = value_sum_factory is not None or weight_sum_factory is not None
         self._value_sum = value_sum_factory or tff.aggregators.SumFactory()
         self._weight_sum = weight_sum_factory or tff.aggregators.SumFactory()
 
     def create(self, value_type: tff.Type, weight_type: tff.Type) -> AggregationProcess:
-        """`next: (S@SERVER, {<keys[k], values[k, ...]>}@CLIENTS, {float32}@CLIENTS ->
-        <state=S@SERVER, result=<keys[?], values[?, ...]>@SERVER, measurements@SERVER>)`"""
+        """Builds the aggregation process.
+
+        `next: (S@SERVER, {<keys[k], values[k, ...]>}@CLIENTS, {float32}@CLIENTS ->
+        <state=S@SERVER, result=<keys[?], values[?, ...]>@SERVER, measurements@SERVER>)`
+        """
         if not isinstance(value_type, tff.StructType) or dir(value_type) != ["keys", "values"]:
             raise TypeError(f"The values to aggregate must be ExpertUpdates, not {value_type}.")
         build = self._build_dense if self._dense else self._build_sparse
@@ -61,13 +73,13 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         specs = tff.types.type_to_tf_tensor_specs(weigh.type_signature.result)
         specs = tf.nest.map_structure(lambda s: tf.TensorSpec([None, *s.shape[1:]], s.dtype), specs)
         merge = tff.tensorflow.computation(_merge, specs, specs)
-
         nothing = tff.tensorflow.computation(lambda: no_rows(specs))
 
         @tff.tensorflow.computation(specs, (value_type, weight_type))
         def accumulate(sums: _KeyedSums, client: Nested) -> _KeyedSums:
             term = _weigh(*client)  # one client's rows need no grouping by key
-            term = term._replace(keys=checked_keys(term.keys, self._experts))
+            if not weight_type.shape:  # it is a single client, and not a block
+                term = term._replace(keys=checked_keys(term.keys, self._experts, self._max_keys))
             return tf.cond(tf.size(sums.keys) > 0, lambda: _merge(sums, term), lambda: term)
 
         def means(updates: tff.Value, weight: tff.Value) -> tff.Value:
@@ -94,7 +106,7 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         def initialize() -> tff.Value:
             return tff.federated_zip((value_sum.initialize(), weight_sum.initialize()))
 
-        inputs = [tff.FederatedType(one, tff.CLIENTS) for one in (value_type, weight_type)]
+        inputs = [tff.FederatedType(member, tff.CLIENTS) for member in (value_type, weight_type)]
 
         @tff.federated_computation(initialize.type_signature.result, *inputs)
         def next_fn(
@@ -117,9 +129,19 @@ def stacked_rows(row_spec: Nested, count: int | None) -> ExpertUpdates:
     return ExpertUpdates(tf.TensorSpec([count], tf.int32), values)
 
 
-def checked_keys(keys: tf.Tensor, experts: int) -> tf.Tensor:
-    """Asserts that each key names an expert or is padding, since a real site may send any."""
-    with tf.control_dependencies([tf.debugging.assert_less(keys, experts, "No such expert.")]):
+def checked_keys(keys: tf.Tensor, experts: int, max_keys: int | None) -> tf.Tensor:
+    """Asserts that a client's keys name distinct experts, and at most `max_keys` of them.
+
+    A real site may send any keys, and a repeated one would give it several votes on that expert.
+    """
+    votes = sum_by_key(tf.ones_like(keys), tf.minimum(keys, experts), experts + 1)
+    is_valid = (
+        (votes[experts] < 1)
+        & (tf.reduce_max(votes) <= 1)
+        & (tf.reduce_sum(votes) <= (max_keys or experts))
+    )
+    message = "A client's keys must name distinct experts, and no more than it may hold."
+    with tf.control_dependencies([tf.debugging.Assert(is_valid, [message])]):
         return tf.identity(keys)
 
 
@@ -143,7 +165,9 @@ def _weigh(updates: ExpertUpdates, weight: tf.Tensor) -> _KeyedSums:
 
 def sum_by_key(rows: Nested, slots: tf.Tensor, count: int | tf.Tensor) -> Nested:
     """Sums the rows into `count` slots. Rows whose slot is negative are dropped."""
-    return tf.nest.map_structure(lambda t: tf.math.unsorted_segment_sum(t, slots, count), rows)
+    return tf.nest.map_structure(
+        lambda tensor: tf.math.unsorted_segment_sum(tensor, slots, count), rows
+    )
 
 
 def _merge(left: _KeyedSums, right: _KeyedSums) -> _KeyedSums:

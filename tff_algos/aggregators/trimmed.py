@@ -14,12 +14,14 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
 
     A client could lie about its weight, so all positive weights count the same. The server holds
     every value at once. Given `experts`, the values are `ExpertUpdates`, and each expert is
-    combined over the clients that held it, as by `TopKMeanFactory`.
+    combined over the clients that held it, as by `TopKMeanFactory`. A client then has one
+    vote on each of at most `max_keys` experts.
     """
 
-    def __init__(self, share: float, *, experts: int | None = None) -> None:
-        self._share = share
-        self._experts = experts
+    def __init__(
+        self, share: float, *, experts: int | None = None, max_keys: int | None = None
+    ) -> None:
+        self._share, self._experts, self._max_keys = share, experts, max_keys
 
     def create(
         self, value_type: tff.Type, weight_type: tff.Type
@@ -28,11 +30,12 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
 
         def as_rows(value: Nested, weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             if self._experts:
-                value = ExpertUpdates(checked_keys(value.keys, self._experts), value.values)
+                keys = checked_keys(value.keys, self._experts, self._max_keys)
+                value = ExpertUpdates(keys, value.values)
             else:
                 value = ExpertUpdates(tf.zeros([1], tf.int32), flatten(value)[None])
-            each = tf.nest.flatten(value.values)
-            rows = [tf.reshape(one, [-1, one.shape[1:].num_elements()]) for one in each]
+            stacks = tf.nest.flatten(value.values)
+            rows = [tf.reshape(stack, [-1, stack.shape[1:].num_elements()]) for stack in stacks]
             counted = (value.keys >= 0) & (weight > 0)
             return value.keys[counted], tf.concat(rows, axis=1)[counted]
 
@@ -52,12 +55,12 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
         def combine(keys: tf.Tensor, rows: tf.Tensor) -> Nested:
             if not self._experts:
                 return unflatten(self._trimmed_mean(rows), like)
-            one = tf.nest.map_structure(lambda s: tf.TensorSpec(s.shape[1:]), like.values)
+            row_spec = tf.nest.map_structure(lambda s: tf.TensorSpec(s.shape[1:]), like.values)
             held = tf.sort(tf.unique(keys).y)
             values = tf.map_fn(
-                lambda key: unflatten(self._trimmed_mean(rows[tf.equal(keys, key)]), one),
+                lambda key: unflatten(self._trimmed_mean(rows[tf.equal(keys, key)]), row_spec),
                 held,
-                fn_output_signature=one,
+                fn_output_signature=row_spec,
             )
             return ExpertUpdates(held, values)
 

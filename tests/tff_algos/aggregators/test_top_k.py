@@ -25,8 +25,8 @@ clients = st.tuples(
 def test_each_expert_is_averaged_over_its_holders(process, cohort):
     values = np.random.default_rng(0).normal(size=(len(cohort), K, 3)).astype(np.float32)
     updates = [
-        ExpertUpdates(np.int32(keys), {"w": own})
-        for (keys, _), own in zip(cohort, values, strict=True)
+        ExpertUpdates(np.int32(keys), {"w": rows})
+        for (keys, _), rows in zip(cohort, values, strict=True)
     ]
     result = process.next(process.initialize(), updates, [float(w) for _, w in cohort]).result
 

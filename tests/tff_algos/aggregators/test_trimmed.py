@@ -5,7 +5,7 @@ import tensorflow_federated as tff
 from scipy.stats import trim_mean
 
 from support import models
-from tff_algos.aggregators.top_k import ExpertUpdates
+from tff_algos.aggregators.top_k import ExpertUpdates, TopKMeanFactory
 from tff_algos.aggregators.trimmed import TrimmedMeanFactory
 
 
@@ -36,10 +36,33 @@ def test_each_expert_gets_the_median_of_its_holders(random):
         np.int32([[4, 1], [1, -1], [1, 4], [0, 2]]),
         np.float32(random.normal(size=(4, 2, 3))),
     )
-    values = [ExpertUpdates(own, (row,)) for own, row in zip(keys, rows, strict=True)]
+    values = [ExpertUpdates(held, (row,)) for held, row in zip(keys, rows, strict=True)]
     found = combine(values, [1.0, 5.0, 2.0, 0.0])
     assert found.keys.tolist() == [1, 4]
     np.testing.assert_allclose(
         found.values[0], [np.median(rows[keys == key], 0) for key in (1, 4)], 1e-6
     )
     assert combine(values, [0.0] * 4).keys.size == 0
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [TrimmedMeanFactory(0.5, experts=4, max_keys=2), TopKMeanFactory(4, max_keys=2)],
+    ids=["median", "mean"],
+)
+def test_a_client_has_one_vote_on_each_of_at_most_k_experts(factory):
+    spec = ExpertUpdates(tf.TensorSpec([None], tf.int32), (tf.TensorSpec([None, 1]),))
+    process = factory.create(tff.types.tensorflow_to_type(spec), tff.TensorType(np.float32))
+
+    def combine(last_keys):
+        clients = [([0], 1)] * 4 + [(last_keys, 100)]
+        updates = [
+            ExpertUpdates(np.int32(keys), (np.full((len(keys), 1), value, np.float32),))
+            for keys, value in clients
+        ]
+        return process.next(process.initialize(), updates, [1.0] * 5).result
+
+    assert combine([3, -1, -1, 0]).keys.tolist() == [0, 3]
+    for keys in ([0] * 9, [0, 0], [0, 1, 2], [4]):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="distinct experts"):
+            combine(keys)
