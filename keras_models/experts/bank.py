@@ -27,29 +27,32 @@ class ExpertBank:
     """The experts take the A architectures in turn, so expert i is row i // A of stack i % A.
 
     `Mixture.experts` is a tuple of those stacks or, with one architecture, the stack itself.
-    With `own_layers`, an expert has only that many last layers, and the rest are the trunk.
+    With `expert_layers`, an expert has only that many last layers, and all share the rest, which
+    is the trunk.
     """
 
-    def __init__(self, networks: Sequence[Network], experts: int, own_layers: int | None) -> None:
+    def __init__(
+        self, networks: Sequence[Network], experts: int, expert_layers: int | None
+    ) -> None:
         require_alike(*networks)
         self.networks, self.experts, self.is_mixed = networks, experts, len(networks) > 1
-        self._own_tensors = own_layers and networks[0].tensors_in_last(own_layers)
-        lone = [Mixture.of((), [one.get_weights()], self._own_tensors) for one in networks]
-        rows = [specs_of(routing.take_experts(one.experts, 0)) for one in lone]
+        self._expert_tensors = expert_layers and networks[0].tensors_in_last(expert_layers)
+        lone = [Mixture.of((), [net.get_weights()], self._expert_tensors) for net in networks]
+        rows = [specs_of(routing.take_experts(mixture.experts, 0)) for mixture in lone]
         self.trunk_spec = specs_of(lone[0].trunk)
         self.row_specs = [Update(*row[:2]) for row in rows]  # what travels of one expert
-        self.counts = [len(range(at, experts, len(rows))) for at in range(len(rows))]
+        self.counts = [len(range(first, experts, len(rows))) for first in range(len(rows))]
         self.spec = self.joined([*map(routing.stacked_spec, rows, self.counts)])
         self.sizes = np.resize([*map(size_in_bytes, self.row_specs)], experts)  # by expert
 
     def mixture(self, gate: Tensors, experts: list[Weights]) -> Mixture:
         """Stacks whole models, one for each expert."""
         count = len(self.networks)
-        each = [Mixture.of(gate, experts[at::count], self._own_tensors) for at in range(count)]
-        return each[0]._replace(experts=self.joined([one.experts for one in each]))
+        parts = [Mixture.of(gate, experts[i::count], self._expert_tensors) for i in range(count)]
+        return parts[0]._replace(experts=self.joined([part.experts for part in parts]))
 
     def stacks(self, experts: Any) -> list[Any]:
-        """Returns a list with an entry for each architecture, of what `joined` gave."""
+        """Returns one stack for each architecture. It undoes `joined`."""
         return list(experts) if self.is_mixed else [experts]
 
     def joined(self, stacks: Sequence[Any]) -> Any:
@@ -65,27 +68,27 @@ class ExpertBank:
         return row * len(self.networks) + architecture
 
     def bytes_of(self, keys: tf.Tensor) -> tf.Tensor:
-        """Returns the size of these experts together. One that is named twice counts once."""
+        """Returns the total size of these experts. An expert that is named twice counts once."""
         return tf.reduce_sum(tf.gather(tf.constant(self.sizes, tf.int64), tf.unique(keys).y))
 
     def switch(self, key: tf.Tensor, function: Callable[[int], Result]) -> Result:
         """Calls `function` with the number of that expert's architecture. Only that call runs."""
-        branches = [functools.partial(function, at) for at in range(len(self.networks))]
+        branches = [functools.partial(function, index) for index in range(len(self.networks))]
         return tf.switch_case(self.architecture(key), branches) if self.is_mixed else branches[0]()
 
     def flat(self, stacks: Sequence[Any], key: tf.Tensor) -> tf.Tensor:
-        """Returns what travels of one expert, as a vector whose size depends on the expert."""
-        return self.switch(key, lambda at: flatten(view(stacks[at][:2], self.row(key))))
+        """Returns the weights of an expert that travel, as a vector of that expert's size."""
+        return self.switch(key, lambda index: flatten(view(stacks[index][:2], self.row(key))))
 
     def weights(self, model: Mixture, key: Any, architecture: int) -> Weights:
         """Returns one whole expert, whose `architecture` must be known while tracing."""
-        own = routing.take_experts(self.stacks(model.experts)[architecture], self.row(key))
-        return routing.on_trunk(model.trunk, own)
+        expert = routing.take_experts(self.stacks(model.experts)[architecture], self.row(key))
+        return routing.on_trunk(model.trunk, expert)
 
     def apply(
         self, model: Mixture, key: tf.Tensor, function: Callable[[Network, Weights], Result]
     ) -> Result:
         """Returns `function(network, weights)` for the expert that `key` names."""
         return self.switch(
-            key, lambda at: function(self.networks[at], self.weights(model, key, at))
+            key, lambda index: function(self.networks[index], self.weights(model, key, index))
         )

@@ -8,8 +8,8 @@ UNLIMITED = 2**62
 
 
 class Budgets:
-    """Reads `--budgets`. `ID=BYTES` is one client's, and the others take the plain numbers in
-    turn. Without plain numbers, the others have no limit."""
+    """Reads `--budgets`. An entry `ID=BYTES` sets one client's budget. The other clients take the
+    plain numbers in turn, or have no limit if there are none."""
 
     def __init__(self, entries: Sequence[str]) -> None:
         parts = [entry.rpartition("=") for entry in entries]

@@ -30,8 +30,8 @@ class Routing:
 
 
 class Router:
-    """One gate over all experts, which makes them one group. Without embeddings (`width` 0)
-    there is one expert, and no gate."""
+    """Routes with one gate over all experts, which count as one group. A `width` of 0 means that
+    there are no embeddings, and so one expert and no gate."""
 
     def __init__(self, width: int, how: Routing, seed: int = 0) -> None:
         self._width, self._how = width, how
@@ -94,12 +94,12 @@ class TwoLevelRouter(Router):
         return tf.reshape(groups[:, :, None] + within, [-1, self._how.experts])
 
     def client_logits(self, weights: Tensors, embeddings: tf.Tensor, group: Any) -> tf.Tensor:
-        """One more column stands for all other groups together."""
+        """Returns the logits of the group's experts, and a last one for all other groups."""
         *gate, kernel, bias = weights
-        groups, is_own = self.gate(tuple(gate), embeddings), tf.one_hot(group, self.groups)
-        own = tf.matmul(groups, is_own[:, None])
-        others = tf.reduce_logsumexp(routing.masked(groups, is_own < 1), axis=1, keepdims=True)
-        return tf.concat([own + tf.nn.log_softmax(embeddings @ kernel + bias), others], axis=1)
+        groups, is_chosen = self.gate(tuple(gate), embeddings), tf.one_hot(group, self.groups)
+        chosen = tf.matmul(groups, is_chosen[:, None])
+        others = tf.reduce_logsumexp(routing.masked(groups, is_chosen < 1), axis=1, keepdims=True)
+        return tf.concat([chosen + tf.nn.log_softmax(embeddings @ kernel + bias), others], axis=1)
 
     def choose_group(self, group_logits: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns one client's group, and its mean probability."""

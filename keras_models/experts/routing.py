@@ -21,13 +21,13 @@ class Mixture(NamedTuple):
     trunk: Weights = Weights((), (), ())  # the first layers, where all experts share them
 
     @classmethod
-    def of(cls, gate: Tensors, experts: list[Weights], own_tensors: int | None) -> "Mixture":
-        """With `own_tensors`, an expert has only that many of its own: the last trainable ones."""
+    def of(cls, gate: Tensors, experts: list[Weights], last: int | None) -> "Mixture":
+        """Stacks whole models. With `last`, experts differ only in so many trainable tensors."""
         first = experts[0]
-        if own_tensors is None:
+        if last is None:
             return cls(gate, stack_experts(experts))
-        tails = [Weights(one.trainable[-own_tensors:], (), first.frozen) for one in experts]
-        trunk = Weights(first.trainable[:-own_tensors], first.statistics, ())
+        tails = [Weights(expert.trainable[-last:], (), first.frozen) for expert in experts]
+        trunk = Weights(first.trainable[:-last], first.statistics, ())
         return cls(gate, stack_experts(tails), trunk)
 
     def expert(self, index: Any) -> Weights:
@@ -35,13 +35,14 @@ class Mixture(NamedTuple):
         return on_trunk(self.trunk, take_experts(self.experts, index))
 
 
-def on_trunk(trunk: Weights, own: Weights) -> Weights:
-    return Weights(*((*shared, *rest) for shared, rest in zip(trunk, own, strict=True)))
+def on_trunk(trunk: Weights, expert: Weights) -> Weights:
+    """Returns a whole model, from the shared first layers and an expert's last ones."""
+    return Weights(*((*shared, *rest) for shared, rest in zip(trunk, expert, strict=True)))
 
 
 class CommonExpert(NamedTuple):
-    """A frozen encoder's weights, and what standardises its features. Unstandardised
-    embeddings starve some experts."""
+    """A frozen encoder's weights, and the mean and scale that standardise its features. Without
+    those, the gate hardly ever chooses some of the experts."""
 
     weights: Weights
     mean: Any
@@ -75,7 +76,7 @@ class CommonExpert(NamedTuple):
 
 
 class Gate:
-    """Two layers, from an embedding to logits over the experts."""
+    """Maps an embedding to logits over the experts, through one hidden layer."""
 
     untraced = ("initial_weights",)
 
@@ -109,7 +110,10 @@ def masked(gate_logits: tf.Tensor, offered: Any) -> tf.Tensor:
 
 
 def top_experts(gate_logits: tf.Tensor, k: int, offered: Any = None) -> tuple[tf.Tensor, tf.Tensor]:
-    """A client's k experts and their mean probabilities, best first. Of equals, the lower."""
+    """Returns a client's k most probable experts and their mean probabilities, best first.
+
+    A tie goes to the expert with the lower index.
+    """
     rows = tf.cast(tf.maximum(tf.shape(gate_logits)[0], 1), tf.float32)
     means = tf.reduce_sum(tf.nn.softmax(masked(gate_logits, offered)), axis=0) / rows
     scores, experts = tf.math.top_k(masked(means, offered), k)
@@ -119,8 +123,10 @@ def top_experts(gate_logits: tf.Tensor, k: int, offered: Any = None) -> tuple[tf
 def covering_experts(
     gate_logits: tf.Tensor, k: int, offered: Any = None
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """As `top_experts`, but each next one is that which adds most to the rows' best probability,
-    and its score is what it adds."""
+    """Greedily picks the k experts that together suit a client's rows best.
+
+    Each one adds the most to the mean of the rows' best probability, and its score is what it adds.
+    """
     probabilities = tf.nn.softmax(masked(gate_logits, offered))
     rows, count = tf.unstack(tf.shape(gate_logits))
     best, taken, experts, gains = tf.zeros([rows, 1]), -masked(tf.zeros([count]), offered), [], []
@@ -135,7 +141,7 @@ def covering_experts(
 
 
 def embedder(model: Any, classes: int) -> Network:
-    """A classifier's embedding is the input of its head, and any other model's is its output."""
+    """Returns the network that embeds: a classifier up to its head, or any other model whole."""
     last = model.layers[-1]
     names = (
         type(last).__name__.lower(),
@@ -148,12 +154,13 @@ def embedder(model: Any, classes: int) -> Network:
 
 
 def stack_experts(experts: list[Weights]) -> Weights:
-    return stack([one._replace(frozen=()) for one in experts])._replace(frozen=experts[0].frozen)
+    stacked = stack([expert._replace(frozen=()) for expert in experts])
+    return stacked._replace(frozen=experts[0].frozen)
 
 
 def stacked_spec(spec: Weights, count: int) -> Weights:
     def stack(specs: Tensors) -> Tensors:
-        return tuple(tf.TensorSpec([count, *one.shape], one.dtype) for one in specs)
+        return tuple(tf.TensorSpec([count, *row.shape], row.dtype) for row in specs)
 
     return Weights(stack(spec.trainable), stack(spec.statistics), spec.frozen)
 
@@ -163,5 +170,5 @@ def take_experts(stacked: Weights, index: Any) -> Weights:
 
 
 def by_expert(numbers: tf.Tensor, stacked: tf.Tensor) -> tf.Tensor:
-    """Gives `numbers` the shape in which each multiplies its row of `stacked`."""
+    """Reshapes `numbers` so that each one multiplies its row of `stacked`."""
     return tf.reshape(numbers, [-1] + [1] * (stacked.shape.rank - 1))

@@ -7,7 +7,7 @@ import tensorflow_federated as tff
 
 from keras_models.core.structures import Nested
 from keras_models.experts.routing import by_expert
-from tff_algos.aggregators.mean import stateless
+from tff_algos.aggregators.mean import no_rows, stateless
 
 SumFactory: TypeAlias = tff.aggregators.UnweightedAggregationFactory
 AggregationProcess: TypeAlias = tff.templates.AggregationProcess
@@ -143,16 +143,6 @@ def checked_keys(keys: tf.Tensor, experts: int, max_keys: int | None) -> tf.Tens
     message = "A client's keys must name distinct experts, and no more than it may hold."
     with tf.control_dependencies([tf.debugging.Assert(is_valid, [message])]):
         return tf.identity(keys)
-
-
-def no_rows(specs: Nested) -> Nested:
-    """Returns empty tensors typed [?, ...], since a reduction's zero must have its total's type."""
-
-    def empty(spec: tf.TensorSpec) -> tf.Tensor:
-        zeros = tf.zeros([0, *spec.shape[1:]], spec.dtype)
-        return tf.compat.v1.placeholder_with_default(zeros, spec.shape)
-
-    return tf.nest.map_structure(empty, specs)
 
 
 def _weigh(updates: ExpertUpdates, weight: tf.Tensor) -> _KeyedSums:

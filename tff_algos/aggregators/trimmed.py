@@ -4,8 +4,8 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.core.structures import Nested, flatten, unflatten
-from tff_algos.aggregators.mean import stateless
-from tff_algos.aggregators.top_k import ExpertUpdates, checked_keys, no_rows
+from tff_algos.aggregators.mean import no_rows, stateless
+from tff_algos.aggregators.top_k import ExpertUpdates, checked_keys
 
 
 class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):

@@ -1,5 +1,7 @@
 """DDOME's extensions from end to end, on digits that each client sees in one of three ways."""
 
+import json
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -12,8 +14,7 @@ from pipelines.loading.trained_model import trained_model
 from pipelines.runs.checkpoint import listed_experts
 from pipelines.runs.run import Run
 from support import models
-from tff_algos.methods.ddome.extensions import check_extensions, check_sizes
-from tff_algos.methods.ddome.options import DdomeRunOptions
+from tff_algos.methods.ddome.extensions.options import ExtendedOptions
 from tff_algos.options.rounds import AggregationOptions
 
 SMALL = {"method": "ddome", "model": "mlp-24", "pretrain_steps": 100, "gate_width": 8}
@@ -35,7 +36,7 @@ def folder(tmp_path_factory):
 def unseen(folder):
     dataset = Dataset(folder / "three")
     found = {dataset.clients[n]["id"]: dataset.read(n) for n in dataset.numbers("unseen")}
-    return {name: (own.inputs["inputs"], own[1]) for name, own in found.items()}
+    return {name: (rows.inputs["inputs"], rows[1]) for name, rows in found.items()}
 
 
 def served(run, **options):
@@ -72,14 +73,20 @@ def test_mixed_cached_experts_keep_budgets_in_evaluation_checkpoints_and_exports
     assert again["weights_sha256"] == summary["weights_sha256"]
 
 
+@pytest.fixture(scope="module")
+def first(folder):
+    pipelines.train(folder / "two", folder / "first", **SMALL, experts=2, anchors="auto", rounds=5)
+    return folder / "first"
+
+
 def test_a_new_expert_serves_the_unfamiliar_clients_and_leaves_the_others_bit_for_bit(
-    folder, caplog
+    folder, first, caplog
 ):
-    first, grown, clients = folder / "first", folder / "grown", unseen(folder)
-    before = pipelines.train(folder / "two", first, **SMALL, experts=2, anchors="auto", rounds=5)
+    grown, clients = folder / "grown", unseen(folder)
+    before = json.loads((first / "summary.json").read_text())
     model = served(first)
-    scores = [model.signatures["route"](inputs=x)["scores"][0, 0] for x, _ in clients.values()]
-    assert [bool(score > 0) for score in scores] == [name != "2" for name in clients]
+    answers = [model.signatures["is_familiar"](inputs=x)["familiar"] for x, _ in clients.values()]
+    assert [bool(familiar[0]) for familiar in answers] == [name != "2" for name in clients]
     rows = folder / "three.npz"
     pipelines.predict(folder / "first-model", rows, folder / "out.csv", client_column="site")
     assert "no expert may suit: 2, 5, 8, 11, 14." in caplog.text
@@ -87,12 +94,37 @@ def test_a_new_expert_serves_the_unfamiliar_clients_and_leaves_the_others_bit_fo
     settings = {"method": "ddome", "init": first, "rounds": 20, "learning_rate": 0.3}
     with pytest.raises(InputError, match="decides --gate_width"):
         pipelines.train(folder / "three", grown, **settings, gate_width=4)
+    with pytest.raises(InputError, match="each client's mean embedding"):
+        pipelines.train(folder / "three", grown, **settings, secure_sum=True)
     after = pipelines.train(folder / "three", grown, **settings, new_experts=1)
     old, new = (trained_model(Run(run)).parameters.model for run in (first, grown))
     models.assert_same([rows[:2] for rows in new.experts.trainable], old.experts.trainable)
     assert {**after["accuracy_by_client"], "2": 0} == {**before["accuracy_by_client"], "2": 0}
     assert np.argmax(after["rows_by_expert"]["2"]) == 2
     assert after["accuracy_by_client"]["2"] > 0.6
+
+
+def test_a_grown_run_that_is_resumed_from_another_folder_still_knows_the_earlier_clients(
+    folder, first, monkeypatch
+):
+    rows = dict(np.load(folder / "three.npz"))
+    np.savez(folder / "new.npz", **{name: rows[name][rows["site"] % 3 == 2] for name in rows})
+    data = pipelines.partition(folder / "new.npz", folder / "new", client_column="site")
+    run = folder / "only-new"
+    monkeypatch.chdir(folder)
+    pipelines.train(data, run, method="ddome", init="first", new_experts=1, rounds=0)
+    (run / "known_clients.npz").unlink()  # as if it had been stopped before its end
+    monkeypatch.chdir(run)
+    pipelines.train(data, run, resume=True)
+    before, after = (np.load(path / "known_clients.npz") for path in (first, run))
+    np.testing.assert_array_equal(after["centres"][:2], before["centres"])
+
+
+def test_a_run_with_a_secure_sum_records_no_clients(folder):
+    run, options = folder / "secure", {"experts": 2, "secure_sum": True, "rounds": 0}
+    pipelines.train(folder / "two", run, **SMALL, **options)
+    assert Run(run).manifest["predictor"]["common"]
+    assert not (run / "known_clients.npz").exists()
 
 
 def test_two_levels_keep_their_routes_under_another_common_expert(folder):
@@ -127,7 +159,7 @@ def test_two_levels_keep_their_routes_under_another_common_expert(folder):
     ],
 )
 def test_a_combination_that_cannot_work_is_refused_with_the_reason(options, aggregation, reason):
-    own = DdomeRunOptions(**options)
+    parsed = ExtendedOptions(**{"experts": 4, **options})
     with pytest.raises(InputError, match=reason):
-        check_extensions(own, AggregationOptions(**aggregation))
-        check_sizes(own, own.experts or 4, own.top_k or 1)
+        parsed.check_combination(AggregationOptions(**aggregation))
+        parsed.check_sizes()

@@ -7,7 +7,8 @@ from keras_models.base.errors import InputError
 from keras_models.experts import routing
 from keras_models.experts.routing import CommonExpert
 from support import methods, models
-from tff_algos.methods.ddome import anchors, discriminant, queries
+from tff_algos.methods.ddome import anchors, planning, queries
+from tff_algos.methods.ddome.options import DdomeRunOptions
 
 
 def summaries(random, kinds, spread=1):
@@ -30,19 +31,21 @@ def test_clients_cluster_by_kind_though_their_labels_differ_more(random, experts
 
 
 def test_clients_that_differ_only_in_their_labels_are_of_one_kind(random):
-    assert anchors.by_clustering(summaries(random, np.arange(60) % 3, spread=0), None, 4, 0) == []
+    (kind,) = anchors.by_clustering(summaries(random, np.arange(60) % 3, spread=0), None, 4, 0)
+    assert len(kind.clients) == 60
 
 
 def test_federated_sums_standardise_as_the_pooled_rows_do_and_a_summary_holds_two_means():
-    embedder, clients = routing.embedder(models.tiny(), models.CLASSES), [0, 1, 3]
-    pooled = CommonExpert.fit(embedder, np.concatenate([methods.DATA[n][0] for n in clients]))
+    setting = methods.build("fedavg").setting
+    survey = queries.Survey(DdomeRunOptions(), setting)
+    pooled = CommonExpert.fit(survey.embedder, np.concatenate([x for x, _ in methods.DATA]))
     with methods.serving(None):
-        common = queries.standardize(embedder, embedder.rows_spec, clients)
-        found = queries.summarize_clients(embedder, common, embedder, [1])
+        common, summary = survey.common, survey.summaries[1]
     models.assert_close(common[1:], pooled[1:])
     x, y = methods.DATA[1]
-    embedding = (models.hidden(models.tiny().get_weights(), x) - common.mean) / common.scale
-    models.assert_close(tuple(found[1]), (embedding.mean(0), np.bincount(y)))
+    features = models.hidden(setting.starts[setting.model].trainable, x)
+    embedding = (features - common.mean) / common.scale
+    models.assert_close(tuple(summary), (embedding.mean(0), np.bincount(y)))
 
 
 def test_the_first_gate_is_a_linear_discriminant_with_a_widened_covariance(random):
@@ -50,9 +53,9 @@ def test_the_first_gate_is_a_linear_discriminant_with_a_widened_covariance(rando
     rows = [random.normal(size=(3000, 4)) @ mixing + centre for centre in centres]
     x = np.concatenate(rows)
     common = CommonExpert((), x.mean(0), x.std(0))
-    moments = [queries.Moments(len(own), own.sum(0), own.T @ own) for own in rows]
-    affine = discriminant.fit_discriminant(moments, common)
-    gate = discriminant.as_gate(affine, routing.Gate(4, 8, 3).initial_weights)
+    moments = [queries.Moments(len(kind), kind.sum(0), kind.T @ kind) for kind in rows]
+    affine = planning.fit_discriminant(moments, common)
+    gate = planning.discriminant_as_gate(affine, routing.Gate(4, 8, 3).initial_weights)
     chosen = models.logits(gate, (x - common.mean) / common.scale).argmax(1)
     lda = LinearDiscriminantAnalysis(store_covariance=True).fit(x, np.repeat(range(3), 3000))
     widened = lda.covariance_ + 0.3 * np.cov(lda.means_.T, bias=True)
@@ -62,8 +65,8 @@ def test_the_first_gate_is_a_linear_discriminant_with_a_widened_covariance(rando
 
 def test_a_very_distinct_kind_does_not_flatten_the_first_gates_other_logits(random):
     rows = [random.normal(size=(500, 3)) + centre for centre in np.diag([4, 4, 200])]
-    moments = [queries.Moments(len(own), own.sum(0), own.T @ own) for own in rows]
-    affine = discriminant.fit_discriminant(moments, CommonExpert((), np.zeros(3), np.ones(3)))
+    moments = [queries.Moments(len(kind), kind.sum(0), kind.T @ kind) for kind in rows]
+    affine = planning.fit_discriminant(moments, CommonExpert((), np.zeros(3), np.ones(3)))
     first, second, _ = (rows[0] @ affine[:-1] + affine[-1]).mean(0)
     assert first - second > 2
 

@@ -12,7 +12,7 @@ from keras_models.base.errors import InputError
 from keras_models.experts import routing
 from support import models
 from tff_algos import DdomeOptions, LocalOptions, build_ddome, build_fedavg, runtime
-from tff_algos.core.types import ClientMetrics
+from tff_algos.core.types import REPORTED_COUNTS
 from tff_algos.runtime.engine import intrinsics, placed
 
 M, K, RATE, GATE_RATE = 7, 2, 0.3, 0.2
@@ -21,9 +21,11 @@ EXPERT_SIZE = models.tiny().count_params()
 GATE_SIZE = (models.HIDDEN + 1) * 64 + 65 * M
 
 
-def build(experts=M, top_k=K, adapt=False, own=None, common=None, **settings):
+def build(experts=M, top_k=K, adapt=False, changes=None, common=None, **settings):
     seeds = itertools.count(1)
-    options = DdomeOptions(experts=experts, top_k=top_k, gate_learning_rate=GATE_RATE, **own or {})
+    options = DdomeOptions(
+        experts=experts, top_k=top_k, gate_learning_rate=GATE_RATE, **changes or {}
+    )
     local = LocalOptions(learning_rate=RATE, adapt=adapt)
     return build_ddome(
         lambda: models.tiny(next(seeds)),
@@ -43,7 +45,8 @@ def process():
 def cohort_of(process, sizes=(6, 9, 4), anchors=(5, None, None)):
     pairs = enumerate(zip(sizes, anchors, strict=True))
     return [
-        process.client(models.rows(size, at), id=at, anchor=anchor) for at, (size, anchor) in pairs
+        process.client(models.rows(size, number), id=number, anchor=anchor)
+        for number, (size, anchor) in pairs
     ]
 
 
@@ -61,8 +64,8 @@ def test_a_round_agrees_with_numpy(adapt):
     scale = np.sqrt(reference.var(0) + 0.01 * reference.var(0).mean())
 
     gate_slopes, expert_slopes = [], {}
-    for at, (size, anchor) in enumerate([(6, 5), (9, None), (4, None)]):
-        x, y = models.rows(size, at)
+    for number, (size, anchor) in enumerate([(6, 5), (9, None), (4, None)]):
+        x, y = models.rows(size, number)
         embedding = (models.hidden(common, x) - reference.mean(0)) / scale
         offset = np.log((np.bincount(y, minlength=3) + 1) / (size + 3)) * adapt
         pooled = softmax(models.logits(gate, embedding), axis=1).sum(0)
@@ -72,21 +75,21 @@ def test_a_round_agrees_with_numpy(adapt):
             scores = models.logits(weights[0], embedding)
             shares = softmax(scores[:, keys], axis=1)
             mixed = sum(
-                shares[:, [slot]] * models.logits(own, x) for slot, own in enumerate(weights[1:])
+                shares[:, [slot]] * models.logits(held, x) for slot, held in enumerate(weights[1:])
             )
             tie = models.cross_entropy(np.full(len(y), anchor), scores) if anchor else 0
             return models.cross_entropy(y, mixed + offset) + tie
 
         slopes = models.gradient(loss, [gate, *(expert(before.model, key) for key in keys)])
         gate_slopes.append((slopes[0], size))
-        for key, own in zip(keys, slopes[1:], strict=True):
-            expert_slopes.setdefault(key, []).append((own, size))
+        for key, slope in zip(keys, slopes[1:], strict=True):
+            expert_slopes.setdefault(key, []).append((slope, size))
 
     def stepped(weights, slopes, rate):
         total = sum(size for _, size in slopes)
         return [
-            w - rate * sum(own[at] * size / total for own, size in slopes)
-            for at, w in enumerate(weights)
+            w - rate * sum(slope[number] * size / total for slope, size in slopes)
+            for number, w in enumerate(weights)
         ]
 
     models.assert_close(after.gate, stepped(gate, gate_slopes, GATE_RATE))
@@ -149,14 +152,15 @@ def test_no_value_with_all_experts_travels(process):
     assert select.parameter[0].member.shape == (K,)
     assert size(select.result.member.element) == EXPERT_SIZE
     assert size(aggregate.parameter[0].member) == K * EXPERT_SIZE + K + 1  # with keys and weight
-    assert [size(one.parameter.member) for one in found["federated_broadcast"]] == [GATE_SIZE + 1]
-    assert sorted(size(one.parameter.member) for one in found["federated_sum"]) == [
+    broadcast = sorted(size(call.parameter.member) for call in found["federated_broadcast"])
+    assert broadcast == [1, GATE_SIZE]  # the round's number, and the gate
+    assert sorted(size(call.parameter.member) for call in found["federated_sum"]) == [
         1,
         M,
-        len(ClientMetrics._fields),
+        len(REPORTED_COUNTS) + 1,
     ]
     (mean,) = found["federated_weighted_mean"]
-    assert [size(one.member) for one in mean.parameter] == [GATE_SIZE, 1]
+    assert [size(operand.member) for operand in mean.parameter] == [GATE_SIZE, 1]
     local = ("federated_zip", "federated_value", "federated_map", "federated_apply", "sequence")
     moving = {uri.removeprefix("federated_") for uri in found if not uri.startswith(local)}
     assert moving == {"select", "aggregate", "broadcast", "sum", "weighted_mean"}
@@ -225,8 +229,8 @@ def test_two_devices_give_the_one_device_result(process):
         ["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice()
     )
     states = [
-        one.next(one.initialize(), cohort_of(one)).state
-        for one in (process, build(strategy=strategy))
+        built.next(built.initialize(), cohort_of(built)).state
+        for built in (process, build(strategy=strategy))
     ]
     models.assert_close(*states)
 
@@ -238,7 +242,7 @@ def test_impossible_settings_are_refused(process):
         cohort_of(process, [3], [M])
 
 
-def apply_flat_update(after, before):
+def has_changed(after, before):
     return any(
         (a != b).any() for a, b in zip(tree.flatten(after), tree.flatten(before), strict=True)
     )
@@ -253,7 +257,7 @@ def test_each_experts_load_and_the_entropy_count_ordinary_clients(process):
 
 
 def test_balance_pushes_the_gate_from_the_experts_in_demand(process):
-    balanced = build(own={"balance": 0.5})
+    balanced = build(changes={"balance": 0.5})
     demand = np.eye(M, dtype=np.float32)[3]
     state = balanced.initialize()
     state = state._replace(optimizer={**state.optimizer, "demand": demand})
@@ -273,26 +277,26 @@ def test_balance_pushes_the_gate_from_the_experts_in_demand(process):
 
 
 def test_disjoint_training_takes_turns_and_the_gates_rate_decays(process):
-    turns = build(own={"order": "experts_first", "switch_round": 2, "gate_decay": 0.5})
+    turns = build(changes={"order": "experts_first", "switch_round": 2, "gate_decay": 0.5})
     state, cohort = turns.initialize(), cohort_of(process)
     early, late = (
         turns.next(state._replace(round=np.int32(n)), cohort).state.model for n in (1, 2)
     )
-    assert apply_flat_update(early.experts, state.model.experts) and not apply_flat_update(
+    assert has_changed(early.experts, state.model.experts) and not has_changed(
         early.gate, state.model.gate
     )
-    assert not apply_flat_update(late.experts, state.model.experts)
+    assert not has_changed(late.experts, state.model.experts)
     joint = process.next(state, cohort).state.model.gate
     models.assert_close(late.gate, models.combine((0.75, state.model.gate), (0.25, joint)))
 
 
 def test_a_trunk_is_averaged_over_everyone_and_travels_once():
-    process = build(own={"expert_layers": 1})
+    process = build(changes={"expert_layers": 1})
     state = process.initialize()
     after, metrics = process.next(state, cohort_of(process, (6, 9), (5, 2)))
     trained = []
-    for at, (size, key) in enumerate([(6, 5), (9, 2)]):
-        x, y = models.rows(size, at)
+    for number, (size, key) in enumerate([(6, 5), (9, 2)]):
+        x, y = models.rows(size, number)
         start = [*state.model.trunk.trainable, *expert(state.model, key)]
         slopes = models.gradient(
             lambda w, x=x, y=y: models.cross_entropy(y, models.logits(w, x)), start
@@ -303,8 +307,8 @@ def test_a_trunk_is_averaged_over_everyone_and_travels_once():
     models.assert_close(after.model.trunk.trainable, trunk)
     assert metrics["bytes_up"] == 2 * 4 * (GATE_SIZE + EXPERT_SIZE)
     answer = process.zero_shot(after, x)
-    own = [[*trunk, *expert(after.model, key)] for key in answer["expert"]]
-    expected = [softmax(models.logits(w, row)) for w, row in zip(own, x, strict=True)]
+    chosen = [[*trunk, *expert(after.model, key)] for key in answer["expert"]]
+    expected = [softmax(models.logits(w, row)) for w, row in zip(chosen, x, strict=True)]
     models.assert_close(answer["probabilities"], np.array(expected))
 
 
@@ -326,6 +330,39 @@ def test_a_common_expert_without_a_head_gives_its_output_as_the_embedding():
 
 def test_from_7_to_50_experts_traffic_grows_only_by_the_gates_last_layer(process):
     wide = build(experts=50)
-    few, many = (one.next(one.initialize(), cohort_of(one)).metrics for one in (process, wide))
+    few, many = (
+        built.next(built.initialize(), cohort_of(built)).metrics for built in (process, wide)
+    )
     for way in ("bytes_down", "bytes_up"):
         assert many[way] - few[way] == 3 * 4 * 65 * (50 - M)
+
+
+def test_selection_decides_which_experts_a_client_trains_and_predicts_with(process):
+    covering, trained, used = build(changes={"selection": "cover"}), [], []
+    x, y = models.rows(12, 0)
+    embedding = process.client((x, y), id=0)["embedding"].numpy()
+    # Most rows like experts 0 and 1 almost equally. The two with the largest feature need expert 2.
+    feature = embedding.std(0).argmax()
+    threshold = np.sort(embedding[:, feature])[-3]
+    state = process.initialize()
+    kernel, bias, output, output_bias = gate = tree.map_structure(np.zeros_like, state.model.gate)
+    kernel[feature, 0], bias[0], output[0, 2] = 1, -threshold, 1e4
+    output_bias[:2] = 8.1, 8
+    state = state._replace(model=state.model._replace(gate=gate))
+    for built in (process, covering):
+        metrics = built.next(state, [built.client((x, y), id=0)]).metrics
+        trained.append({key for key in range(M) if metrics[f"load_{key}"]})
+        used.append(set(built.zero_shot(state, x)["expert"]))
+    assert trained == [{0, 1}, {0, 2}]
+    assert used == [{0}, {0, 2}]
+
+
+def test_with_adapt_a_script_predicts_with_the_label_mix_of_the_new_clients_rows(process):
+    adapting = build(adapt=True, changes={"mix": False})
+    state = process.initialize()
+    plain = process.zero_shot(state, SERVER_X)["probabilities"]
+    mostly_first = SERVER_X[np.argsort(-plain[:, 0])[:15]]
+    unadapted, adapted = (
+        built.zero_shot(state, mostly_first)["probabilities"][:, 0] for built in (process, adapting)
+    )
+    assert (adapted > unadapted).all()

@@ -2,13 +2,18 @@ import dataclasses
 
 import numpy as np
 import pytest
+import tensorflow_federated as tff
 from scipy.special import softmax
 
+from keras_models.base.errors import InputError
 from pipelines.reports.text.run import _routing
 from support import methods, models
-from tff_algos.methods.ddome.method import Ddome
+from tff_algos.aggregators.factory import Aggregation
+from tff_algos.methods.ddome import anchors, queries
+from tff_algos.methods.ddome.method import PlainDdome as Ddome
 from tff_algos.methods.ddome.options import DdomeRunOptions
-from tff_algos.templates.setting import Trial
+from tff_algos.options.rounds import AggregationOptions
+from tff_algos.templates.setting import RunRequest, Trial
 
 AUTO = DdomeRunOptions(anchors="auto", common_rounds=0)
 
@@ -37,7 +42,7 @@ def test_with_too_few_clients_the_rounds_are_fedavgs_bit_for_bit_and_byte_for_by
             state, row = methods.run_round(method, state, method.sample_cohort(number))
         results.append((state.model, row["bytes_down"], method.describe_model().one_time_bytes))
     (mixture, *traffic), (model, *expected) = results
-    models.assert_same([one[0] for one in mixture.experts.trainable], [*model.trainable])
+    models.assert_same([rows[0] for rows in mixture.experts.trainable], [*model.trainable])
     assert traffic == expected
 
 
@@ -54,9 +59,7 @@ def test_a_trial_keeps_routing_only_if_it_clearly_helps(domains, metric, gains, 
     def trial(setting, rounds):
         assert setting.population.everyone in ([0, 1, 2], [0, 1, 3])  # no anchor sits out
         routed = setting.plan["experts"] > 1
-        return Trial(
-            None, {str(at): 0.5 + routed * gain for at, gain in enumerate(gains)}, 0, 10**6
-        )
+        return Trial(None, {str(i): 0.5 + routed * gain for i, gain in enumerate(gains)}, 0, 10**6)
 
     with methods.serving(None):
         plan = Ddome.plan(AUTO, dataclasses.replace(domains, metric=metric), trial).plan
@@ -93,3 +96,75 @@ def test_the_summary_says_when_all_clients_went_to_one_expert(last, collapsed):
     rows = {"a": [0, 30], "b": [0, 30], "c": last}
     summary = {"expert_load": [1, 9], "rows_by_expert": rows, "protocol": "unseen_clients"}
     assert ("collapsed: expert 1 got 100%" in " ".join(_routing(summary))) == collapsed
+
+
+def with_secure_sum(setting):
+    aggregation = Aggregation(AggregationOptions(secure_sum=True), cohort=4, max_examples=12)
+    return dataclasses.replace(setting, training=setting.training._replace(aggregation=aggregation))
+
+
+def test_with_a_secure_sum_planning_shows_the_server_nothing_but_secure_sums(domains, monkeypatch):
+    built, build_query = [], queries.build_query
+
+    def recording(*arguments, **keywords):
+        built.append(build_query(*arguments, **keywords))
+        return built[-1]
+
+    options = dataclasses.replace(AUTO, trial_rounds=0)
+    with methods.serving(None):
+        plain = Ddome.plan(options, domains, None).plan
+        monkeypatch.setattr(queries, "build_query", recording)
+        secure = Ddome.plan(options, with_secure_sum(domains), None).plan
+    for name in ("embedding_mean", "embedding_scale"):
+        np.testing.assert_allclose(secure[name], plain[name], atol=1e-6)
+    assert secure["anchors"] == [[0], [1]]
+
+    (query,), intrinsics = built, set()
+
+    def note(block):
+        if isinstance(block, tff.framework.Intrinsic):
+            intrinsics.add(block.uri)
+        return block, False
+
+    tff.framework.transform_postorder(query.to_building_block(), note)
+    assert {uri for uri in intrinsics if "sum" in uri} == {"federated_secure_sum_bitwidth"}
+    assert "@CLIENTS" not in str(query.type_signature.result)
+
+
+def test_with_a_secure_sum_anchors_never_come_from_the_clients_label_counts(domains):
+    ids = {number: f"c{number}" for number in range(20)}
+    population = dataclasses.replace(domains.population, ids=ids, named=True)
+
+    def source(secure_sum, **options):
+        aggregation = AggregationOptions(secure_sum=secure_sum)
+        request = RunRequest(population, domains.model, domains.training.local, aggregation)
+        return Ddome.resolve_options(DdomeRunOptions(experts=3, **options), request).anchors
+
+    assert source(secure_sum=False) == ("cluster",)
+    assert source(secure_sum=True) == ("dataset",)
+    with pytest.raises(InputError, match="label counts"):
+        source(secure_sum=True, anchors="cluster")
+
+
+def test_a_lone_expert_trains_the_same_with_a_secure_sum(fedavg):
+    lone, results = dataclasses.replace(fedavg.setting, plan={"experts": 1}), []
+    for setting in (lone, with_secure_sum(lone)):
+        method = Ddome(setting, AUTO)
+        results.append(methods.run_round(method, method.initialize(), [0, 1, 2])[0].model)
+    models.assert_close(*results)
+
+
+def test_asking_for_one_cluster_gives_a_lone_expert(domains):
+    setting = dataclasses.replace(domains, population=domains.population.without([2]))
+    with methods.serving(None):
+        plan = Ddome.plan(dataclasses.replace(AUTO, experts=1), setting, None).plan
+    assert plan["experts"] == 1 and "discriminant" not in plan
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_anchors_per_expert_limits_the_anchors_of_a_cluster(domains, count):
+    setting = dataclasses.replace(domains, population=domains.population.without([2]))
+    options = DdomeRunOptions(anchors="cluster", experts=1, anchors_per_expert=count)
+    with methods.serving(None):
+        (kind,) = anchors.find_kinds(queries.Survey(options, setting), 1)
+    assert kind.clients == [0, 1, 3] and len(kind.anchors) == count

@@ -1,42 +1,45 @@
 """DDOME's sparse round: mixed architectures, two levels, and the cache."""
 
-import itertools
-
 import numpy as np
 import pytest
 import tensorflow as tf
 import tree
 from scipy.special import log_softmax, softmax
 
+from keras_models.experts.routing import CommonExpert
 from support import models
-from tff_algos import DdomeOptions, LocalOptions, runtime
+from tff_algos import LocalOptions, runtime
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client.context import RoundConfig
-from tff_algos.methods.ddome.cache import empty_cache
-from tff_algos.methods.ddome.extensions import Extensions
-from tff_algos.methods.ddome.process import build_process
+from tff_algos.methods.ddome.extensions.cache import empty_cache
+from tff_algos.methods.ddome.extensions.groups import GroupedRound
+from tff_algos.methods.ddome.extensions.options import ExtendedOptions
+from tff_algos.methods.ddome.extensions.process import SparseProcess
+from tff_algos.methods.ddome.extensions.round import SparseRound
+from tff_algos.methods.ddome.process import DdomeProcess, initial_mixture
+from tff_algos.methods.ddome.round import DdomeRound
 from tff_algos.options.rounds import AggregationOptions
 from tff_algos.runtime.engine import intrinsics, placed
 
 RATE, GATE_RATE, GATE_WIDTH = 0.3, 0.2, 4
 
 
-def build(experts, top_k, hidden=(models.HIDDEN,), own=None, rule="mean", **extensions):
-    seeds = itertools.count(1)
-    options = {"gate_learning_rate": GATE_RATE, "gate_width": GATE_WIDTH, **(own or {})}
+def build(experts, top_k, hidden=(models.HIDDEN,), rule="mean", **changes):
+    options = ExtendedOptions(gate_learning_rate=GATE_RATE, gate_width=GATE_WIDTH, **changes)
+    options = options.resolved(adapt=False, experts=experts, top_k=top_k)
     aggregation = Aggregation(AggregationOptions(aggregation=rule))
-    return build_process(
-        [lambda width=width: models.tiny(next(seeds), hidden=width) for width in hidden],
-        models.tiny(),
-        models.rows(50, 99)[0],
-        DdomeOptions(experts=experts, top_k=top_k, **options),
-        Extensions(**extensions),
-        RoundConfig(LocalOptions(learning_rate=RATE), 0, aggregation=aggregation),
-    )
+    training = RoundConfig(LocalOptions(learning_rate=RATE), 0, aggregation=aggregation)
+    starts = [models.tiny(key + 1, hidden=hidden[key % len(hidden)]) for key in range(experts)]
+    predictor, model = initial_mixture(starts, models.tiny(), options, training, len(hidden))
+    common = CommonExpert.fit(predictor.common, models.rows(50, 99)[0])
+    if not options.sparse_flag:
+        return DdomeProcess(DdomeRound(predictor, model, options), training, common)
+    round_class = GroupedRound if options.groups else SparseRound
+    return SparseProcess(round_class(predictor, model, options), training, common)
 
 
-def member(process, size, at, **arguments):
-    return process.client(models.rows(size, at), id=at, **arguments)
+def member(process, size, number, **arguments):
+    return process.client(models.rows(size, number), id=number, **arguments)
 
 
 def expert(process, model, key):
@@ -52,7 +55,7 @@ def arrays(client):
 def mean_step(weights, slopes, rate):
     """`slopes` has a pair of a gradient and a weight for each client."""
     total = sum(size for _, size in slopes)
-    return models.combine((1, weights), *((-rate * size / total, own) for own, size in slopes))
+    return models.combine((1, weights), *((-rate * size / total, slope) for slope, size in slopes))
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +66,7 @@ def passed():
     def counted(way, node):
         def count(value):
             floats = (t for t in tree.flatten(value) if t.dtype == tf.float32 and t.shape.rank)
-            counts[way] += sum(one.numpy().nbytes for one in floats)
+            counts[way] += sum(tensor.numpy().nbytes for tensor in floats)
             return value
 
         return placed.PerClient(count, node)
@@ -99,19 +102,19 @@ def run(passed):
 
 def test_mixed_experts_within_budgets_agree_with_numpy(run):
     process = build(5, 2, hidden=(6, 2), expert_models=("mlp-6", "mlp-2"))
-    before, needs = process.start(process.initial_model), process.predictor.needs
+    before, needs = process.initialize(), process.predictor.needs
     before.model.gate[3][1:3] = 2  # so that most clients take an expert of each architecture
     # Only the small experts, 1 and 3, fit the second client's budget.
     cases = [(6, {"anchor": 4}), (9, {"budget": needs[1]}), (4, {}), (5, {}), (7, {})]
-    cohort = [member(process, size, at, **own) for at, (size, own) in enumerate(cases)]
+    cohort = [member(process, size, number, **extra) for number, (size, extra) in enumerate(cases)]
     after = run(process, before, cohort)[0].model
 
     gate, for_gate, for_experts, chosen = [*before.model.gate], [], {}, []
-    for client, (size, own) in zip(cohort, cases, strict=True):
+    for client, (size, extra) in zip(cohort, cases, strict=True):
         x, y, embedding = arrays(client)
-        mask = np.where(needs <= own.get("budget", np.inf), 0, -np.inf)
+        mask = np.where(needs <= extra.get("budget", np.inf), 0, -np.inf)
         pooled = softmax(models.logits(gate, embedding) + mask, axis=1).sum(0)
-        chosen.append(keys := [4] if "anchor" in own else sorted(np.argsort(-pooled)[:2]))
+        chosen.append(keys := [4] if "anchor" in extra else sorted(np.argsort(-pooled)[:2]))
 
         def loss(weights, x=x, y=y, embedding=embedding, keys=keys):
             scores = models.logits(weights[0], embedding)
@@ -151,8 +154,8 @@ def two_level_loss(client, group, place):
 
 
 def test_two_levels_agree_with_numpy_and_send_one_groups_layer(run):
-    process = build(6, 1, own={"commitment": 1.0}, groups=3)
-    before = process.start(process.initial_model)
+    process = build(6, 1, commitment=1.0, groups=3)
+    before = process.initialize()
     cohort = [member(process, 6, 0, anchor=5), member(process, 9, 1), member(process, 4, 2)]
     after, metrics = run(process, before, cohort)
 
@@ -163,8 +166,8 @@ def test_two_levels_agree_with_numpy_and_send_one_groups_layer(run):
         group = softmax(models.logits(first, embedding), axis=1).sum(0).argmax()
         place = softmax(embedding @ kernels[group] + biases[group], axis=1).sum(0).argmax()
         group, place = (2, 1) if client["anchor"] == 5 else (group, place)
-        own = expert(process, before.model, key := 2 * group + place)
-        point = [first, [kernels[group], biases[group]], own]
+        held = expert(process, before.model, key := 2 * group + place)
+        point = [first, [kernels[group], biases[group]], held]
         slopes = models.gradient(two_level_loss(client, group, place), point)
         for_first.append((slopes[0], len(y)))
         for_layers.setdefault(group, []).append((slopes[1], len(y)))
@@ -176,14 +179,14 @@ def test_two_levels_agree_with_numpy_and_send_one_groups_layer(run):
     for key in range(6):
         expected = mean_step(expert(process, before.model, key), for_experts.get(key, []), RATE)
         models.assert_close(expert(process, after.model, key), expected)
-    each = sum(w.nbytes for w in (*first, kernels[0], biases[0], *own))
+    each = sum(w.nbytes for w in (*first, kernels[0], biases[0], *held))
     assert metrics["bytes_down"] == 3 * each
     assert sum(metrics[f"group_load_{group}"] for group in range(3)) == 2
 
 
 def test_groups_train_their_own_trunks_until_they_exchange(run):
-    process = build(4, 1, own={"expert_layers": 1}, groups=2, group_rounds=2)
-    start = process.start(process.initial_model)
+    process = build(4, 1, expert_layers=1, groups=2, group_rounds=2)
+    start = process.initialize()
     cohort = [member(process, 6, 0, anchor=0), member(process, 9, 1, anchor=3)]
     between = run(process, start, cohort)[0]
     after = run(process, between, cohort)[0]
@@ -204,12 +207,12 @@ def test_groups_train_their_own_trunks_until_they_exchange(run):
     models.assert_close(
         after.model.trunk.trainable, models.combine(*zip((0.4, 0.6), trunks, strict=True))
     )
-    assert not any(one.any() for one in tree.flatten(after.optimizer["gate"]["pending"]))
+    assert not any(sums.any() for sums in tree.flatten(after.optimizer["gate"]["pending"]))
 
 
 def test_a_kept_expert_is_used_until_enough_rounds_have_changed_it(run):
     process = build(4, 1, rule="median", cached_experts=2, cache_rounds=1)
-    state, caches = process.start(process.initial_model), [empty_cache(process.predictor.bank)]
+    state, caches = process.initialize(), [empty_cache(process.predictor.bank)]
     size, start = process.predictor.bank.sizes[0], expert(process, state.model, 0)
     downloads, (x, y) = [], models.rows(6, 0)
     for number, key in enumerate([0, 0, 0, 1, 0, 2, 3, 2, 0]):
@@ -226,7 +229,7 @@ def test_a_kept_expert_is_used_until_enough_rounds_have_changed_it(run):
 
 def test_a_cache_that_is_never_stale_gives_the_plain_rounds_bits_and_copies_no_other_expert():
     plain, sparse = build(5, 2), build(5, 2, cached_experts=3, cache_rounds=0)
-    expected, found = plain.initialize(), sparse.start(sparse.initial_model)
+    expected, found = plain.initialize(), sparse.initialize()
     caches = [empty_cache(sparse.predictor.bank)] * 3
     for anchor in (0, 1, 0):
         cohort = [member(plain, 6, 0, anchor=anchor), member(plain, 9, 1), member(plain, 4, 2)]

@@ -1,19 +1,18 @@
-"""DDOME as a `LearningProcess`, and as the process of a sparse round."""
+"""DDOME's process, whose clients carry their embeddings, and `build_ddome` for scripts."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import tensorflow_federated as tff
 
+from keras_models.adaptation.profiles import Strengths
 from keras_models.base.errors import InputError
 from keras_models.core.network import ModelFn, Network
-from keras_models.core.structures import Weights
 from keras_models.experts import routing
-from keras_models.experts.budgets import UNLIMITED
 from keras_models.experts.router import Routing, build_router
 from keras_models.experts.routing import CommonExpert, Mixture
+from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Parameters
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.tasks.losses import Loss
@@ -21,107 +20,72 @@ from keras_models.tasks.registry import for_task
 from tff_algos.aggregators.top_k import SumFactory
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
-from tff_algos.core import process
-from tff_algos.core.examples import make_client
-from tff_algos.core.types import Client, Metrics, ServerState
-from tff_algos.methods.ddome import stacks
-from tff_algos.methods.ddome.client import NOT_AN_ANCHOR, ClientWork
-from tff_algos.methods.ddome.extensions import Extensions, check_sizes
+from tff_algos.core.types import Client
+from tff_algos.methods.ddome.client import NOT_AN_ANCHOR
 from tff_algos.methods.ddome.options import DdomeOptions
-from tff_algos.methods.ddome.round import build_round, expert_stacks
-from tff_algos.methods.ddome.transport import FixedTransport, SparseTransport
+from tff_algos.methods.ddome.round import DdomeRound
 from tff_algos.options.local import LocalOptions
+from tff_algos.rounds.process import Process, RoundProcess
 
 
-class Standardization(NamedTuple):
-    mean: list[float]
-    scale: list[float]
+class DdomeProcess(RoundProcess):
+    """Its model is `Mixture(gate, experts, trunk)`. A lone expert needs no `common` expert."""
 
-
-class _Members:
-    """Makes the cohort members of either process."""
-
-    def __init__(self, predictor: RoutedExperts, common: CommonExpert | tuple[()]) -> None:
-        self.common = tf.nest.map_structure(tf.constant, common)
-        self.predictor, self.experts = predictor, predictor.experts
-        self.embed = tf.function(predictor.embed, autograph=False).get_concrete_function(
-            predictor.parameter_spec.fixed["common"], predictor.network.input_spec
+    def __init__(
+        self, round: DdomeRound, training: RoundConfig, common: CommonExpert | None
+    ) -> None:
+        super().__init__(round, training)
+        self.predictor = predictor = round.predictor
+        self.common = tf.nest.map_structure(tf.constant, common or ())
+        self._embed = tf.function(predictor.embed, autograph=False).get_concrete_function(
+            predictor.parameter_spec.fixed["common"], self.network.input_spec
         )
 
-    def client(
-        self, data: Any, *, id: int | str, anchor: int | None = None, budget: int = UNLIMITED
-    ) -> Client:
-        """A cohort member with its embeddings, made once. `anchor` ties it to an expert."""
-        experts = self.experts
-        if anchor is not None and not 0 <= anchor < experts:
-            raise InputError(f"anchor must be an expert's index, 0 to {experts - 1}, not {anchor}.")
-        client = make_client(data, id, self.predictor.network)
-        if self.predictor.bank.is_mixed:
-            client["budget"] = tf.constant(budget, tf.int64)
+    def client(self, data: Any, *, id: int | str, anchor: int | None = None) -> Client:
+        """Makes a cohort member, and computes its embeddings. Make each once, and keep it.
+
+        Args:
+            data: Arrays `(x, y)`, or a `tf.data.Dataset` of such pairs or of `{"x", "y"}`.
+            id: The client's shuffles and dropout derive from it.
+            anchor: The expert that this client is tied to, if it is an anchor.
+
+        Returns:
+            A dict with the client's `id`, `x`, `y`, `embedding` and `anchor`.
+        """
+        last = self.predictor.experts - 1
+        if anchor is not None and not 0 <= anchor <= last:
+            raise InputError(f"anchor must be an expert's index, 0 to {last}, not {anchor}.")
+        client = super().client(data, id=id)
         tie = tf.constant(NOT_AN_ANCHOR if anchor is None else anchor, tf.int32)
-        return {**client, "anchor": tie, "embedding": self.embed(self.common, client["x"])}
+        return {**client, "anchor": tie, "embedding": self._embed(self.common, client["x"])}
 
 
-class SparseProcess(_Members):
-    """The process of a sparse round, whose cost does not depend on the experts that nobody asked
-    for. Since `next` returns only the rows that changed, it is no `LearningProcess`."""
+class DdomeLearningProcess(DdomeProcess, Process):
+    """The process that scripts get: a `LearningProcess` that can also predict."""
 
-    def __init__(
-        self,
-        start: Any,
-        next_fn: Any,
-        predictor: RoutedExperts,
-        common: CommonExpert | tuple[()],
-        model: Mixture,
-    ) -> None:
-        super().__init__(predictor, common)
-        self.start, self.next, self.initial_model = start, next_fn, model
-        self.network = predictor.network
-
-    def run_round(self, state: ServerState, *clients: Any) -> tuple[ServerState, Metrics]:
-        """Calls `next`, and writes the changed rows over the old ones. So `state` shares its
-        experts with the new state, and must not be used again."""
-        stored = state.model.experts, state.optimizer["experts"]
-        stored = tf.nest.map_structure(stacks.shareable, stored)
-        readable = tf.nest.map_structure(stacks.as_tensor, stored)
-        output = self.next(_with_experts(state, *readable), *clients)
-        state = _with_experts(output.state, *stored)
-        for pair in zip(expert_stacks(self.predictor.bank, state), output.changed, strict=True):
-            stacks.write_rows(*pair)
-        return state, output.metrics
-
-
-def _with_experts(state: ServerState, experts: Any, moments: Any) -> ServerState:
-    return state._replace(
-        model=state.model._replace(experts=experts),
-        optimizer={**state.optimizer, "experts": moments},
-    )
-
-
-class DdomeProcess(_Members, process.Process):
-    """Its model weights are `Mixture(gate, experts, trunk)`, with the experts stacked."""
-
-    def __init__(
-        self,
-        start: Any,
-        next_fn: Any,
-        predictor: RoutedExperts,
-        common: CommonExpert | tuple[()],
-        model: Mixture,
-    ) -> None:
-        process.Process.__init__(self, start, next_fn, predictor.network, model)
-        _Members.__init__(self, predictor, common)
-        self._zero_shot = tf.function(predictor.zero_shot, autograph=False, reduce_retracing=True)
+    def __init__(self, round: DdomeRound, training: RoundConfig, common: CommonExpert) -> None:
+        super().__init__(round, training, common)
+        routed = self.predictor
+        self._served = served = Adapted(routed, Strengths(label_mix=1)) if routed.adapt else routed
+        self._zero_shot = tf.function(served.zero_shot, autograph=False, reduce_retracing=True)
 
     def zero_shot(self, state: Any, x: Any, *, label_mix: Any = None) -> dict[str, np.ndarray]:
-        """`probabilities` and `expert` for each row of one new, unlabelled client.
+        """Chooses experts for a new client from its unlabelled rows, and predicts those rows.
 
-        With `adapt`, `label_mix` is that of the training population; by default uniform.
+        Args:
+            state: The server's state.
+            x: The client's rows.
+            label_mix: With `adapt`, each class's share among the training clients. By default all
+                shares are equal.
+
+        Returns:
+            The `probabilities` and the `expert` of each row.
         """
         classes = self.network.classes
         mix = np.float32(np.full(classes, 1 / classes) if label_mix is None else label_mix)
         parameters = Parameters(state.model, {"common": self.common, "label_mix": mix})
-        prediction = self._zero_shot(parameters, tf.cast(x, self.network.input_spec.dtype))
+        rows = tf.cast(x, self.network.input_spec.dtype)
+        prediction = self._zero_shot(self._served.complete(parameters), rows)
         return {name: tensor.numpy() for name, tensor in prediction.items()}
 
 
@@ -138,78 +102,56 @@ def build_ddome(
     strategy: tf.distribute.Strategy | None = None,
     task: str | None = None,
     loss: Loss | None = None,
-) -> DdomeProcess:
-    """DDOME, with experts that each start as `model_fn()` returns them.
-
-    `next: (S@SERVER, {<anchor, embedding[?, w], id, x[?, ...], y[?]>}@CLIENTS ->
-    <state=S@SERVER, metrics@SERVER>)`
+) -> DdomeLearningProcess:
+    """Builds DDOME as a `LearningProcess`.
 
     Args:
-        model_fn: Returns an expert. Experts train best from the common expert's weights.
-        common_expert: Any trained Keras model. The gate reads its output or, of a classifier,
-            the input of its head.
+        model_fn: Returns an expert, and is called once for each. Experts train best if they start
+            from the common expert's weights.
+        common_expert: Any trained Keras model. The gate reads its output or, if it is a
+            classifier, the input of its head.
         server_inputs: Unlabelled rows, [n, ...], on which those embeddings are standardised.
-        sum_factory: Sums gate and expert updates. Clients then upload M experts, not K.
+        options: M, K and how the gate trains. By default M is 5 and K is 2.
+        local: How clients train their experts.
+        seed: Decides the first gate, the shuffles and dropout.
+        sum_factory: Sums the updates of gate and experts. Clients then upload M experts, not K.
+        server_optimizer: Applies the mean updates. By default they are added as they are.
+        strategy: Splits each batch over several devices.
+        task: The kind of task, if it is not classification.
+        loss: Replaces the task's loss.
+
+    Returns:
+        A process with `next: (S@SERVER, {<anchor, embedding[?, w], id, x[?, ...], y[?]>}@CLIENTS ->
+        <state=S@SERVER, metrics@SERVER>)`.
     """
     training = RoundConfig(local or LocalOptions(), seed, strategy)
-    options, model_fn = options or DdomeOptions(), for_task(model_fn, task, loss)
-    given = common_expert, server_inputs, options, Extensions(), training
-    built = build_process([model_fn], *given, sum_factory, server_optimizer)
-    assert isinstance(built, DdomeProcess)
-    return built
+    options = (options or DdomeOptions()).resolved(adapt=training.local.adapt)
+    model_fn = for_task(model_fn, task, loss)
+    experts = [model_fn() for _ in range(options.experts or 1)]
+    predictor, model = initial_mixture(experts, common_expert, options, training)
+    embedder = predictor.common
+    assert embedder
+    common = CommonExpert.fit(embedder, tf.cast(server_inputs, embedder.input_spec.dtype))
+    round = DdomeRound(predictor, model, options, server_optimizer, sum_factory)
+    return DdomeLearningProcess(round, training, common)
 
 
-def build_process(
-    model_fns: Sequence[ModelFn],
+def initial_mixture(
+    experts: Sequence[Any],
     common_expert: Any,
-    server_inputs: Any,
     options: DdomeOptions,
-    extensions: Extensions,
     training: RoundConfig,
-    sum_factory: SumFactory | None = None,
-    server_optimizer: Optimizer | None = None,
-) -> DdomeProcess | SparseProcess:
-    """The experts take `model_fns` in turn. `server_inputs` may be the embeddings'
-    `(mean, scale)` instead, as a `Standardization`."""
-    local, seed = training.local, training.seed
-    resolved: Any = options.resolved(adapt=local.adapt)
-    check_sizes(extensions, resolved.experts, resolved.top_k)
-    how = Routing.of(vars(extensions) | vars(resolved))
-    networks, weights = _initial_experts(model_fns, how.experts)
-    first, *others = networks
-    embedder = common_expert and routing.embedder(common_expert, first.classes)
-    predictor = RoutedExperts(first, embedder, how, adapt=local.adapt, other_networks=others)
-    gate = build_router(predictor.embedding_width, how, seed).initial_weights
-    common = _common_expert(embedder, server_inputs) if embedder else ()
-    bank, sparse = predictor.bank, extensions.sparse_flag
-    transport = (
-        SparseTransport(bank, how.top_k, extensions)
-        if sparse
-        else FixedTransport(bank, how.top_k, training.aggregation.hides_clients)
-    )
-    start, next_round = build_round(
-        ClientWork(predictor, resolved, transport),
-        extensions,
-        server_optimizer or tff.learning.optimizers.build_sgdm(1.0),
-        sum_factory,
-        training,
-    )
-    kind = SparseProcess if sparse else DdomeProcess
-    return kind(start, next_round, predictor, common, bank.mixture(gate, weights))
+    architectures: int = 1,
+) -> tuple[RoutedExperts, Mixture]:
+    """Returns the predictor and its first weights, from a Keras model for each expert.
 
-
-def _initial_experts(
-    model_fns: Sequence[ModelFn], count: int
-) -> tuple[list[Network], list[Weights]]:
-    """Returns a network for each architecture, and each expert's weights. A model that several
-    experts start from is read once."""
-    models = [model_fns[key % len(model_fns)]() for key in range(count)]
-    networks = {model: Network(model) for model in dict.fromkeys(models)}
+    The experts repeat so many `architectures` in turn. A model that is listed twice is read once.
+    """
+    networks = {model: Network(model) for model in dict.fromkeys(experts)}
     weights = {model: network.get_weights() for model, network in networks.items()}
-    return [networks[one] for one in models[: len(model_fns)]], [weights[one] for one in models]
-
-
-def _common_expert(embedder: Network, server_inputs: Any) -> CommonExpert:
-    if isinstance(server_inputs, Standardization):
-        return CommonExpert(embedder.get_weights(), *np.asarray(server_inputs, np.float32))
-    return CommonExpert.fit(embedder, tf.cast(server_inputs, embedder.input_spec.dtype))
+    first, *others = (networks[model] for model in experts[:architectures])
+    embedder = common_expert and routing.embedder(common_expert, first.classes)
+    how, adapt = Routing.of(vars(options)), training.local.adapt
+    predictor = RoutedExperts(first, embedder, how, adapt=adapt, other_networks=others)
+    gate = build_router(predictor.embedding_width, how, training.seed).initial_weights
+    return predictor, predictor.bank.mixture(gate, [weights[model] for model in experts])

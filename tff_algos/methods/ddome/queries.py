@@ -1,7 +1,8 @@
-"""What DDOME asks its clients before the first round."""
+"""What DDOME asks its clients about their embeddings before the first round."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,21 +11,23 @@ import tensorflow_federated as tff
 
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
-from keras_models.core.structures import Weights
+from keras_models.core.structures import Weights, size_in_bytes
 from keras_models.experts import routing
 from keras_models.experts.routing import CommonExpert
-from keras_models.predictors.registry import build_predictor
-from tff_algos.analytics.queries import build_query
-from tff_algos.core.types import at_clients, at_server
-from tff_algos.runtime import ClientHandle, rebuildable
+from tff_algos.methods.ddome.options import DdomeRunOptions
+from tff_algos.rounds.query import build_query
+from tff_algos.rounds.uploads import PerClient, Sum
+from tff_algos.runtime import ClientHandle, registered
+from tff_algos.templates.setting import FederatedSetting, sample
 
+_MAX_CLIENTS = 2000  # that a survey asks
 Rows = tuple[tf.Tensor, tf.Tensor]
 RowsSpec = tuple[tf.TensorSpec, tf.TensorSpec]
 
 
 class ClientSummary(NamedTuple):
-    embedding: np.ndarray  # the mean of its rows'
-    label_counts: np.ndarray  # without classes, all rows count as one label
+    embedding: np.ndarray  # the mean over the client's rows
+    label_counts: np.ndarray  # in a task without classes, all rows count as one label
 
 
 class Moments(NamedTuple):
@@ -35,94 +38,123 @@ class Moments(NamedTuple):
     products: np.ndarray  # [width, width], or only its diagonal
 
 
-@rebuildable
-def build_embedder(spec: dict[str, Any], classes: int) -> Network:
-    """Returns the common expert's network with random weights, as a real site can build it too."""
-    return routing.embedder(ModelSpec.from_json(spec).build(), classes)
+class Survey:
+    """Queries a sample of the training clients, and counts the bytes that this takes."""
+
+    def __init__(self, options: DdomeRunOptions, setting: FederatedSetting) -> None:
+        self.options, self.setting = options, setting
+        self.clients = sample(setting.random(0), list(setting.population.ids), _MAX_CLIENTS)
+        self.traffic = {"bytes_down": 0, "bytes_up": 0}
+
+    @functools.cached_property
+    def expert(self) -> Network:
+        """The first expert's network, which says what a client's rows look like."""
+        return Network(self.setting.start_model(self.options.expert_names(self.setting.model)[0]))
+
+    @functools.cached_property
+    def embedder(self) -> Network:
+        """The common expert's network, with its weights."""
+        name, classes = self.options.common_name(self.setting.model), self.expert.classes
+        embedder = build_embedder(dataclasses.asdict(self.setting.specs[name]), classes)
+        trained = routing.embedder(self.setting.start_model(name), classes)
+        embedder.set_weights(trained.get_weights())
+        return embedder
+
+    @functools.cached_property
+    def common(self) -> CommonExpert:
+        """The common expert. If the server has no rows, the clients' sums standardise it."""
+        if common := common_expert_at_server(self.setting, self.embedder):
+            return common
+        rows, sums, squares = self.moments([self.clients], diagonal=True)[0]
+        return standardized(self.embedder.get_weights(), rows, sums / rows, squares / rows)
+
+    @functools.cached_property
+    def summaries(self) -> dict[int, ClientSummary]:
+        """The summary of each client that answers. The server sees every one."""
+        query = build_summary(self.embedder, self.expert.rows_spec, self.expert.classes)
+        results = query(self.common, handles(self.clients))["summary"]
+        answers = zip(self.clients, results, strict=True)
+        summaries = {number: summary for number, summary in answers if summary is not None}
+        self.count(len(summaries), self.common.weights, next(iter(summaries.values())))
+        return summaries
+
+    def moments(
+        self,
+        kinds: Sequence[Sequence[int]],
+        embedders: Sequence[Network] = (),
+        *,
+        diagonal: bool = False,
+    ) -> list[Moments]:
+        """Returns the moments of each list of clients in `kinds`.
+
+        The features are the common expert's, or else those of all `embedders` side by side.
+        """
+        embedders = [*embedders] or [self.embedder]
+        weights = [embedder.get_weights() for embedder in embedders]
+        secure_sum = self.setting.training.aggregation.options.secure_sum
+        query = build_moments(embedders, self.expert.rows_spec, diagonal, secure_sum)
+        moments = [query(weights, handles(clients))["moments"] for clients in kinds]
+        self.count(sum(map(len, kinds)), weights, moments[0])
+        return moments
+
+    def count(self, clients: int, sent: Any, answer: Any) -> None:
+        """Adds to `traffic` what passes if so many clients get `sent` and return `answer`."""
+        self.traffic["bytes_down"] += clients * size_in_bytes(sent)
+        self.traffic["bytes_up"] += clients * size_in_bytes(answer)
 
 
-@rebuildable
-def build_moments(embedder: Network, rows_spec: RowsSpec, diagonal: bool) -> tff.Computation:
-    """`(Weights@SERVER, {<x, y>}@CLIENTS -> Moments@SERVER)`"""
-    features = functools.partial(embedder.infer, part="features")
-    return _build_sums(features, embedder.weight_spec, rows_spec, diagonal)
+def common_expert_at_server(setting: FederatedSetting, embedder: Network) -> CommonExpert | None:
+    """Standardises `embedder` by the plan or the server's rows, or returns None without both."""
+    if "embedding_mean" in setting.plan:
+        mean_and_scale = setting.plan["embedding_mean"], setting.plan["embedding_scale"]
+        return CommonExpert(embedder.get_weights(), *np.asarray(mean_and_scale, np.float32))
+    if "pretrain" in setting.population.pools:
+        return CommonExpert.fit(embedder, setting.server_rows("pretrain")[0])
+    return None
 
 
-def _build_sums(
-    features: Callable[..., tf.Tensor], weight_spec: Any, rows_spec: RowsSpec, diagonal: bool
-) -> tff.Computation:
-    @tff.tensorflow.computation(weight_spec, rows_spec)
-    def add_up(weights: Weights, rows: Rows) -> Moments:
-        own = tf.cast(features(weights, rows[0]), tf.float64)
-        products = tf.reduce_sum(own**2, 0) if diagonal else tf.matmul(own, own, transpose_a=True)
-        return Moments(tf.shape(own)[0], tf.reduce_sum(own, 0), products)
-
-    @tff.federated_computation(at_server(weight_spec), at_clients(rows_spec))
-    def moments(weights: tff.Value, rows: tff.Value) -> tff.Value:
-        sums = tff.federated_map(add_up, (tff.federated_broadcast(weights), rows))
-        return tff.federated_sum(sums)
-
-    return moments
-
-
-@rebuildable
-def build_joint_moments(routed: dict[str, Any], other: dict[str, Any]) -> tff.Computation:
-    """Does what `build_moments` does for two models' features side by side: those of the common
-    expert in the spec `routed`, and those of the model with the spec `other`."""
-    predictor, spec = build_predictor(routed), ModelSpec.from_json(other)
-    embedders = predictor.common, routing.embedder(spec.build(), spec.classes)
-
-    def features(weights: tuple[Weights, ...], x: tf.Tensor) -> tf.Tensor:
-        each = zip(embedders, weights, strict=True)
-        return tf.concat([network.infer(own, x, "features") for network, own in each], axis=1)
-
-    specs = tuple(network.weight_spec for network in embedders)
-    return _build_sums(features, specs, predictor.network.rows_spec, False)
-
-
-def joint_moments(
-    routed: dict[str, Any], other: dict[str, Any], weights: Any, clients: Sequence[int]
-) -> Moments:
-    return build_joint_moments(routed, other)(weights, _handles(clients))
-
-
-@rebuildable
-def build_summary(embedder: Network, rows_spec: RowsSpec, classes: int) -> tff.Computation:
-    """`(CommonExpert@SERVER, {<x, y>}@CLIENTS -> {ClientSummary}@CLIENTS)`"""
-
-    @tff.tensorflow.computation(CommonExpert.spec(embedder), rows_spec)
-    def summarize(common: CommonExpert, rows: Rows) -> ClientSummary:
-        x, y = rows
-        labels = tf.one_hot(y, classes) if y.shape.rank == 1 else tf.ones([tf.shape(y)[0], 1])
-        return ClientSummary(tf.reduce_mean(common.embed(embedder, x), 0), tf.reduce_sum(labels, 0))
-
-    return build_query(summarize)
-
-
-def standardize(embedder: Network, rows_spec: RowsSpec, clients: Sequence[int]) -> CommonExpert:
-    """Does what `CommonExpert.fit` does, from federated sums."""
-    weights = embedder.get_weights()
-    rows, sums, squares = build_moments(embedder, rows_spec, True)(weights, _handles(clients))
-    mean, mean_square = np.asarray(sums / rows), np.asarray(squares / rows)
+def standardized(weights: Weights, rows: int, mean: Any, mean_square: Any) -> CommonExpert:
+    """Returns the common expert whose features have this mean and mean square on `rows` rows."""
     variance = np.maximum(mean_square - mean**2, 0)
     return CommonExpert.of(weights, mean.astype(np.float32), variance.astype(np.float32), int(rows))
 
 
-def moments_by_kind(
-    embedder: Network, rows_spec: RowsSpec, kinds: Sequence[Sequence[int]]
-) -> list[Moments]:
-    moments, weights = build_moments(embedder, rows_spec, False), embedder.get_weights()
-    return [moments(weights, _handles(clients)) for clients in kinds]
-
-
-def summarize_clients(
-    embedder: Network, common: CommonExpert, network: Network, clients: Sequence[int]
-) -> dict[int, ClientSummary]:
-    """Returns the summary of each client that answers. The server sees every one."""
-    summarize = build_summary(embedder, network.rows_spec, network.classes)
-    found = zip(clients, summarize(common, _handles(clients)), strict=True)
-    return {number: summary for number, summary in found if summary is not None}
-
-
-def _handles(clients: Sequence[int]) -> list[ClientHandle]:
+def handles(clients: Sequence[int]) -> list[ClientHandle]:
     return [ClientHandle(number, "rows") for number in clients]
+
+
+@registered
+def build_embedder(spec: dict[str, Any], classes: int) -> Network:
+    """Returns the common expert's network with random weights, so that a site can build it too."""
+    return routing.embedder(ModelSpec.from_json(spec).build(), classes)
+
+
+@registered
+def build_moments(
+    embedders: list[Network], rows_spec: RowsSpec, diagonal: bool, secure_sum: bool
+) -> tff.Computation:
+    """`([Weights]@SERVER, {<x, y>}@CLIENTS -> <moments=Moments@SERVER>)`"""
+
+    @tff.tensorflow.computation([embedder.weight_spec for embedder in embedders], rows_spec)
+    def add_up(weights: list[Weights], rows: Rows) -> dict[str, Moments]:
+        pairs = zip(embedders, weights, strict=True)
+        features = [embedder.infer(held, rows[0], "features") for embedder, held in pairs]
+        x = tf.cast(tf.concat(features, axis=1), tf.float64)
+        products = tf.reduce_sum(x**2, 0) if diagonal else tf.matmul(x, x, transpose_a=True)
+        return {"moments": Moments(tf.shape(x)[0], tf.reduce_sum(x, 0), products)}
+
+    return build_query(add_up, {"moments": Sum()}, secure_sum=secure_sum)
+
+
+@registered
+def build_summary(embedder: Network, rows_spec: RowsSpec, classes: int) -> tff.Computation:
+    """`(CommonExpert@SERVER, {<x, y>}@CLIENTS -> <summary={ClientSummary}@CLIENTS>)`"""
+
+    @tff.tensorflow.computation(CommonExpert.spec(embedder), rows_spec)
+    def summarize(common: CommonExpert, rows: Rows) -> dict[str, ClientSummary]:
+        x, y = rows
+        labels = tf.one_hot(y, classes) if y.shape.rank == 1 else tf.ones([tf.shape(y)[0], 1])
+        embedding = tf.reduce_mean(common.embed(embedder, x), 0)
+        return {"summary": ClientSummary(embedding, tf.reduce_sum(labels, 0))}
+
+    return build_query(summarize, {"summary": PerClient()})

@@ -1,218 +1,143 @@
-"""DDOME's round: send the gate, select experts, train, aggregate, update."""
+"""DDOME's round: send the gate, let each client select K experts, train, and average by expert."""
 
-import dataclasses
-import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.core.structures import Update, Weights, size_in_bytes
-from keras_models.experts.bank import ExpertBank
+from keras_models.core.structures import Update, stack, view
 from keras_models.experts.routing import Mixture
-from tff_algos import runtime
-from tff_algos.aggregators.top_k import SumFactory
-from tff_algos.client import blocks
-from tff_algos.client.context import RoundConfig
+from keras_models.predictors.routed import RoutedExperts
+from tff_algos.aggregators.top_k import PADDING, ExpertUpdates, SumFactory, TopKMeanFactory
+from tff_algos.client.context import ClientContext
 from tff_algos.client.loop import Optimizer
-from tff_algos.client.postprocess import postprocess_update
-from tff_algos.core import process
-from tff_algos.core.types import Client, ClientMetrics, ServerState, at_clients, client_spec
-from tff_algos.methods.ddome import stacks
-from tff_algos.methods.ddome.aggregator import DdomeAggregator
-from tff_algos.methods.ddome.blocks import build_clients_part, grouping
-from tff_algos.methods.ddome.cache import cache_spec
-from tff_algos.methods.ddome.client import NOT_AN_ANCHOR, ClientWork, Given
-from tff_algos.methods.ddome.extensions import Extensions
-from tff_algos.methods.ddome.levels import OneLevel, TwoLevels
-
-_DEMAND_MEMORY = 0.9
-
-
-class SparseOutput(NamedTuple):
-    state: Any  # without the experts and their optimizer's state
-    changed: Any  # for each architecture, the new rows of those two, as `ExpertUpdates`
-    client_states: Any  # with a cache
-    metrics: Any
+from tff_algos.core.types import Client, Metrics, ServerState
+from tff_algos.methods.ddome.client import (
+    ANCHOR,
+    NOT_AN_ANCHOR,
+    ORDINARY,
+    ClientTrainer,
+    Expert,
+    Sent,
+)
+from tff_algos.methods.ddome.options import DdomeOptions
+from tff_algos.methods.ddome.server import Server, load_metrics
+from tff_algos.rounds.round import Blocks, ClientOutput, Selected, SelectingRound
+from tff_algos.rounds.uploads import Mean, MeanByKey, Sum, Upload
+from tff_algos.runtime import ClientHandle
 
 
-def build_round(
-    work: ClientWork,
-    extensions: Extensions,
-    optimizer: Optimizer,
-    sum_factory: SumFactory | None,
-    training: RoundConfig,
-) -> tuple[tff.Computation, tff.Computation]:
-    """Returns the first state from a `Mixture`, and a round.
+class DdomeRound(SelectingRound):
+    """One round of DDOME.
 
-    A sparse round returns a `SparseOutput`. With a cache, it also takes the clients' states.
+    Args:
+        predictor: The gate's and the experts' networks.
+        model: Their first weights.
+        options: The options, with M and K filled in.
+        optimizer: Applies the mean updates. By default they are added as they are.
+        sum_factory: Replaces the plain sum inside both means.
     """
-    predictor, transport, aggregation = work.model, work.transport, training.aggregation
-    bank, sparse, m = predictor.bank, bool(extensions.sparse_flag), predictor.experts
-    levels = OneLevel(predictor, optimizer)
-    if extensions.groups:
-        levels = TwoLevels(predictor, optimizer, extensions.group_rounds)
-    server = _Server(work, levels, optimizer, sparse)
-    shared_spec = levels.shared_spec
-    aggregation.check_statistics([one.statistics for one in (shared_spec, *bank.row_specs)])
-    means = DdomeAggregator(aggregation, sum_factory, levels.upload_spec, transport, bank)
-    shared_down = size_in_bytes(shared_spec) + 4 * m * bool(work.options.balance)
-    wide, shared_up = means.wide, aggregation.upload_bytes(shared_spec)
-    every_expert = [stack[:2] for stack in bank.stacks(bank.spec)]
-    most_up = shared_up + aggregation.upload_bytes(every_expert, stacked=True)
-    member_spec = {
-        **client_spec(predictor.network),
-        "anchor": tf.TensorSpec([], tf.int32),
-        "embedding": tf.TensorSpec([None, predictor.embedding_width]),
-        **({"budget": tf.TensorSpec([], tf.int64)} if bank.is_mixed else {}),
-    }
 
-    @tff.tensorflow.computation
-    def choose(given: Given, client: Client) -> tf.Tensor:
-        return tf.ensure_shape(work.choose(given, client), [predictor.top_k])
+    variants = 2
+    untraced = ("server", "_model")
 
-    @training.computation()
-    def train(
-        training: RoundConfig, given: Given, keys: tf.Tensor, sent: Any, client: Client, cache: Any
-    ) -> Any:
-        experts, experts_down, cache = transport.receive(sent, keys, cache)
-        context = training.client_context(client, given.round, predictor.network.task)
-        result = work.train(given, keys, experts, context)
-        shared, updates = result.weights
-        up = most_up if wide else shared_up + bank.bytes_of(keys)
-        report = ClientMetrics.of(client, result, shared_down + experts_down, up)
-        checked = postprocess_update(context, (shared, [one.values for one in updates]), report)
-        (shared, rows), examples = checked.value, checked.weight(context.examples)
-        updates = [one._replace(values=own) for one, own in zip(updates, rows, strict=True)]
-        chose = tf.cast(tf.equal(client["anchor"], NOT_AN_ANCHOR) & (examples > 0), tf.int32)
-        upload = levels.upload(shared, given), bank.joined(updates), examples
-        return upload, checked.report, levels.tally(keys, chose, examples), cache
+    def __init__(
+        self,
+        predictor: RoutedExperts,
+        model: Mixture,
+        options: DdomeOptions,
+        optimizer: Optimizer | None = None,
+        sum_factory: SumFactory | None = None,
+    ) -> None:
+        self.predictor, self.network, self.options = predictor, predictor.network, options
+        self.offered_rows, self.chosen_rows = predictor.experts, predictor.top_k
+        self.trainer = ClientTrainer(options)
+        self.server = Server(predictor, optimizer or tff.learning.optimizers.build_sgdm(1.0))
+        self._model, self._sum_factory = model, sum_factory
 
-    finalize, summarize = map(tff.tensorflow.computation, (server.finalize, server.metrics))
+    def initial_model(self) -> Mixture:
+        return self._model
 
-    def run_round(state: Any, cohort: Any, caches: Any) -> SparseOutput:
-        given = levels.send(state, cohort)
-        keys = tff.federated_map(choose, (given, cohort))
-        versions = state.optimizer["versions"] if sparse else None
-        held = transport.send(state.model.experts, versions, keys, caches)
-        upload, report, tally, caches = tff.federated_map(
-            train, (given, keys, held, cohort, caches)
-        )
+    def initial_optimizer(self) -> dict[str, Any]:
+        return self.server.initial_state(tracks_demand=bool(self.options.balance))
 
-        aggregator, shared, experts, tally = means.next(state.aggregator, upload, tally)
-        total = aggregation.total(report, shared_down + int(bank.sizes.sum()), most_up)
-        state, changed = tff.federated_map(finalize, (state, shared, experts, aggregator, tally))
-        return SparseOutput(state, changed, caches, tff.federated_map(summarize, (total, tally)))
+    def send(self, state: ServerState) -> Sent:
+        """Every client gets the gate, and any layers that all experts share."""
+        gate, experts, trunk = state.model
+        return Sent(gate, trunk, experts.frozen, state.optimizer["demand"])
 
-    def without_caches(state: Any, cohort: Any) -> Any:
-        output = run_round(state, cohort, tff.federated_value((), tff.CLIENTS))
-        if sparse:
-            return output._replace(client_states=())
-        return tff.learning.templates.LearningProcessOutput(output.state, output.metrics)
+    def offer(self, state: ServerState) -> Update:
+        return Update(*state.model.experts[:2])
 
-    start = process.build_start(
-        predictor.parameter_spec.model, server.initial_state, means.processes
-    )
-    types = start.type_signature.result, at_clients(member_spec)
-    if extensions.cached_experts:
-        return start, tff.federated_computation(run_round, *types, at_clients(cache_spec(bank)))
-    next_round = tff.federated_computation(without_caches, *types)
+    def choose(self, sent: Sent, client: Client) -> tf.Tensor:
+        """An ordinary client asks for its top K experts. An anchor asks K times for its expert."""
+        router = self.predictor.router
+        top, _ = router.select(router.logits(sent.gate, client["embedding"]))
+        return tf.where(is_anchor(client), client["anchor"], top)
 
-    def build_for_blocks() -> tff.Computation:
-        traffic = shared_down, shared_up
-        clients_part = build_clients_part(work, levels, training, member_spec, traffic)
+    def client_step(self, received: Selected, _: Any, context: ClientContext) -> ClientOutput:
+        """Trains the gate and the client's experts. An anchor has one, and pads its upload to K."""
+        sent, keys, rows = received
+        held = 1 if context.variant == ANCHOR else self.chosen_rows
+        experts = [Expert(self.network, view(rows, i), sent.frozen) for i in range(held)]
+        gate = self.predictor.router.logits
+        trained = self.trainer.train(sent, gate, experts, keys[:held], context)
+        gate_update, updates = trained.weights
 
-        @tff.federated_computation(types[0], at_clients(runtime.Block.spec(member_spec)))
-        def on_blocks(state: Any, cohort: Any) -> Any:
-            shared, experts, load, total = clients_part(state, cohort)
-            stepped = tff.federated_map(finalize, (state, shared, experts, state.aggregator, load))
-            metrics = tff.federated_map(summarize, (total, load))
-            return tff.learning.templates.LearningProcessOutput(stepped[0], metrics)
+        padding = self.chosen_rows - held
+        zeros = tf.nest.map_structure(tf.zeros_like, updates[0])
+        # Not `tf.pad`: vectorised for a block of clients, it always pads with 0.
+        keys = tf.concat([keys[:held], tf.fill([padding], PADDING)], 0)
+        uploads = {
+            "gate": gate_update,
+            "experts": ExpertUpdates(keys, stack(updates + [zeros] * padding)),
+            "load": count_choices(keys, self.offered_rows, context),
+        }
+        return ClientOutput(uploads, trained.loss, trained.steps)
 
-        return on_blocks
-
-    if not (sparse or wide or extensions.groups) and blocks.suits(predictor.network, training):
-        runtime.offer_blocks(next_round, build_for_blocks, grouping(work, levels))
-    return start, next_round
-
-
-@dataclasses.dataclass(frozen=True)
-class _Server:
-    """The server's arithmetic. Each expert has optimizer state of its own, which rests while
-    nobody holds it."""
-
-    work: ClientWork
-    levels: OneLevel
-    optimizer: Optimizer
-    sparse: bool
-
-    def initial_state(self) -> dict[str, Any]:
-        bank = self.work.model.bank
-        moments = [
-            stacks.repeated(self.optimizer.initialize(spec.trainable), count)
-            for spec, count in zip(bank.row_specs, bank.counts, strict=True)
-        ]
+    def uploads(self) -> dict[str, Upload]:
+        """The gate is averaged over all clients, and each expert over those that held it."""
+        inner, experts = self._sum_factory, self.offered_rows
+        top_k_mean = inner and TopKMeanFactory(experts, inner)
         return {
-            "demand": tf.fill([bank.experts], 1 / bank.experts)
-            if self.work.options.balance
-            else (),
-            "experts": bank.joined(moments),
-            "gate": self.levels.initial_state(),
-            **({"versions": tf.zeros([bank.experts], tf.int32)} if self.sparse else {}),
+            "gate": Mean(
+                factory=inner and tff.aggregators.MeanFactory(inner, no_nan_division=True)
+            ),
+            "experts": MeanByKey(keys=experts, per_client=self.chosen_rows, factory=top_k_mean),
+            "load": Sum(),
         }
 
-    def finalize(
-        self, state: ServerState, shared: Any, held: Any, aggregator: Any, tally: Any
-    ) -> tuple[ServerState, Any]:
-        """Returns the new state. That of a sparse round lacks the experts, and comes with the
-        rows that changed, so that no other expert is copied."""
-        bank, model, old = self.work.model.bank, state.model, state.optimizer
-        before, skipped = expert_stacks(bank, state), len(model.trunk.trainable)
-        changed = [
-            stacks.step_rows(
-                self.optimizer, stack, updates, functools.partial(network.constrain, start=skipped)
-            )
-            for network, stack, updates in zip(
-                bank.networks, before, bank.stacks(held), strict=True
-            )
-        ]
-        keys = tf.concat([bank.key(rows.keys, at) for at, rows in enumerate(changed)], axis=0)
-        gate, trunk, for_gate = self.levels.step(state, shared, tally, tf.size(keys) > 0)
-        demand = _remembered(old["demand"], tally) if self.work.options.balance else ()
-        kept = {"demand": demand, "experts": (), "gate": for_gate}
-        experts: Any = ()
-        if self.sparse:
-            ones = tf.ones_like(keys)
-            kept["versions"] = tf.tensor_scatter_nd_add(old["versions"], keys[:, None], ones)
-        else:
-            kept["experts"], new = stacks.with_rows(before[0], changed.pop())
-            experts = Weights(*new, model.experts.frozen)
-        state = ServerState(state.round + 1, Mixture(gate, experts, trunk), kept, aggregator)
-        return state, tuple(changed)
+    def server_step(self, state: ServerState, totals: dict[str, Any]) -> ServerState:
+        state = self.server.step_gate(state, totals["gate"], totals["load"])
+        return self.server.step_experts(state, totals["experts"])
 
-    def metrics(self, total: ClientMetrics, tally: Any) -> dict[str, tf.Tensor]:
-        """An expert's or a group's load is how many ordinary clients chose it, or in a private
-        run how many clients of any kind did, with noise. The entropy is of those loads."""
-        load, name = self.levels.load(tally), self.levels.load_name
-        shares = _shares(load)
-        return {
-            **total.metrics(),
-            "routing_entropy": 0.0 - tf.reduce_sum(tf.math.xlogy(shares, shares)),
-            **{f"{name}_{index}": count for index, count in enumerate(tf.unstack(load))},
-        }
+    def metrics(self, totals: dict[str, Any]) -> Metrics:
+        return load_metrics("load", totals["load"])
+
+    def member_spec(self) -> Client:
+        anchor, width = tf.TensorSpec([], tf.int32), self.predictor.embedding_width
+        embedding = tf.TensorSpec([None, width])
+        return {**super().member_spec(), "anchor": anchor, "embedding": embedding}
+
+    def variant_of(self, client: Client, client_state: Any) -> tf.Tensor:
+        return tf.where(is_anchor(client), ANCHOR, ORDINARY)
+
+    def blocks(self) -> Blocks | None:
+        return Blocks(padded=True, variant_of=_names_an_anchor)
 
 
-def expert_stacks(bank: ExpertBank, state: ServerState) -> list[stacks.Stack]:
-    """Returns what rounds change of each architecture's experts."""
-    pairs = zip(*map(bank.stacks, (state.optimizer["experts"], state.model.experts)), strict=True)
-    return [(moments, Update(*weights[:2])) for moments, weights in pairs]
+def is_anchor(client: Client) -> tf.Tensor:
+    return tf.not_equal(client["anchor"], NOT_AN_ANCHOR)
 
 
-def _shares(load: tf.Tensor) -> tf.Tensor:
-    counts = tf.cast(load, tf.float32)
-    return tf.math.divide_no_nan(counts, tf.reduce_sum(counts))
+def count_choices(keys: tf.Tensor, count: int, context: ClientContext) -> tf.Tensor:
+    """Marks which of `count` keys a client has chosen. Anchors and empty clients mark none."""
+    has_chosen = tf.cast(context.examples > 0, tf.int32) * int(context.variant == ORDINARY)
+    return has_chosen * tf.reduce_sum(tf.one_hot(keys, count, dtype=tf.int32), axis=0)
 
 
-def _remembered(demand: tf.Tensor, load: tf.Tensor) -> tf.Tensor:
-    moved = demand + (1 - _DEMAND_MEMORY) * (_shares(load) - demand)
-    return tf.where(tf.reduce_sum(load) > 0, moved, demand)
+def _names_an_anchor(member: ClientHandle | Client) -> bool:
+    """Does what `is_anchor` does outside a graph, without loading the client."""
+    if isinstance(member, ClientHandle):
+        return dict(member.arguments).get("anchor") is not None
+    return int(member["anchor"]) != NOT_AN_ANCHOR

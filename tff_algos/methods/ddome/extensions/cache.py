@@ -1,6 +1,6 @@
-"""The experts that a client keeps between rounds, as it downloaded them, the latest used first.
+"""A client's cache: the experts that it keeps between rounds, as it downloaded them.
 
-An expert's version counts the rounds that have changed it.
+The most recently used expert comes first. An expert's version counts the rounds that changed it.
 """
 
 from typing import Any, NamedTuple
@@ -41,12 +41,11 @@ def use(
 ) -> tuple[list[tf.Tensor], Cache]:
     """Returns the weights for each key, downloaded or kept, and the cache after this use."""
     width = cache["weights"].shape[1]
+    versions, vectors = zip(*downloads, strict=True)
     fresh = {
-        "keys": tf.where([tf.size(one.weights) > 0 for one in downloads], keys, -1),
-        "versions": tf.stack([one.version for one in downloads]),
-        "weights": tf.stack(
-            [tf.pad(one.weights, [[0, width - tf.size(one.weights)]]) for one in downloads]
-        ),
+        "keys": tf.where([tf.size(vector) > 0 for vector in vectors], keys, -1),
+        "versions": tf.stack(versions),
+        "weights": tf.stack([tf.pad(vector, [[0, width - tf.size(vector)]]) for vector in vectors]),
     }
     # A download comes before the old copy that it replaces, so the first match is the newest.
     known = {name: tf.concat([fresh[name], cache[name]], axis=0) for name in fresh}

@@ -1,0 +1,203 @@
+"""The sparse round, for experts of several architectures, caches and groups.
+
+Nothing is padded, and the server touches only the experts that clients asked for. So a round's
+cost does not depend on M.
+"""
+
+import functools
+from itertools import combinations_with_replacement
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from keras_models.core.structures import Tensors, Update, stack, unflatten
+from keras_models.experts.routing import masked
+from tff_algos.aggregators.mean import no_rows
+from tff_algos.aggregators.top_k import stacked_rows
+from tff_algos.client.context import ClientContext
+from tff_algos.core.types import Client, ServerState, travelling_bytes, when
+from tff_algos.methods.ddome.client import ANCHOR, Expert, Sent
+from tff_algos.methods.ddome.extensions import cache
+from tff_algos.methods.ddome.extensions.options import ExtendedOptions
+from tff_algos.methods.ddome.round import DdomeRound, count_choices, is_anchor
+from tff_algos.methods.ddome.server import Stack, with_experts
+from tff_algos.rounds.query import select
+from tff_algos.rounds.round import ClientOutput, Selected
+from tff_algos.rounds.step import with_spec
+from tff_algos.rounds.uploads import Mean, MeanByKey, Sum, Upload
+
+
+class SparseRound(DdomeRound):
+    """An expert travels as a flat vector of its own size, or not at all if the client has a recent
+    copy. In the place of the experts, the new state has only the rows that changed."""
+
+    options: ExtendedOptions
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.bank, self.router = self.predictor.bank, self.predictor.router
+        if self.options.cached_experts:
+            self.client_state_spec = cache.cache_spec(self.bank)
+        # Each architecture's experts are an upload of their own.
+        names = [f"experts_{index}" for index in range(len(self.bank.networks))]
+        self._expert_uploads = names if self.bank.is_mixed else ["experts"]
+
+    def initial_optimizer(self) -> dict[str, Any]:
+        return {**super().initial_optimizer(), "versions": tf.zeros([self.bank.experts], tf.int32)}
+
+    def member_spec(self) -> Client:
+        budget = {"budget": tf.TensorSpec([], tf.int64)} if self.bank.is_mixed else {}
+        return {**super().member_spec(), **budget}
+
+    def blocks(self) -> None:
+        return None
+
+    def send(self, state: ServerState) -> Sent:
+        gate, experts, trunk = state.model
+        frozen = tuple(stack.frozen for stack in self.bank.stacks(experts))
+        return Sent(gate, trunk, frozen, state.optimizer["demand"])
+
+    def choose(self, sent: Sent, client: Client, group: Any = 0) -> tf.Tensor:
+        """Returns K keys within the client's group and budget, sorted by architecture."""
+        size, offered = self.router.group_size, self.predictor.offered(client.get("budget"))
+        logits = self.router.client_logits(sent.gate, client["embedding"], group)
+        top = group * size + self.router.select_in_group(logits[:, :size], offered)[0]
+        top = tf.gather(top, tf.argsort(self.bank.architecture(top), stable=True))
+        keys = tf.where(is_anchor(client), client["anchor"], top)
+        return tf.ensure_shape(keys, [self.chosen_rows])
+
+    def send_and_choose(self, state: Any, cohort: Any) -> tuple[Any, Any]:
+        """Returns each client's `Sent` and its keys, inside the federated computation."""
+        send = tff.tensorflow.computation(lambda state: self.send(state))
+        choose = tff.tensorflow.computation(lambda sent, client: self.choose(sent, client))
+        sent = tff.federated_broadcast(tff.federated_map(send, state))
+        return sent, tff.federated_map(choose, (sent, cohort))
+
+    def distribute(self, state: Any, cohort: Any, client_states: Any, send_all: bool) -> Any:
+        """Sends the experts by `federated_select`, which takes only integers.
+
+        So a request is `1 + expert + M · (version + 1)`, with the version of the client's copy or
+        -1. The request 0 asks for nothing.
+        """
+        bank, count = self.bank, self.bank.experts
+
+        @tff.tensorflow.computation
+        def ask(keys: tf.Tensor, kept: Any) -> tf.Tensor:
+            held = cache.versions_of(kept, keys) if self.options.cached_experts else -1
+            repeats = tf.concat([[False], tf.equal(keys[1:], keys[:-1])], 0)  # only an anchor's
+            return tf.ensure_shape(tf.where(repeats, 0, 1 + keys + count * (held + 1)), keys.shape)
+
+        @tff.tensorflow.computation
+        def answer(offered: Any, request: tf.Tensor) -> cache.Download:
+            key, held = (request - 1) % count, (request - 1) // count - 1
+            stacks, version = bank.stacks(offered[0]), offered[1][key]
+            is_recent = (held >= 0) & (version - held <= self.options.cache_rounds)
+            needless = tf.equal(request, 0) | is_recent
+            flat = tf.cond(needless, lambda: tf.zeros([0]), lambda: bank.flat(stacks, key))
+            return cache.Download(version, flat)
+
+        sent, keys = self.send_and_choose(state, cohort)
+        requests = tff.federated_map(ask, (keys, client_states))
+        offered = tff.federated_zip((state.model.experts, state.optimizer["versions"]))
+        return tff.federated_zip(Selected(sent, keys, select(requests, 2**31, offered, answer)))
+
+    def receive(self, download: Selected, keys: tf.Tensor) -> Selected:
+        answers = [download.rows.skip(slot).take(1) for slot in range(self.chosen_rows)]
+        return download._replace(rows=[answer.get_single_element() for answer in answers])
+
+    def download_bytes(self, received: Selected) -> Any:
+        floats = tf.add_n([tf.size(download.weights, tf.int64) for download in received.rows])
+        return travelling_bytes(received.sent) + 4 * floats
+
+    def client_step(self, received: Selected, kept: Any, context: ClientContext) -> ClientOutput:
+        sent, keys, downloads = received
+        vectors, staleness = [download.weights for download in downloads], tf.zeros_like(keys)
+        if self.options.cached_experts:
+            vectors, kept = cache.use(kept, keys, downloads, self.options.cached_experts)
+            latest = tf.stack([download.version for download in downloads])
+            staleness = latest - cache.versions_of(kept, keys)
+        # An update of a stale copy is scaled down, as in FedBuff (Nguyen et al. 2022).
+        scales = 1 / tf.sqrt(1 + tf.cast(staleness, tf.float32))
+        keys = keys[:1] if context.variant == ANCHOR else keys
+        train = functools.partial(self._train, sent, keys, vectors, scales, context)
+
+        # Each set of architectures has a training loop of its own, in which every shape is known.
+        sets = [*combinations_with_replacement(range(len(self.bank.networks)), keys.shape[0])]
+        if len(sets) == 1:
+            return train(sets[0])._replace(state=kept)
+        matches = tf.reduce_all(tf.equal(self.bank.architecture(keys), sets), axis=1)
+        index = tf.cast(tf.where(matches)[0, 0], tf.int32)
+        branches = [functools.partial(train, architectures) for architectures in sets]
+        return tf.switch_case(index, branches)._replace(state=kept)
+
+    def _train(
+        self,
+        sent: Sent,
+        keys: tf.Tensor,
+        vectors: list[tf.Tensor],
+        scales: tf.Tensor,
+        context: ClientContext,
+        architectures: tuple[int, ...],
+    ) -> ClientOutput:
+        """Trains experts whose architectures are known, and uploads only those experts."""
+        bank, size = self.bank, self.router.group_size
+        offered = self.predictor.offered(context.client.get("budget"))
+
+        def gate(weights: Tensors, embeddings: tf.Tensor) -> tf.Tensor:
+            return masked(self.router.client_logits(weights, embeddings, keys[0] // size), offered)
+
+        def expert(vector: tf.Tensor, index: int) -> Expert:
+            weights = unflatten(vector[: bank.sizes[index] // 4], bank.row_specs[index])
+            return Expert(bank.networks[index], weights, sent.frozen[index])
+
+        experts = [*map(expert, vectors, architectures)]
+        trained = self.trainer.train(sent, gate, experts, keys % size, context)
+        gate_update, updates = trained.weights
+        updates = [
+            tf.nest.map_structure(functools.partial(tf.multiply, scales[slot]), update)
+            for slot, update in enumerate(updates)
+        ]
+        uploads = self.gate_uploads(gate_update, keys, context)
+        for index, name in enumerate(self._expert_uploads):
+            spec = stacked_rows(bank.row_specs[index], None)
+            if slots := [slot for slot, held in enumerate(architectures) if held == index]:
+                rows = bank.row(tf.gather(keys, slots)), stack([updates[slot] for slot in slots])
+                uploads[name] = with_spec(rows, spec)
+            else:
+                uploads[name] = no_rows(spec)
+        return ClientOutput(uploads, trained.loss, trained.steps)
+
+    def gate_uploads(self, update: Update, keys: tf.Tensor, context: ClientContext) -> Any:
+        """Returns what a client uploads besides its experts."""
+        return {"gate": update, "load": count_choices(keys, self.bank.experts, context)}
+
+    def uploads(self) -> dict[str, Upload]:
+        means = (MeanByKey(keys=count, per_client=self.chosen_rows) for count in self.bank.counts)
+        return {
+            "gate": Mean(),
+            **dict(zip(self._expert_uploads, means, strict=True)),
+            "load": Sum(),
+        }
+
+    def next_state(self, state: ServerState, totals: Any, has_updates: tf.Tensor) -> ServerState:
+        changed, versions = [], state.optimizer["versions"]
+        for index, rows in enumerate(self.stacks(state)):
+            means = totals[self._expert_uploads[index]]
+            constrain = self.server.constraint(self.bank.networks[index])
+            changed.append(self.server.step_rows(rows, means, constrain))
+            keys = self.bank.key(means.keys, index)
+            versions = tf.tensor_scatter_nd_add(versions, keys[:, None], tf.ones_like(keys))
+        state = self.step_gate(with_experts(state, (), ()), totals, has_updates)
+        state = state._replace(optimizer={**state.optimizer, "versions": versions})
+        return with_experts(state, tuple(changed), ())
+
+    def step_gate(self, state: ServerState, totals: Any, has_updates: tf.Tensor) -> ServerState:
+        """Updates all of the state but the experts."""
+        stepped = self.server.step_gate(state, totals["gate"], totals["load"])
+        return when(has_updates, stepped, state)
+
+    def stacks(self, state: ServerState) -> list[Stack]:
+        """Returns what rounds change of each architecture's experts."""
+        moments, experts = map(self.bank.stacks, (state.optimizer["experts"], state.model.experts))
+        return [*zip(moments, [Update(*weights[:2]) for weights in experts], strict=True)]
