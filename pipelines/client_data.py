@@ -14,7 +14,6 @@ import tensorflow_federated as tff
 
 from keras_models.base.errors import check_choice
 from keras_models.preprocessing.encoders import Encoder
-from keras_models.tasks.registry import stored_task
 from pipelines.data import storage
 from pipelines.data.dataset import Dataset
 from pipelines.data.job import spool
@@ -78,7 +77,7 @@ class _StoredClientData(tff.simulation.datasets.ClientData):
         self._dataset, self._share = dataset, share
         self._numbers = dataset.ids(roles, share)
         self._spec = collections.OrderedDict(x=tf.TensorSpec([], tf.string))
-        task = stored_task(dataset.manifest)
+        task = dataset.task
         if task.has_labels:
             self._encoder = Encoder(dataset.features)
             self._spec["x"] = tf.TensorSpec(self._encoder.shape, self._encoder.dtype)

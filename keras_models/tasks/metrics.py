@@ -5,12 +5,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from keras_models.tasks.base import Metric  # FORWARD  # noqa
-from keras_models.tasks.registry import METRICS, TASKS, task_class
-from keras_models.tasks.registry import task_kind  # FORWARD  # noqa
+from keras_models.tasks.registry import (
+    METRICS,
+    task_class,
+    task_kind,  # FORWARD  # noqa
+)
 
-# These three go when their last importer has switched.
+# These two go when their last importer has switched.
 CLASSIFICATION, NEXT_TOKEN = "classification", "next_token"
-TASK_METRICS = {kind: tuple(task.metrics) for kind, task in TASKS.items()}
 
 # Each class counts alike in these, so a few rows of a rare one can decide a client's score.
 BY_CLASS = ("balanced_accuracy", "macro_f1", "auc")
@@ -20,10 +22,6 @@ ENOUGH_OF_A_CLASS = 5
 def main_metric(kind: str) -> str:
     """Returns the default metric of the task of this name, which a summary leads with."""
     return next(iter(task_class(kind).metrics))
-
-
-def resolve_metric(metric: str | None, kind: str, outputs: int) -> str:  # until callers switch
-    return task_class(kind)(outputs).resolve_metric(metric)
 
 
 def counted_clients(clients: Mapping[str, Mapping[str, Any]], metric: str) -> dict[str, float]:

@@ -20,8 +20,14 @@ from keras_models.tasks.base import (
     mean_of_known,
 )
 from keras_models.tasks.classification import Classification, SoftmaxTask
-from keras_models.tasks.columns import mean_by_row, sum_by_column, without_missing
-from keras_models.tasks.losses import LossFn, keras_name, takes_logits
+from keras_models.tasks.losses import (
+    LossFn,
+    keras_name,
+    mean_by_row,
+    sum_by_column,
+    takes_logits,
+    without_missing,
+)
 from keras_models.tasks.targets import Labels, Targets, column_means, ranks_of
 
 _LABEL_SETS = 20  # the number of strata

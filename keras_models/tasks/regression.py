@@ -15,8 +15,13 @@ from keras_models.tasks.base import (
     mean_of_known,
 )
 from keras_models.tasks.classification import MANY_VALUES
-from keras_models.tasks.columns import mean_by_row, sum_by_column, without_missing
-from keras_models.tasks.losses import LossFn, keras_name
+from keras_models.tasks.losses import (
+    LossFn,
+    keras_name,
+    mean_by_row,
+    sum_by_column,
+    without_missing,
+)
 from keras_models.tasks.targets import Labels, Targets, column_means
 
 _LIMIT_IN_SCALES = 2  # the trivial predictor's RMSE is about one scale

@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from keras_models.base.errors import InputError, check_choice
+from keras_models.tasks.base import Task
+from keras_models.tasks.registry import stored_task
 from pipelines.data.readers.source import LABEL, images_of
 from tfx_artifacts.store import folders
 
@@ -68,11 +70,14 @@ class Dataset:
         self.manifest = manifest
         self.sites: dict[str, str] = manifest.get("sites", {})  # the fingerprint of each real site
         self.classes: list[str] = self.manifest["classes"]  # the names of a model's outputs
-        self.task: dict[str, Any] = self.manifest["task"]
         self.strata: list[str] = self.manifest.get("strata", self.classes)  # of `label_counts`
         self.features: list[dict[str, Any]] = self.manifest["features"]
         self.pools: dict[str, dict[str, Any]] = self.manifest["pools"]
         self.named_clients: bool = self.manifest["named_clients"]  # False if they were generated
+
+    @property
+    def task(self) -> Task:
+        return stored_task(self.manifest)
 
     @property
     def server_rows_from_clients(self) -> int:

@@ -11,7 +11,6 @@ import apache_beam as beam
 import pyarrow.compute as pc
 
 from keras_models.base.errors import InputError, check_choice
-from keras_models.tasks.registry import stored_task
 from pipelines.data import storage
 from pipelines.data.dataset import ROLES, Dataset
 from pipelines.data.inputs import request_for
@@ -128,7 +127,7 @@ def _examples_of(source: Source, roles: dict[str, str]) -> Iterator[Example]:
 
 def _stored_examples(clients: Any, path: Path, share: str) -> Iterator[tuple[str, Example]]:
     dataset = Dataset(path)
-    task = stored_task(dataset.manifest)
+    task = dataset.task
     for name, number in clients:
         for inputs, labels, _ in dataset.stream(number, share):
             cells: dict[str, Any] = {

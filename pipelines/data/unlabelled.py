@@ -11,13 +11,12 @@ import pyarrow as pa
 from keras_models.base.errors import InputError
 from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import target_column
+from pipelines.data.labels import LabelCells, read_known_targets
 from pipelines.data.options import FileOptions
 from pipelines.data.readers import open_sources
 from pipelines.data.readers.source import IMAGE, LABEL, Request, Source, count_notes, gather_notes
 from pipelines.data.schema import columns, parsers
 from pipelines.data.schema.parsers import STYLES
-from pipelines.data.targets.reading import read_known_targets
-from pipelines.data.targets.values import LabelCells
 
 _DEFAULT_LABELS = ("y", "label", "labels", "folder")
 _log = logging.getLogger("fedweave")

@@ -10,13 +10,14 @@ import numpy as np
 
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import parse_options
+from keras_models.personalized.parts import client_state
 from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import labels_of, raw_inputs
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.deployment.export import write_export
 from pipelines.loading.encoder import stored_encoder
 from pipelines.loading.server_data import encode_table
-from pipelines.loading.trained_model import PersonalRun
+from pipelines.loading.trained_model import stored_model
 from pipelines.options.commands import JoinOptions
 from pipelines.options.registry import load_method
 from pipelines.options.training import RuntimeOptions, TrainOptions
@@ -63,18 +64,16 @@ def join(
     training = RoundConfig(dataclasses.replace(local, local_epochs=settings.epochs), train.seed)
     with devices.open_runtime(RuntimeOptions()):
         x, y = _read(Path(input), finished, settings)
-        personal = PersonalRun(finished, finished.kept_checkpoint())
-        client = make_client((x, y), _NEWCOMER, personal.models.network)
+        stored = stored_model(finished, finished.kept_checkpoint())
+        models: Any = stored.predictor
+        client = make_client((x, y), _NEWCOMER, models.network)
         _log.info("Training %s on %s examples.", names[index], f"{len(y):,}")
-        personalize = build_personalization(
-            personal.models, method.work_class(method_options), training
-        )
-        (state,) = personalize(personal.server_model, [client], [personal.new_state(index)])[
-            "state"
-        ]
+        personalize = build_personalization(models, method.work_class(method_options), training)
+        start = client_state(index, stored.parameters.fixed["starts"][index])
+        (state,) = personalize(stored.parameters.model, [client], [start])["state"]
     if not np.isfinite(state["weights"]).all():
         raise InputError(f"Training on {input} diverged. Try fewer --epochs, or another --model.")
-    return write_export(personal.model(settings.client or Path(input).stem, index, state), version)
+    return write_export(stored.of_client(settings.client or Path(input).stem, state), version)
 
 
 def _read(path: Path, run: Run, settings: JoinOptions) -> tuple[Any, np.ndarray]:

@@ -9,7 +9,6 @@ from keras_models.architectures.spec import ModelSpec
 from keras_models.base.errors import InputError
 from keras_models.preprocessing.encoders import Encoder
 from keras_models.preprocessing.windows import WindowEncoder
-from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import Dataset
 
 _IMAGES = [{"input": "inputs", "type": "image", "shape": [32, 32, 3]}]
@@ -29,7 +28,7 @@ def models(data: str | PathLike[str] | None = None) -> dict[str, Any]:
     classes = len(dataset.classes) if dataset else 10
     encoder = Encoder(dataset.features if dataset else _IMAGES)
     encoders = {} if dataset else {"text": Encoder(_TEXT), "next tokens": WindowEncoder(_TEXT)}
-    if dataset and stored_task(dataset.manifest).reads_windows:
+    if dataset and dataset.task.reads_windows:
         encoder = WindowEncoder(dataset.features)
     built_in = []
     for name, family in FAMILIES.items():

@@ -26,9 +26,9 @@ def new_encoder(dataset: Dataset, models: list[str], options: TrainOptions) -> E
     """Builds the encoder of a new run, which all of its `models` share."""
     _require_fitting_encoder(options.encoder, models)
     features = dataset.features
-    if stored_task(dataset.manifest).reads_windows:
+    if dataset.task.reads_windows:
         tokenizer = {**_tokenizer(models, options, "gpt2"), "length": options.max_tokens}
-        return WindowEncoder([{**features[0], "tokenizer": tokenizer}], task_kind(dataset.manifest))
+        return WindowEncoder([{**features[0], "tokenizer": tokenizer}], dataset.task.kind)
     if features[0]["type"] == "text":
         readers = [options.encoder] if options.encoder else models
         tokenizer = {**_tokenizer(readers, options, "bert"), "length": options.max_tokens}

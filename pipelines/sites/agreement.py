@@ -1,32 +1,46 @@
-"""Makes a federation's dataset from what its sites report: a manifest and a roster, but no rows."""
+"""Makes a federation's dataset from what its sites report. Its only rows are `--server_data`."""
 
 import collections
 import dataclasses
 import json
 import logging
+import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.registry import task_class
-from pipelines.data.dataset import CLIENTS_FILE, ROLES, SERVER_POOLS, SHARES, Dataset
+from keras_models.tasks.registry import stored_task, task_class
+from pipelines.data.dataset import (
+    CLIENTS_FILE,
+    ROLES,
+    ROW,
+    SERVER_POOLS,
+    SHARE,
+    SHARES,
+    Dataset,
+    part_path,
+    target_column,
+)
 from pipelines.data.options import PartitionOptions
-from pipelines.data.readers.source import canonical
+from pipelines.data.readers.source import LABEL, canonical, image_column
 from pipelines.data.schema import statistics
 from pipelines.data.schema.parsers import normal_form
+from pipelines.data.schema.spellings import sorted_names
 from pipelines.data.splitting.roles import anchor_count
-from pipelines.data.targets.spellings import sorted_names
-from pipelines.sites.server_file import write_server_pools
 from pipelines.sites.session import Session
-from pipelines.sites.site_rows import MIN_ROWS, Schema, kind_of
+from pipelines.sites.site_rows import MIN_ROWS, Misfit, Schema, SiteFile, kind_of
 from tfx_artifacts.store import folders
 
 Reports = dict[str, dict[str, Any]]  # by site
 T = TypeVar("T")
 _log = logging.getLogger("fedweave")
+_SCRATCH = "scratch"
+_ENDS = (0.4, 0.6)  # of the pretraining and the validation rows, as in `partition`
 
 
 def agree(session: Session, folder: Path, server_data: str | None) -> Dataset:
@@ -55,7 +69,7 @@ def agree(session: Session, folder: Path, server_data: str | None) -> Dataset:
     if not (path := folder / fingerprint[:16]).exists():
         with folders.new_folder(path) as draft:
             if server_data:
-                manifest["pools"] |= write_server_pools(draft, server_data, manifest, len(clients))
+                manifest["pools"] |= _write_server_pools(draft, server_data, manifest, len(clients))
             folders.write_json(draft / CLIENTS_FILE, clients)
             checksums = folders.checksums(draft, [draft / CLIENTS_FILE])
             content = {"fingerprint": fingerprint, "sha256": checksums, **manifest}
@@ -234,3 +248,43 @@ def _notes(schema: Schema, described: Mapping[str, dict[str, Any]]) -> list[str]
                 "it with --rename_labels old=new."
             )
     return notes
+
+
+def _write_server_pools(
+    dataset: Path, file: str, manifest: dict[str, Any], first_part: int
+) -> dict[str, dict[str, Any]]:
+    """Reads `file` as a site would, writes a part for each pool, and returns the pools."""
+    schema = Schema(*manifest["schema"])
+    text = tuple(feature["column"] for feature in schema.features if feature["type"] == "text")
+    task = stored_task(manifest)
+    label = manifest["label"] if task.has_labels and (len(schema.features) > 1 or text) else None
+    if task.target_columns and not task.outputs_may_differ:
+        label = ",".join(schema.outputs)
+    options = PartitionOptions(label=label, text=text, task=task.kind)
+    try:
+        reader = SiteFile("server", file, options, dataset / _SCRATCH).under(schema)
+    except Misfit as misfit:
+        raise InputError(f"--server_data {file} does not fit the sites: {misfit}.") from None
+    parts = range(len(reader.dataset.clients))
+    inputs, labels, _ = zip(*(reader.read(part, s) for part in parts for s in SHARES), strict=True)
+    y = np.concatenate(labels)
+    if len(y) < sum(sum(client["shares"].values()) for client in reader.dataset.clients):
+        raise InputError(f"{file} has a class that no site has. Remove its rows.")
+    columns = {name: np.concatenate([piece[name] for piece in inputs]) for name in inputs[0]}
+    table = pa.table(
+        {
+            **{name: image_column(x) if x.ndim > 1 else x for name, x in columns.items()},
+            LABEL: target_column(y),
+            SHARE: np.zeros(len(y), np.int8),
+            ROW: np.arange(len(y)),
+        }
+    )
+    shutil.rmtree(dataset / _SCRATCH)
+    order, pools = np.random.default_rng(0).permutation(len(y)), {}
+    groups = np.split(order, np.ceil(np.multiply(_ENDS, len(y))).astype(int))
+    for part, (name, rows) in enumerate(zip(SERVER_POOLS, groups, strict=True), first_part):
+        if len(rows):
+            part_path(dataset, part).parent.mkdir(parents=True, exist_ok=True)
+            pq.write_table(table.take(np.sort(rows)), part_path(dataset, part))
+            pools[name] = {"examples": len(rows), "parts": [part]}
+    return pools

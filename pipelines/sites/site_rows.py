@@ -13,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import SHARES, Dataset, Examples
 from pipelines.data.inputs import open_inputs
 from pipelines.data.job.chain import STEPS, Job
@@ -62,8 +61,7 @@ class SiteFile:
 
     def describe(self) -> dict[str, Any]:
         """Returns the file's columns and task, from which the coordinator makes the schema."""
-        dataset = self.dataset
-        task = stored_task(dataset.manifest)
+        dataset, task = self.dataset, self.dataset.task
         names = task.target_columns or task.names
         if task.outputs_may_differ:
             parts = range(len(dataset.clients))
@@ -93,9 +91,7 @@ class SiteFile:
         if lacking := [f["column"] for f in schema.features if canonical(f["column"]) not in local]:
             raise Misfit(f"it lacks the column {', '.join(map(repr, lacking[:10]))}")
         changes: dict[str, Any] = {}
-        wanted = [f"the task {schema.task}"] * (
-            schema.task != self.dataset.manifest["task"]["kind"]
-        )
+        wanted = [f"the task {schema.task}"] * (schema.task != self.dataset.task.kind)
         for feature in schema.features:
             here = local[canonical(feature["column"])]
             if (kind := kind_of(feature)) != kind_of(here):
@@ -134,7 +130,7 @@ class SiteRows:
 
     def __init__(self, dataset: Dataset, schema: Schema) -> None:
         self.dataset, self._schema = dataset, schema
-        self._task = task = stored_task(dataset.manifest)
+        self._task = task = dataset.task
         local = {canonical(feature["column"]): feature["input"] for feature in dataset.features}
         self._sources = {
             feature["input"]: local[canonical(feature["column"])] for feature in schema.features

@@ -7,8 +7,7 @@ from typing import TypeVar
 import tensorflow as tf
 
 from keras_models.generation.options import MAX_WRITTEN_TOKENS
-from keras_models.generation.sampling import sample
-from keras_models.generation.writers import Writer, with_writer
+from keras_models.generation.sampling import Writer, sample, with_writer
 from keras_models.predictors.base import Parameters, Prediction, Predictor, Route
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.preprocessing.windows import WindowEncoder, Windows
@@ -84,7 +83,7 @@ class _Graphs:
 
     def zero_shot(self, parameters: Parameters, texts: tf.Tensor) -> Tensors:
         windows = self._encoder.windows(texts)
-        return self._score(self._predictor.for_client(parameters, windows.x), windows)
+        return self._score(self._predictor.zero_shot_in_batches(parameters, windows.x), windows)
 
     def route(self, parameters: Parameters, texts: tf.Tensor) -> Tensors:
         routed, x = self._routed, self._encoder.windows(texts).x

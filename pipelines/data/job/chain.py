@@ -18,13 +18,12 @@ from pipelines.data.inputs import Inputs
 from pipelines.data.job import blocks, features, scan, shuffle
 from pipelines.data.job.blocks import Block, Staged
 from pipelines.data.job.draft import Draft
+from pipelines.data.labels import LabelCells, StratifiedTargets, choose_task
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import LABEL, LINE, Reject, count_notes
 from pipelines.data.schema import columns, statistics
 from pipelines.data.splitting.plan import make_plan
 from pipelines.data.splitting.schemes import grouped
-from pipelines.data.targets.reading import Targets, choose_task
-from pipelines.data.targets.values import LabelCells
 from tfx_artifacts.store import folders
 
 Tasks = list[Callable[[], Any]]
@@ -193,11 +192,12 @@ class Job:
         ]
         return LabelCells(tables, self._options, self._has_commas, inputs=self._inputs)
 
-    def _read_targets(self) -> Targets:
+    def _read_targets(self) -> StratifiedTargets:
         """Reads every row's target, after setting aside the rows whose target does not fit."""
         rows = len(scan.origins_of(self._inputs, self._blocks, self._options))
         if not self._task.has_labels:
-            return Targets([*self._inputs.main.inputs], ["all"], np.zeros(rows, np.int32), None, [])
+            names = list(self._inputs.main.inputs)
+            return StratifiedTargets(names, ["all"], np.zeros(rows, np.int32), None, [])
         labels = self._label_cells()
         targets = self._task.read_targets(labels)
         if targets.faults:
@@ -208,7 +208,7 @@ class Job:
             return self._read_targets()
         notes = [*targets.notes, *self._task.check_targets(targets, labels)]
         values = None if self._task.has_classes else targets.values
-        return Targets(targets.names, *self._task.stratify(targets), values, notes)
+        return StratifiedTargets(targets.names, *self._task.stratify(targets), values, notes)
 
     def _plan(self) -> None:
         """Decides each row's client and share, and fits the task to the training rows."""

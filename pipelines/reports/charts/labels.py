@@ -9,7 +9,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from keras_models.base.errors import InputError, check_choice
-from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import Dataset
 from pipelines.reports.document.terminal import printable
 from pipelines.reports.label_mixes import label_skew, mixes, spread
@@ -24,7 +23,7 @@ def draw_labels(dataset: Dataset, path: Path) -> None:
     if path.exists():
         raise InputError(f"{path} exists. Choose another file for --picture, or remove it.")
     clients, shown = dataset.clients, spread(dataset.clients, _MAX_CLIENTS)
-    task = stored_task(dataset.manifest)
+    task = dataset.task
     strata = _short(dataset.strata, 24 if task.has_classes else 48)
     height = min(2.4 + 0.22 * len(shown), 9) + 2 * (max(map(len, strata)) > 25)
     figure = Figure(figsize=(9, height), layout="constrained")

@@ -6,8 +6,7 @@ import tensorflow as tf
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.cache import using_cache
 from keras_models.core.network import Network
-from keras_models.generation.sampling import sample
-from keras_models.generation.writers import Writer
+from keras_models.generation.sampling import Writer, sample
 
 LENGTH, END = 8, 29
 SPEC = ModelSpec(

@@ -1,2 +1,0 @@
-# FORWARD
-from pipelines.sites.agreement import agree  # FORWARD  # noqa
