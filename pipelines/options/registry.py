@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from tff_algos.templates.method import Method
 
 METHODS = {
-    "ddome": "tff_algos.methods.ddome.method:Ddome",
+    "ddome": "tff_algos.methods.ddome.extensions.method:ExtendedDdome",
     "takfl": "tff_algos.methods.takfl:Takfl",
     "lss": "tff_algos.methods.lss.method:Lss",
     "pfedmoe": "tff_algos.methods.pfedmoe:Pfedmoe",

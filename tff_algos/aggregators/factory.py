@@ -10,10 +10,9 @@ import tensorflow_federated as tff
 from keras_models.base.errors import InputError
 from keras_models.base.tff_compat import find_encoder, find_query
 from keras_models.core.structures import Nested, size_in_bytes
-from tff_algos.aggregators.mean import PlainMeanFactory
+from tff_algos.aggregators.mean import PlainMeanFactory, WeightedFactory
 from tff_algos.aggregators.top_k import SumFactory, TopKMeanFactory
 from tff_algos.aggregators.trimmed import TrimmedMeanFactory
-from tff_algos.core.types import CLIENT_METRICS_SPEC, ClientMetrics
 from tff_algos.options.rounds import AggregationOptions
 
 # What TFF's `EncodedSumFactory` takes has no public path.
@@ -50,7 +49,7 @@ class Aggregation:
     def hides_clients(self) -> bool:
         return self.options.hides_clients
 
-    def mean(self) -> tff.aggregators.WeightedAggregationFactory:
+    def mean(self) -> WeightedFactory:
         """Returns the mean. A private one weighs clients equally and divides by `cohort`."""
         if self.private:
             return tff.aggregators.as_weighted_aggregator(self.noisy_mean())
@@ -60,7 +59,8 @@ class Aggregation:
             return tff.aggregators.MeanFactory(*sums, no_nan_division=True)
         return PlainMeanFactory()
 
-    def expert_mean(self, experts: int) -> tff.aggregators.WeightedAggregationFactory:
+    def expert_mean(self, experts: int) -> WeightedFactory:
+        """Returns the mean of `ExpertUpdates`, for each of that many experts."""
         if self.options.aggregation != "mean":
             return TrimmedMeanFactory(self._trimmed_share, experts=experts)
         return TopKMeanFactory(experts, *self.inner_sums(stacked=True))
@@ -84,6 +84,8 @@ class Aggregation:
             )
 
     def upload_bytes(self, spec: Nested, *, stacked: bool = False) -> int:
+        """Returns these tensors' size after any compression. `stacked` adds an axis of experts."""
+
         def size(tensor: tf.TensorSpec) -> int:
             if not self._compresses(tensor, stacked):
                 return size_in_bytes(tensor)
@@ -92,24 +94,8 @@ class Aggregation:
 
         return sum(map(size, tf.nest.flatten(spec)))
 
-    def total(self, reports: tff.Value, bytes_down: int, bytes_up: int) -> tff.Value:
-        """Sums the clients' `ClientMetrics`. In a private round clients send none, so it returns
-        the figures of the expected cohort, with these bytes for each client."""
-        if not self.private:
-            return self.sum(reports)
-        expected = {"examples": 1, "bytes_down": bytes_down, "bytes_up": bytes_up}
-
-        @tff.tensorflow.computation
-        def nominal() -> ClientMetrics:
-            return ClientMetrics._make(
-                tf.constant(math.ceil(self.cohort * expected.get(name, 0)), spec.dtype)
-                for name, spec in CLIENT_METRICS_SPEC._asdict().items()
-            )
-
-        return tff.federated_eval(nominal, tff.SERVER)
-
     def sum(self, values: tff.Value) -> tff.Value:
-        """Sums a structure of counts and losses over the clients, securely if the options ask."""
+        """Sums a structure of numbers over the clients, securely if the options ask."""
         return sum_over_clients(values, secure=self.options.secure_sum)
 
     @property

@@ -19,30 +19,12 @@ from keras_models.core.tensorflow_compat import vectorized_map
 from keras_models.tasks.base import Task
 from tff_algos.client.context import ClientContext, RoundConfig
 from tff_algos.client.loop import Progress, Step, TrainState, repeat
-from tff_algos.core.types import Client, ClientMetrics, ClientResult
+from tff_algos.core.types import Client, ClientResult
 from tff_algos.runtime import Block
 
 # Takes a client's context and its row of any stacked values. It must call `context.train` exactly
 # once, outside any `tf.cond` or loop, and read the client's rows only through that call.
 ClientFunction = Callable[[ClientContext, Any], Any]
-
-
-class Checked(NamedTuple):
-    """Which of a block's updates are finite, and what the block reports."""
-
-    is_valid: tf.Tensor  # bool[clients]
-    weights: tf.Tensor  # each client's weight in a mean, which is 0 unless it is valid
-    report: ClientMetrics
-
-    def valid_rows(self, stacked: Any) -> Any:
-        return take(stacked, tf.where(self.is_valid)[:, 0])
-
-    def mean(self, stacked: Any) -> Any:
-        shares = tf.math.divide_no_nan(self.valid_rows(self.weights), tf.reduce_sum(self.weights))
-        return tf.nest.map_structure(
-            lambda one: tf.reshape(shares[None] @ _flat(one), one.shape[1:]),
-            self.valid_rows(stacked),
-        )
 
 
 class _Member(NamedTuple):
@@ -203,39 +185,6 @@ class StackedClients:
         last = repeat(local.local_epochs, epoch, first)
         return vectorized_map(lambda pair: finish(*pair), (members, last))
 
-    def check(self, done: ClientResult, bytes_down: Any, bytes_up: Any) -> Checked:
-        """Does what `postprocess_update` does, for results with a row for each client."""
-        loss_sums = done.loss * tf.cast(self.block.sizes, tf.float32)
-        floats = [one for one in tf.nest.flatten(done.weights) if one.dtype.is_floating]
-        squares = [tf.reduce_sum(tf.square(_flat(one)), 1) for one in floats]
-        is_valid = tf.math.is_finite(tf.add_n([loss_sums, *squares]))
-        loss_sum = tf.reduce_sum(tf.where(is_valid, loss_sums, 0.0))
-        return self.checked(is_valid, loss_sum, bytes_down, bytes_up, done.steps)
-
-    def checked(
-        self, is_valid: Any, loss_sum: tf.Tensor, bytes_down: Any, bytes_up: Any, steps: Any = None
-    ) -> Checked:
-        """The bytes are those of one client."""
-
-        def total(values: tf.Tensor) -> tf.Tensor:
-            return tf.reduce_sum(tf.cast(values, tf.int64))
-
-        sizes, none = self.block.sizes, tf.zeros([], tf.int64)
-        clients = tf.size(sizes, tf.int64)
-        report = ClientMetrics(
-            clients=clients,
-            empty_clients=total(tf.equal(sizes, 0)),
-            dropped_clients=none,
-            stragglers=none,
-            rejected_updates=total(~is_valid),
-            examples=total(tf.where(is_valid, sizes, 0)),
-            local_steps=total(self.steps(self.counts) if steps is None else steps),
-            loss_sum=loss_sum,
-            bytes_down=clients * bytes_down,
-            bytes_up=clients * bytes_up,
-        )
-        return Checked(is_valid, tf.cast(tf.where(is_valid, self.counts, 0), tf.float32), report)
-
     def steps(self, counts: tf.Tensor) -> tf.Tensor:
         """Returns the local steps of clients with these `counts`."""
         local = self.training.local
@@ -275,7 +224,3 @@ def _replace_first(count: tf.Tensor, stacks: Any, rows: Any) -> Any:
 
     is_all = tf.equal(count, tf.shape(stacks.loss_sum)[0])  # then nothing need be copied
     return tf.cond(is_all, lambda: rows, lambda: tf.nest.map_structure(joined, stacks, rows))
-
-
-def _flat(stack: tf.Tensor) -> tf.Tensor:
-    return tf.reshape(stack, [-1, stack.shape[1:].num_elements()])

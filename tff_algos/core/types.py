@@ -1,6 +1,5 @@
 """The values that pass through every method's round."""
 
-import collections
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -64,79 +63,20 @@ def when(condition: tf.Tensor, new: Nested, old: Nested | Callable[[], Nested]) 
     return tf.nest.pack_sequence_as(new if callable(old) else old, tf.nest.flatten(chosen))
 
 
-class ClientMetrics(NamedTuple):
-    """What a client reports about its round. The server sums these over the cohort."""
-
-    clients: tf.Tensor
-    empty_clients: tf.Tensor
-    dropped_clients: tf.Tensor
-    stragglers: tf.Tensor
-    rejected_updates: tf.Tensor  # those that held a NaN or an infinity
-    examples: tf.Tensor  # of the clients whose updates were used
-    local_steps: tf.Tensor
-    loss_sum: tf.Tensor
-    bytes_down: tf.Tensor
-    bytes_up: tf.Tensor
-
-    @classmethod
-    def of(
-        cls, client: Client, done: "ClientResult", bytes_down: Any, bytes_up: Any
-    ) -> "ClientMetrics":
-        """Returns the metrics of a client that has trained and met no fault."""
-        examples, none = tf.shape(client["y"], tf.int64)[0], tf.zeros([], tf.int64)
-        return cls(
-            clients=tf.ones([], tf.int64),
-            empty_clients=tf.cast(tf.equal(examples, 0), tf.int64),
-            dropped_clients=none,
-            stragglers=none,
-            rejected_updates=none,
-            examples=examples,
-            local_steps=tf.cast(done.steps, tf.int64),
-            loss_sum=done.loss * tf.cast(examples, tf.float32),
-            bytes_down=tf.convert_to_tensor(bytes_down, tf.int64),
-            bytes_up=tf.convert_to_tensor(bytes_up, tf.int64),
-        )
-
-    def metrics(self) -> dict[str, tf.Tensor]:
-        counts = self._asdict()
-        loss = tf.math.divide_no_nan(counts.pop("loss_sum"), tf.cast(self.examples, tf.float32))
-        return {"loss": loss, **counts}
-
-
-class LoggedMetrics(collections.namedtuple("LoggedMetrics", [*ClientMetrics._fields, "by_client"])):  # type: ignore[misc]
-    """`ClientMetrics`, and a table that the sum fills: each client's `by_client` is zero but for
-    the row of its id, which is (1, its examples, its loss, the norm of its update)."""
-
-    def metrics(self) -> dict[str, tf.Tensor]:
-        totals = self._asdict()
-        by_client = totals.pop("by_client")
-        return {**ClientMetrics(**totals).metrics(), "by_client": by_client}
-
-
-CLIENT_METRICS_SPEC = ClientMetrics._make(
-    tf.TensorSpec([], tf.float32 if name == "loss_sum" else tf.int64)
-    for name in ClientMetrics._fields
-)
-
-
-@tff.tensorflow.computation
-def round_metrics(total: ClientMetrics) -> dict[str, tf.Tensor]:
-    return total.metrics()
-
-
 class ServerState(NamedTuple):
+    """What the server keeps between rounds.
+
+    Attributes:
+        round: The number of finished rounds.
+        model: The weights that are evaluated and exported.
+        optimizer: Whatever else the method keeps, such as its optimizer's moments.
+        aggregator: The state of each upload's aggregator, by the upload's name.
+    """
+
     round: Any
     model: Any
     optimizer: Any
     aggregator: Any
-
-
-class StatefulOutput(NamedTuple):
-    """The result of a round whose clients keep state, which a `LearningProcess` can't return."""
-
-    state: Any
-    client_states: Any
-    metrics: Any
 
 
 class ClientResult(NamedTuple):
@@ -152,6 +92,14 @@ class ClientResult(NamedTuple):
 
     @classmethod
     def of(cls, trained: "ClientResult", start: Weights) -> "ClientResult":
-        """Converts the loop's result for the group `model` to one that holds `Weights`."""
+        """Turns the result of the training loop into one that holds a model's `Weights`.
+
+        Args:
+            trained: What the loop returned. Its trainable weights are in the group `model`.
+            start: The weights that training began with, which give the frozen ones.
+
+        Returns:
+            The same loss and steps, with the trained model's weights.
+        """
         groups, statistics, _ = trained.weights
         return trained._replace(weights=Weights(groups["model"], statistics, start.frozen))

@@ -73,7 +73,6 @@ class Mean(Upload):
     """
 
     route = Route.SUMMED
-    untraced: ClassVar = ("factory",)
     by_examples: bool = True
     factory: WeightedFactory | None = None
 

@@ -28,4 +28,3 @@ from tff_algos.runtime.local import (
 )
 from tff_algos.runtime.reference import ReferenceRuntime
 from tff_algos.runtime.registry import registered
-from tff_algos.runtime.registry import registered as rebuildable  # noqa  # FORWARD

@@ -110,7 +110,9 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
         return setting
 
     @classmethod
-    def options_to_continue(cls, *arguments: Any) -> Any:
+    def options_to_continue(
+        cls, earlier: StoredRun, given: Mapping[str, Any]
+    ) -> dict[str, Any] | None:
         """Returns the options that a new run takes over from the run of this method in `--init`.
 
         `given` holds the options that the user passed. With None, the default, the new run only

@@ -12,7 +12,6 @@ import tensorflow as tf
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
-from keras_models.experts.known_clients import KnownClients
 from keras_models.predictors.base import Parameters
 from keras_models.tasks.registry import DEFAULT_TASK
 from tff_algos.client.context import RoundConfig
@@ -77,15 +76,6 @@ class RunRequest(NamedTuple):
     aggregation: AggregationOptions
 
 
-class EarlierRun(NamedTuple):
-    """A routed run that a new one continues."""
-
-    predictor: dict[str, Any]  # its spec
-    parameters: Parameters
-    known_clients: KnownClients | None
-    pretrain: Callable[[str], Weights]  # pretrains a model afresh, on the new run's server rows
-
-
 class StoredRun(NamedTuple):
     """A run on disk, as a method may read it."""
 
@@ -113,7 +103,7 @@ class FederatedSetting:
     training: RoundConfig
     plan: Plan = dataclasses.field(default_factory=dict)
     # These two are set only while a new run is made.
-    earlier: Any = None
+    earlier: StoredRun | None = None
     first_model: Any = None  # what the plan made of the earlier run's weights
 
     def start_model(self, name: str | None = None) -> keras.Model:

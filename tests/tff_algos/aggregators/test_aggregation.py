@@ -8,12 +8,14 @@ import tree
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.structures import flatten, specs_of
+from keras_models.experts.routing import CommonExpert
 from support import models
 from tff_algos import DdomeOptions, ExpertUpdates, LocalOptions, MergeRule, TaskVectorFactory
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client.context import RoundConfig
-from tff_algos.methods.ddome.extensions import Extensions
-from tff_algos.methods.ddome.process import build_process
+from tff_algos.methods.ddome.privacy import PrivateRound
+from tff_algos.methods.ddome.process import DdomeProcess, initial_mixture
+from tff_algos.methods.ddome.round import DdomeRound
 from tff_algos.options.rounds import AggregationOptions
 from tff_algos.rounds.process import Process
 from tff_algos.runtime.engine import intrinsics, placed
@@ -38,9 +40,10 @@ def aggregate(factory, values, weights):
 
 def ddome(chosen):
     training = RoundConfig(LocalOptions(learning_rate=0.3), 0, aggregation=chosen)
-    options = DdomeOptions(experts=4, top_k=2)
-    rows = models.rows(30, 9)[0]
-    return build_process([models.tiny], models.tiny(), rows, options, Extensions(), training)
+    options = DdomeOptions(experts=4, top_k=2, mix=False)
+    predictor, model = initial_mixture([models.tiny()] * 4, models.tiny(), options, training)
+    round = (PrivateRound if chosen.private else DdomeRound)(predictor, model, options)
+    return DdomeProcess(round, training, CommonExpert.fit(predictor.common, models.rows(30, 9)[0]))
 
 
 def moving_intrinsics(computation):

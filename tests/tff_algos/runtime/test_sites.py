@@ -10,8 +10,10 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_algos import runtime
+from tff_algos.aggregators.factory import Aggregation
 from tff_algos.aggregators.top_k import ExpertUpdates, TopKMeanFactory
 from tff_algos.aggregators.trimmed import TrimmedMeanFactory
+from tff_algos.options.rounds import AggregationOptions
 from tff_algos.rounds.query import build_query, select
 from tff_algos.rounds.uploads import Kept, Mean, MeanByKey, PerClient, Sum
 from tff_algos.runtime.backend import Threads
@@ -82,6 +84,23 @@ def mean(updates, weights):
 
 
 UPDATES = {"update": np.float32([[1, 0, 0], [0, 1, 0], [0, 0, 1]]), "weight": np.float32([1, 3, 4])}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"secure_sum": True}, {"aggregation": "median"}, {"noise_multiplier": 0.1}]
+)
+def test_the_runs_aggregators_work_on_clipped_updates(options):
+    aggregation = Aggregation(AggregationOptions(update_clip=1, **options), 3, 4)
+    process = aggregation.mean().create(VECTOR.member, WEIGHT.member)
+
+    @tff.federated_computation(VECTOR, WEIGHT)
+    def aggregate(updates, weights):
+        return process.next(process.initialize(), *declared(Mean(), updates, weights)).result
+
+    sites = Sites(aggregate, UPDATES, clip=1.0)
+    simulated = aggregate([*UPDATES["update"]], [*UPDATES["weight"]])
+    np.testing.assert_allclose(sites(), simulated, atol=0.3 if aggregation.private else 1e-6)
+    assert not sites.backend.rejected_answers
 
 
 def test_sites_give_the_weighted_mean():

@@ -17,6 +17,7 @@ from tff_algos.runtime.engine.placed import (
     Gathering,
     PerClient,
     Placed,
+    Reduction,
     Route,
     Selection,
 )
@@ -35,11 +36,19 @@ class Outgoing(NamedTuple):
     source: Placed
     spec: tff.Type
     declaration: Declaration
-    is_as_declared: bool  # an aggregator may first transform a value, as compression does
+    max_keys: int  # as declared, unless an aggregator has changed the value, as compression does
+    ends_with_weight: bool
 
-    @property
-    def max_keys(self) -> int:
-        return self.declaration.max_keys if self.is_as_declared else 0
+    @classmethod
+    def of(cls, reduction: Reduction) -> "Outgoing":
+        source, leaves = reduction.inputs[0], tensors.leaves(reduction.spec)
+        if not isinstance(source, PerClient):  # a secure sum counts its clients with a constant
+            return cls(source, reduction.spec, Declaration("count", Route.SUMMED), 0, False)
+        origin = _origin(source)
+        declaration, declared = origin.declaration, tensors.leaves(origin.spec)
+        max_keys = declaration.max_keys if leaves == declared else 0
+        has_weight = declaration.is_weighted and leaves in (declared, declared[-1:])
+        return cls(source, reduction.spec, declaration, max_keys, has_weight)
 
     def arrays(self, value: Value) -> list[np.ndarray]:
         """Returns the flat arrays that a site sends, which are zeros if the value may not leave."""
@@ -61,7 +70,7 @@ class Outgoing(NamedTuple):
         must_be_finite = self.declaration.is_update or self.declaration.route == Route.SUMMED
         if must_be_finite and not all(np.isfinite(array).all() for array in arrays):
             return "it holds NaN or infinity"
-        if self.declaration.is_weighted and self.is_as_declared and np.any(arrays[-1] < 0):
+        if self.ends_with_weight and np.any(arrays[-1] < 0):
             return "its weight is negative"
         return None
 
@@ -82,16 +91,13 @@ class Uploads(NamedTuple):
         groups: tuple[dict[Placed, Outgoing], ...] = ({}, {}, {})
         sent, masked, kept = groups
         for node in work.reductions:
-            origin = _origin(source := node.inputs[0])
-            is_as_declared = tensors.leaves(node.spec) == tensors.leaves(origin.spec)
-            outgoing = Outgoing(source, node.spec, origin.declaration, is_as_declared)
-            if isinstance(node, Gathering) and origin.declaration.route == Route.KEPT:
-                kept[source] = outgoing
+            upload, is_listed = Outgoing.of(node), isinstance(node, Gathering)
+            if is_listed and upload.declaration.route == Route.KEPT:
+                kept[upload.source] = upload
                 continue
-            routes = [Route.PER_CLIENT] + [Route.SUMMED] * (not isinstance(node, Gathering))
-            _require_route(origin.declaration, *routes)
-            _require_bounded(outgoing)
-            (masked if node.secure else sent)[source] = outgoing
+            _require_route(upload.declaration, Route.PER_CLIENT, *[Route.SUMMED] * (not is_listed))
+            _require_bounded(upload)
+            (masked if node.secure else sent)[upload.source] = upload
         return cls(*([*group.values()] for group in groups))
 
     @property
@@ -108,8 +114,8 @@ class Uploads(NamedTuple):
             if fault := upload.fault_of(arrays):
                 return fault
             if clip and upload.declaration.is_update:
-                has_weight = upload.declaration.is_weighted and upload.is_as_declared
-                floats = (a for a in arrays[: len(arrays) - has_weight] if a.dtype.kind == "f")
+                values = arrays[:-1] if upload.ends_with_weight else arrays
+                floats = (array for array in values if array.dtype.kind == "f")
                 squares[upload.declaration.route] += sum(np.sum(np.float64(a) ** 2) for a in floats)
         if clip and math.sqrt(max(squares.values())) > clip * _CLIP_TOLERANCE:
             return f"it is longer than the clip, {clip:g}"
