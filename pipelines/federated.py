@@ -14,7 +14,7 @@ from pipelines.options.training import EvaluateOptions
 from pipelines.privacy.evaluator import PrivateEvaluator
 from pipelines.runs.run import Run
 from pipelines.sites.kit import open_dataset
-from pipelines.training import stage, workers
+from pipelines.training import setup, stage
 from pipelines.training.diagnostics import diagnose
 from pipelines.training.federation import Federation, SimulatedFederation
 
@@ -70,9 +70,9 @@ def evaluate(run: str | PathLike[str], **options: Any) -> dict[str, Any]:
 
 
 def _evaluate(federation: Federation, run: Run, settings: EvaluateOptions) -> dict[str, Any]:
-    server, ledger = workers.server_data_of(run, settings.cache_megabytes), run.ledger()
+    server, ledger = setup.server_data_of(run, settings.cache_megabytes), run.ledger()
     clients = federation.clients(server, run.manifest["options"])
-    with workers.serving(clients, run, settings.cache_megabytes):
+    with setup.serving(clients, run, settings.cache_megabytes):
         secure_sum, extras = run.manifest["options"]["secure_sum"], {}
         evaluator = evaluator_for(server, run.manifest["predictor"], secure_sum)
         if ledger and not settings.exact:

@@ -58,7 +58,7 @@ def _provision(out: Path, files: Mapping[str, Path]) -> Path:
     members: list[dict[str, Any]] = [{"name": site, "type": "client"} for site in files]
     members.append({"name": SERVER, "type": "server", "fed_learn_port": 8102})
     members.append({"name": ADMIN, "type": "admin", "role": "project_admin"})
-    members = [{**one, "org": "example"} for one in members]
+    members = [{**member, "org": "example"} for member in members]
     project = prepare_project({"api_version": 3, "name": "flare", "participants": members})
     builders = [WorkspaceBuilder(), StaticFileBuilder("config"), CertBuilder(), SignatureBuilder()]
     with contextlib.redirect_stdout(sys.stderr):

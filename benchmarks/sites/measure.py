@@ -243,7 +243,9 @@ def resnet(given: argparse.Namespace, out: Path) -> bool:
     return not found["dropped_clients"]
 
 
-STAGES = {one.__name__: one for one in (methods, experts, marker, kills, speed, flare, resnet)}
+STAGES = {
+    stage.__name__: stage for stage in (methods, experts, marker, kills, speed, flare, resnet)
+}
 
 
 def run(stage: str, given: argparse.Namespace) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from keras_models.base.errors import InputError
-from pipelines.runs.client_states import ClientStates, Entry, checked_content, state_file
+from pipelines.runs.checkpoint import ClientStates, Entry, checked_content, state_file
 from tfx_artifacts.store import arrays
 
 State = dict[str, np.ndarray]

@@ -18,8 +18,7 @@ from keras_models.preprocessing.encoders import Encoder
 from pipelines.clients.cache import byte_cache
 from pipelines.clients.state import load_state
 from pipelines.data.dataset import Dataset
-from pipelines.runs.checkpoint import CLIENTS
-from pipelines.runs.client_states import ClientStates, Entry
+from pipelines.runs.checkpoint import CLIENTS, ClientStates, Entry
 from tff_algos.core.types import Client
 from tff_algos.runtime import Block, ClientHandle
 

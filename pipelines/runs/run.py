@@ -15,6 +15,8 @@ from pipelines.data.dataset import Dataset
 from pipelines.runs.checkpoint import (
     CLIENTS,
     Checkpoint,
+    ClientStates,
+    Entry,
     Row,
     Snapshot,
     listed_clients,
@@ -22,7 +24,6 @@ from pipelines.runs.checkpoint import (
     write_checkpoint,
     write_history,
 )
-from pipelines.runs.client_states import ClientStates, Entry
 from pipelines.runs.expert_files import EXPERTS, ExpertFiles, VersionedRows
 from pipelines.runs.ledger import Ledger, is_private
 from tfx_artifacts.store import arrays, folders

@@ -1,18 +1,27 @@
-"""Answers a coordinator's requests. Every message that leaves a site is made and logged here."""
+"""`site`: holds one file, dials the coordinator, and answers what its operator allows.
+
+Every message that leaves a site is made and logged here.
+"""
 
 import contextlib
 import csv
 import dataclasses
 import datetime
 import hashlib
+import itertools
 import logging
 import os
 import secrets
+import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from os import PathLike
 from pathlib import Path
 from typing import Any
+
+from nvflare.fuel.f3.cellnet.defs import MessageHeaderKey, ReturnCode
+from nvflare.fuel.f3.cellnet.utils import make_reply
+from nvflare.fuel.f3.message import Message
 
 from keras_models.base import trust
 from keras_models.base.errors import InputError
@@ -21,20 +30,65 @@ from pipelines.data.options import partition_options
 from pipelines.data.spreadsheets import escape
 from pipelines.options.registry import load_method
 from pipelines.options.sites import SitePolicy
-from pipelines.sites.kit import SITE_DATA
+from pipelines.sites import flare
+from pipelines.sites.kit import SITE_DATA, TRAINER, Kit
 from pipelines.sites.open_run import OpenRun
 from pipelines.sites.session import PROTOCOL
 from pipelines.sites.site_rows import Misfit, Schema, SiteFile
 from tff_algos import runtime
 from tff_algos.runtime.backend import Threads
 from tff_algos.runtime.backends.sites import wire
-from tff_algos.runtime.backends.sites.worker import Message, Refusal
+from tff_algos.runtime.backends.sites.worker import Refusal
 from tff_algos.runtime.registry import title_of
 from tfx_artifacts.store import folders
 
+_POLL_SECONDS, _POLLS_A_CHECK = 0.5, 6
 MESSAGES = "messages.csv"
 _NOT_AT_A_SITE = ("server_data", "server_share", "anchors", "domains", "data_shares")
 _log = logging.getLogger("fedweave")
+
+
+def site(
+    kit: str | PathLike[str], input: str | PathLike[str], state: str | PathLike[str], **options: Any
+) -> None:
+    """Works on this site's rows for the coordinator, until it is interrupted.
+
+    Args:
+        kit: This site's folder from `provision`.
+        input: The file or folder with the site's rows, as `partition` takes it.
+        state: The folder for all that the site keeps: its rows, private models and messages.
+        **options: The flags of `fedweave site`, such as `label="disease"` or `max_epsilon=4`.
+    """
+    opened, revoked = Kit(Path(kit), of_site=True), threading.Event()
+    secret = opened.file("client.key").read_bytes()
+    flare.check_coordinator(opened)
+    with (
+        open_agent(opened.site, input, Path(state), secret, options) as agent,
+        flare.open_cell(opened, opened.site) as cell,
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+
+        def answer(request: Message) -> futures.Future[Message] | Message:
+            content, reply = flare.payload_of(request), futures.Future[Message]()
+            if not content or request.get_header(MessageHeaderKey.ORIGIN) != TRAINER:
+                return make_reply(ReturnCode.INVALID_REQUEST)
+            agent.submit(
+                content, lambda body: reply.set_result(make_reply(ReturnCode.OK, body=body))
+            )
+            return reply
+
+        cell.register_request_cb(channel=flare.CHANNEL, topic=flare.REQUEST, cb=answer)
+        cell.core_cell.register_request_cb(flare.CHANNEL, flare.REVOKED, lambda _: revoked.set())
+        cell.start()
+        was_connected = None
+        for poll in itertools.count(1):
+            if revoked.wait(_POLL_SECONDS):
+                raise InputError(f"The coordinator has revoked {opened.site}. Ask its operator.")
+            if (is_connected := cell.is_cell_connected(flare.SERVER)) != was_connected:
+                verb = "Connected to" if is_connected else "Waiting for"
+                _log.info("%s the coordinator at %s.", verb, opened.address)
+            if not (was_connected := is_connected) and not poll % _POLLS_A_CHECK:
+                flare.check_coordinator(opened)
 
 
 @contextlib.contextmanager
@@ -152,7 +206,7 @@ class Agent:
                 return None
         raise Refusal("its fedweave does not know that request")
 
-    def _open(self, plan: Message) -> OpenRun:
+    def _open(self, plan: dict[str, Any]) -> OpenRun:
         manifest = plan["dataset"]
         rows = self._file.under(Schema(*manifest["schema"]))
         if rows.fingerprint(self._secret) != manifest["sites"].get(self._site):

@@ -19,8 +19,7 @@ from pipelines.data.dataset import Dataset, Examples
 from pipelines.evaluation.protocols import named_predictor
 from pipelines.loading.encoder import rebuilt_encoder
 from pipelines.options.sites import SitePolicy
-from pipelines.runs.checkpoint import CLIENTS
-from pipelines.runs.client_states import ClientStates, Entry, state_file
+from pipelines.runs.checkpoint import CLIENTS, ClientStates, Entry, state_file
 from pipelines.runs.run import Run
 from pipelines.sites.run_copy import RUNS, write_copy
 from pipelines.sites.site_rows import SiteRows

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
-from pipelines.runs.checkpoint import CLIENTS, write_checkpoint
-from pipelines.runs.client_states import ClientStates, Entry
+from pipelines.runs.checkpoint import CLIENTS, ClientStates, Entry, write_checkpoint
 from pipelines.runs.run import Run
 from tfx_artifacts.store import arrays, folders
 

@@ -15,15 +15,12 @@ from pipelines.clients.state import save_state
 from pipelines.clients.store import CACHED_COHORTS, state_handle
 from pipelines.evaluation.protocols import Evaluator
 from pipelines.options.training import TrainOptions
-from pipelines.runs.checkpoint import Checkpoint, Row, Snapshot
-from pipelines.runs.client_log import ClientLog
-from pipelines.runs.client_states import ClientStates, Entry
+from pipelines.runs.checkpoint import Checkpoint, ClientStates, Entry, Row, Snapshot
 from pipelines.runs.ledger import Ledger
 from pipelines.runs.run import Run
-from pipelines.training import health
+from pipelines.training import monitoring
 from pipelines.training.federation import Federation
-from pipelines.training.progress import progress
-from pipelines.training.tensorboard import board
+from pipelines.training.monitoring import ClientLog, board, progress
 from tff_algos import runtime
 from tff_algos.core.types import REPORTED_COUNTS, ServerState
 from tff_algos.templates.method import Cohort, Method
@@ -136,7 +133,7 @@ class Driver:
         by_client = metrics.pop("by_client", None)  # a user's method may not report it
         if self._client_log and by_client is not None:
             self._client_log.add(number, by_client)
-        health.require_finite(metrics, number)
+        monitoring.require_finite(metrics, number)
         row = {"round": number, **{name: value.item() for name, value in metrics.items()}}
         if missing and "clients" in row:  # missing clients could not count themselves
             row["dropped_clients"] += len(members) - row["clients"]
@@ -167,7 +164,7 @@ class Driver:
             if isinstance(state, runtime.KeptAtSite):
                 states.record(number, Entry(id, "", state.sha256))
             else:
-                health.require_finite(state, round_number)
+                monitoring.require_finite(state, round_number)
                 save_state(states, number, id, round_number, state)
 
         saved = [state_handle(states, n) or method.new_client_state(n) for n in members]
@@ -196,15 +193,15 @@ class Driver:
             row.update(self._scores(state))
         history.append(self._with_measured_traffic(row))
         last = run.is_finished(history)
-        health.require_progress(history, last=last)
+        monitoring.require_progress(history, last=last)
         overdue = time.monotonic() - self._saved_at > _MAX_UNSAVED_SECONDS
         best = due and run.best_round(history) == number
         if last or overdue or best or number % options.checkpoint_every == 0:
-            health.require_finite(state, number)
+            monitoring.require_finite(state, number)
             run.commit(state, history, self._states, method.versioned_rows(state))
             self._federation.committed(run)
             self._saved_at = time.monotonic()
-            for warning in (*health.warnings(history), *method.warnings(history)):
+            for warning in (*monitoring.warnings(history), *method.warnings(history)):
                 if warning not in self._warned:
                     _log.warning("Round %d: %s", number, warning)
                     self._warned.add(warning)

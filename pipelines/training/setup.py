@@ -1,31 +1,44 @@
-"""Builds a run's method, from new initial models or from those that a run has stored."""
+"""Builds a run's method: from new initial models and trials, or from what a run has stored.
 
+Ray's workers build it here too, from the run's folder alone.
+"""
+
+import contextlib
 import dataclasses
+import functools
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
+import tree
 
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
+from keras_models.predictors.base import Parameters
+from pipelines.clients.store import ClientStore
+from pipelines.evaluation.protocols import evaluator_for
 from pipelines.loading.encoder import new_encoder, stored_encoder
 from pipelines.loading.server_data import ServerData
+from pipelines.privacy.public_view import PublicDatasetView
+from pipelines.runs.checkpoint import Row, Snapshot
+from pipelines.runs.ledger import is_private
 from pipelines.runs.run import Run
-from pipelines.training import continuing
+from pipelines.training import continuing, monitoring
 from pipelines.training.config import RunConfig
 from pipelines.training.devices import Devices
+from pipelines.training.driver import NO_STATES, Driver
 from pipelines.training.federation import Federation
 from pipelines.training.initial_model import InitialModel, make_initial_models
-from pipelines.training.planning import make_plan
+from tff_algos import runtime
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client.context import RoundConfig
 from tff_algos.templates.method import Method
-from tff_algos.templates.setting import FederatedSetting
+from tff_algos.templates.setting import FederatedSetting, Trial
 
-ServerRows = Callable[
-    [str], Any
-]  # returns the encoded rows and labels of one of the server's pools
+ServerRows = Callable[[str], Any]  # returns a pool's encoded rows and labels
 
 
 def new_method(config: RunConfig, federation: Federation) -> tuple[ServerData, Method]:
@@ -51,7 +64,9 @@ def new_method(config: RunConfig, federation: Federation) -> tuple[ServerData, M
     if earlier:
         contents = continuing.contents_of(earlier, lambda name: pretrain_afresh(name).weights)
         setting = dataclasses.replace(setting, earlier=contents)
-    setting = make_plan(federation, config, server, setting)
+    run_trial = functools.partial(_run_trial, federation, config, server)
+    with runtime.serving(federation.clients(server, config.flat()), None):
+        setting = config.method_class.plan(config.method_options, setting, run_trial)
     return server, config.method_class(setting, config.method_options)
 
 
@@ -108,3 +123,81 @@ def _stored_starts(run: Run) -> dict[str, InitialModel]:
     like = {name: Network(spec.build()).weight_spec for name, spec in specs.items()}
     weights = run.load(run.start_file, like)
     return {name: InitialModel(spec, weights[name]) for name, spec in specs.items()}
+
+
+def _run_trial(
+    federation: Federation,
+    config: RunConfig,
+    server: ServerData,
+    setting: FederatedSetting,
+    rounds: int,
+) -> Trial:
+    """Trains for some rounds, and scores the mean of the last third's models on the clients that
+    did not train."""
+    method = config.method_class(setting, config.method_options)
+    description, history, mean = method.describe_model(), list[Row]([{}]), None
+    with runtime.serving(federation.clients(server, config.flat(), method), None):
+        evaluator = evaluator_for(server, description.predictor, config.train.secure_sum)
+        driver = Driver(federation, method, evaluator, config.train)
+        for state, row in driver.rounds(method.initialize(), 1, rounds):
+            history.append(row)
+            monitoring.require_progress(history, last=row["round"] == rounds)
+            if (count := row["round"] - rounds * 2 // 3) > 0:
+                mean = _running_mean(mean or state.model, state.model, count)
+        snapshot = Snapshot(Parameters(mean, description.fixed), NO_STATES)
+        by_client = (evaluator.validate(snapshot) or {}).get("clients", {})
+        left_out = [n for n in config.population.ids if n not in setting.population.ids]
+        if left_out and evaluator.predictor.has_shared_model:
+            by_client |= evaluator.on_training_rows(snapshot, left_out)["clients"]
+    scores = {client: figures[setting.metric] for client, figures in by_client.items()}
+    scores = {client: score for client, score in scores.items() if score is not None}
+    down, up = (sum(int(row[way]) for row in history[1:]) for way in ("bytes_down", "bytes_up"))
+    return Trial(mean, scores, down, up)
+
+
+def _running_mean(mean: object, new: object, count: int) -> object:
+    return tree.map_structure(lambda a, b: a + np.asarray((b - a) / count, a.dtype), mean, new)
+
+
+def server_data_of(run: Run, cache_megabytes: int) -> ServerData:
+    """Returns the server's rows of a stored run, encoded as that run encodes them."""
+    private = is_private(run.manifest["options"])
+    dataset = PublicDatasetView(run.dataset()) if private else run.dataset()
+    return ServerData(dataset, stored_encoder(run), cache_megabytes)
+
+
+def _open_store(path: Path, cache_megabytes: int) -> runtime.ClientStore:
+    """Opens the clients of the run at `path`. Its method is built only if a round needs it."""
+    run = Run(path)
+    server = server_data_of(run, cache_megabytes)
+
+    @functools.cache
+    def process() -> Any:
+        with runtime.using(runtime.LocalRuntime(1)):
+            config = RunConfig.of(run.dataset(), run.manifest["options"])
+            return stored_method(config, run)[1].process
+
+    building = threading.Lock()
+
+    def make_member(rows: Any, **arguments: Any) -> Any:
+        with building:  # or each of a worker's threads would build it
+            built = process()
+        return built.client(rows, **arguments)
+
+    return ClientStore(
+        server.dataset,
+        server.encoder,
+        path,
+        make_member,
+        cache_megabytes=cache_megabytes,
+        cohort_size=run.manifest["options"]["clients_per_round"],
+    )
+
+
+def serving(
+    store: runtime.ClientStore, run: Run, cache_megabytes: int
+) -> contextlib.AbstractContextManager[None]:
+    """Loads clients from `store` in a `with` block. Ray's workers open the run themselves."""
+    return runtime.serving(
+        store, functools.partial(_open_store, run.path.resolve(), cache_megabytes)
+    )

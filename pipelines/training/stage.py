@@ -14,10 +14,12 @@ from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.evaluation.protocols import Evaluator, evaluator_for
 from pipelines.evaluation.summary import summarize
 from pipelines.loading.server_data import ServerData
+from pipelines.options.training import FREE_ON_RESUME
 from pipelines.privacy.budget import fit_to_budget, warn_of_uncovered_rows
 from pipelines.privacy.evaluator import PrivateEvaluator
+from pipelines.runs.checkpoint import Checkpoint
 from pipelines.runs.run import Run, link_to
-from pipelines.training import continuing, devices, resuming, setup, workers
+from pipelines.training import continuing, devices, setup
 from pipelines.training.config import RunConfig
 from pipelines.training.driver import Driver
 from pipelines.training.federation import Federation
@@ -49,7 +51,7 @@ def trained(
         # A new run replaces an empty folder, whose lock keeps other processes out until then.
         stack.enter_context(run.lock() if run else folders.locked(path))
         config = _configure(federation.dataset, run, options)
-        checkpoint = resuming.checkpoint_to_resume(run, config) if run else None
+        checkpoint = _checkpoint_to_resume(run, config) if run else None
 
         stack.enter_context(federation.connected(config.train, path))
         server, method = (
@@ -64,15 +66,15 @@ def trained(
         driver = Driver(federation, method, evaluator, config.train, server.encoder.weights)
 
         if run:
-            resuming.take_over(run, config, devices.describe(method.setting.training.strategy))
+            run.amend({"options": config.flat(), "dataset": link_to(config.dataset, path)})
         else:
             manifest = _manifest(path, config, server, method, evaluator)
             run = _create_run(path, manifest | federation.manifest_entries(), server, driver)
             stack.enter_context(run.lock())
-        stack.enter_context(workers.serving(clients, run, config.train.cache_megabytes))
+        stack.enter_context(setup.serving(clients, run, config.train.cache_megabytes))
 
         checkpoint = checkpoint or run.first_checkpoint()
-        _announce(config, method, federation)
+        _announce(run, config, method, federation)
         if ledger := run.ledger():
             warn_of_uncovered_rows(federation.dataset)
             fit_to_budget(run, ledger, checkpoint.round)
@@ -105,7 +107,7 @@ def _configure(dataset: Dataset, run: Run | None, options: dict[str, Any]) -> Ru
         paths.append("init")
     options = options | {name: Path(options[name]).resolve() for name in paths}
     if run:
-        return RunConfig.of(dataset, resuming.options_of(run, options))
+        return RunConfig.of(dataset, options_of(run, options))
     return RunConfig.of(dataset, continuing.inherited_options(options, dataset))
 
 
@@ -142,7 +144,7 @@ def _manifest(
         "encoder": frozen and dataclasses.asdict(frozen.spec),
         "server_examples": sum(dataset.pools[name]["examples"] for name in SERVER_POOLS),
         "server_rows_from_clients": dataset.manifest["server_rows_from_clients"],
-        "public_data_sha256": resuming.public_checksum(config),
+        "public_data_sha256": _public_checksum(config),
         "environment": devices.describe(method.setting.training.strategy),
     }
 
@@ -164,9 +166,12 @@ def _create_run(path: Path, manifest: dict[str, Any], server: ServerData, driver
     )
 
 
-def _announce(config: RunConfig, method: Method, federation: Federation) -> None:
+def _announce(run: Run, config: RunConfig, method: Method, federation: Federation) -> None:
     """Logs where the clients train, and which of the method's options are not at their defaults."""
-    place = " and ".join(devices.describe(method.setting.training.strategy)["devices"])
+    environment = devices.describe(method.setting.training.strategy)
+    if changes := _differences(run.manifest["environment"], environment):
+        _log.warning("The last bits may differ from an uninterrupted run's: %s.", changes)
+    place = " and ".join(environment["devices"])
     if config.train.runtime == "ray":
         place = f"Ray, at {config.train.ray_address or 'this machine'}"
     changed = "; ".join(
@@ -178,3 +183,58 @@ def _announce(config: RunConfig, method: Method, federation: Federation) -> None
     _log.info("Training %s on %s.", title, ", ".join(federation.dataset.sites) or place)
     if config.train.secure_sum and federation.is_simulated:
         _log.info("A simulation does the arithmetic of a secure sum, but masks nothing.")
+
+
+def options_of(run: Run, passed: dict[str, Any]) -> dict[str, Any]:
+    """Returns the options that were passed, and the run's stored value for each other one."""
+    stored = run.manifest["options"]
+    _require_same(run, stored, {"method": passed.get("method", stored["method"])})
+    options = stored | passed
+    if "runtime" in passed:  # another runtime has no use for the stored address
+        options["ray_address"] = passed.get("ray_address")
+    if stored["init"] and Path(stored["init"]).resolve() == options["init"]:
+        options["init"] = stored["init"]  # the same folder, however it is spelt
+    return options
+
+
+def _checkpoint_to_resume(run: Run, config: RunConfig) -> Checkpoint:
+    """Returns the checkpoint to resume from. Raises if the data or the options have changed."""
+    link = run.manifest["dataset"]
+    if config.dataset.manifest["fingerprint"] != link["fingerprint"]:
+        raise InputError(
+            f"Can't resume {run.path}: it was trained on other data, {link['path']}. Pass that "
+            "dataset, or choose another --out."
+        )
+    stored, asked = run.manifest["options"], config.flat()
+    if stored["epsilon"] and asked["epsilon"] and asked["epsilon"] > stored["epsilon"]:
+        del asked["epsilon"]  # the noise stays, so a larger budget only allows more rounds
+    _require_same(run, stored, asked)
+    if _public_checksum(config) != run.manifest["public_data_sha256"]:
+        raise InputError(
+            f"Can't resume {run.path}: {config.train.public_data} has changed. Restore it."
+        )
+    run.ledger()  # a private run's must be whole
+    checkpoint = run.checkpoint_to_resume()
+    if (done := checkpoint.round) > config.train.rounds:
+        raise InputError(
+            f"{run.path} has done {done} rounds already. Pass --rounds {done} or more."
+        )
+    return checkpoint
+
+
+def _public_checksum(config: RunConfig) -> str | None:
+    return folders.sha256_of(Path(config.train.public_data)) if config.train.public_data else None
+
+
+def _require_same(run: Run, stored: dict[str, Any], asked: dict[str, Any]) -> None:
+    fixed = {name: value for name, value in asked.items() if name not in FREE_ON_RESUME}
+    if changes := _differences(stored, fixed):
+        raise InputError(f"Can't resume {run.path}: {changes}. Match it, or choose another --out.")
+
+
+def _differences(there: dict[str, Any], here: dict[str, Any]) -> str:
+    return "; ".join(
+        f"{name} is {there[name]} there and {value} here"
+        for name, value in here.items()
+        if there.get(name, value) != value
+    )

@@ -10,9 +10,9 @@ def test_the_log_has_each_clients_loss_and_update_norm_and_survives_a_crash(clin
     run, log = tmp_path / "run", tmp_path / "run/client_metrics.csv"
     options = {"method": "fedavg", "model": "linear", "pretrain_steps": 0, "clients_per_round": 1}
     pipelines.train(clinics, run, rounds=1, log_clients=True, **options)
-    (row,), found = files.read_csv(log), Run(run)
+    (row,), stored = files.read_csv(log), Run(run)
     before, after = (
-        np.load(one.state_file) for one in (found.first_checkpoint(), found.last_checkpoint())
+        np.load(end.state_file) for end in (stored.first_checkpoint(), stored.last_checkpoint())
     )
     moved = [after[key] - before[key] for key in before if "trainable" in key]
     assert float(row["update_norm"]) == pytest.approx(
@@ -21,9 +21,12 @@ def test_the_log_has_each_clients_loss_and_update_norm_and_survives_a_crash(clin
 
     log.write_text(log.read_text() + "2,lost,1,1,1\n1")
     pipelines.train(clinics, run, rounds=3, resume=True)
-    sizes = {one["id"]: one["shares"]["main"] for one in pipelines.inspect(clinics)["clients"]}
-    for own, total in zip(
+    sizes = {c["id"]: c["shares"]["main"] for c in pipelines.inspect(clinics)["clients"]}
+    for logged, total in zip(
         files.read_csv(log), files.read_csv(run / "metrics.csv")[1:], strict=True
     ):
-        assert (own["round"], int(own["examples"])) == (total["round"], sizes[own["client"]])
-        assert float(own["loss"]) == pytest.approx(float(total["loss"]))
+        assert (logged["round"], int(logged["examples"])) == (
+            total["round"],
+            sizes[logged["client"]],
+        )
+        assert float(logged["loss"]) == pytest.approx(float(total["loss"]))

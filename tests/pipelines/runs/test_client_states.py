@@ -22,7 +22,9 @@ def test_a_checkpoint_writes_only_the_clients_that_trained(personal_run, clinics
     summary = pipelines.train(clinics, run.path, resume=True, rounds=13)
     after = entries(run.last_checkpoint())
     assert len(after.items() - before.items()) == 4 < len(before)
-    kept = [run.path / "clients" / one.file for one in set(after.values()) & set(before.values())]
+    kept = [
+        run.path / "clients" / entry.file for entry in set(after.values()) & set(before.values())
+    ]
     assert all(path.stat().st_mtime_ns == written[path] for path in kept)
     assert (summary["protocol"], summary["untrained_clients"]) == ("own_test", 0)
     assert summary["worst_tenth"] == min(summary["accuracy_by_client"].values())
@@ -31,7 +33,7 @@ def test_a_checkpoint_writes_only_the_clients_that_trained(personal_run, clinics
 @pytest.mark.parametrize("harm", [lambda path: path.unlink(), lambda path: path.write_bytes(b"x")])
 def test_a_damaged_state_is_reported_by_its_client(harm, personal_run, tmp_path, refused):
     run = Run(shutil.copytree(personal_run, tmp_path / "run"))
-    (entry,) = (one for one in entries(run.last_checkpoint()).values() if one.id == "Zürich")
+    (entry,) = (entry for entry in entries(run.last_checkpoint()).values() if entry.id == "Zürich")
     harm(run.path / "clients" / entry.file)
     assert "client 'Zürich'" in refused("export run --out model --client Zürich")
 
@@ -44,10 +46,10 @@ def test_an_export_is_one_clients_model_and_gives_its_gates_weight(
     dataset, summary = Dataset(clinics), pipelines.inspect(personal_run)["summary"]
     number = dataset.ids(("anchor", "train"), "test")["Zürich"]
     rows = dataset.read(number, share="test")
-    found = saved_model.Export(version).load().signatures["serving_default"](**rows.inputs)
-    assert np.mean(found["class_id"] == rows.labels) == summary["accuracy_by_client"]["Zürich"]
+    outputs = saved_model.Export(version).load().signatures["serving_default"](**rows.inputs)
+    assert np.mean(outputs["class_id"] == rows.labels) == summary["accuracy_by_client"]["Zürich"]
     weight = summary["shared_weight_by_client"]["Zürich"]
-    assert np.mean(found["shared_weight"]) == pytest.approx(weight, abs=1e-5)
+    assert np.mean(outputs["shared_weight"]) == pytest.approx(weight, abs=1e-5)
 
     content = b"".join(files.snapshot(version).values())
     states = Run(personal_run).last_checkpoint().client_states
@@ -66,7 +68,10 @@ def test_a_new_client_joins_with_its_own_labels_and_changes_no_run(personal_run,
         files.snapshot(personal_run),
     )
     pipelines.join(personal_run, file, tmp_path / "model")
-    found = files.read_csv(pipelines.predict(tmp_path / "model", file, tmp_path / "out.csv"))
-    assert np.mean([one["label"] == row[4] for one, row in zip(found, contrary, strict=True)]) > 0.8
-    assert all(0 < float(one["shared_weight"]) < 1 for one in found)
+    outputs = files.read_csv(pipelines.predict(tmp_path / "model", file, tmp_path / "out.csv"))
+    assert (
+        np.mean([output["label"] == row[4] for output, row in zip(outputs, contrary, strict=True)])
+        > 0.8
+    )
+    assert all(0 < float(output["shared_weight"]) < 1 for output in outputs)
     assert files.snapshot(personal_run) == before

@@ -5,7 +5,7 @@ import pytest
 
 import pipelines
 from pipelines.options.sites import SitePolicy
-from pipelines.sites.coordinator import may_pass
+from pipelines.sites.flare import may_pass
 from pipelines.sites.open_run import require_allowed
 from support.sites import Federation
 from tff_algos.runtime.backends.sites import wire
@@ -65,7 +65,7 @@ def test_only_train_and_a_valid_site_may_talk_and_only_under_their_own_names():
 
 def test_a_job_holds_only_options_and_names_no_file(tmp_path, refused):
     job = pipelines.job(tmp_path / "first", "a,b", method="lss", rounds=3)
-    assert {one.suffix for one in job.rglob("*") if one.is_file()} == {".json"}
+    assert {path.suffix for path in job.rglob("*") if path.is_file()} == {".json"}
     (workflow,) = json.loads((job / "app/config/config_fed_server.json").read_text())["workflows"]
     options = {"method": "lss", "rounds": 3}
     assert workflow["args"] == {"run": "first", "sites": ["a", "b"], "options": options}

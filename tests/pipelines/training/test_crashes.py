@@ -11,9 +11,9 @@ from rich.progress import ProgressSample
 
 import pipelines
 from pipelines.cli.main import main
-from pipelines.runs.client_states import ClientStates
+from pipelines.runs.checkpoint import ClientStates
 from pipelines.runs.run import Run
-from pipelines.training import health
+from pipelines.training import monitoring
 from pipelines.training.driver import Driver
 from support import files, processes
 
@@ -123,14 +123,14 @@ def test_an_option_that_is_newer_than_a_run_cannot_be_switched_on(
 def test_a_run_stops_only_when_five_rounds_in_a_row_fail_or_all_of_them():
     fine, wild = {"examples": 9, "loss": 2.0}, {"examples": 9, "loss": 1e9}
     lost, idle = {"examples": 0, "loss": 0.0, "rejected_updates": 2}, {"examples": 0, "loss": 0.0}
-    health.require_progress([{}, *[lost] * 4, fine, *[lost] * 4, *[idle] * 9], last=True)
-    health.require_progress([{}, lost], last=False)
+    monitoring.require_progress([{}, *[lost] * 4, fine, *[lost] * 4, *[idle] * 9], last=True)
+    monitoring.require_progress([{}, lost], last=False)
     for history, last in (
         ([{}, fine, wild, wild, idle, lost, lost, lost], False),
         ([{}, lost], True),
     ):
         with pytest.raises(pipelines.InputError, match="lower --learning_rate"):
-            health.require_progress(history, last=last)
+            monitoring.require_progress(history, last=last)
 
 
 def test_a_thousand_rounds_leave_no_objects_behind_and_the_devices_are_named(
@@ -142,7 +142,7 @@ def test_a_thousand_rounds_leave_no_objects_behind_and_the_devices_are_named(
         if number in (100, 1000):
             gc.collect()
             # The progress bar keeps its last 1,000 samples.
-            alive[number] = sum(type(one) is not ProgressSample for one in gc.get_objects())
+            alive[number] = sum(type(item) is not ProgressSample for item in gc.get_objects())
         return original(self, state, number, visited)
 
     monkeypatch.setattr(Driver, "_round", counted)

@@ -96,6 +96,6 @@ def test_any_encoder_is_a_common_expert_and_named_anchors_stay_out_of_the_export
     assert model.spec["anchors"] == {"Zürich": 0, "f": 0, "g": 1, "i": 2, "k": 3, "h": 4}
     models.assert_same(model.parameters.fixed["common"].weights.trainable, encoder.get_weights())
     unused = np.flatnonzero(np.array(summary["expert_load"]) == 0)
-    assert len(unused) and all(f"Expert {one} is going unused" in said.text for one in unused)
+    assert len(unused) and all(f"Expert {expert} is going unused" in said.text for expert in unused)
     version = pipelines.export(tmp_path / "run", tmp_path / "model")
     assert "rich" not in str([*files.snapshot(version).values()])

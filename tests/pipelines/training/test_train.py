@@ -22,15 +22,15 @@ def metrics_of(run):
 
 
 @pytest.mark.parametrize(
-    ("method", "own"),
+    ("method", "more"),
     [
         ("fedavg", {}),
         ("ddome", {"trial_rounds": 0}),
         ("takfl", {"prototypes": "mlp-4,mlp-8", "lambdas": "1,2", "server_momentum": 0.5}),
     ],
 )
-def test_a_resumed_run_equals_an_uninterrupted_one(method, own, digits, tmp_path, monkeypatch):
-    options = {"method": method, "rounds": 8, **QUICK, **own}
+def test_a_resumed_run_equals_an_uninterrupted_one(method, more, digits, tmp_path, monkeypatch):
+    options = {"method": method, "rounds": 8, **QUICK, **more}
     whole = pipelines.train(digits, tmp_path / "whole", workers=2, **options)
 
     original = Driver._round
