@@ -51,6 +51,6 @@ class Mlp(Executor):
         draws = np.random.default_rng(0)
         given = given or {name: draws.normal(0, 0.03, shape) for name, shape in SHAPES.items()}
         trained = epoch([tf.constant(given[name], tf.float32) for name in SHAPES], *self._rows)
-        weights = {name: one.numpy() for name, one in zip(SHAPES, trained, strict=True)}
+        weights = {name: tensor.numpy() for name, tensor in zip(SHAPES, trained, strict=True)}
         meta = {"NUM_STEPS_CURRENT_ROUND": ROWS // BATCH}
         return FLModelUtils.to_shareable(FLModel(ParamsType.FULL, weights, meta=meta))

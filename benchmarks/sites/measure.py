@@ -68,7 +68,7 @@ def methods(given: argparse.Namespace, out: Path) -> bool:
         "pfedmoe": "--rounds 30",
     }
 
-    runs = {name: own for name, own in runs.items() if not given.only or name in given.only}
+    runs = {name: flags for name, flags in runs.items() if not given.only or name in given.only}
 
     def make_twin() -> None:
         agreed = Run(out / "run0").dataset()
@@ -133,8 +133,8 @@ def marker(given: argparse.Namespace, out: Path) -> bool:
         federation.processes["train"] = Process(out / "train.log", train)
         federation.wait(lambda: False)
     files = [messages, out / "train.log", out / "coordinator.log", *federation.kit.rglob("*")]
-    files = [one for one in (*files, *(out / "run").rglob("*")) if one.is_file()]
-    found = [one for one in files if MARKER.encode() in one.read_bytes()]
+    files = [path for path in (*files, *(out / "run").rglob("*")) if path.is_file()]
+    found = [path for path in files if MARKER.encode() in path.read_bytes()]
     quoted = MARKER in (out / f"{every}.log").read_text()
     print(f"The site's own error quotes the marker: {quoted}. The messages and the coordinator's")
     print(f"{len(files) - 1} files have it {len(found)} times.")
@@ -193,8 +193,8 @@ def image_files(folder: Path, shape: tuple[int, ...], rows: int) -> dict[str, Pa
     draws = np.random.default_rng(0)
     x, y = draws.integers(0, 256, (2 * rows, *shape), np.uint8), np.arange(2 * rows) % 10
     folder.mkdir(parents=True)
-    for name, own in {"a": slice(rows), "b": slice(rows, None), "both": slice(None)}.items():
-        np.savez(folder / f"{name}.npz", x=x[own], y=y[own])
+    for name, part in {"a": slice(rows), "b": slice(rows, None), "both": slice(None)}.items():
+        np.savez(folder / f"{name}.npz", x=x[part], y=y[part])
     return {site: folder / f"{site}.npz" for site in "ab"}
 
 
@@ -211,7 +211,7 @@ def speed(given: argparse.Namespace, out: Path) -> bool:
         for number in (10, 40):
             while not has_committed(run, number) and not train.has_ended():
                 time.sleep(0.02)
-            used.append(sum(one.cpu_seconds() for one in {train, *processes}))
+            used.append(sum(process.cpu_seconds() for process in {train, *processes}))
         train.finish()
         seconds, cpu = summary_of(run)["seconds_per_round"], (used[1] - used[0]) / 30
         print(f"| {name} | {seconds:.3f} s | {cpu:.3f} s of CPU in all processes |", flush=True)

@@ -93,7 +93,7 @@ def summary_of(run: Path) -> dict[str, Any]:
 
 
 def has_committed(run: Path, number: int) -> bool:
-    return any(int(one.name) >= number for one in run.glob("checkpoints/[0-9]*"))
+    return any(int(path.name) >= number for path in run.glob("checkpoints/[0-9]*"))
 
 
 class Federation(contextlib.ExitStack):
@@ -114,7 +114,7 @@ class Federation(contextlib.ExitStack):
         words = "--out", self.kit.parent, "--sites", ",".join(self._files), "--host", host
         if not self.kit.exists():
             fedweave(self.folder / "provision.log", "provision", *words).finish()
-        self.callback(lambda: [one.kill() for one in self.processes.values()])
+        self.callback(lambda: [process.kill() for process in self.processes.values()])
         for number, site in enumerate(() if self._loopback else self._files, 1):
             self._add_network(number, site)
         for name in ("coordinator", *self._files):
@@ -155,7 +155,7 @@ class Federation(contextlib.ExitStack):
     def bytes_on_the_wire(self) -> int:
         """Counts both directions of all sites' links, with their TLS, TCP and IP headers."""
         lines = [line.split() for line in Path("/proc/self/net/dev").read_text().splitlines()]
-        return sum(int(own[1]) + int(own[9]) for own in lines if own[0].startswith("site"))
+        return sum(int(cells[1]) + int(cells[9]) for cells in lines if cells[0].startswith("site"))
 
     def _add_network(self, number: int, site: str) -> None:
         holder = subprocess.Popen(

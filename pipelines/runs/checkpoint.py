@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from keras_models.base.errors import InputError
-from pipelines.runs.expert_files import EXPERTS, ExpertFiles
+from pipelines.runs.versioned_rows import ROWS_FOLDER, RowFiles
 from tfx_artifacts.store import arrays, folders
 
 Row = dict[str, Any]
@@ -104,7 +104,7 @@ class Checkpoint:
     def read(cls, folder: Path) -> "Checkpoint":
         manifest = folders.read_manifest(folder, "checkpoint")
         folders.require_intact(folder, manifest["sha256"])
-        ExpertFiles(folder.parents[1] / EXPERTS).require_intact(listed_experts(folder))
+        RowFiles(folder.parents[1] / ROWS_FOLDER).require_intact(listed_experts(folder))
         with (folder / "metrics.csv").open(newline="") as file:
             history = [
                 {name: _number(cell) for name, cell in row.items()} for row in csv.DictReader(file)

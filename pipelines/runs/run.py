@@ -24,8 +24,8 @@ from pipelines.runs.checkpoint import (
     write_checkpoint,
     write_history,
 )
-from pipelines.runs.expert_files import EXPERTS, ExpertFiles, VersionedRows
 from pipelines.runs.ledger import Ledger, is_private
+from pipelines.runs.versioned_rows import ROWS_FOLDER, RowFiles, VersionedRows
 from tfx_artifacts.store import arrays, folders
 
 _KEPT_CHECKPOINTS = 2  # beside round 0's and the best
@@ -43,7 +43,7 @@ class Run:
         self.frozen_file = path / "frozen.npz"
         self.summary_file = path / "summary.json"
         self._checkpoints = path / "checkpoints"
-        self._experts = ExpertFiles(path / EXPERTS)
+        self._row_files = RowFiles(path / ROWS_FOLDER)
         self._damaged: set[Path] = set()  # the checkpoints that the user has been told of
         self._is_intact = False
         self._peak = 0  # megabytes, over every process that has trained this run
@@ -118,7 +118,7 @@ class Run:
         """Writes the checkpoint of the last round in `history`, and prunes older ones."""
         folder = self._checkpoints / f"{len(history) - 1:07}"
         self._peak = max(self._peak, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
-        state, experts = self._experts.store(state, versioned) if versioned else (state, [])
+        state, experts = self._row_files.store(state, versioned) if versioned else (state, [])
         write_checkpoint(folder, state, history, states, self.frozen_file, self._peak, experts)
         # An extended run may lose its last scores, so the best round before them stays too.
         best = {self.best_round(history), self.best_round(history[:-1])}
@@ -127,7 +127,7 @@ class Run:
                 shutil.rmtree(old)
         with contextlib.suppress(InputError):  # a list that can't be read may yet be restored
             states.remove_all_but(entry for _, entry in self.listed_states())
-            self._experts.remove_all_but(map(listed_experts, self._checkpoint_folders()))
+            self._row_files.remove_all_but(map(listed_experts, self._checkpoint_folders()))
         self.write_metrics(history)
 
     def listed_states(self) -> list[tuple[int, Entry]]:
@@ -208,7 +208,7 @@ class Run:
     def load(self, file: Path, like: Any) -> Any:
         """Loads one of the run's `.npz` files, whose frozen weights are stored apart, once."""
         self.require_intact()
-        return self._experts.resolve(arrays.load(file, like, self.frozen_file))
+        return self._row_files.resolve(arrays.load(file, like, self.frozen_file))
 
     def save_arrays(self, name: str, structure: Any) -> None:
         """Stores nested arrays that the method asked to keep, as `NAME.npz`."""

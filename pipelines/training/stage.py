@@ -79,7 +79,7 @@ def trained(
             warn_of_uncovered_rows(federation.dataset)
             fit_to_budget(run, ledger, checkpoint.round)
         driver.finish(run, checkpoint)
-        continuing.record_known_clients(run, method, config.train)
+        continuing.store_method_arrays(run, method)
         yield run, evaluator
 
 

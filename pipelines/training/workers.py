@@ -1,4 +1,3 @@
 # FORWARD
-from pipelines.training.setup import open_store as open_store  # FORWARD
 from pipelines.training.setup import server_data_of as server_data_of  # FORWARD
 from pipelines.training.setup import serving as serving  # FORWARD
