@@ -46,8 +46,7 @@ def compare(texts: list[str], out: Path) -> None:
     import tensorflow as tf
 
     from keras_models.core.network import Network
-    from keras_models.generation.sampling import sample
-    from keras_models.generation.writers import Writer
+    from keras_models.generation.sampling import Writer, sample
     from keras_models.preprocessing.windows import WindowEncoder
     from pipelines.loading.hub import Published
     from pipelines.loading.models import load_model
@@ -73,7 +72,15 @@ def compare(texts: list[str], out: Path) -> None:
     @tf.function(input_signature=specs, autograph=False)
     def write(weights: object, prompt: tf.Tensor) -> tf.Tensor:
         writer = Writer(lambda x: network(weights, x).logits, [network], {})
-        return sample(writer, network.task, prompt, tokens=WRITTEN, temperature=0.0, seed=0)
+        return sample(
+            writer,
+            prompt,
+            length=network.task.positions[0],
+            end=network.task.end,
+            tokens=WRITTEN,
+            temperature=0.0,
+            seed=0,
+        )
 
     weights = tf.nest.map_structure(tf.constant, network.get_weights())
     same = np.array_equal(write(weights, encoder.tokenize([PROMPT]).values), theirs["written"])

@@ -8,6 +8,7 @@ validation clients.
 
 import statistics
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -141,4 +142,5 @@ def _auc(model: BaseEstimator, rows: Rows) -> float:
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", FutureWarning)  # scikit-learn repeats them for every fit
     run_stage(__doc__, schools, genes, hospitals)
