@@ -49,8 +49,11 @@ class Ensemble(Method[EnsembleOptions, Process]):
             before = self._blank._replace(round=state.round, model=model)
             outputs.append(self.process.next(before, clients))
         states, reports = zip(*outputs, strict=True)
-        loss = np.mean([report["loss"] for report in reports])  # each member counts equally
-        return self._joined([*states]), {**add_up_metrics(reports), "loss": loss}
+        metrics = add_up_metrics(reports)
+        metrics["loss"] = np.mean([report["loss"] for report in reports])  # members count equally
+        if "by_client" in metrics:  # a client in several cohorts is logged with its mean figures
+            metrics["by_client"] /= np.maximum(metrics["by_client"][:, :1], 1)
+        return self._joined([*states]), metrics
 
     def describe_model(self) -> ModelDescription:
         description = super().describe_model()

@@ -1,5 +1,6 @@
 """Distillation at the server: a student learns from its teachers' logits on the public rows."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -46,14 +47,15 @@ def build_distillation(
     them; a weight for each teacher; and the (round, student, job) from which its seed derives. It
     returns the sparsified task vector, flattened.
     """
-    task = network.task
+    # Without the options that it does not read, more runs can share this graph.
+    task, options = network.task, dataclasses.replace(options.only(DistillationOptions), lambdas=())
     logits_spec = tf.TensorSpec([None, *task.positions, network.classes])
     rows_spec = network.input_spec, tf.TensorSpec([None, *logits_spec.shape]), logits_spec
 
-    @tff.tensorflow.computation(
-        network.weight_spec, rows_spec, tf.TensorSpec([None]), [tf.int32] * 3
-    )
-    def distill(start: Weights, rows: Tensors, priors: tf.Tensor, job: Tensors) -> tf.Tensor:
+    @training.computation(network.weight_spec, rows_spec, tf.TensorSpec([None]), [tf.int32] * 3)
+    def distill(
+        training: RoundConfig, start: Weights, rows: Tensors, priors: tf.Tensor, job: Tensors
+    ) -> tf.Tensor:
         seed = derive_seed(training.seed, job[0], -2, job[1], job[2])
         priors /= tf.reduce_sum(priors)
 
@@ -99,16 +101,17 @@ def distillation_loss(
     options: TeacherOptions, self_weight: float = 0, self_temperature: float = 1
 ) -> Objective:
     """Returns `T² · KL(teacher ‖ student) + γ · T_s² · KL(initial student ‖ student)`."""
+    rule, temperature = options.teachers, options.temperature
 
     def loss(task: Task, student: Output, batch: DistillationBatch) -> tf.Tensor:
-        target = soft_target(task, options.teachers, student, batch, options.temperature)
-        total = task.divergence(target, student.logits, options.temperature)
+        target = soft_target(task, rule, student, batch, temperature)
+        total = task.divergence(target, student.logits, temperature)
         if self_weight:
             initial = task.soft_targets(batch.initial, self_temperature)
             total += self_weight * task.divergence(initial, student.logits, self_temperature)
         return total
 
-    return Objective(loss, has_adapter=options.teachers == "amtml")
+    return Objective(loss, has_adapter=rule == "amtml")
 
 
 def consensus_loss(dissent_weight: float) -> Objective:

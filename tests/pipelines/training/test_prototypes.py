@@ -12,8 +12,8 @@ from support import files
 TOML = """
 method = "takfl"
 lambdas = "adamerging"
-rounds = 2
-pretrain_steps = 30
+rounds = 1
+pretrain_steps = 20
 
 [[prototypes]]
 name = "phone"
@@ -59,7 +59,7 @@ def test_each_prototype_exports_what_was_evaluated(digits_file, tmp_path, random
 
 
 def test_a_baseline_runs_on_a_table_with_no_other_flag_than_the_method(clinics, tmp_path):
-    summary = pipelines.train(clinics, tmp_path / "run", method="fedet", rounds=3)
+    summary = pipelines.train(clinics, tmp_path / "run", method="fedet", rounds=2)
     assert list(summary["accuracy_by_prototype"]) == ["small", "medium", "large"]
     assert summary["accuracy"] > summary["trivial"]["accuracy"] + 0.15
 

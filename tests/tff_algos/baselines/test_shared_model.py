@@ -115,6 +115,13 @@ def test_an_ensemble_is_two_runs_with_their_own_cohorts_and_the_mean_of_their_pr
     assert metrics["bytes_down"] == 2 * 4 * models.tiny().count_params()
 
 
+def test_an_ensemble_logs_each_client_once_even_if_two_members_drew_it():
+    method, state, g = started("ensemble", training={"logged_clients": len(DATA)})
+    table = run_round(method, state, [0, 1, 1, 3])[1]["by_client"]
+    expected = [[1, len(y), fit(g, n)] if len(y) else [0, 0, 0] for n, (_, y) in enumerate(DATA)]
+    models.assert_close(table[:, :3], np.array(expected))
+
+
 def test_fedmix_agrees_with_numpy_and_moves_all_experts_to_every_client():
     method, state, g = started("fedmix", experts=2, damping=0.5, entropy_bonus=0.3)
     state, _ = run_round(method, state, [0, 1], states := {})  # so that experts and gates differ
