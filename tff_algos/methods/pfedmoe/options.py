@@ -1,2 +1,0 @@
-# FORWARD
-from tff_algos.methods.pfedmoe import PfedmoeOptions as PfedmoeOptions  # FORWARD

@@ -1,2 +1,0 @@
-# FORWARD
-from tff_algos.methods.takfl import Takfl as Takfl  # FORWARD

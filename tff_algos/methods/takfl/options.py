@@ -1,2 +1,0 @@
-# FORWARD
-from tff_algos.methods.takfl import TakflOptions as TakflOptions  # FORWARD
