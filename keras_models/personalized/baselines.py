@@ -1,19 +1,20 @@
-"""The personal models of pFedMoE's baselines."""
+"""The personal models of pFedMoE's baselines, and the list of all forms of personal model."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from keras_models.base.errors import check_choice
 from keras_models.core.keras_compat import all_layers, own_weights
 from keras_models.core.network import Network
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Tensors, Weights
-from keras_models.personalized.local_layers import LocalLayers
+from keras_models.core.topology import head_of
 from keras_models.personalized.mixture import PersonalMixture, head_kernel
 from keras_models.personalized.parts import Parts, PersonalModel, project, projection
-from keras_models.predictors.base import Prediction
+from keras_models.tasks.base import Prediction
 
 _NOISE_WIDTH, _GENERATOR_WIDTH = 32, 256
 
@@ -169,6 +170,62 @@ def generate(generator: Tensors, rows: int | tf.Tensor, seed: tf.Tensor) -> Tens
     labels = tf.random.stateless_uniform([rows], seed, 0, classes, tf.int32)
     noise = tf.random.stateless_uniform([rows, _NOISE_WIDTH], derive_seed(seed, 1))
     return labels, tf.nn.relu(tf.concat([noise, tf.one_hot(labels, classes)], 1) @ first) @ second
+
+
+def find_layers(network: Network, names: Sequence[str]) -> list[int]:
+    """Returns the positions of the named layers among the layers that have weights.
+
+    A name is a layer's name, its class, its number from 1, or `head`. Positions are stored, and not
+    names, because Keras's automatic names differ from build to build.
+    """
+    layers = [layer for layer in all_layers(network.model) if own_weights(layer)]
+    known = {"head": [head_of(network.model)], "BatchNormalization": []}
+    known |= {str(number): [layer] for number, layer in enumerate(layers, 1)}
+    for layer in all_layers(network.model)[1:]:
+        for name in (type(layer).__name__, layer.name) if layer.weights else ():
+            known.setdefault(name, []).append(layer)
+    named = (layer for name in names for layer in known[check_choice("layer", name, known)])
+    inside = {id(inner) for layer in named for inner in all_layers(layer)}
+    return [place for place, layer in enumerate(layers) if id(layer) in inside]
+
+
+class LocalLayers(PersonalModel):
+    """FedBN's model. Its `layers`, as `find_layers` gives them, stay at the client."""
+
+    form, sharing = "local_layers", ("shared",)
+
+    def __init__(self, private: Network, shared: Network, seed: int, layers: Sequence[int]) -> None:
+        weighted = [*filter(None, map(own_weights, all_layers(private.model)))]
+        kept = {id(variable) for place in layers for variable in weighted[place]}
+        lists = (private.model.trainable_weights, private.model.non_trainable_weights)
+        is_kept = private.sort_weights(
+            *([id(weight) in kept for weight in group] for group in lists)
+        )
+        self.is_kept = is_kept._replace(frozen=(False,) * len(is_kept.frozen))
+        super().__init__(private, self.split(private.get_weights()))
+
+    def split(self, weights: Weights) -> Parts:
+        """Divides a whole model's weights into the private and the shared part."""
+
+        def part(wanted: bool) -> Weights:
+            return Weights._make(
+                tuple(weight for weight, kept in zip(*pair, strict=True) if kept == wanted)
+                for pair in zip(weights, self.is_kept, strict=True)
+            )
+
+        return {"private": part(True), "shared": part(False)}
+
+    def join(self, parts: Parts) -> Weights:
+        """Reverses `split`."""
+        private, shared = (iter(tf.nest.flatten(parts[name])) for name in ("private", "shared"))
+        return tf.nest.map_structure(lambda kept: next(private if kept else shared), self.is_kept)
+
+    def predict(self, parts: Parts, x: tf.Tensor) -> Prediction:
+        return self.task.predict(self.network.infer(self.join(parts), x))
+
+    def constrained(self, shared: Parts) -> Parts:
+        whole = self.network.constrained(self.join({**self.start, **shared}))
+        return {"shared": self.split(whole)["shared"]}
 
 
 _BASELINES = (Alone, BesideShared, LogitMix, NearestMean, GatedLogits, SharedHead, LocalLayers)

@@ -53,10 +53,7 @@ class PersonalModels(Predictor):
 
     A client's state is its architecture's index and its private parts as one flat vector, so that
     all states have one type. Frozen weights stay with the server's model.
-
-    Args:
-        members: The personal model of each architecture.
-        architectures: The index of each training client's architecture, by the client's number.
+    `architectures` gives that index for each training client's number.
     """
 
     has_shared_model, has_client_models = False, True

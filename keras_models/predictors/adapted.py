@@ -9,16 +9,20 @@ from keras_models.adaptation import profiles
 from keras_models.adaptation.profiles import Adaptation, Profile, Rows, Strengths
 from keras_models.adaptation.statistics import compress
 from keras_models.core.structures import specs_of
-from keras_models.predictors.base import Forward, Parameters, Prediction, Predictor, with_fixed
+from keras_models.predictors.base import (
+    TOGETHER,
+    Forward,
+    Parameters,
+    Prediction,
+    Predictor,
+    with_fixed,
+)
 
 
 class Adapted(Predictor):
     """Wraps a classifier's predictor. Its fixed parameters also hold an `adaptation`.
 
-    Args:
-        base: The predictor to adapt. It must implement `forward`.
-        strengths: Corrections that always apply. By default they are fitted after training, and
-            none applies until then.
+    That is fitted after training, unless `strengths` are given, which then always apply.
     """
 
     def __init__(self, base: Predictor, strengths: Strengths | None = None) -> None:
@@ -59,21 +63,21 @@ class Adapted(Predictor):
         return self._finish(forward, logits / parameters.fixed["adaptation"].strengths.temperature)
 
     def zero_shot(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
-        forward = self.base.forward(parameters, x, together=True)
+        forward = self.base.forward(parameters, x, TOGETHER)
         rows, adaptation = self._rows(parameters, forward), parameters.fixed["adaptation"]
         profile = profiles.estimate_profile(adaptation, rows)
         return self._finish(forward, profiles.adapted_logits(adaptation.strengths, rows, profile))
 
     def with_label_mix(self, parameters: Parameters, x: tf.Tensor, mix: tf.Tensor) -> Prediction:
         """Predicts as `zero_shot` does, for a client that states its label mix."""
-        forward = self.base.forward(parameters, x, together=True)
+        forward = self.base.forward(parameters, x, TOGETHER)
         rows, adaptation = self._rows(parameters, forward), parameters.fixed["adaptation"]
         logits = profiles.logits_for_stated_mix(adaptation, rows, mix / tf.reduce_sum(mix))
         return self._finish(forward, logits)
 
     def profile(self, parameters: Parameters, x: tf.Tensor) -> tuple[Profile, dict[str, tf.Tensor]]:
         """Returns one client's profile and, if the model is routed, its `experts` and `scores`."""
-        forward = self.base.forward(parameters, x, together=True)
+        forward = self.base.forward(parameters, x, TOGETHER)
         rows = self._rows(parameters, forward)
         return profiles.estimate_profile(parameters.fixed["adaptation"], rows), forward.route
 
@@ -92,7 +96,7 @@ class Adapted(Predictor):
         self, parameters: Parameters, x: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the logits and the compressed features of one client's rows, for fitting."""
-        forward = self.base.forward(parameters, x, together=True)
+        forward = self.base.forward(parameters, x, TOGETHER)
         return self.base.population_logits(parameters, forward.logits), compress(forward.features)
 
     def _rows(self, parameters: Parameters, forward: Forward) -> Rows:
@@ -105,7 +109,3 @@ class Adapted(Predictor):
 
     def _finish(self, forward: Forward, logits: tf.Tensor) -> Prediction:
         return {**self.task.predict(logits), **forward.outputs}
-
-
-def trained_spec(predictor: Predictor) -> Parameters:  # TRANSITION
-    return predictor.stored_spec

@@ -11,6 +11,8 @@ from keras_models.core.network import Network, in_batches
 from keras_models.core.structures import Weights
 from keras_models.tasks.base import MetricState, Prediction
 
+TOGETHER = "together"  # see `Predictor.forward`
+
 
 class Parameters(NamedTuple):
     model: Any  # the weights that rounds change
@@ -86,18 +88,11 @@ class Predictor:
         """
         return functools.partial(self.each_row, parameters)
 
-    def forward(
-        self,
-        parameters: Parameters,
-        x: tf.Tensor,
-        experts: tf.Tensor | None = None,
-        *,
-        together: bool = False,
-    ) -> Forward:
+    def forward(self, parameters: Parameters, x: tf.Tensor, experts: Any = None) -> Forward:
         """Runs the model, and returns its features too.
 
-        A routed model uses the given `experts`. Without them it chooses experts for all rows
-        `together`, or else for each row.
+        A routed model uses the `experts` in a tensor. For None it chooses experts for each row, and
+        for `TOGETHER` it chooses them once for all rows.
         """
         raise NotImplementedError(f"{type(self).__name__} can't be adapted.")
 

@@ -16,6 +16,7 @@ from keras_models.experts.budgets import Budgets
 from keras_models.experts.known_clients import KnownClients
 from keras_models.experts.router import Routing, build_router
 from keras_models.predictors.base import (
+    TOGETHER,
     Forward,
     Parameters,
     Prediction,
@@ -29,14 +30,10 @@ class RoutedExperts(Predictor):
     """Predicts with the `top_k` experts that a gate picks.
 
     A row goes to the best of them. With `mix` it goes to all of them, and their logits are mixed.
+    The gate reads the `common` expert's embeddings. A lone expert needs neither.
 
-    Args:
-        network: The experts' architecture.
-        common: The common expert, whose embeddings the gate reads. A lone expert needs none.
-        how: The number of experts, and how they are picked.
-        adapt: As for `Predictor`.
-        other_networks: Further architectures of experts. The fixed parameters then hold a `budget`
-            in bytes, and `needs` lists the smallest budget with which each expert is offered.
+    With `other_networks` the experts have several architectures, and the fixed parameters hold a
+    `budget` in bytes. `needs` lists the smallest budget with which each expert is offered.
     """
 
     def __init__(
@@ -91,12 +88,10 @@ class RoutedExperts(Predictor):
         return self.router.select(gate_logits, self.offered(parameters.fixed.get("budget")))
 
     def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
-        return self._predict_with(parameters, x, self.gate_logits(parameters, x), None)
+        return self._predict_with(parameters, x, None)
 
     def zero_shot(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
-        gate_logits = self.gate_logits(parameters, x)
-        experts, _ = self.select(parameters, gate_logits)
-        return self._predict_with(parameters, x, gate_logits, experts)
+        return self._predict_with(parameters, x, TOGETHER)
 
     def route(self, parameters: Parameters, x: tf.Tensor) -> Route:
         """Chooses the experts of the client whose rows are `x`."""
@@ -105,7 +100,7 @@ class RoutedExperts(Predictor):
 
     def with_experts(self, parameters: Parameters, x: tf.Tensor, route: Route) -> Prediction:
         """Predicts any rows of a client with the experts that `route` chose for it."""
-        return self._predict_with(parameters, x, self.gate_logits(parameters, x), route.experts)
+        return self._predict_with(parameters, x, route.experts)
 
     def zero_shot_in_batches(
         self, parameters: Parameters, x: tf.Tensor
@@ -113,19 +108,8 @@ class RoutedExperts(Predictor):
         route = self.route(parameters, x)
         return lambda batch: self.with_experts(parameters, batch, route)
 
-    def forward(
-        self,
-        parameters: Parameters,
-        x: tf.Tensor,
-        experts: tf.Tensor | None = None,
-        *,
-        together: bool = False,
-    ) -> Forward:
-        gate_logits, route = self.gate_logits(parameters, x), {}
-        if together:
-            experts, scores = self.select(parameters, gate_logits)
-            route = {"experts": experts, "scores": scores}
-        both, best = self._run(parameters, x, gate_logits, experts, with_features=True)
+    def forward(self, parameters: Parameters, x: tf.Tensor, experts: Any = None) -> Forward:
+        both, best, route = self._run(parameters, x, experts, with_features=True)
         logits, features = self._split(both)
         return Forward(logits, features, {"expert": best}, route)
 
@@ -145,30 +129,22 @@ class RoutedExperts(Predictor):
         logits, width = network.infer(weights, x), self.network.width
         return tf.concat([logits, tf.pad(logits, [[0, 0], [0, width]])[:, :width]], axis=1)
 
-    def _predict_with(
-        self,
-        parameters: Parameters,
-        x: tf.Tensor,
-        gate_logits: tf.Tensor,
-        experts: tf.Tensor | None,
-    ) -> Prediction:
-        logits, best = self._run(parameters, x, gate_logits, experts)
+    def _predict_with(self, parameters: Parameters, x: tf.Tensor, experts: Any) -> Prediction:
+        logits, best, _ = self._run(parameters, x, experts, with_features=False)
         return {**self._predict(parameters, logits), "expert": best}
 
     def _run(
-        self,
-        parameters: Parameters,
-        x: tf.Tensor,
-        gate_logits: tf.Tensor,
-        experts: tf.Tensor | None,
-        with_features: bool = False,
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns each row's logits and the best of the `experts`. If those are None, each row
-        gets experts of its own.
+        self, parameters: Parameters, x: tf.Tensor, experts: Any, with_features: bool
+    ) -> tuple[tf.Tensor, tf.Tensor, dict[str, tf.Tensor]]:
+        """Returns each row's logits, its best expert, and the route if one was chosen.
 
         An expert runs only on its rows, and one without rows is not even read. The features, if
         asked for, follow the logits in each row.
         """
+        gate_logits, route = self.gate_logits(parameters, x), {}
+        if experts is TOGETHER:
+            experts, scores = self.select(parameters, gate_logits)
+            route = {"experts": experts, "scores": scores}
         if experts is None:
             affordable = self.offered(parameters.fixed.get("budget"))
             offered = self.router.for_each_row(gate_logits, affordable)
@@ -196,4 +172,4 @@ class RoutedExperts(Predictor):
         width = self.network.classes + with_features * self.network.width
         zeros = tf.zeros([tf.shape(x)[0], *self.task.positions, width])
         _, logits = tf.while_loop(lambda index, _: index < tf.size(used), add_expert, (0, zeros))
-        return logits, best
+        return logits, best, route

@@ -54,11 +54,10 @@ def score_client(
         their standard `errors`, and for classes there are also the sums for `calibration`.
     """
     (x, y), task = rows, predictor.task
-    if predictor.rows_at_once:
-        prediction, predict = {}, predictor.zero_shot_in_batches(parameters, x)
-    else:
-        prediction = predictor.zero_shot(parameters, x)
-        predict = functools.partial(_constant, prediction)
+    prediction = {} if predictor.rows_at_once else predictor.zero_shot(parameters, x)
+    predict = (
+        (lambda _: prediction) if prediction else predictor.zero_shot_in_batches(parameters, x)
+    )
     states, gate = _measure(predictor, predict, rows, label_counts)
     result = _summarize(task, states, gate)
 
@@ -80,12 +79,8 @@ def score_prediction(
     predictor: Predictor, label_counts: tf.Tensor, prediction: Prediction, y: tf.Tensor
 ) -> dict[str, Any]:
     """Returns what `score_client` does, for a prediction that has been made already."""
-    measured = _measure(predictor, functools.partial(_constant, prediction), (y, y), label_counts)
-    return _summarize(predictor.task, *measured)
-
-
-def _constant(prediction: Prediction, _: tf.Tensor) -> Prediction:
-    return prediction
+    states, gate = _measure(predictor, lambda _: prediction, (y, y), label_counts)
+    return _summarize(predictor.task, states, gate)
 
 
 def _measure(

@@ -24,14 +24,7 @@ class SingleModel(Predictor):
     def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
         return self._predict(parameters, self._logits(parameters.model, x))
 
-    def forward(
-        self,
-        parameters: Parameters,
-        x: tf.Tensor,
-        experts: tf.Tensor | None = None,
-        *,
-        together: bool = False,
-    ) -> Forward:
+    def forward(self, parameters: Parameters, x: tf.Tensor, experts: Any = None) -> Forward:
         logits, features = self._run(parameters.model, x)
         return Forward(logits, features, {}, {})
 

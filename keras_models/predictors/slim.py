@@ -72,14 +72,7 @@ class _KeptExperts(Predictor):
         forward = self.forward(parameters, x)
         return {**self._predict(parameters, forward.logits), **forward.outputs}
 
-    def forward(
-        self,
-        parameters: Parameters,
-        x: tf.Tensor,
-        experts: tf.Tensor | None = None,
-        *,
-        together: bool = False,
-    ) -> Forward:
+    def forward(self, parameters: Parameters, x: tf.Tensor, experts: Any = None) -> Forward:
         model, fixed = parameters
         outputs = [
             self._run(network, routing.on_trunk(model["trunk"], expert), x)

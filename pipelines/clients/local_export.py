@@ -9,7 +9,6 @@ import tensorflow as tf
 from keras_models.predictors.base import Parameters, Predictor
 from keras_models.preprocessing.windows import WindowEncoder
 from keras_models.tasks.base import MetricState, Prediction
-from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import Dataset
 from tfx_artifacts.export.saved_model import Export
 
@@ -24,11 +23,7 @@ class LocalExport(Predictor):
 
     The store runs the export's `zero_shot` where a run's store would run the encoder. A client's
     `x` is therefore the export's outputs, which the federated evaluation then measures.
-
-    Args:
-        export: The export to run.
-        dataset: The clients. The export may come from other data, so outputs are matched by name.
-        sources: The dataset's input for each of the export's. Any other input is left empty.
+    `sources` has the dataset's input for each of the export's. Any other input is left empty.
     """
 
     parameter_spec = Parameters((), {})
@@ -36,7 +31,7 @@ class LocalExport(Predictor):
     def __init__(self, export: Export, dataset: Dataset, sources: Mapping[str, str]) -> None:
         self._manifest, self._dataset, self._sources = export.manifest, dataset, sources
         self._loaded = export.load()
-        self.task, self.rows_at_once = stored_task(dataset.manifest), None
+        self.task, self.rows_at_once = dataset.task, None
         # The trivial predictor of text counts bytes, whichever tokeniser the export has.
         self.encoder = WindowEncoder(dataset.features) if self.task.reads_windows else None
         outputs = self._loaded.signatures["zero_shot"].structured_outputs

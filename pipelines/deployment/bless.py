@@ -12,13 +12,13 @@ from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import parse_options
 from keras_models.predictors.scoring import score_client
 from keras_models.tasks.metrics import main_metric
-from keras_models.tasks.registry import METRICS, stored_task, task_kind
+from keras_models.tasks.registry import METRICS, task_kind
 from pipelines.clients.local_export import MISSING_CELLS, LocalExport
 from pipelines.data.dataset import Dataset
 from pipelines.data.readers.source import canonical
 from pipelines.deployment.lineage import Store, record_blessing, store_for
 from pipelines.loading.server_data import trivial_counts
-from pipelines.reports.text.export import kind_of_feature
+from pipelines.reports.text.commands import kind_of_feature
 from pipelines.sites.kit import open_dataset
 from tfx_artifacts.export.saved_model import Export
 from tfx_artifacts.release import blessing, pushing
@@ -56,7 +56,7 @@ def bless(
         check_choice("metric", metric, METRICS)
     dataset = open_dataset(Path(data), {})
     numbers, share = _validation_rows(dataset, export)
-    metric = stored_task(dataset.manifest).export_metric(metric, export.manifest["metric"])
+    metric = dataset.task.export_metric(metric, export.manifest["metric"])
     thresholds.check_for(metric)
 
     exports = [export, served] if served else [export]
@@ -106,7 +106,7 @@ def _scores_by_client(
             scores[dataset.clients[number]["id"]] = [guess, *models]
     if not scores:
         lacks = "both classes" if metric == "auc" else f"the rows for {metric}"
-        advice = f"Pass --metric {main_metric(task_kind(dataset.manifest))}."
+        advice = f"Pass --metric {main_metric(dataset.task.kind)}."
         raise InputError(f"No validation client of {dataset.path} has {lacks}. {advice}")
     if not all(math.isfinite(score) for client in scores.values() for score in client):
         raise InputError(f"A model predicts NaN or infinity on the rows of {dataset.path}.")
@@ -158,13 +158,13 @@ def _own_rows(dataset: Dataset, client: str) -> tuple[list[int], str]:
 def _sources(export: Export, dataset: Dataset, served: bool) -> dict[str, str]:
     """Checks that the export fits the dataset, and maps its inputs to the dataset's. Only a served
     model may have an input that the dataset lacks."""
-    manifest, kind = export.manifest, task_kind(dataset.manifest)
+    manifest, kind = export.manifest, dataset.task.kind
     advice = "Leave out --against." if served else "Pass data like that which it was trained on."
     if task_kind(manifest) != kind:
         raise InputError(
             f"{export.path} is for {task_kind(manifest)}, and {dataset.path} for {kind}. {advice}"
         )
-    if reason := stored_task(dataset.manifest).missing_outputs(manifest["classes"]):
+    if reason := dataset.task.missing_outputs(manifest["classes"]):
         raise InputError(f"{export.path} {reason}. {advice}")
     offered, sources = {canonical(feature["column"]): feature for feature in dataset.features}, {}
     for feature in manifest["features"]:

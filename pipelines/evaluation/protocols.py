@@ -37,11 +37,7 @@ class Evaluator:
     """Scores a run's predictor on the clients' rows and on the server's.
 
     A run with prototypes gets the mean over them, with each one's figures under `prototypes`.
-
-    Args:
-        server: The dataset, and the server's own rows.
-        predictor: Any predictor. For real sites it must come from `named_predictor`.
-        secure_sum: Whether sums over clients are secure sums.
+    For real sites the predictor must come from `named_predictor`.
     """
 
     def __init__(
@@ -49,13 +45,15 @@ class Evaluator:
     ) -> None:
         self.server, self.predictor, self.secure_sum = server, predictor, secure_sum
         self.task, self.parameter_spec = predictor.task, predictor.stored_spec
-        self._dataset = server.dataset
+        self._dataset, label_counts = server.dataset, server.label_counts()
         self._remote = bool(self._dataset.sites)
         # In a simulation a secure sum would hide nothing, and would rule out blocks of clients.
         self._secure = secure_sum and self._remote
         self._ids = [client["id"] for client in self._dataset.clients]
         self._training = self._dataset.numbers("anchor", "train")
-        self._computation = functools.cache(functools.partial(_build, server.label_counts()))
+        self._computation = functools.cache(
+            lambda build, model, **options: build(model, label_counts, **options)
+        )
         self._fitter = functools.cache(functools.partial(AdaptationFitter, secure_sum=secure_sum))
         self._prototype = functools.cache(functools.partial(_prototype, predictor))
         predictor.check_clients(self._ids)
@@ -228,15 +226,6 @@ class Evaluator:
         }
 
 
-def _build(
-    label_counts: np.ndarray, builder: Callable[..., Any], predictor: Predictor, **options: bool
-) -> Any:
-    return builder(predictor, label_counts, **options)
-
-
 def evaluator_for(server: ServerData, spec: dict[str, Any], secure_sum: bool = False) -> Evaluator:
     """Returns the evaluator of the predictor that `spec` describes."""
     return Evaluator(server, named_predictor(spec), secure_sum=secure_sum)
-
-
-SharedEvaluator = PrototypeEvaluator = PersonalEvaluator = Evaluator  # TRANSITION

@@ -52,11 +52,8 @@ def trained_model(
 ) -> TrainedModel:
     """Loads one model of a run, with the adaptation that was fitted to it.
 
-    Args:
-        run: The run.
-        prototype: Which prototype's model to load. By default it is the largest.
-        client: The id of the client whose own model to load.
-        best: Whether to take the round that scored best on validation data, and not the kept one.
+    The weights are those of the kept round, or else of the `best` on validation data. Of several
+    prototypes it takes the one named, or else the largest. `client` asks for that client's model.
     """
     checkpoint = run.best_checkpoint() if best else run.kept_checkpoint()
     stored = stored_model(run, checkpoint)
@@ -117,18 +114,3 @@ def _adapted(model: TrainedModel) -> TrainedModel:
         return model
     parameters = with_fixed(model.parameters, adaptation=fitted.adaptation)
     return dataclasses.replace(model, parameters=parameters, adaptation=fitted.report)
-
-
-class PersonalRun:  # TRANSITION
-    def __init__(self, run: Run, checkpoint: Checkpoint) -> None:
-        self._stored = stored_model(run, checkpoint)
-        self.models: Any = self._stored.predictor
-        self.server_model, self._fixed = self._stored.parameters
-
-    def new_state(self, architecture: int) -> dict[str, Any]:
-        from keras_models.personalized.parts import client_state
-
-        return client_state(architecture, self._fixed["starts"][architecture])
-
-    def model(self, client: str, architecture: int, state: Any) -> TrainedModel:
-        return self._stored.of_client(client, state)

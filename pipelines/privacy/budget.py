@@ -7,8 +7,7 @@ from keras_models.architectures.names import is_file
 from keras_models.base.errors import InputError
 from pipelines.data.dataset import Dataset
 from pipelines.options.training import TrainOptions
-from pipelines.runs import accounting
-from pipelines.runs.ledger import Ledger, held_back, sampling_rate
+from pipelines.runs.ledger import Ledger, held_back, noise_for, sampling_rate
 from pipelines.runs.run import Run
 
 _DEFAULT_CLIP = 0.5
@@ -34,7 +33,7 @@ def resolve_privacy(options: TrainOptions, dataset: Dataset, *, adapt: bool) -> 
     if noise is None and options.epsilon:
         rate = sampling_rate(options.clients_per_round, clients)
         releases = options.rounds + held_back(adapt=adapt)
-        noise = accounting.noise_for(options.epsilon, releases, rate, delta)
+        noise = noise_for(options.epsilon, releases, rate, delta)
         if noise is None:
             raise InputError(f"No noise gives ε = {options.epsilon} at δ = {delta}. Raise either.")
     return dataclasses.replace(

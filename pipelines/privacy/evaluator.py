@@ -29,10 +29,7 @@ _STANDARD_ERRORS = 2  # by which the vote on `--adapt` must be won
 class PrivateEvaluator(Evaluator):
     """Passes each figure of the clients' rows through the run's ledger, which adds the noise.
 
-    Args:
-        server: The dataset, and the server's own rows.
-        exact: The evaluator that a run without privacy would use.
-        run: The folder of the run that is charged for scores. It need not exist yet.
+    It replaces the `exact` evaluator. The folder `run` need not exist until a score is charged.
     """
 
     def __init__(self, server: ServerData, exact: Evaluator, run: Path) -> None:

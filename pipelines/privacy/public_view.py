@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import Dataset
 from pipelines.data.options import Scheme
 from pipelines.data.schema import statistics
@@ -19,7 +18,7 @@ class PublicDatasetView(Dataset):
 
     def __init__(self, dataset: Dataset) -> None:
         super().__init__(dataset.path)
-        parts, task = self.pools["pretrain"]["parts"], stored_task(self.manifest)
+        parts, task = self.pools["pretrain"]["parts"], self.task
         has_fitted = any(feature["type"] in _FITTED for feature in self.features)
         if not has_fitted and not task.target_columns:
             return
@@ -52,7 +51,7 @@ class PublicDatasetView(Dataset):
 
     @functools.cached_property
     def _server_counts(self) -> np.ndarray:
-        if not stored_task(self.manifest).has_classes:
+        if not self.task.has_classes:
             return np.ones(len(self.strata), int)  # strata are not stored row by row
         labels = [self.read(part).labels for part in self.pools["pretrain"]["parts"]]
         return np.bincount(np.concatenate([np.zeros(0, int), *labels]), minlength=len(self.classes))

@@ -1,8 +1,12 @@
-"""A private run's ledger, which counts the noisy sums that the run has released.
+"""A private run's ledger, which counts the noisy sums that the run has released, and gives their ε.
 
 It lies outside the checkpoints, because a round that is lost and repeated is released twice.
 """
 
+import bisect
+import functools
+import logging
+import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,11 +15,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from keras_models.base.errors import InputError
-from pipelines.runs import accounting
 from tfx_artifacts.store import folders
 
 _FOLDER = "privacy"
 Member = TypeVar("Member")
+_MAX_NOISE = 1e5
+_MIN_PLD_DELTA = 1e-10  # below it, the rounding errors of the PLD's Fourier transform could matter
 
 
 def is_private(options: dict[str, Any]) -> bool:
@@ -61,7 +66,7 @@ class Ledger:
         if (budget := self._options["epsilon"]) is None:
             return rounds
         taken = self._account["releases"] + self._account["held_back"]
-        within = accounting.releases_within(budget, taken + rounds, *self._mechanism)
+        within = releases_within(budget, taken + rounds, *self._mechanism)
         return max(within - taken, 0)
 
     def cohort(self, clients: Sequence[int]) -> list[int]:
@@ -102,7 +107,7 @@ class Ledger:
         return self.rate, self.noise_multiplier, self._options["delta"]
 
     def _epsilon(self, releases: int) -> float:
-        return accounting.epsilon_of(releases, *self._mechanism)
+        return epsilon_of(releases, *self._mechanism)
 
     def _charge(self, **changes: Any) -> None:
         account = {**self._account, "releases": self._account["releases"] + 1, **changes}
@@ -119,3 +124,62 @@ class Ledger:
 def sampling_rate(clients_per_round: int, clients: int) -> float:
     """Returns the probability with which each client joins a round."""
     return min(clients_per_round / clients, 1.0)
+
+
+@functools.lru_cache(256)
+def epsilon_of(releases: int, rate: float, noise_multiplier: float, delta: float) -> float:
+    """Returns ε after that many noisy sums, each over clients sampled independently at `rate`.
+
+    The Rényi and the privacy loss distribution (PLD) accountants both give an upper bound, so the
+    smaller one holds. That is the PLD's, except at extreme settings.
+    """
+    if not releases:
+        return 0.0
+    import dp_accounting  # slow to import
+
+    logging.getLogger("absl").addFilter(_hide_skipped_orders)
+    accountants = [dp_accounting.rdp.RdpAccountant()]
+    if delta >= _MIN_PLD_DELTA:
+        interval = _pld_interval(rate, noise_multiplier)
+        accountants.append(dp_accounting.pld.PLDAccountant(value_discretization_interval=interval))
+    noise = dp_accounting.GaussianDpEvent(noise_multiplier)
+    sampled = dp_accounting.PoissonSampledDpEvent(rate, noise)
+    event = dp_accounting.SelfComposedDpEvent(sampled, releases)
+    return min(float(accountant.compose(event).get_epsilon(delta)) for accountant in accountants)
+
+
+@functools.lru_cache(256)
+def noise_for(epsilon: float, releases: int, rate: float, delta: float) -> float | None:
+    """Returns the smallest multiplier, in thousandths, that stays within `epsilon`, or None."""
+
+    def suffices(thousandths: int) -> bool:
+        return epsilon_of(releases, rate, thousandths / 1000, delta) <= epsilon
+
+    low, high = 100, 1000  # the option's own minimum, and a first guess
+    while not suffices(high):
+        if high > _MAX_NOISE * 1000:
+            return None
+        low, high = high, 4 * high
+    return bisect.bisect_left(range(high), True, low, key=suffices) / 1000
+
+
+def releases_within(
+    epsilon: float, limit: int, rate: float, noise_multiplier: float, delta: float
+) -> int:
+    """Returns how many releases, up to `limit`, stay within `epsilon`."""
+    spent = functools.partial(epsilon_of, rate=rate, noise_multiplier=noise_multiplier, delta=delta)
+    return limit if spent(limit) <= epsilon else bisect.bisect(range(1, limit), epsilon, key=spent)
+
+
+def _hide_skipped_orders(record: logging.LogRecord) -> bool:
+    """The Rényi accountant warns of each order that it skips, though its bound still holds."""
+    return "Excluding this order" not in record.getMessage()
+
+
+def _pld_interval(rate: float, noise_multiplier: float) -> float:
+    """Returns the PLD's grid spacing, which is small beside the spread of one release's loss.
+
+    The accountant rounds pessimistically, so a coarse grid can only overstate ε.
+    """
+    spread = rate * math.sqrt(math.expm1(noise_multiplier**-2))
+    return max(min(spread, 1 / noise_multiplier) / 20, 2e-4 / noise_multiplier)

@@ -9,7 +9,6 @@ import tensorflow_federated as tff
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
-from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import Dataset
 from pipelines.runs.run import Run
 from pipelines.training.config import RunConfig
@@ -21,7 +20,7 @@ from tff_algos.core.types import ServerState
 from tff_algos.rounds.query import build_query
 from tff_algos.rounds.uploads import PerClient
 from tff_algos.templates.averaging import AveragingMethod
-from tff_algos.templates.distillation.method import PrototypeMethod
+from tff_algos.templates.prototypes import PrototypeMethod
 
 _CLIENTS, _ROWS_EACH = 8, 256
 _POSITIONS = [step / 10 for step in range(11)]
@@ -37,7 +36,7 @@ def diagnose(run: Run, federation: Federation) -> dict[str, Any]:
             "--diagnostics needs two clients or more, and a method that only averages one model, "
             f"such as lss or fedavg, or that has prototypes. Leave it out for {run.path}."
         )
-    if not (task := stored_task(run.manifest)).predicts_whole_rows:
+    if not (task := federation.dataset.task).predicts_whole_rows:
         raise InputError(f"--diagnostics is not for the task {task.kind}. Leave it out.")
     server, method = stored_method(config, run)
     state = run.load(run.kept_checkpoint().state_file, method.initialize())

@@ -1,7 +1,4 @@
-"""Federated evaluation of any predictor. `keras_models.predictors.scoring` has the clients' work.
-
-Each computation needs the training population's `label_counts`, for the trivial predictor.
-"""
+"""Evaluates any predictor over clients, whose work is in `keras_models.predictors.scoring`."""
 
 import functools
 from collections.abc import Callable
@@ -11,15 +8,17 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.core.structures import specs_of
+from keras_models.core.structures import Update, Weights, specs_of, stack, unflatten
 from keras_models.core.tensorflow_compat import vectorized_map
+from keras_models.experts.bank import ExpertBank
 from keras_models.predictors import scoring
 from keras_models.predictors.base import Parameters, Predictor
+from keras_models.predictors.routed import RoutedExperts
 from keras_models.tasks.base import Prediction
 from tff_algos import runtime
-from tff_algos.analytics.dispatch import dispatcher_for
+from tff_algos.aggregators.top_k import PADDING, sum_by_key
 from tff_algos.core.tracing import reusable
-from tff_algos.rounds.query import build_query
+from tff_algos.rounds.query import build_query, select
 from tff_algos.rounds.uploads import PerClient, Sum, Upload
 from tff_algos.runtime import Block
 
@@ -41,7 +40,7 @@ def build_evaluation(
 
     Args:
         predictor: Any predictor.
-        label_counts: The training population's.
+        label_counts: What the trivial predictor knows: the training population's label counts.
         with_state: Whether each client also gives the state that `predictor.for_client` takes.
         detailed: Whether to add the scores' standard errors and, for classes, `calibration`.
         remote: Whether models really travel. A routed client is then sent only its K experts. In a
@@ -58,17 +57,21 @@ def build_evaluation(
     state_specs = [predictor.state_spec] if with_state else []
 
     def block_step() -> tff.Computation:
-        stacked = tf.nest.map_structure(_stacked, state_specs)
+        stacked = tf.nest.map_structure(
+            lambda spec: tf.TensorSpec([None, *spec.shape], spec.dtype), state_specs
+        )
         return _step(
             _score_block, predictor, label_counts, Block.spec(predictor.rows_spec), *stacked
         )
 
     score = functools.partial(_score_client, detailed)
+    routed: Any = predictor.unadapted
+    dispatches = remote and isinstance(routed, RoutedExperts) and routed.top_k < routed.experts
     return build_query(
         _step(score, predictor, label_counts, predictor.rows_spec, *state_specs),
         uploads,
         secure_sum=secure_sum,
-        distribute=dispatcher_for(predictor) if remote else None,
+        distribute=functools.partial(_dispatch, routed) if dispatches else None,
         server_spec=predictor.parameter_spec,
         block_step=None if detailed or remote or predictor.has_client_models else block_step,
         group=functools.partial(_blocks_of_equal_size, predictor),
@@ -127,7 +130,7 @@ def _score_client(
     return scoring.score_client(predictor, label_counts, parameters, rows, detailed)
 
 
-def _for_client(predictor: Predictor, parameters: Parameters, state: Any) -> Parameters:
+def _for_client(predictor: Predictor, parameters: Parameters, state: Any = ()) -> Parameters:
     return predictor.for_client(parameters, state) if state else parameters
 
 
@@ -186,8 +189,56 @@ def _by_client(block: Block, values: Any) -> Any:
     return tf.nest.map_structure(lambda rows: tf.reshape(rows, [*leading, *rows.shape[1:]]), values)
 
 
-def _stacked(spec: tf.TensorSpec) -> tf.TensorSpec:
-    return tf.TensorSpec([None, *spec.shape], spec.dtype)
+def _dispatch(routed: RoutedExperts, parameters: tff.Value, *clients: tff.Value) -> tff.Value:
+    """Replaces the broadcast, and sends each client only the K experts that it chooses.
+
+    A client puts zeros in place of the experts that it was not sent. The predictor then chooses the
+    same experts again, and never reads the others.
+    """
+    bank = routed.bank
+
+    @tff.tensorflow.computation
+    def split(parameters: Parameters) -> tuple[Parameters, list[Update]]:
+        stacks = bank.stacks(parameters.model.experts)
+        frozen = [weights.frozen for weights in stacks]  # which the experts share
+        return _with_experts(parameters, frozen), [Update(*weights[:2]) for weights in stacks]
+
+    @tff.tensorflow.computation
+    def choose(shared: Parameters, client: Any) -> tf.Tensor:
+        (x, _), *state = client
+        shared = _for_client(routed, shared, *state)
+        keys, _ = routed.select(shared, routed.gate_logits(shared, x))
+        return tf.ensure_shape(keys, [routed.top_k])
+
+    @tff.tensorflow.computation
+    def pick(stacks: list[Update], key: tf.Tensor) -> tf.Tensor:
+        return bank.flat(stacks, key)
+
+    @tff.tensorflow.computation
+    def join(shared: Parameters, keys: tf.Tensor, sent: tf.data.Dataset) -> Parameters:
+        vectors = [sent.skip(slot).take(1).get_single_element() for slot in range(routed.top_k)]
+        stacks = [
+            Weights(*_stack_experts(bank, architecture, keys, vectors), frozen)
+            for architecture, frozen in enumerate(shared.model.experts)
+        ]
+        return _with_experts(shared, bank.joined(stacks))
+
+    shared, stacks = tff.federated_map(split, parameters)
+    shared = tff.federated_broadcast(shared)
+    keys = tff.federated_map(choose, (shared, clients))
+    return tff.federated_map(join, (shared, keys, select(keys, bank.experts, stacks, pick)))
 
 
-BINNED = ("histogram", "log_loss_by_temperature", "overconfidence")  # TRANSITION
+def _stack_experts(
+    bank: ExpertBank, architecture: int, keys: tf.Tensor, vectors: list[tf.Tensor]
+) -> Update:
+    """Stacks one architecture's experts from the flat `vectors`, with zeros for all the others."""
+    spec, size = bank.row_specs[architecture], bank.sizes[architecture] // 4
+    # A vector of another architecture has another size, and is dropped as padding.
+    experts = [unflatten(tf.pad(vector, [[0, size]])[:size], spec) for vector in vectors]
+    rows = tf.where(tf.equal(bank.architecture(keys), architecture), bank.row(keys), PADDING)
+    return sum_by_key(stack(experts), rows, bank.counts[architecture])
+
+
+def _with_experts(parameters: Parameters, experts: Any) -> Parameters:
+    return parameters._replace(model=parameters.model._replace(experts=experts))

@@ -4,7 +4,7 @@ import shutil
 from keras_models.adaptation.profiles import Strengths
 from pipelines.evaluation.protocols import evaluator_for
 from pipelines.loading.trained_model import trained_model
-from pipelines.reports.text.adaptation import sentences
+from pipelines.reports.text.run import describe_adaptation
 from pipelines.runs.run import Run
 from pipelines.training.workers import server_data_of
 from tfx_artifacts.export.saved_model import MODEL_CARD, Export
@@ -15,7 +15,7 @@ def test_the_summary_and_the_export_say_what_was_chosen(routed_run, routed_model
     export = Export(routed_model)
     assert export.manifest["adaptation"] == report
     assert (
-        "calibrates" in next(sentences(report))
+        "calibrates" in next(describe_adaptation(report))
         and "calibrates" in (export.path / MODEL_CARD).read_text()
     )
     assert trained_model(Run(routed_run), best=True).adaptation["metric"] == "accuracy"

@@ -8,8 +8,7 @@ import pytest
 import pipelines
 from pipelines.cli.main import main
 from pipelines.data.dataset import Dataset
-from pipelines.runs import accounting
-from pipelines.runs.ledger import Ledger
+from pipelines.runs.ledger import Ledger, epsilon_of, releases_within
 from pipelines.runs.run import Run
 from pipelines.training.driver import Driver
 from support import files
@@ -37,8 +36,8 @@ def private_run(clinics, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Driver, "_cohort", interrupted)
-        own = {"method": "fedopt", "adapt": True, "test_by_round": True}  # it has no test split
-        pipelines.train(clinics, out, rounds=10, epsilon=4, **own, **OPTIONS)
+        more = {"method": "fedopt", "adapt": True, "test_by_round": True}  # it has no test split
+        pipelines.train(clinics, out, rounds=10, epsilon=4, **more, **OPTIONS)
     pipelines.train(clinics, out, resume=True)
     return out
 
@@ -125,7 +124,7 @@ def test_blessing_and_lineage_store_nothing_that_the_export_withholds(
     traced = pipelines.lineage(tmp_path / "serving")
     saved = json.loads((model / "1" / "blessing" / "manifest.json").read_text())
     assert verdict["checks"][0]["score"] > 0 and "examples" not in traced["dataset"]
-    assert {check["score"] for own in (saved, traced["blessing"]) for check in own["checks"]} == {
+    assert {check["score"] for kept in (saved, traced["blessing"]) for check in kept["checks"]} == {
         None
     }
     assert main(["lineage", str(tmp_path / "serving")]) == 0
@@ -143,11 +142,16 @@ def test_cohorts_are_poisson_samples_and_scores_get_the_stated_noise(tmp_path):
     assert np.std(scores) == pytest.approx(2 / 2**0.5 / 100, rel=0.3)
 
 
+def test_a_high_sampling_rate_is_accounted_without_warnings(caplog):
+    assert epsilon_of(22, 0.5, 1.613, 1e-5) == pytest.approx(8, abs=0.02)
+    assert not caplog.records
+
+
 def test_a_budget_allows_exactly_the_releases_that_fit():
     mechanism = (0.1, 1.5, 1e-5)
     for count in (0, 5):
-        budget = accounting.epsilon_of(count, *mechanism)
-        assert accounting.releases_within(budget, 8, *mechanism) == count
+        budget = epsilon_of(count, *mechanism)
+        assert releases_within(budget, 8, *mechanism) == count
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,12 @@ import tensorflow as tf
 from keras_models.predictors.base import with_fixed
 from support import styled
 from tff_algos import runtime
-from tff_algos.analytics.adaptation import AdaptationFitter, FittingClients
-from tff_algos.analytics.adaptation_queries import build_statistics, build_trials
+from tff_algos.analytics.adaptation import (
+    AdaptationFitter,
+    FittingClients,
+    build_statistics,
+    build_trials,
+)
 from tfx_artifacts.export.routes import Routes
 
 

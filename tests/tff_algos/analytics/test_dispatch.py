@@ -20,7 +20,7 @@ def network(name):
     [
         (Routing(4, 2, mix=True, expert_layers=1), [], True),
         (Routing(6, 2, mix=False, groups=2), ["mlp-2"], False),
-        (Routing(6, 2, mix=False, budgets=("1000000",)), ["mlp-2"], False),
+        (Routing(6, 2, mix=False, budgets=("1000000",)), ["mlp-2", "mlp-3"], False),
     ],
     ids=["adapted_on_a_trunk", "mixed_in_groups", "with_budgets"],
 )
