@@ -35,9 +35,8 @@ def test_a_new_task_is_partitioned_trained_exported_and_predicted(poisson, rando
         pipelines.partition(file, tmp_path / "data", **options)
     data = pipelines.partition(file, tmp_path / "data", max_rejects=1, **options)
 
-    summary = pipelines.train(
-        data, tmp_path / "run", method="fedavg", model="linear", rounds=10, pretrain_steps=0
-    )
+    training = {"method": "fedavg", "model": "linear", "rounds": 30, "pretrain_steps": 0}
+    summary = pipelines.train(data, tmp_path / "run", **training)
     assert summary["task"] == "poisson"
     assert summary["deviance"] < summary["trivial"]["deviance"] / 2
     assert "deviance, always the mean" in pipelines.report(tmp_path / "run").read_text()

@@ -46,3 +46,12 @@ def test_a_site_that_lacks_a_column_is_told_so_and_the_others_go_on(two_sites, t
     with Federation(tmp_path, two_sites, label="outcome") as federation:
         assert sorted(agree(federation).sites) == ["a", "b"]
     assert "it lacks the column 'Age (years)'" in (tmp_path / "c" / "messages.csv").read_text()
+
+
+def test_sites_pool_the_mean_and_scale_of_a_regression_target(two_sites, tmp_path):
+    with Federation(tmp_path, two_sites, label="Age (years)", task="regression") as federation:
+        task = agree(federation).task
+    at_sites = [Dataset(tmp_path / site / "data" / "0") for site in two_sites]
+    ages = np.concatenate([site.read(0).labels for site in at_sites]).astype(float)
+    assert task.settings["mean"] == pytest.approx(ages.mean(axis=0))
+    assert task.settings["scale"] == pytest.approx(ages.std(axis=0))
