@@ -1,4 +1,4 @@
-"""Chooses a metric, and sums up its scores over clients."""
+"""Names a task's main metric, and sums up a metric's scores over clients."""
 
 import statistics
 from collections.abc import Iterable, Mapping
@@ -10,9 +10,6 @@ from keras_models.tasks.registry import (
     task_class,
     task_kind,  # FORWARD  # noqa
 )
-
-# These two go when their last importer has switched.
-CLASSIFICATION, NEXT_TOKEN = "classification", "next_token"
 
 # Each class counts alike in these, so a few rows of a rare one can decide a client's score.
 BY_CLASS = ("balanced_accuracy", "macro_f1", "auc")

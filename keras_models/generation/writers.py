@@ -1,2 +1,0 @@
-# FORWARD
-from keras_models.generation.sampling import Writer as Writer  # FORWARD
