@@ -8,15 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_models.core.network import Network, require_alike
-from keras_models.core.structures import (
-    Tensors,
-    Update,
-    Weights,
-    flatten,
-    size_in_bytes,
-    specs_of,
-    view,
-)
+from keras_models.core.structures import Tensors, Update, Weights, flatten, size_in_bytes, view
 from keras_models.experts import routing
 from keras_models.experts.routing import Mixture
 
@@ -37,9 +29,8 @@ class ExpertBank:
         require_alike(*networks)
         self.networks, self.experts, self.is_mixed = networks, experts, len(networks) > 1
         self._expert_tensors = expert_layers and networks[0].tensors_in_last(expert_layers)
-        lone = [Mixture.of((), [net.get_weights()], self._expert_tensors) for net in networks]
-        rows = [specs_of(routing.take_experts(mixture.experts, 0)) for mixture in lone]
-        self.trunk_spec = specs_of(lone[0].trunk)
+        self.trunk_spec, _ = self._split(networks[0].weight_spec)
+        rows = [self._split(network.weight_spec)[1] for network in networks]
         self.row_specs = [Update(*row[:2]) for row in rows]  # what travels of one expert
         self.counts = [len(range(first, experts, len(rows))) for first in range(len(rows))]
         self.spec = self.joined([*map(routing.stacked_spec, rows, self.counts)])
@@ -47,9 +38,16 @@ class ExpertBank:
 
     def mixture(self, gate: Tensors, experts: list[Weights]) -> Mixture:
         """Stacks whole models, one for each expert."""
-        count = len(self.networks)
-        parts = [Mixture.of(gate, experts[i::count], self._expert_tensors) for i in range(count)]
-        return parts[0]._replace(experts=self.joined([part.experts for part in parts]))
+        count, rows = len(self.networks), [self._split(expert)[1] for expert in experts]
+        stacks = [routing.stack_experts(rows[first::count]) for first in range(count)]
+        return Mixture(gate, self.joined(stacks), self._split(experts[0])[0])
+
+    def _split(self, model: Weights) -> tuple[Weights, Weights]:
+        """Returns the part of a whole model that is the trunk, and the part that is the expert."""
+        if not (last := self._expert_tensors):
+            return Weights((), (), ()), model
+        trunk = Weights(model.trainable[:-last], model.statistics, ())
+        return trunk, Weights(model.trainable[-last:], (), model.frozen)
 
     def stacks(self, experts: Any) -> list[Any]:
         """Returns one stack for each architecture. It undoes `joined`."""
@@ -66,10 +64,6 @@ class ExpertBank:
 
     def key(self, row: Any, architecture: int) -> Any:
         return row * len(self.networks) + architecture
-
-    def bytes_of(self, keys: tf.Tensor) -> tf.Tensor:
-        """Returns the total size of these experts. An expert that is named twice counts once."""
-        return tf.reduce_sum(tf.gather(tf.constant(self.sizes, tf.int64), tf.unique(keys).y))
 
     def switch(self, key: tf.Tensor, function: Callable[[int], Result]) -> Result:
         """Calls `function` with the number of that expert's architecture. Only that call runs."""

@@ -20,16 +20,6 @@ class Mixture(NamedTuple):
     experts: Any
     trunk: Weights = Weights((), (), ())  # the first layers, where all experts share them
 
-    @classmethod
-    def of(cls, gate: Tensors, experts: list[Weights], last: int | None) -> "Mixture":
-        """Stacks whole models. With `last`, experts differ only in so many trainable tensors."""
-        first = experts[0]
-        if last is None:
-            return cls(gate, stack_experts(experts))
-        tails = [Weights(expert.trainable[-last:], (), first.frozen) for expert in experts]
-        trunk = Weights(first.trainable[:-last], first.statistics, ())
-        return cls(gate, stack_experts(tails), trunk)
-
     def expert(self, index: Any) -> Weights:
         """Returns one whole model, where all experts have one architecture."""
         return on_trunk(self.trunk, take_experts(self.experts, index))

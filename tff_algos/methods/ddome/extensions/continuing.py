@@ -1,6 +1,7 @@
 """Continues the run in `--init`, with experts for new kinds of client or another common expert.
 
-Both change the gate in closed form, before the first round.
+Both change the gate in closed form, before the first round. So that a later run can tell which
+clients are new, every finished run records those that its gate has seen.
 """
 
 import dataclasses
@@ -9,6 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
 import tree
 from scipy.special import logsumexp
 from sklearn.cluster import KMeans
@@ -21,12 +24,15 @@ from keras_models.experts import routing
 from keras_models.experts.known_clients import MAX_WIDTH, ClientMean, KnownClients
 from keras_models.experts.routing import CommonExpert, Mixture
 from keras_models.predictor_registry import build_predictor
+from keras_models.predictors.base import Parameters
 from tff_algos.methods.ddome import anchors
-from tff_algos.methods.ddome.extensions import known_clients
 from tff_algos.methods.ddome.extensions.options import ExtendedOptions
 from tff_algos.methods.ddome.options import AUTO
-from tff_algos.methods.ddome.queries import Survey, build_embedder, standardized
+from tff_algos.methods.ddome.queries import Survey, build_embedder, handles, standardized
 from tff_algos.options.rounds import AggregationOptions
+from tff_algos.rounds.query import build_query
+from tff_algos.rounds.uploads import PerClient, Sum
+from tff_algos.runtime import registered
 from tff_algos.templates.setting import FederatedSetting, Plan, StoredRun
 
 _DECIDED_BY_THE_MODEL = (
@@ -36,6 +42,7 @@ _DECIDED_BY_THE_MODEL = (
 _RIDGE = 0.001
 _LEAD, _SLACK = 6.0, 0.25  # see `_with_new_expert`
 _log = logging.getLogger("fedweave")
+_KNOWN_CLIENTS = "known_clients"  # the name under which a run stores them
 
 
 def inherited_options(earlier: StoredRun, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,7 +86,7 @@ class Continuation:
         setting, experts = self._setting, self._spec["experts"]
         parameters = self._earlier.load_parameters()
         model, common = parameters.model, parameters.fixed["common"]
-        clients, scatter = known_clients.describe_clients(self._survey, self._spec, parameters)
+        clients, scatter = _describe_clients(self._survey, self._spec, parameters)
         plan: Plan = {"anchors": self._anchors_that_stay(clients)}
         reason = f"It continues a run of {experts} experts."
         if self._options.new_experts:
@@ -119,7 +126,7 @@ class Continuation:
         self, model: Mixture, clients: Mapping[int, ClientMean], scatter: np.ndarray
     ) -> tuple[list[list[int]], Mixture]:
         """Returns the clients of each new expert, and the model with those experts."""
-        if not (known := known_clients.load(self._earlier)):
+        if not (known := _load_known_clients(self._earlier)):
             raise InputError(
                 "The run in --init has no record of its clients, which --new_experts needs. "
                 "Train it with --resume first."
@@ -216,3 +223,63 @@ def _with_new_expert(gate: Tensors, known: KnownClients) -> Tensors:
         grown,
         np.append(output_bias, np.float32(logsumexp(old_logits, axis=1).max() + _LEAD)),
     )
+
+
+def _load_known_clients(run: StoredRun) -> KnownClients | None:
+    """Returns what a run recorded of its clients, or None if it is unfinished or hides its clients."""
+    return run.load_arrays(_KNOWN_CLIENTS, KnownClients._make(KnownClients._fields))
+
+
+def record_known_clients(
+    survey: Survey, run: StoredRun, earlier: StoredRun | None
+) -> dict[str, KnownClients]:
+    """Asks the clients of a finished run for their mean embeddings, and returns what to store."""
+    before = None
+    # A run that adds experts may have none of the earlier kinds of client in its data.
+    if run.options["new_experts"] and not (before := _load_known_clients(earlier or run)):
+        _log.warning(
+            "The run in --init is gone, so clients that only it had will count as unfamiliar. Put "
+            "it back at %s, and train with --resume.",
+            run.options["init"],
+        )
+    clients, scatter = _describe_clients(survey, run.predictor, run.load_parameters())
+    return {
+        _KNOWN_CLIENTS: KnownClients.fit(
+            [*clients.values()], scatter, run.predictor["experts"], before
+        )
+    }
+
+
+def _describe_clients(
+    survey: Survey, spec: dict[str, Any], parameters: Parameters
+) -> tuple[dict[int, ClientMean], np.ndarray]:
+    """Returns the mean of each client that has rows and answers, and the sum of their scatters.
+
+    `spec` and `parameters` are those of a routed predictor. The server sees every mean.
+    """
+    sent = parameters.model.gate, parameters.fixed["common"]
+    results = build_description(spec)(sent, handles(survey.clients))
+    answers, scatter = zip(survey.clients, results["mean"], strict=True), results["scatter"]
+    clients = {number: mean for number, mean in answers if mean and mean.rows}
+    survey.count(len(clients), sent, (next(iter(clients.values())), scatter))
+    return clients, scatter
+
+
+@registered
+def build_description(spec: dict[str, Any]) -> tff.Computation:
+    """`(<gate, common>@SERVER, {<x, y>}@CLIENTS -> <mean={ClientMean}@CLIENTS, scatter@SERVER>)`"""
+    predictor: Any = build_predictor(spec).unadapted
+    (model, fixed), router = predictor.stored_spec, predictor.router
+
+    @tff.tensorflow.computation((model.gate, fixed["common"]), predictor.network.rows_spec)
+    @tf.function(autograph=False)
+    def describe(sent: Any, rows: Any) -> dict[str, Any]:
+        gate, common = sent
+        embeddings = predictor.embed(common, rows[0])
+        experts, _ = router.select(router.logits(gate, embeddings))
+        x, count = embeddings[:, :MAX_WIDTH], tf.shape(embeddings)[0]
+        mean = tf.reduce_sum(x, axis=0) / tf.cast(tf.maximum(count, 1), tf.float32)
+        scatter = tf.matmul(x - mean, x - mean, transpose_a=True)
+        return {"mean": ClientMean(experts[0], count, mean), "scatter": scatter}
+
+    return build_query(describe, {"mean": PerClient(), "scatter": Sum()})

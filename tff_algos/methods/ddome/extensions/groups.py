@@ -12,7 +12,7 @@ from tff_algos.aggregators.top_k import ExpertUpdates
 from tff_algos.client.context import ClientContext
 from tff_algos.core.types import Client, Metrics, ServerState, when
 from tff_algos.methods.ddome.client import Sent, shared_part
-from tff_algos.methods.ddome.extensions.round import SparseRound
+from tff_algos.methods.ddome.extensions.sparse import SparseRound
 from tff_algos.methods.ddome.round import count_choices, is_anchor
 from tff_algos.methods.ddome.server import load_metrics, with_rows
 from tff_algos.rounds.query import select

@@ -12,13 +12,12 @@ from keras_models.experts.budgets import UNLIMITED, Budgets
 from keras_models.experts.routing import Mixture
 from tff_algos import runtime
 from tff_algos.core.types import Metrics, ServerState
-from tff_algos.methods.ddome.extensions import continuing, known_clients
+from tff_algos.methods.ddome.extensions import continuing
 from tff_algos.methods.ddome.extensions.cache import empty_cache
 from tff_algos.methods.ddome.extensions.groups import GroupedRound
 from tff_algos.methods.ddome.extensions.options import ExtendedOptions
 from tff_algos.methods.ddome.extensions.planning import SeveralExpertsPlanner
-from tff_algos.methods.ddome.extensions.process import SparseProcess
-from tff_algos.methods.ddome.extensions.round import SparseRound
+from tff_algos.methods.ddome.extensions.sparse import SparseProcess, SparseRound
 from tff_algos.methods.ddome.method import PlainDdome
 from tff_algos.methods.ddome.options import AUTO
 from tff_algos.methods.ddome.process import DdomeProcess
@@ -75,7 +74,7 @@ class ExtendedDdome(PlainDdome[ExtendedOptions]):
     def arrays_to_store(self, run: StoredRun, earlier: StoredRun | None) -> dict[str, Any]:
         if not self.process.common or self.setting.training.aggregation.hides_clients:
             return {}
-        return known_clients.record(Survey(self.options, self.setting), run, earlier)
+        return continuing.record_known_clients(Survey(self.options, self.setting), run, earlier)
 
     def implementation(self) -> tuple[type[DdomeRound], type[DdomeProcess]]:
         if not self.options.sparse_flag:

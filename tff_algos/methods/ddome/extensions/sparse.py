@@ -8,24 +8,29 @@ import functools
 from itertools import combinations_with_replacement
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.core.structures import Tensors, Update, stack, unflatten
+from keras_models.experts.budgets import UNLIMITED
 from keras_models.experts.routing import masked
 from tff_algos.aggregators.mean import no_rows
 from tff_algos.aggregators.top_k import stacked_rows
 from tff_algos.client.context import ClientContext
-from tff_algos.core.types import Client, ServerState, travelling_bytes, when
+from tff_algos.core.types import Client, Metrics, ServerState, travelling_bytes, when
 from tff_algos.methods.ddome.client import ANCHOR, Expert, Sent
 from tff_algos.methods.ddome.extensions import cache
 from tff_algos.methods.ddome.extensions.options import ExtendedOptions
+from tff_algos.methods.ddome.process import DdomeProcess
 from tff_algos.methods.ddome.round import DdomeRound, count_choices, is_anchor
 from tff_algos.methods.ddome.server import Stack, with_experts
 from tff_algos.rounds.query import select
 from tff_algos.rounds.round import ClientOutput, Selected
 from tff_algos.rounds.step import with_spec
 from tff_algos.rounds.uploads import Mean, MeanByKey, Sum, Upload
+
+_ALIGNMENT = 64  # bytes. TensorFlow reads only memory so aligned without copying it
 
 
 class SparseRound(DdomeRound):
@@ -55,7 +60,7 @@ class SparseRound(DdomeRound):
 
     def send(self, state: ServerState) -> Sent:
         gate, experts, trunk = state.model
-        frozen = tuple(stack.frozen for stack in self.bank.stacks(experts))
+        frozen = tuple(weights.frozen for weights in self.bank.stacks(experts))
         return Sent(gate, trunk, frozen, state.optimizer["demand"])
 
     def choose(self, sent: Sent, client: Client, group: Any = 0) -> tf.Tensor:
@@ -201,3 +206,43 @@ class SparseRound(DdomeRound):
         """Returns what rounds change of each architecture's experts."""
         moments, experts = map(self.bank.stacks, (state.optimizer["experts"], state.model.experts))
         return [*zip(moments, [Update(*weights[:2]) for weights in experts], strict=True)]
+
+
+class SparseProcess(DdomeProcess):
+    """Call `run_round`, since `next` returns only the rows that changed."""
+
+    round: SparseRound
+
+    def client(
+        self, data: Any, *, id: int | str, anchor: int | None = None, budget: int = UNLIMITED
+    ) -> Client:
+        limit = {"budget": tf.constant(budget, tf.int64)} if self.predictor.bank.is_mixed else {}
+        return {**super().client(data, id=id, anchor=anchor), **limit}
+
+    def run_round(self, state: ServerState, *clients: Any) -> tuple[ServerState, Metrics]:
+        """Trains one round. The new state shares its experts with `state`, which is used up."""
+        stored = tf.nest.map_structure(_aligned, (state.model.experts, state.optimizer["experts"]))
+        output = self.next(with_experts(state, *tf.nest.map_structure(_viewed, stored)), *clients)
+        state = with_experts(output.state, *stored)
+        for experts, rows in zip(self.round.stacks(state), output.state.model.experts, strict=True):
+            for old, new in zip(*map(tf.nest.flatten, (experts, rows.values)), strict=True):
+                old[rows.keys] = new
+        return state, output.metrics
+
+
+def _aligned(array: np.ndarray) -> np.ndarray:
+    """Returns `array` if it is aligned and writable, and otherwise a copy that is."""
+    if array.flags.carray and array.ctypes.data % _ALIGNMENT == 0:
+        return array
+    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    offset = -memory.ctypes.data % _ALIGNMENT
+    copy: np.ndarray = np.ndarray(array.shape, array.dtype, memory, offset)
+    copy[...] = array
+    return copy
+
+
+def _viewed(array: np.ndarray) -> tf.Tensor:
+    """Returns a tensor over the array's own memory. `tf.constant` would copy it."""
+    if not array.size:
+        return tf.constant(array)
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
