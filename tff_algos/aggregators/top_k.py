@@ -41,7 +41,6 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         experts: The number of experts, M.
         value_sum_factory: Sums the clients' weighted rows.
         weight_sum_factory: Sums the clients' weights for each expert.
-        max_keys: The most experts that a client may name, where the number of rows varies.
     """
 
     def __init__(
@@ -49,10 +48,8 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         experts: int,
         value_sum_factory: SumFactory | None = None,
         weight_sum_factory: SumFactory | None = None,
-        *,
-        max_keys: int | None = None,
     ) -> None:
-        self._experts, self._max_keys = experts, max_keys
+        self._experts = experts
         self._dense = value_sum_factory is not None or weight_sum_factory is not None
         self._value_sum = value_sum_factory or tff.aggregators.SumFactory()
         self._weight_sum = weight_sum_factory or tff.aggregators.SumFactory()
@@ -79,7 +76,7 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         def accumulate(sums: _KeyedSums, client: Nested) -> _KeyedSums:
             term = _weigh(*client)  # one client's rows need no grouping by key
             if not weight_type.shape:  # it is a single client, and not a block
-                term = term._replace(keys=checked_keys(term.keys, self._experts, self._max_keys))
+                term = term._replace(keys=checked_keys(term.keys, self._experts))
             return tf.cond(tf.size(sums.keys) > 0, lambda: _merge(sums, term), lambda: term)
 
         def means(updates: tff.Value, weight: tff.Value) -> tff.Value:
@@ -129,18 +126,14 @@ def stacked_rows(row_spec: Nested, count: int | None) -> ExpertUpdates:
     return ExpertUpdates(tf.TensorSpec([count], tf.int32), values)
 
 
-def checked_keys(keys: tf.Tensor, experts: int, max_keys: int | None) -> tf.Tensor:
-    """Asserts that a client's keys name distinct experts, and at most `max_keys` of them.
+def checked_keys(keys: tf.Tensor, experts: int) -> tf.Tensor:
+    """Asserts that a client's keys name distinct experts.
 
     A real site may send any keys, and a repeated one would give it several votes on that expert.
     """
     votes = sum_by_key(tf.ones_like(keys), tf.minimum(keys, experts), experts + 1)
-    is_valid = (
-        (votes[experts] < 1)
-        & (tf.reduce_max(votes) <= 1)
-        & (tf.reduce_sum(votes) <= (max_keys or experts))
-    )
-    message = "A client's keys must name distinct experts, and no more than it may hold."
+    is_valid = (votes[experts] < 1) & (tf.reduce_max(votes) <= 1)
+    message = "A client's keys must name distinct experts."
     with tf.control_dependencies([tf.debugging.Assert(is_valid, [message])]):
         return tf.identity(keys)
 

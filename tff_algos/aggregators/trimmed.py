@@ -14,14 +14,12 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
 
     A client could lie about its weight, so all positive weights count the same. The server holds
     every value at once. Given `experts`, the values are `ExpertUpdates`, and each expert is
-    combined over the clients that held it, as by `TopKMeanFactory`. A client then has one
-    vote on each of at most `max_keys` experts.
+    combined over the clients that held it, as by `TopKMeanFactory`. A client may name each
+    expert only once.
     """
 
-    def __init__(
-        self, share: float, *, experts: int | None = None, max_keys: int | None = None
-    ) -> None:
-        self._share, self._experts, self._max_keys = share, experts, max_keys
+    def __init__(self, share: float, *, experts: int | None = None) -> None:
+        self._share, self._experts = share, experts
 
     def create(
         self, value_type: tff.Type, weight_type: tff.Type
@@ -30,7 +28,7 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
 
         def as_rows(value: Nested, weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             if self._experts:
-                keys = checked_keys(value.keys, self._experts, self._max_keys)
+                keys = checked_keys(value.keys, self._experts)
                 value = ExpertUpdates(keys, value.values)
             else:
                 value = ExpertUpdates(tf.zeros([1], tf.int32), flatten(value)[None])

@@ -47,10 +47,10 @@ def test_each_expert_gets_the_median_of_its_holders(random):
 
 @pytest.mark.parametrize(
     "factory",
-    [TrimmedMeanFactory(0.5, experts=4, max_keys=2), TopKMeanFactory(4, max_keys=2)],
+    [TrimmedMeanFactory(0.5, experts=4), TopKMeanFactory(4)],
     ids=["median", "mean"],
 )
-def test_a_client_has_one_vote_on_each_of_at_most_k_experts(factory):
+def test_a_client_has_one_vote_on_each_expert(factory):
     spec = ExpertUpdates(tf.TensorSpec([None], tf.int32), (tf.TensorSpec([None, 1]),))
     process = factory.create(tff.types.tensorflow_to_type(spec), tff.TensorType(np.float32))
 
@@ -63,6 +63,6 @@ def test_a_client_has_one_vote_on_each_of_at_most_k_experts(factory):
         return process.next(process.initialize(), updates, [1.0] * 5).result
 
     assert combine([3, -1, -1, 0]).keys.tolist() == [0, 3]
-    for keys in ([0] * 9, [0, 0], [0, 1, 2], [4]):
+    for keys in ([0] * 9, [0, 0], [4]):
         with pytest.raises(tf.errors.InvalidArgumentError, match="distinct experts"):
             combine(keys)

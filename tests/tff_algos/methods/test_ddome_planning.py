@@ -9,8 +9,8 @@ from keras_models.base.errors import InputError
 from pipelines.reports.text.run import _routing
 from support import methods, models
 from tff_algos.aggregators.factory import Aggregation
-from tff_algos.methods.ddome import anchors, queries
-from tff_algos.methods.ddome.method import PlainDdome as Ddome
+from tff_algos.methods.ddome import survey
+from tff_algos.methods.ddome.method import Ddome
 from tff_algos.methods.ddome.options import DdomeRunOptions
 from tff_algos.options.rounds import AggregationOptions
 from tff_algos.templates.setting import RunRequest, Trial
@@ -104,7 +104,7 @@ def with_secure_sum(setting):
 
 
 def test_with_a_secure_sum_planning_shows_the_server_nothing_but_secure_sums(domains, monkeypatch):
-    built, build_query = [], queries.build_query
+    built, build_query = [], survey.build_query
 
     def recording(*arguments, **keywords):
         built.append(build_query(*arguments, **keywords))
@@ -113,7 +113,7 @@ def test_with_a_secure_sum_planning_shows_the_server_nothing_but_secure_sums(dom
     options = dataclasses.replace(AUTO, trial_rounds=0)
     with methods.serving(None):
         plain = Ddome.plan(options, domains, None).plan
-        monkeypatch.setattr(queries, "build_query", recording)
+        monkeypatch.setattr(survey, "build_query", recording)
         secure = Ddome.plan(options, with_secure_sum(domains), None).plan
     for name in ("embedding_mean", "embedding_scale"):
         np.testing.assert_allclose(secure[name], plain[name], atol=1e-6)
@@ -166,5 +166,5 @@ def test_anchors_per_expert_limits_the_anchors_of_a_cluster(domains, count):
     setting = dataclasses.replace(domains, population=domains.population.without([2]))
     options = DdomeRunOptions(anchors="cluster", experts=1, anchors_per_expert=count)
     with methods.serving(None):
-        (kind,) = anchors.find_kinds(queries.Survey(options, setting), 1)
+        (kind,) = survey.Survey(options, setting).find_kinds(1)
     assert kind.clients == [0, 1, 3] and len(kind.anchors) == count

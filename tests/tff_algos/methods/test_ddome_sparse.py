@@ -11,10 +11,9 @@ from support import models
 from tff_algos import LocalOptions, runtime
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client.context import RoundConfig
-from tff_algos.methods.ddome.extensions.cache import empty_cache
 from tff_algos.methods.ddome.extensions.groups import GroupedRound
 from tff_algos.methods.ddome.extensions.options import ExtendedOptions
-from tff_algos.methods.ddome.extensions.sparse import SparseProcess, SparseRound
+from tff_algos.methods.ddome.extensions.sparse import SparseProcess, SparseRound, empty_cache
 from tff_algos.methods.ddome.process import DdomeProcess, initial_mixture
 from tff_algos.methods.ddome.round import DdomeRound
 from tff_algos.options.rounds import AggregationOptions

@@ -16,14 +16,17 @@ from keras_models.experts.routing import Mixture
 from keras_models.tasks.registry import task_class
 from tff_algos import runtime
 from tff_algos.core.types import ServerState
-from tff_algos.methods.ddome import anchors
 from tff_algos.methods.ddome.options import AUTO, CLUSTER, DATASET, DdomeOptions, DdomeRunOptions
 from tff_algos.methods.ddome.planning import Planner, discriminant_as_gate
-from tff_algos.methods.ddome.privacy import PrivateRound
 from tff_algos.methods.ddome.process import DdomeProcess, initial_mixture
-from tff_algos.methods.ddome.queries import Survey, common_expert_at_server
 from tff_algos.methods.ddome.round import DdomeRound
-from tff_algos.options.rounds import ALL_FEATURES
+from tff_algos.methods.ddome.survey import (
+    MIN_CLIENTS_PER_CLUSTER,
+    Survey,
+    anchors_by_name,
+    common_expert_at_server,
+)
+from tff_algos.options.rounds import ALL_FEATURES, Feature
 from tff_algos.templates.method import Method, ModelDescription
 from tff_algos.templates.setting import (
     FederatedSetting,
@@ -38,9 +41,11 @@ _CHOICES_PER_EXPERT = 60  # after so many, an expert that nobody chose is not ju
 OptionsT = TypeVar("OptionsT", bound=DdomeRunOptions)
 
 
-class PlainDdome(Method[OptionsT, DdomeProcess]):
+class Ddome(Method[OptionsT, DdomeProcess]):
+    """DDOME without its extensions. `--method ddome` runs the subclass in `extensions/`."""
+
     options_class: ClassVar[type[DdomeRunOptions]] = DdomeRunOptions
-    features = ALL_FEATURES
+    features = ALL_FEATURES - {Feature.PRIVACY}
     presets: ClassVar = {
         "paper": {
             "anchors": "dataset",
@@ -63,8 +68,6 @@ class PlainDdome(Method[OptionsT, DdomeProcess]):
     @classmethod
     def resolve_options(cls, options: OptionsT, request: RunRequest) -> OptionsT:
         population, model, local, aggregation = request
-        if aggregation.private:
-            options = _resolve_private(options, population)
         if aggregation.hides_clients and options.anchors == CLUSTER:
             raise InputError(
                 "--anchors cluster shows the server each client's label counts and mean embedding, "
@@ -103,8 +106,7 @@ class PlainDdome(Method[OptionsT, DdomeProcess]):
 
     def implementation(self) -> tuple[type[DdomeRound], type[DdomeProcess]]:
         """Returns the classes of the round and of the process that the options need."""
-        is_private = self.setting.training.aggregation.private
-        return PrivateRound if is_private else DdomeRound, DdomeProcess
+        return DdomeRound, DdomeProcess
 
     def build(self) -> DdomeProcess:
         setting, options, training = self.setting, self.options, self.setting.training
@@ -171,7 +173,7 @@ class PlainDdome(Method[OptionsT, DdomeProcess]):
         if self.options.anchor_share == 0:
             return {}
         if not (by_kind := self.setting.plan.get("anchors")):
-            kinds = anchors.find_kinds(Survey(self.options, self.setting), self.options.experts)
+            kinds = Survey(self.options, self.setting).find_kinds(self.options.experts)
             by_kind = [kind.anchors for kind in kinds]
         return {
             number: expert
@@ -215,40 +217,17 @@ class PlainDdome(Method[OptionsT, DdomeProcess]):
         return ModelDescription(predictor, {**single.fixed, "common": common}, one_time_bytes)
 
 
-def _resolve_private(options: OptionsT, population: Population) -> OptionsT:
-    """Refuses whatever would read clients' rows outside the noisy rounds."""
-    if "pretrain" not in population.pools:
-        raise InputError(
-            "A private ddome run needs rows at the server for its common expert, since ε does "
-            "not cover training it on the clients. Partition again with --server_data FILE."
-        )
-    if options.anchors == AUTO:
-        raise InputError(
-            "--anchors auto chooses by the clients' exact scores, which ε does not cover. "
-            "Name the anchors, or train without any: --anchor_share 0."
-        )
-    source = options.anchors or DATASET
-    from_rows = source == CLUSTER or (source == DATASET and not population.anchors)
-    if options.anchor_share != 0 and from_rows:
-        raise InputError(
-            "A private run can't use anchors that were picked by looking at clients' rows. "
-            "Name them with --anchors, or train without any: --anchor_share 0."
-        )
-    # Anchors are sampled like everyone else, or ε would not hold for them.
-    return dataclasses.replace(options, anchors=source, anchor_rounds=0)
-
-
 def _resolve_by_hand(
     options: OptionsT, population: Population, adapt: bool, hides_clients: bool
 ) -> OptionsT:
     """Fills in the defaults of a run in which the user has chosen M, K or the anchors."""
     clients = len(population.ids)
     experts = options.experts or len(population.anchors) or min(5, clients)
-    is_enough = population.anchors and clients >= anchors.MIN_CLIENTS_PER_CLUSTER * experts
+    is_enough = population.anchors and clients >= MIN_CLIENTS_PER_CLUSTER * experts
     clusters = population.named and is_enough and not hides_clients
     source = options.anchors or (CLUSTER if clusters else DATASET)
     if source not in (CLUSTER, DATASET):
-        experts = len(anchors.by_name(source, population.ids))
+        experts = len(anchors_by_name(source, population.ids))
     # A second expert supplies the labels that the first one lacks. If no expert lacks any, it only
     # draws rows away from the expert of the client's own kind.
     one_suffices = source == CLUSTER or (source == DATASET and population.anchors_hold_every_label)
@@ -260,11 +239,3 @@ def _resolve_by_hand(
         server_learning_rate=0.3 if source == CLUSTER else 1.0,
     )
     return options.resolved(adapt=adapt, experts=experts, top_k=1 if one_suffices else 2)
-
-
-def __getattr__(name: str) -> Any:  # FORWARD
-    if name != "Ddome":
-        raise AttributeError(name)
-    from tff_algos.methods.ddome.extensions.method import ExtendedDdome
-
-    return ExtendedDdome

@@ -13,10 +13,8 @@ from keras_models.architectures.names import AS_IS
 from keras_models.core.structures import Tensors
 from keras_models.experts.routing import CommonExpert
 from keras_models.tasks.registry import METRICS
-from tff_algos.methods.ddome import anchors
-from tff_algos.methods.ddome.anchors import MIN_CLIENTS_PER_CLUSTER, Kind
 from tff_algos.methods.ddome.options import AUTO, DdomeRunOptions
-from tff_algos.methods.ddome.queries import Moments, Survey
+from tff_algos.methods.ddome.survey import MIN_CLIENTS_PER_CLUSTER, Kind, Moments, Survey
 from tff_algos.templates.setting import FederatedSetting, Plan, RunTrial, Trial, sample
 
 _SIGNIFICANCE = 0.05
@@ -41,7 +39,7 @@ class Planner:
     def planned(self) -> FederatedSetting:
         """Returns the setting with its plan, and with any common expert that was trained for it."""
         survey, clients = self.survey, len(self.survey.clients)
-        has_anchors = anchors.uses_dataset_anchors(survey) and survey.setting.population.anchors
+        has_anchors = survey.uses_dataset_anchors and survey.setting.population.anchors
         if self.may_drop_routing and clients < 2 * MIN_CLIENTS_PER_CLUSTER and not has_anchors:
             return self._one_expert(
                 f"{clients} training clients are too few to tell kinds of client apart"
@@ -67,7 +65,7 @@ class Planner:
 
     def find_kinds(self) -> list[Kind]:
         """Returns the kinds of client, or nothing if there are fewer than two."""
-        kinds = anchors.find_kinds(self.survey, self.options.experts)
+        kinds = self.survey.find_kinds(self.options.experts)
         return kinds if len(kinds) > 1 else []
 
     def plan_experts(self, kinds: list[Kind]) -> Plan:

@@ -25,10 +25,15 @@ from keras_models.experts.known_clients import MAX_WIDTH, ClientMean, KnownClien
 from keras_models.experts.routing import CommonExpert, Mixture
 from keras_models.predictor_registry import build_predictor
 from keras_models.predictors.base import Parameters
-from tff_algos.methods.ddome import anchors
 from tff_algos.methods.ddome.extensions.options import ExtendedOptions
 from tff_algos.methods.ddome.options import AUTO
-from tff_algos.methods.ddome.queries import Survey, build_embedder, handles, standardized
+from tff_algos.methods.ddome.survey import (
+    Survey,
+    anchors_by_name,
+    build_embedder,
+    handles,
+    standardized,
+)
 from tff_algos.options.rounds import AggregationOptions
 from tff_algos.rounds.query import build_query
 from tff_algos.rounds.uploads import PerClient, Sum
@@ -150,7 +155,7 @@ class Continuation:
         """Returns the clients of each new expert: those named, or else the unfamiliar ones."""
         wanted = self._options.new_experts
         if self._options.anchors != AUTO:
-            kinds = anchors.by_name(self._options.anchors, self._setting.population.ids)
+            kinds = anchors_by_name(self._options.anchors, self._setting.population.ids)
             if len(kinds) != wanted:
                 raise InputError(
                     f"--anchors must list the clients of each of the {wanted} new experts, such "
@@ -226,7 +231,7 @@ def _with_new_expert(gate: Tensors, known: KnownClients) -> Tensors:
 
 
 def _load_known_clients(run: StoredRun) -> KnownClients | None:
-    """Returns what a run recorded of its clients, or None if it is unfinished or hides its clients."""
+    """Returns what a run recorded of its clients, or None if it is unfinished or hides them."""
     return run.load_arrays(_KNOWN_CLIENTS, KnownClients._make(KnownClients._fields))
 
 

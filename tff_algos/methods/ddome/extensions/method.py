@@ -6,31 +6,37 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
+from sklearn.cluster import KMeans
 
 from keras_models.base.errors import InputError
 from keras_models.experts.budgets import UNLIMITED, Budgets
-from keras_models.experts.routing import Mixture
+from keras_models.experts.routing import CommonExpert, Mixture
 from tff_algos import runtime
 from tff_algos.core.types import Metrics, ServerState
 from tff_algos.methods.ddome.extensions import continuing
-from tff_algos.methods.ddome.extensions.cache import empty_cache
 from tff_algos.methods.ddome.extensions.groups import GroupedRound
 from tff_algos.methods.ddome.extensions.options import ExtendedOptions
-from tff_algos.methods.ddome.extensions.planning import SeveralExpertsPlanner
-from tff_algos.methods.ddome.extensions.sparse import SparseProcess, SparseRound
-from tff_algos.methods.ddome.method import PlainDdome
+from tff_algos.methods.ddome.extensions.privacy import PrivateRound, resolve_private_options
+from tff_algos.methods.ddome.extensions.sparse import SparseProcess, SparseRound, empty_cache
+from tff_algos.methods.ddome.method import Ddome
 from tff_algos.methods.ddome.options import AUTO
+from tff_algos.methods.ddome.planning import Planner, fit_discriminant, mean_embeddings
 from tff_algos.methods.ddome.process import DdomeProcess
-from tff_algos.methods.ddome.queries import Survey
 from tff_algos.methods.ddome.round import DdomeRound
+from tff_algos.methods.ddome.survey import Kind, Moments, Survey
+from tff_algos.options.rounds import ALL_FEATURES
 from tff_algos.templates.method import Cohort, ModelDescription
-from tff_algos.templates.setting import FederatedSetting, RunRequest, RunTrial, StoredRun
+from tff_algos.templates.setting import FederatedSetting, Plan, RunRequest, RunTrial, StoredRun
 
 _LOGITS_PER_RANK = 2.0  # how much the first gate prefers an expert to the next smaller one
+_K_MEANS_STEPS = 10
 
 
-class ExtendedDdome(PlainDdome[ExtendedOptions]):
+class ExtendedDdome(Ddome[ExtendedOptions]):
     options_class = ExtendedOptions
+    features = ALL_FEATURES
 
     def __init__(self, setting: FederatedSetting, options: ExtendedOptions) -> None:
         if setting.plan.get("only_anchors"):  # a new expert's rounds change nothing else
@@ -45,6 +51,8 @@ class ExtendedDdome(PlainDdome[ExtendedOptions]):
         options.check_combination(request.aggregation)
         if options.new_experts:  # the run that it continues decides the rest
             return options
+        if request.aggregation.private:
+            options = resolve_private_options(options, request.population)
         if options.needs_several_experts and options.anchor_share is None:
             options = dataclasses.replace(options, anchors=options.anchors or AUTO)
         resolved = super().resolve_options(options, request)
@@ -77,6 +85,8 @@ class ExtendedDdome(PlainDdome[ExtendedOptions]):
         return continuing.record_known_clients(Survey(self.options, self.setting), run, earlier)
 
     def implementation(self) -> tuple[type[DdomeRound], type[DdomeProcess]]:
+        if self.setting.training.aggregation.private:
+            return PrivateRound, DdomeProcess
         if not self.options.sparse_flag:
             return super().implementation()
         return GroupedRound if self.options.groups else SparseRound, SparseProcess
@@ -148,3 +158,60 @@ class ExtendedDdome(PlainDdome[ExtendedOptions]):
     def _experts_per_kind(self) -> int:
         kinds = self.setting.plan.get("anchors")
         return max(self.process.predictor.experts // len(kinds), 1) if kinds else 1
+
+
+class SeveralExpertsPlanner(Planner):
+    """Never falls back to one expert, and splits the clients as finely as the options need."""
+
+    options: ExtendedOptions
+    may_drop_routing = False
+
+    def find_kinds(self) -> list[Kind]:
+        options, survey = self.options, self.survey
+        kinds = survey.find_kinds(options.experts and options.experts // self._per_kind)
+        wanted = options.fewest_experts(len(kinds))
+        if options.budgets or options.experts or wanted == len(kinds):
+            return kinds
+        if wanted > len(survey.clients):
+            raise InputError(
+                f"{len(survey.clients)} clients are too few for the {wanted} experts that "
+                f"{options.sparse_flag} needs here. Ask for fewer."
+            )
+        return survey.clusters(wanted)
+
+    def plan_experts(self, kinds: list[Kind]) -> Plan:
+        if not (groups := self.options.groups):
+            return {**super().plan_experts(kinds), "experts": len(kinds) * self._per_kind}
+        plan: Plan = {"experts": len(kinds)}
+        if moments := self.moments_for_gate(kinds, outputs=groups):
+            common, seed = self.survey.common, self.survey.setting.training.seed
+            by_group = _deal_into_groups(moments, common, groups, seed)
+            kinds = [kinds[index] for index in by_group.flat]
+            members = [[moments[index] for index in group] for group in by_group]
+            merged = [Moments._make(map(sum, zip(*group, strict=True))) for group in members]
+            plan["discriminant"] = fit_discriminant(merged, common).tolist()
+            plan["group_discriminants"] = [
+                fit_discriminant(group, common).tolist() for group in members
+            ]
+        return {**plan, "anchors": [kind.anchors for kind in kinds]}
+
+    @property
+    def _per_kind(self) -> int:
+        """With budgets, each kind of client has an expert of every model."""
+        return len(self.options.expert_models) if self.options.budgets else 1
+
+
+def _deal_into_groups(
+    kinds: Sequence[Moments], common: CommonExpert, groups: int, seed: int
+) -> np.ndarray:
+    """Returns the indices of each group's kinds, [groups, size], with similar kinds together.
+
+    This is k-means on the discriminant's logits, with an assignment that fills the groups equally.
+    """
+    points = mean_embeddings(kinds, common) @ fit_discriminant(kinds, common)[:-1]
+    centres = KMeans(groups, n_init=10, random_state=seed).fit(points).cluster_centers_
+    for _ in range(_K_MEANS_STEPS):
+        distances = cdist(centres.repeat(len(kinds) // groups, 0), points, "sqeuclidean")
+        by_group = linear_sum_assignment(distances)[1].reshape(groups, -1)
+        centres = points[by_group].mean(axis=1)
+    return by_group

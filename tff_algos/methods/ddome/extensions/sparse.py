@@ -1,18 +1,20 @@
 """The sparse round, for experts of several architectures, caches and groups.
 
 Nothing is padded, and the server touches only the experts that clients asked for. So a round's
-cost does not depend on M.
+cost does not depend on M. A client's cache holds experts as it downloaded them, the most recently
+used first. An expert's version counts the rounds that have changed it.
 """
 
 import functools
 from itertools import combinations_with_replacement
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.core.structures import Tensors, Update, stack, unflatten
+from keras_models.experts.bank import ExpertBank
 from keras_models.experts.budgets import UNLIMITED
 from keras_models.experts.routing import masked
 from tff_algos.aggregators.mean import no_rows
@@ -20,7 +22,6 @@ from tff_algos.aggregators.top_k import stacked_rows
 from tff_algos.client.context import ClientContext
 from tff_algos.core.types import Client, Metrics, ServerState, travelling_bytes, when
 from tff_algos.methods.ddome.client import ANCHOR, Expert, Sent
-from tff_algos.methods.ddome.extensions import cache
 from tff_algos.methods.ddome.extensions.options import ExtendedOptions
 from tff_algos.methods.ddome.process import DdomeProcess
 from tff_algos.methods.ddome.round import DdomeRound, count_choices, is_anchor
@@ -30,7 +31,53 @@ from tff_algos.rounds.round import ClientOutput, Selected
 from tff_algos.rounds.step import with_spec
 from tff_algos.rounds.uploads import Mean, MeanByKey, Sum, Upload
 
+Cache = dict[str, Any]  # `keys` [n], `versions` [n], and flat `weights`, padded to [n, largest]
 _ALIGNMENT = 64  # bytes. TensorFlow reads only memory so aligned without copying it
+
+
+class Download(NamedTuple):
+    version: tf.Tensor
+    weights: tf.Tensor  # flat, or empty if the client is to use its own copy
+
+
+def empty_cache(bank: ExpertBank) -> Cache:
+    none, width = np.zeros(0, np.int32), bank.sizes.max() // 4
+    return {"keys": none, "versions": none, "weights": np.zeros((0, width), np.float32)}
+
+
+def _cache_spec(bank: ExpertBank) -> Cache:
+    return {
+        name: tf.TensorSpec([None, *array.shape[1:]], array.dtype)
+        for name, array in empty_cache(bank).items()
+    }
+
+
+def _cached_versions(cache: Cache, keys: tf.Tensor) -> tf.Tensor:
+    """Returns the version that the cache has of each of these experts, or -1."""
+    matches = tf.equal(keys[:, None], cache["keys"])
+    return tf.reduce_sum(tf.where(matches, cache["versions"] + 1, 0), axis=1) - 1
+
+
+def _use_cache(
+    cache: Cache, keys: tf.Tensor, downloads: list[Download], capacity: int
+) -> tuple[list[tf.Tensor], Cache]:
+    """Returns the weights for each key, downloaded or kept, and the cache after this use."""
+    width = cache["weights"].shape[1]
+    versions, vectors = zip(*downloads, strict=True)
+    fresh = {
+        "keys": tf.where([tf.size(vector) > 0 for vector in vectors], keys, -1),
+        "versions": tf.stack(versions),
+        "weights": tf.stack([tf.pad(vector, [[0, width - tf.size(vector)]]) for vector in vectors]),
+    }
+    # A download comes before the old copy that it replaces, so the first match is the newest.
+    known = {name: tf.concat([fresh[name], cache[name]], axis=0) for name in fresh}
+
+    def places(wanted: tf.Tensor) -> tf.Tensor:
+        return tf.argmax(tf.cast(tf.equal(wanted[:, None], known["keys"]), tf.int32), axis=1)
+
+    kept = places(tf.unique(tf.concat([keys, cache["keys"]], axis=0)).y[:capacity])
+    weights = tf.unstack(tf.gather(known["weights"], places(keys)), len(downloads))
+    return weights, {name: tf.gather(rows, kept) for name, rows in known.items()}
 
 
 class SparseRound(DdomeRound):
@@ -43,7 +90,7 @@ class SparseRound(DdomeRound):
         super().__init__(*arguments)
         self.bank, self.router = self.predictor.bank, self.predictor.router
         if self.options.cached_experts:
-            self.client_state_spec = cache.cache_spec(self.bank)
+            self.client_state_spec = _cache_spec(self.bank)
         # Each architecture's experts are an upload of their own.
         names = [f"experts_{index}" for index in range(len(self.bank.networks))]
         self._expert_uploads = names if self.bank.is_mixed else ["experts"]
@@ -89,18 +136,18 @@ class SparseRound(DdomeRound):
 
         @tff.tensorflow.computation
         def ask(keys: tf.Tensor, kept: Any) -> tf.Tensor:
-            held = cache.versions_of(kept, keys) if self.options.cached_experts else -1
+            held = _cached_versions(kept, keys) if self.options.cached_experts else -1
             repeats = tf.concat([[False], tf.equal(keys[1:], keys[:-1])], 0)  # only an anchor's
             return tf.ensure_shape(tf.where(repeats, 0, 1 + keys + count * (held + 1)), keys.shape)
 
         @tff.tensorflow.computation
-        def answer(offered: Any, request: tf.Tensor) -> cache.Download:
+        def answer(offered: Any, request: tf.Tensor) -> Download:
             key, held = (request - 1) % count, (request - 1) // count - 1
             stacks, version = bank.stacks(offered[0]), offered[1][key]
             is_recent = (held >= 0) & (version - held <= self.options.cache_rounds)
             needless = tf.equal(request, 0) | is_recent
             flat = tf.cond(needless, lambda: tf.zeros([0]), lambda: bank.flat(stacks, key))
-            return cache.Download(version, flat)
+            return Download(version, flat)
 
         sent, keys = self.send_and_choose(state, cohort)
         requests = tff.federated_map(ask, (keys, client_states))
@@ -119,9 +166,9 @@ class SparseRound(DdomeRound):
         sent, keys, downloads = received
         vectors, staleness = [download.weights for download in downloads], tf.zeros_like(keys)
         if self.options.cached_experts:
-            vectors, kept = cache.use(kept, keys, downloads, self.options.cached_experts)
+            vectors, kept = _use_cache(kept, keys, downloads, self.options.cached_experts)
             latest = tf.stack([download.version for download in downloads])
-            staleness = latest - cache.versions_of(kept, keys)
+            staleness = latest - _cached_versions(kept, keys)
         # An update of a stale copy is scaled down, as in FedBuff (Nguyen et al. 2022).
         scales = 1 / tf.sqrt(1 + tf.cast(staleness, tf.float32))
         keys = keys[:1] if context.variant == ANCHOR else keys
