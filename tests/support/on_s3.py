@@ -36,7 +36,7 @@ def create_bucket(s3):
 
 def check(s3, folder):
     def keys():
-        return {one["Key"] for one in s3.list_objects_v2(Bucket="bucket")["Contents"]}
+        return {item["Key"] for item in s3.list_objects_v2(Bucket="bucket")["Contents"]}
 
     header, *rows = files.clinic_rows(240)
     few = [row for row in rows if row[0] in (rows[0][0], rows[1][0])]

@@ -44,7 +44,7 @@ class Client:
         return answer
 
     def states(self):
-        return {one["version"]: one for one in self.ask(MODEL)[1]["model_version_status"]}
+        return {entry["version"]: entry for entry in self.ask(MODEL)[1]["model_version_status"]}
 
     def metric(self, name):
         lines = self.ask("/monitoring/prometheus/metrics")[1].splitlines()

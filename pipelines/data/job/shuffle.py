@@ -88,24 +88,23 @@ def place(layout: Layout, bucket_starts: np.ndarray, run: int, blocks: list[Plac
 
 def write(layout: Layout, pieces: np.ndarray, one_part: bool) -> Written:
     """Writes one bucket's parts. `pieces` are in the order of their runs, so rows keep theirs."""
-    written = Written(0, [], [])
-    sizes = []
+    tabular = [feature for feature in layout.features if feature["type"] != "image"]
+    sizes, measures = [], []
 
     def measured(chunk: pa.Table) -> pa.Table:
-        tabular = [feature for feature in layout.features if feature["type"] != "image"]
         fit = chunk.filter(chunk[_FIT]) if tabular else chunk
-        written.statistics.append([statistics.measure(fit, feature) for feature in tabular])
+        measures.append([statistics.measure(fit, feature) for feature in tabular])
         sizes.append(len(chunk))
         return chunk
 
     chunks = map(measured, _chunks(layout, pieces, layout.bucket_rows if one_part else math.inf))
     if one_part:
-        written.checksums.append(_write_part(layout, chunks))
+        checksums = [_write_part(layout, chunks)]
     else:
         (table,) = chunks
-        for _, rows in grouped(table[_PART].to_numpy()):
-            written.checksums.append(_write_part(layout, iter([table.take(rows)])))
-    return written._replace(rows=sum(sizes))
+        parts = (table.take(rows) for _, rows in grouped(table[_PART].to_numpy()))
+        checksums = [_write_part(layout, iter([part])) for part in parts]
+    return Written(sum(sizes), measures, checksums)
 
 
 def _placed(layout: Layout, block: Block, first_row: int, styles: columns.Styles) -> pa.Table:

@@ -143,14 +143,22 @@ def test_inspect_describes_every_kind_of_folder(clinics, routed_run, routed_mode
         assert json.loads(capsys.readouterr().out)["classes"] == ["ill", "well"]
 
 
-def without(modules, *words):
-    program = f"import sys; sys.modules.update(dict.fromkeys({modules})); from pipelines.cli.main import run; run()"
-    return processes.run(sys.executable, "-c", program, *words)
+def without(modules, *lines):
+    """Runs command lines in one new process that can't import `modules`. It stops at a failure."""
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys({modules}))
+from pipelines.cli.main import main
+from pipelines.cli.startup import prepare_process
+prepare_process()
+sys.exit(next(filter(None, (main(line.split()) for line in sys.argv[1:])), 0))
+"""
+    return processes.run(sys.executable, "-c", program, *lines)
 
 
 def test_help_needs_no_tensorflow():
     assert "partition" in without(["tensorflow"], "--help").stdout
-    assert "--learning_rate" in without(["tensorflow"], "train", "--help").stdout
+    assert "--learning_rate" in without(["tensorflow"], "train --help").stdout
 
 
 @pytest.mark.parametrize(
@@ -163,7 +171,7 @@ def test_help_needs_no_tensorflow():
     ],
 )
 def test_a_wrong_path_or_name_is_refused_without_tensorflow(clinics, line, message):
-    done = without(["tensorflow"], *line.replace("DATA", str(clinics)).split())
+    done = without(["tensorflow"], line.replace("DATA", str(clinics)))
     assert done.returncode == 2
     assert message in done.stderr
 
@@ -172,34 +180,33 @@ def test_only_training_needs_tff_and_says_how_to_install_it(
     clinics, clinics_file, routed_run, export_notice, tmp_path
 ):
     blocked = ["tensorflow_federated"]
-    done = without(blocked, "train", clinics, "--out", tmp_path / "run", "--method", "ddome")
+    done = without(blocked, f"train {clinics} --out {tmp_path}/run --method ddome")
     assert done.returncode == 2
     assert done.stderr.splitlines()[1].strip() in (processes.ROOT / "README.md").read_text()
-    for words in (
-        ("partition", clinics_file, "--label", "outcome", "--out", tmp_path / "data"),
-        ("export", routed_run, "--out", tmp_path / "model"),
-        ("predict", tmp_path / "model", clinics_file, "--out", tmp_path / "out.csv"),
-    ):
-        done = without(blocked, *words)
-        notice = export_notice if words[0] == "export" else ""
-        assert (done.returncode, done.stderr) == (0, notice)
+    done = without(
+        blocked,
+        f"partition {clinics_file} --label outcome --out {tmp_path}/data",
+        f"export {routed_run} --out {tmp_path}/model",
+        f"predict {tmp_path}/model {clinics_file} --out {tmp_path}/out.csv",
+    )
+    assert (done.returncode, done.stderr) == (0, export_notice)
+    assert (tmp_path / "out.csv").exists()
 
 
 def test_every_runtime_and_strategy_trains_the_same_model_without_warnings(clinics, tmp_path):
-    weights = []
-    for at, flags in enumerate([(), ("--runtime", "tff"), ("--strategy", "mirrored")]):
-        words = "train", clinics, "--out", tmp_path / str(at), "--method", "ddome"
-        words += "--anchors", "dataset", "--anchor_rounds", 1
-        done = processes.run(
-            processes.FEDWEAVE, *words, "--rounds", 2, "--pretrain_steps", 5, *flags, isolated=True
-        )
+    def command(name):
+        flags = "--method ddome --anchors dataset --anchor_rounds 1 --rounds 2 --pretrain_steps 5"
+        return f"train {clinics} --out {tmp_path / name} {flags}".split()
+
+    def weights(name):
+        return np.load(tmp_path / name / "checkpoints" / "0000002" / "state.npz")
+
+    assert main(command("default")) == 0  # the demo's test checks what this runtime prints
+    for flag, name in (("--runtime", "tff"), ("--strategy", "mirrored")):
+        done = processes.run(processes.FEDWEAVE, *command(name), flag, name, isolated=True)
         assert done.returncode == 0, done.stderr
-        assert all(
-            line.startswith(("Training", "Pretraining", "Round", "TFF's worker"))
-            for line in done.stderr.splitlines()
-        )
-        weights.append(np.load(tmp_path / str(at) / "checkpoints" / "0000002" / "state.npz"))
+        progress = ("Training", "Pretraining", "Round", "TFF's worker")
+        assert all(line.startswith(progress) for line in done.stderr.splitlines())
+        for key, expected in weights("default").items():
+            np.testing.assert_allclose(weights(name)[key], expected, atol=1e-4)
     assert "CPU:0 and CPU:1" in done.stderr
-    for other in weights[1:]:
-        for name in weights[0]:
-            np.testing.assert_allclose(other[name], weights[0][name], atol=1e-4)

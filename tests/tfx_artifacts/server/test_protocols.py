@@ -57,7 +57,9 @@ def test_rows_columns_and_grpc_give_the_answers_of_the_saved_model(client, loade
     rows = client.predict(signature_name=name, instances=instances)["predictions"]
     assert_answer({key: [row[key] for row in rows] for key in rows[0]}, expected)
     response = client.stub.Predict(request(inputs, name))
-    assert_answer({key: tf.make_ndarray(one) for key, one in response.outputs.items()}, expected)
+    assert_answer(
+        {key: tf.make_ndarray(tensor) for key, tensor in response.outputs.items()}, expected
+    )
     assert (response.model_spec.version.value, response.model_spec.signature_name) == (1, name)
 
 
@@ -91,7 +93,7 @@ def test_status_metadata_health_and_metrics(client):
     assert set(signatures.signature_def["zero_shot"].inputs) == set(ROWS)
     asked = apis.get_model_status_pb2.GetModelStatusRequest(model_spec=spec)
     found = model_service_pb2_grpc.ModelServiceStub(client.channel).GetModelStatus(asked)
-    assert [(one.version, one.state) for one in found.model_version_status] == [(1, 30)]
+    assert [(entry.version, entry.state) for entry in found.model_version_status] == [(1, 30)]
 
     counter = 'requests_total{api="rest",status="OK"}'
     before = client.metric(counter)

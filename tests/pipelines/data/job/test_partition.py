@@ -26,13 +26,13 @@ def test_every_image_is_in_one_place_as_its_domain_shows_it(digits, digits_file)
     dataset, file = Dataset(digits), np.load(digits_file)
     x, y = (np.concatenate([file[f"{key}_train"], file[f"{key}_test"]]) for key in "xy")
     found = everything(dataset)
-    assert sorted(np.concatenate([own.rows for own in found.values()])) == list(range(1797))
-    for (part, _), own in found.items():
-        assert (own.labels == y[own.rows]).all()
+    assert sorted(np.concatenate([stored.rows for stored in found.values()])) == list(range(1797))
+    for (part, _), stored in found.items():
+        assert (stored.labels == y[stored.rows]).all()
         if part < len(dataset.clients):
             domain = dataset.clients[part]["domain"]
-            seen = 255 - x[own.rows] if domain == 4 else np.rot90(x[own.rows], domain, (1, 2))
-            np.testing.assert_array_equal(own.inputs["inputs"], seen)
+            seen = 255 - x[stored.rows] if domain == 4 else np.rot90(x[stored.rows], domain, (1, 2))
+            np.testing.assert_array_equal(stored.inputs["inputs"], seen)
     assert dataset.read(*dataset.pools["global_test"]["parts"]).rows.tolist() == list(
         range(1500, 1797)
     )
@@ -83,11 +83,11 @@ def test_statistics_come_from_training_rows_alone(clinics, tmp_path, monkeypatch
 def test_the_server_can_have_a_file_of_its_own_or_nothing(clinics_file, tmp_path):
     rows = [row[:0:-1] for row in files.clinic_rows(50, seed=1)]  # reordered, without clinics
     server = files.write_csv(tmp_path / "server.csv", rows)
-    own = Dataset(
+    stored = Dataset(
         pipelines.partition(clinics_file, tmp_path / "own", server_data=server, **BY_CLINIC)
     )
-    parts = [part for pool in own.pools.values() for part in pool["parts"]]
-    assert sorted(own.read(*parts).rows) == list(range(600, 650))
+    parts = [part for pool in stored.pools.values() for part in pool["parts"]]
+    assert sorted(stored.read(*parts).rows) == list(range(600, 650))
     none = Dataset(
         pipelines.partition(clinics_file, tmp_path / "none", server_share=0, **BY_CLINIC)
     )
@@ -102,13 +102,13 @@ def test_a_table_in_an_npz_with_a_client_array(tmp_path, random):
     dataset = Dataset(
         pipelines.partition(tmp_path / "in.npz", tmp_path / "out", client_column="site")
     )
-    own = dataset.read(1)
-    assert (dataset.classes, dataset.clients[1]["id"], own.rows.min() >= 30) == (
+    stored = dataset.read(1)
+    assert (dataset.classes, dataset.clients[1]["id"], stored.rows.min() >= 30) == (
         ["0", "1"],
         "b",
         True,
     )
-    np.testing.assert_array_equal(own.inputs["x2"], np.float32(x[own.rows, 2]))
+    np.testing.assert_array_equal(stored.inputs["x2"], np.float32(x[stored.rows, 2]))
 
 
 def test_a_damaged_part_is_reported(clinics_file, tmp_path):
@@ -226,7 +226,8 @@ def test_a_map_gives_clients_by_row_number_counting_bad_rows_or_by_a_column(tmp_
             path, tmp_path / key, client_map=client_map, max_rejects=1, server_share=0
         )
         held = {
-            n: sorted(np.concatenate([*own.values()])) for n, own in rows_by_client(out).items()
+            n: sorted(np.concatenate([*shares.values()]))
+            for n, shares in rows_by_client(out).items()
         }
         assert held == {"a": list(range(9, 29)), "b": list(range(9))}
         assert Dataset(out).manifest["unused_examples"] == 10

@@ -73,9 +73,9 @@ def test_a_written_dataset_holds_the_examples_whatever_their_order_of_arrival(tm
         for at in range(30)
     ]
     with beam.Pipeline("FnApiRunner") as pipeline:
-        for name, own in (("a", examples), ("b", examples[::-1])):
+        for name, ordered in (("a", examples), ("b", examples[::-1])):
             write = WriteDataset(tmp_path / name, shards=2, client_column="site", server_share=0)
-            _ = pipeline | name >> beam.Create(own) | f"write {name}" >> write
+            _ = pipeline | name >> beam.Create(ordered) | f"write {name}" >> write
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
     assert files.snapshot(tmp_path / "a") == files.snapshot(tmp_path / "b")
     with beam.Pipeline("FnApiRunner") as pipeline:
@@ -83,10 +83,16 @@ def test_a_written_dataset_holds_the_examples_whatever_their_order_of_arrival(tm
         found = (
             shares
             | beam.Flatten()
-            | beam.MapTuple(lambda site, one: (site, one["y"], one["x"].tobytes()))
+            | beam.MapTuple(lambda site, example: (site, example["y"], example["x"].tobytes()))
         )
         assert_that(
-            found, equal_to([(one["site"], str(one["y"]), one["x"].tobytes()) for one in examples])
+            found,
+            equal_to(
+                [
+                    (example["site"], str(example["y"]), example["x"].tobytes())
+                    for example in examples
+                ]
+            ),
         )
 
 

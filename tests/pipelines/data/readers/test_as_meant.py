@@ -43,9 +43,9 @@ def shops(path, cells):
 
 
 def values(dataset):
-    own = [dataset.read(0, 1, share=share) for share in SHARES]
-    order = np.argsort(np.concatenate([one.rows for one in own]))
-    return np.concatenate([one.inputs["v"] for one in own])[order].tolist()
+    shares = [dataset.read(0, 1, share=share) for share in SHARES]
+    order = np.argsort(np.concatenate([part.rows for part in shares]))
+    return np.concatenate([part.inputs["v"] for part in shares])[order].tolist()
 
 
 ROWS = "".join(f"{at}.5,{at % 4},{('cat', 'dog')[at % 2]}\n" for at in range(8))

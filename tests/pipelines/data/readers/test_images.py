@@ -68,10 +68,10 @@ def test_folders_give_the_split_the_clients_and_the_classes(tmp_path):
     )
     (test,) = dataset.pools["global_test"]["parts"]
     for part, expected in ((0, range(0, 20, 2)), (1, range(1, 20, 2)), (test, range(20, 24))):
-        own = [dataset.read(part, share=share) for share in SHARES]
-        shades = np.concatenate([one.inputs[IMAGE][:, 0, 0, 0] for one in own])
+        shares = [dataset.read(part, share=share) for share in SHARES]
+        shades = np.concatenate([stored.inputs[IMAGE][:, 0, 0, 0] for stored in shares])
         assert sorted(shades) == list(expected)
-        assert (np.concatenate([one.labels for one in own]) == shades % 3).all()
+        assert (np.concatenate([stored.labels for stored in shares]) == shades % 3).all()
     assert files.read_csv(out / "rejects.csv")[0]["file"].endswith("c0/=cut.png")
 
 
@@ -125,8 +125,8 @@ def test_a_tfds_dataset_by_name_or_by_folder_with_a_feature_as_the_client(tmp_pa
         ["w0", "w1", "w2"],
     )
     assert (dataset.manifest["examples"], dataset.pools["global_test"]["examples"]) == (24, 4)
-    own = dataset.read(0)
-    np.testing.assert_array_equal(own.inputs[IMAGE], COLOUR + own.labels[:, None, None, None])
+    stored = dataset.read(0)
+    np.testing.assert_array_equal(stored.inputs[IMAGE], COLOUR + stored.labels[:, None, None, None])
     for again in ("tfds:woven_shades", tmp_path / "tfds" / "woven_shades"):
         assert sorted(read(again)[1]) == ["dark"] * 12 + ["light"] * 12
 

@@ -11,7 +11,7 @@ FEATURE = {"column": "x", "input": "x", "type": "number"}
 
 
 def fit(values, pieces=3):
-    tables = (pa.table({"x": np.float32(own)}) for own in np.array_split(values, pieces))
+    tables = (pa.table({"x": np.float32(piece)}) for piece in np.array_split(values, pieces))
     return statistics.fitted(FEATURE, [statistics.measure(table, FEATURE) for table in tables])
 
 

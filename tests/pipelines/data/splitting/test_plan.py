@@ -110,9 +110,11 @@ def test_a_class_that_runs_out_is_reported():
 def test_a_clients_test_share_has_its_label_mix():
     rows = plan_of(SORTED, scheme="dirichlet:0.3", clients=10).placements
     for part in range(10):
-        own = rows[rows["part"] == part]
-        test = np.bincount(own["label"][own["share"] == 1], minlength=10)
-        np.testing.assert_allclose(test, 0.2 * np.bincount(own["label"], minlength=10), atol=1.5)
+        client_rows = rows[rows["part"] == part]
+        test = np.bincount(client_rows["label"][client_rows["share"] == 1], minlength=10)
+        np.testing.assert_allclose(
+            test, 0.2 * np.bincount(client_rows["label"], minlength=10), atol=1.5
+        )
 
 
 def test_held_out_clients_of_a_column_keep_all_their_rows(random):
@@ -176,8 +178,10 @@ def test_by_time_a_client_is_tested_on_rows_no_earlier_than_any_it_gave_for_lear
     owners, times = np.array([(0, 0), (1, 0), (2, 0), *more]).T
     plan = plan_of(np.arange(len(owners)) % 2, owners, times, seed=seed, server_share=0.3)
     for client in range(3):
-        own = owners == client
-        in_order = plan.placements["share"][own][np.argsort(times[own], kind="stable")]
+        is_clients = owners == client
+        in_order = plan.placements["share"][is_clients][
+            np.argsort(times[is_clients], kind="stable")
+        ]
         turns = np.array([0, 2, 1])[in_order]  # main and the server's, validation, test
         assert (np.diff(turns) >= 0).all()
         assert (turns[-1] == 2) == (sum(plan.clients[client]["shares"].values()) > 1)
@@ -209,7 +213,7 @@ def test_one_clients_rows_change_nothing_for_the_others(options, limit, random, 
         for changed in (
             [*rows[:first], *rows[first + 1 :]],
             [*[(name, 0)] * 300, *rows],
-            [(one, 3 if one == name else label) for one, label in rows],
+            [(owner, 3 if owner == name else label) for owner, label in rows],
         ):
             assert {**places_by_client(changed, **options), name: 0} == {**before, name: 0}
 
