@@ -118,7 +118,7 @@ COMMANDS = {
     "models": Command(
         "List the built-in models and their sizes.",
         {"data": _argument("List only the models that fit it.", nargs="?"), "--json": _JSON},
-        show="text.models:show_models",
+        show="text.commands:show_models",
     ),
     "evaluate": Command(
         "Score a run's model on unseen clients and on test data.",
@@ -193,7 +193,7 @@ COMMANDS = {
             "--json": _JSON,
         },
         (GenerateOptions,),
-        show="text.export:show_generated",
+        show="text.commands:show_generated",
     ),
     "bless": Command(
         "Check on validation data that an export is fit to serve. If not, the exit status is 1.",
@@ -206,7 +206,7 @@ COMMANDS = {
             "--json": _JSON,
         },
         (Thresholds,),
-        show="text.release:show_verdict",
+        show="text.commands:show_verdict",
     ),
     "push": Command(
         "Copy a blessed export to the folder that is served.",
@@ -220,7 +220,7 @@ COMMANDS = {
     "rollback": Command(
         "Withdraw the version that was pushed last.",
         {"serving": _argument("A folder that push wrote.")},
-        show="text.release:show_rollback",
+        show="text.commands:show_rollback",
     ),
     "serve": Command(
         "Serve an export over TF Serving's REST and gRPC APIs. It watches the folder, and always "
@@ -231,7 +231,7 @@ COMMANDS = {
     "lineage": Command(
         "Trace a version back to its run, options, dataset and input files.",
         {"model": _EXPORT_OR_SERVING, "--metadata": _METADATA, "--json": _JSON},
-        show="text.release:show_lineage",
+        show="text.commands:show_lineage",
     ),
     "run": Command(
         "Partition, train, evaluate, export, bless and push, skipping what is up to date.",
@@ -240,7 +240,7 @@ COMMANDS = {
             "--out": _argument("The folder to work in. It overrides `out` in the file."),
             "--json": _JSON,
         },
-        show="text.release:show_pipeline",
+        show="text.commands:show_pipeline",
     ),
     "provision": Command(
         "Write the kits of a real federation: certificates for its coordinator and each site.",

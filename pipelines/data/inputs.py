@@ -1,18 +1,25 @@
-"""Opens the files that `partition` reads: the input, the server's data and the client map."""
+"""Opens what `partition` reads: the input, the server's data and the client map.
+
+Examples that a program makes are first spooled to Parquet files, so that the readers can take them.
+"""
 
 import dataclasses
+import json
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from keras_models.base.errors import InputError, check_choice
 from pipelines.data import storage
 from pipelines.data.options import FileOptions, PartitionOptions, image_size
-from pipelines.data.readers import open_sources, tfds
-from pipelines.data.readers.cells import as_text
+from pipelines.data.readers import open_sources, pictures, tfrecord
+from pipelines.data.readers.cells import as_text, column_of, flattened, text_of
 from pipelines.data.readers.source import (
     CLIENT,
     Request,
@@ -22,11 +29,13 @@ from pipelines.data.readers.source import (
     input_names,
     require_one_shape,
 )
+from pipelines.data.readers.table import is_label
 from pipelines.data.schema.columns import CATEGORY, TEXT
 
 # Where a row came from. An UNMAPPED row is in the input, but the client map gives it no client.
 MAIN, TEST_SPLIT, SERVER_FILE, UNMAPPED = range(4)
 _KIND_OPTIONS = {"categorical": CATEGORY, "numeric": "number", "dates": "date", "text": TEXT}
+_SPOOL = "examples"
 
 
 class ClientMap:
@@ -110,7 +119,10 @@ def open_inputs(input: str | PathLike[str], options: PartitionOptions) -> Inputs
     require_one_shape(sources)
     gather_notes([*sources, *(client_map.sources if client_map else ())])
     named = {"input": input, "server_data": options.server_data, "client_map": options.client_map}
-    paths = {name: _absolute(str(path)) for name, path in named.items() if path}
+    paths = {name: str(path) for name, path in named.items() if path}
+    for name, path in paths.items():
+        if not path.startswith(tfrecord.TFDS_PREFIX):
+            paths[name] = str(storage.locate(path).absolute())
     inputs = Inputs(str(input), sources, origins, client_map, _declared_kinds(main, options), paths)
     _check_options(inputs, options)
     return inputs
@@ -132,10 +144,6 @@ def request_for(options: PartitionOptions, key: str | None = None) -> Request:
         image_size=image_size(options.image_size),
         bit_depth=options.bit_depth,
     )
-
-
-def _absolute(text: str) -> str:
-    return text if text.startswith(tfds.PREFIX) else str(storage.locate(text).absolute())
 
 
 def _declared_kinds(source: Source, options: PartitionOptions) -> dict[str, str]:
@@ -176,3 +184,52 @@ def _check_options(inputs: Inputs, options: PartitionOptions) -> None:
         raise InputError(f"--domains turns square images, and {what}. Leave it out.")
     if shape[: len(asked)] != asked:
         raise InputError(f"--image_size resizes encoded images, and {what}. Leave it out.")
+
+
+def plain_cells(example: Mapping[str, Any], label: str | None = None) -> dict[str, Any]:
+    """Flattens an example into cells. An image becomes a PNG, and a vector one cell per item."""
+    if not isinstance(example, Mapping):
+        raise InputError(f"An example is a {type(example).__name__}. Make each a dict of cells.")
+    cells, request = _plain("", example), Request(label=label)
+    for name, value in cells.items():
+        if isinstance(value, list) and len(value) != 1 and is_label(str(name), request):
+            cells[name] = json.dumps(list(map(text_of, value)), ensure_ascii=False)
+    return flattened(cells)
+
+
+def write_spool(scratch: Path, number: int, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Writes rows of `plain_cells` as the Parquet file with this `number`."""
+
+    def column(name: str) -> pa.Array:
+        cells = [row.get(name) for row in rows]
+        binary = all(isinstance(cell, bytes | None) for cell in cells) and any(cells)
+        return pa.array(cells, pa.binary()) if binary else column_of(cells)
+
+    names = dict.fromkeys(name for row in rows for name in row)
+    with storage.create(scratch / _SPOOL / f"{number:08}.parquet") as file:
+        pq.write_table(pa.table({name: column(name) for name in names}), file)
+
+
+def open_spool(scratch: Path, options: PartitionOptions) -> Inputs:
+    """Opens all the files that `write_spool` wrote."""
+    if not (scratch / _SPOOL).exists():
+        raise InputError("There are no examples to write. Check the code that makes them.")
+    inputs = open_inputs(scratch / _SPOOL, options)
+    return dataclasses.replace(inputs, name="The input", source=None)
+
+
+def _plain(name: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(key, item) for key, item in value.items()}
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    if value.ndim < 2:
+        return value.tolist()
+    top = 1 if value.dtype.kind == "f" else 255
+    is_image = value.shape[2:] in ((), (1,), (3,), (4,)) and value.dtype.kind in "iuf"
+    if not (is_image and value.min() >= 0 and value.max() <= top):
+        raise InputError(
+            f"{name!r} is {value.dtype} of shape {value.shape}. Give an image as H×W or H×W×C, "
+            "from 0 to 255 or as floats from 0 to 1, and anything else as a vector."
+        )
+    return pictures.encode_png(np.round(np.multiply(value, 255 / top)).astype(np.uint8))

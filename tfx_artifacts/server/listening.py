@@ -1,28 +1,71 @@
-"""Listens on both ports, watches for new versions, and stops without dropping a request."""
+"""The `serve` command: listens on both ports, watches for new versions, and stops gently."""
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
+import signal
 import socket
 from collections.abc import AsyncIterator
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from keras_models.base.errors import InputError
+from keras_models.base.options import parse_options
 from tfx_artifacts.server.options import ServeOptions
 from tfx_artifacts.server.rest import Rest
 from tfx_artifacts.server.rpc import grpc_server
 from tfx_artifacts.server.service import Service
 from tfx_artifacts.server.versions import Versions
 
+_log = logging.getLogger("fedweave")
 _GRACE_SECONDS = 25  # Kubernetes waits 30
 _CLIENTS_FAULTS = (HttpProcessingError, web.RequestPayloadError)
 # aiohttp would log a traceback for each client that does not speak HTTP.
 _http_log = logging.getLogger("fedweave.http")
 _http_log.addFilter(lambda log: not (log.exc_info and isinstance(log.exc_info[1], _CLIENTS_FAULTS)))
+
+
+def serve(model: str | os.PathLike[str], **options: Any) -> None:
+    """Serves a model over REST and gRPC, until SIGTERM or SIGINT.
+
+    Args:
+        model: A folder that `export` or `push` wrote, or one version in it.
+        **options: The flags of `fedweave serve`, such as `rest_api_port=8501`.
+    """
+    (settings,) = parse_options(options, ServeOptions)
+    # Requests run side by side, a core each. Waking threads for each op would double a row's time.
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+    # The garbage collector would stop all requests to walk TensorFlow's modules, and would double
+    # the time that JSON's many small lists take.
+    threshold = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(200_000)
+    try:
+        asyncio.run(_serve(Versions(Path(model)), settings))
+    finally:
+        gc.set_threshold(*threshold)
+        gc.unfreeze()
+
+
+async def _serve(versions: Versions, options: ServeOptions) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with listening(versions, options) as addresses:
+        _log.info(
+            "Serving version %d at http://%s/v1/models/%s, and gRPC at %s.",
+            versions.current.version,
+            addresses.rest,
+            options.model_name,
+            addresses.grpc,
+        )
+        await stop.wait()
+        _log.info("Finishing the requests under way.")
 
 
 class Addresses(NamedTuple):
@@ -34,9 +77,7 @@ class Addresses(NamedTuple):
 async def listening(versions: Versions, options: ServeOptions) -> AsyncIterator[Addresses]:
     """Serves while the block runs, and then finishes the requests under way."""
     with _bound(options.host, options.rest_api_port, "--rest_api_port") as rest_socket:
-        with _bound(
-            options.host, options.port, "--port"
-        ) as probe:  # gRPC gives no reason if it fails
+        with _bound(options.host, options.port, "--port") as probe:  # gRPC's error has no reason
             addresses = Addresses(_address(rest_socket), _address(probe))
         service = Service(versions, options)
         rpc = grpc_server(service)

@@ -142,8 +142,11 @@ class Versions:
                 try:
                     loaded, self._stamp = LoadedModel(path), stamp
                     break
+                except InputError as error:
+                    failures[path] = _Failure(stamp, str(error))
                 except Exception as error:  # whatever a damaged file makes TensorFlow raise
-                    failures[path] = _Failure(stamp, _reason(error))
+                    reason = f"its files are missing or damaged ({type(error).__name__})."
+                    failures[path] = _Failure(stamp, reason)
             if path.name == str(serving):
                 break  # its files are damaged, but what is in memory is not
         self._failures = failures
@@ -158,9 +161,3 @@ class Versions:
 def _stamp(version: Path) -> Stamp:
     files = [(file, file.stat()) for file in saved_model.content_files(version)]
     return [(file, status.st_size, status.st_mtime_ns) for file, status in files]
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, InputError):
-        return str(error)
-    return f"its files are missing or damaged ({type(error).__name__})."

@@ -17,9 +17,8 @@ from apache_beam.io.filesystems import FileSystems
 from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
 
 from keras_models.base.errors import InputError
-from pipelines.data import storage
+from pipelines.data import inputs, storage
 from pipelines.data.inputs import Inputs, open_inputs
-from pipelines.data.job import spool
 from pipelines.data.job.chain import STEPS, Job
 from pipelines.data.job.draft import Draft, new_draft
 from pipelines.data.job.steps import Steps
@@ -62,14 +61,14 @@ def partition_examples(
     beam_options: Sequence[str] = (),
     **options: Any,
 ) -> Path:
-    """Does what `partition` does, for rows in memory that `spool.plain_cells` made."""
+    """Does what `partition` does, for rows in memory that `inputs.plain_cells` made."""
     settings = partition_options(options)
 
     def spooled(scratch: Path) -> Inputs:
         batches = iter(lambda: list(itertools.islice(rows, _ROWS_PER_SPOOL)), [])
         for number, batch in enumerate(batches):
-            spool.write_spool(scratch, number, batch)
-        return spool.open_spool(scratch, settings)
+            inputs.write_spool(scratch, number, batch)
+        return inputs.open_spool(scratch, settings)
 
     return _partition(spooled, out, settings, beam_options)
 
@@ -145,14 +144,15 @@ def _is_known(flag: str, known: dict[str, Any]) -> bool:
 
 
 def _run(transform: beam.PTransform, options: PipelineOptions) -> None:
-    with _plain_errors(), _cluster(options) if _is_dask(options) else contextlib.nullcontext():
+    is_dask = options.view_as(StandardOptions).runner == _DASK_RUNNER
+    with _plain_errors(), _cluster(options) if is_dask else contextlib.nullcontext():
         pipeline = beam.Pipeline(options=options)
         _ = pipeline | transform
         result = pipeline.run()
         try:
             result.wait_until_finish()
         finally:
-            if _is_dask(options):  # the runner leaves it open, and its tasks running
+            if is_dask:  # the runner leaves it open, and its tasks running
                 result.client.close()
 
 
@@ -169,10 +169,6 @@ def _plain_errors() -> Iterator[None]:
         raise
     finally:
         logger.disabled = was_disabled
-
-
-def _is_dask(options: PipelineOptions) -> bool:
-    return options.view_as(StandardOptions).runner == _DASK_RUNNER
 
 
 @contextlib.contextmanager

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from keras_models.base.errors import InputError
 from pipelines.data import storage
-from pipelines.data.readers import federated, pictures, tfds
+from pipelines.data.readers import federated, pictures, tfrecord
 from pipelines.data.readers.arff import ArffSource, starts_arff
 from pipelines.data.readers.cells import text_of
 from pipelines.data.readers.compression import open_plain
-from pipelines.data.readers.delimited import DelimitedSource
-from pipelines.data.readers.image_folder import open_images
+from pipelines.data.readers.grid import DelimitedSource
 from pipelines.data.readers.npz import open_npz
 from pipelines.data.readers.parquet import ParquetSource
+from pipelines.data.readers.pictures import open_images
 from pipelines.data.readers.records import JsonLinesSource
 from pipelines.data.readers.source import FILE, Request, Source, canonical, require_one_shape
 from pipelines.data.readers.table import TableSource
@@ -39,14 +39,16 @@ _UNSUPPORTED = {
 
 def open_sources(input: str | PathLike[str], request: Request) -> list[Source]:
     """Opens a file, a folder, a glob or `tfds:NAME`. The sources of a test split come last."""
-    if str(input).startswith(tfds.PREFIX):
-        return tfds.open_tfds(tfds.prepare(str(input).removeprefix(tfds.PREFIX)), request)
+    if str(input).startswith(tfrecord.TFDS_PREFIX):
+        return tfrecord.open_tfds(
+            tfrecord.prepare_tfds(str(input).removeprefix(tfrecord.TFDS_PREFIX)), request
+        )
     path = storage.locate(input).absolute()
     root, files = storage.find_files(path)
-    if prepared := tfds.prepared_folders(files):
+    if prepared := tfrecord.tfds_folders(files):
         if len(prepared) > 1:
             raise InputError(f"{path} holds several TFDS datasets. Pass one, as {prepared[-1]}.")
-        return tfds.open_tfds(prepared[0], request)
+        return tfrecord.open_tfds(prepared[0], request)
 
     images = [file for file in files if file.suffix.lower() in pictures.SUFFIXES]
     tables = [file for file in files if _DATA_SUFFIX.search(file.name)]

@@ -14,8 +14,8 @@ from pipelines.data.dataset import SHARES
 from pipelines.data.inputs import MAIN, SERVER_FILE, TEST_SPLIT, UNMAPPED
 from pipelines.data.options import PartitionOptions
 from pipelines.data.splitting import roles, schemes
-from pipelines.data.splitting.draws import Draws, Stream
 from pipelines.data.splitting.roles import Clients
+from pipelines.data.splitting.schemes import Draws, Stream
 
 _VALIDATION_SHARE = 0.1
 _DEFAULT_SERVER_SHARE, _DEFAULT_SERVER_ROWS = 0.1, 5000

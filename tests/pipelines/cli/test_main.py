@@ -148,8 +148,7 @@ def without(modules, *lines):
     program = f"""
 import sys
 sys.modules.update(dict.fromkeys({modules}))
-from pipelines.cli.main import main
-from pipelines.cli.startup import prepare_process
+from pipelines.cli.main import main, prepare_process
 prepare_process()
 sys.exit(next(filter(None, (main(line.split()) for line in sys.argv[1:])), 0))
 """

@@ -5,7 +5,7 @@ import pytest
 
 import pipelines
 from pipelines.cli.main import main
-from pipelines.orchestration.pipeline_file import PipelineFile
+from pipelines.orchestration.pipeline import PipelineFile
 from support import files, processes
 from tfx_artifacts.export import saved_model
 from tfx_artifacts.release import lineage

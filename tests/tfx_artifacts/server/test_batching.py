@@ -2,7 +2,7 @@ import asyncio
 
 import numpy as np
 
-from tfx_artifacts.server.batching import Batcher
+from tfx_artifacts.server.service import Batcher
 
 
 def submit(requests, max_rows):

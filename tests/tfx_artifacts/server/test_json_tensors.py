@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfx_artifacts.server.json_tensors import decode
+from tfx_artifacts.server.rest import decode
 from tfx_artifacts.server.signature import Input, RequestError, Signature
 
 IMAGES = [[[0, 255]], [[7, 8]]]

@@ -8,7 +8,6 @@ import pipelines
 from pipelines.cli.main import main
 from pipelines.data.dataset import SHARES, Dataset, part_path
 from pipelines.data.job import blocks
-from pipelines.data.job import shuffle as dealing
 from pipelines.data.readers import table
 from support import files
 
@@ -68,7 +67,7 @@ def test_statistics_come_from_training_rows_alone(clinics, tmp_path, monkeypatch
     for at in set(range(600)) - set(fit.rows):
         rows[at + 1][1:4] = ["", "999", "leaked"]
     monkeypatch.setattr(table, "_BLOCK_CELLS", 1)  # and through many blocks and buckets
-    monkeypatch.setattr(dealing, "_BUCKET_VALUES", 2000)
+    monkeypatch.setattr(blocks, "_BUCKET_VALUES", 2000)
     out = pipelines.partition(
         files.write_csv(tmp_path / "in.csv", rows), tmp_path / "out", **BY_CLINIC
     )
@@ -171,7 +170,7 @@ def test_a_large_client_is_written_in_pieces_and_reads_the_same(
     clinics, clinics_file, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(table, "_BLOCK_CELLS", 1)
-    monkeypatch.setattr(dealing, "_BUCKET_VALUES", 24 * 10)  # ten rows
+    monkeypatch.setattr(blocks, "_BUCKET_VALUES", 24 * 10)  # ten rows
     out = pipelines.partition(clinics_file, tmp_path / "out", **BY_CLINIC)
     groups = pq.read_metadata(part_path(out, 0))
     assert max(groups.row_group(at).num_rows for at in range(groups.num_row_groups)) < 20

@@ -4,7 +4,7 @@ from PIL import ExifTags, Image
 
 import pipelines
 from pipelines.data.dataset import SHARES, Dataset
-from pipelines.data.readers import open_sources, pictures, tfds
+from pipelines.data.readers import open_sources, pictures, tfrecord
 from pipelines.data.readers.source import IMAGE, LABEL, Request, images_of
 from pipelines.data.unlabelled import read_unlabelled
 from support import files
@@ -86,7 +86,7 @@ def test_a_column_of_encoded_or_raw_images(suffix, tmp_path):
 
 
 def test_a_tfds_dataset_by_name_or_by_folder_with_a_feature_as_the_client(tmp_path, monkeypatch):
-    library = tfds._library()  # with its look-ups switched off
+    library = tfrecord._library()  # with its look-ups switched off
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     monkeypatch.setattr(library.core.constants, "DATA_DIR", str(tmp_path / "tfds"))
 

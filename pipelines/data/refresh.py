@@ -1,2 +1,0 @@
-# FORWARD
-from pipelines.data.job.draft import replace_dataset as replace_dataset  # FORWARD  # noqa
