@@ -13,7 +13,7 @@ from support import models
 from tff_algos import DdomeOptions, ExpertUpdates, LocalOptions, MergeRule, TaskVectorFactory
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client.context import RoundConfig
-from tff_algos.methods.ddome.privacy import PrivateRound
+from tff_algos.methods.ddome.extensions.privacy import PrivateRound
 from tff_algos.methods.ddome.process import DdomeProcess, initial_mixture
 from tff_algos.methods.ddome.round import DdomeRound
 from tff_algos.options.rounds import AggregationOptions
