@@ -1,2 +1,0 @@
-# FORWARD
-from pipelines.reports.text.run import describe_adaptation as sentences  # FORWARD
