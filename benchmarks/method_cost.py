@@ -126,7 +126,8 @@ def groups(data: Path, out: Path) -> None:
         run, _, _ = train_command(data, out, f"{flags} --experts {count**2} --groups {count}")
         with (run / "metrics.csv").open() as file:
             rounds = list(csv.DictReader(file))[-20:]
-        sent = (int(rounds[-1]["bytes_down"]) + int(rounds[-1]["bytes_up"])) / 10  # the cohort
+        traffic = (int(metrics["bytes_down"]) + int(metrics["bytes_up"]) for metrics in rounds)
+        sent = statistics.median(traffic) / 10  # a round has ten clients
         seconds = statistics.median(float(metrics["seconds"]) for metrics in rounds)
         row(count**2, count, f"{sent / 1e3:.0f}", f"{1e3 * seconds:.0f}")
 
