@@ -59,7 +59,7 @@ def test_a_client_like_no_other_is_unfamiliar_and_still_gets_its_scores(loaded, 
     _, age, dose, ward, _ = zip(*files.clinic_rows(60, seed=1)[1:], strict=True)
     doses = np.float32([cell or "nan" for cell in dose])
     usual = {"age_years": np.float32(age), "dose": doses, "ward": np.array(ward)}
-    strange = {**usual, "dose": doses * np.nan}
+    strange = {**usual, "dose": doses * np.nan, "ward": np.char.replace(ward, "east", "E")}
     assert export.is_familiar(loaded, usual) and not export.is_familiar(loaded, strange)
     assert loaded.signatures["is_familiar"](**strange)["familiar"].numpy().tolist() == [False]
     assert loaded.signatures["route"](**strange)["scores"].numpy().sum() > 0
