@@ -29,10 +29,10 @@ def by_numpy(parameters, x, mix):
     keys = np.argsort(-softmax(gate, axis=1).sum(0))[:2]
     shares = softmax(gate[:, keys], axis=1)
     best = shares.argmax(1)
-    each = np.stack(
+    by_expert = np.stack(
         [models.logits([w[key] for w in parameters.model.experts.trainable], x) for key in keys], 1
     )
-    return ((shares if mix else np.eye(2)[best])[..., None] * each).sum(1), keys[best]
+    return ((shares if mix else np.eye(2)[best])[..., None] * by_expert).sum(1), keys[best]
 
 
 @pytest.mark.parametrize(("mix", "adapt"), [(False, False), (True, False), (True, True)])
@@ -42,17 +42,17 @@ def test_routing_agrees_with_numpy(mix, adapt, random):
 
     logits, best = by_numpy(parameters, x, mix)
     expected = softmax(logits + adapt * np.log(POPULATION), axis=1)
-    found = tf.function(predictor.zero_shot)(parameters, x)
+    prediction = tf.function(predictor.zero_shot)(parameters, x)
     assert len(set(best)) == 2
-    models.assert_close(found, {"expert": best, "probabilities": expected}, 1e-4)
+    models.assert_close(prediction, {"expert": best, "probabilities": expected}, 1e-4)
 
     logits, best = map(
         np.concatenate, zip(*(by_numpy(parameters, row[None], mix) for row in x), strict=True)
     )
     expected = softmax(logits + adapt * np.log(POPULATION), axis=1)
-    found = tf.function(predictor.each_row)(parameters, x)
+    prediction = tf.function(predictor.each_row)(parameters, x)
     assert len(set(best)) > 2
-    models.assert_close(found, {"expert": best, "probabilities": expected}, 1e-4)
+    models.assert_close(prediction, {"expert": best, "probabilities": expected}, 1e-4)
 
 
 def test_experts_that_were_not_chosen_do_not_run(random, monkeypatch):

@@ -13,13 +13,17 @@ def test_thresholds_agree_with_a_search_over_the_rows(random):
     p = random.beta(1, 4, 500)
     y = random.uniform(size=500) < p
     bins = np.searchsorted(EDGES, p, side="right")
-    histogram = np.array([np.bincount(bins[y == one], minlength=len(EDGES) + 1) for one in (0, 1)])
+    histogram = np.array(
+        [np.bincount(bins[y == label], minlength=len(EDGES) + 1) for label in (0, 1)]
+    )
     for rule, score in {
         "balanced_accuracy": metrics.balanced_accuracy_score,
         "macro_f1": lambda *both: metrics.f1_score(*both, average="macro"),
     }.items():
         edge, *_ = best_threshold(histogram, rule)
-        assert score(y, p >= edge) == pytest.approx(max(score(y, p >= one) for one in EDGES[50:95]))
+        assert score(y, p >= edge) == pytest.approx(
+            max(score(y, p >= other) for other in EDGES[50:95])
+        )
     edge, recall, specificity = best_threshold(histogram, "recall=0.9")
     assert (recall, specificity) == pytest.approx([np.mean(p[y] >= edge), np.mean(p[~y] < edge)])
     assert recall >= 0.9 > np.mean(p[y] >= EDGES[edge < EDGES][0])
@@ -42,19 +46,19 @@ def test_an_export_carries_its_temperature_and_threshold(tmp_path, random):
 
     def answers(name, **options):
         model = pipelines.export(tmp_path / "run", tmp_path / name, **options)
-        found = files.read_csv(pipelines.predict(model, file, tmp_path / f"{name}.csv"))
+        answered = files.read_csv(pipelines.predict(model, file, tmp_path / f"{name}.csv"))
         return (
             pipelines.inspect(model),
-            found,
-            np.array([float(r["probability_yes"]) for r in found]),
+            answered,
+            np.array([float(r["probability_yes"]) for r in answered]),
         )
 
     plain, _, before = answers("plain")
-    manifest, found, after = answers("tuned", calibrate=True, threshold="recall=0.95")
+    manifest, answered, after = answers("tuned", calibrate=True, threshold="recall=0.95")
     chosen = manifest["calibration"]
     assert chosen["temperature"] != 1 and manifest["model_id"] != plain["model_id"]
     np.testing.assert_allclose(after, expit(logit(before) / chosen["temperature"]), atol=1e-5)
-    said_yes = np.array([row["label"] == "yes" for row in found])
+    said_yes = np.array([row["label"] == "yes" for row in answered])
     assert chosen["threshold"] < 0.45 and (said_yes == (after >= chosen["threshold"])).all()
-    stated = [float(row["probability"]) for row in found]
+    stated = [float(row["probability"]) for row in answered]
     np.testing.assert_allclose(stated, np.where(said_yes, after, 1 - after), atol=1e-5)

@@ -186,8 +186,8 @@ def test_a_personal_export_names_no_other_client_and_is_judged_on_its_own_rows(
     clinics, tmp_path, capsys
 ):
     run, model = tmp_path / "run", tmp_path / "model"
-    training = [one["id"] for one in Dataset(clinics).clients if one["role"] in ("anchor", "train")]
-    own, other = training[0], "Zürich"
+    training = [*Dataset(clinics).ids(("anchor", "train"), "main")]
+    owner, other = training[0], "Zürich"
     assert other in training[1:]
     architectures = ["mlp-8", f"{other}=mlp-8"]
     summary = pipelines.train(
@@ -200,12 +200,12 @@ def test_a_personal_export_names_no_other_client_and_is_judged_on_its_own_rows(
         pretrain_steps=0,
     )
     device = files.write_csv(tmp_path / "device.csv", files.clinic_rows(5))
-    version = pipelines.export(run, model, client=own, slim=device)
+    version = pipelines.export(run, model, client=owner, slim=device)
     assert (version / saved_model.TFLITE).exists()
     capsys.readouterr()
     main(["bless", str(model), str(clinics), "--json"])
     said = capsys.readouterr()
-    assert json.loads(said.out)["score_by_client"] == {own: summary["accuracy_by_client"][own]}
+    assert json.loads(said.out)["score_by_client"] == {owner: summary["accuracy_by_client"][owner]}
     assert "no validation share" in said.err
     assert other.encode() not in b"".join(files.snapshot(version).values())
     assert (version / saved_model.MODEL_CARD).read_text().count("%") == 1

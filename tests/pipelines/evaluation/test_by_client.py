@@ -32,13 +32,13 @@ def scored():
 
 
 def test_a_client_with_few_rows_of_a_class_is_flagged_and_left_out_of_the_mean(scored):
-    found, x, y = scored
-    rare = found["clients"][60]
+    figures, x, y = scored
+    rare = figures["clients"][60]
     assert (rare["examples"], rare["rarest_class"], rare["auc"]) == (100, 2, 0)
-    assert "auc" in rare["flagged"] and "flagged" not in found["clients"][0]
-    assert found["auc"] == pytest.approx(np.mean([*map(metrics.roc_auc_score, y[:60], x[:60])]))
-    assert found["accuracy"] == pytest.approx(np.mean((x > 0) == y))
-    assert counted_clients({0: rare, 1: rare, 2: found["clients"][0]}, "auc").keys() == {0, 1, 2}
+    assert "auc" in rare["flagged"] and "flagged" not in figures["clients"][0]
+    assert figures["auc"] == pytest.approx(np.mean([*map(metrics.roc_auc_score, y[:60], x[:60])]))
+    assert figures["accuracy"] == pytest.approx(np.mean((x > 0) == y))
+    assert counted_clients({0: rare, 1: rare, 2: figures["clients"][0]}, "auc").keys() == {0, 1, 2}
 
 
 @pytest.mark.parametrize("metric", ["accuracy", "macro_f1", "auc", "log_loss", "brier"])
@@ -59,8 +59,8 @@ def test_a_perfect_score_on_few_rows_has_a_wide_interval():
 
 
 def test_the_calibration_sums_give_the_curves_and_the_temperature(scored):
-    found, x, y = scored
-    counts, p = np.array(found["calibration"]["histogram"]), expit(3.0 * x.ravel())
+    figures, x, y = scored
+    counts, p = np.array(figures["calibration"]["histogram"]), expit(3.0 * x.ravel())
     false, true = histogram.roc(counts)
     assert -np.trapezoid(true, false) == pytest.approx(
         metrics.roc_auc_score(y.ravel(), p), abs=1e-3
@@ -69,8 +69,8 @@ def test_the_calibration_sums_give_the_curves_and_the_temperature(scored):
     halves = p < np.median(p), p > np.median(p)
     assert stated == pytest.approx([p[half].mean() for half in halves], abs=0.01)
     assert seen == pytest.approx([y.ravel()[half].mean() for half in halves], abs=0.01)
-    at = [*histogram.TEMPERATURES].index(2)
+    index = [*histogram.TEMPERATURES].index(2)
     halved = softmax(np.stack([0 * x.ravel(), 1.5 * x.ravel()], 1), axis=1)
-    losses = found["calibration"]["log_loss_by_temperature"]
-    assert losses[at] == pytest.approx(metrics.log_loss(y.ravel(), halved), rel=1e-4)
-    assert abs(np.argmin(losses) - at) <= 1
+    losses = figures["calibration"]["log_loss_by_temperature"]
+    assert losses[index] == pytest.approx(metrics.log_loss(y.ravel(), halved), rel=1e-4)
+    assert abs(np.argmin(losses) - index) <= 1

@@ -27,21 +27,21 @@ def test_federated_scores_agree_with_scikit_learn(classes, random):
     probabilities = softmax(models.logits(parameters.model.trainable, x.astype(float)), axis=1)
     guesses, names = probabilities.argmax(1), "abcd"[:classes]
     together = build_pooled_evaluation(predictor, counts)(parameters, clients)
-    found = scores.pooled(network.task, together, names)
+    pooled = scores.pooled(network.task, together, names)
     assert (
-        found["confusion"] == metrics.confusion_matrix(y, guesses, labels=range(classes)).tolist()
+        pooled["confusion"] == metrics.confusion_matrix(y, guesses, labels=range(classes)).tolist()
     )
-    assert found["accuracy"] == pytest.approx(metrics.accuracy_score(y, guesses))
-    assert found["balanced_accuracy"] == pytest.approx(metrics.balanced_accuracy_score(y, guesses))
-    assert found["macro_f1"] == pytest.approx(metrics.f1_score(y, guesses, average="macro"))
-    assert found["trivial"]["accuracy"] == np.mean(y == 1)
-    assert found["recall_by_class"]["b"] == pytest.approx(np.mean(guesses[y == 1] == 1))
+    assert pooled["accuracy"] == pytest.approx(metrics.accuracy_score(y, guesses))
+    assert pooled["balanced_accuracy"] == pytest.approx(metrics.balanced_accuracy_score(y, guesses))
+    assert pooled["macro_f1"] == pytest.approx(metrics.f1_score(y, guesses, average="macro"))
+    assert pooled["trivial"]["accuracy"] == np.mean(y == 1)
+    assert pooled["recall_by_class"]["b"] == pytest.approx(np.mean(guesses[y == 1] == 1))
     if classes == 2:
-        assert found["auc"] == pytest.approx(
+        assert pooled["auc"] == pytest.approx(
             metrics.roc_auc_score(y, probabilities[:, 1]), abs=1e-3
         )
     else:
-        assert "auc" not in found and found["recall_by_class"]["d"] is None
+        assert "auc" not in pooled and pooled["recall_by_class"]["d"] is None
 
     result = build_evaluation(predictor, counts)(parameters, clients)
     unweighted = scores.by_client(network.task, result, range(2), names)

@@ -16,12 +16,12 @@ from support import files
 OPTIONS = {"model": "mlp-8", "pretrain_steps": 0, "clients_per_round": 4, "checkpoint_every": 4}
 
 
-def direct_epsilon(found, accountant):
-    noise = dp_accounting.GaussianDpEvent(found["noise_multiplier"])
+def direct_epsilon(privacy, accountant):
+    noise = dp_accounting.GaussianDpEvent(privacy["noise_multiplier"])
     accountant.compose(
-        dp_accounting.PoissonSampledDpEvent(found["sampling_rate"], noise), found["releases"]
+        dp_accounting.PoissonSampledDpEvent(privacy["sampling_rate"], noise), privacy["releases"]
     )
-    return accountant.get_epsilon(found["delta"])
+    return accountant.get_epsilon(privacy["delta"])
 
 
 @pytest.fixture(scope="module")
@@ -44,14 +44,14 @@ def private_run(clinics, tmp_path_factory):
 
 def test_lost_rounds_are_charged_and_epsilon_is_dp_accountings(private_run, clinics):
     summary = json.loads((private_run / "summary.json").read_text())
-    found, clients = summary["privacy"], len(Dataset(clinics).numbers("anchor", "train"))
-    assert (summary["rounds"], found["releases"]) == (7, 10 + 3)  # two scores, and the vote
-    assert (found["sampling_rate"], found["delta"]) == (4 / clients, 1e-5)
-    assert found["epsilon"] == pytest.approx(
-        direct_epsilon(found, dp_accounting.pld.PLDAccountant()), rel=1e-3
+    privacy, clients = summary["privacy"], len(Dataset(clinics).numbers("anchor", "train"))
+    assert (summary["rounds"], privacy["releases"]) == (7, 10 + 3)  # two scores, and the vote
+    assert (privacy["sampling_rate"], privacy["delta"]) == (4 / clients, 1e-5)
+    assert privacy["epsilon"] == pytest.approx(
+        direct_epsilon(privacy, dp_accounting.pld.PLDAccountant()), rel=1e-3
     )
-    assert direct_epsilon(found, dp_accounting.rdp.RdpAccountant()) > 4.2
-    assert 3.99 < found["epsilon"] <= 4
+    assert direct_epsilon(privacy, dp_accounting.rdp.RdpAccountant()) > 4.2
+    assert 3.99 < privacy["epsilon"] <= 4
     assert pipelines.evaluate(private_run) == summary  # no second draw, and no second charge
 
 

@@ -26,8 +26,8 @@ def fit(predictor):
     def fit(training, validation, sureness=1.0, extra=(), **kind):
         clients = [styled.client(seed, **kind) for seed in range(training + validation)]
         parameters = styled.parameters(predictor, sureness)
-        given = FittingClients([*extra, *clients[:training]], clients[training:])
-        adaptation, report = fitter.fit(parameters, given)
+        roles = FittingClients([*extra, *clients[:training]], clients[training:])
+        adaptation, report = fitter.fit(parameters, roles)
         return with_fixed(parameters, adaptation=adaptation), report
 
     return fit
@@ -91,9 +91,9 @@ def test_a_route_holds_the_whole_profile_and_serves_row_by_row(fit, predictor):
     parameters, _ = fit(20, 10, shift=1.0, concentration=3)
     x, routes = tf.constant(styled.client(99, shift=1.0)[0]), Routes(predictor, "id")
     route, expected = routes.route(parameters, x), predictor.zero_shot(parameters, x)
-    for at in range(3):
-        found = routes.with_experts(parameters, x[at : at + 1], **route)["probabilities"]
-        np.testing.assert_allclose(found[0], expected["probabilities"][at], atol=1e-5)
+    for row in range(3):
+        served = routes.with_experts(parameters, x[row : row + 1], **route)["probabilities"]
+        np.testing.assert_allclose(served[0], expected["probabilities"][row], atol=1e-5)
     damaged = {**route, "class_means": route["class_means"] * np.nan}
     with pytest.raises(tf.errors.InvalidArgumentError, match="finite"):
         routes.with_experts(parameters, x, **damaged)

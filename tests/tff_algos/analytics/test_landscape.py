@@ -27,9 +27,9 @@ def test_the_top_eigenvalue_is_that_of_the_whole_hessian():
         [at(flat + a + b) - at(flat + a - b) - at(flat - a + b) + at(flat - a - b) for a in steps]
         for b in steps
     ]
-    found = landscape.top_eigenvalue(network, weights, CLIENTS, seed=0)
-    assert found.converged
-    assert found.value == pytest.approx(np.linalg.eigvalsh(np.array(hessian) / 4e-8)[-1], rel=0.02)
+    top = landscape.top_eigenvalue(network, weights, CLIENTS, seed=0)
+    assert top.converged
+    assert top.value == pytest.approx(np.linalg.eigvalsh(np.array(hessian) / 4e-8)[-1], rel=0.02)
 
 
 def test_the_loss_along_a_line_agrees_with_numpy():
