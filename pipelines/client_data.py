@@ -16,7 +16,7 @@ from keras_models.base.errors import check_choice
 from keras_models.preprocessing.encoders import Encoder
 from pipelines.data import storage
 from pipelines.data.dataset import Dataset
-from pipelines.data.job import spool
+from pipelines.data.inputs import plain_cells
 
 __all__ = ["as_client_data", "from_client_data"]
 _CLIENT = "client_id"
@@ -58,7 +58,7 @@ def from_client_data(
 
     label = partition_options(options).label
     examples = (
-        {**spool.plain_cells(_named(element), label), _CLIENT: name}
+        {**plain_cells(_named(element), label), _CLIENT: name}
         for name in client_data.client_ids
         for element in client_data.create_tf_dataset_for_client(name).as_numpy_iterator()
     )

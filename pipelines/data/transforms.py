@@ -13,8 +13,7 @@ import pyarrow.compute as pc
 from keras_models.base.errors import InputError, check_choice
 from pipelines.data import storage
 from pipelines.data.dataset import ROLES, Dataset
-from pipelines.data.inputs import request_for
-from pipelines.data.job import spool
+from pipelines.data.inputs import open_spool, plain_cells, request_for, write_spool
 from pipelines.data.job.chain import STEPS, Job
 from pipelines.data.job.draft import Draft
 from pipelines.data.job.steps import Steps
@@ -145,7 +144,7 @@ def _rows(cells: dict[str, Any]) -> Iterator[Example]:
 
 
 def _keyed(example: Any, shards: int, label: str | None) -> tuple[int, Any]:
-    cells = spool.plain_cells(example, label)
+    cells = plain_cells(example, label)
     digest = hashlib.sha256(repr(sorted(cells.items())).encode(errors="replace")).digest()
     return int.from_bytes(digest[:8]) % shards, (digest, cells)
 
@@ -153,13 +152,13 @@ def _keyed(example: Any, shards: int, label: str | None) -> tuple[int, Any]:
 def _spool(shard: tuple[int, Iterable[Any]], scratch: Path) -> int:
     number, keyed = shard
     rows = [cells for _, cells in sorted(keyed, key=lambda pair: pair[0])]
-    spool.write_spool(scratch, number, rows)
+    write_spool(scratch, number, rows)
     return len(rows)
 
 
 def _job(draft: Draft, options: PartitionOptions) -> Job:
     draft.claim()
-    return Job(spool.open_spool(draft.scratch, options), draft, options)
+    return Job(open_spool(draft.scratch, options), draft, options)
 
 
 def _commit(draft: Draft, fault: str | None) -> str:

@@ -15,7 +15,7 @@ from keras_models.tasks.registry import task_class
 from pipelines.data import storage
 from pipelines.data.dataset import CLIENTS_FILE
 from pipelines.data.inputs import Inputs
-from pipelines.data.job import blocks, features, scan, shuffle
+from pipelines.data.job import blocks, scan
 from pipelines.data.job.blocks import Block, Staged
 from pipelines.data.job.draft import Draft
 from pipelines.data.labels import LabelCells, StratifiedTargets, choose_task
@@ -76,7 +76,7 @@ class Job:
 
     def sift(self, profiles: list[columns.Profiles]) -> Tasks:
         """Gives each column a type. Workers then set aside the rows that don't fit."""
-        self._schema = features.infer_schema(self._inputs, self._blocks, profiles, self._options)
+        self._schema = scan.infer_schema(self._inputs, self._blocks, profiles, self._options)
         styles, sources = self._schema.styles, self._inputs.sources
         self._unfit = [
             block
@@ -97,17 +97,17 @@ class Job:
             replaced = dict(zip(self._unfit, sifted, strict=True))
             self._accept([replaced.get(block, Staged([block], [])) for block in self._blocks])
             self._plan()
-        self._layout = shuffle.Layout(
+        self._layout = blocks.Layout(
             self._folder, self._scratch, self._schema.features, self._target_width
         )
         self._bucket_starts = self._layout.bucket_starts(self._part_sizes)
         starts = itertools.accumulate((block.rows for block in self._blocks), initial=0)
         placings = [
-            shuffle.Placing(block, start, self._schema.styles[block.source])
+            blocks.Placing(block, start, self._schema.styles[block.source])
             for block, start in zip(self._blocks, starts, strict=False)
         ]
         length = min(len(placings) // _RUNS + 1, _LONGEST_RUN)
-        place = functools.partial(shuffle.place, self._layout, self._bucket_starts)
+        place = functools.partial(blocks.place, self._layout, self._bucket_starts)
         return [
             functools.partial(place, run, placings[first : first + length])
             for run, first in enumerate(range(0, len(placings), length))
@@ -118,11 +118,11 @@ class Job:
         pieces = np.concatenate(by_run)
         parts = np.diff([*self._bucket_starts, len(self._part_sizes)])
         return [
-            functools.partial(shuffle.write, self._layout, pieces[members], parts[bucket] == 1)
+            functools.partial(blocks.write, self._layout, pieces[members], parts[bucket] == 1)
             for bucket, members in grouped(pieces["bucket"])
         ]
 
-    def describe(self, written: list[shuffle.Written]) -> Tasks:
+    def describe(self, written: list[blocks.Written]) -> Tasks:
         """Writes the roster, the rejects and, last, the manifest."""
         examples, placed = sum(block.rows for block in self._blocks), int(self._part_sizes.sum())
         if (rows := sum(bucket.rows for bucket in written)) != placed:
@@ -139,9 +139,9 @@ class Job:
             *self._reading_notes,
             *self._task_notes,
             *self._notes,
-            *features.feature_notes(fitted, self._schema, self._inputs),
+            *scan.feature_notes(fitted, self._schema, self._inputs),
         ]
-        fitted = features.kept_features(fitted)
+        fitted = scan.kept_features(fitted)
         roster = self._clients_file.read_bytes()
         content = [
             self._settings,

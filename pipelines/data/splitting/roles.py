@@ -11,8 +11,7 @@ from keras_models.tasks.registry import task_class
 from pipelines.data.limits import MAX_LABEL_COUNTS
 from pipelines.data.options import PartitionOptions, Scheme, ratios
 from pipelines.data.splitting import schemes
-from pipelines.data.splitting.draws import Draws, Stream
-from pipelines.data.splitting.schemes import Random
+from pipelines.data.splitting.schemes import Draws, Random, Stream
 
 _FEW_CLIENTS = 10  # below this, none is held out unless asked for
 _DEFAULT_ANCHORS = 5

@@ -1,2 +1,0 @@
-# FORWARD
-from pipelines.data.labels import StratifiedTargets as Targets  # FORWARD
