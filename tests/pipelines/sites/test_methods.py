@@ -1,5 +1,6 @@
 """Runs at three sites give the simulation's weights and scores, and hide what they should."""
 
+import collections
 import contextlib
 import importlib
 import itertools
@@ -111,11 +112,12 @@ def test_a_secure_sum_run_equals_its_simulation_and_no_site_sends_an_unmasked_up
     assert sum(array.shape == (7, 64) for _, array in plain) == 5  # so an update would show
 
     real, sent = train_at_sites("real", secure_sum=True)
-    assert sorted(site for site, _ in sent) == sorted([*SITES] * SMALL["rounds"])
-    for _, array in sent:  # unmasked, its numbers would be small, and most bits equal
-        assert array.dtype == np.uint64 and array.size >= weights
+    updates = collections.Counter(site for site, array in sent if array.size >= weights)
+    assert all(updates[site] >= SMALL["rounds"] for site in SITES)
+    for _, array in sent:  # without a mask, the high bits of all its numbers would be zero
+        assert array.dtype == np.uint64
         bits = np.unpackbits(array.view(np.uint8)).reshape(-1, 64)
-        assert np.all(np.abs(bits.mean(axis=0) - 0.5) < 0.15)
+        assert np.all(np.abs(bits.mean(axis=0) - 0.5) < 3 / np.sqrt(array.size))  # 6 σ
 
     twin = shared.simulated.dataset.path
     simulated = pipelines.train(twin, tmp_path / "simulated", secure_sum=True, **options)

@@ -15,6 +15,7 @@ from pipelines.training.driver import Driver
 from support import files, models
 
 QUICK = {"pretrain_steps": 50, "checkpoint_every": 2, "validate_every": 2, "clients_per_round": 4}
+TWO_PROTOTYPES = {"prototypes": "mlp-4,mlp-8", "lambdas": "1,2", "distill_epochs": 1}
 
 
 def metrics_of(run):
@@ -26,7 +27,7 @@ def metrics_of(run):
     [
         ("fedavg", {}),
         ("ddome", {"trial_rounds": 0}),
-        ("takfl", {"prototypes": "mlp-4,mlp-8", "lambdas": "1,2", "server_momentum": 0.5}),
+        ("takfl", {**TWO_PROTOTYPES, "server_momentum": 0.5}),
     ],
 )
 def test_a_resumed_run_equals_an_uninterrupted_one(method, more, digits, tmp_path, monkeypatch):
