@@ -121,8 +121,10 @@ def test_a_secure_sum_run_equals_its_simulation_and_no_site_sends_an_unmasked_up
 
     twin = shared.simulated.dataset.path
     simulated = pipelines.train(twin, tmp_path / "simulated", secure_sum=True, **options)
-    for key in ("weights_sha256", "accuracy_by_client", "validation"):
+    for key in ("weights_sha256", "accuracy_by_client"):
         assert real[key] == simulated[key]
+    scores, expected = (tree.flatten(summary["validation"]) for summary in (real, simulated))
+    assert scores == pytest.approx(expected)  # only sites round the sums of evaluation
 
 
 def test_a_round_waits_for_its_only_site_even_if_others_are_present(shared, tmp_path, monkeypatch):
