@@ -73,7 +73,3 @@ def _parsed(options: dict[str, Any]) -> dict[str, Any]:
 def _columns_and_classes(manifest: dict[str, Any]) -> Any:
     columns = [(c["input"], c["type"], c.get("shape")) for c in manifest["features"]]
     return columns, manifest["classes"], manifest["task"]["kind"]
-
-
-def record_known_clients(run: Run, method: Method, _: Any) -> None:  # FORWARD
-    store_method_arrays(run, method)
