@@ -68,7 +68,7 @@ class Ddome(Method[OptionsT, DdomeProcess]):
     @classmethod
     def resolve_options(cls, options: OptionsT, request: RunRequest) -> OptionsT:
         population, model, local, aggregation = request
-        if aggregation.hides_clients and options.anchors == CLUSTER:
+        if aggregation.hides_clients and options.anchors == CLUSTER and options.anchor_share != 0:
             raise InputError(
                 "--anchors cluster shows the server each client's label counts and mean embedding, "
                 "which --secure_sum and privacy forbid. Pass --anchors dataset, or name them."
