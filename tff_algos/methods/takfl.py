@@ -38,12 +38,7 @@ from tff_algos.options.distillation import PrototypeOptions, TeacherOptions
 from tff_algos.options.local import LocalOptions
 from tff_algos.server import coefficients
 from tff_algos.server.distillation import Objective, distillation_loss
-from tff_algos.templates.prototypes import (
-    Averaged,
-    PrototypeConfig,
-    PrototypeMethod,
-    PrototypeProcess,
-)
+from tff_algos.templates.prototypes import Averaged, PrototypeMethod, PrototypeProcess
 
 _log = logging.getLogger("fedweave")
 
@@ -186,11 +181,16 @@ def build_takfl(
         A process whose `next(state, cohorts)` takes a list of clients under each prototype's name.
     """
     training = RoundConfig(local or LocalOptions(), seed, strategy)
-    model_fns = {name: for_task(model_fn, task, loss) for name, model_fn in model_fns.items()}
-    config = PrototypeConfig(
-        model_fns, public_inputs, training, server_optimizer, validation, metric
+    models = {name: for_task(model_fn, task, loss)() for name, model_fn in model_fns.items()}
+    return TakflProcess(
+        models,
+        public_inputs,
+        validation,
+        options or TakflOptions(),
+        training,
+        server_optimizer,
+        metric,
     )
-    return TakflProcess(config, options or TakflOptions())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

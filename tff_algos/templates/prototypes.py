@@ -6,11 +6,10 @@ runs the clients' models on its public rows, and a subclass distils from their l
 
 import abc
 import dataclasses
-import functools
 import itertools
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ from numpy.typing import ArrayLike
 from keras_models.architectures.names import smaller_models
 from keras_models.base.apportion import apportion
 from keras_models.base.errors import InputError
-from keras_models.core.network import ModelFn, Network, require_alike
+from keras_models.core.network import Network, require_alike
 from keras_models.core.structures import Update, Weights, size_in_bytes
 from keras_models.tasks.registry import task_class
 from tff_algos import runtime
@@ -48,17 +47,6 @@ from tff_algos.templates.setting import Population, RunRequest, sample
 _log = logging.getLogger("fedweave")
 _DEFAULT_SHARES = {"small": 0.5, "medium": 0.3, "large": 0.2}  # of the clients, by prototype
 _MAX_LOGITS, _MIN_WINDOWS = 2**24, 32  # for each teacher, on text
-
-
-class PrototypeConfig(NamedTuple):
-    """The models and the server's rows from which a `PrototypeProcess` is built."""
-
-    model_fns: Mapping[str, ModelFn]
-    public_inputs: ArrayLike | None
-    training: RoundConfig
-    server_optimizer: Optimizer | None = None
-    validation: Any = None  # labelled rows `(x, y)`
-    metric: str | None = None
 
 
 class Averaged(NamedTuple):
@@ -91,31 +79,37 @@ class TeacherRound(AveragingRound):
 class PrototypeProcess(abc.ABC):
     """A process whose `state.model` holds each prototype's `Weights`, by name."""
 
-    def __init__(self, config: PrototypeConfig, options: Any) -> None:
-        self.networks = {name: Network(model_fn()) for name, model_fn in config.model_fns.items()}
+    def __init__(
+        self,
+        models: Mapping[str, Any],
+        public_inputs: ArrayLike | None,
+        validation: Any,
+        options: Any,
+        training: RoundConfig,
+        server_optimizer: Optimizer | None = None,
+        metric: str | None = None,
+    ) -> None:
+        self.networks = {name: Network(model) for name, model in models.items()}
         networks = list(self.networks.values())
         require_alike(*networks)
-        self.network, self.seed = networks[0], config.training.seed
+        self.network, self.seed = networks[0], training.seed
         task = self.network.task
-        rows = None if config.validation is None else as_tensors(config.validation, self.network)
+        rows = None if validation is None else as_tensors(validation, self.network)
         self.validation = rows if rows and len(rows[1]) else None
-        self.metric = task.resolve_metric(config.metric)
+        self.metric = task.resolve_metric(metric)
         self.options = options = options.resolved(task, self.validation is not None)
         self.lambdas = options.given_lambdas(len(networks))
         round_class = TeacherRound if options.distill_epochs else AveragingRound
         self.averaging = {
-            name: RoundProcess(
-                round_class(network, server_optimizer=config.server_optimizer), config.training
-            )
+            name: RoundProcess(round_class(network, server_optimizer=server_optimizer), training)
             for name, network in self.networks.items()
         }
         if not options.distill_epochs:
             return
-        self.public = _public_rows(config.public_inputs, self.network)
+        self.public = _public_rows(public_inputs, self.network)
         self._infer = {name: _build_inference(network) for name, network in self.networks.items()}
         self._distill = [
-            build_distillation(network, self.objective(), options, config.training)
-            for network in networks
+            build_distillation(network, self.objective(), options, training) for network in networks
         ]
         self.merges = [self.build_merge(network) for network in networks]
         if options.distill_scale == "search":
@@ -204,7 +198,7 @@ class PrototypeProcess(abc.ABC):
 class PrototypeMethod(Method[OptionsT, PrototypeProcess]):
     """A method whose options extend `PrototypeOptions`, and whose round is its `process_class`."""
 
-    process_class: ClassVar[Callable[[PrototypeConfig, Any], PrototypeProcess]]
+    process_class: ClassVar[type[PrototypeProcess]]
     protocol = "global_test"
     defaults: ClassVar = {"rounds": 30, "local_epochs": 5}
     takes_public_data = True
@@ -236,21 +230,17 @@ class PrototypeMethod(Method[OptionsT, PrototypeProcess]):
         setting = self.setting
         options: Any = self.options
         self._members = _assign_clients(options.prototypes, setting.population)
-        model_fns = {
-            prototype.name: functools.partial(setting.start_model, prototype.model)
-            for prototype in self._members
-        }
-        config = PrototypeConfig(
-            model_fns,
+        return self.process_class(
+            {prototype.name: setting.start_model(prototype.model) for prototype in self._members},
             setting.server_rows("public")[0] if options.distill_epochs else None,
+            setting.server_rows("validation") if "validation" in setting.population.pools else None,
+            options,
             setting.training,
             tff.learning.optimizers.build_sgdm(
                 options.server_learning_rate, options.server_momentum or None
             ),
-            setting.server_rows("validation") if "validation" in setting.population.pools else None,
             setting.metric,
         )
-        return type(self).process_class(config, options)
 
     def computations(self) -> dict[str, tff.Computation]:
         return {f"round of {name}": part.next for name, part in self.process.averaging.items()}

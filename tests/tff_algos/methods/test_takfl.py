@@ -16,7 +16,6 @@ from tff_algos.client.context import RoundConfig
 from tff_algos.options.distillation import TeacherOptions
 from tff_algos.runtime.backends import threads
 from tff_algos.runtime.engine import graphs
-from tff_algos.templates.prototypes import PrototypeConfig
 
 MODELS = {"small": lambda: models.tiny(1, hidden=3), "large": models.tiny}
 DATA = {
@@ -41,9 +40,11 @@ def takfl(model_fns=MODELS, **options):
     return build_takfl(model_fns, PUBLIC, models.rows(30, 4), options=options, local=LOCAL)
 
 
-def feddf(model_fns=MODELS, **options):
-    config = PrototypeConfig(model_fns, PUBLIC, RoundConfig(LOCAL, 0))
-    return FedDfProcess(config, TeacherOptions(**{**TWO_STEPS, **options}))
+def feddf(model_fns=MODELS, classes=(FedDfProcess, TeacherOptions), **options):
+    process_class, options_class = classes
+    built = {name: model_fn() for name, model_fn in model_fns.items()}
+    options = options_class(**TWO_STEPS, **options)
+    return process_class(built, PUBLIC, None, options, RoundConfig(LOCAL, 0))
 
 
 def client_models(name):
@@ -126,8 +127,7 @@ def test_fedet_pulls_towards_the_dissenting_teachers_by_dissent_weight():
 
         return adam(loss, average("large"), 2, RATE)
 
-    config = PrototypeConfig(MODELS, PUBLIC, RoundConfig(LOCAL, 0))
-    output = one_round(FedEtProcess(config, FedEtOptions(dissent_weight=2, **TWO_STEPS)))
+    output = one_round(feddf(classes=(FedEtProcess, FedEtOptions), dissent_weight=2))
     models.assert_close(output.state.model["large"].trainable, trained(2), 2e-4)
     assert np.abs(trained(2)[0] - trained(0.05)[0]).max() > 2e-3
 
