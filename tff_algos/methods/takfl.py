@@ -106,8 +106,8 @@ class TakflProcess(PrototypeProcess):
 
         def merge(student: int, base: Averaged) -> tuple[Weights, np.ndarray]:
             vectors = flat[student * count : (student + 1) * count]
-            given = [] if self.lambdas is None else self.lambdas[student]
-            return self.merges[student](base.weights, vectors, given, rows, round_number, student)
+            fixed = [] if self.lambdas is None else self.lambdas[student]
+            return self.merges[student](base.weights, vectors, fixed, rows, round_number, student)
 
         flat = runtime.server_map(task_vector, [*itertools.product(range(count), repeat=2)])
         weights, lambdas = zip(*runtime.server_map(merge, [*enumerate(averaged)]), strict=True)
@@ -119,7 +119,7 @@ class TakflProcess(PrototypeProcess):
         return [*weights], metrics
 
     def build_merge(self, network: Network) -> tff.Computation:
-        """The computation chooses λ unless it is given, and returns the merged weights and λ."""
+        """The computation chooses λ unless it is fixed, and returns the merged weights and λ."""
         spec, vector_spec, choice = network.weight_spec, tf.TensorSpec([None]), self.options.lambdas
         sizes = [size_in_bytes(teacher.weight_spec) for teacher in self.networks.values()]
         rows_spec = network.rows_spec if choice == ("search",) else network.input_spec
@@ -128,13 +128,13 @@ class TakflProcess(PrototypeProcess):
             spec, [vector_spec] * len(sizes), vector_spec, rows_spec, tf.int32, tf.int32
         )
         def merge(
-            base: Weights, flat: Tensors, given: Any, rows: Any, round_number: Any, student: Any
+            base: Weights, flat: Tensors, fixed: Any, rows: Any, round_number: Any, student: Any
         ) -> tuple[Weights, tf.Tensor]:
             seed = derive_seed(self.seed, round_number, -3, student)
             updates = [unflatten(vector, Update(*spec[:2])) for vector in flat]
             vectors = TaskVectors(network, base, updates, self.objective().rule)
             if self.lambdas is not None:
-                lambdas = tf.reshape(given, [len(sizes), 1])
+                lambdas = tf.reshape(fixed, [len(sizes), 1])
             elif choice == ("search",):
                 candidates = coefficients.candidates(sizes, seed)
                 lambdas = coefficients.search(vectors, rows, candidates, self.metric)

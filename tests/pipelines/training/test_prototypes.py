@@ -53,8 +53,8 @@ def test_each_prototype_exports_what_was_evaluated(digits_file, tmp_path, random
     file = np.load(digits_file)
     for asked, name in ((None, "mlp-32"), ("phone", "phone")):
         model = pipelines.export(tmp_path / "run", tmp_path / name, prototype=asked)
-        found = files.read_csv(pipelines.predict(model, digits_file, tmp_path / "out.csv"))
-        right = [row["label"] for row in found] == file["class_names"][file["y_test"]]
+        result = files.read_csv(pipelines.predict(model, digits_file, tmp_path / "out.csv"))
+        right = [row["label"] for row in result] == file["class_names"][file["y_test"]]
         assert right.mean() == pytest.approx(summary["accuracy_by_prototype"][name])
 
 

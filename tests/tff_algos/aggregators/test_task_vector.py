@@ -39,7 +39,7 @@ def test_ties_agrees_with_numpy():
 def test_dare_drops_and_rescales_with_a_new_mask_for_each_client_and_round():
     rule = MergeRule.named("dare", drop_rate=0.75)
     alone = [aggregate(rule, [vector], [1.0]) for vector in VECTORS[:2]]
-    kept = [one != 0 for one in alone]
+    kept = [vector != 0 for vector in alone]
     models.assert_close(alone[0], np.where(kept[0], 4 * VECTORS[0], 0))
     assert kept[0].mean() == pytest.approx(0.25, abs=0.03)
     assert (kept[0] & kept[1]).mean() == pytest.approx(0.25**2, abs=0.02)
@@ -70,8 +70,8 @@ def test_a_pairwise_merge_has_the_bits_of_the_aggregator(count, random):
 
 def test_an_inner_factory_does_the_summing():
     clipping = tff.aggregators.clipping_factory(1.0, tff.aggregators.SumFactory())
-    found = aggregate(MergeRule(), VECTORS[:1], [1.0], value_sum_factory=clipping)
-    models.assert_close(found, VECTORS[0] / np.linalg.norm(VECTORS[0]))
+    result = aggregate(MergeRule(), VECTORS[:1], [1.0], value_sum_factory=clipping)
+    models.assert_close(result, VECTORS[0] / np.linalg.norm(VECTORS[0]))
 
 
 def test_it_is_a_model_aggregator_for_tffs_fed_avg():

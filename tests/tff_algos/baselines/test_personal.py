@@ -207,8 +207,8 @@ def test_pflmoe_fine_tunes_on_some_rows_and_fits_its_gate_on_the_others():
     slopes = models.gradient(lambda g: models.cross_entropy(Y[held], mixed(g, X[held])), zeros)
     gate = [-0.1 * g / (abs(g) + 1e-7 / 0.001**0.5) for g in slopes]  # Adam's first step
     models.assert_close(parts_of(method, state, states)["gate"].trainable, gate, 1e-3)
-    found = method.process.predict(state, states[1], X)["probabilities"]
-    models.assert_close(found, softmax(mixed(gate, X), axis=1), 1e-4)
+    result = method.process.predict(state, states[1], X)["probabilities"]
+    models.assert_close(result, softmax(mixed(gate, X), axis=1), 1e-4)
 
 
 def same_draws(generator, rows, seed):

@@ -76,21 +76,21 @@ def test_a_greedy_soup_keeps_only_what_does_not_hurt_and_trains_without_the_hold
 def test_scaffold_corrects_each_step_and_keeps_its_controls():
     method, state, g = started("scaffold", epochs=2)
     states, zeros = {}, combine((0, g))
-    control, own = zeros, {0: zeros, 1: zeros}
+    control, controls = zeros, {0: zeros, 1: zeros}
     for numbers in ([0, 1], [1], [0, 1]):
         state, metrics = run_round(method, state, [*numbers, 2], states)
         trained, changes = {}, []
         for n in numbers:
             w = g
             for _ in range(2):
-                w = combine((1, plain(w, n)), (-RATE, control), (RATE, own[n]))
+                w = combine((1, plain(w, n)), (-RATE, control), (RATE, controls[n]))
             changes.append(combine((-1, control), (0.5 / RATE, g), (-0.5 / RATE, w)))
-            trained[n], own[n] = w, combine((1, own[n]), (1, changes[-1]))
+            trained[n], controls[n] = w, combine((1, controls[n]), (1, changes[-1]))
         rows = sum(len(DATA[n][1]) for n in numbers)
         g = combine(*((len(DATA[n][1]) / rows, w) for n, w in trained.items()))
         control = combine((1, control), *((1 / len(DATA), change) for change in changes))
     models.assert_close(state.model.trainable, g)
-    models.assert_close(states[0]["control"], np.concatenate([a.ravel() for a in own[0]]))
+    models.assert_close(states[0]["control"], np.concatenate([a.ravel() for a in controls[0]]))
     assert not states[2]["control"].any()
     assert metrics["bytes_up"] == 3 * 2 * 4 * models.tiny().count_params()
 
@@ -110,8 +110,8 @@ def test_an_ensemble_is_two_runs_with_their_own_cohorts_and_the_mean_of_their_pr
     assert any(len(set(method.sample_cohort(number))) == 2 for number in range(1, 5))
     state, metrics = run_round(method, state, [0, 1])
     models.assert_close([member(state, 0), member(state, 1)], [plain(g, 0), plain(g, 1)])
-    each = [softmax(models.logits(plain(g, n), DATA[0][0]), axis=1) for n in (0, 1)]
-    models.assert_close(predicted(method, state, DATA[0][0]), np.mean(each, axis=0))
+    by_member = [softmax(models.logits(plain(g, n), DATA[0][0]), axis=1) for n in (0, 1)]
+    models.assert_close(predicted(method, state, DATA[0][0]), np.mean(by_member, axis=0))
     assert metrics["bytes_down"] == 2 * 4 * models.tiny().count_params()
 
 
@@ -125,14 +125,14 @@ def test_an_ensemble_logs_each_client_once_even_if_two_members_drew_it():
 def test_fedmix_agrees_with_numpy_and_moves_all_experts_to_every_client():
     method, state, g = started("fedmix", experts=2, damping=0.5, entropy_bonus=0.3)
     state, _ = run_round(method, state, [0, 1], states := {})  # so that experts and gates differ
-    experts, results = [member(state, at) for at in range(2)], []
+    experts, results = [member(state, index) for index in range(2)], []
     for n in (0, 1):
         x, y = DATA[n]
 
-        def joint(own, gate, x=x, y=y):
-            blend = zip(softmax(gate["blend"]), own, strict=True)
+        def joint(experts, gate, x=x, y=y):
+            blend = zip(softmax(gate["blend"]), experts, strict=True)
             features = sum(share * models.hidden(w, x) for share, w in blend)
-            fits = [log_softmax(models.logits(w, x), axis=1)[np.arange(len(y)), y] for w in own]
+            fits = [log_softmax(models.logits(w, x), axis=1)[np.arange(len(y)), y] for w in experts]
             return log_softmax(features @ gate["kernel"] + gate["bias"], axis=1) + np.stack(fits, 1)
 
         table, gate = np.array(state.optimizer), dict(states[n])
@@ -147,9 +147,11 @@ def test_fedmix_agrees_with_numpy_and_moves_all_experts_to_every_client():
     state, metrics = run_round(method, state, [0, 1, 2], states)
 
     rows = results[0][0] + results[1][0]
-    for at in range(2):
-        shares = [(own[:, at].sum() / rows[:, at].sum(), w[at]) for own, w, _ in results]
-        models.assert_close(member(state, at), combine(*shares))
+    for index in range(2):
+        shares = [
+            (counts[:, index].sum() / rows[:, index].sum(), w[index]) for counts, w, _ in results
+        ]
+        models.assert_close(member(state, index), combine(*shares))
     models.assert_close(dict(states[1]), results[1][2])
     shares = np.array([0.5, 0.3, 0.2]) @ (rows / rows.sum(1, keepdims=True))
     models.assert_close(state.model.shares, shares)
@@ -157,16 +159,18 @@ def test_fedmix_agrees_with_numpy_and_moves_all_experts_to_every_client():
     gates = 3 * sum(array.size for array in dict(states[1]).values())
     assert metrics["bytes_down"] + metrics["bytes_up"] == 4 * (formula + gates)
 
-    x, experts = DATA[0][0], [member(state, at) for at in range(2)]
-    each = np.stack([softmax(models.logits(w, x), axis=1) for w in experts], 1)
+    x, experts = DATA[0][0], [member(state, index) for index in range(2)]
+    by_expert = np.stack([softmax(models.logits(w, x), axis=1) for w in experts], 1)
 
     def by_gate(gate):
         features = np.average([models.hidden(w, x) for w in experts], 0, softmax(gate["blend"]))
-        return (softmax(features @ gate["kernel"] + gate["bias"], axis=1)[..., None] * each).sum(1)
+        return (
+            softmax(features @ gate["kernel"] + gate["bias"], axis=1)[..., None] * by_expert
+        ).sum(1)
 
     state, _ = run_round(method, state, [2], states)  # an empty round keeps the gates
-    own = [by_gate(dict(states[n])) for n in (0, 1)]
-    models.assert_close(predicted(method, state, x), np.average(own, 0, [7, 12]))
-    for number, expected in ((1, own[1]), (2, np.average(own, 0, [7, 12]))):
+    gated = [by_gate(dict(states[n])) for n in (0, 1)]
+    models.assert_close(predicted(method, state, x), np.average(gated, 0, [7, 12]))
+    for number, expected in ((1, gated[1]), (2, np.average(gated, 0, [7, 12]))):
         model = with_own_gate(Parameters(state.model, {}), dict(states[number])).model
         models.assert_close(predicted(method, state._replace(model=model), x), expected)

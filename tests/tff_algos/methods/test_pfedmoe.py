@@ -28,8 +28,10 @@ def one_round(process, numbers, architectures, state=None):
     return process.next(state or process.initialize(), cohort, states)
 
 
-def parts_of(process, state, own):
-    parts = process.models.parts(int(own["architecture"]), state.model, own["weights"])
+def parts_of(process, state, client_state):
+    parts = process.models.parts(
+        int(client_state["architecture"]), state.model, client_state["weights"]
+    )
     return tree.map_structure(np.asarray, parts)
 
 
@@ -37,15 +39,17 @@ def mixture(weights, x, statistics=None):
     """Logits and the shared expert's weight. With `statistics`, as in inference."""
     switch, first, second, *affine = weights["gate"]
 
-    def normalise(rows, at):
+    def normalise(rows, layer):
         mean, variance = (
-            (statistics[at], statistics[3 + at]) if statistics else (rows.mean(0), rows.var(0))
+            (statistics[layer], statistics[3 + layer])
+            if statistics
+            else (rows.mean(0), rows.var(0))
         )
-        if at == 0:
+        if layer == 0:
             shares = softmax(switch, axis=1)
             mean = shares[0, 0] * mean + shares[0, 1] * rows.mean(1, keepdims=True)
             variance = shares[1, 0] * variance + shares[1, 1] * rows.var(1, keepdims=True)
-        return (rows - mean) / np.sqrt(variance + 1e-5) * affine[at] + affine[3 + at]
+        return (rows - mean) / np.sqrt(variance + 1e-5) * affine[layer] + affine[3 + layer]
 
     gate = softmax(normalise(expit(normalise(normalise(x, 0) @ first, 1)) @ second, 2), axis=1)
     shared = models.hidden(weights["shared"], x) @ weights["projection"][0]
@@ -84,7 +88,7 @@ def test_through_a_projection_every_head_starts_as_the_shared_models(process):
 
 def test_architectures_mix_in_one_round_and_a_batch_of_one_or_none_does_no_harm(process):
     state, states, metrics = one_round(process, [0, 3, 2], [0, 1, 1])
-    assert [int(own["architecture"]) for own in states] == [0, 1, 1]
+    assert [int(client["architecture"]) for client in states] == [0, 1, 1]
     assert all(np.isfinite(array).all() for array in tree.flatten((state, states, metrics)))
     new = process.new_client_state(1)
     models.assert_same(dict(states[2]), new)
@@ -109,14 +113,16 @@ def test_no_private_weight_is_in_any_value_that_reaches_the_server(process):
         return block, False
 
     tff.framework.transform_postorder(process.next.to_building_block(), context)
-    shapes = [leaf.shape for one in uploads for leaf in tff.structure.flatten(one) if leaf.shape]
+    shapes = [
+        leaf.shape for upload in uploads for leaf in tff.structure.flatten(upload) if leaf.shape
+    ]
     assert shapes == [(models.WIDTH, models.HIDDEN), (models.HIDDEN,)]
 
 
 def test_a_gate_fixed_on_the_private_expert_is_standalone():
     predictions = []
-    for name, own in (("pfedmoe", {"shared_weight": 0}), ("standalone", {})):
-        method, states = methods.build(name, epochs=2, architectures="mlp-9-6", **own), {}
+    for name, options in (("pfedmoe", {"shared_weight": 0}), ("standalone", {})):
+        method, states = methods.build(name, epochs=2, architectures="mlp-9-6", **options), {}
         state = method.initialize()
         for _ in range(2):
             state, _ = methods.run_round(method, state, [0, 1], states)
