@@ -13,7 +13,7 @@ from pipelines.evaluation.summary import cost_of_reaching, summarize
 from pipelines.options.training import EvaluateOptions
 from pipelines.privacy.evaluator import PrivateEvaluator
 from pipelines.runs.run import Run
-from pipelines.sites.kit import open_dataset
+from pipelines.sites.connection import open_dataset
 from pipelines.training import setup, stage
 from pipelines.training.diagnostics import diagnose
 from pipelines.training.federation import Federation, SimulatedFederation

@@ -31,7 +31,8 @@ from pipelines.data.spreadsheets import escape
 from pipelines.options.registry import load_method
 from pipelines.options.sites import SitePolicy
 from pipelines.sites import flare
-from pipelines.sites.kit import SITE_DATA, TRAINER, Kit
+from pipelines.sites.connection import SITE_DATA
+from pipelines.sites.kits import TRAINER, Kit
 from pipelines.sites.open_run import OpenRun
 from pipelines.sites.session import PROTOCOL
 from pipelines.sites.site_rows import Misfit, Schema, SiteFile

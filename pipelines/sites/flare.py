@@ -27,7 +27,7 @@ from nvflare.fuel.f3.message import Message
 from nvflare.fuel.f3.stats_pool import StatsPoolManager
 
 from keras_models.base.errors import InputError
-from pipelines.sites.kit import ROOT, TRAINER, Kit
+from pipelines.sites.kits import ROOT, TRAINER, Kit
 
 SERVER = "server"  # FLARE's name for the cell that listens
 CHANNEL, REQUEST, STATUS, REVOKED = "fedweave", "request", "status", "revoked"

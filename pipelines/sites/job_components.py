@@ -24,8 +24,8 @@ from pipelines.options.registry import load_method
 from pipelines.options.sites import FILE_OPTIONS
 from pipelines.options.toml_file import as_options, read_toml
 from pipelines.sites.agent import Agent, open_agent
+from pipelines.sites.connection import agreed_dataset
 from pipelines.sites.job import SETTINGS, check_job
-from pipelines.sites.kit import agreed_dataset
 from pipelines.sites.real_sites import RealSites
 from pipelines.training import stage
 from tff_algos.runtime.backends.sites import wire

@@ -18,7 +18,7 @@ from nvflare.lighter.provisioner import Provisioner
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import parse_options
 from pipelines.options.sites import ProvisionOptions
-from pipelines.sites.kit import CERTIFICATES, REVOKED, ROOT, TRAINER, Kit
+from pipelines.sites.kits import CERTIFICATES, REVOKED, ROOT, TRAINER, Kit
 from tfx_artifacts.store import folders
 
 _SITE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")

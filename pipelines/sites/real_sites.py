@@ -15,7 +15,7 @@ from pipelines.loading.server_data import ServerData
 from pipelines.options.sites import FILE_OPTIONS
 from pipelines.options.training import RuntimeOptions
 from pipelines.runs.run import Run
-from pipelines.sites.kit import Connect, connect_with_kit, kit_folder_of
+from pipelines.sites.connection import Connect, connect_with_kit, kit_folder_of
 from pipelines.sites.run_copy import contents_of
 from pipelines.sites.session import Plan, Session, Wait
 from pipelines.training import devices
