@@ -99,7 +99,7 @@ class DistillationOptions(Options):
 
     def given_lambdas(self, count: int) -> np.ndarray | None:
         """Returns λ as [student, teacher] with rows that sum to 1, or None if it is not numbers."""
-        if self.lambdas in ([(word,) for word in self.lambda_words] or [()]):
+        if ",".join(self.lambdas) in (self.lambda_words or [""]):
             return None
         words = f", or one of {', '.join(self.lambda_words)}" if self.lambda_words else ""
         lengths = f"{count} numbers (one per prototype) or {count**2} (a row per student){words}"
