@@ -20,7 +20,7 @@ from harness import FEDWEAVE, header, measure, partitioned, row, run_stage, take
 import pipelines
 import tff_algos
 from keras_models.architectures.spec import ModelSpec
-from tff_algos.runtime.engine import graphs
+from tff_algos.runtime.engine import interpreter
 
 SHAPE = (28, 28, 1)
 PROTOTYPE_WIDTHS = {2: (16, 200), 3: (16, 66, 200), 6: (16, 32, 66, 100, 150, 200)}
@@ -89,15 +89,15 @@ def experts(fashion: Path) -> None:
 def overhead(fashion: Path) -> None:
     """Divides a DDOME round's CPU time on one worker by that inside the graph that trains."""
     tff_algos.use_local_runtime(1)
-    run, call, inside = ddome_round(fashion, 5), graphs.Graph.__call__, collections.Counter()
+    run, call, inside = ddome_round(fashion, 5), interpreter.Graph.__call__, collections.Counter()
 
-    def timed(graph: graphs.Graph, argument: Any) -> Any:
+    def timed(graph: interpreter.Graph, argument: Any) -> Any:
         started, result = time.process_time(), call(graph, argument)
         inside[graph] += time.process_time() - started
         return result
 
     run()
-    with unittest.mock.patch.object(graphs.Graph, "__call__", timed):
+    with unittest.mock.patch.object(interpreter.Graph, "__call__", timed):
         started = time.process_time()
         for _ in range(20):
             run()

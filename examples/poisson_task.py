@@ -8,7 +8,7 @@ class Poisson(Task):
     """Each output is the logarithm of an expected count, relative to the training rows' mean."""
 
     kind = "poisson"
-    metrics = {"deviance": Metric("deviance", higher_is_better=False, unit="")}  # noqa: RUF012
+    metrics = {"deviance": Metric("deviance", higher_is_better=False, unit="")}
     trivial_title = "deviance, always the mean"
     outputs_title = "Counts"
 

@@ -9,7 +9,7 @@ from keras_models.base.errors import InputError
 _STAGES = {
     "bless": "pipelines.deployment.bless",
     "compare": "pipelines.experiments.compare",
-    "coordinator": "pipelines.sites.coordinator",
+    "coordinator": "pipelines.sites.flare",
     "demo": "pipelines.orchestration.demo",
     "doctor": "pipelines.reports.doctor",
     "evaluate": "pipelines.federated",
@@ -30,7 +30,7 @@ _STAGES = {
     "rollback": "pipelines.deployment.release",
     "run": "pipelines.orchestration.pipeline",
     "serve": "tfx_artifacts.server.listening",
-    "site": "pipelines.sites.site",
+    "site": "pipelines.sites.agent",
     "sweep": "pipelines.experiments.sweep",
     "train": "pipelines.federated",
 }

@@ -11,7 +11,7 @@ import pytest
 
 from pipelines.cli.main import main
 from pipelines.cli.parser import parse
-from pipelines.orchestration.pipeline_file import PipelineFile
+from pipelines.orchestration.pipeline import PipelineFile
 from support import processes, serving
 
 DOCS = processes.ROOT / "docs"

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from keras_models.architectures.gpt import has_cache
+from keras_models.architectures.transformers import has_cache
 from keras_models.core.cache import using_cache
 from keras_models.core.network import Network, without_batching
 from keras_models.core.random import derive_seed

@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_models.architectures.spec import ModelSpec
-from keras_models.preprocessing.byte_tokenizers import BytePairTokenizer, ByteTokenizer
 from keras_models.preprocessing.encoders import DEFAULT_TOKENS, Encoder
+from keras_models.preprocessing.tokenizer import BytePairTokenizer, ByteTokenizer
 from keras_models.tasks.registry import TASKS
 
 

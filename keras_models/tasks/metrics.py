@@ -4,11 +4,9 @@ import statistics
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from keras_models.tasks.base import Metric  # FORWARD  # noqa
 from keras_models.tasks.registry import (
     METRICS,
     task_class,
-    task_kind,  # FORWARD  # noqa
 )
 
 # Each class counts alike in these, so a few rows of a rare one can decide a client's score.

@@ -17,7 +17,7 @@ from keras_models.base.options import Options, option_value, value_type
 from pipelines.cli.commands import COMMANDS
 from pipelines.options.registry import import_string, load_method
 from pipelines.options.toml_file import read_config
-from pipelines.sites.kit import refuse_all_kits
+from pipelines.sites.kits import refuse_all_kits
 from tfx_artifacts.store import folders
 
 _FOLDER_KINDS = {"data": "dataset", "run": "run", "model": "export"}  # by argument

@@ -16,10 +16,10 @@ from keras_models.tasks.registry import METRICS, task_kind
 from pipelines.clients.local_export import MISSING_CELLS, LocalExport
 from pipelines.data.dataset import Dataset
 from pipelines.data.readers.source import canonical
-from pipelines.deployment.lineage import Store, record_blessing, store_for
+from pipelines.deployment.release import Store, record_blessing, store_for
 from pipelines.loading.server_data import trivial_counts
 from pipelines.reports.text.commands import kind_of_feature
-from pipelines.sites.kit import open_dataset
+from pipelines.sites.connection import open_dataset
 from tfx_artifacts.export.saved_model import Export
 from tfx_artifacts.release import blessing, pushing
 from tfx_artifacts.release.lineage import open_lineage

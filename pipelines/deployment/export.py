@@ -19,14 +19,14 @@ from keras_models.preprocessing.encoders import Encoder
 from keras_models.preprocessing.windows import WindowEncoder
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.deployment.calibration import choose_calibration
-from pipelines.deployment.lineage import Store, record_export, store_for
+from pipelines.deployment.release import Store, record_export, store_for
 from pipelines.loading.encoder import stored_encoder
 from pipelines.loading.server_data import encode_table
 from pipelines.loading.trained_model import TrainedModel, trained_model
 from pipelines.options.export import ExportOptions
 from pipelines.options.sites import FILE_OPTIONS
 from pipelines.reports.model_card import model_card
-from pipelines.runs.site_copy import run_at
+from pipelines.sites.run_copy import run_at
 from tfx_artifacts.export import drift, saved_model, writer
 from tfx_artifacts.export.signatures import Servable, places_of
 from tfx_artifacts.export.text_signatures import TextServable

@@ -26,7 +26,7 @@ from pipelines.experiments.verdict import is_personal, verdict
 from pipelines.options.commands import CompareOptions
 from pipelines.reports.text.comparison import write_comparison_files
 from pipelines.runs.run import Run
-from pipelines.sites.kit import open_dataset
+from pipelines.sites.connection import open_dataset
 from pipelines.training.config import parse_training_options
 
 _log = logging.getLogger("fedweave")

@@ -24,7 +24,7 @@ from pipelines.options import named_files
 from pipelines.options.training import NO_EFFECT
 from pipelines.reports.text.figures import describe_options
 from pipelines.runs.run import Run
-from pipelines.sites.kit import open_dataset
+from pipelines.sites.connection import open_dataset
 from pipelines.training import stage
 from pipelines.training.config import RunConfig, parse_training_options
 from tfx_artifacts.store import folders

@@ -15,7 +15,7 @@ from keras_models.base.errors import InputError
 from pipelines.data.spreadsheets import write_csv
 from pipelines.deployment.bless import bless
 from pipelines.deployment.export import export
-from pipelines.deployment.push import push
+from pipelines.deployment.release import push
 from pipelines.federated import train
 from pipelines.reports.document import terminal
 from pipelines.reports.text.run import show_summary

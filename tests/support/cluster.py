@@ -17,7 +17,8 @@ with tempfile.TemporaryDirectory() as folder:
     file = f"{folder}/scheduler.json"
     common = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", file]
     worker = ["worker", "--nthreads", "1", "--no-nanny", "--local-directory", folder]
-    dask, environment = Path(sys.executable).with_name("dask"), {**os.environ, "PYTHONPATH": folder}
+    path = os.pathsep.join([folder, *filter(None, [os.environ.get("PYTHONPATH")])])
+    dask, environment = Path(sys.executable).with_name("dask"), {**os.environ, "PYTHONPATH": path}
     started = [
         subprocess.Popen([dask, *words, *common], env=environment, stderr=subprocess.DEVNULL)
         for words in (["scheduler", "--port", "0"], worker, worker)

@@ -12,8 +12,8 @@ from tff_algos import runtime
 from tff_algos.baselines.fedavg import FedAvg
 from tff_algos.core.types import Metrics, ServerState
 from tff_algos.options.rounds import ALL_FEATURES, Feature
-from tff_algos.rounds.checks import add_up_metrics
 from tff_algos.rounds.process import Process
+from tff_algos.rounds.step import add_up_metrics
 from tff_algos.templates.method import Cohort, Method, ModelDescription
 from tff_algos.templates.setting import sample
 

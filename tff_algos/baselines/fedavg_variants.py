@@ -9,7 +9,8 @@ import tensorflow_federated as tff
 from keras_models.base.options import Options, option
 from keras_models.core.network import Network
 from keras_models.core.structures import Update, Weights, apply_flat_update, flatten
-from keras_models.tasks.metrics import METRICS, main_metric
+from keras_models.tasks.metrics import main_metric
+from keras_models.tasks.registry import METRICS
 from tff_algos.baselines.fedavg import FedAvg
 from tff_algos.client.context import ClientContext
 from tff_algos.client.loop import Groups, Optimizer

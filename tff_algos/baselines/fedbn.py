@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from keras_models.base.options import Options, option
 from keras_models.core.network import Network
-from keras_models.personalized.local_layers import LocalLayers, find_layers
+from keras_models.personalized.baselines import LocalLayers, find_layers
 from keras_models.personalized.parts import Parts
 from tff_algos.client.context import ClientContext
 from tff_algos.client.loop import Groups

@@ -10,8 +10,8 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.base.errors import InputError
+from keras_models.core.layer_patches import mixed_precision
 from keras_models.core.network import Network
-from keras_models.core.precision import mixed_precision
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Nested, Weights
 from keras_models.experts.routing import by_expert as by_row

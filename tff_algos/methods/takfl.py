@@ -25,8 +25,7 @@ from keras_models.base.options import option
 from keras_models.core.network import ModelFn, Network
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Tensors, Update, Weights, size_in_bytes, unflatten
-from keras_models.merging.rules import MergeRule
-from keras_models.merging.task_vectors import TaskVectors
+from keras_models.merging.rules import MergeRule, TaskVectors
 from keras_models.tasks.base import Task
 from keras_models.tasks.losses import Loss
 from keras_models.tasks.registry import for_task

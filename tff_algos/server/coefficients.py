@@ -8,8 +8,8 @@ import tensorflow_federated as tff
 
 from keras_models.core.network import Network
 from keras_models.core.structures import Tensors, Update, Weights
-from keras_models.merging.task_vectors import TaskVectors
-from keras_models.tasks.metrics import METRICS
+from keras_models.merging.rules import TaskVectors
+from keras_models.tasks.registry import METRICS
 
 _DRAWS, _EXPONENTS = 10, (1.0, 5.0, 10.0)
 _SCALES = (1.0, 0.5, 0.25, 0.0)  # a scale above 1 could make a variance negative

@@ -34,9 +34,9 @@ from tff_algos.core.types import (
 )
 from tff_algos.options.distillation import Prototype
 from tff_algos.options.rounds import Feature
-from tff_algos.rounds.checks import add_up_metrics
 from tff_algos.rounds.process import RoundProcess
 from tff_algos.rounds.round import Blocks, ClientOutput
+from tff_algos.rounds.step import add_up_metrics
 from tff_algos.rounds.uploads import PerClient, Upload
 from tff_algos.server.coefficients import build_rescaling
 from tff_algos.server.distillation import Objective, build_distillation

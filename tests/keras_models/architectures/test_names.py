@@ -2,7 +2,7 @@ import pytest
 
 from keras_models.architectures.names import Name, larger_models, smaller_models
 from keras_models.base.errors import InputError
-from tff_algos.templates.distillation.method import Prototype
+from tff_algos.options.distillation import Prototype
 
 
 def test_a_name_is_a_base_and_its_changes():

@@ -26,7 +26,7 @@ assert gc.isenabled() and gc.get_freeze_count() == frozen_by_python
 """
 COMMAND = """
 import gc, sys
-from pipelines.cli.startup import prepare_process
+from pipelines.cli.main import prepare_process
 
 prepare_process()
 import pipelines

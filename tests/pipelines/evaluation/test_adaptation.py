@@ -6,7 +6,7 @@ from pipelines.evaluation.protocols import evaluator_for
 from pipelines.loading.trained_model import trained_model
 from pipelines.reports.text.run import describe_adaptation
 from pipelines.runs.run import Run
-from pipelines.training.workers import server_data_of
+from pipelines.training.setup import server_data_of
 from tfx_artifacts.export.saved_model import MODEL_CARD, Export
 
 

@@ -6,7 +6,7 @@ from pipelines.cli.main import main
 from pipelines.data.dataset import Dataset
 from pipelines.runs.run import Run
 from pipelines.training.config import RunConfig
-from pipelines.training.resuming import options_of
+from pipelines.training.stage import options_of
 from support import files
 
 TOML = """

@@ -9,8 +9,7 @@ from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Update, Weights
-from keras_models.personalized.baselines import _NOISE_WIDTH, generate
-from keras_models.personalized.local_layers import LocalLayers, find_layers
+from keras_models.personalized.baselines import _NOISE_WIDTH, LocalLayers, find_layers, generate
 from keras_models.tasks.classification import Classification
 from support import methods, models
 from support.adam import adam

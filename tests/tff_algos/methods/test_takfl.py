@@ -14,8 +14,8 @@ from tff_algos import LocalOptions, TakflOptions, build_fedavg, build_takfl, run
 from tff_algos.baselines.feddf import FedDfProcess, FedEtOptions, FedEtProcess
 from tff_algos.client.context import RoundConfig
 from tff_algos.options.distillation import TeacherOptions
-from tff_algos.runtime.backends import threads
-from tff_algos.runtime.engine import graphs
+from tff_algos.runtime import backend
+from tff_algos.runtime.engine import interpreter
 
 MODELS = {"small": lambda: models.tiny(1, hidden=3), "large": models.tiny}
 DATA = {
@@ -210,10 +210,10 @@ def test_statistics_merge_only_as_a_convex_combination(lambdas):
 
 
 def test_each_client_model_meets_the_public_data_once_a_round(monkeypatch):
-    process, calls, call = takfl(), [], graphs.Graph.__call__
+    process, calls, call = takfl(), [], interpreter.Graph.__call__
     logits_type = tff.TensorType(np.float32, [None, models.CLASSES])
     monkeypatch.setattr(
-        graphs.Graph,
+        interpreter.Graph,
         "__call__",
         lambda self, a: calls.append(self._result == logits_type) or call(self, a),
     )
@@ -224,9 +224,9 @@ def test_each_client_model_meets_the_public_data_once_a_round(monkeypatch):
 def test_only_the_prototypes_cohorts_are_placed_at_clients_and_a_missing_one_teaches_nothing(
     monkeypatch,
 ):
-    process, calls, run_pass = takfl(), [], threads.Threads.run_pass
+    process, calls, run_pass = takfl(), [], backend.Threads.run_pass
     monkeypatch.setattr(
-        threads.Threads, "run_pass", lambda *given: calls.append(given[1]) or run_pass(*given)
+        backend.Threads, "run_pass", lambda *given: calls.append(given[1]) or run_pass(*given)
     )
     expected = one_round(process).state
     assert [call.cohort_size for call in calls] == [3, 1]

@@ -25,7 +25,7 @@ from tff_algos import (
     build_takfl,
     runtime,
 )
-from tff_algos.baselines.fedprox import proximal_update
+from tff_algos.baselines.fedavg_variants import proximal_update
 from tff_algos.client.context import RoundConfig
 from tff_algos.options.rounds import FaultOptions
 from tff_algos.rounds import blocks
@@ -140,7 +140,10 @@ def test_takfl_distils_from_each_client_of_a_block(monkeypatch):
     assert process.averaging["only"].next.block_form.build.cache_info().currsize
     with one_at_a_time():
         models.assert_close(found.metrics, process.next(*given).metrics)
-    models.assert_close(*teachers)
+    # Blocks put the largest clients first, and the order of teachers has no effect.
+    models.assert_close(
+        *(run[0]._replace(teachers=np.sort(run[0].teachers, 1)) for run in teachers)
+    )
     assert teachers[0][0].teachers.shape[1] == len(SIZES) - 2  # one is empty, and one not finite
 
 

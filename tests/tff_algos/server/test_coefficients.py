@@ -8,8 +8,7 @@ from sklearn import metrics
 from keras_models.core.network import Network
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Update
-from keras_models.merging.rules import MergeRule
-from keras_models.merging.task_vectors import TaskVectors
+from keras_models.merging.rules import MergeRule, TaskVectors
 from support import models
 from tff_algos.server import coefficients
 

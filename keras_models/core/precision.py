@@ -1,2 +1,0 @@
-# FORWARD
-from keras_models.core.layer_patches import mixed_precision as mixed_precision  # FORWARD

@@ -1,2 +1,0 @@
-# FORWARD
-from keras_models.merging.rules import TaskVectors as TaskVectors  # FORWARD

@@ -1,2 +1,0 @@
-# FORWARD
-from keras_models.adaptation.calibration import calibrated as calibrated  # FORWARD

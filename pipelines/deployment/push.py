@@ -1,3 +1,0 @@
-# FORWARD
-from pipelines.deployment.release import push as push  # FORWARD
-from pipelines.deployment.release import rollback as rollback  # FORWARD

@@ -1,2 +1,0 @@
-# FORWARD
-from tfx_artifacts.server.listening import serve as serve  # FORWARD

@@ -1,2 +1,0 @@
-# FORWARD
-from pipelines.reports.document.markup import markdown_table as markdown_table  # FORWARD  # noqa

@@ -1,2 +1,0 @@
-# FORWARD
-from pipelines.sites.agent import site as site  # FORWARD

@@ -1,2 +1,0 @@
-# FORWARD
-from pipelines.training.stage import options_of as options_of  # FORWARD

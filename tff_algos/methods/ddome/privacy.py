@@ -1,2 +1,0 @@
-# FORWARD
-from tff_algos.methods.ddome.extensions.privacy import PrivateRound as PrivateRound  # FORWARD

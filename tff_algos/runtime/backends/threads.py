@@ -1,2 +1,0 @@
-# FORWARD
-from tff_algos.runtime.backend import Threads as Threads  # FORWARD
