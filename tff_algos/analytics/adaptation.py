@@ -11,15 +11,10 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.adaptation import profiles, statistics
-from keras_models.adaptation.calibration import (
-    ADAPT_TEMPERATURES,
-    Losses,
-    best_temperature,
-    losses_by_temperature,
-)
+from keras_models.adaptation import calibration, profiles, statistics
 from keras_models.adaptation.profiles import Adaptation, Rows, Strengths
 from keras_models.adaptation.statistics import Sums
+from keras_models.core.structures import Tensors
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Parameters
 from tff_algos import runtime
@@ -42,7 +37,6 @@ _ENOUGH_VALIDATION_CLIENTS = 5
 _MAX_FOR_STATISTICS, _MAX_VALIDATION, _MAX_IN_TURN = 100, 30, 12  # clients
 _ONE_STANDARD_ERROR = 0.84  # the level of a one-sided bound
 _FAMILIARITY = 1.5  # a model may be this much surer on its training clients than it should be
-Labelled = tuple[tf.Tensor, tf.Tensor]
 _MAX_ROWS = 2000  # of one client; more would cost time and change little
 
 
@@ -68,7 +62,7 @@ class TrialSums(NamedTuple):
     clients: tf.Tensor
     scores: tf.Tensor  # [max_trials], padded with zeros
     score_products: tf.Tensor  # [max_trials, max_trials], for the variance of a gain
-    losses: Losses  # of the last trial
+    losses: calibration.Losses  # of the last trial
 
 
 class AdaptationFitter:
@@ -119,33 +113,30 @@ class AdaptationFitter:
         else:
             temperature = 1.0
         candidates = _candidates(temperature)
-        gains, stand_ins = _Gains(), []
+        compared, stand_ins = [], []
         if validation:
-            gains.add(ask(validation, candidates), [1, 0])
+            compared.append((ask(validation, candidates), [1.0, 0.0]))
         if in_turn:
             stand_ins = _candidates(_best_temperature(ask(in_turn, [], [Strengths()])))
-            gains.add(ask(in_turn, candidates, stand_ins), [0.5, 0.5])
+            compared.append((ask(in_turn, candidates, stand_ins), [0.5, 0.5]))
 
-        best = gains.best()
+        best, gain, error = _best_candidate(compared)
         chosen = candidates[best]
         if chosen.class_means:
             results = [ask(validation, [chosen])] if validation else []
             if in_turn:
                 results.append(ask(in_turn, [], [stand_ins[best]]))
             chosen = chosen._replace(final_temperature=_best_temperature(*results))
-        variation = statistics.estimate_variation(sums, basis)
-        adaptation = Adaptation(variation, chosen)
+        adaptation = Adaptation(statistics.estimate_variation(sums, basis), chosen)
         report = {
             **describe(chosen),
             "metric": self._metric,
-            "gain": float(gains.mean[best]),
-            "standard_error": float(gains.error[best]) if gains.clients > 1 else None,
+            "gain": gain,
+            "standard_error": error,
             "validation_clients": len(validation),
             "training_clients_in_turn": len(in_turn),
         }
-        return tf.nest.map_structure(
-            lambda value: np.asarray(value, np.float32), adaptation
-        ), report
+        return tf.nest.map_structure(lambda part: np.asarray(part, np.float32), adaptation), report
 
 
 def describe(strengths: Strengths) -> Report:
@@ -161,7 +152,7 @@ def describe(strengths: Strengths) -> Report:
 def build_statistics(predictor: Adapted, secure_sum: bool) -> tff.Computation:
     """Builds `(Parameters@SERVER, {<x, y>}@CLIENTS -> <sums=Sums@SERVER>)`."""
 
-    def measure(parameters: Parameters, rows: Labelled) -> Sums:
+    def measure(parameters: Parameters, rows: Tensors) -> Sums:
         x, y = _sample(*rows)
         _, features = predictor.logits_and_features(parameters, x)
         return statistics.client_sums(features, y, predictor.network.classes)
@@ -187,7 +178,7 @@ def build_trials(
         stand_in=tf.TensorSpec([None], tf.bool),
     )
 
-    def measure(sent: tuple[Parameters, Trials], rows: Labelled) -> TrialSums:
+    def measure(sent: tuple[Parameters, Trials], rows: Tensors) -> TrialSums:
         (parameters, trials), (x, y) = sent, _sample(*rows)
         logits, features = predictor.logits_and_features(parameters, x)
         terms = statistics.client_sums(tf.cast(features, tf.float64) @ trials.basis, y, classes)
@@ -213,7 +204,7 @@ def build_trials(
             parallel_iterations=1,
         )
         scores = tf.where(tf.math.is_nan(scores), tf.zeros_like(scores), scores)  # one class's AUC
-        losses = losses_by_temperature(last, y, ADAPT_TEMPERATURES)
+        losses = calibration.losses_by_temperature(last, y, calibration.ADAPT_TEMPERATURES)
         return TrialSums(tf.ones([], tf.float64), scores, scores[:, None] * scores, losses)
 
     return _summed(measure, (predictor.parameter_spec, spec), predictor.rows_spec, secure_sum)
@@ -230,7 +221,7 @@ def _stand_in_logits(variation: statistics.ClientVariation, rows: Rows) -> tf.Te
     return tf.matmul(rows.coordinates, weights, transpose_b=True) + bias
 
 
-def _sample(x: tf.Tensor, y: tf.Tensor) -> Labelled:
+def _sample(x: tf.Tensor, y: tf.Tensor) -> Tensors:
     """Picks the same rows on every call, so that a client can subtract what it once added."""
     order = tf.argsort(tf.random.stateless_uniform(tf.shape(y), [0, 0]), stable=True)
     return tf.gather(x, order[:_MAX_ROWS]), tf.gather(y, order[:_MAX_ROWS])
@@ -240,7 +231,7 @@ def _summed(
     measure: Callable[..., Any], server_spec: Any, rows_spec: Any, secure_sum: bool
 ) -> tff.Computation:
     @reusable((), server_spec, rows_spec)
-    def step(_: tuple[()], sent: Any, rows: Labelled) -> dict[str, Any]:
+    def step(_: tuple[()], sent: Any, rows: Tensors) -> dict[str, Any]:
         return {"sums": tf.function(measure, autograph=False)(sent, rows)}
 
     return build_query(step, {"sums": Sum()}, secure_sum=secure_sum)
@@ -250,42 +241,31 @@ def _candidates(temperature: float) -> list[Strengths]:
     return [strengths._replace(temperature=temperature) for strengths in CANDIDATES]
 
 
-class _Gains:
-    """Accumulates each candidate's gain over "none", paired by client."""
+def _best_candidate(compared: list[tuple[TrialSums, list[float]]]) -> tuple[int, float, Any]:
+    """Returns the best candidate's index, its mean gain over "none", and the standard error.
 
-    def __init__(self) -> None:
-        self.clients = 0
-        self._sums, self._squares = np.zeros([2, len(CANDIDATES)])
+    The best has the highest lower confidence bound. That of "none" is 0, and it wins ties. Each
+    result in `compared` comes with the weights of the model's gain and of the stand-in's.
+    """
+    from scipy.special import stdtrit  # slow to import
 
-    def add(self, results: TrialSums, weights: list[float]) -> None:
-        """Adds clients. `weights` are those of the model's gain and of the stand-in's."""
-        identity = np.eye(len(CANDIDATES))
+    clients = sum(int(results.clients) for results, _ in compared)
+    if clients < 2:
+        return 0, 0.0, None
+    identity, (sums, squares) = np.eye(len(CANDIDATES)), np.zeros([2, len(CANDIDATES)])
+    for results, weights in compared:
         contrasts = np.kron(weights, identity - identity[0])
-        self.clients += int(results.clients)
-        self._sums += contrasts @ results.scores
-        self._squares += np.sum(contrasts @ results.score_products * contrasts, axis=1)
-
-    @property
-    def mean(self) -> np.ndarray:
-        return self._sums / max(self.clients, 1)
-
-    @property
-    def error(self) -> np.ndarray:
-        scatter = np.maximum(self._squares - self._sums * self.mean, 0)
-        return np.sqrt(scatter / (self.clients - 1) / self.clients)
-
-    def best(self) -> int:
-        """Picks the highest lower confidence bound. That of "none" is 0, and it wins ties."""
-        if self.clients < 2:
-            return 0
-        from scipy.special import stdtrit  # slow to import
-
-        margin = stdtrit(self.clients - 1, _ONE_STANDARD_ERROR) * self.error
-        return int(np.argmax(np.round(self.mean - margin, 6)))
+        sums += contrasts @ results.scores
+        squares += np.sum(contrasts @ results.score_products * contrasts, axis=1)
+    mean = sums / clients
+    error = np.sqrt(np.maximum(squares - sums * mean, 0) / (clients - 1) / clients)
+    best = int(np.argmax(np.round(mean - stdtrit(clients - 1, _ONE_STANDARD_ERROR) * error, 6)))
+    return best, float(mean[best]), float(error[best])
 
 
 def _best_temperature(*results: TrialSums) -> float:
-    return best_temperature(ADAPT_TEMPERATURES, *(result.losses for result in results))
+    losses = (result.losses for result in results)
+    return calibration.best_temperature(calibration.ADAPT_TEMPERATURES, *losses)
 
 
 def _evenly(clients: Clients, limit: int) -> list[Any]:

@@ -78,9 +78,8 @@ class FedMix(RoundMethod[FedMixOptions]):
         experts = [routing.take_experts(stacked, index) for index in range(self.options.experts)]
         trained = self._train(experts, table, dict(client_state), context)
         groups, (statistics, table), _ = trained.weights
-        updates = stack(
-            [*map(Update.between, experts, zip(groups["experts"], statistics, strict=True))]
-        )
+        after = zip(groups["experts"], statistics, strict=True)
+        updates = stack([*map(Update.between, experts, after)])
         label_counts = tf.reduce_sum(tf.one_hot(context.client["y"], self.network.classes), axis=0)
         rows = label_counts[:, None] * table  # that each expert takes of each label
         uploads = {

@@ -7,7 +7,7 @@ private gate mixes their features row by row, and a private head classifies the 
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 import tensorflow as tf
@@ -27,7 +27,7 @@ from tff_algos.templates.personal import (
     ArchitectureOptions,
     PersonalMethod,
     PersonalProcess,
-    PersonalWork,
+    PersonalRound,
     train_parts,
 )
 from tff_algos.templates.setting import RunRequest
@@ -59,29 +59,50 @@ class PfedmoeOptions(Options):
         if (self.shared_weight or 0) > 1:
             raise InputError(f"shared_weight must be from 0 to 1, not {self.shared_weight}.")
 
-    def form_settings(self) -> dict[str, Any]:
-        """Returns the keyword arguments of `PersonalMixture`."""
-        return {
-            "gate_width": self.gate_width,
-            "gate_start": self.gate_start,
-            "shared_weight": self.shared_weight,
-            "averaged": self.sharing == "average",
-        }
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _TrainOptions(PfedmoeOptions, ArchitectureOptions):
+    pass
 
 
-class MixtureWork(PersonalWork):
+class Pfedmoe(PersonalMethod[_TrainOptions]):
+    options_class = _TrainOptions
+    presets: ClassVar = {"paper": {"learning_rate": 0.01, "gate_start": 0.5}}
+    form = PersonalMixture
     trains_in_blocks = True
 
+    @staticmethod
     def train(
-        self, model: PersonalMixture, parts: Parts, context: ClientContext, frozen: Collection[str]
+        options: Any, model: PersonalMixture, parts: Parts, context: ClientContext, frozen: set[str]
     ) -> ClientResult:
         def loss(parts: Parts, x: tf.Tensor, y: tf.Tensor, seed: tf.Tensor) -> Any:
             mixed = model(parts, x, seed, context.row_weights)
             return context.loss(y, mixed.logits) + mixed.penalty, mixed.statistics
 
         # At the full rate the gate would collapse onto the private expert, which fits sooner.
-        slow = context.optimizer(self.options.gate_rate_share)
+        slow = context.optimizer(options.gate_rate_share)
         return train_parts(loss, parts, context, frozen, optimizers={"gate": slow})
+
+    def form_settings(self) -> dict[str, Any]:
+        return _mixture_settings(self.options)
+
+    @classmethod
+    def resolve_options(cls, options: _TrainOptions, request: RunRequest) -> _TrainOptions:
+        if options.sharing == "none" and (flags := request.aggregation.requested_features()):
+            raise InputError(
+                f"pfedmoe can't take {next(iter(flags.values()))}: with --sharing none its clients "
+                "send nothing. Leave it out."
+            )
+        return super().resolve_options(options, request)
+
+
+def _mixture_settings(options: PfedmoeOptions) -> dict[str, Any]:
+    return {
+        "gate_width": options.gate_width,
+        "gate_start": options.gate_start,
+        "shared_weight": options.shared_weight,
+        "averaged": options.sharing == "average",
+    }
 
 
 def build_pfedmoe(
@@ -121,30 +142,8 @@ def build_pfedmoe(
     model_fns = shared_model_fn, *private_model_fns
     shared, *privates = (Network(for_task(model_fn, task, loss)()) for model_fn in model_fns)
     require_alike(shared, *privates)
-    settings = options.form_settings()
+    settings = _mixture_settings(options)
     members = [PersonalMixture(private, shared, seed, **settings) for private in privates]
     training = RoundConfig(local, seed, strategy)
-    return PersonalProcess(PersonalModels(members), MixtureWork(options), training, aggregator)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _TrainOptions(PfedmoeOptions, ArchitectureOptions):
-    pass
-
-
-class Pfedmoe(PersonalMethod[_TrainOptions]):
-    options_class = _TrainOptions
-    presets: ClassVar = {"paper": {"learning_rate": 0.01, "gate_start": 0.5}}
-    form, work_class = PersonalMixture, MixtureWork
-
-    def form_settings(self) -> dict[str, Any]:
-        return self.options.form_settings()
-
-    @classmethod
-    def resolve_options(cls, options: _TrainOptions, request: RunRequest) -> _TrainOptions:
-        if options.sharing == "none" and (flags := request.aggregation.requested_features()):
-            raise InputError(
-                f"pfedmoe can't take {next(iter(flags.values()))}: with --sharing none its clients "
-                "send nothing. Leave it out."
-            )
-        return super().resolve_options(options, request)
+    round = PersonalRound(PersonalModels(members), Pfedmoe, options, aggregator)
+    return PersonalProcess(round, training)

@@ -35,8 +35,7 @@ from tff_algos.client.loop import Optimizer
 from tff_algos.core.types import Metrics
 from tff_algos.options.distillation import PrototypeOptions, TeacherOptions
 from tff_algos.options.local import LocalOptions
-from tff_algos.server import coefficients
-from tff_algos.server.distillation import Objective, distillation_loss
+from tff_algos.server import distillation
 from tff_algos.templates.prototypes import Averaged, PrototypeMethod, PrototypeProcess
 
 _log = logging.getLogger("fedweave")
@@ -86,9 +85,11 @@ class TakflOptions(TeacherOptions):
 
 
 class TakflProcess(PrototypeProcess):
-    def objective(self) -> Objective:
+    def objective(self) -> distillation.Objective:
         options = self.options
-        loss = distillation_loss(options, options.self_weight, options.self_temperature)
+        loss = distillation.distillation_loss(
+            options, options.self_weight, options.self_temperature
+        )
         rates = {"trim_rate": options.trim_rate, "drop_rate": options.drop_rate}
         return loss._replace(rule=MergeRule.named(options.rule, **rates))
 
@@ -135,8 +136,8 @@ class TakflProcess(PrototypeProcess):
             if self.lambdas is not None:
                 lambdas = tf.reshape(fixed, [len(sizes), 1])
             elif choice == ("search",):
-                candidates = coefficients.candidates(sizes, seed)
-                lambdas = coefficients.search(vectors, rows, candidates, self.metric)
+                candidates = distillation.lambda_candidates(sizes, seed)
+                lambdas = distillation.search_lambdas(vectors, rows, candidates, self.metric)
             else:
                 per_layer = choice == ("adamerging_layers",)
                 lambdas = vectors.learn_lambdas(rows, seed, per_layer=per_layer)
@@ -179,16 +180,11 @@ def build_takfl(
     Returns:
         A process whose `next(state, cohorts)` takes a list of clients under each prototype's name.
     """
+    options = options or TakflOptions()
     training = RoundConfig(local or LocalOptions(), seed, strategy)
     models = {name: for_task(model_fn, task, loss)() for name, model_fn in model_fns.items()}
     return TakflProcess(
-        models,
-        public_inputs,
-        validation,
-        options or TakflOptions(),
-        training,
-        server_optimizer,
-        metric,
+        models, public_inputs, validation, options, training, server_optimizer, metric
     )
 
 

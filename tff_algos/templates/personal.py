@@ -8,7 +8,7 @@ import abc
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -48,41 +48,8 @@ class ArchitectureOptions(Options):
     )
 
 
-@dataclasses.dataclass(frozen=True)
-class PersonalWork(abc.ABC):
-    """How a method trains a personal model, what its clients upload, and how that is applied.
-
-    Attributes:
-        options: The method's options.
-        trains_in_blocks: Whether `train` allows padded blocks, as `Blocks.padded` describes.
-        weighs_by_examples: Whether clients count by their examples in the mean, or else equally.
-    """
-
-    options: Any
-    trains_in_blocks: ClassVar = False
-    weighs_by_examples: ClassVar = True
-
-    @abc.abstractmethod
-    def train(
-        self, model: Any, parts: Parts, context: ClientContext, frozen: Collection[str]
-    ) -> ClientResult:
-        """Trains all parts but the `frozen` ones, and returns all parts as the result's `weights`.
-
-        A round freezes no part. A client that joins after training freezes the shared ones.
-        """
-
-    def upload(self, before: Parts, after: Parts, context: ClientContext) -> tuple[Any, Any]:
-        """Returns what the client sends and its bytes, given the shared parts before and after."""
-        updates = {name: Update.between(before[name], after[name]) for name in before}
-        return updates, context.training.aggregation.upload_bytes(updates)
-
-    def apply(self, shared: Parts, mean: Any) -> Parts:
-        """Returns the server's new parts, given the mean of the uploads."""
-        return {name: Update(*mean[name]).added_to(part) for name, part in shared.items()}
-
-
 def train_parts(
-    loss: PartsLoss, parts: Parts, context: ClientContext, frozen: Collection[str], **settings: Any
+    loss: PartsLoss, parts: Parts, context: ClientContext, frozen: set[str], **settings: Any
 ) -> ClientResult:
     """Runs the local loop with one group of weights for each part that is not `frozen`."""
     learning = [name for name, part in parts.items() if name not in frozen and part.trainable]
@@ -105,55 +72,53 @@ def train_parts(
     return trained._replace(weights=assemble(trained.weights.groups, trained.weights.statistics))
 
 
+@dataclasses.dataclass
 class PersonalRound(Round):
     """A client's state is the index of its architecture, and its private parts as one vector."""
 
-    untraced = ("_aggregator", "_architecture_of")
+    models: PersonalModels
+    method: type["PersonalMethod[Any]"]
+    options: Any
+    aggregator: WeightedFactory | None = None
+    architecture_of: Mapping[int, int] | None = None  # by client, for states that are handles
+    untraced = ("aggregator", "architecture_of")
 
-    def __init__(
-        self,
-        models: PersonalModels,
-        work: PersonalWork,
-        aggregator: WeightedFactory | None,
-        architecture_of: Mapping[int, int],
-    ) -> None:
-        self.network, self.client_state_spec = models.network, models.state_spec
-        self.variants = len(models.members)
-        self._models, self._work = models, work
-        self._aggregator, self._architecture_of = aggregator, architecture_of
+    def __post_init__(self) -> None:
+        self.network, self.client_state_spec = self.models.network, self.models.state_spec
+        self.variants = len(self.models.members)
 
     def initial_model(self) -> Any:
-        return self._models.server_model
+        return self.models.server_model
 
     def variant_of(self, client: Client, client_state: Any) -> tf.Tensor:
         return client_state["architecture"]
 
     def client_step(self, received: Any, client_state: Any, context: ClientContext) -> ClientOutput:
-        models = self._models
+        models, method, options = self.models, self.method, self.options
         parts = models.parts(context.variant, received, client_state["weights"])
-        trained = self._work.train(models.members[context.variant], parts, context, frozen=())
+        trained = method.train(options, models.members[context.variant], parts, context, set())
         shared = {name: trained.weights[name] for name in models.sharing}
-        upload, size = self._work.upload(dict(received["shared"]), shared, context)
+        upload, size = method.upload(options, dict(received["shared"]), shared, context)
         state = {**client_state, "weights": models.pack(trained.weights)}
         return ClientOutput({"shared": upload}, trained.loss, trained.steps, state, bytes_up=size)
 
     def uploads(self) -> dict[str, Mean]:
-        return {"shared": Mean(by_examples=self._work.weighs_by_examples, factory=self._aggregator)}
+        return {"shared": Mean(by_examples=self.method.weighs_by_examples, factory=self.aggregator)}
 
     def server_step(self, state: ServerState, totals: dict[str, Any]) -> ServerState:
-        shared = self._work.apply(state.model["shared"], totals["shared"])
-        shared = self._models.members[0].constrained(shared)
+        shared = self.method.apply(self.options, state.model["shared"], totals["shared"])
+        shared = self.models.members[0].constrained(shared)
         return state._replace(model={**state.model, "shared": shared})
 
     def blocks(self) -> Blocks:
         def architecture(_: Any, state: Any) -> int:
-            if isinstance(state, ClientHandle):
-                return self._architecture_of[state.client]
+            if self.architecture_of and isinstance(state, ClientHandle):
+                return self.architecture_of[state.client]
             return int(state["architecture"])
 
-        members = self._models.members
+        members = self.models.members
         return Blocks(
-            padded=self._work.trains_in_blocks,
+            padded=self.method.trains_in_blocks,
             variant_of=architecture,
             graphs=len(members),
             client_bytes=max(size_in_bytes(member.parameter_spec.model) for member in members),
@@ -168,20 +133,12 @@ class PersonalProcess(RoundProcess):
     C is `<architecture=int32, weights=float32[?]>`. The caller keeps it between rounds.
     """
 
-    def __init__(
-        self,
-        models: PersonalModels,
-        work: PersonalWork,
-        training: RoundConfig,
-        aggregator: WeightedFactory | None = None,
-        architecture_of: Mapping[int, int] | None = None,
-    ) -> None:
-        """`architecture_of` is by client number, and is needed if states are given as handles."""
-        super().__init__(PersonalRound(models, work, aggregator, architecture_of or {}), training)
-        self.models = models
+    def __init__(self, round: PersonalRound, training: RoundConfig) -> None:
+        super().__init__(round, training)
+        self.models = round.models
         self._predict = [
             tf.function(model.predict, autograph=False, reduce_retracing=True)
-            for model in models.members
+            for model in self.models.members
         ]
 
     def new_client_state(self, architecture: int) -> dict[str, Any]:
@@ -207,46 +164,75 @@ class PersonalProcess(RoundProcess):
         return {name: tensor.numpy() for name, tensor in prediction.items()}
 
 
-def build_personalization(
-    models: PersonalModels, work: PersonalWork, training: RoundConfig
-) -> tff.Computation:
-    """Builds a query in which clients train only their private parts, and upload nothing.
-
-    `(server model@SERVER, {<id, x, y>}@CLIENTS, {C}@CLIENTS -> <state={C}@CLIENTS>)`
-    """
-    local = dataclasses.replace(training.local, warmup_rounds=0)
-    steady = training._replace(local=local, faults=FaultOptions())  # no server waits for this work
-
-    @steady.computation(models.server_spec, client_spec(models.network), models.state_spec)
-    def train(steady: RoundConfig, server_model: Any, client: Client, state: Any) -> Any:
-        context = steady.client_context(client, 0, models.network.task)
-
-        def train_as(model: PersonalModel, parts: Parts) -> tf.Tensor:
-            return models.pack(work.train(model, parts, context, frozen=models.sharing).weights)
-
-        state = {**state, "weights": models.switch(train_as, server_model, state)}
-        return {"state": with_spec(state, models.state_spec)}
-
-    return build_query(train, {"state": Kept()})
-
-
 class PersonalMethod(Method[OptionsT, PersonalProcess]):
     """A method that gives each client a model of its own.
 
-    Clients' architectures differ only if its options extend `ArchitectureOptions`.
+    Clients' architectures differ only if its options extend `ArchitectureOptions`. `train`,
+    `upload` and `apply` are static, because scripts and `join` use them without a run.
 
     Attributes:
         form: The `PersonalModel` class.
-        work_class: How that model is trained.
+        trains_in_blocks: Whether `train` allows padded blocks, as `Blocks.padded` describes.
+        weighs_by_examples: Whether clients count by their examples in the mean, or else equally.
     """
 
     options_class: ClassVar[type[Options]] = ArchitectureOptions
     protocol = "own_test"
     defaults: ClassVar = {"rounds": 100, "local_epochs": 5}
     form: ClassVar[Any]
-    work_class: ClassVar[type[PersonalWork]]
+    trains_in_blocks = False
+    weighs_by_examples = True
     features = ALL_FEATURES
     default_models = ("cnn-16-32-128-128", "mlp-64-64")
+
+    @staticmethod
+    @abc.abstractmethod
+    def train(
+        options: Any, model: Any, parts: Parts, context: ClientContext, frozen: set[str]
+    ) -> ClientResult:
+        """Trains all parts but the `frozen` ones, and returns all parts as the result's `weights`.
+
+        A round freezes no part. A client that joins after training freezes the shared ones.
+        """
+
+    @staticmethod
+    def upload(options: Any, before: Parts, after: Parts, context: ClientContext) -> Any:
+        """Returns what the client sends and its bytes, given the shared parts before and after."""
+        updates = {name: Update.between(before[name], after[name]) for name in before}
+        return updates, context.training.aggregation.upload_bytes(updates)
+
+    @staticmethod
+    def apply(options: Any, shared: Parts, mean: Any) -> Parts:
+        """Returns the server's new parts, given the mean of the uploads."""
+        return {name: Update(*mean[name]).added_to(part) for name, part in shared.items()}
+
+    @classmethod
+    def build_personalization(
+        cls, options: Any, models: PersonalModels, training: RoundConfig
+    ) -> tff.Computation:
+        """Builds a query in which clients train only their private parts, and upload nothing.
+
+        `(server model@SERVER, {<id, x, y>}@CLIENTS, {C}@CLIENTS -> <state={C}@CLIENTS>)`
+        """
+        local = dataclasses.replace(training.local, warmup_rounds=0)
+        steady = training._replace(local=local, faults=FaultOptions())  # no server waits for it
+
+        @steady.computation(models.server_spec, client_spec(models.network), models.state_spec)
+        def train(steady: RoundConfig, server_model: Any, client: Client, state: Any) -> Any:
+            context = steady.client_context(client, 0, models.network.task)
+
+            def train_as(model: PersonalModel, parts: Parts) -> tf.Tensor:
+                trained = cls.train(options, model, parts, context, set(models.sharing))
+                return models.pack(trained.weights)
+
+            state = {**state, "weights": models.switch(train_as, server_model, state)}
+            return {"state": with_spec(state, models.state_spec)}
+
+        return build_query(train, {"state": Kept()})
+
+    @classmethod
+    def work_class(cls, options: Any) -> Any:  # TRANSITION
+        return cls, options
 
     @classmethod
     def resolve_options(cls, options: Any, request: RunRequest) -> Any:
@@ -275,8 +261,9 @@ class PersonalMethod(Method[OptionsT, PersonalProcess]):
             self.form(Network(setting.start_model(name)), shared, seed, **self.form_settings())
             for name in self._architectures
         ]
-        models, work = PersonalModels(members), self.work_class(self.options)
-        return PersonalProcess(models, work, setting.training, None, self._architecture_of)
+        models, architecture_of = PersonalModels(members), self._architecture_of
+        round = PersonalRound(models, type(self), self.options, architecture_of=architecture_of)
+        return PersonalProcess(round, setting.training)
 
     def new_client_state(self, number: int) -> Any:
         return self.process.new_client_state(self._architecture_of[number])
@@ -328,3 +315,7 @@ def _assign(listed: tuple[str, ...], population: Population) -> dict[int, str]:
     if lacking := [name for name, number in numbers.items() if number not in assigned]:
         raise InputError(f"--architectures gives {lacking[0]!r} no model. Name each client once.")
     return assigned
+
+
+def build_personalization(models: Any, work: Any, training: Any) -> Any:  # TRANSITION
+    return work[0].build_personalization(work[1], models, training)

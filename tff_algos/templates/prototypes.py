@@ -27,19 +27,14 @@ from tff_algos import runtime
 from tff_algos.client.context import ClientContext, RoundConfig
 from tff_algos.client.loop import Optimizer
 from tff_algos.core.examples import as_tensors, make_client
-from tff_algos.core.types import (
-    Client,
-    Metrics,
-    ServerState,
-)
+from tff_algos.core.types import Client, Metrics, ServerState
 from tff_algos.options.distillation import Prototype
 from tff_algos.options.rounds import Feature
 from tff_algos.rounds.process import RoundProcess
 from tff_algos.rounds.round import Blocks, ClientOutput
 from tff_algos.rounds.step import add_up_metrics
 from tff_algos.rounds.uploads import PerClient, Upload
-from tff_algos.server.coefficients import build_rescaling
-from tff_algos.server.distillation import Objective, build_distillation
+from tff_algos.server.distillation import Objective, build_distillation, build_rescaling
 from tff_algos.templates.averaging import AveragingRound
 from tff_algos.templates.method import Cohort, Method, ModelDescription, OptionsT
 from tff_algos.templates.setting import Population, RunRequest, sample

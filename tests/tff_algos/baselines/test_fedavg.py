@@ -71,8 +71,8 @@ def test_statistics_are_averaged_plainly_and_frozen_weights_stay_home():
     data = [models.rows(6, 0), models.rows(1, 1)]
     output = one_round(process, data)
     features = [models.hidden(process.initial_model.frozen, x) for x, _ in data]
-    mean = np.average([0.5 * own.mean(0) for own in features], 0, [6, 1])
-    variance = np.average([0.5 + 0.5 * own.var(0) for own in features], 0, [6, 1])
+    mean = np.average([0.5 * rows.mean(0) for rows in features], 0, [6, 1])
+    variance = np.average([0.5 + 0.5 * rows.var(0) for rows in features], 0, [6, 1])
     models.assert_close(output.state.model.statistics, (mean, variance))
     models.assert_same(output.state.model.frozen, process.initial_model.frozen)
     assert output.metrics["bytes_up"] == 2 * 4 * (4 * 5 + 5 * 3 + 3)
@@ -90,7 +90,7 @@ def test_dropout_derives_from_seed_round_and_client():
         return after.state.model.trainable[2].tobytes()
 
     assert trained(0, 0) == trained(0, 0)
-    assert len({trained(0, id) for id in range(4)}) > 1 < len({trained(at, 0) for at in range(4)})
+    assert len({trained(0, id) for id in range(4)}) > 1 < len({trained(n, 0) for n in range(4)})
 
 
 def test_a_task_and_a_loss_of_ones_own_give_numpys_step():

@@ -1,3 +1,5 @@
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -15,8 +17,8 @@ from support import methods, models
 from support.adam import adam
 from support.methods import DATA, descend, fit, run_round
 from tff_algos import LocalOptions
-from tff_algos.baselines.fedgen import FedGenOptions, GeneratorWork
-from tff_algos.baselines.fedkd import FedKdOptions, MutualWork, truncated
+from tff_algos.baselines.class_features import FedGen, FedGenOptions
+from tff_algos.baselines.mutual import FedKd, FedKdOptions, truncated
 from tff_algos.client.context import RoundConfig
 
 X, Y = DATA[1]
@@ -143,13 +145,13 @@ def test_fedkd_trains_teacher_and_student_and_sends_a_truncated_update():
 
 
 def test_fedkds_energy_rises_linearly_to_last_energy_over_energy_rounds():
-    work = MutualWork(FedKdOptions(first_energy=0.2, last_energy=0.9, energy_rounds=4))
+    options = FedKdOptions(first_energy=0.2, last_energy=0.9, energy_rounds=4)
     values = np.sqrt(np.float32([0.25, 0.2, 0.15, 0.14, 0.13, 0.08, 0.05] + [0] * 23))
     before, after = ({"shared": Weights((np.diag(v),), (), ())} for v in (0 * values, values))
     training, ranks = RoundConfig(LocalOptions(), 0), []
     for done in (0, 1, 2, 3, 4, 9):
         context = training.client_context({"id": 0, "x": X, "y": Y}, done, Classification(3))
-        (sent,) = work.upload(before, after, context)[0]["shared"].trainable
+        (sent,) = FedKd.upload(options, before, after, context)[0]["shared"].trainable
         energy = np.interp(done, [0, 4], [0.2, 0.9])
         ranks.append(1 + np.searchsorted(np.cumsum(values**2), energy))
         models.assert_close(sent, np.diag(values * (np.arange(30) < ranks[-1])))
@@ -218,7 +220,7 @@ def same_draws(generator, rows, seed):
 def test_fedgens_generator_takes_its_steps_of_adam_against_the_mean_head(
     steps, rate, monkeypatch, random
 ):
-    monkeypatch.setattr("tff_algos.baselines.fedgen.generate", same_draws)
+    monkeypatch.setattr("tff_algos.baselines.class_features.generate", same_draws)
     width = _NOISE_WIDTH + models.CLASSES
     shapes = (width, 2), (2, 4), (4, 3), (3,), (4, 3), (3,)
     first, second, kernel, bias, *change = (np.float32(random.normal(size=s)) for s in shapes)
@@ -229,19 +231,21 @@ def test_fedgens_generator_takes_its_steps_of_adam_against_the_mean_head(
         features = np.maximum(inputs @ weights[0], 0) @ weights[1]
         return models.cross_entropy(labels, features @ (kernel + change[0]) + bias + change[1])
 
-    work = GeneratorWork(FedGenOptions(generator_steps=steps, generator_learning_rate=rate))
+    options = FedGenOptions(generator_steps=steps, generator_learning_rate=rate)
     shared = {
         "shared": Weights((kernel, bias), (), ()),
         "generator": Weights((first, second), (), ()),
     }
-    after = tf.function(work.apply, autograph=False)(shared, {"shared": Update(change, ())})
+    after = tf.function(functools.partial(FedGen.apply, options), autograph=False)(
+        shared, {"shared": Update(change, ())}
+    )
     models.assert_close(
         after["generator"].trainable, adam(loss, [first, second], steps, rate), 1e-4
     )
 
 
 def test_fedgen_shares_the_head_and_trains_it_on_generated_features(monkeypatch):
-    monkeypatch.setattr("tff_algos.baselines.fedgen.generate", same_draws)
+    monkeypatch.setattr("tff_algos.baselines.class_features.generate", same_draws)
     method, state, states = started("fedgen", generated_weight=0.5)
     for weight in (0, 0.5):  # the first round has no trained generator
         before = parts_of(method, state, states)

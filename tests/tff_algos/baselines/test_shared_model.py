@@ -9,7 +9,7 @@ from keras_models.predictors.gated import with_own_gate
 from support import methods, models
 from support.methods import DATA, RATE, descend, fit, run_round
 from support.models import combine
-from tff_algos.baselines.fedavg_variants import greedy_mean
+from tff_algos.baselines.fedavg import greedy_mean
 
 
 def started(name, **options):

@@ -29,12 +29,12 @@ def summaries(random, kinds, spread=1):
 @pytest.mark.parametrize("experts", [3, None])
 def test_clients_cluster_by_kind_though_their_labels_differ_more(random, experts):
     truth = np.arange(90) % 3
-    given = summaries(random, truth)
-    kinds = cluster_clients(given, experts, 4, seed=0)
+    reports = summaries(random, truth)
+    kinds = cluster_clients(reports, experts, 4, seed=0)
     assert sorted(truth[kind.clients].tolist() for kind in kinds) == [[k] * 30 for k in range(3)]
     for kind in kinds:
         assert len(kind.anchors) == 4 and set(kind.anchors) <= set(kind.clients)
-        assert sum(given[number].label_counts for number in kind.anchors).all()
+        assert sum(reports[number].label_counts for number in kind.anchors).all()
 
 
 def test_clients_that_differ_only_in_their_labels_are_of_one_kind(random):

@@ -136,11 +136,11 @@ def test_an_expert_that_nobody_held_keeps_every_bit_under_server_momentum(optimi
 
 
 def test_no_value_with_all_experts_travels(process):
-    found = {}
+    calls = {}
 
     def context(block):
         if isinstance(block, tff.framework.Intrinsic):
-            found.setdefault(block.uri, []).append(block.type_signature)
+            calls.setdefault(block.uri, []).append(block.type_signature)
         return block, False
 
     tff.framework.transform_postorder(process.next.to_building_block(), context)
@@ -148,21 +148,21 @@ def test_no_value_with_all_experts_travels(process):
     def size(spec):
         return sum(np.prod(leaf.shape, dtype=int) for leaf in tff.structure.flatten(spec))
 
-    (select,), (aggregate,) = found["federated_select"], found["federated_aggregate"]
+    (select,), (aggregate,) = calls["federated_select"], calls["federated_aggregate"]
     assert select.parameter[0].member.shape == (K,)
     assert size(select.result.member.element) == EXPERT_SIZE
     assert size(aggregate.parameter[0].member) == K * EXPERT_SIZE + K + 1  # with keys and weight
-    broadcast = sorted(size(call.parameter.member) for call in found["federated_broadcast"])
+    broadcast = sorted(size(call.parameter.member) for call in calls["federated_broadcast"])
     assert broadcast == [1, GATE_SIZE]  # the round's number, and the gate
-    assert sorted(size(call.parameter.member) for call in found["federated_sum"]) == [
+    assert sorted(size(call.parameter.member) for call in calls["federated_sum"]) == [
         1,
         M,
         len(REPORTED_COUNTS) + 1,
     ]
-    (mean,) = found["federated_weighted_mean"]
+    (mean,) = calls["federated_weighted_mean"]
     assert [size(operand.member) for operand in mean.parameter] == [GATE_SIZE, 1]
     local = ("federated_zip", "federated_value", "federated_map", "federated_apply", "sequence")
-    moving = {uri.removeprefix("federated_") for uri in found if not uri.startswith(local)}
+    moving = {uri.removeprefix("federated_") for uri in calls if not uri.startswith(local)}
     assert moving == {"select", "aggregate", "broadcast", "sum", "weighted_mean"}
 
 

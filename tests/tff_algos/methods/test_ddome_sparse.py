@@ -71,7 +71,7 @@ def passed():
 
     def tap(uri, wrap):
         original = intrinsics._INTRINSICS[uri]
-        patch.setitem(intrinsics._INTRINSICS, uri, lambda *given: wrap(original, *given))
+        patch.setitem(intrinsics._INTRINSICS, uri, lambda *args: wrap(original, *args))
 
     for uri in ("federated_broadcast", "federated_select"):
         tap(uri, lambda run, s, value: counted("down", run(s, value)))
@@ -89,9 +89,9 @@ def run(passed):
 
     def run(process, state, cohort, caches=None):
         passed.update(down=0, up=0)
-        given = tree.map_structure(np.array, state), cohort, *([[*caches]] if caches else [])
+        arguments = tree.map_structure(np.array, state), cohort, *([[*caches]] if caches else [])
         sink = caches.__setitem__ if caches else None
-        state, metrics = runtime.stream(sink, process.run_round, *given)
+        state, metrics = runtime.stream(sink, process.run_round, *arguments)
         assert {"down": metrics["bytes_down"], "up": metrics["bytes_up"]} == passed
         return state, metrics
 
@@ -177,8 +177,8 @@ def test_two_levels_agree_with_numpy_and_send_one_groups_layer(run):
     for key in range(6):
         expected = mean_step(expert(process, before.model, key), for_experts.get(key, []), RATE)
         models.assert_close(expert(process, after.model, key), expected)
-    each = sum(w.nbytes for w in (*first, kernels[0], biases[0], *held))
-    assert metrics["bytes_down"] == 3 * each
+    per_client = sum(w.nbytes for w in (*first, kernels[0], biases[0], *held))
+    assert metrics["bytes_down"] == 3 * per_client
     assert sum(metrics[f"group_load_{group}"] for group in range(3)) == 2
 
 
@@ -227,11 +227,11 @@ def test_a_kept_expert_is_used_until_enough_rounds_have_changed_it(run):
 
 def test_a_cache_that_is_never_stale_gives_the_plain_rounds_bits_and_copies_no_other_expert():
     plain, sparse = build(5, 2), build(5, 2, cached_experts=3, cache_rounds=0)
-    expected, found = plain.initialize(), sparse.initialize()
+    expected, actual = plain.initialize(), sparse.initialize()
     caches = [empty_cache(sparse.predictor.bank)] * 3
     for anchor in (0, 1, 0):
         cohort = [member(plain, 6, 0, anchor=anchor), member(plain, 9, 1), member(plain, 4, 2)]
-        expected, earlier = plain.next(expected, cohort).state, found
-        found = runtime.stream(caches.__setitem__, sparse.run_round, found, cohort, [*caches])[0]
-    models.assert_same(found.model, expected.model)
-    assert found.model.experts.trainable[0] is earlier.model.experts.trainable[0]
+        expected, earlier = plain.next(expected, cohort).state, actual
+        actual = runtime.stream(caches.__setitem__, sparse.run_round, actual, cohort, [*caches])[0]
+    models.assert_same(actual.model, expected.model)
+    assert actual.model.experts.trainable[0] is earlier.model.experts.trainable[0]

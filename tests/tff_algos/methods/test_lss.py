@@ -30,7 +30,9 @@ def in_numpy(options):
         return np.sqrt(sum(((p - q) ** 2).sum() for p, q in zip(a, b, strict=True)))
 
     def mixed(pool, shares):
-        return [sum(s * one[at] for s, one in zip(shares, pool, strict=True)) for at in range(4)]
+        return [
+            sum(s * member[i] for s, member in zip(shares, pool, strict=True)) for i in range(4)
+        ]
 
     scale = distance(models.gradient(fit, g), [0] * 4) if options.lambda_scale != "none" else 1
     pool = [tree.map_structure(np.float64, g)]
@@ -66,7 +68,7 @@ def test_a_client_agrees_with_finite_differences_of_the_definition(changes):
 
 
 def test_convex_weights_are_dirichlet_1():
-    draws = np.array([convex_weights(4, tf.constant([at, 0], tf.int64)) for at in range(1500)])
+    draws = np.array([convex_weights(4, tf.constant([n, 0], tf.int64)) for n in range(1500)])
     np.testing.assert_allclose(draws.sum(axis=1), 1, atol=1e-6)
     np.testing.assert_allclose(draws.var(axis=0), 3 / 80, rtol=0.15)
 

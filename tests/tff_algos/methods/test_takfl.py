@@ -226,7 +226,7 @@ def test_only_the_prototypes_cohorts_are_placed_at_clients_and_a_missing_one_tea
 ):
     process, calls, run_pass = takfl(), [], backend.Threads.run_pass
     monkeypatch.setattr(
-        backend.Threads, "run_pass", lambda *given: calls.append(given[1]) or run_pass(*given)
+        backend.Threads, "run_pass", lambda *args: calls.append(args[1]) or run_pass(*args)
     )
     expected = one_round(process).state
     assert [call.cohort_size for call in calls] == [3, 1]

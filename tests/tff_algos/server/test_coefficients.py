@@ -10,7 +10,7 @@ from keras_models.core.random import derive_seed
 from keras_models.core.structures import Update
 from keras_models.merging.rules import MergeRule, TaskVectors
 from support import models
-from tff_algos.server import coefficients
+from tff_algos.server import distillation
 
 X, Y = models.rows(80, 0)
 NETWORK = Network(models.tiny())
@@ -30,7 +30,7 @@ def logits_at(lambdas):
 
 def test_candidates_are_convex_and_favour_larger_models():
     drawn = np.array(
-        [coefficients.candidates([50, 5, 500], derive_seed(seed)) for seed in range(60)]
+        [distillation.lambda_candidates([50, 5, 500], derive_seed(seed)) for seed in range(60)]
     )
     assert drawn.shape == (60, 31, 3)
     np.testing.assert_allclose(drawn.sum(2), 1, atol=1e-6)
@@ -49,7 +49,9 @@ def test_candidates_are_convex_and_favour_larger_models():
 def test_the_search_finds_the_best_candidate(metric, score, random):
     candidates = np.float32(random.dirichlet(np.ones(3), 12))
     chosen = tf.function(
-        lambda: coefficients.search(MERGE, (tf.constant(X), Y), tf.constant(candidates), metric)
+        lambda: distillation.search_lambdas(
+            MERGE, (tf.constant(X), Y), tf.constant(candidates), metric
+        )
     )().numpy()
     assert score(Y, logits_at(chosen).argmax(1)) == max(
         score(Y, logits_at(c[:, None]).argmax(1)) for c in candidates

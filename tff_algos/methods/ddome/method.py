@@ -37,7 +37,7 @@ from tff_algos.templates.setting import (
     sample,
 )
 
-_CHOICES_PER_EXPERT = 60  # after so many, an expert that nobody chose is not just unlucky
+_CHOICES_PER_EXPERT = 60  # enough that an expert which nobody chose is not just unlucky
 OptionsT = TypeVar("OptionsT", bound=DdomeRunOptions)
 
 

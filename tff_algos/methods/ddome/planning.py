@@ -102,7 +102,7 @@ class Planner:
         return {"embedding_mean": mean.tolist(), "embedding_scale": scale.tolist()}
 
     def _routing_pays(self, plan: Plan) -> tuple[bool, str]:
-        """Compares short runs with and without routing, client by client, and words the result."""
+        """Compares short runs with and without routing. Returns the verdict and its reason."""
         setting, rounds = self.survey.setting, self.options.trial_rounds
         if not rounds:
             return True, "no trial was asked for"

@@ -145,7 +145,8 @@ def initial_mixture(
 ) -> tuple[RoutedExperts, Mixture]:
     """Returns the predictor and its first weights, from a Keras model for each expert.
 
-    The experts repeat so many `architectures` in turn. A model that is listed twice is read once.
+    `architectures` is the number of different architectures, which the experts take in turn.
+    A model that is listed twice is read once.
     """
     networks = {model: Network(model) for model in dict.fromkeys(experts)}
     weights = {model: network.get_weights() for model, network in networks.items()}

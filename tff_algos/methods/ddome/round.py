@@ -5,7 +5,8 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.core.structures import Update, stack, view
+from keras_models.core.network import Network
+from keras_models.core.structures import Tensors, Update, Weights, stack, take, view
 from keras_models.experts.routing import Mixture
 from keras_models.predictors.routed import RoutedExperts
 from tff_algos.aggregators.top_k import PADDING, ExpertUpdates, SumFactory, TopKMeanFactory
@@ -16,15 +17,19 @@ from tff_algos.methods.ddome.client import (
     ANCHOR,
     NOT_AN_ANCHOR,
     ORDINARY,
-    ClientTrainer,
     Expert,
     Sent,
+    shared_part,
+    train_experts,
 )
 from tff_algos.methods.ddome.options import DdomeOptions
-from tff_algos.methods.ddome.server import Server, load_metrics
+from tff_algos.rounds.process import apply_update
 from tff_algos.rounds.round import Blocks, ClientOutput, Selected, SelectingRound
 from tff_algos.rounds.uploads import Mean, MeanByKey, Sum, Upload
 from tff_algos.runtime import ClientHandle
+
+Stack = tuple[Any, Update]  # the optimizer's state and the weights, both with a row for each key
+_DEMAND_MEMORY = 0.9
 
 
 class DdomeRound(SelectingRound):
@@ -39,7 +44,7 @@ class DdomeRound(SelectingRound):
     """
 
     variants = 2
-    untraced = ("server", "_model")
+    untraced = ("optimizer", "_model")
 
     def __init__(
         self,
@@ -51,20 +56,27 @@ class DdomeRound(SelectingRound):
     ) -> None:
         self.predictor, self.network, self.options = predictor, predictor.network, options
         self.offered_rows, self.chosen_rows = predictor.experts, predictor.top_k
-        self.trainer = ClientTrainer(options)
-        self.server = Server(predictor, optimizer or tff.learning.optimizers.build_sgdm(1.0))
+        self.optimizer = optimizer or tff.learning.optimizers.build_sgdm(1.0)
         self._model, self._sum_factory = model, sum_factory
 
     def initial_model(self) -> Mixture:
         return self._model
 
     def initial_optimizer(self) -> dict[str, Any]:
-        return self.server.initial_state(tracks_demand=bool(self.options.balance))
+        """Each expert has its own optimizer state, so one that nobody held does not change."""
+        bank, count = self.predictor.bank, self.predictor.experts
+        shared = shared_part(self.predictor.router.client_spec, bank.trunk_spec)
+        return {
+            "demand": tf.fill([count], 1 / count) if self.options.balance else (),
+            "experts": bank.joined([*map(self.initial_moments, bank.row_specs, bank.counts)]),
+            "gate": self.optimizer.initialize(shared.trainable),
+        }
 
     def send(self, state: ServerState) -> Sent:
         """Every client gets the gate, and any layers that all experts share."""
         gate, experts, trunk = state.model
-        return Sent(gate, trunk, experts.frozen, state.optimizer["demand"])
+        frozen = tuple(weights.frozen for weights in self.predictor.bank.stacks(experts))
+        return Sent(gate, trunk, frozen, state.optimizer["demand"])
 
     def offer(self, state: ServerState) -> Update:
         return Update(*state.model.experts[:2])
@@ -79,9 +91,9 @@ class DdomeRound(SelectingRound):
         """Trains the gate and the client's experts. An anchor has one, and pads its upload to K."""
         sent, keys, rows = received
         held = 1 if context.variant == ANCHOR else self.chosen_rows
-        experts = [Expert(self.network, view(rows, i), sent.frozen) for i in range(held)]
+        experts = [Expert(self.network, view(rows, i), sent.frozen[0]) for i in range(held)]
         gate = self.predictor.router.logits
-        trained = self.trainer.train(sent, gate, experts, keys[:held], context)
+        trained = train_experts(self.options, sent, gate, experts, keys[:held], context)
         gate_update, updates = trained.weights
 
         padding = self.chosen_rows - held
@@ -108,8 +120,12 @@ class DdomeRound(SelectingRound):
         }
 
     def server_step(self, state: ServerState, totals: dict[str, Any]) -> ServerState:
-        state = self.server.step_gate(state, totals["gate"], totals["load"])
-        return self.server.step_experts(state, totals["experts"])
+        """Applies the mean updates of the gate, and of the experts that some client held."""
+        state = self.step_gate(state, totals["gate"], totals["load"])
+        experts = state.model.experts
+        old = state.optimizer["experts"], Update(*experts[:2])
+        moments, new = with_rows(old, self.step_rows(old, totals["experts"], self.network))
+        return with_experts(state, Weights(*new, experts.frozen), moments)
 
     def metrics(self, totals: dict[str, Any]) -> Metrics:
         return load_metrics("load", totals["load"])
@@ -124,6 +140,48 @@ class DdomeRound(SelectingRound):
 
     def blocks(self) -> Blocks | None:
         return Blocks(padded=True, variant_of=_names_an_anchor)
+
+    def initial_moments(self, row_spec: Update, count: int) -> Any:
+        """Returns the optimizer's first state for a stack of `count` rows."""
+        moments = self.optimizer.initialize(row_spec.trainable)
+        return tf.nest.map_structure(lambda row: tf.repeat([row], count, axis=0), moments)
+
+    def step_gate(self, state: ServerState, mean: Update, load: tf.Tensor) -> ServerState:
+        """Updates the gate and the trunk, and any running mean of the experts' `load`."""
+        (gate, _, trunk), demand = state.model, state.optimizer["demand"]
+        moments, gate, trunk = self.step_shared(state.optimizer["gate"], gate, trunk, mean)
+        if tf.is_tensor(demand):
+            moved = demand + (1 - _DEMAND_MEMORY) * (_shares(load) - demand)
+            demand = tf.where(tf.reduce_sum(load) > 0, moved, demand)
+        return state._replace(
+            model=state.model._replace(gate=gate, trunk=trunk),
+            optimizer={**state.optimizer, "gate": moments, "demand": demand},
+        )
+
+    def step_shared(
+        self, moments: Any, gate: Tensors, trunk: Weights, mean: Update
+    ) -> tuple[Any, Tensors, Weights]:
+        """Returns the optimizer's state, the gate and the trunk after one step."""
+        moments, new = apply_update(self.optimizer, moments, shared_part(gate, trunk), mean)
+        trainable = self.network.constrain(new.trainable[len(gate) :])
+        return moments, new.trainable[: len(gate)], Weights(trainable, new.statistics, ())
+
+    def step_rows(self, old: Stack, means: ExpertUpdates, network: Network | None) -> ExpertUpdates:
+        """Takes a step for each row that has a mean update, and returns only those rows.
+
+        If the rows are experts, their `network`'s Keras constraints are applied to them.
+        """
+        in_trunk = len(self.predictor.bank.trunk_spec.trainable)
+
+        def step(row: Any) -> Stack:
+            moments, new = apply_update(self.optimizer, *row)
+            if network:
+                new = new._replace(trainable=network.constrain(new.trainable, start=in_trunk))
+            return moments, new
+
+        spec = tf.nest.map_structure(lambda rows: tf.TensorSpec(rows.shape[1:], rows.dtype), old)
+        rows = *take(old, means.keys), means.values
+        return ExpertUpdates(means.keys, tf.map_fn(step, rows, fn_output_signature=spec))
 
 
 def is_anchor(client: Client) -> tf.Tensor:
@@ -141,3 +199,31 @@ def _names_an_anchor(member: ClientHandle | Client) -> bool:
     if isinstance(member, ClientHandle):
         return dict(member.arguments).get("anchor") is not None
     return int(member["anchor"]) != NOT_AN_ANCHOR
+
+
+def with_rows(old: Stack, rows: ExpertUpdates) -> Stack:
+    """Returns a copy of `old` with these rows replaced."""
+    keys, values = rows
+    return tf.nest.map_structure(
+        lambda kept, new: tf.tensor_scatter_nd_update(kept, keys[:, None], new), old, values
+    )
+
+
+def with_experts(state: ServerState, experts: Any, moments: Any) -> ServerState:
+    """Returns `state` with other experts, and with their optimizer's state."""
+    model = state.model._replace(experts=experts)
+    return state._replace(model=model, optimizer={**state.optimizer, "experts": moments})
+
+
+def load_metrics(name: str, load: tf.Tensor) -> Metrics:
+    """Reports how many ordinary clients chose each expert, and the entropy of those counts."""
+    shares = _shares(load)
+    return {
+        "routing_entropy": 0.0 - tf.reduce_sum(tf.math.xlogy(shares, shares)),  # never -0.0
+        **{f"{name}_{index}": count for index, count in enumerate(tf.unstack(load))},
+    }
+
+
+def _shares(load: tf.Tensor) -> tf.Tensor:
+    counts = tf.cast(load, tf.float32)
+    return tf.math.divide_no_nan(counts, tf.reduce_sum(counts))

@@ -13,7 +13,7 @@ from sklearn.cluster import KMeans
 from keras_models.architectures.spec import ModelSpec
 from keras_models.base.errors import InputError, check_choice
 from keras_models.core.network import Network
-from keras_models.core.structures import Weights, size_in_bytes
+from keras_models.core.structures import Tensors, Weights, size_in_bytes
 from keras_models.experts import routing
 from keras_models.experts.routing import CommonExpert
 from tff_algos.methods.ddome.options import AUTO, CLUSTER, DATASET, DdomeRunOptions
@@ -23,8 +23,6 @@ from tff_algos.runtime import ClientHandle, registered
 from tff_algos.templates.setting import FederatedSetting, sample
 
 _MAX_CLIENTS = 2000  # that a survey asks
-Rows = tuple[tf.Tensor, tf.Tensor]
-RowsSpec = tuple[tf.TensorSpec, tf.TensorSpec]
 MIN_CLIENTS_PER_CLUSTER = 4
 _MAX_CLUSTERS = 16
 _MIN_SILHOUETTE = 0.25  # the usual threshold for any structure at all
@@ -137,7 +135,7 @@ class Survey:
         return moments
 
     def count(self, clients: int, sent: Any, answer: Any) -> None:
-        """Adds to `traffic` what passes if so many clients get `sent` and return `answer`."""
+        """Adds a query to `traffic`, in which each of `clients` got `sent` and gave `answer`."""
         self.traffic["bytes_down"] += clients * size_in_bytes(sent)
         self.traffic["bytes_up"] += clients * size_in_bytes(answer)
 
@@ -170,12 +168,12 @@ def build_embedder(spec: dict[str, Any], classes: int) -> Network:
 
 @registered
 def build_moments(
-    embedders: list[Network], rows_spec: RowsSpec, diagonal: bool, secure_sum: bool
+    embedders: list[Network], rows_spec: Any, diagonal: bool, secure_sum: bool
 ) -> tff.Computation:
     """`([Weights]@SERVER, {<x, y>}@CLIENTS -> <moments=Moments@SERVER>)`"""
 
     @tff.tensorflow.computation([embedder.weight_spec for embedder in embedders], rows_spec)
-    def add_up(weights: list[Weights], rows: Rows) -> dict[str, Moments]:
+    def add_up(weights: list[Weights], rows: Tensors) -> dict[str, Moments]:
         pairs = zip(embedders, weights, strict=True)
         features = [embedder.infer(held, rows[0], "features") for embedder, held in pairs]
         x = tf.cast(tf.concat(features, axis=1), tf.float64)
@@ -186,11 +184,11 @@ def build_moments(
 
 
 @registered
-def build_summary(embedder: Network, rows_spec: RowsSpec, classes: int) -> tff.Computation:
+def build_summary(embedder: Network, rows_spec: Any, classes: int) -> tff.Computation:
     """`(CommonExpert@SERVER, {<x, y>}@CLIENTS -> <summary={ClientSummary}@CLIENTS>)`"""
 
     @tff.tensorflow.computation(CommonExpert.spec(embedder), rows_spec)
-    def summarize(common: CommonExpert, rows: Rows) -> dict[str, ClientSummary]:
+    def summarize(common: CommonExpert, rows: Tensors) -> dict[str, ClientSummary]:
         x, y = rows
         labels = tf.one_hot(y, classes) if y.shape.rank == 1 else tf.ones([tf.shape(y)[0], 1])
         embedding = tf.reduce_mean(common.embed(embedder, x), 0)

@@ -65,6 +65,7 @@ def inherited_options(earlier: StoredRun, given: Mapping[str, Any]) -> dict[str,
     for name in (*_DECIDED_BY_THE_MODEL, *(() if requested["new_experts"] else ["anchors"])):
         if requested[name] != inherited[name]:
             raise InputError(f"The model in {earlier.path} decides --{name}. Leave it out.")
+    # Without `given`, the driver only asks whether this method continues runs.
     if given and _part(AggregationOptions, requested).hides_clients:
         raise InputError(
             f"To continue {earlier.path}, the server must see each client's mean embedding, which "
@@ -248,11 +249,8 @@ def record_known_clients(
             run.options["init"],
         )
     clients, scatter = _describe_clients(survey, run.predictor, run.load_parameters())
-    return {
-        _KNOWN_CLIENTS: KnownClients.fit(
-            [*clients.values()], scatter, run.predictor["experts"], before
-        )
-    }
+    known = KnownClients.fit([*clients.values()], scatter, run.predictor["experts"], before)
+    return {_KNOWN_CLIENTS: known}
 
 
 def _describe_clients(

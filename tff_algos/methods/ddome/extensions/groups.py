@@ -13,8 +13,7 @@ from tff_algos.client.context import ClientContext
 from tff_algos.core.types import Client, Metrics, ServerState, when
 from tff_algos.methods.ddome.client import Sent, shared_part
 from tff_algos.methods.ddome.extensions.sparse import SparseRound
-from tff_algos.methods.ddome.round import count_choices, is_anchor
-from tff_algos.methods.ddome.server import load_metrics, with_rows
+from tff_algos.methods.ddome.round import count_choices, is_anchor, load_metrics, with_rows
 from tff_algos.rounds.query import select
 from tff_algos.rounds.uploads import MeanByKey, Sum, Upload
 
@@ -36,8 +35,8 @@ class GroupedRound(SparseRound):
         count = self.router.groups
         changes = tf.nest.map_structure(lambda spec: tf.zeros([count, *spec.shape]), common)
         for_gate = {
-            "common": self.server.optimizer.initialize(common.trainable),
-            "layers": self.server.initial_moments(layer, count),
+            "common": self.optimizer.initialize(common.trainable),
+            "layers": self.initial_moments(layer, count),
             "pending": (changes, tf.zeros([count])) if self.options.group_rounds > 1 else (),
         }
         return {**super().initial_optimizer(), "gate": for_gate}
@@ -89,11 +88,11 @@ class GroupedRound(SparseRound):
         by_group = MeanByKey(keys=self.router.groups, per_client=1)
         return {**super().uploads(), "gate": by_group, "examples": Sum()}
 
-    def step_gate(self, state: ServerState, totals: Any, has_updates: tf.Tensor) -> ServerState:
+    def next_gate(self, state: ServerState, totals: Any, has_updates: tf.Tensor) -> ServerState:
         (gate, _, trunk), old, groups = state.model, state.optimizer["gate"], totals["gate"].keys
         changes, layer_means = _split(totals["gate"].values)
         layers = old["layers"], Update(gate[_FIRST_LEVEL:], ())
-        stepped_layers = self.server.step_rows(layers, ExpertUpdates(groups, layer_means))
+        stepped_layers = self.step_rows(layers, ExpertUpdates(groups, layer_means), None)
         layer_moments, new_layers = with_rows(layers, stepped_layers)
 
         examples, pending = tf.cast(totals["examples"], tf.float32), old["pending"]
@@ -114,7 +113,7 @@ class GroupedRound(SparseRound):
             lambda rows: tf.reduce_sum(rows * by_expert(shares, rows), axis=0), changes
         )
         before = old["common"], gate[:_FIRST_LEVEL], trunk
-        moments, first_level, trunk = when(is_due, self.server.step_shared(*before, mean), before)
+        moments, first_level, trunk = when(is_due, self.step_shared(*before, mean), before)
 
         for_gate = {"common": moments, "layers": layer_moments, "pending": pending}
         model = state.model._replace(gate=(*first_level, *new_layers.trainable), trunk=trunk)

@@ -21,11 +21,10 @@ from tff_algos.aggregators.mean import no_rows
 from tff_algos.aggregators.top_k import stacked_rows
 from tff_algos.client.context import ClientContext
 from tff_algos.core.types import Client, Metrics, ServerState, travelling_bytes, when
-from tff_algos.methods.ddome.client import ANCHOR, Expert, Sent
+from tff_algos.methods.ddome.client import ANCHOR, Expert, Sent, train_experts
 from tff_algos.methods.ddome.extensions.options import ExtendedOptions
 from tff_algos.methods.ddome.process import DdomeProcess
-from tff_algos.methods.ddome.round import DdomeRound, count_choices, is_anchor
-from tff_algos.methods.ddome.server import Stack, with_experts
+from tff_algos.methods.ddome.round import DdomeRound, Stack, count_choices, is_anchor, with_experts
 from tff_algos.rounds.query import select
 from tff_algos.rounds.round import ClientOutput, Selected
 from tff_algos.rounds.step import with_spec
@@ -43,13 +42,6 @@ class Download(NamedTuple):
 def empty_cache(bank: ExpertBank) -> Cache:
     none, width = np.zeros(0, np.int32), bank.sizes.max() // 4
     return {"keys": none, "versions": none, "weights": np.zeros((0, width), np.float32)}
-
-
-def _cache_spec(bank: ExpertBank) -> Cache:
-    return {
-        name: tf.TensorSpec([None, *array.shape[1:]], array.dtype)
-        for name, array in empty_cache(bank).items()
-    }
 
 
 def _cached_versions(cache: Cache, keys: tf.Tensor) -> tf.Tensor:
@@ -90,7 +82,10 @@ class SparseRound(DdomeRound):
         super().__init__(*arguments)
         self.bank, self.router = self.predictor.bank, self.predictor.router
         if self.options.cached_experts:
-            self.client_state_spec = _cache_spec(self.bank)
+            self.client_state_spec = {
+                name: tf.TensorSpec([None, *array.shape[1:]], array.dtype)
+                for name, array in empty_cache(self.bank).items()
+            }
         # Each architecture's experts are an upload of their own.
         names = [f"experts_{index}" for index in range(len(self.bank.networks))]
         self._expert_uploads = names if self.bank.is_mixed else ["experts"]
@@ -104,11 +99,6 @@ class SparseRound(DdomeRound):
 
     def blocks(self) -> None:
         return None
-
-    def send(self, state: ServerState) -> Sent:
-        gate, experts, trunk = state.model
-        frozen = tuple(weights.frozen for weights in self.bank.stacks(experts))
-        return Sent(gate, trunk, frozen, state.optimizer["demand"])
 
     def choose(self, sent: Sent, client: Client, group: Any = 0) -> tf.Tensor:
         """Returns K keys within the client's group and budget, sorted by architecture."""
@@ -204,7 +194,7 @@ class SparseRound(DdomeRound):
             return Expert(bank.networks[index], weights, sent.frozen[index])
 
         experts = [*map(expert, vectors, architectures)]
-        trained = self.trainer.train(sent, gate, experts, keys % size, context)
+        trained = train_experts(self.options, sent, gate, experts, keys % size, context)
         gate_update, updates = trained.weights
         updates = [
             tf.nest.map_structure(functools.partial(tf.multiply, scales[slot]), update)
@@ -236,18 +226,16 @@ class SparseRound(DdomeRound):
         changed, versions = [], state.optimizer["versions"]
         for index, rows in enumerate(self.stacks(state)):
             means = totals[self._expert_uploads[index]]
-            constrain = self.server.constraint(self.bank.networks[index])
-            changed.append(self.server.step_rows(rows, means, constrain))
+            changed.append(self.step_rows(rows, means, self.bank.networks[index]))
             keys = self.bank.key(means.keys, index)
             versions = tf.tensor_scatter_nd_add(versions, keys[:, None], tf.ones_like(keys))
-        state = self.step_gate(with_experts(state, (), ()), totals, has_updates)
+        state = self.next_gate(with_experts(state, (), ()), totals, has_updates)
         state = state._replace(optimizer={**state.optimizer, "versions": versions})
         return with_experts(state, tuple(changed), ())
 
-    def step_gate(self, state: ServerState, totals: Any, has_updates: tf.Tensor) -> ServerState:
+    def next_gate(self, state: ServerState, totals: Any, has_updates: tf.Tensor) -> ServerState:
         """Updates all of the state but the experts."""
-        stepped = self.server.step_gate(state, totals["gate"], totals["load"])
-        return when(has_updates, stepped, state)
+        return when(has_updates, self.step_gate(state, totals["gate"], totals["load"]), state)
 
     def stacks(self, state: ServerState) -> list[Stack]:
         """Returns what rounds change of each architecture's experts."""
