@@ -8,15 +8,15 @@ from typing import Any
 from keras_models.base.errors import InputError
 from keras_models.base.options import parse_options
 from pipelines.data.dataset import Dataset
-from pipelines.evaluation.protocols import evaluator_for
+from pipelines.evaluation.protocols import Evaluator, named_predictor
 from pipelines.evaluation.summary import cost_of_reaching, summarize
 from pipelines.options.training import EvaluateOptions
-from pipelines.privacy.evaluator import PrivateEvaluator
+from pipelines.privacy import PrivateEvaluator
 from pipelines.runs.run import Run
-from pipelines.sites.connection import open_dataset
+from pipelines.sites.paths import open_dataset
 from pipelines.training import setup, stage
 from pipelines.training.diagnostics import diagnose
-from pipelines.training.federation import Federation, SimulatedFederation
+from pipelines.training.federation import Federation
 
 
 def open_federation(
@@ -25,7 +25,7 @@ def open_federation(
     """Returns the federation that `path` stands for. `open_dataset` describes the arguments."""
     dataset = open_dataset(path, options or {}, resumed)
     if not dataset.sites:
-        return SimulatedFederation(dataset)
+        return Federation(dataset)
     from pipelines.sites.real_sites import RealSites  # it needs the extra `sites`
 
     return RealSites(dataset)
@@ -64,27 +64,24 @@ def evaluate(run: str | PathLike[str], **options: Any) -> dict[str, Any]:
     stored = Run(Path(run))
     federation = open_federation(stored.dataset().path)
     with stored.lock(), federation.connected(settings, stored.path):
-        if stored.ledger() and settings.diagnostics and not settings.exact:
+        manifest, is_private = stored.manifest, bool(stored.ledger())
+        if is_private and settings.diagnostics and not settings.exact:
             raise InputError("--diagnostics reads clients' rows without noise. Pass --exact too.")
-        return _evaluate(federation, stored, settings)
-
-
-def _evaluate(federation: Federation, run: Run, settings: EvaluateOptions) -> dict[str, Any]:
-    server, ledger = setup.server_data_of(run, settings.cache_megabytes), run.ledger()
-    clients = federation.clients(server, run.manifest["options"])
-    with setup.serving(clients, run, settings.cache_megabytes):
-        secure_sum, extras = run.manifest["options"]["secure_sum"], {}
-        evaluator = evaluator_for(server, run.manifest["predictor"], secure_sum)
-        if ledger and not settings.exact:
-            evaluator = PrivateEvaluator(server, evaluator, run.path)
-        if settings.target_accuracy is not None:
-            history = run.last_checkpoint().history
-            extras["target"] = cost_of_reaching(history, settings.target_accuracy)
-        if settings.diagnostics:
-            extras["diagnostics"] = diagnose(run, federation)
-        summary = federation.completed(summarize(run, evaluator)) | extras
-    if ledger and settings.exact:
-        summary["privacy"]["exact"] = True
-    else:
-        run.write_summary(summary)
-    return summary
+        server, extras = setup.server_data_of(stored, settings.cache_megabytes), {}
+        clients = federation.clients(server, manifest["options"])
+        with setup.serving(clients, stored, settings.cache_megabytes):
+            predictor = named_predictor(manifest["predictor"])
+            evaluator = Evaluator(server, predictor, manifest["options"]["secure_sum"])
+            if is_private and not settings.exact:
+                evaluator = PrivateEvaluator(evaluator, stored.path)
+            if settings.target_accuracy is not None:
+                history = stored.last_checkpoint().history
+                extras["target"] = cost_of_reaching(history, settings.target_accuracy)
+            if settings.diagnostics:
+                extras["diagnostics"] = diagnose(stored, federation)
+            summary = federation.completed(summarize(stored, evaluator)) | extras
+        if is_private and settings.exact:
+            summary["privacy"]["exact"] = True
+        else:
+            stored.write_summary(summary)
+        return summary

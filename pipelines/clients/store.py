@@ -16,9 +16,8 @@ import tensorflow as tf
 from keras_models.core.tensorflow_compat import cpu_tensor
 from keras_models.preprocessing.encoders import Encoder
 from pipelines.clients.cache import byte_cache
-from pipelines.clients.state import load_state
 from pipelines.data.dataset import Dataset
-from pipelines.runs.checkpoint import CLIENTS, ClientStates, Entry
+from pipelines.runs.checkpoint import CLIENTS, ClientStates, Entry, load_state
 from tff_algos.core.types import Client
 from tff_algos.runtime import Block, ClientHandle
 
@@ -32,21 +31,16 @@ class ClientStore:
     """Loads the clients of one run. A handle's `kind` says what is loaded:
 
     - `rows`: the encoded `(x, y)` of a split. The arguments `sample` and `seed` draw some of them.
-    - `member`: what a round takes, from `make_member(rows, id=number, **arguments)`.
+    - `member`: what a round takes, which only a store from `with_members` can load.
     - `state`: what the client kept from its last round.
     """
 
+    _make_member: Callable[..., Client]
+
     def __init__(
-        self,
-        dataset: Dataset,
-        encoder: Encoder,
-        run: Path,
-        make_member: Callable[..., Client] | None,
-        *,
-        cache_megabytes: int,
-        cohort_size: int,
+        self, dataset: Dataset, encoder: Encoder, run: Path, cache_megabytes: int, cohort_size: int
     ) -> None:
-        self._dataset, self._encoder, self._make_member = dataset, encoder, make_member
+        self._dataset, self._encoder = dataset, encoder
         self._states = run / CLIENTS
         eighth = cache_megabytes << 17  # the server's own rows have the last eighth
         self._cached_rows = byte_cache(2 * eighth)
@@ -55,7 +49,8 @@ class ClientStore:
         self._cached_members = byte_cache(*self._member_limits)
 
     def with_members(self, make_member: Callable[..., Client]) -> "ClientStore":
-        """Returns a store for another method's rounds, which shares the rows that are cached."""
+        """Returns a store for a method's rounds, which shares the rows that are cached. It makes
+        each member by calling `make_member(rows, id=number, **arguments)`."""
         store = copy.copy(self)
         store._make_member, store._cached_members = make_member, byte_cache(*self._member_limits)
         return store
@@ -103,9 +98,8 @@ class ClientStore:
         return Block(sizes, self._encoder.examples(inputs, y))
 
     def _member(self, handle: ClientHandle, rows: Callable[[], Any]) -> Client:
-        make_member, arguments = self._make_member, {"id": handle.client, **dict(handle.arguments)}
-        assert make_member, "This store has only rows."
-        return self._cached_members(handle, lambda: make_member(rows(), **arguments))
+        arguments = {"id": handle.client, **dict(handle.arguments)}
+        return self._cached_members(handle, lambda: self._make_member(rows(), **arguments))
 
     def _is_cached(self, number: int, split: str) -> bool:
         """Says whether to cache rows: those that are read often, or that are costly to encode."""

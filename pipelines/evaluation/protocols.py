@@ -15,9 +15,8 @@ from pipelines.clients.store import state_handle
 from pipelines.evaluation import scores
 from pipelines.evaluation.scores import Scores
 from pipelines.loading.server_data import ServerData
-from pipelines.runs.adaptations import Fitted, load_adaptation, save_adaptation
 from pipelines.runs.checkpoint import Snapshot
-from pipelines.runs.run import Run
+from pipelines.runs.run import Fitted, Run, load_adaptation, save_adaptation
 from tff_algos import runtime
 from tff_algos.analytics import evaluation
 from tff_algos.analytics.adaptation import AdaptationFitter, FittingClients
@@ -40,9 +39,7 @@ class Evaluator:
     For real sites the predictor must come from `named_predictor`.
     """
 
-    def __init__(
-        self, server: ServerData, predictor: Predictor, *, secure_sum: bool = False
-    ) -> None:
+    def __init__(self, server: ServerData, predictor: Predictor, secure_sum: bool = False) -> None:
         self.server, self.predictor, self.secure_sum = server, predictor, secure_sum
         self.task, self.parameter_spec = predictor.task, predictor.stored_spec
         self._dataset, label_counts = server.dataset, server.label_counts()
@@ -84,12 +81,7 @@ class Evaluator:
         if protocol == "global_test":
             parts = self.server.parts("global_test")
             return self.at_server(snapshot.parameters, parts) if parts else self._pooled(snapshot)
-
-        def own_test(model: RunModel) -> Scores:
-            rows = self._rows(model.clients or self._training, "test")
-            return self._score_clients(model, snapshot, rows, detailed)
-
-        return self._over_models(snapshot.parameters, own_test, by_client=True)
+        return self._by_client(snapshot, None, detailed)
 
     def validate(self, snapshot: Snapshot, detailed: bool = False) -> Scores | None:
         """Scores a snapshot on the validation rows, or returns None if there are none."""
@@ -158,9 +150,8 @@ class Evaluator:
         for name, model in self.predictor.models(parameters._replace(fixed=fixed)).items():
             predictor = self._prototype(name) if name else model.predictor
             fitted = {"adaptation": adaptations[name]} if name in adaptations else {}
-            models[name] = RunModel(
-                predictor, with_fixed(model.parameters, **fitted), model.clients
-            )
+            adapted = with_fixed(model.parameters, **fitted)
+            models[name] = RunModel(predictor, adapted, model.clients)
         return models
 
     def _over_models(
@@ -171,38 +162,37 @@ class Evaluator:
             return by_name[None]
         return scores.over_prototypes(self.task, by_name, by_client=by_client)
 
-    def _by_client(self, snapshot: Snapshot, rows: Rows, detailed: bool) -> Scores:
-        score = functools.partial(
-            self._score_clients, snapshot=snapshot, rows=rows, detailed=detailed
-        )
-        return self._over_models(snapshot.parameters, score)
+    def _by_client(self, snapshot: Snapshot, asked: Rows | None, detailed: bool) -> Scores:
+        """Scores each client on its rows in `asked`. Without that, each of the run's models is
+        scored on the test shares of its own clients."""
+        stored, saved = snapshot
 
-    def _score_clients(
-        self, model: RunModel, snapshot: Snapshot, rows: Rows, detailed: bool
-    ) -> Scores:
-        if not rows:
-            return {}
-        predictor, (stored, saved) = model.predictor, snapshot
-        arguments = [[*rows.values()]]
-        if predictor.state_spec:
-            state_of = functools.partial(predictor.client_state, stored)
-            arguments.append([state_of(n, self._ids[n], state_handle(saved, n)) for n in rows])
-        evaluate = self._computation(
-            evaluation.build_evaluation,
-            predictor,
-            with_state=bool(predictor.state_spec),
-            detailed=detailed,
-            remote=self._remote,
-            secure_sum=self._secure,
-        )
-        result = dict(evaluate(model.parameters, *arguments))
-        if self._remote:  # sites send zeros in its place
-            result.pop("calibration", None)
-        ids = [self._ids[number] for number in rows]
-        figures = scores.by_client(self.task, result, ids, self._dataset.classes)
-        if figures and not predictor.has_shared_model:
-            figures["untrained_clients"] = len(rows.keys() - saved.entries.keys())
-        return figures
+        def score(model: RunModel) -> Scores:
+            rows = self._rows(model.clients or self._training, "test") if asked is None else asked
+            if not rows:
+                return {}
+            predictor, arguments = model.predictor, [[*rows.values()]]
+            if predictor.state_spec:
+                state_of = functools.partial(predictor.client_state, stored)
+                arguments.append([state_of(n, self._ids[n], state_handle(saved, n)) for n in rows])
+            evaluate = self._computation(
+                evaluation.build_evaluation,
+                predictor,
+                with_state=bool(predictor.state_spec),
+                detailed=detailed,
+                remote=self._remote,
+                secure_sum=self._secure,
+            )
+            result = dict(evaluate(model.parameters, *arguments))
+            if self._remote:  # sites send zeros in its place
+                result.pop("calibration", None)
+            ids = [self._ids[number] for number in rows]
+            figures = scores.by_client(self.task, result, ids, self._dataset.classes)
+            if figures and not predictor.has_shared_model:
+                figures["untrained_clients"] = len(rows.keys() - saved.entries.keys())
+            return figures
+
+        return self._over_models(stored, score, by_client=asked is None)
 
     def _pooled(self, snapshot: Snapshot) -> Scores:
         """Scores the training clients' test shares as one set of rows."""
@@ -224,8 +214,3 @@ class Evaluator:
             for number in numbers
             if self._dataset.clients[number]["shares"][share]
         }
-
-
-def evaluator_for(server: ServerData, spec: dict[str, Any], secure_sum: bool = False) -> Evaluator:
-    """Returns the evaluator of the predictor that `spec` describes."""
-    return Evaluator(server, named_predictor(spec), secure_sum=secure_sum)

@@ -31,7 +31,7 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
     by_protocol = {
         name: evaluator.score(name, snapshot, detailed) for name in evaluator.protocols()
     }
-    initial = evaluator.score(protocol, run.snapshot(run.first_checkpoint(), spec))
+    initial = evaluator.score(protocol, run.snapshot(run.checkpoint(0), spec))
     if not (initial and all(by_protocol.values())):
         raise InputError(
             "The sites with the clients to test on are missing. The rounds are saved: when those "
@@ -42,6 +42,8 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
     main = main_metric(task.kind)
     ledger = run.ledger()  # only now, since scoring is charged
     seconds = [row["seconds"] for row in history[1:]]
+    # Only the method needs the plan's lists.
+    plan = {key: value for key, value in manifest["plan"].items() if not isinstance(value, list)}
     return {
         **folders.versioned("summary", {}),
         "method": manifest["options"]["method"],
@@ -63,7 +65,7 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         "best_round": run.best_round(history),
         **totals(history),
         **_expert_load(history),
-        **_plan(manifest["plan"]),
+        **({"plan": plan} if manifest["plan"] else {}),
         **({} if ledger else _sums(history, _FAULTS)),
         "privacy": ledger.statement() if ledger else None,
         "peak_megabytes": checkpoint.peak_megabytes,
@@ -94,17 +96,11 @@ def cost_of_reaching(history: list[Row], accuracy: float) -> dict[str, Any]:
 
 
 def totals(history: list[Row]) -> dict[str, Any]:
-    """Sums the traffic, the local steps and the time of these rounds."""
     return _sums(history, ("bytes_down", "bytes_up", "local_steps", "seconds"))
 
 
 def _sums(history: list[Row], columns: Iterable[str]) -> dict[str, Any]:
     return {column: sum(row.get(column) or 0 for row in history) for column in columns}
-
-
-def _plan(plan: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out the plan's lists, which only the method needs."""
-    return plan and {"plan": {k: v for k, v in plan.items() if not isinstance(v, list)}}
 
 
 def _expert_load(history: list[Row]) -> dict[str, list[int]]:

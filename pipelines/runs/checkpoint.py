@@ -1,28 +1,37 @@
-"""One checkpoint's folder: the server's state, the metrics so far, and its clients' files.
+"""A checkpoint: the server's state, the metrics so far, and the files that it lists.
 
-Each round that changes a client's state adds a new file. A checkpoint lists the files that belong
-to it, so renaming the checkpoint commits them too. A file that none lists is later removed.
+A client's state and an expert's weights each get a new file whenever they change. A checkpoint
+lists its files, so renaming its folder commits them too. A file that none lists is later removed.
 """
 
 import csv
 import dataclasses
 import hashlib
+import io
 import json
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+import tree
+
 from keras_models.base.errors import InputError
-from pipelines.runs.versioned_rows import ROWS_FOLDER, RowFiles
 from tfx_artifacts.store import arrays, folders
 
 Row = dict[str, Any]
+State = dict[str, np.ndarray]
+VersionedRows = Sequence[tuple[Sequence[np.ndarray], np.ndarray]]  # stacks, each row's version
 CLIENTS = "clients"  # the run's folder of client states
 _CLIENT_LIST, _EXPERT_LIST = "clients.json", "experts.json"
+# NumPy parses an array's header with `ast`, which fails now and then if two threads of Python 3.11
+# use it at once (CPython's gh-106905).
+_LOADING = threading.Lock()
 
 
 class Entry(NamedTuple):
-    """Where one client's state is stored."""
+    """Says where a client's state is stored."""
 
     id: str
     file: str  # empty if the client's site keeps the state
@@ -34,7 +43,7 @@ def state_file(number: int, round_number: int, digest: str) -> str:
 
 
 class ClientStates:
-    """The states as one checkpoint lists them, and as later rounds change them."""
+    """Holds the clients' states as a checkpoint lists them, and as later rounds change them."""
 
     def __init__(self, folder: Path, listed: Mapping[int, Entry]) -> None:
         self.folder = folder
@@ -44,7 +53,18 @@ class ClientStates:
     def require_intact(self) -> None:
         for entry in self.entries.values():
             if entry.file:
-                checked_content(self.folder, entry)
+                _checked_content(self.folder, entry)
+
+    def save(self, number: int, id: str, round_number: int, state: State) -> None:
+        """Writes and lists a client's state. Threads may save different clients at once."""
+        content = arrays.to_bytes(state)
+        digest = hashlib.sha256(content).hexdigest()
+        entry = Entry(id, state_file(number, round_number, digest), digest)
+        if entry != self.entries.get(number):
+            path = self.folder / entry.file
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+            self.record(number, entry)
 
     def record(self, number: int, entry: Entry) -> None:
         """Lists a client's new file, and removes its last one unless a checkpoint lists that."""
@@ -67,7 +87,18 @@ class ClientStates:
                 path.unlink()
 
 
-def checked_content(folder: Path, entry: Entry) -> bytes:
+def load_state(folder: Path, entry: Entry) -> State:
+    """Reads the state that `entry` lists, after checking its checksum."""
+    if not entry.file:
+        raise InputError(
+            f"The model of {entry.id!r} is at its site, and never leaves it. Export it there, with "
+            "`fedweave export STATE --client ID --out MODEL`."
+        )
+    with _LOADING, np.load(io.BytesIO(_checked_content(folder, entry)), allow_pickle=False) as file:
+        return dict(file)
+
+
+def _checked_content(folder: Path, entry: Entry) -> bytes:
     """Returns the bytes of a state's file, and raises if they don't have the listed checksum."""
     path = folder / entry.file
     content = path.read_bytes() if path.is_file() else b""
@@ -78,6 +109,62 @@ def checked_content(folder: Path, entry: Entry) -> bytes:
             "list it, and train with --resume."
         )
     return content
+
+
+class RowFiles:
+    """Stores the arrays of `Method.versioned_rows` row by row, so that a checkpoint writes only the
+    rows that changed. A file holds one row of each array in a group, and is named by its SHA-256.
+    """
+
+    def __init__(self, run: Path) -> None:
+        self._folder = run / "experts"
+        self._written: dict[tuple[int, int], tuple[int, str]] = {}  # version and name, by row
+
+    def store(self, state: Any, versioned: VersionedRows) -> tuple[Any, list[str]]:
+        """Writes the rows whose version is new. Returns the state with the files' names, as bytes,
+        in place of the stacked arrays, and a list of all those names."""
+        paths = {id(array): arrays.name_of(path) for path, array in tree.flatten_with_path(state)}
+        listed: dict[int, np.ndarray] = {}
+        for group, (stacks, versions) in enumerate(versioned):
+            for row, version in enumerate(versions.tolist()):
+                if self._written.get((group, row), [None])[0] != version:
+                    content = {paths[id(stack)]: stack[row] for stack in stacks}
+                    self._written[group, row] = version, self._write(arrays.to_bytes(content))
+            names = np.array([self._written[group, row][1] for row in range(len(versions))], bytes)
+            listed |= dict.fromkeys(map(id, stacks), names)
+        needed = sorted({name for _, name in self._written.values()})
+        return tree.map_structure(lambda array: listed.get(id(array), array), state), needed
+
+    def resolve(self, loaded: Any) -> Any:
+        """Undoes `store`, for any part of a state."""
+
+        def stacked(path: tuple[Any, ...], array: np.ndarray) -> np.ndarray:
+            if path[0] not in ("model", "optimizer") or array.dtype.kind != "S":
+                return array
+            names, places = np.unique(array.astype(str), return_inverse=True)
+            like = {arrays.name_of(path): 0}
+            rows = [tree.flatten(arrays.load(self._file(name), like))[0] for name in names]
+            return np.stack([rows[place] for place in places])
+
+        return tree.map_structure_with_path(stacked, loaded)
+
+    def require_intact(self, names: Iterable[str]) -> None:
+        folders.require_intact(self._folder, {self._file(name).name: name for name in names})
+
+    def remove_all_but(self, lists: Iterable[list[str]]) -> None:
+        kept = {self._file(name) for names in lists for name in names}
+        for path in {*self._folder.glob("*")} - kept:
+            path.unlink()
+
+    def _write(self, content: bytes) -> str:
+        path = self._file(name := hashlib.sha256(content).hexdigest())
+        if not path.exists() or folders.sha256_of(path) != name:
+            with folders.new_file(path) as draft:
+                draft.write_bytes(content)
+        return name
+
+    def _file(self, name: str) -> Path:
+        return self._folder / f"{name}.npz"
 
 
 class Snapshot(NamedTuple):
@@ -104,7 +191,7 @@ class Checkpoint:
     def read(cls, folder: Path) -> "Checkpoint":
         manifest = folders.read_manifest(folder, "checkpoint")
         folders.require_intact(folder, manifest["sha256"])
-        RowFiles(folder.parents[1] / ROWS_FOLDER).require_intact(listed_experts(folder))
+        RowFiles(folder.parents[1]).require_intact(listed_experts(folder))
         with (folder / "metrics.csv").open(newline="") as file:
             history = [
                 {name: _number(cell) for name, cell in row.items()} for row in csv.DictReader(file)

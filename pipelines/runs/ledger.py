@@ -10,15 +10,14 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from keras_models.base.errors import InputError
 from tfx_artifacts.store import folders
 
-_FOLDER = "privacy"
-Member = TypeVar("Member")
+LEDGER_FOLDER = "privacy"
 _MAX_NOISE = 1e5
 _MIN_PLD_DELTA = 1e-10  # below it, the rounding errors of the PLD's Fourier transform could matter
 
@@ -35,11 +34,10 @@ def held_back(*, adapt: bool) -> int:
 
 
 class Ledger:
-    """Counts releases and samples cohorts. Only the process that has locked the run may charge
-    it."""
+    """Counts releases and samples cohorts. Only the process that locked the run may charge it."""
 
     def __init__(self, run: Path, options: dict[str, Any]) -> None:
-        self._folder, self._options = run / _FOLDER, options
+        self._folder, self._options = run / LEDGER_FOLDER, options
         self.noise_multiplier: float = options["noise_multiplier"]
         try:
             stored = folders.read_manifest(self._folder, "ledger")
@@ -53,13 +51,14 @@ class Ledger:
         self._account = {key: stored[key] for key in ("clients", "releases", "scores", "held_back")}
         self.rate = sampling_rate(options["clients_per_round"], stored["clients"])
         self.expected_cohort: float = self.rate * stored["clients"]
+        self._mechanism = self.rate, self.noise_multiplier, options["delta"]
 
     @staticmethod
     def create(run: Path, clients: int, *, adapt: bool = False) -> None:
         """Writes the empty ledger of a new run with that many training clients."""
         account = {"clients": clients, "releases": 0, "scores": {}}
         account["held_back"] = held_back(adapt=adapt)
-        folders.write_manifest(run / _FOLDER, "ledger", account)
+        folders.write_manifest(run / LEDGER_FOLDER, "ledger", account)
 
     def affordable(self, rounds: int) -> int:
         """Returns how many of that many more rounds stay within the run's ε."""
@@ -81,7 +80,7 @@ class Ledger:
         """
         if key not in self._account["scores"]:
             budget = self._options["epsilon"]
-            if budget and self._epsilon(self._account["releases"] + 1) > budget:
+            if budget and epsilon_of(self._account["releases"] + 1, *self._mechanism) > budget:
                 raise InputError(
                     f"Scoring {self._folder.parent} would take it past ε = {budget}. Resume it "
                     "with a higher --epsilon."
@@ -96,18 +95,11 @@ class Ledger:
     def statement(self) -> dict[str, Any]:
         """Returns the guarantee, as the summary and the export state it."""
         return {
-            "epsilon": self._epsilon(self._account["releases"]),
+            "epsilon": epsilon_of(self._account["releases"], *self._mechanism),
             **{key: self._options[key] for key in ("delta", "noise_multiplier", "update_clip")},
             "sampling_rate": self.rate,
             **{key: self._account[key] for key in ("clients", "releases")},
         }
-
-    @property
-    def _mechanism(self) -> tuple[float, float, float]:
-        return self.rate, self.noise_multiplier, self._options["delta"]
-
-    def _epsilon(self, releases: int) -> float:
-        return epsilon_of(releases, *self._mechanism)
 
     def _charge(self, **changes: Any) -> None:
         account = {**self._account, "releases": self._account["releases"] + 1, **changes}
@@ -115,7 +107,7 @@ class Ledger:
         folders.write_manifest(self._folder, "ledger", account)
         self._account = account
 
-    def _sample(self, members: Sequence[Member]) -> list[Member]:
+    def _sample(self, members: Sequence[Any]) -> list[Any]:
         """Samples each member independently, from the system's entropy: a seed could be guessed."""
         draws = np.frombuffer(os.urandom(8 * len(members)), np.uint64) >> np.uint64(11)
         return [members[index] for index in np.flatnonzero(draws < self.rate * 2**53).tolist()]

@@ -7,7 +7,7 @@ import resource
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_models.base.errors import InputError
 from keras_models.tasks.registry import METRICS
@@ -18,14 +18,15 @@ from pipelines.runs.checkpoint import (
     ClientStates,
     Entry,
     Row,
+    RowFiles,
     Snapshot,
+    VersionedRows,
     listed_clients,
     listed_experts,
     write_checkpoint,
     write_history,
 )
 from pipelines.runs.ledger import Ledger, is_private
-from pipelines.runs.versioned_rows import ROWS_FOLDER, RowFiles, VersionedRows
 from tfx_artifacts.store import arrays, folders
 
 _KEPT_CHECKPOINTS = 2  # beside round 0's and the best
@@ -43,7 +44,7 @@ class Run:
         self.frozen_file = path / "frozen.npz"
         self.summary_file = path / "summary.json"
         self._checkpoints = path / "checkpoints"
-        self._row_files = RowFiles(path / ROWS_FOLDER)
+        self._row_files = RowFiles(path)
         self._damaged: set[Path] = set()  # the checkpoints that the user has been told of
         self._is_intact = False
         self._peak = 0  # megabytes, over every process that has trained this run
@@ -90,7 +91,6 @@ class Run:
         folders.write_manifest(self.path, "run", self.manifest)
 
     def ledger(self) -> Ledger | None:
-        """Returns the privacy ledger, or None if the run is not private."""
         options = self.manifest["options"]
         return Ledger(self.path, options) if is_private(options) else None
 
@@ -153,24 +153,24 @@ class Run:
         best = self.best_round(history)
         return best is not None and len(history) - 1 - best >= patience * every
 
+    def checkpoint(self, round_number: int) -> Checkpoint:
+        return Checkpoint.read(self._checkpoints / f"{round_number:07}")
+
     def kept_checkpoint(self) -> Checkpoint:
         """Returns the checkpoint of the run's model: the last, or with `--patience` the best."""
         last = self.last_checkpoint()
         best = self.best_round(last.history) if self.manifest["options"]["patience"] else None
-        return last if best is None else self._checkpoint(best)
-
-    def first_checkpoint(self) -> Checkpoint:
-        return self._checkpoint(0)
+        return last if best is None else self.checkpoint(best)
 
     def last_checkpoint(self) -> Checkpoint:
         """Returns the newest checkpoint that is not damaged."""
-        return next(self._whole_checkpoints(), None) or self.first_checkpoint()
+        return next(self._whole_checkpoints(), None) or self.checkpoint(0)
 
     def best_checkpoint(self) -> Checkpoint:
         best = self.best_round(self.last_checkpoint().history)
         if best is None:
             raise InputError(f"{self.path} has no figure on validation data. Leave out --best.")
-        return self._checkpoint(best)
+        return self.checkpoint(best)
 
     def checkpoint_to_resume(self) -> Checkpoint:
         """Returns the newest checkpoint whose clients' states are whole too.
@@ -179,7 +179,7 @@ class Run:
         giving up that much work is the user's choice.
         """
         self.require_intact()
-        self.first_checkpoint()  # which the summary will need
+        self.checkpoint(0)  # which the summary will need
         whole = self._whole_checkpoints()
         last = next(whole)
         try:
@@ -241,9 +241,6 @@ class Run:
         with folders.new_file(self.summary_file) as draft:
             folders.write_json(draft, summary)
 
-    def _checkpoint(self, number: int) -> Checkpoint:
-        return Checkpoint.read(self._checkpoints / f"{number:07}")
-
     def _whole_checkpoints(self) -> Iterator[Checkpoint]:
         """Yields the checkpoints that are not damaged, newest first."""
         for folder in reversed(self._checkpoint_folders()):
@@ -271,3 +268,30 @@ def link_to(dataset: Dataset, run: Path) -> dict[str, str]:
         "relative_path": os.path.relpath(dataset.path.resolve(), run.resolve()),
         "fingerprint": dataset.manifest["fingerprint"],
     }
+
+
+class Fitted(NamedTuple):
+    adaptation: Any
+    report: dict[str, Any]  # how it was chosen
+
+
+def load_adaptation(run: Path, model: Any, like: Any) -> Fitted | None:
+    """Returns what `--adapt` fitted to the weights `model`, in the structure of `like`, or None."""
+    if not (folder := _adaptation_folder(run, model)).exists():
+        return None
+    manifest = folders.read_manifest(folder, "adaptation")
+    folders.require_intact(folder, manifest["sha256"])
+    return Fitted(arrays.load(folder / "adaptation.npz", like), manifest["report"])
+
+
+def save_adaptation(run: Path, model: Any, fitted: Fitted) -> None:
+    folder = _adaptation_folder(run, model)
+    folders.remove_drafts(folder.parent)
+    with folders.new_folder(folder) as draft:
+        arrays.save(draft / "adaptation.npz", fitted.adaptation)
+        checksums = folders.checksums(draft, draft.iterdir())
+        folders.write_manifest(draft, "adaptation", {"sha256": checksums, "report": fitted.report})
+
+
+def _adaptation_folder(run: Path, model: Any) -> Path:
+    return run / "adaptations" / arrays.sha256(model)[:16]

@@ -31,9 +31,9 @@ from pipelines.data.spreadsheets import escape
 from pipelines.options.registry import load_method
 from pipelines.options.sites import SitePolicy
 from pipelines.sites import flare
-from pipelines.sites.connection import SITE_DATA
 from pipelines.sites.kits import TRAINER, Kit
 from pipelines.sites.open_run import OpenRun
+from pipelines.sites.paths import SITE_DATA
 from pipelines.sites.session import PROTOCOL
 from pipelines.sites.site_rows import Misfit, Schema, SiteFile
 from tff_algos import runtime
@@ -117,7 +117,14 @@ def open_agent(
         state.chmod(0o700)
         secret = secret or stored["secret"].encode()
         file = SiteFile(site, input, reading, state / SITE_DATA)
-        _announce(site, file)
+        rows = f"{file.dataset.manifest['examples']:,}"
+        _log.info("%s holds %s rows. Read without the other sites, its file gives:", site, rows)
+        for note in file.dataset.manifest["notes"]:
+            _log.info("  %s", note)
+        if file.dataset.pools["global_test"]["examples"]:
+            _log.info(
+                "The file's test split is not used. Each client is tested on a part of its rows."
+            )
         with contextlib.closing(Agent(site, file, state, secret, policy)) as agent:
             yield agent
 
@@ -135,7 +142,7 @@ class Agent:
         self._queue = futures.ThreadPoolExecutor(1, "fedweave-site", repair_eager_mode)
         self._recent = wire.RecentArrays()
         self._runs: dict[str, OpenRun] = {}  # only the latest, by the name of its plan
-        self._last = b"", ["", ""], b""  # a request's digest, what it was about, and its answer
+        self._last_digest, self._last_reply = b"", ("", "", b"")
 
     def submit(self, content: bytes, send: Callable[[bytes], None]) -> None:
         """Queues a request, and returns at once. Its answer is passed to `send`."""
@@ -147,10 +154,9 @@ class Agent:
         self._runtime.close()
 
     def _answer(self, content: bytes) -> bytes:
-        if (digest := hashlib.sha256(content).digest()) != self._last[0]:  # else it is a repeat
-            about = ["", ""]
-            self._last = digest, about, self._reply(content, about)
-        _, (kind, subject), answer = self._last
+        if (digest := hashlib.sha256(content).digest()) != self._last_digest:  # else it is a repeat
+            self._last_digest, self._last_reply = digest, self._reply(content)
+        kind, subject, answer = self._last_reply
         try:
             self._record(kind, subject, len(answer))
         except OSError as error:
@@ -158,8 +164,8 @@ class Agent:
             return wire.encode({"refused": "it can't write its log of messages"})
         return answer
 
-    def _reply(self, content: bytes, about: list[str]) -> bytes:
-        """Returns the answer, and writes its kind and subject into `about`."""
+    def _reply(self, content: bytes) -> tuple[str, str, bytes]:
+        """Returns the answer's kind and subject, for the log of messages, and the answer."""
         try:
             request = wire.decode(content, self._recent)
             if request["protocol"] != PROTOCOL:
@@ -167,45 +173,40 @@ class Agent:
             kind, body, plan = request["kind"], request["body"], request["plan"]
             if plan and kind != "open" and plan not in self._runs:
                 raise wire.UnknownArray
-            about[:] = kind, title_of(body["computation"]) if kind == "pass" else ""
+            subject = title_of(body["computation"]) if kind == "pass" else ""
             with runtime.installed(self._runtime), trust.only(self._policy.trust):
-                return wire.encode({"answer": self._dispatch(kind, body, plan)})
+                return kind, subject, wire.encode({"answer": self._dispatch(kind, body, plan)})
         except wire.UnknownArray:
-            about[:] = "restarted", ""
-            return wire.encode({"restarted": True})
+            return "restarted", "", wire.encode({"restarted": True})
         except (Refusal, Misfit, trust.Untrusted) as refusal:
             reason = str(refusal)
             _log.warning("This site can't take part: %s.", reason)
         except Exception as error:  # its text may quote a cell, so none of it is sent
             reason = "it met an error, which its own output shows"
             _log.error("%s", error, exc_info=not isinstance(error, InputError))
-        about[:] = "refusal", reason
-        return wire.encode({"refused": reason})
+        return "refusal", reason, wire.encode({"refused": reason})
 
     def _dispatch(self, kind: str, body: Any, plan: str) -> object:
         match kind:
-            case "ping":
-                return None
             case "describe":
                 return self._file.describe()
             case "measure":
                 rows = self._file.under(Schema(*body))
                 return {**rows.measure(), "fingerprint": rows.fingerprint(self._secret)}
-            case "open":
-                self._runs = {}
-                self._runs[plan] = self._open(body)
-                return None
             case "pass":
                 return self._runs[plan].worker.run_pass(body)
             case "secure_sum":
                 return self._runs[plan].worker.secure_step(body)
+            case "open":
+                self._runs = {}
+                self._runs[plan] = self._open(body)
             case "committed":
                 self._runs[plan].remove_states_but(body)
-                return None
             case "finished":
                 self._runs[plan].write_run(body)
-                return None
-        raise Refusal("its fedweave does not know that request")
+            case _ if kind != "ping":
+                raise Refusal("its fedweave does not know that request")
+        return None  # the answer only acknowledges the request
 
     def _open(self, plan: dict[str, Any]) -> OpenRun:
         manifest = plan["dataset"]
@@ -220,16 +221,3 @@ class Agent:
             now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
             rows.append([now, escape(kind), escape(subject), str(size)])
             csv.writer(file).writerows(rows)
-
-
-def _announce(site: str, file: SiteFile) -> None:
-    manifest = file.dataset.manifest
-    _log.info(
-        "%s holds %s rows. Read without the other sites, its file gives:",
-        site,
-        f"{manifest['examples']:,}",
-    )
-    for note in manifest["notes"]:
-        _log.info("  %s", note)
-    if file.dataset.pools["global_test"]["examples"]:
-        _log.info("The file's test split is not used. Each client is tested on a part of its rows.")

@@ -1,13 +1,14 @@
 """Makes a federation's dataset from what its sites report. Its only rows are `--server_data`."""
 
 import collections
+import contextlib
 import dataclasses
 import json
 import logging
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -32,19 +33,36 @@ from pipelines.data.schema import statistics
 from pipelines.data.schema.parsers import normal_form
 from pipelines.data.schema.spellings import sorted_names
 from pipelines.data.splitting.roles import anchor_count
-from pipelines.sites.session import Session
+from pipelines.sites.session import Connect, Session
 from pipelines.sites.site_rows import MIN_ROWS, Misfit, Schema, SiteFile, kind_of
 from tfx_artifacts.store import folders
 
 Reports = dict[str, dict[str, Any]]  # by site
-T = TypeVar("T")
 _log = logging.getLogger("fedweave")
 _SCRATCH = "scratch"
 _ENDS = (0.4, 0.6)  # of the pretraining and the validation rows, as in `partition`
 
 
-def agree(session: Session, folder: Path, server_data: str | None) -> Dataset:
-    """Writes the dataset under `folder`, unless an equal one is there. It waits for every site."""
+def agreed_dataset(
+    folder: Path, connect: Connect, server_data: str | None, resumed: Dataset | None
+) -> Dataset:
+    """Lets all sites agree on a dataset, and stores it under the coordinator's `folder`, unless an
+    equal one is there. A resumed run keeps the dataset that they agreed on before."""
+    if resumed and kit_folder_of(resumed) == folder.resolve():
+        return resumed
+    with (
+        connect(folder) as (link, names),
+        contextlib.closing(Session(link, names, 1, 0)) as session,
+    ):
+        return _agree(session, folder / "datasets", server_data)
+
+
+def kit_folder_of(dataset: Dataset) -> Path:
+    """Returns the coordinator's folder, under which `agreed_dataset` stored this dataset."""
+    return dataset.path.resolve().parents[1]
+
+
+def _agree(session: Session, folder: Path, server_data: str | None) -> Dataset:
     described = session.ask_all("describe", None)
     try:
         schema = _schema(described)
@@ -52,10 +70,8 @@ def agree(session: Session, folder: Path, server_data: str | None) -> Dataset:
         # A site that does not fit has no say in the classes.
         if (narrower := _with_outputs(schema, {s: described[s] for s in measured})) != schema:
             schema, measured = narrower, session.ask_all("measure", tuple(narrower))
-        clients = _roster(measured)
-        manifest = _manifest(
-            schema, {site: described[site] for site in measured}, measured, clients
-        )
+        clients, fitting = _roster(measured), {site: described[site] for site in measured}
+        manifest = _manifest(schema, fitting, measured, clients)
         json.dumps([manifest, clients], allow_nan=False)
     except InputError:
         raise
@@ -142,7 +158,7 @@ def _with_outputs(schema: Schema, described: Reports) -> Schema:
     return schema._replace(outputs=sorted_names(shortest.values()))
 
 
-def _commonest(described: Reports, key: Callable[[dict[str, Any]], T]) -> T:
+def _commonest(described: Reports, key: Callable[[dict[str, Any]], Any]) -> Any:
     largest_first = sorted(described.values(), key=lambda report: -report["rows"])
     return collections.Counter(map(key, largest_first)).most_common(1)[0][0]
 
@@ -223,12 +239,10 @@ def _with_pooled_moments(moments: np.ndarray) -> np.ndarray:
     return np.stack([mean - deviation, mean + deviation])
 
 
-def _notes(schema: Schema, described: Mapping[str, dict[str, Any]]) -> list[str]:
+def _notes(schema: Schema, described: Reports) -> list[str]:
     """Says where a site's own reading differs from the federation's."""
-    kinds, notes = (
-        {canonical(feature["column"]): kind_of(feature) for feature in schema.features},
-        [],
-    )
+    kinds = {canonical(feature["column"]): kind_of(feature) for feature in schema.features}
+    notes = []
     classes = {site: set(map(normal_form, report["outputs"])) for site, report in described.items()}
     for site, report in described.items():
         if extra := [

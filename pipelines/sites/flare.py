@@ -27,7 +27,8 @@ from nvflare.fuel.f3.message import Message
 from nvflare.fuel.f3.stats_pool import StatsPoolManager
 
 from keras_models.base.errors import InputError
-from pipelines.sites.kits import ROOT, TRAINER, Kit
+from pipelines.sites.kits import CERTIFICATES, ROOT, TRAINER, Kit
+from tfx_artifacts.store import folders
 
 SERVER = "server"  # FLARE's name for the cell that listens
 CHANNEL, REQUEST, STATUS, REVOKED = "fedweave", "request", "status", "revoked"
@@ -147,6 +148,20 @@ def open_link(kit: Kit) -> Iterator[FlareLink]:
             yield link
         finally:
             link.closed.set()
+
+
+@contextlib.contextmanager
+def connect_with_kit(folder: Path) -> Iterator[tuple[FlareLink, list[str]]]:
+    """Dials the coordinator whose kit is in `folder`. Only one command at a time can do so."""
+    kit = Kit(folder, of_site=False)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(folders.locked(kit.path / CERTIFICATES))
+        except InputError:
+            raise InputError(
+                f"Another command is using the sites of {folder}. Wait for it, or stop it."
+            ) from None
+        yield stack.enter_context(open_link(kit)), kit.sites()
 
 
 def coordinator(kit: str | PathLike[str]) -> None:

@@ -2,7 +2,6 @@
 FLARE's auxiliary requests. Paths and policy come from each party's own file, never from the job."""
 
 import contextlib
-import functools
 import logging
 import queue
 import threading
@@ -24,7 +23,7 @@ from pipelines.options.registry import load_method
 from pipelines.options.sites import FILE_OPTIONS
 from pipelines.options.toml_file import as_options, read_toml
 from pipelines.sites.agent import Agent, open_agent
-from pipelines.sites.connection import agreed_dataset
+from pipelines.sites.agreement import agreed_dataset
 from pipelines.sites.job import SETTINGS, check_job
 from pipelines.sites.real_sites import RealSites
 from pipelines.training import stage
@@ -103,8 +102,8 @@ class Site(Executor):
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if event_type == EventType.START_RUN:
-            answer = functools.partial(_answer, self._start(fl_ctx))
-            fl_ctx.get_engine().register_aux_message_handler(_TOPIC, answer)
+            self._agent = self._start(fl_ctx)
+            fl_ctx.get_engine().register_aux_message_handler(_TOPIC, self._answer)
         elif event_type == EventType.END_RUN:
             self._open.close()
 
@@ -123,14 +122,13 @@ class Site(Executor):
             _log.error("%s", error, exc_info=not isinstance(error, InputError))
             return None
 
-
-def _answer(agent: Agent | None, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
-    if not agent:
-        reason = f"it could not start, and its own {_SITE_LOG} says why"
-        return Shareable({_CONTENT: wire.encode({"refused": reason})})
-    answers = queue.SimpleQueue[bytes]()
-    agent.submit(bytes(request[_CONTENT]), answers.put)
-    return Shareable({_CONTENT: answers.get()})
+    def _answer(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
+        if not self._agent:
+            reason = f"it could not start, and its own {_SITE_LOG} says why"
+            return Shareable({_CONTENT: wire.encode({"refused": reason})})
+        answers = queue.SimpleQueue[bytes]()
+        self._agent.submit(bytes(request[_CONTENT]), answers.put)
+        return Shareable({_CONTENT: answers.get()})
 
 
 def _local(fl_ctx: FLContext) -> Path:

@@ -33,15 +33,12 @@ class Kit:
         folders.require_intact(path, manifest["sha256"])
         self.host: str = manifest["host"]
         self.port: int = manifest["port"]
+        self.address = f"{self.host}:{self.port}"
         self._sites: list[str] = manifest.get("sites", [])
 
     @property
-    def address(self) -> str:
-        return f"{self.host}:{self.port}"
-
-    @property
     def loopback(self) -> str | None:
-        """Is the coordinator's address if only this machine can reach it, and otherwise None."""
+        """The coordinator's IP address if only this machine can reach it, or else None."""
         with contextlib.suppress(ValueError):
             return self.host if ipaddress.ip_address(self.host).is_loopback else None
         return "127.0.0.1" if self.host == "localhost" else None

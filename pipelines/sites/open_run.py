@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import re
-from collections.abc import Iterator
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +12,30 @@ import tensorflow as tf
 
 from keras_models.architectures.spec import ModelSpec
 from keras_models.base.errors import InputError
-from keras_models.core.network import Network
-from pipelines.clients.state import State, save_state
 from pipelines.clients.store import ClientStore
 from pipelines.data.dataset import Dataset, Examples
 from pipelines.evaluation.protocols import named_predictor
 from pipelines.loading.encoder import rebuilt_encoder
 from pipelines.options.sites import SitePolicy
-from pipelines.runs.checkpoint import CLIENTS, ClientStates, Entry, state_file
+from pipelines.runs.checkpoint import (
+    CLIENTS,
+    ClientStates,
+    Entry,
+    State,
+    state_file,
+    write_checkpoint,
+)
+from pipelines.runs.ledger import LEDGER_FOLDER
 from pipelines.runs.run import Run
-from pipelines.sites.run_copy import RUNS, write_copy
+from pipelines.sites.paths import RUNS
 from pipelines.sites.site_rows import SiteRows
 from pipelines.training.config import RunConfig, parse_training_options
-from pipelines.training.initial_model import InitialModel
+from pipelines.training.initial_model import rebuilt_models
 from pipelines.training.setup import setting_for
 from tff_algos.runtime import ClientHandle
 from tff_algos.runtime.backend import Threads
 from tff_algos.runtime.backends.sites.worker import Message, Refusal, SiteWorker
+from tff_algos.runtime.registry import Computations
 from tff_algos.templates.method import Method
 from tff_algos.templates.setting import Population
 from tfx_artifacts.store import arrays, folders
@@ -74,9 +81,6 @@ class SiteDataset(Dataset):
         (number,) = parts
         return self._rows.read_reported(self.parts[number], share)
 
-    def stream(self, part: int, share: str = "main") -> Iterator[Examples]:
-        yield self.read(part, share=share)
-
 
 class OpenRun:
     """Checks a coordinator's plan against the site's policy, and then serves as its `SiteStore`."""
@@ -93,40 +97,31 @@ class OpenRun:
         require_allowed(plan["options"], policy)
         if not re.fullmatch("[0-9a-f]{16}", plan["run"]):
             raise Refusal("the run has no valid name")
-        self._plan, self._folder = plan, state / RUNS / plan["run"]
+        self._folder = state / RUNS / plan["run"]
         self._dataset = SiteDataset(site, plan, rows)
-        self._encoder = rebuilt_encoder(
-            plan["encoding"], functools.partial(arrays.nested, plan["encoder_weights"])
-        )
-        self._store = ClientStore(
-            self._dataset,
-            self._encoder,
-            self._folder,
-            lambda rows, **arguments: self.method.process.client(rows, **arguments),
-            cache_megabytes=_CACHE_MEGABYTES,
-            cohort_size=len(self._dataset.parts),
-        )
-        computations = self.method.computations() if plan["method"] else {}
+        load_weights = functools.partial(arrays.nested, plan["encoder_weights"])
+        encoder, clients = rebuilt_encoder(plan["encoding"], load_weights), len(self._dataset.parts)
+        self._store = ClientStore(self._dataset, encoder, self._folder, _CACHE_MEGABYTES, clients)
+        computations: Computations = {}
+        if plan["method"]:
+            method = self._build_method(plan["method"], plan["options"])
+            self._store = self._store.with_members(method.process.client)
+            computations = method.computations()
         self.worker = SiteWorker(site, len(plan["dataset"]["sites"]), computations, self, threads)
         what = "Training" if computations else "Answering queries for"
         _log.info("%s %s, in the run %s.", what, plan["options"]["method"], plan["run"])
 
-    @functools.cached_property
-    def method(self) -> Method:
+    def _build_method(self, sent: Message, options: dict[str, Any]) -> Method:
         """Builds the coordinator's method again, from this site's installed code."""
-        sent = self._plan["method"]
-        method_class, train, local, method_options = parse_training_options(self._plan["options"])
+        method_class, train, local, method_options = parse_training_options(options)
         population = Population(**sent["population"])
         config = RunConfig(
             method_class, self._dataset, population, sent["model"], train, local, method_options
         )
-        starts = {}
-        for name, described in sent["specs"].items():
-            spec = ModelSpec.from_json(described)
-            like = Network(spec.build()).weight_spec
-            starts[name] = InitialModel(spec, arrays.nested(sent["starts"][name], like))
-        setting = setting_for(config, starts, self._stand_in_rows, None)
-        return method_class(dataclasses.replace(setting, plan=sent["plan"]), method_options)
+        load_weights = functools.partial(arrays.nested, sent["starts"])
+        starts = rebuilt_models(sent["specs"], load_weights)
+        setting = setting_for(config, starts, self._stand_in_rows, None, plan=sent["plan"])
+        return method_class(setting, method_options)
 
     def load(self, handle: ClientHandle) -> object:
         arguments: dict[str, Any] = dict(handle.arguments)
@@ -144,7 +139,7 @@ class OpenRun:
     def keep(self, client: int, state: State) -> str:
         """Saves a client's new state, and returns its SHA-256."""
         states = ClientStates(self._folder / CLIENTS, {})
-        save_state(states, client, self._dataset.clients[client]["id"], 0, state)
+        states.save(client, self._dataset.clients[client]["id"], 0, state)
         states.seal()  # before the coordinator can commit it
         return states.entries[client].sha256
 
@@ -157,19 +152,29 @@ class OpenRun:
 
     def write_run(self, sent: Message) -> None:
         """Makes the folder of states a run, from which `export` takes a client's own model."""
-        named_predictor(sent["manifest"]["predictor"])  # which refuses a model that is not trusted
-        parts = self._dataset.parts
-        entries = {n: self._entry(n, digest) for n, digest in sent["states"] if n in parts}
-        ids = {self._dataset.clients[number]["id"] for number in parts}
-        manifest = sent["manifest"]
-        if everyone := manifest["predictor"].get("clients"):
-            manifest["predictor"]["clients"] = {id: everyone[id] for id in everyone if id in ids}
+        folder, manifest, parts = self._folder, sent["manifest"], self._dataset.parts
+        named_predictor(manifest["predictor"])  # which refuses a model that is not trusted
         if manifest.get("encoder"):
             ModelSpec.from_json(manifest["encoder"]).build()
-        write_copy(self._folder, sent, entries)
+        entries = {n: self._entry(n, digest) for n, digest in sent["states"] if n in parts}
+        ids = {self._dataset.clients[number]["id"] for number in parts}
+        if everyone := manifest["predictor"].get("clients"):
+            manifest["predictor"]["clients"] = {id: everyone[id] for id in everyone if id in ids}
+
+        (folder / folders.MANIFEST).unlink(missing_ok=True)  # it is no run until the copy is whole
+        shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        arrays.save(folder / "fixed.npz", sent["fixed"])
+        if sent["ledger"]:
+            folders.write_manifest(folder / LEDGER_FOLDER, "ledger", sent["ledger"])
+        listed = ClientStates(folder / CLIENTS, entries)
+        last = folder / "checkpoints" / f"{len(sent['history']) - 1:07}"
+        write_checkpoint(last, sent["state"], sent["history"], listed, folder / "frozen.npz", 0)
+        checksums = folders.checksums(folder, [folder / "fixed.npz"])
+        folders.write_manifest(folder, "run", {**manifest, "sha256": checksums})
         _log.info(
             "Export this site's own model with `fedweave export %s --client ID --out MODEL`.",
-            self._folder,
+            folder,
         )
 
     def _entry(self, client: int, digest: str) -> Entry:

@@ -4,9 +4,9 @@ import contextlib
 import dataclasses
 import logging
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from keras_models.base.errors import InputError
 from keras_models.predictors.base import Predictor
@@ -14,18 +14,18 @@ from pipelines.data.dataset import Dataset
 from pipelines.loading.server_data import ServerData
 from pipelines.options.sites import FILE_OPTIONS
 from pipelines.options.training import RuntimeOptions
+from pipelines.runs.ledger import LEDGER_FOLDER, is_private
 from pipelines.runs.run import Run
-from pipelines.sites.connection import Connect, connect_with_kit, kit_folder_of
-from pipelines.sites.run_copy import contents_of
-from pipelines.sites.session import Plan, Session, Wait
+from pipelines.sites.agreement import kit_folder_of
+from pipelines.sites.flare import connect_with_kit
+from pipelines.sites.session import Connect, Plan, Session, Wait
 from pipelines.training import devices
 from pipelines.training.federation import Federation
-from tff_algos.runtime.backends.sites.driver import Ask, SitesBackend
+from tff_algos.runtime.backends.sites.driver import SitesBackend
 from tff_algos.runtime.backends.sites.masking import threshold_for
 from tff_algos.templates.method import Method
 from tfx_artifacts.store import arrays, folders
 
-T = TypeVar("T")
 _log = logging.getLogger("fedweave")
 
 
@@ -43,7 +43,7 @@ class RealSites(Federation):
         names = [*self.dataset.sites]
         _check_options(vars(options), len(names))
         run = Run(run_folder) if run_folder and folders.kind_of(run_folder) == "run" else None
-        self._run_id = run.manifest["run_id"] if run else secrets.token_hex(8)
+        self.manifest_entries["run_id"] = run.manifest["run_id"] if run else secrets.token_hex(8)
         self._backends: list[SitesBackend] = []
         minimum = options.min_sites or len(names)
         with (
@@ -72,7 +72,7 @@ class RealSites(Federation):
         if method:  # a trial may train with other options than the run
             options = options | vars(method.setting.training.local)
         content = {
-            "run": self._run_id,
+            "run": self.manifest_entries["run_id"],
             "dataset": dataset.manifest,
             "clients": dataset.clients,
             "options": options | dict.fromkeys(FILE_OPTIONS),
@@ -84,17 +84,13 @@ class RealSites(Federation):
             "encoder_weights": frozen and arrays.named(frozen.parameters),
             "method": method and _describe(method),
         }
-        self._plan = Plan(secrets.token_hex(8), content)
+        session.plan, self._is_private = Plan(secrets.token_hex(8), content), is_private(options)
         if method:  # sites build it now, so that no round times out while they do
-            session.ask_all("ping", None, self._plan)
-        sites = _PlannedSites(session, self._plan, session.names, session.minimum)
+            session.ask_all("ping", None)
         site_of = {number: client["site"] for number, client in enumerate(dataset.clients)}
         computations = method.computations() if method else {}
-        self._backends.append(SitesBackend(sites, site_of, computations, options["update_clip"]))
+        self._backends.append(SitesBackend(session, site_of, computations, options["update_clip"]))
         return self._backends[-1]
-
-    def manifest_entries(self) -> dict[str, Any]:
-        return {"run_id": self._run_id}
 
     @contextlib.contextmanager
     def training(self, run: Run, predictor: Predictor) -> Iterator[None]:
@@ -103,17 +99,23 @@ class RealSites(Federation):
         yield
         self._session.wait_for_absent()  # so that the final figures cover every site, if possible
         if predictor.has_client_models:  # only a site can export these
-            self._session.ask_all("finished", contents_of(run), self._plan)
+            self._session.ask_all("finished", _copy_for_sites(run))
 
-    def in_round(self) -> contextlib.AbstractContextManager[None]:
-        return self._session.waiting(max(self._session.wait, Wait.FOR_MINIMUM))
+    @contextlib.contextmanager
+    def in_round(self) -> Iterator[None]:
+        before = self._session.wait
+        self._session.wait = max(before, Wait.FOR_MINIMUM)
+        yield
+        self._session.wait = before
 
     def committed(self, run: Run) -> None:
         """Lets the sites remove the states that no checkpoint of the run lists."""
         if listed := sorted({(number, entry.sha256) for number, entry in run.listed_states()}):
-            self._session.tell_all("committed", listed, self._plan)
+            self._session.tell_all("committed", listed)
 
     def measured_traffic(self) -> dict[str, int]:
+        if self._is_private:  # real bytes would reveal the size of each cohort
+            return {}
         before, self._counted = self._counted, self._session.traffic()
         return {name: count - before[name] for name, count in self._counted.items()}
 
@@ -121,29 +123,15 @@ class RealSites(Federation):
         """Adds the traffic of the last evaluation, and which sites took part in this command."""
         if missing := sorted(self._session.missing()):
             _log.warning("The figures leave out the clients of %s.", ", ".join(missing))
-        traffic = {} if summary["privacy"] else self.measured_traffic()
         return {
             **summary,
-            **{name: summary[name] + count for name, count in traffic.items()},
+            **{name: summary[name] + count for name, count in self.measured_traffic().items()},
             "sites": {
                 "names": self._session.names,
                 "missing": missing,
                 "rejected_answers": sum(backend.rejected_answers for backend in self._backends),
             },
         }
-
-
-@dataclasses.dataclass
-class _PlannedSites:
-    """The sites as the runtime's back end asks them. Each gets `plan` before its first request."""
-
-    session: Session
-    plan: Plan
-    names: list[str]
-    minimum: int
-
-    def gather(self, tasks: Mapping[str, Callable[[Ask], T]]) -> dict[str, T]:
-        return self.session.gather(tasks, self.plan)
 
 
 def _check_options(options: dict[str, Any], sites: int) -> None:
@@ -172,5 +160,26 @@ def _describe(method: Method) -> dict[str, Any]:
         "plan": method.plan_for_sites(),
         "population": {**population, "pools": sorted(setting.population.pools)},
         "specs": {name: dataclasses.asdict(spec) for name, spec in setting.specs.items()},
-        "starts": {name: arrays.named(weights) for name, weights in setting.starts.items()},
+        "starts": arrays.named(setting.starts),
+    }
+
+
+def _copy_for_sites(run: Run) -> dict[str, Any]:
+    """Returns what a site needs of the run's kept checkpoint, as plain data and arrays."""
+    checkpoint = run.kept_checkpoint()
+    options = {**run.manifest["options"], "rounds": checkpoint.round}  # the copy ends there
+    files = {"state": checkpoint.state_file, "fixed": run.fixed_file, "frozen": run.frozen_file}
+    stored = {name: arrays.load_named(file) for name, file in files.items() if file.exists()}
+    frozen = stored.pop("frozen", {})
+
+    def with_frozen(named: dict[str, Any]) -> dict[str, Any]:
+        """Replaces each reference to a frozen weight, which is a string, by that weight."""
+        return {k: frozen[str(v)] if v.dtype.kind == "U" else v for k, v in named.items()}
+
+    return {
+        "manifest": {**run.manifest, "options": options},
+        "ledger": run.ledger() and folders.read_manifest(run.path / LEDGER_FOLDER, "ledger"),
+        "history": [*map(run.published, checkpoint.history)],
+        "states": [(n, entry.sha256) for n, entry in checkpoint.client_states.entries.items()],
+        **{name: with_frozen(named) for name, named in stored.items()},
     }

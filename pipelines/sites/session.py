@@ -7,8 +7,9 @@ import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent import futures
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from keras_models.base.errors import InputError
@@ -29,6 +30,10 @@ class Link(Protocol):
 
     def ask(self, site: str, content: bytes, seconds: float, stop: threading.Event) -> bytes | None:
         """Returns the site's answer, or None if it can't be reached, is late, or `stop` is set."""
+
+
+# Given the coordinator's folder, opens the link to the sites, and names those that are not revoked.
+Connect = Callable[[Path], contextlib.AbstractContextManager[tuple[Link, list[str]]]]
 
 
 class Plan(NamedTuple):
@@ -115,6 +120,7 @@ class Session:
     def __init__(self, link: Link, names: list[str], minimum: int, timeout: float) -> None:
         self.names, self.minimum, self._timeout = names, minimum, timeout
         self.wait = Wait.FOR_ALL
+        self.plan: Plan | None = None  # a site gets it before its next request
         self.refusals: dict[str, str] = {}  # such a site is not asked again
         self._sites = {name: _Site(name, link) for name in names}
         self._absent: dict[str, futures.Future[object]] = {}  # each ends when its site is back
@@ -125,22 +131,11 @@ class Session:
         for site in self._sites.values():
             site.thread.shutdown(cancel_futures=True)
 
-    @contextlib.contextmanager
-    def waiting(self, wait: Wait) -> Iterator[None]:
-        """Changes `wait` inside a `with` block."""
-        before, self.wait = self.wait, wait
-        try:
-            yield
-        finally:
-            self.wait = before
-
-    def gather(
-        self, tasks: Mapping[str, Callable[[Ask], T]], plan: Plan | None = None
-    ) -> dict[str, T]:
+    def gather(self, tasks: Mapping[str, Callable[[Ask], T]]) -> dict[str, T]:
         """Runs each site's task, all at once. Returns the results that came in time."""
         stop = threading.Event()
         running = {
-            name: site.thread.submit(task, functools.partial(site.ask, plan, stop))
+            name: site.thread.submit(task, functools.partial(site.ask, self.plan, stop))
             for name, task in tasks.items()
             if name not in self.refusals and (site := self._sites[name])
         }
@@ -150,18 +145,18 @@ class Session:
             stop.set()
         for name in sorted(running.keys() - {*results, *self.refusals, *self._absent}):
             _log.warning("The site %s has not answered in time. Going on without it.", name)
-            self._absent[name] = self._submit(name, plan, "ping", None)
+            self._absent[name] = self._submit(name, "ping", None)
         # In the order of `tasks`, so that no figure depends on which site answered first.
         return {name: results[name] for name in tasks if name in results}
 
-    def ask_all(self, kind: str, body: Any, plan: Plan | None = None) -> dict[str, Any]:
+    def ask_all(self, kind: str, body: Any) -> dict[str, Any]:
         """Sends all sites the same request, and returns the answers that came in time."""
-        return self.gather(dict.fromkeys(self.names, lambda ask: ask(kind, body)), plan)
+        return self.gather(dict.fromkeys(self.names, lambda ask: ask(kind, body)))
 
-    def tell_all(self, kind: str, body: object, plan: Plan) -> None:
+    def tell_all(self, kind: str, body: object) -> None:
         """Sends a request to the sites that are present, and waits for no answer."""
         for name in self._sites.keys() - self.missing():
-            self._submit(name, plan, kind, body)
+            self._submit(name, kind, body)
 
     def wait_for_absent(self) -> None:
         """Gives the absent sites one more timeout in which to come back."""
@@ -179,11 +174,9 @@ class Session:
         names = ("bytes_down", "bytes_up")
         return {name: sum(getattr(site, name) for site in self._sites.values()) for name in names}
 
-    def _submit(
-        self, name: str, plan: Plan | None, kind: str, body: object
-    ) -> futures.Future[object]:
+    def _submit(self, name: str, kind: str, body: object) -> futures.Future[object]:
         site = self._sites[name]
-        return site.thread.submit(site.ask, plan, self._closed, kind, body)
+        return site.thread.submit(site.ask, self.plan, self._closed, kind, body)
 
     def _wait(self, running: dict[str, futures.Future[T]]) -> dict[str, T]:
         started = noticed = time.monotonic()

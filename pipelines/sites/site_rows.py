@@ -24,7 +24,7 @@ from pipelines.data.schema.parsers import normal_form
 from pipelines.data.schema.statistics import Feature
 
 MIN_ROWS = 5  # a site reports no client, class, category or statistic with fewer rows behind it
-KIND_OPTIONS = {"category": "categorical", "number": "numeric", "date": "dates"}
+_KIND_OPTIONS = {"category": "categorical", "number": "numeric", "date": "dates"}
 _DESCRIBED = ("column", "input", "type", "shape", "date_order", "percent")
 _log = logging.getLogger("fedweave")
 
@@ -96,9 +96,9 @@ class SiteFile:
             here = local[canonical(feature["column"])]
             if (kind := kind_of(feature)) != kind_of(here):
                 wanted.append(f"{here['column']!r} as {kind}, not {kind_of(here)}")
-                if not {kind, kind_of(here)} <= KIND_OPTIONS.keys():
+                if not {kind, kind_of(here)} <= _KIND_OPTIONS.keys():
                     raise Misfit(f"the others have {wanted[-1]}")
-                flag = KIND_OPTIONS[kind]
+                flag = _KIND_OPTIONS[kind]
                 changes[flag] = (*changes.get(flag, getattr(self._options, flag)), here["column"])
         if not wanted:
             return SiteRows(self.dataset, schema)

@@ -24,15 +24,12 @@ from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import Options, parse_options
 from keras_models.tasks.base import Task
 from keras_models.tasks.registry import build_task, stored_task
-from pipelines.clients.label_counts import count_labels
 from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.options.registry import METHODS, load_method
 from pipelines.options.training import TrainOptions
-from pipelines.privacy.budget import resolve_privacy
-from pipelines.privacy.public_view import PublicDatasetView
+from pipelines.privacy import PublicDatasetView, resolve_privacy
 from pipelines.training.devices import Devices
 from pipelines.training.initial_model import model_of
-from tff_algos import runtime
 from tff_algos.client.augmentation import require_fitting
 from tff_algos.options.local import LocalOptions
 from tff_algos.templates.method import Method
@@ -67,10 +64,9 @@ class RunConfig:
         _require_supported(parsed, task, dataset)
         train = parsed.train
         dataset = PublicDatasetView(dataset) if train.private else dataset
-        with runtime.using(runtime.LocalRuntime(1)):
-            Devices(train)  # must come before the first op, which counts the labels
-            population = _population(dataset, task, train)
-            build_task(task.model_settings(train.loss), task.outputs).check_loss()
+        Devices(train)  # must come before the first op, which may be the check of the loss
+        population = _population(dataset, task, train)
+        build_task(task.model_settings(train.loss), task.outputs).check_loss()
 
         # Sources 4 and 5 depend on the models, which the method names once it has its options.
         config = _resolved(parsed, task, dataset, population)
@@ -87,7 +83,6 @@ class RunConfig:
 
     @property
     def model_names(self) -> list[str]:
-        """Lists the architectures that the method needs."""
         return self.method_class.model_names(self.method_options, self.model)
 
     def flat(self) -> dict[str, Any]:
@@ -185,13 +180,14 @@ def _model_and_task_defaults(
 
 def _population(dataset: Dataset, task: Task, options: TrainOptions) -> Population:
     anchors, training = dataset.numbers("anchor"), dataset.numbers("anchor", "train")
-    if options.private:  # no client may be asked, so the server's rows and the scheme must tell
-        counts, complete = dataset.label_counts(), bool(dataset.manifest["options"]["domains"])
+    counts = dataset.label_counts()
+    if options.private:  # no client may be asked, so the scheme must tell
+        complete = bool(dataset.manifest["options"]["domains"])
     elif dataset.sites:  # they counted their labels when they agreed on the dataset
-        counts, complete = dataset.label_counts(), dataset.manifest["anchors_hold_every_label"]
+        complete = dataset.manifest["anchors_hold_every_label"]
     else:
-        counts, _ = count_labels(dataset, training)
-        complete = bool(np.all(count_labels(dataset, anchors)[1, counts > 0] == len(anchors)))
+        held = (np.array(dataset.clients[number]["label_counts"]) for number in anchors)
+        complete = all(of_anchor[counts > 0].all() for of_anchor in held)
     if not task.has_classes:
         counts = np.zeros(len(dataset.classes))
     clients = {number: dataset.clients[number] for number in training}

@@ -55,7 +55,10 @@ class Devices:
         if self._asked == "single" or (self._asked == "auto" and not several):
             return
         if not several:
-            _split_cpu()
+            cpu = tf.config.list_physical_devices("CPU")[0]
+            halves = [tf.config.LogicalDeviceConfiguration()] * 2
+            with contextlib.suppress(RuntimeError):  # TensorFlow has started: take what it has
+                tf.config.set_logical_device_configuration(cpu, halves)
         devices = tf.config.list_logical_devices("GPU" if several else "CPU")
         self._names = [device.name for device in devices]
         if len(self._names) < 2:
@@ -83,14 +86,6 @@ class Devices:
 
 def _gpus() -> list[Any]:
     return tf.config.get_visible_devices("GPU")
-
-
-def _split_cpu() -> None:
-    with contextlib.suppress(RuntimeError):  # TensorFlow has started: take what it has
-        halves = [tf.config.LogicalDeviceConfiguration()] * 2
-        tf.config.set_logical_device_configuration(
-            tf.config.list_physical_devices("CPU")[0], halves
-        )
 
 
 def describe(strategy: tf.distribute.Strategy | None) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from keras_models.core.structures import size_in_bytes
 from keras_models.predictors.base import Parameters
 from keras_models.tasks.metrics import main_metric
 from keras_models.tasks.registry import task_class
-from pipelines.clients.state import save_state
 from pipelines.clients.store import CACHED_COHORTS, state_handle
 from pipelines.evaluation.protocols import Evaluator
 from pipelines.options.training import TrainOptions
@@ -63,7 +62,7 @@ class Driver:
         metric = self._options.metric
         if self._options.patience and row.get(f"validation_{metric}") is None:
             _log.warning("The validation rows give no %s, so the run won't stop early.", metric)
-        return self._with_measured_traffic(row)
+        return row | self._federation.measured_traffic()
 
     def rounds(
         self, state: ServerState, first: int, last: int
@@ -165,7 +164,7 @@ class Driver:
                 states.record(number, Entry(id, "", state.sha256))
             else:
                 monitoring.require_finite(state, round_number)
-                save_state(states, number, id, round_number, state)
+                states.save(number, id, round_number, state)
 
         saved = [state_handle(states, n) or method.new_client_state(n) for n in members]
         return Cohort([*map(method.client_handle, members)], saved, save)
@@ -191,7 +190,7 @@ class Driver:
             method.before_evaluation(state, functools.partial(self._cohort, everyone, number))
         if last or due:
             row.update(self._scores(state))
-        history.append(self._with_measured_traffic(row))
+        history.append(row | self._federation.measured_traffic())
         last = run.is_finished(history)
         monitoring.require_progress(history, last=last)
         overdue = time.monotonic() - self._saved_at > _MAX_UNSAVED_SECONDS
@@ -205,11 +204,6 @@ class Driver:
                 if warning not in self._warned:
                     _log.warning("Round %d: %s", number, warning)
                     self._warned.add(warning)
-
-    def _with_measured_traffic(self, row: Row) -> Row:
-        """Puts real bytes in the place of computed ones. A private run keeps the bytes of the
-        expected cohort, since real ones would reveal the cohort's size."""
-        return row if self._options.private else row | self._federation.measured_traffic()
 
     def _scores(self, state: ServerState) -> Row:
         snapshot = Snapshot(Parameters(state.model, self._description.fixed), self._states)

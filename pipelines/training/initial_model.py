@@ -1,8 +1,8 @@
 """Loads and pretrains the models that a run starts from. All methods get the same ones."""
 
 import dataclasses
-import functools
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +46,15 @@ def model_of(init: str) -> str:
     return init if is_file(init) else _earlier(init).spec["model"]["name"]
 
 
+def rebuilt_models(
+    described: dict[str, Any], load: Callable[[dict[str, Weights]], dict[str, Weights]]
+) -> dict[str, InitialModel]:
+    """Rebuilds the `models` of a run's manifest. `load` gets their weights' structure to fill."""
+    specs = {name: ModelSpec.from_json(spec) for name, spec in described.items()}
+    weights = load({name: Network(spec.build()).weight_spec for name, spec in specs.items()})
+    return {name: InitialModel(spec, weights[name]) for name, spec in specs.items()}
+
+
 def make_initial_models(
     names: list[str], server: ServerData, options: TrainOptions, devices: Devices
 ) -> dict[str, InitialModel]:
@@ -61,12 +70,10 @@ def make_initial_models(
         Aggregation(options).check_statistics(built[options.model][1].weight_spec.statistics)
     strategy, starts = devices.assign(network.weight_spec for _, network in built.values()), {}
     for name, (spec, network) in built.items():
-        weights = (
-            network.get_weights()
-            if inits[name] or name.startswith(AS_IS)
-            else _pretrained(name, network, server, options, strategy)
-        )
-        starts[name] = InitialModel(spec, weights)
+        if inits[name] or name.startswith(AS_IS):
+            starts[name] = InitialModel(spec, network.get_weights())
+        else:
+            starts[name] = InitialModel(spec, _pretrained(name, network, server, options, strategy))
     return starts
 
 
@@ -81,17 +88,14 @@ def _build(
         spec, model = load_model(spec, options)
         return spec, Network(model)
     if is_file(init):
-        source, source_spec = own_model(
-            Name.parse(init), dataclasses.replace(spec, name=init), options
-        )
+        in_file = dataclasses.replace(spec, name=init)
+        source, source_spec = own_model(Name.parse(init), in_file, options)
     else:
         earlier = _earlier(init)
         _compare_data(earlier.run, server)
         earlier.predictor.network.set_weights(earlier.parameters.model)
-        source, source_spec = (
-            earlier.predictor.network.model,
-            ModelSpec.from_json(earlier.spec["model"]),
-        )
+        source = earlier.predictor.network.model
+        source_spec = ModelSpec.from_json(earlier.spec["model"])
     config = (source_spec if source_spec.name == name else load_model(spec, options)[0]).config
     spec = dataclasses.replace(spec, config=config, pixels=source_spec.pixels)
     return spec, Network(with_weights_of(source, spec, options.seed, init))
@@ -110,14 +114,13 @@ def _earlier(path: str) -> TrainedModel:
 
 def _compare_data(run: Run, server: ServerData) -> None:
     """Warns of each way in which the earlier run's data differs from this dataset."""
-
-    def meanings(features: list[dict[str, Any]]) -> list[Any]:
-        return [
-            [*map(feature.get, ("input", "vocabulary", "flag_missing"))] for feature in features
-        ]
-
+    keys = "input", "vocabulary", "flag_missing"
+    columns_before, columns_now = (
+        [[*map(feature.get, keys)] for feature in features]
+        for features in (run.manifest["features"], server.dataset.features)
+    )
     classes = run.manifest["classes"]
-    if meanings(run.manifest["features"]) != meanings(server.dataset.features):
+    if columns_before != columns_now:
         _log.warning("%s was trained on other columns or categories than these.", run.path)
     before, now = run.manifest["task"], server.dataset.manifest["task"]
     if any(before.get(key) != now.get(key) for key in ("mean", "scale")):
@@ -133,44 +136,31 @@ def _pretrained(
     options: TrainOptions,
     strategy: tf.distribute.Strategy | None,
 ) -> Weights:
-    """Returns the model's pretrained weights, which are cached for later runs in this process."""
-    rows, parsed = server.dataset.pools["pretrain"], Name.parse(name)
-    if not rows["examples"] or not options.pretrain_steps:
+    """Pretrains, and returns the weights of the stage that scores best on the server's validation
+    rows. They are cached for later runs in this process."""
+    rows, steps, parsed = server.dataset.pools["pretrain"], options.pretrain_steps, Name.parse(name)
+    if not rows["examples"] or not steps:
         _log.info("%s starts %s.", name, "untrained" if parsed.kind == "built_in" else "as it is")
         return network.get_weights()
     _log.info("Pretraining %s on the server's %s examples.", name, f"{rows['examples']:,}")
-    pretrain_once = functools.partial(_best_stage, parsed, network, server, options, strategy)
-    data = server.dataset.manifest["fingerprint"], np.asarray(server.rows("pretrain")[0])
-    settings = options.pretrain_steps, options.seed, options.metric, strategy
-    key = key_of((network, network.get_weights(), data, settings))
-    return _pretrained_before(key, pretrain_once) if key else pretrain_once()
-
-
-def _best_stage(
-    parsed: Name,
-    network: Network,
-    server: ServerData,
-    options: TrainOptions,
-    strategy: tf.distribute.Strategy | None,
-) -> Weights:
-    """Pretrains, and returns the weights that score best on the server's validation rows."""
-    evaluator = Evaluator(server, SingleModel(network, adapt=False))
-    parts = server.parts("validation")
-    fixed = {"label_mix": np.full(network.classes, 1 / network.classes, np.float32)}
     x, y = server.rows("pretrain")
-    best, best_score = network.get_weights(), -np.inf
-    metric = METRICS[str(options.metric)]
-    for weights in pretrain(
-        network,
-        x,
-        y,
-        steps=options.pretrain_steps,
-        seed=options.seed,
-        strategy=strategy,
-        rate=parsed.adam_rate,
-    ):
-        scores = evaluator.at_server(Parameters(weights, fixed), parts) if parts else {}
-        score = metric.sign * (scores.get(str(options.metric)) or 0)
-        if score >= best_score:  # on a tie, the later stage wins
-            best, best_score = weights, score
-    return best
+
+    def best_stage() -> Weights:
+        evaluator = Evaluator(server, SingleModel(network, adapt=False))
+        parts, metric = server.parts("validation"), str(options.metric)
+        fixed = {"label_mix": np.full(network.classes, 1 / network.classes, np.float32)}
+        best, best_score = network.get_weights(), -np.inf
+        stages = pretrain(
+            network, x, y, steps=steps, seed=options.seed, strategy=strategy, rate=parsed.adam_rate
+        )
+        for weights in stages:
+            scores = evaluator.at_server(Parameters(weights, fixed), parts) if parts else {}
+            score = METRICS[metric].sign * (scores.get(metric) or 0)
+            if score >= best_score:  # on a tie, the later stage wins
+                best, best_score = weights, score
+        return best
+
+    data = server.dataset.manifest["fingerprint"], np.asarray(x)
+    settings = steps, options.seed, options.metric, strategy
+    key = key_of((network, network.get_weights(), data, settings))
+    return _pretrained_before(key, best_stage) if key else best_stage()

@@ -39,8 +39,7 @@ def require_finite(values: Any, number: int) -> None:
 
 
 def require_progress(history: list[Row], *, last: bool) -> None:
-    """Raises if several rounds in a row failed. Rounds in which nobody sent anything don't
-    count."""
+    """Raises if several rounds in a row failed. A round without any update doesn't count."""
     tried = (row for row in reversed(history) if row.get("examples") or row.get("rejected_updates"))
     failed = 0
     for row in tried:

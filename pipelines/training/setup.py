@@ -1,6 +1,6 @@
 """Builds a run's method: from new initial models and trials, or from what a run has stored.
 
-Ray's workers build it here too, from the run's folder alone.
+A new run may continue the one in `--init`. Ray's workers build the method from the run's folder.
 """
 
 import contextlib
@@ -15,36 +15,41 @@ import numpy as np
 import tensorflow as tf
 import tree
 
-from keras_models.architectures.spec import ModelSpec
-from keras_models.core.network import Network
+from keras_models.base.errors import InputError
+from keras_models.core.structures import Weights
+from keras_models.predictor_registry import build_predictor
 from keras_models.predictors.base import Parameters
 from pipelines.clients.store import ClientStore
-from pipelines.evaluation.protocols import evaluator_for
+from pipelines.data.dataset import Dataset
+from pipelines.evaluation.protocols import Evaluator, named_predictor
 from pipelines.loading.encoder import new_encoder, stored_encoder
 from pipelines.loading.server_data import ServerData
-from pipelines.privacy.public_view import PublicDatasetView
+from pipelines.options.registry import load_method
+from pipelines.options.training import FREE_ON_RESUME
+from pipelines.privacy import PublicDatasetView
 from pipelines.runs.checkpoint import Row, Snapshot
 from pipelines.runs.ledger import is_private
 from pipelines.runs.run import Run
-from pipelines.training import continuing, monitoring
-from pipelines.training.config import RunConfig
+from pipelines.training import monitoring
+from pipelines.training.config import RunConfig, parse_training_options
 from pipelines.training.devices import Devices
 from pipelines.training.driver import NO_STATES, Driver
 from pipelines.training.federation import Federation
-from pipelines.training.initial_model import InitialModel, make_initial_models
+from pipelines.training.initial_model import InitialModel, make_initial_models, rebuilt_models
 from tff_algos import runtime
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client.context import RoundConfig
 from tff_algos.templates.method import Method
-from tff_algos.templates.setting import FederatedSetting, Trial
+from tff_algos.templates.setting import FederatedSetting, StoredRun, Trial
+from tfx_artifacts.store import folders
 
-ServerRows = Callable[[str], Any]  # returns a pool's encoded rows and labels
+_NEVER_INHERITED = (*FREE_ON_RESUME, "schedule_rounds", "server_data")
 
 
 def new_method(config: RunConfig, federation: Federation) -> tuple[ServerData, Method]:
     """Builds the method of a new run: loads and pretrains its models, and lets it make its plan."""
     options, devices = config.train, Devices(config.train)
-    earlier = continuing.earlier_run(vars(options))
+    earlier = _earlier_run(vars(options))
     names = config.model_names
     encoder = stored_encoder(earlier) if earlier else new_encoder(config.dataset, names, options)
     server = ServerData(config.dataset, encoder, options.cache_megabytes)
@@ -60,10 +65,8 @@ def new_method(config: RunConfig, federation: Federation) -> tuple[ServerData, M
         devices.assign(start.weights for start in starts.values())
     else:
         starts = make_initial_models(names, server, options, devices)
-    setting = setting_for(config, starts, server_rows, devices.strategy)
-    if earlier:
-        contents = continuing.contents_of(earlier, lambda name: pretrain_afresh(name).weights)
-        setting = dataclasses.replace(setting, earlier=contents)
+    contents = earlier and _contents_of(earlier, lambda name: pretrain_afresh(name).weights)
+    setting = setting_for(config, starts, server_rows, devices.strategy, earlier=contents)
     run_trial = functools.partial(_run_trial, federation, config, server)
     with runtime.serving(federation.clients(server, config.flat()), None):
         setting = config.method_class.plan(config.method_options, setting, run_trial)
@@ -76,18 +79,19 @@ def stored_method(config: RunConfig, run: Run) -> tuple[ServerData, Method]:
     server = ServerData(config.dataset, stored_encoder(run), options.cache_megabytes)
     starts = _stored_starts(run)
     strategy = devices.assign(start.weights for start in starts.values())
-    setting = setting_for(config, starts, _server_rows(server, options.public_data), strategy)
-    setting = dataclasses.replace(setting, plan=run.manifest["plan"])
+    server_rows = _server_rows(server, options.public_data)
+    setting = setting_for(config, starts, server_rows, strategy, plan=run.manifest["plan"])
     return server, config.method_class(setting, config.method_options)
 
 
 def setting_for(
     config: RunConfig,
     starts: dict[str, InitialModel],
-    server_rows: ServerRows,
+    server_rows: Callable[[str], Any],
     strategy: tf.distribute.Strategy | None,
+    **fields: Any,
 ) -> FederatedSetting:
-    """Returns what a method is built from, without a plan."""
+    """Returns what a method is built from. `fields` may add its `plan`, or the `earlier` run."""
     options, sizes = config.train, config.population.sizes.values()
     cohort = min(options.clients_per_round, len(sizes))
     aggregation = Aggregation(options, cohort, config.local.max_examples or max(*sizes, 1))
@@ -102,10 +106,11 @@ def setting_for(
         metric=str(options.metric),
         clients_per_round=options.clients_per_round,
         training=training._replace(logged_clients=logged),
+        **fields,
     )
 
 
-def _server_rows(server: ServerData, public_data: str | None) -> ServerRows:
+def _server_rows(server: ServerData, public_data: str | None) -> Callable[[str], Any]:
     """Returns a reader of the server's pools. It hides the labels of the `public` pool, and
     `--public_data` replaces that pool."""
     public = server.read_file(Path(public_data)) if public_data else None
@@ -119,10 +124,7 @@ def _server_rows(server: ServerData, public_data: str | None) -> ServerRows:
 
 
 def _stored_starts(run: Run) -> dict[str, InitialModel]:
-    specs = {name: ModelSpec.from_json(spec) for name, spec in run.manifest["models"].items()}
-    like = {name: Network(spec.build()).weight_spec for name, spec in specs.items()}
-    weights = run.load(run.start_file, like)
-    return {name: InitialModel(spec, weights[name]) for name, spec in specs.items()}
+    return rebuilt_models(run.manifest["models"], functools.partial(run.load, run.start_file))
 
 
 def _run_trial(
@@ -137,7 +139,8 @@ def _run_trial(
     method = config.method_class(setting, config.method_options)
     description, history, mean = method.describe_model(), list[Row]([{}]), None
     with runtime.serving(federation.clients(server, config.flat(), method), None):
-        evaluator = evaluator_for(server, description.predictor, config.train.secure_sum)
+        predictor = named_predictor(description.predictor)
+        evaluator = Evaluator(server, predictor, config.train.secure_sum)
         driver = Driver(federation, method, evaluator, config.train)
         for state, row in driver.rounds(method.initialize(), 1, rounds):
             history.append(row)
@@ -147,7 +150,7 @@ def _run_trial(
         snapshot = Snapshot(Parameters(mean, description.fixed), NO_STATES)
         by_client = (evaluator.validate(snapshot) or {}).get("clients", {})
         left_out = [n for n in config.population.ids if n not in setting.population.ids]
-        if left_out and evaluator.predictor.has_shared_model:
+        if left_out and predictor.has_shared_model:
             by_client |= evaluator.on_training_rows(snapshot, left_out)["clients"]
     scores = {client: figures[setting.metric] for client, figures in by_client.items()}
     scores = {client: score for client, score in scores.items() if score is not None}
@@ -184,20 +187,69 @@ def _open_store(path: Path, cache_megabytes: int) -> runtime.ClientStore:
             built = process()
         return built.client(rows, **arguments)
 
-    return ClientStore(
-        server.dataset,
-        server.encoder,
-        path,
-        make_member,
-        cache_megabytes=cache_megabytes,
-        cohort_size=run.manifest["options"]["clients_per_round"],
-    )
+    cohort_size = run.manifest["options"]["clients_per_round"]
+    store = ClientStore(server.dataset, server.encoder, path, cache_megabytes, cohort_size)
+    return store.with_members(make_member)
 
 
 def serving(
     store: runtime.ClientStore, run: Run, cache_megabytes: int
 ) -> contextlib.AbstractContextManager[None]:
     """Loads clients from `store` in a `with` block. Ray's workers open the run themselves."""
-    return runtime.serving(
-        store, functools.partial(_open_store, run.path.resolve(), cache_megabytes)
+    reopen = functools.partial(_open_store, run.path.resolve(), cache_megabytes)
+    return runtime.serving(store, reopen)
+
+
+def _earlier_run(options: dict[str, Any]) -> Run | None:
+    """Returns the run in `--init`, if it is of the same method and that method continues it."""
+    if not options.get("init") or folders.kind_of(Path(options["init"])) != "run":
+        return None
+    run, method = Run(Path(options["init"])), options.get("method")
+    if not method or run.manifest["options"]["method"] != method:
+        return None
+    return run if load_method(method).options_to_continue(_contents_of(run), {}) else None
+
+
+def inherited_options(passed: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
+    """Returns the options of a new run, with those of the run that it continues as defaults."""
+    if not (earlier := _earlier_run(passed)):
+        return passed
+    if _columns_and_classes(earlier.manifest) != _columns_and_classes(dataset.manifest):
+        raise InputError(
+            f"{earlier.path} was trained on other columns or classes than those of {dataset.path}. "
+            "Partition rows that have the same ones, or leave out --init."
+        )
+    parsed = _parsed(earlier.manifest["options"] | passed)
+    inherited = load_method(passed["method"]).options_to_continue(
+        _contents_of(earlier), {name: parsed[name] for name in passed}
     )
+    return {k: v for k, v in (inherited or {}).items() if k not in _NEVER_INHERITED} | passed
+
+
+def _contents_of(run: Run, pretrain: Callable[[str], Weights] | None = None) -> StoredRun:
+    """Returns what a method may read of a run."""
+    spec, options = run.manifest["predictor"], _parsed(run.manifest["options"])
+
+    def load_parameters() -> Parameters:
+        return run.parameters(run.kept_checkpoint(), build_predictor(spec).stored_spec)
+
+    plan = run.manifest["plan"]
+    return StoredRun(str(run.path), options, plan, spec, load_parameters, run.load_arrays, pretrain)
+
+
+def store_method_arrays(run: Run, method: Method) -> None:
+    """Stores the arrays that the method wants to keep beside its finished run."""
+    earlier = _earlier_run(run.manifest["options"])
+    stored = method.arrays_to_store(_contents_of(run), _contents_of(earlier) if earlier else None)
+    for name, arrays in stored.items():
+        run.save_arrays(name, arrays)
+
+
+def _parsed(options: dict[str, Any]) -> dict[str, Any]:
+    _, *parts = parse_training_options(options)
+    return {name: value for part in parts for name, value in vars(part).items()}
+
+
+def _columns_and_classes(manifest: dict[str, Any]) -> Any:
+    columns = [(c["input"], c["type"], c.get("shape")) for c in manifest["features"]]
+    return columns, manifest["classes"], manifest["task"]["kind"]

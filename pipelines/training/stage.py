@@ -11,15 +11,14 @@ from keras_models.base.errors import InputError
 from keras_models.base.options import option_value
 from keras_models.tasks.registry import task_class
 from pipelines.data.dataset import SERVER_POOLS, Dataset
-from pipelines.evaluation.protocols import Evaluator, evaluator_for
+from pipelines.evaluation.protocols import Evaluator, named_predictor
 from pipelines.evaluation.summary import summarize
 from pipelines.loading.server_data import ServerData
 from pipelines.options.training import FREE_ON_RESUME
-from pipelines.privacy.budget import fit_to_budget, warn_of_uncovered_rows
-from pipelines.privacy.evaluator import PrivateEvaluator
+from pipelines.privacy import PrivateEvaluator, fit_to_budget, warn_of_uncovered_rows
 from pipelines.runs.checkpoint import Checkpoint
 from pipelines.runs.run import Run, link_to
-from pipelines.training import continuing, devices, setup
+from pipelines.training import devices, setup
 from pipelines.training.config import RunConfig
 from pipelines.training.driver import Driver
 from pipelines.training.federation import Federation
@@ -60,26 +59,26 @@ def trained(
         clients = federation.clients(server, config.flat(), method)
         stack.enter_context(runtime.serving(clients, None))  # Ray's workers have no run to open yet
         predictor = run.manifest["predictor"] if run else _predictor_spec(config, method)
-        evaluator = evaluator_for(server, predictor, config.train.secure_sum)
+        evaluator = Evaluator(server, named_predictor(predictor), config.train.secure_sum)
         if config.train.private:
-            evaluator = PrivateEvaluator(server, evaluator, path)
+            evaluator = PrivateEvaluator(evaluator, path)
         driver = Driver(federation, method, evaluator, config.train, server.encoder.weights)
 
         if run:
             run.amend({"options": config.flat(), "dataset": link_to(config.dataset, path)})
         else:
             manifest = _manifest(path, config, server, method, evaluator)
-            run = _create_run(path, manifest | federation.manifest_entries(), server, driver)
+            run = _create_run(path, manifest | federation.manifest_entries, server, driver)
             stack.enter_context(run.lock())
         stack.enter_context(setup.serving(clients, run, config.train.cache_megabytes))
 
-        checkpoint = checkpoint or run.first_checkpoint()
+        checkpoint = checkpoint or run.checkpoint(0)
         _announce(run, config, method, federation)
         if ledger := run.ledger():
             warn_of_uncovered_rows(federation.dataset)
             fit_to_budget(run, ledger, checkpoint.round)
         driver.finish(run, checkpoint)
-        continuing.store_method_arrays(run, method)
+        setup.store_method_arrays(run, method)
         yield run, evaluator
 
 
@@ -108,7 +107,7 @@ def _configure(dataset: Dataset, run: Run | None, options: dict[str, Any]) -> Ru
     options = options | {name: Path(options[name]).resolve() for name in paths}
     if run:
         return RunConfig.of(dataset, options_of(run, options))
-    return RunConfig.of(dataset, continuing.inherited_options(options, dataset))
+    return RunConfig.of(dataset, setup.inherited_options(options, dataset))
 
 
 def _predictor_spec(config: RunConfig, method: Method) -> dict[str, Any]:

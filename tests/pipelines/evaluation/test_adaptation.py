@@ -2,7 +2,7 @@ import json
 import shutil
 
 from keras_models.adaptation.profiles import Strengths
-from pipelines.evaluation.protocols import evaluator_for
+from pipelines.evaluation.protocols import Evaluator, named_predictor
 from pipelines.loading.trained_model import trained_model
 from pipelines.reports.text.run import describe_adaptation
 from pipelines.runs.run import Run
@@ -31,6 +31,6 @@ def test_fixed_strengths_always_apply_and_are_never_fitted(routed_run, tmp_path)
     run.amend({"predictor": {**run.manifest["predictor"], "adaptation": {"label_mix": 1.0}}})
     adaptation = trained_model(Run(run.path)).parameters.fixed["adaptation"]
     assert adaptation.strengths == Strengths(label_mix=1.0)
-    evaluator = evaluator_for(server_data_of(run, 0), run.manifest["predictor"])
+    evaluator = Evaluator(server_data_of(run, 0), named_predictor(run.manifest["predictor"]))
     snapshot = run.snapshot(run.kept_checkpoint(), evaluator.parameter_spec)
     assert evaluator.adapted(run, snapshot)[1] is None and not (run.path / "adaptations").exists()

@@ -12,7 +12,7 @@ def test_the_log_has_each_clients_loss_and_update_norm_and_survives_a_crash(clin
     pipelines.train(clinics, run, rounds=1, log_clients=True, **options)
     (row,), stored = files.read_csv(log), Run(run)
     before, after = (
-        np.load(end.state_file) for end in (stored.first_checkpoint(), stored.last_checkpoint())
+        np.load(end.state_file) for end in (stored.checkpoint(0), stored.last_checkpoint())
     )
     moved = [after[key] - before[key] for key in before if "trainable" in key]
     assert float(row["update_norm"]) == pytest.approx(

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import pipelines
-from pipelines.clients.state import load_state
 from pipelines.data.dataset import Dataset
+from pipelines.runs.checkpoint import load_state
 from pipelines.runs.run import Run
 from support import files
 from tfx_artifacts.export import saved_model

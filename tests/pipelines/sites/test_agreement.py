@@ -3,7 +3,7 @@ import pytest
 
 from pipelines import InputError
 from pipelines.data.dataset import Dataset
-from pipelines.sites.connection import open_dataset
+from pipelines.sites.paths import open_dataset
 from support.sites import Federation
 
 MARKER = "zqxmarker"

@@ -82,7 +82,7 @@ def test_a_private_run_keeps_its_noise_and_its_account_when_a_site_is_missing(tw
         sites = open_federation(federation.kit, options)
         with trained(sites, tmp_path / "run", False, options) as (run, _):
             assert run.ledger().statement()["releases"] == 1
-    ends = (run.first_checkpoint(), run.last_checkpoint())
+    ends = (run.checkpoint(0), run.last_checkpoint())
     before, after = (arrays.load_named(end.state_file)["model/trainable/0"] for end in ends)
     assert np.std(after - before) == pytest.approx(50 * 0.1 / 2, rel=0.12)  # as for both sites
 

@@ -1,1 +1,0 @@
-"""Runs with differential privacy for each client. docs/privacy.md states the guarantee."""
