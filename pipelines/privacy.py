@@ -36,8 +36,8 @@ from tfx_artifacts.store import arrays
 _FITTED = ("number", "category")  # images and text are encoded without looking at any row
 _DEFAULT_CLIP = 0.5
 _MIN_CLIENTS_PER_NOISE = 20  # in a cohort, for each unit of the noise multiplier
-_log = logging.getLogger("fedweave")
 _STANDARD_ERRORS = 2  # by which the vote on `--adapt` must be won
+_log = logging.getLogger("fedweave")
 
 
 class PublicDatasetView(Dataset):

@@ -11,7 +11,7 @@ from pipelines.runs.run import Run
 from tfx_artifacts.store import folders
 
 SITE_DATA = "data"  # the folder of datasets in a site's state
-RUNS = "runs"  # the folder in a site's state
+RUNS = "runs"  # the folder of runs there
 _log = logging.getLogger("fedweave")
 
 

@@ -136,6 +136,11 @@ def _run_trial(
 ) -> Trial:
     """Trains for some rounds, and scores the mean of the last third's models on the clients that
     did not train."""
+    if config.train.private:  # its rounds would not be charged, and its scores would be exact
+        raise InputError(
+            f"{config.train.method} would plan with a trial, which ε does not cover. Choose "
+            "options that need no trial, or train without privacy."
+        )
     method = config.method_class(setting, config.method_options)
     description, history, mean = method.describe_model(), list[Row]([{}]), None
     with runtime.serving(federation.clients(server, config.flat(), method), None):

@@ -8,6 +8,7 @@ import pytest
 import pipelines
 from pipelines.cli.main import main
 from pipelines.data.dataset import Dataset
+from pipelines.options.registry import load_method
 from pipelines.runs.ledger import Ledger, epsilon_of, releases_within
 from pipelines.runs.run import Run
 from pipelines.training.driver import Driver
@@ -53,6 +54,16 @@ def test_lost_rounds_are_charged_and_epsilon_is_dp_accountings(private_run, clin
     assert direct_epsilon(privacy, dp_accounting.rdp.RdpAccountant()) > 4.2
     assert 3.99 < privacy["epsilon"] <= 4
     assert pipelines.evaluate(private_run) == summary  # no second draw, and no second charge
+
+
+def test_a_method_cannot_train_outside_the_account_by_a_trial(clinics, tmp_path, monkeypatch):
+    def plan(options, setting, run_trial):
+        run_trial(setting, 1)
+        return setting
+
+    monkeypatch.setattr(load_method("fedavg"), "plan", plan)
+    with pytest.raises(pipelines.InputError, match="a trial, which ε does not cover"):
+        pipelines.train(clinics, tmp_path / "run", method="fedavg", rounds=1, epsilon=4, **OPTIONS)
 
 
 def test_nothing_exact_of_any_client_is_published(private_run, clinics, tmp_path):
