@@ -1,3 +1,6 @@
+import gc
+
+import cachetools
 import hypothesis
 import numpy as np
 import pytest
@@ -20,6 +23,15 @@ def pytest_configure():
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     tff_algos.use_local_runtime()
+
+
+def pytest_collection_finish():
+    """Most of the tests' time is tracing, so spare that the collector's passes, and repeats."""
+    from tff_algos.core import tracing
+
+    gc.freeze()
+    gc.set_threshold(200_000, 10, 10)
+    tracing._traced = cachetools.LRUCache(512)
 
 
 @pytest.fixture
