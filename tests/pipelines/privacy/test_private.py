@@ -142,7 +142,7 @@ def test_blessing_and_lineage_store_nothing_that_the_export_withholds(
 
 
 def test_cohorts_are_poisson_samples_and_scores_get_the_stated_noise(tmp_path):
-    options = {"noise_multiplier": 2.0, "clients_per_round": 100, "epsilon": None}
+    options = {"noise_multiplier": 2.0, "clients_per_round": 100, "epsilon": None, "delta": 1e-5}
     Ledger.create(tmp_path, 1000)
     ledger = Ledger(tmp_path, options)
     sizes = [len(ledger.cohort(range(1000))) for _ in range(200)]
