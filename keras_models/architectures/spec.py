@@ -84,7 +84,9 @@ class ModelSpec:
         config = dict(self.config or {})
         library, is_plain = config.pop("library"), config.pop("plain_reading", False)
         if "class_name" in config:
-            model = keras_config.from_config(config, named_library(library), self.name)
+            model = keras_config.from_config(
+                config, named_library(library), self.name, listed_lookups=is_plain
+            )
         else:
             model = user_function.rebuild(name.base, self.arguments, config, library)
         if is_plain:

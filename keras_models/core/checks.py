@@ -23,6 +23,16 @@ _CALLED_LAYER = re.compile(r"when calling (?:layer ['\"])?([^'\"\s]+?)(?:['\"]|\
 _UNSEEDED_OP = re.compile(r"Random[A-Z]\w+|Multinomial|(Parameterized)?TruncatedNormal")
 
 
+def exempt(model: keras.Model) -> None:
+    """Exempts the layers of a model that was trained without these checks, so that it opens."""
+    for layer in all_layers(model):
+        vars(layer)["fedweave_exempt"] = True
+
+
+def is_exempt(model: keras.Model) -> bool:
+    return any(hasattr(layer, "fedweave_exempt") for layer in all_layers(model))
+
+
 def check_layers(model: keras.Model) -> None:
     """Raises for a layer that federated training can't support."""
     for layer in all_layers(model)[1:]:

@@ -63,7 +63,9 @@ class Network:
 
     def __init__(self, model: keras.Model, *, headless: bool = False) -> None:
         require_one_input(model)
-        checks.check_layers(model)
+        self._is_checked = not checks.is_exempt(model)
+        if self._is_checked:
+            checks.check_layers(model)
         checks.warn_of_own_training(model, "The model")
         self.model, self._headless = model, headless
         layers, source = library_of(model).layers, _features_of(model, headless)
@@ -84,7 +86,7 @@ class Network:
         self._stateless = stateless(tapped, tf.nest.flatten(self._variables))
         self.has_constraints = any(weight.constraint for weight in self._variables.trainable)
         self.is_dense = checks.is_dense(model)
-        if not architecture_of(model) and checks.has_custom_code(model):
+        if self._is_checked and not architecture_of(model) and checks.has_custom_code(model):
             checks.check_graph(model, partial(self._trace_example, seed=0))
 
         self.task, self.classes = task_of(model), int(model.outputs[0].shape[-1])
@@ -234,7 +236,7 @@ class Network:
         changing = set(map(id, self._variables.statistics))
         for variable, before, now in zip(variables, values, after, strict=True):
             constraints.mark(before, variable)
-            if now is not before and id(variable) not in changing:
+            if self._is_checked and now is not before and id(variable) not in changing:
                 checks.refuse_assignment(self.model, variable)
         statistics = tf.nest.pack_sequence_as(self._variables, after).statistics
         return Output(outputs[0], outputs[1], statistics, _total(losses))

@@ -40,9 +40,11 @@ def to_config(model: keras.Model) -> dict[str, Any]:
     return config
 
 
-def from_config(config: dict[str, Any], library: ModuleType, origin: object) -> keras.Model:
+def from_config(
+    config: dict[str, Any], library: ModuleType, origin: object, *, listed_lookups: bool = False
+) -> keras.Model:
     """Builds the model with `library`, the Keras that wrote the config. Errors name `origin`."""
-    require_built_in(config, origin)
+    require_built_in(config, origin, listed_lookups=listed_lookups)
     try:
         with sharing_objects(library):
             # Some layers remove keys from the config that they are given.
@@ -71,11 +73,16 @@ def unloadable(origin: object, error: Exception) -> InputError:
     return InputError(f"Keras can't load {origin} ({type(error).__name__}: {cause}). {ADVICE}")
 
 
-def require_built_in(config: dict[str, Any], origin: object) -> None:
-    """Raises if the config names anything that would run code or read a file."""
+def require_built_in(
+    config: dict[str, Any], origin: object, *, listed_lookups: bool = False
+) -> None:
+    """Raises if the config names anything that would run code or read a file. `listed_lookups`
+    allows a lookup layer whose vocabulary is a list in the config, and so is no path."""
     for entry in _objects(config):
         kind, module = entry["class_name"], str(entry.get("module") or "keras")
-        if kind in _FILE_READERS:
+        if kind in _FILE_READERS and not (
+            listed_lookups and isinstance(entry["config"].get("vocabulary"), list)
+        ):
             raise InputError(
                 f"{origin} has a {kind}. Remove it: fedweave encodes text and categories itself."
             )

@@ -245,6 +245,7 @@ def fit_as_plain_chain(
         "logits unless they came straight from a softmax activation. Both now work as in Keras. "
         "If the model has either, its probabilities and any further training differ."
     )
+    checks.exempt(model)
     library = library_of(model)
     for layer in filter(layer_patches.is_adapted, all_layers(model)):
         _ignore_adapted_statistics(layer)

@@ -19,12 +19,6 @@ class Parameters(NamedTuple):
     fixed: dict[str, Any]  # the rest, such as the population's `label_mix` or a `common` expert
 
 
-class Route(NamedTuple):
-    experts: tf.Tensor  # int32[k], best first
-    scores: tf.Tensor  # float32[k]
-    label_mix: tf.Tensor  # float32[classes]
-
-
 class Forward(NamedTuple):
     """Holds a predictor's results before they become a prediction, for `Adapted` to correct."""
 

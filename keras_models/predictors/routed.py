@@ -21,7 +21,6 @@ from keras_models.predictors.base import (
     Parameters,
     Prediction,
     Predictor,
-    Route,
     with_fixed,
 )
 
@@ -88,25 +87,25 @@ class RoutedExperts(Predictor):
         return self.router.select(gate_logits, self.offered(parameters.fixed.get("budget")))
 
     def each_row(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
-        return self._predict_with(parameters, x, None)
+        return self.with_experts(parameters, x, None)
 
     def zero_shot(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
-        return self._predict_with(parameters, x, TOGETHER)
+        return self.with_experts(parameters, x, TOGETHER)
 
-    def route(self, parameters: Parameters, x: tf.Tensor) -> Route:
-        """Chooses the experts of the client whose rows are `x`."""
-        experts, scores = self.select(parameters, self.gate_logits(parameters, x))
-        return Route(experts, scores, tf.convert_to_tensor(parameters.fixed["label_mix"]))
+    def route(self, parameters: Parameters, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Chooses the experts of the client whose rows are `x`, and gives their scores."""
+        return self.select(parameters, self.gate_logits(parameters, x))
 
-    def with_experts(self, parameters: Parameters, x: tf.Tensor, route: Route) -> Prediction:
-        """Predicts any rows of a client with the experts that `route` chose for it."""
-        return self._predict_with(parameters, x, route.experts)
+    def with_experts(self, parameters: Parameters, x: tf.Tensor, experts: Any) -> Prediction:
+        """Predicts with the `experts` that `route` chose, or with those that `forward` takes."""
+        logits, best, _ = self._run(parameters, x, experts, with_features=False)
+        return {**self._predict(parameters, logits), "expert": best}
 
     def zero_shot_in_batches(
         self, parameters: Parameters, x: tf.Tensor
     ) -> Callable[[tf.Tensor], Prediction]:
-        route = self.route(parameters, x)
-        return lambda batch: self.with_experts(parameters, batch, route)
+        experts, _ = self.route(parameters, x)
+        return lambda batch: self.with_experts(parameters, batch, experts)
 
     def forward(self, parameters: Parameters, x: tf.Tensor, experts: Any = None) -> Forward:
         both, best, route = self._run(parameters, x, experts, with_features=True)
@@ -128,10 +127,6 @@ class RoutedExperts(Predictor):
             return self._logits_and_features(weights, x)
         logits, width = network.infer(weights, x), self.network.width
         return tf.concat([logits, tf.pad(logits, [[0, 0], [0, width]])[:, :width]], axis=1)
-
-    def _predict_with(self, parameters: Parameters, x: tf.Tensor, experts: Any) -> Prediction:
-        logits, best, _ = self._run(parameters, x, experts, with_features=False)
-        return {**self._predict(parameters, logits), "expert": best}
 
     def _run(
         self, parameters: Parameters, x: tf.Tensor, experts: Any, with_features: bool

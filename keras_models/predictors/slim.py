@@ -37,12 +37,12 @@ def _keep_profile(
 def _keep_experts(
     whole: RoutedExperts, parameters: Parameters, x: tf.Tensor
 ) -> tuple[Predictor, Parameters]:
-    route = tf.function(whole.route, autograph=False)(parameters, x)
-    kept, bank = route.experts.numpy(), whole.bank
+    chosen, _ = tf.function(whole.route, autograph=False)(parameters, x)
+    kept, bank = chosen.numpy(), whole.bank
     stacks = bank.stacks(parameters.model.experts)
     experts = [routing.take_experts(stacks[bank.architecture(key)], bank.row(key)) for key in kept]
     model: dict[str, Any] = {"experts": experts, "trunk": parameters.model.trunk}
-    fixed = {"label_mix": route.label_mix.numpy(), "experts": kept}
+    fixed = {"label_mix": np.asarray(parameters.fixed["label_mix"]), "experts": kept}
     if len(kept) > 1:  # a lone expert needs no gate, and so no common expert
         model["gate"] = whole.router.cut(parameters.model.gate, kept)
         fixed["common"] = parameters.fixed["common"]

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from keras_models.adaptation.profiles import neutral_profile
 from keras_models.predictors.adapted import Adapted
-from keras_models.predictors.base import Parameters, Prediction, Route, with_fixed
+from keras_models.predictors.base import Parameters, Prediction, with_fixed
 from keras_models.predictors.routed import RoutedExperts
 
 Tensors = dict[str, tf.Tensor]
@@ -36,7 +36,9 @@ class Routes:
             if self._class_means:
                 route |= {"class_means": profile.class_means, "class_means_weight": profile.trust}
         else:
-            route = self._predictor.route(parameters, x)._asdict()
+            experts, scores = self._predictor.route(parameters, x)
+            label_mix = tf.convert_to_tensor(parameters.fixed["label_mix"])
+            route = {"experts": experts, "scores": scores, "label_mix": label_mix}
         route["model_id"] = tf.constant(self._model_id)
         return {name: tensor[None] for name, tensor in route.items()}
 
@@ -45,8 +47,7 @@ class Routes:
         with tf.control_dependencies(self.checks(routes)):
             route = {name: tensor[0] for name, tensor in routes.items()}
         if not isinstance(self._predictor, Adapted):
-            choice = Route._make(route[name] for name in Route._fields)
-            return self._predictor.with_experts(parameters, x, choice)
+            return self._predictor.with_experts(parameters, x, route["experts"])
         profile = neutral_profile(parameters.fixed["adaptation"], route["label_mix"])
         if self._class_means:
             means = tf.reshape(route["class_means"], profile.class_means.shape)

@@ -7,7 +7,6 @@ from typing import Any
 import tensorflow as tf
 
 from keras_models.adaptation.calibration import calibrated
-from keras_models.base.errors import InputError
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Parameters, Prediction, Predictor
 from keras_models.predictors.routed import RoutedExperts
@@ -26,7 +25,7 @@ _END = -2  # ends a list of sizes; no dimension has this size
 
 class StoredParameters(tf.Module):
     """Holds the weights as variables. Equal arrays share a variable, so a frozen model is stored
-    once, however many parts use it."""
+    once, however many parts use it. `functions` maps each signature's name to its graph."""
 
     def __init__(self, parameters: Parameters) -> None:
         super().__init__()
@@ -36,10 +35,16 @@ class StoredParameters(tf.Module):
         self.read = lambda: tf.nest.pack_sequence_as(
             parameters, [self.weights[place].read_value() for place in places]
         )
+        self.functions: dict[str, Any] = {}
+
+    def trace(self, name: str, serve: Callable[..., Tensors], *specs: tf.TensorSpec) -> None:
+        """Adds the signature `name`. `serve` takes each input by the name of its spec."""
+        traced = tf.function(serve, autograph=False)
+        self.functions[name] = traced.get_concrete_function(**{spec.name: spec for spec in specs})
 
 
 class Servable(StoredParameters):
-    """A predictor with its encoder. `functions` maps each signature's name to its graph."""
+    """The signatures of a model that predicts whole rows. docs/exports.md lists their tensors."""
 
     def __init__(
         self,
@@ -53,23 +58,17 @@ class Servable(StoredParameters):
         super().__init__(parameters)
         self.encoder_weights = tf.nest.flatten(encoder.weights)
         self.classes = tf.Variable(list(classes), trainable=False)
-        self.functions: dict[str, Any] = {}
 
         def add(name: str, function: Callable[..., Tensors], *extra: tf.TensorSpec) -> None:
             def serve(**inputs: tf.Tensor) -> Tensors:
-                raw = {column: inputs.pop(column) for column in encoder.input_spec}
+                raw = {column: inputs[column] for column in encoder.input_spec}
                 with tf.control_dependencies([check_shapes(raw)]):
                     x = encoder.encode(raw)
-                return function(self.read(), x, **inputs)
+                others = {spec.name: inputs[free_name(spec.name, encoder)] for spec in extra}
+                return function(self.read(), x, **others)
 
-            specs = {spec.name: spec for spec in extra}
-            if taken := specs.keys() & encoder.input_spec.keys():
-                raise InputError(
-                    f"The signature {name} needs the input {taken.pop()!r}, which a column has "
-                    "taken. Rename that column, and partition and train again."
-                )
-            traced = tf.function(serve, autograph=False)
-            self.functions[name] = traced.get_concrete_function(**encoder.input_spec, **specs)
+            specs = [tf.TensorSpec.from_spec(spec, free_name(spec.name, encoder)) for spec in extra]
+            self.trace(name, serve, *encoder.input_spec.values(), *specs)
 
         def with_outputs(predict: Callable[..., Prediction]) -> Callable[..., Tensors]:
             def outputs(weights: Parameters, x: tf.Tensor, **inputs: tf.Tensor) -> Tensors:
@@ -84,12 +83,17 @@ class Servable(StoredParameters):
             return
         specs = _route_specs(predictor, parameters)
         routes = Routes(predictor, model_id, class_means="class_means" in specs)
-        add("route", routes.route)
+
+        def route(weights: Parameters, x: tf.Tensor) -> Tensors:
+            tensors = routes.route(weights, x).items()
+            return {free_name(name, encoder): tensor for name, tensor in tensors}
+
+        add("route", route)
         add("with_experts", with_outputs(routes.with_experts), *specs.values())
         routed = predictor.unadapted
         if isinstance(routed, RoutedExperts) and routed.bank.is_mixed:
             budget = tf.TensorSpec([None], tf.int64, "budget")
-            add("route_within_budget", within_budget(routed, routes.route), budget)
+            add("route_within_budget", within_budget(routed, route), budget)
         if isinstance(routed, RoutedExperts) and "known_clients" in parameters.fixed:
             add("is_familiar", functools.partial(is_familiar, routed))
         if isinstance(predictor, Adapted):
@@ -116,6 +120,11 @@ def _route_specs(predictor: Predictor, parameters: Parameters) -> dict[str, tf.T
     return {
         name: tf.TensorSpec([None, *shape], dtype, name) for name, (shape, dtype) in rows.items()
     }
+
+
+def free_name(name: str, encoder: Encoder) -> str:
+    """Names a tensor that a signature takes beside the rows. It gets `_` if a column has `name`."""
+    return free_name(f"{name}_", encoder) if name in encoder.input_spec else name
 
 
 def places_of(parameters: Parameters, stored: Parameters | None = None) -> list[int]:

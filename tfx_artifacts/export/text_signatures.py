@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from keras_models.generation.options import MAX_WRITTEN_TOKENS
 from keras_models.generation.sampling import Writer, sample, with_writer
-from keras_models.predictors.base import Parameters, Prediction, Predictor, Route
+from keras_models.predictors.base import Parameters, Prediction, Predictor
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.preprocessing.windows import WindowEncoder, Windows
 from tfx_artifacts.export.routes import (
@@ -18,55 +18,47 @@ from tfx_artifacts.export.routes import (
     is_familiar,
     within_budget,
 )
-from tfx_artifacts.export.signatures import StoredParameters, check_shapes
+from tfx_artifacts.export.signatures import StoredParameters, check_shapes, free_name
 
-Predict = Callable[[tf.Tensor], Prediction]
 Result = TypeVar("Result")
 
 
 class TextServable(StoredParameters):
-    """`functions` maps each signature's name to its graph. docs/text.md lists their tensors."""
+    """The signatures of a model that predicts next tokens. docs/text.md lists their tensors."""
 
     def __init__(
         self, encoder: WindowEncoder, predictor: Predictor, parameters: Parameters, model_id: str
     ) -> None:
         super().__init__(parameters)
-        graphs, name = _Graphs(encoder, predictor, model_id), encoder.input
+        graphs = _Graphs(encoder, predictor, model_id)
 
-        def signature(function: Callable[..., Tensors], *specs: tf.TensorSpec) -> object:
+        def add(name: str, function: Callable[..., Tensors], *specs: tf.TensorSpec) -> None:
             def serve(**inputs: tf.Tensor) -> Tensors:
                 with tf.control_dependencies([check_shapes(inputs)]):
-                    return function(
-                        self.read(), *(tf.identity(inputs[spec.name]) for spec in specs)
-                    )
+                    columns = (tf.identity(inputs[spec.name]) for spec in specs)
+                    return function(self.read(), *columns)
 
-            traced = tf.function(serve, autograph=False)
-            return traced.get_concrete_function(**{spec.name: spec for spec in specs})
+            self.trace(name, serve, *specs)
 
         def column(name: str, dtype: tf.DType, *shape: int) -> tf.TensorSpec:
             return tf.TensorSpec([None, *shape], dtype, name)
 
-        text = column(name, tf.string)
+        text = column(encoder.input, tf.string)
         writing = [column("prompt", tf.string), column("tokens", tf.int32)]
         writing += [column("temperature", tf.float32), column("seed", tf.int32)]
-        self.functions = {
-            "serving_default": signature(graphs.each_row, text),
-            "zero_shot": signature(graphs.zero_shot, text),
-        }
+        add("serving_default", graphs.each_row, text)
+        add("zero_shot", graphs.zero_shot, text)
         if isinstance(predictor, RoutedExperts):
             writing.append(column("context", tf.string))
             route = column("experts", tf.int32, predictor.top_k), column("model_id", tf.string)
-            self.functions["route"] = signature(graphs.route, text)
-            self.functions["with_experts"] = signature(graphs.with_experts, text, *route)
+            add("route", graphs.route, text)
+            add("with_experts", graphs.with_experts, text, *route)
             if "known_clients" in parameters.fixed:
-                self.functions["is_familiar"] = signature(
-                    lambda held, texts: is_familiar(predictor, held, encoder.windows(texts).x), text
-                )
+                add("is_familiar", graphs.is_familiar, text)
             if predictor.bank.is_mixed:
-                self.functions["route_within_budget"] = signature(
-                    within_budget(predictor, graphs.route), text, column("budget", tf.int64)
-                )
-        self.functions["generate"] = signature(graphs.generate, *writing)
+                budget = column(free_name("budget", encoder), tf.int64)
+                add("route_within_budget", within_budget(predictor, graphs.route), text, budget)
+        add("generate", graphs.generate, *writing)
 
 
 class _Graphs:
@@ -86,10 +78,12 @@ class _Graphs:
         return self._score(self._predictor.zero_shot_in_batches(parameters, windows.x), windows)
 
     def route(self, parameters: Parameters, texts: tf.Tensor) -> Tensors:
-        routed, x = self._routed, self._encoder.windows(texts).x
-        experts, scores = routed.select(parameters, routed.gate_logits(parameters, x))
+        experts, scores = self._routed.route(parameters, self._encoder.windows(texts).x)
         model_id = tf.constant([self._model_id])
         return {"experts": experts[None], "scores": scores[None], "model_id": model_id}
+
+    def is_familiar(self, parameters: Parameters, texts: tf.Tensor) -> Tensors:
+        return is_familiar(self._routed, parameters, self._encoder.windows(texts).x)
 
     def with_experts(
         self, parameters: Parameters, texts: tf.Tensor, experts: tf.Tensor, model_id: tf.Tensor
@@ -97,9 +91,9 @@ class _Graphs:
         routed = self._routed
         stated = {"experts": experts, "model_id": model_id}
         with tf.control_dependencies(Routes(routed, self._model_id).checks(stated)):
-            route = Route(experts[0], tf.zeros([routed.top_k]), parameters.fixed["label_mix"])
+            chosen = experts[0]
         windows = self._encoder.windows(texts)
-        return self._score(lambda x: routed.with_experts(parameters, x, route), windows)
+        return self._score(lambda x: routed.with_experts(parameters, x, chosen), windows)
 
     def generate(self, parameters: Parameters, *columns: tf.Tensor) -> Tensors:
         """Writes for each row alone, so that a server may batch strangers together."""
@@ -132,7 +126,7 @@ class _Graphs:
         assert isinstance(self._predictor, RoutedExperts)
         return self._predictor
 
-    def _score(self, predict: Predict, windows: Windows) -> Tensors:
+    def _score(self, predict: Callable[[tf.Tensor], Prediction], windows: Windows) -> Tensors:
         """Scores each text, and gives the likeliest token after it, one window at a time."""
 
         def score(window: tuple[tf.Tensor, tf.Tensor]) -> tuple[Tensors, Tensors]:

@@ -61,7 +61,7 @@ def _write_warmup_requests(functions: Mapping[str, Any], folder: Path) -> None:
     specs = functions["serving_default"].structured_input_signature[1]
     row = {name: tf.zeros([1, *spec.shape[1:]], spec.dtype) for name, spec in specs.items()}
     route = functions["route"](**row) if "route" in functions else {}
-    inputs = {"budget": tf.constant([UNLIMITED], tf.int64), **row, **route}
+    inputs = {**row, **route}
     (folder / EXTRA).mkdir(exist_ok=True)
     with tf.io.TFRecordWriter(str(folder / WARMUP)) as writer:
         for signature, function in functions.items():
@@ -69,8 +69,12 @@ def _write_warmup_requests(functions: Mapping[str, Any], folder: Path) -> None:
             request = log.predict_log.request
             request.model_spec.signature_name = signature
             for name, spec in function.structured_input_signature[1].items():
-                tensor = inputs.get(name, tf.zeros([1], spec.dtype))
-                request.inputs[name].CopyFrom(tf.make_tensor_proto(tensor.numpy()))
+                tensor = inputs.get(name)
+                # A column of text may be named like an input of `generate`, such as `tokens`.
+                if tensor is None or tensor.dtype != spec.dtype:
+                    is_budget = spec.dtype == tf.int64  # no other input has this type
+                    tensor = np.array([UNLIMITED]) if is_budget else tf.zeros([1], spec.dtype)
+                request.inputs[name].CopyFrom(tf.make_tensor_proto(np.asarray(tensor)))
             writer.write(log.SerializeToString(deterministic=True))
 
 

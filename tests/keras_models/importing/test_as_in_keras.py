@@ -112,12 +112,42 @@ def test_a_kernel_that_keras_3s_lora_froze_is_never_uploaded():
     assert [len(kind) for kind in Network(keras_styles.with_lora()).weight_spec] == [5, 0, 1]
 
 
+def of_first_release(model, config=None):
+    """Stores a spec as the first release did, and builds its network as a run of today does."""
+    shape, classes = tuple(model.inputs[0].shape[1:]), model.outputs[0].shape[-1]
+    spec = ModelSpec("old:model", shape, classes, config=config or keras_config.to_config(model))
+    stored = {"predictor": {"kind": "single", "model": dataclasses.asdict(spec)}}
+    network = Network(ModelSpec.from_json(upgraded_rebuild(stored)["predictor"]["model"]).build())
+    network.model.set_weights(model.get_weights())
+    return network
+
+
+def test_a_lookup_layer_of_the_first_release_still_opens_unless_it_names_a_file():
+    old, x = tf_keras.layers, np.float32([[5, 7, 9, 5]])
+    lookup = old.IntegerLookup(vocabulary=[5, 7])
+    model = stack(lookup, old.Embedding(3, 2), old.Flatten(), old.Dense(3))
+    network = of_first_release(model)
+    models.assert_close(network(network.get_weights(), x).logits, model(x).numpy())
+    config = keras_config.to_config(model)
+    config["config"]["layers"][1]["config"]["vocabulary"] = "words.txt"
+    with pytest.raises(InputError, match="has a IntegerLookup"):
+        of_first_release(model, config)
+
+
+def test_spectral_normalization_of_the_first_release_still_predicts_and_trains():
+    old, x = tf_keras.layers, np.float32([[1, 2, 3, 4]])
+    model = stack(old.SpectralNormalization(old.Dense(5)), old.Dense(3))
+    network = of_first_release(model)
+    weights = network.get_weights()
+    models.assert_close(network(weights, x).logits, model(x).numpy())
+    in_training = network(weights, x, tf.constant([0, 0], tf.int64)).logits
+    models.assert_close(in_training, model(x, training=True).numpy())
+
+
 def test_the_first_releases_stored_training_flag_no_longer_makes_predictions_random():
     x, layers = tf_keras.Input([4]), tf_keras.layers
     model = tf_keras.Model(x, layers.Dropout(0.5)(layers.Dense(99)(x), training=True))
-    spec = ModelSpec("old:model", (4,), 99, config=keras_config.to_config(model))
-    stored = {"predictor": {"kind": "single", "model": dataclasses.asdict(spec)}}
-    network = Network(ModelSpec.from_json(upgraded_rebuild(stored)["predictor"]["model"]).build())
+    network = of_first_release(model)
     logits = network(network.get_weights(), np.float32([[9, 8, 7, 6]] * 2)).logits
     models.assert_same(logits[0], logits[1])
 

@@ -4,9 +4,17 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from keras_models.architectures.spec import ModelSpec
+from keras_models.core.network import Network
+from keras_models.experts.router import Routing
+from keras_models.predictors.adapted import Adapted
+from keras_models.predictors.routed import RoutedExperts
+from keras_models.preprocessing.encoders import Encoder
 from support import files, models, processes
 from support.serving import ROWS
-from tfx_artifacts.export.saved_model import Export
+from tfx_artifacts.export.saved_model import Export, warmup_requests
+from tfx_artifacts.export.signatures import Servable
+from tfx_artifacts.export.writer import write_saved_model
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +89,30 @@ row = dict(age_years=tf.constant([80.0]), dose=tf.constant([4.0]), ward=tf.const
 print(model.signatures["zero_shot"](**row)["label"].numpy(), model.classes.numpy())
 """
     assert processes.run(sys.executable, "-c", program).stdout == "[b'ill'] [b'ill' b'well']\n"
+
+
+def test_a_column_may_have_the_name_of_another_input(tmp_path):
+    number = {"type": "number", "mean": 0.0, "scale": 1.0, "flag_missing": False}
+    encoder = Encoder([{"input": name, **number} for name in ("budget", "class_means")])
+    small, large = (Network(ModelSpec(name, (2,), 2).build()) for name in ("mlp-2", "mlp-9"))
+    routed = RoutedExperts(small, small, Routing(2, 1, False), adapt=True, other_networks=[large])
+    predictor = Adapted(routed)
+    ones = tf.nest.map_structure(
+        lambda spec: np.ones(spec.shape, spec.dtype.as_numpy_dtype), predictor.parameter_spec
+    )
+    servable = Servable(encoder, predictor, ones, ["a", "b"], "id")
+    write_saved_model(servable, tmp_path, {})
+
+    rows = {name: tf.constant([1.0, 2.0]) for name in encoder.input_spec}
+    budget = tf.constant([routed.least_budget], tf.int64)
+    route = servable.functions["route_within_budget"](**rows, budget_=budget)
+    assert "class_means_" in route
+    assert servable.functions["with_experts"](**rows, **route)["expert"].numpy().tolist() == [0, 0]
+    for request in warmup_requests(tmp_path):
+        inputs = {name: tf.make_ndarray(proto) for name, proto in request.inputs.items()}
+        servable.functions[request.model_spec.signature_name](
+            **tf.nest.map_structure(tf.constant, inputs)
+        )
 
 
 def test_a_client_may_state_its_label_mix(loaded):
