@@ -8,14 +8,13 @@ from keras_models.architectures.spec import ModelSpec
 from keras_models.base.errors import check_choice
 from keras_models.core.network import Network
 from keras_models.experts import routing
-from keras_models.experts.router import Routing
+from keras_models.experts.routing import Routing
 from keras_models.personalized.baselines import FORMS
 from keras_models.personalized.parts import PersonalModels
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Predictor
-from keras_models.predictors.gated import GatedEnsemble
 from keras_models.predictors.routed import RoutedExperts
-from keras_models.predictors.single import Ensemble, Prototypes, SingleModel
+from keras_models.predictors.single import Ensemble, GatedEnsemble, Prototypes, SingleModel
 
 Spec = dict[str, Any]
 

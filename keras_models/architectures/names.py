@@ -11,7 +11,7 @@ from keras_models.base.errors import InputError, check_choice
 
 AS_IS = "as-is:"  # before a name: a trained encoder, which gets no new head and no training
 HUB = "hf:"
-_MAX_WIDTH, _MAX_DEPTH, _MAX_SIDE, _DEFAULT_RANK = 8192, 48, 1024, 8
+MAX_WIDTH, MAX_DEPTH, _MAX_SIDE, _DEFAULT_RANK = 8192, 48, 1024, 8
 _FUNCTION = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
 _CHANGE = re.compile(r"gn|frozen|lora([1-9]\d{0,2})?|[1-9]\d*px", re.ASCII)
 _TRANSFORMERS = ("vit", "bert", "gpt")  # their first number is their depth
@@ -142,11 +142,11 @@ def _base(base: str) -> Name:
         or usual
     )
     counted = len(widths) == len(usual) or (more and len(widths) > len(usual))
-    too_deep = family in _TRANSFORMERS and widths[0] > _MAX_DEPTH
-    if not counted or too_deep or not all(0 < width <= _MAX_WIDTH for width in widths):
+    too_deep = family in _TRANSFORMERS and widths[0] > MAX_DEPTH
+    if not counted or too_deep or not all(0 < width <= MAX_WIDTH for width in widths):
         raise InputError(
-            f"Can't read the model {base!r}. Give widths up to {_MAX_WIDTH}, as in "
-            f"{_format_name(family, usual)}: {meaning}{f', up to {_MAX_DEPTH} deep' * too_deep}."
+            f"Can't read the model {base!r}. Give widths up to {MAX_WIDTH}, as in "
+            f"{_format_name(family, usual)}: {meaning}{f', up to {MAX_DEPTH} deep' * too_deep}."
         )
     return Name("built_in", family, widths)
 
@@ -199,7 +199,7 @@ def larger_models(name: str) -> list[str]:
     filters, (first, *rest) = parsed.widths[:first_dense], parsed.widths[first_dense:]
     fewer = ((*filters[:-1], max(filters[-1] // 2, 1)), 4) if filters else ((), 3)
     variants = [
-        (*before, min(round(first * factor), _MAX_WIDTH), *rest)
+        (*before, min(round(first * factor), MAX_WIDTH), *rest)
         for before, factor in [(filters, 4), fewer, (filters, 2), (filters, 1.6)]
     ]
     return [

@@ -1,18 +1,18 @@
 """Converts the PyTorch configs and tensors of published ResNets, ViTs, BERTs and GPT-2s."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from keras_models.architectures import built_in
 from keras_models.architectures.layers import Pixels, Plan
+from keras_models.architectures.names import MAX_DEPTH, MAX_WIDTH
 from keras_models.architectures.transformers import CausalTransformer, Transformer
 from keras_models.base.errors import InputError
 
 Json = dict[str, Any]
-_MAX_WIDTH, _MAX_DEPTH = 8192, 48
 _IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 _TIMM = {
     "resnet18": (built_in.BLOCKS["resnet18"], False),
@@ -114,14 +114,14 @@ def architecture(config: Json, processor: Json, origin: str) -> Json:
     stages, bottleneck = _TIMM.get(kind) or (config["depths"], config["layer_type"] == "bottleneck")
     width = _count(config.get("embedding_size", 64))
     blocks = {
-        "blocks": [_count(n, _MAX_DEPTH) for n in stages],
+        "blocks": [_count(n, MAX_DEPTH) for n in stages],
         "bottleneck": bottleneck,
         "width": width,
     }
     return {"family": "resnet", "blocks": blocks, "side": 224, **pixels}
 
 
-def _count(value: Any, limit: int = _MAX_WIDTH) -> int:
+def _count(value: Any, limit: int = MAX_WIDTH) -> int:
     if not 1 <= value <= limit:
         raise ValueError(f"a size of {value} is not from 1 to {limit}")
     return int(value)
@@ -132,7 +132,7 @@ def _blocks(config: Json) -> Json:
     if width % heads:
         raise ValueError("the heads don't divide the width")
     return {
-        "layers": _count(config["num_hidden_layers"], _MAX_DEPTH),
+        "layers": _count(config["num_hidden_layers"], MAX_DEPTH),
         "width": width,
         "heads": heads,
         "hidden": _count(config.get("intermediate_size") or width * config["mlp_ratio"], 2**15),
@@ -182,7 +182,7 @@ def fill(model: Any, tensors: Mapping[str, np.ndarray], origin: str) -> None:
     """Gives a model that `extractor` made the weights of a PyTorch state dict."""
     if "wte.weight" in tensors or "transformer.wte.weight" in tensors:
         tensors = _gpt2_tensors(tensors)
-    by_name = {_renamed(key): tensor for key, tensor in tensors.items()}
+    by_name = {_renamed(key, _RENAMES): tensor for key, tensor in tensors.items()}
     for layer in filter(is_published, model.layers):
         for variable in layer.weights:
             part = variable.name
@@ -222,9 +222,7 @@ def _gpt2_tensors(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     by_name = {}
     for key, tensor in tensors.items():
         matrix = tensor.T if ".c_" in key else tensor
-        name = key
-        for pattern, replacement in _GPT2_RENAMES.items():
-            name = re.sub(pattern, replacement, name)
+        name = _renamed(key, _GPT2_RENAMES.items())
         if "attn.c_attn" not in name:
             by_name[name] = matrix
             continue
@@ -233,8 +231,8 @@ def _gpt2_tensors(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return by_name
 
 
-def _renamed(key: str) -> str:
-    for pattern, replacement in _RENAMES:
+def _renamed(key: str, renames: Iterable[tuple[str, Any]]) -> str:
+    for pattern, replacement in renames:
         key = re.sub(pattern, replacement, key)
     return key
 

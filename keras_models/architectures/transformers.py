@@ -1,9 +1,12 @@
 """The Vision Transformer (Dosovitskiy et al. 2021), BERT (Devlin et al. 2019) and causal
 transformers for next tokens, with LoRA (Hu et al. 2022) on their queries and values."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -11,12 +14,13 @@ import tensorflow as tf
 
 from keras_models.architectures.layers import Plan
 from keras_models.base.errors import InputError
-from keras_models.core.cache import earlier_tokens, with_earlier
 from keras_models.core.keras_compat import all_layers
 from keras_models.core.topology import Symbolic
 
 _HEAD_WIDTH, _PATCHES_A_SIDE = 64, 8
 _GPT_HEAD_WIDTH, _NEIGHBOURS = 32, 4
+# The entries that the earlier tokens gave, and those that also cover the new ones.
+_cache = contextvars.ContextVar[tuple[Sequence[tf.Tensor], list[tf.Tensor]]]("cache")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +35,8 @@ class Transformer:
     lora: int = 0
 
     @classmethod
-    def sized(cls, layers: int, width: int) -> "Transformer":
-        return cls(layers, width, 1 if width % _HEAD_WIDTH else width // _HEAD_WIDTH, 4 * width)
+    def sized(cls, layers: int, width: int, head_width: int = _HEAD_WIDTH) -> Self:
+        return cls(layers, width, 1 if width % head_width else width // head_width, 4 * width)
 
     def vit(self, x: Any, patch: int) -> Any:
         """Returns the class token's last state. That token is the first row of `positions`."""
@@ -41,12 +45,10 @@ class Transformer:
         x = keras.layers.ZeroPadding1D((1, 0))(x)
         x = self._dropped(_Positions(x.shape[1])(x))
         for block in range(self.layers):
-            x = self._add(
-                x, self._attend(self._norm(x, f"{block}.norm1"), None, block), f"{block}.scale1"
-            )
-            x = self._add(
-                x, self._feed_forward(self._norm(x, f"{block}.norm2"), block), f"{block}.scale2"
-            )
+            attended = self._attend(self._norm(x, f"{block}.norm1"), None, block)
+            x = self._add(x, attended, f"{block}.scale1")
+            fed = self._feed_forward(self._norm(x, f"{block}.norm2"), block)
+            x = self._add(x, fed, f"{block}.scale2")
         return self._norm(x[:, 0], "norm")
 
     def bert(self, ids: Any, tokens: int) -> Any:
@@ -60,10 +62,12 @@ class Transformer:
         return _Mean()(x, present)
 
     def _attend(self, x: Any, present: Any, block: int) -> Any:
-        query, value = (self._with_lora(x, f"{block}.{part}") for part in ("query", "value"))
-        key = keras.layers.Dense(self.width, name=f"{block}.key")(x)
-        mixed = _Attention(self.heads)(query, key, value, present)
+        mixed = _Attention(self.heads)(*self._projections(x, block), present)
         return keras.layers.Dense(self.width, name=f"{block}.out")(mixed)
+
+    def _projections(self, x: Any, block: int) -> tuple[Any, Any, Any]:
+        query, value = (self._with_lora(x, f"{block}.{part}") for part in ("query", "value"))
+        return query, keras.layers.Dense(self.width, name=f"{block}.key")(x), value
 
     def _with_lora(self, x: Any, name: str) -> Any:
         whole = keras.layers.Dense(self.width, name=name)(x)
@@ -73,8 +77,8 @@ class Transformer:
         back = keras.layers.Dense(self.width, None, False, "zeros", name=f"{name}.lora_b")
         return keras.layers.Add()([whole, back(low)])
 
-    def _feed_forward(self, x: Any, block: int) -> Any:
-        x = keras.layers.Dense(self.hidden, "gelu", name=f"{block}.up")(x)
+    def _feed_forward(self, x: Any, block: int, activation: object = "gelu") -> Any:
+        x = keras.layers.Dense(self.hidden, activation, name=f"{block}.up")(x)
         return keras.layers.Dense(self.width, name=f"{block}.down")(x)
 
     def _add(self, x: Any, branch: Any, scale: str | None = None) -> Any:
@@ -194,26 +198,17 @@ class CausalTransformer(Transformer):
     ) -> Symbolic:
         """Adds the blocks. `x` has a row for each token, since a dense layer on three axes takes
         ten times the ops."""
-        dense = keras.layers.Dense
         for block in range(self.layers):
-            normed = self._norm(x, f"{block}.norm1")
-            query, value = (
-                self._with_lora(normed, f"{block}.{part}") for part in ("query", "value")
-            )
-            key = dense(self.width, name=f"{block}.key")(normed)
-            mixed = _CausalAttention(self.heads, slopes)(ids, query, key, value)
-            x = self._add(x, dense(self.width, name=f"{block}.out")(mixed))
-            hidden = dense(self.hidden, activation, name=f"{block}.up")(
-                self._norm(x, f"{block}.norm2")
-            )
-            x = self._add(x, dense(self.width, name=f"{block}.down")(hidden))
+            projections = self._projections(self._norm(x, f"{block}.norm1"), block)
+            mixed = _CausalAttention(self.heads, slopes)(ids, *projections)
+            x = self._add(x, keras.layers.Dense(self.width, name=f"{block}.out")(mixed))
+            x = self._add(x, self._feed_forward(self._norm(x, f"{block}.norm2"), block, activation))
         return _ByWindow()(ids, self._norm(x, "norm"))
 
 
 def untrained_gpt(ids: Symbolic, plan: Plan) -> Symbolic:
     layers, width = plan.name.widths
-    heads = 1 if width % _GPT_HEAD_WIDTH else width // _GPT_HEAD_WIDTH
-    return CausalTransformer(layers, width, heads, 4 * width).small(ids, plan.tokens)
+    return CausalTransformer.sized(layers, width, _GPT_HEAD_WIDTH).small(ids, plan.tokens)
 
 
 def has_cache(model: keras.Model) -> bool:
@@ -273,7 +268,7 @@ class _CausalAttention(keras.layers.Layer):
     def call(self, ids: tf.Tensor, *flat: tf.Tensor) -> tf.Tensor:
         query, key, value = (_by_window(ids, tensor) for tensor in flat)
         key, value = with_earlier(key), with_earlier(value)
-        places = tf.cast(tf.range(key.shape[1] or tf.shape(key)[1]), tf.float32)
+        places = tf.cast(tf.range(_length(key)), tf.float32)
         distances = places[earlier_tokens() :, None] - places
         bias = tf.where(distances < 0, -1e9, -distances * self._slopes)
         return tf.reshape(attend(query, key, value, self._heads, bias), [-1, query.shape[2]])
@@ -284,7 +279,7 @@ class _Neighbours(keras.layers.Layer):
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
         padded = tf.pad(with_earlier(x), [[0, 0], [_NEIGHBOURS - 1, 0], [0, 0]])
-        first, count = earlier_tokens(), x.shape[1] or tf.shape(x)[1]
+        first, count = earlier_tokens(), _length(x)
         shifted = [padded[:, first + shift : first + shift + count] for shift in range(_NEIGHBOURS)]
         return tf.ensure_shape(tf.concat(shifted, 2), [*x.shape[:2], _NEIGHBOURS * x.shape[2]])
 
@@ -301,10 +296,41 @@ class _ByWindow(keras.layers.Layer):
 
 def _by_window(like: tf.Tensor, flat: tf.Tensor) -> tf.Tensor:
     """Gives `flat`, which has a row for each token, the first two axes of `like`."""
-    return tf.reshape(flat, [-1, like.shape[1] or tf.shape(like)[1], flat.shape[1]])
+    return tf.reshape(flat, [-1, _length(like), flat.shape[1]])
 
 
 class _Places(keras.layers.Layer):
     def call(self, ids: tf.Tensor) -> tf.Tensor:
         places = tf.zeros_like(ids) + earlier_tokens() + tf.range(tf.shape(ids)[1])
         return tf.ensure_shape(places, ids.shape)
+
+
+@contextlib.contextmanager
+def using_cache(earlier: Sequence[tf.Tensor] = ()) -> Iterator[list[tf.Tensor]]:
+    """Makes the models that are traced in the block continue from the entries `earlier`.
+
+    This is the key-value cache. Layers find their entries by the order in which they are traced, so
+    any function of causal models, such as a mixture, gets a cache without being written for one.
+
+    It yields a list that holds the entries for the next call, each [rows, tokens so far, width].
+    """
+    extended: list[tf.Tensor] = []
+    token = _cache.set((earlier, extended))
+    try:
+        yield extended
+    finally:
+        _cache.reset(token)
+
+
+def with_earlier(new: tf.Tensor) -> tf.Tensor:
+    """Puts what the earlier tokens gave at this place in the model before `new`, on axis 1."""
+    earlier, extended = _cache.get(((), []))
+    whole = tf.concat([earlier[len(extended)], new], 1) if earlier else new
+    extended.append(whole)
+    return whole
+
+
+def earlier_tokens() -> tf.Tensor | int:
+    """Returns how many tokens the cache holds, which is the position of the first new one."""
+    earlier, _ = _cache.get(((), []))
+    return tf.shape(earlier[0])[1] if earlier else 0

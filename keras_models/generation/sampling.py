@@ -5,8 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from keras_models.architectures.transformers import has_cache
-from keras_models.core.cache import using_cache
+from keras_models.architectures.transformers import has_cache, using_cache
 from keras_models.core.network import Network, without_batching
 from keras_models.core.random import derive_seed
 from keras_models.experts import routing
@@ -37,10 +36,6 @@ def with_writer(
     """Calls `write` with the writer. A routed predictor picks it by the windows in `context`."""
     if isinstance(predictor, RoutedExperts):
         return _routed(predictor, parameters, context, write)
-    return write(_unrouted(predictor, parameters))
-
-
-def _unrouted(predictor: Predictor, parameters: Parameters) -> Writer:
     network, model = predictor.network, parameters.model
     if isinstance(predictor, Ensemble):
         members = [
@@ -51,9 +46,10 @@ def _unrouted(predictor: Predictor, parameters: Parameters) -> Writer:
             logits = tf.stack([network(weights, x).logits for weights in members])
             return network.task.average(logits, model.shares)
 
-        return Writer(average, [network], {})
+        return write(Writer(average, [network], {}))
     shared = [predictor.shared] if isinstance(predictor, LogitMix | PersonalMixture) else []
-    return Writer(lambda x: predictor.each_row(parameters, x)["logits"], [network, *shared], {})
+    networks = [network, *shared]
+    return write(Writer(lambda x: predictor.each_row(parameters, x)["logits"], networks, {}))
 
 
 def _routed(

@@ -39,7 +39,7 @@ def adapt_input(
     require_one_input(model)
     inputs = library_of(model).Input(shape, dtype="int32" if tokens else "float32")
     x, original = _convert_rows(inputs, model, pixels, origin, tokens), model.inputs[0]
-    if x is inputs and (tuple(original.shape[1:]), original.dtype) == (shape, inputs.dtype):
+    if x is inputs and (row_shape(original), original.dtype) == (shape, inputs.dtype):
         return model
     return rewire(model, inputs, replay(model, x))
 
@@ -48,11 +48,7 @@ def _convert_rows(
     x: Symbolic, model: keras.Model, pixels: Pixels, origin: object, tokens: int
 ) -> Symbolic:
     """Gives the encoded rows `x` the pixel range and the shape that `model` takes."""
-    library, expected, shape = (
-        library_of(model),
-        tuple(model.inputs[0].shape[1:]),
-        tuple(x.shape[1:]),
-    )
+    library, expected, shape = library_of(model), row_shape(model.inputs[0]), row_shape(x)
     fits = len(expected) == len(shape) and all(
         a in (None, b) for a, b in zip(expected, shape, strict=True)
     )
@@ -163,7 +159,7 @@ def replace_head(model: keras.Model, outputs: int, seed: int) -> keras.Model:
 
 def is_classifier(model: keras.Model, classes: int) -> bool:
     """Says whether the model has an output for each class, or one sigmoid unit for two."""
-    shape = tuple(model.outputs[0].shape[1:])
+    shape = row_shape(model.outputs[0])
     return shape == (classes,) or ((shape, classes) == ((1,), 2) and Network(model).is_binary)
 
 

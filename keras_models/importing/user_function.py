@@ -73,7 +73,12 @@ def rebuild(
             _resolve_with_keras_2 if described.get("imports_keras_2") else pkgutil.resolve_name
         )
         model = _model_from(resolve(name), name, arguments)
-        _require_library(model, library, name)
+        if library_of(model).__name__ != library:  # Keras 2 and 3 compute some layers differently
+            line = "import keras" if library == "keras" else "import tf_keras as keras"
+            raise InputError(
+                f"{name} gives a model of another Keras than the one that was trained. Write "
+                f"`{line}` in its code."
+            )
         if not has_inputs(model):
             convert = _wrap if described["whole"] else _unroll
             model = convert(model, library_of(model).Input(arguments["input_shape"]))
@@ -82,16 +87,6 @@ def rebuild(
         raise InputError(f"{name} no longer gives the model that was trained. Restore its code.")
     model.loss = None  # `call` has said that it is not used
     return model
-
-
-def _require_library(model: keras.Model, library: str, name: str) -> None:
-    """Refuses a model of the other Keras, since Keras 2 and 3 compute some layers differently."""
-    if library_of(model).__name__ != library:
-        line = "import keras" if library == "keras" else "import tf_keras as keras"
-        raise InputError(
-            f"{name} gives a model of another Keras than the one that was trained. Write "
-            f"`{line}` in its code."
-        )
 
 
 def _model_from(function: Callable[..., Any], name: str, arguments: dict[str, Any]) -> keras.Model:

@@ -81,12 +81,6 @@ class Adapted(Predictor):
         rows = self._rows(parameters, forward)
         return profiles.estimate_profile(parameters.fixed["adaptation"], rows), forward.route
 
-    def with_profile(
-        self, parameters: Parameters, x: tf.Tensor, profile: Profile, experts: tf.Tensor | None
-    ) -> Prediction:
-        """Predicts each row alone, for the client with that profile and those experts."""
-        return self.apply(parameters, self.base.forward(parameters, x, experts), profile)
-
     def apply(self, parameters: Parameters, forward: Forward, profile: Profile) -> Prediction:
         """Adapts the outputs of the wrapped predictor to a profile."""
         strengths, rows = parameters.fixed["adaptation"].strengths, self._rows(parameters, forward)

@@ -14,7 +14,7 @@ from keras_models.experts import routing
 from keras_models.experts.bank import ExpertBank
 from keras_models.experts.budgets import Budgets
 from keras_models.experts.known_clients import KnownClients
-from keras_models.experts.router import Routing, build_router
+from keras_models.experts.routing import Routing, build_router
 from keras_models.predictors.base import (
     TOGETHER,
     Forward,

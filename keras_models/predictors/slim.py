@@ -15,23 +15,15 @@ def slim(
     predictor: Predictor, parameters: Parameters, x: tf.Tensor
 ) -> tuple[Predictor, Parameters]:
     """Cuts a model down for the client whose rows are `x`. On them it equals `zero_shot`."""
-    if isinstance(predictor, Adapted):
-        return _keep_profile(predictor, parameters, x)
-    if isinstance(predictor, RoutedExperts):
-        return _keep_experts(predictor, parameters, x)
-    return predictor, parameters
-
-
-def _keep_profile(
-    whole: Adapted, parameters: Parameters, x: tf.Tensor
-) -> tuple[Predictor, Parameters]:
-    profile, _ = tf.function(whole.profile, autograph=False)(parameters, x)
-    base, cut = whole.base, parameters
+    base, cut = predictor.unadapted, parameters
     if isinstance(base, RoutedExperts):
         base, cut = _keep_experts(base, parameters, x)
+    if not isinstance(predictor, Adapted):
+        return base, cut
+    profile, _ = tf.function(predictor.profile, autograph=False)(parameters, x)
     fixed = {name: parameters.fixed[name] for name in ("label_mix", "adaptation")}
     profile = tf.nest.map_structure(np.asarray, profile)
-    return _KeptProfile(whole, base), with_fixed(cut, **fixed, profile=profile)
+    return _KeptProfile(predictor, base), with_fixed(cut, **fixed, profile=profile)
 
 
 def _keep_experts(

@@ -7,13 +7,7 @@ from typing import Any, ClassVar
 
 from keras_models.base.errors import InputError
 from keras_models.base.lazy import keras, np, tf
-from keras_models.tasks.base import (
-    Metric,
-    MetricState,
-    Prediction,
-    Task,
-    mean_of_known,
-)
+from keras_models.tasks.base import Metric, MetricState, Prediction, Task, mean_of_known
 from keras_models.tasks.classification import MANY_VALUES
 from keras_models.tasks.losses import (
     LossFn,

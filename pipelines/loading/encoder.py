@@ -1,5 +1,6 @@
 """Builds a run's `encode` step: preprocessing, any tokeniser, and any frozen `--encoder`."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,7 @@ from keras_models.architectures.names import AS_IS, Name, is_file
 from keras_models.architectures.spec import ModelSpec
 from keras_models.base.errors import InputError
 from keras_models.experts.routing import CommonExpert, embedder
-from keras_models.preprocessing.encoders import Encoder, Frozen
-from keras_models.preprocessing.windows import WindowEncoder
+from keras_models.preprocessing.encoders import Encoder, Frozen, WindowEncoder
 from keras_models.tasks.registry import stored_task, task_class, task_kind
 from pipelines.data.dataset import Dataset
 from pipelines.loading.hub import Published
@@ -113,11 +113,9 @@ def _tokenizer(models: list[str], options: TrainOptions, family: str) -> dict[st
             and (published := Published(name.base)).architecture["family"] == family
         ):
             tokenizers[text.removeprefix(AS_IS)] = published.tokenizer()
-    first = next(iter(tokenizers), None)
-    if other := next(
-        (name for name, settings in tokenizers.items() if settings != tokenizers[str(first)]), None
-    ):
-        raise InputError(
-            f"{first} and {other} have different vocabularies. Use models that share one."
-        )
-    return tokenizers[first] if first else {}
+    for (first, settings), (other, others) in itertools.pairwise(tokenizers.items()):
+        if settings != others:
+            raise InputError(
+                f"{first} and {other} have different vocabularies. Use models that share one."
+            )
+    return next(iter(tokenizers.values()), {})

@@ -32,10 +32,8 @@ class Published:
     @functools.cached_property
     def architecture(self) -> dict[str, Any]:
         config = self._json("config.json", required=True)
-        needs_no_processor = "architecture" in config or config.get("model_type") in (
-            "bert",
-            "gpt2",
-        )
+        reads_text = config.get("model_type") in ("bert", "gpt2")
+        needs_no_processor = reads_text or "architecture" in config  # timm keeps it in the config
         processor = {} if needs_no_processor else self._json("preprocessor_config.json")
         try:
             config = published.architecture(config, processor, self._source)

@@ -1,24 +1,31 @@
-"""Loads a named model with its weights: published ones, the user's, or random ones."""
+"""Lists the named models, and loads one with published weights, the user's, or random ones."""
 
 import dataclasses
 import logging
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import keras
 
 from keras_models.architectures import published
-from keras_models.architectures.names import AS_IS, Name
+from keras_models.architectures.names import AS_IS, FAMILIES, HUB, PUBLISHED, Name
 from keras_models.architectures.spec import ModelSpec
 from keras_models.base import trust
+from keras_models.base.errors import InputError
 from keras_models.core import checks
 from keras_models.core.random import seeded
 from keras_models.core.topology import library_of, require_one_output
 from keras_models.importing import surgery, user_function
+from keras_models.preprocessing.encoders import Encoder, WindowEncoder
+from pipelines.data.dataset import Dataset
 from pipelines.loading.hub import Published
 from pipelines.options.training import TrainOptions
 from tfx_artifacts.store import keras_files
 
 _log = logging.getLogger("fedweave")
+_IMAGES = [{"input": "inputs", "type": "image", "shape": [32, 32, 3]}]
+_TEXT = [{"input": "text", "type": "text"}]
 
 
 def load_model(spec: ModelSpec, options: TrainOptions) -> tuple[ModelSpec, keras.Model]:
@@ -84,3 +91,42 @@ def with_weights_of(source: keras.Model, spec: ModelSpec, seed: int, origin: str
     elif ours == (1,) and spec.classes == 2 and not spec.name.startswith(AS_IS):
         _log.info("%s has one output, which is read as the second class's probability.", origin)
     return model
+
+
+def models(data: str | PathLike[str] | None = None) -> dict[str, Any]:
+    """Lists the named models with their sizes. It downloads nothing.
+
+    Args:
+        data: A dataset's folder. If it is given, only the models that fit it are listed.
+
+    Returns:
+        The `built_in` and the `pretrained` models, and what their sizes are `sized_for`.
+    """
+    dataset = Dataset(Path(data)) if data else None
+    classes = len(dataset.classes) if dataset else 10
+    encoder = Encoder(dataset.features if dataset else _IMAGES)
+    encoders = {} if dataset else {"text": Encoder(_TEXT), "next tokens": WindowEncoder(_TEXT)}
+    if dataset and dataset.task.reads_windows:
+        encoder = WindowEncoder(dataset.features)
+    built_in = []
+    for name, family in FAMILIES.items():
+        spec = encoders.get(family.takes, encoder).spec_of(name, classes)
+        try:
+            size = spec.build().count_params()
+        except InputError:  # it does not fit
+            continue
+        usual = "-".join(map(str, (name, *family.usual)))
+        built_in.append(
+            {"name": name, "takes": family.takes, "parameters": size, "in_full": usual}
+            | {"numbers": family.numbers}
+        )
+    fitting = {model["takes"] for model in built_in}
+    return {
+        "sized_for": str(data) if data else "10 classes, and 32×32×3 or 128 tokens",
+        "built_in": built_in,
+        "pretrained": [
+            {"name": name, "takes": takes, "parameters": size, "in_full": HUB + repository}
+            for name, (repository, takes, size) in PUBLISHED.items()
+            if takes in fitting
+        ],
+    }

@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from keras_models.preprocessing.encoders import Encoder, fit_images
-from keras_models.preprocessing.windows import WindowEncoder
+from keras_models.preprocessing.encoders import Encoder, WindowEncoder, fit_images
 from pipelines.clients.cache import byte_cache
 from pipelines.data.dataset import Dataset, raw_inputs
 from pipelines.data.readers.source import IMAGE, images_of

@@ -10,15 +10,17 @@ from keras_models.generation.options import MAX_WRITTEN_TOKENS
 from keras_models.generation.sampling import Writer, sample, with_writer
 from keras_models.predictors.base import Parameters, Prediction, Predictor
 from keras_models.predictors.routed import RoutedExperts
-from keras_models.preprocessing.windows import WindowEncoder, Windows
-from tfx_artifacts.export.routes import (
+from keras_models.preprocessing.encoders import WindowEncoder, Windows
+from tfx_artifacts.export.signatures import (
     Routes,
+    StoredParameters,
     Tensors,
     assertions,
+    check_shapes,
+    free_name,
     is_familiar,
     within_budget,
 )
-from tfx_artifacts.export.signatures import StoredParameters, check_shapes, free_name
 
 Result = TypeVar("Result")
 
@@ -66,7 +68,7 @@ class _Graphs:
 
     def __init__(self, encoder: WindowEncoder, predictor: Predictor, model_id: str) -> None:
         self._encoder, self._predictor, self._model_id = encoder, predictor, model_id
-        self._task = predictor.network.task
+        self._task = predictor.task
         self._decode = tf.function(encoder.tokenizer.decode, autograph=False)
 
     def each_row(self, parameters: Parameters, texts: tf.Tensor) -> Tensors:

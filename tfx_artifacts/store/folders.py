@@ -50,15 +50,8 @@ def require_new_folder(path: Path) -> None:
 def new_folder(path: Path) -> Iterator[Path]:
     """Yields a folder to fill, which is renamed to `path` if the block ends well."""
     require_new_folder(path)
-    with _draft_of(path) as draft:
+    with new_file(path) as draft:
         draft.mkdir()
-        yield draft
-
-
-@contextlib.contextmanager
-def new_file(path: Path) -> Iterator[Path]:
-    """Yields a path to write, which replaces `path` if the block ends well."""
-    with _draft_of(path) as draft:
         yield draft
 
 
@@ -83,7 +76,8 @@ def commit(draft: Path, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
+def new_file(path: Path) -> Iterator[Path]:
+    """Yields a path to write, which replaces `path` if the block ends well."""
     path = path.resolve()
     draft = draft_path(path)
     with _made(path.parent, path):

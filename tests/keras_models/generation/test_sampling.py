@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 from keras_models.architectures.spec import ModelSpec
-from keras_models.core.cache import using_cache
+from keras_models.architectures.transformers import using_cache
 from keras_models.core.network import Network
 from keras_models.generation.sampling import Writer, sample
 

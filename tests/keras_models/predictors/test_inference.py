@@ -5,7 +5,7 @@ from scipy.special import softmax
 
 from keras_models.adaptation import profiles
 from keras_models.core.network import Network
-from keras_models.experts.router import Routing
+from keras_models.experts.routing import Routing
 from keras_models.predictors.routed import RoutedExperts
 from support import models
 

@@ -2,7 +2,7 @@ import numpy as np
 from scipy.special import softmax
 
 from keras_models.experts import routing
-from keras_models.experts.router import Routing, build_router
+from keras_models.experts.routing import Routing, build_router
 from support import models
 
 

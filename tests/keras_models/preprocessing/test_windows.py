@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies
 
-from keras_models.preprocessing.windows import WindowEncoder
+from keras_models.preprocessing.encoders import WindowEncoder
 from support import gpt2
 
 CUTS = {

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
-from keras_models.experts.router import Routing
+from keras_models.experts.routing import Routing
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.preprocessing.encoders import Encoder

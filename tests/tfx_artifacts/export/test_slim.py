@@ -7,7 +7,7 @@ import pipelines
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
 from keras_models.core.structures import size_in_bytes
-from keras_models.experts.router import Routing
+from keras_models.experts.routing import Routing
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.predictors.single import SingleModel
 from keras_models.predictors.slim import slim
