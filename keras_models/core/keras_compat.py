@@ -1,6 +1,7 @@
 """Reads the structure of a Keras 3 or Keras 2 model, where neither has a public way to."""
 
 import contextlib
+import importlib
 import itertools
 import threading
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from keras_models.base.errors import InputError
+from keras_models.base.tff_compat import tensorflow_with_keras_2
 
 if keras.backend.backend() != "tensorflow":
     raise InputError(
@@ -112,6 +114,12 @@ def logits_of(outputs: tf.Tensor) -> tf.Tensor:
 def sharing_objects(library: Any) -> contextlib.AbstractContextManager[object]:
     """Keeps a layer that two nested models share as one layer, while a config is made or read."""
     return library.src.saving.serialization_lib.ObjectSharingScope()
+
+
+def building_keras_2() -> contextlib.AbstractContextManager[None]:
+    """Lets `tf_keras` build its `SpectralNormalization`, which takes `tf.keras` for Keras 2."""
+    module = importlib.import_module("tf_keras.src.layers.normalization.spectral_normalization")
+    return patched(module, tf=tensorflow_with_keras_2())
 
 
 @contextlib.contextmanager

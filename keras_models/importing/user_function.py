@@ -24,6 +24,7 @@ from keras_models.base.tff_compat import tensorflow_with_keras_2
 from keras_models.core import checks
 from keras_models.core.keras_compat import (
     all_layers,
+    building_keras_2,
     callable_losses,
     inherit_training,
     is_keras_2,
@@ -68,10 +69,10 @@ def rebuild(
 
     `library` is the one that the model was trained with: `keras` or `tf_keras`.
     """
-    with _reporting_errors(name, arguments):
-        resolve = (
-            _resolve_with_keras_2 if described.get("imports_keras_2") else pkgutil.resolve_name
-        )
+    means_keras_2 = described.get("imports_keras_2")
+    mended = building_keras_2() if means_keras_2 else contextlib.nullcontext()
+    with _reporting_errors(name, arguments), mended:
+        resolve = _resolve_with_keras_2 if means_keras_2 else pkgutil.resolve_name
         model = _model_from(resolve(name), name, arguments)
         if library_of(model).__name__ != library:  # Keras 2 and 3 compute some layers differently
             line = "import keras" if library == "keras" else "import tf_keras as keras"

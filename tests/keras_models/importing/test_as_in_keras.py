@@ -13,6 +13,7 @@ from keras import layers
 from keras_models.architectures.spec import ModelSpec
 from keras_models.base.errors import InputError
 from keras_models.core import checks
+from keras_models.core.keras_compat import building_keras_2
 from keras_models.core.network import Network
 from keras_models.core.topology import library_of
 from keras_models.importing import keras_config, surgery
@@ -134,10 +135,21 @@ def test_a_lookup_layer_of_the_first_release_still_opens_unless_it_names_a_file(
         of_first_release(model, config)
 
 
-def test_spectral_normalization_of_the_first_release_still_predicts_and_trains():
+def test_spectral_normalization_of_the_first_release_still_predicts_and_trains(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "old.py").write_text(
+        "import keras\n"
+        "def model():\n"
+        "    hidden = keras.layers.SpectralNormalization(keras.layers.Dense(5))\n"
+        "    return keras.Sequential([keras.Input([4]), hidden, keras.layers.Dense(3)])\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
     old, x = tf_keras.layers, np.float32([[1, 2, 3, 4]])
-    model = stack(old.SpectralNormalization(old.Dense(5)), old.Dense(3))
-    network = of_first_release(model)
+    with building_keras_2():
+        model = stack(old.SpectralNormalization(old.Dense(5)), old.Dense(3))
+    # Keras 2 can't read this layer's config, so only the weights' shapes were stored.
+    network = of_first_release(model, {"shapes": [list(weight.shape) for weight in model.weights]})
     weights = network.get_weights()
     models.assert_close(network(weights, x).logits, model(x).numpy())
     in_training = network(weights, x, tf.constant([0, 0], tf.int64)).logits
