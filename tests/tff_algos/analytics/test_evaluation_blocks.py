@@ -44,7 +44,7 @@ def test_blocks_give_each_client_its_own_scores(build, clinics, tmp_path, monkey
     mix = np.full(classes, 1 / classes, np.float32)
     parameters = predictor.complete(Parameters(network.get_weights(), {"label_mix": mix}))
     clients = [runtime.ClientHandle(n, "rows", "test") for n in dataset.numbers("train") * 3]
-    store = ClientStore(dataset, encoder, tmp_path, None, cache_megabytes=0, cohort_size=1)
+    store = ClientStore(dataset, encoder, tmp_path, cache_megabytes=0, cohort_size=1)
     evaluate = build(predictor, dataset.label_counts())
     assert_blocks_agree(evaluate, (parameters, clients), store, monkeypatch)
 
