@@ -69,20 +69,16 @@ class Dataset:
     def _describe(self, manifest: dict[str, Any]) -> None:
         self.manifest = manifest
         self.sites: dict[str, str] = manifest.get("sites", {})  # the fingerprint of each real site
-        self.classes: list[str] = self.manifest["classes"]  # the names of a model's outputs
-        self.strata: list[str] = self.manifest.get("strata", self.classes)  # of `label_counts`
-        self.features: list[dict[str, Any]] = self.manifest["features"]
-        self.pools: dict[str, dict[str, Any]] = self.manifest["pools"]
-        self.named_clients: bool = self.manifest["named_clients"]  # False if they were generated
+        self.classes: list[str] = manifest["classes"]  # the names of a model's outputs
+        self.strata: list[str] = manifest.get("strata", self.classes)  # of `label_counts`
+        self.features: list[dict[str, Any]] = manifest["features"]
+        self.pools: dict[str, dict[str, Any]] = manifest["pools"]
+        self.named_clients: bool = manifest["named_clients"]  # False if they were generated
+        self.server_rows_from_clients: int = manifest["server_rows_from_clients"]  # of named ones
 
     @property
     def task(self) -> Task:
         return stored_task(self.manifest)
-
-    @property
-    def server_rows_from_clients(self) -> int:
-        """Counts the rows that the server took from clients that the input names."""
-        return self.manifest["server_rows_from_clients"]
 
     @functools.cached_property
     def clients(self) -> list[dict[str, Any]]:
@@ -103,10 +99,8 @@ class Dataset:
         """Counts the training clients' rows in each stratum, without their test shares."""
         if self.sites:
             return np.array(self.manifest["label_counts"])
-        counts = [
-            self.clients[number]["label_counts"] for number in self.numbers("anchor", "train")
-        ]
-        return np.sum(counts, axis=0)
+        training = self.numbers("anchor", "train")
+        return np.sum([self.clients[number]["label_counts"] for number in training], axis=0)
 
     def read(self, *parts: int, share: str = "main") -> Examples:
         """Reads one share of the rows of these parts."""

@@ -22,6 +22,8 @@ from pipelines.data.readers import open_sources, pictures, tfrecord
 from pipelines.data.readers.cells import as_text, column_of, flattened, text_of
 from pipelines.data.readers.source import (
     CLIENT,
+    MAIN,
+    SERVER_FILE,
     Request,
     Source,
     canonical,
@@ -32,8 +34,6 @@ from pipelines.data.readers.source import (
 from pipelines.data.readers.table import is_label
 from pipelines.data.schema.columns import CATEGORY, TEXT
 
-# Where a row came from. An UNMAPPED row is in the input, but the client map gives it no client.
-MAIN, TEST_SPLIT, SERVER_FILE, UNMAPPED = range(4)
 _KIND_OPTIONS = {"categorical": CATEGORY, "numeric": "number", "dates": "date", "text": TEXT}
 _SPOOL = "examples"
 
@@ -81,7 +81,6 @@ class Inputs:
 
     name: str  # how messages refer to the input
     sources: list[Source]
-    origins: list[int]  # MAIN, TEST_SPLIT or SERVER_FILE, for each source
     client_map: ClientMap | None
     kinds: dict[str, str]  # the column types that the user or the file declared, by input name
     source: dict[str, str] | None  # absolute paths by option, or None for temporary files
@@ -94,10 +93,9 @@ class Inputs:
     @property
     def files(self) -> list[list[Path]]:
         """Returns three lists: the files of the input, of the server's data and of the map."""
-        pairs = list(zip(self.sources, self.origins, strict=True))
         groups = (
-            [source for source, origin in pairs if origin != SERVER_FILE and self.source],
-            [source for source, origin in pairs if origin == SERVER_FILE],
+            [source for source in self.sources if source.origin != SERVER_FILE and self.source],
+            [source for source in self.sources if source.origin == SERVER_FILE],
             self.client_map.sources if self.client_map else [],
         )
         return [
@@ -111,11 +109,13 @@ def open_inputs(input: str | PathLike[str], options: PartitionOptions) -> Inputs
     client_map = ClientMap(options.client_map, options.encoding) if options.client_map else None
     request = request_for(options, key=client_map.key if client_map else None)
     sources = open_sources(input, request)
-    main, origins = sources[0], [TEST_SPLIT if source.is_test else MAIN for source in sources]
+    main = sources[0]
     if options.server_data:
         request = dataclasses.replace(request.like(main), client_optional=True, time=None, key=None)
-        sources += [s for s in open_sources(options.server_data, request) if not s.is_test]
-        origins += [SERVER_FILE] * (len(sources) - len(origins))
+        for source in open_sources(options.server_data, request):
+            if source.origin == MAIN:
+                source.origin = SERVER_FILE
+                sources.append(source)
     require_one_shape(sources)
     gather_notes([*sources, *(client_map.sources if client_map else ())])
     named = {"input": input, "server_data": options.server_data, "client_map": options.client_map}
@@ -123,7 +123,7 @@ def open_inputs(input: str | PathLike[str], options: PartitionOptions) -> Inputs
     for name, path in paths.items():
         if not path.startswith(tfrecord.TFDS_PREFIX):
             paths[name] = str(storage.locate(path).absolute())
-    inputs = Inputs(str(input), sources, origins, client_map, _declared_kinds(main, options), paths)
+    inputs = Inputs(str(input), sources, client_map, _declared_kinds(main, options), paths)
     _check_options(inputs, options)
     return inputs
 

@@ -1,32 +1,23 @@
 """Reads the cells of `--label` as classes, numbers or flags, as a task asks."""
 
 import itertools
-import logging
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from keras_models.base.errors import InputError, check_choice
-from keras_models.tasks.base import Task
-from keras_models.tasks.registry import DEFAULT_TASK, TASKS
 from keras_models.tasks.targets import Targets
-from pipelines.data.inputs import MAIN, SERVER_FILE, TEST_SPLIT, Inputs
+from pipelines.data.inputs import Inputs
 from pipelines.data.limits import MAX_CLASSES, MAX_TARGET_VALUES
 from pipelines.data.options import FileOptions
-from pipelines.data.readers.source import LABEL, LINE, Reject, Source
+from pipelines.data.readers.source import LABEL, LINE, MAIN, SERVER_FILE, TEST_SPLIT, Reject, Source
 from pipelines.data.schema import columns, parsers
 from pipelines.data.schema.spellings import looks_like_lists, sorted_names, split_cells, unify
 
 _FLAGS = dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "t", "y"), 1.0)
-_log = logging.getLogger("fedweave")
-
-
 _FLAGS |= dict.fromkeys(("0", "0.0", "0,0", "false", "no", "f", "n"), 0.0)
-
-
 _MOSTLY = 0.9  # with this share of fitting cells, the others are taken as mistakes
 Texts = dict[str, pa.Array]  # the cells of each target, by its name
 
@@ -64,10 +55,7 @@ class LabelCells:
         self._decimal, self._decimal_commas, self._known = options.decimal, decimal_commas, known
         self._renames: Sequence[str] = getattr(options, "rename_labels", ())
 
-        origin_of = (
-            dict(zip(map(id, inputs.sources), inputs.origins, strict=True)) if inputs else {}
-        )
-        origins = np.array([origin_of.get(id(source), MAIN) for source in self._sources], np.int8)
+        origins = np.array([source.origin for source in self._sources], np.int8)
         self._origins = np.repeat(origins, np.diff(self._starts))
         self.is_main, self.is_test = self._origins == MAIN, self._origins == TEST_SPLIT
         self.label, self.columns = str(self._main.label), self._main.label_columns
@@ -86,9 +74,8 @@ class LabelCells:
         if not self.columns:
             return False
         cells = pc.list_flatten(self._cells)
-        return (
-            np.isfinite(_parse_flags(cells)).sum() >= _MOSTLY * (~parsers.is_missing(cells)).sum()
-        )
+        filled = ~parsers.is_missing(cells)
+        return np.isfinite(_parse_flags(cells)).sum() >= _MOSTLY * filled.sum()
 
     def are_lists(self) -> bool:
         distinct = pc.unique(self._cells)
@@ -255,31 +242,3 @@ def _with_faults(texts: Texts, values: np.ndarray, problem: str) -> Targets:
         for row in np.flatnonzero(np.isnan(column) & ~parsers.is_missing(cells)).tolist():
             faults.setdefault(row, f"{cells[row].as_py()[:60]!r} in the column {name!r} {problem}")
     return Targets(list(texts), values, faults)
-
-
-class StratifiedTargets(NamedTuple):
-    """What planning a partition needs to know of the targets."""
-
-    names: list[str]
-    strata: list[str]  # the groups that schemes deal by: classes, ranges or sets of labels
-    codes: np.ndarray  # each row's stratum
-    values: np.ndarray | None  # float32 [rows, targets], unless the codes are the labels
-    notes: list[str]
-
-
-def choose_task(labels: LabelCells) -> tuple[type[Task], list[str]]:
-    """Returns the first task that claims the labels, or else the default one, and its notes."""
-    for task in TASKS.values():
-        if task is not DEFAULT_TASK and (notes := task.detect(labels)) is not None:
-            return task, notes
-    return DEFAULT_TASK, DEFAULT_TASK.detect(labels) or []
-
-
-def read_known_targets(task: Task, labels: LabelCells) -> np.ndarray:
-    """Reads the targets of a trained model's task. The first row that does not fit is an error."""
-    targets = task.read_targets(labels)
-    if targets.faults:
-        raise InputError(labels.locate(*min(targets.faults.items())))
-    for note in targets.notes:
-        _log.info("%s", note)
-    return targets.values

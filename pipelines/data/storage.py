@@ -187,9 +187,3 @@ def create(path: Path) -> Iterator[Any]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with _naming(path), path.open("wb") as file:
         yield file
-
-
-def is_lasting(error: OSError) -> bool:
-    """Tests whether a runner's retry would meet the same error again."""
-    no_room = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    return error.errno in (errno.ENOENT, errno.EACCES, errno.EROFS, *no_room)

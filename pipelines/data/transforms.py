@@ -14,13 +14,13 @@ from keras_models.base.errors import InputError, check_choice
 from pipelines.data import storage
 from pipelines.data.dataset import ROLES, Dataset
 from pipelines.data.inputs import open_spool, plain_cells, request_for, write_spool
-from pipelines.data.job.chain import STEPS, Job
+from pipelines.data.job.chain import Job
 from pipelines.data.job.draft import Draft
 from pipelines.data.job.steps import Steps
 from pipelines.data.options import PartitionOptions, partition_options
 from pipelines.data.readers import open_sources
 from pipelines.data.readers.cells import as_text
-from pipelines.data.readers.source import CLIENT, IMAGE, LABEL, Source, images_of
+from pipelines.data.readers.source import CLIENT, IMAGE, LABEL, MAIN, Source, images_of
 from tfx_artifacts.store import folders
 
 Example = dict[str, Any]
@@ -45,7 +45,8 @@ class ReadExamples(beam.PTransform):
         for name in options:
             check_choice("option", name, _READING_OPTIONS)
         settings = partition_options(options)
-        self._sources = [s for s in open_sources(input, request_for(settings)) if not s.is_test]
+        sources = open_sources(input, request_for(settings))
+        self._sources = [source for source in sources if source.origin == MAIN]
         label = self._sources[0].label
         self._roles = {LABEL: label} if label and not self._sources[0].label_columns else {}
         if self._sources[0].has_clients:
@@ -75,16 +76,13 @@ class WriteDataset(beam.PTransform):
     def expand(self, examples: beam.PCollection) -> beam.PCollection:
         out = self._out
         draft = Draft(out, out if isinstance(out, storage.BeamPath) else folders.draft_path(out))
+        start = functools.partial(_job, draft, self._options)
         return (
             examples
             | "Key" >> beam.Map(_keyed, self._shards, self._options.label)
             | "Shard" >> beam.GroupByKey()
             | "Spool" >> beam.Map(_spool, draft.scratch)
-            | Steps(
-                functools.partial(_job, draft, self._options),
-                STEPS,
-                functools.partial(_commit, draft),
-            )
+            | Steps(start, functools.partial(_commit, draft))
         )
 
 
@@ -129,9 +127,7 @@ def _stored_examples(clients: Any, path: Path, share: str) -> Iterator[tuple[str
     task = dataset.task
     for name, number in clients:
         for inputs, labels, _ in dataset.stream(number, share):
-            cells: dict[str, Any] = {
-                feature["column"]: inputs[feature["input"]] for feature in dataset.features
-            }
+            cells: dict[str, Any] = {f["column"]: inputs[f["input"]] for f in dataset.features}
             if task.has_classes:
                 cells[dataset.manifest["label"]] = [dataset.classes[index] for index in labels]
             elif task.target_columns:

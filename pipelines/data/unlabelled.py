@@ -11,10 +11,18 @@ import pyarrow as pa
 from keras_models.base.errors import InputError
 from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import target_column
-from pipelines.data.labels import LabelCells, read_known_targets
+from pipelines.data.labels import LabelCells
 from pipelines.data.options import FileOptions
 from pipelines.data.readers import open_sources
-from pipelines.data.readers.source import IMAGE, LABEL, Request, Source, count_notes, gather_notes
+from pipelines.data.readers.source import (
+    IMAGE,
+    LABEL,
+    MAIN,
+    Request,
+    Source,
+    count_notes,
+    gather_notes,
+)
 from pipelines.data.schema import columns, parsers
 from pipelines.data.schema.parsers import STYLES
 
@@ -42,11 +50,8 @@ def read_unlabelled(
     wanted = {feature["column"]: feature["input"] for feature in features}
     only_images = wanted == {"x": IMAGE} and bool(shape)  # which may come in any format
     # Each format of images has its own default name for the label.
-    label = (
-        manifest["label"]
-        if labelled and not (only_images and manifest["label"] in _DEFAULT_LABELS)
-        else None
-    )
+    has_default_label = only_images and manifest["label"] in _DEFAULT_LABELS
+    label = manifest["label"] if labelled and not has_default_label else None
     task = stored_task(manifest)
     request = Request(
         labelled,
@@ -62,7 +67,7 @@ def read_unlabelled(
         bit_depth=features[0].get("bit_depth", 16),
         task=task.kind,
     )
-    sources = [source for source in open_sources(path, request) if not source.is_test]
+    sources = [source for source in open_sources(path, request) if source.origin == MAIN]
     if bool(shape) != bool(sources[0].image_shape) or len(sources[0].inputs) != len(features):
         takes = "images" if shape and len(features) == 1 else "the rows of a table"
         raise InputError(f"A row of {path} is {sources[0].row_shape}. Pass {takes}.")
@@ -84,8 +89,12 @@ def read_unlabelled(
     if labelled:
         known = task.target_columns or task.names
         labels = LabelCells(blocks, options, manifest["decimal_commas"], known=known)
-        targets = target_column(read_known_targets(task, labels))
-        table = table.drop_columns(LABEL).append_column(LABEL, targets)
+        targets = task.read_targets(labels)
+        if targets.faults:
+            raise InputError(labels.locate(*min(targets.faults.items())))
+        for note in targets.notes:
+            _log.info("%s", note)
+        table = table.drop_columns(LABEL).append_column(LABEL, target_column(targets.values))
     return table, sources[0].image_shape
 
 
@@ -100,9 +109,8 @@ def _typed_blocks(
     kinds = {f["input"]: "date" if "date_order" in f else f["type"] for f in features}
     parsed = [name for name, kind in kinds.items() if kind in STYLES]
     profiles = columns.merge_profiles([columns.profile_block(block, parsed) for block in blocks])
-    trained = next(
-        (f["date_order"] for f in features if f.get("date_order") in STYLES["date"]), None
-    )
+    orders = (feature.get("date_order") for feature in features)
+    trained = next((order for order in orders if order in STYLES["date"]), None)
     styles = columns.choose_styles(
         source, kinds, profiles, asked, {"date": trained}, commas_seen=manifest["decimal_commas"]
     )

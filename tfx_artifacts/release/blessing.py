@@ -64,8 +64,10 @@ def judge(
     served: Sequence[float] | None,
     metric: str = "accuracy",
 ) -> list[dict[str, Any]]:
-    """Returns the checks, given each client's score under the candidate, under the trivial
-    predictor, and under the served model. Each model has worst clients of its own."""
+    """Checks the clients' scores under the candidate against a constant guess and the served model.
+
+    The worst clients are found for each model separately.
+    """
     sign, is_share = METRICS[metric].sign, METRICS[metric].unit == "%"
 
     def worst(scores: Sequence[float]) -> float:
@@ -83,11 +85,10 @@ def judge(
         return score - sign * tolerance * (1 if sign > 0 or is_share else score)
 
     mean, floor, worst_floor = statistics.fmean, thresholds.floor, thresholds.worst_floor
+    worst_floor = worst(guess) if worst_floor is None else worst_floor
     checks = [
         check("floor", mean(candidate), mean(guess) if floor is None else floor, floor is None),
-        check(
-            "worst_floor", worst(candidate), worst(guess) if worst_floor is None else worst_floor
-        ),
+        check("worst_floor", worst(candidate), worst_floor),
     ]
     if served is not None:
         tolerance, worst_tolerance = thresholds.tolerance, thresholds.worst_tolerance

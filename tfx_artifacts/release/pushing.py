@@ -31,12 +31,24 @@ def served_in(serving: Path) -> Export | None:
 @contextlib.contextmanager
 def pushed(export: Export, serving: Path, store: Path) -> Iterator[tuple[Push, dict[str, Any]]]:
     """Yields the push and the export's blessing. The version appears if the block ends well."""
-    verdict = _require_blessed(export)
+    verdict = blessing.read(export)
+    if verdict is None:
+        raise InputError(f"{export.path} is not blessed. Run `fedweave bless` on it first.")
+    if not verdict["blessed"]:
+        raise InputError(
+            f"{export.path} is not blessed: it failed {blessing.failures(verdict)}. "
+            "Train a better model, or bless it with other thresholds."
+        )
     saved_model.next_version(serving, "--to")  # refuses a folder that holds something else
     if export.path.resolve().parent == serving.resolve():
         raise InputError(f"{export.path} is in {serving} already. Pass another folder for --to.")
     with folders.locked(serving, wait=True):
-        _require_current_comparison(export, verdict, serving)
+        served, against = served_in(serving), verdict["against"]
+        if served and against and served.digest not in (against["export_sha256"], export.digest):
+            raise InputError(
+                f"{export.path} was not compared with {served.path}, which is served now. "
+                f"Bless it again with --against {serving}."
+            )
         version = saved_model.next_version(serving, "--to")
         with folders.new_folder(version) as draft:
             shutil.copytree(export.path, draft, dirs_exist_ok=True)
@@ -80,27 +92,3 @@ def read(export: Export) -> Push | None:
     record = folders.read_manifest(export.path / _FOLDER, "push")
     beside = (export.path / record["relative_metadata"]).resolve()
     return Push(record["id"], export.path, beside if beside.exists() else Path(record["metadata"]))
-
-
-def _require_blessed(export: Export) -> dict[str, Any]:
-    verdict = blessing.read(export)
-    if verdict is None:
-        raise InputError(f"{export.path} is not blessed. Run `fedweave bless` on it first.")
-    if not verdict["blessed"]:
-        raise InputError(
-            f"{export.path} is not blessed: it failed {blessing.failures(verdict)}. "
-            "Train a better model, or bless it with other thresholds."
-        )
-    return verdict
-
-
-def _require_current_comparison(export: Export, verdict: dict[str, Any], serving: Path) -> None:
-    """Refuses an export that was compared with another model than the one served now."""
-    served = served_in(serving)
-    if not served or not verdict["against"]:
-        return
-    if served.digest not in (verdict["against"]["export_sha256"], export.digest):
-        raise InputError(
-            f"{export.path} was not compared with {served.path}, which is served now. "
-            f"Bless it again with --against {serving}."
-        )

@@ -9,7 +9,7 @@ import signal
 import socket
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -56,32 +56,27 @@ async def _serve(versions: Versions, options: ServeOptions) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with listening(versions, options) as addresses:
+    async with listening(versions, options) as (rest, grpc):
         _log.info(
             "Serving version %d at http://%s/v1/models/%s, and gRPC at %s.",
             versions.current.version,
-            addresses.rest,
+            rest,
             options.model_name,
-            addresses.grpc,
+            grpc,
         )
         await stop.wait()
         _log.info("Finishing the requests under way.")
 
 
-class Addresses(NamedTuple):
-    rest: str  # host:port
-    grpc: str
-
-
 @contextlib.asynccontextmanager
-async def listening(versions: Versions, options: ServeOptions) -> AsyncIterator[Addresses]:
-    """Serves while the block runs, and then finishes the requests under way."""
+async def listening(versions: Versions, options: ServeOptions) -> AsyncIterator[tuple[str, str]]:
+    """Yields the REST and gRPC addresses and serves. It then finishes the requests under way."""
     with _bound(options.host, options.rest_api_port, "--rest_api_port") as rest_socket:
         with _bound(options.host, options.port, "--port") as probe:  # gRPC's error has no reason
-            addresses = Addresses(_address(rest_socket), _address(probe))
+            grpc_address = _address(probe)
         service = Service(versions, options)
         rpc = grpc_server(service)
-        rpc.add_insecure_port(addresses.grpc)
+        rpc.add_insecure_port(grpc_address)
         await rpc.start()
         runner = web.AppRunner(
             Rest(service).application(),
@@ -95,7 +90,7 @@ async def listening(versions: Versions, options: ServeOptions) -> AsyncIterator[
         await site.start()
         watcher = asyncio.create_task(_watch(versions, options.file_system_poll_wait_seconds))
         try:
-            yield addresses
+            yield _address(rest_socket), grpc_address
         finally:
             service.stopping = True
             watcher.cancel()

@@ -4,7 +4,7 @@ import gc
 import logging
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
@@ -82,11 +82,6 @@ def _signature(
     return Signature(name, inputs, outputs, names, call, DriftCounter(features), optional)
 
 
-class _Failure(NamedTuple):
-    stamp: Stamp
-    reason: str
-
-
 class Versions:
     """Holds the version that is served, and knows which newer ones failed to load.
 
@@ -96,24 +91,22 @@ class Versions:
     def __init__(self, path: Path) -> None:
         self._folder = path.resolve() if saved_model.is_export(path) else path.absolute()
         self._pinned = saved_model.is_export(path)
-        self._failures: dict[Path, _Failure] = {}
+        self._failures: dict[Path, tuple[Stamp, str]] = {}  # with the reason for each
         self._stamp: Stamp = []
         self._dropped = False
         self.retired: tuple[int, ...] = ()
         saved_model.Export(path)  # refuses a folder without exports
         loaded = self._load_best(None)
         if not loaded:
-            version, failure = next(iter(self._failures.items()))
-            raise InputError(f"Can't load {version}: {failure.reason} Export or push it again.")
+            version, (_, reason) = next(iter(self._failures.items()))
+            raise InputError(f"Can't load {version}: {reason} Export or push it again.")
         self.current = loaded
         self._report_failures(set())
 
     @property
     def failed(self) -> dict[int, str]:
         failures = self._failures.items()
-        return {
-            int(path.name): failure.reason for path, failure in failures if path.name.isdecimal()
-        }
+        return {int(path.name): reason for path, (_, reason) in failures if path.name.isdecimal()}
 
     def refresh(self) -> None:
         """Switches to the best version. Requests under way keep the one that they began with."""
@@ -136,17 +129,17 @@ class Versions:
             stamp = _stamp(path)
             if stamp and stamp == self._stamp:
                 break
-            if path in earlier and earlier[path].stamp == stamp:
+            if path in earlier and earlier[path][0] == stamp:
                 failures[path] = earlier[path]  # tried again only when its files change
             else:
                 try:
                     loaded, self._stamp = LoadedModel(path), stamp
                     break
                 except InputError as error:
-                    failures[path] = _Failure(stamp, str(error))
+                    failures[path] = stamp, str(error)
                 except Exception as error:  # whatever a damaged file makes TensorFlow raise
                     reason = f"its files are missing or damaged ({type(error).__name__})."
-                    failures[path] = _Failure(stamp, reason)
+                    failures[path] = stamp, reason
             if path.name == str(serving):
                 break  # its files are damaged, but what is in memory is not
         self._failures = failures
@@ -154,7 +147,7 @@ class Versions:
 
     def _report_failures(self, known: set[Path]) -> None:
         for path in self._failures.keys() - known:
-            reason, kept = self._failures[path].reason, self.current.version
+            (_, reason), kept = self._failures[path], self.current.version
             _log.warning("Can't load %s: %s Serving version %d instead.", path, reason, kept)
 
 

@@ -22,10 +22,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import feather
 
-from keras_models.base.errors import InputError
 from pipelines.data import storage
 from pipelines.data.dataset import ROW, SHARE, part_path, target_column
-from pipelines.data.job.draft import REJECTS_FILE
 from pipelines.data.readers.cells import text_of
 from pipelines.data.readers.source import (
     FAULT,
@@ -40,7 +38,6 @@ from pipelines.data.readers.source import (
 from pipelines.data.schema import columns, parsers, statistics
 from pipelines.data.splitting.plan import PLACEMENT
 from pipelines.data.splitting.schemes import grouped
-from pipelines.data.spreadsheets import write_csv
 from tfx_artifacts.store import folders
 
 POSITION = "_position"  # a row's position in its source, counting bad rows too
@@ -58,46 +55,47 @@ class Block:
 
     path: Path
     source: int  # an index into `Inputs.sources`
+    origin: int  # that source's
     rows: int
     plans: int = 0  # how many plans have been stored for it
 
-    @classmethod
-    def write(cls, table: pa.Table, path: Path, source: int) -> "Block":
-        """Writes the rows of `table` that have no fault."""
-        good = table.filter(table[FAULT].is_null()).drop_columns(FAULT)
-        with storage.create(path) as file:
-            feather.write_feather(good, file, "uncompressed")
-        return cls(path, source, len(good))
-
     def read(self, *names: str) -> pa.Table:
-        with self.path.open("rb") as file:
-            return feather.read_table(file, names or None, use_threads=False)
-
-    def with_plan(self, placements: np.ndarray, targets: np.ndarray | None) -> "Block":
-        """Stores where each row goes. Each plan gets a new file, so a retried step spoils none."""
-        block = dataclasses.replace(self, plans=self.plans + 1)
-        plan = {name: placements[name].copy() for name in PLACEMENT.names or ()}
-        if targets is not None:
-            plan["label"] = target_column(targets)
-        with storage.create(block._plan_file) as file:
-            feather.write_feather(pa.table(plan), file, "uncompressed")
-        return block
-
-    def plan(self) -> pa.Table:
-        """Reads the fields of PLACEMENT, with the label as it is to be stored."""
-        with self._plan_file.open("rb") as file:
-            return feather.read_table(file, use_threads=False)
+        return _load(self.path, names)
 
     def without(self, is_bad: np.ndarray) -> "Block":
         """Writes a copy of the block without the rows that `is_bad` marks."""
         if not is_bad.any():
             return self
-        table = self.read().append_column(FAULT, pc.if_else(is_bad, "bad", None))
-        return Block.write(table, self.path.with_name(f"{self.path.name}.kept"), self.source)
+        kept, path = self.read().filter(~is_bad), self.path.with_name(f"{self.path.name}.kept")
+        _save(kept, path)
+        return Block(path, self.source, self.origin, len(kept))
+
+    def with_plan(self, placements: np.ndarray, targets: np.ndarray) -> "Block":
+        """Stores where each row goes. Each plan gets a new file, so a retried step spoils none."""
+        block = dataclasses.replace(self, plans=self.plans + 1)
+        plan = {name: placements[name].copy() for name in PLACEMENT.names or ()}
+        if targets.ndim > 1:  # the plan knows only their strata
+            plan["label"] = target_column(targets)
+        _save(pa.table(plan), block._plan_file)
+        return block
+
+    def plan(self) -> pa.Table:
+        """Reads the fields of PLACEMENT, with the label as it is to be stored."""
+        return _load(self._plan_file)
 
     @property
     def _plan_file(self) -> Path:
         return self.path.with_name(f"{self.path.name}.plan{self.plans}")
+
+
+def _save(table: pa.Table, path: Path) -> None:
+    with storage.create(path) as file:
+        feather.write_feather(table, file, "uncompressed")
+
+
+def _load(path: Path, names: Sequence[str] = ()) -> pa.Table:
+    with path.open("rb") as file:
+        return feather.read_table(file, names or None, use_threads=False)
 
 
 class Staged(NamedTuple):
@@ -114,7 +112,9 @@ def stage(source: Source, number: int, scratch: Path, tolerance: float) -> Stage
         table = table.append_column(POSITION, [np.arange(start, start := start + len(table))])
         table = _mark_unreadable_times(table) if TIME in table.column_names else table
         staged.rejects.extend(source.rejects_in(table))
-        staged.blocks.append(Block.write(table, path, number))
+        good = table.filter(table[FAULT].is_null()).drop_columns(FAULT)
+        _save(good, path)
+        staged.blocks.append(Block(path, number, source.origin, len(good)))
         if len(staged.rejects) > tolerance and not 0 < tolerance < 1:
             break
     return staged._replace(counts=source.counts)
@@ -128,24 +128,7 @@ def profile(block: Block, names: Sequence[str]) -> columns.Profiles:
 def sift(block: Block, styles: columns.Styles, source: Source) -> Staged:
     """Sets aside the rows that have a cell which does not fit its column's type."""
     table = columns.mark_failures(block.read(), styles, source)
-    sifted = Block.write(table, block.path.with_suffix(".sifted"), block.source)
-    return Staged([sifted], source.rejects_in(table))
-
-
-def require_tolerable(rejects: list[Reject], rows: int, tolerance: float) -> None:
-    """Refuses more rejects than `tolerance`: a count or, below 1, a share of all `rows`."""
-    if rejects and not tolerance:
-        raise InputError(f"{rejects[0]} To set such rows aside, pass --max_rejects.")
-    if len(rejects) > (tolerance if tolerance >= 1 else tolerance * rows):
-        raise InputError(
-            f"More rows are bad than --max_rejects {tolerance:g} allows: at least "
-            f"{len(rejects):,}. The first is {rejects[0]}"
-        )
-
-
-def write_rejects(folder: Path, rejects: list[Reject]) -> None:
-    rows = ((reject.file, reject.line, reject.reason) for reject in rejects)
-    write_csv(folder / REJECTS_FILE, ["file", "line", "reason"], rows)
+    return Staged([block.without(table[FAULT].is_valid().to_numpy())], source.rejects_in(table))
 
 
 def digests_of(files: Sequence[Path]) -> list[dict[str, Any]]:
@@ -204,10 +187,7 @@ class Layout:
         return sum(sizes) + 4 * self.targets
 
 
-class Placing(NamedTuple):
-    block: Block
-    first_row: int
-    styles: columns.Styles
+Placing = tuple[Block, int, columns.Styles]  # a block, its first row's number and its styles
 
 
 class Written(NamedTuple):

@@ -5,25 +5,28 @@ import functools
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from keras_models.tasks.registry import task_class
+from keras_models.base.errors import InputError
+from keras_models.tasks.registry import DEFAULT_TASK, TASKS, task_class
+from keras_models.tasks.targets import Targets
 from pipelines.data import storage
 from pipelines.data.dataset import CLIENTS_FILE
 from pipelines.data.inputs import Inputs
 from pipelines.data.job import blocks, scan
 from pipelines.data.job.blocks import Block, Staged
-from pipelines.data.job.draft import Draft
-from pipelines.data.labels import LabelCells, StratifiedTargets, choose_task
+from pipelines.data.job.draft import REJECTS_FILE, Draft
+from pipelines.data.labels import LabelCells
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import LABEL, LINE, Reject, count_notes
 from pipelines.data.schema import columns, statistics
 from pipelines.data.splitting.plan import make_plan
 from pipelines.data.splitting.schemes import grouped
+from pipelines.data.spreadsheets import write_csv
 from tfx_artifacts.store import folders
 
 Tasks = list[Callable[[], Any]]
@@ -69,7 +72,7 @@ class Job:
         self._rejects: list[Reject] = []
         self._accept(staged)
         if not self._options.task and self._blocks:
-            self._task, self._task_notes = choose_task(self._label_cells())
+            self._choose_task()
         self._plan()
         names = list(self._inputs.main.table_inputs.values())
         return [functools.partial(blocks.profile, block, names) for block in self._blocks if names]
@@ -90,9 +93,8 @@ class Job:
 
     def place(self, sifted: list[Staged]) -> Tasks:
         """Plans again if rows were set aside. Workers then sort runs of blocks into buckets."""
-        self._has_commas = any(
-            "comma" in styles.values() for styles in self._schema.styles.values()
-        )
+        styles = self._schema.styles
+        self._has_commas = any("comma" in by_column.values() for by_column in styles.values())
         if sifted or (self._has_commas and self._target_width):
             replaced = dict(zip(self._unfit, sifted, strict=True))
             self._accept([replaced.get(block, Staged([block], [])) for block in self._blocks])
@@ -103,7 +105,7 @@ class Job:
         self._bucket_starts = self._layout.bucket_starts(self._part_sizes)
         starts = itertools.accumulate((block.rows for block in self._blocks), initial=0)
         placings = [
-            blocks.Placing(block, start, self._schema.styles[block.source])
+            (block, start, styles[block.source])
             for block, start in zip(self._blocks, starts, strict=False)
         ]
         length = min(len(placings) // _RUNS + 1, _LONGEST_RUN)
@@ -143,12 +145,8 @@ class Job:
         ]
         fitted = scan.kept_features(fitted)
         roster = self._clients_file.read_bytes()
-        content = [
-            self._settings,
-            fitted,
-            json.loads(roster),
-            [bucket.checksums for bucket in written],
-        ]
+        checksums = [bucket.checksums for bucket in written]
+        content = [self._settings, fitted, json.loads(roster), checksums]
         manifest = {
             "fingerprint": hashlib.sha256(json.dumps(content).encode()).hexdigest(),
             "sha256": {CLIENTS_FILE: hashlib.sha256(roster).hexdigest()},
@@ -171,19 +169,34 @@ class Job:
         }
         (self._folder / CLIENTS_FILE).write_bytes(roster)
         if self._rejects:
-            blocks.write_rejects(self._folder, self._rejects)
+            listed = ((reject.file, reject.line, reject.reason) for reject in self._rejects)
+            write_csv(self._folder / REJECTS_FILE, ["file", "line", "reason"], listed)
         # In place, since an object store can't rename.
         folders.write_json(self._folder / folders.MANIFEST, folders.versioned("dataset", manifest))
         return []
 
     def _accept(self, staged: list[Staged]) -> None:
         """Takes these blocks as the input, unless their bad rows make too many."""
-        self._blocks: list[Block] = [
-            block for source in staged for block in source.blocks if block.rows
-        ]
+        self._blocks: list[Block] = [b for source in staged for b in source.blocks if b.rows]
         rejects = [*self._rejects, *(reject for source in staged for reject in source.rejects)]
         self._rejects = sorted(rejects, key=lambda reject: (reject.file, reject.line or 0))
-        blocks.require_tolerable(self._rejects, sum(self._source_rows), self._options.max_rejects)
+        limit = self._options.max_rejects  # a count or, below 1, a share of all rows
+        if rejects and not limit:
+            raise InputError(f"{self._rejects[0]} To set such rows aside, pass --max_rejects.")
+        if len(rejects) > (limit if limit >= 1 else limit * sum(self._source_rows)):
+            raise InputError(
+                f"More rows are bad than --max_rejects {limit:g} allows: at least "
+                f"{len(rejects):,}. The first is {self._rejects[0]}"
+            )
+
+    def _choose_task(self) -> None:
+        """Takes the first task that claims the labels, or else the default one."""
+        labels = self._label_cells()
+        for task in sorted(TASKS.values(), key=lambda task: task is DEFAULT_TASK):
+            notes = task.detect(labels)
+            self._task, self._task_notes = task, notes or []
+            if notes is not None:
+                break
 
     def _label_cells(self) -> LabelCells:
         tables = [
@@ -192,12 +205,12 @@ class Job:
         ]
         return LabelCells(tables, self._options, self._has_commas, inputs=self._inputs)
 
-    def _read_targets(self) -> StratifiedTargets:
+    def _read_targets(self) -> Targets:
         """Reads every row's target, after setting aside the rows whose target does not fit."""
-        rows = len(scan.origins_of(self._inputs, self._blocks, self._options))
+        scan.require_rows(self._inputs, self._blocks, self._options)
+        rows = sum(block.rows for block in self._blocks)
         if not self._task.has_labels:
-            names = list(self._inputs.main.inputs)
-            return StratifiedTargets(names, ["all"], np.zeros(rows, np.int32), None, [])
+            return Targets(list(self._inputs.main.inputs), np.zeros(rows, np.int32))
         labels = self._label_cells()
         targets = self._task.read_targets(labels)
         if targets.faults:
@@ -206,25 +219,23 @@ class Job:
             is_bad = self._by_block(np.isin(np.arange(rows), list(targets.faults)))
             self._accept([Staged(list(map(Block.without, self._blocks, is_bad)), [])])
             return self._read_targets()
-        notes = [*targets.notes, *self._task.check_targets(targets, labels)]
-        values = None if self._task.has_classes else targets.values
-        return StratifiedTargets(targets.names, *self._task.stratify(targets), values, notes)
+        targets.notes += self._task.check_targets(targets, labels)
+        return targets
 
     def _plan(self) -> None:
         """Decides each row's client and share, and fits the task to the training rows."""
-        targets, inputs = self._read_targets(), self._inputs
-        index, notes = scan.survey(inputs, self._blocks, targets, self._source_rows, self._options)
-        plan = make_plan(index, self._options)
+        targets, inputs, options = self._read_targets(), self._inputs, self._options
+        values = targets.values
+        strata = self._task.stratify(targets) if self._task.has_labels else (["all"], values)
+        index, notes = scan.survey(
+            inputs, self._blocks, targets, strata, self._source_rows, options
+        )
+        plan = make_plan(index, options)
         scan.require_no_held_out_rows(inputs, self._blocks, plan.clients)
-        values: Iterable[np.ndarray | None] = itertools.repeat(None)
-        stored, self._target_width = targets.codes, 0
-        if targets.values is not None:
-            stored, self._target_width = targets.values, targets.values.shape[1]
-            values = self._by_block(targets.values)
-        self._settings = self._task.fit(targets.names, stored[plan.placements["fit"]])
-        self._strata = targets.strata
+        self._strata, self._target_width = index.classes, values.shape[1] if values.ndim > 1 else 0
+        self._settings = self._task.fit(targets.names, values[plan.placements["fit"]])
         placements = self._by_block(plan.placements)
-        self._blocks = list(map(Block.with_plan, self._blocks, placements, values))
+        self._blocks = list(map(Block.with_plan, self._blocks, placements, self._by_block(values)))
         clients = json.dumps(plan.clients).encode()
         self._clients_file = self._scratch / f"{hashlib.sha256(clients).hexdigest()}.json"
         with storage.create(self._clients_file) as file:

@@ -2,7 +2,6 @@
 
 import collections
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,12 +10,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.targets import ranks_of
-from pipelines.data.inputs import MAIN, SERVER_FILE, UNMAPPED, Inputs
+from keras_models.tasks.targets import Targets, ranks_of
+from pipelines.data.inputs import Inputs
 from pipelines.data.job.blocks import POSITION, Block
-from pipelines.data.labels import StratifiedTargets
 from pipelines.data.options import PartitionOptions
-from pipelines.data.readers.source import CLIENT, IMAGE, KEY, LINE, TIME, Source, canonical
+from pipelines.data.readers.source import (
+    CLIENT,
+    IMAGE,
+    KEY,
+    LINE,
+    MAIN,
+    SERVER_FILE,
+    TIME,
+    UNMAPPED,
+    canonical,
+)
 from pipelines.data.schema import columns, parsers, statistics
 from pipelines.data.schema.parsers import STYLES
 from pipelines.data.schema.statistics import Feature
@@ -26,34 +34,29 @@ _ID = re.compile(r"(?i:^(id|idx|index|row|rowid|unnamed: ?0)$|[\s_.-]id$)|[a-z]I
 _MIN_SERIAL_ROWS = 20
 
 
-def origins_of(inputs: Inputs, blocks: list[Block], options: PartitionOptions) -> np.ndarray:
-    """Returns where each row came from. Raises `InputError` if an input has no rows."""
+def require_rows(inputs: Inputs, blocks: list[Block], options: PartitionOptions) -> None:
     for origin, name in ((MAIN, inputs.name), (SERVER_FILE, options.server_data)):
-        if name and not _of(origin, inputs, blocks):
+        if name and not _of(origin, blocks):
             raise InputError(f"{name} has no rows. Pass a file with examples in it.")
-    origins = np.array([inputs.origins[block.source] for block in blocks], np.int8)
-    return np.repeat(origins, [block.rows for block in blocks])
 
 
 def survey(
     inputs: Inputs,
     blocks: list[Block],
-    targets: StratifiedTargets,
+    targets: Targets,
+    strata: tuple[list[str], np.ndarray],
     source_rows: list[int],
     options: PartitionOptions,
 ) -> tuple[LabelIndex, list[str]]:
     """Returns all that the plan needs to know, and notes. `source_rows` counts bad rows too."""
-    origins, labels = origins_of(inputs, blocks, options), targets.codes
-    main_blocks, notes = _of(MAIN, inputs, blocks), [*inputs.main.notes, *targets.notes]
+    origins = np.repeat(np.array([b.origin for b in blocks], np.int8), [b.rows for b in blocks])
+    main_blocks, notes = _of(MAIN, blocks), [*inputs.main.notes, *targets.notes]
 
     clients = pa.chunked_array([], pa.string())
     if inputs.client_map:
-        keys = (
-            _cells(main_blocks, KEY)
-            if inputs.client_map.key
-            else _row_numbers(main_blocks, source_rows)
-        )
-        clients = inputs.client_map.clients_of(keys, complete=len(labels) == sum(source_rows))
+        by_key = inputs.client_map.key
+        keys = _cells(main_blocks, KEY) if by_key else _row_numbers(main_blocks, source_rows)
+        clients = inputs.client_map.clients_of(keys, complete=len(origins) == sum(source_rows))
         origins[np.flatnonzero(clients.is_null().to_numpy())] = UNMAPPED  # MAIN rows come first
         if clients.null_count:
             notes.append(f"{clients.null_count:,} examples are unused: the map gives no client.")
@@ -68,8 +71,8 @@ def survey(
 
     notes += [*_lookalikes("labels", targets.names), *_lookalikes("clients", ids)]
     times = _times(inputs, main_blocks, options) if options.time_column else None
-    ranks = None if targets.values is None else ranks_of(targets.values)
-    return LabelIndex(targets.strata, labels, origins, ids, owners, times, ranks), notes
+    ranks = ranks_of(targets.values) if targets.values.ndim > 1 else None
+    return LabelIndex(*strata, origins, ids, owners, times, ranks), notes
 
 
 def require_no_held_out_rows(
@@ -77,7 +80,7 @@ def require_no_held_out_rows(
 ) -> None:
     """Refuses a `--server_data` file that has rows of a held-out client."""
     held_out = {client["id"] for client in roster if client["role"] in ("unseen", "validation")}
-    for block in _of(SERVER_FILE, inputs, blocks):
+    for block in _of(SERVER_FILE, blocks):
         source = inputs.sources[block.source]
         named = pc.unique(_cells([block], CLIENT)).to_pylist() if source.has_clients else ()
         if leaked := sorted(held_out.intersection(named)):
@@ -86,8 +89,8 @@ def require_no_held_out_rows(
             )
 
 
-def _of(origin: int, inputs: Inputs, blocks: list[Block]) -> list[Block]:
-    return [block for block in blocks if inputs.origins[block.source] == origin]
+def _of(origin: int, blocks: list[Block]) -> list[Block]:
+    return [block for block in blocks if block.origin == origin]
 
 
 def _cells(blocks: Iterable[Block], name: str) -> pa.ChunkedArray:
@@ -123,8 +126,7 @@ def _lookalikes(what: str, names: list[str]) -> list[str]:
     """Returns a note if some `names` differ only in case, spacing or the like."""
     groups = collections.defaultdict(list)
     for name in names:
-        plain = "".join(unicodedata.normalize("NFKC", name).casefold().split())
-        groups[plain.removesuffix(".0").rstrip(".")].append(name)
+        groups[parsers.folded(name).removesuffix(".0").rstrip(".")].append(name)
     alike = [" and ".join(map(repr, group[:3])) for group in groups.values() if len(group) > 1]
     if not alike:
         return []
@@ -137,33 +139,38 @@ def _lookalikes(what: str, names: list[str]) -> list[str]:
 class Schema(NamedTuple):
     features: list[Feature]  # without their statistics
     styles: dict[int, columns.Styles]  # by source
-    serials: list[str]  # the columns that look like row numbers
+    id_like: Sequence[str] = ()  # the columns whose names or cells look like row ids
     notes: Sequence[str] = ()
-    ids: Sequence[str] = ()  # the columns that are left out beside text or images, as row ids
+    ids: Sequence[str] = ()  # those of them that are left out, beside text or images
 
 
 def infer_schema(
     inputs: Inputs, blocks: list[Block], profiles: list[columns.Profiles], options: PartitionOptions
 ) -> Schema:
     """Chooses the features and styles. `profiles` has an entry for each block of a table."""
-    images = [_image_feature(inputs.main)] if inputs.main.image_shape else []
+    images: list[Feature] = []
+    if shape := inputs.main.image_shape:
+        column, depth = next(iter(inputs.main.inputs)), inputs.main.bit_depth
+        image = {"column": column, "input": IMAGE, "type": "image", "shape": list(shape)}
+        images.append(image if depth == 16 else {**image, "bit_depth": depth})
     if not (titles := inputs.main.table_inputs):
-        return Schema(images, {block.source: {} for block in blocks}, [])
+        return Schema(images, {block.source: {} for block in blocks})
     listed = collections.defaultdict(list)
     for block, profile in zip(blocks, profiles, strict=True):
         listed[block.source].append(profile)
     by_source = {source: columns.merge_profiles(profile) for source, profile in listed.items()}
-    main = [profile for source, profile in by_source.items() if inputs.origins[source] == MAIN]
+    main = [profile for n, profile in by_source.items() if inputs.sources[n].origin == MAIN]
     whole = columns.merge_profiles(main)
     kinds = {name: inputs.kinds.get(name, profile.kind) for name, profile in whole.items()}
-    serials = [
+    id_like = [
         column
         for column, name in titles.items()
-        if whole[name].is_serial and whole[name].evidence.numbers >= _MIN_SERIAL_ROWS
+        if _ID.search(column)
+        or (whole[name].is_serial and whole[name].evidence.numbers >= _MIN_SERIAL_ROWS)
     ]
     is_mixed = images or options.text
     asked = set(map(canonical, (*options.text, *options.named_columns)))
-    ids = [c for c in titles if is_mixed and canonical(c) not in asked and _is_id(c, serials)]
+    ids = [column for column in id_like if is_mixed and canonical(column) not in asked]
     titles = {column: name for column, name in titles.items() if column not in ids}
     kinds |= {inputs.main.inputs[column]: columns.TEXT for column in ids}  # so none is parsed
     common = {kind: columns.common_style(kind, kinds, main) for kind in STYLES}
@@ -175,37 +182,22 @@ def infer_schema(
     }
 
     dated = {"type": "number", "date_order": options.date_order or common["date"] or "unknown"}
-    features: list[Feature] = [
-        {
-            "column": column,
-            "input": name,
-            **(dated if kinds[name] == "date" else {"type": kinds[name]}),
-        }
-        for column, name in titles.items()
-    ]
-    for feature in features:
-        if options.text and feature["type"] != columns.TEXT:
+    features = []
+    for column, name in titles.items():
+        feature: Feature = {"column": column, "input": name, "type": kinds[name]}
+        if kinds[name] == "date":
+            feature |= dated
+        if options.text and kinds[name] != columns.TEXT:
             feature["optional"] = True  # so that a caller may send the text alone
-        if kinds[name := feature["input"]] == "number":
-            files = [
-                (inputs.sources[number], profile[name]) for number, profile in by_source.items()
-            ]
+        if kinds[name] == "number":
+            files = [(inputs.sources[n], profile[name]) for n, profile in by_source.items()]
             columns.require_one_unit(name, files)
             if columns.Trait.PERCENT in whole[name].traits:
                 feature["percent"] = True
+        features.append(feature)
     notes = columns.column_notes(titles, kinds, whole)
     notes += _mixed_columns(inputs, kinds, whole)
-    return Schema([*images, *features], styles, serials, notes, ids)
-
-
-def _is_id(column: str, serials: Sequence[str]) -> bool:
-    return column in serials or bool(_ID.search(column))
-
-
-def _image_feature(source: Source) -> Feature:
-    column, shape = next(iter(source.inputs)), list(source.image_shape or ())
-    image: Feature = {"column": column, "input": IMAGE, "type": "image", "shape": shape}
-    return image if source.bit_depth == 16 else {**image, "bit_depth": source.bit_depth}
+    return Schema([*images, *features], styles, id_like, notes, ids)
 
 
 def _mixed_columns(inputs: Inputs, kinds: columns.Kinds, profiles: columns.Profiles) -> list[str]:
@@ -266,7 +258,7 @@ def feature_notes(features: list[Feature], schema: Schema, inputs: Inputs) -> li
         notes.append(f"The model ignores {_first_ten(ignored)}: {why}.")
     table = (feature for feature in features if feature["type"] in ("number", columns.CATEGORY))
     used = [feature["column"] for feature in table if statistics.is_informative(feature)]
-    if ids := [column for column in used if _is_id(column, schema.serials)]:
+    if ids := [column for column in used if column in schema.id_like]:
         named = ", ".join(map(repr, ids[:10]))
         notes.append(f"Warning: {named} looks like a row id. If it is one, pass it to --drop.")
     return notes

@@ -19,7 +19,7 @@ from apache_beam.options.pipeline_options import PipelineOptions, StandardOption
 from keras_models.base.errors import InputError
 from pipelines.data import inputs, storage
 from pipelines.data.inputs import Inputs, open_inputs
-from pipelines.data.job.chain import STEPS, Job
+from pipelines.data.job.chain import Job
 from pipelines.data.job.draft import Draft, new_draft
 from pipelines.data.job.steps import Steps
 from pipelines.data.options import PartitionOptions, partition_options
@@ -83,7 +83,7 @@ def _partition(
     path, runner = storage.locate(out), _parse_beam_options(beam_options)
     with new_draft(path) as draft:
         start = functools.partial(Job, open_in(draft.scratch), draft, settings)
-        _run(Steps(start, STEPS, functools.partial(_report_fault, draft)), runner)
+        _run(Steps(start, functools.partial(_report_fault, draft)), runner)
         if (fault := draft.workspace / _FAULT_FILE).exists():
             raise InputError(folders.read_json(fault))
         if not draft.is_whole:
@@ -137,32 +137,26 @@ def _find_runner(standard: StandardOptions) -> None:
 def _is_known(flag: str, known: dict[str, Any]) -> bool:
     name = flag[2:].partition("=")[0].replace("-", "_")
     # Beam stores the Dask runner's flags under shorter names.
-    dask = (
-        name.removeprefix("dask_").removeprefix("client_").replace("connection_timeout", "timeout")
-    )
+    dask = name.removeprefix("dask_").removeprefix("client_")
+    dask = dask.replace("connection_timeout", "timeout")
     return any(spelling in known for spelling in (name, name + "s", name.removeprefix("no_"), dask))
 
 
 def _run(transform: beam.PTransform, options: PipelineOptions) -> None:
+    """Runs a job. Ctrl-C, SIGTERM and I/O errors are raised as they are, not logged and wrapped."""
     is_dask = options.view_as(StandardOptions).runner == _DASK_RUNNER
-    with _plain_errors(), _cluster(options) if is_dask else contextlib.nullcontext():
-        pipeline = beam.Pipeline(options=options)
-        _ = pipeline | transform
-        result = pipeline.run()
-        try:
-            result.wait_until_finish()
-        finally:
-            if is_dask:  # the runner leaves it open, and its tasks running
-                result.client.close()
-
-
-@contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
-    """Raises Ctrl-C, SIGTERM and I/O errors unchanged, where Beam would log and wrap them."""
     logger = logging.getLogger("apache_beam.runners.common")
     was_disabled, logger.disabled = logger.disabled, True
     try:
-        yield
+        with contextlib.ExitStack() as stack:
+            if is_dask:
+                _connect_to_dask(options, stack)
+            pipeline = beam.Pipeline(options=options)
+            _ = pipeline | transform
+            result = pipeline.run()
+            if is_dask:  # the runner leaves it open, and its tasks running
+                stack.callback(result.client.close)
+            result.wait_until_finish()
     except RuntimeError as error:
         if isinstance(error.__context__, KeyboardInterrupt | SystemExit | OSError):
             raise error.__context__ from None
@@ -171,33 +165,30 @@ def _plain_errors() -> Iterator[None]:
         logger.disabled = was_disabled
 
 
-@contextlib.contextmanager
-def _cluster(options: PipelineOptions) -> Iterator[None]:
+def _connect_to_dask(options: PipelineOptions, stack: contextlib.ExitStack) -> None:
     """Connects to the Dask scheduler or starts a local one, and sets how finely work is split."""
     from apache_beam.runners.dask.dask_runner import DaskOptions
     from dask import distributed
 
     dask = options.view_as(DaskOptions)
-    with contextlib.ExitStack() as stack:
-        chatter = logging.getLogger("distributed")
-        stack.callback(chatter.setLevel, chatter.level)
-        chatter.setLevel(logging.ERROR)
-        if not dask.address and not dask.scheduler_file:
-            local = distributed.LocalCluster(
-                host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=logging.ERROR
-            )
-            dask.address = stack.enter_context(local).scheduler_address
-        where = dask.address or dask.scheduler_file
-        try:
-            timeout = {"timeout": dask.timeout} if isinstance(dask.timeout, int) else {}
-            with distributed.Client(
-                dask.address, scheduler_file=dask.scheduler_file, **timeout
-            ) as client:
-                threads = sum(client.nthreads().values())
-        except (OSError, ValueError):
-            raise InputError(f"No Dask scheduler answers at {where}. Start it first.") from None
-        if not threads:
-            _log.warning("The Dask scheduler at %s has no workers yet. The job waits.", where)
-        if not dask.npartitions and not dask.partition_size:
-            dask.npartitions = max(2 * threads, 4)  # Beam's default gives only two
-        yield
+    chatter = logging.getLogger("distributed")
+    stack.callback(chatter.setLevel, chatter.level)
+    chatter.setLevel(logging.ERROR)
+    if not dask.address and not dask.scheduler_file:
+        local = distributed.LocalCluster(
+            host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=logging.ERROR
+        )
+        dask.address = stack.enter_context(local).scheduler_address
+    where = dask.address or dask.scheduler_file
+    try:
+        timeout = {"timeout": dask.timeout} if isinstance(dask.timeout, int) else {}
+        with distributed.Client(
+            dask.address, scheduler_file=dask.scheduler_file, **timeout
+        ) as client:
+            threads = sum(client.nthreads().values())
+    except (OSError, ValueError):
+        raise InputError(f"No Dask scheduler answers at {where}. Start it first.") from None
+    if not threads:
+        _log.warning("The Dask scheduler at %s has no workers yet. The job waits.", where)
+    if not dask.npartitions and not dask.partition_size:
+        dask.npartitions = max(2 * threads, 4)  # Beam's default gives only two

@@ -5,32 +5,32 @@ Some runners lose side branches and exceptions. So it uses only `Create`, `Flatt
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import errno
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import apache_beam as beam
 
 from keras_models.base.errors import InputError
-from pipelines.data import storage
-from pipelines.data.job.chain import Step, Tasks
+from pipelines.data.job.chain import STEPS, Job, Step, Tasks
 from tfx_artifacts.store import folders
 
 _JOB = -1  # the position at which the job, or its fault, travels beside the tasks
 _SEEDS = 256  # Dask never makes more partitions than a pipeline has elements at its start
+# A runner's retry would meet these errors again.
+_LASTING = (errno.ENOENT, errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 Element = tuple[int, Any]
 
 
 class Steps(beam.PTransform):
-    """Waits for its input, and then runs `steps` on the job that `start` returns.
+    """Waits for its input, and then runs `STEPS` on the job that `start` returns.
 
     It outputs what `finish` returns. `finish` gets the first error's message, or None.
     """
 
-    def __init__(
-        self, start: Callable[[], Any], steps: Sequence[Step], finish: Callable[[str | None], Any]
-    ) -> None:
+    def __init__(self, start: Callable[[], Job], finish: Callable[[str | None], Any]) -> None:
         super().__init__()
-        self._start, self._steps, self._finish = start, steps, finish
+        self._start, self._finish = start, finish
 
     def expand(self, after: beam.PCollection) -> beam.PCollection:
         start, finish = self._start, self._finish
@@ -40,7 +40,7 @@ class Steps(beam.PTransform):
             elements = (seeds, after) | beam.Flatten()
         elements = elements | "Wait" >> beam.Map(lambda _: (0, None)) | beam.GroupByKey()
         elements = elements | "Start" >> beam.Map(lambda _: (0, [(_JOB, _attempt(start))]))
-        for step in self._steps[:-1]:
+        for step in STEPS[:-1]:
             name = step.__name__.title()
             elements = (
                 elements
@@ -51,7 +51,7 @@ class Steps(beam.PTransform):
             )
         return (
             elements
-            | self._steps[-1].__name__.title() >> beam.FlatMap(_advance, self._steps[-1])
+            | STEPS[-1].__name__.title() >> beam.FlatMap(_advance, STEPS[-1])
             | "Commit" >> beam.GroupByKey()  # so a retry of `finish` repeats no step before it
             | "Finish" >> beam.MapTuple(lambda _, jobs: finish(_message(next(iter(jobs)))))
         )
@@ -78,7 +78,7 @@ def _attempt(task: Callable[[], Any]) -> Any:
     except InputError as fault:
         return InputError(str(fault))
     except OSError as error:
-        if not storage.is_lasting(error):
+        if error.errno not in _LASTING:
             raise
         return folders.unusable(error)
 

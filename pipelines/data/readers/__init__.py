@@ -17,7 +17,14 @@ from pipelines.data.readers.npz import open_npz
 from pipelines.data.readers.parquet import ParquetSource
 from pipelines.data.readers.pictures import open_images
 from pipelines.data.readers.records import JsonLinesSource
-from pipelines.data.readers.source import FILE, Request, Source, canonical, require_one_shape
+from pipelines.data.readers.source import (
+    FILE,
+    TEST_SPLIT,
+    Request,
+    Source,
+    canonical,
+    require_one_shape,
+)
 from pipelines.data.readers.table import TableSource
 from pipelines.data.readers.tfrecord import TfRecordSource, starts_tfrecord
 
@@ -79,7 +86,7 @@ def _open_tables(root: Path, files: list[Path], request: Request) -> list[Source
         file_request = file_request.like(sources[0]) if sources else file_request
         is_test = file in tests
         for source in _open_file(file, file_request.for_test_split() if is_test else file_request):
-            source.is_test |= is_test
+            source.origin = TEST_SPLIT if is_test else source.origin
             if isinstance(source, TableSource):
                 source.sample_image_files(file_request)
             sources.append(source)
@@ -95,7 +102,7 @@ def _open_tables(root: Path, files: list[Path], request: Request) -> list[Source
             note = f"{extra[0]!r} is left out, as {source.path.name} has it and {first.path.name}"
             first.add_note(f"{note} does not.")
             break
-    return sorted(sources, key=lambda source: source.is_test)
+    return sorted(sources, key=lambda source: source.origin)
 
 
 def _test_files(names: dict[Path, str]) -> set[Path]:

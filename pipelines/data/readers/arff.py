@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from keras_models.base.errors import InputError
-from pipelines.data.readers.records import Record, RecordSource
+from pipelines.data.readers.records import RecordSource
 from pipelines.data.readers.source import Request
-from pipelines.data.readers.table import check_column_limit, is_label
+from pipelines.data.readers.table import Record, check_column_limit, is_label
 from pipelines.data.readers.text import choose_encoding, text_lines
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
@@ -40,7 +40,7 @@ class ArffSource(RecordSource):
         needs_label = request.reads_label and not request.label
         if needs_label and not any(is_label(name, request) for name in names):
             request = dataclasses.replace(request, label=names[-1])  # as Weka does
-        self._assign_columns(names, request)
+        self._assign_columns(names, request, {})
         nominal = (attribute.name for attribute in self._attributes if attribute.kind == "nominal")
         self.categorical = [self.inputs[name] for name in nominal if name in self.inputs]
 

@@ -19,14 +19,14 @@ import ijson
 import numpy as np
 
 from keras_models.base.errors import InputError, check_choice
-from pipelines.data import limits, storage
+from pipelines.data import storage
 from pipelines.data.readers import pictures
 from pipelines.data.readers.cells import flattened, text_of
 from pipelines.data.readers.compression import check_expansion_limit, open_plain, reporting_damage
-from pipelines.data.readers.records import Record, RecordSource
-from pipelines.data.readers.source import BLOCK_BYTES, Request, Source
-from pipelines.data.readers.table import check_column_limit, is_label
-from pipelines.data.readers.tfrecord import parse_example
+from pipelines.data.readers.records import RecordSource
+from pipelines.data.readers.source import BLOCK_BYTES, TEST_SPLIT, Request, Source
+from pipelines.data.readers.table import Record, check_column_limit, is_label
+from pipelines.data.readers.tfrecord import check_record_limit, parse_example
 
 SQLITE_SIGNATURE = b"SQLite format 3\0"
 _LEAF_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"(users|num_samples|hierarchies|user_data)"\s*:')
@@ -185,11 +185,7 @@ class Hdf5Source(FederatedSource):
         stored = sum(array.id.get_storage_size() for array in arrays.values())
         check_expansion_limit(self.path, stored, sum(array.nbytes for array in arrays.values()))
         row_bytes = sum(a.dtype.itemsize * math.prod(a.shape[1:]) for a in arrays.values())
-        if row_bytes > limits.MAX_RECORD_BYTES:
-            raise InputError(
-                f"An example of {self.path} has {row_bytes:,} bytes. "
-                f"The limit is {limits.MAX_RECORD_BYTES:,}."
-            )
+        check_record_limit(f"An example of {self.path}", row_bytes)
         step = max(BLOCK_BYTES // max(row_bytes, 1), 1)
         for start in range(0, max(lengths, default=(0,))[0], step):
             for row in zip(*(a[start : start + step] for a in arrays.values()), strict=True):
@@ -229,7 +225,7 @@ def open_sqlite(path: Path, request: Request) -> list[Source]:
     sources: list[Source] = [SqliteSource(path, request, main)]
     if has_test and request.labelled:
         sources.append(SqliteSource(path, request.like(sources[0]).for_test_split(), test))
-        sources[1].is_test = True
+        sources[1].origin = TEST_SPLIT
     if unused := [name for name in splits if name not in (main, test)[: len(sources)]]:
         sources[0].add_note(f"Splits left out: {', '.join(unused[:10])}. --split chooses one.")
     return sources

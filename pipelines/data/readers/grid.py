@@ -11,7 +11,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
@@ -19,7 +19,7 @@ from keras_models.base.errors import InputError
 from pipelines.data.limits import MAX_CELL_CHARACTERS, MAX_COLUMNS
 from pipelines.data.readers.cells import MISSING_NUMBER, text_of
 from pipelines.data.readers.source import Request, canonical
-from pipelines.data.readers.table import Batch, TableSource, check_column_limit, is_label
+from pipelines.data.readers.table import Batch, Record, TableSource, check_column_limit, is_label
 from pipelines.data.readers.text import choose_encoding, text_lines
 
 SAMPLE_ROWS = 100
@@ -29,12 +29,6 @@ _NUMERIC = re.compile(r"[-+−(<>$€£¥. ]*\d[\d\s.,:/%)eETZ$€£¥+-]*")  # 
 _COLUMNS_EXAMINED = 30  # at each end of a row
 _SEPARATORS = ",;\t|"
 _JOINED_ROWS = "Warning: quotes join lines that look like whole rows"
-
-
-class Record(NamedTuple):
-    line: int  # the first, if it has several
-    cells: Sequence[Any]
-    size: int = 0  # roughly, in bytes
 
 
 class GridSource(TableSource):
@@ -55,25 +49,23 @@ class GridSource(TableSource):
         return cells
 
     def _find_header(self, sample: list[Record], request: Request) -> None:
-        rows = [Record(line, list(map(text_of, cells))) for line, cells, _ in sample if cells]
+        rows = [Record(row.line, list(map(text_of, row.cells))) for row in sample if row.cells]
         if not rows:
             raise InputError(f"{self.path} is empty. Pass a file with a header line and rows.")
         if request.options.no_header:
             self._number_columns(common_width([row.cells for row in rows])[0], request)
         else:
             self._read_header(rows, request)
-        self._assign_columns([name for name in self._header if name], request)
+        self._assign_columns([name for name in self._header if name], request, {})
 
     def _read_header(self, rows: list[Record], request: Request) -> None:
-        (line, cells, _), is_header = _locate_header(rows, request)
+        (line, cells, *_), is_header = _locate_header(rows, request)
         if not is_header:
             raise InputError(
                 f"{self.where(line)} looks like data, so the table has no header. Add one, or pass "
                 f"--no_header, which names the columns 1 to {len(cells)}."
             )
-        width = (
-            max(position + 1 for position, cell in enumerate(cells) if cell) if any(cells) else 0
-        )
+        width = max((position + 1 for position, cell in enumerate(cells) if cell), default=0)
         self._header_line, self._header = line, tuple(cells[:width])
         if _is_all_numbers(cells):
             self.add_note("A row of numbers is taken as the header. For data, pass --no_header.")
@@ -90,9 +82,9 @@ class GridSource(TableSource):
 
     def _batches(self) -> Iterator[Batch]:
         totals, last = [], 0
-        for block in self._in_blocks(self._data_records(), lambda record: record.size):
+        for block in self._in_blocks(self._data_records()):
             yield self._batch(block)
-            totals += [line for line, cells, _ in block if _is_total(cells)][:2]
+            totals += [record.line for record in block if _is_total(record.cells)][:2]
             last = block[-1].line
         if totals == [last]:  # if several rows start with "total", it is an ordinary value
             raise InputError(f"{self.where(last)} looks like a row of totals. Remove it.")
@@ -105,7 +97,7 @@ class GridSource(TableSource):
                 self.counts["Rows above the header are skipped"] += 1
 
     def _batch(self, block: list[Record]) -> Batch:
-        lines, rows, _ = zip(*block, strict=True)
+        lines, rows, *_ = zip(*block, strict=True)
         faults = {index: fault for index, fault in enumerate(map(self._fault, rows)) if fault}
         if self._header_line and not _is_all_numbers(self._header):
             repeats = (index for index, row in enumerate(rows) if row == self._header)
@@ -169,9 +161,7 @@ def _is_data(cells: Sequence[str], others: Sequence[Sequence[str]]) -> bool:
     for position, cell in enumerate(cells):
         if _COLUMNS_EXAMINED <= position < len(cells) - _COLUMNS_EXAMINED:
             continue
-        column = [
-            value for value in _column(others, position) if value.lower() not in MISSING_NUMBER
-        ]
+        column = [text for text in _column(others, position) if text.lower() not in MISSING_NUMBER]
         if not column or cell.lower() in MISSING_NUMBER:
             continue
         numeric = 2 * sum(bool(_NUMERIC.fullmatch(value)) for value in column) > len(column)
@@ -291,5 +281,5 @@ class DelimitedSource(GridSource):
 
 def _regularity(sample: list[Record]) -> tuple[bool, int, int]:
     """Ranks a separator: it should give several columns, and most rows the same number."""
-    width, records = common_width([cells for _, cells, _ in sample])
+    width, records = common_width([record.cells for record in sample])
     return width > 1, records, width

@@ -6,7 +6,7 @@ import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -19,16 +19,14 @@ from pipelines.data.readers.compression import open_zip, reporting_damage
 from pipelines.data.readers.source import (
     BLOCK_BYTES,
     CLIENT,
-    FAULT,
     FILE,
     IMAGE,
     KEY,
     LABEL,
-    LINE,
+    TEST_SPLIT,
     TIME,
     Request,
     Source,
-    fault_column,
     image_column,
     list_column,
 )
@@ -36,12 +34,6 @@ from pipelines.data.readers.source import (
 _DEFAULT_INPUTS = ("x", "images", "image", "imgs", "features", "inputs", "data", "arr_0")
 _DEFAULT_LABELS = ("y", "labels", "label", "targets", "target", "arr_1")
 _DEFAULT_CLASSES = ("class_names", "classes", "target_names", "label_names")
-
-
-class _Header(NamedTuple):
-    shape: tuple[int, ...]
-    fortran_order: bool
-    dtype: np.dtype
 
 
 def open_npz(path: Path, request: Request) -> list[Source]:
@@ -60,11 +52,11 @@ def open_npz(path: Path, request: Request) -> list[Source]:
     if request.labelled and (test := _key(keys, _DEFAULT_INPUTS, "test")):
         if _key(keys, [str(main.label)], "test"):
             sources.append(NpzSource(path, request.for_test_split(), keys, "test"))
-            sources[1].is_test = True
+            sources[1].origin = TEST_SPLIT
         else:
-            main.notes = [f"{test} is left out, as there is no {main.label}_test."]
+            main.add_note(f"{test} is left out, as there is no {main.label}_test.")
     if request.labelled and (unused := _key(keys, _DEFAULT_INPUTS, "val")):
-        main.notes = [*main.notes, f"{unused} is left out: clients give the validation rows."]
+        main.add_note(f"{unused} is left out: clients give the validation rows.")
     return sources
 
 
@@ -85,9 +77,9 @@ class NpzSource(Source):
     def __init__(self, path: Path, request: Request, keys: list[str], split: str) -> None:
         self.path = path
         self._x = str(_key(keys, _DEFAULT_INPUTS, split))
-        with self._open(self._x) as (_, header):
-            self._rows = header.shape[0]
-            self._describe(header, request)
+        with self._open(self._x) as (_, shape, _, dtype):
+            self._rows = shape[0]
+            self._describe(shape[1:], dtype, request)
 
         def find(names: Sequence[str]) -> str | None:
             names = list(map(_without_split, names))
@@ -133,9 +125,7 @@ class NpzSource(Source):
             rows = np.arange(start, start := start + len(x))
             cells = {role: pa.array(values[rows], pa.string()) for role, values in columns.items()}
             if targets is not None:
-                cells[LABEL] = list_column(
-                    [as_text(pa.array(column)) for column in targets[rows].T]
-                )
+                cells[LABEL] = list_column([as_text(pa.array(part)) for part in targets[rows].T])
             if self._file:
                 cells[CLIENT] = pa.repeat(self._file, len(x))
             faults = {
@@ -143,12 +133,12 @@ class NpzSource(Source):
                 for role, values in columns.items()
                 for row in np.flatnonzero(values[rows] == "").tolist()
             }
-            marks = {LINE: rows, FAULT: fault_column(faults, len(x))}
-            yield pa.table({**self._inputs(x), **cells, **marks})
+            yield self._block(self._inputs(x) | cells, rows, faults)
 
-    def _describe(self, header: _Header, request: Request) -> None:
-        shape, what = header.shape[1:], f"{self._x} in {self.path}"
-        if len(shape) in (2, 3) and header.dtype.kind in "iu":
+    def _describe(self, shape: tuple[int, ...], dtype: np.dtype, request: Request) -> None:
+        """Takes rows of this `shape` as images or as a table."""
+        what = f"{self._x} in {self.path}"
+        if len(shape) in (2, 3) and dtype.kind in "iu":
             if not 0 < math.prod(shape) <= MAX_IMAGE_VALUES:
                 raise InputError(
                     f"{what} has images of {shape}. The limit is 2^24 values an image."
@@ -156,7 +146,7 @@ class NpzSource(Source):
             self._channels_first = len(shape) == 3 and shape[0] in (1, 3) and shape[2] > 4
             self.image_shape = (*shape[1:], shape[0]) if self._channels_first else (*shape, 1)[:3]
             self.inputs = {"x": IMAGE}
-        elif len(shape) == 1 and header.dtype.kind in "biuf" and 0 < shape[0] <= MAX_COLUMNS:
+        elif len(shape) == 1 and dtype.kind in "biuf" and 0 < shape[0] <= MAX_COLUMNS:
             self._columns = {f"x{column}": column for column in range(shape[0])}
             for name in request.drop:
                 del self._columns[check_choice(f"column of {what}:", name, self._columns)]
@@ -165,8 +155,9 @@ class NpzSource(Source):
                 check_choice(f"column of {what}:", name, self._columns)
         else:
             raise InputError(
-                f"{what} is {header.dtype} of shape {header.shape}. Save images as uint8 from 0 to "
-                f"255, N×H×W or N×H×W×C, and a table as numbers, N×D with D up to {MAX_COLUMNS:,}."
+                f"{what} is {dtype} of shape {(self._rows, *shape)}. Save images as uint8 from 0 "
+                "to 255, N×H×W or N×H×W×C, and a table as numbers, N×D with D up to "
+                f"{MAX_COLUMNS:,}."
             )
 
     def _inputs(self, x: np.ndarray) -> dict[str, pa.Array]:
@@ -211,7 +202,7 @@ class NpzSource(Source):
         return np.concatenate(list(self._batches(key)) or [np.zeros(0)])
 
     def _batches(self, key: str) -> Iterator[np.ndarray]:
-        with self._open(key) as (file, (shape, fortran_order, dtype)):
+        with self._open(key) as (file, shape, fortran_order, dtype):
             row_bytes = dtype.itemsize * math.prod(shape[1:])
             # In Fortran order a row is scattered over the whole file.
             step = max(1, shape[0] if fortran_order else BLOCK_BYTES // max(row_bytes, 1))
@@ -221,24 +212,23 @@ class NpzSource(Source):
                 yield flat.reshape(rows, *shape[1:], order="F" if fortran_order else "C")
 
     @contextlib.contextmanager
-    def _open(self, key: str) -> Iterator[tuple[IO[bytes], _Header]]:
+    def _open(self, key: str) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype]]:
         npy = np.lib.format
         with _archive(self.path) as archive, archive.open(f"{key}.npy") as file:
             old = npy.read_magic(file) == (1, 0)
-            header = _Header(
-                *(npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-            )
-            if header.dtype.kind not in "biufSUM" or not header.shape:
+            read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+            shape, fortran_order, dtype = read_header(file)
+            if dtype.kind not in "biufSUM" or not shape:
                 raise InputError(
                     f"{key} in {self.path} is not an array of numbers or text. Python objects are "
                     "never unpickled: save it with .astype(str) or .astype(float)."
                 )
-            if header.dtype.itemsize > 4 * MAX_CELL_CHARACTERS:
+            if dtype.itemsize > 4 * MAX_CELL_CHARACTERS:
                 raise InputError(
                     f"{key} in {self.path} has cells of over {MAX_CELL_CHARACTERS:,} characters, "
                     "which is the limit."
                 )
-            yield file, header
+            yield file, shape, fortran_order, dtype
 
 
 @contextlib.contextmanager

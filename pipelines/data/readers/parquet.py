@@ -31,9 +31,8 @@ class ParquetSource(TableSource):
             table = pa.Table.from_batches([] if first is None else [first], file.schema_arrow)
             sample = self._flattened(table)
         binary = {name: cells.to_pylist() for name, cells in sample if _is_binary(cells.type)}
-        self._assign_columns(
-            [n for n, _ in sample if not n.startswith(_SAVED_INDEX)], request, binary
-        )
+        names = [name for name, _ in sample if not name.startswith(_SAVED_INDEX)]
+        self._assign_columns(names, request, binary)
 
     def _batches(self) -> Iterator[Batch]:
         start = 1

@@ -5,7 +5,6 @@ A folder holds `class/…` or `client/class/…`, perhaps under `train/` and `te
 
 import collections
 import contextlib
-import dataclasses
 import io
 import math
 import warnings
@@ -23,16 +22,15 @@ from pipelines.data.readers.cells import text_of
 from pipelines.data.readers.source import (
     BLOCK_BYTES,
     CLIENT,
-    FAULT,
     FILE,
     IMAGE,
     KEY,
     LABEL,
-    LINE,
+    MAIN,
+    TEST_SPLIT,
     Reject,
     Request,
     Source,
-    fault_column,
     image_column,
 )
 
@@ -186,19 +184,17 @@ def _opened(content: Any) -> Iterator[Image.Image]:
         raise _UnreadableError("the image is missing or damaged. Replace or remove it.") from None
 
 
-@dataclasses.dataclass
 class ImageFiles(Source):
-    """Reads some of a folder's images. A row's line number is its position in `names`."""
+    """Reads some of a folder's images. A row's line number is its position in `names`.
 
-    path: Path
-    names: list[str]  # under `path`
-    levels: dict[str, int]  # which part of a name is the label, and which the client
+    `names` are under `path`, and `levels` says which of their parts are the label and the client.
+    """
+
     image_shape: tuple[int, ...]
-    bit_depth: int = 16
-    is_test: bool = False
 
-    def __post_init__(self) -> None:
-        self.inputs, self.label, self.has_clients = {"x": IMAGE}, "folder", CLIENT in self.levels
+    def __init__(self, path: Path, names: list[str], levels: dict[str, int]) -> None:
+        self.path, self.names, self.levels = path, names, levels
+        self.inputs, self.label, self.has_clients = {"x": IMAGE}, "folder", CLIENT in levels
 
     @property
     def files(self) -> list[Path]:
@@ -226,21 +222,19 @@ class ImageFiles(Source):
                 role: [text_of(path_parts[min(level, len(path_parts) - 1)]) for path_parts in parts]
                 for role, level in self.levels.items()
             }
-            images = decode([self.path / n for n in names], self, faults)
-            yield pa.table(
-                {
-                    IMAGE: images,
-                    **cells,
-                    KEY: list(map(text_of, names)),
-                    LINE: start + np.arange(len(names)),
-                    FAULT: fault_column(faults, len(names)),
-                }
-            )
+            images = decode([self.path / name for name in names], self, faults)
+            columns = {IMAGE: images, **cells, KEY: list(map(text_of, names))}
+            yield self._block(columns, start + np.arange(len(names)), faults)
 
 
 def open_images(root: Path, files: list[Path], request: Request) -> list[Source]:
     """Returns sources for the image `files` under `root`, with those of a test split last."""
-    _require_no_columns(root, request)
+    if request.drop or request.time:
+        raise InputError(f"{root} holds images, not columns. Leave out --drop and --time_column.")
+    if request.client and not request.client_optional:
+        check_choice(f"client column of the images in {root}:", request.client, ["client"])
+    if request.key:
+        check_choice(f"key of the images in {root}:", request.key.lower(), [FILE, "row"])
     names = ["/".join(file.parts[len(root.parts) :]) for file in files]
     notes, test = [], None
     levels = {CLIENT: 0} if request.client else {}
@@ -250,20 +244,17 @@ def open_images(root: Path, files: list[Path], request: Request) -> list[Source]
         names = [name for name in names if "/" in name]
         levels, test = _layout(root, names, request)
 
-    def is_test(name: str) -> bool:
-        return name.partition("/")[0].lower() == test
-
-    main = [name for name in names if not is_test(name)]
+    main = [name for name in names if name.partition("/")[0].lower() != test]
+    tested = [name for name in names if name.partition("/")[0].lower() == test]
     sample = [root / name for name in main[:: -(-len(main) // SAMPLE)]]
     shape, resized = choose_shape(sample, request.image_size)
     depth, depth_notes = choose_bit_depth(sample, request.bit_depth)
-    sources: list[Source] = [
-        ImageFiles(
-            root, split[start : start + _FILES_PER_SOURCE], levels, shape, depth, split is not main
-        )
-        for split in (main, list(filter(is_test, names)))
-        for start in range(0, len(split), _FILES_PER_SOURCE)
-    ]
+    sources: list[Source] = []
+    for origin, split in ((MAIN, main), (TEST_SPLIT, tested)):
+        for start in range(0, len(split), _FILES_PER_SOURCE):
+            source = ImageFiles(root, split[start : start + _FILES_PER_SOURCE], levels)
+            source.image_shape, source.bit_depth, source.origin = shape, depth, origin
+            sources.append(source)
     sources[0].notes = [*notes, *resized, *depth_notes]
     return sources
 
@@ -283,12 +274,3 @@ def _layout(root: Path, names: list[str], request: Request) -> tuple[dict[str, i
         raise InputError(f"{root} has no client folders. Arrange it as client/class/image.")
     levels = {CLIENT: int(split), LABEL: split + 1} if depth > 1 else {LABEL: int(split)}
     return levels, next((name for name in _TEST_SPLITS if split and name in tops), None)
-
-
-def _require_no_columns(root: Path, request: Request) -> None:
-    if request.drop or request.time:
-        raise InputError(f"{root} holds images, not columns. Leave out --drop and --time_column.")
-    if request.client and not request.client_optional:
-        check_choice(f"client column of the images in {root}:", request.client, ["client"])
-    if request.key:
-        check_choice(f"key of the images in {root}:", request.key.lower(), [FILE, "row"])

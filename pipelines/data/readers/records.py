@@ -5,24 +5,16 @@ import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from keras_models.base.errors import InputError
 from pipelines.data.readers import pictures
 from pipelines.data.readers.cells import flattened, text_of
 from pipelines.data.readers.source import Request, canonical
-from pipelines.data.readers.table import Batch, TableSource, check_column_limit, is_label
+from pipelines.data.readers.table import Batch, Record, TableSource, check_column_limit, is_label
 from pipelines.data.readers.text import choose_encoding, text_lines
 
 _SAMPLE_RECORDS, _SAMPLE_BYTES = 10_000, 2**24
 _NO_OBJECT = "the line is not a whole JSON object. Write one object a line, with no list around."
-
-
-class Record(NamedTuple):
-    line: int
-    cells: dict[str, Any]
-    size: int
-    fault: str | None = None
 
 
 class RecordSource(TableSource):
@@ -53,7 +45,7 @@ class RecordSource(TableSource):
         self._reads_all_fields = "*" in request.beside or not (request.inputs or self.image_shape)
 
     def _batches(self) -> Iterator[Batch]:
-        return map(self._batch, self._in_blocks(self._records(), lambda record: record.size))
+        return map(self._batch, self._in_blocks(self._records()))
 
     def _batch(self, records: list[Record]) -> Batch:
         known = set(self.columns)

@@ -9,7 +9,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +25,8 @@ KEPT = "_kept_"  # before the name of a column that is copied as text
 IMAGE = "inputs"
 FILE = "file"  # this column is the name of a row's file, unless the table has its own
 BLOCK_BYTES = 2**22
+# Where a row came from. An UNMAPPED row is in the input, but the client map gives it no client.
+MAIN, TEST_SPLIT, SERVER_FILE, UNMAPPED = range(4)
 # Signatures take these beside a row's inputs, so no input may have their names.
 _ROUTE = ("experts", "scores", "label_mix", "class_means", "class_means_weight", "model_id")
 _RESERVED = {*_ROUTE, "self", *keyword.kwlist}
@@ -113,7 +115,7 @@ class Source(abc.ABC):
     unit: str = "line"
     has_clients: bool = False
     has_percent_format: bool = False  # whether the file stores 80% as the number 0.8
-    is_test: bool = False
+    origin: int = MAIN  # or TEST_SPLIT, or SERVER_FILE
     notes: Sequence[str] = ()
 
     def add_note(self, note: str) -> None:
@@ -127,6 +129,12 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def blocks(self) -> Iterator[pa.Table]:
         """Yields all rows, with bad ones marked. Raises `InputError` if it can't read on."""
+
+    def _block(self, columns: dict[str, Any], lines: Any, faults: dict[int, str]) -> pa.Table:
+        """Adds LINE and FAULT to `columns`. `faults` says why a row is bad, by its position."""
+        reasons = map(faults.get, range(len(lines)))
+        marks = pa.array(reasons, pa.string()) if faults else pa.nulls(len(lines), pa.string())
+        return pa.table({**columns, LINE: pa.array(lines, pa.int64()), FAULT: marks})
 
     def good_blocks(self) -> Iterator[pa.Table]:
         return map(self.require_good, self.blocks())
@@ -192,10 +200,6 @@ def list_column(columns: Sequence[pa.Array]) -> pa.Array:
     """Joins columns of text into one that holds a list for each row."""
     order = np.arange(len(columns) * len(columns[0])).reshape(len(columns), -1).T.ravel()
     return pa.FixedSizeListArray.from_arrays(pa.concat_arrays(columns).take(order), len(columns))
-
-
-def fault_column(faults: dict[int, str], rows: int) -> pa.Array:
-    return pa.array(map(faults.get, range(rows)), pa.string()) if faults else pa.nulls(rows, "str")
 
 
 @functools.lru_cache(2**15)

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,17 +21,14 @@ from pipelines.data.readers.cells import as_text, column_of
 from pipelines.data.readers.source import (
     BLOCK_BYTES,
     CLIENT,
-    FAULT,
     IMAGE,
     KEPT,
     KEY,
     LABEL,
-    LINE,
     TIME,
     Request,
     Source,
     canonical,
-    fault_column,
     input_names,
     list_column,
 )
@@ -40,7 +37,13 @@ _DEFAULT_LABELS = ("label", "target", "class", "y", "labels", "image/class/label
 _ROLES = {LABEL: "label", CLIENT: "client", TIME: "time", KEY: "key"}
 _BLOCK_CELLS = 250_000
 _MAX_BLOCK_BYTES = 2**25
-Row = TypeVar("Row")
+
+
+class Record(NamedTuple):
+    line: int  # the first, if it has several
+    cells: Any  # a sequence in a CSV file or a sheet, and elsewhere a dict by field
+    size: int = 0  # roughly, in bytes
+    fault: str | None = None
 
 
 class Batch(NamedTuple):
@@ -70,8 +73,7 @@ class TableSource(Source):
                 labels = [as_text(column_of(cells(column))) for column in self.label_columns]
                 block[LABEL] = list_column(labels)
             block |= {role: pa.repeat(cell, len(lines)) for role, cell in self._constant.items()}
-            block[LINE] = pa.array(lines, pa.int64())
-            yield pa.table({**block, FAULT: fault_column(faults, len(lines))})
+            yield self._block(block, lines, faults)
 
     @property
     def files(self) -> list[Path]:
@@ -96,7 +98,7 @@ class TableSource(Source):
         images = cells(self._read[IMAGE])
         if not self._has_image_paths:
             return images
-        names = as_text(column_of(images)).fill_null("").to_pylist()
+        names = as_text(column_of(images)).to_pylist()
         return [self.path.parent / name.replace("\\", "/") for name in names]
 
     def _check_cells(
@@ -128,11 +130,11 @@ class TableSource(Source):
         rows = _BLOCK_CELLS // len(self.columns)
         return max(rows, min(8 * rows, 2048), 64)  # each column of a block has a fixed cost
 
-    def _in_blocks(self, rows: Iterable[Row], size: Callable[[Row], int]) -> Iterator[list[Row]]:
+    def _in_blocks(self, records: Iterable[Record]) -> Iterator[list[Record]]:
         block, nbytes, max_rows = [], 0, self._block_rows
-        for row in rows:
-            block.append(row)
-            nbytes += size(row)
+        for record in records:
+            block.append(record)
+            nbytes += record.size
             if len(block) >= max_rows or nbytes > _MAX_BLOCK_BYTES:
                 yield block
                 block, nbytes = [], 0
@@ -140,10 +142,7 @@ class TableSource(Source):
             yield block
 
     def _assign_columns(
-        self,
-        columns: Sequence[str],
-        request: Request,
-        binary: Mapping[str, list[Any]] | None = None,
+        self, columns: Sequence[str], request: Request, binary: Mapping[str, list[Any]]
     ) -> None:
         """Gives each column its role. `binary` samples columns of bytes, which may be images."""
         self.columns = columns
@@ -182,9 +181,9 @@ class TableSource(Source):
         if image in taken:
             raise InputError(f"{image!r} can't be --image, and also the label, client or dropped.")
         if not (image or request.inputs):
-            image = _find_image_column(others, binary or {}, request)
+            image = next((n for n in others if _has_images(binary.get(n, ()), request)), None)
         self._choose_inputs(others, image, request, find)
-        if image and (sample := (binary or {}).get(image)):
+        if image and (sample := binary.get(image)):
             self._choose_image_format(sample, request)
         else:
             self._has_image_paths = bool(image)
@@ -238,15 +237,11 @@ class TableSource(Source):
         self.notes = [*self.notes, *notes, *depth_notes]
 
 
-def _find_image_column(
-    columns: list[str], binary: Mapping[str, list[Any]], request: Request
-) -> str | None:
+def _has_images(sample: Iterable[Any], request: Request) -> bool:
+    """Tests for bytes that are an encoded image, or as many as the requested shape has pixels."""
     raw_bytes = math.prod(request.image_size) if len(request.image_size) == 3 else None
-
-    def is_image(value: Any) -> bool:
-        return pictures.is_image(value) or (isinstance(value, bytes) and len(value) == raw_bytes)
-
-    return next((name for name in columns if any(map(is_image, binary.get(name, ())))), None)
+    cells = (cell for cell in sample if isinstance(cell, bytes))
+    return any(len(cell) == raw_bytes or pictures.is_image(cell) for cell in cells)
 
 
 def is_label(column: str, request: Request) -> bool:

@@ -20,9 +20,9 @@ from keras_models.base.errors import InputError, check_choice
 from pipelines.data import limits, storage
 from pipelines.data.readers.cells import flattened
 from pipelines.data.readers.compression import open_plain
-from pipelines.data.readers.records import Record, RecordSource
-from pipelines.data.readers.source import FAULT, Request, Source
-from pipelines.data.readers.table import check_column_limit
+from pipelines.data.readers.records import RecordSource
+from pipelines.data.readers.source import FAULT, TEST_SPLIT, Request, Source
+from pipelines.data.readers.table import Record, check_column_limit
 
 _HEADER = struct.Struct("<Q4s")  # the record's length, and the checksum of that
 TFDS_PREFIX = "tfds:"
@@ -84,15 +84,16 @@ class TfRecordSource(RecordSource):
                 if not (header := file.read(_HEADER.size)):
                     return
                 length = _HEADER.unpack(header)[0] if starts_tfrecord(header) else None
-                if length and length > limits.MAX_RECORD_BYTES:
-                    raise InputError(
-                        f"{self.where(number)} has {length:,} bytes. "
-                        f"The limit is {limits.MAX_RECORD_BYTES:,}."
-                    )
+                check_record_limit(self.where(number), length or 0)
                 content, checksum = file.read(length or 0), file.read(4)
                 if length is None or len(checksum) < 4:
                     raise InputError(f"{self.where(number)} is cut off or damaged. Copy it again.")
                 yield number, content, checksum == _checksum(content)
+
+
+def check_record_limit(what: str, size: int) -> None:
+    if size > limits.MAX_RECORD_BYTES:
+        raise InputError(f"{what} has {size:,} bytes. The limit is {limits.MAX_RECORD_BYTES:,}.")
 
 
 def _checksum(content: bytes) -> bytes:
@@ -138,8 +139,7 @@ def open_tfds(folder: Path, request: Request) -> list[Source]:
     keys = info.supervised_keys
     if not request.label and keys and isinstance(keys[1], str):
         request = dataclasses.replace(request, label=keys[1])
-    pixels = next((name for name, spec in features.items() if _is_pixel_tensor(spec)), None)
-    if pixels:
+    if pixels := next((name for name, spec in features.items() if _is_pixel_tensor(spec)), None):
         request = dataclasses.replace(request, image_size=(*features[pixels].shape, 1)[:3])
 
     splits = list(info.splits)
@@ -160,7 +160,7 @@ def open_tfds(folder: Path, request: Request) -> list[Source]:
     if test and request.labelled and (tests := add(test, request.for_test_split())):
         if next(tests[0].blocks())[FAULT].null_count:
             for source in tests:
-                source.is_test = True
+                source.origin = TEST_SPLIT
         else:  # this test split has no labels
             sources, test = sources[: -len(tests)], None
     if request.labelled and (unused := [name for name in splits if name not in (main, test)]):
@@ -190,20 +190,13 @@ def _leaves(feature: Any, name: str = "") -> list[tuple[str, Any]]:
     """Lists the nested features under their names in a `tf.train.Example`."""
     if not isinstance(feature, _library().features.FeaturesDict):
         return [(name, feature)]
-    return [
-        leaf
-        for key, child in feature.items()
-        for leaf in _leaves(child, f"{name}/{key}".lstrip("/"))
-    ]
+    children = (_leaves(child, f"{name}/{key}".lstrip("/")) for key, child in feature.items())
+    return list(itertools.chain.from_iterable(children))
 
 
 def _is_pixel_tensor(feature: Any) -> bool:
-    return (
-        type(feature) is _library().features.Tensor
-        and feature.np_dtype == np.uint8
-        and len(feature.shape) in (2, 3)
-        and None not in feature.shape
-    )
+    is_bytes = type(feature) is _library().features.Tensor and feature.np_dtype == np.uint8
+    return is_bytes and len(feature.shape) in (2, 3) and None not in feature.shape
 
 
 def _library() -> Any:

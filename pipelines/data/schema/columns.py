@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import functools
-import unicodedata
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -69,9 +68,8 @@ class Profile:
         ambiguous, values = {}, {}
         for kind, styles in STYLES.items():
             a, b = (_parse(spelled, style)[positions] for style in styles)
-            failures |= {
-                s: int((filled & np.isnan(v)).sum()) for s, v in zip(styles, (a, b), strict=True)
-            }
+            for style, parsed in zip(styles, (a, b), strict=True):
+                failures[style] = int((filled & np.isnan(parsed)).sum())
             for row in np.flatnonzero(np.abs(a - b) > 0)[:1]:
                 ambiguous[kind] = (lines[row].as_py(), cells[row].as_py())
             values[kind] = np.where(np.isnan(a), b, a)
@@ -94,7 +92,7 @@ class Profile:
         firsts = {trait: int(mask.argmax()) for trait, mask in masks.items() if mask.any()}
         traits = {t: (lines[row].as_py(), text_of(cells[row].as_py())) for t, row in firsts.items()}
         counts = (int((mask & fit).sum()) for mask in (numbers, dates, texts))
-        evidence = Evidence(*[*counts, len(np.unique(either[read & fit]))])
+        evidence = Evidence._make([*counts, len(np.unique(either[read & fit]))])
         return cls(failures, ambiguous, evidence, _is_serial(values["number"]), traits)
 
     def merge(self, later: "Profile") -> "Profile":
@@ -200,11 +198,8 @@ def column_notes(titles: Mapping[str, str], kinds: Kinds, profiles: Profiles) ->
     """Says what was guessed about the columns. `titles` maps their names to their inputs."""
 
     def having(trait: Trait, kind: str) -> str:
-        marked = {name for name in profiles if trait in profiles[name].traits}
-        columns = [
-            title for title, name in titles.items() if name in marked and kinds[name] == kind
-        ]
-        return ", ".join(map(repr, columns[:10]))
+        marked = {n for n in profiles if trait in profiles[n].traits and kinds[n] == kind}
+        return ", ".join([repr(title) for title, name in titles.items() if name in marked][:10])
 
     notes = []
     if named := having(Trait.SHORT_YEAR, "date"):
@@ -275,7 +270,7 @@ def _lookalikes(distinct: pa.Array) -> np.ndarray:
         return np.zeros(len(distinct), bool)
     first: dict[str, str] = {}
     words = pc.ascii_lower(parsers.as_categories(distinct)).to_pylist()
-    keys = ("".join(unicodedata.normalize("NFKC", w).casefold().split()).rstrip(".") for w in words)
+    keys = (parsers.folded(word).rstrip(".") for word in words)
     return np.array([first.setdefault(k, w) != w for k, w in zip(keys, words, strict=True)])
 
 

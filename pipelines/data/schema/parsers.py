@@ -108,6 +108,11 @@ def normal_form(text: str) -> str:
     return digits.rstrip("0").rstrip(".") if "." in digits else digits
 
 
+def folded(text: str) -> str:
+    """Removes the differences that people overlook: of case, spacing and width."""
+    return "".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
 def _numbers(cells: Cells, decimal: str, thousands: str) -> np.ndarray:
     if decimal == "." or not pc.any(pc.match_substring(cells, ".")).as_py():
         with contextlib.suppress(pa.ArrowInvalid):  # most columns are plain, and this is quicker

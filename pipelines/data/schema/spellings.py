@@ -10,13 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keras_models.base.errors import InputError, check_choice
-from pipelines.data.readers.cells import text_of
+from pipelines.data.readers.cells import MISSING_CATEGORY, text_of
 from pipelines.data.schema.parsers import normal_form
 
 _BRACKETS = ("[]", "()", "{}")
 _SEPARATORS = "|;,"  # the first of them that a column has is its separator
 _QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
-_MISSING = ("na", "n/a", "#n/a", "nan", "null", "?")
 
 
 def unify(
@@ -77,9 +76,14 @@ def split_cells(cells: Sequence[str]) -> list[list[str] | None]:
     An empty cell is an empty list, unless the column writes its lists in brackets.
     """
     if any(map(_has_brackets, cells)):
-        return [None if _is_missing(cell) or not cell else _bracketed(cell) for cell in cells]
+        return [None if cell.lower() in MISSING_CATEGORY else _bracketed(cell) for cell in cells]
     separator = next((mark for mark in _SEPARATORS if any(mark in cell for cell in cells)), ",")
-    return [None if _is_missing(cell) else _stripped(cell.split(separator)) for cell in cells]
+    missing = set(MISSING_CATEGORY) - {""}
+    return [None if cell.lower() in missing else _stripped(cell.split(separator)) for cell in cells]
+
+
+def _has_brackets(cell: str) -> bool:
+    return cell[:1] + cell[-1:] in _BRACKETS
 
 
 def _bracketed(cell: str) -> list[str]:
@@ -92,14 +96,6 @@ def _bracketed(cell: str) -> list[str]:
         return _stripped([double or single for double, single in _QUOTED.findall(inside)])
     is_numpy = "," not in inside and inside.lstrip("-")[:1].isdigit()  # as in [1 0 1]
     return _stripped(inside.split() if is_numpy else re.split(f"[{_SEPARATORS}]", inside))
-
-
-def _has_brackets(cell: str) -> bool:
-    return cell[:1] + cell[-1:] in _BRACKETS
-
-
-def _is_missing(cell: str) -> bool:
-    return cell.lower() in _MISSING
 
 
 def _stripped(items: Sequence[str]) -> list[str]:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from pipelines.data.dataset import SHARES
-from pipelines.data.inputs import MAIN, SERVER_FILE, TEST_SPLIT, UNMAPPED
 from pipelines.data.options import PartitionOptions
+from pipelines.data.readers.source import MAIN, SERVER_FILE, TEST_SPLIT, UNMAPPED
 from pipelines.data.splitting import roles, schemes
 from pipelines.data.splitting.roles import Clients
 from pipelines.data.splitting.schemes import Draws, Stream
@@ -81,7 +81,10 @@ def make_plan(index: LabelIndex, options: PartitionOptions) -> Plan:
     rows["part"][server] = -1
 
     _split_clients(rows, clients, index, options)
-    domains = _client_domains(clients, options.domains or 1)
+    # Domains are dealt in turn within each role, so that every role sees every domain.
+    role_numbers = np.unique(clients.roles, return_inverse=True)[1]
+    domain_count = options.domains or 1
+    domains = schemes.rank_within(role_numbers) % domain_count
     owned = rows["part"] >= 0
     rows["domain"][owned] = domains[rows["part"][owned]]
     roster = _roster(rows[owned], clients, domains if options.domains else None, len(index.classes))
@@ -90,13 +93,13 @@ def make_plan(index: LabelIndex, options: PartitionOptions) -> Plan:
     members["global_test"] = np.flatnonzero(index.origins == TEST_SPLIT)
     rows["fit"][members["pretrain"]] = True
     pools, part = {}, len(roster)
-    first_domains = (draws.per_group(Stream.DOMAIN) * (options.domains or 1)).astype(int)
+    first_domains = (draws.per_group(Stream.DOMAIN) * domain_count).astype(int)
     for name, pool in members.items():
         rows["part"][pool] = part + np.arange(len(pool)) // _PART_ROWS
         turns = schemes.rank_within(
             groups[pool], index.order[pool], draws.per_row(Stream.DOMAIN, pool)
         )
-        rows["domain"][pool] = (first_domains[groups[pool]] + turns) % (options.domains or 1)
+        rows["domain"][pool] = (first_domains[groups[pool]] + turns) % domain_count
         parts = list(range(part, part := part + -(-len(pool) // _PART_ROWS)))
         pools[name] = {"examples": len(pool), "parts": parts}
     from_clients = len(server) if ids and not options.server_data else 0
@@ -168,11 +171,6 @@ def _split_clients(
         rows["share"][left[drawn]] = SHARES.index(stream.name.lower())
         left = left[~drawn]
     rows["fit"][left] = True
-
-
-def _client_domains(clients: Clients, count: int) -> np.ndarray:
-    """Deals out the domains in turn within each role, so that every role sees every domain."""
-    return schemes.rank_within(np.unique(clients.roles, return_inverse=True)[1]) % count
 
 
 def _roster(

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_models.base.errors import InputError
-from pipelines.data.inputs import MAIN, SERVER_FILE
 from pipelines.data.options import PartitionOptions
+from pipelines.data.readers.source import MAIN, SERVER_FILE
 from pipelines.data.splitting.plan import LabelIndex, make_plan
 
 
