@@ -17,6 +17,7 @@ from keras_models.preprocessing.encoders import Encoder
 from pipelines.data import storage
 from pipelines.data.dataset import Dataset
 from pipelines.data.inputs import plain_cells
+from pipelines.data.options import partition_options
 
 __all__ = ["as_client_data", "from_client_data"]
 _CLIENT = "client_id"
@@ -53,8 +54,7 @@ def from_client_data(
     Returns:
         The dataset's path.
     """
-    from pipelines.data.job.stage import partition_examples
-    from pipelines.data.options import partition_options
+    from pipelines.data.job.stage import partition_examples  # Beam is slow to import
 
     label = partition_options(options).label
     examples = (

@@ -1,4 +1,4 @@
-"""The options of the commands that read a user's file."""
+"""The options of the commands that read a user's file, and the limits on that file."""
 
 import dataclasses
 import io
@@ -12,7 +12,18 @@ from typing import Any, Literal
 from keras_models.base.errors import InputError
 from keras_models.base.options import Options, option, parse_options
 from keras_models.tasks.registry import TASKS, task_class
-from pipelines.data.limits import MAX_IMAGE_VALUES
+
+# docs/inputs.md lists these limits.
+MAX_COLUMNS = 10_000
+MAX_CELL_CHARACTERS = 131_072
+MAX_LINE_CHARACTERS = 2**22
+MAX_RECORD_BYTES = 2**26  # of a TFRecord, which may hold an encoded image
+MAX_CLASSES = 2000
+MAX_TARGET_VALUES = 2**28  # rows × targets, of regression and multi-label tasks
+MAX_LABEL_COUNTS = 50_000_000  # clients × classes
+MAX_PIXELS = 2**27  # of an image file
+MAX_IMAGE_VALUES = 2**24  # of an image as it is stored
+MAX_EXPANSION, FREE_EXPANSION_BYTES = 500, 2**28
 
 Decimal = Literal["point", "comma"]
 DateOrder = Literal["day_first", "month_first"]

@@ -1,6 +1,7 @@
-"""Gives local paths and the URLs of Beam's file systems one interface."""
+"""Gives local paths and the URLs of Beam's file systems one interface, and writes CSV to them."""
 
 import contextlib
+import csv
 import errno
 import glob
 import importlib.util
@@ -8,7 +9,7 @@ import io
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path, PosixPath
 from typing import Any, Self
@@ -19,6 +20,7 @@ from tfx_artifacts.store import folders
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:/")  # one slash, as `Path` drops the second
 _WILDCARD = re.compile(r"[*?[]")
 _EXTRAS = {"s3:": ("s3", "boto3"), "gs:": ("gcs", "google.cloud.storage")}  # extra, module
+_FORMULA = re.compile(r"[\t\r]|\s*([=@]|[+-](?![\w.]*$))")
 
 
 class BeamPath(PosixPath):
@@ -187,3 +189,16 @@ def create(path: Path) -> Iterator[Any]:
     path.parent.mkdir(parents=True, exist_ok=True)
     with _naming(path), path.open("wb") as file:
         yield file
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+    """Writes CSV that is safe to open in a spreadsheet."""
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(header)
+        writer.writerows(map(escape, row) for row in rows)
+
+
+def escape(cell: Any) -> Any:
+    """Puts a quote before a cell that looks like a formula, so that no spreadsheet runs it."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell

@@ -16,7 +16,7 @@ from pipelines.data.dataset import ROLES, Dataset
 from pipelines.data.inputs import open_spool, plain_cells, request_for, write_spool
 from pipelines.data.job.chain import Job
 from pipelines.data.job.draft import Draft
-from pipelines.data.job.steps import Steps
+from pipelines.data.job.stage import Steps
 from pipelines.data.options import PartitionOptions, partition_options
 from pipelines.data.readers import open_sources
 from pipelines.data.readers.cells import as_text

@@ -139,7 +139,8 @@ def _takes_points(feature: dict[str, Any], fractions: np.ndarray, source: Source
     """Decides whether `80%` is 80 or 0.8 to a model whose manifest does not say, and reports it.
 
     The model saw plain numbers, or was trained by version 0.1, which read `80%` as 80 in text and
-    as 0.8 in Excel. The size of its training values decides, or without that the same rule.
+    as 0.8 in Excel. The size of its training values decides. If that is unknown, it guesses 80 for
+    text and 0.8 for Excel.
     """
     size = feature.get("magnitude") or math.hypot(feature.get("mean", 0), feature.get("scale", 0))
     if size:

@@ -26,7 +26,7 @@ from pipelines.data.readers.source import LABEL, LINE, Reject, count_notes
 from pipelines.data.schema import columns, statistics
 from pipelines.data.splitting.plan import make_plan
 from pipelines.data.splitting.schemes import grouped
-from pipelines.data.spreadsheets import write_csv
+from pipelines.data.storage import write_csv
 from tfx_artifacts.store import folders
 
 Tasks = list[Callable[[], Any]]

@@ -1,13 +1,19 @@
-"""The `partition` command: turns users' files into a federated dataset, on any Beam runner."""
+"""The `partition` command: turns users' files into a federated dataset, on any Beam runner.
+
+Some runners lose side branches and exceptions. So the pipeline uses only `Create`, `Flatten`,
+`ParDo` and `GroupByKey` on a single branch, and an error in the user's input travels as data.
+"""
 
 import contextlib
+import copy
+import errno
 import functools
 import importlib.util
 import io
 import itertools
 import json
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -19,9 +25,8 @@ from apache_beam.options.pipeline_options import PipelineOptions, StandardOption
 from keras_models.base.errors import InputError
 from pipelines.data import inputs, storage
 from pipelines.data.inputs import Inputs, open_inputs
-from pipelines.data.job.chain import Job
+from pipelines.data.job.chain import STEPS, Job, Step, Tasks
 from pipelines.data.job.draft import Draft, new_draft
-from pipelines.data.job.steps import Steps
 from pipelines.data.options import PartitionOptions, partition_options
 from tfx_artifacts.store import folders
 
@@ -30,6 +35,11 @@ _ROWS_PER_SPOOL = 4096
 _LOCAL_RUNNER = "FnApiRunner"  # Beam's default runner would try to download a binary
 _DASK_RUNNER = "apache_beam.runners.dask.dask_runner.DaskRunner"  # Beam knows no short name
 _log = logging.getLogger("fedweave")
+_JOB = -1  # the position at which the job, or its fault, travels beside the tasks
+_SEEDS = 256  # Dask never makes more partitions than a pipeline has elements at its start
+# A runner's retry would meet these errors again.
+_LASTING = (errno.ENOENT, errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+Element = tuple[int, Any]
 
 
 def partition(
@@ -192,3 +202,68 @@ def _connect_to_dask(options: PipelineOptions, stack: contextlib.ExitStack) -> N
         _log.warning("The Dask scheduler at %s has no workers yet. The job waits.", where)
     if not dask.npartitions and not dask.partition_size:
         dask.npartitions = max(2 * threads, 4)  # Beam's default gives only two
+
+
+class Steps(beam.PTransform):
+    """Waits for its input, and then runs `STEPS` on the job that `start` returns.
+
+    It outputs what `finish` returns. `finish` gets the first error's message, or None.
+    """
+
+    def __init__(self, start: Callable[[], Job], finish: Callable[[str | None], Any]) -> None:
+        super().__init__()
+        self._start, self._finish = start, finish
+
+    def expand(self, after: beam.PCollection) -> beam.PCollection:
+        start, finish = self._start, self._finish
+        seeds = after.pipeline | "Seed" >> beam.Create(range(_SEEDS))
+        elements = seeds
+        if not isinstance(after, beam.pvalue.PBegin):
+            elements = (seeds, after) | beam.Flatten()
+        elements = elements | "Wait" >> beam.Map(lambda _: (0, None)) | beam.GroupByKey()
+        elements = elements | "Start" >> beam.Map(lambda _: (0, [(_JOB, _attempt(start))]))
+        for step in STEPS[:-1]:
+            name = step.__name__.title()
+            elements = (
+                elements
+                | name >> beam.FlatMap(_advance, step)
+                | f"{name}/Spread" >> beam.GroupByKey()
+                | f"{name}/Work" >> beam.Map(_work)
+                | f"{name}/Gather" >> beam.GroupByKey()
+            )
+        return (
+            elements
+            | STEPS[-1].__name__.title() >> beam.FlatMap(_advance, STEPS[-1])
+            | "Commit" >> beam.GroupByKey()  # so a retry of `finish` repeats no step before it
+            | "Finish" >> beam.MapTuple(lambda _, jobs: finish(_message(next(iter(jobs)))))
+        )
+
+
+def _advance(gathered: tuple[int, Iterable[Any]], step: Step) -> Iterator[Element]:
+    job, *results = (result for _, result in sorted(gathered[1], key=lambda element: element[0]))
+    job = next(filter(_message, [job, *results]), None) or copy.copy(job)
+    tasks: Tasks | InputError = job if _message(job) else _attempt(lambda: step(job, results))
+    if isinstance(tasks, InputError):
+        yield _JOB, tasks
+    else:
+        yield from [(_JOB, job), *enumerate(tasks)]
+
+
+def _work(spread: tuple[int, Iterable[Any]]) -> Element:
+    position, (task,) = spread
+    return 0, (position, task if position == _JOB else _attempt(task))
+
+
+def _attempt(task: Callable[[], Any]) -> Any:
+    try:
+        return task()
+    except InputError as fault:
+        return InputError(str(fault))
+    except OSError as error:
+        if error.errno not in _LASTING:
+            raise
+        return folders.unusable(error)
+
+
+def _message(result: Any) -> str | None:
+    return str(result) if isinstance(result, InputError) else None

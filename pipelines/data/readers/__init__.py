@@ -9,14 +9,13 @@ from pathlib import Path
 from keras_models.base.errors import InputError
 from pipelines.data import storage
 from pipelines.data.readers import federated, pictures, tfrecord
-from pipelines.data.readers.arff import ArffSource, starts_arff
 from pipelines.data.readers.cells import text_of
-from pipelines.data.readers.compression import open_plain
+from pipelines.data.readers.files import open_plain
 from pipelines.data.readers.grid import DelimitedSource
 from pipelines.data.readers.npz import open_npz
 from pipelines.data.readers.parquet import ParquetSource
 from pipelines.data.readers.pictures import open_images
-from pipelines.data.readers.records import JsonLinesSource
+from pipelines.data.readers.records import ArffSource, JsonLinesSource, starts_arff
 from pipelines.data.readers.source import (
     FILE,
     TEST_SPLIT,

@@ -17,7 +17,7 @@ from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
 from openpyxl.worksheet._read_only import ReadOnlyWorksheet
 
 from keras_models.base.errors import check_choice
-from pipelines.data.readers.compression import open_zip, reporting_damage
+from pipelines.data.readers.files import open_zip, reporting_damage
 from pipelines.data.readers.grid import EMPTY_ROWS, SAMPLE_ROWS, GridSource, padded
 from pipelines.data.readers.source import Request, canonical
 from pipelines.data.readers.table import Record

@@ -22,7 +22,7 @@ from keras_models.base.errors import InputError, check_choice
 from pipelines.data import storage
 from pipelines.data.readers import pictures
 from pipelines.data.readers.cells import flattened, text_of
-from pipelines.data.readers.compression import check_expansion_limit, open_plain, reporting_damage
+from pipelines.data.readers.files import check_expansion_limit, open_plain, reporting_damage
 from pipelines.data.readers.records import RecordSource
 from pipelines.data.readers.source import BLOCK_BYTES, TEST_SPLIT, Request, Source
 from pipelines.data.readers.table import Record, check_column_limit, is_label

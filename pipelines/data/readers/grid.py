@@ -16,11 +16,11 @@ from typing import Any
 import pyarrow as pa
 
 from keras_models.base.errors import InputError
-from pipelines.data.limits import MAX_CELL_CHARACTERS, MAX_COLUMNS
+from pipelines.data.options import MAX_CELL_CHARACTERS, MAX_COLUMNS
 from pipelines.data.readers.cells import MISSING_NUMBER, text_of
+from pipelines.data.readers.files import choose_encoding, text_lines
 from pipelines.data.readers.source import Request, canonical
 from pipelines.data.readers.table import Batch, Record, TableSource, check_column_limit, is_label
-from pipelines.data.readers.text import choose_encoding, text_lines
 
 SAMPLE_ROWS = 100
 EMPTY_ROWS = "Empty rows are skipped"

@@ -13,9 +13,9 @@ import pyarrow as pa
 
 from keras_models.base.errors import InputError, check_choice
 from keras_models.tasks.registry import task_class
-from pipelines.data.limits import MAX_CELL_CHARACTERS, MAX_COLUMNS, MAX_IMAGE_VALUES
+from pipelines.data.options import MAX_CELL_CHARACTERS, MAX_COLUMNS, MAX_IMAGE_VALUES
 from pipelines.data.readers.cells import as_text
-from pipelines.data.readers.compression import open_zip, reporting_damage
+from pipelines.data.readers.files import open_zip, reporting_damage
 from pipelines.data.readers.source import (
     BLOCK_BYTES,
     CLIENT,

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from keras_models.base.errors import InputError
 from pipelines.data.readers import pictures
-from pipelines.data.readers.compression import check_expansion_limit, open_plain
+from pipelines.data.readers.files import check_expansion_limit, open_plain
 from pipelines.data.readers.source import IMAGE, Request
 from pipelines.data.readers.table import Batch, TableSource, check_column_limit, is_label
 

@@ -17,7 +17,7 @@ import pyarrow as pa
 from PIL import ExifTags, Image, ImageOps, ImageStat
 
 from keras_models.base.errors import InputError, check_choice
-from pipelines.data import limits
+from pipelines.data.options import MAX_PIXELS
 from pipelines.data.readers.cells import text_of
 from pipelines.data.readers.source import (
     BLOCK_BYTES,
@@ -166,14 +166,14 @@ def _vanishes_on_white(image: Image.Image) -> bool:
 
 @contextlib.contextmanager
 def _opened(content: Any) -> Iterator[Image.Image]:
-    too_large = f"the image has over {limits.MAX_PIXELS:,} pixels, which is the limit. Shrink it."
+    too_large = f"the image has over {MAX_PIXELS:,} pixels, which is the limit. Shrink it."
     try:
         with (
             content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file,
             warnings.catch_warnings(action="ignore"),
             Image.open(file, formats=_FORMATS) as image,
         ):
-            if math.prod(image.size) > limits.MAX_PIXELS:
+            if math.prod(image.size) > MAX_PIXELS:
                 raise _UnreadableError(too_large)
             yield image
     except Image.DecompressionBombError:

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from keras_models.base.errors import InputError, check_choice
 from keras_models.tasks.registry import task_class
-from pipelines.data import limits
+from pipelines.data.options import MAX_CELL_CHARACTERS, MAX_COLUMNS
 from pipelines.data.readers import pictures
 from pipelines.data.readers.cells import as_text, column_of
 from pipelines.data.readers.source import (
@@ -109,10 +109,10 @@ class TableSource(Source):
             return cells
         cells = cells.fill_null("")
         lengths = pc.utf8_length(cells).to_numpy()
-        if lengths.max() > limits.MAX_CELL_CHARACTERS:
+        if lengths.max() > MAX_CELL_CHARACTERS:
             raise InputError(
                 f"{self.where(lines[lengths.argmax()])} has a cell of {lengths.max():,} characters "
-                f"in {self._read[name]!r}. The limit is {limits.MAX_CELL_CHARACTERS:,}."
+                f"in {self._read[name]!r}. The limit is {MAX_CELL_CHARACTERS:,}."
             )
         required = name in _ROLES and not (name == LABEL and self._allows_empty_label)
         for row in np.flatnonzero(lengths == 0).tolist() if required else ():
@@ -261,7 +261,5 @@ def _matching_columns(
 
 
 def check_column_limit(source: Source, count: int) -> None:
-    if count > limits.MAX_COLUMNS:
-        raise InputError(
-            f"{source.path} has {count:,} columns. The limit is {limits.MAX_COLUMNS:,}."
-        )
+    if count > MAX_COLUMNS:
+        raise InputError(f"{source.path} has {count:,} columns. The limit is {MAX_COLUMNS:,}.")

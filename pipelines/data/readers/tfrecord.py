@@ -17,9 +17,10 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from keras_models.base.errors import InputError, check_choice
-from pipelines.data import limits, storage
+from pipelines.data import storage
+from pipelines.data.options import MAX_RECORD_BYTES
 from pipelines.data.readers.cells import flattened
-from pipelines.data.readers.compression import open_plain
+from pipelines.data.readers.files import open_plain
 from pipelines.data.readers.records import RecordSource
 from pipelines.data.readers.source import FAULT, TEST_SPLIT, Request, Source
 from pipelines.data.readers.table import Record, check_column_limit
@@ -92,8 +93,8 @@ class TfRecordSource(RecordSource):
 
 
 def check_record_limit(what: str, size: int) -> None:
-    if size > limits.MAX_RECORD_BYTES:
-        raise InputError(f"{what} has {size:,} bytes. The limit is {limits.MAX_RECORD_BYTES:,}.")
+    if size > MAX_RECORD_BYTES:
+        raise InputError(f"{what} has {size:,} bytes. The limit is {MAX_RECORD_BYTES:,}.")
 
 
 def _checksum(content: bytes) -> bytes:

@@ -8,8 +8,7 @@ import numpy as np
 from keras_models.base.apportion import apportion
 from keras_models.base.errors import InputError, check_choice
 from keras_models.tasks.registry import task_class
-from pipelines.data.limits import MAX_LABEL_COUNTS
-from pipelines.data.options import PartitionOptions, Scheme, ratios
+from pipelines.data.options import MAX_LABEL_COUNTS, PartitionOptions, Scheme, ratios
 from pipelines.data.splitting import schemes
 from pipelines.data.splitting.schemes import Draws, Random, Stream
 

@@ -10,7 +10,7 @@ from pipelines.cli.main import main
 from pipelines.client_data import as_client_data
 from pipelines.data import ReadDataset, ReadExamples, WriteDataset
 from pipelines.data.dataset import SHARES, Dataset, labels_of
-from pipelines.data.schema import spellings
+from pipelines.data.labels import split_cells
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.experiments.repeats import Repeat
 from pipelines.privacy.public_view import PublicDatasetView
@@ -161,8 +161,8 @@ def test_a_column_of_lists_gives_the_same_labels_in_training_and_later(name, cel
 def test_lists_are_split_as_programs_and_people_write_them():
     cells = ['["a, b", "c"]', "['a', \"it's\"]", "['a' 'b']", "[1 0]", "{a,b}", "[]", "x, y", ""]
     split = [["a, b", "c"], ["a", "it's"], ["a", "b"], ["1", "0"], ["a", "b"], [], ["x, y"], None]
-    assert spellings.split_cells(cells) == split
-    assert spellings.split_cells(["a, b|c", "", "?"]) == [["a, b", "c"], [], None]
+    assert split_cells(cells) == split
+    assert split_cells(["a, b|c", "", "?"]) == [["a, b", "c"], [], None]
 
 
 @pytest.mark.parametrize("y", [NUMBERS[:, :1], NUMBERS, FLAGS])

@@ -1,4 +1,4 @@
-from pipelines.data.spreadsheets import write_csv
+from pipelines.data.storage import write_csv
 from support import files
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import pipelines
 from pipelines.data import storage
-from pipelines.data.job import steps
+from pipelines.data.job import stage
 from pipelines.data.job.draft import Draft, new_draft
 from support import files, processes, remote
 from tfx_artifacts.store import folders
@@ -70,8 +70,8 @@ def test_the_loser_of_a_race_on_a_disk_is_told_so(tmp_path):
 
 
 def test_a_runner_may_repeat_every_step_and_task(clinics_file, clinics, tmp_path, monkeypatch):
-    attempt = steps._attempt
-    monkeypatch.setattr(steps, "_attempt", lambda task: [attempt(task), attempt(task)][1])
+    attempt = stage._attempt
+    monkeypatch.setattr(stage, "_attempt", lambda task: [attempt(task), attempt(task)][1])
     out = pipelines.partition(clinics_file, tmp_path / "out", **BY_CLINIC)
     assert files.snapshot(out) == files.snapshot(clinics)
 
