@@ -1,6 +1,7 @@
 """Converts between datasets and TFF's `ClientData`."""
 
 import collections
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -16,11 +17,12 @@ from keras_models.base.errors import check_choice
 from keras_models.preprocessing.encoders import Encoder
 from pipelines.data import storage
 from pipelines.data.dataset import Dataset
-from pipelines.data.inputs import plain_cells
+from pipelines.data.inputs import Inputs, open_spool, plain_cells, write_spool
 from pipelines.data.options import partition_options
 
 __all__ = ["as_client_data", "from_client_data"]
 _CLIENT = "client_id"
+_ROWS_PER_SPOOL = 4096
 
 
 def as_client_data(
@@ -54,15 +56,23 @@ def from_client_data(
     Returns:
         The dataset's path.
     """
-    from pipelines.data.job.stage import partition_examples  # Beam is slow to import
+    from pipelines.data.job.stage import run_job  # Beam is slow to import
 
-    label = partition_options(options).label
+    beam_options = options.pop("beam_options", ())
+    settings = partition_options(dict(client_column=_CLIENT, **options))
     examples = (
-        {**plain_cells(_named(element), label), _CLIENT: name}
+        {**plain_cells(_named(element), settings.label), _CLIENT: name}
         for name in client_data.client_ids
         for element in client_data.create_tf_dataset_for_client(name).as_numpy_iterator()
     )
-    return partition_examples(examples, out, client_column=_CLIENT, **options)
+
+    def spooled(scratch: Path) -> Inputs:
+        batches = iter(lambda: list(itertools.islice(examples, _ROWS_PER_SPOOL)), [])
+        for number, batch in enumerate(batches):
+            write_spool(scratch, number, batch)
+        return open_spool(scratch, settings)
+
+    return run_job(spooled, out, settings, beam_options)
 
 
 def _named(element: Any) -> Mapping[str, Any]:

@@ -10,7 +10,6 @@ import errno
 import functools
 import importlib.util
 import io
-import itertools
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,7 +22,7 @@ from apache_beam.io.filesystems import FileSystems
 from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
 
 from keras_models.base.errors import InputError
-from pipelines.data import inputs, storage
+from pipelines.data import storage
 from pipelines.data.inputs import Inputs, open_inputs
 from pipelines.data.job.chain import STEPS, Job, Step, Tasks
 from pipelines.data.job.draft import Draft, new_draft
@@ -31,7 +30,6 @@ from pipelines.data.options import PartitionOptions, partition_options
 from tfx_artifacts.store import folders
 
 _FAULT_FILE = "fault.json"
-_ROWS_PER_SPOOL = 4096
 _LOCAL_RUNNER = "FnApiRunner"  # Beam's default runner would try to download a binary
 _DASK_RUNNER = "apache_beam.runners.dask.dask_runner.DaskRunner"  # Beam knows no short name
 _log = logging.getLogger("fedweave")
@@ -61,29 +59,10 @@ def partition(
         The dataset's path.
     """
     settings = partition_options(options)
-    return _partition(lambda _: open_inputs(input, settings), out, settings, beam_options)
+    return run_job(lambda _: open_inputs(input, settings), out, settings, beam_options)
 
 
-def partition_examples(
-    rows: Iterator[dict[str, Any]],
-    out: str | PathLike[str],
-    *,
-    beam_options: Sequence[str] = (),
-    **options: Any,
-) -> Path:
-    """Does what `partition` does, for rows in memory that `inputs.plain_cells` made."""
-    settings = partition_options(options)
-
-    def spooled(scratch: Path) -> Inputs:
-        batches = iter(lambda: list(itertools.islice(rows, _ROWS_PER_SPOOL)), [])
-        for number, batch in enumerate(batches):
-            inputs.write_spool(scratch, number, batch)
-        return inputs.open_spool(scratch, settings)
-
-    return _partition(spooled, out, settings, beam_options)
-
-
-def _partition(
+def run_job(
     open_in: Callable[[Path], Inputs],
     out: str | PathLike[str],
     settings: PartitionOptions,
@@ -254,6 +233,10 @@ def _work(spread: tuple[int, Iterable[Any]]) -> Element:
     return 0, (position, task if position == _JOB else _attempt(task))
 
 
+def _message(result: Any) -> str | None:
+    return str(result) if isinstance(result, InputError) else None
+
+
 def _attempt(task: Callable[[], Any]) -> Any:
     try:
         return task()
@@ -263,7 +246,3 @@ def _attempt(task: Callable[[], Any]) -> Any:
         if error.errno not in _LASTING:
             raise
         return folders.unusable(error)
-
-
-def _message(result: Any) -> str | None:
-    return str(result) if isinstance(result, InputError) else None

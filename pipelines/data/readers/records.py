@@ -110,7 +110,6 @@ class _Attribute(NamedTuple):
 
 
 def starts_arff(start: bytes) -> bool:
-    """Tells whether a file that starts with these bytes is ARFF."""
     return bool(re.match(rb"(?i)(\xef\xbb\xbf)?(\s|%[^\r\n]*+)*+@relation\s", start))
 
 
