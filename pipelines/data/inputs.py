@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from keras_models.base.errors import InputError, check_choice
+from keras_models.tasks.registry import task_class
 from pipelines.data import storage
 from pipelines.data.options import FileOptions, PartitionOptions, image_size
 from pipelines.data.readers import open_sources, pictures, tfrecord
@@ -130,13 +131,15 @@ def open_inputs(input: str | PathLike[str], options: PartitionOptions) -> Inputs
 
 def request_for(options: PartitionOptions, key: str | None = None) -> Request:
     """Returns what the readers need to know of `options`. `key` is the client map's column."""
+    reads_all = (options.text or options.image) and not options.columns
+    reads_all = reads_all and not task_class(options.task).reads_windows
     return Request(
         label=options.label,
         task=options.task,
         client=options.client_column,
         inputs=input_names([*dict.fromkeys(options.text)]) or None,
         image=options.image,
-        beside=options.columns_beside,
+        beside=("*",) if reads_all else options.named_columns,
         drop=options.drop,
         time=options.time_column,
         key=key,

@@ -214,12 +214,6 @@ class PartitionOptions(LabelledFileOptions):
         return (*self.columns, *self.categorical, *self.numeric, *self.dates)
 
     @property
-    def columns_beside(self) -> tuple[str, ...]:
-        """The columns or patterns to read beside text or images."""
-        every = (self.text or self.image) and not self.columns
-        return ("*",) if every and not task_class(self.task).reads_windows else self.named_columns
-
-    @property
     def generates_clients(self) -> bool:
         return any(getattr(self, name) for name in _GENERATING)
 

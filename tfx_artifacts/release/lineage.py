@@ -75,15 +75,11 @@ class Lineage:
             makers = [event.execution_id for event in events if event.type == event.OUTPUT]
             for execution in self._store.get_executions_by_id(makers):
                 traced[role].update(_facts(execution))
-                pending += self._inputs_of(execution)
+                for event in self._store.get_events_by_execution_ids([execution.id]):
+                    if event.type == event.INPUT:
+                        (source,) = self._store.get_artifacts_by_id([event.artifact_id])
+                        pending.append((event.path.steps[0].key, source))
         return traced
-
-    def _inputs_of(self, execution: Any) -> list[tuple[str, Any]]:
-        return [
-            (event.path.steps[0].key, self._store.get_artifacts_by_id([event.artifact_id])[0])
-            for event in self._store.get_events_by_execution_ids([execution.id])
-            if event.type == event.INPUT
-        ]
 
     def _find(self, artifact: Artifact) -> Any:
         kind = _TYPES[artifact.role]["name"]

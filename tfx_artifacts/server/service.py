@@ -240,15 +240,14 @@ class Service:
 
     async def _run(self, signature: Signature, inputs: Arrays) -> Arrays:
         self.metrics.batch_rows.labels(signature.name).observe(signature.rows(inputs))
-        return await asyncio.get_running_loop().run_in_executor(
-            self._threads, self._run_and_count, signature, inputs
-        )
 
-    def _run_and_count(self, signature: Signature, inputs: Arrays) -> Arrays:
-        outputs = signature.run(inputs)
-        for labels, count in signature.drift.count(inputs).items():
-            self.metrics.unusual_cells.labels(*labels).inc(count)
-        return outputs
+        def run_and_count() -> Arrays:
+            outputs = signature.run(inputs)
+            for labels, count in signature.drift.count(inputs).items():
+                self.metrics.unusual_cells.labels(*labels).inc(count)
+            return outputs
+
+        return await asyncio.get_running_loop().run_in_executor(self._threads, run_and_count)
 
     def _require_name(self, name: str) -> None:
         if name != self.options.model_name:

@@ -240,18 +240,13 @@ def _placed(layout: Layout, block: Block, first_row: int, styles: columns.Styles
     inputs = {feature["input"]: table[feature["input"]] for feature in layout.features}
     if (domains := plan["domain"].to_numpy()).any():
         images = images_of(table[IMAGE], layout.features[0]["shape"])
-        inputs[IMAGE] = image_column(_apply_domains(domains, images))
+        shifted = np.empty_like(images)
+        for domain, rows in grouped(domains):  # four quarter turns, and then those inverted
+            turned = np.rot90(images[rows], domain % 4, axes=(1, 2))
+            shifted[rows] = 255 - turned if domain >= 4 else turned
+        inputs[IMAGE] = image_column(shifted)
     placed = {name: plan[field] for name, field in _PLACED.items()}
     return pa.table({**inputs, **placed, ROW: first_row + np.arange(len(table))})
-
-
-def _apply_domains(domains: np.ndarray, images: np.ndarray) -> np.ndarray:
-    """Turns each image by as many quarters as its domain says. From 4 on it is also inverted."""
-    shifted = np.empty_like(images)
-    for domain, rows in grouped(domains):
-        turned = np.rot90(images[rows], domain % 4, axes=(1, 2))
-        shifted[rows] = 255 - turned if domain >= 4 else turned
-    return shifted
 
 
 def _chunks(layout: Layout, pieces: np.ndarray, max_rows: float) -> Iterator[pa.Table]:

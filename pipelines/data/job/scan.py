@@ -54,8 +54,12 @@ def survey(
 
     clients = pa.chunked_array([], pa.string())
     if inputs.client_map:
-        by_key = inputs.client_map.key
-        keys = _cells(main_blocks, KEY) if by_key else _row_numbers(main_blocks, source_rows)
+        if inputs.client_map.key:
+            keys = _cells(main_blocks, KEY)
+        else:
+            starts = np.cumsum([0, *source_rows])
+            rows = [starts[b.source] + b.read(POSITION)[POSITION].to_numpy() for b in main_blocks]
+            keys = pa.chunked_array(rows).cast(pa.string())
         clients = inputs.client_map.clients_of(keys, complete=len(origins) == sum(source_rows))
         origins[np.flatnonzero(clients.is_null().to_numpy())] = UNMAPPED  # MAIN rows come first
         if clients.null_count:
@@ -95,12 +99,6 @@ def _of(origin: int, blocks: list[Block]) -> list[Block]:
 
 def _cells(blocks: Iterable[Block], name: str) -> pa.ChunkedArray:
     return pa.chunked_array([b.read(name)[name].combine_chunks() for b in blocks], pa.string())
-
-
-def _row_numbers(blocks: list[Block], source_rows: list[int]) -> pa.ChunkedArray:
-    starts = np.cumsum([0, *source_rows])
-    numbers = [starts[b.source] + b.read(POSITION)[POSITION].to_numpy() for b in blocks]
-    return pa.chunked_array(numbers).cast(pa.string())
 
 
 def _times(inputs: Inputs, blocks: list[Block], options: PartitionOptions) -> np.ndarray:

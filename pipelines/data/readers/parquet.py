@@ -26,7 +26,12 @@ class ParquetSource(TableSource):
         self.path, self._request = path, request
         with self._open() as file:
             check_column_limit(self, file.metadata.num_columns)
-            check_expansion_limit(path, *_sizes(file.metadata))
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
+            packed = sum(chunk.total_compressed_size for chunk in chunks)
+            # In memory, each cell takes at least a byte.
+            unpacked = sum(max(chunk.total_uncompressed_size, chunk.num_values) for chunk in chunks)
+            check_expansion_limit(path, packed, unpacked)
             first = next(file.iter_batches(pictures.SAMPLE, use_threads=False), None)
             table = pa.Table.from_batches([] if first is None else [first], file.schema_arrow)
             sample = self._flattened(table)
@@ -84,16 +89,6 @@ class ParquetSource(TableSource):
                 raise InputError(
                     f"{self.path} is not a whole Parquet file. Copy or write it again."
                 ) from None
-
-
-def _sizes(metadata: pq.FileMetaData) -> tuple[int, int]:
-    """Returns the bytes on disk and in memory, where each cell takes at least one."""
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    chunks = [group.column(column) for group in groups for column in range(group.num_columns)]
-    return (
-        sum(chunk.total_compressed_size for chunk in chunks),
-        sum(max(chunk.total_uncompressed_size, chunk.num_values) for chunk in chunks),
-    )
 
 
 def _is_binary(kind: pa.DataType) -> bool:
