@@ -50,8 +50,8 @@ def read_unlabelled(
     wanted = {feature["column"]: feature["input"] for feature in features}
     only_images = wanted == {"x": IMAGE} and bool(shape)  # which may come in any format
     # Each format of images has its own default name for the label.
-    has_default_label = only_images and manifest["label"] in _DEFAULT_LABELS
-    label = manifest["label"] if labelled and not has_default_label else None
+    label = manifest["label"] if labelled else None
+    label = None if only_images and label in _DEFAULT_LABELS else label
     task = stored_task(manifest)
     request = Request(
         labelled,

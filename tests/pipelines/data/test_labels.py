@@ -13,7 +13,7 @@ from pipelines.data.dataset import SHARES, Dataset, labels_of
 from pipelines.data.labels import split_cells
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.experiments.repeats import Repeat
-from pipelines.privacy.public_view import PublicDatasetView
+from pipelines.privacy import PublicDatasetView
 from support import files
 
 ROWS = 240
