@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core import packing
+from keras_models.core.keras_compat import all_layers
 from keras_models.core.tensorflow_compat import cpu_tensor
 from keras_models.experts.routing import CommonExpert, embedder
 from keras_models.preprocessing.tokenizer import BytePairTokenizer, ByteTokenizer, Tokenizer
@@ -50,6 +51,13 @@ class Encoder:
         encoded = self._graph.structured_outputs
         self.shape: tuple[int, ...] = tuple(encoded.shape[1:])
         self.dtype: tf.DType = encoded.dtype
+
+    @property
+    def resources(self) -> list[Any]:
+        """The variables and lookup tables that `encode` reads, which a SavedModel must hold."""
+        layers = all_layers(self._network.model) if self._network else []
+        tables = [layer.lookup_table for layer in layers if hasattr(layer, "lookup_table")]
+        return [*tf.nest.flatten(self.weights), *tables]
 
     def spec_of(self, name: str, classes: int) -> ModelSpec:
         """Returns the spec of the model `name`, for rows of this encoder."""

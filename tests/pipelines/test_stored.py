@@ -7,15 +7,17 @@ import shutil
 
 import numpy as np
 import pytest
+import tf_keras
 from pytest import approx
 
 import pipelines
+from keras_models.importing import keras_config
 from pipelines.data.dataset import Dataset
 from pipelines.runs.run import Run
 from support import files, processes
 from support.serving import COLUMNS, serving
 from tfx_artifacts.export.saved_model import Export
-from tfx_artifacts.store import folders, upgrade
+from tfx_artifacts.store import arrays, folders, upgrade
 
 SETS = sorted((processes.ROOT / "tests" / "stored").iterdir())
 MANIFESTS = {
@@ -104,6 +106,25 @@ def test_a_users_model_in_a_first_run_predicts_as_it_did(name, tmp_path):
     assert_same_predictions(predict_by_clinic(model, here), run / "predictions.csv")
     if name == "with_a_decoder":  # DDOME, whose experts' loss now counts
         assert pipelines.train(here / "data", run, resume=True, rounds=3)["rounds"] == 3
+
+
+def test_a_first_run_whose_encoder_has_a_lookup_layer_resumes_and_exports(tmp_path):
+    """The run is a stored one, with its encoder replaced."""
+    here = shutil.copytree(SETS[0], tmp_path / "copy")
+    run, layers = here / "own_normalized", tf_keras.layers
+    lookup = [layers.IntegerLookup(vocabulary=[0, 1]), layers.Embedding(3, 2), layers.Flatten()]
+    encoder = tf_keras.Sequential([tf_keras.Input([7]), *lookup, layers.Dense(4)])
+    weights = {"encoder": {"weights": {"trainable": encoder.get_weights()}}}
+    arrays.save(run / "fixed.npz", arrays.load_named(run / "fixed.npz") | arrays.named(weights))
+    manifest = folders.read_json(run / "manifest.json")
+    manifest["encoder"]["config"] = keras_config.to_config(encoder)
+    manifest["sha256"]["fixed.npz"] = folders.sha256_of(run / "fixed.npz")
+    del manifest["checksum"]
+    folders.write_json(run / "manifest.json", manifest)
+
+    assert pipelines.train(here / "data", run, resume=True, rounds=3)["rounds"] == 3
+    rows = files.read_csv(predict_by_clinic(pipelines.export(run, here / "again"), here))
+    assert len({row["probability"] for row in rows}) > 1
 
 
 def test_a_softmax_that_the_first_release_applied_twice_is_applied_once(tmp_path, caplog):

@@ -55,7 +55,7 @@ class Servable(StoredParameters):
         calibration: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(parameters)
-        self.encoder_weights = tf.nest.flatten(encoder.weights)
+        self.encoder_weights = encoder.resources
         self.classes = tf.Variable(list(classes), trainable=False)
 
         def add(name: str, function: Callable[..., Tensors], *extra: tf.TensorSpec) -> None:
