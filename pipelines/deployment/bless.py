@@ -14,15 +14,14 @@ from keras_models.predictors.scoring import score_client
 from keras_models.tasks.metrics import main_metric
 from keras_models.tasks.registry import METRICS, task_kind
 from pipelines.clients.local_export import MISSING_CELLS, LocalExport
-from pipelines.data.dataset import Dataset
+from pipelines.data.dataset import ROLES, Dataset
 from pipelines.data.readers.source import canonical
-from pipelines.deployment.release import Store, record_blessing, store_for
+from pipelines.deployment.release import Store, record_blessing
 from pipelines.loading.server_data import trivial_counts
 from pipelines.reports.text.commands import kind_of_feature
 from pipelines.sites.connection import open_dataset
 from tfx_artifacts.export.saved_model import Export
 from tfx_artifacts.release import blessing, pushing
-from tfx_artifacts.release.lineage import open_lineage
 
 _log = logging.getLogger("fedweave")
 
@@ -63,6 +62,7 @@ def bless(
     scores = _scores_by_client(dataset, exports, numbers, share, metric)
     guess, candidate, *rival = zip(*scores.values(), strict=True)
     checks = blessing.judge(thresholds, candidate, guess, rival[0] if rival else None, metric)
+    replaced = {"version": served and served.path.name, "export_sha256": served and served.digest}
     verdict = {
         "id": uuid.uuid4().hex,
         "blessed": all(check["passed"] for check in checks),
@@ -72,7 +72,7 @@ def bless(
         "clients": len(scores),
         "metric": metric,
         "thresholds": vars(thresholds),
-        "against": _rival(served) if against else None,
+        "against": replaced if against else None,
         "checks": checks,
     }
     stored = verdict
@@ -81,8 +81,7 @@ def bless(
             "These scores are exact, and ε does not cover them. Only the outcome is saved."
         )
         stored = blessing.without_figures(verdict)
-    with open_lineage(store_for(export.path, metadata)) as history:
-        record_blessing(history, export, stored, dataset.path)
+    record_blessing(export, stored, dataset.path, metadata)
     blessing.write(export, stored)
     by_client = dict(zip(scores, candidate, strict=True))
     return {**verdict, "path": str(export.path), "score_by_client": by_client}
@@ -122,10 +121,6 @@ def _score_without_tff(
     return [score_client(model, counts, model.parameter_spec, part)["scores"] for part in rows]
 
 
-def _rival(served: Export | None) -> dict[str, Any]:
-    return {"version": served and served.path.name, "export_sha256": served and served.digest}
-
-
 def _validation_rows(dataset: Dataset, export: Export) -> tuple[list[int], str]:
     """Returns the clients to judge on, and which share of their rows."""
     if (client := export.manifest["client"]) is not None:
@@ -140,15 +135,14 @@ def _validation_rows(dataset: Dataset, export: Export) -> tuple[list[int], str]:
 
 
 def _own_rows(dataset: Dataset, client: str) -> tuple[list[int], str]:
-    for number, entry in enumerate(dataset.clients):
-        if entry["id"] == client and entry["shares"]["validation"]:
-            return [number], "validation"
-        if entry["id"] == client and entry["shares"]["test"]:
-            _log.warning(
-                "This client has no validation share, so it is judged on its test share. "
-                "Partition with --validation_clients 0 to give it one."
-            )
-            return [number], "test"
+    if (number := dataset.ids(ROLES, "validation").get(client)) is not None:
+        return [number], "validation"
+    if (number := dataset.ids(ROLES, "test").get(client)) is not None:
+        _log.warning(
+            "This client has no validation share, so it is judged on its test share. "
+            "Partition with --validation_clients 0 to give it one."
+        )
+        return [number], "test"
     raise InputError(
         f"This is the model of the client {client!r}, which has no validation or test share in "
         f"{dataset.path}. Partition rows of its own that it did not train on, with --client_column."

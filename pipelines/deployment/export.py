@@ -7,24 +7,25 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.special import expit, logit
 
+from keras_models.adaptation.calibration import Losses, best_temperature
 from keras_models.base.errors import InputError
 from keras_models.base.options import parse_options
 from keras_models.experts.budgets import UNLIMITED
 from keras_models.predictors import slim as slimming
-from keras_models.predictors.base import Parameters, with_fixed
+from keras_models.predictors.base import with_fixed
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.predictors.single import SingleModel
 from keras_models.preprocessing.encoders import Encoder
 from keras_models.preprocessing.windows import WindowEncoder
+from keras_models.tasks.histogram import EDGES, TEMPERATURES, at_or_above
 from pipelines.data.unlabelled import read_unlabelled
-from pipelines.deployment.calibration import choose_calibration
 from pipelines.deployment.release import Store, record_export, store_for
 from pipelines.loading.encoder import stored_encoder
 from pipelines.loading.server_data import encode_table
 from pipelines.loading.trained_model import TrainedModel, trained_model
-from pipelines.options.export import ExportOptions
-from pipelines.options.sites import FILE_OPTIONS
+from pipelines.options.commands import FILE_OPTIONS, ExportOptions
 from pipelines.reports.model_card import model_card
 from pipelines.sites.run_copy import run_at
 from tfx_artifacts.export import drift, saved_model, writer
@@ -46,6 +47,7 @@ _FEATURE_KEYS = (
 )
 _SCALING_KEYS = ("mean", "scale", "flag_missing")
 _log = logging.getLogger("fedweave")
+_FEW_ROWS = 100
 
 
 def export(
@@ -66,7 +68,8 @@ def export(
     (settings,) = parse_options(options, ExportOptions)
     path = Path(out)
     to_keras = path.suffix == ".keras" and not path.is_dir()
-    if (settings.calibrate or settings.threshold is not None) and (settings.slim or to_keras):
+    calibrates = settings.calibrate or settings.threshold is not None
+    if calibrates and (settings.slim or to_keras):
         raise InputError(
             "--slim and .keras files carry no temperature or threshold. Leave one out."
         )
@@ -81,20 +84,20 @@ def export(
         return _write_keras_file(model, target)
     if settings.budget is not None:
         model = _within_budget(model, int(settings.budget))
-    summary = _summary_of(model)
-    calibration = choose_calibration(model, summary, settings.calibrate, settings.threshold)
-    rows = Path(settings.slim) if settings.slim else None
-    return write_export(
-        model, target, summary, slim=rows, calibration=calibration, metadata=metadata
-    )
+    summary = folders.read_result(trained.summary_file) if trained.summary_file.exists() else None
+    if summary and summary["kept_round"] != model.round:  # its figures are of other weights
+        summary = None
+    calibration = None
+    if calibrates:
+        calibration = _calibration(model, summary, settings.calibrate, settings.threshold)
+    return write_export(model, target, summary, settings.slim, calibration, metadata)
 
 
 def write_export(
     model: TrainedModel,
     version: Path,
     summary: dict[str, Any] | None = None,
-    *,
-    slim: Path | None = None,
+    slim: str | None = None,
     calibration: dict[str, Any] | None = None,
     metadata: Store = None,
 ) -> Path:
@@ -103,7 +106,7 @@ def write_export(
     features, classes = run.manifest["features"], run.manifest["classes"]
     encoder, device = stored_encoder(run), None
     if slim:
-        model, device = _for_device(model, encoder, slim)
+        model, device = _for_device(model, encoder, Path(slim))
     description = _describe(model, device, calibration)
     parameters = model.parameters
     for name, like in ({} if slim else model.predictor.optional_fixed).items():
@@ -122,7 +125,13 @@ def write_export(
         card = model_card(written.manifest, run.manifest, dataset, summary)
         (draft / saved_model.MODEL_CARD).write_text(card, "utf-8")
         if "run_id" in run.manifest and not (slim or calibration) and model.client is None:
-            folders.write_json(draft / saved_model.REBUILD, _for_sites(model, parameters))
+            rebuild = {  # what a real site needs to build the model from its own code
+                "predictor": model.spec,
+                "places": places_of(model.parameters, parameters),
+                **{key: run.manifest[key] for key in ("features", "encoder", "task")},
+                "options": run.manifest["options"] | dict.fromkeys(FILE_OPTIONS),
+            }
+            folders.write_json(draft / saved_model.REBUILD, rebuild)
         if slim:
             converted = writer.to_tflite(features, model.predictor, model.parameters, classes)
             (draft / saved_model.TFLITE).write_bytes(converted)
@@ -218,21 +227,103 @@ def _describe(
     }
 
 
-def _for_sites(model: TrainedModel, stored: Parameters) -> dict[str, Any]:
-    """Returns what a real site needs, beside the weights, to build the model from its own code."""
-    manifest = model.run.manifest
-    return {
-        "predictor": model.spec,
-        "places": places_of(model.parameters, stored),
-        "features": manifest["features"],
-        "encoder": manifest["encoder"],
-        "task": manifest["task"],
-        "options": manifest["options"] | dict.fromkeys(FILE_OPTIONS),
+def _calibration(
+    model: TrainedModel, summary: dict[str, Any] | None, calibrate: bool, threshold: str | None
+) -> dict[str, Any]:
+    """Chooses a temperature and a decision threshold, from the run's sums on validation data."""
+    manifest, task = model.run.manifest, model.predictor.task
+    if not task.has_classes:
+        raise InputError(
+            f"--calibrate and --threshold are for classes, and this task is {task.kind}."
+        )
+    if threshold is not None and (classes := len(manifest["classes"])) != 2:
+        raise InputError(f"--threshold needs two classes, not {classes:,}. Leave it out.")
+    chosen: dict[str, Any] = {"temperature": None, "threshold": _probability(threshold)}
+    rule = None if chosen["threshold"] else threshold
+    if not calibrate and not rule:
+        return chosen
+    sums = _validation_sums(model, summary)
+    histogram = np.array(sums["histogram"])
+    chosen |= {"rule": rule, "validation_rows": round(histogram.sum())}
+    if calibrate:
+        losses = Losses(histogram.sum(), sums["log_loss_by_temperature"])
+        chosen["temperature"] = best_temperature(TEMPERATURES, losses)
+        if chosen["temperature"] in (TEMPERATURES[0], TEMPERATURES[-1]):
+            raise InputError(
+                f"No temperature from {TEMPERATURES[0]:g} to {TEMPERATURES[-1]:g} fits the "
+                "validation rows: the model gets all of them right, or is no better than a guess. "
+                "Leave out --calibrate."
+            )
+        _log.info("The temperature is %.3g.", chosen["temperature"])
+    if rule:
+        edge, recall, specificity = best_threshold(histogram, rule)
+        chosen["threshold"] = float(expit(logit(edge) / (chosen["temperature"] or 1)))
+        _log.info(
+            "The answer is %r from a probability of %.3g. On validation data, that has a recall of "
+            "%.1f%% and a specificity of %.1f%%.",
+            manifest["classes"][1],
+            chosen["threshold"],
+            100 * recall,
+            100 * specificity,
+        )
+    if chosen["validation_rows"] < _FEW_ROWS:
+        _log.warning("That was chosen on only %d validation rows.", chosen["validation_rows"])
+    return chosen
+
+
+def best_threshold(histogram: np.ndarray, rule: str) -> tuple[float, float, float]:
+    """Returns the best threshold under `rule`, with its recall and its specificity.
+
+    Of equally good thresholds it takes the one nearest to 0.5.
+    """
+    negatives, positives = histogram.sum(axis=1)
+    if not negatives or not positives:
+        raise InputError("The validation rows have only one class. Give --threshold a number.")
+    false, true = at_or_above(histogram)
+    recall, specificity, rejected = true / positives, 1 - false / negatives, negatives - false
+    wrong = false + positives - true
+    scores = {
+        "accuracy": -wrong,
+        "balanced_accuracy": recall + specificity,
+        "macro_f1": true / (2 * true + wrong) + rejected / (2 * rejected + wrong),
     }
+    name, _, level = rule.partition("=")
+    if name in ("recall", "specificity") and (least := _probability(level)):
+        held, other = (recall, specificity) if name == "recall" else (specificity, recall)
+        if held.max() < least:
+            raise InputError(
+                f"No threshold gives a {name} of {least} on validation data. Lower it."
+            )
+        scores[rule] = np.where(held >= least, other, -1)
+    if rule not in scores:
+        raise InputError(
+            "--threshold takes a probability above 0 and below 1, accuracy, balanced_accuracy, "
+            f"macro_f1, or a goal such as recall=0.9 or specificity=0.9, not {rule!r}."
+        )
+    best = np.flatnonzero(scores[rule] >= scores[rule].max() - 1e-12)
+    edge = best[np.argmin(abs(EDGES[best] - 0.5))]
+    return float(EDGES[edge]), float(recall[edge]), float(specificity[edge])
 
 
-def _summary_of(model: TrainedModel) -> dict[str, Any] | None:
-    """Returns the run's summary, if its figures are of this model's round."""
-    file = model.run.summary_file
-    summary = folders.read_result(file) if file.exists() else None
-    return summary if summary and summary["kept_round"] == model.round else None
+def _probability(value: str | None) -> float | None:
+    try:
+        return float(value) if value is not None and 0 < float(value) < 1 else None
+    except ValueError:
+        return None
+
+
+def _validation_sums(model: TrainedModel, summary: dict[str, Any] | None) -> dict[str, Any]:
+    if not summary:
+        raise InputError(
+            f"Round {model.round} of {model.run.path} has not been scored. Run `fedweave evaluate` "
+            "first. In place of --best, train with --patience."
+        )
+    scores = summary.get("validation") or {}
+    scores = scores.get("prototypes", {}).get(model.prototype, scores)
+    if "calibration" not in scores:
+        raise InputError(
+            f"{model.run.path} has no sums for calibration. They need validation rows, at most "
+            "1,000 clients, and a run without privacy or real sites. If it is such a run, run "
+            "`fedweave evaluate` first."
+        )
+    return scores["calibration"]

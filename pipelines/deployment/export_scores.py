@@ -27,8 +27,9 @@ def score_exports(
     """Returns each client's `scores` under each export, on that share of the client's rows."""
     federation, answers = open_federation(dataset.path), []
     prepare = _run_locally if federation.is_simulated else _rebuild_at_sites
-    for export, sources in () if federation.is_simulated else exports:
-        _require_rebuildable(export, dataset, sources)  # before waiting for the sites
+    if not federation.is_simulated:  # checked before waiting for the sites
+        for export, sources in exports:
+            _require_rebuildable(export, dataset, sources)
     handles = [runtime.ClientHandle(number, "rows", share) for number in clients]
     with federation.connected(RuntimeOptions()):
         for export, sources in exports:

@@ -1,4 +1,4 @@
-"""The `predict` command, which writes an export's answer for each row of a file."""
+"""`predict` writes an export's answer for each row of a file. `generate` continues a text."""
 
 import csv
 import logging
@@ -13,12 +13,14 @@ import numpy as np
 
 from keras_models.base.errors import InputError
 from keras_models.base.options import parse_options
+from keras_models.generation.options import GenerateOptions
 from keras_models.tasks.base import columns_by_name
-from keras_models.tasks.registry import TASKS, stored_task
+from keras_models.tasks.registry import TASKS, stored_task, task_kind
 from pipelines.data import storage
 from pipelines.data.dataset import raw_inputs
 from pipelines.data.options import PredictOptions
 from pipelines.data.readers.source import CLIENT, KEPT, KEY
+from pipelines.data.readers.text import choose_encoding, text_lines
 from pipelines.data.splitting.schemes import grouped
 from pipelines.data.spreadsheets import write_csv
 from pipelines.data.unlabelled import read_unlabelled
@@ -48,7 +50,8 @@ def predict(
     """
     (settings,) = parse_options(options, PredictOptions)
     export, path = Export(Path(model)), storage.locate(out)
-    kept = {_kept_heading(column): KEPT + column for column in settings.keep}
+    # A kept column that could be taken for a prediction, such as the true `label`, is renamed.
+    kept = {f"input_{name}" if _is_heading(name) else name: KEPT + name for name in settings.keep}
     _require_replaceable(path, storage.locate(input), kept)
     features, task = export.manifest["features"], stored_task(export.manifest)
     if settings.probabilities and not (task.activation and task.predicts_whole_rows):
@@ -134,11 +137,6 @@ def _are_predictions(header: list[str]) -> bool:
     )
 
 
-def _kept_heading(column: str) -> str:
-    """Renames a kept column that could be taken for a prediction, such as the true `label`."""
-    return f"input_{column}" if _is_heading(column) else column
-
-
 def _require_replaceable(out: Path, input: Path, kept: Container[str]) -> None:
     """Refuses to overwrite anything but earlier predictions that kept no other columns."""
     if out.is_file() and out.resolve() != input.resolve():
@@ -149,3 +147,58 @@ def _require_replaceable(out: Path, input: Path, kept: Container[str]) -> None:
             return
     if out.exists():
         raise InputError(f"{out} exists and holds something else. Choose another file for --out.")
+
+
+def generate(
+    model: str | PathLike[str],
+    prompt: str = "",
+    *,
+    context: str | PathLike[str] | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Writes text that continues a prompt.
+
+    Args:
+        model: The folder of a next-token export.
+        prompt: The start of the text.
+        context: A file of text by which a routed export chooses its experts, instead of the prompt.
+        **options: `tokens`, `temperature` and `seed`.
+
+    Returns:
+        The `prompt`, the `text` that follows it, and the number of `tokens` in that. A routed
+        export adds the `experts` that wrote, and their `shares`.
+    """
+    (settings,) = parse_options(options, GenerateOptions)
+    export = Export(Path(model))
+    if "generate" not in export.manifest["signatures"]:
+        kind = task_kind(export.manifest)
+        raise InputError(
+            f"{export.path} is for {kind}, and writes no text. Use `fedweave predict`, or train on "
+            "a dataset that was partitioned with --task next_token."
+        )
+    inputs = {
+        "prompt": np.array([prompt.encode("utf-8", "replace")], object),
+        "tokens": np.array([settings.tokens], np.int32),
+        "temperature": np.array([settings.temperature], np.float32),
+        "seed": np.array([settings.seed], np.int32),
+    }
+    if "route" in export.manifest["signatures"]:
+        inputs["context"] = np.array([_read_context(Path(context)) if context else ""], object)
+    elif context:
+        raise InputError(
+            f"{export.path} has no experts for --context to choose among. Leave it out, or train "
+            "with --method ddome."
+        )
+    outputs = export.load().signatures["generate"](**inputs)
+    answer = {name: tensor.numpy().tolist()[0] for name, tensor in outputs.items()}
+    return {**answer, "prompt": prompt, "text": answer["text"].decode()}
+
+
+def _read_context(path: Path) -> str:
+    encoding, notes = choose_encoding(path, None)
+    for note in notes:
+        _log.info("%s", note.partition(" --encoding")[0])
+    text = "".join(text_lines(path, encoding)).replace("\r\n", "\n")
+    if not text.strip():
+        raise InputError(f"{path} is empty. Put a sample of the client's text in it.")
+    return text

@@ -12,11 +12,9 @@ from keras_models.base.errors import InputError
 from keras_models.tasks.metrics import main_metric
 from pipelines.data.dataset import Dataset
 from pipelines.runs.run import Run
-from tfx_artifacts.export import saved_model
-from tfx_artifacts.export.saved_model import Export
+from tfx_artifacts.export.saved_model import LINEAGE, Export
 from tfx_artifacts.release import blessing, pushing
 from tfx_artifacts.release.lineage import Artifact, Lineage, is_installed, open_lineage
-from tfx_artifacts.release.pushing import Push
 from tfx_artifacts.store import folders
 
 _log = logging.getLogger("fedweave")
@@ -37,7 +35,8 @@ def push(model: str | PathLike[str], to: str | PathLike[str], *, metadata: Store
     export, serving = Export(Path(model)), Path(to)
     store = store_for(export.path, metadata)
     with pushing.pushed(export, serving, store) as (done, verdict), open_lineage(store) as history:
-        record_push(history, export, verdict, done)
+        sources = [_model(export), _blessing(export, verdict)]
+        history.record("push", {}, sources, _pushed(export, done))
         replaced = pushing.served_in(serving)
     if replaced and not verdict["against"]:
         _log.warning("It replaces %s, and was blessed without --against.", replaced.path)
@@ -85,7 +84,7 @@ def lineage(model: str | PathLike[str], *, metadata: Store = None) -> dict[str, 
 
 
 def store_for(version: Path, metadata: Store) -> Path:
-    return Path(metadata) if metadata else version.resolve().parent / saved_model.LINEAGE
+    return Path(metadata) if metadata else version.resolve().parent / LINEAGE
 
 
 def record_export(
@@ -121,13 +120,10 @@ def record_export(
     history.record("export", chosen, sources, _model(export, version))
 
 
-def record_blessing(history: Lineage, export: Export, verdict: dict[str, Any], data: Path) -> None:
+def record_blessing(export: Export, verdict: dict[str, Any], data: Path, metadata: Store) -> None:
     options = {**verdict["thresholds"], "data": str(data.resolve())}
-    history.record("bless", options, [_model(export)], _blessing(export, verdict))
-
-
-def record_push(history: Lineage, export: Export, verdict: dict[str, Any], push: Push) -> None:
-    history.record("push", {}, [_model(export), _blessing(export, verdict)], _pushed(export, push))
+    with open_lineage(store_for(export.path, metadata)) as history:
+        history.record("bless", options, [_model(export)], _blessing(export, verdict))
 
 
 def _record_dataset(history: Lineage, dataset: Dataset) -> Artifact:
@@ -155,6 +151,6 @@ def _blessing(export: Export, verdict: dict[str, Any]) -> Artifact:
     return Artifact("blessing", verdict["id"], export.path / blessing.FOLDER, facts)
 
 
-def _pushed(export: Export, push: Push) -> Artifact:
+def _pushed(export: Export, push: pushing.Push) -> Artifact:
     facts = {"pushed": 1, "pushed_version": push.version.name}  # the names that TFX uses
     return Artifact("pushed", f"{export.digest}/{push.id}", push.version, facts)

@@ -2,19 +2,22 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.registry import stored_task
+from keras_models.tasks.registry import METRICS
+from pipelines.clients.store import sharing_rows
 from pipelines.data.dataset import Dataset
-from pipelines.experiments import default_study, sweep
+from pipelines.experiments import sweep
 from pipelines.experiments.repeats import Plan, Repeat, plan_repeats
-from pipelines.experiments.results import Results, Summary
+from pipelines.experiments.results import VALIDATION, Results, Summary
 from pipelines.experiments.variants import (
     Over,
+    Settings,
     Variant,
     on_one_budget,
     read_variants,
@@ -22,14 +25,24 @@ from pipelines.experiments.variants import (
     with_one_model,
     with_tuning,
 )
-from pipelines.experiments.verdict import is_personal, verdict
+from pipelines.experiments.verdict import is_personal, rivals, small_gap, verdict
 from pipelines.options.commands import CompareOptions
+from pipelines.options.registry import ALONE
 from pipelines.reports.text.comparison import write_comparison_files
+from pipelines.reports.text.figures import gap
 from pipelines.runs.run import Run
 from pipelines.sites.connection import open_dataset
-from pipelines.training.config import parse_training_options
+from pipelines.training.config import RunConfig, option_names, parse_training_options
+from tfx_artifacts.store import folders
 
 _log = logging.getLogger("fedweave")
+_RATES = 3  # learning rates that each default variant tries
+LINEAR = "fedavg+model=linear"
+_ROUNDS, _MAX_PASSES = (20, 200), 50  # a run's range of rounds, and its passes over the data
+_ROWS_IN_A_RUN, _ROWS_IN_A_TRIAL = 500_000, 80_000  # rows trained on, over all rounds
+_REPEATS, _ROWS_IN_ALL_REPEATS = (3, 10), 30_000  # small data gets more, as its splits are noisy
+_CLIENTS_TO_ROUTE, _CLIENTS_TO_JUDGE = 10, 3
+_HOPELESS_STANDARD_ERRORS = 3
 
 
 def compare(
@@ -58,51 +71,43 @@ def compare(
     if "method" in options:
         raise InputError("compare takes --methods, such as --methods fedavg,ddome.")
     dataset, folder = open_dataset(Path(data), options), Path(out)
-    task, stop_early = stored_task(dataset.manifest), "rounds" not in options
-    settings = dataclasses.replace(settings, use=_use(dataset, settings))
-    skipped: dict[str, str] = {}
-    trial_rounds = None
-    if is_default := not (settings.methods or variants):
-        variants, skipped = default_study.candidates(dataset, str(settings.use), options)
-        work, trial_rounds = default_study.equal_work(dataset, options)
-        options = {**options, **work}
-    compared = read_variants(settings.methods, variants or {}, options, over)
-    shared = parse_training_options({**compared[0].options, "seed": options.get("seed", 0)})[1]
-    metric = task.resolve_metric(shared.metric)
-    has_grids = any(compared[0].grid)
-    rates = 0 if has_grids else settings.budget or default_study.RATES * is_default
-    compared = on_one_budget(with_one_model(compared, dataset), settings.budget)
-
-    with sweep.open_trials(folder, "comparison"):
-        plan = plan_repeats(
-            dataset,
-            settings,
-            folder,
-            first_seed=shared.seed,
-            default_count=default_study.repeats(dataset) if is_default else 3,
-            personal=any(is_personal(variant.options["method"]) for variant in compared),
-        )
-        first = plan.repeats[0].dataset
-        compared = [
-            with_tuning(variant, first, stop_early=stop_early, rates=rates) for variant in compared
-        ]
-        study = _Study(folder, compared, plan, metric, None if has_grids else trial_rounds)
-        study.run(drop_hopeless=is_default)
-        content = {"task": task.kind, **study.findings(str(settings.use)), "skipped": skipped}
-        comparison = sweep.write_result(folder, "comparison", content)
-        write_comparison_files(folder, comparison)
-        return comparison
-
-
-def _use(dataset: Dataset, settings: CompareOptions) -> Any:
-    """Returns `--use`, or its default for this dataset."""
+    stop_early = "rounds" not in options
     has_unseen = bool(dataset.numbers("unseen")) or settings.vary == "client"
     if settings.use == "new_clients" and not has_unseen:
         raise InputError(
             f"{dataset.path} has no unseen client to stand for new ones. Pass --vary client, or "
             "partition with --unseen_clients."
         )
-    return settings.use or ("new_clients" if has_unseen else "trained_clients")
+    use = settings.use or ("new_clients" if has_unseen else "trained_clients")
+    skipped: dict[str, str] = {}
+    trial_rounds, count = None, _REPEATS[0]
+    if is_default := not (settings.methods or variants):
+        variants, skipped = default_variants(dataset, use, options)
+        work, trial_rounds = _equal_work(dataset, options)
+        options = {**options, **work}
+        count = _within(_ROWS_IN_ALL_REPEATS / dataset.manifest["examples"], _REPEATS)
+    count = settings.seeds or (1 if settings.vary == "client" else count)
+    compared = read_variants(settings.methods, variants or {}, options, over)
+    shared = parse_training_options({**compared[0].options, "seed": options.get("seed", 0)})[1]
+    metric = dataset.task.resolve_metric(shared.metric)
+    has_grids = any(compared[0].grid)
+    rates = 0 if has_grids else settings.budget or _RATES * is_default
+    compared = on_one_budget(with_one_model(compared, dataset), settings.budget)
+
+    with folders.locked_output_dir(folder, "comparison", {}, "--out"), sharing_rows():
+        seeds = range(shared.seed, shared.seed + count)
+        personal = any(is_personal(variant.options["method"]) for variant in compared)
+        plan = plan_repeats(dataset, folder, seeds, settings.vary, use, personal=personal)
+        first = plan.repeats[0].dataset
+        compared = [
+            with_tuning(variant, first, stop_early=stop_early, rates=rates) for variant in compared
+        ]
+        study = _Study(compared, plan, metric, None if has_grids else trial_rounds)
+        study.run(drop_hopeless=is_default)
+        content = {"task": dataset.task.kind, **study.findings(use), "skipped": skipped}
+        comparison = sweep.write_result(folder, "comparison", content)
+        write_comparison_files(folder, comparison)
+        return comparison
 
 
 class _Study:
@@ -113,14 +118,9 @@ class _Study:
     """
 
     def __init__(
-        self,
-        folder: Path,
-        variants: list[Variant],
-        plan: Plan,
-        metric: str,
-        trial_rounds: int | None,
+        self, variants: list[Variant], plan: Plan, metric: str, trial_rounds: int | None
     ) -> None:
-        self._folder, self._plan, self._trial_rounds = folder, plan, trial_rounds
+        self._folder, self._plan, self._trial_rounds = plan.repeats[0].folder, plan, trial_rounds
         self._variants = {variant.name: variant for variant in variants}
         # For each variant and repeat: its `runs`, and any `trials` and the `chosen` settings.
         self._outcomes: dict[str, list[dict[str, Any]]] = {name: [] for name in self._variants}
@@ -130,7 +130,7 @@ class _Study:
         self._dropped: dict[str, str] = {}
 
     def run(self, *, drop_hopeless: bool) -> None:
-        """Trains. A variant that fails once is left out, as its other repeats would flatter it."""
+        """Leaves out a variant that fails even once, since its other repeats would flatter it."""
         running = self._results.summaries
         for number, repeat in enumerate(self._plan.repeats):
             dataset = repeat.dataset  # an error here is not a variant's failure
@@ -144,7 +144,7 @@ class _Study:
             if not running:
                 raise InputError("{} failed: {}".format(*next(iter(self._failures.items()))))
             if drop_hopeless and number == 0 and self._plan.repeats[1:]:
-                self._dropped = default_study.hopeless(self._results)
+                self._dropped = hopeless(self._results)
                 for name, reason in self._dropped.items():
                     _log.info("Dropping %s: %s.", name, reason)
                     del running[name]
@@ -160,8 +160,10 @@ class _Study:
             outcome["chosen"] = earlier[0]["chosen"]
         elif any(variant.grid):
             options = {**variant.options, "seed": first_seed + shift}
-            if self._trial_rounds:
-                options = default_study.shortened(options, self._trial_rounds)
+            if self._trial_rounds and self._trial_rounds < int(options["rounds"]):
+                options["rounds"] = self._trial_rounds
+                if "trial_rounds" in option_names(options["method"]):
+                    options["trial_rounds"] = 0  # a short trial runs no trial of its own
             title, fit_adapt = f"{name}, setting", not self._trial_rounds
             outcome["trials"] = sweep.try_each(
                 self._folder, dataset, options, variant.grid, title, fit_adapt=fit_adapt
@@ -207,3 +209,74 @@ class _Study:
             "dropped": self._dropped,
             "failures": self._failures,
         }
+
+
+def default_variants(
+    dataset: Dataset, use: str, shared: Settings
+) -> tuple[dict[str, Settings], dict[str, str]]:
+    """Returns what to compare if no method is named, and why each of the others can't run."""
+    plain = RunConfig.of(dataset, {**shared, "method": "fedavg"})
+    linear = {"model": "linear", "init": None}
+    alone, adapt = {"method": ALONE, "adapt": False}, dataset.task.has_classes
+    variants: dict[str, Settings] = {
+        LINEAR: {"method": "fedavg", **linear},
+        "fedavg": {"method": "fedavg"},
+        f"{ALONE}+model=linear": {**alone, **linear},
+        ALONE: alone,
+    }
+    if plain.model == "linear":
+        del variants["fedavg"], variants[ALONE]
+    if adapt and not plain.local.adapt:
+        variants["fedavg+adapt"] = {"method": "fedavg", "adapt": True}
+    if len(plain.population.ids) >= _CLIENTS_TO_ROUTE:
+        variants["ddome" + "+adapt" * adapt] = {"method": "ddome", "adapt": adapt}
+    if use == "trained_clients":
+        variants["finetune"] = {"method": "finetune", "adapt": False}
+    refused = {}
+    for name, options in variants.items():
+        if dataset.task.reads_windows and options.get("model") == "linear":
+            refused[name] = "A linear model does not predict next tokens."
+            continue
+        try:
+            RunConfig.of(dataset, shared | options)
+        except InputError as error:
+            refused[name] = str(error)
+    return {name: variants[name] for name in variants if name not in refused}, refused
+
+
+def _equal_work(dataset: Dataset, options: Settings) -> tuple[Settings, int]:
+    """Returns the rounds and epochs that all variants get, and the rounds of a tuning trial."""
+    config = RunConfig.of(dataset, {**options, "method": "fedavg"})
+    sizes, epochs = [*config.population.sizes.values()], config.local.local_epochs
+    share_of_clients = min(config.train.clients_per_round / len(sizes), 1)
+    rows_per_round = max(epochs * sum(sizes) * share_of_clients, 1)
+    rounds = config.train.rounds
+    if "rounds" not in options:
+        rows = min(_ROWS_IN_A_RUN, _MAX_PASSES * sum(sizes))
+        rounds = min(_within(rows / rows_per_round, _ROUNDS) // 10 * 10, rounds)
+    trial = min(max(math.ceil(_ROWS_IN_A_TRIAL / rows_per_round), 5), rounds)
+    return {"rounds": rounds, "local_epochs": epochs}, rounds if 2 * trial > rounds else trial
+
+
+def hopeless(results: Results) -> dict[str, str]:
+    """Finds the variants that are far behind on validation data, and says by how much.
+
+    The linear model and the best way to train alone are never among them: they are the baselines.
+    """
+    metric, names = METRICS[results.metric], [*results.summaries]
+    alone = [name for name in names if results.first(name)["method"] == ALONE]
+    kept = {LINEAR, *(rivals(results, alone) or [alone])[0][:1]}
+    reasons = {}
+    for leader, *others in rivals(results, names):
+        if len(results.figures(leader, VALIDATION)[0]) < _CLIENTS_TO_JUDGE:
+            continue
+        for name in (other for other in others if other not in kept):
+            behind = results.difference(leader, name, VALIDATION)
+            least = max(_HOPELESS_STANDARD_ERRORS * behind["error"], small_gap(results, leader))
+            if abs(behind["mean"]) > least:
+                reasons[name] = f"on validation data, it trailed {leader} by {gap(behind, metric)}"
+    return reasons
+
+
+def _within(value: float, bounds: tuple[int, int]) -> int:
+    return min(max(int(value), bounds[0]), bounds[1])

@@ -10,14 +10,8 @@ from typing import Any
 from keras_models.base.errors import InputError
 from pipelines.data.dataset import SHARES, Dataset
 from pipelines.experiments.results import VALIDATION
-from pipelines.options.commands import CompareOptions
 from tfx_artifacts.store import folders
 
-_COVERS = {
-    "training": "the choice of seed and of clients, but only this one split",
-    "partition": "the choice of split, of seed and of clients",
-    "client": "the choice of seed, and of the client that is left out",
-}
 _log = logging.getLogger("fedweave")
 _MAX_LEFT_OUT = 50
 
@@ -48,7 +42,8 @@ class Repeat:
             options = {**manifest["options"], **manifest["source"], **task, **self.changes}
             partition(options.pop("input"), path, **options)
         dataset = Dataset(path)
-        if _checksums(dataset) != _checksums(self.base):
+        checksums = [file["sha256"] for file in manifest["inputs"]]
+        if [file["sha256"] for file in dataset.manifest["inputs"]] != checksums:
             shutil.rmtree(path)
             raise InputError(
                 f"{manifest['source']['input']} has changed since {self.base.path} was made. "
@@ -86,38 +81,36 @@ class Plan:
 
 
 def plan_repeats(
-    base: Dataset,
-    options: CompareOptions,
-    folder: Path,
-    *,
-    first_seed: int,
-    default_count: int,
-    personal: bool,
+    base: Dataset, folder: Path, seeds: range, vary: str | None, use: str, *, personal: bool
 ) -> Plan:
     """Plans the repeats. `personal` says that some variant has no model for held-out clients."""
-    count = options.seeds or (1 if options.vary == "client" else default_count)
-    seeds = range(first_seed, first_seed + count)
 
     def on_one_split(why: str = "") -> Plan:
         repeats = [Repeat(f"seed {n}", range(n, n + 1), base, {}, folder) for n in seeds]
-        return Plan("training", repeats, _COVERS["training"] + why)
+        covers = f"the choice of seed and of clients, but only this one split{why}"
+        return Plan("training", repeats, covers)
 
-    if options.vary == "training" or not base.manifest.get("source"):
-        if options.vary in ("partition", "client"):
+    if vary == "training" or not base.manifest.get("source"):
+        if vary in ("partition", "client"):
             raise InputError(
                 f"{base.path} was not made from a file, so it has one split. Leave out --vary."
             )
         return on_one_split()
-    if options.vary == "client":
+    if vary == "client":
         held_out = {"unseen_clients": None, "validation_clients": 0}
         repeats = [
             Repeat(f"without {name}", seeds, base, {**held_out, "unseen_ids": [name]}, folder)
             for name in _named_clients(base)
         ]
-        return Plan("client", repeats, _COVERS["client"])
+        return Plan("client", repeats, "the choice of seed, and of the client that is left out")
 
     base_seed = base.manifest["options"]["seed"]
-    for_validation = _validation_changes(base, options.use, personal)
+    for_validation: dict[str, Any] = {}  # so that every variant has validation rows for this use
+    if base.numbers("validation"):
+        if use == "trained_clients":
+            for_validation = {"validation_clients": 0}
+        elif personal and not base.manifest["options"]["validation_share"]:
+            for_validation = {"validation_share": 0.1}
     repeats = []
     for seed in seeds:  # the first is the dataset's own split, unless --seed says otherwise
         changes = for_validation | ({"seed": base_seed + seed} if seed else {})
@@ -126,21 +119,11 @@ def plan_repeats(
         for repeat in repeats:
             _ = repeat.dataset
     except InputError as error:
-        if options.vary:
+        if vary:
             raise
         _log.warning("Every repeat uses this one split, since no other could be made: %s", error)
         return on_one_split(", since the input could not be partitioned again")
-    return Plan("partition", repeats, _COVERS["partition"])
-
-
-def _validation_changes(base: Dataset, use: str | None, personal: bool) -> dict[str, Any]:
-    """Returns the options of `partition` that give every variant validation rows for this use."""
-    if not base.numbers("validation"):
-        return {}
-    if use == "trained_clients":
-        return {"validation_clients": 0}
-    has_shares = base.manifest["options"]["validation_share"]
-    return {"validation_share": 0.1} if personal and not has_shares else {}
+    return Plan("partition", repeats, "the choice of split, of seed and of clients")
 
 
 def _named_clients(base: Dataset) -> list[str]:
@@ -155,7 +138,3 @@ def _named_clients(base: Dataset) -> list[str]:
             "Try --vary partition."
         )
     return sorted(client["id"] for client in base.clients)
-
-
-def _checksums(dataset: Dataset) -> list[str]:
-    return [file["sha256"] for file in dataset.manifest["inputs"]]

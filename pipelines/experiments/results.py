@@ -12,7 +12,6 @@ from scipy.special import stdtrit
 
 from keras_models.tasks.metrics import counted_clients, worst_tenth
 from keras_models.tasks.registry import METRICS
-from pipelines.evaluation.scores import Scores
 from pipelines.evaluation.scores import mean as mean_scores
 from pipelines.options.registry import POOLED
 
@@ -51,7 +50,7 @@ class Results:
         A repeat is empty if it lacks the metric, such as AUC where its only client has one class.
         """
 
-        def by_client(scores: Scores) -> dict[Any, float]:
+        def by_client(scores: Row) -> dict[Any, float]:
             if "clients" in scores:
                 return counted_clients(scores["clients"], self.metric)
             return {} if scores.get(self.metric) is None else {None: scores[self.metric]}
@@ -71,8 +70,12 @@ class Results:
     def difference(self, ahead: str, behind: str, protocol: str) -> Estimate:
         """Returns `ahead` minus `behind`. The difference is `clear` if its interval excludes 0."""
         low, high = METRICS[self.metric].bounds
-        differences = paired(self.figures(ahead, protocol), self.figures(behind, protocol))
-        estimate = over_clients(differences, (low - high, high - low), self.overlaps.get(protocol))
+        repeats = zip(self.figures(ahead, protocol), self.figures(behind, protocol), strict=True)
+        paired = (
+            {client: a[client] - b[client] for client in a if client in b} for a, b in repeats
+        )
+        bounds = low - high, high - low
+        estimate = over_clients([*filter(None, paired)], bounds, self.overlaps.get(protocol))
         interval = estimate["interval"]
         return {**estimate, "clear": bool(interval and interval[0] * interval[1] > 0)}
 
@@ -114,7 +117,7 @@ class Results:
         }
 
 
-def scores_of(run: Summary, protocol: str) -> Scores:
+def scores_of(run: Summary, protocol: str) -> Row:
     return (run.get(VALIDATION) if protocol == VALIDATION else run["protocols"].get(protocol)) or {}
 
 
@@ -170,13 +173,6 @@ def over_clients(
         half = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
         interval = [max(mean - half, bounds[0]), min(mean + half, bounds[1])]
     return {"mean": mean, "error": math.sqrt(variance), "interval": interval}
-
-
-def paired(first: Figures, second: Figures) -> Figures:
-    """Returns the first's scores minus the second's, for the clients that both have."""
-    repeats = zip(first, second, strict=True)
-    differences = ({name: a[name] - b[name] for name in a if name in b} for a, b in repeats)
-    return [*filter(None, differences)]
 
 
 def _between_clients(figures: Figures, means: Sequence[float]) -> tuple[float, int]:

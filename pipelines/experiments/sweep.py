@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.registry import METRICS, stored_task
+from keras_models.tasks.registry import METRICS
 from pipelines.clients.store import sharing_rows
 from pipelines.data.dataset import Dataset
 from pipelines.data.spreadsheets import write_csv
 from pipelines.evaluation.summary import totals
 from pipelines.experiments.variants import Over, Settings, grid_of, has_validation_rows, read_over
 from pipelines.federated import open_federation
-from pipelines.options import named_files
+from pipelines.options import option_files
 from pipelines.options.training import NO_EFFECT
 from pipelines.reports.text.figures import describe_options
 from pipelines.runs.run import Run
@@ -49,24 +49,17 @@ def sweep(
         The content of `sweep.json`: all `trials`, and the `best` on validation data.
     """
     dataset, folder, choices = open_dataset(Path(data), options), Path(out), read_over(over)
-    metric = stored_task(dataset.manifest).resolve_metric(parse_training_options(options)[1].metric)
+    metric = dataset.task.resolve_metric(parse_training_options(options)[1].metric)
     if not choices:
         raise InputError("Say what to try, such as --over experts=2,5 --over top_k=1,2.")
     grid = grid_of(options, choices)
-    with open_trials(folder, "sweep"):
+    with folders.locked_output_dir(folder, "sweep", {}, "--out"), sharing_rows():
         trials = try_each(folder, dataset, options, grid)
         with folders.new_file(folder / "sweep.csv") as draft:
             rows = ([*trial["settings"].values(), *map(trial.get, _COLUMNS)] for trial in trials)
             write_csv(draft, [*choices, *_COLUMNS], rows)
         content = {"method": options["method"], "metric": metric, "trials": trials}
         return write_result(folder, "sweep", {**content, "best": best_of(trials, metric)})
-
-
-@contextlib.contextmanager
-def open_trials(folder: Path, kind: str) -> Iterator[None]:
-    """Locks `folder`, or creates it. A new one is removed again if no run came of it."""
-    with folders.locked_output_dir(folder, kind, {}, "--out"), sharing_rows():
-        yield
 
 
 def try_each(
@@ -124,7 +117,8 @@ def _validated(
     name, metric, adapted = _run_name(dataset, config), str(config.train.metric), None
     # --adapt is fitted after the rounds, so the scores in a run's history do not include it.
     path, fit_adapt = folder / name, fit_adapt and config.local.adapt
-    if fit_adapt or not _is_finished(path):
+    run = Run(path) if folders.kind_of(path) == "run" else None
+    if fit_adapt or not (run and run.is_finished(run.last_checkpoint().history)):
         _log.info("%s", heading)
         with stage.trained(open_federation(dataset.path), path, True, options) as (run, evaluator):
             if fit_adapt:
@@ -141,16 +135,9 @@ def _validated(
 
 def _run_name(dataset: Dataset, config: RunConfig) -> str:
     options = {name: value for name, value in config.flat().items() if name not in NO_EFFECT}
-    inputs = [dataset.manifest["fingerprint"], options, *named_files.checksums(options)]
+    inputs = [dataset.manifest["fingerprint"], options, *option_files.checksums(options)]
     method = "".join(filter(str.isalnum, str(config.train.method)))
     return f"runs/{method}-seed{config.train.seed}-{folders.sha256_of_json(inputs)[:10]}"
-
-
-def _is_finished(path: Path) -> bool:
-    if folders.kind_of(path) != "run":
-        return False
-    run = Run(path)
-    return run.is_finished(run.last_checkpoint().history)
 
 
 @contextlib.contextmanager

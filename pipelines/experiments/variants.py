@@ -57,12 +57,17 @@ def read_over(over: Over) -> dict[str, list[Any]]:
 def grid_of(options: Settings, choices: dict[str, list[Any]]) -> list[Settings]:
     """Lists every combination. A value that is invalid in all of them is refused at once."""
     grid = [dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())]
-    checked = [(settings, _error_in(options | settings)) for settings in grid]
+    errors = {}
+    for number, settings in enumerate(grid):
+        try:
+            parse_training_options(options | settings)
+        except InputError as error:
+            errors[number] = error
     for name, values in choices.items():
         for value in values:
-            errors = [error for settings, error in checked if settings[name] == value]
-            if all(errors):
-                raise InputError(errors[0])
+            uses = [number for number, settings in enumerate(grid) if settings[name] == value]
+            if all(number in errors for number in uses):
+                raise errors[uses[0]]
     return grid
 
 
@@ -129,14 +134,6 @@ def _read_grid(name: str, grid: Any, options: Settings) -> list[Settings]:
 def _require_tunable(names: Iterable[str], source: str) -> None:
     if reserved := {"method", "metric", "seed"}.intersection(names):
         raise InputError(f"{reserved.pop()} can't be tuned. Leave it out of {source}.")
-
-
-def _error_in(options: Settings) -> str | None:
-    try:
-        parse_training_options(options)
-    except InputError as error:
-        return str(error)
-    return None
 
 
 def _with_underscores(table: Mapping[str, Any]) -> Settings:
@@ -209,11 +206,11 @@ def on_one_budget(variants: list[Variant], budget: int | None) -> list[Variant]:
     size = min(len(variant.grid) for variant in variants)
     size = min(size, budget or size)
 
-    def sampled(variant: Variant) -> Variant:
+    sampled = []
+    for variant in variants:
         kept = sorted(np.random.default_rng(0).permutation(len(variant.grid))[:size])
-        return dataclasses.replace(variant, grid=[variant.grid[index] for index in kept])
-
-    return [*map(sampled, variants)]
+        sampled.append(Variant(variant.name, variant.options, [variant.grid[n] for n in kept]))
+    return sampled
 
 
 def what_differs(stored: dict[str, Settings], tuned: set[str]) -> dict[str, dict[str, str]]:

@@ -64,7 +64,9 @@ def rivals(results: Results, names: list[str]) -> list[list[str]]:
     groups: dict[bool, list[str]] = {False: [], True: []}
     for name in results.ranked(VALIDATION):
         if name in names:
-            groups[_validated_on_shares(results.first(name))].append(name)
+            trained = scores_of(results.first(name), "own_test").get("clients", {})
+            validated = scores_of(results.first(name), VALIDATION).get("clients", ())
+            groups[any(client in trained for client in validated)].append(name)
     return [group for group in groups.values() if group]
 
 
@@ -73,12 +75,6 @@ def small_gap(results: Results, leader: str) -> float:
     metric = METRICS[results.metric]
     perfect = metric.bounds[metric.higher_is_better]
     return _SMALL_SHARE * abs(results.estimate(leader, VALIDATION)["mean"] - perfect)
-
-
-def _validated_on_shares(run: Summary) -> bool:
-    """Tells whether a run was validated on rows of its training clients."""
-    trained = scores_of(run, "own_test").get("clients", {})
-    return any(client in trained for client in scores_of(run, VALIDATION).get("clients", ()))
 
 
 def _choose(results: Results, names: list[str], folder: Path) -> tuple[str, str]:
@@ -151,8 +147,6 @@ def _federated_or_alone(results: Results, recommended: str) -> dict[str, Any] | 
         for side in sides.values()
     )
     difference = results.difference(federated, alone, "own_test")
-    better: str | None = (
-        "federated" if METRICS[results.metric].sign * difference["mean"] > 0 else "alone"
-    )
-    better = better if difference["clear"] else None
+    leader = "federated" if METRICS[results.metric].sign * difference["mean"] > 0 else "alone"
+    better = leader if difference["clear"] else None
     return {"federated": federated, "alone": alone, **difference, "better": better}

@@ -1,4 +1,4 @@
-"""The options of `compare`, `join` and `merge`."""
+"""The options of `compare`, `join`, `merge`, `export`, `provision` and `site`."""
 
 import dataclasses
 from typing import Literal
@@ -6,6 +6,8 @@ from typing import Literal
 from keras_models.base.errors import InputError
 from keras_models.base.options import Options, option
 from pipelines.data.options import LabelledFileOptions
+
+FILE_OPTIONS = ("public_data", "server_data", "init")  # `train`'s options that name files
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,3 +75,56 @@ class MergeOptions(Options):
             raise InputError(
                 "--data and --per_layer are for --rule adamerging. Pass it, or leave them out."
             )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExportOptions(Options):
+    prototype: str | None = option(None, "The prototype to export. Default: the largest.")
+    client: str | None = option(None, "The client whose personal model to export.")
+    best: bool = option(False, "Export the round with the best validation score, not the last.")
+    calibrate: bool = option(False, "Scale the logits by a temperature fitted on validation data.")
+    threshold: str | None = option(
+        None,
+        "For two classes: the probability from which the second class is predicted, or a rule "
+        "that chooses it on validation data, such as balanced_accuracy or recall=0.9.",
+    )
+    slim: str | None = option(
+        None,
+        "A file of one device's unlabelled rows. The export keeps only the experts and label mix "
+        "that suit them, and includes a TFLite model.",
+    )
+    # A float, since whole-number options end at 2 GB.
+    budget: float | None = option(
+        None, "With --slim: the most bytes of models that the device may be sent.", least=0
+    )
+
+    def __post_init__(self) -> None:
+        if isinstance(self.threshold, int | float):
+            object.__setattr__(self, "threshold", str(self.threshold))
+        super().__post_init__()
+        if self.budget is not None and not self.slim:
+            raise InputError("--budget is one device's, and so needs --slim ROWS. Pass that too.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ProvisionOptions(Options):
+    sites: tuple[str, ...] = option((), "The sites' names, separated by commas.")
+    host: str = option(
+        "localhost",
+        "The host name or address that sites dial. With localhost, no other machine can.",
+    )
+    port: int = option(8002, "The one port that the coordinator listens on.", least=1, below=65536)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SitePolicy(Options):
+    """What a site's operator allows."""
+
+    methods: tuple[str, ...] = option((), "Refuse every method but these. By default all may run.")
+    max_epsilon: float | None = option(
+        None, "Refuse a run unless it has differential privacy with at most this ε.", least=0.05
+    )
+    require_secure_sum: bool = option(False, "Refuse a run without --secure_sum.")
+    trust: tuple[str, ...] = option(
+        (), "Custom models and losses to allow, spelt as they are passed to `train`."
+    )

@@ -17,16 +17,15 @@ from keras_models.base.options import parse_options
 from keras_models.tasks.registry import METRICS
 from pipelines.data.dataset import Dataset
 from pipelines.data.options import PartitionOptions
-from pipelines.options import named_files
-from pipelines.options.export import ExportOptions
+from pipelines.options import option_files
+from pipelines.options.commands import ExportOptions
+from pipelines.options.option_files import as_options, read_toml
 from pipelines.options.registry import METHODS, import_string
-from pipelines.options.toml_file import as_options, read_toml
 from pipelines.options.training import NO_EFFECT, EvaluateOptions, RuntimeOptions
 from pipelines.runs.run import Run
 from tfx_artifacts.export import saved_model
 from tfx_artifacts.export.saved_model import Export
 from tfx_artifacts.release import blessing, pushing
-from tfx_artifacts.release.blessing import Thresholds
 from tfx_artifacts.store import folders
 
 STAGES = ("partition", "train", "evaluate", "export", "bless", "push")
@@ -54,9 +53,9 @@ class PipelineFile:
         for stage in STAGES:
             with self.naming_errors(stage):
                 table = _checked(stage, content.get(stage, {}))
-                self.tables[stage] = named_files.with_paths(table, self._absolute)
-                self._contents[stage] = named_files.with_paths(
-                    table, lambda path: named_files.checksum(Path(self._absolute(path)))
+                self.tables[stage] = option_files.with_paths(table, self._absolute)
+                self._contents[stage] = option_files.with_paths(
+                    table, lambda path: option_files.checksum(Path(self._absolute(path)))
                 )
         self.serving = self._path(self.tables["push"], "to")
 
@@ -71,7 +70,7 @@ class PipelineFile:
     def key(self, stage: str, source: str = "") -> str:
         """Returns a hash of all that a stage's output depends on. `source` identifies its input."""
         options = _without(self._contents[stage], *NO_EFFECT)
-        code = map(folders.sha256_of, named_files.source_files(self.tables[stage]))
+        code = map(folders.sha256_of, option_files.source_files(self.tables[stage]))
         return folders.sha256_of_json([version("fedweave"), source, options, *code])[:12]
 
     def check_training(self) -> None:
@@ -97,7 +96,7 @@ def _checked(stage: str, content: Any) -> dict[str, Any]:
         folders.sha256_of_json(table)
     except TypeError:
         raise InputError("No option takes a date or a time. Put it in quotes.") from None
-    for name in named_files.FILE_OPTIONS:
+    for name in option_files.FILE_OPTIONS:
         _text(table, name)
     if stage == "partition":
         parse_options(_without(table, "input", "beam_options"), PartitionOptions)
@@ -110,12 +109,11 @@ def _checked(stage: str, content: Any) -> dict[str, Any]:
         if "method" not in table:
             raise InputError(f'Choose a method, as in method = "ddome": {", ".join(METHODS)}.')
         import_string(_text(table, "method"))
-    elif stage == "evaluate":
-        parse_options(table, EvaluateOptions)
+    elif stage in ("evaluate", "export"):
+        parse_options(table, EvaluateOptions if stage == "evaluate" else ExportOptions)
     elif stage == "bless":
-        metric = table.get("metric", "accuracy")
-        check_choice("metric", metric, METRICS)
-        (thresholds,) = parse_options(_without(table, "metric", "against"), Thresholds)
+        metric = check_choice("metric", table.get("metric", "accuracy"), METRICS)
+        (thresholds,) = parse_options(_without(table, "metric", "against"), blessing.Thresholds)
         try:  # checked now, so that a wrong floor does not wait for training
             thresholds.check_for(metric)
         except InputError as error:
@@ -124,8 +122,6 @@ def _checked(stage: str, content: Any) -> dict[str, Any]:
             ) from None
         if not isinstance(table.get("against", True), bool):
             raise InputError("against must be true or false. The folder is [push]'s `to`.")
-    elif stage == "export":
-        parse_options(table, ExportOptions)
     else:
         for name in table:
             _text(table, check_choice("option", name, ["to"]))
@@ -179,9 +175,7 @@ class _Stages:
 
     def partition(self) -> Dataset:
         path = self._out / "data" / self._file.key("partition")
-        if self._is_due("partition", path, path.exists()):
-            self._file.check_training()  # so that a typo does not wait for Beam
-            self._do("partition", out=path)
+        self._run_unless(path.exists(), "partition", path, out=path)
         return Dataset(path)
 
     def train(self, dataset: Dataset) -> Run:
@@ -189,9 +183,7 @@ class _Stages:
         path = self._out / "runs" / self._file.key("train", dataset.manifest["fingerprint"])
         run = Run(path) if folders.kind_of(path) == "run" else None
         finished = bool(run and run.is_finished(run.last_checkpoint().history))
-        if self._is_due("train", path, finished):
-            self._file.check_training()
-            self._do("train", data=dataset.path, out=path, resume=True)
+        self._run_unless(finished, "train", path, data=dataset.path, out=path, resume=True)
         return Run(path)
 
     def evaluate(self, run: Run) -> None:
@@ -200,9 +192,8 @@ class _Stages:
         asked = {name: value for name, value in table.items() if not hasattr(RuntimeOptions, name)}
         evaluated = {} if trained else self._recall("evaluations", run.path.name)
         current = run.summary_file.exists() and asked == evaluated
-        if self._is_due("evaluate", run.summary_file, current):
-            self._do("evaluate", run=run.path)
-        elif trained:
+        self._run_unless(current, "evaluate", run.summary_file, run=run.path)
+        if trained:  # training has evaluated it
             self._note("evaluate", "done", run.summary_file)
         self._remember("evaluations", run.path.name, asked)
 
@@ -212,20 +203,18 @@ class _Stages:
         version = model / known.get("version", "")
         intact = saved_model.is_export(version) and Export(version).digest == known.get("sha256")
         version = version if intact else saved_model.next_version(model)
-        if self._is_due("export", version, intact):
-            self._do("export", run=run.path, out=model, metadata=self._file.metadata)
-            made = {"version": version.name, "sha256": Export(version).digest}
-            self._remember("exports", key, made)
-        return Export(version)
+        paths = {"run": run.path, "out": model, "metadata": self._file.metadata}
+        self._run_unless(intact, "export", version, **paths)
+        export = Export(version)
+        self._remember("exports", key, {"version": version.name, "sha256": export.digest})
+        return export
 
     def bless(self, export: Export, dataset: Dataset) -> dict[str, Any]:
         path, verdict = export.path / blessing.FOLDER, blessing.read(export)
-        if self._is_due(
-            "bless", path, bool(verdict and self._is_current(verdict, export, dataset))
-        ):
-            against = self._serving if self._file.tables["bless"].get("against", True) else None
-            paths = {"model": export.path, "data": dataset.path, "metadata": self._file.metadata}
-            self._do("bless", against=against, **paths)
+        current = bool(verdict and self._is_current(verdict, export, dataset))
+        against = self._serving if self._file.tables["bless"].get("against", True) else None
+        paths = {"model": export.path, "data": dataset.path, "metadata": self._file.metadata}
+        self._run_unless(current, "bless", path, against=against, **paths)
         return folders.read_manifest(path, "blessing")
 
     def push(self, export: Export, blessed: bool) -> None:
@@ -270,11 +259,12 @@ class _Stages:
             manifest[section][key] = value
             folders.write_manifest(self._out, "pipeline", manifest)
 
-    def _is_due(self, stage: str, path: Path, up_to_date: bool) -> bool:
+    def _run_unless(self, up_to_date: bool, stage: str, path: Path, **arguments: Any) -> None:
         self._note(stage, "up to date" if up_to_date else "done", path)
-        return not up_to_date
-
-    def _do(self, stage: str, **arguments: Any) -> None:
+        if up_to_date:
+            return
+        if stage in ("partition", "train"):  # so that a typo in [train] does not wait for Beam
+            self._file.check_training()
         with self._file.naming_errors(stage):
             getattr(pipelines, stage)(**{**self._file.tables[stage], **arguments})
 

@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from pipelines.reports.document.terminal import say, table
+from pipelines.reports.documents import say, table
 
 INSTALL_TFF = (
     "pip install --no-deps --ignore-requires-python tensorflow-federated==0.87.0 "

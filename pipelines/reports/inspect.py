@@ -7,9 +7,8 @@ from typing import Any
 from keras_models.base.errors import InputError
 from pipelines.data import storage
 from pipelines.data.dataset import Dataset
-from pipelines.reports.label_mixes import label_skew
+from pipelines.reports.dataset import draw_labels, label_skew, show_dataset
 from pipelines.reports.text.commands import show_export
-from pipelines.reports.text.dataset import show_dataset
 from pipelines.reports.text.run import show_run
 from pipelines.runs.run import Run
 from tfx_artifacts.export import saved_model
@@ -49,8 +48,6 @@ def _inspect_dataset(path: Path, picture: str | PathLike[str] | None) -> dict[st
     if (dataset := Dataset(path)).sites:
         raise InputError(f"{path} has no rows: they are at the sites. Read its JSON files instead.")
     if picture:
-        from pipelines.reports.charts.labels import draw_labels  # matplotlib is slow to import
-
         draw_labels(dataset, Path(picture))
     return {
         **dataset.manifest,

@@ -9,8 +9,7 @@ from keras_models.tasks.metrics import main_metric
 from keras_models.tasks.registry import METRICS, stored_task
 from pipelines.data.dataset import Dataset
 from pipelines.options.training import RuntimeOptions
-from pipelines.reports.document.markup import to_markdown
-from pipelines.reports.document.model import Block, Bullet, Document, Section, Table
+from pipelines.reports.documents import Block, Bullet, Document, Section, Table, to_markdown
 from pipelines.reports.text.commands import describe_calibration, kind_of_feature
 from pipelines.reports.text.figures import capital, counted
 from pipelines.reports.text.run import (
@@ -34,8 +33,10 @@ def model_card(
     export: Manifest, run: Manifest, dataset: Dataset | None, summary: dict[str, Any] | None
 ) -> str:
     """Returns the card as Markdown. The dataset and the run's summary may be missing."""
+    features = [[f["input"], f["column"], kind_of_feature(f)] for f in export["features"]]
+    inputs = Table(["input", "column", "type"], features)
     sections = [
-        Section("Data", [*map(Bullet, _data(export, run, dataset)), _inputs(export)]),
+        Section("Data", [*map(Bullet, _data(export, run, dataset)), inputs]),
         Section("Method", [*_method(export, run)]),
         Section("Figures", [*_figures(export, summary)]),
         Section("Privacy", [*map(Bullet, _privacy(export, run, dataset))]),
@@ -53,14 +54,6 @@ def _data(export: Manifest, run: Manifest, dataset: Dataset | None) -> Iterator[
         sizes = [dataset.clients[n]["examples"] for n in dataset.numbers("anchor", "train")]
         yield f"{len(sizes):,} training clients held {sum(sizes):,} examples."
     yield f"{run['server_examples']:,} examples were centralised on the server."
-
-
-def _inputs(export: Manifest) -> Table:
-    rows = [
-        [feature["input"], feature["column"], kind_of_feature(feature)]
-        for feature in export["features"]
-    ]
-    return Table(["input", "column", "type"], rows)
 
 
 def _method(export: Manifest, run: Manifest) -> Iterator[Block]:

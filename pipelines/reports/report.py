@@ -7,10 +7,8 @@ from pathlib import Path
 import matplotlib
 
 from keras_models.base.errors import InputError
-from pipelines.reports.charts import general as charts
-from pipelines.reports.charts.methods import method_charts
-from pipelines.reports.document.markup import to_html
-from pipelines.reports.document.model import Document, Section
+from pipelines.reports import charts
+from pipelines.reports.documents import Document, Section, to_html
 from pipelines.reports.text.comparison import by_client_and_method, comparison_document
 from pipelines.reports.text.figures import CLIENTS_ON_A_PAGE, describe_options
 from pipelines.reports.text.run import run_document
@@ -62,9 +60,8 @@ def _comparison_page(path: Path) -> Document:
         if name not in comparison["dropped"]
     }
     document = comparison_document(comparison, CLIENTS_ON_A_PAGE)
-    document.sections.insert(
-        0, Section("Paired differences", [*charts.paired_differences(comparison)])
-    )
+    differences = Section("Paired differences", [*charts.paired_differences(comparison)])
+    document.sections.insert(0, differences)
     document.sections.extend(by_client_and_method(comparison, _CLIENTS_BY_METHOD))
     document.sections.extend(_charts(groups))
     return document
@@ -78,5 +75,5 @@ def _charts(groups: charts.Groups) -> Iterator[Section]:
     yield Section("Probabilities", [*charts.probability_curves(groups)])
     yield Section("Clients", [*charts.client_spread(groups), *charts.label_map(groups)])
     for name, (first, *others) in groups.items():
-        pictures = *charts.confusion(first), *charts.scores_by_output(first), *method_charts(first)
+        pictures = (picture for draw in charts.RUN_CHARTS for picture in draw(first))
         yield Section(f"{name}, in its first run" if others else name, [*pictures])

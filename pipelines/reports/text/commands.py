@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.tasks.registry import METRICS
-from pipelines.reports.document.terminal import printable, say, some, table
-from pipelines.reports.text.dataset import describe_features
+from pipelines.reports.dataset import describe_features
+from pipelines.reports.documents import printable, say, some, table
 from pipelines.reports.text.figures import counted, describe_options
 from pipelines.reports.text.run import privacy_guarantee
 from tfx_artifacts.export import saved_model
@@ -88,14 +88,10 @@ def kind_of_feature(feature: dict[str, Any]) -> str:
 
 def show_verdict(verdict: dict[str, Any]) -> None:
     score = METRICS[verdict["metric"]].format
-    rows = [
-        [
-            *(check["name"], _CHECKS[check["name"]]),
-            *(score(check["score"]), score(check["needed"])),
-            "passed" if check["passed"] else "FAILED",
-        ]
-        for check in verdict["checks"]
-    ]
+    rows = []
+    for check in verdict["checks"]:
+        name, result = check["name"], "passed" if check["passed"] else "FAILED"
+        rows.append([name, _CHECKS[name], score(check["score"]), score(check["needed"]), result])
     table(["check", "", verdict["metric"], "needed", ""], rows, left=2)
     if verdict["against"] and not verdict["against"]["version"]:
         say("Nothing is served yet, so there was no model to compare with.")
@@ -135,10 +131,8 @@ def _blessing(node: dict[str, Any]) -> list[str]:
     outcome = "blessed" if node["blessed"] else f"failed {blessing.failures(node)}"
     rival = (node["against"] or {}).get("version")
     score = f"{node['metric']} {METRICS[node['metric']].format(node['checks'][0]['score'])}"
-    return [
-        f"{outcome}, with {score}" + (f", against version {rival}" if rival else ""),
-        _options(node),
-    ]
+    against = f", against version {rival}" if rival else ""
+    return [f"{outcome}, with {score}{against}", _options(node)]
 
 
 def _files(node: dict[str, Any]) -> list[str]:

@@ -11,9 +11,20 @@ from keras_models.base.options import option_value
 from keras_models.tasks.registry import METRICS
 from pipelines.data.spreadsheets import write_csv
 from pipelines.options.registry import ALONE, POOLED
-from pipelines.reports.document.markup import to_latex, to_markdown
-from pipelines.reports.document.model import Answer, Block, Bullet, Code, Document, Section, Table
-from pipelines.reports.document.terminal import print_document, say, table
+from pipelines.reports.documents import (
+    Answer,
+    Block,
+    Bullet,
+    Code,
+    Document,
+    Section,
+    Table,
+    print_document,
+    say,
+    table,
+    to_latex,
+    to_markdown,
+)
 from pipelines.reports.text.figures import (
     CLIENTS_IN_A_TERMINAL,
     CLIENTS_ON_A_PAGE,
@@ -36,6 +47,8 @@ from tfx_artifacts.store import folders
 Comparison = dict[str, Any]
 _USES = {"new_clients": "new clients", "trained_clients": "the clients that trained"}
 _BETTER = {"federated": "federating is better", "alone": "alone is better"}
+_ALL_REPEATS = "A client's scores and 95% intervals are means over the repeats that scored it."
+_FIRST_REPEAT = "Scores and 95% intervals are from the first repeat, since each has other clients."
 _METHOD_COLUMNS = "metric name method mean low high worst_tenth rounds bytes_down bytes_up seconds"
 _DIFFERENCE_COLUMNS = "metric ahead behind mean low high clear"
 _CLIENT_COLUMNS = "name client runs examples rarest_class metric value low high flagged"
@@ -50,7 +63,11 @@ def comparison_document(comparison: Comparison, max_clients: int) -> Document:
     sections = [Section("How the methods were compared", [*_terms(comparison)])]
     sections += [_ranking(comparison, protocol) for protocol in comparison["protocols"]]
     if max_clients and (row := _recommended_row(comparison)) and row["clients"]:
-        sections.append(_by_client(comparison, row, max_clients))
+        title = f"{row['name']} by client, {PROTOCOLS[comparison['verdict']['protocol']]}"
+        clients = client_table(row["clients"], comparison["metric"], max_clients)
+        notes = client_notes(row["clients"], max_clients, "clients.csv")
+        repeats = _ALL_REPEATS if comparison["same_clients"] else _FIRST_REPEAT
+        sections.append(Section(title, [clients, repeats, *notes]))
     sections.append(Section("Notes", [*_notes(comparison)]))
     verdict = [*_answers(comparison), *_export(comparison)] if comparison["verdict"] else []
     return Document("Comparison", verdict, sections)
@@ -120,15 +137,11 @@ def _terms(comparison: Comparison) -> Iterator[Block]:
     elif comparison["differs"]:
         yield "These options differ between the methods:"
         for option, values in comparison["differs"].items():
-            yield Bullet(f"{option}: {_by_value(values)}")
-
-
-def _by_value(values: dict[str, str]) -> str:
-    """Lists each value with the variants that have it, as in "5 for a, b; 1 for c"."""
-    variants = collections.defaultdict(list)
-    for name, value in values.items():
-        variants["none" if value in ("None", "") else value].append(name)
-    return "; ".join(f"{value} for {', '.join(names)}" for value, names in variants.items())
+            by_value = collections.defaultdict(list)
+            for name, value in values.items():
+                by_value["none" if value in ("None", "") else value].append(name)
+            uses = (f"{value} for {', '.join(names)}" for value, names in by_value.items())
+            yield Bullet(f"{option}: {'; '.join(uses)}")
 
 
 def _ranking(comparison: Comparison, protocol: str) -> Section:
@@ -196,17 +209,6 @@ def _lead(standing: dict[str, Any]) -> Iterator[str]:
         yield f"{names[0]} is ahead, but its lead over {', '.join(close)} may be noise."
     else:
         yield f"{names[0]} is clearly ahead of every other method."
-
-
-def _by_client(comparison: Comparison, row: dict[str, Any], max_clients: int) -> Section:
-    """Tabulates every metric of one variant, for its worst clients."""
-    repeats = "Scores and 95% intervals are from the first repeat, since each has other clients."
-    if comparison["same_clients"]:
-        repeats = "A client's scores and 95% intervals are means over the repeats that scored it."
-    clients = client_table(row["clients"], comparison["metric"], max_clients)
-    notes = client_notes(row["clients"], max_clients, "clients.csv")
-    title = f"{row['name']} by client, {PROTOCOLS[comparison['verdict']['protocol']]}"
-    return Section(title, [clients, repeats, *notes])
 
 
 def by_client_and_method(comparison: Comparison, max_clients: int) -> Iterator[Section]:
@@ -283,12 +285,7 @@ def _rows(comparison: Comparison, table: str) -> Iterator[dict[str, Any]]:
     for protocol, standing in comparison["protocols"].items():
         for row in standing[table]:
             low, high = row["interval"] or (None, None)
-            yield row | {
-                "protocol": protocol,
-                "metric": comparison["metric"],
-                "low": low,
-                "high": high,
-            }
+            yield dict(row, protocol=protocol, metric=comparison["metric"], low=low, high=high)
 
 
 def _client_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:

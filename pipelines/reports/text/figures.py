@@ -7,7 +7,7 @@ from keras_models.base.options import option_value
 from keras_models.tasks.base import Metric
 from keras_models.tasks.metrics import ENOUGH_OF_A_CLASS, counted_clients, main_metric
 from keras_models.tasks.registry import METRICS
-from pipelines.reports.document.model import Answer, Table
+from pipelines.reports.documents import Answer, Table
 
 PROTOCOLS = {
     "unseen_clients": "on clients that never trained",

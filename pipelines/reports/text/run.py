@@ -8,8 +8,7 @@ from rich.filesize import decimal
 
 from keras_models.tasks.metrics import counted_clients, main_metric, worst_tenth
 from keras_models.tasks.registry import METRICS, task_class
-from pipelines.reports.document.model import Answer, Document, Section, Table
-from pipelines.reports.document.terminal import percent, print_document, say
+from pipelines.reports.documents import Answer, Document, Section, Table, print_document, say
 from pipelines.reports.text.figures import (
     CLIENTS_IN_A_TERMINAL,
     CLIENTS_ON_A_PAGE,
@@ -182,7 +181,7 @@ def _routing(summary: Summary) -> Iterator[str]:
 def _requested(summary: Summary) -> Iterator[str]:
     """Describes the results of `evaluate --target_accuracy` and `--diagnostics`."""
     if target := summary.get("target"):
-        goal = f"{percent(target['accuracy'])} in {target['column']}"
+        goal = f"{target['accuracy']:.1%} in {target['column']}"
         if target["rounds"] is None:
             yield f"No scored round reached {goal}."
         else:

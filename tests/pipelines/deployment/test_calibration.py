@@ -5,7 +5,7 @@ from sklearn import metrics
 
 import pipelines
 from keras_models.tasks.histogram import EDGES
-from pipelines.deployment.calibration import best_threshold
+from pipelines.deployment.export import best_threshold
 from support import files
 
 

@@ -9,9 +9,9 @@ import pipelines
 from pipelines.cli.main import main
 from pipelines.data.dataset import Dataset
 from pipelines.evaluation.protocols import Evaluator
-from pipelines.experiments import default_study
+from pipelines.experiments.compare import default_variants
 from pipelines.experiments.variants import read_variants, what_differs, with_one_model, with_tuning
-from pipelines.options import named_files
+from pipelines.options import option_files
 from pipelines.runs.run import Run
 from pipelines.training import stage as stages
 from pipelines.training.config import RunConfig
@@ -84,9 +84,9 @@ def test_the_content_of_every_file_that_an_option_names_counts(
     monkeypatch.chdir(tmp_path)
     (tmp_path / file).parent.mkdir(exist_ok=True)
     (tmp_path / file).write_text("before")
-    before = named_files.checksums(options)
+    before = option_files.checksums(options)
     (tmp_path / file).write_text("after")
-    assert len(before) == 1 and named_files.checksums(options) != before
+    assert len(before) == 1 and option_files.checksums(options) != before
 
 
 def test_a_comparison_survives_a_failure_and_is_not_trained_again(
@@ -144,7 +144,7 @@ def test_methods_get_one_model_and_the_same_tuning_and_the_rest_is_listed(clinic
     }
     assert what_differs(stored, set()).keys() == {"rounds", "local_epochs"}
 
-    found, refused = default_study.candidates(dataset, "trained_clients", {"update_clip": 1})
+    found, refused = default_variants(dataset, "trained_clients", {"update_clip": 1})
     assert {"fedavg+model=linear", "fedavg+adapt", "finetune"} <= found.keys()
     assert "its clients send nothing" in refused["standalone"]
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from pipelines.experiments import default_study, verdict
+from pipelines.experiments import compare, verdict
 from pipelines.experiments.results import Results
 
 
@@ -55,9 +55,9 @@ def test_the_choice_follows_validation_data_and_prefers_the_simplest_of_equals(r
 
 
 def test_only_candidates_far_behind_are_dropped_and_never_the_yardsticks(results):
-    scores = {"fedavg": 0.8, "ddome": 0.78, "fedavg+adapt": 0.6, default_study.LINEAR: 0.5}
+    scores = {"fedavg": 0.8, "ddome": 0.78, "fedavg+adapt": 0.6, compare.LINEAR: 0.5}
     scores |= {"standalone": 0.5, "standalone+model=linear": 0.4}
-    found = default_study.hopeless(results({name: (score, 0.9) for name, score in scores.items()}))
+    found = compare.hopeless(results({name: (score, 0.9) for name, score in scores.items()}))
     assert found.keys() == {"fedavg+adapt", "standalone+model=linear"}
 
 

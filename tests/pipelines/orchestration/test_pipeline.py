@@ -4,6 +4,7 @@ import sys
 import pytest
 
 import pipelines
+from keras_models.tasks.classification import Classification
 from pipelines.cli.main import main
 from pipelines.orchestration.pipeline import PipelineFile
 from support import files, processes
@@ -63,6 +64,15 @@ def test_a_pipeline_redoes_only_what_a_change_affects(tmp_path):
         assert pipelines.lineage(out / "serving")["run"]["options"]["pretrain_steps"] == 0
     pipelines.rollback(out / "serving")
     assert work(lenient) == ["rolled back"]
+
+
+def test_a_verdict_stays_current_if_the_task_judges_by_another_metric(tmp_path, monkeypatch):
+    # As next_token does, which judges by bits_per_byte whatever the run's metric is.
+    monkeypatch.setattr(Classification, "export_metric", lambda *_: "balanced_accuracy")
+    files.write_csv(tmp_path / "clinics.csv", files.clinic_rows())
+    (file := tmp_path / "nightly.toml").write_text(PIPELINE)
+    assert pipelines.run(file)["verdict"]["metric"] == "balanced_accuracy"
+    assert pipelines.run(file)["stages"]["bless"]["state"] == "up to date"
 
 
 @pytest.mark.parametrize(("stage", "name"), [("partition", "sites/b.csv"), ("train", "own.keras")])

@@ -1,6 +1,15 @@
-from pipelines.reports.document.markup import to_html, to_latex, to_markdown
-from pipelines.reports.document.model import Answer, Bullet, Code, Document, Section, Table
-from pipelines.reports.document.terminal import print_document
+from pipelines.reports.documents import (
+    Answer,
+    Bullet,
+    Code,
+    Document,
+    Section,
+    Table,
+    print_document,
+    to_html,
+    to_latex,
+    to_markdown,
+)
 
 
 def document(name):

@@ -2,7 +2,7 @@ import pytest
 from PIL import Image
 
 from pipelines.cli.main import main
-from pipelines.reports.label_mixes import label_skew
+from pipelines.reports.dataset import label_skew
 
 
 def test_label_skew_is_the_mean_distance_from_the_pooled_mix():

@@ -40,11 +40,11 @@ def test_the_page_fits_a_phone_fetches_nothing_and_keeps_names_as_text(tmp_path)
         page.goto(address)
         assert (len(asked), complaints) == (1, [])
         assert page.evaluate("document.documentElement.scrollWidth") == 360
-        drawn = page.evaluate("[...document.images].map(one => one.naturalWidth > 0)")
+        drawn = page.evaluate("[...document.images].map(element => element.naturalWidth > 0)")
         assert drawn == [True] * 11
         assert page.title() == f"Comparison {NASTY}" and page.inner_text("td") == NASTY
         assert page.query_selector("#x") is None
         first_screen = "[...document.querySelectorAll('dl div')]"
-        first_screen += ".filter(one => one.getBoundingClientRect().bottom < innerHeight)"
-        asked = page.evaluate(f"{first_screen}.map(one => one.firstChild.textContent)")
+        first_screen += ".filter(element => element.getBoundingClientRect().bottom < innerHeight)"
+        asked = page.evaluate(f"{first_screen}.map(element => element.firstChild.textContent)")
         assert asked == ["What to ship for new clients", "How good it is", "Worst client"]

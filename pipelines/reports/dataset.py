@@ -1,17 +1,21 @@
-"""Prints a dataset for `partition` and `inspect`."""
+"""Measures how a dataset's clients differ in their labels, and prints or draws the dataset."""
 
 import collections
+import itertools
 import statistics
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from keras_models.base.errors import InputError, check_choice
 from keras_models.tasks.registry import build_task, task_class, task_kind
+from pipelines.data.dataset import ROLES, Dataset
 from pipelines.data.job.draft import REJECTS_FILE
-from pipelines.reports.document.terminal import printable, say, some, table
-from pipelines.reports.label_mixes import mixes, spread
+from pipelines.reports.documents import printable, say, some, table
+from tfx_artifacts.store import folders
 
 _ROLES = {
     "anchor": "train, tied to an expert",
@@ -29,6 +33,8 @@ _SHADES = " ░▒▓█"
 _PLAIN_SHADES = " .:+#"
 _SHADE_FROM = (0, 0.15, 0.3, 0.6)  # the share above which each shade after the first begins
 _MAX_CLIENTS, _MAP_WIDTH = 12, 60
+Client = dict[str, Any]
+_MAX_DRAWN_CLIENTS, _MAX_NAMES = 300, 40
 
 
 def describe_features(manifest: dict[str, Any]) -> list[str]:
@@ -61,16 +67,9 @@ def show_dataset(dataset: dict[str, Any]) -> None:
     def row(role: str) -> list[str]:
         sizes = [client["examples"] for client in by_role[role]]
         labels = statistics.median(sum(map(bool, c["label_counts"])) for c in by_role[role])
-        size_range = f"{min(sizes):,} to {max(sizes):,}"
+        counts = f"{len(sizes):,}", f"{min(sizes):,} to {max(sizes):,}"
         median = f"{statistics.median(sizes):,.0f}"
-        return [
-            role,
-            _ROLES[role],
-            f"{len(sizes):,}",
-            size_range,
-            median,
-            *[f"{labels:g}"] * has_classes,
-        ]
+        return [role, _ROLES[role], *counts, median, *[f"{labels:g}"] * has_classes]
 
     table(
         ["role", "", "clients", "examples", "median", *["labels"] * has_classes],
@@ -84,10 +83,7 @@ def show_dataset(dataset: dict[str, Any]) -> None:
             say(*_heat_map(dataset["clients"], dataset["strata"]), "")
         else:
             numbers = [str(number + 1) for number in range(len(dataset["strata"]))]
-            named = [
-                f"({number}) {name}"
-                for number, name in zip(numbers, dataset["strata"], strict=True)
-            ]
+            named = [f"({number}) {name}" for number, name in enumerate(dataset["strata"], 1)]
             key = f"Columns, by {task.strata_title}: {some(named, 10)}."
             say(*_heat_map(dataset["clients"], numbers), key, "")
     tiers = collections.defaultdict(list)
@@ -116,7 +112,7 @@ def show_dataset(dataset: dict[str, Any]) -> None:
         )
 
 
-def _heat_map(clients: list[dict[str, Any]], classes: list[str]) -> list[str]:
+def _heat_map(clients: list[Client], classes: list[str]) -> list[str]:
     shown = spread(clients, _MAX_CLIENTS)
     width = min(max(_MAP_WIDTH // len(classes), 1), 9)
     classes = classes[:_MAP_WIDTH]
@@ -141,3 +137,77 @@ def _heat_map(clients: list[dict[str, Any]], classes: list[str]) -> list[str]:
             for name, row in zip(names, levels, strict=True)
         ),
     ]
+
+
+def mixes(clients: Sequence[Client]) -> np.ndarray:
+    """Returns each client's share of each label, [clients, classes]."""
+    counts = np.array([client["label_counts"] for client in clients])
+    return counts / counts.sum(axis=1, keepdims=True)
+
+
+def label_skew(clients: Sequence[Client]) -> float:
+    """Returns the mean total variation distance from a client's label mix to the pooled one."""
+    shares = mixes(clients)
+    pooled = np.average(shares, axis=0, weights=[client["examples"] for client in clients])
+    return float(np.abs(shares - pooled).sum(axis=1).mean() / 2)
+
+
+def spread(clients: Sequence[Client], most: int) -> list[Client]:
+    """Sorts the clients by role and commonest label, and picks up to `most` at even steps."""
+    ordered = sorted(clients, key=lambda c: (ROLES.index(c["role"]), np.argmax(c["label_counts"])))
+    picked = np.linspace(0, len(ordered) - 1, min(most, len(ordered)), dtype=int)
+    return [ordered[index] for index in picked]
+
+
+def draw_labels(dataset: Dataset, path: Path) -> None:
+    """Saves a heat map of clients against labels, beside their sizes. Text has only sizes."""
+    from matplotlib.figure import Figure  # slow to import
+
+    suffix = check_choice("ending of --picture:", path.suffix.lower(), (".png", ".svg", ".pdf"))
+    if path.exists():
+        raise InputError(f"{path} exists. Choose another file for --picture, or remove it.")
+    clients, shown = dataset.clients, spread(dataset.clients, _MAX_DRAWN_CLIENTS)
+    task = dataset.task
+    strata = _short(dataset.strata, 24 if task.has_classes else 48)
+    height = min(2.4 + 0.22 * len(shown), 9) + 2 * (max(map(len, strata)) > 25)
+    figure = Figure(figsize=(9, height), layout="constrained")
+    which = f"{len(shown)} of " * (len(shown) < len(clients)) + f"{len(clients):,} clients"
+    if not task.has_labels:
+        grid = sizes = figure.subplots()
+        grid.set_ylim(len(shown) - 0.5, -0.5)
+        figure.suptitle(f"Sizes of {which}")
+    else:
+        grid, sizes = figure.subplots(1, 2, sharey=True, width_ratios=[4, 1])
+        figure.suptitle(f"Labels of {which} (skew {label_skew(clients):.2f})")
+        shares = grid.imshow(
+            mixes(shown), cmap="Blues", vmin=0, aspect="auto", interpolation="none"
+        )
+        figure.colorbar(shares, ax=sizes, format="{x:.0%}", label="share of the client's examples")
+        if len(strata) > _MAX_NAMES:
+            grid.set_xlabel("class number")
+        else:
+            slanted = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+            grid.set_xticks(range(len(strata)), strata, parse_math=False, **slanted)
+            grid.set_xlabel(printable(task.strata_title), parse_math=False)
+    sizes.barh(range(len(shown)), [client["examples"] for client in shown], 0.8, color="grey")
+    sizes.set_xlabel("examples")
+
+    roles = {role: len(list(group)) for role, group in itertools.groupby(c["role"] for c in shown)}
+    ends = np.cumsum(list(roles.values())) - 0.5
+    for end in ends[:-1]:
+        grid.axhline(end, color="black", linewidth=0.6)
+    if len(shown) <= _MAX_NAMES:
+        ids = _short([client["id"] for client in shown])
+        names = [f"{name} ({client['role']})" for name, client in zip(ids, shown, strict=True)]
+        grid.set_yticks(range(len(shown)), names, parse_math=False)
+    else:
+        grid.set_yticks(ends - np.array(list(roles.values())) / 2, list(roles))
+    for axes in (grid, sizes):
+        axes.tick_params(length=0)
+        axes.spines[:].set_visible(False)
+    with folders.new_file(path) as draft:
+        figure.savefig(draft, format=suffix[1:], dpi=110)
+
+
+def _short(names: Sequence[str], length: int = 24) -> list[str]:
+    return [printable(name)[:length] + "…" * (len(name) > length) for name in names]

@@ -1,13 +1,18 @@
-"""Finds the files that options name, so that a run is reused only if they are unchanged."""
+"""Reads options from TOML files, and hashes the files that options name.
+
+The hashes ensure that a dataset or a run is reused only if its inputs are unchanged.
+"""
 
 import re
 import sys
+import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import PathFinder
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+from keras_models.base.errors import InputError, check_choice
 from pipelines.data import storage
 from tfx_artifacts.store import folders
 
@@ -22,6 +27,38 @@ _MODEL_PATH = re.compile(
 )
 _MODULE = re.compile(r"(?<![^=,\s])([^\W\d][\w.]*):[^\W\d]")  # of MODULE:FUNCTION
 _NOT_LOCAL = re.compile(r"tfds:|\w[\w+.-]+://")
+
+
+def read_config(path: str | None) -> dict[str, Any]:
+    return as_options(read_toml(Path(path), "`rounds = 50`")) if path else {}
+
+
+def read_toml(path: Path, example: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise InputError(
+            f"Can't read {path}: {reason}. It should be UTF-8 text with lines like {example}."
+        ) from None
+
+
+def as_options(table: dict[str, Any]) -> dict[str, Any]:
+    """Returns a TOML table in the form that flags would give."""
+    options = {name.replace("-", "_"): value for name, value in table.items()}
+    if isinstance(options.get("prototypes"), list):
+        options["prototypes"] = [_prototype_text(entry) for entry in options["prototypes"]]
+    return options
+
+
+def _prototype_text(table: Any) -> Any:
+    """Converts a `[[prototypes]]` table to the text that the flag takes."""
+    if not isinstance(table, dict):
+        return table
+    for key in table:
+        check_choice("key of [[prototypes]]:", key, ("name", "model", "share", "participation"))
+    text = f"{table.get('name', '')}={table.get('model', '')}:{table.get('share', 1)}"
+    return f"{text}:{table['participation']}" if "participation" in table else text
 
 
 def with_paths(options: Mapping[str, Any], change: Callable[[str], str]) -> dict[str, Any]:

@@ -1,1 +1,0 @@
-"""The charts of reports, drawn with Matplotlib."""
