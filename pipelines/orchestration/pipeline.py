@@ -238,7 +238,7 @@ class _Stages:
         asked = {
             "export_sha256": export.digest,
             "dataset_fingerprint": verdict["dataset_fingerprint"] and fingerprint,
-            "metric": metric or export.manifest["metric"],
+            "metric": metric or dataset.task.export_metric(None, export.manifest["metric"]),
             "thresholds": vars(blessing.Thresholds(**options)),
         }
         if not asked.items() <= verdict.items() or compares != bool(verdict["against"]):
