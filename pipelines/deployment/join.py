@@ -26,7 +26,7 @@ from pipelines.training import devices
 from tff_algos.client.context import RoundConfig
 from tff_algos.core.examples import make_client
 from tff_algos.options.local import LocalOptions
-from tff_algos.templates.personal import PersonalMethod, build_personalization
+from tff_algos.templates.personal import PersonalMethod
 from tfx_artifacts.export import saved_model
 
 _log = logging.getLogger("fedweave")
@@ -68,7 +68,7 @@ def join(
         models: Any = stored.predictor
         client = make_client((x, y), _NEWCOMER, models.network)
         _log.info("Training %s on %s examples.", names[index], f"{len(y):,}")
-        personalize = build_personalization(models, method.work_class(method_options), training)
+        personalize = method.build_personalization(method_options, models, training)
         start = client_state(index, stored.parameters.fixed["starts"][index])
         (state,) = personalize(stored.parameters.model, [client], [start])["state"]
     if not np.isfinite(state["weights"]).all():

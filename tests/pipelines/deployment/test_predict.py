@@ -47,9 +47,8 @@ def test_the_exports_predictions_are_those_of_evaluation(
 
 def test_images_are_predicted_from_x_test_or_from_a_folder(digits_file, tmp_path):
     data = pipelines.partition(digits_file, tmp_path / "data")
-    summary = pipelines.train(
-        data, tmp_path / "run", method="ddome", model="cnn-4-8-16", rounds=1, pretrain_steps=60
-    )
+    quick = {"model": "cnn-4-8-16", "rounds": 1, "pretrain_steps": 60, "trial_rounds": 0}
+    summary = pipelines.train(data, tmp_path / "run", method="ddome", **quick)
     pipelines.export(tmp_path / "run", tmp_path / "model")
     answers = files.read_csv(
         pipelines.predict(tmp_path / "model", digits_file, tmp_path / "out.csv", each_row=True)
