@@ -231,10 +231,6 @@ class PersonalMethod(Method[OptionsT, PersonalProcess]):
         return build_query(train, {"state": Kept()})
 
     @classmethod
-    def work_class(cls, options: Any) -> Any:  # TRANSITION
-        return cls, options
-
-    @classmethod
     def resolve_options(cls, options: Any, request: RunRequest) -> Any:
         population, model, local, _ = request
         if local.adapt:
@@ -315,7 +311,3 @@ def _assign(listed: tuple[str, ...], population: Population) -> dict[int, str]:
     if lacking := [name for name, number in numbers.items() if number not in assigned]:
         raise InputError(f"--architectures gives {lacking[0]!r} no model. Name each client once.")
     return assigned
-
-
-def build_personalization(models: Any, work: Any, training: Any) -> Any:  # TRANSITION
-    return work[0].build_personalization(work[1], models, training)
