@@ -20,7 +20,8 @@ _ENCODERS = "tensorflow_model_optimization.python.core.internal.tensor_encoding.
 _DEFAULT_TRIM = 0.25
 _MAX_ENTRY = 32.0  # bounds an update's entries in a secure sum without a clip
 _RESIDUE_BITS = 62
-_UNITS = {tf.float32: [2.0**-24], tf.float64: [2.0**40, 1.0, 2.0**-40]}  # of a secure sum's digits
+_MAX_DIGIT = 2.0**60  # of a secure sum's total, with room for its sign and for rounding
+_RANGE_STEPS = 2**20  # a client's share of that range is rounded down to such steps
 _PACKED_BITS = 28  # the library's bit packing uses this many bits of an int32
 _MIN_COMPRESSED = 256  # smaller tensors are not compressed
 
@@ -129,8 +130,9 @@ class Aggregation:
 def sum_over_clients(values: tff.Value, *, secure: bool) -> tff.Value:
     """Sums a structure of numbers over the clients, inside a federated computation.
 
-    A secure sum is exact for integers. It rounds a float32 to steps of 2⁻²⁴, with totals up to
-    ±2³⁷, and a float64 to steps of 2⁻⁴⁰, with totals up to ±2¹⁰¹.
+    A secure sum is exact for integers. It rounds a float32 to steps of 2⁻²⁴, and a float64 to
+    steps of 2⁻⁴⁰. A tensor's total is NaN if a client's is not finite, or if the clients' largest
+    entries add up to 2³⁶ (for a float64, to 2¹⁰⁰).
     """
     specs = tff.types.type_to_tf_tensor_specs(values.type_signature.member)
     if not (secure and tf.nest.flatten(specs)):
@@ -138,11 +140,11 @@ def sum_over_clients(values: tff.Value, *, secure: bool) -> tff.Value:
 
     @tff.tensorflow.computation(values.type_signature.member)
     def encode(value: Nested) -> Nested:
-        return tf.nest.map_structure(_to_residues, value)
+        return tf.nest.map_structure(_to_residues, value), tf.nest.map_structure(_range_used, value)
 
     @tff.tensorflow.computation(encode.type_signature.result)
-    def decode(residues: Nested) -> Nested:
-        return tf.nest.map_structure(_from_residues, residues, specs)
+    def decode(totals: Nested) -> Nested:
+        return tf.nest.map_structure(_from_residues, *totals, specs)
 
     total = tff.federated_secure_sum_bitwidth(tff.federated_map(encode, values), _RESIDUE_BITS)
     return tff.federated_map(decode, total)
@@ -159,21 +161,35 @@ def _hide_unused_assertion(record: logging.LogRecord) -> bool:
     return "Operation 'assert_less_equal" not in record.getMessage()
 
 
+def _units(dtype: tf.DType) -> list[float]:
+    """Returns the units of the digits in which a secure sum adds floats of this type."""
+    return [2.0**40, 1.0, 2.0**-40] if dtype == tf.float64 else [2.0**-24]
+
+
 def _to_residues(number: tf.Tensor) -> tf.Tensor:
-    """Encodes numbers as signed digits in the units of their type, stacked along a new axis."""
-    digits = []
-    for unit in _UNITS.get(number.dtype, ()):
-        digits.append(tf.round(number / unit))
-        number -= digits[-1] * unit
-    # Given an int64, TensorFlow 2.22's `saturate_cast` returns -2**63.
-    whole = (
-        tf.saturate_cast(tf.stack(digits), tf.int64) if digits else tf.cast(number[None], tf.int64)
-    )
-    return whole % 2**_RESIDUE_BITS
+    """Encodes numbers as signed digits, which are stacked along a new axis."""
+    if not number.dtype.is_floating:
+        return tf.cast(number[None], tf.int64) % 2**_RESIDUE_BITS
+    digits, rest = [], tf.cast(number, tf.float64)
+    for unit in _units(number.dtype):
+        digits.append(tf.round(rest / unit))
+        rest -= digits[-1] * unit
+    return tf.saturate_cast(tf.stack(digits), tf.int64) % 2**_RESIDUE_BITS
 
 
-def _from_residues(totals: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
+def _range_used(number: tf.Tensor) -> tf.Tensor:
+    """Returns how many `_RANGE_STEPS` the largest entry takes. A NaN takes them all."""
+    step = _MAX_DIGIT * _units(number.dtype)[0] / _RANGE_STEPS
+    steps = tf.abs(tf.cast(number, tf.float64)) / step
+    steps = tf.where(steps < _RANGE_STEPS, steps, _RANGE_STEPS)
+    return tf.cast(tf.maximum(tf.reduce_max(steps), 0), tf.int64)
+
+
+def _from_residues(totals: tf.Tensor, range_used: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:
     half = 2 ** (_RESIDUE_BITS - 1)
-    digits = tf.unstack(tf.cast((totals + half) % (2 * half) - half, spec.dtype))
-    units = _UNITS.get(spec.dtype, [1])
-    return sum(digit * unit for digit, unit in zip(digits, units, strict=True))
+    digits = tf.unstack((totals + half) % (2 * half) - half)
+    if not spec.dtype.is_floating:
+        return tf.cast(digits[0], spec.dtype)
+    pairs = zip(digits, _units(spec.dtype), strict=True)
+    total = sum(tf.cast(digit, tf.float64) * unit for digit, unit in pairs)
+    return tf.cast(tf.where(range_used < _RANGE_STEPS, total, math.nan), spec.dtype)

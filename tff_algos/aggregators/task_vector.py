@@ -1,5 +1,7 @@
 """The task-vector aggregator: weighted task arithmetic, TIES and DARE."""
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
@@ -7,10 +9,12 @@ import tensorflow_federated as tff
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Nested
 from keras_models.merging.rules import MergeRule, content_id
+from tff_algos.aggregators.mean import AggregationProcess, WeightedFactory
 from tff_algos.aggregators.top_k import SumFactory
+from tff_algos.core.types import at_clients
 
 
-class TaskVectorFactory(tff.aggregators.WeightedAggregationFactory):
+class TaskVectorFactory(WeightedFactory):
     """Computes `scale * sum_i(w_i * v_i) / sum_i(w_i)`, where v_i is client i's sparsified value.
 
     1. Each client drops and trims entries of its value, as `rule` says.
@@ -40,9 +44,7 @@ class TaskVectorFactory(tff.aggregators.WeightedAggregationFactory):
         self._value_sum = value_sum_factory or tff.aggregators.SumFactory()
         self._weight_sum = weight_sum_factory or tff.aggregators.SumFactory()
 
-    def create(
-        self, value_type: tff.Type, weight_type: tff.Type
-    ) -> tff.templates.AggregationProcess:
+    def create(self, value_type: tff.Type, weight_type: tff.Type) -> AggregationProcess:
         """`next: (S@SERVER, {V}@CLIENTS, {float32}@CLIENTS ->
         <state=S, result=V, measurements>@SERVER)`"""
         if not tff.types.is_structure_of_floats(value_type):
@@ -63,14 +65,10 @@ class TaskVectorFactory(tff.aggregators.WeightedAggregationFactory):
             first = tff.federated_value(np.int32(0), tff.SERVER)
             return tff.federated_zip((first, value_sum.initialize(), weight_sum.initialize()))
 
-        @tff.federated_computation(
-            initialize.type_signature.result,
-            tff.FederatedType(value_type, tff.CLIENTS),
-            tff.FederatedType(weight_type, tff.CLIENTS),
-        )
-        def next_fn(
-            state: tff.Value, value: tff.Value, weight: tff.Value
-        ) -> tff.templates.MeasuredProcessOutput:
+        state_type = initialize.type_signature.result
+
+        @tff.federated_computation(state_type, at_clients(value_type), at_clients(weight_type))
+        def next_fn(state: tff.Value, value: tff.Value, weight: tff.Value) -> Any:
             terms, weight = tff.federated_map(
                 contribute, (value, weight, tff.federated_broadcast(state[0]))
             )
@@ -83,4 +81,4 @@ class TaskVectorFactory(tff.aggregators.WeightedAggregationFactory):
                 tff.federated_zip({"values": sums.measurements, "weights": total.measurements}),
             )
 
-        return tff.templates.AggregationProcess(initialize, next_fn)
+        return AggregationProcess(initialize, next_fn)

@@ -1,16 +1,16 @@
 """The top-k aggregator: each of M experts is averaged over the clients that held it."""
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.core.structures import Nested
 from keras_models.experts.routing import by_expert
-from tff_algos.aggregators.mean import no_rows, stateless
+from tff_algos.aggregators.mean import AggregationProcess, WeightedFactory, collecting_rows
+from tff_algos.core.types import at_clients, checked
 
 SumFactory: TypeAlias = tff.aggregators.UnweightedAggregationFactory
-AggregationProcess: TypeAlias = tff.templates.AggregationProcess
 PADDING = -1
 
 
@@ -25,7 +25,7 @@ class _KeyedSums(NamedTuple):
     weights: tf.Tensor
 
 
-class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
+class TopKMeanFactory(WeightedFactory):
     """Averages each expert over the clients that hold it.
 
     For expert m, the result is `sum_i(w_i * value_i[m]) / sum_i(w_i)` over those clients i. Each
@@ -62,29 +62,17 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         """
         if not isinstance(value_type, tff.StructType) or dir(value_type) != ["keys", "values"]:
             raise TypeError(f"The values to aggregate must be ExpertUpdates, not {value_type}.")
-        build = self._build_dense if self._dense else self._build_sparse
-        return build(value_type, weight_type)
+        if self._dense:
+            return self._build_dense(value_type, weight_type)
 
-    def _build_sparse(self, value_type: tff.Type, weight_type: tff.Type) -> AggregationProcess:
-        weigh = tff.tensorflow.computation(_weigh, value_type, weight_type)
-        specs = tff.types.type_to_tf_tensor_specs(weigh.type_signature.result)
-        specs = tf.nest.map_structure(lambda s: tf.TensorSpec([None, *s.shape[1:]], s.dtype), specs)
-        merge = tff.tensorflow.computation(_merge, specs, specs)
-        nothing = tff.tensorflow.computation(lambda: no_rows(specs))
+        def as_rows(updates: ExpertUpdates, weight: tf.Tensor) -> _KeyedSums:
+            rows = _weigh(updates, weight)
+            is_block = weight.shape.rank > 0
+            return rows if is_block else rows._replace(keys=checked_keys(rows.keys, self._experts))
 
-        @tff.tensorflow.computation(specs, (value_type, weight_type))
-        def accumulate(sums: _KeyedSums, client: Nested) -> _KeyedSums:
-            term = _weigh(*client)  # one client's rows need no grouping by key
-            if not weight_type.shape:  # it is a single client, and not a block
-                term = term._replace(keys=checked_keys(term.keys, self._experts))
-            return tf.cond(tf.size(sums.keys) > 0, lambda: _merge(sums, term), lambda: term)
-
-        def means(updates: tff.Value, weight: tff.Value) -> tff.Value:
-            divide = tff.tensorflow.computation(lambda sums: _divide(_grouped(sums)), specs)
-            clients = tff.federated_zip((updates, weight))
-            return tff.federated_aggregate(clients, nothing(), accumulate, merge, divide)
-
-        return stateless(means, value_type, weight_type)
+        return collecting_rows(
+            as_rows, lambda rows: _divide(_grouped(rows)), value_type, weight_type, compact=_grouped
+        )
 
     def _build_dense(self, value_type: tff.Type, weight_type: tff.Type) -> AggregationProcess:
         @tff.tensorflow.computation(value_type, weight_type)
@@ -103,12 +91,10 @@ class TopKMeanFactory(tff.aggregators.WeightedAggregationFactory):
         def initialize() -> tff.Value:
             return tff.federated_zip((value_sum.initialize(), weight_sum.initialize()))
 
-        inputs = [tff.FederatedType(member, tff.CLIENTS) for member in (value_type, weight_type)]
+        state_type = initialize.type_signature.result
 
-        @tff.federated_computation(initialize.type_signature.result, *inputs)
-        def next_fn(
-            state: tff.Value, updates: tff.Value, weight: tff.Value
-        ) -> tff.templates.MeasuredProcessOutput:
+        @tff.federated_computation(state_type, at_clients(value_type), at_clients(weight_type))
+        def next_fn(state: tff.Value, updates: tff.Value, weight: tff.Value) -> Any:
             values, weights = tff.federated_map(scatter, (updates, weight))
             values, weights = value_sum.next(state[0], values), weight_sum.next(state[1], weights)
             return tff.templates.MeasuredProcessOutput(
@@ -133,9 +119,7 @@ def checked_keys(keys: tf.Tensor, experts: int) -> tf.Tensor:
     """
     votes = sum_by_key(tf.ones_like(keys), tf.minimum(keys, experts), experts + 1)
     is_valid = (votes[experts] < 1) & (tf.reduce_max(votes) <= 1)
-    message = "A client's keys must name distinct experts."
-    with tf.control_dependencies([tf.debugging.Assert(is_valid, [message])]):
-        return tf.identity(keys)
+    return checked(keys, is_valid, "A client's keys must name distinct experts.")
 
 
 def _weigh(updates: ExpertUpdates, weight: tf.Tensor) -> _KeyedSums:
@@ -151,10 +135,6 @@ def sum_by_key(rows: Nested, slots: tf.Tensor, count: int | tf.Tensor) -> Nested
     return tf.nest.map_structure(
         lambda tensor: tf.math.unsorted_segment_sum(tensor, slots, count), rows
     )
-
-
-def _merge(left: _KeyedSums, right: _KeyedSums) -> _KeyedSums:
-    return _grouped(tf.nest.map_structure(lambda *pair: tf.concat(pair, 0), left, right))
 
 
 def _grouped(sums: _KeyedSums) -> _KeyedSums:

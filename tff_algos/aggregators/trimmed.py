@@ -4,11 +4,11 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.core.structures import Nested, flatten, unflatten
-from tff_algos.aggregators.mean import no_rows, stateless
+from tff_algos.aggregators.mean import AggregationProcess, WeightedFactory, collecting_rows
 from tff_algos.aggregators.top_k import ExpertUpdates, checked_keys
 
 
-class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
+class TrimmedMeanFactory(WeightedFactory):
     """Averages each entry over the clients, leaving out the `share` lowest and the `share` highest
     values, rounded down to whole clients. A `share` of 0.5 gives the median.
 
@@ -21,9 +21,7 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
     def __init__(self, share: float, *, experts: int | None = None) -> None:
         self._share, self._experts = share, experts
 
-    def create(
-        self, value_type: tff.Type, weight_type: tff.Type
-    ) -> tff.templates.AggregationProcess:
+    def create(self, value_type: tff.Type, weight_type: tff.Type) -> AggregationProcess:
         like = tff.types.type_to_tf_tensor_specs(value_type)
 
         def as_rows(value: Nested, weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -37,20 +35,8 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
             counted = (value.keys >= 0) & (weight > 0)
             return value.keys[counted], tf.concat(rows, axis=1)[counted]
 
-        rows_type = tff.tensorflow.computation(as_rows, value_type, weight_type).type_signature
-        specs = tuple(tff.types.type_to_tf_tensor_specs(rows_type.result))
-        nothing = tff.tensorflow.computation(lambda: no_rows(specs))
-
-        def gather(left: Nested, right: Nested) -> Nested:
-            return tuple(tf.concat(pair, 0) for pair in zip(left, right, strict=True))
-
-        # The server makes the rows, so that no client can send more of them than its share.
-        @tff.tensorflow.computation(specs, (value_type, weight_type))
-        def accumulate(rows: Nested, client: Nested) -> Nested:
-            return gather(rows, as_rows(*client))
-
-        @tff.tensorflow.computation(*specs)
-        def combine(keys: tf.Tensor, rows: tf.Tensor) -> Nested:
+        def combine(collected: tuple[tf.Tensor, tf.Tensor]) -> Nested:
+            keys, rows = collected
             if not self._experts:
                 return unflatten(self._trimmed_mean(rows), like)
             row_spec = tf.nest.map_structure(lambda s: tf.TensorSpec(s.shape[1:]), like.values)
@@ -62,12 +48,7 @@ class TrimmedMeanFactory(tff.aggregators.WeightedAggregationFactory):
             )
             return ExpertUpdates(held, values)
 
-        def aggregate(value: tff.Value, weight: tff.Value) -> tff.Value:
-            clients = tff.federated_zip((value, weight))
-            merge = tff.tensorflow.computation(gather, specs, specs)
-            return tff.federated_aggregate(clients, nothing(), accumulate, merge, combine)
-
-        return stateless(aggregate, value_type, weight_type)
+        return collecting_rows(as_rows, combine, value_type, weight_type)
 
     def _trimmed_mean(self, rows: tf.Tensor) -> tf.Tensor:
         """Returns the trimmed mean of each column, or zeros if there are no rows."""

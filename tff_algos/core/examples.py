@@ -9,13 +9,13 @@ import tensorflow as tf
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.tensorflow_compat import eager_shape, numpy_view
-from tff_algos.core.types import Client
+from tff_algos.core.types import Client, checked
 
 _MAX_ROWS = 2**31 - 1
 
 
 def make_client(data: Any, id: int | str, network: Network) -> Client:
-    """A text `id` becomes a number that is the same on every machine."""
+    """Makes a cohort member. A text `id` becomes a number that is the same on every machine."""
     if isinstance(id, str):
         id = int.from_bytes(hashlib.sha256(id.encode()).digest()[:7])
     x, y = as_tensors(data, network)
@@ -35,7 +35,7 @@ def as_tensors(data: Any, network: Network) -> tuple[tf.Tensor, tf.Tensor]:
     if network.task.has_classes:
         return x, _class_indices(tf.cast(y, tf.float64), tf.shape(x)[0], network.classes)
     y = tf.reshape(tf.cast(y, y_spec.dtype), [-1, *y_spec.shape[1:]])
-    return x, _checked(
+    return x, checked(
         y, tf.equal(tf.shape(x)[0], tf.shape(y)[0]), f"Give a client targets of {y_spec.shape}."
     )
 
@@ -55,7 +55,7 @@ def _joined(data: tf.data.Dataset, spec: tf.TensorSpec) -> tuple[tf.Tensor, tf.T
 
 
 def _are_class_indices(y: tf.Tensor, x: tf.Tensor, classes: int) -> bool:
-    """A fast check for a dataset's own labels. `_class_indices` takes longer than reading them."""
+    """Says whether `y` needs no conversion. `_class_indices` takes longer than reading a client."""
     shape = eager_shape(y)
     if shape is None or y.dtype != tf.int32 or shape != (eager_shape(x) or ())[:1]:
         return False
@@ -77,16 +77,9 @@ def _class_indices(y: tf.Tensor, rows: tf.Tensor, classes: int) -> tf.Tensor:
         return labels, exact & tf.equal(tf.size(labels), rows)
 
     labels, is_valid = tf.cond(is_one_hot, from_one_hot, from_numbers)
-    return _checked(
+    return checked(
         labels,
         is_valid,
         f"The model has {classes} classes, so each row of a client needs one label: a whole number "
         f"from 0 to {classes - 1}, or a one-hot row of that many classes.",
     )
-
-
-def _checked(value: tf.Tensor, is_valid: tf.Tensor, message: str) -> tf.Tensor:
-    if tf.executing_eagerly() and not is_valid:
-        raise InputError(message)
-    with tf.control_dependencies([tf.debugging.Assert(is_valid, [message])]):
-        return tf.identity(value)

@@ -8,6 +8,7 @@ import tensorflow_federated as tff
 import tree
 
 import tff_algos.runtime  # noqa: F401  (keeps TFF quiet at exit)
+from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.structures import Nested, Weights, size_in_bytes
 
@@ -61,6 +62,14 @@ def when(condition: tf.Tensor, new: Nested, old: Nested | Callable[[], Nested]) 
 
     chosen = numbered(new) and tf.cond(condition, lambda: numbered(new), lambda: numbered(old))
     return tf.nest.pack_sequence_as(new if callable(old) else old, tf.nest.flatten(chosen))
+
+
+def checked(value: tf.Tensor, is_valid: tf.Tensor, message: str) -> tf.Tensor:
+    """Returns `value` if `is_valid`. Otherwise it raises `InputError`, or fails in a graph."""
+    if tf.executing_eagerly() and not is_valid:
+        raise InputError(message)
+    with tf.control_dependencies([tf.debugging.Assert(is_valid, [message])]):
+        return tf.identity(value)
 
 
 class ServerState(NamedTuple):

@@ -1,6 +1,5 @@
 """Vectorises a function of one client over many. It uses private parts of TensorFlow's `pfor`."""
 
-import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +8,14 @@ import tensorflow as tf
 from tensorflow.python.ops.parallel_for import pfor
 
 # `pfor` has no rule for these. Their results have one shape for all clients, so a loop is safe.
-_LOOPED_OPS = (
+for _op in (
     "StatelessRandomGetKeyCounter",
     "StatelessRandomNormalV2",
     "StatelessRandomUniformFullIntV2",
     "StatelessRandomUniformIntV2",
     "StatelessRandomUniformV2",
-)
+):
+    pfor.RegisterPFor(_op)(pfor._fallback_converter)
 
 
 class CannotVectorize(Exception):
@@ -27,7 +27,6 @@ def vectorize_any(function: Callable[[Any], Any], stacked: Any) -> Any:
 
     By default TensorFlow would loop over such an op, and fail only when the shapes do differ.
     """
-    _register_looped_ops()
     logger = tf.get_logger()
     level = logger.level
     logger.setLevel(logging.CRITICAL)  # it would print the whole graph as an error
@@ -37,9 +36,3 @@ def vectorize_any(function: Callable[[Any], Any], stacked: Any) -> Any:
         raise CannotVectorize(str(error)[-500:]) from error
     finally:
         logger.setLevel(level)
-
-
-@functools.cache
-def _register_looped_ops() -> None:
-    for name in _LOOPED_OPS:
-        pfor.RegisterPFor(name)(pfor._fallback_converter)

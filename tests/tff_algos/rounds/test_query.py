@@ -25,6 +25,15 @@ def test_a_query_returns_totals_and_each_clients_values(secure_sum):
     assert ("federated_secure_sum" in str(query.to_building_block())) == secure_sum
 
 
+@pytest.mark.parametrize("last", [np.nan, np.inf, 1e20, 6e10], ids=str)
+def test_a_secure_sum_that_cannot_hold_its_total_is_nan(last):
+    step = tff.tensorflow.computation(lambda _, x: {"sums": (x, tf.ones([]))}, (), tf.float32)
+    query = build_query(step, {"sums": Sum()}, secure_sum=True)
+    total, count = query((), [6e10, 6e10, float(last)])["sums"]
+    assert np.isnan(total) and count == 3
+    assert query((), [-3e10, 1e10])["sums"][0] == pytest.approx(-2e10)
+
+
 def test_a_result_that_is_not_declared_is_refused():
     with pytest.raises(InputError, match=r"\['moments', 'rows'\], but the declared ones are"):
         build_query(scaled, {"moments": Sum()})
