@@ -10,6 +10,7 @@ import tensorflow_federated as tff
 
 from keras_models.core import constraints
 from keras_models.core.random import derive_seed
+from keras_models.core.structures import take
 from tff_algos.core.types import ClientResult
 
 Groups = Mapping[str, Any]  # trainable weights, in groups that each have an optimizer
@@ -40,16 +41,25 @@ class Progress(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What happens to one batch. `train` describes the fields."""
+    """What happens to one batch.
+
+    Attributes:
+        clip: If not 0, the largest global norm of the gradient.
+        clipped_apart: The groups whose gradients are clipped separately from the rest.
+        evaluate_at: Maps the weights and a step's seed to the point at which `loss` is taken.
+        penalty: A function of the weights. It is minimised too, but not reported.
+        constrain: Corrects the weights after each step. By default, a weight that `loss` passes
+            to a `Network` gets its Keras constraint.
+    """
 
     loss: Loss
     optimizers: Mapping[str, Optimizer]
-    clip: float
-    clipped_apart: Collection[str]
-    evaluate_at: Callable[[Groups, tf.Tensor], Groups]
-    penalty: Callable[[Groups], tf.Tensor] | None
-    constrain: Callable[[Groups], Groups] | None
-    adjust_gradients: Callable[[Groups], Groups]
+    clip: float = 0
+    clipped_apart: Collection[str] = ()
+    evaluate_at: Callable[[Groups, tf.Tensor], Groups] = lambda groups, _: groups
+    penalty: Callable[[Groups], tf.Tensor] | None = None
+    constrain: Callable[[Groups], Groups] | None = None
+    adjust_gradients: Callable[[Groups], Groups] = lambda gradients: gradients
 
     def gradients(
         self, progress: Progress, batch: Any, seed: tf.Tensor, device_seed: tf.Tensor
@@ -76,9 +86,8 @@ class Step(NamedTuple):
             state = progress.optimizer_states[name]
             states[name], weights[name] = self.optimizers[name].next(state, group, gradients[name])
         constrain = self.constrain or functools.partial(constraints.apply, dict(progress.groups))
-        return Progress(
-            constrain(weights), states, statistics, progress.loss_sum + value * row_count
-        )
+        loss_sum = progress.loss_sum + value * tf.cast(row_count, tf.float32)
+        return Progress(constrain(weights), states, statistics, loss_sum)
 
 
 def train(
@@ -94,14 +103,9 @@ def train(
     strategy: tf.distribute.Strategy | None = None,
     max_examples: int | None = None,
     work_fraction: tf.Tensor | None = None,
-    clip: float = 0,
-    clipped_apart: Collection[str] = (),
     optimizer_states: Groups | None = None,
-    evaluate_at: Callable[[Groups, tf.Tensor], Groups] = lambda groups, _: groups,
-    penalty: Callable[[Groups], tf.Tensor] | None = None,
-    constrain: Callable[[Groups], Groups] | None = None,
-    adjust_gradients: Callable[[Groups], Groups] = lambda gradients: gradients,
     run_loop: Callable[..., ClientResult] | None = None,
+    **hooks: Any,
 ) -> ClientResult:
     """Minimises `loss` over `data`, shuffled in each epoch. The result holds a `TrainState`.
 
@@ -112,30 +116,13 @@ def train(
     Args:
         max_examples: The most rows that each epoch covers. By default all.
         work_fraction: The share of those rows that a simulated straggler trains on.
-        clip: If not 0, the largest global norm of the gradient.
-        clipped_apart: The groups whose gradients are clipped separately from the rest.
         optimizer_states: The states that an earlier call returned. By default they start afresh.
-        evaluate_at: Maps the weights and a step's seed to the point at which `loss` is taken.
-        constrain: Corrects the weights after each step. By default, a weight that `loss` passes
-            to a `Network` gets its Keras constraint.
-        penalty: A function of the weights. It is minimised too, but not reported.
         run_loop: Replaces this loop, for a block of clients. It takes the `Step`, the first
             `Progress` and `data`.
+        **hooks: The optional fields of `Step`, such as `penalty`.
     """
-    rule = Step(
-        loss, optimizers, clip, clipped_apart, evaluate_at, penalty, constrain, adjust_gradients
-    )
+    rule = Step(loss, optimizers, **hooks)
     replicas = strategy.num_replicas_in_sync if strategy else 1
-
-    def gradients_at(
-        progress: Progress, rows: tf.Tensor, step_seed: tf.Tensor, replica: int = 0
-    ) -> Any:
-        device_seed = derive_seed(step_seed, replica) if strategy else step_seed
-        batch = tf.nest.map_structure(lambda tensor: tf.gather(tensor, rows), data)
-        return rule.gradients(progress, batch, step_seed, device_seed)
-
-    def descend(progress: Progress, rows: tf.Tensor, outcome: Any) -> Progress:
-        return rule.descend(progress, tf.cast(tf.size(rows), tf.float32), outcome)
 
     def first() -> Progress:
         states = optimizer_states or {
@@ -148,7 +135,8 @@ def train(
         return run_loop(rule, first(), data)
 
     def alone(progress: Progress, rows: tf.Tensor, step_seed: tf.Tensor) -> Progress:
-        return descend(progress, rows, gradients_at(progress, rows, step_seed))
+        outcome = rule.gradients(progress, take(data, rows), step_seed, step_seed)
+        return rule.descend(progress, tf.size(rows), outcome)
 
     def step(copies: list[Progress], rows: tf.Tensor, step_seed: tf.Tensor) -> list[Progress]:
         if strategy is None:
@@ -158,9 +146,10 @@ def train(
             context = tf.distribute.get_replica_context()
             replica = int(tf.get_static_value(context.replica_id_in_sync_group))
             device_rows, share = _part_of(rows, replica, replicas)
-            outcome = gradients_at(copies[replica], device_rows, step_seed, replica)
+            progress, device_seed = copies[replica], derive_seed(step_seed, replica)
+            outcome = rule.gradients(progress, take(data, device_rows), step_seed, device_seed)
             weighted = tf.nest.map_structure(lambda tensor: tensor * share, outcome)
-            return descend(copies[replica], rows, context.all_reduce("SUM", weighted))
+            return rule.descend(progress, tf.size(rows), context.all_reduce("SUM", weighted))
 
         return list(strategy.experimental_local_results(strategy.run(on_device)))
 
@@ -228,8 +217,7 @@ def _part_of(rows: tf.Tensor, replica: int, replicas: int) -> tuple[tf.Tensor, t
 
 
 def _spec(tensor: tf.Tensor) -> Any:
-    """Returns what TFF's optimizers read of a spec. A `tf.TensorSpec` can't hold a dynamic
-    shape."""
+    """Stands in for a `tf.TensorSpec`, which can't hold a dynamic shape, in TFF's optimizers."""
     shape = tensor.shape if tensor.shape.is_fully_defined() else tf.shape(tensor)
     return types.SimpleNamespace(shape=shape, dtype=tensor.dtype)
 

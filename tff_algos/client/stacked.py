@@ -22,10 +22,6 @@ from tff_algos.client.loop import Progress, Step, TrainState, repeat
 from tff_algos.core.types import Client, ClientResult
 from tff_algos.runtime import Block
 
-# Takes a client's context and its row of any stacked values. It must call `context.train` exactly
-# once, outside any `tf.cond` or loop, and read the client's rows only through that call.
-ClientFunction = Callable[[ClientContext, Any], Any]
-
 
 class _Member(NamedTuple):
     """What differs between the clients of a block, apart from their rows."""
@@ -119,8 +115,11 @@ class StackedClients:
         )
         return dataclasses.replace(context, variant=self.variant, **changes)
 
-    def train(self, function: ClientFunction, stacked: Any = ()) -> Any:
-        """Returns what `function` returns, with a row for each client."""
+    def train(self, function: Callable[[ClientContext, Any], Any], stacked: Any = ()) -> Any:
+        """Returns `function(context, a client's row of stacked)`, with a row for each client.
+
+        `function` must use its context as `Blocks.padded` describes.
+        """
         local, counts, shared = self.training.local, self.counts, self.all_rows()
         members = _Member(stacked, self.offsets(), counts)
 
@@ -153,10 +152,8 @@ class StackedClients:
                 for name, moments in progress.optimizer_states.items()
             }
             states = tf.nest.map_structure(tf.convert_to_tensor, states)
-            progress, seed = (
-                progress._replace(optimizer_states=states),
-                derive_seed(epoch_seed, start),
-            )
+            progress = progress._replace(optimizer_states=states)
+            seed = derive_seed(epoch_seed, start)
             outcome = step.gradients(progress, take(data, rows), seed, seed)
             return _without_rates(step, step.descend(progress, row_count, outcome))
 
@@ -201,10 +198,8 @@ class StackedClients:
             seed = derive_seed(round_seed, id, *self.seed_path, epoch)
             return seed, tf.random.stateless_uniform([sizes[0]], seed)
 
-        in_turn = functools.partial(tf.map_fn, parallel_iterations=1)
-        seeds, draws = in_turn(
-            draw, self.block.values["id"], fn_output_signature=(tf.int64, tf.float32)
-        )
+        ids, dtypes = self.block.values["id"], (tf.int64, tf.float32)
+        seeds, draws = tf.map_fn(draw, ids, parallel_iterations=1, fn_output_signature=dtypes)
         order = tf.argsort(tf.where(tf.sequence_mask(sizes), draws, 2.0), stable=True)
         return seeds, tf.cumsum(sizes, exclusive=True)[:, None] + order
 

@@ -6,9 +6,8 @@ step of SGD need not even be told apart: the mean of their updates is one step o
 """
 
 import dataclasses
-import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -33,7 +32,7 @@ from tff_algos.rounds.step import (
     discard_invalid,
     with_spec,
 )
-from tff_algos.rounds.uploads import Mean, Upload, floats_in
+from tff_algos.rounds.uploads import floats_in
 
 MIN_COHORT = 16  # fewer clients would not pay for tracing a second graph
 _UNPADDED_TRACING = 4  # a whole client step takes this many times as long to vectorise
@@ -59,9 +58,7 @@ def are_possible(round: Round, training: RoundConfig) -> bool:
             and not (network.task.settings.get("loss") or network.has_constraints)
             for network in (round.network, *blocks.networks)
         )
-        and not any(
-            isinstance(upload, Mean) and upload.factory for upload in round.uploads().values()
-        )
+        and not any(getattr(upload, "factory", None) for upload in round.uploads().values())
         and not (local.augment or training.strategy or local.precision == "mixed")
         and not training.logged_clients
         and training.faults.only(FaultOptions) == FaultOptions()
@@ -92,44 +89,33 @@ def group(
 
 
 def build_block_step(
-    round: Round,
-    uploads: Mapping[str, Upload],
-    training: RoundConfig,
-    download_type: tff.Type,
-    client_uploads: Nested,
+    round: Round, training: RoundConfig, download_type: tff.Type, client_uploads: Nested
 ) -> tff.Computation | None:
     """`(<round number, download, Block, stacked states> -> Checked)`
 
     `client_uploads` is the spec of what one client gives to the aggregators. The result is None if
     TensorFlow can't vectorise the step.
     """
-    blocks, member_spec = round.blocks(), round.member_spec()
-    assert blocks
-    train = functools.partial(_padded, blocks.step) if blocks.padded else _of_equal_size
-    pooled_rows, states_spec = _pooled_rows(blocks, training.local), stacked_spec(round)
+    member_spec, states_spec = round.member_spec(), stacked_spec(round)
+    pooled_rows = _pooled_rows(round.blocks(), training.local)
 
     def step(training: RoundConfig, number: Any, download: Any, block: Any, states: Any) -> Checked:
         clients = StackedClients(training, round.network.task, number, block, member_spec)
 
         def run(variant: int) -> Checked:
             of_variant = dataclasses.replace(clients, variant=variant)
-            return _checked(
-                train(round, uploads, of_variant, download, states), states, clients, uploads
-            )
+            return _checked(round, _train(round, of_variant, download, states), states, clients)
 
         def side_by_side() -> Checked:
-            scalars = {
-                name: block.values[name]
-                for name, spec in member_spec.items()
-                if not spec.shape.rank
-            }
-            checked = by_variant(run, round, view(scalars, 0), view(states, 0))
+            scalars = [name for name, spec in member_spec.items() if not spec.shape.rank]
+            first = {name: block.values[name][0] for name in scalars}
+            checked = by_variant(run, round, first, view(states, 0))
             return checked._replace(state=with_spec(checked.state, states_spec))
 
-        if not pooled_rows:
-            return tf.function(side_by_side, autograph=False)()
-        given = round, uploads, clients, download, client_uploads, pooled_rows
-        return tf.function(lambda: _pooled_or(side_by_side, *given), autograph=False)()
+        def pooled() -> Checked:
+            return _pooled_or(side_by_side, round, clients, download, client_uploads, pooled_rows)
+
+        return tf.function(pooled if pooled_rows else side_by_side, autograph=False)()
 
     specs = tf.int32, download_type, runtime.Block.spec(member_spec), states_spec
     try:
@@ -146,51 +132,35 @@ def stacked_spec(round: Round) -> Nested:
     )
 
 
-def _of_equal_size(
-    round: Round, uploads: Mapping[str, Upload], clients: StackedClients, download: Any, states: Any
-) -> ClientOutput:
-    """Vectorises the whole client step. Each client has a context and rows of its own."""
+def _train(round: Round, clients: StackedClients, download: Any, states: Any) -> ClientOutput:
+    """Returns the clients' outputs, with a row for each. Without padding, the whole client step is
+    vectorised. With it, the step is vectorised around its training loop."""
+    blocks, training = round.blocks(), clients.training
+    assert blocks
 
-    def step(member: tuple[Client, Any]) -> ClientOutput:
+    def step(context: ClientContext, keys: Nested, state: Any) -> ClientOutput:
+        received = round.receive(download, keys)
+        return completed(round.client_step(received, state, context), round, received, training)
+
+    def whole_step(member: tuple[Client, Any]) -> ClientOutput:
         client, state = member
-        received = round.receive(download, round.keys_of(download, client))
-        output = round.client_step(received, state, clients.context_of(client))
-        return completed(output, round, uploads, received, clients.training)
+        return step(clients.context_of(client), round.keys_of(download, client), state)
 
-    return vectorize_any(step, (clients.members(), states))
-
-
-def _padded(
-    own_step: Callable[[Any, StackedClients], ClientOutput] | None,
-    round: Round,
-    uploads: Mapping[str, Upload],
-    clients: StackedClients,
-    download: Any,
-    states: Any,
-) -> ClientOutput:
-    """Vectorises the client step around its training loop, or else runs the round's `own_step`."""
-
-    def step(context: ClientContext, member: tuple[Any, Any]) -> ClientOutput:
-        received = round.receive(download, keys=member[0])
-        output = round.client_step(received, member[1], context)
-        return completed(output, round, uploads, received, clients.training)
-
-    if own_step:
-        finish = functools.partial(
-            completed, round=round, uploads=uploads, received=download, training=clients.training
-        )
-        return vectorized_map(finish, own_step(download, clients))
+    if not blocks.padded:
+        return vectorize_any(whole_step, (clients.members(), states))
+    if blocks.step:
+        outputs = blocks.step(download, clients)
+        return vectorized_map(lambda output: completed(output, round, download, training), outputs)
     keys = clients.map(lambda context: round.keys_of(download, context.client))
-    return clients.train(step, (keys, states))
+    return clients.train(lambda context, member: step(context, *member), (keys, states))
 
 
-def _checked(
-    outputs: ClientOutput, states: Any, clients: StackedClients, uploads: Mapping[str, Upload]
-) -> Checked:
-    """Does what `check_client` does, for outputs with a row for each client."""
+def _checked(round: Round, outputs: ClientOutput, states: Any, clients: StackedClients) -> Checked:
+    """Discards the outputs that are not finite, and combines the others for the aggregators."""
     is_valid, report = _assessed(outputs, clients)
     values, states = discard_invalid(is_valid, outputs, states)
     examples = tf.cast(tf.where(is_valid, clients.counts, 0), tf.float32)
+    uploads = round.uploads()
     sent = {name: upload.from_block(values[name], examples) for name, upload in uploads.items()}
     return Checked(sent, states, report)
 
@@ -204,10 +174,10 @@ def _assessed(outputs: ClientOutput, clients: StackedClients) -> tuple[tf.Tensor
     return is_valid, tf.nest.map_structure(tf.reduce_sum, reports)
 
 
-def _pooled_rows(blocks: Blocks, local: LocalOptions) -> int:
+def _pooled_rows(blocks: Blocks | None, local: LocalOptions) -> int:
     """Returns the most rows with which a client's update is linear in its gradient, or else 0."""
     is_linear = local.optimizer == "sgd" and local.local_epochs == 1 and not local.gradient_clip
-    if not (blocks.pooled and is_linear):
+    if not (blocks and blocks.pooled and is_linear):
         return 0
     return min(local.batch_size, local.max_examples or local.batch_size)
 
@@ -215,7 +185,6 @@ def _pooled_rows(blocks: Blocks, local: LocalOptions) -> int:
 def _pooled_or(
     side_by_side: Callable[[], Checked],
     round: Round,
-    uploads: Mapping[str, Upload],
     clients: StackedClients,
     download: Any,
     client_uploads: Nested,
@@ -227,19 +196,17 @@ def _pooled_or(
 
     def pooled() -> tuple[Any, ...]:
         output = round.client_step(download, (), clients.as_one_batch())
-        output = completed(output, round, uploads, download, clients.training)
-        weight = tf.cast(rows, tf.float32)
-        sent = {
-            name: uploads[name].from_client(value, weight) for name, value in output.uploads.items()
-        }
+        output = completed(output, round, download, clients.training)
+        uploads, weight = round.uploads(), tf.cast(rows, tf.float32)
+        sent = {name: uploads[name].from_client(output.uploads[name], weight) for name in uploads}
         return sent, output.loss, output.bytes_down, output.bytes_up
 
     def skipped() -> tuple[Any, ...]:
         zeros = tf.nest.map_structure(lambda spec: tf.zeros(spec.shape), client_uploads)
         return zeros, float("nan"), nothing, nothing
 
-    sent, *of_each = tf.cond((tf.reduce_max(sizes) <= most_rows) & (rows > 0), pooled, skipped)
-    loss, down, up = (tf.fill(tf.shape(sizes), value) for value in of_each)
+    sent, *per_client = tf.cond((tf.reduce_max(sizes) <= most_rows) & (rows > 0), pooled, skipped)
+    loss, down, up = (tf.fill(tf.shape(sizes), value) for value in per_client)
     _, report = _assessed(ClientOutput({}, loss, clients.steps(sizes), (), down, up), clients)
     # If any client's update is not finite, only the stacked form can leave that one out.
     is_finite = tf.math.is_finite(loss[0] + tf.add_n([*map(tf.nn.l2_loss, floats_in(sent))]))

@@ -1,6 +1,7 @@
 """Builds the federated computation of a `Round`: send, client step, aggregate, server step."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -17,8 +18,8 @@ from tff_algos.client.context import RoundConfig
 from tff_algos.client.loop import Optimizer
 from tff_algos.core.examples import make_client
 from tff_algos.core.types import (
+    REPORTED_COUNTS,
     Client,
-    Metrics,
     ServerState,
     at_clients,
     at_server,
@@ -27,7 +28,7 @@ from tff_algos.core.types import (
 from tff_algos.options.rounds import Feature
 from tff_algos.rounds import blocks
 from tff_algos.rounds.round import Round
-from tff_algos.rounds.step import Report, build_client_step, expected_report, metrics_of
+from tff_algos.rounds.step import Report, build_client_step, metrics_of
 from tff_algos.rounds.uploads import Kept, Mean, MeanByKey, PerClient, Sum, Upload, floats_in
 
 Aggregators = dict[str, tff.templates.AggregationProcess]
@@ -65,7 +66,7 @@ class RoundProcess:
         member_spec, state_spec = round.member_spec(), round.client_state_spec
         distribute = self._distribution(member_spec, state_spec, training.aggregation.hides_clients)
         self._download_type = distribute.type_signature.result.member
-        step = build_client_step(round, self._uploads, training, self._download_type)
+        step = build_client_step(round, training, self._download_type)
         self._sent_spec = _specs(step.type_signature.result.uploads)
         _require_supported(self._uploads, self._sent_spec, training.aggregation)
         aggregators = self._aggregators(step)
@@ -103,7 +104,8 @@ class RoundProcess:
         aggregation, finalize = self._training.aggregation, self._server_step()
 
         def run_round(state: Any, cohort: Any, client_states: Any) -> StatefulOutput:
-            download = distribute(_without_aggregators(state), cohort, client_states)
+            without_aggregators = ServerState(state.round, state.model, state.optimizer, ())
+            download = distribute(tff.federated_zip(without_aggregators), cohort, client_states)
             number = tff.federated_broadcast(state.round)
             sent, client_states, reports = tff.federated_map(
                 step, (number, download, cohort, client_states)
@@ -150,16 +152,21 @@ class RoundProcess:
         def finalize(state: ServerState, totals: Any, aggregators: Any, total: Any) -> Any:
             totals, total = {**empty, **dict(totals)}, total or self._expected_report()
             new = round.next_state(state._replace(aggregator=()), totals, total["examples"] > 0)
-            metrics: Metrics = {**metrics_of(total), **round.metrics(totals)}
+            metrics = {**metrics_of(total), **round.metrics(totals)}
             return ServerState(state.round + 1, new.model, new.optimizer, aggregators), metrics
 
         return finalize
 
     def _expected_report(self) -> Report:
+        """Returns the total of a cohort of the expected size. Private rounds send no reports."""
         aggregation = self._training.aggregation
         sizes = (self._uploads[n].size(spec[0], aggregation) for n, spec in self._sent_spec.items())
         download = travelling_bytes(_specs(self._download_type))
-        return expected_report(aggregation.cohort, download, sum(sizes))
+        client = {"examples": 1, "bytes_down": download, "bytes_up": sum(sizes)}
+        counts = {
+            name: math.ceil(aggregation.cohort * client.get(name, 0)) for name in REPORTED_COUNTS
+        }
+        return {"loss_sum": tf.zeros([])} | {n: tf.constant(c, tf.int64) for n, c in counts.items()}
 
     def _distribution(self, member_spec: Any, state_spec: Any, send_all: bool) -> tff.Computation:
         @tff.federated_computation(
@@ -196,9 +203,7 @@ class RoundProcess:
         round, block_spec = self.round, runtime.Block.spec(self.round.member_spec())
         distribute = self._distribution(block_spec, blocks.stacked_spec(round), send_all=True)
         download_type = distribute.type_signature.result.member
-        step = blocks.build_block_step(
-            round, self._uploads, self._training, download_type, self._sent_spec
-        )
+        step = blocks.build_block_step(round, self._training, download_type, self._sent_spec)
         return None if step is None else self._build_next(distribute, step, self._aggregators(step))
 
 
@@ -208,15 +213,10 @@ class Process(RoundProcess, tff.learning.templates.LearningProcess):
     def __init__(self, round: Round, training: RoundConfig) -> None:
         RoundProcess.__init__(self, round, training)
         state_type = self.start.type_signature.result.member
-
-        @tff.tensorflow.computation(state_type)
-        def get_model(state: ServerState) -> Any:
-            return state.model
-
-        @tff.tensorflow.computation(state_type, get_model.type_signature.result)
-        def set_model(state: ServerState, model: Any) -> ServerState:
-            return state._replace(model=model)
-
+        get_model = tff.tensorflow.computation(lambda state: state.model, state_type)
+        set_model = tff.tensorflow.computation(
+            lambda state, model: state._replace(model=model), state_type, state_type.model
+        )
         # `LearningProcess` needs an initializer only for its type, so it gets one of zeros. The
         # real one embeds the weights in a graph, and is built when it is first used.
         zeros = self._initializer(lambda array: tf.zeros(array.shape, array.dtype))
@@ -265,16 +265,16 @@ def _require_supported(
             raise TypeError(f"Return {name!r} as the `state` of the `ClientOutput` instead.")
         if isinstance(upload, PerClient):
             refuse(Feature.SECURE_SUM, name, "is seen for each client")
+        if isinstance(upload, Mean) and upload.factory:
+            for feature in asked:
+                if feature != Feature.CLIPPING:  # clients do that themselves
+                    refuse(feature, name, "has a factory that replaces the run's mean")
         if isinstance(upload, Sum) and floats_in(sent_spec[name]):
             refuse(Feature.ROBUST_RULE, name, "is a plain sum")
         if position or not isinstance(upload, Mean) or isinstance(upload, MeanByKey):
             refuse(Feature.PRIVACY, name, "is outside the one noisy mean that ε covers")
     leaves = tree.flatten_with_path(sent_spec)
     aggregation.check_statistics([leaf for path, leaf in leaves if "statistics" in path])
-
-
-def _without_aggregators(state: Any) -> Any:
-    return tff.federated_zip(ServerState(state.round, state.model, state.optimizer, ()))
 
 
 def _specs(type_: tff.Type) -> Nested:

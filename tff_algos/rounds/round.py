@@ -1,4 +1,4 @@
-"""`Round`: what a method says about its round. `builder.py` makes the computation from it."""
+"""`Round`: what a method says about its round. `process.py` makes the computation from it."""
 
 import abc
 import dataclasses
@@ -142,8 +142,11 @@ class Round(abc.ABC):
         return tf.constant(0)
 
     def blocks(self) -> Blocks | None:
-        """Says how clients may train in blocks. None makes them always train one at a time."""
-        return Blocks()
+        """Says how clients may train in blocks. None makes them always train one at a time.
+
+        A round with variants needs `Blocks.variant_of`, since a block runs only one variant.
+        """
+        return Blocks() if self.variants == 1 else None
 
     def next_state(self, state: ServerState, totals: Any, has_updates: tf.Tensor) -> ServerState:
         """Takes the server's step, unless no client has sent a usable result."""

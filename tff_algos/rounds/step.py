@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import tensorflow_federated as tff
 
 from keras_models.core.structures import Nested
 from tff_algos.client.context import ClientContext, RoundConfig, SimulatedFault
-from tff_algos.core.types import REPORTED_COUNTS, Client, Metrics, travelling_bytes, when
+from tff_algos.core.types import Client, Metrics, travelling_bytes, when
 from tff_algos.rounds.query import require_declared
 from tff_algos.rounds.round import ClientOutput, Round
 from tff_algos.rounds.uploads import Upload, floats_in, map_floats
@@ -23,7 +22,7 @@ Report = dict[str, tf.Tensor]
 
 
 def build_client_step(
-    round: Round, uploads: Mapping[str, Upload], training: RoundConfig, download_type: tff.Type
+    round: Round, training: RoundConfig, download_type: tff.Type
 ) -> tff.Computation:
     """`(<round number, download, client, client state> -> Checked)`"""
 
@@ -33,37 +32,29 @@ def build_client_step(
         received = round.receive(download, round.keys_of(download, client))
 
         def run(variant: int) -> ClientOutput:
-            output = round.client_step(
-                received, state, dataclasses.replace(context, variant=variant)
-            )
-            if training.aggregation.hides_clients and is_unset(output.bytes_down):
+            of_variant = dataclasses.replace(context, variant=variant)
+            output = round.client_step(received, state, of_variant)
+            if training.aggregation.hides_clients and _is_unset(output.bytes_down):
                 output = output._replace(bytes_down=travelling_bytes(download))  # all, not a choice
-            return completed(output, round, uploads, received, training)
+            return completed(output, round, received, training)
 
         output = by_variant(run, round, client, state)
-        checked = check_client(output, state, context, uploads)
+        checked = _check_client(output, state, context, round.uploads())
         return checked._replace(state=with_spec(checked.state, round.client_state_spec))
 
     return step
 
 
 def completed(
-    output: ClientOutput,
-    round: Round,
-    uploads: Mapping[str, Upload],
-    received: Any,
-    training: RoundConfig,
+    output: ClientOutput, round: Round, received: Any, training: RoundConfig
 ) -> ClientOutput:
     """Refuses undeclared uploads, and counts the traffic that the client step has not stated."""
+    uploads, down, up = round.uploads(), output.bytes_down, output.bytes_up
     require_declared(output.uploads, uploads)
-    down, up = output.bytes_down, output.bytes_up
-    if is_unset(down):
+    if _is_unset(down):
         down = round.download_bytes(received)
-    if is_unset(up):
-        up = sum(
-            uploads[name].size(value, training.aggregation)
-            for name, value in output.uploads.items()
-        )
+    if _is_unset(up):
+        up = sum(uploads[name].size(output.uploads[name], training.aggregation) for name in uploads)
     return output._replace(bytes_down=tf.cast(down, tf.int64), bytes_up=tf.cast(up, tf.int64))
 
 
@@ -86,7 +77,7 @@ def with_spec(state: Nested, spec: Nested) -> Nested:
     return tf.nest.pack_sequence_as(spec, [loosened(*pair) for pair in pairs])
 
 
-def is_unset(count: Any) -> bool:
+def _is_unset(count: Any) -> bool:
     return isinstance(count, tuple)
 
 
@@ -98,12 +89,13 @@ class Checked(NamedTuple):
     report: Report
 
 
-def check_client(
+def _check_client(
     output: ClientOutput, old_state: Nested, context: ClientContext, uploads: Mapping[str, Upload]
 ) -> Checked:
     """Applies simulated faults, discards an output that is missing or not finite, and clips."""
     if (scale := context.fault.update_scale) is not None:
-        output = output._replace(uploads=map_floats(lambda part: scale * part, output.uploads))
+        scaled = map_floats(lambda part: tf.cast(scale, part.dtype) * part, output.uploads)
+        output = output._replace(uploads=scaled)
     is_valid, report = assess(output, context.rows_held, context.fault)
     if context.training.logged_clients:
         report["by_client"] = _log_table(output, context)
@@ -166,13 +158,6 @@ def clipped(value: Nested, norm: float) -> Nested:
     """Scales the float tensors of `value` down to the global norm `norm`, if theirs is larger."""
     scaled = iter(tf.clip_by_global_norm(floats_in(value), norm)[0])
     return map_floats(lambda _: next(scaled), value)
-
-
-def expected_report(cohort: float, bytes_down: int, bytes_up: int) -> Report:
-    """Returns the total of a cohort of the expected size. Private rounds send no reports."""
-    per_client = {"examples": 1, "bytes_down": bytes_down, "bytes_up": bytes_up}
-    counts = {name: math.ceil(cohort * per_client.get(name, 0)) for name in REPORTED_COUNTS}
-    return {"loss_sum": tf.zeros([])} | {n: tf.constant(c, tf.int64) for n, c in counts.items()}
 
 
 def metrics_of(total: Report) -> Metrics:

@@ -69,7 +69,7 @@ class Mean(Upload):
 
     Attributes:
         by_examples: Whether clients count by their number of examples, or else equally.
-        factory: A `tff.aggregators` factory that replaces the one that the options ask for.
+        factory: A `tff.aggregators` factory that replaces the mean. It rules out those options.
     """
 
     route = Route.SUMMED
@@ -88,8 +88,8 @@ class Mean(Upload):
         shares = tf.math.divide_no_nan(weights, total)[None]
 
         def mean(rows: tf.Tensor) -> tf.Tensor:
-            shape = rows.shape[1:]
-            return tf.reshape(shares @ tf.reshape(rows, [-1, shape.num_elements()]), shape)
+            table = tf.reshape(rows, [tf.size(weights), rows.shape[1:].num_elements()])
+            return tf.reshape(tf.cast(shares, rows.dtype) @ table, rows.shape[1:])
 
         return tf.nest.map_structure(mean, values), total
 
@@ -143,7 +143,8 @@ class PerClient(Upload):
     """The server sees each client's value, so no secure sum or noise can protect it.
 
     A query returns a list, with None for a missing client. A round's `server_step` gets the values
-    stacked, with a row for each client that has examples and sent a finite result.
+    stacked, with a row for each client that has examples and sent a finite result. The rows need
+    not be in the cohort's order, but all uploads have the same order.
     """
 
     route = Route.PER_CLIENT

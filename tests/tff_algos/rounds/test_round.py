@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+import tensorflow_federated as tff
 
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
@@ -97,6 +98,44 @@ def test_a_step_whose_shapes_depend_on_the_rows_runs_one_client_at_a_time(caplog
 def test_options_whose_promise_an_upload_would_break_are_refused(upload, options, reason):
     with pytest.raises(InputError, match=f"its upload 'other' .*{reason}"):
         RoundProcess(Centres(mean=Mean(), other=upload), config(**options))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"secure_sum": True}, {"aggregation": "median"}, {"noise_multiplier": 1, "update_clip": 1}],
+)
+def test_a_means_factory_cannot_replace_the_protection_that_a_run_asks_for(options):
+    with pytest.raises(InputError, match="its upload 'mean' has a factory"):
+        RoundProcess(Centres(mean=Mean(factory=tff.aggregators.MeanFactory())), config(**options))
+
+
+def test_a_large_cohort_gives_the_mean_of_doubles_and_of_empty_tensors():
+    class Doubles(Centres):
+        def client_step(self, received, client_state, context):
+            centre = tf.reduce_mean(context.client["x"], 0)
+            uploads = {"mean": centre, "other": (tf.cast(centre, tf.float64), centre[:0])}
+            return ClientOutput(uploads, 0.0, 1, client_state)
+
+    data = [models.rows(2, seed) for seed in range(64)]
+    process = RoundProcess(Doubles(mean=Mean(), other=Mean()), config())
+    models.assert_close(
+        run(process, data).metrics["other"][0], np.mean([x for x, _ in data], (0, 1))
+    )
+    assert process.next.block_form.build()
+
+
+def test_each_client_of_a_large_cohort_runs_its_own_variant():
+    class Parity(Centres):
+        variants = 2
+
+        def variant_of(self, client, client_state):
+            return client_state["visits"] % 2
+
+        def client_step(self, received, client_state, context):
+            return ClientOutput({"mean": received + context.variant}, 0.0, 1, client_state)
+
+    data = [models.rows(2, seed) for seed in range(64)]
+    assert set(run(RoundProcess(Parity(mean=Mean()), config()), data).state.model) == {0.5}
 
 
 def test_a_round_that_returns_more_than_it_declares_is_refused():
