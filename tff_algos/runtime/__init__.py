@@ -1,6 +1,5 @@
 """Executes TFF computations. It knows no method, and is the only user of `tff.framework`."""
 
-from tff_algos.runtime.backend import Backend
 from tff_algos.runtime.backends.ray_cluster import RayRuntime
 from tff_algos.runtime.blocks import Block, form_blocks, offer_blocks
 from tff_algos.runtime.contexts import (

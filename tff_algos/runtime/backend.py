@@ -1,11 +1,11 @@
-"""The interface between the runtime and where clients run, and its implementation on threads."""
+"""The interface to where clients run, its form on threads, and what remote back ends share."""
 
 import abc
 import contextlib
 import dataclasses
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent import futures
 from typing import Any
 
@@ -13,8 +13,9 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_algos.runtime.contexts import CallOptions, client_work
+from tff_algos.runtime.engine import interpreter, passes, tensors, values
 from tff_algos.runtime.engine.passes import MergeTree, Pass, Totals
-from tff_algos.runtime.engine.placed import Placed
+from tff_algos.runtime.engine.placed import Placed, Single
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,14 @@ class Call:
     cohort_size: int
     missing: set[int] = dataclasses.field(default_factory=set)  # positions lost in earlier passes
     carried: dict[Any, Any] = dataclasses.field(default_factory=dict)  # for the back end's own use
+
+    def values_of(self, wanted: Collection[Placed]) -> dict[int, Any]:
+        """Returns those of the `wanted` values that are the same for all clients, by index."""
+        return {
+            index: node.value
+            for index, node in enumerate(self.nodes)
+            if node in wanted and isinstance(node, Single)
+        }
 
 
 class Backend(abc.ABC):
@@ -84,3 +93,39 @@ class Threads(Backend):
             stop.set()
         for thread in running:
             thread.result()
+
+
+def arguments_for(positions: Sequence[int], value: tensors.Value, spec: tff.Type) -> list[object]:
+    """Returns an entry for each leaf of `spec`. Of placed values, only these clients' are kept."""
+    if isinstance(spec, tff.StructType):
+        pairs = zip(values.fields(value, spec), spec, strict=True)
+        return [leaf for pair in pairs for leaf in arguments_for(positions, *pair)]
+    if values.is_per_client(spec):
+        return [{position: _picklable(value[position]) for position in positions}]
+    return [None if isinstance(spec, tff.FederatedType) else _picklable(value)]
+
+
+def _picklable(value: object) -> object:
+    return list(value.as_numpy_iterator()) if isinstance(value, tf.data.Dataset) else value
+
+
+def build_graph(
+    function: interpreter.Expression, signature: tff.FunctionType, arguments: Iterable[object]
+) -> list[Placed]:
+    """Builds the nodes of a call in another process, from what `arguments_for` gave.
+
+    A node's index then names it on both sides, and no closure has to be sent.
+    """
+    remaining = iter(arguments)
+
+    def argument(spec: tff.Type) -> tensors.Value:
+        value = next(remaining)
+        if values.is_per_client(spec):
+            return values.per_client(value, spec)
+        if isinstance(spec, tff.FederatedType):
+            return Single(lambda: None)  # what clients need of it comes in the broadcast
+        return values.from_python(value, spec, set())
+
+    result = function({})(tensors.build(signature.parameter, argument))
+    gathered = values.gather(result, signature.result, CallOptions().sink)
+    return passes.upstream(values.placed_in(gathered))

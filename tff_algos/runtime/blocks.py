@@ -122,10 +122,8 @@ def run_in_blocks(
         return None
     parameter, result_type = computation.type_signature.parameter, computation.type_signature.result
     shared, cohort, *states = values.fields(argument, parameter)
-    if not all(
-        isinstance(members, list | tuple) and len(members) == len(cohort)
-        for members in (cohort, *states)
-    ):
+    lists = cohort, *states
+    if not all(isinstance(part, list | tuple) and len(part) == len(cohort) for part in lists):
         return None
     if any(map(callable, itertools.chain(*states))) or not (sizes := _sizes(cohort, options.store)):
         return None
@@ -137,11 +135,9 @@ def run_in_blocks(
         return [functools.partial(_load, join, block, spec.member) for block in blocks]
 
     def sink(block: int, stacked: Any) -> list[Any]:
-        rows = (
-            tf.nest.pack_sequence_as(stacked, row)
-            for row in zip(*tf.nest.flatten(stacked), strict=True)
-        )
-        return [*map(options.sink, groups[block], rows)]
+        rows = zip(*tf.nest.flatten(stacked), strict=True)
+        results = (tf.nest.pack_sequence_as(stacked, row) for row in rows)
+        return [*map(options.sink, groups[block], results)]
 
     def report_missing(blocks: Iterable[int]) -> None:
         options.report_missing(position for block in blocks for position in groups[block])

@@ -29,7 +29,10 @@ class LocalRuntime(Runtime):
     """Runs federated computations in this process. Results do not depend on `workers`."""
 
     def __init__(self, workers: int | None = None) -> None:
-        one_thread_for_each_op()
+        # Clients are the unit of parallel work, so each op gets one thread. That can't be set once
+        # TensorFlow has run an op. Rounds are then correct, but slower.
+        with contextlib.suppress(RuntimeError):
+            tf.config.threading.set_intra_op_parallelism_threads(1)
         self._threads = Threads(workers or len(os.sched_getaffinity(0)))
         self._reader = futures.ThreadPoolExecutor(1, thread_name_prefix="fedweave-reader")
         self._compiled: dict[int, interpreter.Expression] = {}
@@ -46,11 +49,9 @@ class LocalRuntime(Runtime):
 
     def _run(self, computation: tff.Computation, argument: object, options: CallOptions) -> Any:
         function, signature = self._compile(computation)({}), computation.type_signature
-        sizes: set[int] = set()
-        has_argument = signature.parameter is not None
-        converted = (
-            values.from_python(argument, signature.parameter, sizes) if has_argument else None
-        )
+        converted, sizes = None, set[int]()
+        if signature.parameter is not None:
+            converted = values.from_python(argument, signature.parameter, sizes)
         if len(sizes) > 1:
             raise ValueError(f"CLIENTS arguments differ in length: {sorted(sizes)}.")
         result = values.gather(function(converted), signature.result, options.sink)
@@ -85,7 +86,7 @@ class LocalRuntime(Runtime):
 
 
 def server_map(computation: Callable[..., Any], arguments: Sequence[tuple]) -> list[Any]:
-    """Returns `[computation(*each) for each in arguments]`, computed at the server.
+    """Returns `[computation(*job) for job in arguments]`, computed at the server.
 
     `computation` has no placements, or is a function that calls such computations. The calls run
     in parallel on this process's threads, never on a cluster. TFF's own runtimes use a plain loop.
@@ -154,15 +155,6 @@ class Background(contextlib.AbstractContextManager["Background"]):
     def __exit__(self, *_: object) -> None:
         with self._thread:
             self.wait()
-
-
-def one_thread_for_each_op() -> None:
-    """Makes each op single-threaded, because clients are the unit of parallel work.
-
-    This has no effect once TensorFlow has run an op. Rounds are then correct, but slower.
-    """
-    with contextlib.suppress(RuntimeError):
-        tf.config.threading.set_intra_op_parallelism_threads(1)
 
 
 def use_local_runtime(workers: int | None = None) -> None:

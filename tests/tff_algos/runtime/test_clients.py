@@ -10,7 +10,7 @@ import tensorflow_federated as tff
 from support.conformance import FLOATS, add
 from support.handles import Store, centre, handles
 from tff_algos import runtime
-from tff_algos.runtime.backends import ray_cluster, ray_worker
+from tff_algos.runtime.backends import ray_cluster
 from tff_algos.runtime.contexts import CallOptions
 
 total = tff.federated_computation(tff.federated_sum, FLOATS)
@@ -94,7 +94,7 @@ class InProcessRay:
     def remote(self, *arguments, **settings):
         if settings:
             return lambda function: self
-        result, carried = ray_worker.run_task(*pickle.loads(pickle.dumps(arguments)))
+        result, carried = ray_cluster.run_task(*pickle.loads(pickle.dumps(arguments)))
         return functools.partial(pickle.loads, pickle.dumps(result)), carried
 
     def options(self, **_):

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 from types import SimpleNamespace
 
+import msgpack
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -182,6 +183,31 @@ def test_a_selection_sends_only_the_parts_that_a_client_asks_for(rows):
     np.testing.assert_array_equal(sites(table), table[[3, 0, 3]].sum(axis=0))
     assert max(len(wire.encode(body)) for _, body, _ in sites.traffic) < 300
 
+    for keys in ((rows,), ((1, 2),), (2**63,), ("1",)):
+
+        def tamper(site, answer, keys=keys):
+            if site == "c" and "keys" in answer:
+                answer["keys"] = {index: [keys] for index in answer["keys"]}
+
+        sites.tamper = tamper
+        np.testing.assert_array_equal(sites(table), table[[3, 0]].sum(axis=0))
+        assert sites.backend.rejected_answers == 1
+
+
+def test_a_site_carries_each_of_a_clients_values_to_the_next_pass():
+    double = tff.tensorflow.computation(lambda value: 2 * value)
+
+    @tff.federated_computation(WEIGHT)
+    def shifted_powers(value):
+        powers = [value := tff.federated_map(double, value) for _ in range(8)]
+        shift = tff.federated_broadcast(tff.federated_sum(Sum().declare("first", value)))
+        shifted = [tff.federated_map(plus, (power, shift)) for power in powers]
+        return tff.federated_sum(Sum().declare("second", tff.federated_zip(shifted)))
+
+    sites = Sites(shifted_powers, {"weight": UPDATES["weight"]})
+    for _ in range(3):
+        assert sites() == shifted_powers([*UPDATES["weight"]])
+
 
 ROWS = tff.FederatedType(tff.TensorType(np.float32, [None]), tff.CLIENTS)
 
@@ -309,3 +335,9 @@ def test_an_array_is_sent_once_unless_the_receiver_has_lost_it():
         np.testing.assert_array_equal(wire.decode(content, received)["weights"][0], array)
     with pytest.raises(wire.UnknownArray):
         wire.decode(second, wire.RecentArrays())
+
+
+@pytest.mark.parametrize("layout", [["(1,,)f4", [1]], ["<f4", [2**63]], [[()], [1]], ["|O", [1]]])
+def test_an_array_that_is_wrongly_described_is_malformed(layout):
+    with pytest.raises(wire.Malformed):
+        wire.decode(msgpack.packb({wire._ARRAY: [*layout, bytes(4), None]}))

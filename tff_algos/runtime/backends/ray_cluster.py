@@ -1,20 +1,22 @@
-"""The runtime that sends parts of the cohort to Ray's workers.
+"""The runtime that sends parts of the cohort to Ray's workers, and the task that they run.
 
 It joins a cluster, or starts one that requires a token and makes no outside request.
 """
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import logging
 import math
 import os
+import pickle
 import secrets
 import socket
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -22,12 +24,10 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tff_algos.runtime.backend import Backend, Call
-from tff_algos.runtime.backends import ray_worker
-from tff_algos.runtime.backends.remote_graph import arguments_for
-from tff_algos.runtime.contexts import CallOptions, ClusterError, client_work
-from tff_algos.runtime.engine.passes import MergeTree, Pass, Totals
-from tff_algos.runtime.engine.placed import Single
+from tff_algos.runtime.backend import Backend, Call, Threads, arguments_for, build_graph
+from tff_algos.runtime.contexts import CallOptions, ClientStore, ClusterError, client_work
+from tff_algos.runtime.engine import interpreter
+from tff_algos.runtime.engine.passes import MergeTree, Pass, Totals, split_into_passes
 from tff_algos.runtime.local import LocalRuntime
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
@@ -38,8 +38,9 @@ _RETRIES = 3
 _TASKS_PER_SLOT = 4  # so that one slow task does not hold up a round
 _MAX_CLIENTS_PER_CORE = 64
 _MAX_CORES = 8  # of a task, whose threads share Python's lock
-# It is too late for `one_thread_for_each_op` in a task, whose tensors have started TensorFlow.
+# A task can't set this itself, because its tensors have already started TensorFlow.
 _ONE_THREAD = {"TF_NUM_INTRAOP_THREADS": "1"}
+_threads = functools.cache(Threads)
 
 
 @contextlib.contextmanager
@@ -174,9 +175,7 @@ class RayBackend(Backend):
         self._ray = ray
         # By default Ray would end a worker after each task that has a GPU.
         options = {"num_returns": 2, "max_retries": _RETRIES, "max_calls": 0}
-        self._run = ray.remote(**options, runtime_env={"env_vars": _ONE_THREAD})(
-            ray_worker.run_task
-        )
+        self._run = ray.remote(**options, runtime_env={"env_vars": _ONE_THREAD})(run_task)
         self.sent: dict[int, _Stored] = {}  # computations, by id
 
     def run_pass(self, call: Call, work: Pass) -> tuple[Totals, set[int]]:
@@ -184,18 +183,14 @@ class RayBackend(Backend):
         run = self._run.options(num_cpus=slots.cores, num_gpus=slots.gpus)
         if not call.carried:  # by task, fixed in the first pass: the cluster may grow or shrink
             call.carried.update({positions: {} for positions in slots.split(call.cohort_size)})
-        indices = {node: index for index, node in enumerate(call.nodes)}
         inputs = {source for node in (*work.steps, *work.reductions) for source in node.inputs}
-        # One object, which Ray copies once to each node.
-        broadcast = self._ray.put({indices[n]: n.value for n in inputs if isinstance(n, Single)})
-        numbered, running = [[indices[node] for node in field] for field in work], {}
+        broadcast = self._ray.put(call.values_of(inputs))  # Ray copies it once to each node
+        depth, running = work.reductions[0].depth, {}
         shared = self._send(call.computation), self._ray.cloudpickle.dumps(call.options.reopen)
         parameter = call.computation.type_signature.parameter
         for index, (positions, carried) in enumerate(call.carried.items()):
             arguments = arguments_for(positions, call.argument, parameter)
-            task = ray_worker.Task(
-                *shared, arguments, positions, call.missing, numbered, slots.cores
-            )
+            task = Task(*shared, arguments, positions, call.missing, depth, slots.cores)
             result, call.carried[positions] = run.remote(task, broadcast, carried)
             running[result] = index, positions[0]
         tree, missing = MergeTree(len(running), work.merge), set()
@@ -225,3 +220,44 @@ class RayBackend(Backend):
                 f"Ray lost some clients {_RETRIES + 1} times ({type(error).__name__}). See whether "
                 "its workers run out of memory, and resume."
             ) from error
+
+
+class Task(NamedTuple):
+    """One pass over a part of the cohort."""
+
+    computation: Callable[[], bytes]  # fetches the serialised computation, once for each worker
+    reopen: bytes  # the pickled function that opens the store, or a pickled None
+    arguments: list[object]  # from `arguments_for`
+    positions: range
+    missing: set[int]
+    depth: int  # which pass
+    cores: int
+
+
+def run_task(task: Task, broadcast: dict[int, Any], carried: dict[int, Any]) -> tuple[Any, Any]:
+    """Runs on a worker. Returns `(totals, missing clients)`, and what a later pass needs."""
+    nodes: list[Any] = build_graph(*_compiled(task.computation), task.arguments)
+    for index, value in broadcast.items():
+        nodes[index].value = value
+    work = split_into_passes(nodes)[task.depth]
+    tree, store = MergeTree(len(task.positions), work.merge), _store(task.reopen)
+
+    def run_client(index: int) -> None:
+        with client_work(store):
+            totals = work.run_client(task.positions[index], carried, task.missing)
+        tree.add(index, totals)
+
+    _threads(task.cores).for_each(len(task.positions), run_client)
+    return (tree.root, task.missing), carried
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(fetch: Callable[[], bytes]) -> tuple[interpreter.Expression, tff.FunctionType]:
+    computation = tff.framework.deserialize_computation(fetch())
+    return interpreter.compile_tree(computation.to_building_block()), computation.type_signature
+
+
+@functools.lru_cache(maxsize=2)
+def _store(pickled: bytes) -> ClientStore | None:
+    reopen = pickle.loads(pickled)
+    return reopen and reopen()

@@ -45,6 +45,10 @@ class Pass(NamedTuple):
                 if self.carried_out:
                     carried[position] = [known[node] for node in self.carried_out]
                 return [node.compute(_value(node.inputs[0], known)) for node in self.reductions]
+        return self.nothing()
+
+    def nothing(self) -> Totals:
+        """Returns the terms of a client that is missing."""
         return [[None] if isinstance(node, Gathering) else None for node in self.reductions]
 
     def deliver(self, totals: Totals, first: int) -> Totals:
@@ -90,8 +94,9 @@ def split_into_passes(nodes: list[Placed]) -> dict[int, Pass]:
         done.update(step for step in steps if not _is_argument(step))
         later = [n for n in nodes if isinstance(n, Reduction) and n.depth > depth]
         needed = {source for n in later + _client_steps(later, done) for source in n.inputs}
-        by_depth[depth] = Pass(steps, reductions, carried, list(needed & done))
-        carried = by_depth[depth].carried_out
+        # In the graph's order, because a site or a Ray worker builds it anew for each pass.
+        carried_out = [node for node in nodes if node in needed and node in done]
+        by_depth[depth], carried = Pass(steps, reductions, carried, carried_out), carried_out
     return by_depth
 
 

@@ -101,7 +101,7 @@ class Position(PerClient):
 
 
 class Declared(PerClient):
-    """A value that `declarations.declare` has marked as an upload. `spec` is its type."""
+    """A value that `declare` has marked as an upload. `spec` is its type."""
 
     def __init__(
         self,

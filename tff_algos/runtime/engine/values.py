@@ -9,7 +9,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.core.tensorflow_compat import cpu_tensor, eager_shape
-from tff_algos.runtime.contexts import Sink, load
+from tff_algos.runtime.contexts import KeptAtSite, Sink, load
 from tff_algos.runtime.engine import tensors
 from tff_algos.runtime.engine.placed import Gathering, PerClient, Placed, Position, Single
 from tff_algos.runtime.engine.tensors import Value
@@ -81,7 +81,7 @@ def _tensor(value: Value, spec: tff.TensorType) -> tf.Tensor:
 
 
 def _needs_no_conversion(value: Value, spec: tff.TensorType) -> bool:
-    """A fast check for cached clients. TensorFlow's checks would take a tenth of a small round."""
+    """Checks a cached client fast. TensorFlow's checks would take a tenth of a small round."""
     shape, wanted = eager_shape(value), spec.shape or ()
     if shape is None or value.dtype.as_numpy_dtype != spec.dtype.type:
         return False
@@ -120,6 +120,8 @@ def placed_in(result: Value) -> list[Placed]:
 
 def to_python(value: Value, spec: tff.Type) -> Value:
     """Returns NumPy values, in the containers that the computation was written with."""
+    if isinstance(value, KeptAtSite):
+        return value
     if isinstance(spec, tff.FederatedType):
         return to_python(value.value, spec.member) if spec.all_equal else value.value
     if isinstance(spec, tff.SequenceType):

@@ -11,20 +11,21 @@ import numpy as np
 import tensorflow as tf
 
 from tff_algos.runtime import registry
-from tff_algos.runtime.backend import Backend, Call, Threads
-from tff_algos.runtime.backends.remote_graph import arguments_for
+from tff_algos.runtime.backend import Backend, Call, Threads, arguments_for
 from tff_algos.runtime.backends.sites import masking
 from tff_algos.runtime.backends.sites.uploads import Undeclared, Uploads
 from tff_algos.runtime.backends.sites.worker import ClientValues, Message, clients_of, layout_of
 from tff_algos.runtime.contexts import ClientHandle, ClusterError, KeptAtSite
 from tff_algos.runtime.engine import tensors
 from tff_algos.runtime.engine.passes import MergeTree, Pass, Totals
-from tff_algos.runtime.engine.placed import Gathering, Placed, Selection, Single
+from tff_algos.runtime.engine.placed import Placed, Selection, Single
 from tff_algos.runtime.engine.tensors import Value
 
 Ask = Callable[[str, Message], Any]  # sends one site a kind of request, and returns its answer
 T = TypeVar("T")
 _MAX_SELECTIONS = 8  # one after another, in a pass
+# What reading an answer may raise, if it is not what was asked for.
+_MALFORMED = AttributeError, LookupError, OverflowError, TypeError, ValueError
 _log = logging.getLogger("fedweave")
 
 
@@ -90,10 +91,16 @@ class SitesBackend(Backend):
             while answer.clients:  # so that no update is held beside its terms
                 position, values = answer.clients.popitem()
                 try:
-                    terms[position] = _terms(work, values)
+                    terms[position] = [
+                        None if node.secure else node.compute(values[node.inputs[0]])
+                        for node in work.reductions
+                    ]
                 except tf.errors.InvalidArgumentError:  # it asserts what types can't express
                     self._reject(site, "the aggregator refuses it, as it does an unknown expert")
-        totals = zip(work.reductions, _aggregate(call, work, terms), strict=True)
+        tree = MergeTree(call.cohort_size, work.merge)
+        for position in everyone:
+            tree.add(position, work.deliver(terms.get(position, work.nothing()), position))
+        totals = zip(work.reductions, tree.root, strict=True)
         missing = set(everyone) - terms.keys()
         return [sums[node.inputs[0]] if node.secure else total for node, total in totals], missing
 
@@ -136,11 +143,7 @@ class SitesBackend(Backend):
             "layout": self._names[key][1],
             "call": call.carried.setdefault("name", secrets.token_hex(8)),
             "pass": work.reductions[0].depth,
-            "broadcast": {
-                index: node.value
-                for index, node in enumerate(call.nodes)
-                if node in inputs and isinstance(node, Single)
-            },
+            "broadcast": call.values_of(inputs),
         }
 
     def _ask_site(
@@ -170,7 +173,7 @@ class SitesBackend(Backend):
                 for position in sent
             }
             keys = masking.checked_keys(answer["public_keys"]) if uploads.masked else None
-        except (AttributeError, LookupError, TypeError, ValueError):
+        except _MALFORMED:
             self._reject(site, "it is malformed")
             return _Answer({}, None)
         for position, values in sent.items():
@@ -196,8 +199,8 @@ class SitesBackend(Backend):
         """Returns the sums and the sites in them, or None if so many left that it failed."""
 
         def step(kind: str, by_site: Mapping[str, object]) -> dict[str, Any]:
-            def take(given: object, ask: Ask) -> object:
-                return ask("secure_sum", {"sum": name, "step": kind, "given": given})
+            def take(content: object, ask: Ask) -> object:
+                return ask("secure_sum", {"sum": name, "step": kind, "given": content})
 
             tasks = {site: functools.partial(take, by_site[site]) for site in by_site}
             replies = self._sites.gather(tasks)
@@ -220,16 +223,17 @@ class SitesBackend(Backend):
             if any((vector.dtype, vector.shape) != wanted for vector in masked.values()):
                 raise ValueError
             total = masking.unmask(keys, dealt, masked, revealed)
-        except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
+        except _MALFORMED:
             raise ClusterError("A site sent a malformed part of a secure sum.") from None
         return _unflatten(total, uploads), masked.keys()
 
 
 def _select(node: Placed, wanted: list[tuple[int, ...]]) -> dict[tuple[int, ...], Value]:
-    if not isinstance(node, Selection):
+    are_integers = all(type(key) is int for keys in wanted for key in keys)
+    if not (isinstance(node, Selection) and are_integers):
         raise TypeError
     offered = [source.value for source in node.inputs[1:] if isinstance(source, Single)]
-    return {keys: node.compute(tf.constant(keys, tf.int32), *offered) for keys in wanted}
+    return {keys: node.compute(tf.constant(np.array(keys, np.int32)), *offered) for keys in wanted}
 
 
 def _receipt(digest: str) -> KeptAtSite:
@@ -245,29 +249,3 @@ def _unflatten(total: np.ndarray, uploads: Uploads) -> dict[Placed, Value]:
             part, total = np.split(total, [int(np.prod(leaf.shape))])
             sums[upload.source].append(part.astype(leaf.dtype).reshape(leaf.shape))
     return sums
-
-
-def _terms(work: Pass, client: ClientValues) -> ClientValues:
-    """Returns one client's term of each reduction. A gathered value is not delivered yet."""
-    values = {node: client[node.inputs[0]] for node in work.reductions if not node.secure}
-    return {
-        node: value if isinstance(node, Gathering) else node.compute(value)
-        for node, value in values.items()
-    }
-
-
-def _aggregate(call: Call, work: Pass, terms: dict[int, ClientValues]) -> Totals:
-    """Merges along the cohort's tree, as every back end does. Secure sums are left as None."""
-
-    def term(node: Any, position: int) -> Value:
-        value = terms.get(position, {}).get(node)
-        if not isinstance(node, Gathering):
-            return value
-        if isinstance(value, KeptAtSite):
-            return [call.options.sink(position, value)]
-        return [None if value is None else node.deliver(position, value)]
-
-    tree = MergeTree(call.cohort_size, work.merge)
-    for position in range(call.cohort_size):
-        tree.add(position, [term(node, position) for node in work.reductions])
-    return tree.root

@@ -95,7 +95,8 @@ class Uploads(NamedTuple):
             if is_listed and upload.declaration.route == Route.KEPT:
                 kept[upload.source] = upload
                 continue
-            _require_route(upload.declaration, Route.PER_CLIENT, *[Route.SUMMED] * (not is_listed))
+            allowed = [Route.PER_CLIENT] if is_listed else [Route.PER_CLIENT, Route.SUMMED]
+            _require_route(upload.declaration, *allowed)
             _require_bounded(upload)
             (masked if node.secure else sent)[upload.source] = upload
         return cls(*([*group.values()] for group in groups))
@@ -154,6 +155,6 @@ def _require_bounded(upload: Outgoing) -> None:
 
 def _shape(leaf: tff.TensorType, keys: int) -> tuple[int, ...]:
     """Returns the shape in which a tensor is sent, with `keys` in place of an unknown size."""
-    return (
-        (0,) if leaf.shape is None else tuple(keys if size is None else size for size in leaf.shape)
-    )
+    if leaf.shape is None:
+        return (0,)
+    return tuple(keys if size is None else size for size in leaf.shape)

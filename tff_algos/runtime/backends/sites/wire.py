@@ -28,26 +28,16 @@ class UnknownArray(LookupError):
     """A message leaves out an array that its receiver does not have, as after a restart."""
 
 
-class RecentArrays:
+class RecentArrays(collections.deque[dict[bytes, Any]]):
     """The arrays of the last few messages in one direction, by digest. A sender holds None."""
 
     def __init__(self) -> None:
-        self._messages = collections.deque[dict[bytes, Any]](maxlen=_REMEMBERED_MESSAGES)
-
-    def with_next(self, arrays: dict[bytes, Any]) -> collections.ChainMap[bytes, Any]:
-        return collections.ChainMap(arrays, *self._messages)
-
-    def add(self, arrays: dict[bytes, Any]) -> None:
-        if arrays:
-            self._messages.append(arrays)
-
-    def clear(self) -> None:
-        self._messages.clear()
+        super().__init__(maxlen=_REMEMBERED_MESSAGES)
 
 
 def encode(message: object, recent: RecentArrays | None = None) -> bytes:
     used: dict[bytes, Any] = {}
-    known = (recent or RecentArrays()).with_next(used)
+    known = collections.ChainMap(used, *(recent or ()))
 
     def tagged(value: object) -> object:
         if isinstance(value, tuple):
@@ -61,7 +51,7 @@ def encode(message: object, recent: RecentArrays | None = None) -> bytes:
         array = np.asarray(value)
         layout = [np.lib.format.dtype_to_descr(_numeric(array.dtype)), list(array.shape)]
         content, digest = array.tobytes(), None
-        if recent and len(content) >= _MIN_REMEMBERED_BYTES:
+        if recent is not None and len(content) >= _MIN_REMEMBERED_BYTES:
             hashed = hashlib.sha256(repr(layout).encode())
             hashed.update(content)
             digest = hashed.digest()[:16]
@@ -71,15 +61,15 @@ def encode(message: object, recent: RecentArrays | None = None) -> bytes:
         return {_ARRAY: [*layout, content, digest]}
 
     content: bytes = msgpack.packb(message, default=tagged, strict_types=True)
-    if recent:
-        recent.add(used)
+    if recent is not None and used:
+        recent.append(used)
     return content
 
 
 def decode(content: bytes, recent: RecentArrays | None = None) -> Any:
     """Returns the message, with read-only NumPy arrays in place of tensors."""
     used: dict[bytes, Any] = {}
-    known = (recent or RecentArrays()).with_next(used)
+    known = collections.ChainMap(used, *(recent or ()))
 
     def untagged(entry: dict[object, Any]) -> object:
         if _TUPLE in entry:
@@ -99,10 +89,11 @@ def decode(content: bytes, recent: RecentArrays | None = None) -> Any:
 
     try:
         message = msgpack.unpackb(content, object_hook=untagged, strict_map_key=False)
-    except (TypeError, ValueError, IndexError, msgpack.UnpackException) as error:
+    # NumPy raises `SyntaxError` for some descriptions of a dtype.
+    except (TypeError, ValueError, IndexError, SyntaxError, msgpack.UnpackException) as error:
         raise Malformed(type(error).__name__) from None
-    if recent:
-        recent.add(used)
+    if recent is not None and used:
+        recent.append(used)
     return message
 
 

@@ -11,8 +11,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_algos.runtime import registry
-from tff_algos.runtime.backend import Threads
-from tff_algos.runtime.backends.remote_graph import build_graph
+from tff_algos.runtime.backend import Threads, build_graph
 from tff_algos.runtime.backends.sites import masking, wire
 from tff_algos.runtime.backends.sites.uploads import Undeclared, Uploads
 from tff_algos.runtime.contexts import ClientHandle, ClientStore, client_work
