@@ -16,6 +16,7 @@ from pipelines.clients.store import ClientStore
 from pipelines.data.dataset import Dataset, Examples
 from pipelines.evaluation.protocols import named_predictor
 from pipelines.loading.encoder import rebuilt_encoder
+from pipelines.options.registry import import_string
 from pipelines.options.sites import SitePolicy
 from pipelines.runs.checkpoint import (
     CLIENTS,
@@ -48,6 +49,13 @@ def require_allowed(options: dict[str, Any], policy: SitePolicy) -> None:
     """Raises `Refusal` unless the site's operator allows a run with these options."""
     if policy.methods and options["method"] not in policy.methods:
         raise Refusal(f"its operator allows only {', '.join(policy.methods)}")
+    try:
+        import_string(options["method"])
+    except InputError:
+        raise Refusal(
+            f"it has no method {options['method']!r}. Install that method's package there, and "
+            "restart the site"
+        ) from None
     try:
         method, train, _, _ = parse_training_options(options)
     except InputError as error:  # it quotes only what the coordinator sent

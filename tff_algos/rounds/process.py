@@ -1,6 +1,7 @@
 """Builds the federated computation of a `Round`: send, client step, aggregate, server step."""
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ from tff_algos.rounds.step import Report, build_client_step, metrics_of
 from tff_algos.rounds.uploads import Kept, Mean, MeanByKey, PerClient, Sum, Upload, floats_in
 
 Aggregators = dict[str, tff.templates.AggregationProcess]
+_log = logging.getLogger("fedweave")
 
 
 class StatefulOutput(NamedTuple):
@@ -59,7 +61,7 @@ class RoundProcess:
         self._training, self._uploads = training, dict(round.uploads())
         self.keeps_client_state = bool(tf.nest.flatten(round.client_state_spec))
         self.initial_model = round.initial_model()
-        self._initial_optimizer = tff.tensorflow.computation(lambda: round.initial_optimizer())
+        self._initial_optimizer = _constants(round.initial_optimizer())
         optimizer_type = self._initial_optimizer.type_signature.result
         self._server_spec = ServerState(tf.int32, specs_of(self.initial_model), optimizer_type, ())
 
@@ -204,7 +206,10 @@ class RoundProcess:
         distribute = self._distribution(block_spec, blocks.stacked_spec(round), send_all=True)
         download_type = distribute.type_signature.result.member
         step = blocks.build_block_step(round, self._training, download_type, self._sent_spec)
-        return None if step is None else self._build_next(distribute, step, self._aggregators(step))
+        if step is None:
+            return None
+        _log.info("Small clients train in blocks, several in each call.")
+        return self._build_next(distribute, step, self._aggregators(step))
 
 
 class Process(RoundProcess, tff.learning.templates.LearningProcess):
@@ -275,6 +280,16 @@ def _require_supported(
             refuse(Feature.PRIVACY, name, "is outside the one noisy mean that ε covers")
     leaves = tree.flatten_with_path(sent_spec)
     aggregation.check_statistics([leaf for path, leaf in leaves if "statistics" in path])
+
+
+def _constants(values: Nested) -> tff.Computation:
+    """Returns a computation of these values. Arrays of zeros take no room in its graph."""
+    arrays = tf.nest.map_structure(lambda value: tf.convert_to_tensor(value).numpy(), values)
+
+    def constant(array: np.ndarray) -> tf.Tensor:
+        return tf.constant(array) if array.any() else tf.zeros(array.shape, array.dtype)
+
+    return tff.tensorflow.computation(lambda: tf.nest.map_structure(constant, arrays))
 
 
 def _specs(type_: tff.Type) -> Nested:

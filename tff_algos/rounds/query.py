@@ -79,6 +79,8 @@ def select(keys: tff.Value, count: int, offered: tff.Value, pick: tff.Computatio
 
 def require_declared(returned: Iterable[str], uploads: Mapping[str, Upload]) -> None:
     """Raises `InputError` unless a client's step has returned exactly the declared uploads."""
+    if classes := [name for name, upload in uploads.items() if not isinstance(upload, Upload)]:
+        raise InputError(f"Declare the upload {classes[0]!r} as Mean(), Sum() or PerClient().")
     if sorted(returned) != sorted(uploads):
         raise InputError(
             f"The client's step returns the uploads {sorted(returned)}, but the declared ones are "

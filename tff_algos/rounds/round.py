@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.structures import Nested, size_in_bytes, take, view
 from tff_algos.client.context import ClientContext
@@ -150,7 +151,12 @@ class Round(abc.ABC):
 
     def next_state(self, state: ServerState, totals: Any, has_updates: tf.Tensor) -> ServerState:
         """Takes the server's step, unless no client has sent a usable result."""
-        return when(has_updates, self.server_step(state, totals), state)
+        new = self.server_step(state, totals)
+        if not isinstance(new, ServerState):
+            raise InputError("server_step must return the new state, as state._replace(...) does.")
+        require_like(new.model, state.model, "The state.model of server_step")
+        require_like(new.optimizer, state.optimizer, "The state.optimizer of server_step")
+        return when(has_updates, new, state)
 
     def distribute(self, state: Any, cohort: Any, client_states: Any, send_all: bool) -> Any:
         """Gives each client its download, inside the federated computation.
@@ -233,3 +239,15 @@ class SelectingRound(Round):
 
     def _keys(self, sent: Any, client: Client) -> tf.Tensor:
         return tf.ensure_shape(self.choose(sent, client), [self.chosen_rows])
+
+
+def require_like(new: Nested, old: Nested, what: str) -> None:
+    """Raises `InputError` unless a step has returned state with the types and shapes it got."""
+    after = [tf.convert_to_tensor(tensor) for tensor in tf.nest.flatten(new)]
+    before = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tf.nest.flatten(old)]
+    if len(after) != len(before) or not all(map(tf.TensorSpec.is_compatible_with, before, after)):
+        got, wanted = ([f"{t.dtype.name}{t.shape}" for t in side] for side in (after, before))
+        raise InputError(
+            f"{what} holds {got}, but it began as {wanted}. Keep its types and shapes. "
+            "They come from the model, initial_optimizer() and new_client_state()."
+        )

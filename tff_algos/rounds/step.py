@@ -13,7 +13,7 @@ from keras_models.core.structures import Nested
 from tff_algos.client.context import ClientContext, RoundConfig, SimulatedFault
 from tff_algos.core.types import Client, Metrics, travelling_bytes, when
 from tff_algos.rounds.query import require_declared
-from tff_algos.rounds.round import ClientOutput, Round
+from tff_algos.rounds.round import ClientOutput, Round, require_like
 from tff_algos.rounds.uploads import Upload, floats_in, map_floats
 
 # What a client reports about its round: `REPORTED_COUNTS`, `loss_sum`, and with `--log_clients`
@@ -51,6 +51,8 @@ def completed(
     """Refuses undeclared uploads, and counts the traffic that the client step has not stated."""
     uploads, down, up = round.uploads(), output.bytes_down, output.bytes_up
     require_declared(output.uploads, uploads)
+    require_like(output.state, round.client_state_spec, "The state of the ClientOutput")
+    output = output._replace(uploads=tf.nest.map_structure(tf.convert_to_tensor, output.uploads))
     if _is_unset(down):
         down = round.download_bytes(received)
     if _is_unset(up):
@@ -156,8 +158,9 @@ def discard_invalid(
 
 def clipped(value: Nested, norm: float) -> Nested:
     """Scales the float tensors of `value` down to the global norm `norm`, if theirs is larger."""
-    scaled = iter(tf.clip_by_global_norm(floats_in(value), norm)[0])
-    return map_floats(lambda _: next(scaled), value)
+    singles = [tf.cast(tensor, tf.float32) for tensor in floats_in(value)]
+    scaled = iter(tf.clip_by_global_norm(singles, norm)[0])
+    return map_floats(lambda tensor: tf.cast(next(scaled), tensor.dtype), value)
 
 
 def metrics_of(total: Report) -> Metrics:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import numpy as np
 import tensorflow_federated as tff
 
+from keras_models.base.errors import InputError
 from keras_models.base.options import Options
 from keras_models.core.network import Network
 from keras_models.core.structures import size_in_bytes, specs_of
@@ -230,6 +231,10 @@ class RoundMethod(Method[OptionsT, RoundProcess], Round):
 
     def build(self) -> RoundProcess:
         self.network = Network(self.setting.start_model())
-        first_client = self.setting.population.everyone[0]
-        self.client_state_spec = specs_of(self.new_client_state(first_client)) or ()
+        state = self.new_client_state(self.setting.population.everyone[0])
+        if not isinstance(state, dict) or not all(hasattr(a, "dtype") for a in state.values()):
+            raise InputError(
+                "new_client_state must return a dict with one NumPy array for each key."
+            )
+        self.client_state_spec = specs_of(state) or ()
         return RoundProcess(self, self.setting.training)

@@ -7,9 +7,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import pipelines
 from keras_models.base.errors import InputError
 from pipelines.cli.main import main
+from pipelines.evaluation import summary
 from pipelines.options.registry import load_method
 from pipelines.runs.run import Run
 from support import files, methods, models, processes, sites
+from tff_algos import ClientOutput, Mean
 from tfx_artifacts.store import arrays
 
 EXAMPLE = processes.ROOT / "examples" / "own_method"
@@ -58,10 +60,64 @@ def test_the_example_round_agrees_with_numpy(installed):
     models.assert_close(after.model.trainable, models.combine((1, start), *terms))
 
 
-def test_a_round_of_ones_own_resumes_at_sites_under_a_secure_sum(installed, tmp_path):
+def test_the_example_with_state_agrees_with_numpy_alone_and_in_blocks(installed, caplog):
+    method, states = methods.build("feddyn", alpha=0.5), {}
+    state, start = method.initialize(), method.initial_model().trainable
+    h = gradient = models.combine((0, start))
+    for _ in range(2):
+        state, _ = methods.run_round(method, state, [1], states)
+        # The round's one step starts where the quadratic term is flat.
+        update = models.combine(
+            (1, methods.descend(lambda w: methods.fit(w, 1), start)),
+            (-1, start),
+            (methods.RATE, gradient),
+        )
+        gradient = models.combine((1, gradient), (-0.5, update))
+        h = models.combine((1, h), (-0.5 / len(methods.DATA), update))
+        start = models.combine((1, start), (1, update), (-2, h))
+    models.assert_close((state.model.trainable, state.optimizer, states[1]), (start, h, gradient))
+
+    client = method.process.client(methods.DATA[1], id=1)
+    alone = method.process.next(state, [client], [states[1]])
+    with caplog.at_level("INFO", "fedweave"):
+        in_blocks = method.process.next(state, [client] * 64, [states[1]] * 64)
+    assert "train in blocks" in caplog.text
+    models.assert_close(in_blocks.client_states[-1], alone.client_states[0])
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ({"server_step": lambda *_: None}, "must return the new state"),
+        (
+            {"server_step": lambda _, state, totals: state._replace(optimizer=())},
+            r"optimizer .* holds \[\]",
+        ),
+        ({"new_client_state": lambda *_: {"g": [np.zeros(1)]}}, "one NumPy array for each key"),
+        (
+            {"uploads": lambda _: dict.fromkeys(("update", "statistics", "count"), Mean)},
+            r"as Mean\(\)",
+        ),
+        (
+            {
+                "client_step": lambda *_: ClientOutput(
+                    dict.fromkeys(("update", "statistics", "count"), 1.0), 0.0, 1
+                )
+            },
+            "state of the ClientOutput holds",
+        ),
+    ],
+)
+def test_a_mistake_in_a_round_gets_a_message(installed, mistake, message):
+    with pytest.raises(InputError, match=message):
+        methods.build(type("Mistaken", (load_method("feddyn"),), mistake))
+
+
+def test_a_round_of_ones_own_resumes_at_sites_under_a_secure_sum(installed, tmp_path, monkeypatch):
+    monkeypatch.setattr(summary, "_MAX_DETAILED_CLIENTS", 0)  # intervals take long to trace
     header, *rows = (row[1:] for row in files.clinic_rows(240))
     tables = {site: [header, *rows[number::3]] for number, site in enumerate("abc")}
-    options = sites.SMALL | {"method": "fednova", "secure_sum": True, "batch_size": 16}
+    options = sites.SMALL | {"method": "feddyn", "secure_sum": True, "batch_size": 16}
     with sites.Federation(tmp_path, tables, label="outcome") as network:
         whole = pipelines.train(network.kit, tmp_path / "whole", **options)
         pipelines.train(network.kit, tmp_path / "parts", **options | {"rounds": 1})

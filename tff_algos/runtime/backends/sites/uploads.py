@@ -4,6 +4,7 @@ Both sides read this from the declarations in a computation that each has built 
 has to trust the other.
 """
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -48,6 +49,8 @@ class Outgoing(NamedTuple):
         declaration, declared = origin.declaration, tensors.leaves(origin.spec)
         max_keys = declaration.max_keys if leaves == declared else 0
         has_weight = declaration.is_weighted and leaves in (declared, declared[-1:])
+        if has_weight and leaves == declared[:-1]:  # a lone scalar may be the value or its weight
+            declaration, has_weight = dataclasses.replace(declaration, is_update=False), False
         return cls(source, reduction.spec, declaration, max_keys, has_weight)
 
     def arrays(self, value: Value) -> list[np.ndarray]:
