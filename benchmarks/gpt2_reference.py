@@ -47,7 +47,7 @@ def compare(texts: list[str], out: Path) -> None:
 
     from keras_models.core.network import Network
     from keras_models.generation.sampling import Writer, sample
-    from keras_models.preprocessing.windows import WindowEncoder
+    from keras_models.preprocessing.encoders import WindowEncoder
     from pipelines.loading.hub import Published
     from pipelines.loading.models import load_model
     from pipelines.options.training import TrainOptions

@@ -8,7 +8,7 @@ from keras_models.base.options import Options
 from pipelines.cli.commands import COMMANDS
 from pipelines.cli.parser import placeholder, shown_default
 from pipelines.options.registry import METHODS, load_method
-from pipelines.reports.document.markup import markdown_table
+from pipelines.reports.documents import markdown_table
 
 PAGE = Path(__file__).with_name("reference.md")
 

@@ -20,7 +20,7 @@ from keras_models.architectures.names import is_file
 from keras_models.base.errors import InputError
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Parameters, with_fixed
-from keras_models.tasks.metrics import main_metric
+from keras_models.tasks.registry import main_metric
 from pipelines.data.dataset import Dataset
 from pipelines.data.options import Scheme
 from pipelines.data.schema import statistics

@@ -23,7 +23,7 @@ from flare_system import flare_rounds
 from network import Federation, Process, fedweave, has_committed, isolate, summary_of
 
 from pipelines.cli.main import main
-from pipelines.data.spreadsheets import write_csv
+from pipelines.data.storage import write_csv
 from pipelines.runs.run import Run
 from pipelines.sites.flare import FlareLink
 

@@ -10,9 +10,14 @@ from typing import Any
 from keras_models.base.options import Options
 from keras_models.generation.options import GenerateOptions
 from pipelines.data.options import PartitionOptions, PredictOptions
-from pipelines.options.commands import CompareOptions, JoinOptions, MergeOptions
-from pipelines.options.export import ExportOptions
-from pipelines.options.sites import ProvisionOptions, SitePolicy
+from pipelines.options.commands import (
+    CompareOptions,
+    ExportOptions,
+    JoinOptions,
+    MergeOptions,
+    ProvisionOptions,
+    SitePolicy,
+)
 from pipelines.options.training import EvaluateOptions, TrainOptions
 from tff_algos.options.local import LocalOptions
 from tfx_artifacts.release.blessing import Thresholds

@@ -93,7 +93,7 @@ def _execute(command: str, arguments: dict[str, Any]) -> int:
     It returns 1 if a model was not blessed, so that `bless && push` works, or if a method of a
     comparison failed. Otherwise it returns 0.
     """
-    from pipelines.reports.document import terminal
+    from pipelines.reports import documents
 
     as_json = arguments.pop("json", False)
     result = getattr(pipelines, command)(**arguments)
@@ -102,13 +102,13 @@ def _execute(command: str, arguments: dict[str, Any]) -> int:
     elif show := COMMANDS[command].show:
         pkgutil.resolve_name(f"pipelines.reports.{show}")(result)
     if COMMANDS[command].writes and not as_json:
-        terminal.say(f"Wrote {result if isinstance(result, os.PathLike) else arguments['out']}")
+        documents.say(f"Wrote {result if isinstance(result, os.PathLike) else arguments['out']}")
     fields = result if isinstance(result, dict) else {}
     return int(fields.get("blessed") is False or bool(fields.get("failures")))
 
 
 def _fail(message: str) -> int:
-    from pipelines.reports.document.terminal import printable
+    from pipelines.reports.documents import printable
 
     print(f"fedweave: {printable(message)}", file=sys.stderr)
     return 2

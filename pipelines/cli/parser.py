@@ -15,8 +15,8 @@ from keras_models.architectures.names import check_name
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import Options, option_value, value_type
 from pipelines.cli.commands import COMMANDS
+from pipelines.options.option_files import read_config
 from pipelines.options.registry import import_string, load_method
-from pipelines.options.toml_file import read_config
 from pipelines.sites.kits import refuse_all_kits
 from tfx_artifacts.store import folders
 

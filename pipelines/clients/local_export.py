@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_models.predictors.base import Parameters, Predictor
-from keras_models.preprocessing.windows import WindowEncoder
+from keras_models.preprocessing.encoders import WindowEncoder
 from keras_models.tasks.base import MetricState, Prediction
 from pipelines.data.dataset import Dataset
 from tfx_artifacts.export.saved_model import Export

@@ -11,15 +11,14 @@ from typing import Any
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import parse_options
 from keras_models.predictors.scoring import score_client
-from keras_models.tasks.metrics import main_metric
-from keras_models.tasks.registry import METRICS, task_kind
+from keras_models.tasks.registry import METRICS, main_metric, task_kind
 from pipelines.clients.local_export import MISSING_CELLS, LocalExport
 from pipelines.data.dataset import ROLES, Dataset
 from pipelines.data.readers.source import canonical
 from pipelines.deployment.release import Store, record_blessing
 from pipelines.loading.server_data import trivial_counts
 from pipelines.reports.text.commands import kind_of_feature
-from pipelines.sites.connection import open_dataset
+from pipelines.sites.paths import open_dataset
 from tfx_artifacts.export.saved_model import Export
 from tfx_artifacts.release import blessing, pushing
 

@@ -17,8 +17,7 @@ from keras_models.predictors import slim as slimming
 from keras_models.predictors.base import with_fixed
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.predictors.single import SingleModel
-from keras_models.preprocessing.encoders import Encoder
-from keras_models.preprocessing.windows import WindowEncoder
+from keras_models.preprocessing.encoders import Encoder, WindowEncoder
 from keras_models.tasks.histogram import EDGES, TEMPERATURES, at_or_above
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.deployment.release import Store, record_export, store_for
@@ -27,7 +26,7 @@ from pipelines.loading.server_data import encode_table
 from pipelines.loading.trained_model import TrainedModel, trained_model
 from pipelines.options.commands import FILE_OPTIONS, ExportOptions
 from pipelines.reports.model_card import model_card
-from pipelines.sites.run_copy import run_at
+from pipelines.sites.paths import run_at
 from tfx_artifacts.export import drift, saved_model, writer
 from tfx_artifacts.export.signatures import Servable, places_of
 from tfx_artifacts.export.text_signatures import TextServable

@@ -19,10 +19,10 @@ from keras_models.tasks.registry import TASKS, stored_task, task_kind
 from pipelines.data import storage
 from pipelines.data.dataset import raw_inputs
 from pipelines.data.options import PredictOptions
+from pipelines.data.readers.files import choose_encoding, text_lines
 from pipelines.data.readers.source import CLIENT, KEPT, KEY
-from pipelines.data.readers.text import choose_encoding, text_lines
 from pipelines.data.splitting.schemes import grouped
-from pipelines.data.spreadsheets import write_csv
+from pipelines.data.storage import write_csv
 from pipelines.data.unlabelled import read_unlabelled
 from tfx_artifacts.export import drift
 from tfx_artifacts.export.saved_model import Export

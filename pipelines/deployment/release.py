@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.metrics import main_metric
+from keras_models.tasks.registry import main_metric
 from pipelines.data.dataset import Dataset
 from pipelines.runs.run import Run
 from tfx_artifacts.export.saved_model import LINEAGE, Export

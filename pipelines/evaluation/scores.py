@@ -8,14 +8,14 @@ import numpy as np
 
 from keras_models.predictors.scoring import JACKKNIFE_GROUPS
 from keras_models.tasks.base import RANKED, Task
-from keras_models.tasks.metrics import (
+from keras_models.tasks.registry import (
     BY_CLASS,
     ENOUGH_OF_A_CLASS,
+    METRICS,
     counted_clients,
     main_metric,
     worst_tenth,
 )
-from keras_models.tasks.registry import METRICS
 
 Scores = dict[str, Any]
 _COUNTS = ("examples", "confusion")

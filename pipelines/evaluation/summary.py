@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.metrics import main_metric
+from keras_models.tasks.registry import main_metric
 from pipelines.evaluation.protocols import Evaluator
 from pipelines.runs.checkpoint import Row, Snapshot
 from pipelines.runs.run import Run

@@ -31,7 +31,7 @@ from pipelines.options.registry import ALONE
 from pipelines.reports.text.comparison import write_comparison_files
 from pipelines.reports.text.figures import gap
 from pipelines.runs.run import Run
-from pipelines.sites.connection import open_dataset
+from pipelines.sites.paths import open_dataset
 from pipelines.training.config import RunConfig, option_names, parse_training_options
 from tfx_artifacts.store import folders
 

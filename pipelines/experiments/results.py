@@ -10,8 +10,7 @@ from typing import Any
 
 from scipy.special import stdtrit
 
-from keras_models.tasks.metrics import counted_clients, worst_tenth
-from keras_models.tasks.registry import METRICS
+from keras_models.tasks.registry import METRICS, counted_clients, worst_tenth
 from pipelines.evaluation.scores import mean as mean_scores
 from pipelines.options.registry import POOLED
 

@@ -16,7 +16,7 @@ from keras_models.base.errors import InputError
 from keras_models.tasks.registry import METRICS
 from pipelines.clients.store import sharing_rows
 from pipelines.data.dataset import Dataset
-from pipelines.data.spreadsheets import write_csv
+from pipelines.data.storage import write_csv
 from pipelines.evaluation.summary import totals
 from pipelines.experiments.variants import Over, Settings, grid_of, has_validation_rows, read_over
 from pipelines.federated import open_federation
@@ -24,7 +24,7 @@ from pipelines.options import option_files
 from pipelines.options.training import NO_EFFECT
 from pipelines.reports.text.figures import describe_options
 from pipelines.runs.run import Run
-from pipelines.sites.connection import open_dataset
+from pipelines.sites.paths import open_dataset
 from pipelines.training import stage
 from pipelines.training.config import RunConfig, parse_training_options
 from tfx_artifacts.store import folders

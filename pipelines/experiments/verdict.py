@@ -10,7 +10,7 @@ from pipelines.experiments.results import VALIDATION, Results, Summary, scores_o
 from pipelines.options.registry import ALONE, POOLED, load_method
 from pipelines.reports.text.figures import full_title, gap
 from pipelines.runs.run import Run
-from pipelines.sites.run_copy import RUNS
+from pipelines.sites.paths import RUNS
 
 _SMALL_SHARE = 0.2  # a gap is small up to this share of the leader's distance from a perfect score
 

@@ -9,10 +9,8 @@ from keras_models.core.structures import size_in_bytes
 from keras_models.predictor_registry import build_predictor
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Parameters, Predictor, with_fixed
-from pipelines.clients.state import load_state
-from pipelines.runs.adaptations import load_adaptation
-from pipelines.runs.checkpoint import Checkpoint
-from pipelines.runs.run import Run
+from pipelines.runs.checkpoint import Checkpoint, load_state
+from pipelines.runs.run import Run, load_adaptation
 
 _log = logging.getLogger("fedweave")
 

@@ -22,7 +22,7 @@ from sklearn.datasets import load_breast_cancer, load_digits
 import pipelines
 from keras_models.base.errors import InputError
 from pipelines.data.dataset import Dataset
-from pipelines.data.spreadsheets import write_csv
+from pipelines.data.storage import write_csv
 from pipelines.reports.documents import say, table
 from pipelines.reports.text.run import show_summary
 from tfx_artifacts.store import folders

@@ -11,8 +11,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from keras_models.base.errors import InputError
 from keras_models.tasks import histogram
-from keras_models.tasks.metrics import counted_clients
-from keras_models.tasks.registry import METRICS
+from keras_models.tasks.registry import METRICS, counted_clients
 from pipelines.reports.dataset import label_skew, mixes, spread
 from pipelines.reports.documents import Picture, printable
 from pipelines.reports.text.comparison import differences_from_base

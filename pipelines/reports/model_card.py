@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from keras_models.base.options import option_value
-from keras_models.tasks.metrics import main_metric
-from keras_models.tasks.registry import METRICS, stored_task
+from keras_models.tasks.registry import METRICS, main_metric, stored_task
 from pipelines.data.dataset import Dataset
 from pipelines.options.training import RuntimeOptions
 from pipelines.reports.documents import Block, Bullet, Document, Section, Table, to_markdown

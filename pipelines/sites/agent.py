@@ -27,9 +27,9 @@ from keras_models.base import trust
 from keras_models.base.errors import InputError
 from keras_models.core.tensorflow_compat import repair_eager_mode
 from pipelines.data.options import partition_options
-from pipelines.data.spreadsheets import escape
+from pipelines.data.storage import escape
+from pipelines.options.commands import SitePolicy
 from pipelines.options.registry import load_method
-from pipelines.options.sites import SitePolicy
 from pipelines.sites import flare
 from pipelines.sites.kits import TRAINER, Kit
 from pipelines.sites.open_run import OpenRun

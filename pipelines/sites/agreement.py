@@ -27,11 +27,11 @@ from pipelines.data.dataset import (
     part_path,
     target_column,
 )
+from pipelines.data.labels import sorted_names
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import LABEL, canonical, image_column
 from pipelines.data.schema import statistics
 from pipelines.data.schema.parsers import normal_form
-from pipelines.data.schema.spellings import sorted_names
 from pipelines.data.splitting.roles import anchor_count
 from pipelines.sites.session import Connect, Session
 from pipelines.sites.site_rows import MIN_ROWS, Misfit, Schema, SiteFile, kind_of

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
-from pipelines.options.sites import FILE_OPTIONS
+from pipelines.options.commands import FILE_OPTIONS
 from pipelines.training.config import parse_training_options
 from tfx_artifacts.store import folders
 

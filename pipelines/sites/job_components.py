@@ -19,9 +19,9 @@ from nvflare.apis.signal import Signal
 from keras_models.base import trust
 from keras_models.base.errors import InputError, check_choice
 from keras_models.core.tensorflow_compat import repair_eager_mode
+from pipelines.options.commands import FILE_OPTIONS
+from pipelines.options.option_files import as_options, read_toml
 from pipelines.options.registry import load_method
-from pipelines.options.sites import FILE_OPTIONS
-from pipelines.options.toml_file import as_options, read_toml
 from pipelines.sites.agent import Agent, open_agent
 from pipelines.sites.agreement import agreed_dataset
 from pipelines.sites.job import SETTINGS, check_job

@@ -16,8 +16,8 @@ from pipelines.clients.store import ClientStore
 from pipelines.data.dataset import Dataset, Examples
 from pipelines.evaluation.protocols import named_predictor
 from pipelines.loading.encoder import rebuilt_encoder
+from pipelines.options.commands import SitePolicy
 from pipelines.options.registry import import_string
-from pipelines.options.sites import SitePolicy
 from pipelines.runs.checkpoint import (
     CLIENTS,
     ClientStates,

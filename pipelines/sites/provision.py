@@ -17,7 +17,7 @@ from nvflare.lighter.provisioner import Provisioner
 
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import parse_options
-from pipelines.options.sites import ProvisionOptions
+from pipelines.options.commands import ProvisionOptions
 from pipelines.sites.kits import CERTIFICATES, REVOKED, ROOT, TRAINER, Kit
 from tfx_artifacts.store import folders
 

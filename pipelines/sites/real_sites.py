@@ -12,7 +12,7 @@ from keras_models.base.errors import InputError
 from keras_models.predictors.base import Predictor
 from pipelines.data.dataset import Dataset
 from pipelines.loading.server_data import ServerData
-from pipelines.options.sites import FILE_OPTIONS
+from pipelines.options.commands import FILE_OPTIONS
 from pipelines.options.training import RuntimeOptions
 from pipelines.runs.ledger import LEDGER_FOLDER, is_private
 from pipelines.runs.run import Run

@@ -9,8 +9,7 @@ from typing import Any
 
 from keras_models.core.structures import size_in_bytes
 from keras_models.predictors.base import Parameters
-from keras_models.tasks.metrics import main_metric
-from keras_models.tasks.registry import task_class
+from keras_models.tasks.registry import main_metric, task_class
 from pipelines.clients.store import CACHED_COHORTS, state_handle
 from pipelines.evaluation.protocols import Evaluator
 from pipelines.options.training import TrainOptions

@@ -19,7 +19,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from keras_models.base.errors import InputError
 from keras_models.tasks.registry import METRICS
-from pipelines.data.spreadsheets import escape, write_csv
+from pipelines.data.storage import escape, write_csv
 from pipelines.runs.checkpoint import Row
 from pipelines.runs.ledger import is_private
 from pipelines.runs.run import Run

@@ -14,8 +14,7 @@ from keras_models.base.options import Options, option
 from keras_models.core.network import ModelFn, Network
 from keras_models.core.structures import Update, Weights, apply_flat_update, flatten
 from keras_models.tasks.losses import Loss
-from keras_models.tasks.metrics import main_metric
-from keras_models.tasks.registry import METRICS, for_task
+from keras_models.tasks.registry import METRICS, for_task, main_metric
 from tff_algos.client.context import ClientContext, RoundConfig
 from tff_algos.client.loop import Groups, Optimizer
 from tff_algos.core.types import ClientResult

@@ -15,8 +15,7 @@ from keras_models.base.options import Options, option
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Update, Weights, size_in_bytes, stack
 from keras_models.experts import routing
-from keras_models.predictors.gated import GatedMembers, new_gate
-from keras_models.predictors.single import Members
+from keras_models.predictors.single import GatedMembers, Members, new_gate
 from tff_algos.client.context import ClientContext
 from tff_algos.core.types import ClientResult, ServerState, travelling_bytes
 from tff_algos.options.rounds import Feature

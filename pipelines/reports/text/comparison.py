@@ -9,7 +9,7 @@ from rich.filesize import decimal
 
 from keras_models.base.options import option_value
 from keras_models.tasks.registry import METRICS
-from pipelines.data.spreadsheets import write_csv
+from pipelines.data.storage import write_csv
 from pipelines.options.registry import ALONE, POOLED
 from pipelines.reports.documents import (
     Answer,

@@ -5,8 +5,7 @@ from typing import Any
 
 from keras_models.base.options import option_value
 from keras_models.tasks.base import Metric
-from keras_models.tasks.metrics import ENOUGH_OF_A_CLASS, counted_clients, main_metric
-from keras_models.tasks.registry import METRICS
+from keras_models.tasks.registry import ENOUGH_OF_A_CLASS, METRICS, counted_clients, main_metric
 from pipelines.reports.documents import Answer, Table
 
 PROTOCOLS = {

@@ -6,8 +6,13 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from keras_models.tasks.metrics import counted_clients, main_metric, worst_tenth
-from keras_models.tasks.registry import METRICS, task_class
+from keras_models.tasks.registry import (
+    METRICS,
+    counted_clients,
+    main_metric,
+    task_class,
+    worst_tenth,
+)
 from pipelines.reports.documents import Answer, Document, Section, Table, print_document, say
 from pipelines.reports.text.figures import (
     CLIENTS_IN_A_TERMINAL,

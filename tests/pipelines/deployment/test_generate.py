@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 import pipelines
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
-from keras_models.preprocessing.windows import WindowEncoder
+from keras_models.preprocessing.encoders import WindowEncoder
 from pipelines.data.dataset import Dataset
 from pipelines.loading.hub import Published
 from pipelines.loading.models import load_model

@@ -8,7 +8,7 @@ from keras_models.core.network import Network
 from keras_models.predictors.base import Parameters
 from keras_models.predictors.single import SingleModel
 from keras_models.tasks import histogram
-from keras_models.tasks.metrics import counted_clients
+from keras_models.tasks.registry import counted_clients
 from pipelines.evaluation import scores
 from pipelines.evaluation.scores import client_interval
 from tff_algos.analytics.evaluation import build_evaluation

@@ -6,7 +6,7 @@ import csv
 import pytest
 
 import pipelines
-from pipelines.orchestration.sites_demo import free_port, running
+from pipelines.orchestration.demo import free_port, running
 from pipelines.runs.run import Run
 from pipelines.sites.real_sites import RealSites
 from support import files, processes

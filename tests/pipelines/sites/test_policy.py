@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import pipelines
-from pipelines.options.sites import SitePolicy
+from pipelines.options.commands import SitePolicy
 from pipelines.sites.flare import may_pass
 from pipelines.sites.open_run import require_allowed
 from support.sites import Federation

@@ -11,7 +11,7 @@ from tff_algos.analytics.adaptation import (
     build_statistics,
     build_trials,
 )
-from tfx_artifacts.export.routes import Routes
+from tfx_artifacts.export.signatures import Routes
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import tree
 
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
-from keras_models.experts.router import Routing
+from keras_models.experts.routing import Routing
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.routed import RoutedExperts
 from support import models

@@ -5,7 +5,7 @@ from scipy.special import log_softmax, softmax
 
 from keras_models.predictor_registry import build_predictor
 from keras_models.predictors.base import Parameters
-from keras_models.predictors.gated import with_own_gate
+from keras_models.predictors.single import with_own_gate
 from support import methods, models
 from support.methods import DATA, RATE, descend, fit, run_round
 from support.models import combine

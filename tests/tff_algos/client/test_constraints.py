@@ -7,7 +7,7 @@ from keras_models.core.network import Network
 from support import keras_styles, models
 from tff_algos.client.context import RoundConfig
 from tff_algos.core.examples import make_client
-from tff_algos.methods.lss.method import superior_soup
+from tff_algos.methods.lss import superior_soup
 
 DATA = [models.rows(7, 0), models.rows(12, 1)]
 LOCAL = tff_algos.LocalOptions(learning_rate=0.5, local_epochs=1)

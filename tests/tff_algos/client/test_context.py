@@ -10,7 +10,7 @@ from support import models
 from tff_algos import LocalOptions
 from tff_algos.client.augmentation import augment
 from tff_algos.client.context import RoundConfig
-from tff_algos.methods.lss.method import LssOptions, superior_soup
+from tff_algos.methods.lss import LssOptions, superior_soup
 
 X, Y = models.rows(9, 0)
 SEED = tf.constant([1, 2], tf.int64)

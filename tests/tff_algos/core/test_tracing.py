@@ -4,7 +4,7 @@ import pipelines
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
 from support import models
-from tff_algos.baselines.fedavg_variants import proximal_update
+from tff_algos.baselines.fedavg import proximal_update
 from tff_algos.core import tracing
 
 

@@ -8,7 +8,7 @@ import tree
 from keras_models.core.random import derive_seed
 from support import models
 from tff_algos import LocalOptions, LssOptions, build_fedavg, build_lss, build_lss_client_work
-from tff_algos.methods.lss.method import convex_weights, weighted_distances
+from tff_algos.methods.lss import convex_weights, weighted_distances
 
 RATE, EPOCHS = 0.3, 2
 LOCAL = LocalOptions(learning_rate=RATE, local_epochs=EPOCHS)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import pipelines
 from keras_models.core.network import Network
-from pipelines.clients.state import load_state
+from pipelines.runs.checkpoint import load_state
 from pipelines.runs.run import Run
 from support import methods, models
 from tff_algos import (
@@ -25,7 +25,7 @@ from tff_algos import (
     build_takfl,
     runtime,
 )
-from tff_algos.baselines.fedavg_variants import proximal_update
+from tff_algos.baselines.fedavg import proximal_update
 from tff_algos.client.context import RoundConfig
 from tff_algos.options.rounds import FaultOptions
 from tff_algos.rounds import blocks

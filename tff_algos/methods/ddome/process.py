@@ -10,8 +10,7 @@ from keras_models.adaptation.profiles import Strengths
 from keras_models.base.errors import InputError
 from keras_models.core.network import ModelFn, Network
 from keras_models.experts import routing
-from keras_models.experts.router import Routing, build_router
-from keras_models.experts.routing import CommonExpert, Mixture
+from keras_models.experts.routing import CommonExpert, Mixture, Routing, build_router
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Parameters
 from keras_models.predictors.routed import RoutedExperts

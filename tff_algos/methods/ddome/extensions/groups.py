@@ -6,8 +6,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from keras_models.core.structures import Update, Weights, stack, view
-from keras_models.experts.router import TwoLevelRouter
-from keras_models.experts.routing import by_expert
+from keras_models.experts.routing import TwoLevelRouter, by_expert
 from tff_algos.aggregators.top_k import ExpertUpdates
 from tff_algos.client.context import ClientContext
 from tff_algos.core.types import Client, Metrics, ServerState, when

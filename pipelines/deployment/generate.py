@@ -1,2 +1,0 @@
-# FORWARD
-from pipelines.deployment.predict import generate as generate  # FORWARD

@@ -1,2 +1,0 @@
-# FORWARD
-from pipelines.loading.models import models as models  # FORWARD

@@ -1,2 +1,0 @@
-# FORWARD
-from pipelines.options.commands import ExportOptions as ExportOptions  # FORWARD

@@ -1,2 +1,0 @@
-# FORWARD
-from tff_algos.baselines.references import Centralized as Centralized  # FORWARD

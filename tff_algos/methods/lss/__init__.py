@@ -1,1 +1,0 @@
-"""Local Superior Soups. `method.py` has the method, and `builders.py` offers it to scripts."""
