@@ -127,14 +127,15 @@ def race(name: str, given: argparse.Namespace) -> None:
             stack.callback(contenders[title].close)
             contenders[title].warm_up()
         turns = [
-            {n: one.turn("round") for n, one in contenders.items()} for _ in range(work.rounds)
+            {n: contender.turn("round") for n, contender in contenders.items()}
+            for _ in range(work.rounds)
         ]
-        for title, one in contenders.items():
+        for title, contender in contenders.items():
             median = statistics.median(turn[title] for turn in turns[1:])
             ratio = statistics.median(turn[title] / turn["fedweave"] for turn in turns[1:])
-            reached = f"{one.reached:.1f}" if one.reached else ""
-            times = f"{median:.4f} | {ratio:.2f}× | {one.first_round:.1f} | {reached}"
-            rest = f"{one.megabytes:,.0f} | {one.turn('accuracy'):.1%}"
+            reached = f"{contender.reached:.1f}" if contender.reached else ""
+            times = f"{median:.4f} | {ratio:.2f}× | {contender.first_round:.1f} | {reached}"
+            rest = f"{contender.megabytes:,.0f} | {contender.turn('accuracy'):.1%}"
             print(f"| {name} | {title} | {times} | {rest} |", flush=True)
 
 

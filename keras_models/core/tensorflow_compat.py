@@ -1,4 +1,4 @@
-"""Holds every private TensorFlow call outside `stateless.py`. Check them at each new version."""
+"""Holds the models' calls of TensorFlow's private API. Check them at each new version."""
 
 from collections.abc import Callable
 from typing import Any
