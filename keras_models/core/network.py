@@ -19,7 +19,7 @@ from keras_models.base.errors import InputError
 from keras_models.core import checks, constraints, keras_compat, layer_patches, logits
 from keras_models.core.keras_compat import all_layers, own_weights
 from keras_models.core.random import derive_seed
-from keras_models.core.stateless import StatelessKeras2, StatelessKeras3
+from keras_models.core.stateless import call_keras_2, call_keras_3
 from keras_models.core.structures import Tensors, Weights, specs_of
 from keras_models.core.tensorflow_compat import allow_eager_constants, repair_eager_mode
 from keras_models.core.topology import (
@@ -81,9 +81,7 @@ class Network:
         self._features = features
         self._head = None if headless else head_of(model)
         self._variables = _sort_variables(model)
-        tapped = rewire(model, model.inputs[0], [model.outputs[0], features])
-        stateless = StatelessKeras2 if keras_compat.is_keras_2(model) else StatelessKeras3
-        self._stateless = stateless(tapped, tf.nest.flatten(self._variables))
+        self._tapped = rewire(model, model.inputs[0], [model.outputs[0], features])
         self.has_constraints = any(weight.constraint for weight in self._variables.trainable)
         self.is_dense = checks.is_dense(model)
         if self._is_checked and not architecture_of(model) and checks.has_custom_code(model):
@@ -223,18 +221,18 @@ class Network:
 
     def _trace(self, weights: Weights, x: tf.Tensor, seed: tf.Tensor | None) -> Output:
         """Traces the model. `logits` is the model's output as it is."""
-        layers, draws = all_layers(self._stateless.model), itertools.count()
-        variables = tf.nest.flatten(self._variables)
-        values = [tf.convert_to_tensor(value) for _, value in self._paired_with(weights)]
+        layers, draws = all_layers(self._tapped), itertools.count()
+        call = call_keras_2 if keras_compat.is_keras_2(self.model) else call_keras_3
+        values = [(v, tf.convert_to_tensor(value)) for v, value in self._paired_with(weights)]
 
         def next_seed() -> tf.Tensor:
             return derive_seed(0 if seed is None else seed, next(draws))
 
         training = seed is not None
         with keras_compat.LOCK, layer_patches.applied(layers, self._head, training=training):
-            outputs, after, losses = self._stateless.run(values, x, training, next_seed)
+            outputs, after, losses = call(self._tapped, values, x, training, next_seed)
         changing = set(map(id, self._variables.statistics))
-        for variable, before, now in zip(variables, values, after, strict=True):
+        for (variable, before), now in zip(values, after, strict=True):
             constraints.mark(before, variable)
             if self._is_checked and now is not before and id(variable) not in changing:
                 checks.refuse_assignment(self.model, variable)

@@ -1,6 +1,6 @@
 """Calls a Keras model on given weights, and with given seeds.
 
-Keras 3 has `stateless_call` for that. Keras 2 has nothing like it, and TFF's
+Keras 3 has `StatelessScope` for that. Keras 2 has nothing like it, and TFF's
 `functional_model_from_keras` refuses batch norm, so for `tf_keras` this uses its private API.
 """
 
@@ -20,56 +20,29 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from keras_models.core.checks import has_custom_code
 from keras_models.core.keras_compat import all_layers, callable_losses, patched
 
-
-class StatelessKeras3(keras.layers.Layer):
-    """Runs `model` on any values of `variables`, which are all its weights in some order."""
-
-    def __init__(self, model: keras.Model, variables: Sequence[keras.Variable]) -> None:
-        super().__init__()
-        self.model = model
-        self._places = {id(weight): index for index, weight in enumerate(variables)}
-        self.built = True
-
-    def run(
-        self,
-        values: Sequence[tf.Tensor],
-        x: tf.Tensor,
-        training: bool,
-        next_seed: Callable[[], tf.Tensor],
-    ) -> tuple[Any, list[tf.Tensor], list[tf.Tensor]]:
-        """Returns the model's outputs, the weights' values after the call, and the losses."""
-
-        def value(variable: keras.Variable) -> tf.Tensor:
-            if id(variable) in self._places:
-                return values[self._places[id(variable)]]
-            return tf.zeros(variable.shape, variable.dtype)  # a seed's state, which is not read
-
-        kinds = (self.trainable_variables, self.non_trainable_variables)
-        with _using_keras_3_seeds(self.model, next_seed):
-            (outputs, after), _, losses = self.stateless_call(
-                *([*map(value, kind)] for kind in kinds), x, training=training, return_losses=True
-            )
-        return (
-            outputs,
-            [after.get(key, values[index]) for key, index in self._places.items()],
-            losses,
-        )
-
-    def call(self, x: tf.Tensor, training: bool = False) -> tuple[Any, dict[int, tf.Tensor]]:
-        """Also returns every weight, since `stateless_call` drops changes to trainable ones."""
-        for variable in self.metrics_variables:  # so that a layer's own metric needs no variable
-            variable.assign(tf.zeros(variable.shape, variable.dtype))
-        outputs = self.model(x, training=training)
-        return outputs, {id(variable): variable.value for variable in self.weights}
+# A model's outputs, its variables' values after the call, and its losses.
+Result = tuple[Any, list[tf.Tensor], list[tf.Tensor]]
 
 
-@contextlib.contextmanager
-def _using_keras_3_seeds(model: keras.Model, next_seed: Callable[[], tf.Tensor]) -> Iterator[None]:
-    """Gives each random draw its seed, also one that names no `SeedGenerator`."""
+def call_keras_3(
+    model: keras.Model,
+    values: Sequence[tuple[keras.Variable, tf.Tensor]],
+    x: tf.Tensor,
+    training: bool,
+    next_seed: Callable[[], tf.Tensor],
+) -> Result:
+    """Runs `model` on `values`, which pair each of its weights with a tensor.
+
+    Each random draw gets its seed from `next_seed`, also one that names no `SeedGenerator`.
+    """
 
     def draw(ordered: bool = True) -> tf.Tensor:
         return next_seed()
 
+    # Seeds' states and layers' own metrics start from zero, so that the graph needs no variable.
+    weights = {id(variable) for variable, _ in values}
+    others = (v for v in (*model.variables, *model.metrics_variables) if id(v) not in weights)
+    zeros = [(variable, tf.zeros(variable.shape, variable.dtype)) for variable in others]
     with contextlib.ExitStack() as stack:
         for layer in all_layers(model):
             for generator in layer._seed_generators:
@@ -77,33 +50,40 @@ def _using_keras_3_seeds(model: keras.Model, next_seed: Callable[[], tf.Tensor])
         usual = global_state.get_global_attribute(GLOBAL_SEED_GENERATOR)
         stack.callback(global_state.set_global_attribute, GLOBAL_SEED_GENERATOR, usual)
         global_state.set_global_attribute(GLOBAL_SEED_GENERATOR, SimpleNamespace(next=draw))
-        yield
+        stack.enter_context(keras.StatelessScope([*values, *zeros], collect_losses=True))
+        outputs = model(x, training=training)
+        return outputs, [variable.value for variable, _ in values], model.losses
 
 
-class StatelessKeras2:
-    """Does for a Keras 2 model what `StatelessKeras3` does."""
-
-    def __init__(self, model: keras.Model, variables: Sequence[tf.Variable]) -> None:
-        self.model, self._variables = model, variables
-        self._needs_autograph = has_custom_code(model)
-
-    def run(
-        self,
-        values: Sequence[tf.Tensor],
-        x: tf.Tensor,
-        training: bool,
-        next_seed: Callable[[], tf.Tensor],
-    ) -> tuple[Any, list[tf.Tensor], list[tf.Tensor]]:
-        with contextlib.ExitStack() as stack:
-            for variable, value in zip(self._variables, values, strict=True):
-                stack.enter_context(_variable_as_tensor(variable, value))
-            if self._needs_autograph:  # as under `fit`, for an `if` or a loop on tensors
-                stack.enter_context(ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))
-            if training:
-                stack.enter_context(_using_keras_2_seeds(self.model, next_seed))
-            with _collecting_losses(self.model) as losses:
-                outputs = self.model(x, training=training)
-            return outputs, [variable.value() for variable in self._variables], losses
+def call_keras_2(
+    model: keras.Model,
+    values: Sequence[tuple[tf.Variable, tf.Tensor]],
+    x: tf.Tensor,
+    training: bool,
+    next_seed: Callable[[], tf.Tensor],
+) -> Result:
+    """Does for a Keras 2 model what `call_keras_3` does."""
+    # We collect the losses, since `model.losses` also holds tensors of earlier calls' graphs.
+    added: list[Any] = [loss for layer in all_layers(model) for loss in callable_losses(layer)]
+    collecting = {
+        "add_loss": lambda value, **_: added.extend(tf.nest.flatten(value)),
+        "add_metric": lambda *_, **__: None,  # it would create variables
+    }
+    # Keras 2's own stateless mode repeats one mask, so each draw gets a seed from us.
+    seeding = {"_rng_type": "stateless", "_built": True, "make_seed_for_stateless_op": next_seed}
+    with contextlib.ExitStack() as stack:
+        for variable, value in values:
+            stack.enter_context(_variable_as_tensor(variable, value))
+        for layer in all_layers(model):
+            stack.enter_context(patched(layer, **collecting))
+            if training and hasattr(layer, "_random_generator"):
+                stack.enter_context(patched(layer._random_generator, **seeding))
+        if has_custom_code(model):  # as under `fit`, for an `if` or a loop on tensors
+            stack.enter_context(ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))
+        outputs = model(x, training=training)
+        evaluated = (loss() if callable(loss) else loss for loss in added)
+        losses = [loss for loss in evaluated if loss is not None]
+        return outputs, [variable.value() for variable, _ in values], losses
 
 
 def without_global_seed() -> contextlib.AbstractContextManager[None]:
@@ -111,36 +91,6 @@ def without_global_seed() -> contextlib.AbstractContextManager[None]:
     draw their seeds from Python's, as Keras 3's always do."""
     backend = sys.modules.get("tf_keras.src.backend")
     return patched(backend._SEED_GENERATOR, generator=None) if backend else contextlib.nullcontext()
-
-
-@contextlib.contextmanager
-def _collecting_losses(model: keras.Model) -> Iterator[list[tf.Tensor]]:
-    """Yields a list that holds, after the block, the losses of the model's call in it.
-    `model.losses` would also hold tensors of earlier calls, from other graphs."""
-    added: list[Any] = []
-    losses: list[tf.Tensor] = []
-    replaced = {
-        "add_loss": lambda value, **_: added.extend(tf.nest.flatten(value)),
-        "add_metric": lambda *_, **__: None,  # it would create variables
-    }
-    with contextlib.ExitStack() as stack:
-        for layer in all_layers(model):
-            stack.enter_context(patched(layer, **replaced))
-            added += callable_losses(layer)
-        yield losses
-    values = (loss() if callable(loss) else loss for loss in added)
-    losses += [loss for loss in values if loss is not None]
-
-
-@contextlib.contextmanager
-def _using_keras_2_seeds(model: keras.Model, next_seed: Callable[[], tf.Tensor]) -> Iterator[None]:
-    """Gives each random draw its seed. Keras 2's own stateless mode repeats one mask."""
-    stateless = {"_rng_type": "stateless", "_built": True, "make_seed_for_stateless_op": next_seed}
-    with contextlib.ExitStack() as stack:
-        for layer in all_layers(model):
-            if hasattr(layer, "_random_generator"):
-                stack.enter_context(patched(layer._random_generator, **stateless))
-        yield
 
 
 @contextlib.contextmanager

@@ -179,6 +179,7 @@ class WindowEncoder(Encoder):
         self.input_spec = {self.input: tf.TensorSpec([None], tf.string, self.input)}
         texts = [tf.TensorSpec([None], tf.string)]
         self.tokenize = tf.function(self.tokenizer.__call__, texts, autograph=False)
+        self.decode = tf.function(self.tokenizer.decode, autograph=False)
         self.windows = tf.function(self._windows, texts, autograph=False)
         self.encode = self.encode_stored
 
@@ -189,7 +190,7 @@ class WindowEncoder(Encoder):
         return ModelSpec(name, self.shape, tokens, tokens=tokens, task=task)
 
     def encode_stored(self, inputs: Mapping[str, Any]) -> tf.Tensor:
-        return self.windows(tf.constant(inputs[self.input], tf.string)).x
+        return self.windows(tf.convert_to_tensor(inputs[self.input], tf.string)).x
 
     def examples(
         self, inputs: Mapping[str, np.ndarray], labels: np.ndarray

@@ -4,7 +4,6 @@ A client may choose its experts once. `route` looks at its rows and returns a fe
 route. `with_experts` takes all of them back, with any rows of that client.
 """
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,7 +25,7 @@ class StoredParameters(tf.Module):
     """Holds the weights as variables. Equal arrays share a variable, so a frozen model is stored
     once, however many parts use it. `functions` maps each signature's name to its graph."""
 
-    def __init__(self, parameters: Parameters) -> None:
+    def __init__(self, encoder: Encoder, parameters: Parameters) -> None:
         super().__init__()
         places = places_of(parameters)
         distinct = dict(zip(places, tf.nest.flatten(parameters), strict=True))
@@ -35,11 +34,60 @@ class StoredParameters(tf.Module):
             parameters, [self.weights[place].read_value() for place in places]
         )
         self.functions: dict[str, Any] = {}
+        self._encoder = encoder
 
     def trace(self, name: str, serve: Callable[..., Tensors], *specs: tf.TensorSpec) -> None:
         """Adds the signature `name`. `serve` takes each input by the name of its spec."""
         traced = tf.function(serve, autograph=False)
         self.functions[name] = traced.get_concrete_function(**{spec.name: spec for spec in specs})
+
+    def add(
+        self,
+        name: str,
+        function: Callable[..., Tensors],
+        *extra: tf.TensorSpec,
+        encode: Callable[[Tensors], Any] | None = None,
+    ) -> None:
+        """Adds a signature that takes raw rows. `function` gets the parameters, the rows as the
+        encoder or else `encode` gives them, and each `extra` input by the name of its spec."""
+        encoder = self._encoder
+
+        def serve(**inputs: tf.Tensor) -> Tensors:
+            raw = {column: inputs[column] for column in encoder.input_spec}
+            with tf.control_dependencies([check_shapes(raw)]):
+                x = (encode or encoder.encode)(raw)
+            others = {spec.name: inputs[free_name(spec.name, encoder)] for spec in extra}
+            return function(self.read(), x, **others)
+
+        specs = [tf.TensorSpec.from_spec(spec, free_name(spec.name, encoder)) for spec in extra]
+        self.trace(name, serve, *encoder.input_spec.values(), *specs)
+
+    def add_gate_signatures(
+        self, routed: RoutedExperts, parameters: Parameters, route: Callable[..., Tensors]
+    ) -> None:
+        """Adds `route_within_budget` and `is_familiar`, where the model has what they need."""
+
+        def within_budget(weights: Parameters, x: tf.Tensor, budget: tf.Tensor) -> Tensors:
+            """Takes a client's budget in bytes, stated once or for each row."""
+            least = routed.least_budget
+            conditions = {
+                "Send one client's budget.": _is_repeated(budget),
+                f"budget must be at least {least} bytes.": budget >= least,
+            }
+            with tf.control_dependencies(assertions(conditions)):
+                limit = budget[0]
+            return route(with_fixed(weights, budget=limit), x)
+
+        def is_familiar(weights: Parameters, x: tf.Tensor) -> Tensors:
+            """Says whether the client is like any that the gate was trained on."""
+            embeddings = routed.embed(weights.fixed["common"], x)
+            return {"familiar": ~weights.fixed["known_clients"].is_unfamiliar(embeddings)[None]}
+
+        if routed.bank.is_mixed:
+            budget = tf.TensorSpec([None], tf.int64, "budget")
+            self.add("route_within_budget", within_budget, budget)
+        if "known_clients" in parameters.fixed:
+            self.add("is_familiar", is_familiar)
 
 
 class Servable(StoredParameters):
@@ -54,20 +102,9 @@ class Servable(StoredParameters):
         model_id: str,
         calibration: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(parameters)
+        super().__init__(encoder, parameters)
         self.encoder_weights = encoder.resources
         self.classes = tf.Variable(list(classes), trainable=False)
-
-        def add(name: str, function: Callable[..., Tensors], *extra: tf.TensorSpec) -> None:
-            def serve(**inputs: tf.Tensor) -> Tensors:
-                raw = {column: inputs[column] for column in encoder.input_spec}
-                with tf.control_dependencies([check_shapes(raw)]):
-                    x = encoder.encode(raw)
-                others = {spec.name: inputs[free_name(spec.name, encoder)] for spec in extra}
-                return function(self.read(), x, **others)
-
-            specs = [tf.TensorSpec.from_spec(spec, free_name(spec.name, encoder)) for spec in extra]
-            self.trace(name, serve, *encoder.input_spec.values(), *specs)
 
         def with_outputs(predict: Callable[..., Prediction]) -> Callable[..., Tensors]:
             def outputs(weights: Parameters, x: tf.Tensor, **inputs: tf.Tensor) -> Tensors:
@@ -76,8 +113,8 @@ class Servable(StoredParameters):
 
             return outputs
 
-        add("serving_default", with_outputs(predictor.each_row))
-        add("zero_shot", with_outputs(predictor.zero_shot))
+        self.add("serving_default", with_outputs(predictor.each_row))
+        self.add("zero_shot", with_outputs(predictor.zero_shot))
         if not isinstance(predictor, RoutedExperts | Adapted):
             return
         specs = _route_specs(predictor, parameters)
@@ -87,21 +124,17 @@ class Servable(StoredParameters):
             tensors = routes.route(weights, x).items()
             return {free_name(name, encoder): tensor for name, tensor in tensors}
 
-        add("route", route)
-        add("with_experts", with_outputs(routes.with_experts), *specs.values())
-        routed = predictor.unadapted
-        if isinstance(routed, RoutedExperts) and routed.bank.is_mixed:
-            budget = tf.TensorSpec([None], tf.int64, "budget")
-            add("route_within_budget", within_budget(routed, route), budget)
-        if isinstance(routed, RoutedExperts) and "known_clients" in parameters.fixed:
-            add("is_familiar", functools.partial(is_familiar, routed))
+        self.add("route", route)
+        self.add("with_experts", with_outputs(routes.with_experts), *specs.values())
+        if isinstance(routed := predictor.unadapted, RoutedExperts):
+            self.add_gate_signatures(routed, parameters, route)
         if isinstance(predictor, Adapted):
 
             def stated(weights: Parameters, x: tf.Tensor, label_mix: tf.Tensor) -> Prediction:
                 mix = checked_label_mix(label_mix, len(classes))
                 return predictor.with_label_mix(weights, x, mix)
 
-            add("with_label_mix", with_outputs(stated), specs["label_mix"])
+            self.add("with_label_mix", with_outputs(stated), specs["label_mix"])
 
 
 def _route_specs(predictor: Predictor, parameters: Parameters) -> dict[str, tf.TensorSpec]:
@@ -209,30 +242,6 @@ class Routes:
             known = (routes["experts"] >= 0) & (routes["experts"] < count)
             conditions[f"experts must be from 0 to {count - 1}."] = known
         return assertions(conditions)
-
-
-def is_familiar(predictor: RoutedExperts, parameters: Parameters, x: tf.Tensor) -> Tensors:
-    """Says whether the client with the rows `x` is like any that the gate was trained on."""
-    embeddings = predictor.embed(parameters.fixed["common"], x)
-    return {"familiar": ~parameters.fixed["known_clients"].is_unfamiliar(embeddings)[None]}
-
-
-def within_budget(
-    predictor: RoutedExperts, route: Callable[[Parameters, tf.Tensor], Tensors]
-) -> Callable[..., Tensors]:
-    """Makes `route` take a client's budget in bytes, stated once or for each row."""
-
-    def limited(parameters: Parameters, x: tf.Tensor, budget: tf.Tensor) -> Tensors:
-        least = predictor.least_budget
-        conditions = {
-            "Send one client's budget.": _is_repeated(budget),
-            f"budget must be at least {least} bytes.": budget >= least,
-        }
-        with tf.control_dependencies(assertions(conditions)):
-            limit = budget[0]
-        return route(with_fixed(parameters, budget=limit), x)
-
-    return limited
 
 
 def checked_label_mix(label_mix: tf.Tensor, classes: int) -> tf.Tensor:

@@ -73,13 +73,13 @@ def _read_archive(path: Path) -> KerasFile:
     metadata, config, weights = _unzip(path)
     compiled = bool(config.pop("compile_config", None))
     model = keras_config.from_config(config, _library(metadata), path)
-    with _temporary(_copy_hdf5(weights), ".weights.h5") as name:
+    with _copy_of_hdf5(weights, ".weights.h5") as name:
         model.load_weights(name)
     return KerasFile(model, config, compiled)
 
 
 def _read_hdf5(path: Path) -> KerasFile:
-    with _temporary(_copy_hdf5(path.read_bytes()), ".h5") as name:
+    with _copy_of_hdf5(path.read_bytes(), ".h5") as name:
         with h5py.File(name, "r+") as file:
             metadata = dict(file.attrs)
             if "model_config" not in metadata:
@@ -109,24 +109,18 @@ def _unzip(path: Path) -> tuple[dict[str, Any], dict[str, Any], bytes]:
 
 
 @contextlib.contextmanager
-def _temporary(content: bytes, suffix: str) -> Iterator[str]:
+def _copy_of_hdf5(content: bytes, suffix: str) -> Iterator[str]:
+    """Yields the path of a temporary copy, without the links and arrays that name other files."""
+
+    def copy(name: str, item: h5py.HLObject) -> None:
+        name = name.replace(_OLD_LAYERS, _LAYERS)
+        if isinstance(item, h5py.Group):
+            target.require_group(name).attrs.update(item.attrs)
+        elif not item.external and not item.is_virtual:
+            target[name] = item[()]
+
     with tempfile.NamedTemporaryFile(suffix=suffix) as file:
-        Path(file.name).write_bytes(content)
+        with h5py.File(io.BytesIO(content)) as source, h5py.File(file.name, "w") as target:
+            target.attrs.update(source.attrs)
+            source.visititems(copy)
         yield file.name
-
-
-def _copy_hdf5(content: bytes) -> bytes:
-    """Copies an HDF5 file without the links and arrays that name other files on this machine."""
-    copied = io.BytesIO()
-    with h5py.File(io.BytesIO(content)) as source, h5py.File(copied, "w") as target:
-
-        def copy(name: str, item: h5py.HLObject) -> None:
-            name = name.replace(_OLD_LAYERS, _LAYERS)
-            if isinstance(item, h5py.Group):
-                target.require_group(name).attrs.update(item.attrs)
-            elif not item.external and not item.is_virtual:
-                target[name] = item[()]
-
-        target.attrs.update(source.attrs)
-        source.visititems(copy)
-    return copied.getvalue()

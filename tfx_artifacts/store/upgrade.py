@@ -6,6 +6,7 @@ A function gets content of any earlier version, so it adds only what is missing.
 """
 
 import functools
+import json
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -89,7 +90,7 @@ def upgraded(kind: str, content: Content) -> Content:
 
 def upgraded_rebuild(rebuild: Content) -> Content:
     """Converts an export's `rebuild.json`, which holds parts of its run's manifest."""
-    return _model_specs({**rebuild, "predictor": _predictor(rebuild["predictor"])})
+    return _map_objects(_model_spec, {**rebuild, "predictor": _predictor(rebuild["predictor"])})
 
 
 def _dataset(manifest: Content) -> Content:
@@ -119,7 +120,7 @@ def _run(manifest: Content) -> Content:
         # At first `--adapt` fitted nothing, and always applied the client's label mix in full.
         predictor = {**predictor, "adaptation": {"label_mix": 1.0}}
         _warn_of_adapt()
-    return _model_specs({**manifest, "options": options, "predictor": predictor})
+    return _map_objects(_model_spec, {**manifest, "options": options, "predictor": predictor})
 
 
 @functools.cache  # a command reads the manifest several times
@@ -148,15 +149,16 @@ def _with_task_and_features(manifest: Content) -> Content:
     return {**manifest, "task": task, "features": features}
 
 
-def _model_specs(content: Any) -> Any:
-    """Converts every `ModelSpec` in `content`, at any depth."""
-    if isinstance(content, list):
-        return [_model_specs(item) for item in content]
-    if not isinstance(content, dict):
-        return content
+def _map_objects(convert: Callable[[Content], Content], content: Content) -> Content:
+    """Applies `convert` to every JSON object in `content`, at any depth."""
+    return json.loads(json.dumps(content), object_hook=convert)
+
+
+def _model_spec(content: Content) -> Content:
+    """Converts an object if it is a `ModelSpec`."""
     if content.keys() >= {"name", "input_shape", "classes", "pixels", "config"}:
         return {"task": None, "table_width": 0, **content, "config": _model_config(content)}
-    return {key: _model_specs(value) for key, value in content.items()}
+    return content
 
 
 def _model_config(spec: Content) -> Content | None:
@@ -170,22 +172,17 @@ def _model_config(spec: Content) -> Content | None:
         return config
     if "version" not in spec["config"]:
         if name.kind == "function":
-            config = _without_forced_training(config)
+            config = _map_objects(_without_forced_training, config)
         config["plain_reading"] = True
     if "shapes" in config:  # its function is called again
         config = {"whole": False, "imports_keras_2": True, **config}
     return {**config, "library": "tf_keras"}
 
 
-def _without_forced_training(config: Any) -> Any:
-    """Removes `training=True` from every call of a layer. It was stored for a subclassed model
-    whose `call` had that default, and made its predictions random."""
-    if isinstance(config, list):
-        return [_without_forced_training(item) for item in config]
-    if not isinstance(config, dict):
-        return config
-    kept = {key: value for key, value in config.items() if key != "training" or value is not True}
-    return {key: _without_forced_training(value) for key, value in kept.items()}
+def _without_forced_training(call: Content) -> Content:
+    """Removes `training=True` from the call of a layer. It was stored for a subclassed model whose
+    `call` had that default, and made its predictions random."""
+    return {key: value for key, value in call.items() if key != "training" or value is not True}
 
 
 def _ledger(manifest: Content) -> Content:

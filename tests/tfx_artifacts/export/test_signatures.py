@@ -9,11 +9,12 @@ from keras_models.core.network import Network
 from keras_models.experts.routing import Routing
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.routed import RoutedExperts
-from keras_models.preprocessing.encoders import Encoder
+from keras_models.preprocessing.encoders import Encoder, WindowEncoder
 from support import files, models, processes
 from support.serving import ROWS
 from tfx_artifacts.export.saved_model import Export, warmup_requests
 from tfx_artifacts.export.signatures import Servable
+from tfx_artifacts.export.text_signatures import TextServable
 from tfx_artifacts.export.writer import write_saved_model
 
 
@@ -113,6 +114,22 @@ def test_a_column_may_have_the_name_of_another_input(tmp_path):
         servable.functions[request.model_spec.signature_name](
             **tf.nest.map_structure(tf.constant, inputs)
         )
+
+
+def test_a_route_or_a_budget_that_is_stated_once_serves_several_texts(random):
+    encoder = WindowEncoder([{"input": "text", "type": "text", "tokenizer": {"length": 4}}])
+    small, large = (Network(encoder.spec_of(name, 0).build()) for name in ("gpt-1-4", "gpt-1-8"))
+    routed = RoutedExperts(small, small, Routing(2, 1, False), adapt=False, other_networks=[large])
+    parameters = tf.nest.map_structure(
+        lambda spec: random.uniform(0.1, 1, spec.shape).astype(spec.dtype.as_numpy_dtype),
+        routed.parameter_spec,
+    )
+    servable = TextServable(encoder, routed, parameters, "id")
+    texts, budget = tf.constant(["a text", "b"]), tf.constant([routed.least_budget], tf.int64)
+    route = servable.functions["route_within_budget"](text=texts, budget=budget)
+    del route["scores"]
+    answer = servable.functions["with_experts"](text=texts, **route)
+    assert answer["expert"].numpy().tolist() == [0, 0]
 
 
 def test_a_client_may_state_its_label_mix(loaded):
