@@ -76,6 +76,8 @@ class Graph:
         proto = self._proto
         graph_def = tf.compat.v1.GraphDef()
         proto.graph_def.Unpack(graph_def)
+        if (chosen := _chosen_inputs(graph_def, proto)) is not None:
+            return [lambda inputs: [inputs[index] for index in chosen]]
         _make_private(graph_def)
         specs = [tensors.spec_of(spec) for spec in self._input_types]
 
@@ -97,6 +99,20 @@ class Graph:
 
         initializer = [wrap([after(proto.initialize_op)])] if proto.initialize_op else []
         return [*initializer, wrap(_tensor_names(proto.result))]
+
+
+def _chosen_inputs(
+    graph_def: tf.compat.v1.GraphDef, proto: computation_pb2.TensorFlow
+) -> list[int] | None:
+    """Returns which input each output is, if the graph only passes inputs on, as `send` often does."""
+    if not proto.HasField("parameter") or proto.initialize_op:
+        return None
+    indices = {name: index for index, name in enumerate(_tensor_names(proto.parameter))}
+    for node in graph_def.node:  # a node comes after its inputs
+        if node.op == "Identity" and len(node.input) == 1 and f"{node.input[0]}:0" in indices:
+            indices[f"{node.name}:0"] = indices[f"{node.input[0]}:0"]
+    outputs = _tensor_names(proto.result)
+    return [indices[name] for name in outputs] if indices.keys() >= set(outputs) else None
 
 
 def _make_private(graph_def: tf.compat.v1.GraphDef) -> None:
