@@ -36,3 +36,10 @@ def vectorize_any(function: Callable[[Any], Any], stacked: Any) -> Any:
         raise CannotVectorize(str(error)[-500:]) from error
     finally:
         logger.setLevel(level)
+
+
+@pfor.RegisterPFor("L2Loss")
+def _stacked_l2_loss(op: Any) -> Any:
+    """`pfor` would loop over the clients, which takes a third of a small round."""
+    stack = op.stacked_input(0)
+    return pfor.wrap(tf.reduce_sum(tf.square(stack), tf.range(1, tf.rank(stack))) / 2, True)
