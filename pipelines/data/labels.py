@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import itertools
 import json
 import re
@@ -120,7 +119,7 @@ class LabelCells:
         texts = self._split_columns() if self.columns else {self.label: self._cells}
         if not self.columns and pc.any(pc.starts_with(self._cells, "[")).as_py():
             # Lists of unequal length stay whole, and are reported as cells that are no numbers.
-            texts = self._split_vectors() or texts
+            texts = self._split_vectors(*self._lists()) or texts
         self._require_known_count(texts)
         table = pa.table({**texts, LINE: self._table[LINE]})
         kinds, pieces = dict.fromkeys(texts, "number"), []
@@ -137,13 +136,14 @@ class LabelCells:
         return _with_faults(texts, np.concatenate(pieces), problem)
 
     def as_flags(self, kind: str) -> Targets:
-        texts = self._split_columns() if self.columns else {}
-        if not texts:
-            _, lists, _ = self._lists
+        if self.columns:
+            texts = self._split_columns()
+        else:
+            spelled, lists, codes = self._lists()
             items = pa.array([item for items in lists for item in items or ()], pa.string())
             all_flags = (np.isfinite(_parse_flags(items)) | parsers.is_missing(items)).all()
-            if not (all_flags and (texts := self._split_vectors())):
-                return self._named_in_lists()
+            if not (all_flags and (texts := self._split_vectors(spelled, lists, codes))):
+                return self._named_in_lists(spelled, lists, codes)
         self._require_known_count(texts)
         values = np.stack([_parse_flags(cells) for cells in texts.values()], axis=1)
         problem = (
@@ -173,16 +173,16 @@ class LabelCells:
         self._require_few(len(self.columns))
         return {name: pc.list_element(self._cells, n) for n, name in enumerate(self.columns)}
 
-    @functools.cached_property
     def _lists(self) -> tuple[list[str], list[list[str] | None], np.ndarray]:
-        """The different cells, the items in each, and which of them each row has."""
+        """Returns the different cells, the items in each, and which of them each row has."""
         distinct = self._cells.dictionary_encode()
         spelled = distinct.dictionary.to_pylist()
         return spelled, split_cells(spelled), distinct.indices.to_numpy()
 
-    def _split_vectors(self) -> Texts:
+    def _split_vectors(
+        self, spelled: list[str], lists: list[list[str] | None], codes: np.ndarray
+    ) -> Texts:
         """Makes a target of each place in the lists. It makes none if their lengths differ."""
-        spelled, lists, codes = self._lists
         widths = {len(items) for items in lists if items}
         if len(widths) != 1 or "[]" in spelled:
             return {}
@@ -194,9 +194,10 @@ class LabelCells:
             for name, cells in zip(names, by_place, strict=True)
         }
 
-    def _named_in_lists(self) -> Targets:
+    def _named_in_lists(
+        self, spelled: list[str], lists: list[list[str] | None], codes: np.ndarray
+    ) -> Targets:
         """Makes a target of each different item, which is 1 in the rows whose list names it."""
-        spelled, lists, codes = self._lists
         sets = [items and {normal_form(item) for item in items if item} for items in lists]
         names = list(self._known) or sorted_names({item for items in sets for item in items or ()})
         self._require_few(len(names))

@@ -5,9 +5,10 @@ into buckets of neighbouring parts, in one file. `write` collects a bucket's pie
 files, and writes its parts. Memory stays bounded, and the runner itself moves only offsets.
 """
 
-import contextlib
 import dataclasses
+import functools
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -45,7 +46,6 @@ _NO_TIME = "the row's time is neither a date nor a number. Mend it, or remove th
 _BUCKET_VALUES = 2**23
 _PART, _FIT = "_part", "_fit"
 _PLACED = {LABEL: "label", SHARE: "share", _PART: "part", _FIT: "fit"}
-_PARQUET = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
 PIECE = np.dtype([("bucket", "i4"), ("run", "i4"), ("offset", "i8"), ("bytes", "i8")])
 
 
@@ -159,27 +159,32 @@ def _mark_unreadable_times(table: pa.Table) -> pa.Table:
     return table.drop_columns(FAULT).append_column(FAULT, faults)
 
 
-class Layout(NamedTuple):
-    """Says where the files go, and which features they hold."""
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Says where the files go, and how many rows a bucket can hold."""
 
     dataset: Path
     scratch: Path
     features: list[dict[str, Any]]
+    targets: int  # the number of float targets in a row
 
+    @property
+    def bucket_rows(self) -> int:
+        return max(_BUCKET_VALUES // self._width, 1)
 
-def plan_buckets(
-    sizes: np.ndarray, features: list[dict[str, Any]], targets: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each bucket's first part, and how many of its rows a worker takes at a time.
+    def bucket_starts(self, sizes: np.ndarray) -> np.ndarray:
+        """Returns each bucket's first part. A large part gets a bucket to itself."""
+        turns = (np.cumsum(sizes) - sizes) * self._width // _BUCKET_VALUES
+        large = np.flatnonzero(sizes > self.bucket_rows)
+        return np.union1d(np.unique(turns, return_index=True)[1], large)
 
-    A large part gets a bucket to itself, and is written in chunks. `sizes` counts each part's rows,
-    and `targets` a row's float targets.
-    """
-    width = sum(math.prod(feature.get("shape", [8])) for feature in features) + 4 * targets
-    max_rows = max(_BUCKET_VALUES // width, 1)
-    turns = (np.cumsum(sizes) - sizes) * width // _BUCKET_VALUES
-    starts = np.union1d(np.unique(turns, return_index=True)[1], np.flatnonzero(sizes > max_rows))
-    return starts, np.where(np.diff([*starts, len(sizes)]) == 1, max_rows, np.inf)
+    def run_file(self, run: int) -> Path:
+        return self.scratch / f"{run}.run"
+
+    @functools.cached_property
+    def _width(self) -> int:
+        sizes = (math.prod(feature.get("shape", [8])) for feature in self.features)
+        return sum(sizes) + 4 * self.targets
 
 
 Placing = tuple[Block, int, columns.Styles]  # a block, its first row's number and its styles
@@ -196,7 +201,7 @@ def place(layout: Layout, bucket_starts: np.ndarray, run: int, blocks: list[Plac
     table = pa.concat_tables(_placed(layout, *block) for block in blocks).combine_chunks()
     buckets = np.searchsorted(bucket_starts, table[_PART].to_numpy(), side="right") - 1
     pieces = []
-    with storage.create(layout.scratch / f"{run}.run") as file:
+    with storage.create(layout.run_file(run)) as file:
         offset = file.write(table.schema.serialize().to_pybytes())
         for bucket, rows in grouped(buckets):
             if bucket >= 0:
@@ -207,25 +212,25 @@ def place(layout: Layout, bucket_starts: np.ndarray, run: int, blocks: list[Plac
     return np.array(pieces, PIECE)
 
 
-def write(layout: Layout, pieces: np.ndarray, max_rows: float) -> Written:
+def write(layout: Layout, pieces: np.ndarray, one_part: bool) -> Written:
     """Writes one bucket's parts. `pieces` are in the order of their runs, so rows keep theirs."""
     tabular = [feature for feature in layout.features if feature["type"] != "image"]
-    count, measures, paths = 0, [], dict[int, Path]()
-    with contextlib.ExitStack() as open_part:
-        for chunk in _chunks(layout, pieces, max_rows):
-            fit = chunk.filter(chunk[_FIT]) if tabular else chunk
-            measures.append([statistics.measure(fit, feature) for feature in tabular])
-            count += len(chunk)
-            stored = chunk.drop_columns([_PART, _FIT])
-            for part, rows in grouped(chunk[_PART].to_numpy()):
-                if part not in paths:  # else the chunk continues a large part
-                    open_part.close()
-                    paths[part] = part_path(layout.dataset, part)
-                    file = open_part.enter_context(storage.create(paths[part]))
-                    writer = pq.ParquetWriter(file, stored.schema, **_PARQUET)
-                    open_part.enter_context(writer)
-                writer.write_table(stored.take(rows))
-    return Written(count, measures, list(map(folders.sha256_of, paths.values())))
+    sizes, measures = [], []
+
+    def measured(chunk: pa.Table) -> pa.Table:
+        fit = chunk.filter(chunk[_FIT]) if tabular else chunk
+        measures.append([statistics.measure(fit, feature) for feature in tabular])
+        sizes.append(len(chunk))
+        return chunk
+
+    chunks = map(measured, _chunks(layout, pieces, layout.bucket_rows if one_part else math.inf))
+    if one_part:
+        checksums = [_write_part(layout, chunks)]
+    else:
+        (table,) = chunks
+        parts = (table.take(rows) for _, rows in grouped(table[_PART].to_numpy()))
+        checksums = [_write_part(layout, iter([part])) for part in parts]
+    return Written(sum(sizes), measures, checksums)
 
 
 def _placed(layout: Layout, block: Block, first_row: int, styles: columns.Styles) -> pa.Table:
@@ -247,7 +252,7 @@ def _placed(layout: Layout, block: Block, first_row: int, styles: columns.Styles
 def _chunks(layout: Layout, pieces: np.ndarray, max_rows: float) -> Iterator[pa.Table]:
     held, rows, schema = [], 0, None
     for count, (_, run, offset, size) in enumerate(pieces.tolist(), 1):
-        with (layout.scratch / f"{run}.run").open("rb") as file:
+        with layout.run_file(run).open("rb") as file:
             schema = schema or pa.ipc.read_schema(file)
             file.seek(offset)
             held.append(pa.ipc.read_record_batch(pa.py_buffer(file.read(size)), schema))
@@ -255,3 +260,14 @@ def _chunks(layout: Layout, pieces: np.ndarray, max_rows: float) -> Iterator[pa.
         if rows > max_rows or count == len(pieces):
             chunk, held, rows = pa.Table.from_batches(held).combine_chunks(), [], 0
             yield chunk
+
+
+def _write_part(layout: Layout, chunks: Iterator[pa.Table]) -> str:
+    first = next(chunks)
+    path = part_path(layout.dataset, first[_PART][0].as_py())
+    schema = first.drop_columns([_PART, _FIT]).schema
+    settings = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
+    with storage.create(path) as file, pq.ParquetWriter(file, schema, **settings) as writer:
+        for chunk in itertools.chain([first], chunks):
+            writer.write_table(chunk.drop_columns([_PART, _FIT]))
+    return folders.sha256_of(path)

@@ -99,16 +99,17 @@ class Job:
             replaced = dict(zip(self._unfit, sifted, strict=True))
             self._accept([replaced.get(block, Staged([block], [])) for block in self._blocks])
             self._plan()
-        features, sizes = self._schema.features, self._part_sizes
-        self._layout = blocks.Layout(self._folder, self._scratch, features)
-        buckets, self._max_rows = blocks.plan_buckets(sizes, features, self._target_width)
+        self._layout = blocks.Layout(
+            self._folder, self._scratch, self._schema.features, self._target_width
+        )
+        self._bucket_starts = self._layout.bucket_starts(self._part_sizes)
         starts = itertools.accumulate((block.rows for block in self._blocks), initial=0)
         placings = [
             (block, start, styles[block.source])
             for block, start in zip(self._blocks, starts, strict=False)
         ]
         length = min(len(placings) // _RUNS + 1, _LONGEST_RUN)
-        place = functools.partial(blocks.place, self._layout, buckets)
+        place = functools.partial(blocks.place, self._layout, self._bucket_starts)
         return [
             functools.partial(place, run, placings[first : first + length])
             for run, first in enumerate(range(0, len(placings), length))
@@ -117,8 +118,9 @@ class Job:
     def write(self, by_run: list[np.ndarray]) -> Tasks:
         """Has workers write the Parquet files of each bucket."""
         pieces = np.concatenate(by_run)
+        parts = np.diff([*self._bucket_starts, len(self._part_sizes)])
         return [
-            functools.partial(blocks.write, self._layout, pieces[members], self._max_rows[bucket])
+            functools.partial(blocks.write, self._layout, pieces[members], parts[bucket] == 1)
             for bucket, members in grouped(pieces["bucket"])
         ]
 

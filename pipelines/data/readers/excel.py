@@ -9,13 +9,12 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import Element, iterparse
+from xml.parsers import expat
 
 from openpyxl import load_workbook
 from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
 from openpyxl.worksheet._read_only import ReadOnlyWorksheet
-from openpyxl.xml.constants import SHEET_MAIN_NS
 
 from keras_models.base.errors import check_choice
 from pipelines.data.readers.files import open_zip, reporting_damage
@@ -25,9 +24,6 @@ from pipelines.data.readers.table import Record
 
 _LAST_ROW = 2**20  # of Excel's grid
 _UNSAVED = "#UNSAVED"  # stands for a formula that was never calculated
-_ROW, _FORMULA, _VALUE, _MERGED = (
-    f"{{{SHEET_MAIN_NS}}}{t}" for t in ("row", "f", "v", "mergeCell")
-)
 Merged = tuple[range, int]  # a merged range's columns, and its last row
 
 
@@ -106,22 +102,35 @@ class ExcelSource(GridSource):
 
     def _read_layout(self, sheet: ReadOnlyWorksheet) -> None:
         """Scans the sheet's XML for what openpyxl leaves out when it streams values."""
+        cell: dict[str, str] = {}  # the current cell's attributes, and the tags inside it
+
+        def start(tag: str, attributes: dict[str, str]) -> None:
+            nonlocal cell
+            tag = tag.rpartition(":")[2]
+            if tag == "c":
+                cell = attributes
+            elif tag == "mergeCell":
+                left, top, right, bottom = range_boundaries(attributes["ref"])
+                self._merged.setdefault(top, []).append((range(left - 1, right), bottom))
+            elif tag in ("f", "v"):
+                cell[f"<{tag}>"] = ""
+
+        def text(content: str) -> None:
+            if "<v>" in cell:
+                cell["<v>"] += content.strip()
+
+        def end(tag: str) -> None:
+            # A formula of type "str" may have saved an empty text.
+            unsaved = "<f>" in cell and not cell.get("<v>") and cell.get("t", "n") == "n"
+            if unsaved and tag.rpartition(":")[2] == "c" and "r" in cell:
+                row, column = coordinate_to_tuple(cell["r"])
+                self._unsaved.setdefault(row, []).append(column - 1)
+
+        parser = expat.ParserCreate()
+        parser.StartElementHandler, parser.EndElementHandler = start, end
+        parser.CharacterDataHandler = text
         with sheet._get_source() as xml:  # openpyxl has no public way to a sheet's XML
-            for _, element in iterparse(xml):
-                if element.tag == _MERGED:
-                    left, top, right, bottom = range_boundaries(element.attrib["ref"])
-                    self._merged.setdefault(top, []).append((range(left - 1, right), bottom))
-                elif element.tag == _ROW:
-                    for cell in filter(_is_unsaved, element):
-                        row, column = coordinate_to_tuple(cell.attrib["r"])
-                        self._unsaved.setdefault(row, []).append(column - 1)
-                    element.clear()
-
-
-def _is_unsaved(cell: Element) -> bool:
-    """Tests for a formula without a value. One of type "str" may have saved an empty text."""
-    is_formula = cell.find(_FORMULA) is not None and cell.get("t", "n") == "n"
-    return is_formula and not cell.findtext(_VALUE, "").strip() and "r" in cell.attrib
+            parser.ParseFile(xml)
 
 
 def _sheet_score(sample: list[Record], request: Request) -> tuple[int, bool, bool]:

@@ -78,11 +78,13 @@ class FederatedSource(RecordSource):
                 return
 
     def _records(self) -> Iterator[Record]:
-        return (self._record(n, *example) for n, example in enumerate(self._examples(), 1))
+        for number, (client, fields) in enumerate(self._examples(), 1):
+            if fields is None:
+                yield Record(number, {}, 0, "the example is damaged. Write the file again.")
+            else:
+                yield self._record(number, client, fields)
 
-    def _record(self, number: int, client: str, fields: dict[str, Any] | None) -> Record:
-        if fields is None:
-            return Record(number, {}, 0, "the example is damaged. Write the file again.")
+    def _record(self, number: int, client: str, fields: dict[str, Any]) -> Record:
         cells = {}
         if CLIENT_COLUMN in fields and text_of(fields.pop(CLIENT_COLUMN)) != client:
             self.counts[f"A field named {CLIENT_COLUMN!r} is replaced by the client's id"] += 1

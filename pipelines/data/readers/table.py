@@ -147,17 +147,42 @@ class TableSource(Source):
         """Gives each column its role. `binary` samples columns of bytes, which may be images."""
         self.columns = columns
         check_column_limit(self, len(columns))
-        self._index = {canonical(name): name for name in columns}
-        self._assign_roles(request)
+        index = {canonical(name): name for name in columns}
+
+        def find(name: str) -> str:
+            return index.get(canonical(name)) or check_choice(
+                f"column of {self.path}:", name, columns
+            )
+
+        from_path = {canonical(name): cell for name, cell in request.path_columns.items()}
+        asked = self._roles(request, {*index, *from_path})
+        self._allows_empty_label = task_class(request.task).allows_empty_label
+        label = asked.get(LABEL, "")
+        if canonical(label) not in index and ("," in label or "*" in label):
+            labels = _matching_columns(asked.pop(LABEL).split(","), index, find) or [find(label)]
+            asked |= {LABEL: labels[0]} if len(labels) == 1 else {}
+            self.label_columns = labels if len(labels) > 1 else ()
+        self._constant = {
+            role: from_path[canonical(name)]
+            for role, name in asked.items()
+            if canonical(name) in from_path and canonical(name) not in index
+        }
+        self._read = {
+            role: find(name) for role, name in asked.items() if role not in self._constant
+        }
+        self.label, self.has_clients = self._read.get(LABEL, asked.get(LABEL)), CLIENT in asked
+        self.label = ",".join(self.label_columns) or self.label
+        if (client := self._read.get(CLIENT)) and client in (self.label, *self.label_columns):
+            raise InputError(f"{client!r} can't be both --label and --client_column.")
         with_role = (column for role, column in self._read.items() if role in _ROLES)
-        taken = {*with_role, *self.label_columns, *map(self._find, request.drop)}
-        others = [name for name in self._index.values() if name not in taken]
-        image = self._find(request.image) if request.image else None
+        taken = {*with_role, *self.label_columns, *map(find, request.drop)}
+        others = [name for name in index.values() if name not in taken]
+        image = find(request.image) if request.image else None
         if image in taken:
             raise InputError(f"{image!r} can't be --image, and also the label, client or dropped.")
         if not (image or request.inputs):
             image = next((n for n in others if _has_images(binary.get(n, ()), request)), None)
-        self._choose_inputs(others, image, request)
+        self._choose_inputs(others, image, request, find)
         if image and (sample := binary.get(image)):
             self._choose_image_format(sample, request)
         else:
@@ -171,65 +196,33 @@ class TableSource(Source):
                     f"{self.path} names two columns {name!r}. Rename one, or --drop both."
                 )
 
-    def _assign_roles(self, request: Request) -> None:
-        """Finds the label, the client and so on. The table's columns come before its path's."""
-        from_path = {canonical(name): cell for name, cell in request.path_columns.items()}
-        known = {*self._index, *from_path}
+    def _roles(self, request: Request, known: set[str]) -> dict[str, str]:
         asked = {CLIENT: request.client, TIME: request.time, KEY: request.key}
         asked |= {KEPT + column: column for column in request.keep}
         if request.client_optional and canonical(request.client or "") not in known:
-            asked[CLIENT] = None
+            del asked[CLIENT]
         if request.reads_label:
-            labels = self._label_names(request, known)
-            self.label_columns = labels if len(labels) > 1 else ()
-            asked[LABEL] = None if self.label_columns else labels[0]
-        self._read: dict[str, str] = {}  # the table's column for each column of a block
-        self._constant: dict[str, str] = {}  # the cell of a column that is the same in all rows
-        for role, name in asked.items():
-            if name and canonical(name) in from_path.keys() - self._index:
-                self._constant[role] = from_path[canonical(name)]
-            elif name:
-                self._read[role] = self._find(name)
-        self.label = ",".join(self.label_columns) or self._read.get(LABEL, asked.get(LABEL))
-        self.has_clients = bool(asked[CLIENT])
-        self._allows_empty_label = task_class(request.task).allows_empty_label
-        if (client := self._read.get(CLIENT)) and client in (self.label, *self.label_columns):
-            raise InputError(f"{client!r} can't be both --label and --client_column.")
+            asked[LABEL] = request.label or next((n for n in _DEFAULT_LABELS if n in known), None)
+            if asked[LABEL] is None:
+                raise InputError(
+                    f"Say which column of {self.path} to predict, with --label. "
+                    f"Its columns are: {', '.join(self.columns[:30])}."
+                )
+        return {role: name for role, name in asked.items() if name}
 
-    def _label_names(self, request: Request, known: set[str]) -> list[str]:
-        label = request.label or next((name for name in _DEFAULT_LABELS if name in known), None)
-        if label is None:
-            raise InputError(
-                f"Say which column of {self.path} to predict, with --label. "
-                f"Its columns are: {', '.join(self.columns[:30])}."
-            )
-        if canonical(label) not in self._index and ("," in label or "*" in label):
-            return self._matching(label.split(",")) or [self._find(label)]
-        return [label]
-
-    def _find(self, name: str) -> str:
-        column = self._index.get(canonical(name))
-        return column or check_choice(f"column of {self.path}:", name, self.columns)
-
-    def _matching(self, names: Iterable[str]) -> list[str]:
-        """Returns the columns that `a` or `tag_*` name."""
-        columns = []
-        for name in filter(None, map(str.strip, names)):
-            matched = fnmatch.filter(self._index, canonical(name)) if "*" in name else []
-            columns += [self._index[key] for key in matched] or [self._find(name)]
-        return list(dict.fromkeys(columns))
-
-    def _choose_inputs(self, free: list[str], image: str | None, request: Request) -> None:
+    def _choose_inputs(
+        self, free: list[str], image: str | None, request: Request, find: Callable[[str], str]
+    ) -> None:
         """Sets `inputs`, from the `free` columns that have no other role."""
         self.inputs = request.inputs or ({image: IMAGE} if image else input_names(free))
-        optional = filter(request.optional.__contains__, self.inputs)
-        absent = [column for column in optional if canonical(column) not in self._index]
-        used = {self._find(column) for column in self.inputs if column not in absent}
+        index = {canonical(name): name for name in self.columns}
+        absent = [c for c in self.inputs if c in request.optional and canonical(c) not in index]
+        used = {find(column) for column in self.inputs if column not in absent}
         unused = [name for name in free if name not in used]
-        asked = self._matching(request.beside) if image or request.inputs else []
+        asked = _matching_columns(request.beside, index, find) if image or request.inputs else []
         beside = [name for name in unused if name in asked]
         self.inputs = self.inputs | input_names(beside, self.inputs.values())
-        self._read |= {name: self._find(c) for c, name in self.inputs.items() if c not in absent}
+        self._read |= {name: find(c) for c, name in self.inputs.items() if c not in absent}
         self._constant |= {self.inputs[column]: "" for column in absent}
         if absent:
             named = ", ".join(map(repr, absent[:10]))
@@ -254,6 +247,17 @@ def _has_images(sample: Iterable[Any], request: Request) -> bool:
 def is_label(column: str, request: Request) -> bool:
     """Returns whether `column` may be the label. A list in it is then kept whole, as text."""
     return canonical(column) in ([canonical(request.label)] if request.label else _DEFAULT_LABELS)
+
+
+def _matching_columns(
+    names: Iterable[str], index: dict[str, str], find: Callable[[str], str]
+) -> list[str]:
+    """Returns the columns that `a` or `tag_*` name. `index` has them by their canonical names."""
+    columns = []
+    for name in filter(None, map(str.strip, names)):
+        matched = fnmatch.filter(index, canonical(name)) if "*" in name else []
+        columns += [index[key] for key in matched] or [find(name)]
+    return list(dict.fromkeys(columns))
 
 
 def check_column_limit(source: Source, count: int) -> None:

@@ -62,19 +62,13 @@ class TfRecordSource(RecordSource):
         self.class_names = list(self._names.get(self.label or "", ())) or None
 
     def _records(self) -> Iterator[Record]:
-        with open_plain(self.path) as file:
-            for number, header in enumerate(iter(lambda: file.read(_HEADER.size), b""), 1):
-                length = _HEADER.unpack(header)[0] if starts_tfrecord(header) else None
-                check_record_limit(self.where(number), length or 0)
-                content, checksum = file.read(length or 0), file.read(4)
-                if length is None or len(checksum) < 4:
-                    raise InputError(f"{self.where(number)} is cut off or damaged. Copy it again.")
-                if checksum == _checksum(content) and (features := parse_example(content)):
-                    values = {name: self._value(name, *held) for name, held in features.items()}
-                    yield Record(number, flattened(values), len(content))
-                else:
-                    fault = "the record is damaged, or is no tf.train.Example."
-                    yield Record(number, {}, 0, f"{fault} Write the file again.")
+        for number, content, intact in self._frames():
+            if features := parse_example(content) if intact else None:
+                values = {name: self._value(name, *feature) for name, feature in features.items()}
+                yield Record(number, flattened(values), len(content))
+            else:
+                fault = "the record is damaged, or is no tf.train.Example. Write the file again."
+                yield Record(number, {}, 0, fault)
 
     def _value(self, name: str, kind: str | None, values: Sequence[Any]) -> Any:
         if name == self._pixels and kind == "int64_list":
@@ -83,6 +77,19 @@ class TfRecordSource(RecordSource):
         if (names := self._names.get(name)) and kind == "int64_list":
             return [names[index] if 0 <= index < len(names) else None for index in values]
         return list(values) or None
+
+    def _frames(self) -> Iterator[tuple[int, bytes, bool]]:
+        """Yields each record's number, its bytes, and whether their checksum is right."""
+        with open_plain(self.path) as file:
+            for number in itertools.count(1):
+                if not (header := file.read(_HEADER.size)):
+                    return
+                length = _HEADER.unpack(header)[0] if starts_tfrecord(header) else None
+                check_record_limit(self.where(number), length or 0)
+                content, checksum = file.read(length or 0), file.read(4)
+                if length is None or len(checksum) < 4:
+                    raise InputError(f"{self.where(number)} is cut off or damaged. Copy it again.")
+                yield number, content, checksum == _checksum(content)
 
 
 def check_record_limit(what: str, size: int) -> None:
