@@ -104,7 +104,7 @@ class Graph:
 def _chosen_inputs(
     graph_def: tf.compat.v1.GraphDef, proto: computation_pb2.TensorFlow
 ) -> list[int] | None:
-    """Returns which input each output is, if the graph only passes inputs on, as `send` often does."""
+    """Returns which input each output is, if the graph only passes inputs on."""
     if not proto.HasField("parameter") or proto.initialize_op:
         return None
     indices = {name: index for index, name in enumerate(_tensor_names(proto.parameter))}
