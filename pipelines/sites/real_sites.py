@@ -168,18 +168,14 @@ def _copy_for_sites(run: Run) -> dict[str, Any]:
     """Returns what a site needs of the run's kept checkpoint, as plain data and arrays."""
     checkpoint = run.kept_checkpoint()
     options = {**run.manifest["options"], "rounds": checkpoint.round}  # the copy ends there
-    files = {"state": checkpoint.state_file, "fixed": run.fixed_file, "frozen": run.frozen_file}
-    stored = {name: arrays.load_named(file) for name, file in files.items() if file.exists()}
-    frozen = stored.pop("frozen", {})
-
-    def with_frozen(named: dict[str, Any]) -> dict[str, Any]:
-        """Replaces each reference to a frozen weight, which is a string, by that weight."""
-        return {k: frozen[str(v)] if v.dtype.kind == "U" else v for k, v in named.items()}
-
+    files = {"state": checkpoint.state_file, "fixed": run.fixed_file}
     return {
         "manifest": {**run.manifest, "options": options},
         "ledger": run.ledger() and folders.read_manifest(run.path / LEDGER_FOLDER, "ledger"),
         "history": [*map(run.published, checkpoint.history)],
         "states": [(n, entry.sha256) for n, entry in checkpoint.client_states.entries.items()],
-        **{name: with_frozen(named) for name, named in stored.items()},
+        **{
+            name: arrays.load(file, like=arrays.load_named(file), store=run.frozen_file)
+            for name, file in files.items()
+        },
     }

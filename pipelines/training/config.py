@@ -28,7 +28,7 @@ from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.options.registry import METHODS, load_method
 from pipelines.options.training import TrainOptions
 from pipelines.privacy import PublicDatasetView, resolve_privacy
-from pipelines.training.devices import Devices
+from pipelines.training.devices import prepare_devices
 from pipelines.training.initial_model import model_of
 from tff_algos.client.augmentation import require_fitting
 from tff_algos.options.local import LocalOptions
@@ -64,7 +64,7 @@ class RunConfig:
         _require_supported(parsed, task, dataset)
         train = parsed.train
         dataset = PublicDatasetView(dataset) if train.private else dataset
-        Devices(train)  # must come before the first op, which may be the check of the loss
+        prepare_devices(train)  # must come before the first op, which may be the check of the loss
         population = _population(dataset, task, train)
         build_task(task.model_settings(train.loss), task.outputs).check_loss()
 

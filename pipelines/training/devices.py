@@ -7,7 +7,7 @@ import platform
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -18,6 +18,7 @@ from keras_models.core.structures import Weights, size_in_bytes
 from pipelines.options.training import RuntimeOptions, TrainOptions
 from tff_algos import runtime
 
+Strategy: TypeAlias = tf.distribute.Strategy | None  # None if a client uses only one device
 # A guess, not a measurement: below it, exchanging gradients should cost more than it saves.
 _MIRRORED_FROM_BYTES = 40_000_000
 _WORKERS_PER_GPU = 2  # each holds a client's activations
@@ -44,51 +45,49 @@ def _new_runtime(options: RuntimeOptions) -> Any:
     return runtime.ReferenceRuntime()
 
 
-class Devices:
-    """The devices of a run. Make it before any op runs: the CPU can't be split in two later."""
+def prepare_devices(options: TrainOptions) -> list[str]:
+    """Names the devices that share a run's work, or none if it runs on a single one.
 
-    def __init__(self, options: TrainOptions) -> None:
-        self.strategy: tf.distribute.Strategy | None = None
-        warn_of_gpus()
-        self._asked, self._names = options.strategy, []
-        several = options.runtime == "local" and len(_gpus()) > 1
-        if self._asked == "single" or (self._asked == "auto" and not several):
-            return
-        if not several:
-            cpu = tf.config.list_physical_devices("CPU")[0]
-            halves = [tf.config.LogicalDeviceConfiguration()] * 2
-            with contextlib.suppress(RuntimeError):  # TensorFlow has started: take what it has
-                tf.config.set_logical_device_configuration(cpu, halves)
-        devices = tf.config.list_logical_devices("GPU" if several else "CPU")
-        self._names = [device.name for device in devices]
-        if len(self._names) < 2:
-            raise InputError(
-                f"TensorFlow has already started with one device. Run --strategy {self._asked} in "
-                "a new process."
-            )
+    Call it before any op runs: the CPU can't be split in two later.
+    """
+    warn_of_gpus()
+    several = options.runtime == "local" and len(_gpus()) > 1
+    if options.strategy == "single" or (options.strategy == "auto" and not several):
+        return []
+    if not several:
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        with contextlib.suppress(RuntimeError):  # TensorFlow has started: take what it has
+            tf.config.set_logical_device_configuration(cpu, halves)
+    devices = tf.config.list_logical_devices("GPU" if several else "CPU")
+    if len(devices) < 2:
+        raise InputError(
+            f"TensorFlow has already started with one device. Run --strategy {options.strategy} "
+            "in a new process."
+        )
+    return [device.name for device in devices]
 
-    def assign(self, models: Iterable[Weights]) -> tf.distribute.Strategy | None:
-        """Chooses the strategy for these models. Without one, each device gets its own clients."""
-        if not self._names:
-            return None
-        size, chosen = max(size_in_bytes(weights) for weights in models), self._asked
-        if chosen == "auto":
-            chosen = "mirrored" if size >= _MIRRORED_FROM_BYTES else "spread"
-            _log.info("For a model of %.1f MB, the strategy is %s.", size / 1e6, chosen)
-        if chosen == "spread":
-            runtime.current().spread_over(self._names)
-        else:
-            # Unlike NCCL's and the collective ops, this reduction lets clients run side by side.
-            reduction = tf.distribute.ReductionToOneDevice()
-            self.strategy = tf.distribute.MirroredStrategy(self._names, reduction)
-        return self.strategy
+
+def choose_strategy(options: TrainOptions, models: Iterable[Weights]) -> Strategy:
+    """Chooses the strategy for these models. Without one, each device gets its own clients."""
+    if not (names := prepare_devices(options)):
+        return None
+    size, chosen = max(size_in_bytes(weights) for weights in models), options.strategy
+    if chosen == "auto":
+        chosen = "mirrored" if size >= _MIRRORED_FROM_BYTES else "spread"
+        _log.info("For a model of %.1f MB, the strategy is %s.", size / 1e6, chosen)
+    if chosen == "spread":
+        runtime.current().spread_over(names)
+        return None
+    # Unlike NCCL's and the collective ops, this reduction lets clients run side by side.
+    return tf.distribute.MirroredStrategy(names, tf.distribute.ReductionToOneDevice())
 
 
 def _gpus() -> list[Any]:
     return tf.config.get_visible_devices("GPU")
 
 
-def describe(strategy: tf.distribute.Strategy | None) -> dict[str, Any]:
+def describe(strategy: Strategy) -> dict[str, Any]:
     """Returns what must stay the same for a run to repeat bit for bit."""
     spread = runtime.current().devices
     devices = strategy.extended.worker_devices if strategy else spread

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from keras_models.architectures.names import AS_IS, Name, is_file
 from keras_models.architectures.spec import ModelSpec
@@ -25,7 +24,7 @@ from pipelines.loading.server_data import ServerData
 from pipelines.loading.trained_model import TrainedModel, trained_model
 from pipelines.options.training import TrainOptions
 from pipelines.runs.run import Run
-from pipelines.training.devices import Devices
+from pipelines.training.devices import Strategy, choose_strategy
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.core.tracing import key_of
 from tff_algos.server.pretraining import pretrain
@@ -56,9 +55,10 @@ def rebuilt_models(
 
 
 def make_initial_models(
-    names: list[str], server: ServerData, options: TrainOptions, devices: Devices
-) -> dict[str, InitialModel]:
-    """Builds the named models, and pretrains those that get no weights from `--init`."""
+    names: list[str], server: ServerData, options: TrainOptions
+) -> tuple[dict[str, InitialModel], Strategy]:
+    """Builds the named models, and pretrains those that get no weights from `--init`. It also
+    returns the strategy that it chose for them."""
     if options.init and options.model not in names:
         raise InputError(
             f"--init is for --model, and {options.model} is none of this run's: {', '.join(names)}."
@@ -68,13 +68,14 @@ def make_initial_models(
     built = {name: _build(name, init, server, options) for name, init in inits.items()}
     if options.model in built:
         Aggregation(options).check_statistics(built[options.model][1].weight_spec.statistics)
-    strategy, starts = devices.assign(network.weight_spec for _, network in built.values()), {}
+    strategy = choose_strategy(options, [network.weight_spec for _, network in built.values()])
+    starts = {}
     for name, (spec, network) in built.items():
         if inits[name] or name.startswith(AS_IS):
             starts[name] = InitialModel(spec, network.get_weights())
         else:
             starts[name] = InitialModel(spec, _pretrained(name, network, server, options, strategy))
-    return starts
+    return starts, strategy
 
 
 def _build(
@@ -130,11 +131,7 @@ def _compare_data(run: Run, server: ServerData) -> None:
 
 
 def _pretrained(
-    name: str,
-    network: Network,
-    server: ServerData,
-    options: TrainOptions,
-    strategy: tf.distribute.Strategy | None,
+    name: str, network: Network, server: ServerData, options: TrainOptions, strategy: Strategy
 ) -> Weights:
     """Pretrains, and returns the weights of the stage that scores best on the server's validation
     rows. They are cached for later runs in this process."""

@@ -41,15 +41,12 @@ def require_finite(values: Any, number: int) -> None:
 def require_progress(history: list[Row], *, last: bool) -> None:
     """Raises if several rounds in a row failed. A round without any update doesn't count."""
     tried = (row for row in reversed(history) if row.get("examples") or row.get("rejected_updates"))
-    failed = 0
-    for row in tried:
-        if row["examples"] and row["loss"] < _MAX_LOSS:
-            return
-        if (failed := failed + 1) == _PATIENCE:
-            break
-    if failed == _PATIENCE or (failed and last):
+    recent = [*itertools.islice(tried, _PATIENCE)]
+    if any(row["examples"] and row["loss"] < _MAX_LOSS for row in recent):
+        return
+    if len(recent) == _PATIENCE or (recent and last):
         why = f"the loss passed {_MAX_LOSS:,.0f}, or every update held NaN or infinity"
-        raise _diverged(len(history) - 1, f"in {failed} rounds in a row {why}")
+        raise _diverged(len(history) - 1, f"in {len(recent)} rounds in a row {why}")
 
 
 def warnings(history: list[Row]) -> list[str]:

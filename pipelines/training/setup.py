@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 import tree
 
 from keras_models.base.errors import InputError
@@ -32,7 +31,7 @@ from pipelines.runs.ledger import is_private
 from pipelines.runs.run import Run
 from pipelines.training import monitoring
 from pipelines.training.config import RunConfig, parse_training_options
-from pipelines.training.devices import Devices
+from pipelines.training.devices import Strategy, choose_strategy
 from pipelines.training.driver import NO_STATES, Driver
 from pipelines.training.federation import Federation
 from pipelines.training.initial_model import InitialModel, make_initial_models, rebuilt_models
@@ -48,25 +47,24 @@ _NEVER_INHERITED = (*FREE_ON_RESUME, "schedule_rounds", "server_data")
 
 def new_method(config: RunConfig, federation: Federation) -> tuple[ServerData, Method]:
     """Builds the method of a new run: loads and pretrains its models, and lets it make its plan."""
-    options, devices = config.train, Devices(config.train)
+    options, names = config.train, config.model_names
     earlier = _earlier_run(vars(options))
-    names = config.model_names
     encoder = stored_encoder(earlier) if earlier else new_encoder(config.dataset, names, options)
     server = ServerData(config.dataset, encoder, options.cache_megabytes)
     server_rows = _server_rows(server, options.public_data)
 
     def pretrain_afresh(name: str) -> InitialModel:
-        without_init = dataclasses.replace(options, init=None)
-        return make_initial_models([name], server, without_init, devices)[name]
+        models, _ = make_initial_models([name], server, dataclasses.replace(options, init=None))
+        return models[name]
 
     if earlier:
         starts = _stored_starts(earlier)
         starts |= {name: pretrain_afresh(name) for name in names if name not in starts}
-        devices.assign(start.weights for start in starts.values())
+        strategy = choose_strategy(options, [start.weights for start in starts.values()])
     else:
-        starts = make_initial_models(names, server, options, devices)
+        starts, strategy = make_initial_models(names, server, options)
     contents = earlier and _contents_of(earlier, lambda name: pretrain_afresh(name).weights)
-    setting = setting_for(config, starts, server_rows, devices.strategy, earlier=contents)
+    setting = setting_for(config, starts, server_rows, strategy, earlier=contents)
     run_trial = functools.partial(_run_trial, federation, config, server)
     with runtime.serving(federation.clients(server, config.flat()), None):
         setting = config.method_class.plan(config.method_options, setting, run_trial)
@@ -75,10 +73,10 @@ def new_method(config: RunConfig, federation: Federation) -> tuple[ServerData, M
 
 def stored_method(config: RunConfig, run: Run) -> tuple[ServerData, Method]:
     """Builds a run's method again, from the initial models and the plan that the run stored."""
-    options, devices = config.train, Devices(config.train)
+    options = config.train
     server = ServerData(config.dataset, stored_encoder(run), options.cache_megabytes)
     starts = _stored_starts(run)
-    strategy = devices.assign(start.weights for start in starts.values())
+    strategy = choose_strategy(options, [start.weights for start in starts.values()])
     server_rows = _server_rows(server, options.public_data)
     setting = setting_for(config, starts, server_rows, strategy, plan=run.manifest["plan"])
     return server, config.method_class(setting, config.method_options)
@@ -88,7 +86,7 @@ def setting_for(
     config: RunConfig,
     starts: dict[str, InitialModel],
     server_rows: Callable[[str], Any],
-    strategy: tf.distribute.Strategy | None,
+    strategy: Strategy,
     **fields: Any,
 ) -> FederatedSetting:
     """Returns what a method is built from. `fields` may add its `plan`, or the `earlier` run."""

@@ -22,7 +22,7 @@ def test_auto_mirrors_a_large_model_and_spreads_a_small_one(parameters, mirrored
     monkeypatch.setattr(devices, "_gpus", lambda: halves)
     monkeypatch.setattr(tf.config, "list_logical_devices", lambda _: halves)
     with devices.open_runtime(options := TrainOptions()):
-        strategy = devices.Devices(options).assign([[tf.TensorSpec([parameters])]])
+        strategy = devices.choose_strategy(options, [[tf.TensorSpec([parameters])]])
         assert (bool(strategy), bool(runtime.current().devices)) == (mirrored, not mirrored)
         assert devices.describe(strategy)["devices"] == ["CPU:0", "CPU:1"]
 
