@@ -60,8 +60,8 @@ class TrialSums(NamedTuple):
     """Holds the float64 results of one client or, added up, of many."""
 
     clients: tf.Tensor
-    scores: tf.Tensor  # [max_trials], padded with zeros
-    score_products: tf.Tensor  # [max_trials, max_trials], for the variance of a gain
+    gains: tf.Tensor  # each candidate's score minus that of "none", if the candidates were tried
+    squared_gains: tf.Tensor
     losses: calibration.Losses  # of the last trial
 
 
@@ -74,7 +74,7 @@ class AdaptationFitter:
         self._predictor = predictor
         self._metric = metric if metric in _CHOOSING_METRICS else "accuracy"
         self._statistics = build_statistics(predictor, secure_sum)
-        self._trials = build_trials(predictor, self._metric, 2 * len(CANDIDATES), secure_sum)
+        self._trials = build_trials(predictor, self._metric, secure_sum)
 
     def fit(self, parameters: Parameters, clients: FittingClients) -> tuple[Adaptation, Report]:
         """Returns the adaptation for these parameters, and the report of how it was chosen.
@@ -113,12 +113,10 @@ class AdaptationFitter:
         else:
             temperature = 1.0
         candidates = _candidates(temperature)
-        compared, stand_ins = [], []
-        if validation:
-            compared.append((ask(validation, candidates), [1.0, 0.0]))
+        compared = [ask(validation, candidates)] if validation else []
         if in_turn:
             stand_ins = _candidates(_best_temperature(ask(in_turn, [], [Strengths()])))
-            compared.append((ask(in_turn, candidates, stand_ins), [0.5, 0.5]))
+            compared.append(ask(in_turn, candidates, stand_ins))
 
         best, gain, error = _best_candidate(compared)
         chosen = candidates[best]
@@ -161,9 +159,7 @@ def build_statistics(predictor: Adapted, secure_sum: bool) -> tff.Computation:
 
 
 @runtime.registered
-def build_trials(
-    predictor: Adapted, metric: str, max_trials: int, secure_sum: bool
-) -> tff.Computation:
+def build_trials(predictor: Adapted, metric: str, secure_sum: bool) -> tff.Computation:
     """Builds `(<Parameters, Trials>@SERVER, {<x, y>}@CLIENTS -> <sums=TrialSums@SERVER>)`.
 
     A client adapts without its labels, and then scores the result by `metric`.
@@ -196,7 +192,7 @@ def build_trials(
             score = task.scores(task.measure(y, task.predict(adapted)))[metric]
             return trial + 1, tf.tensor_scatter_nd_update(scores, [[trial]], [score]), adapted
 
-        start = (0, tf.zeros([max_trials], tf.float64), logits)
+        start = (0, tf.zeros([2 * len(CANDIDATES)], tf.float64), logits)
         _, scores, last = tf.while_loop(
             lambda trial, *_: trial < tf.size(trials.stand_in),
             attempt,
@@ -204,8 +200,11 @@ def build_trials(
             parallel_iterations=1,
         )
         scores = tf.where(tf.math.is_nan(scores), tf.zeros_like(scores), scores)  # one class's AUC
+        # The stand-in's scores follow the model's. Only a client that is left out has both.
+        scores = tf.reshape(scores, [2, len(CANDIDATES)])
+        gains = tf.reduce_sum(scores - scores[:, :1], axis=0) / (1 + trials.leave_out)
         losses = calibration.losses_by_temperature(last, y, calibration.ADAPT_TEMPERATURES)
-        return TrialSums(tf.ones([], tf.float64), scores, scores[:, None] * scores, losses)
+        return TrialSums(tf.ones([], tf.float64), gains, gains**2, losses)
 
     return _summed(measure, (predictor.parameter_spec, spec), predictor.rows_spec, secure_sum)
 
@@ -241,22 +240,18 @@ def _candidates(temperature: float) -> list[Strengths]:
     return [strengths._replace(temperature=temperature) for strengths in CANDIDATES]
 
 
-def _best_candidate(compared: list[tuple[TrialSums, list[float]]]) -> tuple[int, float, Any]:
+def _best_candidate(compared: list[TrialSums]) -> tuple[int, float, Any]:
     """Returns the best candidate's index, its mean gain over "none", and the standard error.
 
-    The best has the highest lower confidence bound. That of "none" is 0, and it wins ties. Each
-    result in `compared` comes with the weights of the model's gain and of the stand-in's.
+    The best has the highest lower confidence bound. That of "none" is 0, and it wins ties.
     """
     from scipy.special import stdtrit  # slow to import
 
-    clients = sum(int(results.clients) for results, _ in compared)
+    clients = sum(int(results.clients) for results in compared)
     if clients < 2:
         return 0, 0.0, None
-    identity, (sums, squares) = np.eye(len(CANDIDATES)), np.zeros([2, len(CANDIDATES)])
-    for results, weights in compared:
-        contrasts = np.kron(weights, identity - identity[0])
-        sums += contrasts @ results.scores
-        squares += np.sum(contrasts @ results.score_products * contrasts, axis=1)
+    sums = np.sum([results.gains for results in compared], axis=0)
+    squares = np.sum([results.squared_gains for results in compared], axis=0)
     mean = sums / clients
     error = np.sqrt(np.maximum(squares - sums * mean, 0) / (clients - 1) / clients)
     best = int(np.argmax(np.round(mean - stdtrit(clients - 1, _ONE_STANDARD_ERROR) * error, 6)))

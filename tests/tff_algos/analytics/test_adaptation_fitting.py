@@ -100,7 +100,7 @@ def test_a_route_holds_the_whole_profile_and_serves_row_by_row(fit, predictor):
 
 
 def test_secure_sums_hide_every_term_and_give_the_same_choice(fit, predictor):
-    for query in (build_statistics(predictor, True), build_trials(predictor, "accuracy", 2, True)):
+    for query in (build_statistics(predictor, True), build_trials(predictor, "accuracy", True)):
         code = str(query.to_building_block())
         assert "federated_secure_sum" in code and "federated_sum" not in code
     clients = [styled.client(seed, shift=1.0) for seed in range(8)]
