@@ -136,8 +136,10 @@ class TakflProcess(PrototypeProcess):
             if self.lambdas is not None:
                 lambdas = tf.reshape(fixed, [len(sizes), 1])
             elif choice == ("search",):
-                candidates = distillation.lambda_candidates(sizes, seed)
-                lambdas = distillation.search_lambdas(vectors, rows, candidates, self.metric)
+                candidates = distillation.lambda_candidates(sizes, seed)[:, :, None]
+                lambdas = distillation.best_candidate(
+                    network, vectors.merge, candidates, rows, self.metric
+                )
             else:
                 per_layer = choice == ("adamerging_layers",)
                 lambdas = vectors.learn_lambdas(rows, seed, per_layer=per_layer)

@@ -12,7 +12,7 @@ import tensorflow_federated as tff
 from keras_models.core.network import Network, Output
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Tensors, Update, Weights, flatten
-from keras_models.merging.rules import MergeRule, TaskVectors
+from keras_models.merging.rules import MergeRule
 from keras_models.tasks.base import Task
 from keras_models.tasks.registry import METRICS
 from tff_algos.client import loop
@@ -185,13 +185,6 @@ def _least_conflict(gradients: tf.Tensor) -> tf.Tensor:
     return tf.while_loop(lambda step, _: step < _AEKD_STEPS, improve, (0, start))[1]
 
 
-def search_lambdas(
-    vectors: TaskVectors, rows: Tensors, candidates: tf.Tensor, metric: str
-) -> tf.Tensor:
-    """Returns the candidate λ with the best `metric` on the rows `(x, y)`, as [vectors, 1]."""
-    return _best(vectors.network, vectors.merge, candidates[:, :, None], rows, metric)
-
-
 def build_rescaling(network: Network, metric: str) -> tff.Computation:
     """Builds a computation that keeps as much of the change from `base` to `moved` as gives the
     best `metric` on labelled rows. It returns those weights and the share that it kept."""
@@ -203,20 +196,20 @@ def build_rescaling(network: Network, metric: str) -> tff.Computation:
         def scaled(scale: tf.Tensor) -> Weights:
             return tf.nest.map_structure(lambda change: scale * change, vector).added_to(base)
 
-        scale = _best(network, scaled, tf.constant(_SCALES), rows, metric)
+        scale = best_candidate(network, scaled, tf.constant(_SCALES), rows, metric)
         return network.constrained(scaled(scale)), scale
 
     return rescale
 
 
-def _best(
+def best_candidate(
     network: Network,
     weights_for: Callable[[tf.Tensor], Weights],
     candidates: tf.Tensor,
     rows: Sequence[tf.Tensor],
     metric: str,
 ) -> tf.Tensor:
-    """Returns the candidate whose weights have the best `metric`. Lower loss breaks ties."""
+    """Returns the candidate with the best `metric` on the rows `(x, y)`. Lower loss breaks ties."""
 
     def judge(candidate: tf.Tensor) -> tf.Tensor:
         scores = network.score(weights_for(candidate), *rows)

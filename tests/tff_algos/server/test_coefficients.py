@@ -49,8 +49,8 @@ def test_candidates_are_convex_and_favour_larger_models():
 def test_the_search_finds_the_best_candidate(metric, score, random):
     candidates = np.float32(random.dirichlet(np.ones(3), 12))
     chosen = tf.function(
-        lambda: distillation.search_lambdas(
-            MERGE, (tf.constant(X), Y), tf.constant(candidates), metric
+        lambda: distillation.best_candidate(
+            NETWORK, MERGE.merge, tf.constant(candidates[:, :, None]), (tf.constant(X), Y), metric
         )
     )().numpy()
     assert score(Y, logits_at(chosen).argmax(1)) == max(
