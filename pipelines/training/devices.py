@@ -41,7 +41,6 @@ def _new_runtime(options: RuntimeOptions) -> Any:
         return runtime.RayRuntime(options.ray_address, options.workers)
     if options.runtime == "local":
         return runtime.LocalRuntime(options.workers or _WORKERS_PER_GPU * len(_gpus()) or None)
-    _log.warning("TFF's worker listens on every network interface, without authentication.")
     return runtime.ReferenceRuntime()
 
 

@@ -12,13 +12,14 @@ import tff_algos  # noqa: F401  (TFF can be imported only after it)
 # isort: split
 import keras
 import numpy as np
+import psutil
 import tensorflow as tf
 import tensorflow_federated as tff
 import tf_keras
 
 from keras_models.predictors.base import Parameters
 from keras_models.predictors.single import SingleModel
-from support import handles, models
+from support import handles, models, processes
 from tff_algos import (
     DdomeOptions,
     LocalOptions,
@@ -273,11 +274,15 @@ if __name__ == "__main__":
     reference = runtime.ReferenceRuntime()
     with runtime.using(reference):
         results = {name: function() for name, function in CASES.items()}
-        reference.worker.kill()
+        results["listeners"] = processes.listeners()
+        reference.worker.terminate()
+        reference.worker.wait()
         try:
             aggregate()
         except RuntimeError as error:
             results["dead worker"] = str(error)
-    results["orphan"] = runtime.ReferenceRuntime().worker.pid
+    with runtime.installed(runtime.ReferenceRuntime()):
+        aggregate()
+    results["orphans"] = [child.pid for child in psutil.Process().children(recursive=True)]
     Path(sys.argv[1]).write_bytes(pickle.dumps(results))
     os.kill(os.getpid(), signal.SIGKILL)  # with no chance to end that worker

@@ -5,6 +5,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,8 @@ import time
 from pathlib import Path
 
 import psutil
+
+from support import processes
 
 OPTIONS = {"model": "mlp-4", "rounds": 3, "pretrain_steps": 5, "clients_per_round": 7}
 PERSONAL = {"method": "pfedmoe", "architectures": "mlp-4,mlp-6", **OPTIONS}
@@ -23,9 +26,17 @@ def own(data, out):
     import pipelines
     from pipelines.training.driver import Driver
 
-    run_round, seen = Driver._round, {}
+    if shutil.which("ip"):  # an address that Ray would prefer. Its packets stay in this namespace
+        for words in ("address add 192.0.2.1 dev lo", "route add default dev lo src 192.0.2.1"):
+            subprocess.run(["ip", *words.split()], check=True)
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "1"
+    run_round, seen, listeners, reports = Driver._round, {}, [], set()
 
     def watched(*arguments):
+        listeners.extend(processes.listeners())
+        for child in psutil.Process().children():
+            if child.name() in ("gcs_server", "raylet"):
+                reports.add(child.environ()["RAY_USAGE_STATS_ENABLED"])
         if not seen:
             address = sys.modules["ray"].get_runtime_context().gcs_address
             for name, token in (("ours", os.environ["RAY_AUTH_TOKEN"]), ("another", "0" * 64)):
@@ -39,7 +50,7 @@ def own(data, out):
     Driver._round = watched
     summary = pipelines.train(data, out, runtime="ray", workers=1, **ROUTED)
     time.sleep(1)
-    return {"summary": summary, "admitted": seen}
+    return {"summary": summary, "admitted": seen, "listeners": listeners, "reports": [*reports]}
 
 
 def two(data, out):
@@ -115,7 +126,7 @@ def on_two_nodes(data, out, folder):
 
 
 if __name__ == "__main__":
-    assert [*psutil.net_if_addrs()] == ["lo"], "Ray listens on every interface"
+    assert [*psutil.net_if_addrs()] == ["lo"], "`ray start` listens on every interface"
     found = globals()[sys.argv[1]](*sys.argv[2:])
     left = [one for one in psutil.Process().children(recursive=True) if one.status() != "zombie"]
     print(json.dumps({**found, "left": [one.name() for one in left]}, default=float))

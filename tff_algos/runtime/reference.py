@@ -1,12 +1,13 @@
 """Runs computations on TFF's own C++ runtime, which the local one is checked against.
 
 Its worker listens on every network interface, without authentication, and can't be told not to.
-This module starts the worker, because TFF waits for ever for a dead one and can leak a live one.
+So `reference_worker.py` starts it where there is no network. TFF's own launcher would also wait for
+ever for a dead worker, and can leak a live one.
 """
 
-import ctypes
-import signal
 import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,28 +17,50 @@ import grpc
 import portpicker
 import tensorflow_federated as tff
 
-from tff_algos.runtime.contexts import CallOptions, ClientUnavailable, Runtime, client_work, load
+from tff_algos.runtime import reference_worker
+from tff_algos.runtime.contexts import (
+    CallOptions,
+    ClientUnavailable,
+    ClusterError,
+    Runtime,
+    client_work,
+    load,
+)
 from tff_algos.runtime.engine import values
 
-_MESSAGE_LIMITS = [(f"grpc.max_{way}_message_length", 2_000_000_000) for way in ("send", "receive")]
-_PR_SET_PDEATHSIG = 1
+_CHANNEL_OPTIONS = [
+    ("grpc.max_send_message_length", 2_000_000_000),
+    ("grpc.max_receive_message_length", 2_000_000_000),
+    ("grpc.enable_http_proxy", 0),
+]
 
 
 class ReferenceRuntime(Runtime):
     """Takes handles, loaders and sinks as the local runtime does, but holds the whole cohort."""
 
     def __init__(self) -> None:
-        port = portpicker.pick_unused_port()
-        prctl = ctypes.CDLL(None).prctl
+        # Only this user may enter the folder. A Unix socket's path must be short.
+        self._folder = tempfile.TemporaryDirectory(prefix="tff", dir="/tmp")
+        path = f"{self._folder.name}/worker"
+        binary = Path(tff.__file__).parent / "data" / "worker_binary"
+        launcher = [sys.executable, "-I", "-S", reference_worker.__file__]
         self.worker = subprocess.Popen(
-            [Path(tff.__file__).parent / "data" / "worker_binary", f"--port={port}"],
-            stdout=subprocess.DEVNULL,
+            [*launcher, str(binary), str(portpicker.pick_unused_port()), path],
+            stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+            text=True,
         )
-        self._channel = grpc.insecure_channel(
-            f"localhost:{port}", [*_MESSAGE_LIMITS, ("grpc.enable_http_proxy", 0)]
-        )
+        assert self.worker.stdout
+        with self.worker.stdout as said:
+            reason = said.readline().strip()
+        if reason:
+            self.close()
+            raise ClusterError(
+                "TFF's own runtime would listen on every network interface, without "
+                f"authentication, and this system allows it no network namespace ({reason}). Use "
+                "--runtime local, or a container without a network."
+            )
+        self._channel = grpc.insecure_channel(f"unix:{path}", _CHANNEL_OPTIONS)
         self._stub = tff.framework.RemoteExecutorGrpcStub(self._channel)
         self._context = tff.framework.SyncExecutionContext(
             tff.framework.ResourceManagingExecutorFactory(self._connect),
@@ -77,8 +100,9 @@ class ReferenceRuntime(Runtime):
         return _map_cohorts(deliver, result, signature.result)
 
     def close(self) -> None:
-        self.worker.kill()
+        self.worker.terminate()
         self.worker.wait()
+        self._folder.cleanup()
 
     def _connect(self, cardinalities: dict[object, int]) -> tff.framework.RemoteExecutor:
         while self.worker.poll() is None and not self._stub.is_ready:

@@ -204,7 +204,7 @@ def test_every_runtime_and_strategy_trains_the_same_model_without_warnings(clini
     for flag, name in (("--runtime", "tff"), ("--strategy", "mirrored")):
         done = processes.run(processes.FEDWEAVE, *command(name), flag, name, isolated=True)
         assert done.returncode == 0, done.stderr
-        progress = ("Training", "Pretraining", "Round", "TFF's worker")
+        progress = ("Training", "Pretraining", "Round")
         assert all(line.startswith(progress) for line in done.stderr.splitlines())
         for key, expected in weights("default").items():
             np.testing.assert_allclose(weights(name)[key], expected, atol=1e-4)

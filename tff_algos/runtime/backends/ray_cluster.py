@@ -1,12 +1,14 @@
 """The runtime that sends parts of the cohort to Ray's workers, and the task that they run.
 
-It joins a cluster, or starts one that requires a token and makes no outside request.
+It joins a cluster, or starts one that listens only on loopback, requires a token and makes no
+outside request.
 """
 
 import contextlib
 import dataclasses
 import functools
 import importlib.util
+import ipaddress
 import logging
 import math
 import os
@@ -33,6 +35,9 @@ from tff_algos.runtime.local import LocalRuntime
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 # The process has one token, since Ray reads it only once.
 _TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+# Despite its name it works on Linux too. It makes loopback the node's address, and Ray's servers
+# then bind only that. Ray replaces a loopback address that it is given in any other way.
+_ONLY_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _SETTINGS = {"log_to_driver": False, "logging_level": logging.ERROR}
 _RETRIES = 3
 _TASKS_PER_SLOT = 4  # so that one slow task does not hold up a round
@@ -60,6 +65,7 @@ def connected(address: str | None, workers: int) -> Iterator[ModuleType]:
         if address:
             _join(ray, address)
         else:
+            stack.enter_context(_on_loopback(ray))
             _start(ray, home, workers)
         yield ray
 
@@ -77,6 +83,18 @@ def _environment(changes: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
+@contextlib.contextmanager
+def _on_loopback(ray: ModuleType) -> Iterator[None]:
+    """Ray has already read the setting here. It is put back, so a later run can join a cluster."""
+    constants = ray._private.ray_constants
+    before, constants.ENABLE_RAY_CLUSTER = constants.ENABLE_RAY_CLUSTER, False
+    try:
+        with _environment(_ONLY_LOOPBACK):
+            yield
+    finally:
+        constants.ENABLE_RAY_CLUSTER = before
+
+
 def _start(ray: ModuleType, home: Path, workers: int) -> None:
     if ray._raylet.get_authentication_mode() != ray._raylet.AuthenticationMode.TOKEN:
         raise ClusterError("Ray was imported without RAY_AUTH_MODE=token. Set that first.")
@@ -84,8 +102,28 @@ def _start(ray: ModuleType, home: Path, workers: int) -> None:
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     gpus = len(tf.config.get_visible_devices("GPU"))
     resources = {"num_cpus": workers, "num_gpus": gpus, "include_dashboard": False}
+    before = _open_to_the_network()
     with _environment({"HOME": str(home)}):
         ray.init("local", _temp_dir=str(home), **resources, **_SETTINGS)
+    if opened := _open_to_the_network() - before:  # another version of Ray may bind otherwise
+        raise ClusterError(
+            f"Ray {ray.__version__} listened on {min(opened)}, which other machines can reach, so "
+            "it was stopped. Use --runtime local, or name a cluster of your own with --ray_address."
+        )
+
+
+def _open_to_the_network() -> set[str]:
+    """Returns where this process and its descendants listen, other than on loopback."""
+    import psutil  # Ray brings it
+
+    found = set()
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.Error):  # it has ended
+            for link in process.net_connections("tcp"):
+                host = ipaddress.ip_address(link.laddr.ip.removeprefix("::ffff:"))
+                if link.status == psutil.CONN_LISTEN and not host.is_loopback:
+                    found.add(f"{host} port {link.laddr.port}")
+    return found
 
 
 def _join(ray: ModuleType, address: str) -> None:
