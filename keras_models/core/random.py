@@ -12,8 +12,7 @@ from keras_models.core.stateless import without_global_seed
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Makes unseeded Keras initializers follow `seed` inside the block. TensorFlow's global seed
-    is left alone, because privacy noise must not repeat."""
+    """Makes unseeded Keras initializers follow `seed` inside the block."""
     with without_global_seed(), contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())

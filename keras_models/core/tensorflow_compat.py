@@ -8,6 +8,7 @@ import tensorflow as tf
 from tensorflow.lite.python.convert_phase import ConverterError as ConverterError
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework.ops import EagerTensor
+from tensorflow.python.ops import script_ops
 from tensorflow.python.ops.parallel_for.pfor import PFor, _PforInput, wrap
 
 if not tf.__version__.startswith("2.22."):
@@ -68,6 +69,14 @@ def unchecked(function: tf.types.experimental.ConcreteFunction) -> Callable[[lis
     rewrites.memory_optimization = rewrites.NO_MEM_OPT
     settings = ("executor_type", attrs["executor_type"], "config_proto", config.SerializeToString())
     return lambda inputs: execute.execute(function.name, outputs, inputs, settings, eager) or []
+
+
+def python_op(function: Callable[..., Any], dtype: tf.DType) -> Callable[..., tf.Tensor]:
+    """Does what `tf.numpy_function` does, but the graph names `function` and not a number. So it
+    runs in any process that has made this call, such as a worker of Ray."""
+    token = f"{function.__module__}.{function.__name__}"
+    script_ops._py_funcs._funcs[token] = function
+    return lambda *inputs: tf.raw_ops.PyFunc(input=inputs, token=token, Tout=[dtype])[0]
 
 
 def vectorized_map(function: Callable[[Any], Any], stacked: Any) -> Any:

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+from typing import Any
 
 import tensorflow as tf
 import tensorflow_federated as tff
@@ -13,6 +14,7 @@ from keras_models.core.structures import Nested, size_in_bytes
 from tff_algos.aggregators.mean import PlainMeanFactory, WeightedFactory
 from tff_algos.aggregators.top_k import SumFactory, TopKMeanFactory
 from tff_algos.aggregators.trimmed import TrimmedMeanFactory
+from tff_algos.core.noise_ops import with_noise
 from tff_algos.options.rounds import AggregationOptions
 
 # What TFF's `EncodedSumFactory` takes has no public path.
@@ -30,7 +32,7 @@ _MIN_COMPRESSED = 256  # smaller tensors are not compressed
 class Aggregation:
     """How a round combines its clients' updates: by default, with their weighted mean.
 
-    For private aggregation, the options' `noise_multiplier` and `update_clip` must be set.
+    If ε protects clients, the options' `noise_multiplier` and `update_clip` must be set.
     """
 
     options: AggregationOptions = dataclasses.field(default_factory=AggregationOptions)
@@ -43,16 +45,16 @@ class Aggregation:
 
     @property
     def plain_clip(self) -> float | None:
-        """The norm that clients clip to. It is None in a private run, whose aggregator clips."""
-        return None if self.private else self.options.update_clip
+        """The norm that clients clip to. It is None if the noisy mean clips instead."""
+        return None if self.options.protects_clients else self.options.update_clip
 
     @property
     def hides_clients(self) -> bool:
         return self.options.hides_clients
 
     def mean(self) -> WeightedFactory:
-        """Returns the mean. A private one weighs clients equally and divides by `cohort`."""
-        if self.private:
+        """Returns the mean. A noisy one weighs clients equally and divides by `cohort`."""
+        if self.options.protects_clients:
             return tff.aggregators.as_weighted_aggregator(self.noisy_mean())
         if self.options.aggregation != "mean":
             return TrimmedMeanFactory(self._trimmed_share)
@@ -67,10 +69,10 @@ class Aggregation:
         return TopKMeanFactory(experts, *self.inner_sums(stacked=True))
 
     def noisy_mean(self) -> SumFactory:
-        """Builds TFF's `gaussian_fixed` by hand, since that accepts no inner sum factory."""
+        """Builds TFF's `gaussian_fixed` by hand, since that takes no other sum or generator."""
         clip, multiplier = self.options.update_clip, self.options.noise_multiplier
         assert clip and multiplier
-        noisy_sum = find_query("GaussianSumQuery")(clip, clip * multiplier)
+        noisy_sum = _noisy_sum(clip, clip * multiplier)
         return tff.aggregators.DifferentiallyPrivateFactory(
             find_query("NormalizedQuery")(noisy_sum, float(self.cohort)),
             _secure_sum(clip) if self.options.secure_sum else None,
@@ -148,6 +150,19 @@ def sum_over_clients(values: tff.Value, *, secure: bool) -> tff.Value:
 
     total = tff.federated_secure_sum_bitwidth(tff.federated_map(encode, values), _RESIDUE_BITS)
     return tff.federated_map(decode, total)
+
+
+def _noisy_sum(clip: float, deviation: float) -> Any:
+    """Returns tensorflow-privacy's Gaussian sum, with noise from the cryptographic generator."""
+    query = find_query("GaussianSumQuery")(clip, deviation)
+    with_usual_noise = query.get_noised_result
+
+    def get_noised_result(total: Nested, state: Any) -> tuple[Nested, Any, Any]:
+        _, state, event = with_usual_noise((), state)
+        return with_noise(total, state.stddev), state, event
+
+    query.get_noised_result = get_noised_result
+    return query
 
 
 def _secure_sum(bound: float) -> SumFactory:

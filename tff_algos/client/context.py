@@ -78,6 +78,8 @@ class RoundConfig(NamedTuple):
         label_mix: If it is given, models learn this mix of labels instead of each client's.
         rate: Inside a `computation`, this tensor stands for `local.learning_rate`.
         logged_clients: With `--log_clients`, a number above every client's id. Otherwise 0.
+        people: If ε protects people, how many each client trains on, by the client's number. These
+            counts must be public, or noisy.
     """
 
     local: LocalOptions
@@ -88,6 +90,7 @@ class RoundConfig(NamedTuple):
     label_mix: np.ndarray | None = None
     rate: tf.Tensor | None = None
     logged_clients: int = 0
+    people: Mapping[int, float] | None = None
 
     def computation(self, *specs: Nested) -> Callable[[Callable[..., Any]], tff.Computation]:
         """Works as `tff.tensorflow.computation`, for a function that takes this config first.

@@ -41,7 +41,7 @@ class FaultOptions(Options):
 class Feature(enum.Enum):
     """A way in which aggregation may differ from the plain mean."""
 
-    PRIVACY = enum.auto()
+    PRIVACY = enum.auto()  # for each client. A person's privacy changes training instead
     ROBUST_RULE = enum.auto()
     SECURE_SUM = enum.auto()
     COMPRESSION = enum.auto()
@@ -63,17 +63,34 @@ class AggregationOptions(Options):
         below=0.5,
     )
     update_clip: float | None = option(
-        None, "Clips each update to this L2 norm. By default off, or 0.5 if private.", least=1e-9
+        None,
+        "Clips each update to this L2 norm. By default off, or 0.5 if ε protects clients.",
+        least=1e-9,
     )
     epsilon: float | None = option(
-        None, "Trains with differential privacy for each client, within this ε.", least=0.05
+        None, "Trains with differential privacy, within this ε.", least=0.05
+    )
+    privacy_unit: Literal["client", "person"] = option(
+        "client",
+        "Whom ε protects. For a whole client, the server adds the noise. For a person, each client "
+        "adds its own, in every step of training.",
     )
     noise_multiplier: float | None = option(
-        None, "Trains privately, with noise of this many times --update_clip.", least=0.1, below=1e6
+        None,
+        "Trains privately, with noise of this many times the clip. That is --update_clip for "
+        "clients, and --gradient_clip for people.",
+        least=0.1,
+        below=1e6,
+    )
+    sampling_rate: float | None = option(
+        None,
+        "With --privacy_unit person, the chance that a person is in a step's batch. It replaces "
+        "--batch_size, and an epoch has 1 / sampling_rate steps.",
+        least=1e-6,
     )
     delta: float | None = option(
         None,
-        "δ of a private run. By default 1e-5, or 0.1 / clients if that is less.",
+        "δ of a private run. By default 1e-5, or less if ε protects over 10,000 clients or people.",
         least=1e-30,
         below=1,
     )
@@ -95,6 +112,12 @@ class AggregationOptions(Options):
             raise InputError("trimmed_share is for --aggregation trimmed_mean. Pass that too.")
         if self.delta is not None and not self.private:
             raise InputError("delta is for a private run. Pass --epsilon or --noise_multiplier.")
+        if self.privacy_unit == "person" and not self.private:
+            raise InputError("privacy_unit says whom ε protects. Pass --epsilon too.")
+        if self.sampling_rate is not None and not self.protects_people:
+            raise InputError("sampling_rate is for --privacy_unit person. Pass that too.")
+        if (self.sampling_rate or 0) > 1:
+            raise InputError(f"sampling_rate is a chance, up to 1, not {self.sampling_rate}.")
         asked = self.requested_features()
         for first, second, reason in _CLASHES:
             if first in asked and second in asked:
@@ -108,6 +131,16 @@ class AggregationOptions(Options):
         return self.epsilon is not None or self.noise_multiplier is not None
 
     @property
+    def protects_clients(self) -> bool:
+        """Whether the server adds noise to the sum of the clients' clipped updates."""
+        return self.private and self.privacy_unit == "client"
+
+    @property
+    def protects_people(self) -> bool:
+        """Whether each client adds noise to the sum of its people's clipped gradients."""
+        return self.private and self.privacy_unit == "person"
+
+    @property
     def hides_clients(self) -> bool:
         """Whether the server may see only sums over clients."""
         return self.private or self.secure_sum
@@ -115,7 +148,7 @@ class AggregationOptions(Options):
     def requested_features(self) -> dict[Feature, str]:
         """Maps each feature that these options turn on to the flag that does so."""
         flags = {
-            Feature.PRIVACY: self.private
+            Feature.PRIVACY: self.protects_clients
             and ("--epsilon" if self.epsilon else "--noise_multiplier"),
             Feature.ROBUST_RULE: self.aggregation != "mean" and f"--aggregation {self.aggregation}",
             Feature.SECURE_SUM: self.secure_sum and "--secure_sum",
