@@ -50,7 +50,7 @@ class LocalExport(Predictor):
 
     def rows(self, client: int, share: str) -> tuple[Prediction, tf.Tensor]:
         """Returns the export's outputs for that share of a client's rows, and the targets."""
-        columns, labels, _ = self._dataset.read(client, share=share)
+        columns, labels, *_ = self._dataset.read(client, share=share)
         inputs = {
             feature["input"]: columns[self._sources[feature["input"]]]
             if feature["input"] in self._sources
