@@ -54,7 +54,7 @@ class PublicDatasetView(Dataset):
                 "A private run fits its preprocessing on the server's rows, and this dataset has "
                 "none. Pass --server_data FILE to `partition`, or to `train` with real sites."
             )
-        inputs, labels, _ = self.read(*parts)
+        inputs, labels, *_ = self.read(*parts)
         rows = pa.table(inputs) if has_fitted else None
         settings = task.fit(task.target_columns, labels) if task.target_columns else task.settings
         self.features = [

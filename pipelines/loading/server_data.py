@@ -44,7 +44,7 @@ class ServerData:
 
     def _read(self, pool: str, *parts: int) -> Rows:
         def read() -> Rows:
-            inputs, labels, _ = self.dataset.read(*parts)
+            inputs, labels, *_ = self.dataset.read(*parts)
             return self.encoder.examples(inputs, labels)
 
         # Validation rows are read often. A frozen encoder's features are costly.
