@@ -1,6 +1,6 @@
 """Builds queries: computations that ask the clients something, and change no model."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ def build_query(
     Args:
         client_step: A TensorFlow computation. It takes the server's value and then one or more
             values of the client, and returns a dict with the same keys as `uploads`.
+            If an upload has a `screen`, the dict also has `usage`.
         uploads: Declares each of those results as `Sum`, `PerClient` or `Kept`.
         secure_sum: Whether the server may see only the total of each `Sum`.
         distribute: Replaces the broadcast. It is called with the query's arguments inside the
@@ -40,9 +41,11 @@ def build_query(
     Returns:
         `(value@SERVER, {client}@CLIENTS, ... -> <name=total@SERVER or {result}@CLIENTS, ...>)`
     """
-    require_declared(dir(client_step.type_signature.result), uploads)
+    screens = {n: upload.screen for n, upload in uploads.items() if getattr(upload, "screen", 0)}
+    returned = dir(client_step.type_signature.result)
+    require_declared([name for name in returned if not (screens and name == "usage")], uploads)
 
-    def build(step: tff.Computation) -> tff.Computation:
+    def build(step: tff.Computation, screened: Collection[str] = ()) -> tff.Computation:
         received, *client_types = step.type_signature.parameter
         server = at_server(server_spec if distribute else received)
 
@@ -54,14 +57,19 @@ def build_query(
             results = tff.federated_map(step, (sent, *clients))
             collected = {}
             for name, upload in uploads.items():
-                collected[name] = upload.declare(name, getattr(results, name))
+                if name in screened:
+                    pair = tff.federated_zip((getattr(results, name), results.usage))
+                    collected[name] = upload.declare(name, pair, is_screened=True)[0]
+                else:
+                    collected[name] = upload.declare(name, getattr(results, name))
                 if isinstance(upload, Sum):
                     collected[name] = sum_over_clients(collected[name], secure=secure_sum)
             return collected
 
         return query
 
-    query = build(client_step)
+    query = build(client_step, screens)
+    query.screens = screens  # a site builds the query itself, and finds them here
     if block_step and group and not secure_sum:
         runtime.offer_blocks(query, lambda: build(block_step()), group)
     return query

@@ -1,7 +1,7 @@
 """The ways in which a client's value may reach the server.
 
 A round or a query declares one of these for each value that its clients return. A real site
-sends nothing else.
+sends nothing else. It adds up its own clients first, and its gate then decides what leaves.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ from keras_models.core.structures import Nested, size_in_bytes
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.aggregators.mean import StackFactory, WeightedFactory
 from tff_algos.aggregators.top_k import PADDING, ExpertUpdates
-from tff_algos.runtime import Declaration, Route, declare
+from tff_algos.runtime import Declaration, Route, Screen, declare
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,18 +25,32 @@ class Upload:
     Attributes:
         leaves_site: Set it to False for a value that only a simulation may deliver, such as a
             score for each row. A real site sends zeros, or empty arrays, in its place.
+        is_score: Marks a score, and any sum from which scores are made. A site that shows its own
+            scores does not hide another site's in such a sum, since they could be subtracted.
+        is_noisy: Says that the client adds the noise of differential privacy to the value.
+        screen: For a query's value that has cells, such as one for each class. The client's step
+            also returns `usage`, bool[rows, cells], which says what cells each row is in. A real
+            site sends `screen(value, is_rare)`, which must leave out the cells that are marked.
     """
 
     route: ClassVar[Route]
     leaves_site: bool = True
+    is_score: bool = False
+    is_noisy: bool = False
+    screen: Screen | None = None
 
     def declare(self, name: str, value: tff.Value, **checks: Any) -> tff.Value:
         """Marks `value` as this upload, inside a federated computation."""
-        return declare(value, Declaration(name, self.route, self.leaves_site, **checks))
+        marks = {"is_score": self.is_score, "is_noisy": self.is_noisy, **checks}
+        return declare(value, Declaration(name, self.route, self.leaves_site, **marks))
 
     def aggregator(self, aggregation: Aggregation) -> WeightedFactory | None:
         """Returns what combines the clients' `(value, weight)` pairs, or None for a plain sum."""
         return None
+
+    def is_averaged(self, aggregation: Aggregation) -> bool:
+        """Says whether the server needs only a weighted mean, and no client's own value."""
+        return False
 
     def from_client(self, value: Nested, examples: tf.Tensor) -> Nested:
         """Returns what a client with that many `examples` gives to the aggregator."""
@@ -53,7 +67,7 @@ class Upload:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sum(Upload):
-    """The server gets the sum over the clients. Under `--secure_sum` it sees nothing else."""
+    """The server gets the sum over the clients. Real sites mask their terms."""
 
     route = Route.SUMMED
 
@@ -78,6 +92,9 @@ class Mean(Upload):
 
     def aggregator(self, aggregation: Aggregation) -> WeightedFactory:
         return self.factory or aggregation.mean()
+
+    def is_averaged(self, aggregation: Aggregation) -> bool:
+        return not self.factory and aggregation.options.aggregation == "mean"
 
     def from_client(self, value: Nested, examples: tf.Tensor) -> Nested:
         return value, self.weight(examples)
@@ -142,9 +159,12 @@ class MeanByKey(Mean):
 class PerClient(Upload):
     """The server sees each client's value, so no secure sum or noise can protect it.
 
-    A query returns a list, with None for a missing client. A round's `server_step` gets the values
-    stacked, with a row for each client that has examples and sent a finite result. The rows need
-    not be in the cohort's order, but all uploads have the same order.
+    A real site sends the mean of its clients' floats and the sum of their integers, and only if
+    enough people are behind them.
+
+    A query returns a list, with None for a client that is missing or withholds the value. A round's
+    `server_step` gets the values stacked, with a row for each client that has examples and sent a
+    finite result. The rows need not be in the cohort's order, but all uploads have the same order.
     """
 
     route = Route.PER_CLIENT

@@ -17,7 +17,7 @@ from tff_algos.runtime.contexts import (
     using,
 )
 from tff_algos.runtime.engine.intrinsics import UnsupportedComputationError
-from tff_algos.runtime.engine.placed import Declaration, Route, declare
+from tff_algos.runtime.engine.placed import Declaration, Route, Screen, declare
 from tff_algos.runtime.local import (
     Background,
     LocalRuntime,

@@ -72,7 +72,6 @@ def _reduce(
     source: Placed,
     terms: Callable[[Value], list[Value]] = tensors.flatten,
     source_spec: tff.Type | None = None,
-    secure: bool = False,
 ) -> Placed:
     """Reduces over the cohort. Partial results are flat lists, which merge faster than structs."""
     spec = signature.result.member
@@ -85,7 +84,7 @@ def _reduce(
         terms,
         source,
         spec=spec if source_spec is None else source_spec,
-        secure=secure,
+        is_sum=operation is tensors.add,
         merge=merge,
         empty=lambda: tensors.flatten(_filled(spec, identity)),
     )
@@ -107,7 +106,7 @@ _sum = functools.partial(_reduce, tensors.add, lambda _: 0)
 def _secure_sum(
     largest: Callable[[int], int], signature: tff.FunctionType, arguments: Value
 ) -> Placed:
-    """Checks the range of a secure sum's inputs, and adds them. Only real sites also mask them."""
+    """Checks the range of a secure sum's inputs, and adds them. Real sites mask any sum."""
     source, limits = arguments
 
     def checked(value: Value) -> Value:
@@ -120,7 +119,7 @@ def _secure_sum(
                 raise ValueError(f"A secure sum got a value outside 0 to {bound}.")
         return value
 
-    return _sum(signature, _apply(checked, source), secure=True)
+    return _sum(signature, _apply(checked, source))
 
 
 def _weighted_mean(signature: tff.FunctionType, arguments: tuple[Placed, Placed]) -> Placed:
@@ -137,10 +136,8 @@ def _weighted_mean(signature: tff.FunctionType, arguments: tuple[Placed, Placed]
     weight_spec = signature.parameter[1].member if is_weighted else np.float32
     spec = tff.StructType([signature.result.member, weight_spec])
     total = _sum(signature, pairs, weighted, spec)
-    weight = Reduction(
-        lambda pair: pair[1], pairs, spec=spec, merge=tensors.add, empty=lambda: tf.zeros([])
-    )
-    return Single(divide, total, weight)
+    weight_sum = tff.FunctionType(None, tff.FederatedType(weight_spec, tff.SERVER))
+    return Single(divide, total, _sum(weight_sum, pairs, lambda pair: [pair[1]], spec))
 
 
 def _mean(signature: tff.FunctionType, source: Placed) -> Placed:

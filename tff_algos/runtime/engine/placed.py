@@ -10,11 +10,15 @@ import functools
 import itertools
 import json
 from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import tensorflow_federated as tff
 
 from tff_algos.runtime.engine.tensors import Value
 
+# Takes a site's value and a mark for each cell, and returns the value without the marked cells.
+Screen = Callable[[Any, np.ndarray], Any]
 _PREFIX = "upload "
 _creation_order = itertools.count()
 
@@ -35,18 +39,26 @@ class Declaration:
         name: Names the value in messages.
         route: What the server may learn of it.
         leaves_site: If False, a real site sends zeros, or empty arrays, in its place.
+        is_score: Whether it is a score, or a sum from which scores are made.
+        is_noisy: Whether the client has added the noise of differential privacy to it.
+        is_screened: Whether it is paired with the `usage` that its screen needs.
         is_update: Whether it changes the model. It must then be finite and within the clip.
         is_weighted: Whether its last tensor is a weight, which must not be negative.
         max_keys: If not 0, its first tensor holds at most this many distinct keys, and its other
-            tensors may have a row for each.
+            tensors have a row for each.
+        is_averaged: Whether the server needs only the weighted mean of each key's rows.
     """
 
     name: str
     route: Route
     leaves_site: bool = True
+    is_score: bool = False
+    is_noisy: bool = False
+    is_screened: bool = False
     is_update: bool = False
     is_weighted: bool = False
     max_keys: int = 0
+    is_averaged: bool = False
 
 
 def declare(value: tff.Value, declaration: Declaration) -> tff.Value:
@@ -121,7 +133,8 @@ class Selection(PerClient):
 class Reduction(Single):
     """Merges `compute(value)` over the cohort. Its value is `empty()` if no client took part.
 
-    `spec` is the type of one client's value, and `secure` marks a sum that must hide each of them.
+    `spec` is the type of one client's value. If it `is_sum`, then `compute` returns a flat list of
+    tensors, which are only added up, and so real sites can mask them.
     """
 
     def __init__(
@@ -130,12 +143,12 @@ class Reduction(Single):
         source: Placed,
         *,
         spec: tff.Type,
-        secure: bool = False,
+        is_sum: bool = False,
         merge: Callable[[Value, Value], Value],
         empty: Callable[[], Value],
     ) -> None:
         super().__init__(compute, source)
-        self.spec, self.secure = spec, secure
+        self.spec, self.is_sum = spec, is_sum
         self.merge = merge
         self.empty = empty
         self.depth += 1
