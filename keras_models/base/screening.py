@@ -1,0 +1,80 @@
+"""Finds the parts of a site's scores and statistics that stand on too few people.
+
+`people` always has a person's number for each row, and `cells` is bool[rows, cells]: which rows
+feed each cell.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from keras_models.base.lazy import np
+from keras_models.base.people import MIN_PEOPLE
+
+_DOMINANCE = 20  # a value drowns those that are this many times nearer to the median
+_ROWS_PER_UNIT = 2
+
+
+def people_behind(cells: np.ndarray, people: np.ndarray) -> np.ndarray:
+    """Counts the people who feed each cell."""
+    order = np.argsort(people, kind="stable")
+    _, starts = np.unique(people[order], return_index=True)
+    return np.logical_or.reduceat(cells[order], starts, axis=0).sum(axis=0)
+
+
+def are_few(counts: np.ndarray) -> np.ndarray:
+    """Marks the counts of people that are too low, but not zero."""
+    return (counts > 0) & (counts < MIN_PEOPLE)
+
+
+def with_cover(rare: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Adds the smallest cell that has enough people to the `rare` ones, if there are any.
+
+    A total less the cells that are shown then stands on enough people too.
+    """
+    candidates = np.flatnonzero(~rare & (counts >= MIN_PEOPLE))
+    covered = rare.copy()
+    if rare.any() and candidates.size:
+        covered[candidates[np.argmin(counts[candidates])]] = True
+    return covered
+
+
+def standing_out(values: np.ndarray) -> np.ndarray:
+    """Marks the rows that decide how far a sum over each column is from what its median gives.
+
+    `values` is [rows, columns], with NaN where unknown. In a column of zeros and a few other
+    values, or with a few far out, those few are marked.
+    """
+    marked = np.zeros(values.shape, bool)
+    for column in np.flatnonzero(~np.isnan(values).all(axis=0)):
+        median = np.nanquantile(values[:, column], 0.5, method="lower")
+        distances = np.abs(values[:, column] - median)
+        marked[:, column] = _DOMINANCE * distances > np.nanmax(distances)
+    return marked
+
+
+def few_clients_show(are_exposed: np.ndarray) -> np.ndarray:
+    """Tells whether a sum over a site's clients could be solved for one that may not be shown.
+
+    `are_exposed` is bool[clients, ...], and marks those. Sums that weigh the clients in two ways
+    single out a few of them, but not many.
+    """
+    return are_few(np.sum(are_exposed, axis=0))
+
+
+def shown_units(is_active: np.ndarray, people: np.ndarray) -> np.ndarray:
+    """Marks the hidden units whose means and products may leave, given which rows activate each.
+
+    A unit that one person activates has that person's whole feature vector in its row of the
+    products. And the products of fewer rows than units span just those rows, so a search finds
+    them: a small site shows only the first units.
+    """
+    is_within_reach = np.arange(is_active.shape[1]) < len(is_active) // _ROWS_PER_UNIT
+    return is_within_reach & (people_behind(is_active, people) >= MIN_PEOPLE)
+
+
+def only_units(moment: np.ndarray, shown: np.ndarray, axes: Sequence[int] = (-1,)) -> np.ndarray:
+    """Zeroes the units that are not `shown`, along these axes of a mean or of a matrix."""
+    for axis in axes:
+        moment = np.moveaxis(np.moveaxis(moment, axis, -1) * shown, -1, axis)
+    return moment
