@@ -48,7 +48,7 @@ class FedDyn(RoundMethod):
 
     def server_step(self, state, totals):
         alpha, update = self.options.alpha, totals["update"]
-        share = tf.cast(totals["count"], tf.float32) / len(self.setting.population.sizes)
+        share = tf.cast(totals["count"], tf.float32) / self.setting.population.client_count
         h = [old - alpha * share * u for old, u in zip(state.optimizer, update, strict=True)]
         terms = zip(state.model.trainable, update, h, strict=True)
         model = state.model._replace(

@@ -63,7 +63,7 @@ class Scaffold(RoundMethod[Options]):
         return {"model": Mean(), "control": Sum()}
 
     def server_step(self, state: ServerState, totals: dict[str, Any]) -> ServerState:
-        control = state.optimizer + totals["control"] / len(self.setting.population.ids)
+        control = state.optimizer + totals["control"] / self.setting.population.client_count
         model = self.network.constrained(totals["model"].added_to(state.model))
         return state._replace(model=model, optimizer=control)
 

@@ -25,6 +25,8 @@ Plan = dict[str, Any]  # JSON: what a method settled before its first round
 class Population:
     """The clients that train, which are known by their numbers in the dataset.
 
+    A real site counts as one of them, however many clients it has inside.
+
     Attributes:
         anchors: The clients that the dataset marks as anchors.
         ordinary: All other clients that train.
@@ -38,6 +40,8 @@ class Population:
         pools: Which of `pretrain`, `validation` and `public` the server has rows of.
         task: The kind of task.
         domains: The `--domains` of `partition`, which made an anchor for each.
+        people: How many people each real site trains on. It is empty in a simulation.
+        clients_inside: How many clients each real site trains. It is empty in a simulation.
     """
 
     anchors: Sequence[int]
@@ -52,6 +56,17 @@ class Population:
     pools: Collection[str]
     task: str = DEFAULT_TASK.kind
     domains: int = 0
+    people: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    clients_inside: Mapping[int, int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def at_sites(self) -> bool:
+        return bool(self.people)
+
+    @property
+    def client_count(self) -> int:
+        """How many clients run a round's client step if everyone takes part."""
+        return sum(self.clients_inside.get(number, 1) for number in self.ids)
 
     @functools.cached_property
     def everyone(self) -> list[int]:
