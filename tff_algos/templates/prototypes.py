@@ -26,7 +26,7 @@ from keras_models.tasks.registry import task_class
 from tff_algos import runtime
 from tff_algos.client.context import ClientContext, RoundConfig
 from tff_algos.client.loop import Optimizer
-from tff_algos.core.examples import as_tensors, make_client
+from tff_algos.core.examples import as_tensors
 from tff_algos.core.types import Client, Metrics, ServerState
 from tff_algos.options.distillation import Prototype
 from tff_algos.options.rounds import Feature
@@ -126,7 +126,7 @@ class PrototypeProcess(abc.ABC):
 
     def client(self, data: Any, *, id: int | str) -> Client:
         """Makes a member of any prototype's cohort from arrays `(x, y)` or a `tf.data.Dataset`."""
-        return make_client(data, id, self.network)
+        return next(iter(self.averaging.values())).client(data, id=id)
 
     def initialize(self) -> ServerState:
         """Returns the state before the first round."""

@@ -42,6 +42,8 @@ class Population:
         domains: The `--domains` of `partition`, which made an anchor for each.
         people: How many people each real site trains on. It is empty in a simulation.
         clients_inside: How many clients each real site trains. It is empty in a simulation.
+        hides_sites: Whether a real site demands secure sums. Then no site may be asked for its own
+            term, which could be subtracted from a sum.
     """
 
     anchors: Sequence[int]
@@ -58,6 +60,7 @@ class Population:
     domains: int = 0
     people: Mapping[int, int] = dataclasses.field(default_factory=dict)
     clients_inside: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    hides_sites: bool = False
 
     @property
     def at_sites(self) -> bool:

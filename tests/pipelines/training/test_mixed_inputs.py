@@ -74,7 +74,7 @@ def test_images_from_paths_and_from_bytes_give_the_same_rows(tmp_path, random):
     for name, option in ("paths.parquet", {"image": "scan"}), ("bytes.pq", {"columns": "*"}):
         out = pipelines.partition(tmp_path / name, tmp_path / name[:5], **option, **GENERATED)
         dataset = Dataset(out)
-        inputs, _, rows = dataset.read(0)
+        inputs, _, rows, *_ = dataset.read(0)
         assert list(inputs) == ["inputs", "x", "inputs_"]
         number = dataset.features[1]
         packed = Encoder(dataset.features).encode(inputs).numpy()

@@ -74,7 +74,7 @@ def test_an_export_predicts_as_its_run_did(method, kind, request, tmp_path, monk
     which |= {"client": clients[0]} if method == "pfedmoe" else {}
     loaded = tf.saved_model.load(str(pipelines.export("run", "model", **which)))
     for client in clients:
-        inputs, labels, _ = dataset.read(
+        inputs, labels, *_ = dataset.read(
             dataset.ids(["anchor", "train"], "test")[client], share="test"
         )
         found = loaded.signatures["zero_shot"](**inputs)["class_id"].numpy()
