@@ -17,6 +17,13 @@ def mark(tensor: tf.Tensor, variable: keras.Variable) -> None:
         tensor.weight_constraint = variable.constraint
 
 
+def copy_marks(marked: _Structure, others: _Structure) -> None:
+    """Marks each tensor in `others` as its counterpart in `marked` is."""
+    for source, target in zip(tf.nest.flatten(marked), tf.nest.flatten(others), strict=True):
+        if constraint := getattr(source, "weight_constraint", None):
+            target.weight_constraint = constraint
+
+
 def apply(marked: _Structure, updated: _Structure) -> _Structure:
     """Applies the constraint of each tensor in `marked` to its counterpart in `updated`."""
 

@@ -20,9 +20,11 @@ from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client import loop
 from tff_algos.client.augmentation import augment
 from tff_algos.client.loop import Groups, Loss, Optimizer
+from tff_algos.client.private import Mechanism, sealed
 from tff_algos.core.tracing import reusable
 from tff_algos.core.types import Client, ClientResult
 from tff_algos.options.local import LocalOptions
+from tff_algos.options.person_privacy import steps_per_training
 from tff_algos.options.rounds import AggregationOptions, FaultOptions
 
 _FAULTS = -20  # folded into the run's seed, to give faults a stream of their own
@@ -116,15 +118,28 @@ class RoundConfig(NamedTuple):
 
     def client_context(self, client: Client, round_number: Any, task: Task) -> "ClientContext":
         """Returns the context of one client in the round that follows `round_number` others."""
-        offset = 0.0
+        offset, rows_held, mechanism = 0.0, tf.shape(client["y"])[0], None
+        if self.aggregation.options.protects_people:
+            mechanism = self._mechanism(client["id"])
+            client, rows_held = sealed(client), tf.cast(mechanism.people, tf.int32)
         if self.local.adapt and task.has_classes:
             offset = training_offset(client["y"], task.outputs)
         elif self.label_mix is not None and task.has_classes:
             offset = training_offset(client["y"], task.outputs) - np.log(self.label_mix)
         seed = derive_seed(self.seed, round_number, client["id"])
         fault = draw_fault(self.faults, self.seed, round_number, client["id"])
-        rows_held = tf.shape(client["y"])[0]
-        return ClientContext(self, client, rows_held, task, round_number, seed, offset, fault)
+        return ClientContext(
+            self, client, rows_held, task, round_number, seed, offset, fault, mechanism=mechanism
+        )
+
+    def _mechanism(self, client: tf.Tensor) -> Mechanism:
+        options, clip = self.aggregation.options, self.local.gradient_clip
+        assert self.people and options.sampling_rate and options.noise_multiplier and clip
+        is_client = tf.equal(tf.constant([*self.people], tf.int64), client)
+        count = tf.reduce_sum(tf.where(is_client, np.float32([*self.people.values()]), 0.0))
+        return Mechanism(
+            options.sampling_rate, clip, options.noise_multiplier, tf.maximum(count, 1.0)
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,6 +158,8 @@ class ClientContext:
         variant: What the round's `variant_of` returned for this client.
         run_loop: In a padded block, it replaces the training loop.
         row_weights: In a padded block, the weights of a batch's rows. Padding has 0.
+        mechanism: If ε protects people, it makes each step's gradient. Only `train` can then read
+            the rows, and `rows_held` is the public count of the client's people.
     """
 
     training: RoundConfig
@@ -156,12 +173,15 @@ class ClientContext:
     variant: int = 0
     run_loop: Callable[..., ClientResult] | None = None
     row_weights: tf.Tensor | None = None
+    mechanism: Mechanism | None = None
 
     @property
     def examples(self) -> tf.Tensor:
         """The number of examples in an epoch, which is the client's weight in a mean."""
         held, limit = self.rows_held, self.training.local.max_examples
-        return tf.cast(tf.minimum(held, limit) if limit else held, tf.float32)
+        return tf.cast(
+            tf.minimum(held, limit) if limit and not self.mechanism else held, tf.float32
+        )
 
     @property
     def rate(self) -> tf.Tensor | float:
@@ -252,11 +272,29 @@ class ClientContext:
         """
         local = self.training.local
 
-        def regularised(groups: Groups, statistics: Any, batch: Any, seed: tf.Tensor) -> Any:
+        def augmented(groups: Groups, statistics: Any, batch: Any, seed: tf.Tensor) -> Any:
             if local.augment:
                 batch = (augment(batch[0], local.augment, derive_seed(seed, -5)), *batch[1:])
             with mixed_precision(local.precision == "mixed"):
-                value, statistics = loss(groups, statistics, batch, seed)
+                return loss(groups, statistics, batch, seed)
+
+        on_rows: Loss = augmented
+        data: Any = (self.client["x"], self.client["y"], *extra_inputs)
+        settings: dict[str, Any] = {
+            "epochs": local.local_epochs,
+            "batch_size": local.batch_size,
+            "strategy": self.training.strategy,
+            "max_examples": local.max_examples,
+            "clip": local.gradient_clip,
+        }
+        if self.mechanism:  # it draws its own batches, so the loop only counts the steps
+            on_rows = self.mechanism.noisy_loss(augmented, data, self.client["people"])
+            rate = self.mechanism.sampling_rate
+            data = tf.range(steps_per_training(rate, local.local_epochs, local.steps_per_epoch))
+            settings = {"epochs": 1, "batch_size": 1}
+
+        def regularised(groups: Groups, statistics: Any, batch: Any, seed: tf.Tensor) -> Any:
+            value, statistics = on_rows(groups, statistics, batch, seed)
             if local.weight_decay:
                 # The optimizer can't do this, since its weights may be offsets from the model's.
                 kernels = [weight for weight in tf.nest.flatten(groups) if weight.shape.rank > 1]
@@ -268,16 +306,12 @@ class ClientContext:
             regularised,
             groups,
             statistics,
-            (self.client["x"], self.client["y"], *extra_inputs),
+            data,
             optimizers={**dict.fromkeys(groups, self.optimizer()), **(optimizers or {})},
-            epochs=local.local_epochs,
-            batch_size=local.batch_size,
             seed=self.seed,
-            strategy=self.training.strategy,
-            max_examples=local.max_examples,
             work_fraction=self.fault.work_fraction,
-            clip=local.gradient_clip,
             run_loop=self.run_loop,
+            **settings,
             **hooks,
         )
 

@@ -59,10 +59,13 @@ def check_person_options(options: Mapping[str, Any]) -> None:
             f"Choose one of {', '.join(_SUPPORTED)}."
         )
     problems = {
-        "--gradient_clip 0: the noise hides only gradients of a limited size. Pass a clip above 0": (
+        "--gradient_clip 0: noise hides only gradients of a limited size. Pass a clip above 0": (
             not options["gradient_clip"]
         ),
         "--adapt: it trains on each client's exact label counts. Leave it out": options["adapt"],
+        "--class_weights: clipping each person's gradient would undo them. Leave them out": (
+            options["class_weights"]
+        ),
         "--strategy mirrored: a step's noise is added on one device. Leave it out": (
             options["strategy"] == "mirrored"
         ),

@@ -62,7 +62,7 @@ def are_possible(round: Round, training: RoundConfig) -> bool:
         and not (local.augment or training.strategy or local.precision == "mixed")
         and not training.logged_clients
         and training.faults.only(FaultOptions) == FaultOptions()
-        and not training.aggregation.options.requested_features()
+        and not (training.aggregation.private or training.aggregation.options.requested_features())
     )
 
 

@@ -1,5 +1,6 @@
 """Builds the federated computation of a `Round`: send, client step, aggregate, server step."""
 
+import dataclasses
 import functools
 import logging
 import math
@@ -29,7 +30,7 @@ from tff_algos.core.types import (
 from tff_algos.options.rounds import Feature
 from tff_algos.rounds import blocks
 from tff_algos.rounds.round import Round
-from tff_algos.rounds.step import Report, build_client_step, metrics_of
+from tff_algos.rounds.step import Report, build_client_step, member_spec_of, metrics_of
 from tff_algos.rounds.uploads import Kept, Mean, MeanByKey, PerClient, Sum, Upload, floats_in
 
 Aggregators = dict[str, tff.templates.AggregationProcess]
@@ -59,13 +60,19 @@ class RoundProcess:
     def __init__(self, round: Round, training: RoundConfig) -> None:
         self.round, self.network = round, round.network
         self._training, self._uploads = training, dict(round.uploads())
+        self._protects_people = training.aggregation.options.protects_people
+        if self._protects_people:
+            self._uploads = {
+                name: dataclasses.replace(upload, is_noisy=True)
+                for name, upload in self._uploads.items()
+            }
         self.keeps_client_state = bool(tf.nest.flatten(round.client_state_spec))
         self.initial_model = round.initial_model()
         self._initial_optimizer = _constants(round.initial_optimizer())
         optimizer_type = self._initial_optimizer.type_signature.result
         self._server_spec = ServerState(tf.int32, specs_of(self.initial_model), optimizer_type, ())
 
-        member_spec, state_spec = round.member_spec(), round.client_state_spec
+        member_spec, state_spec = member_spec_of(round, training), round.client_state_spec
         distribute = self._distribution(member_spec, state_spec, training.aggregation.hides_clients)
         self._download_type = distribute.type_signature.result.member
         step = build_client_step(round, training, self._download_type)
@@ -98,7 +105,9 @@ class RoundProcess:
         Returns:
             A dict with the client's `id` and its whole tensors `x` and `y`.
         """
-        return make_client(data, id, self.network)
+        client = make_client(data, id, self.network)
+        # Only the store knows each row's person, and fills this in.
+        return {**client, "people": None} if self._protects_people else client
 
     def _build_next(
         self, distribute: tff.Computation, step: tff.Computation, aggregators: Aggregators
@@ -133,7 +142,10 @@ class RoundProcess:
         for name, upload in self._uploads.items():
             value = getattr(sent, name)
             if name in aggregators:
-                pair = upload.declare(name, value, is_update=True, is_weighted=True)
+                is_averaged = upload.is_averaged(self._training.aggregation)
+                pair = upload.declare(
+                    name, value, is_update=True, is_weighted=True, is_averaged=is_averaged
+                )
                 output = aggregators[name].next(getattr(states, name), pair[0], pair[1])
                 totals[name], new_states[name] = output.result, output.state
             elif isinstance(upload, Sum):

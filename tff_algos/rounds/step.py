@@ -26,10 +26,12 @@ def build_client_step(
 ) -> tff.Computation:
     """`(<round number, download, client, client state> -> Checked)`"""
 
-    @training.computation(tf.int32, download_type, round.member_spec(), round.client_state_spec)
+    member_spec = member_spec_of(round, training)
+
+    @training.computation(tf.int32, download_type, member_spec, round.client_state_spec)
     def step(training: RoundConfig, number: Any, download: Any, client: Client, state: Any) -> Any:
         context = training.client_context(client, number, round.network.task)
-        received = round.receive(download, round.keys_of(download, client))
+        received = round.receive(download, round.keys_of(download, context.client))
 
         def run(variant: int) -> ClientOutput:
             of_variant = dataclasses.replace(context, variant=variant)
@@ -38,11 +40,17 @@ def build_client_step(
                 output = output._replace(bytes_down=travelling_bytes(download))  # all, not a choice
             return completed(output, round, received, training)
 
-        output = by_variant(run, round, client, state)
+        output = by_variant(run, round, context.client, state)
         checked = _check_client(output, state, context, round.uploads())
         return checked._replace(state=with_spec(checked.state, round.client_state_spec))
 
     return step
+
+
+def member_spec_of(round: Round, training: RoundConfig) -> Client:
+    """Returns the spec of a cohort member. If ε protects people, it has each row's person too."""
+    people = {"people": tf.TensorSpec([None], tf.int32)}
+    return round.member_spec() | (people if training.aggregation.options.protects_people else {})
 
 
 def completed(

@@ -1,6 +1,11 @@
-"""DDOME under differential privacy: all that a client gives is one clipped, noisy sum."""
+"""DDOME under differential privacy.
+
+If ε protects clients, all that a client gives is one clipped, noisy sum. If it protects people,
+which experts a client trains may not depend on its rows.
+"""
 
 import dataclasses
+import logging
 import math
 from typing import Any
 
@@ -13,16 +18,19 @@ from tff_algos.aggregators.factory import Aggregation
 from tff_algos.aggregators.mean import WeightedFactory
 from tff_algos.aggregators.top_k import ExpertUpdates, sum_by_key
 from tff_algos.client.context import ClientContext
-from tff_algos.core.types import Metrics, ServerState, at_clients
+from tff_algos.core.types import Client, Metrics, ServerState, at_clients
+from tff_algos.methods.ddome.client import Sent
 from tff_algos.methods.ddome.extensions.options import ExtendedOptions
 from tff_algos.methods.ddome.options import AUTO, CLUSTER, DATASET
-from tff_algos.methods.ddome.round import DdomeRound
+from tff_algos.methods.ddome.round import DdomeRound, is_anchor
+from tff_algos.methods.ddome.survey import anchors_by_name
 from tff_algos.rounds.round import ClientOutput, Selected
 from tff_algos.rounds.step import clipped
 from tff_algos.rounds.uploads import Mean, MeanByKey, Upload
-from tff_algos.templates.setting import Population
+from tff_algos.templates.setting import FederatedSetting, Plan, Population
 
 _MARKS_SHARE = 0.1  # of the squared clip
+_log = logging.getLogger("fedweave")
 
 
 def resolve_private_options(options: ExtendedOptions, population: Population) -> ExtendedOptions:
@@ -46,6 +54,60 @@ def resolve_private_options(options: ExtendedOptions, population: Population) ->
         )
     # Anchors are sampled like everyone else, or ε would not hold for them.
     return dataclasses.replace(options, anchors=source, anchor_rounds=0)
+
+
+def resolve_person_options(options: ExtendedOptions, population: Population) -> ExtendedOptions:
+    """Settles which experts each client trains. By default there is only one."""
+    if options.logit_adjustment:
+        raise InputError(
+            "--privacy_unit person can't take --logit_adjustment: it trains on each client's "
+            "exact label counts. Leave it out."
+        )
+    if options.experts == 1 or not (options.anchors or options.experts or options.top_k):
+        return dataclasses.replace(options, experts=1, anchors=DATASET, anchor_share=0)
+    return _with_fixed_experts(resolve_private_options(options, population), population)
+
+
+def private_plan(options: ExtendedOptions, setting: FederatedSetting) -> Plan | None:
+    """Returns the plan of a run that protects people and has one expert, or else None."""
+    if not (setting.training.aggregation.options.protects_people and options.experts == 1):
+        return None
+    reason = (
+        "Finding kinds of client would read their rows without noise. So there is one expert, "
+        "trained as by FedAvg. To have more, name their --anchors."
+    )
+    _log.info("%s", reason)
+    return {"experts": 1, "reason": reason, "bytes_down": 0, "bytes_up": 0, "trial_rounds": 0}
+
+
+def private_round(aggregation: Aggregation) -> type[DdomeRound]:
+    """Returns the round that suits whom ε protects."""
+    return FixedExpertsRound if aggregation.options.protects_people else PrivateRound
+
+
+def _with_fixed_experts(options: ExtendedOptions, population: Population) -> ExtendedOptions:
+    """Gives every client that is not an anchor all experts, since it can't choose by its rows."""
+    if options.anchors in (CLUSTER, DATASET):
+        experts = options.experts or len(population.anchors) or options.top_k
+        tied = set(population.anchors)
+    else:
+        by_expert = anchors_by_name(options.anchors, population.ids)
+        experts, tied = len(by_expert), set().union(*by_expert)
+    if options.anchor_share != 0 and tied >= population.ids.keys():
+        return options
+    if options.top_k not in (None, experts):
+        raise InputError(
+            "With --privacy_unit person a client can't choose experts by its rows. Make every "
+            f"client an anchor, or let the others train all {experts} experts: leave out --top_k."
+        )
+    return dataclasses.replace(options, experts=experts, top_k=experts)
+
+
+class FixedExpertsRound(DdomeRound):
+    """An anchor trains its expert, and any other client trains all of them."""
+
+    def choose(self, sent: Sent, client: Client) -> tf.Tensor:
+        return tf.where(is_anchor(client), client["anchor"], tf.range(self.chosen_rows))
 
 
 class PrivateRound(DdomeRound):
