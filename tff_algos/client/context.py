@@ -136,7 +136,8 @@ class RoundConfig(NamedTuple):
         options, clip = self.aggregation.options, self.local.gradient_clip
         assert self.people and options.sampling_rate and options.noise_multiplier and clip
         is_client = tf.equal(tf.constant([*self.people], tf.int64), client)
-        count = tf.reduce_sum(tf.where(is_client, np.float32([*self.people.values()]), 0.0))
+        counts = np.array([*self.people.values()], np.float32)
+        count = tf.reduce_sum(tf.where(is_client, counts, 0.0))
         return Mechanism(
             options.sampling_rate, clip, options.noise_multiplier, tf.maximum(count, 1.0)
         )
