@@ -51,7 +51,7 @@ def small_clients(study: Path) -> None:
     """
 
     def gains(dataset: Dataset, number: int, plain: Any, adapted: Any) -> list[float]:
-        inputs, labels, _ = dataset.read(number)
+        inputs, labels, *_ = dataset.read(number)
         order = np.random.default_rng(number).permutation(len(labels))
         inputs, labels = {name: cells[order] for name, cells in inputs.items()}, labels[order]
         answers = [predict(adapted, "serving_default", inputs)]
@@ -80,7 +80,7 @@ def anchor_labels(study: Path) -> None:
     hits = collections.defaultdict(list)
     for dataset, (fedavg, ddome) in repeats(study, "fedavg", "ddome"):
         counts = np.array([dataset.clients[n]["label_counts"] for n in dataset.numbers("anchor")])
-        for inputs, labels, _ in map(dataset.read, dataset.numbers("unseen")):
+        for inputs, labels, *_ in map(dataset.read, dataset.numbers("unseen")):
             experts = ddome.signatures["route"](**inputs)["experts"].numpy()[0]
             is_held = counts[experts].any(axis=0)[labels]
             for name, model in (("FedAvg", fedavg), ("DDOME", ddome)):

@@ -126,7 +126,7 @@ def _over(dataset: Dataset, role: str, model: BaseEstimator, score: Score) -> fl
 
 
 def _rows(dataset: Dataset, parts: Sequence[int], share: str = "main") -> Rows:
-    inputs, y, _ = dataset.read(*parts, share=share)
+    inputs, y, *_ = dataset.read(*parts, share=share)
     columns = [(inputs[f["input"]] - f["mean"]) / (f["scale"] or 1) for f in dataset.features]
     return np.stack(columns, axis=1), y
 

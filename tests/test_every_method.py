@@ -88,7 +88,7 @@ def test_a_fedmix_client_is_scored_and_exported_with_its_own_gate(clinics, tmp_p
     summary = pipelines.train(clinics, tmp_path / "run", method="fedmix", **options)
     dataset, checkpoint = Dataset(clinics), Run(tmp_path / "run").last_checkpoint()
     number, entry = next(iter(checkpoint.client_states.entries.items()))
-    inputs, y, _ = dataset.read(number, share="test")
+    inputs, y, *_ = dataset.read(number, share="test")
 
     def loss_of(client):
         model = trained_model(Run(tmp_path / "run"), client=client)

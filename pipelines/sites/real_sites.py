@@ -1,5 +1,6 @@
 """`RealSites`: the federation whose clients are at other machines, as the coordinator sees it."""
 
+import collections
 import contextlib
 import dataclasses
 import logging
@@ -22,7 +23,6 @@ from pipelines.sites.session import Connect, Plan, Session, Wait
 from pipelines.training import devices
 from pipelines.training.federation import Federation
 from tff_algos.runtime.backends.sites.driver import SitesBackend
-from tff_algos.runtime.backends.sites.masking import threshold_for
 from tff_algos.templates.method import Method
 from tfx_artifacts.store import arrays, folders
 
@@ -63,11 +63,11 @@ class RealSites(Federation):
         self, server: ServerData, options: dict[str, Any], method: Method | None = None
     ) -> SitesBackend:
         session, dataset, frozen = self._session, server.dataset, server.encoder.frozen
-        needed = threshold_for(len(session.names))
-        if method and options["secure_sum"] and session.minimum < needed:
+        fewest = min(session.minimum, options["clients_per_round"])
+        if method and options["secure_sum"] and fewest < 2:
             raise InputError(
-                f"--secure_sum needs {needed} sites to answer: two or more, and over half. Raise "
-                "--min_sites, or leave it out."
+                "--secure_sum needs two or more sites in each round, since a sum of one site shows "
+                "its update. Raise --clients_per_round and --min_sites, or leave it out."
             )
         if method:  # a trial may train with other options than the run
             options = options | vars(method.setting.training.local)
@@ -89,7 +89,11 @@ class RealSites(Federation):
             session.ask_all("ping", None)
         site_of = {number: client["site"] for number, client in enumerate(dataset.clients)}
         computations = method.computations() if method else {}
-        self._backends.append(SitesBackend(session, site_of, computations, options["update_clip"]))
+        # Whether one site withholds depends on the others, which ε for a whole site can't allow.
+        needs_all = self._is_private and options["privacy_unit"] == "client"
+        self._backends.append(
+            SitesBackend(session, site_of, computations, options["update_clip"], needs_all)
+        )
         return self._backends[-1]
 
     @contextlib.contextmanager
@@ -123,12 +127,17 @@ class RealSites(Federation):
         """Adds the traffic of the last evaluation, and which sites took part in this command."""
         if missing := sorted(self._session.missing()):
             _log.warning("The figures leave out the clients of %s.", ", ".join(missing))
+        withheld: dict[str, dict[str, int]] = {}
+        counts = sum((backend.withheld for backend in self._backends), collections.Counter[Any]())
+        for (site, kind), count in sorted(counts.items()):
+            withheld.setdefault(site, {})[str(kind)] = count
         return {
             **summary,
             **{name: summary[name] + count for name, count in self.measured_traffic().items()},
             "sites": {
                 "names": self._session.names,
                 "missing": missing,
+                "withheld": withheld,
                 "rejected_answers": sum(backend.rejected_answers for backend in self._backends),
             },
         }

@@ -28,7 +28,7 @@ def build_query(
     Args:
         client_step: A TensorFlow computation. It takes the server's value and then one or more
             values of the client, and returns a dict with the same keys as `uploads`.
-            If an upload has a `screen`, the dict also has `usage`.
+            If an upload has a `screen`, the dict may also have `usage`.
         uploads: Declares each of those results as `Sum`, `PerClient` or `Kept`.
         secure_sum: Whether the server may see only the total of each `Sum`.
         distribute: Replaces the broadcast. It is called with the query's arguments inside the
@@ -58,7 +58,12 @@ def build_query(
             collected = {}
             for name, upload in uploads.items():
                 if name in screened:
-                    pair = tff.federated_zip((getattr(results, name), results.usage))
+                    usage = (
+                        results.usage
+                        if "usage" in returned
+                        else tff.federated_value((), tff.CLIENTS)
+                    )
+                    pair = tff.federated_zip((getattr(results, name), usage))
                     collected[name] = upload.declare(name, pair, is_screened=True)[0]
                 else:
                     collected[name] = upload.declare(name, getattr(results, name))

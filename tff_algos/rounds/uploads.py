@@ -28,21 +28,24 @@ class Upload:
         is_score: Marks a score, and any sum from which scores are made. A site that shows its own
             scores does not hide another site's in such a sum, since they could be subtracted.
         is_noisy: Says that the client adds the noise of differential privacy to the value.
-        screen: For a query's value that has cells, such as one for each class. The client's step
-            also returns `usage`, bool[rows, cells], which says what cells each row is in. A real
-            site sends `screen(value, is_rare)`, which must leave out the cells that are marked.
+        is_statistic: Marks a round's value that describes the rows, such as class counts. A site
+            treats all others as changes to weights, and blurs the single rows in them.
+        screen: For a query's value that has cells, such as one for each class. At a real site it
+            adds up the clients, and takes out the cells that have too few people. For that, the
+            client's step may also return any tensors as `usage`, which never leave.
     """
 
     route: ClassVar[Route]
     leaves_site: bool = True
     is_score: bool = False
     is_noisy: bool = False
+    is_statistic: bool = False
     screen: Screen | None = None
 
     def declare(self, name: str, value: tff.Value, **checks: Any) -> tff.Value:
         """Marks `value` as this upload, inside a federated computation."""
-        marks = {"is_score": self.is_score, "is_noisy": self.is_noisy, **checks}
-        return declare(value, Declaration(name, self.route, self.leaves_site, **marks))
+        marks = self.leaves_site, self.is_score, self.is_noisy, self.is_statistic
+        return declare(value, dataclasses.replace(Declaration(name, self.route, *marks), **checks))
 
     def aggregator(self, aggregation: Aggregation) -> WeightedFactory | None:
         """Returns what combines the clients' `(value, weight)` pairs, or None for a plain sum."""

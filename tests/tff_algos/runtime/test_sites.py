@@ -1,8 +1,7 @@
 """The back end for real sites, on small computations. Messages pass through their real bytes."""
 
 import contextlib
-import hashlib
-from types import SimpleNamespace
+from unittest import mock
 
 import msgpack
 import numpy as np
@@ -10,6 +9,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from support.bare_sites import Sites
 from tff_algos import runtime
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.aggregators.top_k import ExpertUpdates, TopKMeanFactory
@@ -17,60 +17,13 @@ from tff_algos.aggregators.trimmed import TrimmedMeanFactory
 from tff_algos.options.rounds import AggregationOptions
 from tff_algos.rounds.query import build_query, select
 from tff_algos.rounds.uploads import Kept, Mean, MeanByKey, PerClient, Sum
-from tff_algos.runtime.backend import Threads
-from tff_algos.runtime.backends.sites import driver, masking, wire
+from tff_algos.runtime.backends.sites import driver, wire
 from tff_algos.runtime.backends.sites.driver import SitesBackend
+from tff_algos.runtime.backends.sites.gate import Refusal
 from tff_algos.runtime.backends.sites.uploads import Uploads
-from tff_algos.runtime.backends.sites.worker import Refusal, SiteWorker
 
 VECTOR = tff.FederatedType(tff.TensorType(np.float32, [3]), tff.CLIENTS)
 WEIGHT = tff.FederatedType(np.float32, tff.CLIENTS)
-
-
-class Sites:
-    """Three sites, of which `site_of` gives client n to number n. `values` are by handle kind."""
-
-    names, minimum = ("a", "b", "c"), 2
-
-    def __init__(self, computation, values, clip=None):
-        self.computation, self.values, self.clip = computation, values, clip
-        self.traffic, self.kept = [], {}
-        self.tamper, self.is_gone = lambda site, answer: None, lambda site, body: False
-        self.named = {"round": computation}
-        self.workers = {s: SiteWorker(s, 3, self.named, self, Threads(1)) for s in self.names}
-
-    def __call__(self, *shared):
-        handles = [[runtime.ClientHandle(n, kind) for n in range(3)] for kind in self.values]
-        self.backend = SitesBackend(self, dict(enumerate(self.names)), self.named, self.clip)
-        with runtime.serving(self.backend, None):
-            return self.computation(*shared, *handles)
-
-    def load(self, handle):
-        return self.values[handle.kind][handle.client]
-
-    def keep(self, client, state):
-        self.kept[client] = state
-        return hashlib.sha256(bytes([client])).hexdigest()
-
-    def gather(self, tasks):
-        results = {}
-        for site, task in tasks.items():
-
-            def ask(kind, body, site=site):
-                if self.is_gone(site, body):
-                    raise TimeoutError
-                worker, body = self.workers[site], wire.decode(wire.encode(body))
-                work = worker.run_pass if kind == "pass" else worker.secure_step
-                answer = wire.decode(wire.encode(work(body)))
-                self.traffic.append((site, body, answer))
-                self.tamper(site, answer)
-                return answer
-
-            try:
-                results[site] = task(ask)
-            except TimeoutError:
-                continue
-        return results
 
 
 def declared(upload, values, weights):
@@ -119,16 +72,22 @@ def test_sites_give_the_weighted_mean():
         (1, np.array(-1, np.float32), "weight is negative"),
     ],
 )
-def test_a_bad_update_is_left_out_with_its_weight(at, value, fault, monkeypatch):
-    sites, warnings = Sites(mean, UPDATES, clip=1.0), []
+def test_a_bad_update_that_is_seen_is_left_out_with_its_weight(at, value, fault, monkeypatch):
+    process = TrimmedMeanFactory(0).create(VECTOR.member, WEIGHT.member)
+
+    @tff.federated_computation(VECTOR, WEIGHT)
+    def seen_mean(updates, weights):
+        return process.next(process.initialize(), *declared(Mean(), updates, weights)).result
+
+    sites, warnings = Sites(seen_mean, UPDATES, clip=1.0), []
     monkeypatch.setattr(SitesBackend, "_reject", lambda _, *given: warnings.append(given))
 
     def tamper(site, answer):
-        for arrays in answer["sent"][2] if site == "c" else ():
+        for (arrays,) in answer["sent"] if site == "c" else ():
             arrays[at] = value
 
     sites.tamper = tamper
-    np.testing.assert_array_equal(sites(), [0.25, 0.75, 0])
+    np.testing.assert_array_equal(sites(), [0.5, 0.5, 0])
     ((site, reason),) = warnings
     assert site == "c" and fault in reason
 
@@ -152,7 +111,7 @@ def test_an_update_with_wrong_keys_is_left_out(factory, expected, keys):
         return process.next(process.initialize(), *pair).result
 
     def tamper(site, answer):
-        for arrays in answer["sent"][2] if site == "c" else ():
+        for (arrays,) in answer["sent"] if site == "c" else ():
             arrays[:2] = np.int32(keys), np.full((len(keys), 3), 100, np.float32)
 
     sites = Sites(expert_means, UPDATES)
@@ -181,20 +140,20 @@ def test_a_selection_sends_only_the_parts_that_a_client_asks_for(rows):
 
     sites = Sites(total, {"keys": np.int32([[3], [0], [3]])})
     np.testing.assert_array_equal(sites(table), table[[3, 0, 3]].sum(axis=0))
-    assert max(len(wire.encode(body)) for _, body, _ in sites.traffic) < 300
+    assert max(len(wire.encode(body)) for _, body, _ in sites.traffic if "pass" in body) < 300
 
     for keys in ((rows,), ((1, 2),), (2**63,), ("1",)):
 
         def tamper(site, answer, keys=keys):
             if site == "c" and "keys" in answer:
-                answer["keys"] = {index: [keys] for index in answer["keys"]}
+                answer["keys"] = {index: [*keys] for index in answer["keys"]}
 
         sites.tamper = tamper
         np.testing.assert_array_equal(sites(table), table[[3, 0]].sum(axis=0))
         assert sites.backend.rejected_answers == 1
 
 
-def test_a_site_carries_each_of_a_clients_values_to_the_next_pass():
+def test_a_computation_may_take_several_passes():
     double = tff.tensorflow.computation(lambda value: 2 * value)
 
     @tff.federated_computation(WEIGHT)
@@ -212,8 +171,7 @@ def test_a_site_carries_each_of_a_clients_values_to_the_next_pass():
 ROWS = tff.FederatedType(tff.TensorType(np.float32, [None]), tff.CLIENTS)
 
 
-@pytest.mark.parametrize("secure_sum", [False, True])
-def test_states_and_values_that_may_not_leave_stay_at_the_site(secure_sum):
+def test_states_and_values_that_may_not_leave_stay_at_the_site():
     @tff.tensorflow.computation((), ROWS.member, VECTOR.member)
     def work(_, rows, state):
         total = tf.reduce_sum(rows)
@@ -221,13 +179,13 @@ def test_states_and_values_that_may_not_leave_stay_at_the_site(secure_sum):
 
     uploads = {"rows": PerClient(leaves_site=False), "score": PerClient(), "state": Kept()}
     uploads |= {"bins": Sum(leaves_site=False), "sum": Sum()}
-    query = build_query(work, uploads, secure_sum=secure_sum)
+    query = build_query(work, uploads)
     sites = Sites(query, {"rows": [np.float32([7, 9])] * 3, "state": UPDATES["update"]})
     result = sites(())
     assert [rows.size for rows in result["rows"]] == [0] * 3 and result["score"] == [16] * 3
     assert (result["bins"], result["sum"]) == (0, 48)
     assert all(isinstance(state, runtime.KeptAtSite) for state in result["state"])
-    np.testing.assert_array_equal(sites.kept[1], [1, 2, 1])
+    np.testing.assert_array_equal(sites.kept[1], [[1, 2, 1]])
 
 
 total_of = tff.tensorflow.computation(lambda rows: tf.reduce_sum(rows))
@@ -271,7 +229,8 @@ def test_nothing_leaves_a_site_except_as_it_is_declared(leak, reason, monkeypatc
     with pytest.raises(runtime.ClusterError, match=reason):
         sites()
     # A site does not rely on the coordinator's check.
-    monkeypatch.setattr(driver, "Uploads", SimpleNamespace(of=lambda _: Uploads([], [], [])))
+    unchecked = Uploads({}, [], [], [], [], [], [])
+    monkeypatch.setattr(driver, "Uploads", mock.Mock(of=lambda _: unchecked))
     with pytest.raises(Refusal, match=reason):
         sites()
     assert not sites.traffic
@@ -296,35 +255,6 @@ def test_a_site_runs_only_what_it_builds_itself():
             sites.workers["a"].run_pass({"computation": {"arguments": [], "keywords": {}, **name}})
     with pytest.raises(TypeError, match="can't be sent"):
         wire.encode(np.array([print]))
-
-
-@pytest.mark.parametrize("leaves_at", [None, "deal", "mask", "reveal"])
-def test_a_secure_sum_hides_each_site_and_outlives_one(leaves_at):
-    counts = tff.FederatedType(tff.TensorType(np.int64, [64]), tff.CLIENTS)
-    total = tff.federated_computation(
-        lambda values: tff.federated_secure_sum_bitwidth(Sum().declare("counts", values), 8), counts
-    )
-    values = np.random.default_rng(0).integers(0, 256, (3, 64))
-    sites = Sites(total, {"counts": values})
-    sites.is_gone = lambda site, body: site == "b" and body.get("step", "") == leaves_at
-    summed = [0, 2] if leaves_at in ("deal", "mask") else [0, 1, 2]
-    np.testing.assert_array_equal(sites(), values[summed].sum(axis=0))
-    vectors = [answer for _, body, answer in sites.traffic if body.get("step") == "mask"]
-    assert len(vectors) == len(summed) and np.min(vectors) > 2**32
-    passes = [answer for _, body, answer in sites.traffic if "step" not in body]
-    assert not any(sent for answer in passes for sent in answer["sent"].values())
-
-
-def test_a_site_never_gives_both_shares_of_another():
-    maskers = {site: masking.Masker(site, 2, np.zeros(1, np.uint64)) for site in "abc"}
-    keys = {site: other.public_keys for site, other in maskers.items()}
-    dealt = {site: other.deal(keys) for site, other in maskers.items()}
-    maskers["a"].mask({site: other["a"] for site, other in dealt.items()})
-    with pytest.raises(ValueError, match="too few sites"):
-        maskers["a"].reveal(["a"])
-    maskers["a"].reveal(["a", "b", "c"])
-    with pytest.raises(ValueError, match="out of turn"):
-        maskers["a"].reveal(["a", "b"])
 
 
 def test_an_array_is_sent_once_unless_the_receiver_has_lost_it():

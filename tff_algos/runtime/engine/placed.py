@@ -10,15 +10,11 @@ import functools
 import itertools
 import json
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
 import tensorflow_federated as tff
 
 from tff_algos.runtime.engine.tensors import Value
 
-# Takes a site's value and a mark for each cell, and returns the value without the marked cells.
-Screen = Callable[[Any, np.ndarray], Any]
 _PREFIX = "upload "
 _creation_order = itertools.count()
 
@@ -41,6 +37,7 @@ class Declaration:
         leaves_site: If False, a real site sends zeros, or empty arrays, in its place.
         is_score: Whether it is a score, or a sum from which scores are made.
         is_noisy: Whether the client has added the noise of differential privacy to it.
+        is_statistic: Whether it describes the rows, and is no change to any weights.
         is_screened: Whether it is paired with the `usage` that its screen needs.
         is_update: Whether it changes the model. It must then be finite and within the clip.
         is_weighted: Whether its last tensor is a weight, which must not be negative.
@@ -54,6 +51,7 @@ class Declaration:
     leaves_site: bool = True
     is_score: bool = False
     is_noisy: bool = False
+    is_statistic: bool = False
     is_screened: bool = False
     is_update: bool = False
     is_weighted: bool = False

@@ -1,47 +1,55 @@
 """The coordinator's side of a pass: it asks the sites, checks their answers, and aggregates."""
 
+import collections
 import functools
 import logging
-import secrets
 import weakref
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tff_algos.runtime import registry
 from tff_algos.runtime.backend import Backend, Call, Threads, arguments_for
-from tff_algos.runtime.backends.sites import masking
-from tff_algos.runtime.backends.sites.uploads import Undeclared, Uploads
-from tff_algos.runtime.backends.sites.worker import ClientValues, Message, clients_of, layout_of
+from tff_algos.runtime.backends.sites import pooling
+from tff_algos.runtime.backends.sites.hiding import WHOLE, Claims, Kind, Part, describe_withheld
+from tff_algos.runtime.backends.sites.summing import (
+    MALFORMED,
+    Ask,
+    Message,
+    Offer,
+    Sites,
+    Summed,
+    masked_sum,
+    read_claims,
+    until_whole,
+)
+from tff_algos.runtime.backends.sites.uploads import (
+    Arrays,
+    Undeclared,
+    Uploads,
+    as_arrays,
+    as_value,
+    computed_from,
+    zeros,
+)
+from tff_algos.runtime.backends.sites.worker import handles_in, layout_of
 from tff_algos.runtime.contexts import ClientHandle, ClusterError, KeptAtSite
-from tff_algos.runtime.engine import tensors
 from tff_algos.runtime.engine.passes import MergeTree, Pass, Totals
-from tff_algos.runtime.engine.placed import Placed, Selection, Single
+from tff_algos.runtime.engine.placed import Gathering, Placed, Reduction, Selection, Single
 from tff_algos.runtime.engine.tensors import Value
 
-Ask = Callable[[str, Message], Any]  # sends one site a kind of request, and returns its answer
-T = TypeVar("T")
 _MAX_SELECTIONS = 8  # one after another, in a pass
-# What reading an answer may raise, if it is not what was asked for.
-_MALFORMED = AttributeError, LookupError, OverflowError, TypeError, ValueError
+_MAX_KEYS = 2**16
 _log = logging.getLogger("fedweave")
 
 
-class Sites(Protocol):
-    """A federation's sites, however they are reached."""
-
-    names: list[str]
-    minimum: int  # how many must answer
-
-    def gather(self, tasks: Mapping[str, Callable[[Ask], T]]) -> dict[str, T]:
-        """Runs each site's task, all at once. Returns the results that came in time."""
-
-
 class _Answer(NamedTuple):
-    clients: dict[int, ClientValues]  # the values that passed the checks, by position
-    public_keys: masking.PublicKeys | None
+    claims: Claims
+    terms: dict[Reduction, Value] | None  # of the values that were seen, unless they were withheld
+    kept: dict[Reduction, KeptAtSite]
+    offer: Offer | None
 
 
 class SitesBackend(Backend):
@@ -53,7 +61,12 @@ class SitesBackend(Backend):
         sites: How the sites are reached.
         site_of: The site of each client.
         computations: The method's computations, which the sites build from the run's options.
-        clip: The norm above which an update is rejected.
+        clip: The norm above which an update is rejected, if it is seen.
+        needs_every_update: Whether to stop if a site withholds an update.
+
+    Attributes:
+        rejected_answers: How many answers have failed the checks.
+        withheld: How often each site has withheld an update, scores or statistics.
     """
 
     def __init__(
@@ -62,65 +75,48 @@ class SitesBackend(Backend):
         site_of: Mapping[int, str],
         computations: registry.Computations,
         clip: float | None,
+        needs_every_update: bool = False,
     ) -> None:
         self._sites, self._site_of, self._clip = sites, site_of, clip
-        self._computations = computations
+        self._computations, self._needs_every_update = computations, needs_every_update
         self._names: dict[int, tuple[registry.Name, bytes]] = {}
-        self._warned: set[tuple[str, str]] = set()
+        self._warned: set[str] = set()
         self.rejected_answers = 0
+        self.withheld: collections.Counter[tuple[str, Kind]] = collections.Counter()
 
     def load(self, handle: ClientHandle) -> object:
         raise RuntimeError(f"{handle} can be loaded only at its site.")
 
     def run_pass(self, call: Call, work: Pass) -> tuple[Totals, set[int]]:
         signature, everyone = call.computation.type_signature, range(call.cohort_size)
-        clients = clients_of(arguments_for(everyone, call.argument, signature.parameter))
-        if not clients:
+        handles = handles_in(arguments_for(everyone, call.argument, signature.parameter))
+        if not handles:
             return Threads(1).run_pass(call, work)
         try:
             uploads = Uploads.of(work)
         except Undeclared as error:
             raise ClusterError(f"Sites can't run a computation that would send {error}.") from None
-        # All sites take part in a secure sum, so that it hides which of them were sampled too.
-        positions: dict[str, list[int]] = {site: [] for site in self._sites.names if uploads.masked}
-        for position in clients.keys() - call.missing:
-            positions.setdefault(self._site_of[clients[position]], []).append(position)
-        answers, sums = self._ask_all(call, uploads, self._request(call, work), positions)
-        terms = {}
-        for site, answer in answers.items():
-            while answer.clients:  # so that no update is held beside its terms
-                position, values = answer.clients.popitem()
-                try:
-                    terms[position] = [
-                        None if node.secure else node.compute(values[node.inputs[0]])
-                        for node in work.reductions
-                    ]
-                except tf.errors.InvalidArgumentError:  # it asserts what types can't express
-                    self._reject(site, "the aggregator refuses it, as it does an unknown expert")
+        asked = sorted(handles.keys() - call.missing)
+        positions = {self._site_of[handles[position].client]: position for position in asked}
+        if len(positions) < len(asked):
+            raise ClusterError("A site can be in a cohort only once. Sample without replacement.")
+        request = self._request(call, work, uploads)
+        answers, summed = until_whole(lambda: self._ask_all(call, uploads, request, positions))
+
+        by_position = {
+            positions[site]: _terms(uploads, answers[site])
+            for site in self._taking_part(uploads, answers, summed)
+        }
         tree = MergeTree(call.cohort_size, work.merge)
         for position in everyone:
-            tree.add(position, work.deliver(terms.get(position, work.nothing()), position))
-        totals = zip(work.reductions, tree.root, strict=True)
-        missing = set(everyone) - terms.keys()
-        return [sums[node.inputs[0]] if node.secure else total for node, total in totals], missing
+            terms, nothing = by_position.get(position, {}), work.nothing()
+            row = [terms.get(*pair) for pair in zip(work.reductions, nothing, strict=True)]
+            tree.add(position, work.deliver(row, position))
+        sums = _totals(uploads, summed)
+        totals = [sums.get(*pair) for pair in zip(work.reductions, tree.root, strict=True)]
+        return totals, set(everyone) - by_position.keys()
 
-    def _ask_all(
-        self, call: Call, uploads: Uploads, request: Message, positions: Mapping[str, list[int]]
-    ) -> tuple[dict[str, _Answer], dict[Placed, Value]]:
-        """Returns the sites' answers and the secure sums. A sum that fails is started again."""
-        while True:
-            asked = {**request, "sum": secrets.token_hex(8)} if uploads.masked else request
-            ask_site = functools.partial(self._ask_site, call, uploads, asked)
-            answers = self._sites.gather(
-                {site: functools.partial(ask_site, site, positions[site]) for site in positions}
-            )
-            if not uploads.masked:
-                return answers, {}
-            if summed := self._secure_sum(asked["sum"], answers, uploads):
-                sums, included = summed
-                return {site: answers[site] for site in included}, sums
-
-    def _request(self, call: Call, work: Pass) -> Message:
+    def _request(self, call: Call, work: Pass, uploads: Uploads) -> Message:
         """Returns what every site is told of a pass."""
         if (key := id(call.computation)) not in self._names:
             try:
@@ -135,30 +131,36 @@ class SitesBackend(Backend):
         # Of a selection, sites get only the keys' inputs: the whole value stays here.
         inputs = {
             source
-            for node in (*work.steps, *work.reductions)
+            for node in (*uploads.steps, *work.reductions)
             for source in (node.inputs[:1] if isinstance(node, Selection) else node.inputs)
         }
         return {
             "computation": self._names[key][0],
             "layout": self._names[key][1],
-            "call": call.carried.setdefault("name", secrets.token_hex(8)),
             "pass": work.reductions[0].depth,
             "broadcast": call.values_of(inputs),
         }
 
+    def _ask_all(
+        self, call: Call, uploads: Uploads, request: Message, positions: Mapping[str, int]
+    ) -> tuple[dict[str, _Answer], Summed] | None:
+        """Returns the answers of the sites that stayed to the end, and their masked sums."""
+        ask_site = functools.partial(self._ask_site, call, uploads, request)
+        tasks = {site: functools.partial(ask_site, site, positions[site]) for site in positions}
+        answers = {site: answer for site, answer in self._sites.gather(tasks).items() if answer}
+        offers = {site: answer.offer for site, answer in answers.items() if answer.offer}
+        if not (summed := masked_sum(self._sites, offers, functools.partial(_like, uploads))):
+            return None
+        gone = offers.keys() - summed.offers.keys()
+        return {site: answer for site, answer in answers.items() if site not in gone}, summed
+
     def _ask_site(
-        self,
-        call: Call,
-        uploads: Uploads,
-        request: Message,
-        site: str,
-        positions: list[int],
-        ask: Ask,
-    ) -> _Answer:
-        """Asks one site for its clients' uploads, serves its selections, and checks its answer."""
+        self, call: Call, uploads: Uploads, request: Message, site: str, position: int, ask: Ask
+    ) -> _Answer | None:
+        """Asks one site for its uploads, serves its selections, and checks its answer."""
         parameter = call.computation.type_signature.parameter
-        selected: dict[int, dict[tuple[int, ...], Value]] = {}
-        arguments = arguments_for(positions, call.argument, parameter)
+        selected: dict[int, dict[int, Value]] = {}
+        arguments = arguments_for([position], call.argument, parameter)
         request = {**request, "arguments": arguments, "selected": selected}
         try:
             for _ in range(_MAX_SELECTIONS):
@@ -166,86 +168,129 @@ class SitesBackend(Backend):
                     break
                 for index, wanted in answer["keys"].items():
                     selected.setdefault(index, {}).update(_select(call.nodes[index], wanted))
-            sent = {p: answer["sent"][p] for p in positions if p in answer["sent"]}
-            kept = [upload.source for upload in uploads.kept]
-            clients: dict[int, ClientValues] = {
-                position: dict(zip(kept, map(_receipt, answer["kept"][position]), strict=True))
-                for position in sent
-            }
-            keys = masking.checked_keys(answer["public_keys"]) if uploads.masked else None
-        except _MALFORMED:
-            self._reject(site, "it is malformed")
-            return _Answer({}, None)
-        for position, values in sent.items():
-            if fault := uploads.fault_of(values, self._clip):
-                self._reject(site, fault)
-                del clients[position]
-                keys = None  # its part of a secure sum can't be taken out
-                continue
-            for upload, arrays in zip(uploads.sent, values, strict=True):
-                value = tensors.pack(tensors.build(upload.spec), map(tf.constant, arrays))
-                clients[position][upload.source] = value
-        return _Answer(clients, keys)
+            claims, sent = read_claims(answer["claims"]), answer.get("sent")
+            kept = dict(zip(uploads.kept, map(_receipt, answer["kept"]), strict=True))
+            offer = Offer.read(answer["offer"]) if uploads.masked or uploads.by_key else None
+            if WHOLE not in claims or (offer and offer.claims != claims):
+                raise ValueError
+        except MALFORMED:
+            return self._reject(site, "it is malformed")
+        if sent is None:
+            return _Answer(claims, None, kept, offer)
+        if fault := uploads.fault_of(sent, self._clip):
+            return self._reject(site, fault)
+        try:
+            return _Answer(claims, _seen_terms(uploads, sent), kept, offer)
+        except tf.errors.InvalidArgumentError:  # it asserts what types can't express
+            return self._reject(site, "the aggregator refuses it, as it does an unknown expert")
+
+    def _taking_part(
+        self, uploads: Uploads, answers: Mapping[str, _Answer], summed: Summed
+    ) -> list[str]:
+        """Returns the sites of which something has arrived, and says what the others withhold."""
+        present, reasons, kind = [], [], uploads.kind
+        for site, answer in answers.items():
+            if answer.offer:
+                withheld = [p for p in answer.claims if site not in summed.groups.get(p, ())]
+            else:
+                withheld = [p for p, claim in answer.claims.items() if claim.need and uploads.seen]
+            for part in [WHOLE] if WHOLE in withheld else withheld:
+                why = describe_withheld(kind, part, answer.claims[part].need)
+                reasons.append(f"The site {site} {why}.")
+            self.withheld[site, kind] += bool(withheld)
+            if WHOLE not in withheld:
+                present.append(site)
+        if kind == Kind.UPDATE and reasons:
+            if self._needs_every_update:
+                raise ClusterError(f"{reasons[0]} ε would not hold. Try --privacy_unit person.")
+            if not present and len(answers) == len(self._sites.names):
+                raise ClusterError(f"No site may send its update. {reasons[0]} Add sites or rows.")
+        for reason in reasons:
+            self._warn(reason)
+        return present
 
     def _reject(self, site: str, fault: str) -> None:
         self.rejected_answers += 1
-        if (site, fault) not in self._warned:
-            self._warned.add((site, fault))
-            _log.warning("An answer of the site %s is left out, since %s.", site, fault)
+        self._warn(f"An answer of the site {site} is left out, since {fault}.")
 
-    def _secure_sum(
-        self, name: str, answers: Mapping[str, _Answer], uploads: Uploads
-    ) -> tuple[dict[Placed, Value], Collection[str]] | None:
-        """Returns the sums and the sites in them, or None if so many left that it failed."""
-
-        def step(kind: str, by_site: Mapping[str, object]) -> dict[str, Any]:
-            def take(content: object, ask: Ask) -> object:
-                return ask("secure_sum", {"sum": name, "step": kind, "given": content})
-
-            tasks = {site: functools.partial(take, by_site[site]) for site in by_site}
-            replies = self._sites.gather(tasks)
-            return {site: reply for site, reply in replies.items() if reply is not None}
-
-        threshold = masking.threshold_for(len(self._sites.names))
-        needed = max(threshold, self._sites.minimum)
-        keys = {site: answer.public_keys for site, answer in answers.items() if answer.public_keys}
-        if len(keys) < min(needed, len(answers)):
-            raise ClusterError("Too few sites gave valid answers for a secure sum.")
-        try:
-            if len(dealt := step("deal", dict.fromkeys(keys, keys))) < needed:
-                return None
-            masked = step("mask", {to: {site: dealt[site][to] for site in dealt} for to in dealt})
-            if len(masked) < needed:
-                return None
-            if len(revealed := step("reveal", dict.fromkeys(masked, tuple(masked)))) < threshold:
-                return None
-            wanted = np.uint64, (uploads.masked_size,)
-            if any((vector.dtype, vector.shape) != wanted for vector in masked.values()):
-                raise ValueError
-            total = masking.unmask(keys, dealt, masked, revealed)
-        except _MALFORMED:
-            raise ClusterError("A site sent a malformed part of a secure sum.") from None
-        return _unflatten(total, uploads), masked.keys()
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            _log.warning("%s", message)
 
 
-def _select(node: Placed, wanted: list[tuple[int, ...]]) -> dict[tuple[int, ...], Value]:
-    are_integers = all(type(key) is int for keys in wanted for key in keys)
-    if not (isinstance(node, Selection) and are_integers):
+def _seen_terms(uploads: Uploads, sent: list[list[Arrays]]) -> dict[Reduction, Value]:
+    by_source = {
+        upload.source: [as_value(arrays, upload.spec) for arrays in values]
+        for upload, values in zip(uploads.sent, sent, strict=True)
+    }
+    return {
+        node: functools.reduce(node.merge, map(node.compute, values))
+        for node in uploads.seen
+        if (values := by_source[node.inputs[0]])
+    }
+
+
+def _terms(uploads: Uploads, answer: _Answer) -> dict[Reduction, Value]:
+    """Returns one site's term of each reduction that is not a masked sum."""
+    blank = {
+        node: node.compute(as_value(zeros(node.spec), node.spec))
+        for node in uploads.blank
+        if isinstance(node, Gathering)
+    }
+    return {**blank, **(answer.terms or {}), **{node: [v] for node, v in answer.kept.items()}}
+
+
+def _like(uploads: Uploads, part: Part) -> Arrays:
+    """Returns arrays with the shapes and types of the terms of a part of the masked sum."""
+    if part == WHOLE:
+        return [array for node in uploads.masked for array in as_arrays(tuple(node.empty()))]
+    for origin in uploads.declared(uploads.by_key):
+        if origin.declaration.name == part[0]:
+            _, *stacks, weight = zeros(origin.spec)
+            return [*(np.zeros(stack.shape[1:], stack.dtype) for stack in stacks), weight]
+    return []  # an aggregator has spread this key's rows over `WHOLE`
+
+
+def _totals(uploads: Uploads, summed: Summed) -> dict[Reduction, Value]:
+    """Returns the total of each reduction that the masked sum serves."""
+    totals: dict[Reduction, Value] = {}
+    if WHOLE in summed.totals:
+        remaining = iter(summed.totals[WHOLE])
+        totals = {node: [next(remaining) for _ in node.empty()] for node in uploads.masked}
+    for node in uploads.by_key:
+        (origin,) = uploads.declared([node])
+        means = []
+        for part, total in summed.totals.items():
+            if part[0] == origin.declaration.name:
+                *rows, weight = total
+                means.append(
+                    pooling.Pooled(origin, part, [*(r / weight for r in rows), weight], [])
+                )
+        values = pooling.as_declared(origin, means)
+        terms = [node.compute(*computed_from({origin: v}, [*node.inputs])) for v in values]
+        totals[node] = functools.reduce(node.merge, terms) if terms else None
+    return totals
+
+
+def _select(node: Placed, wanted: list[int] | None) -> dict[int, Value]:
+    """Returns the values of these keys of a `federated_select`, or with None of all its keys."""
+    if not isinstance(node, Selection):
         raise TypeError
-    offered = [source.value for source in node.inputs[1:] if isinstance(source, Single)]
-    return {keys: node.compute(tf.constant(np.array(keys, np.int32)), *offered) for keys in wanted}
+    last_key, offered = (source.value for source in node.inputs if isinstance(source, Single))
+    if wanted is None and last_key >= _MAX_KEYS:
+        raise ClusterError(
+            "A site's clients choose among too many keys to hide their choices by asking for all. "
+            "Train without --cached_experts, or give each site one client."
+        )
+    keys = [*range(int(last_key) + 1)] if wanted is None else wanted
+    if any(type(key) is not int for key in keys):
+        raise TypeError
+    rows = node.compute(tf.constant(np.array(keys, np.int32)), last_key, offered)
+    return dict(zip(keys, rows, strict=True))
 
 
 def _receipt(digest: str) -> KeptAtSite:
     if len(bytes.fromhex(digest)) != 32:
         raise ValueError
     return KeptAtSite(digest)
-
-
-def _unflatten(total: np.ndarray, uploads: Uploads) -> dict[Placed, Value]:
-    sums: dict[Placed, Value] = {upload.source: [] for upload in uploads.masked}
-    for upload in uploads.masked:
-        for leaf in tensors.leaves(upload.spec):
-            part, total = np.split(total, [int(np.prod(leaf.shape))])
-            sums[upload.source].append(part.astype(leaf.dtype).reshape(leaf.shape))
-    return sums

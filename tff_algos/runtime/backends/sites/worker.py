@@ -1,9 +1,12 @@
-"""A site's side of a pass: it runs its own clients, and answers with what may leave."""
+"""A site's side of a pass: it runs its own clients, and hands their uploads to its gate."""
 
+import collections
 import contextlib
+import functools
 import hashlib
-from collections.abc import Callable
-from typing import Any, Protocol
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import cachetools
 import numpy as np
@@ -12,29 +15,42 @@ import tensorflow_federated as tff
 
 from tff_algos.runtime import registry
 from tff_algos.runtime.backend import Threads, build_graph
-from tff_algos.runtime.backends.sites import masking, wire
-from tff_algos.runtime.backends.sites.uploads import Undeclared, Uploads
+from tff_algos.runtime.backends.sites import wire
+from tff_algos.runtime.backends.sites.gate import Gate, Refusal
+from tff_algos.runtime.backends.sites.pooling import ClientResult
+from tff_algos.runtime.backends.sites.screens import Screen
+from tff_algos.runtime.backends.sites.summing import Message
+from tff_algos.runtime.backends.sites.terms import SiteTerms
+from tff_algos.runtime.backends.sites.uploads import Undeclared, Uploads, as_arrays
 from tff_algos.runtime.contexts import ClientHandle, ClientStore, client_work
 from tff_algos.runtime.engine import interpreter, passes, values
 from tff_algos.runtime.engine.placed import Placed, Reduction, Selection
 from tff_algos.runtime.engine.tensors import Value
 
-Message = dict[str, Any]
-ClientValues = dict[Placed, Value]  # one client's, by the node that computes each
 _CACHED_COMPUTATIONS = 32
 
 
 class SiteStore(ClientStore, Protocol):
-    def keep(self, client: int, state: Value) -> str:
-        """Saves a client's new state, and returns its SHA-256."""
+    """A site's clients. The coordinator names a party, which stands for one or more of them."""
+
+    def clients_in(self, handle: ClientHandle) -> list[ClientHandle]:
+        """Returns what a party's handle means for each of its clients, as `load` takes it."""
+
+    def people(self, handle: ClientHandle) -> np.ndarray:
+        """Returns a number for the person of each row that a client's handle names."""
+
+    def keep(self, party: int, states: list[Value]) -> str:
+        """Saves the new states of a party's clients, and returns a SHA-256 that names them."""
 
 
-class Refusal(Exception):
-    """The site will not do what was asked. The reason is sent, so it must not hold any cell."""
+class _Compiled(NamedTuple):
+    function: interpreter.Expression
+    signature: tff.FunctionType
+    screens: Mapping[str, Screen]
 
 
 class _NeedsSelection(Exception):
-    """A client has computed its keys, and can't go on until the coordinator sends their values."""
+    """A client can't go on until the coordinator sends values. It holds the node and the keys."""
 
 
 def layout_of(signature: tff.FunctionType, nodes: list[Placed]) -> bytes:
@@ -44,11 +60,11 @@ def layout_of(signature: tff.FunctionType, nodes: list[Placed]) -> bytes:
     return hashlib.sha256(f"{signature}{edges}".encode()).digest()[:8]
 
 
-def clients_of(arguments: list[object]) -> dict[int, int]:
-    """Maps each cohort position in `arguments_for`'s result to the client that its handles name."""
-    cohorts = (argument for argument in arguments if isinstance(argument, dict))
+def handles_in(arguments: list[object]) -> dict[int, ClientHandle]:
+    """Maps each cohort position in `arguments_for`'s result to its first handle."""
+    cohorts = (argument for argument in reversed(arguments) if isinstance(argument, dict))
     return {
-        position: member.client
+        position: member
         for cohort in cohorts
         for position, member in cohort.items()
         if isinstance(member, ClientHandle)
@@ -59,126 +75,147 @@ class SiteWorker:
     """Runs the passes of one run at a site.
 
     Args:
-        site: The site's name.
-        sites: How many sites the federation has, which decides a secure sum's threshold.
         computations: The method's computations, as this site has built them.
         store: Loads the site's clients, and keeps their states.
         threads: Where the clients run.
+        gate: Decides what leaves.
     """
 
     def __init__(
-        self,
-        site: str,
-        sites: int,
-        computations: registry.Computations,
-        store: SiteStore,
-        threads: Threads,
+        self, computations: registry.Computations, store: SiteStore, threads: Threads, gate: Gate
     ) -> None:
-        self._site, self._sites, self._store, self._threads = site, sites, store, threads
-        self._computations = computations
+        self._computations, self._store = computations, store
+        self._threads, self._gate = threads, gate
         self._compiled: cachetools.LRUCache[bytes, Any] = cachetools.LRUCache(_CACHED_COMPUTATIONS)
-        self._carried: dict[tuple[str, int], dict[int, list[Value]]] = {}  # by call and pass
-        self._masker: tuple[str, masking.Masker] | None = None
 
     def run_pass(self, request: Message) -> Message:
-        """Answers with each client's upload, or else with the keys that its clients select."""
-        nodes = self._graph(request)
-        work = passes.split_into_passes(nodes)[request["pass"]]
+        """Answers with what the gate lets out, or else with the keys that the clients select."""
+        compiled = self._compile(request["computation"])
+        party, arguments = self._for_each_client(request["arguments"])
+        nodes = _graph(compiled, arguments, request)
         try:
-            uploads = Uploads.of(work)
+            uploads = Uploads.of(passes.split_into_passes(nodes)[request["pass"]])
         except Undeclared as error:
             raise Refusal(f"the computation would send {error}") from None
-        sources = [upload.source for group in uploads for upload in group]
-        work = work._replace(reductions=[*map(_as_it_is, sources)])
-        carried = dict(self._carried.get((request["call"], request["pass"]), {}))
-        clients = clients_of(request["arguments"])
-        positions = [position for position in clients if position in carried or not work.carried_in]
-        keys = _serve_selections(work, nodes, request["selected"])
-        results: dict[int, ClientValues] = {}
+        is_noisy = self._gate.admit(request["computation"], uploads.declarations)
+        for step in uploads.steps:
+            if isinstance(step, Selection):
+                step.compute = _looking_up(nodes.index(step), request["selected"])
 
-        def run_client(index: int) -> None:
-            with client_work(self._store), contextlib.suppress(_NeedsSelection):
-                computed = work.run_client(positions[index], carried, set())
-                results[positions[index]] = dict(zip(sources, computed, strict=True))
-
-        self._threads.for_each(len(positions), run_client)
-        if keys:
+        handles = [*handles_in(arguments).values()]
+        people = [*map(self._store.people, handles)]
+        results = self._run_clients(uploads, len(handles))
+        if keys := self._keys_to_ask_for(results, people):
             return {"keys": keys}
-        self._carried = {(request["call"], request["pass"] + 1): carried}
-        answer: Message = {"sent": {}, "kept": {}}
-        for position, result in sorted(results.items()):
-            states = (values.to_python(result[kept.source], kept.spec) for kept in uploads.kept)
-            answer["sent"][position] = [sent.arrays(result[sent.source]) for sent in uploads.sent]
-            answer["kept"][position] = [self._store.keep(clients[position], s) for s in states]
-        if uploads.masked:
-            answer["public_keys"] = self._hold(request["sum"], uploads, [*results.values()])
+        leaving = uploads.leaving
+        clients = [
+            ClientResult(
+                dict(zip(leaving, map(as_arrays, result), strict=False)),
+                of_client,
+                functools.partial(self._store.load, handle),
+            )
+            for result, of_client, handle in zip(results, people, handles, strict=True)
+        ]
+        asked = [[*part.values()] for part in request["arguments"] if isinstance(part, dict)]
+        question = request["computation"], request["pass"], request["broadcast"], asked
+        answer = self._gate.answer(
+            SiteTerms(uploads, clients, compiled.screens), question, is_noisy
+        )
+        answer["kept"] = [
+            self._store.keep(party, [values.to_python(r[index], node.spec) for r in results])
+            for index, node in enumerate(uploads.kept, len(leaving))
+        ]
         return answer
 
-    def secure_step(self, request: Message) -> object:
-        """Takes one step of a secure sum. Returns None if the site has restarted since the pass."""
-        if not self._masker or self._masker[0] != request["sum"]:
-            return None
-        masker = self._masker[1]
-        steps: dict[str, Callable[[Any], object]]
-        steps = {"deal": masker.deal, "mask": masker.mask, "reveal": masker.reveal}
-        return steps[request["step"]](request["given"])
+    def _for_each_client(self, arguments: list[Any]) -> tuple[int, list[object]]:
+        """Returns the party that is asked, and the arguments with each of its clients instead."""
+        cohorts = [argument for argument in arguments if isinstance(argument, dict)]
+        handles = [m for cohort in cohorts for m in cohort.values() if isinstance(m, ClientHandle)]
+        shares = {(handle.client, handle.split) for handle in handles if handle.kind != "state"}
+        parties, positions = {handle.client for handle in handles}, {*itertools.chain(*cohorts)}
+        if not len(shares) == len(parties) == len(positions) == 1:
+            raise Refusal("it answers for one share of its rows at a time")
+        first, (position,) = handles[0], positions
+        count = len(self._store.clients_in(first))
 
-    def _hold(self, name: str, uploads: Uploads, clients: list[ClientValues]) -> masking.PublicKeys:
-        """Adds up this site's clients for a secure sum, and keeps the result until it is masked."""
-        total = np.zeros(uploads.masked_size, np.uint64)
-        for result in clients:
-            arrays = (a for upload in uploads.masked for a in upload.arrays(result[upload.source]))
-            total += np.concatenate([np.ravel(array).astype(np.uint64) for array in arrays])
-        self._masker = name, masking.Masker(self._site, masking.threshold_for(self._sites), total)
-        return self._masker[1].public_keys
+        def expanded(member: object) -> dict[int, object]:
+            is_handle = isinstance(member, ClientHandle)
+            return dict(
+                enumerate(self._store.clients_in(member) if is_handle else [member] * count)
+            )
 
-    def _graph(self, request: Message) -> list[Placed]:
-        """Builds the graph of the named computation, with the values that were broadcast."""
-        if (key := wire.encode(request["computation"])) not in self._compiled:
-            self._compiled[key] = self._compile(request["computation"])
-        function, signature = self._compiled[key]
-        nodes: list[Any] = build_graph(function, signature, request["arguments"])
-        if layout_of(signature, nodes) != request["layout"]:
-            raise Refusal("its fedweave builds another computation than the coordinator's")
-        for index, value in request["broadcast"].items():
-            nodes[index].value = _as_tensors(value)
-        return nodes
+        return first.client, [
+            expanded(a[position]) if isinstance(a, dict) else a for a in arguments
+        ]
 
-    def _compile(self, name: registry.Name) -> tuple[interpreter.Expression, tff.FunctionType]:
-        with contextlib.suppress(registry.NoSuchName):
-            computation = registry.build_named(name, self._computations)
-            if isinstance(computation, tff.Computation):
-                tree = computation.to_building_block()
-                return interpreter.compile_tree(tree), computation.type_signature
-        raise Refusal("its fedweave has no such computation")
+    def _run_clients(self, uploads: Uploads, count: int) -> list[Any]:
+        """Returns each client's values: the uploads that leave, and then the states that stay."""
+        wanted = [origin.inputs[0] for origin in uploads.leaving]
+        wanted += [node.inputs[0] for node in uploads.kept]
+        needed = set(passes.upstream(wanted))
+        steps = [step for step in uploads.steps if step in needed]
+        work = passes.Pass(steps, [*map(_as_it_is, wanted)], [], [])
+        results: list[Any] = [None] * count
+
+        def run_client(index: int) -> None:
+            try:
+                with client_work(self._store):
+                    results[index] = work.run_client(index, {}, set())
+            except _NeedsSelection as needs:
+                results[index] = needs
+
+        self._threads.for_each(count, run_client)
+        return results
+
+    def _keys_to_ask_for(
+        self, results: list[Any], people: list[np.ndarray]
+    ) -> dict[int, list[int] | None]:
+        """Returns the keys that the clients lack, by the index of the node that selects."""
+        wanted: dict[int, Any] = collections.defaultdict(lambda: collections.defaultdict(list))
+        for result, of_client in zip(results, people, strict=True):
+            if isinstance(result, _NeedsSelection):
+                index, keys = result.args
+                for key in keys:
+                    wanted[index][key].append(of_client)
+        return {index: self._gate.keys_to_ask_for(by_key) for index, by_key in wanted.items()}
+
+    def _compile(self, name: registry.Name) -> _Compiled:
+        if (key := wire.encode(name)) not in self._compiled:
+            computation = None
+            with contextlib.suppress(registry.NoSuchName):
+                computation = registry.build_named(name, self._computations)
+            if not isinstance(computation, tff.Computation):
+                raise Refusal("its fedweave has no such computation")
+            function = interpreter.compile_tree(computation.to_building_block())
+            screens = getattr(computation, "screens", {})
+            self._compiled[key] = _Compiled(function, computation.type_signature, screens)
+        return self._compiled[key]
 
 
-def _serve_selections(
-    work: passes.Pass, nodes: list[Placed], selected: dict[int, dict[tuple[int, ...], Value]]
-) -> dict[int, list[tuple[int, ...]]]:
-    """Makes each `federated_select` look its keys up in `selected`.
+def _graph(compiled: _Compiled, arguments: list[object], request: Message) -> list[Placed]:
+    """Builds the graph of a computation, with the values that were broadcast."""
+    nodes: list[Any] = build_graph(compiled.function, compiled.signature, arguments)
+    if layout_of(compiled.signature, nodes) != request["layout"]:
+        raise Refusal("its fedweave builds another computation than the coordinator's")
+    for index, value in request["broadcast"].items():
+        nodes[index].value = _as_tensors(value)
+    return nodes
 
-    It returns a dict that fills up as the clients run: for each node, the keys that were not there.
-    """
-    lacking: dict[int, list[tuple[int, ...]]] = {}
 
-    def look_up(index: int) -> Callable[..., Value]:
-        def select(keys: tf.Tensor, *_: Value) -> Value:
-            if (wanted := tuple(keys.numpy().tolist())) not in selected.get(index, {}):
-                lacking.setdefault(index, []).append(wanted)
-                raise _NeedsSelection
-            return _as_tensors(selected[index][wanted])
+def _looking_up(index: int, selected: Mapping[int, Mapping[int, Value]]) -> Callable[..., Value]:
+    """Returns what replaces a `federated_select`: it looks its keys up in what has been sent."""
+    sent = {key: _as_tensors(value) for key, value in selected.get(index, {}).items()}
 
-        return select
+    def select(keys: tf.Tensor, *_: Value) -> Value:
+        if not sent.keys() >= {*(wanted := keys.numpy().tolist())}:
+            raise _NeedsSelection(index, wanted)
+        return [sent[key] for key in wanted]
 
-    for step in work.steps:
-        if isinstance(step, Selection):
-            step.compute = look_up(nodes.index(step))
-    return lacking
+    return select
 
 
 def _as_it_is(source: Placed) -> Reduction:
-    """Makes `Pass.run_client` return the value itself. The coordinator does the arithmetic."""
+    """Makes `Pass.run_client` return the value itself."""
     return Reduction(lambda value: value, source, spec=None, merge=list.__add__, empty=list)
 
 
