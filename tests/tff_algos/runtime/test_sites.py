@@ -80,7 +80,7 @@ def test_a_bad_update_that_is_seen_is_left_out_with_its_weight(at, value, fault,
         return process.next(process.initialize(), *declared(Mean(), updates, weights)).result
 
     sites, warnings = Sites(seen_mean, UPDATES, clip=1.0), []
-    monkeypatch.setattr(SitesBackend, "_reject", lambda _, *given: warnings.append(given))
+    monkeypatch.setattr(SitesBackend, "_warn", lambda _, message: warnings.append(message))
 
     def tamper(site, answer):
         for (arrays,) in answer["sent"] if site == "c" else ():
@@ -88,8 +88,8 @@ def test_a_bad_update_that_is_seen_is_left_out_with_its_weight(at, value, fault,
 
     sites.tamper = tamper
     np.testing.assert_array_equal(sites(), [0.5, 0.5, 0])
-    ((site, reason),) = warnings
-    assert site == "c" and fault in reason
+    (warning,) = warnings
+    assert "site c" in warning and fault in warning
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ _log = logging.getLogger("fedweave")
 
 class _Answer(NamedTuple):
     claims: Claims
-    terms: dict[Reduction, Value] | None  # of the values that were seen, unless they were withheld
+    terms: dict[Reduction, Value]  # of the values that were seen
     kept: dict[Reduction, KeptAtSite]
     offer: Offer | None
 
@@ -173,16 +173,16 @@ class SitesBackend(Backend):
             offer = Offer.read(answer["offer"]) if uploads.masked or uploads.by_key else None
             if WHOLE not in claims or (offer and offer.claims != claims):
                 raise ValueError
+            fault = None if sent is None else uploads.fault_of(sent, self._clip)
+            if not fault:
+                return _Answer(claims, _seen_terms(uploads, sent) if sent else {}, kept, offer)
         except MALFORMED:
-            return self._reject(site, "it is malformed")
-        if sent is None:
-            return _Answer(claims, None, kept, offer)
-        if fault := uploads.fault_of(sent, self._clip):
-            return self._reject(site, fault)
-        try:
-            return _Answer(claims, _seen_terms(uploads, sent), kept, offer)
-        except tf.errors.InvalidArgumentError:  # it asserts what types can't express
-            return self._reject(site, "the aggregator refuses it, as it does an unknown expert")
+            fault = "it is malformed"
+        except tf.errors.InvalidArgumentError:  # an aggregator asserts what types can't express
+            fault = "it names an unknown expert, or the aggregator refuses it otherwise"
+        self.rejected_answers += 1
+        self._warn(f"An answer of the site {site} is left out, since {fault}.")
+        return None
 
     def _taking_part(
         self, uploads: Uploads, answers: Mapping[str, _Answer], summed: Summed
@@ -209,10 +209,6 @@ class SitesBackend(Backend):
             self._warn(reason)
         return present
 
-    def _reject(self, site: str, fault: str) -> None:
-        self.rejected_answers += 1
-        self._warn(f"An answer of the site {site} is left out, since {fault}.")
-
     def _warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
@@ -233,12 +229,12 @@ def _seen_terms(uploads: Uploads, sent: list[list[Arrays]]) -> dict[Reduction, V
 
 def _terms(uploads: Uploads, answer: _Answer) -> dict[Reduction, Value]:
     """Returns one site's term of each reduction that is not a masked sum."""
-    blank = {
+    blank: dict[Reduction, Value] = {
         node: node.compute(as_value(zeros(node.spec), node.spec))
         for node in uploads.blank
         if isinstance(node, Gathering)
     }
-    return {**blank, **(answer.terms or {}), **{node: [v] for node, v in answer.kept.items()}}
+    return {**blank, **answer.terms, **{node: [v] for node, v in answer.kept.items()}}
 
 
 def _like(uploads: Uploads, part: Part) -> Arrays:

@@ -91,7 +91,7 @@ class Gate:
         budget: Budget | None = None,
         max_examples: int | None = None,
     ) -> None:
-        self._site, self._budget, self._max_examples = site, budget, max_examples
+        self._site, self.budget, self._max_examples = site, budget, max_examples
         self._hidden = {*Kind} if hides_own_terms else {Kind.UPDATE} if hides_updates else set()
         self._answered = AnsweredSums(record)
         self._held: _HeldSum | None = None
@@ -99,7 +99,7 @@ class Gate:
 
     def admit(self, computation: Name, declarations: Sequence[Declaration]) -> bool:
         """Raises `Refusal` unless a pass may run. Returns whether noise covers what it sends."""
-        return bool(self._budget and self._budget.charge(computation, declarations))
+        return bool(self.budget and self.budget.charge(computation, declarations))
 
     def keys_to_ask_for(self, people: Mapping[int, list[np.ndarray]]) -> list[int] | None:
         """Returns the keys that the site's clients select, given the people behind each key.

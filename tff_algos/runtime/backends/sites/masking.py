@@ -95,8 +95,7 @@ def unmask(
     arrays = []
     for array, piece, is_faulty in zip(like, pieces, faults, strict=True):
         if units := _units(array):
-            digits = piece.reshape(len(units), array.size)
-            piece = sum(digit * unit for digit, unit in zip(digits, units, strict=True))
+            piece = np.dot(units, piece.reshape(len(units), array.size))
             piece = np.full(array.size, np.nan) if is_faulty else piece
         arrays.append(piece.astype(array.dtype).reshape(array.shape))
     return arrays

@@ -195,9 +195,10 @@ def computed_from(declared: Mapping[Declared, Arrays], nodes: list[Placed]) -> l
     }
 
     def value_of(node: Placed) -> Value:
+        if isinstance(node, Single):
+            return node.value
         if node not in known:
-            is_shared = isinstance(node, Single)
-            known[node] = node.value if is_shared else node.compute(*map(value_of, node.inputs))
+            known[node] = node.compute(*map(value_of, node.inputs))
         return known[node]
 
     return [*map(value_of, nodes)]

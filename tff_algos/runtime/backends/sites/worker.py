@@ -138,7 +138,7 @@ class SiteWorker:
         first, (position,) = handles[0], positions
         count = len(self._store.clients_in(first))
 
-        def expanded(member: object) -> dict[int, object]:
+        def expanded(member: Any) -> dict[int, object]:
             is_handle = isinstance(member, ClientHandle)
             return dict(
                 enumerate(self._store.clients_in(member) if is_handle else [member] * count)
