@@ -80,6 +80,8 @@ class RoundConfig(NamedTuple):
         label_mix: If it is given, models learn this mix of labels instead of each client's.
         rate: Inside a `computation`, this tensor stands for `local.learning_rate`.
         logged_clients: With `--log_clients`, a number above every client's id. Otherwise 0.
+        even_batches: Whether an epoch's batches are equally large. Real sites need that, because
+            a last batch of one row would stand out in the update.
         people: If ε protects people, how many each client trains on, by the client's number. These
             counts must be public, or noisy.
     """
@@ -92,6 +94,7 @@ class RoundConfig(NamedTuple):
     label_mix: np.ndarray | None = None
     rate: tf.Tensor | None = None
     logged_clients: int = 0
+    even_batches: bool = False
     people: Mapping[int, float] | None = None
 
     def computation(self, *specs: Nested) -> Callable[[Callable[..., Any]], tff.Computation]:
@@ -286,6 +289,7 @@ class ClientContext:
             "batch_size": local.batch_size,
             "strategy": self.training.strategy,
             "max_examples": local.max_examples,
+            "even_batches": self.training.even_batches,
             "clip": local.gradient_clip,
         }
         if self.mechanism:  # it draws its own batches, so the loop only counts the steps

@@ -102,6 +102,7 @@ def train(
     seed: tf.Tensor,
     strategy: tf.distribute.Strategy | None = None,
     max_examples: int | None = None,
+    even_batches: bool = False,
     work_fraction: tf.Tensor | None = None,
     optimizer_states: Groups | None = None,
     run_loop: Callable[..., ClientResult] | None = None,
@@ -115,6 +116,7 @@ def train(
 
     Args:
         max_examples: The most rows that each epoch covers. By default all.
+        even_batches: Spreads an epoch's rows evenly over its steps, so that no batch is short.
         work_fraction: The share of those rows that a simulated straggler trains on.
         optimizer_states: The states that an earlier call returned. By default they start afresh.
         run_loop: Replaces this loop, for a block of clients. It takes the `Step`, the first
@@ -161,21 +163,30 @@ def train(
         if work_fraction is not None:
             count = tf.cast(tf.math.ceil(work_fraction * tf.cast(count, tf.float32)), tf.int32)
 
+        steps = (count + batch_size - 1) // batch_size  # in an epoch
+
+        def first_row(step: tf.Tensor) -> tf.Tensor:
+            return step * (count // steps) + tf.minimum(step, count % steps)
+
         def epoch(number: tf.Tensor, copies: list[Progress]) -> Any:
             epoch_seed = derive_seed(seed, number)
             draws = tf.random.stateless_uniform([rows_held], epoch_seed)
             order = tf.argsort(draws, stable=True)[:count]
 
             def batch(start: tf.Tensor, copies: list[Progress]) -> Any:
-                rows = order[start : start + batch_size]
+                if even_batches:
+                    rows = order[
+                        first_row(start // batch_size) : first_row(start // batch_size + 1)
+                    ]
+                else:
+                    rows = order[start : start + batch_size]
                 return start + batch_size, step(copies, rows, derive_seed(epoch_seed, start))
 
             return number + 1, repeat(count, batch, copies)
 
         last = repeat(epochs, epoch, [first()] * replicas)[0]
         mean_loss = tf.math.divide_no_nan(last.loss_sum, tf.cast(count * epochs, tf.float32))
-        steps = epochs * ((count + batch_size - 1) // batch_size)
-        return ClientResult(TrainState.of(last), mean_loss, steps)
+        return ClientResult(TrainState.of(last), mean_loss, epochs * steps)
 
     return run()
 

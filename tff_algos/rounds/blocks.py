@@ -60,7 +60,7 @@ def are_possible(round: Round, training: RoundConfig) -> bool:
         )
         and not any(getattr(upload, "factory", None) for upload in round.uploads().values())
         and not (local.augment or training.strategy or local.precision == "mixed")
-        and not training.logged_clients
+        and not (training.logged_clients or training.even_batches)
         and training.faults.only(FaultOptions) == FaultOptions()
         and not (training.aggregation.private or training.aggregation.options.requested_features())
     )

@@ -96,3 +96,24 @@ def test_two_devices_give_the_one_device_result_with_uneven_last_batches(name, r
 def test_only_a_step_with_max_pooling_stays_a_function_of_its_own(name, apart):
     process = build_fedavg(ModelSpec(name, (16, 16, 1), 3).build)
     assert (b"_noinline" in process.next.to_building_block().proto.SerializeToString()) == apart
+
+
+def test_even_batches_leave_no_row_alone_and_take_as_many_steps():
+    def loss(groups, seen, batch, _):
+        sizes = tf.concat([seen[0][1:], tf.shape(batch)], 0)
+        return groups["w"] * 0.0, (tf.ensure_shape(sizes, [4]), seen[1] + tf.reduce_sum(2**batch))
+
+    trained = loop.train(
+        loss,
+        {"w": tf.constant(0.0)},
+        (tf.zeros([4], tf.int32), 0),
+        tf.range(11),
+        optimizers={"w": sgd(0.1)},
+        epochs=1,
+        batch_size=5,
+        seed=derive_seed(0),
+        even_batches=True,
+    )
+    models.assert_same(
+        (trained.weights.statistics, trained.steps), ((np.int32([0, 4, 4, 3]), 2047), 3)
+    )
