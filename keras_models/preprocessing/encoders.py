@@ -78,13 +78,20 @@ class Encoder:
         """Returns the `(x, y)` that a model trains on, for a dataset's own arrays."""
         return self.encode_stored(inputs), tf.constant(labels)
 
+    def source_rows(self, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Returns the row of `inputs` that each of their `examples` comes from."""
+        return np.arange(len(next(iter(inputs.values()))))
+
     def _encode(self, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
-        x = self._main(inputs)
+        return self.completed(self.main(inputs), inputs)
+
+    def completed(self, x: tf.Tensor, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        """Applies any frozen model to the result of `main`, and adds the table."""
         if self._network:
             x = tf.nest.map_structure(tf.convert_to_tensor, self.weights).embed(self._network, x)
         return packing.pack(x, _table(self.features, inputs)) if self.table_width else x
 
-    def _main(self, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    def main(self, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
         """Encodes the text or the image, or the table where there is neither."""
         if self._tokenizer:
             texts = [inputs[f["input"]] for f in self.features if f["type"] == "text"]
@@ -196,6 +203,9 @@ class WindowEncoder(Encoder):
         self, inputs: Mapping[str, np.ndarray], labels: np.ndarray
     ) -> tuple[tf.Tensor, tf.Tensor]:
         return self.windows(tf.constant(inputs[self.input], tf.string))[:2]
+
+    def source_rows(self, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
+        return self.windows(tf.constant(inputs[self.input], tf.string)).texts.numpy()
 
     def _windows(self, texts: tf.Tensor) -> Windows:
         ids, end, length = self.tokenize(texts), self.tokenizer.end, self.length

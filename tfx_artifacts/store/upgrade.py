@@ -30,12 +30,14 @@ VERSIONS = {
     "comparison": 2,
     "kit": 1,
     "site": 1,
+    "states": 1,
     "demo": 1,
 }
 
 # Each option below has the value that describes what was done before the option existed.
 _PARTITION_OPTIONS: Content = {
     **dict.fromkeys(["encoding", "split", "image", "validation_share", "bit_depth"]),
+    "group_column": None,
     "task": "classification",  # whatever the labels look like
     "no_header": False,
     "rename_labels": [],
@@ -91,6 +93,11 @@ def upgraded(kind: str, content: Content) -> Content:
 def upgraded_rebuild(rebuild: Content) -> Content:
     """Converts an export's `rebuild.json`, which holds parts of its run's manifest."""
     return _map_objects(_model_spec, {**rebuild, "predictor": _predictor(rebuild["predictor"])})
+
+
+def upgraded_clients(clients: list[Content]) -> list[Content]:
+    """Converts a dataset's `clients.json`. Until version 3, each row was a person."""
+    return [{**client, "people": client.get("people", client["shares"])} for client in clients]
 
 
 def _dataset(manifest: Content) -> Content:

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 
 _MAX_CATEGORIES = 200
 _MIN_COVERED = 0.05
-_BIN_SHIFT = 21  # a bin is a float32's sign, exponent and next two bits: four for each doubling
-_BIN = np.dtype([("key", "u2"), ("count", "i8"), ("mean", "f8"), ("variance", "f8")])
+BIN_SHIFT = 21  # a bin is a float32's sign, exponent and next two bits: four for each doubling
+BIN = np.dtype([("key", "u2"), ("count", "i8"), ("mean", "f8"), ("variance", "f8")])
 _MAX_OUTLIER_SHARE = 0.05
 _MIN_OUTLIER_GAP = 5  # times the distance from the median to the farthest other cell
 _MIN_OUTLIER_DEVIATIONS = 15
@@ -23,12 +23,8 @@ _MIN_CELLS_FOR_RANGE = 20  # the range of fewer cells would describe single rows
 Feature = dict[str, Any]
 
 
-def measure(rows: pa.Table, feature: Feature, min_rows: int = 1) -> Any:
-    """Returns the statistics of one column in one piece of the rows.
-
-    They hold no category or bin of fewer than `min_rows` rows. A column with fewer numbers than
-    that counts as missing.
-    """
+def measure(rows: pa.Table, feature: Feature) -> Any:
+    """Returns the statistics of one column in one piece of the rows."""
     cells = rows[feature["input"]]
     if feature["type"] == "text":
         return int(np.count_nonzero(pc.binary_length(cells)))
@@ -36,13 +32,10 @@ def measure(rows: pa.Table, feature: Feature, min_rows: int = 1) -> Any:
         counts = pc.value_counts(pc.ascii_lower(cells)).to_pylist()
         by_value = {c["values"]: c["counts"] for c in counts}
         missing = by_value.get("", 0)
-        common = {value: count for value, count in by_value.items() if count >= min_rows}
-        return len(cells) - missing, missing, dict(_commonest(common, 10 * _MAX_CATEGORIES))
+        return len(cells) - missing, missing, dict(_commonest(by_value, 10 * _MAX_CATEGORIES))
     values = cells.to_numpy().astype(np.float32)
     present = values[~np.isnan(values)] + np.float32(0)  # which turns -0.0 into 0.0
-    present = present if len(present) >= min_rows else present[:0]
-    bins = _binned(_keys(present), np.ones(len(present)), present, 0)
-    return _without_small_bins(bins, min_rows), values.size - present.size
+    return binned(keys_of(present), np.ones(len(present)), present, 0), values.size - present.size
 
 
 def fitted(feature: Feature, pieces: list[Any]) -> Feature:
@@ -94,10 +87,10 @@ def _fit_category(pieces: list[Any]) -> Feature:
 
 def _fit_number(pieces: list[Any]) -> Feature:
     joined = np.concatenate([bins for bins, _ in pieces])
-    bins = _binned(*(joined[field] for field in ("key", "count", "mean", "variance")))
+    bins = binned(*(joined[field] for field in ("key", "count", "mean", "variance")))
     filled, missing = int(bins["count"].sum()), sum(count for _, count in pieces)
-    usual, outliers = _split_outliers(np.sort(bins, order="mean"))
-    mean, scale = _mean_and_deviation(usual)
+    usual, outliers = split_outliers(np.sort(bins, order="mean"))
+    mean, scale = mean_and_deviation(usual)
     varies = scale > 1e-12 * abs(mean)
     described = varies and filled >= _MIN_CELLS_FOR_RANGE
     return {
@@ -111,7 +104,7 @@ def _fit_number(pieces: list[Any]) -> Feature:
     }
 
 
-def _binned(
+def binned(
     keys: np.ndarray, counts: np.ndarray, means: np.ndarray, variances: np.ndarray | float
 ) -> np.ndarray:
     """Pools the groups of cells that have the same key. Returns the bins that are not empty."""
@@ -120,31 +113,17 @@ def _binned(
     mean = np.bincount(keys, counts * means) / np.maximum(count, 1)
     squares = np.bincount(keys, counts * (variances + (means - mean[keys]) ** 2))
     used = np.flatnonzero(count)
-    bins = np.empty(len(used), _BIN)
+    bins = np.empty(len(used), BIN)
     bins["key"], bins["count"], bins["mean"] = used, count[used], mean[used]
     bins["variance"] = squares[used] / count[used]
     return bins
 
 
-def _keys(values: np.ndarray) -> np.ndarray:
-    return values.astype(np.float32).view(np.uint32) >> _BIN_SHIFT
+def keys_of(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.float32).view(np.uint32) >> BIN_SHIFT
 
 
-def _without_small_bins(bins: np.ndarray, min_rows: int) -> np.ndarray:
-    """Pools neighbouring bins until each has `min_rows`. The mean and variance stay the same."""
-    if bins["count"].min(initial=min_rows) >= min_rows:
-        return bins
-    bins, groups, group, held = np.sort(bins, order="mean"), [], 0, 0
-    for count in bins["count"]:
-        groups.append(group)
-        group, held = (group + 1, 0) if held + count >= min_rows else (group, held + count)
-    last_whole = np.minimum(groups, group - 1)
-    pooled = _binned(last_whole, bins["count"], bins["mean"], bins["variance"])
-    pooled["key"] = _keys(pooled["mean"])
-    return pooled
-
-
-def _split_outliers(bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def split_outliers(bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Splits sorted bins into the usual ones, still sorted, and the outliers, farthest last.
 
     Outliers are a few cells beyond a wide gap. A long tail has no such gap, and so it is kept.
@@ -161,7 +140,7 @@ def _split_outliers(bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         usual = outward[: last + 1]
         # In a rare flag, or a column of mostly zeros, the few other cells are all that it says.
         varied = usual["count"].sum() - usual["count"][usual["variance"] == 0].max(initial=0)
-        is_far = distances[last + 1] > _MIN_OUTLIER_DEVIATIONS * _mean_and_deviation(usual)[1]
+        is_far = distances[last + 1] > _MIN_OUTLIER_DEVIATIONS * mean_and_deviation(usual)[1]
         if is_far and varied >= 4 * beyond[last]:
             return np.sort(usual, order="mean"), outward[last + 1 :]
     return bins, bins[:0]
@@ -172,7 +151,7 @@ def _usual_range(bins: np.ndarray) -> Feature:
 
     An export publishes these, so they are rounded moments or edges of bins, never a cell's value.
     """
-    mean, scale = _mean_and_deviation(bins)
+    mean, scale = mean_and_deviation(bins)
     tail = max(0.01, 5 / bins["count"].sum())
     low, high = (_edges(_quantile(bins, share)) for share in (tail, 1 - tail))
     digits = 1 - math.floor(math.log10(scale))
@@ -186,7 +165,7 @@ def _usual_range(bins: np.ndarray) -> Feature:
     }
 
 
-def _mean_and_deviation(bins: np.ndarray) -> tuple[float, float]:
+def mean_and_deviation(bins: np.ndarray) -> tuple[float, float]:
     shares = bins["count"] / max(bins["count"].sum(), 1)
     mean = shares @ bins["mean"]
     return float(mean), float(np.sqrt(shares @ (bins["variance"] + (bins["mean"] - mean) ** 2)))
@@ -200,9 +179,7 @@ def _quantile(bins: np.ndarray, share: float) -> np.ndarray:
 
 def _edges(summary: np.ndarray) -> list[float]:
     """Returns a bin's edge nearer to zero, and then its other one."""
-    bits = (
-        np.array([summary["key"], summary["key"] + (summary["key"] > 0)], np.uint32) << _BIN_SHIFT
-    )
+    bits = np.array([summary["key"], summary["key"] + (summary["key"] > 0)], np.uint32) << BIN_SHIFT
     return bits.view(np.float32).tolist()
 
 

@@ -75,15 +75,3 @@ def test_partition_names_the_column_and_value_of_an_outlier(tmp_path):
     (note,) = [note for note in data.manifest["notes"] if "far from the rest" in note]
     assert "'Age (years)' has" in note and "99999" in note
     assert data.features[1]["scale"] < 15
-
-
-def test_no_piece_describes_fewer_than_the_minimum_of_rows(random):
-    values = np.float32(random.lognormal(size=200))
-    bins, missing = piece = statistics.measure(pa.table({"x": values}), FEATURE, min_rows=5)
-    assert (bins["count"].min() >= 5, bins["count"].sum(), missing) == (True, 200, 0)
-    found = statistics.fitted(FEATURE, [piece])
-    assert (found["mean"], found["scale"]) == pytest.approx((values.mean(), values.std()), 1e-5)
-    bins, missing = statistics.measure(pa.table({"x": values[:4]}), FEATURE, min_rows=5)
-    assert (len(bins), missing) == (0, 4)
-    wards = pa.table({"x": ["a"] * 5 + ["b"] * 4})
-    assert statistics.measure(wards, {**FEATURE, "type": "category"}, min_rows=5)[2] == {"a": 5}
