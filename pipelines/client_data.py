@@ -116,7 +116,7 @@ class _StoredClientData(tff.simulation.datasets.ClientData):
     def _load(self, client_id: str) -> list[tf.Tensor]:
         if client_id not in self._numbers:
             check_choice("client", client_id, self._numbers)
-        inputs, labels, _ = self._dataset.read(self._numbers[client_id], share=self._share)
+        inputs, labels, *_ = self._dataset.read(self._numbers[client_id], share=self._share)
         if "y" not in self._spec:
             return [tf.constant(texts, tf.string) for texts in inputs.values()]
         return [self._encoder.encode(inputs), tf.constant(labels, self._spec["y"].dtype)]

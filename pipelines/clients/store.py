@@ -31,6 +31,7 @@ class ClientStore:
     """Loads the clients of one run. A handle's `kind` says what is loaded:
 
     - `rows`: the encoded `(x, y)` of a split. The arguments `sample` and `seed` draw some of them.
+    - `people`: the person of each encoded row of a split, as int32.
     - `member`: what a round takes, which only a store from `with_members` can load.
     - `state`: what the client kept from its last round.
     """
@@ -61,7 +62,19 @@ class ClientStore:
             return load_state(self._states, Entry(**arguments))
         if handle.kind == "rows":
             return self._rows(handle.client, handle.split, **arguments)
+        if handle.kind == "people":
+            return tf.constant(self.people(handle.client, handle.split))
         return self._member(handle, lambda: self._rows(handle.client, handle.split))
+
+    def people(self, number: int, split: str) -> np.ndarray:
+        """Returns the number of each encoded row's person."""
+
+        def read() -> tf.Tensor:
+            examples = self._dataset.read(number, share=split)
+            people = examples.people[self._encoder.source_rows(examples.inputs)]
+            return tf.constant(people, tf.int32)
+
+        return self._cached_rows(("people", number, split), read).numpy()
 
     def read_ahead(self, handles: Sequence[ClientHandle]) -> None:
         """Encodes a cohort's rows together and caches them, if they are few enough to fit."""
@@ -91,7 +104,7 @@ class ClientStore:
 
     def _read_block(self, handles: Sequence[ClientHandle]) -> Block:
         numbers = (handle.client for handle in handles)
-        inputs, y, _ = self._dataset.read(*numbers, share=handles[0].split)
+        inputs, y, *_ = self._dataset.read(*numbers, share=handles[0].split)
         sizes = np.array([*map(self.size_of, handles)], np.int32)
         if sizes.sum() != len(y):
             raise ValueError("The clients' files don't hold the rows that are listed for them.")
@@ -110,7 +123,7 @@ class ClientStore:
         self, number: int, split: str, sample: int | None = None, seed: int = 0
     ) -> tuple[tf.Tensor, tf.Tensor]:
         def read() -> tuple[tf.Tensor, tf.Tensor]:
-            inputs, y, _ = self._dataset.read(number, share=split)
+            inputs, y, *_ = self._dataset.read(number, share=split)
             if sample:
                 rows = np.random.default_rng([seed, number]).permutation(len(y))[:sample]
                 inputs, y = {name: cells[rows] for name, cells in inputs.items()}, y[rows]

@@ -14,9 +14,10 @@ from keras_models.base.errors import InputError, check_choice
 from keras_models.tasks.base import Task
 from keras_models.tasks.registry import stored_task
 from pipelines.data.readers.source import LABEL, images_of
-from tfx_artifacts.store import folders
+from tfx_artifacts.store import folders, upgrade
 
 SHARE, ROW = "_share", "_row"
+PERSON = "_person"  # a part has it only if a group column names people
 SHARES = ("main", "test", "validation")  # a held-out client has only the first
 ROLES = ("anchor", "train", "validation", "unseen")
 SERVER_POOLS = ("pretrain", "validation", "public")
@@ -28,6 +29,7 @@ class Examples(NamedTuple):
     inputs: dict[str, np.ndarray]  # raw, as an export takes them
     labels: np.ndarray  # int32 [rows] for classes, or float32 [rows, targets] with NaN for missing
     rows: np.ndarray  # each example's number among all that were read
+    people: np.ndarray  # each example's person, numbered by that person's first row
 
 
 def part_path(dataset: Path, part: int) -> Path:
@@ -83,7 +85,7 @@ class Dataset:
     @functools.cached_property
     def clients(self) -> list[dict[str, Any]]:
         folders.require_intact(self.path, self.manifest["sha256"])
-        return folders.read_json(self.path / CLIENTS_FILE)
+        return upgrade.upgraded_clients(folders.read_json(self.path / CLIENTS_FILE))
 
     def numbers(self, *roles: str) -> list[int]:
         """Returns the numbers of the clients with these roles. They also number their parts."""
@@ -116,7 +118,9 @@ class Dataset:
 
     def _examples(self, table: pa.Table, share: str) -> Examples:
         table = table.filter(pc.equal(table[SHARE], SHARES.index(share)))
-        return Examples(raw_inputs(table, self.features), labels_of(table), table[ROW].to_numpy())
+        rows = table[ROW].to_numpy()
+        people = table[PERSON].to_numpy() if PERSON in table.schema.names else rows
+        return Examples(raw_inputs(table, self.features), labels_of(table), rows, people)
 
     def _row_groups(self, part: int) -> Iterator[pa.Table]:
         if self.sites and part < len(self.clients):

@@ -110,6 +110,11 @@ class PartitionOptions(LabelledFileOptions):
     client_column: str | None = option(
         None, "The column that names each row's client, or `file` for a client a file."
     )
+    group_column: str | None = option(
+        None,
+        "The column that names each row's person, `file` for a person a file, or `row` for a "
+        "person a row. By default a column that clearly names people.",
+    )
     client_map: str | None = option(None, "A table that gives each example's client.")
     scheme: str | None = option(
         None,

@@ -126,7 +126,7 @@ def _stored_examples(clients: Any, path: Path, share: str) -> Iterator[tuple[str
     dataset = Dataset(path)
     task = dataset.task
     for name, number in clients:
-        for inputs, labels, _ in dataset.stream(number, share):
+        for inputs, labels, *_ in dataset.stream(number, share):
             cells: dict[str, Any] = {f["column"]: inputs[f["input"]] for f in dataset.features}
             if task.has_classes:
                 cells[dataset.manifest["label"]] = [dataset.classes[index] for index in labels]

@@ -190,6 +190,7 @@ def _roster(
             "examples": int(labels[number].sum()),
             "label_counts": labels[number].tolist(),
             "shares": dict(zip(SHARES, shares[number].tolist(), strict=True)),
+            "people": dict(zip(SHARES, shares[number].tolist(), strict=True)),
         }
         for number in range(total)
     ]

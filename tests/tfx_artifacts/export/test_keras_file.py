@@ -38,7 +38,7 @@ def test_a_tables_file_says_how_to_encode_its_rows(clinics, routed_run, tmp_path
     dataset, model = Dataset(clinics), keras_files.load(path)
     for client, accuracy in summary["protocols"]["own_test"]["accuracy_by_client"].items():
         number = dataset.ids(["anchor", "train"], "test")[client]
-        cells, labels, _ = dataset.read(number, share="test")
+        cells, labels, *_ = dataset.read(number, share="test")
         numbers = [(one, cells[one["input"]]) for one in features if one["type"] == "number"]
         rows = [np.nan_to_num((x - one["mean"]) / one["scale"]) for one, x in numbers]
         rows += [np.isnan(x) for one, x in numbers if one["flag_missing"]]
