@@ -111,8 +111,13 @@ class ClientStore:
         return Block(sizes, self._encoder.examples(inputs, y))
 
     def _member(self, handle: ClientHandle, rows: Callable[[], Any]) -> Client:
-        arguments = {"id": handle.client, **dict(handle.arguments)}
-        return self._cached_members(handle, lambda: self._make_member(rows(), **arguments))
+        def make() -> Client:
+            member = self._make_member(rows(), **{"id": handle.client, **dict(handle.arguments)})
+            if "people" in member:  # a round that protects each person leaves this to the store
+                return {**member, "people": tf.constant(self.people(handle.client, handle.split))}
+            return member
+
+        return self._cached_members(handle, make)
 
     def _is_cached(self, number: int, split: str) -> bool:
         """Says whether to cache rows: those that are read often, or that are costly to encode."""

@@ -10,7 +10,7 @@ from tff_algos import runtime
 def store_of(path):
     dataset = Dataset(path)
     store = ClientStore(dataset, Encoder(dataset.features), path, cache_megabytes=64, cohort_size=3)
-    return store.with_members(lambda rows, id: rows)
+    return store.with_members(lambda rows, id: {"rows": rows})
 
 
 def test_runs_share_rows_only_on_one_dataset_and_inside_the_block(clinics, digits):
