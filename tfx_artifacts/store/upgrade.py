@@ -16,13 +16,14 @@ from keras_models.architectures.names import Name
 Content = dict[str, Any]
 
 VERSIONS = {
-    "dataset": 2,
-    "run": 4,
-    "summary": 4,
+    "dataset": 3,
+    "run": 5,
+    "summary": 5,
     "checkpoint": 1,
     "adaptation": 1,
-    "ledger": 2,
-    "export": 3,
+    "ledger": 3,
+    "budget": 1,
+    "export": 4,
     "blessing": 1,
     "push": 1,
     "pipeline": 1,
@@ -49,6 +50,8 @@ _TRAIN_OPTIONS: Content = {
     "log_clients": False,
     "steps_per_epoch": 0,
     "precision": "float32",
+    "privacy_unit": "client",
+    "sampling_rate": None,
 }
 _DDOME_OPTIONS: Content = {
     **dict.fromkeys(["commitment", "logit_adjustment", "groups"]),
@@ -67,6 +70,11 @@ _METHOD_OPTIONS: dict[str, Content] = {
     "anchors_per_expert": _DDOME_OPTIONS,
     "distill_epochs": {"distill_scale": "full"},
     "entropy_bonus": {"served_gates": 0},
+}
+_PRIVACY: Content = {
+    **dict.fromkeys(["score_noise", "statistics_noise", "people"]),
+    "unit": "client",
+    "steps": 1,
 }
 # None says that the usual values of a column were not recorded.
 _USUAL_VALUES = {
@@ -101,15 +109,17 @@ def upgraded_clients(clients: list[Content]) -> list[Content]:
 
 
 def _dataset(manifest: Content) -> Content:
+    options = _PARTITION_OPTIONS | manifest["options"]
+    manifest = {"group": None, **_with_task_and_features(manifest), "options": options}
+    if manifest["version"] > 1:
+        return manifest
     named = manifest["named_clients"]
     server_rows = sum(
         manifest["pools"][pool]["examples"] for pool in ("pretrain", "validation", "public")
     )
-    from_clients = named and not manifest["options"]["server_data"]
     return {
-        **_with_task_and_features(manifest),
-        "options": _PARTITION_OPTIONS | manifest["options"],
-        "server_rows_from_clients": server_rows if from_clients else 0,
+        **manifest,
+        "server_rows_from_clients": server_rows if named and not options["server_data"] else 0,
         # One client's rows affected how the others' were split, which a private run warns of.
         "clients_split_together": named,
     }
@@ -147,12 +157,19 @@ def _export(manifest: Content) -> Content:
     # These exports mark an unfamiliar client by `scores` of zero.
     familiarity = ["route", "scores"] if "route" in manifest["signatures"] else None
     added = {"adaptation": None, "calibration": None, "familiarity": familiarity}
-    return added | _with_task_and_features(manifest)
+    return added | _with_privacy(_with_task_and_features(manifest))
+
+
+def _with_privacy(content: Content) -> Content:
+    privacy = content.get("privacy")
+    return {**content, "privacy": _PRIVACY | privacy} if privacy else content
 
 
 def _with_task_and_features(manifest: Content) -> Content:
     task = manifest.get("task") or {"kind": "classification", "names": manifest["classes"]}
     features = [_USUAL_VALUES.get(column["type"], {}) | column for column in manifest["features"]]
+    for feature in features:
+        feature.pop("farthest_outlier", None)  # a single cell, which no new export may get
     return {**manifest, "task": task, "features": features}
 
 
@@ -193,7 +210,9 @@ def _without_forced_training(call: Content) -> Content:
 
 
 def _ledger(manifest: Content) -> Content:
-    return {"held_back": 2, **manifest}  # for the scores at the start and at the end
+    unknown = dict.fromkeys(["statistics", "score_noise", "label_counts", "people", "rounds"])
+    # Two releases were held back, for the scores at the start and at the end.
+    return {"held_back": 2, "steps": 1, **unknown, **manifest}
 
 
 def _summary(summary: Content) -> Content:
@@ -201,7 +220,7 @@ def _summary(summary: Content) -> Content:
         "task": "classification",
         "adaptation": None,
         "kept_round": summary["rounds"],
-        **_scores(summary),
+        **_scores(_with_privacy(summary)),
         "validation": summary["validation"] and _scores(summary["validation"]),
         "protocols": {name: _scores(scores) for name, scores in summary["protocols"].items()},
     }

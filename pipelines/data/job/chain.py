@@ -155,6 +155,7 @@ class Job:
             "rejects": len(self._rejects),
             "inputs": self._digests,
             "source": self._inputs.source,
+            "group": None,
             "named_clients": self._named_clients,
             "server_rows_from_clients": self._server_rows_from_clients,
             "label": main.label or self._settings["names"][0],
