@@ -1,7 +1,9 @@
-"""Reads a site's file: what the site reports about it, and its rows under the agreed schema."""
+"""Reads a site's file, and gives its rows under the agreed schema, by party."""
 
 import dataclasses
+import functools
 import hmac
+import itertools
 import logging
 import shutil
 from collections.abc import Callable
@@ -10,22 +12,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from keras_models.base.errors import InputError
+from keras_models.base.people import MIN_PEOPLE
 from pipelines.data.dataset import SHARES, Dataset, Examples
 from pipelines.data.inputs import open_inputs
+from pipelines.data.job.blocks import digests_of
 from pipelines.data.job.chain import STEPS, Job
 from pipelines.data.job.draft import new_draft, replace_dataset
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import canonical
-from pipelines.data.schema import statistics
 from pipelines.data.schema.parsers import normal_form
 from pipelines.data.schema.statistics import Feature
+from pipelines.sites import screening
+from pipelines.sites.rare_numbers import count_people
+from tfx_artifacts.store import folders
 
-MIN_ROWS = 5  # a site reports no client, class, category or statistic with fewer rows behind it
+_PARTY_ROLES = ("train", "validation", "unseen")
 _KIND_OPTIONS = {"category": "categorical", "number": "numeric", "date": "dates"}
-_DESCRIBED = ("column", "input", "type", "shape", "date_order", "percent")
 _log = logging.getLogger("fedweave")
 
 
@@ -56,37 +60,50 @@ class SiteFile:
     ) -> None:
         self._site, self._input, self._folder = site, input, folder
         self._options = dataclasses.replace(options, server_share=0.0, anchors=0)
-        self._datasets: dict[PartitionOptions, Dataset] = {}
-        self.dataset = self._partition(self._options)
+        self._read(self._digests_now())
 
-    def describe(self) -> dict[str, Any]:
-        """Returns the file's columns and task, from which the coordinator makes the schema."""
-        dataset, task = self.dataset, self.dataset.task
-        names = task.target_columns or task.names
-        if task.outputs_may_differ:
-            parts = range(len(dataset.clients))
-            labels = np.concatenate([dataset.read(*parts, share=share).labels for share in SHARES])
-            is_flat = labels.ndim == 1
-            counts = np.bincount(labels, minlength=len(names)) if is_flat else (labels == 1).sum(0)
-            names = [name for name, count in zip(names, counts, strict=True) if count >= MIN_ROWS]
-        return {
-            "task": task.kind,
-            "outputs": names,
-            "rows": dataset.manifest["examples"],
-            "label": dataset.manifest["label"],
-            "decimal_commas": dataset.manifest["decimal_commas"],
-            "features": [
-                {k: feature[k] for k in _DESCRIBED if k in feature} for feature in dataset.features
-            ],
-            "empty": [
-                feature["column"]
-                for feature in dataset.features
-                if feature.get("missing_share") == 1
-            ],
-        }
+    def refresh(self) -> None:
+        """Reads the file anew, unless its bytes are the same. Raises `Misfit` if it can't."""
+        try:
+            if (digests := self._digests_now()) != self._digests:
+                self._read(digests)
+                rows = f"{self.dataset.manifest['examples']:,}"
+                _log.info("The file has changed, and now has %s rows.", rows)
+        except (InputError, OSError) as error:
+            _log.error("%s", error)  # it may quote a cell, so it stays here
+            self._digests, self._latest = [], None
+            shutil.rmtree(self._folder, ignore_errors=True)  # its rows may have been deleted
+            raise Misfit("its file can no longer be read, and its own output says why") from None
+
+    def people_by_output(self) -> dict[str, int]:
+        """Counts the people who train with each class, label or target, by its name here."""
+        task = self.dataset.task
+        rows = self.dataset.read(*self.dataset.numbers("train"))
+        if task.has_classes:
+            counts = screening.people_by_code(rows.labels, rows.people, len(task.names))
+            return dict(zip(task.names, counts.tolist(), strict=True))
+        has = rows.labels == 1 if task.outputs_may_differ else ~np.isnan(rows.labels)
+        names = enumerate(task.target_columns)
+        return {name: count_people(rows.people[has[:, column]]) for column, name in names}
 
     def under(self, schema: Schema) -> "SiteRows":
         """Reads the file as `schema` says, or raises `Misfit`."""
+        if not self._digests:
+            self.refresh()
+        if not self._latest or self._latest.schema != schema:  # screening is done and told once
+            self._latest = SiteRows(self._dataset_under(schema), schema)
+        return self._latest
+
+    def _digests_now(self) -> list[dict[str, Any]]:
+        return digests_of([*itertools.chain(*open_inputs(self._input, self._options).files)])
+
+    def _read(self, digests: list[dict[str, Any]]) -> None:
+        self._datasets: dict[PartitionOptions, Dataset] = {}
+        self._latest: SiteRows | None = None
+        self.dataset = self._partition(self._options)
+        self._digests = digests
+
+    def _dataset_under(self, schema: Schema) -> Dataset:
         local = {canonical(feature["column"]): feature for feature in self.dataset.features}
         if lacking := [f["column"] for f in schema.features if canonical(f["column"]) not in local]:
             raise Misfit(f"it lacks the column {', '.join(map(repr, lacking[:10]))}")
@@ -101,10 +118,10 @@ class SiteFile:
                 flag = _KIND_OPTIONS[kind]
                 changes[flag] = (*changes.get(flag, getattr(self._options, flag)), here["column"])
         if not wanted:
-            return SiteRows(self.dataset, schema)
+            return self.dataset
         try:
             options = dataclasses.replace(self._options, task=schema.task, **changes)
-            return SiteRows(self._partition(options), schema)
+            return self._partition(options)
         except InputError as error:
             _log.warning("%s", error)  # it may quote a cell, so it stays here
             raise Misfit(f"its file can't be read with {'; '.join(wanted)}") from None
@@ -113,6 +130,7 @@ class SiteFile:
         if options not in self._datasets:
             path, new = self._folder / str(len(self._datasets)), self._folder / "new"
             shutil.rmtree(new, ignore_errors=True)
+            folders.remove_drafts(self._folder)
             with new_draft(new) as draft:
                 inputs = dataclasses.replace(open_inputs(self._input, options), site=self._site)
                 job, results = Job(inputs, draft, options), list[Any]()
@@ -125,11 +143,26 @@ class SiteFile:
         return self._datasets[options]
 
 
-class SiteRows:
-    """A site's rows with the schema's columns and outputs. Rows of other classes are left out."""
+class _Share(NamedTuple):
+    """A share of a party's rows, client after client."""
 
-    def __init__(self, dataset: Dataset, schema: Schema) -> None:
-        self.dataset, self._schema = dataset, schema
+    examples: Examples
+    owners: np.ndarray  # each row's client, by its place in the party
+
+    def take(self, rows: np.ndarray | slice) -> "_Share":
+        inputs, *others = self.examples
+        taken = {name: cells[rows] for name, cells in inputs.items()}
+        return _Share(Examples(taken, *(array[rows] for array in others)), self.owners[rows])
+
+
+class SiteRows:
+    """A site's rows with the schema's columns and outputs. Rows of other classes are left out.
+
+    A party is all of the site's clients that have one role.
+    """
+
+    def __init__(self, dataset: Dataset, schema: Schema, *, is_screened: bool = True) -> None:
+        self.dataset, self.schema, self.is_screened = dataset, schema, is_screened
         self._task = task = dataset.task
         local = {canonical(feature["column"]): feature["input"] for feature in dataset.features}
         self._sources = {
@@ -143,74 +176,97 @@ class SiteRows:
         self._classes = np.array([agreed.index(n) if n in agreed else -1 for n in here], np.int32)
         self._targets = [here.index(name) if name in here else -1 for name in agreed]
 
-    def read(self, part: int, share: str) -> Examples:
-        """Reads a share of one client, with the schema's input names and order of outputs."""
-        inputs, labels, rows = self.dataset.read(part, share=share)
-        kept = np.ones(len(rows), bool)
-        if self._task.has_classes:
-            labels = self._classes[labels]
-            kept = labels >= 0
-        elif self._task.target_columns:  # a target that it lacks is unknown
-            labels = np.pad(labels, [(0, 0), (0, 1)], constant_values=np.nan)[:, self._targets]
-        renamed = {name: inputs[source][kept] for name, source in self._sources.items()}
-        return Examples(renamed, labels[kept], rows[kept])
-
-    def read_reported(self, part: int, share: str) -> Examples:
-        """Reads a share as `read` does, unless it is too small to have been reported."""
-        if not _reported(len((examples := self.read(part, share)).rows)):
-            raise Misfit(f"it was asked about fewer than {MIN_ROWS} rows")
-        return examples
+    def for_person_privacy(self) -> "SiteRows":
+        """Returns the rows as differential privacy needs them: unscreened, since a screen depends
+        on other people's rows, and with each party as one client."""
+        return SiteRows(self.dataset, self.schema, is_screened=False)
 
     def fingerprint(self, secret: bytes) -> str:
         """Hashes the rows with the site's `secret`, without which nobody can test a guess."""
         return hmac.new(secret, self.dataset.manifest["fingerprint"].encode(), "sha256").hexdigest()
 
-    def measure(self) -> dict[str, Any]:
-        """Returns the site's clients, and its statistics of the columns and the targets."""
-        clients, fitting, labels, left_out = [], [], [], 0
-        for part, client in enumerate(self.dataset.clients):
-            by_share = {share: self.read(part, share) for share in SHARES}
-            sizes = {share: _reported(len(rows.rows)) for share, rows in by_share.items()}
-            left_out += sum(client["shares"].values()) - sum(sizes.values()) * bool(sizes["main"])
-            if sizes["main"]:
-                clients.append({"id": client["id"], "role": client["role"], "shares": sizes})
-            if sizes["main"] and client["role"] == "train":
-                fitting.append(by_share["main"])
-                labels += [by_share["main"].labels, by_share["validation"].labels]
-        if not fitting:
-            raise Misfit(f"none of its clients has {MIN_ROWS} rows to train on")
-        if left_out:
-            _log.warning(
-                "This site leaves out %s of its rows, whose class, client or share has fewer "
-                "than %d.",
-                f"{left_out:,}",
-                MIN_ROWS,
-            )
-        flat = [name for name, cells in fitting[0].inputs.items() if cells.ndim == 1]
-        table = pa.table({n: np.concatenate([rows.inputs[n] for rows in fitting]) for n in flat})
-        answer = {
-            "clients": clients,
-            "columns": [
-                None if "shape" in feature else statistics.measure(table, feature, MIN_ROWS)
-                for feature in self._schema.features
-            ],
-            "label_counts": [sum(map(len, labels))],
-        }
+    def parties(self) -> list[dict[str, Any]]:
+        """Lists each party's `role`, its `clients`, and its rows and people by share.
+
+        Raises `Misfit` if too few people are left to train on.
+        """
+        parties = []
+        for role in _PARTY_ROLES:
+            shares = {share: self.read_party(role, share).people for share in self._shares_of(role)}
+            if len(shares.get("main", ())):
+                sizes = {share: len(people) for share, people in shares.items()}
+                counts = {share: count_people(people) for share, people in shares.items()}
+                clients = len(self.parts_by_client(role))
+                parties.append(
+                    {"role": role, "shares": sizes, "people": counts, "clients": clients}
+                )
+        return parties
+
+    def parts_by_client(self, role: str) -> list[list[int]]:
+        """Lists a party's clients, each with the parts of `dataset` that hold its rows."""
+        parts = self.dataset.numbers(role)
+        return [[part] for part in parts] if self.is_screened or not parts else [parts]
+
+    def read_party(self, role: str, share: str) -> Examples:
+        """Returns a share of all the clients with this role. The rows that train are screened."""
+        return self._shares[role, share].examples
+
+    def read_client(self, role: str, share: str, client: int) -> Examples:
+        """Returns one client's rows of `read_party`, given its place in the party."""
+        whole = self._shares[role, share]
+        return whole.take(slice(*np.searchsorted(whole.owners, [client, client + 1]))).examples
+
+    def read(self, part: int, share: str) -> Examples:
+        """Reads a share of one part, unscreened, with the schema's inputs and order of outputs."""
+        return self._read([[part]], share).examples
+
+    def _shares_of(self, role: str) -> tuple[str, ...]:
+        return SHARES if self.dataset.numbers(role) else ()
+
+    def _read(self, parts_by_client: list[list[int]], share: str) -> _Share:
+        examples = self.dataset.read(*itertools.chain(*parts_by_client), share=share)
+        clients, labels = self.dataset.clients, examples.labels
+        sizes = [sum(clients[part]["shares"][share] for part in parts) for parts in parts_by_client]
         if self._task.has_classes:
-            counts = np.bincount(np.concatenate(labels), minlength=len(self._schema.outputs))
-            answer["label_counts"] = [*map(_reported, counts.tolist())]
-        elif self._task.target_columns:
-            columns = np.concatenate([rows.labels for rows in fitting]).T.astype(float)
-            answer["targets"] = [_moments(column[~np.isnan(column)]) for column in columns]
-        return answer
+            labels = self._classes[labels]
+        elif self._task.target_columns:  # a target that it lacks is unknown
+            labels = np.pad(labels, [(0, 0), (0, 1)], constant_values=np.nan)[:, self._targets]
+        renamed = {name: examples.inputs[source] for name, source in self._sources.items()}
+        owners = np.repeat(np.arange(len(sizes)), sizes)
+        whole = _Share(examples._replace(inputs=renamed, labels=labels), owners)
+        return whole.take(labels >= 0) if self._task.has_classes and -1 in labels else whole
+
+    @functools.cached_property
+    def _shares(self) -> dict[tuple[str, str], _Share]:
+        shares = {
+            (role, share): self._read(self.parts_by_client(role), share)
+            for role in _PARTY_ROLES
+            for share in self._shares_of(role)
+        }
+        if not self.is_screened:
+            _require_enough_people(shares["train", "main"])
+            return shares
+        removed, task = screening.Removed(), self._task
+        training = shares.pop(("train", "main"))
+        if task.has_classes:
+            labels, people = training.examples.labels, training.examples.people
+            if not (common := screening.in_common_classes(labels, people)).all():
+                training = training.take(common)
+        _require_enough_people(training)
+        kept = sum(len(share.owners) for share in (training, *shares.values()))
+        held = sum(sum(client["shares"].values()) for client in self.dataset.clients)
+        removed["rows of a rare class"] = held - kept
+        examples = screening.screened(training.examples, self.schema.features, task, removed)
+        for key, share in shares.items() if task.target_columns else ():
+            scored = screening.without_scarce_targets(share.examples, removed)
+            shares[key] = share._replace(examples=scored)
+        screening.say_removed(removed)
+        return {("train", "main"): training._replace(examples=examples), **shares}
 
 
-def _reported(count: int) -> int:
-    return count if count >= MIN_ROWS else 0
-
-
-def _moments(values: np.ndarray) -> list[float]:
-    """Returns the count, the mean and the variance."""
-    if not _reported(len(values)):
-        return [0.0, 0.0, 0.0]
-    return [float(len(values)), float(values.mean()), float(values.var())]
+def _require_enough_people(training: _Share) -> None:
+    if count_people(training.examples.people) < MIN_PEOPLE:
+        raise Misfit(
+            f"it has fewer than {MIN_PEOPLE} people to train on, without its test rows and any "
+            f"class that fewer than {MIN_PEOPLE} have"
+        )
