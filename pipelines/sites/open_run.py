@@ -16,7 +16,7 @@ from pipelines.data.dataset import Dataset
 from pipelines.evaluation.protocols import named_predictor
 from pipelines.loading.encoder import rebuilt_encoder
 from pipelines.runs.checkpoint import CLIENTS, ClientStates, State, write_checkpoint
-from pipelines.runs.ledger import LEDGER_FOLDER
+from pipelines.runs.ledger import LEDGER_FOLDER, is_private
 from pipelines.runs.run import Run
 from pipelines.sites.party_states import PartyStates
 from pipelines.sites.party_store import PLACE_BITS, InnerClients, PartyStore
@@ -62,8 +62,9 @@ class OpenRun:
         self._roster = _Roster(plan, rows.dataset.path)
         roles = _roles_of_parties(site, plan["clients"], rows)
         self._training = next(party for party, role in roles.items() if role == "train")
-        self._clients = InnerClients(rows, roles)
-        self._states = PartyStates(self._folder, _training_ids(site, self._training, rows))
+        # Differential privacy clips what a whole party sends, so there the party is one client.
+        self._clients = InnerClients(rows, roles, are_merged=is_private(plan["options"]))
+        self._states = PartyStates(self._folder, self._training_ids(site, rows.dataset))
         load_weights = functools.partial(arrays.nested, plan["encoder_weights"])
         encoder = rebuilt_encoder(plan["encoding"], load_weights)
         self._store: ClientStore = PartyStore(self._clients, encoder, self._folder)
@@ -158,6 +159,13 @@ class OpenRun:
             folder,
         )
 
+    def _training_ids(self, site: str, dataset: Dataset) -> dict[int, str]:
+        """Names the clients that train. A single one has the party's number."""
+        ids = {part: dataset.clients[part]["id"] for part in dataset.numbers("train")}
+        if len(self._clients.by_party[self._training]) > 1:
+            return ids
+        return {self._training: site if len(ids) > 1 else next(iter(ids.values()))}
+
     def _receipts(self, listed: list[tuple[int, str]]) -> list[str]:
         return [receipt for party, receipt in listed if party == self._training]
 
@@ -189,11 +197,3 @@ def _roles_of_parties(site: str, roster: list[Message], rows: SiteRows) -> dict[
     if "train" not in roles.values() or not set(roles.values()) <= held.keys():
         raise Refusal("the run lists other parties than it has")
     return roles
-
-
-def _training_ids(site: str, party: int, rows: SiteRows) -> dict[int, str]:
-    """Names the clients that train. A single one has the party's number."""
-    clients, parts = rows.dataset.clients, rows.parts_by_client("train")
-    if len(parts) > 1:
-        return {part: clients[part]["id"] for (part,) in parts}
-    return {party: clients[parts[0][0]]["id"] if len(parts[0]) == 1 else site}

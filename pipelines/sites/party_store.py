@@ -2,6 +2,7 @@
 
 import threading
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -21,24 +22,31 @@ Rows = tuple[tf.Tensor, tf.Tensor]
 
 
 class InnerClients(Dataset):
-    """A site's own clients, by their numbers. `roles` has each party's role, by its number."""
+    """A site's own clients, by their numbers.
 
-    def __init__(self, rows: SiteRows, roles: dict[int, str]) -> None:
+    Args:
+        rows: The site's rows.
+        roles: The role of each of its parties, by the party's number.
+        are_merged: Whether each party is one client, with all its rows.
+    """
+
+    def __init__(self, rows: SiteRows, roles: dict[int, str], *, are_merged: bool) -> None:
         self._describe(rows.dataset.manifest)
-        self.path, self.rows, self._roles = rows.dataset.path, rows, roles
-        self.by_party = {
-            party: [party + (i << PLACE_BITS) for i in range(len(rows.parts_by_client(role)))]
-            for party, role in roles.items()
-        }
-        self.clients = {  # type: ignore[assignment]  # a list would need every number
-            number: {"role": role}
-            for party, role in roles.items()
-            for number in self.by_party[party]
-        }
+        self.path, self.rows = rows.dataset.path, rows
+        self._roles, self._are_merged = roles, are_merged
+        self.by_party: dict[int, list[int]] = {}
+        clients: Any = {}  # indexed as a dataset's list is
+        for party, role in roles.items():
+            count = 1 if are_merged else len(rows.dataset.numbers(role))
+            self.by_party[party] = [party + (place << PLACE_BITS) for place in range(count)]
+            clients |= {number: {"role": role} for number in self.by_party[party]}
+        self.clients = clients
 
     def read(self, *parts: int, share: str = "main") -> Examples:
         (number,) = parts
         place, party = divmod(number, 1 << PLACE_BITS)
+        if self._are_merged:
+            return self.rows.read_party(self._roles[party], share)
         return self.rows.read_client(self._roles[party], share, place)
 
 

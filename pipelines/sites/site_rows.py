@@ -178,7 +178,7 @@ class SiteRows:
 
     def for_person_privacy(self) -> "SiteRows":
         """Returns the rows as differential privacy needs them: unscreened, since a screen depends
-        on other people's rows, and with each party as one client."""
+        on other people's rows."""
         return SiteRows(self.dataset, self.schema, is_screened=False)
 
     def fingerprint(self, secret: bytes) -> str:
@@ -196,16 +196,11 @@ class SiteRows:
             if len(shares.get("main", ())):
                 sizes = {share: len(people) for share, people in shares.items()}
                 counts = {share: count_people(people) for share, people in shares.items()}
-                clients = len(self.parts_by_client(role))
+                clients = len(self.dataset.numbers(role))
                 parties.append(
                     {"role": role, "shares": sizes, "people": counts, "clients": clients}
                 )
         return parties
-
-    def parts_by_client(self, role: str) -> list[list[int]]:
-        """Lists a party's clients, each with the parts of `dataset` that hold its rows."""
-        parts = self.dataset.numbers(role)
-        return [[part] for part in parts] if self.is_screened or not parts else [parts]
 
     def read_party(self, role: str, share: str) -> Examples:
         """Returns a share of all the clients with this role. The rows that train are screened."""
@@ -218,15 +213,15 @@ class SiteRows:
 
     def read(self, part: int, share: str) -> Examples:
         """Reads a share of one part, unscreened, with the schema's inputs and order of outputs."""
-        return self._read([[part]], share).examples
+        return self._read([part], share).examples
 
     def _shares_of(self, role: str) -> tuple[str, ...]:
         return SHARES if self.dataset.numbers(role) else ()
 
-    def _read(self, parts_by_client: list[list[int]], share: str) -> _Share:
-        examples = self.dataset.read(*itertools.chain(*parts_by_client), share=share)
-        clients, labels = self.dataset.clients, examples.labels
-        sizes = [sum(clients[part]["shares"][share] for part in parts) for parts in parts_by_client]
+    def _read(self, parts: list[int], share: str) -> _Share:
+        examples = self.dataset.read(*parts, share=share)
+        labels = examples.labels
+        sizes = [self.dataset.clients[part]["shares"][share] for part in parts]
         if self._task.has_classes:
             labels = self._classes[labels]
         elif self._task.target_columns:  # a target that it lacks is unknown
@@ -239,7 +234,7 @@ class SiteRows:
     @functools.cached_property
     def _shares(self) -> dict[tuple[str, str], _Share]:
         shares = {
-            (role, share): self._read(self.parts_by_client(role), share)
+            (role, share): self._read(self.dataset.numbers(role), share)
             for role in _PARTY_ROLES
             for share in self._shares_of(role)
         }
