@@ -36,23 +36,25 @@ def screen_numbers(cells: np.ndarray, people: np.ndarray, groups: Sequence[Group
     """Changes `cells` in place, so that none stands out among all rows, or within one of `groups`.
     Returns how many it changed.
 
-    Such a cell becomes the mean of the others, or missing if no other is left. A column that only
-    a few people lack is filled with its mean.
+    Such a cell becomes the mean of the others in its group, or missing if no other is left. A
+    column that only a few people lack is filled with its mean.
     """
     changed = np.zeros(cells.shape, bool)
     everyone = Group(np.arange(len(people)), people)
     for group in (everyone, *groups):
         for column, marked in _standing_out(cells.take(group.rows, axis=1), group).items():
-            values = cells[column]
+            rows = group.rows[marked]
             if group is not everyone:  # a flag that is rare in one class is still no one's own
-                marked[marked] = _are_rare(values[group.rows[marked]], values, people)
-            values[group.rows[marked]] = _mean(values[group.rows[~marked]])
-            changed[column, group.rows[marked]] = True
-    missing = np.isnan(cells)
-    for column in np.flatnonzero(missing.any(axis=1)):
-        if count_people(people[missing[column]]) < MIN_PEOPLE:
-            cells[column, missing[column]] = _mean(cells[column])
-            changed[column] |= missing[column]
+                rows = rows[_are_rare(cells[column, rows], cells[column], people)]
+            cells[column, rows], changed[column, rows] = np.nan, True
+    # Stand-ins come last, or they would count as people who hide the others.
+    for column in np.flatnonzero(np.isnan(cells).any(axis=1)).tolist():
+        values, is_changed = cells[column], changed[column]
+        for group in groups or [everyone]:
+            if len(rows := group.rows[is_changed[group.rows]]):
+                values[rows] = _mean(values[group.rows])
+        if count_people(people[missing := np.isnan(values)]) < MIN_PEOPLE:
+            values[missing], is_changed[missing] = _mean(values), True
     return int(np.count_nonzero(changed))
 
 

@@ -28,6 +28,7 @@ from pipelines.sites import screening
 from pipelines.sites.rare_numbers import count_people
 from tfx_artifacts.store import folders
 
+MIN_ROWS = MIN_PEOPLE
 _PARTY_ROLES = ("train", "validation", "unseen")
 _KIND_OPTIONS = {"category": "categorical", "number": "numeric", "date": "dates"}
 _log = logging.getLogger("fedweave")
@@ -60,13 +61,17 @@ class SiteFile:
     ) -> None:
         self._site, self._input, self._folder = site, input, folder
         self._options = dataclasses.replace(options, server_share=0.0, anchors=0)
-        self._read(self._digests_now())
+        self._datasets: dict[PartitionOptions, Dataset] = {}
+        self._latest: SiteRows | None = None
+        self._digests = self._digests_now()  # of the files that `dataset` was read from
+        self.dataset = self._partition(self._options)
 
     def refresh(self) -> None:
         """Reads the file anew, unless its bytes are the same. Raises `Misfit` if it can't."""
         try:
             if (digests := self._digests_now()) != self._digests:
-                self._read(digests)
+                self._datasets, self._latest, self._digests = {}, None, []
+                self.dataset, self._digests = self._partition(self._options), digests
                 rows = f"{self.dataset.manifest['examples']:,}"
                 _log.info("The file has changed, and now has %s rows.", rows)
         except (InputError, OSError) as error:
@@ -96,12 +101,6 @@ class SiteFile:
 
     def _digests_now(self) -> list[dict[str, Any]]:
         return digests_of([*itertools.chain(*open_inputs(self._input, self._options).files)])
-
-    def _read(self, digests: list[dict[str, Any]]) -> None:
-        self._datasets: dict[PartitionOptions, Dataset] = {}
-        self._latest: SiteRows | None = None
-        self.dataset = self._partition(self._options)
-        self._digests = digests
 
     def _dataset_under(self, schema: Schema) -> Dataset:
         local = {canonical(feature["column"]): feature for feature in self.dataset.features}
