@@ -1,15 +1,40 @@
-"""Searches a site's update for single people's rows, and zeroes what would show them."""
+"""Keeps people's rows from being worked out of a site's update.
+
+A dense layer's update is a weighted sum of its input rows, and a search that matches gradients
+takes that sum apart, even for hundreds of people. Noise stops that search, in any architecture. It
+can't hide a row that stands out of the sum, so the site first looks for those, and zeroes them.
+
+This is no differential privacy: it stops the attacks of `benchmarks/sites/reconstruction.py`.
+"""
+
+import functools
+import hashlib
+import logging
+import math
 
 import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from scipy.special import ndtri
+
+from keras_models.base.people import MIN_PEOPLE
 
 MIN_PEOPLE_ALONE = 40  # behind an update that is not hidden among other sites' updates
-_SAME_DIRECTION = 0.999
+_NOISE_IN_PEOPLE = 320  # the noise has the power of this many people's parts of the update
+_MAX_NOISE = 2.0  # as a multiple of an array's root mean square
+_NEARER = 3.0  # a direction shows a person if it is this much nearer to them than to the fifth
+_CHANCE = 1e-3  # that a direction among few columns does so by accident
+_MAIN_DIRECTIONS, _POWER_STEPS = 2, 4
+_USED_TOKEN_POWER = 4.0  # how much more a table's rows move if the site has their tokens
+_log = logging.getLogger("fedweave")
 
 
 def blanked(
     update: list[np.ndarray], inputs: list[np.ndarray], people: np.ndarray, *, alone: bool
 ) -> list[np.ndarray]:
-    """Returns the update without the units whose weights moved along one row.
+    """Returns the update as it may leave the site: without single people's rows, and with noise.
+
+    The result can be longer than the update. Equal updates get equal noise, so a run can be
+    repeated, and asking twice tells nothing new.
 
     Args:
         update: One upload's flat arrays, for the whole site.
@@ -17,15 +42,137 @@ def blanked(
         people: The person of each row.
         alone: Whether no other site is in the sum.
     """
-    for rows in inputs:
+    key = hashlib.sha256()
+    for array in update:
+        key.update(np.ascontiguousarray(array))
+    for tensor in inputs:
+        rows = tensor.reshape(len(tensor), math.prod(tensor.shape[1:]))
+        if alone:
+            update = _without_token_tables(update, rows)
         if rows.dtype.kind == "f":
-            update = [_without_rows(array, rows.reshape(len(rows), -1)) for array in update]
-    return update
+            update = _without_rows(update, rows, people)
+    level = min(_MAX_NOISE, math.sqrt(_NOISE_IN_PEOPLE / max(len(np.unique(people)), 1)))
+    return _with_noise(update, level, key.digest())
 
 
-def _without_rows(kernel: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    if kernel.ndim != 2 or len(kernel) != rows.shape[1]:
-        return kernel
-    lengths = np.outer(np.linalg.norm(rows, axis=1), np.linalg.norm(kernel, axis=0))
-    shows_a_row = np.any(np.abs(rows @ kernel) > _SAME_DIRECTION * lengths, axis=0)
-    return np.where(shows_a_row, 0, kernel)
+def _is_kernel(array: np.ndarray) -> bool:
+    return array.ndim > 1 and array.dtype.kind == "f" and bool(array.any())
+
+
+def _with_noise(update: list[np.ndarray], level: float, key: bytes) -> list[np.ndarray]:
+    """Adds Gaussian noise of `level` times its root mean square to each kernel. Vectors get none:
+    they hold little, and some are batch norm's variances."""
+    stream = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+
+    def noisy(kernel: np.ndarray) -> np.ndarray:
+        draws = np.frombuffer(stream.update(bytes(2 * kernel.size)), "<u2").reshape(kernel.shape)
+        deviation = level * float(np.linalg.norm(kernel)) / math.sqrt(kernel.size)
+        return (kernel + deviation * _normal_quantiles().take(draws)).astype(kernel.dtype)
+
+    return [noisy(array) if _is_kernel(array) else array for array in update]
+
+
+@functools.cache
+def _normal_quantiles() -> np.ndarray:
+    return np.asarray(ndtri((np.arange(2**16) + 0.5) / 2**16), np.float32)
+
+
+def _without_rows(
+    update: list[np.ndarray], rows: np.ndarray, people: np.ndarray
+) -> list[np.ndarray]:
+    """Zeroes each unit that points at a person. If a whole kernel does, it zeroes the update,
+    since the other layers then describe that person too."""
+    result = [*update]
+    for index, array in enumerate(update):
+        if not _is_kernel(array) or array.shape[-2] != rows.shape[1]:
+            continue
+        stacked = np.moveaxis(array, -2, 0)  # it may hold several experts' kernels
+        units = stacked.reshape(len(stacked), -1)
+        shows = _show_a_person(units, rows, people)
+        if shows[units.shape[1] :].any():
+            _say("One person's rows made up most of an update, so this site sent zeros instead.")
+            return [np.zeros_like(a) if a.dtype.kind == "f" else a for a in update]
+        is_blanked = shows[: units.shape[1]].reshape(stacked.shape[1:])
+        if is_blanked.any():
+            _say("This site zeroes the few units of its updates that would show a person's row.")
+            result[index] = np.moveaxis(stacked * ~is_blanked, 0, -2)
+    return result
+
+
+def _show_a_person(units: np.ndarray, rows: np.ndarray, people: np.ndarray) -> np.ndarray:
+    """Marks the columns of `units`, and after them the kernel's main directions, that point at a
+    row or a person's mean row which fewer than five people come near."""
+    freedom = np.count_nonzero(rows.any(axis=0)) - 2  # length and the mean row don't count
+    if freedom < 1:
+        return np.zeros(units.shape[1], bool)
+    order = np.argsort(people, kind="stable")
+    _, starts = np.unique(people[order], return_index=True)
+    has_groups = len(starts) < len(rows)
+    rows = rows[order] if has_groups else rows
+    common = _unit_length(rows.mean(axis=0, keepdims=True))  # which anyone could subtract
+
+    def apart(vectors: np.ndarray) -> np.ndarray:
+        return np.asarray(vectors - (vectors @ common.T) * common)
+
+    directions = apart(units.T)
+    directions = _unit_length(np.vstack([directions, _main_directions(directions)]))
+    cosines = np.abs(directions @ _unit_length(apart(rows)).T)
+    if has_groups:
+        means = _unit_length(apart(np.add.reduceat(rows, starts)))
+        cosines = np.maximum(np.maximum.reduceat(cosines, starts, 1), np.abs(directions @ means.T))
+    cosines = np.pad(cosines, [(0, 0), (0, max(MIN_PEOPLE - len(starts), 0))])
+    nearest = np.partition(cosines, -MIN_PEOPLE, axis=1)[:, -MIN_PEOPLE:]
+    first, fifth = (1 - np.minimum(c, 1) ** 2 for c in (nearest.max(axis=1), nearest[:, 0]))
+    nearer = max(_NEARER, ((MIN_PEOPLE - 1) / _CHANCE) ** (1 / freedom))
+    return np.asarray((first * nearer**2 < fifth) & (fifth > 1e-4))  # below that is rounding
+
+
+def _main_directions(vectors: np.ndarray) -> np.ndarray:
+    """Approximates the first right singular vectors, far faster than a full decomposition."""
+    vectors = vectors / max(float(np.abs(vectors).max()), 1e-30)
+    basis = vectors[np.argsort(-np.einsum("ij,ij->i", vectors, vectors))[:_MAIN_DIRECTIONS]].T
+    for _ in range(_POWER_STEPS):
+        basis = np.linalg.qr(vectors.T @ (vectors @ basis))[0]
+    return np.asarray(np.linalg.svd(vectors @ basis, full_matrices=False)[2] @ basis.T)
+
+
+def _unit_length(vectors: np.ndarray) -> np.ndarray:
+    lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))[:, None]
+    return np.asarray(vectors / np.where(lengths > 0, lengths, 1))
+
+
+def _without_token_tables(update: list[np.ndarray], rows: np.ndarray) -> list[np.ndarray]:
+    """Zeroes each array with an axis along which the site's tokens stand out from the others."""
+    tokens = _tokens_in(rows)
+
+    def shows_tokens(array: np.ndarray, axis: int) -> bool:
+        if array.shape[axis] <= max(tokens[-1], len(tokens)):
+            return False
+        power = np.square(np.moveaxis(array, axis, 0)).reshape(array.shape[axis], -1).sum(axis=1)
+        unused = np.delete(power, tokens)
+        return bool(np.median(power[tokens]) > _USED_TOKEN_POWER * np.median(unused))
+
+    def is_table(array: np.ndarray) -> bool:
+        return tokens.size > 1 and any(shows_tokens(array, axis) for axis in range(array.ndim))
+
+    are_tables = [array.dtype.kind == "f" and is_table(array) for array in update]
+    if any(are_tables):
+        _say(
+            "No other site's update hides this one's, and its table of tokens would show the "
+            "site's words. So that table does not learn from this site."
+        )
+    return [np.zeros_like(a) if table else a for a, table in zip(update, are_tables, strict=True)]
+
+
+def _tokens_in(rows: np.ndarray) -> np.ndarray:
+    """Lists the token ids in rows of text, or of text that is packed together with a table."""
+    if rows.dtype.kind == "f":
+        scaled = rows * 2.0**15
+        rows = scaled[:, np.all((scaled == np.round(scaled)) & (rows >= 0) & (rows < 1), axis=0)]
+    return np.unique(rows[rows > 0]).astype(int)
+
+
+@functools.cache
+def _say(sentence: str) -> None:
+    """Logs a sentence the first time only."""
+    _log.warning(sentence)
