@@ -2,27 +2,35 @@
 
     python benchmarks/sites/reconstruction.py heart_disease.csv --label disease --drop hospital
 
-The input is a table of numbers, or an .npz with `x_train` and `y_train`. The model is the `mlp`,
-written in NumPy. The attacker knows the weights, the number of rows and their labels, and has
-other rows of the same population.
+The input is a table of numbers, or an .npz with `x_train` and `y_train`. Half of its rows, or 2,000
+at most, train the model, and the attacker has them. The attacker also knows the weights, and the
+number and the labels of the site's people. Each cell has two counts of people whose row is read:
+from the plain update, and from what a site sends. A * marks an update that was sent as zeros.
 """
 
 import argparse
-import itertools
+import logging
+import sys
 from pathlib import Path
 
 import numpy as np
 from pyarrow import csv
 
-UNITS, BATCH, RATE = 200, 32, 0.05
-Model = list[np.ndarray]  # a kernel and a bias for each layer
+from tff_algos.runtime.backends.sites import blanking
+
+sys.path.append(str(Path(__file__).parents[2] / "tests"))
+from support import reconstructions as attack
+
+CASES = ("untrained", "trained", "one step", "4 visits", "outlier", "30 rounds", "linear")
+_STRANGERS, _TRAINING_ROWS, _VISITS, _ROUNDS = 400, 10_000, 4, 30
+Rows = tuple[np.ndarray, np.ndarray]  # encoded rows, and their one-hot labels
 
 
-def read(path: Path, label: str, dropped: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the rows, encoded as fedweave encodes them, and their one-hot labels."""
+def read(path: Path, label: str, dropped: list[str]) -> Rows:
+    """Standardises a table and flags its missing cells, or scales images, as fedweave does."""
     if path.suffix == ".npz":
         with np.load(path) as arrays:
-            x, y = arrays["x_train"][:10_000], arrays["y_train"][:10_000]
+            x, y = arrays["x_train"][:_TRAINING_ROWS], arrays["y_train"][:_TRAINING_ROWS]
         x = x.reshape(len(x), -1) / 255 - 0.5
     else:
         table = csv.read_csv(path)
@@ -33,107 +41,78 @@ def read(path: Path, label: str, dropped: list[str]) -> tuple[np.ndarray, np.nda
     return np.float32(x), np.float32(y[:, None] == np.unique(y))
 
 
-def new_model(widths: list[int], random: np.random.Generator) -> Model:
-    model = []
-    for shape in itertools.pairwise(widths):
-        model += [random.uniform(-1, 1, shape) * np.sqrt(6 / sum(shape)), np.zeros(shape[1])]
-    return [*map(np.float32, model)]
+def trained(model: list[np.ndarray], known: Rows) -> list[np.ndarray]:
+    for _ in range(_TRAINING_ROWS // len(known[0])):
+        model = [*map(np.add, model, attack.update_of(model, *known))]
+    return model
 
 
-def errors(model: Model, x: np.ndarray, y: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """Returns each layer's input, and each row's gradient with respect to that layer's output."""
-    inputs = [x]
-    for kernel, bias in zip(model[:-2:2], model[1:-2:2], strict=True):
-        inputs.append(np.maximum(inputs[-1] @ kernel + bias, 0))
-    logits = inputs[-1] @ model[-2] + model[-1]
-    odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-    backward = [odds / odds.sum(axis=1, keepdims=True) - y]
-    for kernel, hidden in zip(model[:1:-1][1::2], inputs[:0:-1], strict=True):
-        backward.insert(0, (backward[0] @ kernel.T) * (hidden > 0))
-    return inputs, backward
+def try_case(case: str, model: list[np.ndarray], site: Rows, known: Rows, steps: int) -> str:
+    random, (x, y) = np.random.default_rng(0), (array.copy() for array in site)
+    if case == "outlier":  # three times as far out, and with a wrong label
+        x[0], y[0] = 3 * x[0] - 2 * known[0].mean(axis=0), np.roll(y[0], 1)
+    people = np.repeat(np.arange(len(x)), _VISITS if case == "4 visits" else 1)
+    rows = x[people]
+    if len(rows) > len(x):
+        rows += np.float32(0.05 * x.std(axis=0) * random.standard_normal(rows.shape))
+    batch = len(rows) if case == "one step" else attack.BATCH
+    # Rounds from the same weights differ only in their order, which is the noise's worst case.
+    orders = [random.permutation(len(rows)) for _ in range(_ROUNDS if case == "30 rounds" else 1)]
+    plain = [attack.update_of(model, rows[order], y[people[order]], batch) for order in orders]
+    sent = [blanking.blanked(update, [rows], people, alone=True) for update in plain]
+    noise = blanking.noise_level(model, len(x)) / len(orders) ** 0.5
+
+    def count_read(updates: list[list[np.ndarray]], level: float) -> int:
+        update = [np.mean(arrays, axis=0) for arrays in zip(*updates, strict=True)]
+        if not update[0].any():
+            return 0
+        guesses = [
+            attack.by_ratios(*update[:2]),
+            attack.by_main_direction(*update[:2]),
+            attack.by_sparsity(*update[:2], len(x)),
+        ]
+        if len(model) > 2:
+            of_people = max(batch * len(x) // len(rows), 1)
+            guesses += [
+                attack.by_inversion(attack.by_ratios(*update[2:]), *model[:2]),
+                attack.by_matching(model, update, y, known, level, steps, of_people),
+            ]
+        return int(attack.is_read(x, np.vstack(guesses), known[0][:_STRANGERS]).sum())
+
+    mark = "" if any(update[0].any() for update in sent) else "*"
+    return f"{count_read(plain, 0.0)} → {count_read(sent, noise)}{mark}"
 
 
-def update_of(model: Model, x: np.ndarray, y: np.ndarray, batch: int = BATCH) -> Model:
-    """Trains for one epoch, in the rows' order."""
-    trained = model
-    for start in range(0, len(x), batch):
-        inputs, backward = errors(trained, x[start : start + batch], y[start : start + batch])
-        pairs = zip(inputs, backward, strict=True)
-        gradients = [part for rows, error in pairs for part in (rows.T @ error, error.sum(0))]
-        trained = [w - RATE / len(inputs[0]) * g for w, g in zip(trained, gradients, strict=True)]
-    return [after - before for after, before in zip(trained, model, strict=True)]
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("input", type=Path)
+    parser.add_argument("--label", default="label")
+    parser.add_argument("--drop", nargs="*", default=[])
+    parser.add_argument("--people", nargs="*", type=int, default=[10, 20, 40, 80, 320])
+    parser.add_argument("--cases", nargs="*", choices=CASES, default=CASES)
+    parser.add_argument("--units", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=600, help="of gradient matching")
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)
+
+    random = np.random.default_rng(0)
+    x, y = read(options.input, options.label, options.drop)
+    order = random.permutation(len(x))
+    public, private = np.split(order, [min(len(x) // 2, 2000)])
+    known = x[public], y[public]
+    untrained = attack.new_model([x.shape[1], options.units, y.shape[1]], random)
+    linear = attack.new_model([x.shape[1], y.shape[1]], random)
+    models = {"untrained": untrained, "linear": trained(linear, known)}
+    usual = trained(untrained, known)
+    print("| people |", " | ".join(options.cases), "|")
+    for count in options.people:
+        site = x[private[:count]], y[private[:count]]
+        cells = (
+            try_case(case, models.get(case, usual), site, known, options.steps)
+            for case in options.cases
+        )
+        print(f"| {len(site[0])} |", " | ".join(cells), "|", flush=True)
 
 
-def by_ratios(update: Model) -> np.ndarray:
-    """Divides each unit's kernel update by its bias's (Phong et al. 2018)."""
-    moved = update[1] != 0
-    return (update[0][:, moved] / update[1][moved]).T
-
-
-def with_ones(x: np.ndarray) -> np.ndarray:
-    return np.hstack([x, np.ones((len(x), 1), x.dtype)])
-
-
-def precision(rows: np.ndarray, floor: float) -> np.ndarray:
-    moments = rows.T @ rows / len(rows)
-    ridge = floor * np.trace(moments) / len(moments) * np.eye(len(moments))
-    return np.float32(np.linalg.inv(moments + ridge))
-
-
-def by_matching(model, update, labels, known, steps=600, rate=0.1, t0=0.3, t1=0.05, fu=.03, fx=0, noise=0., second=1., rr=.1, seed=0, sharp=1., tie=0., over=1):
-    random = np.random.default_rng(seed)
-    x_known, y_known = known
-    middle = [w + u / 2 for w, u in zip(model, update, strict=True)]
-    first, last = np.vstack(middle[:2]), middle[2]
-    count = len(labels)
-    scale = np.float32(-count / RATE / np.ceil(count / BATCH))
-    wanted, wanted_last = np.vstack(update[:2]) * scale, update[2] * scale
-    (_, hidden), (backward, out) = errors(middle, x_known, y_known)
-    by_unit, by_hidden = precision(backward, fu), precision(hidden, fu) / np.mean(out**2)
-    spread = (x_known @ first[:-1]).std(0)
-    width = np.sqrt(x_known.var(0).mean())
-    x = x_known.mean(0) + 0.3 * (x_known[:count] - x_known.mean(0))
-    r = np.float32(out.std() * np.sqrt(labels.shape[1]) * (labels.mean(0) * 0 + 1 / labels.shape[1] - labels))
-    x = x_known.mean(0) + 0.5 * (x_known[:int(count*over)] - x_known.mean(0)); r = np.resize(r, (len(x), r.shape[1])) / np.float32(over)
-    values, mom, var = [x, r], [0, 0], [0, 0]
-    for step in range(1, steps + 1):
-        x, r = values
-        f = step / steps
-        rows = with_ones(x)
-        z, b = rows @ first, r @ last.T
-        t = spread * np.float32(t0 * (t1 / t0) ** f)
-        soft = 0.5 + 0.5 * np.tanh(z / t)
-        gate = soft if sharp == 1 else 0.5 + 0.5 * np.tanh(z * (sharp / t))
-        a, h = gate * b, np.maximum(z, 0)
-        if 0:
-            if step == 1: white = wanted @ by_unit
-            aw = a @ by_unit
-            d_rows, d_a = (aw @ a.T) @ rows - a @ white.T, (rows @ rows.T) @ aw - rows @ white
-        else:
-            if step == 1: by_col = precision(with_ones(x_known), fx) * np.float32(width**2) if fx else None
-            e = rows.T @ (a @ by_unit) - (white if step > 1 else (white := wanted @ by_unit))
-            if fx: e = by_col @ e
-            d_rows, d_a = a @ e.T, rows @ e
-        e2 = by_hidden @ (h.T @ r - wanted_last) * np.float32(second * width**2)
-        d_z = d_a * b * soft * (1 - soft) * 2 / t + (r @ e2.T) * soft
-        grads = [(d_rows + d_z @ first.T)[:, :-1], (d_a * gate) @ last + h @ e2]
-        for i, (g, lr) in enumerate(zip(grads, (rate * width, rr * out.std() * 2))):
-            mom[i] = 0.9 * mom[i] + 0.1 * g
-            var[i] = 0.99 * var[i] + 0.01 * (g * g).mean(1, keepdims=True)
-            values[i] = values[i] - np.float32(lr * min(1, 3 * (1 - f) + .01)) * mom[i] / (np.sqrt(var[i] / (1 - 0.99**step)) + 1e-12)
-        if tie: values[1] += np.float32(tie) * (errors(middle, x, labels)[1][1] - values[1])
-        if noise: values[0] += np.float32(noise * width * (1 - f)) * random.standard_normal(x.shape, np.float32)
-        values[0] = np.clip(values[0], *lim) if step > 1 else values[0]
-        if step == 1: lim = x_known.min(0), x_known.max(0)
-    return values[0]
-
-
-def distances(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-    squares = (rows**2).sum(1)[:, None] - 2 * rows @ others.T + (others**2).sum(1)
-    return np.sqrt(np.maximum(squares, 0))
-
-
-def is_read(rows: np.ndarray, guesses: np.ndarray, strangers: np.ndarray) -> np.ndarray:
-    """Marks the rows that a guess is twice as near to as the nearest stranger's row is."""
-    nearest = distances(rows, guesses).min(axis=1, initial=np.inf)
-    return nearest < distances(rows, strangers).min(axis=1) / 2
+if __name__ == "__main__":
+    main()

@@ -19,11 +19,14 @@ from scipy.special import ndtri
 from keras_models.base.people import MIN_PEOPLE
 
 MIN_PEOPLE_ALONE = 40  # behind an update that is not hidden among other sites' updates
-_NOISE_IN_PEOPLE = 320  # the noise has the power of this many people's parts of the update
+_MIN_UNITS = 16  # narrower layers give too few equations to solve for rows
+_PEOPLE_PER_UNIT = 10  # and so do more people than this
+_NOISE_POWER = 1.5  # relative to the update's, with one person for each unit
 _MAX_NOISE = 2.0  # as a multiple of an array's root mean square
 _NEARER = 3.0  # a direction shows a person if it is this much nearer to them than to the fifth
 _CHANCE = 1e-3  # that a direction among few columns does so by accident
 _MAIN_DIRECTIONS, _POWER_STEPS = 2, 4
+_MAIN_SHARE = 0.1  # of a kernel's power, below which a direction is not a main one
 _USED_TOKEN_POWER = 4.0  # how much more a table's rows move if the site has their tokens
 _log = logging.getLogger("fedweave")
 
@@ -42,34 +45,41 @@ def blanked(
         people: The person of each row.
         alone: Whether no other site is in the sum.
     """
-    key = hashlib.sha256()
-    for array in update:
-        key.update(np.ascontiguousarray(array))
+    level = noise_level(update, len(np.unique(people)))
     for tensor in inputs:
         rows = tensor.reshape(len(tensor), math.prod(tensor.shape[1:]))
         if alone:
             update = _without_token_tables(update, rows)
         if rows.dtype.kind == "f":
             update = _without_rows(update, rows, people)
-    level = min(_MAX_NOISE, math.sqrt(_NOISE_IN_PEOPLE / max(len(np.unique(people)), 1)))
-    return _with_noise(update, level, key.digest())
+    return [_noisy(array, level) if level and _is_kernel(array) else array for array in update]
+
+
+def noise_level(update: list[np.ndarray], people: int) -> float:
+    """Returns the noise that each kernel gets, as a multiple of its root mean square.
+
+    Each unit gives the attacker as many equations as each person gives unknowns. Other sites'
+    people don't count, since their rows may be easy to tell from this site's.
+    """
+    units = max((array.shape[-1] for array in update if array.ndim > 1), default=0)
+    excess = units / max(people, 1) - 1 / _PEOPLE_PER_UNIT
+    if units < _MIN_UNITS or excess <= 0:
+        return 0.0
+    return min(math.sqrt(_NOISE_POWER * excess), _MAX_NOISE)
 
 
 def _is_kernel(array: np.ndarray) -> bool:
+    """Vectors are left alone: they hold little, and some are batch norm's variances."""
     return array.ndim > 1 and array.dtype.kind == "f" and bool(array.any())
 
 
-def _with_noise(update: list[np.ndarray], level: float, key: bytes) -> list[np.ndarray]:
-    """Adds Gaussian noise of `level` times its root mean square to each kernel. Vectors get none:
-    they hold little, and some are batch norm's variances."""
+def _noisy(kernel: np.ndarray, level: float) -> np.ndarray:
+    """Adds Gaussian noise. Its key is the kernel's hash, which only this site knows."""
+    key = hashlib.sha256(kernel.tobytes()).digest()
     stream = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
-
-    def noisy(kernel: np.ndarray) -> np.ndarray:
-        draws = np.frombuffer(stream.update(bytes(2 * kernel.size)), "<u2").reshape(kernel.shape)
-        deviation = level * float(np.linalg.norm(kernel)) / math.sqrt(kernel.size)
-        return (kernel + deviation * _normal_quantiles().take(draws)).astype(kernel.dtype)
-
-    return [noisy(array) if _is_kernel(array) else array for array in update]
+    draws = np.frombuffer(stream.update(bytes(2 * kernel.size)), "<u2").reshape(kernel.shape)
+    deviation = level * float(np.linalg.norm(kernel)) / math.sqrt(kernel.size)
+    return np.asarray(kernel + deviation * _normal_quantiles().take(draws), kernel.dtype)
 
 
 @functools.cache
@@ -133,7 +143,8 @@ def _main_directions(vectors: np.ndarray) -> np.ndarray:
     basis = vectors[np.argsort(-np.einsum("ij,ij->i", vectors, vectors))[:_MAIN_DIRECTIONS]].T
     for _ in range(_POWER_STEPS):
         basis = np.linalg.qr(vectors.T @ (vectors @ basis))[0]
-    return np.asarray(np.linalg.svd(vectors @ basis, full_matrices=False)[2] @ basis.T)
+    _, sizes, rotation = np.linalg.svd(vectors @ basis, full_matrices=False)
+    return np.asarray(rotation[sizes**2 > _MAIN_SHARE * np.vdot(vectors, vectors)] @ basis.T)
 
 
 def _unit_length(vectors: np.ndarray) -> np.ndarray:

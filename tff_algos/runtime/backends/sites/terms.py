@@ -1,6 +1,8 @@
 """A site's terms in one pass, from its clients' uploads to the arrays that its gate lets out."""
 
+import collections
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -19,7 +21,7 @@ from tff_algos.runtime.backends.sites.uploads import (
     zeros,
 )
 from tff_algos.runtime.engine import values
-from tff_algos.runtime.engine.placed import Declared
+from tff_algos.runtime.engine.placed import Declared, Route
 
 
 class Clearance(NamedTuple):
@@ -30,11 +32,13 @@ class Clearance(NamedTuple):
         is_rare: Marks the cells that screens must take out.
         is_noisy: Whether the terms carry privacy noise. Then nothing is blanked or marked, since
             that would depend on the rows.
+        clip: The run's limit on an update's length, which blanking's noise must not break.
     """
 
     parts: Mapping[Part, int]
     is_rare: np.ndarray
     is_noisy: bool
+    clip: float | None = None
 
 
 class SiteTerms:
@@ -92,7 +96,7 @@ class SiteTerms:
         by_origin = [pooling.as_declared(origin, cleared) for origin in origins]
         sources = [node.inputs[0] for node in uploads.masked]
         # An aggregator may count its clients, so every upload must come as often as any other.
-        for given in [*itertools.zip_longest(*by_origin)] or [[None] * len(origins)]:
+        for given in [*itertools.zip_longest(*by_origin)] or [((),) * len(origins)]:
             declared = {o: v or pooling.nothing(o) for o, v in zip(origins, given, strict=True)}
             pairs = zip(uploads.masked, computed_from(declared, sources), strict=True)
             flat = [np.asarray(term) for node, value in pairs for term in node.compute(value)]
@@ -104,12 +108,10 @@ class SiteTerms:
         for item in self._pooled:
             if item.origin not in origins or item.part not in clearance.parts:
                 continue
-            declaration = item.origin.declaration
-            changes_weights = declaration.is_update and not declaration.is_statistic
             if item.origin in self._screened:
                 item = item._replace(arrays=self._without(item.origin, clearance.is_rare))
-            elif changes_weights and not clearance.is_noisy:
-                item = self._blanked(item, alone=clearance.parts[item.part] == 1)
+            elif _changes_weights(item) and not clearance.is_noisy:
+                item = self._blanked(item, clearance)
             cleared.append(item)
         return cleared
 
@@ -120,15 +122,38 @@ class SiteTerms:
         value = values.from_python(self._screened[origin].without(marks[origin]), value_spec, set())
         return [*as_arrays(value), *zeros(usage_spec)]
 
-    def _blanked(self, item: Pooled, *, alone: bool) -> Pooled:
+    def _blanked(self, item: Pooled, clearance: Clearance) -> Pooled:
         if not (clients := [self._clients[index] for index in item.clients]):
             return item
         columns = zip(*(_inputs(client.load()) for client in clients), strict=True)
         inputs = [np.concatenate(column) if len(column) > 1 else column[0] for column in columns]
         people = np.concatenate([client.people for client in clients])
-        end = len(item.arrays) - item.origin.declaration.is_weighted
-        update = blanking.blanked(item.arrays[:end], inputs, people, alone=alone)
-        return item._replace(arrays=[*update, *item.arrays[end:]])
+        plain, alone = _without_weight(item), clearance.parts[item.part] == 1
+        update = blanking.blanked(plain, inputs, people, alone=alone)
+        if clearance.clip and (length := _length(update)):
+            share = min(_length(plain) * self._room(clearance.clip) / length, 1)
+            update = [np.asarray(share * a, a.dtype) if a.dtype.kind == "f" else a for a in update]
+        return item._replace(arrays=[*update, *item.arrays[len(plain) :]])
+
+    def _room(self, clip: float) -> float:
+        """Returns by what factor all updates may grow, and together stay within the clip."""
+        by_route: dict[Route, Arrays] = collections.defaultdict(list)
+        for item in self._pooled:  # a value that is seen may repeat one that is summed
+            if item.origin.declaration.is_update:
+                by_route[item.origin.declaration.route] += _without_weight(item)
+        return max(clip / max(map(_length, by_route.values())), 1)
+
+
+def _changes_weights(item: Pooled) -> bool:
+    return item.origin.declaration.is_update and not item.origin.declaration.is_statistic
+
+
+def _without_weight(item: Pooled) -> Arrays:
+    return item.arrays[:-1] if item.origin.declaration.is_weighted else item.arrays
+
+
+def _length(arrays: Arrays) -> float:
+    return math.hypot(*(np.linalg.norm(np.float64(a)) for a in arrays if a.dtype.kind == "f"))
 
 
 def _screen(origin: Declared, screen: Screen, clients: Sequence[ClientResult]) -> Screened:
