@@ -3,7 +3,9 @@
 It imports no TensorFlow, so a site can work out a run's cost from the options alone.
 """
 
-from collections.abc import Mapping
+import math
+import statistics
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from keras_models.base.errors import InputError
@@ -29,26 +31,50 @@ _REFUSED = {
     ),
 }
 _UNKNOWN = "fedweave can't tell how often its clients train, or what else they read"
+# One step a round, so that clients with different rows can't drift apart.
+_DEFAULTS = {
+    "rounds": 200,
+    "local_epochs": 1,
+    "steps_per_epoch": 1,
+    "sampling_rate": 0.25,
+    "gradient_clip": 2.0,
+    "optimizer": "sgd",
+    "schedule": "linear",
+}
+# The deviation that a run's noise would add up to in each weight, if the first rate were kept.
+# The best rate differs a hundredfold between datasets, but this hardly does.
+_TOTAL_NOISE = 0.18
+_LONGEST_STEP = 4.0  # the rate times the clip. With many people, this limits the rate instead
 
 
-def person_defaults(given: Mapping[str, Any], people: float) -> dict[str, Any]:
+def person_defaults(given: Mapping[str, Any], people: Collection[float]) -> dict[str, Any]:
     """Returns the defaults of a run that protects people. They replace the method's and the task's.
 
     Args:
         given: The options that the user passed.
-        people: How many people train, at all clients together. It must be public, or noisy.
+        people: How many people each training client has. The counts must be public, or noisy.
     """
-    defaults: dict[str, Any] = {
-        "rounds": 100,
-        "local_epochs": 1,
-        "steps_per_epoch": 0,
-        "sampling_rate": 1.0,
-        "gradient_clip": 1.0,
-        "optimizer": "sgd",
-    }
-    if given.get("optimizer", "sgd") == "sgd":
-        defaults["learning_rate"] = 1.0
-    return defaults | ({"lambda_scale": "none"} if given.get("method") == "lss" else {})
+    defaults: dict[str, Any] = {**_DEFAULTS, "clients_per_round": len(people)}
+    if given.get("method") == "lss":
+        defaults["lambda_scale"] = "none"
+    options = defaults | {name: value for name, value in given.items() if value is not None}
+    if options["optimizer"] == "sgd":
+        defaults["learning_rate"] = _default_rate(options, people)
+    return defaults
+
+
+def _default_rate(options: Mapping[str, Any], people: Collection[float]) -> float:
+    def number(name: str) -> float:
+        return float(options.get(name, 0))  # a flag's value is still text
+
+    loop = number("sampling_rate"), int(number("local_epochs")), int(number("steps_per_epoch"))
+    steps = max(number("rounds"), 1) * steps_per_training(*loop)
+    # This estimate of the multiplier is within a tenth or so, and no ε depends on it.
+    noise = number("noise_multiplier") or 4 * loop[0] * math.sqrt(steps) / number("epsilon") ** 0.9
+    cohort = min(number("clients_per_round"), len(people))
+    batch = loop[0] * cohort * max(statistics.fmean(people), 1)
+    length = min(_TOTAL_NOISE * batch / (noise * math.sqrt(cohort * steps)), _LONGEST_STEP)
+    return float(f"{length * (1 - number('momentum')) / (number('gradient_clip') or 1):.2g}")
 
 
 def check_person_options(options: Mapping[str, Any]) -> None:

@@ -85,7 +85,7 @@ class AggregationOptions(Options):
     sampling_rate: float | None = option(
         None,
         "With --privacy_unit person, the chance that a person is in a step's batch. It replaces "
-        "--batch_size, and an epoch has 1 / sampling_rate steps.",
+        "--batch_size, and is 0.25 by default. A whole epoch has 1 / sampling_rate steps.",
         least=1e-6,
     )
     delta: float | None = option(

@@ -14,7 +14,7 @@ from tff_algos.baselines.fedavg import proximal_update
 from tff_algos.client.context import RoundConfig
 from tff_algos.core import noise
 from tff_algos.methods.lss import LssOptions, superior_soup
-from tff_algos.options.person_privacy import noisy_steps
+from tff_algos.options.person_privacy import noisy_steps, person_defaults
 from tff_algos.options.rounds import AggregationOptions
 from tff_algos.rounds.process import Process
 from tff_algos.templates.averaging import AveragingRound, supervised_update
@@ -133,3 +133,16 @@ def test_every_method_is_counted_or_refused_with_its_own_reason():
     for unsound in ({"adapt": True}, {"gradient_clip": 0}, {"soup": "greedy"}):
         with pytest.raises(InputError, match=next(iter(unsound))):
             noisy_steps(OPTIONS | repeats | {"method": "soups"} | unsound)
+
+
+def test_the_default_rate_falls_as_the_noise_grows():
+    def rate(people, **given):
+        return person_defaults({"epsilon": "4", **given}, people)["learning_rate"]
+
+    usual = rate([200] * 4)
+    assert rate([400] * 4) == pytest.approx(2 * usual, rel=0.05)
+    assert rate([50] * 16) == pytest.approx(usual / 2, rel=0.05)
+    assert rate([200] * 4, rounds="400") == pytest.approx(usual / 2, rel=0.05)
+    assert rate([200] * 4, epsilon=1) < usual / 3
+    assert rate([1e6] * 4) == rate([1e7] * 4)
+    assert "learning_rate" not in person_defaults({"epsilon": 4, "optimizer": "adam"}, [200])
