@@ -8,15 +8,19 @@ and runs in a network of its own. The status is 1 if a check fails.
 
 import argparse
 import collections
+import contextlib
 import csv
+import dataclasses
+import itertools
 import multiprocessing
 import random
 import statistics
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from flare_system import flare_rounds
@@ -26,6 +30,8 @@ from pipelines.cli.main import main
 from pipelines.data.storage import write_csv
 from pipelines.runs.run import Run
 from pipelines.sites.flare import FlareLink
+from tff_algos.runtime.backends.sites.hiding import Kind
+from tff_algos.runtime.backends.sites.uploads import Uploads
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from support.sites import simulated_twin
@@ -188,14 +194,15 @@ def kills(given: argparse.Namespace, out: Path) -> bool:
     return same
 
 
-def image_files(folder: Path, shape: tuple[int, ...], rows: int) -> dict[str, Path]:
-    """Writes random images for two sites, and for both together. Only their size matters."""
-    draws = np.random.default_rng(0)
-    x, y = draws.integers(0, 256, (2 * rows, *shape), np.uint8), np.arange(2 * rows) % 10
+def image_files(folder: Path, shape: tuple[int, ...], rows: int, sites: str = "ab") -> dict[str, Path]:
+    """Writes random images for each site, and for all together. Only their size matters."""
+    draws, total = np.random.default_rng(0), len(sites) * rows
+    x, y = draws.integers(0, 256, (total, *shape), np.uint8), np.arange(total) % 10
     folder.mkdir(parents=True)
-    for name, part in {"a": slice(rows), "b": slice(rows, None), "both": slice(None)}.items():
+    parts = {site: slice(n * rows, (n + 1) * rows) for n, site in enumerate(sites)}
+    for name, part in {**parts, "both": slice(None)}.items():
         np.savez(folder / f"{name}.npz", x=x[part], y=y[part])
-    return {site: folder / f"{site}.npz" for site in "ab"}
+    return {site: folder / f"{site}.npz" for site in sites}
 
 
 def speed(given: argparse.Namespace, out: Path) -> bool:
@@ -225,6 +232,43 @@ def speed(given: argparse.Namespace, out: Path) -> bool:
     return True
 
 
+def masking(given: argparse.Namespace, out: Path) -> bool:
+    """Times the mlp at four sites, as it is and with updates sent bare. The two take turns."""
+    tables = write_files(given.out / "files", *hospitals(given))
+    workloads = {
+        "images": (image_files(out / "files", (28, 28, 1), 711, "abcd"), ""),
+        "hospitals": (tables, LABEL),
+    }
+    flags, passed = "--method fedavg --model mlp --rounds 60 --validate_every 60", True
+    for name, (files, reading) in workloads.items():
+        seconds = collections.defaultdict(list)
+        for turn, is_masked in itertools.product(range(given.turns), (False, True)):
+            with (
+                contextlib.nullcontext() if is_masked else bare_updates(),
+                Federation(out / name, files, reading, loopback=True) as federation,
+            ):
+                summary = federation.trained(f"run{turn}{is_masked}", flags)
+            seconds[is_masked].append(summary["seconds_per_round"])
+        bare, masked = (statistics.median(seconds[is_masked]) for is_masked in (False, True))
+        print(f"| {name} | {bare:.3f} s | {masked:.3f} s | {masked / bare:.2f} |", flush=True)
+        passed &= masked <= 2 * bare
+    return passed
+
+
+@contextlib.contextmanager
+def bare_updates() -> Iterator[None]:
+    """Makes the processes that are forked now send each update as it is, in one request."""
+    sort = Uploads.of
+
+    def all_seen(work: Any) -> Uploads:
+        uploads = sort(work)
+        is_round = uploads.kind == Kind.UPDATE
+        return dataclasses.replace(uploads, masked=[], seen=uploads.masked) if is_round else uploads
+
+    with mock.patch.object(Uploads, "of", all_seen), without_blanking():
+        yield
+
+
 def flare(given: argparse.Namespace, out: Path) -> bool:
     """Submits the work of `speed` to an ordinary FLARE system, as a fedweave job and as FLARE's
     own FedAvg."""
@@ -244,7 +288,7 @@ def resnet(given: argparse.Namespace, out: Path) -> bool:
 
 
 STAGES = {
-    stage.__name__: stage for stage in (methods, experts, marker, kills, speed, flare, resnet)
+    stage.__name__: stage for stage in (methods, experts, marker, kills, speed, masking, flare, resnet)
 }
 
 
@@ -261,6 +305,7 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, required=True, help="gets a new folder for each stage")
     parser.add_argument("--only", nargs="+", help="the rows of `methods` to make")
     parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--turns", type=int, default=3, help="of each side in `masking`")
     arguments = parser.parse_args()
     arguments.out = arguments.out.resolve()
     isolate()
