@@ -34,6 +34,7 @@ from tff_algos.runtime.backends.sites.hiding import Kind
 from tff_algos.runtime.backends.sites.uploads import Uploads
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
+from support.plain_updates import plain_updates
 from support.sites import simulated_twin
 
 MARKER = "zqxmarker"
@@ -194,7 +195,9 @@ def kills(given: argparse.Namespace, out: Path) -> bool:
     return same
 
 
-def image_files(folder: Path, shape: tuple[int, ...], rows: int, sites: str = "ab") -> dict[str, Path]:
+def image_files(
+    folder: Path, shape: tuple[int, ...], rows: int, sites: str = "ab"
+) -> dict[str, Path]:
     """Writes random images for each site, and for all together. Only their size matters."""
     draws, total = np.random.default_rng(0), len(sites) * rows
     x, y = draws.integers(0, 256, (total, *shape), np.uint8), np.arange(total) % 10
@@ -265,7 +268,7 @@ def bare_updates() -> Iterator[None]:
         is_round = uploads.kind == Kind.UPDATE
         return dataclasses.replace(uploads, masked=[], seen=uploads.masked) if is_round else uploads
 
-    with mock.patch.object(Uploads, "of", all_seen), without_blanking():
+    with mock.patch.object(Uploads, "of", all_seen), plain_updates():
         yield
 
 
@@ -288,7 +291,8 @@ def resnet(given: argparse.Namespace, out: Path) -> bool:
 
 
 STAGES = {
-    stage.__name__: stage for stage in (methods, experts, marker, kills, speed, masking, flare, resnet)
+    stage.__name__: stage
+    for stage in (methods, experts, marker, kills, speed, masking, flare, resnet)
 }
 
 

@@ -79,6 +79,7 @@ class Gate:
         record: The file that lists the sums which the site has been in.
         budget: The site's account of differential privacy, if it keeps one.
         max_examples: The most rows of a client that an update is computed from.
+        update_clip: The run's limit on the length of an update.
     """
 
     def __init__(
@@ -90,9 +91,11 @@ class Gate:
         record: Path | None = None,
         budget: Budget | None = None,
         max_examples: int | None = None,
+        update_clip: float | None = None,
     ) -> None:
         self._site, self.budget, self._max_examples = site, budget, max_examples
         self._hidden = {*Kind} if hides_own_terms else {Kind.UPDATE} if hides_updates else set()
+        self._clip = update_clip
         self._answered = AnsweredSums(record)
         self._held: _HeldSum | None = None
         self._said: set[str] = set()
@@ -130,7 +133,8 @@ class Gate:
             self._say_withheld(kind, claims, alone)
             if WHOLE in alone:
                 is_rare = (cells > 0) & (cells < MIN_PEOPLE)
-                answer["sent"] = terms.seen(Clearance(dict.fromkeys(alone, 1), is_rare, is_noisy))
+                clearance = Clearance(dict.fromkeys(alone, 1), is_rare, is_noisy, self._clip)
+                answer["sent"] = terms.seen(clearance)
         if uploads.masked or uploads.by_key:
             people_in_all = None if is_noisy else count_people([terms.people(WHOLE)])
             answer["offer"] = self._offer(
@@ -226,7 +230,7 @@ class Gate:
             part: 1 + sum(bool(claim.people) for site, claim in group.items() if site != self._site)
             for part, group in groups.items()
         }
-        clearance = Clearance(sizes, self._rare_cells(held, offers), held.is_noisy)
+        clearance = Clearance(sizes, self._rare_cells(held, offers), held.is_noisy, self._clip)
         terms = held.terms(clearance) if groups else {}
         masked = {part: held.masker.mask(part, terms[part], groups[part]) for part in groups}
         held.groups = groups
