@@ -197,7 +197,10 @@ class SitesBackend(Backend):
             for part in [WHOLE] if WHOLE in withheld else withheld:
                 why = describe_withheld(kind, part, answer.claims[part].need)
                 reasons.append(f"The site {site} {why}.")
-            self.withheld[site, kind] += bool(withheld)
+            is_zero = kind == Kind.UPDATE and not answer.claims[WHOLE].people
+            if is_zero:
+                self._warn(f"The site {site} has sent an update of zeros. Its output may say why.")
+            self.withheld[site, kind] += bool(withheld) or is_zero
             if WHOLE not in withheld:
                 present.append(site)
         if kind == Kind.UPDATE and reasons:

@@ -120,9 +120,11 @@ class Gate:
                 "the coordinator would see its update, and only a sum over sites may be seen"
             )
         for part in terms.parts:
+            if is_noisy:
+                claims[part] = self._claim(kind, None, 0)
+                continue
             people = terms.people(part, self._max_examples if kind == Kind.UPDATE else None)
-            count = None if is_noisy else count_people([people])
-            if part == WHOLE or count is None or count >= MIN_PEOPLE:
+            if (count := count_people([people])) >= MIN_PEOPLE or part == WHOLE:
                 claims[part] = self._claim(kind, count, len(people))
             else:  # even a claim would show what those people have chosen
                 self._say(f"withholds any update of {part[0]} that has fewer than five people")
