@@ -45,7 +45,7 @@ def listening(pid):
     sockets = set()
     for descriptor in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
-            sockets.add(os.readlink(descriptor))
+            sockets.add(str(descriptor.readlink()))
     hosts = set()
     for table, waits in (("tcp", "0A"), ("tcp6", "0A"), ("udp", "07"), ("udp6", "07")):
         path = Path(f"/proc/{pid}/net/{table}")

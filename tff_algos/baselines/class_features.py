@@ -8,15 +8,18 @@ import tensorflow_federated as tff
 
 from keras_models.base.options import option
 from keras_models.core.logits import for_two_classes
+from keras_models.core.network import Network
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import Tensors, Update, Weights
 from keras_models.merging.rules import content_id
 from keras_models.personalized.baselines import NearestMean, SharedHead, generate
 from keras_models.personalized.parts import Parts, project
+from tff_algos.aggregators.top_k import PADDING, ExpertUpdates
 from tff_algos.client import loop
 from tff_algos.client.context import ClientContext
 from tff_algos.client.loop import Groups
 from tff_algos.core.types import ClientResult
+from tff_algos.rounds.uploads import Mean, MeanByKey
 from tff_algos.templates.personal import ArchitectureOptions, PersonalMethod, train_parts
 
 _SERVER_BATCH = 64
@@ -60,14 +63,22 @@ class FedProto(PersonalMethod[FedProtoOptions]):
     @staticmethod
     def upload(options: Any, before: Parts, after: Parts, context: ClientContext) -> Any:
         means, held = after["means"].statistics
-        return (means, held), 4 * means.shape[1] * tf.math.count_nonzero(held)
+        classes = tf.where(held > 0, tf.range(held.shape[0]), PADDING)
+        return ExpertUpdates(classes, means), 4 * means.shape[1] * tf.math.count_nonzero(held)
+
+    @classmethod
+    def declare_upload(cls, network: Network) -> Mean:
+        """Each class is a key, so that real sites hide its mean among the sites that hold it."""
+        count, by_examples = network.classes, cls.weighs_by_examples
+        return MeanByKey(keys=count, per_client=count, by_examples=by_examples, is_statistic=True)
 
     @staticmethod
     def apply(options: Any, shared: Parts, mean: Any) -> Parts:
         """Averages each class over the clients that hold it, and keeps the other classes' means."""
-        (old, known), (sums, shares) = shared["means"].statistics, mean
-        means = tf.where(shares[:, None] > 0, tf.math.divide_no_nan(sums, shares[:, None]), old)
-        return {"means": Weights((), (means, tf.maximum(known, tf.sign(shares))), ())}
+        (old, known), (classes, new) = shared["means"].statistics, mean
+        means = tf.tensor_scatter_nd_update(old, classes[:, None], new)
+        known = tf.tensor_scatter_nd_update(known, classes[:, None], tf.ones(tf.shape(classes)))
+        return {"means": Weights((), (means, known), ())}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

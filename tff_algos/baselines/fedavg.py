@@ -22,6 +22,7 @@ from tff_algos.options.local import SILO_DEFAULTS, LocalOptions
 from tff_algos.rounds.process import Process
 from tff_algos.templates.averaging import AveragingMethod, AveragingRound, supervised_update
 from tff_algos.templates.method import OptionsT
+from tff_algos.templates.setting import RunRequest
 
 
 def build_fedavg(
@@ -179,6 +180,12 @@ class Soups(AveragingMethod[SoupsOptions]):
 
     options_class = SoupsOptions
     defaults = SILO_DEFAULTS
+
+    @classmethod
+    def resolve_options(cls, options: SoupsOptions, request: RunRequest) -> SoupsOptions:
+        if options.soup == "greedy":
+            request.population.check_holdout(options.holdout_share)
+        return options
 
     def client_update(
         self, network: Network, weights: Weights, context: ClientContext

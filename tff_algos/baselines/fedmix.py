@@ -34,7 +34,8 @@ class FedMixOptions(Options):
     damping: float = option(0.99, "γ, the share of that table that a step keeps.", least=0, below=1)
     served_gates: int = option(
         100,
-        "How many clients' gates the server keeps. With 0, no gate is sent or used to predict.",
+        "How many clients' gates the server keeps. With 0, no gate is sent or used to predict. "
+        "Real sites give only the mean of all their gates.",
         least=0,
     )
 
@@ -50,8 +51,10 @@ class FedMix(RoundMethod[FedMixOptions]):
 
     @classmethod
     def resolve_options(cls, options: FedMixOptions, request: RunRequest) -> FedMixOptions:
-        places = min(options.served_gates, max(request.population.ids) + 1)
-        return dataclasses.replace(options, served_gates=places)
+        """Real sites share one place, since a place of its own would show a site's gate."""
+        population = request.population
+        most = 1 if population.at_sites else max(population.ids) + 1
+        return dataclasses.replace(options, served_gates=min(options.served_gates, most))
 
     def new_client_state(self, number: int) -> Any:
         return new_gate(self.network, self.options.experts)
@@ -95,8 +98,9 @@ class FedMix(RoundMethod[FedMixOptions]):
         return ClientOutput(uploads, trained.loss, trained.steps, gate, down, up)
 
     def uploads(self) -> dict[str, Upload]:
-        gates = {"gates": Sum()} if self.options.served_gates else {}
-        return {"updates": Sum(), "rows": Sum(), **gates}
+        places = self.options.served_gates
+        gates = {"gates": Sum(leaves_site=places == 1)} if places else {}
+        return {"updates": Sum(), "rows": Sum(is_statistic=True), **gates}
 
     def server_step(self, state: ServerState, totals: dict[str, Any]) -> ServerState:
         rows, label_mix = totals["rows"], self.setting.population.label_mix

@@ -14,6 +14,7 @@ from tff_algos.client.context import ClientContext
 from tff_algos.core.types import ClientResult
 from tff_algos.options.rounds import ALL_FEATURES, Feature
 from tff_algos.templates.personal import ArchitectureOptions, PersonalMethod, train_parts
+from tff_algos.templates.setting import RunRequest
 
 _BALANCE_STEPS = 10
 
@@ -33,6 +34,11 @@ class FedApen(PersonalMethod[FedApenOptions]):
 
     options_class = FedApenOptions
     form = LogitMix
+
+    @classmethod
+    def resolve_options(cls, options: FedApenOptions, request: RunRequest) -> Any:
+        request.population.check_holdout(options.holdout_share)
+        return super().resolve_options(options, request)
 
     @staticmethod
     def train(

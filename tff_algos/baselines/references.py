@@ -83,6 +83,9 @@ class Ensemble(Method[EnsembleOptions, Process]):
     def sample_cohort(self, round_number: int) -> list[int]:
         random, size = self.setting.random(round_number), self.setting.clients_per_round
         everyone, members = self.setting.population.everyone, range(self.options.members)
+        # The members start alike, so two cohorts' sums could be subtracted to show one site's.
+        if self.setting.population.at_sites:
+            return sample(random, everyone, size) * len(members)
         return [client for _ in members for client in sample(random, everyone, size)]
 
     def run_round(self, state: ServerState, cohort: Cohort) -> tuple[ServerState, Metrics]:

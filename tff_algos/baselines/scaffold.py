@@ -1,6 +1,9 @@
 """SCAFFOLD: Karimireddy et al. 2020, arXiv:1910.06378, option II.
 
 A local step uses `g − cᵢ + c`. After S steps at rate η, `cᵢ ← cᵢ − c + (global − θ) / (S·η)`.
+
+Real sites upload only the new `cᵢ`, which is the mean gradient, and the server takes both of its
+steps from that. Two sums that weigh the same updates differently could be solved for one site's.
 """
 
 import functools
@@ -57,12 +60,19 @@ class Scaffold(RoundMethod[Options]):
         step_sum = tf.cast(trained.steps, tf.float32) * context.rate
         change = tf.where(step_sum > 0, -flatten(update.trainable) / step_sum - control, 0.0)
         uploads, state = {"model": update, "control": change}, {"control": client_control + change}
+        if self.setting.population.at_sites:
+            gradient = update._replace(trainable=unflatten(state["control"], update.trainable))
+            uploads = {"gradient": gradient, "work": (step_sum, tf.sign(step_sum))}
         return ClientOutput(uploads, trained.loss, trained.steps, state)
 
     def uploads(self) -> dict[str, Upload]:
+        if self.setting.population.at_sites:
+            return {"gradient": Mean(by_examples=False), "work": Sum(is_statistic=True)}
         return {"model": Mean(), "control": Sum()}
 
     def server_step(self, state: ServerState, totals: dict[str, Any]) -> ServerState:
+        if self.setting.population.at_sites:
+            totals = _from_gradient(totals["gradient"], totals["work"], state.optimizer)
         control = state.optimizer + totals["control"] / self.setting.population.client_count
         model = self.network.constrained(totals["model"].added_to(state.model))
         return state._replace(model=model, optimizer=control)
@@ -70,3 +80,14 @@ class Scaffold(RoundMethod[Options]):
     @functools.cached_property
     def _zeros(self) -> np.ndarray:
         return np.zeros(size_in_bytes(self.network.weight_spec.trainable) // 4, np.float32)
+
+
+def _from_gradient(gradient: Update, work: Any, control: tf.Tensor) -> dict[str, Any]:
+    """Returns a simulation's totals, if all clients take part and take equally many steps.
+
+    c stands in for the clients' old controls, so it forgets the noise that sites add.
+    """
+    step_sums, clients = work
+    length = tf.math.divide_no_nan(step_sums, clients)
+    update = gradient._replace(trainable=tuple(-length * part for part in gradient.trainable))
+    return {"model": update, "control": clients * (flatten(gradient.trainable) - control)}

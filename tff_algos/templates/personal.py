@@ -103,7 +103,8 @@ class PersonalRound(Round):
         return ClientOutput({"shared": upload}, trained.loss, trained.steps, state, bytes_up=size)
 
     def uploads(self) -> dict[str, Mean]:
-        return {"shared": Mean(by_examples=self.method.weighs_by_examples, factory=self.aggregator)}
+        declared = self.method.declare_upload(self.network)
+        return {"shared": dataclasses.replace(declared, factory=self.aggregator)}
 
     def server_step(self, state: ServerState, totals: dict[str, Any]) -> ServerState:
         shared = self.method.apply(self.options, state.model["shared"], totals["shared"])
@@ -200,6 +201,11 @@ class PersonalMethod(Method[OptionsT, PersonalProcess]):
         """Returns what the client sends and its bytes, given the shared parts before and after."""
         updates = {name: Update.between(before[name], after[name]) for name in before}
         return updates, context.training.aggregation.upload_bytes(updates)
+
+    @classmethod
+    def declare_upload(cls, network: Network) -> Mean:
+        """Declares how the server averages what `upload` returns."""
+        return Mean(by_examples=cls.weighs_by_examples)
 
     @staticmethod
     def apply(options: Any, shared: Parts, mean: Any) -> Parts:

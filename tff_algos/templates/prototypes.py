@@ -208,8 +208,17 @@ class PrototypeMethod(Method[OptionsT, PrototypeProcess]):
             sizes = zip(_DEFAULT_SHARES.items(), smaller_models(request.model), strict=True)
             default = [f"{name}={model}:{share}" for (name, share), model in sizes]
             count = len(set(population.tiers.values())) or len(population.sizes)
-            options = dataclasses.replace(options, prototypes=default[-count:])
-        options.given_lambdas(len(_assign_clients(options.prototypes, population)))
+            prototypes = default[-count:]
+            while len(prototypes) > 1 and _untrained(prototypes, request):
+                prototypes = prototypes[1:]
+            options = dataclasses.replace(options, prototypes=prototypes)
+        if name := _untrained(options.prototypes, request):
+            raise InputError(
+                f"The sites of the prototype {name!r} can't train it: "
+                f"{population.rule_for_updates(request.hides_clients)}. Raise its share, or use "
+                "fewer prototypes."
+            )
+        options.given_lambdas(len(options.prototypes))
         if options.distill_epochs and "public" not in population.pools:
             raise InputError(
                 "Distillation needs unlabelled public data, and this dataset has none. Pass "
@@ -276,6 +285,14 @@ class PrototypeMethod(Method[OptionsT, PrototypeProcess]):
         if prototype.participation:
             return max(round(prototype.participation * clients), 1)
         return min(math.ceil(self.setting.clients_per_round / len(self._members)), clients)
+
+
+def _untrained(texts: Sequence[str], request: RunRequest) -> str | None:
+    """Names the first prototype whose real sites would always withhold its update."""
+    for prototype, clients in _assign_clients(texts, request.population).items():
+        if not request.population.may_train(clients, request.hides_clients):
+            return prototype.name
+    return None
 
 
 def _assign_clients(texts: Sequence[str], population: Population) -> dict[Prototype, list[int]]:

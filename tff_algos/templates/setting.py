@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_models.architectures.spec import ModelSpec
+from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
 from keras_models.predictors.base import Parameters
@@ -17,8 +18,11 @@ from keras_models.tasks.registry import DEFAULT_TASK
 from tff_algos.client.context import RoundConfig
 from tff_algos.options.local import LocalOptions
 from tff_algos.options.rounds import AggregationOptions
+from tff_algos.runtime.backends.sites.blanking import MIN_PEOPLE_ALONE
+from tff_algos.runtime.backends.sites.hiding import Claim, Need, contributors
 
 Plan = dict[str, Any]  # JSON: what a method settled before its first round
+_MAX_HOLDOUT = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +79,41 @@ class Population:
     def everyone(self) -> list[int]:
         return [*self.anchors, *self.ordinary]
 
+    @property
+    def has_clients_inside(self) -> bool:
+        """Whether some real site has several clients."""
+        return self.client_count > len(self.ids)
+
+    def may_train(self, numbers: Collection[int], hides: bool) -> bool:
+        """Says whether real sites would release an update that only these of them make.
+
+        With `hides`, no site's own update may be seen. In a simulation the answer is always yes.
+        """
+        if not self.at_sites:
+            return True
+
+        def claim(number: int) -> Claim:
+            people, rows = self.people[number], self.sizes[number]
+            need = Need.FEW_PEOPLE if people < MIN_PEOPLE_ALONE else Need.NONE
+            return Claim(Need.DEMANDED if hides else need, people, rows)
+
+        return bool(contributors({self.ids[number]: claim(number) for number in numbers}))
+
+    def rule_for_updates(self, hides: bool) -> str:
+        """Says what `may_train` asks for, as a part of a message."""
+        hidden = f"two sites or more, with {MIN_PEOPLE_ALONE} rows besides those of the largest"
+        if hides:
+            return f"with secure sums, each model needs {hidden}"
+        return f"each model needs a site with {MIN_PEOPLE_ALONE} people, or {hidden}"
+
+    def check_holdout(self, share: float) -> None:
+        """Refuses to set so many rows aside that far fewer people train than a site counts."""
+        if self.at_sites and share > _MAX_HOLDOUT:
+            raise InputError(
+                f"At real sites --holdout_share can be at most {_MAX_HOLDOUT}, since a site counts "
+                "all its people behind its update. Lower it."
+            )
+
     def without(self, clients: Collection[int]) -> "Population":
         """Returns the population that remains when these clients are held out."""
         return dataclasses.replace(
@@ -92,6 +131,11 @@ class RunRequest(NamedTuple):
     model: str
     local: LocalOptions
     aggregation: AggregationOptions
+
+    @property
+    def hides_clients(self) -> bool:
+        """Whether the server may see only sums, because the options or a real site say so."""
+        return self.aggregation.hides_clients or self.population.hides_sites
 
 
 class StoredRun(NamedTuple):
@@ -123,6 +167,11 @@ class FederatedSetting:
     # These two are set only while a new run is made.
     earlier: StoredRun | None = None
     first_model: Any = None  # what the plan made of the earlier run's weights
+
+    @property
+    def hides_clients(self) -> bool:
+        """Whether the server may see only sums, because the options or a real site say so."""
+        return self.training.aggregation.hides_clients or self.population.hides_sites
 
     def start_model(self, name: str | None = None) -> keras.Model:
         """Builds one of the method's models, by default `--model`, with its initial weights."""

@@ -16,6 +16,7 @@ from keras_models.experts.routing import Mixture
 from keras_models.tasks.registry import task_class
 from tff_algos import runtime
 from tff_algos.core.types import ServerState
+from tff_algos.methods.ddome import at_sites
 from tff_algos.methods.ddome.options import AUTO, CLUSTER, DATASET, DdomeOptions, DdomeRunOptions
 from tff_algos.methods.ddome.planning import Planner, discriminant_as_gate
 from tff_algos.methods.ddome.process import DdomeProcess, initial_mixture
@@ -25,13 +26,14 @@ from tff_algos.methods.ddome.survey import (
     Survey,
     anchors_by_name,
     common_expert_at_server,
+    needs_ties,
+    seen_alone,
 )
 from tff_algos.options.rounds import ALL_FEATURES, Feature
 from tff_algos.templates.method import Method, ModelDescription
 from tff_algos.templates.setting import (
     FederatedSetting,
     Plan,
-    Population,
     RunRequest,
     RunTrial,
     sample,
@@ -68,10 +70,10 @@ class Ddome(Method[OptionsT, DdomeProcess]):
     @classmethod
     def resolve_options(cls, options: OptionsT, request: RunRequest) -> OptionsT:
         population, model, local, aggregation = request
-        if aggregation.hides_clients and options.anchors == CLUSTER and options.anchor_share != 0:
+        if request.hides_clients and options.anchors == CLUSTER and options.anchor_share != 0:
             raise InputError(
                 "--anchors cluster shows the server each client's label counts and mean embedding, "
-                "which --secure_sum and privacy forbid. Pass --anchors dataset, or name them."
+                "which secure sums and privacy forbid. Pass --anchors dataset, or name them."
             )
         check_name(options.common_expert or model)
         for name in options.expert_names(model):
@@ -85,13 +87,15 @@ class Ddome(Method[OptionsT, DdomeProcess]):
             options = dataclasses.replace(options, anchors=AUTO)
         clients = len(population.ids)
         if options.anchors != AUTO:
-            options = _resolve_by_hand(options, population, adapt, aggregation.hides_clients)
+            options = _resolve_by_hand(options, request, adapt)
         elif options.experts:
             options.resolved(adapt=adapt)  # only to check K. The plan fills in the defaults
         if options.anchors in (AUTO, CLUSTER) and (options.experts or 0) > clients:
             raise InputError(
                 f"{clients} clients can't make {options.experts} clusters. Lower --experts."
             )
+        if needs_ties(population, aggregation) and options.anchor_share != 0:
+            _require_sites_for_each_expert(options, request)
         return options
 
     @classmethod
@@ -125,7 +129,9 @@ class Ddome(Method[OptionsT, DdomeProcess]):
         common = common_expert_at_server(setting, predictor.common) if predictor.common else None
         optimizer = tff.learning.optimizers.build_sgdm(options.server_learning_rate)
         round_class, process_class = self.implementation()
-        return process_class(round_class(predictor, model, options, optimizer), training, common)
+        round = round_class(predictor, model, options, optimizer)
+        round.counts_by_key = has_gate and setting.population.has_clients_inside
+        return process_class(round, training, common)
 
     def plan_for_sites(self) -> Plan:
         if not (common := self.process.common):
@@ -143,6 +149,17 @@ class Ddome(Method[OptionsT, DdomeProcess]):
         return model
 
     def sample_cohort(self, round_number: int) -> list[int]:
+        """A site that may not train its expert alone brings that expert's other anchors along."""
+        cohort, setting = self._draw_cohort(round_number), self.setting
+        if not needs_ties(setting.population, setting.training.aggregation.options):
+            return cohort
+        for expert in sorted({self._expert_of[n] for n in cohort if n in self._expert_of}):
+            sites = [number for number, key in self._expert_of.items() if key == expert]
+            if not setting.population.may_train({*sites} & {*cohort}, setting.hides_clients):
+                cohort += [number for number in sites if number not in cohort]
+        return cohort
+
+    def _draw_cohort(self, round_number: int) -> list[int]:
         size, share = self.setting.clients_per_round, self.options.anchor_share
         random = self.setting.random(round_number)
         if self._expert_of and self.only_anchors_train(round_number):
@@ -217,15 +234,25 @@ class Ddome(Method[OptionsT, DdomeProcess]):
         return ModelDescription(predictor, {**single.fixed, "common": common}, one_time_bytes)
 
 
-def _resolve_by_hand(
-    options: OptionsT, population: Population, adapt: bool, hides_clients: bool
-) -> OptionsT:
+def _require_sites_for_each_expert(options: DdomeRunOptions, request: RunRequest) -> None:
+    """Refuses anchors that would leave an expert untrained, before any site is asked."""
+    population, hides = request.population, request.hides_clients
+    if options.anchors not in (AUTO, CLUSTER, DATASET):
+        anchors = anchors_by_name(options.anchors, population.ids)
+        at_sites.require_trainable(population, anchors, hides)
+    elif options.experts and (hides or options.anchors == DATASET):
+        at_sites.require_ties(population, options.experts, hides)
+
+
+def _resolve_by_hand(options: OptionsT, request: RunRequest, adapt: bool) -> OptionsT:
     """Fills in the defaults of a run in which the user has chosen M, K or the anchors."""
-    clients = len(population.ids)
-    experts = options.experts or len(population.anchors) or min(5, clients)
-    is_enough = population.anchors and clients >= MIN_CLIENTS_PER_CLUSTER * experts
-    clusters = population.named and is_enough and not hides_clients
+    population, hides = request.population, request.hides_clients
+    experts = options.experts or len(population.anchors) or min(5, len(population.ids))
+    is_enough = len(seen_alone(population, hides)) >= MIN_CLIENTS_PER_CLUSTER * experts
+    clusters = population.named and population.anchors and is_enough
     source = options.anchors or (CLUSTER if clusters else DATASET)
+    if needs_ties(population, request.aggregation) and options.anchor_share != 0:
+        experts = at_sites.most_experts(population, experts, hides)
     if source not in (CLUSTER, DATASET):
         experts = len(anchors_by_name(source, population.ids))
     # A second expert supplies the labels that the first one lacks. If no expert lacks any, it only

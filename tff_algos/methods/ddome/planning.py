@@ -14,7 +14,13 @@ from keras_models.core.structures import Tensors
 from keras_models.experts.routing import CommonExpert
 from keras_models.tasks.registry import METRICS
 from tff_algos.methods.ddome.options import AUTO, DdomeRunOptions
-from tff_algos.methods.ddome.survey import MIN_CLIENTS_PER_CLUSTER, Kind, Moments, Survey
+from tff_algos.methods.ddome.survey import (
+    MIN_CLIENTS_PER_CLUSTER,
+    Kind,
+    Moments,
+    Survey,
+    seen_alone,
+)
 from tff_algos.templates.setting import FederatedSetting, Plan, RunTrial, Trial, sample
 
 _SIGNIFICANCE = 0.05
@@ -38,12 +44,9 @@ class Planner:
 
     def planned(self) -> FederatedSetting:
         """Returns the setting with its plan, and with any common expert that was trained for it."""
-        survey, clients = self.survey, len(self.survey.clients)
-        has_anchors = survey.uses_dataset_anchors and survey.setting.population.anchors
-        if self.may_drop_routing and clients < 2 * MIN_CLIENTS_PER_CLUSTER and not has_anchors:
-            return self._one_expert(
-                f"{clients} training clients are too few to tell kinds of client apart"
-            )
+        survey = self.survey
+        if self.may_drop_routing and (why := self._why_kinds_are_unknown()):
+            return self._one_expert(why)
         plan = self._prepare_common_expert()
         if self.options.anchors != AUTO:
             return self._finished(survey.setting, plan)
@@ -63,6 +66,19 @@ class Planner:
         """Whether the options leave it to the plan to choose between routing and one model."""
         return self.options.anchors == AUTO and not self.options.experts
 
+    def _why_kinds_are_unknown(self) -> str | None:
+        setting, clients = self._original, len(self.survey.clients)
+        population, is_few = setting.population, clients < 2 * MIN_CLIENTS_PER_CLUSTER
+        if not population.at_sites:
+            has_anchors = self.survey.uses_dataset_anchors and population.anchors
+            few = f"{clients} training clients are too few to tell kinds of client apart"
+            return few if is_few and not has_anchors else None
+        if setting.hides_clients:
+            return "Secure sums hide what would tell kinds of site apart"
+        sites = len(seen_alone(population, hides=False))
+        few = f"{sites} sites can give a summary, too few to tell kinds of site apart"
+        return few if sites < 2 * MIN_CLIENTS_PER_CLUSTER else None
+
     def find_kinds(self) -> list[Kind]:
         """Returns the kinds of client, or nothing if there are fewer than two."""
         kinds = self.survey.find_kinds(self.options.experts)
@@ -81,11 +97,12 @@ class Planner:
     def moments_for_gate(self, kinds: list[Kind], outputs: int) -> list[Moments]:
         """Returns each kind's moments, or nothing if the gate has to start random."""
         clients = [kind.clients for kind in kinds]
-        is_hidden = self.survey.setting.training.aggregation.hides_clients
+        setting = self.survey.setting
         fits = outputs <= self.options.gate_width and all(clients)
-        if is_hidden or self.options.gate_learning_rate == 0 or not fits:
+        if setting.hides_clients or self.options.gate_learning_rate == 0 or not fits:
             return []
-        return self.survey.moments(clients)
+        moments = self.survey.moments(clients, diagonal=setting.population.at_sites)
+        return moments if all(kind.rows for kind in moments) else []
 
     def _prepare_common_expert(self) -> Plan:
         """Lets the clients train and standardise the common expert, if the server has no rows."""
@@ -108,9 +125,11 @@ class Planner:
             return True, "no trial was asked for"
         _log.info("Trying %d experts against one, for %d rounds each.", plan["experts"], rounds)
         tied = set().union(*plan["anchors"])
-        others = [number for number in setting.population.ids if number not in tied]
+        # The run's first sum less the trial's is the update of those who sit it out.
+        population = setting.population
+        others = [n for n in population.ids if n not in tied and population.may_train([n], False)]
         held_out = sample(setting.random(0), others, min(_MAX_HELD_OUT, len(others) // 2))
-        setting = dataclasses.replace(setting, population=setting.population.without(held_out))
+        setting = dataclasses.replace(setting, population=population.without(held_out))
         routed = self._trial(setting, plan, rounds).scores
         shared = self._trial(setting, {"experts": 1, "control": True}, rounds).scores
 
@@ -157,8 +176,7 @@ def fit_discriminant(kinds: Sequence[Moments], common: CommonExpert) -> np.ndarr
     one expert. It maps a standardised embedding to logits, [width + 1, kinds], with the bias last.
     """
     rows = sum(kind.rows for kind in kinds)
-    within = sum(kind.products - np.outer(kind.sums, kind.sums) / kind.rows for kind in kinds)
-    within = within / rows / np.outer(common.scale, common.scale)
+    within = sum(kind.scatter for kind in kinds) / rows / np.outer(common.scale, common.scale)
     means = mean_embeddings(kinds, common)
     width = means.shape[1]
     covariance = within + _BETWEEN_KINDS * np.cov(means.T, bias=True)

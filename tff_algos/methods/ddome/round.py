@@ -22,6 +22,7 @@ from tff_algos.methods.ddome.client import (
     shared_part,
     train_experts,
 )
+from tff_algos.methods.ddome.counting import CountByKey, marks
 from tff_algos.methods.ddome.options import DdomeOptions
 from tff_algos.rounds.process import apply_update
 from tff_algos.rounds.round import Blocks, ClientOutput, Selected, SelectingRound
@@ -41,9 +42,13 @@ class DdomeRound(SelectingRound):
         options: The options, with M and K filled in.
         optimizer: Applies the mean updates. By default they are added as they are.
         sum_factory: Replaces the plain sum inside both means.
+
+    Attributes:
+        counts_by_key: Whether the clients' choices are counted as `counting.py` describes.
     """
 
     variants = 2
+    counts_by_key = False
     untraced = ("optimizer", "_model")
 
     def __init__(
@@ -103,7 +108,7 @@ class DdomeRound(SelectingRound):
         uploads = {
             "gate": gate_update,
             "experts": ExpertUpdates(keys, stack(updates + [zeros] * padding)),
-            "load": count_choices(keys, self.offered_rows, context),
+            "load": self.choices(keys, self.offered_rows, context),
         }
         return ClientOutput(uploads, trained.loss, trained.steps)
 
@@ -116,8 +121,22 @@ class DdomeRound(SelectingRound):
                 factory=inner and tff.aggregators.MeanFactory(inner, no_nan_division=True)
             ),
             "experts": MeanByKey(keys=experts, per_client=self.chosen_rows, factory=top_k_mean),
-            "load": Sum(),
+            "load": self.counted(experts, self.chosen_rows),
         }
+
+    def choices(self, keys: tf.Tensor, count: int, context: ClientContext) -> Any:
+        """Marks which of `count` keys a client has chosen. Anchors and empty clients mark none."""
+        is_ordinary = context.variant == ORDINARY
+        if self.counts_by_key:
+            return marks(keys if is_ordinary else tf.fill(keys.shape, PADDING))
+        has_chosen = tf.cast(context.examples > 0, tf.int32) * int(is_ordinary)
+        return has_chosen * tf.reduce_sum(tf.one_hot(keys, count, dtype=tf.int32), axis=0)
+
+    def counted(self, count: int, per_client: int) -> Upload:
+        """Declares the upload of `choices`."""
+        if self.counts_by_key:
+            return CountByKey(keys=count, per_client=per_client, by_examples=False)
+        return Sum()
 
     def server_step(self, state: ServerState, totals: dict[str, Any]) -> ServerState:
         """Applies the mean updates of the gate, and of the experts that some client held."""
@@ -186,12 +205,6 @@ class DdomeRound(SelectingRound):
 
 def is_anchor(client: Client) -> tf.Tensor:
     return tf.not_equal(client["anchor"], NOT_AN_ANCHOR)
-
-
-def count_choices(keys: tf.Tensor, count: int, context: ClientContext) -> tf.Tensor:
-    """Marks which of `count` keys a client has chosen. Anchors and empty clients mark none."""
-    has_chosen = tf.cast(context.examples > 0, tf.int32) * int(context.variant == ORDINARY)
-    return has_chosen * tf.reduce_sum(tf.one_hot(keys, count, dtype=tf.int32), axis=0)
 
 
 def _names_an_anchor(member: ClientHandle | Client) -> bool:

@@ -16,11 +16,13 @@ from keras_models.core.network import Network
 from keras_models.core.structures import Tensors, Weights, size_in_bytes
 from keras_models.experts import routing
 from keras_models.experts.routing import CommonExpert
+from tff_algos.methods.ddome import at_sites
 from tff_algos.methods.ddome.options import AUTO, CLUSTER, DATASET, DdomeRunOptions
+from tff_algos.options.rounds import AggregationOptions
 from tff_algos.rounds.query import build_query
 from tff_algos.rounds.uploads import PerClient, Sum
 from tff_algos.runtime import ClientHandle, registered
-from tff_algos.templates.setting import FederatedSetting, sample
+from tff_algos.templates.setting import FederatedSetting, Population, sample
 
 _MAX_CLIENTS = 2000  # that a survey asks
 MIN_CLIENTS_PER_CLUSTER = 4
@@ -45,6 +47,13 @@ class Moments(NamedTuple):
     sums: np.ndarray
     products: np.ndarray  # [width, width], or only its diagonal
 
+    @property
+    def scatter(self) -> np.ndarray:
+        """The products around the mean, [width, width]. Those that are unknown are 0."""
+        if self.products.ndim == 1:
+            return np.diag(np.maximum(self.products - self.sums**2 / self.rows, 0))
+        return self.products - np.outer(self.sums, self.sums) / self.rows
+
 
 class Kind(NamedTuple):
     """Similar clients, by their numbers, and those of them that are tied to their expert."""
@@ -58,7 +67,9 @@ class Survey:
 
     def __init__(self, options: DdomeRunOptions, setting: FederatedSetting) -> None:
         self.options, self.setting = options, setting
-        self.clients = sample(setting.random(0), list(setting.population.ids), _MAX_CLIENTS)
+        # Other sites stay out of its sums too, since the summaries could be subtracted from those.
+        asked = seen_alone(setting.population, setting.hides_clients) or [*setting.population.ids]
+        self.clients = sample(setting.random(0), asked, _MAX_CLIENTS)
         self.traffic = {"bytes_down": 0, "bytes_up": 0}
 
     @functools.cached_property
@@ -81,23 +92,33 @@ class Survey:
         if common := common_expert_at_server(self.setting, self.embedder):
             return common
         rows, sums, squares = self.moments([self.clients], diagonal=True)[0]
+        if not rows:
+            raise InputError(
+                "The clients hold too few people to standardise the common expert's embeddings. "
+                "Give the server rows of its own, with --server_data FILE."
+            )
         return standardized(self.embedder.get_weights(), rows, sums / rows, squares / rows)
 
     @functools.cached_property
     def summaries(self) -> dict[int, ClientSummary]:
         """The summary of each client that answers. The server sees every one."""
         query = build_summary(self.embedder, self.expert.rows_spec, self.expert.classes)
-        results = query(self.common, handles(self.clients))["summary"]
-        answers = zip(self.clients, results, strict=True)
-        summaries = {number: summary for number, summary in answers if summary is not None}
-        self.count(len(summaries), self.common.weights, next(iter(summaries.values())))
+        (weights, mean, scale), summaries = self.common, {}
+        results = query(weights, handles(self.clients))["summary"]
+        for number, summary in zip(self.clients, results, strict=True):
+            if summary is not None:
+                summaries[number] = summary._replace(embedding=(summary.embedding - mean) / scale)
+                self.count(1, weights, summary)
         return summaries
 
     def find_kinds(self, count: int | None) -> list[Kind]:
         """Returns the kinds of client as `--anchors` asks. `count` is the number of clusters."""
         source, population = self.options.anchors, self.setting.population
         if self.uses_dataset_anchors:
-            return [Kind([number], [number]) for number in population.anchors]
+            ties = [[number] for number in population.anchors]
+            if count and needs_ties(population, self.setting.training.aggregation.options):
+                ties = at_sites.require_ties(population, count, self.setting.hides_clients)
+            return [Kind(numbers, numbers) for numbers in ties]
         if source in (AUTO, CLUSTER):
             return self.clusters(count)
         return [Kind(numbers, numbers) for numbers in anchors_by_name(source, population.ids)]
@@ -109,9 +130,18 @@ class Survey:
         if options.anchors != AUTO:
             return options.anchors == DATASET
         has_domains = population.domains and population.anchors and not options.experts
-        return bool(self.setting.training.aggregation.hides_clients or has_domains)
+        return bool(self.setting.hides_clients or has_domains)
 
     def clusters(self, count: int | None) -> list[Kind]:
+        """Clusters the clients that give a summary. Each of them may train an expert alone."""
+        may_be_asked = seen_alone(self.setting.population, self.setting.hides_clients)
+        if (answers := len(self.summaries) if may_be_asked else 0) < (count or 1):
+            if not count:
+                return []
+            raise InputError(
+                f"{answers} clients gave their mean embedding, which is too few for {count} "
+                "clusters. Ask for fewer experts, or name the --anchors."
+            )
         max_anchors, seed = self.options.anchors_per_expert, self.setting.training.seed
         return cluster_clients(self.summaries, count, max_anchors, seed)
 
@@ -125,11 +155,11 @@ class Survey:
         """Returns the moments of each list of clients in `kinds`.
 
         The features are the common expert's, or else those of all `embedders` side by side.
+        Real sites give only the `diagonal`: their rows could be solved from all the products.
         """
         embedders = [*embedders] or [self.embedder]
         weights = [embedder.get_weights() for embedder in embedders]
-        secure_sum = self.setting.training.aggregation.options.secure_sum
-        query = build_moments(embedders, self.expert.rows_spec, diagonal, secure_sum)
+        query = build_moments(embedders, self.expert.rows_spec, diagonal)
         moments = [query(weights, handles(clients))["moments"] for clients in kinds]
         self.count(sum(map(len, kinds)), weights, moments[0])
         return moments
@@ -138,6 +168,19 @@ class Survey:
         """Adds a query to `traffic`, in which each of `clients` got `sent` and gave `answer`."""
         self.traffic["bytes_down"] += clients * size_in_bytes(sent)
         self.traffic["bytes_up"] += clients * size_in_bytes(answer)
+
+
+def seen_alone(population: Population, hides: bool) -> list[int]:
+    """Lists the clients that may be asked for their own mean embedding and label counts.
+
+    A mean of hidden units says as much about its rows as an update, and needs as many people.
+    """
+    return [] if hides else [n for n in population.ids if population.may_train([n], hides=False)]
+
+
+def needs_ties(population: Population, aggregation: AggregationOptions) -> bool:
+    """Says whether an expert's update may be withheld. A private one is part of one noisy sum."""
+    return population.at_sites and not aggregation.private
 
 
 def common_expert_at_server(setting: FederatedSetting, embedder: Network) -> CommonExpert | None:
@@ -167,34 +210,47 @@ def build_embedder(spec: dict[str, Any], classes: int) -> Network:
 
 
 @registered
-def build_moments(
-    embedders: list[Network], rows_spec: Any, diagonal: bool, secure_sum: bool
-) -> tff.Computation:
+def build_moments(embedders: list[Network], rows_spec: Any, diagonal: bool) -> tff.Computation:
     """`([Weights]@SERVER, {<x, y>}@CLIENTS -> <moments=Moments@SERVER>)`"""
 
     @tff.tensorflow.computation([embedder.weight_spec for embedder in embedders], rows_spec)
-    def add_up(weights: list[Weights], rows: Tensors) -> dict[str, Moments]:
-        pairs = zip(embedders, weights, strict=True)
-        features = [embedder.infer(held, rows[0], "features") for embedder, held in pairs]
-        x = tf.cast(tf.concat(features, axis=1), tf.float64)
-        products = tf.reduce_sum(x**2, 0) if diagonal else tf.matmul(x, x, transpose_a=True)
-        return {"moments": Moments(tf.shape(x)[0], tf.reduce_sum(x, 0), products)}
+    def add_up(weights: list[Weights], rows: Tensors) -> dict[str, Any]:
+        x = features_of(embedders, weights, rows[0])
+        usage = {"usage": tf.not_equal(x, 0)} if diagonal else {}
+        return {"moments": moments_of(x, diagonal=diagonal), **usage}
 
-    return build_query(add_up, {"moments": Sum()}, secure_sum=secure_sum)
+    upload = Sum(screen=at_sites.screen_moments) if diagonal else Sum(leaves_site=False)
+    return build_query(add_up, {"moments": upload})
+
+
+def features_of(embedders: Sequence[Network], weights: Sequence[Weights], x: Any) -> tf.Tensor:
+    """Returns the embedders' features side by side."""
+    pairs = zip(embedders, weights, strict=True)
+    features = [embedder.infer(held, x, "features") for embedder, held in pairs]
+    return tf.cast(tf.concat(features, axis=1), tf.float64)
+
+
+def moments_of(x: tf.Tensor, *, diagonal: bool) -> Moments:
+    products = tf.reduce_sum(x**2, 0) if diagonal else tf.matmul(x, x, transpose_a=True)
+    return Moments(tf.shape(x)[0], tf.reduce_sum(x, 0), products)
 
 
 @registered
 def build_summary(embedder: Network, rows_spec: Any, classes: int) -> tff.Computation:
-    """`(CommonExpert@SERVER, {<x, y>}@CLIENTS -> <summary={ClientSummary}@CLIENTS>)`"""
+    """`(Weights@SERVER, {<x, y>}@CLIENTS -> <summary={ClientSummary}@CLIENTS>)`
 
-    @tff.tensorflow.computation(CommonExpert.spec(embedder), rows_spec)
-    def summarize(common: CommonExpert, rows: Tensors) -> dict[str, ClientSummary]:
+    Its embeddings are not yet standardised.
+    """
+
+    @tff.tensorflow.computation(embedder.weight_spec, rows_spec)
+    def summarize(weights: Weights, rows: Tensors) -> dict[str, Any]:
         x, y = rows
         labels = tf.one_hot(y, classes) if y.shape.rank == 1 else tf.ones([tf.shape(y)[0], 1])
-        embedding = tf.reduce_mean(common.embed(embedder, x), 0)
-        return {"summary": ClientSummary(embedding, tf.reduce_sum(labels, 0))}
+        features = embedder.infer(weights, x, "features")
+        summary = ClientSummary(tf.reduce_mean(features, 0), tf.reduce_sum(labels, 0))
+        return {"summary": summary, "usage": tf.not_equal(features, 0)}
 
-    return build_query(summarize, {"summary": PerClient()})
+    return build_query(summarize, {"summary": PerClient(screen=at_sites.screen_summary)})
 
 
 def anchors_by_name(names: Sequence[str], ids: Mapping[int, str]) -> list[list[int]]:

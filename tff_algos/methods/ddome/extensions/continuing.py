@@ -19,6 +19,7 @@ from sklearn.cluster import KMeans
 from keras_models.architectures.names import AS_IS
 from keras_models.base.errors import InputError
 from keras_models.base.options import Options
+from keras_models.core.network import Network
 from keras_models.core.structures import Tensors, Weights
 from keras_models.experts import routing
 from keras_models.experts.known_clients import MAX_WIDTH, ClientMean, KnownClients
@@ -28,16 +29,19 @@ from keras_models.predictors.base import Parameters
 from tff_algos.methods.ddome.extensions.options import ExtendedOptions
 from tff_algos.methods.ddome.options import AUTO
 from tff_algos.methods.ddome.survey import (
+    Moments,
     Survey,
     anchors_by_name,
     build_embedder,
+    features_of,
     handles,
+    moments_of,
+    seen_alone,
     standardized,
 )
 from tff_algos.options.rounds import AggregationOptions
 from tff_algos.rounds.query import build_query
 from tff_algos.rounds.uploads import PerClient, Sum
-from tff_algos.runtime import registered
 from tff_algos.templates.setting import FederatedSetting, Plan, StoredRun
 
 _DECIDED_BY_THE_MODEL = (
@@ -67,11 +71,15 @@ def inherited_options(earlier: StoredRun, given: Mapping[str, Any]) -> dict[str,
             raise InputError(f"The model in {earlier.path} decides --{name}. Leave it out.")
     # Without `given`, the driver only asks whether this method continues runs.
     if given and _part(AggregationOptions, requested).hides_clients:
-        raise InputError(
-            f"To continue {earlier.path}, the server must see each client's mean embedding, which "
-            "privacy and --secure_sum forbid. Train a new run."
-        )
+        raise _needs_means(earlier)
     return inherited
+
+
+def _needs_means(earlier: StoredRun) -> InputError:
+    return InputError(
+        f"To continue {earlier.path}, the server must see each client's mean embedding, which "
+        "privacy and secure sums forbid. Train a new run."
+    )
 
 
 def _part(options_class: type[Options], options: Mapping[str, Any]) -> Any:
@@ -84,6 +92,8 @@ class Continuation:
     def __init__(
         self, options: ExtendedOptions, setting: FederatedSetting, earlier: StoredRun
     ) -> None:
+        if setting.hides_clients:
+            raise _needs_means(earlier)
         self._options, self._setting, self._earlier = options, setting, earlier
         self._survey, self._spec = Survey(options, setting), earlier.predictor
 
@@ -135,13 +145,13 @@ class Continuation:
         if not (known := _load_known_clients(self._earlier)):
             raise InputError(
                 "The run in --init has no record of its clients, which --new_experts needs. "
-                "Train it with --resume first."
+                "If it is unfinished, train it with --resume first."
             )
         routed: Any = build_predictor(self._spec).unadapted
         bank, kinds = routed.bank, self._new_kinds(clients, known)
         new = {number: key for key, kind in enumerate(kinds, bank.experts) for number in kind}
         if absent := [self._setting.population.ids[n] for n in new if n not in clients]:
-            raise InputError(f"The client {absent[0]!r} has no rows, or did not answer.")
+            raise InputError(f"The client {absent[0]!r} has too few rows, or did not answer.")
         moved = [mean._replace(expert=new.get(n, mean.expert)) for n, mean in clients.items()]
         known = KnownClients.fit(moved, scatter, bank.experts + len(kinds), known)
         gate, stacks = model.gate, bank.stacks(model.experts)
@@ -163,6 +173,8 @@ class Continuation:
                     "as oslo+lima for one."
                 )
             return kinds
+        if not clients:
+            raise InputError("No site has enough people to train a new expert alone.")
         _, rows, means = map(np.array, zip(*clients.values(), strict=True))
         is_new = known.distances(means, np.float32(rows)).numpy() > known.limit
         if is_new.sum() < wanted:
@@ -191,7 +203,7 @@ class Continuation:
         survey, width = self._survey, len(old.mean)
         old_embedder = build_embedder(self._spec["common"], survey.expert.classes)
         old_embedder.set_weights(old.weights)
-        rows, sums, products = survey.moments([survey.clients], [old_embedder, survey.embedder])[0]
+        rows, sums, products = self._joint_moments([old_embedder, survey.embedder])
         mean, squares = sums / rows, np.diag(products) / rows
         new = standardized(survey.embedder.get_weights(), rows, mean[width:], squares[width:])
         scale = np.concatenate([old.scale, new.scale])
@@ -206,6 +218,20 @@ class Continuation:
             gate[first : first + 2] = map(np.float32, (kernel @ weights, bias + offset @ weights))
         explained = np.sum(kernel * cross) / np.trace(covariance[:width, :width])
         return model._replace(gate=tuple(gate)), new, explained
+
+    def _joint_moments(self, embedders: list[Network]) -> Moments:
+        """Real sites keep the products of their features, so the server's rows stand in."""
+        setting = self._setting
+        if not setting.population.at_sites:
+            return self._survey.moments([self._survey.clients], embedders)[0]
+        if "pretrain" not in setting.population.pools:
+            raise InputError(
+                "At real sites, another --common_expert is fitted on the coordinator's rows. Pass "
+                "--server_data FILE."
+            )
+        weights = [embedder.get_weights() for embedder in embedders]
+        features = features_of(embedders, weights, setting.server_rows("pretrain")[0])
+        return Moments._make(map(np.asarray, moments_of(features, diagonal=False)))
 
 
 def _with_new_expert(gate: Tensors, known: KnownClients) -> Tensors:
@@ -240,7 +266,13 @@ def record_known_clients(
     survey: Survey, run: StoredRun, earlier: StoredRun | None
 ) -> dict[str, KnownClients]:
     """Asks the clients of a finished run for their mean embeddings, and returns what to store."""
-    before = None
+    population, before = survey.setting.population, None
+    if population.client_count > len(seen_alone(population, hides=False)):
+        _log.info(
+            "The run keeps no record of its clients, since a site is small or has several. So its "
+            "export can't tell whether a client is unfamiliar."
+        )
+        return {}
     # A run that adds experts may have none of the earlier kinds of client in its data.
     if run.options["new_experts"] and not (before := _load_known_clients(earlier or run)):
         _log.warning(
@@ -249,6 +281,8 @@ def record_known_clients(
             run.options["init"],
         )
     clients, scatter = _describe_clients(survey, run.predictor, run.load_parameters())
+    if not clients:
+        return {}
     known = KnownClients.fit([*clients.values()], scatter, run.predictor["experts"], before)
     return {_KNOWN_CLIENTS: known}
 
@@ -260,6 +294,8 @@ def _describe_clients(
 
     `spec` and `parameters` are those of a routed predictor. The server sees every mean.
     """
+    if survey.setting.population.at_sites:
+        return _describe_sites(survey, spec, parameters)
     sent = parameters.model.gate, parameters.fixed["common"]
     results = build_description(spec)(sent, handles(survey.clients))
     answers, scatter = zip(survey.clients, results["mean"], strict=True), results["scatter"]
@@ -268,7 +304,26 @@ def _describe_clients(
     return clients, scatter
 
 
-@registered
+def _describe_sites(
+    survey: Survey, spec: dict[str, Any], parameters: Parameters
+) -> tuple[dict[int, ClientMean], np.ndarray]:
+    """Describes each real site that may be seen alone as one client, from its screened moments."""
+    predictor: Any = build_predictor(spec).unadapted
+    weights, mean, scale = parameters.fixed["common"]
+    embedder = build_embedder(spec["common"], survey.expert.classes)
+    embedder.set_weights(weights)
+    sites, scatter = {}, np.zeros((len(mean), len(mean)))
+    for number in seen_alone(survey.setting.population, hides=False):
+        (moments,) = survey.moments([[number]], [embedder], diagonal=True)
+        if moments.rows:
+            centre = np.asarray((moments.sums / moments.rows - mean) / scale, np.float32)
+            logits = predictor.router.logits(parameters.model.gate, tf.constant(centre[None]))
+            expert = int(predictor.router.select(logits)[0][0])
+            sites[number] = ClientMean(expert, moments.rows, centre[:MAX_WIDTH])
+            scatter += moments.scatter / np.outer(scale, scale)
+    return sites, scatter[:MAX_WIDTH, :MAX_WIDTH]
+
+
 def build_description(spec: dict[str, Any]) -> tff.Computation:
     """`(<gate, common>@SERVER, {<x, y>}@CLIENTS -> <mean={ClientMean}@CLIENTS, scatter@SERVER>)`"""
     predictor: Any = build_predictor(spec).unadapted

@@ -11,8 +11,9 @@ from tff_algos.aggregators.top_k import ExpertUpdates
 from tff_algos.client.context import ClientContext
 from tff_algos.core.types import Client, Metrics, ServerState, when
 from tff_algos.methods.ddome.client import Sent, shared_part
+from tff_algos.methods.ddome.counting import CountByKey, marks
 from tff_algos.methods.ddome.extensions.sparse import SparseRound
-from tff_algos.methods.ddome.round import count_choices, is_anchor, load_metrics, with_rows
+from tff_algos.methods.ddome.round import is_anchor, load_metrics, with_rows
 from tff_algos.rounds.query import select
 from tff_algos.rounds.uploads import MeanByKey, Sum, Upload
 
@@ -76,16 +77,21 @@ class GroupedRound(SparseRound):
 
     def gate_uploads(self, update: Update, keys: tf.Tensor, context: ClientContext) -> Any:
         group, count = keys[:1] // self.router.group_size, self.router.groups
-        examples = tf.cast(context.examples, tf.int64)
+        examples = tf.cast(context.examples, tf.int64) * tf.one_hot(group[0], count, dtype=tf.int64)
         return {
             "gate": ExpertUpdates(group, stack([update])),
-            "load": count_choices(group, count, context),
-            "examples": examples * tf.one_hot(group[0], count, dtype=tf.int64),
+            "load": self.choices(group, count, context),
+            "examples": marks(group) if self.counts_by_key else examples,
         }
 
     def uploads(self) -> dict[str, Upload]:
-        by_group = MeanByKey(keys=self.router.groups, per_client=1)
-        return {**super().uploads(), "gate": by_group, "examples": Sum()}
+        count = self.router.groups
+        return {
+            **super().uploads(),
+            "gate": MeanByKey(keys=count, per_client=1),
+            "load": self.counted(count, 1),
+            "examples": CountByKey(keys=count, per_client=1) if self.counts_by_key else Sum(),
+        }
 
     def next_gate(self, state: ServerState, totals: Any, has_updates: tf.Tensor) -> ServerState:
         (gate, _, trunk), old, groups = state.model, state.optimizer["gate"], totals["gate"].keys

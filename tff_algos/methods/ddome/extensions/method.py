@@ -18,14 +18,19 @@ from tff_algos.core.types import Metrics, ServerState
 from tff_algos.methods.ddome.extensions import continuing
 from tff_algos.methods.ddome.extensions.groups import GroupedRound
 from tff_algos.methods.ddome.extensions.options import ExtendedOptions
-from tff_algos.methods.ddome.extensions.privacy import PrivateRound, resolve_private_options
+from tff_algos.methods.ddome.extensions.privacy import (
+    private_plan,
+    private_round,
+    resolve_person_options,
+    resolve_private_options,
+)
 from tff_algos.methods.ddome.extensions.sparse import SparseProcess, SparseRound, empty_cache
 from tff_algos.methods.ddome.method import Ddome
 from tff_algos.methods.ddome.options import AUTO
 from tff_algos.methods.ddome.planning import Planner, fit_discriminant, mean_embeddings
 from tff_algos.methods.ddome.process import DdomeProcess
 from tff_algos.methods.ddome.round import DdomeRound
-from tff_algos.methods.ddome.survey import Kind, Moments, Survey
+from tff_algos.methods.ddome.survey import Kind, Moments, Survey, seen_alone
 from tff_algos.options.rounds import ALL_FEATURES
 from tff_algos.templates.method import Cohort, ModelDescription
 from tff_algos.templates.setting import FederatedSetting, Plan, RunRequest, RunTrial, StoredRun
@@ -48,10 +53,17 @@ class ExtendedDdome(Ddome[ExtendedOptions]):
 
     @classmethod
     def resolve_options(cls, options: ExtendedOptions, request: RunRequest) -> ExtendedOptions:
-        options.check_combination(request.aggregation)
+        options.check_combination(request.aggregation, request.hides_clients)
+        if options.cached_experts and request.population.has_clients_inside:
+            raise InputError(
+                "--cached_experts would tell the coordinator what single clients inside a site "
+                "have kept. Leave it out."
+            )
         if options.new_experts:  # the run that it continues decides the rest
             return options
-        if request.aggregation.private:
+        if request.aggregation.protects_people:
+            options = resolve_person_options(options, request.population)
+        elif request.aggregation.private:
             options = resolve_private_options(options, request.population)
         if options.needs_several_experts and options.anchor_share is None:
             options = dataclasses.replace(options, anchors=options.anchors or AUTO)
@@ -75,18 +87,20 @@ class ExtendedDdome(Ddome[ExtendedOptions]):
             return continuing.Continuation(options, setting, setting.earlier).planned()
         if options.new_experts:
             raise InputError("--new_experts adds to a run with a gate. Name one with --init RUN.")
+        if plan := private_plan(options, setting):
+            return dataclasses.replace(setting, plan=plan)
         if options.needs_several_experts:
             return SeveralExpertsPlanner(options, setting, run_trial).planned()
         return super().plan(options, setting, run_trial)
 
     def arrays_to_store(self, run: StoredRun, earlier: StoredRun | None) -> dict[str, Any]:
-        if not self.process.common or self.setting.training.aggregation.hides_clients:
+        if not self.process.common or self.setting.hides_clients:
             return {}
         return continuing.record_known_clients(Survey(self.options, self.setting), run, earlier)
 
     def implementation(self) -> tuple[type[DdomeRound], type[DdomeProcess]]:
         if self.setting.training.aggregation.private:
-            return PrivateRound, DdomeProcess
+            return private_round(self.setting.training.aggregation), DdomeProcess
         if not self.options.sparse_flag:
             return super().implementation()
         return GroupedRound if self.options.groups else SparseRound, SparseProcess
@@ -172,9 +186,9 @@ class SeveralExpertsPlanner(Planner):
         wanted = options.fewest_experts(len(kinds))
         if options.budgets or options.experts or wanted == len(kinds):
             return kinds
-        if wanted > len(survey.clients):
+        if wanted > (clients := len(seen_alone(survey.setting.population, hides=False))):
             raise InputError(
-                f"{len(survey.clients)} clients are too few for the {wanted} experts that "
+                f"{clients} clients are too few for the {wanted} experts that "
                 f"{options.sparse_flag} needs here. Ask for fewer."
             )
         return survey.clusters(wanted)

@@ -62,7 +62,7 @@ class ExtendedOptions(DdomeRunOptions):
         groups, needed = self.groups or 1, max(kinds, len(self.expert_models))
         return groups * max(math.ceil(needed / groups), self.top_k or 1)
 
-    def check_combination(self, aggregation: AggregationOptions) -> None:
+    def check_combination(self, aggregation: AggregationOptions, hides_clients: bool) -> None:
         """Refuses a combination that can't work, whatever M and K turn out to be."""
         for name in self.expert_models:
             check_name(name)
@@ -78,8 +78,8 @@ class ExtendedOptions(DdomeRunOptions):
             "--cache_rounds is for --cached_experts. Pass that too.": (
                 self.cache_rounds != ExtendedOptions.cache_rounds and not self.cached_experts
             ),
-            f"{sparse} can't go with privacy or --secure_sum: to hide what a client chose, those "
-            "send it every expert. Leave one out.": sparse and aggregation.hides_clients,
+            f"{sparse} can't go with privacy or secure sums: to hide what a client chose, those "
+            "send it every expert. Leave one out.": sparse and hides_clients,
             f"{sparse} can't go with --compress_bits: a compressed sum needs all M experts from "
             "every client. Leave one out.": sparse and aggregation.compress_bits,
             "Experts of different models have no layers to share. Leave out --expert_layers.": (

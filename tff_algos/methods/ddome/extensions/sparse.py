@@ -18,17 +18,17 @@ from keras_models.experts.bank import ExpertBank
 from keras_models.experts.budgets import UNLIMITED
 from keras_models.experts.routing import masked
 from tff_algos.aggregators.mean import no_rows
-from tff_algos.aggregators.top_k import stacked_rows
+from tff_algos.aggregators.top_k import PADDING, stacked_rows
 from tff_algos.client.context import ClientContext
 from tff_algos.core.types import Client, Metrics, ServerState, travelling_bytes, when
 from tff_algos.methods.ddome.client import ANCHOR, Expert, Sent, train_experts
 from tff_algos.methods.ddome.extensions.options import ExtendedOptions
 from tff_algos.methods.ddome.process import DdomeProcess
-from tff_algos.methods.ddome.round import DdomeRound, Stack, count_choices, is_anchor, with_experts
+from tff_algos.methods.ddome.round import DdomeRound, Stack, is_anchor, with_experts
 from tff_algos.rounds.query import select
 from tff_algos.rounds.round import ClientOutput, Selected
 from tff_algos.rounds.step import with_spec
-from tff_algos.rounds.uploads import Mean, MeanByKey, Sum, Upload
+from tff_algos.rounds.uploads import Mean, MeanByKey, Upload
 
 Cache = dict[str, Any]  # `keys` [n], `versions` [n], and flat `weights`, padded to [n, largest]
 _ALIGNMENT = 64  # bytes. TensorFlow reads only memory so aligned without copying it
@@ -142,7 +142,8 @@ class SparseRound(DdomeRound):
         sent, keys = self.send_and_choose(state, cohort)
         requests = tff.federated_map(ask, (keys, client_states))
         offered = tff.federated_zip((state.model.experts, state.optimizer["versions"]))
-        return tff.federated_zip(Selected(sent, keys, select(requests, 2**31, offered, answer)))
+        limit = 2**31 if self.options.cached_experts else 1 + count
+        return tff.federated_zip(Selected(sent, keys, select(requests, limit, offered, answer)))
 
     def receive(self, download: Selected, keys: tf.Tensor) -> Selected:
         answers = [download.rows.skip(slot).take(1) for slot in range(self.chosen_rows)]
@@ -212,14 +213,15 @@ class SparseRound(DdomeRound):
 
     def gate_uploads(self, update: Update, keys: tf.Tensor, context: ClientContext) -> Any:
         """Returns what a client uploads besides its experts."""
-        return {"gate": update, "load": count_choices(keys, self.bank.experts, context)}
+        padded = tf.pad(keys, [[0, self.chosen_rows - keys.shape[0]]], constant_values=PADDING)
+        return {"gate": update, "load": self.choices(padded, self.bank.experts, context)}
 
     def uploads(self) -> dict[str, Upload]:
         means = (MeanByKey(keys=count, per_client=self.chosen_rows) for count in self.bank.counts)
         return {
             "gate": Mean(),
             **dict(zip(self._expert_uploads, means, strict=True)),
-            "load": Sum(),
+            "load": self.counted(self.bank.experts, self.chosen_rows),
         }
 
     def next_state(self, state: ServerState, totals: Any, has_updates: tf.Tensor) -> ServerState:
