@@ -11,14 +11,13 @@ from pipelines.options.training import RuntimeOptions
 from pipelines.reports.documents import Block, Bullet, Document, Section, Table, to_markdown
 from pipelines.reports.text.commands import describe_calibration, kind_of_feature
 from pipelines.reports.text.figures import capital, counted
-from pipelines.reports.text.run import (
-    PRIVACY_NOT_COVERED,
-    describe_adaptation,
+from pipelines.reports.text.privacy import (
     privacy_estimate,
     privacy_guarantee,
     privacy_mechanism,
-    trivial_score,
+    privacy_not_covered,
 )
+from pipelines.reports.text.run import describe_adaptation, trivial_score
 
 Manifest = dict[str, Any]
 _PROTOCOLS = {
@@ -125,8 +124,11 @@ def _by_output(scores: dict[str, Any], protocol: str) -> Iterator[Table]:
 def _privacy(export: Manifest, run: Manifest, dataset: Dataset | None) -> Iterator[str]:
     if privacy := export["privacy"]:
         yield f"{privacy_guarantee(privacy)} {privacy_mechanism(privacy)}"
-        yield PRIVACY_NOT_COVERED
-        if run["server_rows_from_clients"] or (dataset and dataset.server_rows_from_clients):
+        yield privacy_not_covered(privacy)
+        were_taken = run["server_rows_from_clients"] or (
+            dataset and dataset.server_rows_from_clients
+        )
+        if run["server_examples"] and were_taken:  # only an earlier fedweave used such rows
             yield "The server's rows were taken from the clients. ε does not cover those rows."
         if export["client"] is not None or export["slim"]:
             yield "Nor does ε cover the client or device that this model was fitted to."
@@ -134,8 +136,10 @@ def _privacy(export: Manifest, run: Manifest, dataset: Dataset | None) -> Iterat
         yield "Federated training alone is no privacy guarantee: weights can reveal training data."
     yield from stored_task(export).caveats
     if any(feature["type"] in ("number", "category") for feature in export["features"]):
-        rows = "server's" if privacy else "training"
-        yield f"The model contains the column statistics and category names of the {rows} rows."
+        rows = "the server's rows" if privacy else "the training rows"
+        if privacy and not run["server_examples"]:
+            rows = "the training rows, found with privacy noise"
+        yield f"The model contains the column statistics and category names of {rows}."
 
 
 def _limits(export: Manifest) -> Iterator[str]:

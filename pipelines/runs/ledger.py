@@ -3,175 +3,155 @@
 It lies outside the checkpoints, because a round that is lost and repeated is released twice.
 """
 
-import bisect
-import functools
-import logging
-import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from keras_models.base.errors import InputError
+from pipelines.runs.accounting import NoisySums, epsilon_of, most_that_fit
 from tfx_artifacts.store import folders
 
+T = TypeVar("T")
 LEDGER_FOLDER = "privacy"
-_MAX_NOISE = 1e5
-_MIN_PLD_DELTA = 1e-10  # below it, the rounding errors of the PLD's Fourier transform could matter
+SCORES = 2  # a budget holds back one for the start, and one for the end
+_NO_PRIVACY = {
+    **dict.fromkeys(("epsilon", "noise_multiplier", "delta", "sampling_rate")),
+    "privacy_unit": "client",
+}
 
 
-def is_private(options: dict[str, Any]) -> bool:
+def is_private(options: Mapping[str, Any]) -> bool:
     """Tells from a run's stored options whether it is private."""
     return options.get("noise_multiplier") is not None
 
 
-def held_back(*, adapt: bool) -> int:
-    """Counts the releases that a budget keeps for after the rounds: the scores at the start and at
-    the end, and the clients' vote on `--adapt`."""
-    return 2 + adapt
+def without_privacy(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options under which sites are asked for exact figures of a private run. They
+    treat that as a plain run, and so a site with --max_epsilon refuses it."""
+    return {**options, **_NO_PRIVACY}
+
+
+class Account(NamedTuple):
+    """What a run has released, and what it needs beside its options to price that.
+
+    Attributes:
+        clients: How many clients train.
+        statistics: The `noise` and `delta` of the preprocessing, as if it were one sum, or None.
+        label_counts: The noisy counts of the classes, or None if the server's rows give them.
+        people: If ε protects people, the noisy count of each training client's, in their order.
+        steps: How many noisy sums a round has.
+        score_noise: The noise that each client adds to a score itself. If it is None, the server
+            adds the noise, and a score costs as much as a round.
+        held_back: How many scores the budget keeps for after the rounds.
+        releases: How many rounds and scores have been charged.
+        rounds: How many of those were rounds. It is counted only if there is a `score_noise`.
+        scores: The noisy scores, or their noisy sums, by what was scored.
+    """
+
+    clients: int
+    statistics: dict[str, float] | None = None
+    label_counts: list[int] | None = None
+    people: list[int] | None = None
+    steps: int = 1
+    score_noise: float | None = None
+    held_back: int = SCORES
+    releases: int = 0
+    rounds: int | None = None
+    scores: Mapping[str, Any] = {}
+
+    def rate(self, options: Mapping[str, Any]) -> float:
+        """Returns the chance with which a client, or a person, joins one of a round's sums."""
+        if options["privacy_unit"] == "person":
+            return options["sampling_rate"]
+        return min(options["clients_per_round"] / self.clients, 1.0)
+
+    def cost(self, options: Mapping[str, Any], rounds: int = 0, scores: int = 0) -> list[NoisySums]:
+        """Lists what has been charged, with that many more rounds and scores."""
+        spent = [NoisySums(**self.statistics)] if self.statistics else []  # type: ignore[arg-type]
+        if self.score_noise:
+            spent.append(NoisySums(self.score_noise, self.releases - (self.rounds or 0) + scores))
+            rounds += self.rounds or 0
+        else:
+            rounds += self.releases + scores
+        sums = NoisySums(options["noise_multiplier"], rounds * self.steps, self.rate(options))
+        return [*spent, sums]
+
+    def write(self, run: Path) -> None:
+        folders.write_manifest(run / LEDGER_FOLDER, "ledger", self._asdict())
 
 
 class Ledger:
-    """Counts releases and samples cohorts. Only the process that locked the run may charge it."""
+    """Charges rounds and scores. Only the process that locked the run may charge it."""
 
-    def __init__(self, run: Path, options: dict[str, Any]) -> None:
-        self._folder, self._options = run / LEDGER_FOLDER, options
-        self.noise_multiplier: float = options["noise_multiplier"]
+    def __init__(self, run: Path, options: Mapping[str, Any]) -> None:
+        self._run, self._options = run, options
         try:
-            stored = folders.read_manifest(self._folder, "ledger")
+            stored = folders.read_manifest(run / LEDGER_FOLDER, "ledger")
         except folders.NewerFormatError:
             raise
         except InputError:
             raise InputError(
-                f"{self._folder / folders.MANIFEST} is missing or damaged, and without it the "
-                "run's ε is unknown. Restore its latest copy, or start a new run."
+                f"{run / LEDGER_FOLDER / folders.MANIFEST} is missing or damaged, and without it "
+                "the run's ε is unknown. Restore its latest copy, or start a new run."
             ) from None
-        self._account = {key: stored[key] for key in ("clients", "releases", "scores", "held_back")}
-        self.rate = sampling_rate(options["clients_per_round"], stored["clients"])
-        self.expected_cohort: float = self.rate * stored["clients"]
-        self._mechanism = self.rate, self.noise_multiplier, options["delta"]
-
-    @staticmethod
-    def create(run: Path, clients: int, *, adapt: bool = False) -> None:
-        """Writes the empty ledger of a new run with that many training clients."""
-        account = {"clients": clients, "releases": 0, "scores": {}}
-        account["held_back"] = held_back(adapt=adapt)
-        folders.write_manifest(run / LEDGER_FOLDER, "ledger", account)
+        self.account = Account(**{key: stored[key] for key in Account._fields})
+        self.noise_multiplier: float = options["noise_multiplier"]
+        self.samples_clients: bool = options["privacy_unit"] == "client"
+        self.rate = self.account.rate(options)
+        self.expected_cohort = self.rate * self.account.clients
 
     def affordable(self, rounds: int) -> int:
         """Returns how many of that many more rounds stay within the run's ε."""
-        if (budget := self._options["epsilon"]) is None:
-            return rounds
-        taken = self._account["releases"] + self._account["held_back"]
-        within = releases_within(budget, taken + rounds, *self._mechanism)
-        return max(within - taken, 0)
+        return most_that_fit(rounds, lambda more: self._fits(more, self.account.held_back))
 
-    def cohort(self, clients: Sequence[int]) -> list[int]:
-        """Charges a round, and only then samples it."""
-        self._charge()
-        return self._sample(clients)
+    def charge_round(self) -> None:
+        counted = (self.account.rounds or 0) + 1 if self.account.score_noise else None
+        self._store(releases=self.account.releases + 1, rounds=counted)
 
-    def score(self, key: str, client_figures: Callable[[], Sequence[float]]) -> float:
-        """Returns a noisy mean of the clients' figures, from 0 to 1, at the price of a round.
-
-        The mean is kept under `key`, so that asking again costs nothing and reveals nothing new.
-        """
-        if key not in self._account["scores"]:
-            budget = self._options["epsilon"]
-            if budget and epsilon_of(self._account["releases"] + 1, *self._mechanism) > budget:
+    def score(self, key: str, noisy_score: Callable[[], T]) -> T:
+        """Charges a score, and keeps it under `key`, so that asking again reveals nothing new."""
+        if key not in self.account.scores:
+            if not self._fits(0, 1):
                 raise InputError(
-                    f"Scoring {self._folder.parent} would take it past ε = {budget}. Resume it "
-                    "with a higher --epsilon."
+                    f"Scoring {self._run} would take it past ε = {self._options['epsilon']}. "
+                    "Resume it with a higher --epsilon."
                 )
-            # A client's (hits, misses) has a length of at most 1, so the clip of this sum is 1.
-            figures = np.array(self._sample(client_figures()))
-            noise = np.random.default_rng().normal(0, self.noise_multiplier, 2)
-            hits, misses = np.maximum(np.add([figures.sum(), (1 - figures).sum()], noise), 1e-9)
-            self._charge(scores={**self._account["scores"], key: float(hits / (hits + misses))})
-        return float(self._account["scores"][key])
+            score = noisy_score()
+            scores = {**self.account.scores, key: score}
+            self._store(releases=self.account.releases + 1, scores=scores)
+        return self.account.scores[key]
 
-    def statement(self) -> dict[str, Any]:
-        """Returns the guarantee, as the summary and the export state it."""
-        return {
-            "epsilon": epsilon_of(self._account["releases"], *self._mechanism),
-            **{key: self._options[key] for key in ("delta", "noise_multiplier", "update_clip")},
-            "sampling_rate": self.rate,
-            **{key: self._account[key] for key in ("clients", "releases")},
-        }
-
-    def _charge(self, **changes: Any) -> None:
-        account = {**self._account, "releases": self._account["releases"] + 1, **changes}
-        folders.remove_drafts(self._folder)
-        folders.write_manifest(self._folder, "ledger", account)
-        self._account = account
-
-    def _sample(self, members: Sequence[Any]) -> list[Any]:
+    def sample(self, members: Sequence[Any]) -> list[Any]:
         """Samples each member independently, from the system's entropy: a seed could be guessed."""
         draws = np.frombuffer(os.urandom(8 * len(members)), np.uint64) >> np.uint64(11)
         return [members[index] for index in np.flatnonzero(draws < self.rate * 2**53).tolist()]
 
+    def statement(self) -> dict[str, Any]:
+        """Returns the guarantee, as the summary and the export state it."""
+        options, account = self._options, self.account
+        clip = "update_clip" if self.samples_clients else "gradient_clip"
+        return {
+            "unit": options["privacy_unit"],
+            "epsilon": epsilon_of(account.cost(options), options["delta"]),
+            **{key: options[key] for key in ("delta", "noise_multiplier", clip)},
+            "sampling_rate": self.rate,
+            "clients": account.clients,
+            "people": account.people and sum(account.people),
+            "releases": account.releases,
+            "steps": account.steps,
+            "statistics_noise": account.statistics and account.statistics["noise"],
+            "score_noise": account.score_noise,
+        }
 
-def sampling_rate(clients_per_round: int, clients: int) -> float:
-    """Returns the probability with which each client joins a round."""
-    return min(clients_per_round / clients, 1.0)
+    def _fits(self, rounds: int, scores: int) -> bool:
+        options, cost = self._options, self.account.cost(self._options, rounds, scores)
+        return not options["epsilon"] or epsilon_of(cost, options["delta"]) <= options["epsilon"]
 
-
-@functools.lru_cache(256)
-def epsilon_of(releases: int, rate: float, noise_multiplier: float, delta: float) -> float:
-    """Returns ε after that many noisy sums, each over clients sampled independently at `rate`.
-
-    The Rényi and the privacy loss distribution (PLD) accountants both give an upper bound, so the
-    smaller one holds. That is the PLD's, except at extreme settings.
-    """
-    if not releases:
-        return 0.0
-    import dp_accounting  # slow to import
-
-    logging.getLogger("absl").addFilter(_hide_skipped_orders)
-    accountants = [dp_accounting.rdp.RdpAccountant()]
-    if delta >= _MIN_PLD_DELTA:
-        interval = _pld_interval(rate, noise_multiplier)
-        accountants.append(dp_accounting.pld.PLDAccountant(value_discretization_interval=interval))
-    noise = dp_accounting.GaussianDpEvent(noise_multiplier)
-    sampled = dp_accounting.PoissonSampledDpEvent(rate, noise)
-    event = dp_accounting.SelfComposedDpEvent(sampled, releases)
-    return min(float(accountant.compose(event).get_epsilon(delta)) for accountant in accountants)
-
-
-@functools.lru_cache(256)
-def noise_for(epsilon: float, releases: int, rate: float, delta: float) -> float | None:
-    """Returns the smallest multiplier, in thousandths, that stays within `epsilon`, or None."""
-
-    def suffices(thousandths: int) -> bool:
-        return epsilon_of(releases, rate, thousandths / 1000, delta) <= epsilon
-
-    low, high = 100, 1000  # the option's own minimum, and a first guess
-    while not suffices(high):
-        if high > _MAX_NOISE * 1000:
-            return None
-        low, high = high, 4 * high
-    return bisect.bisect_left(range(high), True, low, key=suffices) / 1000
-
-
-def releases_within(
-    epsilon: float, limit: int, rate: float, noise_multiplier: float, delta: float
-) -> int:
-    """Returns how many releases, up to `limit`, stay within `epsilon`."""
-    spent = functools.partial(epsilon_of, rate=rate, noise_multiplier=noise_multiplier, delta=delta)
-    return limit if spent(limit) <= epsilon else bisect.bisect(range(1, limit), epsilon, key=spent)
-
-
-def _hide_skipped_orders(record: logging.LogRecord) -> bool:
-    """The Rényi accountant warns of each order that it skips, though its bound still holds."""
-    return "Excluding this order" not in record.getMessage()
-
-
-def _pld_interval(rate: float, noise_multiplier: float) -> float:
-    """Returns the PLD's grid spacing, which is small beside the spread of one release's loss.
-
-    The accountant rounds pessimistically, so a coarse grid can only overstate ε.
-    """
-    spread = rate * math.sqrt(math.expm1(noise_multiplier**-2))
-    return max(min(spread, 1 / noise_multiplier) / 20, 2e-4 / noise_multiplier)
+    def _store(self, **changes: Any) -> None:
+        account = self.account._replace(**changes)
+        folders.remove_drafts(self._run / LEDGER_FOLDER)
+        account.write(self._run)
+        self.account = account

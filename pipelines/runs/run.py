@@ -26,7 +26,7 @@ from pipelines.runs.checkpoint import (
     write_checkpoint,
     write_history,
 )
-from pipelines.runs.ledger import Ledger, is_private
+from pipelines.runs.ledger import Account, Ledger, is_private
 from tfx_artifacts.store import arrays, folders
 
 _KEPT_CHECKPOINTS = 2  # beside round 0's and the best
@@ -59,10 +59,11 @@ class Run:
         fixed: Any,
         state: Any,
         row: Row,
-        clients: int,
+        account: Account | None = None,
         versioned: VersionedRows = (),
     ) -> "Run":
-        """Writes a new run, with `state` and `row` as the checkpoint of round 0."""
+        """Writes a new run, with `state` and `row` as the checkpoint of round 0. A private
+        run has an `account`."""
         with folders.new_folder(path) as draft:
             folders.write_manifest(draft, "run", manifest)
             run = cls(draft)
@@ -71,8 +72,8 @@ class Run:
             arrays.save(run.start_file, start, run.frozen_file)
             arrays.save(run.fixed_file, fixed, run.frozen_file)
             run.amend({"sha256": folders.checksums(draft, draft.glob("*.npz"))})
-            if is_private(manifest["options"]):
-                Ledger.create(draft, clients, adapt="adaptation" in manifest["predictor"])
+            if account:
+                account.write(draft)
             run.commit(state, [row], ClientStates(draft / CLIENTS, {}), versioned)
         return cls(path)
 

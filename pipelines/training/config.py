@@ -9,7 +9,8 @@ An option takes its value from the last of these that names it:
 5. the task's defaults
 6. the user, or the run that is resumed
 
-A preset that sets the learning rate switches 4 and 5 off.
+A preset that sets the learning rate switches 4 and 5 off. The defaults of `--privacy_unit person`
+replace 2 and 5.
 """
 
 import dataclasses
@@ -27,13 +28,20 @@ from keras_models.tasks.registry import build_task, stored_task
 from pipelines.data.dataset import SERVER_POOLS, Dataset
 from pipelines.options.registry import METHODS, load_method
 from pipelines.options.training import TrainOptions
-from pipelines.privacy import PublicDatasetView, resolve_privacy
+from pipelines.privacy import budget
+from pipelines.privacy.preprocessing import outline_of
+from pipelines.privacy.view import Known, PublicDatasetView
+from pipelines.runs.ledger import Account
 from pipelines.training.devices import prepare_devices
 from pipelines.training.initial_model import model_of
 from tff_algos.client.augmentation import require_fitting
 from tff_algos.options.local import LocalOptions
+from tff_algos.options.person_privacy import check_person_options, person_defaults
 from tff_algos.templates.method import Method
 from tff_algos.templates.setting import Population, RunRequest
+
+
+_PEOPLE_BEFORE_ASKING = 1000  # at each client. Only checks use the defaults that follow from it
 
 
 class ParsedOptions(NamedTuple):
@@ -58,28 +66,59 @@ class RunConfig:
     method_options: Options
 
     @classmethod
-    def of(cls, dataset: Dataset, options: dict[str, Any]) -> "RunConfig":
-        """Fills in the options that the user left out, and raises if any don't fit together."""
-        parsed, task = parse_training_options(options), stored_task(dataset.manifest)
-        _require_supported(parsed, task, dataset)
-        train = parsed.train
-        dataset = PublicDatasetView(dataset) if train.private else dataset
+    def of(
+        cls, dataset: Dataset, options: dict[str, Any], known: Known | None = None
+    ) -> "RunConfig":
+        """Fills in the options that the user left out, and raises if any don't fit together.
+
+        A private run sees only what is `known` of the dataset, by default its outline. A new one
+        has no noise until `with_budget` sets it.
+        """
+        parsed = parse_training_options(options)
+        _require_supported(parsed, dataset.task, dataset)
+        train, for_people = parsed.train, {}
+        if train.private:
+            known = known or outline_of(dataset)
+            dataset = PublicDatasetView(dataset, known)
+        if known and train.protects_people:
+            for_people = _person_defaults(parsed.method_class, options, known)
+            parsed = parse_training_options(for_people | options)
+        task = stored_task(dataset.manifest)
         prepare_devices(train)  # must come before the first op, which may be the check of the loss
         population = _population(dataset, task, train)
         build_task(task.model_settings(train.loss), task.outputs).check_loss()
 
         # Sources 4 and 5 depend on the models, which the method names once it has its options.
         config = _resolved(parsed, task, dataset, population)
-        defaults = _model_and_task_defaults(config, task, options)
+        defaults = _model_and_task_defaults(config, task, options, for_people)
         if defaults.keys() - options.keys():
             parsed = parse_training_options(defaults | options)
             config = _resolved(parsed, task, dataset, population)
 
         task.check_options(config.flat())
+        if train.protects_people:
+            check_person_options(config.flat())
         label_mix = population.label_mix.tolist()
         local = config.local.resolved(dataset.classes, label_mix, config.train.rounds)
         require_fitting(local.augment, images=population.images and len(dataset.features) == 1)
         return dataclasses.replace(config, local=local)
+
+    def with_budget(self, dataset: Dataset, known: Known) -> "RunConfig":
+        """Divides the rest of a new private run's budget between its rounds and its scores."""
+        flat, adapts = self.flat(), self.local.adapt and dataset.task.has_classes
+        account = budget.new_account(
+            known.account, flat, at_sites=bool(dataset.sites), adapts=adapts
+        )
+        return dataclasses.replace(
+            self,
+            dataset=PublicDatasetView(dataset, known._replace(account=account)),
+            train=budget.with_noise(self.train, flat, dataset, account),
+        )
+
+    @property
+    def account(self) -> Account | None:
+        """What a private run has been charged, or None for another."""
+        return _account_of(self.dataset)
 
     @property
     def model_names(self) -> list[str]:
@@ -133,6 +172,11 @@ def _require_supported(parsed: ParsedOptions, task: Task, dataset: Dataset) -> N
         raise InputError(f"{name} has a loss of its own. Leave out --loss.")
     if dataset.sites and method.pools_rows:
         raise InputError(f"{name} pools the rows, which never leave real sites.")
+    if not (train.private or dataset.manifest.get("is_measured", True)):
+        raise InputError(
+            "The sites agreed on this dataset for a private run, and gave no exact statistics. "
+            "Pass their kit to `train`, or list a variant without privacy first."
+        )
     if train.log_clients and method.pools_rows:
         raise InputError(f"{name} trains no client. Leave out --log_clients.")
     if train.public_data and not method.takes_public_data:
@@ -151,18 +195,24 @@ def _resolved(
     model = check_name(train.model or (model_of(train.init) if train.init else default_model))
     train = dataclasses.replace(train, metric=task.resolve_metric(train.metric), model=model)
     if train.private:
-        train = resolve_privacy(train, dataset, adapt=local.adapt and task.has_classes)
+        train = budget.checked(train, dataset)
     request = RunRequest(population, model, local, train)
     method_options = method.resolve_options(method_options, request)
     return RunConfig(method, dataset, population, model, train, local, method_options)
 
 
+def _person_defaults(method: type[Method], options: dict[str, Any], known: Known) -> dict[str, Any]:
+    people = known.account.people or [_PEOPLE_BEFORE_ASKING] * known.account.clients
+    defaults = person_defaults(options, people)
+    return {name: defaults[name] for name in defaults.keys() - _preset(method, options).keys()}
+
+
 def _model_and_task_defaults(
-    config: RunConfig, task: Task, options: dict[str, Any]
+    config: RunConfig, task: Task, options: dict[str, Any], for_people: dict[str, Any]
 ) -> dict[str, Any]:
     method, local = config.method_class, config.local
     if "learning_rate" in _preset(method, options):
-        return {}
+        return for_people
     models = [Name.parse(name) for name in config.model_names if not name.startswith(AS_IS)]
     pretrained = any(model.kind == "pretrained" for model in models)
     defaults: dict[str, Any] = {}
@@ -173,9 +223,14 @@ def _model_and_task_defaults(
             defaults |= {"optimizer": "adam", "learning_rate": rate}
     uses_sgd = defaults.get("optimizer", local.optimizer) == "sgd"
     sgd_rate = (local.learning_rate or 0) if uses_sgd else None
-    defaults |= task.training_defaults(options, pretrained=pretrained, sgd_rate=sgd_rate)
+    of_task = task.training_defaults(options, pretrained=pretrained, sgd_rate=sgd_rate)
+    defaults = {**of_task, **for_people, **defaults} if for_people else defaults | of_task
     known = option_names(config.train.method)
     return {name: value for name, value in defaults.items() if name in known}
+
+
+def _account_of(dataset: Dataset) -> Account | None:
+    return dataset.known.account if isinstance(dataset, PublicDatasetView) else None
 
 
 def _population(dataset: Dataset, task: Task, options: TrainOptions) -> Population:
@@ -191,6 +246,11 @@ def _population(dataset: Dataset, task: Task, options: TrainOptions) -> Populati
     if not task.has_classes:
         counts = np.zeros(len(dataset.classes))
     clients = {number: dataset.clients[number] for number in training}
+    sizes = {number: client["shares"]["main"] for number, client in clients.items()}
+    people = {n: c["people"]["main"] for n, c in clients.items() if dataset.sites and "people" in c}
+    if account := _account_of(dataset):  # it knows noisy sizes, or none
+        sizes = dict(zip(training, account.people or [1] * len(training), strict=True))
+        people = sizes if dataset.sites else {}
     pools = {name for name in SERVER_POOLS if dataset.pools[name]["examples"]}
     return Population(
         anchors=anchors,
@@ -199,10 +259,15 @@ def _population(dataset: Dataset, task: Task, options: TrainOptions) -> Populati
         named=dataset.named_clients,
         label_mix=((counts + 1) / (counts + 1).sum()).astype(np.float32),
         anchors_hold_every_label=bool(anchors) and complete,
-        sizes={number: client["shares"]["main"] for number, client in clients.items()},
+        sizes=sizes,
         tiers={number: client["tier"] for number, client in clients.items() if "tier" in client},
         images=min(dataset.features[0].get("shape", [0])[:2]) >= 4 and not options.encoder,
         pools=pools | {"public"} if options.public_data else pools,
         task=task.kind,
         domains=dataset.manifest["options"]["domains"] or 0,
+        people=people,
+        clients_inside={
+            n: c["clients"] for n, c in clients.items() if "clients" in c and not account
+        },
+        hides_sites=bool(dataset.manifest.get("hidden_sites")),
     )

@@ -119,8 +119,11 @@ class Driver:
     def _round(self, state: ServerState, number: int, seen: set[int]) -> tuple[ServerState, Row]:
         """Trains one round. `seen` holds the clients of earlier rounds, and gains this one's."""
         started, method, ledger = time.perf_counter(), self.method, self._ledger
-        everyone = method.setting.population.ids
-        members = ledger.cohort([*everyone]) if ledger else method.sample_cohort(number)
+        if ledger:
+            ledger.charge_round()
+        secret = ledger if ledger and ledger.samples_clients else None
+        everyone = [*method.setting.population.ids] if secret else []
+        members = secret.sample(everyone) if secret else method.sample_cohort(number)
         with (
             self._federation.in_round(),
             runtime.missing_clients() as missing,
@@ -139,7 +142,8 @@ class Driver:
         seen.update(members)
         if ledger:  # a private run may record only noisy or expected figures
             row = {name: value for name, value in row.items() if name not in _PRIVATE_COLUMNS}
-            newcomers = ledger.expected_cohort * (1 - ledger.rate) ** (number - 1)
+        if secret:
+            newcomers = secret.expected_cohort * (1 - secret.rate) ** (number - 1)
         row["bytes_down"] += round(newcomers * self._one_time_bytes)
         return state, {**row, "seconds": round(seconds, 6)}
 

@@ -25,9 +25,8 @@ from pipelines.loading.encoder import new_encoder, stored_encoder
 from pipelines.loading.server_data import ServerData
 from pipelines.options.registry import load_method
 from pipelines.options.training import FREE_ON_RESUME
-from pipelines.privacy import PublicDatasetView
+from pipelines.privacy.view import Known, PublicDatasetView
 from pipelines.runs.checkpoint import Row, Snapshot
-from pipelines.runs.ledger import is_private
 from pipelines.runs.run import Run
 from pipelines.training import monitoring
 from pipelines.training.config import RunConfig, parse_training_options
@@ -92,8 +91,11 @@ def setting_for(
     """Returns what a method is built from. `fields` may add its `plan`, or the `earlier` run."""
     options, sizes = config.train, config.population.sizes.values()
     cohort = min(options.clients_per_round, len(sizes))
-    aggregation = Aggregation(options, cohort, config.local.max_examples or max(*sizes, 1))
+    people = config.population.sizes if options.protects_people else None
+    heaviest = (not people and config.local.max_examples) or max(*sizes, 1)
+    aggregation = Aggregation(options, cohort, heaviest)
     training = RoundConfig(config.local, options.seed, strategy, options, aggregation)
+    training = training._replace(people=people, even_batches=bool(config.dataset.sites))
     logged = max(config.population.ids) + 1 if options.log_clients else 0
     return FederatedSetting(
         population=config.population,
@@ -165,10 +167,14 @@ def _running_mean(mean: object, new: object, count: int) -> object:
     return tree.map_structure(lambda a, b: a + np.asarray((b - a) / count, a.dtype), mean, new)
 
 
+def stored_config(run: Run) -> RunConfig:
+    return RunConfig.of(run.dataset(), run.manifest["options"], Known.of(run))
+
+
 def server_data_of(run: Run, cache_megabytes: int) -> ServerData:
     """Returns the server's rows of a stored run, encoded as that run encodes them."""
-    private = is_private(run.manifest["options"])
-    dataset = PublicDatasetView(run.dataset()) if private else run.dataset()
+    known = Known.of(run)
+    dataset = PublicDatasetView(run.dataset(), known) if known else run.dataset()
     return ServerData(dataset, stored_encoder(run), cache_megabytes)
 
 
@@ -180,7 +186,7 @@ def _open_store(path: Path, cache_megabytes: int) -> runtime.ClientStore:
     @functools.cache
     def process() -> Any:
         with runtime.using(runtime.LocalRuntime(1)):
-            config = RunConfig.of(run.dataset(), run.manifest["options"])
+            config = stored_config(run)
             return stored_method(config, run)[1].process
 
     building = threading.Lock()

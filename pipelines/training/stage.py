@@ -15,7 +15,11 @@ from pipelines.evaluation.protocols import Evaluator, named_predictor
 from pipelines.evaluation.summary import summarize
 from pipelines.loading.server_data import ServerData
 from pipelines.options.training import FREE_ON_RESUME
-from pipelines.privacy import PrivateEvaluator, fit_to_budget, warn_of_uncovered_rows
+from pipelines.privacy import preprocessing
+from pipelines.privacy.budget import fit_to_budget, warn_of_uncovered_rows
+from pipelines.privacy.evaluation import PrivateEvaluator
+from pipelines.privacy.statistics import SimulatedHolders
+from pipelines.privacy.view import Known
 from pipelines.runs.checkpoint import Checkpoint
 from pipelines.runs.run import Run, link_to
 from pipelines.training import devices, setup
@@ -49,7 +53,7 @@ def trained(
     with contextlib.ExitStack() as stack:
         # A new run replaces an empty folder, whose lock keeps other processes out until then.
         stack.enter_context(run.lock() if run else folders.locked(path))
-        config = _configure(federation.dataset, run, options)
+        config = _configure(federation, run, options)
         checkpoint = _checkpoint_to_resume(run, config) if run else None
 
         stack.enter_context(federation.connected(config.train, path))
@@ -68,14 +72,14 @@ def trained(
             run.amend({"options": config.flat(), "dataset": link_to(config.dataset, path)})
         else:
             manifest = _manifest(path, config, server, method, evaluator)
-            run = _create_run(path, manifest | federation.manifest_entries, server, driver)
+            run = _create_run(path, manifest | federation.manifest_entries, config, server, driver)
             stack.enter_context(run.lock())
         stack.enter_context(setup.serving(clients, run, config.train.cache_megabytes))
 
         checkpoint = checkpoint or run.checkpoint(0)
         _announce(run, config, method, federation)
         if ledger := run.ledger():
-            warn_of_uncovered_rows(federation.dataset)
+            warn_of_uncovered_rows(config.dataset)
             fit_to_budget(run, ledger, checkpoint.round)
         driver.finish(run, checkpoint)
         setup.store_method_arrays(run, method)
@@ -98,16 +102,30 @@ def _existing_run(path: Path, resume: bool) -> Run | None:
     return None
 
 
-def _configure(dataset: Dataset, run: Run | None, options: dict[str, Any]) -> RunConfig:
+def _configure(federation: Federation, run: Run | None, options: dict[str, Any]) -> RunConfig:
     # Paths are stored whole, so that the run can be resumed from any folder. The file that
     # `--init` may name is different: it is read only once, and its name is the model's.
     paths = [name for name in ("public_data", "server_data") if options.get(name)]
     if options.get("init") and Path(options["init"]).is_dir():
         paths.append("init")
     options = options | {name: Path(options[name]).resolve() for name in paths}
+    dataset = federation.dataset
     if run:
-        return RunConfig.of(dataset, options_of(run, options))
-    return RunConfig.of(dataset, setup.inherited_options(options, dataset))
+        _require_same_data(run, dataset)
+        return RunConfig.of(dataset, options_of(run, options), Known.of(run))
+    options = setup.inherited_options(options, dataset)
+    config = RunConfig.of(dataset, options)  # so that a mistake in them costs no budget
+    if not config.train.private:
+        return config
+    if config.train.protects_people and options.get("batch_size"):
+        raise InputError(
+            "--privacy_unit person samples each step's people, so --sampling_rate replaces "
+            "--batch_size. Leave that out."
+        )
+    simulated = contextlib.nullcontext(SimulatedHolders(dataset, config.flat()))
+    with simulated if federation.is_simulated else federation.holders(config.flat()) as holders:
+        known = preprocessing.learn(dataset, config.train, config.flat(), holders)
+    return RunConfig.of(dataset, options, known).with_budget(dataset, known)
 
 
 def _predictor_spec(config: RunConfig, method: Method) -> dict[str, Any]:
@@ -126,9 +144,10 @@ def _manifest(
     if config.train.test_by_round and "global_test" not in protocols:
         raise InputError(f"{config.train.method} has no global_test. Leave out --test_by_round.")
     if config.train.patience and not evaluator.validation_rows:
+        source = "--server_data FILE" if config.train.private else "--validation_share 0.1"
         raise InputError(
             f"--patience needs validation rows, and {config.train.method} has none in "
-            f"{dataset.path}. Partition with --validation_share 0.1."
+            f"{dataset.path}. Partition with {source}."
         )
     return {
         "options": config.flat(),
@@ -148,7 +167,9 @@ def _manifest(
     }
 
 
-def _create_run(path: Path, manifest: dict[str, Any], server: ServerData, driver: Driver) -> Run:
+def _create_run(
+    path: Path, manifest: dict[str, Any], config: RunConfig, server: ServerData, driver: Driver
+) -> Run:
     """Scores the initial model, and writes the run with it as round 0."""
     method, frozen = driver.method, server.encoder.frozen
     state, fixed = method.initialize(), method.describe_model().fixed
@@ -160,7 +181,7 @@ def _create_run(path: Path, manifest: dict[str, Any], server: ServerData, driver
         fixed={**fixed, "encoder": frozen.parameters} if frozen else fixed,
         state=state,
         row=driver.first_row(state),
-        clients=len(method.setting.population.ids),
+        account=config.account,
         versioned=method.versioned_rows(state),
     )
 
@@ -196,14 +217,17 @@ def options_of(run: Run, passed: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _checkpoint_to_resume(run: Run, config: RunConfig) -> Checkpoint:
-    """Returns the checkpoint to resume from. Raises if the data or the options have changed."""
+def _require_same_data(run: Run, dataset: Dataset) -> None:
     link = run.manifest["dataset"]
-    if config.dataset.manifest["fingerprint"] != link["fingerprint"]:
+    if dataset.manifest["fingerprint"] != link["fingerprint"]:
         raise InputError(
             f"Can't resume {run.path}: it was trained on other data, {link['path']}. Pass that "
             "dataset, or choose another --out."
         )
+
+
+def _checkpoint_to_resume(run: Run, config: RunConfig) -> Checkpoint:
+    """Returns the checkpoint to resume from. Raises if the options have changed."""
     stored, asked = run.manifest["options"], config.flat()
     if stored["epsilon"] and asked["epsilon"] and asked["epsilon"] > stored["epsilon"]:
         del asked["epsilon"]  # the noise stays, so a larger budget only allows more rounds
@@ -212,7 +236,6 @@ def _checkpoint_to_resume(run: Run, config: RunConfig) -> Checkpoint:
         raise InputError(
             f"Can't resume {run.path}: {config.train.public_data} has changed. Restore it."
         )
-    run.ledger()  # a private run's must be whole
     checkpoint = run.checkpoint_to_resume()
     if (done := checkpoint.round) > config.train.rounds:
         raise InputError(

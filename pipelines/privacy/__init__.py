@@ -1,0 +1,6 @@
+"""What a private run may know of its dataset, how much noise it adds, and what it may score.
+
+docs/privacy.md states the guarantee, and `runs/ledger.py` keeps the account.
+"""
+
+from pipelines.privacy.evaluation import PrivateEvaluator as PrivateEvaluator
