@@ -15,10 +15,12 @@ from pipelines.data.dataset import Dataset
 from pipelines.loading.server_data import ServerData
 from pipelines.options.commands import FILE_OPTIONS
 from pipelines.options.training import RuntimeOptions
+from pipelines.privacy.statistics import Holders
 from pipelines.runs.ledger import LEDGER_FOLDER, is_private
 from pipelines.runs.run import Run
 from pipelines.sites.agreement import kit_folder_of
 from pipelines.sites.flare import connect_with_kit
+from pipelines.sites.noisy_statistics import holders_at_sites
 from pipelines.sites.session import Connect, Plan, Session, Wait
 from pipelines.training import devices
 from pipelines.training.federation import Federation
@@ -37,6 +39,9 @@ class RealSites(Federation):
     def __init__(self, dataset: Dataset, connect: Connect = connect_with_kit) -> None:
         super().__init__(dataset)
         self._connect = connect
+
+    def holders(self, options: dict[str, Any]) -> contextlib.AbstractContextManager[Holders]:
+        return holders_at_sites(self.dataset, options | dict.fromkeys(FILE_OPTIONS), self._connect)
 
     @contextlib.contextmanager
     def connected(self, options: RuntimeOptions, run_folder: Path | None = None) -> Iterator[None]:

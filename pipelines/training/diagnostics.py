@@ -11,7 +11,7 @@ from keras_models.core.network import Network
 from keras_models.core.structures import Weights
 from pipelines.data.dataset import Dataset
 from pipelines.runs.run import Run
-from pipelines.training.config import RunConfig
+from pipelines.training import setup
 from pipelines.training.federation import Federation
 from pipelines.training.setup import stored_method
 from tff_algos import runtime
@@ -29,7 +29,7 @@ _EMBEDDED_ROWS, _EMBEDDED_CLIENTS = 400, 40
 
 def diagnose(run: Run, federation: Federation) -> dict[str, Any]:
     """Measures one model's loss landscape, or maps the features of each prototype."""
-    config = RunConfig.of(federation.dataset, run.manifest["options"])
+    config = setup.stored_config(run)
     known = issubclass(config.method_class, AveragingMethod | PrototypeMethod)
     if not known or len(config.population.ids) < 2:
         raise InputError(

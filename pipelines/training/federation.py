@@ -11,6 +11,7 @@ from pipelines.clients.store import ClientStore
 from pipelines.data.dataset import Dataset
 from pipelines.loading.server_data import ServerData
 from pipelines.options.training import RuntimeOptions
+from pipelines.privacy.statistics import Holders, SimulatedHolders
 from pipelines.runs.run import Run
 from pipelines.training import devices
 from tff_algos import runtime
@@ -29,6 +30,11 @@ class Federation:
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
         self.manifest_entries: dict[str, Any] = {}  # by which clients recognise a new run later
+
+    def holders(self, options: dict[str, Any]) -> contextlib.AbstractContextManager[Holders]:
+        """Reaches those who hold the rows, for the noisy statistics that a private run with these
+        options starts from. It comes before `connected`."""
+        return contextlib.nullcontext(SimulatedHolders(self.dataset, options))
 
     @contextlib.contextmanager
     def connected(self, options: RuntimeOptions, run_folder: Path | None = None) -> Iterator[None]:
