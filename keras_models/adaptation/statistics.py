@@ -82,18 +82,23 @@ def compress(features: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(tf.reshape(padded, [-1, folds, _MAX_WIDTH]), axis=1)
 
 
-def client_sums(features: tf.Tensor, labels: tf.Tensor, classes: int) -> Sums:
-    """Computes the sums of one client's features, [rows, width]."""
+def client_sums(
+    features: tf.Tensor, labels: tf.Tensor, classes: int, has_mean: tf.Tensor | None = None
+) -> Sums:
+    """Computes the sums of one client's features, [rows, width]. A class that is False in
+    `has_mean` is only counted."""
     features = tf.cast(features, tf.float64)
     rows = tf.math.unsorted_segment_sum(tf.ones_like(labels, tf.float64), labels, classes)
     means = tf.math.unsorted_segment_mean(features, labels, classes)
-    residuals, weights = features - tf.gather(means, labels), rows / (rows + _HALF_WEIGHT_ROWS)
+    used = rows if has_mean is None else rows * tf.cast(has_mean, tf.float64)
+    residuals = (features - tf.gather(means, labels)) * tf.gather(tf.sign(used), labels)[:, None]
+    weights = used / (used + _HALF_WEIGHT_ROWS)
     return Sums(
         clients=tf.ones([], tf.float64),
         rows=rows,
         squared_rows=tf.math.divide_no_nan(rows**2, tf.reduce_sum(rows)),
         scatter=tf.matmul(residuals, residuals, transpose_a=True),
-        freedom=tf.reduce_sum(tf.nn.relu(rows - 1)),
+        freedom=tf.reduce_sum(tf.nn.relu(used - 1)),
         weights=weights,
         squared_weights=weights**2,
         weights_per_row=tf.reduce_sum(tf.math.divide_no_nan(weights, rows)),
@@ -104,7 +109,7 @@ def client_sums(features: tf.Tensor, labels: tf.Tensor, classes: int) -> Sums:
 
 def principal_components(sums: Sums) -> tf.Tensor:
     """Returns the directions in which the features vary most, [width, components]."""
-    weight, center = tf.reduce_sum(sums.weights), _center(sums)
+    weight, center = _weight(sums), _center(sums)
     total = _within(sums) + sums.mean_products / weight - center[:, None] * center
     return tf.linalg.eigh(total)[1][:, -_MAX_COMPONENTS:]
 
@@ -140,7 +145,11 @@ def _within(sums: Sums) -> tf.Tensor:
 
 
 def _center(sums: Sums) -> tf.Tensor:
-    return tf.reduce_sum(sums.means, axis=0) / tf.reduce_sum(sums.weights)
+    return tf.reduce_sum(sums.means, axis=0) / _weight(sums)
+
+
+def _weight(sums: Sums) -> tf.Tensor:
+    return tf.maximum(tf.reduce_sum(sums.weights), _TINY)  # sites may withhold every class mean
 
 
 def _concentration(sums: Sums) -> tf.Tensor:

@@ -12,7 +12,7 @@ from keras_models.base.lazy import np
 from keras_models.base.people import MIN_PEOPLE
 
 _DOMINANCE = 20  # a value drowns those that are this many times nearer to the median
-_ROWS_PER_UNIT = 2
+ROWS_PER_UNIT = 2
 
 
 def people_behind(cells: np.ndarray, people: np.ndarray) -> np.ndarray:
@@ -69,7 +69,7 @@ def shown_units(is_active: np.ndarray, people: np.ndarray) -> np.ndarray:
     products. And the products of fewer rows than units span just those rows, so a search finds
     them: a small site shows only the first units.
     """
-    is_within_reach = np.arange(is_active.shape[1]) < len(is_active) // _ROWS_PER_UNIT
+    is_within_reach = np.arange(is_active.shape[1]) < len(is_active) // ROWS_PER_UNIT
     return is_within_reach & (people_behind(is_active, people) >= MIN_PEOPLE)
 
 

@@ -46,12 +46,14 @@ def score_client(
     parameters: Parameters,
     rows: Rows,
     detailed: bool = False,
+    with_states: bool = False,
 ) -> dict[str, Any]:
     """Predicts the rows together, and scores them as one client's.
 
     Returns:
         The client's `scores`, and the `sums` to add up over clients. If `detailed`, the scores have
         their standard `errors`, and for classes there are also the sums for `calibration`.
+        `with_states` adds the metric `states`.
     """
     (x, y), task = rows, predictor.task
     prediction = {} if predictor.rows_at_once else predictor.zero_shot(parameters, x)
@@ -72,7 +74,7 @@ def score_client(
         result["scores"]["errors"] = _standard_errors(scores_without, tf.shape(y)[0])
         if task.has_classes:
             result["calibration"] = calibration_sums(y, prediction["probabilities"])
-    return result
+    return {**result, "states": states} if with_states else result
 
 
 def score_prediction(
@@ -110,11 +112,7 @@ def _summarize(task: Task, states: dict[str, MetricState], gate: MetricState) ->
     score = tf.function(task.scores, autograph=False)  # traced once for both
     scores = {who: score(state) for who, state in states.items()}
     scalars = {who: _scalars(values) for who, values in scores.items()}
-    sums = {
-        name: tf.where(tf.math.is_nan(values), tf.zeros_like(values), [values, values**0])
-        for name, values in scores["model"].items()
-        if values.shape.rank
-    }
+    sums = {name: as_term(values) for name, values in scores["model"].items() if values.shape.rank}
     state = states["model"]
     sums |= {name: state[name] for name in ("examples", "confusion") if name in state}
     counts = {"examples": state["examples"]}
@@ -125,6 +123,11 @@ def _summarize(task: Task, states: dict[str, MetricState], gate: MetricState) ->
     if "shared_weight" in gate:
         gate["shared_weight"] /= tf.cast(state["examples"], tf.float32)
     return {"scores": {**scalars, **gate, "counts": counts}, "sums": sums}
+
+
+def as_term(scores: tf.Tensor) -> tf.Tensor:
+    """Returns a client's term in a mean: the scores, and 1 for each that is defined."""
+    return tf.where(tf.math.is_nan(scores), tf.zeros_like(scores), [scores, scores**0])
 
 
 def _scalars(scores: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:

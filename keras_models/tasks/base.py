@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from keras_models.base.errors import InputError, one_line
 from keras_models.base.lazy import keras, np, tf
+from keras_models.base.screening import are_few, people_behind, standing_out
 from keras_models.tasks.losses import Loss, LossFn, resolve_loss
 from keras_models.tasks.targets import TargetReading
 
@@ -18,6 +19,7 @@ MetricState = dict[str, "tf.Tensor"]  # the states of two sets of rows add up to
 Columns = dict[str, "np.ndarray"]
 # The one key of a state that is concatenated instead: [rows, columns, (target, probability)].
 RANKED = "ranked"
+TYPICAL_ROWS = 1000  # of `typical_targets`
 EPSILON = 2.0**-23  # float32's. scikit-learn's log loss clips probabilities here
 
 
@@ -49,6 +51,16 @@ class Metric(NamedTuple):
         return f"{score:,.0f}" if abs(score) >= 999.95 else f"{score:#.4g}"
 
 
+class Withheld(NamedTuple):
+    """What a real site leaves out of its scores, because too few people stand behind it."""
+
+    outputs: np.ndarray  # bool[outputs]: the classes, labels or targets that get no score
+    metrics: Sequence[str] = ()  # those that would show something of these outputs
+    # Whether the other metrics still count these outputs. They must then depend only on totals
+    # over the outputs, and the task needs `typical_targets`.
+    are_in_totals: bool = False
+
+
 class Task(TargetReading, abc.ABC):
     """Everything that depends on what a model predicts. docs/tasks.md shows how to add one.
 
@@ -68,6 +80,8 @@ class Task(TargetReading, abc.ABC):
             if they are used as they are.
         default_model: The `--model` of every method. With None, each method has its own default.
         row_level: The keys of a `MetricState` that describe single rows, and stay at a real site.
+        by_output: The metrics in which each class or label counts alike, however rare it is.
+        withheld_note: What reports say of the `{sites}` at which `withheld` found an output.
         headings: A regular expression for each of the first columns of `prediction_columns`.
         trivial_title: What reports call the predictor of `guess`.
         outputs_title: The heading under which reports list the outputs' names.
@@ -81,6 +95,10 @@ class Task(TargetReading, abc.ABC):
     activation: ClassVar[str | None] = None
     default_model: ClassVar[str | None] = None
     row_level: ClassVar[Sequence[str]] = (RANKED,)
+    by_output: ClassVar[Sequence[str]] = ()
+    withheld_note: ClassVar[str] = (
+        "At {sites}, a target stands on fewer than five people, so the figures leave it out there."
+    )
     headings: ClassVar[Sequence[str]] = ("prediction(_.*)?",)
     trivial_title: ClassVar[str] = "trivial"
     outputs_title: ClassVar[str] = "Targets"
@@ -227,6 +245,25 @@ class Task(TargetReading, abc.ABC):
     def by_row(self, x: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
         """Averages [rows, *positions, width] over the positions of `x` that are no padding."""
         return values
+
+    # Scores at real sites. These take NumPy arrays, and each row's person in `people`.
+
+    def rows_by_output(self, targets: np.ndarray) -> np.ndarray:
+        """Marks the rows that each output is scored on, bool[rows, outputs]."""
+        return ~np.isnan(targets)
+
+    def withheld(self, targets: np.ndarray, people: np.ndarray) -> Withheld:
+        """Finds the targets that few people have, or in which few differ from all the others.
+
+        By default, one such target withholds every metric.
+        """
+        rare = are_few(people_behind(self.rows_by_output(targets), people))
+        rare |= are_few(people_behind(standing_out(targets), people))
+        return Withheld(rare, [*self.metrics] if rare.any() else ())
+
+    def typical_targets(self, label_counts: np.ndarray) -> np.ndarray:
+        """Makes up targets like the training population's, on which `guess` can be scored."""
+        raise NotImplementedError
 
     # How models learn from each other and are combined. `SoftmaxTask` has these for probabilities.
 

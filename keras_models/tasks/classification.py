@@ -7,14 +7,17 @@ from typing import Any, ClassVar
 
 from keras_models.base.errors import InputError
 from keras_models.base.lazy import keras, np, tf
+from keras_models.base.screening import are_few, people_behind, with_cover
 from keras_models.tasks.base import (
     EPSILON,
     RANKED,
+    TYPICAL_ROWS,
     Columns,
     Metric,
     MetricState,
     Prediction,
     Task,
+    Withheld,
     auc,
     count,
     mean_of_known,
@@ -64,6 +67,12 @@ class Classification(SoftmaxTask):
     has_classes = True
     outputs_may_differ = True
     row_level = (RANKED, "overconfidence")
+    by_output = ("balanced_accuracy", "macro_f1", "auc")
+    withheld_note = (
+        "At {sites}, a class has fewer than five people. So balanced accuracy, macro F1 and AUC "
+        "leave out those rows, recall and the confusion matrix leave out that class and one more, "
+        "and the score of a constant guess there is an estimate."
+    )
     headings = ("label", "probability")
     trivial_title = "commonest class"
     outputs_title = "Classes"
@@ -223,6 +232,19 @@ class Classification(SoftmaxTask):
             "calibration_error": tf.reduce_sum(tf.abs(state["overconfidence"])) / rows,
             "recall_by_class": correct / actual,
         }
+
+    def rows_by_output(self, targets: np.ndarray) -> np.ndarray:
+        return targets[:, None] == np.arange(self.outputs)
+
+    def withheld(self, targets: np.ndarray, people: np.ndarray) -> Withheld:
+        counts = people_behind(self.rows_by_output(targets), people)
+        rare = with_cover(are_few(counts), counts)
+        return Withheld(rare, self.by_output if rare.any() else (), are_in_totals=True)
+
+    def typical_targets(self, label_counts: np.ndarray) -> np.ndarray:
+        ends = np.cumsum(label_counts) / max(np.sum(label_counts), 1)
+        places = (np.arange(TYPICAL_ROWS) + 0.5) / TYPICAL_ROWS
+        return np.searchsorted(ends[:-1], places).astype(np.int32)
 
     def measure_export(
         self, targets: tf.Tensor, output: Prediction, offered: Sequence[str]

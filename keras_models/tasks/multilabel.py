@@ -9,13 +9,16 @@ from typing import Any, ClassVar
 
 from keras_models.base.errors import InputError
 from keras_models.base.lazy import keras, np, tf
+from keras_models.base.screening import are_few, people_behind, with_cover
 from keras_models.tasks.base import (
     EPSILON,
     RANKED,
+    TYPICAL_ROWS,
     Columns,
     Metric,
     MetricState,
     Prediction,
+    Withheld,
     auc,
     mean_of_known,
 )
@@ -46,6 +49,12 @@ class MultiLabel(SoftmaxTask):
     allows_empty_label = True
     outputs_may_differ = True
     activation = "sigmoid"
+    by_output = ("macro_f1", "auc")
+    withheld_note = (
+        "At {sites}, fewer than five people have or lack a label. So macro F1 and AUC leave out "
+        "those rows, the scores by label leave out that label and one more, and the score of a "
+        "constant guess there is an estimate."
+    )
     headings = ("label", "probability")
     trivial_title = "micro F1, commonest answers"
     outputs_title = "Labels, any number a row"
@@ -108,8 +117,11 @@ class MultiLabel(SoftmaxTask):
         return {"probabilities": tf.sigmoid(logits)}
 
     def guess(self, targets: tf.Tensor, label_counts: np.ndarray) -> Prediction:
-        frequencies = np.float32(self.settings.get("frequencies", [0.5] * self.outputs))
-        return {"probabilities": tf.zeros_like(targets) + frequencies}
+        return {"probabilities": tf.zeros_like(targets) + self._frequencies}
+
+    @property
+    def _frequencies(self) -> np.ndarray:
+        return np.array(self.settings.get("frequencies", [0.5] * self.outputs), np.float32)
 
     def export_outputs(self, prediction: Prediction, names: tf.Tensor) -> Prediction:
         predicted = tf.cast(prediction["probabilities"] > _THRESHOLD, tf.int32)
@@ -147,6 +159,21 @@ class MultiLabel(SoftmaxTask):
             "f1_by_label": f1_by_label,
             "auc_by_label": auc_by_label,
         }
+
+    def withheld(self, targets: np.ndarray, people: np.ndarray) -> Withheld:
+        having, lacking = (people_behind(targets == value, people) for value in (1, 0))
+        rare = are_few(having) | are_few(lacking)
+        if not rare.any():
+            return Withheld(rare, are_in_totals=True)
+        covered = with_cover(rare, having)
+        positives = (targets[:, covered] == 1).any(axis=1, keepdims=True)
+        # Micro F1, less the labels that are shown, would stand on these few.
+        shows_few = are_few(people_behind(positives, people)).any() or covered.sum() == 1
+        return Withheld(covered, [*self.metrics] if shows_few else self.by_output, True)
+
+    def typical_targets(self, label_counts: np.ndarray) -> np.ndarray:
+        places = (np.arange(TYPICAL_ROWS) + 0.5) / TYPICAL_ROWS
+        return (places[:, None] < self._frequencies).astype(np.float32)
 
     def soft_targets(self, logits: tf.Tensor, temperature: float = 1.0) -> tf.Tensor:
         return tf.sigmoid(logits / temperature)

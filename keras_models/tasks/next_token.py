@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from keras_models.base.errors import InputError
 from keras_models.base.lazy import np, tf
-from keras_models.tasks.base import Columns, Metric, MetricState, Prediction
+from keras_models.tasks.base import Columns, Metric, MetricState, Prediction, Withheld
 from keras_models.tasks.classification import Classification, SoftmaxTask
 
 _MAX_LOGITS, _MAX_WINDOWS = 2**23, 32  # that are measured at once
@@ -117,6 +117,12 @@ class NextToken(SoftmaxTask):
             "perplexity": 2 ** (bits / state["tokens"]),
             "accuracy": tf.convert_to_tensor(state["correct"]) / state["tokens"],
         }
+
+    def rows_by_output(self, targets: np.ndarray) -> np.ndarray:
+        return np.zeros([len(targets), 0], bool)  # no score is by token
+
+    def withheld(self, targets: np.ndarray, people: np.ndarray) -> Withheld:
+        return Withheld(np.zeros(0, bool))
 
     def by_prediction(self, x: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
         return tf.gather_nd(values, tf.where(self._present(x)))

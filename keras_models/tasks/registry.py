@@ -17,8 +17,6 @@ from keras_models.tasks.losses import Loss
 
 TASKS: dict[str, type[Task]] = {}
 METRICS: dict[str, Metric] = {}  # of all tasks. A name means the same in each
-# Each class counts alike in these, so a few rows of a rare one can decide a client's score.
-BY_CLASS = ("balanced_accuracy", "macro_f1", "auc")
 ENOUGH_OF_A_CLASS = 5
 
 
@@ -42,6 +40,8 @@ DEFAULT_TASK = register("keras_models.tasks.classification:Classification")
 register("keras_models.tasks.regression:Regression")
 register("keras_models.tasks.multilabel:MultiLabel")
 register("keras_models.tasks.next_token:NextToken")
+# Each class counts alike in these, so a few rows of a rare one can decide a client's score.
+BY_CLASS = DEFAULT_TASK.by_output
 
 
 def task_class(kind: str | None) -> type[Task]:

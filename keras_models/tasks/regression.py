@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from keras_models.base.errors import InputError
 from keras_models.base.lazy import keras, np, tf
-from keras_models.tasks.base import Metric, MetricState, Prediction, Task, mean_of_known
+from keras_models.tasks.base import Metric, MetricState, Prediction, Task, Withheld, mean_of_known
 from keras_models.tasks.classification import MANY_VALUES
 from keras_models.tasks.losses import (
     LossFn,
@@ -147,6 +147,11 @@ class Regression(Task):
         by_target = {f"{name}_by_target": vector for name, vector in vectors.items()}
         means = {name: mean_of_known(vector) for name, vector in vectors.items()}
         return means | by_target if self.outputs > 1 else means
+
+    def withheld(self, targets: np.ndarray, people: np.ndarray) -> Withheld:
+        """A state has a sum for each target, so the other targets can still be scored."""
+        withheld = super().withheld(targets, people)
+        return withheld if withheld.outputs.all() else Withheld(withheld.outputs)
 
     def output_layer(self, layers: Any) -> keras.layers.Layer:
         return layers.Rescaling(self.scale.tolist(), self.mean.tolist(), name="in_target_units")

@@ -6,7 +6,7 @@ import math
 import uuid
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import parse_options
@@ -19,10 +19,15 @@ from pipelines.deployment.release import Store, record_blessing
 from pipelines.loading.server_data import trivial_counts
 from pipelines.reports.text.commands import kind_of_feature
 from pipelines.sites.paths import open_dataset
-from tfx_artifacts.export.saved_model import Export
+from tfx_artifacts.export.saved_model import REBUILD, Export
 from tfx_artifacts.release import blessing, pushing
 
 _log = logging.getLogger("fedweave")
+
+
+class _Scored(NamedTuple):
+    means: list[float]  # of the trivial predictor, and then of each export
+    clients: int  # how many they are the means of
 
 
 def bless(
@@ -46,20 +51,26 @@ def bless(
 
     Returns:
         The verdict. It has `blessed`, the `checks`, the export's `path`, and `score_by_client`.
+        At real sites it also lists those that are `left_out`.
     """
     (thresholds,) = parse_options(options, blessing.Thresholds)
     export = Export(Path(model))
     served = pushing.served_in(Path(against)) if against else None
     if metric:
         check_choice("metric", metric, METRICS)
-    dataset = open_dataset(Path(data), {})
+    can_rebuild = (export.path / REBUILD).exists()
+    dataset = open_dataset(Path(data), export.read_rebuild()["options"] if can_rebuild else {})
     numbers, share = _validation_rows(dataset, export)
     metric = dataset.task.export_metric(metric, export.manifest["metric"])
     thresholds.check_for(metric)
 
     exports = [export, served] if served else [export]
-    scores = _scores_by_client(dataset, exports, numbers, share, metric)
-    guess, candidate, *rival = zip(*scores.values(), strict=True)
+    results = _evaluate(dataset, exports, numbers, share)
+    scores = _scores_by_client(
+        dataset, [dataset.clients[n]["id"] for n in numbers], results, metric
+    )
+    by_client = [scored.means for scored in scores.values() for _ in range(scored.clients)]
+    guess, candidate, *rival = zip(*by_client, strict=True)
     checks = blessing.judge(thresholds, candidate, guess, rival[0] if rival else None, metric)
     replaced = {"version": served and served.path.name, "export_sha256": served and served.digest}
     verdict = {
@@ -68,7 +79,7 @@ def bless(
         "export_sha256": export.digest,
         "dataset_fingerprint": dataset.manifest["fingerprint"],
         "share": share,
-        "clients": len(scores),
+        "clients": len(by_client),
         "metric": metric,
         "thresholds": vars(thresholds),
         "against": replaced if against else None,
@@ -82,33 +93,82 @@ def bless(
         stored = blessing.without_figures(verdict)
     record_blessing(export, stored, dataset.path, metadata)
     blessing.write(export, stored)
-    by_client = dict(zip(scores, candidate, strict=True))
-    return {**verdict, "path": str(export.path), "score_by_client": by_client}
+    return {
+        **verdict,
+        "path": str(export.path),
+        "score_by_client": {name: scored.means[1] for name, scored in scores.items()},
+        **_at_sites(dataset, results[0], scores),
+    }
 
 
-def _scores_by_client(
-    dataset: Dataset, exports: list[Export], clients: list[int], share: str, metric: str
-) -> dict[str, list[float]]:
-    """Returns each client's scores: the trivial predictor's, and then each export's."""
+def _evaluate(
+    dataset: Dataset, exports: list[Export], clients: list[int], share: str
+) -> list[dict[str, Any]]:
+    """Returns the result of the federated evaluation for each export."""
     matched = [(export, _sources(export, dataset, export is not exports[0])) for export in exports]
     if dataset.sites or importlib.util.find_spec("tensorflow_federated"):
         from pipelines.deployment.export_scores import score_exports
 
-        answers = score_exports(dataset, matched, clients, share)
-    else:
-        answers = [_score_without_tff(dataset, *match, clients, share) for match in matched]
+        return score_exports(dataset, matched, clients, share)
+    return [{"scores": _score_without_tff(dataset, *match, clients, share)} for match in matched]
+
+
+def _scores_by_client(
+    dataset: Dataset, ids: list[str], results: list[dict[str, Any]], metric: str
+) -> dict[str, _Scored]:
+    """Returns the scores of each client that has the metric, or of each group at real sites."""
+    guesses = _terms(ids, results[-1], "trivial", metric)
+    by_export = [_terms(ids, result, "model", metric) for result in results]
     scores = {}
-    for number, *by_export in zip(clients, *answers, strict=True):
-        if not math.isnan(guess := float(by_export[-1]["trivial"][metric])):
-            models = (float(answer["model"][metric]) for answer in by_export)
-            scores[dataset.clients[number]["id"]] = [guess, *models]
+    for name, (guess, clients) in guesses.items():
+        terms = [of_export.get(name, (math.nan, 1)) for of_export in by_export]
+        means = [total / count for total, count in [(guess, clients), *terms]]
+        scores[name] = _Scored(means, round(clients))
+    main = main_metric(dataset.task.kind)
+    if not scores and dataset.sites:
+        raise InputError(
+            f"No site may give its {metric}: fewer than five people stand behind it, or no other "
+            "site hides it. Start the sites with a higher --validation_share, and train again"
+            + ("." if metric == main else f", or pass --metric {main}.")
+        )
     if not scores:
         lacks = "both classes" if metric == "auc" else f"the rows for {metric}"
-        advice = f"Pass --metric {main_metric(dataset.task.kind)}."
-        raise InputError(f"No validation client of {dataset.path} has {lacks}. {advice}")
-    if not all(math.isfinite(score) for client in scores.values() for score in client):
+        raise InputError(
+            f"No validation client of {dataset.path} has {lacks}. Pass --metric {main}."
+        )
+    if not all(math.isfinite(score) for scored in scores.values() for score in scored.means):
         raise InputError(f"A model predicts NaN or infinity on the rows of {dataset.path}.")
     return scores
+
+
+def _terms(ids: list[str], result: dict[str, Any], who: str, metric: str) -> dict[str, Any]:
+    """Returns, by name, a sum of clients' scores and the number of those, unless that is zero.
+
+    The sites that show no scores of their own count as one group: the total less all the others.
+    """
+    answers = {id: answer for id, answer in zip(ids, result["scores"], strict=True) if answer}
+    if "coverage" not in result:
+        scores = {id: float(answer[who][metric]) for id, answer in answers.items()}
+        return {id: (score, 1) for id, score in scores.items() if not math.isnan(score)}
+    terms = {id: answer["means"][who][metric] for id, answer in answers.items()}
+    if unshown := result["coverage"]["unshown"]:
+        total = result["sums"]["means"][who][metric]
+        terms[" + ".join(unshown)] = total - sum(terms.values())
+    return {name: term.tolist() for name, term in terms.items() if round(term[1])}
+
+
+def _at_sites(
+    dataset: Dataset, result: dict[str, Any], scores: dict[str, _Scored]
+) -> dict[str, Any]:
+    """Says which sites the scores leave out, and at how many the guess's score is an estimate."""
+    if not (coverage := result.get("coverage")):
+        return {}
+    judged = {*scores, *(coverage["unshown"] if " + ".join(coverage["unshown"]) in scores else ())}
+    partial = len(judged & {*coverage["partial"]}) + coverage["unnamed_partial"]
+    return {
+        "left_out": [id for id in coverage["scored"] + coverage["left_out"] if id not in judged],
+        "estimated_guesses": partial if dataset.task.by_output else 0,
+    }
 
 
 def _score_without_tff(

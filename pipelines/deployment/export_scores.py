@@ -9,6 +9,7 @@ from keras_models.base.errors import InputError
 from pipelines.clients.local_export import LocalExport
 from pipelines.data.dataset import Dataset
 from pipelines.evaluation.protocols import named_predictor
+from pipelines.evaluation.scores import coverage
 from pipelines.federated import open_federation
 from pipelines.loading.encoder import rebuilt_encoder
 from pipelines.loading.server_data import ServerData, trivial_counts
@@ -23,8 +24,11 @@ Sources = Mapping[str, str]  # the dataset's input for each of an export's
 
 def score_exports(
     dataset: Dataset, exports: Sequence[tuple[Export, Sources]], clients: Sequence[int], share: str
-) -> list[list[Any]]:
-    """Returns each client's `scores` under each export, on that share of the client's rows."""
+) -> list[dict[str, Any]]:
+    """Returns each export's result of `build_evaluation`, on that share of the clients' rows.
+
+    At real sites it also has the `coverage`.
+    """
     federation, answers = open_federation(dataset.path), []
     prepare = _run_locally if federation.is_simulated else _rebuild_at_sites
     if not federation.is_simulated:  # checked before waiting for the sites
@@ -34,10 +38,14 @@ def score_exports(
     with federation.connected(RuntimeOptions()):
         for export, sources in exports:
             evaluate, parameters, store = prepare(federation, export, sources)
-            with runtime.serving(store, None):
-                answers.append(evaluate(parameters, handles)["scores"])
-            if None in answers[-1]:
+            with runtime.serving(store, None), runtime.missing_clients() as missing:
+                answers.append(dict(evaluate(parameters, handles)))
+            if federation.is_simulated:
+                continue
+            if store.rejected_answers:
                 raise InputError("A site gave no valid score, so nothing can be judged.")
+            parties = [dataset.clients[number] for number in clients]
+            answers[-1]["coverage"] = coverage(parties, answers[-1], missing)
     return answers
 
 
@@ -60,9 +68,7 @@ def _rebuild_at_sites(federation: Federation, export: Export, sources: Sources) 
         lambda like: tf.nest.pack_sequence_as(like, encoder_weights),
     )
     server = ServerData(federation.dataset, encoder, 0)
-    evaluate = build_evaluation(
-        predictor, server.label_counts(), remote=True, secure_sum=options["secure_sum"]
-    )
+    evaluate = build_evaluation(predictor, server.label_counts(), remote=True)
     parameters = tf.nest.pack_sequence_as(predictor.parameter_spec, weights)
     return evaluate, parameters, federation.clients(server, options)
 

@@ -44,14 +44,12 @@ class Evaluator:
         self.task, self.parameter_spec = predictor.task, predictor.stored_spec
         self._dataset, label_counts = server.dataset, server.label_counts()
         self._remote = bool(self._dataset.sites)
-        # In a simulation a secure sum would hide nothing, and would rule out blocks of clients.
-        self._secure = secure_sum and self._remote
         self._ids = [client["id"] for client in self._dataset.clients]
         self._training = self._dataset.numbers("anchor", "train")
         self._computation = functools.cache(
             lambda build, model, **options: build(model, label_counts, **options)
         )
-        self._fitter = functools.cache(functools.partial(AdaptationFitter, secure_sum=secure_sum))
+        self._fitter = functools.cache(functools.partial(AdaptationFitter, remote=self._remote))
         self._prototype = functools.cache(functools.partial(_prototype, predictor))
         predictor.check_clients(self._ids)
 
@@ -74,6 +72,7 @@ class Evaluator:
     def score(self, protocol: str, snapshot: Snapshot, detailed: bool = False) -> Scores:
         """Scores a snapshot under one of `protocols()`. It returns {} if no client answers.
 
+        At real sites it always returns scores, each of which may be None, and their `coverage`.
         `detailed` adds each client's intervals, and the sums for calibration.
         """
         if protocol == "unseen_clients":
@@ -135,13 +134,16 @@ class Evaluator:
     ) -> Fitted | None:
         if run.ledger():  # exact statistics would reach the export of a private run
             return None
+        training = self._rows(self._training)
         clients = FittingClients(
-            training=[*self._rows(self._training).values()],
+            training=[*training.values()],
             validation=[*self._rows(self._dataset.numbers("validation")).values()],
             validation_shares=[*self._rows(self._training, "validation").values()],
+            parties=[self._dataset.clients[number] for number in training] if self._remote else (),
         )
         fitter = self._fitter(predictor, run.manifest["options"]["metric"])
-        return Fitted(*fitter.fit(parameters, clients))
+        fitted = fitter.fit(parameters, clients)
+        return Fitted(*fitted) if fitted else None
 
     def _models(self, parameters: Parameters) -> dict[str | None, RunModel]:
         """Returns the run's models, each with the adaptation that `adapted` has added for it."""
@@ -181,13 +183,10 @@ class Evaluator:
                 with_state=bool(predictor.state_spec),
                 detailed=detailed,
                 remote=self._remote,
-                secure_sum=self._secure,
             )
-            result = dict(evaluate(model.parameters, *arguments))
-            if self._remote:  # sites send zeros in its place
-                result.pop("calibration", None)
+            result, coverage = self._ask(evaluate, rows, model.parameters, *arguments)
             ids = [self._ids[number] for number in rows]
-            figures = scores.by_client(self.task, result, ids, self._dataset.classes)
+            figures = scores.by_client(self.task, result, ids, self._dataset.classes) | coverage
             if figures and not predictor.has_shared_model:
                 figures["untrained_clients"] = len(rows.keys() - saved.entries.keys())
             return figures
@@ -199,14 +198,23 @@ class Evaluator:
 
         def score(model: RunModel) -> Scores:
             build = evaluation.build_pooled_evaluation
-            evaluate = self._computation(build, model.predictor, secure_sum=self._secure)
-            shares = self._rows(self._training, "test")
-            result = dict(evaluate(model.parameters, [*shares.values()]))
-            if self._remote:  # sites send zeros in its place
-                result["binned"] = tree.map_structure(lambda sums: sums * np.nan, result["binned"])
-            return scores.pooled(self.task, result, self._dataset.classes)
+            evaluate = self._computation(build, model.predictor, remote=self._remote)
+            shares, names = self._rows(self._training, "test"), self._dataset.classes
+            result, coverage = self._ask(evaluate, shares, model.parameters, [*shares.values()])
+            if self._remote:
+                return scores.pooled_at_sites(self.task, result["states"], names) | coverage
+            return scores.pooled(self.task, result, names)
 
         return self._over_models(snapshot.parameters, score)
+
+    def _ask(self, query: Callable[..., Any], rows: Rows, *arguments: Any) -> tuple[Any, Scores]:
+        """Returns the query's result and, at real sites, the `coverage` of its scores."""
+        if not self._remote:
+            return dict(query(*arguments)), {}
+        with runtime.missing_clients() as missing:
+            result = dict(query(*arguments))
+        parties = [self._dataset.clients[number] for number in rows]
+        return result, {"coverage": scores.coverage(parties, result, missing)}
 
     def _rows(self, numbers: Sequence[int], share: str = "main") -> Rows:
         return {

@@ -1,12 +1,13 @@
 """Turns what federated evaluation returns into the figures of a summary."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_models.predictors.scoring import JACKKNIFE_GROUPS
+from keras_models.predictors.site_scores import WITHHELD
 from keras_models.tasks.base import RANKED, Task
 from keras_models.tasks.registry import (
     BY_CLASS,
@@ -25,8 +26,7 @@ _Z = 1.959964  # for a 95% interval
 def pooled(task: Task, result: Mapping[str, Any], names: Sequence[str]) -> Scores:
     """Scores the rows of all clients together, or returns no scores if no client answered.
 
-    `result` is that of `build_pooled_evaluation`, and `names` are those of the task's outputs. The
-    AUC is None where clients withhold their rows.
+    `result` is that of `build_pooled_evaluation`, and `names` are those of the task's outputs.
     """
     if not (ranked := [part for part in result["ranked"] if part is not None]):
         return {}
@@ -39,29 +39,57 @@ def pooled(task: Task, result: Mapping[str, Any], names: Sequence[str]) -> Score
     return _with_counts(finish("model"), finish("trivial"), result["states"]["model"])
 
 
+def pooled_at_sites(task: Task, states: Mapping[str, Any], names: Sequence[str]) -> Scores:
+    """Scores the rows of all sites together, from the sum of their `site_scores.Party.pooled`.
+
+    What describes single rows stays at the sites, so a metric that needs it is None.
+    """
+    targets = np.zeros([0, *task.target_spec.shape[1:]], task.target_spec.dtype.name)
+    of_no_rows = task.measure(targets, task.guess(targets, np.ones(task.outputs)))
+    like = {name: of_no_rows[name] * np.nan for name in task.row_level if name in of_no_rows}
+
+    def finish(part: str) -> Scores:
+        with np.errstate(invalid="ignore"):
+            return _plain(task.scores({**states[part], **like}), names)
+
+    complete, by_output = finish("model"), finish("by_output")
+    scores = finish("overall") | {
+        name: complete[name] for name in task.by_output if name in complete
+    }
+    scores |= {name: values for name, values in by_output.items() if "_by_" in name}
+    trivial = finish("trivial")
+    if states["trivial"]["examples"] < states["overall"]["examples"]:  # it would be of other rows
+        trivial = dict.fromkeys(trivial)
+    counts = {**states["by_output"], "examples": states["overall"]["examples"]}
+    return _with_counts(scores, trivial, counts)
+
+
 def by_client(
     task: Task, result: Mapping[str, Any], ids: Sequence[Any], names: Sequence[str]
 ) -> Scores:
     """Returns the unweighted mean over the clients that answered, and the figures of each.
 
     `result` is that of `build_evaluation` for the clients with these `ids`, and `names` are those
-    of the task's outputs. If no client answered, there are no scores.
+    of the task's outputs. If no simulated client answered, there are no scores. Real sites' means
+    come from their sums, since a site may be in those without showing its own scores.
     """
     answers = {id: answer for id, answer in zip(ids, result["scores"], strict=True) if answer}
-    if not answers:
+    if not answers and "means" not in result.get("sums", ()):
         return {}
-    first, sums = next(iter(answers.values())), result["sums"]
+    first, sums = next(iter(answers.values()), dict[str, Any]()), result["sums"]
     clients, guessed = (
         {id: _of_client(answer[who], answer["counts"]) for id, answer in answers.items()}
         for who in ("model", "trivial")
     )
-    means, trivial = (
-        {metric: _mean(counted_clients(figures, metric).values()) for metric in first["model"]}
-        for figures in (clients, guessed)
-    )
-    with np.errstate(invalid="ignore"):  # where no client has the class
-        by_output = {name: np.divide(*pair) for name, pair in sums.items() if "_by_" in name}
-    scores = _with_counts({**means, **_plain(by_output, names)}, trivial, sums)
+    if "means" in sums:
+        means, trivial = (_ratios(sums["means"][who]) for who in ("model", "trivial"))
+    else:
+        means, trivial = (
+            {metric: _mean(counted_clients(figures, metric).values()) for metric in first["model"]}
+            for figures in (clients, guessed)
+        )
+    by_output = _ratios({name: pair for name, pair in sums.items() if "_by_" in name}, names)
+    scores = _with_counts({**means, **by_output}, trivial, sums)
     scores.update(_client_figures(task, clients))
     for id, client in clients.items() if "errors" in first else ():
         errors = _plain(answers[id]["errors"]).items()
@@ -71,11 +99,36 @@ def by_client(
         histogram = calibration["histogram"].tolist()
         scores["calibration"] = {"histogram": histogram, "log_loss_by_temperature": losses.tolist()}
     if "rows_by_expert" in first:
-        scores["rows_by_expert"] = {id: answers[id]["rows_by_expert"].tolist() for id in answers}
+        rows = {id: answer["rows_by_expert"].tolist() for id, answer in answers.items()}
+        scores["rows_by_expert"] = {id: rows[id] for id in rows if WITHHELD not in rows[id]}
     if "shared_weight" in first:
         weights = {id: float(answer["shared_weight"]) for id, answer in answers.items()}
         scores.update(shared_weight=_mean(weights.values()), shared_weight_by_client=weights)
+    if "shared_weight" in sums.get("means", ()):
+        scores |= _ratios({"shared_weight": sums["means"]["shared_weight"]})
     return scores
+
+
+def coverage(
+    parties: Sequence[Mapping[str, Any]], result: Mapping[str, Any], missing: Collection[int]
+) -> Scores:
+    """Says which of the sites' `parties` are in the figures. docs/formats.md has the keys.
+
+    `result` is that of either evaluation, and `missing` has the positions that are not in its sums.
+    """
+    ids = [party["id"] for party in parties]
+    scored = [position for position in range(len(ids)) if position not in missing]
+    answers, sums = result.get("scores"), result.get("sums") or result["states"]
+    shown = [position for position in scored if answers and answers[position]]
+    partial = [ids[position] for position in shown if result["scores"][position]["is_partial"]]
+    return {
+        "clients": sum(parties[position]["clients"] for position in scored),
+        "scored": [ids[position] for position in scored],
+        "left_out": [ids[position] for position in sorted(missing)],
+        "unshown": [ids[position] for position in scored if answers and position not in shown],
+        "partial": partial,
+        "unnamed_partial": int(sums["is_partial"]) - len(partial),
+    }
 
 
 def over_prototypes(task: Task, by_prototype: dict[Any, Scores], *, by_client: bool) -> Scores:
@@ -86,11 +139,11 @@ def over_prototypes(task: Task, by_prototype: dict[Any, Scores], *, by_client: b
     if not (by_prototype := {name: scores for name, scores in by_prototype.items() if scores}):
         return {}
     parts, metric = [*by_prototype.values()], main_metric(task.kind)
-    not_averaged = (*_COUNTS, "clients", f"{metric}_by_client")
+    not_averaged = (*_COUNTS, "clients", "coverage", f"{metric}_by_client")
     figures = [
         {name: value for name, value in scores.items() if name not in not_averaged}
         for scores in parts
-        for _ in range(len(scores["clients"]) if by_client else 1)
+        for _ in range(_scored_clients(scores) if by_client else 1)
     ]
     examples = sum(scores["examples"] for scores in (parts if by_client else parts[:1]))
     total = {**mean(figures), "examples": examples}
@@ -98,8 +151,16 @@ def over_prototypes(task: Task, by_prototype: dict[Any, Scores], *, by_client: b
         groups = [scores["clients"] for scores in parts]
         clients = {id: group[id] for group in groups for id in group} if by_client else mean(groups)
         total.update(_client_figures(task, clients))
+    if "coverage" in parts[0]:
+        first, *others = (scores["coverage"] for scores in (parts if by_client else parts[:1]))
+        total["coverage"] = {key: sum((c[key] for c in others), first[key]) for key in first}
     main = {name: scores[metric] for name, scores in by_prototype.items()}
     return {**total, f"{metric}_by_prototype": main, "prototypes": by_prototype}
+
+
+def _scored_clients(scores: Scores) -> int:
+    """Scores that cover nobody count once, which keeps their keys and changes no mean."""
+    return max(scores["coverage"]["clients"], 1) if "coverage" in scores else len(scores["clients"])
 
 
 def mean(values: Sequence[Any]) -> Any:
@@ -147,9 +208,17 @@ def _wilson(share: float, rows: float) -> list[float]:
 
 
 def _of_client(scores: Mapping[str, Any], counts: Mapping[str, Any]) -> Scores:
+    if counts.get("rarest_class") == WITHHELD:
+        return {**_plain(scores), **_plain(counts), "rarest_class": None}
     few = counts.get("rarest_class", ENOUGH_OF_A_CLASS) < ENOUGH_OF_A_CLASS
     flagged = {"flagged": [name for name in BY_CLASS if name in scores]} if few else {}
     return {**_plain(scores), **_plain(counts), **flagged}
+
+
+def _ratios(terms: Mapping[str, Any], names: Sequence[str] = ()) -> Scores:
+    """Turns sums of `scoring.as_term` into means."""
+    with np.errstate(invalid="ignore"):  # where no client has the score
+        return _plain({name: np.divide(*term) for name, term in terms.items()}, names)
 
 
 def _plain(scores: Mapping[str, Any], names: Sequence[str] = ()) -> Scores:

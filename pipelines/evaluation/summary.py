@@ -1,7 +1,8 @@
 """Puts together a run's `summary.json`."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
@@ -28,15 +29,12 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
     if manifest["options"]["adapt"] and not task.has_classes:
         reason = f"it corrects classes, and this task is {task.kind}"
         adaptation = {"chosen": "none", "reason": reason}
+    elif manifest["predictor"].get("adaptation") is True and not (adaptation or run.ledger()):
+        adaptation = {"chosen": "none", "reason": "no site could give the statistics for it"}
     by_protocol = {
         name: evaluator.score(name, snapshot, detailed) for name in evaluator.protocols()
     }
     initial = evaluator.score(protocol, run.snapshot(run.checkpoint(0), spec))
-    if not (initial and all(by_protocol.values())):
-        raise InputError(
-            "The sites with the clients to test on are missing. The rounds are saved: when those "
-            f"sites are back, run `fedweave evaluate {run.path}`."
-        )
 
     history, metric = checkpoint.history, manifest["options"]["metric"]
     main = main_metric(task.kind)
@@ -76,6 +74,18 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         "validation": evaluator.validate(snapshot, detailed),
         "protocols": by_protocol,
     }
+
+
+def require_tested(summary: dict[str, Any], missing: Collection[str], run: Path | None) -> None:
+    """Raises if a protocol has no figures and the `missing` sites could have given some."""
+    for coverage in (scores.get("coverage") for scores in summary["protocols"].values()):
+        if not coverage or coverage["scored"]:
+            continue
+        if any(party.partition("/")[0] in missing for party in coverage["left_out"]):
+            raise InputError(
+                "The sites with the clients to test on are missing. The rounds are saved: when "
+                f"those sites are back, run `fedweave evaluate {run}`."
+            )
 
 
 def cost_of_reaching(history: list[Row], accuracy: float) -> dict[str, Any]:

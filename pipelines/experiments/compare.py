@@ -29,6 +29,7 @@ from pipelines.experiments.verdict import is_personal, rivals, small_gap, verdic
 from pipelines.options.commands import CompareOptions
 from pipelines.options.registry import ALONE
 from pipelines.reports.text.comparison import write_comparison_files
+from pipelines.reports.text.coverage import describe_coverage
 from pipelines.reports.text.figures import gap
 from pipelines.runs.run import Run
 from pipelines.sites.paths import open_dataset
@@ -70,7 +71,11 @@ def compare(
     settings = CompareOptions(**{name: options.pop(name) for name in names & options.keys()})
     if "method" in options:
         raise InputError("compare takes --methods, such as --methods fedavg,ddome.")
-    dataset, folder = open_dataset(Path(data), options), Path(out)
+    is_default = not (settings.methods or variants)
+    # Real sites apply their policies to a run's options before they describe their rows.
+    named = [] if is_default else read_variants(settings.methods, variants or {}, options, over)
+    first_run = named[0].options | named[0].grid[0] if named else {**options, "method": "fedavg"}
+    dataset, folder = open_dataset(Path(data), first_run), Path(out)
     stop_early = "rounds" not in options
     has_unseen = bool(dataset.numbers("unseen")) or settings.vary == "client"
     if settings.use == "new_clients" and not has_unseen:
@@ -81,13 +86,13 @@ def compare(
     use = settings.use or ("new_clients" if has_unseen else "trained_clients")
     skipped: dict[str, str] = {}
     trial_rounds, count = None, _REPEATS[0]
-    if is_default := not (settings.methods or variants):
+    if is_default:
         variants, skipped = default_variants(dataset, use, options)
         work, trial_rounds = _equal_work(dataset, options)
         options = {**options, **work}
         count = _within(_ROWS_IN_ALL_REPEATS / dataset.manifest["examples"], _REPEATS)
     count = settings.seeds or (1 if settings.vary == "client" else count)
-    compared = read_variants(settings.methods, variants or {}, options, over)
+    compared = named or read_variants(settings.methods, variants or {}, options, over)
     shared = parse_training_options({**compared[0].options, "seed": options.get("seed", 0)})[1]
     metric = dataset.task.resolve_metric(shared.metric)
     has_grids = any(compared[0].grid)
@@ -188,6 +193,7 @@ class _Study:
         }
         stored_options = {name: manifest["options"] for name, manifest in manifests.items()}
         recommended, details = verdict(results, use, folder)
+        coverage = [*describe_coverage(results.first(recommended))]
         return {
             "metric": results.metric,
             "worst_tenth_metric": results.metric,
@@ -202,6 +208,7 @@ class _Study:
             "server_examples": manifests[recommended]["server_examples"],
             "private": bool(results.first(recommended).get("privacy")),
             "protocols": results.standings(),
+            **({"coverage": coverage} if coverage else {}),
             "variants": {
                 name: {"options": self._variants[name].options, "repeats": outcomes}
                 for name, outcomes in self._outcomes.items()

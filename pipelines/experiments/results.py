@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 import statistics
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from scipy.special import stdtrit
@@ -50,7 +50,7 @@ class Results:
         """
 
         def by_client(scores: Row) -> dict[Any, float]:
-            if "clients" in scores:
+            if "clients" in scores and _lists_everyone(scores):
                 return counted_clients(scores["clients"], self.metric)
             return {} if scores.get(self.metric) is None else {None: scores[self.metric]}
 
@@ -118,6 +118,16 @@ class Results:
 
 def scores_of(run: Summary, protocol: str) -> Row:
     return (run.get(VALIDATION) if protocol == VALIDATION else run["protocols"].get(protocol)) or {}
+
+
+def _lists_everyone(scores: Row) -> bool:
+    """Tells whether `clients` has each client of the mean. Real sites may hide theirs in it."""
+    return "coverage" not in scores or scores["coverage"]["clients"] == len(scores["clients"])
+
+
+def scored_ids(scores: Row) -> Collection[str]:
+    """Returns who is in the scores, whether or not their own are shown."""
+    return scores["coverage"]["scored"] if "coverage" in scores else scores.get("clients", {})
 
 
 def _by_client(runs: list[Summary], protocol: str) -> dict[str, Row]:

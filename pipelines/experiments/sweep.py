@@ -48,11 +48,13 @@ def sweep(
     Returns:
         The content of `sweep.json`: all `trials`, and the `best` on validation data.
     """
-    dataset, folder, choices = open_dataset(Path(data), options), Path(out), read_over(over)
-    metric = dataset.task.resolve_metric(parse_training_options(options)[1].metric)
+    folder, choices = Path(out), read_over(over)
+    asked = parse_training_options(options)[1].metric
     if not choices:
         raise InputError("Say what to try, such as --over experts=2,5 --over top_k=1,2.")
     grid = grid_of(options, choices)
+    dataset = open_dataset(Path(data), options | grid[0])
+    metric = dataset.task.resolve_metric(asked)
     with folders.locked_output_dir(folder, "sweep", {}, "--out"), sharing_rows():
         trials = try_each(folder, dataset, options, grid)
         with folders.new_file(folder / "sweep.csv") as draft:
@@ -128,6 +130,11 @@ def _validated(
     history = run.last_checkpoint().history
     kept_row = history[run.kept_checkpoint().round]
     score = adapted[metric] if adapted else kept_row.get(f"validation_{metric}")
+    if score is None and dataset.sites:
+        raise InputError(
+            f"Too few people stand behind the sites' validation rows to give {metric}. Start the "
+            "sites with a higher --validation_share, or choose another --metric."
+        )
     if score is None:
         raise InputError(f"The validation rows give no {metric}. Choose another --metric.")
     return {"validation": score, **totals(history), "run": name}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.tasks.registry import METRICS
-from pipelines.experiments.results import VALIDATION, Results, Summary, scores_of
+from pipelines.experiments.results import VALIDATION, Results, Summary, scored_ids, scores_of
 from pipelines.options.registry import ALONE, POOLED, load_method
 from pipelines.reports.text.figures import full_title, gap
 from pipelines.runs.run import Run
@@ -64,8 +64,8 @@ def rivals(results: Results, names: list[str]) -> list[list[str]]:
     groups: dict[bool, list[str]] = {False: [], True: []}
     for name in results.ranked(VALIDATION):
         if name in names:
-            trained = scores_of(results.first(name), "own_test").get("clients", {})
-            validated = scores_of(results.first(name), VALIDATION).get("clients", ())
+            trained = {*scored_ids(scores_of(results.first(name), "own_test"))}
+            validated = scored_ids(scores_of(results.first(name), VALIDATION))
             groups[any(client in trained for client in validated)].append(name)
     return [group for group in groups.values() if group]
 

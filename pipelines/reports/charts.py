@@ -277,6 +277,8 @@ def _confusion(run: FinishedRun) -> Iterator[Picture]:
     if "confusion" not in by_model[0]:  # as in a private run, or with very many classes
         return
     counts = sum(np.array(scores["confusion"]) for scores in by_model)
+    if not np.any(counts):  # real sites have withheld every class
+        return
     axes = _heat_map(f"Confusion: {protocol}", counts, classes, classes)
     axes.set(xlabel="predicted", ylabel="true")
     yield Picture(axes.figure, "For each true label, the percent of its rows that got each answer.")

@@ -1,19 +1,22 @@
 """Fits `--adapt`: it chooses how much of each correction to apply, on clients that are held out.
 
-The server gets only sums over clients from the two queries.
+The server gets only sums over clients from the two queries. At real sites, each member of a cohort
+is a party of one or more clients, so clients are counted in those sums.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.adaptation import calibration, profiles, statistics
+from keras_models.adaptation import at_sites, calibration, profiles, statistics
 from keras_models.adaptation.profiles import Adaptation, Rows, Strengths
 from keras_models.adaptation.statistics import Sums
+from keras_models.base import screening
+from keras_models.base.people import MIN_PEOPLE
 from keras_models.core.structures import Tensors
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Parameters
@@ -37,6 +40,7 @@ _ENOUGH_VALIDATION_CLIENTS = 5
 _MAX_FOR_STATISTICS, _MAX_VALIDATION, _MAX_IN_TURN = 100, 30, 12  # clients
 _ONE_STANDARD_ERROR = 0.84  # the level of a one-sided bound
 _FAMILIARITY = 1.5  # a model may be this much surer on its training clients than it should be
+_SMALL_PARTY = 0.25  # of the largest party's rows
 _MAX_ROWS = 2000  # of one client; more would cost time and change little
 
 
@@ -44,6 +48,9 @@ class FittingClients(NamedTuple):
     training: Clients
     validation: Clients = ()  # clients that never trained
     validation_shares: Clients = ()  # rows that training clients set aside, if there are none
+    parties: Sequence[
+        Mapping[str, Any]
+    ] = ()  # the dataset's entry for each of `training`, at sites
 
 
 class Trials(NamedTuple):
@@ -68,33 +75,27 @@ class TrialSums(NamedTuple):
 class AdaptationFitter:
     """Builds the federated computations once, and fits any weights of one predictor."""
 
-    def __init__(
-        self, predictor: Adapted, metric: str = "accuracy", secure_sum: bool = False
-    ) -> None:
+    def __init__(self, predictor: Adapted, metric: str = "accuracy", remote: bool = False) -> None:
         self._predictor = predictor
         self._metric = metric if metric in _CHOOSING_METRICS else "accuracy"
-        self._statistics = build_statistics(predictor, secure_sum)
-        self._trials = build_trials(predictor, self._metric, secure_sum)
+        self._statistics = build_statistics(predictor, remote)
+        self._trials = build_trials(predictor, self._metric, remote)
 
-    def fit(self, parameters: Parameters, clients: FittingClients) -> tuple[Adaptation, Report]:
-        """Returns the adaptation for these parameters, and the report of how it was chosen.
+    def fit(
+        self, parameters: Parameters, clients: FittingClients
+    ) -> tuple[Adaptation, Report] | None:
+        """Returns the adaptation for these parameters, and the report of how it was chosen. It
+        returns None if no training client gives its statistics.
 
         With too few validation clients, training clients are also held out of the statistics in
         turn. The gain of such a client is the mean of two: that of the model, which has seen the
         client, and that of a stand-in classifier, which has not.
         """
         parameters = self._predictor.complete(parameters)
-        training = _evenly(clients.training, _MAX_FOR_STATISTICS)
-        with runtime.missing_clients() as missing:
-            sums = self._statistics(parameters, training)["sums"]
-        # A client may only subtract sums that it has added.
-        training = [client for index, client in enumerate(training) if index not in missing]
-        validation = _evenly(clients.validation, _MAX_VALIDATION)
-        too_few = len(validation) < _ENOUGH_VALIDATION_CLIENTS and len(training) > 1
-        in_turn = _evenly(training, _MAX_IN_TURN) if too_few else []
-
-        basis = statistics.principal_components(sums)
-        sums = sums.projected(basis)
+        if not (gathered := self._gather(parameters, clients)):
+            return None
+        sums, basis, training, at_real_sites = gathered
+        validation, in_turn = _evenly(clients.validation, _MAX_VALIDATION), list[Any]()
 
         def ask(
             asked: Clients, with_model: Sequence[Strengths], with_stand_in: Sequence[Strengths] = ()
@@ -105,8 +106,13 @@ class AdaptationFitter:
             trials = Trials(sums, basis, np.float64(asked is in_turn), strengths, stand_in)
             return self._trials((parameters, trials), asked)["sums"]
 
-        if validation:
-            temperature = _best_temperature(ask(validation, [Strengths()]))
+        unadapted = ask(validation, [Strengths()]) if validation else None
+        if not (unadapted and unadapted.losses.rows):  # none of them may be scored
+            validation = []
+        if (not unadapted or unadapted.clients < _ENOUGH_VALIDATION_CLIENTS) and sums.clients > 1:
+            in_turn = _evenly(training, _MAX_IN_TURN)
+        if unadapted and validation:
+            temperature = _best_temperature(unadapted)
         elif shares := _evenly(clients.validation_shares, _MAX_VALIDATION):
             temperature = _best_temperature(ask(shares, [Strengths()]))
             temperature = max(temperature, min(1.0, temperature * _FAMILIARITY))
@@ -131,10 +137,35 @@ class AdaptationFitter:
             "metric": self._metric,
             "gain": gain,
             "standard_error": error,
-            "validation_clients": len(validation),
-            "training_clients_in_turn": len(in_turn),
+            "validation_clients": int(compared[0].clients) if validation else 0,
+            "training_clients_in_turn": int(compared[-1].clients) if in_turn else 0,
+            **at_real_sites,
         }
         return tf.nest.map_structure(lambda part: np.asarray(part, np.float32), adaptation), report
+
+    def _gather(
+        self, parameters: Parameters, clients: FittingClients
+    ) -> tuple[Sums, tf.Tensor, Clients, Report] | None:
+        """Returns the projected sums, their basis, the clients that are in them, and what a report
+        says of real sites. A client may only subtract sums that it has added."""
+        width = len(self._predictor.unfitted.variation.projection)
+        everyone = range(len(clients.training))
+        asked = _large_enough(clients.parties, width) if clients.parties else everyone
+        if not (asked := _evenly(asked, _MAX_FOR_STATISTICS)):
+            return None
+        with runtime.missing_clients() as missing:
+            result = self._statistics(parameters, [clients.training[n] for n in asked])["sums"]
+        if not (added := [number for index, number in enumerate(asked) if index not in missing]):
+            return None
+        sums, report = result["sums"], {}
+        # A unit that any site hides is dropped for all, so every client subtracts what it added.
+        shown = np.equal(result.get("hidden_units", np.zeros(width)), 0)
+        if clients.parties:
+            left_out = len(clients.parties) - len(added)  # not by name, since exports hold it
+            report = {"left_out": left_out, "units": int(shown.sum()), "of_units": width}
+            sums = sums.projected(np.diag(shown).astype(float))
+        basis = statistics.principal_components(sums) * shown[:, None].astype(float)
+        return sums.projected(basis), basis, [clients.training[n] for n in added], report
 
 
 def describe(strengths: Strengths) -> Report:
@@ -147,19 +178,29 @@ def describe(strengths: Strengths) -> Report:
 
 
 @runtime.registered
-def build_statistics(predictor: Adapted, secure_sum: bool) -> tff.Computation:
-    """Builds `(Parameters@SERVER, {<x, y>}@CLIENTS -> <sums=Sums@SERVER>)`."""
+def build_statistics(predictor: Adapted, remote: bool) -> tff.Computation:
+    """Builds `(Parameters@SERVER, {<x, y>}@CLIENTS -> <sums=<sums=Sums>@SERVER>)`.
 
-    def measure(parameters: Parameters, rows: Tensors) -> Sums:
-        x, y = _sample(*rows)
+    `remote` clients are at real sites, which also count their `hidden_units`.
+    """
+    classes = predictor.network.classes
+
+    def measure(parameters: Parameters, x: tf.Tensor, y: tf.Tensor) -> tuple[Any, tf.Tensor]:
         _, features = predictor.logits_and_features(parameters, x)
-        return statistics.client_sums(features, y, predictor.network.classes)
+        hidden = {"hidden_units": tf.zeros(features.shape[1:], tf.int32)} if remote else {}
+        return {"sums": statistics.client_sums(features, y, classes), **hidden}, features
 
-    return _summed(measure, predictor.parameter_spec, predictor.rows_spec, secure_sum)
+    def screen(_: list[Any], usages: list[Any], people: list[Any]) -> runtime.Screened:
+        features = [usage["features"] for usage in usages]
+        site = at_sites.SiteStatistics(features, *_sampled(usages, people), classes)
+        return runtime.Screened(site.people_by_cell(), site.without)
+
+    upload = Sum(screen=screen if remote else None)
+    return _summed(measure, predictor.parameter_spec, predictor.rows_spec, upload)
 
 
 @runtime.registered
-def build_trials(predictor: Adapted, metric: str, secure_sum: bool) -> tff.Computation:
+def build_trials(predictor: Adapted, metric: str, remote: bool) -> tff.Computation:
     """Builds `(<Parameters, Trials>@SERVER, {<x, y>}@CLIENTS -> <sums=TrialSums@SERVER>)`.
 
     A client adapts without its labels, and then scores the result by `metric`.
@@ -174,10 +215,14 @@ def build_trials(predictor: Adapted, metric: str, secure_sum: bool) -> tff.Compu
         stand_in=tf.TensorSpec([None], tf.bool),
     )
 
-    def measure(sent: tuple[Parameters, Trials], rows: Tensors) -> TrialSums:
-        (parameters, trials), (x, y) = sent, _sample(*rows)
+    def measure(sent: tuple[Parameters, Trials], x: tf.Tensor, y: tf.Tensor) -> tuple[Any, ...]:
+        parameters, trials = sent
         logits, features = predictor.logits_and_features(parameters, x)
-        terms = statistics.client_sums(tf.cast(features, tf.float64) @ trials.basis, y, classes)
+        projected = tf.cast(features, tf.float64) @ trials.basis
+        if remote:  # a class that only this site has was withheld
+            terms = at_sites.site_terms(projected, y, trials.sums.rows > 0, trials.sums.weights > 0)
+        else:
+            terms = statistics.client_sums(projected, y, classes)
         pairs = zip(trials.sums, terms, strict=True)
         others = Sums._make(total - trials.leave_out * term for total, term in pairs)
         variation = statistics.estimate_variation(others, trials.basis)
@@ -204,9 +249,21 @@ def build_trials(predictor: Adapted, metric: str, secure_sum: bool) -> tff.Compu
         scores = tf.reshape(scores, [2, len(CANDIDATES)])
         gains = tf.reduce_sum(scores - scores[:, :1], axis=0) / (1 + trials.leave_out)
         losses = calibration.losses_by_temperature(last, y, calibration.ADAPT_TEMPERATURES)
-        return TrialSums(tf.ones([], tf.float64), gains, gains**2, losses)
+        return TrialSums(tf.ones([], tf.float64), gains, gains**2, losses), ()
 
-    return _summed(measure, (predictor.parameter_spec, spec), predictor.rows_spec, secure_sum)
+    def screen(values: list[Any], usages: list[Any], people: list[Any]) -> runtime.Screened:
+        labels, people = _sampled(usages, people)
+        judges = np.array(at_sites.judges(task, metric, labels, people))  # for losses, for gains
+        cells = np.repeat(judges.T, [*map(len, people)], axis=0)
+
+        def without(is_rare: np.ndarray) -> dict[str, Any]:
+            of_losses, of_gains = (_total(values, kept) for kept in judges & ~is_rare[:, None])
+            return {**of_gains, "losses": of_losses["losses"]}
+
+        return runtime.Screened(screening.people_behind(cells, np.concatenate(people)), without)
+
+    upload = Sum(is_score=True, screen=screen if remote else None)
+    return _summed(measure, (predictor.parameter_spec, spec), predictor.rows_spec, upload)
 
 
 def _stand_in_logits(variation: statistics.ClientVariation, rows: Rows) -> tf.Tensor:
@@ -220,20 +277,40 @@ def _stand_in_logits(variation: statistics.ClientVariation, rows: Rows) -> tf.Te
     return tf.matmul(rows.coordinates, weights, transpose_b=True) + bias
 
 
-def _sample(x: tf.Tensor, y: tf.Tensor) -> Tensors:
-    """Picks the same rows on every call, so that a client can subtract what it once added."""
-    order = tf.argsort(tf.random.stateless_uniform(tf.shape(y), [0, 0]), stable=True)
-    return tf.gather(x, order[:_MAX_ROWS]), tf.gather(y, order[:_MAX_ROWS])
-
-
 def _summed(
-    measure: Callable[..., Any], server_spec: Any, rows_spec: Any, secure_sum: bool
+    measure: Callable[..., Any], server_spec: Any, rows_spec: Any, upload: Sum
 ) -> tff.Computation:
+    """Builds the query that sums the first result of `measure`. The second is for the screen."""
+    has_screen = bool(upload.screen)
+
     @reusable((), server_spec, rows_spec)
     def step(_: tuple[()], sent: Any, rows: Tensors) -> dict[str, Any]:
-        return {"sums": tf.function(measure, autograph=False)(sent, rows)}
+        # It picks the same rows on every call, so that a client can subtract what it once added.
+        order = tf.argsort(tf.random.stateless_uniform(tf.shape(rows[1]), [0, 0]), stable=True)
+        x, y = (tf.gather(values, order[:_MAX_ROWS]) for values in rows)
+        sums, features = tf.function(measure, autograph=False)(sent, x, y)
+        usage = {"rows": order[:_MAX_ROWS], "y": y, "features": features}
+        return {"sums": sums, "usage": usage} if has_screen else {"sums": sums}
 
-    return build_query(step, {"sums": Sum()}, secure_sum=secure_sum)
+    return build_query(step, {"sums": upload})
+
+
+def _sampled(usages: list[Any], people: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Returns each client's labels and people, for the rows that `_summed` picked."""
+    pairs = zip(usages, people, strict=True)
+    return [usage["y"] for usage in usages], [behind[usage["rows"]] for usage, behind in pairs]
+
+
+def _total(values: list[Any], kept: np.ndarray) -> Any:
+    return tf.nest.map_structure(lambda *terms: np.array(terms)[kept].sum(axis=0), *values)
+
+
+def _large_enough(parties: Sequence[Mapping[str, Any]], width: int) -> list[int]:
+    """Leaves out a party that is so small that the units it must hide would cost the others."""
+    rows = [party["shares"]["main"] for party in parties]
+    least = min(screening.ROWS_PER_UNIT * width, max(rows) * _SMALL_PARTY)
+    people = [party["people"]["main"] for party in parties]
+    return [n for n in range(len(parties)) if rows[n] >= least and people[n] >= MIN_PEOPLE]
 
 
 def _candidates(temperature: float) -> list[Strengths]:

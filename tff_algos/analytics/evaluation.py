@@ -11,9 +11,10 @@ import tensorflow_federated as tff
 from keras_models.core.structures import Update, Weights, specs_of, stack, unflatten
 from keras_models.core.tensorflow_compat import vectorized_map
 from keras_models.experts.bank import ExpertBank
-from keras_models.predictors import scoring
+from keras_models.predictors import scoring, site_scores
 from keras_models.predictors.base import Parameters, Predictor
 from keras_models.predictors.routed import RoutedExperts
+from keras_models.predictors.site_scores import Party
 from keras_models.tasks.base import Prediction
 from tff_algos import runtime
 from tff_algos.aggregators.top_k import PADDING, sum_by_key
@@ -34,7 +35,6 @@ def build_evaluation(
     with_state: bool = False,
     detailed: bool = False,
     remote: bool = False,
-    secure_sum: bool = False,
 ) -> tff.Computation:
     """Builds the computation in which each client predicts its rows together, and scores them.
 
@@ -43,16 +43,22 @@ def build_evaluation(
         label_counts: What the trivial predictor knows: the training population's label counts.
         with_state: Whether each client also gives the state that `predictor.for_client` takes.
         detailed: Whether to add the scores' standard errors and, for classes, `calibration`.
-        remote: Whether models really travel. A routed client is then sent only its K experts. In a
-            simulation, one broadcast of all experts is faster.
-        secure_sum: Whether the server sees only the total of the sums.
+        remote: Whether the clients are at real sites. The results are then those of
+            `site_scores`, without `calibration`. A routed client is sent only its K experts, where
+            a simulation broadcasts all, which is faster.
 
     Returns:
         `(Parameters@SERVER, {<x, y>}@CLIENTS[, {state}@CLIENTS] ->
         <scores={...}@CLIENTS, sums=...@SERVER[, calibration=...@SERVER]>)`
     """
     uploads: dict[str, Upload] = {"scores": PerClient(), "sums": Sum()}
-    if detailed and predictor.task.has_classes:
+    if remote:
+        screen = functools.partial(_screen, predictor, label_counts)
+        uploads = {
+            "scores": PerClient(is_score=True, screen=screen(Party.scores)),
+            "sums": Sum(is_score=True, screen=screen(Party.sums)),
+        }
+    elif detailed and predictor.task.has_classes:
         uploads["calibration"] = Sum(leaves_site=False)  # a bin may hold a single row
     state_specs = [predictor.state_spec] if with_state else []
 
@@ -64,13 +70,12 @@ def build_evaluation(
             _score_block, predictor, label_counts, Block.spec(predictor.rows_spec), *stacked
         )
 
-    score = functools.partial(_score_client, detailed)
+    score = functools.partial(_score_client, remote, detailed)
     routed: Any = predictor.unadapted
     dispatches = remote and isinstance(routed, RoutedExperts) and routed.top_k < routed.experts
     return build_query(
         _step(score, predictor, label_counts, predictor.rows_spec, *state_specs),
         uploads,
-        secure_sum=secure_sum,
         distribute=functools.partial(_dispatch, routed) if dispatches else None,
         server_spec=predictor.parameter_spec,
         block_step=None if detailed or remote or predictor.has_client_models else block_step,
@@ -80,14 +85,19 @@ def build_evaluation(
 
 @runtime.registered
 def build_pooled_evaluation(
-    predictor: Predictor, label_counts: np.ndarray, *, secure_sum: bool = False
+    predictor: Predictor, label_counts: np.ndarray, *, remote: bool = False
 ) -> tff.Computation:
     """Builds the computation that predicts each row alone, for scores over all clients' rows.
 
     Returns:
         `(Parameters@SERVER, {<x, y>}@CLIENTS ->
-        <ranked={...}@CLIENTS, binned=...@SERVER, states=...@SERVER>)`
+        <ranked={...}@CLIENTS, binned=...@SERVER, states=...@SERVER>)`. If the clients are
+        `remote`, it returns only the `states`, as `site_scores.Party.pooled` has them.
     """
+    if remote:
+        step = _step(site_scores.measure_rows, predictor, label_counts, predictor.rows_spec)
+        screen = _screen(predictor, label_counts, Party.pooled)
+        return build_query(step, {"states": Sum(is_score=True, screen=screen)})
     uploads = {
         "ranked": PerClient(leaves_site=False),
         "binned": Sum(leaves_site=False),
@@ -97,7 +107,6 @@ def build_pooled_evaluation(
     return build_query(
         build_measurement(predictor, label_counts),
         uploads,
-        secure_sum=secure_sum,
         block_step=functools.partial(_step, _measure_block, predictor, label_counts, block_spec),
         group=functools.partial(_blocks_of_equal_size, predictor),
     )
@@ -118,7 +127,25 @@ def _step(
     return step
 
 
+def _screen(
+    predictor: Predictor, label_counts: np.ndarray, part: Callable[[Party, Any], Any]
+) -> runtime.Screen:
+    """Returns the screen that sends this `part` of what a site makes of its clients' scores."""
+
+    def screen(values: list[Any], usages: list[Any], people: list[Any]) -> runtime.Screened:
+        party = Party(predictor.task, label_counts, usages, people)
+
+        def without(is_rare: np.ndarray) -> Any:
+            party.withhold(is_rare)
+            return part(party, values[0])
+
+        return runtime.Screened(party.people_by_cell(), without)
+
+    return screen
+
+
 def _score_client(
+    remote: bool,
     detailed: bool,
     predictor: Predictor,
     label_counts: tf.Tensor,
@@ -127,7 +154,8 @@ def _score_client(
     state: Any = (),
 ) -> dict[str, Any]:
     parameters = _for_client(predictor, parameters, state)
-    return scoring.score_client(predictor, label_counts, parameters, rows, detailed)
+    score = site_scores.score_client if remote else scoring.score_client
+    return score(predictor, label_counts, parameters, rows, detailed)
 
 
 def _for_client(predictor: Predictor, parameters: Parameters, state: Any = ()) -> Parameters:

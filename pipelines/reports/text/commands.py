@@ -8,6 +8,7 @@ from typing import Any
 from keras_models.tasks.registry import METRICS
 from pipelines.reports.dataset import describe_features
 from pipelines.reports.documents import printable, say, some, table
+from pipelines.reports.text.coverage import listed
 from pipelines.reports.text.figures import counted, describe_options
 from pipelines.reports.text.run import privacy_guarantee
 from tfx_artifacts.export import saved_model
@@ -100,6 +101,16 @@ def show_verdict(verdict: dict[str, Any]) -> None:
         worst = sorted(scores, key=scores.get, reverse=not higher)[:3]
         named = ", ".join(f"{name} ({score(scores[name])})" for name in worst)
         say(f"The worst clients are {named}.")
+    if left_out := verdict.get("left_out"):
+        say(
+            f"The scores leave out {listed(left_out)}, where too few people stand behind "
+            f"{verdict['metric']}, or no other site hides it."
+        )
+    if estimated := verdict.get("estimated_guesses"):
+        say(
+            f"At {counted(estimated, 'site')}, the constant guess's score would show a rare class. "
+            "It is estimated there, but whether the model beats it is exact."
+        )
     outcome = "blessed" if verdict["blessed"] else "NOT blessed"
     clients = f" ({counted(verdict['clients'], 'client')})" if verdict["clients"] else ""
     say(f"{verdict['path']} is {outcome}. It was scored on {_ROWS[verdict['share']]}{clients}.")

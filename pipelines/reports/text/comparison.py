@@ -233,6 +233,7 @@ def _notes(comparison: Comparison) -> Iterator[str]:
     if not METRICS[comparison["metric"]].higher_is_better:
         yield f"A lower {full_title(comparison['metric'])} is better."
     yield f"The intervals cover {comparison['intervals_cover']}."
+    yield from comparison.get("coverage", ())
     if comparison["private"]:
         yield "Each ε holds for one run. The privacy losses of all these runs add up."
     if names := (comparison["verdict"] or {}).get("not_validated"):

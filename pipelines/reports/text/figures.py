@@ -92,12 +92,16 @@ def client_table(clients: Clients, metric: str, max_clients: int) -> Table:
     rows = [
         [
             client,
-            *(f"{clients[client][key]:,.0f}" for key in counts),
+            *(_count(clients[client][key]) for key in counts),
             *(score_cell(clients[client], name) for name in metrics),
         ]
         for client in worst_first(clients, metric)[:max_clients]
     ]
     return Table(["client", *counts.values(), *(METRICS[name].title for name in metrics)], rows)
+
+
+def _count(rows: float | None) -> str:
+    return "n/a" if rows is None else f"{rows:,.0f}"
 
 
 def client_notes(clients: Clients, max_clients: int, file: str) -> Iterator[str]:

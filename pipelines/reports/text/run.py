@@ -14,6 +14,7 @@ from keras_models.tasks.registry import (
     worst_tenth,
 )
 from pipelines.reports.documents import Answer, Document, Section, Table, print_document, say
+from pipelines.reports.text.coverage import describe_coverage
 from pipelines.reports.text.figures import (
     CLIENTS_IN_A_TERMINAL,
     CLIENTS_ON_A_PAGE,
@@ -87,6 +88,8 @@ def _answers(summary: Summary) -> Iterator[Answer]:
 
     score = METRICS[metric].format
     detail = f"That is {PROTOCOLS[summary['protocol']]}."
+    if summary[metric] is None and "coverage" in summary:
+        detail += " No site could give this score: see the notes below."
     if (initial := summary.get(f"initial_{metric}")) is not None:
         detail += f" Before the first round it was {score(initial)}."
     if (trivial := summary.get("trivial", {}).get(metric)) is not None:
@@ -117,13 +120,15 @@ def trivial_score(scores: dict[str, Any], kind: str) -> str:
 
 def _score_notes(summary: Summary) -> Iterator[str]:
     metric = metric_of(summary)
-    if "worst_tenth" in summary:
-        scores = counted_clients(summary.get("clients", {}), metric).values()
-        worst = worst_tenth(scores, metric) if scores else summary["worst_tenth"]
+    who = "sites that show this score" if "coverage" in summary else "clients"
+    scores = counted_clients(summary.get("clients", {}), metric).values()
+    worst = worst_tenth(scores, metric) if "clients" in summary else summary.get("worst_tenth")
+    if worst is not None:
         yield (
-            f"Under {summary['protocol']}, the worst tenth of the clients have a mean "
+            f"Under {summary['protocol']}, the worst tenth of the {who} have a mean "
             f"{full_title(metric)} of {METRICS[metric].format(worst)}."
         )
+    yield from describe_coverage(summary)
     yield from describe_adaptation(summary["adaptation"] or {})
     if privacy := summary["privacy"]:
         yield from (privacy_guarantee(privacy), privacy_mechanism(privacy))
@@ -243,6 +248,18 @@ def describe_adaptation(adaptation: dict[str, Any]) -> Iterator[str]:
     if "reason" in adaptation:
         yield f"--adapt changes nothing here: {adaptation['reason']}."
         return
+    yield from _describe_choice(adaptation)
+    if left_out := adaptation.get("left_out"):
+        sites = counted(left_out, "site")
+        yield f"It was fitted without {sites} that had too few rows, or did not answer."
+    if (units := adaptation.get("units", 0)) < adaptation.get("of_units", 0):
+        yield (
+            f"It uses {units:,} of the {adaptation['of_units']:,} hidden units. At some site, too "
+            "few people stand behind the others."
+        )
+
+
+def _describe_choice(adaptation: dict[str, Any]) -> Iterator[str]:
     temperature = adaptation["strengths"]["temperature"]
     calibrates = f"calibrates the probabilities (temperature {temperature:.2g})"
     if adaptation["chosen"] == "none":

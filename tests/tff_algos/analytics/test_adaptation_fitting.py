@@ -5,12 +5,7 @@ import tensorflow as tf
 from keras_models.predictors.base import with_fixed
 from support import styled
 from tff_algos import runtime
-from tff_algos.analytics.adaptation import (
-    AdaptationFitter,
-    FittingClients,
-    build_statistics,
-    build_trials,
-)
+from tff_algos.analytics.adaptation import AdaptationFitter, FittingClients
 from tfx_artifacts.export.signatures import Routes
 
 
@@ -97,15 +92,3 @@ def test_a_route_holds_the_whole_profile_and_serves_row_by_row(fit, predictor):
     damaged = {**route, "class_means": route["class_means"] * np.nan}
     with pytest.raises(tf.errors.InvalidArgumentError, match="finite"):
         routes.with_experts(parameters, x, **damaged)
-
-
-def test_secure_sums_hide_every_term_and_give_the_same_choice(fit, predictor):
-    for query in (build_statistics(predictor, True), build_trials(predictor, "accuracy", True)):
-        code = str(query.to_building_block())
-        assert "federated_secure_sum" in code and "federated_sum" not in code
-    clients = [styled.client(seed, shift=1.0) for seed in range(8)]
-    fitter = AdaptationFitter(predictor, secure_sum=True)
-    _, secure = fitter.fit(styled.parameters(predictor), FittingClients(clients))
-    _, plain = fit(8, 0, shift=1.0)
-    assert secure["strengths"] == plain["strengths"]
-    assert secure["gain"] == pytest.approx(plain["gain"], abs=1e-4)

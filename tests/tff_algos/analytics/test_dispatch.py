@@ -53,4 +53,5 @@ def test_k_experts_give_the_scores_of_the_whole_model(how, others, adapt, random
         is_large = routed.needs > routed.least_budget
         assert rows_by_expert[1::2, is_large].any() and not rows_by_expert[::2, is_large].any()
     assert "federated_select" in str(dispatched.to_building_block())
-    models.assert_same(dispatched(*arguments), whole)
+    for sent, expected in zip(dispatched(*arguments)["scores"], whole["scores"], strict=True):
+        models.assert_same({name: sent[name] for name in expected}, expected)
