@@ -9,11 +9,10 @@ This is no differential privacy: it stops the attacks of `benchmarks/sites/recon
 
 import functools
 import hashlib
-import logging
 import math
+from collections.abc import Callable
 
 import numpy as np
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy.special import ndtri
 
 from keras_models.base.people import MIN_PEOPLE
@@ -25,14 +24,21 @@ _NOISE_POWER = 1.5  # relative to the update's, with one person for each unit
 _MAX_NOISE = 2.0  # as a multiple of an array's root mean square
 _NEARER = 3.0  # a direction shows a person if it is this much nearer to them than to the fifth
 _CHANCE = 1e-3  # that a direction among few columns does so by accident
+_FEW_COLUMNS, _ROUNDING = 8, 3e-7
 _MAIN_DIRECTIONS, _POWER_STEPS = 2, 4
 _MAIN_SHARE = 0.1  # of a kernel's power, below which a direction is not a main one
 _USED_TOKEN_POWER = 4.0  # how much more a table's rows move if the site has their tokens
-_log = logging.getLogger("fedweave")
+Say = Callable[[str], None]
 
 
 def blanked(
-    update: list[np.ndarray], inputs: list[np.ndarray], people: np.ndarray, *, alone: bool
+    update: list[np.ndarray],
+    inputs: list[np.ndarray],
+    people: np.ndarray,
+    *,
+    alone: bool,
+    max_people: int | None = None,
+    say: Say = lambda _: None,
 ) -> list[np.ndarray]:
     """Returns the update as it may leave the site: without single people's rows, and with noise.
 
@@ -44,14 +50,18 @@ def blanked(
         inputs: The tensors that have a row for each example, other than the labels.
         people: The person of each row.
         alone: Whether no other site is in the sum.
+        max_people: The most people that the update comes from, if it uses only some rows.
+        say: Gets what was done, as the end of a sentence that starts with "This site".
     """
-    level = noise_level(update, len(np.unique(people)))
+    level = noise_level(update, min(len(np.unique(people)), max_people or len(people)))
     for tensor in inputs:
         rows = tensor.reshape(len(tensor), math.prod(tensor.shape[1:]))
         if alone:
-            update = _without_token_tables(update, rows)
+            update = _without_token_tables(update, rows, say)
         if rows.dtype.kind == "f":
-            update = _without_rows(update, rows, people)
+            update = _without_rows(update, rows, people, say)
+    if level:
+        say("adds noise to its updates, so that its rows can't be worked out of them")
     return [_noisy(array, level) if level and _is_kernel(array) else array for array in update]
 
 
@@ -75,9 +85,8 @@ def _is_kernel(array: np.ndarray) -> bool:
 
 def _noisy(kernel: np.ndarray, level: float) -> np.ndarray:
     """Adds Gaussian noise. Its key is the kernel's hash, which only this site knows."""
-    key = hashlib.sha256(kernel.tobytes()).digest()
-    stream = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
-    draws = np.frombuffer(stream.update(bytes(2 * kernel.size)), "<u2").reshape(kernel.shape)
+    stream = hashlib.shake_128(hashlib.sha256(kernel.tobytes()).digest())
+    draws = np.frombuffer(stream.digest(2 * kernel.size), "<u2").reshape(kernel.shape)
     deviation = level * float(np.linalg.norm(kernel)) / math.sqrt(kernel.size)
     return np.asarray(kernel + deviation * _normal_quantiles().take(draws), kernel.dtype)
 
@@ -88,7 +97,7 @@ def _normal_quantiles() -> np.ndarray:
 
 
 def _without_rows(
-    update: list[np.ndarray], rows: np.ndarray, people: np.ndarray
+    update: list[np.ndarray], rows: np.ndarray, people: np.ndarray, say: Say
 ) -> list[np.ndarray]:
     """Zeroes each unit that points at a person. If a whole kernel does, it zeroes the update,
     since the other layers then describe that person too."""
@@ -100,11 +109,11 @@ def _without_rows(
         units = stacked.reshape(len(stacked), -1)
         shows = _show_a_person(units, rows, people)
         if shows[units.shape[1] :].any():
-            _say("One person's rows made up most of an update, so this site sent zeros instead.")
-            return [np.zeros_like(a) if a.dtype.kind == "f" else a for a in update]
+            say("sends zeros for an update that is mostly one person's, since it shows their row")
+            return [*map(np.zeros_like, update)]
         is_blanked = shows[: units.shape[1]].reshape(stacked.shape[1:])
         if is_blanked.any():
-            _say("This site zeroes the few units of its updates that would show a person's row.")
+            say("zeroes the units of an update that would show a person's row")
             result[index] = np.moveaxis(stacked * ~is_blanked, 0, -2)
     return result
 
@@ -112,14 +121,14 @@ def _without_rows(
 def _show_a_person(units: np.ndarray, rows: np.ndarray, people: np.ndarray) -> np.ndarray:
     """Marks the columns of `units`, and after them the kernel's main directions, that point at a
     row or a person's mean row which fewer than five people come near."""
-    freedom = np.count_nonzero(rows.any(axis=0)) - 2  # length and the mean row don't count
-    if freedom < 1:
+    if (columns := np.count_nonzero(rows.any(axis=0))) < 2:
         return np.zeros(units.shape[1], bool)
     order = np.argsort(people, kind="stable")
     _, starts = np.unique(people[order], return_index=True)
     has_groups = len(starts) < len(rows)
     rows = rows[order] if has_groups else rows
-    common = _unit_length(rows.mean(axis=0, keepdims=True))  # which anyone could subtract
+    # Anyone could subtract the mean row. With few columns, too little would be left to compare.
+    common = _unit_length(rows.mean(axis=0, keepdims=True)) * bool(columns > _FEW_COLUMNS)
 
     def apart(vectors: np.ndarray) -> np.ndarray:
         return np.asarray(vectors - (vectors @ common.T) * common)
@@ -132,9 +141,10 @@ def _show_a_person(units: np.ndarray, rows: np.ndarray, people: np.ndarray) -> n
         cosines = np.maximum(np.maximum.reduceat(cosines, starts, 1), np.abs(directions @ means.T))
     cosines = np.pad(cosines, [(0, 0), (0, max(MIN_PEOPLE - len(starts), 0))])
     nearest = np.partition(cosines, -MIN_PEOPLE, axis=1)[:, -MIN_PEOPLE:]
+    # These are squared sines.
     first, fifth = (1 - np.minimum(c, 1) ** 2 for c in (nearest.max(axis=1), nearest[:, 0]))
-    nearer = max(_NEARER, ((MIN_PEOPLE - 1) / _CHANCE) ** (1 / freedom))
-    return np.asarray((first * nearer**2 < fifth) & (fifth > 1e-4))  # below that is rounding
+    nearer = max(_NEARER, ((MIN_PEOPLE - 1) / _CHANCE) ** (1 / (columns - 1)))
+    return np.asarray((first + _ROUNDING) * nearer**2 < fifth)
 
 
 def _main_directions(vectors: np.ndarray) -> np.ndarray:
@@ -152,7 +162,7 @@ def _unit_length(vectors: np.ndarray) -> np.ndarray:
     return np.asarray(vectors / np.where(lengths > 0, lengths, 1))
 
 
-def _without_token_tables(update: list[np.ndarray], rows: np.ndarray) -> list[np.ndarray]:
+def _without_token_tables(update: list[np.ndarray], rows: np.ndarray, say: Say) -> list[np.ndarray]:
     """Zeroes each array with an axis along which the site's tokens stand out from the others."""
     tokens = _tokens_in(rows)
 
@@ -168,10 +178,7 @@ def _without_token_tables(update: list[np.ndarray], rows: np.ndarray) -> list[np
 
     are_tables = [array.dtype.kind == "f" and is_table(array) for array in update]
     if any(are_tables):
-        _say(
-            "No other site's update hides this one's, and its table of tokens would show the "
-            "site's words. So that table does not learn from this site."
-        )
+        say("withholds the update of a table of tokens: without other sites, it shows its words")
     return [np.zeros_like(a) if table else a for a, table in zip(update, are_tables, strict=True)]
 
 
@@ -181,9 +188,3 @@ def _tokens_in(rows: np.ndarray) -> np.ndarray:
         scaled = rows * 2.0**15
         rows = scaled[:, np.all((scaled == np.round(scaled)) & (rows >= 0) & (rows < 1), axis=0)]
     return np.unique(rows[rows > 0]).astype(int)
-
-
-@functools.cache
-def _say(sentence: str) -> None:
-    """Logs a sentence the first time only."""
-    _log.warning(sentence)

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,12 +33,14 @@ class Clearance(NamedTuple):
         is_noisy: Whether the terms carry privacy noise. Then nothing is blanked or marked, since
             that would depend on the rows.
         clip: The run's limit on an update's length, which blanking's noise must not break.
+        say: Tells the site's operator what blanking has done, as a sentence about the site.
     """
 
     parts: Mapping[Part, int]
     is_rare: np.ndarray
     is_noisy: bool
     clip: float | None = None
+    say: Callable[[str], None] = lambda _: None
 
 
 class SiteTerms:
@@ -57,10 +59,19 @@ class SiteTerms:
             else:
                 self._pooled += pooling.pool(origin, clients)
         self.parts = sorted({WHOLE, *(item.part for item in self._pooled)})
+        self._max_rows: int | None = None
+        self._blanked_arrays: dict[tuple[Declared, Part, bool], Arrays] = {}
+        self._notes: list[str] = []
 
     def people(self, part: Part, max_rows: int | None = None) -> np.ndarray:
         """Returns the person of each row that is behind a part. If a client uses only `max_rows`
-        of its rows, those are taken to be the rows of as few people as possible."""
+        of its rows, those are taken to be the rows of as few people as possible.
+
+        Nobody is behind a part that blanking has zeroed, so it hides no other site's term.
+        """
+        self._max_rows = max_rows
+        if self._is_zeroed(part):
+            return np.zeros(0, int)
         items = [item for item in self._pooled if part in (WHOLE, item.part)]
         updates = [item for item in items if item.origin.declaration.is_update]
         clients = sorted({index for item in updates or items for index in item.clients})
@@ -108,11 +119,18 @@ class SiteTerms:
         for item in self._pooled:
             if item.origin not in origins or item.part not in clearance.parts:
                 continue
-            if item.origin in self._screened:
+            if not clearance.is_noisy and self._is_zeroed(item.part):
+                item = item._replace(
+                    arrays=[*map(np.zeros_like, item.arrays)] or zeros(item.origin.spec)
+                )
+            elif item.origin in self._screened:
                 item = item._replace(arrays=self._without(item.origin, clearance.is_rare))
             elif _changes_weights(item) and not clearance.is_noisy:
-                item = self._blanked(item, clearance)
+                update = self._blanked(item, alone=clearance.parts[item.part] == 1)
+                item = self._with_update(item, update, clearance.clip)
             cleared.append(item)
+        for note in self._notes:
+            clearance.say(note)
         return cleared
 
     def _without(self, origin: Declared, is_rare: np.ndarray) -> Arrays:
@@ -122,16 +140,36 @@ class SiteTerms:
         value = values.from_python(self._screened[origin].without(marks[origin]), value_spec, set())
         return [*as_arrays(value), *zeros(usage_spec)]
 
-    def _blanked(self, item: Pooled, clearance: Clearance) -> Pooled:
+    def _is_zeroed(self, part: Part) -> bool:
+        """Says whether blanking leaves nothing of an update in this part, or in `WHOLE`. The site
+        then sends zeros for all of the part, since its claim asks for no cover."""
+        seen = self.uploads.declared(self.uploads.seen)
+        return any(
+            not any(map(np.any, self._blanked(item, alone=item.origin in seen)))
+            for item in self._pooled
+            if item.part in (WHOLE, part) and _changes_weights(item) and item.clients
+        )
+
+    def _blanked(self, item: Pooled, *, alone: bool) -> Arrays:
         if not (clients := [self._clients[index] for index in item.clients]):
-            return item
-        columns = zip(*(_inputs(client.load()) for client in clients), strict=True)
-        inputs = [np.concatenate(column) if len(column) > 1 else column[0] for column in columns]
-        people = np.concatenate([client.people for client in clients])
-        plain, alone = _without_weight(item), clearance.parts[item.part] == 1
-        update = blanking.blanked(plain, inputs, people, alone=alone)
-        if clearance.clip and (length := _length(update)):
-            share = min(_length(plain) * self._room(clearance.clip) / length, 1)
+            return _without_weight(item)
+        if (key := (item.origin, item.part, alone)) not in self._blanked_arrays:
+            columns = zip(*(_inputs(client.load()) for client in clients), strict=True)
+            self._blanked_arrays[key] = blanking.blanked(
+                _without_weight(item),
+                [np.concatenate(column) if len(column) > 1 else column[0] for column in columns],
+                np.concatenate([client.people for client in clients]),
+                alone=alone,
+                max_people=self._max_rows and self._max_rows * len(clients),
+                say=self._notes.append,
+            )
+        return self._blanked_arrays[key]
+
+    def _with_update(self, item: Pooled, update: Arrays, clip: float | None) -> Pooled:
+        """Puts the blanked update in, shortened if its noise would break the clip."""
+        plain = _without_weight(item)
+        if clip and (length := _length(update)):
+            share = min(_length(plain) * self._room(clip) / length, 1)
             update = [np.asarray(share * a, a.dtype) if a.dtype.kind == "f" else a for a in update]
         return item._replace(arrays=[*update, *item.arrays[len(plain) :]])
 
