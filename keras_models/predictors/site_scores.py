@@ -92,7 +92,7 @@ class Party:
         means, clients = self._means(), [usage["scores"] for usage in self._usages]
         with np.errstate(invalid="ignore"):
             scores: Any = tree.map_structure(lambda term: term[0] / term[1], means)
-        scores |= {"means": means, "is_partial": self._is_partial, "counts": self._counts()}
+        scores.update(means=means, is_partial=self._is_partial, counts=self._counts())
         if "errors" in like:
             scores["errors"] = {name: self._error(name) for name in like["errors"]}
         if "rows_by_expert" in like:
@@ -104,8 +104,8 @@ class Party:
     def sums(self, like: Any) -> Any:
         """Returns the party's terms in the sums over sites, in the structure of one client's."""
         state = self._total("model")
-        sums = {name: self._vector(name) for name in self._usages[0]["vectors"]}
-        sums |= {"means": self._means(), "is_partial": self._is_partial}
+        sums: Any = {name: self._vector(name) for name in self._usages[0]["vectors"]}
+        sums.update(means=self._means(), is_partial=self._is_partial)
         if "confusion" in like:
             sums["confusion"] = self._without_withheld(state)["confusion"]
         return _like(like, {**sums, "examples": state["examples"]})

@@ -14,6 +14,7 @@ from pipelines.federated import open_federation
 from pipelines.loading.encoder import rebuilt_encoder
 from pipelines.loading.server_data import ServerData, trivial_counts
 from pipelines.options.training import RuntimeOptions
+from pipelines.runs.ledger import without_privacy
 from pipelines.training.federation import Federation
 from tff_algos import runtime
 from tff_algos.analytics.evaluation import build_evaluation
@@ -70,7 +71,7 @@ def _rebuild_at_sites(federation: Federation, export: Export, sources: Sources) 
     server = ServerData(federation.dataset, encoder, 0)
     evaluate = build_evaluation(predictor, server.label_counts(), remote=True)
     parameters = tf.nest.pack_sequence_as(predictor.parameter_spec, weights)
-    return evaluate, parameters, federation.clients(server, options)
+    return evaluate, parameters, federation.clients(server, without_privacy(options))
 
 
 def _require_rebuildable(export: Export, dataset: Dataset, sources: Sources) -> None:

@@ -111,6 +111,11 @@ def _validated(
 ) -> dict[str, Any]:
     options = {**options, "test_by_round": False}
     config = RunConfig.of(dataset, options)
+    if config.train.private and not has_validation_rows(dataset, config):
+        raise InputError(
+            "A private run is validated only on the server's rows, with a model that all clients "
+            "share. Give it public rows with --server_data FILE."
+        )
     if not has_validation_rows(dataset, config):
         raise InputError(
             f"{config.train.method} has no validation rows in {dataset.path}. Partition with "

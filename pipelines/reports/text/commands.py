@@ -10,7 +10,7 @@ from pipelines.reports.dataset import describe_features
 from pipelines.reports.documents import printable, say, some, table
 from pipelines.reports.text.coverage import listed
 from pipelines.reports.text.figures import counted, describe_options
-from pipelines.reports.text.run import privacy_guarantee
+from pipelines.reports.text.privacy import privacy_guarantee
 from tfx_artifacts.export import saved_model
 from tfx_artifacts.release import blessing
 

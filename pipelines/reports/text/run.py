@@ -1,6 +1,5 @@
-"""The report of a run. Model cards reuse its sentences on privacy and `--adapt`."""
+"""The report of a run. Model cards reuse its sentences on `--adapt`."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +26,12 @@ from pipelines.reports.text.figures import (
     metric_of,
     worst_client,
 )
+from pipelines.reports.text.privacy import (
+    privacy_estimate,
+    privacy_guarantee,
+    privacy_mechanism,
+    privacy_not_covered,
+)
 
 Summary = dict[str, Any]
 _COLLAPSED_SHARE = 0.95  # routing has collapsed if one expert gets this share of the rows
@@ -35,10 +40,6 @@ _FAULTS = {
     "stragglers": "were cut short",
     "rejected_updates": "were left out for NaN or infinity",
 }
-PRIVACY_NOT_COVERED = (
-    "ε does not cover the server's own rows, the column names, types and classes, or which "
-    "clients there are."
-)
 _CORRECTIONS = {"label_mix": "its label mix", "class_means": "what its rows look like"}
 
 
@@ -132,7 +133,7 @@ def _score_notes(summary: Summary) -> Iterator[str]:
     yield from describe_adaptation(summary["adaptation"] or {})
     if privacy := summary["privacy"]:
         yield from (privacy_guarantee(privacy), privacy_mechanism(privacy))
-        yield PRIVACY_NOT_COVERED
+        yield privacy_not_covered(privacy)
         if privacy.get("exact"):
             yield "Nor does ε cover the scores above, which have no noise. They were not saved."
         else:
@@ -148,9 +149,9 @@ def _training(summary: Summary) -> Iterator[str]:
         f"Clients downloaded {decimal(summary['bytes_down'])} and uploaded "
         f"{decimal(summary['bytes_up'])}."
     )
-    if summary["privacy"]:
+    if (summary["privacy"] or {}).get("unit") == "client":
         yield "That is for cohorts of the expected size, since their real sizes are private."
-    elif peak := summary.get("peak_megabytes"):
+    elif not summary["privacy"] and (peak := summary.get("peak_megabytes")):
         yield f"They took {_work(summary)}. The peak memory was {peak:,} MB."
     if faults := [f"{summary[key]:,} {what}" for key, what in _FAULTS.items() if summary.get(key)]:
         yield f"Of the clients' updates, {', '.join(faults)}."
@@ -209,34 +210,6 @@ def _requested(summary: Summary) -> Iterator[str]:
 
 def _work(costs: dict[str, Any]) -> str:
     return f"{costs['local_steps']:,} local steps in {costs['seconds']:.1f} s"
-
-
-def privacy_guarantee(privacy: dict[str, Any]) -> str:
-    epsilon = math.ceil(100 * privacy["epsilon"]) / 100  # never understated
-    return (
-        f"Each training client has differential privacy with ε = {epsilon:g} and "
-        f"δ = {privacy['delta']:.3g}."
-    )
-
-
-def privacy_estimate(privacy: dict[str, Any], summary: dict[str, Any]) -> str:
-    """Says how much noise there is in the run's `own_test` score."""
-    cohort = privacy["sampling_rate"] * privacy["clients"]
-    share = min(privacy["noise_multiplier"] / cohort, 0.5)
-    noise = f"{100 * share:.2g} points"
-    if limit := summary["protocols"].get("own_test", {}).get("limit"):
-        number = METRICS[main_metric(summary["task"])].format
-        noise = f"{number(share * limit)}. No client's score counts as more than {number(limit)}"
-    return f"own_test is estimated from about {cohort:,.0f} clients, with noise of about {noise}."
-
-
-def privacy_mechanism(privacy: dict[str, Any]) -> str:
-    return (
-        f"That covers {privacy['releases']:,} noisy sums over {privacy['clients']:,} clients. A "
-        f"client joins each sum with probability {privacy['sampling_rate']:.3g}. Updates are "
-        f"clipped to {privacy['update_clip']:g}, and the noise multiplier is "
-        f"{privacy['noise_multiplier']:g}."
-    )
 
 
 def describe_adaptation(adaptation: dict[str, Any]) -> Iterator[str]:
