@@ -73,7 +73,8 @@ def choose_strategy(options: TrainOptions, models: Iterable[Weights]) -> Strateg
         return None
     size, chosen = max(size_in_bytes(weights) for weights in models), options.strategy
     if chosen == "auto":
-        chosen = "mirrored" if size >= _MIRRORED_FROM_BYTES else "spread"
+        splits_batches = size >= _MIRRORED_FROM_BYTES and not options.protects_people
+        chosen = "mirrored" if splits_batches else "spread"
         _log.info("For a model of %.1f MB, the strategy is %s.", size / 1e6, chosen)
     if chosen == "spread":
         runtime.current().spread_over(names)
