@@ -114,20 +114,10 @@ class Gate:
 
     def answer(self, terms: SiteTerms, question: object, is_noisy: bool) -> Message:
         """Returns what leaves of a pass at once: the values that may be seen, and an offer."""
-        uploads, kind, claims = terms.uploads, terms.uploads.kind, {}
+        uploads, kind = terms.uploads, terms.uploads.kind
         if uploads.seen and kind == Kind.UPDATE and kind in self._hidden:
-            raise Refusal(
-                "the coordinator would see its update, and only a sum over sites may be seen"
-            )
-        for part in terms.parts:
-            if is_noisy:
-                claims[part] = self._claim(kind, None, 0)
-                continue
-            people = terms.people(part, self._max_examples if kind == Kind.UPDATE else None)
-            if (count := count_people([people])) >= MIN_PEOPLE or part == WHOLE:
-                claims[part] = self._claim(kind, count, len(people))
-            else:  # even a claim would show what those people have chosen
-                self._say(f"withholds any update of {part[0]} that has fewer than five people")
+            raise Refusal("its update may be seen only in a sum over sites, and this run needs it")
+        claims, people = self._claims(terms, is_noisy)
         answer: Message = {"claims": plain_claims(claims)}
         cells = terms.people_by_cell() * (not is_noisy)
         if uploads.seen:
@@ -135,13 +125,10 @@ class Gate:
             self._say_withheld(kind, claims, alone)
             if WHOLE in alone:
                 is_rare = (cells > 0) & (cells < MIN_PEOPLE)
-                clearance = Clearance(dict.fromkeys(alone, 1), is_rare, is_noisy, self._clip)
+                clearance = self._clearance(dict.fromkeys(alone, 1), is_rare, is_noisy)
                 answer["sent"] = terms.seen(clearance)
         if uploads.masked or uploads.by_key:
-            people_in_all = None if is_noisy else count_people([terms.people(WHOLE)])
-            answer["offer"] = self._offer(
-                kind, claims, terms.summed, question, people_in_all, cells
-            )
+            answer["offer"] = self._offer(kind, claims, terms.summed, question, people, cells)
         return answer
 
     def offer_statistics(
@@ -180,6 +167,21 @@ class Gate:
         if held.question:
             self._answered.add(held.question, held.groups)
         return seeds
+
+    def _claims(self, terms: SiteTerms, is_noisy: bool) -> tuple[Claims, int | None]:
+        """Returns a claim for each part that may be mentioned, and the people behind them all."""
+        kind = terms.uploads.kind
+        if is_noisy:
+            return dict.fromkeys(terms.parts, self._claim(kind, None, 0)), None
+        claims, counts = {}, {}
+        for part in terms.parts:
+            people = terms.people(part, self._max_examples if kind == Kind.UPDATE else None)
+            counts[part] = count_people([people])
+            if counts[part] >= MIN_PEOPLE or part == WHOLE:
+                claims[part] = self._claim(kind, counts[part], len(people))
+            else:  # even a claim would show what those people have chosen
+                self._say(f"withholds any update of {part[0]} that has fewer than five people")
+        return claims, counts[WHOLE]
 
     def _claim(self, kind: Kind, people: int | None, rows: int) -> Claim:
         """`people` is None for a term with privacy noise, whose claim must not depend on rows."""
@@ -232,7 +234,7 @@ class Gate:
             part: 1 + sum(bool(claim.people) for site, claim in group.items() if site != self._site)
             for part, group in groups.items()
         }
-        clearance = Clearance(sizes, self._rare_cells(held, offers), held.is_noisy, self._clip)
+        clearance = self._clearance(sizes, self._rare_cells(held, offers), held.is_noisy)
         terms = held.terms(clearance) if groups else {}
         masked = {part: held.masker.mask(part, terms[part], groups[part]) for part in groups}
         held.groups = groups
@@ -255,6 +257,9 @@ class Gate:
         by_cell = np.stack([offers[site].cells for site in wholes], axis=1)
         patterns, pattern_of = np.unique(by_cell, axis=0, return_inverse=True)
         return held.is_rare | np.array([*map(is_exposed, patterns)], bool)[pattern_of]
+
+    def _clearance(self, parts: dict[Part, int], is_rare: np.ndarray, is_noisy: bool) -> Clearance:
+        return Clearance(parts, is_rare, is_noisy, self._clip, self._say)
 
     def _say_withheld(self, kind: Kind, claims: Claims, released: Sequence[Part]) -> None:
         for part in claims.keys() - {*released}:
