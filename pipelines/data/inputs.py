@@ -109,10 +109,12 @@ def open_inputs(input: str | PathLike[str], options: PartitionOptions) -> Inputs
     """Opens `input` and the files that `options` name, and checks that they fit the options."""
     client_map = ClientMap(options.client_map, options.encoding) if options.client_map else None
     request = request_for(options, key=client_map.key if client_map else None)
+    request = dataclasses.replace(request, seeks_people=not options.group_column)
     sources = open_sources(input, request)
     main = sources[0]
     if options.server_data:
         request = dataclasses.replace(request.like(main), client_optional=True, time=None, key=None)
+        request = dataclasses.replace(request, group_optional=True)
         for source in open_sources(options.server_data, request):
             if source.origin == MAIN:
                 source.origin = SERVER_FILE
@@ -137,6 +139,7 @@ def request_for(options: PartitionOptions, key: str | None = None) -> Request:
         label=options.label,
         task=options.task,
         client=options.client_column,
+        group=options.group_column,
         inputs=input_names([*dict.fromkeys(options.text)]) or None,
         image=options.image,
         beside=("*",) if reads_all else options.named_columns,
@@ -156,6 +159,10 @@ def _declared_kinds(source: Source, options: PartitionOptions) -> dict[str, str]
         for column in getattr(options, flag):
             if not known:
                 raise InputError(f"--{flag} is for tables, not images. Leave it out.")
+            if source.has_group and canonical(column) == canonical(options.group_column or ""):
+                raise InputError(
+                    f"{column!r} can't be --{flag}: --group_column is never a feature."
+                )
             if canonical(column) not in known:
                 check_choice(f"column in --{flag}:", column, source.table_inputs)
             if kinds.setdefault(known[canonical(column)], kind) != kind:
@@ -167,12 +174,14 @@ def _check_options(inputs: Inputs, options: PartitionOptions) -> None:
     main, (files, server_files, _) = inputs.main, inputs.files
     if server_files and {f.resolve() for f in files} & {f.resolve() for f in server_files}:
         raise InputError("--server_data is the input itself, or part of it. Use --server_share.")
+    group = options.group_column if main.has_group else None
     roles = (main.label, *main.label_columns, options.client_column, *options.drop)
-    taken = set(map(canonical, filter(None, roles)))
+    taken = set(map(canonical, filter(None, (*roles, group))))
     for flag in ("text", "columns"):
         if both := [name for name in getattr(options, flag) if canonical(name) in taken]:
             raise InputError(
-                f"{both[0]!r} can't be --{flag}, and also the label, the client or dropped."
+                f"{both[0]!r} can't be --{flag}, and also the label, the client, the group or "
+                "dropped."
             )
     shape, asked = main.image_shape or (), image_size(options.image_size)
     what = f"a row of {inputs.name} is {main.row_shape}"

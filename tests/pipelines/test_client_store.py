@@ -1,9 +1,11 @@
+import numpy as np
 import pytest
 
-from keras_models.preprocessing.encoders import Encoder
+import pipelines
+from keras_models.preprocessing.encoders import Encoder, WindowEncoder
 from pipelines.clients.store import ClientStore, sharing_rows
 from pipelines.data.dataset import Dataset
-from support import models
+from support import files, models
 from tff_algos import runtime
 
 
@@ -35,3 +37,17 @@ def test_reading_ahead_caches_the_same_bits(data, request, monkeypatch):
         pass
     monkeypatch.setattr(Dataset, "read", None)
     models.assert_same([*map(store.load, handles)], expected)
+
+
+def test_every_window_of_a_text_has_its_rows_person(tmp_path):
+    rows = [[f"p{row // 2}", "ab" * (1 + row % 7)] for row in range(40)]
+    file = files.write_csv(tmp_path / "in.csv", [["author", "text"], *rows])
+    flags = {"task": "next_token", "text": "text", "group_column": "author", "clients": 1}
+    dataset = Dataset(pipelines.partition(file, tmp_path / "data", **flags))
+    encoder = WindowEncoder([{**dataset.features[0], "tokenizer": {"length": 4}}])
+    store = ClientStore(dataset, encoder, tmp_path, cache_megabytes=1, cohort_size=1)
+    numbers = dataset.read(0).rows
+    windows = [len(rows[row][1]) // 4 + 1 for row in numbers]  # with the token that ends a text
+    people = store.load(runtime.ClientHandle(0, "people")).numpy()
+    assert people.dtype == np.int32 and people.tolist() == [*np.repeat(numbers // 2 * 2, windows)]
+    assert len(people) == len(store.load(runtime.ClientHandle(0, "rows"))[0])

@@ -23,7 +23,7 @@ import pyarrow.parquet as pq
 from pyarrow import feather
 
 from pipelines.data import storage
-from pipelines.data.dataset import ROW, SHARE, part_path, target_column
+from pipelines.data.dataset import PERSON, ROW, SHARE, part_path, target_column
 from pipelines.data.readers.cells import text_of
 from pipelines.data.readers.source import (
     FAULT,
@@ -35,7 +35,7 @@ from pipelines.data.readers.source import (
     image_column,
     images_of,
 )
-from pipelines.data.schema import columns, parsers, statistics
+from pipelines.data.schema import columns, parsers, rarity
 from pipelines.data.splitting.plan import PLACEMENT
 from pipelines.data.splitting.schemes import grouped
 from tfx_artifacts.store import folders
@@ -167,6 +167,7 @@ class Layout:
     scratch: Path
     features: list[dict[str, Any]]
     targets: int  # the number of float targets in a row
+    has_group: bool
 
     @property
     def bucket_rows(self) -> int:
@@ -192,7 +193,7 @@ Placing = tuple[Block, int, columns.Styles]  # a block, its first row's number a
 
 class Written(NamedTuple):
     rows: int
-    statistics: list[list[Any]]  # for each chunk of rows, and each feature
+    statistics: list[list[rarity.Piece]]  # for each chunk of rows, and each feature
     checksums: list[str]
 
 
@@ -219,7 +220,8 @@ def write(layout: Layout, pieces: np.ndarray, one_part: bool) -> Written:
 
     def measured(chunk: pa.Table) -> pa.Table:
         fit = chunk.filter(chunk[_FIT]) if tabular else chunk
-        measures.append([statistics.measure(fit, feature) for feature in tabular])
+        people = fit[PERSON if layout.has_group else ROW].to_numpy()
+        measures.append([rarity.measure(fit, f, people, layout.has_group) for f in tabular])
         sizes.append(len(chunk))
         return chunk
 
@@ -246,6 +248,7 @@ def _placed(layout: Layout, block: Block, first_row: int, styles: columns.Styles
             shifted[rows] = 255 - turned if domain >= 4 else turned
         inputs[IMAGE] = image_column(shifted)
     placed = {name: plan[field] for name, field in _PLACED.items()}
+    placed |= {PERSON: plan["person"].cast(pa.int64())} if layout.has_group else {}
     return pa.table({**inputs, **placed, ROW: first_row + np.arange(len(table))})
 
 

@@ -17,13 +17,14 @@ from keras_models.tasks.targets import Targets
 from pipelines.data import storage
 from pipelines.data.dataset import CLIENTS_FILE
 from pipelines.data.inputs import Inputs
-from pipelines.data.job import blocks, scan
+from pipelines.data.job import blocks, fitting, people, scan
 from pipelines.data.job.blocks import Block, Staged
-from pipelines.data.job.draft import REJECTS_FILE, Draft
+from pipelines.data.job.draft import REJECTS_FILE, Draft, without_people
 from pipelines.data.labels import LabelCells
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import LABEL, LINE, Reject, count_notes
-from pipelines.data.schema import columns, statistics
+from pipelines.data.schema import columns
+from pipelines.data.splitting.people import People
 from pipelines.data.splitting.plan import make_plan
 from pipelines.data.splitting.schemes import grouped
 from pipelines.data.storage import write_csv
@@ -73,13 +74,16 @@ class Job:
         self._accept(staged)
         if not self._options.task and self._blocks:
             self._choose_task()
+        self._found = people.find_people(self._inputs, self._blocks, self._options)
         self._plan()
         names = list(self._inputs.main.table_inputs.values())
         return [functools.partial(blocks.profile, block, names) for block in self._blocks if names]
 
     def sift(self, profiles: list[columns.Profiles]) -> Tasks:
         """Gives each column a type. Workers then set aside the rows that don't fit."""
-        self._schema = scan.infer_schema(self._inputs, self._blocks, profiles, self._options)
+        self._schema = scan.infer_schema(
+            self._inputs, self._blocks, profiles, self._found.left_out, self._options
+        )
         styles, sources = self._schema.styles, self._inputs.sources
         self._unfit = [
             block
@@ -100,7 +104,11 @@ class Job:
             self._accept([replaced.get(block, Staged([block], [])) for block in self._blocks])
             self._plan()
         self._layout = blocks.Layout(
-            self._folder, self._scratch, self._schema.features, self._target_width
+            self._folder,
+            self._scratch,
+            self._schema.features,
+            self._target_width,
+            bool(self._found.group),
         )
         self._bucket_starts = self._layout.bucket_starts(self._part_sizes)
         starts = itertools.accumulate((block.rows for block in self._blocks), initial=0)
@@ -131,22 +139,24 @@ class Job:
             raise RuntimeError(f"The Beam runner wrote {rows} of {placed} rows.")
         main = self._inputs.main
         pieces = zip(*(chunk for bucket in written for chunk in bucket.statistics), strict=True)
-        fitted = [
-            feature
-            if feature["type"] == "image"
-            else statistics.fitted(feature, list(next(pieces)))
-            for feature in self._schema.features
-        ]
+        crowd = None if self._inputs.site else self._crowd
+        fit = fitting.fit_features(self._schema.features, pieces, crowd)
         notes = [
             *self._reading_notes,
             *self._task_notes,
+            *self._found.notes,
             *self._notes,
-            *scan.feature_notes(fitted, self._schema, self._inputs),
+            *scan.feature_notes(fit.features, self._schema, self._inputs),
+            *fit.notes,
         ]
-        fitted = scan.kept_features(fitted)
+        fitting.show_farthest(fit)
+        fitted = scan.kept_features(fit.features)
         roster = self._clients_file.read_bytes()
         checksums = [bucket.checksums for bucket in written]
-        content = [self._settings, fitted, json.loads(roster), checksums]
+        # The parts say who the people are, so the fingerprint needs no count of them.
+        clients = list(map(without_people, json.loads(roster)))
+        hashed = [fitting.with_farthest(feature, fit) for feature in fitted]
+        content = [self._settings, hashed, clients, checksums]
         manifest = {
             "fingerprint": hashlib.sha256(json.dumps(content).encode()).hexdigest(),
             "sha256": {CLIENTS_FILE: hashlib.sha256(roster).hexdigest()},
@@ -155,7 +165,7 @@ class Job:
             "rejects": len(self._rejects),
             "inputs": self._digests,
             "source": self._inputs.source,
-            "group": None,
+            "group": self._found.group and self._found.group.column,
             "named_clients": self._named_clients,
             "server_rows_from_clients": self._server_rows_from_clients,
             "label": main.label or self._settings["names"][0],
@@ -231,7 +241,11 @@ class Job:
         index, notes = scan.survey(
             inputs, self._blocks, targets, strata, self._source_rows, options
         )
+        if group := self._found.group:
+            ids = people.ids_of(inputs, self._blocks, group)
+            index = dataclasses.replace(index, people=People(ids, options.seed))
         plan = make_plan(index, options)
+        self._crowd = fitting.Crowd.of(plan.placements["person"][plan.placements["fit"]])
         scan.require_no_held_out_rows(inputs, self._blocks, plan.clients)
         self._strata, self._target_width = index.classes, values.shape[1] if values.ndim > 1 else 0
         self._settings = self._task.fit(targets.names, values[plan.placements["fit"]])

@@ -9,6 +9,7 @@ import dataclasses
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -104,15 +105,24 @@ def replace_dataset(path: Path, new: Dataset) -> bool:
     return same
 
 
+def without_people(client: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in client.items() if key != "people"}
+
+
 def _same_clients(old: Dataset, new: Dataset) -> bool:
-    return (old.classes, old.clients) == (new.classes, new.clients) and all(
-        _same_rows(old.read(part, share=share), new.read(part, share=share))
+    """Where `old` named no people, `new` may: that moves no row, and only counts them better."""
+    rosters = [list(map(without_people, dataset.clients)) for dataset in (old, new)]
+    had_group = bool(old.manifest["group"])
+    return (old.classes, rosters[0]) == (new.classes, rosters[1]) and all(
+        _same_rows(old.read(part, share=share), new.read(part, share=share), had_group)
         for part in range(len(old.clients))
         for share in SHARES
     )
 
 
-def _same_rows(old: Examples, new: Examples) -> bool:
+def _same_rows(old: Examples, new: Examples, compares_people: bool) -> bool:
+    if compares_people and not np.array_equal(old.people, new.people):
+        return False
     arrays = ([rows.labels, rows.rows, *rows.inputs.values()] for rows in (old, new))
     return [*old.inputs] == [*new.inputs] and all(
         a.dtype == b.dtype and np.array_equal(a, b, equal_nan=a.dtype.kind == "f")

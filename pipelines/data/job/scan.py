@@ -143,9 +143,14 @@ class Schema(NamedTuple):
 
 
 def infer_schema(
-    inputs: Inputs, blocks: list[Block], profiles: list[columns.Profiles], options: PartitionOptions
+    inputs: Inputs,
+    blocks: list[Block],
+    profiles: list[columns.Profiles],
+    identifiers: Sequence[str],
+    options: PartitionOptions,
 ) -> Schema:
-    """Chooses the features and styles. `profiles` has an entry for each block of a table."""
+    """Chooses the features and styles. `profiles` has an entry for each block of a table, and the
+    columns in `identifiers` are left out."""
     images: list[Feature] = []
     if shape := inputs.main.image_shape:
         column, depth = next(iter(inputs.main.inputs)), inputs.main.bit_depth
@@ -169,8 +174,15 @@ def infer_schema(
     is_mixed = images or options.text
     asked = set(map(canonical, (*options.text, *options.named_columns)))
     ids = [column for column in id_like if is_mixed and canonical(column) not in asked]
-    titles = {column: name for column, name in titles.items() if column not in ids}
-    kinds |= {inputs.main.inputs[column]: columns.TEXT for column in ids}  # so none is parsed
+    ids = [column for column in ids if column not in identifiers]
+    unused = {*ids, *identifiers}
+    titles = {column: name for column, name in titles.items() if column not in unused}
+    if not (titles or images):
+        raise InputError(
+            f"{inputs.name} has no column to learn from, as {first_ten(identifiers)} look like "
+            "identifiers. Name any that are not in --categorical or --numeric."
+        )
+    kinds |= {inputs.main.inputs[column]: columns.TEXT for column in unused}  # so none is parsed
     common = {kind: columns.common_style(kind, kinds, main) for kind in STYLES}
     styles = {
         number: columns.choose_styles(
@@ -228,7 +240,7 @@ def kept_features(features: list[Feature]) -> list[Feature]:
 def feature_notes(features: list[Feature], schema: Schema, inputs: Inputs) -> list[str]:
     """Returns notes on fitted `features`. Raises `InputError` if none is informative."""
     ignored = [feature["column"] for feature in features if not statistics.is_informative(feature)]
-    why = "each is constant, or text that hardly ever repeats, in the training rows"
+    why = "each is constant, or has values that too few people share, in the training rows"
     texts = [feature["column"] for feature in features if feature["type"] == columns.TEXT]
     if texts and set(texts) <= set(ignored):
         raise InputError(
@@ -241,19 +253,19 @@ def feature_notes(features: list[Feature], schema: Schema, inputs: Inputs) -> li
         )
     notes = [*schema.notes, *statistics.outlier_notes(features)]
     if left_out := inputs.main.left_out:
-        notes.append(f"These columns are left out: {_first_ten(left_out)}. See --columns.")
+        notes.append(f"These columns are left out: {first_ten(left_out)}. See --columns.")
     if schema.ids:
         notes.append(
-            f"These columns look like row ids, and are left out: {_first_ten(schema.ids)}. "
+            f"These columns look like row ids, and are left out: {first_ten(schema.ids)}. "
             "Name any that are not in --columns."
         )
     if beside := [kept["column"] for kept in kept_features(features) if kept.get("optional")]:
         notes.append(
-            f"Beside the text, the model reads {_first_ten(beside)}. Pass to --drop any that will "
+            f"Beside the text, the model reads {first_ten(beside)}. Pass to --drop any that will "
             "not be known when it predicts."
         )
     if ignored:
-        notes.append(f"The model ignores {_first_ten(ignored)}: {why}.")
+        notes.append(f"The model ignores {first_ten(ignored)}: {why}.")
     table = (feature for feature in features if feature["type"] in ("number", columns.CATEGORY))
     used = [feature["column"] for feature in table if statistics.is_informative(feature)]
     if ids := [column for column in used if column in schema.id_like]:
@@ -262,5 +274,5 @@ def feature_notes(features: list[Feature], schema: Schema, inputs: Inputs) -> li
     return notes
 
 
-def _first_ten(names: Sequence[str]) -> str:
+def first_ten(names: Sequence[str]) -> str:
     return ", ".join(names[:10]) + f" and {len(names) - 10:,} more" * (len(names) > 10)

@@ -14,15 +14,18 @@ import pyarrow as pa
 from keras_models.base.errors import InputError, check_choice
 from keras_models.tasks.registry import task_class
 from pipelines.data.options import MAX_CELL_CHARACTERS, MAX_COLUMNS, MAX_IMAGE_VALUES
-from pipelines.data.readers.cells import as_text
+from pipelines.data.readers.cells import as_text, column_of
 from pipelines.data.readers.files import open_zip, reporting_damage
+from pipelines.data.readers.headers import may_name_people
 from pipelines.data.readers.source import (
     BLOCK_BYTES,
     CLIENT,
     FILE,
+    GROUP,
     IMAGE,
     KEY,
     LABEL,
+    SPARE,
     TEST_SPLIT,
     TIME,
     Request,
@@ -77,6 +80,7 @@ class NpzSource(Source):
     def __init__(self, path: Path, request: Request, keys: list[str], split: str) -> None:
         self.path = path
         self._x = str(_key(keys, _DEFAULT_INPUTS, split))
+        self._group_in_x: int | None = None
         with self._open(self._x) as (_, shape, _, dtype):
             self._rows = shape[0]
             self._describe(shape[1:], dtype, request)
@@ -91,18 +95,39 @@ class NpzSource(Source):
             )
 
         asked = {CLIENT: request.client, TIME: request.time, KEY: request.key}
-        by_file = request.client == FILE and not find([FILE])
-        self._file = request.path_columns[FILE] if by_file else None
-        if self._file or (request.client_optional and not find([request.client or ""])):
+        if self._group_in_x is None and (request.needs_group or find([request.group or ""])):
+            asked[GROUP] = request.group
+        self._from_file = {
+            role: request.path_columns[FILE]
+            for role in (CLIENT, GROUP)
+            if (asked.get(role) or "").lower() == FILE and not find([FILE])
+        }
+        if request.client_optional and not find([request.client or ""]):
             del asked[CLIENT]
-        self._keys = {role: require([name]) for role, name in asked.items() if name}
-        self.has_clients = bool(self._file) or CLIENT in self._keys
+        self._keys = {
+            role: require([name])
+            for role, name in asked.items()
+            if name and role not in self._from_file
+        }
+        self.has_clients = CLIENT in self._keys | self._from_file
+        self.has_group = GROUP in self._keys | self._from_file or self._group_in_x is not None
         if request.labelled:
             self._keys[LABEL] = require([request.label] if request.label else _DEFAULT_LABELS)
             self.label = _without_split(self._keys[LABEL])
             if names := _key(keys, _DEFAULT_CLASSES):
                 self.class_names = list(_as_text(self._read_all(names)))
             self._find_label_columns(request)
+        if request.seeks_people:
+            self._choose_spare({name: find([name]) for name in map(_without_split, keys)})
+
+    def _choose_spare(self, keys: dict[str, str | None]) -> None:
+        """Sets `spare` to the unused arrays that may say whose each row is."""
+        for name, key in keys.items():
+            if key and key not in self._keys.values() and may_name_people(name):
+                with contextlib.suppress(InputError):  # then it holds no ids
+                    self._column(SPARE, key)
+                    self.spare = {**self.spare, name: SPARE + name}
+                    self._keys[SPARE + name] = key
 
     def _find_label_columns(self, request: Request) -> None:
         """Takes a matrix of labels as several targets, unless it is one-hot and may be classes."""
@@ -126,13 +151,18 @@ class NpzSource(Source):
             cells = {role: pa.array(values[rows], pa.string()) for role, values in columns.items()}
             if targets is not None:
                 cells[LABEL] = list_column([as_text(pa.array(part)) for part in targets[rows].T])
-            if self._file:
-                cells[CLIENT] = pa.repeat(self._file, len(x))
+            cells |= {role: pa.repeat(name, len(x)) for role, name in self._from_file.items()}
             faults = {
                 row: f"{self._keys[role]} has no value for this row. Fill it in, or remove the row."
                 for role, values in columns.items()
+                if not role.startswith(SPARE)
                 for row in np.flatnonzero(values[rows] == "").tolist()
             }
+            if self._group_in_x is not None:
+                ids = x[:, self._group_in_x]
+                cells[GROUP] = as_text(column_of(pa.array(ids)))
+                missing = np.flatnonzero(np.isnan(ids)).tolist()
+                faults |= dict.fromkeys(missing, "the row has no person. Fill it in, or remove it.")
             yield self._block(self._inputs(x) | cells, rows, faults)
 
     def _describe(self, shape: tuple[int, ...], dtype: np.dtype, request: Request) -> None:
@@ -148,8 +178,11 @@ class NpzSource(Source):
             self.inputs = {"x": IMAGE}
         elif len(shape) == 1 and dtype.kind in "biuf" and 0 < shape[0] <= MAX_COLUMNS:
             self._columns = {f"x{column}": column for column in range(shape[0])}
+            group = (request.group or "").lower()
+            self._group_in_x = self._columns.pop(group, None)
             for name in request.drop:
-                del self._columns[check_choice(f"column of {what}:", name, self._columns)]
+                if name.lower() != group:
+                    del self._columns[check_choice(f"column of {what}:", name, self._columns)]
             self.inputs = request.inputs or {name: name for name in self._columns}
             for name in self.inputs:
                 check_choice(f"column of {what}:", name, self._columns)

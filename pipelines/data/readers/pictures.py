@@ -23,7 +23,9 @@ from pipelines.data.readers.source import (
     BLOCK_BYTES,
     CLIENT,
     FILE,
+    GROUP,
     IMAGE,
+    IMAGE_PATH,
     KEY,
     LABEL,
     MAIN,
@@ -195,6 +197,7 @@ class ImageFiles(Source):
     def __init__(self, path: Path, names: list[str], levels: dict[str, int]) -> None:
         self.path, self.names, self.levels = path, names, levels
         self.inputs, self.label, self.has_clients = {"x": IMAGE}, "folder", CLIENT in levels
+        self.has_group, self.spare = GROUP in levels, {FILE: IMAGE_PATH}
 
     @property
     def files(self) -> list[Path]:
@@ -223,7 +226,8 @@ class ImageFiles(Source):
                 for role, level in self.levels.items()
             }
             images = decode([self.path / name for name in names], self, faults)
-            columns = {IMAGE: images, **cells, KEY: list(map(text_of, names))}
+            paths = list(map(text_of, names))
+            columns = {IMAGE: images, **cells, KEY: paths, IMAGE_PATH: paths}
             yield self._block(columns, start + np.arange(len(names)), faults)
 
 
@@ -243,6 +247,14 @@ def open_images(root: Path, files: list[Path], request: Request) -> list[Source]
             notes.append(f"Images in no class folder are left out: {len(loose):,}, as {loose[0]}.")
         names = [name for name in names if "/" in name]
         levels, test = _layout(root, names, request)
+    if (request.group or "").lower() == "client" and CLIENT in levels:
+        levels[GROUP] = levels[CLIENT]
+    elif request.needs_group:
+        raise InputError(
+            f"{root} holds images, and has no column {request.group!r}. Arrange it as "
+            "person/class/image and pass --group_column client, or list the images and their "
+            "people in a table, for --image."
+        )
 
     main = [name for name in names if name.partition("/")[0].lower() != test]
     tested = [name for name in names if name.partition("/")[0].lower() == test]

@@ -20,10 +20,14 @@ from pipelines.data.options import FileOptions
 
 # A block has these columns and one for each input, whose name never starts with an underscore.
 LABEL, CLIENT, TIME, KEY = "_label", "_client", "_time", "_key"  # text; present if requested
+GROUP = "_group"  # text that names the row's person, likewise
+SPARE = "_spare_"  # before the name of a column that is read only because it may name people
+IMAGE_PATH, ID_CHARACTERS = "_image_path", 200  # of a longer id, only the start is read
 LINE, FAULT = "_line", "_fault"  # FAULT says why a row is bad, and is null for a good row
 KEPT = "_kept_"  # before the name of a column that is copied as text
 IMAGE = "inputs"
 FILE = "file"  # this column is the name of a row's file, unless the table has its own
+EACH_ROW = "row"  # as the group column, it makes each row a person, unless the table has its own
 BLOCK_BYTES = 2**22
 # Where a row came from. An UNMAPPED row is in the input, but the client map gives it no client.
 MAIN, TEST_SPLIT, SERVER_FILE, UNMAPPED = range(4)
@@ -53,6 +57,9 @@ class Request:
     label: str | None = None  # None tries the default names; `a,b` or `tag_*` names several columns
     client: str | None = None
     client_optional: bool = False
+    group: str | None = None  # the column that names each row's person
+    group_optional: bool = False
+    seeks_people: bool = False  # whether to read `Source.spare` too
     inputs: dict[str, str] | None = None  # column -> input name; None takes all other columns
     image: str | None = None  # a table's column of images or their paths; None looks for bytes
     beside: tuple[str, ...] = ()  # columns or patterns to read in addition to `inputs` or images
@@ -73,10 +80,15 @@ class Request:
         return self.labelled and task_class(self.task).has_labels
 
     @property
+    def needs_group(self) -> bool:
+        return bool(self.group and not self.group_optional and canonical(self.group) != EACH_ROW)
+
+    @property
     def columns(self) -> set[str]:
         """The canonical names that a header should have."""
         label = None if set(self.label or "") & {",", "*"} else self.label  # it may name several
-        named = (label, self.client, self.image, *(set(self.inputs or ()) - self.optional))
+        group = self.group if self.needs_group else None
+        named = (label, self.client, group, self.image, *(set(self.inputs or ()) - self.optional))
         return {canonical(name) for name in named if name} - set(map(canonical, self.path_columns))
 
     def like(self, source: "Source") -> "Request":
@@ -95,7 +107,7 @@ class Request:
         return dataclasses.replace(same, inputs=source.inputs, optional=optional, drop=())
 
     def for_test_split(self) -> "Request":
-        return dataclasses.replace(self, client=None, time=None, key=None)
+        return dataclasses.replace(self, client=None, time=None, key=None, group_optional=True)
 
 
 class Source(abc.ABC):
@@ -114,6 +126,8 @@ class Source(abc.ABC):
     separator: str = ","
     unit: str = "line"
     has_clients: bool = False
+    has_group: bool = False
+    spare: Mapping[str, str] = {}  # unused column -> its name in a block, if it may name people
     has_percent_format: bool = False  # whether the file stores 80% as the number 0.8
     origin: int = MAIN  # or TEST_SPLIT, or SERVER_FILE
     notes: Sequence[str] = ()

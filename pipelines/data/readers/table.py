@@ -17,14 +17,19 @@ from keras_models.base.errors import InputError, check_choice
 from keras_models.tasks.registry import task_class
 from pipelines.data.options import MAX_CELL_CHARACTERS, MAX_COLUMNS
 from pipelines.data.readers import pictures
-from pipelines.data.readers.cells import as_text, column_of
+from pipelines.data.readers.cells import MISSING_CATEGORY, as_text, column_of
+from pipelines.data.readers.headers import may_name_people
 from pipelines.data.readers.source import (
     BLOCK_BYTES,
     CLIENT,
+    GROUP,
+    ID_CHARACTERS,
     IMAGE,
+    IMAGE_PATH,
     KEPT,
     KEY,
     LABEL,
+    SPARE,
     TIME,
     Request,
     Source,
@@ -34,9 +39,10 @@ from pipelines.data.readers.source import (
 )
 
 _DEFAULT_LABELS = ("label", "target", "class", "y", "labels", "image/class/label")
-_ROLES = {LABEL: "label", CLIENT: "client", TIME: "time", KEY: "key"}
+_ROLES = {LABEL: "label", CLIENT: "client", GROUP: "person", TIME: "time", KEY: "key"}
 _BLOCK_CELLS = 250_000
 _MAX_BLOCK_BYTES = 2**25
+_MAX_SPARE = 16
 
 
 class Record(NamedTuple):
@@ -69,6 +75,8 @@ class TableSource(Source):
                     block[name] = pictures.decode(self._images(cells), self, faults)
                 else:
                     block[name] = self._check_cells(name, column_of(cells(column)), lines, faults)
+            for column, name in self.spare.items():
+                block[name] = _cut_short(column_of(cells(column)))
             if self.label_columns:
                 labels = [as_text(column_of(cells(column))) for column in self.label_columns]
                 block[LABEL] = list_column(labels)
@@ -115,7 +123,10 @@ class TableSource(Source):
                 f"in {self._read[name]!r}. The limit is {MAX_CELL_CHARACTERS:,}."
             )
         required = name in _ROLES and not (name == LABEL and self._allows_empty_label)
-        for row in np.flatnonzero(lengths == 0).tolist() if required else ():
+        is_empty = lengths == 0
+        if name == GROUP:  # the rows of "NA" are not one person's
+            is_empty = np.array(pc.is_in(pc.ascii_lower(cells), pa.array(MISSING_CATEGORY)))
+        for row in np.flatnonzero(is_empty).tolist() if required else ():
             faults.setdefault(
                 row,
                 f"the row has no {_ROLES[name]} in the column {self._read[name]!r}. "
@@ -172,8 +183,10 @@ class TableSource(Source):
         }
         self.label, self.has_clients = self._read.get(LABEL, asked.get(LABEL)), CLIENT in asked
         self.label = ",".join(self.label_columns) or self.label
-        if (client := self._read.get(CLIENT)) and client in (self.label, *self.label_columns):
-            raise InputError(f"{client!r} can't be both --label and --client_column.")
+        self.has_group = GROUP in asked
+        for role, flag in ((CLIENT, "--client_column"), (GROUP, "--group_column")):
+            if (column := self._read.get(role)) and column in (self.label, *self.label_columns):
+                raise InputError(f"{column!r} can't be both --label and {flag}.")
         with_role = (column for role, column in self._read.items() if role in _ROLES)
         taken = {*with_role, *self.label_columns, *map(find, request.drop)}
         others = [name for name in index.values() if name not in taken]
@@ -189,6 +202,9 @@ class TableSource(Source):
             self._has_image_paths = bool(image)
         if not self.inputs:
             raise InputError(f"{self.path} has no column to learn from. Add one beside the label.")
+        if request.seeks_people:
+            used = {*self._read.values(), *self.label_columns}
+            self._choose_spare([n for n in index.values() if n not in used and not binary.get(n)])
         uses = collections.Counter(map(canonical, columns))
         for name in (*self._read.values(), *self.label_columns):
             if uses[canonical(name)] > 1:
@@ -196,11 +212,20 @@ class TableSource(Source):
                     f"{self.path} names two columns {name!r}. Rename one, or --drop both."
                 )
 
+    def _choose_spare(self, unused: list[str]) -> None:
+        """Sets `spare`, since even a dropped column may say whose each row is."""
+        likeliest = sorted(unused, key=may_name_people, reverse=True)[:_MAX_SPARE]
+        self.spare = {column: SPARE + canonical(column) for column in likeliest}
+        if self._has_image_paths:
+            self.spare = {**self.spare, self._read[IMAGE]: IMAGE_PATH}
+
     def _roles(self, request: Request, known: set[str]) -> dict[str, str]:
         asked = {CLIENT: request.client, TIME: request.time, KEY: request.key}
         asked |= {KEPT + column: column for column in request.keep}
         if request.client_optional and canonical(request.client or "") not in known:
             del asked[CLIENT]
+        if request.needs_group or canonical(request.group or "") in known:
+            asked[GROUP] = request.group
         if request.reads_label:
             asked[LABEL] = request.label or next((n for n in _DEFAULT_LABELS if n in known), None)
             if asked[LABEL] is None:
@@ -235,6 +260,11 @@ class TableSource(Source):
         self.image_shape, notes = pictures.choose_shape(sample, request.image_size)
         self.bit_depth, depth_notes = pictures.choose_bit_depth(sample, request.bit_depth)
         self.notes = [*self.notes, *notes, *depth_notes]
+
+
+def _cut_short(cells: pa.Array) -> pa.Array:
+    is_text = not pa.types.is_floating(cells.type)
+    return pc.utf8_slice_codeunits(cells, 0, ID_CHARACTERS) if is_text else cells
 
 
 def _has_images(sample: Iterable[Any], request: Request) -> bool:

@@ -12,6 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from keras_models.base.people import MIN_PEOPLE
+
 _MAX_CATEGORIES = 200
 _MIN_COVERED = 0.05
 BIN_SHIFT = 21  # a bin is a float32's sign, exponent and next two bits: four for each doubling
@@ -21,6 +23,8 @@ _MIN_OUTLIER_GAP = 5  # times the distance from the median to the farthest other
 _MIN_OUTLIER_DEVIATIONS = 15
 _MIN_CELLS_FOR_RANGE = 20  # the range of fewer cells would describe single rows
 Feature = dict[str, Any]
+_NO_RANGE = dict.fromkeys(("low", "high", "magnitude"))
+UNUSED_NUMBER = {"mean": 0.0, "scale": 0.0, "outliers": 0, **_NO_RANGE}
 
 
 def measure(rows: pa.Table, feature: Feature) -> Any:
@@ -38,12 +42,19 @@ def measure(rows: pa.Table, feature: Feature) -> Any:
     return binned(keys_of(present), np.ones(len(present)), present, 0), values.size - present.size
 
 
-def fitted(feature: Feature, pieces: list[Any]) -> Feature:
-    """Returns `feature` with the merged statistics of `pieces`, as docs/formats.md lists them."""
+def fitted(
+    feature: Feature, pieces: list[Any], min_rows: int = MIN_PEOPLE, tail_rows: int = MIN_PEOPLE
+) -> Feature:
+    """Returns `feature` with the merged statistics of `pieces`, as docs/formats.md lists them.
+
+    A category needs `min_rows`. At each end of a column of numbers, `tail_rows` have no part in its
+    usual range.
+    """
     if feature["type"] == "text":
         return {**feature, "filled": any(pieces)}
-    fit = _fit_category if feature["type"] == "category" else _fit_number
-    return {**feature, **fit(pieces)}
+    if feature["type"] == "category":
+        return {**feature, **_fit_category(pieces, min_rows)}
+    return {**feature, **_fit_number(pieces, tail_rows)}
 
 
 def is_informative(feature: Feature) -> bool:
@@ -54,8 +65,8 @@ def is_informative(feature: Feature) -> bool:
 
 
 def outlier_notes(features: list[Feature]) -> list[str]:
-    """Returns a warning that names the cells that were left out of the scaling, if any were."""
-    named = [_describe_outliers(feature) for feature in features if feature.get("outliers")]
+    """Returns a warning that counts the cells that were left out of the scaling, if any were."""
+    named = [f"{f['column']!r} has {f['outliers']:,}" for f in features if f.get("outliers")]
     more = f"; and so do {len(named) - 5} more columns" if len(named) > 5 else ""
     return [
         f"Warning: some cells lie far from the rest of their column: {'; '.join(named[:5])}{more}. "
@@ -63,19 +74,18 @@ def outlier_notes(features: list[Feature]) -> list[str]:
     ] * bool(named)
 
 
-def _describe_outliers(feature: Feature) -> str:
-    count, value = feature["outliers"], feature["farthest_outlier"]
-    shown = np.datetime64(math.floor(value), "D") if "date_order" in feature else f"{value:.7g}"
-    return f"{feature['column']!r} has {count:,}, {'at' if count == 1 else 'out to'} {shown}"
+def farthest_outlier(pieces: list[Any]) -> float:
+    """Takes a column that has outliers. The result may be one person's cell."""
+    return float(split_outliers(_merged(pieces))[1]["mean"][-1])
 
 
-def _fit_category(pieces: list[Any]) -> Feature:
+def _fit_category(pieces: list[Any], min_rows: int) -> Feature:
     counts: collections.Counter[str] = collections.Counter()
     for *_, piece in pieces:
         counts.update(piece)
     filled, missing = sum(piece[0] for piece in pieces), sum(piece[1] for piece in pieces)
-    # A value seen once teaches nothing, and may identify a person.
-    repeated = [value for value, count in _commonest(counts, _MAX_CATEGORIES) if count > 1]
+    # A rare value teaches little, and may identify a person.
+    repeated = [value for value, count in _commonest(counts, _MAX_CATEGORIES) if count >= min_rows]
     covered = sum(counts[value] for value in repeated if value)
     is_free_text = covered < _MIN_COVERED * filled
     return {
@@ -85,11 +95,17 @@ def _fit_category(pieces: list[Any]) -> Feature:
     }
 
 
-def _fit_number(pieces: list[Any]) -> Feature:
+def _merged(pieces: list[Any]) -> np.ndarray:
+    """Returns the bins of all pieces of a column of numbers, sorted."""
     joined = np.concatenate([bins for bins, _ in pieces])
     bins = binned(*(joined[field] for field in ("key", "count", "mean", "variance")))
+    return np.sort(bins, order="mean")
+
+
+def _fit_number(pieces: list[Any], tail_rows: int) -> Feature:
+    bins = _merged(pieces)
     filled, missing = int(bins["count"].sum()), sum(count for _, count in pieces)
-    usual, outliers = split_outliers(np.sort(bins, order="mean"))
+    usual, outliers = split_outliers(bins)
     mean, scale = mean_and_deviation(usual)
     varies = scale > 1e-12 * abs(mean)
     described = varies and filled >= _MIN_CELLS_FOR_RANGE
@@ -99,8 +115,7 @@ def _fit_number(pieces: list[Any]) -> Feature:
         "flag_missing": bool(missing and filled),
         "missing_share": _share(missing, filled + missing),
         "outliers": int(outliers["count"].sum()),
-        "farthest_outlier": float(outliers["mean"][-1]) if len(outliers) else None,
-        **(_usual_range(usual) if described else dict.fromkeys(("low", "high", "magnitude"))),
+        **(_usual_range(usual, tail_rows) if described else _NO_RANGE),
     }
 
 
@@ -146,17 +161,17 @@ def split_outliers(bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return bins, bins[:0]
 
 
-def _usual_range(bins: np.ndarray) -> Feature:
+def _usual_range(bins: np.ndarray, tail_rows: int) -> Feature:
     """Returns the range of usual cells, and the median size of those that are not zero.
 
     An export publishes these, so they are rounded moments or edges of bins, never a cell's value.
     """
     mean, scale = mean_and_deviation(bins)
-    tail = max(0.01, 5 / bins["count"].sum())
+    tail = min(max(0.01, tail_rows / bins["count"].sum()), 0.5)
     low, high = (_edges(_quantile(bins, share)) for share in (tail, 1 - tail))
     digits = 1 - math.floor(math.log10(scale))
     sized = bins[bins["key"] > 0]
-    is_sized = sized["count"].sum() >= _MIN_CELLS_FOR_RANGE
+    is_sized = sized["count"].sum() >= max(_MIN_CELLS_FOR_RANGE, tail_rows)
     median = _quantile(sized[np.argsort(np.abs(sized["mean"]))], 0.5) if is_sized else bins[0]
     return {
         "low": min(round(mean - 3 * scale, digits), max(low)),

@@ -7,6 +7,7 @@ import numpy as np
 
 from keras_models.base.apportion import apportion
 from keras_models.base.errors import InputError, check_choice
+from keras_models.base.people import MIN_PEOPLE
 from keras_models.tasks.registry import task_class
 from pipelines.data.options import MAX_LABEL_COUNTS, PartitionOptions, Scheme, ratios
 from pipelines.data.splitting import schemes
@@ -63,20 +64,23 @@ def from_column(
     return clients
 
 
-def generate(labels: np.ndarray, options: PartitionOptions) -> Clients:
-    """Makes up clients, and deals the rows to them by their `labels`, as `--scheme` says."""
+def generate(labels: np.ndarray, options: PartitionOptions, all_rows: int | None = None) -> Clients:
+    """Makes up clients, and deals the rows to them by their `labels`, as `--scheme` says.
+
+    To deal whole people, pass a label for each person, and the count of `all_rows` that they have.
+    """
     if options.unseen_ids:
         raise InputError("--unseen_ids names clients of a column. Pass --client_column too.")
     rows, random = len(labels), np.random.default_rng(options.seed)
-    training = options.clients or (
-        min(max(rows // 200, 10), 100) if rows >= 200 else max(rows // 20, 1)
-    )
+    examples, size = ("people", all_rows) if all_rows else ("examples", rows)
+    usual = min(max(size // 200, 10), 100) if size >= 200 else size // 20
+    training = options.clients or max(min(usual, rows // MIN_PEOPLE), 1)
     unseen, validation = _held_out_counts(training, options)
     total = training + validation + unseen
     if total > rows:
         raise InputError(
             f"There are more clients ({training:,} to train and {total - training:,} held out) "
-            f"than examples to deal to them ({rows:,}). Lower --clients."
+            f"than {examples} to deal to them ({rows:,}). Lower --clients."
         )
     present, labels, class_sizes = np.unique(labels, return_inverse=True, return_counts=True)
     require_countable(total, len(present))
@@ -90,9 +94,9 @@ def generate(labels: np.ndarray, options: PartitionOptions) -> Clients:
     if scheme.kind == "shards" and scheme.parameter * total > rows:
         raise InputError(
             f"--scheme {options.scheme} for {total:,} clients needs more shards than the {rows:,} "
-            "examples. Lower it, or --clients."
+            f"{examples}. Lower it, or --clients."
         )
-    least = _minimum_size(scheme, rows, total, options)
+    least = _minimum_size(scheme, rows, total, options, examples)
     most = max(len(present) // 2, 2) if scheme.kind == "labels" else _DEFAULT_ANCHORS
     anchors = anchor_count(training, options, most)
     # Anchors are made to differ where the scheme has kinds of client. Elsewhere they are picked.
@@ -110,13 +114,14 @@ def generate(labels: np.ndarray, options: PartitionOptions) -> Clients:
         tiers=tiers,
     )
     if topped := schemes.top_up(clients.owners, labels, total, least, random):
-        clients.notes.append(f"{topped:,} clients were topped up to {least} examples from others.")
+        note = f"{topped:,} clients were topped up to {least} {examples} from others."
+        clients.notes.append(note)
     if scheme.kind == "labels":
         got = label_counts(clients.owners, labels, total, len(present))
         if short := int(((demand > 0) & (got == 0)).any(axis=1).sum()):
             clients.notes.append(f"A class ran out: {short:,} clients lack a label meant for them.")
     if unused := int((clients.owners < 0).sum()):
-        clients.notes.append(f"{unused:,} examples are unused, as no client holds their label.")
+        clients.notes.append(f"{unused:,} {examples} are unused, as no client holds their label.")
     _pick_anchors(clients, labels, anchors - made)
     return clients
 
@@ -169,7 +174,9 @@ def _assign_tiers(demand: np.ndarray, options: PartitionOptions) -> list[int]:
     return tiers.tolist()
 
 
-def _minimum_size(scheme: Scheme, rows: int, clients: int, options: PartitionOptions) -> int:
+def _minimum_size(
+    scheme: Scheme, rows: int, clients: int, options: PartitionOptions, examples: str
+) -> int:
     """Returns the fewest rows that a client may get, its test share included."""
     if not (asked := options.min_examples):
         pure = scheme.kind in ("labels", "shards")  # topping up would add labels
@@ -179,8 +186,8 @@ def _minimum_size(scheme: Scheme, rows: int, clients: int, options: PartitionOpt
         least += 1
     if least * clients > rows:
         raise InputError(
-            f"--min_examples {asked:,} takes {least * clients:,} examples for {clients:,} clients "
-            f"with their test shares, and there are {rows:,}. Lower it, or --clients."
+            f"--min_examples {asked:,} takes {least * clients:,} {examples} for {clients:,} "
+            f"clients with their test shares, and there are {rows:,}. Lower it, or --clients."
         )
     return least
 

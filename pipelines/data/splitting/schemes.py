@@ -53,6 +53,10 @@ class Draws:
         """Returns a uniform number in [0, 1) for each of `rows`."""
         return _uniform(_mix(_mix(self._keys, stream)[self.groups[rows]], self._positions[rows]))
 
+    def together(self, rows: np.ndarray, is_marked: np.ndarray) -> np.ndarray:
+        """Extends a mask over `rows` to the rows that must go with those it marks: none here."""
+        return is_marked
+
     def stratified(
         self, stream: Stream, rows: np.ndarray, order: np.ndarray, counts: np.ndarray
     ) -> np.ndarray:

@@ -13,7 +13,6 @@ from pipelines.data.dataset import SHARES, Dataset, labels_of
 from pipelines.data.labels import split_cells
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.experiments.repeats import Repeat
-from pipelines.privacy import PublicDatasetView
 from support import files
 
 ROWS = 240
@@ -81,12 +80,6 @@ def test_regression_keeps_the_users_units_and_fits_on_training_rows(regression):
         "scale": pytest.approx(np.nanstd(labels, axis=0)),
     }
     assert [feature["column"] for feature in regression.features] == ["x"]
-
-
-def test_a_private_run_takes_the_targets_statistics_from_the_server(regression):
-    labels = regression.read(*regression.pools["pretrain"]["parts"]).labels
-    actual = PublicDatasetView(regression).manifest["task"]["mean"]
-    assert actual == pytest.approx(np.nanmean(labels, axis=0))
 
 
 def test_flag_columns_are_multilabel_and_missing_labels_stay_missing(multilabel):

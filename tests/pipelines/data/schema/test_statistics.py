@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -42,7 +44,8 @@ def test_outliers_leave_the_scaling_as_it_is_without_them(wild, flag, random):
     clean = random.random(600) < 0.2 if flag else random.normal(100, 10, 600)
     found, expected = fit(random.permutation(np.r_[clean, wild])), fit(clean)
     assert found["outliers"] == len(wild)
-    assert found["farthest_outlier"] == pytest.approx(wild[-1])
+    piece = statistics.measure(pa.table({"x": np.r_[clean, wild]}), FEATURE)
+    assert statistics.farthest_outlier([piece]) == pytest.approx(wild[-1])
     assert (found["mean"], found["scale"]) == pytest.approx((expected["mean"], expected["scale"]))
 
 
@@ -66,12 +69,13 @@ def test_the_usual_range_does_not_follow_the_most_extreme_rows(random):
     assert np.quantile(values, 0.95) < fit(values)["high"] < values[-5]
 
 
-def test_partition_names_the_column_and_value_of_an_outlier(tmp_path):
+def test_an_outlier_is_quoted_to_the_user_and_not_stored(tmp_path, caplog):
     rows = files.clinic_rows(300)
     for row in rows[1:9]:  # so that some are training rows
         row[1] = "99999"
     file = files.write_csv(tmp_path / "in.csv", rows)
     data = Dataset(pipelines.partition(file, tmp_path / "data", label="outcome", clients=4))
     (note,) = [note for note in data.manifest["notes"] if "far from the rest" in note]
-    assert "'Age (years)' has" in note and "99999" in note
+    assert "'Age (years)' has" in note and "99999 in 'Age (years)'" in caplog.text
+    assert not re.search(r"\b99999\b", (data.path / "manifest.json").read_text())
     assert data.features[1]["scale"] < 15
