@@ -14,6 +14,7 @@ import numpy as np
 
 sys.path += [str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "tests")]
 import harness
+
 import pipelines
 from support.files import read_csv, write_csv
 from support.sites import Federation

@@ -111,11 +111,6 @@ def _validated(
 ) -> dict[str, Any]:
     options = {**options, "test_by_round": False}
     config = RunConfig.of(dataset, options)
-    if config.train.private and not has_validation_rows(dataset, config):
-        raise InputError(
-            "A private run is validated only on the server's rows, with a model that all clients "
-            "share. Give it public rows with --server_data FILE."
-        )
     if not has_validation_rows(dataset, config):
         raise InputError(
             f"{config.train.method} has no validation rows in {dataset.path}. Partition with "
@@ -135,6 +130,11 @@ def _validated(
     history = run.last_checkpoint().history
     kept_row = history[run.kept_checkpoint().round]
     score = adapted[metric] if adapted else kept_row.get(f"validation_{metric}")
+    if config.train.private and f"validation_{metric}" not in kept_row:
+        raise InputError(
+            "A private run is validated only on the server's rows, with a model that all clients "
+            "share. Give it public rows with --server_data FILE."
+        )
     if score is None and dataset.sites:
         raise InputError(
             f"Too few people stand behind the sites' validation rows to give {metric}. Start the "
