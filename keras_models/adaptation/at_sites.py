@@ -37,8 +37,9 @@ class SiteStatistics:
         in_means = [cells & (cells.sum(axis=0) >= MIN_PEOPLE) for cells in by_client]
         self._in_counts, self._in_means = np.vstack(by_client), np.vstack(in_means)
         self._is_active, self._people = np.vstack(features) != 0, np.concatenate(people)
-        behind_means = np.array([*map(screening.people_behind, in_means, people)])
-        self._shows_a_mean = screening.few_clients_show(screening.are_few(behind_means)).any()
+        counts = map(screening.people_behind, in_means, people)
+        exposed = [rows & screening.are_few(n) for rows, n in zip(in_means, counts, strict=True)]
+        self._shows_a_mean = screening.few_clients_show(exposed, people).any()
 
     def people_by_cell(self) -> np.ndarray:
         """Counts the people behind each class's count, each class's mean, and each unit."""
@@ -73,7 +74,8 @@ def judges(
 
     def without_few(are_exposed: np.ndarray) -> np.ndarray:
         """A sum of gains and one of their squares can be solved for a few clients."""
-        return ~(are_exposed & screening.few_clients_show(are_exposed))
+        rows = [np.full([len(y), 1], flag) for y, flag in zip(labels, are_exposed, strict=True)]
+        return ~(are_exposed & screening.few_clients_show(rows, people))
 
     everyone = np.concatenate(people)
     are_small = screening.are_few(np.array([len(np.unique(behind)) for behind in people]))

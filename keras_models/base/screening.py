@@ -53,13 +53,14 @@ def standing_out(values: np.ndarray) -> np.ndarray:
     return marked
 
 
-def few_clients_show(are_exposed: np.ndarray) -> np.ndarray:
-    """Tells whether a sum over a site's clients could be solved for one that may not be shown.
+def few_clients_show(exposed: Sequence[np.ndarray], people: Sequence[np.ndarray]) -> np.ndarray:
+    """Tells for each cell whether sums over a site's clients could be solved for a few of them.
 
-    `are_exposed` is bool[clients, ...], and marks those. Sums that weigh the clients in two ways
-    single out a few of them, but not many.
+    For each client, `exposed` marks its rows in the cells that it could not show alone. Sums that
+    weigh the clients in two ways single out a few such clients, but not many.
     """
-    return are_few(np.sum(are_exposed, axis=0))
+    clients = np.sum([rows.any(axis=0) for rows in exposed], axis=0)
+    return are_few(clients) | are_few(people_behind(np.vstack(exposed), np.concatenate(people)))
 
 
 def shown_units(is_active: np.ndarray, people: np.ndarray) -> np.ndarray:

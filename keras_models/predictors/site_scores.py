@@ -236,19 +236,21 @@ class Party:
         The pooled scores leave too. Their difference from the mean stands on the rows of the
         clients whose size is unusual, and of those that could not be shown alone.
         """
-        cells, weights, are_exposed = [], [], []
+        cells, weights, exposed = [], [], []
         for client in clients:
             targets, people = self._targets[client], self._people[client]
             rows = np.c_[np.ones(len(people), bool), self._task.rows_by_output(targets)]
             alone = np.r_[False, self._task.withheld(targets, people).outputs]
-            are_exposed.append(alone | screening.are_few(screening.people_behind(rows, people)))
+            alone |= screening.are_few(screening.people_behind(rows, people))
+            exposed.append(rows & alone)
             weights.append(np.where(rows, 1 / np.maximum(rows.sum(axis=0), 1), np.nan))
             cells.append(rows)
-        people = np.concatenate([self._people[client] for client in clients])
+        by_client = [self._people[client] for client in clients]
+        people = np.concatenate(by_client)
         unusual = screening.standing_out(np.concatenate(weights))
         counts = [screening.people_behind(rows, people) for rows in (np.vstack(cells), unusual)]
         is_rare = screening.are_few(np.array(counts)).any(axis=0)
-        return ~is_rare & ~screening.few_clients_show(np.array(are_exposed))
+        return ~is_rare & ~screening.few_clients_show(exposed, by_client)
 
     def _rows_of_too_few_people(self) -> int:
         """Returns the most rows that could all be of too few people."""
