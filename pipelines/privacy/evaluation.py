@@ -36,7 +36,7 @@ class PrivateEvaluator(Evaluator):
     """
 
     def __init__(self, exact: Evaluator, run: Path) -> None:
-        super().__init__(exact.server, exact.predictor, exact.secure_sum)
+        super().__init__(exact.server, exact.predictor)
         self._run, self._noisy_score = run, functools.cache(build_noisy_score)
 
     @functools.cached_property

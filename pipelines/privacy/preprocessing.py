@@ -1,4 +1,4 @@
-"""Fits a private run's preprocessing: on `--server_data`, or else by noisy sums that it pays for."""
+"""Fits a private run's preprocessing: on `--server_data`, or by noisy sums that it pays for."""
 
 import logging
 import math
@@ -34,7 +34,7 @@ _log = logging.getLogger("fedweave")
 
 
 def outline_of(dataset: Dataset) -> Known:
-    """Returns what is known before any client is asked, which is enough to check a run's options."""
+    """Returns what is known before any client is asked. It suffices to check a run's options."""
     features = [_fitted(feature) for feature in dataset.features]
     account = Account(len(dataset.numbers("anchor", "train")))
     task = _task_with(dataset.task, dataset.classes, scales.unscaled(len(dataset.classes)))

@@ -25,6 +25,7 @@ _LEAST_SHARE = 0.01  # rarer values far from the others are outliers
 _ZOOMS_FROM = (14, 70)  # members, in deviations of the noise, for a second and a third histogram
 _POINTS = (9, 65)
 _MAX_WIDENING = 2
+_MANY_COLUMNS, _ALIKE, _MAX_RAISING = 50, 4, 16
 
 
 class Scales(NamedTuple):
@@ -50,19 +51,29 @@ def fit_scales(count: Count, members: float, deviation: float) -> Scales:
     if (lost := ~counts.any(axis=1)).any():  # the columns of a wide table are often alike
         pooled, noise = first[lost, :-1].mean(axis=0), deviation / math.sqrt(lost.sum())
         counts[lost] = _believed(pooled[None], _FIRST_CLEAR, noise, members)
-    is_drowned = ~counts.any(axis=1)
+    is_drowned = counts.sum(axis=1) == 0
     counts[is_drowned, _ZERO] = 1  # as if all were 0
     present = np.where(is_drowned, 1, members - has_missing * first[:, -1])
     grids = np.broadcast_to(_FIRST_GRID, counts.shape)
-    mean, scale, low, high = _describe(grids, counts, present)
-    points = int(np.clip(members / deviation / 2, *_POINTS)) | 1  # so that one is in the middle
+    mean, scale, low, high = _describe(grids, counts, present, deviation)
+    points = int(np.clip(members / deviation / 5, *_POINTS)) | 1  # so that one is in the middle
     for _ in range(stages - 1):
         grids = np.linspace(low, high, points, axis=1)
         counts = _believed(count(grids, stages)[:, :-1], _CLEAR, deviation, members)
         found = counts.any(axis=1) & ~is_drowned
-        described = _describe(grids[found], counts[found], present[found])
+        described = _describe(grids[found], counts[found], present[found], deviation)
         mean[found], scale[found], low[found], high[found] = described
-    return Scales(mean, scale, has_missing, is_drowned)
+    return Scales(mean, np.where(is_drowned, scale, _raised(scale)), has_missing, is_drowned)
+
+
+def _raised(scale: np.ndarray) -> np.ndarray:
+    """Gives no column of a wide table less than the usual scale, if its columns are alike.
+
+    The noise hides a peak's tails, and a column with too small a scale uses up a gradient's clip.
+    """
+    lower, usual, upper = np.percentile(scale, [25, 50, 75])
+    are_alike = len(scale) >= _MANY_COLUMNS and upper < _ALIKE * lower
+    return np.clip(usual, scale, _MAX_RAISING * scale) if are_alike else scale
 
 
 def _believed(
@@ -75,7 +86,9 @@ def _believed(
     return np.where(ndimage.binary_propagation(is_clear, along_rows, is_raised), counts, 0.0)
 
 
-def _describe(grids: np.ndarray, counts: np.ndarray, present: np.ndarray) -> tuple[np.ndarray, ...]:
+def _describe(
+    grids: np.ndarray, counts: np.ndarray, present: np.ndarray, deviation: float
+) -> tuple[np.ndarray, ...]:
     """Returns each column's mean and scale, and the ends of the next grid. `present` says about
     how many cells each column has."""
     shares, widths = counts / counts.sum(axis=1, keepdims=True), np.gradient(grids, axis=1)
@@ -86,7 +99,9 @@ def _describe(grids: np.ndarray, counts: np.ndarray, present: np.ndarray) -> tup
     # scale would blow that value up, and too large a one only mutes the column.
     places = np.arange(counts.shape[1])
     is_near = abs(places - shares.argmax(axis=1)[:, None]) <= 1
-    looks_constant = (shares.max(axis=1) > 0.85) & ~(shares * ~is_near).any(axis=1)
+    looks_constant = (shares.max(axis=1) > 0.8) & (counts * ~is_near < _CLEAR * deviation).all(
+        axis=1
+    )
     is_zero = abs(mean) < widths.min(axis=1) / 2
     scale = np.where(looks_constant, np.where(is_zero, 1, abs(mean) / 2), scale)
     widths[looks_constant & is_zero] = 2

@@ -108,7 +108,8 @@ class SimulatedHolders:
         return [noisy_answer(question, sample) for sample in self._survey[0]]
 
     def add_up(self, question: Question) -> np.ndarray:
-        return sum(noisy_answer(question, sample) for sample in self._survey[0])
+        answers = (noisy_answer(question, sample) for sample in self._survey[0])
+        return functools.reduce(np.add, answers)
 
     @functools.cached_property
     def _survey(self) -> tuple[list[Sample], np.ndarray]:

@@ -19,15 +19,17 @@ class Known(NamedTuple):
     task: dict[str, Any]
     account: Account  # it has the counts of classes and of people, and what they cost
     uses_server_rows: bool
+    needs_test_split: bool = False  # an earlier fedweave scored on it, whoever's rows it had
 
     @classmethod
     def of(cls, run: Run) -> "Known | None":
         """Returns what a run has stored, or None if it is not private."""
-        manifest, ledger = run.manifest, run.ledger()
-        uses_server_rows = manifest["server_examples"] > 0
-        return ledger and cls(
-            manifest["features"], manifest["task"], ledger.account, uses_server_rows
-        )
+        if not (ledger := run.ledger()):
+            return None
+        manifest = run.manifest
+        is_tested = manifest["protocol"] == "global_test" or manifest["options"]["test_by_round"]
+        uses = manifest["server_examples"] > 0, is_tested
+        return cls(manifest["features"], manifest["task"], ledger.account, *uses)
 
 
 def has_public_rows(dataset: Dataset) -> bool:
@@ -43,7 +45,7 @@ class PublicDatasetView(Dataset):
         self.path, self._whole, self.known = dataset.path, dataset, known
         manifest, names = dataset.manifest, known.task["names"]
         hidden = [] if known.uses_server_rows else [*SERVER_POOLS]
-        if dataset.named_clients or manifest.get("group"):
+        if (dataset.named_clients or manifest.get("group")) and not known.needs_test_split:
             hidden.append("global_test")  # the same clients or people may be in the test split
         changes = {
             "features": known.features,

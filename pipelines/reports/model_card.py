@@ -8,8 +8,10 @@ from keras_models.base.options import option_value
 from keras_models.tasks.registry import METRICS, main_metric, stored_task
 from pipelines.data.dataset import Dataset
 from pipelines.options.training import RuntimeOptions
+from pipelines.privacy.view import has_public_rows
 from pipelines.reports.documents import Block, Bullet, Document, Section, Table, to_markdown
 from pipelines.reports.text.commands import describe_calibration, kind_of_feature
+from pipelines.reports.text.coverage import describe_coverage
 from pipelines.reports.text.figures import capital, counted
 from pipelines.reports.text.privacy import (
     privacy_estimate,
@@ -102,6 +104,7 @@ def _figures(export: Manifest, summary: dict[str, Any] | None) -> Iterator[Block
         if scores
     ]
     yield Table(["protocol", "scored on", *metrics, task.trivial_title, "worst_tenth"], rows)
+    yield from describe_coverage(summary, names=False)
     if export["privacy"]:
         yield privacy_estimate(export["privacy"], summary)
     yield from _by_output(protocols[summary["protocol"]] or {}, summary["protocol"])
@@ -125,9 +128,7 @@ def _privacy(export: Manifest, run: Manifest, dataset: Dataset | None) -> Iterat
     if privacy := export["privacy"]:
         yield f"{privacy_guarantee(privacy)} {privacy_mechanism(privacy)}"
         yield privacy_not_covered(privacy)
-        were_taken = run["server_rows_from_clients"] or (
-            dataset and dataset.server_rows_from_clients
-        )
+        were_taken = run["server_rows_from_clients"] or (dataset and not has_public_rows(dataset))
         if run["server_examples"] and were_taken:  # only an earlier fedweave used such rows
             yield "The server's rows were taken from the clients. ε does not cover those rows."
         if export["client"] is not None or export["slim"]:

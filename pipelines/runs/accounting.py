@@ -96,7 +96,7 @@ def _hide_skipped_orders(record: logging.LogRecord) -> bool:
 
 def _pld_interval(parts: list[NoisySums]) -> float:
     """Returns the PLD's grid spacing, which is small beside the spread of each sum's loss, but
-    keeps the grid of the widest one short. It rounds pessimistically, so it can only overstate ε."""
+    keeps the widest one's grid short. It rounds pessimistically, so it can only overstate ε."""
     spreads = (
         min(sums.rate * math.sqrt(math.expm1(min(sums.noise**-2, 700))), 1 / sums.noise)
         for sums in parts

@@ -56,19 +56,19 @@ class SiteAccount:
         The run's noise is not settled yet, so it is priced as one sum. Statistics that were paid
         for under the same ε and δ will be used again, and are part of that price.
         """
+        self._require_own_noise(options)
         if not self._policy.max_epsilon:
             return
-        epsilon, delta = options.get("epsilon"), options.get("delta")
+        epsilon, delta = (float(options.get(name) or 0) or None for name in ("epsilon", "delta"))
         self._require_privacy(bool(epsilon))
         same = _spender_of_statistics([epsilon, delta])
         others = [entry for entry in self.entries() if entry["spender"] != same]
-        noise = noise_of_one_sum(
-            options["epsilon"], delta or min(USUAL_DELTA, self._policy.max_delta)
-        )
+        noise = noise_of_one_sum(epsilon or 0, delta or min(USUAL_DELTA, self._policy.max_delta))
         self.require_within_limit([*map(_sums, others), NoisySums(noise)])
 
     def budget_for(self, plan: Mapping[str, Any]) -> "RunBudget | None":
         """Returns the gate's budget for a private run, or None for another, if it is allowed."""
+        self._require_own_noise(plan["options"])
         self._require_privacy(is_private(plan["options"]) and bool(plan["options"]["epsilon"]))
         return RunBudget(self, plan) if is_private(plan["options"]) else None
 
@@ -128,6 +128,13 @@ class SiteAccount:
             _log.error("%s", error)
             raise Refusal("its ledger of ε is missing or damaged") from None
 
+    def _require_own_noise(self, options: Mapping[str, Any]) -> None:
+        if self._policy.require_own_noise and options.get("privacy_unit") != "person":
+            raise Refusal(
+                "its operator demands that it adds the noise itself. Train with --epsilon and "
+                "--privacy_unit person"
+            )
+
     def _require_privacy(self, has_epsilon: bool) -> None:
         if self._policy.max_epsilon and not has_epsilon:
             raise Refusal(
@@ -156,7 +163,8 @@ class RunBudget:
             clients = sum(party["role"] in ("anchor", "train") for party in plan["clients"])
             steps, rate = 1, min(options["clients_per_round"] / clients, 1.0)
         self._round = NoisySums(options["noise_multiplier"], steps, rate)
-        self._affordable = 0  # rounds, as last worked out
+        self._affordable = 0  # rounds, as worked out when the other entries were `_others`
+        self._others: list[Entry] = []
         for sums in (self._round, *self._statistics):
             _require_sound(sums)
         if plan["method"] and not self._served():
@@ -178,10 +186,10 @@ class RunBudget:
         entries = [*self._account.entries(), self._entry("score", sums)]
         self._require_within_limits(entries)
         self._account.store(entries)
-        self._affordable = 0
 
     def _charge_round(self) -> None:
-        if (served := self._served() + 1) > self._affordable:
+        served, others = self._served() + 1, self._with_rounds(0, 0)[:-1]
+        if served > self._affordable or others != self._others:
             self._afford(served)
         # If the coordinator samples the sites, this one is charged for the rounds that it does not
         # see too: the chance of sitting them out is what makes each one cheap.
@@ -201,7 +209,7 @@ class RunBudget:
                 "with this noise, and it was asked for more"
             )
         self._require_within_limits(self._with_rounds(rounds, 0))
-        self._affordable = rounds
+        self._affordable, self._others = rounds, self._with_rounds(0, 0)[:-1]
 
     def _require_within_limits(self, entries: list[Entry]) -> None:
         if not self._is_within_run(entries):

@@ -40,7 +40,6 @@ from tff_algos.options.person_privacy import check_person_options, person_defaul
 from tff_algos.templates.method import Method
 from tff_algos.templates.setting import Population, RunRequest
 
-
 _PEOPLE_BEFORE_ASKING = 1000  # at each client. Only checks use the defaults that follow from it
 
 

@@ -145,7 +145,7 @@ def _run_trial(
     description, history, mean = method.describe_model(), list[Row]([{}]), None
     with runtime.serving(federation.clients(server, config.flat(), method), None):
         predictor = named_predictor(description.predictor)
-        evaluator = Evaluator(server, predictor, config.train.secure_sum)
+        evaluator = Evaluator(server, predictor)
         driver = Driver(federation, method, evaluator, config.train)
         for state, row in driver.rounds(method.initialize(), 1, rounds):
             history.append(row)

@@ -18,7 +18,6 @@ from pipelines.options.training import FREE_ON_RESUME
 from pipelines.privacy import preprocessing
 from pipelines.privacy.budget import fit_to_budget, warn_of_uncovered_rows
 from pipelines.privacy.evaluation import PrivateEvaluator
-from pipelines.privacy.statistics import SimulatedHolders
 from pipelines.privacy.view import Known
 from pipelines.runs.checkpoint import Checkpoint
 from pipelines.runs.run import Run, link_to
@@ -63,7 +62,7 @@ def trained(
         clients = federation.clients(server, config.flat(), method)
         stack.enter_context(runtime.serving(clients, None))  # Ray's workers have no run to open yet
         predictor = run.manifest["predictor"] if run else _predictor_spec(config, method)
-        evaluator = Evaluator(server, named_predictor(predictor), config.train.secure_sum)
+        evaluator = Evaluator(server, named_predictor(predictor))
         if config.train.private:
             evaluator = PrivateEvaluator(evaluator, path)
         driver = Driver(federation, method, evaluator, config.train, server.encoder.weights)
@@ -122,8 +121,7 @@ def _configure(federation: Federation, run: Run | None, options: dict[str, Any])
             "--privacy_unit person samples each step's people, so --sampling_rate replaces "
             "--batch_size. Leave that out."
         )
-    simulated = contextlib.nullcontext(SimulatedHolders(dataset, config.flat()))
-    with simulated if federation.is_simulated else federation.holders(config.flat()) as holders:
+    with federation.holders(config.flat()) as holders:
         known = preprocessing.learn(dataset, config.train, config.flat(), holders)
     return RunConfig.of(dataset, options, known).with_budget(dataset, known)
 

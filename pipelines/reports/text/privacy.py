@@ -36,8 +36,8 @@ def privacy_mechanism(privacy: Statement) -> str:
 
 def privacy_not_covered(privacy: Statement) -> str:
     outline = (
-        "ε does not cover the server's own rows, the column names and types, the list of classes, "
-        "or which clients there are."
+        "ε does not cover the server's own rows or a test split, the column names and types, the "
+        "list of classes, or which clients there are."
     )
     if privacy["unit"] != "person":
         return outline
@@ -54,7 +54,10 @@ def privacy_estimate(privacy: Statement, summary: dict[str, Any]) -> str:
     share = min(deviation / max(members, 1), 0.5)
     noise = f"{100 * share:.2g} points"
     if limit := scores.get("limit"):
-        number = METRICS[main_metric(summary["task"])].format
+        metric = main_metric(summary["task"])
+        number = METRICS[metric].format
+        if privacy["score_noise"] and metric == "rmse":  # the noise is on its square
+            share = min(math.sqrt(share), share * limit / scores[metric])
         noise = f"{number(share * limit)}. No {unit}'s score counts as more than {number(limit)}"
     whose = "people" if unit == "person" else "clients"
     return f"own_test is estimated from about {members:,.0f} {whose}, with noise of about {noise}."

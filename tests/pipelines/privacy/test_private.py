@@ -7,9 +7,10 @@ import pytest
 
 import pipelines
 from pipelines.cli.main import main
-from pipelines.data.dataset import Dataset
+from pipelines.data.dataset import Dataset, part_path
 from pipelines.options.registry import load_method
-from pipelines.runs.ledger import Ledger, epsilon_of, releases_within
+from pipelines.privacy.evaluation import _noisy_mean
+from pipelines.runs.ledger import Account, Ledger
 from pipelines.runs.run import Run
 from pipelines.training.driver import Driver
 from support import files
@@ -71,25 +72,8 @@ def test_nothing_exact_of_any_client_is_published(private_run, clinics, tmp_path
     assert summary["protocols"] == {"own_test": {"accuracy": summary["accuracy"]}}
     rows = files.read_csv(private_run / "metrics.csv")
     filled = {name for row in rows for name, cell in row.items() if cell}
-    assert {name for name in filled if "validation" not in name} == {
-        "round",
-        "bytes_down",
-        "bytes_up",
-    }
+    assert filled == {"round", "bytes_down", "bytes_up"} and summary["validation"] is None
     assert len({row["bytes_up"] for row in rows[1:]}) == 1
-    assert summary["validation"]["examples"] == dataset.pools["validation"]["examples"]
-
-    server = dataset.read(*dataset.pools["pretrain"]["parts"])
-    for feature in Run(private_run).manifest["features"]:
-        cells = server.inputs[feature["input"]]
-        if feature["type"] == "number":
-            assert feature["mean"] == pytest.approx(np.nanmean(cells), rel=1e-5)
-        else:
-            assert set(feature["vocabulary"]) <= {cell.lower() for cell in cells}
-    counts = np.bincount(server.labels) + 1
-    np.testing.assert_allclose(
-        np.load(private_run / "fixed.npz")["label_mix"], counts / counts.sum(), 1e-6
-    )
 
     version = pipelines.export(private_run, tmp_path / "model")
     card = (version / "assets.extra" / "model_card.md").read_text()
@@ -111,14 +95,43 @@ def test_nothing_exact_of_any_client_is_published(private_run, clinics, tmp_path
     assert pipelines.evaluate(copy, exact=True)["adaptation"] is None  # it would reach the export
 
 
-def test_the_clients_rows_at_the_server_are_named_as_not_covered(
-    private_run, clinics, tmp_path, capsys
-):
-    run = shutil.copytree(private_run, tmp_path / "run")
-    assert main(["train", str(clinics), "--out", str(run), "--resume"]) == 0
-    assert "rows that the server took from the clients" in capsys.readouterr().err
-    card = pipelines.export(run, tmp_path / "model") / "assets.extra" / "model_card.md"
-    assert "taken from the clients. ε does not cover" in card.read_text()
+@pytest.mark.parametrize("clients", [{"client_column": "clinic"}, {"clients": 3, "scheme": "iid"}])
+def test_the_rows_that_partition_gave_to_the_server_are_not_used(clients, tmp_path):
+    rows = [["clinic", "nickname", "age", "outcome"]]
+    rows += [[f"c{n % 3}", f"Patient {n % 12}", str(n % 53), "ab"[n % 5 % 2]] for n in range(1500)]
+    file = files.write_csv(tmp_path / "visits.csv", rows)
+    reading = {"label": "outcome", "categorical": "nickname", "group_column": "row", **clients}
+    dataset = Dataset(pipelines.partition(file, tmp_path / "data", **reading))
+    assert "patient 7" in json.dumps(dataset.features) and dataset.pools["pretrain"]["examples"]
+    for pool in dataset.pools.values():  # so that any read of them fails
+        for part in pool["parts"]:
+            part_path(dataset.path, part).unlink()
+    options = {"method": "fedavg", "model": "linear", "rounds": 1, "epsilon": 1}
+    assert pipelines.train(dataset.path, tmp_path / "run", **options)["server_examples"] == 0
+    assert "patient" not in (tmp_path / "run" / "manifest.json").read_text().lower()
+    if "client_column" in clients:
+        written = pipelines.export(tmp_path / "run", tmp_path / "model").rglob("*.*")
+        assert not any(b"patient 7" in path.read_bytes() for path in written if path.is_file())
+
+
+def test_a_run_for_people_states_their_epsilon_and_resumes(clinics, tmp_path, capsys):
+    run, flags = tmp_path / "run", "--method fedavg --model mlp-8 --rounds 3 --sampling_rate 1"
+    line = f"train {clinics} --out {run} {flags} --epsilon 2 --privacy_unit person"
+    assert main(line.split()) == 0
+    assert "Each person has differential privacy with ε = 2 " in capsys.readouterr().out
+    privacy = json.loads((run / "summary.json").read_text())["privacy"]
+    noises = [privacy["statistics_noise"], *[privacy["score_noise"]] * 2]
+    together = sum(noise**-2 for noise in noises + [privacy["noise_multiplier"]] * 3) ** -0.5
+    expected = dp_accounting.get_epsilon_gaussian(together, 0.99e-5)  # the names take 1% of δ
+    assert 1.99 < privacy["epsilon"] == pytest.approx(expected) and privacy["epsilon"] <= 2
+
+    manifest, dataset = Run(run).manifest, Dataset(clinics)
+    sizes = [dataset.clients[n]["shares"]["main"] for n in dataset.numbers("anchor", "train")]
+    assert Run(run).ledger().account.people != sizes
+    resumed = pipelines.train(clinics, run, resume=True, rounds=4, epsilon=3)
+    assert resumed["rounds"] == 4 and 2 < resumed["privacy"]["epsilon"] <= 3
+    assert resumed["privacy"]["statistics_noise"] == privacy["statistics_noise"]
+    assert Run(run).manifest["features"] == manifest["features"]
 
 
 def test_blessing_and_lineage_store_nothing_that_the_export_withholds(
@@ -141,28 +154,12 @@ def test_blessing_and_lineage_store_nothing_that_the_export_withholds(
     assert main(["lineage", str(tmp_path / "serving")]) == 0
 
 
-def test_cohorts_are_poisson_samples_and_scores_get_the_stated_noise(tmp_path):
-    options = {"noise_multiplier": 2.0, "clients_per_round": 100, "epsilon": None, "delta": 1e-5}
-    Ledger.create(tmp_path, 1000)
+def test_the_server_adds_the_stated_noise_to_a_score(tmp_path):
+    options = {"noise_multiplier": 2.0, "clients_per_round": 100, "privacy_unit": "client"}
+    Account(1000).write(tmp_path)
     ledger = Ledger(tmp_path, options)
-    sizes = [len(ledger.cohort(range(1000))) for _ in range(200)]
-    assert np.mean(sizes) == pytest.approx(100, abs=4)
-    assert np.std(sizes) == pytest.approx(90**0.5, rel=0.3)
-    assert ledger.cohort(range(1000)) != Ledger(tmp_path, options).cohort(range(1000))
-    scores = [ledger.score(str(key), lambda: [0.5] * 1000) for key in range(200)]
+    scores = [_noisy_mean(ledger, [0.5] * 1000) for _ in range(200)]
     assert np.std(scores) == pytest.approx(2 / 2**0.5 / 100, rel=0.3)
-
-
-def test_a_high_sampling_rate_is_accounted_without_warnings(caplog):
-    assert epsilon_of(22, 0.5, 1.613, 1e-5) == pytest.approx(8, abs=0.02)
-    assert not caplog.records
-
-
-def test_a_budget_allows_exactly_the_releases_that_fit():
-    mechanism = (0.1, 1.5, 1e-5)
-    for count in (0, 5):
-        budget = epsilon_of(count, *mechanism)
-        assert releases_within(budget, 8, *mechanism) == count
 
 
 @pytest.mark.parametrize(
@@ -174,8 +171,11 @@ def test_a_budget_allows_exactly_the_releases_that_fit():
         ("ensemble --noise_multiplier 1", "several cohorts"),
         ("centralized --epsilon 1", "pools"),
         ("pfedmoe --sharing none --epsilon 1", "send nothing"),
-        ("ddome --noise_multiplier 1", "anchors that were picked"),
-        ("ddome --noise_multiplier 1 --anchors cluster", "anchors that were picked"),
+        ("ddome --noise_multiplier 1", "needs rows at the server"),
+        ("fedavg --epsilon 1 --runtime tff", "no cryptographic generator"),
+        ("fedavg --epsilon 1 --privacy_unit person --delta 0.01", "people, or publishing"),
+        ("fedavg --epsilon 1 --privacy_unit person --batch_size 8", "--sampling_rate replaces"),
+        ("pfedmoe --epsilon 1 --privacy_unit person", "a model of its own"),
         ("fedavg --epsilon 1 --aggregation median", "sum of clipped updates"),
         ("fedavg --epsilon 1 --compress_bits 8", "past the clip"),
         ("fedavg --secure_sum --aggregation trimmed_mean", "must see each update"),
@@ -188,6 +188,15 @@ def test_what_has_no_guarantee_is_refused_with_the_reason(
     flags, reason, clinics, private_run, refused
 ):
     assert reason in refused(f"train {clinics} --out run --method {flags.format(run=private_run)}")
+
+
+def test_anchors_that_were_picked_for_their_labels_are_refused(clinics_file, tmp_path, refused):
+    public = files.write_csv(tmp_path / "public.csv", files.clinic_rows(50, seed=1))
+    options = {"label": "outcome", "drop": "clinic", "server_data": public}
+    data = pipelines.partition(clinics_file, tmp_path / "data", **options)
+    for anchors in ("", "--anchors cluster"):
+        line = f"train {data} --out run --method ddome --noise_multiplier 1 {anchors}"
+        assert "anchors that were picked" in refused(line)
 
 
 def test_a_run_cannot_shed_or_forget_its_account(private_run, clinics, tmp_path, refused):
