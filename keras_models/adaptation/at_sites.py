@@ -27,16 +27,28 @@ def site_terms(features: Any, labels: Any, is_counted: Any, has_mean: Any) -> Su
 
 
 class SiteStatistics:
-    """The compressed features, the labels and the people of each of a site's clients."""
+    """The compressed features, the labels and the people of each of a site's clients.
+
+    `inputs` is how many numbers the model reads of a row.
+    """
 
     def __init__(
-        self, features: Sequence[Any], labels: Sequence[Any], people: Sequence[Any], classes: int
+        self,
+        features: Sequence[Any],
+        labels: Sequence[Any],
+        people: Sequence[Any],
+        classes: int,
+        inputs: int,
     ) -> None:
         self._clients, self._classes = [*zip(features, labels, strict=True)], classes
         by_client = [y[:, None] == np.arange(classes) for y in labels]
         in_means = [cells & (cells.sum(axis=0) >= MIN_PEOPLE) for cells in by_client]
         self._in_counts, self._in_means = np.vstack(by_client), np.vstack(in_means)
-        self._is_active, self._people = np.vstack(features) != 0, np.concatenate(people)
+        self._features, self._people, self._inputs = (
+            np.vstack(features),
+            np.concatenate(people),
+            inputs,
+        )
         counts = map(screening.people_behind, in_means, people)
         exposed = [rows & screening.are_few(n) for rows, n in zip(in_means, counts, strict=True)]
         self._shows_a_mean = screening.few_clients_show(exposed, people).any()
@@ -44,7 +56,8 @@ class SiteStatistics:
     def people_by_cell(self) -> np.ndarray:
         """Counts the people behind each class's count, each class's mean, and each unit."""
         shown = self._shown_units(np.ones(self._classes, bool))
-        cells = np.hstack([self._in_counts, self._in_means & shown.any(), self._is_active & shown])
+        in_units = (self._features != 0) & shown
+        cells = np.hstack([self._in_counts, self._in_means & shown.any(), in_units])
         return screening.people_behind(cells, self._people)
 
     def without(self, is_rare: np.ndarray) -> dict[str, Any]:
@@ -61,7 +74,7 @@ class SiteStatistics:
         behind = screening.people_behind(self._in_means & has_mean, self._people)
         if self._shows_a_mean or screening.are_few(behind).any():
             rows[:] = False
-        return screening.shown_units(self._is_active[rows], self._people[rows])
+        return screening.shown_units(self._features[rows], self._people[rows], self._inputs)
 
 
 def judges(

@@ -6,13 +6,14 @@ feed each cell.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from keras_models.base.lazy import np
 from keras_models.base.people import MIN_PEOPLE
 
 _DOMINANCE = 20  # a value drowns those that are this many times nearer to the median
-ROWS_PER_UNIT = 2
+ROWS_PER_UNIT = 10
 
 
 def people_behind(cells: np.ndarray, people: np.ndarray) -> np.ndarray:
@@ -63,15 +64,29 @@ def few_clients_show(exposed: Sequence[np.ndarray], people: Sequence[np.ndarray]
     return are_few(clients) | are_few(people_behind(np.vstack(exposed), np.concatenate(people)))
 
 
-def shown_units(is_active: np.ndarray, people: np.ndarray) -> np.ndarray:
-    """Marks the hidden units whose means and products may leave, given which rows activate each.
+def shown_units(features: np.ndarray, people: np.ndarray, inputs: float = math.inf) -> np.ndarray:
+    """Marks the hidden units whose means and products may leave, given each row's `features`.
 
     A unit that one person activates has that person's whole feature vector in its row of the
-    products. And the products of fewer rows than units span just those rows, so a search finds
-    them: a small site shows only the first units.
+    products. And each product is an equation in the rows, which have `inputs` numbers each. With
+    enough equations a search finds the rows, so a small site shows only the first units.
     """
-    is_within_reach = np.arange(is_active.shape[1]) < len(is_active) // ROWS_PER_UNIT
-    return is_within_reach & (people_behind(is_active, people) >= MIN_PEOPLE)
+    rows = _different_rows(features, people)
+    most = min(rows / ROWS_PER_UNIT, math.sqrt(rows * inputs) / 2) if rows else 0
+    is_within_reach = np.arange(1, features.shape[1] + 1) <= most
+    return is_within_reach & (people_behind(features != 0, people) >= MIN_PEOPLE)
+
+
+def _different_rows(features: np.ndarray, people: np.ndarray) -> float:
+    """Counts a person's further rows only as far as they vary, since visits may be near copies."""
+    _, person, rows = np.unique(people, return_inverse=True, return_counts=True)
+    if len(rows) == len(people):
+        return len(people)
+    values, sums = features.astype(float), np.zeros([len(rows), features.shape[1]])
+    np.add.at(sums, person, values)
+    within = np.sum(np.square(values - (sums / rows[:, None])[person]))
+    share = within / max(np.sum(np.square(values - values.mean(axis=0))), 1e-12)
+    return len(rows) + float(share) * (len(people) - len(rows))
 
 
 def only_units(moment: np.ndarray, shown: np.ndarray, axes: Sequence[int] = (-1,)) -> np.ndarray:

@@ -183,7 +183,7 @@ def build_statistics(predictor: Adapted, remote: bool) -> tff.Computation:
 
     `remote` clients are at real sites, which also count their `hidden_units`.
     """
-    classes = predictor.network.classes
+    classes, inputs = predictor.network.classes, predictor.rows_spec[0].shape[1:].num_elements()
 
     def measure(parameters: Parameters, x: tf.Tensor, y: tf.Tensor) -> tuple[Any, tf.Tensor]:
         _, features = predictor.logits_and_features(parameters, x)
@@ -192,7 +192,7 @@ def build_statistics(predictor: Adapted, remote: bool) -> tff.Computation:
 
     def screen(_: list[Any], usages: list[Any], people: list[Any]) -> runtime.Screened:
         features = [usage["features"] for usage in usages]
-        site = at_sites.SiteStatistics(features, *_sampled(usages, people), classes)
+        site = at_sites.SiteStatistics(features, *_sampled(usages, people), classes, inputs)
         return runtime.Screened(site.people_by_cell(), site.without)
 
     upload = Sum(screen=screen if remote else None)

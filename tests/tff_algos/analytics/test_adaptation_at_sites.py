@@ -40,19 +40,21 @@ def client(*counts, seed=0):
 
 
 def test_a_unit_that_one_person_activates_is_taken_out():
-    x, y = client(20, 20)
+    x, y = client(50, 50)
     x[1:, 3] = -1
     result = gathered([(x, y)])
     assert np.flatnonzero(result["hidden_units"]).tolist() == [3]
     roots = np.sqrt(np.maximum(x, 0)) * (np.arange(WIDTH) != 3)
-    scatter = sum(np.cov(roots[y == label].T) * 19 for label in (0, 1))
+    scatter = sum(np.cov(roots[y == label].T) * 49 for label in (0, 1))
     np.testing.assert_allclose(result["sums"].scatter, scatter, atol=1e-5)
     assert not result["sums"].mean_products[3].any() and not result["sums"].means[:, 3].any()
 
 
-def test_a_small_site_shows_fewer_units_than_its_rows_span():
-    scatter = gathered([client(5, 5)])["sums"].scatter
-    assert np.linalg.matrix_rank(scatter) == np.count_nonzero(scatter.any(axis=0)) == 5
+@pytest.mark.parametrize("visits", [1, 10])
+def test_a_site_shows_a_unit_for_every_ten_rows_that_differ(visits):
+    x, y = (np.repeat(values, visits, axis=0) for values in client(15, 15))
+    scatter = gathered([(x, y)], people=[np.repeat(range(30), visits)])["sums"].scatter
+    assert np.flatnonzero(scatter.any(axis=0)).tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
