@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import logging
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 from keras_models.base.errors import InputError
 from keras_models.predictors.base import Predictor
 from pipelines.data.dataset import Dataset
+from pipelines.evaluation.summary import require_tested
 from pipelines.loading.server_data import ServerData
 from pipelines.options.commands import FILE_OPTIONS
 from pipelines.options.training import RuntimeOptions
@@ -27,8 +27,6 @@ from pipelines.training.federation import Federation
 from tff_algos.runtime.backends.sites.driver import SitesBackend
 from tff_algos.templates.method import Method
 from tfx_artifacts.store import arrays, folders
-
-_log = logging.getLogger("fedweave")
 
 
 class RealSites(Federation):
@@ -49,6 +47,7 @@ class RealSites(Federation):
         _check_options(vars(options), len(names))
         run = Run(run_folder) if run_folder and folders.kind_of(run_folder) == "run" else None
         self.manifest_entries["run_id"] = run.manifest["run_id"] if run else secrets.token_hex(8)
+        self._run_folder = run_folder or Path()
         self._backends: list[SitesBackend] = []
         minimum = options.min_sites or len(names)
         with (
@@ -130,8 +129,8 @@ class RealSites(Federation):
 
     def completed(self, summary: dict[str, Any]) -> dict[str, Any]:
         """Adds the traffic of the last evaluation, and which sites took part in this command."""
-        if missing := sorted(self._session.missing()):
-            _log.warning("The figures leave out the clients of %s.", ", ".join(missing))
+        missing = sorted(self._session.missing())
+        require_tested(summary, missing, self._run_folder)
         withheld: dict[str, dict[str, int]] = {}
         counts = sum((backend.withheld for backend in self._backends), collections.Counter[Any]())
         for (site, kind), count in sorted(counts.items()):

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from keras_models.base.screening import people_behind
 from support.bare_sites import Sites
 from tff_algos import runtime
 from tff_algos.aggregators.factory import Aggregation
@@ -131,7 +132,7 @@ def test_a_robust_rule_sees_only_large_sites_and_a_demanding_site_refuses_it():
     sites = averaging(4, computation=MEDIAN, people=[MANY, MANY, MANY, MIN_PEOPLE_ALONE - 1])
     np.testing.assert_allclose(sites(), np.median(UPDATES[:3], axis=0))
     assert "sent" not in sites.traffic[-1][2]
-    with pytest.raises(Refusal, match="only a sum"):
+    with pytest.raises(Refusal, match="only in a sum"):
         averaging(computation=MEDIAN, b=DEMANDS)()
 
 
@@ -220,7 +221,7 @@ def test_scores_that_are_not_shown_are_summed_only_with_others_like_them(
 
 def test_a_cell_is_left_out_if_it_has_few_people_or_would_show_a_demanding_site():
     def screen(values, usages, people):
-        counts = runtime.people_by_cell(np.concatenate(people), np.concatenate(usages))
+        counts = people_behind(np.concatenate(usages), np.concatenate(people))
         return runtime.Screened(counts, lambda is_rare: np.where(is_rare, 0, sum(values)))
 
     @tff.tensorflow.computation((), tf.TensorSpec([None], tf.int32))

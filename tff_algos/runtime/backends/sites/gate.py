@@ -14,6 +14,7 @@ from typing import Protocol
 import numpy as np
 
 from keras_models.base.people import MIN_PEOPLE
+from keras_models.base.screening import are_few
 from tff_algos.runtime.backends.sites import wire
 from tff_algos.runtime.backends.sites.answered import AnsweredSums, Groups
 from tff_algos.runtime.backends.sites.blanking import MIN_PEOPLE_ALONE
@@ -124,8 +125,7 @@ class Gate:
             alone = [part for part, claim in claims.items() if not claim.need]
             self._say_withheld(kind, claims, alone)
             if WHOLE in alone:
-                is_rare = (cells > 0) & (cells < MIN_PEOPLE)
-                clearance = self._clearance(dict.fromkeys(alone, 1), is_rare, is_noisy)
+                clearance = self._clearance(dict.fromkeys(alone, 1), are_few(cells), is_noisy)
                 answer["sent"] = terms.seen(clearance)
         if uploads.masked or uploads.by_key:
             answer["offer"] = self._offer(kind, claims, terms.summed, question, people, cells)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_models.base.people import MIN_PEOPLE
+from keras_models.base.screening import people_behind
 from tff_algos.runtime.backends.sites.hiding import WHOLE, Part
-from tff_algos.runtime.backends.sites.screens import people_by_cell
 from tff_algos.runtime.backends.sites.uploads import Arrays, shape_of, zeros
 from tff_algos.runtime.engine import tensors
 from tff_algos.runtime.engine.placed import Declared, Route
@@ -131,7 +131,7 @@ def _mean_or_sum(column: Sequence[np.ndarray], clients: Sequence[ClientResult]) 
     stack = np.reshape(column, (len(column), -1))
     is_defined = ~np.isnan(stack)
     usage = np.repeat(is_defined, [len(client.people) for client in clients], axis=0)
-    people = people_by_cell(np.concatenate([client.people for client in clients]), usage)
+    people = people_behind(usage, np.concatenate([client.people for client in clients]))
     means = np.nansum(stack, axis=0) / np.maximum(is_defined.sum(axis=0), 1)
     means = np.where(people >= MIN_PEOPLE, means, np.nan)
     return means.astype(column[0].dtype).reshape(column[0].shape)
