@@ -17,6 +17,7 @@ from pipelines.sites.paths import open_dataset
 from pipelines.training import setup, stage
 from pipelines.training.diagnostics import diagnose
 from pipelines.training.federation import Federation
+from tfx_artifacts.store import folders
 
 
 def open_federation(
@@ -46,7 +47,10 @@ def train(
     Returns:
         The run's summary, which is also in `out/summary.json`.
     """
-    federation = open_federation(Path(data), options, stage.resumed_dataset(Path(out), resume))
+    resumed = stage.resumed_dataset(Path(out), resume)
+    is_resumed = resume and folders.kind_of(Path(out)) == "run"
+    all_options = stage.options_of(Run(Path(out)), options) if is_resumed else options
+    federation = open_federation(Path(data), all_options, resumed)
     return stage.train_and_evaluate(federation, Path(out), resume, options)
 
 

@@ -124,7 +124,9 @@ class SitePolicy(Options):
     max_epsilon: float | None = option(
         None, "Refuse a run unless it has differential privacy with at most this ε.", least=0.05
     )
-    require_secure_sum: bool = option(False, "Refuse a run without --secure_sum.")
+    require_secure_sum: bool = option(
+        False, "Send updates, scores and statistics only in sums with other sites."
+    )
     trust: tuple[str, ...] = option(
         (), "Custom models and losses to allow, spelt as they are passed to `train`."
     )

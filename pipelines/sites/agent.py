@@ -1,6 +1,6 @@
 """`site`: holds one file, dials the coordinator, and answers what its operator allows.
 
-Every message that leaves a site is made and logged here.
+Every message that leaves a site is made and logged here. `Agent._dispatch` lists them all.
 """
 
 import contextlib
@@ -11,13 +11,14 @@ import hashlib
 import itertools
 import logging
 import os
+import re
 import secrets
 import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nvflare.fuel.f3.cellnet.defs import MessageHeaderKey, ReturnCode
 from nvflare.fuel.f3.cellnet.utils import make_reply
@@ -30,21 +31,22 @@ from pipelines.data.options import partition_options
 from pipelines.data.storage import escape
 from pipelines.options.commands import SitePolicy
 from pipelines.options.registry import load_method
-from pipelines.sites import flare
+from pipelines.sites import flare, measuring
 from pipelines.sites.kits import TRAINER, Kit
 from pipelines.sites.open_run import OpenRun
-from pipelines.sites.paths import SITE_DATA
+from pipelines.sites.paths import RUNS, SITE_DATA
+from pipelines.sites.policy import only_names, require_allowed
 from pipelines.sites.session import PROTOCOL
 from pipelines.sites.site_rows import Misfit, Schema, SiteFile
 from tff_algos import runtime
 from tff_algos.runtime.backend import Threads
 from tff_algos.runtime.backends.sites import wire
-from tff_algos.runtime.backends.sites.worker import Refusal
+from tff_algos.runtime.backends.sites.gate import Gate, Refusal
 from tff_algos.runtime.registry import title_of
 from tfx_artifacts.store import folders
 
 _POLL_SECONDS, _POLLS_A_CHECK = 0.5, 6
-MESSAGES = "messages.csv"
+MESSAGES, _GATE_RECORD = "messages.csv", "gate.json"
 _NOT_AT_A_SITE = ("server_data", "server_share", "anchors", "domains", "data_shares")
 _log = logging.getLogger("fedweave")
 
@@ -117,6 +119,7 @@ def open_agent(
         state.chmod(0o700)
         secret = secret or stored["secret"].encode()
         file = SiteFile(site, input, reading, state / SITE_DATA)
+        measuring.require_header(file.dataset)
         rows = f"{file.dataset.manifest['examples']:,}"
         _log.info("%s holds %s rows. Read without the other sites, its file gives:", site, rows)
         for note in file.dataset.manifest["notes"]:
@@ -127,6 +130,13 @@ def open_agent(
             )
         with contextlib.closing(Agent(site, file, state, secret, policy)) as agent:
             yield agent
+
+
+class _Opened(NamedTuple):
+    """An agreement or a run that the site's policy has allowed."""
+
+    gate: Gate
+    work: measuring.Agreement | OpenRun
 
 
 class Agent:
@@ -141,7 +151,7 @@ class Agent:
         self._threads = Threads(len(os.sched_getaffinity(0)))
         self._queue = futures.ThreadPoolExecutor(1, "fedweave-site", repair_eager_mode)
         self._recent = wire.RecentArrays()
-        self._runs: dict[str, OpenRun] = {}  # only the latest, by the name of its plan
+        self._opened: dict[str, _Opened] = {}  # only the latest, by the name of its plan
         self._last_digest, self._last_reply = b"", ("", "", b"")
 
     def submit(self, content: bytes, send: Callable[[bytes], None]) -> None:
@@ -171,7 +181,7 @@ class Agent:
             if request["protocol"] != PROTOCOL:
                 raise Refusal("it runs another version of fedweave")
             kind, body, plan = request["kind"], request["body"], request["plan"]
-            if plan and kind != "open" and plan not in self._runs:
+            if plan and kind not in ("agree", "open") and plan not in self._opened:
                 raise wire.UnknownArray
             subject = title_of(body["computation"]) if kind == "pass" else ""
             with runtime.installed(self._runtime), trust.only(self._policy.trust):
@@ -187,33 +197,65 @@ class Agent:
         return "refusal", reason, wire.encode({"refused": reason})
 
     def _dispatch(self, kind: str, body: Any, plan: str) -> object:
-        match kind:
-            case "describe":
-                return self._file.describe()
-            case "measure":
-                rows = self._file.under(Schema(*body))
-                return {**rows.measure(), "fingerprint": rows.fingerprint(self._secret)}
-            case "pass":
-                return self._runs[plan].worker.run_pass(body)
-            case "secure_sum":
-                return self._runs[plan].worker.secure_step(body)
-            case "open":
-                self._runs = {}
-                self._runs[plan] = self._open(body)
-            case "committed":
-                self._runs[plan].remove_states_but(body)
-            case "finished":
-                self._runs[plan].write_run(body)
+        """Returns an answer. It comes from the gate, holds only names, or holds nothing."""
+        if kind in ("agree", "open"):
+            self._opened = {}
+            self._opened[plan] = self._agree(body) if kind == "agree" else self._open(body)
+            return None
+        gate, work = self._opened.get(plan, (None, None))
+        match kind, gate, work:
+            case "pass", Gate(), OpenRun():
+                return work.worker.run_pass(body)  # which hands all uploads to the gate
+            case "secure_sum", Gate(), _:
+                return gate.secure_step(body)
+            case "statistics", Gate(), measuring.Agreement():
+                return gate.offer_statistics(*work.terms(body))
+            case "describe", _, measuring.Agreement():
+                return only_names(work.describe())
+            case "measure", _, measuring.Agreement():
+                require_allowed(work.options, self._policy, body["sites"])  # fewer may be left
+                return only_names(work.measure(body["schema"], self._secret))
+            case "fit", _, measuring.Agreement():
+                work.fit(body)
+            case "committed", _, OpenRun():
+                work.remove_states_but(body)
+            case "finished", _, OpenRun():
+                work.write_run(body)
             case _ if kind != "ping":
                 raise Refusal("its fedweave does not know that request")
-        return None  # the answer only acknowledges the request
+        return None
 
-    def _open(self, plan: dict[str, Any]) -> OpenRun:
+    def _agree(self, plan: dict[str, Any]) -> _Opened:
+        require_allowed(plan["options"], self._policy, plan["sites"])
+        self._read_again()
+        return _Opened(self._gate(plan["options"]), measuring.Agreement(self._file, plan["options"]))
+
+    def _open(self, plan: dict[str, Any]) -> _Opened:
         manifest = plan["dataset"]
+        require_allowed(plan["options"], self._policy, len(manifest["sites"]))
+        if not re.fullmatch("[0-9a-f]{16}", plan["run"]):
+            raise Refusal("the run has no valid name")
+        self._read_again()
         rows = self._file.under(Schema(*manifest["schema"]))
         if rows.fingerprint(self._secret) != manifest["sites"].get(self._site):
             raise Refusal("its file, or the way it is read, has changed since the run began")
-        return OpenRun(self._site, plan, rows, self._state, self._policy, self._threads)
+        gate = self._gate(plan["options"], plan["run"])
+        return _Opened(gate, OpenRun(self._site, plan, rows, self._state, gate, self._threads))
+
+    def _gate(self, options: dict[str, Any], run: str | None = None) -> Gate:
+        return Gate(
+            self._site,
+            hides_own_terms=self._policy.require_secure_sum,
+            hides_updates=options["secure_sum"],
+            record=self._state / RUNS / run / _GATE_RECORD if run else None,
+            budget=None,
+            max_examples=options.get("max_examples"),
+        )
+
+    def _read_again(self) -> None:
+        """Reads the file anew, so that no row is used after it has been deleted."""
+        self._file.refresh()
+        measuring.require_header(self._file.dataset)
 
     def _record(self, kind: str, subject: str, size: int) -> None:
         with (self._state / MESSAGES).open("a", newline="", encoding="utf-8") as file:

@@ -5,8 +5,9 @@ import contextlib
 import dataclasses
 import json
 import logging
+import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from keras_models.base.errors import InputError
+from keras_models.base.people import MIN_PEOPLE
 from keras_models.tasks.registry import stored_task, task_class
 from pipelines.data.dataset import (
     CLIENTS_FILE,
@@ -33,28 +35,48 @@ from pipelines.data.readers.source import LABEL, canonical, image_column
 from pipelines.data.schema import statistics
 from pipelines.data.schema.parsers import normal_form
 from pipelines.data.splitting.roles import anchor_count
-from pipelines.sites.session import Connect, Session
-from pipelines.sites.site_rows import MIN_ROWS, Misfit, Schema, SiteFile, kind_of
+from pipelines.options.commands import FILE_OPTIONS
+from pipelines.sites.pooling import Reports, Statistics, pooled_statistics
+from pipelines.sites.session import PROTOCOL, Connect, Plan, Session
+from pipelines.sites.site_rows import Misfit, Schema, SiteFile, kind_of
+from pipelines.training.config import parse_training_options
 from tfx_artifacts.store import folders
 
-Reports = dict[str, dict[str, Any]]  # by site
 _log = logging.getLogger("fedweave")
 _SCRATCH = "scratch"
 _ENDS = (0.4, 0.6)  # of the pretraining and the validation rows, as in `partition`
 
 
 def agreed_dataset(
-    folder: Path, connect: Connect, server_data: str | None, resumed: Dataset | None
+    folder: Path, connect: Connect, options: Mapping[str, Any], resumed: Dataset | None
 ) -> Dataset:
-    """Lets all sites agree on a dataset, and stores it under the coordinator's `folder`, unless an
-    equal one is there. A resumed run keeps the dataset that they agreed on before."""
+    """Lets all sites agree on a dataset for a run with these `options`, and stores it under the
+    coordinator's `folder`. A resumed run keeps the dataset that they agreed on before."""
     if resumed and kit_folder_of(resumed) == folder.resolve():
         return resumed
+    _, *parsed = parse_training_options(dict(options))
+    told = {name: value for group in parsed for name, value in vars(group).items()}
+    told = json.loads(json.dumps(told | dict.fromkeys(FILE_OPTIONS)))
     with (
         connect(folder) as (link, names),
-        contextlib.closing(Session(link, names, 1, 0)) as session,
+        contextlib.closing(Session(link, names, told["min_sites"] or len(names), 0)) as session,
     ):
-        return _agree(session, folder / "datasets", server_data)
+        session.minimum = min(session.minimum, len(names))
+        content = {"options": told, "sites": len(names)}
+        session.plan = Plan(secrets.token_hex(8), content, "agree")
+        session.ask_all("ping", None)  # a site that refuses the run stops it, as in a round
+        session.minimum = 1  # but one whose file does not fit is only left out
+        try:
+            dataset = _agree(session, folder / "datasets", options.get("server_data"))
+        except InputError:
+            raise
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise InputError(
+                f"A site's report of its data is malformed ({type(error).__name__}). All sites "
+                "must run the same fedweave."
+            ) from None
+    _announce(dataset)
+    return dataset
 
 
 def kit_folder_of(dataset: Dataset) -> Path:
@@ -64,41 +86,42 @@ def kit_folder_of(dataset: Dataset) -> Path:
 
 def _agree(session: Session, folder: Path, server_data: str | None) -> Dataset:
     described = session.ask_all("describe", None)
-    try:
-        schema = _schema(described)
-        measured = session.ask_all("measure", tuple(schema))
-        # A site that does not fit has no say in the classes.
-        if (narrower := _with_outputs(schema, {s: described[s] for s in measured})) != schema:
-            schema, measured = narrower, session.ask_all("measure", tuple(narrower))
-        clients, fitting = _roster(measured), {site: described[site] for site in measured}
-        manifest = _manifest(schema, fitting, measured, clients)
-        json.dumps([manifest, clients], allow_nan=False)
-    except InputError:
-        raise
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise InputError(
-            f"A site's report of its data is malformed ({type(error).__name__}). All sites must "
-            "run the same fedweave."
-        ) from None
+    schema = _schema(described)
+    fitting = session.ask_all("fit", tuple(schema))
+    # A site that does not fit has no say in the classes. Each site is then measured only once.
+    schema = _with_outputs(schema, {site: described[site] for site in fitting})
+    measured = session.ask_all("measure", {"schema": tuple(schema), "sites": len(fitting)})
+    reports = {site: described[site] | report for site, report in measured.items()}
     checksum = server_data and folders.sha256_of(Path(server_data))
-    fingerprint = folders.sha256_of_json([manifest, clients, checksum])
-    if not (path := folder / fingerprint[:16]).exists():
+    # The reports hold each file's fingerprint, so the same files are not measured again.
+    path = folder / folders.sha256_of_json([PROTOCOL, schema, reports, checksum])[:16]
+    if not path.exists():
+        session.minimum = len(session.names) - len(session.refusals)  # all of these are listed
+        parties = _roster(reports)
+        manifest = _manifest(schema, reports, parties, pooled_statistics(session, schema, reports))
+        json.dumps([manifest, parties], allow_nan=False)
+        fingerprint = folders.sha256_of_json([manifest, parties, checksum])
         with folders.new_folder(path) as draft:
             if server_data:
-                manifest["pools"] |= _write_server_pools(draft, server_data, manifest, len(clients))
-            folders.write_json(draft / CLIENTS_FILE, clients)
+                manifest["pools"] |= _write_server_pools(draft, server_data, manifest, len(parties))
+            folders.write_json(draft / CLIENTS_FILE, parties)
             checksums = folders.checksums(draft, [draft / CLIENTS_FILE])
             content = {"fingerprint": fingerprint, "sha256": checksums, **manifest}
             folders.write_manifest(draft, "dataset", content)
-    _log.info(
-        "%d sites have %s clients with %s rows.",
-        len(measured),
-        f"{len(clients):,}",
-        f"{manifest['examples']:,}",
-    )
-    for note in manifest["notes"]:
-        _log.warning("%s", note)
     return Dataset(path)
+
+
+def _announce(dataset: Dataset) -> None:
+    clients, rows = sum(party["clients"] for party in dataset.clients), dataset.manifest["examples"]
+    _log.info("%d sites have %s clients with %s rows.", len(dataset.sites), f"{clients:,}", f"{rows:,}")
+    if dataset.task.outputs_may_differ:
+        _log.info(
+            "No site names a %s that fewer than %d of its people have, so a rare one may be absent.",
+            "class" if dataset.task.has_classes else "label",
+            MIN_PEOPLE,
+        )
+    for note in dataset.manifest["notes"]:
+        _log.warning("%s", note)
 
 
 def _schema(described: Reports) -> Schema:
@@ -112,7 +135,7 @@ def _schema(described: Reports) -> Schema:
         """Counts the sites that have exactly this site's columns, and those with at least them."""
         same = sum(columns[site].keys() == other.keys() for other in columns.values())
         within = sum(columns[site].keys() <= other.keys() for other in columns.values())
-        return same, within, described[site]["rows"]
+        return same, within, described[site]["size"]
 
     model, features = max(columns, key=support), []
     for name, feature in columns[model].items():
@@ -152,91 +175,72 @@ def _with_outputs(schema: Schema, described: Reports) -> Schema:
     shortest = {normal_form(name): name for name in sorted(reported, key=len, reverse=True)}
     if len(shortest) < 2:
         raise InputError(
-            f"The sites have fewer than two classes with {MIN_ROWS} rows at one site. "
+            f"The sites have fewer than two classes with {MIN_PEOPLE} people at one site. "
             "Check --label at each."
         )
     return schema._replace(outputs=sorted_names(shortest.values()))
 
 
 def _commonest(described: Reports, key: Callable[[dict[str, Any]], Any]) -> Any:
-    largest_first = sorted(described.values(), key=lambda report: -report["rows"])
+    largest_first = sorted(described.values(), key=lambda report: -report["size"])
     return collections.Counter(map(key, largest_first)).most_common(1)[0][0]
 
 
-def _roster(measured: Reports) -> list[dict[str, Any]]:
-    """Lists the clients by id. If two sites use one id, each id starts with its site's name."""
-    listed = [(site, client) for site, report in measured.items() for client in report["clients"]]
-    clash = len({client["id"] for _, client in listed}) < len(listed)
-    clients: list[dict[str, Any]] = [
+def _roster(reports: Reports) -> list[dict[str, Any]]:
+    """Lists a party for each site and role, by id. The clients inside a party stay unknown."""
+    parties: list[dict[str, Any]] = [
         {
-            "id": f"{site}/{client['id']}" if clash else str(client["id"]),
-            "role": ROLES[ROLES.index(client["role"])],
+            "id": site if party["role"] == "train" else f"{site}/{party['role']}",
+            "role": ROLES[ROLES.index(party["role"])],
             "domain": None,
             "site": site,
-            "id_at_site": client["id"],
-            "examples": int(client["shares"]["main"] + client["shares"]["validation"]),
-            "shares": {share: int(client["shares"][share]) for share in SHARES},
+            "examples": int(party["shares"]["main"] + party["shares"]["validation"]),
+            "shares": {share: int(party["shares"][share]) for share in SHARES},
+            "people": {share: int(party["people"][share]) for share in SHARES},
+            "clients": int(party["clients"]),
         }
-        for site, client in listed
+        for site, report in reports.items()
+        for party in report["parties"]
     ]
-    clients.sort(key=lambda client: client["id"])
-    # No client's label mix is known here, so the anchors are simply the largest.
-    training = sorted((c for c in clients if c["role"] == "train"), key=lambda c: -c["examples"])
-    for client in training[: anchor_count(len(training), PartitionOptions())]:
-        client["role"] = "anchor"
-    return clients
+    parties.sort(key=lambda party: party["id"])
+    # No site's label mix is known here, so the anchors are simply the largest.
+    training = sorted((p for p in parties if p["role"] == "train"), key=lambda p: -p["examples"])
+    for party in training[: anchor_count(len(training), PartitionOptions())]:
+        party["role"] = "anchor"
+    return parties
 
 
 def _manifest(
-    schema: Schema, described: Reports, measured: Reports, clients: list[dict[str, Any]]
+    schema: Schema, reports: Reports, parties: list[dict[str, Any]], pooled: Statistics
 ) -> dict[str, Any]:
-    pieces = zip(*(report["columns"] for report in measured.values()), strict=True)
-    features = [
-        feature if "shape" in feature else statistics.fitted(feature, list(by_site))
-        for feature, by_site in zip(schema.features, pieces, strict=True)
-    ]
-    if not any(map(statistics.is_informative, features)):
+    if not any(map(statistics.is_informative, pooled.features)):
         raise InputError("The sites have no column to learn from. Name any text with --text COL.")
-    counts = np.array([report["label_counts"] for report in measured.values()], int)
-    task, sample = task_class(schema.task), np.zeros(0)
-    if task.has_labels and not task.has_classes:
-        sample = _with_pooled_moments(np.array([report["targets"] for report in measured.values()]))
-    settings = task.fit(schema.outputs, sample)
-    anchored = [site in {c["site"] for c in clients if c["role"] == "anchor"} for site in measured]
+    task = task_class(schema.task)
+    settings = task.fit(schema.outputs, pooled.targets)
+    anchors = [reports[party["site"]] for party in parties if party["role"] == "anchor"]
     return {
-        "examples": sum(sum(client["shares"].values()) for client in clients),
+        "examples": sum(sum(party["shares"].values()) for party in parties),
         "unused_examples": 0,
         "rejects": 0,
         "inputs": [],
         "source": None,
         "named_clients": True,
         "server_rows_from_clients": 0,
-        "label": _commonest(described, lambda report: report["label"]),
+        "label": _commonest(reports, lambda report: report["label"]),
         "task": settings,
         "classes": settings["names"],
         **({} if task.has_classes else {"strata": ["all"]}),
-        "features": features,
-        "decimal_commas": any(report["decimal_commas"] for report in described.values()),
+        "features": pooled.features,
+        "decimal_commas": any(report["decimal_commas"] for report in reports.values()),
         "pools": {name: {"examples": 0, "parts": []} for name in (*SERVER_POOLS, "global_test")},
         "options": dataclasses.asdict(PartitionOptions(server_share=0)),
-        "notes": _notes(schema, described),
-        "sites": {site: str(report["fingerprint"]) for site, report in measured.items()},
+        "notes": _notes(schema, reports),
+        "sites": {site: str(report["fingerprint"]) for site, report in reports.items()},
         "schema": list(schema),
-        "label_counts": counts.sum(axis=0).tolist(),
-        "anchors_hold_every_label": bool(counts[anchored].all()),
+        "label_counts": pooled.label_counts,
+        "anchors_hold_every_label": not task.has_classes
+        or all(len(anchor["outputs"]) >= len(schema.outputs) for anchor in anchors),
     }
-
-
-def _with_pooled_moments(moments: np.ndarray) -> np.ndarray:
-    """Returns two rows of targets that have the mean and the variance of all sites' rows.
-
-    `moments` is [sites, targets, (count, mean, variance)].
-    """
-    counts, means, variances = np.moveaxis(moments, 2, 0)
-    shares = counts / np.maximum(counts.sum(axis=0), 1)
-    mean = (shares * means).sum(axis=0)
-    deviation = np.sqrt((shares * (variances + (means - mean) ** 2)).sum(axis=0))
-    return np.stack([mean - deviation, mean + deviation])
 
 
 def _notes(schema: Schema, described: Reports) -> list[str]:
@@ -280,7 +284,7 @@ def _write_server_pools(
     except Misfit as misfit:
         raise InputError(f"--server_data {file} does not fit the sites: {misfit}.") from None
     parts = range(len(reader.dataset.clients))
-    inputs, labels, _ = zip(*(reader.read(part, s) for part in parts for s in SHARES), strict=True)
+    inputs, labels, *_ = zip(*(reader.read(part, s) for part in parts for s in SHARES), strict=True)
     y = np.concatenate(labels)
     if len(y) < sum(sum(client["shares"].values()) for client in reader.dataset.clients):
         raise InputError(f"{file} has a class that no site has. Remove its rows.")

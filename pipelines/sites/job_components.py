@@ -67,9 +67,9 @@ class Train(Controller):
         out = folder / "runs" / self._run
         with trust.only(trusted.split(",") if isinstance(trusted, str) else trusted):
             resumed = stage.resumed_dataset(out, resume=True)
-            dataset = agreed_dataset(folder, connect, settings.get("server_data"), resumed)
-            sites = RealSites(dataset, connect)
-            stage.train_and_evaluate(sites, out, True, self._options | settings)
+            options = self._options | settings
+            sites = RealSites(agreed_dataset(folder, connect, options, resumed), connect)
+            stage.train_and_evaluate(sites, out, True, options)
 
 
 class _AuxiliaryLink:

@@ -20,14 +20,14 @@ def open_dataset(path: Path, options: Mapping[str, Any], resumed: Dataset | None
 
     Args:
         path: A dataset, a site's state (for its own rows), or a coordinator's kit.
-        options: The options of `train`. Only `server_data` matters here.
+        options: The options of the run that the dataset is for. Real sites check them first.
         resumed: The dataset of the run that is being resumed, if any.
     """
     if folders.kind_of(path) == "kit":
         from pipelines.sites.agreement import agreed_dataset  # these need the extra `sites`
         from pipelines.sites.flare import connect_with_kit
 
-        return agreed_dataset(path, connect_with_kit, options.get("server_data"), resumed)
+        return agreed_dataset(path, connect_with_kit, options, resumed)
     dataset = Dataset(path / SITE_DATA / "0" if folders.kind_of(path) == "site" else path)
     if options.get("server_data") and not dataset.sites:
         raise InputError("--server_data is for real sites. Pass it to `partition` instead.")

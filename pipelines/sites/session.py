@@ -16,7 +16,7 @@ from keras_models.base.errors import InputError
 from tff_algos.runtime.backends.sites import wire
 from tff_algos.runtime.backends.sites.driver import Ask
 
-PROTOCOL = 3  # it goes up whenever a message changes its meaning
+PROTOCOL = 4  # it goes up whenever a message changes its meaning
 T = TypeVar("T")
 # A request with no answer is sent again after this long, and a large one later. The link itself
 # notices a lost connection, so the usual cause is a site that is still at work.
@@ -37,10 +37,11 @@ Connect = Callable[[Path], contextlib.AbstractContextManager[tuple[Link, list[st
 
 
 class Plan(NamedTuple):
-    """What a site needs to build a run's computations. It is sent again after a restart."""
+    """What a site must accept before any other request. It is sent again after a restart."""
 
     name: str
     content: dict[str, Any]
+    kind: str = "open"  # for a run; or "agree", for the agreement on a dataset
 
 
 class Wait(enum.IntEnum):
@@ -72,7 +73,7 @@ class _Site:
     def ask(self, plan: Plan | None, stop: threading.Event, kind: str, body: object) -> Any:
         while True:
             if plan and self._opened != plan.name:
-                opened = self._exchange("open", plan.content, plan.name, stop)
+                opened = self._exchange(plan.kind, plan.content, plan.name, stop)
                 self._opened = plan.name if "answer" in opened else ""
             elif "answer" in (reply := self._exchange(kind, body, plan and plan.name, stop)):
                 return reply["answer"]
