@@ -122,7 +122,16 @@ class SitePolicy(Options):
 
     methods: tuple[str, ...] = option((), "Refuse every method but these. By default all may run.")
     max_epsilon: float | None = option(
-        None, "Refuse a run unless it has differential privacy with at most this ε.", least=0.05
+        None,
+        "The most ε that all runs together may spend on this site's rows. Nothing without noise "
+        "leaves the site.",
+        least=0.05,
+    )
+    max_delta: float = option(
+        1e-5,
+        "The δ at which --max_epsilon judges all runs together. Keep it well below 1 / people.",
+        least=1e-30,
+        below=1e-3,
     )
     require_secure_sum: bool = option(
         False, "Send updates, scores and statistics only in sums with other sites."

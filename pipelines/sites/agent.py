@@ -35,7 +35,7 @@ from pipelines.sites import flare, measuring
 from pipelines.sites.kits import TRAINER, Kit
 from pipelines.sites.open_run import OpenRun
 from pipelines.sites.paths import RUNS, SITE_DATA
-from pipelines.sites.policy import only_names, require_allowed
+from pipelines.sites.policy import demands, only_names, require_allowed
 from pipelines.sites.session import PROTOCOL
 from pipelines.sites.site_rows import Misfit, Schema, SiteFile
 from tff_algos import runtime
@@ -209,9 +209,9 @@ class Agent:
             case "secure_sum", Gate(), _:
                 return gate.secure_step(body)
             case "statistics", Gate(), measuring.Agreement():
-                return gate.offer_statistics(*work.terms(body))
+                return gate.offer_statistics(*work.terms(body), question=body)
             case "describe", _, measuring.Agreement():
-                return only_names(work.describe())
+                return only_names(work.describe()) | demands(self._policy)
             case "measure", _, measuring.Agreement():
                 require_allowed(work.options, self._policy, body["sites"])  # fewer may be left
                 return only_names(work.measure(body["schema"], self._secret))
@@ -228,7 +228,9 @@ class Agent:
     def _agree(self, plan: dict[str, Any]) -> _Opened:
         require_allowed(plan["options"], self._policy, plan["sites"])
         self._read_again()
-        return _Opened(self._gate(plan["options"]), measuring.Agreement(self._file, plan["options"]))
+        return _Opened(
+            self._gate(plan["options"]), measuring.Agreement(self._file, plan["options"])
+        )
 
     def _open(self, plan: dict[str, Any]) -> _Opened:
         manifest = plan["dataset"]

@@ -7,7 +7,7 @@ import json
 import logging
 import secrets
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +32,10 @@ from pipelines.data.dataset import (
 from pipelines.data.labels import sorted_names
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import LABEL, canonical, image_column
-from pipelines.data.schema import statistics
 from pipelines.data.schema.parsers import normal_form
 from pipelines.data.splitting.roles import anchor_count
 from pipelines.options.commands import FILE_OPTIONS
+from pipelines.runs.ledger import is_private
 from pipelines.sites.pooling import Reports, Statistics, pooled_statistics
 from pipelines.sites.session import PROTOCOL, Connect, Plan, Session
 from pipelines.sites.site_rows import Misfit, Schema, SiteFile, kind_of
@@ -44,6 +44,9 @@ from tfx_artifacts.store import folders
 
 _log = logging.getLogger("fedweave")
 _SCRATCH = "scratch"
+_ONE_ROW = {"main": 1, "test": 1, "validation": 0}
+# For a private run a site tells no sizes, and these stand in for them.
+_UNKNOWN = {"role": "train", "shares": _ONE_ROW, "people": _ONE_ROW, "clients": 1}
 _ENDS = (0.4, 0.6)  # of the pretraining and the validation rows, as in `partition`
 
 
@@ -54,20 +57,10 @@ def agreed_dataset(
     coordinator's `folder`. A resumed run keeps the dataset that they agreed on before."""
     if resumed and kit_folder_of(resumed) == folder.resolve():
         return resumed
-    _, *parsed = parse_training_options(dict(options))
-    told = {name: value for group in parsed for name, value in vars(group).items()}
-    told = json.loads(json.dumps(told | dict.fromkeys(FILE_OPTIONS)))
-    with (
-        connect(folder) as (link, names),
-        contextlib.closing(Session(link, names, told["min_sites"] or len(names), 0)) as session,
-    ):
-        session.minimum = min(session.minimum, len(names))
-        content = {"options": told, "sites": len(names)}
-        session.plan = Plan(secrets.token_hex(8), content, "agree")
-        session.ask_all("ping", None)  # a site that refuses the run stops it, as in a round
-        session.minimum = 1  # but one whose file does not fit is only left out
+    with agreeing(folder, connect, options) as session:
+        session.minimum = 1  # a site whose file does not fit is only left out
         try:
-            dataset = _agree(session, folder / "datasets", options.get("server_data"))
+            dataset = _agree(session, folder / "datasets", options)
         except InputError:
             raise
         except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -79,12 +72,32 @@ def agreed_dataset(
     return dataset
 
 
+@contextlib.contextmanager
+def agreeing(
+    folder: Path, connect: Connect, options: Mapping[str, Any], sites: list[str] | None = None
+) -> Iterator[Session]:
+    """Tells the `sites`, or all, the options of a run, and yields a session with those that allow
+    it. A refusal stops the command, unless `--min_sites` are left."""
+    _, *parsed = parse_training_options(dict(options))
+    told = {name: value for group in parsed for name, value in vars(group).items()}
+    told = json.loads(json.dumps(told | dict.fromkeys(FILE_OPTIONS)))
+    with connect(folder) as (link, valid):
+        names = [name for name in sites or valid if name in valid]
+        minimum = min(told["min_sites"] or len(names), len(names))
+        with contextlib.closing(Session(link, names, minimum, 0)) as session:
+            content = {"options": told, "sites": len(names)}
+            session.plan = Plan(secrets.token_hex(8), content, "agree")
+            session.ask_all("ping", None)
+            yield session
+
+
 def kit_folder_of(dataset: Dataset) -> Path:
     """Returns the coordinator's folder, under which `agreed_dataset` stored this dataset."""
     return dataset.path.resolve().parents[1]
 
 
-def _agree(session: Session, folder: Path, server_data: str | None) -> Dataset:
+def _agree(session: Session, folder: Path, options: Mapping[str, Any]) -> Dataset:
+    server_data, private = options.get("server_data"), is_private(options)
     described = session.ask_all("describe", None)
     schema = _schema(described)
     fitting = session.ask_all("fit", tuple(schema))
@@ -97,8 +110,11 @@ def _agree(session: Session, folder: Path, server_data: str | None) -> Dataset:
     path = folder / folders.sha256_of_json([PROTOCOL, schema, reports, checksum])[:16]
     if not path.exists():
         session.minimum = len(session.names) - len(session.refusals)  # all of these are listed
+        if private:
+            reports = {site: report | {"parties": [_UNKNOWN]} for site, report in reports.items()}
+        pooled = _unfitted(schema) if private else pooled_statistics(session, schema, reports)
         parties = _roster(reports)
-        manifest = _manifest(schema, reports, parties, pooled_statistics(session, schema, reports))
+        manifest = _manifest(schema, reports, parties, pooled) | {"is_measured": not private}
         json.dumps([manifest, parties], allow_nan=False)
         fingerprint = folders.sha256_of_json([manifest, parties, checksum])
         with folders.new_folder(path) as draft:
@@ -111,9 +127,21 @@ def _agree(session: Session, folder: Path, server_data: str | None) -> Dataset:
     return Dataset(path)
 
 
+def _unfitted(schema: Schema) -> Statistics:
+    """A private run fits its features itself, on the server's rows or within its budget."""
+    strata = len(schema.outputs) if task_class(schema.task).has_classes else 1
+    return Statistics(schema.features, [0] * strata, np.zeros((0, len(schema.outputs))))
+
+
 def _announce(dataset: Dataset) -> None:
     clients, rows = sum(party["clients"] for party in dataset.clients), dataset.manifest["examples"]
-    _log.info("%d sites have %s clients with %s rows.", len(dataset.sites), f"{clients:,}", f"{rows:,}")
+    if dataset.manifest["is_measured"]:
+        _log.info(
+            "%d sites have %s clients with %s rows.",
+            len(dataset.sites),
+            f"{clients:,}",
+            f"{rows:,}",
+        )
     if dataset.task.outputs_may_differ:
         _log.info(
             "No site names a %s that fewer than %d of its people have, so a rare one may be absent.",
@@ -213,8 +241,6 @@ def _roster(reports: Reports) -> list[dict[str, Any]]:
 def _manifest(
     schema: Schema, reports: Reports, parties: list[dict[str, Any]], pooled: Statistics
 ) -> dict[str, Any]:
-    if not any(map(statistics.is_informative, pooled.features)):
-        raise InputError("The sites have no column to learn from. Name any text with --text COL.")
     task = task_class(schema.task)
     settings = task.fit(schema.outputs, pooled.targets)
     anchors = [reports[party["site"]] for party in parties if party["role"] == "anchor"]
@@ -236,6 +262,8 @@ def _manifest(
         "options": dataclasses.asdict(PartitionOptions(server_share=0)),
         "notes": _notes(schema, reports),
         "sites": {site: str(report["fingerprint"]) for site, report in reports.items()},
+        "hidden_sites": [site for site, report in reports.items() if report["hides_terms"]],
+        "max_delta": min(filter(None, (r["max_delta"] for r in reports.values())), default=None),
         "schema": list(schema),
         "label_counts": pooled.label_counts,
         "anchors_hold_every_label": not task.has_classes

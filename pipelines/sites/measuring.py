@@ -12,6 +12,7 @@ from keras_models.base.errors import InputError
 from keras_models.base.people import MIN_PEOPLE
 from pipelines.data.dataset import Dataset, Examples
 from pipelines.data.schema.parsers import normal_form
+from pipelines.runs.ledger import is_private
 from pipelines.sites import cells
 from pipelines.sites.screening import RARE
 from pipelines.sites.site_rows import Schema, SiteFile, SiteRows
@@ -41,28 +42,35 @@ class Terms(NamedTuple):
 
 
 class Agreement:
-    """Answers the requests of one agreement, for a run with these `options`."""
+    """Answers the requests of one agreement, for a run with these `options`.
+
+    For a private run it tells only the outline, since all else must come out of the run's budget.
+    """
 
     def __init__(self, file: SiteFile, options: dict[str, Any]) -> None:
         self._file, self.options = file, options
+        self._is_private = is_private(options)
         self._measurer: _Measurer | None = None
 
     def describe(self) -> dict[str, Any]:
-        return _outline(self._file)
+        return _outline(self._file, self._is_private)
 
     def fit(self, schema: tuple[Any, ...]) -> None:
         """Raises `Misfit` unless the site can train under this schema. It tells nothing else."""
-        self._file.under(Schema(*schema)).parties()
+        rows = self._file.under(Schema(*schema))
+        if not self._is_private:
+            rows.parties()
 
     def measure(self, schema: tuple[Any, ...], secret: bytes) -> dict[str, Any]:
         measurer = self._under(schema)
-        return {
-            "parties": measurer.rows.parties(),
-            "categories": measurer.categories(),
-            "fingerprint": measurer.rows.fingerprint(secret),
-        }
+        told: dict[str, Any] = {"fingerprint": measurer.rows.fingerprint(secret)}
+        if not self._is_private:
+            told |= {"parties": measurer.rows.parties(), "categories": measurer.categories()}
+        return told
 
     def terms(self, body: dict[str, Any]) -> Terms:
+        if self._is_private:
+            raise Refusal("it was asked for exact statistics in a private run")
         measurer = self._under(body["schema"])
         if body["of"] == "bins":
             return measurer.filled_bins(body["asked"], body["shift"])
@@ -77,7 +85,7 @@ class Agreement:
         return self._measurer
 
 
-def _outline(file: SiteFile) -> dict[str, Any]:
+def _outline(file: SiteFile, private: bool) -> dict[str, Any]:
     """Returns the file's columns and task, from which the coordinator makes the schema."""
     dataset, task = file.dataset, file.dataset.task
     names = task.target_columns or task.names
@@ -85,11 +93,11 @@ def _outline(file: SiteFile) -> dict[str, Any]:
         people = file.people_by_output()
         names = [name for name in names if people.get(name, 0) >= MIN_PEOPLE]
     features = [{k: feature[k] for k in _DESCRIBED if k in feature} for feature in dataset.features]
-    empty = _nearly_empty(dataset)
+    empty = [] if private else _nearly_empty(dataset)
     return {
         "task": task.kind,
         "outputs": names,
-        "size": dataset.manifest["examples"].bit_length(),  # a rough one is enough to break ties
+        "size": 0 if private else dataset.manifest["examples"].bit_length(),  # only to break ties
         "label": dataset.manifest["label"],
         "decimal_commas": dataset.manifest["decimal_commas"],
         # The kind of such a column would tell of the few cells that it has.
@@ -166,7 +174,9 @@ class _Measurer:
         people = np.concatenate([column.people for column in columns])
         return Terms(terms, self._headcount, people * (people >= MIN_PEOPLE))
 
-    def _number_cells(self, values: np.ndarray, groups: np.ndarray, keys: np.ndarray) -> cells.Cells:
+    def _number_cells(
+        self, values: np.ndarray, groups: np.ndarray, keys: np.ndarray
+    ) -> cells.Cells:
         is_missing = np.isnan(values)
         missing = cells.tally(np.zeros(is_missing.sum(), int), self._people[is_missing], 1)
         pairs = zip(missing, cells.in_bins(groups, keys), strict=True)
@@ -181,7 +191,9 @@ class _Measurer:
         return pc.ascii_lower(pa.array(self._examples.inputs[name], pa.string()))
 
     def _inputs(self, kind: str) -> list[str]:
-        return [feature["input"] for feature in self.rows.schema.features if feature["type"] == kind]
+        return [
+            feature["input"] for feature in self.rows.schema.features if feature["type"] == kind
+        ]
 
     @functools.cached_property
     def _examples(self) -> Examples:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from keras_models.architectures.names import AS_IS, Name
+from keras_models.architectures.names import Name
 from keras_models.base import trust
 from keras_models.base.errors import InputError
 from pipelines.options.commands import SitePolicy
@@ -26,7 +26,7 @@ def require_allowed(options: dict[str, Any], policy: SitePolicy, sites: int) -> 
     if train.stragglers:
         raise Refusal("under --stragglers it can't tell how many people are behind an update")
     for name in filter(None, (train.model, train.encoder)):  # others are checked as they are built
-        if (model := Name.parse(name.removeprefix(AS_IS))).is_own:
+        if (model := Name.parse(name)).is_own:
             trust.require_trusted(model.base)
     if train.loss and ":" in train.loss:
         trust.require_trusted(train.loss)
@@ -36,6 +36,14 @@ def require_allowed(options: dict[str, Any], policy: SitePolicy, sites: int) -> 
         )
     if policy.require_secure_sum and (reason := _why_a_term_shows(parsed, sites)):
         raise Refusal(f"its operator allows only sums with other sites, and {reason}")
+
+
+def demands(policy: SitePolicy) -> dict[str, Any]:
+    """Returns what the coordinator must know of the policy to plan a run."""
+    return {
+        "hides_terms": policy.require_secure_sum,
+        "max_delta": policy.max_delta if policy.max_epsilon else None,
+    }
 
 
 def only_names(answer: Any, is_size: bool = False) -> Any:

@@ -44,7 +44,9 @@ def pooled_statistics(session: Session, schema: Schema, reports: Reports) -> Sta
 
     pieces: dict[str, Any] = dict(zip(numbers, columns, strict=False))
     for (name, names), (missing, *named, others) in zip(categories.items(), counts, strict=False):
-        by_name = {key: count or guesses[name][key] for key, count in zip(names, named, strict=True)}
+        by_name = {
+            key: count or guesses[name][key] for key, count in zip(names, named, strict=True)
+        }
         pieces[name] = sum(by_name.values()) + others, missing, {"": missing, **by_name}
     for feature in schema.features:
         if feature["type"] == "text":
@@ -55,9 +57,13 @@ def pooled_statistics(session: Session, schema: Schema, reports: Reports) -> Sta
         feature if "shape" in feature else statistics.fitted(feature, [pieces[feature["input"]]])
         for feature in schema.features
     ]
+    if not any(map(statistics.is_informative, features)):
+        raise InputError("The sites have no column to learn from. Name any text with --text COL.")
     label_counts = [sum(map(_training_rows, reports.values()))]
     if task.has_classes:
-        guessed = _guessed_counts(reports, (map(normal_form, r["outputs"]) for r in reports.values()))
+        guessed = _guessed_counts(
+            reports, (map(normal_form, r["outputs"]) for r in reports.values())
+        )
         pairs = zip(schema.outputs, counts[-1], strict=True)
         label_counts = [count or guessed[normal_form(name)] for name, count in pairs]
     moments = [statistics.mean_and_deviation(bins) for bins, _ in columns[len(numbers) :]]
@@ -102,7 +108,9 @@ def _summed_cells(
         return [], []
     like = [np.zeros(sum(sizes), np.int64), np.zeros((sum(with_moments), 2))]
     body = {"keys": keys, "categories": categories}
-    rows, sums = (np.split(a, np.cumsum(sizes)[:-1]) for a in _sum(session, "cells", schema, body, like))
+    rows, sums = (
+        np.split(a, np.cumsum(sizes)[:-1]) for a in _sum(session, "cells", schema, body, like)
+    )
     columns = [
         (cells.from_sums(found, counts[1:], moments[1:]), int(counts[0]))
         for found, counts, moments in zip(keys, rows, sums, strict=False)
@@ -113,7 +121,9 @@ def _summed_cells(
 def _sum(
     session: Session, of: str, schema: Schema, body: dict[str, Any], like: list[np.ndarray]
 ) -> list[np.ndarray]:
-    totals, sites = sum_at_sites(session, "statistics", {"of": of, "schema": tuple(schema), **body}, like)
+    totals, sites = sum_at_sites(
+        session, "statistics", {"of": of, "schema": tuple(schema), **body}, like
+    )
     if not sites:
         raise InputError(
             "The sites' statistics are withheld, since too few sites are left to hide each one's "
