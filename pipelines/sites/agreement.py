@@ -35,7 +35,6 @@ from pipelines.data.readers.source import LABEL, canonical, image_column
 from pipelines.data.schema.parsers import normal_form
 from pipelines.data.splitting.roles import anchor_count
 from pipelines.options.commands import FILE_OPTIONS
-from pipelines.runs.ledger import is_private
 from pipelines.sites.pooling import Reports, Statistics, pooled_statistics
 from pipelines.sites.session import PROTOCOL, Connect, Plan, Session
 from pipelines.sites.site_rows import Misfit, Schema, SiteFile, kind_of
@@ -97,7 +96,8 @@ def kit_folder_of(dataset: Dataset) -> Path:
 
 
 def _agree(session: Session, folder: Path, options: Mapping[str, Any]) -> Dataset:
-    server_data, private = options.get("server_data"), is_private(options)
+    server_data = options.get("server_data")
+    private = parse_training_options(dict(options)).train.private
     described = session.ask_all("describe", None)
     schema = _schema(described)
     fitting = session.ask_all("fit", tuple(schema))

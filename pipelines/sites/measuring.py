@@ -12,10 +12,10 @@ from keras_models.base.errors import InputError
 from keras_models.base.people import MIN_PEOPLE
 from pipelines.data.dataset import Dataset, Examples
 from pipelines.data.schema.parsers import normal_form
-from pipelines.runs.ledger import is_private
 from pipelines.sites import cells
 from pipelines.sites.screening import RARE
 from pipelines.sites.site_rows import Schema, SiteFile, SiteRows
+from pipelines.training.config import parse_training_options
 from tff_algos.runtime.backends.sites.gate import Refusal
 
 _DESCRIBED = ("column", "input", "type", "shape", "date_order", "percent")
@@ -49,7 +49,7 @@ class Agreement:
 
     def __init__(self, file: SiteFile, options: dict[str, Any]) -> None:
         self._file, self.options = file, options
-        self._is_private = is_private(options)
+        self._is_private = parse_training_options(options).train.private
         self._measurer: _Measurer | None = None
 
     def describe(self) -> dict[str, Any]:

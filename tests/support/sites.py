@@ -6,6 +6,8 @@ import queue
 import shutil
 from unittest import mock
 
+import numpy as np
+
 import pipelines
 from pipelines.data.dataset import CLIENTS_FILE, Dataset, part_path
 from pipelines.sites import flare
@@ -39,9 +41,12 @@ class Federation:
 
         self._patch = mock.patch.object(flare, "open_link", open_link)
         self._patch.start()
-        for site, rows in self.rows.items():
-            files.write_csv(self.folder / f"{site}.csv", rows)
-            self.start(site)
+        with contextlib.ExitStack() as stack:  # which cleans up if a site can't start
+            stack.push(self)
+            for site, rows in self.rows.items():
+                files.write_csv(self.folder / f"{site}.csv", rows)
+                self.start(site)
+            stack.pop_all()
         return self
 
     def __exit__(self, *_):
@@ -75,8 +80,15 @@ def simulated_twin(agreed, file, out, **options):
     dataset that sites `agreed` on."""
     held_out = {"server_share": 0, "unseen_clients": 0, "validation_clients": 0}
     twin = Dataset(pipelines.partition(file, out, **held_out, **options))
-    pairs = zip(twin.clients, agreed.clients, strict=True)
-    (out / CLIENTS_FILE).write_text(json.dumps([{**a, "role": b["role"]} for a, b in pairs]))
+    # Only the sum of the label counts is known, and whether every anchor has every label.
+    counts = np.zeros((len(twin.clients), len(agreed.strata)), int)
+    counts[:] = agreed.manifest["anchors_hold_every_label"]
+    counts[-1] += agreed.label_counts() - counts.sum(axis=0)
+    clients = [
+        {**client, "role": party["role"], "label_counts": held}
+        for client, party, held in zip(twin.clients, agreed.clients, counts.tolist(), strict=True)
+    ]
+    (out / CLIENTS_FILE).write_text(json.dumps(clients))
     for part in (part for pool in agreed.pools.values() for part in pool["parts"]):
         shutil.copy(part_path(agreed.path, part), part_path(out, part))
     same = {key: agreed.manifest[key] for key in ("features", "task", "pools")}

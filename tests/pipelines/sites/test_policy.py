@@ -1,16 +1,18 @@
 import json
 import sys
 
+import numpy as np
 import pytest
 
 import pipelines
 from pipelines.options.commands import SitePolicy
 from pipelines.sites.flare import may_pass
-from pipelines.sites.open_run import require_allowed
+from pipelines.sites.policy import only_names, require_allowed
 from support.sites import Federation
 from tff_algos.runtime.backends.sites import wire
-from tff_algos.runtime.backends.sites.worker import Refusal
+from tff_algos.runtime.backends.sites.gate import Refusal
 
+HIDING = {"require_secure_sum": True}
 OWN_CODE = """
 import keras
 
@@ -26,17 +28,46 @@ def loss(targets, logits):
     "policy, refused, allowed",
     [
         ({"methods": "lss,ddome"}, {}, {"method": "lss"}),
-        ({"max_epsilon": 2}, {}, {"epsilon": 2}),
-        ({"max_epsilon": 2}, {"epsilon": 3}, {"epsilon": 1}),
-        ({"require_secure_sum": True}, {}, {"secure_sum": True}),
+        (HIDING, {"method": "takfl"}, {"method": "ddome"}),
+        (HIDING, {"aggregation": "median"}, {"update_clip": 1}),
+        (HIDING, {"compress_bits": 8}, {}),
+        (HIDING, {"log_clients": True}, {}),
+        (HIDING, {"clients_per_round": 1}, {"clients_per_round": 2}),
+        ({}, {"stragglers": 0.5}, {"client_dropout": 0.5}),
         ({}, {"method": "centralized"}, {}),
         ({}, {"method": "takfl", "secure_sum": True}, {"method": "takfl"}),
     ],
 )
 def test_an_operator_limits_what_runs(policy, refused, allowed):
-    require_allowed({"method": "fedavg", **allowed}, SitePolicy(**policy))
+    require_allowed({"method": "fedavg", **allowed}, SitePolicy(**policy), sites=2)
     with pytest.raises(Refusal):
-        require_allowed({"method": "fedavg", **refused}, SitePolicy(**policy))
+        require_allowed({"method": "fedavg", **refused}, SitePolicy(**policy), sites=2)
+
+
+def test_a_site_that_refuses_a_run_has_sent_only_its_reason(two_sites, tmp_path):
+    with Federation(tmp_path, two_sites, label="outcome") as federation:
+        federation.start("b", **HIDING)
+        with pytest.raises(pipelines.InputError, match=r"b can't take part.*--min_sites 1"):
+            pipelines.train(federation.kit, tmp_path / "run", method="fedavg", log_clients=True)
+    (sent,) = (wire.decode(answer) for site, answer in federation.answers if site == "b")
+    assert "--log_clients shows" in sent.pop("refused") and not sent
+
+
+def test_a_site_that_hides_its_terms_refuses_once_no_other_site_fits(two_sites, tmp_path):
+    two_sites["b"][0] = ["other", *two_sites["b"][0][1:]]
+    del two_sites["b"][40:]
+    with Federation(tmp_path, two_sites, label="outcome") as federation:
+        federation.start("a", **HIDING)
+        with pytest.raises(pipelines.InputError, match="no other site takes part"):
+            pipelines.train(federation.kit, tmp_path / "run", method="fedavg")
+    assert not any(b"parties" in answer for _, answer in federation.answers)
+
+
+@pytest.mark.parametrize("number", [3, 0.5, np.ones(2)])
+def test_a_number_leaves_only_through_the_gate(number):
+    only_names({"outputs": ["ill"], "parties": [{"shares": {"main": 9}}]})
+    with pytest.raises(TypeError, match="only through its gate"):
+        only_names({"categories": {"ward": [number]}})
 
 
 @pytest.mark.parametrize("option", ["model", "loss"])
@@ -51,7 +82,7 @@ def test_a_site_imports_no_code_that_its_operator_has_not_named(
         with pytest.raises(pipelines.InputError, match=f"--trust {name}"):
             pipelines.train(federation.kit, tmp_path / "run", method="fedavg", **{option: name})
         assert "site_code" not in sys.modules
-        _, plan = federation.requests[-1]
+        ((_, plan),) = federation.requests
         federation.start("a", trust=name)
         assert wire.decode(federation.ask("a", plan, 0, None)) == {"answer": None}
 
