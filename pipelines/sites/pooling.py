@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_models.base.errors import InputError
+from keras_models.base.people import MIN_PEOPLE
 from keras_models.tasks.registry import task_class
 from pipelines.data.schema import statistics
 from pipelines.data.schema.parsers import normal_form
@@ -139,7 +140,9 @@ def _guessed_counts(reports: Reports, named: Iterable[Iterable[str]]) -> collect
     """
     counts = collections.Counter[str]()
     for report, names in zip(reports.values(), map(list, named), strict=True):
-        counts.update({name: max(_training_rows(report) // len(names), 2) for name in names})
+        counts.update(
+            {name: max(_training_rows(report) // len(names), MIN_PEOPLE) for name in names}
+        )
     return counts
 
 
