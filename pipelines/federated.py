@@ -11,7 +11,8 @@ from pipelines.data.dataset import Dataset
 from pipelines.evaluation.protocols import Evaluator, named_predictor
 from pipelines.evaluation.summary import cost_of_reaching, summarize
 from pipelines.options.training import EvaluateOptions
-from pipelines.privacy import PrivateEvaluator
+from pipelines.privacy.evaluation import PrivateEvaluator
+from pipelines.runs.ledger import without_privacy
 from pipelines.runs.run import Run
 from pipelines.sites.paths import open_dataset
 from pipelines.training import setup, stage
@@ -72,10 +73,12 @@ def evaluate(run: str | PathLike[str], **options: Any) -> dict[str, Any]:
         if is_private and settings.diagnostics and not settings.exact:
             raise InputError("--diagnostics reads clients' rows without noise. Pass --exact too.")
         server, extras = setup.server_data_of(stored, settings.cache_megabytes), {}
-        clients = federation.clients(server, manifest["options"])
+        # Sites treat exact scores as those of a run without privacy, which they may refuse.
+        told = without_privacy(manifest["options"]) if settings.exact else manifest["options"]
+        clients = federation.clients(server, told)
         with setup.serving(clients, stored, settings.cache_megabytes):
             predictor = named_predictor(manifest["predictor"])
-            evaluator = Evaluator(server, predictor, manifest["options"]["secure_sum"])
+            evaluator = Evaluator(server, predictor)
             if is_private and not settings.exact:
                 evaluator = PrivateEvaluator(evaluator, stored.path)
             if settings.target_accuracy is not None:

@@ -133,6 +133,11 @@ class SitePolicy(Options):
         least=1e-30,
         below=1e-3,
     )
+    require_own_noise: bool = option(
+        False,
+        "Refuse a run unless this site adds the privacy noise itself, as it does under "
+        "--privacy_unit person.",
+    )
     require_secure_sum: bool = option(
         False, "Send updates, scores and statistics only in sums with other sites."
     )

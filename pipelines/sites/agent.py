@@ -31,7 +31,8 @@ from pipelines.data.options import partition_options
 from pipelines.data.storage import escape
 from pipelines.options.commands import SitePolicy
 from pipelines.options.registry import load_method
-from pipelines.sites import flare, measuring
+from pipelines.sites import flare, measuring, noisy_statistics
+from pipelines.sites.budget import SiteAccount
 from pipelines.sites.kits import TRAINER, Kit
 from pipelines.sites.open_run import OpenRun
 from pipelines.sites.paths import RUNS, SITE_DATA
@@ -41,7 +42,7 @@ from pipelines.sites.site_rows import Misfit, Schema, SiteFile
 from tff_algos import runtime
 from tff_algos.runtime.backend import Threads
 from tff_algos.runtime.backends.sites import wire
-from tff_algos.runtime.backends.sites.gate import Gate, Refusal
+from tff_algos.runtime.backends.sites.gate import Budget, Gate, Refusal
 from tff_algos.runtime.registry import title_of
 from tfx_artifacts.store import folders
 
@@ -147,6 +148,7 @@ class Agent:
     ) -> None:
         self._site, self._file, self._state = site, file, state
         self._secret, self._policy = secret, policy
+        self._account = SiteAccount(state, policy)
         self._runtime = runtime.LocalRuntime(1)
         self._threads = Threads(len(os.sched_getaffinity(0)))
         self._queue = futures.ThreadPoolExecutor(1, "fedweave-site", repair_eager_mode)
@@ -210,6 +212,8 @@ class Agent:
                 return gate.secure_step(body)
             case "statistics", Gate(), measuring.Agreement():
                 return gate.offer_statistics(*work.terms(body), question=body)
+            case noisy_statistics.KIND, Gate(), measuring.Agreement():
+                return noisy_statistics.answer(body, self._account, self._file, self._secret, gate)
             case "describe", _, measuring.Agreement():
                 return only_names(work.describe()) | demands(self._policy)
             case "measure", _, measuring.Agreement():
@@ -227,6 +231,7 @@ class Agent:
 
     def _agree(self, plan: dict[str, Any]) -> _Opened:
         require_allowed(plan["options"], self._policy, plan["sites"])
+        self._account.require_affordable(plan["options"])
         self._read_again()
         return _Opened(
             self._gate(plan["options"]), measuring.Agreement(self._file, plan["options"])
@@ -241,17 +246,21 @@ class Agent:
         rows = self._file.under(Schema(*manifest["schema"]))
         if rows.fingerprint(self._secret) != manifest["sites"].get(self._site):
             raise Refusal("its file, or the way it is read, has changed since the run began")
-        gate = self._gate(plan["options"], plan["run"])
+        record = self._state / RUNS / plan["run"] / _GATE_RECORD
+        gate = self._gate(plan["options"], record, self._account.budget_for(plan))
         return _Opened(gate, OpenRun(self._site, plan, rows, self._state, gate, self._threads))
 
-    def _gate(self, options: dict[str, Any], run: str | None = None) -> Gate:
+    def _gate(
+        self, options: dict[str, Any], record: Path | None = None, budget: Budget | None = None
+    ) -> Gate:
         return Gate(
             self._site,
             hides_own_terms=self._policy.require_secure_sum,
             hides_updates=options["secure_sum"],
-            record=self._state / RUNS / run / _GATE_RECORD if run else None,
-            budget=None,
-            max_examples=options.get("max_examples"),
+            record=record,
+            budget=budget,
+            max_examples=options["max_examples"],
+            update_clip=options["update_clip"],
         )
 
     def _read_again(self) -> None:

@@ -30,10 +30,6 @@ def require_allowed(options: dict[str, Any], policy: SitePolicy, sites: int) -> 
             trust.require_trusted(model.base)
     if train.loss and ":" in train.loss:
         trust.require_trusted(train.loss)
-    if policy.max_epsilon and not 0 < (train.epsilon or 0) <= policy.max_epsilon:
-        raise Refusal(
-            f"its operator demands privacy, with --epsilon {policy.max_epsilon:g} or less"
-        )
     if policy.require_secure_sum and (reason := _why_a_term_shows(parsed, sites)):
         raise Refusal(f"its operator allows only sums with other sites, and {reason}")
 
