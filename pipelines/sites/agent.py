@@ -199,7 +199,7 @@ class Agent:
         return "refusal", reason, wire.encode({"refused": reason})
 
     def _dispatch(self, kind: str, body: Any, plan: str) -> object:
-        """Returns an answer. It comes from the gate, holds only names, or holds nothing."""
+        """Returns an answer. It comes from the gate or the budget, or holds only names or nothing."""
         if kind in ("agree", "open"):
             self._opened = {}
             self._opened[plan] = self._agree(body) if kind == "agree" else self._open(body)

@@ -104,14 +104,13 @@ def _agree(session: Session, folder: Path, options: Mapping[str, Any]) -> Datase
     # A site that does not fit has no say in the classes. Each site is then measured only once.
     schema = _with_outputs(schema, {site: described[site] for site in fitting})
     measured = session.ask_all("measure", {"schema": tuple(schema), "sites": len(fitting)})
-    reports = {site: described[site] | report for site, report in measured.items()}
+    unknown = {"parties": [_UNKNOWN]} if private else {}
+    reports = {site: described[site] | report | unknown for site, report in measured.items()}
     checksum = server_data and folders.sha256_of(Path(server_data))
     # The reports hold each file's fingerprint, so the same files are not measured again.
     path = folder / folders.sha256_of_json([PROTOCOL, schema, reports, checksum])[:16]
     if not path.exists():
         session.minimum = len(session.names) - len(session.refusals)  # all of these are listed
-        if private:
-            reports = {site: report | {"parties": [_UNKNOWN]} for site, report in reports.items()}
         pooled = _unfitted(schema) if private else pooled_statistics(session, schema, reports)
         parties = _roster(reports)
         manifest = _manifest(schema, reports, parties, pooled) | {"is_measured": not private}
@@ -144,7 +143,7 @@ def _announce(dataset: Dataset) -> None:
         )
     if dataset.task.outputs_may_differ:
         _log.info(
-            "No site names a %s that fewer than %d of its people have, so a rare one may be absent.",
+            "A rare %s may be absent: no site names one that fewer than %d of its people have.",
             "class" if dataset.task.has_classes else "label",
             MIN_PEOPLE,
         )

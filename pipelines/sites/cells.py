@@ -34,8 +34,8 @@ class Cells(NamedTuple):
 def tally(codes: np.ndarray, people: np.ndarray, size: int) -> Cells:
     """Counts the rows and the people that have each code below `size`."""
     distinct = np.unique(codes.astype(np.int64) << 32 | people) >> 32
-    counts = (np.bincount(of, minlength=size) for of in (codes, distinct))
-    return Cells(*counts, moments=np.zeros((size, 2)))  # type: ignore[misc, call-arg]
+    rows, headcounts = (np.bincount(of, minlength=size) for of in (codes, distinct))
+    return Cells(rows, headcounts, np.zeros((size, 2)))
 
 
 def grouped(values: np.ndarray, people: np.ndarray) -> np.ndarray:

@@ -25,12 +25,12 @@ _MAX_CATEGORIES = 2000
 def require_header(dataset: Dataset) -> None:
     """Raises if the names of the columns, which a site tells, seem to be somebody's row."""
     label, task = dataset.manifest["label"], dataset.task
-    if task.has_classes and label and normal_form(label) in map(normal_form, task.names):
-        if any(feature["type"] in ("number", "category") for feature in dataset.features):
-            raise InputError(
-                f"{label!r} is both the label's column and one of its classes, so the header may "
-                "be a person's row. Add a header, or rename that column."
-            )
+    is_table = any(feature["type"] in ("number", "category") for feature in dataset.features)
+    if is_table and task.has_classes and normal_form(label or "") in map(normal_form, task.names):
+        raise InputError(
+            f"{label!r} is both the label's column and one of its classes, so the header may be a "
+            "person's row. Add a header, or rename that column."
+        )
 
 
 class Terms(NamedTuple):

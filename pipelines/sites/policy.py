@@ -70,7 +70,7 @@ def _parsed(options: dict[str, Any]) -> ParsedOptions:
 
 
 def _why_a_term_shows(parsed: ParsedOptions, sites: int) -> str | None:
-    """Says what in the options needs one site's own term. The gate withholds what they don't show."""
+    """Says which option needs one site's own term. The gate withholds such terms in any case."""
     train = parsed.train
     reasons = {
         "no other site takes part": sites < 2,

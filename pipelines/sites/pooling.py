@@ -91,7 +91,7 @@ def _shared_bins(session: Session, schema: Schema, columns: int) -> list[np.ndar
     column, keys = np.divmod(filled(inside, 0) if len(inside) else inside, 2**cells.KEY_BITS)
     by_column = np.split(keys, np.searchsorted(column, np.arange(1, columns)))
     # Sites that hide their terms may share no bin. They then all use one spare bin.
-    return [np.uint16(found if found.any() else [*found, *_SPARE_KEY]) for found in by_column]
+    return [np.array(held if held.any() else [*held, *_SPARE_KEY], np.uint16) for held in by_column]
 
 
 def _summed_cells(
