@@ -259,7 +259,7 @@ class Agent:
             hides_updates=options["secure_sum"],
             record=record,
             budget=budget,
-            max_examples=options["max_examples"],
+            max_examples=options.get("max_examples"),
             update_clip=options["update_clip"],
         )
 
