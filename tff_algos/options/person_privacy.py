@@ -37,7 +37,7 @@ _DEFAULTS = {
     "local_epochs": 1,
     "steps_per_epoch": 1,
     "sampling_rate": 0.25,
-    "gradient_clip": 2.0,
+    "gradient_clip": 1.0,
     "optimizer": "sgd",
     "schedule": "linear",
 }

@@ -174,7 +174,10 @@ class RoundProcess:
     def _expected_report(self) -> Report:
         """Returns the total of a cohort of the expected size. Private rounds send no reports."""
         aggregation = self._training.aggregation
-        sizes = (self._uploads[n].size(spec[0], aggregation) for n, spec in self._sent_spec.items())
+        sizes = []
+        for name, upload in self._uploads.items():
+            spec = self._sent_spec[name]  # any but a sum has a weight beside its value
+            sizes.append(upload.size(spec if isinstance(upload, Sum) else spec[0], aggregation))
         download = travelling_bytes(_specs(self._download_type))
         client = {"examples": 1, "bytes_down": download, "bytes_up": sum(sizes)}
         counts = {

@@ -6,13 +6,16 @@ from scipy import stats
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.structures import flatten
+from keras_models.experts.routing import CommonExpert
 from pipelines.options.registry import METHODS
 from support import models
-from tff_algos import LocalOptions
+from tff_algos import DdomeOptions, LocalOptions
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.baselines.fedavg import proximal_update
 from tff_algos.client.context import RoundConfig
 from tff_algos.core import noise
+from tff_algos.methods.ddome.extensions.privacy import FixedExpertsRound
+from tff_algos.methods.ddome.process import DdomeProcess, initial_mixture
 from tff_algos.methods.lss import LssOptions, superior_soup
 from tff_algos.options.person_privacy import noisy_steps, person_defaults
 from tff_algos.options.rounds import AggregationOptions
@@ -24,13 +27,14 @@ OPTIONS = {"adapt": False, "class_weights": (), "strategy": "auto", "gradient_cl
 OPTIONS |= {"sampling_rate": 0.5, "local_epochs": 3, "steps_per_epoch": 0}
 
 
-def build(model, update=supervised_update, sampling_rate=0.5, **local):
-    options = AggregationOptions(
-        noise_multiplier=NOISE, privacy_unit="person", sampling_rate=sampling_rate
-    )
+def config(**local):
+    options = AggregationOptions(noise_multiplier=NOISE, privacy_unit="person", sampling_rate=0.5)
     local = LocalOptions(learning_rate=RATE, gradient_clip=CLIP, **local)
-    training = RoundConfig(local, 0, aggregation=Aggregation(options), people=PEOPLE)
-    return Process(AveragingRound(Network(model), update), training)
+    return RoundConfig(local, 0, aggregation=Aggregation(options), people=PEOPLE)
+
+
+def build(model, update=supervised_update, **local):
+    return Process(AveragingRound(Network(model), update), config(**local))
 
 
 def member(process, rows, people, id=0):
@@ -146,3 +150,32 @@ def test_the_default_rate_falls_as_the_noise_grows():
     assert rate([200] * 4, epsilon=1) < usual / 3
     assert rate([1e6] * 4) == rate([1e7] * 4)
     assert "learning_rate" not in person_defaults({"epsilon": 4, "optimizer": "adam"}, [200])
+
+
+def test_a_ddome_client_trains_the_same_experts_whatever_its_rows():
+    training, options = config(), DdomeOptions(experts=2, top_k=2, mix=True)
+    predictor, model = initial_mixture([models.tiny()] * 2, models.tiny(), options, training)
+    common = CommonExpert.fit(predictor.common, models.rows(30, 9)[0])
+    process = DdomeProcess(FixedExpertsRound(predictor, model, options), training, common)
+    start = process.initialize()
+    for rows in (0, 6):
+        for anchor, trained in ((None, [True, True]), (1, [False, True])):
+            client = process.client(models.rows(rows, 0), id=0, anchor=anchor)
+            output = process.next(start, [{**client, "people": np.arange(rows, dtype=np.int32)}])
+            moved = output.state.model.experts.trainable[0] != start.model.experts.trainable[0]
+            assert np.all(moved, axis=(1, 2)).tolist() == trained
+            assert output.metrics["load_0"] == (anchor is None)
+
+
+def test_constraints_hold_after_each_noisy_step():
+    def update(network, weights, context):
+        trained = supervised_update(network, weights, context)
+        first, bias, kernel, *rest = trained.weights.trainable
+        # The server constrains the kernel too, so the first bias shows what the client had.
+        shown = first, 0 * bias + keras.ops.min(kernel), kernel, *rest
+        return trained._replace(weights=trained.weights._replace(trainable=shown))
+
+    layer = keras.layers.Dense(models.HIDDEN, kernel_constraint=keras.constraints.NonNeg())
+    process = build(models.tiny(extra=[layer]), update)
+    output = process.next(process.initialize(), [member(process, models.rows(3, 0), range(3))])
+    models.assert_close(output.state.model.trainable[1], np.zeros(models.HIDDEN))
