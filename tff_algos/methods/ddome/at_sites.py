@@ -7,7 +7,8 @@ import numpy as np
 import tree
 
 from keras_models.base.errors import InputError
-from tff_algos.runtime import Screened, people_by_cell
+from keras_models.base.screening import people_behind
+from tff_algos.runtime import Screened
 from tff_algos.templates.setting import Population
 
 
@@ -15,7 +16,7 @@ def screen_moments(values: list[Any], usages: list[Any], people: list[np.ndarray
     """Adds up the clients' rows, sums and squares, without the units that few people activate."""
     rows, sums, squares = total = tree.map_structure(lambda *parts: np.sum(parts, 0), *values)
     return Screened(
-        people_by_cell(np.concatenate(people), np.concatenate(usages)),
+        people_behind(np.concatenate(usages), np.concatenate(people)),
         lambda is_rare: total._make((rows, sums * ~is_rare, squares * ~is_rare)),
     )
 
@@ -29,7 +30,7 @@ def screen_summary(values: list[Any], usages: list[Any], people: list[np.ndarray
     mean = np.average([value[0] for value, _ in held], 0, [rows for _, rows in held])
     labels = np.sum([value[1] for value in values], 0)
     return Screened(
-        people_by_cell(np.concatenate(people), np.concatenate(usages)),
+        people_behind(np.concatenate(usages), np.concatenate(people)),
         lambda is_rare: values[0]._make((np.float32(mean * ~is_rare), labels)),
     )
 
