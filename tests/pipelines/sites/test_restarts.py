@@ -8,7 +8,9 @@ import pytest
 
 import pipelines
 from pipelines.federated import open_federation
+from pipelines.loading.trained_model import trained_model
 from pipelines.runs.run import Run
+from pipelines.sites.paths import run_at
 from pipelines.training.stage import trained
 from support import files
 from support.sites import READING, SMALL, Federation, simulated_twin
@@ -90,3 +92,46 @@ def test_a_private_run_keeps_its_noise_and_its_account_when_a_site_is_missing(tw
 def _stop_at_the_first_pass(federation, gone, site, content):
     if site == gone and b"\xa4kind\xa4pass" in content:
         federation.stop(site)
+
+
+def test_clients_inside_a_site_keep_their_models_and_their_ids_there(tmp_path):
+    header, *rows = files.clinic_rows(150)
+    ids = ["ward-north", "ward-south", "ward-of-one"]
+    for number, row in enumerate(rows):
+        row[0] = ids[number % 2 if number else 2]  # the last has no test or validation rows
+    run, state = tmp_path / "run", tmp_path / "a"
+    options = SMALL | {"method": "pfedmoe", "architectures": "mlp-4"}
+    with Federation(tmp_path, {"a": [header, *rows]}, **READING) as federation:
+        pipelines.train(federation.kit, run, **options)
+        federation.start("a")
+        pipelines.train(federation.kit, run, resume=True, rounds=5)
+    sent = [content for _, content in federation.requests + federation.answers]
+    stored = [file.read_bytes() for file in tmp_path.glob("[rc]*/**/*") if file.is_file()]
+    assert not any(id.encode() in content for id in ids for content in sent + stored)
+
+    receipts = {entry.sha256 for _, entry in Run(run).listed_states()}
+    assert {bundle.name for bundle in state.glob("runs/*/bundles/*")} == receipts
+    assert len([*state.glob("runs/*/clients/*/*")]) <= len(ids) * len(receipts) < len(ids) * 5
+
+    models = [trained_model(run_at(state), client=id).parameters.model for id in ids]
+    assert len({*map(arrays.sha256, models)}) == len(ids)
+    model = pipelines.export(state, tmp_path / "model", client=ids[1])
+    assert [*pipelines.bless(model, state)["score_by_client"]] == [ids[1]]
+
+
+def test_rows_that_are_deleted_at_a_running_site_are_not_trained_on(two_sites, tmp_path):
+    header, *rows = two_sites["a"]
+    options = {"method": "fedavg", "model": "linear", "pretrain_steps": 0, "rounds": 1}
+
+    def weights(federation, name):
+        return pipelines.train(federation.kit, tmp_path / name, **options)["weights_sha256"]
+
+    with Federation(tmp_path, {"a": [header, *rows]}, label="outcome") as federation:
+        before = weights(federation, "before")
+        files.write_csv(tmp_path / "a.csv", [header, *rows[60:]])
+        after = weights(federation, "after")
+        (tmp_path / "a.csv").unlink()
+        with pytest.raises(pipelines.InputError, match="can no longer be read"):
+            weights(federation, "without")
+    with Federation(tmp_path / "new", {"a": [header, *rows[60:]]}, label="outcome") as federation:
+        assert weights(federation, "never_had_them") == after != before
