@@ -20,7 +20,7 @@ from support.sites import Federation
 import pipelines
 from keras_models.tasks.classification import Classification
 from pipelines.data.dataset import Examples
-from pipelines.sites import screening
+from pipelines.sites import rare_values
 from pipelines.sites.site_rows import SiteRows
 
 SEEDS = range(3)
@@ -49,7 +49,7 @@ def speed() -> None:
     examples = Examples(inputs, random.integers(0, 6, len(rows)), rows, rows)
     features = [{"input": name, "type": "number"} for name in inputs]
     started = time.process_time()
-    screening.screened(examples, features, Classification(6), screening.Removed())
+    rare_values.screened(examples, features, Classification(6), rare_values.Removed())
     print(f"{time.process_time() - started:.2f} s of CPU time")
 
 

@@ -11,7 +11,7 @@ from keras_models.base.people import MIN_PEOPLE
 from keras_models.preprocessing.encoders import Encoder, WindowEncoder
 from pipelines.clients.store import ClientStore
 from pipelines.data.dataset import Dataset, Examples
-from pipelines.sites import screening
+from pipelines.sites import rare_values
 from pipelines.sites.site_rows import SiteRows
 
 # Client i of a party has the number `party + (i << PLACE_BITS)`, and its seeds derive from that.
@@ -73,7 +73,7 @@ class PartyStore(ClientStore):
     def _encode_party(self, party: int) -> dict[int, Rows]:
         """Encodes all training rows at once, since what is rare depends on all of them."""
         numbers, encoder = self._inner.by_party[party], self._encoder
-        examples, removed = self._inner.rows.read_party("train", "main"), screening.Removed()
+        examples, removed = self._inner.rows.read_party("train", "main"), rare_values.Removed()
         sizes = np.array([len(self._inner.read(number).labels) for number in numbers])
         ends = np.cumsum(sizes)[:-1]
         if isinstance(encoder, WindowEncoder):
@@ -84,11 +84,11 @@ class PartyStore(ClientStore):
             ends = np.searchsorted(texts, ends)
         else:
             x, y = self._encode_rows(examples, removed), examples.labels
-        screening.say_removed(removed)
+        rare_values.say_removed(removed)
         pieces = zip(numbers, np.split(x, ends), np.split(y, ends), strict=True)
         return {number: (tf.constant(x), tf.constant(y)) for number, x, y in pieces}
 
-    def _encode_rows(self, examples: Examples, removed: screening.Removed) -> np.ndarray:
+    def _encode_rows(self, examples: Examples, removed: rare_values.Removed) -> np.ndarray:
         encoder, people = self._encoder, examples.people
         specs = encoder.input_spec.items()
         inputs = {name: tf.constant(examples.inputs[name], spec.dtype) for name, spec in specs}
@@ -97,14 +97,16 @@ class PartyStore(ClientStore):
             main = tf.constant(screened_tokens(main.numpy(), people, removed))
         x = encoder.completed(main, inputs).numpy()
         if encoder.frozen:  # after a ReLU, a feature may be zero for all but one person
-            groups = screening.groups_of(examples.labels, people, self._inner.task)
+            groups = rare_values.groups_of(examples.labels, people, self._inner.task)
             width = x.shape[1] - encoder.table_width
-            x[:, :width], count = screening.screened_rows(x[:, :width], people, groups)
+            x[:, :width], count = rare_values.screened_rows(x[:, :width], people, groups)
             removed["features of the encoder"] = count
         return x
 
 
-def screened_tokens(ids: np.ndarray, people: np.ndarray, removed: screening.Removed) -> np.ndarray:
+def screened_tokens(
+    ids: np.ndarray, people: np.ndarray, removed: rare_values.Removed
+) -> np.ndarray:
     """Deletes rare tokens from [rows, length], which is padded with 0. It also cuts the few
     longest texts, since a model may have a weight for each position."""
     kept = _common(ids, ids > 0, people)
@@ -116,7 +118,7 @@ def screened_tokens(ids: np.ndarray, people: np.ndarray, removed: screening.Remo
 
 
 def screened_windows(
-    x: np.ndarray, y: np.ndarray, people: np.ndarray, end: int, removed: screening.Removed
+    x: np.ndarray, y: np.ndarray, people: np.ndarray, end: int, removed: rare_values.Removed
 ) -> tuple[np.ndarray, np.ndarray]:
     """Turns the rare tokens of `Windows` into padding, as inputs and as targets."""
     is_read = _common_everywhere(x, x != end, people)
@@ -139,5 +141,5 @@ def _common_everywhere(ids: np.ndarray, present: np.ndarray, people: np.ndarray)
 
 def _common(codes: np.ndarray, present: np.ndarray, people: np.ndarray) -> np.ndarray:
     owners = np.broadcast_to(people[:, None], codes.shape)[present]
-    holders = screening.people_by_code(codes[present], owners, int(codes.max(initial=0)) + 1)
+    holders = rare_values.people_by_code(codes[present], owners, int(codes.max(initial=0)) + 1)
     return present & (holders[codes] >= MIN_PEOPLE)

@@ -24,11 +24,10 @@ from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import canonical
 from pipelines.data.schema.parsers import normal_form
 from pipelines.data.schema.statistics import Feature
-from pipelines.sites import screening
+from pipelines.sites import rare_values
 from pipelines.sites.rare_numbers import count_people
 from tfx_artifacts.store import folders
 
-MIN_ROWS = MIN_PEOPLE
 _PARTY_ROLES = ("train", "validation", "unseen")
 _KIND_OPTIONS = {"category": "categorical", "number": "numeric", "date": "dates"}
 _log = logging.getLogger("fedweave")
@@ -85,7 +84,7 @@ class SiteFile:
         task = self.dataset.task
         rows = self.dataset.read(*self.dataset.numbers("train"))
         if task.has_classes:
-            counts = screening.people_by_code(rows.labels, rows.people, len(task.names))
+            counts = rare_values.people_by_code(rows.labels, rows.people, len(task.names))
             return dict(zip(task.names, counts.tolist(), strict=True))
         has = rows.labels == 1 if task.outputs_may_differ else ~np.isnan(rows.labels)
         names = enumerate(task.target_columns)
@@ -240,21 +239,21 @@ class SiteRows:
         if not self.is_screened:
             _require_enough_people(shares["train", "main"])
             return shares
-        removed, task = screening.Removed(), self._task
+        removed, task = rare_values.Removed(), self._task
         training = shares.pop(("train", "main"))
         if task.has_classes:
             labels, people = training.examples.labels, training.examples.people
-            if not (common := screening.in_common_classes(labels, people)).all():
+            if not (common := rare_values.in_common_classes(labels, people)).all():
                 training = training.take(common)
         _require_enough_people(training)
         kept = sum(len(share.owners) for share in (training, *shares.values()))
         held = sum(sum(client["shares"].values()) for client in self.dataset.clients)
         removed["rows of a rare class"] = held - kept
-        examples = screening.screened(training.examples, self.schema.features, task, removed)
+        examples = rare_values.screened(training.examples, self.schema.features, task, removed)
         for key, share in shares.items() if task.target_columns else ():
-            scored = screening.without_scarce_targets(share.examples, removed)
+            scored = rare_values.without_scarce_targets(share.examples, removed)
             shares[key] = share._replace(examples=scored)
-        screening.say_removed(removed)
+        rare_values.say_removed(removed)
         return {("train", "main"): training._replace(examples=examples), **shares}
 
 

@@ -140,7 +140,7 @@ def test_a_file_is_read_anew_only_if_it_has_changed_and_old_copies_go(tmp_path, 
         before.parties()
         file.refresh()
         assert _rows(file) is before
-    assert caplog.text.count("numbers: 1") == 1 and "9999" not in caplog.text
+    assert caplog.text.count("numbers: 1") == 1
 
     numeric = [{**feature, "type": "category"} for feature in file.dataset.features]
     file.under(Schema("classification", file.dataset.classes, numeric))

@@ -8,7 +8,7 @@ import pytest
 from keras_models.preprocessing.encoders import WindowEncoder
 from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import Examples
-from pipelines.sites import party_store, screening
+from pipelines.sites import party_store, rare_values
 
 NAN = np.nan
 
@@ -23,7 +23,9 @@ def _screen(cells, labels=None, people=None, kind="classification", type="number
     task = stored_task({"task": {"kind": kind, "names": names}, "classes": names})
     examples = Examples({"x": cells}, labels, np.arange(count), people)
     before = cells.copy()
-    result = screening.screened(examples, [{"input": "x", "type": type}], task, screening.Removed())
+    result = rare_values.screened(
+        examples, [{"input": "x", "type": type}], task, rare_values.Removed()
+    )
     np.testing.assert_array_equal(cells, before)
     return result.inputs["x"], result.labels
 
@@ -56,7 +58,9 @@ def test_many_rows_of_a_few_people_count_as_those_people():
     cells = _screen(["x"] * 100 + ["y"] * 10, people=people, type="category")[0]
     assert set(cells) == {"y"}
     labels = np.repeat([0, 1], [100, 10])
-    assert screening.in_common_classes(labels, np.array(people)).tolist() == (labels == 1).tolist()
+    assert (
+        rare_values.in_common_classes(labels, np.array(people)).tolist() == (labels == 1).tolist()
+    )
 
 
 def test_a_value_alone_in_its_class_goes_unless_many_people_have_that_value():
@@ -94,7 +98,7 @@ def test_ordinary_numbers_are_left_alone():
         ({"a": 9, "b": 5, "": 5}, {"a": 9, "b": 5, "": 5}),
         ({"a": 9, "b": 3, "B": 2}, {"a": 9, "b": 3, "B": 2}),
         ({"a": 9, "b": 5, "c": 1, "": 3}, {"a": 13, "b": 5}),
-        ({"a": 9, "b": 4, "": 1}, {"a": 9, screening.RARE: 5}),
+        ({"a": 9, "b": 4, "": 1}, {"a": 9, rare_values.RARE: 5}),
     ],
 )
 def test_rare_categories_are_pooled_or_join_the_commonest(counts, expected):
@@ -123,13 +127,13 @@ def test_a_scored_share_loses_only_the_targets_that_a_few_of_its_people_have():
     targets = np.float32([[*_usual(5), 9999], [7.5] + [NAN] * 5]).T
     for count in (6, 3):
         examples = Examples({}, targets[:count], np.arange(count), np.arange(count))
-        labels = screening.without_scarce_targets(examples, screening.Removed()).labels
+        labels = rare_values.without_scarce_targets(examples, rare_values.Removed()).labels
         np.testing.assert_array_equal(labels.T, [targets[:count, 0], [NAN] * count])
 
 
 def test_rare_tokens_and_the_end_of_the_longest_text_are_deleted():
     ids = np.array([[1, 2, 0, 0]] * 4 + [[7, 1, 2, 1], [7, 7, 0, 0]])
-    removed = screening.Removed()
+    removed = rare_values.Removed()
     kept = party_store.screened_tokens(ids, np.arange(6), removed)
     assert kept.tolist() == [[1, 2, 0, 0]] * 5 + [[0] * 4] and removed == {"tokens": 4}
     assert not party_store.screened_tokens(ids, np.array([0, 0, 1, 2, 3, 4]), removed).any()
@@ -139,7 +143,7 @@ def test_a_rare_token_is_neither_read_nor_learned_as_a_next_token():
     encoder = WindowEncoder([{"input": "text", "type": "text", "tokenizer": {"length": 4}}])
     x, y, texts = (t.numpy() for t in encoder.windows(["abab"] * 5 + ["aZa", "ZZZZZ"]))
     end = encoder.tokenizer.end
-    new_x, new_y = party_store.screened_windows(x, y, texts, end, screening.Removed())
+    new_x, new_y = party_store.screened_windows(x, y, texts, end, rare_values.Removed())
     np.testing.assert_array_equal(new_x, np.where(x == ord("Z"), end, x))
     np.testing.assert_array_equal(new_y[texts < 5], y[texts < 5])
     assert ord("Z") not in new_y and new_y[..., 1].any(axis=1).all()
