@@ -39,6 +39,7 @@ from pipelines.sites.paths import RUNS, SITE_DATA
 from pipelines.sites.policy import demands, only_names, require_allowed
 from pipelines.sites.session import PROTOCOL
 from pipelines.sites.site_rows import Misfit, Schema, SiteFile
+from pipelines.training.config import parse_training_options
 from tff_algos import runtime
 from tff_algos.runtime.backend import Threads
 from tff_algos.runtime.backends.sites import wire
@@ -253,14 +254,15 @@ class Agent:
     def _gate(
         self, options: dict[str, Any], record: Path | None = None, budget: Budget | None = None
     ) -> Gate:
+        _, train, local, _ = parse_training_options(options)
         return Gate(
             self._site,
             hides_own_terms=self._policy.require_secure_sum,
-            hides_updates=options["secure_sum"],
+            hides_updates=train.secure_sum,
             record=record,
             budget=budget,
-            max_examples=options.get("max_examples"),
-            update_clip=options["update_clip"],
+            max_examples=local.max_examples,
+            update_clip=train.update_clip,
         )
 
     def _read_again(self) -> None:

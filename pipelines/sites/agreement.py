@@ -305,7 +305,7 @@ def _write_server_pools(
     label = manifest["label"] if task.has_labels and (len(schema.features) > 1 or text) else None
     if task.target_columns and not task.outputs_may_differ:
         label = ",".join(schema.outputs)
-    options = PartitionOptions(label=label, text=text, task=task.kind)
+    options = PartitionOptions(label=label, text=text, task=task.kind, group_column="row")
     try:
         reader = SiteFile("server", file, options, dataset / _SCRATCH).under(schema)
     except Misfit as misfit:
