@@ -13,7 +13,7 @@ from keras_models.base.people import MIN_PEOPLE
 from pipelines.data.dataset import Dataset, Examples
 from pipelines.data.schema.parsers import normal_form
 from pipelines.sites import cells
-from pipelines.sites.screening import RARE
+from pipelines.sites.rare_values import RARE
 from pipelines.sites.site_rows import Schema, SiteFile, SiteRows
 from pipelines.training.config import parse_training_options
 from tff_algos.runtime.backends.sites.gate import Refusal
