@@ -39,8 +39,8 @@ class Evaluator:
     For real sites the predictor must come from `named_predictor`.
     """
 
-    def __init__(self, server: ServerData, predictor: Predictor, secure_sum: bool = False) -> None:
-        self.server, self.predictor, self.secure_sum = server, predictor, secure_sum
+    def __init__(self, server: ServerData, predictor: Predictor) -> None:
+        self.server, self.predictor = server, predictor
         self.task, self.parameter_spec = predictor.task, predictor.stored_spec
         self._dataset, label_counts = server.dataset, server.label_counts()
         self._remote = bool(self._dataset.sites)
