@@ -72,7 +72,7 @@ def find_people(inputs: Inputs, blocks: list[Block], options: PartitionOptions) 
     if left_out:
         notes.append(
             "These columns look like identifiers, and are left out: "
-            f"{', '.join(left_out[:10])}{', …' * (len(left_out) > 10)}. Name any that are not in "
+            f"{', '.join(left_out[:10])}{', …' * (len(left_out) > 10)}. If one is not, name it in "
             "--categorical or --numeric."
         )
     return Finding(person.group if person else None, left_out, notes)

@@ -180,7 +180,7 @@ def infer_schema(
     if not (titles or images):
         raise InputError(
             f"{inputs.name} has no column to learn from, as {first_ten(identifiers)} look like "
-            "identifiers. Name any that are not in --categorical or --numeric."
+            "identifiers. If one is not, name it in --categorical or --numeric."
         )
     kinds |= {inputs.main.inputs[column]: columns.TEXT for column in unused}  # so none is parsed
     common = {kind: columns.common_style(kind, kinds, main) for kind in STYLES}

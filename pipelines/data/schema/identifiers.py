@@ -53,11 +53,12 @@ class Look(enum.Enum):
 
 
 def spelled_alike(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Gives one spelling to ids that differ in case, spacing or a final .0, and empties the
-    missing ones. To take two people for one is safe, and to take one for two is not."""
+    """Gives one spelling to ids that differ in case, spacing or as 007, 7 and 7.0 do, and empties
+    the missing ones. To take two people for one is safe, and to take one for two is not."""
     distinct = pc.unique(cells)
     plain = pc.utf8_lower(pc.utf8_normalize(distinct, "NFKC"))
-    plain = pc.replace_substring_regex(plain, r"\s+|\.0+$", "")
+    plain = pc.replace_substring_regex(plain, r"[\s\p{Cf}]+|\.0+$", "")
+    plain = pc.replace_substring_regex(plain, r"^0+(\d)", r"\1")  # as a spreadsheet drops them
     plain = pc.if_else(pc.is_in(plain, pa.array(MISSING_CATEGORY)), "", plain)
     return plain.take(pc.index_in(cells, distinct))
 

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from pipelines.data.dataset import Dataset
 from pipelines.data.options import PartitionOptions
 from pipelines.options.registry import load_method
 from pipelines.options.training import TrainOptions
@@ -45,7 +46,7 @@ def keys_of(content, path=""):
 )
 def test_an_old_manifest_gets_every_key_of_a_new_one(stored, kind, folder):
     old, new = (folders.read_manifest(root / folder, kind) for root in (stored, NEWEST))
-    only_for_notes = {"features/outliers", "features/farthest_outlier"}
+    only_for_notes = {"features/outliers"}
     assert keys_of(new) - keys_of(old) <= only_for_notes
     assert old["version"] == upgrade.VERSIONS[kind]
     written = json.loads((stored / folder / "manifest.json").read_text())
@@ -75,6 +76,16 @@ def test_a_missing_option_says_what_the_run_did_and_not_todays_default(written, 
     manifest = json.loads((FIRST / "private" / "manifest.json").read_text())
     manifest["options"] |= written
     assert upgrade.upgraded("run", manifest)["options"].items() >= expected.items()
+
+
+@pytest.mark.parametrize("stored", SETS[:4], ids=lambda path: path.name)
+def test_an_earlier_dataset_has_a_person_a_row_and_passes_no_outlier_on(stored):
+    dataset = Dataset(stored / "data")
+    assert all(client["people"] == client["shares"] for client in dataset.clients)
+    assert (dataset.read(0).people == dataset.read(0).rows).all()
+    assert ("clients_split_together" in dataset.manifest) == (stored == FIRST)
+    for features in (dataset.features, folders.read_manifest(stored / "routed", "run")["features"]):
+        assert not any("farthest_outlier" in feature for feature in features)
 
 
 def test_a_first_summary_gets_its_trivial_score_under_todays_name():

@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from pipelines.data.schema.identifiers import Look, look_of
+from pipelines.data.schema.identifiers import Look, look_of, spelled_alike
 
 PEOPLE = np.repeat(np.arange(30), 4).tolist()
 WORDS = [
@@ -67,3 +67,9 @@ def test_a_column_is_judged_by_its_name_and_its_cells(expected):
         for header, cells in LOOKS[expected]
     }
     assert found == dict.fromkeys(LOOKS[expected], expected)
+
+
+def test_one_id_has_one_spelling():
+    cells = ["007", "7", "7.0", "70", "0", "Zoë Li", "ZOE\u0308\u00a0LI\u200b", "N/A", ""]
+    ids = spelled_alike(pa.chunked_array([cells])).to_pylist()
+    assert [ids.index(name) for name in ids] == [0, 0, 0, 3, 4, 5, 5, 7, 7] and not ids[-1]
