@@ -31,7 +31,8 @@ class ClientStore:
     """Loads the clients of one run. A handle's `kind` says what is loaded:
 
     - `rows`: the encoded `(x, y)` of a split. The arguments `sample` and `seed` draw some of them.
-    - `people`: the person of each encoded row of a split, as int32.
+    - `rows_with_people`: all those rows, and the person of each as int32. They come together, so
+      that a coordinator can't pair the rows with people of its own choosing.
     - `member`: what a round takes, which only a store from `with_members` can load.
     - `state`: what the client kept from its last round.
     """
@@ -62,6 +63,9 @@ class ClientStore:
             return load_state(self._states, Entry(**arguments))
         if handle.kind == "rows":
             return self._rows(handle.client, handle.split, **arguments)
+        if handle.kind == "rows_with_people":
+            people = tf.constant(self.people(handle.client, handle.split))
+            return self._rows(handle.client, handle.split), people
         if handle.kind == "people":
             return tf.constant(self.people(handle.client, handle.split))
         return self._member(handle, lambda: self._rows(handle.client, handle.split))

@@ -48,6 +48,6 @@ def test_every_window_of_a_text_has_its_rows_person(tmp_path):
     store = ClientStore(dataset, encoder, tmp_path, cache_megabytes=1, cohort_size=1)
     numbers = dataset.read(0).rows
     windows = [len(rows[row][1]) // 4 + 1 for row in numbers]  # with the token that ends a text
-    people = store.load(runtime.ClientHandle(0, "people")).numpy()
-    assert people.dtype == np.int32 and people.tolist() == [*np.repeat(numbers // 2 * 2, windows)]
-    assert len(people) == len(store.load(runtime.ClientHandle(0, "rows"))[0])
+    (x, _), people = store.load(runtime.ClientHandle(0, "rows_with_people"))
+    assert people.dtype == np.int32 and len(people) == len(x)
+    assert people.numpy().tolist() == [*np.repeat(numbers // 2 * 2, windows)]
