@@ -49,7 +49,7 @@ def test_a_site_keeps_its_personal_model_through_a_restart_and_exports_it(two_si
 
         def restart_and_lose_an_answer(site, answer):
             body = wire.decode(answer).get("answer")
-            if isinstance(body, dict) and any(body.get("kept", {}).values()):
+            if isinstance(body, dict) and body.get("kept"):
                 trained_rounds.append(answer)
                 if len(trained_rounds) == 2:
                     return federation.start(site)
