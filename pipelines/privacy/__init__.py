@@ -2,5 +2,3 @@
 
 docs/privacy.md states the guarantee, and `runs/ledger.py` keeps the account.
 """
-
-from pipelines.privacy.evaluation import PrivateEvaluator as PrivateEvaluator

@@ -71,8 +71,9 @@ def noisy_answer(question: Question, sample: Sample) -> Any:
 
 def _histogram(cells: np.ndarray, grid: np.ndarray) -> np.ndarray:
     """Counts the cells that are nearest to each point of the grid, and last the missing ones."""
-    cells = cells.astype(float)
-    places = np.searchsorted((grid[1:] + grid[:-1]) / 2, cells)
+    cells = cells.astype(float, casting="same_kind")  # so a category fails, whatever its cells
+    # In edges that are out of order, one cell's place could depend on the cell before it.
+    places = np.searchsorted(np.sort((grid[1:] + grid[:-1]) / 2), cells)
     return np.bincount(np.where(np.isnan(cells), len(grid), places), minlength=len(grid) + 1)
 
 

@@ -59,11 +59,11 @@ class SiteAccount:
         self._require_own_noise(options)
         if not self._policy.max_epsilon:
             return
-        epsilon, delta = (float(options.get(name) or 0) or None for name in ("epsilon", "delta"))
+        epsilon, delta = options["epsilon"], options["delta"]
         self._require_privacy(bool(epsilon))
         same = _spender_of_statistics([epsilon, delta])
         others = [entry for entry in self.entries() if entry["spender"] != same]
-        noise = noise_of_one_sum(epsilon or 0, delta or min(USUAL_DELTA, self._policy.max_delta))
+        noise = noise_of_one_sum(epsilon, delta or min(USUAL_DELTA, self._policy.max_delta))
         self.require_within_limit([*map(_sums, others), NoisySums(noise)])
 
     def budget_for(self, plan: Mapping[str, Any]) -> "RunBudget | None":
