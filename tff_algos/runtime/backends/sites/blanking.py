@@ -18,8 +18,8 @@ from scipy.special import ndtri
 from keras_models.base.people import MIN_PEOPLE
 
 MIN_PEOPLE_ALONE = 40  # behind an update that is not hidden among other sites' updates
-_MIN_UNITS = 16  # narrower layers give too few equations to solve for rows
-_PEOPLE_PER_UNIT = 10  # and so do more people than this
+_MIN_UNITS = 16  # narrower layers give too few equations to solve for that many rows
+_PEOPLE_PER_UNIT = 10  # and so does any layer, with more people than this
 _NOISE_POWER = 1.5  # relative to the update's, with one person for each unit
 _MAX_NOISE = 2.0  # as a multiple of an array's root mean square
 _NEARER = 3.0  # a direction shows a person if it is this much nearer to them than to the fifth
@@ -73,7 +73,7 @@ def noise_level(update: list[np.ndarray], people: int) -> float:
     """
     units = max((array.shape[-1] for array in update if array.ndim > 1), default=0)
     excess = units / max(people, 1) - 1 / _PEOPLE_PER_UNIT
-    if units < _MIN_UNITS or excess <= 0:
+    if excess <= 0 or (units < _MIN_UNITS and people >= MIN_PEOPLE_ALONE):
         return 0.0
     return min(math.sqrt(_NOISE_POWER * excess), _MAX_NOISE)
 
