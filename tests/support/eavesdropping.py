@@ -97,7 +97,7 @@ class Overheard:
             if feature["type"] == "category":
                 categories += [np.char.lower(cells) == name for name in feature["vocabulary"]]
                 continue
-            values = np.where(cells == "", feature["mean"], cells).astype(float)
+            values = np.array([float(cell or feature["mean"]) for cell in cells])
             numbers.append(
                 np.clip((values - feature["mean"]) / (feature["scale"] or np.inf), -10, 10)
             )

@@ -1,7 +1,5 @@
 """Each test records a real federation, and tries one way to learn about a person from it."""
 
-import contextlib
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -75,20 +73,28 @@ def test_names_and_record_numbers_stay_at_a_site_whether_or_not_it_takes_part(tm
 
 @pytest.mark.parametrize(
     "options",
-    [{"clients_per_round": 1}, {"method": "ddome", "anchors": "a,b,c", "common_rounds": 0}],
-    ids=["a cohort of one", "an expert with one anchor"],
+    [
+        {"clients_per_round": 1},
+        {"method": "ddome", "anchors": "a,b,c", "common_rounds": 0},
+        {"clients_per_round": 2},
+    ],
+    ids=["a cohort of one", "an expert with one anchor", "a cohort of two"],
 )
 def test_a_secure_sum_never_holds_the_update_of_one_site(options, tmp_path, random):
     """Each site has a ward of its own, so the wards whose weights move tell who is in a sum."""
     rows = {site: [[site, *row] for row in patients(random, ill=40, well=40)] for site in "abc"}
     tables = with_header(["ward", *HEADER], rows)
+    refusal = ""
     with (
         Federation(tmp_path, tables, label="outcome", require_secure_sum=True) as federation,
         listening(federation) as heard,
-        contextlib.suppress(pipelines.InputError),
     ):
-        pipelines.train(federation.kit, tmp_path / "run", secure_sum=True, **QUICK | options)
+        try:
+            pipelines.train(federation.kit, tmp_path / "run", secure_sum=True, **QUICK | options)
+        except pipelines.InputError as error:
+            refusal = str(error)
     updates = heard.updates(len(COLUMNS) + len(rows))
+    assert updates or "two sites" in refusal
     assert 1 not in [np.sum(np.abs(kernel[-3:]).max(axis=1) > 1e-5) for kernel, _ in updates]
 
 
@@ -168,9 +174,9 @@ def test_a_target_or_a_cell_that_one_row_has_is_in_no_score_or_statistic(tmp_pat
 
 
 def test_planning_experts_shows_no_site_s_label_counts_or_mean_embedding(tmp_path, random):
-    mixes = {"a": (70, 20, 10), "b": (10, 70, 20), "c": (20, 10, 70)}
+    mixes = {"a": (70, 20, 10), "b": (10, 70, 20), "c": (20, 10, 70), "d": (70, 10, 20)}
     rows = {site: patients(random, ill=i, odd=o, well=w) for site, (i, o, w) in mixes.items()}
-    options = {"method": "ddome", "model": "mlp-13", "experts": 3, "common_rounds": 0}
+    options = {"method": "ddome", "model": "mlp-13", "experts": 2, "common_rounds": 0}
     with Federation(tmp_path, with_header(HEADER, rows), label="outcome") as federation:
         heard = overhear(federation, tmp_path / "out", secure_sum=True, **options)
     vectors = [a for a in leaves(heard.answers) if isinstance(a, np.ndarray) and a.ndim == 1]
