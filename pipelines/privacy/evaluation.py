@@ -74,8 +74,8 @@ class PrivateEvaluator(Evaluator):
         (stored, saved), totals = snapshot, np.zeros(2)
         for predictor, parameters, clients in self._models(stored).values():
             numbers, by_person = clients or self._training, not ledger.samples_clients
-            kinds = ("rows", "people") if by_person else ("rows",)
-            arguments = [[ClientHandle(n, kind, "test") for n in numbers] for kind in kinds]
+            kind = "rows_with_people" if by_person else "rows"
+            arguments = [[ClientHandle(number, kind, "test") for number in numbers]]
             if predictor.state_spec and not by_person:
                 state_of = functools.partial(predictor.client_state, stored)
                 arguments.append(

@@ -27,17 +27,19 @@ Rows = tuple[tf.Tensor, tf.Tensor]
 
 @runtime.registered
 def build_noisy_score(predictor: Predictor, *, noise: float, by_person: bool) -> tff.Computation:
-    """Builds the query. If `by_person`, a client gives the number of each row's person, and
-    otherwise any state that the predictor takes.
+    """Builds the query. If `by_person`, a client gives each row's person with its rows. They are
+    one value, or a coordinator could send other people's numbers.
 
     Returns:
-        `(Parameters@SERVER, {<x, y>}@CLIENTS[, {people or state}@CLIENTS] -> <sums=...@SERVER>)`
+        `(Parameters@SERVER, {<x, y>}@CLIENTS[, {state}@CLIENTS] -> <sums=...@SERVER>)`, or
+        with `{<<x, y>, people>}@CLIENTS` as the clients' only value.
     """
-    more = [predictor.state_spec] if predictor.state_spec else []
-    more = [tf.TensorSpec([None], tf.int32)] if by_person else more
+    specs = [predictor.rows_spec, *[predictor.state_spec] * bool(predictor.state_spec)]
+    if by_person:
+        specs = [(predictor.rows_spec, tf.TensorSpec([None], tf.int32))]
     find = functools.partial(_figures_of_people if by_person else _figure_of_client, predictor)
 
-    @reusable(np.float64(noise), predictor.parameter_spec, predictor.rows_spec, *more)
+    @reusable(np.float64(noise), predictor.parameter_spec, *specs)
     def step(deviation: tf.Tensor, *arguments: Any) -> dict[str, tf.Tensor]:
         figures = tf.function(find, autograph=False)(*arguments)
         sums = tf.stack([figures, 1 - figures], axis=1)
@@ -86,9 +88,10 @@ def _figure_of_client(
 
 
 def _figures_of_people(
-    predictor: Predictor, parameters: Parameters, rows: Rows, people: tf.Tensor
+    predictor: Predictor, parameters: Parameters, rows_with_people: tuple[Rows, tf.Tensor]
 ) -> tf.Tensor:
     """Runs the model on one person at a time, so that no model can mix two people's rows."""
+    rows, people = rows_with_people
     order = tf.argsort(people)
     counts = tf.unique_with_counts(tf.gather(people, order)).count
     ends, predict = tf.cumsum(counts), functools.partial(predictor.each_row, parameters)

@@ -19,11 +19,11 @@ def test_each_person_counts_once_and_each_client_adds_the_noise(random):
     exact = build_noisy_score(predictor, noise=0.0, by_person=True)
     for end in (30, 330):  # without and with a person who has 300 rows
         figures = [is_right[people == person].mean() for person in np.unique(people[:end])]
-        sums = exact(parameters, [(x[:end], y[:end])], [people[:end]])["sums"]
+        sums = exact(parameters, [((x[:end], y[:end]), people[:end])])["sums"]
         np.testing.assert_allclose(sums, [sum(figures), len(figures) - sum(figures)])
     assert score_from(predictor.task, sums) == pytest.approx(np.mean(figures))
 
     noisy = build_noisy_score(predictor, noise=5.0, by_person=True)
-    nobody = [(x[:0], y[:0])] * 4, [people[:0]] * 4
-    draws = [noisy(parameters, *nobody)["sums"] for _ in range(100)]
+    nobody = [((x[:0], y[:0]), people[:0])] * 4
+    draws = [noisy(parameters, nobody)["sums"] for _ in range(100)]
     assert np.std(draws) == pytest.approx(5 * 4**0.5, rel=0.25)
