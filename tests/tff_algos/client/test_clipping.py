@@ -49,9 +49,11 @@ def dense():
     return network.get_weights().trainable, summed_by(network)
 
 
-@pytest.mark.parametrize("sizes", [[1] * 20, [1, 3, 1, 1, 200, 70, 2, 600, 1, 1]])
+@pytest.mark.parametrize("sizes", [[1] * 20, [1, 3, 1, 200, 70, 600, *[2, 1, 3] * 6]])
 def test_dense_layers_give_the_sum_of_peoples_clipped_gradients(dense, sizes):
     (weights, summed), (x, y) = dense, models.rows(sum(sizes), 0)
+    x[-500:] *= 3  # so that the largest person is clipped too
+    y[-500:-100] = 0
     expected = in_numpy(models.logits, weights, x, y, sizes)
     models.assert_close(summed(x, y, sizes), expected, 5e-4)
 
