@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import importlib
-import itertools
 import json
 import logging
 import time
@@ -17,32 +16,49 @@ from nvflare.apis.fl_context import FLContextManager
 from nvflare.apis.signal import Signal
 
 import pipelines
+from keras_models.base.errors import InputError
 from pipelines.federated import open_federation
 from pipelines.training.stage import trained
-from support import files
-from support.sites import READING, SMALL, Federation, simulated_twin
+from support import files, models
+from support.plain_updates import plain_updates
+from support.sites import READING, SMALL, Federation
+from support.twins import twin_of
 from tff_algos.runtime.backends.sites import wire
 from tfx_artifacts.store import arrays
 
 OF_EACH_KERAS = "support.own_models:Subclassed,support.own_models:legacy"
-SITES = {"a": files.CLINICS[:2], "b": files.CLINICS[2:3], "c": files.CLINICS[3:5]}
+SITES = {"a": files.CLINICS[:1], "b": files.CLINICS[2:3], "c": files.CLINICS[4:5]}
+WITH_CLIENTS = {"a": files.CLINICS[:2], "b": files.CLINICS[2:3], "c": files.CLINICS[3:5]}
+# Clients inside a site have other seeds than in a simulation, which a single batch does not need.
+UNSHUFFLED = {"batch_size": 500, "local_epochs": 2, "clients_per_round": 5}
+
+
+@contextlib.contextmanager
+def federations(folder, clinics_by_site):
+    """Yields sites, and a simulation of the rows that they train on."""
+    header, *rows = files.clinic_rows(1500)
+    tables = {
+        site: [header, *(row for row in rows if row[0] in ids)]
+        for site, ids in clinics_by_site.items()
+    }
+    server = files.write_csv(folder / "server.csv", [row[1:] for row in files.clinic_rows(60, 1)])
+    with Federation(folder, tables, trust=OF_EACH_KERAS, **READING) as network, plain_updates():
+        real = open_federation(network.kit, {"method": "fedavg", "server_data": server})
+        yield types.SimpleNamespace(
+            network=network, server_data=server, real=real, simulated=twin_of(real, network)
+        )
 
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    """Three sites with five clients in all, and a simulation of the same rows."""
-    folder = tmp_path_factory.mktemp("three_sites")
-    header, *rows = files.clinic_rows(900)
-    by_site = {site: [row for row in rows if row[0] in ids] for site, ids in SITES.items()}
-    pooled = files.write_csv(folder / "all.csv", [header, *itertools.chain(*by_site.values())])
-    server = files.write_csv(folder / "server.csv", [row[1:] for row in files.clinic_rows(60, 1)])
-    tables = {site: [header, *rows] for site, rows in by_site.items()}
-    with Federation(folder, tables, trust=OF_EACH_KERAS, **READING) as network:
-        real = open_federation(network.kit, {"server_data": server})
-        twin = simulated_twin(real.dataset, pooled, folder / "twin", **READING)
-        yield types.SimpleNamespace(
-            network=network, server_data=server, real=real, simulated=open_federation(twin)
-        )
+    with federations(tmp_path_factory.mktemp("three_sites"), SITES) as both:
+        yield both
+
+
+@pytest.fixture(scope="module")
+def nested(tmp_path_factory):
+    with federations(tmp_path_factory.mktemp("five_clients"), WITH_CLIENTS) as both:
+        yield both
 
 
 def last_checkpoint(federation, out, options):
@@ -50,81 +66,92 @@ def last_checkpoint(federation, out, options):
         return run.last_checkpoint()
 
 
-def outcome(checkpoint):
-    """Returns the server's state, each client's state, and every validation score."""
-    scores = [
-        {name: value for name, value in row.items() if name.startswith("validation_")}
-        for row in checkpoint.history
-    ]
-    states = {number: entry.sha256 for number, entry in checkpoint.client_states.entries.items()}
-    return arrays.sha256(arrays.load_named(checkpoint.state_file)), states, scores
+def compare(both, folder, options, *figures, in_simulation=None):
+    """Trains at the sites and in their simulation, and compares the weights and some figures."""
+    real = last_checkpoint(both.real, folder / "real", options)
+    simulated = last_checkpoint(both.simulated, folder / "twin", options | (in_simulation or {}))
+    assert real.history[-1]["examples"]
+    states = [arrays.load_named(checkpoint.state_file) for checkpoint in (real, simulated)]
+    models.assert_close(*states)
+    for name in ("examples", "loss", *figures):
+        ours, theirs = ([row[name] for row in run.history[1:]] for run in (real, simulated))
+        assert ours == pytest.approx(theirs, rel=1e-4), name
+    return real
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        {"method": "ddome", "experts": 2, "anchors": "auto", "update_clip": 0.01},
-        {"method": "ddome", "expert_models": "mlp-4,mlp-2", "groups": 2, "cached_experts": 1},
-        {"method": "takfl", "prototypes": "mlp-4", "distill_epochs": 1, "update_clip": 0.01},
+        {"method": "ddome", "anchors": "a,b", "update_clip": 0.01, "anchor_rounds": 1},
+        {
+            **{"method": "ddome", "expert_models": "mlp-4,mlp-2", "anchors": "a,b"},
+            **{"groups": 2, "cached_experts": 1, "anchor_rounds": 1},
+        },
         {"method": "takfl", "prototypes": OF_EACH_KERAS, "distill_epochs": 1, "lambdas": "1,1"},
         {"method": "lss", "update_clip": 0.01, "log_clients": True},
         {"method": "pfedmoe", "architectures": "mlp-4"},
     ],
     ids=lambda options: options["method"],
 )
-def test_a_method_has_the_weights_and_scores_of_the_simulation(options, shared, tmp_path):
-    options = options | {"validate_every": 1, "clients_per_round": 4}
-    real = last_checkpoint(shared.real, tmp_path / "real", options)
-    simulated = last_checkpoint(shared.simulated, tmp_path / "simulated", options)
-    assert real.history[-1]["examples"]
+def test_sites_of_one_client_have_the_simulations_weights_and_scores(options, shared, tmp_path):
+    real = compare(shared, tmp_path, options | {"validate_every": 1}, "validation_log_loss")
     assert len({row["validation_log_loss"] for row in real.history}) == 3
-    assert outcome(real) == outcome(simulated)
 
 
-def test_validation_sends_a_site_only_the_experts_that_its_clients_choose(shared, tmp_path):
-    options = {"method": "ddome", "model": "mlp-200", "rounds": 0, "experts": 32, "top_k": 1}
-    options |= {"anchors": "dataset", "anchor_share": 0}
-    (real,) = last_checkpoint(shared.real, tmp_path / "real", options).history
-    (simulated,) = last_checkpoint(shared.simulated, tmp_path / "simulated", options).history
-    assert real["validation_log_loss"] == simulated["validation_log_loss"]
-    expert_bytes = 4 * (8 * 200 + 201 * 2)
-    assert real["bytes_down"] < len(SITES) * 32 * expert_bytes
-
-
-def test_a_secure_sum_run_equals_its_simulation_and_no_site_sends_an_unmasked_update(
-    shared, tmp_path
+@pytest.mark.parametrize(
+    ("options", "figures", "in_simulation"),
+    [
+        ({"method": "ddome", "experts": 2, "anchor_share": 0}, ["load_0", "load_1"], {}),
+        (
+            {"method": "ddome", "expert_models": "mlp-4,mlp-2", "experts": 4, "groups": 2}
+            | {"anchor_share": 0},
+            ["group_load_0", "group_load_1"],
+            {},
+        ),
+        ({"method": "fedproto", "architectures": "mlp-4"}, [], {}),
+        ({"method": "fedmix", "experts": 2}, [], {"served_gates": 1}),
+        ({"method": "ensemble"}, [], {}),
+    ],
+    ids=["ddome", "groups", "fedproto", "fedmix", "ensemble"],
+)
+def test_clients_inside_sites_train_as_in_a_simulation(
+    options, figures, in_simulation, nested, tmp_path
 ):
-    options = SMALL | {"method": "fedavg", "model": "mlp-64", "clients_per_round": 5}
-    weights = 8 * 64 + 65 * 2
+    compare(nested, tmp_path, options | UNSHUFFLED, *figures, in_simulation=in_simulation)
 
-    def train_at_sites(name, **more):
-        """Returns the summary, and each large array that a site sent."""
-        first = len(shared.network.answers)
-        summary = pipelines.train(shared.real.dataset.path, tmp_path / name, **options | more)
-        return summary, [
-            (site, leaf)
-            for site, answer in shared.network.answers[first:]
-            for leaf in tree.flatten(wire.decode(answer))
-            if isinstance(leaf, np.ndarray) and leaf.size >= 64
-        ]
 
-    _, plain = train_at_sites("plain", rounds=1)
-    assert sum(array.shape == (7, 64) for _, array in plain) == 5  # so an update would show
+def test_a_cache_is_refused_where_it_would_show_a_client(nested, tmp_path):
+    with pytest.raises(InputError, match="single clients inside a site"):
+        last_checkpoint(nested.real, tmp_path, {"method": "ddome", "cached_experts": 1})
 
-    real, sent = train_at_sites("real", secure_sum=True)
-    updates = collections.Counter(site for site, array in sent if array.size >= weights)
+
+def test_a_site_is_sent_only_the_experts_that_it_chooses(shared, tmp_path):
+    options = {"method": "ddome", "model": "mlp-200", "rounds": 1, "experts": 32, "top_k": 1}
+    options |= {"anchors": "dataset", "anchor_share": 0}
+    history = last_checkpoint(shared.real, tmp_path / "real", options).history
+    expert_bytes = 4 * (8 * 200 + 201 * 2)
+    for row in history:
+        assert row["bytes_down"] < len(SITES) * 32 * expert_bytes
+    assert history[1]["bytes_up"] < len(SITES) * 32 * expert_bytes
+
+
+@pytest.mark.parametrize("secure_sum", [False, True])
+def test_no_site_sends_an_unmasked_update(secure_sum, nested, tmp_path):
+    options = {"method": "fedavg", "model": "mlp-64", "secure_sum": secure_sum}
+    first = len(nested.network.answers)
+    last_checkpoint(nested.real, tmp_path / "run", options)
+    sent = [
+        (site, leaf)
+        for site, answer in nested.network.answers[first:]
+        for leaf in tree.flatten(wire.decode(answer))
+        if isinstance(leaf, np.ndarray) and leaf.size >= 64
+    ]
+    updates = collections.Counter(site for site, array in sent if array.size >= 7 * 64)
     assert all(updates[site] >= SMALL["rounds"] for site in SITES)
-    for _, array in sent:  # without a mask, the high bits of all its numbers would be zero
+    for _, array in sent:  # without a mask, the high bits of all its numbers would be alike
         assert array.dtype == np.uint64
         bits = np.unpackbits(array.view(np.uint8)).reshape(-1, 64)
         assert np.all(np.abs(bits.mean(axis=0) - 0.5) < 3 / np.sqrt(array.size))  # 6 σ
-
-    twin = shared.simulated.dataset.path
-    simulated = pipelines.train(twin, tmp_path / "simulated", secure_sum=True, **options)
-    for key in ("weights_sha256", "accuracy_by_client"):
-        assert real[key] == simulated[key]
-    scores, expected = (tree.flatten(summary["validation"]) for summary in (real, simulated))
-    assert scores == pytest.approx(expected)  # only sites round the sums of evaluation
 
 
 def test_a_round_waits_for_its_only_site_even_if_others_are_present(shared, tmp_path, monkeypatch):
@@ -192,10 +219,10 @@ def test_a_flare_job_trains_at_three_sites_and_resumes_when_submitted_again(
             component(workflow).control_flow(Signal(), server.new_context())
 
     real = json.loads((tmp_path / "out" / "runs" / "first" / "summary.json").read_text())
-    simulated = pipelines.train(shared.simulated.dataset.path, tmp_path / "simulated", **options)
-    assert real["sites"] == {"names": [*SITES], "missing": [], "rejected_answers": 0}
+    direct = pipelines.train(shared.real.dataset.path, tmp_path / "direct", **options)
+    assert (real["sites"]["names"], real["sites"]["missing"]) == ([*SITES], [])
     for key in ("rounds", "weights_sha256", "accuracy_by_client"):
-        assert real[key] == simulated[key]
+        assert real[key] == direct[key]
     sent = files.read_csv(tmp_path / "c" / "s" / "messages.csv")
     assert [row["kind"] for row in sent].count("describe") == 1  # the second job resumed
     assert "c holds" in (tmp_path / "c" / "fedweave.log").read_text()

@@ -1,6 +1,7 @@
 """What differs in DDOME's plan at real sites: what a site tells, and who may train an expert."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,31 +9,47 @@ import tree
 
 from keras_models.base.errors import InputError
 from keras_models.base.screening import people_behind
+from keras_models.core.network import Network
 from tff_algos.runtime import Screened
+from tff_algos.runtime.backends.sites.blanking import MIN_PEOPLE_ALONE
 from tff_algos.templates.setting import Population
 
+# A unit's sum and sum of squares are two equations, and each person has an unknown for each input.
+# With more than half as many equations as unknowns, a search begins to find the rows.
+_UNITS_PER_INPUT = MIN_PEOPLE_ALONE // 4
+IGNORED = 1e6  # as the spread of a unit that sites withhold, it leaves that unit without effect
 
-def screen_moments(values: list[Any], usages: list[Any], people: list[np.ndarray]) -> Screened:
-    """Adds up the clients' rows, sums and squares, without the units that few people activate."""
+
+def units_told(network: Network) -> int:
+    """Returns how many of an embedding's first units a site tells anything about."""
+    return _UNITS_PER_INPUT * math.prod(size or 1 for size in network.input_spec.shape[1:])
+
+
+def screen_moments(units: int, values: list[Any], usages: list[Any], people: list[Any]) -> Screened:
+    """Adds up the clients' rows, sums and squares, for the first `units` that are not rare."""
     rows, sums, squares = total = tree.map_structure(lambda *parts: np.sum(parts, 0), *values)
-    return Screened(
-        people_behind(np.concatenate(usages), np.concatenate(people)),
-        lambda is_rare: total._make((rows, sums * ~is_rare, squares * ~is_rare)),
+    return _screened(
+        units, usages, people, lambda shown: total._make((rows, sums * shown, squares * shown))
     )
 
 
-def screen_summary(values: list[Any], usages: list[Any], people: list[np.ndarray]) -> Screened:
-    """Returns the summary of all the site's rows, without the units that few people activate.
+def screen_summary(units: int, values: list[Any], usages: list[Any], people: list[Any]) -> Screened:
+    """Returns the summary of all the site's rows, for the same units.
 
     Each row counts once, as in the moments. Another weighting, less those, could show one client.
     """
-    held = [(value, len(rows)) for value, rows in zip(values, people, strict=True) if len(rows)]
-    mean = np.average([value[0] for value, _ in held], 0, [rows for _, rows in held])
+    pairs = zip(values, map(len, people), strict=True)
+    mean = sum(rows * value[0] for value, rows in pairs if rows) / sum(map(len, people))
     labels = np.sum([value[1] for value in values], 0)
-    return Screened(
-        people_behind(np.concatenate(usages), np.concatenate(people)),
-        lambda is_rare: values[0]._make((np.float32(mean * ~is_rare), labels)),
-    )
+    return _screened(units, usages, people, lambda shown: values[0]._make((mean * shown, labels)))
+
+
+def _screened(
+    units: int, usages: list[Any], people: list[Any], only: Callable[[np.ndarray], Any]
+) -> Screened:
+    counts = people_behind(np.concatenate(usages), np.concatenate(people))
+    is_told = np.arange(len(counts)) < units
+    return Screened(counts * is_told, lambda is_rare: only(is_told & ~is_rare))
 
 
 def tie_sites(population: Population, experts: int, hides: bool) -> list[list[int]] | None:

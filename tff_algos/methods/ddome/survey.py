@@ -97,7 +97,10 @@ class Survey:
                 "The clients hold too few people to standardise the common expert's embeddings. "
                 "Give the server rows of its own, with --server_data FILE."
             )
-        return standardized(self.embedder.get_weights(), rows, sums / rows, squares / rows)
+        common = standardized(self.embedder.get_weights(), rows, sums / rows, squares / rows)
+        if self.setting.population.at_sites:
+            common.scale[at_sites.units_told(self.embedder) :] = at_sites.IGNORED
+        return common
 
     @functools.cached_property
     def summaries(self) -> dict[int, ClientSummary]:
@@ -219,7 +222,8 @@ def build_moments(embedders: list[Network], rows_spec: Any, diagonal: bool) -> t
         usage = {"usage": tf.not_equal(x, 0)} if diagonal else {}
         return {"moments": moments_of(x, diagonal=diagonal), **usage}
 
-    upload = Sum(screen=at_sites.screen_moments) if diagonal else Sum(leaves_site=False)
+    screen = functools.partial(at_sites.screen_moments, at_sites.units_told(embedders[0]))
+    upload = Sum(screen=screen) if diagonal else Sum(leaves_site=False)
     return build_query(add_up, {"moments": upload})
 
 
@@ -250,7 +254,8 @@ def build_summary(embedder: Network, rows_spec: Any, classes: int) -> tff.Comput
         summary = ClientSummary(tf.reduce_mean(features, 0), tf.reduce_sum(labels, 0))
         return {"summary": summary, "usage": tf.not_equal(features, 0)}
 
-    return build_query(summarize, {"summary": PerClient(screen=at_sites.screen_summary)})
+    screen = functools.partial(at_sites.screen_summary, at_sites.units_told(embedder))
+    return build_query(summarize, {"summary": PerClient(screen=screen)})
 
 
 def anchors_by_name(names: Sequence[str], ids: Mapping[int, str]) -> list[list[int]]:

@@ -26,6 +26,7 @@ from keras_models.experts.known_clients import MAX_WIDTH, ClientMean, KnownClien
 from keras_models.experts.routing import CommonExpert, Mixture
 from keras_models.predictor_registry import build_predictor
 from keras_models.predictors.base import Parameters
+from tff_algos.methods.ddome import at_sites
 from tff_algos.methods.ddome.extensions.options import ExtendedOptions
 from tff_algos.methods.ddome.options import AUTO
 from tff_algos.methods.ddome.survey import (
@@ -307,7 +308,10 @@ def _describe_clients(
 def _describe_sites(
     survey: Survey, spec: dict[str, Any], parameters: Parameters
 ) -> tuple[dict[int, ClientMean], np.ndarray]:
-    """Describes each real site that may be seen alone as one client, from its screened moments."""
+    """Describes each real site that may be seen alone as one client, from its screened moments.
+
+    A unit that is zero at some site may have been withheld, and so counts for nothing.
+    """
     predictor: Any = build_predictor(spec).unadapted
     weights, mean, scale = parameters.fixed["common"]
     embedder = build_embedder(spec["common"], survey.expert.classes)
@@ -321,6 +325,7 @@ def _describe_sites(
             expert = int(predictor.router.select(logits)[0][0])
             sites[number] = ClientMean(expert, moments.rows, centre[:MAX_WIDTH])
             scatter += moments.scatter / np.outer(scale, scale)
+            scatter += np.diag((moments.products == 0) * moments.rows * at_sites.IGNORED**2)
     return sites, scatter[:MAX_WIDTH, :MAX_WIDTH]
 
 
