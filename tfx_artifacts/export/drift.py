@@ -65,10 +65,11 @@ def differences(feature: Feature, cells: np.ndarray) -> Iterator[str]:
     # Any unknown category is news if training saw none. Rare ones vary more than by chance.
     usual = 0.02 if feature.get("unknown_share") is None else feature["unknown_share"]
     if _is_unlikely(unknown.total(), rows, min(2 * usual, (1 + usual) / 2)):
+        known = _some([value for value in feature["vocabulary"] if value]) or "none"
         yield (
             f"{name} has an unknown category in {unknown.total():,} of {rows:,} rows: "
             f"{_some([value for value, _ in unknown.most_common()])}. "
-            f"The model knows {_some([value for value in feature['vocabulary'] if value])}."
+            f"The model knows {known}."
         )
     if feature.get("low") is not None and missing < rows:
         yield from _range_differences(feature, cells[~np.isnan(cells)].astype(float))
