@@ -137,7 +137,8 @@ class Driver:
         monitoring.require_finite(metrics, number)
         row = {"round": number, **{name: value.item() for name, value in metrics.items()}}
         if missing and "clients" in row:  # missing clients could not count themselves
-            row["dropped_clients"] += len(members) - row["clients"]
+            # A site is one member, but counts all the clients inside it.
+            row["dropped_clients"] += max(len(members) - row["clients"], len(missing))
         newcomers: float = len(set(members) - seen)
         seen.update(members)
         if ledger:  # a private run may record only noisy or expected figures

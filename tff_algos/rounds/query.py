@@ -8,7 +8,6 @@ import tensorflow_federated as tff
 
 from keras_models.base.errors import InputError
 from tff_algos import runtime
-from tff_algos.aggregators.factory import sum_over_clients
 from tff_algos.core.types import at_clients, at_server
 from tff_algos.rounds.uploads import PerClient, Sum, Upload
 
@@ -17,7 +16,6 @@ def build_query(
     client_step: tff.Computation,
     uploads: Mapping[str, Upload],
     *,
-    secure_sum: bool = False,
     distribute: Callable[..., tff.Value] | None = None,
     server_spec: Any = None,
     block_step: Callable[[], tff.Computation] | None = None,
@@ -30,7 +28,6 @@ def build_query(
             values of the client, and returns a dict with the same keys as `uploads`.
             If an upload has a `screen`, the dict may also have `usage`.
         uploads: Declares each of those results as `Sum`, `PerClient` or `Kept`.
-        secure_sum: Whether the server may see only the total of each `Sum`.
         distribute: Replaces the broadcast. It is called with the query's arguments inside the
             federated computation, and returns the clients' first argument. It may call `select`.
         server_spec: The spec of the server's value, if there is a `distribute`.
@@ -68,14 +65,14 @@ def build_query(
                 else:
                     collected[name] = upload.declare(name, getattr(results, name))
                 if isinstance(upload, Sum):
-                    collected[name] = sum_over_clients(collected[name], secure=secure_sum)
+                    collected[name] = tff.federated_sum(collected[name])
             return collected
 
         return query
 
     query = build(client_step, screens)
     query.screens = screens  # a site builds the query itself, and finds them here
-    if block_step and group and not secure_sum:
+    if block_step and group:
         runtime.offer_blocks(query, lambda: build(block_step()), group)
     return query
 

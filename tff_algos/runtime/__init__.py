@@ -1,7 +1,7 @@
 """Executes TFF computations. It knows no method, and is the only user of `tff.framework`."""
 
 from tff_algos.runtime.backends.ray_cluster import RayRuntime
-from tff_algos.runtime.backends.sites.screens import Screen, Screened, people_by_cell
+from tff_algos.runtime.backends.sites.screens import Screen, Screened
 from tff_algos.runtime.blocks import Block, form_blocks, offer_blocks
 from tff_algos.runtime.contexts import (
     ClientHandle,

@@ -13,6 +13,7 @@ from support import models
 from tff_algos import DdomeOptions, ExpertUpdates, LocalOptions, MergeRule, TaskVectorFactory
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client.context import RoundConfig
+from tff_algos.core.types import at_clients
 from tff_algos.methods.ddome.extensions.privacy import PrivateRound
 from tff_algos.methods.ddome.process import DdomeProcess, initial_mixture
 from tff_algos.methods.ddome.round import DdomeRound
@@ -142,6 +143,24 @@ def test_with_a_secure_sum_ddome_trains_the_same_model_and_nothing_else_reaches_
     expected = {**theirs.metrics, "bytes_down": whole, "bytes_up": whole}
     assert ours.metrics == pytest.approx(expected, abs=1e-3)
     assert ours.metrics["rejected_updates"] == 1
+
+
+def secure_sum_of(spec):
+    secure = aggregation(secure_sum=True)
+    return tff.federated_computation(lambda terms: secure.sum(terms), at_clients(spec))
+
+
+def test_a_secure_sum_keeps_small_terms_beside_large_ones():
+    total = secure_sum_of(np.float64)([1e-9, 2.0, -3e15, 3e15])
+    assert total == pytest.approx(2 + 1e-9, abs=1e-11)
+
+
+@pytest.mark.parametrize("last", [np.nan, np.inf, 1e20, 6e10], ids=str)
+def test_a_secure_sum_that_cannot_hold_its_total_is_nan(last):
+    add_up = secure_sum_of((np.float32, np.float32))
+    total, count = add_up([(term, 1.0) for term in (6e10, 6e10, float(last))])
+    assert np.isnan(total) and count == 3
+    assert add_up([(-3e10, 1.0), (1e10, 1.0)])[0] == pytest.approx(-2e10)
 
 
 def test_a_private_mean_can_be_summed_securely():

@@ -21,10 +21,3 @@ class Screened(NamedTuple):
 # Takes three lists with an entry for each of a site's clients: its value, its `usage`, and the
 # person of each of its rows.
 Screen = Callable[[list[Any], list[Any], list[np.ndarray]], Screened]
-
-
-def people_by_cell(people: np.ndarray, usage: np.ndarray) -> np.ndarray:
-    """Counts the people in each cell, given each row's person and its cells, bool[rows, cells]."""
-    order = np.argsort(people, kind="stable")
-    _, starts = np.unique(people[order], return_index=True)
-    return np.logical_or.reduceat(usage[order], starts).sum(axis=0)
