@@ -15,13 +15,13 @@ import numpy as np
 
 sys.path += [str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "tests")]
 import harness
-from support.sites import Federation
 
 import pipelines
 from keras_models.tasks.classification import Classification
 from pipelines.data.dataset import Examples
 from pipelines.sites import rare_values
 from pipelines.sites.site_rows import SiteRows
+from support.sites import Federation
 
 SEEDS = range(3)
 

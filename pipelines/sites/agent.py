@@ -200,7 +200,7 @@ class Agent:
         return "refusal", reason, wire.encode({"refused": reason})
 
     def _dispatch(self, kind: str, body: Any, plan: str) -> object:
-        """Returns an answer. It comes from the gate or the budget, or holds only names or nothing."""
+        """Returns an answer. It comes from the gate or the budget, or holds no more than names."""
         if kind in ("agree", "open"):
             self._opened = {}
             self._opened[plan] = self._agree(body) if kind == "agree" else self._open(body)

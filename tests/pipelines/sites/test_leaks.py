@@ -127,7 +127,7 @@ def test_a_search_finds_no_row_in_an_update_that_is_seen_alone(tmp_path, random)
 
 @pytest.mark.parametrize("options", [{}, {"aggregation": "median"}], ids=["summed", "seen"])
 def test_the_rows_of_a_token_table_show_no_word_of_a_person_or_site(options, tmp_path, random):
-    common = "fever cough rash pain tired dizzy calm steady rested".split()
+    common = ["fever", "cough", "rash", "pain", "tired", "dizzy", "calm", "steady", "rested"]
 
     def notes(count, word=""):
         return [
