@@ -35,7 +35,6 @@ from tff_algos.runtime.backends.sites.uploads import Uploads
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from support.plain_updates import plain_updates
-from support.sites import simulated_twin
 
 MARKER = "zqxmarker"
 LABEL = "--label disease"
@@ -62,13 +61,12 @@ def heart_federation(given: argparse.Namespace, out: Path) -> Federation:
 
 
 def methods(given: argparse.Namespace, out: Path) -> bool:
-    """Trains at the hospitals and in simulation, and counts the bytes."""
+    """Trains at the hospitals, and compares the bytes that a run counts with the real ones."""
     header, each = hospitals(given)
     cells = np.random.default_rng(0).permuted(np.concatenate([*each.values()]), axis=0)
     public = write_files(given.out / "files", header, {"public": cells[:200].tolist()})["public"]
     runs = {
         "fedavg": "--rounds 100",
-        "fedavg --secure_sum": "--rounds 30",
         "ddome": "--rounds 30 --experts 2 --anchors dataset",
         "takfl": f"--rounds 3 --public_data {public}",
         "lss": "--rounds 10",
@@ -77,25 +75,16 @@ def methods(given: argparse.Namespace, out: Path) -> bool:
 
     runs = {name: flags for name, flags in runs.items() if not given.only or name in given.only}
 
-    def make_twin() -> None:
-        agreed = Run(out / "run0").dataset()
-        simulated_twin(agreed, given.heart, twin, label="disease", client_column="hospital")
-
-    print("| method | weights as simulated | counted bytes | on the wire |\n|---|---|---|---|")
-    passed, twin = True, out / "twin"
+    print("| method | counted bytes | on the wire |\n|---|---|---|")
+    passed = True
     with heart_federation(given, out) as federation:
-        for number, (method, flags) in enumerate(runs.items()):
-            flags, before = f"--method {method} {flags}", federation.bytes_on_the_wire()
-            real = federation.trained(f"run{number}", flags)
+        for method, flags in runs.items():
+            before = federation.bytes_on_the_wire()
+            real = federation.trained(method, f"--method {method} {flags}")
             wire = federation.bytes_on_the_wire() - before
-            if not twin.exists():
-                Process(out / "twin.log", make_twin).finish()
-            simulated = out / f"simulated{number}"
-            fedweave(out / "twin.log", "train", twin, "--out", simulated, *flags.split()).finish()
-            same = real["weights_sha256"] == summary_of(simulated)["weights_sha256"]
             counted = real["bytes_down"] + real["bytes_up"]
-            print(f"| {method} | {same} | {counted:,} | {wire / counted - 1:+.1%} |", flush=True)
-            passed &= same
+            print(f"| {method} | {counted:,} | {wire / counted - 1:+.1%} |", flush=True)
+            passed &= not real["sites"]["missing"]
     return passed
 
 

@@ -140,9 +140,13 @@ class Party:
             means["trivial"] = self._estimated_guess(means)
         if "shared_weight" not in first:
             return means
-        weights = [usage["scores"]["shared_weight"] for usage in self._usages]
-        sizes = None if self._can_average(self._everyone, False) else [*map(len, self._people)]
-        return {**means, "shared_weight": self._term(np.average(weights, 0, sizes), len(weights))}
+        held = tuple(client for client in self._everyone if len(self._people[client]))
+        weights = [self._usages[client]["scores"]["shared_weight"] for client in held]
+        sizes = [len(self._people[client]) for client in held]
+        if not held:
+            return {**means, "shared_weight": np.zeros(2)}
+        mean = np.average(weights, 0, None if self._can_average(held, False) else sizes)
+        return {**means, "shared_weight": self._term(mean, len(held))}
 
     def _mean(self, who: str, name: str) -> np.ndarray:
         """Averages over the clients that a simulation would count, or else scores all the rows."""

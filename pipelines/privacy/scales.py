@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
 # Given grids [columns or 1, points] and how many such calls share the budget, it returns the noisy
 # counts [columns, points + 1], whose last are the missing cells.
@@ -80,6 +79,8 @@ def _believed(
     counts: np.ndarray, clear: np.ndarray | float, deviation: float, members: float
 ) -> np.ndarray:
     """Keeps the counts that stand clear of the noise, and runs of lower ones beside them."""
+    from scipy import ndimage  # here, so that a run without privacy does not wait for it
+
     is_clear = counts > np.maximum(np.multiply(clear, deviation), _LEAST_SHARE * members)
     is_raised = counts > max(_BESIDE * deviation, _LEAST_SHARE * members / 4)
     along_rows = np.ones((1, 3), bool)

@@ -9,10 +9,10 @@ import collections
 import functools
 import math
 from collections.abc import Iterator, Mapping
+from statistics import NormalDist
 from typing import Any, Protocol
 
 import numpy as np
-from scipy.special import ndtri
 
 from keras_models.base.errors import InputError
 from keras_models.base.people import MIN_PEOPLE
@@ -82,7 +82,7 @@ def _common_names(cells: np.ndarray, deviation: float, chance: float) -> list[st
     with at most that `chance`. They are sorted, so their order shows nothing."""
     counts = collections.Counter(cell.encode().lower().decode() for cell in cells.tolist())
     names = sorted({*counts, *_USUAL_NAMES})
-    usual, other = _USUAL_DEVIATIONS * deviation, 1 - ndtri(chance) * deviation
+    usual, other = _USUAL_DEVIATIONS * deviation, 1 - NormalDist().inv_cdf(chance) * deviation
     noisy = np.add([counts[name] for name in names], noise.gaussian(deviation, len(names)))
     thresholds = [max(usual if name in _USUAL_NAMES else other, MIN_PEOPLE) for name in names]
     return [name for name, passes in zip(names, noisy >= thresholds, strict=True) if passes]

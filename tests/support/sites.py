@@ -1,15 +1,9 @@
 """A federation in one process. Its messages are the real bytes, handed over without a network."""
 
 import contextlib
-import json
 import queue
-import shutil
 from unittest import mock
 
-import numpy as np
-
-import pipelines
-from pipelines.data.dataset import CLIENTS_FILE, Dataset, part_path
 from pipelines.sites import flare
 from pipelines.sites.agent import open_agent
 from support import files
@@ -73,25 +67,3 @@ class Federation:
         self.requests.append((site, content))
         self.answers.append((site, answer := answers.get()))
         return self.tamper(site, answer)
-
-
-def simulated_twin(agreed, file, out, **options):
-    """Partitions the pooled `file`, and gives it the statistics, anchors and server rows of the
-    dataset that sites `agreed` on."""
-    held_out = {"server_share": 0, "unseen_clients": 0, "validation_clients": 0}
-    twin = Dataset(pipelines.partition(file, out, **held_out, **options))
-    # Only the sum of the label counts is known, and whether every anchor has every label.
-    counts = np.zeros((len(twin.clients), len(agreed.strata)), int)
-    counts[:] = agreed.manifest["anchors_hold_every_label"]
-    counts[-1] += agreed.label_counts() - counts.sum(axis=0)
-    clients = [
-        {**client, "role": party["role"], "label_counts": held}
-        for client, party, held in zip(twin.clients, agreed.clients, counts.tolist(), strict=True)
-    ]
-    (out / CLIENTS_FILE).write_text(json.dumps(clients))
-    for part in (part for pool in agreed.pools.values() for part in pool["parts"]):
-        shutil.copy(part_path(agreed.path, part), part_path(out, part))
-    same = {key: agreed.manifest[key] for key in ("features", "task", "pools")}
-    manifest = {**twin.manifest, **same, "sha256": {}}
-    folders.write_manifest(out, "dataset", manifest)
-    return out

@@ -9,7 +9,6 @@ import ssl
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import ndtri
 
 # A single floating-point draw leaves gaps that tell to which number it was added. A sum of four
 # does not (Holohan and Braghin 2021, arXiv:2107.10138). Opacus's secure mode does the same.
@@ -29,6 +28,8 @@ def uniform(count: int) -> np.ndarray:
 
 def gaussian(deviation: float, shape: int | Sequence[int] = ()) -> np.ndarray:
     """Returns float64 Gaussian noise with a mean of 0 and that standard `deviation`."""
+    from scipy.special import ndtri  # here, so that a run without privacy does not wait for it
+
     noise = np.empty(shape)
     flat = noise.reshape(-1)
     for start in range(0, flat.size, _AT_ONCE):

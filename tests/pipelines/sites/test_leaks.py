@@ -94,7 +94,7 @@ def test_a_secure_sum_never_holds_the_update_of_one_site(options, tmp_path, rand
         except pipelines.InputError as error:
             refusal = str(error)
     updates = heard.updates(len(COLUMNS) + len(rows))
-    assert updates or "two sites" in refusal
+    assert updates or "alone in a round" in refusal
     assert 1 not in [np.sum(np.abs(kernel[-3:]).max(axis=1) > 1e-5) for kernel, _ in updates]
 
 
@@ -112,8 +112,12 @@ def test_a_search_finds_no_row_in_an_update_that_is_seen_alone(tmp_path, random)
     with Federation(tmp_path, with_header(HEADER, rows), label="outcome") as federation:
         heard = overhear(federation, tmp_path / "out", model="mlp", batch_size=64, rounds=1)
     shapes = [(len(COLUMNS), 200), (200,), (200, 2), (2,)]
-    sent = [[a for a in floats_in(request) if a.shape in shapes] for request in heard.requests]
-    first, *_, last = (arrays[:4] for arrays in sent if len(arrays) >= 4)
+    first, *_, last = (
+        arrays[start : start + 4]
+        for arrays in map(floats_in, heard.requests)
+        for start in range(len(arrays))
+        if [array.shape for array in arrays[start : start + 4]] == shapes
+    )
     x = heard.encoded(HEADER, rows["a"])
     known = heard.encoded(HEADER, patients(random, ill=150, well=150))
     known = known, np.eye(2, dtype=np.float32).repeat(150, axis=0)

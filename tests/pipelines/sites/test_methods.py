@@ -94,7 +94,8 @@ def compare(both, folder, options, *figures, in_simulation=None):
     ids=lambda options: options["method"],
 )
 def test_sites_of_one_client_have_the_simulations_weights_and_scores(options, shared, tmp_path):
-    real = compare(shared, tmp_path, options | {"validate_every": 1}, "validation_log_loss")
+    even = {"batch_size": 30}  # sites make their batches equally large, and each has 90 rows
+    real = compare(shared, tmp_path, options | even | {"validate_every": 1}, "validation_log_loss")
     assert len({row["validation_log_loss"] for row in real.history}) == 3
 
 

@@ -7,10 +7,9 @@ import pytest
 
 import pipelines
 from pipelines.orchestration.demo import free_port, running
-from pipelines.runs.run import Run
 from pipelines.sites.real_sites import RealSites
 from support import files, processes
-from support.sites import simulated_twin
+from support.sites import Federation
 
 OPTIONS = {"method": "fedavg", "model": "linear", "rounds": 6, "checkpoint_every": 3}
 
@@ -53,13 +52,10 @@ def test_two_sites_train_through_a_killed_coordinator_and_bless(two_sites, tmp_p
         with pytest.raises(pipelines.InputError, match="b can't take part: it is revoked"):
             pipelines.evaluate(run)
 
-    rows = [[site, *row] for site, table in two_sites.items() for row in table[1:]]
-    pooled = files.write_csv(tmp_path / "all.csv", [files.HEADER, *rows])
-    reading = {"label": "outcome", "client_column": "clinic"}
-    twin = simulated_twin(Run(run).dataset(), pooled, tmp_path / "twin", **reading)
-    simulated = pipelines.train(twin, tmp_path / "simulated", **OPTIONS)
+    with Federation(tmp_path / "one_process", two_sites, label="outcome") as federation:
+        undisturbed = pipelines.train(federation.kit, tmp_path / "undisturbed", **OPTIONS)
     for key in ("weights_sha256", "accuracy_by_client", "validation"):
-        assert real[key] == simulated[key]
+        assert real[key] == undisturbed[key]
     assert verdict["score_by_client"] == real["validation"]["accuracy_by_client"]
     assert len(sent) == OPTIONS["rounds"]
     pooled_scores = real["protocols"]["global_test"]  # these two need each row's score

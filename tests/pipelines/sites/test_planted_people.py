@@ -15,6 +15,7 @@ from support import reconstructions as attack
 from support.eavesdropping import listening
 from support.plain_updates import plain_updates
 from support.sites import Federation
+from tff_algos.runtime.backends.sites import hiding
 
 NUMBERS = [f"test_{letter}" for letter in "abcdefgh"]
 HEADER = ["patient", *NUMBERS, "dose", "ward", "outcome"]
@@ -77,7 +78,8 @@ def sites(tmp_path_factory):
 def leaks(sites, out, method, **options):
     """Trains, exports and reports, and returns what the coordinator can find, by kind."""
     known = load_method(method).options_class.__dataclass_fields__
-    strangers = population(np.random.default_rng(2), "public", 400)
+    # With fewer strangers than guesses, of which FedMix gives 1,600, some guess hits by chance.
+    strangers = population(np.random.default_rng(2), "public", 4000)
     out.mkdir(exist_ok=True)
     if "architectures" in known:
         options["architectures"] = TINY["model"]
@@ -121,9 +123,10 @@ def test_nothing_that_the_coordinator_ends_with_depends_on_the_planted_values(si
         assert outcome(others, tmp_path / "second") == expected
 
 
-def test_rows_are_found_if_updates_are_not_blanked(sites, tmp_path):
+def test_rows_are_found_if_a_small_site_shows_its_plain_update(sites, tmp_path, monkeypatch):
+    monkeypatch.setattr(hiding, "MIN_PEOPLE_ALONE", 1)
     with plain_updates():
-        assert "rows" in leaks(sites, tmp_path, "fedavg", model="mlp", batch_size=1000)
+        assert "rows" in leaks(sites, tmp_path, "fedavg", model="mlp", aggregation="median")
 
 
 def test_values_are_found_if_visits_count_as_people(tmp_path):

@@ -13,7 +13,7 @@ from pipelines.runs.run import Run
 from pipelines.sites.paths import run_at
 from pipelines.training.stage import trained
 from support import files
-from support.sites import READING, SMALL, Federation, simulated_twin
+from support.sites import READING, SMALL, Federation
 from tff_algos.runtime.backends.sites import wire
 from tfx_artifacts.store import arrays
 
@@ -46,6 +46,7 @@ def test_a_site_keeps_its_personal_model_through_a_restart_and_exports_it(two_si
     options = SMALL | {"method": "pfedmoe", "architectures": "mlp-4", "rounds": 3}
     trained_rounds = []
     with Federation(tmp_path, {"a": two_sites["a"]}, label="outcome") as federation:
+        undisturbed = pipelines.train(federation.kit, tmp_path / "undisturbed", **options)
 
         def restart_and_lose_an_answer(site, answer):
             body = wire.decode(answer).get("answer")
@@ -58,14 +59,7 @@ def test_a_site_keeps_its_personal_model_through_a_restart_and_exports_it(two_si
         federation.tamper = restart_and_lose_an_answer
         real = pipelines.train(federation.kit, tmp_path / "run", **options)
     assert "restarted" in (tmp_path / "a" / "messages.csv").read_text()
-
-    header, *rows = two_sites["a"]
-    pooled = files.write_csv(
-        tmp_path / "all.csv", [["clinic", *header], *(["a", *r] for r in rows)]
-    )
-    twin = simulated_twin(Run(tmp_path / "run").dataset(), pooled, tmp_path / "twin", **READING)
-    simulated = pipelines.train(twin, tmp_path / "simulated", **options)
-    assert real["weights_sha256"] == simulated["weights_sha256"]
+    assert real["weights_sha256"] == undisturbed["weights_sha256"]
 
     assert not [*(tmp_path / "run").glob("clients/*/*")]
     with pytest.raises(pipelines.InputError, match="is at its site"):

@@ -88,9 +88,7 @@ def test_the_best_checkpoint_outlives_pruning_and_a_last_round_that_beat_it(tmp_
     scores = [0.1, 0.2, 0.7, None, 0.3, 0.4, 0.5, 0.9]
     history = [{"round": at, "validation_auc": score} for at, score in enumerate(scores)]
     manifest = {"options": {"method": "fedavg", "metric": "auc"}}
-    run = Run.create(
-        tmp_path / "run", manifest, start={}, fixed={}, state={}, row=history[0], clients=1
-    )
+    run = Run.create(tmp_path / "run", manifest, start={}, fixed={}, state={}, row=history[0])
 
     def kept_after(*numbers):
         for number in numbers:

@@ -161,5 +161,6 @@ def test_two_levels_keep_their_routes_under_another_common_expert(folder):
 def test_a_combination_that_cannot_work_is_refused_with_the_reason(options, aggregation, reason):
     parsed = ExtendedOptions(**{"experts": 4, **options})
     with pytest.raises(InputError, match=reason):
-        parsed.check_combination(AggregationOptions(**aggregation))
+        aggregation = AggregationOptions(**aggregation)
+        parsed.check_combination(aggregation, aggregation.hides_clients)
         parsed.check_sizes()

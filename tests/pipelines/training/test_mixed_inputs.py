@@ -40,7 +40,7 @@ def test_the_columns_beside_a_text_are_read_and_the_others_are_named(notes, note
     dataset = Dataset(notes)
     assert [one["column"] for one in dataset.features] == ["note", "dose", "ward"]
     said = " ".join(dataset.manifest["notes"])
-    assert "left out: id." in said and "ignores name:" in said and "reads dose, ward." in said
+    assert "left out: id, name." in said and "reads dose, ward." in said
     some = Dataset(
         pipelines.partition(notes_file, tmp_path / "d", text="note", columns="ID", **GENERATED)
     )

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import tree
 
 from keras_models.base.errors import InputError
 from keras_models.base.screening import people_behind
@@ -27,10 +26,8 @@ def units_told(network: Network) -> int:
 
 def screen_moments(units: int, values: list[Any], usages: list[Any], people: list[Any]) -> Screened:
     """Adds up the clients' rows, sums and squares, for the first `units` that are not rare."""
-    rows, sums, squares = total = tree.map_structure(lambda *parts: np.sum(parts, 0), *values)
-    return _screened(
-        units, usages, people, lambda shown: total._make((rows, sums * shown, squares * shown))
-    )
+    rows, sums, squares = (_total(name, values) for name in ("rows", "sums", "products"))
+    return _screened(units, usages, people, lambda shown: (rows, sums * shown, squares * shown))
 
 
 def screen_summary(units: int, values: list[Any], usages: list[Any], people: list[Any]) -> Screened:
@@ -39,9 +36,13 @@ def screen_summary(units: int, values: list[Any], usages: list[Any], people: lis
     Each row counts once, as in the moments. Another weighting, less those, could show one client.
     """
     pairs = zip(values, map(len, people), strict=True)
-    mean = sum(rows * value[0] for value, rows in pairs if rows) / sum(map(len, people))
-    labels = np.sum([value[1] for value in values], 0)
-    return _screened(units, usages, people, lambda shown: values[0]._make((mean * shown, labels)))
+    mean = sum(rows * value["embedding"] for value, rows in pairs if rows) / sum(map(len, people))
+    labels = _total("label_counts", values)
+    return _screened(units, usages, people, lambda shown: (mean * shown, labels))
+
+
+def _total(name: str, values: list[Any]) -> np.ndarray:
+    return np.asarray(np.sum([value[name] for value in values], 0))
 
 
 def _screened(

@@ -102,7 +102,8 @@ class SparseRound(DdomeRound):
 
     def choose(self, sent: Sent, client: Client, group: Any = 0) -> tf.Tensor:
         """Returns K keys within the client's group and budget, sorted by architecture."""
-        size, offered = self.router.group_size, self.predictor.offered(client.get("budget"))
+        budget = None if self.options.groups else client.get("budget")  # groups have no budgets
+        size, offered = self.router.group_size, self.predictor.offered(budget)
         logits = self.router.client_logits(sent.gate, client["embedding"], group)
         top = group * size + self.router.select_in_group(logits[:, :size], offered)[0]
         top = tf.gather(top, tf.argsort(self.bank.architecture(top), stable=True))

@@ -10,10 +10,10 @@ This is no differential privacy: it stops the attacks of `benchmarks/sites/recon
 import functools
 import hashlib
 import math
+import statistics
 from collections.abc import Callable
 
 import numpy as np
-from scipy.special import ndtri
 
 from keras_models.base.people import MIN_PEOPLE
 
@@ -93,7 +93,8 @@ def _noisy(kernel: np.ndarray, level: float) -> np.ndarray:
 
 @functools.cache
 def _normal_quantiles() -> np.ndarray:
-    return np.asarray(ndtri((np.arange(2**16) + 0.5) / 2**16), np.float32)
+    quantile = statistics.NormalDist().inv_cdf
+    return np.array([quantile((step + 0.5) / 2**16) for step in range(2**16)], np.float32)
 
 
 def _without_rows(
