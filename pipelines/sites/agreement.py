@@ -113,7 +113,8 @@ def _agree(session: Session, folder: Path, options: Mapping[str, Any]) -> Datase
         session.minimum = len(session.names) - len(session.refusals)  # all of these are listed
         pooled = _unfitted(schema) if private else pooled_statistics(session, schema, reports)
         parties = _roster(reports)
-        manifest = _manifest(schema, reports, parties, pooled) | {"is_measured": not private}
+        manifest = _manifest(schema, reports, parties, pooled)
+        manifest["is_measured"] = not private
         json.dumps([manifest, parties], allow_nan=False)
         fingerprint = folders.sha256_of_json([manifest, parties, checksum])
         with folders.new_folder(path) as draft:

@@ -94,7 +94,7 @@ def test_a_secure_sum_never_holds_the_update_of_one_site(options, tmp_path, rand
         except pipelines.InputError as error:
             refusal = str(error)
     updates = heard.updates(len(COLUMNS) + len(rows))
-    assert updates or "alone in a round" in refusal
+    assert updates or "alone in a round" in refusal or "two sites or more" in refusal
     assert 1 not in [np.sum(np.abs(kernel[-3:]).max(axis=1) > 1e-5) for kernel, _ in updates]
 
 

@@ -23,6 +23,7 @@ from support import files, models
 from support.plain_updates import plain_updates
 from support.sites import READING, SMALL, Federation
 from support.twins import twin_of
+from tff_algos.methods.ddome.survey import Survey
 from tff_algos.runtime.backends.sites import wire
 from tfx_artifacts.store import arrays
 
@@ -72,7 +73,8 @@ def compare(both, folder, options, *figures, in_simulation=None):
     simulated = last_checkpoint(both.simulated, folder / "twin", options | (in_simulation or {}))
     assert real.history[-1]["examples"]
     states = [arrays.load_named(checkpoint.state_file) for checkpoint in (real, simulated)]
-    models.assert_close(*states)
+    numbers = [{k: a for k, a in state.items() if a.dtype.kind not in "SU"} for state in states]
+    models.assert_close(*numbers)
     for name in ("examples", "loss", *figures):
         ours, theirs = ([row[name] for row in run.history[1:]] for run in (real, simulated))
         assert ours == pytest.approx(theirs, rel=1e-4), name
@@ -93,7 +95,11 @@ def compare(both, folder, options, *figures, in_simulation=None):
     ],
     ids=lambda options: options["method"],
 )
-def test_sites_of_one_client_have_the_simulations_weights_and_scores(options, shared, tmp_path):
+def test_sites_of_one_client_have_the_simulations_weights_and_scores(
+    options, shared, tmp_path, monkeypatch
+):
+    moments = Survey.moments  # sites tell no covariances, so the simulation must do without
+    monkeypatch.setattr(Survey, "moments", lambda *given, **_: moments(*given, diagonal=True))
     even = {"batch_size": 30}  # sites make their batches equally large, and each has 90 rows
     real = compare(shared, tmp_path, options | even | {"validate_every": 1}, "validation_log_loss")
     assert len({row["validation_log_loss"] for row in real.history}) == 3

@@ -10,6 +10,7 @@ import pytest
 
 import pipelines
 from pipelines.options.registry import METHODS, POOLED, load_method
+from pipelines.sites.site_rows import SiteRows
 from support import files
 from support import reconstructions as attack
 from support.eavesdropping import listening
@@ -123,10 +124,11 @@ def test_nothing_that_the_coordinator_ends_with_depends_on_the_planted_values(si
         assert outcome(others, tmp_path / "second") == expected
 
 
-def test_rows_are_found_if_a_small_site_shows_its_plain_update(sites, tmp_path, monkeypatch):
+def test_rows_are_found_if_sites_show_plain_updates_of_unscreened_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(hiding, "MIN_PEOPLE_ALONE", 1)
-    with plain_updates():
-        assert "rows" in leaks(sites, tmp_path, "fedavg", model="mlp", aggregation="median")
+    monkeypatch.setitem(SiteRows.__init__.__kwdefaults__, "is_screened", False)
+    with plain_updates(), federation_of(tmp_path / "sites") as sites:
+        assert "rows" in leaks(sites, tmp_path / "out", "fedavg", model="mlp", aggregation="median")
 
 
 def test_values_are_found_if_visits_count_as_people(tmp_path):

@@ -93,8 +93,12 @@ class SparseRound(DdomeRound):
     def initial_optimizer(self) -> dict[str, Any]:
         return {**super().initial_optimizer(), "versions": tf.zeros([self.bank.experts], tf.int32)}
 
+    @property
+    def takes_budgets(self) -> bool:
+        return self.bank.is_mixed and not self.options.groups
+
     def member_spec(self) -> Client:
-        budget = {"budget": tf.TensorSpec([], tf.int64)} if self.bank.is_mixed else {}
+        budget = {"budget": tf.TensorSpec([], tf.int64)} if self.takes_budgets else {}
         return {**super().member_spec(), **budget}
 
     def blocks(self) -> None:
@@ -102,8 +106,7 @@ class SparseRound(DdomeRound):
 
     def choose(self, sent: Sent, client: Client, group: Any = 0) -> tf.Tensor:
         """Returns K keys within the client's group and budget, sorted by architecture."""
-        budget = None if self.options.groups else client.get("budget")  # groups have no budgets
-        size, offered = self.router.group_size, self.predictor.offered(budget)
+        size, offered = self.router.group_size, self.predictor.offered(client.get("budget"))
         logits = self.router.client_logits(sent.gate, client["embedding"], group)
         top = group * size + self.router.select_in_group(logits[:, :size], offered)[0]
         top = tf.gather(top, tf.argsort(self.bank.architecture(top), stable=True))
@@ -254,7 +257,7 @@ class SparseProcess(DdomeProcess):
     def client(
         self, data: Any, *, id: int | str, anchor: int | None = None, budget: int = UNLIMITED
     ) -> Client:
-        limit = {"budget": tf.constant(budget, tf.int64)} if self.predictor.bank.is_mixed else {}
+        limit = {"budget": tf.constant(budget, tf.int64)} if self.round.takes_budgets else {}
         return {**super().client(data, id=id, anchor=anchor), **limit}
 
     def run_round(self, state: ServerState, *clients: Any) -> tuple[ServerState, Metrics]:
