@@ -23,7 +23,6 @@ from support import files, models
 from support.plain_updates import plain_updates
 from support.sites import READING, SMALL, Federation
 from support.twins import twin_of
-from tff_algos.methods.ddome.survey import Survey
 from tff_algos.runtime.backends.sites import wire
 from tfx_artifacts.store import arrays
 
@@ -87,7 +86,7 @@ def compare(both, folder, options, *figures, in_simulation=None):
         {"method": "ddome", "anchors": "a,b", "update_clip": 0.01, "anchor_rounds": 1},
         {
             **{"method": "ddome", "expert_models": "mlp-4,mlp-2", "anchors": "a,b"},
-            **{"groups": 2, "cached_experts": 1, "anchor_rounds": 1},
+            **{"cached_experts": 1, "anchor_rounds": 1},
         },
         {"method": "takfl", "prototypes": OF_EACH_KERAS, "distill_epochs": 1, "lambdas": "1,1"},
         {"method": "lss", "update_clip": 0.01, "log_clients": True},
@@ -95,11 +94,7 @@ def compare(both, folder, options, *figures, in_simulation=None):
     ],
     ids=lambda options: options["method"],
 )
-def test_sites_of_one_client_have_the_simulations_weights_and_scores(
-    options, shared, tmp_path, monkeypatch
-):
-    moments = Survey.moments  # sites tell no covariances, so the simulation must do without
-    monkeypatch.setattr(Survey, "moments", lambda *given, **_: moments(*given, diagonal=True))
+def test_sites_of_one_client_have_the_simulations_weights_and_scores(options, shared, tmp_path):
     even = {"batch_size": 30}  # sites make their batches equally large, and each has 90 rows
     real = compare(shared, tmp_path, options | even | {"validate_every": 1}, "validation_log_loss")
     assert len({row["validation_log_loss"] for row in real.history}) == 3

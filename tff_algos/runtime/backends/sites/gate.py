@@ -179,7 +179,7 @@ class Gate:
             counts[part] = count_people([people])
             if counts[part] >= MIN_PEOPLE or part == WHOLE:
                 claims[part] = self._claim(kind, counts[part], len(people))
-            else:  # even a claim would show what those people have chosen
+            elif counts[part]:  # even a claim would show what those people have chosen
                 self._say(f"withholds any update of {part[0]} that has fewer than five people")
         return claims, counts[WHOLE]
 
