@@ -7,6 +7,7 @@ import contextlib
 import csv
 import dataclasses
 import datetime
+import functools
 import hashlib
 import itertools
 import logging
@@ -19,10 +20,6 @@ from concurrent import futures
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from nvflare.fuel.f3.cellnet.defs import MessageHeaderKey, ReturnCode
-from nvflare.fuel.f3.cellnet.utils import make_reply
-from nvflare.fuel.f3.message import Message
 
 from keras_models.base import trust
 from keras_models.base.errors import InputError
@@ -73,16 +70,11 @@ def site(
         contextlib.suppress(KeyboardInterrupt),
     ):
 
-        def answer(request: Message) -> futures.Future[Message] | Message:
-            content, reply = flare.payload_of(request), futures.Future[Message]()
-            if not content or request.get_header(MessageHeaderKey.ORIGIN) != TRAINER:
-                return make_reply(ReturnCode.INVALID_REQUEST)
-            agent.submit(
-                content, lambda body: reply.set_result(make_reply(ReturnCode.OK, body=body))
-            )
-            return reply
+        def answer(sender: str, ticket: str, request: bytes | None) -> None:
+            if request and sender == TRAINER:
+                agent.submit(request, functools.partial(flare.post, cell, TRAINER, ticket))
 
-        cell.register_request_cb(channel=flare.CHANNEL, topic=flare.REQUEST, cb=answer)
+        flare.on_post(cell, answer)
         cell.core_cell.register_request_cb(flare.CHANNEL, flare.REVOKED, lambda _: revoked.set())
         cell.start()
         was_connected = None

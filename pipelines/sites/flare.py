@@ -5,19 +5,20 @@ module has the `coordinator` command, and `train`'s link to it.
 """
 
 import contextlib
+import dataclasses
 import json
 import logging
 import os
+import queue
 import secrets
 import socket
 import ssl
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from os import PathLike
 from pathlib import Path
 
-from nvflare.apis.signal import Signal
 from nvflare.fuel.f3.cellnet.cell import Cell
 from nvflare.fuel.f3.cellnet.core_cell import CellAgent, CoreCell
 from nvflare.fuel.f3.cellnet.defs import MessageHeaderKey, MessagePropKey, ReturnCode
@@ -25,13 +26,16 @@ from nvflare.fuel.f3.cellnet.utils import make_reply
 from nvflare.fuel.f3.drivers.net_utils import get_ssl_context
 from nvflare.fuel.f3.message import Message
 from nvflare.fuel.f3.stats_pool import StatsPoolManager
+from nvflare.fuel.f3.streaming.stream_types import StreamFuture
 
 from keras_models.base.errors import InputError
 from pipelines.sites.kits import CERTIFICATES, ROOT, TRAINER, Kit
 from tfx_artifacts.store import folders
 
 SERVER = "server"  # FLARE's name for the cell that listens
-CHANNEL, REQUEST, STATUS, REVOKED = "fedweave", "request", "status", "revoked"
+CHANNEL, STATUS, REVOKED = "fedweave", "status", "revoked"
+_FRAME, _STREAM, _TICKET, _SENDER = "frame", "stream", "ticket", MessageHeaderKey.ORIGIN
+_MAX_FRAME_BYTES = 2**21
 _POLL_SECONDS, _STATUS_SECONDS, _DIAL_SECONDS = 0.25, 10, 5
 _COORDINATOR_SECONDS = 120  # how long a command waits for a coordinator that it has never reached
 _log = logging.getLogger("fedweave")
@@ -77,32 +81,72 @@ def _credentials(kit: Kit, name: str) -> dict[str, str]:
     return {"connection_security": "mtls", **{k: str(kit.file(v)) for k, v in files.items()}}
 
 
+def post(cell: Cell, target: str, ticket: str, content: bytes) -> None:
+    """Sends bytes, which may get lost. An answer has its request's `ticket`."""
+    message = Message({_TICKET: ticket}, content)
+    if len(content) <= _MAX_FRAME_BYTES:  # a stream's acknowledgements cost more than the message
+        cell.core_cell.fire_and_forget(CHANNEL, _FRAME, target, message, optional=True)
+    else:
+        cell.send_blob(CHANNEL, _STREAM, target, message, optional=True, reliable=True)
+
+
+def on_post(
+    cell: Cell,
+    receive: Callable[[str, str, bytes | None], None],
+    begin: Callable[[str, str], None] = lambda *_: None,
+) -> None:
+    """Passes the sender, the ticket and the bytes of each `post` to `receive`. For a stream it
+    first calls `begin`, and the bytes are None if the stream breaks."""
+
+    def deliver(message: Message) -> None:
+        receive(message.headers[_SENDER], message.headers[_TICKET], payload_of(message))
+
+    def deliver_stream(stream: StreamFuture) -> None:
+        begin(stream.headers[_SENDER], stream.headers[_TICKET])
+        deliver(Message(stream.headers, None if stream.exception() else stream.result()))
+
+    cell.core_cell.register_request_cb(CHANNEL, _FRAME, deliver)
+    cell.register_blob_cb(CHANNEL, _STREAM, deliver_stream)
+
+
+@dataclasses.dataclass
+class _Wait:
+    connection: str
+    stop: threading.Event
+    answers: queue.SimpleQueue[bytes | None]
+    is_arriving: bool = False  # a large answer may then take as long as it needs
+
+
 class FlareLink:
     """Carries a `Session`'s messages through the coordinator."""
 
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
         self._connections: dict[str, str] = {}  # by site, a name for its current connection
-        self._waiting: dict[Signal, tuple[str, str, threading.Event]] = {}
+        self._waiting: dict[tuple[str, str], _Wait] = {}  # by site and ticket
         self.reached, self.closed = threading.Event(), threading.Event()
+        on_post(cell, self._receive, self._begin)
 
     def ask(self, site: str, content: bytes, seconds: float, stop: threading.Event) -> bytes | None:
         if not (connection := self._connections.get(site)):
             return None
-        abort = Signal()
-        self._waiting[abort] = site, connection, stop
+        ticket = secrets.token_hex(8)
+        wait = self._waiting[site, ticket] = _Wait(connection, stop, queue.SimpleQueue())
         try:
-            reply = self._cell.send_request(
-                channel=CHANNEL,
-                topic=REQUEST,
-                target=site,
-                request=Message(payload=content),
-                timeout=seconds,
-                abort_signal=abort,
-            )
+            post(self._cell, site, ticket, content)
+            return wait.answers.get(timeout=seconds)
+        except queue.Empty:
+            return wait.answers.get() if wait.is_arriving else None
         finally:
-            del self._waiting[abort]
-        return payload_of(reply)
+            del self._waiting[site, ticket]
+
+    def _begin(self, site: str, ticket: str) -> None:
+        if wait := self._waiting.get((site, ticket)):
+            wait.is_arriving = True
+
+    def _receive(self, site: str, ticket: str, answer: bytes | None) -> None:
+        if wait := self._waiting.get((site, ticket)):
+            wait.answers.put(answer)
 
     def watch(self) -> None:
         """Asks the coordinator who is connected, and ends each wait that can have no answer."""
@@ -114,11 +158,11 @@ class FlareLink:
             self._connections = json.loads(status or "{}")
             if status:
                 self.reached.set()
-            for abort, (site, connection, stop) in self._waiting.copy().items():
-                if stop.is_set() or self._connections.get(site) != connection:
-                    abort.trigger(True)
-        for abort in self._waiting.copy():
-            abort.trigger(True)
+            for (site, _), wait in self._waiting.copy().items():
+                if wait.stop.is_set() or self._connections.get(site) != wait.connection:
+                    wait.answers.put(None)
+        for wait in self._waiting.copy().values():
+            wait.answers.put(None)
 
 
 def payload_of(message: Message) -> bytes | None:
@@ -132,8 +176,8 @@ def payload_of(message: Message) -> bytes | None:
 def open_link(kit: Kit) -> Iterator[FlareLink]:
     """Yields a link once the coordinator has answered."""
     with open_cell(kit, TRAINER) as cell:
-        cell.start()
         link, deadline = FlareLink(cell), time.monotonic() + _COORDINATOR_SECONDS
+        cell.start()
         threading.Thread(target=link.watch, name="fedweave-watch", daemon=True).start()
         try:
             if not link.reached.wait(3):

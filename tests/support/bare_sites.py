@@ -29,6 +29,7 @@ class Sites:
         self.traffic, self.kept, self.named = [], {}, {"round": computation}
         self.tamper, self.is_gone = lambda site, answer: None, lambda site, body: False
         self.gates, self.workers = {}, {}
+        self.backend = SitesBackend(self, dict(enumerate(self.names)), self.named, clip)
         for site in self.names:
             self.start(site, **by_site.get(site, {}))
 
@@ -37,9 +38,9 @@ class Sites:
         self.workers[site] = SiteWorker(self.named, self, Threads(1), self.gates[site])
 
     def __call__(self, *shared):
-        site_of = dict(enumerate(self.names))
-        handles = [[runtime.ClientHandle(n, kind) for n in site_of] for kind in self.values]
-        self.backend = SitesBackend(self, site_of, self.named, self.clip)
+        numbers = range(len(self.names))
+        self.backend.rejected_answers = 0
+        handles = [[runtime.ClientHandle(n, kind) for n in numbers] for kind in self.values]
         with runtime.serving(self.backend, None), runtime.missing_clients() as self.missing:
             return self.computation(*shared, *handles)
 

@@ -89,6 +89,42 @@ def test_a_vector_that_comes_late_can_not_be_unmasked():
     assert np.median(np.abs((first - second).view(np.int64))) > 2**55
 
 
+def steps_of(sites):
+    """Returns the requests that the site "b" has had since this was last called."""
+    steps = [body.get("step", "pass") for site, body, _ in sites.traffic if site == "b"]
+    sites.traffic.clear()
+    return steps
+
+
+def test_a_sum_that_is_as_expected_is_masked_at_once_with_new_keys():
+    sites, vectors = averaging(), []
+    assert sites() == mean_of(0, 1, 2) and steps_of(sites) == ["pass", "mask", "reveal"]
+    for _ in range(2):
+        assert sites() == mean_of(0, 1, 2)
+        vector, seeds = sites.traffic[0][2]["early"]["masked"][WHOLE], sites.traffic[-1][2]
+        vectors += masking.unmask(WHOLE, {"a": vector}, seeds, [np.zeros(len(vector) - 1, int)])
+        assert steps_of(sites) == ["pass", "reveal"]
+    assert np.median(np.abs(vectors[0] - vectors[1])) > 2**55
+
+
+@pytest.mark.parametrize("change", ["restarts", "shrinks", "is lost"])
+def test_a_sum_that_is_not_as_expected_is_masked_again(change):
+    sites = averaging(2, people=[MANY, MANY], b=DEMANDS)
+    assert sites() == mean_of(0, 1) and steps_of(sites)
+    if change == "restarts":
+        sites.start("a")
+        assert sites() == mean_of(0, 1)
+        assert steps_of(sites) == ["pass", "mask", "reveal"]
+    elif change == "shrinks":
+        sites.people_of[0] = sites.people_of[0][:FEW]
+        with pytest.raises(runtime.ClusterError, match="No site may send"):
+            sites()
+        assert steps_of(sites) == ["pass"]
+    else:
+        sites.is_gone = lambda site, body: site == "a"
+        assert not sites().any() and steps_of(sites) == ["pass"]
+
+
 def test_a_site_that_restarts_in_a_sum_is_asked_again():
     sites, restarts = averaging(), iter([True])
 

@@ -4,7 +4,7 @@ import collections
 import functools
 import logging
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from tff_algos.runtime import registry
 from tff_algos.runtime.backend import Backend, Call, Threads, arguments_for
 from tff_algos.runtime.backends.sites import pooling
 from tff_algos.runtime.backends.sites.hiding import WHOLE, Claims, Kind, Part, describe_withheld
+from tff_algos.runtime.backends.sites.masking import checked_key
 from tff_algos.runtime.backends.sites.summing import (
     MALFORMED,
     Ask,
@@ -50,6 +51,7 @@ class _Answer(NamedTuple):
     terms: dict[Reduction, Value]  # of the values that were seen
     kept: dict[Reduction, KeptAtSite]
     offer: Offer | None
+    early: object  # its masked terms, if its offer was as expected
 
 
 class SitesBackend(Backend):
@@ -81,6 +83,8 @@ class SitesBackend(Backend):
         self._computations, self._needs_every_update = computations, needs_every_update
         self._names: dict[int, tuple[registry.Name, bytes]] = {}
         self._warned: set[str] = set()
+        self._last_offers: dict[tuple[int, int], dict[str, Offer]] = {}  # by computation and pass
+        self._next_keys: dict[str, bytes] = {}
         self.rejected_answers = 0
         self.withheld: collections.Counter[tuple[str, Kind]] = collections.Counter()
 
@@ -145,14 +149,28 @@ class SitesBackend(Backend):
         self, call: Call, uploads: Uploads, request: Message, positions: Mapping[str, int]
     ) -> tuple[dict[str, _Answer], Summed] | None:
         """Returns the answers of the sites that stayed to the end, and their masked sums."""
+        name = id(call.computation), request["pass"]
+        expected = self._expected_offers(self._last_offers.get(name, {}), positions)
+        request = {**request, "expected": {site: offer.plain() for site, offer in expected.items()}}
         ask_site = functools.partial(self._ask_site, call, uploads, request)
         tasks = {site: functools.partial(ask_site, site, positions[site]) for site in positions}
         answers = {site: answer for site, answer in self._sites.gather(tasks).items() if answer}
         offers = {site: answer.offer for site, answer in answers.items() if answer.offer}
-        if not (summed := masked_sum(self._sites, offers, functools.partial(_like, uploads))):
+        self._last_offers[name] = offers
+        early = {site: answer.early for site, answer in answers.items() if answer.early}
+        early = early if early.keys() == offers.keys() == expected.keys() else {}
+        if not (
+            summed := masked_sum(self._sites, offers, functools.partial(_like, uploads), early)
+        ):
             return None
         gone = offers.keys() - summed.offers.keys()
         return {site: answer for site, answer in answers.items() if site not in gone}, summed
+
+    def _expected_offers(self, last: dict[str, Offer], asked: Collection[str]) -> dict[str, Offer]:
+        """Expects that the same sites repeat their last offers, with the keys they announced."""
+        if last.keys() != {*asked}:
+            return {}
+        return {site: offer._replace(key=self._next_keys[site]) for site, offer in last.items()}
 
     def _ask_site(
         self, call: Call, uploads: Uploads, request: Message, site: str, position: int, ask: Ask
@@ -173,9 +191,12 @@ class SitesBackend(Backend):
             offer = Offer.read(answer["offer"]) if uploads.masked or uploads.by_key else None
             if WHOLE not in claims or (offer and offer.claims != claims):
                 raise ValueError
+            if offer:
+                self._next_keys[site] = checked_key(answer["next_key"])
             fault = None if sent is None else uploads.fault_of(sent, self._clip)
             if not fault:
-                return _Answer(claims, _seen_terms(uploads, sent) if sent else {}, kept, offer)
+                terms = _seen_terms(uploads, sent) if sent else {}
+                return _Answer(claims, terms, kept, offer, answer.get("early"))
         except MALFORMED:
             fault = "it is malformed"
         except tf.errors.InvalidArgumentError:  # an aggregator asserts what types can't express

@@ -99,6 +99,7 @@ class Gate:
         self._clip = update_clip
         self._answered = AnsweredSums(record)
         self._held: _HeldSum | None = None
+        self._next_masker = Masker(site)
         self._said: set[str] = set()
 
     def admit(self, computation: Name, declarations: Sequence[Declaration]) -> bool:
@@ -113,8 +114,14 @@ class Gate:
         is_common = all(count_people(clients) >= MIN_PEOPLE for clients in people.values())
         return sorted(people) if is_common else None
 
-    def answer(self, terms: SiteTerms, question: object, is_noisy: bool) -> Message:
-        """Returns what leaves of a pass at once: the values that may be seen, and an offer."""
+    def answer(
+        self, terms: SiteTerms, question: object, is_noisy: bool, expected: Message | None = None
+    ) -> Message:
+        """Returns what leaves of a pass at once: the values that may be seen, and an offer.
+
+        `expected` has the offer that the coordinator expects of each site. If this site's is
+        right, it also masks its terms at once, which saves a request if all are.
+        """
         uploads, kind = terms.uploads, terms.uploads.kind
         if uploads.seen and kind == Kind.UPDATE and kind in self._hidden:
             raise Refusal("its update may be seen only in a sum over sites, and this run needs it")
@@ -129,6 +136,9 @@ class Gate:
                 answer["sent"] = terms.seen(clearance)
         if uploads.masked or uploads.by_key:
             answer["offer"] = self._offer(kind, claims, terms.summed, question, people, cells)
+            answer["next_key"] = self._next_masker.public_key
+            if expected and Offer.read(expected[self._site]).equals(Offer.read(answer["offer"])):
+                answer["early"] = self.secure_step({"step": "mask", "given": expected})
         return answer
 
     def offer_statistics(
@@ -204,7 +214,8 @@ class Gate:
         people: int | None,
         cells: np.ndarray,
     ) -> Message:
-        masker, is_noisy = Masker(self._site), people is None
+        masker, self._next_masker = self._next_masker, Masker(self._site)
+        is_noisy = people is None
         if is_noisy:  # noise is drawn anew for each answer, and nothing else may depend on the rows
             question, cells = None, np.zeros_like(cells)
         # A cell that has all of a small site's people is as well hidden as the whole term is.

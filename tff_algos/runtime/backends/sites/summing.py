@@ -53,6 +53,9 @@ class Offer(NamedTuple):
     def plain(self) -> Message:
         return {"key": self.key, "claims": plain_claims(self.claims), "cells": self.cells}
 
+    def equals(self, other: "Offer") -> bool:
+        return self[:2] == other[:2] and np.array_equal(self.cells, other.cells)
+
 
 def read_claims(sent: list[Any]) -> Claims:
     return {(str(name), int(key)): Claim.read(claim) for name, key, claim in sent}
@@ -104,15 +107,19 @@ def until_whole(attempt: Callable[[], T | None]) -> T:
 
 
 def masked_sum(
-    sites: Sites, offers: dict[str, Offer], like: Callable[[Part], Sequence[np.ndarray]]
+    sites: Sites,
+    offers: dict[str, Offer],
+    like: Callable[[Part], Sequence[np.ndarray]],
+    early: Mapping[str, Any] | None = None,
 ) -> Summed | None:
     """Adds up what the sites have offered, or returns None if they must be asked again.
 
-    `like` gives arrays with the shapes and types of a part's terms.
+    `like` gives arrays with the shapes and types of a part's terms. `early` has every site's
+    masked terms, if all have already masked them for these very offers.
     """
     while groups := contributors_by_part({site: offer.claims for site, offer in offers.items()}):
         shown = {site: offer.plain() for site, offer in offers.items()}
-        replies = _step(sites, "mask", dict.fromkeys(offers, shown))
+        replies, early = early or _step(sites, "mask", dict.fromkeys(offers, shown)), None
         if None in replies.values():
             return None
         delivered = [site for site, reply in replies.items() if reply != "declined"]

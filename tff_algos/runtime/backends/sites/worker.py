@@ -118,9 +118,8 @@ class SiteWorker:
         ]
         asked = [[*part.values()] for part in request["arguments"] if isinstance(part, dict)]
         question = request["computation"], request["pass"], request["broadcast"], asked
-        answer = self._gate.answer(
-            SiteTerms(uploads, clients, compiled.screens), question, is_noisy
-        )
+        terms = SiteTerms(uploads, clients, compiled.screens)
+        answer = self._gate.answer(terms, question, is_noisy, request["expected"])
         answer["kept"] = [
             self._store.keep(party, [values.to_python(r[index], node.spec) for r in results])
             for index, node in enumerate(uploads.kept, len(leaving))
