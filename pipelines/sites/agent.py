@@ -21,6 +21,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from threadpoolctl import threadpool_limits
+
 from keras_models.base import trust
 from keras_models.base.errors import InputError
 from keras_models.core.tensorflow_compat import repair_eager_mode
@@ -122,7 +124,11 @@ def open_agent(
             _log.info(
                 "The file's test split is not used. Each client is tested on a part of its rows."
             )
-        with contextlib.closing(Agent(site, file, state, secret, policy)) as agent:
+        # After each product in the gate, NumPy's threads would spin on the cores that train.
+        with (
+            threadpool_limits(1, "blas"),
+            contextlib.closing(Agent(site, file, state, secret, policy)) as agent,
+        ):
             yield agent
 
 

@@ -6,6 +6,7 @@ seeds of the latter are revealed only when every vector has arrived. If one does
 mask theirs again without that site, so a vector that comes late is of no use.
 """
 
+import functools
 import hashlib
 import secrets
 from collections.abc import Collection, Mapping, Sequence
@@ -95,7 +96,7 @@ def unmask(
     arrays = []
     for array, piece, is_faulty in zip(like, pieces, faults, strict=True):
         if units := _units(array):
-            piece = np.dot(units, piece.reshape(len(units), array.size))
+            piece = np.einsum("u,un->n", units, piece.reshape(len(units), array.size))
             piece = np.full(array.size, np.nan) if is_faulty else piece
         arrays.append(piece.astype(array.dtype).reshape(array.shape))
     return arrays
@@ -135,4 +136,10 @@ def _digit_count(array: np.ndarray) -> int:
 def _expand(seed: bytes, part: Part, size: int) -> np.ndarray:
     start = hashlib.sha256(repr(part).encode()).digest()[:16]
     stream = Cipher(algorithms.AES(seed), modes.CTR(start)).encryptor()
-    return np.frombuffer(stream.update(bytes(8 * size)), "<u8")
+    return np.frombuffer(stream.update(_zeros(8 * size)), "<u8")
+
+
+@functools.lru_cache(1)
+def _zeros(size: int) -> bytes:
+    """New memory for each mask would cost more than the cipher does."""
+    return bytes(size)
