@@ -270,7 +270,7 @@ def flare(given: argparse.Namespace, out: Path) -> bool:
 
 
 def resnet(given: argparse.Namespace, out: Path) -> bool:
-    files = image_files(out / "files", (32, 32, 3), 60)
+    files = image_files(out / "files", (32, 32, 3), 100)
     with Federation(out / "sites", files) as federation:
         found = federation.trained("run", "--method fedavg --model resnet18 --rounds 3")
         wire, counted = federation.bytes_on_the_wire(), found["bytes_down"] + found["bytes_up"]

@@ -21,8 +21,8 @@ from tff_algos.runtime.backends.sites import blanking
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from support import reconstructions as attack
 
-CASES = ("untrained", "trained", "one step", "4 visits", "outlier", "30 rounds", "linear")
-_STRANGERS, _TRAINING_ROWS, _VISITS, _ROUNDS = 400, 10_000, 4, 30
+CASES = ("untrained", "trained", "one step", "4 visits", "outlier", "200 rounds", "linear")
+_STRANGERS, _TRAINING_ROWS, _VISITS, _ROUNDS = 400, 10_000, 4, 200
 Rows = tuple[np.ndarray, np.ndarray]  # encoded rows, and their one-hot labels
 
 
@@ -57,10 +57,14 @@ def try_case(case: str, model: list[np.ndarray], site: Rows, known: Rows, steps:
         rows += np.float32(0.05 * x.std(axis=0) * random.standard_normal(rows.shape))
     batch = len(rows) if case == "one step" else attack.BATCH
     # Rounds from the same weights differ only in their order, which is the noise's worst case.
-    orders = [random.permutation(len(rows)) for _ in range(_ROUNDS if case == "30 rounds" else 1)]
+    orders = [random.permutation(len(rows)) for _ in range(_ROUNDS if case == "200 rounds" else 1)]
     plain = [attack.update_of(model, rows[order], y[people[order]], batch) for order in orders]
-    sent = [blanking.blanked(update, [rows], people, alone=True) for update in plain]
-    noise = blanking.noise_level(model, len(x)) / len(orders) ** 0.5
+    sent = [
+        blanking.blanked(update, [rows], people, alone=True, round_number=number)
+        for number, update in enumerate(plain)
+    ]
+    exact, noisy = (np.mean([update[0] for update in both], axis=0) for both in (plain, sent))
+    noise = np.linalg.norm(noisy - exact) / np.linalg.norm(exact)  # the attacker is told this
 
     def count_read(updates: list[list[np.ndarray]], level: float) -> int:
         update = [np.mean(arrays, axis=0) for arrays in zip(*updates, strict=True)]

@@ -1,6 +1,6 @@
-"""Measures what screening a site's rows costs, in accuracy and in time.
+"""Measures what screening a site's rows and blanking its updates cost, in accuracy and in time.
 
-The sites run in this process. Both arms train on the same shares, and score the same test rows.
+The sites run in this process. All arms train on the same shares, and score the same test rows.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from keras_models.tasks.classification import Classification
 from pipelines.data.dataset import Examples
 from pipelines.sites import rare_values
 from pipelines.sites.site_rows import SiteRows
+from support.plain_updates import plain_updates
 from support.sites import Federation
 
 SEEDS = range(3)
@@ -54,14 +55,15 @@ def speed() -> None:
 
 
 def _compare(name: str, sites: dict[str, Any], out: Path, **reading: str) -> None:
-    harness.header("data", "rows", "accuracy", "by seed")
-    for arm in ("screened", "unscreened"):
+    harness.header("data", "defences", "accuracy", "by seed")
+    for arm in ("default", "no blanking", "nor screening"):
         scores = []
         for seed in SEEDS:
             folder = out / f"{name}-{arm}-{seed}"
             off = mock.patch.dict(SiteRows.__init__.__kwdefaults__, is_screened=False)
             with (
-                contextlib.nullcontext() if arm == "screened" else off,
+                contextlib.nullcontext() if arm == "default" else plain_updates(),
+                off if arm == "nor screening" else contextlib.nullcontext(),
                 Federation(folder, sites, seed=seed, **reading) as federation,
             ):
                 summary = pipelines.train(

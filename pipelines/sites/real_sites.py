@@ -110,7 +110,9 @@ class RealSites(Federation):
             self._session.ask_all("finished", _copy_for_sites(run))
 
     @contextlib.contextmanager
-    def in_round(self) -> Iterator[None]:
+    def in_round(self, number: int) -> Iterator[None]:
+        for backend in self._backends:
+            backend.round_number = number
         before = self._session.wait
         self._session.wait = max(before, Wait.FOR_MINIMUM)
         yield

@@ -125,7 +125,7 @@ class Driver:
         everyone = [*method.setting.population.ids] if secret else []
         members = secret.sample(everyone) if secret else method.sample_cohort(number)
         with (
-            self._federation.in_round(),
+            self._federation.in_round(number),
             runtime.missing_clients() as missing,
             runtime.reading_ahead(self._next_clients(number)),
         ):

@@ -66,7 +66,7 @@ class Federation:
         """Returns a context that encloses all remaining rounds of a run with that predictor."""
         return contextlib.nullcontext()
 
-    def in_round(self) -> contextlib.AbstractContextManager[None]:
+    def in_round(self, number: int) -> contextlib.AbstractContextManager[None]:
         """Returns a context that encloses one round's training, but not its validation."""
         return contextlib.nullcontext()
 

@@ -129,6 +129,14 @@ def test_a_search_finds_no_row_in_an_update_that_is_seen_alone(tmp_path, random)
     assert not attack.is_read(x, guesses, known[0]).any()
 
 
+def test_sites_are_told_each_round_so_that_their_noise_can_last(tmp_path, random):
+    rows = {"a": patients(random, ill=40, well=40)}
+    with Federation(tmp_path, with_header(HEADER, rows), label="outcome") as federation:
+        heard = overhear(federation, tmp_path / "out", rounds=3)
+    passes = [request["body"] for request in heard.requests if request["kind"] == "pass"]
+    assert {body["round"] for body in passes} == {0, 1, 2, 3}
+
+
 @pytest.mark.parametrize("options", [{}, {"aggregation": "median"}], ids=["summed", "seen"])
 def test_the_rows_of_a_token_table_show_no_word_of_a_person_or_site(options, tmp_path, random):
     common = ["fever", "cough", "rash", "pain", "tired", "dizzy", "calm", "steady", "rested"]

@@ -42,7 +42,7 @@ def test_the_low_rank_of_a_few_rows_shows_them_only_in_a_plain_update(random):
     assert not attack.is_read(x, attack.by_sparsity(*sent(update, x)[:2], 8), strangers).any()
 
 
-@pytest.mark.parametrize("people, used, level", [(40, None, 2), (500, None, 0.67), (2500, 64, 2)])
+@pytest.mark.parametrize("people, used, level", [(40, None, 3), (500, None, 1), (2500, 64, 3)])
 def test_noise_follows_the_people_per_unit_and_repeats_only_for_an_equal_update(
     people, used, level, random
 ):
@@ -52,14 +52,20 @@ def test_noise_follows_the_people_per_unit_and_repeats_only_for_an_equal_update(
     assert np.linalg.norm(noise) / np.linalg.norm(update[0]) == pytest.approx(level, rel=0.05)
     assert np.array_equal(sent(update, x, max_people=used)[0] - update[0], noise)
     update[0][0, 0] += 1e-6
-    assert (
-        abs(
-            np.corrcoef((sent(update, x, max_people=used)[0] - update[0]).ravel(), noise.ravel())[
-                0, 1
-            ]
-        )
-        < 0.1
-    )
+    another = sent(update, x, max_people=used, name="another")[0] - update[0]
+    assert abs(np.corrcoef(another.ravel(), noise.ravel())[0, 1]) < 0.1
+
+
+def test_noise_neither_averages_out_over_rounds_nor_cancels_between_them(random):
+    x, y = rows_of(500, random)
+    update, noises = attack.update_of(attack.new_model([COLUMNS, 200, 2], random), x, y), []
+    for number in range(128):
+        update[0][0, 0] += 1e-6
+        noises.append(sent(update, x, round_number=number)[0] - update[0])
+    first, second = np.split(np.array(noises) / np.std(noises), 2)
+    assert np.mean([first, second], axis=(0, 1)).std() > 0.55  # new noise alone would leave 0.09
+    assert np.std(first[1] - first[0]) > 0.75
+    assert np.std(first.mean(axis=0) - second.mean(axis=0)) > 0.38
 
 
 @pytest.mark.parametrize("columns", [1, 2, 3, 4, 7, 50])

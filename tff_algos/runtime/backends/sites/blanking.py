@@ -11,8 +11,10 @@ import functools
 import hashlib
 import math
 import statistics
+import threading
 from collections.abc import Callable
 
+import cachetools
 import numpy as np
 
 from keras_models.base.people import MIN_PEOPLE
@@ -22,6 +24,11 @@ _MIN_UNITS = 16  # narrower layers give too few equations to solve for that many
 _PEOPLE_PER_UNIT = 10  # and so does any layer, with more people than this
 _NOISE_POWER = 1.5  # relative to the update's, with one person for each unit
 _MAX_NOISE = 2.0  # as a multiple of an array's root mean square
+_ALONE_NOISE = 1.5  # times as much, if no other site's rows are mixed in
+# Noise that is new in each round would average out, and noise that stays would cancel in a
+# difference. So one part is new, and the other parts last for these numbers of rounds.
+_LASTS = (16, 256)
+_KEYING_ROWS, _CACHED_BYTES = 256, 2**27
 _NEARER = 3.0  # a direction shows a person if it is this much nearer to them than to the fifth
 _CHANCE = 1e-3  # that a direction among few columns does so by accident
 _FEW_COLUMNS, _ROUNDING = 8, 3e-7
@@ -38,6 +45,8 @@ def blanked(
     *,
     alone: bool,
     max_people: int | None = None,
+    name: str = "",
+    round_number: int = 0,
     say: Say = lambda _: None,
 ) -> list[np.ndarray]:
     """Returns the update as it may leave the site: without single people's rows, and with noise.
@@ -51,21 +60,31 @@ def blanked(
         people: The person of each row.
         alone: Whether no other site is in the sum.
         max_people: The most people that the update comes from, if it uses only some rows.
+        name: Tells this upload from the site's others, whose noise must differ.
+        round_number: The number of the round.
         say: Gets what was done, as the end of a sentence that starts with "This site".
     """
-    level = noise_level(update, min(len(np.unique(people)), max_people or len(people)))
+    level = noise_level(update, min(len(np.unique(people)), max_people or len(people)), alone)
     for tensor in inputs:
         rows = tensor.reshape(len(tensor), math.prod(tensor.shape[1:]))
         if alone:
             update = _without_token_tables(update, rows, say)
         if rows.dtype.kind == "f":
             update = _without_rows(update, rows, people, say)
-    if level:
-        say("adds noise to its updates, so that its rows can't be worked out of them")
-    return [_noisy(array, level) if level and _is_kernel(array) else array for array in update]
+    if not level:
+        return update
+    say("adds noise to its updates, so that its rows can't be worked out of them")
+    secret = hashlib.sha256(b"".join(tensor[:_KEYING_ROWS].tobytes() for tensor in inputs)).digest()
+    blocks = tuple(round_number // rounds for rounds in _LASTS)
+    return [
+        _noisy(array, level, _lasting_noise((secret, name, index), blocks, array.shape))
+        if _is_kernel(array)
+        else array
+        for index, array in enumerate(update)
+    ]
 
 
-def noise_level(update: list[np.ndarray], people: int) -> float:
+def noise_level(update: list[np.ndarray], people: int, alone: bool) -> float:
     """Returns the noise that each kernel gets, as a multiple of its root mean square.
 
     Each unit gives the attacker as many equations as each person gives unknowns. Other sites'
@@ -75,7 +94,7 @@ def noise_level(update: list[np.ndarray], people: int) -> float:
     excess = units / max(people, 1) - 1 / _PEOPLE_PER_UNIT
     if excess <= 0 or (units < _MIN_UNITS and people >= MIN_PEOPLE_ALONE):
         return 0.0
-    return min(math.sqrt(_NOISE_POWER * excess), _MAX_NOISE)
+    return min(math.sqrt(_NOISE_POWER * excess), _MAX_NOISE) * (_ALONE_NOISE if alone else 1)
 
 
 def _is_kernel(array: np.ndarray) -> bool:
@@ -83,12 +102,22 @@ def _is_kernel(array: np.ndarray) -> bool:
     return array.ndim > 1 and array.dtype.kind == "f" and bool(array.any())
 
 
-def _noisy(kernel: np.ndarray, level: float) -> np.ndarray:
-    """Adds Gaussian noise. Its key is the kernel's hash, which only this site knows."""
-    stream = hashlib.shake_128(hashlib.sha256(kernel.tobytes()).digest())
-    draws = np.frombuffer(stream.digest(2 * kernel.size), "<u2").reshape(kernel.shape)
-    deviation = level * float(np.linalg.norm(kernel)) / math.sqrt(kernel.size)
-    return np.asarray(kernel + deviation * _normal_quantiles().take(draws), kernel.dtype)
+def _noisy(kernel: np.ndarray, level: float, lasting: np.ndarray) -> np.ndarray:
+    """Adds Gaussian noise. The key of its new part is the kernel, which only this site knows."""
+    noise = _normal(kernel.tobytes(), kernel.shape) + lasting
+    deviation = level * float(np.linalg.norm(kernel)) / math.sqrt(kernel.size * (1 + len(_LASTS)))
+    return np.asarray(kernel + deviation * noise, kernel.dtype)
+
+
+@cachetools.cached(cachetools.LRUCache(_CACHED_BYTES, lambda a: a.nbytes), lock=threading.Lock())
+def _lasting_noise(key: object, blocks: tuple[int, ...], shape: tuple[int, ...]) -> np.ndarray:
+    return np.sum([_normal(repr((key, block)).encode(), shape) for block in enumerate(blocks)], 0)
+
+
+def _normal(key: bytes, shape: tuple[int, ...]) -> np.ndarray:
+    stream = hashlib.shake_128(hashlib.sha256(key).digest())
+    draws = np.frombuffer(stream.digest(2 * math.prod(shape)), "<u2").reshape(shape)
+    return _normal_quantiles().take(draws)
 
 
 @functools.cache

@@ -67,6 +67,7 @@ class SitesBackend(Backend):
         needs_every_update: Whether to stop if a site withholds an update.
 
     Attributes:
+        round_number: The round that is being trained. Part of a site's noise follows it.
         rejected_answers: How many answers have failed the checks.
         withheld: How often each site has withheld an update, scores or statistics.
     """
@@ -85,7 +86,7 @@ class SitesBackend(Backend):
         self._warned: set[str] = set()
         self._last_offers: dict[tuple[int, int], dict[str, Offer]] = {}  # by computation and pass
         self._next_keys: dict[str, bytes] = {}
-        self.rejected_answers = 0
+        self.round_number = self.rejected_answers = 0
         self.withheld: collections.Counter[tuple[str, Kind]] = collections.Counter()
 
     def load(self, handle: ClientHandle) -> object:
@@ -141,6 +142,7 @@ class SitesBackend(Backend):
         return {
             "computation": self._names[key][0],
             "layout": self._names[key][1],
+            "round": self.round_number,
             "pass": work.reductions[0].depth,
             "broadcast": call.values_of(inputs),
         }

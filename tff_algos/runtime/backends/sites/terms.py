@@ -47,9 +47,13 @@ class SiteTerms:
     """The uploads of a site's clients, added up."""
 
     def __init__(
-        self, uploads: Uploads, clients: Sequence[ClientResult], screens: Mapping[str, Screen]
+        self,
+        uploads: Uploads,
+        clients: Sequence[ClientResult],
+        screens: Mapping[str, Screen],
+        round_number: int,
     ) -> None:
-        self.uploads, self._clients = uploads, clients
+        self.uploads, self._clients, self._round_number = uploads, clients, round_number
         self._pooled: list[Pooled] = []
         self._screened: dict[Declared, Screened] = {}
         for origin in uploads.leaving:
@@ -161,6 +165,8 @@ class SiteTerms:
                 np.concatenate([client.people for client in clients]),
                 alone=alone,
                 max_people=self._max_rows and self._max_rows * len(clients),
+                name=f"{item.origin.declaration.name} {item.part}",
+                round_number=self._round_number,
                 say=self._notes.append,
             )
         return self._blanked_arrays[key]

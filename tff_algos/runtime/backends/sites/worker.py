@@ -118,7 +118,7 @@ class SiteWorker:
         ]
         asked = [[*part.values()] for part in request["arguments"] if isinstance(part, dict)]
         question = request["computation"], request["pass"], request["broadcast"], asked
-        terms = SiteTerms(uploads, clients, compiled.screens)
+        terms = SiteTerms(uploads, clients, compiled.screens, request["round"])
         answer = self._gate.answer(terms, question, is_noisy, request["expected"])
         answer["kept"] = [
             self._store.keep(party, [values.to_python(r[index], node.spec) for r in results])
