@@ -50,8 +50,8 @@ def test_adapting_does_not_show_the_only_patient_of_a_class(tmp_path, random):
     with Federation(tmp_path, with_header(HEADER, rows), label="outcome") as federation:
         federation.start("small", require_secure_sum=True)
         heard = overhear(federation, tmp_path / "out", model="mlp-64", secure_sum=True, adapt=True)
-    assert any(array.shape == (2, 64) for array in floats_in([heard.sums, heard.answers]))
     assert not count_read(heard, healthy, random)
+    assert any(array.shape == (2, 64) for array in floats_in([heard.sums, heard.answers]))
 
 
 def test_names_and_record_numbers_stay_at_a_site_whether_or_not_it_takes_part(tmp_path, random):
