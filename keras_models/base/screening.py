@@ -16,6 +16,10 @@ _DOMINANCE = 20  # a value drowns those that are this many times nearer to the m
 ROWS_PER_UNIT = 10
 
 
+def count_people(people: np.ndarray) -> int:
+    return int(np.count_nonzero(np.bincount(people)))
+
+
 def people_behind(cells: np.ndarray, people: np.ndarray) -> np.ndarray:
     """Counts the people who feed each cell."""
     order = np.argsort(people, kind="stable")

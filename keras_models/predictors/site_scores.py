@@ -141,10 +141,10 @@ class Party:
         if "shared_weight" not in first:
             return means
         held = tuple(client for client in self._everyone if len(self._people[client]))
-        weights = [self._usages[client]["scores"]["shared_weight"] for client in held]
-        sizes = [len(self._people[client]) for client in held]
         if not held:
             return {**means, "shared_weight": np.zeros(2)}
+        weights = [self._usages[client]["scores"]["shared_weight"] for client in held]
+        sizes = [len(self._people[client]) for client in held]
         mean = np.average(weights, 0, None if self._can_average(held, False) else sizes)
         return {**means, "shared_weight": self._term(mean, len(held))}
 

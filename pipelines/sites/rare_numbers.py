@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from keras_models.base.people import MIN_PEOPLE
+from keras_models.base.screening import count_people
 
 # A value stands out if it is this many times as far from the median as the fifth farthest person.
 # The distances of under ten people vary more by chance, so they get the second factor.
@@ -26,10 +27,6 @@ class Group:
         """Returns each person's largest cell, in ascending order and with NaN last."""
         has_repeats = len(self.starts) < len(self.rows)
         return np.sort(np.fmax.reduceat(cells, self.starts, axis=1) if has_repeats else cells)
-
-
-def count_people(people: np.ndarray) -> int:
-    return int(np.count_nonzero(np.bincount(people)))
 
 
 def screen_numbers(cells: np.ndarray, people: np.ndarray, groups: Sequence[Group]) -> int:

@@ -13,10 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keras_models.base.people import MIN_PEOPLE
+from keras_models.base.screening import count_people
 from keras_models.tasks.base import Task
 from pipelines.data.dataset import Examples
 from pipelines.data.schema.statistics import Feature
-from pipelines.sites.rare_numbers import Group, count_people, screen_numbers
+from pipelines.sites.rare_numbers import Group, screen_numbers
 
 RARE = "<rare>"  # stands for all rare categories. No vocabulary may list it
 Removed = collections.Counter[str]  # how many were taken out, by a description of what they are

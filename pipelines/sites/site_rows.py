@@ -15,6 +15,7 @@ import numpy as np
 
 from keras_models.base.errors import InputError
 from keras_models.base.people import MIN_PEOPLE
+from keras_models.base.screening import count_people
 from pipelines.data.dataset import SHARES, Dataset, Examples
 from pipelines.data.inputs import open_inputs
 from pipelines.data.job.blocks import digests_of
@@ -25,7 +26,6 @@ from pipelines.data.readers.source import canonical
 from pipelines.data.schema.parsers import normal_form
 from pipelines.data.schema.statistics import Feature
 from pipelines.sites import rare_values
-from pipelines.sites.rare_numbers import count_people
 from tfx_artifacts.store import folders
 
 _PARTY_ROLES = ("train", "validation", "unseen")

@@ -18,7 +18,7 @@ class Sites:
     site to itself, and 100 people."""
 
     def __init__(self, computation, values, clip=None, clients=None, people=None, **by_site):
-        self.computation, self.values, self.clip = computation, values, clip
+        self.computation, self.values = computation, values
         count = len(next(iter(values.values())))
         self.clients = clients or [[number] for number in range(count)]
         self.people_of = [

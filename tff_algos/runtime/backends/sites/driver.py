@@ -161,9 +161,8 @@ class SitesBackend(Backend):
         self._last_offers[name] = offers
         early = {site: answer.early for site, answer in answers.items() if answer.early}
         early = early if early.keys() == offers.keys() == expected.keys() else {}
-        if not (
-            summed := masked_sum(self._sites, offers, functools.partial(_like, uploads), early)
-        ):
+        summed = masked_sum(self._sites, offers, functools.partial(_like, uploads), early)
+        if not summed:
             return None
         gone = offers.keys() - summed.offers.keys()
         return {site: answer for site, answer in answers.items() if site not in gone}, summed

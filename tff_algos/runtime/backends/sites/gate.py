@@ -14,7 +14,7 @@ from typing import Protocol
 import numpy as np
 
 from keras_models.base.people import MIN_PEOPLE
-from keras_models.base.screening import are_few
+from keras_models.base.screening import are_few, count_people
 from tff_algos.runtime.backends.sites import wire
 from tff_algos.runtime.backends.sites.answered import AnsweredSums, Groups
 from tff_algos.runtime.backends.sites.blanking import MIN_PEOPLE_ALONE
@@ -31,7 +31,6 @@ from tff_algos.runtime.backends.sites.hiding import (
     describe_withheld,
 )
 from tff_algos.runtime.backends.sites.masking import Masker
-from tff_algos.runtime.backends.sites.pooling import count_people
 from tff_algos.runtime.backends.sites.summing import Message, Offer, plain_claims
 from tff_algos.runtime.backends.sites.terms import Clearance, SiteTerms
 from tff_algos.runtime.backends.sites.uploads import Arrays
@@ -111,11 +110,11 @@ class Gate:
 
         It returns None, which asks for all keys, if one of them is the choice of too few people.
         """
-        is_common = all(count_people(clients) >= MIN_PEOPLE for clients in people.values())
-        return sorted(people) if is_common else None
+        counts = (count_people(np.concatenate(clients)) for clients in people.values())
+        return sorted(people) if all(count >= MIN_PEOPLE for count in counts) else None
 
     def answer(
-        self, terms: SiteTerms, question: object, is_noisy: bool, expected: Message | None = None
+        self, terms: SiteTerms, question: object, is_noisy: bool, expected: Message
     ) -> Message:
         """Returns what leaves of a pass at once: the values that may be seen, and an offer.
 
@@ -135,9 +134,9 @@ class Gate:
                 clearance = self._clearance(dict.fromkeys(alone, 1), are_few(cells), is_noisy)
                 answer["sent"] = terms.seen(clearance)
         if uploads.masked or uploads.by_key:
-            answer["offer"] = self._offer(kind, claims, terms.summed, question, people, cells)
-            answer["next_key"] = self._next_masker.public_key
-            if expected and Offer.read(expected[self._site]).equals(Offer.read(answer["offer"])):
+            offer = self._offer(kind, claims, terms.summed, question, people, cells)
+            answer |= {"offer": offer.plain(), "next_key": self._next_masker.public_key}
+            if expected and offer.equals(Offer.read(expected[self._site])):
                 answer["early"] = self.secure_step({"step": "mask", "given": expected})
         return answer
 
@@ -162,7 +161,7 @@ class Gate:
             return {WHOLE: [*map(np.asarray, terms(clearance.is_rare))]}
 
         claims = {WHOLE: self._claim(Kind.STATISTICS, people, 0)}
-        return self._offer(Kind.STATISTICS, claims, cleared, question, people, cells)
+        return self._offer(Kind.STATISTICS, claims, cleared, question, people, cells).plain()
 
     def secure_step(self, request: Message) -> object:
         """Takes a step of the sum that was offered last. Returns None if the site has lost it."""
@@ -186,7 +185,7 @@ class Gate:
         claims, counts = {}, {}
         for part in terms.parts:
             people = terms.people(part, self._max_examples if kind == Kind.UPDATE else None)
-            counts[part] = count_people([people])
+            counts[part] = count_people(people)
             if counts[part] >= MIN_PEOPLE or part == WHOLE:
                 claims[part] = self._claim(kind, counts[part], len(people))
             elif counts[part]:  # even a claim would show what those people have chosen
@@ -213,7 +212,7 @@ class Gate:
         question: object,
         people: int | None,
         cells: np.ndarray,
-    ) -> Message:
+    ) -> Offer:
         masker, self._next_masker = self._next_masker, Masker(self._site)
         is_noisy = people is None
         if is_noisy:  # noise is drawn anew for each answer, and nothing else may depend on the rows
@@ -224,7 +223,7 @@ class Gate:
         offer = Offer(masker.public_key, claims, told)
         digest = None if question is None else hashlib.sha256(wire.encode(question)).hexdigest()
         self._held = _HeldSum(kind, terms, digest, masker, offer, is_rare, is_noisy)
-        return offer.plain()
+        return offer
 
     def _mask(self, held: _HeldSum, offers: Mapping[str, Offer]) -> object:
         claims = {site: offer.claims for site, offer in offers.items()}

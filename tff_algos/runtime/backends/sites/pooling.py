@@ -84,11 +84,6 @@ def nothing(origin: Declared) -> Arrays:
     return arrays
 
 
-def count_people(clients: Iterable[np.ndarray]) -> int:
-    """Counts the people behind some clients' rows. A person may have rows at several of them."""
-    return len(np.unique(np.concatenate([np.zeros(0, int), *clients])))
-
-
 def _pool_by_key(origin: Declared, values: Sequence[Arrays]) -> list[Pooled]:
     held: Mapping[int, dict[int, Arrays]] = collections.defaultdict(dict)
     for index, (keys, *stacks, weight) in enumerate(values):

@@ -119,12 +119,12 @@ def masked_sum(
     """
     while groups := contributors_by_part({site: offer.claims for site, offer in offers.items()}):
         shown = {site: offer.plain() for site, offer in offers.items()}
-        replies, early = early or _step(sites, "mask", dict.fromkeys(offers, shown)), None
+        replies = early or _step(sites, "mask", dict.fromkeys(offers, shown))
         if None in replies.values():
             return None
         delivered = [site for site, reply in replies.items() if reply != "declined"]
         if len(delivered) < len(offers):
-            offers = {site: offers[site] for site in delivered}
+            offers, early = {site: offers[site] for site in delivered}, None
             continue
         try:
             sealed = {
