@@ -1,5 +1,6 @@
 """Turns raw inputs into the numeric rows that a model takes. Training never changes this step."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -123,7 +124,7 @@ def _table(features: list[dict[str, Any]], inputs: Mapping[str, tf.Tensor]) -> t
     blocks = [_numbers(numbers, inputs)] if numbers else []
     for feature in features:
         if feature["type"] == "category":
-            blocks.append(_one_hot(feature["vocabulary"], inputs[feature["input"]]))
+            blocks.append(_one_hot(feature, inputs[feature["input"]]))
     return tf.concat(blocks, axis=1)
 
 
@@ -134,9 +135,11 @@ def _width(feature: dict[str, Any]) -> int:
     return len(feature.get("vocabulary", ()))
 
 
-def _one_hot(vocabulary: list[str], cells: tf.Tensor) -> tf.Tensor:
+def _one_hot(feature: dict[str, Any], cells: tf.Tensor) -> tf.Tensor:
     """Encodes a category that is not in the vocabulary as all zeros."""
-    cells = tf.strings.lower(tf.strings.strip(cells))
+    vocabulary, cells = feature["vocabulary"], tf.strings.lower(tf.strings.strip(cells))
+    if codes := [code.encode().lower() for code in feature.get("missing_values", ())]:
+        cells = tf.where(tf.reduce_any(tf.equal(cells[:, None], codes), axis=1), "", cells)
     normal = [normal_category(value) for value in vocabulary]
     # Trailing zeros are ignored, unless the vocabulary itself tells 4 from 4.0.
     if len(set(normal)) == len(normal) and any(value[-1:].isdigit() for value in normal):
@@ -150,11 +153,19 @@ def _numbers(features: list[dict[str, Any]], inputs: Mapping[str, tf.Tensor]) ->
     cells = tf.stack([inputs[feature["input"]] for feature in features], axis=1)
     mean, scale = ([feature[key] for feature in features] for key in ("mean", "scale"))
     missing = tf.math.is_nan(cells)
+    for codes in itertools.zip_longest(*map(_numeric_codes, features), fillvalue=np.nan):
+        missing |= tf.equal(cells, codes)
     standard = tf.math.divide_no_nan(cells - mean, scale)  # scale 0: a column that never varied
     standard = tf.clip_by_value(standard, -_LARGEST_DEVIATION, _LARGEST_DEVIATION)
     flagged = tf.constant([i for i, f in enumerate(features) if f["flag_missing"]], tf.int32)
     flags = tf.cast(tf.gather(missing, flagged, axis=1), tf.float32)
     return tf.concat([tf.where(missing, 0.0, standard), flags], axis=1)
+
+
+def _numeric_codes(feature: dict[str, Any]) -> list[float]:
+    """Returns the numbers that stand for a missing value in a column."""
+    codes = feature.get("missing_values", ())
+    return [float(code) for code in codes if re.fullmatch(r"-?\d+(\.\d*)?([eE][-+]?\d+)?", code)]
 
 
 def _input_spec(feature: dict[str, Any]) -> tf.TensorSpec:

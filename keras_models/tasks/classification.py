@@ -126,10 +126,6 @@ class Classification(SoftmaxTask):
         if rare := [names[index] for index in np.flatnonzero(np.bincount(indices) == 1)]:
             listed = ", ".join(rare[:10])
             notes.append(f"Classes with only one example: {listed}. Check the labels.")
-        if odd := [name for name in names if name.casefold() in ("na", "n/a", "nan", "null", "?")]:
-            notes.append(
-                f"The label {odd[0]!r} is taken as a class. Remove its rows if it means missing."
-            )
         return notes
 
     @classmethod

@@ -20,6 +20,7 @@ class Targets:
     values: np.ndarray  # int32 [rows] of class indices, or float32 [rows, names], NaN if missing
     faults: dict[int, str] = dataclasses.field(default_factory=dict)  # why a row is bad, by row
     notes: list[str] = dataclasses.field(default_factory=list)  # for the user
+    are_listed: bool = False  # whether each row lists its labels, so that it lacks all others
 
 
 class Labels(Protocol):

@@ -34,6 +34,7 @@ from pipelines.data.readers.source import (
 )
 from pipelines.data.readers.table import is_label
 from pipelines.data.schema.columns import CATEGORY, TEXT
+from pipelines.data.schema.missing import Declared
 
 _KIND_OPTIONS = {"categorical": CATEGORY, "numeric": "number", "dates": "date", "text": TEXT}
 _SPOOL = "examples"
@@ -174,6 +175,11 @@ def _check_options(inputs: Inputs, options: PartitionOptions) -> None:
     main, (files, server_files, _) = inputs.main, inputs.files
     if server_files and {f.resolve() for f in files} & {f.resolve() for f in server_files}:
         raise InputError("--server_data is the input itself, or part of it. Use --server_share.")
+    known = [*main.columns, *main.inputs, *filter(None, [main.label])]
+    Declared(options.missing_values).require_columns(known)
+    for column in options.may_differ:
+        if canonical(column) not in map(canonical, known):
+            check_choice("column in --may_differ:", column, known)
     group = options.group_column if main.has_group else None
     roles = (main.label, *main.label_columns, options.client_column, *options.drop)
     taken = set(map(canonical, filter(None, (*roles, group))))

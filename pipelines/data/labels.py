@@ -1,10 +1,8 @@
 """Reads the cells of `--label` as classes, numbers or flags, as a task asks."""
 
 import collections
-import contextlib
 import itertools
-import json
-import re
+import shlex
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -14,17 +12,16 @@ import pyarrow.compute as pc
 from keras_models.base.errors import InputError, check_choice
 from keras_models.tasks.targets import Targets
 from pipelines.data.inputs import Inputs
+from pipelines.data.lists import split_cells
 from pipelines.data.options import MAX_CLASSES, MAX_TARGET_VALUES, FileOptions
-from pipelines.data.readers.cells import MISSING_CATEGORY, text_of
+from pipelines.data.readers.cells import MISSING_CATEGORY
 from pipelines.data.readers.source import LABEL, LINE, MAIN, SERVER_FILE, TEST_SPLIT, Reject, Source
-from pipelines.data.schema import columns, parsers
+from pipelines.data.schema import columns, missing, parsers, units
 from pipelines.data.schema.parsers import normal_form
 
 _FLAGS = dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "t", "y"), 1.0)
 _FLAGS |= dict.fromkeys(("0", "0.0", "0,0", "false", "no", "f", "n"), 0.0)
-_BRACKETS = ("[]", "()", "{}")
-_SEPARATORS = "|;,"  # the first of them that a column has is its separator
-_QUOTED = re.compile(r""""([^"]*)"|'([^']*)'""")
+_FEW_SIGNS = 2  # where more classes are punctuation marks, so are `.` and `?`
 _MOSTLY = 0.9  # with this share of fitting cells, the others are taken as mistakes
 Texts = dict[str, pa.Array]  # the cells of each target, by its name
 
@@ -60,6 +57,7 @@ class LabelCells:
         self._cells = self._table[LABEL].combine_chunks()
         self._starts = np.cumsum([0, *(len(table) for _, table in tables)])
         self._decimal, self._decimal_commas, self._known = options.decimal, decimal_commas, known
+        self._declared = missing.Declared(options.missing_values)
         self._renames: Sequence[str] = getattr(options, "rename_labels", ())
 
         origins = np.array([source.origin for source in self._sources], np.int8)
@@ -94,7 +92,10 @@ class LabelCells:
     def distinct_numbers(self) -> np.ndarray | None:
         counted = pc.value_counts(self._cells)
         cells, counts = counted.field("values"), counted.field("counts").to_numpy()
-        readings = [parsers.parse(cells, style) for style in parsers.STYLES["number"]]
+        bare, written = units.split(cells)
+        believed = units.believable(written, ~parsers.is_missing(cells))
+        bare = pc.if_else(np.isin(written, list(believed)), bare, cells)
+        readings = [parsers.parse(bare, style) for style in parsers.STYLES["number"]]
         numbers = max(readings, key=lambda reading: np.isfinite(reading).sum())
         if counts[np.isfinite(numbers)].sum() < _MOSTLY * counts[~parsers.is_missing(cells)].sum():
             return None
@@ -102,7 +103,11 @@ class LabelCells:
 
     def as_classes(self, advice: str) -> Targets:
         cells, notes = unify(self._cells, self._renames, self._known)
+        if faults := self._unlabelled(cells):
+            return Targets([], np.zeros(self.rows, np.int32), faults)
         names = list(self._known) or self._class_names(cells, advice)
+        if not (self._known or self.declares_classes):
+            self._require_no_class_code(cells, names)
         indices = pc.index_in(cells, pa.array(names))
         if indices.null_count:
             row = pc.index(indices.is_null(), True).as_py()
@@ -127,7 +132,12 @@ class LabelCells:
         profiles = [columns.profile_block(piece, texts) for piece in tables]
         of_features = "comma" if self._decimal_commas else None
         elsewhere = {"number": columns.common_style("number", kinds, profiles) or of_features}
-        asked = {"number": self._decimal}
+        asked, whole = {"number": self._decimal}, columns.merge_profiles(profiles)
+        for name in texts:
+            columns.require_one_unit(
+                name, [*zip(self._sources, (p[name] for p in profiles), strict=True)]
+            )
+            self._require_no_code(name, whole[name].ends)
         for source, piece, profile in zip(self._sources, tables, profiles, strict=True):
             styles = columns.choose_styles(source, kinds, profile, asked, elsewhere)
             converted = columns.convert(piece, styles)
@@ -150,6 +160,44 @@ class LabelCells:
             f"is neither 0 nor 1, as a {kind} task needs. Mend or empty the cell, or check --task."
         )
         return _with_faults(texts, values, problem)
+
+    def _unlabelled(self, cells: pa.Array) -> dict[int, str]:
+        """Finds the rows whose label is `NA` or the like, unless it is meant as a class."""
+        names = pc.unique(cells).to_pylist()
+        meant = {*self._known, *(self._main.class_names or ())}
+        meant |= {rename.rpartition("=")[2].strip() for rename in self._renames}
+        words = [name for name in names if name.lower() in MISSING_CATEGORY and name not in meant]
+        has_signs = sum(len(name) == 1 and not name.isalnum() for name in names) > _FEW_SIGNS
+        if (
+            self._main.has_literal_labels
+            or has_signs
+            or not self._declared.allows_guess(self.label)
+        ):
+            return {}
+        return {
+            row: f"the row has no label in the column {self.label!r}, only {word!r}. Fill it in, "
+            f"or name {word!r} in --missing_values to leave such rows out. If it is a class, give "
+            f"it another name with --rename_labels."
+            for word in words
+            for row in np.flatnonzero(pc.equal(cells, word)).tolist()
+        }
+
+    def _require_no_class_code(self, cells: pa.Array, names: list[str]) -> None:
+        numbers = parsers.parse(pa.array(names, pa.string()), "point")
+        if np.isfinite(numbers).all():
+            counts = np.bincount(
+                pc.index_in(cells, pa.array(names)).drop_null(), minlength=len(names)
+            )
+            self._require_no_code(self.label, dict(zip(numbers, counts, strict=True)))
+
+    def _require_no_code(self, column: str, ends: missing.Ends) -> None:
+        """Asks about a target such as -99, since to guess would either learn it or lose rows."""
+        if self._declared.allows_guess(column) and (codes := missing.guessed_codes(ends)):
+            raise InputError(
+                f"{column!r} in {self.input_name} has {' and '.join(codes)}, far from its other "
+                f"values. If that means missing, pass --missing_values={','.join(codes)}. If it is "
+                f"real, pass --missing_values {shlex.quote(column + '=')}."
+            )
 
     def _source_of(self, row: int) -> Source:
         return self._sources[np.searchsorted(self._starts, row, side="right") - 1]
@@ -175,9 +223,14 @@ class LabelCells:
 
     def _lists(self) -> tuple[list[str], list[list[str] | None], np.ndarray]:
         """Returns the different cells, the items in each, and which of them each row has."""
-        distinct = self._cells.dictionary_encode()
-        spelled = distinct.dictionary.to_pylist()
-        return spelled, split_cells(spelled), distinct.indices.to_numpy()
+        spelled: list[str] = []
+        lists, codes = [], []
+        for start, end in itertools.pairwise(self._starts):  # each file may have its own spelling
+            distinct = self._cells[start:end].dictionary_encode()
+            codes.append(len(spelled) + distinct.indices.to_numpy())
+            spelled += (cells := distinct.dictionary.to_pylist())
+            lists += split_cells(cells)
+        return spelled, lists, np.concatenate(codes)
 
     def _split_vectors(
         self, spelled: list[str], lists: list[list[str] | None], codes: np.ndarray
@@ -198,7 +251,10 @@ class LabelCells:
         self, spelled: list[str], lists: list[list[str] | None], codes: np.ndarray
     ) -> Targets:
         """Makes a target of each different item, which is 1 in the rows whose list names it."""
-        sets = [items and {normal_form(item) for item in items if item} for items in lists]
+        typed = pa.array({item for items in lists for item in items or () if item}, pa.string())
+        unified, notes = unify(typed, (), self._known)
+        spelling = dict(zip(typed.to_pylist(), unified.to_pylist(), strict=True))
+        sets = [items and {spelling[item] for item in items if item} for items in lists]
         names = list(self._known) or sorted_names({item for items in sets for item in items or ()})
         self._require_few(len(names))
         places = {name: place for place, name in enumerate(names)}
@@ -211,17 +267,14 @@ class LabelCells:
                 faults[row] = f"the model has no label {min(unknown)!r}. Mend the cell."
             else:
                 values[code, [places[item] for item in items]] = 1
-        notes = []
         if "" in spelled and sets[spelled.index("")] is not None:
             notes.append(
                 f"An empty cell in {self.label!r} is taken as a row with none of the labels. "
                 "Write NA where the labels are unknown."
             )
         if all(len(items or ()) < 2 for items in sets):
-            notes.append(
-                "Warning: no row has two labels. Separate a row's labels with | or ; or a comma."
-            )
-        return Targets(names, values[codes], faults, notes)
+            notes.append("No row has two labels. Separate a row's labels with | or ; or a comma.")
+        return Targets(names, values[codes], faults, notes, are_listed=True)
 
     def _require_known_count(self, texts: Texts) -> None:
         if self._known and len(self._known) != len(texts):
@@ -257,21 +310,36 @@ def _with_faults(texts: Texts, values: np.ndarray, problem: str) -> Targets:
 def unify(
     labels: pa.Array, renames: Sequence[str], classes: Sequence[str] = ()
 ) -> tuple[pa.Array, list[str]]:
-    """Applies `--rename_labels`, and gives equal numbers one spelling. Also returns notes.
+    """Applies `--rename_labels`, and gives equal labels one spelling. Also returns notes.
 
-    A label takes its spelling in `classes`, or else the shortest one among `labels`.
+    A label takes its spelling in `classes`, or else the shortest and commonest among `labels`.
     """
     distinct = pc.unique(labels)
     new_names = _parse_renames(renames, distinct.to_pylist())
     renamed = [new_names.get(normal_form(name), name) for name in distinct.to_pylist()]
-    groups = collections.defaultdict(list)
-    for name in dict.fromkeys([*classes, *sorted(renamed, key=lambda name: (len(name), name))]):
-        groups[normal_form(name)].append(name)
+    groups, counts = collections.defaultdict(list), collections.Counter[str]()
+    for name, count in zip(
+        renamed, pc.value_counts(labels).field("counts").to_pylist(), strict=True
+    ):
+        counts[name] += count
+    for name in dict.fromkeys(
+        [*classes, *sorted(renamed, key=lambda name: (len(name), -counts[name], name))]
+    ):
+        groups[plain_label(name)].append(name)
     known = set(classes)  # a stored model may have both 1 and 1.0 as classes
-    final = [name if name in known else groups[normal_form(name)][0] for name in renamed]
+    final = [name if name in known else groups[plain_label(name)][0] for name in renamed]
     merged = [f"{old!r} as {new!r}" for old, new in zip(renamed, final, strict=True) if old != new]
     notes = [f"Equal labels are one class: {', '.join(merged[:5])}."] if merged else []
     return pa.array(final, pa.string()).take(pc.index_in(labels, distinct)), notes
+
+
+def plain_label(label: str) -> str:
+    """Gives one form to `4` and `4.0`, and to `yes` and `Yes`. `a` and `A`, or `aa` and `Aa`, may
+    well be two classes."""
+    text = normal_form(" ".join(label.split()) or label)
+    is_word = len({letter for letter in text.lower() if letter.isalpha()}) > 1
+    is_usual = text in (text.upper(), text.title(), text.capitalize())
+    return text.lower() if is_word and is_usual else text
 
 
 def sorted_names(names: Iterable[str]) -> list[str]:
@@ -298,35 +366,3 @@ def _parse_renames(renames: Sequence[str], labels: list[str]) -> dict[str, str]:
         if new_names.setdefault(old, new) != new:
             raise InputError(f"--rename_labels gives {old!r} two new names. Keep one.")
     return new_names
-
-
-def split_cells(cells: Sequence[str]) -> list[list[str] | None]:
-    """Splits cells such as `a;b` or `["a", "b"]` into their items. A missing cell gives None.
-
-    An empty cell is an empty list, unless the column writes its lists in brackets.
-    """
-    if any(map(_has_brackets, cells)):
-        return [None if cell.lower() in MISSING_CATEGORY else _bracketed(cell) for cell in cells]
-    separator = next((mark for mark in _SEPARATORS if any(mark in cell for cell in cells)), ",")
-    missing = set(MISSING_CATEGORY) - {""}
-    return [None if cell.lower() in missing else _stripped(cell.split(separator)) for cell in cells]
-
-
-def _has_brackets(cell: str) -> bool:
-    return cell[:1] + cell[-1:] in _BRACKETS
-
-
-def _bracketed(cell: str) -> list[str]:
-    if not _has_brackets(cell):
-        return [cell]
-    with contextlib.suppress(ValueError, RecursionError):
-        return [text_of(item) for item in json.loads(f"[{cell[1:-1]}]")]
-    inside = cell[1:-1].strip()
-    if inside.startswith(("'", '"')):
-        return _stripped([double or single for double, single in _QUOTED.findall(inside)])
-    is_numpy = "," not in inside and inside.lstrip("-")[:1].isdigit()  # as in [1 0 1]
-    return _stripped(inside.split() if is_numpy else re.split(f"[{_SEPARATORS}]", inside))
-
-
-def _stripped(items: Sequence[str]) -> list[str]:
-    return [item.strip() for item in items if item.strip()]

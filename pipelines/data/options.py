@@ -70,6 +70,11 @@ class FileOptions(Options):
     date_order: DateOrder | None = option(
         None, "The order of day and month, for dates such as 01/02/2024."
     )
+    missing_values: tuple[str, ...] = option(
+        (),
+        "Codes that stand for a missing value, as in --missing_values=-999,ND. COL=0 is a code "
+        "in one column, and COL= says that a column has none.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -179,6 +184,9 @@ class PartitionOptions(LabelledFileOptions):
     categorical: tuple[str, ...] = option((), "Columns to read as categories, not numbers.")
     numeric: tuple[str, ...] = option((), "Columns to read as numbers.")
     dates: tuple[str, ...] = option((), "Columns to read as dates.")
+    may_differ: tuple[str, ...] = option(
+        (), "Columns that really differ between clients, although it looks like a change of unit."
+    )
     image_size: str | None = option(
         None, "Size to give image files, as HEIGHTxWIDTH. Add x1 for grey or x3 for colour."
     )

@@ -23,7 +23,7 @@ from pipelines.data.readers.source import (
     count_notes,
     gather_notes,
 )
-from pipelines.data.schema import columns, parsers
+from pipelines.data.schema import columns, missing, parsers
 from pipelines.data.schema.parsers import STYLES
 
 _DEFAULT_LABELS = ("y", "label", "labels", "folder")
@@ -77,9 +77,7 @@ def read_unlabelled(
     for note in sources[0].notes:
         _log.info("%s", note)
     blocks = [
-        (source, block)
-        for source in sources
-        for block in _typed_blocks(source, manifest, options.styles)
+        (source, block) for source in sources for block in _typed_blocks(source, manifest, options)
     ]
     if not blocks:
         raise InputError(f"{path} has no rows. Pass a file with examples in it.")
@@ -98,22 +96,30 @@ def read_unlabelled(
     return table, sources[0].image_shape
 
 
-def _typed_blocks(
-    source: Source, manifest: dict[str, Any], asked: dict[str, str | None]
-) -> list[pa.Table]:
+def _typed_blocks(source: Source, manifest: dict[str, Any], options: FileOptions) -> list[pa.Table]:
     """Reads a source's blocks, and converts each column to the type that the model knows."""
     blocks = list(source.good_blocks())
     features = [feature for feature in manifest["features"] if feature["type"] != "image"]
     if not (features and blocks):
         return blocks
+    declared = missing.Declared(options.missing_values)
+    declared.require_columns([*source.columns, *source.inputs])
+    codes = {
+        f["input"]: [*f.get("missing_values", ()), *declared.of(f["column"])] for f in features
+    }
+    blocks = [missing.without_codes(block, codes) for block in blocks]
     kinds = {f["input"]: "date" if "date_order" in f else f["type"] for f in features}
     parsed = [name for name, kind in kinds.items() if kind in STYLES]
     profiles = columns.merge_profiles([columns.profile_block(block, parsed) for block in blocks])
     orders = (feature.get("date_order") for feature in features)
     trained = next((order for order in orders if order in STYLES["date"]), None)
+    commas = manifest["decimal_commas"]
     styles = columns.choose_styles(
-        source, kinds, profiles, asked, {"date": trained}, commas_seen=manifest["decimal_commas"]
+        source, kinds, profiles, options.styles, {"date": trained}, commas_seen=commas
     )
+    for feature in features:  # the model's own unit and century, whatever this file suggests
+        learned = {key: feature.get(key) for key in ("unit", "years_ahead")}
+        styles[feature["input"]] = styles[feature["input"]]._replace(**learned)
     for block in blocks if columns.has_failures(profiles, styles) else ():
         source.require_good(columns.mark_failures(block, styles, source))
     vocabularies = {feature["input"]: feature.get("vocabulary") for feature in features}
@@ -123,9 +129,7 @@ def _typed_blocks(
         if kinds[name] != "number" or columns.Trait.PERCENT not in profiles[name].traits:
             continue
         cells = [block[name] for block in blocks]
-        fractions = [
-            parsers.parse(column, styles[name])[parsers.is_percent(column)] for column in cells
-        ]
+        fractions = [styles[name].parse(column)[parsers.is_percent(column)] for column in cells]
         if not feature.get("percent") and _takes_points(feature, np.hstack(fractions), source):
             in_points.add(name)
         else:

@@ -217,7 +217,12 @@ class Agent:
                 return only_names(work.describe()) | demands(self._policy)
             case "measure", _, measuring.Agreement():
                 require_allowed(work.options, self._policy, body["sites"])  # fewer may be left
-                return only_names(work.measure(body["schema"], self._secret))
+                told = only_names(work.measure(body["schema"], self._secret))
+                return told | {"outline": gate.show_outline(work.outline)}
+            case "compare", _, measuring.Agreement():
+                return only_names(work.compare(self._site, body))
+            case "stopped", _, measuring.Agreement():
+                _log.error("The run has stopped. %s", "".join(filter(str.isprintable, body[:2000])))
             case "fit", _, measuring.Agreement():
                 work.fit(body)
             case "committed", _, OpenRun():
@@ -242,8 +247,9 @@ class Agent:
         if not re.fullmatch("[0-9a-f]{16}", plan["run"]):
             raise Refusal("the run has no valid name")
         self._read_again()
-        rows = self._file.under(Schema(*manifest["schema"]))
-        if rows.fingerprint(self._secret) != manifest["sites"].get(self._site):
+        readings = self._file.readings(Schema(*manifest["schema"]))
+        began = manifest["sites"].get(self._site)
+        if not (rows := next((r for r in readings if r.fingerprint(self._secret) == began), None)):
             raise Refusal("its file, or the way it is read, has changed since the run began")
         record = self._state / RUNS / plan["run"] / _GATE_RECORD
         gate = self._gate(plan["options"], record, self._account.budget_for(plan))

@@ -9,7 +9,7 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,15 +29,19 @@ from pipelines.data.dataset import (
     part_path,
     target_column,
 )
+from pipelines.data.job.scan import first_ten
 from pipelines.data.labels import sorted_names
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import LABEL, canonical, image_column
+from pipelines.data.schema.columns import years_ahead
+from pipelines.data.schema.conflicts import Conflict, gap_notes
 from pipelines.data.schema.parsers import normal_form
 from pipelines.data.splitting.roles import anchor_count
 from pipelines.options.commands import FILE_OPTIONS
+from pipelines.sites import comparing
 from pipelines.sites.pooling import Reports, Statistics, pooled_statistics
 from pipelines.sites.session import PROTOCOL, Connect, Plan, Session
-from pipelines.sites.site_rows import Misfit, Schema, SiteFile, kind_of
+from pipelines.sites.site_rows import KIND_OPTIONS, Misfit, Schema, SiteFile, kind_of
 from pipelines.training.config import parse_training_options
 from tfx_artifacts.store import folders
 
@@ -95,25 +99,53 @@ def kit_folder_of(dataset: Dataset) -> Path:
     return dataset.path.resolve().parents[1]
 
 
-def _agree(session: Session, folder: Path, options: Mapping[str, Any]) -> Dataset:
-    server_data = options.get("server_data")
+class Survey(NamedTuple):
+    """What the sites have told of their files, before any sum."""
+
+    schema: Schema
+    label: str
+    reports: Reports  # of the sites that fit
+    conflicts: list[Conflict]
+
+
+def survey(session: Session, options: Mapping[str, Any]) -> Survey:
+    """Asks the sites for their columns, chooses the schema, and compares what they tell."""
     private = parse_training_options(dict(options)).train.private
-    described = session.ask_all("describe", None)
-    schema = _schema(described)
+    described = _without_giveaways(session.ask_all("describe", None))
+    schema, label = _schema(described), _commonest(described, lambda report: report["label"])
     fitting = session.ask_all("fit", tuple(schema))
     # A site that does not fit has no say in the classes. Each site is then measured only once.
     schema = _with_outputs(schema, {site: described[site] for site in fitting})
     measured = session.ask_all("measure", {"schema": tuple(schema), "sites": len(fitting)})
     unknown = {"parties": [_UNKNOWN]} if private else {}
     reports = {site: described[site] | report | unknown for site, report in measured.items()}
+    found = comparing.told_conflicts(schema, reports, label)
+    if len(reports) < (options.get("min_sites") or len(session.names)):
+        others = {site: report for site, report in described.items() if site not in reports}
+        found += comparing.unreadable_conflicts(schema, others)
+    return Survey(schema, label, reports, found)
+
+
+def _agree(session: Session, folder: Path, options: Mapping[str, Any]) -> Dataset:
+    server_data = options.get("server_data")
+    private = parse_training_options(dict(options)).train.private
+    schema, label, reports, found = survey(session, options)
+    comparing.require_none(session, found, label)
     checksum = server_data and folders.sha256_of(Path(server_data))
     # The reports hold each file's fingerprint, so the same files are not measured again.
-    path = folder / folders.sha256_of_json([PROTOCOL, schema, reports, checksum])[:16]
+    path = (
+        folder
+        / folders.sha256_of_json([PROTOCOL, schema, reports, session.refusals, checksum])[:16]
+    )
     if not path.exists():
         session.minimum = len(session.names) - len(session.refusals)  # all of these are listed
         pooled = _unfitted(schema) if private else pooled_statistics(session, schema, reports)
+        if not private:
+            found = comparing.withheld_conflicts(session, schema, reports, label, pooled.features)
+            comparing.require_none(session, found, label)
         parties = _roster(reports)
         manifest = _manifest(schema, reports, parties, pooled)
+        manifest["left_out"] = _left_out(session.refusals, schema, pooled.rare_rows)
         manifest["is_measured"] = not private
         json.dumps([manifest, parties], allow_nan=False)
         fingerprint = folders.sha256_of_json([manifest, parties, checksum])
@@ -130,7 +162,7 @@ def _agree(session: Session, folder: Path, options: Mapping[str, Any]) -> Datase
 def _unfitted(schema: Schema) -> Statistics:
     """A private run fits its features itself, on the server's rows or within its budget."""
     strata = len(schema.outputs) if task_class(schema.task).has_classes else 1
-    return Statistics(schema.features, [0] * strata, np.zeros((0, len(schema.outputs))))
+    return Statistics(schema.features, [0] * strata, np.zeros((0, len(schema.outputs))), None)
 
 
 def _announce(dataset: Dataset) -> None:
@@ -144,12 +176,39 @@ def _announce(dataset: Dataset) -> None:
         )
     if dataset.task.outputs_may_differ:
         _log.info(
-            "A rare %s may be absent: no site names one that fewer than %d of its people have.",
-            "class" if dataset.task.has_classes else "label",
-            MIN_PEOPLE,
+            "%s (%d): %s",
+            dataset.task.outputs_title,
+            len(dataset.classes),
+            first_ten(dataset.classes),
         )
-    for note in dataset.manifest["notes"]:
+    for note in (*dataset.manifest["notes"], *dataset.manifest["left_out"]):
         _log.warning("%s", note)
+
+
+def _left_out(refusals: Mapping[str, str], schema: Schema, rare_rows: int | None) -> list[str]:
+    """Says which sites and classes a model lacks. Its summary and its model card repeat that."""
+    sentences = [f"The site {site} is left out: {why}." for site, why in sorted(refusals.items())]
+    task = task_class(schema.task)
+    what = "class" if task.has_classes else "label"
+    rule = f"A {what} is left out at a site where fewer than {MIN_PEOPLE} people have it"
+    if rare_rows:
+        sentences.append(
+            f"{rule}. That affects {rare_rows:,} rows in all. If no site has more, the model lacks "
+            f"that {what} and never predicts it, and its scores don't count those rows."
+        )
+    elif rare_rows is None and task.outputs_may_differ:
+        sentences.append(f"{rule}, so the model may lack a rare {what}.")
+    return sentences
+
+
+def _without_giveaways(described: Reports) -> Reports:
+    """Takes from every site's offer the columns that give the label away at any of them."""
+    names = {canonical(column) for report in described.values() for column in report["giveaways"]}
+    return {
+        site: report
+        | {"features": [f for f in report["features"] if canonical(f["column"]) not in names]}
+        for site, report in described.items()
+    }
 
 
 def _schema(described: Reports) -> Schema:
@@ -183,6 +242,12 @@ def _schema(described: Reports) -> Schema:
         features.append({**alike[0], "column": feature["column"], "input": feature["input"]})
         if len({offer.get("date_order") for offer in alike}) > 1:
             features[-1]["date_order"] = "unknown"
+        if kind == "date":
+            features[-1]["years_ahead"] = years_ahead(feature["column"])
+        if units := collections.Counter(offer["unit"] for offer in alike if "unit" in offer):
+            features[-1]["unit"] = units.most_common(1)[0][0]
+        if codes := sorted({code for offer in alike for code in offer.get("missing_values", ())}):
+            features[-1]["missing_values"] = codes
     task = _commonest(described, lambda report: report["task"])
     return _with_outputs(Schema(task, [], features), described)
 
@@ -274,13 +339,16 @@ def _manifest(
 def _notes(schema: Schema, described: Reports) -> list[str]:
     """Says where a site's own reading differs from the federation's."""
     kinds = {canonical(feature["column"]): kind_of(feature) for feature in schema.features}
-    notes = []
+    label = _commonest(described, lambda report: report["label"])
+    notes = gap_notes(comparing.outlines_of(schema, described, label), label)
     classes = {site: set(map(normal_form, report["outputs"])) for site, report in described.items()}
     for site, report in described.items():
         if extra := [
             f["column"] for f in report["features"] if canonical(f["column"]) not in kinds
         ]:
             notes.append(f"Only some sites have {', '.join(extra[:10])}, so {site}'s is not used.")
+        if given := report["giveaways"]:
+            notes.append(f"No site uses {first_ten(given)}, which give the label away at {site}.")
         notes += [
             f"{site} would read {feature['column']!r} as {kind_of(feature)}. All read it as {kind}."
             for feature in report["features"]
@@ -306,7 +374,12 @@ def _write_server_pools(
     label = manifest["label"] if task.has_labels and (len(schema.features) > 1 or text) else None
     if task.target_columns and not task.outputs_may_differ:
         label = ",".join(schema.outputs)
-    options = PartitionOptions(label=label, text=text, task=task.kind, group_column="row")
+    # A column that the sites use is a feature here too, whatever it looks like in this file.
+    typed = {
+        flag: [f["column"] for f in schema.features if kind_of(f) == kind]
+        for kind, flag in KIND_OPTIONS.items()
+    }
+    options = PartitionOptions(label=label, text=text, task=task.kind, group_column="row", **typed)
     try:
         reader = SiteFile("server", file, options, dataset / _SCRATCH).under(schema)
     except Misfit as misfit:

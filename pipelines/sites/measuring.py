@@ -1,6 +1,7 @@
 """A site's side of the agreement: the names that it tells, and its terms of the sums."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,15 +12,18 @@ import pyarrow.compute as pc
 from keras_models.base.errors import InputError
 from keras_models.base.people import MIN_PEOPLE
 from pipelines.data.dataset import Dataset, Examples
+from pipelines.data.schema import conflicts, outlines
 from pipelines.data.schema.parsers import normal_form
 from pipelines.sites import cells
 from pipelines.sites.rare_values import RARE
-from pipelines.sites.site_rows import Schema, SiteFile, SiteRows
+from pipelines.sites.site_rows import Schema, SiteFile, SiteRows, kind_of
 from pipelines.training.config import parse_training_options
 from tff_algos.runtime.backends.sites.gate import Refusal
 
-_DESCRIBED = ("column", "input", "type", "shape", "date_order", "percent")
+_DESCRIBED = ("column", "input", "type", "shape", "date_order", "percent", "unit", "missing_values")
+_ALL_SITES = "the sites together"
 _MAX_CATEGORIES = 2000
+_log = logging.getLogger("fedweave")
 
 
 def require_header(dataset: Dataset) -> None:
@@ -44,7 +48,7 @@ class Terms(NamedTuple):
 class Agreement:
     """Answers the requests of one agreement, for a run with these `options`.
 
-    For a private run it tells only the outline, since all else must come out of the run's budget.
+    For a private run it tells only names, since all else must come out of the run's budget.
     """
 
     def __init__(self, file: SiteFile, options: dict[str, Any]) -> None:
@@ -53,7 +57,7 @@ class Agreement:
         self._measurer: _Measurer | None = None
 
     def describe(self) -> dict[str, Any]:
-        return _outline(self._file, self._is_private)
+        return _description(self._file, self._is_private)
 
     def fit(self, schema: tuple[Any, ...]) -> None:
         """Raises `Misfit` unless the site can train under this schema. It tells nothing else."""
@@ -67,6 +71,31 @@ class Agreement:
         if not self._is_private:
             told |= {"parties": measurer.rows.parties(), "categories": measurer.categories()}
         return told
+
+    def outline(self, least: int) -> outlines.Outline | None:
+        """Outlines the numbers that `measure` has read, if enough people are behind them."""
+        if self._is_private or not self._measurer:
+            return None
+        return self._measurer.outline(least)
+
+    def compare(self, site: str, body: dict[str, Any]) -> list[str]:
+        """Names the columns of numbers in which this site conflicts with the others' outlines."""
+        if self._is_private:
+            raise Refusal("it was asked for exact statistics in a private run")
+        if not (own := self._under(body["schema"]).outline(least=1)):
+            return []
+        told = {column for other in body["outlines"].values() for column in other["sizes"]}
+        pooled = {
+            column: [band * body["sizes"][column] / bands[1] for band in bands]
+            for column, bands in own["sizes"].items()
+            if column in body["sizes"] and column not in told
+        }
+        together: outlines.Outline = {"sizes": pooled, "values": {}, "missing": {}}
+        known = set(conflicts.conflicts(body["outlines"]))
+        found = conflicts.conflicts({**body["outlines"], _ALL_SITES: together, site: own})
+        for conflict in (found := [conflict for conflict in found if conflict not in known]):
+            _log.warning("%s", conflict)
+        return sorted({conflict.column for conflict in found})
 
     def terms(self, body: dict[str, Any]) -> Terms:
         if self._is_private:
@@ -85,7 +114,7 @@ class Agreement:
         return self._measurer
 
 
-def _outline(file: SiteFile, private: bool) -> dict[str, Any]:
+def _description(file: SiteFile, private: bool) -> dict[str, Any]:
     """Returns the file's columns and task, from which the coordinator makes the schema."""
     dataset, task = file.dataset, file.dataset.task
     names = task.target_columns or task.names
@@ -108,6 +137,8 @@ def _outline(file: SiteFile, private: bool) -> dict[str, Any]:
             for feature in features
         ],
         "empty": empty,
+        "giveaways": dataset.manifest["giveaways"],
+        "may_differ": [*dataset.manifest["options"]["may_differ"]],
     }
 
 
@@ -142,6 +173,21 @@ class _Measurer:
             named[name] = sorted({*common} - {"", RARE})
         return named
 
+    def outline(self, least: int) -> outlines.Outline | None:
+        """Outlines the columns of numbers, with one row for each person."""
+        rows = np.unique(self._people, return_index=True)[1]
+        if len(rows) < max(4 * least, outlines.MIN_ROWS):
+            return None
+        rows, schema = rows[:: len(rows) // outlines.ENOUGH_ROWS + 1], self.rows.schema
+        inputs, task = self._examples.inputs, self.rows.dataset.task
+        numbers = {
+            f["column"]: inputs[f["input"]] for f in schema.features if kind_of(f) == "number"
+        }
+        if task.target_columns and not task.outputs_may_differ:
+            numbers |= zip(schema.outputs, self._examples.labels.T, strict=True)
+        matrix = np.reshape([cells[rows] for cells in numbers.values()], (len(numbers), len(rows)))
+        return outlines.outline_of(list(numbers), matrix.T, {}, least)
+
     def filled_bins(self, asked: np.ndarray, shift: int) -> Terms:
         """Gives a 1 for each bin in `asked` that has people here. See `pooling._shared_bins`."""
         held = [
@@ -156,7 +202,8 @@ class _Measurer:
         return Terms(terms, self._headcount, MIN_PEOPLE * is_held)
 
     def filled_cells(self, keys: list[np.ndarray], categories: dict[str, list[str]]) -> Terms:
-        """Gives the rows and the moments in each cell. `pooling._summed_cells` has their order."""
+        """Gives the rows and the moments in each cell, in the order of `pooling._summed_cells`, and
+        the count of rows that are left out."""
         columns = [*map(self._number_cells, self._numbers, self._groups, keys)]
         columns += [self._category_cells(name, names) for name, names in categories.items()]
         if self.rows.dataset.task.has_classes:
@@ -169,7 +216,8 @@ class _Measurer:
             kept = [column.without(marks, len(self._people)) for column, marks in pairs]
             sums = [column.rows[:, None] * column.moments for column in kept[: len(keys)]]
             rows = np.concatenate([column.rows for column in kept])
-            return [rows, np.concatenate([np.zeros((0, 2)), *sums])]
+            left_out = np.array([self.rows.count_left_out()], np.int64)
+            return [rows, np.concatenate([np.zeros((0, 2)), *sums]), left_out]
 
         people = np.concatenate([column.people for column in columns])
         return Terms(terms, self._headcount, people * (people >= MIN_PEOPLE))

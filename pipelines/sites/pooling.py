@@ -28,6 +28,7 @@ class Statistics(NamedTuple):
     features: list[Feature]
     label_counts: list[int]
     targets: np.ndarray  # two rows that have the mean and the variance of each target
+    rare_rows: int | None  # whose class or label is left out for being rare at their site
 
 
 def pooled_statistics(session: Session, schema: Schema, reports: Reports) -> Statistics:
@@ -41,7 +42,7 @@ def pooled_statistics(session: Session, schema: Schema, reports: Reports) -> Sta
     }
     categories = {name: sorted(guessed) for name, guessed in guesses.items()}
     keys = _shared_bins(session, schema, len(numbers) + targets)
-    columns, counts = _summed_cells(session, schema, keys, categories)
+    columns, counts, rare_rows = _summed_cells(session, schema, keys, categories)
 
     pieces: dict[str, Any] = dict(zip(numbers, columns, strict=False))
     for (name, names), (missing, *named, others) in zip(categories.items(), counts, strict=False):
@@ -69,7 +70,8 @@ def pooled_statistics(session: Session, schema: Schema, reports: Reports) -> Sta
         label_counts = [count or guessed[normal_form(name)] for name, count in pairs]
     moments = [statistics.mean_and_deviation(bins) for bins, _ in columns[len(numbers) :]]
     mean, deviation = np.reshape(moments, (-1, 2)).T
-    return Statistics(features, label_counts, np.stack([mean - deviation, mean + deviation]))
+    moments_as_rows = np.stack([mean - deviation, mean + deviation])
+    return Statistics(features, label_counts, moments_as_rows, rare_rows)
 
 
 def _shared_bins(session: Session, schema: Schema, columns: int) -> list[np.ndarray]:
@@ -96,8 +98,9 @@ def _shared_bins(session: Session, schema: Schema, columns: int) -> list[np.ndar
 
 def _summed_cells(
     session: Session, schema: Schema, keys: list[np.ndarray], categories: dict[str, list[str]]
-) -> tuple[list[tuple[np.ndarray, int]], list[list[int]]]:
-    """Returns each column of numbers as `statistics.measure` would, and the other columns' counts.
+) -> tuple[list[tuple[np.ndarray, int]], list[list[int]], int | None]:
+    """Returns each column of numbers as `statistics.measure` would, the other columns' counts, and
+    the number of rows that the sites leave out.
 
     A column of numbers has the cells (missing, *bins), and one of categories (missing, *names,
     others). The classes come last.
@@ -106,17 +109,16 @@ def _summed_cells(
     sizes = [*with_moments, *(len(names) + 2 for names in categories.values())]
     sizes += [len(schema.outputs)] * task_class(schema.task).has_classes
     if not sizes:
-        return [], []
-    like = [np.zeros(sum(sizes), np.int64), np.zeros((sum(with_moments), 2))]
+        return [], [], None
+    like = [np.zeros(sum(sizes), np.int64), np.zeros((sum(with_moments), 2)), np.zeros(1, np.int64)]
     body = {"keys": keys, "categories": categories}
-    rows, sums = (
-        np.split(a, np.cumsum(sizes)[:-1]) for a in _sum(session, "cells", schema, body, like)
-    )
+    *totals, (left_out,) = _sum(session, "cells", schema, body, like)
+    rows, sums = (np.split(total, np.cumsum(sizes)[:-1]) for total in totals)
     columns = [
         (cells.from_sums(found, counts[1:], moments[1:]), int(counts[0]))
         for found, counts, moments in zip(keys, rows, sums, strict=False)
     ]
-    return columns, [counts.tolist() for counts in rows[len(keys) :]]
+    return columns, [counts.tolist() for counts in rows[len(keys) :]], int(left_out)
 
 
 def _sum(

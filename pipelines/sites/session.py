@@ -16,7 +16,7 @@ from keras_models.base.errors import InputError
 from tff_algos.runtime.backends.sites import wire
 from tff_algos.runtime.backends.sites.driver import Ask
 
-PROTOCOL = 4  # it goes up whenever a message changes its meaning
+PROTOCOL = 5  # it goes up whenever a message changes its meaning
 T = TypeVar("T")
 # A request with no answer is sent again after this long, and a large one later. The link itself
 # notices a lost connection, so the usual cause is a site that is still at work.
@@ -158,6 +158,10 @@ class Session:
         """Sends a request to the sites that are present, and waits for no answer."""
         for name in self._sites.keys() - self.missing():
             self._submit(name, kind, body)
+
+    def tell(self, name: str, kind: str, body: object) -> None:
+        """Sends one site a last request, even if it has refused, and waits a little for it."""
+        futures.wait([self._submit(name, kind, body)], _NOTICE_SECONDS)
 
     def wait_for_absent(self) -> None:
         """Gives the absent sites one more timeout in which to come back."""

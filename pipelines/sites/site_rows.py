@@ -1,12 +1,13 @@
 """Reads a site's file, and gives its rows under the agreed schema, by party."""
 
+import contextlib
 import dataclasses
 import functools
 import hmac
 import itertools
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from pipelines.data.dataset import SHARES, Dataset, Examples
 from pipelines.data.inputs import open_inputs
 from pipelines.data.job.blocks import digests_of
 from pipelines.data.job.chain import STEPS, Job
-from pipelines.data.job.draft import new_draft, replace_dataset
+from pipelines.data.job.draft import new_draft
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import canonical
 from pipelines.data.schema.parsers import normal_form
@@ -29,7 +30,8 @@ from pipelines.sites import rare_values
 from tfx_artifacts.store import folders
 
 _PARTY_ROLES = ("train", "validation", "unseen")
-_KIND_OPTIONS = {"category": "categorical", "number": "numeric", "date": "dates"}
+KIND_OPTIONS = {"category": "categorical", "number": "numeric", "date": "dates"}
+_EARLIER = "earlier-"
 _log = logging.getLogger("fedweave")
 
 
@@ -98,22 +100,28 @@ class SiteFile:
             self._latest = SiteRows(self._dataset_under(schema), schema)
         return self._latest
 
+    def readings(self, schema: Schema) -> Iterator["SiteRows"]:
+        """Yields `under(schema)`, and then the same file as earlier releases dealt its rows. Only a
+        run that began with one of those uses it."""
+        with contextlib.suppress(Misfit):
+            yield self.under(schema)
+        yield from (SiteRows(Dataset(path), schema) for path in self._folder.glob(f"{_EARLIER}*"))
+        self.under(schema)  # which raises again, if none of those would do
+
     def _digests_now(self) -> list[dict[str, Any]]:
         return digests_of([*itertools.chain(*open_inputs(self._input, self._options).files)])
 
     def _dataset_under(self, schema: Schema) -> Dataset:
         local = {canonical(feature["column"]): feature for feature in self.dataset.features}
-        if lacking := [f["column"] for f in schema.features if canonical(f["column"]) not in local]:
-            raise Misfit(f"it lacks the column {', '.join(map(repr, lacking[:10]))}")
         changes: dict[str, Any] = {}
         wanted = [f"the task {schema.task}"] * (schema.task != self.dataset.task.kind)
         for feature in schema.features:
-            here = local[canonical(feature["column"])]
+            here = local.get(canonical(feature["column"]), feature)  # `SiteRows` needs them all
             if (kind := kind_of(feature)) != kind_of(here):
                 wanted.append(f"{here['column']!r} as {kind}, not {kind_of(here)}")
-                if not {kind, kind_of(here)} <= _KIND_OPTIONS.keys():
+                if not {kind, kind_of(here)} <= KIND_OPTIONS.keys():
                     raise Misfit(f"the others have {wanted[-1]}")
-                flag = _KIND_OPTIONS[kind]
+                flag = KIND_OPTIONS[kind]
                 changes[flag] = (*changes.get(flag, getattr(self._options, flag)), here["column"])
         if not wanted:
             return self.dataset
@@ -134,11 +142,35 @@ class SiteFile:
                 job, results = Job(inputs, draft, options), list[Any]()
                 for step in STEPS:  # one file on one machine needs no Beam
                     results = [task() for task in step(job, results)]
-            if not replace_dataset(path, Dataset(new)) and not self._datasets:
-                for outdated in {*self._folder.iterdir()} - {path}:  # the file has changed
-                    shutil.rmtree(outdated)
-            self._datasets[options] = Dataset(path)
+            if not self._datasets:
+                self._put_away_all_but(Dataset(new))
+            shutil.rmtree(path, ignore_errors=True)
+            self._datasets[options] = Dataset(new.rename(path))
         return self._datasets[options]
+
+    def _put_away_all_but(self, new: Dataset) -> None:
+        """Removes the stored datasets, except those that only deal the same rows in another way."""
+        for path in {*self._folder.iterdir()} - {new.path}:
+            with contextlib.suppress(InputError, OSError):  # it is damaged, or is put away already
+                if _is_earlier_reading(old := Dataset(path), new):
+                    path.rename(self._folder / f"{_EARLIER}{old.manifest['fingerprint'][:16]}")
+                    continue
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _is_earlier_reading(old: Dataset, new: Dataset) -> bool:
+    """Tests for the same file, options and people, and for no feature that is an identifier now."""
+
+    def reading(manifest: dict[str, Any]) -> object:
+        options = manifest["options"] | dict.fromkeys(("task", *KIND_OPTIONS.values()))
+        return [file["sha256"] for file in manifest["inputs"]], options, manifest["group"]
+
+    allowed = {*(feature["column"] for feature in new.features), *new.manifest["giveaways"]}
+    return (
+        old.manifest["fingerprint"] != new.manifest["fingerprint"]
+        and reading(old.manifest) == reading(new.manifest)
+        and all(feature["column"] in allowed for feature in old.features)
+    )
 
 
 class _Share(NamedTuple):
@@ -163,6 +195,8 @@ class SiteRows:
         self.dataset, self.schema, self.is_screened = dataset, schema, is_screened
         self._task = task = dataset.task
         local = {canonical(feature["column"]): feature["input"] for feature in dataset.features}
+        if lacking := [f["column"] for f in schema.features if canonical(f["column"]) not in local]:
+            raise Misfit(f"it lacks the column {', '.join(map(repr, lacking[:10]))}")
         self._sources = {
             feature["input"]: local[canonical(feature["column"])] for feature in schema.features
         }
@@ -200,6 +234,17 @@ class SiteRows:
                 )
         return parties
 
+    def count_left_out(self) -> int:
+        """Counts the rows that lose their class, or one of their labels, as it is too rare here."""
+        if self._task.has_classes:
+            held = sum(sum(client["shares"].values()) for client in self.dataset.clients)
+            return held - sum(len(share.owners) for share in self._shares.values())
+        if not self._task.outputs_may_differ:
+            return 0
+        labels = self.dataset.read(*self.dataset.numbers("train")).labels
+        kept = self.read_party("train", "main").labels
+        return int(np.count_nonzero((labels == 1).sum(axis=1) > (kept == 1).sum(axis=1)))
+
     def read_party(self, role: str, share: str) -> Examples:
         """Returns a share of all the clients with this role. The rows that train are screened."""
         return self._shares[role, share].examples
@@ -222,8 +267,12 @@ class SiteRows:
         sizes = [self.dataset.clients[part]["shares"][share] for part in parts]
         if self._task.has_classes:
             labels = self._classes[labels]
-        elif self._task.target_columns:  # a target that it lacks is unknown
-            labels = np.pad(labels, [(0, 0), (0, 1)], constant_values=np.nan)[:, self._targets]
+        elif self._task.target_columns:
+            # A label that no row lists is a no. A target whose column the site lacks is unknown.
+            lacked = 0 * labels[:, :1] + (
+                0 if self.dataset.manifest.get("lists_labels") else np.nan
+            )
+            labels = np.hstack([labels, lacked])[:, self._targets]
         renamed = {name: examples.inputs[source] for name, source in self._sources.items()}
         owners = np.repeat(np.arange(len(sizes)), sizes)
         whole = _Share(examples._replace(inputs=renamed, labels=labels), owners)

@@ -42,6 +42,8 @@ _PARTITION_OPTIONS: Content = {
     "task": "classification",  # whatever the labels look like
     "no_header": False,
     "rename_labels": [],
+    "missing_values": [],
+    "may_differ": [],
     "columns": [],
 }
 _TRAIN_OPTIONS: Content = {

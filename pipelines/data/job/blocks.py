@@ -1,10 +1,12 @@
 """The tasks of Beam's workers, which move rows through files in a shared scratch folder.
 
-`stage` reads the input into blocks, and `sift` sets bad rows aside. `place` sorts a run of blocks
-into buckets of neighbouring parts, in one file. `write` collects a bucket's pieces from those
-files, and writes its parts. Memory stays bounded, and the runner itself moves only offsets.
+`stage` reads the input into blocks, and `convert` parses them and sets bad rows aside. `place`
+sorts a run of blocks into buckets of neighbouring parts, in one file. `write` collects a bucket's
+pieces from those files, and writes its parts. Memory stays bounded, and the runner itself moves
+only offsets.
 """
 
+import collections
 import dataclasses
 import functools
 import hashlib
@@ -23,24 +25,29 @@ import pyarrow.parquet as pq
 from pyarrow import feather
 
 from pipelines.data import storage
-from pipelines.data.dataset import PERSON, ROW, SHARE, part_path, target_column
+from pipelines.data.dataset import PERSON, ROW, SHARE, labels_of, part_path, target_column
+from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.cells import text_of
 from pipelines.data.readers.source import (
     FAULT,
     IMAGE,
     LABEL,
+    LINE,
     TIME,
     Reject,
     Source,
     image_column,
     images_of,
+    list_column,
 )
-from pipelines.data.schema import columns, parsers, rarity
+from pipelines.data.schema import columns, missing, outlines, parsers, rarity
+from pipelines.data.splitting import keys
 from pipelines.data.splitting.plan import PLACEMENT
 from pipelines.data.splitting.schemes import grouped
 from tfx_artifacts.store import folders
 
 POSITION = "_position"  # a row's position in its source, counting bad rows too
+CONTENT = "_content"  # the key of a row's features
 _MAX_LISTED_FILES = 100
 _NO_TIME = "the row's time is neither a date nor a number. Mend it, or remove the row."
 _BUCKET_VALUES = 2**23
@@ -57,27 +64,42 @@ class Block:
     source: int  # an index into `Inputs.sources`
     origin: int  # that source's
     rows: int
-    plans: int = 0  # how many plans have been stored for it
+    converted: Sequence[str] = ()  # the columns that a second file holds in their stored types
 
     def read(self, *names: str) -> pa.Table:
+        """Reads columns as they were typed, or all of them."""
         return _load(self.path, names)
+
+    def read_converted(self, *names: str) -> dict[str, pa.ChunkedArray]:
+        """Reads features, or CONTENT, in their stored types. An image has its type already."""
+        wanted = set(names)
+        files = {self._converted_file: wanted & {*self.converted}}
+        files[self.path] = wanted - {*self.converted}
+        tables = [_load(path, sorted(held)) for path, held in files.items() if held]
+        found = {n: c for t in tables for n, c in zip(t.column_names, t.columns, strict=True)}
+        return {name: found[name] for name in names}
 
     def without(self, is_bad: np.ndarray) -> "Block":
         """Writes a copy of the block without the rows that `is_bad` marks."""
         if not is_bad.any():
             return self
-        kept, path = self.read().filter(~is_bad), self.path.with_name(f"{self.path.name}.kept")
-        _save(kept, path)
-        return Block(path, self.source, self.origin, len(kept))
+        path = self.path.with_name(f"{self.path.name}.kept")
+        block = dataclasses.replace(self, path=path, rows=int(np.count_nonzero(~is_bad)))
+        _save(self.read().filter(~is_bad), path)
+        if self.converted:
+            _save(_load(self._converted_file).filter(~is_bad), block._converted_file)
+        return block
 
-    def with_plan(self, placements: np.ndarray, targets: np.ndarray) -> "Block":
-        """Stores where each row goes. Each plan gets a new file, so a retried step spoils none."""
-        block = dataclasses.replace(self, plans=self.plans + 1)
+    def with_converted(self, table: pa.Table) -> "Block":
+        _save(table, self._converted_file)
+        return dataclasses.replace(self, converted=tuple(table.column_names))
+
+    def save_plan(self, placements: np.ndarray, targets: np.ndarray) -> None:
+        """Stores where each row goes."""
         plan = {name: placements[name].copy() for name in PLACEMENT.names or ()}
         if targets.ndim > 1:  # the plan knows only their strata
             plan["label"] = target_column(targets)
-        _save(pa.table(plan), block._plan_file)
-        return block
+        _save(pa.table(plan), self._plan_file)
 
     def plan(self) -> pa.Table:
         """Reads the fields of PLACEMENT, with the label as it is to be stored."""
@@ -85,7 +107,11 @@ class Block:
 
     @property
     def _plan_file(self) -> Path:
-        return self.path.with_name(f"{self.path.name}.plan{self.plans}")
+        return self.path.with_name(f"{self.path.name}.plan")
+
+    @property
+    def _converted_file(self) -> Path:
+        return self.path.with_name(f"{self.path.name}.converted")
 
 
 def _save(table: pa.Table, path: Path) -> None:
@@ -104,31 +130,72 @@ class Staged(NamedTuple):
     counts: Mapping[str, int] = {}  # `Source.counts`, which only this worker has seen
 
 
-def stage(source: Source, number: int, scratch: Path, tolerance: float) -> Staged:
+def stage(source: Source, number: int, scratch: Path, options: PartitionOptions) -> Staged:
     """Reads a source into blocks. It stops early once it has found too many bad rows."""
-    staged, start = Staged([], []), 0
+    staged, start, tolerance = Staged([], []), 0, options.max_rejects
+    declared, bad = missing.Declared(options.missing_values), 0
+    codes = {name: declared.of(column) for column, name in source.table_inputs.items()}
     for table in source.blocks():
         path = scratch / f"{number}-{start}.arrow"
         table = table.append_column(POSITION, [np.arange(start, start := start + len(table))])
         table = _mark_unreadable_times(table) if TIME in table.column_names else table
-        staged.rejects.extend(source.rejects_in(table))
+        staged.rejects.extend(rejects := source.rejects_in(table))
         good = table.filter(table[FAULT].is_null()).drop_columns(FAULT)
+        if options.missing_values:
+            good = missing.without_codes(good, codes)
+            good, unlabelled = _without_label_codes(good, source, declared)
+            staged.rejects.extend(unlabelled)
         _save(good, path)
         staged.blocks.append(Block(path, number, source.origin, len(good)))
-        if len(staged.rejects) > tolerance and not 0 < tolerance < 1:
+        if (bad := bad + len(rejects)) > tolerance and not 0 < tolerance < 1:
             break
     return staged._replace(counts=source.counts)
 
 
+def _without_label_codes(
+    table: pa.Table, source: Source, declared: missing.Declared
+) -> tuple[pa.Table, list[Reject]]:
+    """Empties the targets that hold a code, and sets aside the rows that have nothing else."""
+    if LABEL not in table.column_names or not len(table):
+        return table, []
+    labels, names = table[LABEL].combine_chunks(), source.label_columns or [str(source.label)]
+    cells = [pc.list_element(labels, n) for n in range(len(names))] if len(names) > 1 else [labels]
+    marks = [missing.is_code(c, declared.of(name)) for c, name in zip(cells, names, strict=True)]
+    if len(names) > 1:
+        emptied = [pc.if_else(mark, "", column) for mark, column in zip(marks, cells, strict=True)]
+        table = table.drop_columns(LABEL).append_column(LABEL, list_column(emptied))
+    is_unlabelled = np.all(marks, axis=0)
+    reason = "the row's label is one of --missing_values."
+    lines = table[LINE].filter(is_unlabelled).to_pylist()
+    rejects = [source.reject(line, reason)._replace(is_expected=True) for line in lines]
+    return table.filter(~is_unlabelled), rejects
+
+
 def profile(block: Block, names: Sequence[str]) -> columns.Profiles:
-    """Profiles the columns `names`. Only training rows count as evidence for their types."""
-    return columns.profile_block(block.read(), names, block.plan()["fit"].to_numpy())
+    return columns.profile_block(block.read(), names)
 
 
-def sift(block: Block, styles: columns.Styles, source: Source) -> Staged:
-    """Sets aside the rows that have a cell which does not fit its column's type."""
-    table = columns.mark_failures(block.read(), styles, source)
-    return Staged([block.without(table[FAULT].is_valid().to_numpy())], source.rejects_in(table))
+def convert(
+    block: Block,
+    features: Sequence[dict[str, Any]],
+    styles: columns.Styles,
+    source: Source | None,
+) -> Staged:
+    """Stores the block's features in their types, and the key of each row's content.
+
+    With the `source`, it first sets aside the rows that have a cell which does not fit its type.
+    """
+    rejects = []
+    if source:
+        table = columns.mark_failures(block.read(), styles, source)
+        block, rejects = block.without(table[FAULT].is_valid().to_numpy()), source.rejects_in(table)
+    if not block.rows:
+        return Staged([], rejects)
+    table = columns.convert(block.read(*(feature["input"] for feature in features)), styles)
+    contents = keys.of_rows({feature["column"]: table[feature["input"]] for feature in features})
+    table = table.select([feature["input"] for feature in features if "shape" not in feature])
+    converted = dict(zip(table.column_names, table.columns, strict=True))
+    return Staged([block.with_converted(pa.table({**converted, CONTENT: contents}))], rejects)
 
 
 def digests_of(files: Sequence[Path]) -> list[dict[str, Any]]:
@@ -168,6 +235,8 @@ class Layout:
     features: list[dict[str, Any]]
     targets: int  # the number of float targets in a row
     has_group: bool
+    compared_parts: int  # so many of the first are clients that the input names
+    target_names: Sequence[str]  # of the targets that are quantities
 
     @property
     def bucket_rows(self) -> int:
@@ -188,13 +257,14 @@ class Layout:
         return sum(sizes) + 4 * self.targets
 
 
-Placing = tuple[Block, int, columns.Styles]  # a block, its first row's number and its styles
+Placing = tuple[Block, int]  # a block, and its first row's number
 
 
 class Written(NamedTuple):
     rows: int
     statistics: list[list[rarity.Piece]]  # for each chunk of rows, and each feature
     checksums: list[str]
+    outlines: dict[int, outlines.Outline]  # by part
 
 
 def place(layout: Layout, bucket_starts: np.ndarray, run: int, blocks: list[Placing]) -> np.ndarray:
@@ -216,12 +286,14 @@ def place(layout: Layout, bucket_starts: np.ndarray, run: int, blocks: list[Plac
 def write(layout: Layout, pieces: np.ndarray, one_part: bool) -> Written:
     """Writes one bucket's parts. `pieces` are in the order of their runs, so rows keep theirs."""
     tabular = [feature for feature in layout.features if feature["type"] != "image"]
-    sizes, measures = [], []
+    sizes, measures, outlined = [], [], dict[int, outlines.Outline]()
 
     def measured(chunk: pa.Table) -> pa.Table:
         fit = chunk.filter(chunk[_FIT]) if tabular else chunk
         people = fit[PERSON if layout.has_group else ROW].to_numpy()
         measures.append([rarity.measure(fit, f, people, layout.has_group) for f in tabular])
+        if not sizes:  # the start of a large client is enough
+            outlined.update(_outlines(layout, chunk))
         sizes.append(len(chunk))
         return chunk
 
@@ -232,16 +304,37 @@ def write(layout: Layout, pieces: np.ndarray, one_part: bool) -> Written:
         (table,) = chunks
         parts = (table.take(rows) for _, rows in grouped(table[_PART].to_numpy()))
         checksums = [_write_part(layout, iter([part])) for part in parts]
-    return Written(sum(sizes), measures, checksums)
+    return Written(sum(sizes), measures, checksums, outlined)
 
 
-def _placed(layout: Layout, block: Block, first_row: int, styles: columns.Styles) -> pa.Table:
+def _outlines(layout: Layout, chunk: pa.Table) -> Iterator[tuple[int, outlines.Outline]]:
+    parts = chunk[_PART].to_numpy()
+    if (first := parts.min()) >= layout.compared_parts or (
+        np.bincount(parts - first).max() < outlines.MIN_ROWS
+    ):
+        return
+    by_type = collections.defaultdict[str, dict[str, Any]](dict)
+    for feature in layout.features:
+        kind = "date" if "date_order" in feature else feature["type"]
+        by_type[kind][feature["column"]] = chunk[feature["input"]]
+    numbers = {column: cells.to_numpy() for column, cells in by_type["number"].items()}
+    if layout.target_names:
+        numbers |= zip(layout.target_names, labels_of(chunk).T, strict=True)
+    names, matrix = list(numbers), np.reshape(list(numbers.values()), (len(numbers), len(chunk)))
+    categories = {column: pc.ascii_lower(cells) for column, cells in by_type["category"].items()}
+    for part, rows in grouped(parts):
+        if part < layout.compared_parts and len(rows) >= outlines.MIN_ROWS:
+            rows = rows[:: len(rows) // outlines.ENOUGH_ROWS + 1]
+            own = {column: cells.take(rows) for column, cells in categories.items()}
+            yield part, outlines.outline_of(names, matrix[:, rows].T, own, least=1)
+
+
+def _placed(layout: Layout, block: Block, first_row: int) -> pa.Table:
     """Returns a block's rows in their stored types, with the columns that say where they go."""
     plan = block.plan()
-    table = columns.convert(block.read(*(f["input"] for f in layout.features)), styles)
-    inputs = {feature["input"]: table[feature["input"]] for feature in layout.features}
+    inputs = block.read_converted(*(feature["input"] for feature in layout.features))
     if (domains := plan["domain"].to_numpy()).any():
-        images = images_of(table[IMAGE], layout.features[0]["shape"])
+        images = images_of(inputs[IMAGE], layout.features[0]["shape"])
         shifted = np.empty_like(images)
         for domain, rows in grouped(domains):  # four quarter turns, and then those inverted
             turned = np.rot90(images[rows], domain % 4, axes=(1, 2))
@@ -249,7 +342,7 @@ def _placed(layout: Layout, block: Block, first_row: int, styles: columns.Styles
         inputs[IMAGE] = image_column(shifted)
     placed = {name: plan[field] for name, field in _PLACED.items()}
     placed |= {PERSON: plan["person"].cast(pa.int64())} if layout.has_group else {}
-    return pa.table({**inputs, **placed, ROW: first_row + np.arange(len(table))})
+    return pa.table({**inputs, **placed, ROW: first_row + np.arange(block.rows)})
 
 
 def _chunks(layout: Layout, pieces: np.ndarray, max_rows: float) -> Iterator[pa.Table]:

@@ -17,14 +17,13 @@ from keras_models.tasks.targets import Targets
 from pipelines.data import storage
 from pipelines.data.dataset import CLIENTS_FILE
 from pipelines.data.inputs import Inputs
-from pipelines.data.job import blocks, fitting, people, scan
+from pipelines.data.job import blocks, checks, fitting, identity, people, scan
 from pipelines.data.job.blocks import Block, Staged
-from pipelines.data.job.draft import REJECTS_FILE, Draft, without_people
+from pipelines.data.job.draft import REJECTS_FILE, Draft
 from pipelines.data.labels import LabelCells
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import LABEL, LINE, Reject, count_notes
 from pipelines.data.schema import columns
-from pipelines.data.splitting.people import People
 from pipelines.data.splitting.plan import make_plan
 from pipelines.data.splitting.schemes import grouped
 from pipelines.data.storage import write_csv
@@ -51,9 +50,9 @@ class Job:
 
     def stage(self, _: list[Any]) -> Tasks:
         """Has workers read each source into blocks, and compute each file's checksum."""
-        files, tolerance = list(itertools.chain(*self._inputs.files)), self._options.max_rejects
+        files = list(itertools.chain(*self._inputs.files))
         tasks = [
-            functools.partial(blocks.stage, source, number, self._scratch, tolerance)
+            functools.partial(blocks.stage, source, number, self._scratch, self._options)
             for number, source in enumerate(self._inputs.sources)
         ]
         batches = (
@@ -62,7 +61,7 @@ class Job:
         return [*tasks, *(functools.partial(blocks.digests_of, batch) for batch in batches)]
 
     def profile(self, results: list[Any]) -> Tasks:
-        """Plans each row's place. Workers then profile the columns, knowing the training rows."""
+        """Chooses the task, and finds whose the rows are. Workers then profile the columns."""
         count = len(self._inputs.sources)
         staged, checksums = results[:count], itertools.chain.from_iterable(results[count:])
         groups = (list(itertools.islice(checksums, len(files))) for files in self._inputs.files)
@@ -72,50 +71,38 @@ class Job:
         self._reading_notes = count_notes(zip(self._inputs.sources, counts, strict=True))
         self._rejects: list[Reject] = []
         self._accept(staged)
-        if not self._options.task and self._blocks:
+        scan.require_rows(self._inputs, self._blocks, self._options)
+        if not self._options.task:
             self._choose_task()
         self._found = people.find_people(self._inputs, self._blocks, self._options)
-        self._plan()
         names = list(self._inputs.main.table_inputs.values())
         return [functools.partial(blocks.profile, block, names) for block in self._blocks if names]
 
-    def sift(self, profiles: list[columns.Profiles]) -> Tasks:
-        """Gives each column a type. Workers then set aside the rows that don't fit."""
-        self._schema = scan.infer_schema(
+    def convert(self, profiles: list[columns.Profiles]) -> Tasks:
+        """Gives each column a type. Workers then convert, and set aside the rows that don't fit."""
+        self._schema = schema = scan.infer_schema(
             self._inputs, self._blocks, profiles, self._found.left_out, self._options
         )
-        styles, sources = self._schema.styles, self._inputs.sources
-        self._unfit = [
-            block
-            for block, profile in zip(self._blocks, profiles, strict=False)
-            if columns.has_failures(profile, styles[block.source])
-        ][: None if self._options.max_rejects else 1]
-        return [
-            functools.partial(blocks.sift, block, styles[block.source], sources[block.source])
-            for block in self._unfit
-        ]
+        styles = (style for by_column in schema.styles.values() for style in by_column.values())
+        self._has_commas = any(style.notation == "comma" for style in styles)
+        tasks: Tasks = []
+        for block, profile in itertools.zip_longest(self._blocks, profiles, fillvalue={}):
+            own = schema.styles[block.source]
+            source = (
+                self._inputs.sources[block.source] if columns.has_failures(profile, own) else None
+            )
+            tasks.append(functools.partial(blocks.convert, block, schema.features, own, source))
+            if source and not self._options.max_rejects:
+                return tasks[-1:]  # its first bad row ends the job
+        return tasks
 
-    def place(self, sifted: list[Staged]) -> Tasks:
-        """Plans again if rows were set aside. Workers then sort runs of blocks into buckets."""
-        styles = self._schema.styles
-        self._has_commas = any("comma" in by_column.values() for by_column in styles.values())
-        if sifted or (self._has_commas and self._target_width):
-            replaced = dict(zip(self._unfit, sifted, strict=True))
-            self._accept([replaced.get(block, Staged([block], [])) for block in self._blocks])
-            self._plan()
-        self._layout = blocks.Layout(
-            self._folder,
-            self._scratch,
-            self._schema.features,
-            self._target_width,
-            bool(self._found.group),
-        )
+    def place(self, converted: list[Staged]) -> Tasks:
+        """Plans each row's place. Workers then sort runs of blocks into buckets."""
+        self._accept(converted)
+        self._plan()
         self._bucket_starts = self._layout.bucket_starts(self._part_sizes)
         starts = itertools.accumulate((block.rows for block in self._blocks), initial=0)
-        placings = [
-            (block, start, styles[block.source])
-            for block, start in zip(self._blocks, starts, strict=False)
-        ]
+        placings = list(zip(self._blocks, starts, strict=False))
         length = min(len(placings) // _RUNS + 1, _LONGEST_RUN)
         place = functools.partial(blocks.place, self._layout, self._bucket_starts)
         return [
@@ -137,26 +124,29 @@ class Job:
         examples, placed = sum(block.rows for block in self._blocks), int(self._part_sizes.sum())
         if (rows := sum(bucket.rows for bucket in written)) != placed:
             raise RuntimeError(f"The Beam runner wrote {rows} of {placed} rows.")
-        main = self._inputs.main
+        main, roster = self._inputs.main, self._clients_file.read_bytes()
+        outlined = {part: found for bucket in written for part, found in bucket.outlines.items()}
+        classes = self._settings["names"] if self._task.has_classes else ()
+        clients = json.loads(roster)
+        gaps = checks.compare_clients(outlined, clients, main.label, classes, self._options)
         pieces = zip(*(chunk for bucket in written for chunk in bucket.statistics), strict=True)
         crowd = None if self._inputs.site else self._crowd
-        fit = fitting.fit_features(self._schema.features, pieces, crowd)
+        fit = fitting.fit_features(self._layout.features, pieces, crowd)
         notes = [
             *self._reading_notes,
             *self._task_notes,
             *self._found.notes,
             *self._notes,
             *scan.feature_notes(fit.features, self._schema, self._inputs),
+            *gaps,
+            *checks.giveaway_notes(self._giveaways),
             *fit.notes,
+            *self._left_out,
         ]
         fitting.show_farthest(fit)
         fitted = scan.kept_features(fit.features)
-        roster = self._clients_file.read_bytes()
         checksums = [bucket.checksums for bucket in written]
-        # The parts say who the people are, so the fingerprint needs no count of them.
-        clients = list(map(without_people, json.loads(roster)))
-        hashed = [fitting.with_farthest(feature, fit) for feature in fitted]
-        content = [self._settings, hashed, clients, checksums]
+        content = [self._settings, fitted, clients, checksums]
         manifest = {
             "fingerprint": hashlib.sha256(json.dumps(content).encode()).hexdigest(),
             "sha256": {CLIENTS_FILE: hashlib.sha256(roster).hexdigest()},
@@ -177,6 +167,9 @@ class Job:
             "pools": self._pools,
             "options": dataclasses.asdict(self._options),
             "notes": notes,
+            "left_out": self._left_out,
+            "giveaways": self._giveaways,
+            "lists_labels": self._lists_labels,
         }
         (self._folder / CLIENTS_FILE).write_bytes(roster)
         if self._rejects:
@@ -192,12 +185,13 @@ class Job:
         rejects = [*self._rejects, *(reject for source in staged for reject in source.rejects)]
         self._rejects = sorted(rejects, key=lambda reject: (reject.file, reject.line or 0))
         limit = self._options.max_rejects  # a count or, below 1, a share of all rows
-        if rejects and not limit:
-            raise InputError(f"{self._rejects[0]} To set such rows aside, pass --max_rejects.")
-        if len(rejects) > (limit if limit >= 1 else limit * sum(self._source_rows)):
+        bad = [reject for reject in self._rejects if not reject.is_expected]
+        if bad and not limit:
+            raise InputError(f"{bad[0]} To set such rows aside, pass --max_rejects.")
+        if len(bad) > (limit if limit >= 1 else limit * sum(self._source_rows)):
             raise InputError(
                 f"More rows are bad than --max_rejects {limit:g} allows: at least "
-                f"{len(rejects):,}. The first is {self._rejects[0]}"
+                f"{len(bad):,}. The first is {bad[0]}"
             )
 
     def _choose_task(self) -> None:
@@ -241,16 +235,32 @@ class Job:
         index, notes = scan.survey(
             inputs, self._blocks, targets, strata, self._source_rows, options
         )
-        if group := self._found.group:
-            ids = people.ids_of(inputs, self._blocks, group)
-            index = dataclasses.replace(index, people=People(ids, options.seed))
+        features, self._giveaways = self._schema.features, []
+        index = identity.identified(
+            index, inputs, self._blocks, features, targets, self._found, options.seed
+        )
+        if self._task.has_labels:
+            self._giveaways = checks.giveaway_columns(
+                inputs, self._blocks, features, targets, options
+            )
         plan = make_plan(index, options)
         self._crowd = fitting.Crowd.of(plan.placements["person"][plan.placements["fit"]])
         scan.require_no_held_out_rows(inputs, self._blocks, plan.clients)
-        self._strata, self._target_width = index.classes, values.shape[1] if values.ndim > 1 else 0
+        self._strata, self._lists_labels = index.classes, targets.are_listed
+        are_quantities = values.ndim > 1 and not self._task.outputs_may_differ
+        self._layout = blocks.Layout(
+            self._folder,
+            self._scratch,
+            [feature for feature in features if feature["column"] not in self._giveaways],
+            values.shape[1] if values.ndim > 1 else 0,
+            bool(self._found.group),
+            len(index.client_ids) if len(index.client_ids) > 1 else 0,
+            targets.names if are_quantities else (),
+        )
         self._settings = self._task.fit(targets.names, values[plan.placements["fit"]])
         placements = self._by_block(plan.placements)
-        self._blocks = list(map(Block.with_plan, self._blocks, placements, self._by_block(values)))
+        for block, *planned in zip(self._blocks, placements, self._by_block(values), strict=True):
+            block.save_plan(*planned)
         clients = json.dumps(plan.clients).encode()
         self._clients_file = self._scratch / f"{hashlib.sha256(clients).hexdigest()}.json"
         with storage.create(self._clients_file) as file:
@@ -259,10 +269,10 @@ class Job:
         self._part_sizes = np.bincount(parts[parts >= 0])
         self._named_clients = bool(index.client_ids)
         self._server_rows_from_clients = plan.server_rows_from_clients
-        self._pools, self._notes = plan.pools, [*notes, *plan.notes]
+        self._pools, self._notes, self._left_out = plan.pools, [*notes, *plan.notes], plan.left_out
 
     def _by_block(self, rows: np.ndarray) -> list[np.ndarray]:
         return np.split(rows, np.cumsum([block.rows for block in self._blocks])[:-1])
 
 
-STEPS: list[Step] = [Job.stage, Job.profile, Job.sift, Job.place, Job.write, Job.describe]
+STEPS: list[Step] = [Job.stage, Job.profile, Job.convert, Job.place, Job.write, Job.describe]

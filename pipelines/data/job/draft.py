@@ -9,13 +9,10 @@ import dataclasses
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from keras_models.base.errors import InputError
 from pipelines.data import storage
-from pipelines.data.dataset import CLIENTS_FILE, SHARES, Dataset, Examples
+from pipelines.data.dataset import CLIENTS_FILE
 from tfx_artifacts.store import folders
 
 REJECTS_FILE = "rejects.csv"
@@ -85,46 +82,3 @@ def new_draft(out: Path) -> Iterator[Draft]:
                 draft.discard()
             raise
         storage.remove(draft.workspace)
-
-
-def replace_dataset(path: Path, new: Dataset) -> bool:
-    """Moves `new` to `path`, and returns whether the dataset there held the same clients and rows.
-
-    If so, `new` gets its fingerprint. A fingerprint hashes Parquet files, whose bytes change with
-    PyArrow's version, so no run could otherwise be resumed after an upgrade.
-    """
-    same = False
-    with contextlib.suppress(InputError):  # there is none, or it is damaged
-        earlier = Dataset(path)
-        fingerprint = earlier.manifest["fingerprint"]
-        same = fingerprint == new.manifest["fingerprint"] or _same_clients(earlier, new)
-    if same:
-        folders.write_manifest(new.path, "dataset", {**new.manifest, "fingerprint": fingerprint})
-    storage.remove(path)
-    new.path.rename(path)
-    return same
-
-
-def without_people(client: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in client.items() if key != "people"}
-
-
-def _same_clients(old: Dataset, new: Dataset) -> bool:
-    """Where `old` named no people, `new` may: that moves no row, and only counts them better."""
-    rosters = [list(map(without_people, dataset.clients)) for dataset in (old, new)]
-    had_group = bool(old.manifest["group"])
-    return (old.classes, rosters[0]) == (new.classes, rosters[1]) and all(
-        _same_rows(old.read(part, share=share), new.read(part, share=share), had_group)
-        for part in range(len(old.clients))
-        for share in SHARES
-    )
-
-
-def _same_rows(old: Examples, new: Examples, compares_people: bool) -> bool:
-    if compares_people and not np.array_equal(old.people, new.people):
-        return False
-    arrays = ([rows.labels, rows.rows, *rows.inputs.values()] for rows in (old, new))
-    return [*old.inputs] == [*new.inputs] and all(
-        a.dtype == b.dtype and np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
-        for a, b in zip(*arrays, strict=True)
-    )

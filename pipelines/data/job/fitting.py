@@ -71,16 +71,6 @@ def show_farthest(fit: Fit) -> None:
         _log.warning("The farthest outliers are %s.", ", ".join(quoted[:5]))
 
 
-def with_farthest(feature: Feature, fit: Fit) -> Feature:
-    """Returns a feature as a fingerprint hashes it. The order of its keys must never change."""
-    hashed = {}
-    for key, value in feature.items():
-        hashed[key] = value
-        if key == "outliers":
-            hashed["farthest_outlier"] = fit.farthest.get(feature["input"])
-    return hashed
-
-
 def _rarity_notes(features: list[Feature], rare_numbers: list[str], crowd: Crowd) -> list[str]:
     notes = []
     if rare := [f["column"] for f in features if f.get("vocabulary") and f["unknown_share"]]:

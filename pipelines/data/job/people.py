@@ -49,6 +49,7 @@ class Finding(NamedTuple):
     group: Group | None  # without one, each row is a person
     left_out: list[str]  # the columns that must not be features
     notes: list[str]
+    identity: Group | None = None  # it names people too, but so far each has only one row
 
 
 def find_people(inputs: Inputs, blocks: list[Block], options: PartitionOptions) -> Finding:
@@ -75,7 +76,14 @@ def find_people(inputs: Inputs, blocks: list[Block], options: PartitionOptions) 
             f"{', '.join(left_out[:10])}{', …' * (len(left_out) > 10)}. If one is not, name it in "
             "--categorical or --numeric."
         )
-    return Finding(person.group if person else None, left_out, notes)
+    named = sorted((c for c in columns if c.look is Look.PERSON), key=_clearness)
+    is_free = named and not (person or options.group_column or named[0].repeats)
+    identity = named[0].group if is_free else None
+    return Finding(person.group if person else None, left_out, notes, identity)
+
+
+def _clearness(column: "_Column") -> tuple[int, bool]:
+    return column.empty, column.header is not Header.PERSON_ID
 
 
 def ids_of(inputs: Inputs, blocks: list[Block], group: Group) -> pa.ChunkedArray:
@@ -268,7 +276,7 @@ def _may_be_people(client: _Column) -> bool:
 
 
 def _has_one_each(client: _Column, person: _Column) -> bool:
-    return _count(client.codes, person.codes) == _count(client.codes)
+    return _count(client.codes, person.codes) == _count(client.codes) == _count(person.codes)
 
 
 def _other_names(table: _Table, columns: list[_Column]) -> list[_Column]:
@@ -298,7 +306,7 @@ def _clearest(named: list[_Column]) -> tuple[_Column | None, list[_Column]]:
         return None, []
     kept = [column for column in named if column.feature or column.group.names == (CLIENT,)]
     for columns in filter(None, (named, kept)):
-        best = min(columns, key=lambda c: (c.empty, c.header is not Header.PERSON_ID))
+        best = min(columns, key=_clearness)
         if all(map(best.agrees_with, columns)):
             return (None, [best]) if best.empty and best.repeats else (best, [])
     return None, kept or named

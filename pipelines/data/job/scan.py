@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from keras_models.base.errors import InputError
 from keras_models.tasks.targets import Targets, ranks_of
 from pipelines.data.inputs import Inputs
-from pipelines.data.job.blocks import POSITION, Block
+from pipelines.data.job.blocks import CONTENT, POSITION, Block
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import (
     CLIENT,
@@ -25,13 +25,14 @@ from pipelines.data.readers.source import (
     UNMAPPED,
     canonical,
 )
-from pipelines.data.schema import columns, parsers, statistics
+from pipelines.data.schema import columns, missing, parsers, statistics
 from pipelines.data.schema.parsers import STYLES
 from pipelines.data.schema.statistics import Feature
 from pipelines.data.splitting.plan import LabelIndex
 
 _ID = re.compile(r"(?i:^(id|idx|index|row|rowid|unnamed: ?0)$|[\s_.-]id$)|[a-z]I[dD]$")
-_MIN_SERIAL_ROWS = 20
+_COUNTER = re.compile(r"(?i)#|(no|nr|obs|s/?n|seq|serial|line|row_?n(um(ber)?|o|r))\.?|_n_?")
+_MIN_SERIAL_ROWS, _MANY_NUMBERS = 20, 20
 
 
 def require_rows(inputs: Inputs, blocks: list[Block], options: PartitionOptions) -> None:
@@ -48,7 +49,8 @@ def survey(
     source_rows: list[int],
     options: PartitionOptions,
 ) -> tuple[LabelIndex, list[str]]:
-    """Returns all that the plan needs to know, and notes. `source_rows` counts bad rows too."""
+    """Returns each row's label, client, time and content, and notes. `source_rows` counts bad
+    rows too. `identity.identified` completes the index."""
     origins = np.repeat(np.array([b.origin for b in blocks], np.int8), [b.rows for b in blocks])
     main_blocks, notes = _of(MAIN, blocks), [*inputs.main.notes, *targets.notes]
 
@@ -76,7 +78,8 @@ def survey(
     notes += [*_lookalikes("labels", targets.names), *_lookalikes("clients", ids)]
     times = _times(inputs, main_blocks, options) if options.time_column else None
     ranks = ranks_of(targets.values) if targets.values.ndim > 1 else None
-    return LabelIndex(*strata, origins, ids, owners, times, ranks), notes
+    contents = np.concatenate([block.read_converted(CONTENT)[CONTENT] for block in blocks])
+    return LabelIndex(*strata, origins, ids, owners, contents, times, ranks), notes
 
 
 def require_no_held_out_rows(
@@ -111,7 +114,7 @@ def _times(inputs: Inputs, blocks: list[Block], options: PartitionOptions) -> np
     for block, profiles in zip(blocks, by_block, strict=True):
         source, table = inputs.sources[block.source], block.read(TIME, LINE)
         styles = columns.choose_styles(source, {TIME: kind}, profiles, chosen, {})
-        times.append(parsers.parse(table[TIME], styles[TIME]))
+        times.append(styles[TIME].parse(table[TIME]))
         for row in np.flatnonzero(np.isnan(times[-1]))[:1]:
             raise InputError(
                 f"{source.where(table[LINE][row].as_py())}: the time {table[TIME][row].as_py()!r} "
@@ -137,9 +140,7 @@ def _lookalikes(what: str, names: list[str]) -> list[str]:
 class Schema(NamedTuple):
     features: list[Feature]  # without their statistics
     styles: dict[int, columns.Styles]  # by source
-    id_like: Sequence[str] = ()  # the columns whose names or cells look like row ids
     notes: Sequence[str] = ()
-    ids: Sequence[str] = ()  # those of them that are left out, beside text or images
 
 
 def infer_schema(
@@ -165,21 +166,12 @@ def infer_schema(
     main = [profile for n, profile in by_source.items() if inputs.sources[n].origin == MAIN]
     whole = columns.merge_profiles(main)
     kinds = {name: inputs.kinds.get(name, profile.kind) for name, profile in whole.items()}
-    id_like = [
-        column
-        for column, name in titles.items()
-        if _ID.search(column)
-        or (whole[name].is_serial and whole[name].evidence.numbers >= _MIN_SERIAL_ROWS)
-    ]
-    is_mixed = images or options.text
-    asked = set(map(canonical, (*options.text, *options.named_columns)))
-    ids = [column for column in id_like if is_mixed and canonical(column) not in asked]
-    ids = [column for column in ids if column not in identifiers]
+    ids = [c for c in _row_ids(inputs, whole, options) if c not in identifiers]
     unused = {*ids, *identifiers}
     titles = {column: name for column, name in titles.items() if column not in unused}
     if not (titles or images):
         raise InputError(
-            f"{inputs.name} has no column to learn from, as {first_ten(identifiers)} look like "
+            f"{inputs.name} has no column to learn from, as {first_ten(sorted(unused))} look like "
             "identifiers. If one is not, name it in --categorical or --numeric."
         )
     kinds |= {inputs.main.inputs[column]: columns.TEXT for column in unused}  # so none is parsed
@@ -191,12 +183,14 @@ def infer_schema(
         for number, profile in by_source.items()
     }
 
-    dated = {"type": "number", "date_order": options.date_order or common["date"] or "unknown"}
-    features = []
+    declared, features, found = missing.Declared(options.missing_values), [], []
     for column, name in titles.items():
         feature: Feature = {"column": column, "input": name, "type": kinds[name]}
+        guessed = list[str]()
         if kinds[name] == "date":
-            feature |= dated
+            order = options.date_order or common["date"] or "unknown"
+            feature |= {"type": "number", "date_order": order}
+            feature["years_ahead"] = columns.years_ahead(column)
         if options.text and kinds[name] != columns.TEXT:
             feature["optional"] = True  # so that a caller may send the text alone
         if kinds[name] == "number":
@@ -204,22 +198,67 @@ def infer_schema(
             columns.require_one_unit(name, files)
             if columns.Trait.PERCENT in whole[name].traits:
                 feature["percent"] = True
+            if whole[name].units:
+                feature["unit"] = min(whole[name].units)
+            if declared.allows_guess(column) and (
+                guessed := missing.guessed_codes(whole[name].ends)
+            ):
+                found.append(f"{' and '.join(guessed)} in {column!r}")
+                for by_column in styles.values():
+                    by_column[name] = by_column[name]._replace(codes=guessed)
+        if codes := [*declared.of(column), *guessed]:
+            feature["missing_values"] = codes
         features.append(feature)
     notes = columns.column_notes(titles, kinds, whole)
     notes += _mixed_columns(inputs, kinds, whole)
-    return Schema([*images, *features], styles, id_like, notes, ids)
+    if found:
+        notes.append(
+            f"These numbers are taken as codes for a missing value: {first_ten(found)}. If one is "
+            "real, pass --missing_values COLUMN= with nothing after it."
+        )
+    if ids:
+        notes.append(
+            f"These columns look like row ids, and are left out: {first_ten(ids)}. If one is not, "
+            "name it in --numeric or --categorical."
+        )
+    return Schema([*images, *features], styles, notes)
+
+
+def _row_ids(inputs: Inputs, profiles: columns.Profiles, options: PartitionOptions) -> list[str]:
+    """Lists the columns that only number the rows. In a sorted file they give the label away."""
+    asked = set(map(canonical, (*options.text, *options.named_columns)))
+    is_mixed, found = inputs.main.image_shape or options.text, []
+    for column, name in inputs.main.table_inputs.items():
+        profile, has_name = profiles[name], bool(_ID.search(column) or _COUNTER.fullmatch(column))
+        is_serial = profile.is_serial and profile.evidence.numbers >= _MIN_SERIAL_ROWS
+        counts = is_serial and min(profile.ends) in (0, 1) and len(profiles) > 1
+        counts = counts and max(profile.ends) <= profile.evidence.numbers
+        is_id = (has_name or is_serial) if is_mixed else counts or (has_name and is_serial)
+        if is_id and canonical(column) not in asked:
+            found.append(column)
+    return found
 
 
 def _mixed_columns(inputs: Inputs, kinds: columns.Kinds, profiles: columns.Profiles) -> list[str]:
-    """Names the columns that are taken as categories although many cells are numbers or dates."""
+    """Names the columns that are taken as categories although many cells are numbers or dates.
+
+    It refuses one with so many different numbers that nearly all would be lost as rare categories.
+    """
     mixed = []
     for column, name in inputs.main.table_inputs.items():
-        numbers, dates, texts, _ = profiles[name].evidence
+        numbers, dates, texts, distinct = profiles[name].evidence
         guessed = kinds[name] == columns.CATEGORY and name not in inputs.kinds
-        if guessed and 3 * (numbers + dates) >= max(texts, 1):
-            mixed.append(repr(column))
+        if not (guessed and 3 * (numbers + dates) >= max(texts, 1)):
+            continue
+        if distinct > _MANY_NUMBERS and not re.search(r"code|icd|zip|post", canonical(column)):
+            raise InputError(
+                f"{column!r} in {inputs.name} has {numbers + dates:,} numbers or dates, and "
+                f"{texts:,} cells of other text. Name words that mean missing in --missing_values, "
+                "or the column in --categorical or --drop. --numeric or --dates finds the text."
+            )
+        mixed.append(repr(column))
     note = (
-        f"Warning: {', '.join(mixed[:10])} has text among numbers or dates, and is read as "
+        f"{', '.join(mixed[:10])} has text among a few numbers or dates, and is read as "
         "categories. --numeric or --dates names the text's lines, and --categorical ends this note."
     )
     return [note] if mixed else []
@@ -254,11 +293,6 @@ def feature_notes(features: list[Feature], schema: Schema, inputs: Inputs) -> li
     notes = [*schema.notes, *statistics.outlier_notes(features)]
     if left_out := inputs.main.left_out:
         notes.append(f"These columns are left out: {first_ten(left_out)}. See --columns.")
-    if schema.ids:
-        notes.append(
-            f"These columns look like row ids, and are left out: {first_ten(schema.ids)}. "
-            "Name any that are not in --columns."
-        )
     if beside := [kept["column"] for kept in kept_features(features) if kept.get("optional")]:
         notes.append(
             f"Beside the text, the model reads {first_ten(beside)}. Pass to --drop any that will "
@@ -266,11 +300,6 @@ def feature_notes(features: list[Feature], schema: Schema, inputs: Inputs) -> li
         )
     if ignored:
         notes.append(f"The model ignores {first_ten(ignored)}: {why}.")
-    table = (feature for feature in features if feature["type"] in ("number", columns.CATEGORY))
-    used = [feature["column"] for feature in table if statistics.is_informative(feature)]
-    if ids := [column for column in used if column in schema.id_like]:
-        named = ", ".join(map(repr, ids[:10]))
-        notes.append(f"Warning: {named} looks like a row id. If it is one, pass it to --drop.")
     return notes
 
 

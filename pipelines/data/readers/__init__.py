@@ -8,7 +8,7 @@ from pathlib import Path
 
 from keras_models.base.errors import InputError
 from pipelines.data import storage
-from pipelines.data.readers import federated, pictures, tfrecord
+from pipelines.data.readers import federated, pictures, statistical, tfrecord
 from pipelines.data.readers.cells import text_of
 from pipelines.data.readers.files import open_plain
 from pipelines.data.readers.grid import DelimitedSource
@@ -28,7 +28,8 @@ from pipelines.data.readers.table import TableSource
 from pipelines.data.readers.tfrecord import TfRecordSource, starts_tfrecord
 
 _DATA_SUFFIX = re.compile(
-    r"\.(csv|tsv|tab|xls[xm]?|parquet|pq|jsonl|ndjson|npz|tfrec(ords?)?(-\d+-of-\d+)?)(\.gz)?$",
+    r"\.(csv|tsv|tab|xls[xm]?|parquet|pq|jsonl|ndjson|npz|z?sav|dta|sas7bdat|xpt|"
+    r"tfrec(ords?)?(-\d+-of-\d+)?)(\.gz)?$",
     re.IGNORECASE,
 )
 # In a folder these count only if it has no table: beside one, they are mostly metadata or models.
@@ -144,6 +145,8 @@ def _open_file(path: Path, request: Request) -> list[Source]:
         from pipelines.data.readers.excel import ExcelSource  # openpyxl is slow to import
 
         return [ExcelSource(path, request)]
+    if file_format := statistical.format_of(start):
+        return [statistical.StatisticalSource(path, request, file_format)]
     if start.startswith(federated.SQLITE_SIGNATURE):
         return federated.open_sqlite(path, request)
     if start.startswith(b"\x89HDF\r\n"):

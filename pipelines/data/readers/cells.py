@@ -1,6 +1,7 @@
 """Converts cells of any type to the two types that blocks hold: float64 and stripped text."""
 
 import math
+import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 # How people write a missing value. Among categories, words such as "none" and "unknown" are values.
-MISSING_CATEGORY = ["", "na", "n/a", "#n/a", "nan", "null", "?"]
-MISSING_NUMBER = [*MISSING_CATEGORY, "none", "missing", "unknown", "nat", "-", "–", "."]
+MISSING_CATEGORY = ["", "na", "n/a", "#n/a", "<na>", "nan", "null", "#null!", "?", "."]
+MISSING_NUMBER = [
+    *MISSING_CATEGORY,
+    *("none", "missing", "unknown", "nat", "-", "--", "–", "0000-00-00", "9999-12-31"),
+    *(f".{letter}" for letter in f"{string.ascii_lowercase}_"),  # as Stata and SAS write them
+]
 _MAX_EXACT = 2**53  # whole numbers below this survive as float64
 
 
@@ -34,6 +39,12 @@ def column_of(values: Sequence[Any] | pa.Array) -> pa.Array:
         return column_of(values.to_pylist())
 
 
+def verbatim_column_of(values: Sequence[Any] | pa.Array) -> pa.Array:
+    """Returns `values` as text, with the spaces around them."""
+    listed = values.to_pylist() if isinstance(values, pa.Array) else values
+    return pa.array((text_of(value, strip=False) for value in listed), pa.string())
+
+
 def as_text(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     """Converts to text: a missing cell is empty, and a whole number has no decimal point."""
     if not pa.types.is_floating(cells.type):
@@ -42,8 +53,8 @@ def as_text(cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
     return pa.array(map(text_of, values.tolist()), pa.string()).take(positions)
 
 
-def text_of(value: Any) -> str:
-    """Returns one cell as stripped text. None and NaN become the empty string."""
+def text_of(value: Any, *, strip: bool = True) -> str:
+    """Returns one cell as text. None and NaN become the empty string."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, bool):
@@ -51,7 +62,8 @@ def text_of(value: Any) -> str:
     if isinstance(value, float) and value.is_integer() and abs(value) < _MAX_EXACT:
         return str(int(value))
     raw = value if isinstance(value, bytes) else str(value).encode(errors="backslashreplace")
-    return raw.decode(errors="backslashreplace").strip()
+    text = raw.decode(errors="backslashreplace")
+    return text.strip() if strip else text
 
 
 def flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:

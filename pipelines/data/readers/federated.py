@@ -139,6 +139,17 @@ def is_leaf(path: Path, start: bytes) -> bool:
 class LeafSource(FederatedSource):
     """Reads `{"users": [...], "user_data": {USER: {"x": [...], "y": [...]}}}`, user by user."""
 
+    def __init__(self, path: Path, request: Request) -> None:
+        super().__init__(path, request)
+        if self.label and not self.label_columns and self._labels_are_characters():
+            self._verbatim, self.has_literal_labels = [*self._verbatim, self.label], True
+
+    def _labels_are_characters(self) -> bool:
+        """In LEAF's Shakespeare a label is the next character, which may be a space or a period."""
+        sample = itertools.islice(self._records(), pictures.SAMPLE)
+        labels = [record.cells.get(self.label) for record in sample]
+        return all(isinstance(label, str) and len(label) == 1 for label in labels)
+
     def _examples(self) -> Iterator[Example]:
         try:
             with _open_json(self.path) as file:

@@ -9,7 +9,7 @@ import contextlib
 import csv
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +28,6 @@ _TOTALS = ("total", "totals", "grand total", "sum")
 _NUMERIC = re.compile(r"[-+−(<>$€£¥. ]*\d[\d\s.,:/%)eETZ$€£¥+-]*")  # a number or a date
 _COLUMNS_EXAMINED = 30  # at each end of a row
 _SEPARATORS = ",;\t|"
-_JOINED_ROWS = "Warning: quotes join lines that look like whole rows"
 
 
 class GridSource(TableSource):
@@ -36,6 +35,7 @@ class GridSource(TableSource):
 
     _header: Sequence[str] = ()
     _header_line = 0  # 0 for a table without a header, and until the header is found
+    _first_rows: Sequence[Sequence[str]] = ()
 
     @abc.abstractmethod
     def _records(self) -> Iterator[Record]:
@@ -56,7 +56,19 @@ class GridSource(TableSource):
             self._number_columns(common_width([row.cells for row in rows])[0], request)
         else:
             self._read_header(rows, request)
+        self._first_rows = [row.cells for row in rows if row.line > self._header_line]
         self._assign_columns([name for name in self._header if name], request, {})
+        self._first_rows = ()  # a source is sent to every worker
+
+    def _refuse_column(self, name: str) -> str:
+        for cells in self._first_rows:
+            for column, cell in zip(self._header, cells, strict=False):
+                if column and canonical(cell) == canonical(name):
+                    raise InputError(
+                        f"{self.path} has no column {name!r}. That is a value of the column "
+                        f"{column!r}: name the column instead."
+                    )
+        return super()._refuse_column(name)
 
     def _read_header(self, rows: list[Record], request: Request) -> None:
         (line, cells, *_), is_header = _locate_header(rows, request)
@@ -228,8 +240,11 @@ class DelimitedSource(GridSource):
         return sample
 
     def _records(self, separator: str | None = None) -> Iterator[Record]:
+        spaced = [place for place, name in enumerate(self._header) if name in self._verbatim]
         for line, raw, size in self._split(separator or self.separator):
             cells = tuple(map(str.strip, raw or ()))
+            if raw and spaced and any(cells) and cells != self._header:
+                cells = tuple(raw[n] if n in spaced else cell for n, cell in enumerate(cells))
             if raw is None or any(cells):
                 yield Record(line, cells, size)
             elif line > self._header_line:
@@ -238,6 +253,7 @@ class DelimitedSource(GridSource):
     def _split(self, separator: str) -> Iterator[tuple[int, list[str] | None, int]]:
         """Yields each record's first line, its cells (None for bad quotes) and its size."""
         taken: list[str] = []  # the lines of the current record
+        earlier: collections.deque[list[str]] = collections.deque(maxlen=SAMPLE_ROWS)
 
         def lines() -> Iterator[str]:
             for line in text_lines(self.path, self._encoding):
@@ -264,8 +280,15 @@ class DelimitedSource(GridSource):
                     continue
                 if error and (len(taken) > 1 or "expected after" not in str(error)):
                     raise self._unreadable(first, error)
-                if whole_rows and cells:
-                    self.counts[_JOINED_ROWS] += len(taken)
+                # While the separator is being chosen, a wrong one may make any lines look alike.
+                if cells and self._header and _are_rows(taken, separator, cells, earlier):
+                    raise InputError(
+                        f"{self.where(first)} opens a quote that ends only in line "
+                        f"{reader.line_num}, and the lines between look like rows. Remove the two "
+                        "quotes, or put their cells in quotes and double each quote inside."
+                    )
+            if cells:
+                earlier.append(cells)
             yield first, cells, sum(map(len, taken))
 
     def _unreadable(self, line: int, error: Exception) -> InputError:
@@ -277,6 +300,31 @@ class DelimitedSource(GridSource):
         return InputError(
             f"{self.where(line)} can't be read as CSV ({error}). Look for an unclosed quote there."
         )
+
+
+def _are_rows(
+    lines: list[str], separator: str, joined: list[str], earlier: Iterable[list[str]]
+) -> bool:
+    """Tests whether the `lines` of one record are really rows, which stray quotes have `joined`.
+
+    Most must have the table's width, and fit the columns that hold numbers or a few categories.
+    """
+    rows = [line.strip().split(separator) for line in lines if line.strip()]
+    whole = [row for row in rows if len(row) == len(joined) > 1]
+    if len(whole) < max(0.8 * len(rows), 2):
+        return False
+    known = [row for row in earlier if len(row) == len(joined)]
+    fits = []
+    for place, cell in enumerate(joined):
+        if "\n" in cell or "\r" in cell:
+            continue
+        values = {cell.strip(), *(row[place].strip() for row in known)}
+        cells = [row[place].strip() for row in whole]
+        if _NUMERIC.fullmatch(cell.strip()):
+            fits += [bool(_NUMERIC.fullmatch(text)) or text in values for text in cells]
+        elif 2 * len(values) <= len(known):
+            fits += [text in values for text in cells]
+    return sum(fits) > 0.8 * len(fits) if fits else len(whole) > 2
 
 
 def _regularity(sample: list[Record]) -> tuple[bool, int, int]:

@@ -22,6 +22,7 @@ _NO_OBJECT = "the line is not a whole JSON object. Write one object a line, with
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(.+)", re.IGNORECASE)
 _VALUE = re.compile(rf"""((?:{_QUOTED}|[^,'"%]++)*+)(,|%.*|$)""")  # and what ends it
+_SPACED_VALUE = re.compile(rf"{_QUOTED}|\S+")
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
 
 
@@ -173,6 +174,8 @@ class ArffSource(RecordSource):
         attributes = self._attributes
         if not line.startswith("{"):
             cells = _split(line)
+            if len(cells) != len(attributes):  # Weka also takes tabs or spaces between values
+                cells = _SPACED_VALUE.findall(line) if len(cells) == 1 else cells
             return list(map(_value, cells, attributes)) if len(cells) == len(attributes) else None
         inner, closed, _ = line[1:].rpartition("}")
         row, pairs = [attribute.zero for attribute in attributes], _split(inner)

@@ -43,6 +43,7 @@ class Reject(NamedTuple):
     line: int | None
     reason: str
     where: str  # the file and the line, as a message names them
+    is_expected: bool = False  # whether an option asked for such rows to be set aside
 
     def __str__(self) -> str:
         return f"{self.where}: {self.reason}"
@@ -128,6 +129,7 @@ class Source(abc.ABC):
     has_clients: bool = False
     has_group: bool = False
     spare: Mapping[str, str] = {}  # unused column -> its name in a block, if it may name people
+    has_literal_labels: bool = False  # whether even a label such as `.` or a space is a class
     has_percent_format: bool = False  # whether the file stores 80% as the number 0.8
     origin: int = MAIN  # or TEST_SPLIT, or SERVER_FILE
     notes: Sequence[str] = ()

@@ -5,7 +5,7 @@ import collections
 import fnmatch
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from keras_models.base.errors import InputError, check_choice
 from keras_models.tasks.registry import task_class
 from pipelines.data.options import MAX_CELL_CHARACTERS, MAX_COLUMNS
 from pipelines.data.readers import pictures
-from pipelines.data.readers.cells import MISSING_CATEGORY, as_text, column_of
+from pipelines.data.readers.cells import MISSING_CATEGORY, as_text, column_of, verbatim_column_of
 from pipelines.data.readers.headers import may_name_people
 from pipelines.data.readers.source import (
     BLOCK_BYTES,
@@ -62,6 +62,7 @@ class TableSource(Source):
     """A subclass calls `_assign_columns` once it knows its columns, and yields `_batches`."""
 
     _has_image_paths = False
+    _verbatim: Collection[str] = ()  # the columns in which spaces count
 
     @abc.abstractmethod
     def _batches(self) -> Iterator[Batch]: ...
@@ -74,7 +75,8 @@ class TableSource(Source):
                 if self.image_shape and name == IMAGE:
                     block[name] = pictures.decode(self._images(cells), self, faults)
                 else:
-                    block[name] = self._check_cells(name, column_of(cells(column)), lines, faults)
+                    convert = verbatim_column_of if column in self._verbatim else column_of
+                    block[name] = self._check_cells(name, convert(cells(column)), lines, faults)
             for column, name in self.spare.items():
                 block[name] = _cut_short(column_of(cells(column)))
             if self.label_columns:
@@ -161,9 +163,7 @@ class TableSource(Source):
         index = {canonical(name): name for name in columns}
 
         def find(name: str) -> str:
-            return index.get(canonical(name)) or check_choice(
-                f"column of {self.path}:", name, columns
-            )
+            return index.get(canonical(name)) or self._refuse_column(name)
 
         from_path = {canonical(name): cell for name, cell in request.path_columns.items()}
         asked = self._roles(request, {*index, *from_path})
@@ -202,6 +202,8 @@ class TableSource(Source):
             self._has_image_paths = bool(image)
         if not self.inputs:
             raise InputError(f"{self.path} has no column to learn from. Add one beside the label.")
+        if task_class(request.task).reads_windows:
+            self._verbatim = [self._read[n] for n in self.inputs.values() if n in self._read]
         if request.seeks_people:
             used = {*self._read.values(), *self.label_columns}
             self._choose_spare([n for n in index.values() if n not in used and not binary.get(n)])
@@ -211,6 +213,9 @@ class TableSource(Source):
                 raise InputError(
                     f"{self.path} names two columns {name!r}. Rename one, or --drop both."
                 )
+
+    def _refuse_column(self, name: str) -> str:
+        return check_choice(f"column of {self.path}:", name, self.columns)
 
     def _choose_spare(self, unused: list[str]) -> None:
         """Sets `spare`, since even a dropped column may say whose each row is."""

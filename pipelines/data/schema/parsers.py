@@ -1,6 +1,7 @@
 """Parses numbers, dates and missing cells as people type them, into float64 or NaN."""
 
 import contextlib
+import datetime
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -47,19 +48,37 @@ _ORDERED_DATES = [
     r"(?P<{0}>\d\d)\.(?P<{1}>\d\d)\.(?P<year>\d\d)",  # 1.2.10 is more likely a version
 ]
 _ORDERS = {"day_first": ("day", "month"), "month_first": ("month", "day")}
+_CENTURY = 36_525  # days, since 2000 was a leap year
 
 STYLES = {"number": tuple(_MARKS), "date": tuple(_ORDERS)}
 
 
-def parse(cells: Cells, style: str) -> np.ndarray:
-    """Parses cells in one of `STYLES`. A cell that does not fit becomes NaN."""
+def parse(cells: Cells, style: str, years_ahead: int | None = None) -> np.ndarray:
+    """Parses cells in one of `STYLES`. A cell that does not fit becomes NaN.
+
+    A date with a two-digit year lies at most `years_ahead`, or without that from 1969 to 2068.
+    """
     if pa.types.is_floating(cells.type):
         values = cells.to_numpy(zero_copy_only=False)
         if style in _MARKS:
             return values
         compact = (values >= 1e7) & (values < 1e8) & (values == np.floor(values))  # as 20240201
         cells = pa.array(np.where(compact, values, 0).astype(int)).cast(pa.string())
-    return _numbers(cells, *_MARKS[style]) if style in _MARKS else _days(cells, _ORDERS[style])
+    if style in _MARKS:
+        return _numbers(cells, *_MARKS[style])
+    days = _days(cells, _ORDERS[style])
+    if years_ahead is not None and (is_late := days > day_in(years_ahead)).any():
+        days[is_late & has_short_year(cells)] -= _CENTURY
+    return days
+
+
+def day_in(years: int) -> float:
+    """Returns the end of the day that lies so many years after today."""
+    return (datetime.date.today() - datetime.date(1970, 1, 1)).days + 1 + 365.25 * years
+
+
+def has_short_year(dates: Cells) -> np.ndarray:
+    return ~matches(dates, r"(^|[^+-]|[^:]..[+-]|^.{0,2}[+-])\d{4}")  # +0100 is no year
 
 
 def is_missing(cells: Cells) -> np.ndarray:
@@ -89,7 +108,7 @@ def as_categories(cells: Cells, vocabulary: Sequence[str] | None = ()) -> Cells:
     spellings = {normal_form(word).lower(): word for word in reversed(vocabulary or ())}
 
     def category(text: str, lower: str) -> str:
-        if lower in MISSING_CATEGORY:
+        if lower in MISSING_CATEGORY and lower not in known:
             return ""
         normal = normal_form(text)
         is_kept = vocabulary is None or lower in known

@@ -1,9 +1,9 @@
-"""Decides where every row goes, from labels and client ids alone.
+"""Decides where every row goes, from labels, client ids and keys alone.
 
-The plan is a function of the seed and of each row's place in its file, so neither the runner nor
-its worker count can change it. It needs a few integers for each row, and no features. Where the
-input names the clients, what happens to a client's rows does not depend on other clients' rows,
-unless a person has rows at both. With a group column, whole people are dealt instead of rows.
+The plan deals people. A person's side is a function of the seed and of their key, so neither the
+runner nor the order or the length of the file can change it. It needs a few integers for each row,
+and no features. Where the input names the clients, the rows that a client trains on do not depend
+on other clients' rows, unless a person has rows at both.
 """
 
 import dataclasses
@@ -15,10 +15,11 @@ from keras_models.base.errors import InputError
 from pipelines.data.dataset import SHARES
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import MAIN, SERVER_FILE, TEST_SPLIT, UNMAPPED
-from pipelines.data.splitting import roles, schemes
-from pipelines.data.splitting.people import People, PersonDraws
+from pipelines.data.splitting import overlaps, roles, schemes
+from pipelines.data.splitting.people import People
 from pipelines.data.splitting.roles import Clients
 from pipelines.data.splitting.schemes import Draws, Stream
+from pipelines.data.splitting.windows import Stretches
 
 _VALIDATION_SHARE = 0.1
 _DEFAULT_SERVER_SHARE, _DEFAULT_SERVER_ROWS = 0.1, 5000
@@ -40,16 +41,19 @@ PLACEMENT = np.dtype(
 
 @dataclasses.dataclass(frozen=True)
 class LabelIndex:
-    """Holds each row's label, origin and client: all that the plan depends on."""
+    """Holds each row's label, origin, client and keys: all that the plan depends on."""
 
     classes: list[str]
     labels: np.ndarray
     origins: np.ndarray
     client_ids: list[str]  # empty without a client column
     owners: np.ndarray  # for the MAIN rows, with a client column
+    row_keys: np.ndarray  # who each row is, if nothing groups the rows
     times: np.ndarray | None = None  # with a time column
     ranks: np.ndarray | None = None  # of float targets, whose `labels` are only their strata
     people: People | None = None  # with a group column
+    contents: np.ndarray | None = None  # keys of the features, unless equal ones are mere chance
+    stretches: Stretches | None = None  # if the texts are sliding windows
 
     @property
     def order(self) -> np.ndarray:
@@ -64,194 +68,227 @@ class Plan:
     pools: dict[str, dict[str, Any]]  # rows of no client: their `parts` and `examples`
     notes: list[str]
     server_rows_from_clients: int  # only clients that the input names count
+    left_out: list[str]  # sentences that count the rows which would have flattered a score
 
 
 def make_plan(index: LabelIndex, options: PartitionOptions) -> Plan:
     """Gives each row to a client or to one of the server's pools."""
-    labels, ids = index.labels, index.client_ids
-    rows: np.ndarray = np.zeros(len(labels), PLACEMENT)
-    rows["part"], rows["label"] = -1, labels
-    main = np.flatnonzero(index.origins == MAIN)
-    groups = len(ids) + index.origins.astype(int)
-    if ids:
-        groups[main] = index.owners
-    rows["person"] = index.people.numbers if index.people else np.arange(len(labels))
-    people = _people_to_deal(index.people, main, groups[main])
-    names: list[str | int] = [*ids, MAIN, TEST_SPLIT, SERVER_FILE, UNMAPPED]
-    draws = Draws(options.seed, names, groups)
-    if people:
-        draws = PersonDraws(options.seed, names, groups, people)
-
-    is_free = _is_early(main, groups[main], index, people, options)
-    if ids or people:  # no client gives the server its last row
-        is_free &= schemes.rank_within(groups[main], draws.per_row(Stream.KEPT_ROW, main)) > 0
-    if ids:
-        clients = roles.from_column(ids, index.owners, labels[main], options)
-        is_free &= clients.trains[clients.owners]  # held-out clients give it nothing
-        free = main[~draws.together(main, ~is_free)]
-        server = _server_rows(free, int(clients.trains.sum()), index, options, draws)
-    else:
-        server = _server_rows(main[~draws.together(main, ~is_free)], 1, index, options, draws)
-        main = np.setdiff1d(main, server)
-        clients = _generate(main, labels[main], people, options)
-    rows["part"][main] = clients.owners
-    rows["part"][server] = -1
-
-    _split_clients(rows, clients, index, people, options)
-    # Domains are dealt in turn within each role, so that every role sees every domain.
-    role_numbers = np.unique(clients.roles, return_inverse=True)[1]
-    domain_count = options.domains or 1
-    domains = schemes.rank_within(role_numbers) % domain_count
-    owned = rows["part"] >= 0
-    rows["domain"][owned] = domains[rows["part"][owned]]
-    roster = _roster(rows[owned], clients, domains if options.domains else None, index)
-
-    members = _server_pools(server, index, draws)
-    members["global_test"] = np.flatnonzero(index.origins == TEST_SPLIT)
-    rows["fit"][members["pretrain"]] = True
-    pools, part = {}, len(roster)
-    first_domains = (draws.per_group(Stream.DOMAIN) * domain_count).astype(int)
-    for name, pool in members.items():
-        rows["part"][pool] = part + np.arange(len(pool)) // _PART_ROWS
-        turns = schemes.rank_within(
-            groups[pool], index.order[pool], draws.per_row(Stream.DOMAIN, pool)
-        )
-        rows["domain"][pool] = (first_domains[groups[pool]] + turns) % domain_count
-        parts = list(range(part, part := part + -(-len(pool) // _PART_ROWS)))
-        pools[name] = {"examples": len(pool), "parts": parts}
-    from_clients = len(server) if ids and not options.server_data else 0
-    if people:
-        latest = ", and those who came last are tested" * (index.times is not None)
-        clients.notes.append(f"A person's rows stay on one side of every split{latest}.")
-        clients.notes += _overlap_notes(rows, clients, index, people)
-    elif index.people:
-        clients.notes.append("Each client is one person, so its rows are split.")
-    return Plan(rows, roster, pools, clients.notes, from_clients)
+    return _Planner(index, options).plan()
 
 
-def _people_to_deal(people: People | None, rows: np.ndarray, groups: np.ndarray) -> People | None:
-    """Returns None if each client is one person, since its rows must then be split."""
-    if people and len(people.in_groups(rows, groups)[0]) > len(np.unique(groups)):
-        return people
-    return None
+class _Planner:
+    def __init__(self, index: LabelIndex, options: PartitionOptions) -> None:
+        self._index, self._options = index, options
+        ids = index.client_ids
+        self._main = main = np.flatnonzero(index.origins == MAIN)
+        # A group is a named client, or else the file that a row came from.
+        self._groups = len(ids) + index.origins.astype(int)
+        if ids:
+            self._groups[main] = index.owners
+        self._draws = Draws(options.seed, [*ids, MAIN, TEST_SPLIT, SERVER_FILE, UNMAPPED])
 
+        named, groups = index.people, self._groups[main]
+        if named and len(named.in_groups(main, groups)[0]) == len(np.unique(groups)):
+            named = None  # each client is one person, so its rows must be split
+        if index.stretches and not named:
+            named = People(index.stretches.first, options.seed)
+        self._is_grouped = named is not None
+        self._people = named or People(index.row_keys, options.seed)
 
-def _generate(
-    rows: np.ndarray, labels: np.ndarray, people: People | None, options: PartitionOptions
-) -> Clients:
-    """Makes up clients. A person goes to one of them, by the label that most of their rows have."""
-    if not people:
-        return roles.generate(labels, options)
-    commonest, person_of_row = people.commonest(rows, labels)
-    clients = roles.generate(commonest, options, len(rows))
-    dealt = clients.owners[clients.owners >= 0]
-    if np.bincount(dealt)[clients.trains].max() < 2:
-        raise InputError(
-            f"There are too few people ({len(commonest):,}) for any client to train on one and "
-            "test on another. Lower --clients, or pass their column to --client_column."
-        )
-    return dataclasses.replace(clients, owners=clients.owners[person_of_row])
+        self._rows: np.ndarray = np.zeros(len(index.labels), PLACEMENT)
+        self._rows["part"], self._rows["label"] = -1, index.labels
+        self._rows["person"] = index.people.numbers if index.people else range(len(index.labels))
 
-
-def _overlap_notes(
-    rows: np.ndarray, clients: Clients, index: LabelIndex, people: People
-) -> list[str]:
-    """Warns of people whom the input itself puts on two sides."""
-    is_owned = (rows["part"] >= 0) & (index.origins == MAIN) & (rows["part"] < len(clients.ids))
-    is_held_out = is_owned & ~clients.trains[np.where(is_owned, rows["part"], 0)]
-    sides = {
-        "at a held-out client": is_held_out,
-        "in the input's test split": index.origins == TEST_SPLIT,
-        "in --server_data": index.origins == SERVER_FILE,
-    }
-    training = people.index[is_owned & ~is_held_out]
-    return [
-        f"Warning: a training client has rows of people who are also {side}: {count:,}. Scores "
-        "may flatter the model."
-        for side, is_there in sides.items()
-        if is_there.any() and (count := len(np.intersect1d(training, people.index[is_there])))
-    ]
-
-
-def _is_early(
-    rows: np.ndarray,
-    groups: np.ndarray,
-    index: LabelIndex,
-    people: People | None,
-    options: PartitionOptions,
-) -> np.ndarray:
-    """Marks the rows that the server may take: with a time column, none of the tested period."""
-    if index.times is None:
-        return np.ones(len(rows), bool)
-    fraction = options.test_share + (options.validation_share or _VALIDATION_SHARE)
-    if people:
-        return ~people.share(Stream.TEST, rows, groups, fraction, index.times)
-    late = np.ceil(np.bincount(groups) * fraction)
-    return ~schemes.latest(groups, index.times[rows], late)
-
-
-def _server_rows(
-    candidates: np.ndarray, donors: int, index: LabelIndex, options: PartitionOptions, draws: Draws
-) -> np.ndarray:
-    """Picks the server's rows. Each of the `donors` groups decides alone which rows it gives."""
-    if options.server_data:
-        return np.flatnonzero(index.origins == SERVER_FILE)
-    sizes = draws.sizes(candidates)
-    if options.server_share is None:
-        counts = np.minimum(_DEFAULT_SERVER_SHARE * sizes, _DEFAULT_SERVER_ROWS / donors)
-    else:
-        counts = options.server_share * sizes
-    picked = candidates[draws.stratified(Stream.SERVER, candidates, index.order, counts)]
-    if len(picked) or options.server_share == 0:
-        return picked
-    drawn = draws.per_row(Stream.SERVER, candidates)
-    return candidates[drawn == drawn.min(initial=1)]
-
-
-def _server_pools(server: np.ndarray, index: LabelIndex, draws: Draws) -> dict[str, np.ndarray]:
-    """Splits the server's rows 2:1:2. If it has any, at least one is for pretraining."""
-
-    def pick(stream: Stream, rows: np.ndarray, share: float) -> np.ndarray:
-        return rows[draws.stratified(stream, rows, index.order, share * draws.sizes(rows))]
-
-    pretrain = pick(Stream.PRETRAIN, server, _PRETRAIN_SHARE)
-    if not len(pretrain):
-        pretrain = server[draws.together(server, np.arange(len(server)) == 0)]
-    rest = np.setdiff1d(server, pretrain)
-    validation = pick(Stream.SERVER_VALIDATION, rest, 1 / 3)
-    public = np.setdiff1d(rest, validation)
-    return {"pretrain": pretrain, "validation": validation, "public": public}
-
-
-def _split_clients(
-    rows: np.ndarray,
-    clients: Clients,
-    index: LabelIndex,
-    people: People | None,
-    options: PartitionOptions,
-) -> None:
-    """Marks each training client's test share in `rows`.
-
-    It also marks a validation share, if that is asked for or no client is held out for validation.
-    """
-    fractions = {Stream.TEST: options.test_share}
-    if options.validation_share or "validation" not in clients.roles:
-        fractions[Stream.VALIDATION] = options.validation_share or _VALIDATION_SHARE
-    if "validation" not in clients.roles:
-        clients.notes.append("No client is held out for validation: a share of each is used.")
-    draws = Draws(options.seed, clients.ids, rows["part"])
-    left = np.flatnonzero((rows["part"] >= 0) & clients.trains[rows["part"]])
-    for stream, fraction in fractions.items():
-        counts = roles.share_sizes(draws.sizes(left), fraction, stream == Stream.TEST)
-        if people:
-            drawn = people.share(stream, left, rows["part"][left], fraction, index.times)
-        elif index.times is None:
-            drawn = draws.stratified(stream, left, index.order, counts)
+    def plan(self) -> Plan:
+        index, options, rows, main = self._index, self._options, self._rows, self._main
+        families, notes = self._families()
+        if ids := index.client_ids:
+            clients = roles.from_column(ids, index.owners, index.labels[main], families, options)
+            server = self._server_rows(clients.trains[clients.owners], int(clients.trains.sum()))
         else:
-            drawn = schemes.latest(rows["part"][left], index.times[left], counts)
-        rows["share"][left[drawn]] = SHARES.index(stream.name.lower())
-        left = left[~drawn]
-    rows["fit"][left] = True
+            server = self._server_rows(np.ones(len(main), bool), 1)
+            main = np.setdiff1d(main, server, assume_unique=True)
+            clients = self._generate(main)
+        rows["part"][main] = clients.owners
+        rows["part"][server] = -1
+        self._split_clients(clients)
+
+        members = self._server_pools(server)
+        members["global_test"] = np.flatnonzero(index.origins == TEST_SPLIT)
+        rows["fit"][members["pretrain"]] = True
+        left_out = self._leave_out_seen(clients, members, across_clients=not notes)
+
+        # Domains are dealt in turn within each role, so that every role sees every domain.
+        role_numbers = np.unique(clients.roles, return_inverse=True)[1]
+        domains = schemes.rank_within(role_numbers) % (options.domains or 1)
+        owned = rows["part"] >= 0
+        rows["domain"][owned] = domains[rows["part"][owned]]
+        roster = _roster(rows[owned], clients, domains if options.domains else None, index)
+        pools = self._place_pools(members, len(roster))
+        from_clients = len(server) if ids and not options.server_data else 0
+        notes = [*clients.notes, *notes, *self._split_notes()]
+        return Plan(rows, roster, pools, notes, from_clients, left_out)
+
+    def _families(self) -> tuple[np.ndarray, list[str]]:
+        """Finds the clients that have the same people. A note says that they only seem to."""
+        index, separate = self._index, np.arange(len(self._index.client_ids))
+        if not (index.people and index.client_ids):
+            return separate, []
+        families = overlaps.families_of(index.people, self._main, index.owners)
+        if not overlaps.ids_restart(families):
+            return families, []
+        return separate, [
+            "Most clients have the same ids, so each is taken to number its own people. If they "
+            "are the same people, a held-out client is new, but its people are not."
+        ]
+
+    def _split_notes(self) -> list[str]:
+        index = self._index
+        if self._people is index.people:
+            latest = ", and those who came last are tested" * (index.times is not None)
+            return [f"A person's rows stay on one side of every split{latest}."]
+        notes = ["Each client is one person, so its rows are split."] * bool(index.people)
+        if index.stretches:
+            return [*notes, "The texts overlap, so they are split a stretch at a time."]
+        if copies := len(self._main) - np.count_nonzero(
+            np.bincount(self._people.index[self._main])
+        ):
+            notes.append(f"Rows that repeat another stay on its side of every split: {copies:,}.")
+        return notes
+
+    def _share(
+        self, stream: Stream, rows: np.ndarray, groups: np.ndarray, fraction: float
+    ) -> np.ndarray:
+        """Marks about a `fraction` of the `rows` of each group: with a time column, the latest."""
+        if (times := self._index.times) is None:
+            return self._people.drawn(stream, rows, groups, fraction)
+        if self._is_grouped:
+            return self._people.latest(stream, rows, groups, fraction, times)
+        counts = roles.share_sizes(np.bincount(groups), fraction, stream == Stream.TEST)
+        return schemes.latest(groups, times[rows], counts)
+
+    def _server_rows(self, may_give: np.ndarray, donors: int) -> np.ndarray:
+        """Picks the server's rows. Each of the `donors` groups decides alone which it gives.
+
+        The server takes nobody who could be tested, now or when the file has grown.
+        """
+        index, options, people, main = self._index, self._options, self._people, self._main
+        if options.server_data or options.server_share == 0:
+            return np.flatnonzero(index.origins == SERVER_FILE)
+        groups, kept = self._groups[main], options.test_share
+        if index.times is not None:
+            kept += options.validation_share or _VALIDATION_SHARE
+        is_free = may_give & ~self._share(Stream.TEST, main, groups, kept)
+        is_free[is_free] = ~people.last_in(Stream.KEPT_ROW, main[is_free], groups[is_free])
+
+        shares = options.server_share or np.minimum(
+            _DEFAULT_SERVER_SHARE, _DEFAULT_SERVER_ROWS / donors / np.bincount(groups)[groups]
+        )
+        draws = people.draws(Stream.SERVER, main)
+        is_free = ~people.together(main, ~is_free)
+        picked = main[~people.together(main, ~is_free | (draws * (1 - kept) >= shares))]
+        return picked if len(picked) else main[draws == draws[is_free].min(initial=1)]
+
+    def _generate(self, rows: np.ndarray) -> Clients:
+        """Makes up clients. A person goes to one, by the label that most of their rows have."""
+        people, options = self._people, self._options
+        best, person_of_row = people.commonest(rows, self._index.labels[rows])
+        clients = roles.generate(
+            self._index.labels[rows[best]],
+            people.draws(Stream.CLIENT, rows[best]),
+            people.draws(Stream.TEST, rows[best]) < options.test_share,
+            options,
+            len(rows) if self._is_grouped else None,
+        )
+        dealt = clients.owners[clients.owners >= 0]
+        if self._is_grouped and np.bincount(dealt)[clients.trains].max() < 2:
+            raise InputError(
+                f"There are too few people ({len(best):,}) for any client to train on one and "
+                "test on another. Lower --clients, or pass their column to --client_column."
+            )
+        return dataclasses.replace(clients, owners=clients.owners[person_of_row])
+
+    def _split_clients(self, clients: Clients) -> None:
+        """Marks each training client's test share. It also marks a validation share, if that is
+        asked for or no client is held out for validation."""
+        rows, options = self._rows, self._options
+        fractions = {Stream.TEST: options.test_share}
+        if options.validation_share or "validation" not in clients.roles:
+            fractions[Stream.VALIDATION] = options.validation_share or _VALIDATION_SHARE
+        if "validation" not in clients.roles:
+            clients.notes.append("No client is held out for validation: a share of each is used.")
+        left = np.flatnonzero((rows["part"] >= 0) & clients.trains[rows["part"]])
+        for stream, fraction in fractions.items():
+            drawn = self._share(stream, left, rows["part"][left], fraction)
+            rows["share"][left[drawn]] = SHARES.index(stream.name.lower())
+            left = left[~drawn]
+        rows["fit"][left] = True
+
+    def _server_pools(self, server: np.ndarray) -> dict[str, np.ndarray]:
+        """Splits the server's people 2:1:2. If it has any, at least one is for pretraining."""
+        people, order = self._people, self._index.order
+
+        def pick(stream: Stream, rows: np.ndarray, share: float) -> np.ndarray:
+            best, person_of_row = people.commonest(rows, order[rows])
+            keys = order[rows[best]], people.draws(stream, rows[best])
+            is_picked = self._draws.stratified(stream, self._groups[rows[best]], keys, share)
+            return rows[is_picked[person_of_row]]
+
+        pretrain = pick(Stream.PRETRAIN, server, _PRETRAIN_SHARE)
+        if not len(pretrain):
+            pretrain = server[people.last_in(Stream.PRETRAIN, server, np.zeros_like(server))]
+        rest = np.setdiff1d(server, pretrain)
+        validation = pick(Stream.SERVER_VALIDATION, rest, 1 / 3)
+        public = np.setdiff1d(rest, validation)
+        return {"pretrain": pretrain, "validation": validation, "public": public}
+
+    def _leave_out_seen(
+        self, clients: Clients, members: dict[str, np.ndarray], *, across_clients: bool
+    ) -> list[str]:
+        """Takes the rows that training has seen out of the shares, the held-out clients and the
+        pools in `members`. Returns sentences that count them."""
+        index, rows = self._index, self._rows
+        is_trained, is_scored = rows["fit"].copy(), (rows["part"] >= 0) & ~rows["fit"]
+        is_trained[members["public"]] = True
+        is_scored[members["global_test"]] = is_scored[members["validation"]] = True
+        people = self._people.index if self._people is index.people and across_clients else None
+        likeness = overlaps.Likeness(people, index.contents, index.stretches)
+        seen = overlaps.seen_rows(likeness, is_trained, is_scored, index.origins == TEST_SPLIT)
+        for marks in seen.values():
+            rows["part"][marks], rows["fit"][marks] = -1, False
+            members |= {name: pool[~marks[pool]] for name, pool in members.items()}
+
+        sizes = np.bincount(rows["part"][rows["part"] >= 0], minlength=len(clients.ids))
+        trained = np.bincount(rows["part"][rows["fit"]] + 1, minlength=len(sizes) + 1)[1:]
+        why = " or ".join(seen)
+        for empty in np.flatnonzero(np.where(clients.trains, trained, sizes) == 0)[:1]:
+            raise InputError(
+                f"The client {clients.ids[empty]!r} has no row left, since they all {why}. Remove "
+                "those rows, or hold out other clients."
+            )
+        is_tested = (rows["share"] == SHARES.index("test")) | (clients.roles == "unseen")[
+            rows["part"]
+        ]
+        if seen and not (is_tested & (rows["part"] >= 0)).any() and not members["global_test"].size:
+            raise InputError(f"No row is left to test on, since they all {why}. Add other rows.")
+        return [
+            f"{np.count_nonzero(marks):,} rows are left out, since they {what}."
+            for what, marks in seen.items()
+        ]
+
+    def _place_pools(self, members: dict[str, np.ndarray], part: int) -> dict[str, dict[str, Any]]:
+        """Gives the pools their parts, from number `part` on, and returns their entries."""
+        rows, groups, pools = self._rows, self._groups, {}
+        for name, pool in members.items():
+            rows["part"][pool] = part + np.arange(len(pool)) // _PART_ROWS
+            if count := self._options.domains:
+                firsts = (self._draws.per_group(Stream.DOMAIN) * count).astype(int)
+                draws = self._people.draws(Stream.DOMAIN, pool)
+                turns = schemes.rank_within(groups[pool], self._index.order[pool], draws)
+                rows["domain"][pool] = (firsts[groups[pool]] + turns) % count
+            parts = list(range(part, part := part + -(-len(pool) // _PART_ROWS)))
+            pools[name] = {"examples": len(pool), "parts": parts}
+        return pools
 
 
 def _roster(

@@ -31,9 +31,16 @@ class Clients:
 
 
 def from_column(
-    ids: list[str], owners: np.ndarray, labels: np.ndarray, options: PartitionOptions
+    ids: list[str],
+    owners: np.ndarray,
+    labels: np.ndarray,
+    families: np.ndarray,
+    options: PartitionOptions,
 ) -> Clients:
-    """Gives a role to each client that the input names. `owners` has each row's client."""
+    """Gives a role to each client that the input names. `owners` has each row's client.
+
+    Clients with the same number in `families` have the same people, and get the same role.
+    """
     unseen, validation = _held_out_counts(len(ids), options)
     index = {name: number for number, name in enumerate(ids)}
     origin = "The client map" if options.client_map else "The input"
@@ -43,31 +50,45 @@ def from_column(
         {index[check_choice("client in --unseen_ids:", name, index)] for name in options.unseen_ids}
     )
     unseen = len(named) or unseen
-    if unseen + validation >= len(ids):
-        raise InputError(
-            f"{origin} has {len(ids)} clients. Holding out "
-            f"{unseen + validation} leaves none to train: hold out fewer."
-        )
-    ranks = Draws(options.seed, ids, np.arange(len(ids))).per_group(Stream.ROLE)
+    ranks = Draws(options.seed, ids).per_group(Stream.ROLE)[families]
     ranks[named] = -1
     order = np.argsort(ranks, kind="stable")
     roles = np.full(len(ids), "train", object)
     # Taking the two roles from opposite ends keeps either count from moving the other's clients.
-    roles[order[:unseen]], roles[order[::-1][:validation]] = "unseen", "validation"
+    for role, picked in (("validation", order[::-1][:validation]), ("unseen", order[:unseen])):
+        roles[np.isin(families, families[picked])] = role
+    if not (training := order[roles[order] == "train"]).size:
+        raise InputError(
+            f"{origin} has {len(ids)} clients. Holding out "
+            f"{max(unseen + validation, len(ids))} leaves none to train: hold out fewer."
+        )
     notes = [f"{origin} has {len(ids):,} client{'s' * (len(ids) > 1)}."]
+    if len(training) < len(ids) and len(np.unique(families)) < len(ids):
+        notes.append("Clients that have the same people are held out together.")
     clients = Clients(ids, roles, owners, notes)
     anchors = anchor_count(int(clients.trains.sum()), options)
     if options.domains:  # a client's domain follows its role, so its labels must not decide that
-        roles[order[unseen : unseen + anchors]] = "anchor"
+        roles[training[:anchors]] = "anchor"
     else:
         _pick_anchors(clients, labels, anchors)
     return clients
 
 
-def generate(labels: np.ndarray, options: PartitionOptions, all_rows: int | None = None) -> Clients:
-    """Makes up clients, and deals the rows to them by their `labels`, as `--scheme` says.
+def generate(
+    labels: np.ndarray,
+    draws: np.ndarray,
+    is_tested: np.ndarray,
+    options: PartitionOptions,
+    all_rows: int | None = None,
+) -> Clients:
+    """Makes up clients, and deals people to them by their `labels`, as `--scheme` says.
 
-    To deal whole people, pass a label for each person, and the count of `all_rows` that they have.
+    Args:
+        labels: A label for each person.
+        draws: The number that each has drawn for this purpose.
+        is_tested: Marks those who would be in a training client's test share.
+        options: The options of `partition`.
+        all_rows: The count of their rows, unless users think of each as an example.
     """
     if options.unseen_ids:
         raise InputError("--unseen_ids names clients of a column. Pass --client_column too.")
@@ -96,7 +117,8 @@ def generate(labels: np.ndarray, options: PartitionOptions, all_rows: int | None
             f"--scheme {options.scheme} for {total:,} clients needs more shards than the {rows:,} "
             f"{examples}. Lower it, or --clients."
         )
-    least = _minimum_size(scheme, rows, total, options, examples)
+    counted = ~is_tested if options.min_examples else np.ones(rows, bool)
+    least = _minimum_size(scheme, np.count_nonzero(counted), total, options, examples)
     most = max(len(present) // 2, 2) if scheme.kind == "labels" else _DEFAULT_ANCHORS
     anchors = anchor_count(training, options, most)
     # Anchors are made to differ where the scheme has kinds of client. Elsewhere they are picked.
@@ -106,14 +128,19 @@ def generate(labels: np.ndarray, options: PartitionOptions, all_rows: int | None
 
     width = len(str(total - 1))
     counts = [made, training - made, validation, unseen]
+    sides = np.repeat([0, 1, 2], [training, validation, unseen])
     clients = Clients(
         ids=[f"client-{number:0{width}}" for number in range(total)],
         roles=np.repeat(np.array(["anchor", "train", "validation", "unseen"], object), counts),
-        owners=schemes.deal(labels, demand, random),
+        owners=schemes.deal(labels, draws, demand, sides, random),
         notes=[f"Clients are generated by {scheme_name}."],
         tiers=tiers,
     )
-    if topped := schemes.top_up(clients.owners, labels, total, least, random):
+    topped = schemes.top_up(
+        owners := clients.owners[counted], labels[counted], sides, least, random
+    )
+    clients.owners[counted] = owners
+    if topped:
         note = f"{topped:,} clients were topped up to {least} {examples} from others."
         clients.notes.append(note)
     if scheme.kind == "labels":
@@ -177,17 +204,15 @@ def _assign_tiers(demand: np.ndarray, options: PartitionOptions) -> list[int]:
 def _minimum_size(
     scheme: Scheme, rows: int, clients: int, options: PartitionOptions, examples: str
 ) -> int:
-    """Returns the fewest rows that a client may get, its test share included."""
+    """Returns the fewest of the `rows` that a client may get."""
     if not (asked := options.min_examples):
         pure = scheme.kind in ("labels", "shards")  # topping up would add labels
         return 1 if pure else int(np.clip(rows // (2 * clients), 1, 10))
-    least = max(int((asked - 1) / (1 - options.test_share)), asked)
-    while least - share_sizes(np.array(least), options.test_share, least=1) < asked:
-        least += 1
+    least = asked + 1  # a client for whose test share nobody is drawn gives one up
     if least * clients > rows:
         raise InputError(
             f"--min_examples {asked:,} takes {least * clients:,} {examples} for {clients:,} "
-            f"clients with their test shares, and there are {rows:,}. Lower it, or --clients."
+            f"clients, and there are {rows:,} besides the test shares. Lower it, or --clients."
         )
     return least
 

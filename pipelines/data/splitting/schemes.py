@@ -4,11 +4,12 @@ Every function ends in bounded time.
 """
 
 import enum
-import hashlib
 import json
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+
+from pipelines.data.splitting import keys
 
 Random = np.random.Generator
 _TRIES = 20
@@ -25,61 +26,39 @@ class Stream(enum.IntEnum):
     TEST = 6
     VALIDATION = 7
     DOMAIN = 8
+    CLIENT = 9
+
+
+def draws_of(of: np.ndarray, seed: int, stream: Stream) -> np.ndarray:
+    """Returns a uniform number in [0, 1) for each key, which depends on no other key."""
+    return _uniform(keys.mix(of ^ keys.mix(keys.of_names([str(seed)]), stream), 0))
 
 
 class Draws:
-    """Draws numbers that depend only on the seed, a group's name and a row's place in the group.
+    """Draws a number for each group: a client, named by its id, or an input without clients, named
+    by a number. One shared generator would let one client change the draws of all the others,
+    which would break the guarantee of differential privacy."""
 
-    A group is a client, named by its id, or an input without clients, named by a number.
-    `groups[row]` is an index into `names`. One shared generator would let a row of one client
-    change the draws of all the others, which would break the guarantee of differential privacy.
-    """
-
-    def __init__(self, seed: int, names: Sequence[str | int], groups: np.ndarray) -> None:
-        digests = (hashlib.sha256(json.dumps([seed, name]).encode()).digest() for name in names)
-        self._keys = np.frombuffer(b"".join(digest[:8] for digest in digests), "<u8")
-        self._positions = rank_within(groups)
-        self.groups = groups
-
-    def sizes(self, rows: np.ndarray) -> np.ndarray:
-        """Counts the `rows` of each group."""
-        return np.bincount(self.groups[rows], minlength=len(self._keys))
+    def __init__(self, seed: int, names: Sequence[str | int]) -> None:
+        self._keys = keys.of_names(json.dumps([seed, name]) for name in names)
 
     def per_group(self, stream: Stream, draw: int = 0) -> np.ndarray:
         """Returns a uniform number in [0, 1) for each group."""
-        return _uniform(_mix(_mix(self._keys, stream), -1 - draw))
-
-    def per_row(self, stream: Stream, rows: np.ndarray) -> np.ndarray:
-        """Returns a uniform number in [0, 1) for each of `rows`."""
-        return _uniform(_mix(_mix(self._keys, stream)[self.groups[rows]], self._positions[rows]))
-
-    def together(self, rows: np.ndarray, is_marked: np.ndarray) -> np.ndarray:
-        """Extends a mask over `rows` to the rows that must go with those it marks: none here."""
-        return is_marked
+        return _uniform(keys.mix(keys.mix(self._keys, stream), -1 - draw))
 
     def stratified(
-        self, stream: Stream, rows: np.ndarray, order: np.ndarray, counts: np.ndarray
+        self, stream: Stream, groups: np.ndarray, order: Sequence[np.ndarray], share: float
     ) -> np.ndarray:
-        """Returns a mask over `rows` that picks `counts[g]` of each group g.
+        """Marks a `share` of the members of each group. `groups` has each member's group.
 
-        The picks are evenly spaced along `order`, so they have the group's mix of labels. A
-        count that is not whole is rounded at random, so that small groups give their part too.
+        The picks are evenly spaced along the keys in `order`, so they have the group's mix of
+        labels. A count is rounded at random, so that small groups give their part too.
         """
-        groups, sizes = self.groups[rows], np.maximum(self.sizes(rows), 1)
-        counts = np.floor(counts + self.per_group(stream)).astype(int)[groups]
+        sizes = np.maximum(np.bincount(groups, minlength=len(self._keys)), 1)
+        counts = np.floor(share * sizes + self.per_group(stream)).astype(int)[groups]
         offsets = (self.per_group(stream, 1) * sizes).astype(int)[groups]
-        ranks = rank_within(groups, order[rows], self.per_row(stream, rows))
-        positions = ranks * counts + offsets
+        positions = rank_within(groups, *order) * counts + offsets
         return (positions + counts) // sizes[groups] > positions // sizes[groups]
-
-
-def _mix(keys: np.ndarray, counters: np.ndarray | int) -> np.ndarray:
-    """Returns output number `counters` of SplitMix64 (Steele, Lea and Flood 2014) for each key."""
-    steps = np.array(counters + 1, ndmin=1).astype(np.uint64)
-    bits = keys + steps * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
 
 
 def _uniform(bits: np.ndarray) -> np.ndarray:
@@ -130,11 +109,23 @@ def shards(class_sizes: np.ndarray, clients: int, per_client: int, random: Rando
     return rows / class_sizes
 
 
-def deal(labels: np.ndarray, demand: np.ndarray, random: Random) -> np.ndarray:
+def deal(
+    labels: np.ndarray, draws: np.ndarray, demand: np.ndarray, sides: np.ndarray, random: Random
+) -> np.ndarray:
     """Returns each row's client. A class is divided in proportion to its column of `demand`.
 
-    Rows of a class that nobody wants get -1.
+    `sides` numbers each client's side: training, validation or unseen. A row's side follows from
+    its own number in `draws`, so other rows can't move it. A class that nobody wants gets -1.
     """
+    ends = np.cumsum([demand[sides == side].sum(axis=0) for side in range(sides[-1] + 1)], axis=0)
+    side_of_row = (draws * ends[-1, labels] >= ends[:-1, labels]).sum(axis=0)
+    owners = np.full(len(labels), -1)
+    for side, rows in grouped(side_of_row):
+        owners[rows] = _deal_evenly(labels[rows], demand * (sides == side)[:, None], random)
+    return owners
+
+
+def _deal_evenly(labels: np.ndarray, demand: np.ndarray, random: Random) -> np.ndarray:
     owners = np.full(len(labels), -1)
     order = np.lexsort((random.random(len(labels)), labels))
     ends = np.cumsum(np.bincount(labels, minlength=demand.shape[1]))
@@ -149,18 +140,25 @@ def deal(labels: np.ndarray, demand: np.ndarray, random: Random) -> np.ndarray:
 
 
 def top_up(
-    owners: np.ndarray, labels: np.ndarray, clients: int, min_rows: int, random: Random
+    owners: np.ndarray, labels: np.ndarray, sides: np.ndarray, min_rows: int, random: Random
 ) -> int:
-    """Moves spare rows to clients with too few, in place. Returns how many clients got some."""
-    lacking = np.maximum(min_rows - np.bincount(owners[owners >= 0], minlength=clients), 0)
-    spare = np.flatnonzero(
-        (owners < 0) | (rank_within(owners, random.random(len(owners))) >= min_rows)
-    )
-    moved = random.choice(spare, lacking.sum(), replace=False)
-    # In label order, so that a topped-up client is still skewed.
-    needy = random.permutation(clients)
-    owners[moved[np.argsort(labels[moved], kind="stable")]] = np.repeat(needy, lacking[needy])
-    return int(np.count_nonzero(lacking))
+    """Moves spare rows to clients with too few, in place. Returns how many clients got some.
+
+    A row leaves its side only if another side has too few rows for its own clients.
+    """
+    sizes = np.bincount(owners[owners >= 0], minlength=len(sides))
+    pools = [sides == side for side in np.unique(sides)]
+    for is_member in (*pools, None) if (sizes < min_rows).any() else ():
+        lacking = np.maximum(min_rows - np.bincount(owners[owners >= 0], minlength=len(sides)), 0)
+        is_spare = (owners < 0) | (rank_within(owners, random.random(len(owners))) >= min_rows)
+        if is_member is not None:
+            lacking, is_spare = lacking * is_member, is_spare & (owners >= 0) & is_member[owners]
+        needy = random.permutation(len(sides))
+        takers = np.repeat(needy, lacking[needy])[: np.count_nonzero(is_spare)]
+        moved = random.choice(np.flatnonzero(is_spare), len(takers), replace=False)
+        # In label order, so that a topped-up client is still skewed.
+        owners[moved[np.argsort(labels[moved], kind="stable")]] = takers
+    return int(np.count_nonzero(sizes < min_rows))
 
 
 def grouped(keys: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:

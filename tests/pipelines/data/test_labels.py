@@ -10,7 +10,7 @@ from pipelines.cli.main import main
 from pipelines.client_data import as_client_data
 from pipelines.data import ReadDataset, ReadExamples, WriteDataset
 from pipelines.data.dataset import SHARES, Dataset, labels_of
-from pipelines.data.labels import split_cells
+from pipelines.data.lists import split_cells
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.experiments.repeats import Repeat
 from support import files

@@ -163,6 +163,13 @@ class Gate:
         claims = {WHOLE: self._claim(Kind.STATISTICS, people, 0)}
         return self._offer(Kind.STATISTICS, claims, cleared, question, people, cells).plain()
 
+    def show_outline(self, outline: Callable[[int], object]) -> object:
+        """Returns a coarse outline of the site's own columns, or None if it shows no statistics.
+
+        `outline` takes the fewest people that may be behind any of its figures.
+        """
+        return None if Kind.STATISTICS in self._hidden else outline(MIN_PEOPLE)
+
     def secure_step(self, request: Message) -> object:
         """Takes a step of the sum that was offered last. Returns None if the site has lost it."""
         held, given = self._held, request["given"]
