@@ -15,7 +15,7 @@ _STAGES = {
     "evaluate": "pipelines.federated",
     "export": "pipelines.deployment.export",
     "generate": "pipelines.deployment.predict",
-    "inspect": "pipelines.reports.inspect",
+    "inspect": "pipelines.orchestration.inspection",
     "job": "pipelines.sites.job",
     "join": "pipelines.deployment.join",
     "lineage": "pipelines.deployment.release",

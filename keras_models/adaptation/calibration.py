@@ -10,6 +10,8 @@ from keras_models.tasks.base import MetricState, Prediction, count
 from keras_models.tasks.histogram import EDGES, TEMPERATURES
 
 ADAPT_TEMPERATURES = 2 ** (np.arange(-9, 13) / 3)  # a wider and coarser grid than an export's
+# In an adapted prediction: the probabilities of a client with the population's label mix.
+AT_USUAL_MIX = "probabilities_at_usual_mix"
 _SMALLEST = float(np.finfo(np.float32).tiny)
 
 
@@ -45,12 +47,22 @@ def best_temperature(temperatures: np.ndarray, *parts: Losses) -> float:
     return float(temperatures[np.argmin(losses)])
 
 
-def calibration_sums(y: tf.Tensor, probabilities: tf.Tensor) -> MetricState:
+def calibration_sums(y: tf.Tensor, prediction: Prediction) -> MetricState:
     """Returns the sums from which reports draw calibration, and an export corrects it.
 
     `histogram` counts the negatives and the positives by the second class's probability. With more
     classes it counts the wrong and the right answers by the chosen class's probability.
+    An adapted model of two classes also gives that histogram for its probabilities `AT_USUAL_MIX`.
     """
+    probabilities = prediction["probabilities"]
+    losses = losses_by_temperature(_logits(probabilities), y, TEMPERATURES)
+    sums = {"histogram": _histogram(y, probabilities), "log_loss_by_temperature": losses.log_loss}
+    if AT_USUAL_MIX in prediction:
+        sums["histogram_at_usual_mix"] = _histogram(y, prediction[AT_USUAL_MIX])
+    return sums
+
+
+def _histogram(y: tf.Tensor, probabilities: tf.Tensor) -> tf.Tensor:
     if probabilities.shape[1] == 2:
         score, outcome = probabilities[:, 1], y
     else:
@@ -58,20 +70,26 @@ def calibration_sums(y: tf.Tensor, probabilities: tf.Tensor) -> MetricState:
         outcome = tf.cast(tf.equal(y, tf.argmax(probabilities, 1, tf.int32)), tf.int32)
     width = len(EDGES) + 1
     bins = tf.searchsorted(EDGES.astype(np.float32), score, side="right")
-    losses = losses_by_temperature(_logits(probabilities), y, TEMPERATURES)
-    return {
-        "histogram": tf.reshape(count(outcome * width + bins, 2 * width), [2, width]),
-        "log_loss_by_temperature": losses.log_loss,
-    }
+    return tf.reshape(count(outcome * width + bins, 2 * width), [2, width])
 
 
 def calibrated(prediction: Prediction, calibration: Mapping[str, Any]) -> Prediction:
-    """Applies an export's `temperature`, and then its `threshold` on the second class."""
+    """Applies an export's `temperature`, and then its `threshold` on the `positive` class."""
+
+    def tempered(probabilities: tf.Tensor) -> tf.Tensor:
+        temperature = calibration.get("temperature")
+        return tf.nn.softmax(_logits(probabilities) / temperature) if temperature else probabilities
+
     result = dict(prediction)
-    if temperature := calibration.get("temperature"):
-        result["probabilities"] = tf.nn.softmax(_logits(result["probabilities"]) / temperature)
+    usual = result.pop(AT_USUAL_MIX, result["probabilities"]) if "probabilities" in result else None
+    if calibration:
+        result["probabilities"] = tempered(result["probabilities"])
     if threshold := calibration.get("threshold"):
-        result["class_id"] = tf.cast(result["probabilities"][:, 1] >= threshold, tf.int64)
+        deciding = tempered(usual) if calibration.get("at_usual_mix") else result["probabilities"]
+        positive = calibration["positive"]
+        result["class_id"] = tf.cast(
+            (deciding[:, positive] >= threshold) == bool(positive), tf.int64
+        )
     return result
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_models.adaptation import profiles
+from keras_models.adaptation.calibration import AT_USUAL_MIX
 from keras_models.adaptation.profiles import Adaptation, Profile, Rows, Strengths
 from keras_models.adaptation.statistics import compress
 from keras_models.core.structures import specs_of
@@ -65,15 +66,16 @@ class Adapted(Predictor):
     def zero_shot(self, parameters: Parameters, x: tf.Tensor) -> Prediction:
         forward = self.base.forward(parameters, x, TOGETHER)
         rows, adaptation = self._rows(parameters, forward), parameters.fixed["adaptation"]
-        profile = profiles.estimate_profile(adaptation, rows)
-        return self._finish(forward, profiles.adapted_logits(adaptation.strengths, rows, profile))
+        return self._adapted(forward, adaptation, rows, profiles.estimate_profile(adaptation, rows))
 
     def with_label_mix(self, parameters: Parameters, x: tf.Tensor, mix: tf.Tensor) -> Prediction:
         """Predicts as `zero_shot` does, for a client that states its label mix."""
         forward = self.base.forward(parameters, x, TOGETHER)
         rows, adaptation = self._rows(parameters, forward), parameters.fixed["adaptation"]
         logits = profiles.logits_for_stated_mix(adaptation, rows, mix / tf.reduce_sum(mix))
-        return self._finish(forward, logits)
+        return self._finish(forward, logits) | self._at_usual_mix(
+            adaptation, rows, profiles.estimate_profile(adaptation, rows)
+        )
 
     def profile(self, parameters: Parameters, x: tf.Tensor) -> tuple[Profile, dict[str, tf.Tensor]]:
         """Returns one client's profile and, if the model is routed, its `experts` and `scores`."""
@@ -83,8 +85,8 @@ class Adapted(Predictor):
 
     def apply(self, parameters: Parameters, forward: Forward, profile: Profile) -> Prediction:
         """Adapts the outputs of the wrapped predictor to a profile."""
-        strengths, rows = parameters.fixed["adaptation"].strengths, self._rows(parameters, forward)
-        return self._finish(forward, profiles.adapted_logits(strengths, rows, profile))
+        rows = self._rows(parameters, forward)
+        return self._adapted(forward, parameters.fixed["adaptation"], rows, profile)
 
     def logits_and_features(
         self, parameters: Parameters, x: tf.Tensor
@@ -100,6 +102,20 @@ class Adapted(Predictor):
             variation.coordinates(compress(forward.features)),
             tf.convert_to_tensor(parameters.fixed["label_mix"]),
         )
+
+    def _adapted(
+        self, forward: Forward, adaptation: Adaptation, rows: Rows, profile: Profile
+    ) -> Prediction:
+        logits = profiles.adapted_logits(adaptation.strengths, rows, profile)
+        return self._finish(forward, logits) | self._at_usual_mix(adaptation, rows, profile)
+
+    def _at_usual_mix(self, adaptation: Adaptation, rows: Rows, profile: Profile) -> Prediction:
+        """Adds what a threshold on two classes needs to find the same share at every client."""
+        if self.network.classes != 2:
+            return {}
+        usual = profile._replace(label_mix=rows.population_mix)
+        logits = profiles.adapted_logits(adaptation.strengths, rows, usual)
+        return {AT_USUAL_MIX: tf.nn.softmax(logits)}
 
     def _finish(self, forward: Forward, logits: tf.Tensor) -> Prediction:
         return {**self.task.predict(logits), **forward.outputs}

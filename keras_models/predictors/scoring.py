@@ -73,7 +73,7 @@ def score_client(
     if detailed:
         result["scores"]["errors"] = _standard_errors(scores_without, tf.shape(y)[0])
         if task.has_classes:
-            result["calibration"] = calibration_sums(y, prediction["probabilities"])
+            result["calibration"] = calibration_sums(y, prediction)
     return {**result, "states": states} if with_states else result
 
 

@@ -45,7 +45,7 @@ class Encoder:
         )
         # How many values a table adds to the text or the image.
         is_mixed = features[0]["type"] in ("text", "image")
-        self.table_width = sum(map(_width, features)) if is_mixed else 0
+        self.table_width = len(table_values(features)) if is_mixed else 0
         self.input_spec = {feature["input"]: _input_spec(feature) for feature in features}
         self.encode = tf.function(self._encode, input_signature=[self.input_spec], autograph=False)
         self._graph = self.encode.get_concrete_function()
@@ -128,11 +128,15 @@ def _table(features: list[dict[str, Any]], inputs: Mapping[str, tf.Tensor]) -> t
     return tf.concat(blocks, axis=1)
 
 
-def _width(feature: dict[str, Any]) -> int:
-    """Counts the values that `_table` gives for a feature."""
-    if feature["type"] == "number":
-        return 1 + feature["flag_missing"]
-    return len(feature.get("vocabulary", ()))
+def table_values(features: list[dict[str, Any]]) -> list[tuple[str, tuple[str, ...]]]:
+    """Lists the values that `_table` gives, in order, each by its column and what it tells."""
+    numbers = [feature for feature in features if feature["type"] == "number"]
+    categories = [feature for feature in features if feature["type"] == "category"]
+    return [
+        *((f["column"], ("number",) if f["scale"] else ("zero",)) for f in numbers),
+        *((f["column"], ("missing",)) for f in numbers if f["flag_missing"]),
+        *((f["column"], ("equals", value)) for f in categories for value in f["vocabulary"]),
+    ]
 
 
 def _one_hot(feature: dict[str, Any], cells: tf.Tensor) -> tf.Tensor:

@@ -19,9 +19,10 @@ _HASHED = 2**14
 _LONGEST_WORD = 100
 _SPACES = r"[\t\n\r\p{Z}]"
 _DROPPED = r"[\p{Cc}\p{Cf}\p{Co}\x{FFFD}]"
-_ALONE = (  # punctuation, and Chinese characters
-    r"[[:punct:]\p{P}\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}\x{20000}-\x{2A6DF}"
-    r"\x{2A700}-\x{2B81F}\x{2B920}-\x{2CEAF}\x{2F800}-\x{2FA1F}]"
+_PUNCTUATION = r"[:punct:]\p{P}"
+_CHINESE = (
+    r"\x{3400}-\x{4DBF}\x{4E00}-\x{9FFF}\x{F900}-\x{FAFF}\x{20000}-\x{2A6DF}"
+    r"\x{2A700}-\x{2B81F}\x{2B920}-\x{2CEAF}\x{2F800}-\x{2FA1F}"
 )
 _SPACE = r"\t-\r\x{85}\p{Z}"
 _WORD = rf"\p{{L}}+|\p{{N}}+|[^{_SPACE}\p{{L}}\p{{N}}]+"
@@ -37,10 +38,20 @@ _BYTES = [bytes([value]) for value in range(256)]
 
 
 class Tokenizer:
-    def __init__(self, length: int, wordpieces: Sequence[str] = (), cased: bool = False) -> None:
-        self._length, self._cased = length, cased
+    """By default it keeps accents just if it keeps case, and takes each Chinese character alone."""
+
+    def __init__(
+        self,
+        length: int,
+        wordpieces: Sequence[str] = (),
+        cased: bool = False,
+        accented: bool | None = None,
+        splits_chinese: bool = True,
+    ) -> None:
+        self._length, self._alone = length, f"[{_PUNCTUATION}{_CHINESE * splits_chinese}]"
+        self._foldings = _foldings(cased, cased if accented is None else accented)
         self.tokens = len(wordpieces) or _HASHED
-        self._folded = _Table(list(_foldings()))
+        self._folded = _Table(list(self._foldings)) if self._foldings else None
         self._pieces = _Table(wordpieces) if wordpieces else None
         self._longest = max(map(len, wordpieces), default=0)
         self._special = [wordpieces.index(name) for name in SPECIAL[1:] if wordpieces]
@@ -60,12 +71,12 @@ class Tokenizer:
 
     def _words(self, texts: tf.Tensor) -> tf.RaggedTensor:
         letters = tf.strings.unicode_split(texts, "UTF-8")  # a bad byte becomes U+FFFD
-        if not self._cased:
+        if self._folded is not None:
             index = self._folded.find(letters.values)
-            folded = tf.gather(list(_foldings().values()), tf.maximum(index, 0))
+            folded = tf.gather(list(self._foldings.values()), tf.maximum(index, 0))
             letters = letters.with_values(tf.where(index < 0, letters.values, folded))
         texts = tf.strings.reduce_join(letters, axis=1)
-        for pattern, rewrite in ((_SPACES, " "), (_DROPPED, ""), (_ALONE, r" \0 ")):
+        for pattern, rewrite in ((_SPACES, " "), (_DROPPED, ""), (self._alone, r" \0 ")):
             texts = tf.strings.regex_replace(texts, pattern, rewrite)
         return tf.strings.split(texts)
 
@@ -133,13 +144,15 @@ def _fingerprints(strings: tf.Tensor) -> tf.Tensor:
 
 
 @functools.cache
-def _foldings() -> dict[str, str]:
-    """Maps each letter to its lower-case form without accents, where that differs. As in BERT's
-    reference, context is ignored, so a final Σ becomes σ."""
+def _foldings(cased: bool, accented: bool) -> dict[str, str]:
+    """Maps each letter to its form without case or accents, or both, where that differs. As in
+    BERT's reference, context is ignored, so a final Σ becomes σ."""
 
     def folded(letter: str) -> str:
-        parts = unicodedata.normalize("NFD", letter)
-        return "".join(part.lower() for part in parts if unicodedata.category(part) != "Mn")
+        if not accented:
+            parts = unicodedata.normalize("NFD", letter)
+            letter = "".join(part for part in parts if unicodedata.category(part) != "Mn")
+        return letter if cased else "".join(map(str.lower, letter))
 
     letters = map(chr, (*range(0x20000), *range(0x2F800, 0x2FA20), *range(0xE0100, 0xE01F0)))
     return {letter: new for letter in letters if (new := folded(letter)) != letter}

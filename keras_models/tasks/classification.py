@@ -117,11 +117,14 @@ class Classification(SoftmaxTask):
                 f"{labels.label!r}. A classifier needs two or more: check --label."
             )
         if unseen := [repr(names[index]) for index in np.setdiff1d(test, train)]:
-            which = "no label" if len(unseen) == len(test) else "not every label"
+            problem = (
+                f"No model can predict {', '.join(unseen[:5])}. If training spells them "
+                f"differently, as {names[train[0]]!r}, pass --rename_labels old=new."
+            )
+            if len(unseen) == len(test):
+                raise InputError(f"No label of the test split occurs in training. {problem}")
             notes.append(
-                f"Warning: {which} of the test split occurs in training. No model can predict "
-                f"{', '.join(unseen[:5])}. If training spells them differently, as "
-                f"{names[train[0]]!r}, pass --rename_labels old=new."
+                f"Warning: not every label of the test split occurs in training. {problem}"
             )
         if rare := [names[index] for index in np.flatnonzero(np.bincount(indices) == 1)]:
             listed = ", ".join(rare[:10])

@@ -17,6 +17,7 @@ from keras_models.tasks.losses import Loss
 
 TASKS: dict[str, type[Task]] = {}
 METRICS: dict[str, Metric] = {}  # of all tasks. A name means the same in each
+FULL_WEIGHT_ROWS = 50  # in a verdict, a client with fewer scored rows counts for less
 ENOUGH_OF_A_CLASS = 5
 
 
@@ -97,6 +98,11 @@ def task_of(model: keras.Model) -> Task:
 def main_metric(kind: str) -> str:
     """Returns the default metric of the task of this name, which a summary leads with."""
     return next(iter(task_class(kind).metrics))
+
+
+def averaging_of(protocol: str) -> str:
+    """Says how a protocol's figures are made from the rows of several clients."""
+    return "pooled over rows" if protocol == "global_test" else "mean over clients"
 
 
 def counted_clients(clients: Mapping[str, Mapping[str, Any]], metric: str) -> dict[str, float]:

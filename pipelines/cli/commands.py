@@ -94,9 +94,9 @@ COMMANDS = {
         writes=True,
     ),
     "inspect": Command(
-        "Describe a dataset, run or export.",
+        "Describe a dataset, run or export, or compare the sites' columns.",
         {
-            "folder": _argument("A folder that fedweave wrote."),
+            "folder": _argument("A folder that fedweave wrote, or a coordinator's kit."),
             "--json": _JSON,
             "--picture": _argument("Draw a dataset's clients in this .png, .svg or .pdf.", "FILE"),
         },

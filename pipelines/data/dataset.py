@@ -106,7 +106,7 @@ class Dataset:
 
     def read(self, *parts: int, share: str = "main") -> Examples:
         """Reads one share of the rows of these parts."""
-        groups = [group for part in parts for group in self._row_groups(part)]
+        groups = [group for part in parts for group in self.row_groups(part)]
         table = pa.concat_tables(groups)
         # Filtering goes chunk by chunk, which is slow for many small ones.
         many_small = len(groups) > 1 and table.get_total_buffer_size() < _SMALL_BYTES
@@ -114,7 +114,7 @@ class Dataset:
 
     def stream(self, part: int, share: str = "main") -> Iterator[Examples]:
         """Yields the rows of one part in pieces of a bounded size."""
-        return (self._examples(group, share) for group in self._row_groups(part))
+        return (self._examples(group, share) for group in self.row_groups(part))
 
     def _examples(self, table: pa.Table, share: str) -> Examples:
         table = table.filter(pc.equal(table[SHARE], SHARES.index(share)))
@@ -122,7 +122,8 @@ class Dataset:
         people = table[PERSON].to_numpy() if PERSON in table.schema.names else rows
         return Examples(raw_inputs(table, self.features), labels_of(table), rows, people)
 
-    def _row_groups(self, part: int) -> Iterator[pa.Table]:
+    def row_groups(self, part: int) -> Iterator[pa.Table]:
+        """Yields the rows of one part as they are stored."""
         if self.sites and part < len(self.clients):
             raise InputError(f"This needs the rows of {self.path}, which never leave its sites.")
         path = part_path(self.path, part)
@@ -133,7 +134,7 @@ class Dataset:
                 source = pa.BufferReader(start) if len(start) < _TINY_BYTES else content
                 file = pq.ParquetReader(pa.system_memory_pool())
                 file.open(source, page_checksum_verification=True, pre_buffer=False)
-                for group in range(file.num_row_groups):
+                for group in range(file.numrow_groups):
                     yield file.read_row_group(group, use_threads=False)
         except (OSError, pa.ArrowException):
             raise folders.damaged(path) from None

@@ -14,6 +14,7 @@ from pipelines.federated import open_federation
 from pipelines.loading.encoder import rebuilt_encoder
 from pipelines.loading.server_data import ServerData, trivial_counts
 from pipelines.options.training import RuntimeOptions
+from pipelines.runs.carried import CarriedDataset, places_in
 from pipelines.runs.ledger import without_privacy
 from pipelines.training.federation import Federation
 from tff_algos import runtime
@@ -68,7 +69,9 @@ def _rebuild_at_sites(federation: Federation, export: Export, sources: Sources) 
         {**recipe, "features": features},
         lambda like: tf.nest.pack_sequence_as(like, encoder_weights),
     )
-    server = ServerData(federation.dataset, encoder, 0)
+    # A model that was continued has its classes in the order in which it met them.
+    dataset = CarriedDataset(federation.dataset, {"features": features, "task": recipe["task"]})
+    server = ServerData(dataset, encoder, 0)
     evaluate = build_evaluation(predictor, server.label_counts(), remote=True)
     parameters = tf.nest.pack_sequence_as(predictor.parameter_spec, weights)
     return evaluate, parameters, federation.clients(server, without_privacy(options))
@@ -81,7 +84,9 @@ def _require_rebuildable(export: Export, dataset: Dataset, sources: Sources) -> 
             "only a model that was trained on sites, and exported without --slim or --threshold."
         )
     manifest = export.manifest
-    if manifest["classes"] != dataset.classes or len(sources) < len(manifest["features"]):
+    if -1 in places_in(manifest["classes"], dataset.classes) or len(sources) < len(
+        manifest["features"]
+    ):
         raise InputError(
             f"The sites no longer have the classes and columns of {export.path}, so they can't "
             "judge it."

@@ -186,12 +186,25 @@ class Evaluator:
             )
             result, coverage = self._ask(evaluate, rows, model.parameters, *arguments)
             ids = [self._ids[number] for number in rows]
-            figures = scores.by_client(self.task, result, ids, self._dataset.classes) | coverage
+            people = self._people(rows) if detailed else None
+            figures = scores.by_client(self.task, result, ids, self._dataset.classes, people)
+            figures |= coverage
             if figures and not predictor.has_shared_model:
                 figures["untrained_clients"] = len(rows.keys() - saved.entries.keys())
             return figures
 
         return self._over_models(stored, score, by_client=asked is None)
+
+    def _people(self, rows: Rows) -> dict[str, int]:
+        """Counts the people behind each client's `rows`, where they are fewer than the rows. A
+        client that is one person is left out, since its score is about that person alone."""
+        counts = {}
+        for number, handle in rows.items():
+            client = self._dataset.clients[number]
+            people, sizes = client["people"], client["shares"]
+            if people[handle.split] < sizes[handle.split] and max(people.values()) > 1:
+                counts[client["id"]] = people[handle.split]
+        return counts
 
     def _pooled(self, snapshot: Snapshot) -> Scores:
         """Scores the training clients' test shares as one set of rows."""

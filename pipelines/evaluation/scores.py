@@ -20,7 +20,7 @@ from keras_models.tasks.registry import (
 
 Scores = dict[str, Any]
 _COUNTS = ("examples", "confusion")
-_Z = 1.959964  # for a 95% interval
+Z = 1.959964  # for a 95% interval
 
 
 def pooled(task: Task, result: Mapping[str, Any], names: Sequence[str]) -> Scores:
@@ -65,13 +65,18 @@ def pooled_at_sites(task: Task, states: Mapping[str, Any], names: Sequence[str])
 
 
 def by_client(
-    task: Task, result: Mapping[str, Any], ids: Sequence[Any], names: Sequence[str]
+    task: Task,
+    result: Mapping[str, Any],
+    ids: Sequence[Any],
+    names: Sequence[str],
+    people: Mapping[Any, int] | None = None,
 ) -> Scores:
     """Returns the unweighted mean over the clients that answered, and the figures of each.
 
     `result` is that of `build_evaluation` for the clients with these `ids`, and `names` are those
     of the task's outputs. If no simulated client answered, there are no scores. Real sites' means
     come from their sums, since a site may be in those without showing its own scores.
+    `people` counts those behind a client's rows, where some have several.
     """
     answers = {id: answer for id, answer in zip(ids, result["scores"], strict=True) if answer}
     if not answers and "means" not in result.get("sums", ()):
@@ -92,12 +97,14 @@ def by_client(
     scores = _with_counts({**means, **by_output}, trivial, sums)
     scores.update(_client_figures(task, clients))
     for id, client in clients.items() if "errors" in first else ():
+        client |= {"people": people[id]} if people and id in people else {}
+        client["trivial"] = {name: score for name, score in guessed[id].items() if name in METRICS}
         errors = _plain(answers[id]["errors"]).items()
         client["intervals"] = {name: client_interval(name, client, error) for name, error in errors}
     if calibration := result.get("calibration"):
         losses = calibration["log_loss_by_temperature"] / max(sums["examples"], 1)
-        histogram = calibration["histogram"].tolist()
-        scores["calibration"] = {"histogram": histogram, "log_loss_by_temperature": losses.tolist()}
+        counts = {name: values.tolist() for name, values in calibration.items()}
+        scores["calibration"] = {**counts, "log_loss_by_temperature": losses.tolist()}
     if "rows_by_expert" in first:
         rows = {id: answer["rows_by_expert"].tolist() for id, answer in answers.items()}
         scores["rows_by_expert"] = {id: rows[id] for id in rows if WITHHELD not in rows[id]}
@@ -178,7 +185,8 @@ def mean(values: Sequence[Any]) -> Any:
 def client_interval(metric: str, client: Scores, error: float | None) -> list[float] | None:
     """Returns a 95% interval for one client's score, given its standard error.
 
-    The interval lies within the metric's range. It is None if the rows are too few.
+    The interval lies within the metric's range. It is None if the rows are too few. A person's
+    rows may all be right or wrong together, so they count as one.
     """
     from scipy.special import stdtrit  # here, so that the first round does not wait for it
 
@@ -186,22 +194,26 @@ def client_interval(metric: str, client: Scores, error: float | None) -> list[fl
     if score is None or error is None or rows < 2:
         return None
     low, high = METRICS[metric].bounds
-    half = float(stdtrit(min(rows, JACKKNIFE_GROUPS) - 1, 0.975)) * error
+    independent = min(client.get("people", rows) / rows, 1)
+    half = float(stdtrit(min(rows, JACKKNIFE_GROUPS) - 1, 0.975)) * error / math.sqrt(independent)
     if (low, high) == (0, 1):
         if metric == "accuracy" and "rarest_class" in client:  # a plain share of the rows
-            return _wilson(score, rows)
+            return wilson(score, rows * independent)
         if error > 1e-9 and 0 < score < 1:  # as many rows as would give a share this error
-            return _wilson(score, score * (1 - score) * (_Z / half) ** 2)
+            return wilson(score, score * (1 - score) * (Z / half) ** 2)
         deciding_rows: Any = client.get("rarest_class", rows) if metric in BY_CLASS else rows
-        return _wilson(score, max(deciding_rows, 1))
+        return wilson(score, max(deciding_rows * independent, 1))
     # An error is skewed away from its bound, so the interval is symmetric in its logarithm.
     bound = low if math.isfinite(low) else high
-    factor = math.exp(min(half / abs(score - bound), 10)) if score != bound else 1
+    if score == bound or error < 1e-9 * abs(score - bound):  # equal errors show no spread
+        return None
+    factor = math.exp(min(half / abs(score - bound), 10))
     return sorted(bound + (score - bound) * scale for scale in (1 / factor, factor))
 
 
-def _wilson(share: float, rows: float) -> list[float]:
-    weight = _Z**2 / rows
+def wilson(share: float, rows: float) -> list[float]:
+    """Returns Wilson's 95% interval for a share of so many independent rows."""
+    weight = Z**2 / rows
     half = math.sqrt(weight * share * (1 - share) + weight**2 / 4)
     low, high = ((share + weight / 2 + side * half) / (1 + weight) for side in (-1, 1))
     return [low if share > 0 else 0.0, high if share < 1 else 1.0]  # exactly, despite rounding

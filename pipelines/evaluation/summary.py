@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
-from keras_models.tasks.registry import main_metric
+from keras_models.tasks.registry import averaging_of, main_metric
 from pipelines.evaluation.protocols import Evaluator
 from pipelines.runs.checkpoint import Row, Snapshot
 from pipelines.runs.run import Run
@@ -70,6 +70,8 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         "seconds_per_round": statistics.median(seconds) if seconds else 0.0,
         "weights_sha256": _weights_sha256(snapshot, private=bool(ledger)),
         "server_examples": manifest["server_examples"],
+        "left_out": manifest.get("left_out", []),
+        "averaging": {name: averaging_of(name) for name in by_protocol},
         "environment": manifest["environment"],
         "validation": evaluator.validate(snapshot, detailed),
         "protocols": by_protocol,

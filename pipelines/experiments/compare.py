@@ -149,7 +149,7 @@ class _Study:
             if not running:
                 raise InputError("{} failed: {}".format(*next(iter(self._failures.items()))))
             if drop_hopeless and number == 0 and self._plan.repeats[1:]:
-                self._dropped = hopeless(self._results)
+                self._dropped = hopeless(dataclasses.replace(self._results, discounts_tiny=True))
                 for name, reason in self._dropped.items():
                     _log.info("Dropping %s: %s.", name, reason)
                     del running[name]
@@ -159,7 +159,11 @@ class _Study:
     ) -> list[Summary]:
         """Tunes and trains one variant in one repeat, and records that in `outcome`."""
         variant, earlier = self._variants[name], self._outcomes[name]
-        first_seed = self._plan.repeats[0].seeds[0]
+        done = sum(map(len, self._outcomes.values()))
+        left = sum(
+            len(self._plan.repeats) - len(self._outcomes[n]) for n in self._results.summaries
+        )
+        progress, first_seed = f"[{done + 1} of {done + left}]", self._plan.repeats[0].seeds[0]
         shift = parse_training_options(variant.options)[1].seed - first_seed  # it may set its own
         if self._trial_rounds and earlier and "chosen" in earlier[0]:
             outcome["chosen"] = earlier[0]["chosen"]
@@ -169,12 +173,13 @@ class _Study:
                 options["rounds"] = self._trial_rounds
                 if "trial_rounds" in option_names(options["method"]):
                     options["trial_rounds"] = 0  # a short trial runs no trial of its own
-            title, fit_adapt = f"{name}, setting", not self._trial_rounds
+            title, fit_adapt = f"{progress} {name}, setting", not self._trial_rounds
             outcome["trials"] = sweep.try_each(
                 self._folder, dataset, options, variant.grid, title, fit_adapt=fit_adapt
             )
             outcome["chosen"] = sweep.best_of(outcome["trials"], self._results.metric)["settings"]
-        options, heading = variant.options | outcome.get("chosen", {}), f"{name}, {repeat.name}"
+        options = variant.options | outcome.get("chosen", {})
+        heading = f"{progress} {name}, {repeat.name}"
         summaries = [
             sweep.tested(self._folder, dataset, {**options, "seed": seed + shift}, heading)
             for seed in repeat.seeds

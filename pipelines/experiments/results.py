@@ -5,21 +5,20 @@ import dataclasses
 import itertools
 import math
 import statistics
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
-from scipy.special import stdtrit
-
-from keras_models.tasks.registry import METRICS, counted_clients, worst_tenth
+from keras_models.tasks.registry import FULL_WEIGHT_ROWS, METRICS, counted_clients, worst_tenth
 from pipelines.evaluation.scores import mean as mean_scores
+from pipelines.experiments import intervals
+from pipelines.experiments.intervals import Estimate, Figures
 from pipelines.options.registry import POOLED
 
 Summary = dict[str, Any]
 Row = dict[str, Any]
 VALIDATION = "validation"  # accepted wherever the name of a protocol is
 _COSTS = ("rounds", "bytes_down", "bytes_up", "seconds")
-Figures = Sequence[Mapping[Hashable, float]]  # for each repeat, each client's score
-Estimate = dict[str, Any]  # the `mean`, its standard `error`, and its `interval`
+_INDEPENDENT_SPLITS = 2  # however many splits are drawn, they score the same people again
 
 
 @dataclasses.dataclass
@@ -30,6 +29,7 @@ class Results:
     metric: str
     overlaps: dict[str, float] = dataclasses.field(default_factory=dict)  # see `over_clients`
     same_clients: bool = True  # whether an id means the same client in every repeat
+    discounts_tiny: bool = False  # whether a client under FULL_WEIGHT_ROWS counts by its rows
 
     def runs(self, name: str) -> list[Summary]:
         return [run for repeat in self.summaries[name] for run in repeat]
@@ -43,40 +43,103 @@ class Results:
         sign = METRICS[self.metric].sign
         return sorted(names, key=lambda name: -sign * self.estimate(name, protocol)["mean"])
 
-    def figures(self, name: str, protocol: str) -> Figures:
-        """Returns each repeat's scores by client, with None as the key of a pooled score.
+    def figures(self, name: str, protocol: str, *, of_constant: bool = False) -> Figures:
+        """Returns each repeat's scores by client, with None as the key of a pooled score. With
+        `of_constant`, they are those of a constant guess on the same rows.
 
         A repeat is empty if it lacks the metric, such as AUC where its only client has one class.
         """
 
         def by_client(scores: Row) -> dict[Any, float]:
+            rows: dict[Any, Row] = {None: scores}
             if "clients" in scores and _lists_everyone(scores):
-                return counted_clients(scores["clients"], self.metric)
-            return {} if scores.get(self.metric) is None else {None: scores[self.metric]}
+                rows = {
+                    id: scores["clients"][id]
+                    for id in counted_clients(scores["clients"], self.metric)
+                }
+            if of_constant:  # very many clients' own are not recorded, and their mean stands in
+                rows = {
+                    id: row.get("trivial") or scores.get("trivial", {}) for id, row in rows.items()
+                }
+            return {
+                id: row[self.metric] for id, row in rows.items() if row.get(self.metric) is not None
+            }
 
         return [
             mean_scores([by_client(scores_of(run, protocol)) for run in repeat])
             for repeat in self.summaries[name]
         ]
 
-    def estimate(self, name: str, protocol: str) -> Estimate:
+    def estimate(self, name: str, protocol: str, *, of_constant: bool = False) -> Estimate:
         """Returns a variant's mean score with its interval, and each repeat's as `values`."""
-        figures = [*filter(None, self.figures(name, protocol))]
-        overlap = self.overlaps.get(protocol) if None in figures[0] else None
-        values = [statistics.fmean(scores.values()) for scores in figures]
-        return {**over_clients(figures, METRICS[self.metric].bounds, overlap), "values": values}
+        metric, figures = (
+            METRICS[self.metric],
+            self.figures(name, protocol, of_constant=of_constant),
+        )
+        overlap = self.overlaps.get(protocol) if None in next(filter(None, figures)) else None
+        estimate, people = self._averaged(figures, name, protocol, metric.bounds, overlap)
+        if people:
+            least = intervals.least_interval(metric, estimate["mean"], people)
+            estimate = intervals.widened(estimate, least, metric.bounds)
+        return {**estimate, "values": [statistics.fmean(s.values()) for s in figures if s]}
 
     def difference(self, ahead: str, behind: str, protocol: str) -> Estimate:
         """Returns `ahead` minus `behind`. The difference is `clear` if its interval excludes 0."""
-        low, high = METRICS[self.metric].bounds
-        repeats = zip(self.figures(ahead, protocol), self.figures(behind, protocol), strict=True)
-        paired = (
-            {client: a[client] - b[client] for client in a if client in b} for a, b in repeats
-        )
-        bounds = low - high, high - low
-        estimate = over_clients([*filter(None, paired)], bounds, self.overlaps.get(protocol))
+        estimate = self._gap(ahead, self.figures(behind, protocol), protocol)[0]
         interval = estimate["interval"]
         return {**estimate, "clear": bool(interval and interval[0] * interval[1] > 0)}
+
+    def against_constant(self, name: str, protocol: str) -> Estimate | None:
+        """Returns a variant's lead over the `constant` guess, if that was scored.
+
+        The lead is `clear` if it is over two standard errors, and more than luck with so few rows.
+        """
+        if not any(figures := self.figures(name, protocol, of_constant=True)):
+            return None
+        metric, constant = METRICS[self.metric], self.estimate(name, protocol, of_constant=True)
+        gap, people = self._gap(name, figures, protocol)
+        luck = intervals.least_interval(metric, constant["mean"], people or math.inf)
+        least = max(2 * gap["error"], (luck[1] - luck[0]) / 2)
+        return {**gap, "constant": constant["mean"], "clear": metric.sign * gap["mean"] > least}
+
+    def _gap(self, name: str, others: Figures, protocol: str) -> tuple[Estimate, float | None]:
+        metric, (low, high) = METRICS[self.metric], METRICS[self.metric].bounds
+        repeats = zip(self.figures(name, protocol), others, strict=True)
+        paired = [
+            {client: a[client] - b[client] for client in a if client in b} for a, b in repeats
+        ]
+        bounds, overlap = (low - high, high - low), self.overlaps.get(protocol)
+        estimate, people = self._averaged(paired, name, protocol, bounds, overlap)
+        if people:
+            level = self.estimate(name, protocol)["mean"]
+            least = intervals.least_gap_interval(metric, estimate["mean"], level, people)
+            estimate = intervals.widened(estimate, least, bounds)
+        return estimate, people
+
+    def _averaged(
+        self,
+        figures: Figures,
+        name: str,
+        protocol: str,
+        bounds: tuple[float, float],
+        overlap: float | None,
+    ) -> tuple[Estimate, float | None]:
+        """Also returns how many people one pooled score would need to be as precise, if known."""
+        kept = [
+            (s, repeat[0]) for s, repeat in zip(figures, self.summaries[name], strict=True) if s
+        ]
+        figures, sizes = [scores for scores, _ in kept], [_sizes(run, protocol) for _, run in kept]
+        weights = [{c: min(rows, FULL_WEIGHT_ROWS) for c, (rows, _) in s.items()} for s in sizes]
+        weights = weights if self.discounts_tiny else []
+        estimate = intervals.over_clients(figures, bounds, overlap, weights)
+        if not all(s.keys() >= scores.keys() for s, scores in zip(sizes, figures, strict=True)):
+            return estimate, None
+        variances = [
+            sum(share**2 / size[client][1] for client, share in shares.items())
+            for shares, size in zip(intervals.shares_of(figures, weights), sizes, strict=True)
+        ]
+        splits = len({tuple(size.items()) for size in sizes})
+        return estimate, min(splits, _INDEPENDENT_SPLITS) / statistics.fmean(variances)
 
     def standings(self) -> dict[str, Any]:
         """Returns, for each protocol, the ranked variants and the difference of every pair."""
@@ -90,7 +153,15 @@ class Results:
                 for ahead, behind in itertools.combinations(names, 2)
             ]
             winner = _winner(rows, differences)
-            standings[protocol] = {"methods": rows, "differences": differences, "winner": winner}
+            constant = None
+            if any(self.figures(names[0], protocol, of_constant=True)):
+                constant = self.estimate(names[0], protocol, of_constant=True)["mean"]
+            standings[protocol] = {
+                "methods": rows,
+                "differences": differences,
+                "winner": winner,
+                "constant": constant,
+            }
         return standings
 
     def _row(self, name: str, protocol: str) -> Row:
@@ -118,6 +189,23 @@ class Results:
 
 def scores_of(run: Summary, protocol: str) -> Row:
     return (run.get(VALIDATION) if protocol == VALIDATION else run["protocols"].get(protocol)) or {}
+
+
+def _sizes(run: Summary, protocol: str) -> Mapping[Hashable, tuple[float, float]]:
+    """Returns the scored rows and people of each client, and under None of all together."""
+    scores = scores_of(run, protocol)
+    sizes: dict[Hashable, tuple[float, float]] = {
+        id: (row["examples"], row.get("people", row["examples"]))
+        for id, row in scores.get("clients", {}).items()
+        if row.get("examples")
+    }
+    if rows := scores.get("examples"):
+        shown = sizes or (_sizes(run, "own_test") if protocol == "global_test" else {})
+        people_a_row = (
+            sum(p for _, p in shown.values()) / sum(r for r, _ in shown.values()) if shown else 1
+        )
+        sizes[None] = rows, rows * people_a_row
+    return sizes
 
 
 def _lists_everyone(scores: Row) -> bool:
@@ -154,42 +242,3 @@ def _winner(rows: list[Row], differences: list[Row]) -> str | None:
     names = [row["name"] for row in rows if row["method"] != POOLED]
     leads = [pair for pair in differences if pair["ahead"] in names[:1] and pair["behind"] in names]
     return names[0] if leads and all(pair["clear"] for pair in leads) else None
-
-
-def over_clients(
-    figures: Figures,
-    bounds: tuple[float, float] = (-math.inf, math.inf),
-    overlap: float | None = None,
-) -> Estimate:
-    """Averages over clients, and then over repeats.
-
-    The variance is the sum of that between repeats and that between clients, so that more repeats
-    on the same clients can't shrink it to nothing. One repeat gives an `error` but no `interval`.
-    An `overlap` is the ratio of scored rows to training rows in splits that share rows. Nadeau
-    and Bengio's (2003) correction for those then replaces the variance between clients.
-    """
-    means = [statistics.fmean(scores.values()) for scores in figures]
-    mean, count = statistics.fmean(means), len(means)
-    # Each term is a part of the mean's variance, with its degrees of freedom.
-    terms = [_between_clients(figures, means)] if overlap is None or count == 1 else []
-    if count > 1:
-        terms.append((statistics.variance(means) * (1 / count + (overlap or 0)), count - 1))
-    variance = sum(part for part, _ in terms)
-    interval = None
-    if count > 1:
-        # Welch and Satterthwaite's degrees of freedom
-        freedom = 1 / (sum((part / variance) ** 2 / df for part, df in terms if part) or 1)
-        half = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
-        interval = [max(mean - half, bounds[0]), min(mean + half, bounds[1])]
-    return {"mean": mean, "error": math.sqrt(variance), "interval": interval}
-
-
-def _between_clients(figures: Figures, means: Sequence[float]) -> tuple[float, int]:
-    """Returns the cluster-robust variance, in which a client of several repeats counts once."""
-    deviations: dict[Hashable, float] = collections.defaultdict(float)
-    for scores, mean in zip(figures, means, strict=True):
-        scale = math.sqrt(len(scores) * (len(scores) - 1)) * len(figures)
-        for client, score in scores.items() if scale else ():
-            deviations[client] += (score - mean) / scale
-    freedom = min(len(deviations) - 1, sum(len(scores) - 1 for scores in figures))
-    return sum(deviation**2 for deviation in deviations.values()), freedom

@@ -101,8 +101,8 @@ def tested(folder: Path, dataset: Dataset, options: Settings, heading: str) -> d
     """Trains and evaluates a run. Returns its summary, with its path in `folder` as `run`."""
     name = _run_name(dataset, RunConfig.of(dataset, options))
     if not (folder / name / "summary.json").exists():
-        _log.info("%s", heading)
-        stage.train_and_evaluate(open_federation(dataset.path), folder / name, True, options)
+        with _announced(heading):
+            stage.train_and_evaluate(open_federation(dataset.path), folder / name, True, options)
     return {**folders.read_result(folder / name / "summary.json"), "run": name}
 
 
@@ -121,8 +121,8 @@ def _validated(
     path, fit_adapt = folder / name, fit_adapt and config.local.adapt
     run = Run(path) if folders.kind_of(path) == "run" else None
     if fit_adapt or not (run and run.is_finished(run.last_checkpoint().history)):
-        _log.info("%s", heading)
-        with stage.trained(open_federation(dataset.path), path, True, options) as (run, evaluator):
+        training = stage.trained(open_federation(dataset.path), path, True, options)
+        with _announced(heading), training as (run, evaluator):
             if fit_adapt:
                 kept = run.snapshot(run.kept_checkpoint(), evaluator.parameter_spec)
                 adapted = evaluator.validate(evaluator.adapted(run, kept)[0])
@@ -143,6 +143,19 @@ def _validated(
     if score is None:
         raise InputError(f"The validation rows give no {metric}. Choose another --metric.")
     return {"validation": score, **totals(history), "run": name}
+
+
+@contextlib.contextmanager
+def _announced(heading: str) -> Iterator[None]:
+    """Logs one line for a run, in place of its rounds. Its warnings still show."""
+    _log.info("%s", heading)
+    training = logging.getLogger("fedweave.training")
+    level = training.level
+    training.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        training.setLevel(level)
 
 
 def _run_name(dataset: Dataset, config: RunConfig) -> str:

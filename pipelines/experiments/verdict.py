@@ -1,5 +1,7 @@
-"""Chooses the variant that a comparison recommends, from validation scores alone."""
+"""Chooses the variant that a comparison recommends, from validation scores alone, and says whether
+it beats a constant guess."""
 
+import dataclasses
 import shlex
 import statistics
 from pathlib import Path
@@ -22,6 +24,7 @@ def is_personal(method: str) -> bool:
 
 def verdict(results: Results, use: str, folder: Path) -> tuple[str, dict[str, Any]]:
     """Returns the name of the variant to ship, and the rest of the verdict."""
+    results = dataclasses.replace(results, discounts_tiny=True)
     method = {name: results.first(name)["method"] for name in results.summaries}
     eligible = [name for name in method if method[name] != POOLED] or [*method]
     shared = [name for name in eligible if not is_personal(method[name])]
@@ -37,6 +40,8 @@ def verdict(results: Results, use: str, folder: Path) -> tuple[str, dict[str, An
         "use": use,
         "protocol": protocol,
         "reason": reason,
+        "score": results.estimate(name, protocol) if protocol else None,
+        "constant": _against_constant(results, name, eligible, protocol) if protocol else None,
         "run": first["run"],
         "export": _export_command(run, folder / "model", personal),
         "model_by_client": personal,
@@ -44,6 +49,17 @@ def verdict(results: Results, use: str, folder: Path) -> tuple[str, dict[str, An
         "not_validated": [other for other in eligible if other not in ranked],
         "federated_or_alone": _federated_or_alone(results, name),
     }
+
+
+def _against_constant(
+    results: Results, recommended: str, eligible: list[str], protocol: str
+) -> dict[str, Any] | None:
+    """Returns the recommended variant's lead over a constant guess, and who clearly beats that."""
+    names = [name for name in results.ranked(protocol) if name in eligible]
+    leads = {name: results.against_constant(name, protocol) for name in names}
+    if not (own := leads[recommended]):
+        return None
+    return {**own, "beaten_by": [name for name, lead in leads.items() if lead and lead["clear"]]}
 
 
 def _export_command(run: Run, out: Path, personal: bool) -> str:

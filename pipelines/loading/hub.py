@@ -73,8 +73,14 @@ class Published:
                 f"pieces from {SPECIAL[0]} on. Remove it, and fetch it again."
             )
         has_capitals = any("A" <= piece[:1] <= "Z" for piece in pieces)
-        lower = self._json("tokenizer_config.json").get("do_lower_case", not has_capitals)
-        return {"wordpieces": pieces, "cased": not lower}
+        config = self._json("tokenizer_config.json")
+        lower = config.get("do_lower_case", not has_capitals)
+        settings = {"wordpieces": pieces, "cased": not lower}
+        if config.get("strip_accents") not in (None, lower):
+            settings["accented"] = not config["strip_accents"]
+        if config.get("tokenize_chinese_chars") is False:
+            settings["splits_chinese"] = False
+        return settings
 
     def _byte_pairs(self) -> dict[str, Any]:
         if self._find("vocab.json") or not self._find("tokenizer.json"):

@@ -85,8 +85,11 @@ class ExportOptions(Options):
     calibrate: bool = option(False, "Scale the logits by a temperature fitted on validation data.")
     threshold: str | None = option(
         None,
-        "For two classes: the probability from which the second class is predicted, or a rule "
+        "For two classes: the probability from which the positive class is predicted, or a rule "
         "that chooses it on validation data, such as balanced_accuracy or recall=0.9.",
+    )
+    positive_class: str | None = option(
+        None, "The class that --threshold is about. By default the rarer one, or yes or 1."
     )
     slim: str | None = option(
         None,
@@ -101,7 +104,13 @@ class ExportOptions(Options):
     def __post_init__(self) -> None:
         if isinstance(self.threshold, int | float):
             object.__setattr__(self, "threshold", str(self.threshold))
+        if isinstance(self.positive_class, int):
+            object.__setattr__(self, "positive_class", str(self.positive_class))
         super().__post_init__()
+        if self.positive_class is not None and self.threshold is None:
+            raise InputError(
+                "--positive_class says which class --threshold is about. Pass that too."
+            )
         if self.budget is not None and not self.slim:
             raise InputError("--budget is one device's, and so needs --slim ROWS. Pass that too.")
 

@@ -49,9 +49,10 @@ class _RunOptions(RuntimeOptions):
     encoder: str | None = option(
         None, "A frozen model, pretrained or your own, whose features replace each row."
     )
-    max_tokens: int = option(
-        128,
-        "Tokens kept from each text, or the window's length for next_token.",
+    max_tokens: int | None = option(
+        None,
+        "Tokens kept from each text, or the window's length for next_token. By default 128, or up "
+        "to 512 where a classifier's texts are longer.",
         least=4,
         below=4097,
     )

@@ -11,7 +11,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from keras_models.base.errors import InputError
 from keras_models.tasks import histogram
-from keras_models.tasks.registry import METRICS, counted_clients
+from keras_models.tasks.registry import METRICS, averaging_of, counted_clients
 from pipelines.reports.dataset import label_skew, mixes, spread
 from pipelines.reports.documents import Picture, printable
 from pipelines.reports.text.comparison import differences_from_base
@@ -267,7 +267,10 @@ def _scores_by_output(run: FinishedRun) -> Iterator[Picture]:
         if key != "r2_by_target":
             axes.set_xlim(0, 1)
             axes.xaxis.set_major_formatter(PercentFormatter(1))
-        yield Picture(axes.figure, f"{title}, for the {len(scores):,} that have a score.")
+        yield Picture(
+            axes.figure,
+            f"{title} ({averaging_of(protocol)}), for the {len(scores):,} that have a score.",
+        )
 
 
 def _confusion(run: FinishedRun) -> Iterator[Picture]:
@@ -281,7 +284,11 @@ def _confusion(run: FinishedRun) -> Iterator[Picture]:
         return
     axes = _heat_map(f"Confusion: {protocol}", counts, classes, classes)
     axes.set(xlabel="predicted", ylabel="true")
-    yield Picture(axes.figure, "For each true label, the percent of its rows that got each answer.")
+    yield Picture(
+        axes.figure,
+        "For each true label, the percent of its rows that got each answer. All clients' rows are "
+        "pooled, so the diagonal may differ from the mean recall over clients.",
+    )
 
 
 def paired_differences(comparison: dict[str, Any]) -> Iterator[Picture]:

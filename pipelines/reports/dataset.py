@@ -102,8 +102,8 @@ def show_dataset(dataset: dict[str, Any]) -> None:
     )
     if taken := dataset["server_rows_from_clients"]:
         say(
-            f"Warning: {taken:,} of the clients' own rows go to the server, and differential "
-            "privacy does not cover them. Pass --server_share 0 to keep every row with its "
+            f"Warning: {taken:,} of the clients' own rows go to the server. A private run won't "
+            "use them. Pass --server_share 0 to keep every row with its "
             "client, or --server_data FILE to give the server rows of its own."
         )
     if rejects := dataset.get("rejects"):

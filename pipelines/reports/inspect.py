@@ -10,24 +10,16 @@ from pipelines.data.dataset import Dataset
 from pipelines.reports.dataset import draw_labels, label_skew, show_dataset
 from pipelines.reports.text.commands import show_export
 from pipelines.reports.text.run import show_run
+from pipelines.reports.text.sites import show_sites
 from pipelines.runs.run import Run
 from tfx_artifacts.export import saved_model
 from tfx_artifacts.store import folders
 
 
-def inspect(
+def inspect_folder(
     folder: str | PathLike[str], *, picture: str | PathLike[str] | None = None
 ) -> dict[str, Any]:
-    """Describes a dataset, a run or an export.
-
-    Args:
-        folder: A folder that `partition`, `train` or `export` wrote.
-        picture: For a dataset, a new PNG, SVG or PDF file in which to draw each client's labels.
-
-    Returns:
-        The folder's manifest. A dataset's also has its `clients`, and a run's has `rounds_done`
-        and its `summary`.
-    """
+    """Describes a dataset, a run or an export, for `pipelines.inspect`."""
     path = storage.locate(folder)
     kind = folders.kind_of(path)
     if kind == "dataset" or picture or isinstance(path, storage.BeamPath):
@@ -63,8 +55,9 @@ def _inspect_dataset(path: Path, picture: str | PathLike[str] | None) -> dict[st
 def show(description: dict[str, Any]) -> None:
     """Prints what `inspect` returned."""
     kind = description["format"].removeprefix("fedweave.")
-    {"dataset": show_dataset, "run": show_run, "export": show_export}[kind](description)
+    shows = {"dataset": show_dataset, "run": show_run, "export": show_export, "sites": show_sites}
+    shows[kind](description)
 
 
 def show_folder(folder: Path) -> None:
-    show(inspect(folder))
+    show(inspect_folder(folder))

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from keras_models.base.options import option_value
-from keras_models.tasks.registry import METRICS, main_metric, stored_task
+from keras_models.tasks.registry import METRICS, averaging_of, main_metric, stored_task
 from pipelines.data.dataset import Dataset
 from pipelines.options.training import RuntimeOptions
 from pipelines.privacy.view import has_public_rows
 from pipelines.reports.documents import Block, Bullet, Document, Section, Table, to_markdown
 from pipelines.reports.text.commands import describe_calibration, kind_of_feature
 from pipelines.reports.text.coverage import describe_coverage
-from pipelines.reports.text.figures import capital, counted
+from pipelines.reports.text.figures import capital, counted, metric_of, worst_tenth_of
 from pipelines.reports.text.privacy import (
     privacy_estimate,
     privacy_guarantee,
@@ -35,8 +35,9 @@ def model_card(
     """Returns the card as Markdown. The dataset and the run's summary may be missing."""
     features = [[f["input"], f["column"], kind_of_feature(f)] for f in export["features"]]
     inputs = Table(["input", "column", "type"], features)
+    facts = [*_data(export, run, dataset), *_left_out(run, summary)]
     sections = [
-        Section("Data", [*map(Bullet, _data(export, run, dataset)), inputs]),
+        Section("Data", [*map(Bullet, facts), inputs]),
         Section("Method", [*_method(export, run)]),
         Section("Figures", [*_figures(export, summary)]),
         Section("Privacy", [*map(Bullet, _privacy(export, run, dataset))]),
@@ -54,6 +55,11 @@ def _data(export: Manifest, run: Manifest, dataset: Dataset | None) -> Iterator[
         sizes = [dataset.clients[n]["examples"] for n in dataset.numbers("anchor", "train")]
         yield f"{len(sizes):,} training clients held {sum(sizes):,} examples."
     yield f"{run['server_examples']:,} examples were centralised on the server."
+
+
+def _left_out(run: Manifest, summary: dict[str, Any] | None) -> Iterator[str]:
+    for sentence in (summary or run).get("left_out", ()):
+        yield re.sub(r"^The site \S+", "A site", sentence)
 
 
 def _method(export: Manifest, run: Manifest) -> Iterator[Block]:
@@ -93,17 +99,24 @@ def _figures(export: Manifest, summary: dict[str, Any] | None) -> Iterator[Block
         protocol: scores["prototypes"].get(export["prototype"]) if export["prototype"] else scores
         for protocol, scores in summary["protocols"].items()
     }
-    metrics = [name for name in task.metrics if name in summary]
+    metrics, chosen = [name for name in task.metrics if name in summary], metric_of(summary)
     rows = [
         [
-            *(protocol, _PROTOCOLS.get(protocol, "")),
+            *(protocol, _PROTOCOLS.get(protocol, ""), averaging_of(protocol)),
             *(METRICS[name].format(scores.get(name)) for name in metrics),
-            *(trivial_score(scores, task.kind), main.format(scores.get("worst_tenth"))),
+            trivial_score(scores, task.kind),
+            METRICS[chosen].format(worst_tenth_of(scores, chosen)),
         ]
         for protocol, scores in protocols.items()
         if scores
     ]
-    yield Table(["protocol", "scored on", *metrics, task.trivial_title, "worst_tenth"], rows)
+    trivial = (
+        f"{task.trivial_title} ({main_metric(task.kind)})"
+        if task.has_classes
+        else task.trivial_title
+    )
+    header = ["protocol", "scored on", "figures", *metrics, trivial, f"worst_tenth ({chosen})"]
+    yield Table(header, rows)
     yield from describe_coverage(summary, names=False)
     if export["privacy"]:
         yield privacy_estimate(export["privacy"], summary)
@@ -118,7 +131,7 @@ def _by_output(scores: dict[str, Any], protocol: str) -> Iterator[Table]:
     header, rows = [keys[0].split("_by_")[1]], [[name] for name in scores[keys[0]]]
     for key in keys:
         metric = key.split("_by_")[0]
-        header.append(f"{metric} under {protocol}")
+        header.append(f"{metric} under {protocol}, {averaging_of(protocol)}")
         for row in rows:
             row.append(METRICS.get(metric, METRICS["accuracy"]).format(scores[key][row[0]]))
     yield Table(header, rows)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from keras_models.base.errors import InputError
 from keras_models.tasks.registry import METRICS
 from pipelines.data.dataset import Dataset
+from pipelines.runs.carried import CarriedDataset
 from pipelines.runs.checkpoint import (
     CLIENTS,
     Checkpoint,
@@ -102,11 +103,16 @@ class Run:
             if folders.kind_of(path) == "dataset":
                 dataset = Dataset(path)
                 if dataset.manifest["fingerprint"] == link["fingerprint"]:
-                    return dataset
+                    return self.view_of(dataset)
         raise InputError(
             f"The dataset of {self.path} is no longer at {link['path']}. Put it back, or name its "
             f"new place with `fedweave train DATA --out {self.path} --resume`."
         )
+
+    def view_of(self, dataset: Dataset) -> Dataset:
+        """Returns the run's stored `dataset` with what the run carried over from `--init`."""
+        carried = self.manifest.get("carried")
+        return CarriedDataset(dataset, carried) if carried else dataset
 
     def dataset_if_there(self) -> Dataset | None:
         with contextlib.suppress(InputError):

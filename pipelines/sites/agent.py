@@ -215,7 +215,7 @@ class Agent:
                 return noisy_statistics.answer(body, self._account, self._file, self._secret, gate)
             case "describe", _, measuring.Agreement():
                 return only_names(work.describe()) | demands(self._policy)
-            case "measure", _, measuring.Agreement():
+            case "measure", Gate(), measuring.Agreement():
                 require_allowed(work.options, self._policy, body["sites"])  # fewer may be left
                 told = only_names(work.measure(body["schema"], self._secret))
                 return told | {"outline": gate.show_outline(work.outline)}

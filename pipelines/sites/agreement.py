@@ -33,6 +33,7 @@ from pipelines.data.job.scan import first_ten
 from pipelines.data.labels import sorted_names
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import LABEL, canonical, image_column
+from pipelines.data.schema import texts
 from pipelines.data.schema.columns import years_ahead
 from pipelines.data.schema.conflicts import Conflict, gap_notes
 from pipelines.data.schema.parsers import normal_form
@@ -59,7 +60,7 @@ def agreed_dataset(
     """Lets all sites agree on a dataset for a run with these `options`, and stores it under the
     coordinator's `folder`. A resumed run keeps the dataset that they agreed on before."""
     if resumed and kit_folder_of(resumed) == folder.resolve():
-        return resumed
+        return Dataset(resumed.path)
     with agreeing(folder, connect, options) as session:
         session.minimum = 1  # a site whose file does not fit is only left out
         try:
@@ -322,6 +323,11 @@ def _manifest(
         "classes": settings["names"],
         **({} if task.has_classes else {"strata": ["all"]}),
         "features": pooled.features,
+        # Sites say only that many of their texts are so long.
+        "long_texts": {
+            limit: float(any(limit in report["long_texts"] for report in reports.values()))
+            for limit in map(str, texts.LIMITS)
+        },
         "decimal_commas": any(report["decimal_commas"] for report in reports.values()),
         "pools": {name: {"examples": 0, "parts": []} for name in (*SERVER_POOLS, "global_test")},
         "options": dataclasses.asdict(PartitionOptions(server_share=0)),
@@ -375,7 +381,7 @@ def _write_server_pools(
     if task.target_columns and not task.outputs_may_differ:
         label = ",".join(schema.outputs)
     # A column that the sites use is a feature here too, whatever it looks like in this file.
-    typed = {
+    typed: dict[str, Any] = {
         flag: [f["column"] for f in schema.features if kind_of(f) == kind]
         for kind, flag in KIND_OPTIONS.items()
     }

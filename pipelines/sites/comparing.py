@@ -18,7 +18,7 @@ from pipelines.sites.site_rows import Schema, kind_of
 def outlines_of(schema: Schema, reports: Reports, label: str) -> dict[str, Outline]:
     """Joins each site's outline of its numbers, if it told one, with the names that it told."""
     columns = {feature["input"]: feature["column"] for feature in schema.features}
-    outlines = {}
+    outlines: dict[str, Outline] = {}
     for site, report in sorted(reports.items()):
         outline: Outline = report.get("outline") or {"sizes": {}, "values": {}, "missing": {}}
         named = {columns[name]: found for name, found in report.get("categories", {}).items()}

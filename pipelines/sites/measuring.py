@@ -137,9 +137,17 @@ def _description(file: SiteFile, private: bool) -> dict[str, Any]:
             for feature in features
         ],
         "empty": empty,
+        "long_texts": [] if private else _common_lengths(dataset),
         "giveaways": dataset.manifest["giveaways"],
         "may_differ": [*dataset.manifest["options"]["may_differ"]],
     }
+
+
+def _common_lengths(dataset: Dataset) -> list[str]:
+    """Lists the limits on words that a twentieth of the texts exceed, and so many people's."""
+    people = sum(sum(client["people"].values()) for client in dataset.clients)
+    shares = dataset.manifest.get("long_texts", {}).items()
+    return [limit for limit, share in shares if share >= max(0.05, MIN_PEOPLE / people)]
 
 
 def _nearly_empty(dataset: Dataset) -> list[str]:

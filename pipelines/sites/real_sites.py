@@ -25,8 +25,11 @@ from pipelines.sites.session import Connect, Plan, Session, Wait
 from pipelines.training import devices
 from pipelines.training.federation import Federation
 from tff_algos.runtime.backends.sites.driver import SitesBackend
+from tff_algos.runtime.backends.sites.hiding import Kind
 from tff_algos.templates.method import Method
 from tfx_artifacts.store import arrays, folders
+
+_UPDATE = str(Kind.UPDATE)
 
 
 class RealSites(Federation):
@@ -137,8 +140,14 @@ class RealSites(Federation):
         counts = sum((backend.withheld for backend in self._backends), collections.Counter[Any]())
         for (site, kind), count in sorted(counts.items()):
             withheld.setdefault(site, {})[str(kind)] = count
+        absences = [f"The site {site} was missing at the end of the run." for site in missing] + [
+            f"The site {site} had too few people to give its update in {kinds[_UPDATE]:,} sums."
+            for site, kinds in withheld.items()
+            if _UPDATE in kinds
+        ]
         return {
             **summary,
+            "left_out": [*summary["left_out"], *absences],
             **{name: summary[name] + count for name, count in self.measured_traffic().items()},
             "sites": {
                 "names": self._session.names,

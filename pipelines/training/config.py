@@ -34,6 +34,7 @@ from pipelines.privacy.view import Known, PublicDatasetView
 from pipelines.runs.ledger import Account
 from pipelines.training.devices import prepare_devices
 from pipelines.training.initial_model import model_of
+from pipelines.training.text_lengths import default_length
 from tff_algos.client.augmentation import require_fitting
 from tff_algos.options.local import LocalOptions
 from tff_algos.options.person_privacy import check_person_options, person_defaults
@@ -193,6 +194,9 @@ def _resolved(
     default_model = task.default_model or method.default_models[0 if population.images else 1]
     model = check_name(train.model or (model_of(train.init) if train.init else default_model))
     train = dataclasses.replace(train, metric=task.resolve_metric(train.metric), model=model)
+    train = dataclasses.replace(
+        train, max_tokens=train.max_tokens or default_length(dataset, train)
+    )
     if train.private:
         train = budget.checked(train, dataset)
     request = RunRequest(population, model, local, train)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 
 from keras_models.architectures.names import AS_IS, Name, is_file
@@ -13,24 +14,29 @@ from keras_models.architectures.spec import ModelSpec
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights
+from keras_models.importing import growth, surgery
 from keras_models.predictor_registry import build_predictor
 from keras_models.predictors.base import Parameters
 from keras_models.predictors.single import Prototypes, SingleModel
+from keras_models.preprocessing.encoders import table_values
 from keras_models.tasks.registry import METRICS, stored_task
 from pipelines.clients.cache import byte_cache
+from pipelines.data.readers.source import canonical
 from pipelines.evaluation.protocols import Evaluator
 from pipelines.loading.models import load_model, own_model, with_weights_of
 from pipelines.loading.server_data import ServerData
 from pipelines.loading.trained_model import TrainedModel, trained_model
 from pipelines.options.training import TrainOptions
+from pipelines.runs.carried import places_in
 from pipelines.runs.run import Run
+from pipelines.training.carrying import Manifest, described_in
 from pipelines.training.devices import Strategy, choose_strategy
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.core.tracing import key_of
 from tff_algos.server.pretraining import pretrain
 
 _pretrained_before = byte_cache(100_000_000)  # the methods of a comparison share their start
-_log = logging.getLogger("fedweave")
+_log = logging.getLogger("fedweave.training")
 
 
 class InitialModel(NamedTuple):
@@ -88,15 +94,24 @@ def _build(
     if not init:
         spec, model = load_model(spec, options)
         return spec, Network(model)
+    before = described_in(init)
+    inputs, outputs = _places(before, server) if before else ([], [])
     if is_file(init):
+        if inputs or max(outputs, default=-1) >= 0:
+            raise _ungrowable(init, "Pass the run that it was exported from")
         in_file = dataclasses.replace(spec, name=init)
         source, source_spec = own_model(Name.parse(init), in_file, options)
     else:
         earlier = _earlier(init)
-        _compare_data(earlier.run, server)
         earlier.predictor.network.set_weights(earlier.parameters.model)
         source = earlier.predictor.network.model
         source_spec = ModelSpec.from_json(earlier.spec["model"])
+        kept = outputs if max(outputs, default=-1) >= 0 else []
+        if inputs or kept:
+            source, source_spec = _grown(source, source_spec, spec, inputs, kept, options)
+    if outputs and max(outputs) < 0 and len(outputs) == source.outputs[0].shape[-1]:
+        _log.info("%s predicts something else, so it gets a new head.", init)
+        source = surgery.replace_head(source, len(outputs), options.seed)
     config = (source_spec if source_spec.name == name else load_model(spec, options)[0]).config
     spec = dataclasses.replace(spec, config=config, pixels=source_spec.pixels)
     return spec, Network(with_weights_of(source, spec, options.seed, init))
@@ -113,21 +128,48 @@ def _earlier(path: str) -> TrainedModel:
     return trained_model(run)
 
 
-def _compare_data(run: Run, server: ServerData) -> None:
-    """Warns of each way in which the earlier run's data differs from this dataset."""
-    keys = "input", "vocabulary", "flag_missing"
-    columns_before, columns_now = (
-        [[*map(feature.get, keys)] for feature in features]
-        for features in (run.manifest["features"], server.dataset.features)
+def _places(before: Manifest, server: ServerData) -> tuple[list[int], list[int]]:
+    """Finds each of the table's values and each output in the model that `before` describes, or
+    gives -1. A list is empty if nothing has changed."""
+    old, new = (
+        table_values(features) for features in (before["features"], server.dataset.features)
     )
-    classes = run.manifest["classes"]
-    if columns_before != columns_now:
-        _log.warning("%s was trained on other columns or categories than these.", run.path)
-    before, now = run.manifest["task"], server.dataset.manifest["task"]
-    if any(before.get(key) != now.get(key) for key in ("mean", "scale")):
-        _log.warning("%s had other targets, so its predictions start on another scale.", run.path)
-    if classes != server.dataset.classes and len(classes) == len(server.dataset.classes):
-        _log.info("%s has other classes, but as many, so its head is kept.", run.path)
+    known = {(canonical(column), part): place for place, (column, part) in enumerate(old)}
+    inputs = [known.get((canonical(column), part), -1) for column, part in new]
+    task, earlier = server.dataset.task, stored_task(before)
+    outputs = places_in(earlier.names if earlier.kind == task.kind else [], task.names)
+    return (
+        [] if inputs == list(range(len(old))) else inputs,
+        [] if outputs == list(range(earlier.outputs)) or not task.has_labels else outputs,
+    )
+
+
+def _grown(
+    source: keras.Model,
+    old: ModelSpec,
+    new: ModelSpec,
+    inputs: list[int],
+    outputs: list[int],
+    options: TrainOptions,
+) -> tuple[keras.Model, ModelSpec]:
+    """Rebuilds the earlier model for the `new` spec's table and outputs, with its weights."""
+    spec = dataclasses.replace(old, classes=new.classes, task=new.task) if outputs else old
+    if inputs:
+        spec = dataclasses.replace(spec, input_shape=new.input_shape, table_width=new.table_width)
+    try:
+        if Name.parse(spec.name).kind == "function":
+            spec = load_model(spec, options)[0]
+        growth.grow(source, target := spec.build(options.seed), inputs, outputs)
+    except (growth.Ungrowable, InputError):
+        raise _ungrowable(str(options.init), "Partition rows that have only the old ones") from None
+    return target, spec
+
+
+def _ungrowable(init: str, advice: str) -> InputError:
+    return InputError(
+        f"The model in {init} has a fixed shape, so it can't take this dataset's new columns, "
+        f"categories, missing values or classes. {advice}, or leave out --init."
+    )
 
 
 def _pretrained(

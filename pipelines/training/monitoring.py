@@ -28,7 +28,7 @@ from tfx_artifacts.store import folders
 _PATIENCE = 5  # rounds, since one that fails may only have drawn bad clients
 _MAX_LOSS = 1e6
 _HEADER = ("round", "client", "examples", "loss", "update_norm")  # of client_metrics.csv
-_log = logging.getLogger("fedweave")
+_log = logging.getLogger("fedweave.training")
 
 
 def require_finite(values: Any, number: int) -> None:

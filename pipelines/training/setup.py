@@ -6,6 +6,7 @@ A new run may continue the one in `--init`. Ray's workers build the method from 
 import contextlib
 import dataclasses
 import functools
+import logging
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +19,7 @@ from keras_models.base.errors import InputError
 from keras_models.core.structures import Weights
 from keras_models.predictor_registry import build_predictor
 from keras_models.predictors.base import Parameters
+from keras_models.preprocessing.encoders import table_values
 from pipelines.clients.store import ClientStore
 from pipelines.data.dataset import Dataset
 from pipelines.evaluation.protocols import Evaluator, named_predictor
@@ -42,6 +44,7 @@ from tff_algos.templates.setting import FederatedSetting, StoredRun, Trial
 from tfx_artifacts.store import folders
 
 _NEVER_INHERITED = (*FREE_ON_RESUME, "schedule_rounds", "server_data")
+_log = logging.getLogger("fedweave")
 
 
 def new_method(config: RunConfig, federation: Federation) -> tuple[ServerData, Method]:
@@ -49,6 +52,8 @@ def new_method(config: RunConfig, federation: Federation) -> tuple[ServerData, M
     options, names = config.train, config.model_names
     earlier = _earlier_run(vars(options))
     encoder = stored_encoder(earlier) if earlier else new_encoder(config.dataset, names, options)
+    if earlier and table_values(encoder.features) != table_values(config.dataset.features):
+        _log.warning("Experts keep their inputs, so new categories count as unknown to them.")
     server = ServerData(config.dataset, encoder, options.cache_megabytes)
     server_rows = _server_rows(server, options.public_data)
 

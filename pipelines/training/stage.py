@@ -19,17 +19,18 @@ from pipelines.privacy import preprocessing
 from pipelines.privacy.budget import fit_to_budget, warn_of_uncovered_rows
 from pipelines.privacy.evaluation import PrivateEvaluator
 from pipelines.privacy.view import Known
+from pipelines.runs.carried import CarriedDataset
 from pipelines.runs.checkpoint import Checkpoint
 from pipelines.runs.run import Run, link_to
-from pipelines.training import devices, setup
-from pipelines.training.config import RunConfig
+from pipelines.training import carrying, devices, setup, text_lengths
+from pipelines.training.config import RunConfig, parse_training_options
 from pipelines.training.driver import Driver
 from pipelines.training.federation import Federation
 from tff_algos import runtime
 from tff_algos.templates.method import Method
 from tfx_artifacts.store import folders
 
-_log = logging.getLogger("fedweave")
+_log = logging.getLogger("fedweave.training")
 
 
 def train_and_evaluate(
@@ -111,7 +112,9 @@ def _configure(federation: Federation, run: Run | None, options: dict[str, Any])
     dataset = federation.dataset
     if run:
         _require_same_data(run, dataset)
-        return RunConfig.of(dataset, options_of(run, options), Known.of(run))
+        return RunConfig.of(run.view_of(dataset), options_of(run, options), Known.of(run))
+    if options.get("init") and not parse_training_options(options).train.private:
+        dataset = carrying.continued(dataset, str(options["init"]))
     options = setup.inherited_options(options, dataset)
     config = RunConfig.of(dataset, options)  # so that a mistake in them costs no budget
     if not config.train.private:
@@ -157,6 +160,8 @@ def _manifest(
         # These are copied so that exporting needs no dataset.
         **{key: dataset.manifest[key] for key in ("label", "classes", "decimal_commas", "task")},
         "features": server.encoder.features,
+        **({"carried": dataset.carried} if isinstance(dataset, CarriedDataset) else {}),
+        "left_out": dataset.manifest.get("left_out", []),
         "encoder": frozen and dataclasses.asdict(frozen.spec),
         "server_examples": sum(dataset.pools[name]["examples"] for name in SERVER_POOLS),
         "server_rows_from_clients": dataset.manifest["server_rows_from_clients"],
@@ -199,6 +204,8 @@ def _announce(run: Run, config: RunConfig, method: Method, federation: Federatio
     )
     title = f"{config.train.method} ({changed})" if changed else config.train.method
     _log.info("Training %s on %s.", title, ", ".join(federation.dataset.sites) or place)
+    if note := text_lengths.cut_note(config.dataset, config.train):
+        _log.warning("%s", note)
     if config.train.secure_sum and federation.is_simulated:
         _log.info("A simulation does the arithmetic of a secure sum, but masks nothing.")
 

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
+from keras_models.adaptation.calibration import calibrated
 from keras_models.base.errors import InputError
 from keras_models.core.checks import PYTHON_OPS, all_nodes
 from keras_models.core.network import Network, without_batching
@@ -102,7 +103,7 @@ def to_tflite(
         hot = [tf.one_hot(inputs.pop(name), size) for name, size in categories.items()]
         x = tf.concat([encoder.encode(inputs), *hot] if encoder else hot, axis=1)
         prediction = predictor.each_row(tf.nest.map_structure(tf.constant, parameters), x)
-        return predictor.task.export_outputs(prediction, tf.constant(list(classes)))
+        return predictor.task.export_outputs(calibrated(prediction, {}), tf.constant(list(classes)))
 
     with without_batching():  # TFLite has no op for the tensor list that collects the batches
         traced = tf.function(serve, autograph=False)

@@ -8,6 +8,7 @@ import base64
 import contextlib
 import itertools
 import json
+import math
 import traceback
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -264,9 +265,13 @@ def _bytes(cell: Any, spec: Input) -> bytes:
             return (cell or "").encode()
         if _is_binary(cell):
             return base64.b64decode(cell["b64"], validate=True)
-    except ValueError:
+        if type(cell) in (int, float) and math.isfinite(
+            cell
+        ):  # a category that is a code, such as 4
+            return str(cell).removesuffix(".0").encode()
+    except (ValueError, OverflowError):
         pass
-    raise _wrong_cell(spec, 'strings, {"b64": base64} or null', cell)
+    raise _wrong_cell(spec, 'strings, numbers, {"b64": base64} or null', cell)
 
 
 def _wrong_cell(spec: Input, wanted: str, cell: Any) -> RequestError:

@@ -45,6 +45,11 @@ def read(path: Path) -> KerasFile:
         raise keras_config.unloadable(path, error) from None
 
 
+def notes_of(path: Path) -> dict[str, Any]:
+    """Returns the metadata of a `.keras` file, which has the `notes` that it was saved with."""
+    return _unzip(path)[0] if path.is_file() and zipfile.is_zipfile(path) else {}
+
+
 def save(model: keras.Model, config: dict[str, Any], path: Path, notes: dict[str, Any]) -> None:
     """Writes a `.keras` file for the model's own library, with `notes` in its metadata."""
     library = library_of(model)

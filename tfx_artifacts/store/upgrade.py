@@ -28,7 +28,7 @@ VERSIONS = {
     "push": 1,
     "pipeline": 1,
     "sweep": 1,
-    "comparison": 2,
+    "comparison": 3,
     "kit": 1,
     "site": 1,
     "states": 1,
@@ -112,7 +112,7 @@ def upgraded_clients(clients: list[Content]) -> list[Content]:
 
 def _dataset(manifest: Content) -> Content:
     options = _PARTITION_OPTIONS | manifest["options"]
-    manifest = {"group": None, **_with_task_and_features(manifest), "options": options}
+    manifest = {"group": None, **with_task_and_features(manifest), "options": options}
     if manifest["version"] > 1:
         return manifest
     named = manifest["named_clients"]
@@ -132,7 +132,7 @@ def _run(manifest: Content) -> Content:
     for telltale, added in _METHOD_OPTIONS.items():
         if telltale in options:
             options = added | options
-    manifest = {"plan": {}, "server_rows_from_clients": None, **_with_task_and_features(manifest)}
+    manifest = {"plan": {}, "server_rows_from_clients": None, **with_task_and_features(manifest)}
     predictor = _predictor(manifest["predictor"])
     adapts = options["adapt"] and manifest["task"]["kind"] == "classification"
     if adapts and "adaptation" not in predictor:
@@ -159,7 +159,7 @@ def _export(manifest: Content) -> Content:
     # These exports mark an unfamiliar client by `scores` of zero.
     familiarity = ["route", "scores"] if "route" in manifest["signatures"] else None
     added = {"adaptation": None, "calibration": None, "familiarity": familiarity}
-    return added | _with_privacy(_with_task_and_features(manifest))
+    return added | _with_privacy(with_task_and_features(manifest))
 
 
 def _with_privacy(content: Content) -> Content:
@@ -167,7 +167,8 @@ def _with_privacy(content: Content) -> Content:
     return {**content, "privacy": _PRIVACY | privacy} if privacy else content
 
 
-def _with_task_and_features(manifest: Content) -> Content:
+def with_task_and_features(manifest: Content) -> Content:
+    """Converts the parts that all manifests share, and that an exported `.keras` file has too."""
     task = manifest.get("task") or {"kind": "classification", "names": manifest["classes"]}
     features = [_USUAL_VALUES.get(column["type"], {}) | column for column in manifest["features"]]
     for feature in features:
@@ -242,8 +243,17 @@ def _scores(scores: Content) -> Content:
 def _comparison(comparison: Content) -> Content:
     if "protocols" not in comparison:  # the folder's manifest, which only marks it
         return comparison
+    protocols = {
+        name: {"constant": None, **table} for name, table in comparison["protocols"].items()
+    }
+    comparison = {**comparison, "protocols": protocols}
     if "verdict" in comparison:
-        return {**comparison, "worst_tenth_metric": comparison["metric"]}
+        verdict = comparison["verdict"] and {
+            "score": None,
+            "constant": None,
+            **comparison["verdict"],
+        }
+        return {"worst_tenth_metric": comparison["metric"], **comparison, "verdict": verdict}
     options = [variant["options"] for variant in comparison["variants"].values()]
     return {
         **comparison,

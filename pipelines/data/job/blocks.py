@@ -40,7 +40,7 @@ from pipelines.data.readers.source import (
     images_of,
     list_column,
 )
-from pipelines.data.schema import columns, missing, outlines, parsers, rarity
+from pipelines.data.schema import columns, missing, outlines, parsers, rarity, texts
 from pipelines.data.splitting import keys
 from pipelines.data.splitting.plan import PLACEMENT
 from pipelines.data.splitting.schemes import grouped
@@ -265,6 +265,7 @@ class Written(NamedTuple):
     statistics: list[list[rarity.Piece]]  # for each chunk of rows, and each feature
     checksums: list[str]
     outlines: dict[int, outlines.Outline]  # by part
+    long_texts: np.ndarray  # how many rows have more words than each of `texts.LIMITS`
 
 
 def place(layout: Layout, bucket_starts: np.ndarray, run: int, blocks: list[Placing]) -> np.ndarray:
@@ -286,7 +287,9 @@ def place(layout: Layout, bucket_starts: np.ndarray, run: int, blocks: list[Plac
 def write(layout: Layout, pieces: np.ndarray, one_part: bool) -> Written:
     """Writes one bucket's parts. `pieces` are in the order of their runs, so rows keep theirs."""
     tabular = [feature for feature in layout.features if feature["type"] != "image"]
-    sizes, measures, outlined = [], [], dict[int, outlines.Outline]()
+    sizes, measures, outlined = list[int](), [], dict[int, outlines.Outline]()
+
+    text_inputs, long_texts = [f["input"] for f in tabular if f["type"] == "text"], []
 
     def measured(chunk: pa.Table) -> pa.Table:
         fit = chunk.filter(chunk[_FIT]) if tabular else chunk
@@ -294,6 +297,8 @@ def write(layout: Layout, pieces: np.ndarray, one_part: bool) -> Written:
         measures.append([rarity.measure(fit, f, people, layout.has_group) for f in tabular])
         if not sizes:  # the start of a large client is enough
             outlined.update(_outlines(layout, chunk))
+        if text_inputs:
+            long_texts.append(texts.longer_than([chunk[name] for name in text_inputs]))
         sizes.append(len(chunk))
         return chunk
 
@@ -304,7 +309,7 @@ def write(layout: Layout, pieces: np.ndarray, one_part: bool) -> Written:
         (table,) = chunks
         parts = (table.take(rows) for _, rows in grouped(table[_PART].to_numpy()))
         checksums = [_write_part(layout, iter([part])) for part in parts]
-    return Written(sum(sizes), measures, checksums, outlined)
+    return Written(sum(sizes), measures, checksums, outlined, np.sum(long_texts, axis=0))
 
 
 def _outlines(layout: Layout, chunk: pa.Table) -> Iterator[tuple[int, outlines.Outline]]:

@@ -23,7 +23,7 @@ from pipelines.data.job.draft import REJECTS_FILE, Draft
 from pipelines.data.labels import LabelCells
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import LABEL, LINE, Reject, count_notes
-from pipelines.data.schema import columns
+from pipelines.data.schema import columns, texts
 from pipelines.data.splitting.plan import make_plan
 from pipelines.data.splitting.schemes import grouped
 from pipelines.data.storage import write_csv
@@ -86,13 +86,14 @@ class Job:
         styles = (style for by_column in schema.styles.values() for style in by_column.values())
         self._has_commas = any(style.notation == "comma" for style in styles)
         tasks: Tasks = []
-        for block, profile in itertools.zip_longest(self._blocks, profiles, fillvalue={}):
+        for block, profile in zip(self._blocks, profiles or itertools.repeat({}), strict=False):
             own = schema.styles[block.source]
             source = (
                 self._inputs.sources[block.source] if columns.has_failures(profile, own) else None
             )
             tasks.append(functools.partial(blocks.convert, block, schema.features, own, source))
             if source and not self._options.max_rejects:
+                self._read_targets()  # since a wrong --label is the first thing to know of
                 return tasks[-1:]  # its first bad row ends the job
         return tasks
 
@@ -163,6 +164,7 @@ class Job:
             "classes": self._settings["names"],
             **({} if self._task.has_classes else {"strata": self._strata}),
             "features": fitted,
+            **self._text_lengths(written),
             "decimal_commas": self._has_commas,
             "pools": self._pools,
             "options": dataclasses.asdict(self._options),
@@ -178,6 +180,16 @@ class Job:
         # In place, since an object store can't rename.
         folders.write_json(self._folder / folders.MANIFEST, folders.versioned("dataset", manifest))
         return []
+
+    def _text_lengths(self, written: list[blocks.Written]) -> dict[str, Any]:
+        if self._layout.features[0]["type"] != columns.TEXT or self._task.reads_windows:
+            return {}
+        shares = sum(bucket.long_texts for bucket in written) / self._part_sizes.sum()
+        return {
+            "long_texts": dict(
+                zip(map(str, texts.LIMITS), np.round(shares, 6).tolist(), strict=True)
+            )
+        }
 
     def _accept(self, staged: list[Staged]) -> None:
         """Takes these blocks as the input, unless their bad rows make too many."""
@@ -253,8 +265,8 @@ class Job:
             self._scratch,
             [feature for feature in features if feature["column"] not in self._giveaways],
             values.shape[1] if values.ndim > 1 else 0,
-            bool(self._found.group),
-            len(index.client_ids) if len(index.client_ids) > 1 else 0,
+            plan.has_people,
+            len(plan.clients) if len(index.client_ids) > 1 else 0,
             targets.names if are_quantities else (),
         )
         self._settings = self._task.fit(targets.names, values[plan.placements["fit"]])

@@ -1,6 +1,7 @@
 """Checks the features against the label, and the named clients against each other."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -69,7 +70,7 @@ def compare_clients(
         client = clients[number]
         by_name[client["id"]] = outline
         if classes:
-            held = [classes[index] for index in np.flatnonzero(client["label_counts"])]
+            held = list(itertools.compress(classes, client["label_counts"]))
             by_name[client["id"]] = {**outline, "values": outline["values"] | {str(label): held}}
     if found := conflicts.conflicts(by_name, set(map(canonical, options.may_differ))):
         raise InputError(conflicts.described(found, label=None))

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 
 from keras_models.tasks.targets import Targets
 from pipelines.data.inputs import Inputs
@@ -12,7 +11,6 @@ from pipelines.data.job import people
 from pipelines.data.job.blocks import Block
 from pipelines.data.job.samples import columns_of, sampled
 from pipelines.data.readers.source import MAIN
-from pipelines.data.schema.parsers import folded, normal_form
 from pipelines.data.schema.statistics import Feature
 from pipelines.data.splitting import copies, keys, windows
 from pipelines.data.splitting.people import People
@@ -33,7 +31,7 @@ def identified(
     A row without an id is known by its features, its label and its client. Copies get one key.
     Rows that are equal by chance are interchangeable, so they are told apart by counting them.
     """
-    contents, labels = index.row_keys, _label_keys(targets)
+    contents, labels = index.row_keys, keys.of_labels(targets.names, targets.values)
     are_copies = copies.are_copies(
         contents, labels, lambda: columns_of(sampled(blocks, features), features)
     )
@@ -61,14 +59,6 @@ def identified(
         contents=contents if are_copies else None,
         stretches=_stretches(blocks, features),
     )
-
-
-def _label_keys(targets: Targets) -> np.ndarray:
-    if targets.values.ndim == 1:
-        return keys.of_names(folded(normal_form(name)) for name in targets.names)[targets.values]
-    # A label that the row lacks counts for nothing, so that a new label moves no other row.
-    columns = np.where(targets.values == 0, np.nan, targets.values).T
-    return keys.of_rows(dict(zip(targets.names, map(pa.array, columns), strict=True)))
 
 
 def _stretches(blocks: list[Block], features: Sequence[Feature]) -> windows.Stretches | None:

@@ -40,6 +40,7 @@ SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", "
 SUFFIXES |= {".ppm", ".pgm", ".pbm"}
 _TEST_SPLITS = ("test", "val", "valid", "validation")  # the first that exists is the test split
 _FILES_PER_SOURCE = 1024
+_SEVERAL, _FEW_PIXELS = 5, 0.01  # one image may be dark, and a few pixels too bright
 SAMPLE = 200  # images that decide the shape
 _FORMATS = ["PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM"]  # none starts another program
 _MAX_DEFAULT_SIDE = 128
@@ -74,7 +75,7 @@ def choose_shape(sample: Iterable[Any], asked: Sequence[int]) -> tuple[tuple[int
     return (height, width, channels), [note] * (scale < 1 or len(sizes) > 1)
 
 
-def choose_bit_depth(sample: Iterable[Any], asked: int | None) -> tuple[int, list[str]]:
+def choose_bit_depth(sample: Iterable[Any], request: Request) -> tuple[int, list[str]]:
     """Returns the bit depth to read 16-bit images with, and notes. By default the sample decides.
 
     Sensors of 10 to 14 bits fill only the low bits. All images share one depth, since scaling each
@@ -87,20 +88,24 @@ def choose_bit_depth(sample: Iterable[Any], asked: int | None) -> tuple[int, lis
                 grey.append(int(np.asarray(image).max()))
             elif ";16" in str(getattr(image, "tile", "")):  # Pillow keeps only their high byte
                 colour.append(int(np.asarray(image.convert("RGB")).max()))
+    asked = request.bit_depth
     used = max(max(grey, default=0).bit_length(), 8) if any(grey) else asked or 16
     depth, notes = asked or used, []
     if asked is None and depth != 16:
         notes.append(f"The images use {depth} bits, so {2**depth - 1:,} is white. See --bit_depth.")
     if used <= depth - 4:
-        notes.append(
-            f"Warning: the images use {used} bits, but are read with the dataset's --bit_depth of "
-            f"{depth}. They look nearly black."
+        dark = (
+            f"The images use {used} bits, but are read with a --bit_depth of {depth}, so they look "
+            "nearly black."
         )
+        if len(grey) >= _SEVERAL and not request.labelled:
+            raise InputError(f"{dark} Save them as the model's training images were saved.")
+        notes.append(dark)
     if colour and max(colour) < 16:
-        notes.append(
-            "Warning: the 16-bit colour images use at most 12 bits, and look nearly black. Save "
-            "them with 8 bits, or in grey."
-        )
+        dark = "The 16-bit colour images use at most 12 bits, so they look nearly black."
+        if len(colour) >= _SEVERAL:
+            raise InputError(f"{dark} Save them with 8 bits, or in grey.")
+        notes.append(dark)
     return depth, notes
 
 
@@ -147,8 +152,12 @@ def _convert(image: Image.Image, shape: Sequence[int], source: Source) -> Image.
         raise _UnreadableError("the image has floating-point pixels. Save it with 8 or 16 bits.")
     if image.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits at 255
         values, white = np.asarray(image, np.int64), 2**source.bit_depth - 1
+        if source.guesses_bit_depth and np.mean(values > white) > _FEW_PIXELS:
+            raise _UnreadableError(
+                f"the image is brighter than the others' {source.bit_depth} bits. Pass --bit_depth."
+            )
         if values.min() < 0 or values.max() > white:
-            source.counts[f"Warning: images are cut off at 0 and {white:,} (see --bit_depth)"] += 1
+            source.counts[f"Pixels of images are cut off at 0 and {white:,} (see --bit_depth)"] += 1
         image = Image.fromarray((values.clip(0, white) >> source.bit_depth - 8).astype(np.uint8))
     if image.has_transparency_data:
         image = image.convert("RGBA")
@@ -260,12 +269,13 @@ def open_images(root: Path, files: list[Path], request: Request) -> list[Source]
     tested = [name for name in names if name.partition("/")[0].lower() == test]
     sample = [root / name for name in main[:: -(-len(main) // SAMPLE)]]
     shape, resized = choose_shape(sample, request.image_size)
-    depth, depth_notes = choose_bit_depth(sample, request.bit_depth)
+    depth, depth_notes = choose_bit_depth(sample, request)
     sources: list[Source] = []
     for origin, split in ((MAIN, main), (TEST_SPLIT, tested)):
         for start in range(0, len(split), _FILES_PER_SOURCE):
             source = ImageFiles(root, split[start : start + _FILES_PER_SOURCE], levels)
             source.image_shape, source.bit_depth, source.origin = shape, depth, origin
+            source.guesses_bit_depth = request.bit_depth is None
             sources.append(source)
     sources[0].notes = [*notes, *resized, *depth_notes]
     return sources

@@ -120,6 +120,7 @@ class Source(abc.ABC):
     label_columns: Sequence[str] = ()  # if there are several; LABEL then holds lists of their cells
     image_shape: tuple[int, ...] | None = None
     bit_depth: int = 16  # how many bits its 16-bit images use
+    guesses_bit_depth: bool = False  # from a sample
     class_names: list[str] | None = None
     columns: Sequence[str] = ()  # every column of a table, read or not
     left_out: Sequence[str] = ()  # the columns that are neither read nor dropped

@@ -263,7 +263,8 @@ class TableSource(Source):
 
     def _choose_image_format(self, sample: list[Any], request: Request) -> None:
         self.image_shape, notes = pictures.choose_shape(sample, request.image_size)
-        self.bit_depth, depth_notes = pictures.choose_bit_depth(sample, request.bit_depth)
+        self.bit_depth, depth_notes = pictures.choose_bit_depth(sample, request)
+        self.guesses_bit_depth = request.bit_depth is None
         self.notes = [*self.notes, *notes, *depth_notes]
 
 

@@ -82,7 +82,7 @@ class Profile:
             row = int(mask[positions].argmax())
             return lines[row].as_py(), text_of(cells[row].as_py())
 
-        spelled, written = typed, {}
+        spelled, written = typed, dict[str, np.ndarray]()
         readings = {kind: [_parse(typed, s) for s in styles] for kind, styles in STYLES.items()}
         is_unread = filled & np.isnan(list(readings.values())).all(axis=(0, 1))
         if is_unread.any() and not pa.types.is_floating(typed.type):
@@ -273,7 +273,8 @@ def require_one_unit(name: str, files: Sequence[tuple[Source, Profile]]) -> None
     beside `75`, which may mean 75%."""
     cells: dict[Trait | str, str] = {}
     for source, profile in files:
-        for mark, (line, text) in (*profile.traits.items(), *profile.units.items()):
+        marks: list[tuple[Trait | str, Cell]] = [*profile.traits.items(), *profile.units.items()]
+        for mark, (line, text) in marks:
             cells.setdefault(mark, f"{text!r} ({source.where(line)})")
     if len(written := [cell for mark, cell in cells.items() if isinstance(mark, str)]) > 1:
         raise InputError(

@@ -37,7 +37,7 @@ def outline_of(
     values, gaps = {}, dict(zip(names, np.isnan(numbers).sum(axis=0).tolist(), strict=True))
     is_code = (numbers >= 0) & (numbers <= _LARGEST_CODE) & (numbers == np.floor(numbers))
     has_codes = (is_code | np.isnan(numbers)).all(axis=0)
-    for column in np.flatnonzero(has_codes):
+    for column in np.flatnonzero(has_codes).tolist():
         counts = np.bincount(numbers[is_code[:, column], column].astype(int))
         values[names[column]] = list(map(str, np.flatnonzero(counts >= least)))
     for name, cells in categories.items():

@@ -70,7 +70,7 @@ def outlier_notes(features: list[Feature]) -> list[str]:
     more = f"; and so do {len(named) - 5} more columns" if len(named) > 5 else ""
     return [
         f"Warning: some cells lie far from the rest of their column: {'; '.join(named[:5])}{more}. "
-        "They are clipped, and left out of the scaling. Empty any that stand for a missing value."
+        "They are clipped, and left out of the scaling. Name any codes in --missing_values."
     ] * bool(named)
 
 

@@ -5,13 +5,14 @@ users' rows anew, so that a model may be tested on what its predecessor trained 
 """
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipelines.data.readers.source import canonical
+from pipelines.data.schema.parsers import folded, normal_form
 
 
 def of_names(names: Iterable[str | bytes]) -> np.ndarray:
@@ -43,6 +44,15 @@ def of_rows(columns: Mapping[str, pa.ChunkedArray]) -> np.ndarray:
     for column, cells in columns.items():
         total += of_column(column, cells)
     return total
+
+
+def of_labels(names: Sequence[str], targets: np.ndarray) -> np.ndarray:
+    """Keys each row's class by its name, or its row of float targets by their names."""
+    if targets.ndim == 1:
+        return of_names(folded(normal_form(name)) for name in names)[targets]
+    # A label that the row lacks counts for nothing, so that a new label moves no other row.
+    columns = np.where(targets == 0, np.nan, targets).T
+    return of_rows(dict(zip(names, map(pa.array, columns), strict=True)))
 
 
 def mix(keys: np.ndarray, counters: np.ndarray | int) -> np.ndarray:

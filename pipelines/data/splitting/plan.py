@@ -7,6 +7,7 @@ on other clients' rows, unless a person has rows at both.
 """
 
 import dataclasses
+import itertools
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,7 @@ class Plan:
     notes: list[str]
     server_rows_from_clients: int  # only clients that the input names count
     left_out: list[str]  # sentences that count the rows which would have flattered a score
+    has_people: bool  # whether some rows are one person's, or copies of each other
 
 
 def make_plan(index: LabelIndex, options: PartitionOptions) -> Plan:
@@ -97,7 +99,9 @@ class _Planner:
 
         self._rows: np.ndarray = np.zeros(len(index.labels), PLACEMENT)
         self._rows["part"], self._rows["label"] = -1, index.labels
-        self._rows["person"] = index.people.numbers if index.people else range(len(index.labels))
+        counted = index.people or (People(index.row_keys, options.seed) if named else self._people)
+        self._rows["person"] = counted.numbers
+        self._has_people = bool(index.people) or counted.count < len(index.labels)
 
     def plan(self) -> Plan:
         index, options, rows, main = self._index, self._options, self._rows, self._main
@@ -117,17 +121,20 @@ class _Planner:
         members["global_test"] = np.flatnonzero(index.origins == TEST_SPLIT)
         rows["fit"][members["pretrain"]] = True
         left_out = self._leave_out_seen(clients, members, across_clients=not notes)
+        left_out += self._drop_empty(clients)
 
         # Domains are dealt in turn within each role, so that every role sees every domain.
         role_numbers = np.unique(clients.roles, return_inverse=True)[1]
         domains = schemes.rank_within(role_numbers) % (options.domains or 1)
         owned = rows["part"] >= 0
         rows["domain"][owned] = domains[rows["part"][owned]]
-        roster = _roster(rows[owned], clients, domains if options.domains else None, index)
+        roster = _roster(
+            rows[owned], clients, domains if options.domains else None, len(index.classes)
+        )
         pools = self._place_pools(members, len(roster))
         from_clients = len(server) if ids and not options.server_data else 0
         notes = [*clients.notes, *notes, *self._split_notes()]
-        return Plan(rows, roster, pools, notes, from_clients, left_out)
+        return Plan(rows, roster, pools, notes, from_clients, left_out, self._has_people)
 
     def _families(self) -> tuple[np.ndarray, list[str]]:
         """Finds the clients that have the same people. A note says that they only seem to."""
@@ -258,14 +265,7 @@ class _Planner:
             rows["part"][marks], rows["fit"][marks] = -1, False
             members |= {name: pool[~marks[pool]] for name, pool in members.items()}
 
-        sizes = np.bincount(rows["part"][rows["part"] >= 0], minlength=len(clients.ids))
-        trained = np.bincount(rows["part"][rows["fit"]] + 1, minlength=len(sizes) + 1)[1:]
         why = " or ".join(seen)
-        for empty in np.flatnonzero(np.where(clients.trains, trained, sizes) == 0)[:1]:
-            raise InputError(
-                f"The client {clients.ids[empty]!r} has no row left, since they all {why}. Remove "
-                "those rows, or hold out other clients."
-            )
         is_tested = (rows["share"] == SHARES.index("test")) | (clients.roles == "unseen")[
             rows["part"]
         ]
@@ -275,6 +275,23 @@ class _Planner:
             f"{np.count_nonzero(marks):,} rows are left out, since they {what}."
             for what, marks in seen.items()
         ]
+
+    def _drop_empty(self, clients: Clients) -> list[str]:
+        """Removes the clients that have no row left to train or be held out on, and names them."""
+        rows = self._rows
+        is_main = (rows["part"] >= 0) & (rows["share"] == SHARES.index("main"))
+        is_kept = np.bincount(rows["part"][is_main], minlength=len(clients.ids)) > 0
+        if is_kept.all():
+            return []
+        rows["part"] = np.append(np.where(is_kept, np.cumsum(is_kept) - 1, -1), -1)[rows["part"]]
+        gone = list(itertools.compress(clients.ids, ~is_kept))
+        clients.ids, clients.roles = (
+            [*itertools.compress(clients.ids, is_kept)],
+            clients.roles[is_kept],
+        )
+        clients.tiers = list(itertools.compress(clients.tiers, is_kept))
+        clients.notes.append(f"No row is left of {', '.join(gone[:10])}{', …' * (len(gone) > 10)}.")
+        return [f"{len(gone):,} of the clients are left out, since none of their rows is new."]
 
     def _place_pools(self, members: dict[str, np.ndarray], part: int) -> dict[str, dict[str, Any]]:
         """Gives the pools their parts, from number `part` on, and returns their entries."""
@@ -292,15 +309,15 @@ class _Planner:
 
 
 def _roster(
-    rows: np.ndarray, clients: Clients, domains: np.ndarray | None, index: LabelIndex
+    rows: np.ndarray, clients: Clients, domains: np.ndarray | None, classes: int
 ) -> list[dict[str, Any]]:
     """Returns the entries of clients.json."""
-    total, classes = len(clients.ids), len(index.classes)
+    total = len(clients.ids)
     kept = rows[rows["share"] != SHARES.index("test")]
     labels = roles.label_counts(kept["part"].astype(int), kept["label"], total, classes)
     shares = roles.label_counts(rows["part"].astype(int), rows["share"], total, len(SHARES))
     people = shares
-    if index.people:
+    if np.bincount(rows["person"]).max() > 1:
         places = rows["part"].astype(np.int64) * len(SHARES) + rows["share"]
         places = np.unique(places << 32 | rows["person"]) >> 32
         people = np.bincount(places, minlength=shares.size).reshape(shares.shape)

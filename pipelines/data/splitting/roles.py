@@ -118,7 +118,7 @@ def generate(
             f"{examples}. Lower it, or --clients."
         )
     counted = ~is_tested if options.min_examples else np.ones(rows, bool)
-    least = _minimum_size(scheme, np.count_nonzero(counted), total, options, examples)
+    least = _minimum_size(scheme, int(counted.sum()), total, options, examples)
     most = max(len(present) // 2, 2) if scheme.kind == "labels" else _DEFAULT_ANCHORS
     anchors = anchor_count(training, options, most)
     # Anchors are made to differ where the scheme has kinds of client. Elsewhere they are picked.

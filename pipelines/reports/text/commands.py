@@ -68,7 +68,10 @@ def describe_calibration(export: dict[str, Any]) -> Iterator[str]:
         yield f"Probabilities are calibrated by a temperature of {temperature:.3g}, chosen {rows}."
     if threshold := calibration.get("threshold"):
         how = f", chosen for {calibration['rule']} {rows}" if calibration.get("rule") else ""
-        yield f"The answer is {export['classes'][1]} from a probability of {threshold:.3g}{how}."
+        positive = export["classes"][calibration.get("positive", 1)]
+        yield f"The answer is {positive} from a probability of {threshold:.3g}{how}."
+        if calibration.get("at_usual_mix"):
+            yield "That is the probability before it is corrected for the client's label mix."
 
 
 def show_generated(generated: dict[str, Any]) -> None:

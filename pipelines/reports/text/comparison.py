@@ -1,6 +1,7 @@
 """The report and the CSV files of a comparison, and the printout of a sweep."""
 
 import collections
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from keras_models.base.options import option_value
-from keras_models.tasks.registry import METRICS
+from keras_models.tasks.registry import FULL_WEIGHT_ROWS, METRICS, averaging_of
 from pipelines.data.storage import write_csv
 from pipelines.options.registry import ALONE, POOLED
 from pipelines.reports.documents import (
@@ -38,6 +39,7 @@ from pipelines.reports.text.figures import (
     gap,
     number,
     score_cell,
+    scored_how,
     span,
     worst_client,
     worst_first,
@@ -80,18 +82,41 @@ def _recommended_row(comparison: Comparison) -> dict[str, Any] | None:
     return next((row for row in rows if row["name"] == comparison["recommended"]), None)
 
 
+def _is_worthless(comparison: Comparison) -> bool:
+    constant = comparison["verdict"]["constant"]
+    return bool(constant and not constant["beaten_by"])
+
+
 def _answers(comparison: Comparison) -> Iterator[Answer]:
     verdict, name, metric = comparison["verdict"], comparison["recommended"], comparison["metric"]
     shown = METRICS[metric]
     if comparison["variants"][name]["options"]["method"] == ALONE:
         name += " (each client alone)"
-    yield Answer(f"What to ship for {_USES[verdict['use']]}", name, verdict["reason"])
+    question, constant = f"What to ship for {_USES[verdict['use']]}", verdict["constant"]
+    if _is_worthless(comparison):
+        detail = f"Nothing beats a constant guess in {full_title(metric)} by more than noise."
+        if metric == "accuracy":
+            detail += " If a class is rare, try --metric auc or --metric balanced_accuracy."
+        yield Answer(question, "nothing", f"{detail} Validation data chose {name}, scored below.")
+    else:
+        yield Answer(question, name, verdict["reason"])
     if row := _recommended_row(comparison):
-        doubt = "One repeat gives no interval."
-        if row["interval"]:
-            doubt = f"The 95% interval is {span(row['interval'], shown)}."
-        score = f"{full_title(metric)} {shown.format(row['mean'])}"
-        yield Answer("How good it is", score, f"That is {PROTOCOLS[verdict['protocol']]}. {doubt}")
+        score, protocol = verdict["score"] or row, verdict["protocol"]
+        detail = f"That is {scored_how(protocol)}."
+        if not math.isclose(score["mean"], row["mean"]):
+            detail += f" Here a client with under {FULL_WEIGHT_ROWS} rows counts by its rows."
+        if score["interval"]:
+            detail += f" The 95% interval is {span(score['interval'], shown)}."
+        else:
+            detail += " One repeat gives no interval."
+        if constant:
+            detail += f" A constant guess gets {shown.format(constant['constant'])}"
+            detail += "." if constant["clear"] else ", so the model does not clearly beat it."
+            if constant["beaten_by"] and not constant["clear"]:
+                detail += f" These do, on the test rows: {', '.join(constant['beaten_by'])}."
+        yield Answer(
+            "How good it is", f"{full_title(metric)} {shown.format(score['mean'])}", detail
+        )
         yield from worst_client(row["clients"], metric)
     if difference := verdict["federated_or_alone"]:
         ahead, behind = difference["federated"], difference["alone"]
@@ -107,6 +132,8 @@ def _answers(comparison: Comparison) -> Iterator[Answer]:
 
 
 def _export(comparison: Comparison) -> Iterator[Block]:
+    if _is_worthless(comparison):
+        return
     verdict = comparison["verdict"]
     trained = f", as trained {comparison['repeats'][0]}," if comparison["vary"] == "client" else ""
     if verdict["at_sites"]:
@@ -167,6 +194,10 @@ def _ranking(comparison: Comparison, protocol: str) -> Section:
     header.append("worst tenth" if worst is metric else f"worst tenth ({worst.title})")
     header += ["rounds", "traffic", "time"]
     blocks: list[Block] = [Table(header, [*map(cells, standing["methods"])])]
+    how = f"Each score is {'' if protocol == 'global_test' else 'a '}{averaging_of(protocol)}."
+    if (constant := standing["constant"]) is not None:
+        how += f" A constant guess gets {metric.format(constant)}."
+    blocks.append(how)
     if differences:
         blocks += [f"Each difference is from {base}, on the same rows.", *_lead(standing)]
     if len(standing["methods"][0]["clients"]) == 1:

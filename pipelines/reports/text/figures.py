@@ -5,13 +5,20 @@ from typing import Any
 
 from keras_models.base.options import option_value
 from keras_models.tasks.base import Metric
-from keras_models.tasks.registry import ENOUGH_OF_A_CLASS, METRICS, counted_clients, main_metric
+from keras_models.tasks.registry import (
+    ENOUGH_OF_A_CLASS,
+    METRICS,
+    averaging_of,
+    counted_clients,
+    main_metric,
+    worst_tenth,
+)
 from pipelines.reports.documents import Answer, Table
 
 PROTOCOLS = {
     "unseen_clients": "on clients that never trained",
     "own_test": "on each training client's own test rows",
-    "global_test": "on all test rows together",
+    "global_test": "on all test rows",
 }
 Clients = Mapping[str, Mapping[str, Any]]  # each client's scores, by its id
 CLIENTS_IN_A_TERMINAL, CLIENTS_ON_A_PAGE = 8, 200
@@ -21,6 +28,17 @@ _COUNTS = {"examples": "rows", "rarest_class": "rows of rarest class"}
 def metric_of(summary: Mapping[str, Any]) -> str:
     """Returns a run's `--metric`. A private run may only have its task's main metric."""
     return summary["metric"] if summary["metric"] in summary else main_metric(summary["task"])
+
+
+def scored_how(protocol: str) -> str:
+    return f"{PROTOCOLS[protocol]} ({averaging_of(protocol)})"
+
+
+def worst_tenth_of(scores: Mapping[str, Any], metric: str) -> float | None:
+    """Averages the worst tenth of the clients. A private run has only its own estimate."""
+    if "clients" not in scores:
+        return scores.get("worst_tenth")
+    return worst_tenth(counted_clients(scores["clients"], metric).values(), metric)
 
 
 def full_title(metric: str) -> str:

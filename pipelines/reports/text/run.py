@@ -7,10 +7,9 @@ from rich.filesize import decimal
 
 from keras_models.tasks.registry import (
     METRICS,
-    counted_clients,
+    averaging_of,
     main_metric,
     task_class,
-    worst_tenth,
 )
 from pipelines.reports.documents import Answer, Document, Section, Table, print_document, say
 from pipelines.reports.text.coverage import describe_coverage
@@ -24,7 +23,9 @@ from pipelines.reports.text.figures import (
     describe_options,
     full_title,
     metric_of,
+    scored_how,
     worst_client,
+    worst_tenth_of,
 )
 from pipelines.reports.text.privacy import (
     privacy_estimate,
@@ -88,13 +89,17 @@ def _answers(summary: Summary) -> Iterator[Answer]:
     yield Answer("The model", name, f"{detail} `fedweave compare` tries other methods.")
 
     score = METRICS[metric].format
-    detail = f"That is {PROTOCOLS[summary['protocol']]}."
+    detail = f"That is {scored_how(summary['protocol'])}."
     if summary[metric] is None and "coverage" in summary:
         detail += " No site could give this score: see the notes below."
     if (initial := summary.get(f"initial_{metric}")) is not None:
         detail += f" Before the first round it was {score(initial)}."
     if (trivial := summary.get("trivial", {}).get(metric)) is not None:
-        detail += f" A guess that ignores the inputs gets {score(trivial)}."
+        is_beaten = (
+            summary[metric] is None or METRICS[metric].sign * (summary[metric] - trivial) > 0
+        )
+        detail += f" A constant guess, which ignores the inputs, gets {score(trivial)}"
+        detail += "." if is_beaten else ", so the model does not beat it."
     yield Answer("How good it is", f"{full_title(metric)} {score(summary[metric])}", detail)
 
 
@@ -103,15 +108,20 @@ def _protocol_table(summary: Summary) -> Table:
     task, has_trivial = task_class(summary["task"]), "trivial" in summary
     metrics = [name for name in task.metrics if name in summary]
 
-    def row(title: str, scores: dict[str, Any]) -> list[str]:
+    def row(title: str, protocol: str, scores: dict[str, Any]) -> list[str]:
         cells = [METRICS[name].format(scores.get(name)) for name in metrics]
-        return [title, *cells, *[trivial_score(scores, task.kind)] * has_trivial]
+        return [
+            title,
+            averaging_of(protocol),
+            *cells,
+            *[trivial_score(scores, task.kind)] * has_trivial,
+        ]
 
     prototypes = summary["protocols"][summary["protocol"]].get("prototypes", {})
-    rows = [row(name, scores) for name, scores in summary["protocols"].items()]
-    rows += [row(f"  {name}", scores) for name, scores in prototypes.items()]
+    rows = [row(name, name, scores) for name, scores in summary["protocols"].items()]
+    rows += [row(f"  {name}", summary["protocol"], scores) for name, scores in prototypes.items()]
     header = [METRICS[name].title for name in metrics] + [task.trivial_title] * has_trivial
-    return Table(["protocol", *header], rows)
+    return Table(["protocol", "figures", *header], rows, left=2)
 
 
 def trivial_score(scores: dict[str, Any], kind: str) -> str:
@@ -122,13 +132,12 @@ def trivial_score(scores: dict[str, Any], kind: str) -> str:
 def _score_notes(summary: Summary) -> Iterator[str]:
     metric = metric_of(summary)
     who = "sites that show this score" if "coverage" in summary else "clients"
-    scores = counted_clients(summary.get("clients", {}), metric).values()
-    worst = worst_tenth(scores, metric) if "clients" in summary else summary.get("worst_tenth")
-    if worst is not None:
+    if (worst := worst_tenth_of(summary, metric)) is not None:
         yield (
             f"Under {summary['protocol']}, the worst tenth of the {who} have a mean "
             f"{full_title(metric)} of {METRICS[metric].format(worst)}."
         )
+    yield from summary.get("left_out", ())
     yield from describe_coverage(summary)
     yield from describe_adaptation(summary["adaptation"] or {})
     if privacy := summary["privacy"]:

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from pipelines.experiments.results import Results, over_clients
+from pipelines.experiments.intervals import over_clients
+from pipelines.experiments.results import Results
 
 
 def ranked(metric="r2", **values):

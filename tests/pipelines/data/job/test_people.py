@@ -11,7 +11,7 @@ from keras_models.base.errors import InputError
 from pipelines.data.dataset import SHARES, Dataset
 from pipelines.data.inputs import open_inputs
 from pipelines.data.job.chain import STEPS, Job
-from pipelines.data.job.draft import new_draft, replace_dataset
+from pipelines.data.job.draft import new_draft
 from pipelines.data.options import partition_options
 from support import files
 
