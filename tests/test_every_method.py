@@ -34,7 +34,7 @@ SMALL = {
 def guarded_rows(monkeypatch):
     """Returns the clients whose rows were read."""
     working, read = threading.local(), set()
-    load, row_groups = ClientStore.load, Dataset._row_groups
+    load, row_groups = ClientStore.load, Dataset.row_groups
 
     def load_for(store, handle):
         working.client = handle.client
@@ -51,7 +51,7 @@ def guarded_rows(monkeypatch):
         return row_groups(dataset, part)
 
     monkeypatch.setattr(ClientStore, "load", load_for)
-    monkeypatch.setattr(Dataset, "_row_groups", guarded)
+    monkeypatch.setattr(Dataset, "row_groups", guarded)
     return read
 
 

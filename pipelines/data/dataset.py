@@ -134,7 +134,7 @@ class Dataset:
                 source = pa.BufferReader(start) if len(start) < _TINY_BYTES else content
                 file = pq.ParquetReader(pa.system_memory_pool())
                 file.open(source, page_checksum_verification=True, pre_buffer=False)
-                for group in range(file.numrow_groups):
+                for group in range(file.num_row_groups):
                     yield file.read_row_group(group, use_threads=False)
         except (OSError, pa.ArrowException):
             raise folders.damaged(path) from None

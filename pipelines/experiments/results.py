@@ -100,6 +100,9 @@ class Results:
         gap, people = self._gap(name, figures, protocol)
         luck = intervals.least_interval(metric, constant["mean"], people or math.inf)
         least = max(2 * gap["error"], (luck[1] - luck[0]) / 2)
+        classes = scores_of(self.first(name), protocol).get("recall_by_class")
+        if self.metric == "accuracy" and classes:  # an unlucky constant may do worse than a die
+            least += max(1 / len(classes) - constant["mean"], 0)
         return {**gap, "constant": constant["mean"], "clear": metric.sign * gap["mean"] > least}
 
     def _gap(self, name: str, others: Figures, protocol: str) -> tuple[Estimate, float | None]:

@@ -22,6 +22,7 @@ PROTOCOLS = {
 }
 Clients = Mapping[str, Mapping[str, Any]]  # each client's scores, by its id
 CLIENTS_IN_A_TERMINAL, CLIENTS_ON_A_PAGE = 8, 200
+_FEW_ROWS = 10
 _COUNTS = {"examples": "rows", "rarest_class": "rows of rarest class"}
 
 
@@ -141,7 +142,8 @@ def worst_client(clients: Clients, metric: str) -> Iterator[Answer]:
     if not (reliable := counted_clients(clients, metric)):
         return
     ranking = worst_first(clients, metric)
-    worst = next(client for client in ranking if client in reliable)
+    sizable = {c for c in reliable if clients[c].get("examples", _FEW_ROWS) >= _FEW_ROWS}
+    worst = next(client for client in ranking if client in (sizable or reliable))
     scores, shown = clients[worst], METRICS[metric]
     detail = f"Its {full_title(metric)} is {shown.format(scores[metric])}"
     if interval := scores.get("intervals", {}).get(metric):
@@ -149,7 +151,6 @@ def worst_client(clients: Clients, metric: str) -> Iterator[Answer]:
     detail += f", on {scores['examples']:,.0f} rows." if "examples" in scores else "."
     if ranking[0] != worst:
         lowest = shown.format(clients[ranking[0]][metric])
-        detail += (
-            f" {ranking[0]} has {lowest}, but too few rows of a class for that to be reliable."
-        )
+        of_what = " of a class" * (ranking[0] not in reliable)
+        detail += f" {ranking[0]} has {lowest}, but too few rows{of_what} for that to be reliable."
     yield Answer("Worst client", worst, detail)
