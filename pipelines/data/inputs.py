@@ -144,6 +144,9 @@ def request_for(options: PartitionOptions, key: str | None = None) -> Request:
         inputs=input_names([*dict.fromkeys(options.text)]) or None,
         image=options.image,
         beside=("*",) if reads_all else options.named_columns,
+        kinds={
+            canonical(c): k for flag, k in _KIND_OPTIONS.items() for c in getattr(options, flag)
+        },
         drop=options.drop,
         time=options.time_column,
         key=key,

@@ -33,7 +33,10 @@ def split_cells(cells: Sequence[str]) -> list[list[str] | None]:
 
     lists = list(map(items_of, cells))
     known = {item for items in lists for item in items or ()}
-    return [items and [part for item in items for part in _parts(item, known)] for items in lists]
+    return [
+        items if cell in bracketed else items and [p for item in items for p in _parts(item, known)]
+        for cell, items in zip(cells, lists, strict=True)
+    ]
 
 
 def _parts(item: str, known: set[str]) -> list[str]:

@@ -20,6 +20,7 @@ from pipelines.data.readers.source import (
     MAIN,
     Request,
     Source,
+    canonical,
     count_notes,
     gather_notes,
 )
@@ -61,6 +62,7 @@ def read_unlabelled(
         inputs=None if only_images else wanted,
         image=features[0]["column"] if shape and not only_images else None,
         optional=frozenset(feature["column"] for feature in features if feature.get("optional")),
+        kinds={canonical(feature["column"]): feature["type"] for feature in features},
         keep=keep,
         options=options,
         image_size=shape,

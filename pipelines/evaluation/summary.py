@@ -70,7 +70,7 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         "seconds_per_round": statistics.median(seconds) if seconds else 0.0,
         "weights_sha256": _weights_sha256(snapshot, private=bool(ledger)),
         "server_examples": manifest["server_examples"],
-        "left_out": manifest.get("left_out", []),
+        "left_out": manifest["left_out"],
         "averaging": {name: averaging_of(name) for name in by_protocol},
         "environment": manifest["environment"],
         "validation": evaluator.validate(snapshot, detailed),

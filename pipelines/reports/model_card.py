@@ -58,7 +58,7 @@ def _data(export: Manifest, run: Manifest, dataset: Dataset | None) -> Iterator[
 
 
 def _left_out(run: Manifest, summary: dict[str, Any] | None) -> Iterator[str]:
-    for sentence in (summary or run).get("left_out", ()):
+    for sentence in (summary or run)["left_out"]:
         yield re.sub(r"^The site \S+", "A site", sentence)
 
 

@@ -33,7 +33,7 @@ class CarriedDataset(Dataset):
             "features": carried["features"],
             "task": carried["task"],
             "classes": names,
-            "left_out": [*manifest.get("left_out", ()), *carried.get("left_out", ())],
+            "left_out": [*manifest["left_out"], *carried.get("left_out", ())],
         }
         if dataset.sites:  # each of which puts its own labels in this order
             changes["schema"] = [manifest["schema"][0], names, manifest["schema"][2]]
@@ -71,7 +71,7 @@ class CarriedDataset(Dataset):
         if not self.task.target_columns:
             return examples
         # A label that no row lists is a no. A target whose column is gone is unknown.
-        lacked = 0 * examples.labels[:, :1] + (0 if self.manifest.get("lists_labels") else np.nan)
+        lacked = 0 * examples.labels[:, :1] + (0 if self.manifest["lists_labels"] else np.nan)
         labels = np.repeat(lacked, len(self.classes), axis=1)
         labels[:, self._places] = examples.labels
         return examples._replace(labels=labels)

@@ -314,6 +314,7 @@ def _manifest(
         "examples": sum(sum(party["shares"].values()) for party in parties),
         "unused_examples": 0,
         "rejects": 0,
+        "lists_labels": False,  # each site knows that of its own file
         "inputs": [],
         "source": None,
         "named_clients": True,

@@ -269,9 +269,7 @@ class SiteRows:
             labels = self._classes[labels]
         elif self._task.target_columns:
             # A label that no row lists is a no. A target whose column the site lacks is unknown.
-            lacked = 0 * labels[:, :1] + (
-                0 if self.dataset.manifest.get("lists_labels") else np.nan
-            )
+            lacked = 0 * labels[:, :1] + (0 if self.dataset.manifest["lists_labels"] else np.nan)
             labels = np.hstack([labels, lacked])[:, self._targets]
         renamed = {name: examples.inputs[source] for name, source in self._sources.items()}
         owners = np.repeat(np.arange(len(sizes)), sizes)

@@ -161,7 +161,7 @@ def _manifest(
         **{key: dataset.manifest[key] for key in ("label", "classes", "decimal_commas", "task")},
         "features": server.encoder.features,
         **({"carried": dataset.carried} if isinstance(dataset, CarriedDataset) else {}),
-        "left_out": dataset.manifest.get("left_out", []),
+        "left_out": dataset.manifest["left_out"],
         "encoder": frozen and dataclasses.asdict(frozen.spec),
         "server_examples": sum(dataset.pools[name]["examples"] for name in SERVER_POOLS),
         "server_rows_from_clients": dataset.manifest["server_rows_from_clients"],

@@ -16,14 +16,14 @@ from keras_models.architectures.names import Name
 Content = dict[str, Any]
 
 VERSIONS = {
-    "dataset": 3,
-    "run": 5,
-    "summary": 5,
+    "dataset": 4,
+    "run": 6,
+    "summary": 6,
     "checkpoint": 1,
     "adaptation": 1,
     "ledger": 3,
     "budget": 1,
-    "export": 4,
+    "export": 5,
     "blessing": 1,
     "push": 1,
     "pipeline": 1,
@@ -112,7 +112,8 @@ def upgraded_clients(clients: list[Content]) -> list[Content]:
 
 def _dataset(manifest: Content) -> Content:
     options = _PARTITION_OPTIONS | manifest["options"]
-    manifest = {"group": None, **with_task_and_features(manifest), "options": options}
+    added: Content = {"group": None, "left_out": [], "giveaways": [], "lists_labels": False}
+    manifest = {**added, **with_task_and_features(manifest), "options": options}
     if manifest["version"] > 1:
         return manifest
     named = manifest["named_clients"]
@@ -132,7 +133,8 @@ def _run(manifest: Content) -> Content:
     for telltale, added in _METHOD_OPTIONS.items():
         if telltale in options:
             options = added | options
-    manifest = {"plan": {}, "server_rows_from_clients": None, **with_task_and_features(manifest)}
+    added = {"plan": {}, "server_rows_from_clients": None, "left_out": []}
+    manifest = {**added, **with_task_and_features(manifest)}
     predictor = _predictor(manifest["predictor"])
     adapts = options["adapt"] and manifest["task"]["kind"] == "classification"
     if adapts and "adaptation" not in predictor:
@@ -223,6 +225,7 @@ def _summary(summary: Content) -> Content:
         "task": "classification",
         "adaptation": None,
         "kept_round": summary["rounds"],
+        "left_out": [],
         **_scores(_with_privacy(summary)),
         "validation": summary["validation"] and _scores(summary["validation"]),
         "protocols": {name: _scores(scores) for name, scores in summary["protocols"].items()},

@@ -80,8 +80,9 @@ class Job:
 
     def convert(self, profiles: list[columns.Profiles]) -> Tasks:
         """Gives each column a type. Workers then convert, and set aside the rows that don't fit."""
+        left_out, public_rows = self._found.left_out, self._found.public_rows
         self._schema = schema = scan.infer_schema(
-            self._inputs, self._blocks, profiles, self._found.left_out, self._options
+            self._inputs, self._blocks, profiles, left_out, public_rows, self._options
         )
         styles = (style for by_column in schema.styles.values() for style in by_column.values())
         self._has_commas = any(style.notation == "comma" for style in styles)

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keras_models.base.errors import InputError
+from keras_models.base.people import MIN_PEOPLE
 from pipelines.data.inputs import Inputs
 from pipelines.data.job.blocks import Block
 from pipelines.data.options import PartitionOptions
@@ -28,6 +29,7 @@ from pipelines.data.readers.source import (
 )
 from pipelines.data.schema import identifiers
 from pipelines.data.schema.identifiers import SOME_VALUES, Look
+from pipelines.data.schema.rarity import rows_of_enough_people
 
 _SAMPLE_CELLS, _FIRST_ROWS = 1_000_000, 16
 _MEASUREMENT = re.compile(r"[-+]?(\d{1,4}|\d*[.,]\d*[1-9]\d*)(\.0+)?([eE][-+]?\d+)?")
@@ -50,6 +52,7 @@ class Finding(NamedTuple):
     left_out: list[str]  # the columns that must not be features
     notes: list[str]
     identity: Group | None = None  # it names people too, but so far each has only one row
+    public_rows: int = MIN_PEOPLE  # the fewest rows that always belong to that many people
 
 
 def find_people(inputs: Inputs, blocks: list[Block], options: PartitionOptions) -> Finding:
@@ -77,9 +80,10 @@ def find_people(inputs: Inputs, blocks: list[Block], options: PartitionOptions) 
             "--categorical or --numeric."
         )
     named = sorted((c for c in columns if c.look is Look.PERSON), key=_clearness)
-    is_free = named and not (person or options.group_column or named[0].repeats)
-    identity = named[0].group if is_free else None
-    return Finding(person.group if person else None, left_out, notes, identity)
+    is_free = named and not (options.group_column or named[0].repeats)
+    if person:
+        return Finding(person.group, left_out, notes, None, rows_of_enough_people(person.codes + 1))
+    return Finding(None, left_out, notes, named[0].group if is_free else None)
 
 
 def _clearness(column: "_Column") -> tuple[int, bool]:

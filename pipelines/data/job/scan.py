@@ -148,10 +148,11 @@ def infer_schema(
     blocks: list[Block],
     profiles: list[columns.Profiles],
     identifiers: Sequence[str],
+    public_rows: int,
     options: PartitionOptions,
 ) -> Schema:
     """Chooses the features and styles. `profiles` has an entry for each block of a table, and the
-    columns in `identifiers` are left out."""
+    columns in `identifiers` are left out. So many `public_rows` are always several people's."""
     images: list[Feature] = []
     if shape := inputs.main.image_shape:
         column, depth = next(iter(inputs.main.inputs)), inputs.main.bit_depth
@@ -206,7 +207,11 @@ def infer_schema(
                 found.append(f"{' and '.join(guessed)} in {column!r}")
                 for by_column in styles.values():
                     by_column[name] = by_column[name]._replace(codes=guessed)
-        if codes := [*declared.of(column), *guessed]:
+        # An export lists the codes, and a positive one might be a few people's real value.
+        public = [
+            c for c in guessed if c[0] == "-" or whole[name].ends.get(float(c), 0) >= public_rows
+        ]
+        if codes := [*declared.of(column), *public]:
             feature["missing_values"] = codes
         features.append(feature)
     notes = columns.column_notes(titles, kinds, whole)

@@ -65,6 +65,7 @@ class Request:
     image: str | None = None  # a table's column of images or their paths; None looks for bytes
     beside: tuple[str, ...] = ()  # columns or patterns to read in addition to `inputs` or images
     optional: frozenset[str] = frozenset()  # columns of `inputs` that count as empty if absent
+    kinds: dict[str, str] = dataclasses.field(default_factory=dict)  # if known, by canonical name
     drop: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
     time: str | None = None

@@ -3,12 +3,12 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from pipelines.data.readers.files import open_plain, reporting_damage
-from pipelines.data.readers.source import Request
+from pipelines.data.readers.source import Request, canonical
 from pipelines.data.readers.table import Batch, TableSource
 
 _CELLS_AT_ONCE = 2**23  # each read starts at the file's first row, so reads are few and large
@@ -35,7 +35,8 @@ def format_of(start: bytes) -> Format | None:
 
 class StatisticalSource(TableSource):
     """A column whose values all have labels is read as those labels. In any other column, such as
-    a score with a label at each end, the numbers stay."""
+    a score with a label at each end, the numbers stay. A column's type, if
+    the user or a model gives one, overrules that."""
 
     unit = "row"
 
@@ -43,7 +44,7 @@ class StatisticalSource(TableSource):
         self.path, self._format, self._encoding = path, file_format, request.options.encoding
         names = self._read_file(metadataonly=True)[1].column_names
         self._assign_columns(names, request, {})
-        self._labels = self._labels_in_use()
+        self._labels = self._labels_in_use(request.kinds)
         self.categorical = [self.inputs[name] for name in self._labels if name in self.inputs]
         if self._labels:
             named = ", ".join(itertools.islice(self._labels, 10)) + ", …" * (len(self._labels) > 10)
@@ -53,7 +54,7 @@ class StatisticalSource(TableSource):
         line = 1
         for columns in self._chunks():
             for name, labels in self._labels.items():
-                columns[name] = [labels.get(value) for value in columns[name]]
+                columns[name] = [labels.get(value, value) for value in columns[name]]
             rows = len(columns[self.columns[0]])
             for start in range(0, rows, self._block_rows):
                 end = min(start + self._block_rows, rows)
@@ -61,17 +62,19 @@ class StatisticalSource(TableSource):
                 yield Batch(range(line + start, line + end), cells.__getitem__, {})
             line += rows
 
-    def _labels_in_use(self) -> dict[str, dict[Any, str]]:
+    def _labels_in_use(self, kinds: Mapping[str, str]) -> dict[str, dict[Any, str]]:
         labels = self._read_file(metadataonly=True)[1].variable_value_labels
         if self._format.function == "read_sas7bdat" and self._catalog.exists():
             labels = self._labels_in_catalog()
-        for columns in self._chunks(list(labels)) if labels else ():
-            labels = {
-                name: known
-                for name, known in labels.items()
-                if (used := set(columns[name]) - {None, ""}) <= known.keys() and used
-            }
-        return labels
+        used = {name: set[Any]() for name in labels if canonical(name) not in kinds}
+        for columns in self._chunks(list(used)) if used else ():
+            for name, values in columns.items():
+                used[name] |= set(values) - {None, ""}
+        return {
+            name: known
+            for name, known in labels.items()
+            if kinds.get(canonical(name)) == "category" or set() < used.get(name, set()) <= {*known}
+        }
 
     @property
     def _catalog(self) -> Path:

@@ -96,7 +96,7 @@ def merged_ends(first: Ends, second: Ends) -> Ends:
 def guessed_codes(ends: Ends) -> list[str]:
     """Returns the numbers that look like codes, and lie apart from all of the column's others.
 
-    A positive one must be common, since an export lists the codes, and a rare one may be real.
+    A positive one must be common, since a rare one may be real.
     """
     texts = {value: text_of(float(f"{value:.7g}")) for value in ends}
     usual = [value for value in sorted(ends) if not _NINES.fullmatch(texts[value])]

@@ -137,7 +137,7 @@ def _score_notes(summary: Summary) -> Iterator[str]:
             f"Under {summary['protocol']}, the worst tenth of the {who} have a mean "
             f"{full_title(metric)} of {METRICS[metric].format(worst)}."
         )
-    yield from summary.get("left_out", ())
+    yield from summary["left_out"]
     yield from describe_coverage(summary)
     yield from describe_adaptation(summary["adaptation"] or {})
     if privacy := summary["privacy"]:

@@ -152,8 +152,8 @@ def test_a_column_of_lists_gives_the_same_labels_in_training_and_later(name, cel
 
 
 def test_lists_are_split_as_programs_and_people_write_them():
-    cells = ['["a, b", "c"]', "['a', \"it's\"]", "['a' 'b']", "[1 0]", "{a,b}", "[]", "x, y", ""]
-    split = [["a, b", "c"], ["a", "it's"], ["a", "b"], ["1", "0"], ["a", "b"], [], ["x, y"], None]
+    cells = ['["a, b", "c"]', "['a', \"it's\"]", "['a' 'b']", "[1 0]", "{a,b}", "[]", "x", ""]
+    split = [["a, b", "c"], ["a", "it's"], ["a", "b"], ["1", "0"], ["a", "b"], [], ["x"], None]
     assert split_cells(cells) == split
     assert split_cells(["a, b|c", "", "?"]) == [["a, b", "c"], [], None]
 

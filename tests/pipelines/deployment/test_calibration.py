@@ -5,8 +5,9 @@ from sklearn import metrics
 
 import pipelines
 from keras_models.tasks.histogram import EDGES
-from pipelines.deployment.export import best_threshold
+from pipelines.deployment.calibration import best_threshold
 from support import files
+from support.partitioning import partition, write_columns
 
 
 def test_thresholds_agree_with_a_search_over_the_rows(random):
@@ -62,3 +63,44 @@ def test_an_export_carries_its_temperature_and_threshold(tmp_path, random):
     assert chosen["threshold"] < 0.45 and (said_yes == (after >= chosen["threshold"])).all()
     stated = [float(row["probability"]) for row in answered]
     np.testing.assert_allclose(stated, np.where(said_yes, after, 1 - after), atol=1e-5)
+
+
+def test_a_recall_holds_for_the_rarer_class_at_every_client_of_an_adapted_model(tmp_path, random):
+    def hospitals(name, shares, rows):
+        is_case = random.uniform(size=rows * len(shares)) < np.repeat(shares, rows)
+        x = (1.5 * is_case + random.normal(size=(2, len(is_case)))).round(3)
+        table = {"site": np.repeat(range(len(shares)), rows), "a": x[0], "b": x[1]}
+        return write_columns(tmp_path / name, table | {"y": np.where(is_case, "case", "control")})
+
+    data = partition(
+        hospitals("in.csv", [0.03, 0.1, 0.3, 0.8] * 4, 250),
+        client_column="site",
+        validation_clients=6,
+    )
+    options = {
+        "model": "linear",
+        "adapt": True,
+        "rounds": 10,
+        "pretrain_steps": 0,
+        "learning_rate": 0.3,
+    }
+    summary = pipelines.train(data.path, tmp_path / "run", method="fedavg", **options)
+    assert "label_mix" in summary["adaptation"]["chosen"]
+    new = hospitals("new.csv", [0.02, 0.9], 8000)
+
+    def recalls(name, **options):
+        model = pipelines.export(
+            tmp_path / "run", tmp_path / name, threshold="recall=0.9", **options
+        )
+        rows = files.read_csv(
+            pipelines.predict(model, new, model / "p.csv", client_column="site", keep="y")
+        )
+        return [
+            np.mean([r["label"] == name for r in rows if (r["client"], r["y"]) == (site, name)])
+            for site in "01"
+        ]
+
+    assert recalls("case", calibrate=True) == pytest.approx([0.9, 0.9], abs=0.06)
+    assert recalls("control", positive_class="Control") == pytest.approx([0.9, 0.9], abs=0.06)
+    with pytest.raises(pipelines.InputError, match="Choose from: case, control"):
+        recalls("other", positive_class="ill")

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from pipelines.evaluation.scores import client_interval
 from pipelines.experiments.intervals import over_clients
 from pipelines.experiments.results import Results
 
@@ -76,3 +77,24 @@ def test_a_repeat_without_the_metric_is_left_out_of_its_pairs():
 def test_the_lowest_error_wins():
     found = ranked("rmse", high=[5, 7, 9], low=[4, 6.1, 7.9])
     assert found["winner"] == "low" and found["differences"][0]["mean"] == pytest.approx(-1)
+
+
+@pytest.mark.parametrize(("metric", "score"), [("accuracy", 1.0), ("rmse", 2.0), ("r2", 0.5)])
+def test_repeats_that_agree_on_few_rows_leave_an_interval(metric, score):
+    def widths(rows):
+        scores = {"protocols": {"own_test": {"clients": {"a": {metric: score, "examples": rows}}}}}
+        results = Results({name: [[scores]] * 3 for name in "ab"}, metric)
+        found = results.estimate("a", "own_test"), results.difference("a", "b", "own_test")
+        return np.ptp([estimate["interval"] for estimate in found], axis=1)
+
+    assert (widths(5) > 5 * widths(500)).all() and widths(500).all()
+    if metric == "accuracy":
+        assert widths(5)[0] == pytest.approx(
+            1 - stats.binomtest(5, 5).proportion_ci(method="wilson").low
+        )
+
+
+def test_a_clients_interval_counts_people_and_not_their_rows():
+    client = {"accuracy": 0.75, "examples": 48, "rarest_class": 12, "people": 8}
+    expected = stats.binomtest(6, 8).proportion_ci(method="wilson")
+    assert client_interval("accuracy", client, 0.05) == pytest.approx(expected)

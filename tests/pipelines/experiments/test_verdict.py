@@ -1,10 +1,13 @@
+import json
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from pipelines.cli.main import main
 from pipelines.experiments import compare, verdict
 from pipelines.experiments.results import Results
+from support.partitioning import partition, write_columns
 
 
 @pytest.fixture
@@ -69,3 +72,45 @@ def test_a_doubtful_gap_is_given_up_only_if_it_is_small(best, chosen, results, t
         for client in run["validation"]["clients"].values():
             client["accuracy"] -= 1.5 * error
     assert verdict.verdict(found, "new_clients", tmp_path)[0] == chosen
+
+
+def with_rows(found, name, clients):
+    """Gives each client `(rows, accuracy)` in every score. A constant guess gets 0.9."""
+    rows = {
+        id: {"examples": size, "accuracy": score, "trivial": {"accuracy": 0.9}}
+        for id, (size, score) in enumerate(clients)
+    }
+    for run in found.runs(name):
+        run["validation"] = run["protocols"]["own_test"] = {"clients": rows}
+
+
+def test_tiny_clients_do_not_swing_the_choice_or_the_lead_over_a_constant(results, tmp_path):
+    found = results({"fedavg": (0, 0), "scaffold": (0, 0)})
+    found.overlaps = {"own_test": 0.25, "validation": 0.1}
+    with_rows(found, "fedavg", [(900, 0.89), (900, 0.88), (1, 1.0), (2, 1.0)])
+    with_rows(found, "scaffold", [(900, 0.99), (900, 0.98), (1, 0.0), (2, 0.5)])
+    assert found.ranked("own_test")[0] == "fedavg"
+    name, why = verdict.verdict(found, "trained_clients", tmp_path)
+    assert name == "scaffold" and why["constant"]["beaten_by"] == ["scaffold"]
+    assert why["score"]["mean"] == pytest.approx((50 * 0.99 + 50 * 0.98 + 1) / 103)
+
+
+def test_a_comparison_says_when_nothing_beats_a_constant_guess(tmp_path, random, capsys):
+    table = {
+        "site": random.choice([*"abc"], 400, p=[0.7, 0.28, 0.02]),
+        "x": random.normal(size=400),
+    }
+    file = write_columns(
+        tmp_path / "in.csv", table | {"y": (random.uniform(size=400) < 0.08).astype(int)}
+    )
+    data, out = partition(file, client_column="site", server_share=0).path, tmp_path / "out"
+    flags = "--methods fedavg+model=linear --seeds 2 --rounds 10 --vary training"
+    assert main(["compare", str(data), "--out", str(out), *flags.split()]) == 0
+    printed = capsys.readouterr()
+    trivial = json.loads(next(out.glob("runs/*/summary.json")).read_text())["trivial"]["accuracy"]
+    for text in (printed.out, (out / "comparison.md").read_text()):
+        assert "Nothing beats a constant guess" in text and "fedweave export" not in text
+        assert f"mean over clients. A constant guess gets {trivial:.1%}" in text
+    assert printed.err.splitlines() == [
+        f"[{n + 1} of 2] fedavg+model=linear, seed {n}" for n in (0, 1)
+    ]

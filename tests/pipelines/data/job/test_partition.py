@@ -61,11 +61,17 @@ def test_the_same_seed_gives_the_same_bytes_with_two_workers(digits, digits_file
     assert Dataset(other).manifest["fingerprint"] != Dataset(digits).manifest["fingerprint"]
 
 
-def test_statistics_come_from_training_rows_alone(clinics, tmp_path, monkeypatch):
-    dataset, rows = Dataset(clinics), files.clinic_rows()
+def test_statistics_come_from_training_rows_alone(tmp_path, monkeypatch):
+    rows = [[*row, f"p{at}"] for at, row in enumerate(files.clinic_rows())]
+    rows[0][-1] = "patient_id"  # so that a row keeps its side when its cells change
+    dataset = Dataset(
+        pipelines.partition(
+            files.write_csv(tmp_path / "in.csv", rows), tmp_path / "first", **BY_CLINIC
+        )
+    )
     fit = dataset.read(*dataset.numbers("anchor", "train"), *dataset.pools["pretrain"]["parts"])
     for at in set(range(600)) - set(fit.rows):
-        rows[at + 1][1:4] = ["", "999", "leaked"]
+        rows[at + 1][1:4] = ["", f"{at / 100}", "leaked"]
     monkeypatch.setattr(table, "_BLOCK_CELLS", 1)  # and through many blocks and buckets
     monkeypatch.setattr(blocks, "_BUCKET_VALUES", 2000)
     out = pipelines.partition(
@@ -119,14 +125,15 @@ def test_a_damaged_part_is_reported(clinics_file, tmp_path):
         dataset.read(0)
 
 
-def test_an_unseen_clients_cells_never_decide_a_columns_type(tmp_path):
-    rows = [
-        [row[0], "not taken" if row[0] in "fgh" else str(at % 3), row[4]]
-        for at, row in enumerate(files.clinic_rows())
-    ]
-    file = files.write_csv(tmp_path / "in.csv", [["clinic", "grade", "outcome"], *rows[1:]])
-    with pytest.raises(pipelines.InputError, match="line 7: 'not taken'"):
-        pipelines.partition(file, tmp_path / "out", unseen_ids="f,g,h", **BY_CLINIC)
+def test_the_test_splits_cells_never_decide_a_columns_type(tmp_path):
+    (tmp_path / "in").mkdir()
+    for name, grade in (("train", lambda at: at % 3), ("test", lambda at: "not taken")):
+        rows = [[row[0], grade(at), row[4]] for at, row in enumerate(files.clinic_rows())]
+        files.write_csv(
+            tmp_path / "in" / f"{name}.csv", [["clinic", "grade", "outcome"], *rows[1:]]
+        )
+    with pytest.raises(pipelines.InputError, match=r"test\.csv, line 2: 'not taken'"):
+        pipelines.partition(tmp_path / "in", tmp_path / "out", **BY_CLINIC)
 
 
 def test_the_servers_file_may_not_hold_a_held_out_client(clinics_file, tmp_path):
@@ -258,12 +265,11 @@ def test_columns_get_types_and_warnings_and_the_time_is_no_feature(tmp_path):
     )
     found = pipelines.inspect(out)
     assert [(f["column"], f["type"], f.get("date_order")) for f in found["features"]] == [
-        ("no.", "number", None),
         ("born", "number", "day_first"),
         ("zip", "category", None),
         ("seen", "number", "day_first"),
     ]
-    assert found["features"][3]["mean"] == pytest.approx(19736, abs=1)
+    assert found["features"][2]["mean"] == pytest.approx(19736, abs=1)
     assert rows_by_client(out)["0"]["test"] == [0, 2, 4, 6, 8, 10]
     notes = " ".join(found["notes"])
     assert "'no.' looks like a row id" in notes and "'Ill' and 'ill' differ only in case" in notes

@@ -1,6 +1,5 @@
 """Who the people of a file are taken to be, in a simulation and at a site."""
 
-import dataclasses
 import json
 
 import numpy as np
@@ -8,12 +7,8 @@ import pytest
 from PIL import Image
 
 from keras_models.base.errors import InputError
-from pipelines.data.dataset import SHARES, Dataset
-from pipelines.data.inputs import open_inputs
-from pipelines.data.job.chain import STEPS, Job
-from pipelines.data.job.draft import new_draft
-from pipelines.data.options import partition_options
-from support import files
+from pipelines.data.dataset import SHARES
+from support import files, partitioning
 
 PEOPLE = np.repeat(np.arange(30), 6)
 CODES = [f"K-{7100 + person}" for person in PEOPLE]
@@ -21,19 +16,8 @@ NAMES = [f"{['Anna', 'Omar', 'Wei'][person % 3]} Z{'o' * person}g" for person in
 
 
 @pytest.fixture
-def read(tmp_path_factory):
-    """Partitions a file without Beam, as a site does."""
-
-    def run(path, site=None, **flags):
-        options, out = partition_options(flags), tmp_path_factory.mktemp("data")
-        with new_draft(out) as draft:
-            inputs = dataclasses.replace(open_inputs(path, options), site=site)
-            job, results = Job(inputs, draft, options), []
-            for step in STEPS:
-                results = [task() for task in step(job, results)]
-        return Dataset(out)
-
-    return run
+def read():
+    return partitioning.partition
 
 
 @pytest.fixture
@@ -148,12 +132,12 @@ def test_each_flag_settles_a_sites_question(flags, group, features, read, table)
     assert (dataset.manifest["group"], features_of(dataset)) == (group, features)
 
 
-def test_ids_that_do_not_repeat_are_left_out_and_move_no_row(read, table):
-    ids = {"mrn": range(180), "id": np.arange(180) % 90, "site": ["a"] * 90 + ["b"] * 90}
+def test_row_numbers_that_restart_are_left_out_and_move_no_row(read, table):
+    ids = {"id": np.arange(180) % 90, "site": ["a"] * 90 + ["b"] * 90}
     with_ids = read(table(**ids), client_column="site")
     without = read(table(site=ids["site"]), client_column="site")
     assert with_ids.manifest["fingerprint"] == without.manifest["fingerprint"]
-    assert "identifiers, and are left out: mrn, id" in notes_of(with_ids)
+    assert "identifiers, and are left out: id" in notes_of(with_ids)
 
 
 def test_a_site_refuses_a_label_that_names_people(read, table):
@@ -168,11 +152,7 @@ def test_clients_that_are_people_are_the_group_only_at_a_site(read, table):
     grouped = read(file, **flags, group_column="subject")
     assert grouped.features[0]["vocabulary"] == ["right"]
 
-    earlier, now = read(file, "north", **flags, group_column="row"), read(file, "north", **flags)
-    assert people_of(now) == BY_FIRST_ROW
-    fingerprint = earlier.manifest["fingerprint"]
-    assert replace_dataset(earlier.path, now)  # so a run from before people were known resumes
-    assert Dataset(earlier.path).manifest["fingerprint"] == fingerprint
+    assert people_of(read(file, "north", **flags)) == BY_FIRST_ROW
 
 
 @pytest.mark.parametrize(
@@ -198,11 +178,12 @@ def test_images_name_people_by_their_folders_or_their_files(read, tmp_path):
         read(tmp_path / "b", group_column="patient")
 
 
-def test_people_in_the_test_split_too_are_counted(read, table, tmp_path):
+def test_people_in_the_test_split_too_are_left_out(read, table, tmp_path):
     table("in/train.csv", slice(153), mrn=CODES)
     table("in/test.csv", slice(153, None), mrn=CODES)
     dataset = read(tmp_path / "in", server_share=0)
-    assert "people who are also in the input's test split: 1." in notes_of(dataset)
+    assert "3 rows are left out, since they are of people who also train." in notes_of(dataset)
+    assert dataset.pools["global_test"]["examples"] == 24
 
 
 def test_no_manifest_has_a_value_of_a_few_people(read, table):

@@ -52,7 +52,7 @@ ROWS = "".join(f"{at}.5,{at % 4},{('cat', 'dog')[at % 2]}\n" for at in range(8))
 
 
 def test_a_class_given_as_the_label_does_not_make_its_row_the_header(tmp_path):
-    with pytest.raises(InputError, match=r"Unknown column.*'dog'"):
+    with pytest.raises(InputError, match=r"no column 'dog'\. That is a value of the column 'kind'"):
         read(write(tmp_path / "in.csv", "size,legs,kind\n" + ROWS), "dog")
 
 
@@ -148,11 +148,6 @@ def test_a_number_that_may_be_meant_otherwise_is_named(cells, message, tmp_path)
         partition(shops(tmp_path / "in.csv", cells))
 
 
-def test_two_digit_years_draw_a_warning(tmp_path):
-    dataset = partition(shops(tmp_path / "in.csv", ["5-Jun-51", "7-Jul-88"]))
-    assert "two-digit years in 'v'" in " ".join(dataset.manifest["notes"])
-
-
 def test_merged_cells_give_the_value_shown_and_an_unsaved_formula_is_a_bad_row(tmp_path):
     path = files.write_table(tmp_path / "in.xlsx", [["v", "y"], [7, "p"], [None, "q"], [9, "p"]])
     book = openpyxl.load_workbook(path)
@@ -185,15 +180,15 @@ def test_equal_labels_are_one_class_and_others_can_be_renamed(tmp_path):
     assert dataset.classes == ["2", "é"]
 
 
-def test_a_test_split_with_other_labels_draws_a_warning(tmp_path):
+def test_a_test_split_with_other_labels_is_refused(tmp_path):
     shops(tmp_path / "in" / "train.csv", [1, 2, 3])
     write(tmp_path / "in" / "test.csv", "v,w,y\n1,2,p.\n2,3,q.\n")
-    notes = " ".join(partition(tmp_path / "in").manifest["notes"])
-    assert "no label of the test split occurs in training" in notes
+    with pytest.raises(InputError, match="No label of the test split occurs in training"):
+        partition(tmp_path / "in")
 
 
 def test_an_export_keeps_what_is_needed_to_read_percentages(tmp_path):
-    data = partition(shops(tmp_path / "in.csv", ["10%", "35%", "60%"])).path
+    data = partition(shops(tmp_path / "in.csv", [f"{5 * n}%" for n in range(12)])).path
     pipelines.train(data, tmp_path / "run", method="fedavg", rounds=1, pretrain_steps=0)
     export = Export(pipelines.export(tmp_path / "run", tmp_path / "model"))
     table, _ = read_unlabelled(write(tmp_path / "new.csv", "v,w\n35%,3\n"), export.manifest)

@@ -68,8 +68,8 @@ def test_client_data_gives_its_clients_images_and_labels_unless_it_is_cut_off(na
 
 def test_leafs_train_and_test_folders_are_the_splits(tmp_path):
     x = np.arange(24).reshape(2, 6, 2) / 8
-    for split in ("train", "test"):
-        write_leaf(tmp_path / "in" / split / f"all_data_0_{split}_9.json", x)
+    for split, shift in (("train", 0), ("test", 0.01)):
+        write_leaf(tmp_path / "in" / split / f"all_data_0_{split}_9.json", x + shift)
     dataset = Dataset(pipelines.partition(tmp_path / "in", tmp_path / "a", server_share=0))
     assert [client["id"] for client in dataset.clients] == CLIENTS
     assert dataset.pools["global_test"]["examples"] == 12

@@ -72,10 +72,10 @@ def test_the_usual_range_does_not_follow_the_most_extreme_rows(random):
 def test_an_outlier_is_quoted_to_the_user_and_not_stored(tmp_path, caplog):
     rows = files.clinic_rows(300)
     for row in rows[1:9]:  # so that some are training rows
-        row[1] = "99999"
+        row[1] = "54321"
     file = files.write_csv(tmp_path / "in.csv", rows)
     data = Dataset(pipelines.partition(file, tmp_path / "data", label="outcome", clients=4))
     (note,) = [note for note in data.manifest["notes"] if "far from the rest" in note]
-    assert "'Age (years)' has" in note and "99999 in 'Age (years)'" in caplog.text
-    assert not re.search(r"\b99999\b", (data.path / "manifest.json").read_text())
+    assert "'Age (years)' has" in note and "54321 in 'Age (years)'" in caplog.text
+    assert not re.search(r"\b54321\b", (data.path / "manifest.json").read_text())
     assert data.features[1]["scale"] < 15

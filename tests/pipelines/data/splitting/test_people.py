@@ -1,7 +1,6 @@
 """Plans that deal whole people."""
 
 import numpy as np
-import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,6 +8,7 @@ from hypothesis import strategies as st
 from keras_models.base.errors import InputError
 from pipelines.data.dataset import SHARES
 from pipelines.data.options import PartitionOptions
+from pipelines.data.splitting import keys
 from pipelines.data.splitting.people import People
 from pipelines.data.splitting.plan import LabelIndex, make_plan
 
@@ -17,9 +17,19 @@ def plan_of(people, owners=None, times=None, *, grouped=True, **options):
     people = np.asarray(people)
     ids = [] if owners is None else [f"c{number}" for number in range(max(owners) + 1)]
     settings = PartitionOptions(**options, client_column="c" if ids else None)
-    named = People(pa.chunked_array([people.astype(str)]), settings.seed) if grouped else None
+    named = People(keys.of_names(people.astype(str)), settings.seed) if grouped else None
     labels = (people + np.arange(len(people)) // 7) % 3
-    index = LabelIndex([*"abc"], labels, np.zeros(len(people)), ids, owners, times, None, named)
+    index = LabelIndex(
+        [*"abc"],
+        labels,
+        np.zeros(len(people)),
+        ids,
+        owners,
+        np.arange(len(people), dtype=np.uint64),
+        times,
+        None,
+        named,
+    )
     return make_plan(index, settings)
 
 
@@ -62,15 +72,19 @@ def test_people_keep_their_sides_when_the_file_is_reversed_and_grows():
     before, after = (sides_of(plan_of(rows, rows % 2), rows) for rows in (people, grown))
     assert all(after[person] == sides for person, sides in before.items())
     tested = np.mean([sides == {SHARES.index("test")} for sides in before.values()])
-    assert tested == pytest.approx(0.9 * 0.2, abs=0.04)
+    assert tested == pytest.approx(0.2, abs=0.04)
     assert sides_of(plan_of(people, people % 2, seed=1), people) != before
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_chance_leaves_no_share_too_small_to_be_scored(seed):
-    people = np.repeat(np.arange(25), 2)
-    (client,) = plan_of(people, people * 0, server_share=0, seed=seed).clients
-    assert min(client["people"]["test"], client["people"]["main"]) >= 5
+def test_nobody_who_has_trained_is_tested_as_a_small_client_grows(seed):
+    trained = set()
+    for size in range(6, 60, 3):
+        people = np.repeat(np.arange(size), 2)
+        sides = sides_of(plan_of(people, people * 0, seed=seed), people)
+        tested = {person for person in sides if sides[person] == {SHARES.index("test")}}
+        assert tested and not tested & trained
+        trained |= sides.keys() - tested
 
 
 def test_a_client_that_is_one_person_is_split_as_without_a_group():
@@ -88,9 +102,18 @@ def test_with_times_the_people_who_came_last_are_tested():
     assert set(people[plan.placements["share"] == SHARES.index("test")]) == set(range(40, 50))
 
 
-def test_people_at_a_held_out_client_too_are_counted_and_too_many_clients_refused():
+def test_people_at_a_held_out_client_too_are_left_out_and_too_many_clients_refused():
+    owners = np.arange(240) % 3
+    people = np.where(np.arange(240) < 30, np.arange(240) // 3, 100 + np.arange(240))
+    plan = plan_of(people, owners, unseen_clients=1, server_share=0)
+    rows, (unseen,) = (
+        plan.placements,
+        (n for n, c in enumerate(plan.clients) if c["role"] == "unseen"),
+    )
+    assert not {*people[rows["part"] == unseen]} & {*people[rows["fit"]]}
+    assert plan.left_out == [
+        f"{(rows['part'] < 0).sum()} rows are left out, since they are of people who also train."
+    ]
     people = np.arange(240) % 41
-    plan = plan_of(people, np.arange(240) % 3, unseen_clients=1)
-    assert "people who are also at a held-out client: 41." in plan.notes[-1]
     with pytest.raises(InputError, match=r"than people to deal to them \(41\)"):
         plan_of(people, clients=50, server_share=0)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from keras_models.base.errors import InputError
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import MAIN, SERVER_FILE
+from pipelines.data.splitting import keys
 from pipelines.data.splitting.plan import LabelIndex, make_plan
 
 
@@ -15,7 +16,13 @@ def plan_of(labels, owners=None, times=None, **options):
     labels = np.asarray(labels)
     ids = [] if owners is None else [f"c{at}" for at in range(max(owners) + 1)]
     census = LabelIndex(
-        [*map(str, range(labels.max() + 1))], labels, np.zeros(len(labels)), ids, owners, times
+        [*map(str, range(labels.max() + 1))],
+        labels,
+        np.zeros(len(labels)),
+        ids,
+        owners,
+        np.arange(len(labels), dtype=np.uint64),
+        times,
     )
     return make_plan(census, PartitionOptions(**options, client_column="c" if ids else None))
 
@@ -191,7 +198,14 @@ def places_by_client(rows, **options):
     """`rows` are (client id, label). Gives each client's role, and where each of its rows went."""
     names, labels = map(np.array, zip(*rows, strict=True))
     ids, owners = np.unique(names, return_inverse=True)
-    index = LabelIndex([*"abcd"], labels, np.full(len(rows), MAIN), ids.tolist(), owners)
+    index = LabelIndex(
+        [*"abcd"],
+        labels,
+        np.full(len(rows), MAIN),
+        ids.tolist(),
+        owners,
+        keys.mix(keys.of_names(names), keys.occurrences(owners)),
+    )
     plan = make_plan(index, PartitionOptions(**options, client_column="c"))
     pools = {part: name for name, pool in plan.pools.items() for part in pool["parts"]}
     places = {c["id"]: [c["role"].replace("anchor", "train")] for c in plan.clients}
@@ -232,7 +246,14 @@ def test_the_input_does_not_change_how_the_servers_own_file_is_split(random):
     labels, origins = random.integers(3, size=400), np.repeat([MAIN, SERVER_FILE], [300, 100])
 
     def pools_from(first):
-        index = LabelIndex([*"abc"], labels[first:], origins[first:], [], None)
+        index = LabelIndex(
+            [*"abc"],
+            labels[first:],
+            origins[first:],
+            [],
+            None,
+            np.arange(first, 400, dtype=np.uint64),
+        )
         plan = make_plan(index, PartitionOptions(server_data="server.csv"))
         return (plan.placements["part"][-100:] - len(plan.clients)).tolist()
 
