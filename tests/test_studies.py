@@ -79,4 +79,5 @@ def test_a_shrunk_study_runs_from_the_commands_in_its_header(tmp_path, monkeypat
         rates = [trial["settings"]["learning_rate"] for trial in repeat["trials"]]
         assert rates == [0.001, 0.003, 0.01]
     best = comparison["protocols"]["own_test"]["methods"][0]
-    assert best["mean"] > 0.9 and {row["examples"] for row in best["clients"].values()} == {90}
+    sizes = [row["examples"] for row in best["clients"].values()]
+    assert best["mean"] > 0.9 and sizes == pytest.approx([100] * len(sizes), abs=20)

@@ -323,7 +323,7 @@ def unify(
     ):
         counts[name] += count
     for name in dict.fromkeys(
-        [*classes, *sorted(renamed, key=lambda name: (len(name), -counts[name], name))]
+        [*classes, *sorted(renamed, key=lambda name: (len(name), -counts[name], name.swapcase()))]
     ):
         groups[plain_label(name)].append(name)
     known = set(classes)  # a stored model may have both 1 and 1.0 as classes

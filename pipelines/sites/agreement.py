@@ -30,13 +30,12 @@ from pipelines.data.dataset import (
     target_column,
 )
 from pipelines.data.job.scan import first_ten
-from pipelines.data.labels import sorted_names
+from pipelines.data.labels import plain_label, sorted_names
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import LABEL, canonical, image_column
 from pipelines.data.schema import texts
 from pipelines.data.schema.columns import years_ahead
 from pipelines.data.schema.conflicts import Conflict, gap_notes
-from pipelines.data.schema.parsers import normal_form
 from pipelines.data.splitting.roles import anchor_count
 from pipelines.options.commands import FILE_OPTIONS
 from pipelines.sites import comparing
@@ -266,7 +265,7 @@ def _with_outputs(schema: Schema, described: Reports) -> Schema:
     reported = [name for report in described.values() for name in report["outputs"]]
     if not task.has_classes:
         return schema._replace(outputs=[*{canonical(name): name for name in reported}.values()])
-    shortest = {normal_form(name): name for name in sorted(reported, key=len, reverse=True)}
+    shortest = {plain_label(name): name for name in sorted(reported, key=len, reverse=True)}
     if len(shortest) < 2:
         raise InputError(
             f"The sites have fewer than two classes with {MIN_PEOPLE} people at one site. "
@@ -348,7 +347,7 @@ def _notes(schema: Schema, described: Reports) -> list[str]:
     kinds = {canonical(feature["column"]): kind_of(feature) for feature in schema.features}
     label = _commonest(described, lambda report: report["label"])
     notes = gap_notes(comparing.outlines_of(schema, described, label), label)
-    classes = {site: set(map(normal_form, report["outputs"])) for site, report in described.items()}
+    classes = {site: set(map(plain_label, report["outputs"])) for site, report in described.items()}
     for site, report in described.items():
         if extra := [
             f["column"] for f in report["features"] if canonical(f["column"]) not in kinds

@@ -5,10 +5,10 @@ from typing import Any
 
 from keras_models.base.errors import InputError
 from keras_models.tasks.registry import task_class
+from pipelines.data.labels import plain_label
 from pipelines.data.readers.source import canonical
 from pipelines.data.schema.conflicts import Conflict, conflicts, described
 from pipelines.data.schema.outlines import MOST_VALUES, Outline
-from pipelines.data.schema.parsers import normal_form
 from pipelines.data.schema.statistics import Feature
 from pipelines.sites.pooling import Reports
 from pipelines.sites.session import Session
@@ -23,7 +23,7 @@ def outlines_of(schema: Schema, reports: Reports, label: str) -> dict[str, Outli
         outline: Outline = report.get("outline") or {"sizes": {}, "values": {}, "missing": {}}
         named = {columns[name]: found for name, found in report.get("categories", {}).items()}
         if task_class(schema.task).has_classes:
-            named[label] = list(map(normal_form, report["outputs"]))
+            named[label] = list(map(plain_label, report["outputs"]))
         values = {name: found for name, found in named.items() if 0 < len(found) <= MOST_VALUES}
         empty = dict.fromkeys(report["empty"], 1.0)
         outlines[site] = {

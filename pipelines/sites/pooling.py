@@ -9,8 +9,8 @@ import numpy as np
 from keras_models.base.errors import InputError
 from keras_models.base.people import MIN_PEOPLE
 from keras_models.tasks.registry import task_class
+from pipelines.data.labels import plain_label
 from pipelines.data.schema import statistics
-from pipelines.data.schema.parsers import normal_form
 from pipelines.data.schema.statistics import Feature
 from pipelines.sites import cells
 from pipelines.sites.session import Session
@@ -64,10 +64,10 @@ def pooled_statistics(session: Session, schema: Schema, reports: Reports) -> Sta
     label_counts = [sum(map(_training_rows, reports.values()))]
     if task.has_classes:
         guessed = _guessed_counts(
-            reports, (map(normal_form, r["outputs"]) for r in reports.values())
+            reports, (map(plain_label, r["outputs"]) for r in reports.values())
         )
         pairs = zip(schema.outputs, counts[-1], strict=True)
-        label_counts = [count or guessed[normal_form(name)] for name, count in pairs]
+        label_counts = [count or guessed[plain_label(name)] for name, count in pairs]
     moments = [statistics.mean_and_deviation(bins) for bins, _ in columns[len(numbers) :]]
     mean, deviation = np.reshape(moments, (-1, 2)).T
     moments_as_rows = np.stack([mean - deviation, mean + deviation])

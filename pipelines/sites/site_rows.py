@@ -22,9 +22,9 @@ from pipelines.data.inputs import open_inputs
 from pipelines.data.job.blocks import digests_of
 from pipelines.data.job.chain import STEPS, Job
 from pipelines.data.job.draft import new_draft
+from pipelines.data.labels import plain_label
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import canonical
-from pipelines.data.schema.parsers import normal_form
 from pipelines.data.schema.statistics import Feature
 from pipelines.sites import rare_values
 from tfx_artifacts.store import folders
@@ -200,7 +200,7 @@ class SiteRows:
         self._sources = {
             feature["input"]: local[canonical(feature["column"])] for feature in schema.features
         }
-        spell: Callable[[str], str] = normal_form if task.has_classes else canonical
+        spell: Callable[[str], str] = plain_label if task.has_classes else canonical
         here = [*map(spell, task.target_columns or task.names)]
         agreed = [*map(spell, schema.outputs)]
         if task.target_columns and not task.outputs_may_differ and not set(agreed) <= set(here):

@@ -102,7 +102,7 @@ def test_sets_of_labels_are_predicted_as_they_were_scored(tags, tmp_path):
         ("ddome", "prices", {"experts": 2, "anchor_rounds": 1}),
         ("takfl", "tags", {"prototypes": "mlp-4,mlp-8", "distill_epochs": 1}),
         ("lss", "prices", {"pool_size": 2}),
-        ("pfedmoe", "tags", {"architectures": "mlp-12"}),
+        ("pfedmoe", "tags", {"architectures": "mlp-12", "rounds": 30}),
     ],
 )
 def test_each_method_learns_and_exports_what_it_was_scored_on(

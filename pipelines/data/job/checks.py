@@ -27,6 +27,8 @@ def giveaway_columns(
     options: PartitionOptions,
 ) -> list[str]:
     """Lists the columns that give the label away, other than those that the user gave a type."""
+    if len(features) == 1:  # a table of just that column and the label is meant as it is
+        return []
     asked = set(map(canonical, options.named_columns))
     table = [f for f in features if f["type"] in ("number", "category")]
     if not (table := [f for f in table if canonical(f["column"]) not in asked]):

@@ -111,7 +111,7 @@ def guessed_codes(ends: Ends) -> list[str]:
     for value in ends.keys() - {*usual, *codes} if len(usual) > 1 else ():
         is_common = ends[value] >= MIN_PEOPLE
         if value < 0 <= usual[0] or _gap(value, usual) > (0.5 if is_common else 3):
-            codes += [value] * (is_common or value < 0)
+            codes += [value] if is_common or value < 0 else []
     return [texts[value] for value in sorted(codes)]
 
 

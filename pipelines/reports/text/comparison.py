@@ -132,9 +132,9 @@ def _answers(comparison: Comparison) -> Iterator[Answer]:
 
 
 def _export(comparison: Comparison) -> Iterator[Block]:
-    if _is_worthless(comparison):
-        return
     verdict = comparison["verdict"]
+    if _is_worthless(comparison):
+        yield "The model below is not worth shipping, but you can export it to look at."
     trained = f", as trained {comparison['repeats'][0]}," if comparison["vary"] == "client" else ""
     if verdict["at_sites"]:
         yield "Each site exports its own clients' models from its --state folder, as in:"

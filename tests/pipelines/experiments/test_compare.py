@@ -99,9 +99,10 @@ def test_a_comparison_survives_a_failure_and_is_not_trained_again(
     words += [f"--{name}={value}" for name, value in QUICK.items()]
     assert main(words) == 1
     printed, out = capsys.readouterr().out, tmp_path / "out"
-    assert "What to ship for new clients: fedavg" in printed and "wild failed" in printed
+    assert "What to ship for new clients: " in printed and "wild failed" in printed
     assert "(reference)" in printed and "All have the same model" in printed
     found = json.loads((out / "comparison.json").read_text())
+    assert found["recommended"] == "fedavg"
     assert list(found["protocols"]) == ["unseen_clients", "own_test", "global_test"]
 
     runs = {

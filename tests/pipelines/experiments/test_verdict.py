@@ -109,7 +109,7 @@ def test_a_comparison_says_when_nothing_beats_a_constant_guess(tmp_path, random,
     printed = capsys.readouterr()
     trivial = json.loads(next(out.glob("runs/*/summary.json")).read_text())["trivial"]["accuracy"]
     for text in (printed.out, (out / "comparison.md").read_text()):
-        assert "Nothing beats a constant guess" in text and "fedweave export" not in text
+        assert "Nothing beats a constant guess" in text and "not worth shipping" in text
         assert f"mean over clients. A constant guess gets {trivial:.1%}" in text
     assert printed.err.splitlines() == [
         f"[{n + 1} of 2] fedavg+model=linear, seed {n}" for n in (0, 1)

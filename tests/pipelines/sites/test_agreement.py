@@ -39,7 +39,9 @@ def test_nothing_that_four_rows_hold_leaves_a_site_even_in_an_error(two_sites, t
     header, *rows = two_sites["b"]
     two_sites["c"] = [header, *([f"{MARKER}{n}", *row[1:]] for n, row in enumerate(rows))]
     with Federation(tmp_path, two_sites, label="outcome") as federation:
-        dataset = agree(federation)
+        with pytest.raises(InputError, match=r"^c seems to have 'Age \(years\)' in another coding"):
+            agree(federation)
+        dataset = agree(federation, min_sites=2)
     assert sorted(dataset.sites) == ["a", "b"]
     assert "'Age (years)' as number" in (tmp_path / "c" / "messages.csv").read_text()
     stored = [path.read_bytes() for path in federation.kit.rglob("*.json")]

@@ -37,12 +37,15 @@ UNSHUFFLED = {"batch_size": 500, "local_epochs": 2, "clients_per_round": 5}
 def federations(folder, clinics_by_site):
     """Yields sites, and a simulation of the rows that they train on."""
     header, *rows = files.clinic_rows(1500)
-    tables = {
-        site: [header, *(row for row in rows if row[0] in ids)]
+    tables = {  # a split by time gives each clinic as many rows
+        site: [[*header, "when"], *([*row, n] for n, row in enumerate(rows) if row[0] in ids)]
         for site, ids in clinics_by_site.items()
     }
     server = files.write_csv(folder / "server.csv", [row[1:] for row in files.clinic_rows(60, 1)])
-    with Federation(folder, tables, trust=OF_EACH_KERAS, **READING) as network, plain_updates():
+    with (
+        Federation(folder, tables, trust=OF_EACH_KERAS, time_column="when", **READING) as network,
+        plain_updates(),
+    ):
         real = open_federation(network.kit, {"method": "fedavg", "server_data": server})
         yield types.SimpleNamespace(
             network=network, server_data=server, real=real, simulated=twin_of(real, network)

@@ -166,7 +166,7 @@ def test_a_rare_word_changes_no_encoded_training_row(reader, tmp_path):
     def encoded(name, ending):
         (folder := tmp_path / name).mkdir()
         texts = [["cough", "fever"][n % 2] + " and pain" + ending * (n < 4) for n in range(40)]
-        rows = [["ward", "note", "y"], *([n % 3, t, t[0]] for n, t in enumerate(texts))]
+        rows = [["mrn", "ward", "note", "y"], *([n, n % 3, t, t[0]] for n, t in enumerate(texts))]
         options = {"task": "next_token", "drop": "y"} if reader == "windows" else {"label": "y"}
         rows = _rows(_file(folder, rows, text="note", client_column="ward", **options))
         features = [{**rows.dataset.features[0], "tokenizer": {"length": 16}}]

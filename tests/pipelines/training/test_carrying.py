@@ -29,7 +29,9 @@ def dataset(folder, name, table, **flags):
 def first(tmp_path_factory):
     folder = tmp_path_factory.mktemp("first")
     data = dataset(folder, "m1", month(0))
-    pipelines.train(data.path, folder / "run", method="fedavg", model="mlp-8", rounds=15)
+    pipelines.train(
+        data.path, folder / "run", method="fedavg", model="mlp-8", rounds=15, learning_rate=0.4
+    )
     return folder / "run"
 
 

@@ -154,7 +154,7 @@ BAD = [
     ({"instances": [{**ROW, "dose": 10**400}]}, 400, "too large"),
     ({"instances": [ROW, {**ROW, "dose": -np.inf}]}, 400, "'dose' is infinite"),
     ({"instances": [ROW, {**ROW, "dose": 1e300}]}, 400, "for float32, in row 1"),
-    ({"instances": [{**ROW, "ward": 3}]}, 400, "takes strings"),
+    ({"instances": [{**ROW, "ward": True}]}, 400, "takes strings"),
     ({"instances": [{**ROW, "ward": "\ud800"}]}, 400, "takes strings"),
     ({"instances": [{**ROW, "ward": {"b64": "!"}}]}, 400, "takes strings"),
     ({"instances": [{**ROW, "dose": [1]}]}, 400, "the shape [rows], not [1, 1]"),

@@ -149,8 +149,8 @@ def test_a_column_that_gives_the_class_away_is_no_feature_unless_asked_for(
 def test_a_target_in_another_unit_is_no_feature_and_a_good_predictor_is(random, tmp_path):
     hba1c = random.normal(7, 1, 300).round(1)
     table = {"hba1c_ifcc": ((hba1c - 2.15) * 10.93).round(), "hba1c": hba1c}
-    with pytest.raises(InputError, match="given away by hba1c_ifcc"):
-        partition(write_columns(tmp_path / "1.csv", table), label="hba1c")
+    with pytest.raises(InputError, match="given away by hba1c_ifcc, twice"):
+        partition(write_columns(tmp_path / "1.csv", table | {"twice": 2 * hba1c}), label="hba1c")
     table["glucose"] = (hba1c + random.normal(0, 0.1, 300)).round(2)
     dataset = partition(write_columns(tmp_path / "2.csv", table), label="hba1c")
     assert [feature["column"] for feature in dataset.features] == ["glucose"]

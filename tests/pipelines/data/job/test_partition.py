@@ -272,7 +272,7 @@ def test_columns_get_types_and_warnings_and_the_time_is_no_feature(tmp_path):
     assert found["features"][2]["mean"] == pytest.approx(19736, abs=1)
     assert rows_by_client(out)["0"]["test"] == [0, 2, 4, 6, 8, 10]
     notes = " ".join(found["notes"])
-    assert "'no.' looks like a row id" in notes and "'Ill' and 'ill' differ only in case" in notes
+    assert "row ids, and are left out: no." in notes and "Equal labels are one class" in notes
 
 
 def test_it_is_said_when_named_clients_rows_go_to_the_server(clinics, digits, capsys):

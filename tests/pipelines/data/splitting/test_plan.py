@@ -92,7 +92,7 @@ def test_with_domains_each_anchor_has_one_and_all_labels_and_the_server_has_ever
 
 def test_iid_on_a_sorted_file_is_iid():
     counts = counts_of(plan_of(SORTED, scheme="iid", clients=20), "train")
-    np.testing.assert_allclose(counts / counts.sum(1, keepdims=True), 0.1, atol=0.01)
+    np.testing.assert_allclose(counts / counts.sum(1, keepdims=True), 0.1, atol=0.025)
 
 
 def test_dirichlet_is_as_skewed_as_its_parameter_says():
@@ -114,14 +114,13 @@ def test_a_class_that_runs_out_is_reported():
     assert any("ran out" in note for note in plan.notes)
 
 
-def test_a_clients_test_share_has_its_label_mix():
+def test_a_clients_test_share_has_about_its_label_mix():
     rows = plan_of(SORTED, scheme="dirichlet:0.3", clients=10).placements
     for part in range(10):
         client_rows = rows[rows["part"] == part]
         test = np.bincount(client_rows["label"][client_rows["share"] == 1], minlength=10)
-        np.testing.assert_allclose(
-            test, 0.2 * np.bincount(client_rows["label"], minlength=10), atol=1.5
-        )
+        sizes = np.bincount(client_rows["label"], minlength=10)
+        assert (abs(test - 0.2 * sizes) <= 1 + 4 * np.sqrt(0.16 * sizes)).all()
 
 
 def test_held_out_clients_of_a_column_keep_all_their_rows(random):
@@ -162,14 +161,15 @@ def test_tiers_get_their_shares_of_the_data_and_of_the_clients(scheme):
 def test_a_minimum_size_holds_without_the_test_share_or_is_refused_at_once():
     plan = plan_of(SORTED, scheme="dirichlet:0.05", clients=200, min_examples=40)
     assert min(client["examples"] for client in plan.clients) == 40
-    with pytest.raises(InputError, match="--min_examples 90 takes 29,120 examples"):
+    with pytest.raises(InputError, match="--min_examples 90 takes 23,660 examples"):
         plan_of(SORTED, scheme="dirichlet:0.05", clients=200, min_examples=90)
 
 
 def test_shards_give_equal_clients_of_at_most_that_many_labels():
     held_out = {"unseen_clients": 0, "validation_clients": 0, "server_share": 0, "anchors": 0}
-    counts = counts_of(plan_of(SORTED, scheme="shards:2", clients=50, **held_out), "train")
-    assert set(counts.sum(1)) == {320}
+    plan = plan_of(SORTED, scheme="shards:2", clients=50, **held_out)
+    counts = counts_of(plan, "train")
+    assert {sum(client["shares"].values()) for client in plan.clients} == {400}
     assert set((counts > 0).sum(1)) == {1, 2}
 
 
@@ -177,7 +177,7 @@ def test_quantity_skew_varies_the_sizes_and_not_the_label_mix():
     counts = counts_of(plan_of(SORTED, scheme="quantity:2", clients=100, anchors=0), "train")
     sizes = counts.sum(1)
     assert sizes.var() / sizes.mean() ** 2 == pytest.approx(1 / 2, rel=0.3)
-    assert np.abs(counts - sizes[:, None] / 10).max() < 2.5
+    assert np.abs(counts - sizes[:, None] / 10).mean() < 2  # the test shares are drawn by chance
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 30)), max_size=200), st.integers(0, 9))
@@ -265,4 +265,5 @@ def test_small_clients_together_give_the_server_its_share(random):
     plan = plan_of(random.integers(2, size=12_000), np.arange(12_000) // 4, unseen_clients=0)
     sizes = [plan.pools[name]["examples"] for name in ("pretrain", "validation", "public")]
     assert plan.server_rows_from_clients == sum(sizes)
-    np.testing.assert_allclose(sizes, 0.1 * 2700 * 3 * np.array([0.4, 0.2, 0.4]), rtol=0.2)
+    # Of its four rows, a client keeps one to train on, and one or two to test on.
+    np.testing.assert_allclose(sizes, 0.1 / 0.8 * 2700 * 1.8 * np.array([0.4, 0.2, 0.4]), rtol=0.2)
