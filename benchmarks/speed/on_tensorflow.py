@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from workloads import BATCH, RATE, WORKLOADS, Rows, Turns, load
+from workloads import BATCH, FEDWEAVE_MODELS, RATE, WORKLOADS, Rows, Turns, load
 
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
@@ -67,7 +67,7 @@ def stock_tff(model_fn: Callable[[], Any], data: Data) -> Contender:
 
 def main(contender: str, name: str, path: str) -> None:
     clients, (x, y) = load(name, path)
-    model = {"resnet8": "resnet8-16+gn"}.get(name, WORKLOADS[name].model)
+    model = FEDWEAVE_MODELS.get(name, WORKLOADS[name].model)
     model_fn = ModelSpec(model, x.shape[1:], 10).build
     run, weights = globals()[contender](model_fn, clients)
 

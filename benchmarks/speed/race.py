@@ -48,7 +48,7 @@ class Contender:
         self._family = [psutil.Process(self._process.pid)]
 
     def warm_up(self) -> None:
-        self._answer()
+        self.answer()
         self.ask("round")
         self.first_round = self._spent = time.perf_counter() - self._started
         self._note_target()
@@ -69,7 +69,7 @@ class Contender:
 
     def ask(self, word: str) -> float:
         print(word, file=self._process.stdin, flush=True)
-        return self._answer()
+        return self.answer()
 
     def close(self) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -84,7 +84,7 @@ class Contender:
         if self._target and not self.reached and self.ask("accuracy") >= self._target:
             self.reached = self._spent
 
-    def _answer(self) -> float:
+    def answer(self) -> float:
         if not (line := self._answers.readline()):
             self._log.seek(0)
             sys.exit(f"{self._process.args} failed:\n{self._log.read()[-4000:]}")

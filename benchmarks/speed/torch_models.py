@@ -1,4 +1,4 @@
-"""fedweave's `mlp`, `cnn` and `resnet8` in PyTorch, with the same sizes and initialisers."""
+"""fedweave's `mlp`, `cnn` and ResNets in PyTorch, with the same sizes and initialisers."""
 
 import numpy as np
 import torch
@@ -30,6 +30,11 @@ def build(name: str, inputs: int) -> nn.Module:
         layers = [nn.Conv2d(1, 16, 5), nn.ReLU(), nn.MaxPool2d(2)]
         layers += [nn.Conv2d(16, 32, 5), nn.ReLU(), nn.MaxPool2d(2)]
         layers += [nn.Flatten(), nn.Linear(512, 128), nn.ReLU(), nn.Linear(128, 10)]
+    elif name == "resnet18":
+        layers = [normed(3, 64, 3, 1), nn.ReLU(), Block(64, 64, 1), Block(64, 64, 1)]
+        for filters in (128, 256, 512):
+            layers += [Block(filters // 2, filters, 2), Block(filters, filters, 1)]
+        layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)]
     else:
         layers = [normed(3, 16, 3, 1), nn.ReLU(), Block(16, 16, 1), Block(16, 32, 2)]
         layers += [Block(32, 64, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)]
@@ -58,6 +63,6 @@ def train(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> None:
 
 @torch.no_grad()
 def accuracy(model: nn.Module, rows: Rows) -> float:
-    x, y = as_tensors(rows)
+    x, y = (part.to(next(model.parameters()).device) for part in as_tensors(rows))
     guesses = torch.cat([model.eval()(part).argmax(1) for part in x.split(100)])
     return (guesses == y).float().mean().item()

@@ -3,8 +3,8 @@
 import os
 import sys
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,9 @@ WORKLOADS = {
     "mlp": Workload("mlp", "fashion", 10, 512, 16, 0.78),
     "cnn": Workload("cnn", "fashion", 10, 512, 10, 0.7),
     "resnet8": Workload("resnet8", "cifar", 10, 64, 8, None),
+    "resnet18": Workload("resnet18", "cifar", 10, 64, 3, None),
 }
+FEDWEAVE_MODELS = {"resnet8": "resnet8-16+gn", "resnet18": "resnet18+gn"}  # where the names differ
 
 
 def load(name: str, path: str) -> tuple[list[Rows], Rows]:
@@ -59,6 +61,23 @@ def _table(work: Workload) -> tuple[list[Rows], Rows]:
 
     sizes = random.integers(work.examples // 4, work.examples * 7 // 4 + 1, work.clients)
     return [*map(rows, sizes)], rows(TEST_ROWS)
+
+
+def drawn_weights(moments: Sequence[Any]) -> list[np.ndarray]:
+    """Draws the same weights on any machine, from each tensor's shape, mean and deviation."""
+    random = np.random.RandomState(0)
+    return [np.float32(random.normal(mean, spread, shape)) for shape, mean, spread in moments]
+
+
+def sampled(before: Sequence[Any], after: Sequence[Any]) -> np.ndarray:
+    """Returns the change in each tensor: all of a small one, and 20,000 numbers of a large one."""
+    random = np.random.RandomState(0)
+    changes = (np.ravel(np.asarray(new) - old) for old, new in zip(before, after, strict=True))
+    return np.concatenate([random.permutation(change)[:20_000] for change in changes])
+
+
+def distance(update: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(update - expected) / np.linalg.norm(expected))
 
 
 class Turns:
