@@ -29,6 +29,7 @@ from pipelines.data.dataset import (
     part_path,
     target_column,
 )
+from pipelines.data.inputs import open_inputs
 from pipelines.data.job.scan import first_ten
 from pipelines.data.labels import plain_label, sorted_names
 from pipelines.data.options import PartitionOptions
@@ -380,12 +381,15 @@ def _write_server_pools(
     label = manifest["label"] if task.has_labels and (len(schema.features) > 1 or text) else None
     if task.target_columns and not task.outputs_may_differ:
         label = ",".join(schema.outputs)
+    options = PartitionOptions(label=label, text=text, task=task.kind, group_column="row")
     # A column that the sites use is a feature here too, whatever it looks like in this file.
+    held = set(map(canonical, open_inputs(file, options).main.inputs))
+    used = [feature for feature in schema.features if canonical(feature["column"]) in held]
     typed: dict[str, Any] = {
-        flag: [f["column"] for f in schema.features if kind_of(f) == kind]
+        flag: [feature["column"] for feature in used if kind_of(feature) == kind]
         for kind, flag in KIND_OPTIONS.items()
     }
-    options = PartitionOptions(label=label, text=text, task=task.kind, group_column="row", **typed)
+    options = dataclasses.replace(options, **typed)
     try:
         reader = SiteFile("server", file, options, dataset / _SCRATCH).under(schema)
     except Misfit as misfit:

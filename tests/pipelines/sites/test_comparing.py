@@ -130,3 +130,13 @@ def test_a_run_resumes_on_the_split_that_it_began_with(tmp_path, monkeypatch):
         files.write_csv(tmp_path / "south.csv", site(3))
         sites.start("south")
     assert [path.name for path in (tmp_path / "south" / "data").iterdir()] == ["0"]
+
+
+def test_the_servers_file_may_fill_a_column_that_is_empty_at_every_site(tmp_path):
+    rows = {
+        name: [HEADER, *([a, "", s, y] for a, _, s, y in site(n)[1:])]
+        for n, name in enumerate("ab")
+    }
+    with Federation(tmp_path, rows, label="aki") as sites:
+        dataset = agree(sites, server_data=files.write_csv(tmp_path / "server.csv", site(3)))
+    assert sum(pool["examples"] for pool in dataset.pools.values()) == 90

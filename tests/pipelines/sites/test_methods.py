@@ -27,6 +27,7 @@ from tff_algos.runtime.backends.sites import wire
 from tfx_artifacts.store import arrays
 
 OF_EACH_KERAS = "support.own_models:Subclassed,support.own_models:legacy"
+BY_TIME = READING | {"time_column": "when"}
 SITES = {"a": files.CLINICS[:1], "b": files.CLINICS[2:3], "c": files.CLINICS[4:5]}
 WITH_CLIENTS = {"a": files.CLINICS[:2], "b": files.CLINICS[2:3], "c": files.CLINICS[3:5]}
 # Clients inside a site have other seeds than in a simulation, which a single batch does not need.
@@ -43,7 +44,7 @@ def federations(folder, clinics_by_site):
     }
     server = files.write_csv(folder / "server.csv", [row[1:] for row in files.clinic_rows(60, 1)])
     with (
-        Federation(folder, tables, trust=OF_EACH_KERAS, time_column="when", **READING) as network,
+        Federation(folder, tables, trust=OF_EACH_KERAS, **BY_TIME) as network,
         plain_updates(),
     ):
         real = open_federation(network.kit, {"method": "fedavg", "server_data": server})
@@ -215,7 +216,7 @@ def test_a_flare_job_trains_at_three_sites_and_resumes_when_submitted_again(
     with contextlib.ExitStack() as stack:
         for name in SITES:
             paths = {"input": shared.network.folder / f"{name}.csv", "state": tmp_path / name / "s"}
-            context = FlareParty(name, tmp_path, paths | READING, handlers).new_context()
+            context = FlareParty(name, tmp_path, paths | BY_TIME, handlers).new_context()
             site = component(executor["executor"])
             site.handle_event(EventType.START_RUN, context)
             stack.callback(site.handle_event, EventType.END_RUN, context)

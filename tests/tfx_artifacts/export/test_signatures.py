@@ -1,3 +1,4 @@
+import dataclasses
 import sys
 
 import numpy as np
@@ -8,14 +9,28 @@ from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
 from keras_models.experts.routing import Routing
 from keras_models.predictors.adapted import Adapted
+from keras_models.predictors.base import with_fixed
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.preprocessing.encoders import Encoder, WindowEncoder
+from pipelines.deployment.export import write_export
+from pipelines.loading.trained_model import trained_model
+from pipelines.runs.run import Run
 from support import files, models, processes
 from support.serving import ROWS
 from tfx_artifacts.export.saved_model import Export, warmup_requests
 from tfx_artifacts.export.signatures import Servable
 from tfx_artifacts.export.text_signatures import TextServable
 from tfx_artifacts.export.writer import write_saved_model
+
+
+@pytest.fixture(scope="module")
+def routed_model(routed_run, tmp_path_factory):
+    """An export that uses class means, whichever correction its run has chosen."""
+    model, folder = trained_model(Run(routed_run)), tmp_path_factory.mktemp("with_means")
+    fitted = model.parameters.fixed["adaptation"]
+    strengths = fitted.strengths._replace(label_mix=np.float32(1), class_means=np.float32(1))
+    parameters = with_fixed(model.parameters, adaptation=fitted._replace(strengths=strengths))
+    return write_export(dataclasses.replace(model, parameters=parameters), folder / "1").parent
 
 
 @pytest.fixture(scope="module")
