@@ -3,6 +3,7 @@
 import collections
 import itertools
 import shlex
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -127,6 +128,8 @@ class LabelCells:
             texts = self._split_vectors(*self._lists()) or texts
         self._require_known_count(texts)
         table = pa.table({**texts, LINE: self._table[LINE]})
+        table = missing.without_codes(table, {name: self._declared.of(name) for name in texts})
+        texts = {name: table[name].combine_chunks() for name in texts}
         kinds, pieces = dict.fromkeys(texts, "number"), []
         tables = [table[start:end] for start, end in itertools.pairwise(self._starts)]
         profiles = [columns.profile_block(piece, texts) for piece in tables]
@@ -338,8 +341,8 @@ def plain_label(label: str) -> str:
     well be two classes."""
     text = normal_form(" ".join(label.split()) or label)
     is_word = len({letter for letter in text.lower() if letter.isalpha()}) > 1
-    is_usual = text in (text.upper(), text.title(), text.capitalize())
-    return text.lower() if is_word and is_usual else text
+    is_usual = text in (text.lower(), text.upper(), text.title(), text.capitalize())
+    return unicodedata.normalize("NFKC", text).lower() if is_word and is_usual else text
 
 
 def sorted_names(names: Iterable[str]) -> list[str]:

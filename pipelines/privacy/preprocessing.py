@@ -25,7 +25,10 @@ _SHARES = {"size": 0.01, "labels": 0.005, "targets": 0.02, "numbers": 0.08, "nam
 _NAMES_SHARE_OF_DELTA = 0.01
 _MIN_CLIENTS_IN_DEVIATIONS = 3  # with fewer, nothing would stand clear of the noise
 _MAX_CATEGORIES = 200
-_OUTLINE = ("column", "input", "type", "shape", "bit_depth", "date_order", "optional", "percent")
+_OUTLINE = (
+    *("column", "input", "type", "shape", "bit_depth", "optional"),
+    *("date_order", "years_ahead", "percent", "unit", "missing_values"),
+)
 _NOT_RECORDED = {  # so an export warns of no drift from them
     "number": ("missing_share", "low", "high", "magnitude"),
     "category": ("missing_share", "unknown_share"),

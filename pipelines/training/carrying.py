@@ -120,6 +120,9 @@ def _task(earlier: Manifest, dataset: Dataset, init: str) -> dict[str, Any]:
             raise InputError(
                 f"{init} also predicts {first_ten(gone)}. Add that to --label, or leave out --init."
             )
+        if 2 * len(gone) >= old.outputs:  # it is being tuned for a narrower task
+            _log.info("The model no longer predicts %s, which no row has now.", first_ten(gone))
+            return dict(new.settings)
         _log.info("The model keeps %s, which no row has now.", first_ten(gone))
     by_output = {
         key: [*old.settings[key], *(values[n] for n in added)]

@@ -97,6 +97,8 @@ def _build(
     before = described_in(init)
     inputs, outputs = _places(before, server) if before else ([], [])
     if is_file(init):
+        if before and outputs and not set(outputs) >= set(range(len(before["classes"]))):
+            outputs = [-1] * len(outputs)  # a file's head can be replaced, but not cut down
         if inputs or max(outputs, default=-1) >= 0:
             raise _ungrowable(init, "Pass the run that it was exported from")
         in_file = dataclasses.replace(spec, name=init)

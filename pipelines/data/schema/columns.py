@@ -27,7 +27,7 @@ _HINTS = {
 }
 _BOUND = r"^[<>≤≥]=? ?-?[\d.,]+$"
 _MAX_COMPARED = 500  # distinct cells of a block; a column with more is not made of categories
-_FEW_VALUES = 10  # so few with different units, as "6 months" and "2 years", are categories
+_FEW_VALUES = 10  # so few are categories if they mix, as "6 months", "2 years" and "never" do
 _NO_UNIT, _OTHER_UNIT = (
     "~",
     1.8,
@@ -157,7 +157,7 @@ class Profile:
         numbers, dates, texts, distinct = self.evidence
         if not (filled := numbers + dates + texts):
             return "number"
-        if len(self.units) > 1 and distinct <= _FEW_VALUES:
+        if distinct <= _FEW_VALUES and self.units and (texts or len(self.units) > 1):
             return CATEGORY
         kind, read = ("date", dates) if dates > numbers else ("number", numbers)
         one_typo = filled - read == 1 and read >= 4

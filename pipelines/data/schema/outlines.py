@@ -12,6 +12,7 @@ from pipelines.data.schema.parsers import Cells
 MIN_ROWS = 12
 _BANDS = ((0.1, 0.35), (0.375, 0.625), (0.65, 0.9))  # of the sorted cells. The tails have no part
 _LARGEST_CODE, MOST_VALUES = 9, 12
+_MOSTLY = 0.8  # a site may have replaced a few rare codes by their mean
 ENOUGH_ROWS = 500  # more add nothing to an outline
 
 
@@ -35,8 +36,9 @@ def outline_of(
         least: The fewest rows that may be behind any value or figure.
     """
     values, gaps = {}, dict(zip(names, np.isnan(numbers).sum(axis=0).tolist(), strict=True))
-    is_code = (numbers >= 0) & (numbers <= _LARGEST_CODE) & (numbers == np.floor(numbers))
-    has_codes = (is_code | np.isnan(numbers)).all(axis=0)
+    is_code, is_missing = numbers == np.floor(numbers), np.isnan(numbers)
+    has_codes = ((numbers >= 0) & (numbers <= _LARGEST_CODE) | is_missing).all(axis=0)
+    has_codes &= is_code.sum(axis=0) >= _MOSTLY * (~is_missing).sum(axis=0)
     for column in np.flatnonzero(has_codes).tolist():
         counts = np.bincount(numbers[is_code[:, column], column].astype(int))
         values[names[column]] = list(map(str, np.flatnonzero(counts >= least)))

@@ -132,3 +132,20 @@ def test_rows_that_another_seed_puts_in_the_test_are_left_out_if_they_trained(fi
     assert "since --init trained on them" in summary["left_out"][0]
     resumed = pipelines.train(data.path, tmp_path / "run", resume=True, rounds=2)
     assert resumed["examples"] == summary["examples"]
+
+
+@pytest.mark.parametrize(("left", "classes"), [("bcd", "abcd"), ("bd", "bd"), ("wxyz", "wxyz")])
+def test_absent_classes_stay_unless_the_task_has_become_another(left, classes, tmp_path):
+    def table(seed, names):
+        cells = month(seed)
+        place = np.searchsorted([44, 50, 56], cells["age"])
+        kept = np.array([name in names or len(names) == 4 for name in "abcd"])[place]
+        labels = np.array([*(names if len(names) == 4 else "abcd")])[place]
+        return {name: column[kept] for name, column in (cells | {"y": labels}).items()}
+
+    options = {"method": "fedavg", "model": "linear", "rounds": 20, "learning_rate": 1}
+    pipelines.train(dataset(tmp_path, "1", table(0, "abcd")).path, tmp_path / "a", **options)
+    data = dataset(tmp_path, "2", table(1, left)).path
+    summary = pipelines.train(data, tmp_path / "b", init=tmp_path / "a", **STILL)
+    assert [*summary["recall_by_class"]] == [*classes]
+    assert (summary["accuracy"] > 0.75) == (left != "wxyz")
