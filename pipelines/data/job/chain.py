@@ -141,7 +141,6 @@ class Job:
             *self._notes,
             *scan.feature_notes(fit.features, self._schema, self._inputs),
             *gaps,
-            *checks.giveaway_notes(self._giveaways),
             *fit.notes,
             *self._left_out,
         ]
@@ -248,12 +247,14 @@ class Job:
         index, notes = scan.survey(
             inputs, self._blocks, targets, strata, self._source_rows, options
         )
-        features, self._giveaways = self._schema.features, []
+        features = self._schema.features
         index = identity.identified(
             index, inputs, self._blocks, features, targets, self._found, options.seed
         )
+        self._giveaways: list[str] = []
+        doubts: list[str] = []
         if self._task.has_labels:
-            self._giveaways = checks.giveaway_columns(
+            self._giveaways, doubts = checks.giveaway_columns(
                 inputs, self._blocks, features, targets, options
             )
         plan = make_plan(index, options)
@@ -282,7 +283,11 @@ class Job:
         self._part_sizes = np.bincount(parts[parts >= 0])
         self._named_clients = bool(index.client_ids)
         self._server_rows_from_clients = plan.server_rows_from_clients
-        self._pools, self._notes, self._left_out = plan.pools, [*notes, *plan.notes], plan.left_out
+        self._pools, self._notes, self._left_out = (
+            plan.pools,
+            [*notes, *plan.notes, *doubts],
+            plan.left_out,
+        )
 
     def _by_block(self, rows: np.ndarray) -> list[np.ndarray]:
         return np.split(rows, np.cumsum([block.rows for block in self._blocks])[:-1])

@@ -25,34 +25,37 @@ def giveaway_columns(
     features: Sequence[Feature],
     targets: Targets,
     options: PartitionOptions,
-) -> list[str]:
-    """Lists the columns that give the label away, other than those that the user gave a type."""
+) -> tuple[list[str], list[str]]:
+    """Lists the columns that give the label away, other than those that the user gave a type. It
+    also returns notes, on those and on others that might."""
     if len(features) == 1:  # a table of just that column and the label is meant as it is
-        return []
+        return [], []
     asked = set(map(canonical, options.named_columns))
     table = [f for f in features if f["type"] in ("number", "category")]
     if not (table := [f for f in table if canonical(f["column"]) not in asked]):
-        return []
+        return [], []
     sample = sampled(blocks, table)
     picked = {block.path for block in sample}
     is_sampled = np.repeat([b.path in picked for b in blocks], [b.rows for b in blocks])
     targets = dataclasses.replace(targets, values=targets.values[is_sampled])
-    found = giveaways.giveaways(columns_of(sample, table), str(inputs.main.label), targets)
+    columns = columns_of(sample, table)
+    found = giveaways.giveaways(columns, str(inputs.main.label), targets)
     if len(found) == len(features):
         raise InputError(
             f"{inputs.name} has no column to learn from, as the label is given away by "
             f"{first_ten(found)}. If one is known before the label is, name it in --numeric or "
             "--categorical."
         )
-    return found
-
-
-def giveaway_notes(columns: Sequence[str]) -> list[str]:
-    note = (
-        f"These columns give the label away, and are left out: {first_ten(columns)}. If one is "
-        "known before the label is, name it in --numeric or --categorical."
-    )
-    return [note] if columns else []
+    notes = [
+        f"These columns give the label away, and are left out: {first_ten(found)}. If one is known "
+        "before the label is, name it in --numeric or --categorical."
+    ] * bool(found)
+    if doubts := [column for column in giveaways.matches(columns, targets) if column not in found]:
+        notes.append(
+            f"Warning: the label follows from {first_ten(doubts)} alone. If such a column is "
+            "filled in only once the label is known, pass it to --drop."
+        )
+    return found, notes
 
 
 def compare_clients(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -32,6 +33,7 @@ from pipelines.data.schema.identifiers import SOME_VALUES, Look
 from pipelines.data.schema.rarity import rows_of_enough_people
 
 _SAMPLE_CELLS, _FIRST_ROWS = 1_000_000, 16
+_FIRST_COLUMNS, _ROWS_TO_MATCH = 32, 2000
 _MEASUREMENT = re.compile(r"[-+]?(\d{1,4}|\d*[.,]\d*[1-9]\d*)(\.0+)?([eE][-+]?\d+)?")
 _MANY_CLIENTS = 20  # so many clients inside one site are taken for people
 _SLACK = 1.1  # two columns still agree if a few people share a name, or have changed theirs
@@ -197,16 +199,31 @@ def _suspects(table: _Table, options: PartitionOptions) -> list[_Column]:
     names |= {column: name for column, name in main.spare.items() if name != IMAGE_PATH}
     if not names:
         return []
-    first = table.blocks[0].read(*names.values()).slice(0, _FIRST_ROWS).to_pydict()
-    names = {c: n for c, n in names.items() if may_name_people(c) or not _are_measured(first[n])}
+    start = table.blocks[0].read(*names.values())
+    first, unnamed = start.slice(0, _FIRST_ROWS).to_pydict(), _unnamed_id(start, names)
+    if options.group_column or any(header_of(column) is Header.PERSON_ID for column in names):
+        unnamed = None
+    names = {
+        column: name
+        for column, name in names.items()
+        if may_name_people(column) or column == unnamed or not _are_measured(first[name])
+    }
     sample, suspects = table.sample(list(names.values())), []
     for column, name in names.items():
-        look = identifiers.look_of(column, sample[name])
+        look = identifiers.look_of(column, sample[name]) or (Look.ID if column == unnamed else None)
         is_feature = column not in main.spare and canonical(column) not in texts
         if look:
             group, feature = Group(column, (name,)), column if is_feature else None
             suspects.append(_Column(table, group, look, feature, header_of(column)))
     return suspects
+
+
+def _unnamed_id(start: pa.Table, names: dict[str, str]) -> str | None:
+    """Looks among the first columns for one that acts as a person's id, whatever it is called."""
+    shown = dict(itertools.islice(names.items(), _FIRST_COLUMNS))
+    cells = {c: _short_text(start[name][:_ROWS_TO_MATCH]) for c, name in shown.items()}
+    unknown = (column for column in cells if header_of(column) is Header.OTHER)
+    return identifiers.acting_as_id(cells, unknown)
 
 
 def _are_measured(cells: list[object]) -> bool:

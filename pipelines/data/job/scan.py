@@ -14,6 +14,7 @@ from keras_models.tasks.targets import Targets, ranks_of
 from pipelines.data.inputs import Inputs
 from pipelines.data.job.blocks import CONTENT, POSITION, Block
 from pipelines.data.options import PartitionOptions
+from pipelines.data.readers.headers import Header, header_of
 from pipelines.data.readers.source import (
     CLIENT,
     IMAGE,
@@ -33,6 +34,7 @@ from pipelines.data.splitting.plan import LabelIndex
 _ID = re.compile(r"(?i:^(id|idx|index|row|rowid|unnamed: ?0)$|[\s_.-]id$)|[a-z]I[dD]$")
 _COUNTER = re.compile(r"(?i)#|(no|nr|obs|s/?n|seq|serial|line|row_?n(um(ber)?|o|r))\.?|_n_?")
 _MIN_SERIAL_ROWS, _MANY_NUMBERS = 20, 20
+_MANY_ROWS = 100  # fewer numbers in a row may be ages
 
 
 def require_rows(inputs: Inputs, blocks: list[Block], options: PartitionOptions) -> None:
@@ -202,14 +204,16 @@ def infer_schema(
             if whole[name].units:
                 feature["unit"] = min(whole[name].units)
             if declared.allows_guess(column) and (
-                guessed := missing.guessed_codes(whole[name].ends)
+                guessed := missing.guessed_codes(whole[name].ends, with_nine=True)
             ):
                 found.append(f"{' and '.join(guessed)} in {column!r}")
                 for by_column in styles.values():
                     by_column[name] = by_column[name]._replace(codes=guessed)
-        # An export lists the codes, and a positive one might be a few people's real value.
+        # An export lists the codes. Any but -999 and the like might be a few people's real value.
         public = [
-            c for c in guessed if c[0] == "-" or whole[name].ends.get(float(c), 0) >= public_rows
+            c
+            for c in guessed
+            if c.startswith("-9") or whole[name].ends.get(float(c), 0) >= public_rows
         ]
         if codes := [*declared.of(column), *public]:
             feature["missing_values"] = codes
@@ -236,8 +240,9 @@ def _row_ids(inputs: Inputs, profiles: columns.Profiles, options: PartitionOptio
     for column, name in inputs.main.table_inputs.items():
         profile, has_name = profiles[name], bool(_ID.search(column) or _COUNTER.fullmatch(column))
         is_serial = profile.is_serial and profile.evidence.numbers >= _MIN_SERIAL_ROWS
-        counts = is_serial and min(profile.ends) in (0, 1) and len(profiles) > 1
-        counts = counts and max(profile.ends) <= profile.evidence.numbers
+        counts = is_serial and len(profiles) > 1 and header_of(column) is not Header.THING
+        counts = counts and max(profile.ends) - min(profile.ends) < profile.evidence.numbers
+        counts = counts and (min(profile.ends) in (0, 1) or profile.evidence.numbers >= _MANY_ROWS)
         is_id = (has_name or is_serial) if is_mixed else counts or (has_name and is_serial)
         if is_id and canonical(column) not in asked:
             found.append(column)

@@ -69,6 +69,7 @@ class Profile:
     is_serial: bool  # whether it looks like a row number
     traits: dict[Trait, Cell]  # the first cell that has each
     units: dict[str, Cell]  # likewise, for the units that are written after its numbers
+    currencies: dict[str, Cell]
     ends: missing.Ends
 
     @classmethod
@@ -130,6 +131,7 @@ class Profile:
             len(seen) == len(positions) and _is_serial(values["number"]),
             {trait: first(mask) for trait, mask in masks.items() if mask.any()},
             {unit: first(mask) for unit, mask in written.items()},
+            {sign: first(mask) for sign, mask in units.currencies(typed, numbers).items()},
             ends,
         )
 
@@ -142,6 +144,7 @@ class Profile:
             self.is_serial and later.is_serial,
             later.traits | self.traits,
             later.units | self.units,
+            later.currencies | self.currencies,
             missing.merged_ends(self.ends, later.ends),
         )
 
@@ -274,6 +277,7 @@ def require_one_unit(name: str, files: Sequence[tuple[Source, Profile]]) -> None
     cells: dict[Trait | str, str] = {}
     for source, profile in files:
         marks: list[tuple[Trait | str, Cell]] = [*profile.traits.items(), *profile.units.items()]
+        marks += profile.currencies.items()
         for mark, (line, text) in marks:
             cells.setdefault(mark, f"{text!r} ({source.where(line)})")
     if len(written := [cell for mark, cell in cells.items() if isinstance(mark, str)]) > 1:

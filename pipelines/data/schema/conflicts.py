@@ -43,7 +43,7 @@ _PLACES = re.compile(
 )
 _SYNONYMS = [
     {"1", "y", "yes", "t", "true", "pos", "positive", "+", "present", "ja", "oui", "si"},
-    {"0", "n", "no", "f", "false", "neg", "negative", "-", "absent", "nein", "non"},
+    {"0", "-1", "n", "no", "f", "false", "neg", "negative", "-", "absent", "nein", "non"},
     {"m", "male", "man", "men", "boy", "männlich", "homme", "hombre", "h"},
     {"f", "female", "woman", "women", "girl", "w", "weiblich", "femme", "mujer"},
 ]

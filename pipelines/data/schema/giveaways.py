@@ -18,7 +18,10 @@ _MIN_ROWS = 10  # on each side of a match. Fewer may match by chance
 _SLIPS, _SLIPS_IF_NAMED = 0.02, 0.1  # the share of rows that may disagree
 _RESIDUAL, _RESIDUAL_IF_NAMED = 1e-4, 0.02  # of a target's variance
 _MOST_TARGETS, _GLANCE = 50, 64
-_OUTCOME_WORDS = {"label", "target", "class", "outcome", "diagnosis", "discharge", "code", "icd"}
+_OUTCOME_WORDS = {
+    *("label", "target", "class", "outcome", "diagnosis", "discharge", "status", "code", "icd"),
+    *("dead", "died", "deceased", "alive", "survived"),
+}
 _EMPTY_WORDS = {"is", "has", "of", "in", "at", "the", "no", "yes", "not", "true", "false"}
 _FLAGS = {"0", "1", "y", "n", "yes", "no", "t", "f", "true", "false"}
 
@@ -30,8 +33,8 @@ def giveaways(columns: Mapping[str, pa.ChunkedArray], label: str, targets: Targe
         return [
             column
             for column, cells in columns.items()
-            if _may_tell_class(cells)
-            and _tells_class(cells, targets.values, targets.names, bool(_words(column) & telling))
+            if ((is_named := bool(_words(column) & telling)) or _may_tell_class(cells))
+            and _tells_class(cells, targets.values, targets.names, is_named)
         ]
     found: set[str] = set()
     coarse = [column for column, cells in columns.items() if _may_tell_class(cells)]
@@ -72,17 +75,44 @@ def _tells_class(
     is_filled = ~np.isnan(cells.to_numpy()) if is_number else pc.not_equal(cells, "").to_numpy()
     if _marks_a_class(is_filled, labels, slips):  # as a date of death does
         return True
+    if is_number and _is_cut(cells.to_numpy()[is_filled], labels[is_filled], is_named):
+        return True
     encoded = (cells if is_number else pc.ascii_lower(cells)).filter(is_filled).combine_chunks()
     encoded, labels = encoded.dictionary_encode(), labels[is_filled]
     codes, values = encoded.indices.to_numpy(), encoded.dictionary
     if not 1 < len(values) <= len(labels) // _MIN_ROWS:
         return False
     spelled = set() if is_number else set(map(folded, values.to_pylist()))
+    is_named = is_named or bool(spelled & _OUTCOME_WORDS)
     is_coded = is_number or spelled <= _FLAGS or spelled <= set(map(folded, classes))
     if len(values) == 2 and (is_coded or is_named) and _marks_a_class(codes == 1, labels, slips):
         return True
     may_be_copy = is_named or (is_coded and len(values) <= len(classes))
     return may_be_copy and _decides(codes, labels, slips)
+
+
+def _is_cut(values: np.ndarray, labels: np.ndarray, is_named: bool) -> bool:
+    """Tests for a count that only one class has, as of days in hospital, or for a score that is
+    named like the label and that a threshold turns into it."""
+    if _marks_a_class(values != 0, labels, 0):
+        return True
+    if not is_named or len(classes := np.unique(labels)) != 2:
+        return False
+    first, second = (values[labels == label] for label in classes)
+    is_apart = first.max() < second.min() or second.max() < first.min()
+    return bool(is_apart) and min(len(first), len(second)) >= _MIN_ROWS
+
+
+def matches(columns: Mapping[str, pa.ChunkedArray], targets: Targets) -> list[str]:
+    """Lists the categories that decide the class, whatever they are called."""
+    if targets.values.ndim > 1:
+        return []
+    return [
+        column
+        for column, cells in columns.items()
+        if pa.types.is_string(cells.type)
+        and _tells_class(cells, targets.values, targets.names, is_named=True)
+    ]
 
 
 def _marks_a_class(is_marked: np.ndarray, labels: np.ndarray, slips: float) -> bool:

@@ -2,6 +2,7 @@
 
 import enum
 import re
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from pipelines.data.schema import parsers
 SOME_VALUES, _MANY_VALUES = 10, 20
 _EXAMINED = 500  # distinct cells
 _MOSTLY = 0.8
+_SHARED_COLUMNS = 2  # one alone may just be the same thing in other words
 _MOST_ROWS_A_WORD = 50  # on average. Plain words that repeat more often are categories
 
 # As in patient_012.csv. A year is no person's number.
@@ -88,6 +90,24 @@ def look_of(column: str, cells: pa.ChunkedArray) -> Look | None:
     if header is Header.ID and (are_some or has_digits):
         return Look.ID
     return _look_of_values(values)
+
+
+def acting_as_id(columns: Mapping[str, pa.Array], candidates: Iterable[str]) -> str | None:
+    """Finds the candidate whose rows share some varied columns and differ in another, as a
+    patient's visits share a height and a date of birth. `columns` are text."""
+    encoded = {column: cells.dictionary_encode() for column, cells in columns.items()}
+    codes = {column: cells.indices.to_numpy().astype(np.int64) for column, cells in encoded.items()}
+    for column in sorted(candidates, key=lambda column: -len(encoded[column].dictionary)):
+        values, own = encoded[column].dictionary, codes[column]
+        is_whole = pc.all(pc.match_substring_regex(values, r"^\w[\w-]*$")).as_py()
+        if not (is_whole and _MANY_VALUES <= len(values) <= len(own) / 2):
+            continue
+        firsts = np.unique(own, return_index=True)[1][own]
+        fixed = [other for other, cells in codes.items() if (cells == cells[firsts]).all()]
+        varied = [other for other in fixed if 4 * len(encoded[other].dictionary) >= len(values)]
+        if len(varied) > _SHARED_COLUMNS and len(fixed) < len(codes):
+            return column
+    return None
 
 
 class _Values:

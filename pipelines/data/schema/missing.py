@@ -17,6 +17,7 @@ Ends = dict[float, int]  # how often each of a column's lowest and highest numbe
 _END_VALUES = 12
 _NINES = re.compile(r"-?(9{2,}[5-8]?|9[78]|8{2,}|7{2,})(\.9+|\.25)?|-[789](\.9+)?")
 _OTHER_CODES = re.compile(r"0|-1|-?(10{2,}|1e\+\d+|(\d)\2{2,})|255|-32768|32767|65535")
+_SHORT_SCALE = set(range(6))
 _VARIED = 10  # different values. With fewer, 0 or -1 may well be a step of a scale
 
 
@@ -93,26 +94,36 @@ def merged_ends(first: Ends, second: Ends) -> Ends:
     return {value: first.get(value, 0) + second.get(value, 0) for value in values}
 
 
-def guessed_codes(ends: Ends) -> list[str]:
+def guessed_codes(ends: Ends, *, with_nine: bool = False) -> list[str]:
     """Returns the numbers that look like codes, and lie apart from all of the column's others.
 
-    A positive one must be common, since a rare one may be real.
+    A positive one must be common, since a rare one may be real. `with_nine` also takes a 9 beside
+    a scale of up to five steps, which among classes may just be a digit.
     """
     texts = {value: text_of(float(f"{value:.7g}")) for value in ends}
     usual = [value for value in sorted(ends) if not _NINES.fullmatch(texts[value])]
     codes = []
     for end in (0, -1):
         others = usual[1:] if end == 0 else usual[:-1]
-        if len(others) >= _VARIED and _OTHER_CODES.fullmatch(texts[value := usual[end]]):
-            is_apart = _gap(value, others) > 5 or (value == -1 and others[0] > 0)
-            if is_apart and ends[value] >= MIN_PEOPLE:
-                codes.append(value)
-                usual = others
+        if len(others) >= _VARIED and _stands_apart(usual[end], texts[usual[end]], others, ends):
+            codes.append(usual[end])
+            usual = others
     for value in ends.keys() - {*usual, *codes} if len(usual) > 1 else ():
         is_common = ends[value] >= MIN_PEOPLE
         if value < 0 <= usual[0] or _gap(value, usual) > (0.5 if is_common else 3):
             codes += [value] if is_common or value < 0 else []
+    if with_nine and ends.get(9, 0) >= MIN_PEOPLE and len(scale := {*usual} - {9}) > 1:
+        codes += [9.0] * (scale <= _SHORT_SCALE)
     return [texts[value] for value in sorted(codes)]
+
+
+def _stands_apart(value: float, text: str, others: list[float], ends: Ends) -> bool:
+    """Judges a column's lowest or highest number, which is not made of nines."""
+    if ends[value] < MIN_PEOPLE:
+        return False
+    if value == -1 and others[0] >= 0:
+        return others[0] > 0 or ends[value] > 3 * ends[others[0]]
+    return _gap(value, others) > (5 if _OTHER_CODES.fullmatch(text) else 10)
 
 
 def _gap(value: float, others: list[float]) -> float:

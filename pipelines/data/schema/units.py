@@ -35,6 +35,7 @@ _KNOWN = re.compile(
     r"[kmu]?g|mcg|lb|oz|st|[kcm]?m|in|ft|mi|[dcmu]?l|y|mo|wk|d|h|min|m?s|[cf]|mmhg|kpa|bpm|"
     r"[mu]?mol|m?iu|kcal|kj|kwh|[kmg]b|k?hz|.*/.+"
 )
+_CURRENCIES, _GLANCE = "$€£¥", 20
 _MOSTLY, _SOME = 0.8, 0.1  # one letter after a few numbers is a slip of the finger
 
 
@@ -57,6 +58,14 @@ def believable(units: np.ndarray, is_filled: np.ndarray) -> set[str]:
         for name, share in zip(names, counts / is_filled.sum(), strict=True)
         if share >= _MOSTLY or (_KNOWN.fullmatch(name) and (len(name) > 1 or share >= _SOME))
     }
+
+
+def currencies(cells: pa.Array, is_number: np.ndarray) -> dict[str, np.ndarray]:
+    """Marks the numbers that have each currency's sign, if the first cells have any."""
+    first = "" if pa.types.is_floating(cells.type) else "".join(cells[:_GLANCE].to_pylist())
+    signs = _CURRENCIES if set(first) & set(_CURRENCIES) else ""
+    masks = {sign: is_number & np.array(pc.match_substring(cells, sign)) for sign in signs}
+    return {sign: mask for sign, mask in masks.items() if mask.any()}
 
 
 def _normal(typed: str) -> str:

@@ -125,6 +125,7 @@ def test_one_persons_devices_are_held_out_together_but_restarted_ids_are_not(ran
 GIVEAWAYS = {
     "is_first": lambda y: (y == 0).astype(int),
     "other_code": lambda y: 10 * (y + 1),
+    "days_in_icu": lambda y: (y == 1) * np.arange(1, len(y) + 1),
     "again": lambda y: np.where(np.arange(len(y)) == 7, 0, y),
     "discharge_note": lambda y: np.array(["home", "ward", "icu"])[y],
     "date_of_death": lambda y: np.where(
@@ -154,3 +155,14 @@ def test_a_target_in_another_unit_is_no_feature_and_a_good_predictor_is(random, 
     table["glucose"] = (hba1c + random.normal(0, 0.1, 300)).round(2)
     dataset = partition(write_columns(tmp_path / "2.csv", table), label="hba1c")
     assert [feature["column"] for feature in dataset.features] == ["glucose"]
+
+
+def test_an_id_under_any_name_is_known_by_what_its_rows_share(random, tmp_path):
+    people = np.repeat(np.arange(80), 5)
+    table = taken(measured(random, 80), people) | {
+        "c3": people,
+        "bp": random.integers(100, 160, 400),
+    }
+    dataset = partition(write_columns(tmp_path / "in.csv", table), **NAMED)
+    trained, tested = ({*people[list(side)]} for side in sides_of(dataset))
+    assert dataset.manifest["group"] == "c3" and tested and not trained & tested

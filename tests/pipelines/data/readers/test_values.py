@@ -49,6 +49,9 @@ def predicted(tmp_path):
         (AGES, 999, 5),
         (ROWS % 5 + 1, 99, 4),
         (AGES + 1900, 0, 3),
+        (LDL, 12345, 9),
+        (ROWS % 50, -1, 7),
+        (ROWS % 5 + 1, 9, 7),
     ],
 )
 def test_a_code_is_missing_however_common_it_is(values, code, every, read, predicted):

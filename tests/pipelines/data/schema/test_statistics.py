@@ -71,7 +71,7 @@ def test_the_usual_range_does_not_follow_the_most_extreme_rows(random):
 
 def test_an_outlier_is_quoted_to_the_user_and_not_stored(tmp_path, caplog):
     rows = files.clinic_rows(300)
-    for row in rows[1:9]:  # so that some are training rows
+    for row in rows[1:5]:  # so that some are training rows, and too few for a code
         row[1] = "54321"
     file = files.write_csv(tmp_path / "in.csv", rows)
     data = Dataset(pipelines.partition(file, tmp_path / "data", label="outcome", clients=4))
