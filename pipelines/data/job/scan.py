@@ -189,7 +189,7 @@ def infer_schema(
     declared, features, found = missing.Declared(options.missing_values), [], []
     for column, name in titles.items():
         feature: Feature = {"column": column, "input": name, "type": kinds[name]}
-        guessed = list[str]()
+        guessed, ends = list[str](), whole[name].ends
         if kinds[name] == "date":
             order = options.date_order or common["date"] or "unknown"
             feature |= {"type": "number", "date_order": order}
@@ -203,19 +203,13 @@ def infer_schema(
                 feature["percent"] = True
             if whole[name].units:
                 feature["unit"] = min(whole[name].units)
-            if declared.allows_guess(column) and (
-                guessed := missing.guessed_codes(whole[name].ends, with_nine=True)
-            ):
+            if declared.allows_guess(column):
+                guessed = missing.guessed_codes(ends, with_nine=True, public_rows=public_rows)
+            if guessed:
                 found.append(f"{' and '.join(guessed)} in {column!r}")
                 for by_column in styles.values():
                     by_column[name] = by_column[name]._replace(codes=guessed)
-        # An export lists the codes. Any but -999 and the like might be a few people's real value.
-        public = [
-            c
-            for c in guessed
-            if c.startswith("-9") or whole[name].ends.get(float(c), 0) >= public_rows
-        ]
-        if codes := [*declared.of(column), *public]:
+        if codes := [*declared.of(column), *missing.public_codes(guessed, ends, public_rows)]:
             feature["missing_values"] = codes
         features.append(feature)
     notes = columns.column_notes(titles, kinds, whole)

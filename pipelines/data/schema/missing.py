@@ -94,19 +94,27 @@ def merged_ends(first: Ends, second: Ends) -> Ends:
     return {value: first.get(value, 0) + second.get(value, 0) for value in values}
 
 
-def guessed_codes(ends: Ends, *, with_nine: bool = False) -> list[str]:
+def guessed_codes(
+    ends: Ends, *, with_nine: bool = False, public_rows: int = MIN_PEOPLE
+) -> list[str]:
     """Returns the numbers that look like codes, and lie apart from all of the column's others.
 
     A positive one must be common, since a rare one may be real. `with_nine` also takes a 9 beside
-    a scale of up to five steps, which among classes may just be a digit.
+    a scale of up to five steps, which among classes may just be a digit. A number that looks
+    like no code needs `public_rows`, since one person's real value repeats in all their visits.
     """
     texts = {value: text_of(float(f"{value:.7g}")) for value in ends}
     usual = [value for value in sorted(ends) if not _NINES.fullmatch(texts[value])]
     codes = []
     for end in (0, -1):
         others = usual[1:] if end == 0 else usual[:-1]
-        if len(others) >= _VARIED and _stands_apart(usual[end], texts[usual[end]], others, ends):
-            codes.append(usual[end])
+        if len(others) < _VARIED:
+            continue
+        value = usual[end]
+        looks_like_code = bool(_OTHER_CODES.fullmatch(texts[value]))
+        is_common = ends[value] >= (MIN_PEOPLE if looks_like_code else public_rows)
+        if is_common and _stands_apart(value, looks_like_code, others, ends):
+            codes.append(value)
             usual = others
     for value in ends.keys() - {*usual, *codes} if len(usual) > 1 else ():
         is_common = ends[value] >= MIN_PEOPLE
@@ -117,13 +125,22 @@ def guessed_codes(ends: Ends, *, with_nine: bool = False) -> list[str]:
     return [texts[value] for value in sorted(codes)]
 
 
-def _stands_apart(value: float, text: str, others: list[float], ends: Ends) -> bool:
+def public_codes(codes: Iterable[str], ends: Ends, public_rows: int) -> list[str]:
+    """Keeps the guessed codes that an export may list. Any but -999 and the like might be a few
+    people's real value."""
+    return [
+        code
+        for code in codes
+        if (code.startswith("-9") and _NINES.fullmatch(code))
+        or ends.get(float(code), 0) >= public_rows
+    ]
+
+
+def _stands_apart(value: float, looks_like_code: bool, others: list[float], ends: Ends) -> bool:
     """Judges a column's lowest or highest number, which is not made of nines."""
-    if ends[value] < MIN_PEOPLE:
-        return False
     if value == -1 and others[0] >= 0:
         return others[0] > 0 or ends[value] > 3 * ends[others[0]]
-    return _gap(value, others) > (5 if _OTHER_CODES.fullmatch(text) else 10)
+    return _gap(value, others) > (5 if looks_like_code else 10)
 
 
 def _gap(value: float, others: list[float]) -> float:

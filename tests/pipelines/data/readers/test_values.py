@@ -72,6 +72,14 @@ def test_a_real_value_is_no_code(values, read):
     np.testing.assert_array_equal(column_of(read({"v": values}), "v"), values)
 
 
+@pytest.mark.parametrize("value", [8023.5, -9123.5, -9123])
+def test_a_far_value_in_all_of_one_persons_visits_is_no_code(value, read):
+    values = np.where(ROWS // 8 == 3, value, LDL)
+    dataset = read({"v": values, "patient": ROWS // 8}, group_column="patient")
+    np.testing.assert_array_equal(column_of(dataset, "v"), np.float32(values))
+    assert not any("missing_values" in feature for feature in dataset.features)
+
+
 def test_named_codes_hold_in_every_column_or_in_one(read, predicted):
     columns = {
         "v": np.where(ROWS % 2, "ND", LDL),
