@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -13,6 +13,10 @@ class InputError(ValueError):
 def one_line(text: object, limit: int) -> str:
     """Shortens another library's message, to quote it in ours. Keras 3's hold terminal codes."""
     return " ".join(re.sub(r"\x1b\[\d+m", "", str(text)).split())[:limit].rstrip(".")
+
+
+def first_few(names: Sequence[str], limit: int = 10) -> str:
+    return ", ".join(names[:limit]) + f" and {len(names) - limit:,} more" * (len(names) > limit)
 
 
 def check_choice(what: str, name: Any, known: Iterable[str]) -> str:

@@ -24,11 +24,8 @@ def choose_calibration(
     model: TrainedModel, summary: dict[str, Any] | None, options: ExportOptions
 ) -> dict[str, Any]:
     """Returns the `calibration` of an export's manifest."""
-    classes, task, threshold = (
-        model.run.manifest["classes"],
-        model.predictor.task,
-        options.threshold,
-    )
+    classes, task = model.run.manifest["classes"], model.predictor.task
+    threshold = options.threshold
     if not task.has_classes:
         raise InputError(
             f"--calibrate and --threshold are for classes, and this task is {task.kind}."

@@ -72,10 +72,8 @@ class Results:
 
     def estimate(self, name: str, protocol: str, *, of_constant: bool = False) -> Estimate:
         """Returns a variant's mean score with its interval, and each repeat's as `values`."""
-        metric, figures = (
-            METRICS[self.metric],
-            self.figures(name, protocol, of_constant=of_constant),
-        )
+        metric = METRICS[self.metric]
+        figures = self.figures(name, protocol, of_constant=of_constant)
         overlap = self.overlaps.get(protocol) if None in next(filter(None, figures)) else None
         estimate, people = self._averaged(figures, name, protocol, metric.bounds, overlap)
         if people:

@@ -41,8 +41,8 @@ class CarriedDataset(Dataset):
                 changes["label_counts"] = self._reordered(manifest["label_counts"])
         self._describe(manifest | changes)
         if self.seen_rows.size and (parts := self.pools["global_test"]["parts"]):
-            left = [part for part in parts if len(self.read(part).rows)]
-            pool = {"examples": len(self.read(*parts).rows), "parts": left}
+            sizes = {part: len(self.read(part).rows) for part in parts}
+            pool = {"examples": sum(sizes.values()), "parts": [p for p in parts if sizes[p]]}
             self.pools = self.pools | {"global_test": pool}
 
     @functools.cached_property

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from keras_models.base.errors import InputError
+from keras_models.base.errors import InputError, first_few
 from keras_models.base.people import MIN_PEOPLE
 from keras_models.tasks.registry import stored_task, task_class
 from pipelines.data.dataset import (
@@ -30,7 +30,6 @@ from pipelines.data.dataset import (
     target_column,
 )
 from pipelines.data.inputs import open_inputs
-from pipelines.data.job.scan import first_ten
 from pipelines.data.labels import plain_label, sorted_names
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import LABEL, canonical, image_column
@@ -180,7 +179,7 @@ def _announce(dataset: Dataset) -> None:
             "%s (%d): %s",
             dataset.task.outputs_title,
             len(dataset.classes),
-            first_ten(dataset.classes),
+            first_few(dataset.classes),
         )
     for note in (*dataset.manifest["notes"], *dataset.manifest["left_out"]):
         _log.warning("%s", note)
@@ -355,7 +354,7 @@ def _notes(schema: Schema, described: Reports) -> list[str]:
         ]:
             notes.append(f"Only some sites have {', '.join(extra[:10])}, so {site}'s is not used.")
         if given := report["giveaways"]:
-            notes.append(f"No site uses {first_ten(given)}, which give the label away at {site}.")
+            notes.append(f"No site uses {first_few(given)}, which give the label away at {site}.")
         notes += [
             f"{site} would read {feature['column']!r} as {kind_of(feature)}. All read it as {kind}."
             for feature in report["features"]

@@ -58,11 +58,12 @@ def withheld_conflicts(
     }
     silent = [site for site, report in reports.items() if not report["outline"]]
     answers = session.gather(dict.fromkeys(silent, lambda ask: ask("compare", body)))
+    exempt = _exempt(reports)
     return [
         Conflict(site, str(column), "in another unit or coding", "its own output says more")
         for site, columns in answers.items()
         for column in columns
-        if canonical(column) not in _exempt(reports)
+        if canonical(column) not in exempt
     ]
 
 

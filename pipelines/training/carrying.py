@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.architectures.names import is_file
-from keras_models.base.errors import InputError
+from keras_models.base.errors import InputError, first_few
 from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import Dataset
-from pipelines.data.job.scan import first_ten
 from pipelines.data.readers.source import canonical
 from pipelines.data.schema.conflicts import conflicts
 from pipelines.data.schema.outlines import Outline
@@ -73,11 +72,11 @@ def _features(earlier: list[Feature], dataset: Dataset, init: str) -> list[Featu
     )
     if lacking := [feature["column"] for name, feature in before.items() if name not in now]:
         raise InputError(
-            f"{init} reads {first_ten(lacking)}, which {dataset.path} has not as a feature. Add "
+            f"{init} reads {first_few(lacking)}, which {dataset.path} has not as a feature. Add "
             "the column, empty if need be, or leave out --init."
         )
     if added := [feature["column"] for name, feature in now.items() if name not in before]:
-        _log.info("These columns are new to %s: %s.", init, first_ten(added))
+        _log.info("These columns are new to %s: %s.", init, first_few(added))
     table = [_feature(before[name], now.pop(name), init) for name in before]
     return [*(f for f in dataset.features if not is_table([f])), *table, *now.values()]
 
@@ -94,7 +93,7 @@ def _feature(old: Feature, new: Feature, init: str) -> Feature:
     new = new | ({"missing_values": codes} if codes else {})
     if new["type"] == "category":
         if added := [value for value in new["vocabulary"] if value not in old["vocabulary"]]:
-            _log.info("%r has new categories: %s.", column, first_ten(list(map(repr, added))))
+            _log.info("%r has new categories: %s.", column, first_few(list(map(repr, added))))
         return new | {"vocabulary": [*old["vocabulary"], *added]}
     scaling = {key: old[key] for key in ("mean", "scale")} if old["scale"] else {}
     return new | scaling | {"flag_missing": old["flag_missing"] or new["flag_missing"]}
@@ -114,16 +113,16 @@ def _task(earlier: Manifest, dataset: Dataset, init: str) -> dict[str, Any]:
         return dict(new.settings)
     added = [n for n, place in enumerate(places) if place < 0]
     if added:
-        _log.info("New to %s: %s.", init, first_ten([new.names[n] for n in added]))
+        _log.info("New to %s: %s.", init, first_few([new.names[n] for n in added]))
     if gone := [name for place, name in enumerate(old.names) if place not in places]:
         if not new.outputs_may_differ:
             raise InputError(
-                f"{init} also predicts {first_ten(gone)}. Add that to --label, or leave out --init."
+                f"{init} also predicts {first_few(gone)}. Add that to --label, or leave out --init."
             )
         if 2 * len(gone) >= old.outputs:  # it is being tuned for a narrower task
-            _log.info("The model no longer predicts %s, which no row has now.", first_ten(gone))
+            _log.info("The model no longer predicts %s, which no row has now.", first_few(gone))
             return dict(new.settings)
-        _log.info("The model keeps %s, which no row has now.", first_ten(gone))
+        _log.info("The model keeps %s, which no row has now.", first_few(gone))
     by_output = {
         key: [*old.settings[key], *(values[n] for n in added)]
         for key, values in new.settings.items()

@@ -283,11 +283,8 @@ class Job:
         self._part_sizes = np.bincount(parts[parts >= 0])
         self._named_clients = bool(index.client_ids)
         self._server_rows_from_clients = plan.server_rows_from_clients
-        self._pools, self._notes, self._left_out = (
-            plan.pools,
-            [*notes, *plan.notes, *doubts],
-            plan.left_out,
-        )
+        self._pools, self._left_out = plan.pools, plan.left_out
+        self._notes = [*notes, *plan.notes, *doubts]
 
     def _by_block(self, rows: np.ndarray) -> list[np.ndarray]:
         return np.split(rows, np.cumsum([block.rows for block in self._blocks])[:-1])

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_models.base.errors import InputError
+from keras_models.base.errors import InputError, first_few
 from keras_models.tasks.targets import Targets
 from pipelines.data.inputs import Inputs
 from pipelines.data.job.blocks import Block
 from pipelines.data.job.samples import columns_of, sampled
-from pipelines.data.job.scan import first_ten
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import canonical
 from pipelines.data.schema import conflicts, giveaways, outlines
@@ -43,16 +42,16 @@ def giveaway_columns(
     if len(found) == len(features):
         raise InputError(
             f"{inputs.name} has no column to learn from, as the label is given away by "
-            f"{first_ten(found)}. If one is known before the label is, name it in --numeric or "
+            f"{first_few(found)}. If one is known before the label is, name it in --numeric or "
             "--categorical."
         )
     notes = [
-        f"These columns give the label away, and are left out: {first_ten(found)}. If one is known "
+        f"These columns give the label away, and are left out: {first_few(found)}. If one is known "
         "before the label is, name it in --numeric or --categorical."
     ] * bool(found)
     if doubts := [column for column in giveaways.matches(columns, targets) if column not in found]:
         notes.append(
-            f"Warning: the label follows from {first_ten(doubts)} alone. If such a column is "
+            f"Warning: the label follows from {first_few(doubts)} alone. If such a column is "
             "filled in only once the label is known, pass it to --drop."
         )
     return found, notes

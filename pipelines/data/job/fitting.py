@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keras_models.base.errors import first_few
 from keras_models.base.people import MIN_PEOPLE
-from pipelines.data.job.scan import first_ten
 from pipelines.data.schema import rarity, statistics
 from pipelines.data.schema.statistics import Feature
 
@@ -75,12 +75,12 @@ def _rarity_notes(features: list[Feature], rare_numbers: list[str], crowd: Crowd
     notes = []
     if rare := [f["column"] for f in features if f.get("vocabulary") and f["unknown_share"]]:
         notes.append(
-            f"Rare values of {first_ten(rare)} count as unknown, since an export lists only those "
+            f"Rare values of {first_few(rare)} count as unknown, since an export lists only those "
             f"that {MIN_PEOPLE} or more people have."
         )
     if rare_numbers:
         notes.append(
-            f"The numbers in {first_ten(rare_numbers)} are not used: fewer than {MIN_PEOPLE} "
+            f"The numbers in {first_few(rare_numbers)} are not used: fewer than {MIN_PEOPLE} "
             "people differ there, so an export's mean and scale would give their cells away."
         )
     if crowd.size < MIN_PEOPLE and any(feature.get("scale") for feature in features):

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from keras_models.base.errors import InputError
+from keras_models.base.errors import InputError, first_few
 from keras_models.tasks.targets import Targets, ranks_of
 from pipelines.data.inputs import Inputs
 from pipelines.data.job.blocks import CONTENT, POSITION, Block
@@ -174,7 +174,7 @@ def infer_schema(
     titles = {column: name for column, name in titles.items() if column not in unused}
     if not (titles or images):
         raise InputError(
-            f"{inputs.name} has no column to learn from, as {first_ten(sorted(unused))} look like "
+            f"{inputs.name} has no column to learn from, as {first_few(sorted(unused))} look like "
             "identifiers. If one is not, name it in --categorical or --numeric."
         )
     kinds |= {inputs.main.inputs[column]: columns.TEXT for column in unused}  # so none is parsed
@@ -216,12 +216,12 @@ def infer_schema(
     notes += _mixed_columns(inputs, kinds, whole)
     if found:
         notes.append(
-            f"These numbers are taken as codes for a missing value: {first_ten(found)}. If one is "
+            f"These numbers are taken as codes for a missing value: {first_few(found)}. If one is "
             "real, pass --missing_values COLUMN= with nothing after it."
         )
     if ids:
         notes.append(
-            f"These columns look like row ids, and are left out: {first_ten(ids)}. If one is not, "
+            f"These columns look like row ids, and are left out: {first_few(ids)}. If one is not, "
             "name it in --numeric or --categorical."
         )
     return Schema([*images, *features], styles, notes)
@@ -296,16 +296,12 @@ def feature_notes(features: list[Feature], schema: Schema, inputs: Inputs) -> li
         )
     notes = [*schema.notes, *statistics.outlier_notes(features)]
     if left_out := inputs.main.left_out:
-        notes.append(f"These columns are left out: {first_ten(left_out)}. See --columns.")
+        notes.append(f"These columns are left out: {first_few(left_out)}. See --columns.")
     if beside := [kept["column"] for kept in kept_features(features) if kept.get("optional")]:
         notes.append(
-            f"Beside the text, the model reads {first_ten(beside)}. Pass to --drop any that will "
+            f"Beside the text, the model reads {first_few(beside)}. Pass to --drop any that will "
             "not be known when it predicts."
         )
     if ignored:
-        notes.append(f"The model ignores {first_ten(ignored)}: {why}.")
+        notes.append(f"The model ignores {first_few(ignored)}: {why}.")
     return notes
-
-
-def first_ten(names: Sequence[str]) -> str:
-    return ", ".join(names[:10]) + f" and {len(names) - 10:,} more" * (len(names) > 10)

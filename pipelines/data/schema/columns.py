@@ -28,10 +28,8 @@ _HINTS = {
 _BOUND = r"^[<>≤≥]=? ?-?[\d.,]+$"
 _MAX_COMPARED = 500  # distinct cells of a block; a column with more is not made of categories
 _FEW_VALUES = 10  # so few are categories if they mix, as "6 months", "2 years" and "never" do
-_NO_UNIT, _OTHER_UNIT = (
-    "~",
-    1.8,
-)  # plain numbers that differ by this factor have a unit of their own
+_NO_UNIT = "~"
+_OTHER_UNIT = 1.8  # plain numbers that differ by this factor have a unit of their own
 _BIRTH = re.compile(r"birth|born|dob|geb|naiss|nacim|nasc")
 _FUTURE = re.compile(r"expir|(^|_)(due|until|end|next)(_|$)|schedul|matur|renew|deadline")
 _NEAR_YEARS = 10

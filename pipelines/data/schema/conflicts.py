@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from keras_models.base.errors import first_few
 from pipelines.data.readers.headers import Header, header_of
 from pipelines.data.readers.source import canonical
 from pipelines.data.schema.outlines import Outline
@@ -254,4 +255,4 @@ def _quoted(values: Sequence[str]) -> str:
 
 
 def _some(clients: Sequence[str]) -> str:
-    return ", ".join(clients[:3]) + f" and {len(clients) - 3:,} more" * (len(clients) > 3)
+    return first_few(clients, 3)
