@@ -5,8 +5,12 @@ import tensorflow_federated as tff
 from scipy.stats import trim_mean
 
 from support import models
+from support.bare_sites import Sites
+from tff_algos.aggregators.factory import Aggregation
 from tff_algos.aggregators.top_k import ExpertUpdates, TopKMeanFactory
 from tff_algos.aggregators.trimmed import TrimmedMeanFactory
+from tff_algos.options.rounds import AggregationOptions
+from tff_algos.rounds.uploads import Mean, MeanByKey
 
 
 def aggregator(spec, share, **settings):
@@ -66,3 +70,31 @@ def test_a_client_has_one_vote_on_each_expert(factory):
     for keys in ([0] * 9, [0, 0], [4]):
         with pytest.raises(tf.errors.InvalidArgumentError, match="distinct experts"):
             combine(keys)
+
+
+@pytest.mark.parametrize("rule", ["median", "trimmed_mean"])
+@pytest.mark.parametrize("by_expert", [False, True], ids=["one model", "experts"])
+def test_a_site_that_sends_its_value_nine_times_does_not_win_the_vote(rule, by_expert):
+    upload, spec, updates = Mean(), tf.TensorSpec([1, 1]), np.float32([[[1]], [[2]], [[3]], [[99]]])
+    if by_expert:
+        upload = MeanByKey(keys=4, per_client=1)
+        spec = ExpertUpdates(tf.TensorSpec([1], tf.int32), spec)
+        updates = [ExpertUpdates(np.int32([2]), update) for update in updates]
+    factory = upload.aggregator(Aggregation(AggregationOptions(aggregation=rule)))
+    process = factory.create(tff.types.tensorflow_to_type(spec), tff.TensorType(np.float32))
+
+    @tff.federated_computation(*process.next.type_signature.parameter[1:])
+    def vote(values, weights):
+        pair = tff.federated_zip((values, weights))
+        pair = upload.declare("model", pair, is_update=True, is_weighted=True)
+        return process.next(process.initialize(), *pair).result
+
+    def repeat(site, answer):
+        for values in answer["sent"] if site == "d" else ():
+            values *= 9
+
+    sites = Sites(vote, {"update": updates, "weight": np.ones(4, np.float32)})
+    assert tf.nest.flatten(sites())[-1].item() == 2.5
+    sites.tamper = repeat
+    assert tf.nest.flatten(sites())[-1].item() == 2
+    assert sites.backend.rejected_answers == 1
