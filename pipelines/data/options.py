@@ -239,6 +239,24 @@ class PredictOptions(FileOptions):
     keep: tuple[str, ...] = option((), "Columns to copy into the predictions, such as an id.")
     each_row: bool = option(False, "Predict each row alone, as serving_default does.")
     probabilities: bool = option(False, "Add a column probability_NAME for each class or label.")
+    explain: bool = option(
+        False, "Add a baseline and each column's contribution_COLUMN, which add up to the answer."
+    )
+    explain_for: str | None = option(
+        None, "With --explain, the class, label or target whose number is explained."
+    )
+    explain_orders: int | None = option(
+        None,
+        "With --explain, how many orders of over 10 columns are sampled. By default 32.",
+        least=2,
+        below=4097,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("explain_for", "explain_orders"):
+            if getattr(self, name) is not None and not self.explain:
+                raise InputError(f"--{name} applies only to --explain. Add that, or leave it out.")
 
 
 def partition_options(options: dict[str, Any]) -> PartitionOptions:

@@ -7,7 +7,9 @@ import pytest
 import pipelines
 from pipelines.data.dataset import Dataset
 from pipelines.data.unlabelled import read_unlabelled
-from support import files
+from support import files, processes
+from support.shapley import by_definition
+from tfx_artifacts.export.explanation import reference_cell
 from tfx_artifacts.export.saved_model import Export
 from tfx_artifacts.store import folders
 
@@ -132,3 +134,75 @@ def test_kept_columns_come_through_as_typed_beside_the_positive_class(routed_mod
         assert float(row[f"probability_{positive}"]) == pytest.approx(expected, abs=1e-6)
     with pytest.raises(pipelines.InputError, match="holds something else"):
         pipelines.predict(*asked)
+
+
+COLUMNS = ["Age (years)", "dose", "ward"]
+
+
+def contributions_in(answers):
+    """Also checks that each row's baseline and contributions add up to its explained number."""
+    found = np.array([[float(row[f"contribution_{name}"]) for name in COLUMNS] for row in answers])
+    totals = [float(row[row["explained"]]) - float(row["baseline"]) for row in answers]
+    np.testing.assert_allclose(found.sum(axis=1), totals, atol=2e-7)
+    return found
+
+
+@pytest.mark.parametrize("each_row", [False, True])
+def test_contributions_are_the_shapley_values_with_each_clients_route_held_fixed(
+    routed_model, tmp_path, each_row
+):
+    cells = [[30, 1.5, "east"], [70, np.nan, ""], [np.nan, 3, "new"], [66, 2, "west"]] * 2
+    clients = np.array([*"aaababbb"])
+    rows = [[*map(str, row), client] for row, client in zip(cells, clients, strict=True)]
+    file = files.write_csv(tmp_path / "in.csv", [[*COLUMNS, "clinic"], *rows])
+    asked = {"out": tmp_path / "out.csv", "client_column": "clinic", "each_row": each_row}
+    plain = files.read_csv(pipelines.predict(routed_model, file, **asked))
+    answers = files.read_csv(pipelines.predict(routed_model, file, explain=True, **asked))
+    assert all(old.items() < new.items() for old, new in zip(plain, answers, strict=True))
+
+    export, table = Export(routed_model), np.array(cells, object)
+    signatures = export.load().signatures
+    reference = np.array([*map(reference_cell, export.manifest["features"])], object)
+
+    def call(name, x, **route):
+        numbers = {"age_years": np.float32(x[:, 0]), "dose": np.float32(x[:, 1])}
+        return signatures[name](**numbers, ward=x[:, 2], **route)
+
+    for row, client, found in zip(table, clients, contributions_in(answers), strict=True):
+        route = {} if each_row else call("route", table[clients == client])
+
+        def probability(x, route=route):
+            name = "with_experts" if route else "serving_default"
+            return call(name, x, **route)["probabilities"].numpy()[:, 1]
+
+        np.testing.assert_allclose(found, by_definition(probability, row, reference), atol=1e-5)
+
+
+@pytest.mark.parametrize("model", ["1/model", "2/routed_model", "6/model"])
+def test_stored_exports_are_explained_also_without_typical_values(model, tmp_path):
+    model = processes.ROOT / "tests" / "stored" / model
+    out = pipelines.predict(model, model.parent / "rows.csv", tmp_path / "out.csv", explain=True)
+    assert contributions_in(files.read_csv(out))[:, 0].any()
+
+
+def test_explanations_are_replaced_and_a_kept_baseline_is_not(routed_model, tmp_path):
+    (tmp_path / "new.csv").write_text("baseline,Age (years),dose,ward\n007,40,1.5,east\n")
+    asked = routed_model, tmp_path / "new.csv", tmp_path / "out.csv"
+    heading = 'prediction,explained,baseline,"contribution_dose\r\n(""mg"")"'
+    asked[2].write_text(heading + ",contribution_x" * 10_000 + "\r\n", newline="")
+    for _ in range(2):
+        pipelines.predict(*asked, explain=True)
+    (row,) = files.read_csv(pipelines.predict(*asked, keep="baseline"))
+    assert row["baseline"] == "007"
+    with pytest.raises(pipelines.InputError, match="holds something else"):
+        pipelines.predict(*asked, explain=True)
+    asked[2].unlink()
+    for _ in range(2):
+        (row,) = files.read_csv(pipelines.predict(*asked, keep="baseline", explain=True))
+    assert row["input_baseline"] == "007" != row["baseline"]
+
+
+def test_wrong_options_of_an_explanation_are_refused(routed_model, clinics_file, refused):
+    line = f"predict {routed_model} {clinics_file} --out out.csv"
+    assert "Did you mean 'ill'?" in refused(f"{line} --explain --explain_for il")
+    assert "applies only to --explain" in refused(f"{line} --explain_orders 8")
