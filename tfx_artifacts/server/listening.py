@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import socket
+import threading
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from tfx_artifacts.server.service import Service
 from tfx_artifacts.server.versions import Versions
 
 _log = logging.getLogger("fedweave")
-_GRACE_SECONDS = 25  # Kubernetes waits 30
+_GRACE_SECONDS, _EXIT_SECONDS = 25, 27  # Kubernetes waits 30
 _CLIENTS_FAULTS = (HttpProcessingError, web.RequestPayloadError)
 # aiohttp would log a traceback for each client that does not speak HTTP.
 _http_log = logging.getLogger("fedweave.http")
@@ -32,6 +33,8 @@ _http_log.addFilter(lambda log: not (log.exc_info and isinstance(log.exc_info[1]
 
 def serve(model: str | os.PathLike[str], **options: Any) -> None:
     """Serves a model over REST and gRPC, until SIGTERM or SIGINT.
+
+    If a call of the model is still running 27 seconds after the signal, it ends the process.
 
     Args:
         model: A folder that `export` or `push` wrote, or one version in it.
@@ -45,14 +48,22 @@ def serve(model: str | os.PathLike[str], **options: Any) -> None:
     threshold = gc.get_threshold()
     gc.freeze()
     gc.set_threshold(200_000)
+    deadline = threading.Timer(_EXIT_SECONDS, _exit_now)
     try:
-        asyncio.run(_serve(Versions(Path(model)), settings))
+        asyncio.run(_serve(Versions(Path(model)), settings, deadline))
     finally:
+        deadline.cancel()
         gc.set_threshold(*threshold)
         gc.unfreeze()
 
 
-async def _serve(versions: Versions, options: ServeOptions) -> None:
+def _exit_now() -> None:
+    """Ends the process. TensorFlow's calls can't be stopped, and Python would wait for them."""
+    _log.warning("The server exits without waiting for the work that is still running.")
+    os._exit(0)
+
+
+async def _serve(versions: Versions, options: ServeOptions, deadline: threading.Timer) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -65,6 +76,7 @@ async def _serve(versions: Versions, options: ServeOptions) -> None:
             grpc,
         )
         await stop.wait()
+        deadline.start()
         _log.info("Finishing the requests under way.")
 
 
@@ -82,7 +94,8 @@ async def listening(versions: Versions, options: ServeOptions) -> AsyncIterator[
             Rest(service).application(),
             access_log=None,
             logger=_http_log,
-            shutdown_timeout=2,
+            handler_cancellation=True,  # when the client has gone, as gRPC does
+            shutdown_timeout=1,
             keepalive_timeout=options.idle_timeout_seconds,
         )
         await runner.setup()
@@ -97,7 +110,7 @@ async def listening(versions: Versions, options: ServeOptions) -> AsyncIterator[
             await site.stop()
             await asyncio.gather(rpc.stop(_GRACE_SECONDS), _drain(service))
             await runner.cleanup()
-            service.close()
+            service.join()
 
 
 async def _watch(versions: Versions, seconds: float) -> None:
@@ -114,6 +127,7 @@ async def _drain(service: Service) -> None:
             await asyncio.sleep(0.1)  # for requests that are accepted, and not yet read
             while service.under_way:
                 await asyncio.sleep(0.02)
+    service.close()
 
 
 def _bound(host: str, port: int, flag: str) -> socket.socket:

@@ -21,6 +21,10 @@ class ServeOptions(Options):
     max_batch_size: int = option(256, "The most rows that one batch may hold.", least=1)
     max_request_megabytes: int = option(32, "Refuse larger requests.", least=1, below=2048)
     max_request_rows: int = option(100_000, "Refuse requests with more rows.", least=1)
+    max_request_tokens: int = option(
+        32_768, "Refuse requests to generate whose rows ask for more tokens in all.", least=1
+    )
+    max_explain_rows: int = option(100, "Refuse requests to explain more rows.", least=1)
     idle_timeout_seconds: float = option(65.0, "Close a connection idle for this long.", least=0.1)
 
     def __post_init__(self) -> None:

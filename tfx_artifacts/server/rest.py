@@ -1,4 +1,4 @@
-"""Answers TF Serving's REST API, and requests for health and metrics.
+"""Answers TF Serving's REST API, and requests for explanations, health and metrics.
 
 Its JSON comes by row (`instances`) or by column (`inputs`).
 """
@@ -6,6 +6,7 @@ Its JSON comes by row (`instances`) or by column (`inputs`).
 import asyncio
 import base64
 import contextlib
+import functools
 import itertools
 import json
 import math
@@ -21,6 +22,7 @@ from aiohttp.typedefs import Handler
 from google.protobuf import json_format
 from prometheus_client.aiohttp import make_aiohttp_handler
 
+from tfx_artifacts.server import explaining
 from tfx_artifacts.server.service import Service
 from tfx_artifacts.server.signature import KEY, Arrays, Input, RequestError, Signature
 from tfx_artifacts.server.versions import LoadedModel
@@ -51,6 +53,7 @@ class Rest:
                 web.get(model, self._status),
                 web.get(f"{model}/metadata", self._metadata),
                 web.post(f"{model}:predict", self._predict),
+                web.post(f"{model}:explain", self._explain),
                 web.post(model + ":{verb:classify|regress}", self._not_predict),
             ]
         application.add_routes(routes)
@@ -67,6 +70,18 @@ class Rest:
                 text = await self._convert(size, encode, outputs, parsed)
         return web.json_response(text=text)
 
+    async def _explain(self, request: web.Request) -> web.Response:
+        with self._service.answering("rest"):
+            model = self._service.model(*_model_spec(request))
+            async with self._body(request) as body:
+                check_rows = functools.partial(explaining.check_rows, self._service)
+                parsed = await self._convert(len(body), decode, body, model, check_rows)
+                outputs, explanations = await explaining.explain(
+                    self._service, model, parsed.signature, parsed.inputs, parsed.explain_for
+                )
+                text = await self._service.long_lane.run(encode, outputs, parsed, explanations)
+        return web.json_response(text=text)
+
     async def _not_predict(self, _: web.Request) -> web.Response:
         raise RequestError("An export has only predict signatures. Use :predict.")
 
@@ -79,8 +94,7 @@ class Rest:
         return web.json_response(answer)
 
     async def _health(self, _: web.Request) -> web.Response:
-        if self._service.stopping:
-            raise RequestError("The server is stopping.", 503)
+        self._service.check_health()
         return web.json_response({"status": "ok"})
 
     @contextlib.asynccontextmanager
@@ -140,6 +154,7 @@ class Request(NamedTuple):
     inputs: Arrays
     by_row: bool
     keys: list[str | float | None] | None  # as they were sent
+    explain_for: Any  # likewise. Only `:explain` reads it
 
 
 def decode(
@@ -168,15 +183,15 @@ def decode(
     check_rows(max(len(rows) if isinstance(rows, list) else 0 for rows in columns.values()))
     inputs = {n: _array(columns[n], spec) for n, spec in signature.inputs.items() if n in columns}
     if not signature.has_key(columns):
-        return Request(signature, inputs, by_row, None)
+        return Request(signature, inputs, by_row, None, request.get("explain_for"))
     keys = columns[KEY]
     if not isinstance(keys, list) or any(isinstance(key, list | dict) for key in keys):
         raise RequestError(f"{KEY!r} takes a string or a number for each row.")
     signature.check_keys([len(keys)], inputs)
-    return Request(signature, inputs, by_row, keys)
+    return Request(signature, inputs, by_row, keys, request.get("explain_for"))
 
 
-def encode(outputs: Arrays, request: Request) -> str:
+def encode(outputs: Arrays, request: Request, explanations: list[Any] | None = None) -> str:
     """Writes a response. As in TF Serving, a single output is not named."""
     columns = {
         name: [cell.decode() for cell in array] if array.dtype == object else array.tolist()
@@ -184,12 +199,14 @@ def encode(outputs: Arrays, request: Request) -> str:
     }
     if request.keys is not None:
         columns[KEY] = request.keys
+    answer: Any = columns
     if len(columns) == 1:
-        return json.dumps({"predictions" if request.by_row else "outputs": columns.popitem()[1]})
-    if not request.by_row:
-        return json.dumps({"outputs": columns})
-    rows = zip(*columns.values(), strict=True)
-    return json.dumps({"predictions": [dict(zip(columns, row, strict=True)) for row in rows]})
+        (answer,) = columns.values()
+    elif request.by_row:
+        rows = zip(*columns.values(), strict=True)
+        answer = [dict(zip(columns, row, strict=True)) for row in rows]
+    beside = {"explanations": explanations} if explanations else {}
+    return json.dumps({"predictions" if request.by_row else "outputs": answer, **beside})
 
 
 def _commas_outside_strings(body: bytes | bytearray) -> int:

@@ -7,7 +7,6 @@ import logging
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,13 +15,21 @@ from grpc import StatusCode
 from tensorflow_serving.apis.get_model_metadata_pb2 import GetModelMetadataResponse, SignatureDefMap
 from tensorflow_serving.apis.get_model_status_pb2 import GetModelStatusResponse, ModelVersionStatus
 
+from tfx_artifacts.server.lanes import Lane
 from tfx_artifacts.server.options import ServeOptions
-from tfx_artifacts.server.signature import DEFAULT_SIGNATURE, Arrays, RequestError, Signature
+from tfx_artifacts.server.signature import (
+    DEFAULT_SIGNATURE,
+    GENERATE,
+    Arrays,
+    RequestError,
+    Signature,
+)
 from tfx_artifacts.server.versions import LoadedModel, Versions
 
 Run = Callable[[Signature, Arrays], Awaitable[Arrays]]
 _log = logging.getLogger("fedweave")
 _LARGEST_AT_ONCE = 8  # all requests under way may hold as many bytes as this many of the largest
+_MAX_DELAY_SECONDS = 5  # of short requests, in a healthy server
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
 GRPC_CODES = {
     400: StatusCode.INVALID_ARGUMENT,
@@ -39,6 +46,7 @@ class _Waiting(NamedTuple):
     inputs: Arrays
     rows: int
     answer: asyncio.Future[Arrays]
+    came: float
 
 
 class Batcher:
@@ -56,22 +64,33 @@ class Batcher:
         if rows >= self._max_rows:
             return await self._run(signature, inputs)
         answer: asyncio.Future[Arrays] = asyncio.Future()
-        self._queue.append(_Waiting(signature, inputs, rows, answer))
+        self._queue.append(_Waiting(signature, inputs, rows, answer, time.monotonic()))
         self._workers = [worker for worker in self._workers if not worker.done()]
         if len(self._workers) < self._max_workers:
             self._workers.append(asyncio.create_task(self._drain()))
         return await answer
 
+    @property
+    def delay(self) -> float:
+        """The seconds for which the oldest request has waited for a batch."""
+        return time.monotonic() - self._queue[0].came if self._queue else 0.0
+
     async def _drain(self) -> None:
-        while self._queue:
+        while self._drop_abandoned():
             batch = [self._queue.popleft()]
             room = self._max_rows - batch[0].rows
             # A signature belongs to one version, so versions are never mixed.
-            while self._queue and self._queue[0].signature is batch[0].signature:
+            while self._drop_abandoned() and self._queue[0].signature is batch[0].signature:
                 if (room := room - self._queue[0].rows) < 0:
                     break
                 batch.append(self._queue.popleft())
             await self._answer(batch)
+
+    def _drop_abandoned(self) -> bool:
+        """Drops the first requests if their callers have gone, and says whether any is left."""
+        while self._queue and self._queue[0].answer.cancelled():
+            self._queue.popleft()
+        return bool(self._queue)
 
     async def _answer(self, batch: list[_Waiting]) -> None:
         first = batch[0]
@@ -139,7 +158,8 @@ class Service:
         self._held_bytes = 0
         self._reported_absent: set[str] = set()
         spare_cores = max(len(os.sched_getaffinity(0)) - 1, 1)  # one reads and writes the requests
-        self._threads = ThreadPoolExecutor(spare_cores + 1)
+        # Long requests have threads of their own, so that short ones never wait for them.
+        self._short_lane, self.long_lane = Lane(spare_cores + 1), Lane(spare_cores + 1)
         self._batcher = Batcher(self._run, options.max_batch_size, spare_cores)
 
     def model(self, name: str, version: int | None) -> LoadedModel:
@@ -159,9 +179,20 @@ class Service:
         rows = signature.rows(inputs)
         self.check_rows(rows)
         signature.check_finite(inputs)
+        if signature.name == GENERATE:
+            self._check_tokens(int(signature.tokens(inputs).sum()))
+        if signature.work(inputs).sum() > 1:
+            return await self._run_in_slices(signature, inputs)
         if signature.name == DEFAULT_SIGNATURE:
             return await self._batcher.submit(signature, inputs, rows)
         return await self._run(signature, inputs)  # these rows are one client's, and stay apart
+
+    def check_health(self) -> None:
+        """Raises unless a short request would be taken up soon."""
+        if self.stopping:
+            raise RequestError("The server is stopping.", 503)
+        if (delay := max(self._short_lane.delay, self._batcher.delay)) > _MAX_DELAY_SECONDS:
+            raise RequestError(f"The server is overloaded. Requests wait over {int(delay)} s.", 503)
 
     def check_rows(self, rows: int) -> None:
         if rows > self.options.max_request_rows:
@@ -236,9 +267,20 @@ class Service:
         return response
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        """Refuses the requests that still need the model."""
+        self._short_lane.close()
+        self.long_lane.close()
 
-    async def _run(self, signature: Signature, inputs: Arrays) -> Arrays:
+    def join(self) -> None:
+        """Waits for the calls of the model that have begun."""
+        self._short_lane.join()
+        self.long_lane.join()
+
+    async def _run_in_slices(self, signature: Signature, inputs: Arrays) -> Arrays:
+        parts = [await self._run(signature, x, self.long_lane) for x in signature.slices(inputs)]
+        return {name: np.concatenate([part[name] for part in parts]) for name in signature.outputs}
+
+    async def _run(self, signature: Signature, inputs: Arrays, lane: Lane | None = None) -> Arrays:
         self.metrics.batch_rows.labels(signature.name).observe(signature.rows(inputs))
 
         def run_and_count() -> Arrays:
@@ -247,7 +289,15 @@ class Service:
                 self.metrics.unusual_cells.labels(*labels).inc(count)
             return outputs
 
-        return await asyncio.get_running_loop().run_in_executor(self._threads, run_and_count)
+        return await (lane or self._short_lane).run(run_and_count)
+
+    def _check_tokens(self, tokens: int) -> None:
+        if tokens > self.options.max_request_tokens:
+            raise RequestError(
+                f"The request's rows ask for {tokens:,} tokens in all, and the limit is "
+                f"{self.options.max_request_tokens:,}. Send fewer rows, ask for fewer tokens, or "
+                "serve with a higher --max_request_tokens."
+            )
 
     def _require_name(self, name: str) -> None:
         if name != self.options.model_name:

@@ -1,6 +1,7 @@
 """Checks a request's inputs against one of the model's signatures, and runs it."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -9,13 +10,16 @@ import numpy as np
 import tensorflow as tf
 
 from keras_models.base.errors import InputError, check_choice
+from keras_models.generation.options import MAX_WRITTEN_TOKENS
 from tfx_artifacts.export.drift import DriftCounter
 from tfx_artifacts.export.saved_model import PER_CLIENT_SIGNATURES
 
-DEFAULT_SIGNATURE = "serving_default"
+DEFAULT_SIGNATURE, GENERATE = "serving_default", "generate"
 KEY = "key"  # under this input a request may name each row, and the response repeats the names
 Arrays = dict[str, np.ndarray]
 _MAX_REASON = 1000  # characters; a reason may quote the request, and gRPC sends it in a header
+# Each of these alone is the most work of a short request, and the size of a long one's slices.
+_SHORT_ROWS, _SHORT_TEXT_BYTES, _SHORT_TOKENS = 1024, 1 << 16, 256
 
 
 class RequestError(Exception):
@@ -51,6 +55,7 @@ class Signature:
     call: Callable[..., list[np.ndarray]]
     drift: DriftCounter
     optional: frozenset[str] = frozenset()  # columns beside a text, which a request may leave out
+    texts: tuple[str, ...] = ()  # the inputs whose length adds to the work
 
     def has_key(self, names: Collection[str]) -> bool:
         """Tests whether a request has keys to return, and not a model's input of that name."""
@@ -88,6 +93,29 @@ class Signature:
                     f"{len(inputs[name])}. Give every input the same rows."
                 )
         return len(inputs[first])
+
+    def tokens(self, inputs: Arrays) -> np.ndarray:
+        """Returns how many tokens the model may draw for each row of a request to `generate`."""
+        return np.clip(inputs["tokens"], 1, MAX_WRITTEN_TOKENS)  # the graph refuses the others
+
+    def work(self, inputs: Arrays) -> np.ndarray:
+        """Estimates the work for each row. A request is short if its work adds up to at most 1."""
+        if self.name == GENERATE:
+            work = self.tokens(inputs) / _SHORT_TOKENS
+        else:
+            work = np.full(len(inputs[self.features[0]]), 1 / _SHORT_ROWS)
+        for name in self.texts:
+            work = np.maximum(work, [len(text) / _SHORT_TEXT_BYTES for text in inputs[name]])
+        return work
+
+    def slices(self, inputs: Arrays) -> list[Arrays]:
+        """Cuts a long request between its rows, unless they are one client's and stay together."""
+        if self.name not in (DEFAULT_SIGNATURE, GENERATE):
+            return [inputs]
+        work = self.work(inputs)
+        _, starts = np.unique(np.floor(np.cumsum(work) - work), return_index=True)
+        bounds = itertools.pairwise([*starts, len(work)])
+        return [{name: cells[a:b] for name, cells in inputs.items()} for a, b in bounds]
 
     def check_finite(self, inputs: Arrays) -> None:
         floats = [name for name in self.features if inputs[name].dtype.kind == "f"]

@@ -13,7 +13,13 @@ from keras_models.base.errors import InputError
 from keras_models.core.tensorflow_compat import repair_eager_mode
 from tfx_artifacts.export import saved_model
 from tfx_artifacts.export.drift import DriftCounter
-from tfx_artifacts.server.signature import DEFAULT_SIGNATURE, Input, Signature, require_known
+from tfx_artifacts.server.signature import (
+    DEFAULT_SIGNATURE,
+    GENERATE,
+    Input,
+    Signature,
+    require_known,
+)
 
 _log = logging.getLogger("fedweave")
 Stamp = list[tuple[Path, int, int]]  # each file of a version, with its size and time of change
@@ -33,7 +39,7 @@ class LoadedModel:
 
     def __init__(self, path: Path) -> None:
         repair_eager_mode()
-        manifest = saved_model.Export(path).manifest
+        self.manifest = manifest = saved_model.Export(path).manifest
         self.version = int(path.name) if path.name.isdecimal() else 1
         session = tf.compat.v1.Session(graph=tf.Graph(), config=_session_config())
         with session.graph.as_default():
@@ -75,11 +81,13 @@ def _signature(
         fetch=[definition.outputs[key].name for key in outputs],
     )
     call = session._make_callable_from_options(options)  # `run` spends 0.4 ms a call in Python
-    if name == "generate":  # it takes prompts and settings, and no column of the dataset
-        return Signature(name, inputs, outputs, list(inputs), call, DriftCounter([]))
+    if name == GENERATE:  # it takes prompts and settings, and no column of the dataset
+        texts = tuple(key for key, spec in inputs.items() if spec.dtype == tf.string)
+        return Signature(name, inputs, outputs, list(inputs), call, DriftCounter([]), texts=texts)
     names = [feature["input"] for feature in features]
     optional = frozenset(feature["input"] for feature in features if feature.get("optional"))
-    return Signature(name, inputs, outputs, names, call, DriftCounter(features), optional)
+    texts = tuple(feature["input"] for feature in features if feature["type"] == "text")
+    return Signature(name, inputs, outputs, names, call, DriftCounter(features), optional, texts)
 
 
 class Versions:

@@ -121,6 +121,14 @@ def test_a_server_writes_for_each_row_alone_and_bounds_the_work(model):
         ]
         body = {"signature_name": "generate", "instances": [{**row, "tokens": 10**6}]}
         status, answer = client.ask(f"{serving.MODEL}:predict", body)
+        body["instances"] = [{**row, "tokens": tokens} for tokens in [4096] * 9 + [-(10**6)]]
+        too_many = client.ask(f"{serving.MODEL}:predict", body)
+        calls = client.metric("batch_rows_count")
+        long = [{**row, "tokens": 300, "seed": seed} for seed in (1, 2)]
+        sliced = client.predict(signature_name="generate", instances=long)["predictions"]
+        assert client.metric("batch_rows_count") == calls + 2
+    assert sliced[0]["text"].startswith(first["text"]) and sliced[0] != sliced[1]
+    assert too_many[0] == 400 and "36,865 tokens in all" in too_many[1]["error"]
     assert first == again != other
     assert status == 400
     assert "tokens must be from 0 to 4096" in answer["error"]

@@ -34,3 +34,17 @@ def test_waiting_requests_share_a_call_up_to_the_limit_and_within_a_version():
 
 def test_a_request_that_fails_takes_no_other_with_it():
     assert submit([(10, [1]), (10, [-1]), (10, [2])], max_rows=4)[1] == [[10], ValueError, [20]]
+
+
+def test_a_request_whose_caller_has_gone_is_left_out_of_the_batch():
+    async def run(signature, inputs):
+        return {"rows": np.full(len(inputs["x"]), len(inputs["x"]))}
+
+    async def one_of_three_goes():
+        batcher = Batcher(run, 4, max_workers=1)
+        asked = [asyncio.create_task(batcher.submit(1, {"x": np.ones(1)}, 1)) for _ in range(3)]
+        await asyncio.sleep(0)
+        asked.pop(1).cancel()
+        return [answer["rows"].item() for answer in await asyncio.gather(*asked)]
+
+    assert asyncio.run(one_of_three_goes()) == [2, 2]

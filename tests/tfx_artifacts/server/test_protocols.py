@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from tensorflow_serving import apis
 from tensorflow_serving.apis import get_model_metadata_pb2, model_service_pb2_grpc
 
-from support import models
+import pipelines
+from support import files, models
 from support.serving import COLUMNS, MODEL, ROWS, request, serving
 
 PREDICT = f"{MODEL}:predict"
@@ -254,3 +255,32 @@ def test_each_rows_key_comes_back_as_it_was_sent(client):
     assert client.ask(PREDICT, {"inputs": {**COLUMNS, "key": keys[:3]}})[0] == 400
     with pytest.raises(grpc.RpcError, match="one value for each row"):
         client.stub.Predict(request({**ROWS, "key": np.int64([9])}))
+
+
+def test_a_server_explains_as_the_command_does(client, routed_model, tmp_path):
+    rows = [["Age (years)", "dose", "ward"], *zip(*COLUMNS.values(), strict=True)]
+    file = files.write_csv(tmp_path / "in.csv", rows)
+    out = pipelines.predict(routed_model, file, tmp_path / "o.csv", explain=True, explain_for="ill")
+    route = client.predict(signature_name="route", inputs=COLUMNS)["outputs"]
+    for name, inputs in (("zero_shot", COLUMNS), ("with_experts", COLUMNS | route)):
+        body = {"signature_name": name, "inputs": inputs}
+        _, answer = client.ask(f"{MODEL}:explain", {**body, "explain_for": "ill"})
+        assert answer["outputs"] == client.predict(**body)["outputs"]
+        for row, found in zip(files.read_csv(out), answer["explanations"], strict=True):
+            headings = ["probability_ill", "baseline", *(f"contribution_{c}" for c in rows[0])]
+            numbers = [found["value"], found["baseline"], *found["contributions"].values()]
+            assert numbers == pytest.approx([float(row[name]) for name in headings], abs=1e-5)
+            assert (found["explained"], [*found["contributions"]]) == (headings[0], [*COLUMNS])
+
+
+@pytest.mark.parametrize(
+    "body, status, reason",
+    [
+        ({"instances": [ROW] * 101}, 413, "--max_explain_rows"),
+        ({"instances": [ROW], "explain_for": [4]}, 400, "Choose from: ill, well"),
+        ({"instances": [ROW], "signature_name": "route"}, 400, "route can't be explained"),
+    ],
+)
+def test_a_request_that_cannot_be_explained_is_told_why(client, body, status, reason):
+    found, answer = client.ask(f"{MODEL}:explain", body)
+    assert found == status and reason in answer["error"]
