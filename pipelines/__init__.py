@@ -7,12 +7,13 @@ from keras_models.base.errors import InputError
 
 # Imported on first use: partitioning needs no TFF, and predicting needs no Beam.
 _STAGES = {
+    "audit": "pipelines.sites.audit",
     "bless": "pipelines.deployment.bless",
     "compare": "pipelines.experiments.compare",
-    "coordinator": "pipelines.sites.flare",
+    "coordinator": "pipelines.sites.coordinator",
     "demo": "pipelines.orchestration.demo",
     "doctor": "pipelines.reports.doctor",
-    "evaluate": "pipelines.federated",
+    "evaluate": "pipelines.deployment.evaluate",
     "export": "pipelines.deployment.export",
     "generate": "pipelines.deployment.predict",
     "inspect": "pipelines.orchestration.inspection",
@@ -26,11 +27,12 @@ _STAGES = {
     "provision": "pipelines.sites.provision",
     "push": "pipelines.deployment.release",
     "report": "pipelines.reports.report",
-    "revoke": "pipelines.sites.provision",
+    "revoke": "pipelines.sites.withdrawal",
     "rollback": "pipelines.deployment.release",
     "run": "pipelines.orchestration.pipeline",
     "serve": "tfx_artifacts.server.listening",
-    "site": "pipelines.sites.agent",
+    "site": "pipelines.sites.site",
+    "status": "pipelines.sites.status",
     "sweep": "pipelines.experiments.sweep",
     "train": "pipelines.federated",
 }

@@ -1,4 +1,4 @@
-"""`train` and `evaluate`, and the one place that decides whether clients are simulated or real."""
+"""Trains or evaluates a run. It is the one place that decides if clients are simulated or real."""
 
 from collections.abc import Mapping
 from os import PathLike
@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
-from keras_models.base.options import parse_options
 from pipelines.data.dataset import Dataset
 from pipelines.evaluation.protocols import Evaluator, named_predictor
 from pipelines.evaluation.summary import cost_of_reaching, summarize
@@ -15,6 +14,7 @@ from pipelines.privacy.evaluation import PrivateEvaluator
 from pipelines.runs.ledger import without_privacy
 from pipelines.runs.run import Run
 from pipelines.sites.paths import open_dataset
+from pipelines.sites.withdrawal import require_consent
 from pipelines.training import setup, stage
 from pipelines.training.diagnostics import diagnose
 from pipelines.training.federation import Federation
@@ -50,23 +50,15 @@ def train(
     """
     resumed = stage.resumed_dataset(Path(out), resume)
     is_resumed = resume and folders.kind_of(Path(out)) == "run"
+    require_consent(Path(data), options, Run(Path(out)) if is_resumed else None)
     all_options = stage.options_of(Run(Path(out)), options) if is_resumed else options
     federation = open_federation(Path(data), all_options, resumed)
     return stage.train_and_evaluate(federation, Path(out), resume, options)
 
 
-def evaluate(run: str | PathLike[str], **options: Any) -> dict[str, Any]:
-    """Scores a run's model on its dataset again, and rewrites its `summary.json`.
-
-    Args:
-        run: The run's folder.
-        **options: The flags of `fedweave evaluate`, such as `diagnostics=True`.
-
-    Returns:
-        The run's summary.
-    """
-    (settings,) = parse_options(options, EvaluateOptions)
-    stored = Run(Path(run))
+def evaluate_run(path: Path, settings: EvaluateOptions) -> dict[str, Any]:
+    """Scores a run's model on its dataset again, and rewrites and returns its summary."""
+    stored = Run(path)
     federation = open_federation(stored.dataset().path)
     with stored.lock(), federation.connected(settings, stored.path):
         manifest, is_private = stored.manifest, bool(stored.ledger())

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from network import fedweave, summary_of
 from nvflare.fuel.flare_api.flare_api import new_secure_session
 from nvflare.lighter.impl.cert import CertBuilder
 from nvflare.lighter.impl.signature import SignatureBuilder
@@ -21,6 +20,8 @@ from nvflare.lighter.impl.static_file import StaticFileBuilder
 from nvflare.lighter.impl.workspace import WorkspaceBuilder
 from nvflare.lighter.provision import prepare_project
 from nvflare.lighter.provisioner import Provisioner
+
+from support.network import fedweave, summary_of
 
 ADMIN, SERVER = "admin@example.org", "localhost"
 ALLOWED = ["pipelines.sites.job_components.", "flare_client.", "nvflare.app_common."]

@@ -23,8 +23,6 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-from flare_system import flare_rounds
-from network import Federation, Process, fedweave, has_committed, isolate, summary_of
 
 from pipelines.cli.main import main
 from pipelines.data.storage import write_csv
@@ -34,6 +32,9 @@ from tff_algos.runtime.backends.sites.hiding import Kind
 from tff_algos.runtime.backends.sites.uploads import Uploads
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
+from flare_system import flare_rounds
+
+from support.network import Federation, Process, fedweave, has_committed, isolate, summary_of
 from support.plain_updates import plain_updates
 
 MARKER = "zqxmarker"

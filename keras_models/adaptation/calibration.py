@@ -54,23 +54,30 @@ def calibration_sums(y: tf.Tensor, prediction: Prediction) -> MetricState:
     classes it counts the wrong and the right answers by the chosen class's probability.
     An adapted model of two classes also gives that histogram for its probabilities `AT_USUAL_MIX`.
     """
+    sums = {name: _histogram(*rows) for name, rows in ranked_outcomes(y, prediction).items()}
+    return sums | {"log_loss_by_temperature": calibration_losses(y, prediction)}
+
+
+def calibration_losses(y: tf.Tensor, prediction: Prediction) -> tf.Tensor:
+    return losses_by_temperature(_logits(prediction["probabilities"]), y, TEMPERATURES).log_loss
+
+
+def ranked_outcomes(y: tf.Tensor, prediction: Prediction) -> dict[str, tuple[tf.Tensor, tf.Tensor]]:
+    """Returns each row's outcome and probability, for each histogram of `calibration_sums`."""
     probabilities = prediction["probabilities"]
-    losses = losses_by_temperature(_logits(probabilities), y, TEMPERATURES)
-    sums = {"histogram": _histogram(y, probabilities), "log_loss_by_temperature": losses.log_loss}
+    if probabilities.shape[1] != 2:
+        is_right = tf.equal(y, tf.argmax(probabilities, 1, tf.int32))
+        return {"histogram": (tf.cast(is_right, tf.int32), tf.reduce_max(probabilities, axis=1))}
+    ranked = {"histogram": (y, probabilities[:, 1])}
     if AT_USUAL_MIX in prediction:
-        sums["histogram_at_usual_mix"] = _histogram(y, prediction[AT_USUAL_MIX])
-    return sums
+        ranked["histogram_at_usual_mix"] = y, prediction[AT_USUAL_MIX][:, 1]
+    return ranked
 
 
-def _histogram(y: tf.Tensor, probabilities: tf.Tensor) -> tf.Tensor:
-    if probabilities.shape[1] == 2:
-        score, outcome = probabilities[:, 1], y
-    else:
-        score = tf.reduce_max(probabilities, axis=1)
-        outcome = tf.cast(tf.equal(y, tf.argmax(probabilities, 1, tf.int32)), tf.int32)
+def _histogram(outcomes: tf.Tensor, probabilities: tf.Tensor) -> tf.Tensor:
     width = len(EDGES) + 1
-    bins = tf.searchsorted(EDGES.astype(np.float32), score, side="right")
-    return tf.reshape(count(outcome * width + bins, 2 * width), [2, width])
+    bins = tf.searchsorted(EDGES.astype(np.float32), probabilities, side="right")
+    return tf.reshape(count(outcomes * width + bins, 2 * width), [2, width])
 
 
 def calibrated(prediction: Prediction, calibration: Mapping[str, Any]) -> Prediction:
@@ -87,9 +94,8 @@ def calibrated(prediction: Prediction, calibration: Mapping[str, Any]) -> Predic
     if threshold := calibration.get("threshold"):
         deciding = tempered(usual) if calibration.get("at_usual_mix") else result["probabilities"]
         positive = calibration["positive"]
-        result["class_id"] = tf.cast(
-            (deciding[:, positive] >= threshold) == bool(positive), tf.int64
-        )
+        is_positive = deciding[:, positive] >= threshold
+        result["class_id"] = tf.cast(is_positive if positive else ~is_positive, tf.int64)
     return result
 
 

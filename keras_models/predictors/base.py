@@ -57,6 +57,7 @@ class Predictor:
     optional_fixed: Mapping[str, Any] = {}  # structures that a finished run may add to `fixed`
     has_shared_model = True  # whether it can predict for a client that never trained
     has_client_models = False  # whether each client's own model can be exported
+    runs_in_blocks = True  # whether many small clients may be scored in one step
     experts = top_k = 0  # of a routed predictor
     ignores_other_rows = False  # whether `zero_shot` is known to equal `each_row`
 

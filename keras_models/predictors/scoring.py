@@ -66,7 +66,7 @@ def score_client(
     def scores_without(mask: tf.Tensor) -> dict[str, tf.Tensor]:
         if prediction:
             kept = {name: values[~mask] for name, values in prediction.items()}
-            return task.scores(task.measure(y[~mask], kept))
+            return task.scores(predictor.measure(y[~mask], kept))
         left_out, _ = _measure(predictor, predict, (x[mask], y[mask]), label_counts)
         return task.scores(tf.nest.map_structure(tf.subtract, states["model"], left_out["model"]))
 

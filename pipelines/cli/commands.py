@@ -126,10 +126,15 @@ COMMANDS = {
         show="text.commands:show_models",
     ),
     "evaluate": Command(
-        "Score a run's model on unseen clients and on test data.",
-        {"run": _RUN},
+        "Score a run again, or an export on other data. A real site that never trained the export "
+        "is scored on all its rows.",
+        {
+            "run": _argument("A folder that train wrote or, with DATA, one that export wrote."),
+            "data": _argument("A dataset, a coordinator's kit or a site's state.", nargs="?"),
+            "--json": _JSON,
+        },
         (EvaluateOptions,),
-        show="text.run:show_summary",
+        show="text.evaluation:show_evaluation",
     ),
     "sweep": Command(
         "Try several settings of one method, and list their validation scores and traffic.",
@@ -234,8 +239,15 @@ COMMANDS = {
         (ServeOptions,),
     ),
     "lineage": Command(
-        "Trace a version back to its run, options, dataset and input files.",
-        {"model": _EXPORT_OR_SERVING, "--metadata": _METADATA, "--json": _JSON},
+        "Trace a version back to its run, options, dataset, input files and sites.",
+        {
+            "model": _argument(
+                "A folder that export or push wrote, or one version in it. A run names its sites, "
+                "and a coordinator's kit lists all its models."
+            ),
+            "--metadata": _METADATA,
+            "--json": _JSON,
+        },
         show="text.commands:show_lineage",
     ),
     "run": Command(
@@ -248,8 +260,8 @@ COMMANDS = {
         show="text.commands:show_pipeline",
     ),
     "provision": Command(
-        "Write the kits of a real federation: certificates for its coordinator and each site.",
-        {"--out": _out("The folder to write the kits in.")},
+        "Write the kits of a real federation, add a site to it, or renew a certificate.",
+        {"--out": _out("The folder of the kits.")},
         (ProvisionOptions,),
         writes=True,
     ),
@@ -280,6 +292,27 @@ COMMANDS = {
         writes=True,
     ),
     "revoke": Command(
-        "Shut a site out of a federation.", {"kit": _KIT, "site": _argument("The site's name.")}
+        "Shut a site out of a federation, and list the models that have learnt from it.",
+        {"kit": _KIT, "site": _argument("The site's name."), "--json": _JSON},
+        show="text.operations:show_revocation",
+    ),
+    "status": Command(
+        "Show who is online, and how far each run is. If the coordinator or the site is not "
+        "healthy, the exit status is 1.",
+        {"folder": _argument("The coordinator's kit, or a site's --state."), "--json": _JSON},
+        show="text.operations:show_status",
+    ),
+    "audit": Command(
+        "Show what has left a site, and check its log. If that was changed, the exit status is 1.",
+        {
+            "state": _argument("The site's --state folder."),
+            "--out": _argument("A new folder for the contents, as JSON and .npy files.", "DIR"),
+            "--run": _argument("List and write only the messages of the run with this id.", "ID"),
+            "--head": _argument(
+                "An entry that the log must hold, as the coordinator's status shows it.", "N:HASH"
+            ),
+            "--json": _JSON,
+        },
+        show="text.operations:show_audit",
     ),
 }

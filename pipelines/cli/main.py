@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import errno
 import gc
 import importlib.machinery
 import io
@@ -14,6 +13,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from absl import app
@@ -23,6 +23,7 @@ from keras_models.base.errors import InputError
 from keras_models.base.import_hooks import around_import, deferring
 from pipelines.cli.commands import COMMANDS
 from pipelines.cli.parser import parse, require_folders
+from pipelines.sites.protocol import TIMED_LOG
 from tfx_artifacts.store import folders
 
 # TensorFlow, Keras and TFF import these, and few runs use them. Their importers only call them, or
@@ -68,7 +69,7 @@ def main(words: list[str]) -> int:
     except BrokenPipeError:  # as in `fedweave inspect data --json | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in folders.DISK_FULL:
             return _fail(str(folders.unusable(error)))
         where = f"{error.filename}: " if error.filename else ""
         then = "continue with --resume" if words[0] == "train" else "try again"
@@ -90,12 +91,14 @@ def main(words: list[str]) -> int:
 def _execute(command: str, arguments: dict[str, Any]) -> int:
     """Runs a command and prints its result.
 
-    It returns 1 if a model was not blessed, so that `bless && push` works, or if a method of a
-    comparison failed. Otherwise it returns 0.
+    It returns 1 if a model was not blessed, so that `bless && push` works, if a method of a
+    comparison failed, or if `status` or `audit` found a fault. Otherwise it returns 0.
     """
     from pipelines.reports import documents
 
     as_json = arguments.pop("json", False)
+    if _works_with_sites(command, arguments):
+        logging.getLogger("fedweave").handlers[0].setFormatter(logging.Formatter(*TIMED_LOG))
     result = getattr(pipelines, command)(**arguments)
     if as_json:
         print(json.dumps(result))
@@ -104,7 +107,13 @@ def _execute(command: str, arguments: dict[str, Any]) -> int:
     if COMMANDS[command].writes and not as_json:
         documents.say(f"Wrote {result if isinstance(result, os.PathLike) else arguments['out']}")
     fields = result if isinstance(result, dict) else {}
-    return int(fields.get("blessed") is False or bool(fields.get("failures")))
+    is_bad = any(fields.get(verdict) is False for verdict in ("blessed", "healthy", "intact"))
+    return int(is_bad or bool(fields.get("failures")))
+
+
+def _works_with_sites(command: str, arguments: dict[str, Any]) -> bool:
+    has_kit = "data" in arguments and folders.kind_of(Path(arguments["data"])) == "kit"
+    return has_kit or command in ("coordinator", "site", "run")
 
 
 def _fail(message: str) -> int:

@@ -101,7 +101,8 @@ def require_folders(words: list[str]) -> None:
     paths = map(Path, itertools.takewhile(lambda word: not word.startswith("-"), words[1:]))
     for argument, path in zip(COMMANDS[words[0]].arguments, paths, strict=False):
         # A folder of exports has no manifest of its own.
-        plausible = path.exists() if argument == "model" else folders.kind_of(path)
+        may_be_export = argument == "model" or (words[0], argument) == ("evaluate", "run")
+        plausible = path.exists() if may_be_export else folders.kind_of(path)
         if argument in _FOLDER_KINDS and not plausible:
             refuse_all_kits(path)
             folders.read_manifest(path, _FOLDER_KINDS[argument])  # raises the right message

@@ -26,7 +26,7 @@ class LocalExport(Predictor):
     `sources` has the dataset's input for each of the export's. Any other input is left empty.
     """
 
-    parameter_spec = Parameters((), {})
+    parameter_spec, runs_in_blocks = Parameters((), {}), False
 
     def __init__(self, export: Export, dataset: Dataset, sources: Mapping[str, str]) -> None:
         self._manifest, self._dataset, self._sources = export.manifest, dataset, sources

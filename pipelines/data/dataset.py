@@ -82,6 +82,15 @@ class Dataset:
     def task(self) -> Task:
         return stored_task(self.manifest)
 
+    @property
+    def training_sites(self) -> list[str]:
+        return [site for site in self.sites if site not in self.manifest["held_out_sites"]]
+
+    @property
+    def coordinator_folder(self) -> Path:
+        """For a dataset that real sites agreed on, the kit or folder under which it is stored."""
+        return self.path.resolve().parents[1]
+
     @functools.cached_property
     def clients(self) -> list[dict[str, Any]]:
         folders.require_intact(self.path, self.manifest["sha256"])

@@ -15,12 +15,15 @@ from keras_models.tasks.registry import METRICS, main_metric, task_kind
 from pipelines.clients.local_export import MISSING_CELLS, LocalExport
 from pipelines.data.dataset import ROLES, Dataset
 from pipelines.data.readers.source import canonical
-from pipelines.deployment.release import Store, record_blessing
+from pipelines.deployment.release import Store, record_blessing, source_of_export
 from pipelines.loading.server_data import trivial_counts
 from pipelines.reports.text.commands import kind_of_feature
+from pipelines.sites.kits import Kit
 from pipelines.sites.paths import open_dataset
-from tfx_artifacts.export.saved_model import REBUILD, Export
+from pipelines.sites.withdrawal import withdrawn_from
+from tfx_artifacts.export.saved_model import Export
 from tfx_artifacts.release import blessing, pushing
+from tfx_artifacts.store import folders
 
 _log = logging.getLogger("fedweave")
 
@@ -58,8 +61,13 @@ def bless(
     served = pushing.served_in(Path(against)) if against else None
     if metric:
         check_choice("metric", metric, METRICS)
-    can_rebuild = (export.path / REBUILD).exists()
-    dataset = open_dataset(Path(data), export.read_rebuild()["options"] if can_rebuild else {})
+    dataset = _open_for(export, Path(data))
+    if served and (gone := withdrawn_from(source_of_export(served))):
+        _log.warning(
+            "%s has learnt from %s, now revoked. To replace it even by a weaker model, leave out "
+            "--against.",
+            *(served.path, ", ".join(gone)),
+        )
     numbers, share = _validation_rows(dataset, export)
     metric = dataset.task.export_metric(metric, export.manifest["metric"])
     thresholds.check_for(metric)
@@ -101,11 +109,24 @@ def bless(
     }
 
 
+def _open_for(export: Export, data: Path) -> Dataset:
+    """Opens the dataset to judge on. Of a kit's sites, it asks those that trained the model."""
+    if folders.kind_of(data) != "kit":
+        return open_dataset(data, {})
+    from pipelines.deployment.export_scores import require_rebuildable  # which imports TFF
+
+    require_rebuildable(export)
+    sites = set(export.manifest["sites"] or ()) & set(Kit(data, of_site=False).sites())
+    return open_dataset(data, export.read_rebuild()["options"] | {"sites": sorted(sites)})
+
+
 def _evaluate(
     dataset: Dataset, exports: list[Export], clients: list[int], share: str
 ) -> list[dict[str, Any]]:
     """Returns the result of the federated evaluation for each export."""
-    matched = [(export, _sources(export, dataset, export is not exports[0])) for export in exports]
+    matched = [(e, matched_inputs(e, dataset, served=e is not exports[0])) for e in exports]
+    for export in (export for export in exports if _may_have_seen(export, dataset)):
+        _log.warning("%s comes from another dataset, and may have seen these rows.", export.path)
     if dataset.sites or importlib.util.find_spec("tensorflow_federated"):
         from pipelines.deployment.export_scores import score_exports
 
@@ -208,7 +229,13 @@ def _own_rows(dataset: Dataset, client: str) -> tuple[list[int], str]:
     )
 
 
-def _sources(export: Export, dataset: Dataset, served: bool) -> dict[str, str]:
+def _may_have_seen(export: Export, dataset: Dataset) -> bool:
+    if dataset.sites and export.manifest["sites"]:  # a site's rows keep their share as it grows
+        return False
+    return export.manifest["dataset_fingerprint"] not in (None, dataset.manifest["fingerprint"])
+
+
+def matched_inputs(export: Export, dataset: Dataset, *, served: bool) -> dict[str, str]:
     """Checks that the export fits the dataset, and maps its inputs to the dataset's. Only a served
     model may have an input that the dataset lacks."""
     manifest, kind = export.manifest, dataset.task.kind
@@ -233,6 +260,4 @@ def _sources(export: Export, dataset: Dataset, served: bool) -> dict[str, str]:
             raise InputError(
                 f"{export.path} takes {column!r} ({kind}), which {dataset.path} lacks. {advice}"
             )
-    if manifest["dataset_fingerprint"] not in (None, dataset.manifest["fingerprint"]):
-        _log.warning("%s comes from another dataset, and may have seen these rows.", export.path)
     return sources

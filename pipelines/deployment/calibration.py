@@ -8,13 +8,13 @@ from scipy.special import expit, logit
 
 from keras_models.adaptation.calibration import Losses, best_temperature
 from keras_models.base.errors import InputError, check_choice
+from keras_models.tasks.classification import positive_class
 from keras_models.tasks.histogram import EDGES, TEMPERATURES, at_or_above
 from pipelines.loading.trained_model import TrainedModel
 from pipelines.options.commands import ExportOptions
 from pipelines.runs.carried import places_in
 
 _FEW_ROWS = 100
-_YES = {"1", "y", "yes", "true", "pos", "positive"}
 _CLEARLY_RARER = 0.4  # a smaller share of the rows makes "no" the class that a rule is about
 _BY_CLASS = ("recall", "specificity", "balanced_accuracy")  # no client's label mix may move these
 _log = logging.getLogger("fedweave")
@@ -49,6 +49,11 @@ def choose_calibration(
         chosen |= _threshold(model, sums, rule, chosen["positive"], chosen["temperature"] or 1)
     if chosen["validation_rows"] < _FEW_ROWS:
         _log.warning("That was chosen on only %d validation rows.", chosen["validation_rows"])
+    if lacking := sums["examples"] - chosen["validation_rows"]:
+        _log.warning(
+            "That leaves out %d validation rows, at sites where under five people have a class.",
+            lacking,
+        )
     return chosen
 
 
@@ -61,9 +66,8 @@ def _positive_class(model: TrainedModel, asked: str | None, *, is_rule: bool) ->
         return (
             place if place >= 0 else classes.index(check_choice("--positive_class", asked, classes))
         )
-    rarer = int(mix[1] <= mix[0])
-    yes = [place for place, name in enumerate(classes) if name.lower() in _YES]
-    return yes[0] if len(yes) == 1 and (not is_rule or mix[rarer] >= _CLEARLY_RARER) else rarer
+    is_clear = is_rule and min(mix) < _CLEARLY_RARER
+    return int(mix[1] <= mix[0]) if is_clear else positive_class(classes, mix)
 
 
 def _temperature(sums: dict[str, Any]) -> float:
@@ -151,7 +155,7 @@ def _validation_sums(model: TrainedModel, summary: dict[str, Any] | None) -> dic
     if "calibration" not in scores:
         raise InputError(
             f"{model.run.path} has no sums for calibration. They need validation rows, at most "
-            "1,000 clients, and a run without privacy or real sites. If it is such a run, run "
-            "`fedweave evaluate` first."
+            "1,000 clients, and a run without privacy. A real site needs five people of each class "
+            "in its --validation_share. If it is such a run, run `fedweave evaluate` first."
         )
-    return scores["calibration"]
+    return {**scores["calibration"], "examples": scores["examples"]}

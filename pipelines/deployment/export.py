@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_models.architectures.names import HUB, Name
 from keras_models.base.errors import InputError
 from keras_models.base.options import parse_options
 from keras_models.experts.budgets import UNLIMITED
@@ -18,12 +19,13 @@ from keras_models.predictors.single import SingleModel
 from keras_models.preprocessing.encoders import Encoder, WindowEncoder
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.deployment.calibration import choose_calibration
-from pipelines.deployment.release import Store, record_export, store_for
+from pipelines.deployment.release import Store, record_export, register_model, store_for
 from pipelines.loading.encoder import stored_encoder
 from pipelines.loading.server_data import encode_table
 from pipelines.loading.trained_model import TrainedModel, trained_model
 from pipelines.options.commands import FILE_OPTIONS, ExportOptions
 from pipelines.reports.model_card import model_card
+from pipelines.runs import provenance
 from pipelines.sites.paths import run_at
 from tfx_artifacts.export import drift, saved_model, writer
 from tfx_artifacts.export.signatures import Servable, places_of
@@ -123,12 +125,12 @@ def write_export(
         written = saved_model.Export(draft)
         card = model_card(written.manifest, run.manifest, dataset, summary)
         (draft / saved_model.MODEL_CARD).write_text(card, "utf-8")
-        if "run_id" in run.manifest and not (slim or calibration) and model.client is None:
+        if not slim and model.client is None and (options := _options_for_sites(model)):
             rebuild = {  # what a real site needs to build the model from its own code
                 "predictor": model.spec,
                 "places": places_of(model.parameters, parameters),
                 **{key: run.manifest[key] for key in ("features", "encoder", "task")},
-                "options": run.manifest["options"] | dict.fromkeys(FILE_OPTIONS),
+                "options": options,
             }
             folders.write_json(draft / saved_model.REBUILD, rebuild)
         if slim:
@@ -136,7 +138,24 @@ def write_export(
             (draft / saved_model.TFLITE).write_bytes(converted)
         with open_lineage(store_for(version, metadata)) as history:
             record_export(history, written, version, run, dataset, summary)
+    register_model("export", version, provenance.source_of_run(run))
     return version
+
+
+def _options_for_sites(model: TrainedModel) -> dict[str, Any] | None:
+    """Returns the options to which sites apply their policies before they score the model.
+
+    A simulation tells only its method, and nothing if its model's spec names a client or a path.
+    """
+    manifest = model.run.manifest
+    if "run_id" in manifest:
+        options: dict[str, Any] = manifest["options"] | dict.fromkeys(FILE_OPTIONS)
+        return options | {"sites": [], "unseen_sites": []}
+    specs = filter(None, [*manifest["models"].values(), manifest["encoder"]])
+    names = [Name.parse(spec["name"]) for spec in specs]
+    is_public = all(name.kind == "built_in" or name.base.startswith(HUB) for name in names)
+    is_anonymous = is_public and not model.spec.get("budgets")
+    return {"method": manifest["options"]["method"]} if is_anonymous else None
 
 
 def _write_keras_file(model: TrainedModel, path: Path) -> Path:
@@ -157,6 +176,7 @@ def _write_keras_file(model: TrainedModel, path: Path) -> Path:
         listed |= {key: feature[key] for key in _SCALING_KEYS if key in feature}
     with folders.new_file(path) as draft:
         writer.write_keras_file(model.predictor.network, model.parameters.model, described, draft)
+    register_model("export", path, provenance.source_of_run(model.run))
     if "image" in kinds:
         _log.info("%s takes pixels from 0 to 255.", path)
     else:
@@ -216,6 +236,7 @@ def _describe(
         "weights_sha256": arrays.sha256(parameters.model),
         # Whoever knew all rows but one client's could test guesses of those against a hash.
         "dataset_fingerprint": None if ledger else manifest["dataset"]["fingerprint"],
+        "sites": provenance.source_of_run(model.run).sites,
         "privacy": ledger.statement() if ledger else None,
         **{key: manifest[key] for key in ("label", "decimal_commas", "classes")},
         "task": manifest["task"],

@@ -1,27 +1,38 @@
 """Scores exports by the federated evaluation that scores runs, in a simulation or at real sites."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from keras_models.base.errors import InputError
+from keras_models.predictors.base import Parameters, Predictor
 from pipelines.clients.local_export import LocalExport
 from pipelines.data.dataset import Dataset
-from pipelines.evaluation.protocols import named_predictor
+from pipelines.evaluation.protocols import named_export, named_predictor
 from pipelines.evaluation.scores import coverage
 from pipelines.federated import open_federation
 from pipelines.loading.encoder import rebuilt_encoder
-from pipelines.loading.server_data import ServerData, trivial_counts
+from pipelines.loading.server_data import ServerData
 from pipelines.options.training import RuntimeOptions
 from pipelines.runs.carried import CarriedDataset, places_in
 from pipelines.runs.ledger import without_privacy
+from pipelines.training.config import parse_training_options
 from pipelines.training.federation import Federation
 from tff_algos import runtime
 from tff_algos.analytics.evaluation import build_evaluation
 from tfx_artifacts.export.saved_model import REBUILD, Export
 
 Sources = Mapping[str, str]  # the dataset's input for each of an export's
+
+
+class AtClients(NamedTuple):
+    """An export, ready to be scored by the clients in `store`."""
+
+    server: ServerData
+    predictor: Predictor
+    parameters: Parameters
+    store: Any
 
 
 def score_exports(
@@ -32,61 +43,79 @@ def score_exports(
     At real sites it also has the `coverage`.
     """
     federation, answers = open_federation(dataset.path), []
-    prepare = _run_locally if federation.is_simulated else _rebuild_at_sites
-    if not federation.is_simulated:  # checked before waiting for the sites
-        for export, sources in exports:
-            _require_rebuildable(export, dataset, sources)
+    remote = not federation.is_simulated
+    for export, sources in exports if remote else ():  # checked before waiting for the sites
+        _require_same_columns(export, dataset, sources)
     handles = [runtime.ClientHandle(number, "rows", share) for number in clients]
     with federation.connected(RuntimeOptions()):
         for export, sources in exports:
-            evaluate, parameters, store = prepare(federation, export, sources)
-            with runtime.serving(store, None), runtime.missing_clients() as missing:
-                answers.append(dict(evaluate(parameters, handles)))
-            if federation.is_simulated:
+            if remote:
+                model = Rebuilt(export).at_sites(federation, sources)
+            else:
+                model = run_locally(export, dataset, sources)
+            evaluate = build_evaluation(model.predictor, model.server.label_counts(), remote=remote)
+            with runtime.serving(model.store, None), runtime.missing_clients() as missing:
+                answers.append(dict(evaluate(model.parameters, handles)))
+            if not remote:
                 continue
-            if store.rejected_answers:
+            if model.store.rejected_answers:
                 raise InputError("A site gave no valid score, so nothing can be judged.")
             parties = [dataset.clients[number] for number in clients]
             answers[-1]["coverage"] = coverage(parties, answers[-1], missing)
     return answers
 
 
-def _run_locally(federation: Federation, export: Export, sources: Sources) -> tuple[Any, ...]:
+def run_locally(export: Export, dataset: Dataset, sources: Sources) -> AtClients:
     """Has simulated clients run the SavedModel itself, so that its very bytes are judged."""
-    model = LocalExport(export, federation.dataset, sources)
-    evaluate = build_evaluation(model, trivial_counts(federation.dataset, model.encoder))
-    return evaluate, model.parameter_spec, model
+    model = LocalExport(export, dataset, sources)
+    encoder: Any = model.encoder  # only the constant guess of text needs one
+    return AtClients(ServerData(dataset, encoder, 0), model, model.parameter_spec, model)
 
 
-def _rebuild_at_sites(federation: Federation, export: Export, sources: Sources) -> tuple[Any, ...]:
-    """Sends the export's weights. A site accepts no graph, and builds the model from its code."""
-    recipe, loaded = export.read_rebuild(), export.load()
-    predictor, options = named_predictor(recipe["predictor"]), recipe["options"]
-    weights = [loaded.weights[place].numpy() for place in recipe["places"]]
-    encoder_weights = [variable.numpy() for variable in loaded.encoder_weights]
-    features = [{**feature, "input": sources[feature["input"]]} for feature in recipe["features"]]
-    encoder = rebuilt_encoder(
-        {**recipe, "features": features},
-        lambda like: tf.nest.pack_sequence_as(like, encoder_weights),
-    )
-    # A model that was continued has its classes in the order in which it met them.
-    dataset = CarriedDataset(federation.dataset, {"features": features, "task": recipe["task"]})
-    server = ServerData(dataset, encoder, 0)
-    evaluate = build_evaluation(predictor, server.label_counts(), remote=True)
-    parameters = tf.nest.pack_sequence_as(predictor.parameter_spec, weights)
-    return evaluate, parameters, federation.clients(server, without_privacy(options))
+class Rebuilt:
+    """An export's weights and description. A site accepts no graph, and builds the model itself."""
+
+    def __init__(self, export: Export) -> None:
+        require_rebuildable(export)
+        self.recipe, loaded = export.read_rebuild(), export.load()
+        base = named_predictor(self.recipe["predictor"])
+        self._predictor = named_export(base, export.manifest["calibration"] or {})
+        weights = [loaded.weights[place].numpy() for place in self.recipe["places"]]
+        self.parameters: Parameters = tf.nest.pack_sequence_as(base.parameter_spec, weights)
+        self._encoder_weights = [variable.numpy() for variable in loaded.encoder_weights]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those of its run, but that the scores are exact."""
+        _, *parsed = parse_training_options(without_privacy(self.recipe["options"]))
+        return {name: value for group in parsed for name, value in vars(group).items()}
+
+    def at_sites(self, federation: Federation, sources: Sources) -> AtClients:
+        features = [{**f, "input": sources[f["input"]]} for f in self.recipe["features"]]
+        encoder = rebuilt_encoder(
+            {**self.recipe, "features": features},
+            lambda like: tf.nest.pack_sequence_as(like, self._encoder_weights),
+        )
+        # A model that was continued has its classes in the order in which it met them.
+        carried = {"features": features, "task": self.recipe["task"]}
+        server = ServerData(CarriedDataset(federation.dataset, carried), encoder, 0)
+        store = federation.clients(server, self.options)
+        return AtClients(server, self._predictor, self.parameters, store)
 
 
-def _require_rebuildable(export: Export, dataset: Dataset, sources: Sources) -> None:
+def require_rebuildable(export: Export) -> None:
     if not (export.path / REBUILD).exists():
         raise InputError(
-            f"Sites run no SavedModel, and can't build {export.path} themselves. They can judge "
-            "only a model that was trained on sites, and exported without --slim or --threshold."
+            f"Sites run no SavedModel, and can't build {export.path} themselves. Export its run "
+            "again, without --slim or --client. If the run was simulated, its models must be "
+            "built in or published, and without --budgets."
         )
-    manifest = export.manifest
-    if -1 in places_in(manifest["classes"], dataset.classes) or len(sources) < len(
-        manifest["features"]
-    ):
+
+
+def _require_same_columns(export: Export, dataset: Dataset, sources: Sources) -> None:
+    require_rebuildable(export)
+    has_classes = -1 not in places_in(export.manifest["classes"], dataset.classes)
+    if not has_classes or len(sources) < len(export.manifest["features"]):
         raise InputError(
             f"The sites no longer have the classes and columns of {export.path}, so they can't "
             "judge it."

@@ -78,8 +78,9 @@ def merge(
         weights = merging.learn_lambdas(x, derive_seed(settings.seed), per_layer=settings.per_layer)
         _log.info("Learnt λ: %s", ", ".join(f"{mean:.2f}" for mean in np.mean(weights, axis=1)))
     network.set_weights(merging.merge(weights))
+    sites = {site for file in (base, *tuned) for site in keras_files.sites_of(Path(file))}
     with folders.new_file(path) as temporary:
-        keras_files.save_like(Path(base), network.model, temporary)
+        keras_files.save_like(Path(base), network.model, temporary, sorted(sites))
     return path
 
 

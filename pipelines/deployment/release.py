@@ -3,6 +3,7 @@
 None of them loads TensorFlow.
 """
 
+import contextlib
 import logging
 from os import PathLike
 from pathlib import Path
@@ -11,7 +12,11 @@ from typing import Any
 from keras_models.base.errors import InputError
 from keras_models.tasks.registry import main_metric
 from pipelines.data.dataset import Dataset
+from pipelines.runs import provenance
 from pipelines.runs.run import Run
+from pipelines.sites import register
+from pipelines.sites.kits import Kit
+from pipelines.sites.withdrawal import withdrawn_from
 from tfx_artifacts.export.saved_model import LINEAGE, Export
 from tfx_artifacts.release import blessing, pushing
 from tfx_artifacts.release.lineage import Artifact, Lineage, is_installed, open_lineage
@@ -38,6 +43,7 @@ def push(model: str | PathLike[str], to: str | PathLike[str], *, metadata: Store
         sources = [_model(export), _blessing(export, verdict)]
         history.record("push", {}, sources, _pushed(export, done))
         replaced = pushing.served_in(serving)
+    register_model("served", done.version, source_of_export(export, metadata))
     if replaced and not verdict["against"]:
         _log.warning("It replaces %s, and was blessed without --against.", replaced.path)
     return done.version
@@ -61,14 +67,53 @@ def lineage(model: str | PathLike[str], *, metadata: Store = None) -> dict[str, 
     """Traces a served or exported version back to its input files.
 
     Args:
-        model: A folder that `export` or `push` wrote, or one version in it.
+        model: A folder that `export` or `push` wrote, or one version in it. For a run it only
+            names the sites, and for a coordinator's kit it lists all its `models`.
         metadata: The lineage store. By default it is the one that recorded the version.
 
     Returns:
         A dict with `pushed`, `blessing`, `model`, `evaluation`, `run`, `dataset` and `inputs`, as
-        far as they were recorded. Their folders need not exist any longer.
+        far as they were recorded. Their folders need not exist any longer. `sites` are the real
+        sites whose rows the model has learnt from, and `withdrawn` those of them that are revoked.
     """
-    export = Export(Path(model))
+    if (kind := folders.kind_of(path := Path(model))) == "kit":
+        models = register.entries(Kit(path, of_site=False).path)
+        named = {key: {site for m in models for site in m[key]} for key in ("sites", "withdrawn")}
+        return {"models": models, **{key: sorted(sites) for key, sites in named.items()}}
+    traced = {} if kind == "run" else _traced(Export(path), metadata)
+    source = provenance.source_of_run(Run(path)) if kind == "run" else _source(Export(path), traced)
+    return {**traced, "sites": source.sites, "withdrawn": withdrawn_from(source)}
+
+
+def source_of_export(export: Export, metadata: Store = None) -> provenance.Source:
+    """Returns the sites that an export has learnt from, and their kit if its lineage is known."""
+    traced = {}
+    if export.manifest["sites"] != []:
+        with contextlib.suppress(InputError):
+            traced = _traced(export, metadata) if is_installed() else {}
+    return _source(export, traced)
+
+
+def register_model(kind: str, path: Path, source: provenance.Source) -> None:
+    """Tells the coordinator of a model that has learnt from its sites."""
+    register.enter(source.kit, kind, path, source.sites)
+    if gone := withdrawn_from(source):
+        _log.warning("%s has learnt from the rows of %s, now revoked.", path, ", ".join(gone))
+
+
+def _source(export: Export, traced: dict[str, Any]) -> provenance.Source:
+    sites, run = export.manifest["sites"], traced.get("run", {})
+    if (
+        sites is None and run and folders.kind_of(Path(run["path"])) == "run"
+    ):  # of an earlier release
+        stored = Run(Path(run["path"]))
+        fingerprint = export.manifest["dataset_fingerprint"]
+        if fingerprint in (None, stored.manifest["dataset"]["fingerprint"]):
+            return provenance.source_of_run(stored)._replace(path=export.path)
+    return provenance.Source(export.path, sites, Path(run["kit"]) if run.get("kit") else None)
+
+
+def _traced(export: Export, metadata: Store) -> dict[str, Any]:
     push = pushing.read(export)
     store = store_for(export.path, metadata or (push.store if push else None))
     if is_installed() and not store.is_file():
@@ -106,6 +151,8 @@ def record_export(
         examples = _record_dataset(history, dataset)
     facts = {key: export.manifest[key] for key in ("method", "rounds")}
     facts["public_data_sha256"] = run.manifest["public_data_sha256"]
+    if kit := provenance.source_of_run(run).kit:
+        facts["kit"] = str(kit)
     content = run.manifest if fingerprint else export.manifest["weights_sha256"]
     identity = [str(run.path.resolve()), content, examples.identity, facts]
     trained = Artifact("run", folders.sha256_of_json(identity), run.path, facts)

@@ -11,6 +11,8 @@ import tree
 from keras_models.predictor_registry import build_predictor
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Parameters, Predictor, RunModel, with_fixed
+from keras_models.predictors.exported import Exported
+from keras_models.tasks.classification import positive_class
 from pipelines.clients.store import state_handle
 from pipelines.evaluation import scores
 from pipelines.evaluation.scores import Scores
@@ -18,12 +20,13 @@ from pipelines.loading.server_data import ServerData
 from pipelines.runs.checkpoint import Snapshot
 from pipelines.runs.run import Fitted, Run, load_adaptation, save_adaptation
 from tff_algos import runtime
-from tff_algos.analytics import evaluation
+from tff_algos.analytics import curves, evaluation
 from tff_algos.analytics.adaptation import AdaptationFitter, FittingClients
 from tff_algos.runtime import ClientHandle
 
 Rows = dict[int, ClientHandle]  # by client
-named_predictor = runtime.registered(build_predictor)  # a real site can build it too
+# A real site can build these too.
+named_predictor, named_export = runtime.registered(build_predictor), runtime.registered(Exported)
 
 
 @runtime.registered
@@ -49,16 +52,17 @@ class Evaluator:
         self._computation = functools.cache(
             lambda build, model, **options: build(model, label_counts, **options)
         )
+        self._curves, self._label_counts = functools.cache(curves.build_curves), label_counts
         self._fitter = functools.cache(functools.partial(AdaptationFitter, remote=self._remote))
         self._prototype = functools.cache(functools.partial(_prototype, predictor))
         predictor.check_clients(self._ids)
 
     def protocols(self) -> list[str]:
         """Lists the protocols that this dataset has rows for, and the predictor a model for."""
-        own_test = self._rows(self._training, "test")
+        own_test = self.rows_of(self._training, "test")
         rows: dict[str, Any] = {"own_test": own_test}
         if self.predictor.has_shared_model:
-            unseen = self._rows(self._dataset.numbers("unseen"))
+            unseen = self.rows_of(self._dataset.numbers("unseen"))
             global_test = own_test or self._dataset.pools["global_test"]["parts"]
             rows = {"unseen_clients": unseen, **rows, "global_test": global_test}
         return [protocol for protocol in rows if rows[protocol]]
@@ -67,29 +71,32 @@ class Evaluator:
     def validation_rows(self) -> dict[int, Any]:
         """The validation clients' rows, or else the shares that training clients set aside."""
         held_out = self._dataset.numbers("validation") if self.predictor.has_shared_model else []
-        return self._rows(held_out) or self._rows(self._training, "validation")
+        return self.rows_of(held_out) or self.rows_of(self._training, "validation")
 
     def score(self, protocol: str, snapshot: Snapshot, detailed: bool = False) -> Scores:
         """Scores a snapshot under one of `protocols()`. It returns {} if no client answers.
 
         At real sites it always returns scores, each of which may be None, and their `coverage`.
-        `detailed` adds each client's intervals, and the sums for calibration.
+        `detailed` adds each client's intervals and the sums for calibration, and at real sites the
+        areas under the pooled curves.
         """
         if protocol == "unseen_clients":
-            return self._by_client(snapshot, self._rows(self._dataset.numbers("unseen")), detailed)
+            return self.by_client(snapshot, self.rows_of(self._dataset.numbers("unseen")), detailed)
         if protocol == "global_test":
             parts = self.server.parts("global_test")
-            return self.at_server(snapshot.parameters, parts) if parts else self._pooled(snapshot)
-        return self._by_client(snapshot, None, detailed)
+            if parts:
+                return self.at_server(snapshot.parameters, parts)
+            return self.pooled(snapshot, self.rows_of(self._training, "test"), detailed)
+        return self.by_client(snapshot, None, detailed)
 
     def validate(self, snapshot: Snapshot, detailed: bool = False) -> Scores | None:
         """Scores a snapshot on the validation rows, or returns None if there are none."""
         rows = self.validation_rows
-        return self._by_client(snapshot, rows, detailed) if rows else None
+        return self.by_client(snapshot, rows, detailed) if rows else None
 
     def on_training_rows(self, snapshot: Snapshot, clients: list[int] | None = None) -> Scores:
         """Scores these clients, by default all that train, on the rows that they train on."""
-        return self._by_client(snapshot, self._rows(clients or self._training), False)
+        return self.by_client(snapshot, self.rows_of(clients or self._training), False)
 
     def at_server(self, parameters: Parameters, parts: Sequence[Callable[[], Any]]) -> Scores:
         """Scores the server's own rows, given a loader for each part.
@@ -103,7 +110,8 @@ class Evaluator:
             results = runtime.server_map(lambda load: measure(model.parameters, load()), jobs)
             ranked = [result.pop("ranked") for result in results]
             sums = tree.map_structure(lambda *values: np.sum(values, axis=0), *results)
-            return scores.pooled(self.task, {**sums, "ranked": ranked}, self._dataset.classes)
+            figures = scores.pooled(self.task, {**sums, "ranked": ranked}, self._dataset.classes)
+            return self._with_precision(figures)
 
         return self._over_models(parameters, score)
 
@@ -134,11 +142,11 @@ class Evaluator:
     ) -> Fitted | None:
         if run.ledger():  # exact statistics would reach the export of a private run
             return None
-        training = self._rows(self._training)
+        training = self.rows_of(self._training)
         clients = FittingClients(
             training=[*training.values()],
-            validation=[*self._rows(self._dataset.numbers("validation")).values()],
-            validation_shares=[*self._rows(self._training, "validation").values()],
+            validation=[*self.rows_of(self._dataset.numbers("validation")).values()],
+            validation_shares=[*self.rows_of(self._training, "validation").values()],
             parties=[self._dataset.clients[number] for number in training] if self._remote else (),
         )
         fitter = self._fitter(predictor, run.manifest["options"]["metric"])
@@ -164,13 +172,13 @@ class Evaluator:
             return by_name[None]
         return scores.over_prototypes(self.task, by_name, by_client=by_client)
 
-    def _by_client(self, snapshot: Snapshot, asked: Rows | None, detailed: bool) -> Scores:
+    def by_client(self, snapshot: Snapshot, asked: Rows | None, detailed: bool) -> Scores:
         """Scores each client on its rows in `asked`. Without that, each of the run's models is
         scored on the test shares of its own clients."""
         stored, saved = snapshot
 
         def score(model: RunModel) -> Scores:
-            rows = self._rows(model.clients or self._training, "test") if asked is None else asked
+            rows = self.rows_of(model.clients or self._training, "test") if asked is None else asked
             if not rows:
                 return {}
             predictor, arguments = model.predictor, [[*rows.values()]]
@@ -185,6 +193,9 @@ class Evaluator:
                 remote=self._remote,
             )
             result, coverage = self._ask(evaluate, rows, model.parameters, *arguments)
+            if self._remote and detailed and self.task.has_classes:
+                query = self._curves(predictor, each_row=False, with_state=len(arguments) > 1)
+                result["calibration"] = curves.calibration(query, model.parameters, *arguments)
             ids = [self._ids[number] for number in rows]
             people = self._people(rows) if detailed else None
             figures = scores.by_client(self.task, result, ids, self._dataset.classes, people)
@@ -206,19 +217,31 @@ class Evaluator:
                 counts[client["id"]] = people[handle.split]
         return counts
 
-    def _pooled(self, snapshot: Snapshot) -> Scores:
-        """Scores the training clients' test shares as one set of rows."""
+    def pooled(self, snapshot: Snapshot, rows: Rows, detailed: bool) -> Scores:
+        """Scores these clients' rows as one set, each row predicted alone."""
 
         def score(model: RunModel) -> Scores:
-            build = evaluation.build_pooled_evaluation
+            build, names = evaluation.build_pooled_evaluation, self._dataset.classes
             evaluate = self._computation(build, model.predictor, remote=self._remote)
-            shares, names = self._rows(self._training, "test"), self._dataset.classes
-            result, coverage = self._ask(evaluate, shares, model.parameters, [*shares.values()])
-            if self._remote:
-                return scores.pooled_at_sites(self.task, result["states"], names) | coverage
-            return scores.pooled(self.task, result, names)
+            arguments = model.parameters, [*rows.values()]
+            result, coverage = self._ask(evaluate, rows, *arguments)
+            if not self._remote:
+                return self._with_precision(scores.pooled(self.task, result, names))
+            figures = scores.pooled_at_sites(self.task, result["states"], names) | coverage
+            if detailed and self.task.has_classes and self.task.outputs == 2:
+                query = self._curves(model.predictor, each_row=True, with_state=False)
+                figures |= scores.by_areas(curves.pooled_areas(query, *arguments), names)
+            return self._with_precision(figures)
 
         return self._over_models(snapshot.parameters, score)
+
+    def _with_precision(self, figures: Scores) -> Scores:
+        """Adds the area under the precision-recall curve of the class that users look for."""
+        if not (by_class := figures.get("average_precision_by_class")):
+            return figures
+        names = self._dataset.classes
+        positive = names[positive_class(names, self._label_counts.tolist())]
+        return figures | {"positive_class": positive, "average_precision": by_class[positive]}
 
     def _ask(self, query: Callable[..., Any], rows: Rows, *arguments: Any) -> tuple[Any, Scores]:
         """Returns the query's result and, at real sites, the `coverage` of its scores."""
@@ -229,7 +252,8 @@ class Evaluator:
         parties = [self._dataset.clients[number] for number in rows]
         return result, {"coverage": scores.coverage(parties, result, missing)}
 
-    def _rows(self, numbers: Sequence[int], share: str = "main") -> Rows:
+    def rows_of(self, numbers: Sequence[int], share: str = "main") -> Rows:
+        """Returns that share of each of these clients that has rows in it."""
         return {
             number: ClientHandle(number, "rows", share)
             for number in numbers

@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_models.predictors.scoring import JACKKNIFE_GROUPS
 from keras_models.predictors.site_scores import WITHHELD
+from keras_models.tasks import ranking
 from keras_models.tasks.base import RANKED, Task
 from keras_models.tasks.registry import (
     BY_CLASS,
@@ -36,7 +37,16 @@ def pooled(task: Task, result: Mapping[str, Any], names: Sequence[str]) -> Score
         rows = np.concatenate([part[who] for part in ranked])
         return _plain(task.scores(state | ({RANKED: rows} if rows.ndim > 1 else {})), names)
 
-    return _with_counts(finish("model"), finish("trivial"), result["states"]["model"])
+    scores = _with_counts(finish("model"), finish("trivial"), result["states"]["model"])
+    if task.has_classes and task.outputs == 2:
+        outcomes, probabilities = np.concatenate([part["model"] for part in ranked])[:, 0].T
+        scores |= by_areas(ranking.exact_areas(outcomes, probabilities), names)
+    return scores
+
+
+def by_areas(areas: np.ndarray, names: Sequence[str]) -> Scores:
+    """Names the figures of `ranking.areas`."""
+    return _plain({"auc": areas[0], "average_precision_by_class": areas[1:]}, names)
 
 
 def pooled_at_sites(task: Task, states: Mapping[str, Any], names: Sequence[str]) -> Scores:
@@ -102,7 +112,7 @@ def by_client(
         errors = _plain(answers[id]["errors"]).items()
         client["intervals"] = {name: client_interval(name, client, error) for name, error in errors}
     if calibration := result.get("calibration"):
-        losses = calibration["log_loss_by_temperature"] / max(sums["examples"], 1)
+        losses = calibration["log_loss_by_temperature"] / max(calibration["histogram"].sum(), 1)
         counts = {name: values.tolist() for name, values in calibration.items()}
         scores["calibration"] = {**counts, "log_loss_by_temperature": losses.tolist()}
     if "rows_by_expert" in first:

@@ -12,7 +12,7 @@ from pipelines.runs.checkpoint import Row, Snapshot
 from pipelines.runs.run import Run
 from tfx_artifacts.store import arrays, folders
 
-_MAX_DETAILED_CLIENTS = 1000  # a client's intervals cost several times as much as its scores
+MAX_DETAILED_CLIENTS = 1000  # a client's intervals cost several times as much as its scores
 _FAULTS = ("dropped_clients", "stragglers", "rejected_updates")
 
 
@@ -20,7 +20,7 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
     """Evaluates the kept checkpoint under every protocol."""
     manifest, checkpoint = run.manifest, run.last_checkpoint()
     kept, task = run.kept_checkpoint(), evaluator.task
-    detailed = len(evaluator.server.dataset.clients) <= _MAX_DETAILED_CLIENTS
+    detailed = len(evaluator.server.dataset.clients) <= MAX_DETAILED_CLIENTS
     spec, protocol = evaluator.parameter_spec, manifest["protocol"]
     snapshot, adaptation = evaluator.adapted(run, run.snapshot(kept, spec))
     if adaptation and not run.ledger() and run.best_round(checkpoint.history) is not None:

@@ -102,7 +102,9 @@ def compare(
     with folders.locked_output_dir(folder, "comparison", {}, "--out"), sharing_rows():
         seeds = range(shared.seed, shared.seed + count)
         personal = any(is_personal(variant.options["method"]) for variant in compared)
-        plan = plan_repeats(dataset, folder, seeds, settings.vary, use, personal=personal)
+        plan = plan_repeats(
+            dataset, folder, seeds, settings.vary, use, personal=personal, run_options=first_run
+        )
         first = plan.repeats[0].dataset
         compared = [
             with_tuning(variant, first, stop_early=stop_early, rates=rates) for variant in compared

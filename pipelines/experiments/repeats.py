@@ -4,12 +4,14 @@ import dataclasses
 import functools
 import logging
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
 from pipelines.data.dataset import SHARES, Dataset
 from pipelines.experiments.results import VALIDATION
+from pipelines.sites.paths import open_dataset
 from tfx_artifacts.store import folders
 
 _log = logging.getLogger("fedweave")
@@ -23,7 +25,8 @@ class Repeat:
     name: str
     seeds: range
     base: Dataset
-    changes: dict[str, Any]  # to the options with which `base` was partitioned
+    # To the options with which `base` was partitioned. At real sites, those of a new agreement.
+    changes: dict[str, Any]
     folder: Path  # of the comparison
 
     @functools.cached_property
@@ -31,6 +34,8 @@ class Repeat:
         """The base dataset, or its input partitioned again with the changed options."""
         if not self.changes:
             return self.base
+        if self.base.sites:
+            return open_dataset(self.base.coordinator_folder, self.changes)
         manifest = self.base.manifest
         key = folders.sha256_of_json([manifest["fingerprint"], self.changes])[:10]
         path = self.folder / "data" / key
@@ -81,28 +86,33 @@ class Plan:
 
 
 def plan_repeats(
-    base: Dataset, folder: Path, seeds: range, vary: str | None, use: str, *, personal: bool
+    base: Dataset,
+    folder: Path,
+    seeds: range,
+    vary: str | None,
+    use: str,
+    *,
+    personal: bool,
+    run_options: Mapping[str, Any],
 ) -> Plan:
-    """Plans the repeats. `personal` says that some variant has no model for held-out clients."""
+    """Plans the repeats. `personal` says that some variant has no model for held-out clients.
+    `run_options` are those for which real sites agreed on `base`."""
 
     def on_one_split(why: str = "") -> Plan:
         repeats = [Repeat(f"seed {n}", range(n, n + 1), base, {}, folder) for n in seeds]
         covers = f"the choice of seed and of clients, but only this one split{why}"
         return Plan("training", repeats, covers)
 
-    if vary == "training" or not base.manifest.get("source"):
-        if vary in ("partition", "client"):
-            raise InputError(
-                f"{base.path} was not made from a file, so it has one split. Leave out --vary."
-            )
-        return on_one_split()
     if vary == "client":
-        held_out = {"unseen_clients": None, "validation_clients": 0}
         repeats = [
-            Repeat(f"without {name}", seeds, base, {**held_out, "unseen_ids": [name]}, folder)
-            for name in _named_clients(base)
+            Repeat(f"without {name}", seeds, base, changes, folder)
+            for name, changes in _each_left_out(base, run_options).items()
         ]
         return Plan("client", repeats, "the choice of seed, and of the client that is left out")
+    if vary == "training" or not base.manifest.get("source"):
+        if vary == "partition":
+            raise _one_split(base)
+        return on_one_split()
 
     base_seed = base.manifest["options"]["seed"]
     for_validation: dict[str, Any] = {}  # so that every variant has validation rows for this use
@@ -126,7 +136,21 @@ def plan_repeats(
     return Plan("partition", repeats, "the choice of split, of seed and of clients")
 
 
-def _named_clients(base: Dataset) -> list[str]:
+def _one_split(base: Dataset) -> InputError:
+    return InputError(
+        f"{base.path} was not made from a file, so it has one split. Leave out --vary."
+    )
+
+
+def _each_left_out(base: Dataset, run_options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Returns, for each client or real site, the `changes` that hold it out."""
+    if base.sites:
+        if len(base.sites) < 2 or base.manifest["held_out_sites"]:
+            raise InputError("--vary client needs two sites or more, and no --unseen_sites.")
+        options = {**run_options, "sites": [*base.sites]}
+        return {site: options | {"unseen_sites": [site]} for site in sorted(base.sites)}
+    if not base.manifest.get("source"):
+        raise _one_split(base)
     if not base.named_clients:
         raise InputError(
             f"--vary client needs clients that the input names, and those of {base.path} were "
@@ -137,4 +161,6 @@ def _named_clients(base: Dataset) -> list[str]:
             f"--vary client is for 2 to {_MAX_LEFT_OUT} clients, not {len(base.clients):,}. "
             "Try --vary partition."
         )
-    return sorted(client["id"] for client in base.clients)
+    held_out = {"unseen_clients": None, "validation_clients": 0}
+    names = sorted(client["id"] for client in base.clients)
+    return {name: held_out | {"unseen_ids": [name]} for name in names}

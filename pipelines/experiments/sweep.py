@@ -25,6 +25,7 @@ from pipelines.options.training import NO_EFFECT
 from pipelines.reports.text.figures import describe_options
 from pipelines.runs.run import Run
 from pipelines.sites.paths import open_dataset
+from pipelines.sites.withdrawal import require_consent
 from pipelines.training import stage
 from pipelines.training.config import RunConfig, parse_training_options
 from tfx_artifacts.store import folders
@@ -100,6 +101,7 @@ def best_of(trials: list[Trial], metric: str) -> Trial:
 def tested(folder: Path, dataset: Dataset, options: Settings, heading: str) -> dict[str, Any]:
     """Trains and evaluates a run. Returns its summary, with its path in `folder` as `run`."""
     name = _run_name(dataset, RunConfig.of(dataset, options))
+    require_consent(dataset.path, options)
     if not (folder / name / "summary.json").exists():
         with _announced(heading):
             stage.train_and_evaluate(open_federation(dataset.path), folder / name, True, options)
@@ -111,6 +113,7 @@ def _validated(
 ) -> dict[str, Any]:
     options = {**options, "test_by_round": False}
     config = RunConfig.of(dataset, options)
+    require_consent(dataset.path, options)
     if not has_validation_rows(dataset, config):
         raise InputError(
             f"{config.train.method} has no validation rows in {dataset.path}. Partition with "

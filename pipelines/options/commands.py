@@ -123,6 +123,23 @@ class ProvisionOptions(Options):
         "The host name or address that sites dial. With localhost, no other machine can.",
     )
     port: int = option(8002, "The one port that the coordinator listens on.", least=1, below=65536)
+    add: tuple[str, ...] = option(
+        (), "Sites that join the federation in --out, or come back to it."
+    )
+    renew: tuple[str, ...] = option(
+        (), "Sites that get a new certificate, or `coordinator`. The others go on as they are."
+    )
+    authority: str | None = option(
+        None, "The folder of the signing key, which belongs to no kit. By default OUT/authority."
+    )
+    new_authority: bool = option(
+        False, "With --add or --renew: make a new signing key, since the old one is lost."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.new_authority and not (self.add or self.renew):
+            raise InputError("--new_authority is for --add or --renew. Pass one, or leave it out.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -149,6 +166,12 @@ class SitePolicy(Options):
     )
     require_secure_sum: bool = option(
         False, "Send updates, scores and statistics only in sums with other sites."
+    )
+    audit_megabytes: float = option(
+        1024.0,
+        "The most space for the log of messages. It drops the oldest contents, and keeps their "
+        "hashes.",
+        least=0.1,
     )
     trust: tuple[str, ...] = option(
         (), "Custom models and losses to allow, spelt as they are passed to `train`."

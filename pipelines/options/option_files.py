@@ -91,14 +91,21 @@ def checksums(options: Mapping[str, Any]) -> list[str]:
 
     A missing file is left out, since the command that reads it has the better message.
     """
-    paths = list(source_files(options))
+    return [
+        checksum(path) for path in (*source_files(options), *paths_in(options)) if path.exists()
+    ]
+
+
+def paths_in(options: Mapping[str, Any]) -> list[Path]:
+    """Lists the local files and folders that `options` name."""
+    paths = []
 
     def collect(path: str) -> str:
         paths.append(Path(path).expanduser())
         return path
 
     with_paths(options, collect)
-    return [checksum(path) for path in paths if path.exists()]
+    return paths
 
 
 def source_files(options: Mapping[str, Any]) -> Iterator[Path]:

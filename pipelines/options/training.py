@@ -57,6 +57,15 @@ class _RunOptions(RuntimeOptions):
         below=4097,
     )
     init: str | None = option(None, "A run or a .keras file to start from, without pretraining.")
+    allow_withdrawn: bool = option(
+        False, "Train on from a model that has learnt from a site which is now revoked."
+    )
+    sites: tuple[str, ...] = option(
+        (), "The real sites that train, as a,b. By default all that are not revoked."
+    )
+    unseen_sites: tuple[str, ...] = option(
+        (), "Real sites that don't train. The model is scored on all their rows, as new clients."
+    )
     pixels: Literal["centred", "unit", "raw"] | None = option(
         None,
         "The range of pixels that your own model takes: −0.5 to 0.5, 0 to 1 or 0 to 255. By "
@@ -118,12 +127,20 @@ class TrainOptions(AggregationOptions, FaultOptions, _RunOptions):
             raise InputError(
                 "--log_clients shows what privacy and a secure sum hide. Leave it out."
             )
+        if self.unseen_sites and self.private:
+            raise InputError(
+                "A private run scores no unseen site. Train with --sites, and then run `fedweave "
+                "evaluate MODEL KIT` for the others."
+            )
         if self.secure_sum and self.runtime == "tff":
             raise InputError("TFF's own runtime has no secure sum. Leave out --runtime.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvaluateOptions(RuntimeOptions):
+    sites: tuple[str, ...] = option(
+        (), "The real sites at which to score an export, as a,b. By default all."
+    )
     target_accuracy: float | None = option(
         None,
         "Report the rounds, steps, time and traffic that it took to reach this accuracy.",
@@ -148,6 +165,7 @@ class EvaluateOptions(RuntimeOptions):
 FREE_ON_RESUME = {
     "rounds",
     "checkpoint_every",
+    "allow_withdrawn",
     *(f.name for f in dataclasses.fields(RuntimeOptions)),
 }
 NO_EFFECT = FREE_ON_RESUME - {"rounds"}  # these can't change a run's result

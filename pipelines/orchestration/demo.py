@@ -24,6 +24,7 @@ from keras_models.base.errors import InputError
 from pipelines.data.dataset import Dataset
 from pipelines.data.storage import write_csv
 from pipelines.reports.documents import say, table
+from pipelines.reports.text.operations import show_audit
 from pipelines.reports.text.run import show_summary
 from tfx_artifacts.store import folders
 
@@ -143,8 +144,6 @@ def _predict_for_new_client(dataset: Dataset, folder: Path) -> None:
 
 def _demo_with_sites(folder: Path) -> None:
     """Provisions and starts the sites under `folder`, then trains, blesses and pushes a model."""
-    from pipelines.sites.agent import MESSAGES  # it needs the extra `sites`
-
     _clear(folder.parent, [folder.name])
     kits = pipelines.provision(folder / "kits", sites=_HOSPITALS, port=free_port())
     coordinator = kits / "coordinator"
@@ -162,7 +161,7 @@ def _demo_with_sites(folder: Path) -> None:
         show_summary(pipelines.train(coordinator, folder / "run", method="fedavg", rounds=20))
         version = pipelines.export(folder / "run", folder / "model")
         is_blessed = pipelines.bless(version, coordinator)["blessed"]
-    _show_messages(folder / _HOSPITALS[0] / "state" / MESSAGES)
+    _show_messages(folder / _HOSPITALS[0] / "state")
     if not is_blessed:
         raise InputError(f"The sites have not blessed {version}.")
     pipelines.push(version, folder / "serving")
@@ -192,11 +191,6 @@ def running(log: Path, *words: object) -> Iterator[subprocess.Popen[bytes]]:
         process.wait()
 
 
-def _show_messages(log: Path) -> None:
-    sizes: dict[tuple[str, str], list[int]] = {}
-    with log.open(encoding="utf-8") as file:
-        for row in csv.DictReader(file):
-            sizes.setdefault((row["kind"], row["subject"]), []).append(int(row["bytes"]))
-    say("", f"Everything that {_HOSPITALS[0]} sent, according to {log}:")
-    rows = [[*about, len(counts), f"{sum(counts):,}"] for about, counts in sizes.items()]
-    table(["kind", "subject", "messages", "bytes"], rows, left=2)
+def _show_messages(state: Path) -> None:
+    say("", f"`fedweave audit {state}` says:")
+    show_audit(pipelines.audit(state))

@@ -23,6 +23,8 @@ from pipelines.options.option_files import as_options, read_toml
 from pipelines.options.registry import METHODS, import_string
 from pipelines.options.training import NO_EFFECT, EvaluateOptions, RuntimeOptions
 from pipelines.runs.run import Run
+from pipelines.sites.kits import Kit
+from pipelines.sites.paths import open_dataset
 from tfx_artifacts.export import saved_model
 from tfx_artifacts.export.saved_model import Export
 from tfx_artifacts.release import blessing, pushing
@@ -43,16 +45,22 @@ class PipelineFile:
         content = read_toml(path, '`[train]` and `method = "ddome"`')
         with self.naming_errors():
             for key in content:
-                check_choice("table or key", key, (*STAGES, "out", "metadata", "version"))
+                check_choice("table or key", key, (*STAGES, "out", "kit", "metadata", "version"))
             if content.get("version", _VERSION) != _VERSION:
                 raise InputError(f"This fedweave reads version {_VERSION} only. Upgrade fedweave.")
             self.out = self._path(content, "out") or path.with_name(f"{path.stem}-out")
-            self.metadata = self._path(content, "metadata")
+            self.metadata, self.kit = self._path(content, "metadata"), self._path(content, "kit")
+            if self.kit and "partition" in content:
+                raise InputError("With a kit, each site reads its own file. Remove [partition].")
+            if self.kit:
+                Kit(self.kit, of_site=False)
         self.tables: dict[str, dict[str, Any]] = {}
         self._contents: dict[str, dict[str, Any]] = {}  # the tables, with paths hashed
-        for stage in STAGES:
+        for stage in STAGES[bool(self.kit) :]:
             with self.naming_errors(stage):
                 table = _checked(stage, content.get(stage, {}))
+                if "input" in table and folders.kind_of(path.parent / table["input"]) == "kit":
+                    raise InputError('Name a kit above all tables instead, as in kit = "KIT".')
                 self.tables[stage] = option_files.with_paths(table, self._absolute)
                 self._contents[stage] = option_files.with_paths(
                     table, lambda path: option_files.checksum(Path(self._absolute(path)))
@@ -101,7 +109,10 @@ def _checked(stage: str, content: Any) -> dict[str, Any]:
     if stage == "partition":
         parse_options(_without(table, "input", "beam_options"), PartitionOptions)
         if "input" not in table:
-            raise InputError('Name the data to read, as in input = "patients.csv".')
+            raise InputError(
+                'Name the data to read, as in input = "patients.csv". For real sites, put kit = '
+                '"KITS/coordinator" above all tables instead.'
+            )
         beam = table.get("beam_options", [])
         if not isinstance(beam, list) or not all(isinstance(word, str) for word in beam):
             raise InputError('beam_options must be a list, such as ["--direct_num_workers=2"].')
@@ -174,6 +185,14 @@ class _Stages:
             saved_model.next_version(self._serving, "`to`")  # refuses a folder of other things
 
     def partition(self) -> Dataset:
+        """Partitions the input, or lets the sites agree. Unchanged files give the same dataset."""
+        if kit := self._file.kit:
+            self._file.check_training()
+            known = {*kit.glob("datasets/*")}
+            with self._file.naming_errors("train"):
+                dataset = open_dataset(kit, self._file.tables["train"])
+            self._note("partition", "up to date" if dataset.path in known else "done", dataset.path)
+            return dataset
         path = self._out / "data" / self._file.key("partition")
         self._run_unless(path.exists(), "partition", path, out=path)
         return Dataset(path)

@@ -22,6 +22,7 @@ from pipelines.reports.text.privacy import (
 from pipelines.reports.text.run import describe_adaptation, trivial_score
 
 Manifest = dict[str, Any]
+_NAMING_OPTIONS = ("anchors", "architectures", "sites", "unseen_sites")
 _PROTOCOLS = {
     "unseen_clients": "clients that never trained, each predicted from its unlabelled rows",
     "own_test": "each training client's own test rows",
@@ -81,7 +82,7 @@ def _method(export: Manifest, run: Manifest) -> Iterator[Block]:
 def _is_withheld(option: str, value: Any) -> bool:
     """Tells whether an option changes no weight, names a path, or may name a client."""
     is_path = "/" in re.sub(r"\bhf:[\w.-]+/", "", option_value(value))
-    return hasattr(RuntimeOptions, option) or is_path or option in ("anchors", "architectures")
+    return hasattr(RuntimeOptions, option) or is_path or option in _NAMING_OPTIONS
 
 
 def _figures(export: Manifest, summary: dict[str, Any] | None) -> Iterator[Block]:

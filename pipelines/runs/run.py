@@ -173,6 +173,10 @@ class Run:
         """Returns the newest checkpoint that is not damaged."""
         return next(self._whole_checkpoints(), None) or self.checkpoint(0)
 
+    def rounds_saved(self) -> int:
+        """Returns the round of the newest checkpoint, without checking it."""
+        return max((int(folder.name) for folder in self._checkpoint_folders()), default=0)
+
     def best_checkpoint(self) -> Checkpoint:
         best = self.best_round(self.last_checkpoint().history)
         if best is None:

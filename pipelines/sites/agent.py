@@ -1,20 +1,15 @@
-"""`site`: holds one file, dials the coordinator, and answers what its operator allows.
+"""A site's agent: holds one file, and answers what its operator allows.
 
 Every message that leaves a site is made and logged here. `Agent._dispatch` lists them all.
 """
 
 import contextlib
-import csv
 import dataclasses
-import datetime
-import functools
 import hashlib
-import itertools
 import logging
 import os
 import re
 import secrets
-import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from os import PathLike
@@ -27,16 +22,15 @@ from keras_models.base import trust
 from keras_models.base.errors import InputError
 from keras_models.core.tensorflow_compat import repair_eager_mode
 from pipelines.data.options import partition_options
-from pipelines.data.storage import escape
 from pipelines.options.commands import SitePolicy
 from pipelines.options.registry import load_method
-from pipelines.sites import flare, measuring, noisy_statistics
+from pipelines.sites import measuring, noisy_statistics
 from pipelines.sites.budget import SiteAccount
-from pipelines.sites.kits import TRAINER, Kit
+from pipelines.sites.message_log import MessageLog
 from pipelines.sites.open_run import OpenRun
 from pipelines.sites.paths import RUNS, SITE_DATA
 from pipelines.sites.policy import demands, only_names, require_allowed
-from pipelines.sites.session import PROTOCOL
+from pipelines.sites.protocol import PROTOCOL, printable_line
 from pipelines.sites.site_rows import Misfit, Schema, SiteFile
 from pipelines.training.config import parse_training_options
 from tff_algos import runtime
@@ -46,48 +40,11 @@ from tff_algos.runtime.backends.sites.gate import Budget, Gate, Refusal
 from tff_algos.runtime.registry import title_of
 from tfx_artifacts.store import folders
 
-_POLL_SECONDS, _POLLS_A_CHECK = 0.5, 6
-MESSAGES, _GATE_RECORD = "messages.csv", "gate.json"
+_GATE_RECORD = "gate.json"
 _NOT_AT_A_SITE = ("server_data", "server_share", "anchors", "domains", "data_shares")
+_PLANS = ("agree", "open")
 _log = logging.getLogger("fedweave")
-
-
-def site(
-    kit: str | PathLike[str], input: str | PathLike[str], state: str | PathLike[str], **options: Any
-) -> None:
-    """Works on this site's rows for the coordinator, until it is interrupted.
-
-    Args:
-        kit: This site's folder from `provision`.
-        input: The file or folder with the site's rows, as `partition` takes it.
-        state: The folder for all that the site keeps: its rows, private models and messages.
-        **options: The flags of `fedweave site`, such as `label="disease"` or `max_epsilon=4`.
-    """
-    opened, revoked = Kit(Path(kit), of_site=True), threading.Event()
-    secret = opened.file("client.key").read_bytes()
-    flare.check_coordinator(opened)
-    with (
-        open_agent(opened.site, input, Path(state), secret, options) as agent,
-        flare.open_cell(opened, opened.site) as cell,
-        contextlib.suppress(KeyboardInterrupt),
-    ):
-
-        def answer(sender: str, ticket: str, request: bytes | None) -> None:
-            if request and sender == TRAINER:
-                agent.submit(request, functools.partial(flare.post, cell, TRAINER, ticket))
-
-        flare.on_post(cell, answer)
-        cell.core_cell.register_request_cb(flare.CHANNEL, flare.REVOKED, lambda _: revoked.set())
-        cell.start()
-        was_connected = None
-        for poll in itertools.count(1):
-            if revoked.wait(_POLL_SECONDS):
-                raise InputError(f"The coordinator has revoked {opened.site}. Ask its operator.")
-            if (is_connected := cell.is_cell_connected(flare.SERVER)) != was_connected:
-                verb = "Connected to" if is_connected else "Waiting for"
-                _log.info("%s the coordinator at %s.", verb, opened.address)
-            if not (was_connected := is_connected) and not poll % _POLLS_A_CHECK:
-                flare.check_coordinator(opened)
+Send = Callable[[bytes], None]
 
 
 @contextlib.contextmanager
@@ -95,11 +52,14 @@ def open_agent(
     site: str,
     input: str | PathLike[str],
     state: Path,
-    secret: bytes | None,
     options: dict[str, Any],
+    earlier_secret: str | None = None,
 ) -> Iterator["Agent"]:
-    """Reads the site's file, and locks its `state` folder. `secret` is the key of the file's
-    fingerprint. Without one, the site makes a secret, and keeps it in `state`."""
+    """Reads the site's file, and locks its `state` folder.
+
+    The file's fingerprint is keyed with a secret that `state` keeps. It also keeps any
+    `earlier_secret` of the site's kit, for the runs that began with that.
+    """
     policy_names = {field.name for field in dataclasses.fields(SitePolicy)}
     policy = SitePolicy(**{name: options[name] for name in options.keys() & policy_names})
     for method in policy.methods:
@@ -107,13 +67,15 @@ def open_agent(
     if unusable := [name for name in _NOT_AT_A_SITE if options.get(name)]:
         raise InputError(f"--{unusable[0]} is not for a site. Leave it out.")
     reading = partition_options({name: options[name] for name in options.keys() - policy_names})
-    described = {"site": site, "secret": secrets.token_hex()}
+    described = {"site": site, "secret": secrets.token_hex(), "earlier_secrets": []}
     with folders.locked_output_dir(state, "site", described, "--state"):
         stored = folders.read_manifest(state, "site")
         if (owner := stored["site"]) != site:
             raise InputError(f"{state} is the state of the site {owner}. Choose another --state.")
         state.chmod(0o700)
-        secret = secret or stored["secret"].encode()
+        earlier = [*dict.fromkeys(filter(None, [*stored["earlier_secrets"], earlier_secret]))]
+        folders.write_manifest(state, "site", stored | {"earlier_secrets": earlier})
+        keys = [stored["secret"].encode(), *map(bytes.fromhex, earlier)]
         file = SiteFile(site, input, reading, state / SITE_DATA)
         measuring.require_header(file.dataset)
         rows = f"{file.dataset.manifest['examples']:,}"
@@ -127,9 +89,21 @@ def open_agent(
         # After each product in the gate, NumPy's threads would spin on the cores that train.
         with (
             threadpool_limits(1, "blas"),
-            contextlib.closing(Agent(site, file, state, secret, policy)) as agent,
+            contextlib.closing(Agent(site, file, state, keys, policy)) as agent,
         ):
             yield agent
+
+
+class _Reply(NamedTuple):
+    """An answer, and what the log of messages says of it."""
+
+    kind: str
+    subject: str
+    content: bytes
+
+
+def _failure(reason: str) -> _Reply:
+    return _Reply("failure", reason, wire.encode({"failed": reason}))
 
 
 class _Opened(NamedTuple):
@@ -140,66 +114,104 @@ class _Opened(NamedTuple):
 
 
 class Agent:
-    """Works on one request at a time, in the order of their arrival."""
+    """Works on one request at a time, in the order of their arrival.
+
+    Attributes:
+        log: All that the site has sent.
+        problem: Why the site could not write the last time it tried, or None.
+    """
 
     def __init__(
-        self, site: str, file: SiteFile, state: Path, secret: bytes, policy: SitePolicy
+        self, site: str, file: SiteFile, state: Path, keys: list[bytes], policy: SitePolicy
     ) -> None:
         self._site, self._file, self._state = site, file, state
-        self._secret, self._policy = secret, policy
+        self._keys, self._secret, self._policy = keys, keys[0], policy
+        self.log = MessageLog(state, policy.audit_megabytes)
+        self.problem: str | None = None
         self._account = SiteAccount(state, policy)
         self._runtime = runtime.LocalRuntime(1)
         self._threads = Threads(len(os.sched_getaffinity(0)))
         self._queue = futures.ThreadPoolExecutor(1, "fedweave-site", repair_eager_mode)
         self._recent = wire.RecentArrays()
         self._opened: dict[str, _Opened] = {}  # only the latest, by the name of its plan
-        self._last_digest, self._last_reply = b"", ("", "", b"")
+        self._run = self._purpose = ""  # of the request in hand, for the log
+        self._purposes: dict[str, tuple[str, str]] = {}  # likewise only the latest plan's
+        self._last_digest, self._last_reply = b"", _failure("")
 
-    def submit(self, content: bytes, send: Callable[[bytes], None]) -> None:
+    def submit(self, content: bytes, send: Send) -> None:
         """Queues a request, and returns at once. Its answer is passed to `send`."""
-        self._queue.submit(lambda: send(self._answer(content)))
+        self._queue.submit(lambda: send(self._logged(self._answer(content))))
+
+    def submit_failure(self, reason: str, send: Send) -> None:
+        """Answers a request that could not be received."""
+        _log.error("This site can't take part: %s.", reason)
+        self._queue.submit(lambda: send(self._logged(_failure(reason))))
 
     def close(self) -> None:
         self._queue.shutdown(cancel_futures=True)
         self._threads.close()
         self._runtime.close()
 
-    def _answer(self, content: bytes) -> bytes:
+    @contextlib.contextmanager
+    def watching_disk(self) -> Iterator[None]:
+        """Turns a failure to write in the block into the site's `problem`."""
+        try:
+            yield
+        except (InputError, OSError) as error:
+            self._note_problem(error)
+        else:
+            self.problem = None
+
+    def _note_problem(self, error: Exception) -> str:
+        is_full = getattr(error, "errno", None) in folders.DISK_FULL
+        problem = "its disk is full" if is_full else "it can't use its --state folder"
+        if problem != self.problem:
+            _log.error("%s", folders.unusable(error) if isinstance(error, OSError) else error)
+        self.problem = problem
+        return problem
+
+    def _answer(self, content: bytes) -> _Reply:
         if (digest := hashlib.sha256(content).digest()) != self._last_digest:  # else it is a repeat
             self._last_digest, self._last_reply = digest, self._reply(content)
-        kind, subject, answer = self._last_reply
-        try:
-            self._record(kind, subject, len(answer))
-        except OSError as error:
-            _log.error("%s", folders.unusable(error))
-            return wire.encode({"refused": "it can't write its log of messages"})
-        return answer
+        return self._last_reply
 
-    def _reply(self, content: bytes) -> tuple[str, str, bytes]:
-        """Returns the answer's kind and subject, for the log of messages, and the answer."""
+    def _logged(self, reply: _Reply) -> bytes:
+        """Returns what may be sent. Nothing leaves that is not in the log, but why that is so."""
+        try:
+            self.log.add(reply.kind, reply.subject, self._run, self._purpose, reply.content)
+        except (InputError, OSError) as error:
+            return _failure(self._note_problem(error)).content
+        return reply.content
+
+    def _reply(self, content: bytes) -> _Reply:
         try:
             request = wire.decode(content, self._recent)
             if request["protocol"] != PROTOCOL:
                 raise Refusal("it runs another version of fedweave")
             kind, body, plan = request["kind"], request["body"], request["plan"]
-            if plan and kind not in ("agree", "open") and plan not in self._opened:
+            if kind in _PLANS:
+                self._purposes = {plan: (str(body.get("run", "")), str(body["purpose"]))}
+            self._run, self._purpose = self._purposes.get(plan, ("", ""))
+            if plan and kind not in _PLANS and plan not in self._opened:
                 raise wire.UnknownArray
             subject = title_of(body["computation"]) if kind == "pass" else ""
             with runtime.installed(self._runtime), trust.only(self._policy.trust):
-                return kind, subject, wire.encode({"answer": self._dispatch(kind, body, plan)})
+                answer = self._dispatch(kind, body, plan)
+            return _Reply(kind, subject, wire.encode({"answer": answer}))
         except wire.UnknownArray:
-            return "restarted", "", wire.encode({"restarted": True})
+            return _Reply("restarted", "", wire.encode({"restarted": True}))
         except (Refusal, Misfit, trust.Untrusted) as refusal:
-            reason = str(refusal)
-            _log.warning("This site can't take part: %s.", reason)
+            _log.warning("This site can't take part: %s.", refusal)
+            return _Reply("refusal", str(refusal), wire.encode({"refused": str(refusal)}))
         except Exception as error:  # its text may quote a cell, so none of it is sent
-            reason = "it met an error, which its own output shows"
+            if isinstance(error, OSError):
+                return _failure(self._note_problem(error))
             _log.error("%s", error, exc_info=not isinstance(error, InputError))
-        return "refusal", reason, wire.encode({"refused": reason})
+            return _failure("it met an error, which its own output shows")
 
     def _dispatch(self, kind: str, body: Any, plan: str) -> object:
         """Returns an answer. It comes from the gate or the budget, or holds no more than names."""
-        if kind in ("agree", "open"):
+        if kind in _PLANS:
             self._opened = {}
             self._opened[plan] = self._agree(body) if kind == "agree" else self._open(body)
             return None
@@ -222,7 +234,7 @@ class Agent:
             case "compare", _, measuring.Agreement():
                 return only_names(work.compare(self._site, body))
             case "stopped", _, measuring.Agreement():
-                _log.error("The run has stopped. %s", "".join(filter(str.isprintable, body[:2000])))
+                _log.error("The run has stopped. %s", printable_line(body))
             case "fit", _, measuring.Agreement():
                 work.fit(body)
             case "committed", _, OpenRun():
@@ -237,9 +249,8 @@ class Agent:
         require_allowed(plan["options"], self._policy, plan["sites"])
         self._account.require_affordable(plan["options"])
         self._read_again()
-        return _Opened(
-            self._gate(plan["options"]), measuring.Agreement(self._file, plan["options"])
-        )
+        work = measuring.Agreement(self._file, plan["options"], self._site in plan["held_out"])
+        return _Opened(self._gate(plan["options"]), work)
 
     def _open(self, plan: dict[str, Any]) -> _Opened:
         manifest = plan["dataset"]
@@ -249,7 +260,8 @@ class Agent:
         self._read_again()
         readings = self._file.readings(Schema(*manifest["schema"]))
         began = manifest["sites"].get(self._site)
-        if not (rows := next((r for r in readings if r.fingerprint(self._secret) == began), None)):
+        same = (rows for rows in readings if began in map(rows.fingerprint, self._keys))
+        if not (rows := next(same, None)):
             raise Refusal("its file, or the way it is read, has changed since the run began")
         record = self._state / RUNS / plan["run"] / _GATE_RECORD
         gate = self._gate(plan["options"], record, self._account.budget_for(plan))
@@ -273,10 +285,3 @@ class Agent:
         """Reads the file anew, so that no row is used after it has been deleted."""
         self._file.refresh()
         measuring.require_header(self._file.dataset)
-
-    def _record(self, kind: str, subject: str, size: int) -> None:
-        with (self._state / MESSAGES).open("a", newline="", encoding="utf-8") as file:
-            rows = [] if file.tell() else [["time", "kind", "subject", "bytes"]]
-            now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
-            rows.append([now, escape(kind), escape(subject), str(size)])
-            csv.writer(file).writerows(rows)

@@ -35,7 +35,7 @@ def outlines_of(schema: Schema, reports: Reports, label: str) -> dict[str, Outli
 
 
 def told_conflicts(schema: Schema, reports: Reports, label: str) -> list[Conflict]:
-    found = conflicts(outlines_of(schema, reports, label), _exempt(reports))
+    found = conflicts(outlines_of(schema, reports, label), exempt_columns(reports))
     return found + [
         Conflict(site, feature["column"], "in another unit", f"it writes {unit}, not {usual}")
         for site, report in reports.items()
@@ -58,7 +58,7 @@ def withheld_conflicts(
     }
     silent = [site for site, report in reports.items() if not report["outline"]]
     answers = session.gather(dict.fromkeys(silent, lambda ask: ask("compare", body)))
-    exempt = _exempt(reports)
+    exempt = exempt_columns(reports)
     return [
         Conflict(site, str(column), "in another unit or coding", "its own output says more")
         for site, columns in answers.items()
@@ -91,7 +91,7 @@ def require_none(session: Session, found: list[Conflict], label: str) -> None:
     raise InputError(described(found, label))
 
 
-def _exempt(reports: Reports) -> set[str]:
+def exempt_columns(reports: Reports) -> set[str]:
     return {canonical(column) for report in reports.values() for column in report["may_differ"]}
 
 

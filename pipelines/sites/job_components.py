@@ -25,6 +25,7 @@ from pipelines.options.registry import load_method
 from pipelines.sites.agent import Agent, open_agent
 from pipelines.sites.agreement import agreed_dataset
 from pipelines.sites.job import SETTINGS, check_job
+from pipelines.sites.protocol import TIMED_LOG
 from pipelines.sites.real_sites import RealSites
 from pipelines.training import stage
 from tff_algos.runtime.backends.sites import wire
@@ -77,6 +78,10 @@ class _AuxiliaryLink:
 
     def __init__(self, engine: Any, abort: Signal) -> None:
         self._engine, self._abort = engine, abort
+        self.progress: dict[str, Any] = {}
+
+    def why_late(self, site: str) -> str:
+        return "FLARE has brought no answer from it"
 
     def ask(self, site: str, content: bytes, seconds: float, stop: threading.Event) -> bytes | None:
         if self._abort.triggered:
@@ -110,6 +115,7 @@ class Site(Executor):
     def _start(self, fl_ctx: FLContext) -> Agent | None:
         # FLARE sends its error log to the server, and our messages may quote a cell.
         _log.handlers = [logging.FileHandler(_local(fl_ctx).parent / _SITE_LOG, encoding="utf-8")]
+        _log.handlers[0].setFormatter(logging.Formatter(*TIMED_LOG))
         _log.propagate = False
         _log.setLevel(logging.INFO)
         try:
@@ -117,7 +123,7 @@ class Site(Executor):
             settings = _settings(_local(fl_ctx), ("input", "state"))
             name, file = fl_ctx.get_identity_name(), settings.pop("input")
             state = Path(settings.pop("state"))
-            return self._open.enter_context(open_agent(name, file, state, None, settings))
+            return self._open.enter_context(open_agent(name, file, state, settings))
         except Exception as error:
             _log.error("%s", error, exc_info=not isinstance(error, InputError))
             return None
@@ -125,7 +131,7 @@ class Site(Executor):
     def _answer(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
         if not self._agent:
             reason = f"it could not start, and its own {_SITE_LOG} says why"
-            return Shareable({_CONTENT: wire.encode({"refused": reason})})
+            return Shareable({_CONTENT: wire.encode({"failed": reason})})
         answers = queue.SimpleQueue[bytes]()
         self._agent.submit(bytes(request[_CONTENT]), answers.put)
         return Shareable({_CONTENT: answers.get()})

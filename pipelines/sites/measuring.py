@@ -16,11 +16,11 @@ from pipelines.data.schema import conflicts, outlines
 from pipelines.data.schema.parsers import normal_form
 from pipelines.sites import cells
 from pipelines.sites.rare_values import RARE
-from pipelines.sites.site_rows import Schema, SiteFile, SiteRows, kind_of
+from pipelines.sites.site_rows import HeldOutRows, Schema, SiteFile, SiteRows, kind_of
 from pipelines.training.config import parse_training_options
 from tff_algos.runtime.backends.sites.gate import Refusal
 
-_DESCRIBED = ("column", "input", "type", "shape", "date_order", "percent", "unit", "missing_values")
+DESCRIBED = ("column", "input", "type", "shape", "date_order", "percent", "unit", "missing_values")
 _ALL_SITES = "the sites together"
 _MAX_CATEGORIES = 2000
 _log = logging.getLogger("fedweave")
@@ -48,11 +48,12 @@ class Terms(NamedTuple):
 class Agreement:
     """Answers the requests of one agreement, for a run with these `options`.
 
-    For a private run it tells only names, since all else must come out of the run's budget.
+    For a private run it tells only names, since all else must come out of the run's budget. A site
+    that `is_held_out` is only scored, on all its rows.
     """
 
-    def __init__(self, file: SiteFile, options: dict[str, Any]) -> None:
-        self._file, self.options = file, options
+    def __init__(self, file: SiteFile, options: dict[str, Any], is_held_out: bool = False) -> None:
+        self._file, self.options, self._is_held_out = file, options, is_held_out
         self._is_private = parse_training_options(options).train.private
         self._measurer: _Measurer | None = None
 
@@ -69,7 +70,8 @@ class Agreement:
         measurer = self._under(schema)
         told: dict[str, Any] = {"fingerprint": measurer.rows.fingerprint(secret)}
         if not self._is_private:
-            told |= {"parties": measurer.rows.parties(), "categories": measurer.categories()}
+            rows = HeldOutRows.of(measurer.rows) if self._is_held_out else measurer.rows
+            told |= {"parties": rows.parties(), "categories": measurer.categories()}
         return told
 
     def outline(self, least: int) -> outlines.Outline | None:
@@ -121,7 +123,7 @@ def _description(file: SiteFile, private: bool) -> dict[str, Any]:
     if task.outputs_may_differ:
         people = file.people_by_output()
         names = [name for name in names if people.get(name, 0) >= MIN_PEOPLE]
-    features = [{k: feature[k] for k in _DESCRIBED if k in feature} for feature in dataset.features]
+    features = [{k: feature[k] for k in DESCRIBED if k in feature} for feature in dataset.features]
     empty = [] if private else _nearly_empty(dataset)
     return {
         "task": task.kind,

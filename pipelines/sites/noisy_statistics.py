@@ -9,9 +9,10 @@ import numpy as np
 from keras_models.base.errors import InputError
 from pipelines.data.dataset import Dataset
 from pipelines.privacy.statistics import Question, noisy_answer, sample_of
-from pipelines.sites.agreement import agreeing, kit_folder_of
+from pipelines.sites.agreement import agreeing
 from pipelines.sites.budget import SiteAccount
-from pipelines.sites.session import Connect, Session
+from pipelines.sites.protocol import Connect
+from pipelines.sites.session import Session
 from pipelines.sites.site_rows import Schema, SiteFile
 from tff_algos.runtime.backends.sites.gate import Gate, Refusal
 from tff_algos.runtime.backends.sites.summing import Message, sum_at_sites
@@ -24,7 +25,9 @@ def holders_at_sites(
     dataset: Dataset, options: dict[str, Any], connect: Connect
 ) -> Iterator["SiteHolders"]:
     """Reaches the sites, which first check that they can afford a run with these options."""
-    with agreeing(kit_folder_of(dataset), connect, options, [*dataset.sites]) as session:
+    purpose = f"noisy statistics for {options['method']}"
+    with agreeing(dataset.coordinator_folder, connect, options, purpose, dataset.sites) as session:
+        session.spares_misfits = False
         yield SiteHolders(dataset, options, session)
 
 

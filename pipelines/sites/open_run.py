@@ -21,7 +21,9 @@ from pipelines.runs.run import Run
 from pipelines.sites.party_states import PartyStates
 from pipelines.sites.party_store import PLACE_BITS, InnerClients, PartyStore
 from pipelines.sites.paths import RUNS
-from pipelines.sites.site_rows import SiteRows
+from pipelines.sites.protocol import printable_line
+from pipelines.sites.site_dataset import Roster
+from pipelines.sites.site_rows import HeldOutRows, SiteRows
 from pipelines.training.config import RunConfig, parse_training_options
 from pipelines.training.initial_model import rebuilt_models
 from pipelines.training.setup import setting_for
@@ -35,15 +37,8 @@ from tff_algos.templates.setting import Population
 from tfx_artifacts.store import arrays, folders
 
 _STAND_IN_ROWS = 2
+_NOBODY = -1  # in place of the party that trains, at a site that is held out
 _log = logging.getLogger("fedweave")
-
-
-class _Roster(Dataset):
-    """The federation's dataset as the coordinator lists it. It has parties, and no rows."""
-
-    def __init__(self, plan: Message, path: Path) -> None:
-        self._describe(plan["dataset"])
-        self.path, self.clients = path, plan["clients"]
 
 
 class OpenRun:
@@ -59,9 +54,11 @@ class OpenRun:
                 raise Refusal("it keeps no privacy budget for this run")
             rows = rows.for_person_privacy()
         self._folder = state / RUNS / plan["run"]
-        self._roster = _Roster(plan, rows.dataset.path)
+        self._roster = Roster(plan["dataset"], plan["clients"], rows.dataset.path)
+        if site in self._roster.manifest["held_out_sites"]:
+            rows = HeldOutRows.of(rows)
         roles = _roles_of_parties(site, plan["clients"], rows)
-        self._training = next(party for party, role in roles.items() if role == "train")
+        self._training = next((party for party, role in roles.items() if role == "train"), _NOBODY)
         # Differential privacy clips what a whole party sends, so there the party is one client.
         self._clients = InnerClients(rows, roles, are_merged=is_private(plan["options"]))
         self._states = PartyStates(self._folder, self._training_ids(site, rows.dataset))
@@ -69,13 +66,13 @@ class OpenRun:
         encoder = rebuilt_encoder(plan["encoding"], load_weights)
         self._store: ClientStore = PartyStore(self._clients, encoder, self._folder)
         computations: Computations = {}
-        if plan["method"]:
+        if plan["method"] and self._training != _NOBODY:
             method = self._build_method(plan["method"], plan["options"])
             self._store = self._store.with_members(method.process.client)
             computations = method.computations()
         self.worker = SiteWorker(computations, self, threads, gate)
-        what = "Training" if computations else "Answering queries for"
-        _log.info("%s %s, in the run %s.", what, plan["options"]["method"], plan["run"])
+        what = "Training" if computations else "Answering queries"
+        _log.info("%s for %s, with the id %s.", what, printable_line(plan["purpose"]), plan["run"])
 
     def _build_method(self, sent: Message, options: dict[str, Any]) -> Method:
         """Builds the coordinator's method again, from this site's installed code."""
@@ -161,6 +158,8 @@ class OpenRun:
 
     def _training_ids(self, site: str, dataset: Dataset) -> dict[int, str]:
         """Names the clients that train. A single one has the party's number."""
+        if self._training == _NOBODY:
+            return {}
         ids = {part: dataset.clients[part]["id"] for part in dataset.numbers("train")}
         if len(self._clients.by_party[self._training]) > 1:
             return ids
@@ -194,6 +193,6 @@ def _roles_of_parties(site: str, roster: list[Message], rows: SiteRows) -> dict[
             "one. Their ids and updates now stay there. Start a new run from this one, with "
             "`--init RUN`"
         )
-    if "train" not in roles.values() or not set(roles.values()) <= held.keys():
+    if not roles or not set(roles.values()) <= held.keys():
         raise Refusal("the run lists other parties than it has")
     return roles

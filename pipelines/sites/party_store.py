@@ -37,7 +37,7 @@ class InnerClients(Dataset):
         self.by_party: dict[int, list[int]] = {}
         clients: Any = {}  # indexed as a dataset's list is
         for party, role in roles.items():
-            count = 1 if are_merged else len(rows.dataset.numbers(role))
+            count = 1 if are_merged else len(rows.clients_with(role))
             self.by_party[party] = [party + (place << PLACE_BITS) for place in range(count)]
             clients |= {number: {"role": role} for number in self.by_party[party]}
         self.clients = clients

@@ -31,6 +31,10 @@ def open_dataset(path: Path, options: Mapping[str, Any], resumed: Dataset | None
     dataset = Dataset(path / SITE_DATA / "0" if folders.kind_of(path) == "site" else path)
     if options.get("server_data") and not dataset.sites:
         raise InputError("--server_data is for real sites. Pass it to `partition` instead.")
+    if not dataset.sites and (flags := [n for n in ("sites", "unseen_sites") if options.get(n)]):
+        raise InputError(
+            f"--{flags[0]} is for real sites. To hold clients out, partition with --unseen_ids."
+        )
     return dataset
 
 

@@ -13,9 +13,8 @@ from pipelines.data.labels import plain_label
 from pipelines.data.schema import statistics
 from pipelines.data.schema.statistics import Feature
 from pipelines.sites import cells
-from pipelines.sites.session import Session
 from pipelines.sites.site_rows import Schema
-from tff_algos.runtime.backends.sites.summing import sum_at_sites
+from tff_algos.runtime.backends.sites.summing import Sites, sum_at_sites
 
 Reports = dict[str, dict[str, Any]]  # by site: its answers to `describe` and to `measure`
 _COARSE_BITS = 5  # a coarse bin has 32 bins, which span eight doublings
@@ -31,7 +30,7 @@ class Statistics(NamedTuple):
     rare_rows: int | None  # whose class or label is left out for being rare at their site
 
 
-def pooled_statistics(session: Session, schema: Schema, reports: Reports) -> Statistics:
+def pooled_statistics(sites: Sites, schema: Schema, reports: Reports) -> Statistics:
     """Asks the sites for three sums: two to find the bins that they fill, and one of the cells."""
     task = task_class(schema.task)
     numbers = [feature["input"] for feature in schema.features if feature["type"] == "number"]
@@ -41,8 +40,8 @@ def pooled_statistics(session: Session, schema: Schema, reports: Reports) -> Sta
         for name in (f["input"] for f in schema.features if f["type"] == "category")
     }
     categories = {name: sorted(guessed) for name, guessed in guesses.items()}
-    keys = _shared_bins(session, schema, len(numbers) + targets)
-    columns, counts, rare_rows = _summed_cells(session, schema, keys, categories)
+    keys = _shared_bins(sites, schema, len(numbers) + targets)
+    columns, counts, rare_rows = _summed_cells(sites, schema, keys, categories)
 
     pieces: dict[str, Any] = dict(zip(numbers, columns, strict=False))
     for (name, names), (missing, *named, others) in zip(categories.items(), counts, strict=False):
@@ -74,7 +73,7 @@ def pooled_statistics(session: Session, schema: Schema, reports: Reports) -> Sta
     return Statistics(features, label_counts, moments_as_rows, rare_rows)
 
 
-def _shared_bins(session: Session, schema: Schema, columns: int) -> list[np.ndarray]:
+def _shared_bins(sites: Sites, schema: Schema, columns: int) -> list[np.ndarray]:
     """Returns the keys of the bins that the sites fill, for each column of numbers.
 
     A bin is named by its column's number and then its key. Most are empty, so the sites first say
@@ -85,8 +84,8 @@ def _shared_bins(session: Session, schema: Schema, columns: int) -> list[np.ndar
 
     def filled(asked: np.ndarray, shift: int) -> np.ndarray:
         body = {"asked": asked.astype(np.int32), "shift": shift}
-        (sites,) = _sum(session, "bins", schema, body, [np.zeros(len(asked), np.int64)])
-        return asked[sites > 0]
+        (holders,) = _sum(sites, "bins", schema, body, [np.zeros(len(asked), np.int64)])
+        return asked[holders > 0]
 
     coarse = filled(np.arange(columns << (cells.KEY_BITS - _COARSE_BITS)), _COARSE_BITS)
     inside = np.ravel(coarse[:, None] << _COARSE_BITS | np.arange(2**_COARSE_BITS))
@@ -97,7 +96,7 @@ def _shared_bins(session: Session, schema: Schema, columns: int) -> list[np.ndar
 
 
 def _summed_cells(
-    session: Session, schema: Schema, keys: list[np.ndarray], categories: dict[str, list[str]]
+    sites: Sites, schema: Schema, keys: list[np.ndarray], categories: dict[str, list[str]]
 ) -> tuple[list[tuple[np.ndarray, int]], list[list[int]], int | None]:
     """Returns each column of numbers as `statistics.measure` would, the other columns' counts, and
     the number of rows that the sites leave out.
@@ -112,7 +111,7 @@ def _summed_cells(
         return [], [], None
     like = [np.zeros(sum(sizes), np.int64), np.zeros((sum(with_moments), 2)), np.zeros(1, np.int64)]
     body = {"keys": keys, "categories": categories}
-    *totals, (left_out,) = _sum(session, "cells", schema, body, like)
+    *totals, (left_out,) = _sum(sites, "cells", schema, body, like)
     rows, sums = (np.split(total, np.cumsum(sizes)[:-1]) for total in totals)
     columns = [
         (cells.from_sums(found, counts[1:], moments[1:]), int(counts[0]))
@@ -122,12 +121,12 @@ def _summed_cells(
 
 
 def _sum(
-    session: Session, of: str, schema: Schema, body: dict[str, Any], like: list[np.ndarray]
+    sites: Sites, of: str, schema: Schema, body: dict[str, Any], like: list[np.ndarray]
 ) -> list[np.ndarray]:
-    totals, sites = sum_at_sites(
-        session, "statistics", {"of": of, "schema": tuple(schema), **body}, like
+    totals, included = sum_at_sites(
+        sites, "statistics", {"of": of, "schema": tuple(schema), **body}, like
     )
-    if not sites:
+    if not included:
         raise InputError(
             "The sites' statistics are withheld, since too few sites are left to hide each one's "
             "term. Add a site."

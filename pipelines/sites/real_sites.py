@@ -16,12 +16,14 @@ from pipelines.loading.server_data import ServerData
 from pipelines.options.commands import FILE_OPTIONS
 from pipelines.options.training import RuntimeOptions
 from pipelines.privacy.statistics import Holders
+from pipelines.runs import provenance
 from pipelines.runs.ledger import LEDGER_FOLDER, is_private
 from pipelines.runs.run import Run
-from pipelines.sites.agreement import kit_folder_of
+from pipelines.sites import register
 from pipelines.sites.flare import connect_with_kit
 from pipelines.sites.noisy_statistics import holders_at_sites
-from pipelines.sites.session import Connect, Plan, Session, Wait
+from pipelines.sites.protocol import Connect
+from pipelines.sites.session import Plan, Session, Wait
 from pipelines.training import devices
 from pipelines.training.federation import Federation
 from tff_algos.runtime.backends.sites.driver import SitesBackend
@@ -33,13 +35,19 @@ _UPDATE = str(Kind.UPDATE)
 
 
 class RealSites(Federation):
-    """The sites that agreed on `dataset`. `connect` opens the link to them."""
+    """The sites that agreed on `dataset`. `connect` opens the link to them.
+
+    Attributes:
+        purpose: What the sites' logs say of work that is for no run's folder.
+    """
 
     is_simulated = False
 
     def __init__(self, dataset: Dataset, connect: Connect = connect_with_kit) -> None:
         super().__init__(dataset)
-        self._connect = connect
+        self._connect, self.purpose = connect, "scoring an export"
+        self._training = dataset.training_sites
+        self.manifest_entries["run_id"] = secrets.token_hex(8)
 
     def holders(self, options: dict[str, Any]) -> contextlib.AbstractContextManager[Holders]:
         return holders_at_sites(self.dataset, options | dict.fromkeys(FILE_OPTIONS), self._connect)
@@ -49,12 +57,16 @@ class RealSites(Federation):
         names = [*self.dataset.sites]
         _check_options(vars(options), len(names))
         run = Run(run_folder) if run_folder and folders.kind_of(run_folder) == "run" else None
-        self.manifest_entries["run_id"] = run.manifest["run_id"] if run else secrets.token_hex(8)
+        if run:
+            self.manifest_entries["run_id"] = run.manifest["run_id"]
+            self._register(run)
+        if run_folder:
+            self.purpose = f"the run {run_folder.resolve().name!r}"
         self._run_folder = run_folder or Path()
         self._backends: list[SitesBackend] = []
         minimum = options.min_sites or len(names)
         with (
-            self._connect(kit_folder_of(self.dataset)) as (link, valid),
+            self._connect(self.dataset.coordinator_folder) as (link, valid),
             contextlib.closing(Session(link, names, minimum, options.round_timeout)) as session,
             devices.open_runtime(options),
         ):
@@ -62,6 +74,7 @@ class RealSites(Federation):
                 if name not in valid:
                     session.leave_out(name, "it is revoked")
             self._session, self._counted = session, session.traffic()
+            session.progress.update(run=self.manifest_entries["run_id"], purpose=self.purpose)
             # A new run's plan and initial scores must not depend on who happens to be there.
             session.wait = Wait.FOR_PRESENT if run else Wait.FOR_ALL
             yield
@@ -70,7 +83,7 @@ class RealSites(Federation):
         self, server: ServerData, options: dict[str, Any], method: Method | None = None
     ) -> SitesBackend:
         session, dataset, frozen = self._session, server.dataset, server.encoder.frozen
-        fewest = min(session.minimum, options["clients_per_round"])
+        fewest = min(session.minimum, options["clients_per_round"], len(self._training))
         if method and options["secure_sum"] and fewest < 2:
             raise InputError(
                 "--secure_sum needs two or more sites in each round, since a sum of one site shows "
@@ -80,6 +93,7 @@ class RealSites(Federation):
             options = options | vars(method.setting.training.local)
         content = {
             "run": self.manifest_entries["run_id"],
+            "purpose": f"{self.purpose} ({options['method']})",
             "dataset": dataset.manifest,
             "clients": dataset.clients,
             "options": options | dict.fromkeys(FILE_OPTIONS),
@@ -98,22 +112,23 @@ class RealSites(Federation):
         computations = method.computations() if method else {}
         # Whether one site withholds depends on the others, which ε for a whole site can't allow.
         needs_all = self._is_private and options["privacy_unit"] == "client"
-        self._backends.append(
-            SitesBackend(session, site_of, computations, options["update_clip"], needs_all)
-        )
+        sites, clip = session.among(self._training), options["update_clip"]
+        self._backends.append(SitesBackend(sites, site_of, computations, clip, needs_all))
         return self._backends[-1]
 
     @contextlib.contextmanager
     def training(self, run: Run, predictor: Predictor) -> Iterator[None]:
         """Lets the rounds go on with `--min_sites`. Afterwards, sites get their copy of the run."""
+        self._register(run)
         self._session.wait = Wait.FOR_PRESENT
         yield
         self._session.wait_for_absent()  # so that the final figures cover every site, if possible
         if predictor.has_client_models:  # only a site can export these
-            self._session.ask_all("finished", _copy_for_sites(run))
+            self._session.ask_all("finished", _copy_for_sites(run), self._training)
 
     @contextlib.contextmanager
     def in_round(self, number: int) -> Iterator[None]:
+        self._session.progress["round"] = number
         for backend in self._backends:
             backend.round_number = number
         before = self._session.wait
@@ -132,15 +147,23 @@ class RealSites(Federation):
         before, self._counted = self._counted, self._session.traffic()
         return {name: count - before[name] for name, count in self._counted.items()}
 
+    def missing(self) -> list[str]:
+        """Lists the sites that are absent now, or have refused."""
+        return sorted(self._session.missing())
+
     def completed(self, summary: dict[str, Any]) -> dict[str, Any]:
         """Adds the traffic of the last evaluation, and which sites took part in this command."""
-        missing = sorted(self._session.missing())
+        missing = self.missing()
         require_tested(summary, missing, self._run_folder)
         withheld: dict[str, dict[str, int]] = {}
         counts = sum((backend.withheld for backend in self._backends), collections.Counter[Any]())
         for (site, kind), count in sorted(counts.items()):
             withheld.setdefault(site, {})[str(kind)] = count
-        absences = [f"The site {site} was missing at the end of the run." for site in missing] + [
+        reasons = {site: f": {reason}" for site, reason in self._session.refusals.items()}
+        absences = [
+            f"The site {site} was missing at the end of the run{reasons.get(site, '')}."
+            for site in missing
+        ] + [
             f"The site {site} had too few people to give its update in {kinds[_UPDATE]:,} sums."
             for site, kinds in withheld.items()
             if _UPDATE in kinds
@@ -151,11 +174,16 @@ class RealSites(Federation):
             **{name: summary[name] + count for name, count in self.measured_traffic().items()},
             "sites": {
                 "names": self._session.names,
-                "missing": missing,
+                "held_out": self.dataset.manifest["held_out_sites"],
+                "missing": sorted({*missing, *self.dataset.manifest["refusing_sites"]}),
                 "withheld": withheld,
                 "rejected_answers": sum(backend.rejected_answers for backend in self._backends),
             },
         }
+
+    def _register(self, run: Run) -> None:
+        kit, sites = self.dataset.coordinator_folder, provenance.source_of_run(run).sites
+        register.enter(kit, "run", run.path, sites, run_id=run.manifest["run_id"])
 
 
 def _check_options(options: dict[str, Any], sites: int) -> None:

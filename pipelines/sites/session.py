@@ -1,39 +1,27 @@
 """Asks many sites at once, and decides when to go on without those that don't answer."""
 
-import contextlib
+import dataclasses
 import enum
 import functools
 import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent import futures
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from keras_models.base.errors import InputError
+from pipelines.sites.protocol import PROTOCOL, Link, SiteFailed, SiteRefused, printable_line
 from tff_algos.runtime.backends.sites import wire
 from tff_algos.runtime.backends.sites.driver import Ask
 
-PROTOCOL = 5  # it goes up whenever a message changes its meaning
 T = TypeVar("T")
 # A request with no answer is sent again after this long, and a large one later. The link itself
 # notices a lost connection, so the usual cause is a site that is still at work.
 _FIRST_WAIT_SECONDS, _WAIT_SECONDS_PER_BYTE = 30.0, 1e-5
-_RETRY_SECONDS, _NOTICE_SECONDS = 0.1, 15
+_RETRY_SECONDS, _NOTICE_SECONDS, _REMINDER_SECONDS = 0.1, 10, 600
 _log = logging.getLogger("fedweave")
-
-
-class Link(Protocol):
-    """Carries a request to a site, and its answer back."""
-
-    def ask(self, site: str, content: bytes, seconds: float, stop: threading.Event) -> bytes | None:
-        """Returns the site's answer, or None if it can't be reached, is late, or `stop` is set."""
-
-
-# Given the coordinator's folder, opens the link to the sites, and names those that are not revoked.
-Connect = Callable[[Path], contextlib.AbstractContextManager[tuple[Link, list[str]]]]
 
 
 class Plan(NamedTuple):
@@ -50,10 +38,6 @@ class Wait(enum.IntEnum):
     FOR_PRESENT = 0  # nobody's, while the minimum of sites is present; as for scores
     FOR_MINIMUM = 1  # also the minimum's, of the sites that were asked; as for a round
     FOR_ALL = 2
-
-
-class SiteRefused(Exception):
-    """A site has answered that it can't or won't do what was asked."""
 
 
 class _Stopped(Exception):
@@ -106,9 +90,18 @@ class _Site:
             self._recent.clear()
             self._opened = ""
         elif "answer" not in reply:
-            reason = str(reply.get("refused", "its answer is malformed"))[:1000]
-            raise SiteRefused("".join(filter(str.isprintable, reason)))
+            if "refused" in reply:
+                raise SiteRefused(printable_line(reply["refused"]))
+            raise SiteFailed(printable_line(reply.get("failed", "its answer is malformed")))
         return reply
+
+
+@dataclasses.dataclass
+class Group:
+    """Some of a session's sites, in the form that sums and rounds take."""
+
+    names: list[str]
+    gather: Callable[..., Any]
 
 
 class Session:
@@ -116,11 +109,13 @@ class Session:
 
     A site that misses `timeout` is absent until it answers again. `wait` says when work can go on
     without the absent sites. It never does while fewer than `minimum` sites are present.
+    While `spares_misfits` is set, a site that refuses does not count against that minimum.
     """
 
     def __init__(self, link: Link, names: list[str], minimum: int, timeout: float) -> None:
         self.names, self.minimum, self._timeout = names, minimum, timeout
-        self.wait = Wait.FOR_ALL
+        self.wait, self.spares_misfits, self._link = Wait.FOR_ALL, False, link
+        self.progress = link.progress
         self.plan: Plan | None = None  # a site gets it before its next request
         self.refusals: dict[str, str] = {}  # such a site is not asked again
         self._sites = {name: _Site(name, link) for name in names}
@@ -134,25 +129,36 @@ class Session:
 
     def gather(self, tasks: Mapping[str, Callable[[Ask], T]]) -> dict[str, T]:
         """Runs each site's task, all at once. Returns the results that came in time."""
-        stop = threading.Event()
-        running = {
-            name: site.thread.submit(task, functools.partial(site.ask, self.plan, stop))
-            for name, task in tasks.items()
-            if name not in self.refusals and (site := self._sites[name])
-        }
+        stop, plan, waiting = threading.Event(), self.plan, dict(tasks)
+
+        def run(name: str) -> T:
+            if not (task := waiting.get(name)):
+                raise _Stopped
+            return task(functools.partial(self._sites[name].ask, plan, stop))
+
+        asked = [name for name in tasks if name not in self.refusals]
+        running = {name: self._sites[name].thread.submit(run, name) for name in asked}
         try:
             results = self._wait(running)
         finally:
             stop.set()
+            waiting.clear()  # a task holds a model, and an absent site's queue would keep it
+            self.progress.pop("waiting_for", None)
         for name in sorted(running.keys() - {*results, *self.refusals, *self._absent}):
-            _log.warning("The site %s has not answered in time. Going on without it.", name)
+            why = self._link.why_late(name)
+            _log.warning(
+                "The site %s has not answered in time: %s. Going on without it.", name, why
+            )
             self._absent[name] = self._submit(name, "ping", None)
         # In the order of `tasks`, so that no figure depends on which site answered first.
         return {name: results[name] for name in tasks if name in results}
 
-    def ask_all(self, kind: str, body: Any) -> dict[str, Any]:
-        """Sends all sites the same request, and returns the answers that came in time."""
-        return self.gather(dict.fromkeys(self.names, lambda ask: ask(kind, body)))
+    def ask_all(self, kind: str, body: Any, names: Collection[str] = ()) -> dict[str, Any]:
+        """Sends these sites, or all, the same request. Returns the answers that came in time."""
+        return self.gather(dict.fromkeys(names or self.names, lambda ask: ask(kind, body)))
+
+    def among(self, names: Collection[str]) -> "Group":
+        return Group([*names], self.gather)
 
     def tell_all(self, kind: str, body: object) -> None:
         """Sends a request to the sites that are present, and waits for no answer."""
@@ -165,6 +171,8 @@ class Session:
 
     def wait_for_absent(self) -> None:
         """Gives the absent sites one more timeout in which to come back."""
+        if absent := sorted(self.missing() - self.refusals.keys()):
+            _log.info("Waiting up to %g s for %s.", self._timeout, self._with_reasons(absent))
         futures.wait(self._absent.values(), self._timeout)
 
     def missing(self) -> set[str]:
@@ -191,7 +199,8 @@ class Session:
                 try:
                     results[name] = pending.pop(name).result()
                 except SiteRefused as refusal:
-                    self.leave_out(name, str(refusal))
+                    is_misfit = self.spares_misfits and not isinstance(refusal, SiteFailed)
+                    self.leave_out(name, str(refusal), is_spared=is_misfit)
             missing, now = self.missing(), time.monotonic()
             is_due = now > started + self._timeout or pending.keys() <= missing
             are_present = len(self.names) - len(missing | pending.keys()) >= self.minimum
@@ -200,15 +209,26 @@ class Session:
             has_answers = len(results) >= min(needed[self.wait], asked)
             if not pending or (is_due and has_answers and are_present):
                 return results
-            if now > noticed + _NOTICE_SECONDS + (noticed - started):
-                _log.info("Waiting for %s.", ", ".join(pending))
+            if now > started + 1:
+                self.progress["waiting_for"] = self._with_reasons(pending)
+            if now > noticed + min(_NOTICE_SECONDS + noticed - started, _REMINDER_SECONDS):
+                _log.info("Waiting for %s.", self._with_reasons(pending))
                 noticed = now
             futures.wait(pending.values(), _RETRY_SECONDS, futures.FIRST_COMPLETED)
 
-    def leave_out(self, name: str, reason: str) -> None:
-        """Stops asking a site. Raises if fewer than the minimum are left."""
+    def _with_reasons(self, names: Collection[str]) -> str:
+        by_reason: dict[str, list[str]] = {}
+        for name in names:
+            by_reason.setdefault(self._link.why_late(name), []).append(name)
+        return "; ".join(f"{', '.join(sites)} ({reason})" for reason, sites in by_reason.items())
+
+    def leave_out(self, name: str, reason: str, *, is_spared: bool = False) -> None:
+        """Stops asking a site. Raises if fewer than the minimum are left, or none."""
         self.refusals[name] = reason
-        if (left := len(self.names) - len(self.refusals)) < self.minimum:
+        left = len(self.names) - len(self.refusals)
+        if is_spared:
+            self.minimum = max(min(self.minimum, left), 1)
+        if left < self.minimum:
             advice = f" To go on without it, pass --min_sites {left}." if left else ""
             raise InputError(f"The site {name} can't take part: {reason}.{advice}")
         _log.warning("The site %s is left out: %s.", name, reason)

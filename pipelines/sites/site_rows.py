@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import tree
 
 from keras_models.base.errors import InputError
 from keras_models.base.people import MIN_PEOPLE
@@ -76,9 +77,11 @@ class SiteFile:
                 rows = f"{self.dataset.manifest['examples']:,}"
                 _log.info("The file has changed, and now has %s rows.", rows)
         except (InputError, OSError) as error:
-            _log.error("%s", error)  # it may quote a cell, so it stays here
             self._digests, self._latest = [], None
             shutil.rmtree(self._folder, ignore_errors=True)  # its rows may have been deleted
+            if getattr(error, "errno", None) in folders.DISK_FULL:
+                raise
+            _log.error("%s", error)  # it may quote a cell, so it stays here
             raise Misfit("its file can no longer be read, and its own output says why") from None
 
     def people_by_output(self) -> dict[str, int]:
@@ -228,11 +231,15 @@ class SiteRows:
             if len(shares.get("main", ())):
                 sizes = {share: len(people) for share, people in shares.items()}
                 counts = {share: count_people(people) for share, people in shares.items()}
-                clients = len(self.dataset.numbers(role))
+                clients = len(self.clients_with(role))
                 parties.append(
                     {"role": role, "shares": sizes, "people": counts, "clients": clients}
                 )
         return parties
+
+    def clients_with(self, role: str) -> list[int]:
+        """Returns the numbers of the clients in the party that has this role."""
+        return self.dataset.numbers(role)
 
     def count_left_out(self) -> int:
         """Counts the rows that lose their class, or one of their labels, as it is too rare here."""
@@ -259,7 +266,7 @@ class SiteRows:
         return self._read([part], share).examples
 
     def _shares_of(self, role: str) -> tuple[str, ...]:
-        return SHARES if self.dataset.numbers(role) else ()
+        return SHARES if self.clients_with(role) else ()
 
     def _read(self, parts: list[int], share: str) -> _Share:
         examples = self.dataset.read(*parts, share=share)
@@ -302,6 +309,28 @@ class SiteRows:
             shares[key] = share._replace(examples=scored)
         rare_values.say_removed(removed)
         return {("train", "main"): training._replace(examples=examples), **shares}
+
+
+class HeldOutRows(SiteRows):
+    """The rows of a site that does not train: one unseen party, whose main share has them all."""
+
+    @classmethod
+    def of(cls, rows: SiteRows) -> "HeldOutRows":
+        return cls(rows.dataset, rows.schema)
+
+    def clients_with(self, role: str) -> list[int]:
+        return [*range(len(self.dataset.clients))] if role == "unseen" else []
+
+    @functools.cached_property
+    def _shares(self) -> dict[tuple[str, str], _Share]:
+        shares = (self._read(self.clients_with("unseen"), share) for share in SHARES)
+        whole = tree.map_structure(lambda *parts: np.concatenate(parts), *shares)
+        whole, removed = whole.take(np.argsort(whole.owners, kind="stable")), rare_values.Removed()
+        if self._task.target_columns:
+            scored = rare_values.without_scarce_targets(whole.examples, removed)
+            whole = whole._replace(examples=scored)
+        rare_values.say_removed(removed)
+        return {("unseen", s): whole if s == "main" else whole.take(slice(0)) for s in SHARES}
 
 
 def _require_enough_people(training: _Share) -> None:

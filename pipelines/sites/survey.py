@@ -6,6 +6,7 @@ from typing import Any
 
 from keras_models.tasks.registry import task_class
 from pipelines.data.schema.conflicts import described, gap_notes
+from pipelines.options.training import TrainOptions
 from pipelines.sites import agreement, comparing
 from pipelines.sites.flare import connect_with_kit
 from pipelines.sites.site_rows import kind_of
@@ -15,8 +16,8 @@ _OPTIONS = {"method": "fedavg", "min_sites": 1}  # a site answers as it would fo
 
 def inspect_sites(kit: Path) -> dict[str, Any]:
     """Asks the sites what they would tell before a run, and starts none."""
-    with agreement.agreeing(kit, connect_with_kit, _OPTIONS) as session:
-        schema, label, reports, found = agreement.survey(session, {"method": "fedavg"})
+    with agreement.agreeing(kit, connect_with_kit, _OPTIONS, "inspecting the columns") as session:
+        schema, label, reports, found = agreement.survey(session, TrainOptions())
         left_out = dict(session.refusals)
     outlines = comparing.outlines_of(schema, reports, label)
     kinds = {feature["column"]: kind_of(feature) for feature in schema.features}

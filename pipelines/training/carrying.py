@@ -136,8 +136,8 @@ def _require_same_coding(earlier: Manifest, dataset: Dataset, init: str) -> None
     exempt = set(map(canonical, dataset.manifest["options"]["may_differ"]))
     label = dataset.manifest["label"]
     outlines = {
-        "--init": _outline(earlier, label),
-        "the dataset": _outline(dataset.manifest, label),
+        "--init": outline_of_model(earlier, label),
+        "the dataset": outline_of_model(dataset.manifest, label),
     }
     found = list(map(str, conflicts(outlines, exempt)))
     before = {canonical(feature["column"]): feature for feature in earlier["features"]}
@@ -154,7 +154,7 @@ def _require_same_coding(earlier: Manifest, dataset: Dataset, init: str) -> None
         )
 
 
-def _outline(manifest: Manifest, label: str) -> Outline:
+def outline_of_model(manifest: Manifest, label: str) -> Outline:
     """Estimates an outline from a manifest, as if each column of numbers were bell-shaped."""
     outline: Outline = {"sizes": {}, "values": {}, "missing": {}}
     task = stored_task(manifest)

@@ -43,7 +43,7 @@ from tff_algos.templates.method import Method
 from tff_algos.templates.setting import FederatedSetting, StoredRun, Trial
 from tfx_artifacts.store import folders
 
-_NEVER_INHERITED = (*FREE_ON_RESUME, "schedule_rounds", "server_data")
+_NEVER_INHERITED = (*FREE_ON_RESUME, "schedule_rounds", "server_data", "sites", "unseen_sites")
 _log = logging.getLogger("fedweave")
 
 

@@ -19,6 +19,7 @@ from pipelines.privacy import preprocessing
 from pipelines.privacy.budget import fit_to_budget, warn_of_uncovered_rows
 from pipelines.privacy.evaluation import PrivateEvaluator
 from pipelines.privacy.view import Known
+from pipelines.runs import provenance
 from pipelines.runs.carried import CarriedDataset
 from pipelines.runs.checkpoint import Checkpoint
 from pipelines.runs.run import Run, link_to
@@ -162,6 +163,7 @@ def _manifest(
         "features": server.encoder.features,
         **({"carried": dataset.carried} if isinstance(dataset, CarriedDataset) else {}),
         "left_out": dataset.manifest["left_out"],
+        **provenance.learnt_from(config.dataset, config.flat()),
         "encoder": frozen and dataclasses.asdict(frozen.spec),
         "server_examples": sum(dataset.pools[name]["examples"] for name in SERVER_POOLS),
         "server_rows_from_clients": dataset.manifest["server_rows_from_clients"],
@@ -203,7 +205,7 @@ def _announce(run: Run, config: RunConfig, method: Method, federation: Federatio
         if value != getattr(type(config.method_options), name)
     )
     title = f"{config.train.method} ({changed})" if changed else config.train.method
-    _log.info("Training %s on %s.", title, ", ".join(federation.dataset.sites) or place)
+    _log.info("Training %s on %s.", title, ", ".join(federation.dataset.training_sites) or place)
     if note := text_lengths.cut_note(config.dataset, config.train):
         _log.warning("%s", note)
     if config.train.secure_sum and federation.is_simulated:

@@ -21,6 +21,7 @@ class Federation:
         self.folder, self.kit, self.options = folder, folder / "coordinator", options
         self.rows, self.agents, self._open = rows, {}, {}
         self.requests, self.answers = [], []
+        self.progress = {}
         self.on_request, self.tamper = lambda *_: None, lambda _, answer: answer
 
     def __enter__(self):
@@ -51,12 +52,15 @@ class Federation:
     def start(self, site, **options):
         self.stop(site)
         stack = self._open[site] = contextlib.ExitStack()
-        arguments = site, self.folder / f"{site}.csv", self.folder / site, b"secret"
+        arguments = site, self.folder / f"{site}.csv", self.folder / site
         self.agents[site] = stack.enter_context(open_agent(*arguments, self.options | options))
 
     def stop(self, site):
         if self.agents.pop(site, None):
             self._open.pop(site).close()
+
+    def why_late(self, site):
+        return "it is at work" if site in self.agents else "it is stopped"
 
     def ask(self, site, content, seconds, stop):
         self.on_request(site, content)

@@ -164,7 +164,8 @@ def _for_client(predictor: Predictor, parameters: Parameters, state: Any = ()) -
 
 def _blocks_of_equal_size(predictor: Predictor, sizes: list[int], *_: Any) -> list[list[int]]:
     """Forms blocks whose clients all have as many rows, so that none needs padding."""
-    if len(sizes) < MIN_CLIENTS_FOR_BLOCKS or 0 in sizes or predictor.rows_at_once:
+    is_too_small = len(sizes) < MIN_CLIENTS_FOR_BLOCKS or 0 in sizes
+    if is_too_small or predictor.rows_at_once or not predictor.runs_in_blocks:
         return []
     max_rows = _BLOCK_BATCHES * predictor.network.batch
     return runtime.form_blocks(sizes, sizes, lambda size: min(max_rows // size, _BLOCK_CLIENTS))

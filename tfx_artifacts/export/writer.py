@@ -134,7 +134,8 @@ def write_keras_file(
             "The model has layers that are not built into Keras, which could not load it from a "
             ".keras file. Pass a folder for --out, to get a SavedModel."
         ) from None
-    keras_files.save(model, config, path, {"fedweave": description})
+    notes = {"fedweave": description, keras_files.SITES: description.get("sites")}
+    keras_files.save(model, config, path, notes)
 
 
 def _with_raw_inputs_and_outputs(network: Network, weights: Weights) -> keras.Model:

@@ -18,6 +18,7 @@ from keras_models.base.errors import InputError
 from tfx_artifacts.store.upgrade import VERSIONS, upgraded
 
 MANIFEST = "manifest.json"
+DISK_FULL = errno.ENOSPC, errno.EDQUOT
 _MADE_BY = {"kit": "provision", "dataset": "partition", "run": "train", "export": "export"}
 
 

@@ -19,6 +19,7 @@ from keras_models.core.topology import library_of, named_library
 from keras_models.importing import keras_config
 
 _log = logging.getLogger("fedweave")
+SITES = "fedweave_sites"  # a key of a file's notes
 _CONTENTS = {"config.json", "metadata.json", "model.weights.h5"}  # no .npz: Keras would unpickle it
 _LAYERS, _OLD_LAYERS = "layers", "_layer_checkpoint_dependencies"  # a group, and its name in 2.14
 
@@ -50,6 +51,12 @@ def notes_of(path: Path) -> dict[str, Any]:
     return _unzip(path)[0] if path.is_file() and zipfile.is_zipfile(path) else {}
 
 
+def sites_of(path: Path) -> list[str]:
+    """Returns the real sites whose rows the model in a file has learnt from, as its notes say."""
+    sites = notes_of(path).get(SITES)
+    return [*map(str, sites)] if isinstance(sites, list) else []
+
+
 def save(model: keras.Model, config: dict[str, Any], path: Path, notes: dict[str, Any]) -> None:
     """Writes a `.keras` file for the model's own library, with `notes` in its metadata."""
     library = library_of(model)
@@ -67,11 +74,12 @@ def save(model: keras.Model, config: dict[str, Any], path: Path, notes: dict[str
         archive.write(file.name, "model.weights.h5")
 
 
-def save_like(original: Path, model: keras.Model, path: Path) -> None:
-    """Writes `original` again as a `.keras` file, with the weights of `model` and no optimizer."""
+def save_like(original: Path, model: keras.Model, path: Path, sites: list[str]) -> None:
+    """Writes `original` again as a `.keras` file, with the weights of `model` and no optimizer.
+    Those weights have learnt from these `sites`."""
     metadata = {} if h5py.is_hdf5(original) else _unzip(original)[0]
     metadata.pop("keras_version", None)
-    save(model, read(original).config, path, metadata)
+    save(model, read(original).config, path, metadata | ({SITES: sites} if sites else {}))
 
 
 def _read_archive(path: Path) -> KerasFile:

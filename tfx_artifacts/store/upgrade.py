@@ -16,21 +16,26 @@ from keras_models.architectures.names import Name
 Content = dict[str, Any]
 
 VERSIONS = {
-    "dataset": 4,
-    "run": 6,
+    "dataset": 5,
+    "run": 7,
     "summary": 6,
     "checkpoint": 1,
     "adaptation": 1,
     "ledger": 3,
     "budget": 1,
-    "export": 5,
+    "export": 6,
     "blessing": 1,
     "push": 1,
     "pipeline": 1,
     "sweep": 1,
     "comparison": 3,
-    "kit": 1,
-    "site": 1,
+    "kit": 2,
+    "authority": 1,
+    "presence": 1,
+    "register": 1,
+    "site": 2,
+    "health": 1,
+    "messages": 1,
     "states": 1,
     "demo": 1,
 }
@@ -54,6 +59,9 @@ _TRAIN_OPTIONS: Content = {
     "precision": "float32",
     "privacy_unit": "client",
     "sampling_rate": None,
+    "sites": [],
+    "unseen_sites": [],
+    "allow_withdrawn": False,
 }
 _DDOME_OPTIONS: Content = {
     **dict.fromkeys(["commitment", "logit_adjustment", "groups"]),
@@ -113,6 +121,8 @@ def upgraded_clients(clients: list[Content]) -> list[Content]:
 def _dataset(manifest: Content) -> Content:
     options = _PARTITION_OPTIONS | manifest["options"]
     added: Content = {"group": None, "left_out": [], "giveaways": [], "lists_labels": False}
+    if manifest.get("sites"):
+        added |= {"held_out_sites": [], "refusing_sites": []}
     manifest = {**added, **with_task_and_features(manifest), "options": options}
     if manifest["version"] > 1:
         return manifest
@@ -134,6 +144,7 @@ def _run(manifest: Content) -> Content:
         if telltale in options:
             options = added | options
     added = {"plan": {}, "server_rows_from_clients": None, "left_out": []}
+    added |= {"sites": None, "kit": None}  # not recorded
     manifest = {**added, **with_task_and_features(manifest)}
     predictor = _predictor(manifest["predictor"])
     adapts = options["adapt"] and manifest["task"]["kind"] == "classification"
@@ -160,7 +171,7 @@ def _predictor(spec: Content) -> Content:
 def _export(manifest: Content) -> Content:
     # These exports mark an unfamiliar client by `scores` of zero.
     familiarity = ["route", "scores"] if "route" in manifest["signatures"] else None
-    added = {"adaptation": None, "calibration": None, "familiarity": familiarity}
+    added = {"adaptation": None, "calibration": None, "familiarity": familiarity, "sites": None}
     return added | _with_privacy(with_task_and_features(manifest))
 
 
@@ -274,6 +285,17 @@ def _comparison(comparison: Content) -> Content:
     }
 
 
+def _kit(manifest: Content) -> Content:
+    """The signing key was discarded, and a site's own key was also its file's secret."""
+    if manifest.get("site"):
+        return {**manifest, "key_is_secret": True}
+    return {**manifest, "authority": None, "issued": {}}
+
+
+def _site(manifest: Content) -> Content:
+    return {**manifest, "earlier_secrets": []}
+
+
 _CONVERTERS: dict[str, Callable[[Content], Content]] = {
     "dataset": _dataset,
     "run": _run,
@@ -281,4 +303,6 @@ _CONVERTERS: dict[str, Callable[[Content], Content]] = {
     "ledger": _ledger,
     "export": _export,
     "comparison": _comparison,
+    "kit": _kit,
+    "site": _site,
 }

@@ -10,6 +10,7 @@ from pipelines.reports.dataset import describe_features
 from pipelines.reports.documents import printable, say, some, table
 from pipelines.reports.text.coverage import listed
 from pipelines.reports.text.figures import counted, describe_options
+from pipelines.reports.text.operations import show_register
 from pipelines.reports.text.privacy import privacy_guarantee
 from tfx_artifacts.export import saved_model
 from tfx_artifacts.release import blessing
@@ -124,10 +125,18 @@ def show_rollback(restored: Path) -> None:
 
 
 def show_lineage(traced: dict[str, Any]) -> None:
+    if "models" in traced:
+        show_register(traced["models"])
+        return
     for role, describe in _LINEAGE.items():
         if node := traced.get(role):
             say(f"{role:<11}{node['path']}" if role != "inputs" else role)
             say(*(f"{'':<11}{line}" for line in describe(node) if line))
+    if traced["sites"] != [] or "model" not in traced:
+        named = "not recorded" if traced["sites"] is None else listed(traced["sites"]) or "none"
+        say(f"{'sites':<11}{named}")
+    if traced["withdrawn"]:
+        say(f"{'withdrawn':<11}{listed(traced['withdrawn'])}")
 
 
 def show_pipeline(result: dict[str, Any]) -> None:

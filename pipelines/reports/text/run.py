@@ -137,6 +137,7 @@ def _score_notes(summary: Summary) -> Iterator[str]:
             f"Under {summary['protocol']}, the worst tenth of the {who} have a mean "
             f"{full_title(metric)} of {METRICS[metric].format(worst)}."
         )
+    yield from describe_precision(summary["protocols"].get("global_test", {}))
     yield from summary["left_out"]
     yield from describe_coverage(summary)
     yield from describe_adaptation(summary["adaptation"] or {})
@@ -147,6 +148,17 @@ def _score_notes(summary: Summary) -> Iterator[str]:
             yield "Nor does ε cover the scores above, which have no noise. They were not saved."
         else:
             yield privacy_estimate(privacy, summary)
+
+
+def describe_precision(pooled: dict[str, Any]) -> Iterator[str]:
+    """States the area under the precision-recall curve of rows that were scored together."""
+    if (area := pooled.get("average_precision")) is None:
+        return
+    positive, guess = pooled["positive_class"], ""
+    if confusion := pooled.get("confusion"):
+        rows = dict(zip(pooled["average_precision_by_class"], map(sum, confusion), strict=True))
+        guess = f" A constant guess gets {rows[positive] / sum(rows.values()):.1%}."
+    yield f"Pooled over rows, the average precision for {positive!r} is {area:.1%}.{guess}"
 
 
 def _training(summary: Summary) -> Iterator[str]:

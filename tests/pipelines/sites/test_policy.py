@@ -6,7 +6,7 @@ import pytest
 
 import pipelines
 from pipelines.options.commands import SitePolicy
-from pipelines.sites.flare import may_pass
+from pipelines.sites.coordinator import may_pass
 from pipelines.sites.policy import only_names, require_allowed
 from support.sites import Federation
 from tff_algos.runtime.backends.sites import wire

@@ -8,7 +8,10 @@ from tff_algos.runtime.backends.sites import wire
 
 class Link:
     def __init__(self, present):
-        self.present = present
+        self.present, self.progress = present, {}
+
+    def why_late(self, site):
+        return "it is offline"
 
     def ask(self, site, content, seconds, stop):
         return wire.encode({"answer": site}) if site in self.present else None
@@ -56,7 +59,7 @@ def test_a_slow_site_is_sent_a_request_again_only_until_its_pace_is_known(monkey
         session.ask_all("ping", body)
         return len(sent) - before
 
-    link = types.SimpleNamespace(ask=ask)
+    link = types.SimpleNamespace(ask=ask, progress={}, why_late=str)
     with contextlib.closing(Session(link, ["a"], 1, 1)) as session:
         assert [copies(session, body) for body in (bytes(3_000_000), None, None)] == [1, 2, 1]
         assert session.traffic()["bytes_down"] == sum(sent)

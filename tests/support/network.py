@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -29,6 +30,8 @@ def isolate() -> None:
     if not os.environ.get("SITES_ISOLATED"):
         command = ["unshare", "--map-root-user", "--net", sys.executable, *sys.argv]
         os.execvpe(command[0], command, {**os.environ, "SITES_ISOLATED": "1"})
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        del os.environ[name]
     ip("link set lo up")
     ip(f"address add {HOST}/32 dev lo")
 
@@ -49,9 +52,7 @@ class Process:
         status = 70
         try:
             ctypes.CDLL(None).prctl(_SIGNAL_WHEN_THE_PARENT_ENDS, signal.SIGKILL)
-            stream_utils.sid_base = (
-                time.time_ns() // 1000
-            )  # or FLARE takes its streams for old ones
+            stream_utils.sid_base = time.time_ns() // 1000  # or its streams seem to be old ones
             for stream in (1, 2):
                 os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
             if inside and ctypes.CDLL(None).setns(os.open(f"/proc/{inside}/ns/net", 0), 0):
@@ -72,7 +73,7 @@ class Process:
         while not self.has_ended():
             time.sleep(0.1)
         if self.status:
-            sys.exit(f"A process ended with status {self.status}: see {self.log}")
+            sys.exit(f"A process ended with status {self.status}:\n{self.log.read_text()[-3000:]}")
 
     def cpu_seconds(self) -> float:
         fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
@@ -104,7 +105,7 @@ class Federation(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self.folder, self.kit = folder, folder / "kits" / "coordinator"
-        self._files, self._flags, self._loopback = files, flags.split(), loopback
+        self._files, self._flags, self._loopback = dict(files), flags.split(), loopback
         self._networks: dict[str, int] = {}
         self.processes: dict[str, Process] = {}
 
@@ -115,16 +116,29 @@ class Federation(contextlib.ExitStack):
         if not self.kit.exists():
             fedweave(self.folder / "provision.log", "provision", *words).finish()
         self.callback(lambda: [process.kill() for process in self.processes.values()])
-        for number, site in enumerate(() if self._loopback else self._files, 1):
-            self._add_network(number, site)
-        for name in ("coordinator", *self._files):
-            self.start(name)
+        self.start("coordinator")
+        for site, file in [*self._files.items()]:
+            self.add(site, file)
         return self
+
+    def add(self, site: str, file: Path) -> None:
+        """Gives a site that has a kit its own network and a copy of that kit, and starts it."""
+        self._files[site] = file
+        if not self._loopback:
+            self._add_network([*self._files].index(site) + 1, site)
+        self.install_kit(site)
+        self.start(site)
+
+    def install_kit(self, site: str) -> None:
+        shutil.copytree(self.kit.parent / "sites" / site, self.kit_of(site), dirs_exist_ok=True)
+
+    def kit_of(self, site: str) -> Path:
+        return self.folder / f"{site}-kit"
 
     def start(self, name: str) -> None:
         words: list[object] = ["coordinator", self.kit]
         if name in self._files:
-            words = ["site", self.kit.parent / "sites" / name, self._files[name], *self._flags]
+            words = ["site", self.kit_of(name), self._files[name], *self._flags]
             words += ["--state", self.folder / name]
         log = self.folder / f"{name}.log"
         self.processes[name] = fedweave(log, *words, inside=self._networks.get(name))

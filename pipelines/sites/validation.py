@@ -1,0 +1,102 @@
+"""Asks sites to read their files as an export does, so that they can score it."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from keras_models.base.errors import InputError
+from pipelines.data.dataset import SERVER_POOLS, SHARES
+from pipelines.data.options import PartitionOptions
+from pipelines.data.schema.conflicts import conflicts
+from pipelines.sites import agreement, comparing, site_dataset
+from pipelines.sites.flare import connect_with_kit
+from pipelines.sites.kits import Kit
+from pipelines.sites.measuring import DESCRIBED
+from pipelines.sites.pooling import Reports
+from pipelines.sites.real_sites import RealSites
+from pipelines.sites.site_rows import Schema
+from pipelines.training.carrying import outline_of_model
+from tfx_artifacts.store import folders
+
+_MODEL = "the model"
+
+
+def sites_to_score(
+    kit: Path,
+    model: Mapping[str, Any],
+    options: dict[str, Any],
+    asked: Collection[str],
+    trained: Collection[str],
+) -> RealSites:
+    """Returns the sites with one party each: all its rows, or else its test share if it `trained`.
+
+    Args:
+        kit: The coordinator's kit.
+        model: The export's manifest, with the whole `features` and the constant guess's
+            `label_counts`.
+        options: The options of its run, to which the sites apply their policies.
+        asked: The sites to score. By default all that are not revoked, and whose files fit.
+        trained: The sites whose rows the model has learnt from.
+    """
+    opened, purpose = Kit(kit, of_site=False), f"scoring the model {model['model_id']}"
+    held_out = [site for site in asked or opened.sites() if site not in trained]
+    features = [{key: f[key] for key in DESCRIBED if key in f} for f in model["features"]]
+    schema = Schema(model["task"]["kind"], model["classes"], features)
+    with (
+        agreement.agreeing(kit, connect_with_kit, options, purpose, asked, held_out) as session,
+        agreement.checking_reports(),
+    ):
+        session.spares_misfits = not asked
+        described = session.ask_all("describe", None)
+        body = {"schema": tuple(schema), "sites": len(described)}
+        measured = session.ask_all("measure", body)
+        reports = {site: described[site] | report for site, report in measured.items()}
+        first = {
+            site: report | {"parties": report["parties"][:1]} for site, report in reports.items()
+        }
+        parties = {party["site"]: party for party in site_dataset.parties_of(first)}
+        left_out = [
+            *(f"The site {site} is left out: {why}." for site, why in session.refusals.items()),
+            *site_dataset.unknown_classes(schema, reports),
+        ]
+        notes = _differences(model, schema, reports)
+    if not any(party["shares"]["test"] or site in held_out for site, party in parties.items()):
+        raise InputError(
+            "These sites have trained the model, and have no test rows to score it on."
+        )
+    manifest = {
+        **{key: model[key] for key in ("task", "classes", "features", "label", "label_counts")},
+        "schema": list(schema),
+        "sites": {site: report["fingerprint"] for site, report in reports.items()},
+        "held_out_sites": held_out,
+        "pools": {name: {"examples": 0, "parts": []} for name in (*SERVER_POOLS, "global_test")},
+        "options": dataclasses.asdict(PartitionOptions(server_share=0)),
+        "named_clients": True,
+        "server_rows_from_clients": 0,
+        "left_out": left_out,
+        "notes": notes,
+    }
+    # A model keeps its run's id, and a site its number, whichever sites are asked. So each site
+    # recognises a sum that it was in before, and sits out if the difference would show another.
+    roster = [parties.get(site) or _unasked(site) for site in opened.members]
+    sites = RealSites(site_dataset.Roster(manifest, roster, kit / "datasets" / "scoring"))
+    sites.manifest_entries["run_id"] = folders.sha256_of_json([model["model_id"]])[:16]
+    sites.purpose = purpose
+    return sites
+
+
+def _unasked(site: str) -> dict[str, Any]:
+    nobody = dict.fromkeys(SHARES, 0)
+    return {"id": site, "site": site, "role": "unasked", "shares": nobody, "people": nobody}
+
+
+def _differences(model: Mapping[str, Any], schema: Schema, reports: Reports) -> list[str]:
+    """Says where a site's columns seem to be written otherwise than those that the model knows."""
+    own, label = outline_of_model(model, model["label"]), model["label"]
+    own["values"].pop(label, None)  # a site need not have every class
+    notes = []
+    for site, outline in comparing.outlines_of(schema, reports, label).items():
+        found = conflicts({_MODEL: own, site: outline}, comparing.exempt_columns(reports))
+        notes += [f"{conflict} That may explain a poor score." for conflict in found]
+    return notes
