@@ -17,7 +17,7 @@ from pipelines.deployment.bless import matched_inputs
 from pipelines.deployment.export_scores import AtClients, Rebuilt, run_locally
 from pipelines.deployment.release import source_of_export
 from pipelines.evaluation.protocols import Evaluator
-from pipelines.evaluation.summary import MAX_DETAILED_CLIENTS
+from pipelines.evaluation.summary import allows_detail
 from pipelines.options.training import EvaluateOptions
 from pipelines.runs.carried import CarriedDataset
 from pipelines.runs.checkpoint import Snapshot
@@ -157,7 +157,7 @@ def _scored(export: Export, model: AtClients) -> Scores:
     if not any(asked.values()):
         whose = "no unseen client and no test share" if client is None else f"none for {client!r}"
         raise InputError(f"{dataset.path} has no rows to score {export.path} on: {whose}.")
-    detailed = len(dataset.clients) <= MAX_DETAILED_CLIENTS
+    detailed = allows_detail(dataset)
     with runtime.serving(model.store, None):
         for name, rows in ((name, rows) for name, rows in asked.items() if rows):
             protocols[name] = evaluator.by_client(snapshot, rows, detailed)

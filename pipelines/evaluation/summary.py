@@ -7,12 +7,13 @@ from typing import Any
 
 from keras_models.base.errors import InputError
 from keras_models.tasks.registry import averaging_of, main_metric
+from pipelines.data.dataset import Dataset
 from pipelines.evaluation.protocols import Evaluator
 from pipelines.runs.checkpoint import Row, Snapshot
 from pipelines.runs.run import Run
 from tfx_artifacts.store import arrays, folders
 
-MAX_DETAILED_CLIENTS = 1000  # a client's intervals cost several times as much as its scores
+_MAX_DETAILED_CLIENTS = 1000  # a client's intervals cost several times as much as its scores
 _FAULTS = ("dropped_clients", "stragglers", "rejected_updates")
 
 
@@ -20,7 +21,7 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
     """Evaluates the kept checkpoint under every protocol."""
     manifest, checkpoint = run.manifest, run.last_checkpoint()
     kept, task = run.kept_checkpoint(), evaluator.task
-    detailed = len(evaluator.server.dataset.clients) <= MAX_DETAILED_CLIENTS
+    detailed = allows_detail(evaluator.server.dataset)
     spec, protocol = evaluator.parameter_spec, manifest["protocol"]
     snapshot, adaptation = evaluator.adapted(run, run.snapshot(kept, spec))
     if adaptation and not run.ledger() and run.best_round(checkpoint.history) is not None:
@@ -76,6 +77,10 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         "validation": evaluator.validate(snapshot, detailed),
         "protocols": by_protocol,
     }
+
+
+def allows_detail(dataset: Dataset) -> bool:
+    return len(dataset.clients) <= _MAX_DETAILED_CLIENTS
 
 
 def require_tested(summary: dict[str, Any], missing: Collection[str], run: Path | None) -> None:

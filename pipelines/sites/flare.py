@@ -74,7 +74,9 @@ def post(cell: Cell, target: str, ticket: str, content: bytes) -> None:
     if len(content) <= _MAX_FRAME_BYTES:  # a stream's acknowledgements cost more than the message
         cell.core_cell.fire_and_forget(CHANNEL, _FRAME, target, message, optional=True)
     else:
-        cell.send_blob(CHANNEL, _STREAM, target, message, optional=True, reliable=True)
+        stream = cell.send_blob(CHANNEL, _STREAM, target, message, optional=True, reliable=True)
+        # A stream and its task refer to each other, which keeps the bytes until a rare collection.
+        stream.add_done_callback(setattr, stream, "task_handle", None)
 
 
 def on_post(

@@ -69,7 +69,7 @@ def _ask_coordinator(kit: Kit) -> dict[str, Any]:
 
 def _reason(error: Exception) -> str:
     if isinstance(error, OSError):
-        return str(error.strerror or error)
+        return error.strerror or str(error) or type(error).__name__
     return "it does not answer as this release of fedweave does"
 
 

@@ -49,11 +49,13 @@ class Federation:
             self.stop(site)
         self._patch.stop()
 
-    def start(self, site, **options):
+    def start(self, site, earlier_secret=None, **options):
         self.stop(site)
         stack = self._open[site] = contextlib.ExitStack()
         arguments = site, self.folder / f"{site}.csv", self.folder / site
-        self.agents[site] = stack.enter_context(open_agent(*arguments, self.options | options))
+        self.agents[site] = stack.enter_context(
+            open_agent(*arguments, self.options | options, earlier_secret)
+        )
 
     def stop(self, site):
         if self.agents.pop(site, None):

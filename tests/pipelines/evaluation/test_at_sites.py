@@ -26,8 +26,8 @@ def test_sites_that_show_no_scores_still_validate_adapt_and_bless(tmp_path):
     validation = pytest.approx(summary["validation"]["accuracy"])
     assert verdict["score_by_client"] == {"a + b + c": validation} and verdict["clients"] == 3
     pooled = summary["protocols"]["global_test"]
-    assert pooled["auc"] is None and pooled["calibration_error"] is None
-    assert pooled["examples"] == summary["examples"] and "calibration" not in summary["validation"]
+    assert 0 < pooled["auc"] < 1 and pooled["calibration_error"] is None
+    assert pooled["examples"] == summary["examples"]
     assert "The scores of a, b and c are in the means" in " ".join(describe_coverage(summary))
 
 

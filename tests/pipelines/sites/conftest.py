@@ -7,7 +7,7 @@ from support import files
 @pytest.fixture(autouse=True)
 def plain_summaries(monkeypatch):
     """Each client's intervals would be traced at every site, which takes most of a test."""
-    monkeypatch.setattr(summary, "MAX_DETAILED_CLIENTS", 0)
+    monkeypatch.setattr(summary, "_MAX_DETAILED_CLIENTS", 0)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import contextlib
 import csv
 
 import pytest
+from nvflare.fuel.f3.comm_config import CommConfigurator
 
 import pipelines
 from pipelines.orchestration.demo import free_port, running
@@ -44,9 +45,13 @@ def test_two_sites_train_through_a_killed_coordinator_and_bless(two_sites, tmp_p
             sent = [row for row in csv.DictReader(file) if row["subject"] == "round"]
         verdict = pipelines.bless(pipelines.export(run, tmp_path / "model"), kit)
 
+        with monkeypatch.context() as limited, pytest.raises(pipelines.InputError) as too_large:
+            limited.setattr(CommConfigurator, "get_streaming_max_blob_size", lambda _: 2**21)
+            pipelines.train(kit, tmp_path / "large", **OPTIONS | {"model": "mlp-600-600"})
+
         strangers = pipelines.provision(tmp_path / "strangers", sites="a", port=port)
         with pytest.raises(pipelines.InputError, match="not of one federation"):
-            pipelines.site(strangers / "sites" / "a", tmp_path / "a.csv", tmp_path / "stranger")
+            pipelines.site(strangers / "sites" / "a", tmp_path / "a.csv", tmp_path / "stranger", label="outcome")
         pipelines.revoke(kit, "b")
         assert started["b"].wait(120) == 2
         with pytest.raises(pipelines.InputError, match="b can't take part: it is revoked"):
@@ -58,6 +63,5 @@ def test_two_sites_train_through_a_killed_coordinator_and_bless(two_sites, tmp_p
         assert real[key] == undisturbed[key]
     assert verdict["score_by_client"] == real["validation"]["accuracy_by_client"]
     assert len(sent) == OPTIONS["rounds"]
-    pooled_scores = real["protocols"]["global_test"]  # these two need each row's score
-    assert pooled_scores["auc"] is None and pooled_scores["calibration_error"] is None
+    assert "over FLARE's limit" in str(too_large.value)
     assert pipelines.report(run).exists()

@@ -1,6 +1,8 @@
 import contextlib
+import gc
 import threading
 import types
+import weakref
 
 from pipelines.sites.session import Session, Wait
 from tff_algos.runtime.backends.sites import wire
@@ -63,3 +65,27 @@ def test_a_slow_site_is_sent_a_request_again_only_until_its_pace_is_known(monkey
     with contextlib.closing(Session(link, ["a"], 1, 1)) as session:
         assert [copies(session, body) for body in (bytes(3_000_000), None, None)] == [1, 2, 1]
         assert session.traffic()["bytes_down"] == sum(sent)
+
+
+def test_the_tasks_that_an_absent_site_has_missed_are_not_kept():
+    class Model:
+        def __call__(self, ask):
+            return ask("ping", None)
+
+    with contextlib.closing(Session(Link({"a"}), ["a", "b"], 1, 0.01)) as session:
+        session.wait, models = Wait.FOR_MINIMUM, weakref.WeakSet()
+        for _ in range(10):
+            models.add(model := Model())
+            session.gather({"a": model, "b": model})
+        gc.collect()
+        assert len(models) <= 2
+
+
+def test_a_wait_says_for_whom_and_why(monkeypatch, caplog):
+    monkeypatch.setattr("pipelines.sites.session._NOTICE_SECONDS", 0)
+    link = Link({"a"})
+    caplog.set_level("INFO", "fedweave")
+    with contextlib.closing(Session(link, ["a", "b", "c"], 3, 1)) as session:
+        threading.Timer(0.5, link.present.update, ["bc"]).start()
+        session.ask_all("ping", None)
+    assert "Waiting for b, c (it is offline)." in caplog.text

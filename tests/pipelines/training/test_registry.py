@@ -114,7 +114,7 @@ def test_a_mistake_in_a_round_gets_a_message(installed, mistake, message):
 
 
 def test_a_round_of_ones_own_resumes_at_sites_under_a_secure_sum(installed, tmp_path, monkeypatch):
-    monkeypatch.setattr(summary, "MAX_DETAILED_CLIENTS", 0)  # intervals take long to trace
+    monkeypatch.setattr(summary, "_MAX_DETAILED_CLIENTS", 0)  # intervals take long to trace
     header, *rows = (row[1:] for row in files.clinic_rows(240))
     tables = {site: [header, *rows[number::3]] for number, site in enumerate("abc")}
     options = sites.SMALL | {"method": "feddyn", "secure_sum": True, "batch_size": 16}
