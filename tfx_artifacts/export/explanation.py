@@ -13,7 +13,7 @@ Arrays = dict[str, np.ndarray]
 Predict = Callable[[Arrays], Arrays]  # answers each row alone, as `serving_default` does
 Run = Callable[[str, Arrays], Arrays]  # calls the signature of this name
 # What one call of the model may hold. These bound both its memory and its time.
-_MAX_ROWS, _MAX_TEXT_ROWS, _MAX_CELLS, _MAX_CHARACTERS = 2**13, 2**7, 2**20, 2**22
+_MAX_ROWS, _MAX_TEXT_ROWS, _MAX_CELLS, _MAX_CHARACTERS = 2**13, 2**7, 2**22, 2**22
 _LONG_TAIL = 1.5  # times a column's median size, which the manifest rounds down by up to a fifth
 _TOLERANCE = 1e-3
 
