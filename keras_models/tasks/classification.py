@@ -27,14 +27,7 @@ from keras_models.tasks.targets import Labels, Targets
 
 MANY_VALUES = 20  # more different numbers than this may be a quantity, and not classes
 MAX_CONFUSION_CLASSES = 200  # the matrix grows with their square, and the model only with them
-_YES = {"1", "y", "yes", "true", "pos", "positive"}
 _CONFIDENCE_BINS = 15  # of the calibration error, as in Guo et al. 2017
-
-
-def positive_class(names: Sequence[str], counts: Sequence[float]) -> int:
-    """Returns the place of the class that is called yes or 1, or else of the rarer of the two."""
-    yes = [place for place, name in enumerate(names) if name.lower() in _YES]
-    return yes[0] if len(yes) == 1 else int(counts[1] <= counts[0])
 
 
 class SoftmaxTask(Task):

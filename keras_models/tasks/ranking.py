@@ -8,6 +8,8 @@ were exact. The sum of these changes corrects the areas, up to what two sites' b
 A histogram is [2, bins]: the negatives and the positives, from the lowest score to the highest.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy import special
 
@@ -18,7 +20,14 @@ BINS = 4096
 _MAX_LOGIT = 30
 # The logits between the bins. They are closest around one half, where a weak model has all rows.
 _CUTS = np.sinh(np.linspace(-1, 1, BINS + 1) * np.arcsinh(_MAX_LOGIT))[1:-1]
+_YES = {"1", "y", "yes", "true", "pos", "positive"}
 _FAR = 8  # standard deviations, beyond which a bell curve has nothing
+
+
+def positive_class(names: Sequence[str], counts: Sequence[float]) -> int:
+    """Returns the place of the class that is called yes or 1, or else of the rarer of the two."""
+    yes = [place for place, name in enumerate(names) if name.lower() in _YES]
+    return yes[0] if len(yes) == 1 else int(counts[1] <= counts[0])
 
 
 def areas(histogram: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from pipelines.cli.commands import COMMANDS
 from pipelines.options.option_files import read_config
 from pipelines.options.registry import import_string, load_method
 from pipelines.sites.kits import refuse_all_kits
+from tfx_artifacts.export import saved_model
 from tfx_artifacts.store import folders
 
 _FOLDER_KINDS = {"data": "dataset", "run": "run", "model": "export"}  # by argument
@@ -98,11 +99,13 @@ def require_folders(words: list[str]) -> None:
     """Refuses a wrong path among the first arguments, before TensorFlow takes seconds to load."""
     if not words or words[0] not in COMMANDS or {"-h", "--help"} & {*words}:
         return
-    paths = map(Path, itertools.takewhile(lambda word: not word.startswith("-"), words[1:]))
-    for argument, path in zip(COMMANDS[words[0]].arguments, paths, strict=False):
+    paths = [*map(Path, itertools.takewhile(lambda word: not word.startswith("-"), words[1:]))]
+    names = [*COMMANDS[words[0]].arguments]
+    if words[0] == "evaluate" and paths and (paths[1:] or saved_model.numbered(paths[0])):
+        names[0] = "model"
+    for argument, path in zip(names, paths, strict=False):
         # A folder of exports has no manifest of its own.
-        may_be_export = argument == "model" or (words[0], argument) == ("evaluate", "run")
-        plausible = path.exists() if may_be_export else folders.kind_of(path)
+        plausible = path.exists() if argument == "model" else folders.kind_of(path)
         if argument in _FOLDER_KINDS and not plausible:
             refuse_all_kits(path)
             folders.read_manifest(path, _FOLDER_KINDS[argument])  # raises the right message

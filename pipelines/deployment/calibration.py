@@ -8,8 +8,8 @@ from scipy.special import expit, logit
 
 from keras_models.adaptation.calibration import Losses, best_temperature
 from keras_models.base.errors import InputError, check_choice
-from keras_models.tasks.classification import positive_class
 from keras_models.tasks.histogram import EDGES, TEMPERATURES, at_or_above
+from keras_models.tasks.ranking import positive_class
 from pipelines.loading.trained_model import TrainedModel
 from pipelines.options.commands import ExportOptions
 from pipelines.runs.carried import places_in

@@ -21,7 +21,7 @@ from pipelines.evaluation.summary import allows_detail
 from pipelines.options.training import EvaluateOptions
 from pipelines.runs.carried import CarriedDataset
 from pipelines.runs.checkpoint import Snapshot
-from pipelines.sites.kits import Kit, refuse_all_kits
+from pipelines.sites.kits import Kit
 from pipelines.sites.paths import open_dataset
 from pipelines.training.driver import NO_STATES
 from pipelines.training.federation import Federation
@@ -58,7 +58,6 @@ def evaluate(
     if settings.sites and not (data and folders.kind_of(Path(data)) == "kit"):
         raise InputError("--sites is for an export at real sites: `fedweave evaluate MODEL KIT`.")
     if data is None:
-        refuse_all_kits(path)
         if saved_model.is_export(path) or saved_model.versions(path):
             raise InputError(f"{path} is an export. Also name a dataset or a kit to score it on.")
         return federated.evaluate_run(path, settings)
@@ -79,8 +78,6 @@ def _at_sites(export: Export, kit: Path, settings: EvaluateOptions) -> Scores:
     if trained is None:
         trained = Kit(kit, of_site=False).members
         notes.append("It is not known which sites trained this model, so all count as such.")
-    if export.manifest["sites"] is None:
-        notes.append(_EARLIER_SPLIT)
     mix = rebuilt.parameters.fixed.get("label_mix", np.zeros(len(export.manifest["classes"])))
     counts = np.round(np.float64(mix) * _COUNTED_ROWS).astype(int).tolist()
     model = {**export.manifest, "features": rebuilt.recipe["features"], "label_counts": counts}
@@ -91,6 +88,8 @@ def _at_sites(export: Export, kit: Path, settings: EvaluateOptions) -> Scores:
         result = _scored(export, rebuilt.at_sites(sites, sources))
         missing = sites.missing()
     manifest = sites.dataset.manifest
+    if export.manifest["sites"] is None and "own_test" in result["protocols"]:
+        notes.append(_EARLIER_SPLIT)
     return result | {
         "left_out": manifest["left_out"],
         "notes": [*notes, *manifest["notes"]],

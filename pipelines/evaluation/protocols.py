@@ -12,7 +12,7 @@ from keras_models.predictor_registry import build_predictor
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Parameters, Predictor, RunModel, with_fixed
 from keras_models.predictors.exported import Exported
-from keras_models.tasks.classification import positive_class
+from keras_models.tasks.ranking import positive_class
 from pipelines.clients.store import state_handle
 from pipelines.evaluation import scores
 from pipelines.evaluation.scores import Scores

@@ -201,6 +201,7 @@ def _write_site_kit(
     manifest = {**address, "site": site, "earlier_secret": None}
     with contextlib.suppress(InputError, OSError):  # there is no kit to replace
         manifest["earlier_secret"] = earlier_secret(folder)
+    roots = authority.root + roots.replace(authority.root, b"")  # FLARE takes the first for its own
     _write_kit(folder, {ROOT: roots, **_files_of("client", credential)}, manifest)
     return {
         "serial": f"{credential.parsed.serial_number:x}",

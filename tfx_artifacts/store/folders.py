@@ -19,7 +19,13 @@ from tfx_artifacts.store.upgrade import VERSIONS, upgraded
 
 MANIFEST = "manifest.json"
 DISK_FULL = errno.ENOSPC, errno.EDQUOT
-_MADE_BY = {"kit": "provision", "dataset": "partition", "run": "train", "export": "export"}
+_MADE_BY = {
+    "kit": "provision",
+    "dataset": "partition",
+    "run": "train",
+    "export": "export",
+    "site": "site",
+}
 
 
 class NewerFormatError(InputError):

@@ -114,8 +114,12 @@ def upgraded_rebuild(rebuild: Content) -> Content:
 
 
 def upgraded_clients(clients: list[Content]) -> list[Content]:
-    """Converts a dataset's `clients.json`. Until version 3, each row was a person."""
-    return [{**client, "people": client.get("people", client["shares"])} for client in clients]
+    """Converts a dataset's `clients.json`. Until version 3, each row was a person, and each of a
+    site's clients was listed by itself."""
+    return [
+        {**({"clients": 1} if "site" in client else {}), "people": client["shares"], **client}
+        for client in clients
+    ]
 
 
 def _dataset(manifest: Content) -> Content:

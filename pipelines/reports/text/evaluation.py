@@ -5,7 +5,7 @@ from typing import Any
 
 from keras_models.tasks.registry import METRICS, task_class
 from pipelines.reports.documents import Answer, Block, Document, Section, Table, print_document
-from pipelines.reports.text.coverage import describe_coverage
+from pipelines.reports.text.coverage import describe_coverage, listed
 from pipelines.reports.text.figures import (
     CLIENTS_IN_A_TERMINAL,
     CLIENTS_ON_A_PAGE,
@@ -16,6 +16,7 @@ from pipelines.reports.text.figures import (
 )
 from pipelines.reports.text.run import describe_precision, show_summary, trivial_score
 
+_MOST_CLASSES = 10
 _TITLES = {
     "unseen_clients": "{who} that never trained it, on all their rows",
     "own_test": "{who} that train, on their test rows",
@@ -57,4 +58,9 @@ def _blocks(result: dict[str, Any], scores: dict[str, Any]) -> Iterator[Block]:
     is_one_client = scores.get("coverage", {"clients": len(clients)})["clients"] == 1
     header = ["figures", *(METRICS[name].title for name in metrics), task.trivial_title]
     yield Table(header, rows[:1] if is_one_client else rows)
+    if 0 < len(recalls := pooled.get("recall_by_class", {})) <= _MOST_CLASSES:
+        each = (
+            f"{METRICS['accuracy'].format(share)} of {name!r}" for name, share in recalls.items()
+        )
+        yield f"Pooled over rows, it finds {listed([*each])}."
     yield from describe_precision(pooled)

@@ -130,4 +130,7 @@ def show_register(entries: Iterable[dict[str, Any]]) -> None:
         ]
         for entry in entries
     ]
-    table(["kind", "path", "learnt from", "withdrawn"], rows, left=4)
+    if rows:
+        table(["kind", "path", "learnt from", "withdrawn"], rows, left=4)
+    else:
+        say("The coordinator knows of no model yet.")

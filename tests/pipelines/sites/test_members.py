@@ -1,7 +1,8 @@
 """Kits, and whom the coordinator admits with them. test_a_year.py has real processes."""
 
 import asyncio
-import hmac
+import csv
+import hashlib
 import json
 import shutil
 import ssl
@@ -11,11 +12,11 @@ from unittest import mock
 import pytest
 
 import pipelines
-from pipelines.sites import certificates, coordinator, transport
-from pipelines.sites.kits import Kit, earlier_secret
+from pipelines.sites import certificates, coordinator, flare, transport
+from pipelines.sites.kits import TRAINER, Kit, earlier_secret
 from pipelines.sites.protocol import PROTOCOL
-from support import files
-from support.sites import SMALL, Federation
+from support import files, processes
+from support.sites import Federation
 from tfx_artifacts.store import folders
 
 
@@ -138,33 +139,32 @@ def test_a_site_whose_certificate_has_ended_says_how_to_renew_it(tmp_path, refus
 def test_a_federation_whose_key_is_gone_gets_a_new_one_site_by_site(kits, refused):
     as_the_first_release_wrote(kits)
     old = shutil.copytree(kits / "sites" / "a", kits.parent / "old")
+    key = (old / "startup" / "client.key").read_bytes()
     assert "--renew a,b" in refused("provision --out kits --renew coordinator")
     pipelines.provision(kits, add="c")
     assert [objection(kits, kit) for kit in (old, kits / "sites" / "c")] == [None, None]
+    for folder, name in ((kits / "sites" / "c", "c"), (kits / "coordinator", TRAINER)):
+        dialer = transport.Dialer(dict, uses_proxy=False)
+        with flare.open_cell(Kit(folder, of_site=name == "c"), name, dialer):
+            pass  # FLARE has checked the kit's certificate against its roots
     pipelines.provision(kits, renew="a,b,coordinator")
     assert objection(kits, kits / "sites" / "a") is None
     with pytest.raises(ssl.SSLError):
         shake_hands(kits, old)
     pipelines.provision(kits, renew="a")
-    assert earlier_secret(kits / "sites" / "a") == earlier_secret(old)
+    assert earlier_secret(kits / "sites" / "a") == hashlib.sha256(key).hexdigest()
 
 
-def test_a_run_that_began_under_a_first_kits_key_resumes_without_that_kit(
-    kits, two_sites, tmp_path
-):
-    as_the_first_release_wrote(kits)
-    key, run = (kits / "sites" / "a" / "startup" / "client.key").read_bytes(), tmp_path / "run"
-    options = SMALL | {"method": "fedavg", "rounds": 0}
-
-    def keyed_as_then(rows, _):
-        return hmac.new(key, rows.dataset.manifest["fingerprint"].encode(), "sha256").hexdigest()
-
-    with Federation(tmp_path / "f", {"a": two_sites["a"]}, label="outcome") as federation:
-        with mock.patch("pipelines.sites.site_rows.SiteRows.fingerprint", keyed_as_then):
-            pipelines.train(federation.kit, run, **options)
+def test_a_federation_that_was_stored_with_the_first_kits_resumes_without_them(tmp_path):
+    """The release of those kits wrote the fixture. It has their secrets, and not their keys."""
+    here = shutil.copytree(processes.ROOT / "tests" / "stored_federation", tmp_path / "copy")
+    rows = {site: [*csv.reader((here / f"{site}.csv").read_text().splitlines())] for site in "ab"}
+    with Federation(here, rows, label="outcome") as federation:
         with pytest.raises(pipelines.InputError, match="has changed since the run began"):
-            pipelines.train(federation.kit, run, resume=True, rounds=1)
-        pipelines.provision(kits, renew="a")
-        federation.start("a", earlier_secret(kits / "sites" / "a"))
-        federation.start("a")
-        assert pipelines.train(federation.kit, run, resume=True, rounds=1)["rounds"] == 1
+            pipelines.train(federation.kit, here / "run", resume=True, rounds=3)
+        for site, secret in folders.read_json(here / "earlier_secrets.json").items():
+            federation.start(site, secret)
+            federation.start(site)  # its state has the secret now
+        assert pipelines.train(federation.kit, here / "run", resume=True, rounds=3)["rounds"] == 3
+    assert pipelines.lineage(here / "run")["sites"] == ["a", "b"]
+    assert pipelines.audit(here / "a")["intact"]
