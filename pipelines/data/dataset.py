@@ -87,6 +87,12 @@ class Dataset:
         return [site for site in self.sites if site not in self.manifest["held_out_sites"]]
 
     @property
+    def split_id(self) -> str:
+        """Hashes what decides each row's share, but for the row. It stays as the file grows."""
+        given = {name: value for name, value in self.manifest["options"].items() if value}
+        return folders.sha256_of_json([given, self.manifest["group"]])[:16]
+
+    @property
     def coordinator_folder(self) -> Path:
         """For a dataset that real sites agreed on, the kit or folder under which it is stored."""
         return self.path.resolve().parents[1]

@@ -18,6 +18,7 @@ from pipelines.data.readers.source import canonical
 from pipelines.deployment.release import Store, record_blessing, source_of_export
 from pipelines.loading.server_data import trivial_counts
 from pipelines.reports.text.commands import kind_of_feature
+from pipelines.runs.provenance import with_other_splits
 from pipelines.sites.kits import Kit
 from pipelines.sites.paths import open_dataset
 from pipelines.sites.withdrawal import withdrawn_from
@@ -230,9 +231,11 @@ def _own_rows(dataset: Dataset, client: str) -> tuple[list[int], str]:
 
 
 def _may_have_seen(export: Export, dataset: Dataset) -> bool:
-    if dataset.sites and export.manifest["sites"]:  # a site's rows keep their share as it grows
+    if export.manifest["dataset_fingerprint"] in (None, dataset.manifest["fingerprint"]):
         return False
-    return export.manifest["dataset_fingerprint"] not in (None, dataset.manifest["fingerprint"])
+    if dataset.sites and export.manifest["sites"]:  # a site's rows keep their share as it grows
+        return bool(with_other_splits(export.manifest, dataset.manifest["splits"]))
+    return True
 
 
 def matched_inputs(export: Export, dataset: Dataset, *, served: bool) -> dict[str, str]:

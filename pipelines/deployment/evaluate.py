@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from keras_models.base.errors import InputError
+from keras_models.base.errors import InputError, first_few
 from keras_models.base.options import parse_options
 from keras_models.tasks.registry import main_metric, stored_task
 from pipelines import federated
@@ -19,8 +19,9 @@ from pipelines.deployment.release import source_of_export
 from pipelines.evaluation.protocols import Evaluator
 from pipelines.evaluation.summary import allows_detail
 from pipelines.options.training import EvaluateOptions
-from pipelines.runs.carried import CarriedDataset
+from pipelines.runs.carried import CarriedDataset, places_in
 from pipelines.runs.checkpoint import Snapshot
+from pipelines.runs.provenance import with_other_splits
 from pipelines.sites.kits import Kit
 from pipelines.sites.paths import open_dataset
 from pipelines.training.driver import NO_STATES
@@ -32,10 +33,6 @@ from tfx_artifacts.store import folders
 
 Scores = dict[str, Any]
 _ROWS = {"unseen_clients": "all", "own_test": "test"}  # of each client, by protocol
-_EARLIER_SPLIT = (
-    "An earlier release made this export. If the sites then split their files in another way, it "
-    "has trained on some of today's test rows."
-)
 _COUNTED_ROWS = 10**6  # turns the population's label mix into the counts that a guess takes
 
 
@@ -88,13 +85,21 @@ def _at_sites(export: Export, kit: Path, settings: EvaluateOptions) -> Scores:
         result = _scored(export, rebuilt.at_sites(sites, sources))
         missing = sites.missing()
     manifest = sites.dataset.manifest
-    if export.manifest["sites"] is None and "own_test" in result["protocols"]:
-        notes.append(_EARLIER_SPLIT)
+    tested = {site: manifest["splits"][site] for site in sites.dataset.training_sites}
+    notes += _may_have_trained(with_other_splits(export.manifest, tested))
     return result | {
         "left_out": manifest["left_out"],
         "notes": [*notes, *manifest["notes"]],
         "sites": {"names": [*sites.dataset.sites], "trained": trained, "missing": missing},
     }
+
+
+def _may_have_trained(sites: list[str]) -> list[str]:
+    return [
+        f"The model may have trained on the test rows of {site}, whose scores would then be too "
+        "high: the site had other flags then, or an earlier release."
+        for site in sites
+    ]
 
 
 def _on_dataset(export: Export, data: Path, settings: EvaluateOptions) -> Scores:
@@ -105,10 +110,16 @@ def _on_dataset(export: Export, data: Path, settings: EvaluateOptions) -> Scores
     site = folders.kind_of(data) == "site" and folders.read_manifest(data, "site")["site"]
     is_new = bool(site) and manifest["sites"] is not None and site not in manifest["sites"]
     is_its_own = manifest["dataset_fingerprint"] in (None, stored.manifest["fingerprint"])
-    if not (is_its_own or (site and manifest["sites"] is not None)):
+    if site and manifest["sites"]:
+        notes += _may_have_trained(with_other_splits(manifest, {site: stored.split_id}))
+    elif not (is_its_own or is_new):
         notes.append("The export comes from another dataset, and may have seen these rows.")
-    # Curves need the classes in the export's order.
-    task = manifest["task"] if stored.task.has_classes else stored.manifest["task"]
+    task = stored.manifest["task"]
+    if stored.task.has_classes:  # curves need the classes in the export's order
+        places = zip(stored.classes, places_in(manifest["classes"], stored.classes), strict=True)
+        if lacking := [name for name, place in places if place < 0]:
+            notes.append(f"The model lacks {first_few(lacking)}, so those rows count as wrong.")
+        task = manifest["task"] | {"names": [*manifest["classes"], *lacking]}
     view = (_AllRows if is_new else CarriedDataset)(
         stored, {"features": stored.features, "task": task}
     )
@@ -156,7 +167,8 @@ def _scored(export: Export, model: AtClients) -> Scores:
     if not any(asked.values()):
         whose = "no unseen client and no test share" if client is None else f"none for {client!r}"
         raise InputError(f"{dataset.path} has no rows to score {export.path} on: {whose}.")
-    detailed = allows_detail(dataset)
+    lacks_a_class = dataset.task.has_classes and len(dataset.classes) > len(manifest["classes"])
+    detailed = allows_detail(dataset) and not lacks_a_class
     with runtime.serving(model.store, None):
         for name, rows in ((name, rows) for name, rows in asked.items() if rows):
             protocols[name] = evaluator.by_client(snapshot, rows, detailed)

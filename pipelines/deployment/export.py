@@ -237,6 +237,7 @@ def _describe(
         # Whoever knew all rows but one client's could test guesses of those against a hash.
         "dataset_fingerprint": None if ledger else manifest["dataset"]["fingerprint"],
         "sites": provenance.source_of_run(model.run).sites,
+        "splits": manifest["splits"],
         "privacy": ledger.statement() if ledger else None,
         **{key: manifest[key] for key in ("label", "decimal_commas", "classes")},
         "task": manifest["task"],

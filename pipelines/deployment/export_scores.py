@@ -82,7 +82,8 @@ class Rebuilt:
         self._predictor = named_export(base, export.manifest["calibration"] or {})
         weights = [loaded.weights[place].numpy() for place in self.recipe["places"]]
         self.parameters: Parameters = tf.nest.pack_sequence_as(base.parameter_spec, weights)
-        self._encoder_weights = [variable.numpy() for variable in loaded.encoder_weights]
+        encoder = getattr(loaded, "encoder_weights", ())  # a language model has none
+        self._encoder_weights = [variable.numpy() for variable in encoder]
 
     @property
     def options(self) -> dict[str, Any]:

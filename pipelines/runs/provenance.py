@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from keras_models.architectures.names import is_file
+from keras_models.base.errors import InputError
 from pipelines.data.dataset import Dataset
 from pipelines.options import option_files
 from pipelines.runs.run import Run
@@ -20,15 +21,41 @@ class Source(NamedTuple):
     path: Path
     sites: list[str] | None  # None if that is not known
     kit: Path | None = None  # of the coordinator whose sites those are
+    splits: Mapping[str, str] = {}  # by site, the `split_id` of all its rows that were learnt from
 
 
 def learnt_from(dataset: Dataset, options: Mapping[str, Any], *later: Path) -> dict[str, Any]:
-    """Returns the `sites` and the `kit` of a new run's manifest."""
+    """Returns the `sites`, their `splits` and the `kit` of a new run's manifest."""
     sources = [*sources_in(options, *later)]
     sites = {site for source in sources for site in source.sites or ()}
     sites |= set(dataset.training_sites)
     kit = next(filter(None, [kit_of_data(dataset.path), *(source.kit for source in sources)]), None)
-    return {"sites": sorted(sites), "kit": kit and str(kit)}
+    uses = [(site, s.splits.get(site)) for s in sources for site in s.sites or ()]
+    uses += [(site, dataset.manifest["splits"].get(site)) for site in dataset.training_sites]
+    splits = {
+        site: split
+        for site, split in uses
+        if split and all(split == other for name, other in uses if name == site)
+    }
+    return {"sites": sorted(sites), "splits": splits, "kit": kit and str(kit)}
+
+
+def require_unseen(dataset: Dataset, options: Mapping[str, Any]) -> None:
+    """Refuses to hold out a site whose rows the first weights have learnt from."""
+    held_out = set(dataset.sites) - set(dataset.training_sites)
+    for source in sources_in(options) if held_out else ():
+        if seen := sorted(held_out.intersection(source.sites or ())):
+            raise InputError(
+                f"{source.path} has learnt from the rows of {', '.join(seen)}, so that is no "
+                "unseen site. Hold out another, or start from a model without it."
+            )
+
+
+def with_other_splits(model: Mapping[str, Any], splits: Mapping[str, str]) -> list[str]:
+    """Lists the sites whose test rows a model may have trained on, since they now have other
+    `splits`, or since its manifest does not say."""
+    trained = splits if model["sites"] is None else model["sites"]
+    return [site for site in trained if splits.get(site, "") not in ("", model["splits"].get(site))]
 
 
 def sources_in(options: Mapping[str, Any], *later: Path) -> Iterator[Source]:
@@ -57,7 +84,7 @@ def source_of_run(run: Run, *later: Path) -> Source:
             )
         manifest = learnt_from(dataset, manifest["options"], *later, run.path.resolve())
     kit = (dataset and kit_of_data(dataset.path)) or manifest["kit"]  # both may have been moved
-    return Source(run.path, manifest["sites"], Path(kit) if kit else None)
+    return Source(run.path, manifest["sites"], Path(kit) if kit else None, manifest["splits"])
 
 
 def kit_of_data(data: Path) -> Path | None:

@@ -250,7 +250,7 @@ class Agent:
         self._account.require_affordable(plan["options"])
         self._read_again()
         work = measuring.Agreement(self._file, plan["options"], self._site in plan["held_out"])
-        return _Opened(self._gate(plan["options"]), work)
+        return _Opened(self._gate(plan), work)
 
     def _open(self, plan: dict[str, Any]) -> _Opened:
         manifest = plan["dataset"]
@@ -264,17 +264,18 @@ class Agent:
         if not (rows := next(same, None)):
             raise Refusal("its file, or the way it is read, has changed since the run began")
         record = self._state / RUNS / plan["run"] / _GATE_RECORD
-        gate = self._gate(plan["options"], record, self._account.budget_for(plan))
+        gate = self._gate(plan, record, self._account.budget_for(plan))
         return _Opened(gate, OpenRun(self._site, plan, rows, self._state, gate, self._threads))
 
     def _gate(
-        self, options: dict[str, Any], record: Path | None = None, budget: Budget | None = None
+        self, plan: dict[str, Any], record: Path | None = None, budget: Budget | None = None
     ) -> Gate:
-        _, train, local, _ = parse_training_options(options)
+        _, train, local, _ = parse_training_options(plan["options"])
         return Gate(
             self._site,
             hides_own_terms=self._policy.require_secure_sum,
             hides_updates=train.secure_sum,
+            hides_nobody=plan.get("hides_nobody", False),
             record=record,
             budget=budget,
             max_examples=local.max_examples,

@@ -176,7 +176,9 @@ class Door:
         if not issued or caller.serial == issued["serial"]:
             return False
         in_use = self._presence.get(caller.name, {}).get("serial")
-        return issued.get("ends_earlier_ones") or in_use not in (None, caller.serial)
+        if "earlier" in issued and caller.serial not in issued["earlier"]:
+            return True  # it is from before a revocation
+        return in_use not in (None, caller.serial)
 
     async def _twin_of(self, caller: Caller) -> Obstacle | None:
         """Keeps the caller that has the name now, if that is another process and still there."""

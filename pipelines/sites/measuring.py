@@ -62,7 +62,7 @@ class Agreement:
 
     def fit(self, schema: tuple[Any, ...]) -> None:
         """Raises `Misfit` unless the site can train under this schema. It tells nothing else."""
-        rows = self._file.under(Schema(*schema))
+        rows = self._rows(Schema(*schema))
         if not self._is_private:
             rows.parties()
 
@@ -70,8 +70,7 @@ class Agreement:
         measurer = self._under(schema)
         told: dict[str, Any] = {"fingerprint": measurer.rows.fingerprint(secret)}
         if not self._is_private:
-            rows = HeldOutRows.of(measurer.rows) if self._is_held_out else measurer.rows
-            told |= {"parties": rows.parties(), "categories": measurer.categories()}
+            told |= {"parties": measurer.rows.parties(), "categories": measurer.categories()}
         return told
 
     def outline(self, least: int) -> outlines.Outline | None:
@@ -100,17 +99,21 @@ class Agreement:
         return sorted({conflict.column for conflict in found})
 
     def terms(self, body: dict[str, Any]) -> Terms:
-        if self._is_private:
-            raise Refusal("it was asked for exact statistics in a private run")
+        if self._is_private or self._is_held_out:
+            raise Refusal("it was asked for exact statistics in a private run, or while held out")
         measurer = self._under(body["schema"])
         if body["of"] == "bins":
             return measurer.filled_bins(body["asked"], body["shift"])
         return measurer.filled_cells(body["keys"], body["categories"])
 
+    def _rows(self, schema: Schema) -> SiteRows:
+        rows = self._file.under(schema)
+        return HeldOutRows.of(rows) if self._is_held_out else rows
+
     def _under(self, sent: tuple[Any, ...]) -> "_Measurer":
         """Allows one schema, since the answers under two could differ by a few people."""
         schema = Schema(*sent)
-        self._measurer = self._measurer or _Measurer(self._file.under(schema))
+        self._measurer = self._measurer or _Measurer(self._rows(schema))
         if self._measurer.rows.schema != schema:
             raise Refusal("it was asked to measure its rows under a second schema")
         return self._measurer
@@ -140,6 +143,7 @@ def _description(file: SiteFile, private: bool) -> dict[str, Any]:
         ],
         "empty": empty,
         "long_texts": [] if private else _common_lengths(dataset),
+        "split": dataset.split_id,
         "giveaways": dataset.manifest["giveaways"],
         "may_differ": [*dataset.manifest["options"]["may_differ"]],
     }
@@ -255,7 +259,7 @@ class _Measurer:
 
     @functools.cached_property
     def _examples(self) -> Examples:
-        return self.rows.read_party("train", "main")
+        return self.rows.read_party(self.rows.main_role, "main")
 
     @functools.cached_property
     def _people(self) -> np.ndarray:

@@ -104,7 +104,11 @@ def _change(kits: Path, settings: ProvisionOptions) -> None:
                 _require_trusted(authority, members, manifest["issued"])
         for site in sites:
             issued = _write_site_kit(kits, site, address, authority, roots)
-            manifest["issued"][site] = issued | {"ends_earlier_ones": site in revoked}
+            if site in revoked:  # none of its earlier certificates may ever work again
+                issued["earlier"] = []
+            elif "earlier" in (last := manifest["issued"].get(site, {})):
+                issued["earlier"] = [*last["earlier"], last["serial"]]
+            manifest["issued"][site] = issued
         manifest["sites"] = [*dict.fromkeys([*manifest["sites"], *sites])]
         files = {ROOT: roots}
         if renews_itself:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import ctypes
 import dataclasses
 import secrets
 from collections.abc import Iterator
@@ -39,15 +40,15 @@ class RealSites(Federation):
 
     Attributes:
         purpose: What the sites' logs say of work that is for no run's folder.
+        hides_nobody: Whether a site gives only the scores that it may show on its own.
     """
 
     is_simulated = False
 
     def __init__(self, dataset: Dataset, connect: Connect = connect_with_kit) -> None:
         super().__init__(dataset)
-        self._connect, self.purpose = connect, "scoring an export"
+        self._connect, self.purpose, self.hides_nobody = connect, "scoring an export", False
         self._training = dataset.training_sites
-        self.manifest_entries["run_id"] = secrets.token_hex(8)
 
     def holders(self, options: dict[str, Any]) -> contextlib.AbstractContextManager[Holders]:
         return holders_at_sites(self.dataset, options | dict.fromkeys(FILE_OPTIONS), self._connect)
@@ -57,8 +58,8 @@ class RealSites(Federation):
         names = [*self.dataset.sites]
         _check_options(vars(options), len(names))
         run = Run(run_folder) if run_folder and folders.kind_of(run_folder) == "run" else None
+        self.manifest_entries["run_id"] = run.manifest["run_id"] if run else secrets.token_hex(8)
         if run:
-            self.manifest_entries["run_id"] = run.manifest["run_id"]
             self._register(run)
         if run_folder:
             self.purpose = f"the run {run_folder.resolve().name!r}"
@@ -94,6 +95,7 @@ class RealSites(Federation):
         content = {
             "run": self.manifest_entries["run_id"],
             "purpose": f"{self.purpose} ({options['method']})",
+            "hides_nobody": self.hides_nobody,
             "dataset": dataset.manifest,
             "clients": dataset.clients,
             "options": options | dict.fromkeys(FILE_OPTIONS),
@@ -137,9 +139,11 @@ class RealSites(Federation):
         self._session.wait = before
 
     def committed(self, run: Run) -> None:
-        """Lets the sites remove the states that no checkpoint of the run lists."""
+        """Lets the sites remove the states that no checkpoint lists, and returns free memory."""
         if listed := sorted({(number, entry.sha256) for number, entry in run.listed_states()}):
             self._session.tell_all("committed", listed)
+        # Many threads free large messages, and glibc would keep ever more of that memory.
+        ctypes.CDLL(None).malloc_trim(0)
 
     def measured_traffic(self) -> dict[str, int]:
         if self._is_private:  # real bytes would reveal the size of each cohort

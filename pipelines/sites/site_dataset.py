@@ -67,10 +67,13 @@ def unknown_classes(schema: Schema, reports: Reports) -> Iterator[str]:
     """Says which rows of these sites are not scored, since the model could never be right."""
     known = set(map(plain_label, schema.outputs))
     for site, report in reports.items() if task_class(schema.task).has_classes else ():
-        if unknown := [name for name in report["outputs"] if plain_label(name) not in known]:
+        unknown = [name for name in report["outputs"] if plain_label(name) not in known]
+        if (rows := int(report["parties"][0].get("unscored", 0))) or unknown:
+            count = "some" if not rows else "a few" if rows < 0 else f"{rows:,}"
+            named = f", such as {first_few(unknown)}" * bool(unknown)
             yield (
-                f"The site {site} has the class {first_few(unknown)}, which the model lacks and "
-                "never predicts. Its scores don't count those rows, and so are too high."
+                f"The site {site} has {count} rows of classes that the model lacks{named}. Its "
+                "scores don't count those, which the model gets wrong, and so are too high."
             )
 
 
@@ -136,6 +139,7 @@ def manifest_of(
         "options": dataclasses.asdict(PartitionOptions(server_share=0)),
         "notes": _notes(schema, reports),
         "sites": {site: str(report["fingerprint"]) for site, report in reports.items()},
+        "splits": {site: str(report["split"]) for site, report in reports.items()},
         "held_out_sites": held_out,
         "refusing_sites": sorted(refusals),
         "left_out": [

@@ -194,6 +194,8 @@ class SiteRows:
     A party is all of the site's clients that have one role.
     """
 
+    main_role = "train"  # of the party that has the site's name
+
     def __init__(self, dataset: Dataset, schema: Schema, *, is_screened: bool = True) -> None:
         self.dataset, self.schema, self.is_screened = dataset, schema, is_screened
         self._task = task = dataset.task
@@ -314,9 +316,22 @@ class SiteRows:
 class HeldOutRows(SiteRows):
     """The rows of a site that does not train: one unseen party, whose main share has them all."""
 
+    main_role = "unseen"
+
     @classmethod
     def of(cls, rows: SiteRows) -> "HeldOutRows":
         return cls(rows.dataset, rows.schema)
+
+    def parties(self) -> list[dict[str, Any]]:
+        """Also tells how many rows are `unscored` for their class: -1 if they are few people's."""
+        parts = self.clients_with("unseen")
+        stored = [self.dataset.read(*parts, share=share) for share in SHARES]
+        people, rows = (
+            np.concatenate([getattr(s, key) for s in stored]) for key in ("people", "rows")
+        )
+        lost = people[~np.isin(rows, self.read_party("unseen", "main").rows)]
+        unscored = len(lost) if not 0 < count_people(lost) < MIN_PEOPLE else -1
+        return [party | {"unscored": unscored} for party in super().parties()]
 
     def clients_with(self, role: str) -> list[int]:
         return [*range(len(self.dataset.clients))] if role == "unseen" else []
@@ -326,6 +341,13 @@ class HeldOutRows(SiteRows):
         shares = (self._read(self.clients_with("unseen"), share) for share in SHARES)
         whole = tree.map_structure(lambda *parts: np.concatenate(parts), *shares)
         whole, removed = whole.take(np.argsort(whole.owners, kind="stable")), rare_values.Removed()
+        if count_people(whole.examples.people) < MIN_PEOPLE:
+            raise Misfit(
+                f"fewer than {MIN_PEOPLE} of its people have a class that the model knows. If it "
+                "spells them otherwise, start it with --rename_labels old=new"
+                if self._task.has_classes
+                else f"it has fewer than {MIN_PEOPLE} people"
+            )
         if self._task.target_columns:
             scored = rare_values.without_scarce_targets(whole.examples, removed)
             whole = whole._replace(examples=scored)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
-from pipelines.data.dataset import SERVER_POOLS, SHARES
+from pipelines.data.dataset import SERVER_POOLS
 from pipelines.data.options import PartitionOptions
 from pipelines.data.schema.conflicts import conflicts
 from pipelines.sites import agreement, comparing, site_dataset
@@ -17,7 +17,6 @@ from pipelines.sites.pooling import Reports
 from pipelines.sites.real_sites import RealSites
 from pipelines.sites.site_rows import Schema
 from pipelines.training.carrying import outline_of_model
-from tfx_artifacts.store import folders
 
 _MODEL = "the model"
 
@@ -39,8 +38,8 @@ def sites_to_score(
         asked: The sites to score. By default all that are not revoked, and whose files fit.
         trained: The sites whose rows the model has learnt from.
     """
-    opened, purpose = Kit(kit, of_site=False), f"scoring the model {model['model_id']}"
-    held_out = [site for site in asked or opened.sites() if site not in trained]
+    purpose = f"scoring the model {model['model_id']}"
+    held_out = [site for site in asked or Kit(kit, of_site=False).sites() if site not in trained]
     features = [{key: f[key] for key in DESCRIBED if key in f} for f in model["features"]]
     schema = Schema(model["task"]["kind"], model["classes"], features)
     with (
@@ -55,13 +54,13 @@ def sites_to_score(
         first = {
             site: report | {"parties": report["parties"][:1]} for site, report in reports.items()
         }
-        parties = {party["site"]: party for party in site_dataset.parties_of(first)}
+        parties = site_dataset.parties_of(first)
         left_out = [
             *(f"The site {site} is left out: {why}." for site, why in session.refusals.items()),
             *site_dataset.unknown_classes(schema, reports),
         ]
         notes = _differences(model, schema, reports)
-    if not any(party["shares"]["test"] or site in held_out for site, party in parties.items()):
+    if not any(party["shares"]["test"] or party["site"] in held_out for party in parties):
         raise InputError(
             "These sites have trained the model, and have no test rows to score it on."
         )
@@ -69,6 +68,7 @@ def sites_to_score(
         **{key: model[key] for key in ("task", "classes", "features", "label", "label_counts")},
         "schema": list(schema),
         "sites": {site: report["fingerprint"] for site, report in reports.items()},
+        "splits": {site: report["split"] for site, report in reports.items()},
         "held_out_sites": held_out,
         "pools": {name: {"examples": 0, "parts": []} for name in (*SERVER_POOLS, "global_test")},
         "options": dataclasses.asdict(PartitionOptions(server_share=0)),
@@ -77,18 +77,9 @@ def sites_to_score(
         "left_out": left_out,
         "notes": notes,
     }
-    # A model keeps its run's id, and a site its number, whichever sites are asked. So each site
-    # recognises a sum that it was in before, and sits out if the difference would show another.
-    roster = [parties.get(site) or _unasked(site) for site in opened.members]
-    sites = RealSites(site_dataset.Roster(manifest, roster, kit / "datasets" / "scoring"))
-    sites.manifest_entries["run_id"] = folders.sha256_of_json([model["model_id"]])[:16]
-    sites.purpose = purpose
+    sites = RealSites(site_dataset.Roster(manifest, parties, kit / "datasets" / "scoring"))
+    sites.purpose, sites.hides_nobody = purpose, True
     return sites
-
-
-def _unasked(site: str) -> dict[str, Any]:
-    nobody = dict.fromkeys(SHARES, 0)
-    return {"id": site, "site": site, "role": "unasked", "shares": nobody, "people": nobody}
 
 
 def _differences(model: Mapping[str, Any], schema: Schema, reports: Reports) -> list[str]:

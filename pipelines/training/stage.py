@@ -114,6 +114,7 @@ def _configure(federation: Federation, run: Run | None, options: dict[str, Any])
     if run:
         _require_same_data(run, dataset)
         return RunConfig.of(run.view_of(dataset), options_of(run, options), Known.of(run))
+    provenance.require_unseen(dataset, options)
     if options.get("init") and not parse_training_options(options).train.private:
         dataset = carrying.continued(dataset, str(options["init"]))
     options = setup.inherited_options(options, dataset)

@@ -20,8 +20,8 @@ from tff_algos.core.tracing import reusable
 from tff_algos.rounds.query import build_query
 from tff_algos.rounds.uploads import Sum
 
+_LOSSES = "log_loss_by_temperature"
 _NO_TOTAL = np.zeros([2, ranking.BINS], np.float32)
-_SAME_ROWS = 1e-2  # two sums of histograms that differ by less are of the same rows
 
 
 @runtime.registered
@@ -35,7 +35,8 @@ def build_curves(predictor: Predictor, *, each_row: bool, with_state: bool) -> t
 
     Returns:
         `(<Parameters, total>@SERVER, {<x, y>}@CLIENTS[, {state}@CLIENTS] -> <curves=...@SERVER>)`.
-        The sums have the keys of `calibration_sums`, and the `correction` to the areas of `total`.
+        The sums have the keys of `calibration_sums`. Given a `total` of their histograms, the sites
+        add only to the `correction` of its areas, and to the count of `rows`.
     """
 
     def predict(sent: tuple[Parameters, tf.Tensor], rows: Rows, state: Any = ()) -> dict[str, Any]:
@@ -44,7 +45,8 @@ def build_curves(predictor: Predictor, *, each_row: bool, with_state: bool) -> t
         prediction = (predictor.each_row if each_row else predictor.zero_shot)(parameters, x)
         ranked, losses = ranked_outcomes(y, prediction), calibration_losses(y, prediction)
         curves = {name: tf.zeros_like(total) for name in ranked}
-        curves |= {"log_loss_by_temperature": losses, "correction": tf.zeros([3], tf.float64)}
+        curves |= {_LOSSES: losses, "correction": tf.zeros([3], tf.float64)}
+        curves["rows"] = tf.constant(0)
         return {"curves": curves, "usage": {"ranked": ranked, "total": total}}
 
     sent_spec = predictor.parameter_spec, tf.TensorSpec(_NO_TOTAL.shape)
@@ -54,7 +56,7 @@ def build_curves(predictor: Predictor, *, each_row: bool, with_state: bool) -> t
     def step(_: Any, *arguments: Any) -> Any:
         return tf.function(predict, autograph=False)(*arguments)
 
-    return build_query(step, {"curves": Sum(screen=_screen)})
+    return build_query(step, {"curves": Sum(is_score=True, screen=_screen)})
 
 
 def _screen(values: list[Any], usages: list[Any], by_client: list[Any]) -> runtime.Screened:
@@ -69,13 +71,15 @@ def _screen(values: list[Any], usages: list[Any], by_client: list[Any]) -> runti
     counts *= not screening.are_few(counts).any()
 
     def without(is_rare: np.ndarray) -> dict[str, np.ndarray]:
+        nothing = {name: np.zeros_like(value) for name, value in values[0].items()}
         if is_rare.any() or not counts.any():
-            return {name: np.zeros_like(value) for name, value in values[0].items()}
+            return nothing
         terms = {name: ranking.blurred(y, p, people) for name, (y, p) in ranked.items()}
-        terms["correction"] = ranking.correction(total, terms["histogram"], *ranked["histogram"])
-        terms["correction"] *= total.any()
-        terms["log_loss_by_temperature"] = np.sum([v["log_loss_by_temperature"] for v in values], 0)
-        return {name: np.asarray(terms[name], like.dtype) for name, like in values[0].items()}
+        terms[_LOSSES] = np.sum([value[_LOSSES] for value in values], axis=0)
+        if total.any():
+            correction = ranking.correction(total, terms["histogram"], *ranked["histogram"])
+            terms = {"correction": correction, "rows": np.array(len(people))}
+        return {name: terms.get(name, zero).astype(zero.dtype) for name, zero in nothing.items()}
 
     return runtime.Screened(counts, without)
 
@@ -87,7 +91,7 @@ def calibration(curves: Callable[..., Any], parameters: Parameters, *clients: An
     if not sums["histogram"].any():
         return None
     histograms = {name: ranking.coarsened(sums[name]) for name in sums if "histogram" in name}
-    return {**histograms, "log_loss_by_temperature": sums["log_loss_by_temperature"]}
+    return {**histograms, _LOSSES: sums[_LOSSES]}
 
 
 def pooled_areas(curves: Callable[..., Any], parameters: Parameters, *clients: Any) -> np.ndarray:
@@ -97,7 +101,6 @@ def pooled_areas(curves: Callable[..., Any], parameters: Parameters, *clients: A
         return curves((parameters, total), *clients)["curves"]
 
     total = ask(_NO_TOTAL)["histogram"]
-    again = ask(total)
-    if np.abs(again["histogram"] - total).max() > _SAME_ROWS:  # a site has come or gone
-        return np.full(3, np.nan)
+    if not total.any() or (again := ask(total))["rows"] != round(total.sum(dtype=float)):
+        return np.full(3, np.nan)  # no site gives any, or one has come or gone
     return np.clip(ranking.areas(total.astype(float)) + again["correction"], 0, 1)

@@ -126,7 +126,7 @@ def _dataset(manifest: Content) -> Content:
     options = _PARTITION_OPTIONS | manifest["options"]
     added: Content = {"group": None, "left_out": [], "giveaways": [], "lists_labels": False}
     if manifest.get("sites"):
-        added |= {"held_out_sites": [], "refusing_sites": []}
+        added |= {"held_out_sites": [], "refusing_sites": [], "splits": {}}
     manifest = {**added, **with_task_and_features(manifest), "options": options}
     if manifest["version"] > 1:
         return manifest
@@ -148,7 +148,7 @@ def _run(manifest: Content) -> Content:
         if telltale in options:
             options = added | options
     added = {"plan": {}, "server_rows_from_clients": None, "left_out": []}
-    added |= {"sites": None, "kit": None}  # not recorded
+    added |= {"sites": None, "kit": None, "splits": {}}  # not recorded
     manifest = {**added, **with_task_and_features(manifest)}
     predictor = _predictor(manifest["predictor"])
     adapts = options["adapt"] and manifest["task"]["kind"] == "classification"
@@ -175,7 +175,13 @@ def _predictor(spec: Content) -> Content:
 def _export(manifest: Content) -> Content:
     # These exports mark an unfamiliar client by `scores` of zero.
     familiarity = ["route", "scores"] if "route" in manifest["signatures"] else None
-    added = {"adaptation": None, "calibration": None, "familiarity": familiarity, "sites": None}
+    added = {
+        "adaptation": None,
+        "calibration": None,
+        "familiarity": familiarity,
+        "sites": None,
+        "splits": {},
+    }
     return added | _with_privacy(with_task_and_features(manifest))
 
 

@@ -37,7 +37,8 @@ def show_evaluation(result: dict[str, Any]) -> None:
         notes.append("These scores are exact, and ε does not cover them. They were not saved.")
     scores, score = result["protocols"][result["protocol"]], METRICS[metric].format
     detail = f"That is the mean over the {_TITLES[result['protocol']].format(who=who.lower())}."
-    if (trivial := scores["trivial"].get(metric)) is not None:
+    is_estimate = scores.get("coverage", {}).get("partial")  # at a site with a rare class
+    if (trivial := scores["trivial"].get(metric)) is not None and not is_estimate:
         detail += f" A constant guess, which ignores the inputs, gets {score(trivial)}."
     answer = Answer(result["path"], f"{full_title(metric)} {score(scores[metric])}", detail)
     print_document(Document("Evaluation", [*notes, answer], sections))

@@ -109,6 +109,7 @@ def test_an_old_kit_works_until_the_renewed_one_is_used_and_never_after_a_revoca
     pipelines.revoke(kits / "coordinator", "a")
     assert "revoked" in objection(kits, site)
     pipelines.provision(kits, add="a")
+    pipelines.provision(kits, renew="a")
     assert "replaced" in objection(kits, stolen) and objection(kits, site) is None
 
 

@@ -1,5 +1,6 @@
 """Sites that don't train, the figures that all sites give together, and withdrawals."""
 
+import contextlib
 import errno
 from unittest import mock
 
@@ -85,7 +86,9 @@ def test_the_pooled_areas_and_the_operating_point_are_those_of_the_pooled_rows(h
     assert "ROC on clients that never" in pipelines.report(held.folder / "run").read_text()
 
 
-def test_an_export_is_scored_on_test_rows_where_it_trained_and_elsewhere_on_all(held, capsys, monkeypatch):
+def test_an_export_is_scored_on_test_rows_where_it_trained_and_elsewhere_on_all(
+    held, capsys, monkeypatch
+):
     monkeypatch.setattr(summary, "_MAX_DETAILED_CLIENTS", 1000)
     result = pipelines.evaluate(held.model, held.kit, sites="a,c,d")
     rows = {id: (scores["rows"], scores["examples"]) for id, scores in result["clients"].items()}
@@ -108,6 +111,44 @@ def test_a_simulated_model_is_scored_at_a_site_and_on_its_dataset(held, routed_m
     own = pipelines.inspect(clinics.parent / "routed")["summary"]["protocols"]
     for protocol, scores in scored["protocols"].items():
         assert scores["accuracy_by_client"] == approx(own[protocol]["accuracy_by_client"])
+
+
+@contextlib.contextmanager
+def restarted(held, site, rows=None, **flags):
+    files.write_csv(held.folder / f"{site}.csv", rows or rows_of(site))
+    held.start(site, **flags)
+    try:
+        yield
+    finally:
+        files.write_csv(held.folder / f"{site}.csv", rows_of(site))
+        held.start(site)
+
+
+def test_scores_that_would_flatter_are_refused_or_say_so(held, tmp_path):
+    with pytest.raises(pipelines.InputError, match="rows of a, so that is no unseen site"):
+        pipelines.train(held.kit, tmp_path, init=held.folder / "run", unseen_sites="a", **OPTIONS)
+    header, *rows = rows_of("c")
+    others = [[*row[:-1], f"rare{number // 4}"] for number, row in enumerate(rows[:40])]
+    with restarted(held, "a", seed=5), restarted(held, "c", [header, *others, *rows[40:]]):
+        result = pipelines.evaluate(held.model, held.kit, sites="a,b,c")
+        at_site = pipelines.evaluate(held.model, held.folder / "c")["clients"]["c"]
+    (note,), (left_out,) = result["notes"], result["left_out"]
+    assert "trained on the test rows of a" in note and "c has 40 rows of classes" in left_out
+    assert at_site["accuracy"] * 150 == approx(result["clients"]["c"]["accuracy"] * 110)
+    with (
+        restarted(held, "c", rename_labels="ill=pos,well=neg"),
+        pytest.raises(pipelines.InputError, match="--rename_labels"),
+    ):
+        pipelines.evaluate(held.model, held.kit, sites="c")
+
+
+def test_sites_that_hide_their_scores_give_none_to_an_export(held):
+    """With a free choice of sites, two sums could be subtracted."""
+    hiding = {"require_secure_sum": True}
+    with restarted(held, "c", **hiding), restarted(held, "d", **hiding):
+        result = pipelines.evaluate(held.model, held.kit, sites="c,d")
+    scores = result["protocols"]["unseen_clients"]
+    assert scores["coverage"]["left_out"] == ["c", "d"] and scores["pooled"]["accuracy"] is None
 
 
 def test_compare_leaves_each_site_out_in_turn(held, tmp_path):

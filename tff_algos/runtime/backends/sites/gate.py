@@ -76,6 +76,8 @@ class Gate:
         site: The site's name.
         hides_own_terms: Whether the operator demands that none of its terms is seen on its own.
         hides_updates: Whether the run demands that of model updates.
+        hides_nobody: Whether terms leave only if they may be seen alone. That is for work which any
+            choice of sites may be asked for, so that two sums could be subtracted.
         record: The file that lists the sums which the site has been in.
         budget: The site's account of differential privacy, if it keeps one.
         max_examples: The most rows of a client that an update is computed from.
@@ -88,6 +90,7 @@ class Gate:
         *,
         hides_own_terms: bool = False,
         hides_updates: bool = False,
+        hides_nobody: bool = False,
         record: Path | None = None,
         budget: Budget | None = None,
         max_examples: int | None = None,
@@ -95,7 +98,7 @@ class Gate:
     ) -> None:
         self._site, self.budget, self._max_examples = site, budget, max_examples
         self._hidden = {*Kind} if hides_own_terms else {Kind.UPDATE} if hides_updates else set()
-        self._clip = update_clip
+        self._clip, self._hides_nobody = update_clip, hides_nobody
         self._answered = AnsweredSums(record)
         self._held: _HeldSum | None = None
         self._next_masker = Masker(site)
@@ -206,7 +209,8 @@ class Gate:
         need = Need.DEMANDED if kind in self._hidden else Need.NONE
         if people is not None and people < kind.people_alone:
             need = Need.FEW_PEOPLE
-        if kind == Kind.SCORES and not need:  # they are also shown, and so hide nobody else's
+        # Scores that are also shown hide nobody else's.
+        if self._hides_nobody or (kind == Kind.SCORES and not need):
             return Claim(need, 0, 0)
         rows = rows if kind == Kind.UPDATE and people is not None else MIN_PEOPLE_ALONE
         return Claim(need, min(people or MIN_PEOPLE, MIN_PEOPLE), min(rows, MIN_PEOPLE_ALONE))
