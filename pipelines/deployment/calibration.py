@@ -51,7 +51,7 @@ def choose_calibration(
         _log.warning("That was chosen on only %d validation rows.", chosen["validation_rows"])
     if lacking := sums["examples"] - chosen["validation_rows"]:
         _log.warning(
-            "That leaves out %d validation rows, at sites where under five people have a class.",
+            "That leaves out %d validation rows, at sites with too few people for curves.",
             lacking,
         )
     return chosen
@@ -155,7 +155,8 @@ def _validation_sums(model: TrainedModel, summary: dict[str, Any] | None) -> dic
     if "calibration" not in scores:
         raise InputError(
             f"{model.run.path} has no sums for calibration. They need validation rows, at most "
-            "1,000 clients, and a run without privacy. A real site needs five people of each class "
-            "in its --validation_share. If it is such a run, run `fedweave evaluate` first."
+            "1,000 clients, and a run without privacy. A real site's --validation_share needs five "
+            "people of each of two classes, or with more classes five right and five wrong "
+            "answers. If it is such a run, run `fedweave evaluate` first."
         )
     return {**scores["calibration"], "examples": scores["examples"]}

@@ -172,13 +172,16 @@ class RealSites(Federation):
             for site, kinds in withheld.items()
             if _UPDATE in kinds
         ]
+        held_out = self.dataset.manifest["held_out_sites"]
+        for site in held_out if "unseen_clients" not in summary["protocols"] else ():
+            absences.append(f"The site {site} is not scored: only a site that trains has a model.")
         return {
             **summary,
             "left_out": [*summary["left_out"], *absences],
             **{name: summary[name] + count for name, count in self.measured_traffic().items()},
             "sites": {
                 "names": self._session.names,
-                "held_out": self.dataset.manifest["held_out_sites"],
+                "held_out": held_out,
                 "missing": sorted({*missing, *self.dataset.manifest["refusing_sites"]}),
                 "withheld": withheld,
                 "rejected_answers": sum(backend.rejected_answers for backend in self._backends),

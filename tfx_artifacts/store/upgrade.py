@@ -175,7 +175,7 @@ def _predictor(spec: Content) -> Content:
 def _export(manifest: Content) -> Content:
     # These exports mark an unfamiliar client by `scores` of zero.
     familiarity = ["route", "scores"] if "route" in manifest["signatures"] else None
-    added = {
+    added: Content = {
         "adaptation": None,
         "calibration": None,
         "familiarity": familiarity,
