@@ -33,6 +33,12 @@ def build_predictor(spec: Spec) -> Predictor:
     return Adapted(predictor, None if adaptation is True else Strengths(**adaptation))
 
 
+def without_clients(spec: Spec) -> Spec:
+    """Returns the spec of one shared model, without the names and numbers of its clients."""
+    kept = {key: value for key, value in spec.items() if key != "clients"}
+    return kept | ({"anchors": {}} if "anchors" in spec else {})
+
+
 def _network(model: Spec) -> Network:
     return Network(ModelSpec.from_json(model).build())
 

@@ -7,7 +7,7 @@ It takes `tf`, `keras` and `np` from here, so that only the commands that comput
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["keras", "np", "tf"]
+__all__ = ["keras", "np", "special", "tf"]
 
 
 class _LazyModule:
@@ -26,5 +26,7 @@ if TYPE_CHECKING:
     import keras
     import numpy as np
     import tensorflow as tf
+    from scipy import special
 else:
     keras, np, tf = map(_LazyModule, ("keras", "numpy", "tensorflow"))
+    special = _LazyModule("scipy.special")

@@ -11,8 +11,8 @@ A histogram is [2, bins]: the negatives and the positives, from the lowest score
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import special
 
+from keras_models.base.lazy import special
 from keras_models.base.people import MIN_PEOPLE
 from keras_models.tasks.histogram import EDGES
 

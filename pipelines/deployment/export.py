@@ -12,6 +12,7 @@ from keras_models.architectures.names import HUB, Name
 from keras_models.base.errors import InputError
 from keras_models.base.options import parse_options
 from keras_models.experts.budgets import UNLIMITED
+from keras_models.predictor_registry import without_clients
 from keras_models.predictors import slim as slimming
 from keras_models.predictors.base import with_fixed
 from keras_models.predictors.routed import RoutedExperts
@@ -120,19 +121,19 @@ def write_export(
         else Servable(encoder, predictor, parameters, classes, model_id, calibration)
     )
     dataset = run.dataset_if_there()
+    rebuild = None
+    if not slim and model.client is None and (options := _options_for_sites(model)):
+        rebuild = {
+            "predictor": without_clients(model.spec),
+            "places": places_of(model.parameters, parameters),
+            **{key: run.manifest[key] for key in ("features", "encoder", "task")},
+            "options": options,
+        }
     with folders.new_folder(version) as draft:
-        writer.write_saved_model(servable, draft, description)
+        writer.write_saved_model(servable, draft, description, rebuild)
         written = saved_model.Export(draft)
         card = model_card(written.manifest, run.manifest, dataset, summary)
         (draft / saved_model.MODEL_CARD).write_text(card, "utf-8")
-        if not slim and model.client is None and (options := _options_for_sites(model)):
-            rebuild = {  # what a real site needs to build the model from its own code
-                "predictor": model.spec,
-                "places": places_of(model.parameters, parameters),
-                **{key: run.manifest[key] for key in ("features", "encoder", "task")},
-                "options": options,
-            }
-            folders.write_json(draft / saved_model.REBUILD, rebuild)
         if slim:
             converted = writer.to_tflite(features, model.predictor, model.parameters, classes)
             (draft / saved_model.TFLITE).write_bytes(converted)

@@ -209,7 +209,8 @@ class _Driver(AioHttpDriver):
                 if message.type == aiohttp.WSMsgType.BINARY:
                     connection.process_frame(message.data)
                 elif message.type == aiohttp.WSMsgType.TEXT:
-                    line.report = dict(json.loads(message.data[:_MAX_REPORT_BYTES]))
+                    is_brief = len(message.data) <= _MAX_REPORT_BYTES
+                    line.report = dict(json.loads(message.data)) if is_brief else line.report
                 else:
                     return
                 line.heard = time.monotonic()

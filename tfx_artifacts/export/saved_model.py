@@ -79,6 +79,7 @@ class Export:
 
     def read_rebuild(self) -> dict[str, Any]:
         """Returns what a real site needs, beside the weights, to build the model itself."""
+        folders.require_intact(self.path, self.manifest["sha256"])
         return upgrade.upgraded_rebuild(folders.read_json(self.path / REBUILD))
 
     def is_familiar(self, loaded: Any, inputs: Mapping[str, Any]) -> bool:

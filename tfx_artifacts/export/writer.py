@@ -24,14 +24,17 @@ from keras_models.experts.budgets import UNLIMITED
 from keras_models.importing import keras_config
 from keras_models.predictors.base import Parameters, Predictor
 from keras_models.preprocessing.encoders import Encoder
-from tfx_artifacts.export.saved_model import EXTRA, WARMUP
+from tfx_artifacts.export.saved_model import EXTRA, REBUILD, WARMUP
 from tfx_artifacts.store import folders, keras_files
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.EIO)
 
 
-def write_saved_model(servable: Any, folder: Path, description: dict[str, Any]) -> None:
-    """Fills `folder` with a SavedModel, its warm-up requests and a manifest of `description`."""
+def write_saved_model(
+    servable: Any, folder: Path, description: dict[str, Any], rebuild: dict[str, Any] | None = None
+) -> None:
+    """Fills `folder` with a SavedModel, its warm-up requests and a manifest of `description`.
+    `rebuild` is what a real site needs to build the model from its own code."""
     functions = dict(servable.functions)
     for function in functions.values():
         if python_ops := {node.op for node in all_nodes(function)} & PYTHON_OPS:
@@ -47,12 +50,15 @@ def write_saved_model(servable: Any, folder: Path, description: dict[str, Any]) 
             if f"; {os.strerror(number)}" in error.message:
                 raise OSError(number, os.strerror(number), str(folder)) from None
         raise
+    checked = [folder / "saved_model.pb"]  # TensorFlow checks the variables itself
+    if rebuild:
+        checked.append(folder / REBUILD)
+        folders.write_json(checked[-1], rebuild)
     manifest = {
         **description,
         "signatures": sorted(functions),
         "familiarity": ["is_familiar", "familiar"] if "is_familiar" in functions else None,
-        # TensorFlow checks the variables itself.
-        "sha256": folders.checksums(folder, [folder / "saved_model.pb"]),
+        "sha256": folders.checksums(folder, checked),
     }
     folders.write_manifest(folder / EXTRA, "export", manifest)
 

@@ -143,7 +143,7 @@ def test_the_store_may_be_named_by_a_connection_config(good, tmp_path):
     pipelines.push(good, tmp_path / "serving", metadata=config)
     traced = pipelines.lineage(tmp_path / "serving")
     assert traced == pipelines.lineage(tmp_path / "serving", metadata=tmp_path / "shared.db")
-    assert set(traced) == {"pushed", "blessing", "model"}
+    assert set(traced) == {"pushed", "blessing", "model", "sites", "withdrawn"}
 
 
 BAD = {

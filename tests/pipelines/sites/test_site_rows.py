@@ -34,7 +34,8 @@ def _open(rows, roster, folder, gate=None, **options):
     manifest = rows.dataset.manifest
     plan = {
         "run": "0" * 16,
-        "dataset": manifest,
+        "purpose": "a test",
+        "dataset": manifest | {"held_out_sites": []},
         "clients": [{"site": "b", "role": "train"}, *({"site": "a", **entry} for entry in roster)],
         "options": {"method": "fedavg", **options},
         "encoding": {"features": manifest["features"], "task": manifest["task"], "encoder": None},
