@@ -37,6 +37,14 @@ def test_corrected_areas_are_within_0_005_of_those_of_the_pooled_rows(random, sp
         np.testing.assert_allclose(histogram.at_or_above(ranking.coarsened(total)), exact, atol=6)
 
 
+def test_the_correction_makes_a_single_sites_areas_exact(random):
+    y, p = site(random, 40, 1)
+    own = ranking.blurred(y, p, np.arange(40))
+    assert not np.allclose(ranking.areas(own), by_scikit_learn(y, p), atol=0.005)
+    corrected = ranking.areas(own) + ranking.correction(own, own, y, p)
+    np.testing.assert_allclose(corrected, by_scikit_learn(y, p), atol=1e-6)
+
+
 def test_a_histogram_tells_only_the_mean_of_each_five_people():
     logits, y = np.arange(17.0) / 4, np.zeros(17, int)
     moved = logits + np.r_[0.1, -0.05, -0.05, np.zeros(9), -0.1, 0, 0, 0, 0.1]
