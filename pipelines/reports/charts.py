@@ -154,7 +154,8 @@ def _curve(
 def probability_curves(groups: Groups) -> Iterator[Picture]:
     """Draws reliability diagrams and ROC curves, from the histograms that the clients summed."""
     classes = _first_run(groups).manifest["classes"]
-    binary = len(classes) == 2
+    binary, at_sites = len(classes) == 2, "run_id" in _first_run(groups).manifest
+    blur = " Sites blur each row among five people, which smooths the curve." * at_sites
 
     def draw(title: str, points: dict[str, np.ndarray], **style: Any) -> Any:
         axes = _new_axes(title, 3.6)
@@ -183,7 +184,7 @@ def probability_curves(groups: Groups) -> Iterator[Picture]:
         yield Picture(
             axes.figure,
             f"Reliability {where}. Each point stands for about a tenth of the rows. On the "
-            f"diagonal, the predicted probabilities are right.{which}",
+            f"diagonal, the predicted probabilities are right.{which}{blur}",
         )
         if binary and all(bins.sum(axis=1).all() for bins in counts.values()):
             points = {name: histogram.roc(bins) for name, bins in counts.items()}
@@ -192,7 +193,7 @@ def probability_curves(groups: Groups) -> Iterator[Picture]:
             yield Picture(
                 axes.figure,
                 f"ROC {where}, for the class {classes[1]!r}. It pools all rows, so its area is not "
-                "the mean of the clients' AUC.",
+                f"the mean of the clients' AUC.{blur}",
             )
 
 

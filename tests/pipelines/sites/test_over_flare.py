@@ -51,7 +51,12 @@ def test_two_sites_train_through_a_killed_coordinator_and_bless(two_sites, tmp_p
 
         strangers = pipelines.provision(tmp_path / "strangers", sites="a", port=port)
         with pytest.raises(pipelines.InputError, match="not of one federation"):
-            pipelines.site(strangers / "sites" / "a", tmp_path / "a.csv", tmp_path / "stranger", label="outcome")
+            pipelines.site(
+                strangers / "sites" / "a",
+                tmp_path / "a.csv",
+                tmp_path / "stranger",
+                label="outcome",
+            )
         pipelines.revoke(kit, "b")
         assert started["b"].wait(120) == 2
         with pytest.raises(pipelines.InputError, match="b can't take part: it is revoked"):
