@@ -121,7 +121,8 @@ def a_fourth_validates_through_its_proxy(year):
 def one_site_and_the_coordinator_renew(year):
     old = shutil.copytree(year.kit_of("north"), "old-kit")
     year.command("provision --out kits --renew north,coordinator")
-    assert year.sites()["north"]["has_newer_kit"] and year.sites()["north"]["online"]
+    year.until(lambda: year.sites()["north"]["has_newer_kit"])
+    assert year.sites()["north"]["online"]
     year.install_kit("north")
     year.until(lambda: not year.sites()["north"]["has_newer_kit"])
     (notice,) = pipelines.status(year.kit)["notices"]
