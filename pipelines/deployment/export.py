@@ -109,7 +109,8 @@ def write_export(
     encoder, device = stored_encoder(run), None
     if slim:
         model, device = _for_device(model, encoder, Path(slim))
-    description = _describe(model, device, calibration)
+    source = provenance.source_of_run(run)
+    description = _describe(model, source.sites, device, calibration)
     parameters = model.parameters
     for name, like in ({} if slim else model.predictor.optional_fixed).items():
         if (stored := run.load_arrays(name, like)) is not None:
@@ -138,8 +139,8 @@ def write_export(
             converted = writer.to_tflite(features, model.predictor, model.parameters, classes)
             (draft / saved_model.TFLITE).write_bytes(converted)
         with open_lineage(store_for(version, metadata)) as history:
-            record_export(history, written, version, run, dataset, summary)
-    register_model("export", version, provenance.source_of_run(run))
+            record_export(history, written, version, run, dataset, summary, source.kit)
+    register_model("export", version, source)
     return version
 
 
@@ -172,12 +173,13 @@ def _write_keras_file(model: TrainedModel, path: Path) -> Path:
         raise InputError(f"A .keras file can't hold text, mixed inputs or an --encoder. {advice}")
     if path.exists():
         raise InputError(f"{path} exists. Choose another --out, or remove it.")
-    described = _describe(model, None)
+    source = provenance.source_of_run(model.run)
+    described = _describe(model, source.sites, None)
     for listed, feature in zip(described["features"], features, strict=True):
         listed |= {key: feature[key] for key in _SCALING_KEYS if key in feature}
     with folders.new_file(path) as draft:
         writer.write_keras_file(model.predictor.network, model.parameters.model, described, draft)
-    register_model("export", path, provenance.source_of_run(model.run))
+    register_model("export", path, source)
     if "image" in kinds:
         _log.info("%s takes pixels from 0 to 255.", path)
     else:
@@ -217,7 +219,10 @@ def _for_device(
 
 
 def _describe(
-    model: TrainedModel, slim: dict[str, Any] | None, calibration: dict[str, Any] | None = None
+    model: TrainedModel,
+    sites: list[str] | None,
+    slim: dict[str, Any] | None,
+    calibration: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Returns the export's manifest, but for the keys that depend on the SavedModel."""
     manifest, parameters = model.run.manifest, model.parameters
@@ -237,7 +242,7 @@ def _describe(
         "weights_sha256": arrays.sha256(parameters.model),
         # Whoever knew all rows but one client's could test guesses of those against a hash.
         "dataset_fingerprint": None if ledger else manifest["dataset"]["fingerprint"],
-        "sites": provenance.source_of_run(model.run).sites,
+        "sites": sites,
         "splits": manifest["splits"],
         "privacy": ledger.statement() if ledger else None,
         **{key: manifest[key] for key in ("label", "decimal_commas", "classes")},

@@ -88,8 +88,7 @@ class Rebuilt:
     @property
     def options(self) -> dict[str, Any]:
         """Those of its run, but that the scores are exact."""
-        _, *parsed = parse_training_options(without_privacy(self.recipe["options"]))
-        return {name: value for group in parsed for name, value in vars(group).items()}
+        return parse_training_options(without_privacy(self.recipe["options"])).flat()
 
     def at_sites(self, federation: Federation, sources: Sources) -> AtClients:
         features = [{**f, "input": sources[f["input"]]} for f in self.recipe["features"]]

@@ -103,9 +103,8 @@ def register_model(kind: str, path: Path, source: provenance.Source) -> None:
 
 def _source(export: Export, traced: dict[str, Any]) -> provenance.Source:
     sites, run = export.manifest["sites"], traced.get("run", {})
-    if (
-        sites is None and run and folders.kind_of(Path(run["path"])) == "run"
-    ):  # of an earlier release
+    # An earlier release's export does not list its sites, so its run must tell.
+    if sites is None and run and folders.kind_of(Path(run["path"])) == "run":
         stored = Run(Path(run["path"]))
         fingerprint = export.manifest["dataset_fingerprint"]
         if fingerprint in (None, stored.manifest["dataset"]["fingerprint"]):
@@ -139,8 +138,10 @@ def record_export(
     run: Run,
     dataset: Dataset | None,
     summary: dict[str, Any] | None,
+    kit: Path | None,
 ) -> None:
-    """Records an export, and its run and dataset. `export` is still a draft of `version`."""
+    """Records an export, and its run and dataset. `export` is still a draft of `version`, and `kit`
+    is the coordinator's whose sites the run has learnt from."""
     link, options = run.manifest["dataset"], run.manifest["options"]
     # A private export has no fingerprint, since guesses of a client's rows could be tested against
     # it. The same goes for any hash of the dataset's files or of the run's manifest.
@@ -151,7 +152,7 @@ def record_export(
         examples = _record_dataset(history, dataset)
     facts = {key: export.manifest[key] for key in ("method", "rounds")}
     facts["public_data_sha256"] = run.manifest["public_data_sha256"]
-    if kit := provenance.source_of_run(run).kit:
+    if kit:
         facts["kit"] = str(kit)
     content = run.manifest if fingerprint else export.manifest["weights_sha256"]
     identity = [str(run.path.resolve()), content, examples.identity, facts]

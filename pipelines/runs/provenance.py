@@ -27,8 +27,6 @@ class Source(NamedTuple):
 def learnt_from(dataset: Dataset, options: Mapping[str, Any], *later: Path) -> dict[str, Any]:
     """Returns the `sites`, their `splits` and the `kit` of a new run's manifest."""
     sources = [*sources_in(options, *later)]
-    sites = {site for source in sources for site in source.sites or ()}
-    sites |= set(dataset.training_sites)
     kit = next(filter(None, [kit_of_data(dataset.path), *(source.kit for source in sources)]), None)
     uses = [(site, s.splits.get(site)) for s in sources for site in s.sites or ()]
     uses += [(site, dataset.manifest["splits"].get(site)) for site in dataset.training_sites]
@@ -37,7 +35,7 @@ def learnt_from(dataset: Dataset, options: Mapping[str, Any], *later: Path) -> d
         for site, split in uses
         if split and all(split == other for name, other in uses if name == site)
     }
-    return {"sites": sorted(sites), "splits": splits, "kit": kit and str(kit)}
+    return {"sites": sorted({site for site, _ in uses}), "splits": splits, "kit": kit and str(kit)}
 
 
 def require_unseen(dataset: Dataset, options: Mapping[str, Any]) -> None:

@@ -76,8 +76,7 @@ def agreeing(
         sites: The sites to ask. By default, all that are not revoked.
         held_out: Those among them that do not train.
     """
-    _, *parsed = parse_training_options(dict(options))
-    told = {name: value for group in parsed for name, value in vars(group).items()}
+    told = parse_training_options(dict(options)).flat()
     told = json.loads(json.dumps(told | dict.fromkeys(FILE_OPTIONS)))
     for site in (site for site in (*sites, *held_out) if site in revoked_in(folder)):
         raise InputError(f"The site {site} is revoked. Leave it out.")

@@ -49,7 +49,7 @@ class Roster(Dataset):
 
 def _left_out(refusals: Mapping[str, str], schema: Schema, rare_rows: int | None) -> list[str]:
     """Says which sites and classes a model lacks. Its summary and its model card repeat that."""
-    sentences = [f"The site {site} is left out: {why}." for site, why in sorted(refusals.items())]
+    sentences = refusing_sites(dict(sorted(refusals.items())))
     task = task_class(schema.task)
     what = "class" if task.has_classes else "label"
     rule = f"A {what} is left out at a site where fewer than {MIN_PEOPLE} people have it"
@@ -61,6 +61,10 @@ def _left_out(refusals: Mapping[str, str], schema: Schema, rare_rows: int | None
     elif rare_rows is None and task.outputs_may_differ:
         sentences.append(f"{rule}, so the model may lack a rare {what}.")
     return sentences
+
+
+def refusing_sites(refusals: Mapping[str, str]) -> list[str]:
+    return [f"The site {site} is left out: {why}." for site, why in refusals.items()]
 
 
 def unknown_classes(schema: Schema, reports: Reports) -> Iterator[str]:

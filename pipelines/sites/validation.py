@@ -56,7 +56,7 @@ def sites_to_score(
         }
         parties = site_dataset.parties_of(first)
         left_out = [
-            *(f"The site {site} is left out: {why}." for site, why in session.refusals.items()),
+            *site_dataset.refusing_sites(session.refusals),
             *site_dataset.unknown_classes(schema, reports),
         ]
         notes = _differences(model, schema, reports)

@@ -52,6 +52,10 @@ class ParsedOptions(NamedTuple):
     local: LocalOptions
     method_options: Options
 
+    def flat(self) -> dict[str, Any]:
+        """Returns all options in one dict."""
+        return {**vars(self.train), **vars(self.local), **vars(self.method_options)}
+
 
 @dataclasses.dataclass(frozen=True)
 class RunConfig:

@@ -233,7 +233,7 @@ def inherited_options(passed: dict[str, Any], dataset: Dataset) -> dict[str, Any
             f"{earlier.path} was trained on other columns or classes than those of {dataset.path}. "
             "Partition rows that have the same ones, or leave out --init."
         )
-    parsed = _parsed(earlier.manifest["options"] | passed)
+    parsed = parse_training_options(earlier.manifest["options"] | passed).flat()
     inherited = load_method(passed["method"]).options_to_continue(
         _contents_of(earlier), {name: parsed[name] for name in passed}
     )
@@ -242,7 +242,8 @@ def inherited_options(passed: dict[str, Any], dataset: Dataset) -> dict[str, Any
 
 def _contents_of(run: Run, pretrain: Callable[[str], Weights] | None = None) -> StoredRun:
     """Returns what a method may read of a run."""
-    spec, options = run.manifest["predictor"], _parsed(run.manifest["options"])
+    spec = run.manifest["predictor"]
+    options = parse_training_options(run.manifest["options"]).flat()
 
     def load_parameters() -> Parameters:
         return run.parameters(run.kept_checkpoint(), build_predictor(spec).stored_spec)
@@ -257,11 +258,6 @@ def store_method_arrays(run: Run, method: Method) -> None:
     stored = method.arrays_to_store(_contents_of(run), _contents_of(earlier) if earlier else None)
     for name, arrays in stored.items():
         run.save_arrays(name, arrays)
-
-
-def _parsed(options: dict[str, Any]) -> dict[str, Any]:
-    _, *parts = parse_training_options(options)
-    return {name: value for part in parts for name, value in vars(part).items()}
 
 
 def _columns_and_classes(manifest: dict[str, Any]) -> Any:
