@@ -34,7 +34,7 @@ _STAGES = {
     "site": "pipelines.sites.site",
     "status": "pipelines.sites.status",
     "sweep": "pipelines.experiments.sweep",
-    "train": "pipelines.federated",
+    "train": "pipelines.choosing.stage",
 }
 __all__ = ["InputError"]
 __all__ += _STAGES

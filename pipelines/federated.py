@@ -1,7 +1,6 @@
 """Trains or evaluates a run. It is the one place that decides if clients are simulated or real."""
 
 from collections.abc import Mapping
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,6 @@ from pipelines.sites.withdrawal import require_consent
 from pipelines.training import setup, stage
 from pipelines.training.diagnostics import diagnose
 from pipelines.training.federation import Federation
-from tfx_artifacts.store import folders
 
 
 def open_federation(
@@ -33,27 +31,13 @@ def open_federation(
     return RealSites(dataset)
 
 
-def train(
-    data: str | PathLike[str], out: str | PathLike[str], *, resume: bool = False, **options: Any
-) -> dict[str, Any]:
-    """Trains a model, and evaluates it.
-
-    Args:
-        data: A folder that `partition` wrote, or a coordinator's kit.
-        out: The run's folder.
-        resume: Whether to continue the run in `out`, if there is one. Options that are left out
-            then keep the values that the run has.
-        **options: The flags of `fedweave train`, such as `method="fedavg"` and `rounds=20`.
-
-    Returns:
-        The run's summary, which is also in `out/summary.json`.
-    """
-    resumed = stage.resumed_dataset(Path(out), resume)
-    is_resumed = resume and folders.kind_of(Path(out)) == "run"
-    require_consent(Path(data), options, Run(Path(out)) if is_resumed else None)
-    all_options = stage.options_of(Run(Path(out)), options) if is_resumed else options
-    federation = open_federation(Path(data), all_options, resumed)
-    return stage.train_and_evaluate(federation, Path(out), resume, options)
+def train_run(data: Path, out: Path, resume: bool, options: dict[str, Any]) -> dict[str, Any]:
+    """Trains the method that `options` name, or resumes the run in `out`, and evaluates it."""
+    run = stage.existing_run(out, resume)
+    require_consent(data, options, run)
+    all_options = stage.options_of(run, options) if run else options
+    federation = open_federation(data, all_options, run.dataset_if_there() if run else None)
+    return stage.train_and_evaluate(federation, out, resume, options)
 
 
 def evaluate_run(path: Path, settings: EvaluateOptions) -> dict[str, Any]:

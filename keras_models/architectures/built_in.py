@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_models.architectures import transformers
+from keras_models.architectures import tables, transformers
 from keras_models.architectures.layers import Pixels, Plan
 from keras_models.architectures.names import FAMILIES
 
@@ -26,7 +26,7 @@ BLOCKS = {  # in each stage
 _SMALL_SIDE = 64  # an untrained model's first layer doesn't shrink images up to this size
 _MIN_SIDE = 32  # MobileNet and VGG halve an image five times
 _SHUFFLE_UNITS = (4, 8, 4)  # in each stage
-TAKING_A_TABLE = ("linear", "mlp")  # these put `Plan.table` before their own dense layers
+TAKING_A_TABLE = ("linear", "mlp", "table")  # these put `Plan.table` before their dense layers
 # A word is in few rows of a batch, so its embedding would learn far more slowly than a dense
 # layer. Multiplying it by this makes up for that.
 _GAIN = 10.0
@@ -143,10 +143,22 @@ def extractor(x: Any, plan: Plan) -> Any:
 
 
 def _mlp(x: Any, plan: Plan) -> Any:
+    return _dense(_with_table(x, plan), plan.name.widths, plan)
+
+
+def _table(x: Any, plan: Plan) -> Any:
+    values, *widths = plan.name.widths
+    x = tables.encoded_columns(keras.layers.Flatten()(_with_table(x, plan)), values)
+    for width in widths:
+        x = keras.layers.Dropout(tables.DROPOUT)(_dense(x, [width], plan))
+    return x
+
+
+def _with_table(x: Any, plan: Plan) -> Any:
     rows = _bag(x, FAMILIES["bag"].usual[0], plan) if plan.tokens else x
-    if plan.table is not None:
-        rows = keras.layers.Concatenate()([keras.layers.Flatten()(rows), plan.table])
-    return _dense(rows, plan.name.widths, plan)
+    if plan.table is None:
+        return rows
+    return keras.layers.Concatenate()([keras.layers.Flatten()(rows), plan.table])
 
 
 def _cnn(x: Any, plan: Plan) -> Any:
@@ -190,6 +202,7 @@ class _Bag(keras.layers.Layer):
 _EXTRACTORS = {
     "linear": _mlp,  # without hidden layers
     "mlp": _mlp,
+    "table": _table,
     "cnn": _cnn,
     "bag": _bag_of_words,
     **dict.fromkeys(BLOCKS, _untrained_resnet),

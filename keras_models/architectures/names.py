@@ -28,6 +28,7 @@ class Family(NamedTuple):
 FAMILIES = {
     "linear": Family("anything", (), "none: it is linear or logistic regression"),
     "mlp": Family("anything", (200,), "the widths of its dense layers", more=True),
+    "table": Family("anything", (8, 256, 128), "values for each column, then dense layers", True),
     "cnn": Family("images", (16, 32, 128), "two convolutions' filters, then dense layers", True),
     **{
         f"resnet{depth}": Family("images", (64,), "the first stage's filters")
@@ -87,6 +88,11 @@ class Name:
         return self.kind in ("file", "function")
 
     @property
+    def values_per_column(self) -> int:
+        """How many values the first dense layer gets for each value of a table."""
+        return self.widths[0] if (self.kind, self.base) == ("built_in", "table") else 1
+
+    @property
     def adam_rate(self) -> float:
         """The default learning rate for Adam. Pretrained weights need small steps."""
         return 0.0001 if self.kind == "pretrained" and not self.frozen else 0.001
@@ -141,7 +147,8 @@ def _base(base: str) -> Name:
         tuple(int(number) if re.fullmatch("[1-9][0-9]{0,3}", number) else 0 for number in numbers)
         or usual
     )
-    counted = len(widths) == len(usual) or (more and len(widths) > len(usual))
+    fewest = 2 if family == "table" else len(usual)
+    counted = len(widths) == len(usual) or (more and len(widths) >= fewest)
     too_deep = family in _TRANSFORMERS and widths[0] > MAX_DEPTH
     if not counted or too_deep or not all(0 < width <= MAX_WIDTH for width in widths):
         raise InputError(
@@ -181,7 +188,7 @@ def smaller_models(name: str) -> list[str]:
     if parsed.base in ("resnet18", "resnet34"):
         widths = parsed.widths if "-" in name else ()
         return [*(_format_name(f"resnet{depth}", widths, changes) for depth in (8, 14)), name]
-    kept = int(parsed.base in _TRANSFORMERS)  # their depth
+    kept = int(parsed.base in (*_TRANSFORMERS, "table"))  # their first number is no width
     shrunk = (
         (*parsed.widths[:kept], *(max(width // divisor, 2) for width in parsed.widths[kept:]))
         for divisor in ((12, 3) if parsed.base == "mlp" else (4, 2))
@@ -193,7 +200,7 @@ def larger_models(name: str) -> list[str]:
     """Returns five variants of a model, ending with itself. As in pFedMoE's paper, they have a
     wider first dense layer, and one has fewer filters. A model without dense layers has none."""
     parsed, changes = Name.parse(name), split_changes(name)[1]
-    first_dense = {"mlp": 0, "bag": 1, "cnn": 2}.get(parsed.base, len(parsed.widths))
+    first_dense = {"mlp": 0, "bag": 1, "table": 1, "cnn": 2}.get(parsed.base, len(parsed.widths))
     if not parsed.widths[first_dense:]:
         return [name]
     filters, (first, *rest) = parsed.widths[:first_dense], parsed.widths[first_dense:]

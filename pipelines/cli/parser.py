@@ -16,7 +16,7 @@ from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import Options, option_value, value_type
 from pipelines.cli.commands import COMMANDS
 from pipelines.options.option_files import read_config
-from pipelines.options.registry import import_string, load_method
+from pipelines.options.registry import DEFAULT_METHOD, import_string, load_method
 from pipelines.sites.kits import refuse_all_kits
 from tfx_artifacts.export import saved_model
 from tfx_artifacts.store import folders
@@ -82,7 +82,11 @@ def build_parser(name: str, words: list[str]) -> Parser:
         parser.add_argument(argument, **settings | shown)
     for options in command.options:
         parser.add_options(options)
-    for method_name in _named_methods(parser.prog, words) if "--config" in parser.flags else ():
+    methods = _named_methods(parser.prog, words) if "--config" in parser.flags else []
+    flags = {word.partition("=")[0] for word in words if word.startswith("--")}
+    if name == "train" and not methods and flags - {*parser.flags}:
+        methods = [DEFAULT_METHOD]  # only now, since loading it takes seconds
+    for method_name in methods:
         method = load_method(method_name)
         presets = {f"--preset {preset} sets": values for preset, values in method.presets.items()}
         note = " ".join(

@@ -48,6 +48,7 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         "method": manifest["options"]["method"],
         "adapt": manifest["options"]["adapt"],
         "adaptation": adaptation,
+        "choice": manifest["choice"],
         "rounds": checkpoint.round,
         "kept_round": kept.round,
         "protocol": protocol,

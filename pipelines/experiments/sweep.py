@@ -7,7 +7,7 @@ trained twice, and none is reused after one of its inputs has changed.
 import contextlib
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from keras_models.tasks.registry import METRICS
 from pipelines.clients.store import sharing_rows
 from pipelines.data.dataset import Dataset
 from pipelines.data.storage import write_csv
+from pipelines.evaluation.protocols import Evaluator
 from pipelines.evaluation.summary import totals
 from pipelines.experiments.variants import Over, Settings, grid_of, has_validation_rows, read_over
 from pipelines.federated import open_federation
@@ -100,10 +101,11 @@ def best_of(trials: list[Trial], metric: str) -> Trial:
 
 def tested(folder: Path, dataset: Dataset, options: Settings, heading: str) -> dict[str, Any]:
     """Trains and evaluates a run. Returns its summary, with its path in `folder` as `run`."""
-    name = _run_name(dataset, RunConfig.of(dataset, options))
+    name = run_name(dataset, RunConfig.of(dataset, options))
     require_consent(dataset.path, options)
     if not (folder / name / "summary.json").exists():
-        with _announced(heading):
+        _log.info("%s", heading)
+        with _without_rounds():
             stage.train_and_evaluate(open_federation(dataset.path), folder / name, True, options)
     return {**folders.read_result(folder / name / "summary.json"), "run": name}
 
@@ -119,13 +121,13 @@ def _validated(
             f"{config.train.method} has no validation rows in {dataset.path}. Partition with "
             "--validation_share 0.1, so that each training client sets some aside."
         )
-    name, metric, adapted = _run_name(dataset, config), str(config.train.metric), None
+    name, metric, adapted = run_name(dataset, config), str(config.train.metric), None
     # --adapt is fitted after the rounds, so the scores in a run's history do not include it.
     path, fit_adapt = folder / name, fit_adapt and config.local.adapt
     run = Run(path) if folders.kind_of(path) == "run" else None
     if fit_adapt or not (run and run.is_finished(run.last_checkpoint().history)):
-        training = stage.trained(open_federation(dataset.path), path, True, options)
-        with _announced(heading), training as (run, evaluator):
+        _log.info("%s", heading)
+        with training(path, dataset, options) as (run, evaluator):
             if fit_adapt:
                 kept = run.snapshot(run.kept_checkpoint(), evaluator.parameter_spec)
                 adapted = evaluator.validate(evaluator.adapted(run, kept)[0])
@@ -149,20 +151,29 @@ def _validated(
 
 
 @contextlib.contextmanager
-def _announced(heading: str) -> Iterator[None]:
-    """Logs one line for a run, in place of its rounds. Its warnings still show."""
-    _log.info("%s", heading)
-    training = logging.getLogger("fedweave.training")
-    level = training.level
-    training.setLevel(logging.WARNING)
+def training(path: Path, dataset: Dataset, options: Settings) -> Iterator[tuple[Run, Evaluator]]:
+    """Trains or resumes the run at `path`, and yields it with its evaluator. It tests nothing."""
+    federation = open_federation(dataset.path)
+    with _without_rounds(), stage.trained(federation, path, True, options) as opened:
+        yield opened
+
+
+@contextlib.contextmanager
+def _without_rounds() -> Iterator[None]:
+    """Keeps a run's rounds out of the log. Its warnings still show."""
+    of_rounds = logging.getLogger("fedweave.training")
+    level = of_rounds.level
+    of_rounds.setLevel(logging.WARNING)
     try:
         yield
     finally:
-        training.setLevel(level)
+        of_rounds.setLevel(level)
 
 
-def _run_name(dataset: Dataset, config: RunConfig) -> str:
-    options = {name: value for name, value in config.flat().items() if name not in NO_EFFECT}
+def run_name(dataset: Dataset, config: RunConfig, ignoring: Collection[str] = ()) -> str:
+    """Returns a run's path in a sweep's folder. Runs that differ only in `ignoring` share it."""
+    ignored = {*NO_EFFECT, *ignoring}
+    options = {name: value for name, value in config.flat().items() if name not in ignored}
     inputs = [dataset.manifest["fingerprint"], options, *option_files.checksums(options)]
     method = "".join(filter(str.isalnum, str(config.train.method)))
     return f"runs/{method}-seed{config.train.seed}-{folders.sha256_of_json(inputs)[:10]}"

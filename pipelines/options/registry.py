@@ -33,6 +33,7 @@ METHODS = {
     "finetune": "tff_algos.baselines.finetune:Finetune",
     "centralized": "tff_algos.baselines.references:Centralized",
 }
+DEFAULT_METHOD = "ddome"  # which `train` takes, and tunes, if none is named
 POOLED = "centralized"  # a reference in a comparison, which is never recommended
 ALONE = "standalone"
 

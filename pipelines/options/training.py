@@ -39,7 +39,11 @@ class RuntimeOptions(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _RunOptions(RuntimeOptions):
-    method: str | None = option(None, f"One of: {', '.join(METHODS)}.")
+    method: str | None = option(
+        None,
+        "Without it, the run trains ddome with --adapt, and chooses the options that you leave out "
+        f"on validation data. One of: {', '.join(METHODS)}.",
+    )
     preset: str | None = option(
         None, "A named set of the method's options, such as paper. Flags override it."
     )
@@ -101,6 +105,9 @@ class _RunOptions(RuntimeOptions):
         "auto",
         "mirrored splits each batch over the devices, and spread gives each its own clients. With "
         "two GPUs or more, auto chooses by the model's size.",
+    )
+    average_weights: bool = option(
+        False, "Score and export a running mean of the rounds' models, which favours the latest."
     )
     validate_every: int = option(10, "Rounds between scores on validation data.", least=1)
     patience: int | None = option(

@@ -20,7 +20,7 @@ from pipelines.data.options import PartitionOptions
 from pipelines.options import option_files
 from pipelines.options.commands import ExportOptions
 from pipelines.options.option_files import as_options, read_toml
-from pipelines.options.registry import METHODS, import_string
+from pipelines.options.registry import DEFAULT_METHOD, import_string
 from pipelines.options.training import NO_EFFECT, EvaluateOptions, RuntimeOptions
 from pipelines.runs.run import Run
 from pipelines.sites.kits import Kit
@@ -86,7 +86,7 @@ class PipelineFile:
         from pipelines.training.config import parse_training_options
 
         with self.naming_errors("train"):
-            parse_training_options(self.tables["train"])
+            parse_training_options({"method": DEFAULT_METHOD} | self.tables["train"])
 
     def _absolute(self, path: str) -> str:
         return str(self.path.parent.resolve() / Path(path).expanduser())
@@ -117,9 +117,7 @@ def _checked(stage: str, content: Any) -> dict[str, Any]:
         if not isinstance(beam, list) or not all(isinstance(word, str) for word in beam):
             raise InputError('beam_options must be a list, such as ["--direct_num_workers=2"].')
     elif stage == "train":
-        if "method" not in table:
-            raise InputError(f'Choose a method, as in method = "ddome": {", ".join(METHODS)}.')
-        import_string(_text(table, "method"))
+        import_string(_text(table, "method") or DEFAULT_METHOD)
     elif stage in ("evaluate", "export"):
         parse_options(table, EvaluateOptions if stage == "evaluate" else ExportOptions)
     elif stage == "bless":
@@ -190,7 +188,7 @@ class _Stages:
             self._file.check_training()
             known = {*kit.glob("datasets/*")}
             with self._file.naming_errors("train"):
-                dataset = open_dataset(kit, self._file.tables["train"])
+                dataset = open_dataset(kit, {"method": DEFAULT_METHOD} | self._file.tables["train"])
             self._note("partition", "up to date" if dataset.path in known else "done", dataset.path)
             return dataset
         path = self._out / "data" / self._file.key("partition")

@@ -67,7 +67,8 @@ class Train(Controller):
 
         out = folder / "runs" / self._run
         with trust.only(trusted.split(",") if isinstance(trusted, str) else trusted):
-            resumed = stage.resumed_dataset(out, resume=True)
+            run = stage.existing_run(out, resume=True)
+            resumed = run.dataset_if_there() if run else None
             options = self._options | settings
             sites = RealSites(agreed_dataset(folder, connect, options, resumed), connect)
             stage.train_and_evaluate(sites, out, True, options)

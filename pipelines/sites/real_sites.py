@@ -90,8 +90,6 @@ class RealSites(Federation):
                 "--secure_sum needs two or more sites in each round, since a sum of one site shows "
                 "its update. Raise --clients_per_round and --min_sites, or leave it out."
             )
-        if method:  # a trial may train with other options than the run
-            options = options | vars(method.setting.training.local)
         content = {
             "run": self.manifest_entries["run_id"],
             "purpose": f"{self.purpose} ({options['method']})",

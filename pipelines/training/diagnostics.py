@@ -12,6 +12,7 @@ from keras_models.core.structures import Weights
 from pipelines.data.dataset import Dataset
 from pipelines.runs.run import Run
 from pipelines.training import setup
+from pipelines.training.averaging import Averaged, latest
 from pipelines.training.federation import Federation
 from pipelines.training.setup import stored_method
 from tff_algos import runtime
@@ -39,7 +40,12 @@ def diagnose(run: Run, federation: Federation) -> dict[str, Any]:
     if not (task := federation.dataset.task).predicts_whole_rows:
         raise InputError(f"--diagnostics is not for the task {task.kind}. Leave it out.")
     server, method = stored_method(config, run)
-    state = run.load(run.kept_checkpoint().state_file, method.initialize())
+    like = method.initialize()
+    stored = run.load(
+        run.kept_checkpoint().state_file,
+        Averaged.of(like) if config.train.average_weights else like,
+    )
+    state = latest(stored)._replace(model=stored.model)
     with runtime.serving(federation.clients(server, config.flat(), method), None):
         if isinstance(method, AveragingMethod):
             return _loss_landscape(method, state)

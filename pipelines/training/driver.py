@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from keras_models.base.errors import InputError
 from keras_models.core.structures import size_in_bytes
 from keras_models.predictors.base import Parameters
 from keras_models.tasks.registry import main_metric, task_class
@@ -17,6 +18,7 @@ from pipelines.runs.checkpoint import Checkpoint, ClientStates, Entry, Row, Snap
 from pipelines.runs.ledger import Ledger
 from pipelines.runs.run import Run
 from pipelines.training import monitoring
+from pipelines.training.averaging import Averaged, RunState, latest
 from pipelines.training.federation import Federation
 from pipelines.training.monitoring import ClientLog, board, progress
 from tff_algos import runtime
@@ -54,7 +56,18 @@ class Driver:
         self._warned: set[str] = set()
         self._saved_at, self._has_scored = 0.0, False
 
-    def first_row(self, state: ServerState) -> Row:
+    def first_state(self) -> RunState:
+        state = self.method.initialize()
+        if not self._options.average_weights:
+            return state
+        if self.method.protocol == "own_test" or self.method.versioned_rows(state):
+            raise InputError(
+                "--average_weights needs a model that all clients share, and that the server "
+                "stores whole in each round. Leave it out."
+            )
+        return Averaged.of(state)
+
+    def first_row(self, state: RunState) -> Row:
         """Returns the metrics of round 0: the initial scores, and the traffic of planning."""
         traffic = {way: self.method.setting.plan.get(way, 0) for way in _TRAFFIC}
         row = {"round": 0, "loss": None, **self._scores(state), **traffic}
@@ -63,20 +76,19 @@ class Driver:
             _log.warning("The validation rows give no %s, so the run won't stop early.", metric)
         return row | self._federation.measured_traffic()
 
-    def rounds(
-        self, state: ServerState, first: int, last: int
-    ) -> Iterator[tuple[ServerState, Row]]:
+    def rounds(self, state: RunState, first: int, last: int) -> Iterator[tuple[RunState, Row]]:
         """Trains the rounds `first` to `last`, and yields the state and the metrics of each."""
         seen = {client for past in range(1, first) for client in self.method.sample_cohort(past)}
         for number in range(first, last + 1):
-            state, row = self._round(state, number, seen)
+            new, row = self._round(latest(state), number, seen)
+            state = state.followed_by(new) if isinstance(state, Averaged) else new
             yield state, row
 
     def finish(self, run: Run, checkpoint: Checkpoint) -> None:
         """Trains from that checkpoint until the run is finished."""
         options, history = self._options, checkpoint.history
         last = self._rewind(run, checkpoint)
-        state = run.load(checkpoint.state_file, self.method.initialize())
+        state = run.load(checkpoint.state_file, self.first_state())
         self._saved_at = time.monotonic()
         with (
             self._federation.training(run, self._evaluator.predictor),
@@ -85,14 +97,14 @@ class Driver:
             runtime.Background() as background,
         ):
 
-            def close_round(state: ServerState, row: Row) -> None:
+            def close_round(state: RunState, row: Row) -> None:
                 self._record(run, history, state, row)
                 show(history[-1])
                 log(history[-1])
 
             for state, row in self.rounds(state, len(history), last):  # noqa: B020
                 background.wait()
-                if row["round"] < last and self._can_overlap(state, row["round"]):
+                if row["round"] < last and self._can_overlap(latest(state), row["round"]):
                     background.start(close_round, state, row)
                     continue
                 close_round(state, row)
@@ -184,14 +196,15 @@ class Driver:
         # The first scores trace their graphs, which only one thread may do at a time.
         return is_due and self._has_scored and not must_wait
 
-    def _record(self, run: Run, history: list[Row], state: ServerState, row: Row) -> None:
+    def _record(self, run: Run, history: list[Row], state: RunState, row: Row) -> None:
         """Adds a round to `history`, with its scores and a checkpoint if they are due."""
         options, method, number = self._options, self.method, row["round"]
         last = number == run.manifest["options"]["rounds"]
         due = number % options.validate_every == 0
         if last or (due and self._evaluator.validation_rows):
             everyone = list(method.setting.population.ids)
-            method.before_evaluation(state, functools.partial(self._cohort, everyone, number))
+            cohort = functools.partial(self._cohort, everyone, number)
+            method.before_evaluation(latest(state), cohort)
         if last or due:
             row.update(self._scores(state))
         history.append(row | self._federation.measured_traffic())
@@ -201,7 +214,7 @@ class Driver:
         best = due and run.best_round(history) == number
         if last or overdue or best or number % options.checkpoint_every == 0:
             monitoring.require_finite(state, number)
-            run.commit(state, history, self._states, method.versioned_rows(state))
+            run.commit(state, history, self._states, method.versioned_rows(latest(state)))
             self._federation.committed(run)
             self._saved_at = time.monotonic()
             for warning in (*monitoring.warnings(history), *method.warnings(history)):
@@ -209,7 +222,7 @@ class Driver:
                     _log.warning("Round %d: %s", number, warning)
                     self._warned.add(warning)
 
-    def _scores(self, state: ServerState) -> Row:
+    def _scores(self, state: RunState) -> Row:
         snapshot = Snapshot(Parameters(state.model, self._description.fixed), self._states)
         scores = self._evaluator.validate(snapshot) or {}
         kind = self.method.setting.population.task

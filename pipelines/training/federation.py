@@ -29,7 +29,7 @@ class Federation:
 
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
-        self.manifest_entries: dict[str, Any] = {}  # by which clients recognise a new run later
+        self.manifest_entries: dict[str, Any] = {}  # more for a new run, such as its id at sites
 
     def holders(self, options: dict[str, Any]) -> contextlib.AbstractContextManager[Holders]:
         """Reaches those who hold the rows, for the noisy statistics that a private run with these

@@ -122,7 +122,12 @@ def _build(
 def _earlier(path: str) -> TrainedModel:
     """Returns the model of the run that `--init` names."""
     run = Run(Path(path))
-    if type(build_predictor(run.manifest["predictor"]).unadapted) not in (SingleModel, Prototypes):
+    predictor = build_predictor(run.manifest["predictor"]).unadapted
+    if predictor.experts == 1:
+        routed = trained_model(run)
+        parameters = routed.parameters._replace(model=routed.parameters.model.expert(0))
+        return dataclasses.replace(routed, parameters=parameters)
+    if type(predictor) not in (SingleModel, Prototypes):
         raise InputError(
             f"--init needs a run with one model, and {path} is of "
             f"{run.manifest['options']['method']}. Pass one such as fedavg's, or a .keras file."
@@ -158,6 +163,8 @@ def _grown(
     spec = dataclasses.replace(old, classes=new.classes, task=new.task) if outputs else old
     if inputs:
         spec = dataclasses.replace(spec, input_shape=new.input_shape, table_width=new.table_width)
+        each = Name.parse(spec.name).values_per_column
+        inputs = [-1 if place < 0 else place * each + n for place in inputs for n in range(each)]
     try:
         if Name.parse(spec.name).kind == "function":
             spec = load_model(spec, options)[0]

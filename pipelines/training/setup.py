@@ -40,7 +40,7 @@ from tff_algos import runtime
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client.context import RoundConfig
 from tff_algos.templates.method import Method
-from tff_algos.templates.setting import FederatedSetting, StoredRun, Trial
+from tff_algos.templates.setting import NO_LABEL_MIX, FederatedSetting, StoredRun, Trial
 from tfx_artifacts.store import folders
 
 _NEVER_INHERITED = (*FREE_ON_RESUME, "schedule_rounds", "server_data", "sites", "unseen_sites")
@@ -72,6 +72,9 @@ def new_method(config: RunConfig, federation: Federation) -> tuple[ServerData, M
     run_trial = functools.partial(_run_trial, federation, config, server)
     with runtime.serving(federation.clients(server, config.flat()), None):
         setting = config.method_class.plan(config.method_options, setting, run_trial)
+    # The plan may decide what the models learn, so the setting is made again, as on resuming.
+    training = setting_for(config, starts, server_rows, strategy, plan=setting.plan).training
+    setting = dataclasses.replace(setting, training=training)
     return server, config.method_class(setting, config.method_options)
 
 
@@ -101,6 +104,8 @@ def setting_for(
     aggregation = Aggregation(options, cohort, heaviest)
     training = RoundConfig(config.local, options.seed, strategy, options, aggregation)
     training = training._replace(people=people, even_batches=bool(config.dataset.sites))
+    if NO_LABEL_MIX not in fields.get("plan", {}):
+        training = training._replace(label_mix=config.population.label_mix)
     logged = max(config.population.ids) + 1 if options.log_clients else 0
     return FederatedSetting(
         population=config.population,
@@ -152,7 +157,7 @@ def _run_trial(
         predictor = named_predictor(description.predictor)
         evaluator = Evaluator(server, predictor)
         driver = Driver(federation, method, evaluator, config.train)
-        for state, row in driver.rounds(method.initialize(), 1, rounds):
+        for state, row in driver.rounds(driver.first_state(), 1, rounds):
             history.append(row)
             monitoring.require_progress(history, last=row["round"] == rounds)
             if (count := row["round"] - rounds * 2 // 3) > 0:
@@ -222,6 +227,11 @@ def _earlier_run(options: dict[str, Any]) -> Run | None:
     if not method or run.manifest["options"]["method"] != method:
         return None
     return run if load_method(method).options_to_continue(_contents_of(run), {}) else None
+
+
+def continues_a_run(options: dict[str, Any]) -> bool:
+    """Says whether a new run takes over the options and the plan of the one in `--init`."""
+    return _earlier_run(options) is not None
 
 
 def inherited_options(passed: dict[str, Any], dataset: Dataset) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from pipelines.runs.carried import CarriedDataset
 from pipelines.runs.checkpoint import Checkpoint
 from pipelines.runs.run import Run, link_to
 from pipelines.training import carrying, devices, setup, text_lengths
+from pipelines.training.averaging import latest
 from pipelines.training.config import RunConfig, parse_training_options
 from pipelines.training.driver import Driver
 from pipelines.training.federation import Federation
@@ -50,7 +51,7 @@ def trained(
 ) -> Iterator[tuple[Run, Evaluator]]:
     """Trains the run at `path` to its end, and yields it with its evaluator. Inside the `with`
     block the run is still locked, and its clients can still be reached."""
-    run = _existing_run(path, resume)
+    run = existing_run(path, resume)
     with contextlib.ExitStack() as stack:
         # A new run replaces an empty folder, whose lock keeps other processes out until then.
         stack.enter_context(run.lock() if run else folders.locked(path))
@@ -87,13 +88,7 @@ def trained(
         yield run, evaluator
 
 
-def resumed_dataset(path: Path, resume: bool) -> Dataset | None:
-    """Returns the dataset of the run that will be resumed at `path`, if both still exist."""
-    run = _existing_run(path, resume)
-    return run.dataset_if_there() if run else None
-
-
-def _existing_run(path: Path, resume: bool) -> Run | None:
+def existing_run(path: Path, resume: bool) -> Run | None:
     """Returns the run to resume, or None if a new run may be written at `path`."""
     if resume and (path / folders.MANIFEST).exists() and (path / "checkpoints").exists():
         return Run(path)
@@ -159,6 +154,7 @@ def _manifest(
         "predictor": _predictor_spec(config, method),
         "models": {name: dataclasses.asdict(spec) for name, spec in method.setting.specs.items()},
         "plan": method.setting.plan,
+        "choice": None,  # how `train` chose the options, if no method was named
         # These are copied so that exporting needs no dataset.
         **{key: dataset.manifest[key] for key in ("label", "classes", "decimal_commas", "task")},
         "features": server.encoder.features,
@@ -178,7 +174,7 @@ def _create_run(
 ) -> Run:
     """Scores the initial model, and writes the run with it as round 0."""
     method, frozen = driver.method, server.encoder.frozen
-    state, fixed = method.initialize(), method.describe_model().fixed
+    state, fixed = driver.first_state(), method.describe_model().fixed
     folders.remove_drafts(path.resolve().parent, of=path.resolve().name)
     return Run.create(
         path,
@@ -188,7 +184,7 @@ def _create_run(
         state=state,
         row=driver.first_row(state),
         account=config.account,
-        versioned=method.versioned_rows(state),
+        versioned=method.versioned_rows(latest(state)),
     )
 
 

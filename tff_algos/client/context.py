@@ -77,7 +77,8 @@ class RoundConfig(NamedTuple):
         strategy: Splits each batch over devices.
         faults: The faults to simulate.
         aggregation: How the server combines updates.
-        label_mix: If it is given, models learn this mix of labels instead of each client's.
+        label_mix: With `logit_adjustment`, models learn this mix of labels instead of each
+            client's. If it is not known they learn none, and the predictor must add it.
         rate: Inside a `computation`, this tensor stands for `local.learning_rate`.
         logged_clients: With `--log_clients`, a number above every client's id. Otherwise 0.
         even_batches: Whether an epoch's batches are equally large. Real sites need that, because
@@ -97,6 +98,10 @@ class RoundConfig(NamedTuple):
     even_batches: bool = False
     people: Mapping[int, float] | None = None
 
+    @property
+    def learns_no_label_mix(self) -> bool:
+        return bool(self.local.logit_adjustment) and self.label_mix is None
+
     def computation(self, *specs: Nested) -> Callable[[Callable[..., Any]], tff.Computation]:
         """Works as `tff.tensorflow.computation`, for a function that takes this config first.
 
@@ -106,6 +111,7 @@ class RoundConfig(NamedTuple):
         shared = self._replace(
             local=dataclasses.replace(self.local, learning_rate=0.0),
             seed=None,
+            label_mix=self.label_mix if self.local.logit_adjustment else None,
             faults=self.faults.only(FaultOptions),
             aggregation=Aggregation(self.aggregation.options.only(AggregationOptions)),
         )
@@ -125,10 +131,9 @@ class RoundConfig(NamedTuple):
         if self.aggregation.options.protects_people:
             mechanism = self._mechanism(client["id"])
             client, rows_held = sealed(client), tf.cast(mechanism.people, tf.int32)
-        if self.local.adapt and task.has_classes:
+        if self.local.logit_adjustment and task.has_classes:
             offset = training_offset(client["y"], task.outputs)
-        elif self.label_mix is not None and task.has_classes:
-            offset = training_offset(client["y"], task.outputs) - np.log(self.label_mix)
+            offset -= 0.0 if self.label_mix is None else np.log(self.label_mix)
         seed = derive_seed(self.seed, round_number, client["id"])
         fault = draw_fault(self.faults, self.seed, round_number, client["id"])
         return ClientContext(
@@ -157,7 +162,7 @@ class ClientContext:
         task: What the model predicts.
         round: How many rounds came before this one.
         seed: A seed for stateless random ops, which differs for each client and round.
-        offset: What `--adapt` adds to the logits in the loss.
+        offset: What `--logit_adjustment` adds to the logits in the loss.
         fault: The simulated fault of this client in this round.
         variant: What the round's `variant_of` returned for this client.
         run_loop: In a padded block, it replaces the training loop.

@@ -137,8 +137,8 @@ def build_pfedmoe(
         states and metrics. The caller keeps the clients' states between rounds.
     """
     options, local = options or PfedmoeOptions(), local or LocalOptions()
-    if local.adapt or not private_model_fns:
-        raise InputError("pFedMoE needs at least one private model, and no `adapt`.")
+    if local.adapt or local.logit_adjustment or not private_model_fns:
+        raise InputError("pFedMoE needs a private model, and no `adapt` or `logit_adjustment`.")
     model_fns = shared_model_fn, *private_model_fns
     shared, *privates = (Network(for_task(model_fn, task, loss)()) for model_fn in model_fns)
     require_alike(shared, *privates)

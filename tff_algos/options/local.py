@@ -66,7 +66,14 @@ class LocalOptions(Options):
     precision: Literal["float32", "mixed"] = option(
         "float32", "mixed computes in bfloat16, which suits recent GPUs. Weights stay float32."
     )
-    adapt: bool = option(False, "Adapt the model to each new client, from its unlabelled rows.")
+    logit_adjustment: bool | None = option(
+        None,
+        "Correct each client's training for its label mix, so that the model does not learn it. "
+        "On by default for the experts of --anchors auto.",
+    )
+    adapt: bool = option(
+        False, "Adapt the model to each new client, from its unlabelled rows. It changes no weight."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,11 +83,12 @@ class LocalOptions(Options):
             object.__setattr__(self, "learning_rate", 0.05 if self.optimizer == "sgd" else 0.001)
         for kind in self.augment:
             check_choice("augmentation", kind, ("flip", "shift", "mask"))
-        if self.class_weights and self.adapt:
-            raise InputError(
-                "--class_weights and --adapt both correct for the label mix, and would count it "
-                "twice. Pass only one."
-            )
+        for name in ("adapt", "logit_adjustment"):
+            if self.class_weights and getattr(self, name):
+                raise InputError(
+                    f"--class_weights and --{name} both correct for the label mix, and would count "
+                    "it twice. Pass only one."
+                )
 
     @property
     def max_examples(self) -> int | None:

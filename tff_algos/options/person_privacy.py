@@ -88,7 +88,10 @@ def check_person_options(options: Mapping[str, Any]) -> None:
         "--gradient_clip 0: noise hides only gradients of a limited size. Pass a clip above 0": (
             not options["gradient_clip"]
         ),
-        "--adapt: it trains on each client's exact label counts. Leave it out": options["adapt"],
+        "--adapt: each client would vote on it without noise. Leave it out": options["adapt"],
+        "--logit_adjustment: it trains on each client's exact label counts. Leave it out": (
+            options["logit_adjustment"]
+        ),
         "--class_weights: clipping each person's gradient would undo them. Leave them out": (
             options["class_weights"]
         ),

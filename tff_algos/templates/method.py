@@ -200,7 +200,7 @@ class Method(abc.ABC, Generic[OptionsT, ProcessT]):
         if len(mix) != spec.classes:  # the outputs are tokens, which only the tokeniser knows
             mix = np.full(spec.classes, 1 / spec.classes, np.float32)
         return ModelDescription(
-            {"kind": "single", "model": model, "adapt": setting.training.local.adapt},
+            {"kind": "single", "model": model, "adapt": setting.training.learns_no_label_mix},
             {"label_mix": mix},
             max(size_in_bytes(start.frozen) for start in setting.starts.values()),
         )

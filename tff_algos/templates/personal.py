@@ -239,8 +239,9 @@ class PersonalMethod(Method[OptionsT, PersonalProcess]):
     @classmethod
     def resolve_options(cls, options: Any, request: RunRequest) -> Any:
         population, model, local, _ = request
-        if local.adapt:
-            raise InputError("A personal model learns its client's label mix. Leave out --adapt.")
+        if local.adapt or local.logit_adjustment:
+            flag = "--adapt" if local.adapt else "--logit_adjustment"
+            raise InputError(f"A personal model learns its client's label mix. Leave out {flag}.")
         if hasattr(options, "architectures") and all("=" in name for name in options.architectures):
             all_are_named = len(options.architectures) >= len(population.ids)
             usual = [] if all_are_named else larger_models(model)[-len(population.ids) :]

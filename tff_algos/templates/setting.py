@@ -22,6 +22,9 @@ from tff_algos.runtime.backends.sites.blanking import MIN_PEOPLE_ALONE
 from tff_algos.runtime.backends.sites.hiding import Claim, Need, contributors
 
 Plan = dict[str, Any]  # JSON: what a method settled before its first round
+# A key of a plan. With logit adjustment, such a run's models learn no label mix, where others
+# learn the population's. Its predictor adds that.
+NO_LABEL_MIX = "learns_no_label_mix"
 _MAX_HOLDOUT = 0.1
 
 

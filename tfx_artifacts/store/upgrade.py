@@ -17,8 +17,8 @@ Content = dict[str, Any]
 
 VERSIONS = {
     "dataset": 5,
-    "run": 7,
-    "summary": 6,
+    "run": 8,
+    "summary": 7,
     "checkpoint": 1,
     "adaptation": 1,
     "ledger": 3,
@@ -28,6 +28,7 @@ VERSIONS = {
     "push": 1,
     "pipeline": 1,
     "sweep": 1,
+    "candidates": 1,
     "comparison": 3,
     "kit": 2,
     "authority": 1,
@@ -62,9 +63,12 @@ _TRAIN_OPTIONS: Content = {
     "sites": [],
     "unseen_sites": [],
     "allow_withdrawn": False,
+    "average_weights": False,
+    "logit_adjustment": None,
 }
 _DDOME_OPTIONS: Content = {
-    **dict.fromkeys(["commitment", "logit_adjustment", "groups"]),
+    **dict.fromkeys(["commitment", "groups"]),
+    "server_momentum": 0.0,
     "gate_decay_every": 1,
     "trial_rounds": 30,
     "common_rounds": 30,
@@ -147,7 +151,7 @@ def _run(manifest: Content) -> Content:
     for telltale, added in _METHOD_OPTIONS.items():
         if telltale in options:
             options = added | options
-    added = {"plan": {}, "server_rows_from_clients": None, "left_out": []}
+    added = {"choice": None, "plan": {}, "server_rows_from_clients": None, "left_out": []}
     added |= {"sites": None, "kit": None, "splits": {}}  # not recorded
     manifest = {**added, **with_task_and_features(manifest)}
     predictor = _predictor(manifest["predictor"])
@@ -156,7 +160,15 @@ def _run(manifest: Content) -> Content:
         # At first `--adapt` fitted nothing, and always applied the client's label mix in full.
         predictor = {**predictor, "adaptation": {"label_mix": 1.0}}
         _warn_of_adapt()
-    return _map_objects(_model_spec, {**manifest, "options": options, "predictor": predictor})
+    plan = manifest["plan"]
+    if options["adapt"]:  # it also changed the training
+        options, plan = options | {"logit_adjustment": True}, plan | {"learns_no_label_mix": True}
+    elif options["class_weights"] and options["logit_adjustment"]:  # the weights switched it off
+        options["logit_adjustment"] = None
+    if plan.get("experts") == 1:  # a lone expert ignored this rate
+        options["server_learning_rate"] = None
+    changed = {"options": options, "plan": plan, "predictor": predictor}
+    return _map_objects(_model_spec, manifest | changed)
 
 
 @functools.cache  # a command reads the manifest several times
@@ -247,6 +259,7 @@ def _summary(summary: Content) -> Content:
         "adaptation": None,
         "kept_round": summary["rounds"],
         "left_out": [],
+        "choice": None,
         **_scores(_with_privacy(summary)),
         "validation": summary["validation"] and _scores(summary["validation"]),
         "protocols": {name: _scores(scores) for name, scores in summary["protocols"].items()},

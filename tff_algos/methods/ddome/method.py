@@ -17,7 +17,15 @@ from keras_models.tasks.registry import task_class
 from tff_algos import runtime
 from tff_algos.core.types import ServerState
 from tff_algos.methods.ddome import at_sites
-from tff_algos.methods.ddome.options import AUTO, CLUSTER, DATASET, DdomeOptions, DdomeRunOptions
+from tff_algos.methods.ddome.lone_expert import LoneExpertRound
+from tff_algos.methods.ddome.options import (
+    AUTO,
+    CLUSTER,
+    DATASET,
+    DdomeOptions,
+    DdomeRunOptions,
+    adjusts_by_default,
+)
 from tff_algos.methods.ddome.planning import Planner, discriminant_as_gate
 from tff_algos.methods.ddome.process import DdomeProcess, initial_mixture
 from tff_algos.methods.ddome.round import DdomeRound
@@ -29,11 +37,13 @@ from tff_algos.methods.ddome.survey import (
     needs_ties,
     seen_alone,
 )
+from tff_algos.options.local import LocalOptions
 from tff_algos.options.rounds import ALL_FEATURES, Feature
 from tff_algos.templates.method import Method, ModelDescription
 from tff_algos.templates.setting import (
     FederatedSetting,
     Plan,
+    Population,
     RunRequest,
     RunTrial,
     sample,
@@ -64,8 +74,8 @@ class Ddome(Method[OptionsT, DdomeProcess]):
     }
 
     def __init__(self, setting: FederatedSetting, options: OptionsT) -> None:
-        adapt = setting.training.local.adapt and task_class(setting.population.task).has_classes
-        super().__init__(setting, options.planned(setting.plan, adapt=adapt))
+        adjusts = _asks_to_adjust(setting.training.local, setting.population)
+        super().__init__(setting, options.planned(setting.plan, adjusts=adjusts))
 
     @classmethod
     def resolve_options(cls, options: OptionsT, request: RunRequest) -> OptionsT:
@@ -81,15 +91,15 @@ class Ddome(Method[OptionsT, DdomeProcess]):
                 raise InputError(
                     f"The frozen layers of {name} would stay random. Leave out --expert_start."
                 )
-        adapt = local.adapt and task_class(population.task).has_classes
-        is_by_hand = options.experts or options.top_k or options.anchor_share is not None
+        adjusts = _asks_to_adjust(local, population)
+        is_by_hand = (options.experts or 1) > 1 or options.top_k or options.anchor_share is not None
         if not (options.anchors or is_by_hand):
             options = dataclasses.replace(options, anchors=AUTO)
         clients = len(population.ids)
         if options.anchors != AUTO:
-            options = _resolve_by_hand(options, request, adapt)
+            options = _resolve_by_hand(options, request, adjusts)
         elif options.experts:
-            options.resolved(adapt=adapt)  # only to check K. The plan fills in the defaults
+            options.resolved(adjusts=adjusts)  # only to check K. The plan fills in the defaults
         if options.anchors in (AUTO, CLUSTER) and (options.experts or 0) > clients:
             raise InputError(
                 f"{clients} clients can't make {options.experts} clusters. Lower --experts."
@@ -110,7 +120,8 @@ class Ddome(Method[OptionsT, DdomeProcess]):
 
     def implementation(self) -> tuple[type[DdomeRound], type[DdomeProcess]]:
         """Returns the classes of the round and of the process that the options need."""
-        return DdomeRound, DdomeProcess
+        has_gate = self.setting.plan.get("experts") != 1
+        return DdomeRound if has_gate else LoneExpertRound, DdomeProcess
 
     def build(self) -> DdomeProcess:
         setting, options, training = self.setting, self.options, self.setting.training
@@ -121,13 +132,16 @@ class Ddome(Method[OptionsT, DdomeProcess]):
         else:
             seeded = enumerate(starts, training.seed + 1)
             experts = [setting.specs[name].build(seed) for seed, name in seeded]
-        if options.logit_adjustment and not training.local.class_weights:  # those correct it too
-            training = training._replace(label_mix=setting.population.label_mix)
+        local = training.local
+        if local.logit_adjustment is None and not local.class_weights:  # those correct it too
+            local = dataclasses.replace(local, logit_adjustment=adjusts_by_default(setting.plan))
+            training = training._replace(local=local)
         has_gate = setting.plan.get("experts") != 1
         embedder = setting.start_model(options.common_name(setting.model)) if has_gate else None
         predictor, model = initial_mixture(experts, embedder, options, training, len(names))
         common = common_expert_at_server(setting, predictor.common) if predictor.common else None
-        optimizer = tff.learning.optimizers.build_sgdm(options.server_learning_rate)
+        rate, momentum = options.server_learning_rate, options.server_momentum or None
+        optimizer = tff.learning.optimizers.build_sgdm(rate, momentum)
         round_class, process_class = self.implementation()
         round = round_class(predictor, model, options, optimizer)
         round.counts_by_key = has_gate and setting.population.has_clients_inside
@@ -234,6 +248,10 @@ class Ddome(Method[OptionsT, DdomeProcess]):
         return ModelDescription(predictor, {**single.fixed, "common": common}, one_time_bytes)
 
 
+def _asks_to_adjust(local: LocalOptions, population: Population) -> bool:
+    return bool(local.logit_adjustment) and task_class(population.task).has_classes
+
+
 def _require_sites_for_each_expert(options: DdomeRunOptions, request: RunRequest) -> None:
     """Refuses anchors that would leave an expert untrained, before any site is asked."""
     population, hides = request.population, request.hides_clients
@@ -244,7 +262,7 @@ def _require_sites_for_each_expert(options: DdomeRunOptions, request: RunRequest
         at_sites.require_ties(population, options.experts, hides)
 
 
-def _resolve_by_hand(options: OptionsT, request: RunRequest, adapt: bool) -> OptionsT:
+def _resolve_by_hand(options: OptionsT, request: RunRequest, adjusts: bool) -> OptionsT:
     """Fills in the defaults of a run in which the user has chosen M, K or the anchors."""
     population, hides = request.population, request.hides_clients
     experts = options.experts or len(population.anchors) or min(5, len(population.ids))
@@ -265,4 +283,4 @@ def _resolve_by_hand(options: OptionsT, request: RunRequest, adapt: bool) -> Opt
         # A cluster's expert meets few clients a round. Whole steps would tilt it to their labels.
         server_learning_rate=0.3 if source == CLUSTER else 1.0,
     )
-    return options.resolved(adapt=adapt, experts=experts, top_k=1 if one_suffices else 2)
+    return options.resolved(adjusts=adjusts, experts=experts, top_k=1 if one_suffices else 2)

@@ -16,7 +16,7 @@ class DdomeOptions(Options):
     """The options of a DDOME round."""
 
     experts: int | None = option(
-        None, "The number of experts, M. By default the run chooses it.", least=1
+        None, "The number of experts, M. By default the run chooses it. 1 routes nothing.", least=1
     )
     top_k: int | None = option(
         None,
@@ -26,8 +26,8 @@ class DdomeOptions(Options):
     )
     mix: bool | None = option(
         None,
-        "Predict each row with all K experts, not only its best one. On by default with --adapt, "
-        "or if K = M.",
+        "Predict each row with all K experts, not only its best one. On by default with "
+        "--logit_adjustment, or if K = M.",
     )
     selection: Literal["top", "cover"] = option(
         "top",
@@ -68,8 +68,9 @@ class DdomeOptions(Options):
         10, "If the gate starts random, only anchors train in this many first rounds.", least=0
     )
 
-    def resolved(self, *, adapt: bool, experts: int = 5, top_k: int = 2) -> Self:
-        """Returns these options with M, K and `mix` filled in. The arguments are the defaults."""
+    def resolved(self, *, adjusts: bool, experts: int = 5, top_k: int = 2) -> Self:
+        """Returns these options with M, K and `mix` filled in. `adjusts` says that the user asked
+        for logit adjustment, and the other arguments are the defaults."""
         experts = self.experts or experts
         top_k = self.top_k or (top_k if experts > top_k else 1)
         if top_k > experts:
@@ -77,7 +78,7 @@ class DdomeOptions(Options):
                 f"top_k (K = {top_k}) can't be above experts (M = {experts}). "
                 "Lower top_k or raise experts."
             )
-        mix = adapt or 1 < top_k == experts if self.mix is None else self.mix
+        mix = adjusts or 1 < top_k == experts if self.mix is None else self.mix
         return dataclasses.replace(self, experts=experts, top_k=top_k, mix=mix)
 
 
@@ -103,15 +104,10 @@ class DdomeRunOptions(DdomeOptions):
         least=0,
     )
     anchors_per_expert: int = option(6, "The most anchors that are taken from a cluster.", least=1)
-    logit_adjustment: bool | None = option(
-        None,
-        "Correct for each client's label mix, so that the experts don't learn it. On by default "
-        "with --anchors auto.",
-    )
     trial_rounds: int = option(
         30,
-        "With --anchors auto, the rounds of the trial that compares routing with one model. 0 "
-        "skips the trial.",
+        "With --anchors auto, the rounds of each trial that compares routing with one model. 0 "
+        "skips the trials.",
         least=0,
     )
     common_rounds: int = option(
@@ -119,6 +115,9 @@ class DdomeRunOptions(DdomeOptions):
     )
     server_learning_rate: float | None = option(
         None, "Multiplies the mean updates. By default 1, or 0.3 with --anchors cluster.", least=0
+    )
+    server_momentum: float = option(
+        0.0, "The momentum with which the server applies the mean updates.", least=0, below=1
     )
     common_expert: str | None = option(
         None,
@@ -129,27 +128,27 @@ class DdomeRunOptions(DdomeOptions):
         "warm", "Whether experts start as the pretrained --model (warm), or at random."
     )
 
-    def planned(self, plan: Mapping[str, Any], *, adapt: bool) -> Self:
+    def planned(self, plan: Mapping[str, Any], *, adjusts: bool) -> Self:
         """Fills in the defaults of `--anchors auto`, if the plan has chosen the experts."""
         if "experts" not in plan:
             return self
         if (experts := plan["experts"]) == 1:
-            # A trial's control is adjusted as the experts are, so that only routing differs.
-            adjusts = self.filled(logit_adjustment=plan.get("control", False)).logit_adjustment
-            return self._like_fedavg(logit_adjustment=adjusts).resolved(adapt=adapt, experts=1)
+            return self._like_fedavg().resolved(adjusts=adjusts, experts=1)
         options = self.filled(
             commitment=1.0,
-            logit_adjustment=True,
             server_learning_rate=1.0,
             gate_learning_rate=0.001 if "discriminant" in plan else DdomeOptions.gate_learning_rate,
         )
         top_k, width = min(self.top_k or 1, experts), plan.get("gate_width", self.gate_width)
         options = dataclasses.replace(options, experts=experts, top_k=top_k, gate_width=width)
-        return options.resolved(adapt=adapt)
+        return options.resolved(adjusts=adjusts)
 
     def _like_fedavg(self, **kept: Any) -> Self:
-        """Returns the options with which a lone expert trains exactly as FedAvg's model does."""
-        return type(self)(anchor_share=0, gate_learning_rate=0, server_learning_rate=1.0, **kept)
+        """Returns the options with which a lone expert trains exactly as FedAvg's model does, or
+        as FedOpt's with a server rate or momentum."""
+        kept |= {name: getattr(self, name) for name in ("server_learning_rate", "server_momentum")}
+        options = type(self)(anchor_share=0, gate_learning_rate=0, **kept)
+        return options.filled(server_learning_rate=1.0)
 
     def expert_names(self, model: str) -> tuple[str, ...]:
         """Returns the names of the models that the experts start from, given `--model`."""
@@ -165,3 +164,11 @@ class DdomeRunOptions(DdomeOptions):
         """Returns these options with `defaults` in place of those that are None."""
         missing = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return dataclasses.replace(self, **missing)
+
+
+def adjusts_by_default(plan: Mapping[str, Any]) -> bool:
+    """Says whether the plan's experts train with logit adjustment, unless the user has decided.
+
+    A trial's control is adjusted as the experts are, so that only routing differs.
+    """
+    return plan.get("experts", 1) > 1 or "control" in plan

@@ -2,6 +2,7 @@
 whether routing helps at all. docs/formats.md describes the plan's keys.
 """
 
+import collections
 import dataclasses
 import logging
 from collections.abc import Sequence
@@ -21,10 +22,11 @@ from tff_algos.methods.ddome.survey import (
     Survey,
     seen_alone,
 )
-from tff_algos.templates.setting import FederatedSetting, Plan, RunTrial, Trial, sample
+from tff_algos.templates.setting import FederatedSetting, Plan, RunTrial, Trial
 
-_SIGNIFICANCE = 0.05
-_MAX_HELD_OUT = 6  # training clients that sit a trial out, and judge it with the validation clients
+_SIGNIFICANCE = 0.1
+_FOLDS = 2
+_ENOUGH_JUDGES = 40  # clients. With ten, a true gain of two points is missed every other time
 _RIDGE = 0.01
 # The share of the spread between kinds that is added to the covariance. Without it, one very
 # distinct kind sets the scale, the others' logits nearly tie, and rounds then merge their experts.
@@ -45,6 +47,8 @@ class Planner:
     def planned(self) -> FederatedSetting:
         """Returns the setting with its plan, and with any common expert that was trained for it."""
         survey = self.survey
+        if self.options.anchors == AUTO and self.options.experts == 1:
+            return self._finished(self._original, {"experts": 1})
         if self.may_drop_routing and (why := self._why_kinds_are_unknown()):
             return self._one_expert(why)
         plan = self._prepare_common_expert()
@@ -124,16 +128,18 @@ class Planner:
         if not rounds:
             return True, "no trial was asked for"
         _log.info("Trying %d experts against one, for %d rounds each.", plan["experts"], rounds)
-        tied = set().union(*plan["anchors"])
-        # The run's first sum less the trial's is the update of those who sit it out.
-        population = setting.population
-        others = [n for n in population.ids if n not in tied and population.may_train([n], False)]
-        held_out = sample(setting.random(0), others, min(_MAX_HELD_OUT, len(others) // 2))
-        setting = dataclasses.replace(setting, population=population.without(held_out))
-        routed = self._trial(setting, plan, rounds).scores
-        shared = self._trial(setting, {"experts": 1, "control": True}, rounds).scores
+        scores = collections.defaultdict(list)  # validation clients judge every fold
+        for held_out in self._folds(plan["anchors"]):
+            rest = dataclasses.replace(setting, population=setting.population.without(held_out))
+            anchors = [[n for n in tied if n not in held_out] for tied in plan["anchors"]]
+            routed = self._trial(rest, plan | {"anchors": anchors}, rounds).scores
+            shared = self._trial(rest, {"experts": 1, "control": True}, rounds).scores
+            for name in (name for name in routed if name in shared):
+                scores[name].append((routed[name], shared[name]))
+            if len(scores) >= _ENOUGH_JUDGES:
+                break
 
-        pairs = np.array([(routed[name], shared[name]) for name in routed if name in shared])
+        pairs = np.array([np.mean(by_fold, axis=0) for by_fold in scores.values()])
         if len(pairs) < 2:
             return False, "there are too few held-out clients to check that routing helps"
         metric = METRICS[setting.metric]
@@ -144,15 +150,24 @@ class Planner:
         with_routing, without = map(metric.format, pairs.mean(axis=0))
         doubt = "" if pays or gains.mean() <= 0 else ", which may be chance"
         return bool(pays), (
-            f"in a trial of {rounds} rounds, {len(pairs)} held-out clients had {metric.title} "
+            f"in trials of {rounds} rounds, {len(pairs)} held-out clients had {metric.title} "
             f"{with_routing} with routing and {without} without{doubt}"
         )
 
+    def _folds(self, anchors: Sequence[Sequence[int]]) -> list[list[int]]:
+        """Lists the training clients that sit each trial out, and judge it beside the validation
+        clients. Every fold leaves each expert an anchor."""
+        setting = self.survey.setting
+        population, tied = setting.population, set().union(*anchors)
+        others = setting.random(0).permutation([n for n in population.ids if n not in tied])
+        free = [*(n for numbers in anchors if numbers[1:] for n in numbers), *map(int, others)]
+        # The run's first sum less a trial's is the update of those who sit it out.
+        free = [number for number in free if population.may_train([number], hides=False)]
+        folds = (free[fold::_FOLDS][-_ENOUGH_JUDGES:] for fold in range(_FOLDS))
+        return [fold for fold in folds if fold] or [[]]
+
     def _trial(self, setting: FederatedSetting, plan: Plan, rounds: int) -> Trial:
-        # A trial never adapts, so that the plan is the same with and without `--adapt`.
-        local = dataclasses.replace(setting.training.local, adapt=False)
-        training = setting.training._replace(local=local)
-        trial = self._run_trial(dataclasses.replace(setting, plan=plan, training=training), rounds)
+        trial = self._run_trial(dataclasses.replace(setting, plan=plan), rounds)
         self.survey.traffic["bytes_down"] += trial.bytes_down
         self.survey.traffic["bytes_up"] += trial.bytes_up
         self._trial_rounds += rounds

@@ -65,7 +65,8 @@ class DdomeLearningProcess(DdomeProcess, Process):
     def __init__(self, round: DdomeRound, training: RoundConfig, common: CommonExpert) -> None:
         super().__init__(round, training, common)
         routed = self.predictor
-        self._served = served = Adapted(routed, Strengths(label_mix=1)) if routed.adapt else routed
+        adapts = training.local.adapt and routed.task.has_classes
+        self._served = served = Adapted(routed, Strengths(label_mix=1)) if adapts else routed
         self._zero_shot = tf.function(served.zero_shot, autograph=False, reduce_retracing=True)
 
     def zero_shot(self, state: Any, x: Any, *, label_mix: Any = None) -> dict[str, np.ndarray]:
@@ -74,8 +75,8 @@ class DdomeLearningProcess(DdomeProcess, Process):
         Args:
             state: The server's state.
             x: The client's rows.
-            label_mix: With `adapt`, each class's share among the training clients. By default all
-                shares are equal.
+            label_mix: With `adapt` or `logit_adjustment`, each class's share among the training
+                clients. By default all shares are equal.
 
         Returns:
             The `probabilities` and the `expert` of each row.
@@ -124,7 +125,7 @@ def build_ddome(
         <state=S@SERVER, metrics@SERVER>)`.
     """
     training = RoundConfig(local or LocalOptions(), seed, strategy)
-    options = (options or DdomeOptions()).resolved(adapt=training.local.adapt)
+    options = (options or DdomeOptions()).resolved(adjusts=bool(training.local.logit_adjustment))
     model_fn = for_task(model_fn, task, loss)
     experts = [model_fn() for _ in range(options.experts or 1)]
     predictor, model = initial_mixture(experts, common_expert, options, training)
@@ -151,7 +152,7 @@ def initial_mixture(
     weights = {model: network.get_weights() for model, network in networks.items()}
     first, *others = (networks[model] for model in experts[:architectures])
     embedder = common_expert and routing.embedder(common_expert, first.classes)
-    how, adapt = Routing.of(vars(options)), training.local.adapt
+    how, adapt = Routing.of(vars(options)), training.learns_no_label_mix
     predictor = RoutedExperts(first, embedder, how, adapt=adapt, other_networks=others)
     gate = build_router(predictor.embedding_width, how, training.seed).initial_weights
     return predictor, predictor.bank.mixture(gate, [weights[model] for model in experts])

@@ -28,7 +28,7 @@ from keras_models.predictor_registry import build_predictor
 from keras_models.predictors.base import Parameters
 from tff_algos.methods.ddome import at_sites
 from tff_algos.methods.ddome.extensions.options import ExtendedOptions
-from tff_algos.methods.ddome.options import AUTO
+from tff_algos.methods.ddome.options import AUTO, adjusts_by_default
 from tff_algos.methods.ddome.survey import (
     Moments,
     Survey,
@@ -43,7 +43,7 @@ from tff_algos.methods.ddome.survey import (
 from tff_algos.options.rounds import AggregationOptions
 from tff_algos.rounds.query import build_query
 from tff_algos.rounds.uploads import PerClient, Sum
-from tff_algos.templates.setting import FederatedSetting, Plan, StoredRun
+from tff_algos.templates.setting import NO_LABEL_MIX, FederatedSetting, Plan, StoredRun
 
 _DECIDED_BY_THE_MODEL = (
     *("model", "encoder", "max_tokens", "adapt", "loss"),
@@ -57,14 +57,11 @@ _KNOWN_CLIENTS = "known_clients"  # the name under which a run stores them
 
 def inherited_options(earlier: StoredRun, given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the options that `earlier` trained with, and refuses to change its model's shape."""
-    if not earlier.predictor["common"]:
-        raise InputError(
-            f"{earlier.path} has one expert and no gate, so there is no routing to continue. Train "
-            "a new run on all the clients, which finds their kinds again."
-        )
     used = _part(ExtendedOptions, earlier.options)
-    used = used.planned(earlier.plan, adapt="adaptation" in earlier.predictor)
-    inherited = earlier.options | vars(used.filled(commitment=0.0, logit_adjustment=False))
+    used = used.planned(earlier.plan, adjusts=bool(earlier.options["logit_adjustment"]))
+    inherited = earlier.options | vars(used.filled(commitment=0.0))
+    if inherited["logit_adjustment"] is None and not adjusts_by_default(earlier.plan):
+        inherited["logit_adjustment"] = False
     inherited |= {"experts": None, "anchors": AUTO, "anchor_rounds": 0, "new_experts": 0}
     requested = {**inherited, **given}
     for name in (*_DECIDED_BY_THE_MODEL, *(() if requested["new_experts"] else ["anchors"])):
@@ -127,6 +124,7 @@ class Continuation:
             "embedding_mean": common.mean.tolist(),
             "embedding_scale": common.scale.tolist(),
             "reason": reason,
+            **({NO_LABEL_MIX: True} if self._spec["adapt"] else {}),
         }
         return dataclasses.replace(setting, plan=plan | self._survey.traffic, first_model=model)
 

@@ -77,7 +77,8 @@ class ExtendedDdome(Ddome[ExtendedOptions]):
     def options_to_continue(
         cls, earlier: StoredRun, given: Mapping[str, Any]
     ) -> dict[str, Any] | None:
-        return continuing.inherited_options(earlier, given)
+        has_gate = earlier.predictor["common"]  # without one, the new run only takes the model
+        return continuing.inherited_options(earlier, given) if has_gate else None
 
     @classmethod
     def plan(

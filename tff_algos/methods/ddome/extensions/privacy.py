@@ -58,11 +58,6 @@ def resolve_private_options(options: ExtendedOptions, population: Population) ->
 
 def resolve_person_options(options: ExtendedOptions, population: Population) -> ExtendedOptions:
     """Settles which experts each client trains. By default there is only one."""
-    if options.logit_adjustment:
-        raise InputError(
-            "--privacy_unit person can't take --logit_adjustment: it trains on each client's "
-            "exact label counts. Leave it out."
-        )
     if options.experts == 1 or not (options.anchors or options.experts or options.top_k):
         return dataclasses.replace(options, experts=1, anchors=DATASET, anchor_share=0)
     return _with_fixed_experts(resolve_private_options(options, population), population)

@@ -1,0 +1,156 @@
+"""What `train` tries if no method is named, and for how many rounds. It reads only sizes."""
+
+import math
+from typing import Any, NamedTuple
+
+from keras_models.architectures.names import Name
+from keras_models.base.errors import InputError
+from keras_models.preprocessing.encoders import table_values
+from pipelines.data.dataset import Dataset
+from pipelines.experiments.variants import Settings
+from pipelines.options.registry import DEFAULT_METHOD
+from pipelines.training.config import RunConfig
+
+RUNGS = (1, 2, 4, 8)  # eighths of the rounds, after which the weaker candidates are dropped
+_MOMENTUM, _RATE_STEP = 0.9, 3
+_NARROW_TABLE = 100  # values. A wider table's encoding would cost more time than it gains
+_ROWS_IN_A_ROUND, _COHORT = 800, (10, 100)
+_ROUNDS = (16, 400)
+_CHOOSE_THE_ROUTING = {"experts", "top_k", "anchors", "anchor_share", "expert_models", "groups"}
+
+
+class Budget(NamedTuple):
+    """Limits the longest run. It counts rows and not seconds, so every machine chooses alike."""
+
+    rows: int
+    passes: int
+
+
+_DENSE, _COSTLY, _PRETRAINED = Budget(500_000, 100), Budget(120_000, 30), Budget(50_000, 5)
+
+
+class Candidates(NamedTuple):
+    """The options to try, with the likeliest first, and the rounds after which they are scored."""
+
+    shared: Settings  # what the run adds to the user's options in any case
+    settings: list[Settings]
+    rungs: list[int]
+    may_stop_early: bool  # whether a rung before the last may be chosen
+    may_route: bool  # whether that is left to the run. The `settings` then have one expert
+
+
+def with_method(given: Settings, dataset: Dataset) -> Settings:
+    """Adds the method to the user's options, and `--adapt` unless they rule it out."""
+    options = {**given, "method": DEFAULT_METHOD}
+    RunConfig.of(dataset, options)
+    adapted = {"adapt": True} | options
+    return adapted if dataset.task.has_classes and _is_valid(dataset, adapted) else options
+
+
+def candidates_for(dataset: Dataset, options: Settings) -> Candidates:
+    """Lists the settings that differ in what the user's `options` leave open."""
+    may_route = not (options.keys() & {*_CHOOSE_THE_ROUTING, "preset"})
+    config = RunConfig.of(dataset, options)
+    shared: Settings = {"clients_per_round": _cohort(config), "average_weights": True}
+    if not _is_valid(dataset, shared | options) or options.keys() & _SPARSE:
+        del shared["average_weights"]
+    models = _models(dataset, config, options)
+    config = RunConfig.of(dataset, shared | {"model": models[0]} | options)
+
+    rounds = config.train.rounds if "rounds" in options else _rounds(config)
+    step = max(rounds // RUNGS[-1], 1)
+    shared["validate_every"] = step
+    if has_schedule := config.local.schedule != "constant":
+        shared["schedule_rounds"] = max(rounds, 1)
+    rungs = [*(step * rung for rung in RUNGS[:-1] if step * rung < rounds), rounds]
+
+    distinct: list[Settings] = []
+    for settings in _recipes(models, config, dataset):
+        settings = _without(settings | ({"experts": 1} if may_route else {}), options)
+        if settings not in distinct and _is_valid(dataset, shared | settings | options):
+            distinct.append(settings)
+    may_stop_early = not ("rounds" in options or has_schedule)
+    return Candidates(_without(shared, options), distinct, rungs, may_stop_early, may_route)
+
+
+_SPARSE = {"expert_models", "groups", "cached_experts"}  # their experts are stored one by one
+
+
+def _recipes(models: list[str], config: RunConfig, dataset: Dataset) -> list[Settings]:
+    """Varies one thing at a time, around the first model with server momentum."""
+    rate = config.local.learning_rate or 0.0
+    lower, higher = (float(f"{rate * _RATE_STEP**power:.2g}") for power in (-1, 1))
+    usual = {"model": models[0], "learning_rate": rate, "server_momentum": _MOMENTUM}
+    changes: list[Settings] = [
+        {},
+        {"server_momentum": 0.0},
+        {"learning_rate": lower},
+        {"server_momentum": 0.0, "learning_rate": higher},
+        *({"model": model} for model in models[1:]),
+    ]
+    if dataset.task.has_classes and _budget(config) is _DENSE:
+        changes.append({"logit_adjustment": True})
+    return [usual | change for change in changes]
+
+
+def _models(dataset: Dataset, config: RunConfig, options: Settings) -> list[str]:
+    """Lists the architectures that suit the rows, with the likeliest first."""
+    if options.keys() & {"model", "init", "expert_models"} or dataset.task.default_model:
+        return [config.model]
+    if config.train.encoder:
+        return ["table-1-256-128", "mlp", "linear"]
+    if config.population.images:
+        return ["cnn", "mlp"]
+    if dataset.features[0]["type"] in ("text", "image"):
+        return ["mlp", "linear"]
+    is_narrow = len(table_values(dataset.features)) <= _NARROW_TABLE
+    return ["table" if is_narrow else "table-1-256-128", "mlp", "linear"]
+
+
+def _cohort(config: RunConfig) -> int:
+    """Takes more clients in a round if they are tiny, since momentum builds on a steady mean."""
+    population = config.population
+    if population.at_sites:
+        return max(len(population.ids), config.train.clients_per_round)
+    return _within(_ROWS_IN_A_ROUND / _mean_rows(config), _COHORT)
+
+
+def _rounds(config: RunConfig) -> int:
+    """Returns the rounds of the longest run, as a multiple of the rungs."""
+    sizes, budget = config.population.sizes, _budget(config)
+    cohort = min(config.train.clients_per_round, len(sizes))
+    per_round = config.local.local_epochs * cohort * _mean_rows(config)
+    rounds = _within(min(budget.rows, budget.passes * sum(sizes.values())) / per_round, _ROUNDS)
+    if config.dataset.task.reads_windows:  # a row may be a whole book, so the task sets the rounds
+        rounds = config.train.rounds
+    return math.ceil(rounds / RUNGS[-1]) * RUNGS[-1]
+
+
+def _mean_rows(config: RunConfig) -> float:
+    """Returns the rows in a typical client's epoch."""
+    sizes, limit = config.population.sizes.values(), config.local.max_examples or math.inf
+    return max(sum(min(size, limit) for size in sizes) / len(sizes), 1)
+
+
+def _budget(config: RunConfig) -> Budget:
+    name = Name.parse(config.model)
+    if name.kind == "pretrained":
+        return _PRETRAINED
+    is_dense = name.kind == "built_in" and name.base in ("linear", "mlp", "table")
+    return _DENSE if is_dense else _COSTLY
+
+
+def _is_valid(dataset: Dataset, options: Settings) -> bool:
+    try:
+        RunConfig.of(dataset, options)
+    except InputError:
+        return False
+    return True
+
+
+def _without(settings: Settings, given: Settings) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in given}
+
+
+def _within(value: float, bounds: tuple[int, int]) -> int:
+    return min(max(round(value), bounds[0]), bounds[1])

@@ -1,0 +1,204 @@
+"""Chooses among the candidates by successive halving (Jamieson and Talwalkar 2016).
+
+Each candidate is a run in the folder of a sweep. One that stays in the race is resumed for more
+rounds, so the winner is the very run that its options give from the start. No test row is read.
+"""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_models.base.errors import InputError
+from keras_models.tasks.registry import METRICS
+from pipelines.choosing.candidates import Candidates
+from pipelines.data.dataset import Dataset
+from pipelines.evaluation.protocols import Evaluator
+from pipelines.evaluation.summary import totals
+from pipelines.experiments import sweep
+from pipelines.experiments.variants import Settings
+from pipelines.reports.text.choice import describe_settings, describe_trial
+from pipelines.reports.text.figures import counted
+from pipelines.runs.checkpoint import Row
+from pipelines.runs.run import Run
+from pipelines.training.averaging import latest_snapshot
+from pipelines.training.config import RunConfig
+from tfx_artifacts.store import folders
+
+# Accuracy on a few clients jumps with single rows, and would often pick a candidate by chance.
+_STEADY_METRICS = ("brier", "log_loss")
+_WHILE_CHOOSING = {"test_by_round": False, "patience": None, "log_clients": False}
+_SIGNIFICANCE = 0.05
+_log = logging.getLogger("fedweave")
+
+
+class Chosen(NamedTuple):
+    settings: Settings  # what was added to the user's options
+    run: Run  # which has finished its rounds
+    record: dict[str, Any]  # how it was chosen: `choice` in docs/formats.md
+
+
+class Search:
+    """Trains `candidates` in `folder`. Each also has the user's `options`."""
+
+    def __init__(
+        self, folder: Path, dataset: Dataset, options: Settings, candidates: Candidates
+    ) -> None:
+        self._folder, self._dataset, self._options = folder, dataset, options
+        self._candidates, self._trials, self._notes = candidates, list[sweep.Trial](), list[str]()
+        self._reported = dataset.task.resolve_metric(options.get("metric"))
+        steady = [name for name in _STEADY_METRICS if name in dataset.task.metrics]
+        self._metric = self._reported if "metric" in options else next(iter(steady), self._reported)
+
+    def run(self) -> Chosen:
+        settings = self._candidates.shared | self._race()
+        with self._finished(settings) as (run, evaluator):
+            scores = self._by_client(evaluator, _kept(run, evaluator))
+            if settings.get("average_weights") and (note := self._against_mean(run, evaluator)):
+                settings = {k: v for k, v in settings.items() if k != "average_weights"}
+                self._note(note)
+        if self._candidates.may_route:
+            settings = self._routed(settings, scores) or settings
+        if not (finished := self._stored(self._options | settings)):
+            with self._finished(settings) as (finished, _):
+                pass
+        return Chosen(settings, finished, self._record(finished))
+
+    def _race(self) -> Settings:
+        """Returns the settings, with their `rounds`, that scored best at any rung."""
+        candidates, racing = self._candidates, self._candidates.settings
+        for rounds in candidates.rungs:
+            _log.info(
+                "Trying %s for %s.", counted(len(racing), "setting"), counted(rounds, "round")
+            )
+            trials = [self._try(settings, rounds) for settings in racing]
+            self._trials += trials
+            if not (ranked := self._ranked(trials)):
+                break
+            if candidates.may_stop_early and self._ranked(self._trials)[0]["rounds"] * 4 <= rounds:
+                break  # two doublings of the rounds have brought no better score
+            racing = [trial["settings"] for trial in ranked[: max(len(ranked) // 2, 1)]]
+        last = candidates.rungs[-1]
+        allowed = [t for t in self._trials if candidates.may_stop_early or t["rounds"] == last]
+        if best := self._ranked(allowed):
+            return best[0]["settings"] | {"rounds": best[0]["rounds"]}
+        if not (working := [trial for trial in trials if "failure" not in trial]):
+            raise InputError(trials[0]["failure"])
+        self._note("The validation rows give no score, so the run takes the usual settings.")
+        return working[0]["settings"] | {"rounds": last}
+
+    def _try(self, settings: Settings, rounds: int) -> sweep.Trial:
+        """Trains a candidate up to that round, unless an interrupted command got that far."""
+        shared = self._candidates.shared
+        every = {"validate_every": self._candidates.rungs[0] or 1}
+        options = self._options | shared | settings | _WHILE_CHOOSING | every | {"rounds": rounds}
+        with sweep.catching_failure() as outcome:
+            if len(history := self._history(path := self._path(options))) <= rounds:
+                with sweep.training(path, self._dataset, options):
+                    history = self._history(path)
+            row = history[rounds]
+            outcome["scores"] = {m: row.get(f"validation_{m}") for m in self._metrics}
+        trial = {"settings": settings, "rounds": rounds, **outcome}
+        _log.info("  %s", describe_trial(trial))
+        return trial
+
+    @property
+    def _metrics(self) -> list[str]:
+        return [*dict.fromkeys([self._reported, self._metric])]
+
+    def _ranked(self, trials: list[sweep.Trial]) -> list[sweep.Trial]:
+        """Sorts the trials that have a score, best first. Of equals, the earlier comes first."""
+        scored = [t for t in trials if t.get("scores", {}).get(self._metric) is not None]
+        sign = METRICS[self._metric].sign
+        return sorted(scored, key=lambda trial: -sign * trial["scores"][self._metric])
+
+    def _against_mean(self, run: Run, evaluator: Evaluator) -> str | None:
+        """Says why the last round's weights should replace the mean, if they should."""
+        mean, last = _kept(run, evaluator), latest_snapshot(run, evaluator.parameter_spec)
+        if self._is_clearly_better(*(self._by_client(evaluator, s) for s in (last, mean))):
+            return "The last round's weights are clearly better than the mean, so they are kept."
+        return None
+
+    def _routed(self, settings: Settings, shared_scores: dict[str, float]) -> Settings | None:
+        """Lets DDOME plan with the winner's settings. Returns them with routing, if that pays."""
+        _log.info("Looking for kinds of client, with %s.", describe_settings(settings))
+        routed = {name: value for name, value in settings.items() if name != "experts"}
+        if "trial_rounds" not in self._options:
+            routed["trial_rounds"] = self._candidates.rungs[0] or 1
+        with sweep.catching_failure() as outcome:
+            options = self._options | routed
+            if folders.kind_of(path := self._path(options)) != "run":
+                with sweep.training(path, self._dataset, options | {"rounds": 0}):
+                    pass
+            plan = Run(path).manifest["plan"]
+            if plan["experts"] == 1:
+                self._notes.append(plan["reason"])
+                return None
+            _log.info("Training the %d experts.", plan["experts"])
+            with self._finished(routed) as (run, evaluator):
+                scores = self._by_client(evaluator, _kept(run, evaluator))
+            if not self._is_clearly_better(shared_scores, scores):
+                return routed
+        why = outcome.get("failure", "After all the rounds, one model was clearly better.")
+        self._note(f"Routing was tried, and dropped. {why}")
+        return None
+
+    @contextlib.contextmanager
+    def _finished(self, settings: Settings) -> Iterator[tuple[Run, Evaluator]]:
+        """Yields the run with exactly these settings, and trains what it lacks."""
+        options = self._options | settings
+        with sweep.training(self._final_path(options), self._dataset, options) as opened:
+            yield opened
+
+    def _stored(self, options: Settings) -> Run | None:
+        path = self._final_path(options)
+        is_finished = (history := self._history(path)) and Run(path).is_finished(history)
+        return Run(path) if is_finished and Run(path).manifest["options"]["rounds"] else None
+
+    def _final_path(self, options: Settings) -> Path:
+        """A candidate that has trained past the chosen round must be trained again, elsewhere."""
+        path, rounds = self._path(options), RunConfig.of(self._dataset, options).train.rounds
+        is_past = len(self._history(path)) - 1 > rounds
+        return path.with_name(f"{path.name}-{rounds}") if is_past else path
+
+    def _path(self, options: Settings) -> Path:
+        config = RunConfig.of(self._dataset, options)
+        return self._folder / sweep.run_name(self._dataset, config, ignoring={"rounds"})
+
+    @staticmethod
+    def _history(path: Path) -> list[Row]:
+        return Run(path).last_checkpoint().history if folders.kind_of(path) == "run" else []
+
+    def _by_client(self, evaluator: Evaluator, snapshot: Any) -> dict[str, float]:
+        clients = (evaluator.validate(snapshot) or {}).get("clients", {})
+        scores = {name: figures.get(self._metric) for name, figures in clients.items()}
+        return {name: score for name, score in scores.items() if score is not None}
+
+    def _is_clearly_better(self, scores: dict[str, float], others: dict[str, float]) -> bool:
+        from scipy.stats import ttest_1samp  # slow to import
+
+        gains = np.array([scores[name] - others[name] for name in scores if name in others])
+        if len(gains) < 2 or not np.ptp(gains):
+            return False
+        test = ttest_1samp(METRICS[self._metric].sign * gains, 0, alternative="greater")
+        return bool(test.pvalue < _SIGNIFICANCE)
+
+    def _note(self, note: str) -> None:
+        _log.info("%s", note)
+        self._notes.append(note)
+
+    def _record(self, chosen: Run) -> dict[str, Any]:
+        others = (path for path in sorted(chosen.path.parent.iterdir()) if path != chosen.path)
+        return {
+            "metric": self._metric,
+            "trials": self._trials,
+            "notes": self._notes,
+            "cost": totals([row for path in others for row in self._history(path)]),
+        }
+
+
+def _kept(run: Run, evaluator: Evaluator) -> Any:
+    return run.snapshot(run.kept_checkpoint(), evaluator.parameter_spec)

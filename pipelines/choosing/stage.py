@@ -1,0 +1,112 @@
+"""`train`, which first chooses the options if no method is named."""
+
+import logging
+import shlex
+import shutil
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from keras_models.base.errors import InputError
+from keras_models.base.options import option_value
+from pipelines import federated
+from pipelines.choosing.candidates import candidates_for, with_method
+from pipelines.choosing.search import Search
+from pipelines.clients.store import sharing_rows
+from pipelines.data.dataset import Dataset
+from pipelines.experiments.variants import Settings, has_validation_rows
+from pipelines.options.registry import DEFAULT_METHOD
+from pipelines.sites.paths import open_dataset
+from pipelines.sites.withdrawal import require_consent
+from pipelines.training import setup, stage
+from pipelines.training.config import RunConfig, parse_training_options
+from tfx_artifacts.store import folders
+
+_log = logging.getLogger("fedweave")
+
+
+def train(
+    data: str | PathLike[str], out: str | PathLike[str], *, resume: bool = False, **options: Any
+) -> dict[str, Any]:
+    """Trains a model, and evaluates it.
+
+    Args:
+        data: A folder that `partition` wrote, or a coordinator's kit.
+        out: The run's folder.
+        resume: Whether to continue the run in `out`, if there is one. Options that are left out
+            then keep the values that the run has.
+        **options: The flags of `fedweave train`, such as `method="fedavg"` and `rounds=20`.
+            Without a `method`, it trains DDOME with `adapt`, and validation data chooses the
+            options that are left out.
+
+    Returns:
+        The run's summary, which is also in `out/summary.json`.
+    """
+    source, path = Path(data), Path(out)
+    if options.get("method") or stage.existing_run(path, resume):
+        return federated.train_run(source, path, resume, options)
+    given = {name: value for name, value in options.items() if value is not None}
+    parsed = parse_training_options(given | {"method": DEFAULT_METHOD})
+    require_consent(source, given)
+    dataset = open_dataset(source, given | {"method": DEFAULT_METHOD})
+    if parsed.train.private:
+        why = "Each trial would spend the privacy budget"
+        return _train_usual(dataset, path, given, _private_settings(dataset, given), why)
+    if setup.continues_a_run(given | {"method": DEFAULT_METHOD}):
+        why = "The run in --init decides the options"
+        return _train_usual(dataset, path, given, {"method": DEFAULT_METHOD}, why)
+
+    options = with_method(given, dataset)
+    added = {name: value for name, value in options.items() if name not in given}
+    candidates = candidates_for(dataset, options)
+    if not has_validation_rows(dataset, RunConfig.of(dataset, options)):
+        usual = candidates.shared | candidates.settings[0] | {"rounds": candidates.rungs[-1]}
+        usual = {name: value for name, value in usual.items() if name not in given}
+        return _train_usual(dataset, path, given, added | usual, "There are no validation rows")
+
+    folder = path.resolve().with_name(f"{path.resolve().name}.candidates")
+    with folders.locked(path), sharing_rows():
+        with folders.locked_output_dir(folder, "candidates", {}, "--out"):
+            try:
+                chosen = Search(folder, dataset, options, candidates).run()
+            except InputError:
+                shutil.rmtree(folder / "runs", ignore_errors=True)
+                raise
+            chosen.run.amend({"choice": _choice(given, added | chosen.settings, chosen.record)})
+            folders.commit(chosen.run.path, path.resolve())
+            shutil.rmtree(folder / "runs")
+        folder.rmdir()
+    return federated.train_run(dataset.path, path, True, {})
+
+
+def _private_settings(dataset: Dataset, given: Settings) -> Settings:
+    """A private run can't look for kinds of client, so it has one model unless it names anchors."""
+    try:
+        return {
+            name: value for name, value in with_method(given, dataset).items() if name not in given
+        }
+    except InputError:
+        return {"method": "fedavg"}
+
+
+def _train_usual(
+    dataset: Dataset, path: Path, given: Settings, settings: Settings, why: str
+) -> dict[str, Any]:
+    """Trains one run with these settings, where nothing can be chosen."""
+    note = f"{why}, so nothing is tried."
+    _log.info("%s", note)
+    choice = _choice(given, settings, {"metric": None, "trials": [], "notes": [note], "cost": None})
+    federation = federated.open_federation(dataset.path)
+    federation.manifest_entries["choice"] = choice
+    return stage.train_and_evaluate(federation, path, False, settings | given)
+
+
+def _choice(given: Settings, settings: Settings, record: dict[str, Any]) -> dict[str, Any]:
+    flags = shlex.join(word for pair in (settings | given).items() for word in _flag(*pair))
+    return {"settings": settings, "flags": flags, **record}
+
+
+def _flag(name: str, value: Any) -> list[str]:
+    if isinstance(value, bool):
+        return [f"--{name}"] if value else ["--set", f"{name}=false"]
+    return [f"--{name}", option_value(value)]
