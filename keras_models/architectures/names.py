@@ -28,7 +28,7 @@ class Family(NamedTuple):
 FAMILIES = {
     "linear": Family("anything", (), "none: it is linear or logistic regression"),
     "mlp": Family("anything", (200,), "the widths of its dense layers", more=True),
-    "table": Family("anything", (8, 256, 128), "values for each column, then dense layers", True),
+    "table": Family("anything", (8, 256), "values for each column, then dense layers", True),
     "cnn": Family("images", (16, 32, 128), "two convolutions' filters, then dense layers", True),
     **{
         f"resnet{depth}": Family("images", (64,), "the first stage's filters")
@@ -147,8 +147,7 @@ def _base(base: str) -> Name:
         tuple(int(number) if re.fullmatch("[1-9][0-9]{0,3}", number) else 0 for number in numbers)
         or usual
     )
-    fewest = 2 if family == "table" else len(usual)
-    counted = len(widths) == len(usual) or (more and len(widths) >= fewest)
+    counted = len(widths) == len(usual) or (more and len(widths) > len(usual))
     too_deep = family in _TRANSFORMERS and widths[0] > MAX_DEPTH
     if not counted or too_deep or not all(0 < width <= MAX_WIDTH for width in widths):
         raise InputError(

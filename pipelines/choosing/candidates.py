@@ -26,7 +26,7 @@ class Budget(NamedTuple):
     passes: int
 
 
-_DENSE, _COSTLY, _PRETRAINED = Budget(500_000, 100), Budget(120_000, 30), Budget(50_000, 5)
+_DENSE, _COSTLY, _PRETRAINED = Budget(500_000, 100), Budget(160_000, 40), Budget(50_000, 5)
 
 
 class Candidates(NamedTuple):
@@ -88,8 +88,13 @@ def _recipes(models: list[str], config: RunConfig, dataset: Dataset) -> list[Set
         {"server_momentum": 0.0, "learning_rate": higher},
         *({"model": model} for model in models[1:]),
     ]
-    if dataset.task.has_classes and _budget(config) is _DENSE:
+    if _budget(config) is _DENSE and dataset.task.has_classes:
         changes.append({"logit_adjustment": True})
+    has_few_clients = not dataset.numbers("validation")
+    if _budget(config) is _DENSE and has_few_clients and "pretrain" in config.population.pools:
+        # A model keeps what it learnt by heart from the server's few rows, which costs new clients.
+        usual["pretrain_steps"] = 0
+        changes.append({"pretrain_steps": config.train.pretrain_steps})
     return [usual | change for change in changes]
 
 
@@ -98,13 +103,13 @@ def _models(dataset: Dataset, config: RunConfig, options: Settings) -> list[str]
     if options.keys() & {"model", "init", "expert_models"} or dataset.task.default_model:
         return [config.model]
     if config.train.encoder:
-        return ["table-1-256-128", "mlp", "linear"]
+        return ["table-1-256", "mlp", "linear"]
     if config.population.images:
         return ["cnn", "mlp"]
     if dataset.features[0]["type"] in ("text", "image"):
         return ["mlp", "linear"]
     is_narrow = len(table_values(dataset.features)) <= _NARROW_TABLE
-    return ["table" if is_narrow else "table-1-256-128", "mlp", "linear"]
+    return ["table" if is_narrow else "table-1-256", "mlp", "linear"]
 
 
 def _cohort(config: RunConfig) -> int:

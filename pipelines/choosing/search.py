@@ -32,6 +32,9 @@ from tfx_artifacts.store import folders
 _STEADY_METRICS = ("brier", "log_loss")
 _WHILE_CHOOSING = {"test_by_round": False, "patience": None, "log_clients": False}
 _SIGNIFICANCE = 0.05
+# Without validation clients, the training clients' own rows decide. They favour a model that knows
+# those clients by heart, so they may overrule the usual setting only by this much.
+_LEAD_ON_OWN_ROWS = 0.02
 _log = logging.getLogger("fedweave")
 
 
@@ -57,7 +60,8 @@ class Search:
         settings = self._candidates.shared | self._race()
         with self._finished(settings) as (run, evaluator):
             scores = self._by_client(evaluator, _kept(run, evaluator))
-            if settings.get("average_weights") and (note := self._against_mean(run, evaluator)):
+            note = settings.get("average_weights") and self._against_mean(run, evaluator, scores)
+            if note:
                 settings = {k: v for k, v in settings.items() if k != "average_weights"}
                 self._note(note)
         if self._candidates.may_route:
@@ -112,13 +116,27 @@ class Search:
     def _ranked(self, trials: list[sweep.Trial]) -> list[sweep.Trial]:
         """Sorts the trials that have a score, best first. Of equals, the earlier comes first."""
         scored = [t for t in trials if t.get("scores", {}).get(self._metric) is not None]
-        sign = METRICS[self._metric].sign
-        return sorted(scored, key=lambda trial: -sign * trial["scores"][self._metric])
+        sign, usual = METRICS[self._metric].sign, self._candidates.settings[0]
 
-    def _against_mean(self, run: Run, evaluator: Evaluator) -> str | None:
+        def rank(trial: sweep.Trial) -> float:
+            score = trial["scores"][self._metric]
+            return -sign * score - (self._lead(score) if trial["settings"] == usual else 0)
+
+        return sorted(scored, key=rank)
+
+    def _lead(self, score: float) -> float:
+        """Returns by how much another setting must beat the usual one, which has this score."""
+        if self._dataset.numbers("validation"):
+            return 0.0
+        is_share = self._metric in _STEADY_METRICS or METRICS[self._metric].unit == "%"
+        return _LEAD_ON_OWN_ROWS * (1 if is_share else abs(score))
+
+    def _against_mean(
+        self, run: Run, evaluator: Evaluator, of_mean: dict[str, float]
+    ) -> str | None:
         """Says why the last round's weights should replace the mean, if they should."""
-        mean, last = _kept(run, evaluator), latest_snapshot(run, evaluator.parameter_spec)
-        if self._is_clearly_better(*(self._by_client(evaluator, s) for s in (last, mean))):
+        last = self._by_client(evaluator, latest_snapshot(run, evaluator.parameter_spec))
+        if self._is_clearly_better(last, of_mean):
             return "The last round's weights are clearly better than the mean, so they are kept."
         return None
 
@@ -183,7 +201,8 @@ class Search:
         gains = np.array([scores[name] - others[name] for name in scores if name in others])
         if len(gains) < 2 or not np.ptp(gains):
             return False
-        test = ttest_1samp(METRICS[self._metric].sign * gains, 0, alternative="greater")
+        lead = self._lead(float(np.mean([*others.values()])))
+        test = ttest_1samp(METRICS[self._metric].sign * gains, lead, alternative="greater")
         return bool(test.pvalue < _SIGNIFICANCE)
 
     def _note(self, note: str) -> None:

@@ -39,6 +39,9 @@ _CHOOSING_METRICS = ("accuracy", "balanced_accuracy", "macro_f1", "auc")
 _ENOUGH_VALIDATION_CLIENTS = 5
 _MAX_FOR_STATISTICS, _MAX_VALIDATION, _MAX_IN_TURN = 100, 30, 12  # clients
 _ONE_STANDARD_ERROR = 0.84  # the level of a one-sided bound
+# Fewer clients than this can't show how the next one may differ. On three hospitals, corrections
+# that gained one point cost a fourth hospital twenty. So there the bound must be above this gain.
+_FEW_JUDGES, _CLEAR_GAIN = 5, 0.02
 _FAMILIARITY = 1.5  # a model may be this much surer on its training clients than it should be
 _SMALL_PARTY = 0.25  # of the largest party's rows
 _MAX_ROWS = 2000  # of one client; more would cost time and change little
@@ -320,7 +323,8 @@ def _candidates(temperature: float) -> list[Strengths]:
 def _best_candidate(compared: list[TrialSums]) -> tuple[int, float, Any]:
     """Returns the best candidate's index, its mean gain over "none", and the standard error.
 
-    The best has the highest lower confidence bound. That of "none" is 0, and it wins ties.
+    The best has the highest mean of those whose lower confidence bound is above 0. If there is no
+    such candidate, it is "none".
     """
     from scipy.special import stdtrit  # slow to import
 
@@ -331,7 +335,9 @@ def _best_candidate(compared: list[TrialSums]) -> tuple[int, float, Any]:
     squares = np.sum([results.squared_gains for results in compared], axis=0)
     mean = sums / clients
     error = np.sqrt(np.maximum(squares - sums * mean, 0) / (clients - 1) / clients)
-    best = int(np.argmax(np.round(mean - stdtrit(clients - 1, _ONE_STANDARD_ERROR) * error, 6)))
+    bounds = mean - stdtrit(clients - 1, _ONE_STANDARD_ERROR) * error
+    bounds[1:] -= _CLEAR_GAIN if clients < _FEW_JUDGES else 0.0
+    best = int(np.argmax(np.where(np.round(bounds, 6) > 0, np.round(mean, 6), 0)))
     return best, float(mean[best]), float(error[best])
 
 

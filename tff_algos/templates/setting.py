@@ -167,9 +167,10 @@ class FederatedSetting:
     clients_per_round: int
     training: RoundConfig
     plan: Plan = dataclasses.field(default_factory=dict)
-    # These two are set only while a new run is made.
+    # These are set only while a new run is made.
     earlier: StoredRun | None = None
     first_model: Any = None  # what the plan made of the earlier run's weights
+    first_expert: Weights | None = None  # what every expert of a trial starts from
 
     @property
     def hides_clients(self) -> bool:

@@ -14,6 +14,7 @@ _PHRASES = {
     "learning_rate": "rate {}",
     "server_momentum": "server momentum {}",
     "logit_adjustment": "logit adjustment",
+    "pretrain_steps": "pretraining",
     "average_weights": "averaged weights",
     "rounds": "{} rounds",
 }

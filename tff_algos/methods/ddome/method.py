@@ -157,7 +157,9 @@ class Ddome(Method[OptionsT, DdomeProcess]):
 
     def first_model(self) -> Mixture:
         """Returns the weights before the first round, with the gate that the plan has fitted."""
-        model = self.process.initial_model
+        model, predictor = self.process.initial_model, self.process.predictor
+        if start := self.setting.first_expert:
+            model = predictor.bank.mixture(model.gate, [start] * predictor.experts)
         if affine := self.setting.plan.get("discriminant"):
             return model._replace(gate=discriminant_as_gate(np.array(affine), model.gate))
         return model

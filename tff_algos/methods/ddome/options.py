@@ -106,8 +106,8 @@ class DdomeRunOptions(DdomeOptions):
     anchors_per_expert: int = option(6, "The most anchors that are taken from a cluster.", least=1)
     trial_rounds: int = option(
         30,
-        "With --anchors auto, the rounds of each trial that compares routing with one model. 0 "
-        "skips the trials.",
+        "With --anchors auto, a trial trains one model for this many rounds, and goes on for half "
+        "as many with routing and without. 0 skips the trial.",
         least=0,
     )
     common_rounds: int = option(

@@ -5,6 +5,7 @@ whether routing helps at all. docs/formats.md describes the plan's keys.
 import collections
 import dataclasses
 import logging
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,8 +25,10 @@ from tff_algos.methods.ddome.survey import (
 )
 from tff_algos.templates.setting import FederatedSetting, Plan, RunTrial, Trial
 
-_SIGNIFICANCE = 0.1
-_FOLDS = 2
+# The kinds are already known to be distinct, and the trial trains without a fold of the clients,
+# which understates the gain. A stricter level missed most of the gains that a whole run then had.
+_SIGNIFICANCE = 0.35
+_FOLDS = 3
 _ENOUGH_JUDGES = 40  # clients. With ten, a true gain of two points is missed every other time
 _RIDGE = 0.01
 # The share of the spread between kinds that is added to the covariance. Without it, one very
@@ -124,16 +127,15 @@ class Planner:
 
     def _routing_pays(self, plan: Plan) -> tuple[bool, str]:
         """Compares short runs with and without routing. Returns the verdict and its reason."""
-        setting, rounds = self.survey.setting, self.options.trial_rounds
-        if not rounds:
+        setting = self.survey.setting
+        if not self.options.trial_rounds:
             return True, "no trial was asked for"
-        _log.info("Trying %d experts against one, for %d rounds each.", plan["experts"], rounds)
+        _log.info("Trying %d experts against one.", plan["experts"])
         scores = collections.defaultdict(list)  # validation clients judge every fold
         for held_out in self._folds(plan["anchors"]):
             rest = dataclasses.replace(setting, population=setting.population.without(held_out))
             anchors = [[n for n in tied if n not in held_out] for tied in plan["anchors"]]
-            routed = self._trial(rest, plan | {"anchors": anchors}, rounds).scores
-            shared = self._trial(rest, {"experts": 1, "control": True}, rounds).scores
+            routed, shared = self._both_sides(rest, plan | {"anchors": anchors})
             for name in (name for name in routed if name in shared):
                 scores[name].append((routed[name], shared[name]))
             if len(scores) >= _ENOUGH_JUDGES:
@@ -150,9 +152,18 @@ class Planner:
         with_routing, without = map(metric.format, pairs.mean(axis=0))
         doubt = "" if pays or gains.mean() <= 0 else ", which may be chance"
         return bool(pays), (
-            f"in trials of {rounds} rounds, {len(pairs)} held-out clients had {metric.title} "
+            f"in a trial, {len(pairs)} held-out clients had {metric.title} "
             f"{with_routing} with routing and {without} without{doubt}"
         )
+
+    def _both_sides(self, setting: FederatedSetting, plan: Plan) -> list[dict[str, float]]:
+        """Returns the clients' scores with routing and without. Both sides go on from one trained
+        model, so that little else differs between them."""
+        control, rounds = {"experts": 1, "control": True}, self.options.trial_rounds
+        trained = self._trial(setting, control, rounds).model.expert(0)
+        setting = dataclasses.replace(setting, first_expert=trained)
+        more = math.ceil(rounds / 2) if "discriminant" in plan else rounds  # a random gate is slow
+        return [self._trial(setting, side, more).scores for side in (plan, control)]
 
     def _folds(self, anchors: Sequence[Sequence[int]]) -> list[list[int]]:
         """Lists the training clients that sit each trial out, and judge it beside the validation

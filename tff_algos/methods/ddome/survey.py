@@ -27,9 +27,9 @@ from tff_algos.templates.setting import FederatedSetting, Population, sample
 _MAX_CLIENTS = 2000  # that a survey asks
 MIN_CLIENTS_PER_CLUSTER = 4
 _MAX_CLUSTERS = 16
-_MIN_SILHOUETTE = 0.25  # the usual threshold for any structure at all
+_MIN_SILHOUETTE = 0.2  # phones and watches reach 0.22 to 0.3, and people of one kind up to 0.18
 _MAX_UNEXPLAINED = 0.85  # times the error of a single cluster
-_TOLERANCE = 1.15  # times the error of the best number of clusters
+_TOLERANCE = 1.1  # times the error of the best number of clusters
 _STARTS, _MAX_STEPS = 30, 30
 _EMBEDDING_AXES, _MIX_AXES = 30, 16
 _RIDGE = 0.02
