@@ -8,7 +8,6 @@ from keras_models.base.errors import InputError
 from keras_models.preprocessing.encoders import table_values
 from pipelines.data.dataset import Dataset
 from pipelines.experiments.variants import Settings
-from pipelines.options.registry import DEFAULT_METHOD
 from pipelines.training.config import RunConfig
 
 RUNGS = (1, 2, 4, 8)  # eighths of the rounds, after which the weaker candidates are dropped
@@ -16,7 +15,8 @@ _MOMENTUM, _RATE_STEP = 0.9, 3
 _NARROW_TABLE = 100  # values. A wider table's encoding would cost more time than it gains
 _ROWS_IN_A_ROUND, _COHORT = 800, (10, 100)
 _ROUNDS = (16, 400)
-_CHOOSE_THE_ROUTING = {"experts", "top_k", "anchors", "anchor_share", "expert_models", "groups"}
+_ROUTING = {"preset", "experts", "top_k", "anchors", "anchor_share", "expert_models", "groups"}
+_SPARSE = {"expert_models", "groups", "cached_experts"}  # whose experts can't be averaged
 
 
 class Budget(NamedTuple):
@@ -39,20 +39,18 @@ class Candidates(NamedTuple):
     may_route: bool  # whether that is left to the run. The `settings` then have one expert
 
 
-def with_method(given: Settings, dataset: Dataset) -> Settings:
-    """Adds the method to the user's options, and `--adapt` unless they rule it out."""
-    options = {**given, "method": DEFAULT_METHOD}
-    RunConfig.of(dataset, options)
-    adapted = {"adapt": True} | options
+def with_adapt(options: Settings, dataset: Dataset) -> Settings:
+    """Adds `--adapt`, unless the task or the user's options rule it out."""
+    adapted = options | {"adapt": options.get("adapt", True)}
     return adapted if dataset.task.has_classes and _is_valid(dataset, adapted) else options
 
 
 def candidates_for(dataset: Dataset, options: Settings) -> Candidates:
     """Lists the settings that differ in what the user's `options` leave open."""
-    may_route = not (options.keys() & {*_CHOOSE_THE_ROUTING, "preset"})
+    may_route = not options.keys() & _ROUTING
     config = RunConfig.of(dataset, options)
     shared: Settings = {"clients_per_round": _cohort(config), "average_weights": True}
-    if not _is_valid(dataset, shared | options) or options.keys() & _SPARSE:
+    if options.keys() & _SPARSE:
         del shared["average_weights"]
     models = _models(dataset, config, options)
     config = RunConfig.of(dataset, shared | {"model": models[0]} | options)
@@ -71,9 +69,6 @@ def candidates_for(dataset: Dataset, options: Settings) -> Candidates:
             distinct.append(settings)
     may_stop_early = not ("rounds" in options or has_schedule)
     return Candidates(_without(shared, options), distinct, rungs, may_stop_early, may_route)
-
-
-_SPARSE = {"expert_models", "groups", "cached_experts"}  # their experts are stored one by one
 
 
 def _recipes(models: list[str], config: RunConfig, dataset: Dataset) -> list[Settings]:

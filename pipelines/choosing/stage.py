@@ -10,7 +10,7 @@ from typing import Any
 from keras_models.base.errors import InputError
 from keras_models.base.options import option_value
 from pipelines import federated
-from pipelines.choosing.candidates import candidates_for, with_method
+from pipelines.choosing.candidates import candidates_for, with_adapt
 from pipelines.choosing.search import Search
 from pipelines.clients.store import sharing_rows
 from pipelines.data.dataset import Dataset
@@ -19,7 +19,7 @@ from pipelines.options.registry import DEFAULT_METHOD
 from pipelines.sites.paths import open_dataset
 from pipelines.sites.withdrawal import require_consent
 from pipelines.training import setup, stage
-from pipelines.training.config import RunConfig, parse_training_options
+from pipelines.training.config import RunConfig, option_names, parse_training_options
 from tfx_artifacts.store import folders
 
 _log = logging.getLogger("fedweave")
@@ -46,23 +46,23 @@ def train(
     if options.get("method") or stage.existing_run(path, resume):
         return federated.train_run(source, path, resume, options)
     given = {name: value for name, value in options.items() if value is not None}
-    parsed = parse_training_options(given | {"method": DEFAULT_METHOD})
+    named = {"method": DEFAULT_METHOD} | given
+    is_private = parse_training_options(named).train.private
+    if is_private and given.keys() <= set(option_names("fedavg")):
+        named["method"] = "fedavg"  # it can't look for kinds, and DDOME with one expert is FedAvg
     require_consent(source, given)
-    dataset = open_dataset(source, given | {"method": DEFAULT_METHOD})
-    if parsed.train.private:
+    dataset = open_dataset(source, named)
+    if is_private:
         why = "Each trial would spend the privacy budget"
-        return _train_usual(dataset, path, given, _private_settings(dataset, given), why)
-    if setup.continues_a_run(given | {"method": DEFAULT_METHOD}):
-        why = "The run in --init decides the options"
-        return _train_usual(dataset, path, given, {"method": DEFAULT_METHOD}, why)
+        return _train_usual(dataset, path, given, with_adapt(named, dataset), why)
+    if setup.continues_a_run(named):
+        return _train_usual(dataset, path, given, named, "The run in --init decides the options")
 
-    options = with_method(given, dataset)
-    added = {name: value for name, value in options.items() if name not in given}
+    options = with_adapt(named, dataset)
     candidates = candidates_for(dataset, options)
     if not has_validation_rows(dataset, RunConfig.of(dataset, options)):
         usual = candidates.shared | candidates.settings[0] | {"rounds": candidates.rungs[-1]}
-        usual = {name: value for name, value in usual.items() if name not in given}
-        return _train_usual(dataset, path, given, added | usual, "There are no validation rows")
+        return _train_usual(dataset, path, given, usual | options, "There are no validation rows")
 
     folder = path.resolve().with_name(f"{path.resolve().name}.candidates")
     with folders.locked(path), sharing_rows():
@@ -72,37 +72,30 @@ def train(
             except InputError:
                 shutil.rmtree(folder / "runs", ignore_errors=True)
                 raise
-            chosen.run.amend({"choice": _choice(given, added | chosen.settings, chosen.record)})
+            chosen.run.amend({"choice": _choice(given, options | chosen.settings, chosen.record)})
             folders.commit(chosen.run.path, path.resolve())
             shutil.rmtree(folder / "runs")
         folder.rmdir()
     return federated.train_run(dataset.path, path, True, {})
 
 
-def _private_settings(dataset: Dataset, given: Settings) -> Settings:
-    """A private run can't look for kinds of client, so it has one model unless it names anchors."""
-    try:
-        return {
-            name: value for name, value in with_method(given, dataset).items() if name not in given
-        }
-    except InputError:
-        return {"method": "fedavg"}
-
-
 def _train_usual(
-    dataset: Dataset, path: Path, given: Settings, settings: Settings, why: str
+    dataset: Dataset, path: Path, given: Settings, options: Settings, why: str
 ) -> dict[str, Any]:
-    """Trains one run with these settings, where nothing can be chosen."""
+    """Trains one run with these options, where nothing can be chosen."""
     note = f"{why}, so nothing is tried."
     _log.info("%s", note)
-    choice = _choice(given, settings, {"metric": None, "trials": [], "notes": [note], "cost": None})
+    choice = _choice(given, options, {"metric": None, "trials": [], "notes": [note], "cost": None})
     federation = federated.open_federation(dataset.path)
     federation.manifest_entries["choice"] = choice
-    return stage.train_and_evaluate(federation, path, False, settings | given)
+    return stage.train_and_evaluate(federation, path, False, options)
 
 
-def _choice(given: Settings, settings: Settings, record: dict[str, Any]) -> dict[str, Any]:
-    flags = shlex.join(word for pair in (settings | given).items() for word in _flag(*pair))
+def _choice(given: Settings, options: Settings, record: dict[str, Any]) -> dict[str, Any]:
+    """Returns the manifest's `choice`, for a run that added to the `given` options."""
+    settings = {name: value for name, value in options.items() if name not in given}
+    ordered = {"method": options["method"]} | options
+    flags = shlex.join(word for pair in ordered.items() for word in _flag(*pair))
     return {"settings": settings, "flags": flags, **record}
 
 

@@ -109,7 +109,8 @@ COMMANDS = {
         writes=True,
     ),
     "train": Command(
-        "Train a model and evaluate it. To list a method's options, run --method NAME --help.",
+        "Train a model and evaluate it. Without --method, the run chooses its options. To list a "
+        "method's own, run --method NAME --help.",
         {
             "data": _DATA,
             "--out": _out("The run folder to write."),

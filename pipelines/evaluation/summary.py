@@ -8,6 +8,7 @@ from typing import Any
 from keras_models.base.errors import InputError
 from keras_models.tasks.registry import averaging_of, main_metric
 from pipelines.data.dataset import Dataset
+from pipelines.evaluation.kinds import describe_kinds
 from pipelines.evaluation.protocols import Evaluator
 from pipelines.runs.checkpoint import Row, Snapshot
 from pipelines.runs.run import Run
@@ -65,6 +66,7 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         "best_round": run.best_round(history),
         **totals(history),
         **_expert_load(history),
+        "kinds": _kinds(run, evaluator, by_protocol),
         **({"plan": plan} if manifest["plan"] else {}),
         **({} if ledger else _sums(history, _FAULTS)),
         "privacy": ledger.statement() if ledger else None,
@@ -78,6 +80,13 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         "validation": evaluator.validate(snapshot, detailed),
         "protocols": by_protocol,
     }
+
+
+def _kinds(run: Run, evaluator: Evaluator, by_protocol: dict[str, Any]) -> list[Any] | None:
+    if evaluator.predictor.experts < 2 or run.ledger():
+        return None
+    is_hidden = evaluator.server.dataset.sites or run.manifest["options"]["secure_sum"]
+    return describe_kinds(evaluator, by_protocol, may_ask=not is_hidden)
 
 
 def allows_detail(dataset: Dataset) -> bool:

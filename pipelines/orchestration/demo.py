@@ -41,6 +41,8 @@ _SPLIT = {
 _TRAINING = {"rounds": 100, "batch_size": 16, "local_epochs": 2}
 # The anchors are named, since these rows are too few for DDOME to test whether routing helps.
 _METHODS = {"FedAvg": {"method": "fedavg"}, "DDOME": {"method": "ddome", "anchors": "dataset"}}
+# Each client has only four of the digits, so its training is corrected for that too.
+_ADAPTING: dict[str, Any] = {"adapt": True, "logit_adjustment": True}
 _OUTPUTS = ["digits.npz", "data", "model", "routing.png", "new_client.npz", "predictions.csv"]
 _OUTPUTS += ["fedavg", "fedavg-adapt", "ddome", "ddome-adapt"]
 _HOSPITALS = ("north", "south", "east", "west")
@@ -68,7 +70,7 @@ def demo(out: str | PathLike[str] = "fedweave-demo", *, sites: bool = False) -> 
     for title, method in _METHODS.items():
         name, options = method["method"], _TRAINING | method
         plain = pipelines.train(dataset.path, folder / name, **options)
-        adapted = pipelines.train(dataset.path, folder / f"{name}-adapt", adapt=True, **options)
+        adapted = pipelines.train(dataset.path, folder / f"{name}-adapt", **_ADAPTING, **options)
         if not rows:
             rows.append(["server's rows only", f"{plain['initial_accuracy']:.1%}", ""])
         rows.append([title, *(f"{run['accuracy']:.1%}" for run in (plain, adapted))])

@@ -67,7 +67,7 @@ def test_what_each_version_wrote_still_evaluates_resumes_and_predicts(stored, tm
         for file in (stored / folder).rglob("*.json"):
             assert (here / file.relative_to(stored)).read_bytes() == file.read_bytes()
 
-    for run in (here / "personal", here / "routed"):
+    for run in (here / "personal", here / "routed", *here.glob("chosen")):
         before = json.loads((run / "summary.json").read_text())
         after = pipelines.evaluate(run)
         assert after["weights_sha256"] == before["weights_sha256"]

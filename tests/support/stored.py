@@ -33,6 +33,8 @@ if __name__ == "__main__":
     Path("model/lineage.sqlite").unlink()
     routed = {"method": "ddome", "experts": 2, "cached_experts": 1, "gate_width": 2, "adapt": True}
     pipelines.train("data", "routed", rounds=2, **routed, **TINY)
+    small = {**TINY, "model": "table-2-3", "learning_rate": 0.1, "logit_adjustment": False}
+    pipelines.train("data", "chosen", rounds=2, **small)
     without_paths(Path("data"), "dataset")
-    for run in ("personal", "private", "routed"):
+    for run in ("personal", "private", "routed", "chosen"):
         without_paths(Path(run), "run")

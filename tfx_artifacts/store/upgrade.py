@@ -260,6 +260,7 @@ def _summary(summary: Content) -> Content:
         "kept_round": summary["rounds"],
         "left_out": [],
         "choice": None,
+        "kinds": None,
         **_scores(_with_privacy(summary)),
         "validation": summary["validation"] and _scores(summary["validation"]),
         "protocols": {name: _scores(scores) for name, scores in summary["protocols"].items()},

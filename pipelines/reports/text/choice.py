@@ -6,7 +6,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from keras_models.tasks.registry import METRICS
-from pipelines.reports.documents import Code, Table
+from pipelines.reports.documents import Block, Code, Table
 from pipelines.reports.text.figures import counted, full_title
 
 _PHRASES = {
@@ -31,21 +31,24 @@ def describe_trial(trial: Mapping[str, Any]) -> str:
     return f"{describe_settings(trial['settings'])}: {trial.get('failure', figures)}"
 
 
-def choice_parts(choice: Mapping[str, Any], *, brief: bool) -> Iterator[Any]:
+def choice_blocks(choice: Mapping[str, Any], *, brief: bool) -> Iterator[Block]:
     """Says what was chosen, and which flags repeat it. Unless `brief`, it lists every trial."""
     trials, cost = choice["trials"], choice["cost"]
     tried = [*dict.fromkeys(describe_settings(trial["settings"]) for trial in trials)]
     if trials:
         yield (
-            f"Of {counted(len(tried), 'setting')}, the {full_title(choice['metric'])} on "
-            f"validation data chose this one: {describe_settings(choice['settings'])}."
+            f"The run tried {counted(len(tried), 'setting')}, and chose by "
+            f"{full_title(choice['metric'])} on validation data: "
+            f"{describe_settings(choice['settings'])}."
         )
+    for trial in (trial for trial in trials if "failure" in trial):
+        yield f"It could not train {describe_trial(trial)}"
     yield from choice["notes"]
     yield "To train the same model without choosing, pass these flags:"
     yield Code(choice["flags"])
     if cost and cost["local_steps"]:
         traffic = decimal(cost["bytes_down"] + cost["bytes_up"])
-        yield f"The other settings took {cost['local_steps']:,} local steps, and sent {traffic}."
+        yield f"The other trials took {cost['local_steps']:,} local steps, and sent {traffic}."
     if trials and not brief:
         yield _trials_table(trials, tried, choice["metric"])
 

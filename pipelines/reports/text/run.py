@@ -12,7 +12,7 @@ from keras_models.tasks.registry import (
     task_class,
 )
 from pipelines.reports.documents import Answer, Document, Section, Table, print_document, say
-from pipelines.reports.text.choice import choice_parts
+from pipelines.reports.text.choice import choice_blocks
 from pipelines.reports.text.coverage import describe_coverage
 from pipelines.reports.text.figures import (
     CLIENTS_IN_A_TERMINAL,
@@ -28,6 +28,7 @@ from pipelines.reports.text.figures import (
     worst_client,
     worst_tenth_of,
 )
+from pipelines.reports.text.kinds import kinds_blocks
 from pipelines.reports.text.privacy import (
     privacy_estimate,
     privacy_guarantee,
@@ -72,8 +73,10 @@ def run_document(summary: Summary, *, brief: bool) -> Document:
         Section("Scores", [_protocol_table(summary), *_score_notes(summary)]),
         Section("Training", [*_training(summary), *_routing(summary), *_requested(summary)]),
     ]
+    if summary["kinds"]:
+        sections.append(Section("Experts", [*kinds_blocks(summary["kinds"], brief=brief)]))
     if summary["choice"]:
-        sections.insert(1, Section("Choice", [*choice_parts(summary["choice"], brief=brief)]))
+        sections.insert(1, Section("Choice", [*choice_blocks(summary["choice"], brief=brief)]))
     for protocol, clients in by_client.items():
         if clients and (protocol == main or not brief):
             title = f"Scores by client, {PROTOCOLS[protocol]}, with 95% intervals"

@@ -40,7 +40,19 @@ def answers(run, file, out):
     return files.read_csv(pipelines.predict(model, file, out / "p.csv", probabilities=True))
 
 
-def test_a_model_keeps_its_answers_beside_new_columns_categories_and_classes(first, tmp_path):
+@pytest.fixture
+def lone_expert(first, tmp_path):
+    """What `train` gives without flags. Its first layer has several rows for each column."""
+    options = {"method": "ddome", "experts": 1, "model": "table-3-8", "learning_rate": 0.4}
+    pipelines.train(Run(first).dataset().path, tmp_path / "lone", rounds=15, **options)
+    return tmp_path / "lone"
+
+
+@pytest.mark.parametrize("earlier", ["first", "lone_expert"])
+def test_a_model_keeps_its_answers_beside_new_columns_categories_and_classes(
+    earlier, request, tmp_path
+):
+    first = request.getfixturevalue(earlier)
     table = month(1, scans=(0.3, 0.7), age=56)
     table["scan"] = np.where(np.arange(400) < 40, "mass", table["scan"])
     table["y"] = np.where(np.arange(400) % 9, table["y"], "dead")
