@@ -154,7 +154,7 @@ def _automatic(dataset: Dataset, work: Path) -> Result:
         "score": summary[metric],
         "single_rows": _single_rows(work / "run", dataset),
         "experts": summary["plan"]["experts"],
-        "adaptation": summary["adaptation"]["chosen"],
+        "adaptation": (summary["adaptation"] or {}).get("chosen"),
         "flags": summary["choice"]["flags"],
         "seconds": round(seconds, 1),
     }

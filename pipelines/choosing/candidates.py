@@ -13,7 +13,7 @@ from pipelines.training.config import RunConfig
 RUNGS = (1, 2, 4, 8)  # eighths of the rounds, after which the weaker candidates are dropped
 _MOMENTUM, _RATE_STEP = 0.9, 3
 _NARROW_TABLE = 100  # values. A wider table's encoding would cost more time than it gains
-_ROWS_IN_A_ROUND, _COHORT = 800, (10, 100)
+_ROWS_IN_A_ROUND, _SHARE_OF_CLIENTS, _COHORT = 800, 1 / 6, (10, 100)
 _ROUNDS = (16, 400)
 _ROUTING = {"preset", "experts", "top_k", "anchors", "anchor_share", "expert_models", "groups"}
 _SPARSE = {"expert_models", "groups", "cached_experts"}  # whose experts can't be averaged
@@ -48,11 +48,11 @@ def with_adapt(options: Settings, dataset: Dataset) -> Settings:
 def candidates_for(dataset: Dataset, options: Settings) -> Candidates:
     """Lists the settings that differ in what the user's `options` leave open."""
     may_route = not options.keys() & _ROUTING
-    config = RunConfig.of(dataset, options)
+    models = _models(dataset, RunConfig.of(dataset, options), options)
+    config = RunConfig.of(dataset, {"model": models[0]} | options)
     shared: Settings = {"clients_per_round": _cohort(config), "average_weights": True}
     if options.keys() & _SPARSE:
         del shared["average_weights"]
-    models = _models(dataset, config, options)
     config = RunConfig.of(dataset, shared | {"model": models[0]} | options)
 
     rounds = config.train.rounds if "rounds" in options else _rounds(config)
@@ -69,6 +69,18 @@ def candidates_for(dataset: Dataset, options: Settings) -> Candidates:
             distinct.append(settings)
     may_stop_early = not ("rounds" in options or has_schedule)
     return Candidates(_without(shared, options), distinct, rungs, may_stop_early, may_route)
+
+
+def for_experts(dataset: Dataset, options: Settings) -> Settings:
+    """Returns what a run with these options gets in addition, once its trial has chosen routing.
+
+    Adapting works on the last hidden layer, and gains far less if each expert has its own. A
+    table's experts lose nothing by sharing it, but they then part too slowly for a short trial.
+    """
+    config = RunConfig.of(dataset, options)
+    name, is_table = Name.parse(config.model), dataset.features[0]["type"] in ("number", "category")
+    shares_layers = is_table and config.local.adapt and name.kind == "built_in" and name.widths
+    return {"trial_rounds": 0, **({"expert_layers": 1} if shares_layers else {})}
 
 
 def _recipes(models: list[str], config: RunConfig, dataset: Dataset) -> list[Settings]:
@@ -108,11 +120,13 @@ def _models(dataset: Dataset, config: RunConfig, options: Settings) -> list[str]
 
 
 def _cohort(config: RunConfig) -> int:
-    """Takes more clients in a round if they are tiny, since momentum builds on a steady mean."""
+    """Takes more clients in a round if they are tiny or many, since momentum needs a steady mean.
+    A costly model would have too few rounds left."""
     population = config.population
     if population.at_sites:
         return max(len(population.ids), config.train.clients_per_round)
-    return _within(_ROWS_IN_A_ROUND / _mean_rows(config), _COHORT)
+    of_many = _SHARE_OF_CLIENTS * len(population.ids) if _budget(config) is _DENSE else 0
+    return _within(max(_ROWS_IN_A_ROUND / _mean_rows(config), of_many), _COHORT)
 
 
 def _rounds(config: RunConfig) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 
 from keras_models.base.errors import InputError
 from keras_models.tasks.registry import METRICS
-from pipelines.choosing.candidates import Candidates
+from pipelines.choosing.candidates import Candidates, for_experts
 from pipelines.data.dataset import Dataset
 from pipelines.evaluation.protocols import Evaluator
 from pipelines.evaluation.summary import totals
@@ -32,9 +32,9 @@ from tfx_artifacts.store import folders
 _STEADY_METRICS = ("brier", "log_loss")
 _WHILE_CHOOSING = {"test_by_round": False, "patience": None, "log_clients": False}
 _SIGNIFICANCE = 0.05
-# Without validation clients, the training clients' own rows decide. They favour a model that knows
-# those clients by heart, so they may overrule the usual setting only by this much.
-_LEAD_ON_OWN_ROWS = 0.02
+# Another setting must beat the usual one by this much. A few validation clients often favour it by
+# chance, and the training clients' own rows favour a model that knows those clients by heart.
+_LEAD_ON_FEW_CLIENTS, _LEAD_ON_OWN_ROWS, _ENOUGH_CLIENTS = 0.01, 0.02, 10
 _log = logging.getLogger("fedweave")
 
 
@@ -126,10 +126,14 @@ class Search:
 
     def _lead(self, score: float) -> float:
         """Returns by how much another setting must beat the usual one, which has this score."""
-        if self._dataset.numbers("validation"):
+        dataset = self._dataset  # a real site has several clients inside
+        judges = sum(dataset.clients[n].get("clients", 1) for n in dataset.numbers("validation"))
+        if judges >= _ENOUGH_CLIENTS:
             return 0.0
         is_share = self._metric in _STEADY_METRICS or METRICS[self._metric].unit == "%"
-        return _LEAD_ON_OWN_ROWS * (1 if is_share else abs(score))
+        return (_LEAD_ON_FEW_CLIENTS if judges else _LEAD_ON_OWN_ROWS) * (
+            1 if is_share else abs(score)
+        )
 
     def _against_mean(
         self, run: Run, evaluator: Evaluator, of_mean: dict[str, float]
@@ -143,19 +147,20 @@ class Search:
     def _routed(self, settings: Settings, shared_scores: dict[str, float]) -> Settings | None:
         """Lets DDOME plan with the winner's settings. Returns them with routing, if that pays."""
         _log.info("Looking for kinds of client, with %s.", describe_settings(settings))
+        given = self._options
         routed = {name: value for name, value in settings.items() if name != "experts"}
-        if "trial_rounds" not in self._options:
-            routed["trial_rounds"] = self._candidates.rungs[0] or 1
         with sweep.catching_failure() as outcome:
-            options = self._options | routed
-            if folders.kind_of(path := self._path(options)) != "run":
-                with sweep.training(path, self._dataset, options | {"rounds": 0}):
-                    pass
-            plan = Run(path).manifest["plan"]
+            trial = (
+                {"trial_rounds": self._candidates.rungs[0] or 1} | routed | given | {"rounds": 0}
+            )
+            with sweep.training(self._final_path(trial), self._dataset, trial) as (run, _):
+                plan = run.manifest["plan"]
+            self._notes.append(plan["reason"])
             if plan["experts"] == 1:
-                self._notes.append(plan["reason"])
                 return None
             _log.info("Training the %d experts.", plan["experts"])
+            added = for_experts(self._dataset, routed | given)
+            routed |= {name: value for name, value in added.items() if name not in given}
             with self._finished(routed) as (run, evaluator):
                 scores = self._by_client(evaluator, _kept(run, evaluator))
             if not self._is_clearly_better(shared_scores, scores):

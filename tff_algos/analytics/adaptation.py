@@ -38,7 +38,9 @@ CANDIDATES = [  # the first is "none"
 _CHOOSING_METRICS = ("accuracy", "balanced_accuracy", "macro_f1", "auc")
 _ENOUGH_VALIDATION_CLIENTS = 5
 _MAX_FOR_STATISTICS, _MAX_VALIDATION, _MAX_IN_TURN = 100, 30, 12  # clients
-_ONE_STANDARD_ERROR = 0.84  # the level of a one-sided bound
+# The level of the one-sided bound on a gain. The best of many candidates often passes a lenient one
+# by chance, but the stand-in's gains are lower than the model's would be.
+_LEVEL, _LEVEL_WITH_STAND_IN = 0.975, 0.84
 # Fewer clients than this can't show how the next one may differ. On three hospitals, corrections
 # that gained one point cost a fourth hospital twenty. So there the bound must be above this gain.
 _FEW_JUDGES, _CLEAR_GAIN = 5, 0.02
@@ -61,9 +63,9 @@ class Trials(NamedTuple):
 
     sums: Sums  # of the training clients, projected on `basis`
     basis: tf.Tensor
-    leave_out: tf.Tensor  # 1 if the client is among those, and must first subtract its own sums
+    # 1 if the client is among those. It then subtracts its own sums, and takes `_stand_in_logits`.
+    leave_out: tf.Tensor
     strengths: tf.Tensor  # [trials, fields of Strengths]
-    stand_in: tf.Tensor  # bool[trials]: whether `_stand_in_logits` replace the model's
 
 
 class TrialSums(NamedTuple):
@@ -91,8 +93,7 @@ class AdaptationFitter:
         returns None if no training client gives its statistics.
 
         With too few validation clients, training clients are also held out of the statistics in
-        turn. The gain of such a client is the mean of two: that of the model, which has seen the
-        client, and that of a stand-in classifier, which has not.
+        turn. The model has seen them, so their gains are those of a stand-in that has not.
         """
         parameters = self._predictor.complete(parameters)
         if not (gathered := self._gather(parameters, clients)):
@@ -100,13 +101,9 @@ class AdaptationFitter:
         sums, basis, training, at_real_sites = gathered
         validation, in_turn = _evenly(clients.validation, _MAX_VALIDATION), list[Any]()
 
-        def ask(
-            asked: Clients, with_model: Sequence[Strengths], with_stand_in: Sequence[Strengths] = ()
-        ) -> TrialSums:
-            """Has clients try some strengths on the model's logits, then some on the stand-in's."""
-            strengths = np.array([*with_model, *with_stand_in], np.float32)
-            stand_in = np.arange(len(strengths)) >= len(with_model)
-            trials = Trials(sums, basis, np.float64(asked is in_turn), strengths, stand_in)
+        def ask(asked: Clients, strengths: Sequence[Strengths]) -> TrialSums:
+            is_in_turn = np.float64(asked is in_turn)
+            trials = Trials(sums, basis, is_in_turn, np.array(strengths, np.float32))
             return self._trials((parameters, trials), asked)["sums"]
 
         unadapted = ask(validation, [Strengths()]) if validation else None
@@ -124,15 +121,15 @@ class AdaptationFitter:
         candidates = _candidates(temperature)
         compared = [ask(validation, candidates)] if validation else []
         if in_turn:
-            stand_ins = _candidates(_best_temperature(ask(in_turn, [], [Strengths()])))
-            compared.append(ask(in_turn, candidates, stand_ins))
+            stand_ins = _candidates(_best_temperature(ask(in_turn, [Strengths()])))
+            compared.append(ask(in_turn, stand_ins))
 
-        best, gain, error = _best_candidate(compared)
+        best, gain, error = _best_candidate(compared, _LEVEL_WITH_STAND_IN if in_turn else _LEVEL)
         chosen = candidates[best]
         if chosen.class_means:
             results = [ask(validation, [chosen])] if validation else []
             if in_turn:
-                results.append(ask(in_turn, [], [stand_ins[best]]))
+                results.append(ask(in_turn, [stand_ins[best]]))
             chosen = chosen._replace(final_temperature=_best_temperature(*results))
         adaptation = Adaptation(statistics.estimate_variation(sums, basis), chosen)
         report = {
@@ -215,7 +212,6 @@ def build_trials(predictor: Adapted, metric: str, remote: bool) -> tff.Computati
         basis=tf.TensorSpec([width, components], tf.float64),
         leave_out=tf.TensorSpec([], tf.float64),
         strengths=tf.TensorSpec([None, len(Strengths._fields)]),
-        stand_in=tf.TensorSpec([None], tf.bool),
     )
 
     def measure(sent: tuple[Parameters, Trials], x: tf.Tensor, y: tf.Tensor) -> tuple[Any, ...]:
@@ -231,26 +227,24 @@ def build_trials(predictor: Adapted, metric: str, remote: bool) -> tff.Computati
         variation = statistics.estimate_variation(others, trials.basis)
         seen = Rows(logits, variation.coordinates(features), parameters.fixed["label_mix"])
         stand_in = _stand_in_logits(variation, seen)
+        shown = seen._replace(logits=tf.where(trials.leave_out > 0, stand_in, logits))
 
         def attempt(trial: tf.Tensor, scores: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, ...]:
             strengths = Strengths._make(tf.unstack(trials.strengths[trial]))
-            shown = seen._replace(logits=tf.where(trials.stand_in[trial], stand_in, logits))
             profile = profiles.estimate_profile(Adaptation(variation, strengths), shown)
             adapted = profiles.adapted_logits(strengths, shown, profile)
             score = task.scores(task.measure(y, task.predict(adapted)))[metric]
             return trial + 1, tf.tensor_scatter_nd_update(scores, [[trial]], [score]), adapted
 
-        start = (0, tf.zeros([2 * len(CANDIDATES)], tf.float64), logits)
+        start = (0, tf.zeros([len(CANDIDATES)], tf.float64), logits)
         _, scores, last = tf.while_loop(
-            lambda trial, *_: trial < tf.size(trials.stand_in),
+            lambda trial, *_: trial < tf.shape(trials.strengths)[0],
             attempt,
             start,
             parallel_iterations=1,
         )
         scores = tf.where(tf.math.is_nan(scores), tf.zeros_like(scores), scores)  # one class's AUC
-        # The stand-in's scores follow the model's. Only a client that is left out has both.
-        scores = tf.reshape(scores, [2, len(CANDIDATES)])
-        gains = tf.reduce_sum(scores - scores[:, :1], axis=0) / (1 + trials.leave_out)
+        gains = scores - scores[0]
         losses = calibration.losses_by_temperature(last, y, calibration.ADAPT_TEMPERATURES)
         return TrialSums(tf.ones([], tf.float64), gains, gains**2, losses), ()
 
@@ -320,7 +314,7 @@ def _candidates(temperature: float) -> list[Strengths]:
     return [strengths._replace(temperature=temperature) for strengths in CANDIDATES]
 
 
-def _best_candidate(compared: list[TrialSums]) -> tuple[int, float, Any]:
+def _best_candidate(compared: list[TrialSums], level: float) -> tuple[int, float, Any]:
     """Returns the best candidate's index, its mean gain over "none", and the standard error.
 
     The best has the highest mean of those whose lower confidence bound is above 0. If there is no
@@ -335,7 +329,7 @@ def _best_candidate(compared: list[TrialSums]) -> tuple[int, float, Any]:
     squares = np.sum([results.squared_gains for results in compared], axis=0)
     mean = sums / clients
     error = np.sqrt(np.maximum(squares - sums * mean, 0) / (clients - 1) / clients)
-    bounds = mean - stdtrit(clients - 1, _ONE_STANDARD_ERROR) * error
+    bounds = mean - stdtrit(clients - 1, level) * error
     bounds[1:] -= _CLEAR_GAIN if clients < _FEW_JUDGES else 0.0
     best = int(np.argmax(np.where(np.round(bounds, 6) > 0, np.round(mean, 6), 0)))
     return best, float(mean[best]), float(error[best])

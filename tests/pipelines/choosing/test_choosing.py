@@ -115,7 +115,9 @@ def interrupt(*_):
     raise KeyboardInterrupt
 
 
-def test_own_rows_overrule_the_usual_setting_only_by_a_clear_lead(clinics, monkeypatch):
+def test_little_validation_data_overrules_the_usual_setting_only_by_a_clear_lead(
+    clinics, monkeypatch
+):
     dataset, options = Dataset(clinics), {"method": "ddome"}
     race = search.Search(None, dataset, options, found := listed(clinics))
 
@@ -124,9 +126,9 @@ def test_own_rows_overrule_the_usual_setting_only_by_a_clear_lead(clinics, monke
         trials = [{"settings": settings, "scores": {"brier": score}} for settings, score in pairs]
         return found.settings.index(race._ranked(trials)[0]["settings"])
 
-    assert winner(0.01) == 1
+    assert (winner(0.005), winner(0.015)) == (0, 1)
     monkeypatch.setattr(Dataset, "numbers", lambda *_: [])  # no validation client
-    assert (winner(0.01), winner(0.03)) == (0, 1)
+    assert (winner(0.015), winner(0.03)) == (0, 1)
 
 
 def test_the_candidates_suit_the_rows_and_leave_the_users_flags_alone(clinics, digits):

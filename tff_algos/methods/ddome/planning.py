@@ -60,7 +60,7 @@ class Planner:
         if not (kinds := self.find_kinds()):
             return self._one_expert("The clients do not fall into kinds")
         plan |= self.plan_experts(kinds)
-        if self.may_drop_routing:
+        if self.may_drop_routing and self.options.trial_rounds:
             pays, evidence = self._routing_pays(plan)
             finding = f"The clients fall into {len(kinds)} kinds"
             if not pays:
@@ -128,8 +128,6 @@ class Planner:
     def _routing_pays(self, plan: Plan) -> tuple[bool, str]:
         """Compares short runs with and without routing. Returns the verdict and its reason."""
         setting = self.survey.setting
-        if not self.options.trial_rounds:
-            return True, "no trial was asked for"
         _log.info("Trying %d experts against one.", plan["experts"])
         scores = collections.defaultdict(list)  # validation clients judge every fold
         for held_out in self._folds(plan["anchors"]):
