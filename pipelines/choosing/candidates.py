@@ -62,9 +62,10 @@ def candidates_for(dataset: Dataset, options: Settings) -> Candidates:
         shared["schedule_rounds"] = max(rounds, 1)
     rungs = [*(step * rung for rung in RUNGS[:-1] if step * rung < rounds), rounds]
 
+    preset = config.method_class.presets.get(config.train.preset or "", {})
     distinct: list[Settings] = []
     for settings in _recipes(models, config, dataset):
-        settings = _without(settings | ({"experts": 1} if may_route else {}), options)
+        settings = _without(settings | ({"experts": 1} if may_route else {}), {**preset, **options})
         if settings not in distinct and _is_valid(dataset, shared | settings | options):
             distinct.append(settings)
     may_stop_early = not ("rounds" in options or has_schedule)

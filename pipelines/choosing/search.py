@@ -26,6 +26,7 @@ from pipelines.runs.checkpoint import Row
 from pipelines.runs.run import Run
 from pipelines.training.averaging import latest_snapshot
 from pipelines.training.config import RunConfig
+from pipelines.training.monitoring import DivergedError
 from tfx_artifacts.store import folders
 
 # Accuracy on a few clients jumps with single rows, and would often pick a candidate by chance.
@@ -52,6 +53,8 @@ class Search:
     ) -> None:
         self._folder, self._dataset, self._options = folder, dataset, options
         self._candidates, self._trials, self._notes = candidates, list[sweep.Trial](), list[str]()
+        # A site that fails says nothing about a setting, so it stops the command, which can go on.
+        self._failure = DivergedError if dataset.sites else Exception
         self._reported = dataset.task.resolve_metric(options.get("metric"))
         steady = [name for name in _STEADY_METRICS if name in dataset.task.metrics]
         self._metric = self._reported if "metric" in options else next(iter(steady), self._reported)
@@ -73,18 +76,22 @@ class Search:
 
     def _race(self) -> Settings:
         """Returns the settings, with their `rounds`, that scored best at any rung."""
-        candidates, racing = self._candidates, self._candidates.settings
+        candidates = self._candidates
+        racing, dropped = candidates.settings, list[Settings]()  # the best of those comes first
         for rounds in candidates.rungs:
             _log.info(
                 "Trying %s for %s.", counted(len(racing), "setting"), counted(rounds, "round")
             )
             trials = [self._try(settings, rounds) for settings in racing]
+            while dropped and all("failure" in trial for trial in trials):
+                trials.append(self._try(dropped.pop(0), rounds))
             self._trials += trials
             if not (ranked := self._ranked(trials)):
                 break
             if candidates.may_stop_early and self._ranked(self._trials)[0]["rounds"] * 4 <= rounds:
                 break  # two doublings of the rounds have brought no better score
-            racing = [trial["settings"] for trial in ranked[: max(len(ranked) // 2, 1)]]
+            in_order, count = [trial["settings"] for trial in ranked], max(len(ranked) // 2, 1)
+            racing, dropped = in_order[:count], in_order[count:] + dropped
         last = candidates.rungs[-1]
         allowed = [t for t in self._trials if candidates.may_stop_early or t["rounds"] == last]
         if best := self._ranked(allowed):
@@ -99,7 +106,7 @@ class Search:
         shared = self._candidates.shared
         every = {"validate_every": self._candidates.rungs[0] or 1}
         options = self._options | shared | settings | _WHILE_CHOOSING | every | {"rounds": rounds}
-        with sweep.catching_failure() as outcome:
+        with sweep.catching_failure(self._failure) as outcome:
             if len(history := self._history(path := self._path(options))) <= rounds:
                 with sweep.training(path, self._dataset, options):
                     history = self._history(path)
@@ -149,7 +156,7 @@ class Search:
         _log.info("Looking for kinds of client, with %s.", describe_settings(settings))
         given = self._options
         routed = {name: value for name, value in settings.items() if name != "experts"}
-        with sweep.catching_failure() as outcome:
+        with sweep.catching_failure(self._failure) as outcome:
             trial = (
                 {"trial_rounds": self._candidates.rungs[0] or 1} | routed | given | {"rounds": 0}
             )

@@ -1,14 +1,11 @@
 """`train`, which first chooses the options if no method is named."""
 
 import logging
-import shlex
 import shutil
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from keras_models.base.errors import InputError
-from keras_models.base.options import option_value
 from pipelines import federated
 from pipelines.choosing.candidates import candidates_for, with_adapt
 from pipelines.choosing.search import Search
@@ -16,6 +13,7 @@ from pipelines.clients.store import sharing_rows
 from pipelines.data.dataset import Dataset
 from pipelines.experiments.variants import Settings, has_validation_rows
 from pipelines.options.registry import DEFAULT_METHOD
+from pipelines.options.training import NO_EFFECT
 from pipelines.sites.paths import open_dataset
 from pipelines.sites.withdrawal import require_consent
 from pipelines.training import setup, stage
@@ -67,16 +65,13 @@ def train(
     folder = path.resolve().with_name(f"{path.resolve().name}.candidates")
     with folders.locked(path), sharing_rows():
         with folders.locked_output_dir(folder, "candidates", {}, "--out"):
-            try:
-                chosen = Search(folder, dataset, options, candidates).run()
-            except InputError:
-                shutil.rmtree(folder / "runs", ignore_errors=True)
-                raise
+            chosen = Search(folder, dataset, options, candidates).run()
             chosen.run.amend({"choice": _choice(given, options | chosen.settings, chosen.record)})
             folders.commit(chosen.run.path, path.resolve())
             shutil.rmtree(folder / "runs")
         folder.rmdir()
-    return federated.train_run(dataset.path, path, True, {})
+    without_effect = {name: given[name] for name in given.keys() & NO_EFFECT}
+    return federated.train_run(dataset.path, path, True, without_effect)
 
 
 def _train_usual(
@@ -94,12 +89,4 @@ def _train_usual(
 def _choice(given: Settings, options: Settings, record: dict[str, Any]) -> dict[str, Any]:
     """Returns the manifest's `choice`, for a run that added to the `given` options."""
     settings = {name: value for name, value in options.items() if name not in given}
-    ordered = {"method": options["method"]} | options
-    flags = shlex.join(word for pair in ordered.items() for word in _flag(*pair))
-    return {"settings": settings, "flags": flags, **record}
-
-
-def _flag(name: str, value: Any) -> list[str]:
-    if isinstance(value, bool):
-        return [f"--{name}"] if value else ["--set", f"{name}=false"]
-    return [f"--{name}", option_value(value)]
+    return {"given": [*given], "settings": settings, **record}

@@ -1,11 +1,13 @@
 """Puts together a run's `summary.json`."""
 
+import shlex
 import statistics
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
+from keras_models.base.options import option_value
 from keras_models.tasks.registry import averaging_of, main_metric
 from pipelines.data.dataset import Dataset
 from pipelines.evaluation.kinds import describe_kinds
@@ -49,7 +51,7 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         "method": manifest["options"]["method"],
         "adapt": manifest["options"]["adapt"],
         "adaptation": adaptation,
-        "choice": manifest["choice"],
+        "choice": manifest["choice"] and {**manifest["choice"], "flags": _flags(manifest)},
         "rounds": checkpoint.round,
         "kept_round": kept.round,
         "protocol": protocol,
@@ -80,6 +82,17 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
         "validation": evaluator.validate(snapshot, detailed),
         "protocols": by_protocol,
     }
+
+
+def _flags(manifest: dict[str, Any]) -> str:
+    """Returns the flags that train a chosen run again, as it is now. It may have been resumed."""
+    choice, words = manifest["choice"], []
+    for name in dict.fromkeys(["method", *choice["given"], *choice["settings"], "rounds"]):
+        if isinstance(value := manifest["options"][name], bool):
+            words += [f"--{name}"] if value else ["--set", f"{name}=false"]
+        else:
+            words += [f"--{name}", option_value(value)]
+    return shlex.join(words)
 
 
 def _kinds(run: Run, evaluator: Evaluator, by_protocol: dict[str, Any]) -> list[Any] | None:

@@ -180,14 +180,14 @@ def run_name(dataset: Dataset, config: RunConfig, ignoring: Collection[str] = ()
 
 
 @contextlib.contextmanager
-def catching_failure() -> Iterator[dict[str, Any]]:
-    """Yields a dict to fill. An error in the block is stored there as `failure`, and not raised."""
+def catching_failure(kind: type[Exception] = Exception) -> Iterator[dict[str, Any]]:
+    """Yields a dict to fill. An error of that kind is stored there as `failure`, and not raised."""
     outcome: dict[str, Any] = {}
     try:
         yield outcome
     except OSError:  # such as a full disk, which the next run would meet too
         raise
-    except Exception as error:
+    except kind as error:
         reason = str(error).strip().partition("\n")[0]
         expected = isinstance(error, InputError)
         outcome["failure"] = reason if expected else f"{type(error).__name__}: {reason}"

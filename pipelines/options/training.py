@@ -41,7 +41,7 @@ class RuntimeOptions(Options):
 class _RunOptions(RuntimeOptions):
     method: str | None = option(
         None,
-        "Without it, the run trains ddome with --adapt, and chooses the options that you leave out "
+        "Without it, `train` takes ddome with --adapt, and chooses the options that you leave out "
         f"on validation data. One of: {', '.join(METHODS)}.",
     )
     preset: str | None = option(

@@ -31,6 +31,10 @@ _HEADER = ("round", "client", "examples", "loss", "update_norm")  # of client_me
 _log = logging.getLogger("fedweave.training")
 
 
+class DivergedError(InputError):
+    """The run's own options have failed, and not its data or its sites."""
+
+
 def require_finite(values: Any, number: int) -> None:
     """Raises if any array in `values`, which are those of round `number`, is not finite."""
     arrays = map(np.asarray, tree.flatten(values))
@@ -58,8 +62,8 @@ def warnings(history: list[Row]) -> list[str]:
     ]
 
 
-def _diverged(number: int, sign: str) -> InputError:
-    return InputError(
+def _diverged(number: int, sign: str) -> DivergedError:
+    return DivergedError(
         f"Training diverged by round {number}: {sign}. Start a new run with a lower "
         "--learning_rate (or any rate of the method's own), or with --update_clip. This one keeps "
         "its checkpoints."

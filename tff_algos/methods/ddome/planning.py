@@ -60,9 +60,11 @@ class Planner:
         if not (kinds := self.find_kinds()):
             return self._one_expert("The clients do not fall into kinds")
         plan |= self.plan_experts(kinds)
-        if self.may_drop_routing and self.options.trial_rounds:
+        finding = f"The clients fall into {len(kinds)} kinds"
+        if self.may_drop_routing and not self.options.trial_rounds:
+            plan["reason"] = f"{finding}, and each gets an expert."
+        elif self.may_drop_routing:
             pays, evidence = self._routing_pays(plan)
-            finding = f"The clients fall into {len(kinds)} kinds"
             if not pays:
                 return self._one_expert(f"{finding}, but {evidence}")
             plan["reason"] = f"{finding}, and each gets an expert: {evidence}."
