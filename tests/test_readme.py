@@ -41,8 +41,9 @@ def test_the_four_commands_run(tmp_path):
     assert len(commands) == 4
     with contextlib.chdir(tmp_path):
         for command in commands:
-            quick = " --rounds 2 --pretrain_steps 20 --anchor_rounds 1" * command.startswith(
-                "train"
+            quick = (
+                " --rounds 2 --model mlp-4 --learning_rate 0.1 --gate_width 4"
+                * command.startswith("train")
             )
             assert main((command + quick).split()) == 0
     assert len(files.read_csv(tmp_path / "predictions.csv")) == 240

@@ -49,14 +49,15 @@ def test_it_finds_the_kinds_says_what_sets_them_apart_and_its_flags_repeat_it(
         return score(*arguments)
 
     monkeypatch.setattr(Evaluator, "score", watched)
-    given = {"model": "linear", "rounds": 16, "trial_rounds": 6, "logit_adjustment": False}
+    given = {"model": "linear", "rounds": 16, "trial_rounds": 6, "logit_adjustment": "false"}
     summary = pipelines.train(two_kinds, tmp_path / "run", **given)
     assert tested
     assert not any(tested)  # no test row was read while it chose
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
     assert (summary["method"], summary["adapt"], summary["plan"]["experts"]) == ("ddome", True, 2)
     assert summary["accuracy"] > 0.9  # one linear model gets a half
-    assert Run(tmp_path / "run").manifest["options"].items() >= given.items()
+    kept = given | {"logit_adjustment": False}
+    assert Run(tmp_path / "run").manifest["options"].items() >= kept.items()
     trials = summary["choice"]["trials"]
     assert [trial["rounds"] for trial in trials] == [2] * 4 + [4] * 2 + [8, 16]
 
@@ -102,7 +103,8 @@ def test_an_interrupted_choice_goes_on_and_may_return_to_an_earlier_round(
     monkeypatch.setattr(search.Search, "_record", record)
     summary = pipelines.train(clinics, tmp_path / "run", resume=True, **given)
     assert (summary["rounds"], summary["choice"]["settings"]["rounds"]) == (2, 2)
-    assert pipelines.train(clinics, tmp_path / "run", resume=True, rounds=3)["rounds"] == 3
+    longer = pipelines.train(clinics, tmp_path / "run", resume=True, rounds=3)
+    assert longer["choice"]["flags"].endswith("--rounds 3")
 
 
 def with_best_round(best, history=search.Search._history):
@@ -152,10 +154,24 @@ def test_a_private_run_tries_nothing(clinics, tmp_path):
     assert "privacy budget" in summary["choice"]["notes"][0]
 
 
-def test_if_every_candidate_fails_nothing_is_left(clinics, tmp_path):
-    with pytest.raises(pipelines.InputError, match="diverged"):
-        pipelines.train(clinics, tmp_path / "run", learning_rate=1e30, rounds=8, **QUICK)
+def test_if_every_candidate_is_refused_nothing_is_left(clinics, tmp_path):
+    with pytest.raises(pipelines.InputError, match="needs images"):
+        pipelines.train(clinics, tmp_path / "run", model="cnn")
     assert not [*tmp_path.iterdir()]
+
+
+def test_if_the_leader_diverges_late_the_next_best_goes_on(clinics, monkeypatch):
+    found = listed(clinics, rounds=8)
+
+    def scripted(_, settings, rounds):
+        place = found.settings.index(settings)
+        fails = (place, rounds) == (0, 8)
+        outcome = {"failure": "diverged"} if fails else {"scores": {"brier": place / 10}}
+        return {"settings": settings, "rounds": rounds, **outcome}
+
+    monkeypatch.setattr(search.Search, "_try", scripted)
+    race = search.Search(None, Dataset(clinics), {"method": "ddome"}, found)
+    assert race._race() == found.settings[1] | {"rounds": 8}
 
 
 def test_it_chooses_at_real_sites_and_the_next_run_starts_from_its_model(tmp_path):
