@@ -66,7 +66,7 @@ def small_clients(study: Path) -> None:
 
     by_repeat = [
         np.mean([gains(dataset, number, *models) for number in dataset.numbers("unseen")], axis=0)
-        for dataset, models in repeats(study, "fedavg", "fedavg+adapt")
+        for dataset, models in repeats(study, "fedavg", "adapted")
     ]
     header("partitions", "1 row", *(f"{size} rows" for size in PIECE_ROWS), "stated mix")
     row(len(by_repeat), *map(mean_percent, zip(*by_repeat, strict=True)))

@@ -42,7 +42,7 @@ def experts(data: Path, out: Path) -> None:
 
 def adapt(study: Path) -> None:
     """Times the first repeat's exports of a comparison made by studies/zero_shot.toml."""
-    dataset, models = next(repeats(study, "fedavg", "fedavg+adapt"))
+    dataset, models = next(repeats(study, "fedavg", "adapted"))
     inputs = dataset.read(*dataset.numbers("unseen")).inputs
     header("rows", "plain, CPU ms", "`--adapt`, CPU ms")
     for count in (1000, 10_000):

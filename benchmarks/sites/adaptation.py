@@ -69,7 +69,8 @@ def _accuracies(data: Path, out: Path, new: Path, seed: int, cohort: int) -> lis
     accuracies = []
     for adapt in (False, True):
         run, model, predicted = (out / f"{name}-{adapt}" for name in ("run", "model", "predicted"))
-        pipelines.train(data, run, adapt=adapt, seed=seed, clients_per_round=cohort, **TRAINING)
+        options = {"adapt": adapt, "logit_adjustment": adapt, "clients_per_round": cohort}
+        pipelines.train(data, run, seed=seed, **options, **TRAINING)
         predicted = predicted.with_suffix(".csv")
         pipelines.predict(pipelines.export(run, model), new, predicted, client_column="subject")
         pairs = zip(read_csv(predicted), read_csv(new), strict=True)

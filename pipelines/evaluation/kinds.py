@@ -21,7 +21,7 @@ def describe_kinds(
 ) -> list[dict[str, Any]]:
     """Returns `kinds` of docs/formats.md. A client's expert is the one that got most of its rows.
 
-    Its `traits` come from the training rows, and are None unless the server `may_ask` for sums.
+    Its `traits` come from the training rows, if they are a table's and the server `may_ask`.
     """
     routes = {
         id: int(np.argmax(rows))
@@ -31,7 +31,9 @@ def describe_kinds(
     members = {expert: list[str]() for expert in sorted({*routes.values()})}
     for id, expert in routes.items():
         members[expert].append(id)
-    traits = _traits(evaluator, members) if may_ask and len(members) > 1 else {}
+    encoder = evaluator.server.encoder
+    is_table = not encoder.frozen and encoder.features[0]["type"] in ("number", "category")
+    traits = _traits(evaluator, members) if may_ask and is_table else {}
     return [
         {"expert": expert, "clients": ids, "traits": traits.get(expert)}
         for expert, ids in members.items()
@@ -56,11 +58,10 @@ def _traits(evaluator: Evaluator, members: Mapping[int, list[str]]) -> dict[int,
         )
         names = [{"column": None, "value": name} for name in dataset.classes]
         _add_traits(traits, names, counts, counts.sum(axis=1))
-    if not encoder.frozen and encoder.features[0]["type"] in ("number", "category"):
-        query = build_column_sums(evaluator.predictor.rows_spec)
-        totals = [query((), [*evaluator.rows_of(ns).values()]) for ns in numbers.values()]
-        sums, rows = (np.array([total[key] for total in totals]) for key in ("sums", "rows"))
-        _add_traits(traits, _columns(encoder.features), sums, rows)
+    query = build_column_sums(evaluator.predictor.rows_spec)
+    totals = [query((), [*evaluator.rows_of(ns).values()]) for ns in numbers.values()]
+    sums, rows = (np.array([total[key] for total in totals]) for key in ("sums", "rows"))
+    _add_traits(traits, _columns(encoder.features), sums, rows)
     return {
         expert: sorted(found, key=lambda trait: -trait["distance"])[:_MAX_TRAITS]
         for expert, found in traits.items()

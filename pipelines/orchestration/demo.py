@@ -76,7 +76,7 @@ def demo(out: str | PathLike[str] = "fedweave-demo", *, sites: bool = False) -> 
         rows.append([title, *(f"{run['accuracy']:.1%}" for run in (plain, adapted))])
     count = _SPLIT["unseen_clients"]
     say("", f"Accuracy on {count} clients that never trained and showed no labels:")
-    table(["", "plain", "with --adapt"], rows)
+    table(["", "plain", "adapted"], rows)
     _draw_routing(dataset, adapted, folder / "routing.png")
     _predict_for_new_client(dataset, folder)
 

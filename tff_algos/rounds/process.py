@@ -34,7 +34,7 @@ from tff_algos.rounds.step import Report, build_client_step, member_spec_of, met
 from tff_algos.rounds.uploads import Kept, Mean, MeanByKey, PerClient, Sum, Upload, floats_in
 
 Aggregators = dict[str, tff.templates.AggregationProcess]
-_log = logging.getLogger("fedweave")
+_log = logging.getLogger("fedweave.training")
 
 
 class StatefulOutput(NamedTuple):

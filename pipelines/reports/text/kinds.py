@@ -24,7 +24,7 @@ def kinds_blocks(kinds: list[Mapping[str, Any]], *, brief: bool) -> Iterator[Blo
     if largest[_MAX_KINDS:]:
         yield f"These are the {_MAX_KINDS} busiest experts. summary.json has them all."
     if len(kinds) > 1 and all(kind["traits"] is None for kind in kinds):
-        yield "What sets them apart is not shown, since their rows' sums are not collected."
+        yield "What sets them apart is shown only for a table, in a simulation without secure sums."
 
 
 def _describe(trait: Mapping[str, Any]) -> str:
