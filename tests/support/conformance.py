@@ -204,7 +204,7 @@ def tffs_weighted_fed_avg():
 def fedavg():
     process = build_fedavg(
         lambda: models.tiny(extra=[keras.layers.BatchNormalization(), keras.layers.Dropout(0.3)]),
-        local=LocalOptions(batch_size=4, momentum=0.9, adapt=True),
+        local=LocalOptions(batch_size=4, momentum=0.9, logit_adjustment=True),
     )
     return two_rounds(
         process, [process.client(rows, id=at) for at, rows in enumerate(cohort_rows())]

@@ -74,7 +74,7 @@ def test_it_finds_the_kinds_says_what_sets_them_apart_and_its_flags_repeat_it(
             pytest.approx(means, rel=1e-5),
         )
     page = pipelines.report(tmp_path / "run").read_text()
-    assert "Their mean level is 14, against 10" in page
+    assert f"Their mean level is {means[0]:.3g}, against {means[1]:.3g}" in page
 
     flags = shlex.split(summary["choice"]["flags"])
     assert main(["train", str(two_kinds), "--out", str(tmp_path / "again"), *flags]) == 0

@@ -76,7 +76,7 @@ def plan(run="0" * 16, **changes):
         **{"method": "fedavg", "privacy_unit": "person", "epsilon": 1.0, "delta": 1e-5},
         **{"noise_multiplier": 7.5, "sampling_rate": 1.0, "rounds": 4, "clients_per_round": 1},
         **{"local_epochs": 1, "steps_per_epoch": 1, "gradient_clip": 1.0},
-        **{"adapt": False, "strategy": "auto", "class_weights": None},
+        **{"adapt": False, "logit_adjustment": None, "strategy": "auto", "class_weights": None},
     }
     clients = [{"role": "train"}] * 4
     return {

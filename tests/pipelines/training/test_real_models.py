@@ -101,8 +101,8 @@ def test_text_is_kept_as_typed_and_dropped_columns_are_left_out(reviews):
     assert list(inputs) == ["head_line", "review"]
     assert set(inputs["head_line"]) == {"NA", ""}
     listed = pipelines.models(reviews)
-    assert [one["name"] for one in listed["built_in"]] == ["linear", "mlp", "bag", "bert"]
-    assert listed["built_in"][2]["parameters"] == 2**14 * 32 + 33 * 2
+    assert [one["name"] for one in listed["built_in"]] == ["linear", "mlp", "table", "bag", "bert"]
+    assert listed["built_in"][3]["parameters"] == 2**14 * 32 + 33 * 2
     assert {one["takes"] for one in listed["pretrained"]} == {"text"}
 
 

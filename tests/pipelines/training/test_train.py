@@ -79,7 +79,7 @@ def test_methods_share_a_start_and_routing_and_adapting_pay_on_domains(digits, t
 def test_training_clients_sit_out_a_trial_and_join_the_one_validation_client(digits, tmp_path):
     short = {"model": "mlp-8", "pretrain_steps": 0, "rounds": 0, "trial_rounds": 1}
     plan = pipelines.train(digits, tmp_path / "run", method="ddome", **short)["plan"]
-    assert "6 held-out clients" in plan["reason"]
+    assert "11 held-out clients" in plan["reason"]  # all but the five anchors
 
 
 def test_the_summary_holds_each_protocol_and_the_traffic(routed_run, clinics):

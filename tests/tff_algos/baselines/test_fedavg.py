@@ -13,16 +13,16 @@ def one_round(process, data, state=None):
     return process.next(state or process.initialize(), cohort)
 
 
-@pytest.mark.parametrize("adapt", [False, True])
-def test_a_round_agrees_with_numpy(adapt):
+@pytest.mark.parametrize("adjusts", [False, True])
+def test_a_round_agrees_with_numpy(adjusts):
     data = [models.rows(7, 0), models.rows(3, 1)]
     process = build_fedavg(
-        models.tiny, local=LocalOptions(learning_rate=0.3, local_epochs=2, adapt=adapt)
+        models.tiny, local=LocalOptions(learning_rate=0.3, local_epochs=2, logit_adjustment=adjusts)
     )
     output = one_round(process, data)
 
     def trained(x, y):
-        offset = np.log((np.bincount(y, minlength=3) + 1) / (len(y) + 3)) * adapt
+        offset = np.log((np.bincount(y, minlength=3) + 1) / (len(y) + 3)) * adjusts
         weights = models.tiny().get_weights()
         for _ in range(2):
             slopes = models.gradient(

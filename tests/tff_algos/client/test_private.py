@@ -24,6 +24,7 @@ from tff_algos.templates.averaging import AveragingRound, supervised_update
 
 RATE, CLIP, NOISE, PEOPLE = 0.3, 1.5, 2.0, {0: 5.0, 1: 12.0}
 OPTIONS = {"adapt": False, "class_weights": (), "strategy": "auto", "gradient_clip": CLIP}
+OPTIONS["logit_adjustment"] = None
 OPTIONS |= {"sampling_rate": 0.5, "local_epochs": 3, "steps_per_epoch": 0}
 
 
@@ -134,7 +135,12 @@ def test_every_method_is_counted_or_refused_with_its_own_reason():
         except InputError as error:
             assert ("can't tell" in str(error)) == (method == "mine")
     assert [counted[name] for name in ("fedavg", "lss", "swa", "soups")] == [6, 12, 18, 24]
-    for unsound in ({"adapt": True}, {"gradient_clip": 0}, {"soup": "greedy"}):
+    for unsound in (
+        {"adapt": True},
+        {"logit_adjustment": True},
+        {"gradient_clip": 0},
+        {"soup": "greedy"},
+    ):
         with pytest.raises(InputError, match=next(iter(unsound))):
             noisy_steps(OPTIONS | repeats | {"method": "soups"} | unsound)
 

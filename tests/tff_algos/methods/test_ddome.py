@@ -21,12 +21,12 @@ EXPERT_SIZE = models.tiny().count_params()
 GATE_SIZE = (models.HIDDEN + 1) * 64 + 65 * M
 
 
-def build(experts=M, top_k=K, adapt=False, changes=None, common=None, **settings):
+def build(experts=M, top_k=K, local=None, changes=None, common=None, **settings):
     seeds = itertools.count(1)
     options = DdomeOptions(
         experts=experts, top_k=top_k, gate_learning_rate=GATE_RATE, **changes or {}
     )
-    local = LocalOptions(learning_rate=RATE, adapt=adapt)
+    local = LocalOptions(learning_rate=RATE, **local or {})
     return build_ddome(
         lambda: models.tiny(next(seeds)),
         common or models.tiny(),
@@ -54,9 +54,9 @@ def expert(model, index):
     return [array[index] for array in model.experts.trainable]
 
 
-@pytest.mark.parametrize("adapt", [False, True])
-def test_a_round_agrees_with_numpy(adapt):
-    process = build(adapt=adapt)
+@pytest.mark.parametrize("adjusts", [False, True])
+def test_a_round_agrees_with_numpy(adjusts):
+    process = build(local={"logit_adjustment": adjusts})
     before = process.initialize()
     after = process.next(before, cohort_of(process)).state.model
     gate, common = list(before.model.gate), models.tiny().get_weights()
@@ -67,7 +67,7 @@ def test_a_round_agrees_with_numpy(adapt):
     for number, (size, anchor) in enumerate([(6, 5), (9, None), (4, None)]):
         x, y = models.rows(size, number)
         embedding = (models.hidden(common, x) - reference.mean(0)) / scale
-        offset = np.log((np.bincount(y, minlength=3) + 1) / (size + 3)) * adapt
+        offset = np.log((np.bincount(y, minlength=3) + 1) / (size + 3)) * adjusts
         pooled = softmax(models.logits(gate, embedding), axis=1).sum(0)
         keys = [anchor] if anchor else list(np.argsort(-pooled)[:K])
 
@@ -358,7 +358,7 @@ def test_selection_decides_which_experts_a_client_trains_and_predicts_with(proce
 
 
 def test_with_adapt_a_script_predicts_with_the_label_mix_of_the_new_clients_rows(process):
-    adapting = build(adapt=True, changes={"mix": False})
+    adapting = build(local={"adapt": True}, changes={"mix": False})
     state = process.initialize()
     plain = process.zero_shot(state, SERVER_X)["probabilities"]
     mostly_first = SERVER_X[np.argsort(-plain[:, 0])[:15]]

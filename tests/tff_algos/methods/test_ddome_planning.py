@@ -1,4 +1,5 @@
 import dataclasses
+import types
 
 import numpy as np
 import pytest
@@ -28,7 +29,8 @@ def domains(fedavg):
     population = dataclasses.replace(
         fedavg.setting.population, anchors=[0, 1], ordinary=[2, 3], domains=2
     )
-    return dataclasses.replace(fedavg.setting, population=population)
+    training = fedavg.setting.training._replace(label_mix=population.label_mix)
+    return dataclasses.replace(fedavg.setting, population=population, training=training)
 
 
 def test_with_too_few_clients_the_rounds_are_fedavgs_bit_for_bit_and_byte_for_byte(fedavg):
@@ -49,22 +51,26 @@ def test_with_too_few_clients_the_rounds_are_fedavgs_bit_for_bit_and_byte_for_by
     ("metric", "gains", "experts", "said"),
     [
         ("accuracy", [0.1, 0.12, 0.08], 2, "60.0% with routing and 50.0% without."),
-        ("accuracy", [0.3, -0.1, 0.1], 1, "may be chance"),
+        ("accuracy", [0.3, -0.25, 0.0], 1, "may be chance"),
         ("accuracy", [0.3], 1, "too few held-out clients"),
         ("log_loss", [0.1, 0.12, 0.08], 1, "Routing does not pay"),
     ],
 )
-def test_a_trial_keeps_routing_only_if_it_clearly_helps(domains, metric, gains, experts, said):
+def test_a_trial_keeps_routing_only_if_it_probably_helps(domains, metric, gains, experts, said):
     def trial(setting, rounds):
         assert setting.population.everyone in ([0, 1, 2], [0, 1, 3])  # no anchor sits out
         routed = setting.plan["experts"] > 1
-        return Trial(None, {str(i): 0.5 + routed * gain for i, gain in enumerate(gains)}, 0, 10**6)
+        asked.append((routed, setting.first_expert, rounds))
+        scores = {str(i): 0.5 + routed * gain for i, gain in enumerate(gains)}
+        return Trial(types.SimpleNamespace(expert=lambda _: "trained"), scores, 0, 10**6)
 
+    asked = []
     with methods.serving(None):
         plan = Ddome.plan(AUTO, dataclasses.replace(domains, metric=metric), trial).plan
     assert plan["experts"] == experts
     assert said in plan["reason"]
-    assert 2 * 10**6 < plan["bytes_up"] < 2.1 * 10**6  # both trials, and the queries
+    assert asked == [(False, None, 30), (True, "trained", 15), (False, "trained", 15)] * 2
+    assert 6 * 10**6 < plan["bytes_up"] < 6.1 * 10**6  # the trials, and the queries
 
 
 def test_an_ordinary_client_trains_the_gate_and_an_expert_without_its_label_mix(domains):

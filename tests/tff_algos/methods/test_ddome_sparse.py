@@ -24,7 +24,7 @@ RATE, GATE_RATE, GATE_WIDTH = 0.3, 0.2, 4
 
 def build(experts, top_k, hidden=(models.HIDDEN,), rule="mean", **changes):
     options = ExtendedOptions(gate_learning_rate=GATE_RATE, gate_width=GATE_WIDTH, **changes)
-    options = options.resolved(adapt=False, experts=experts, top_k=top_k)
+    options = options.resolved(adjusts=False, experts=experts, top_k=top_k)
     aggregation = Aggregation(AggregationOptions(aggregation=rule))
     training = RoundConfig(LocalOptions(learning_rate=RATE), 0, aggregation=aggregation)
     starts = [models.tiny(key + 1, hidden=hidden[key % len(hidden)]) for key in range(experts)]

@@ -92,7 +92,7 @@ SIZES, SMALL_BATCHES = range(18), {"batch_size": 4, "local_epochs": 2, "learning
 
 
 def test_each_client_of_a_block_has_its_own_logit_adjustment():
-    process = build_fedavg(models.tiny, local=LocalOptions(batch_size=8, adapt=True))
+    process = build_fedavg(models.tiny, local=LocalOptions(batch_size=8, logit_adjustment=True))
     cohort = [process.client(models.rows(n % 9, n), id=n) for n in SIZES]
     assert_as_one_at_a_time(process, cohort)  # pooled
     assert_as_one_at_a_time(process, with_one_bad_client(process, SIZES))
