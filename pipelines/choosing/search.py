@@ -63,16 +63,15 @@ class Search:
         settings = self._candidates.shared | self._race()
         with self._finished(settings) as (run, evaluator):
             scores = self._by_client(evaluator, _kept(run, evaluator))
-            note = settings.get("average_weights") and self._against_mean(run, evaluator, scores)
-            if note:
-                settings = {k: v for k, v in settings.items() if k != "average_weights"}
-                self._note(note)
+            if settings.get("average_weights"):
+                last = self._by_client(evaluator, latest_snapshot(run, evaluator.parameter_spec))
+                if self._is_clearly_better(last, scores):
+                    self._note("The last round's weights are clearly better than their mean.")
+                    del settings["average_weights"]
         if self._candidates.may_route:
             settings = self._routed(settings, scores) or settings
-        if not (finished := self._stored(self._options | settings)):
-            with self._finished(settings) as (finished, _):
-                pass
-        return Chosen(settings, finished, self._record(finished))
+        with self._finished(settings) as (run, _):
+            return Chosen(settings, run, self._record(run))
 
     def _race(self) -> Settings:
         """Returns the settings, with their `rounds`, that scored best at any rung."""
@@ -138,28 +137,16 @@ class Search:
         if judges >= _ENOUGH_CLIENTS:
             return 0.0
         is_share = self._metric in _STEADY_METRICS or METRICS[self._metric].unit == "%"
-        return (_LEAD_ON_FEW_CLIENTS if judges else _LEAD_ON_OWN_ROWS) * (
-            1 if is_share else abs(score)
-        )
-
-    def _against_mean(
-        self, run: Run, evaluator: Evaluator, of_mean: dict[str, float]
-    ) -> str | None:
-        """Says why the last round's weights should replace the mean, if they should."""
-        last = self._by_client(evaluator, latest_snapshot(run, evaluator.parameter_spec))
-        if self._is_clearly_better(last, of_mean):
-            return "The last round's weights are clearly better than the mean, so they are kept."
-        return None
+        lead = _LEAD_ON_FEW_CLIENTS if judges else _LEAD_ON_OWN_ROWS
+        return lead if is_share else lead * abs(score)
 
     def _routed(self, settings: Settings, shared_scores: dict[str, float]) -> Settings | None:
         """Lets DDOME plan with the winner's settings. Returns them with routing, if that pays."""
         _log.info("Looking for kinds of client, with %s.", describe_settings(settings))
         given = self._options
         routed = {name: value for name, value in settings.items() if name != "experts"}
+        trial = {"trial_rounds": self._candidates.rungs[0] or 1, **routed, **given, "rounds": 0}
         with sweep.catching_failure(self._failure) as outcome:
-            trial = (
-                {"trial_rounds": self._candidates.rungs[0] or 1} | routed | given | {"rounds": 0}
-            )
             with sweep.training(self._final_path(trial), self._dataset, trial) as (run, _):
                 plan = run.manifest["plan"]
             self._notes.append(plan["reason"])
@@ -182,11 +169,6 @@ class Search:
         options = self._options | settings
         with sweep.training(self._final_path(options), self._dataset, options) as opened:
             yield opened
-
-    def _stored(self, options: Settings) -> Run | None:
-        path = self._final_path(options)
-        is_finished = (history := self._history(path)) and Run(path).is_finished(history)
-        return Run(path) if is_finished and Run(path).manifest["options"]["rounds"] else None
 
     def _final_path(self, options: Settings) -> Path:
         """A candidate that has trained past the chosen round must be trained again, elsewhere."""
