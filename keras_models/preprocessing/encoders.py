@@ -44,8 +44,7 @@ class Encoder:
             lambda array: tf.Variable(array, trainable=False), frozen.parameters if frozen else ()
         )
         # How many values a table adds to the text or the image.
-        is_mixed = features[0]["type"] in ("text", "image")
-        self.table_width = len(table_values(features)) if is_mixed else 0
+        self.table_width = 0 if is_table(features) else len(table_values(features))
         self.input_spec = {feature["input"]: _input_spec(feature) for feature in features}
         self.encode = tf.function(self._encode, input_signature=[self.input_spec], autograph=False)
         self._graph = self.encode.get_concrete_function()
@@ -126,6 +125,11 @@ def _table(features: list[dict[str, Any]], inputs: Mapping[str, tf.Tensor]) -> t
         if feature["type"] == "category":
             blocks.append(_one_hot(feature, inputs[feature["input"]]))
     return tf.concat(blocks, axis=1)
+
+
+def is_table(features: list[dict[str, Any]]) -> bool:
+    """Says whether the rows have neither text nor an image, which would come first."""
+    return features[0]["type"] not in ("text", "image")
 
 
 def table_values(features: list[dict[str, Any]]) -> list[tuple[str, tuple[str, ...]]]:

@@ -4,10 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 from keras_models.architectures.names import Name
-from keras_models.base.errors import InputError
-from keras_models.preprocessing.encoders import table_values
+from keras_models.preprocessing.encoders import is_table, table_values
 from pipelines.data.dataset import Dataset
-from pipelines.experiments.variants import Settings
+from pipelines.experiments.variants import Settings, config_if_valid
 from pipelines.training.config import RunConfig
 
 RUNGS = (1, 2, 4, 8)  # eighths of the rounds, after which the weaker candidates are dropped
@@ -42,7 +41,7 @@ class Candidates(NamedTuple):
 def with_adapt(options: Settings, dataset: Dataset) -> Settings:
     """Adds `--adapt`, unless the task or the user's options rule it out."""
     adapted = options | {"adapt": options.get("adapt", True)}
-    return adapted if dataset.task.has_classes and _is_valid(dataset, adapted) else options
+    return adapted if dataset.task.has_classes and config_if_valid(dataset, adapted) else options
 
 
 def candidates_for(dataset: Dataset, options: Settings) -> Candidates:
@@ -66,7 +65,7 @@ def candidates_for(dataset: Dataset, options: Settings) -> Candidates:
     distinct: list[Settings] = []
     for settings in _recipes(models, config, dataset):
         settings = _without(settings | ({"experts": 1} if may_route else {}), {**preset, **options})
-        if settings not in distinct and _is_valid(dataset, shared | settings | options):
+        if settings not in distinct and config_if_valid(dataset, shared | settings | options):
             distinct.append(settings)
     may_stop_early = not ("rounds" in options or has_schedule)
     return Candidates(_without(shared, options), distinct, rungs, may_stop_early, may_route)
@@ -79,8 +78,9 @@ def for_experts(dataset: Dataset, options: Settings) -> Settings:
     table's experts lose nothing by sharing it, but they then part too slowly for a short trial.
     """
     config = RunConfig.of(dataset, options)
-    name, is_table = Name.parse(config.model), dataset.features[0]["type"] in ("number", "category")
-    shares_layers = is_table and config.local.adapt and name.kind == "built_in" and name.widths
+    name = Name.parse(config.model)
+    has_hidden_layers = name.kind == "built_in" and name.widths
+    shares_layers = is_table(dataset.features) and config.local.adapt and has_hidden_layers
     return {"trial_rounds": 0, **({"expert_layers": 1} if shares_layers else {})}
 
 
@@ -114,7 +114,7 @@ def _models(dataset: Dataset, config: RunConfig, options: Settings) -> list[str]
         return ["table-1-256", "mlp", "linear"]
     if config.population.images:
         return ["cnn", "mlp"]
-    if dataset.features[0]["type"] in ("text", "image"):
+    if not is_table(dataset.features):
         return ["mlp", "linear"]
     is_narrow = len(table_values(dataset.features)) <= _NARROW_TABLE
     return ["table" if is_narrow else "table-1-256", "mlp", "linear"]
@@ -153,14 +153,6 @@ def _budget(config: RunConfig) -> Budget:
         return _PRETRAINED
     is_dense = name.kind == "built_in" and name.base in ("linear", "mlp", "table")
     return _DENSE if is_dense else _COSTLY
-
-
-def _is_valid(dataset: Dataset, options: Settings) -> bool:
-    try:
-        RunConfig.of(dataset, options)
-    except InputError:
-        return False
-    return True
 
 
 def _without(settings: Settings, given: Settings) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_models.preprocessing.encoders import table_values
+from keras_models.preprocessing.encoders import is_table, table_values
 from pipelines.evaluation.protocols import Evaluator
 from pipelines.evaluation.scores import Scores
 from tff_algos.analytics.columns import build_column_sums
@@ -32,8 +32,8 @@ def describe_kinds(
     for id, expert in routes.items():
         members[expert].append(id)
     encoder = evaluator.server.encoder
-    is_table = not encoder.frozen and encoder.features[0]["type"] in ("number", "category")
-    traits = _traits(evaluator, members) if may_ask and is_table else {}
+    has_columns = is_table(encoder.features) and not encoder.frozen
+    traits = _traits(evaluator, members) if may_ask and has_columns else {}
     return [
         {"expert": expert, "clients": ids, "traits": traits.get(expert)}
         for expert, ids in members.items()

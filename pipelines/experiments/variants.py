@@ -153,7 +153,7 @@ def with_one_model(variants: list[Variant], dataset: Dataset) -> list[Variant]:
     models = {
         variant.name: config.model
         for variant in variants
-        if (config := _config(dataset, variant.options))
+        if (config := config_if_valid(dataset, variant.options))
     }
     unnamed = [
         variant
@@ -175,7 +175,7 @@ def with_one_model(variants: list[Variant], dataset: Dataset) -> list[Variant]:
                 else settings
                 for settings in grid
             ]
-        if options != variant.options and _config(dataset, options):
+        if options != variant.options and config_if_valid(dataset, options):
             return Variant(variant.name, options, grid)
         return variant
 
@@ -187,7 +187,7 @@ def with_tuning(variant: Variant, dataset: Dataset, *, stop_early: bool, rates: 
 
     That way, no method is judged by how well its defaults happen to suit this data.
     """
-    config = _config(dataset, variant.options)
+    config = config_if_valid(dataset, variant.options)
     if not config or config.train.private or not has_validation_rows(dataset, config):
         return variant
     options, grid = variant.options, variant.grid
@@ -234,8 +234,8 @@ def has_validation_rows(dataset: Dataset, config: RunConfig) -> bool:
     return bool(held_out or dataset.ids(("anchor", "train"), "validation"))
 
 
-def _config(dataset: Dataset, options: Settings) -> RunConfig | None:
-    """Returns None if the options are refused. Their run will fail later, and say why."""
+def config_if_valid(dataset: Dataset, options: Settings) -> RunConfig | None:
+    """Returns None if the options are refused. A run with them would fail, and say why."""
     try:
         return RunConfig.of(dataset, options)
     except InputError:

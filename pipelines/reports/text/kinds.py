@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from keras_models.base.errors import first_few
 from pipelines.reports.documents import Block, Bullet
 from pipelines.reports.text.figures import counted
 
@@ -16,7 +17,7 @@ def kinds_blocks(kinds: list[Mapping[str, Any]], *, brief: bool) -> Iterator[Blo
     largest = sorted(kinds, key=lambda kind: -len(kind["clients"]))
     for kind in largest[:_MAX_KINDS]:
         ids = sorted(kind["clients"])
-        names = ", ".join(ids[:limit]) + f" and {len(ids) - limit:,} more" * (len(ids) > limit)
+        names = first_few(ids, limit)
         yield f"Expert {kind['expert']} serves {counted(len(ids), 'client')}: {names}."
         yield from (Bullet(_describe(trait)) for trait in kind["traits"] or ())
         if kind["traits"] == []:

@@ -120,8 +120,11 @@ class Ddome(Method[OptionsT, DdomeProcess]):
 
     def implementation(self) -> tuple[type[DdomeRound], type[DdomeProcess]]:
         """Returns the classes of the round and of the process that the options need."""
-        has_gate = self.setting.plan.get("experts") != 1
-        return DdomeRound if has_gate else LoneExpertRound, DdomeProcess
+        return DdomeRound if self._has_gate else LoneExpertRound, DdomeProcess
+
+    @property
+    def _has_gate(self) -> bool:
+        return self.setting.plan.get("experts") != 1
 
     def build(self) -> DdomeProcess:
         setting, options, training = self.setting, self.options, self.setting.training
@@ -136,15 +139,15 @@ class Ddome(Method[OptionsT, DdomeProcess]):
         if local.logit_adjustment is None and not local.class_weights:  # those correct it too
             local = dataclasses.replace(local, logit_adjustment=adjusts_by_default(setting.plan))
             training = training._replace(local=local)
-        has_gate = setting.plan.get("experts") != 1
-        embedder = setting.start_model(options.common_name(setting.model)) if has_gate else None
+        common_name = options.common_name(setting.model)
+        embedder = setting.start_model(common_name) if self._has_gate else None
         predictor, model = initial_mixture(experts, embedder, options, training, len(names))
         common = common_expert_at_server(setting, predictor.common) if predictor.common else None
         rate, momentum = options.server_learning_rate, options.server_momentum or None
         optimizer = tff.learning.optimizers.build_sgdm(rate, momentum)
         round_class, process_class = self.implementation()
         round = round_class(predictor, model, options, optimizer)
-        round.counts_by_key = has_gate and setting.population.has_clients_inside
+        round.counts_by_key = self._has_gate and setting.population.has_clients_inside
         return process_class(round, training, common)
 
     def plan_for_sites(self) -> Plan:

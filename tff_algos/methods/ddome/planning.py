@@ -29,7 +29,7 @@ from tff_algos.templates.setting import FederatedSetting, Plan, RunTrial, Trial
 # which understates the gain. A stricter level missed most of the gains that a whole run then had.
 _SIGNIFICANCE = 0.35
 _FOLDS = 3
-_ENOUGH_JUDGES = 40  # clients. With ten, a true gain of two points is missed every other time
+_ENOUGH_JUDGES = 40  # clients. Their gains differ by some three points, so ten can't show one
 _RIDGE = 0.01
 # The share of the spread between kinds that is added to the covariance. Without it, one very
 # distinct kind sets the scale, the others' logits nearly tie, and rounds then merge their experts.
