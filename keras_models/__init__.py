@@ -1,6 +1,8 @@
 """Architectures, encoders and inference models, built from a JSON spec and weights."""
 
+import importlib
 import os
+from typing import Any
 
 from keras_models.base import import_hooks, tff_compat
 
@@ -13,3 +15,17 @@ os.environ.setdefault("KERAS_BACKEND", "tensorflow")  # whatever ~/.keras/keras.
 if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0":
     import_hooks.around_import("tensorflow", import_hooks.without_tensorflow_banner)
 tff_compat.install()
+
+# What a task of one's own needs. Each is imported on first use.
+_PUBLIC = {
+    "Metric": "keras_models.tasks.base",
+    "Task": "keras_models.tasks.base",
+    "task_class": "keras_models.tasks.registry",
+}
+__all__ = sorted(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'keras_models' has no attribute {name!r}")
+    return getattr(importlib.import_module(_PUBLIC[name]), name)

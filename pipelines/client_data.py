@@ -119,7 +119,7 @@ class _StoredClientData(tff.simulation.datasets.ClientData):
         inputs, labels, *_ = self._dataset.read(self._numbers[client_id], share=self._share)
         if "y" not in self._spec:
             return [tf.constant(texts, tf.string) for texts in inputs.values()]
-        return [self._encoder.encode(inputs), tf.constant(labels, self._spec["y"].dtype)]
+        return list(self._encoder.examples(inputs, labels))
 
     def _examples(self, columns: Sequence[tf.Tensor]) -> tf.data.Dataset:
         shaped = collections.OrderedDict(

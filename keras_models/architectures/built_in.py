@@ -4,6 +4,7 @@ ResNet (He et al. 2016) and ShuffleNetV2 (Ma et al. 2018) are written out, since
 ShuffleNet, and no ResNet below 50 layers. A ResNet's layers have the names that timm gives them.
 """
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import keras
 import tensorflow as tf
 
 from keras_models.architectures import tables, transformers
-from keras_models.architectures.layers import Pixels, Plan
+from keras_models.architectures.layers import GroupNorm, Pixels, Plan
 from keras_models.architectures.names import FAMILIES
 
 BLOCKS = {  # in each stage
@@ -25,6 +26,7 @@ BLOCKS = {  # in each stage
 }
 _SMALL_SIDE = 64  # an untrained model's first layer doesn't shrink images up to this size
 _MIN_SIDE = 32  # MobileNet and VGG halve an image five times
+_SIGNAL_STEPS = 256  # the first layer takes strides that shorten a longer signal to this
 _SHUFFLE_UNITS = (4, 8, 4)  # in each stage
 TAKING_A_TABLE = ("linear", "mlp", "table")  # these put `Plan.table` before their dense layers
 # A word is in few rows of a batch, so its embedding would learn far more slowly than a dense
@@ -173,13 +175,45 @@ def _cnn(x: Any, plan: Plan) -> Any:
     return _dense(x, plan.name.widths[2:], plan)
 
 
+def _conv1d(x: Any, plan: Plan) -> Any:
+    """Averages over time at its end, so that it finds a pattern wherever in a row that lies."""
+    first, second, *dense = plan.name.widths
+    stride = -(-x.shape[1] // _SIGNAL_STEPS)
+    for filters, size, step in ((first, 4 + stride, stride), (second, 5, 2), (second, 5, 2)):
+        initializer = next(plan.initializers)
+        x = keras.layers.Conv1D(
+            filters, size, step, "same", activation="relu", kernel_initializer=initializer
+        )(x)
+    return _dense(keras.layers.GlobalAveragePooling1D()(x), dense, plan)
+
+
+def _unet(x: Any, plan: Plan) -> Any:
+    """Builds a U-Net (Ronneberger et al. 2015). Its norm takes each image alone, since a batch
+    norm's statistics would suit no client whose scanner differs."""
+
+    def convolved(x: Any, filters: int, stride: int = 1) -> Any:
+        x = keras.layers.Conv2D(
+            filters, 3, stride, "same", use_bias=False, kernel_initializer="he_normal"
+        )(x)
+        return keras.layers.ReLU()(GroupNorm(math.gcd(2, filters), epsilon=1e-5)(x))
+
+    skips: list[Any] = []
+    for filters in plan.name.widths:
+        skips.append(x := convolved(convolved(x, filters, 2 if skips else 1), filters))
+    for skip in reversed(skips[:-1]):
+        x = keras.layers.UpSampling2D()(x)
+        x = keras.layers.Cropping2D([(0, side % 2) for side in skip.shape[1:3]])(x)
+        x = convolved(keras.layers.Concatenate()([x, skip]), skip.shape[-1])
+    return x
+
+
 def _bag_of_words(x: Any, plan: Plan) -> Any:
     width, *hidden = plan.name.widths
     return _dense(_bag(x, width, plan), hidden, plan)
 
 
 def _dense(x: Any, widths: Sequence[int], plan: Plan) -> Any:
-    x = keras.layers.Flatten()(x)
+    x = x if plan.masks else keras.layers.Flatten()(x)
     for width in widths:
         x = keras.layers.Dense(width, "relu", kernel_initializer=next(plan.initializers))(x)
     return x
@@ -204,6 +238,8 @@ _EXTRACTORS = {
     "mlp": _mlp,
     "table": _table,
     "cnn": _cnn,
+    "conv1d": _conv1d,
+    "unet": _unet,
     "bag": _bag_of_words,
     **dict.fromkeys(BLOCKS, _untrained_resnet),
     "mobilenetv2": _mobilenet,

@@ -13,11 +13,14 @@ from keras_models.base.errors import InputError
 from keras_models.core.layer_patches import REGISTER_WIDTH, skip_pixels
 from keras_models.core.topology import Symbolic
 
-_INSTEAD = {"images": "cnn", "text": "bag", "numbers": "mlp"}
+_INSTEAD = {"images": "cnn", "signals": "conv1d", "text": "bag", "numbers": "mlp"}
+_FOR_EACH_PIXEL = ("linear", "mlp")
 _WRONG_INPUT = {
     "next tokens": "predicts next tokens. {}, or partition with --task next_token",
     "text": "needs text. {}, or partition with --text COL",
     "images": "needs images of at least 4×4 pixels. {}",
+    "signals": "needs rows of time × channels. {}",
+    "masks": "predicts masks. {}, or partition with --task segmentation",
 }
 
 
@@ -30,12 +33,20 @@ class Plan:
     tokens: int  # how many token ids there are, or 0 without text
     initializers: Iterator[keras.initializers.Initializer]
     next_tokens: bool = False  # whether that is the task
-    table: Symbolic | None = None  # the columns beside the text or the image
+    masks: bool = False  # likewise
+    table: Symbolic | None = None  # the columns beside the text or the array
 
     def require(self, x: Any, takes: Takes) -> None:
         """Raises unless `x` is the kind of input that the architecture `takes`."""
         images = len(x.shape) == 4 and min(x.shape[1:3]) >= 4
-        actual = "text" if self.tokens else "images" if images else "numbers"
+        actual = "images" if images else "signals" if len(x.shape) == 3 else "numbers"
+        actual = "text" if self.tokens else actual
+        if self.masks:
+            if (takes != "masks" and self.name.base not in _FOR_EACH_PIXEL) or self.name.side:
+                raise InputError(
+                    f"The model {self.title} does not predict masks. Use --model unet."
+                )
+            return
         if self.next_tokens and takes != "next tokens":
             raise InputError(
                 f"The model {self.title} does not predict next tokens. Use --model gpt, or a "

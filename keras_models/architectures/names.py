@@ -7,6 +7,7 @@ import dataclasses
 import re
 from typing import Literal, NamedTuple
 
+from keras_models.base import live
 from keras_models.base.errors import InputError, check_choice
 
 AS_IS = "as-is:"  # before a name: a trained encoder, which gets no new head and no training
@@ -15,7 +16,7 @@ MAX_WIDTH, MAX_DEPTH, _MAX_SIDE, _DEFAULT_RANK = 8192, 48, 1024, 8
 _FUNCTION = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
 _CHANGE = re.compile(r"gn|frozen|lora([1-9]\d{0,2})?|[1-9]\d*px", re.ASCII)
 _TRANSFORMERS = ("vit", "bert", "gpt")  # their first number is their depth
-Takes = Literal["images", "text", "next tokens", "anything"]
+Takes = Literal["images", "signals", "masks", "text", "next tokens", "anything"]
 
 
 class Family(NamedTuple):
@@ -30,6 +31,8 @@ FAMILIES = {
     "mlp": Family("anything", (200,), "the widths of its dense layers", more=True),
     "table": Family("anything", (8, 256), "values for each column, then dense layers", True),
     "cnn": Family("images", (16, 32, 128), "two convolutions' filters, then dense layers", True),
+    "conv1d": Family("signals", (32, 64, 128), "two stages' filters, then dense layers", True),
+    "unet": Family("masks", (8, 16, 32), "the filters at each of its levels", more=True),
     **{
         f"resnet{depth}": Family("images", (64,), "the first stage's filters")
         for depth in (8, 10, 12, 14, 18, 34)
@@ -135,7 +138,7 @@ def _base(base: str) -> Name:
         return Name("pretrained", HUB + PUBLISHED[base].repository)
     if base.startswith(HUB) or "/" in base:
         return Name("pretrained", base)
-    if _FUNCTION.fullmatch(base):
+    if _FUNCTION.fullmatch(base) or live.is_name(base):
         return Name("function", base)
     family, *numbers = base.split("-")
     if family not in FAMILIES or (numbers and not numbers[0].isdecimal()):
@@ -199,7 +202,9 @@ def larger_models(name: str) -> list[str]:
     """Returns five variants of a model, ending with itself. As in pFedMoE's paper, they have a
     wider first dense layer, and one has fewer filters. A model without dense layers has none."""
     parsed, changes = Name.parse(name), split_changes(name)[1]
-    first_dense = {"mlp": 0, "bag": 1, "table": 1, "cnn": 2}.get(parsed.base, len(parsed.widths))
+    first_dense = {"mlp": 0, "bag": 1, "table": 1, "cnn": 2, "conv1d": 2}.get(
+        parsed.base, len(parsed.widths)
+    )
     if not parsed.widths[first_dense:]:
         return [name]
     filters, (first, *rest) = parsed.widths[:first_dense], parsed.widths[first_dense:]

@@ -67,16 +67,16 @@ class ModelSpec:
             fed = surgery.adapt_input(model, self.input_shape, self.pixels, origin, self.tokens)
         task = build_task(self.task, self.classes)
         if task.positions:
-            shape = (*task.positions, self.classes)
-            return with_task(transformers.require_causal(fed, shape, origin), task)
+            fitted = surgery.fit_to_masks if task.has_masks else transformers.require_causal
+            return with_task(fitted(fed, (*task.positions, self.classes), origin), task)
         if self.name.startswith(AS_IS):
             return fed
-        fits = tuple(fed.outputs[0].shape[1:]) == (self.classes,)
+        fits = surgery.has_head_for(fed, task)
         if not fits and task.has_classes and self.classes == 2:
             binary = surgery.keep_binary_head(fed)
             if surgery.is_classifier(binary, 2):
                 return with_task(binary, task)
-        return with_task(fed if fits else surgery.replace_head(fed, self.classes, seed), task)
+        return with_task(fed if fits else surgery.replace_head(fed, task, seed), task)
 
     def _users_model(self, name: Name, seed: int) -> keras.Model:
         """Builds a user's model from its stored Keras config, or by calling its function."""
@@ -101,8 +101,8 @@ class ModelSpec:
             keras.initializers.GlorotUniform((seed * 1009 + n) % 2**31) for n in itertools.count()
         )
         task = build_task(self.task, self.classes)
-        typed, next_tokens = self.name.removeprefix(AS_IS), bool(task.positions)
-        plan = built_in.Plan(typed, name, self.tokens, initializers, next_tokens)
+        typed, next_tokens = self.name.removeprefix(AS_IS), task.reads_windows
+        plan = built_in.Plan(typed, name, self.tokens, initializers, next_tokens, task.has_masks)
         if self.table_width:
             row, x, table = packing.packed_input(self.input_shape, self.table_width, self.tokens)
             plan = dataclasses.replace(plan, table=table)

@@ -45,7 +45,7 @@ ModelFn = Callable[[], keras.Model]  # returns a built `keras` or `tf_keras` mod
 
 
 class Output(NamedTuple):
-    logits: tf.Tensor  # [rows, classes]; for next tokens, this and `features` have a position axis
+    logits: tf.Tensor  # [rows, classes]; this and `features` may have the task's `positions` too
     features: tf.Tensor  # [rows, width]: what the extractor hands to the head
     statistics: Tensors  # after this batch
     penalty: tf.Tensor  # the sum of the model's regularisers and of what it passes to `add_loss`
@@ -71,7 +71,7 @@ class Network:
         layers, source = library_of(model).layers, _features_of(model, headless)
         # Keras's automatic names can clash with a loaded model's. A longer name can't.
         unused = "x" * max(len(layer.name) for layer in model.layers)
-        if headless and len(source.shape) == 4:
+        if headless and len(source.shape) == 4 and not task_of(model).positions:
             source = layers.GlobalAveragePooling2D(name=f"pool_{unused}")(source)
         is_flat = task_of(model).positions or len(source.shape) == 2
         features = source if is_flat else layers.Flatten(name=f"flatten_{unused}")(source)
@@ -91,7 +91,8 @@ class Network:
         as_they_are = headless or self.task.activation is None
         self._gives_probabilities = not as_they_are and self._probe_outputs()
         # One sigmoid unit tells two classes apart.
-        self.is_binary = self._gives_probabilities and self.classes == 1 and self.task.has_classes
+        has_classes = self.task.has_classes or self.task.has_masks
+        self.is_binary = self._gives_probabilities and self.classes == 1 and has_classes
         if self.is_binary:
             self.task, self.classes = type(self.task)(2, self.task.settings), 2
 

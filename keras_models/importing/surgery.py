@@ -25,6 +25,7 @@ from keras_models.core.topology import (
     row_shape,
     without_head,
 )
+from keras_models.tasks.base import Task
 
 Pixels = Literal["centred", "unit", "raw"]
 PIXEL_RANGES = {"centred": "−0.5 to 0.5", "unit": "0 to 1", "raw": "0 to 255"}
@@ -144,8 +145,31 @@ def keep_binary_head(model: keras.Model) -> keras.Model:
     return rewire(model, model.inputs[0], sigmoid(model.outputs[0]))
 
 
-def replace_head(model: keras.Model, outputs: int, seed: int) -> keras.Model:
-    """Gives the model a new head of `outputs` units. An old head that is no dense layer stays."""
+def fit_to_masks(model: keras.Model, shape: tuple[int, ...], origin: object) -> keras.Model:
+    """Requires logits of this `shape`. For two classes, one sigmoid or logit a pixel will do."""
+    given = row_shape(model.outputs[0])
+    if given == shape:
+        return model
+    if (given, shape[-1]) != ((*shape[:-1], 1), 2):
+        raise InputError(
+            f"{origin} gives rows of shape {given}, and these masks need {shape}. End it with "
+            f"Conv2D({shape[-1]}, 1) at the image's size."
+        )
+    activation = getattr(keras_compat.output_layer(model), "activation", None)
+    if getattr(activation, "__name__", "") == "sigmoid":
+        return model
+    sigmoid = library_of(model).layers.Activation("sigmoid", name="sigmoid_of_own_logit")
+    return rewire(model, model.inputs[0], sigmoid(model.outputs[0]))
+
+
+def has_head_for(model: keras.Model, task: Task) -> bool:
+    """Says whether the model gives the task's outputs, from a layer that the task allows."""
+    is_allowed = task.keeps_own_head or type(head_of(model)) is type(task.head("zeros"))
+    return is_allowed and row_shape(model.outputs[0]) == (task.outputs,)
+
+
+def replace_head(model: keras.Model, task: Task, seed: int) -> keras.Model:
+    """Gives the model a new head for the task. An old head that is no dense layer stays."""
     library, head = library_of(model), head_of(model)
     dense = isinstance(head, library.layers.Dense)
     features = keras_compat.input_in(model, head) if dense else model.outputs[0]
@@ -153,7 +177,16 @@ def replace_head(model: keras.Model, outputs: int, seed: int) -> keras.Model:
         features = library.layers.GlobalAveragePooling2D(name="pool_for_new_head")(features)
     features = library.layers.Flatten(name="flatten_for_new_head")(features)
     initializer = library.initializers.GlorotUniform(seed)
-    new = library.layers.Dense(outputs, kernel_initializer=initializer, name="new_head")
+    if task.keeps_own_head:
+        new = library.layers.Dense(task.outputs, kernel_initializer=initializer, name="new_head")
+    elif library is keras:
+        new = task.head(initializer)
+        new.name = "new_head"
+    else:
+        raise InputError(
+            f"A model for {task.kind} ends in a layer of Keras 3, and this one is of Keras 2. "
+            "Build it with `import keras`."
+        )
     return without_head(model, new(features))
 
 

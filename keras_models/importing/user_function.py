@@ -6,7 +6,6 @@ import functools
 import importlib.util
 import inspect
 import logging
-import pkgutil
 import re
 import sys
 import traceback
@@ -19,6 +18,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_models.base import live
 from keras_models.base.errors import InputError, one_line
 from keras_models.base.tff_compat import tensorflow_with_keras_2
 from keras_models.core import checks
@@ -46,7 +46,7 @@ def call(name: str, arguments: dict[str, Any]) -> tuple[keras.Model, dict[str, A
     run never needs the function again. Otherwise it returns what `rebuild` needs.
     """
     with _reporting_errors(name, arguments):
-        model, whole = _model_from(pkgutil.resolve_name(name), name, arguments), False
+        model, whole = _model_from(live.resolve(name), name, arguments), False
         checks.warn_of_own_training(model, name)
         if not has_inputs(model):
             x = library_of(model).Input(arguments["input_shape"])
@@ -72,7 +72,7 @@ def rebuild(
     means_keras_2 = described.get("imports_keras_2")
     mended = building_keras_2() if means_keras_2 else contextlib.nullcontext()
     with _reporting_errors(name, arguments), mended:
-        resolve = _resolve_with_keras_2 if means_keras_2 else pkgutil.resolve_name
+        resolve = _resolve_with_keras_2 if means_keras_2 else live.resolve
         model = _model_from(resolve(name), name, arguments)
         if library_of(model).__name__ != library:  # Keras 2 and 3 compute some layers differently
             line = "import keras" if library == "keras" else "import tf_keras as keras"
@@ -108,9 +108,10 @@ def _reporting_errors(name: str, arguments: dict[str, Any]) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
+        importable = "" if live.is_name(name) else " must be importable from here, and"
         raise InputError(
-            f"Can't get a model from {name}: {_summarize(error)}. It must be importable from "
-            f"here, and may take {', '.join(arguments)}."
+            f"Can't get a model from {name}: {_summarize(error)}. It{importable} may take "
+            f"{', '.join(arguments)}."
         ) from error
 
 

@@ -69,10 +69,12 @@ class PersonalMixture(PersonalModel):
         shape = tf.shape(private.features[..., :1])
         if self._fixed_weight is None:
             # The gate weighs each token alone, since a whole window would reveal what comes next.
-            rows = tf.reshape(x, [-1, 1]) if self.task.positions else x
+            rows = tf.reshape(x, [-1, 1]) if self.task.reads_windows else x
             weight, statistics["gate"] = _run_gate(
                 parts["gate"], rows, training=seed is not None, row_weights=row_weights
             )
+            if self.task.has_masks:  # an image's weight holds for all its pixels
+                weight = tf.broadcast_to(weight[:, None, None], shape)
             weight = tf.reshape(weight, shape)
         else:
             weight = tf.fill(shape, self._fixed_weight)

@@ -221,7 +221,10 @@ class Party:
 
     def _error(self, name: str) -> float:
         """Returns the standard error of the mean over all clients, if that is what is shown."""
-        is_rescored = self._is_partial and not self._withheld.are_in_totals
+        is_rescored = any(
+            self._figures(client, "model").get(name) != usage["scores"]["model"][name]
+            for client, usage in enumerate(self._usages)
+        )
         is_mean = self._mean("model", name)[1] == len(self._usages) and not is_rescored
         if not (is_mean and self._can_average(self._everyone, name in self._task.by_output)):
             return np.nan

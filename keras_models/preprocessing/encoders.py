@@ -14,6 +14,7 @@ from keras_models.core.keras_compat import all_layers
 from keras_models.core.tensorflow_compat import cpu_tensor
 from keras_models.experts.routing import CommonExpert, embedder
 from keras_models.preprocessing.tokenizer import BytePairTokenizer, ByteTokenizer, Tokenizer
+from keras_models.tasks import series
 from keras_models.tasks.registry import TASKS
 
 _LARGEST_DEVIATION = 10.0  # one wild cell should not swamp a row
@@ -43,7 +44,7 @@ class Encoder:
         self.weights = tf.nest.map_structure(
             lambda array: tf.Variable(array, trainable=False), frozen.parameters if frozen else ()
         )
-        # How many values a table adds to the text or the image.
+        # How many values a table adds to the text or the array.
         self.table_width = 0 if is_table(features) else len(table_values(features))
         self.input_spec = {feature["input"]: _input_spec(feature) for feature in features}
         self.encode = tf.function(self._encode, input_signature=[self.input_spec], autograph=False)
@@ -65,6 +66,7 @@ class Encoder:
         if self.frozen or not self.table_width:
             return ModelSpec(name, self.shape, classes, tokens=tokens)
         shape = tuple(self.features[0].get("shape", [self.shape[0] - self.table_width]))
+        shape += (1,) * (self.features[0]["type"] == "series")  # its one channel
         return ModelSpec(name, shape, classes, tokens=tokens, table_width=self.table_width)
 
     def encode_stored(self, inputs: Mapping[str, Any]) -> tf.Tensor:
@@ -76,7 +78,7 @@ class Encoder:
         self, inputs: Mapping[str, np.ndarray], labels: np.ndarray
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the `(x, y)` that a model trains on, for a dataset's own arrays."""
-        return self.encode_stored(inputs), tf.constant(labels)
+        return self.encode_stored(inputs), model_targets(self.features, inputs, labels)
 
     def source_rows(self, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
         """Returns the row of `inputs` that each of their `examples` comes from."""
@@ -92,13 +94,36 @@ class Encoder:
         return packing.pack(x, _table(self.features, inputs)) if self.table_width else x
 
     def main(self, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
-        """Encodes the text or the image, or the table where there is neither."""
+        """Encodes the text or the array, or the table where there is neither."""
         if self._tokenizer:
             texts = [inputs[f["input"]] for f in self.features if f["type"] == "text"]
             return self._tokenizer(tf.strings.join(texts, " "))
-        if self.features[0]["type"] == "image":
+        first = self.features[0]
+        if first["type"] == "image":
             return tf.cast(inputs["inputs"], tf.float32) / 255.0 - 0.5
+        if first["type"] == "array":
+            return _standardised(inputs[first["input"]], first["mean"], first["scale"])
+        if first["type"] == "series":
+            history = inputs[first["input"]]
+            return _standardised(history, *series.level_and_scale(history))[..., None]
         return _table(self.features, inputs)
+
+
+def model_targets(
+    features: list[dict[str, Any]], inputs: Mapping[str, np.ndarray], labels: np.ndarray
+) -> tf.Tensor:
+    """Turns a dataset's labels into the task's `target_spec`."""
+    first = features[0]
+    if first["type"] == "series":
+        return series.window_targets(labels, inputs[first["input"]], first["season"])
+    return tf.constant(labels)
+
+
+def _standardised(values: tf.Tensor, mean: Any, scale: Any) -> tf.Tensor:
+    """A missing value becomes the mean, and so does any value where the `scale` is 0."""
+    standard = tf.math.divide_no_nan(values - mean, scale)
+    standard = tf.clip_by_value(standard, -_LARGEST_DEVIATION, _LARGEST_DEVIATION)
+    return tf.where(tf.math.is_nan(values), 0.0, standard)
 
 
 def fit_images(images: Any, shape: Sequence[int]) -> Any:
@@ -128,8 +153,8 @@ def _table(features: list[dict[str, Any]], inputs: Mapping[str, tf.Tensor]) -> t
 
 
 def is_table(features: list[dict[str, Any]]) -> bool:
-    """Says whether the rows have neither text nor an image, which would come first."""
-    return features[0]["type"] not in ("text", "image")
+    """Says whether the rows have neither text nor an array, which would come first."""
+    return features[0]["type"] in ("number", "category")
 
 
 def table_values(features: list[dict[str, Any]]) -> list[tuple[str, tuple[str, ...]]]:
@@ -163,11 +188,10 @@ def _numbers(features: list[dict[str, Any]], inputs: Mapping[str, tf.Tensor]) ->
     missing = tf.math.is_nan(cells)
     for codes in itertools.zip_longest(*map(_numeric_codes, features), fillvalue=np.nan):
         missing |= tf.equal(cells, codes)
-    standard = tf.math.divide_no_nan(cells - mean, scale)  # scale 0: a column that never varied
-    standard = tf.clip_by_value(standard, -_LARGEST_DEVIATION, _LARGEST_DEVIATION)
+    standard = _standardised(tf.where(missing, np.nan, cells), mean, scale)
     flagged = tf.constant([i for i, f in enumerate(features) if f["flag_missing"]], tf.int32)
     flags = tf.cast(tf.gather(missing, flagged, axis=1), tf.float32)
-    return tf.concat([tf.where(missing, 0.0, standard), flags], axis=1)
+    return tf.concat([standard, flags], axis=1)
 
 
 def _numeric_codes(feature: dict[str, Any]) -> list[float]:
@@ -177,7 +201,9 @@ def _numeric_codes(feature: dict[str, Any]) -> list[float]:
 
 
 def _input_spec(feature: dict[str, Any]) -> tf.TensorSpec:
-    dtype = {"image": tf.uint8, "number": tf.float32}.get(feature["type"], tf.string)
+    dtype = {"image": tf.uint8, "category": tf.string, "text": tf.string}.get(
+        feature["type"], tf.float32
+    )
     return tf.TensorSpec([None, *feature.get("shape", [])], dtype, name=feature["input"])
 
 

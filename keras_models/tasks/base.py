@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from keras_models.base.errors import InputError, one_line
@@ -17,7 +17,10 @@ from keras_models.tasks.targets import TargetReading
 Prediction = dict[str, "tf.Tensor"]  # each tensor has a row for every input row
 MetricState = dict[str, "tf.Tensor"]  # the states of two sets of rows add up to that of all
 Columns = dict[str, "np.ndarray"]
-# The one key of a state that is concatenated instead: [rows, columns, (target, probability)].
+# Given a title, and perhaps a height and a number of panels, it returns Matplotlib's axes.
+NewAxes = Callable[..., Any]
+# The one key of a state that is concatenated instead. `auc` takes it as
+# [rows, columns, (target, probability)].
 RANKED = "ranked"
 TYPICAL_ROWS = 1000  # of `typical_targets`
 EPSILON = 2.0**-23  # float32's. scikit-learn's log loss clips probabilities here
@@ -28,7 +31,9 @@ class Metric(NamedTuple):
 
     title: str
     higher_is_better: bool = True
-    unit: str = "%"  # "%" is for a share from 0 to 1, and "target" for the target's own unit
+    unit: str = "%"  # for a share from 0 to 1. "target" is the target's, and "own" is unknown
+    # If it scores a simple rule and not the model: the metric that it stands beside, and the rule.
+    baseline: tuple[str, str] | None = None
 
     @property
     def sign(self) -> int:
@@ -40,6 +45,8 @@ class Metric(NamedTuple):
         """The lowest and the highest possible score."""
         if self.unit == "%":
             return 0.0, 1.0
+        if self.unit == "own":
+            return -math.inf, math.inf
         return (-math.inf, 1.0) if self.higher_is_better else (0.0, math.inf)
 
     def format(self, score: float | None) -> str:
@@ -61,8 +68,18 @@ class Withheld(NamedTuple):
     are_in_totals: bool = False
 
 
+class Sample(NamedTuple):
+    """Some test rows and what a run predicts for them, for the pictures of its report."""
+
+    where: str  # such as "of clients that never trained"
+    clients: list[str]  # each row's
+    inputs: Columns
+    targets: np.ndarray
+    prediction: Columns
+
+
 class Task(TargetReading, abc.ABC):
-    """Everything that depends on what a model predicts. docs/tasks.md shows how to add one.
+    """Everything that depends on what a model predicts. docs/extending.md shows how to add one.
 
     The defaults suit a task that predicts a number for each output, under the key `prediction`.
 
@@ -79,13 +96,16 @@ class Task(TargetReading, abc.ABC):
         activation: The Keras activation that turns the head's outputs into probabilities, or None
             if they are used as they are.
         default_model: The `--model` of every method. With None, each method has its own default.
+        keeps_own_head: Whether a user's model may keep its last layer, instead of `head`.
         row_level: The keys of a `MetricState` that describe single rows, and stay at a real site.
         by_output: The metrics in which each class or label counts alike, however rare it is.
         withheld_note: What reports say of the `{sites}` at which `withheld` found an output.
         headings: A regular expression for each of the first columns of `prediction_columns`.
-        trivial_title: What reports call the predictor of `guess`.
+        guess_name: What a sentence calls the predictor of `guess`.
+        trivial_title: The heading of that predictor's main metric in a table.
         outputs_title: The heading under which reports list the outputs' names.
         caveats: Sentences for the limits in a model card.
+        sample_rows: How many rows' predictions a simulated run keeps for `pictures`.
     """
 
     metrics: ClassVar[Mapping[str, Metric]]
@@ -94,19 +114,23 @@ class Task(TargetReading, abc.ABC):
     reads_windows: ClassVar[bool] = False
     activation: ClassVar[str | None] = None
     default_model: ClassVar[str | None] = None
+    keeps_own_head: ClassVar[bool] = True
     row_level: ClassVar[Sequence[str]] = (RANKED,)
     by_output: ClassVar[Sequence[str]] = ()
     withheld_note: ClassVar[str] = (
         "At {sites}, a target stands on fewer than five people, so the figures leave it out there."
     )
     headings: ClassVar[Sequence[str]] = ("prediction(_.*)?",)
+    guess_name: ClassVar[str] = "A constant guess"
     trivial_title: ClassVar[str] = "trivial"
     outputs_title: ClassVar[str] = "Targets"
     caveats: ClassVar[Sequence[str]] = ()
+    sample_rows: ClassVar[int] = 0
 
     positions: tuple[int, ...] = ()  # the shape of logits is [rows, *positions, outputs]
     # Where all of a client's logits would not fit in memory, the rows that are measured at once.
     rows_at_once: int | None = None
+    calls_python = False  # whether `measure` does, so that it must get each client's rows alone
     score_limit = 1.0  # a private run clips each client's main metric to the range from 0 to this
 
     def __init__(self, outputs: int, settings: Mapping[str, Any] | None = None) -> None:
@@ -121,6 +145,16 @@ class Task(TargetReading, abc.ABC):
     def target_columns(self) -> list[str]:
         """The names of the numbers that a dataset stores as a row's target, if it stores any."""
         return self.names if self.has_labels and not self.has_classes else []
+
+    @property
+    def target_names(self) -> list[str]:
+        """The names that the input gives: of the `target_columns`, or else of the classes."""
+        return self.target_columns or self.names
+
+    @property
+    def has_quantities(self) -> bool:
+        """Whether the targets are numbers that must have the same unit at every client."""
+        return bool(self.target_columns) and not (self.outputs_may_differ or self.reads_series)
 
     @property
     def target_spec(self) -> tf.TensorSpec:
@@ -150,11 +184,12 @@ class Task(TargetReading, abc.ABC):
 
     def resolve_metric(self, metric: str | None) -> str:
         """Returns `metric`, or by default the main one. It refuses one that the task lacks."""
-        if metric and metric not in self.metrics:
+        names = [name for name, known in self.metrics.items() if not known.baseline]
+        if metric and metric not in names:
             raise InputError(
-                f"{metric} is no metric of {self.kind}. Pass one of {', '.join(self.metrics)}."
+                f"{metric} is no metric of {self.kind}. Pass one of {', '.join(names)}."
             )
-        return metric or next(iter(self.metrics))
+        return metric or names[0]
 
     def model_settings(self, loss: str | None) -> dict[str, Any] | None:
         """Returns the `task` of a `ModelSpec` that is trained with the user's `loss`, if any."""
@@ -206,8 +241,11 @@ class Task(TargetReading, abc.ABC):
                 raise InputError(f"The loss {self.settings['loss']} has no gradient.")
 
         if self.settings.get("loss"):
-            logits = tf.TensorSpec([None, self.outputs])
+            logits = tf.TensorSpec([None, *self.positions, self.outputs])
             tf.function(check, autograph=False).get_concrete_function(self.target_spec, logits)
+
+    def check_metric(self, targets: tf.Tensor) -> None:
+        """Tries a user's own metric on these targets, if the task has one."""
 
     @functools.cached_property
     def _loss_fn(self) -> LossFn:
@@ -222,7 +260,7 @@ class Task(TargetReading, abc.ABC):
 
     @abc.abstractmethod
     def guess(self, targets: tf.Tensor, label_counts: np.ndarray) -> Prediction:
-        """Returns the trivial predictor's answer, which uses only the shape of `targets`."""
+        """Returns the trivial predictor's answer, which must not depend on the true one."""
 
     @abc.abstractmethod
     def measure(self, targets: tf.Tensor, prediction: Prediction) -> MetricState:
@@ -238,6 +276,10 @@ class Task(TargetReading, abc.ABC):
         A vector, such as `recall_by_class`, has one value for each output.
         """
 
+    def answers(self, targets: tf.Tensor, prediction: Prediction) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the true and the predicted answers that a user's own metric gets."""
+        return targets, prediction["probabilities" if self.activation else "prediction"]
+
     def by_prediction(self, x: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
         """Turns [rows, *positions, ...] into a row for each position of `x` that is no padding."""
         return values
@@ -247,6 +289,10 @@ class Task(TargetReading, abc.ABC):
         return values
 
     # Scores at real sites. These take NumPy arrays, and each row's person in `people`.
+
+    def summed_apart(self, targets: np.ndarray) -> Iterator[np.ndarray]:
+        """Marks each set of rows whose features an update sums apart, such as a class's."""
+        return iter(())
 
     def rows_by_output(self, targets: np.ndarray) -> np.ndarray:
         """Marks the rows that each output is scored on, bool[rows, outputs]."""
@@ -288,6 +334,10 @@ class Task(TargetReading, abc.ABC):
 
     # Exports, `bless` and `predict`.
 
+    def with_inputs(self, prediction: Prediction, inputs: Mapping[str, tf.Tensor]) -> Prediction:
+        """Completes an export's prediction, if that needs the raw inputs."""
+        return prediction
+
     def export_outputs(self, prediction: Prediction, names: tf.Tensor) -> Prediction:
         """Adds what an export returns beside the prediction. `names` has one for each output."""
         return prediction
@@ -300,7 +350,9 @@ class Task(TargetReading, abc.ABC):
 
     def export_metric(self, asked: str | None, trained_with: str | None) -> str:
         """Returns the metric by which exports are compared, by default that of the export's run."""
-        return self.resolve_metric(asked or trained_with)
+        return self.resolve_metric(
+            asked or (trained_with if trained_with in self.metrics else None)
+        )
 
     def missing_outputs(self, offered: Sequence[str]) -> str | None:
         """Says why a model with the outputs `offered` can't be scored on this task, if it can't.
@@ -332,7 +384,14 @@ class Task(TargetReading, abc.ABC):
             return {"prediction": output["prediction"][:, 0]}
         return columns_by_name("prediction", output["prediction"], self.names)
 
-    # Wording.
+    # Reports.
+
+    def pictures(
+        self, scores: Mapping[str, Any], sample: Sample | None, new_axes: NewAxes
+    ) -> Iterator[tuple[Any, str]]:
+        """Draws for a run's report, and yields each chart's axes and caption. `scores` are those of
+        the test rows. Real sites give no `sample`."""
+        return iter(())
 
     @property
     def strata_title(self) -> str:

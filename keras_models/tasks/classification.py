@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from keras_models.base.errors import InputError
@@ -231,6 +231,9 @@ class Classification(SoftmaxTask):
             "calibration_error": tf.reduce_sum(tf.abs(state["overconfidence"])) / rows,
             "recall_by_class": correct / actual,
         }
+
+    def summed_apart(self, targets: np.ndarray) -> Iterator[np.ndarray]:
+        return (targets == label for label in np.unique(targets))
 
     def rows_by_output(self, targets: np.ndarray) -> np.ndarray:
         return targets[:, None] == np.arange(self.outputs)

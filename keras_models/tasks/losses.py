@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import inspect
-import pkgutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from keras_models.base import live
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.lazy import keras, tf
 from keras_models.base.trust import require_trusted
@@ -37,18 +37,25 @@ def takes_logits(function: LossFn) -> bool:
 
 
 def _import_loss(name: str) -> LossFn:
-    if ":" not in name:
+    if ":" not in name and not live.is_name(name):
         helpers = ("Loss", "Reduction", "get", "serialize", "deserialize")
         losses = vars(tf.keras.losses) | vars(keras.losses)  # the first has short names, as `mse`
         known = [key for key in sorted(losses) if key[0] != "_" and key not in helpers]
         return losses[check_choice("loss", name, known)]
     require_trusted(name)
+    return import_function(name, "loss")
+
+
+def import_function(name: str, what: str) -> LossFn:
+    """Finds a user's `module:function`, also in the current folder, or a `live` one."""
     path, sys.path = sys.path, [*sys.path, str(Path.cwd())]
     try:
-        return pkgutil.resolve_name(name)
+        return live.resolve(name)
+    except InputError:
+        raise
     except Exception as error:  # importing runs the user's code
         raise InputError(
-            f"Can't import the loss {name} ({type(error).__name__}: {error}). It must be "
+            f"Can't import the {what} {name} ({type(error).__name__}: {error}). It must be "
             "importable from here."
         ) from error
     finally:

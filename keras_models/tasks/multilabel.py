@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from keras_models.base.errors import InputError
@@ -159,6 +159,9 @@ class MultiLabel(SoftmaxTask):
             "f1_by_label": f1_by_label,
             "auc_by_label": auc_by_label,
         }
+
+    def summed_apart(self, targets: np.ndarray) -> Iterator[np.ndarray]:
+        return (column == answer for column in targets.T for answer in (0, 1))
 
     def withheld(self, targets: np.ndarray, people: np.ndarray) -> Withheld:
         having, lacking = (people_behind(targets == value, people) for value in (1, 0))

@@ -124,6 +124,10 @@ class NextToken(SoftmaxTask):
     def withheld(self, targets: np.ndarray, people: np.ndarray) -> Withheld:
         return Withheld(np.zeros(0, bool))
 
+    def answers(self, targets: tf.Tensor, prediction: Prediction) -> tuple[tf.Tensor, tf.Tensor]:
+        is_token = targets[..., 1] > 0
+        return targets[..., 0][is_token], tf.nn.softmax(prediction["logits"][is_token])
+
     def by_prediction(self, x: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
         return tf.gather_nd(values, tf.where(self._present(x)))
 

@@ -10,13 +10,21 @@ import statistics
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from keras_models.base.errors import check_choice
+from keras_models.base import live
+from keras_models.base.errors import InputError, check_choice
 from keras_models.base.lazy import keras
+from keras_models.tasks import own_metric
 from keras_models.tasks.base import Metric, Task
 from keras_models.tasks.losses import Loss
 
+
+class _Metrics(dict[str, Metric]):
+    def __missing__(self, name: str) -> Metric:
+        return own_metric.metric_named(name)  # of a stored run
+
+
 TASKS: dict[str, type[Task]] = {}
-METRICS: dict[str, Metric] = {}  # of all tasks. A name means the same in each
+METRICS = _Metrics()  # of all tasks. A name means the same in each
 FULL_WEIGHT_ROWS = 50  # in a verdict, a client with fewer scored rows counts for less
 ENOUGH_OF_A_CLASS = 5
 
@@ -36,18 +44,45 @@ def register(task: type[Task] | str) -> type[Task]:
     return cls
 
 
+def register_live(task: Any) -> str:
+    """Registers a class that a Python caller has passed, and returns a `live` name for its kind."""
+    if not (isinstance(task, type) and issubclass(task, Task)):
+        raise InputError(f"task must be a name, or a subclass of keras_models.Task, not {task!r}.")
+    lacking = [name for name in ("kind", "metrics") if not hasattr(task, name)]
+    if lacking := [*lacking, *sorted(task.__abstractmethods__)]:
+        raise InputError(f"{task.__name__} lacks {', '.join(lacking)}, which every task needs.")
+    if task.kind in _BUILT_IN and TASKS[task.kind] is not task:
+        raise InputError(f"{task.__name__} would replace {task.kind}. Give it a `kind` of its own.")
+    register(task)
+    return f"{task.kind}@{live.digest_of(task)}"
+
+
 # It is the task of a model that names none, and of labels that no other task claims.
 DEFAULT_TASK = register("keras_models.tasks.classification:Classification")
 register("keras_models.tasks.regression:Regression")
 register("keras_models.tasks.multilabel:MultiLabel")
 register("keras_models.tasks.next_token:NextToken")
+register("keras_models.tasks.survival:Survival")
+register("keras_models.tasks.forecast:Forecast")
+register("keras_models.tasks.segmentation:Segmentation")
+_BUILT_IN = {*TASKS}
 # Each class counts alike in these, so a few rows of a rare one can decide a client's score.
 BY_CLASS = DEFAULT_TASK.by_output
 
 
 def task_class(kind: str | None) -> type[Task]:
     """Returns the task of this name, or the default task for None."""
-    return TASKS[check_choice("task", kind, TASKS)] if kind else DEFAULT_TASK
+    if not kind:
+        return DEFAULT_TASK
+    if (kind := kind.partition("@")[0]) not in TASKS:
+        from importlib.metadata import entry_points  # slow to import, and to search
+
+        for point in entry_points(group="fedweave.tasks", name=kind):
+            register(point.value)
+    try:
+        return TASKS[check_choice("task", kind, TASKS)]
+    except InputError as error:
+        raise InputError(f"{error} A task of your own must be installed or registered.") from None
 
 
 def task_kind(stored: Mapping[str, Any]) -> str:
@@ -58,13 +93,18 @@ def task_kind(stored: Mapping[str, Any]) -> str:
 
 def stored_task(manifest: Mapping[str, Any]) -> Task:
     """Returns the task of a dataset, a run or an export, with the names of its outputs."""
-    names = manifest["classes"]
-    return build_task({**(manifest.get("task") or {}), "names": names}, len(names))
+    names, of_input = manifest["classes"], task_class(task_kind(manifest)).input_settings
+    settings = {**(manifest.get("task") or {}), **of_input(manifest["features"][0])}
+    return build_task({**settings, "names": names}, len(names))
 
 
 def build_task(settings: Mapping[str, Any] | None, outputs: int) -> Task:
     """Builds a task from its JSON, for a head of this width."""
-    return task_class((settings or {}).get("kind"))(outputs, settings)
+    task = task_class((settings or {}).get("kind"))
+    if function := (settings or {}).get("metric_function"):
+        task = own_metric.with_own_metric(task, function)
+        METRICS.update(task.metrics)
+    return task(outputs, settings)
 
 
 def for_task(
@@ -79,6 +119,9 @@ def for_task(
         settings = {**settings, "kind": task or current.kind, **({"loss": loss} if loss else {})}
         if task_class(settings["kind"]).reads_windows:
             settings["length"] = model.inputs[0].shape[1]
+        settings |= task_class(settings["kind"]).input_settings(
+            {"input": "inputs", "shape": list(model.inputs[0].shape[1:])}
+        )
         return with_task(model, build_task(settings, current.outputs))
 
     return build if task or loss else model_fn

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 from keras_models.base.errors import InputError
@@ -21,10 +21,13 @@ class Targets:
     faults: dict[int, str] = dataclasses.field(default_factory=dict)  # why a row is bad, by row
     notes: list[str] = dataclasses.field(default_factory=list)  # for the user
     are_listed: bool = False  # whether each row lists its labels, so that it lacks all others
+    # For masks, whose `values` say only which classes each image has: the class that each of the
+    # 256 values of a pixel stands for, or -1.
+    pixel_classes: np.ndarray | None = None
 
 
 class Labels(Protocol):
-    """The cells of an input's `--label`, which a task reads in one of three ways."""
+    """The cells of an input's `--label`, which a task reads in one of four ways."""
 
     label: str  # the name of the column, or the names of several with commas between
     columns: Sequence[str]  # the names of the columns if there are several, and otherwise empty
@@ -34,15 +37,20 @@ class Labels(Protocol):
     is_test: np.ndarray
     at_site: bool  # whether the input is one site's, and so only a part of the federation's rows
     declares_classes: bool  # whether the file lists its classes, or the user renames some
+    are_masks: bool  # whether each row has a label for each of its pixels
 
     def as_classes(self, advice: str) -> Targets:
         """Reads each different cell as a class. `advice` ends the error for too many of them."""
 
-    def as_numbers(self, kind: str) -> Targets:
-        """Reads a number from each column, or from each place in a list, for the task `kind`."""
+    def as_numbers(self, kind: str, flags: Sequence[str] = ()) -> Targets:
+        """Reads a number from each column, or from each place in a list, for the task `kind`. In
+        the columns `flags`, words such as yes and no are 1 and 0."""
 
     def as_flags(self, kind: str) -> Targets:
         """Reads 0 or 1 from each column, or for each item that lists name, for the task `kind`."""
+
+    def as_masks(self) -> Targets:
+        """Reads each value that the masks have as a class."""
 
     def are_flags(self) -> bool:
         """Tells whether there are several columns, and nearly all their cells are 0 or 1."""
@@ -63,6 +71,8 @@ class TargetReading:
     Attributes:
         kind: The task's name in `--task` and in manifests.
         has_labels: Whether targets come from `--label`. Otherwise the input is its own target.
+        has_masks: Whether a row's target is a class for each of its pixels.
+        reads_series: Whether `--label` is a series in time, which is cut into windows.
         allows_empty_label: Whether an empty cell in a single label column is no bad row.
         outputs_may_differ: Whether a site or a model may have only some of the outputs. Sites
             then pool theirs, and don't report one that few rows have.
@@ -71,6 +81,8 @@ class TargetReading:
 
     kind: ClassVar[str]
     has_labels: ClassVar[bool] = True
+    has_masks: ClassVar[bool] = False
+    reads_series: ClassVar[bool] = False
     allows_empty_label: ClassVar[bool] = False
     outputs_may_differ: ClassVar[bool] = False
     default_scheme: ClassVar[str] = "dirichlet:0.5"
@@ -137,6 +149,11 @@ class TargetReading:
         """
         return {"kind": cls.kind, "names": names}
 
+    @classmethod
+    def input_settings(cls, feature: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns what the task's JSON needs of a dataset's first feature, such as its size."""
+        return {}
+
 
 def _range_name(values: np.ndarray) -> str:
     low, high = (
@@ -150,6 +167,11 @@ def column_means(values: np.ndarray) -> np.ndarray:
     """Averages each column's known values in float64. A column without any gets 0."""
     known = np.maximum((~np.isnan(values)).sum(axis=0), 1)
     return np.nansum(values, axis=0, dtype=np.float64) / known
+
+
+def classes_held(masks: np.ndarray, classes: int) -> np.ndarray:
+    """Marks the classes that each mask has, bool[rows, classes]."""
+    return np.stack([(masks == number).any(axis=(1, 2)) for number in range(classes)], axis=1)
 
 
 def ranks_of(values: np.ndarray) -> np.ndarray:

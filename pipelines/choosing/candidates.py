@@ -7,7 +7,7 @@ from keras_models.architectures.names import Name
 from keras_models.preprocessing.encoders import is_table, table_values
 from pipelines.data.dataset import Dataset
 from pipelines.experiments.variants import Settings, config_if_valid
-from pipelines.training.config import RunConfig
+from pipelines.training.config import RunConfig, reads_signals
 
 RUNGS = (1, 2, 4, 8)  # eighths of the rounds, after which the weaker candidates are dropped
 _MOMENTUM, _RATE_STEP = 0.9, 3
@@ -114,6 +114,8 @@ def _models(dataset: Dataset, config: RunConfig, options: Settings) -> list[str]
         return ["table-1-256", "mlp", "linear"]
     if config.population.images:
         return ["cnn", "mlp"]
+    if reads_signals(config.dataset):
+        return ["conv1d", "mlp"]
     if not is_table(dataset.features):
         return ["mlp", "linear"]
     is_narrow = len(table_values(dataset.features)) <= _NARROW_TABLE

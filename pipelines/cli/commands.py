@@ -104,7 +104,11 @@ COMMANDS = {
     ),
     "predict": Command(
         "Use an export to predict each row of a file.",
-        {"model": _EXPORT_OR_SERVING, "input": _INPUT, "--out": _out("The CSV file to write.")},
+        {
+            "model": _EXPORT_OR_SERVING,
+            "input": _INPUT,
+            "--out": _out("The CSV file or .npz to write, or a folder for masks."),
+        },
         (PredictOptions,),
         writes=True,
     ),

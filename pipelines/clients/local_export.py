@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_models.predictors.base import Parameters, Predictor
-from keras_models.preprocessing.encoders import WindowEncoder
+from keras_models.preprocessing.encoders import WindowEncoder, model_targets
 from keras_models.tasks.base import MetricState, Prediction
 from pipelines.data.dataset import Dataset
 from tfx_artifacts.export.saved_model import Export
@@ -58,7 +58,8 @@ class LocalExport(Predictor):
             for feature in self._manifest["features"]
         }
         outputs = self._loaded.signatures["zero_shot"](**inputs)
-        y = self.encoder.examples(columns, labels)[1] if self.encoder else tf.constant(labels)
+        y = model_targets(self._dataset.features, columns, labels)
+        y = self.encoder.examples(columns, labels)[1] if self.encoder else y
         return {name: outputs[name] for name in self.rows_spec[0]}, y
 
     def each_row(self, parameters: Parameters, x: Prediction) -> Prediction:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from keras_models.base.errors import InputError, check_choice
 from keras_models.tasks.base import Task
 from keras_models.tasks.registry import stored_task
-from pipelines.data.readers.source import LABEL, images_of
+from pipelines.data.readers.source import LABEL, array_column, arrays_of
 from tfx_artifacts.store import folders, upgrade
 
 SHARE, ROW = "_share", "_row"
@@ -28,6 +28,7 @@ CLIENTS_FILE = "clients.json"
 class Examples(NamedTuple):
     inputs: dict[str, np.ndarray]  # raw, as an export takes them
     labels: np.ndarray  # int32 [rows] for classes, or float32 [rows, targets] with NaN for missing
+    # Masks are int32 [rows, height, width], with -1 for a pixel that is not labelled.
     rows: np.ndarray  # each example's number among all that were read
     people: np.ndarray  # each example's person, numbered by that person's first row
 
@@ -39,23 +40,30 @@ def part_path(dataset: Path, part: int) -> Path:
 def raw_inputs(table: pa.Table, features: Sequence[dict[str, Any]]) -> dict[str, np.ndarray]:
     """Returns the features of `table` by input name, as an export takes them."""
     return {
-        feature["input"]: images_of(table[feature["input"]], feature["shape"])
-        if feature["type"] == "image"
+        feature["input"]: arrays_of(table[feature["input"]], feature["shape"])
+        if "shape" in feature
         else table[feature["input"]].to_numpy()
         for feature in features
     }
 
 
 def target_column(targets: np.ndarray) -> pa.Array:
-    """Packs class indices, or float32 [rows, targets], into the column that `labels_of` reads."""
-    if targets.ndim == 1:
-        return pa.array(targets)
+    """Packs labels, as `Examples` holds them, into the column that `labels_of` reads."""
+    if targets.ndim != 2:
+        return pa.array(targets) if targets.ndim == 1 else array_column(targets)
     return pa.FixedSizeListArray.from_arrays(pa.array(targets.ravel()), targets.shape[1])
 
 
-def labels_of(table: pa.Table) -> np.ndarray:
+def mask_column(masks: pa.ChunkedArray, pixel_classes: np.ndarray) -> pa.Array:
+    """Does what `target_column` does for a reader's MASK, given the class of each value."""
+    return array_column(pixel_classes[arrays_of(masks, [masks.type.byte_width])])
+
+
+def labels_of(table: pa.Table, features: Sequence[dict[str, Any]]) -> np.ndarray:
     """Returns the labels of `table`, as `Examples` holds them."""
     labels = table[LABEL]
+    if pa.types.is_fixed_size_binary(labels.type):
+        return arrays_of(labels, features[0]["shape"][:2]).view(np.int8).astype(np.int32)
     if not pa.types.is_fixed_size_list(labels.type):
         return labels.to_numpy()
     return labels.combine_chunks().flatten().to_numpy().reshape(-1, labels.type.list_size)
@@ -135,7 +143,9 @@ class Dataset:
         table = table.filter(pc.equal(table[SHARE], SHARES.index(share)))
         rows = table[ROW].to_numpy()
         people = table[PERSON].to_numpy() if PERSON in table.schema.names else rows
-        return Examples(raw_inputs(table, self.features), labels_of(table), rows, people)
+        return Examples(
+            raw_inputs(table, self.features), labels_of(table, self.features), rows, people
+        )
 
     def row_groups(self, part: int) -> Iterator[pa.Table]:
         """Yields the rows of one part as they are stored."""

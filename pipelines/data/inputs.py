@@ -46,7 +46,7 @@ class ClientMap:
     def __init__(self, path: str, encoding: str | None) -> None:
         request = Request(labelled=False, client="client", options=FileOptions(encoding=encoding))
         self.path, self.sources = path, open_sources(path, request)
-        if len(self.sources[0].inputs) != 1 or self.sources[0].image_shape:
+        if len(self.sources[0].inputs) != 1 or self.sources[0].array_shape:
             raise InputError(
                 f"{path} needs two columns: client, and one that names the examples. That is row, "
                 "file for images, or a column of the input."
@@ -161,6 +161,8 @@ def _declared_kinds(source: Source, options: PartitionOptions) -> dict[str, str]
     kinds: dict[str, str] = {}
     for flag, kind in _KIND_OPTIONS.items():
         for column in getattr(options, flag):
+            if source.array_type == "array" and canonical(column) == "x":
+                continue
             if not known:
                 raise InputError(f"--{flag} is for tables, not images. Leave it out.")
             if source.has_group and canonical(column) == canonical(options.group_column or ""):
@@ -192,16 +194,20 @@ def _check_options(inputs: Inputs, options: PartitionOptions) -> None:
                 f"{both[0]!r} can't be --{flag}, and also the label, the client, the group or "
                 "dropped."
             )
-    shape, asked = main.image_shape or (), image_size(options.image_size)
+    shape, asked = main.array_shape or (), image_size(options.image_size)
     what = f"a row of {inputs.name} is {main.row_shape}"
-    if (options.columns or options.image) and not main.columns:
+    if (options.image or (options.columns and not main.table_inputs)) and not main.columns:
         raise InputError(f"--columns and --image are for tables, and {what}. Leave them out.")
     if options.columns and not (shape or options.text):
         raise InputError(
             "--columns adds columns to --text or to images, and there are neither. Every column "
             "of a table is read unless --drop names it."
         )
-    if options.domains and (not shape or shape[0] != shape[1]):
+    if task_class(options.task).reads_series and (shape or not main.columns):
+        raise InputError(f"--task {options.task} needs a table with a row for each time.")
+    if options.domains and main.has_masks:
+        raise InputError("--domains would turn images away from their masks. Leave it out.")
+    if options.domains and (main.array_type != "image" or not shape or shape[0] != shape[1]):
         raise InputError(f"--domains turns square images, and {what}. Leave it out.")
     if shape[: len(asked)] != asked:
         raise InputError(f"--image_size resizes encoded images, and {what}. Leave it out.")

@@ -14,7 +14,7 @@ from keras_models.base.errors import InputError, check_choice
 from keras_models.tasks.targets import Targets
 from pipelines.data.inputs import Inputs
 from pipelines.data.lists import split_cells
-from pipelines.data.options import MAX_CLASSES, MAX_TARGET_VALUES, FileOptions
+from pipelines.data.options import MAX_CLASSES, MAX_MASK_CLASSES, MAX_TARGET_VALUES, FileOptions
 from pipelines.data.readers.cells import MISSING_CATEGORY
 from pipelines.data.readers.source import LABEL, LINE, MAIN, SERVER_FILE, TEST_SPLIT, Reject, Source
 from pipelines.data.schema import columns, missing, parsers, units
@@ -68,6 +68,7 @@ class LabelCells:
         self.input_name = inputs.name if inputs else str(self._main.path)
         self.rows, self.at_site = len(self._table), bool(inputs and inputs.site)
         self.declares_classes = bool(self._main.class_names or self._renames)
+        self.are_masks = self._main.has_masks
 
     def reject(self, row: int, reason: str) -> Reject:
         """Describes a bad row by its file and line."""
@@ -121,8 +122,11 @@ class LabelCells:
             )
         return Targets(names, indices.to_numpy(), notes=notes)
 
-    def as_numbers(self, kind: str) -> Targets:
+    def as_numbers(self, kind: str, flags: Sequence[str] = ()) -> Targets:
         texts = self._split_columns() if self.columns else {self.label: self._cells}
+        for name in flags:
+            read = _parse_flags(texts[name])
+            texts[name] = pc.if_else(np.isnan(read), texts[name], np.where(read == 1, "1", "0"))
         if not self.columns and pc.any(pc.starts_with(self._cells, "[")).as_py():
             # Lists of unequal length stay whole, and are reported as cells that are no numbers.
             texts = self._split_vectors(*self._lists()) or texts
@@ -163,6 +167,34 @@ class LabelCells:
             f"is neither 0 nor 1, as a {kind} task needs. Mend or empty the cell, or check --task."
         )
         return _with_faults(texts, values, problem)
+
+    def as_masks(self) -> Targets:
+        if not self.are_masks:
+            raise InputError(
+                f"{self.input_name} has no masks. Pass an .npz with images and masks, or a folder "
+                "that has them in images/ and masks/."
+            )
+        distinct = self._cells.dictionary_encode()
+        is_held = np.zeros([len(distinct.dictionary), 256], bool)
+        for code, cell in enumerate(distinct.dictionary.to_pylist()):
+            is_held[code, [*map(int, cell.split("|"))]] = True
+        unlabelled = self._declared.of(self.label)
+        values = [
+            v for v in np.flatnonzero(is_held.any(axis=0)).tolist() if str(v) not in unlabelled
+        ]
+        declared = self._main.class_names or []
+        if len(values) > MAX_MASK_CLASSES or (declared and max(values) >= len(declared)):
+            raise InputError(
+                f"The masks of {self.input_name} have {len(values)} different values, up to "
+                f"{max(values)}, and there may be {len(declared) or MAX_MASK_CLASSES} classes. "
+                "Give each class one value, and not each object. Save masks without blur, as PNG."
+            )
+        spelled = [declared[value] if declared else str(value) for value in values]
+        names = list(self._known) or declared or spelled
+        classes = np.full(256, -1, np.int8)
+        classes[values] = [names.index(check_choice("class of pixels:", n, names)) for n in spelled]
+        by_class = is_held.astype(np.float32) @ (classes[:, None] == np.arange(len(names)))
+        return Targets(names, by_class[distinct.indices.to_numpy()], pixel_classes=classes)
 
     def _unlabelled(self, cells: pa.Array) -> dict[int, str]:
         """Finds the rows whose label is `NA` or the like, unless it is meant as a class."""

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from keras_models.base.errors import InputError
 from keras_models.base.options import Options, option, parse_options
-from keras_models.tasks.registry import TASKS, task_class
+from keras_models.tasks.registry import TASKS, register_live, task_class
 
 # docs/inputs.md lists these limits.
 MAX_COLUMNS = 10_000
@@ -22,7 +22,8 @@ MAX_CLASSES = 2000
 MAX_TARGET_VALUES = 2**28  # rows × targets, of regression and multi-label tasks
 MAX_LABEL_COUNTS = 50_000_000  # clients × classes
 MAX_PIXELS = 2**27  # of an image file
-MAX_IMAGE_VALUES = 2**24  # of an image as it is stored
+MAX_IMAGE_VALUES = 2**24  # of an image or another array, as it is stored
+MAX_MASK_CLASSES = 100
 MAX_EXPANSION, FREE_EXPANSION_BYTES = 500, 2**28
 
 Decimal = Literal["point", "comma"]
@@ -173,6 +174,24 @@ class PartitionOptions(LabelledFileOptions):
     time_column: str | None = option(
         None, "Column of times. Each client is then tested on its latest rows."
     )
+    horizon: int | None = option(
+        None,
+        "For --task forecast, how many steps ahead to predict.",
+        least=1,
+        below=MAX_CLASSES + 1,
+    )
+    history: int | None = option(
+        None,
+        "How many past steps a forecast reads. By default up to seven seasons.",
+        least=1,
+        below=MAX_COLUMNS + 1,
+    )
+    season: int | None = option(
+        None,
+        "The steps after which a series repeats, such as 24 hours. By default the times decide.",
+        least=1,
+        below=MAX_COLUMNS + 1,
+    )
     server_data: str | None = option(None, "A second file, with the server's own rows.")
     server_share: float | None = option(
         None,
@@ -182,7 +201,10 @@ class PartitionOptions(LabelledFileOptions):
     )
     drop: tuple[str, ...] = option((), "Columns to leave out, with commas between.")
     categorical: tuple[str, ...] = option((), "Columns to read as categories, not numbers.")
-    numeric: tuple[str, ...] = option((), "Columns to read as numbers.")
+    numeric: tuple[str, ...] = option(
+        (),
+        "Columns to read as numbers. In an .npz, x is then an array, even if it could be images.",
+    )
     dates: tuple[str, ...] = option((), "Columns to read as dates.")
     may_differ: tuple[str, ...] = option(
         (), "Columns that really differ between clients, although it looks like a change of unit."
@@ -215,11 +237,24 @@ class PartitionOptions(LabelledFileOptions):
             raise InputError(f"--task {self.task} reads only text, not {self.named_columns[0]!r}.")
         if self.rename_labels and not task.has_classes:
             raise InputError(f"--rename_labels is for classes, not --task {self.task}.")
+        self._check_series(task.reads_series)
         for first, second in _EXCLUSIVE:
             if getattr(self, first) not in (None, ()) and getattr(self, second) not in (None, ()):
                 raise InputError(f"--{first} and --{second} don't go together. Pass only one.")
         if len(ratios(self.client_shares)) not in (0, len(ratios(self.data_shares))):
             raise InputError("--client_shares needs --data_shares, with as many parts.")
+
+    def _check_series(self, reads_series: bool) -> None:
+        if reads_series and not (self.label and self.time_column and self.horizon):
+            raise InputError(f"--task {self.task} needs --label, --time_column and --horizon.")
+        for flag in _NOT_FOR_SERIES if reads_series else ("horizon", "history", "season"):
+            if getattr(self, flag) and reads_series:
+                raise InputError(
+                    f"--{flag} is not for --task {self.task}, which cuts windows from the series "
+                    "of one table, inside each client of --client_column. Leave it out."
+                )
+            if getattr(self, flag):
+                raise InputError(f"--{flag} is for --task forecast. Add that, or leave it out.")
 
     @property
     def named_columns(self) -> tuple[str, ...]:
@@ -260,10 +295,12 @@ class PredictOptions(FileOptions):
 
 
 def partition_options(options: dict[str, Any]) -> PartitionOptions:
-    """Parses the options of a Python call, which may give paths as objects and labels as a list."""
+    """Parses the options of a Python call, which may also give paths, lists and a task's class."""
     plain = {n: os.fspath(v) if isinstance(v, PathLike) else v for n, v in options.items()}
     if isinstance(plain.get("label"), list | tuple):
         plain["label"] = ",".join(map(str, plain["label"]))
+    if callable(plain.get("task")):
+        plain["task"] = task_class(register_live(plain["task"])).kind
     return parse_options(plain, PartitionOptions)[0]
 
 
@@ -293,6 +330,7 @@ def ratios(text: str | None) -> list[float]:
 
 
 _GENERATING = ("data_shares", "scheme", "clients", "min_examples")
+_NOT_FOR_SERIES = (*_GENERATING, "client_map", "server_data", "text", "image")
 _EXCLUSIVE = [
     *itertools.product(("client_column", "client_map"), _GENERATING),
     ("text", "image"),

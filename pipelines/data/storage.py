@@ -6,6 +6,7 @@ import errno
 import glob
 import importlib.util
 import io
+import itertools
 import os
 import re
 import shutil
@@ -117,12 +118,11 @@ def find_files(path: Path) -> tuple[Path, list[Path]]:
     """
     if path.is_file():
         return path.parent, [path]
-    wild = [index for index, part in enumerate(path.parts) if _WILDCARD.search(part)]
+    root = root_of(path)
     if path.is_dir():
-        root, files = path, _files_under(path)
-    elif wild:
-        root = type(path)(*path.parts[: wild[0]])
-        files = _matching(root, "/".join(path.parts[wild[0] :]))
+        files = _files_under(path)
+    elif root != path:
+        files = _matching(root, "/".join(path.parts[len(root.parts) :]))
     else:
         raise InputError(f"{path} does not exist. Pass a file, a folder or a glob.")
     depth = len(root.parts)
@@ -130,6 +130,14 @@ def find_files(path: Path) -> tuple[Path, list[Path]]:
     if not visible:
         raise InputError(f"No file is {'in' if root == path else 'matched by'} {path}. Check it.")
     return root, sorted(visible, key=str)
+
+
+def root_of(path: Path) -> Path:
+    """Returns the top folder of a file, a folder or a glob."""
+    if path.is_dir():
+        return path
+    plain = itertools.takewhile(lambda part: not _WILDCARD.search(part), path.parts)
+    return path.parent if path.is_file() else type(path)(*plain)
 
 
 def _is_hidden(name: str) -> bool:

@@ -20,7 +20,7 @@ from pipelines.data.job.stage import Steps
 from pipelines.data.options import PartitionOptions, partition_options
 from pipelines.data.readers import open_sources
 from pipelines.data.readers.cells import as_text
-from pipelines.data.readers.source import CLIENT, IMAGE, LABEL, MAIN, Source, images_of
+from pipelines.data.readers.source import ARRAY, CLIENT, LABEL, MAIN, MASK, Source, arrays_of
 from tfx_artifacts.store import folders
 
 Example = dict[str, Any]
@@ -113,13 +113,16 @@ class ReadDataset(beam.PTransform):
 
 def _examples_of(source: Source, roles: dict[str, str]) -> Iterator[Example]:
     for block in source.good_blocks():
-        if source.image_shape:
-            cells = {"x": images_of(block[IMAGE], source.image_shape)}
+        if source.array_shape:
+            cells = {"x": arrays_of(block[ARRAY], source.array_shape)}
         else:
             cells = {column: as_text(block[n]).to_pylist() for column, n in source.inputs.items()}
         for place, column in enumerate(source.label_columns):
             cells[column] = pc.list_element(block[LABEL], place).to_pylist()
-        yield from _rows(cells | {column: block[n].to_pylist() for n, column in roles.items()})
+        cells |= {column: block[n].to_pylist() for n, column in roles.items()}
+        if source.has_masks:
+            cells[roles[LABEL]] = arrays_of(block[MASK], (source.array_shape or ())[:2])
+        yield from _rows(cells)
 
 
 def _stored_examples(clients: Any, path: Path, share: str) -> Iterator[tuple[str, Example]]:
@@ -130,6 +133,8 @@ def _stored_examples(clients: Any, path: Path, share: str) -> Iterator[tuple[str
             cells: dict[str, Any] = {f["column"]: inputs[f["input"]] for f in dataset.features}
             if task.has_classes:
                 cells[dataset.manifest["label"]] = [dataset.classes[index] for index in labels]
+            elif task.has_masks:
+                cells[dataset.manifest["label"]] = labels
             elif task.target_columns:
                 cells |= zip(task.target_columns, labels.T, strict=True)
             yield from ((name, example) for example in _rows(cells))

@@ -1,5 +1,6 @@
 """Reads a file for a model whose features are known, as `predict` and `join` do."""
 
+import dataclasses
 import logging
 import math
 from os import PathLike
@@ -10,14 +11,16 @@ import pyarrow as pa
 
 from keras_models.base.errors import InputError
 from keras_models.tasks.registry import stored_task
-from pipelines.data.dataset import target_column
+from pipelines.data.dataset import mask_column, target_column
+from pipelines.data.forecasting import latest_windows
 from pipelines.data.labels import LabelCells
 from pipelines.data.options import FileOptions
 from pipelines.data.readers import open_sources
 from pipelines.data.readers.source import (
-    IMAGE,
+    ARRAY,
     LABEL,
     MAIN,
+    MASK,
     Request,
     Source,
     canonical,
@@ -27,7 +30,7 @@ from pipelines.data.readers.source import (
 from pipelines.data.schema import columns, missing, parsers
 from pipelines.data.schema.parsers import STYLES
 
-_DEFAULT_LABELS = ("y", "label", "labels", "folder")
+_DEFAULT_LABELS = ("y", "label", "labels", "folder", "mask", "masks")
 _log = logging.getLogger("fedweave")
 
 
@@ -41,67 +44,110 @@ def read_unlabelled(
     labelled: bool = False,
     keep: tuple[str, ...] = (),
 ) -> tuple[pa.Table, tuple[int, ...] | None]:
-    """Returns the rows and their image shape, which for an `.npz` may differ from the model's.
+    """Returns the rows and their arrays' shape, which for images may differ from the model's.
 
     With `labelled`, the file must also have the label's column, which is read as the model's task
-    reads it. `dataset.labels_of` unpacks the targets.
+    reads it. `dataset.labels_of` unpacks the targets. Of series it returns `latest_windows`.
     """
-    options, features = options or FileOptions(), manifest["features"]
-    shape = tuple(features[0].get("shape", ()))
-    wanted = {feature["column"]: feature["input"] for feature in features}
-    only_images = wanted == {"x": IMAGE} and bool(shape)  # which may come in any format
-    # Each format of images has its own default name for the label.
-    label = manifest["label"] if labelled else None
-    label = None if only_images and label in _DEFAULT_LABELS else label
-    task = stored_task(manifest)
+    options, task, first = options or FileOptions(), stored_task(manifest), manifest["features"][0]
     request = Request(
-        labelled,
-        test_split,
-        label,
-        client,
-        inputs=None if only_images else wanted,
-        image=features[0]["column"] if shape and not only_images else None,
-        optional=frozenset(feature["column"] for feature in features if feature.get("optional")),
-        kinds={canonical(feature["column"]): feature["type"] for feature in features},
-        keep=keep,
-        options=options,
-        image_size=shape,
-        bit_depth=features[0].get("bit_depth", 16),
-        task=task.kind,
+        labelled, test_split, client=client, keep=keep, options=options, task=task.kind
     )
-    sources = [source for source in open_sources(path, request) if source.origin == MAIN]
-    if bool(shape) != bool(sources[0].image_shape) or len(sources[0].inputs) != len(features):
-        takes = "images" if shape and len(features) == 1 else "the rows of a table"
-        raise InputError(f"A row of {path} is {sources[0].row_shape}. Pass {takes}.")
-    if keep and not all(source.columns for source in sources):
-        raise InputError(f"--keep copies a table's columns, and {path} is no table. Leave it out.")
-    gather_notes(sources)
-    for note in sources[0].notes:
-        _log.info("%s", note)
-    blocks = [
-        (source, block) for source in sources for block in _typed_blocks(source, manifest, options)
-    ]
-    if not blocks:
-        raise InputError(f"{path} has no rows. Pass a file with examples in it.")
-    for note in count_notes((source, source.counts) for source in sources):
-        _log.warning("%s", note)
+    if task.reads_series:
+        return _read_series(path, manifest, request), tuple(first["shape"])
+    blocks = _read_blocks(path, manifest, request)
     table = pa.concat_tables((block for _, block in blocks), promote_options="default")
     if labelled:
-        known = task.target_columns or task.names
-        labels = LabelCells(blocks, options, manifest["decimal_commas"], known=known)
+        labels = LabelCells(blocks, options, manifest["decimal_commas"], known=task.target_names)
         targets = task.read_targets(labels)
         if targets.faults:
             raise InputError(labels.locate(*min(targets.faults.items())))
         for note in targets.notes:
             _log.info("%s", note)
-        table = table.drop_columns(LABEL).append_column(LABEL, target_column(targets.values))
-    return table, sources[0].image_shape
+        column = target_column(targets.values)
+        if targets.pixel_classes is not None:
+            column = mask_column(table[MASK], targets.pixel_classes)
+        table = table.drop_columns(LABEL).append_column(LABEL, column)
+    return table, blocks[0][0].array_shape
+
+
+def _read_series(path: str | PathLike[str], manifest: dict[str, Any], request: Request) -> pa.Table:
+    """Reads the series as a column of numbers, beside the columns that it was trained with."""
+    if request.labelled:
+        raise InputError("A forecast's windows are cut by `partition`. Add the client, and train.")
+    series, *others = manifest["features"]
+    column = {"column": series["column"], "input": series["input"], "type": "number"}
+    request = dataclasses.replace(
+        request,
+        client=request.client or series["client_column"],
+        client_optional=not request.client,
+        group=series["group_column"],
+        group_optional=True,
+        time=series["time_column"],
+    )
+    blocks = _read_blocks(path, {**manifest, "features": [column, *others]}, request)
+    return latest_windows(blocks, series, request.options)
+
+
+def _read_blocks(
+    path: str | PathLike[str], manifest: dict[str, Any], request: Request
+) -> list[tuple[Source, pa.Table]]:
+    """Completes the `request` with the model's features, and returns the typed blocks."""
+    features = manifest["features"]
+    shape = tuple(features[0].get("shape", ()))
+    wanted = {feature["column"]: feature["input"] for feature in features}
+    only_images = wanted == {"x": ARRAY} and bool(shape)  # which may come in any format
+    # Each format of images has its own default name for the label.
+    label = manifest["label"] if request.labelled else None
+    request = dataclasses.replace(
+        request,
+        label=None if only_images and label in _DEFAULT_LABELS else label,
+        inputs=None if only_images else wanted,
+        image=features[0]["column"] if shape and not only_images else None,
+        optional=frozenset(feature["column"] for feature in features if feature.get("optional")),
+        kinds={canonical(feature["column"]): feature["type"] for feature in features},
+        image_size=shape,
+        bit_depth=features[0].get("bit_depth", 16),
+    )
+    sources = [source for source in open_sources(path, request) if source.origin == MAIN]
+    _require_fitting(path, sources[0], features)
+    if request.keep and not all(source.columns for source in sources):
+        raise InputError(f"--keep copies a table's columns, and {path} is no table. Leave it out.")
+    gather_notes(sources)
+    for note in sources[0].notes:
+        _log.info("%s", note)
+    blocks = [
+        (source, block)
+        for source in sources
+        for block in _typed_blocks(source, manifest, request.options)
+    ]
+    if not blocks:
+        raise InputError(f"{path} has no rows. Pass a file with examples in it.")
+    for note in count_notes((source, source.counts) for source in sources):
+        _log.warning("%s", note)
+    return blocks
+
+
+def _require_fitting(
+    path: str | PathLike[str], source: Source, features: list[dict[str, Any]]
+) -> None:
+    """Images of another size pass, since some callers resize them."""
+    kind, shape = features[0]["type"], tuple(features[0].get("shape", ()))
+    fits = not shape if not source.array_shape else source.array_type == kind
+    fits = fits and len(source.inputs) == len(features)
+    if kind == "array" and not (fits and source.array_shape == shape):
+        takes = f"an .npz with arrays of {'×'.join(map(str, shape))}"
+    elif not fits:
+        takes = "images of whole numbers" if shape and len(features) == 1 else "the rows of a table"
+    else:
+        return
+    raise InputError(f"A row of {path} is {source.row_shape}. Pass {takes}.")
 
 
 def _typed_blocks(source: Source, manifest: dict[str, Any], options: FileOptions) -> list[pa.Table]:
     """Reads a source's blocks, and converts each column to the type that the model knows."""
     blocks = list(source.good_blocks())
-    features = [feature for feature in manifest["features"] if feature["type"] != "image"]
+    features = [feature for feature in manifest["features"] if "shape" not in feature]
     if not (features and blocks):
         return blocks
     declared = missing.Declared(options.missing_values)

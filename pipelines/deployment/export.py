@@ -18,6 +18,7 @@ from keras_models.predictors.base import with_fixed
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.predictors.single import SingleModel
 from keras_models.preprocessing.encoders import Encoder, WindowEncoder
+from pipelines.data.series import SERIES_KEYS
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.deployment.calibration import choose_calibration
 from pipelines.deployment.release import Store, record_export, register_model, store_for
@@ -47,6 +48,7 @@ _FEATURE_KEYS = (
     "unit",
     "years_ahead",
     "missing_values",
+    *SERIES_KEYS,
 )
 _SCALING_KEYS = ("mean", "scale", "flag_missing")
 _log = logging.getLogger("fedweave")
@@ -170,7 +172,9 @@ def _write_keras_file(model: TrainedModel, path: Path) -> Path:
             f"several parts, or adapts it. {advice}"
         )
     if manifest["encoder"] or not (kinds == {"image"} or kinds <= {"number", "category"}):
-        raise InputError(f"A .keras file can't hold text, mixed inputs or an --encoder. {advice}")
+        raise InputError(
+            f"A .keras file can't hold text, arrays, mixed inputs or an --encoder. {advice}"
+        )
     if path.exists():
         raise InputError(f"{path} exists. Choose another --out, or remove it.")
     source = provenance.source_of_run(model.run)

@@ -84,4 +84,6 @@ def _read(path: Path, run: Run, settings: JoinOptions) -> tuple[Any, np.ndarray]
     )
     if not labelled:
         return encoder.examples(raw_inputs(table, manifest["features"]), np.zeros(0))
-    return encode_table(encoder, manifest["features"], table, shape), labels_of(table)
+    return encode_table(encoder, manifest["features"], table, shape), labels_of(
+        table, manifest["features"]
+    )

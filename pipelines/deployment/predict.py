@@ -1,17 +1,13 @@
 """`predict` writes an export's answer for each row of a file. `generate` continues a text."""
 
-import contextlib
-import csv
 import functools
-import itertools
 import logging
 import math
-import re
 import time
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -19,47 +15,79 @@ from keras_models.base.errors import InputError
 from keras_models.base.options import parse_options
 from keras_models.generation.options import GenerateOptions
 from keras_models.tasks.base import columns_by_name
-from keras_models.tasks.registry import TASKS, stored_task, task_kind
-from pipelines.data import storage
+from keras_models.tasks.registry import stored_task, task_kind
+from pipelines.data import forecasting, in_memory, storage
 from pipelines.data.dataset import raw_inputs
+from pipelines.data.in_memory import Input
 from pipelines.data.options import PredictOptions
 from pipelines.data.readers.files import choose_encoding, text_lines
 from pipelines.data.readers.source import CLIENT, KEPT, KEY
 from pipelines.data.splitting.schemes import grouped
-from pipelines.data.storage import write_csv
 from pipelines.data.unlabelled import read_unlabelled
+from pipelines.deployment.prediction_files import (
+    BASELINE,
+    CONTRIBUTION,
+    EXPLAINED,
+    OUTPUTS,
+    PredictionFiles,
+    kept_heading,
+)
+from pipelines.reports.notebook import Predictions
 from tfx_artifacts.export import drift, shapley
 from tfx_artifacts.export.explanation import Arrays, Explainer, Explanation, for_client
 from tfx_artifacts.export.saved_model import Export
 
 _ROWS_AT_ONCE, _ROWS_TO_ROUTE = 4096, 512
-_OUTPUTS = ("expert", "shared_weight")  # written where the export has them
-_SHARED_HEADINGS = ("probability_.*", *_OUTPUTS, "client", "file")  # beside those of a task
-_EXPLAINED, _BASELINE, _CONTRIBUTION = "explained", "baseline", "contribution_"
-_MAX_WARNINGS, _MAX_HEADER = 10, 2**24  # characters
+_MAX_WARNINGS = 10
 _SECONDS_BETWEEN_NOTES = 30
 _log = logging.getLogger("fedweave")
 
 
+@overload
 def predict(
-    model: str | PathLike[str], input: str | PathLike[str], out: str | PathLike[str], **options: Any
-) -> Path:
-    """Predicts each row of a file, and writes the predictions in the same order.
+    model: str | PathLike[str], input: Input, out: None = None, **options: Any
+) -> Predictions: ...
+@overload
+def predict(
+    model: str | PathLike[str], input: Input, out: str | PathLike[str], **options: Any
+) -> Path: ...
+def predict(
+    model: str | PathLike[str], input: Input, out: str | PathLike[str] | None = None, **options: Any
+) -> Predictions | Path:
+    """Predicts each row, in order. For a forecast, it predicts the steps after each series' end.
 
     Args:
         model: An export's folder.
-        input: The file to predict, in any format that `partition` reads.
-        out: The CSV file to write. Only earlier predictions are ever replaced.
+        input: The rows: anything that `partition` reads, or a single array.
+        out: The CSV file or `.npz` to write, or a folder for masks. Only earlier predictions are
+            ever replaced.
         **options: The command's other flags, such as `client_column`, `keep` and `explain`.
 
     Returns:
-        The path of the CSV file.
+        The path `out`. Without one, a dict with an array for each column.
     """
     (settings,) = parse_options(options, PredictOptions)
-    export, path = Export(Path(model)), storage.locate(out)
+    export = Export(Path(model))
     # A kept column that could be taken for a prediction, such as the true `label`, is renamed.
-    kept = {_kept_heading(name, settings.explain): KEPT + name for name in settings.keep}
-    _require_replaceable(path, storage.locate(input), kept)
+    kept = {kept_heading(name, settings.explain): KEPT + name for name in settings.keep}
+    with in_memory.as_file(input) as file:
+        name = str(input) if in_memory.is_path(input) else in_memory.NAME
+        if out is None:
+            return Predictions(_answers(export, file, name, settings, kept))
+        path, has_masks = storage.locate(out), stored_task(export.manifest).has_masks
+        files = PredictionFiles(path, storage.locate(file), kept, has_masks=has_masks)
+        files.write(_answers(export, file, name, settings, kept))
+        return path
+
+
+def _answers(
+    export: Export,
+    input: str | PathLike[str],
+    input_name: str,
+    settings: PredictOptions,
+    kept: dict[str, str],
+) -> Arrays:
+    """Returns the table of predictions. `kept` maps headings to the columns that they copy."""
     features, task = export.manifest["features"], stored_task(export.manifest)
     if settings.probabilities and not (task.activation and task.predicts_whole_rows):
         raise InputError(
@@ -75,7 +103,8 @@ def predict(
         sizes = ("×".join(map(str, size)) for size in (shape, features[0]["shape"]))
         raise InputError("{} has images of {}. Resize them to {}.".format(input, *sizes))
     inputs = raw_inputs(table, features)
-    if settings.client_column:
+    has_clients = CLIENT in table.column_names  # a forecast knows their column without the flag
+    if has_clients:
         groups = table[CLIENT].combine_chunks().dictionary_encode().indices.to_numpy()
     else:
         groups = np.arange(len(table)) // (_ROWS_AT_ONCE if settings.each_row else len(table))
@@ -90,11 +119,11 @@ def predict(
         some = rows[:: math.ceil(len(rows) / _ROWS_TO_ROUTE)]
         sample = {name: values[some] for name, values in inputs.items()}
         if not settings.each_row and not export.is_familiar(loaded, sample):
-            unfamiliar.append(table[CLIENT][rows[0]] if settings.client_column else input)
+            unfamiliar.append(table[CLIENT][rows[0]] if has_clients else input_name)
         columns = task.prediction_columns(output)
         if settings.probabilities:
             columns |= columns_by_name("probability", output["probabilities"], names)
-        columns |= {name: output[name].reshape(len(rows)) for name in _OUTPUTS if name in output}
+        columns |= {name: output[name].reshape(len(rows)) for name in OUTPUTS if name in output}
         if task.has_classes and len(names) == 2:
             columns[f"probability_{names[1]}"] = output["probabilities"][:, 1]
         if explainer:
@@ -103,16 +132,14 @@ def predict(
             columns |= _explanation_columns(*explainer.explained(output), explanation, features)
         for name, values in columns.items():
             if name not in answers:
-                answers[name] = np.empty(len(table), values.dtype)
+                answers[name] = np.empty([len(table), *values.shape[1:]], values.dtype)
             answers[name][rows] = values
-    if settings.client_column:
+    if has_clients:
         answers["client"] = table[CLIENT].to_numpy()
     if KEY in table.column_names:
         answers["file"] = table[KEY].to_numpy()
     answers |= {heading: table[name].to_numpy() for heading, name in kept.items()}
 
-    with storage.new_file(path) as draft:
-        write_csv(draft, list(answers), zip(*answers.values(), strict=True))
     _warn_of_drift(features, inputs)
     if unfamiliar:
         _log.warning(
@@ -121,7 +148,7 @@ def predict(
             ", ".join(map(str, unfamiliar[:_MAX_WARNINGS]))
             + ", …" * (len(unfamiliar) > _MAX_WARNINGS),
         )
-    return path
+    return forecasting.by_step(answers, table, features[0]) if task.reads_series else answers
 
 
 def _run(loaded: Any, signature: str, inputs: Arrays) -> Arrays:
@@ -147,11 +174,11 @@ def _explanation_columns(
     heading: str, numbers: np.ndarray, explanation: Explanation, features: list[dict[str, Any]]
 ) -> Arrays:
     """Returns the explained numbers under their `heading`, and the columns that explain them."""
-    headings = (_CONTRIBUTION + feature["column"] for feature in features)
+    headings = (CONTRIBUTION + feature["column"] for feature in features)
     return {
         heading: numbers,
-        _EXPLAINED: np.full(len(numbers), heading, object),
-        _BASELINE: explanation.baseline,
+        EXPLAINED: np.full(len(numbers), heading, object),
+        BASELINE: explanation.baseline,
         **dict(zip(headings, explanation.contributions.T, strict=True)),
     }
 
@@ -167,50 +194,6 @@ def _warn_of_drift(features: list[dict[str, Any]], inputs: dict[str, np.ndarray]
     if others := list(dict.fromkeys(repr(column) for column, _ in drifts[_MAX_WARNINGS:])):
         named = ", ".join(others[:_MAX_WARNINGS]) + ", …" * (len(others) > _MAX_WARNINGS)
         _log.warning("More columns differ from training, %d in all: %s.", len(others), named)
-
-
-def _is_heading(column: str) -> bool:
-    """Tells whether `predict` may write a column of this name, for any task."""
-    patterns = [*_SHARED_HEADINGS, *(name for task in TASKS.values() for name in task.headings)]
-    return any(re.fullmatch(pattern, column, re.S) for pattern in patterns)
-
-
-def _kept_heading(column: str, explain: bool) -> str:
-    """Without `explain`, a kept column such as `baseline` clashes with none, and keeps its name."""
-    explains = column in (_EXPLAINED, _BASELINE) or column.startswith(_CONTRIBUTION)
-    return f"input_{column}" if _is_heading(column) or (explain and explains) else column
-
-
-def _without_explanation(header: list[str]) -> list[str]:
-    """Drops the columns of `--explain`, which stand together and before any that were kept."""
-    for place, pair in enumerate(itertools.pairwise(header)):
-        if pair == (_EXPLAINED, _BASELINE):
-            rest = itertools.dropwhile(re.compile(_CONTRIBUTION).match, header[place + 2 :])
-            return [*header[:place], *rest]
-    return header
-
-
-def _are_predictions(header: list[str]) -> bool:
-    """Tells whether a header starts with some task's columns, and has no foreign column."""
-    return all(map(_is_heading, header)) and any(
-        len(header) >= len(task.headings) and all(map(re.fullmatch, task.headings, header))
-        for task in TASKS.values()
-    )
-
-
-def _require_replaceable(out: Path, input: Path, kept: Container[str]) -> None:
-    """Refuses to overwrite anything but earlier predictions that kept no other columns."""
-    if out.is_file() and out.resolve() != input.resolve():
-        with out.open(encoding="utf-8", errors="replace", newline="") as file:
-            start = file.read(_MAX_HEADER)
-        # A heading in quotes may hold a line break, as those of spreadsheets often do.
-        line = re.match(r'(?:[^"\r\n]++|"[^"]*+")*+\r\n', start)
-        with contextlib.suppress(csv.Error):  # a cell is too long for a heading
-            header = _without_explanation(next(csv.reader([line[0]]))) if line else []
-            if not start or _are_predictions([name for name in header if name not in kept]):
-                return
-    if out.exists():
-        raise InputError(f"{out} exists and holds something else. Choose another file for --out.")
 
 
 def generate(

@@ -181,10 +181,7 @@ class Evaluator:
             rows = self.rows_of(model.clients or self._training, "test") if asked is None else asked
             if not rows:
                 return {}
-            predictor, arguments = model.predictor, [[*rows.values()]]
-            if predictor.state_spec:
-                state_of = functools.partial(predictor.client_state, stored)
-                arguments.append([state_of(n, self._ids[n], state_handle(saved, n)) for n in rows])
+            predictor, arguments = model.predictor, self._clients(model.predictor, snapshot, rows)
             evaluate = self._computation(
                 evaluation.build_evaluation,
                 predictor,
@@ -205,6 +202,20 @@ class Evaluator:
             return figures
 
         return self._over_models(stored, score, by_client=asked is None)
+
+    def first_predictions(self, snapshot: Snapshot, rows: Rows, count: int) -> list[Any]:
+        """Predicts each client's first `count` rows, with the last of the run's models."""
+        *_, (predictor, parameters, _) = self._models(snapshot.parameters).values()
+        query = evaluation.build_first_predictions(predictor, count)
+        return [*query(parameters, *self._clients(predictor, snapshot, rows))["prediction"]]
+
+    def _clients(self, predictor: Predictor, snapshot: Snapshot, rows: Rows) -> list[list[Any]]:
+        """Returns a query's arguments at the clients: their rows, and any states."""
+        if not predictor.state_spec:
+            return [[*rows.values()]]
+        stored, saved = snapshot
+        state_of = functools.partial(predictor.client_state, stored)
+        return [[*rows.values()], [state_of(n, self._ids[n], state_handle(saved, n)) for n in rows]]
 
     def _people(self, rows: Rows) -> dict[str, int]:
         """Counts the people behind each client's `rows`, where they are fewer than the rows. A

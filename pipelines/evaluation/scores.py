@@ -213,6 +213,8 @@ def client_interval(metric: str, client: Scores, error: float | None) -> list[fl
             return wilson(score, score * (1 - score) * (Z / half) ** 2)
         deciding_rows: Any = client.get("rarest_class", rows) if metric in BY_CLASS else rows
         return wilson(score, max(deciding_rows * independent, 1))
+    if low == -high:
+        return [score - half, score + half]
     # An error is skewed away from its bound, so the interval is symmetric in its logarithm.
     bound = low if math.isfinite(low) else high
     if score == bound or error < 1e-9 * abs(score - bound):  # equal errors show no spread

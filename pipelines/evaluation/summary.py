@@ -12,6 +12,7 @@ from keras_models.tasks.registry import averaging_of, main_metric
 from pipelines.data.dataset import Dataset
 from pipelines.evaluation.kinds import describe_kinds
 from pipelines.evaluation.protocols import Evaluator
+from pipelines.evaluation.samples import save_sample
 from pipelines.runs.checkpoint import Row, Snapshot
 from pipelines.runs.run import Run
 from tfx_artifacts.store import arrays, folders
@@ -38,6 +39,7 @@ def summarize(run: Run, evaluator: Evaluator) -> dict[str, Any]:
     by_protocol = {
         name: evaluator.score(name, snapshot, detailed) for name in evaluator.protocols()
     }
+    save_sample(run, evaluator, snapshot)
     initial = evaluator.score(protocol, run.snapshot(run.checkpoint(0), spec))
 
     history, metric = checkpoint.history, manifest["options"]["metric"]

@@ -27,13 +27,17 @@ from pipelines.experiments.variants import (
 )
 from pipelines.experiments.verdict import is_personal, rivals, small_gap, verdict
 from pipelines.options.commands import CompareOptions
+from pipelines.options.live_objects import by_name
 from pipelines.options.registry import ALONE
+from pipelines.reports.notebook import Comparison
 from pipelines.reports.text.comparison import write_comparison_files
 from pipelines.reports.text.coverage import describe_coverage
 from pipelines.reports.text.figures import gap
 from pipelines.runs.run import Run
-from pipelines.sites.paths import open_dataset
+from pipelines.sites.paths import dataset_path, open_dataset
 from pipelines.training.config import RunConfig, option_names, parse_training_options
+from pipelines.training.monitoring import Callback, calling
+from pipelines.training.own_task import with_own_task
 from tfx_artifacts.store import folders
 
 _log = logging.getLogger("fedweave")
@@ -52,8 +56,9 @@ def compare(
     *,
     variants: Mapping[str, Mapping[str, Any]] | None = None,
     over: Over = (),
+    callback: Callback | None = None,
     **options: Any,
-) -> dict[str, Any]:
+) -> Comparison:
     """Trains several methods on the same splits and seeds, and recommends one.
 
     Args:
@@ -62,11 +67,27 @@ def compare(
         variants: Methods with options, by name: `{"routed": {"method": "ddome", "top_k": 1}}`.
             With neither these nor `methods`, it picks methods that suit the data.
         over: Values to choose from on validation data: `{"learning_rate": [0.01, 0.1]}`.
-        **options: `methods`, `use`, `seeds`, `vary`, `budget`, and any option of `train`.
+        callback: Called after each round of each run, as by `train`.
+        **options: `methods`, `use`, `seeds`, `vary`, `budget`, and any option of `train`. `methods`
+            may list classes too.
 
     Returns:
         The content of `comparison.json`, with the `recommended` variant and all scores.
     """
+    if isinstance(variants, Mapping):
+        variants = by_name(variants)
+    over = by_name(over) if isinstance(over, Mapping) else over
+    with calling(callback):
+        return Comparison(_compare(dataset_path(data), Path(out), variants, over, by_name(options)))
+
+
+def _compare(
+    data: Path,
+    folder: Path,
+    variants: Mapping[str, Mapping[str, Any]] | None,
+    over: Over,
+    options: Settings,
+) -> dict[str, Any]:
     names = {field.name for field in dataclasses.fields(CompareOptions)}
     settings = CompareOptions(**{name: options.pop(name) for name in names & options.keys()})
     if "method" in options:
@@ -75,7 +96,8 @@ def compare(
     # Real sites apply their policies to a run's options before they describe their rows.
     named = [] if is_default else read_variants(settings.methods, variants or {}, options, over)
     first_run = named[0].options | named[0].grid[0] if named else {**options, "method": "fedavg"}
-    dataset, folder = open_dataset(Path(data), first_run), Path(out)
+    dataset = open_dataset(data, first_run)
+    task = with_own_task(dataset, first_run).task
     stop_early = "rounds" not in options
     has_unseen = bool(dataset.numbers("unseen")) or settings.vary == "client"
     if settings.use == "new_clients" and not has_unseen:
@@ -94,7 +116,7 @@ def compare(
     count = settings.seeds or (1 if settings.vary == "client" else count)
     compared = named or read_variants(settings.methods, variants or {}, options, over)
     shared = parse_training_options({**compared[0].options, "seed": options.get("seed", 0)})[1]
-    metric = dataset.task.resolve_metric(shared.metric)
+    metric = task.resolve_metric(shared.metric)
     has_grids = any(compared[0].grid)
     rates = 0 if has_grids else settings.budget or _RATES * is_default
     compared = on_one_budget(with_one_model(compared, dataset), settings.budget)
@@ -111,7 +133,7 @@ def compare(
         ]
         study = _Study(compared, plan, metric, None if has_grids else trial_rounds)
         study.run(drop_hopeless=is_default)
-        content = {"task": dataset.task.kind, **study.findings(use), "skipped": skipped}
+        content = {"task": task.kind, **study.findings(use), "skipped": skipped}
         comparison = sweep.write_result(folder, "comparison", content)
         write_comparison_files(folder, comparison)
         return comparison

@@ -13,6 +13,7 @@ from pipelines.evaluation.scores import mean as mean_scores
 from pipelines.experiments import intervals
 from pipelines.experiments.intervals import Estimate, Figures
 from pipelines.options.registry import POOLED
+from pipelines.reports.text.figures import baselines_of
 
 Summary = dict[str, Any]
 Row = dict[str, Any]
@@ -162,6 +163,13 @@ class Results:
                 "differences": differences,
                 "winner": winner,
                 "constant": constant,
+                "baselines": {
+                    name: dataclasses.replace(self, metric=name).estimate(names[0], protocol)[
+                        "mean"
+                    ]
+                    for name in baselines_of(self.metric)
+                    if name in self.first(names[0])
+                },
             }
         return standings
 

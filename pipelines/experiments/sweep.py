@@ -7,7 +7,7 @@ trained twice, and none is reused after one of its inputs has changed.
 import contextlib
 import json
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from pipelines.evaluation.summary import totals
 from pipelines.experiments.variants import Over, Settings, grid_of, has_validation_rows, read_over
 from pipelines.federated import open_federation
 from pipelines.options import option_files
+from pipelines.options.live_objects import by_name
 from pipelines.options.training import NO_EFFECT
 from pipelines.reports.text.figures import describe_options
 from pipelines.runs.run import Run
@@ -29,6 +30,7 @@ from pipelines.sites.paths import open_dataset
 from pipelines.sites.withdrawal import require_consent
 from pipelines.training import stage
 from pipelines.training.config import RunConfig, parse_training_options
+from pipelines.training.own_task import with_own_task
 from tfx_artifacts.store import folders
 
 _COLUMNS = ("validation", "bytes_down", "bytes_up", "seconds", "run", "failure")
@@ -50,13 +52,14 @@ def sweep(
     Returns:
         The content of `sweep.json`: all `trials`, and the `best` on validation data.
     """
+    options, over = by_name(options), by_name(over) if isinstance(over, Mapping) else over
     folder, choices = Path(out), read_over(over)
     asked = parse_training_options(options)[1].metric
     if not choices:
         raise InputError("Say what to try, such as --over experts=2,5 --over top_k=1,2.")
     grid = grid_of(options, choices)
     dataset = open_dataset(Path(data), options | grid[0])
-    metric = dataset.task.resolve_metric(asked)
+    metric = with_own_task(dataset, options).task.resolve_metric(asked)
     with folders.locked_output_dir(folder, "sweep", {}, "--out"), sharing_rows():
         trials = try_each(folder, dataset, options, grid)
         with folders.new_file(folder / "sweep.csv") as draft:

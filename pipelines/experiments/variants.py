@@ -88,8 +88,10 @@ def read_variants(
         check_choice("option", name, all_names)
     variants: dict[str, Variant] = {}
     for name, table in listed:
-        if "metric" in table:
+        if table.keys() & {"metric", "metric_function"}:
             raise InputError(f"metric must be the same for all variants. Take it out of {name!r}.")
+        if "task" in table:
+            raise InputError(f"task must be the same for all variants. Take it out of {name!r}.")
         names, listed_grid = option_names(table["method"]), table.pop("grid", None)
         options = {key: value for key, value in shared.items() if key in names} | table
         parse_training_options(options)
@@ -132,7 +134,7 @@ def _read_grid(name: str, grid: Any, options: Settings) -> list[Settings]:
 
 
 def _require_tunable(names: Iterable[str], source: str) -> None:
-    if reserved := {"method", "metric", "seed"}.intersection(names):
+    if reserved := {"method", "metric", "metric_function", "task", "seed"}.intersection(names):
         raise InputError(f"{reserved.pop()} can't be tuned. Leave it out of {source}.")
 
 

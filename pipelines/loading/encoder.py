@@ -11,7 +11,7 @@ from keras_models.architectures.names import AS_IS, Name, is_file
 from keras_models.architectures.spec import ModelSpec
 from keras_models.base.errors import InputError
 from keras_models.experts.routing import CommonExpert, embedder
-from keras_models.preprocessing.encoders import Encoder, Frozen, WindowEncoder
+from keras_models.preprocessing.encoders import Encoder, Frozen, WindowEncoder, is_table
 from keras_models.tasks.registry import stored_task, task_class, task_kind
 from pipelines.data.dataset import Dataset
 from pipelines.loading.hub import Published
@@ -35,10 +35,8 @@ def new_encoder(dataset: Dataset, models: list[str], options: TrainOptions) -> E
         features = [{**features[0], "tokenizer": tokenizer}, *features[1:]]
     if not options.encoder:
         return Encoder(features)
-    # It reads only the text or the image. A table's columns are put beside its features.
-    plain = Encoder(
-        [feature for feature in features if feature["type"] in ("text", "image")] or features
-    )
+    # It reads only the text or the array. A table's columns are put beside its features.
+    plain = Encoder([feature for feature in features if not is_table([feature])] or features)
     spec, model = load_model(plain.spec_of(AS_IS + options.encoder, len(dataset.classes)), options)
     network, pool = embedder(model, spec.classes), dataset.pools["pretrain"]
     if pool["examples"]:

@@ -18,6 +18,7 @@ from keras_models.core.random import seeded
 from keras_models.core.topology import library_of, require_one_output
 from keras_models.importing import surgery, user_function
 from keras_models.preprocessing.encoders import Encoder, WindowEncoder
+from keras_models.tasks.registry import TASKS, build_task
 from pipelines.data.dataset import Dataset
 from pipelines.loading.hub import Published
 from pipelines.options.training import TrainOptions
@@ -25,6 +26,7 @@ from tfx_artifacts.store import keras_files
 
 _log = logging.getLogger("fedweave")
 _IMAGES = [{"input": "inputs", "type": "image", "shape": [32, 32, 3]}]
+_SIGNALS = [{"input": "inputs", "type": "array", "shape": [128, 3], "mean": 0.0, "scale": 1.0}]
 _TEXT = [{"input": "text", "type": "text"}]
 
 
@@ -42,6 +44,11 @@ def load_model(spec: ModelSpec, options: TrainOptions) -> tuple[ModelSpec, keras
     tensors, checksum = files.weights()
     published.fill(model, tensors, name.base)
     return dataclasses.replace(spec, config={**files.architecture, "sha256": checksum}), model
+
+
+def for_task(spec: ModelSpec, settings: dict[str, Any] | None) -> ModelSpec:
+    """Adds a task's settings to those that the encoder has put in `spec`."""
+    return dataclasses.replace(spec, task={**(settings or {}), **(spec.task or {})} or None)
 
 
 def own_model(name: Name, spec: ModelSpec, options: TrainOptions) -> tuple[keras.Model, ModelSpec]:
@@ -82,11 +89,15 @@ def with_weights_of(source: keras.Model, spec: ModelSpec, seed: int, origin: str
     """Builds `spec`'s model with the weights of `source`, except in a head that does not fit."""
     model = spec.build(seed)
     theirs, ours = (tuple(m.outputs[0].shape[1:]) for m in (source, model))
-    new_head = not spec.name.startswith(AS_IS) and theirs != ours
+    task = build_task(spec.task, spec.classes)
+    is_barred = not (task.keeps_own_head or surgery.has_head_for(source, task))
+    new_head = not (spec.name.startswith(AS_IS) or task.has_masks) and (theirs != ours or is_barred)
     surgery.copy_weights(
-        surgery.replace_head(source, ours[-1], seed) if new_head else source, model, origin
+        surgery.replace_head(source, task, seed) if new_head else source, model, origin
     )
-    if new_head:
+    if new_head and is_barred:
+        _log.info("%s gets a new head, for %s.", origin, task.kind)
+    elif new_head:
         _log.info("%s does not give %d outputs, so it gets a new head.", origin, spec.classes)
     elif ours == (1,) and spec.classes == 2 and not spec.name.startswith(AS_IS):
         _log.info("%s has one output, which is read as the second class's probability.", origin)
@@ -105,12 +116,20 @@ def models(data: str | PathLike[str] | None = None) -> dict[str, Any]:
     dataset = Dataset(Path(data)) if data else None
     classes = len(dataset.classes) if dataset else 10
     encoder = Encoder(dataset.features if dataset else _IMAGES)
-    encoders = {} if dataset else {"text": Encoder(_TEXT), "next tokens": WindowEncoder(_TEXT)}
+    encoders: dict[str, Encoder] = {}
+    if not dataset:
+        encoders = {"text": Encoder(_TEXT), "signals": Encoder(_SIGNALS)}
+        encoders["next tokens"] = WindowEncoder(_TEXT)
     if dataset and dataset.task.reads_windows:
         encoder = WindowEncoder(dataset.features)
     built_in = []
     for name, family in FAMILIES.items():
         spec = encoders.get(family.takes, encoder).spec_of(name, classes)
+        if dataset:
+            spec = for_task(spec, dataset.task.model_settings(None))
+        elif family.takes == "masks":
+            kind = next(kind for kind, task in TASKS.items() if task.has_masks)
+            spec = for_task(spec, {"kind": kind, **TASKS[kind].input_settings(_IMAGES[0])})
         try:
             size = spec.build().count_params()
         except InputError:  # it does not fit
@@ -122,7 +141,7 @@ def models(data: str | PathLike[str] | None = None) -> dict[str, Any]:
         )
     fitting = {model["takes"] for model in built_in}
     return {
-        "sized_for": str(data) if data else "10 classes, and 32×32×3 or 128 tokens",
+        "sized_for": str(data) if data else "10 classes, and 32×32×3, 128×3 or 128 tokens",
         "built_in": built_in,
         "pretrained": [
             {"name": name, "takes": takes, "parameters": size, "in_full": HUB + repository}

@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_models.preprocessing.encoders import Encoder, WindowEncoder, fit_images
 from pipelines.clients.cache import byte_cache
 from pipelines.data.dataset import Dataset, raw_inputs
-from pipelines.data.readers.source import IMAGE, images_of
+from pipelines.data.readers.source import ARRAY, arrays_of
 from pipelines.data.unlabelled import read_unlabelled
 
 Rows = tuple[tf.Tensor, tf.Tensor]
@@ -69,6 +69,6 @@ def encode_table(
     """Encodes a table's rows. Images of another `shape` than the model's are resized."""
     if not shape or list(shape) == features[0]["shape"]:
         return encoder.encode(raw_inputs(table, features))
-    blocks = (images_of(pa.chunked_array([block]), shape) for block in table[IMAGE].chunks)
+    blocks = (arrays_of(pa.chunked_array([block]), shape) for block in table[ARRAY].chunks)
     images = np.concatenate([fit_images(block, features[0]["shape"]) for block in blocks])
-    return encoder.encode({IMAGE: images})
+    return encoder.encode({ARRAY: images})

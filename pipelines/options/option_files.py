@@ -17,7 +17,7 @@ from pipelines.data import storage
 from tfx_artifacts.store import folders
 
 FILE_OPTIONS = ("input", "server_data", "client_map", "public_data", "init", "slim")
-_MODEL_OPTIONS = (
+MODEL_OPTIONS = (
     *("model", "encoder", "common_expert"),
     *("prototypes", "architectures", "expert_models"),
 )
@@ -69,7 +69,7 @@ def with_paths(options: Mapping[str, Any], change: Callable[[str], str]) -> dict
             return [changed(name, item) for item in value]
         if name in FILE_OPTIONS and value and isinstance(value, str | PathLike):
             return value if _NOT_LOCAL.match(fspath(value)) else change(fspath(value))
-        if name in _MODEL_OPTIONS and isinstance(value, str):
+        if name in MODEL_OPTIONS and isinstance(value, str):
             return _MODEL_PATH.sub(lambda match: change(match[0]), value)
         return value
 
@@ -80,7 +80,7 @@ def checksum(path: Path) -> str:
     """Hashes a file, a folder or a glob. Names count too, as they may be labels or clients."""
     root, files = storage.find_files(path)
     if folders.kind_of(path) == "run":  # a report or a new summary changes none of its weights
-        files = [file for file in files if file.suffix == ".npz"]
+        files = [file for file in files if file.suffix == ".npz" and file.stem != "sample"]
     return folders.sha256_of_json(
         {str(file.relative_to(root)): folders.sha256_of(file) for file in files}
     )
@@ -110,7 +110,7 @@ def paths_in(options: Mapping[str, Any]) -> list[Path]:
 
 def source_files(options: Mapping[str, Any]) -> Iterator[Path]:
     """Finds the module of each MODULE:FUNCTION without importing it, which would run its code."""
-    for name in (*_MODEL_OPTIONS, "method", "loss"):
+    for name in (*MODEL_OPTIONS, "method", "loss", "metric_function"):
         value = options.get(name) or ""
         for module in _MODULE.findall(value if isinstance(value, str) else ",".join(value)):
             search_path = [*sys.path, str(Path.cwd())]

@@ -1,8 +1,9 @@
 """Maps methods' names to import strings, so that listing them does not load TensorFlow."""
 
 import pkgutil
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from keras_models.base import live
 from keras_models.base.errors import InputError, check_choice
 
 if TYPE_CHECKING:
@@ -49,6 +50,8 @@ def import_string(name: str) -> str:
 
 
 def load_method(name: str) -> type["Method"]:
+    if live.is_name(name):
+        return _checked(live.resolve(name))
     target = import_string(name)
     try:
         return pkgutil.resolve_name(target)
@@ -56,3 +59,16 @@ def load_method(name: str) -> type["Method"]:
         if name in METHODS:
             raise
         raise InputError(f"Can't load {name} from {target}: {error}. Mend its package.") from None
+
+
+def _checked(method: Any) -> type["Method"]:
+    if not (isinstance(method, type) and hasattr(method, "options_class")):
+        raise InputError(
+            f"method must be a name, or a subclass of RoundMethod or AveragingMethod, "
+            f"not {method!r}."
+        )
+    if lacking := sorted(getattr(method, "__abstractmethods__", ())):
+        raise InputError(
+            f"{method.__name__} lacks {', '.join(lacking)}, which it needs as a method."
+        )
+    return method

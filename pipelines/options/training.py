@@ -3,8 +3,10 @@
 import dataclasses
 from typing import Literal
 
+from keras_models.base import live
 from keras_models.base.errors import InputError
 from keras_models.base.options import Options, option
+from keras_models.tasks.own_metric import metric_name
 from keras_models.tasks.registry import METRICS
 from pipelines.options.registry import METHODS
 from tff_algos.options.rounds import AggregationOptions, FaultOptions
@@ -87,6 +89,12 @@ class _RunOptions(RuntimeOptions):
         "Picks the best pretraining stage and the best round. By default the task's main metric. "
         f"One of: {', '.join(METRICS)}.",
     )
+    metric_function: str | None = option(
+        None, "A MODULE:FUNCTION that scores targets and predictions. It is the default --metric."
+    )
+    task: str | None = option(
+        None, "Another task than the dataset's, such as your own, that takes the same targets."
+    )
     loss: str | None = option(
         None, "A name from keras.losses, or a MODULE:FUNCTION that takes targets and outputs."
     )
@@ -139,6 +147,13 @@ class TrainOptions(AggregationOptions, FaultOptions, _RunOptions):
                 "A private run scores no unseen site. Train with --sites, and then run `fedweave "
                 "evaluate MODEL KIT` for the others."
             )
+        here_only = [name for name in (self.method, self.loss, self.task) if live.is_name(name)]
+        if self.runtime != "local" and (
+            name := self.metric_function or next(iter(here_only), None)
+        ):
+            raise InputError(f"{name} runs only in this process. Leave out --runtime.")
+        if self.metric_function and not self.metric:
+            object.__setattr__(self, "metric", metric_name(self.metric_function))
         if self.secure_sum and self.runtime == "tff":
             raise InputError("TFF's own runtime has no secure sum. Leave out --runtime.")
 

@@ -11,8 +11,9 @@ from keras_models.base.errors import InputError
 from keras_models.base.people import MIN_PEOPLE
 from keras_models.tasks.base import Task
 from pipelines.data.dataset import Dataset
-from pipelines.data.schema import statistics
+from pipelines.data.schema import channels, statistics
 from pipelines.data.schema.statistics import Feature
+from pipelines.data.series import SERIES_KEYS
 from pipelines.options.training import TrainOptions
 from pipelines.privacy import scales
 from pipelines.privacy.budget import delta_for, noise_of_whole_budget
@@ -28,6 +29,7 @@ _MAX_CATEGORIES = 200
 _OUTLINE = (
     *("column", "input", "type", "shape", "bit_depth", "optional"),
     *("date_order", "years_ahead", "percent", "unit", "missing_values"),
+    *SERIES_KEYS,
 )
 _NOT_RECORDED = {  # so an export warns of no drift from them
     "number": ("missing_share", "low", "high", "magnitude"),
@@ -40,19 +42,20 @@ def outline_of(dataset: Dataset) -> Known:
     """Returns what is known before any client is asked. It suffices to check a run's options."""
     features = [_fitted(feature) for feature in dataset.features]
     account = Account(len(dataset.numbers("anchor", "train")))
-    task = _task_with(dataset.task, dataset.classes, scales.unscaled(len(dataset.classes)))
+    names = dataset.task.target_names
+    task = _task_with(dataset.task, names, scales.unscaled(len(names)))
     return Known(features, task, account, has_public_rows(dataset))
 
 
 def learn(dataset: Dataset, options: TrainOptions, flat: dict[str, Any], holders: Holders) -> Known:
     """Returns what a new run may know. `flat` has all its options, as far as they are settled."""
     known, names = outline_of(dataset), holders.outputs()
-    if len(names) < 1 + dataset.task.has_classes:
+    if len(names) < 1 + (dataset.task.has_classes or dataset.task.has_masks):
         raise InputError(
             f"A private run lists only classes and labels that {MIN_PEOPLE} people or more have, "
             f"and {dataset.path} has too few of those. Check --label."
         )
-    if left_out := len(dataset.classes) - len(names):
+    if left_out := len(dataset.task.target_names) - len(names):
         _log.warning(
             "%d of the classes or labels have fewer than %d people to train on. A private run "
             "leaves them out.",
@@ -61,7 +64,8 @@ def learn(dataset: Dataset, options: TrainOptions, flat: dict[str, Any], holders
         )
     whole = noise_of_whole_budget(flat, known.account)
     asker = _Asker(dataset, options, holders, whole)
-    known = known._replace(task={**known.task, "names": names})
+    if dataset.task.outputs_may_differ:
+        known = known._replace(task={**known.task, "names": names})
     if known.uses_server_rows:
         known = _fitted_on_server_rows(PublicDatasetView(dataset, known))
     else:
@@ -99,7 +103,7 @@ class _Asker:
 
     def outputs(self, names: list[str]) -> tuple[dict[str, Any], list[int] | None]:
         """Returns the task's settings and, for classes, their counts."""
-        task, every_name = self._dataset.task, self._dataset.classes
+        task, every_name = self._dataset.task, self._dataset.task.target_names
         places = [*map({name: place for place, name in enumerate(every_name)}.__getitem__, names)]
         if task.has_classes:
             (counts,) = self._counts([CLASS], len(every_name))
@@ -121,15 +125,20 @@ class _Asker:
             for kind in ("number", "category")
         )
         found: dict[str, Feature] = {}
-        for name, mean, scale, has_missing, is_drowned in zip(
-            numbers, *self._scales(numbers, "numbers"), strict=True
-        ):
+        summaries = channels.summary_names(features[0])
+        scaled = self._scales([*numbers, *summaries], "numbers")
+        for name, mean, scale, has_missing, is_drowned in zip(numbers, *scaled, strict=False):
             if not is_drowned:
                 found[name] = {"mean": mean.item(), "scale": scale.item()}
                 found[name]["flag_missing"] = bool(has_missing)
         for name, vocabulary in zip(categories, self._names(categories), strict=False):
             if vocabulary:
                 found[name] = {"vocabulary": vocabulary}
+        if summaries:
+            found |= _channel_scaling(
+                features[0], scales.Scales(*(s[len(numbers) :] for s in scaled))
+            )
+            numbers.append(features[0]["input"])
         lost = {*numbers, *categories} - found.keys()
         _say_drowned([feature["column"] for feature in features if feature["input"] in lost])
         return [_fitted(feature, **found.get(feature["input"], {})) for feature in features]
@@ -185,12 +194,23 @@ class _Asker:
         return self._whole / math.sqrt(_SHARES[purpose])
 
 
+def _channel_scaling(feature: Feature, summaries: scales.Scales) -> dict[str, Feature]:
+    """Returns an array's scaling by its input's name, or nothing if the noise hides it all. A
+    summary that it hides counts as 0, and a channel without any keeps a scale of 1."""
+    if summaries.is_drowned.all():
+        return {}
+    deviations = np.where(summaries.is_drowned, 0, summaries.scale)
+    fit = channels.with_moments(feature, summaries.mean, deviations)
+    return {feature["input"]: {"mean": fit["mean"], "scale": [s or 1.0 for s in fit["scale"]]}}
+
+
 def _fitted(feature: Feature, **found: Any) -> Feature:
     """Returns a column's outline with what was `found`. By default a number is left as it is, and
     a category says only whether it is missing."""
     defaults: dict[str, Feature] = {
         "number": {"mean": 0.0, "scale": 1.0, "flag_missing": False},
         "category": {"vocabulary": [""]},
+        channels.ARRAY: {"mean": 0.0, "scale": 1.0},
     }
     outline = {key: feature[key] for key in _OUTLINE if key in feature}
     unknown = dict.fromkeys(_NOT_RECORDED.get(feature["type"], ()))
@@ -211,7 +231,12 @@ def _fitted_on_server_rows(view: PublicDatasetView) -> Known:
         else feature
         for feature in view.features
     ]
-    return view.known._replace(features=features, task=view.task.fit(view.classes, examples.labels))
+    if (first := features[0])["type"] == channels.ARRAY:
+        features[0] = channels.fitted(
+            first, [channels.measure(first, examples.inputs[first["input"]])]
+        )
+    task = view.task.fit(view.task.target_names, examples.labels)
+    return view.known._replace(features=features, task=task)
 
 
 def _say_unused_rows(dataset: Dataset) -> None:

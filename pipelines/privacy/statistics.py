@@ -16,7 +16,10 @@ import numpy as np
 
 from keras_models.base.errors import InputError
 from keras_models.base.people import MIN_PEOPLE
+from keras_models.tasks.targets import classes_held
 from pipelines.data.dataset import Dataset, Examples
+from pipelines.data.schema import channels
+from pipelines.data.schema.statistics import Feature
 from tff_algos.core import noise
 
 Question = dict[str, Any]
@@ -45,13 +48,14 @@ def target_name(index: int) -> str:
     return f"_target{index}"
 
 
-def sample_of(examples: Examples, members: np.ndarray) -> Sample:
+def sample_of(examples: Examples, members: np.ndarray, features: list[Feature]) -> Sample:
     """Draws one row of each member. `members` has the number of each row's."""
     order = np.argsort(noise.uniform(len(members)))
     rows = order[np.unique(members[order], return_index=True)[1]]
     sample = {name: cells[rows] for name, cells in examples.inputs.items() if cells.ndim == 1}
-    if (labels := examples.labels[rows]).ndim == 1:
-        return {**sample, CLASS: labels}
+    sample |= channels.summaries(features[0], examples.inputs[features[0]["input"]][rows])
+    if (labels := examples.labels[rows]).ndim != 2:
+        return {**sample, CLASS: labels if labels.ndim == 1 else np.zeros(len(rows))}  # of masks
     return sample | {target_name(index): cells for index, cells in enumerate(labels.T)}
 
 
@@ -98,7 +102,7 @@ class SimulatedHolders:
     def outputs(self) -> list[str]:
         dataset = self._dataset
         if not dataset.task.outputs_may_differ:
-            return dataset.classes
+            return dataset.task.target_names
         is_common = self._survey[1] >= MIN_PEOPLE
         if dataset.manifest["options"]["server_data"]:  # whose classes are public
             for part in dataset.pools["pretrain"]["parts"]:
@@ -117,7 +121,8 @@ class SimulatedHolders:
         """Reads the training rows once, for each holder's sample and each output's people."""
         samples, people, pairs = [], [], []
         for examples, clients in self._batches():
-            samples.append(sample_of(examples, examples.people if self._by_person else clients))
+            members = examples.people if self._by_person else clients
+            samples.append(sample_of(examples, members, self._dataset.features))
             people.append(np.unique(examples.people))
             rows, outputs = _held_outputs(examples.labels)
             pairs.append(np.stack([outputs, examples.people[rows]], axis=1))
@@ -146,6 +151,8 @@ class SimulatedHolders:
 
 def _held_outputs(labels: np.ndarray) -> tuple[np.ndarray, ...]:
     """Returns the row and the number of each class or label that occurs."""
+    if labels.ndim > 2:
+        return np.nonzero(classes_held(labels, max(labels.max(), 0) + 1))
     return (np.arange(len(labels)), labels) if labels.ndim == 1 else np.nonzero(labels == 1)
 
 

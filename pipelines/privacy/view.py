@@ -56,7 +56,8 @@ class PublicDatasetView(Dataset):
             "noisy_statistics": known.account.statistics,  # for the sites' own accounts
         }
         self._describe(manifest | changes)
-        self._outputs = None if names == dataset.classes else np.isin(dataset.classes, names)
+        is_whole = names == dataset.classes or not dataset.task.outputs_may_differ
+        self._outputs = None if is_whole else np.isin(dataset.classes, names)
 
     @functools.cached_property
     def clients(self) -> list[dict[str, Any]]:
@@ -86,9 +87,13 @@ class PublicDatasetView(Dataset):
         examples, listed = super()._examples(table, share), self._outputs
         if listed is None:
             return examples
-        if examples.labels.ndim > 1:
+        if examples.labels.ndim == 2:
             return examples._replace(labels=examples.labels[:, listed])
-        kept, numbers = listed[examples.labels], np.cumsum(listed, dtype=np.int32) - 1
+        numbers = np.cumsum(listed, dtype=np.int32) - 1
+        if self.task.has_masks:  # such pixels count as not labelled
+            numbers = np.append(np.where(listed, numbers, -1), np.int32(-1))
+            return examples._replace(labels=numbers[examples.labels])
+        kept = listed[examples.labels]
         inputs = {name: cells[kept] for name, cells in examples.inputs.items()}
         labels = numbers[examples.labels[kept]]
         return Examples(inputs, labels, examples.rows[kept], examples.people[kept])

@@ -38,14 +38,15 @@ _BY_OUTPUT = {
     "f1_by_label": "F1 by label",
     "auc_by_label": "AUC by label",
     "r2_by_target": "R² by target",
+    "dice_by_class": "Dice by class",
 }
 _WINDOWS = 25  # of rounds, in the chart of expert load
 
 
-def _new_axes(title: str, height: float = 3.2) -> Any:
+def new_axes(title: str, height: float = 3.2, panels: int = 1) -> Any:
     figure = Figure(figsize=(4.2, height), layout="constrained")
-    figure.suptitle(title, x=0.02, ha="left")
-    return figure.subplots()
+    figure.suptitle(printable(title), x=0.02, ha="left")
+    return figure.subplots(1, panels)
 
 
 def _add_legend(axes: Any, names: Sequence[str], handles: Sequence[Any], columns: int = 2) -> None:
@@ -65,7 +66,7 @@ def _heat_map(title: str, counts: Any, rows: Sequence[str], columns: Sequence[st
     """Draws each count as a share of its row's sum, and returns the axes."""
     counts = np.asarray(counts, float)
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1e-12)
-    axes = _new_axes(title, min(1.8 + 0.19 * len(rows), 5.5) if len(rows) <= _MAX_NAMES else 4.2)
+    axes = new_axes(title, min(1.8 + 0.19 * len(rows), 5.5) if len(rows) <= _MAX_NAMES else 4.2)
     image = axes.imshow(shares, cmap="Blues", vmin=0, aspect="auto", interpolation="none")
     if shares.size <= _MAX_CELLS and len(columns) <= 12:
         for (row, column), share in np.ndenumerate(shares):
@@ -120,7 +121,7 @@ def learning_curves(groups: Groups) -> Iterator[Picture]:
     if absent := [name for name in groups if name not in shown]:
         note += f" Not scored by round: {', '.join(absent)}."
     for cost, summed in _COSTS.items() if shown else ():
-        axes = _new_axes(f"{title} against {cost}")
+        axes = new_axes(f"{title} against {cost}")
         lines = [
             _curve(axes, groups[name], column, summed, [*groups].index(name)) for name in shown
         ]
@@ -158,7 +159,7 @@ def probability_curves(groups: Groups) -> Iterator[Picture]:
     blur = " Sites blur each row among five people, which smooths the curve." * at_sites
 
     def draw(title: str, points: dict[str, np.ndarray], **style: Any) -> Any:
-        axes = _new_axes(title, 3.6)
+        axes = new_axes(title, 3.6)
         axes.plot([0, 1], [0, 1], color="grey", linestyle=":", lw=1)
         lines = [
             axes.plot(*xy, color=f"C{[*groups].index(name) % 10}", **style)[0]
@@ -205,7 +206,7 @@ def client_spread(groups: Groups) -> Iterator[Picture]:
         by_variant = [_client_scores(runs, protocol, metric) for runs in groups.values()]
         if not any(by_variant):
             continue
-        axes = _new_axes(f"{title} by client: {protocol}", 1.2 + 0.4 * len(groups))
+        axes = new_axes(f"{title} by client: {protocol}", 1.2 + 0.4 * len(groups))
         for row, scores in enumerate(by_variant):
             if scores:
                 random = np.random.default_rng(0)
@@ -258,7 +259,7 @@ def _scores_by_output(run: FinishedRun) -> Iterator[Picture]:
         scores = {name: score for name, score in by_output.items() if score is not None}
         if not scores or (key == "recall_by_class" and not many):
             continue
-        axes = _new_axes(f"{title}: {protocol}", 3.2 if many else 1.2 + 0.19 * len(scores))
+        axes = new_axes(f"{title}: {protocol}", 3.2 if many else 1.2 + 0.19 * len(scores))
         if many:
             axes.hist([*scores.values()], bins=40)
             axes.set_ylabel("count")
@@ -299,7 +300,7 @@ def paired_differences(comparison: dict[str, Any]) -> Iterator[Picture]:
         base, gaps = differences_from_base(comparison, protocol)
         if not gaps:
             continue
-        axes = _new_axes(f"Differences: {protocol}", 1.2 + 0.3 * len(gaps))
+        axes = new_axes(f"Differences: {protocol}", 1.2 + 0.3 * len(gaps))
         axes.axvline(0, color="grey", linestyle=":", lw=1)
         for row, gap in enumerate(gaps.values()):
             if gap["interval"]:
@@ -335,7 +336,7 @@ def _load(run: FinishedRun) -> Iterator[Picture]:
     windows = np.array_split(np.arange(len(rows)), min(_WINDOWS, len(rows)))
     sums = np.array([counts[window].sum(axis=0) for window in windows])
     shares = sums / np.maximum(sums.sum(axis=1, keepdims=True), 1)
-    axes, edges = _new_axes("Expert load"), [0, *(window[-1] + 1 for window in windows)]
+    axes, edges = new_axes("Expert load"), [0, *(window[-1] + 1 for window in windows)]
     areas = axes.stackplot(edges, np.vstack([shares, shares[-1]]).T, step="post")
     axes.set(xlabel="round", xlim=(0, len(rows)), ylim=(0, 1))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -363,7 +364,7 @@ def _features(run: FinishedRun) -> Iterator[Picture]:
     for name, features in run.summary.get("diagnostics", {}).get("features", {}).items():
         points = np.array(features["points"])
         y = np.array(features["labels"] or [0] * len(points))
-        axes, labels = _new_axes(f"Features of {_short([name])[0]}"), np.unique(y)
+        axes, labels = new_axes(f"Features of {_short([name])[0]}"), np.unique(y)
         dots = [axes.scatter(*points[y == label].T, 8, lw=0) for label in labels]
         axes.set_axis_off()
         if features["labels"] and len(labels) <= 10:
@@ -375,7 +376,7 @@ def _features(run: FinishedRun) -> Iterator[Picture]:
 def _line(run: FinishedRun) -> Iterator[Picture]:
     if "line" not in (diagnostics := run.summary.get("diagnostics", {})):
         return
-    line, axes = diagnostics["line"], _new_axes("Loss along a line")
+    line, axes = diagnostics["line"], new_axes("Loss along a line")
     axes.plot(line["positions"], line["losses"], marker=".")
     axes.set_xticks([0, 0.5, 1], _short([line["clients"][0], "their mean", line["clients"][1]]))
     yield Picture(
@@ -390,7 +391,7 @@ def _gate_weights(run: FinishedRun) -> Iterator[Picture]:
     if not (weights := run.summary.get("shared_weight_by_client")):
         return
     named, title = len(weights) <= _MAX_NAMES, "Weight on the shared expert"
-    axes = _new_axes(title, 1.2 + 0.19 * len(weights) if named else 3.2)
+    axes = new_axes(title, 1.2 + 0.19 * len(weights) if named else 3.2)
     if named:
         names = sorted(weights, key=weights.get)
         axes.barh(range(len(names)), [weights[name] for name in names], tick_label=_short(names))

@@ -29,6 +29,7 @@ _KINDS = {
     "category": "Categories",
     "text": "Text",
 }
+_ARRAYS = {"image": "Images", "array": "Arrays, with channels last", "series": "Steps of history"}
 _SHADES = " ░▒▓█"
 _PLAIN_SHADES = " .:+#"
 _SHADE_FROM = (0, 0.15, 0.3, 0.6)  # the share above which each shade after the first begins
@@ -45,8 +46,8 @@ def describe_features(manifest: dict[str, Any]) -> list[str]:
     for kind, title in _KINDS.items():
         if names := [column for column, column_kind in kinds.items() if column_kind == kind]:
             lines.append(f"{title} ({len(names)}): {some(names)}")
-    if shape := manifest["features"][0].get("shape"):
-        lines.append(f"Images: {'×'.join(map(str, shape))}")
+    if shape := (first := manifest["features"][0]).get("shape"):
+        lines.append(f"{_ARRAYS[first['type']]}: {'×'.join(map(str, shape))}")
     return lines
 
 

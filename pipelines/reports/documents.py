@@ -228,12 +228,19 @@ def to_html(document: Document) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         f"<title>{title}</title>\n<style>{_STYLE}</style>\n<h1>{title}</h1>",
-        *_html_blocks(document.summary),
+        to_html_fragment(document, "h2"),
     ]
+    return "\n".join([*lines, "</html>\n"])
+
+
+def to_html_fragment(document: Document, heading: str = "h4") -> str:
+    """Returns the document without its title and without any style, as for a notebook."""
+    lines = [*_html_blocks(document.summary)]
     for section in document.sections:
         if section.blocks:
-            lines += [f"<h2>{_html(section.title)}</h2>", *_html_blocks(section.blocks)]
-    return "\n".join([*lines, "</html>\n"])
+            title = f"<{heading}>{_html(section.title)}</{heading}>"
+            lines += [title, *_html_blocks(section.blocks)]
+    return "\n".join(lines)
 
 
 def _html_blocks(blocks: Iterable[Block]) -> Iterator[str]:

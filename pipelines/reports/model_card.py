@@ -12,7 +12,7 @@ from pipelines.privacy.view import has_public_rows
 from pipelines.reports.documents import Block, Bullet, Document, Section, Table, to_markdown
 from pipelines.reports.text.commands import describe_calibration, kind_of_feature
 from pipelines.reports.text.coverage import describe_coverage
-from pipelines.reports.text.figures import capital, counted, metric_of, worst_tenth_of
+from pipelines.reports.text.figures import capital, counted, metric_of, metrics_in, worst_tenth_of
 from pipelines.reports.text.privacy import (
     privacy_estimate,
     privacy_guarantee,
@@ -100,7 +100,7 @@ def _figures(export: Manifest, summary: dict[str, Any] | None) -> Iterator[Block
         protocol: scores["prototypes"].get(export["prototype"]) if export["prototype"] else scores
         for protocol, scores in summary["protocols"].items()
     }
-    metrics, chosen = [name for name in task.metrics if name in summary], metric_of(summary)
+    metrics, chosen = metrics_in(type(task), summary), metric_of(summary)
     rows = [
         [
             *(protocol, _PROTOCOLS.get(protocol, ""), averaging_of(protocol)),
@@ -150,7 +150,7 @@ def _privacy(export: Manifest, run: Manifest, dataset: Dataset | None) -> Iterat
     else:
         yield "Federated training alone is no privacy guarantee: weights can reveal training data."
     yield from stored_task(export).caveats
-    if any(feature["type"] in ("number", "category") for feature in export["features"]):
+    if any(feature["type"] in ("number", "category", "array") for feature in export["features"]):
         rows = "the server's rows" if privacy else "the training rows"
         if privacy and not run["server_examples"]:
             rows = "the training rows, found with privacy noise"

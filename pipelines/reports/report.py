@@ -9,6 +9,7 @@ import matplotlib
 from keras_models.base.errors import InputError
 from pipelines.reports import charts
 from pipelines.reports.documents import Document, Section, to_html
+from pipelines.reports.task_pictures import task_pictures
 from pipelines.reports.text.comparison import by_client_and_method, comparison_document
 from pipelines.reports.text.figures import CLIENTS_ON_A_PAGE, describe_options
 from pipelines.reports.text.run import run_document
@@ -75,5 +76,7 @@ def _charts(groups: charts.Groups) -> Iterator[Section]:
     yield Section("Probabilities", [*charts.probability_curves(groups)])
     yield Section("Clients", [*charts.client_spread(groups), *charts.label_map(groups)])
     for name, (first, *others) in groups.items():
-        pictures = (picture for draw in charts.RUN_CHARTS for picture in draw(first))
+        pictures = (
+            picture for draw in (task_pictures, *charts.RUN_CHARTS) for picture in draw(first)
+        )
         yield Section(f"{name}, in its first run" if others else name, [*pictures])

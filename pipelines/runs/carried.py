@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import ROW, SHARES, Dataset, Examples
 from pipelines.data.labels import plain_label
 
@@ -27,7 +28,8 @@ class CarriedDataset(Dataset):
     def __init__(self, dataset: Dataset, carried: Mapping[str, Any]) -> None:
         self.path, self.stored, self.carried = dataset.path, dataset, dict(carried)
         manifest, names = dataset.manifest, carried["task"]["names"]
-        self._places = np.array(places_in(names, dataset.classes), np.int32)
+        self._targets = stored_task({**carried, "classes": names}).target_names
+        self._places = np.array(places_in(self._targets, dataset.task.target_names), np.int32)
         self.seen_rows = _unpacked(carried.get("seen_rows", ""))
         changes = {
             "features": carried["features"],
@@ -36,7 +38,7 @@ class CarriedDataset(Dataset):
             "left_out": [*manifest["left_out"], *carried.get("left_out", ())],
         }
         if dataset.sites:  # each of which puts its own labels in this order
-            changes["schema"] = [manifest["schema"][0], names, manifest["schema"][2]]
+            changes["schema"] = [manifest["schema"][0], self._targets, manifest["schema"][2]]
             if dataset.task.has_classes:
                 changes["label_counts"] = self._reordered(manifest["label_counts"])
         self._describe(manifest | changes)
@@ -66,13 +68,13 @@ class CarriedDataset(Dataset):
         if self.seen_rows.size:
             table = table.filter(~np.isin(table[ROW], self.seen_rows))
         examples = super()._examples(table, share)
-        if self.task.has_classes:
-            return examples._replace(labels=self._places[examples.labels])
+        if self.task.has_classes or self.task.has_masks:
+            return examples._replace(labels=np.append(self._places, np.int32(-1))[examples.labels])
         if not self.task.target_columns:
             return examples
         # A label that no row lists is a no. A target whose column is gone is unknown.
         lacked = 0 * examples.labels[:, :1] + (0 if self.manifest["lists_labels"] else np.nan)
-        labels = np.repeat(lacked, len(self.classes), axis=1)
+        labels = np.repeat(lacked, len(self._targets), axis=1)
         labels[:, self._places] = examples.labels
         return examples._replace(labels=labels)
 

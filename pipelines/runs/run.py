@@ -33,6 +33,8 @@ from tfx_artifacts.store import arrays, folders
 _KEPT_CHECKPOINTS = 2  # beside round 0's and the best
 _log = logging.getLogger("fedweave")
 
+SAMPLE = "sample"  # the arrays that hold predictions for the report's pictures
+
 
 class Run:
     """A run's folder: its manifest, its initial weights and its checkpoints."""
@@ -222,7 +224,7 @@ class Run:
         return self._row_files.resolve(arrays.load(file, like, self.frozen_file))
 
     def save_arrays(self, name: str, structure: Any) -> None:
-        """Stores nested arrays that the method asked to keep, as `NAME.npz`."""
+        """Stores nested arrays that the method or the report needs, as `NAME.npz`."""
         with folders.new_file(self.path / f"{name}.npz") as draft:
             arrays.save(draft, structure)
 

@@ -12,15 +12,19 @@ import pyarrow.compute as pc
 from keras_models.base.errors import InputError
 from keras_models.base.people import MIN_PEOPLE
 from pipelines.data.dataset import Dataset, Examples
-from pipelines.data.schema import conflicts, outlines
+from pipelines.data.schema import channels, conflicts, outlines
 from pipelines.data.schema.parsers import normal_form
+from pipelines.data.series import SERIES_KEYS
 from pipelines.sites import cells
 from pipelines.sites.rare_values import RARE
 from pipelines.sites.site_rows import HeldOutRows, Schema, SiteFile, SiteRows, kind_of
 from pipelines.training.config import parse_training_options
 from tff_algos.runtime.backends.sites.gate import Refusal
 
-DESCRIBED = ("column", "input", "type", "shape", "date_order", "percent", "unit", "missing_values")
+DESCRIBED = (
+    *("column", "input", "type", "shape", "date_order", "percent", "unit", "missing_values"),
+    *SERIES_KEYS,
+)
 _ALL_SITES = "the sites together"
 _MAX_CATEGORIES = 2000
 _log = logging.getLogger("fedweave")
@@ -122,7 +126,7 @@ class Agreement:
 def _description(file: SiteFile, private: bool) -> dict[str, Any]:
     """Returns the file's columns and task, from which the coordinator makes the schema."""
     dataset, task = file.dataset, file.dataset.task
-    names = task.target_columns or task.names
+    names = task.target_names
     if task.outputs_may_differ:
         people = file.people_by_output()
         names = [name for name in names if people.get(name, 0) >= MIN_PEOPLE]
@@ -197,7 +201,7 @@ class _Measurer:
         numbers = {
             f["column"]: inputs[f["input"]] for f in schema.features if kind_of(f) == "number"
         }
-        if task.target_columns and not task.outputs_may_differ:
+        if task.has_quantities:
             numbers |= zip(schema.outputs, self._examples.labels.T, strict=True)
         matrix = np.reshape([cells[rows] for cells in numbers.values()], (len(numbers), len(rows)))
         return outlines.outline_of(list(numbers), matrix.T, {}, least)
@@ -271,9 +275,11 @@ class _Measurer:
 
     @functools.cached_property
     def _numbers(self) -> list[np.ndarray]:
-        """The columns of numbers, and then the targets."""
+        """The columns of numbers, those that sum up an array's channels, and the targets."""
+        inputs, first = self._examples.inputs, self.rows.schema.features[0]
+        summaries = channels.summaries(first, inputs[first["input"]]).values()
         targets = self._examples.labels.T if self.rows.dataset.task.target_columns else ()
-        return [*(self._examples.inputs[name] for name in self._inputs("number")), *targets]
+        return [*(inputs[name] for name in self._inputs("number")), *summaries, *targets]
 
     @functools.cached_property
     def _groups(self) -> list[np.ndarray]:

@@ -44,7 +44,7 @@ class SiteHolders:
         }
 
     def outputs(self) -> list[str]:
-        return self._dataset.classes  # the sites have named only those of enough people
+        return self._dataset.task.target_names  # the sites have named only common ones
 
     def ask(self, question: Question) -> list[Any]:
         answers = self._session.ask_all(KIND, {**self._body, "question": question})
@@ -76,7 +76,7 @@ def answer(
 
     def compute() -> Any:
         examples = rows.for_person_privacy().read_party("train", "main")
-        return noisy_answer(question, sample_of(examples, examples.people))
+        return noisy_answer(question, sample_of(examples, examples.people, rows.schema.features))
 
     noisy = account.statistic(question, [fingerprint, body["schema"]], body["budget"], compute)
     if question["kind"] == "histograms":

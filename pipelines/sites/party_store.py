@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_models.base.people import MIN_PEOPLE
-from keras_models.preprocessing.encoders import Encoder, WindowEncoder
+from keras_models.preprocessing.encoders import Encoder, WindowEncoder, model_targets
 from pipelines.clients.store import ClientStore
 from pipelines.data.dataset import Dataset, Examples
 from pipelines.sites import rare_values
@@ -83,7 +83,8 @@ class PartyStore(ClientStore):
             x, y = screened_windows(x, y, examples.people[texts], encoder.tokenizer.end, removed)
             ends = np.searchsorted(texts, ends)
         else:
-            x, y = self._encode_rows(examples, removed), examples.labels
+            x = self._encode_rows(examples, removed)
+            y = model_targets(encoder.features, examples.inputs, examples.labels).numpy()
         rare_values.say_removed(removed)
         pieces = zip(numbers, np.split(x, ends), np.split(y, ends), strict=True)
         return {number: (tf.constant(x), tf.constant(y)) for number, x, y in pieces}

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,16 @@ from tfx_artifacts.store import folders
 SITE_DATA = "data"  # the folder of datasets in a site's state
 RUNS = "runs"  # the folder of runs there
 _log = logging.getLogger("fedweave")
+
+
+def dataset_path(data: object) -> Path:
+    """Refuses rows in memory, which only `partition` can deal to clients."""
+    if not isinstance(data, str | PathLike):
+        raise InputError(
+            f"data must be a dataset's folder, not a {type(data).__name__}. Pass what "
+            "pipelines.partition(rows, folder) returns."
+        )
+    return Path(data)
 
 
 def open_dataset(path: Path, options: Mapping[str, Any], resumed: Dataset | None = None) -> Dataset:

@@ -10,7 +10,7 @@ from pipelines.options.registry import import_string
 from pipelines.training.config import ParsedOptions, parse_training_options
 from tff_algos.runtime.backends.sites.gate import Refusal
 
-_SIZES = ("size", "shape", "parties")  # of the file, of its images, and of each party's shares
+_SIZES = ("size", "shape", "season", "parties")  # of the file, its arrays and each party's shares
 
 
 def require_allowed(options: dict[str, Any], policy: SitePolicy, sites: int) -> None:

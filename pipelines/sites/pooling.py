@@ -10,7 +10,7 @@ from keras_models.base.errors import InputError
 from keras_models.base.people import MIN_PEOPLE
 from keras_models.tasks.registry import task_class
 from pipelines.data.labels import plain_label
-from pipelines.data.schema import statistics
+from pipelines.data.schema import channels, statistics
 from pipelines.data.schema.statistics import Feature
 from pipelines.sites import cells
 from pipelines.sites.site_rows import Schema
@@ -34,7 +34,8 @@ def pooled_statistics(sites: Sites, schema: Schema, reports: Reports) -> Statist
     """Asks the sites for three sums: two to find the bins that they fill, and one of the cells."""
     task = task_class(schema.task)
     numbers = [feature["input"] for feature in schema.features if feature["type"] == "number"]
-    targets = len(schema.outputs) if task.has_labels and not task.has_classes else 0
+    numbers += channels.summary_names(schema.features[0])
+    targets = len(schema.outputs) * (task.has_labels and not (task.has_classes or task.has_masks))
     guesses = {
         name: _guessed_counts(reports, (report["categories"][name] for report in reports.values()))
         for name in (f["input"] for f in schema.features if f["type"] == "category")
@@ -58,6 +59,8 @@ def pooled_statistics(sites: Sites, schema: Schema, reports: Reports) -> Statist
         feature if "shape" in feature else statistics.fitted(feature, [pieces[feature["input"]]])
         for feature in schema.features
     ]
+    if features[0]["type"] == channels.ARRAY:
+        features[0] = channels.fitted(features[0], [pieces])
     if not any(map(statistics.is_informative, features)):
         raise InputError("The sites have no column to learn from. Name any text with --text COL.")
     label_counts = [sum(map(_training_rows, reports.values()))]

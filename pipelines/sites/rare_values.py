@@ -13,8 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keras_models.base.people import MIN_PEOPLE
-from keras_models.base.screening import count_people
+from keras_models.base.screening import are_few, count_people, people_behind
 from keras_models.tasks.base import Task
+from keras_models.tasks.targets import classes_held
 from pipelines.data.dataset import Examples
 from pipelines.data.schema.statistics import Feature
 from pipelines.sites.rare_numbers import Group, screen_numbers
@@ -55,33 +56,30 @@ def screened(
         if feature["type"] == "category":
             inputs[name], count = _screened_categories(inputs[name], people)
             removed["categories"] += count
-        elif feature["type"] == "image":
+        elif "shape" in feature:
             inputs[name], count = screened_rows(inputs[name], people, groups)
-            removed["pixels"] += count
+            removed["pixels" if feature["type"] == "image" else "numbers"] += count
     return examples._replace(inputs=inputs, labels=labels)
 
 
 def screened_rows(
     rows: np.ndarray, people: np.ndarray, groups: Sequence[Group]
 ) -> tuple[np.ndarray, int]:
-    """Screens each place of rows that can't hold a missing value, such as images, as a column of
-    numbers. Also returns how many values it changed."""
+    """Screens each place of rows such as images as a column of numbers. Also returns how many
+    values it changed. A value stays missing only if it was."""
     flat, count = rows.reshape(len(rows), -1).copy(), 0
     for piece in _pieces(flat.shape[1], len(rows)):
         cells = flat[:, piece].T.astype(np.float32, order="C")
         if changed := screen_numbers(cells, people, groups):
-            cells = np.nan_to_num(cells if flat.dtype.kind == "f" else cells.round())
+            cells = np.where(np.isnan(flat[:, piece].T), cells, np.nan_to_num(cells))
+            cells = cells if flat.dtype.kind == "f" else cells.round()
             flat[:, piece], count = cells.T, count + changed
     return flat.reshape(rows.shape), count
 
 
 def groups_of(labels: np.ndarray, people: np.ndarray, task: Task) -> list[Group]:
-    """Returns the sets of rows that an update sums apart: each class, or each side of a label."""
-    masks: Iterator[np.ndarray] = iter(())
-    if task.has_classes:
-        masks = (labels == label for label in np.unique(labels))
-    elif _has_flags(task):
-        masks = (column == answer for column in labels.T for answer in (0, 1))
+    """Returns the sets of rows that an update sums apart, such as each class."""
+    masks = task.summed_apart(labels)
     return [Group(np.flatnonzero(mask), people) for mask in masks if mask.any() and not mask.all()]
 
 
@@ -116,6 +114,11 @@ def _has_flags(task: Task) -> bool:
 def _screened_targets(
     labels: np.ndarray, people: np.ndarray, task: Task, removed: Removed
 ) -> np.ndarray:
+    if task.has_masks:
+        held = classes_held(labels, max(labels.max(), 0) + 1)
+        is_rare = np.isin(labels, np.flatnonzero(are_few(people_behind(held, people))))
+        removed["labels of pixels"] += int(is_rare.sum())
+        return np.where(is_rare, -1, labels)
     if not task.target_columns:
         return labels
     columns = labels.T.copy()

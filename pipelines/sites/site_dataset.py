@@ -26,7 +26,7 @@ from pipelines.data.dataset import (
 from pipelines.data.inputs import open_inputs
 from pipelines.data.labels import plain_label
 from pipelines.data.options import PartitionOptions
-from pipelines.data.readers.source import LABEL, canonical, image_column
+from pipelines.data.readers.source import LABEL, array_column, canonical
 from pipelines.data.schema import texts
 from pipelines.data.schema.conflicts import gap_notes
 from pipelines.data.splitting.roles import anchor_count
@@ -51,7 +51,7 @@ def _left_out(refusals: Mapping[str, str], schema: Schema, rare_rows: int | None
     """Says which sites and classes a model lacks. Its summary and its model card repeat that."""
     sentences = refusing_sites(dict(sorted(refusals.items())))
     task = task_class(schema.task)
-    what = "class" if task.has_classes else "label"
+    what = "class" if task.has_classes or task.has_masks else "label"
     rule = f"A {what} is left out at a site where fewer than {MIN_PEOPLE} people have it"
     if rare_rows:
         sentences.append(
@@ -194,6 +194,8 @@ def write_server_pools(
     schema = Schema(*manifest["schema"])
     text = tuple(feature["column"] for feature in schema.features if feature["type"] == "text")
     task = stored_task(manifest)
+    if task.reads_series:
+        raise InputError(f"--server_data is not for --task {task.kind}. Leave it out.")
     label = manifest["label"] if task.has_labels and (len(schema.features) > 1 or text) else None
     if task.target_columns and not task.outputs_may_differ:
         label = ",".join(schema.outputs)
@@ -218,7 +220,7 @@ def write_server_pools(
     columns = {name: np.concatenate([piece[name] for piece in inputs]) for name in inputs[0]}
     table = pa.table(
         {
-            **{name: image_column(x) if x.ndim > 1 else x for name, x in columns.items()},
+            **{name: array_column(x) if x.ndim > 1 else x for name, x in columns.items()},
             LABEL: target_column(y),
             SHARE: np.zeros(len(y), np.int8),
             ROW: np.arange(len(y)),

@@ -27,6 +27,7 @@ from pipelines.data.labels import plain_label
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import canonical
 from pipelines.data.schema.statistics import Feature
+from pipelines.data.series import SERIES
 from pipelines.sites import rare_values
 from tfx_artifacts.store import folders
 
@@ -50,8 +51,10 @@ class Misfit(InputError):
 
 def kind_of(feature: Feature) -> str:
     """Names a column's kind, which all sites must share."""
+    if feature["type"] == SERIES:
+        return "series of {shape[0]} steps of {step}, in seasons of {season}".format(**feature)
     if "shape" in feature:
-        return f"image of {'x'.join(map(str, feature['shape']))}"
+        return f"{feature['type']} of {'x'.join(map(str, feature['shape']))}"
     return "date" if "date_order" in feature else feature["type"]
 
 
@@ -85,14 +88,14 @@ class SiteFile:
             raise Misfit("its file can no longer be read, and its own output says why") from None
 
     def people_by_output(self) -> dict[str, int]:
-        """Counts the people who train with each class, label or target, by its name here."""
+        """Counts the people who train with each class or label, by its name here."""
         task = self.dataset.task
         rows = self.dataset.read(*self.dataset.numbers("train"))
         if task.has_classes:
             counts = rare_values.people_by_code(rows.labels, rows.people, len(task.names))
             return dict(zip(task.names, counts.tolist(), strict=True))
-        has = rows.labels == 1 if task.outputs_may_differ else ~np.isnan(rows.labels)
-        names = enumerate(task.target_columns)
+        has = task.rows_by_output(rows.labels) if task.has_masks else rows.labels == 1
+        names = enumerate(task.target_names)
         return {name: count_people(rows.people[has[:, column]]) for column, name in names}
 
     def under(self, schema: Schema) -> "SiteRows":
@@ -122,6 +125,9 @@ class SiteFile:
             here = local.get(canonical(feature["column"]), feature)  # `SiteRows` needs them all
             if (kind := kind_of(feature)) != kind_of(here):
                 wanted.append(f"{here['column']!r} as {kind}, not {kind_of(here)}")
+                if feature["type"] == SERIES and feature["step"] == here.get("step"):
+                    changes |= {"history": feature["shape"][0], "season": feature["season"]}
+                    continue
                 if not {kind, kind_of(here)} <= KIND_OPTIONS.keys():
                     raise Misfit(f"the others have {wanted[-1]}")
                 flag = KIND_OPTIONS[kind]
@@ -206,7 +212,7 @@ class SiteRows:
             feature["input"]: local[canonical(feature["column"])] for feature in schema.features
         }
         spell: Callable[[str], str] = plain_label if task.has_classes else canonical
-        here = [*map(spell, task.target_columns or task.names)]
+        here = [*map(spell, task.target_names)]
         agreed = [*map(spell, schema.outputs)]
         if task.target_columns and not task.outputs_may_differ and not set(agreed) <= set(here):
             raise Misfit(f"the others predict {', '.join(map(repr, schema.outputs))}")
@@ -248,7 +254,7 @@ class SiteRows:
         if self._task.has_classes:
             held = sum(sum(client["shares"].values()) for client in self.dataset.clients)
             return held - sum(len(share.owners) for share in self._shares.values())
-        if not self._task.outputs_may_differ:
+        if self._task.has_masks or not self._task.outputs_may_differ:
             return 0
         labels = self.dataset.read(*self.dataset.numbers("train")).labels
         kept = self.read_party("train", "main").labels
@@ -274,8 +280,8 @@ class SiteRows:
         examples = self.dataset.read(*parts, share=share)
         labels = examples.labels
         sizes = [self.dataset.clients[part]["shares"][share] for part in parts]
-        if self._task.has_classes:
-            labels = self._classes[labels]
+        if self._task.has_classes or self._task.has_masks:
+            labels = np.append(self._classes, np.int32(-1))[labels]
         elif self._task.target_columns:
             # A label that no row lists is a no. A target whose column the site lacks is unknown.
             lacked = 0 * labels[:, :1] + (0 if self.dataset.manifest["lists_labels"] else np.nan)

@@ -22,7 +22,7 @@ def inspect_sites(kit: Path) -> dict[str, Any]:
     outlines = comparing.outlines_of(schema, reports, label)
     kinds = {feature["column"]: kind_of(feature) for feature in schema.features}
     task = task_class(schema.task)
-    if task.has_labels and (task.has_classes or not task.outputs_may_differ):
+    if task.has_labels and (task.has_classes or not (task.outputs_may_differ or task.reads_series)):
         kinds |= {label: "class"} if task.has_classes else dict.fromkeys(schema.outputs, "target")
     columns = collections.defaultdict[str, dict[str, Any]](dict)
     for column in kinds:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_models.base.errors import InputError
+from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import SERVER_POOLS
 from pipelines.data.options import PartitionOptions
 from pipelines.data.schema.conflicts import conflicts
@@ -41,7 +42,7 @@ def sites_to_score(
     purpose = f"scoring the model {model['model_id']}"
     held_out = [site for site in asked or Kit(kit, of_site=False).sites() if site not in trained]
     features = [{key: f[key] for key in DESCRIBED if key in f} for f in model["features"]]
-    schema = Schema(model["task"]["kind"], model["classes"], features)
+    schema = Schema(model["task"]["kind"], stored_task(model).target_names, features)
     with (
         agreement.agreeing(kit, connect_with_kit, options, purpose, asked, held_out) as session,
         agreement.checking_reports(),

@@ -65,7 +65,7 @@ def is_table(features: list[Feature]) -> bool:
 
 
 def _features(earlier: list[Feature], dataset: Dataset, init: str) -> list[Feature]:
-    """Text and images are read as before anyway, so only a table's columns change."""
+    """Text and images are read as before anyway. An array keeps its channels' scaling."""
     before, now = (
         {canonical(f["column"]): f for f in features if is_table([f])}
         for features in (earlier, dataset.features)
@@ -78,7 +78,12 @@ def _features(earlier: list[Feature], dataset: Dataset, init: str) -> list[Featu
     if added := [feature["column"] for name, feature in now.items() if name not in before]:
         _log.info("These columns are new to %s: %s.", init, first_few(added))
     table = [_feature(before[name], now.pop(name), init) for name in before]
-    return [*(f for f in dataset.features if not is_table([f])), *table, *now.values()]
+    others = [feature for feature in dataset.features if not is_table([feature])]
+    if others and all(earlier[0].get(key) == others[0].get(key) for key in ("type", "shape")):
+        others[0] = others[0] | {
+            key: earlier[0][key] for key in ("mean", "scale") if key in earlier[0]
+        }
+    return [*others, *table, *now.values()]
 
 
 def _feature(old: Feature, new: Feature, init: str) -> Feature:
@@ -108,9 +113,11 @@ def _form(feature: Feature) -> str:
 def _task(earlier: Manifest, dataset: Dataset, init: str) -> dict[str, Any]:
     """Keeps the model's outputs first, with their statistics. If none recurs, the task is new."""
     old, new = stored_task(earlier), dataset.task
-    places = places_in(old.names, new.names)
+    places = places_in(old.target_names, new.target_names)
     if old.kind != new.kind or not new.has_labels or max(places) < 0:
         return dict(new.settings)
+    if new.target_names != new.names:  # its outputs were chosen from the data, as times are
+        return dict((old if min(places) >= 0 else new).settings)
     added = [n for n, place in enumerate(places) if place < 0]
     if added:
         _log.info("New to %s: %s.", init, first_few([new.names[n] for n in added]))
@@ -144,6 +151,7 @@ def _require_same_coding(earlier: Manifest, dataset: Dataset, init: str) -> None
     for new in dataset.features:
         old = before.get(name := canonical(new["column"]), {})
         is_compared = old.get("scale") and new.get("scale") and "date_order" not in new
+        is_compared = is_compared and "shape" not in new
         is_far = is_compared and abs(new["mean"] - old["mean"]) > _CLIPPED * old["scale"]
         if is_far and name not in exempt:
             found.append(f"{new['column']!r} was near {old['mean']:.3g}, not {new['mean']:.3g}.")
@@ -160,7 +168,7 @@ def outline_of_model(manifest: Manifest, label: str) -> Outline:
     task = stored_task(manifest)
     if task.has_classes:
         outline["values"][label] = task.names
-    for feature in manifest["features"]:
+    for feature in (feature for feature in manifest["features"] if "shape" not in feature):
         column, size, scale = feature["column"], abs(feature.get("mean", 0)), feature.get("scale")
         if values := [value for value in feature.get("vocabulary") or () if value]:
             outline["values"][column] = values

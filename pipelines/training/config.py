@@ -34,6 +34,7 @@ from pipelines.privacy.view import Known, PublicDatasetView
 from pipelines.runs.ledger import Account
 from pipelines.training.devices import prepare_devices
 from pipelines.training.initial_model import model_of
+from pipelines.training.own_task import with_own_task
 from pipelines.training.text_lengths import default_length
 from tff_algos.client.augmentation import require_fitting
 from tff_algos.options.local import LocalOptions
@@ -78,7 +79,7 @@ class RunConfig:
         A private run sees only what is `known` of the dataset, by default its outline. A new one
         has no noise until `with_budget` sets it.
         """
-        parsed = parse_training_options(options)
+        parsed, dataset = parse_training_options(options), with_own_task(dataset, options)
         _require_supported(parsed, dataset.task, dataset)
         train, for_people = parsed.train, {}
         if train.private:
@@ -196,6 +197,12 @@ def _resolved(
     """Fills in what depends on the data: the metric, the model, the noise, and the method's own."""
     method, train, local, method_options = parsed
     default_model = task.default_model or method.default_models[0 if population.images else 1]
+    if reads_signals(dataset) and not (task.default_model or train.encoder):
+        default_model = "conv1d"
+    if dataset.features[0]["type"] == "array":
+        if train.pixels not in (None, "centred"):
+            raise InputError("--pixels is for images, and arrays are standardised. Leave it out.")
+        train = dataclasses.replace(train, pixels="centred")  # which leaves them as they are
     model = check_name(train.model or (model_of(train.init) if train.init else default_model))
     train = dataclasses.replace(train, metric=task.resolve_metric(train.metric), model=model)
     train = dataclasses.replace(
@@ -206,6 +213,11 @@ def _resolved(
     request = RunRequest(population, model, local, train)
     method_options = method.resolve_options(method_options, request)
     return RunConfig(method, dataset, population, model, train, local, method_options)
+
+
+def reads_signals(dataset: Dataset) -> bool:
+    """Says whether a row is an array of time × channels."""
+    return len(dataset.features[0].get("shape", ())) == 2
 
 
 def _person_defaults(method: type[Method], options: dict[str, Any], known: Known) -> dict[str, Any]:
@@ -259,6 +271,7 @@ def _population(dataset: Dataset, task: Task, options: TrainOptions) -> Populati
         sizes = dict(zip(training, account.people or [1] * len(training), strict=True))
         people = sizes if dataset.sites else {}
     pools = {name for name in SERVER_POOLS if dataset.pools[name]["examples"]}
+    shape = dataset.features[0].get("shape", ())
     return Population(
         anchors=anchors,
         ordinary=dataset.numbers("train"),
@@ -268,7 +281,7 @@ def _population(dataset: Dataset, task: Task, options: TrainOptions) -> Populati
         anchors_hold_every_label=bool(anchors) and complete,
         sizes=sizes,
         tiers={number: client["tier"] for number, client in clients.items() if "tier" in client},
-        images=min(dataset.features[0].get("shape", [0])[:2]) >= 4 and not options.encoder,
+        images=len(shape) == 3 and min(shape[:2]) >= 4 and not options.encoder,
         pools=pools | {"public"} if options.public_data else pools,
         task=task.kind,
         domains=dataset.manifest["options"]["domains"] or 0,

@@ -10,7 +10,7 @@ from typing import Any
 from keras_models.base.errors import InputError
 from keras_models.core.structures import size_in_bytes
 from keras_models.predictors.base import Parameters
-from keras_models.tasks.registry import main_metric, task_class
+from keras_models.tasks.registry import main_metric
 from pipelines.clients.store import CACHED_COHORTS, state_handle
 from pipelines.evaluation.protocols import Evaluator
 from pipelines.options.training import TrainOptions
@@ -89,7 +89,7 @@ class Driver:
         options, history = self._options, checkpoint.history
         last = self._rewind(run, checkpoint)
         state = run.load(checkpoint.state_file, self.first_state())
-        self._saved_at = time.monotonic()
+        self._saved_at, callback = time.monotonic(), monitoring.callback()
         with (
             self._federation.training(run, self._evaluator.predictor),
             progress(str(options.method), checkpoint.round, last, str(options.metric)) as show,
@@ -101,10 +101,14 @@ class Driver:
                 self._record(run, history, state, row)
                 show(history[-1])
                 log(history[-1])
+                if callback:
+                    callback({**run.published(history[-1]), "run": run.path})
 
             for state, row in self.rounds(state, len(history), last):  # noqa: B020
                 background.wait()
-                if row["round"] < last and self._can_overlap(latest(state), row["round"]):
+                # A user's callback runs in the user's thread.
+                may_overlap = row["round"] < last and not callback
+                if may_overlap and self._can_overlap(latest(state), row["round"]):
                     background.start(close_round, state, row)
                     continue
                 close_round(state, row)
@@ -226,7 +230,8 @@ class Driver:
         snapshot = Snapshot(Parameters(state.model, self._description.fixed), self._states)
         scores = self._evaluator.validate(snapshot) or {}
         kind = self.method.setting.population.task
-        names = [name for name in task_class(kind).metrics if name in scores]
+        metrics = self._evaluator.task.metrics
+        names = [name for name in metrics if name in scores and not metrics[name].baseline]
         row = {f"validation_{name}": scores[name] for name in names}
         if self._options.test_by_round:
             metric = main_metric(kind)

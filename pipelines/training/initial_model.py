@@ -23,7 +23,7 @@ from keras_models.tasks.registry import METRICS, stored_task
 from pipelines.clients.cache import byte_cache
 from pipelines.data.readers.source import canonical
 from pipelines.evaluation.protocols import Evaluator
-from pipelines.loading.models import load_model, own_model, with_weights_of
+from pipelines.loading.models import for_task, load_model, own_model, with_weights_of
 from pipelines.loading.server_data import ServerData
 from pipelines.loading.trained_model import TrainedModel, trained_model
 from pipelines.options.training import TrainOptions
@@ -89,8 +89,7 @@ def _build(
 ) -> tuple[ModelSpec, Network]:
     """Builds one model. With `init` it takes the weights of that file or run."""
     spec = server.encoder.spec_of(name, len(server.dataset.classes))
-    settings = stored_task(server.dataset.manifest).model_settings(options.loss)
-    spec = dataclasses.replace(spec, task={**(settings or {}), **(spec.task or {})} or None)
+    spec = for_task(spec, server.dataset.task.model_settings(options.loss))
     if not init:
         spec, model = load_model(spec, options)
         return spec, Network(model)
@@ -111,9 +110,9 @@ def _build(
         kept = outputs if max(outputs, default=-1) >= 0 else []
         if inputs or kept:
             source, source_spec = _grown(source, source_spec, spec, inputs, kept, options)
-    if outputs and max(outputs) < 0 and len(outputs) == source.outputs[0].shape[-1]:
+    if outputs and max(outputs) < 0 and source.outputs[0].shape[1:] == (len(outputs),):
         _log.info("%s predicts something else, so it gets a new head.", init)
-        source = surgery.replace_head(source, len(outputs), options.seed)
+        source = surgery.replace_head(source, server.dataset.task, options.seed)
     config = (source_spec if source_spec.name == name else load_model(spec, options)[0]).config
     spec = dataclasses.replace(spec, config=config, pixels=source_spec.pixels)
     return spec, Network(with_weights_of(source, spec, options.seed, init))

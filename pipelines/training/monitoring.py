@@ -1,6 +1,7 @@
 """Watches a run's rounds: stops it if it diverges, shows its progress, and writes its logs."""
 
 import contextlib
+import contextvars
 import csv
 import itertools
 import logging
@@ -29,6 +30,36 @@ _PATIENCE = 5  # rounds, since one that fails may only have drawn bad clients
 _MAX_LOSS = 1e6
 _HEADER = ("round", "client", "examples", "loss", "update_norm")  # of client_metrics.csv
 _log = logging.getLogger("fedweave.training")
+
+
+Callback = Callable[[Row], object]
+_callback = contextvars.ContextVar[Callback | None]("callback", default=None)
+callback = _callback.get
+
+
+class _CallbackFailed(BaseException):
+    """Carries a callback's error past the code that takes any other for one run's failure."""
+
+
+@contextlib.contextmanager
+def calling(function: Callback | None) -> Iterator[None]:
+    """Calls `function` after each round of every run in the `with` block."""
+    if not (function is None or callable(function)):
+        raise InputError(f"callback must be a function of one round's metrics, not {function!r}.")
+
+    def call(row: Row) -> None:
+        try:
+            function(row)  # type: ignore[misc]
+        except Exception as error:
+            raise _CallbackFailed(error) from None
+
+    token = _callback.set(function and call)
+    try:
+        yield
+    except _CallbackFailed as failure:
+        raise failure.args[0] from None
+    finally:
+        _callback.reset(token)
 
 
 class DivergedError(InputError):

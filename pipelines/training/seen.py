@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipelines.data.dataset import PERSON, ROW, SHARE, SHARES, Dataset, labels_of
-from pipelines.data.readers.source import canonical
+from pipelines.data.readers.source import LABEL, canonical
 from pipelines.data.splitting import copies, keys
 from pipelines.runs.carried import CarriedDataset
 from pipelines.runs.run import Run
@@ -99,7 +99,7 @@ class _Rows:
         columns = {column: rows[name] for column, name in self._inputs.items()}
         found = {
             "content": keys.of_rows(columns),
-            "label": keys.of_labels(self._dataset.classes, labels_of(rows)),
+            "label": self._label_keys(rows),
             "row": rows[ROW],
             "person": rows[PERSON if PERSON in rows.column_names else ROW],
             "part": np.full(len(rows), part),
@@ -108,6 +108,12 @@ class _Rows:
         if self._sampled < _SAMPLE_ROWS:
             self.sample.append(pa.table(columns))
             self._sampled += len(rows)
+
+    def _label_keys(self, rows: pa.Table) -> np.ndarray:
+        task = self._dataset.task
+        if task.has_masks:
+            return keys.of_cells(rows[LABEL])
+        return keys.of_labels(task.target_names, labels_of(rows, self._dataset.features))
 
     def table(self) -> pa.Table:
         return pa.concat_tables(self.tables).combine_chunks()

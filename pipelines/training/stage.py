@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from keras_models.base import live
 from keras_models.base.errors import InputError
 from keras_models.base.options import option_value
 from keras_models.tasks.registry import task_class
@@ -218,6 +219,8 @@ def options_of(run: Run, passed: dict[str, Any]) -> dict[str, Any]:
         options["ray_address"] = passed.get("ray_address")
     if stored["init"] and Path(stored["init"]).resolve() == options["init"]:
         options["init"] = stored["init"]  # the same folder, however it is spelt
+    if live.without_weights(str(options["model"])) == live.without_weights(stored["model"]):
+        options["model"] = stored["model"]  # a script builds it again, with other random weights
     return options
 
 

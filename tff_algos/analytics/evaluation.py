@@ -112,6 +112,24 @@ def build_pooled_evaluation(
     )
 
 
+def build_first_predictions(predictor: Predictor, rows: int) -> tff.Computation:
+    """Builds the computation in which each simulated client predicts its first few rows.
+
+    Returns:
+        `(Parameters@SERVER, {<x, y>}@CLIENTS[, {state}@CLIENTS] -> <prediction={...}@CLIENTS>)`
+    """
+
+    def predict(
+        predictor: Predictor, rows: tf.Tensor, parameters: Parameters, client: Any, state: Any = ()
+    ) -> dict[str, Prediction]:
+        parameters, (x, _) = _for_client(predictor, parameters, state), client
+        return {"prediction": predictor.zero_shot_in_batches(parameters, x)(x[:rows])}
+
+    specs = [predictor.rows_spec, *[predictor.state_spec] * bool(predictor.state_spec)]
+    step = _step(predict, predictor, np.array(rows, np.int32), *specs)
+    return build_query(step, {"prediction": PerClient(leaves_site=False)})
+
+
 def build_measurement(predictor: Predictor, label_counts: np.ndarray) -> tff.Computation:
     """Builds the clients' step of `build_pooled_evaluation`, which the server runs on its rows."""
     return _step(scoring.measure_rows, predictor, label_counts, predictor.rows_spec)
@@ -165,7 +183,8 @@ def _for_client(predictor: Predictor, parameters: Parameters, state: Any = ()) -
 def _blocks_of_equal_size(predictor: Predictor, sizes: list[int], *_: Any) -> list[list[int]]:
     """Forms blocks whose clients all have as many rows, so that none needs padding."""
     is_too_small = len(sizes) < MIN_CLIENTS_FOR_BLOCKS or 0 in sizes
-    if is_too_small or predictor.rows_at_once or not predictor.runs_in_blocks:
+    needs_each_alone = predictor.rows_at_once or predictor.task.calls_python
+    if is_too_small or needs_each_alone or not predictor.runs_in_blocks:
         return []
     max_rows = _BLOCK_BATCHES * predictor.network.batch
     return runtime.form_blocks(sizes, sizes, lambda size: min(max_rows // size, _BLOCK_CLIENTS))

@@ -69,8 +69,9 @@ def build_distillation(
         ) -> tuple[tf.Tensor, Tensors]:
             x, teachers, initial = batch
             output = network(Weights(groups["model"], statistics, start.frozen), x, step_seed)
-            if task.positions:  # each token is distilled as a row of its own
-                teachers = tf.transpose(teachers, [0, 2, 1, 3])
+            if task.positions:  # each token or pixel is distilled as a row of its own
+                last = teachers.shape.rank - 1
+                teachers = tf.transpose(teachers, [0, *range(2, last), 1, last])
                 logits, features, teachers, initial = (
                     task.by_prediction(x, values)
                     for values in (output.logits, output.features, teachers, initial)

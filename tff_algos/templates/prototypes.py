@@ -326,23 +326,26 @@ def _assign_clients(texts: Sequence[str], population: Population) -> dict[Protot
 
 
 def _public_rows(inputs: ArrayLike | None, network: Network) -> tf.Tensor:
-    """Checks the public rows. Of text it takes an even sample of windows, since every teacher's
+    """Checks the public rows. Of text or masks it takes an even sample, since every teacher's
     logits on them must fit in memory."""
     spec, task = network.input_spec, network.task
     shape = () if inputs is None else np.shape(inputs)
     if 0 in shape or not spec.shape.is_compatible_with(shape):
         raise InputError(f"Distillation needs public rows of shape {spec.shape}, not {shape}.")
     rows = tf.cast(inputs, spec.dtype)
-    limit = _MAX_LOGITS // (task.positions[0] * task.outputs) if task.positions else len(rows)
+    limit = (
+        _MAX_LOGITS // math.prod([*task.positions, task.outputs]) if task.positions else len(rows)
+    )
     if len(rows) <= limit:
         return rows
-    if limit < _MIN_WINDOWS:
+    if limit < _MIN_WINDOWS and task.reads_windows:
         raise InputError(
             f"Distillation keeps each teacher's logits, and those of {task.outputs:,} tokens fit "
             f"for only {limit} windows. Use models on bytes, such as gpt, or a method that does "
             "not distil."
         )
-    _log.info("Distilling on %d of the %d public windows, to fit memory.", limit, len(rows))
+    limit = max(limit, 1)
+    _log.info("Distilling on %d of the %d public examples, to fit memory.", limit, len(rows))
     return tf.gather(rows, np.linspace(0, len(rows) - 1, limit).astype(int))
 
 

@@ -52,7 +52,7 @@ class DriftCounter:
 
 def differences(feature: Feature, cells: np.ndarray) -> Iterator[str]:
     """Yields a sentence for each way in which a column differs from training beyond chance."""
-    if feature["type"] == "image" or feature.get("vocabulary") == []:  # which the model ignores
+    if "shape" in feature or feature.get("vocabulary") == []:  # which the model ignores
         return
     name, rows = repr(feature["column"]), len(cells)
     if feature["type"] == "number":

@@ -71,8 +71,10 @@ class Explainer:
     ) -> None:
         features, task = manifest["features"], stored_task(manifest)
         kinds = {feature["type"] for feature in features}
-        if "image" in kinds or not task.predicts_whole_rows:
-            does = "reads images" if "image" in kinds else f"is for {task.kind}"
+        if "shape" in features[0] or not task.predicts_whole_rows:
+            does = f"is for {task.kind}"
+            if "shape" in features[0]:
+                does = "reads images" if "image" in kinds else "reads arrays"
             raise InputError(
                 f"The model {does}, and only an answer for a table's row can be explained by its "
                 "columns. Predict without an explanation."
@@ -94,7 +96,7 @@ class Explainer:
             return f"probability_{name}", output["probabilities"][:, task.names.index(name)]
         columns = task.prediction_columns(output)
         if name is not None and task.outputs > 1:
-            return f"prediction_{name}", columns[f"prediction_{name}"]
+            return next(pair for pair in columns.items() if pair[0].partition("_")[2] == name)
         return next(column for column in columns.items() if column[1].dtype.kind == "f")
 
     def explain(self, predict: Predict, inputs: Arrays, output: Arrays) -> Iterator[Explanation]:

@@ -91,7 +91,7 @@ class StoredParameters(tf.Module):
 
 
 class Servable(StoredParameters):
-    """The signatures of a model that predicts whole rows. docs/exports.md lists their tensors."""
+    """The signatures of any model but a language model. docs/exports.md lists their tensors."""
 
     def __init__(
         self,
@@ -106,15 +106,19 @@ class Servable(StoredParameters):
         self.encoder_weights = encoder.resources
         self.classes = tf.Variable(list(classes), trainable=False)
 
-        def with_outputs(predict: Callable[..., Prediction]) -> Callable[..., Tensors]:
-            def outputs(weights: Parameters, x: tf.Tensor, **inputs: tf.Tensor) -> Tensors:
-                prediction = calibrated(predict(weights, x, **inputs), calibration or {})
+        def add_prediction(name: str, predict: Callable[..., Prediction], *extra: Any) -> None:
+            def outputs(weights: Parameters, raw: Tensors, **inputs: tf.Tensor) -> Tensors:
+                prediction = predict(weights, encoder.encode(raw), **inputs)
+                prediction = predictor.task.with_inputs(prediction, raw)
+                prediction = calibrated(prediction, calibration or {})
                 return predictor.task.export_outputs(prediction, self.classes)
 
-            return outputs
+            self.add(
+                name, outputs, *extra, encode=lambda raw: tf.nest.map_structure(tf.identity, raw)
+            )
 
-        self.add("serving_default", with_outputs(predictor.each_row))
-        self.add("zero_shot", with_outputs(predictor.zero_shot))
+        add_prediction("serving_default", predictor.each_row)
+        add_prediction("zero_shot", predictor.zero_shot)
         if not isinstance(predictor, RoutedExperts | Adapted):
             return
         specs = _route_specs(predictor, parameters)
@@ -125,7 +129,7 @@ class Servable(StoredParameters):
             return {free_name(name, encoder): tensor for name, tensor in tensors}
 
         self.add("route", route)
-        self.add("with_experts", with_outputs(routes.with_experts), *specs.values())
+        add_prediction("with_experts", routes.with_experts, *specs.values())
         if isinstance(routed := predictor.unadapted, RoutedExperts):
             self.add_gate_signatures(routed, parameters, route)
         if isinstance(predictor, Adapted):
@@ -134,7 +138,7 @@ class Servable(StoredParameters):
                 mix = checked_label_mix(label_mix, len(classes))
                 return predictor.with_label_mix(weights, x, mix)
 
-            self.add("with_label_mix", with_outputs(stated), specs["label_mix"])
+            add_prediction("with_label_mix", stated, specs["label_mix"])
 
 
 def _route_specs(predictor: Predictor, parameters: Parameters) -> dict[str, tf.TensorSpec]:

@@ -109,6 +109,7 @@ def to_tflite(
         hot = [tf.one_hot(inputs.pop(name), size) for name, size in categories.items()]
         x = tf.concat([encoder.encode(inputs), *hot] if encoder else hot, axis=1)
         prediction = predictor.each_row(tf.nest.map_structure(tf.constant, parameters), x)
+        prediction = predictor.task.with_inputs(prediction, inputs)
         return predictor.task.export_outputs(calibrated(prediction, {}), tf.constant(list(classes)))
 
     with without_batching():  # TFLite has no op for the tensor list that collects the batches

@@ -20,6 +20,7 @@ Arrays = dict[str, np.ndarray]
 _MAX_REASON = 1000  # characters; a reason may quote the request, and gRPC sends it in a header
 # Each of these alone is the most work of a short request, and the size of a long one's slices.
 _SHORT_ROWS, _SHORT_TEXT_BYTES, _SHORT_TOKENS = 1024, 1 << 16, 256
+_SHORT_VALUES = 1 << 20  # of images and other arrays
 
 
 class RequestError(Exception):
@@ -103,7 +104,8 @@ class Signature:
         if self.name == GENERATE:
             work = self.tokens(inputs) / _SHORT_TOKENS
         else:
-            work = np.full(len(inputs[self.features[0]]), 1 / _SHORT_ROWS)
+            first = inputs[self.features[0]]
+            work = np.full(len(first), max(1 / _SHORT_ROWS, first[0].size / _SHORT_VALUES))
         for name in self.texts:
             work = np.maximum(work, [len(text) / _SHORT_TEXT_BYTES for text in inputs[name]])
         return work
@@ -119,11 +121,11 @@ class Signature:
 
     def check_finite(self, inputs: Arrays) -> None:
         floats = [name for name in self.features if inputs[name].dtype.kind == "f"]
-        if floats and np.isinf(np.concatenate([inputs[name] for name in floats])).any():
+        if floats and np.isinf(np.concatenate([inputs[name] for name in floats], axis=None)).any():
             name = next(name for name in floats if np.isinf(inputs[name]).any())
             raise RequestError(
                 f"The input {name!r} is infinite, or too large for float32, in row "
-                f"{np.isinf(inputs[name]).argmax()}. Send NaN or null for a missing value."
+                f"{np.argwhere(np.isinf(inputs[name]))[0, 0]}. Send NaN or null if it is missing."
             )
 
     def run(self, inputs: Arrays) -> Arrays:

@@ -16,20 +16,20 @@ from keras_models.architectures.names import Name
 Content = dict[str, Any]
 
 VERSIONS = {
-    "dataset": 5,
-    "run": 8,
+    "dataset": 6,
+    "run": 9,
     "summary": 7,
     "checkpoint": 1,
     "adaptation": 1,
     "ledger": 3,
     "budget": 1,
-    "export": 6,
+    "export": 7,
     "blessing": 1,
     "push": 1,
     "pipeline": 1,
     "sweep": 1,
     "candidates": 1,
-    "comparison": 3,
+    "comparison": 4,
     "kit": 2,
     "authority": 1,
     "presence": 1,
@@ -44,7 +44,7 @@ VERSIONS = {
 # Each option below has the value that describes what was done before the option existed.
 _PARTITION_OPTIONS: Content = {
     **dict.fromkeys(["encoding", "split", "image", "validation_share", "bit_depth"]),
-    "group_column": None,
+    **dict.fromkeys(["group_column", "horizon", "history", "season"]),
     "task": "classification",  # whatever the labels look like
     "no_header": False,
     "rename_labels": [],
@@ -64,7 +64,7 @@ _TRAIN_OPTIONS: Content = {
     "unseen_sites": [],
     "allow_withdrawn": False,
     "average_weights": False,
-    "logit_adjustment": None,
+    **dict.fromkeys(["logit_adjustment", "metric_function", "task"]),
 }
 _DDOME_OPTIONS: Content = {
     **dict.fromkeys(["commitment", "groups"]),
@@ -282,7 +282,8 @@ def _comparison(comparison: Content) -> Content:
     if "protocols" not in comparison:  # the folder's manifest, which only marks it
         return comparison
     protocols = {
-        name: {"constant": None, **table} for name, table in comparison["protocols"].items()
+        name: {"constant": None, "baselines": {}, **table}
+        for name, table in comparison["protocols"].items()
     }
     comparison = {**comparison, "protocols": protocols}
     if "verdict" in comparison:

@@ -25,22 +25,32 @@ import pyarrow.parquet as pq
 from pyarrow import feather
 
 from pipelines.data import storage
-from pipelines.data.dataset import PERSON, ROW, SHARE, labels_of, part_path, target_column
+from pipelines.data.dataset import (
+    PERSON,
+    ROW,
+    SHARE,
+    labels_of,
+    mask_column,
+    part_path,
+    target_column,
+)
+from pipelines.data.job import fitting
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.cells import text_of
 from pipelines.data.readers.source import (
+    ARRAY,
     FAULT,
-    IMAGE,
     LABEL,
     LINE,
+    MASK,
     TIME,
     Reject,
     Source,
-    image_column,
-    images_of,
+    array_column,
+    arrays_of,
     list_column,
 )
-from pipelines.data.schema import columns, missing, outlines, parsers, rarity, texts
+from pipelines.data.schema import channels, columns, missing, outlines, parsers, texts
 from pipelines.data.splitting import keys
 from pipelines.data.splitting.plan import PLACEMENT
 from pipelines.data.splitting.schemes import grouped
@@ -71,7 +81,7 @@ class Block:
         return _load(self.path, names)
 
     def read_converted(self, *names: str) -> dict[str, pa.ChunkedArray]:
-        """Reads features, or CONTENT, in their stored types. An image has its type already."""
+        """Reads features, or CONTENT, in their stored types. An array has its type already."""
         wanted = set(names)
         files = {self._converted_file: wanted & {*self.converted}}
         files[self.path] = wanted - {*self.converted}
@@ -93,6 +103,11 @@ class Block:
     def with_converted(self, table: pa.Table) -> "Block":
         _save(table, self._converted_file)
         return dataclasses.replace(self, converted=tuple(table.column_names))
+
+    def with_more_converted(self, added: Mapping[str, Any]) -> "Block":
+        """Adds or replaces converted columns. Doing so twice changes nothing."""
+        kept = self.read_converted(*(name for name in self.converted if name not in added))
+        return self.with_converted(pa.table({**kept, **added}))
 
     def save_plan(self, placements: np.ndarray, targets: np.ndarray) -> None:
         """Stores where each row goes."""
@@ -191,6 +206,8 @@ def convert(
         block, rejects = block.without(table[FAULT].is_valid().to_numpy()), source.rejects_in(table)
     if not block.rows:
         return Staged([], rejects)
+    if not features:  # a series may be all that a table has
+        return Staged([block], rejects)
     table = columns.convert(block.read(*(feature["input"] for feature in features)), styles)
     contents = keys.of_rows({feature["column"]: table[feature["input"]] for feature in features})
     table = table.select([feature["input"] for feature in features if "shape" not in feature])
@@ -237,6 +254,7 @@ class Layout:
     has_group: bool
     compared_parts: int  # so many of the first are clients that the input names
     target_names: Sequence[str]  # of the targets that are quantities
+    pixel_classes: np.ndarray | None = None  # see `Targets`
 
     @property
     def bucket_rows(self) -> int:
@@ -254,7 +272,9 @@ class Layout:
     @functools.cached_property
     def _width(self) -> int:
         sizes = (math.prod(feature.get("shape", [8])) for feature in self.features)
-        return sum(sizes) + 4 * self.targets
+        return (
+            sum(sizes) * (4 if self.features[0]["type"] == channels.ARRAY else 1) + 4 * self.targets
+        )
 
 
 Placing = tuple[Block, int]  # a block, and its first row's number
@@ -262,7 +282,7 @@ Placing = tuple[Block, int]  # a block, and its first row's number
 
 class Written(NamedTuple):
     rows: int
-    statistics: list[list[rarity.Piece]]  # for each chunk of rows, and each feature
+    statistics: list[list[Any]]  # for each chunk of rows, and each feature
     checksums: list[str]
     outlines: dict[int, outlines.Outline]  # by part
     long_texts: np.ndarray  # how many rows have more words than each of `texts.LIMITS`
@@ -286,15 +306,11 @@ def place(layout: Layout, bucket_starts: np.ndarray, run: int, blocks: list[Plac
 
 def write(layout: Layout, pieces: np.ndarray, one_part: bool) -> Written:
     """Writes one bucket's parts. `pieces` are in the order of their runs, so rows keep theirs."""
-    tabular = [feature for feature in layout.features if feature["type"] != "image"]
     sizes, measures, outlined = list[int](), [], dict[int, outlines.Outline]()
-
-    text_inputs, long_texts = [f["input"] for f in tabular if f["type"] == "text"], []
+    text_inputs, long_texts = [f["input"] for f in layout.features if f["type"] == "text"], []
 
     def measured(chunk: pa.Table) -> pa.Table:
-        fit = chunk.filter(chunk[_FIT]) if tabular else chunk
-        people = fit[PERSON if layout.has_group else ROW].to_numpy()
-        measures.append([rarity.measure(fit, f, people, layout.has_group) for f in tabular])
+        measures.append(_measured(layout, chunk))
         if not sizes:  # the start of a large client is enough
             outlined.update(_outlines(layout, chunk))
         if text_inputs:
@@ -312,6 +328,15 @@ def write(layout: Layout, pieces: np.ndarray, one_part: bool) -> Written:
     return Written(sum(sizes), measures, checksums, outlined, np.sum(long_texts, axis=0))
 
 
+def _measured(layout: Layout, chunk: pa.Table) -> list[Any]:
+    """Measures each feature on the rows that preprocessing is fit on. Some need nothing."""
+    if not any(map(fitting.is_fitted, layout.features)):
+        return [None] * len(layout.features)
+    fit = chunk.filter(chunk[_FIT])
+    people = fit[PERSON if layout.has_group else ROW].to_numpy()
+    return [fitting.measure(fit, feature, people, layout.has_group) for feature in layout.features]
+
+
 def _outlines(layout: Layout, chunk: pa.Table) -> Iterator[tuple[int, outlines.Outline]]:
     parts = chunk[_PART].to_numpy()
     if (first := parts.min()) >= layout.compared_parts or (
@@ -324,7 +349,7 @@ def _outlines(layout: Layout, chunk: pa.Table) -> Iterator[tuple[int, outlines.O
         by_type[kind][feature["column"]] = chunk[feature["input"]]
     numbers = {column: cells.to_numpy() for column, cells in by_type["number"].items()}
     if layout.target_names:
-        numbers |= zip(layout.target_names, labels_of(chunk).T, strict=True)
+        numbers |= zip(layout.target_names, labels_of(chunk, layout.features).T, strict=True)
     names, matrix = list(numbers), np.reshape(list(numbers.values()), (len(numbers), len(chunk)))
     categories = {column: pc.ascii_lower(cells) for column, cells in by_type["category"].items()}
     for part, rows in grouped(parts):
@@ -339,13 +364,15 @@ def _placed(layout: Layout, block: Block, first_row: int) -> pa.Table:
     plan = block.plan()
     inputs = block.read_converted(*(feature["input"] for feature in layout.features))
     if (domains := plan["domain"].to_numpy()).any():
-        images = images_of(inputs[IMAGE], layout.features[0]["shape"])
+        images = arrays_of(inputs[ARRAY], layout.features[0]["shape"])
         shifted = np.empty_like(images)
         for domain, rows in grouped(domains):  # four quarter turns, and then those inverted
             turned = np.rot90(images[rows], domain % 4, axes=(1, 2))
             shifted[rows] = 255 - turned if domain >= 4 else turned
-        inputs[IMAGE] = image_column(shifted)
+        inputs[ARRAY] = array_column(shifted)
     placed = {name: plan[field] for name, field in _PLACED.items()}
+    if layout.pixel_classes is not None:
+        placed[LABEL] = mask_column(block.read(MASK)[MASK], layout.pixel_classes)
     placed |= {PERSON: plan["person"].cast(pa.int64())} if layout.has_group else {}
     return pa.table({**inputs, **placed, ROW: first_row + np.arange(block.rows)})
 

@@ -12,18 +12,20 @@ import numpy as np
 import pyarrow as pa
 
 from keras_models.base.errors import InputError
+from keras_models.tasks.base import Task
 from keras_models.tasks.registry import DEFAULT_TASK, TASKS, task_class
 from keras_models.tasks.targets import Targets
 from pipelines.data import storage
 from pipelines.data.dataset import CLIENTS_FILE
 from pipelines.data.inputs import Inputs
-from pipelines.data.job import blocks, checks, fitting, identity, people, scan
+from pipelines.data.job import blocks, checks, cutting, fitting, identity, people, scan
 from pipelines.data.job.blocks import Block, Staged
 from pipelines.data.job.draft import REJECTS_FILE, Draft
 from pipelines.data.labels import LabelCells
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.source import LABEL, LINE, Reject, count_notes
 from pipelines.data.schema import columns, texts
+from pipelines.data.series import REPEATED_TIME
 from pipelines.data.splitting.plan import make_plan
 from pipelines.data.splitting.schemes import grouped
 from pipelines.data.storage import write_csv
@@ -46,7 +48,11 @@ class Job:
         self._inputs, self._folder, self._options = inputs, draft.folder, options
         self._scratch = draft.scratch
         self._has_commas = False  # whether some feature has decimal commas
-        self._task, self._task_notes = task_class(options.task), list[str]()
+        self._kind, self._task_notes = task_class(options.task).kind, list[str]()
+
+    @property
+    def _task(self) -> type[Task]:
+        return task_class(self._kind)  # by name, since a notebook's class can't be pickled
 
     def stage(self, _: list[Any]) -> Tasks:
         """Has workers read each source into blocks, and compute each file's checksum."""
@@ -211,7 +217,7 @@ class Job:
         labels = self._label_cells()
         for task in sorted(TASKS.values(), key=lambda task: task is DEFAULT_TASK):
             notes = task.detect(labels)
-            self._task, self._task_notes = task, notes or []
+            self._kind, self._task_notes = task.kind, notes or []
             if notes is not None:
                 break
 
@@ -231,29 +237,55 @@ class Job:
         labels = self._label_cells()
         targets = self._task.read_targets(labels)
         if targets.faults:
-            rejects = list(itertools.starmap(labels.reject, targets.faults.items()))
-            self._accept([Staged(self._blocks, rejects)])
-            is_bad = self._by_block(np.isin(np.arange(rows), list(targets.faults)))
-            self._accept([Staged(list(map(Block.without, self._blocks, is_bad)), [])])
+            self._set_aside(targets.faults)
             return self._read_targets()
         targets.notes += self._task.check_targets(targets, labels)
         return targets
 
+    def _set_aside(self, faults: dict[int, str]) -> None:
+        """Takes the rows with these numbers out of the blocks, if so many may be bad."""
+        labels = self._label_cells()
+        rejects = list(itertools.starmap(labels.reject, sorted(faults.items())))
+        self._accept([Staged(self._blocks, rejects)])
+        is_bad = self._by_block(np.isin(np.arange(labels.rows), list(faults)))
+        self._accept([Staged(list(map(Block.without, self._blocks, is_bad)), [])])
+
+    def _windows(self) -> cutting.Windows:
+        """Cuts the series, after setting aside the rows that repeat a time."""
+        targets = self._read_targets()
+        cutter = cutting.Cutter(
+            self._inputs, self._blocks, targets, self._found.group, self._options
+        )
+        if not len(repeated := cutter.series.repeated_rows()):
+            return cutter.cut(self._schema.features)
+        self._set_aside(dict.fromkeys(repeated.tolist(), REPEATED_TIME))
+        return self._windows()
+
     def _plan(self) -> None:
         """Decides each row's client and share, and fits the task to the training rows."""
-        targets, inputs, options = self._read_targets(), self._inputs, self._options
+        inputs, options, features = self._inputs, self._options, self._schema.features
+        if self._task.reads_series:
+            self._blocks, history, targets, periods = self._windows()
+            features = [history, *features]
+        else:
+            targets, periods = self._read_targets(), None
         values = targets.values
         strata = self._task.stratify(targets) if self._task.has_labels else (["all"], values)
         index, notes = scan.survey(
             inputs, self._blocks, targets, strata, self._source_rows, options
         )
-        features = self._schema.features
         index = identity.identified(
-            index, inputs, self._blocks, features, targets, self._found, options.seed
+            dataclasses.replace(index, periods=periods),
+            inputs,
+            self._blocks,
+            features,
+            targets,
+            self._found,
+            options.seed,
         )
         self._giveaways: list[str] = []
         doubts: list[str] = []
-        if self._task.has_labels:
+        if self._task.has_labels and not (self._task.reads_series or self._task.has_masks):
             self._giveaways, doubts = checks.giveaway_columns(
                 inputs, self._blocks, features, targets, options
             )
@@ -261,7 +293,8 @@ class Job:
         self._crowd = fitting.Crowd.of(plan.placements["person"][plan.placements["fit"]])
         scan.require_no_held_out_rows(inputs, self._blocks, plan.clients)
         self._strata, self._lists_labels = index.classes, targets.are_listed
-        are_quantities = values.ndim > 1 and not self._task.outputs_may_differ
+        # A window is scaled by its own history, so the clients' series may differ in size.
+        are_quantities = values.ndim > 1 and not self._task.outputs_may_differ and periods is None
         self._layout = blocks.Layout(
             self._folder,
             self._scratch,
@@ -270,6 +303,7 @@ class Job:
             plan.has_people,
             len(plan.clients) if len(index.client_ids) > 1 else 0,
             targets.names if are_quantities else (),
+            targets.pixel_classes,
         )
         self._settings = self._task.fit(targets.names, values[plan.placements["fit"]])
         placements = self._by_block(plan.placements)

@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from keras_models.base.errors import first_few
 from keras_models.base.people import MIN_PEOPLE
-from pipelines.data.schema import rarity, statistics
+from pipelines.data.readers.source import arrays_of
+from pipelines.data.schema import channels, rarity, statistics
 from pipelines.data.schema.statistics import Feature
 
 _log = logging.getLogger("fedweave")
@@ -32,20 +34,31 @@ class Fit(NamedTuple):
     farthest: dict[str, float]  # outliers, by input name. No manifest may hold them
 
 
+def is_fitted(feature: Feature) -> bool:
+    """Images and series are scaled without statistics."""
+    return "shape" not in feature or feature["type"] == channels.ARRAY
+
+
+def measure(rows: pa.Table, feature: Feature, people: np.ndarray, has_group: bool) -> Any:
+    """Measures one feature in one piece of the rows. `people` has each row's person."""
+    if feature["type"] == channels.ARRAY:
+        return channels.measure(feature, arrays_of(rows[feature["input"]], feature["shape"]))
+    return rarity.measure(rows, feature, people, has_group) if is_fitted(feature) else None
+
+
 def fit_features(
-    features: list[Feature], measured: Iterable[Sequence[rarity.Piece]], crowd: Crowd | None
+    features: list[Feature], measured: Iterable[Sequence[Any]], crowd: Crowd | None
 ) -> Fit:
-    """Fits `features`. `measured` has the pieces of each, other than an image.
+    """Fits `features`. `measured` has the pieces of each, as `measure` returned them.
 
     A site has no `crowd`: its dataset never leaves it, and what is rare there may be common in its
     federation.
     """
-    fit, rare_numbers, by_feature = Fit([], [], {}), [], iter(measured)
-    for feature in features:
-        if feature["type"] == "image":
-            fit.features.append(feature)
+    fit, rare_numbers = Fit([], [], {}), []
+    for feature, pieces in zip(features, map(list, measured), strict=True):
+        if "shape" in feature:
+            fit.features.append(channels.fitted(feature, pieces) if is_fitted(feature) else feature)
             continue
-        pieces = list(next(by_feature))
         plain = [piece.statistics for piece in pieces]
         if not crowd or (crowd.size < MIN_PEOPLE and feature["type"] == "number"):
             fit.features.append(statistics.fitted(feature, plain, min_rows=2))

@@ -16,8 +16,8 @@ from pipelines.data.job.blocks import CONTENT, POSITION, Block
 from pipelines.data.options import PartitionOptions
 from pipelines.data.readers.headers import Header, header_of
 from pipelines.data.readers.source import (
+    ARRAY,
     CLIENT,
-    IMAGE,
     KEY,
     LINE,
     MAIN,
@@ -29,6 +29,7 @@ from pipelines.data.readers.source import (
 from pipelines.data.schema import columns, missing, parsers, statistics
 from pipelines.data.schema.parsers import STYLES
 from pipelines.data.schema.statistics import Feature
+from pipelines.data.schema.times import Times, read_times
 from pipelines.data.splitting.plan import LabelIndex
 
 _ID = re.compile(r"(?i:^(id|idx|index|row|rowid|unnamed: ?0)$|[\s_.-]id$)|[a-z]I[dD]$")
@@ -59,7 +60,7 @@ def survey(
     clients = pa.chunked_array([], pa.string())
     if inputs.client_map:
         if inputs.client_map.key:
-            keys = _cells(main_blocks, KEY)
+            keys = cells_of(main_blocks, KEY)
         else:
             starts = np.cumsum([0, *source_rows])
             rows = [starts[b.source] + b.read(POSITION)[POSITION].to_numpy() for b in main_blocks]
@@ -71,14 +72,15 @@ def survey(
     elif inputs.main.has_clients and options.generates_clients:
         notes.append("The client folders are pooled, as the options ask for generated clients.")
     elif inputs.main.has_clients:
-        clients = _cells(main_blocks, CLIENT)
-    elif inputs.site and not options.generates_clients:
-        clients = pa.chunked_array([pa.repeat(inputs.site, np.count_nonzero(origins == MAIN))])
+        clients = cells_of(main_blocks, CLIENT)
+    elif (inputs.site or options.horizon) and not options.generates_clients:
+        name = inputs.site or "all"  # overlapping windows can't be dealt to generated clients
+        clients = pa.chunked_array([pa.repeat(name, np.count_nonzero(origins == MAIN))])
     ids = sorted(pc.unique(clients.drop_null()).to_pylist())
     owners = pc.index_in(clients.drop_null(), pa.array(ids, pa.string())).to_numpy().astype(int)
 
     notes += [*_lookalikes("labels", targets.names), *_lookalikes("clients", ids)]
-    times = _times(inputs, main_blocks, options) if options.time_column else None
+    times = times_of(inputs, main_blocks, options).values if options.time_column else None
     ranks = ranks_of(targets.values) if targets.values.ndim > 1 else None
     contents = np.concatenate([block.read_converted(CONTENT)[CONTENT] for block in blocks])
     return LabelIndex(*strata, origins, ids, owners, contents, times, ranks), notes
@@ -91,7 +93,7 @@ def require_no_held_out_rows(
     held_out = {client["id"] for client in roster if client["role"] in ("unseen", "validation")}
     for block in _of(SERVER_FILE, blocks):
         source = inputs.sources[block.source]
-        named = pc.unique(_cells([block], CLIENT)).to_pylist() if source.has_clients else ()
+        named = pc.unique(cells_of([block], CLIENT)).to_pylist() if source.has_clients else ()
         if leaked := sorted(held_out.intersection(named)):
             raise InputError(
                 f"{source.path} has rows of {leaked[0]!r}, a held-out client. Remove them from it."
@@ -102,27 +104,12 @@ def _of(origin: int, blocks: list[Block]) -> list[Block]:
     return [block for block in blocks if block.origin == origin]
 
 
-def _cells(blocks: Iterable[Block], name: str) -> pa.ChunkedArray:
+def cells_of(blocks: Iterable[Block], name: str) -> pa.ChunkedArray:
     return pa.chunked_array([b.read(name)[name].combine_chunks() for b in blocks], pa.string())
 
 
-def _times(inputs: Inputs, blocks: list[Block], options: PartitionOptions) -> np.ndarray:
-    """Parses the blocks' times. All files must use one style, or they could not be compared."""
-    by_block = [columns.profile_block(block.read(TIME, LINE), [TIME]) for block in blocks]
-    whole = columns.merge_profiles(by_block)
-    kind = "date" if whole[TIME].evidence.dates > whole[TIME].evidence.numbers else "number"
-    chosen = {kind: options.styles[kind] or whole[TIME].preferred(kind)}
-    times = []
-    for block, profiles in zip(blocks, by_block, strict=True):
-        source, table = inputs.sources[block.source], block.read(TIME, LINE)
-        styles = columns.choose_styles(source, {TIME: kind}, profiles, chosen, {})
-        times.append(styles[TIME].parse(table[TIME]))
-        for row in np.flatnonzero(np.isnan(times[-1]))[:1]:
-            raise InputError(
-                f"{source.where(table[LINE][row].as_py())}: the time {table[TIME][row].as_py()!r} "
-                "is not spelled as the others are. Mend it."
-            )
-    return np.concatenate(times)
+def times_of(inputs: Inputs, blocks: list[Block], options: PartitionOptions) -> Times:
+    return read_times([(inputs.sources[b.source], b.read(TIME, LINE)) for b in blocks], options)
 
 
 def _lookalikes(what: str, names: list[str]) -> list[str]:
@@ -156,9 +143,14 @@ def infer_schema(
     """Chooses the features and styles. `profiles` has an entry for each block of a table, and the
     columns in `identifiers` are left out. So many `public_rows` are always several people's."""
     images: list[Feature] = []
-    if shape := inputs.main.image_shape:
+    if shape := inputs.main.array_shape:
         column, depth = next(iter(inputs.main.inputs)), inputs.main.bit_depth
-        image = {"column": column, "input": IMAGE, "type": "image", "shape": list(shape)}
+        image = {
+            "column": column,
+            "input": ARRAY,
+            "type": inputs.main.array_type,
+            "shape": list(shape),
+        }
         images.append(image if depth == 16 else {**image, "bit_depth": depth})
     if not (titles := inputs.main.table_inputs):
         return Schema(images, {block.source: {} for block in blocks})
@@ -172,7 +164,7 @@ def infer_schema(
     ids = [c for c in _row_ids(inputs, whole, options) if c not in identifiers]
     unused = {*ids, *identifiers}
     titles = {column: name for column, name in titles.items() if column not in unused}
-    if not (titles or images):
+    if not (titles or images or options.horizon):
         raise InputError(
             f"{inputs.name} has no column to learn from, as {first_few(sorted(unused))} look like "
             "identifiers. If one is not, name it in --categorical or --numeric."
@@ -230,7 +222,7 @@ def infer_schema(
 def _row_ids(inputs: Inputs, profiles: columns.Profiles, options: PartitionOptions) -> list[str]:
     """Lists the columns that only number the rows. In a sorted file they give the label away."""
     asked = set(map(canonical, (*options.text, *options.named_columns)))
-    is_mixed, found = inputs.main.image_shape or options.text, []
+    is_mixed, found = inputs.main.array_shape or options.text, []
     for column, name in inputs.main.table_inputs.items():
         profile, has_name = profiles[name], bool(_ID.search(column) or _COUNTER.fullmatch(column))
         is_serial = profile.is_serial and profile.evidence.numbers >= _MIN_SERIAL_ROWS
@@ -269,9 +261,9 @@ def _mixed_columns(inputs: Inputs, kinds: columns.Kinds, profiles: columns.Profi
 
 
 def kept_features(features: list[Feature]) -> list[Feature]:
-    """Drops the columns beside text or images that the model could learn nothing from."""
+    """Drops the columns beside text or an array that the model could learn nothing from."""
     main = features[0]["type"]
-    if main not in (columns.TEXT, "image"):
+    if main != columns.TEXT and "shape" not in features[0]:
         return features
     return [
         feature
@@ -296,7 +288,8 @@ def feature_notes(features: list[Feature], schema: Schema, inputs: Inputs) -> li
         )
     notes = [*schema.notes, *statistics.outlier_notes(features)]
     if left_out := inputs.main.left_out:
-        notes.append(f"These columns are left out: {first_few(left_out)}. See --columns.")
+        advice = " See --columns." * bool(inputs.main.array_shape or inputs.main.columns)
+        notes.append(f"These columns are left out: {first_few(left_out)}.{advice}")
     if beside := [kept["column"] for kept in kept_features(features) if kept.get("optional")]:
         notes.append(
             f"Beside the text, the model reads {first_few(beside)}. Pass to --drop any that will "

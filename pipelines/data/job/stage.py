@@ -6,6 +6,7 @@ Some runners lose side branches and exceptions. So the pipeline uses only `Creat
 
 import contextlib
 import copy
+import dataclasses
 import errno
 import functools
 import importlib.util
@@ -22,7 +23,7 @@ from apache_beam.io.filesystems import FileSystems
 from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
 
 from keras_models.base.errors import InputError
-from pipelines.data import storage
+from pipelines.data import in_memory, storage
 from pipelines.data.inputs import Inputs, open_inputs
 from pipelines.data.job.chain import STEPS, Job, Step, Tasks
 from pipelines.data.job.draft import Draft, new_draft
@@ -41,7 +42,7 @@ Element = tuple[int, Any]
 
 
 def partition(
-    input: str | PathLike[str],
+    input: in_memory.Input,
     out: str | PathLike[str],
     *,
     beam_options: Sequence[str] = (),
@@ -50,16 +51,24 @@ def partition(
     """Splits data into clients, and writes it as a federated dataset.
 
     Args:
-        input: A file, a folder, a glob, a URL that Beam can read, or `tfds:NAME`.
+        input: A file, a folder, a glob, a URL that Beam can read, or `tfds:NAME`. Or rows in
+            memory: a data frame, a dict of arrays whose keys serve as columns, or a pair `(x, y)`.
         out: The dataset's folder, which must be new or empty.
         beam_options: Flags for Beam, such as `["--direct_num_workers=2"]`.
-        **options: The flags of `fedweave partition`, such as `label="disease"`.
+        **options: The flags of `fedweave partition`, such as `label="disease"`. The `task` may
+            also be a subclass of `Task`.
 
     Returns:
         The dataset's path.
     """
     settings = partition_options(options)
-    return run_job(lambda _: open_inputs(input, settings), out, settings, beam_options)
+    with in_memory.as_file(input) as file:
+
+        def opened(_: Path) -> Inputs:
+            inputs = open_inputs(file, settings)
+            return inputs if in_memory.is_path(input) else dataclasses.replace(inputs, source=None)
+
+        return run_job(opened, out, settings, beam_options)
 
 
 def run_job(

@@ -8,13 +8,12 @@ from pathlib import Path
 
 from keras_models.base.errors import InputError
 from pipelines.data import storage
-from pipelines.data.readers import federated, pictures, statistical, tfrecord
+from pipelines.data.readers import federated, masks, pictures, statistical, tfrecord
 from pipelines.data.readers.cells import text_of
 from pipelines.data.readers.files import open_plain
 from pipelines.data.readers.grid import DelimitedSource
 from pipelines.data.readers.npz import open_npz
 from pipelines.data.readers.parquet import ParquetSource
-from pipelines.data.readers.pictures import open_images
 from pipelines.data.readers.records import ArffSource, JsonLinesSource, starts_arff
 from pipelines.data.readers.source import (
     FILE,
@@ -60,7 +59,7 @@ def open_sources(input: str | PathLike[str], request: Request) -> list[Source]:
     images = [file for file in files if file.suffix.lower() in pictures.SUFFIXES]
     tables = [file for file in files if _DATA_SUFFIX.search(file.name)]
     if len(images) > len(tables):
-        chosen, sources = images, open_images(root, images, request)
+        chosen, sources = images, masks.open_folder(root, images, request)
     else:
         tables = tables or [file for file in files if _OTHER_SUFFIX.search(file.name)]
         chosen = tables if root == path else files

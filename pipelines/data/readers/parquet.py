@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from keras_models.base.errors import InputError
 from pipelines.data.readers import pictures
 from pipelines.data.readers.files import check_expansion_limit, open_plain
-from pipelines.data.readers.source import IMAGE, Request
+from pipelines.data.readers.source import ARRAY, Request
 from pipelines.data.readers.table import Batch, TableSource, check_column_limit, is_label
 
 _SAVED_INDEX = "__index_level_"  # how pandas names an index that it saves
@@ -54,8 +54,8 @@ class ParquetSource(TableSource):
                 f"{self.path} has lists of several lengths, and {min(unknown)!r} only after row "
                 f"{pictures.SAMPLE}. Give them one length."
             )
-        if self.image_shape:
-            columns[self._read[IMAGE]] = columns[self._read[IMAGE]].to_pylist()
+        if self.array_shape:
+            columns[self._read[ARRAY]] = columns[self._read[ARRAY]].to_pylist()
         lines = range(start, start + len(rows))
         return Batch(lines, lambda name: columns.get(name, [None] * len(rows)), {})
 

@@ -5,10 +5,11 @@ A folder holds `class/…` or `client/class/…`, perhaps under `train/` and `te
 
 import collections
 import contextlib
+import functools
 import io
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,11 @@ from keras_models.base.errors import InputError, check_choice
 from pipelines.data.options import MAX_PIXELS
 from pipelines.data.readers.cells import text_of
 from pipelines.data.readers.source import (
+    ARRAY,
     BLOCK_BYTES,
     CLIENT,
     FILE,
     GROUP,
-    IMAGE,
     IMAGE_PATH,
     KEY,
     LABEL,
@@ -33,7 +34,7 @@ from pipelines.data.readers.source import (
     Reject,
     Request,
     Source,
-    image_column,
+    array_column,
 )
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
@@ -48,12 +49,12 @@ _NEARLY_WHITE = 235
 _ROTATED = (5, 6, 7, 8)  # EXIF orientations that swap height and width
 
 
-class _UnreadableError(Exception):
+class UnreadableError(Exception):
     """Says why one image can't be used."""
 
 
 def is_image(value: Any) -> bool:
-    return isinstance(value, bytes) and _shape_of(value) is not None
+    return isinstance(value, bytes) and shape_of(value) is not None
 
 
 def choose_shape(sample: Iterable[Any], asked: Sequence[int]) -> tuple[tuple[int, ...], list[str]]:
@@ -63,7 +64,7 @@ def choose_shape(sample: Iterable[Any], asked: Sequence[int]) -> tuple[tuple[int
     """
     if len(asked) == 3:
         return tuple(asked), []
-    shapes = [shape for shape in map(_shape_of, sample) if shape] or [(1, 1, 1)]
+    shapes = [shape for shape in map(shape_of, sample) if shape] or [(1, 1, 1)]
     sizes = collections.Counter(shape[:2] for shape in shapes)
     channels = max(shape[2] for shape in shapes)
     if asked:
@@ -83,7 +84,7 @@ def choose_bit_depth(sample: Iterable[Any], request: Request) -> tuple[int, list
     """
     grey, colour = [], []
     for content in sample:
-        with contextlib.suppress(_UnreadableError), _opened(content) as image:
+        with contextlib.suppress(UnreadableError), opened(content) as image:
             if image.mode.startswith("I"):
                 grey.append(int(np.asarray(image).max()))
             elif ";16" in str(getattr(image, "tile", "")):  # Pillow keeps only their high byte
@@ -111,7 +112,7 @@ def choose_bit_depth(sample: Iterable[Any], request: Request) -> tuple[int, list
 
 def decode(images: Sequence[Any], source: Source, faults: dict[int, str]) -> pa.Array:
     """Decodes paths or bytes. An unreadable image stays black, and is added to `faults`."""
-    shape = source.image_shape or ()
+    shape = source.array_shape or ()
     pixels = np.zeros([len(images), *shape], np.uint8)
     for row, content in enumerate(images):
         has_raw_size = isinstance(content, bytes) and len(content) == math.prod(shape)
@@ -119,11 +120,11 @@ def decode(images: Sequence[Any], source: Source, faults: dict[int, str]) -> pa.
             pixels[row] = np.frombuffer(content, np.uint8).reshape(shape)
             continue
         try:
-            with _opened(content) as image:
+            with opened(content) as image:
                 pixels[row] = np.asarray(_convert(image, shape, source)).reshape(shape)
-        except _UnreadableError as error:
+        except UnreadableError as error:
             faults.setdefault(row, str(error))
-    return image_column(pixels)
+    return array_column(pixels)
 
 
 def encode_png(pixels: np.ndarray) -> bytes:
@@ -134,8 +135,8 @@ def encode_png(pixels: np.ndarray) -> bytes:
     return file.getvalue()
 
 
-def _shape_of(content: Any) -> tuple[int, int, int] | None:
-    with contextlib.suppress(_UnreadableError), _opened(content) as image:
+def shape_of(content: Any) -> tuple[int, int, int] | None:
+    with contextlib.suppress(UnreadableError), opened(content) as image:
         width, height = image.size
         # Pillow gives a TIFF's size after turning it.
         if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in _ROTATED:
@@ -149,11 +150,11 @@ def _convert(image: Image.Image, shape: Sequence[int], source: Source) -> Image.
     image.draft(None, (2 * max(height, width),) * 2)  # a large JPEG decodes at a smaller size
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "F":
-        raise _UnreadableError("the image has floating-point pixels. Save it with 8 or 16 bits.")
+        raise UnreadableError("the image has floating-point pixels. Save it with 8 or 16 bits.")
     if image.mode.startswith("I"):  # Pillow's own conversion would clip 16 bits at 255
         values, white = np.asarray(image, np.int64), 2**source.bit_depth - 1
         if source.guesses_bit_depth and np.mean(values > white) > _FEW_PIXELS:
-            raise _UnreadableError(
+            raise UnreadableError(
                 f"the image is brighter than the others' {source.bit_depth} bits. Pass --bit_depth."
             )
         if values.min() < 0 or values.max() > white:
@@ -176,7 +177,7 @@ def _vanishes_on_white(image: Image.Image) -> bool:
 
 
 @contextlib.contextmanager
-def _opened(content: Any) -> Iterator[Image.Image]:
+def opened(content: Any) -> Iterator[Image.Image]:
     too_large = f"the image has over {MAX_PIXELS:,} pixels, which is the limit. Shrink it."
     try:
         with (
@@ -185,14 +186,14 @@ def _opened(content: Any) -> Iterator[Image.Image]:
             Image.open(file, formats=_FORMATS) as image,
         ):
             if math.prod(image.size) > MAX_PIXELS:
-                raise _UnreadableError(too_large)
+                raise UnreadableError(too_large)
             yield image
     except Image.DecompressionBombError:
-        raise _UnreadableError(too_large) from None
-    except (_UnreadableError, PermissionError, MemoryError):
+        raise UnreadableError(too_large) from None
+    except (UnreadableError, PermissionError, MemoryError):
         raise
     except Exception:  # Pillow's decoders raise errors of many kinds
-        raise _UnreadableError("the image is missing or damaged. Replace or remove it.") from None
+        raise UnreadableError("the image is missing or damaged. Replace or remove it.") from None
 
 
 class ImageFiles(Source):
@@ -201,11 +202,11 @@ class ImageFiles(Source):
     `names` are under `path`, and `levels` says which of their parts are the label and the client.
     """
 
-    image_shape: tuple[int, ...]
+    array_shape: tuple[int, ...]
 
     def __init__(self, path: Path, names: list[str], levels: dict[str, int]) -> None:
         self.path, self.names, self.levels = path, names, levels
-        self.inputs, self.label, self.has_clients = {"x": IMAGE}, "folder", CLIENT in levels
+        self.inputs, self.label, self.has_clients = {"x": ARRAY}, "folder", CLIENT in levels
         self.has_group, self.spare = GROUP in levels, {FILE: IMAGE_PATH}
 
     @property
@@ -220,7 +221,7 @@ class ImageFiles(Source):
 
     def blocks(self) -> Iterator[pa.Table]:
         self.counts.clear()
-        step = max(BLOCK_BYTES // math.prod(self.image_shape), 1)
+        step = max(BLOCK_BYTES // math.prod(self.array_shape), 1)
         depth = max(self.levels.values(), default=-1) + 2
         for start in range(0, len(self.names), step):
             names = self.names[start : start + step]
@@ -236,28 +237,40 @@ class ImageFiles(Source):
             }
             images = decode([self.path / name for name in names], self, faults)
             paths = list(map(text_of, names))
-            columns = {IMAGE: images, **cells, KEY: paths, IMAGE_PATH: paths}
+            columns = {ARRAY: images, **cells, KEY: paths, IMAGE_PATH: paths}
             yield self._block(columns, start + np.arange(len(names)), faults)
 
 
-def open_images(root: Path, files: list[Path], request: Request) -> list[Source]:
-    """Returns sources for the image `files` under `root`, with those of a test split last."""
+def open_images(root: Path, names: list[str], request: Request) -> list[Source]:
+    """Opens images that lie in a folder for each class. `names` are their paths under `root`."""
+    if not request.labelled:
+        return image_sources(root, names, {CLIENT: 0} if request.client else {}, None, request)
+    loose, names = [name for name in names if "/" not in name], [n for n in names if "/" in n]
+    levels = _levels(root, names, request)
+    sources = image_sources(root, names, levels, test_folder(names), request)
+    if loose:
+        note = f"Images in no class folder are left out: {len(loose):,}, as {loose[0]}."
+        sources[0].notes = [note, *sources[0].notes]
+    return sources
+
+
+def image_sources(
+    root: Path,
+    names: list[str],
+    levels: dict[str, int],
+    test: str | None,
+    request: Request,
+    new_source: Callable[[list[str], dict[str, int]], ImageFiles] | None = None,
+) -> list[Source]:
+    """Returns sources for the images `names`, with those in the top folder `test` last."""
     if request.drop or request.time:
         raise InputError(f"{root} holds images, not columns. Leave out --drop and --time_column.")
     if request.client and not request.client_optional:
         check_choice(f"client column of the images in {root}:", request.client, ["client"])
     if request.key:
         check_choice(f"key of the images in {root}:", request.key.lower(), [FILE, "row"])
-    names = ["/".join(file.parts[len(root.parts) :]) for file in files]
-    notes, test = [], None
-    levels = {CLIENT: 0} if request.client else {}
-    if request.labelled:
-        if loose := [name for name in names if "/" not in name]:
-            notes.append(f"Images in no class folder are left out: {len(loose):,}, as {loose[0]}.")
-        names = [name for name in names if "/" in name]
-        levels, test = _layout(root, names, request)
     if (request.group or "").lower() == "client" and CLIENT in levels:
-        levels[GROUP] = levels[CLIENT]
+        levels = {**levels, GROUP: levels[CLIENT]}
     elif request.needs_group:
         raise InputError(
             f"{root} holds images, and has no column {request.group!r}. Arrange it as "
@@ -270,21 +283,32 @@ def open_images(root: Path, files: list[Path], request: Request) -> list[Source]
     sample = [root / name for name in main[:: -(-len(main) // SAMPLE)]]
     shape, resized = choose_shape(sample, request.image_size)
     depth, depth_notes = choose_bit_depth(sample, request)
+    new_source = new_source or functools.partial(ImageFiles, root)
     sources: list[Source] = []
     for origin, split in ((MAIN, main), (TEST_SPLIT, tested)):
         for start in range(0, len(split), _FILES_PER_SOURCE):
-            source = ImageFiles(root, split[start : start + _FILES_PER_SOURCE], levels)
-            source.image_shape, source.bit_depth, source.origin = shape, depth, origin
+            source = new_source(split[start : start + _FILES_PER_SOURCE], levels)
+            source.array_shape, source.bit_depth, source.origin = shape, depth, origin
             source.guesses_bit_depth = request.bit_depth is None
             sources.append(source)
-    sources[0].notes = [*notes, *resized, *depth_notes]
+    sources[0].notes = [*resized, *depth_notes]
     return sources
 
 
-def _layout(root: Path, names: list[str], request: Request) -> tuple[dict[str, int], str | None]:
-    """Returns which folder levels name the label and the client, and the test split's folder."""
+def has_splits(names: list[str]) -> bool:
+    """Says whether the top folders are `train` and the like."""
     tops = {name.partition("/")[0].lower() for name in names}
-    split = "train" in tops and tops <= {"train", *_TEST_SPLITS}
+    return "train" in tops and tops <= {"train", *_TEST_SPLITS}
+
+
+def test_folder(names: list[str]) -> str | None:
+    tops = {name.partition("/")[0].lower() for name in names} if has_splits(names) else ()
+    return next((name for name in _TEST_SPLITS if name in tops), None)
+
+
+def _levels(root: Path, names: list[str], request: Request) -> dict[str, int]:
+    """Returns which levels of folders name the label and the client."""
+    split = has_splits(names)
     depths = collections.Counter(name.count("/") - split for name in names)
     depth = max(depths, key=depths.__getitem__, default=0)
     if depth < 1:
@@ -294,5 +318,4 @@ def _layout(root: Path, names: list[str], request: Request) -> tuple[dict[str, i
         )
     if request.client and depth < 2 and not request.client_optional:
         raise InputError(f"{root} has no client folders. Arrange it as client/class/image.")
-    levels = {CLIENT: int(split), LABEL: split + 1} if depth > 1 else {LABEL: int(split)}
-    return levels, next((name for name in _TEST_SPLITS if split and name in tops), None)
+    return {CLIENT: int(split), LABEL: split + 1} if depth > 1 else {LABEL: int(split)}

@@ -51,7 +51,7 @@ class RecordSource(TableSource):
         if not fields:
             raise InputError(fault or f"{self.path} has no rows. Pass a file with examples in it.")
         self._assign_columns(list(fields), request, fields)
-        self._reads_all_fields = "*" in request.beside or not (request.inputs or self.image_shape)
+        self._reads_all_fields = "*" in request.beside or not (request.inputs or self.array_shape)
 
     def _batches(self) -> Iterator[Batch]:
         return map(self._batch, self._in_blocks(self._records()))

@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import functools
 import keyword
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,7 +26,8 @@ SPARE = "_spare_"  # before the name of a column that is read only because it ma
 IMAGE_PATH, ID_CHARACTERS = "_image_path", 200  # of a longer id, only the start is read
 LINE, FAULT = "_line", "_fault"  # FAULT says why a row is bad, and is null for a good row
 KEPT = "_kept_"  # before the name of a column that is copied as text
-IMAGE = "inputs"
+ARRAY = "inputs"  # the input that holds an image, or another array
+MASK = "_mask"  # a uint8 for each pixel. LABEL then lists the values that occur, as 0|255
 FILE = "file"  # this column is the name of a row's file, unless the table has its own
 EACH_ROW = "row"  # as the group column, it makes each row a person, unless the table has its own
 BLOCK_BYTES = 2**22
@@ -97,10 +99,11 @@ class Request:
         """Returns a request for another file with the same inputs as `source`."""
         label = source.label if source.label_columns else self.label  # in the same order
         same = dataclasses.replace(self, label=label, beside=())
-        if source.image_shape:
+        if source.array_shape:
             same = dataclasses.replace(
-                same, image_size=source.image_shape, bit_depth=source.bit_depth
+                same, image_size=source.array_shape, bit_depth=source.bit_depth
             )
+            same = dataclasses.replace(same, kinds={"x": source.array_type} | self.kinds)
             if not (source.table_inputs or self.image):
                 return same
             same = dataclasses.replace(same, image=next(iter(source.inputs)))
@@ -119,7 +122,9 @@ class Source(abc.ABC):
     inputs: dict[str, str]  # column -> input name
     label: str | None = None
     label_columns: Sequence[str] = ()  # if there are several; LABEL then holds lists of their cells
-    image_shape: tuple[int, ...] | None = None
+    array_shape: tuple[int, ...] | None = None
+    array_type: str = "image"  # which is uint8, or else "array", which is float32
+    has_masks: bool = False
     bit_depth: int = 16  # how many bits its 16-bit images use
     guesses_bit_depth: bool = False  # from a sample
     class_names: list[str] | None = None
@@ -175,14 +180,14 @@ class Source(abc.ABC):
 
     @property
     def table_inputs(self) -> dict[str, str]:
-        """The `inputs` other than the image, which is always the first."""
-        return dict(list(self.inputs.items())[bool(self.image_shape) :])
+        """The `inputs` other than the array, which is always the first."""
+        return dict(list(self.inputs.items())[bool(self.array_shape) :])
 
     @property
     def row_shape(self) -> str:
-        if self.image_shape:
+        if self.array_shape:
             beside = f" with {len(self.table_inputs)} columns" * bool(self.table_inputs)
-            return f"an image of {'×'.join(map(str, self.image_shape))}{beside}"
+            return f"an {self.array_type} of {'×'.join(map(str, self.array_shape))}{beside}"
         return f"a table row of {len(self.inputs)} columns"
 
     def where(self, line: int) -> str:
@@ -207,7 +212,7 @@ def count_notes(counted: Iterable[tuple[Source, Mapping[str, int]]]) -> list[str
 def require_one_shape(sources: Sequence[Source]) -> None:
     main = sources[0]
     for other in sources:
-        if (other.image_shape, other.inputs) != (main.image_shape, main.inputs):
+        if (other.row_shape, other.inputs) != (main.row_shape, main.inputs):
             raise InputError(
                 f"A row of {other.path} is {other.row_shape}, and one of {main.path} is "
                 f"{main.row_shape}. Give them the same shape."
@@ -241,15 +246,19 @@ def input_names(columns: Sequence[str], used: Iterable[str] = ()) -> dict[str, s
     return names
 
 
-def image_column(images: np.ndarray) -> pa.Array:
-    width = int(np.prod(images.shape[1:]))
-    pixels = pa.py_buffer(np.ascontiguousarray(images, np.uint8).reshape(-1))
-    return pa.FixedSizeBinaryArray.from_buffers(pa.binary(width), len(images), [None, pixels])
+def array_column(rows: np.ndarray) -> pa.Array:
+    """Packs each row into bytes: floats as float32, and whole numbers as uint8."""
+    rows = np.ascontiguousarray(rows, np.float32 if rows.dtype.kind == "f" else np.uint8)
+    kind = pa.binary(math.prod(rows.shape[1:]) * rows.itemsize)
+    return pa.FixedSizeBinaryArray.from_buffers(kind, len(rows), [None, pa.py_buffer(rows.ravel())])
 
 
-def images_of(column: pa.ChunkedArray, shape: Sequence[int]) -> np.ndarray:
+def arrays_of(column: pa.ChunkedArray, shape: Sequence[int]) -> np.ndarray:
+    """Reverses `array_column`, for rows of this `shape`."""
+    size, width = math.prod(shape), column.type.byte_width
+    dtype = np.uint8 if width == size else np.float32
     if not len(column):
-        return np.zeros([0, *shape], np.uint8)
-    array, width = column.combine_chunks(), column.type.byte_width
-    pixels = np.frombuffer(array.buffers()[1], np.uint8, len(array) * width, array.offset * width)
-    return pixels.reshape(len(array), *shape)
+        return np.zeros([0, *shape], dtype)
+    array = column.combine_chunks()
+    values = np.frombuffer(array.buffers()[1], dtype, len(array) * size, array.offset * width)
+    return values.reshape(len(array), *shape)

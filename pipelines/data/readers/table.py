@@ -20,11 +20,11 @@ from pipelines.data.readers import pictures
 from pipelines.data.readers.cells import MISSING_CATEGORY, as_text, column_of, verbatim_column_of
 from pipelines.data.readers.headers import may_name_people
 from pipelines.data.readers.source import (
+    ARRAY,
     BLOCK_BYTES,
     CLIENT,
     GROUP,
     ID_CHARACTERS,
-    IMAGE,
     IMAGE_PATH,
     KEPT,
     KEY,
@@ -72,7 +72,7 @@ class TableSource(Source):
         for lines, cells, faults in self._batches():
             block = {}
             for name, column in self._read.items():
-                if self.image_shape and name == IMAGE:
+                if self.array_shape and name == ARRAY:
                     block[name] = pictures.decode(self._images(cells), self, faults)
                 else:
                     convert = verbatim_column_of if column in self._verbatim else column_of
@@ -98,14 +98,14 @@ class TableSource(Source):
             sample = list(itertools.islice(paths, pictures.SAMPLE))
             if sample and not any(path.is_file() for path in sample):
                 raise InputError(
-                    f"{self._read[IMAGE]!r} in {self.path} holds neither images nor their paths: "
+                    f"{self._read[ARRAY]!r} in {self.path} holds neither images nor their paths: "
                     f"there is no file {sample[0]}. Paths start from the table's folder."
                 )
             self._choose_image_format(sample, request)
 
     def _images(self, cells: Callable[[str], Any]) -> Sequence[Any]:
         """Returns a batch's images, as bytes or as paths."""
-        images = cells(self._read[IMAGE])
+        images = cells(self._read[ARRAY])
         if not self._has_image_paths:
             return images
         names = as_text(column_of(images)).to_pylist()
@@ -138,8 +138,8 @@ class TableSource(Source):
 
     @property
     def _block_rows(self) -> int:
-        if self.image_shape:
-            return max(min(BLOCK_BYTES // math.prod(self.image_shape), 256), 1)
+        if self.array_shape:
+            return max(min(BLOCK_BYTES // math.prod(self.array_shape), 256), 1)
         rows = _BLOCK_CELLS // len(self.columns)
         return max(rows, min(8 * rows, 2048), 64)  # each column of a block has a fixed cost
 
@@ -200,7 +200,7 @@ class TableSource(Source):
             self._choose_image_format(sample, request)
         else:
             self._has_image_paths = bool(image)
-        if not self.inputs:
+        if not (self.inputs or task_class(request.task).reads_series):
             raise InputError(f"{self.path} has no column to learn from. Add one beside the label.")
         if task_class(request.task).reads_windows:
             self._verbatim = [self._read[n] for n in self.inputs.values() if n in self._read]
@@ -222,7 +222,7 @@ class TableSource(Source):
         likeliest = sorted(unused, key=may_name_people, reverse=True)[:_MAX_SPARE]
         self.spare = {column: SPARE + canonical(column) for column in likeliest}
         if self._has_image_paths:
-            self.spare = {**self.spare, self._read[IMAGE]: IMAGE_PATH}
+            self.spare = {**self.spare, self._read[ARRAY]: IMAGE_PATH}
 
     def _roles(self, request: Request, known: set[str]) -> dict[str, str]:
         asked = {CLIENT: request.client, TIME: request.time, KEY: request.key}
@@ -244,7 +244,7 @@ class TableSource(Source):
         self, free: list[str], image: str | None, request: Request, find: Callable[[str], str]
     ) -> None:
         """Sets `inputs`, from the `free` columns that have no other role."""
-        self.inputs = request.inputs or ({image: IMAGE} if image else input_names(free))
+        self.inputs = request.inputs or ({image: ARRAY} if image else input_names(free))
         index = {canonical(name): name for name in self.columns}
         absent = [c for c in self.inputs if c in request.optional and canonical(c) not in index]
         used = {find(column) for column in self.inputs if column not in absent}
@@ -259,10 +259,10 @@ class TableSource(Source):
             self.add_note(f"Warning: {self.path.name} has no {named}, which counts as missing.")
         self.left_out = [name for name in unused if name not in beside]
         if image and len(self.inputs) == 1 and not request.image:
-            self.inputs = {"x": IMAGE}  # as for every other format of images
+            self.inputs = {"x": ARRAY}  # as for every other format of images
 
     def _choose_image_format(self, sample: list[Any], request: Request) -> None:
-        self.image_shape, notes = pictures.choose_shape(sample, request.image_size)
+        self.array_shape, notes = pictures.choose_shape(sample, request.image_size)
         self.bit_depth, depth_notes = pictures.choose_bit_depth(sample, request)
         self.guesses_bit_depth = request.bit_depth is None
         self.notes = [*self.notes, *notes, *depth_notes]

@@ -37,7 +37,10 @@ def measure(rows: pa.Table, feature: Feature) -> Any:
         by_value = {c["values"]: c["counts"] for c in counts}
         missing = by_value.get("", 0)
         return len(cells) - missing, missing, dict(_commonest(by_value, 10 * _MAX_CATEGORIES))
-    values = cells.to_numpy().astype(np.float32)
+    return measure_numbers(cells.to_numpy().astype(np.float32))
+
+
+def measure_numbers(values: np.ndarray) -> tuple[np.ndarray, int]:
     present = values[~np.isnan(values)] + np.float32(0)  # which turns -0.0 into 0.0
     return binned(keys_of(present), np.ones(len(present)), present, 0), values.size - present.size
 
@@ -77,6 +80,11 @@ def outlier_notes(features: list[Feature]) -> list[str]:
 def farthest_outlier(pieces: list[Any]) -> float:
     """Takes a column that has outliers. The result may be one person's cell."""
     return float(split_outliers(_merged(pieces))[1]["mean"][-1])
+
+
+def usual_moments(pieces: list[Any]) -> tuple[float, float]:
+    """Returns the mean and the standard deviation of a column of numbers, without its outliers."""
+    return mean_and_deviation(split_outliers(_merged(pieces))[0])
 
 
 def _fit_category(pieces: list[Any], min_rows: int) -> Feature:

@@ -22,7 +22,7 @@ from pipelines.data.splitting.roles import Clients
 from pipelines.data.splitting.schemes import Draws, Stream
 from pipelines.data.splitting.windows import Stretches
 
-_VALIDATION_SHARE = 0.1
+VALIDATION_SHARE = 0.1
 _DEFAULT_SERVER_SHARE, _DEFAULT_SERVER_ROWS = 0.1, 5000
 _PRETRAIN_SHARE = 0.4  # of the server's rows; a third of the others validate
 _PART_ROWS = 2048
@@ -55,6 +55,7 @@ class LabelIndex:
     people: People | None = None  # with a group column
     contents: np.ndarray | None = None  # keys of the features, unless equal ones are mere chance
     stretches: Stretches | None = None  # if the texts are sliding windows
+    periods: np.ndarray | None = None  # for windows of series, whose times have settled their share
 
     @property
     def order(self) -> np.ndarray:
@@ -92,6 +93,8 @@ class _Planner:
         named, groups = index.people, self._groups[main]
         if named and len(named.in_groups(main, groups)[0]) == len(np.unique(groups)):
             named = None  # each client is one person, so its rows must be split
+        if index.periods is not None:
+            named = None  # everybody is tested later than they train
         if index.stretches and not named:
             named = People(index.stretches.first, options.seed)
         self._is_grouped = named is not None
@@ -115,7 +118,10 @@ class _Planner:
             clients = self._generate(main)
         rows["part"][main] = clients.owners
         rows["part"][server] = -1
-        self._split_clients(clients)
+        if index.periods is None:
+            self._split_clients(clients)
+        else:
+            self._split_by_period(clients, index.periods)
 
         members = self._server_pools(server)
         members["global_test"] = np.flatnonzero(index.origins == TEST_SPLIT)
@@ -151,6 +157,8 @@ class _Planner:
 
     def _split_notes(self) -> list[str]:
         index = self._index
+        if index.periods is not None:
+            return []
         if self._people is index.people:
             latest = ", and those who came last are tested" * (index.times is not None)
             return [f"A person's rows stay on one side of every split{latest}."]
@@ -184,8 +192,11 @@ class _Planner:
             return np.flatnonzero(index.origins == SERVER_FILE)
         groups, kept = self._groups[main], options.test_share
         if index.times is not None:
-            kept += options.validation_share or _VALIDATION_SHARE
-        is_free = may_give & ~self._share(Stream.TEST, main, groups, kept)
+            kept += options.validation_share or VALIDATION_SHARE
+        if index.periods is None:
+            is_free = may_give & ~self._share(Stream.TEST, main, groups, kept)
+        else:
+            is_free = may_give & (index.periods[main] == SHARES.index("main"))
         is_free[is_free] = ~people.last_in(Stream.KEPT_ROW, main[is_free], groups[is_free])
 
         shares = options.server_share or np.minimum(
@@ -221,7 +232,7 @@ class _Planner:
         rows, options = self._rows, self._options
         fractions = {Stream.TEST: options.test_share}
         if options.validation_share or "validation" not in clients.roles:
-            fractions[Stream.VALIDATION] = options.validation_share or _VALIDATION_SHARE
+            fractions[Stream.VALIDATION] = options.validation_share or VALIDATION_SHARE
         if "validation" not in clients.roles:
             clients.notes.append("No client is held out for validation: a share of each is used.")
         left = np.flatnonzero((rows["part"] >= 0) & clients.trains[rows["part"]])
@@ -230,6 +241,18 @@ class _Planner:
             rows["share"][left[drawn]] = SHARES.index(stream.name.lower())
             left = left[~drawn]
         rows["fit"][left] = True
+
+    def _split_by_period(self, clients: Clients, periods: np.ndarray) -> None:
+        """A held-out client keeps only the period that it is scored on. Its earlier windows would
+        share their weather, or their holidays, with those that other clients train on."""
+        rows, scored = self._rows, {"validation": "validation", "unseen": "test"}
+        trains = (rows["part"] >= 0) & clients.trains[rows["part"]]
+        rows["share"][trains] = periods[trains]
+        rows["fit"] = trains & (periods == SHARES.index("main"))
+        for role, share in scored.items():
+            rows["part"][
+                (clients.roles == role)[rows["part"]] & (periods != SHARES.index(share))
+            ] = -1
 
     def _server_pools(self, server: np.ndarray) -> dict[str, np.ndarray]:
         """Splits the server's people 2:1:2. If it has any, at least one is for pretraining."""
@@ -291,7 +314,8 @@ class _Planner:
         )
         clients.tiers = list(itertools.compress(clients.tiers, is_kept))
         clients.notes.append(f"No row is left of {', '.join(gone[:10])}{', …' * (len(gone) > 10)}.")
-        return [f"{len(gone):,} of the clients are left out, since none of their rows is new."]
+        why = "none of their rows is new" if self._index.periods is None else "they are too short"
+        return [f"{len(gone):,} of the clients are left out, since {why}."]
 
     def _place_pools(self, members: dict[str, np.ndarray], part: int) -> dict[str, dict[str, Any]]:
         """Gives the pools their parts, from number `part` on, and returns their entries."""

@@ -9,7 +9,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from keras_models.base.options import option_value
-from keras_models.tasks.registry import FULL_WEIGHT_ROWS, METRICS, averaging_of
+from keras_models.tasks.registry import FULL_WEIGHT_ROWS, METRICS, averaging_of, task_class
 from pipelines.data.storage import write_csv
 from pipelines.options.registry import ALONE, POOLED
 from pipelines.reports.documents import (
@@ -34,6 +34,7 @@ from pipelines.reports.text.figures import (
     client_notes,
     client_table,
     counted,
+    describe_baselines,
     describe_options,
     full_title,
     gap,
@@ -89,12 +90,12 @@ def _is_worthless(comparison: Comparison) -> bool:
 
 def _answers(comparison: Comparison) -> Iterator[Answer]:
     verdict, name, metric = comparison["verdict"], comparison["recommended"], comparison["metric"]
-    shown = METRICS[metric]
+    shown, guess = METRICS[metric], task_class(comparison["task"]).guess_name
     if comparison["variants"][name]["options"]["method"] == ALONE:
         name += " (each client alone)"
     question, constant = f"What to ship for {_USES[verdict['use']]}", verdict["constant"]
     if _is_worthless(comparison):
-        detail = f"Nothing beats a constant guess in {full_title(metric)} by more than noise."
+        detail = f"Nothing beats {guess.lower()} in {full_title(metric)} by more than noise."
         if metric == "accuracy":
             detail += " If a class is rare, try --metric auc or --metric balanced_accuracy."
         yield Answer(question, "nothing", f"{detail} Validation data chose {name}, scored below.")
@@ -110,7 +111,7 @@ def _answers(comparison: Comparison) -> Iterator[Answer]:
         else:
             detail += " One repeat gives no interval."
         if constant:
-            detail += f" A constant guess gets {shown.format(constant['constant'])}"
+            detail += f" {guess} gets {shown.format(constant['constant'])}"
             detail += "." if constant["clear"] else ", so the model does not clearly beat it."
             if constant["beaten_by"] and not constant["clear"]:
                 detail += f" These do, on the test rows: {', '.join(constant['beaten_by'])}."
@@ -196,7 +197,8 @@ def _ranking(comparison: Comparison, protocol: str) -> Section:
     blocks: list[Block] = [Table(header, [*map(cells, standing["methods"])])]
     how = f"Each score is {'' if protocol == 'global_test' else 'a '}{averaging_of(protocol)}."
     if (constant := standing["constant"]) is not None:
-        how += f" A constant guess gets {metric.format(constant)}."
+        how += f" {task_class(comparison['task']).guess_name} gets {metric.format(constant)}."
+    how += describe_baselines(standing["baselines"], comparison["metric"])
     blocks.append(how)
     if differences:
         blocks += [f"Each difference is from {base}, on the same rows.", *_lead(standing)]

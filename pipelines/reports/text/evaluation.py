@@ -12,6 +12,7 @@ from pipelines.reports.text.figures import (
     client_notes,
     client_table,
     counted,
+    describe_baselines,
     full_title,
 )
 from pipelines.reports.text.run import describe_precision, show_summary, trivial_score
@@ -39,7 +40,8 @@ def show_evaluation(result: dict[str, Any]) -> None:
     detail = f"That is the mean over the {_TITLES[result['protocol']].format(who=who.lower())}."
     is_estimate = scores.get("coverage", {}).get("partial")  # at a site with a rare class
     if (trivial := scores["trivial"].get(metric)) is not None and not is_estimate:
-        detail += f" A constant guess, which ignores the inputs, gets {score(trivial)}."
+        detail += f" {task_class(result['task']).guess_name} gets {score(trivial)}."
+    detail += describe_baselines(scores, metric)
     answer = Answer(result["path"], f"{full_title(metric)} {score(scores[metric])}", detail)
     print_document(Document("Evaluation", [*notes, answer], sections))
 

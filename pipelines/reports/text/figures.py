@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from keras_models.base.options import option_value
-from keras_models.tasks.base import Metric
+from keras_models.tasks.base import Metric, Task
 from keras_models.tasks.registry import (
     ENOUGH_OF_A_CLASS,
     METRICS,
@@ -29,6 +29,26 @@ _COUNTS = {"examples": "rows", "rarest_class": "rows of rarest class"}
 def metric_of(summary: Mapping[str, Any]) -> str:
     """Returns a run's `--metric`. A private run may only have its task's main metric."""
     return summary["metric"] if summary["metric"] in summary else main_metric(summary["task"])
+
+
+def metrics_in(task: type[Task], summary: Mapping[str, Any]) -> list[str]:
+    """Lists the metrics that a summary has: its task's, and the user's own."""
+    return [name for name in dict.fromkeys([*task.metrics, summary["metric"]]) if name in summary]
+
+
+def baselines_of(metric: str) -> dict[str, str]:
+    """Returns the metrics that score simple rules beside `metric`, each with its rule's name."""
+    baselines = ((name, known.baseline) for name, known in METRICS.items())
+    return {name: baseline[1] for name, baseline in baselines if baseline and baseline[0] == metric}
+
+
+def describe_baselines(scores: Mapping[str, Any], metric: str) -> str:
+    """Returns a sentence, after a space, for each of `baselines_of` that `scores` has."""
+    return "".join(
+        f" {rule} gets {METRICS[metric].format(scores[name])}."
+        for name, rule in baselines_of(metric).items()
+        if scores.get(name) is not None
+    )
 
 
 def scored_how(protocol: str) -> str:

@@ -21,9 +21,11 @@ from pipelines.reports.text.figures import (
     client_notes,
     client_table,
     counted,
+    describe_baselines,
     describe_options,
     full_title,
     metric_of,
+    metrics_in,
     scored_how,
     worst_client,
     worst_tenth_of,
@@ -104,15 +106,16 @@ def _answers(summary: Summary) -> Iterator[Answer]:
         is_beaten = (
             summary[metric] is None or METRICS[metric].sign * (summary[metric] - trivial) > 0
         )
-        detail += f" A constant guess, which ignores the inputs, gets {score(trivial)}"
+        detail += f" {task_class(summary['task']).guess_name} gets {score(trivial)}"
         detail += "." if is_beaten else ", so the model does not beat it."
+    detail += describe_baselines(summary, metric)
     yield Answer("How good it is", f"{full_title(metric)} {score(summary[metric])}", detail)
 
 
 def _protocol_table(summary: Summary) -> Table:
     """Tabulates each protocol's metrics, beside the main metric of a trivial predictor."""
     task, has_trivial = task_class(summary["task"]), "trivial" in summary
-    metrics = [name for name in task.metrics if name in summary]
+    metrics = metrics_in(task, summary)
 
     def row(title: str, protocol: str, scores: dict[str, Any]) -> list[str]:
         cells = [METRICS[name].format(scores.get(name)) for name in metrics]

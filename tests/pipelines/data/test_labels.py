@@ -148,7 +148,7 @@ def test_a_column_of_lists_gives_the_same_labels_in_training_and_later(name, cel
     assert dataset.classes == (TAGS if name.startswith("in") else ["tags.0", "tags.1", "tags.2"])
     np.testing.assert_array_equal(stored_labels(dataset), FLAGS)
     table, _ = read_unlabelled(file, dataset.manifest, labelled=True)
-    np.testing.assert_array_equal(labels_of(table), FLAGS)
+    np.testing.assert_array_equal(labels_of(table, []), FLAGS)
 
 
 def test_lists_are_split_as_programs_and_people_write_them():

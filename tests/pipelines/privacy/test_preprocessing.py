@@ -37,7 +37,11 @@ def samples_without_and_with_an_extreme_person():
     labels = (np.arange(540) % 3).astype(np.int32)
     for end in (40, 540):
         cut = {name: cells[:end] for name, cells in inputs.items()}
-        yield sample_of(Examples(cut, labels[:end], np.arange(end), people[:end]), people[:end])
+        yield sample_of(
+            Examples(cut, labels[:end], np.arange(end), people[:end]),
+            people[:end],
+            [{"type": "number", "input": next(iter(cut))}],
+        )
 
 
 @pytest.mark.parametrize(

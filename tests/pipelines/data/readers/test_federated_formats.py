@@ -10,7 +10,7 @@ import pipelines
 from keras_models.base.errors import InputError
 from pipelines.data.dataset import SHARES, Dataset
 from pipelines.data.readers import open_sources
-from pipelines.data.readers.source import CLIENT, IMAGE, LABEL, Request, images_of
+from pipelines.data.readers.source import ARRAY, CLIENT, LABEL, Request, arrays_of
 from pipelines.data.unlabelled import read_unlabelled
 from support import files
 
@@ -56,10 +56,10 @@ def test_client_data_gives_its_clients_images_and_labels_unless_it_is_cut_off(na
     assert block[CLIENT].to_pylist() == np.repeat(CLIENTS, 6).tolist()
     assert block[LABEL].to_pylist() == list("012" * 4)
     expected = PIXELS.reshape(12, 28, 28, 1)
-    np.testing.assert_array_equal(images_of(block[IMAGE], source.image_shape), expected)
-    image = {"type": "image", "column": "x", "input": IMAGE, "shape": [28, 28, 1]}
+    np.testing.assert_array_equal(arrays_of(block[ARRAY], source.array_shape), expected)
+    image = {"type": "image", "column": "x", "input": ARRAY, "shape": [28, 28, 1]}
     table, shape = read_unlabelled(path, files.manifest_of([image]))
-    np.testing.assert_array_equal(images_of(table[IMAGE], shape), expected)
+    np.testing.assert_array_equal(arrays_of(table[ARRAY], shape), expected)
 
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     with pytest.raises(InputError, match=r"is not (a )?whole"):

@@ -5,7 +5,7 @@ from PIL import ExifTags, Image
 import pipelines
 from pipelines.data.dataset import SHARES, Dataset
 from pipelines.data.readers import open_sources, pictures, tfrecord
-from pipelines.data.readers.source import IMAGE, LABEL, Request, images_of
+from pipelines.data.readers.source import ARRAY, LABEL, Request, arrays_of
 from pipelines.data.unlabelled import read_unlabelled
 from support import files
 
@@ -16,7 +16,7 @@ COLOUR = np.stack([GREY] * 3, axis=-1)
 def read(path, request=None):
     sources = open_sources(path, request or Request())
     blocks = [block for source in sources for block in source.good_blocks()]
-    images = np.concatenate([images_of(b[IMAGE], sources[0].image_shape) for b in blocks])
+    images = np.concatenate([arrays_of(b[ARRAY], sources[0].array_shape) for b in blocks])
     return images, [label for block in blocks for label in block[LABEL].to_pylist()], sources
 
 
@@ -69,7 +69,7 @@ def test_folders_give_the_split_the_clients_and_the_classes(tmp_path):
     (test,) = dataset.pools["global_test"]["parts"]
     for part, expected in ((0, range(0, 20, 2)), (1, range(1, 20, 2)), (test, range(20, 24))):
         shares = [dataset.read(part, share=share) for share in SHARES]
-        shades = np.concatenate([stored.inputs[IMAGE][:, 0, 0, 0] for stored in shares])
+        shades = np.concatenate([stored.inputs[ARRAY][:, 0, 0, 0] for stored in shares])
         assert sorted(shades) == list(expected)
         assert (np.concatenate([stored.labels for stored in shares]) == shades % 3).all()
     assert files.read_csv(out / "rejects.csv")[0]["file"].endswith("c0/=cut.png")
@@ -126,7 +126,7 @@ def test_a_tfds_dataset_by_name_or_by_folder_with_a_feature_as_the_client(tmp_pa
     )
     assert (dataset.manifest["examples"], dataset.pools["global_test"]["examples"]) == (24, 4)
     stored = dataset.read(0)
-    np.testing.assert_array_equal(stored.inputs[IMAGE], COLOUR + stored.labels[:, None, None, None])
+    np.testing.assert_array_equal(stored.inputs[ARRAY], COLOUR + stored.labels[:, None, None, None])
     for again in ("tfds:woven_shades", tmp_path / "tfds" / "woven_shades"):
         assert sorted(read(again)[1]) == ["dark"] * 12 + ["light"] * 12
 
@@ -144,7 +144,7 @@ def test_a_model_reads_new_images_with_the_bit_depth_of_its_training(tmp_path):
         files.write_image(tmp_path / "in" / f"s{at % 2}" / f"c{at % 3}" / f"{at}.png", pixels)
     out = pipelines.partition(tmp_path / "in", tmp_path / "out", server_share=0, bit_depth=12)
     table, shape = read_unlabelled(tmp_path / "in" / "s0" / "c0", Dataset(out).manifest)
-    np.testing.assert_array_equal(images_of(table[IMAGE], shape)[0, ..., 0], GREY >> 2)
+    np.testing.assert_array_equal(arrays_of(table[ARRAY], shape)[0, ..., 0], GREY >> 2)
 
 
 def test_white_ink_on_nothing_is_put_on_black(tmp_path):

@@ -261,7 +261,7 @@ def test_an_npz_under_the_usual_names_with_channels_first_and_one_hot_labels(
     )
     (source,) = open_sources(tmp_path / "in.npz", Request())
     (block,) = source.good_blocks()
-    assert (source.image_shape, block[LABEL].to_pylist()) == ((5, 6, 3), ["2", "0", "1", "2"])
+    assert (source.array_shape, block[LABEL].to_pylist()) == ((5, 6, 3), ["2", "0", "1", "2"])
     assert block["inputs"][1].as_py() == x[1].transpose(1, 2, 0).tobytes()
 
 
@@ -291,7 +291,7 @@ def read_or_refuse(path):
         for source in open_sources(path, Request()):
             for block in source.good_blocks():
                 assert all(block[LABEL].to_pylist())
-                columns.profile_block(block, () if source.image_shape else source.inputs.values())
+                columns.profile_block(block, () if source.array_shape else source.inputs.values())
 
 
 @given(st.binary(max_size=60) | st.text('ab,;"\n1./ \0{}[]:', max_size=40).map(str.encode))
