@@ -187,6 +187,26 @@ def _conv1d(x: Any, plan: Plan) -> Any:
     return _dense(keras.layers.GlobalAveragePooling1D()(x), dense, plan)
 
 
+def _filterbank(x: Any, plan: Plan) -> Any:
+    """Learns filters for each channel, and takes the logarithm of their power, as is usual for EMG
+    and EEG. An electrode's gain then only shifts the features. It sees no waveform's shape."""
+    filters, *dense = plan.name.widths
+    size = 8 + -(-x.shape[1] // _SIGNAL_STEPS)
+    x = keras.layers.DepthwiseConv1D(
+        size,
+        padding="same",
+        depth_multiplier=-(-filters // x.shape[2]),
+        use_bias=False,
+        depthwise_initializer=keras.initializers.RandomNormal(stddev=size**-0.5),
+    )(x)
+    return _dense(_LogPower()(x), dense, plan)
+
+
+class _LogPower(keras.layers.Layer):
+    def call(self, signals: tf.Tensor) -> tf.Tensor:
+        return tf.math.log(tf.reduce_mean(tf.square(signals), axis=1) + 1e-3) / 2
+
+
 def _unet(x: Any, plan: Plan) -> Any:
     """Builds a U-Net (Ronneberger et al. 2015). Its norm takes each image alone, since a batch
     norm's statistics would suit no client whose scanner differs."""
@@ -239,6 +259,7 @@ _EXTRACTORS = {
     "table": _table,
     "cnn": _cnn,
     "conv1d": _conv1d,
+    "filterbank": _filterbank,
     "unet": _unet,
     "bag": _bag_of_words,
     **dict.fromkeys(BLOCKS, _untrained_resnet),

@@ -32,6 +32,7 @@ FAMILIES = {
     "table": Family("anything", (8, 256), "values for each column, then dense layers", True),
     "cnn": Family("images", (16, 32, 128), "two convolutions' filters, then dense layers", True),
     "conv1d": Family("signals", (32, 64, 128), "two stages' filters, then dense layers", True),
+    "filterbank": Family("signals", (32, 256), "its filters in all, then dense layers", True),
     "unet": Family("masks", (8, 16, 32), "the filters at each of its levels", more=True),
     **{
         f"resnet{depth}": Family("images", (64,), "the first stage's filters")
@@ -45,6 +46,8 @@ FAMILIES = {
     "bert": Family("text", (2, 128), "layers, and their width"),
     "gpt": Family("next tokens", (2, 96), "layers, and their width"),
 }
+# The place of the first dense layer's width among a family's numbers.
+_FIRST_DENSE = {"mlp": 0, "bag": 1, "table": 1, "filterbank": 1, "cnn": 2, "conv1d": 2}
 
 
 class Published(NamedTuple):
@@ -202,9 +205,7 @@ def larger_models(name: str) -> list[str]:
     """Returns five variants of a model, ending with itself. As in pFedMoE's paper, they have a
     wider first dense layer, and one has fewer filters. A model without dense layers has none."""
     parsed, changes = Name.parse(name), split_changes(name)[1]
-    first_dense = {"mlp": 0, "bag": 1, "table": 1, "cnn": 2, "conv1d": 2}.get(
-        parsed.base, len(parsed.widths)
-    )
+    first_dense = _FIRST_DENSE.get(parsed.base, len(parsed.widths))
     if not parsed.widths[first_dense:]:
         return [name]
     filters, (first, *rest) = parsed.widths[:first_dense], parsed.widths[first_dense:]

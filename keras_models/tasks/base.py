@@ -96,6 +96,8 @@ class Task(TargetReading, abc.ABC):
         activation: The Keras activation that turns the head's outputs into probabilities, or None
             if they are used as they are.
         default_model: The `--model` of every method. With None, each method has its own default.
+        likeliest_model: Of the dense models that a run without a method tries, the first.
+        compares_rows: Whether the main metric compares people, so that one alone has no score.
         keeps_own_head: Whether a user's model may keep its last layer, instead of `head`.
         row_level: The keys of a `MetricState` that describe single rows, and stay at a real site.
         by_output: The metrics in which each class or label counts alike, however rare it is.
@@ -114,6 +116,8 @@ class Task(TargetReading, abc.ABC):
     reads_windows: ClassVar[bool] = False
     activation: ClassVar[str | None] = None
     default_model: ClassVar[str | None] = None
+    likeliest_model: ClassVar[str | None] = None
+    compares_rows: ClassVar[bool] = False
     keeps_own_head: ClassVar[bool] = True
     row_level: ClassVar[Sequence[str]] = (RANKED,)
     by_output: ClassVar[Sequence[str]] = ()
@@ -405,6 +409,11 @@ class Task(TargetReading, abc.ABC):
     def describe_prediction(self, label: str, names: str) -> str:
         """Completes "It predicts …", given the label's column and the list of outputs as text."""
         return names
+
+
+def near_zero(initializer: keras.initializers.Initializer) -> keras.initializers.Initializer:
+    """Starts a head with a neutral prediction, where noise would take many rounds to unlearn."""
+    return keras.initializers.RandomNormal(stddev=0.01, seed=getattr(initializer, "seed", 0))
 
 
 def columns_by_name(prefix: str, values: np.ndarray, names: Sequence[str]) -> Columns:

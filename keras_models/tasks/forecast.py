@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from keras_models.base.errors import InputError
-from keras_models.base.lazy import np, tf
+from keras_models.base.lazy import keras, np, tf
 from keras_models.base.screening import are_few, people_behind, standing_out
-from keras_models.tasks.base import Columns, MetricState, Prediction, Task, Withheld
+from keras_models.tasks.base import Columns, MetricState, Prediction, Task, Withheld, near_zero
 from keras_models.tasks.losses import LossFn
 from keras_models.tasks.regression import Regression
 from keras_models.tasks.series import Window, level_and_scale
@@ -16,6 +16,7 @@ from keras_models.tasks.targets import Labels, Targets
 
 _SEASONAL = "seasonal_"
 _LARGEST_DEVIATION = 10.0  # after a nearly flat history, any change is a huge number of scales
+_HUBER_DELTA = 0.5
 _DEFAULTS = {"rounds": 200}
 
 
@@ -35,6 +36,7 @@ class Forecast(Task):
     }
     reads_series = True
     allows_empty_label = True
+    likeliest_model = "linear"
     headings = ("prediction", "step", "time")
     guess_name = "Repeating the last value"
     trivial_title = "RMSE, last value"
@@ -75,8 +77,14 @@ class Forecast(Task):
     ) -> dict[str, Any]:
         return _DEFAULTS | ({} if sgd_rate is None else {"gradient_clip": 1.0})
 
+    def head(self, initializer: keras.initializers.Initializer) -> keras.layers.Layer:
+        return super().head(near_zero(initializer))
+
     def default_loss(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_mean(tf.square(logits - self._scaled_future(targets)), axis=1)
+        """Huber's loss. With squares, a few windows with a peak would decide the whole model."""
+        errors = tf.abs(logits - self._scaled_future(targets))
+        squared = tf.minimum(errors, _HUBER_DELTA)
+        return tf.reduce_mean(squared * (2 * errors - squared), axis=1)
 
     def custom_loss(self, function: LossFn, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         return function(self._scaled_future(targets), logits)

@@ -21,6 +21,7 @@ from keras_models.tasks.base import (
     Task,
     Withheld,
     columns_by_name,
+    near_zero,
 )
 from keras_models.tasks.targets import Labels, Targets, column_means
 
@@ -44,7 +45,9 @@ class Survival(Task):
         "integrated_brier": Metric("integrated Brier", False, ""),
     }
     default_scheme = "iid"
+    likeliest_model = "linear"
     keeps_own_head = False
+    compares_rows = True
     headings = ("risk", "survival_.*")
     trivial_title = "concordance, one hazard for all"
     outputs_title = "Times of the survival curve"
@@ -131,9 +134,8 @@ class Survival(Task):
     def head(self, initializer: keras.initializers.Initializer) -> keras.layers.Layer:
         from keras_models.tasks.hazard_head import ProportionalHazards  # which imports Keras
 
-        # The usual initializer would start from risks that differ several times over, by chance.
-        quiet = keras.initializers.RandomNormal(stddev=0.01, seed=getattr(initializer, "seed", 0))
-        return ProportionalHazards(self.outputs, kernel_initializer=quiet, name="head")
+        initializer = near_zero(initializer)
+        return ProportionalHazards(self.outputs, kernel_initializer=initializer, name="head")
 
     def default_loss(self, targets: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         """Returns the negative log-likelihood, but for a constant."""

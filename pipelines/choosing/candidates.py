@@ -115,11 +115,12 @@ def _models(dataset: Dataset, config: RunConfig, options: Settings) -> list[str]
     if config.population.images:
         return ["cnn", "mlp"]
     if reads_signals(config.dataset):
-        return ["conv1d", "mlp"]
-    if not is_table(dataset.features):
-        return ["mlp", "linear"]
-    is_narrow = len(table_values(dataset.features)) <= _NARROW_TABLE
-    return ["table" if is_narrow else "table-1-256", "mlp", "linear"]
+        return ["filterbank", "conv1d", "mlp"]
+    models = ["mlp", "linear"]
+    if is_table(dataset.features):
+        is_narrow = len(table_values(dataset.features)) <= _NARROW_TABLE
+        models.insert(0, "table" if is_narrow else "table-1-256")
+    return sorted(models, key=lambda model: model != dataset.task.likeliest_model)
 
 
 def _cohort(config: RunConfig) -> int:

@@ -110,6 +110,11 @@ class Dataset:
         folders.require_intact(self.path, self.manifest["sha256"])
         return upgrade.upgraded_clients(folders.read_json(self.path / CLIENTS_FILE))
 
+    @property
+    def rows_overlap(self) -> bool:
+        """Whether rows are windows that share values, and still count as a person each."""
+        return self.task.reads_series and not self.features[0]["group_column"]
+
     def numbers(self, *roles: str) -> list[int]:
         """Returns the numbers of the clients with these roles. They also number their parts."""
         return [number for number, client in enumerate(self.clients) if client["role"] in roles]

@@ -56,6 +56,8 @@ class PrivateEvaluator(Evaluator):
         metric, limit = main_metric(self.task.kind), self.task.score_limit
         ledger, key = self._ledger(), arrays.sha256(snapshot.parameters.model)
         limits = {"limit": limit} if limit != 1 else {}
+        if self.task.compares_rows and not ledger.samples_clients:
+            return {metric: None}  # the noise hides a sum of figures that each person has alone
         if ledger.account.score_noise:
             sums = ledger.score(key, functools.partial(self._noisy_at_clients, ledger, snapshot))
             people = {} if ledger.samples_clients else {"people": max(round(sum(sums)), 1)}

@@ -52,6 +52,8 @@ class OpenRun:
         if plan["options"].get("privacy_unit") == "person":
             if not gate.budget:  # nothing else would protect the unscreened rows
                 raise Refusal("it keeps no privacy budget for this run")
+            if rows.dataset.rows_overlap:
+                raise Refusal("its windows overlap, and no --group_column says whose they are")
             rows = rows.for_person_privacy()
         self._folder = state / RUNS / plan["run"]
         self._roster = Roster(plan["dataset"], plan["clients"], rows.dataset.path)

@@ -173,6 +173,11 @@ def _require_supported(parsed: ParsedOptions, task: Task, dataset: Dataset) -> N
     for flag, reason in method.needs.items():
         if not getattr(task, flag):
             raise InputError(f"{name} is not for {task.kind}: {reason}. Choose another --method.")
+    if train.protects_people and dataset.rows_overlap:
+        raise InputError(
+            "A series' windows overlap, so protecting one window would protect nobody. Name each "
+            "series' owner with --group_column, or protect whole clients: leave out --privacy_unit."
+        )
     if train.loss and not method.takes_loss:
         raise InputError(f"{name} has a loss of its own. Leave out --loss.")
     if dataset.sites and method.pools_rows:

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from keras_models.tasks.registry import METRICS, main_metric
+from keras_models.tasks.registry import METRICS, main_metric, task_class
 from pipelines.runs.accounting import rounded_up
 
 Statement = dict[str, Any]  # as `Ledger.statement` gives it
@@ -47,6 +47,11 @@ def privacy_not_covered(privacy: Statement) -> str:
 def privacy_estimate(privacy: Statement, summary: dict[str, Any]) -> str:
     """Says how much noise there is in the run's `own_test` score."""
     scores, unit = summary["protocols"].get("own_test", {}), privacy["unit"]
+    if unit == "person" and task_class(summary["task"]).compares_rows:
+        return (
+            f"own_test has no score, since {main_metric(summary['task'])} compares people, and ε "
+            "protects each one. Score the export on rows of your own, with `fedweave bless`."
+        )
     members, deviation = privacy["sampling_rate"] * privacy["clients"], privacy["noise_multiplier"]
     if privacy["score_noise"]:
         deviation = privacy["score_noise"] * math.sqrt(privacy["clients"])
