@@ -25,8 +25,9 @@ from keras_models.tasks.losses import LossFn, keras_name, takes_logits
 from keras_models.tasks.targets import Labels, Targets, classes_held
 
 _MAX_LOGITS = 2**20  # that are measured at once
-# An image is thousands of targets, so small batches and few rounds are enough.
-_DEFAULTS = {"rounds": 40, "batch_size": 4, "local_epochs": 1, "pretrain_steps": 100}
+# An image is thousands of targets, so small batches are enough. In a whole epoch, a model would
+# fit its client's scanner so well that the clients' mean suits none.
+_DEFAULTS = {"batch_size": 4, "steps_per_epoch": 4, "local_epochs": 1, "pretrain_steps": 100}
 _DISTILLING = {"distill_epochs": 1, "distill_batch_size": 8}
 
 
