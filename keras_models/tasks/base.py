@@ -49,6 +49,11 @@ class Metric(NamedTuple):
             return -math.inf, math.inf
         return (-math.inf, 1.0) if self.higher_is_better else (0.0, math.inf)
 
+    @property
+    def perfect(self) -> float:
+        """The score from which errors are measured. For a user's own metric, 0 must stand in."""
+        return 0.0 if self.unit == "own" else self.bounds[self.higher_is_better]
+
     def format(self, score: float | None) -> str:
         """Writes a score as a percentage, or with four significant digits."""
         if score is None:

@@ -11,6 +11,7 @@ from keras_models.base.lazy import keras, np, tf
 from keras_models.base.screening import are_few, people_behind
 from keras_models.tasks import censoring
 from keras_models.tasks.base import (
+    EPSILON,
     RANKED,
     Columns,
     Metric,
@@ -23,6 +24,7 @@ from keras_models.tasks.base import (
     columns_by_name,
     near_zero,
 )
+from keras_models.tasks.classification import Classification
 from keras_models.tasks.targets import Labels, Targets, column_means
 
 INTERVALS = 20
@@ -43,6 +45,7 @@ class Survival(Task):
     metrics: ClassVar = {
         "concordance": Metric("concordance"),
         "integrated_brier": Metric("integrated Brier", False, ""),
+        "log_loss": Classification.metrics["log_loss"],
     }
     default_scheme = "iid"
     likeliest_model = "linear"
@@ -129,7 +132,7 @@ class Survival(Task):
         self, options: Mapping[str, Any], *, pretrained: bool, sgd_rate: float | None
     ) -> dict[str, Any]:
         """The server's few rows hold very few events, which a model would learn by heart."""
-        return {"pretrain_steps": 0, **({} if sgd_rate is None else {"gradient_clip": 1.0})}
+        return {"pretrain_steps": 0, **({} if sgd_rate is None else {"gradient_clip": 4.0})}
 
     def head(self, initializer: keras.initializers.Initializer) -> keras.layers.Layer:
         from keras_models.tasks.hazard_head import ProportionalHazards  # which imports Keras
@@ -162,7 +165,20 @@ class Survival(Task):
 
     def measure(self, targets: tf.Tensor, prediction: Prediction) -> MetricState:
         rows = tf.concat([targets, prediction["risk"][:, None], prediction["survival"]], axis=1)
-        return {"examples": tf.shape(targets)[0], RANKED: rows, **self._sums(rows)}
+        nats = tf.reduce_sum(self._log_loss(targets, prediction["survival"]))
+        return {"examples": tf.shape(targets)[0], "nats": nats, RANKED: rows, **self._sums(rows)}
+
+    def _log_loss(self, targets: tf.Tensor, survival: tf.Tensor) -> tf.Tensor:
+        """Takes the chance of an event's interval, or else of lasting as long as the row did."""
+        targets, survival = tf.cast(targets, tf.float64), tf.cast(survival, tf.float64)
+        before = tf.pad(survival[:, :-1], [(0, 0), (1, 0)], constant_values=1)
+        steps = tf.maximum(targets[:, :1] / self.step, EPSILON) - np.arange(float(self.outputs))
+        is_inside = tf.cast((steps > 0) & (steps <= 1), tf.float64)
+        ratios = tf.math.divide_no_nan(survival, before)
+        lasting = tf.reduce_prod(ratios ** tf.clip_by_value(steps, 0, 1), axis=1)
+        ending = tf.reduce_sum(is_inside * (before - survival), axis=1)
+        chance = tf.where(targets[:, 1] * tf.reduce_sum(is_inside, axis=1) > 0, ending, lasting)
+        return -tf.math.log(tf.maximum(chance, EPSILON))
 
     def _sums(self, rows: tf.Tensor) -> MetricState:
         """Compares these rows with each other. Real sites add up the results of their clients."""
@@ -194,6 +210,7 @@ class Survival(Task):
         return {
             "concordance": tf.divide(sums["concordant"], sums["comparable"]),
             "integrated_brier": tf.divide(sums["brier"], sums["brier_rows"]),
+            "log_loss": tf.divide(state["nats"], tf.cast(state["examples"], tf.float64)),
             **{key: tf.divide(sums[name], sums["curve_rows"]) for name, key in _CURVES.items()},
         }
 

@@ -75,9 +75,10 @@ def least_interval(metric: Metric, score: float, people: float) -> list[float]:
     """Returns the interval that so few `people` leave around a score, even if all repeats agree."""
     if metric.bounds == (0, 1):
         return wilson(score, people)
-    perfect = metric.bounds[metric.higher_is_better]
     factor = math.exp(Z / math.sqrt(2 * people))  # as for the standard deviation of normal errors
-    return sorted(perfect + (score - perfect) * scale for scale in (1 / factor, factor))
+    return sorted(
+        metric.perfect + (score - metric.perfect) * scale for scale in (1 / factor, factor)
+    )
 
 
 def least_gap_interval(metric: Metric, gap: float, level: float, people: float) -> list[float]:
@@ -88,7 +89,7 @@ def least_gap_interval(metric: Metric, gap: float, level: float, people: float) 
     if metric.bounds == (0, 1):
         half = Z * math.sqrt((abs(gap) + 2 / people) / people)
     else:
-        error = abs(level - metric.bounds[metric.higher_is_better])
+        error = abs(level - metric.perfect)
         half = Z * max(abs(gap) / math.sqrt(people), error / people)
     return [gap - half, gap + half]
 

@@ -89,7 +89,7 @@ def rivals(results: Results, names: list[str]) -> list[list[str]]:
 def small_gap(results: Results, leader: str) -> float:
     """Returns how far behind `leader` a variant may be on validation data, and still be close."""
     metric = METRICS[results.metric]
-    perfect = metric.bounds[metric.higher_is_better]
+    perfect = metric.perfect
     return _SMALL_SHARE * abs(results.estimate(leader, VALIDATION)["mean"] - perfect)
 
 

@@ -126,7 +126,8 @@ def score_cell(scores: Mapping[str, Any], metric: str) -> str:
 def client_table(clients: Clients, metric: str, max_clients: int) -> Table:
     """Tabulates every metric of the worst clients, with `metric` first."""
     keys = next(iter(clients.values())).keys()
-    metrics = list(dict.fromkeys([metric, *(name for name in METRICS if name in keys)]))
+    others = (name for name, known in METRICS.items() if name in keys and not known.baseline)
+    metrics = list(dict.fromkeys([metric, *baselines_of(metric), *others]))
     counts = {key: title for key, title in _COUNTS.items() if key in keys}
     rows = [
         [
