@@ -184,6 +184,11 @@ class Task(TargetReading, abc.ABC):
         """
         return {}
 
+    def too_few_to_choose(self, label_counts: np.ndarray) -> str | None:
+        """Says why validation rows would choose among settings by chance, if they would.
+        `label_counts` has the training rows of each stratum."""
+        return None
+
     def check_options(self, options: Mapping[str, Any]) -> None:
         """Refuses a run's options, with their defaults filled in, if they don't suit the task."""
         if options.get("class_weights") and not self.has_classes:

@@ -30,6 +30,7 @@ from keras_models.tasks.targets import Labels, Targets, column_means
 INTERVALS = 20
 _ROUND_STEPS = (1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10)
 _MAX_LOGIT = 20  # a wild row must not overflow the loss
+_EVENTS_TO_CHOOSE = 500  # in training, which leaves about 50 for validation
 _RISK_GROUPS = ("lowest third of risk", "middle third", "highest third")
 _CURVES = {"predicted": "predicted_by_time", "observed": "observed_by_time"}
 
@@ -133,6 +134,11 @@ class Survival(Task):
     ) -> dict[str, Any]:
         """The server's few rows hold very few events, which a model would learn by heart."""
         return {"pretrain_steps": 0, **({} if sgd_rate is None else {"gradient_clip": 4.0})}
+
+    def too_few_to_choose(self, label_counts: np.ndarray) -> str | None:
+        if label_counts[1:].sum() >= _EVENTS_TO_CHOOSE:
+            return None
+        return f"There are under {_EVENTS_TO_CHOOSE} events"
 
     def head(self, initializer: keras.initializers.Initializer) -> keras.layers.Layer:
         from keras_models.tasks.hazard_head import ProportionalHazards  # which imports Keras

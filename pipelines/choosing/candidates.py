@@ -36,6 +36,7 @@ class Candidates(NamedTuple):
     rungs: list[int]
     may_stop_early: bool  # whether a rung before the last may be chosen
     may_route: bool  # whether that is left to the run. The `settings` then have one expert
+    notes: tuple[str, ...] = ()
 
 
 def with_adapt(options: Settings, dataset: Dataset) -> Settings:
@@ -61,14 +62,21 @@ def candidates_for(dataset: Dataset, options: Settings) -> Candidates:
         shared["schedule_rounds"] = max(rounds, 1)
     rungs = [*(step * rung for rung in RUNGS[:-1] if step * rung < rounds), rounds]
 
+    recipes, notes = _recipes(models, config, dataset), list[str]()
+    if reason := dataset.task.too_few_to_choose(dataset.label_counts()):
+        # Without momentum, a run is slow to overfit, so it needs nothing to stop it.
+        recipes, rungs = [recipes[0] | {"server_momentum": 0.0}], [rounds]
+        notes.append(f"{reason}, too few to choose by, so the run tries one cautious setting.")
+
     preset = config.method_class.presets.get(config.train.preset or "", {})
     distinct: list[Settings] = []
-    for settings in _recipes(models, config, dataset):
+    for settings in recipes:
         settings = _without(settings | ({"experts": 1} if may_route else {}), {**preset, **options})
         if settings not in distinct and config_if_valid(dataset, shared | settings | options):
             distinct.append(settings)
     may_stop_early = not ("rounds" in options or has_schedule)
-    return Candidates(_without(shared, options), distinct, rungs, may_stop_early, may_route)
+    shared = _without(shared, options)
+    return Candidates(shared, distinct, rungs, may_stop_early, may_route, (*notes,))
 
 
 def for_experts(dataset: Dataset, options: Settings) -> Settings:

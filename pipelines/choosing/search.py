@@ -60,6 +60,8 @@ class Search:
         self._metric = self._reported if "metric" in options else next(iter(steady), self._reported)
 
     def run(self) -> Chosen:
+        for note in self._candidates.notes:
+            self._note(note)
         settings = self._candidates.shared | self._race()
         with self._finished(settings) as (run, evaluator):
             scores = self._by_client(evaluator, _kept(run, evaluator))

@@ -41,6 +41,14 @@ def write_csv(path, rows, encoding="utf-8", **dialect):
     return path
 
 
+def write_rows(stem, rows):
+    """Writes a dict of arrays as an `.npz`, and a list of rows as a CSV file."""
+    if not isinstance(rows, dict):
+        return write_csv(stem.with_name(f"{stem.name}.csv"), rows)
+    np.savez(path := stem.with_name(f"{stem.name}.npz"), **rows)
+    return path
+
+
 def write_table(path, rows):
     """In the format that its name says. Cells may be of any type, and None is missing."""
     if path.suffix == ".gz":

@@ -39,7 +39,7 @@ class Federation:
         with contextlib.ExitStack() as stack:  # which cleans up if a site can't start
             stack.push(self)
             for site, rows in self.rows.items():
-                files.write_csv(self.folder / f"{site}.csv", rows)
+                files.write_rows(self.folder / site, rows)
                 self.start(site)
             stack.pop_all()
         return self
@@ -52,7 +52,8 @@ class Federation:
     def start(self, site, earlier_secret=None, **options):
         self.stop(site)
         stack = self._open[site] = contextlib.ExitStack()
-        arguments = site, self.folder / f"{site}.csv", self.folder / site
+        suffix = ".npz" if isinstance(self.rows.get(site), dict) else ".csv"
+        arguments = site, self.folder / f"{site}{suffix}", self.folder / site
         self.agents[site] = stack.enter_context(
             open_agent(*arguments, self.options | options, earlier_secret)
         )
