@@ -1,7 +1,9 @@
-"""A task for counts, such as visits in a year: Poisson regression. docs/tasks.md explains it."""
+"""A task for counts, such as visits in a year: Poisson regression. See docs/extending.md."""
 
-from keras_models.base.lazy import np, tf
-from keras_models.tasks.base import Metric, Task
+import numpy as np
+import tensorflow as tf
+
+from keras_models import Metric, Task
 
 
 class Poisson(Task):

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import prometheus_client
 import pytest
 
+import keras_models
 import pipelines
 import tff_algos
 from pipelines.cli.commands import COMMANDS
@@ -57,7 +58,9 @@ def test_the_list_covers_every_command_method_and_public_name():
     assert set(COMMANDS) <= set(RELEASED["flags"])
     assert set(METHODS) <= set(RELEASED["methods"])
     listed = {target.partition(".")[0] for target in RELEASED["signatures"]}
-    public = {f"{p.__name__}:{name}" for p in (pipelines, tff_algos) for name in p.__all__}
+    public = {
+        f"{p.__name__}:{name}" for p in (keras_models, pipelines, tff_algos) for name in p.__all__
+    }
     assert public - listed - {"pipelines:InputError"} == set()
 
 

@@ -1,6 +1,7 @@
 """Turns a Keras model that a Python caller holds into a named function that copies it."""
 
-from typing import Any
+import json
+import re
 
 import keras
 
@@ -8,6 +9,8 @@ from keras_models.base import live
 from keras_models.core import checks
 from keras_models.core.keras_compat import all_layers
 from keras_models.core.topology import is_subclassed, library_of
+
+_TOKEN = r'"(?:[^"\\]|\\.)*"|\d+'  # of JSON: a string or a whole number
 
 
 def named_model(model: keras.Model) -> str:
@@ -26,13 +29,14 @@ def named_model(model: keras.Model) -> str:
             twin.set_weights(weights)
         return twin
 
-    layers = [(type(layer).__name__, _settings(layer)) for layer in all_layers(model)[1:]]
-    architecture = live.digest_of([layers, [array.shape for array in weights]])
+    classes = [type(layer) for layer in all_layers(model)]
+    architecture = live.digest_of([_configuration(model), classes])
     return live.named(copy, "model", f"{architecture}.{live.digest_of(weights)}")
 
 
-def _settings(layer: keras.layers.Layer) -> dict[str, Any]:
-    """Leaves out the names that Keras makes up, which differ each time that a model is built."""
-    is_container = hasattr(layer, "layers")
-    config = {} if is_container else layer.get_config()
-    return {key: value for key, value in config.items() if key != "name" and key != "layer"}
+def _configuration(model: keras.Model) -> str:
+    """Numbers the names and ids that Keras makes up, which differ each time a model is built."""
+    text = json.dumps(model.get_config(), default=str)
+    made_up = re.findall(rf'"(?:name|shared_object_id)": ({_TOKEN})', text)
+    numbers = {token: f"#{number}" for number, token in enumerate(dict.fromkeys(made_up))}
+    return re.sub(_TOKEN, lambda token: numbers.get(token[0], token[0]), text)

@@ -108,6 +108,7 @@ class Task(TargetReading, abc.ABC):
         by_output: The metrics in which each class or label counts alike, however rare it is.
         withheld_note: What reports say of the `{sites}` at which `withheld` found an output.
         headings: A regular expression for each of the first columns of `prediction_columns`.
+        reserves_headings: Whether `predict` renames a kept column of such a name for every task.
         guess_name: What a sentence calls the predictor of `guess`.
         trivial_title: The heading of that predictor's main metric in a table.
         outputs_title: The heading under which reports list the outputs' names.
@@ -130,6 +131,7 @@ class Task(TargetReading, abc.ABC):
         "At {sites}, a target stands on fewer than five people, so the figures leave it out there."
     )
     headings: ClassVar[Sequence[str]] = ("prediction(_.*)?",)
+    reserves_headings: ClassVar[bool] = True
     guess_name: ClassVar[str] = "A constant guess"
     trivial_title: ClassVar[str] = "trivial"
     outputs_title: ClassVar[str] = "Targets"
@@ -308,6 +310,10 @@ class Task(TargetReading, abc.ABC):
         """Marks each set of rows whose features an update sums apart, such as a class's."""
         return iter(())
 
+    def blurred(self, targets: np.ndarray, people: np.ndarray) -> np.ndarray:
+        """Returns the numbers that a site trains on, if an update would show single ones."""
+        return targets
+
     def rows_by_output(self, targets: np.ndarray) -> np.ndarray:
         """Marks the rows that each output is scored on, bool[rows, outputs]."""
         return ~np.isnan(targets)
@@ -397,6 +403,10 @@ class Task(TargetReading, abc.ABC):
         if self.outputs == 1:
             return {"prediction": output["prediction"][:, 0]}
         return columns_by_name("prediction", output["prediction"], self.names)
+
+    def prediction_notes(self) -> list[str]:
+        """Returns what `predict` must say for its output to be understood."""
+        return []
 
     # Reports.
 

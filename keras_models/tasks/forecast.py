@@ -38,6 +38,7 @@ class Forecast(Task):
     allows_empty_label = True
     likeliest_model = "linear"
     headings = ("prediction", "step", "time")
+    reserves_headings = False
     guess_name = "Repeating the last value"
     trivial_title = "RMSE, last value"
     outputs_title = "Steps ahead"

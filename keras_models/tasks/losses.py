@@ -42,12 +42,12 @@ def _import_loss(name: str) -> LossFn:
         losses = vars(tf.keras.losses) | vars(keras.losses)  # the first has short names, as `mse`
         known = [key for key in sorted(losses) if key[0] != "_" and key not in helpers]
         return losses[check_choice("loss", name, known)]
-    require_trusted(name)
     return import_function(name, "loss")
 
 
 def import_function(name: str, what: str) -> LossFn:
     """Finds a user's `module:function`, also in the current folder, or a `live` one."""
+    require_trusted(name)
     path, sys.path = sys.path, [*sys.path, str(Path.cwd())]
     try:
         return live.resolve(name)

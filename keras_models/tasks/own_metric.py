@@ -30,6 +30,13 @@ def metric_named(name: str) -> Metric:
     return Metric(name, _HIGHER_IS_BETTER[words[-1]], "own")
 
 
+def without_own_metric(content: Any) -> Any:
+    """Copies JSON that may hold tasks' settings. A metric belongs to its run, not to the model."""
+    if isinstance(content, dict):
+        return {k: without_own_metric(v) for k, v in content.items() if k != "metric_function"}
+    return [*map(without_own_metric, content)] if isinstance(content, list) else content
+
+
 @functools.cache
 def with_own_metric(base: type[Task], function: str) -> type[Task]:
     """Returns a subclass that also scores each client by `function(targets, predictions)`. Scores

@@ -82,7 +82,7 @@ def _logits(probabilities: np.ndarray) -> np.ndarray:
     return np.clip(logits, -_MAX_LOGIT, _MAX_LOGIT)
 
 
-def _runs(logits: np.ndarray, people: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def runs_of_people(logits: np.ndarray, people: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Cuts the sorted rows into runs of five people or more. Returns each run's mean, in which
     each person counts once, and its number of rows."""
     order = np.argsort(logits, kind="stable")
@@ -114,7 +114,7 @@ def _ends_of_runs(people: np.ndarray) -> list[int]:
 
 def _share_below(logits: np.ndarray, people: np.ndarray) -> np.ndarray:
     """Estimates the share of the rows below each cut, by bending a bell curve through the runs."""
-    means, sizes = _runs(logits, people)
+    means, sizes = runs_of_people(logits, people)
     if len(means) == 1:  # then its spread is told too, to within a factor of two
         return special.ndtr((_CUTS - means[0]) / 2 ** np.round(np.log2(logits.std() + 1e-6)))
     shares = np.append(0, np.cumsum(sizes)) / sizes.sum()

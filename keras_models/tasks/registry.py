@@ -13,6 +13,7 @@ from typing import Any
 from keras_models.base import live
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.lazy import keras
+from keras_models.base.trust import require_trusted
 from keras_models.tasks import own_metric
 from keras_models.tasks.base import Metric, Task
 from keras_models.tasks.losses import Loss
@@ -102,6 +103,11 @@ def build_task(settings: Mapping[str, Any] | None, outputs: int) -> Task:
     """Builds a task from its JSON, for a head of this width."""
     task = task_class((settings or {}).get("kind"))
     if function := (settings or {}).get("metric_function"):
+        require_trusted(function)
+        if (name := own_metric.metric_name(function)) in METRICS and METRICS[name].unit != "own":
+            raise InputError(
+                f"{name} is a built-in metric. Pass its name, or rename your function."
+            )
         task = own_metric.with_own_metric(task, function)
         METRICS.update(task.metrics)
     return task(outputs, settings)

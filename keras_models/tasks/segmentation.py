@@ -43,6 +43,7 @@ class Segmentation(SoftmaxTask):
     default_scheme = "iid"
     default_model = "unet"
     headings = ("mask", "share_.*")
+    reserves_headings = False
     guess_name = "Marking every pixel"
     trivial_title = "Dice, every pixel marked"
     outputs_title = "Classes of pixels"
@@ -184,12 +185,24 @@ class Segmentation(SoftmaxTask):
         return self.measure(targets, {"mask": tf.gather(places, output["mask"])})
 
     def prediction_columns(self, output: Columns) -> Columns:
-        """`mask` has the values that the training masks had, and each class but the background has
-        its share of the pixels."""
-        masks, are_values = output["mask"], all(name.isdecimal() for name in self.names)
-        values = np.array(self.names if are_values else range(self.outputs)).astype(np.uint8)
+        """Each class but the background also has its share of the pixels."""
+        masks = output["mask"]
         shares = np.stack([(masks == n).mean(axis=(1, 2)) for n in range(1, self.outputs)], axis=1)
-        return {"mask": values[masks], **columns_by_name("share", shares, self.names[1:])}
+        return {"mask": self._values[masks], **columns_by_name("share", shares, self.names[1:])}
+
+    def prediction_notes(self) -> list[str]:
+        legend = (
+            f"{value} is {name}" for value, name in zip(self._values, self.names, strict=True)
+        )
+        return (
+            [] if all(map(str.isdecimal, self.names)) else [f"In the masks, {', '.join(legend)}."]
+        )
+
+    @property
+    def _values(self) -> np.ndarray:
+        """Each class's value in a written mask: its name if all are numbers, or else its place."""
+        are_values = all(name.isdecimal() for name in self.names)
+        return np.array(self.names if are_values else range(self.outputs)).astype(np.uint8)
 
     def describe_prediction(self, label: str, names: str) -> str:
         return f"one of these classes for each pixel: {names}"

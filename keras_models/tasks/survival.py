@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 
 from keras_models.base.errors import InputError
 from keras_models.base.lazy import keras, np, tf
-from keras_models.base.screening import are_few, people_behind
+from keras_models.base.people import MIN_PEOPLE
+from keras_models.base.screening import are_few, count_people, people_behind
 from keras_models.tasks import censoring
 from keras_models.tasks.base import (
     EPSILON,
@@ -25,6 +26,7 @@ from keras_models.tasks.base import (
     near_zero,
 )
 from keras_models.tasks.classification import Classification
+from keras_models.tasks.ranking import runs_of_people
 from keras_models.tasks.targets import Labels, Targets, column_means
 
 INTERVALS = 20
@@ -53,6 +55,7 @@ class Survival(Task):
     keeps_own_head = False
     compares_rows = True
     headings = ("risk", "survival_.*")
+    reserves_headings = False
     trivial_title = "concordance, one hazard for all"
     outputs_title = "Times of the survival curve"
     strata_title = "outcome"
@@ -225,6 +228,18 @@ class Survival(Task):
 
     def summed_apart(self, targets: np.ndarray) -> Iterator[np.ndarray]:
         return (targets[:, 1] == event for event in (0, 1))
+
+    def blurred(self, targets: np.ndarray, people: np.ndarray) -> np.ndarray:
+        """An update shows how many events, and how much follow-up, each interval has. So each time
+        becomes the mean of five people's or more, whose times are near and ended alike."""
+        blurred = targets.copy()
+        for rows in map(np.flatnonzero, self.summed_apart(targets)):
+            rows = rows[np.argsort(targets[rows, 0], kind="stable")]
+            if count_people(people[rows]) >= MIN_PEOPLE:
+                blurred[rows, 0] = np.repeat(*runs_of_people(targets[rows, 0], people[rows]))
+            else:
+                blurred[rows, 0] = targets[:, 0].mean()
+        return blurred
 
     def rows_by_output(self, targets: np.ndarray) -> np.ndarray:
         return targets[:, :1] > self.times

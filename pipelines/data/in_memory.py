@@ -19,6 +19,7 @@ from pipelines.data.readers.cells import column_of
 from pipelines.data.readers.npz import has_inputs
 
 NAME = "the input"
+_NAME_THE_TARGETS = "Put the targets into the frame, pass it alone, and name them in `label`."
 Input = str | PathLike[str] | Mapping[str, Any] | Any  # the last is an array or a data frame
 
 
@@ -57,7 +58,11 @@ def _columns(input: Any) -> dict[str, Any]:
         return {str(name): input[name] for name in names}
     if isinstance(input, tuple) and len(input) == 2:
         x, y = input
-        return (_columns(x) if hasattr(x, "columns") else {"x": x}) | {"y": y}
+        if not hasattr(x, "columns"):
+            return {"x": x, "y": y}
+        if "y" in (columns := _columns(x)):
+            raise InputError(f"The frame has a column 'y' already. {_NAME_THE_TARGETS}")
+        return columns | {"y": y}
     if hasattr(input, "shape"):
         return {"x": input}
     raise InputError(
@@ -77,8 +82,10 @@ def _written(columns: dict[str, Any], folder: Path) -> Path:
             )
         pq.write_table(pa.table(arrays), folder / "input.parquet")
         return folder / "input.parquet"
+    if wide == ["y"]:
+        raise InputError(f"A table takes each target as a column of its own. {_NAME_THE_TARGETS}")
     if not has_inputs([*arrays]):
-        arrays["x"] = arrays.pop(wide[0])
+        arrays["x"] = arrays.pop(next(name for name in wide if name != "y"))
     plain: dict[str, Any] = {name: _plain(array) for name, array in arrays.items()}
     np.savez(folder / "input.npz", allow_pickle=False, **plain)
     return folder / "input.npz"

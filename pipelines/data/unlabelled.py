@@ -76,7 +76,8 @@ def _read_series(path: str | PathLike[str], manifest: dict[str, Any], request: R
     if request.labelled:
         raise InputError("A forecast's windows are cut by `partition`. Add the client, and train.")
     series, *others = manifest["features"]
-    column = {"column": series["column"], "input": series["input"], "type": "number"}
+    column = {key: series[key] for key in ("column", "input", "missing_values") if key in series}
+    column["type"] = "number"
     request = dataclasses.replace(
         request,
         client=request.client or series["client_column"],

@@ -18,6 +18,7 @@ from keras_models.predictors.base import with_fixed
 from keras_models.predictors.routed import RoutedExperts
 from keras_models.predictors.single import SingleModel
 from keras_models.preprocessing.encoders import Encoder, WindowEncoder
+from keras_models.tasks.own_metric import without_own_metric
 from pipelines.data.series import SERIES_KEYS
 from pipelines.data.unlabelled import read_unlabelled
 from pipelines.deployment.calibration import choose_calibration
@@ -133,7 +134,7 @@ def write_export(
             "options": options,
         }
     with folders.new_folder(version) as draft:
-        writer.write_saved_model(servable, draft, description, rebuild)
+        writer.write_saved_model(servable, draft, description, without_own_metric(rebuild))
         written = saved_model.Export(draft)
         card = model_card(written.manifest, run.manifest, dataset, summary)
         (draft / saved_model.MODEL_CARD).write_text(card, "utf-8")
@@ -250,7 +251,7 @@ def _describe(
         "splits": manifest["splits"],
         "privacy": ledger.statement() if ledger else None,
         **{key: manifest[key] for key in ("label", "decimal_commas", "classes")},
-        "task": manifest["task"],
+        "task": without_own_metric(manifest["task"]),
         "features": [
             {key: feature[key] for key in (*_FEATURE_KEYS, *drift.KEYS) if key in feature}
             for feature in manifest["features"]

@@ -68,14 +68,15 @@ def predict(
     """
     (settings,) = parse_options(options, PredictOptions)
     export = Export(Path(model))
+    task = stored_task(export.manifest)
     # A kept column that could be taken for a prediction, such as the true `label`, is renamed.
-    kept = {kept_heading(name, settings.explain): KEPT + name for name in settings.keep}
+    kept = {kept_heading(name, task, settings.explain): KEPT + name for name in settings.keep}
     with in_memory.as_file(input) as file:
         name = str(input) if in_memory.is_path(input) else in_memory.NAME
         if out is None:
             return Predictions(_answers(export, file, name, settings, kept))
-        path, has_masks = storage.locate(out), stored_task(export.manifest).has_masks
-        files = PredictionFiles(path, storage.locate(file), kept, has_masks=has_masks)
+        path = storage.locate(out)
+        files = PredictionFiles(path, storage.locate(file), kept, task)
         files.write(_answers(export, file, name, settings, kept))
         return path
 
@@ -140,6 +141,8 @@ def _answers(
         answers["file"] = table[KEY].to_numpy()
     answers |= {heading: table[name].to_numpy() for heading, name in kept.items()}
 
+    for note in task.prediction_notes():
+        _log.info("%s", note)
     _warn_of_drift(features, inputs)
     if unfamiliar:
         _log.warning(

@@ -13,15 +13,17 @@ import numpy as np
 from PIL import Image
 
 from keras_models.base.errors import InputError
+from keras_models.tasks.base import Task
 from keras_models.tasks.registry import TASKS
 from pipelines.data import storage
 from pipelines.data.readers.pictures import shape_of
+from pipelines.data.series import SERIES
 from pipelines.data.storage import write_csv
 from tfx_artifacts.store import folders
 
 OUTPUTS = ("expert", "shared_weight")  # written where the export has them
 EXPLAINED, BASELINE, CONTRIBUTION = "explained", "baseline", "contribution_"
-_SHARED_HEADINGS = ("probability_.*", *OUTPUTS, "client", "series", "file")  # beside a task's
+_SHARED_HEADINGS = ("probability_.*", *OUTPUTS, "client", "file")  # beside a task's
 _MASK, _TABLE_OF_MASKS = "mask", "predictions.csv"
 _MAX_HEADER = 2**24  # characters
 Columns = dict[str, np.ndarray]
@@ -34,19 +36,20 @@ class PredictionFiles:
     itself, which then also holds the table.
     """
 
-    def __init__(self, out: Path, input: Path, kept: Container[str], *, has_masks: bool) -> None:
+    def __init__(self, out: Path, input: Path, kept: Container[str], task: Task) -> None:
         self._input, self._table, self._masks = input, out, None
+        self._old_masks: list[Path] = []
         if out.suffix == ".npz":
             if out.exists():
                 raise InputError(f"{out} exists. Choose another file for --out, or remove it.")
             return
-        if has_masks and out.suffix.lower() == ".csv":
+        if task.has_masks and out.suffix.lower() == ".csv":
             self._masks = out.with_name(f"{out.stem}_masks")
-        elif has_masks:
-            self._table, self._masks = out / _TABLE_OF_MASKS, out
+        elif task.has_masks:
+            self._table, self._masks = out.resolve() / _TABLE_OF_MASKS, out.resolve()
         _require_replaceable(self._table, input, kept)
         if self._masks and self._masks.exists():
-            self._require_only_masks(self._masks)
+            self._old_masks = self._earlier_masks(self._masks)
 
     def write(self, columns: Columns) -> None:
         if self._table.suffix == ".npz":
@@ -77,29 +80,40 @@ class PredictionFiles:
                 Image.fromarray(mask).resize(shape[1::-1], Image.Resampling.NEAREST).save(
                     draft / name
                 )
-        shutil.rmtree(folder, ignore_errors=True)
-        written.rename(folder)
+        for path in self._old_masks:
+            path.unlink()
+        shutil.copytree(written, folder, copy_function=shutil.move, dirs_exist_ok=True)
+        shutil.rmtree(written)
         return np.array([str((folder / name).relative_to(self._table.parent)) for name in names])
 
-    def _require_only_masks(self, folder: Path) -> None:
+    def _earlier_masks(self, folder: Path) -> list[Path]:
+        """Refuses a folder that has any other file, or a mask that someone may have corrected."""
         listed = {self._table}
         with contextlib.suppress(OSError), self._table.open(encoding="utf-8", newline="") as file:
             listed |= {self._table.parent / row.get(_MASK, "") for row in csv.DictReader(file)}
         files = [path for path in folder.rglob("*") if not path.is_dir()]
         if not (folder.is_dir() and listed.issuperset(files)):
             raise InputError(f"{folder} exists and holds something else. Choose another --out.")
+        for path in files:
+            if path.stat().st_mtime > self._table.stat().st_mtime:
+                raise InputError(
+                    f"{path} was changed after it was predicted. Choose another --out."
+                )
+        return [path for path in files if path != self._table]
 
 
-def _is_heading(column: str) -> bool:
-    """Tells whether `predict` may write a column of this name, for any task."""
-    patterns = [*_SHARED_HEADINGS, *(name for task in TASKS.values() for name in task.headings)]
+def _is_heading(column: str, own: Task | type[Task]) -> bool:
+    """Tells whether `predict` may write such a column for this task, or reserves its name."""
+    tasks = [own, *(task for task in TASKS.values() if task.reserves_headings)]
+    patterns = [*_SHARED_HEADINGS, *(name for task in tasks for name in task.headings)]
+    patterns += [SERIES] * own.reads_series
     return any(re.fullmatch(pattern, column, re.S) for pattern in patterns)
 
 
-def kept_heading(column: str, explain: bool) -> str:
+def kept_heading(column: str, task: Task, explain: bool) -> str:
     """Without `explain`, a kept column such as `baseline` clashes with none, and keeps its name."""
     explains = column in (EXPLAINED, BASELINE) or column.startswith(CONTRIBUTION)
-    return f"input_{column}" if _is_heading(column) or (explain and explains) else column
+    return f"input_{column}" if _is_heading(column, task) or (explain and explains) else column
 
 
 def _without_explanation(header: list[str]) -> list[str]:
@@ -113,8 +127,10 @@ def _without_explanation(header: list[str]) -> list[str]:
 
 def _are_predictions(header: list[str]) -> bool:
     """Tells whether a header starts with some task's columns, and has no foreign column."""
-    return all(map(_is_heading, header)) and any(
-        len(header) >= len(task.headings) and all(map(re.fullmatch, task.headings, header))
+    return any(
+        len(header) >= len(task.headings)
+        and all(map(re.fullmatch, task.headings, header))
+        and all(_is_heading(column, task) for column in header)
         for task in TASKS.values()
     )
 

@@ -124,7 +124,7 @@ def _screened_targets(
     columns = labels.T.copy()
     if not _has_flags(task):
         removed["targets"] += screen_numbers(columns, people, [])
-        return columns.T.copy()
+        return task.blurred(columns.T.copy(), people)
     for column in columns:
         no, yes, unknown = column == 0, column == 1, np.isnan(column)
         noes, yeses, unknowns = (count_people(people[rows]) for rows in (no, yes, unknown))

@@ -76,6 +76,9 @@ def with_outputs(schema: Schema, described: Reports) -> Schema:
             outputs=[*commonest(described, lambda report: tuple(report["outputs"]))]
         )
     reported = [name for report in described.values() for name in report["outputs"]]
+    if task.has_masks:  # a class keeps its place, though a site leaves out one before it
+        places = [(n, name) for r in described.values() for n, name in enumerate(r["outputs"])]
+        reported = sorted(reported, key={name: n for n, name in sorted(places)}.__getitem__)
     if not task.has_classes:
         return schema._replace(outputs=[*{canonical(name): name for name in reported}.values()])
     shortest = {plain_label(name): name for name in sorted(reported, key=len, reverse=True)}

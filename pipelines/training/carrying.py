@@ -10,6 +10,7 @@ from typing import Any
 
 from keras_models.architectures.names import is_file
 from keras_models.base.errors import InputError, first_few
+from keras_models.tasks.own_metric import without_own_metric
 from keras_models.tasks.registry import stored_task
 from pipelines.data.dataset import Dataset
 from pipelines.data.readers.source import canonical
@@ -112,7 +113,7 @@ def _form(feature: Feature) -> str:
 
 def _task(earlier: Manifest, dataset: Dataset, init: str) -> dict[str, Any]:
     """Keeps the model's outputs first, with their statistics. If none recurs, the task is new."""
-    old, new = stored_task(earlier), dataset.task
+    old, new = stored_task(without_own_metric(earlier)), dataset.task
     places = places_in(old.target_names, new.target_names)
     if old.kind != new.kind or not new.has_labels or max(places) < 0:
         return dict(new.settings)

@@ -1,5 +1,8 @@
 """Survival, signals, forecasts and masks, from a file or from real sites to a served model."""
 
+import functools
+import os
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -10,9 +13,14 @@ from keras_models.tasks.registry import METRICS
 from pipelines.data.dataset import Dataset
 from support import files, serving
 from support.sites import Federation
-from support.task_inputs import READING, ROWS
+from support.task_inputs import READING, ROWS, masks
 
-MODELS = {"survival": "mlp-4", "signals": "filterbank-4-6", "forecast": "mlp-8", "masks": "unet-4-4"}
+MODELS = {
+    "survival": "mlp-4",
+    "signals": "filterbank-4-6",
+    "forecast": "mlp-8",
+    "masks": "unet-4-4-4",
+}
 METHODS = {
     "ddome": {"experts": 2, "trial_rounds": 0, "common_rounds": 1, "gate_width": 4},
     "takfl": {"prototypes": "a={0},b={0}", "distill_epochs": 1, "lambdas": "0.5,0.5"},
@@ -37,7 +45,9 @@ def beats_the_guess(summary):
 @pytest.mark.parametrize("method", METHODS)
 def test_each_main_method_learns(task, method, tmp_path):
     name, _, data = task
-    options = {k: v.format(MODELS[name]) if isinstance(v, str) else v for k, v in METHODS[method].items()}
+    options = {
+        k: v.format(MODELS[name]) if isinstance(v, str) else v for k, v in METHODS[method].items()
+    }
     options |= {"model": MODELS[name], "rounds": 8, "pretrain_steps": 0, "local_epochs": 2}
     options |= {"optimizer": "adam", "learning_rate": 0.02}
     assert beats_the_guess(pipelines.train(data, tmp_path / "run", method=method, **options))
@@ -45,7 +55,8 @@ def test_each_main_method_learns(task, method, tmp_path):
 
 def test_a_resumed_runs_export_is_served_and_earns_the_reported_score(task, tmp_path):
     name, file, data = task
-    options = {"method": "fedavg", "model": MODELS[name].replace("filterbank", "conv1d-4")}
+    options = {"method": "fedavg", "model": MODELS[name]}
+    options |= {"model": "conv1d-8-8-8"} if name == "signals" else {}
     pipelines.train(data, tmp_path / "run", rounds=5, pretrain_steps=0, **options)
     summary = pipelines.train(data, tmp_path / "run", rounds=20, resume=True)
     assert beats_the_guess(summary)
@@ -88,6 +99,14 @@ def continues_each_series(rows, table, _):
 
 def has_a_file_for_each_mask(rows, table, folder):
     assert (np.stack([Image.open(folder / row["mask"]) for row in rows]) == table["mask"]).all()
+    again = functools.partial(
+        pipelines.predict, folder / "model", masks(rows=3)["x"], folder / "out.csv"
+    )
+    again()
+    assert len([*(folder / "out_masks").iterdir()]) == 3
+    os.utime(folder / "out_masks" / "0.png", (2**32, 2**32))
+    with pytest.raises(pipelines.InputError, match="was changed after it was predicted"):
+        again()
 
 
 SCORES = {
@@ -113,7 +132,7 @@ PREDICTED = {
 @pytest.mark.parametrize("name", ROWS)
 def test_real_sites_learn_and_the_coordinator_keeps_no_sample(name, tmp_path):
     rows = {site: ROWS[name](seed) for seed, site in enumerate("abc")}
-    with Federation(tmp_path, rows, **READING[name]) as sites:
+    with Federation(tmp_path, rows, group_column="row", **READING[name]) as sites:
         options = {"method": "fedavg", "model": MODELS[name], "rounds": 20}
         assert beats_the_guess(pipelines.train(sites.kit, tmp_path / "run", **options))
     assert not (tmp_path / "run" / "sample.npz").exists()

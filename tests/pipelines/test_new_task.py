@@ -89,7 +89,7 @@ def test_no_source_file_outside_the_tasks_names_one():
         if not name.startswith(MAY_NAME_A_TASK)
         for line in mentions_of_tasks(source)
     ]
-    assert not mentions, "Ask the task a question instead: see docs/tasks.md."
+    assert not mentions, "Ask the task a question instead: see docs/extending.md."
 
 
 def test_the_tasks_import_neither_tensorflow_nor_numpy():

@@ -17,6 +17,7 @@ from pipelines.data.job import people, scan
 from pipelines.data.job.blocks import CONTENT, Block
 from pipelines.data.options import MAX_TARGET_VALUES, PartitionOptions
 from pipelines.data.readers.source import CLIENT, array_column, canonical, input_names
+from pipelines.data.schema import missing
 from pipelines.data.schema.statistics import Feature
 from pipelines.data.schema.times import DAY, Step
 from pipelines.data.series import SERIES, Series
@@ -78,7 +79,7 @@ class Cutter:
         in_order = np.argsort(series.rows[places])
         places, periods = (of[in_order][periods[in_order] >= 0] for of in (places, periods))
 
-        feature = {
+        feature: Feature = {
             "column": label,
             "input": input_names([label], (feature["input"] for feature in features))[label],
             "type": SERIES,
@@ -89,6 +90,8 @@ class Cutter:
             "client_column": options.client_column,
             "group_column": self._group and self._group.column,
         }
+        if codes := missing.Declared(options.missing_values).of(label):
+            feature["missing_values"] = codes
         notes = [
             f"The step is {series.step}. A window has {history} steps of history (--history) and "
             f"{horizon} to predict, and a season is {season} steps (--season).",

@@ -42,7 +42,8 @@ def is_fitted(feature: Feature) -> bool:
 def measure(rows: pa.Table, feature: Feature, people: np.ndarray, has_group: bool) -> Any:
     """Measures one feature in one piece of the rows. `people` has each row's person."""
     if feature["type"] == channels.ARRAY:
-        return channels.measure(feature, arrays_of(rows[feature["input"]], feature["shape"]))
+        columns = channels.summaries(feature, arrays_of(rows[feature["input"]], feature["shape"]))
+        return {name: rarity.measure_numbers(cells, people) for name, cells in columns.items()}
     return rarity.measure(rows, feature, people, has_group) if is_fitted(feature) else None
 
 
@@ -56,8 +57,13 @@ def fit_features(
     """
     fit, rare_numbers = Fit([], [], {}), []
     for feature, pieces in zip(features, map(list, measured), strict=True):
+        if feature["type"] == channels.ARRAY:
+            fitted, rare = _fitted_channels(feature, pieces, crowd)
+            fit.features.append(fitted)
+            rare_numbers += [f"{feature['column']}[…, {channel}]" for channel in rare]
+            continue
         if "shape" in feature:
-            fit.features.append(channels.fitted(feature, pieces) if is_fitted(feature) else feature)
+            fit.features.append(feature)
             continue
         plain = [piece.statistics for piece in pieces]
         if not crowd or (crowd.size < MIN_PEOPLE and feature["type"] == "number"):
@@ -70,6 +76,20 @@ def fit_features(
     if crowd:
         fit.notes.extend(_rarity_notes(fit.features, rare_numbers, crowd))
     return fit
+
+
+def _fitted_channels(
+    feature: Feature, pieces: list[dict[str, rarity.Piece]], crowd: Crowd | None
+) -> tuple[Feature, list[int]]:
+    """Also returns the channels that it leaves unused, since too few people differ in them."""
+    plain = [{name: piece.statistics for name, piece in by_name.items()} for by_name in pieces]
+    fitted, names = channels.fitted(feature, [*plain]), channels.summary_names(feature)
+    if not crowd or crowd.size < MIN_PEOPLE:
+        return fitted, []
+    are_few = [rarity.shows_few([by_name[name] for by_name in pieces]) for name in names]
+    is_rare = np.reshape(are_few, [2, -1]).any(axis=0) & (np.array(fitted["scale"]) > 0)
+    unused = {key: np.where(is_rare, 0, fitted[key]).tolist() for key in ("mean", "scale")}
+    return fitted | unused, np.flatnonzero(is_rare).tolist()
 
 
 def show_farthest(fit: Fit) -> None:

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from keras_models.base.errors import InputError
 from keras_models.base.people import MIN_PEOPLE
+from keras_models.tasks.registry import task_class
 from pipelines.data.inputs import Inputs
 from pipelines.data.job.blocks import Block
 from pipelines.data.options import PartitionOptions
@@ -277,6 +278,12 @@ def _guess(
         person = None
     if person:
         notes += _guess_notes(person, doubts)
+    elif at_site and task_class(options.task).reads_series:
+        raise InputError(
+            f"Whose is each series of {table.inputs.name}? Its windows are no separate people. "
+            "Pass the column that says so to --group_column. If no series describes a single "
+            "person, as with a ward's admissions, pass --group_column row."
+        )
     elif at_site:
         notes.append("Each row counts as a person. If people have several, pass --group_column.")
     return person, doubts

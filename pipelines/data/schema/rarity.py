@@ -36,6 +36,10 @@ def measure(rows: pa.Table, feature: Feature, people: np.ndarray, has_group: boo
     return Piece(measured, {values[code]: holders for code, holders in found.items()})
 
 
+def measure_numbers(values: np.ndarray, people: np.ndarray) -> Piece:
+    return Piece(statistics.measure_numbers(values), _number_holders(values, people))
+
+
 def fitted(feature: Feature, pieces: list[Piece], tail_rows: int) -> Feature:
     """Returns what `statistics.fitted` does, without what is too rare.
 
@@ -58,6 +62,14 @@ def is_too_rare(feature: Feature, pieces: list[Piece]) -> bool:
     """Tests for numbers whose mean and scale would give away the cells of a few people."""
     holders = _merged(pieces) if feature["type"] == "number" else None
     return holders is not None and len(holders) > 1 and not _hides_everyone(holders)
+
+
+def shows_few(pieces: list[Piece]) -> bool:
+    """Tests for numbers that are too rare, or that are one value which few people have."""
+    holders = _merged(pieces)
+    if holders and len(holders) == 1:
+        return len(*holders.values()) < MIN_PEOPLE
+    return is_too_rare({"type": "number"}, pieces)
 
 
 def rows_of_enough_people(people: np.ndarray) -> int:

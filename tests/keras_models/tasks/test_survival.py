@@ -83,3 +83,11 @@ def test_a_site_shows_no_time_and_no_score_that_few_events_stand_behind():
     assert set(withheld([1, 1, 3, 3]).metrics) == set(TASK.metrics)
     many = withheld([1] * 5 + [3] + [5] * 4 + [7] * 5)
     assert (many.outputs.tolist(), many.metrics) == ([False, True, False, False], ())
+
+
+def test_a_site_trains_on_no_time_that_fewer_than_five_people_have(random):
+    targets, people = np.c_[random.exponential(5, 83), np.arange(83) < 23], np.arange(83)
+    blurred = TASK.blurred(targets, people)
+    assert np.unique(blurred, axis=0, return_counts=True)[1].min() >= 5
+    np.testing.assert_allclose(blurred[:23].sum(axis=0), targets[:23].sum(axis=0))
+    assert np.corrcoef(blurred[:, 0], targets[:, 0])[0, 1] > 0.9

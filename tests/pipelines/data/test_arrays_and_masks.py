@@ -7,7 +7,9 @@ from support import files, task_inputs
 
 
 def everything(dataset):
-    parts = [dataset.read(*range(len(dataset.clients)), share=s) for s in ("main", "validation", "test")]
+    parts = [
+        dataset.read(*range(len(dataset.clients)), share=s) for s in ("main", "validation", "test")
+    ]
     inputs = np.concatenate([next(iter(part.inputs.values())) for part in parts])
     return inputs, np.concatenate([part.labels for part in parts])
 
@@ -33,9 +35,18 @@ def test_a_folder_of_images_and_masks_gives_the_arrays_pairs(tmp_path):
     arrays = task_inputs.masks(rows=40)
     folder = write_folder(tmp_path / "scans", arrays)
     dataset = Dataset(pipelines.partition(folder, tmp_path / "data", server_share=0))
-    assert (dataset.task.kind, dataset.classes, len(dataset.clients)) == ("segmentation", ["0", "255"], 4)
-    pairs = {(x.tobytes(), y.astype(np.uint8).tobytes()) for x, y in zip(*everything(dataset), strict=True)}
-    assert pairs == {(x.tobytes(), y.tobytes()) for x, y in zip(arrays["x"], arrays["y"], strict=True)}
+    assert (dataset.task.kind, dataset.classes, len(dataset.clients)) == (
+        "segmentation",
+        ["0", "255"],
+        4,
+    )
+    pairs = {
+        (x.tobytes(), y.astype(np.uint8).tobytes())
+        for x, y in zip(*everything(dataset), strict=True)
+    }
+    assert pairs == {
+        (x.tobytes(), y.tobytes()) for x, y in zip(arrays["x"], arrays["y"], strict=True)
+    }
 
 
 def test_a_mask_of_another_size_is_refused(refused, tmp_path):
@@ -59,3 +70,11 @@ def test_a_mask_of_another_size_is_refused(refused, tmp_path):
 def test_bad_survival_times_are_refused(cells, label, message, refused, tmp_path):
     files.write_csv(tmp_path / "in.csv", [*task_inputs.survival(rows=60), ["0-1", 0, 0, *cells]])
     assert message in refused(f"partition in.csv --out data --task survival --label {label}")
+
+
+def test_a_channel_that_few_people_have_gets_no_statistics(tmp_path):
+    arrays = task_inputs.signals()
+    arrays["x"][4:, :, 1] = np.nan
+    data = pipelines.partition(arrays, tmp_path / "data", client_column="client", server_share=0)
+    (feature,) = Dataset(data).features
+    assert (feature["mean"][1], feature["scale"][1]) == (0, 0) != (0, feature["scale"][0])

@@ -5,7 +5,10 @@ import pytest
 
 import pipelines
 from pipelines.data.dataset import Dataset
+from pipelines.data.readers.source import CLIENT
+from pipelines.data.unlabelled import read_unlabelled
 from support import files, task_inputs
+from support.sites import Federation
 
 OPTIONS = {**task_inputs.READING["forecast"], "server_share": 0}
 FLAGS = " ".join(f"--{name} {value}" for name, value in OPTIONS.items())
@@ -59,4 +62,21 @@ def test_bad_series_are_refused(change, flags, message, refused, tmp_path):
 def test_overlapping_windows_are_no_people_to_protect(refused, tmp_path):
     file = files.write_csv(tmp_path / "in.csv", task_inputs.forecast())
     pipelines.partition(file, tmp_path / "data", **OPTIONS)
-    assert "windows overlap" in refused("train data --out run --method fedavg --epsilon 4 --privacy_unit person")
+    assert "windows overlap" in refused(
+        "train data --out run --method fedavg --epsilon 4 --privacy_unit person"
+    )
+
+
+def test_a_site_asks_whose_its_series_are(tmp_path):
+    sites = Federation(tmp_path, {"a": task_inputs.forecast()}, **task_inputs.READING["forecast"])
+    with pytest.raises(pipelines.InputError, match="Whose is each series"), sites:
+        pass
+
+
+def test_a_code_for_missing_values_is_a_gap_in_a_history_too(tmp_path):
+    rows = task_inputs.forecast()
+    rows[-2][2] = -999
+    file = files.write_csv(tmp_path / "in.csv", rows)
+    data = pipelines.partition(file, tmp_path / "data", missing_values="load=-999", **OPTIONS)
+    windows, _ = read_unlabelled(file, Dataset(data).manifest)
+    assert windows[CLIENT].to_pylist() == ["0-0", "0-1", "0-2"]
