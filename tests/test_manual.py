@@ -9,6 +9,7 @@ import zipfile
 import numpy as np
 import pytest
 
+from keras_models.tasks import registry
 from pipelines.cli.main import main
 from pipelines.cli.parser import parse
 from pipelines.orchestration.pipeline import PipelineFile
@@ -54,6 +55,17 @@ def test_the_tutorial_ends_with_the_answer_that_it_promises(tmp_path, monkeypatc
     with serving.serving(tmp_path / settings["model"], model_name=settings["model_name"]) as client:
         _, answer = client.ask(address.partition(":8501")[2], json.loads(body))
     assert f"`label` is `{answer['predictions'][0]['label']}`" in page.read_text()
+
+
+def test_the_method_with_state_and_the_task_of_the_guide_train_together(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(registry, "TASKS", {**registry.TASKS})
+    names = {"__name__": "__main__"}
+    for code in blocks(DOCS / "extending.md", "python"):
+        if "HalfwayOptions" not in code:
+            exec(code, names)
+    del registry.METRICS["poisson_loss"]
+    assert names["summary"]["poisson_loss"] < names["summary"]["trivial"]["poisson_loss"] / 2
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
