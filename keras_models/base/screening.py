@@ -58,6 +58,36 @@ def standing_out(values: np.ndarray) -> np.ndarray:
     return marked
 
 
+def runs_of_people(values: np.ndarray, people: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Cuts the sorted rows into runs of five people or more. Returns each run's mean, in which
+    each person counts once, and its number of rows."""
+    order = np.argsort(values, kind="stable")
+    values, people = values[order], np.unique(people, return_inverse=True)[1][order]
+    # The ends decide the average precision, so the rows that are left over join a middle run.
+    rows = len(people)
+    starts = [0, *(end for end in _ends_of_runs(people) if end <= rows / 2)]
+    from_top = _ends_of_runs(people[starts[-1] :][::-1])
+    starts = (
+        [*starts, *(rows - end for end in reversed(from_top[:-1]))] if from_top else starts[:-1]
+    )
+    sizes = np.diff(starts, append=rows)
+    runs = np.repeat(np.arange(len(sizes)), sizes)
+    _, pairs, repeats = np.unique(runs * rows + people, return_inverse=True, return_counts=True)
+    weights = 1 / repeats[pairs]
+    means = np.bincount(runs, weights * values) / np.bincount(runs, weights)
+    return np.maximum.accumulate(means), sizes
+
+
+def _ends_of_runs(people: np.ndarray) -> list[int]:
+    ends, seen = [], set[int]()
+    for end, person in enumerate(people.tolist(), 1):
+        seen.add(person)
+        if len(seen) == MIN_PEOPLE:
+            ends.append(end)
+            seen.clear()
+    return ends
+
+
 def few_clients_show(exposed: Sequence[np.ndarray], people: Sequence[np.ndarray]) -> np.ndarray:
     """Tells for each cell whether sums over a site's clients could be solved for a few of them.
 

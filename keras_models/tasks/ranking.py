@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from keras_models.base.lazy import special
-from keras_models.base.people import MIN_PEOPLE
+from keras_models.base.screening import runs_of_people
 from keras_models.tasks.histogram import EDGES
 
 BINS = 4096
@@ -80,36 +80,6 @@ def coarsened(histogram: np.ndarray) -> np.ndarray:
 def _logits(probabilities: np.ndarray) -> np.ndarray:
     logits = special.logit(np.nan_to_num(probabilities.astype(np.float64), nan=0.5))
     return np.clip(logits, -_MAX_LOGIT, _MAX_LOGIT)
-
-
-def runs_of_people(logits: np.ndarray, people: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Cuts the sorted rows into runs of five people or more. Returns each run's mean, in which
-    each person counts once, and its number of rows."""
-    order = np.argsort(logits, kind="stable")
-    logits, people = logits[order], np.unique(people, return_inverse=True)[1][order]
-    # The ends decide the average precision, so the rows that are left over join a middle run.
-    rows = len(people)
-    starts = [0, *(end for end in _ends_of_runs(people) if end <= rows / 2)]
-    from_top = _ends_of_runs(people[starts[-1] :][::-1])
-    starts = (
-        [*starts, *(rows - end for end in reversed(from_top[:-1]))] if from_top else starts[:-1]
-    )
-    sizes = np.diff(starts, append=rows)
-    runs = np.repeat(np.arange(len(sizes)), sizes)
-    _, pairs, repeats = np.unique(runs * rows + people, return_inverse=True, return_counts=True)
-    weights = 1 / repeats[pairs]
-    means = np.bincount(runs, weights * logits) / np.bincount(runs, weights)
-    return np.maximum.accumulate(means), sizes
-
-
-def _ends_of_runs(people: np.ndarray) -> list[int]:
-    ends, seen = [], set[int]()
-    for end, person in enumerate(people.tolist(), 1):
-        seen.add(person)
-        if len(seen) == MIN_PEOPLE:
-            ends.append(end)
-            seen.clear()
-    return ends
 
 
 def _share_below(logits: np.ndarray, people: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from keras_models.base.errors import InputError
 from keras_models.base.lazy import keras, np, tf
 from keras_models.base.people import MIN_PEOPLE
-from keras_models.base.screening import are_few, count_people, people_behind
+from keras_models.base.screening import are_few, count_people, people_behind, runs_of_people
 from keras_models.tasks import censoring
 from keras_models.tasks.base import (
     EPSILON,
@@ -26,7 +26,6 @@ from keras_models.tasks.base import (
     near_zero,
 )
 from keras_models.tasks.classification import Classification
-from keras_models.tasks.ranking import runs_of_people
 from keras_models.tasks.targets import Labels, Targets, column_means
 
 INTERVALS = 20

@@ -56,7 +56,7 @@ def screened(
         if feature["type"] == "category":
             inputs[name], count = _screened_categories(inputs[name], people)
             removed["categories"] += count
-        elif "shape" in feature:
+        elif inputs[name].ndim > 1:
             inputs[name], count = screened_rows(inputs[name], people, groups)
             removed["pixels" if feature["type"] == "image" else "numbers"] += count
     return examples._replace(inputs=inputs, labels=labels)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -105,7 +106,9 @@ class Signature:
             work = self.tokens(inputs) / _SHORT_TOKENS
         else:
             first = inputs[self.features[0]]
-            work = np.full(len(first), max(1 / _SHORT_ROWS, first[0].size / _SHORT_VALUES))
+            work = np.full(
+                len(first), max(1 / _SHORT_ROWS, math.prod(first.shape[1:]) / _SHORT_VALUES)
+            )
         for name in self.texts:
             work = np.maximum(work, [len(text) / _SHORT_TEXT_BYTES for text in inputs[name]])
         return work

@@ -14,7 +14,7 @@ BAD = {
     "partition header.csv --out new": "has no rows",
     "partition one.csv --out new": "only one class",
     "partition objects.npz --out new": "never unpickled",
-    "partition floats.npz --out new": "uint8",
+    "partition words.npz --out new": "Save numbers",
     "partition {csv} --out new": "with --label",
     "partition {csv} --out new --label outcom": "Did you mean 'outcome'",
     "partition {csv} --out new --label outcome --client_column site": "Unknown column",
@@ -111,7 +111,7 @@ def test_bad_input_gets_one_message_and_changes_nothing(
     }.items():
         (tmp_path / name).write_text(text)
     np.savez("objects.npz", x=np.array([{}]), y=[0])
-    np.savez("floats.npz", x=np.ones((2, 4, 4)), y=[0, 1])
+    np.savez("words.npz", x=np.full((2, 4, 4), "a"), y=[0, 1])
     words = line.format(
         csv=clinics_file, data=clinics, digits=digits, run=routed_run, model=routed_model
     )

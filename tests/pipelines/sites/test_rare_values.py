@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from keras_models.preprocessing.encoders import WindowEncoder
-from keras_models.tasks.registry import stored_task
+from keras_models.tasks.registry import build_task
 from pipelines.data.dataset import Examples
 from pipelines.sites import party_store, rare_values
 
@@ -20,7 +20,7 @@ def _screen(cells, labels=None, people=None, kind="classification", type="number
     people = np.arange(count) if people is None else np.asarray(people)
     cells = np.array(cells, {"number": np.float32, "category": object, "image": np.uint8}[type])
     names = ["a", "b"][: labels.shape[1] if labels.ndim > 1 else 2]
-    task = stored_task({"task": {"kind": kind, "names": names}, "classes": names})
+    task = build_task({"kind": kind, "names": names}, len(names))
     examples = Examples({"x": cells}, labels, np.arange(count), people)
     before = cells.copy()
     result = rare_values.screened(

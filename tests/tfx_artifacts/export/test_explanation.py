@@ -134,7 +134,9 @@ def test_the_reference_is_a_typical_value_or_else_a_missing_one():
 
 def test_what_cannot_be_explained_is_refused():
     with pytest.raises(InputError, match="reads images"):
-        Explainer({**manifest(1), "features": [{"input": "inputs", "type": "image"}]})
+        Explainer(
+            {**manifest(1), "features": [{"input": "inputs", "type": "image", "shape": [4, 4, 1]}]}
+        )
     with pytest.raises(InputError, match="is for next_token"):
         Explainer(manifest(1, "next_token"))
 
