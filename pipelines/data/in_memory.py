@@ -94,7 +94,7 @@ def _written(columns: dict[str, Any], folder: Path) -> Path:
 def _array(name: str, values: Any) -> np.ndarray | pa.Array:
     """Returns a column as Arrow's, and an array of more axes as NumPy's."""
     if isinstance(values, pa.ChunkedArray | pa.Array):
-        return pa.chunked_array(values).combine_chunks() if values.type else values
+        return pa.chunked_array(values).combine_chunks()
     try:
         array = np.asarray(values)
     except ValueError:

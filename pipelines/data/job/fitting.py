@@ -83,7 +83,7 @@ def _fitted_channels(
 ) -> tuple[Feature, list[int]]:
     """Also returns the channels that it leaves unused, since too few people differ in them."""
     plain = [{name: piece.statistics for name, piece in by_name.items()} for by_name in pieces]
-    fitted, names = channels.fitted(feature, [*plain]), channels.summary_names(feature)
+    fitted, names = channels.fitted(feature, plain), channels.summary_names(feature)
     if not crowd or crowd.size < MIN_PEOPLE:
         return fitted, []
     are_few = [rarity.shows_few([by_name[name] for by_name in pieces]) for name in names]

@@ -6,7 +6,7 @@ moments add up to those of the channel.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ def measure(feature: Feature, rows: np.ndarray) -> dict[str, Any]:
     return {n: statistics.measure_numbers(cells) for n, cells in summaries(feature, rows).items()}
 
 
-def fitted(feature: Feature, pieces: list[Mapping[str, Any]]) -> Feature:
+def fitted(feature: Feature, pieces: Sequence[Mapping[str, Any]]) -> Feature:
     """Merges what `measure` returned. A few rows far from the others are left out."""
     names = summary_names(feature)
     moments = [statistics.usual_moments([piece[name] for piece in pieces]) for name in names]
