@@ -18,6 +18,11 @@ _TRUSTED_MODULES = ("keras.", "tf_keras.", "keras_models.")
 _LIBRARIES = ("keras.", "tf_keras.", "tensorflow.")
 _DENSE_LAYERS = {"Functional", "Sequential", "InputLayer", "Dense", "Activation", "ReLU", "Softmax"}
 _DENSE_LAYERS |= {"Flatten", "Reshape", "Add", "Concatenate", "Rescaling", "Normalization"}
+_IMAGE_LAYERS = {"Conv1D", "Conv2D", "SlicedConv2D", "ZeroPadding1D", "ZeroPadding2D", "Dropout"}
+_IMAGE_LAYERS |= {"BatchNormalization", "GroupNorm", "GroupNormalization", "LayerNormalization"}
+_IMAGE_LAYERS |= {
+    f"{kind}Pooling{rank}D" for kind in ("Max", "Average", "GlobalAverage") for rank in (1, 2)
+}
 PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _CALLED_LAYER = re.compile(r"when calling (?:layer ['\"])?([^'\"\s]+?)(?:['\"]|\.call)")
 _UNSEEDED_OP = re.compile(r"Random[A-Z]\w+|Multinomial|(Parameterized)?TruncatedNormal")
@@ -80,11 +85,25 @@ def has_custom_code(model: keras.Model) -> bool:
 
 def is_dense(model: keras.Model) -> bool:
     """Says whether the model has only dense layers, and others that treat each row alone."""
+    return _has_only(model, _DENSE_LAYERS)
+
+
+def is_convolutional(model: keras.Model) -> bool:
+    """Does what `is_dense` does, but also allows plain convolutions, pooling, norms and dropout."""
+    return _has_only(model, _DENSE_LAYERS | _IMAGE_LAYERS) and all(
+        getattr(layer, "data_format", "channels_last") == "channels_last"
+        and not (type(layer).__name__.startswith("Conv") and layer.groups > 1)
+        and not (hasattr(layer, "moving_mean") and tf.nest.flatten(layer.axis) != [-1])
+        for layer in all_layers(model)
+    )
+
+
+def _has_only(model: keras.Model, names: set[str]) -> bool:
     return not bare_operations(model) and all(
-        type(layer).__module__.startswith(_LIBRARIES)
-        and type(layer).__name__ in _DENSE_LAYERS
+        type(layer).__module__.startswith(_TRUSTED_MODULES)
+        and type(layer).__name__ in names
         and not layer.activity_regularizer
-        and getattr(getattr(layer, "activation", layer), "__module__", "").startswith(_LIBRARIES)
+        and getattr(layer, "activation", tf.identity).__module__.startswith(_LIBRARIES)
         for layer in all_layers(model)
     )
 

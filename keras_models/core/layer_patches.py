@@ -8,10 +8,14 @@
   not reach a user's model.
 - Keras 3's batch norm and `Flatten` use fewer ops. Keras leaves fusing to XLA, and without XLA the
   hundred ops of its batch norm make a ResNet's round on a CPU take 1.6 times as long.
+- In a compiled block of clients, batch norm leaves out the padding, and a convolution on few
+  channels is a matrix product. On an H100, that was twice as fast as a grouped convolution.
 """
 
 import contextlib
 import contextvars
+import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
@@ -23,6 +27,8 @@ from keras_models.core.keras_compat import all_layers, is_keras_2, patched
 REGISTER_WIDTH = 16  # floats, with AVX-512. oneDNN's fault needs fewer channels than this.
 _BFLOAT16_LAYERS = {"Dense", "EinsumDense", "Conv1D", "Conv2D", "DepthwiseConv2D"}
 _mixed = contextvars.ContextVar("mixed", default=False)
+_real_rows = contextvars.ContextVar[tf.Tensor | None]("real_rows", default=None)
+_MAX_PATCH_VALUES = 512  # the patches of a convolution on more channels take too much memory
 
 
 @contextlib.contextmanager
@@ -36,6 +42,19 @@ def mixed_precision(wanted: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def in_compiled_block(is_real: tf.Tensor) -> Iterator[None]:
+    """Prepares the networks that are traced in the `with` block for a batch with padding.
+
+    `is_real` says of each row whether it is the client's own.
+    """
+    token = _real_rows.set(is_real)
+    try:
+        yield
+    finally:
+        _real_rows.reset(token)
+
+
+@contextlib.contextmanager
 def applied(
     layers: Iterable[keras.layers.Layer], head: keras.layers.Layer | None, *, training: bool
 ) -> Iterator[None]:
@@ -44,6 +63,8 @@ def applied(
         for layer in layers:
             if call := _replacement(layer, training and _mixed.get() and layer is not head):
                 stack.enter_context(patched(layer, call=partial(call, layer, layer.call)))
+            if _real_rows.get() is not None and _has_small_patches(layer):
+                stack.enter_context(patched(layer, convolution_op=partial(_by_patches, layer)))
         yield
 
 
@@ -56,6 +77,8 @@ def _replacement(layer: keras.layers.Layer, in_bfloat16: bool) -> Callable | Non
         return _in_bfloat16
     if type(layer) is keras.layers.Flatten and layer.data_format == "channels_last":
         return _flatten
+    if _real_rows.get() is not None and type(layer).__name__ == "BatchNormalization":
+        return _batch_norm_of_real_rows
     return _batch_norm if _can_fuse(layer) else None
 
 
@@ -80,6 +103,26 @@ def _sliced_convolution(layer: keras.layers.Layer, call: Callable, inputs: tf.Te
 def skip_pixels(inputs: tf.Tensor, strides: tuple[int, ...]) -> tf.Tensor:
     """Keeps the pixels that a 1×1 convolution with these strides would read."""
     return inputs[(..., *(slice(None, None, stride) for stride in strides), slice(None))]
+
+
+def _has_small_patches(layer: keras.layers.Layer) -> bool:
+    return (
+        type(layer) is keras.layers.Conv2D
+        and layer.strides == layer.dilation_rate == (1, 1)
+        and math.prod(layer.weights[0].shape[:3]) <= _MAX_PATCH_VALUES
+    )
+
+
+def _by_patches(layer: keras.layers.Conv2D, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    sizes = layer.kernel_size
+    if layer.padding == "same":
+        x = tf.pad(x, [(0, 0), *(((size - 1) // 2, size // 2) for size in sizes), (0, 0)])
+    height, width = (side - size + 1 for side, size in zip(x.shape[1:3], sizes, strict=True))
+    corners = itertools.product(*map(range, sizes))
+    patches = tf.concat([x[:, i : i + height, j : j + width] for i, j in corners], axis=3)
+    table = tf.reshape(kernel, [patches.shape[3], layer.filters])
+    products = tf.reshape(patches, [-1, patches.shape[3]]) @ table
+    return tf.reshape(products, [-1, height, width, layer.filters])
 
 
 def is_adapted(layer: keras.layers.Layer) -> bool:
@@ -122,6 +165,13 @@ def _in_bfloat16(layer: keras.layers.Layer, call: Callable, x: tf.Tensor, **_: o
 def _flatten(_: keras.layers.Layer, call: Callable, inputs: tf.Tensor) -> tf.Tensor:
     width = inputs.shape[1:].num_elements()  # None if it is not known yet
     return tf.reshape(inputs, [-1, width]) if width else call(inputs)
+
+
+def _batch_norm_of_real_rows(
+    _: keras.layers.Layer, call: Callable, x: tf.Tensor, training: bool | None = None, **__: object
+) -> tf.Tensor:
+    by_row = tf.reshape(_real_rows.get(), [-1] + [1] * (x.shape.rank - 2))
+    return call(x, training=training, mask=tf.broadcast_to(by_row, tf.shape(x)[:-1]))
 
 
 def _can_fuse(layer: keras.layers.Layer) -> bool:

@@ -77,7 +77,9 @@ class Network:
         features = source if is_flat else layers.Flatten(name=f"flatten_{unused}")(source)
         self.input_spec = tf.TensorSpec([None, *model.inputs[0].shape[1:]], model.inputs[0].dtype)
         self.width = int(features.shape[-1])
-        self.batch = min(max(_MAX_BATCH_VALUES // _largest_layer(model), 1), _MAX_BATCH_ROWS)
+        values = _layer_outputs(model)
+        self.batch = min(max(_MAX_BATCH_VALUES // max(values), 1), _MAX_BATCH_ROWS)
+        self.values_per_row = sum(values)  # which training keeps for the gradient
         self._features = features
         self._head = None if headless else head_of(model)
         self._variables = _sort_variables(model)
@@ -330,13 +332,13 @@ def _total(losses: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.add_n(scalars or [tf.zeros([])])
 
 
-def _largest_layer(model: keras.Model) -> int:
-    """Returns how many values the largest layer outputs for one row. A dimension of unknown size
-    counts as the input's length."""
+def _layer_outputs(model: keras.Model) -> list[int]:
+    """Returns how many values each layer outputs for one row. A dimension of unknown size counts
+    as the input's length."""
     outputs = (keras_compat.all_outputs(layer) for layer in all_layers(model))
     shapes = (getattr(output, "shape", None) for output in itertools.chain(*outputs))
     length = model.inputs[0].shape[1] or 1
-    return max(math.prod(size or length for size in shape[1:]) for shape in shapes if shape)
+    return [math.prod(size or length for size in shape[1:]) for shape in shapes if shape]
 
 
 def _features_of(model: keras.Model, headless: bool) -> Symbolic:

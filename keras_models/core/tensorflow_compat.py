@@ -1,12 +1,15 @@
 """Holds the models' calls of TensorFlow's private API. Check them at each new version."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.lite.python.convert_phase import ConverterError as ConverterError
+from tensorflow.python.client import device_lib
 from tensorflow.python.eager import context, execute
+from tensorflow.python.framework import kernels
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops import script_ops
 from tensorflow.python.ops.parallel_for.pfor import PFor, _PforInput, wrap
@@ -40,6 +43,17 @@ def allow_eager_constants() -> None:
     EagerTensor.__tf_tensor__ = as_constant
 
 
+def has_device_scope() -> bool:
+    """Says whether this thread is inside a `with tf.device` block."""
+    return bool(context.context().device_name)
+
+
+def memory_limits(kind: str) -> list[int]:
+    """Returns the bytes that TensorFlow may allocate on each device of this kind."""
+    devices = device_lib.list_local_devices(context.context().config)
+    return [device.memory_limit for device in devices if device.device_type == kind]
+
+
 def numpy_view(tensor: tf.Tensor) -> np.ndarray:
     """Returns an eager tensor's values without copying them."""
     return tensor._numpy()
@@ -69,6 +83,27 @@ def unchecked(function: tf.types.experimental.ConcreteFunction) -> Callable[[lis
     rewrites.memory_optimization = rewrites.NO_MEM_OPT
     settings = ("executor_type", attrs["executor_type"], "config_proto", config.SerializeToString())
     return lambda inputs: execute.execute(function.name, outputs, inputs, settings, eager) or []
+
+
+def with_captures(
+    function: tf.types.experimental.ConcreteFunction, captures: list[tf.Tensor], *arguments: Any
+) -> Any:
+    """Calls `function` with `captures` in place of the tensors that it refers to."""
+    return function._call_flat(tf.nest.flatten(arguments), captures)
+
+
+def ops_in(graph: tf.Graph) -> set[str]:
+    """Names the kinds of op in a graph, and in the functions that it calls."""
+    called = (node for f in graph._functions.values() for node in f.cached_definition.node_def)
+    return {op.type for op in graph.get_operations()} | {node.op for node in called}
+
+
+@functools.cache
+def xla_ops() -> set[str]:
+    """Names the kinds of op that XLA can compile."""
+    with tf.init_scope(), context.eager_mode():  # XLA registers its kernels when it first compiles
+        tf.function(tf.negative, jit_compile=True, autograph=False)(tf.zeros([]))
+    return {k.op for k in kernels.get_all_registered_kernels().kernel if "_JIT" in k.device_type}
 
 
 def python_op(function: Callable[..., Any], dtype: tf.DType) -> Callable[..., tf.Tensor]:

@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import hashlib
 import logging
-import os
 import re
 import secrets
 from collections.abc import Callable, Iterator
@@ -130,7 +129,7 @@ class Agent:
         self.problem: str | None = None
         self._account = SiteAccount(state, policy)
         self._runtime = runtime.LocalRuntime(1)
-        self._threads = Threads(len(os.sched_getaffinity(0)))
+        self._threads = Threads(runtime.usual_workers(), runtime.gpus())
         self._queue = futures.ThreadPoolExecutor(1, "fedweave-site", repair_eager_mode)
         self._recent = wire.RecentArrays()
         self._opened: dict[str, _Opened] = {}  # only the latest, by the name of its plan

@@ -21,7 +21,6 @@ from tff_algos import runtime
 Strategy: TypeAlias = tf.distribute.Strategy | None  # None if a client uses only one device
 # A guess, not a measurement: below it, exchanging gradients should cost more than it saves.
 _MIRRORED_FROM_BYTES = 40_000_000
-_WORKERS_PER_GPU = 2  # each holds a client's activations
 _log = logging.getLogger("fedweave")
 
 
@@ -40,7 +39,7 @@ def _new_runtime(options: RuntimeOptions) -> Any:
     if options.runtime == "ray":
         return runtime.RayRuntime(options.ray_address, options.workers)
     if options.runtime == "local":
-        return runtime.LocalRuntime(options.workers or _WORKERS_PER_GPU * len(_gpus()) or None)
+        return runtime.LocalRuntime(options.workers)
     return runtime.ReferenceRuntime()
 
 
@@ -50,7 +49,7 @@ def prepare_devices(options: TrainOptions) -> list[str]:
     Call it before any op runs: the CPU can't be split in two later.
     """
     warn_of_gpus()
-    several = options.runtime == "local" and len(_gpus()) > 1
+    several = options.runtime == "local" and len(runtime.gpus()) > 1
     if options.strategy == "single" or (options.strategy == "auto" and not several):
         return []
     if not several:
@@ -83,15 +82,11 @@ def choose_strategy(options: TrainOptions, models: Iterable[Weights]) -> Strateg
     return tf.distribute.MirroredStrategy(names, tf.distribute.ReductionToOneDevice())
 
 
-def _gpus() -> list[Any]:
-    return tf.config.get_visible_devices("GPU")
-
-
 def describe(strategy: Strategy) -> dict[str, Any]:
     """Returns what must stay the same for a run to repeat bit for bit."""
     spread = runtime.current().devices
     devices = strategy.extended.worker_devices if strategy else spread
-    devices = devices or ["GPU:0" if _gpus() else "CPU:0"]
+    devices = devices or ["GPU:0" if runtime.gpus() else "CPU:0"]
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return {
         "devices": [device.rpartition("device:")[2] for device in devices],

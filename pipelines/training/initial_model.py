@@ -33,6 +33,7 @@ from pipelines.training.carrying import Manifest, described_in
 from pipelines.training.devices import Strategy, choose_strategy
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.core.tracing import key_of
+from tff_algos.options.local import Compile
 from tff_algos.server.pretraining import pretrain
 
 _pretrained_before = byte_cache(100_000_000)  # the methods of a comparison share their start
@@ -61,7 +62,7 @@ def rebuilt_models(
 
 
 def make_initial_models(
-    names: list[str], server: ServerData, options: TrainOptions
+    names: list[str], server: ServerData, options: TrainOptions, compile: Compile
 ) -> tuple[dict[str, InitialModel], Strategy]:
     """Builds the named models, and pretrains those that get no weights from `--init`. It also
     returns the strategy that it chose for them."""
@@ -80,7 +81,8 @@ def make_initial_models(
         if inits[name] or name.startswith(AS_IS):
             starts[name] = InitialModel(spec, network.get_weights())
         else:
-            starts[name] = InitialModel(spec, _pretrained(name, network, server, options, strategy))
+            weights = _pretrained(name, network, server, options, strategy, compile)
+            starts[name] = InitialModel(spec, weights)
     return starts, strategy
 
 
@@ -181,7 +183,12 @@ def _ungrowable(init: str, advice: str) -> InputError:
 
 
 def _pretrained(
-    name: str, network: Network, server: ServerData, options: TrainOptions, strategy: Strategy
+    name: str,
+    network: Network,
+    server: ServerData,
+    options: TrainOptions,
+    strategy: Strategy,
+    compile: Compile,
 ) -> Weights:
     """Pretrains, and returns the weights of the stage that scores best on the server's validation
     rows. They are cached for later runs in this process."""
@@ -198,7 +205,14 @@ def _pretrained(
         fixed = {"label_mix": np.full(network.classes, 1 / network.classes, np.float32)}
         best, best_score = network.get_weights(), -np.inf
         stages = pretrain(
-            network, x, y, steps=steps, seed=options.seed, strategy=strategy, rate=parsed.adam_rate
+            network,
+            x,
+            y,
+            steps=steps,
+            seed=options.seed,
+            strategy=strategy,
+            compile=compile,
+            rate=parsed.adam_rate,
         )
         for weights in stages:
             scores = evaluator.at_server(Parameters(weights, fixed), parts) if parts else {}
@@ -208,6 +222,6 @@ def _pretrained(
         return best
 
     data = server.dataset.manifest["fingerprint"], np.asarray(x)
-    settings = steps, options.seed, options.metric, strategy
+    settings = steps, options.seed, options.metric, strategy, compile
     key = key_of((network, network.get_weights(), data, settings))
     return _pretrained_before(key, best_stage) if key else best_stage()

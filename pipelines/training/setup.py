@@ -58,7 +58,8 @@ def new_method(config: RunConfig, federation: Federation) -> tuple[ServerData, M
     server_rows = _server_rows(server, options.public_data)
 
     def pretrain_afresh(name: str) -> InitialModel:
-        models, _ = make_initial_models([name], server, dataclasses.replace(options, init=None))
+        afresh = dataclasses.replace(options, init=None)
+        models, _ = make_initial_models([name], server, afresh, config.local.compile)
         return models[name]
 
     if earlier:
@@ -66,7 +67,7 @@ def new_method(config: RunConfig, federation: Federation) -> tuple[ServerData, M
         starts |= {name: pretrain_afresh(name) for name in names if name not in starts}
         strategy = choose_strategy(options, [start.weights for start in starts.values()])
     else:
-        starts, strategy = make_initial_models(names, server, options)
+        starts, strategy = make_initial_models(names, server, options, config.local.compile)
     contents = earlier and _contents_of(earlier, lambda name: pretrain_afresh(name).weights)
     setting = setting_for(config, starts, server_rows, strategy, earlier=contents)
     run_trial = functools.partial(_run_trial, federation, config, server)

@@ -17,7 +17,7 @@ from keras_models.personalized.parts import Parts, project
 from tff_algos.aggregators.top_k import PADDING, ExpertUpdates
 from tff_algos.client import loop
 from tff_algos.client.context import ClientContext
-from tff_algos.client.loop import Groups
+from tff_algos.client.step import Groups
 from tff_algos.core.types import ClientResult
 from tff_algos.rounds.uploads import Mean, MeanByKey
 from tff_algos.templates.personal import ArchitectureOptions, PersonalMethod, train_parts

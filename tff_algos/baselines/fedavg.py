@@ -16,7 +16,7 @@ from keras_models.core.structures import Update, Weights, apply_flat_update, fla
 from keras_models.tasks.losses import Loss
 from keras_models.tasks.registry import METRICS, for_task, main_metric
 from tff_algos.client.context import ClientContext, RoundConfig
-from tff_algos.client.loop import Groups, Optimizer
+from tff_algos.client.step import Groups, Optimizer
 from tff_algos.core.types import ClientResult
 from tff_algos.options.local import SILO_DEFAULTS, LocalOptions
 from tff_algos.rounds.process import Process

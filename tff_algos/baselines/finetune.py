@@ -29,7 +29,7 @@ from keras_models.personalized.parts import Parts
 from tff_algos import runtime
 from tff_algos.client import loop
 from tff_algos.client.context import ClientContext
-from tff_algos.client.loop import Groups
+from tff_algos.client.step import Groups
 from tff_algos.core.types import ClientResult, Metrics, ServerState
 from tff_algos.templates.averaging import supervised_update
 from tff_algos.templates.method import Cohort

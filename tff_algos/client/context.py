@@ -16,11 +16,12 @@ from keras_models.core.random import derive_seed
 from keras_models.core.structures import Nested, Weights
 from keras_models.experts.routing import by_expert as by_row
 from keras_models.tasks.base import Task
+from tff_algos import runtime
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client import loop
 from tff_algos.client.augmentation import augment
-from tff_algos.client.loop import Groups, Loss, Optimizer
 from tff_algos.client.private import Mechanism, sealed
+from tff_algos.client.step import Groups, Loss, Optimizer
 from tff_algos.core.tracing import reusable
 from tff_algos.core.types import Client, ClientResult
 from tff_algos.options.local import LocalOptions
@@ -101,6 +102,12 @@ class RoundConfig(NamedTuple):
     @property
     def learns_no_label_mix(self) -> bool:
         return bool(self.local.logit_adjustment) and self.label_mix is None
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether XLA compiles the step. It can't if each step draws noise, which Python does."""
+        wanted = self.local.compile == "on" or (self.local.compile == "auto" and runtime.gpus())
+        return bool(wanted) and not self.aggregation.options.protects_people
 
     def computation(self, *specs: Nested) -> Callable[[Callable[..., Any]], tff.Computation]:
         """Works as `tff.tensorflow.computation`, for a function that takes this config first.
@@ -293,6 +300,7 @@ class ClientContext:
             "epochs": local.local_epochs,
             "batch_size": local.batch_size,
             "strategy": self.training.strategy,
+            "compiled": self.training.is_compiled,
             "max_examples": local.max_examples,
             "even_batches": self.training.even_batches,
             "clip": local.gradient_clip,

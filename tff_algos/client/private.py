@@ -12,7 +12,7 @@ import tensorflow as tf
 from keras_models.base.errors import InputError
 from keras_models.core import constraints
 from tff_algos.client.clipping import clipped_sum
-from tff_algos.client.loop import Groups, Loss
+from tff_algos.client.step import Groups, Loss
 from tff_algos.core import noise_ops
 from tff_algos.core.types import Client
 

@@ -4,8 +4,12 @@ A method's update is written for one client. It is traced three times here: up t
 for one step, and from the loop's end. Each trace is vectorised over the clients, and the parts that
 it does not need are dropped. Short batches are padded with rows that have no weight in the loss,
 and each client gets the batches that it would get alone.
+
+On a CPU, a step takes only the clients and rows that are left. A compiled step takes all, so that
+its shapes never change, and the block is filled up with clients that have no rows.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -13,14 +17,27 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_models.core.layer_patches import in_compiled_block
 from keras_models.core.random import derive_seed
 from keras_models.core.structures import specs_of, take, view
 from keras_models.core.tensorflow_compat import vectorized_map
 from keras_models.tasks.base import Task
 from tff_algos.client.context import ClientContext, RoundConfig
-from tff_algos.client.loop import Progress, Step, TrainState, repeat
+from tff_algos.client.loop import repeat
+from tff_algos.client.step import Progress, Step, TrainState, take_rows
+from tff_algos.core.compiling import map_in_program, padded_width
 from tff_algos.core.types import Client, ClientResult
 from tff_algos.runtime import Block
+
+_SHORTEST_ORDER = 64  # a compiled shuffle covers this many rows, times a power of 4
+
+
+class _Batches(NamedTuple):
+    """The next batch of each client."""
+
+    rows: Any
+    weights: tf.Tensor  # of each row in the loss; 0 for padding
+    count: tf.Tensor  # the rows that are the client's own
 
 
 class _Member(NamedTuple):
@@ -120,8 +137,9 @@ class StackedClients:
 
         `function` must use its context as `Blocks.padded` describes.
         """
-        local, counts, shared = self.training.local, self.counts, self.all_rows()
-        members = _Member(stacked, self.offsets(), counts)
+        local, shared, is_compiled = self.training.local, self.all_rows(), self.training.is_compiled
+        members = _Member(stacked, self.offsets(), self.counts)
+        counts, data = self._filled(self.counts, with_zeros=True), []
 
         def trace(member: _Member, run_loop: Callable[..., Any], row_weights: Any = None) -> Any:
             context = dataclasses.replace(
@@ -144,33 +162,50 @@ class StackedClients:
             (only,) = calls
             return only
 
+        def begin(member: _Member) -> Progress:
+            step, first, rows = up_to_loop(member)
+            data.append(rows)  # the whole block's, so it is the same for every member
+            return _without_rates(step, first)
+
         def take_step(start: tf.Tensor, client: tuple[Any, ...]) -> Progress:
-            member, progress, epoch_seed, rows, row_weights, row_count = client
-            step, first, data = up_to_loop(member, row_weights)
+            member, before, epoch_seed, batch = client
+            step, first, _ = up_to_loop(member, batch.weights)
             states = {
                 name: first.optimizer_states[name] | moments
-                for name, moments in progress.optimizer_states.items()
+                for name, moments in before.optimizer_states.items()
             }
             states = tf.nest.map_structure(tf.convert_to_tensor, states)
-            progress = progress._replace(optimizer_states=states)
-            seed = derive_seed(epoch_seed, start)
-            outcome = step.gradients(progress, take(data, rows), seed, seed)
-            return _without_rates(step, step.descend(progress, row_count, outcome))
+            progress, seed = (
+                before._replace(optimizer_states=states),
+                derive_seed(epoch_seed, start),
+            )
+            with in_compiled_block(batch.weights > 0) if is_compiled else contextlib.nullcontext():
+                outcome = step.gradients(progress, batch.rows, seed, seed)
+            after = _without_rates(step, step.descend(progress, batch.count, outcome))
+            if not is_compiled:
+                return after
+            return tf.nest.map_structure(
+                functools.partial(tf.where, batch.count > 0), after, before
+            )
 
         def epoch(number: tf.Tensor, stack: Progress) -> Any:
             seeds, order = self._shuffles(number)
 
-            def batch(start: tf.Tensor, stack: Progress) -> Any:
+            def of_all(start: tf.Tensor, stack: Progress) -> Any:
+                size = tf.minimum(local.batch_size, tf.shape(order)[1])
+                clients = filled, stack, seeds, _batches(data[0], order, counts, start, size)
+                stepped = map_in_program(functools.partial(take_step, start), clients)
+                return start + local.batch_size, stepped
+
+            def of_those_left(start: tf.Tensor, stack: Progress) -> Any:
                 active = tf.math.count_nonzero(counts > start, dtype=tf.int32)
-                held = tf.minimum(counts[:active] - start, local.batch_size)
-                is_real, rows = tf.sequence_mask(held), order[:active, start : start + held[0]]
-                rows, held = tf.where(is_real, rows, rows[:, :1]), tf.cast(held, tf.float32)
-                weights = tf.cast(is_real, tf.float32) * (held[0] / held)[:, None]
-                clients = *view((members, stack, seeds), slice(active)), rows, weights, held
+                size = tf.minimum(local.batch_size, counts[0] - start)
+                batches = _batches(data[0], order[:active], counts[:active], start, size)
+                clients = *view((members, stack, seeds), slice(active)), batches
                 stepped = vectorized_map(functools.partial(take_step, start), clients)
                 return start + local.batch_size, _replace_first(active, stack, stepped)
 
-            return number + 1, repeat(counts[0], batch, stack)
+            return number + 1, repeat(counts[0], of_all if is_compiled else of_those_left, stack)
 
         def finish(member: _Member, last: Progress) -> Any:
             rows = tf.cast(member.count * local.local_epochs, tf.float32)
@@ -178,8 +213,10 @@ class StackedClients:
             trained = ClientResult(TrainState.of(last), loss, self.steps(member.count))
             return trace(member, lambda *_: trained)
 
-        first = vectorized_map(lambda member: _without_rates(*up_to_loop(member)[:2]), members)
-        last = repeat(local.local_epochs, epoch, first)
+        filled = self._filled(members)
+        last = repeat(local.local_epochs, epoch, vectorized_map(begin, filled))
+        if is_compiled:
+            last = view(last, slice(tf.size(self.block.sizes)))
         return vectorized_map(lambda pair: finish(*pair), (members, last))
 
     def steps(self, counts: tf.Tensor) -> tf.Tensor:
@@ -187,21 +224,56 @@ class StackedClients:
         local = self.training.local
         return local.local_epochs * ((counts + local.batch_size - 1) // local.batch_size)
 
+    def _filled(self, stacked: Any, with_zeros: bool = False) -> Any:
+        """Fills a compiled block up to its width, with zeros or with copies of its last client."""
+        if not self.training.is_compiled:
+            return stacked
+        clients = tf.size(self.block.sizes)
+        places = tf.range(padded_width(clients))
+        copies = take(stacked, tf.minimum(places, clients - 1))
+        return tf.where(places < clients, copies, 0) if with_zeros else copies
+
     def _shuffles(self, epoch: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns each client's seed for an epoch, and the order that it would give its rows alone.
 
         An order holds places in the block, and is padded to the longest.
         """
-        sizes, round_seed = self.block.sizes, derive_seed(self.training.seed, self.round)
+        sizes, longest = self.block.sizes, self.block.sizes[0]
+        ids, sizes, offsets = self._filled(
+            (self.block.values["id"], sizes, tf.cumsum(sizes, exclusive=True))
+        )
+        # Folding a number in draws one word, and puts the number beside it. So all share that word.
+        word = derive_seed(self.training.seed, self.round, 0)[0]
+        of_clients = tf.stack([tf.fill(tf.shape(ids), word), ids], axis=1)
 
-        def draw(id: tf.Tensor) -> Any:  # more draws only add to the end of fewer
-            seed = derive_seed(round_seed, id, *self.seed_path, epoch)
-            return seed, tf.random.stateless_uniform([sizes[0]], seed)
+        def draw(client_seed: tf.Tensor) -> Any:  # more draws only add to the end of fewer
+            seed = derive_seed(client_seed, *self.seed_path, epoch)
+            return seed, tf.random.stateless_uniform([longest], seed)
 
-        ids, dtypes = self.block.values["id"], (tf.int64, tf.float32)
-        seeds, draws = tf.map_fn(draw, ids, parallel_iterations=1, fn_output_signature=dtypes)
-        order = tf.argsort(tf.where(tf.sequence_mask(sizes), draws, 2.0), stable=True)
-        return seeds, tf.cumsum(sizes, exclusive=True)[:, None] + order
+        if self.training.is_compiled:
+            lengths = _SHORTEST_ORDER * 4 ** tf.range(13)
+            longest = tf.reduce_min(tf.where(lengths >= longest, lengths, tf.int32.max))
+            seeds, draws = map_in_program(draw, of_clients)
+        else:
+            dtypes = tf.int64, tf.float32
+            seeds, draws = tf.map_fn(
+                draw, of_clients, parallel_iterations=1, fn_output_signature=dtypes
+            )
+        order = tf.argsort(tf.where(tf.sequence_mask(sizes, longest), draws, 2.0), stable=True)
+        return seeds, offsets[:, None] + order
+
+
+def _batches(
+    data: Any, order: tf.Tensor, counts: tf.Tensor, start: tf.Tensor, size: tf.Tensor
+) -> _Batches:
+    """Takes `size` rows of each client from `start` on. A client with none left gets row 0."""
+    held = tf.clip_by_value(counts - start, 0, size)
+    places = tf.gather(order, tf.minimum(start + tf.range(size), tf.shape(order)[1] - 1), axis=1)
+    padding = tf.where(held[:, None] > 0, places[:, :1], 0)
+    is_real, held = tf.sequence_mask(held, size), tf.cast(held, tf.float32)
+    scales = tf.math.divide_no_nan(tf.cast(size, tf.float32), held)
+    weights = tf.cast(is_real, tf.float32) * scales[:, None]
+    return _Batches(take_rows(data, tf.where(is_real, places, padding)), weights, held)
 
 
 def _without_rates(step: Step, progress: Progress) -> Progress:

@@ -23,8 +23,9 @@ from keras_models.merging.rules import content_id
 from keras_models.tasks.losses import Loss
 from keras_models.tasks.registry import for_task
 from tff_algos.client.context import ClientContext, RoundConfig
-from tff_algos.client.loop import Groups, Optimizer, repeat
+from tff_algos.client.loop import repeat
 from tff_algos.client.stacked import StackedClients
+from tff_algos.client.step import Groups, Optimizer
 from tff_algos.core.examples import as_tensors
 from tff_algos.core.types import ClientResult, at_clients, travelling_bytes
 from tff_algos.options.local import SILO_DEFAULTS, SILO_TRAINING, LocalOptions

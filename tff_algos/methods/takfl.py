@@ -31,7 +31,7 @@ from keras_models.tasks.losses import Loss
 from keras_models.tasks.registry import for_task
 from tff_algos import runtime
 from tff_algos.client.context import RoundConfig
-from tff_algos.client.loop import Optimizer
+from tff_algos.client.step import Optimizer
 from tff_algos.core.types import Metrics
 from tff_algos.options.distillation import PrototypeOptions, TeacherOptions
 from tff_algos.options.local import LocalOptions

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from keras_models.base.errors import InputError, check_choice
 from keras_models.base.options import Options, option
 
+Compile = Literal["auto", "on", "off"]
 # For few silos and few rounds: every silo takes part, and trains long in each round.
 SILO_TRAINING: dict[str, Any] = {
     "local_epochs": 8,
@@ -65,6 +66,9 @@ class LocalOptions(Options):
     )
     precision: Literal["float32", "mixed"] = option(
         "float32", "mixed computes in bfloat16, which suits recent GPUs. Weights stay float32."
+    )
+    compile: Compile = option(
+        "auto", "Whether XLA compiles the training step. With auto it does so only on a GPU."
     )
     logit_adjustment: bool | None = option(
         None,

@@ -7,12 +7,15 @@ step of SGD need not even be told apart: the mean of their updates is one step o
 
 import dataclasses
 import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from keras_models.core.checks import is_convolutional
+from keras_models.core.network import Network
 from keras_models.core.structures import Nested, size_in_bytes, view
 from keras_models.core.tensorflow_compat import vectorized_map
 from tff_algos import runtime
@@ -40,6 +43,8 @@ _MAX_CLIENTS = 64
 _MAX_MODEL_BYTES = 4_000_000
 _STACKED_BYTES = 1_500_000  # larger stacks of weights leave the CPU's cache, and gain nothing
 _STACKED_ROWS, _POOLED_ROWS = 4096, 1024
+# Estimates with a margin, for gradients, moments, updates and a padded width. None is measured.
+_WEIGHT_COPIES, _ACTIVATION_COPIES = 12, 6
 _log = logging.getLogger("fedweave")
 
 
@@ -50,17 +55,21 @@ def are_possible(round: Round, training: RoundConfig) -> bool:
     server, needs the clients one at a time.
     """
     local, blocks = training.local, round.blocks()
+    if blocks is None or (training.is_compiled and not blocks.padded):
+        return False
+
+    def suits(network: Network) -> bool:
+        if network.task.settings.get("loss") or network.has_constraints:
+            return False
+        if training.is_compiled:
+            return is_convolutional(network.model)
+        is_small = size_in_bytes(network.weight_spec) <= _MAX_MODEL_BYTES
+        return network.is_dense and is_small and not (local.augment or local.precision == "mixed")
+
     return (
-        blocks is not None
-        and all(
-            network.is_dense
-            and size_in_bytes(network.weight_spec) <= _MAX_MODEL_BYTES
-            and not (network.task.settings.get("loss") or network.has_constraints)
-            for network in (round.network, *blocks.networks)
-        )
+        all(map(suits, (round.network, *blocks.networks)))
         and not any(getattr(upload, "factory", None) for upload in round.uploads().values())
-        and not (local.augment or training.strategy or local.precision == "mixed")
-        and not (training.logged_clients or training.even_batches)
+        and not (training.strategy or training.logged_clients or training.even_batches)
         and training.faults.only(FaultOptions) == FaultOptions()
         and not (training.aggregation.private or training.aggregation.options.requested_features())
     )
@@ -88,6 +97,36 @@ def group(
     return runtime.form_blocks(sizes, kinds, capacity)
 
 
+def group_compiled(
+    network: Network,
+    blocks: Blocks,
+    local: LocalOptions,
+    client_bytes: int,
+    sizes: list[int],
+    *arguments: Sequence[Any],
+) -> list[list[int]]:
+    """Does what `group` does for a compiled step: blocks are as large as a GPU's memory allows.
+
+    A block takes as many steps as its largest client, so none has under a quarter of those.
+    """
+    models = max(client_bytes / size_in_bytes(network.weight_spec), 1)  # such as DDOME's experts
+    values = max(each.values_per_row for each in (network, *blocks.networks))
+    per_gpu = math.ceil(len(sizes) / max(len(runtime.gpus()), 1))
+
+    def capacity(rows: int) -> int:
+        activations = 4 * models * values * min(local.batch_size, rows)
+        data = 4 * rows * math.prod(network.input_spec.shape[1:])
+        needed = _WEIGHT_COPIES * client_bytes + _ACTIVATION_COPIES * activations + data
+        return min(int(runtime.bytes_per_worker() / needed), per_gpu)
+
+    def length(rows: int) -> int:
+        steps = math.ceil(min(rows, local.max_examples or rows) / local.batch_size)
+        return (max(steps, 1).bit_length() + 1) // 2
+
+    kinds = zip(map(blocks.variant_of, *arguments), map(length, sizes), strict=True)
+    return runtime.form_blocks(sizes, kinds, capacity, least_mean=0)
+
+
 def build_block_step(
     round: Round, training: RoundConfig, download_type: tff.Type, client_uploads: Nested
 ) -> tff.Computation | None:
@@ -97,7 +136,7 @@ def build_block_step(
     TensorFlow can't vectorise the step.
     """
     member_spec, states_spec = round.member_spec(), stacked_spec(round)
-    pooled_rows = _pooled_rows(round.blocks(), training.local)
+    pooled_rows = 0 if training.is_compiled else _pooled_rows(round.blocks(), training.local)
 
     def step(training: RoundConfig, number: Any, download: Any, block: Any, states: Any) -> Checked:
         clients = StackedClients(training, round.network.task, number, block, member_spec)

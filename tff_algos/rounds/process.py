@@ -17,7 +17,7 @@ from keras_models.core.structures import Nested, Update, size_in_bytes, specs_of
 from tff_algos import runtime
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client.context import RoundConfig
-from tff_algos.client.loop import Optimizer
+from tff_algos.client.step import Optimizer
 from tff_algos.core.examples import make_client
 from tff_algos.core.types import (
     REPORTED_COUNTS,
@@ -84,6 +84,8 @@ class RoundProcess:
         if blocks.are_possible(round, training) and (how := round.blocks()):
             size = how.client_bytes or _fixed_size((self._sent_spec, state_spec))
             group = functools.partial(blocks.group, how, training.local, size)
+            if training.is_compiled:
+                group = functools.partial(blocks.group_compiled, self.network, *group.args)
             runtime.offer_blocks(self.next, self._build_block_form, group)
 
     @property

@@ -17,6 +17,7 @@ from tff_algos.runtime.contexts import (
     stream,
     using,
 )
+from tff_algos.runtime.devices import bytes_per_worker, gpus, usual_workers
 from tff_algos.runtime.engine.intrinsics import UnsupportedComputationError
 from tff_algos.runtime.engine.placed import Declaration, Route, declare
 from tff_algos.runtime.local import (

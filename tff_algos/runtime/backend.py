@@ -57,9 +57,9 @@ class Backend(abc.ABC):
 class Threads(Backend):
     """Runs one client at a time on each of `count` threads."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, devices: Sequence[str] = ()) -> None:
         self.count = count
-        self.devices: Sequence[str] = ()  # if any, they are assigned to the threads in turn
+        self.devices = devices  # if any, they are assigned to the threads in turn
         self._pool = futures.ThreadPoolExecutor(count, thread_name_prefix="fedweave-client")
 
     def close(self) -> None:

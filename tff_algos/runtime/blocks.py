@@ -21,7 +21,6 @@ from tff_algos.runtime.contexts import CallOptions, ClientHandle, current_store,
 from tff_algos.runtime.engine import values
 
 Groups = list[list[int]]  # the cohort positions of each block
-_MIN_MEAN_SIZE = 3  # blocks with fewer clients than this, on average, would save no time
 
 
 class Block(NamedTuple):
@@ -90,11 +89,15 @@ def offer_blocks(
 
 
 def form_blocks(
-    sizes: Sequence[int], kinds: Iterable[Hashable], capacity: Callable[[int], int]
+    sizes: Sequence[int],
+    kinds: Iterable[Hashable],
+    capacity: Callable[[int], int],
+    least_mean: int = 3,
 ) -> Groups:
     """Groups clients of one kind and of similar size, largest first.
 
-    `capacity` says how many clients fit in a block whose largest client has the given size.
+    `capacity` says how many clients fit in a block whose largest client has the given size. If
+    blocks would have fewer than `least_mean` clients on average, they save no time and none forms.
     """
     by_kind, blocks = collections.defaultdict(list), []
     for position, kind in enumerate(kinds):
@@ -104,7 +107,7 @@ def form_blocks(
         while positions:
             blocks.append(positions[: max(capacity(max(sizes[positions[0]], 1)), 1)])
             del positions[: len(blocks[-1])]
-    return blocks if _MIN_MEAN_SIZE * len(blocks) <= len(sizes) else []
+    return blocks if least_mean * len(blocks) <= len(sizes) else []
 
 
 def run_in_blocks(

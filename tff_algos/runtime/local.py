@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
@@ -22,6 +21,7 @@ from tff_algos.runtime.contexts import (
     current_options,
     installed,
 )
+from tff_algos.runtime.devices import usual_workers
 from tff_algos.runtime.engine import interpreter, passes, values
 
 
@@ -33,7 +33,7 @@ class LocalRuntime(Runtime):
         # TensorFlow has run an op. Rounds are then correct, but slower.
         with contextlib.suppress(RuntimeError):
             tf.config.threading.set_intra_op_parallelism_threads(1)
-        self._threads = Threads(workers or len(os.sched_getaffinity(0)))
+        self._threads = Threads(workers or usual_workers())
         self._reader = futures.ThreadPoolExecutor(1, thread_name_prefix="fedweave-reader")
         self._compiled: dict[int, interpreter.Expression] = {}
 
@@ -161,6 +161,6 @@ def use_local_runtime(workers: int | None = None) -> None:
     """Runs every later TFF computation in this process. Call it before building a Keras model.
 
     Args:
-        workers: How many clients run at once. By default, one for each core.
+        workers: How many clients run at once. By default one on each core, or two on each GPU.
     """
     tff.framework.set_default_context(LocalRuntime(workers))

@@ -17,6 +17,7 @@ from keras_models.tasks.base import Task
 from keras_models.tasks.registry import METRICS
 from tff_algos.client import loop
 from tff_algos.client.context import RoundConfig
+from tff_algos.client.step import Groups
 from tff_algos.core.types import ClientResult
 from tff_algos.options.distillation import DistillationOptions, TeacherOptions
 
@@ -65,7 +66,7 @@ def build_distillation(
         priors /= tf.reduce_sum(priors)
 
         def loss(
-            groups: loop.Groups, statistics: Tensors, batch: Tensors, step_seed: tf.Tensor
+            groups: Groups, statistics: Tensors, batch: Tensors, step_seed: tf.Tensor
         ) -> tuple[tf.Tensor, Tensors]:
             x, teachers, initial = batch
             output = network(Weights(groups["model"], statistics, start.frozen), x, step_seed)
@@ -95,6 +96,7 @@ def build_distillation(
             batch_size=options.distill_batch_size,
             seed=seed,
             strategy=training.strategy,
+            compiled=training.is_compiled,
         )
         vector = Update.between(start, ClientResult.of(trained, start).weights)
         sparse = objective.rule.sparsify(vector.trainable, derive_seed(seed, -1))

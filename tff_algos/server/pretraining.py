@@ -10,7 +10,7 @@ from keras_models.core.network import Network
 from keras_models.core.structures import Weights
 from tff_algos.client.context import RoundConfig
 from tff_algos.core.types import ClientResult
-from tff_algos.options.local import LocalOptions
+from tff_algos.options.local import Compile, LocalOptions
 
 _STAGES = 10
 _BATCH_SIZE, _WINDOWS_IN_A_BATCH = 32, 8
@@ -25,6 +25,7 @@ def pretrain(
     seed: int,
     rate: float | None = None,
     strategy: tf.distribute.Strategy | None = None,
+    compile: Compile = "auto",
 ) -> Iterator[Weights]:
     """Yields the weights after each of up to ten stages, for the caller to choose among.
 
@@ -41,6 +42,7 @@ def pretrain(
         batch_size=batch_size,
         optimizer="adam",
         learning_rate=rate,
+        compile=compile,
     )
     training = RoundConfig(local, seed, strategy)
 

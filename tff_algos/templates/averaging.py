@@ -12,7 +12,7 @@ from keras_models.core.structures import Update, Weights
 from tff_algos import runtime
 from tff_algos.aggregators.mean import WeightedFactory
 from tff_algos.client.context import ClientContext
-from tff_algos.client.loop import Optimizer
+from tff_algos.client.step import Optimizer
 from tff_algos.core.types import Client, ClientResult, ServerState, client_spec
 from tff_algos.options.rounds import ALL_FEATURES
 from tff_algos.rounds.process import Process, apply_update

@@ -23,7 +23,7 @@ from keras_models.core.structures import Update, Weights, size_in_bytes
 from keras_models.personalized.parts import Parts, PersonalModel, PersonalModels, client_state
 from tff_algos.aggregators.mean import WeightedFactory
 from tff_algos.client.context import ClientContext, RoundConfig
-from tff_algos.client.loop import Groups
+from tff_algos.client.step import Groups
 from tff_algos.core.types import Client, ClientResult, ServerState, client_spec
 from tff_algos.options.rounds import ALL_FEATURES, FaultOptions
 from tff_algos.rounds.process import RoundProcess

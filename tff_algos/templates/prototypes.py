@@ -25,7 +25,7 @@ from keras_models.core.structures import Update, Weights, size_in_bytes
 from keras_models.tasks.registry import task_class
 from tff_algos import runtime
 from tff_algos.client.context import ClientContext, RoundConfig
-from tff_algos.client.loop import Optimizer
+from tff_algos.client.step import Optimizer
 from tff_algos.core.examples import as_tensors
 from tff_algos.core.types import Client, Metrics, ServerState
 from tff_algos.options.distillation import Prototype

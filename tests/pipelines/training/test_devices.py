@@ -19,7 +19,7 @@ GPUS = len(tf.config.list_physical_devices("GPU"))
 @pytest.mark.parametrize(("parameters", "mirrored"), [(10**5, False), (10**8, True)])
 def test_auto_mirrors_a_large_model_and_spreads_a_small_one(parameters, mirrored, monkeypatch):
     halves = tf.config.list_logical_devices("CPU")
-    monkeypatch.setattr(devices, "_gpus", lambda: halves)
+    monkeypatch.setattr(runtime, "gpus", lambda: halves)
     monkeypatch.setattr(tf.config, "list_logical_devices", lambda _: halves)
     with devices.open_runtime(options := TrainOptions()):
         strategy = devices.choose_strategy(options, [[tf.TensorSpec([parameters])]])

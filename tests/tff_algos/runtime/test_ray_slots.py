@@ -1,10 +1,12 @@
 from tff_algos.runtime.backends.ray_cluster import Slots
 
 
-def test_tasks_fill_the_nodes_and_share_their_gpus():
+def test_tasks_fill_the_nodes_and_each_gpu_gets_two_clients():
     assert Slots.of([{}, {"CPU": 2}]) == (2, 1, 0)
-    assert Slots.of([{"CPU": 48, "GPU": 2}, {"CPU": 32, "GPU": 4}]) == (10, 8, 0.3333)
-    assert Slots.of([{"CPU": 4, "GPU": 8}]) == (2, 2, 1)
+    assert Slots.of([{"CPU": 48, "GPU": 2}, {"CPU": 32, "GPU": 4}]) == (6, 2, 1)
+    assert Slots.of([{"CPU": 16, "GPU": 4}]) == (4, 2, 1)
+    assert Slots.of([{"CPU": 64, "GPU": 1}]) == (1, 2, 1)
+    assert Slots.of([{"CPU": 4, "GPU": 8}]) == (4, 1, 1)
     assert Slots.of([{"CPU": 4, "GPU": 1}, {"CPU": 4}]).gpus == 0
 
 

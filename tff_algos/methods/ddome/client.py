@@ -11,7 +11,7 @@ from keras_models.core.random import derive_seed
 from keras_models.core.structures import Tensors, Update, Weights
 from keras_models.experts.routing import by_expert
 from tff_algos.client.context import ClientContext
-from tff_algos.client.loop import Optimizer
+from tff_algos.client.step import Optimizer
 from tff_algos.core.types import ClientResult
 from tff_algos.methods.ddome.options import DdomeOptions
 

@@ -18,7 +18,7 @@ from keras_models.tasks.losses import Loss
 from keras_models.tasks.registry import for_task
 from tff_algos.aggregators.top_k import SumFactory
 from tff_algos.client.context import RoundConfig
-from tff_algos.client.loop import Optimizer
+from tff_algos.client.step import Optimizer
 from tff_algos.core.types import Client
 from tff_algos.methods.ddome.client import NOT_AN_ANCHOR
 from tff_algos.methods.ddome.options import DdomeOptions

@@ -11,7 +11,7 @@ from keras_models.experts.routing import Mixture
 from keras_models.predictors.routed import RoutedExperts
 from tff_algos.aggregators.top_k import PADDING, ExpertUpdates, SumFactory, TopKMeanFactory
 from tff_algos.client.context import ClientContext
-from tff_algos.client.loop import Optimizer
+from tff_algos.client.step import Optimizer
 from tff_algos.core.types import Client, Metrics, ServerState
 from tff_algos.methods.ddome.client import (
     ANCHOR,

@@ -10,7 +10,6 @@ import functools
 import importlib.util
 import ipaddress
 import logging
-import math
 import os
 import pickle
 import secrets
@@ -23,11 +22,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_algos.runtime.backend import Backend, Call, Threads, arguments_for, build_graph
 from tff_algos.runtime.contexts import CallOptions, ClientStore, ClusterError, client_work
+from tff_algos.runtime.devices import WORKERS_PER_GPU, gpus
 from tff_algos.runtime.engine import interpreter
 from tff_algos.runtime.engine.passes import MergeTree, Pass, Totals, split_into_passes
 from tff_algos.runtime.local import LocalRuntime
@@ -100,8 +99,7 @@ def _start(ray: ModuleType, home: Path, workers: int) -> None:
         raise ClusterError("Ray was imported without RAY_AUTH_MODE=token. Set that first.")
     # Without this file in its home, Ray asks the metadata servers of three clouds where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    gpus = len(tf.config.get_visible_devices("GPU"))
-    resources = {"num_cpus": workers, "num_gpus": gpus, "include_dashboard": False}
+    resources = {"num_cpus": workers, "num_gpus": len(gpus()), "include_dashboard": False}
     before = _open_to_the_network()
     with _environment({"HOME": str(home)}):
         ray.init("local", _temp_dir=str(home), **resources, **_SETTINGS)
@@ -186,18 +184,18 @@ class Slots(NamedTuple):
 
     tasks: int  # that run at once
     cores: int
-    gpus: float  # a share of one
+    gpus: int
 
     @classmethod
     def of(cls, nodes: list[dict[str, float]]) -> "Slots":
-        """Takes each node's resources. Tasks use GPUs only if every node with cores has one."""
+        """Takes each node's resources. If every node with cores has a GPU, each task takes one."""
         nodes = [node for node in nodes if node.get("CPU", 0) >= 1] or [{"CPU": 1}]
-        cores = min(max(int(min(node["CPU"] for node in nodes)) // 2, 1), _MAX_CORES)
-        counts = [int(node["CPU"]) // cores for node in nodes]
-        if not all(node.get("GPU") for node in nodes):
-            return cls(sum(counts), cores, 0)
-        sharing = max(math.ceil(n / node["GPU"]) for n, node in zip(counts, nodes, strict=True))
-        return cls(sum(counts), cores, math.floor(10_000 / sharing) / 10_000)  # Ray's precision
+        sizes = [(int(node["CPU"]), int(node.get("GPU", 0))) for node in nodes]
+        if all(gpus for _, gpus in sizes):
+            cores = min(WORKERS_PER_GPU, *(max(cpus // gpus, 1) for cpus, gpus in sizes))
+            return cls(sum(map(min, sizes)), cores, 1)
+        cores = min(_MAX_CORES, *(max(cpus // 2, 1) for cpus, _ in sizes))
+        return cls(sum(cpus // cores for cpus, _ in sizes), cores, 0)
 
     def split(self, cohort_size: int) -> list[range]:
         """Gives each task 2^k clients, so that its sum is a subtree of a `MergeTree`."""

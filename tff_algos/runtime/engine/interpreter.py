@@ -57,6 +57,7 @@ class Graph:
         inputs = [] if self._parameter is None else tensors.flatten(argument)
         if self._has_sequences:
             inputs = [*map(tensors.to_tensor, inputs, self._input_types)]
+        inputs = tensors.on_own_device(inputs)
         # The initialiser runs on every call, or one client's variables would leak into the next.
         for function in self._functions():
             outputs = function(inputs)

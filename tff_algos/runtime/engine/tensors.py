@@ -1,6 +1,5 @@
 """Converts between the runtime's nested values and the flat tensors that a graph takes."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.core.tensorflow_compat import numpy_view
+from keras_models.core.tensorflow_compat import has_device_scope, numpy_view
+from tff_algos.runtime.devices import gpus
 
 # Inside the runtime a tensor is an eager tensor, a struct is a tuple, a sequence is a list or a
 # `tf.data.Dataset`, a function is a callable, and a placed value is a `Placed` node.
@@ -29,7 +29,7 @@ def map_tensors(function: Callable[..., Value], *structs: Value) -> Value:
 def add(left: Value, right: Value) -> Value:
     """Adds tensors or earlier results of `add`, which it may overwrite. Without a GPU it uses
     NumPy, because an eager op would take longer than most of these sums, and allocate each time."""
-    if has_gpu():
+    if gpus():
         return tf.add(left, right)
     reusable = left if _is_reusable(left) else right if _is_reusable(right) else None
     return np.add(_view(left), _view(right), out=reusable)
@@ -37,15 +37,18 @@ def add(left: Value, right: Value) -> Value:
 
 def weigh(tensor: tf.Tensor, weight: tf.Tensor) -> Value:
     """Multiplies a tensor by a scalar, in the form that `add` is fastest on."""
-    if has_gpu():
+    if gpus():
         return tensor * tf.cast(weight, tensor.dtype)
     values = _view(tensor)
     return values * values.dtype.type(_view(weight))
 
 
-@functools.cache
-def has_gpu() -> bool:
-    return bool(tf.config.get_visible_devices("GPU"))
+def on_own_device(inputs: list[Value]) -> list[Value]:
+    """Copies a graph's numbers to the device that will run it. Left where they are, those that
+    enter a loop, such as a client's rows and weights, would cross in each of its steps."""
+    if not (gpus() or has_device_scope()):
+        return inputs
+    return [tf.identity(t) if tf.as_dtype(t.dtype).is_numeric else t for t in inputs]
 
 
 def _is_reusable(value: Value) -> bool:

@@ -10,6 +10,7 @@ import tensorflow_federated as tff
 
 from keras_models.core.tensorflow_compat import cpu_tensor, eager_shape
 from tff_algos.runtime.contexts import KeptAtSite, Sink, load
+from tff_algos.runtime.devices import gpus
 from tff_algos.runtime.engine import tensors
 from tff_algos.runtime.engine.placed import Gathering, PerClient, Placed, Position, Single
 from tff_algos.runtime.engine.tensors import Value
@@ -72,7 +73,7 @@ def _tensor(value: Value, spec: tff.TensorType) -> tf.Tensor:
         if not np.can_cast(value.dtype, spec.dtype, "same_kind"):
             raise TypeError(f"Expected {spec}, but got an array of {value.dtype}.")
         value = np.asarray(value, spec.dtype)
-        if not tensors.has_gpu() and _needs_no_conversion(tensor := cpu_tensor(value, dtype), spec):
+        if not gpus() and _needs_no_conversion(tensor := cpu_tensor(value, dtype), spec):
             return tensor
     tensor = tf.convert_to_tensor(value, dtype)
     if not tensor.shape.is_compatible_with(spec.shape):
