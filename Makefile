@@ -9,7 +9,7 @@ $(error fedweave needs Linux on x86-64, the only platform TensorFlow Federated 0
 This is $(shell uname -sm). Use WSL 2 on Windows, or elsewhere a linux/amd64 container or machine)
 endif
 
-.PHONY: install demo test lint lock
+.PHONY: install demo test lint lock gpu-check
 
 install: .venv/installed
 
@@ -31,6 +31,16 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# FASHION and CIFAR may name the race's .npz files. Without them, its images are made up.
+gpu-check: install
+	$(UV) pip install --quiet --python .venv \
+		"tensorflow[and-cuda]==$$(sed -n 's/^tensorflow==//p' requirements.lock)"
+	$(BIN)/python benchmarks/gpu_check.py
+	$(UV) venv --quiet --allow-existing --python $(PYTHON_VERSION) .tools/pfl
+	$(UV) pip install --quiet --python .tools/pfl torch pfl==0.6.0
+	unshare -rn sh -c 'ip link set lo up && $(BIN)/python benchmarks/speed/race.py tiny cnn resnet18 \
+		--gpu --pfl .tools/pfl/bin/python --fashion "$(FASHION)" --cifar "$(CIFAR)"'
 
 # Three packages are appended by hand because their own pins cannot be resolved: see pyproject.toml.
 lock:

@@ -21,7 +21,7 @@ import time
 from pathlib import Path
 
 import psutil
-from workloads import WORKLOADS
+from workloads import CORES, WORKLOADS
 
 HERE = Path(__file__).parent
 
@@ -104,11 +104,16 @@ class Contender:
 
 
 def commands(given: argparse.Namespace, model: str) -> dict[str, list[object]]:
-    ours = ("fedweave", "stock_tff")
+    ours = ("fedweave",) if given.gpu else ("fedweave", "stock_tff")
     found = {name: [sys.executable, HERE / "on_tensorflow.py", name] for name in ours}
-    if given.pfl:
-        found["pfl, one process"] = [given.pfl, HERE / "on_pfl.py", "threads"]
-        found["pfl, a process a core"] = [given.pfl, HERE / "on_pfl.py", "processes"]
+    pfl = [given.pfl, HERE / "on_pfl.py"]
+    if given.pfl and given.gpu:  # each of these settings was the fastest on some workload
+        pfl += ["--precision", "tf32"]
+        found["pfl, one compiled process"] = [*pfl, "--compile", "threads"]
+        found["pfl, several processes"] = [*pfl, "--processes", min(CORES, 10), "processes"]
+    elif given.pfl:
+        found["pfl, one process"] = [*pfl, "threads"]
+        found["pfl, a process a core"] = [*pfl, "processes"]
     if given.flower:
         found["Flower"] = [given.flower, HERE / "on_flower.py"]
     if given.jax and model == "mlp":
@@ -122,7 +127,7 @@ def race(name: str, given: argparse.Namespace) -> None:
         home = stack.enter_context(tempfile.TemporaryDirectory())
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray probes for clouds
         for title, words in commands(given, work.model).items():
-            command = [*map(str, words), name, vars(given).get(work.data, "")]
+            command = [*map(str, words), name, vars(given).get(work.data) or ""]
             contenders[title] = Contender(command, home, work.target)
             stack.callback(contenders[title].close)
             contenders[title].warm_up()
@@ -148,9 +153,15 @@ if __name__ == "__main__":
         parser.add_argument(flag, help="an .npz with x_train, y_train, x_test and y_test")
     for flag in ("--pfl", "--flower", "--jax"):
         parser.add_argument(flag, help="the Python of its environment")
+    parser.add_argument("--gpu", action="store_true", help="race on the first GPU, with TF32")
     parser.add_argument("--without", nargs="+", default=(), help="contenders to leave out")
     arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or stopped contenders would stay
+    if arguments.gpu:
+        os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+    for data in {WORKLOADS[name].data for name in arguments.workloads} - {"table"}:
+        if not vars(arguments)[data]:
+            print(f"Without --{data} its images are made up, so their accuracy means nothing.")
     print("| workload | contender | round, s | ratio | first, s | to target, s | MB | accuracy |")
     print("|---" * 8 + "|")
     for workload in arguments.workloads:

@@ -30,7 +30,7 @@ WORKLOADS = {
     "mlp": Workload("mlp", "fashion", 10, 512, 16, 0.78),
     "cnn": Workload("cnn", "fashion", 10, 512, 10, 0.7),
     "resnet8": Workload("resnet8", "cifar", 10, 64, 8, None),
-    "resnet18": Workload("resnet18", "cifar", 10, 64, 3, None),
+    "resnet18": Workload("resnet18", "cifar", 10, 64, 6, None),
 }
 FEDWEAVE_MODELS = {"resnet8": "resnet8-16+gn", "resnet18": "resnet18+gn"}  # where the names differ
 
@@ -40,7 +40,7 @@ def load(name: str, path: str) -> tuple[list[Rows], Rows]:
     work = WORKLOADS[name]
     if work.data == "table":
         return _table(work)
-    file = np.load(path)
+    file = np.load(path) if path else _noise(work)
 
     def rows(split: str, count: int) -> Rows:
         x = file[f"x_{split}"][:count].astype(np.float32) / 255 - 0.5
@@ -48,6 +48,14 @@ def load(name: str, path: str) -> tuple[list[Rows], Rows]:
 
     parts = (np.split(part, work.clients) for part in rows("train", work.clients * work.examples))
     return list(zip(*parts, strict=True)), rows("test", TEST_ROWS)
+
+
+def _noise(work: Workload) -> dict[str, np.ndarray]:
+    """Makes up images of the right shape, which take as long to train on as real ones."""
+    random, count = np.random.default_rng(0), max(work.clients * work.examples, TEST_ROWS)
+    shape = (28, 28) if work.data == "fashion" else (32, 32, 3)
+    x, y = random.integers(256, size=(count, *shape), dtype="u1"), random.integers(10, size=count)
+    return {"x_train": x, "y_train": y, "x_test": x, "y_test": y}
 
 
 def _table(work: Workload) -> tuple[list[Rows], Rows]:

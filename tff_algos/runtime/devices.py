@@ -13,8 +13,10 @@ _BYTES_WITHOUT_GPU = 2**30
 
 @functools.cache
 def gpus() -> tuple[str, ...]:
-    """Names the visible GPUs, without starting them."""
-    return tuple(f"GPU:{number}" for number in range(len(tf.config.get_visible_devices("GPU"))))
+    """Names the visible GPUs, without starting them. One that is split counts as its parts."""
+    splits = map(tf.config.get_logical_device_configuration, tf.config.get_visible_devices("GPU"))
+    count = sum(len(parts) if parts else 1 for parts in splits)
+    return tuple(f"GPU:{number}" for number in range(count))
 
 
 def usual_workers() -> int:
