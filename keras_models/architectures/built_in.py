@@ -168,10 +168,9 @@ def _cnn(x: Any, plan: Plan) -> Any:
     padding = "valid" if min(x.shape[1:3]) >= 16 else "same"  # or nothing of a small image is left
     for filters in plan.name.widths[:2]:
         initializer = next(plan.initializers)
-        x = keras.layers.Conv2D(
-            filters, 5, 1, padding, activation="relu", kernel_initializer=initializer
-        )(x)
-        x = keras.layers.MaxPooling2D()(x)
+        x = keras.layers.Conv2D(filters, 5, 1, padding, kernel_initializer=initializer)(x)
+        # After the pooling, a ReLU gives the same result for a quarter of the work.
+        x = keras.layers.ReLU()(keras.layers.MaxPooling2D()(x))
     return _dense(x, plan.name.widths[2:], plan)
 
 

@@ -92,8 +92,9 @@ def group(
             return min(_POOLED_ROWS // rows, _MAX_CLIENTS)
         return min(_STACKED_ROWS // rows, _STACKED_BYTES // max(client_bytes, 1), _MAX_CLIENTS)
 
-    variants = map(blocks.variant_of, *arguments)
-    kinds = variants if blocks.padded else zip(variants, sizes, strict=True)
+    # A single client of several steps would keep a block from being pooled.
+    shapes = [0 < pooled_rows < size if blocks.padded else size for size in sizes]
+    kinds = zip(map(blocks.variant_of, *arguments), shapes, strict=True)
     return runtime.form_blocks(sizes, kinds, capacity)
 
 

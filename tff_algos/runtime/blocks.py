@@ -43,14 +43,13 @@ class Block(NamedTuple):
         """Joins members that are dicts or tuples of tensors."""
         first = members[0]
         keys = sorted(first) if isinstance(first, dict) else range(len(first))
-        columns = [[_array(member[key]) for member in members] for key in keys]
-        joined = [
-            np.concatenate(column) if column[0].ndim else np.array(column) for column in columns
-        ]
-        whole = dict(zip(keys, joined, strict=True)) if isinstance(first, dict) else tuple(joined)
-        sizes, *others = ([*map(len, column)] for column in columns if column[0].ndim)
+        columns = [[member[key] for member in members] for key in keys]
+        rows = (column for column in columns if _shape(column[0]))
+        sizes, *others = ([_shape(value)[0] for value in column] for column in rows)
         if any(other != sizes for other in others):
             raise ValueError("A client's tensors differ in their number of rows.")
+        joined = [*map(_joined, columns)]
+        whole = dict(zip(keys, joined, strict=True)) if isinstance(first, dict) else tuple(joined)
         return cls(np.array(sizes, np.int32), whole)
 
 
@@ -189,11 +188,28 @@ def _join_clients(members: list[Any]) -> Block:
     return block
 
 
+def _joined(column: list[Any]) -> Any:
+    """Stacks scalars, or concatenates rows. TensorFlow joins its tensors without Python's lock, and
+    leaves them on their device."""
+    shapes = [*map(eager_shape, column)]
+    if None in shapes or len(column) == 1:
+        arrays = [*map(_array, column)]
+        return np.concatenate(arrays) if arrays[0].ndim else np.array(arrays)
+    try:
+        return tf.concat(column, 0) if shapes[0] else tf.raw_ops.Pack(values=column)
+    except tf.errors.InvalidArgumentError as error:
+        raise ValueError("The clients' tensors differ in shape.") from error
+
+
 def _stack_states(states: list[Any]) -> Any:
     loaded = map(load, states)
     return tree.map_structure(
         lambda *rows: np.stack([*map(_array, rows)]), *loaded, check_types=False
     )
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return np.shape(value) if (shape := eager_shape(value)) is None else shape
 
 
 def _array(value: Any) -> np.ndarray:
