@@ -20,7 +20,7 @@ from keras_models.base.errors import check_choice
 from pipelines.data.readers.files import open_zip, reporting_damage
 from pipelines.data.readers.grid import EMPTY_ROWS, SAMPLE_ROWS, GridSource, padded
 from pipelines.data.readers.source import Request, canonical
-from pipelines.data.readers.table import Record
+from pipelines.data.readers.table import Record, Row
 
 _LAST_ROW = 2**20  # of Excel's grid
 _UNSAVED = "#UNSAVED"  # stands for a formula that was never calculated
@@ -53,21 +53,21 @@ class ExcelSource(GridSource):
     def where(self, line: int) -> str:
         return f"{self.path}, sheet {self._sheet!r}, row {line}"
 
-    def _fault(self, cells: Sequence[Any]) -> str | None:
+    def _faults(self, rows: Sequence[Sequence[Any]]) -> dict[int, str]:
         """Accepts any width: cells can't shift in a sheet, so extra ones are comments."""
-        if self._unsaved:
-            used = {*self._read.values(), *self.label_columns}
+        faults, used = dict[int, str](), {*self._read.values(), *self.label_columns}
+        for index, cells in enumerate(rows if self._unsaved else ()):
             for name, cell in zip(self._header, cells, strict=False):
-                if cell == _UNSAVED and name in used:
-                    return (
+                if cell == _UNSAVED and name in used and index not in faults:
+                    faults[index] = (
                         f"the formula in the column {name!r} has no saved value. Open the workbook "
                         "in a spreadsheet program, and save it again."
                     )
-        return None
+        return faults
 
-    def _records(self) -> Iterator[Record]:
+    def _records(self) -> Iterator[Row]:
         with self._workbook() as book:
-            yield from self._rows(book[self._sheet])
+            yield from (record[:3] for record in self._rows(book[self._sheet]))
 
     def _rows(self, sheet: ReadOnlyWorksheet) -> Iterator[Record]:
         """Yields the rows that are not empty. Each cell of a merged range gets its value."""

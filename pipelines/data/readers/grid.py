@@ -8,6 +8,7 @@ import collections
 import contextlib
 import csv
 import itertools
+import operator
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -20,7 +21,14 @@ from pipelines.data.options import MAX_CELL_CHARACTERS, MAX_COLUMNS
 from pipelines.data.readers.cells import MISSING_NUMBER, text_of
 from pipelines.data.readers.files import choose_encoding, text_lines
 from pipelines.data.readers.source import Request, canonical
-from pipelines.data.readers.table import Batch, Record, TableSource, check_column_limit, is_label
+from pipelines.data.readers.table import (
+    Batch,
+    Record,
+    Row,
+    TableSource,
+    check_column_limit,
+    is_label,
+)
 
 SAMPLE_ROWS = 100
 EMPTY_ROWS = "Empty rows are skipped"
@@ -38,12 +46,12 @@ class GridSource(TableSource):
     _first_rows: Sequence[Sequence[str]] = ()
 
     @abc.abstractmethod
-    def _records(self) -> Iterator[Record]:
+    def _records(self) -> Iterator[Row]:
         """Yields the records that are not empty. One that can't be split has no cells."""
 
     @abc.abstractmethod
-    def _fault(self, cells: Sequence[Any]) -> str | None:
-        """Says why a record is bad, or returns None if it is good."""
+    def _faults(self, rows: Sequence[Sequence[Any]]) -> dict[int, str]:
+        """Says why each bad record is bad, by its position."""
 
     def _column(self, cells: Sequence[Any]) -> Any:
         return cells
@@ -93,31 +101,35 @@ class GridSource(TableSource):
             self.add_note(f"The columns are taken in the model's order: {', '.join(inputs[:10])}.")
 
     def _batches(self) -> Iterator[Batch]:
-        totals, last = [], 0
-        for block in self._in_blocks(self._data_records()):
+        block: list[Row] = []
+        for block in self._in_blocks(itertools.dropwhile(self._is_above_data, self._records())):
             yield self._batch(block)
-            totals += [record.line for record in block if _is_total(record.cells)][:2]
-            last = block[-1].line
-        if totals == [last]:  # if several rows start with "total", it is an ordinary value
-            raise InputError(f"{self.where(last)} looks like a row of totals. Remove it.")
+        if block and _is_total(block[-1][1]) and self._first_total() == block[-1][0]:
+            raise InputError(f"{self.where(block[-1][0])} looks like a row of totals. Remove it.")
 
-    def _data_records(self) -> Iterator[Record]:
-        for record in self._records():
-            if record.line > self._header_line:
-                yield record
-            elif record.line < self._header_line:
-                self.counts["Rows above the header are skipped"] += 1
+    def _is_above_data(self, record: Row) -> bool:
+        if record[0] < self._header_line:
+            self.counts["Rows above the header are skipped"] += 1
+        return record[0] <= self._header_line
 
-    def _batch(self, block: list[Record]) -> Batch:
-        lines, rows, *_ = zip(*block, strict=True)
-        faults = {index: fault for index, fault in enumerate(map(self._fault, rows)) if fault}
-        if self._header_line and not _is_all_numbers(self._header):
-            repeats = (index for index, row in enumerate(rows) if row == self._header)
+    def _first_total(self) -> int:
+        """Reads again, up to the first row that starts with "total". If several rows do, it is an
+        ordinary value."""
+        counts, rows = self.counts.copy(), self._records()
+        first = next(n for n, cells, _ in rows if n > self._header_line and _is_total(cells))
+        self.counts = counts
+        return first
+
+    def _batch(self, block: list[Row]) -> Batch:
+        lines, rows = ([*map(operator.itemgetter(field), block)] for field in (0, 1))
+        faults, header, width = self._faults(rows), self._header, len(self._header)
+        if self._header_line and header in rows and not _is_all_numbers(header):
+            repeats = (index for index, row in enumerate(rows) if row == header)
             faults |= dict.fromkeys(repeats, "the row repeats the header. Remove it.")
-        width = len(self._header)
-        whole = (padded(row, width) for row in rows)
-        columns = dict(zip(self._header, zip(*whole, strict=False), strict=False))
-        return Batch(lines, lambda name: self._column(columns[name]), faults)
+        if min(map(len, rows)) < width:
+            rows = [padded(row, width) for row in rows]
+        cell_of = {name: operator.itemgetter(place) for place, name in enumerate(header)}
+        return Batch(lines, lambda name: self._column([*map(cell_of[name], rows)]), faults)
 
 
 def padded(cells: Sequence[Any], width: int) -> Sequence[Any]:
@@ -209,11 +221,18 @@ class DelimitedSource(GridSource):
         samples = {separator: self._sample(separator) for separator in _SEPARATORS}
         self.separator = max(samples, key=lambda separator: _regularity(samples[separator]))
         # If the sample is empty, read again so that the cause is raised.
-        sample = samples[self.separator] or list(itertools.islice(self._records(), 1))
+        sample = samples[self.separator] or [
+            Record(*r) for r in itertools.islice(self._records(), 1)
+        ]
         self._find_header(sample, request)
 
     def _column(self, cells: Sequence[Any]) -> pa.Array:
         return pa.array(cells, pa.string())
+
+    def _faults(self, rows: Sequence[Sequence[str]]) -> dict[int, str]:
+        width = len(self._header)
+        odd = [index for index, cells in enumerate(rows) if len(cells) != width]
+        return {index: fault for index in odd if (fault := self._fault(rows[index]))}
 
     def _fault(self, cells: Sequence[str]) -> str | None:
         width = len(self._header)
@@ -232,21 +251,21 @@ class DelimitedSource(GridSource):
         # An error means a wrong separator, or will be raised again when the rows are read.
         with contextlib.suppress(InputError):
             for record in itertools.islice(self._records(separator), SAMPLE_ROWS):
-                sample.append(record)
-                if len(record.cells) > too_wide:
+                sample.append(Record(*record))
+                if len(sample[-1].cells) > too_wide:
                     break
         if sample and len(sample[-1].cells) > too_wide:
             check_column_limit(self, len(sample[-1].cells))
         return sample
 
-    def _records(self, separator: str | None = None) -> Iterator[Record]:
+    def _records(self, separator: str | None = None) -> Iterator[Row]:
         spaced = [place for place, name in enumerate(self._header) if name in self._verbatim]
         for line, raw, size in self._split(separator or self.separator):
             cells = tuple(map(str.strip, raw or ()))
             if raw and spaced and any(cells) and cells != self._header:
                 cells = tuple(raw[n] if n in spaced else cell for n, cell in enumerate(cells))
             if raw is None or any(cells):
-                yield Record(line, cells, size)
+                yield line, cells, size
             elif line > self._header_line:
                 self.counts[EMPTY_ROWS] += 1
 
@@ -289,7 +308,7 @@ class DelimitedSource(GridSource):
                     )
             if cells:
                 earlier.append(cells)
-            yield first, cells, sum(map(len, taken))
+            yield first, cells, len("".join(taken))
 
     def _unreadable(self, line: int, error: Exception) -> InputError:
         if "field limit" in str(error):

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -50,6 +50,12 @@ class Record(NamedTuple):
     cells: Any  # a sequence in a CSV file or a sheet, and elsewhere a dict by field
     size: int = 0  # roughly, in bytes
     fault: str | None = None
+
+
+# A `Record` without a fault, as a plain tuple. The garbage collector stops visiting those, and
+# would otherwise take half of the time that short rows need.
+Row = tuple[int, Sequence[Any], int]
+_Sized = TypeVar("_Sized", Record, Row)
 
 
 class Batch(NamedTuple):
@@ -143,11 +149,11 @@ class TableSource(Source):
         rows = _BLOCK_CELLS // len(self.columns)
         return max(rows, min(8 * rows, 2048), 64)  # each column of a block has a fixed cost
 
-    def _in_blocks(self, records: Iterable[Record]) -> Iterator[list[Record]]:
+    def _in_blocks(self, records: Iterable[_Sized]) -> Iterator[list[_Sized]]:
         block, nbytes, max_rows = [], 0, self._block_rows
         for record in records:
             block.append(record)
-            nbytes += record.size
+            nbytes += record[2]
             if len(block) >= max_rows or nbytes > _MAX_BLOCK_BYTES:
                 yield block
                 block, nbytes = [], 0

@@ -115,6 +115,14 @@ def test_a_last_row_of_totals_is_refused(tmp_path):
         read(files.write_csv(tmp_path / "in.csv", [*ROWS, ["Total", "9", "9", "", "9"]]))
 
 
+def test_several_totals_are_values_and_finding_them_counts_nothing_twice(tmp_path):
+    total = ["Total", "9", "9", "", "9"]
+    path = files.write_csv(tmp_path / "in.csv", [*ROWS[:3], [], total, *ROWS[3:], total])
+    (source,) = open_sources(path, REQUEST)
+    assert sum(map(len, source.good_blocks())) == 32
+    assert source.counts == {"Empty rows are skipped": 1}
+
+
 def test_input_names_are_distinct_identifiers():
     names = input_names(["Größe", "a b", "a.b", "class", "2nd", "年龄", "experts"])
     assert list(names.values()) == [
