@@ -100,7 +100,7 @@ class ClientStore:
         """Encodes the clients' rows together, unless they are cached one by one."""
         split = handles[0].split
         numbers = tuple(handle.client for handle in handles)
-        all_rows = [*handles] == [ClientHandle(number, "rows", split) for number in numbers]
+        all_rows = {(h.kind, h.split, h.arguments) for h in handles} == {("rows", split, ())}
         if not all_rows or any(self._is_cached(number, split) for number in numbers):
             return Block.of([*map(self.load, handles)])
         # The block is cached because a summary scores the test rows twice.

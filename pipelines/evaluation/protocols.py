@@ -59,13 +59,17 @@ class Evaluator:
 
     def protocols(self) -> list[str]:
         """Lists the protocols that this dataset has rows for, and the predictor a model for."""
-        own_test = self.rows_of(self._training, "test")
+        own_test = self._own_test
         rows: dict[str, Any] = {"own_test": own_test}
         if self.predictor.has_shared_model:
             unseen = self.rows_of(self._dataset.numbers("unseen"))
             global_test = own_test or self._dataset.pools["global_test"]["parts"]
             rows = {"unseen_clients": unseen, **rows, "global_test": global_test}
         return [protocol for protocol in rows if rows[protocol]]
+
+    @functools.cached_property
+    def _own_test(self) -> Rows:
+        return self.rows_of(self._training, "test")
 
     @functools.cached_property
     def validation_rows(self) -> dict[int, Any]:
@@ -86,7 +90,7 @@ class Evaluator:
             parts = self.server.parts("global_test")
             if parts:
                 return self.at_server(snapshot.parameters, parts)
-            return self.pooled(snapshot, self.rows_of(self._training, "test"), detailed)
+            return self.pooled(snapshot, self._own_test, detailed)
         return self.by_client(snapshot, None, detailed)
 
     def validate(self, snapshot: Snapshot, detailed: bool = False) -> Scores | None:
@@ -178,7 +182,8 @@ class Evaluator:
         stored, saved = snapshot
 
         def score(model: RunModel) -> Scores:
-            rows = self.rows_of(model.clients or self._training, "test") if asked is None else asked
+            if (rows := asked) is None:
+                rows = self.rows_of(model.clients, "test") if model.clients else self._own_test
             if not rows:
                 return {}
             predictor, arguments = model.predictor, self._clients(model.predictor, snapshot, rows)

@@ -92,10 +92,13 @@ def by_client(
     if not answers and "means" not in result.get("sums", ()):
         return {}
     first, sums = next(iter(answers.values()), dict[str, Any]()), result["sums"]
-    clients, guessed = (
-        {id: _of_client(answer[who], answer["counts"]) for id, answer in answers.items()}
-        for who in ("model", "trivial")
-    )
+    counts = _plain_rows([answer["counts"] for answer in answers.values()])
+
+    def of_clients(who: str) -> dict[Any, Scores]:
+        rows = _plain_rows([answer[who] for answer in answers.values()])
+        return dict(zip(answers, map(_with_own_counts, rows, counts), strict=True))
+
+    clients, guessed = of_clients("model"), of_clients("trivial")
     if "means" in sums:
         means, trivial = (_ratios(sums["means"][who]) for who in ("model", "trivial"))
     else:
@@ -231,12 +234,14 @@ def wilson(share: float, rows: float) -> list[float]:
     return [low if share > 0 else 0.0, high if share < 1 else 1.0]  # exactly, despite rounding
 
 
-def _of_client(scores: Mapping[str, Any], counts: Mapping[str, Any]) -> Scores:
-    if counts.get("rarest_class") == WITHHELD:
-        return {**_plain(scores), **_plain(counts), "rarest_class": None}
-    few = counts.get("rarest_class", ENOUGH_OF_A_CLASS) < ENOUGH_OF_A_CLASS
-    flagged = {"flagged": [name for name in BY_CLASS if name in scores]} if few else {}
-    return {**_plain(scores), **_plain(counts), **flagged}
+def _with_own_counts(scores: Scores, counts: Scores) -> Scores:
+    """Adds a client's counts to its scores, and flags those that rest on too few rows."""
+    scores |= counts
+    if (rarest := counts.get("rarest_class", ENOUGH_OF_A_CLASS)) == WITHHELD:
+        scores["rarest_class"] = None
+    elif rarest < ENOUGH_OF_A_CLASS:
+        scores["flagged"] = [name for name in BY_CLASS if name in scores]
+    return scores
 
 
 def _ratios(terms: Mapping[str, Any], names: Sequence[str] = ()) -> Scores:
@@ -249,11 +254,24 @@ def _plain(scores: Mapping[str, Any], names: Sequence[str] = ()) -> Scores:
     """Converts tensors for JSON: NaN becomes None, and a vector a mapping from `names`."""
 
     def convert(value: Any) -> Any:
-        if isinstance(value, list):
-            return dict(zip(names, map(convert, value), strict=False))
-        return None if math.isnan(value) else value
+        is_vector = isinstance(value, list)
+        return dict(zip(names, map(convert, value), strict=False)) if is_vector else value
 
-    return {name: convert(np.asarray(value).tolist()) for name, value in scores.items()}
+    return {name: convert(_listed(value)) for name, value in scores.items()}
+
+
+def _plain_rows(rows: Sequence[Mapping[str, Any]]) -> list[Scores]:
+    """Converts many clients' scalars for JSON, a name at a time."""
+    plain: list[Scores] = [{} for _ in rows]
+    for name in rows[0] if rows else ():
+        for scores, value in zip(plain, _listed([row[name] for row in rows]), strict=True):
+            scores[name] = value
+    return plain
+
+
+def _listed(values: Any) -> Any:
+    array = np.asarray(values)
+    return np.where(np.isnan(array), None, array).tolist()  # type: ignore[call-overload]
 
 
 def _with_counts(scores: Scores, trivial: Scores, sums: Any) -> Scores:

@@ -7,7 +7,6 @@ import glob
 import hashlib
 import json
 import os
-import re
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
@@ -19,6 +18,8 @@ from tfx_artifacts.store.upgrade import VERSIONS, upgraded
 
 MANIFEST = "manifest.json"
 DISK_FULL = errno.ENOSPC, errno.EDQUOT
+_MAX_INDENTED = 1000
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 _MADE_BY = {
     "kit": "provision",
     "dataset": "partition",
@@ -177,10 +178,22 @@ def flush(*paths: Path) -> None:
 
 
 def write_json(path: Path, content: Any) -> None:
-    """Writes indented JSON, with each list of whole numbers on one line."""
-    text = json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False)
-    text = re.sub(r"\[\n[\d,\s]+\]", lambda match: "".join(match[0].split()), text)
-    path.write_text(text + "\n", "utf-8")
+    """Writes indented JSON. A list of whole numbers takes one line, and so does a list or a mapping
+    with too many entries to read, since Python indents several times as slowly as it encodes."""
+    path.write_text(_indented(content, "\n") + "\n", "utf-8")
+
+
+def _indented(content: Any, margin: str) -> str:
+    inner = margin + " "
+    if not isinstance(content, dict | list | tuple) or not 0 < len(content) <= _MAX_INDENTED:
+        return _encode(content)
+    if isinstance(content, dict):
+        # A key is encoded inside a mapping, where a number becomes a string.
+        entries = (f"{_encode({k: 0})[1:-2]} {_indented(v, inner)}" for k, v in content.items())
+        return f"{{{inner}{f',{inner}'.join(entries)}{margin}}}"
+    if all(type(item) is int for item in content):
+        return _encode(content)
+    return f"[{inner}{f',{inner}'.join(_indented(item, inner) for item in content)}{margin}]"
 
 
 def read_json(path: Path) -> Any:

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -47,3 +49,14 @@ def test_files_that_share_a_store_hold_only_the_names_of_its_arrays(tmp_path, ra
     store.write_bytes(store.read_bytes().replace(big[9].tobytes(), bytes(8)))
     with pytest.raises(InputError, match=r"frozen\.npz"):
         arrays.load(path, {"frozen": [None]}, store)
+
+
+def test_json_is_indented_but_for_whole_numbers_and_long_collections(tmp_path):
+    small = {"é\n": [1.5, None, True, {}, [], ("a", {2: "[\n1]"})], None: {"b": False}}
+    folders.write_json(file := tmp_path / "file.json", small)
+    assert file.read_text() == json.dumps(small, indent=1, ensure_ascii=False) + "\n"
+    large = {"counts": [1, 2], "clients": {str(n): {"score": n / 2} for n in range(1001)}}
+    folders.write_json(file, large)
+    assert folders.read_json(file) == large and len(file.read_text().splitlines()) == 4
+    with pytest.raises(ValueError, match="not JSON compliant"):
+        folders.write_json(file, {"score": [float("nan")]})
