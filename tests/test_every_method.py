@@ -43,12 +43,14 @@ def guarded_rows(monkeypatch):
         finally:
             working.client = None
 
-    def guarded(dataset, part):
-        if part < len(dataset.clients):  # the parts after the clients' are the server's
+    def guarded(dataset, *parts):
+        for part in (
+            part for part in parts if part < len(dataset.clients)
+        ):  # others are the server's
             assert runtime.in_client_work(), f"client {part} was read at the server"
             assert getattr(working, "client", None) == part, f"client {part} was read for another"
             read.add(part)
-        return row_groups(dataset, part)
+        return row_groups(dataset, *parts)
 
     monkeypatch.setattr(ClientStore, "load", load_for)
     monkeypatch.setattr(Dataset, "row_groups", guarded)

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from keras_models.base.errors import InputError, check_choice
 from keras_models.tasks.base import Task
 from keras_models.tasks.registry import stored_task
+from pipelines.data.parts import PartReader
 from pipelines.data.readers.source import LABEL, array_column, arrays_of
 from tfx_artifacts.store import folders, upgrade
 
@@ -21,7 +20,7 @@ PERSON = "_person"  # a part has it only if a group column names people
 SHARES = ("main", "test", "validation")  # a held-out client has only the first
 ROLES = ("anchor", "train", "validation", "unseen")
 SERVER_POOLS = ("pretrain", "validation", "public")
-_TINY_BYTES, _SMALL_BYTES = 2**16, 2**24
+_SMALL_BYTES = 2**24
 CLIENTS_FILE = "clients.json"
 
 
@@ -31,10 +30,6 @@ class Examples(NamedTuple):
     # Masks are int32 [rows, height, width], with -1 for a pixel that is not labelled.
     rows: np.ndarray  # each example's number among all that were read
     people: np.ndarray  # each example's person, numbered by that person's first row
-
-
-def part_path(dataset: Path, part: int) -> Path:
-    return dataset / "parts" / f"{part // 1000:04}" / f"{part:07}.parquet"
 
 
 def raw_inputs(table: pa.Table, features: Sequence[dict[str, Any]]) -> dict[str, np.ndarray]:
@@ -70,7 +65,7 @@ def labels_of(table: pa.Table, features: Sequence[dict[str, Any]]) -> np.ndarray
 
 
 class Dataset:
-    """A dataset's manifest, and its rows by part. A part is one client's file, or the server's."""
+    """A dataset's manifest, and its rows by part. A part is one client's, or the server's."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -134,7 +129,7 @@ class Dataset:
 
     def read(self, *parts: int, share: str = "main") -> Examples:
         """Reads one share of the rows of these parts."""
-        groups = [group for part in parts for group in self.row_groups(part)]
+        groups = [*self.row_groups(*parts)]
         table = pa.concat_tables(groups)
         # Filtering goes chunk by chunk, which is slow for many small ones.
         many_small = len(groups) > 1 and table.get_total_buffer_size() < _SMALL_BYTES
@@ -145,26 +140,19 @@ class Dataset:
         return (self._examples(group, share) for group in self.row_groups(part))
 
     def _examples(self, table: pa.Table, share: str) -> Examples:
-        table = table.filter(pc.equal(table[SHARE], SHARES.index(share)))
+        table = table.filter(pa.array(table[SHARE].to_numpy() == SHARES.index(share)))
         rows = table[ROW].to_numpy()
         people = table[PERSON].to_numpy() if PERSON in table.schema.names else rows
         return Examples(
             raw_inputs(table, self.features), labels_of(table, self.features), rows, people
         )
 
-    def row_groups(self, part: int) -> Iterator[pa.Table]:
-        """Yields the rows of one part as they are stored."""
-        if self.sites and part < len(self.clients):
+    def row_groups(self, *parts: int) -> Iterator[pa.Table]:
+        """Yields the rows of these parts as they are stored."""
+        if self.sites and any(part < len(self.clients) for part in parts):
             raise InputError(f"This needs the rows of {self.path}, which never leave its sites.")
-        path = part_path(self.path, part)
-        try:
-            with path.open("rb") as content:
-                # Most clients' files are tiny, and `ParquetFile` would take half as long again.
-                start = content.read(_TINY_BYTES)
-                source = pa.BufferReader(start) if len(start) < _TINY_BYTES else content
-                file = pq.ParquetReader(pa.system_memory_pool())
-                file.open(source, page_checksum_verification=True, pre_buffer=False)
-                for group in range(file.num_row_groups):
-                    yield file.read_row_group(group, use_threads=False)
-        except (OSError, pa.ArrowException):
-            raise folders.damaged(path) from None
+        return self._parts.row_groups(parts)
+
+    @functools.cached_property
+    def _parts(self) -> PartReader:
+        return PartReader(self.path, self.manifest.get("packs", ()))  # a coordinator's has none

@@ -20,12 +20,12 @@ from pipelines.data.dataset import (
     SHARE,
     SHARES,
     Dataset,
-    part_path,
     target_column,
 )
 from pipelines.data.inputs import open_inputs
 from pipelines.data.labels import plain_label
 from pipelines.data.options import PartitionOptions
+from pipelines.data.parts import part_path
 from pipelines.data.readers.source import LABEL, array_column, canonical
 from pipelines.data.schema import texts
 from pipelines.data.schema.conflicts import gap_notes

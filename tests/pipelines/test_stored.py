@@ -19,7 +19,7 @@ from support.serving import COLUMNS, serving
 from tfx_artifacts.export.saved_model import Export
 from tfx_artifacts.store import arrays, folders, upgrade
 
-SETS = sorted((processes.ROOT / "tests" / "stored").iterdir())
+SETS = sorted((processes.ROOT / "tests" / "stored").iterdir(), key=lambda path: int(path.name))
 MANIFESTS = {
     "dataset": ("data", "inspect data"),
     "run": ("personal", "train data --out personal --resume"),

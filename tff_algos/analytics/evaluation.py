@@ -187,7 +187,8 @@ def _blocks_of_equal_size(predictor: Predictor, sizes: list[int], *_: Any) -> li
     if is_too_small or needs_each_alone or not predictor.runs_in_blocks:
         return []
     max_rows = _BLOCK_BATCHES * predictor.network.batch
-    return runtime.form_blocks(sizes, sizes, lambda size: min(max_rows // size, _BLOCK_CLIENTS))
+    blocks = runtime.form_blocks(sizes, sizes, lambda size: min(max_rows // size, _BLOCK_CLIENTS))
+    return sorted(blocks)  # neighbours share a file, which is then still cached
 
 
 def _measure_block(

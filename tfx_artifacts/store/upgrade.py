@@ -16,7 +16,7 @@ from keras_models.architectures.names import Name
 Content = dict[str, Any]
 
 VERSIONS = {
-    "dataset": 6,
+    "dataset": 7,
     "run": 9,
     "summary": 7,
     "checkpoint": 1,
@@ -131,6 +131,8 @@ def _dataset(manifest: Content) -> Content:
     added: Content = {"group": None, "left_out": [], "giveaways": [], "lists_labels": False}
     if manifest.get("sites"):
         added |= {"held_out_sites": [], "refusing_sites": [], "splits": {}}
+    else:
+        added["packs"] = []  # each part has a file of its own
     manifest = {**added, **with_task_and_features(manifest), "options": options}
     if manifest["version"] > 1:
         return manifest

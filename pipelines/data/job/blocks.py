@@ -10,7 +10,6 @@ import collections
 import dataclasses
 import functools
 import hashlib
-import itertools
 import json
 import math
 import os
@@ -21,21 +20,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from pyarrow import feather
 
-from pipelines.data import storage
+from pipelines.data import parts, storage
 from pipelines.data.dataset import (
     PERSON,
     ROW,
     SHARE,
     labels_of,
     mask_column,
-    part_path,
     target_column,
 )
 from pipelines.data.job import fitting
 from pipelines.data.options import PartitionOptions
+from pipelines.data.parts import PART
 from pipelines.data.readers.cells import text_of
 from pipelines.data.readers.source import (
     ARRAY,
@@ -54,15 +52,14 @@ from pipelines.data.schema import channels, columns, missing, outlines, parsers,
 from pipelines.data.splitting import keys
 from pipelines.data.splitting.plan import PLACEMENT
 from pipelines.data.splitting.schemes import grouped
-from tfx_artifacts.store import folders
 
 POSITION = "_position"  # a row's position in its source, counting bad rows too
 CONTENT = "_content"  # the key of a row's features
 _MAX_LISTED_FILES = 100
 _NO_TIME = "the row's time is neither a date nor a number. Mend it, or remove the row."
 _BUCKET_VALUES = 2**23
-_PART, _FIT = "_part", "_fit"
-_PLACED = {LABEL: "label", SHARE: "share", _PART: "part", _FIT: "fit"}
+_FIT = "_fit"
+_PLACED = {LABEL: "label", SHARE: "share", PART: "part", _FIT: "fit"}
 PIECE = np.dtype([("bucket", "i4"), ("run", "i4"), ("offset", "i8"), ("bytes", "i8")])
 
 
@@ -252,6 +249,7 @@ class Layout:
     features: list[dict[str, Any]]
     targets: int  # the number of float targets in a row
     has_group: bool
+    clients: int  # the parts after theirs are the server's
     compared_parts: int  # so many of the first are clients that the input names
     target_names: Sequence[str]  # of the targets that are quantities
     pixel_classes: np.ndarray | None = None  # see `Targets`
@@ -283,7 +281,7 @@ Placing = tuple[Block, int]  # a block, and its first row's number
 class Written(NamedTuple):
     rows: int
     statistics: list[list[Any]]  # for each chunk of rows, and each feature
-    checksums: list[str]
+    checksums: dict[parts.Span, str]  # of each file
     outlines: dict[int, outlines.Outline]  # by part
     long_texts: np.ndarray  # how many rows have more words than each of `texts.LIMITS`
 
@@ -291,7 +289,7 @@ class Written(NamedTuple):
 def place(layout: Layout, bucket_starts: np.ndarray, run: int, blocks: list[Placing]) -> np.ndarray:
     """Writes a run's file: the schema, then a piece for each bucket. Returns their offsets."""
     table = pa.concat_tables(_placed(layout, *block) for block in blocks).combine_chunks()
-    buckets = np.searchsorted(bucket_starts, table[_PART].to_numpy(), side="right") - 1
+    buckets = np.searchsorted(bucket_starts, table[PART].to_numpy(), side="right") - 1
     pieces = []
     with storage.create(layout.run_file(run)) as file:
         offset = file.write(table.schema.serialize().to_pybytes())
@@ -304,7 +302,7 @@ def place(layout: Layout, bucket_starts: np.ndarray, run: int, blocks: list[Plac
     return np.array(pieces, PIECE)
 
 
-def write(layout: Layout, pieces: np.ndarray, one_part: bool) -> Written:
+def write(layout: Layout, pieces: np.ndarray, span: parts.Span) -> Written:
     """Writes one bucket's parts. `pieces` are in the order of their runs, so rows keep theirs."""
     sizes, measures, outlined = list[int](), [], dict[int, outlines.Outline]()
     text_inputs, long_texts = [f["input"] for f in layout.features if f["type"] == "text"], []
@@ -316,15 +314,15 @@ def write(layout: Layout, pieces: np.ndarray, one_part: bool) -> Written:
         if text_inputs:
             long_texts.append(texts.longer_than([chunk[name] for name in text_inputs]))
         sizes.append(len(chunk))
-        return chunk
+        return chunk.drop_columns(_FIT)
 
-    chunks = map(measured, _chunks(layout, pieces, layout.bucket_rows if one_part else math.inf))
-    if one_part:
-        checksums = [_write_part(layout, chunks)]
+    if span[1] == 1:
+        chunks = map(measured, _chunks(layout, pieces, layout.bucket_rows))
+        checksums = {span: parts.write(layout.dataset, span, chunks)}
     else:
-        (table,) = chunks
-        parts = (table.take(rows) for _, rows in grouped(table[_PART].to_numpy()))
-        checksums = [_write_part(layout, iter([part])) for part in parts]
+        (table,) = map(measured, _chunks(layout, pieces, math.inf))
+        files = parts.packed(table, layout.clients)
+        checksums = {held: parts.write(layout.dataset, held, iter([rows])) for held, rows in files}
     return Written(sum(sizes), measures, checksums, outlined, np.sum(long_texts, axis=0))
 
 
@@ -338,9 +336,9 @@ def _measured(layout: Layout, chunk: pa.Table) -> list[Any]:
 
 
 def _outlines(layout: Layout, chunk: pa.Table) -> Iterator[tuple[int, outlines.Outline]]:
-    parts = chunk[_PART].to_numpy()
-    if (first := parts.min()) >= layout.compared_parts or (
-        np.bincount(parts - first).max() < outlines.MIN_ROWS
+    owners = chunk[PART].to_numpy()
+    if (first := owners.min()) >= layout.compared_parts or (
+        np.bincount(owners - first).max() < outlines.MIN_ROWS
     ):
         return
     by_type = collections.defaultdict[str, dict[str, Any]](dict)
@@ -352,7 +350,7 @@ def _outlines(layout: Layout, chunk: pa.Table) -> Iterator[tuple[int, outlines.O
         numbers |= zip(layout.target_names, labels_of(chunk, layout.features).T, strict=True)
     names, matrix = list(numbers), np.reshape(list(numbers.values()), (len(numbers), len(chunk)))
     categories = {column: pc.ascii_lower(cells) for column, cells in by_type["category"].items()}
-    for part, rows in grouped(parts):
+    for part, rows in grouped(owners):
         if part < layout.compared_parts and len(rows) >= outlines.MIN_ROWS:
             rows = rows[:: len(rows) // outlines.ENOUGH_ROWS + 1]
             own = {column: cells.take(rows) for column, cells in categories.items()}
@@ -388,14 +386,3 @@ def _chunks(layout: Layout, pieces: np.ndarray, max_rows: float) -> Iterator[pa.
         if rows > max_rows or count == len(pieces):
             chunk, held, rows = pa.Table.from_batches(held).combine_chunks(), [], 0
             yield chunk
-
-
-def _write_part(layout: Layout, chunks: Iterator[pa.Table]) -> str:
-    first = next(chunks)
-    path = part_path(layout.dataset, first[_PART][0].as_py())
-    schema = first.drop_columns([_PART, _FIT]).schema
-    settings = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
-    with storage.create(path) as file, pq.ParquetWriter(file, schema, **settings) as writer:
-        for chunk in itertools.chain([first], chunks):
-            writer.write_table(chunk.drop_columns([_PART, _FIT]))
-    return folders.sha256_of(path)

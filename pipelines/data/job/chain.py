@@ -121,9 +121,10 @@ class Job:
     def write(self, by_run: list[np.ndarray]) -> Tasks:
         """Has workers write the Parquet files of each bucket."""
         pieces = np.concatenate(by_run)
-        parts = np.diff([*self._bucket_starts, len(self._part_sizes)])
+        counts = np.diff([*self._bucket_starts, len(self._part_sizes)])
+        spans = list(zip(self._bucket_starts.tolist(), counts.tolist(), strict=True))
         return [
-            functools.partial(blocks.write, self._layout, pieces[members], parts[bucket] == 1)
+            functools.partial(blocks.write, self._layout, pieces[members], spans[bucket])
             for bucket, members in grouped(pieces["bucket"])
         ]
 
@@ -152,7 +153,7 @@ class Job:
         ]
         fitting.show_farthest(fit)
         fitted = scan.kept_features(fit.features)
-        checksums = [bucket.checksums for bucket in written]
+        checksums = [[*bucket.checksums.values()] for bucket in written]
         content = [self._settings, fitted, clients, checksums]
         manifest = {
             "fingerprint": hashlib.sha256(json.dumps(content).encode()).hexdigest(),
@@ -173,6 +174,7 @@ class Job:
             **self._text_lengths(written),
             "decimal_commas": self._has_commas,
             "pools": self._pools,
+            "packs": [span for bucket in written for span in bucket.checksums if span[1] > 1],
             "options": dataclasses.asdict(self._options),
             "notes": notes,
             "left_out": self._left_out,
@@ -301,6 +303,7 @@ class Job:
             [feature for feature in features if feature["column"] not in self._giveaways],
             values.shape[1] if values.ndim > 1 else 0,
             plan.has_people,
+            len(plan.clients),
             len(plan.clients) if len(index.client_ids) > 1 else 0,
             targets.names if are_quantities else (),
             targets.pixel_classes,

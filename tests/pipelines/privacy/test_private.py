@@ -7,7 +7,8 @@ import pytest
 
 import pipelines
 from pipelines.cli.main import main
-from pipelines.data.dataset import Dataset, part_path
+from pipelines.data.dataset import Dataset
+from pipelines.data.parts import part_path
 from pipelines.options.registry import load_method
 from pipelines.privacy.evaluation import _noisy_mean
 from pipelines.runs.ledger import Account, Ledger

@@ -9,7 +9,8 @@ import pytest
 import pipelines
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
-from pipelines.data.dataset import Dataset, part_path
+from pipelines.data.dataset import Dataset
+from pipelines.data.parts import part_path
 from pipelines.runs.run import Run
 from pipelines.training.driver import Driver
 from support import files, models
@@ -109,12 +110,12 @@ def test_unseen_labels_change_no_prediction_and_folders_can_move_together(routed
     before = pipelines.evaluate(moved / "routed")
     assert before == json.loads((routed_run / "summary.json").read_text())
     dataset = Dataset(moved / "data")
-    for path in (part_path(dataset.path, number) for number in dataset.numbers("unseen")):
-        table = pq.read_table(path)
-        flipped = pa.array(1 - table["_label"].to_numpy())
-        pq.write_table(
-            table.set_column(table.column_names.index("_label"), "_label", flipped), path
-        )
+    assert dataset.manifest["packs"] == [[0, len(dataset.clients)]]
+    table = pq.read_table(path := part_path(dataset.path, 0))
+    flipped = pa.array(
+        table["_label"].to_numpy() ^ np.isin(table["_part"], dataset.numbers("unseen"))
+    )
+    pq.write_table(table.set_column(table.column_names.index("_label"), "_label", flipped), path)
     after = pipelines.evaluate(moved / "routed")
     confusions = [found["protocols"]["unseen_clients"]["confusion"] for found in (before, after)]
     assert confusions[0] == confusions[1][::-1] != confusions[1]

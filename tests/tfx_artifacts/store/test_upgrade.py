@@ -13,7 +13,7 @@ from support import processes
 from tff_algos.options.local import LocalOptions
 from tfx_artifacts.store import folders, upgrade
 
-SETS = sorted((processes.ROOT / "tests" / "stored").iterdir())
+SETS = sorted((processes.ROOT / "tests" / "stored").iterdir(), key=lambda path: int(path.name))
 FIRST, NEWEST = SETS[0], SETS[-1]
 
 
@@ -86,6 +86,14 @@ def test_an_earlier_dataset_has_a_person_a_row_and_passes_no_outlier_on(stored):
     assert ("clients_split_together" in dataset.manifest) == (stored == FIRST)
     for features in (dataset.features, folders.read_manifest(stored / "routed", "run")["features"]):
         assert not any("farthest_outlier" in feature for feature in features)
+
+
+def test_a_file_for_each_client_holds_the_same_rows_as_a_pack():
+    apart, packed = (Dataset(stored / "data") for stored in SETS[8:10])
+    assert (apart.manifest["packs"], packed.manifest["packs"]) == ([], [[0, 3]])
+    for part in range(6):
+        (old,), (new,) = apart.row_groups(part), packed.row_groups(part)
+        assert old.schema == new.schema and str(old.to_pydict()) == str(new.to_pydict())  # has NaN
 
 
 def test_a_first_summary_gets_its_trivial_score_under_todays_name():

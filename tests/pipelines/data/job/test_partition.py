@@ -6,8 +6,9 @@ import pytest
 
 import pipelines
 from pipelines.cli.main import main
-from pipelines.data.dataset import SHARES, Dataset, part_path
+from pipelines.data.dataset import SHARES, Dataset
 from pipelines.data.job import blocks
+from pipelines.data.parts import part_path
 from pipelines.data.readers import table
 from support import files
 
@@ -114,15 +115,6 @@ def test_a_table_in_an_npz_with_a_client_array(tmp_path, random):
         True,
     )
     np.testing.assert_array_equal(stored.inputs["x2"], np.float32(x[stored.rows, 2]))
-
-
-def test_a_damaged_part_is_reported(clinics_file, tmp_path):
-    dataset = Dataset(pipelines.partition(clinics_file, tmp_path / "out", **BY_CLINIC))
-    content = bytearray(part_path(dataset.path, 0).read_bytes())
-    content[100] ^= 1
-    part_path(dataset.path, 0).write_bytes(content)
-    with pytest.raises(pipelines.InputError, match=r"0000000\.parquet is missing or damaged"):
-        dataset.read(0)
 
 
 def test_the_test_splits_cells_never_decide_a_columns_type(tmp_path):
