@@ -24,7 +24,8 @@ from tff_algos.rounds.uploads import PerClient, Sum, Upload
 from tff_algos.runtime import Block
 
 MIN_CLIENTS_FOR_BLOCKS = 1000  # fewer would not pay for tracing a second graph
-_BLOCK_CLIENTS, _BLOCK_BATCHES = 256, 4
+_BLOCK_CLIENTS, _BLOCK_BATCHES = 1024, 4
+_MANY_OUTPUTS = 100  # with more, the clients' confusion matrices take much memory
 
 
 @runtime.registered
@@ -187,7 +188,8 @@ def _blocks_of_equal_size(predictor: Predictor, sizes: list[int], *_: Any) -> li
     if is_too_small or needs_each_alone or not predictor.runs_in_blocks:
         return []
     max_rows = _BLOCK_BATCHES * predictor.network.batch
-    blocks = runtime.form_blocks(sizes, sizes, lambda size: min(max_rows // size, _BLOCK_CLIENTS))
+    max_clients = _BLOCK_CLIENTS // (4 if predictor.task.outputs > _MANY_OUTPUTS else 1)
+    blocks = runtime.form_blocks(sizes, sizes, lambda size: min(max_rows // size, max_clients))
     return sorted(blocks)  # neighbours share a file, which is then still cached
 
 
