@@ -97,13 +97,13 @@ class ClientStore:
         return self._dataset.clients[handle.client]["shares"][handle.split]
 
     def load_block(self, handles: Sequence[ClientHandle]) -> Block:
-        """Encodes the clients' rows together, unless they are cached one by one."""
+        """Encodes the clients' rows together, unless a frozen model makes each worth caching."""
         split = handles[0].split
         numbers = tuple(handle.client for handle in handles)
         all_rows = {(h.kind, h.split, h.arguments) for h in handles} == {("rows", split, ())}
-        if not all_rows or any(self._is_cached(number, split) for number in numbers):
+        if not all_rows or self._encoder.frozen:
             return Block.of([*map(self.load, handles)])
-        # The block is cached because a summary scores the test rows twice.
+        # The block is cached because validation recurs, and a summary scores the test rows twice.
         return self._cached_rows((numbers, split), lambda: self._read_block(handles))
 
     def _read_block(self, handles: Sequence[ClientHandle]) -> Block:
