@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from keras_models.core import packing
 from keras_models.core.keras_compat import all_layers
 from keras_models.core.tensorflow_compat import cpu_tensor
 from keras_models.experts.routing import CommonExpert, embedder
+from keras_models.preprocessing.columns import CATEGORIES, NUMBERS, Columns
 from keras_models.preprocessing.tokenizer import BytePairTokenizer, ByteTokenizer, Tokenizer
 from keras_models.tasks import series
 from keras_models.tasks.registry import TASKS
@@ -46,9 +47,10 @@ class Encoder:
         )
         # How many values a table adds to the text or the array.
         self.table_width = 0 if is_table(features) else len(table_values(features))
-        self.input_spec = {feature["input"]: _input_spec(feature) for feature in features}
-        self.encode = tf.function(self._encode, input_signature=[self.input_spec], autograph=False)
-        self._graph = self.encode.get_concrete_function()
+        self.columns = Columns(features)
+        self.input_spec, specs = self.columns.specs, [self.columns.stacked_specs]
+        self.encode_stacked = tf.function(self._encode, input_signature=specs, autograph=False)
+        self._graph = self.encode_stacked.get_concrete_function()
         encoded = self._graph.structured_outputs
         self.shape: tuple[int, ...] = tuple(encoded.shape[1:])
         self.dtype: tf.DType = encoded.dtype
@@ -69,9 +71,14 @@ class Encoder:
         shape += (1,) * (self.features[0]["type"] == "series")  # its one channel
         return ModelSpec(name, shape, classes, tokens=tokens, table_width=self.table_width)
 
+    def encode(self, inputs: Mapping[str, Any]) -> tf.Tensor:
+        """Encodes tensors, arrays or lists, which are given by input."""
+        return self.encode_stacked(self.columns.stack(inputs))
+
     def encode_stored(self, inputs: Mapping[str, Any]) -> tf.Tensor:
         """Encodes a dataset's own arrays, without the checks that take most of `encode`'s time."""
-        flat = [cpu_tensor(inputs[s.name], s.dtype) for s in tf.nest.flatten(self.input_spec)]
+        stacked, specs = self.columns.stack(inputs), tf.nest.flatten(self.columns.stacked_specs)
+        flat = [cpu_tensor(stacked[spec.name], spec.dtype) for spec in specs]
         return self._graph._call_flat(flat, self._graph.captured_inputs)
 
     def examples(
@@ -84,29 +91,35 @@ class Encoder:
         """Returns the row of `inputs` that each of their `examples` comes from."""
         return np.arange(len(next(iter(inputs.values()))))
 
-    def _encode(self, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
-        return self.completed(self.main(inputs), inputs)
+    def main(self, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        """Encodes the text or the array, or the table where there is neither."""
+        return self._main(self.columns.stack(inputs))
 
     def completed(self, x: tf.Tensor, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
         """Applies any frozen model to the result of `main`, and adds the table."""
+        return self._completed(x, self.columns.stack(inputs))
+
+    def _encode(self, stacked: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        return self._completed(self._main(stacked), stacked)
+
+    def _completed(self, x: tf.Tensor, stacked: Mapping[str, tf.Tensor]) -> tf.Tensor:
         if self._network:
             x = tf.nest.map_structure(tf.convert_to_tensor, self.weights).embed(self._network, x)
-        return packing.pack(x, _table(self.features, inputs)) if self.table_width else x
+        return packing.pack(x, _table(self.features, stacked)) if self.table_width else x
 
-    def main(self, inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
-        """Encodes the text or the array, or the table where there is neither."""
+    def _main(self, stacked: Mapping[str, tf.Tensor]) -> tf.Tensor:
         if self._tokenizer:
-            texts = [inputs[f["input"]] for f in self.features if f["type"] == "text"]
+            texts = [stacked[f["input"]] for f in self.features if f["type"] == "text"]
             return self._tokenizer(tf.strings.join(texts, " "))
         first = self.features[0]
         if first["type"] == "image":
-            return tf.cast(inputs["inputs"], tf.float32) / 255.0 - 0.5
+            return tf.cast(stacked["inputs"], tf.float32) / 255.0 - 0.5
         if first["type"] == "array":
-            return _standardised(inputs[first["input"]], first["mean"], first["scale"])
+            return _standardised(stacked[first["input"]], first["mean"], first["scale"])
         if first["type"] == "series":
-            history = inputs[first["input"]]
+            history = stacked[first["input"]]
             return _standardised(history, *series.level_and_scale(history))[..., None]
-        return _table(self.features, inputs)
+        return _table(self.features, stacked)
 
 
 def model_targets(
@@ -143,12 +156,12 @@ def normal_category(cell: str) -> str:
     return re.sub(*_TRAILING_ZEROS, cell.encode().strip().lower().decode())
 
 
-def _table(features: list[dict[str, Any]], inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
-    numbers = [feature for feature in features if feature["type"] == "number"]
-    blocks = [_numbers(numbers, inputs)] if numbers else []
-    for feature in features:
-        if feature["type"] == "category":
-            blocks.append(_one_hot(feature, inputs[feature["input"]]))
+def _table(features: list[dict[str, Any]], stacked: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    blocks = []
+    if numbers := [feature for feature in features if feature["type"] == "number"]:
+        blocks.append(_numbers(numbers, stacked[NUMBERS]))
+    if categories := [feature for feature in features if feature["type"] == "category"]:
+        blocks.append(_one_hots(categories, stacked[CATEGORIES]))
     return tf.concat(blocks, axis=1)
 
 
@@ -168,22 +181,44 @@ def table_values(features: list[dict[str, Any]]) -> list[tuple[str, tuple[str, .
     ]
 
 
-def _one_hot(feature: dict[str, Any], cells: tf.Tensor) -> tf.Tensor:
-    """Encodes a category that is not in the vocabulary as all zeros."""
-    vocabulary, cells = feature["vocabulary"], tf.strings.lower(tf.strings.strip(cells))
-    if codes := [code.encode().lower() for code in feature.get("missing_values", ())]:
-        cells = tf.where(tf.reduce_any(tf.equal(cells[:, None], codes), axis=1), "", cells)
-    normal = [normal_category(value) for value in vocabulary]
-    # Trailing zeros are ignored, unless the vocabulary itself tells 4 from 4.0.
+def _one_hots(features: list[dict[str, Any]], cells: tf.Tensor) -> tf.Tensor:
+    """Encodes all columns of categories at once. An unknown category becomes all zeros."""
+    ids = {b"": 0}  # of each spelling that some column knows
+
+    def ids_of(spellings: Iterable[bytes]) -> list[int]:
+        return [ids.setdefault(spelling, len(ids)) for spelling in spellings]
+
+    vocabularies, ignore_zeros = zip(*map(_spellings, features), strict=True)
+    known = ids_of(value.encode() for vocabulary in vocabularies for value in vocabulary)
+    codes = [ids_of(c.encode().lower() for c in f.get("missing_values", ())) for f in features]
+
+    distinct, places = tf.unique(tf.reshape(cells, [-1]))
+    places = tf.reshape(places, tf.shape(cells))
+    plain = tf.strings.lower(tf.strings.strip(distinct))
+    # `unique` numbers its values in order, so it looks them up with no table to save and load.
+    both = [plain, tf.strings.regex_replace(plain, *_TRAILING_ZEROS)]
+    looked_up = tf.unique(tf.concat([[*ids], *both], axis=0)).idx[len(ids) :]
+    found = tf.gather(looked_up, places + tf.size(distinct) * np.array(ignore_zeros, np.int32))
+    for code in itertools.zip_longest(*codes, fillvalue=-1):
+        found = tf.where(tf.equal(tf.gather(looked_up, places), code), ids[b""], found)
+    columns = np.repeat(range(len(features)), [*map(len, vocabularies)])
+    hot = tf.equal(tf.gather(found, columns, axis=1), np.array(known, np.int32))
+    return tf.cast(hot, tf.float32)
+
+
+def _spellings(feature: dict[str, Any]) -> tuple[list[str], bool]:
+    """Returns a column's categories as they are looked up, and whether that drops trailing zeros.
+
+    It does, unless the vocabulary itself tells 4 from 4.0.
+    """
+    normal = [normal_category(value) for value in feature["vocabulary"]]
     if len(set(normal)) == len(normal) and any(value[-1:].isdigit() for value in normal):
-        cells, vocabulary = tf.strings.regex_replace(cells, *_TRAILING_ZEROS), normal
-    known = tf.constant(vocabulary, tf.string, [1, len(vocabulary)])
-    return tf.cast(tf.equal(cells[:, None], known), tf.float32)
+        return normal, True
+    return feature["vocabulary"], False
 
 
-def _numbers(features: list[dict[str, Any]], inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
+def _numbers(features: list[dict[str, Any]], cells: tf.Tensor) -> tf.Tensor:
     """Standardises numbers. A missing one becomes the mean, with a flag if training had any."""
-    cells = tf.stack([inputs[feature["input"]] for feature in features], axis=1)
     mean, scale = ([feature[key] for feature in features] for key in ("mean", "scale"))
     missing = tf.math.is_nan(cells)
     for codes in itertools.zip_longest(*map(_numeric_codes, features), fillvalue=np.nan):
@@ -198,13 +233,6 @@ def _numeric_codes(feature: dict[str, Any]) -> list[float]:
     """Returns the numbers that stand for a missing value in a column."""
     codes = feature.get("missing_values", ())
     return [float(code) for code in codes if re.fullmatch(r"-?\d+(\.\d*)?([eE][-+]?\d+)?", code)]
-
-
-def _input_spec(feature: dict[str, Any]) -> tf.TensorSpec:
-    dtype = {"image": tf.uint8, "category": tf.string, "text": tf.string}.get(
-        feature["type"], tf.float32
-    )
-    return tf.TensorSpec([None, *feature.get("shape", [])], dtype, name=feature["input"])
 
 
 class Windows(NamedTuple):
@@ -228,12 +256,13 @@ class WindowEncoder(Encoder):
         self.features, self.frozen, self.weights = features, None, ()
         self.shape, self.dtype, self.table_width = (self.length,), tf.int32, 0
         self.input = feature["input"]
-        self.input_spec = {self.input: tf.TensorSpec([None], tf.string, self.input)}
+        self.columns = Columns([{"input": self.input, "type": "text"}])
+        self.input_spec = self.columns.specs
         texts = [tf.TensorSpec([None], tf.string)]
         self.tokenize = tf.function(self.tokenizer.__call__, texts, autograph=False)
         self.decode = tf.function(self.tokenizer.decode, autograph=False)
         self.windows = tf.function(self._windows, texts, autograph=False)
-        self.encode = self.encode_stored
+        self.encode_stacked = self.encode_stored
 
     def spec_of(self, name: str, classes: int) -> ModelSpec:
         """Describes a model with an output for each token, whatever `classes` is."""
