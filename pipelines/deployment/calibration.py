@@ -4,10 +4,10 @@ import logging
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, logit
 
 from keras_models.adaptation.calibration import Losses, best_temperature
 from keras_models.base.errors import InputError, check_choice
+from keras_models.base.lazy import special
 from keras_models.tasks.histogram import EDGES, TEMPERATURES, at_or_above
 from keras_models.tasks.ranking import positive_class
 from pipelines.loading.trained_model import TrainedModel
@@ -93,7 +93,10 @@ def _threshold(
         raise InputError(f"{model.run.path} lacks sums for this. Run `fedweave evaluate` first.")
     histogram = np.array(sums["histogram_at_usual_mix" if at_usual_mix else "histogram"])
     edge, recall, specificity = best_threshold(histogram if positive else np.flip(histogram), rule)
-    threshold, classes = float(expit(logit(edge) / temperature)), model.run.manifest["classes"]
+    threshold, classes = (
+        float(special.expit(special.logit(edge) / temperature)),
+        model.run.manifest["classes"],
+    )
     _log.info(
         "The answer is %r from a probability of %.3g%s. On all validation rows together, that has "
         "a recall of %.1f%% for %r and of %.1f%% for %r, which is the specificity.",

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import bdtrc
 
+from keras_models.base.lazy import special
 from keras_models.preprocessing.encoders import normal_category
 
 Feature = Mapping[str, Any]
@@ -113,7 +113,7 @@ def _is_often_missing(missing: int, rows: int, usual: float | None) -> bool:
 
 def _is_unlikely(count: int, rows: int, rate: float) -> bool:
     """Tells whether `count` or more events in `rows` trials would be rare at this rate."""
-    return count > 0 and bool(bdtrc(count - 1, rows, rate) < _SIGNIFICANCE)
+    return count > 0 and bool(special.bdtrc(count - 1, rows, rate) < _SIGNIFICANCE)
 
 
 def _known(feature: Feature) -> set[str]:
