@@ -1,6 +1,5 @@
 """`predict` writes an export's answer for each row of a file. `generate` continues a text."""
 
-import functools
 import logging
 import math
 import time
@@ -14,7 +13,7 @@ import numpy as np
 from keras_models.base.errors import InputError
 from keras_models.base.options import parse_options
 from keras_models.generation.options import GenerateOptions
-from keras_models.tasks.base import columns_by_name
+from keras_models.tasks.base import Task, columns_by_name
 from keras_models.tasks.registry import stored_task, task_kind
 from pipelines.data import forecasting, in_memory, storage
 from pipelines.data.dataset import raw_inputs
@@ -74,22 +73,23 @@ def predict(
     with in_memory.as_file(input) as file:
         name = str(input) if in_memory.is_path(input) else in_memory.NAME
         if out is None:
-            return Predictions(_answers(export, file, name, settings, kept))
+            return Predictions(_answers(export, task, file, name, settings, kept))
         path = storage.locate(out)
         files = PredictionFiles(path, storage.locate(file), kept, task)
-        files.write(_answers(export, file, name, settings, kept))
+        files.write(_answers(export, task, file, name, settings, kept))
         return path
 
 
 def _answers(
     export: Export,
+    task: Task,
     input: str | PathLike[str],
     input_name: str,
     settings: PredictOptions,
     kept: dict[str, str],
 ) -> Arrays:
     """Returns the table of predictions. `kept` maps headings to the columns that they copy."""
-    features, task = export.manifest["features"], stored_task(export.manifest)
+    features = export.manifest["features"]
     if settings.probabilities and not (task.activation and task.predicts_whole_rows):
         raise InputError(
             f"{export.path} is for {task.kind}, which has no probability for each class or label. "
@@ -110,8 +110,8 @@ def _answers(
     else:
         groups = np.arange(len(table)) // (_ROWS_AT_ONCE if settings.each_row else len(table))
 
-    loaded = export.load()
-    run, progress = functools.partial(_run, loaded), _Progress(len(table))
+    session = export.session()
+    run, progress = session.run, _Progress(len(table))
     is_routed = "route" in export.manifest["signatures"] and not settings.each_row
     names, answers, unfamiliar = export.manifest["classes"], {}, []
     for _, rows in grouped(groups):
@@ -119,7 +119,7 @@ def _answers(
         output = run("serving_default" if settings.each_row else "zero_shot", cells)
         some = rows[:: math.ceil(len(rows) / _ROWS_TO_ROUTE)]
         sample = {name: values[some] for name, values in inputs.items()}
-        if not settings.each_row and not export.is_familiar(loaded, sample):
+        if not settings.each_row and not export.is_familiar(session, sample):
             unfamiliar.append(table[CLIENT][rows[0]] if has_clients else input_name)
         columns = task.prediction_columns(output)
         if settings.probabilities:
@@ -152,10 +152,6 @@ def _answers(
             + ", …" * (len(unfamiliar) > _MAX_WARNINGS),
         )
     return forecasting.by_step(answers, table, features[0]) if task.reads_series else answers
-
-
-def _run(loaded: Any, signature: str, inputs: Arrays) -> Arrays:
-    return {name: value.numpy() for name, value in loaded.signatures[signature](**inputs).items()}
 
 
 class _Progress:
@@ -239,8 +235,8 @@ def generate(
             f"{export.path} has no experts for --context to choose among. Leave it out, or train "
             "with --method ddome."
         )
-    outputs = export.load().signatures["generate"](**inputs)
-    answer = {name: tensor.numpy().tolist()[0] for name, tensor in outputs.items()}
+    outputs = export.session().run("generate", inputs)
+    answer = {name: array.tolist()[0] for name, array in outputs.items()}
     return {**answer, "prompt": prompt, "text": answer["text"].decode()}
 
 

@@ -1,12 +1,16 @@
 """Reads exports. `MODEL/<integer version>/` holds a SavedModel, as TF Serving expects."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from keras_models.base.errors import InputError
 from tfx_artifacts.store import folders, upgrade
+
+if TYPE_CHECKING:  # reports read exports without TensorFlow
+    from tfx_artifacts.export.session import Session
 
 EXTRA = "assets.extra"  # TensorFlow leaves this folder of a SavedModel to its maker
 MODEL_CARD = f"{EXTRA}/model_card.md"
@@ -82,11 +86,11 @@ class Export:
         folders.require_intact(self.path, self.manifest["sha256"])
         return upgrade.upgraded_rebuild(folders.read_json(self.path / REBUILD))
 
-    def is_familiar(self, loaded: Any, inputs: Mapping[str, Any]) -> bool:
+    def is_familiar(self, session: "Session", inputs: Mapping[str, Any]) -> bool:
         """Says whether a client is like any that the gate was trained on.
 
         Args:
-            loaded: What `load` returned.
+            session: What `session` returned.
             inputs: The client's rows, by input name.
 
         Returns:
@@ -95,12 +99,25 @@ class Export:
         if not self.manifest["familiarity"]:
             return True
         name, output = self.manifest["familiarity"]
-        signature = loaded.signatures[name]
-        can_tell = output in signature.structured_outputs
-        return not can_tell or bool(signature(**inputs)[output].numpy().any())
+        can_tell = output in session.definitions[name].outputs
+        return not can_tell or bool(session.run(name, inputs)[output].any())
+
+    def session(self) -> "Session":
+        """Checks the files, and loads the signatures, which is quicker than `load`."""
+        from tfx_artifacts.export.session import Session
+
+        with self._loading():
+            return Session(self.path)
 
     def load(self) -> Any:
-        """Checks the files, and loads the SavedModel."""
+        """Checks the files, and loads the SavedModel as an object, with its `weights`."""
+        import tensorflow as tf
+
+        with self._loading():
+            return tf.saved_model.load(str(self.path))
+
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
         import tensorflow as tf
         from google.protobuf.message import DecodeError
 
@@ -109,6 +126,6 @@ class Export:
         repair_eager_mode()
         folders.require_intact(self.path, self.manifest["sha256"])
         try:
-            return tf.saved_model.load(str(self.path))
-        except (OSError, RuntimeError, IndexError, DecodeError, tf.errors.OpError):
+            yield
+        except (OSError, RuntimeError, IndexError, ValueError, DecodeError, tf.errors.OpError):
             raise folders.damaged(self.path) from None

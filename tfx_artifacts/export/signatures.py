@@ -4,6 +4,7 @@ A client may choose its experts once. `route` looks at its rows and returns a fe
 route. `with_experts` takes all of them back, with any rows of that client.
 """
 
+import collections
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from keras_models.adaptation.profiles import neutral_profile
 from keras_models.predictors.adapted import Adapted
 from keras_models.predictors.base import Parameters, Prediction, Predictor, with_fixed
 from keras_models.predictors.routed import RoutedExperts
+from keras_models.preprocessing.columns import Unstacked
 from keras_models.preprocessing.encoders import Encoder
 from tfx_artifacts.store import arrays
 
@@ -23,7 +25,12 @@ Tensors = dict[str, tf.Tensor]
 
 class StoredParameters(tf.Module):
     """Holds the weights as variables. Equal arrays share a variable, so a frozen model is stored
-    once, however many parts use it. `functions` maps each signature's name to its graph."""
+    once, however many parts use it. `functions` maps each signature's name to its graph.
+
+    These graphs take a table's columns stacked. The writer gives each column its own input.
+    """
+
+    functions: dict[str, Any]
 
     def __init__(self, encoder: Encoder, parameters: Parameters) -> None:
         super().__init__()
@@ -33,8 +40,9 @@ class StoredParameters(tf.Module):
         self.read = lambda: tf.nest.pack_sequence_as(
             parameters, [self.weights[place].read_value() for place in places]
         )
-        self.functions: dict[str, Any] = {}
-        self._encoder = encoder
+        # `tf.Module` would track the dict, and save each graph beside its signature too.
+        object.__setattr__(self, "functions", {})
+        self.columns, self._encoder = encoder.columns, encoder
 
     def trace(self, name: str, serve: Callable[..., Tensors], *specs: tf.TensorSpec) -> None:
         """Adds the signature `name`. `serve` takes each input by the name of its spec."""
@@ -48,19 +56,19 @@ class StoredParameters(tf.Module):
         *extra: tf.TensorSpec,
         encode: Callable[[Tensors], Any] | None = None,
     ) -> None:
-        """Adds a signature that takes raw rows. `function` gets the parameters, the rows as the
-        encoder or else `encode` gives them, and each `extra` input by the name of its spec."""
-        encoder = self._encoder
+        """Adds a signature that takes raw rows. `function` gets the parameters, the stacked rows as
+        the encoder or else `encode` gives them, and each `extra` input by the name of its spec."""
+        encoder, rows = self._encoder, self.columns.stacked_specs
 
         def serve(**inputs: tf.Tensor) -> Tensors:
-            raw = {column: inputs[column] for column in encoder.input_spec}
-            with tf.control_dependencies([check_shapes(raw)]):
-                x = (encode or encoder.encode)(raw)
+            stacked = {name: inputs[name] for name in rows}
+            with tf.control_dependencies([check_shapes(stacked)]):
+                x = (encode or encoder.encode_stacked)(stacked)
             others = {spec.name: inputs[free_name(spec.name, encoder)] for spec in extra}
             return function(self.read(), x, **others)
 
         specs = [tf.TensorSpec.from_spec(spec, free_name(spec.name, encoder)) for spec in extra]
-        self.trace(name, serve, *encoder.input_spec.values(), *specs)
+        self.trace(name, serve, *rows.values(), *specs)
 
     def add_gate_signatures(
         self, routed: RoutedExperts, parameters: Parameters, route: Callable[..., Tensors]
@@ -107,8 +115,9 @@ class Servable(StoredParameters):
         self.classes = tf.Variable(list(classes), trainable=False)
 
         def add_prediction(name: str, predict: Callable[..., Prediction], *extra: Any) -> None:
-            def outputs(weights: Parameters, raw: Tensors, **inputs: tf.Tensor) -> Tensors:
-                prediction = predict(weights, encoder.encode(raw), **inputs)
+            def outputs(weights: Parameters, stacked: Tensors, **inputs: tf.Tensor) -> Tensors:
+                prediction = predict(weights, encoder.encode_stacked(stacked), **inputs)
+                raw = Unstacked(encoder.columns, stacked)
                 prediction = predictor.task.with_inputs(prediction, raw)
                 prediction = calibrated(prediction, calibration or {})
                 return predictor.task.export_outputs(prediction, self.classes)
@@ -177,12 +186,15 @@ def places_of(parameters: Parameters, stored: Parameters | None = None) -> list[
 def check_shapes(inputs: Tensors) -> tf.Operation:
     """Asserts the inputs' shapes, since TF Serving feeds any shape, whatever the signature says."""
     rows = tf.size(first := next(iter(inputs.values()))) // first.shape[1:].num_elements()
-    row_shapes = [tensor.shape[1:].as_list() for tensor in inputs.values()]
-    wanted = [size for shape in row_shapes for size in (-1, *shape)]
+    alike = collections.defaultdict(list)  # one op reads the shapes of all that have one type
+    for tensor in inputs.values():
+        alike[tensor.dtype, tuple(tensor.shape.as_list()[1:])].append(tensor)
+    wanted = [size for (_, shape), group in alike.items() for size in (-1, *shape) * len(group)]
     expected = tf.concat([tf.where(tf.equal(wanted, -1), rows, wanted), [_END]], axis=0)
     # A comparison of ranks would be folded into a constant, so the lists of sizes end in a mark.
-    actual = tf.concat([*map(tf.shape, inputs.values()), [_END] * (len(wanted) + 1)], axis=0)
-    shapes = " or ".join(sorted({str(["rows", *shape]).replace("'", "") for shape in row_shapes}))
+    sizes = [shape for group in alike.values() for shape in tf.shape_n(group)]
+    actual = tf.concat([*sizes, [_END] * (len(wanted) + 1)], axis=0)
+    shapes = " or ".join(sorted({str(["rows", *shape]).replace("'", "") for _, shape in alike}))
     message = f"Every input must have the shape {shapes}, with the same number of rows."
     return tf.Assert(tf.reduce_all(tf.equal(actual[: len(wanted) + 1], expected)), [message])
 

@@ -25,6 +25,7 @@ from keras_models.importing import keras_config
 from keras_models.predictors.base import Parameters, Predictor
 from keras_models.preprocessing.encoders import Encoder
 from tfx_artifacts.export.saved_model import EXTRA, REBUILD, WARMUP
+from tfx_artifacts.export.widening import widen
 from tfx_artifacts.store import folders, keras_files
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.EIO)
@@ -44,7 +45,8 @@ def write_saved_model(
             )
     try:
         tf.saved_model.save(servable, str(folder), functions)
-        _write_warmup_requests(functions, folder)
+        widen(folder, servable.columns)
+        _write_warmup_requests(functions, servable.columns.groups, folder)
     except tf.errors.OpError as error:
         for number in _DISK_ERRORS:  # TensorFlow ends its message with the system's
             if f"; {os.strerror(number)}" in error.message:
@@ -63,7 +65,9 @@ def write_saved_model(
     folders.write_manifest(folder / EXTRA, "export", manifest)
 
 
-def _write_warmup_requests(functions: Mapping[str, Any], folder: Path) -> None:
+def _write_warmup_requests(
+    functions: Mapping[str, Any], groups: Mapping[str, list[str]], folder: Path
+) -> None:
     """Writes a request for each signature. They leave with the model, so their row is made up."""
     specs = functions["serving_default"].structured_input_signature[1]
     row = {name: tf.zeros([1, *spec.shape[1:]], spec.dtype) for name, spec in specs.items()}
@@ -81,7 +85,10 @@ def _write_warmup_requests(functions: Mapping[str, Any], folder: Path) -> None:
                 if tensor is None or tensor.dtype != spec.dtype:
                     is_budget = spec.dtype == tf.int64  # no other input has this type
                     tensor = np.array([UNLIMITED]) if is_budget else tf.zeros([1], spec.dtype)
-                request.inputs[name].CopyFrom(tf.make_tensor_proto(np.asarray(tensor)))
+                cells = np.asarray(tensor)
+                proto = tf.make_tensor_proto(cells[:, 0] if name in groups else cells)
+                for column in groups.get(name, [name]):
+                    request.inputs[column].CopyFrom(proto)
             writer.write(log.SerializeToString(deterministic=True))
 
 

@@ -54,7 +54,7 @@ class Signature:
     inputs: dict[str, Input]
     outputs: list[str]
     features: list[str]  # the inputs that have a row for each example
-    call: Callable[..., list[np.ndarray]]
+    call: Callable[[Arrays], Arrays]
     drift: DriftCounter
     optional: frozenset[str] = frozenset()  # columns beside a text, which a request may leave out
     texts: tuple[str, ...] = ()  # the inputs whose length adds to the work
@@ -133,13 +133,12 @@ class Signature:
 
     def run(self, inputs: Arrays) -> Arrays:
         try:
-            outputs = self.call(*(inputs[name] for name in self.inputs))
+            return self.call(inputs)
         except tf.errors.InvalidArgumentError as error:
             asserted = re.search(r"assertion failed: \[(.*)\]", error.message)
             raise RequestError(
                 asserted[1].replace("\\", "") if asserted else error.message
             ) from None
-        return dict(zip(self.outputs, outputs, strict=True))
 
 
 def require_known(what: str, name: str, known: Iterable[str]) -> str:

@@ -10,9 +10,9 @@ import tensorflow as tf
 from tensorflow.core.protobuf import config_pb2
 
 from keras_models.base.errors import InputError
-from keras_models.core.tensorflow_compat import repair_eager_mode
 from tfx_artifacts.export import saved_model
 from tfx_artifacts.export.drift import DriftCounter
+from tfx_artifacts.export.session import Session
 from tfx_artifacts.server.signature import (
     DEFAULT_SIGNATURE,
     GENERATE,
@@ -38,16 +38,12 @@ class LoadedModel:
     """One warmed-up version. As in TF Serving it runs in a session, which is freed with it."""
 
     def __init__(self, path: Path) -> None:
-        repair_eager_mode()
         self.manifest = manifest = saved_model.Export(path).manifest
         self.version = int(path.name) if path.name.isdecimal() else 1
-        session = tf.compat.v1.Session(graph=tf.Graph(), config=_session_config())
-        with session.graph.as_default():
-            graph = tf.compat.v1.saved_model.load(session, [tf.saved_model.SERVING], str(path))
-        self.definitions = dict(graph.signature_def)
+        session = Session(path, _session_config())
+        self.definitions = session.definitions
         self._signatures = {
-            name: _signature(session, name, self.definitions[name], manifest["features"])
-            for name in manifest["signatures"]
+            name: _signature(session, name, manifest["features"]) for name in manifest["signatures"]
         }
         self.values_per_row = max(
             1 + sum(math.prod(spec.row_shape) for spec in signature.inputs.values())  # and a key
@@ -68,19 +64,13 @@ def _session_config() -> config_pb2.ConfigProto:
     return _ONE_CPU if only_cpu else _SEVERAL_DEVICES
 
 
-def _signature(
-    session: tf.compat.v1.Session, name: str, definition: Any, features: list[dict[str, Any]]
-) -> Signature:
+def _signature(session: Session, name: str, features: list[dict[str, Any]]) -> Signature:
+    definition = session.definitions[name]
     inputs = {
         key: Input(key, tf.as_dtype(info.dtype), tuple(tf.TensorShape(info.tensor_shape)[1:]))
         for key, info in sorted(definition.inputs.items())
     }
-    outputs = sorted(definition.outputs)
-    options = config_pb2.CallableOptions(
-        feed=[definition.inputs[key].name for key in inputs],
-        fetch=[definition.outputs[key].name for key in outputs],
-    )
-    call = session._make_callable_from_options(options)  # `run` spends 0.4 ms a call in Python
+    outputs, call = sorted(definition.outputs), session.prepare(name)
     if name == GENERATE:  # it takes prompts and settings, and no column of the dataset
         texts = tuple(key for key, spec in inputs.items() if spec.dtype == tf.string)
         return Signature(name, inputs, outputs, list(inputs), call, DriftCounter([]), texts=texts)

@@ -49,10 +49,12 @@ def model(folder, summary):
 @pytest.fixture(scope="module")
 def loaded(model):
     """Loading takes seconds, so the commands reuse this too."""
-    loaded, load = Export(model).load(), Export.load
+    export, load, open_session = Export(model), Export.load, Export.session
+    loaded, session = export.load(), export.session()
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Export, "load", lambda one: loaded if one.path == model else load(one))
         patch.setattr(
-            Export, "load", lambda export: loaded if export.path == model else load(export)
+            Export, "session", lambda one: session if one.path == model else open_session(one)
         )
         yield loaded
 

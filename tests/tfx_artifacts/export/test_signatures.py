@@ -18,6 +18,7 @@ from pipelines.runs.run import Run
 from support import files, models, processes
 from support.serving import ROWS
 from tfx_artifacts.export.saved_model import Export, warmup_requests
+from tfx_artifacts.export.session import Session
 from tfx_artifacts.export.signatures import Servable
 from tfx_artifacts.export.text_signatures import TextServable
 from tfx_artifacts.export.writer import write_saved_model
@@ -84,7 +85,8 @@ def test_a_client_like_no_other_is_unfamiliar_and_still_gets_its_scores(loaded, 
     doses = np.float32([cell or "nan" for cell in dose])
     usual = {"age_years": np.float32(age), "dose": doses, "ward": np.array(ward)}
     strange = {**usual, "dose": doses * np.nan, "ward": np.char.replace(ward, "east", "E")}
-    assert export.is_familiar(loaded, usual) and not export.is_familiar(loaded, strange)
+    session = export.session()
+    assert export.is_familiar(session, usual) and not export.is_familiar(session, strange)
     assert loaded.signatures["is_familiar"](**strange)["familiar"].numpy().tolist() == [False]
     assert loaded.signatures["route"](**strange)["scores"].numpy().sum() > 0
 
@@ -121,14 +123,13 @@ def test_a_column_may_have_the_name_of_another_input(tmp_path):
 
     rows = {name: tf.constant([1.0, 2.0]) for name in encoder.input_spec}
     budget = tf.constant([routed.least_budget], tf.int64)
-    route = servable.functions["route_within_budget"](**rows, budget_=budget)
+    signatures, session = tf.saved_model.load(str(tmp_path)).signatures, Session(tmp_path)
+    route = signatures["route_within_budget"](**rows, budget_=budget)
     assert "class_means_" in route
-    assert servable.functions["with_experts"](**rows, **route)["expert"].numpy().tolist() == [0, 0]
+    assert signatures["with_experts"](**rows, **route)["expert"].numpy().tolist() == [0, 0]
     for request in warmup_requests(tmp_path):
         inputs = {name: tf.make_ndarray(proto) for name, proto in request.inputs.items()}
-        servable.functions[request.model_spec.signature_name](
-            **tf.nest.map_structure(tf.constant, inputs)
-        )
+        session.run(request.model_spec.signature_name, inputs)
 
 
 def test_a_route_or_a_budget_that_is_stated_once_serves_several_texts(random):
