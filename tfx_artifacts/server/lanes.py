@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from tfx_artifacts.server.signature import RequestError
+from tfx_artifacts.server.stopping import run_until
 
 T = TypeVar("T")
 
@@ -15,8 +16,9 @@ T = TypeVar("T")
 class Lane:
     """Runs calls in the order of their arrival, each in one of its threads.
 
-    A call that is cancelled while it waits never runs. One that has begun can't be stopped, so long
-    work comes as many calls, each after the last has ended. Long requests then also take turns.
+    A call that is cancelled while it waits never runs. One that has begun is stopped only if it is
+    a language model's, so long work comes as many calls, each after the last has ended. Long
+    requests then also take turns.
     """
 
     def __init__(self, threads: int) -> None:
@@ -63,7 +65,8 @@ class Lane:
             _, call = self._waiting.pop(answer)
             if not answer.done():
                 self._running[answer] = time.monotonic()
-                work = asyncio.get_running_loop().run_in_executor(self._pool, call)
+                loop = asyncio.get_running_loop()
+                work = loop.run_in_executor(self._pool, run_until, answer.done, call)
                 work.add_done_callback(functools.partial(self._finish, answer))
 
     def _finish(self, answer: asyncio.Future[Any], work: asyncio.Future[Any]) -> None:

@@ -13,6 +13,7 @@ from keras_models.base.errors import InputError
 from tfx_artifacts.export import saved_model
 from tfx_artifacts.export.drift import DriftCounter
 from tfx_artifacts.export.session import Session
+from tfx_artifacts.server import stopping
 from tfx_artifacts.server.signature import (
     DEFAULT_SIGNATURE,
     GENERATE,
@@ -40,7 +41,9 @@ class LoadedModel:
     def __init__(self, path: Path) -> None:
         self.manifest = manifest = saved_model.Export(path).manifest
         self.version = int(path.name) if path.name.isdecimal() else 1
-        session = Session(path, _session_config())
+        # One row may keep a language model busy for minutes, in steps that dwarf a check's cost.
+        edit = stopping.add_checks if GENERATE in manifest["signatures"] else None
+        session = Session(path, _session_config(), edit)
         self.definitions = session.definitions
         self._signatures = {
             name: _signature(session, name, manifest["features"]) for name in manifest["signatures"]

@@ -18,6 +18,8 @@ from pipelines.options.training import TrainOptions
 from pipelines.training.config import RunConfig
 from support import files, gpt2, serving
 from tfx_artifacts.export.saved_model import Export
+from tfx_artifacts.server import lanes
+from tfx_artifacts.server.stopping import run_until
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +116,7 @@ def test_the_context_chooses_the_experts_that_write(folder, model, loaded):
     assert by_prompt["experts"].numpy().tolist() == [[1 - answer["experts"][0]], answer["experts"]]
 
 
-def test_a_server_writes_for_each_row_alone_and_bounds_the_work(model):
+def test_a_server_writes_for_each_row_alone_and_bounds_the_work(model, monkeypatch):
     row = {"prompt": "the", "context": "", "tokens": 20, "temperature": 1, "seed": 1}
     with serving.serving(model) as client:
         rows = [row, {**row, "seed": 2}, row]
@@ -129,6 +131,9 @@ def test_a_server_writes_for_each_row_alone_and_bounds_the_work(model):
         long = [{**row, "tokens": 300, "seed": seed} for seed in (1, 2)]
         sliced = client.predict(signature_name="generate", instances=long)["predictions"]
         assert client.metric("batch_rows_count") == calls + 2
+        # The model's loops ask whether their caller is still there.
+        monkeypatch.setattr(lanes, "run_until", lambda _, call: run_until(lambda: True, call))
+        assert client.ask(f"{serving.MODEL}:predict", {**body, "instances": [row]})[0] == 500
     assert sliced[0]["text"].startswith(first["text"]) and sliced[0] != sliced[1]
     assert too_many[0] == 400 and "36,865 tokens in all" in too_many[1]["error"]
     assert first == again != other
