@@ -17,7 +17,7 @@ from tfx_artifacts.store import folders
 @pytest.fixture(scope="module", autouse=True)
 def load_each_export_once():
     """Loading takes seconds, and these tests predict many files with few exports."""
-    load, loaded = Export.load, {}
+    load, loaded = Export.session, {}
 
     def cached(export):
         if export.path not in loaded:
@@ -25,7 +25,7 @@ def load_each_export_once():
         return loaded[export.path]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Export, "load", cached)
+        patch.setattr(Export, "session", cached)
         yield
 
 
