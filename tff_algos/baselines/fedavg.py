@@ -194,12 +194,14 @@ class Soups(AveragingMethod[SoupsOptions]):
         if is_greedy := options.soup == "greedy":
             context, (x, y) = context.hold_out(options.holdout_share)
 
+        @tf.autograph.experimental.do_not_convert
         def fine_tune(number: tf.Tensor) -> Any:
             exponent = (2 * tf.cast(number, tf.float32) - count + 1) / max(count - 1, 1)  # -1 to 1
             rates = {"model": context.optimizer(options.rate_spread**exponent)}
             done = supervised_update(network, weights, context.fold_in(number), optimizers=rates)
             return flatten(Update.between(weights, done.weights)), done.loss, done.steps
 
+        @tf.autograph.experimental.do_not_convert
         def score(flat: tf.Tensor) -> tf.Tensor:
             scores = network.score(apply_flat_update(weights, flat), x, y, context.offset)
             value = METRICS[metric := main_metric(network.task.kind)].sign * scores[metric]

@@ -13,6 +13,7 @@ from keras_models.base.options import option
 from keras_models.core.network import Network
 from keras_models.core.structures import Weights, apply_flat_update
 from tff_algos import runtime
+from tff_algos.core.tracing import traced
 from tff_algos.core.types import Metrics
 from tff_algos.options.distillation import DistillationOptions, PrototypeOptions, TeacherOptions
 from tff_algos.server.distillation import Objective, consensus_loss, distillation_loss
@@ -48,7 +49,7 @@ class FedDfProcess(PrototypeProcess):
 
     def build_merge(self, network: Network) -> tff.Computation:
         specs = network.weight_spec, tf.TensorSpec([None])
-        return tff.tensorflow.computation(apply_flat_update, *specs)
+        return traced(*specs)(apply_flat_update)
 
 
 class FedDf(PrototypeMethod[FedDfOptions]):

@@ -9,7 +9,7 @@ import functools
 import hashlib
 import types
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import cachetools
 import numpy as np
@@ -18,9 +18,10 @@ import tensorflow_federated as tff
 
 from keras_models.core.structures import Nested
 
-_PACKAGES = ("keras_models.", "tff_algos.")
+_PACKAGES = ("keras_models.", "tff_algos.", "tensorflow_federated.python.learning.optimizers.")
 _PLAIN = (type(None), int, float, str, bytes, enum.Enum, frozenset, tf.TensorSpec, tf.DType)
-_traced: cachetools.LRUCache[Hashable, tff.Computation] = cachetools.LRUCache(32)
+_traced: cachetools.LRUCache[Hashable, Any] = cachetools.LRUCache(256)
+_T = TypeVar("_T")
 
 
 class _Incomparable(Exception):
@@ -37,14 +38,7 @@ def reusable(constants: Nested, *specs: Nested) -> Callable[[Callable[..., Any]]
     def decorate(function: Callable[..., Any]) -> tff.Computation:
         def call(arguments: tff.Value) -> tff.Value:
             fixed = tff.to_value(constants, None)
-            signature = fixed.type_signature, arguments.type_signature
-            known = key_of(function)
-            key = known and (known, repr(signature))
-            graph = _traced.get(key) or tff.tensorflow.computation(
-                lambda fixed, arguments: function(fixed, *arguments), *signature
-            )
-            if key:
-                _traced[key] = graph
+            graph = once(_with_constants, function, fixed.type_signature, arguments.type_signature)
             return graph(fixed, arguments)
 
         parameter = [tff.types.tensorflow_to_type(specs)] if specs else []
@@ -53,11 +47,33 @@ def reusable(constants: Nested, *specs: Nested) -> Callable[[Callable[..., Any]]
     return decorate
 
 
+def _with_constants(function: Callable[..., Any], *signature: tff.Type) -> tff.Computation:
+    return tff.tensorflow.computation(lambda fixed, rest: function(fixed, *rest), *signature)
+
+
+def traced(*specs: Nested) -> Callable[[Callable[..., Any]], tff.Computation]:
+    """Works as `reusable`, for a function that takes no constants."""
+    return lambda function: once(_computation, function, *specs)
+
+
+def _computation(function: Callable[..., Any], *specs: Nested) -> tff.Computation:
+    return tff.tensorflow.computation(function, *specs)
+
+
+def once(build: Callable[..., _T], *arguments: object) -> _T:
+    """Returns `build(*arguments)`, or what an equal call has returned. Nobody may change that."""
+    key = key_of((build, arguments))
+    built = _traced.get(key) or build(*arguments)
+    if key:
+        _traced[key] = built
+    return built
+
+
 def key_of(value: object) -> Hashable | None:
     """Returns a key that is equal only for values that act alike, or None for users' code.
 
-    An object may list in `untraced` the attributes that no graph reads, or give its key itself as
-    `identity`.
+    An object may list in `untraced` the attributes that no graph reads through it, or give its key
+    itself as `identity`.
     """
     try:
         return _key(value)
@@ -65,9 +81,16 @@ def key_of(value: object) -> Hashable | None:
         return None
 
 
+def _type_key(type_: tff.Type) -> Hashable:
+    """Equal types may differ in their Python containers, which a computation's results have."""
+    return type_, getattr(type_, "python_container", None), *map(_type_key, type_.children())
+
+
 def _key(value: Any) -> Any:
     if isinstance(value, _PLAIN):
         return type(value), value
+    if isinstance(value, tff.Type):
+        return _type_key(value)
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()
     if isinstance(value, list | tuple | dict):

@@ -32,6 +32,7 @@ from keras_models.tasks.registry import for_task
 from tff_algos import runtime
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.step import Optimizer
+from tff_algos.core.tracing import reusable
 from tff_algos.core.types import Metrics
 from tff_algos.options.distillation import PrototypeOptions, TeacherOptions
 from tff_algos.options.local import LocalOptions
@@ -107,7 +108,7 @@ class TakflProcess(PrototypeProcess):
         def merge(student: int, base: Averaged) -> tuple[Weights, np.ndarray]:
             vectors = flat[student * count : (student + 1) * count]
             fixed = [] if self.lambdas is None else self.lambdas[student]
-            return self.merges[student](base.weights, vectors, fixed, rows, round_number, student)
+            return self.merges[student](base.weights, vectors, fixed, rows, (round_number, student))
 
         flat = runtime.server_map(task_vector, [*itertools.product(range(count), repeat=2)])
         weights, lambdas = zip(*runtime.server_map(merge, [*enumerate(averaged)]), strict=True)
@@ -123,22 +124,22 @@ class TakflProcess(PrototypeProcess):
         spec, vector_spec, choice = network.weight_spec, tf.TensorSpec([None]), self.options.lambdas
         sizes = [size_in_bytes(teacher.weight_spec) for teacher in self.networks.values()]
         rows_spec = network.rows_spec if choice == ("search",) else network.input_spec
+        rule, metric, is_fixed = self.objective().rule, self.metric, self.lambdas is not None
+        specs = spec, [vector_spec] * len(sizes), vector_spec, rows_spec, [tf.int32] * 2
 
-        @tff.tensorflow.computation(
-            spec, [vector_spec] * len(sizes), vector_spec, rows_spec, tf.int32, tf.int32
-        )
+        @reusable(np.array([self.seed, 0], np.int64), *specs)
         def merge(
-            base: Weights, flat: Tensors, fixed: Any, rows: Any, round_number: Any, student: Any
+            seed: tf.Tensor, base: Weights, flat: Tensors, fixed: Any, rows: Any, job: Tensors
         ) -> tuple[Weights, tf.Tensor]:
-            seed = derive_seed(self.seed, round_number, -3, student)
+            seed = derive_seed(seed, job[0], -3, job[1])
             updates = [unflatten(vector, Update(*spec[:2])) for vector in flat]
-            vectors = TaskVectors(network, base, updates, self.objective().rule)
-            if self.lambdas is not None:
+            vectors = TaskVectors(network, base, updates, rule)
+            if is_fixed:
                 lambdas = tf.reshape(fixed, [len(sizes), 1])
             elif choice == ("search",):
                 candidates = distillation.lambda_candidates(sizes, seed)[:, :, None]
                 lambdas = distillation.best_candidate(
-                    network, vectors.merge, candidates, rows, self.metric
+                    network, vectors.merge, candidates, rows, metric
                 )
             else:
                 per_layer = choice == ("adamerging_layers",)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.step import Optimizer
 from tff_algos.core.examples import make_client
+from tff_algos.core.tracing import once, traced
 from tff_algos.core.types import (
     REPORTED_COUNTS,
     Client,
@@ -27,10 +28,10 @@ from tff_algos.core.types import (
     at_server,
     travelling_bytes,
 )
-from tff_algos.options.rounds import Feature
+from tff_algos.options.rounds import AggregationOptions, Feature
 from tff_algos.rounds import blocks
 from tff_algos.rounds.round import Round
-from tff_algos.rounds.step import Report, build_client_step, member_spec_of, metrics_of
+from tff_algos.rounds.step import build_client_step, member_spec_of, metrics_of
 from tff_algos.rounds.uploads import Kept, Mean, MeanByKey, PerClient, Sum, Upload, floats_in
 
 Aggregators = dict[str, tff.templates.AggregationProcess]
@@ -164,16 +165,11 @@ class RoundProcess:
             if not (isinstance(self._uploads[name], Sum) or tf.nest.flatten(spec[0]))
         }
 
-        @tff.tensorflow.computation
-        def finalize(state: ServerState, totals: Any, aggregators: Any, total: Any) -> Any:
-            totals, total = {**empty, **dict(totals)}, total or self._expected_report()
-            new = round.next_state(state._replace(aggregator=()), totals, total["examples"] > 0)
-            metrics = {**metrics_of(total), **round.metrics(totals)}
-            return ServerState(state.round + 1, new.model, new.optimizer, aggregators), metrics
+        expected = self._expected_report() if self._training.aggregation.private else ()
+        # The clients' graphs don't depend on the server's optimizer, so a round's key lacks it.
+        return once(_build_server_step, round, getattr(round, "optimizer", None), empty, expected)
 
-        return finalize
-
-    def _expected_report(self) -> Report:
+    def _expected_report(self) -> dict[str, np.generic]:
         """Returns the total of a cohort of the expected size. Private rounds send no reports."""
         aggregation = self._training.aggregation
         sizes = []
@@ -185,25 +181,25 @@ class RoundProcess:
         counts = {
             name: math.ceil(aggregation.cohort * client.get(name, 0)) for name in REPORTED_COUNTS
         }
-        return {"loss_sum": tf.zeros([])} | {n: tf.constant(c, tf.int64) for n, c in counts.items()}
+        return {"loss_sum": np.float32(0)} | {
+            name: np.int64(count) for name, count in counts.items()
+        }
 
     def _distribution(self, member_spec: Any, state_spec: Any, send_all: bool) -> tff.Computation:
-        @tff.federated_computation(
-            at_server(self._server_spec), at_clients(member_spec), at_clients(state_spec)
-        )
-        def distribute(state: Any, cohort: Any, client_states: Any) -> Any:
-            return self.round.distribute(state, cohort, client_states, send_all)
-
-        return distribute
+        types = at_server(self._server_spec), at_clients(member_spec), at_clients(state_spec)
+        return once(_build_distribution, self.round, send_all, *types)
 
     def _aggregators(self, step: tff.Computation) -> Aggregators:
-        aggregators = {}
-        for name, upload in self._uploads.items():
-            pair_type = step.type_signature.result.uploads[name]
-            factory = upload.aggregator(self._training.aggregation)
-            if factory and tf.nest.flatten(_specs(pair_type[0])):
-                aggregators[name] = factory.create(*pair_type)
-        return aggregators
+        aggregation, sent = self._training.aggregation, step.type_signature.result.uploads
+        # Without the options that it does not read, more runs can share an aggregator.
+        shared = dataclasses.replace(
+            aggregation, options=aggregation.options.only(AggregationOptions)
+        )
+        return {
+            name: process
+            for name, upload in self._uploads.items()
+            if (process := once(_build_aggregator, upload, shared, sent[name]))
+        }
 
     def _build_start(self, aggregators: Aggregators) -> tff.Computation:
         @tff.federated_computation(at_server(self._server_spec.model))
@@ -235,13 +231,16 @@ class Process(RoundProcess, tff.learning.templates.LearningProcess):
     def __init__(self, round: Round, training: RoundConfig) -> None:
         RoundProcess.__init__(self, round, training)
         state_type = self.start.type_signature.result.member
-        get_model = tff.tensorflow.computation(lambda state: state.model, state_type)
-        set_model = tff.tensorflow.computation(
-            lambda state, model: state._replace(model=model), state_type, state_type.model
+        get_model = traced(state_type)(lambda state: state.model)
+        set_model = traced(state_type, state_type.model)(
+            lambda state, model: state._replace(model=model)
         )
         # `LearningProcess` needs an initializer only for its type, so it gets one of zeros. The
         # real one embeds the weights in a graph, and is built when it is first used.
-        zeros = self._initializer(lambda array: tf.zeros(array.shape, array.dtype))
+        spec = self._server_spec.model
+        zeros = self._initializer(
+            traced()(lambda: tf.nest.map_structure(lambda s: tf.zeros(s.shape, s.dtype), spec))
+        )
         tff.learning.templates.LearningProcess.__init__(
             self, zeros, self.next, get_model, set_model
         )
@@ -249,11 +248,46 @@ class Process(RoundProcess, tff.learning.templates.LearningProcess):
     @functools.cached_property
     def initialize(self) -> tff.Computation:
         """`( -> S@SERVER)`"""
-        return self._initializer(tf.constant)
+        model = self.initial_model
+        return self._initializer(
+            tff.tensorflow.computation(lambda: tf.nest.map_structure(tf.constant, model))
+        )
 
-    def _initializer(self, make: Callable[[Any], tf.Tensor]) -> tff.Computation:
-        model = tff.tensorflow.computation(lambda: tf.nest.map_structure(make, self.initial_model))
+    def _initializer(self, model: tff.Computation) -> tff.Computation:
         return tff.federated_computation(lambda: self.start(tff.federated_eval(model, tff.SERVER)))
+
+
+def _build_distribution(round: Round, send_all: bool, *types: tff.Type) -> tff.Computation:
+    @tff.federated_computation(*types)
+    def distribute(state: Any, cohort: Any, client_states: Any) -> Any:
+        return round.distribute(state, cohort, client_states, send_all)
+
+    return distribute
+
+
+def _build_aggregator(
+    upload: Upload, aggregation: Aggregation, pair_type: tff.StructType
+) -> tff.templates.AggregationProcess | None:
+    factory = upload.aggregator(aggregation)
+    return factory.create(*pair_type) if factory and tf.nest.flatten(_specs(pair_type[0])) else None
+
+
+def _build_server_step(
+    round: Round, _: Optimizer | None, empty: Mapping[str, Nested], expected: Any
+) -> tff.Computation:
+    """`empty` holds the uploads that have no tensors, and `expected` replaces a missing report."""
+
+    @tff.tensorflow.computation
+    def finalize(state: ServerState, totals: Any, aggregators: Any, total: Any) -> Any:
+        totals, total = (
+            {**empty, **dict(totals)},
+            total or tf.nest.map_structure(tf.constant, expected),
+        )
+        new = round.next_state(state._replace(aggregator=()), totals, total["examples"] > 0)
+        metrics = {**metrics_of(total), **round.metrics(totals)}
+        return ServerState(state.round + 1, new.model, new.optimizer, aggregators), metrics
+
+    return finalize
 
 
 def apply_update(
@@ -306,7 +340,7 @@ def _constants(values: Nested) -> tff.Computation:
     def constant(array: np.ndarray) -> tf.Tensor:
         return tf.constant(array) if array.any() else tf.zeros(array.shape, array.dtype)
 
-    return tff.tensorflow.computation(lambda: tf.nest.map_structure(constant, arrays))
+    return traced()(lambda: tf.nest.map_structure(constant, arrays))
 
 
 def _specs(type_: tff.Type) -> Nested:

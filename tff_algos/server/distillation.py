@@ -18,6 +18,7 @@ from keras_models.tasks.registry import METRICS
 from tff_algos.client import loop
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.step import Groups
+from tff_algos.core.tracing import traced
 from tff_algos.core.types import ClientResult
 from tff_algos.options.distillation import DistillationOptions, TeacherOptions
 
@@ -192,7 +193,7 @@ def build_rescaling(network: Network, metric: str) -> tff.Computation:
     """Builds a computation that keeps as much of the change from `base` to `moved` as gives the
     best `metric` on labelled rows. It returns those weights and the share that it kept."""
 
-    @tff.tensorflow.computation(network.weight_spec, network.weight_spec, network.rows_spec)
+    @traced(network.weight_spec, network.weight_spec, network.rows_spec)
     def rescale(base: Weights, moved: Weights, rows: Tensors) -> tuple[Weights, tf.Tensor]:
         vector = Update.between(base, moved)
 
@@ -214,6 +215,7 @@ def best_candidate(
 ) -> tf.Tensor:
     """Returns the candidate with the best `metric` on the rows `(x, y)`. Lower loss breaks ties."""
 
+    @tf.autograph.experimental.do_not_convert  # which would take seconds
     def judge(candidate: tf.Tensor) -> tf.Tensor:
         scores = network.score(weights_for(candidate), *rows)
         score, loss = METRICS[metric].sign * scores[metric], tf.cast(scores["loss"], tf.float64)

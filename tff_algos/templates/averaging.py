@@ -44,7 +44,7 @@ class AveragingRound(Round):
         server_optimizer: Applies the mean update. By default it is added as it is.
     """
 
-    untraced = ("_aggregator", "_optimizer")
+    untraced = ("_aggregator", "optimizer")
 
     def __init__(
         self,
@@ -57,10 +57,10 @@ class AveragingRound(Round):
     ) -> None:
         self.network, self._client_update, self._blocks = network, client_update, blocks
         self._aggregator = aggregator
-        self._optimizer = server_optimizer or tff.learning.optimizers.build_sgdm(1.0)
+        self.optimizer = server_optimizer or tff.learning.optimizers.build_sgdm(1.0)
 
     def initial_optimizer(self) -> Any:
-        return self._optimizer.initialize(self.network.weight_spec.trainable)
+        return self.optimizer.initialize(self.network.weight_spec.trainable)
 
     def client_step(self, received: Weights, _: Any, context: ClientContext) -> ClientOutput:
         trained = self._client_update(self.network, received, context)
@@ -71,7 +71,7 @@ class AveragingRound(Round):
         return {"model": Mean(factory=self._aggregator)}
 
     def server_step(self, state: ServerState, totals: dict[str, Any]) -> ServerState:
-        moments, new = apply_update(self._optimizer, state.optimizer, state.model, totals["model"])
+        moments, new = apply_update(self.optimizer, state.optimizer, state.model, totals["model"])
         model = Weights(self.network.constrain(new.trainable), new.statistics, state.model.frozen)
         return state._replace(model=model, optimizer=moments)
 

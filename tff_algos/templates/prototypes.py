@@ -21,12 +21,13 @@ from keras_models.architectures.names import smaller_models
 from keras_models.base.apportion import apportion
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network, require_alike
-from keras_models.core.structures import Update, Weights, size_in_bytes
+from keras_models.core.structures import Update, Weights, size_in_bytes, view
 from keras_models.tasks.registry import task_class
 from tff_algos import runtime
 from tff_algos.client.context import ClientContext, RoundConfig
 from tff_algos.client.step import Optimizer
 from tff_algos.core.examples import as_tensors
+from tff_algos.core.tracing import traced
 from tff_algos.core.types import Client, Metrics, ServerState
 from tff_algos.options.distillation import Prototype
 from tff_algos.options.rounds import Feature
@@ -42,6 +43,7 @@ from tff_algos.templates.setting import Population, RunRequest, sample
 _log = logging.getLogger("fedweave")
 _DEFAULT_SHARES = {"small": 0.5, "medium": 0.3, "large": 0.2}  # of the clients, by prototype
 _MAX_LOGITS, _MIN_WINDOWS = 2**24, 32  # for each teacher, on text
+_CLIENTS_IN_A_CALL, _BYTES_IN_A_CALL = 32, 500_000  # of the models that run on the public rows
 
 
 class Averaged(NamedTuple):
@@ -167,13 +169,15 @@ class PrototypeProcess(abc.ABC):
     def _predict(self, name: str, old: Weights, new: Weights, stacked: Update) -> Averaged:
         """Runs the average and each client's model on the public rows. `stacked` has no row for a
         client that was missing, had no examples or was rejected."""
-        rows = zip(*tf.nest.flatten(stacked), strict=True)
-        updates = [tf.nest.pack_sequence_as(stacked, row) for row in rows]
+        count = len(tf.nest.flatten(stacked)[0])
+        # A call costs more than a small model's arithmetic, so each takes several clients.
+        size = min(max(_BYTES_IN_A_CALL // size_in_bytes(old), 1), _CLIENTS_IN_A_CALL)
         old = tf.nest.map_structure(tf.convert_to_tensor, old)  # once, for all clients
-        unchanged = Update(*tf.nest.map_structure(np.zeros_like, new[:2]))
-        jobs = [(new, unchanged, self.public), *((old, update, self.public) for update in updates)]
+        unchanged = Update(*tf.nest.map_structure(lambda a: np.zeros_like(a)[None], new[:2]))
+        parts = (view(stacked, slice(start, start + size)) for start in range(0, count, size))
+        jobs = [(new, unchanged, self.public), *((old, part, self.public) for part in parts)]
         logits, *teachers = runtime.server_map(self._infer[name], jobs)
-        return Averaged(new, logits, np.stack(teachers or [logits], axis=1))
+        return Averaged(new, logits[:, 0], np.concatenate(teachers or [logits], axis=1))
 
     def _rescaled(
         self, averaged: list[Averaged], distilled: list[Weights]
@@ -350,11 +354,20 @@ def _public_rows(inputs: ArrayLike | None, network: Network) -> tf.Tensor:
 
 
 def _build_inference(network: Network) -> tff.Computation:
+    """Builds the computation from weights and stacked updates to `[rows, updates, classes]`."""
     spec = network.weight_spec
+    stacked = tf.nest.map_structure(lambda s: tf.TensorSpec([None, *s.shape], s.dtype), spec[:2])
 
-    @tff.tensorflow.computation(spec, Update(*spec[:2]), network.input_spec)
-    def infer(weights: Weights, update: Update, x: tf.Tensor) -> tf.Tensor:
-        return network.infer(update.added_to(weights), x)
+    @traced(spec, Update(*stacked), network.input_spec)
+    def infer(weights: Weights, updates: Update, x: tf.Tensor) -> tf.Tensor:
+        @tf.autograph.experimental.do_not_convert
+        def logits_of(update: Update) -> tf.Tensor:
+            return network.infer(update.added_to(weights), x)
+
+        logits = tf.map_fn(
+            logits_of, updates, parallel_iterations=1, fn_output_signature=tf.float32
+        )
+        return tf.transpose(logits, [1, 0, *range(2, logits.shape.rank)])
 
     return infer
 

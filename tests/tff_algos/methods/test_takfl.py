@@ -211,12 +211,14 @@ def test_statistics_merge_only_as_a_convex_combination(lambdas):
 
 def test_each_client_model_meets_the_public_data_once_a_round(monkeypatch):
     process, calls, call = takfl(), [], interpreter.Graph.__call__
-    logits_type = tff.TensorType(np.float32, [None, models.CLASSES])
-    monkeypatch.setattr(
-        interpreter.Graph,
-        "__call__",
-        lambda self, a: calls.append(self._result == logits_type) or call(self, a),
-    )
+    logits_type = tff.TensorType(np.float32, [None, None, models.CLASSES])
+
+    def counted(graph, argument):
+        result = call(graph, argument)
+        calls.append(result.shape[1] if graph._result == logits_type else 0)
+        return result
+
+    monkeypatch.setattr(interpreter.Graph, "__call__", counted)
     one_round(process)
     assert sum(calls) == 3 + 2  # the clients with rows, and each prototype's average
 

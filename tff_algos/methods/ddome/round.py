@@ -192,6 +192,7 @@ class DdomeRound(SelectingRound):
         """
         in_trunk = len(self.predictor.bank.trunk_spec.trainable)
 
+        @tf.autograph.experimental.do_not_convert
         def step(row: Any) -> Stack:
             moments, new = apply_update(self.optimizer, *row)
             if network:

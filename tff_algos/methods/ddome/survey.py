@@ -16,6 +16,7 @@ from keras_models.core.network import Network
 from keras_models.core.structures import Tensors, Weights, size_in_bytes
 from keras_models.experts import routing
 from keras_models.experts.routing import CommonExpert
+from tff_algos.core.tracing import traced
 from tff_algos.methods.ddome import at_sites
 from tff_algos.methods.ddome.options import AUTO, CLUSTER, DATASET, DdomeRunOptions
 from tff_algos.options.rounds import AggregationOptions
@@ -216,7 +217,7 @@ def build_embedder(spec: dict[str, Any], classes: int) -> Network:
 def build_moments(embedders: list[Network], rows_spec: Any, diagonal: bool) -> tff.Computation:
     """`([Weights]@SERVER, {<x, y>}@CLIENTS -> <moments=Moments@SERVER>)`"""
 
-    @tff.tensorflow.computation([embedder.weight_spec for embedder in embedders], rows_spec)
+    @traced([embedder.weight_spec for embedder in embedders], rows_spec)
     def add_up(weights: list[Weights], rows: Tensors) -> dict[str, Any]:
         x = features_of(embedders, weights, rows[0])
         usage = {"usage": tf.not_equal(x, 0)} if diagonal else {}
@@ -246,7 +247,7 @@ def build_summary(embedder: Network, rows_spec: Any, classes: int) -> tff.Comput
     Its embeddings are not yet standardised.
     """
 
-    @tff.tensorflow.computation(embedder.weight_spec, rows_spec)
+    @traced(embedder.weight_spec, rows_spec)
     def summarize(weights: Weights, rows: Tensors) -> dict[str, Any]:
         x, y = rows
         labels = tf.one_hot(y, classes) if y.shape.rank == 1 else tf.ones([tf.shape(y)[0], 1])

@@ -12,11 +12,11 @@ import tensorflow as tf
 import tensorflow_federated as tff
 from tensorflow_federated.proto.v0 import computation_pb2
 
-from keras_models.core.tensorflow_compat import unchecked
-from tff_algos.runtime.engine import intrinsics, tensors
+from tff_algos.runtime.engine import intrinsics, tensors, type_shortcuts
+from tff_algos.runtime.engine.functions import Function, Functions
 from tff_algos.runtime.engine.tensors import Value
 
-_Function = Callable[[list[tf.Tensor]], list[tf.Tensor]]
+type_shortcuts.install()
 _loaded: weakref.WeakValueDictionary[bytes, "Graph"] = weakref.WeakValueDictionary()
 # The next run of a comparison needs the same graphs. The limit is on their serialised bytes.
 _recent: cachetools.LRUCache[bytes, "Graph"] = cachetools.LRUCache(8_000_000, attrgetter("size"))
@@ -30,7 +30,8 @@ def _load_graph(block: tff.framework.CompiledComputation) -> "Graph":
     """Returns one shared object for equal graphs, in whichever computations they occur."""
     key = hashlib.sha256(block.proto.SerializeToString(deterministic=True)).digest()
     with _importing:
-        graph = _loaded.setdefault(key, Graph(block.proto.tensorflow, block.type_signature))
+        graph = _loaded.get(key) or Graph(block.proto.tensorflow, block.type_signature)
+        _loaded[key] = graph
         if graph.size <= _recent.maxsize:
             _recent[key] = graph
     return graph
@@ -51,7 +52,7 @@ class Graph:
         self._output_types = tensors.leaves(signature.result)
         ends = (*self._input_types, *self._output_types)
         self._has_sequences = any(isinstance(leaf, tff.SequenceType) for leaf in ends)
-        self._copies: dict[int, list[_Function]] = {}
+        self._copies: dict[int, list[Function]] = {}
 
     def __call__(self, argument: Value) -> Value:
         inputs = [] if self._parameter is None else tensors.flatten(argument)
@@ -65,7 +66,7 @@ class Graph:
             outputs = [*map(tensors.from_tensor, outputs, self._output_types)]
         return tensors.pack(self._result, iter(outputs))
 
-    def _functions(self) -> list[_Function]:
+    def _functions(self) -> list[Function]:
         owner = threading.get_ident() if self._proto.initialize_op else 0
         if owner not in self._copies:
             with _importing:
@@ -73,33 +74,32 @@ class Graph:
                     self._copies[owner] = self._import()
         return self._copies[owner]
 
-    def _import(self) -> list[_Function]:
+    def _import(self) -> list[Function]:
         proto = self._proto
         graph_def = tf.compat.v1.GraphDef()
         proto.graph_def.Unpack(graph_def)
         if (chosen := _chosen_inputs(graph_def, proto)) is not None:
             return [lambda inputs: [inputs[index] for index in chosen]]
-        _make_private(graph_def)
-        specs = [tensors.spec_of(spec) for spec in self._input_types]
+        specs = map(tensors.spec_of, self._input_types)
+        feeds = dict(zip(_tensor_names(proto.parameter), specs, strict=True))
+        for node in graph_def.node:
+            if f"{node.name}:0" == proto.session_token_tensor_name:
+                node.CopyFrom(_constant_node(node.name, uuid.uuid4().hex))
+        parts = [_tensor_names(proto.result)]
+        if proto.initialize_op:
+            graph_def.node.append(_constant_node("ready", True, f"^{proto.initialize_op}"))
+            parts.insert(0, ["ready:0"])
+        return [*map(Functions(graph_def, feeds).computing, parts)]
 
-        def wrap(fetches: list[str]) -> _Function:
-            def run(*inputs: tf.Tensor) -> list[tf.Tensor]:
-                feeds = dict(zip(_tensor_names(proto.parameter), inputs, strict=True))
-                if proto.session_token_tensor_name:
-                    feeds[proto.session_token_tensor_name] = tf.constant(uuid.uuid4().hex)
-                return tf.graph_util.import_graph_def(graph_def, feeds, fetches) or []
 
-            whole = tf.compat.v1.wrap_function(run, specs)
-            return unchecked(whole.prune(whole.inputs, whole.structured_outputs))
-
-        def after(op: str) -> str:
-            graph_def.node.append(tf.compat.v1.NodeDef(name="ready", op="Const", input=[f"^{op}"]))
-            graph_def.node[-1].attr["dtype"].type = tf.bool.as_datatype_enum
-            graph_def.node[-1].attr["value"].tensor.CopyFrom(tf.make_tensor_proto(True))
-            return "ready:0"
-
-        initializer = [wrap([after(proto.initialize_op)])] if proto.initialize_op else []
-        return [*initializer, wrap(_tensor_names(proto.result))]
+def _constant_node(name: str, value: object, *after: str) -> tf.compat.v1.NodeDef:
+    node, tensor = (
+        tf.compat.v1.NodeDef(name=name, op="Const", input=after),
+        tf.make_tensor_proto(value),
+    )
+    node.attr["dtype"].type = tensor.dtype
+    node.attr["value"].tensor.CopyFrom(tensor)
+    return node
 
 
 def _chosen_inputs(
@@ -114,28 +114,6 @@ def _chosen_inputs(
             indices[f"{node.name}:0"] = indices[f"{node.input[0]}:0"]
     outputs = _tensor_names(proto.result)
     return [indices[name] for name in outputs] if indices.keys() >= set(outputs) else None
-
-
-def _make_private(graph_def: tf.compat.v1.GraphDef) -> None:
-    """Renames the graph's resources and functions, which TensorFlow looks up by name."""
-    suffix = f"_{uuid.uuid4().hex[:12]}"
-    library = graph_def.library
-    functions = {function.signature.name for function in library.function}
-    for node in [*graph_def.node, *(n for function in library.function for n in function.node_def)]:
-        if node.op in functions:
-            node.op += suffix
-        if "shared_name" in node.attr and node.op.startswith(("VarHandle", "HashTable", "Mutable")):
-            shared = node.attr["shared_name"]
-            shared.s = (shared.s or node.name.encode()) + suffix.encode()
-        for attribute in node.attr.values():
-            for reference in [attribute.func, *attribute.list.func]:
-                if reference.name in functions:
-                    reference.name += suffix
-    for function in library.function:
-        function.signature.name += suffix
-    # Nothing differentiates an imported graph, and these entries hold the old names.
-    library.ClearField("gradient")
-    library.ClearField("registered_gradients")
 
 
 def _tensor_names(binding: computation_pb2.TensorFlow.Binding) -> list[str]:

@@ -26,6 +26,7 @@ from keras_models.experts.known_clients import MAX_WIDTH, ClientMean, KnownClien
 from keras_models.experts.routing import CommonExpert, Mixture
 from keras_models.predictor_registry import build_predictor
 from keras_models.predictors.base import Parameters
+from tff_algos.core.tracing import traced
 from tff_algos.methods.ddome import at_sites
 from tff_algos.methods.ddome.extensions.options import ExtendedOptions
 from tff_algos.methods.ddome.options import AUTO, adjusts_by_default
@@ -332,8 +333,7 @@ def build_description(spec: dict[str, Any]) -> tff.Computation:
     predictor: Any = build_predictor(spec).unadapted
     (model, fixed), router = predictor.stored_spec, predictor.router
 
-    @tff.tensorflow.computation((model.gate, fixed["common"]), predictor.network.rows_spec)
-    @tf.function(autograph=False)
+    @traced((model.gate, fixed["common"]), predictor.network.rows_spec)
     def describe(sent: Any, rows: Any) -> dict[str, Any]:
         gate, common = sent
         embeddings = predictor.embed(common, rows[0])
