@@ -79,15 +79,35 @@ def tiny(arguments: argparse.Namespace) -> None:
     side_by_side(arguments, "200 tiny clients", "train", dataset(arguments, 200, 50, (16,)), *words)
 
 
-def compare(arguments: argparse.Namespace) -> None:
-    words = "--methods", "fedavg,fedprox,fedopt", "--seeds", 3, "--vary", "training", "--rounds", 30
-    side_by_side(
-        arguments,
-        "3 methods and 3 seeds",
-        "compare",
-        dataset(arguments, 10, 200, (16,), 0.1),
-        *words,
-    )
+def study(arguments: argparse.Namespace) -> None:
+    """Times the default study of the four hospitals: six methods, three rates and five seeds.
+
+    Both checkouts get the one split that the earlier writes, since they would deal out others
+    differently.
+    """
+    data, columns = new_folder(arguments), ("--client_column", "hospital", "--label", "disease")
+    fedweave(arguments.earlier, "partition", arguments.hospitals, "--out", data, *columns)
+    words = "compare", data, "--seeds", 5, "--budget", 3, "--vary", "training", "--metric", "auc"
+    folders = {root: new_folder(arguments) for root in ("then", "now")}
+    then = fedweave(arguments.earlier, *words, "--out", folders["then"])
+    now = fedweave(HERE, *words, "--out", folders["now"])
+    for at, clock in enumerate(("wall", "CPU")):
+        print(f"a study, {clock}: {then[at]:.1f} s, now {now[at]:.1f} s: {then[at] / now[at]:.1f}×")
+    for when, folder in folders.items():
+        variants = json.loads((folder / "comparison.json").read_text())["variants"]
+        rounds = sum(
+            len(file.read_text().splitlines()) - 2 for file in folder.glob("runs/*/metrics.csv")
+        )
+        print(f"{when}: {len([*folder.glob('runs/*')])} runs with {rounds:,} rounds in all")
+        for name, variant in variants.items():
+            runs = (folder / repeat["runs"][0] for repeat in variant["repeats"])
+            print(f"  {name}: accuracy {np.mean([*map(accuracy_of, runs)]):.1%}")
+
+
+def accuracy_of(run: Path) -> float:
+    """Returns the mean over clients, on their own test rows."""
+    clients = json.loads((run / "summary.json").read_text())["protocols"]["own_test"]["clients"]
+    return float(np.mean([scores["accuracy"] for scores in clients.values()]))
 
 
 def methods(arguments: argparse.Namespace) -> None:
@@ -110,13 +130,6 @@ def methods(arguments: argparse.Namespace) -> None:
         print()
 
 
-def scoring(arguments: argparse.Namespace) -> None:
-    data = dataset(arguments, arguments.clients, 20, (16,))
-    side_by_side(
-        arguments, f"scoring {arguments.clients:,} clients", "train", data, *PLAIN, "--rounds", 0
-    )
-
-
 def population(arguments: argparse.Namespace) -> None:
     for clients in (100, arguments.clients):
         seconds = seconds_per_round(
@@ -135,7 +148,7 @@ def ray(arguments: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    stages = {stage.__name__: stage for stage in (tiny, compare, methods, scoring, population, ray)}
+    stages = {stage.__name__: stage for stage in (tiny, study, methods, population, ray)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -143,6 +156,7 @@ if __name__ == "__main__":
     parser.add_argument("--earlier", type=os.path.abspath, default=HERE, help="another checkout")
     parser.add_argument("--out", type=lambda path: Path(path).resolve(), required=True)
     parser.add_argument("--clients", type=int, default=100_000, help="of the large population")
+    parser.add_argument("--hospitals", default="data/heart_disease.csv", help="for the study")
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     for name in arguments.stages:

@@ -3,22 +3,29 @@
 import dataclasses
 import logging
 import math
+import os
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
+
+from keras_models.architectures.names import Name
 from keras_models.base.errors import InputError
 from keras_models.tasks.registry import METRICS
 from pipelines.clients.store import sharing_rows
 from pipelines.data.dataset import Dataset
 from pipelines.experiments import sweep
+from pipelines.experiments.processes import Jobs, Processes
 from pipelines.experiments.repeats import Plan, Repeat, plan_repeats
 from pipelines.experiments.results import VALIDATION, Results, Summary
+from pipelines.experiments.turn import Done, Turn
 from pipelines.experiments.variants import (
     Over,
     Settings,
     Variant,
+    config_if_valid,
     on_one_budget,
     read_variants,
     what_differs,
@@ -28,16 +35,18 @@ from pipelines.experiments.variants import (
 from pipelines.experiments.verdict import is_personal, rivals, small_gap, verdict
 from pipelines.options.commands import CompareOptions
 from pipelines.options.live_objects import by_name
-from pipelines.options.registry import ALONE
+from pipelines.options.registry import ALONE, METHODS
 from pipelines.reports.notebook import Comparison
 from pipelines.reports.text.comparison import write_comparison_files
 from pipelines.reports.text.coverage import describe_coverage
 from pipelines.reports.text.figures import gap
 from pipelines.runs.run import Run
 from pipelines.sites.paths import dataset_path, open_dataset
-from pipelines.training.config import RunConfig, option_names, parse_training_options
+from pipelines.training import monitoring
+from pipelines.training.config import RunConfig, parse_training_options
 from pipelines.training.monitoring import Callback, calling
 from pipelines.training.own_task import with_own_task
+from tff_algos.core.tracing import key_of
 from tfx_artifacts.store import folders
 
 _log = logging.getLogger("fedweave")
@@ -48,6 +57,9 @@ _ROWS_IN_A_RUN, _ROWS_IN_A_TRIAL = 500_000, 80_000  # rows trained on, over all 
 _REPEATS, _ROWS_IN_ALL_REPEATS = (3, 10), 30_000  # small data gets more, as its splits are noisy
 _CLIENTS_TO_ROUTE, _CLIENTS_TO_JUDGE = 10, 3
 _HOPELESS_STANDARD_ERRORS = 3
+# Another process takes about as long to start as these runs do, and a gigabyte of memory.
+_RUNS_FOR_A_PROCESS, _MAX_PROCESSES = 12, 4
+_DENSE_MODELS = ("linear", "mlp", "table")
 
 
 def compare(
@@ -121,7 +133,14 @@ def _compare(
     rates = 0 if has_grids else settings.budget or _RATES * is_default
     compared = on_one_budget(with_one_model(compared, dataset), settings.budget)
 
-    with folders.locked_output_dir(folder, "comparison", {}, "--out"), sharing_rows():
+    runs = sum(len(variant.grid) * has_grids + rates + count for variant in compared)
+    cores = shared.workers or len(os.sched_getaffinity(0))
+    process_count = _process_count(compared, dataset, runs - len([*folder.glob("runs/*")]), cores)
+    with (
+        folders.locked_output_dir(folder, "comparison", {}, "--out"),
+        sharing_rows(),
+        Processes(process_count) as processes,
+    ):
         seeds = range(shared.seed, shared.seed + count)
         personal = any(is_personal(variant.options["method"]) for variant in compared)
         plan = plan_repeats(
@@ -131,12 +150,35 @@ def _compare(
         compared = [
             with_tuning(variant, first, stop_early=stop_early, rates=rates) for variant in compared
         ]
-        study = _Study(compared, plan, metric, None if has_grids else trial_rounds)
-        study.run(drop_hopeless=is_default)
+        workers = {"workers": cores // process_count} if process_count > 1 else {}
+        study = _Study(compared, plan, metric, None if has_grids else trial_rounds, workers)
+        study.run(processes, drop_hopeless=is_default)
         content = {"task": task.kind, **study.findings(use), "skipped": skipped}
         comparison = sweep.write_result(folder, "comparison", content)
         write_comparison_files(folder, comparison)
         return comparison
+
+
+def _process_count(variants: list[Variant], dataset: Dataset, runs: int, cores: int) -> int:
+    """Decides how many processes share that many runs. Only small dense models leave cores idle,
+    and another process would lack a user's objects."""
+
+    def is_light(options: Settings) -> bool:
+        if not (config := config_if_valid(dataset, options)):
+            return True  # it fails at once
+        names, train = map(Name.parse, config.model_names), config.train
+        return (
+            all(name.kind == "built_in" and name.base in _DENSE_MODELS for name in names)
+            and train.method in METHODS
+            and train.runtime == "local"
+            and not (train.encoder or train.loss or train.task or train.metric_function)
+        )
+
+    count = min(cores, runs // _RUNS_FOR_A_PROCESS, _MAX_PROCESSES)
+    if count < 2 or dataset.sites or monitoring.callback() or tf.config.get_visible_devices("GPU"):
+        return 1
+    settings = (variant.options | chosen for variant in variants for chosen in variant.grid)
+    return count if key_of(dataset.task) and all(map(is_light, settings)) else 1
 
 
 class _Study:
@@ -144,11 +186,18 @@ class _Study:
 
     A variant is tuned on each split anew, because one split's validation rows are another's test
     rows. With `trial_rounds` it is tuned only on the first, by trials of that many rounds.
+    `workers` holds the option of that name, if processes share the cores.
     """
 
     def __init__(
-        self, variants: list[Variant], plan: Plan, metric: str, trial_rounds: int | None
+        self,
+        variants: list[Variant],
+        plan: Plan,
+        metric: str,
+        trial_rounds: int | None,
+        workers: Settings,
     ) -> None:
+        self._workers, self._begun = workers, set[tuple[str, int]]()
         self._folder, self._plan, self._trial_rounds = plan.repeats[0].folder, plan, trial_rounds
         self._variants = {variant.name: variant for variant in variants}
         # For each variant and repeat: its `runs`, and any `trials` and the `chosen` settings.
@@ -158,58 +207,69 @@ class _Study:
         self._failures: dict[str, str] = {}
         self._dropped: dict[str, str] = {}
 
-    def run(self, *, drop_hopeless: bool) -> None:
-        """Leaves out a variant that fails even once, since its other repeats would flatter it."""
-        running = self._results.summaries
-        for number, repeat in enumerate(self._plan.repeats):
-            dataset = repeat.dataset  # an error here is not a variant's failure
-            for name in [*running]:
-                with sweep.catching_failure() as outcome:
-                    running[name].append(self._run_once(name, repeat, dataset, outcome))
-                self._outcomes[name].append(outcome)
-                if "failure" in outcome:
-                    self._failures[name] = outcome["failure"]
-                    del running[name], self._outcomes[name]
-            if not running:
-                raise InputError("{} failed: {}".format(*next(iter(self._failures.items()))))
-            if drop_hopeless and number == 0 and self._plan.repeats[1:]:
-                self._dropped = hopeless(dataclasses.replace(self._results, discounts_tiny=True))
-                for name, reason in self._dropped.items():
-                    _log.info("Dropping %s: %s.", name, reason)
-                    del running[name]
+    def run(self, processes: Processes, *, drop_hopeless: bool) -> None:
+        """Runs the first repeat before the others, which may depend on it."""
+        running, numbers = self._results.summaries, range(len(self._plan.repeats))
+        self._run_repeats(processes, numbers[:1])
+        if drop_hopeless and numbers[1:]:
+            self._dropped = hopeless(dataclasses.replace(self._results, discounts_tiny=True))
+            for name, reason in self._dropped.items():
+                _log.info("Dropping %s: %s.", name, reason)
+                del running[name]
+        self._run_repeats(processes, numbers[1:])
 
-    def _run_once(
-        self, name: str, repeat: Repeat, dataset: Dataset, outcome: dict[str, Any]
-    ) -> list[Summary]:
-        """Tunes and trains one variant in one repeat, and records that in `outcome`."""
+    def _run_repeats(self, processes: Processes, numbers: range) -> None:
+        """Leaves out a variant that fails even once, since its other repeats would flatter it."""
+        running, repeats = self._results.summaries, self._plan.repeats
+        keys = [(name, number) for number in numbers for name in running]
+        done: dict[tuple[str, int], Done] = {}
+        failed = set[str]()
+        for number in numbers if self._workers else ():  # only this thread may partition
+            _ = repeats[number].dataset
+
+        def begin(key: tuple[str, int]) -> Turn | None:
+            name, number = key
+            if name in failed:
+                return None
+            self._begun.add(key)
+            planned = self._begun | {
+                (other, n) for other in running.keys() - failed for n in range(len(repeats))
+            }
+            return self._turn(name, repeats[number], f"[{len(self._begun)} of {len(planned)}]")
+
+        def end(key: tuple[str, int], result: Done) -> None:
+            done[key] = result
+            if "failure" in result.outcome:
+                failed.add(key[0])
+
+        processes.run(Jobs(keys, begin, end))
+        for key in filter(done.__contains__, keys):  # in order, whichever process was first
+            (name, _), (outcome, summaries) = key, done[key]
+            if name in running and "failure" in outcome:
+                self._failures[name] = outcome["failure"]
+                del running[name], self._outcomes[name]
+            elif name in running:
+                running[name].append(summaries)
+                self._outcomes[name].append(outcome)
+        if not running:
+            raise InputError("{} failed: {}".format(*next(iter(self._failures.items()))))
+
+    def _turn(self, name: str, repeat: Repeat, progress: str) -> Turn:
         variant, earlier = self._variants[name], self._outcomes[name]
-        done = sum(map(len, self._outcomes.values()))
-        left = sum(
-            len(self._plan.repeats) - len(self._outcomes[n]) for n in self._results.summaries
+        variant = dataclasses.replace(variant, options=variant.options | self._workers)
+        first_seed = self._plan.repeats[0].seeds[0]
+        return Turn(
+            variant,
+            self._folder,
+            repeat.dataset,  # an error here is not a variant's failure
+            repeat.seeds,
+            first_seed,
+            self._results.metric,
+            self._trial_rounds,
+            chosen=earlier[0].get("chosen") if self._trial_rounds and earlier else None,
+            title=f"{progress} {name}",
+            repeat=repeat.name,
         )
-        progress, first_seed = f"[{done + 1} of {done + left}]", self._plan.repeats[0].seeds[0]
-        shift = parse_training_options(variant.options)[1].seed - first_seed  # it may set its own
-        if self._trial_rounds and earlier and "chosen" in earlier[0]:
-            outcome["chosen"] = earlier[0]["chosen"]
-        elif any(variant.grid):
-            options = {**variant.options, "seed": first_seed + shift}
-            if self._trial_rounds and self._trial_rounds < int(options["rounds"]):
-                options["rounds"] = self._trial_rounds
-                if "trial_rounds" in option_names(options["method"]):
-                    options["trial_rounds"] = 0  # a short trial runs no trial of its own
-            title, fit_adapt = f"{progress} {name}, setting", not self._trial_rounds
-            outcome["trials"] = sweep.try_each(
-                self._folder, dataset, options, variant.grid, title, fit_adapt=fit_adapt
-            )
-            outcome["chosen"] = sweep.best_of(outcome["trials"], self._results.metric)["settings"]
-        options = variant.options | outcome.get("chosen", {})
-        heading = f"{progress} {name}, {repeat.name}"
-        summaries = [
-            sweep.tested(self._folder, dataset, {**options, "seed": seed + shift}, heading)
-            for seed in repeat.seeds
-        ]
-        outcome["runs"] = [summary["run"] for summary in summaries]
-        return summaries
 
     def findings(self, use: str) -> dict[str, Any]:
         """Returns what `comparison.json` holds about the study."""

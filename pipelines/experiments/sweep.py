@@ -5,8 +5,12 @@ trained twice, and none is reused after one of its inputs has changed.
 """
 
 import contextlib
+import fcntl
 import json
 import logging
+import os
+import struct
+import zlib
 from collections.abc import Collection, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
@@ -106,9 +110,9 @@ def tested(folder: Path, dataset: Dataset, options: Settings, heading: str) -> d
     """Trains and evaluates a run. Returns its summary, with its path in `folder` as `run`."""
     name = run_name(dataset, RunConfig.of(dataset, options))
     require_consent(dataset.path, options)
-    if not (folder / name / "summary.json").exists():
-        _log.info("%s", heading)
-        with _without_rounds():
+    with _in_turn(folder, name), _without_rounds():
+        if not (folder / name / "summary.json").exists():
+            _log.info("%s", heading)
             stage.train_and_evaluate(open_federation(dataset.path), folder / name, True, options)
     return {**folders.read_result(folder / name / "summary.json"), "run": name}
 
@@ -127,16 +131,17 @@ def _validated(
     name, metric, adapted = run_name(dataset, config), str(config.train.metric), None
     # --adapt is fitted after the rounds, so the scores in a run's history do not include it.
     path, fit_adapt = folder / name, fit_adapt and config.local.adapt
-    run = Run(path) if folders.kind_of(path) == "run" else None
-    if fit_adapt or not (run and run.is_finished(run.last_checkpoint().history)):
-        _log.info("%s", heading)
-        with training(path, dataset, options) as (run, evaluator):
-            if fit_adapt:
-                kept = run.snapshot(run.kept_checkpoint(), evaluator.parameter_spec)
-                adapted = evaluator.validate(evaluator.adapted(run, kept)[0])
-    run = Run(path)
-    history = run.last_checkpoint().history
-    kept_row = history[run.kept_checkpoint().round]
+    with _in_turn(folder, name):
+        run = Run(path) if folders.kind_of(path) == "run" else None
+        if fit_adapt or not (run and run.is_finished(run.last_checkpoint().history)):
+            _log.info("%s", heading)
+            with training(path, dataset, options) as (run, evaluator):
+                if fit_adapt:
+                    kept = run.snapshot(run.kept_checkpoint(), evaluator.parameter_spec)
+                    adapted = evaluator.validate(evaluator.adapted(run, kept)[0])
+        run = Run(path)
+        history = run.last_checkpoint().history
+        kept_row = history[run.kept_checkpoint().round]
     score = adapted[metric] if adapted else kept_row.get(f"validation_{metric}")
     if config.train.private and f"validation_{metric}" not in kept_row:
         raise InputError(
@@ -159,6 +164,16 @@ def training(path: Path, dataset: Dataset, options: Settings) -> Iterator[tuple[
     federation = open_federation(dataset.path)
     with _without_rounds(), stage.trained(federation, path, True, options) as opened:
         yield opened
+
+
+@contextlib.contextmanager
+def _in_turn(folder: Path, name: str) -> Iterator[None]:
+    """Waits while another of a study's processes works on this run, which two variants or repeats
+    may share. It locks one byte of the folder's manifest for each name, and writes nothing."""
+    request = struct.pack("hhqqi", fcntl.F_WRLCK, os.SEEK_SET, zlib.crc32(name.encode()), 1, 0)
+    with (folder / folders.MANIFEST).open("r+b") as manifest:
+        fcntl.fcntl(manifest, fcntl.F_OFD_SETLKW, request)
+        yield
 
 
 @contextlib.contextmanager

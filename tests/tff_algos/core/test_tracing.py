@@ -1,11 +1,19 @@
+import collections
 import functools
+
+import numpy as np
+import tensorflow_federated as tff
 
 import pipelines
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
 from support import models
 from tff_algos.baselines.fedavg import proximal_update
+from tff_algos.client.context import RoundConfig
 from tff_algos.core import tracing
+from tff_algos.options.local import LocalOptions
+from tff_algos.rounds.process import RoundProcess
+from tff_algos.templates.averaging import AveragingRound
 
 
 def built_in(name="mlp-4", seed=0, **more):
@@ -39,3 +47,19 @@ def test_another_seed_and_rate_reuse_the_graphs_and_get_their_own_result(clinics
     first, graphs = train("first"), set(tracing._traced)
     assert train("second", seed=1, learning_rate=0.2) == alone != first
     assert set(tracing._traced) == graphs and len(graphs) >= 2
+
+
+def test_a_server_step_is_shared_only_by_rounds_with_the_same_optimizer():
+    def server_step(momentum):
+        optimizer = tff.learning.optimizers.build_sgdm(1.0, momentum)
+        round = AveragingRound(built_in(), server_optimizer=optimizer)
+        return RoundProcess(round, RoundConfig(LocalOptions(), 0))._server_step()
+
+    assert server_step(0.5) is server_step(0.5) is not server_step(None)
+
+
+def test_types_with_containers_of_the_same_name_have_different_keys():
+    first, second = (
+        tff.to_type([collections.namedtuple("Pair", "a b")(np.int32, np.int32)]) for _ in range(2)
+    )
+    assert tracing.key_of(first) == tracing.key_of(first) != tracing.key_of(second)
