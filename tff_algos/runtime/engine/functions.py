@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.op_def_pb2 import OpDef
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_def_registry
 
 from tff_algos.runtime.engine.tensors import has_gpu
 
-GraphDef, NodeDef = tf.compat.v1.GraphDef, tf.compat.v1.NodeDef
 Function = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 
 
