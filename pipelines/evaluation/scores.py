@@ -116,8 +116,8 @@ def by_client(
         client["intervals"] = {name: client_interval(name, client, error) for name, error in errors}
     if calibration := result.get("calibration"):
         losses = calibration["log_loss_by_temperature"] / max(calibration["histogram"].sum(), 1)
-        counts = {name: values.tolist() for name, values in calibration.items()}
-        scores["calibration"] = {**counts, "log_loss_by_temperature": losses.tolist()}
+        listed = {name: values.tolist() for name, values in calibration.items()}
+        scores["calibration"] = {**listed, "log_loss_by_temperature": losses.tolist()}
     if "rows_by_expert" in first:
         rows = {id: answer["rows_by_expert"].tolist() for id, answer in answers.items()}
         scores["rows_by_expert"] = {id: rows[id] for id in rows if WITHHELD not in rows[id]}

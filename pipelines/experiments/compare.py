@@ -9,8 +9,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
-
 from keras_models.architectures.names import Name
 from keras_models.base.errors import InputError
 from keras_models.tasks.registry import METRICS
@@ -46,6 +44,7 @@ from pipelines.training import monitoring
 from pipelines.training.config import RunConfig, parse_training_options
 from pipelines.training.monitoring import Callback, calling
 from pipelines.training.own_task import with_own_task
+from tff_algos import runtime
 from tff_algos.core.tracing import key_of
 from tfx_artifacts.store import folders
 
@@ -175,7 +174,7 @@ def _process_count(variants: list[Variant], dataset: Dataset, runs: int, cores: 
         )
 
     count = min(cores, runs // _RUNS_FOR_A_PROCESS, _MAX_PROCESSES)
-    if count < 2 or dataset.sites or monitoring.callback() or tf.config.get_visible_devices("GPU"):
+    if count < 2 or dataset.sites or monitoring.callback() or runtime.gpus():
         return 1
     settings = (variant.options | chosen for variant in variants for chosen in variant.grid)
     return count if key_of(dataset.task) and all(map(is_light, settings)) else 1

@@ -16,7 +16,7 @@ from tensorflow.core.framework.op_def_pb2 import OpDef
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_def_registry
 
-from tff_algos.runtime.engine.tensors import has_gpu
+from tff_algos.runtime.devices import gpus
 
 Function = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 
@@ -33,7 +33,7 @@ class Functions:
         weakref.finalize(self, _remove, self._added).atexit = False
         for function in graph.library.function:
             self._add(function)
-        self._settings = _settings(is_optimised=has_gpu() or _trains(graph))
+        self._settings = _settings(is_optimised=bool(gpus()) or _trains(graph))
 
     def computing(self, fetches: Sequence[str]) -> Function:
         """Returns the function from the feeds to these tensors, with only the ops that they need.
