@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-PROTOCOL = 8  # it goes up whenever a message changes its meaning
+PROTOCOL = 9  # it goes up whenever a message changes its meaning
 TIMED_LOG = "%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"  # so that their logs can be aligned
 _MAX_CHARACTERS = 2000
 

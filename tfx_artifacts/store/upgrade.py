@@ -17,7 +17,7 @@ Content = dict[str, Any]
 
 VERSIONS = {
     "dataset": 7,
-    "run": 9,
+    "run": 10,
     "summary": 7,
     "checkpoint": 1,
     "adaptation": 1,
@@ -58,6 +58,7 @@ _TRAIN_OPTIONS: Content = {
     "log_clients": False,
     "steps_per_epoch": 0,
     "precision": "float32",
+    "compile": "off",
     "privacy_unit": "client",
     "sampling_rate": None,
     "sites": [],
@@ -150,6 +151,8 @@ def _dataset(manifest: Content) -> Content:
 
 def _run(manifest: Content) -> Content:
     options = _TRAIN_OPTIONS | manifest["options"]
+    if manifest["version"] >= 8:  # since then, only options were added
+        return {**manifest, "options": options}
     for telltale, added in _METHOD_OPTIONS.items():
         if telltale in options:
             options = added | options

@@ -78,6 +78,13 @@ def test_a_missing_option_says_what_the_run_did_and_not_todays_default(written, 
     assert upgrade.upgraded("run", manifest)["options"].items() >= expected.items()
 
 
+@pytest.mark.parametrize("stored", SETS[6:], ids=lambda path: path.name)
+def test_adapt_changed_the_training_only_before_version_8(stored):
+    written = json.loads((stored / "routed" / "manifest.json").read_text())
+    options = upgrade.upgraded("run", written)["options"]
+    assert options["adapt"] and bool(options["logit_adjustment"]) == (written["version"] < 8)
+
+
 @pytest.mark.parametrize("stored", SETS[:4], ids=lambda path: path.name)
 def test_an_earlier_dataset_has_a_person_a_row_and_passes_no_outlier_on(stored):
     dataset = Dataset(stored / "data")
