@@ -20,6 +20,16 @@ def specs_of(arrays: Any) -> Any:
     return tf.nest.map_structure(lambda array: tf.TensorSpec(array.shape, array.dtype), arrays)
 
 
+def stacked_specs(specs: Any) -> Any:
+    """Returns the specs of any number of such values, stacked."""
+    return tf.nest.map_structure(lambda spec: tf.TensorSpec([None, *spec.shape], spec.dtype), specs)
+
+
+def batch_specs(tensors: Any) -> Any:
+    """Returns the specs of any number of the rows that these tensors or specs have."""
+    return tf.nest.map_structure(lambda t: tf.TensorSpec([None, *t.shape[1:]], t.dtype), tensors)
+
+
 def size_in_bytes(specs: Any) -> int:
     """Returns the size of any structure of fully shaped tensors or `tf.TensorSpec`s."""
     return sum(

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.lite.python.convert_phase import ConverterError as ConverterError
 from tensorflow.python.client import device_lib
-from tensorflow.python.eager import context, execute
+from tensorflow.python.eager import context
 from tensorflow.python.framework import kernels
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.ops import script_ops
@@ -68,21 +68,6 @@ def cpu_tensor(array: np.ndarray, dtype: tf.DType) -> tf.Tensor:
 def eager_shape(value: Any) -> tuple[int, ...] | None:
     """Returns an eager tensor's shape faster than `.shape` does, or None for any other value."""
     return value._shape_tuple() if type(value) is EagerTensor else None
-
-
-def unchecked(function: tf.types.experimental.ConcreteFunction) -> Callable[[list], list]:
-    """Returns a call of `function` on flat tensors that skips the checks of its arguments, which
-    take longer than most small graphs do."""
-    function.add_to_graph()
-    eager, outputs = context.context(), len(function.outputs)
-    attrs = eager.function_call_options.as_attrs()
-    config = tf.compat.v1.ConfigProto.FromString(attrs["config_proto"])
-    # In a large graph Grappler would add through a temporary variable, in any order, and under a
-    # name that all threads share.
-    rewrites = config.graph_options.rewrite_options
-    rewrites.memory_optimization = rewrites.NO_MEM_OPT
-    settings = ("executor_type", attrs["executor_type"], "config_proto", config.SerializeToString())
-    return lambda inputs: execute.execute(function.name, outputs, inputs, settings, eager) or []
 
 
 def with_captures(

@@ -100,6 +100,10 @@ class Dataset:
         """For a dataset that real sites agreed on, the kit or folder under which it is stored."""
         return self.path.resolve().parents[1]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process gets none of the rows that this one has cached."""
+        return {name: value for name, value in vars(self).items() if name != "_parts"}
+
     @functools.cached_property
     def clients(self) -> list[dict[str, Any]]:
         folders.require_intact(self.path, self.manifest["sha256"])

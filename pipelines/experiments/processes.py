@@ -8,7 +8,6 @@ import gc
 import logging
 import logging.handlers
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -98,7 +97,7 @@ class Processes(contextlib.AbstractContextManager["Processes"]):
                 while taken := self._next(number, until=lambda: False):
                     other.connection.send(taken[1])
                     self._finish(taken[0], other.answer())
-            except (EOFError, OSError, pickle.PickleError):
+            except Exception:
                 other.stop()  # so that it has released its run
                 with self._changed:
                     if taken and self._jobs and self._is_open:

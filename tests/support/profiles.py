@@ -69,3 +69,8 @@ def graph_inputs():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(interpreter.Graph, "_functions", noting)
         yield inputs
+
+
+def used_blocks(process):
+    build = process.next.block_form.build
+    return build.cache_info().currsize and build() is not None

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.core.structures import Nested, take
+from keras_models.core.structures import Nested, batch_specs, take
 from tff_algos.core.types import at_clients, at_server, when
 
 AggregationProcess: TypeAlias = tff.templates.AggregationProcess
@@ -51,10 +51,7 @@ def collecting_rows(
     The server runs `as_rows`, so that no client can send more rows than its share.
     """
     rows_type = tff.tensorflow.computation(as_rows, *client_types).type_signature.result
-    specs = tf.nest.map_structure(
-        lambda spec: tf.TensorSpec([None, *spec.shape[1:]], spec.dtype),
-        tff.types.type_to_tf_tensor_specs(rows_type),
-    )
+    specs = batch_specs(tff.types.type_to_tf_tensor_specs(rows_type))
 
     def join(left: Nested, right: Nested) -> Nested:
         return compact(tf.nest.map_structure(lambda *pair: tf.concat(pair, 0), left, right))

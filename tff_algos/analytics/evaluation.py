@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from keras_models.core.structures import Update, Weights, specs_of, stack, unflatten
+from keras_models.core.structures import Update, Weights, specs_of, stack, stacked_specs, unflatten
 from keras_models.core.tensorflow_compat import vectorized_map
 from keras_models.experts.bank import ExpertBank
 from keras_models.predictors import scoring, site_scores
@@ -64,9 +64,7 @@ def build_evaluation(
     state_specs = [predictor.state_spec] if with_state else []
 
     def block_step() -> tff.Computation:
-        stacked = tf.nest.map_structure(
-            lambda spec: tf.TensorSpec([None, *spec.shape], spec.dtype), state_specs
-        )
+        stacked = stacked_specs(state_specs)
         return _step(
             _score_block, predictor, label_counts, Block.spec(predictor.rows_spec), *stacked
         )

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_models.core.random import derive_seed
-from keras_models.core.structures import specs_of
+from keras_models.core.structures import batch_specs, specs_of
 from tff_algos.client.mirrored import Replicas
 from tff_algos.client.step import (
     SEED,
@@ -17,7 +17,6 @@ from tff_algos.client.step import (
     Progress,
     Step,
     TrainState,
-    batch_spec,
     for_any_batch,
     row_count,
     take_rows,
@@ -132,7 +131,7 @@ def _on_one_device(
     step: Callable[..., Progress], first: Progress, data: Any, compiled: bool
 ) -> Callable[..., list[Progress]]:
     """Returns what `Replicas.step` is for several copies of the weights."""
-    call = for_any_batch(trace(step, specs_of(first), batch_spec(data), SEED), compiled)
+    call = for_any_batch(trace(step, specs_of(first), batch_specs(data), SEED), compiled)
     return lambda copies, rows, is_full, seed: [
         call(is_full, copies[0], take_rows(data, rows), seed)
     ]

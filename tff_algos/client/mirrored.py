@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from keras_models.core import constraints
 from keras_models.core.random import derive_seed
-from keras_models.core.structures import specs_of
+from keras_models.core.structures import batch_specs, specs_of
 from keras_models.core.tensorflow_compat import with_captures
-from tff_algos.client.step import SEED, Progress, Step, batch_spec, for_any_batch, take_rows
+from tff_algos.client.step import SEED, Progress, Step, for_any_batch, take_rows
 from tff_algos.core.compiling import Traced, trace
 
 
@@ -48,7 +48,7 @@ class Replicas:
             constraints.copy_marks(marked[0], progress.groups)
             return rule.descend(progress, rows, outcome)
 
-        slope = trace(gradients, spec, batch_spec(data), SEED, SEED)
+        slope = trace(gradients, spec, batch_specs(data), SEED, SEED)
         rows, outcome = tf.TensorSpec([], tf.int32), specs_of(slope.structured_outputs)
         descent = trace(descend, spec, rows, outcome)
         self.first, self._gradients, self._descents = [], [], []

@@ -27,6 +27,7 @@ from tff_algos.client.loop import repeat
 from tff_algos.client.step import Progress, Step, TrainState, take_rows
 from tff_algos.core.compiling import map_in_program, padded_width
 from tff_algos.core.types import Client, ClientResult
+from tff_algos.core.vectorize import CannotVectorize
 from tff_algos.runtime import Block
 
 _SHORTEST_ORDER = 64  # a compiled shuffle covers this many rows, times a power of 4
@@ -164,6 +165,9 @@ class StackedClients:
 
         def begin(member: _Member) -> Progress:
             step, first, rows = up_to_loop(member)
+            columns = {*map(id, tf.nest.flatten(shared.client))}
+            if not columns.issuperset(map(id, tf.nest.flatten(rows))):
+                raise CannotVectorize("an extra input is computed, so it may differ by client")
             data.append(rows)  # the whole block's, so it is the same for every member
             return _without_rates(step, first)
 

@@ -90,11 +90,6 @@ class Step(NamedTuple):
         return Progress(constrain(weights), states, statistics, loss_sum)
 
 
-def batch_spec(data: Any) -> Any:
-    """Returns the spec of any number of the rows in `data`."""
-    return tf.nest.map_structure(lambda t: tf.TensorSpec([None, *t.shape[1:]], t.dtype), data)
-
-
 def take_rows(data: Any, rows: tf.Tensor) -> Any:
     """Gathers a batch inside a loop. TensorFlow keeps int32 on the host, so labels and tokens are
     gathered there, or all of them would be copied to the GPU in each step."""

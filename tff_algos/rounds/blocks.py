@@ -16,7 +16,7 @@ import tensorflow_federated as tff
 
 from keras_models.core.checks import is_convolutional
 from keras_models.core.network import Network
-from keras_models.core.structures import Nested, size_in_bytes, view
+from keras_models.core.structures import Nested, size_in_bytes, stacked_specs, view
 from keras_models.core.tensorflow_compat import vectorized_map
 from tff_algos import runtime
 from tff_algos.client.context import ClientContext, RoundConfig, SimulatedFault
@@ -136,7 +136,7 @@ def build_block_step(
     `client_uploads` is the spec of what one client gives to the aggregators. The result is None if
     TensorFlow can't vectorise the step.
     """
-    member_spec, states_spec = round.member_spec(), stacked_spec(round)
+    member_spec, states_spec = round.member_spec(), stacked_specs(round.client_state_spec)
     pooled_rows = 0 if training.is_compiled else _pooled_rows(round.blocks(), training.local)
 
     def step(training: RoundConfig, number: Any, download: Any, block: Any, states: Any) -> Checked:
@@ -163,13 +163,6 @@ def build_block_step(
     except CannotVectorize as error:
         _log.debug("Clients train one at a time, since their step can't be vectorised: %s", error)
         return None
-
-
-def stacked_spec(round: Round) -> Nested:
-    """Returns the spec of a block's client states, which have a row for each client."""
-    return tf.nest.map_structure(
-        lambda spec: tf.TensorSpec([None, *spec.shape], spec.dtype), round.client_state_spec
-    )
 
 
 def _train(round: Round, clients: StackedClients, download: Any, states: Any) -> ClientOutput:

@@ -13,7 +13,7 @@ import tensorflow_federated as tff
 import tree
 
 from keras_models.base.errors import InputError
-from keras_models.core.structures import Nested, Update, size_in_bytes, specs_of
+from keras_models.core.structures import Nested, Update, size_in_bytes, specs_of, stacked_specs
 from tff_algos import runtime
 from tff_algos.aggregators.factory import Aggregation
 from tff_algos.client.context import RoundConfig
@@ -115,7 +115,7 @@ class RoundProcess:
     def _build_next(
         self, distribute: tff.Computation, step: tff.Computation, aggregators: Aggregators
     ) -> tff.Computation:
-        aggregation, finalize = self._training.aggregation, self._server_step()
+        aggregation = self._training.aggregation
 
         def run_round(state: Any, cohort: Any, client_states: Any) -> StatefulOutput:
             without_aggregators = ServerState(state.round, state.model, state.optimizer, ())
@@ -126,7 +126,9 @@ class RoundProcess:
             )
             totals, aggregator_states = self._aggregate(sent, state.aggregator, aggregators)
             total = () if aggregation.private else aggregation.sum(Sum().declare("report", reports))
-            state, metrics = tff.federated_map(finalize, (state, totals, aggregator_states, total))
+            gathered = tff.federated_zip((state, totals, aggregator_states, total))
+            finalize = self._server_step(gathered.type_signature.member)
+            state, metrics = tff.federated_map(finalize, gathered)
             return StatefulOutput(state, Kept().declare("state", client_states), metrics)
 
         def run_stateless_round(state: Any, cohort: Any) -> Any:
@@ -156,7 +158,7 @@ class RoundProcess:
                 totals[name] = self._training.aggregation.sum(declared)
         return totals, new_states
 
-    def _server_step(self) -> tff.Computation:
+    def _server_step(self, parameter: tff.Type) -> tff.Computation:
         round = self.round
         # An upload without tensors needs no aggregator, and its spec is also its value.
         empty = {
@@ -167,7 +169,8 @@ class RoundProcess:
 
         expected = self._expected_report() if self._training.aggregation.private else ()
         # The clients' graphs don't depend on the server's optimizer, so a round's key lacks it.
-        return once(_build_server_step, round, getattr(round, "optimizer", None), empty, expected)
+        optimizer = getattr(round, "optimizer", None)
+        return once(_build_server_step, round, optimizer, parameter, empty, expected)
 
     def _expected_report(self) -> dict[str, np.generic]:
         """Returns the total of a cohort of the expected size. Private rounds send no reports."""
@@ -216,7 +219,8 @@ class RoundProcess:
 
     def _build_block_form(self) -> tff.Computation | None:
         round, block_spec = self.round, runtime.Block.spec(self.round.member_spec())
-        distribute = self._distribution(block_spec, blocks.stacked_spec(round), send_all=True)
+        states_spec = stacked_specs(round.client_state_spec)
+        distribute = self._distribution(block_spec, states_spec, send_all=True)
         download_type = distribute.type_signature.result.member
         step = blocks.build_block_step(round, self._training, download_type, self._sent_spec)
         if step is None:
@@ -273,16 +277,18 @@ def _build_aggregator(
 
 
 def _build_server_step(
-    round: Round, _: Optimizer | None, empty: Mapping[str, Nested], expected: Any
+    round: Round,
+    _: Optimizer | None,
+    parameter: tff.Type,
+    empty: Mapping[str, Nested],
+    expected: Any,
 ) -> tff.Computation:
     """`empty` holds the uploads that have no tensors, and `expected` replaces a missing report."""
 
-    @tff.tensorflow.computation
+    @tff.tensorflow.computation(parameter)  # without a type, it would keep the round's models
     def finalize(state: ServerState, totals: Any, aggregators: Any, total: Any) -> Any:
-        totals, total = (
-            {**empty, **dict(totals)},
-            total or tf.nest.map_structure(tf.constant, expected),
-        )
+        totals = {**empty, **dict(totals)}
+        total = total or tf.nest.map_structure(tf.constant, expected)
         new = round.next_state(state._replace(aggregator=()), totals, total["examples"] > 0)
         metrics = {**metrics_of(total), **round.metrics(totals)}
         return ServerState(state.round + 1, new.model, new.optimizer, aggregators), metrics

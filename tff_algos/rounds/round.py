@@ -46,6 +46,7 @@ class Blocks:
         padded: Lets clients of different sizes share a block. The client step must then call
             `context.train` exactly once, outside any `tf.cond` or loop, read the client's rows
             only through that call, and take means over rows with `context.loss` or `unpadded`.
+            If it computes one of its `extra_inputs`, clients train one at a time.
         pooled: Whether every upload is a `Mean` that is linear in the gradient. Clients that each
             take one step of SGD are then trained as one client with all their rows.
         step: Replaces the client step in a padded block. It takes what was sent and the clients,

@@ -21,7 +21,7 @@ from keras_models.architectures.names import smaller_models
 from keras_models.base.apportion import apportion
 from keras_models.base.errors import InputError
 from keras_models.core.network import Network, require_alike
-from keras_models.core.structures import Update, Weights, size_in_bytes, view
+from keras_models.core.structures import Update, Weights, size_in_bytes, stacked_specs, view
 from keras_models.tasks.registry import task_class
 from tff_algos import runtime
 from tff_algos.client.context import ClientContext, RoundConfig
@@ -356,9 +356,8 @@ def _public_rows(inputs: ArrayLike | None, network: Network) -> tf.Tensor:
 def _build_inference(network: Network) -> tff.Computation:
     """Builds the computation from weights and stacked updates to `[rows, updates, classes]`."""
     spec = network.weight_spec
-    stacked = tf.nest.map_structure(lambda s: tf.TensorSpec([None, *s.shape], s.dtype), spec[:2])
 
-    @traced(spec, Update(*stacked), network.input_spec)
+    @traced(spec, Update(*stacked_specs(spec[:2])), network.input_spec)
     def infer(weights: Weights, updates: Update, x: tf.Tensor) -> tf.Tensor:
         @tf.autograph.experimental.do_not_convert
         def logits_of(update: Update) -> tf.Tensor:

@@ -41,7 +41,7 @@ def assert_as_plain(build, sizes, rows=models.rows, **local):
         process = build(local=LocalOptions(batch_size=4, compile=compile, **local))
         results.append(process.next(process.initialize(), cohort_of(process, sizes, rows)))
     models.assert_close(*results, 2e-5)
-    return process
+    assert profiles.used_blocks(process)
 
 
 def test_a_compiled_block_with_convolutions_norms_and_dropout_equals_the_plain_step():
@@ -65,8 +65,7 @@ def test_a_compiled_block_with_convolutions_norms_and_dropout_equals_the_plain_s
 
     build = functools.partial(build_fedavg, lambda: model)
     local = {"local_epochs": 2, "momentum": 0.5, "augment": ("flip", "shift")}
-    process = assert_as_plain(build, [11, 0, 6, 4, 2], images, **local)
-    assert process.next.block_form.build.cache_info().currsize
+    assert_as_plain(build, [11, 0, 6, 4, 2], images, **local)
 
 
 def test_lss_and_ddome_compile_as_they_are():

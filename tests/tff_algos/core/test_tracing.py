@@ -1,5 +1,7 @@
 import collections
 import functools
+import gc
+import weakref
 
 import numpy as np
 import tensorflow_federated as tff
@@ -49,13 +51,18 @@ def test_another_seed_and_rate_reuse_the_graphs_and_get_their_own_result(clinics
     assert set(tracing._traced) == graphs and len(graphs) >= 2
 
 
-def test_a_server_step_is_shared_only_by_rounds_with_the_same_optimizer():
-    def server_step(momentum):
-        optimizer = tff.learning.optimizers.build_sgdm(1.0, momentum)
-        round = AveragingRound(built_in(), server_optimizer=optimizer)
-        return RoundProcess(round, RoundConfig(LocalOptions(), 0))._server_step()
+def test_a_server_step_is_shared_by_rounds_with_the_same_optimizer_and_keeps_none_alive():
+    rounds = weakref.WeakSet()
 
-    assert server_step(0.5) is server_step(0.5) is not server_step(None)
+    def new_graphs(rate):
+        before, optimizer = set(tracing._traced), tff.learning.optimizers.build_sgdm(rate)
+        rounds.add(round := AveragingRound(built_in(), server_optimizer=optimizer))
+        RoundProcess(round, RoundConfig(LocalOptions(), 0))
+        return len(set(tracing._traced) - before)
+
+    assert new_graphs(0.123) > 0 and new_graphs(0.123) == 0 and new_graphs(0.456) > 0
+    gc.collect()
+    assert not rounds
 
 
 def test_types_with_containers_of_the_same_name_have_different_keys():

@@ -11,7 +11,7 @@ import pipelines
 from keras_models.core.network import Network
 from pipelines.runs.checkpoint import load_state
 from pipelines.runs.run import Run
-from support import methods, models
+from support import methods, models, profiles
 from tff_algos import (
     DdomeOptions,
     LocalOptions,
@@ -27,9 +27,11 @@ from tff_algos import (
 )
 from tff_algos.baselines.fedavg import proximal_update
 from tff_algos.client.context import RoundConfig
+from tff_algos.core.types import ClientResult
 from tff_algos.options.rounds import FaultOptions
 from tff_algos.rounds import blocks
 from tff_algos.rounds.process import Process
+from tff_algos.rounds.round import Blocks
 from tff_algos.templates.averaging import AveragingRound
 
 
@@ -49,7 +51,7 @@ def one_at_a_time():
 def assert_as_one_at_a_time(process, *clients):
     state = process.initialize()
     found = process.next(state, *clients)
-    assert process.next.block_form.build.cache_info().currsize
+    assert profiles.used_blocks(process)
     with one_at_a_time():
         models.assert_close(found, process.next(state, *clients))
     with runtime.using(runtime.LocalRuntime(1)):
@@ -89,6 +91,25 @@ def test_stacked_clients_get_their_own_batches_moments_and_penalty():
 
 
 SIZES, SMALL_BATCHES = range(18), {"batch_size": 4, "local_epochs": 2, "learning_rate": 0.1}
+
+
+def test_an_extra_input_that_a_client_computes_stays_its_own():
+    def update(network, weights, context):
+        def loss(groups, statistics, batch, seed):
+            x, y, scale = batch
+            logits = network(weights._replace(trainable=groups["model"]), x, seed).logits
+            return context.loss(y, logits * scale), statistics
+
+        scale = tf.ones_like(context.client["x"][:, :1]) / context.examples
+        done = context.train(loss, {"model": weights.trainable}, (), extra_inputs=(scale,))
+        return ClientResult.of(done, weights)
+
+    round = AveragingRound(Network(models.tiny()), update, Blocks(padded=True))
+    process = Process(round, RoundConfig(LocalOptions(batch_size=8), 0))
+    cohort = with_one_bad_client(process, range(3, 19))
+    found = process.next(state := process.initialize(), cohort)
+    with one_at_a_time():
+        models.assert_close(found, process.next(state, cohort))
 
 
 def test_each_client_of_a_block_has_its_own_logit_adjustment():
@@ -137,7 +158,7 @@ def test_takfl_distils_from_each_client_of_a_block(monkeypatch):
     monkeypatch.setattr(process, "transfer", lambda a, n: teachers.append(a) or transfer(a, n))
     given = process.initialize(), {"only": with_one_bad_client(process, SIZES)}
     found = process.next(*given)
-    assert process.averaging["only"].next.block_form.build.cache_info().currsize
+    assert profiles.used_blocks(process.averaging["only"])
     with one_at_a_time():
         models.assert_close(found.metrics, process.next(*given).metrics)
     # Blocks put the largest clients first, and the order of teachers has no effect.
