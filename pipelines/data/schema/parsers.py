@@ -138,6 +138,16 @@ def _numbers(cells: Cells, decimal: str, thousands: str) -> np.ndarray:
             return _floats(pc.if_else(pc.equal(cells, ""), None, cells))
     whole = rf"(\d+|[1-9]\d{{0,2}}([{thousands}{_SPACERS}]\d{{3}})+)"
     number = rf"^[+-]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][+-]?\d+)?$"
+    is_bare = not matches(cells, r"[^\d.,-]|-$").any()  # which saves five passes over the cells
+    text = cells if is_bare else _with_plain_signs(cells)
+    text = pc.if_else(pc.match_substring_regex(text, number), text, None)
+    text = pc.replace_substring_regex(text, f"[{thousands}{_SPACERS}]", "")
+    values = _floats(pc.replace_substring(text, ",", "."))
+    return values if is_bare else values / np.where(is_percent(cells), 100, 1)
+
+
+def _with_plain_signs(cells: Cells) -> Cells:
+    """Puts a plain minus in front, and leaves out the signs for currencies and percent."""
     text = pc.replace_substring(cells, "−", "-")
     if matches(text, "[！-～]").any():  # full-width digits and signs
         text = pc.utf8_normalize(text, "NFKC")
@@ -145,9 +155,7 @@ def _numbers(cells: Cells, decimal: str, thousands: str) -> np.ndarray:
     if matches(text, rf"^\(|-$|^[+-][{_UNITS}]").any():
         for pattern, plain in _SIGNS.items():
             text = pc.replace_substring_regex(text, pattern, plain)
-    text = pc.if_else(pc.match_substring_regex(text, number), text, None)
-    text = pc.replace_substring_regex(text, f"[{thousands}{_SPACERS}]", "")
-    return _floats(pc.replace_substring(text, ",", ".")) / np.where(is_percent(cells), 100, 1)
+    return text
 
 
 def _days(cells: Cells, order: tuple[str, str]) -> np.ndarray:
