@@ -14,6 +14,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -31,11 +32,13 @@ from workloads import (
 
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
+from keras_models.core.random import derive_seed
 from keras_models.core.structures import Update, Weights
 from tff_algos import LocalOptions, use_local_runtime
 from tff_algos.client.context import RoundConfig
 from tff_algos.client.stacked import StackedClients
 from tff_algos.core.types import ServerState
+from tff_algos.core.vectorize import compiled_map
 from tff_algos.rounds import blocks
 from tff_algos.rounds.process import Process
 from tff_algos.runtime import Block
@@ -55,12 +58,20 @@ def lowered(function: Callable[..., Any], *examples: Any) -> str:
     return compiled.experimental_get_compiler_ir(*tensors)(stage="stablehlo")
 
 
+def plain_seed(seed: int | tf.Tensor, *path: Any) -> tf.Tensor:
+    """Derives the round's seed as TensorFlow does outside a program. XLA would draw another."""
+    if not isinstance(seed, int):
+        return derive_seed(seed, *path)
+    return compiled_map(lambda first: derive_seed(first, *path), derive_seed(seed)[None])[0]
+
+
 def block_step(round: AveragingRound, sizes: tuple[int, ...], *arguments: Any) -> Any:
     """Returns a block's mean update and its weight, and then its report."""
     number, trainable, ids, x, y = arguments
     block = Block(tf.constant(sizes), {"id": tf.cast(ids, tf.int64), "x": x, "y": y})
     clients = StackedClients(COMPILED, round.network.task, number, block, round.member_spec())
-    outputs = blocks._train(round, clients, Weights(trainable, (), ()), ())
+    with mock.patch("tff_algos.client.stacked.derive_seed", plain_seed):
+        outputs = blocks._train(round, clients, Weights(trainable, (), ()), ())
     checked = blocks._checked(round, outputs, (), clients)
     return checked.uploads["model"], checked.report
 
