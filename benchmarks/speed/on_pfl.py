@@ -10,7 +10,7 @@ import os
 import subprocess
 import sys
 
-from workloads import BATCH, CORES, RATE, WORKLOADS, Turns, load
+from workloads import BATCH, CORES, RATE, WORKLOADS, Turns, check_device, load
 
 parser = argparse.ArgumentParser(description=__doc__)
 for word in ("how", "name", "path"):
@@ -51,6 +51,7 @@ def main() -> None:
     work, (clients, test) = WORKLOADS[name], load(name, path)
     device, module = get_default_device(), torch_models.build(work.model, test[0][0].size)
     on_gpu, tensors = device.type == "cuda", [*map(torch_models.as_tensors, clients)]
+    check_device("pfl", on_gpu)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = given.precision == "tf32"
     torch.backends.cuda.matmul.allow_tf32 = given.precision == "tf32"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from workloads import BATCH, FEDWEAVE_MODELS, RATE, WORKLOADS, Rows, Turns, load
+from workloads import BATCH, FEDWEAVE_MODELS, RATE, WORKLOADS, Rows, Turns, check_device, load
 
 from keras_models.architectures.spec import ModelSpec
 from keras_models.core.network import Network
@@ -28,8 +28,10 @@ def stepping(process: Any, cohort: list[Any]) -> Contender:
 
 def fedweave(model_fn: Callable[[], Any], data: Data) -> Contender:
     from tff_algos import LocalOptions, build_fedavg, use_local_runtime
+    from tff_algos.runtime import gpus
 
     use_local_runtime()
+    check_device("fedweave", bool(gpus()))
     process = build_fedavg(model_fn, local=LocalOptions(batch_size=BATCH, learning_rate=RATE))
     cohort = [process.client(rows, id=number) for number, rows in enumerate(data)]
     return stepping(process, cohort)

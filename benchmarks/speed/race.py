@@ -159,6 +159,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or stopped contenders would stay
     if arguments.gpu:
         os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
+        os.environ["RACE_ON_GPU"] = "1"
     for data in {WORKLOADS[name].data for name in arguments.workloads} - {"table"}:
         if not vars(arguments)[data]:
             print(f"Without --{data} its images are made up, so their accuracy means nothing.")

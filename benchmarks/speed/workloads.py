@@ -35,6 +35,12 @@ WORKLOADS = {
 FEDWEAVE_MODELS = {"resnet8": "resnet8-16+gn", "resnet18": "resnet18+gn"}  # where the names differ
 
 
+def check_device(contender: str, is_on_gpu: bool) -> None:
+    """Stops a race on a GPU in which one side would fall back to the CPU unnoticed."""
+    if os.environ.get("RACE_ON_GPU") and not is_on_gpu:
+        raise SystemExit(f"{contender} finds no GPU. Check its CUDA libraries, or leave out --gpu.")
+
+
 def load(name: str, path: str) -> tuple[list[Rows], Rows]:
     """Each client's rows and the test rows, as floats. Images are NHWC."""
     work = WORKLOADS[name]
