@@ -16,7 +16,6 @@ import tensorflow as tf
 import tensorflow_federated as tff
 import tree
 
-from keras_models.core.structures import batch_specs
 from keras_models.core.tensorflow_compat import eager_shape, numpy_view
 from tff_algos.runtime.contexts import CallOptions, ClientHandle, current_store, load
 from tff_algos.runtime.engine import values
@@ -33,7 +32,11 @@ class Block(NamedTuple):
     @classmethod
     def spec(cls, member: Any) -> "Block":
         """Returns the spec of a block whose members have the spec `member`."""
-        return cls(tf.TensorSpec([None], tf.int32), batch_specs(member))
+
+        def joined(spec: tf.TensorSpec) -> tf.TensorSpec:
+            return tf.TensorSpec([None, *spec.shape[1:]], spec.dtype)
+
+        return cls(tf.TensorSpec([None], tf.int32), tf.nest.map_structure(joined, member))
 
     @classmethod
     def of(cls, members: Sequence[Any]) -> "Block":
