@@ -7,6 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipelines.data.schema import parsers
+
 _WITH_UNIT = (
     r"^(?P<number>[-+−]?[\d.,]*\d[\d.,]*(?:[ '\x{a0}\x{202f}]\d{3}[\d.,]*)*)[ \x{a0}\x{202f}]?"
     r"(?P<unit>(?:[\pL°℃℉]|/\pL)[\pL\pN°/^.²³]{0,15}(?: [\pL/]{1,4})?)$"
@@ -43,7 +45,7 @@ _MOSTLY, _SOME = 0.8, 0.1  # one letter after a few numbers is a slip of the fin
 def split(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
     """Returns each cell without its unit, and that unit in one spelling, or "" if it has none."""
     # The full pattern takes 10 ms to compile in every call, which adds up over a wide table.
-    if not pc.any(pc.match_substring_regex(cells, _NUMBER_THEN_TEXT)).as_py():
+    if not parsers.matches(cells, _NUMBER_THEN_TEXT).any():
         return cells, np.full(len(cells), "", object)
     parts = pc.extract_regex(cells, _WITH_UNIT)
     typed = pc.struct_field(parts, "unit").fill_null("").dictionary_encode()
