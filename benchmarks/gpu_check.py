@@ -59,13 +59,14 @@ def predict(folder: Path, run: str) -> np.ndarray:
     return np.stack([values for values in columns.values() if values.dtype.kind == "f"])
 
 
-def on_devices(folder: Path, without_gpu: bool) -> tuple[dict[Any, np.ndarray], np.ndarray]:
+def on_devices(folder: Path, without_gpu: bool) -> tuple[dict[Any, np.ndarray], np.ndarray] | None:
+    """Returns None if there is no GPU. A `SystemExit` would reach the parent without its status."""
     import tensorflow as tf
 
     tf.config.experimental.enable_tensor_float_32_execution(False)  # it would hide small faults
     cards = tf.config.list_physical_devices("CPU" if without_gpu else "GPU")
     if not cards:
-        sys.exit("TensorFlow sees no GPU. `fedweave doctor` says why.")
+        return None
     if len(cards) == 1:
         half = tf.config.LogicalDeviceConfiguration(None if without_gpu else _LOGICAL_GPU_MEGABYTES)
         tf.config.set_logical_device_configuration(cards[0], [half, half])
@@ -98,7 +99,9 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def main(folder: Path, without_gpu: bool) -> None:
     pipelines.partition(DIGITS, folder / "data", scheme="labels:4", domains=3, clients=12)
-    found, predicted = in_new_process(on_devices, folder, without_gpu)
+    if not (results := in_new_process(on_devices, folder, without_gpu)):
+        sys.exit("TensorFlow sees no GPU. `fedweave doctor` says why.")
+    found, predicted = results
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     expected, predicted_on_cpu = in_new_process(on_cpu, folder)
     errors = {
