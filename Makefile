@@ -38,7 +38,7 @@ gpu-check: install
 		"tensorflow[and-cuda]==$$(sed -n 's/^tensorflow==//p' requirements.lock)"
 	$(BIN)/python benchmarks/gpu_check.py
 	$(UV) venv --quiet --allow-existing --python $(PYTHON_VERSION) .tools/pfl
-	$(UV) pip install --quiet --python .tools/pfl torch pfl==0.6.0
+	$(UV) pip install --quiet --python .tools/pfl --compile-bytecode torch pfl==0.6.0
 	unshare -rn sh -c 'ip link set lo up && $(BIN)/python benchmarks/speed/race.py tiny cnn resnet18 \
 		--gpu --pfl .tools/pfl/bin/python --fashion "$(FASHION)" --cifar "$(CIFAR)"'
 

@@ -2,8 +2,8 @@
 
 Each contender is a process of its own, and they take turns round by round, so that a noisy machine
 slows them alike. The peers need an environment of their own: `pip install torch pfl
-'flwr[simulation]' jax`. Stock TFF and Flower's Ray listen on every interface, so keep them off the
-network:
+'flwr[simulation]' jax`. With uv, add `--compile-bytecode`, or they may start twice as slowly. Stock
+TFF and Flower's Ray listen on every interface, so keep them off the network:
 
     unshare -rn sh -c 'ip link set lo up && python benchmarks/speed/race.py tiny many mlp cnn \\
         --fashion F.npz --cifar C.npz --pfl ENV/bin/python --jax ENV/bin/python'
