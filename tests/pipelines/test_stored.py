@@ -11,6 +11,7 @@ import tf_keras
 from pytest import approx
 
 import pipelines
+from keras_models.core.random import seeded
 from keras_models.importing import keras_config
 from pipelines.data.dataset import Dataset
 from pipelines.runs.run import Run
@@ -112,8 +113,9 @@ def test_a_first_run_whose_encoder_has_a_lookup_layer_resumes_and_exports(tmp_pa
     """The run is a stored one, with its encoder replaced."""
     here = shutil.copytree(SETS[0], tmp_path / "copy")
     run, layers = here / "own_normalized", tf_keras.layers
-    lookup = [layers.IntegerLookup(vocabulary=[0, 1]), layers.Embedding(3, 2), layers.Flatten()]
-    encoder = tf_keras.Sequential([tf_keras.Input([7]), *lookup, layers.Dense(4)])
+    with seeded(0):  # about one encoder in forty gives every row the same probability
+        lookup = [layers.IntegerLookup(vocabulary=[0, 1]), layers.Embedding(3, 2), layers.Flatten()]
+        encoder = tf_keras.Sequential([tf_keras.Input([7]), *lookup, layers.Dense(4)])
     weights = {"encoder": {"weights": {"trainable": encoder.get_weights()}}}
     arrays.save(run / "fixed.npz", arrays.load_named(run / "fixed.npz") | arrays.named(weights))
     manifest = folders.read_json(run / "manifest.json")
